@@ -1,0 +1,1 @@
+//! Anabranch API.
