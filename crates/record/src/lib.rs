@@ -1,0 +1,37 @@
+//! Kafka's v2 record batch, the form in which Anabranch sends and stores records.
+//!
+//! **This crate promises nothing.** It is published because Anabranch's SDKs need it, and any release may
+//! change any part of it.
+//!
+//! ```
+//! use anabranch_record::{BatchBuilder, Compression, Limits, Records, validate};
+//!
+//! let mut builder = BatchBuilder::with_capacity(1024);
+//! builder.push(1_700_000_000_000, Some(b"key"), Some(b"value"), &[]);
+//! let batch = validate(builder.finish(Compression::Lz4, None), &Limits::default())?;
+//!
+//! let records = Records::decode(batch.into_bytes(), 1 << 20)?;
+//! for record in records.iter() {
+//!     assert_eq!(record?.value, Some(&b"value"[..]));
+//! }
+//! # Ok::<(), anabranch_record::BatchError>(())
+//! ```
+
+mod batch;
+mod builder;
+mod compression;
+mod error;
+mod hash;
+mod ids;
+mod records;
+mod validate;
+mod varint;
+
+pub use batch::{Batch, BatchHeader, Batches, HEADER_LEN, batches};
+pub use builder::{BatchBuilder, Header, restamp};
+pub use compression::{Compression, UnknownCompression};
+pub use error::BatchError;
+pub use hash::{crc32c, murmur2, partition_for_key};
+pub use ids::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, ProducerStamp, sequence_after};
+pub use records::{HeaderRef, Headers, RecordIter, RecordRef, Records};
+pub use validate::{Limits, ValidBatch, validate};
