@@ -1,0 +1,110 @@
+//! Every HTTP/2 and gRPC setting, for clients and servers alike. It promises nothing to other programs.
+
+use std::time::Duration;
+
+use tonic::transport::{Channel, Endpoint};
+
+use crate::{Error, ErrorCode, Result};
+
+/// The largest gRPC message that either side accepts.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// The highest value of `max.message.bytes`, which leaves room in a message for what surrounds a batch.
+pub const MAX_BATCH_BYTES: usize = 32 << 20;
+/// The most that a compressed batch may expand to.
+pub const MAX_EXPANDED_BATCH_BYTES: usize = 64 << 20;
+/// The request header in which a client labels itself.
+pub const CLIENT_ID_HEADER: &str = "anabranch-client-id";
+/// The request header that names the broker for which a batch stream is meant.
+pub const BROKER_ID_HEADER: &str = "anabranch-broker-id";
+
+/// HTTP/2's flow-control window for one stream.
+pub const STREAM_WINDOW_BYTES: u32 = 8 << 20;
+/// HTTP/2's flow-control window for one connection. A stalled stream must not use it up.
+pub const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
+/// The largest HTTP/2 frame that either side accepts.
+pub const MAX_FRAME_BYTES: u32 = 256 << 10;
+/// The most calls that one connection carries at a time.
+pub const MAX_STREAMS_PER_CONNECTION: u32 = 10_000;
+/// How long a connection may be silent before it is pinged.
+pub const PING_INTERVAL: Duration = Duration::from_secs(5);
+/// How long a ping may go unanswered before its connection is closed.
+pub const PING_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// An endpoint with our settings, for a `HOST:PORT` address.
+pub fn endpoint(address: &str) -> Result<Endpoint> {
+    let invalid = || {
+        Error::new(ErrorCode::InvalidRequest, format!("{address:?} is not an address of the form HOST:PORT"))
+    };
+    let endpoint = Endpoint::from_shared(format!("http://{address}")).map_err(|_| invalid())?;
+    let uri = endpoint.uri();
+    let whole = uri.authority().is_some_and(|authority| authority.as_str() == address);
+    if !whole || address.contains('@') || uri.port().is_none() || uri.host().is_none_or(str::is_empty) {
+        return Err(invalid());
+    }
+    Ok(endpoint
+        .tcp_nodelay(true)
+        .connect_timeout(CONNECT_TIMEOUT)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(MAX_FRAME_BYTES)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT))
+}
+
+/// A connection of its own to `address`. It connects on first use, and looks the host up again on each reconnect.
+pub fn channel(address: &str) -> Result<Channel> {
+    Ok(endpoint(address)?.connect_lazy())
+}
+
+/// Raises a generated client's or server's message limit to [`MAX_MESSAGE_BYTES`].
+#[doc(hidden)]
+#[macro_export]
+macro_rules! sized {
+    ($stub:expr) => {
+        $stub.max_decoding_message_size($crate::transport::MAX_MESSAGE_BYTES)
+    };
+}
+
+/// Growing, jittered pauses between retries.
+#[derive(Clone, Debug, Default)]
+pub struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    const FIRST: Duration = Duration::from_millis(5);
+    const LONGEST: Duration = Duration::from_millis(500);
+
+    /// How long to pause after one more failure.
+    pub fn next_pause(&mut self) -> Duration {
+        let pause = (Self::FIRST * (1 << self.failures.min(10))).min(Self::LONGEST);
+        self.failures = self.failures.saturating_add(1);
+        pause.mul_f32(0.75 + fastrand::f32() / 2.0)
+    }
+
+    /// Pauses after one more failure.
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.next_pause()).await;
+    }
+
+    /// Starts again from the shortest pause.
+    pub fn reset(&mut self) {
+        self.failures = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_a_host_and_a_port_and_nothing_else() {
+        for good in ["localhost:9092", "127.0.0.1:1", "[::1]:9092"] {
+            assert!(endpoint(good).is_ok(), "{good}");
+        }
+        for bad in ["", "localhost", ":9092", "http://localhost:9092", "a:1/b", "a:99999", "u@a:1", "a b:1"] {
+            assert!(endpoint(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Topic configs and cluster settings: checking them, describing them, and their typed values.
+
+mod table;
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use anabranch_api::transport::MAX_BATCH_BYTES;
+use anabranch_api::v1::{ConfigEntry, ConfigSource, ConfigSynonym};
+use anabranch_api::{Error, ErrorCode, Result};
+
+pub use self::table::MAX_PARTITIONS_PER_TOPIC;
+use self::table::{DEFINITIONS, Definition};
+use crate::image::Topic;
+
+type Values = BTreeMap<String, String>;
+
+/// Checks that a topic has a config of this name and, if one is given, that it takes this value.
+pub fn check_topic_config(name: &str, value: Option<&str>) -> Result<()> {
+    check("topic config", name, value, |definition| definition.topic_name)
+}
+
+/// Checks that the cluster has a setting of this name and, if one is given, that it takes this value.
+pub fn check_cluster_setting(name: &str, value: Option<&str>) -> Result<()> {
+    check("cluster setting", name, value, |definition| Some(definition.cluster_name))
+}
+
+fn check(
+    what: &str,
+    name: &str,
+    value: Option<&str>,
+    name_of: fn(&Definition) -> Option<&str>,
+) -> Result<()> {
+    let invalid = |message| Error::new(ErrorCode::InvalidConfig, message);
+    let Some(definition) = DEFINITIONS.iter().find(|definition| name_of(definition) == Some(name)) else {
+        let known: Vec<_> = DEFINITIONS.iter().filter_map(name_of).collect();
+        return Err(invalid(format!("{name:?} is not a supported {what}; these are: {}", known.join(", "))));
+    };
+    match value {
+        Some(value) if !definition.kind.accepts(value) => {
+            Err(invalid(format!("{name} must be {}, not {value:?}", definition.kind)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Every config of a topic, or with no topic every cluster setting, in order of name.
+pub fn describe(topic: Option<&Topic>, settings: &Values) -> Vec<ConfigEntry> {
+    let empty = Values::new();
+    let layers =
+        topic.map_or(Layers { topic: &empty, cluster: settings }, |topic| Layers::of(topic, settings));
+    let entry = |definition: &'static Definition| {
+        let name = if topic.is_some() { definition.topic_name? } else { definition.cluster_name };
+        let synonyms: Vec<_> = (layers.values(definition))
+            .map(|(name, value, source)| ConfigSynonym {
+                name: name.into(),
+                value: value.into(),
+                source: source.into(),
+            })
+            .collect();
+        Some(ConfigEntry {
+            name: name.into(),
+            value: synonyms[0].value.clone(),
+            source: synonyms[0].source,
+            synonyms,
+        })
+    };
+    let mut entries: Vec<_> = DEFINITIONS.iter().filter_map(entry).collect();
+    entries.sort_by(|a, b| a.name.cmp(&b.name));
+    entries
+}
+
+/// The places that may give a config its value.
+struct Layers<'a> {
+    topic: &'a Values,
+    cluster: &'a Values,
+}
+
+impl<'a> Layers<'a> {
+    /// The cluster's settings never reach an internal topic.
+    fn of(topic: &'a Topic, settings: &'a Values) -> Self {
+        static NONE: Values = Values::new();
+        Self { topic: &topic.configs, cluster: if topic.internal { &NONE } else { settings } }
+    }
+
+    /// Name, value and source of each, the one in force first. The default is always there.
+    fn values(
+        &self,
+        definition: &'static Definition,
+    ) -> impl Iterator<Item = (&'static str, &'a str, ConfigSource)> {
+        let find = |values: &'a Values, name, source| Some((name, &**values.get(name)?, source));
+        (definition.topic_name.and_then(|name| find(self.topic, name, ConfigSource::Topic)).into_iter())
+            .chain(find(self.cluster, definition.cluster_name, ConfigSource::Cluster))
+            .chain([(definition.cluster_name, definition.default, ConfigSource::Default)])
+    }
+
+    fn get<T: FromStr>(&self, name: &str) -> T {
+        let named =
+            |definition: &&Definition| definition.topic_name.unwrap_or(definition.cluster_name) == name;
+        let definition = DEFINITIONS.iter().find(named).expect("the config is in the table");
+        let parsed =
+            self.values(definition).find_map(|(_, value, _)| value.trim().to_lowercase().parse().ok());
+        parsed.expect("the default has the config's type")
+    }
+
+    /// A number for which -1 stands for none.
+    fn get_optional<T: TryFrom<i64>>(&self, name: &str) -> Option<T> {
+        Some(self.get::<i64>(name)).filter(|value| *value >= 0).and_then(|value| value.try_into().ok())
+    }
+}
+
+/// The configs in force on one topic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopicConfig {
+    pub delete: bool,
+    pub compact: bool,
+    pub retention_ms: Option<i64>,
+    pub retention_bytes: Option<u64>,
+    pub segment_bytes: u64,
+    pub segment_ms: i64,
+    pub delete_retention_ms: i64,
+    pub min_compaction_lag_ms: i64,
+    pub max_compaction_lag_ms: i64,
+    pub min_cleanable_dirty_ratio: f64,
+    pub max_batch_bytes: usize,
+    pub log_append_time: bool,
+    pub timestamp_before_max_ms: i64,
+    pub timestamp_after_max_ms: i64,
+    pub min_insync_replicas: usize,
+    pub write_caching: bool,
+}
+
+impl TopicConfig {
+    pub(crate) fn resolve(topic: &Topic, settings: &Values) -> Self {
+        let layers = Layers::of(topic, settings);
+        let policy: String = layers.get("cleanup.policy");
+        let config = Self {
+            delete: policy.contains("delete"),
+            compact: policy.contains("compact"),
+            retention_ms: layers.get_optional("retention.ms"),
+            retention_bytes: layers.get_optional("retention.bytes"),
+            segment_bytes: layers.get("segment.bytes"),
+            segment_ms: layers.get("segment.ms"),
+            delete_retention_ms: layers.get("delete.retention.ms"),
+            min_compaction_lag_ms: layers.get("min.compaction.lag.ms"),
+            max_compaction_lag_ms: layers.get("max.compaction.lag.ms"),
+            min_cleanable_dirty_ratio: layers.get("min.cleanable.dirty.ratio"),
+            max_batch_bytes: layers.get("max.message.bytes"),
+            log_append_time: layers.get::<String>("message.timestamp.type") == "logappendtime",
+            timestamp_before_max_ms: layers.get("message.timestamp.before.max.ms"),
+            timestamp_after_max_ms: layers.get("message.timestamp.after.max.ms"),
+            min_insync_replicas: layers.get("min.insync.replicas"),
+            write_caching: layers.get("write.caching"),
+        };
+        if !topic.internal {
+            return config;
+        }
+        // Nothing that an operator sets may weaken or block the cluster's own state.
+        Self {
+            delete: false,
+            compact: true,
+            max_batch_bytes: MAX_BATCH_BYTES,
+            timestamp_before_max_ms: i64::MAX,
+            timestamp_after_max_ms: i64::MAX,
+            write_caching: false,
+            ..config
+        }
+    }
+}
+
+/// The cluster settings that are not defaults for a topic config.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterSettings {
+    pub num_partitions: i32,
+    /// Absent unless an operator set it.
+    pub default_replication_factor: Option<i32>,
+    pub auto_create_topics: bool,
+    pub offsets_retention_ms: i64,
+}
+
+impl ClusterSettings {
+    pub(crate) fn resolve(settings: &Values) -> Self {
+        let layers = Layers { topic: &Values::new(), cluster: settings };
+        Self {
+            num_partitions: layers.get("num.partitions"),
+            default_replication_factor: layers.get_optional("default.replication.factor"),
+            auto_create_topics: layers.get("auto.create.topics.enable"),
+            offsets_retention_ms: layers.get::<i64>("offsets.retention.minutes") * 60_000,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anabranch_api::TopicId;
+
+    use super::*;
+
+    fn values(pairs: &[(&str, &str)]) -> Values {
+        pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+    }
+
+    fn topic(internal: bool, configs: &[(&str, &str)]) -> Topic {
+        Topic {
+            id: TopicId([0; 16]),
+            name: "t".into(),
+            internal,
+            configs: values(configs),
+            partitions: vec![],
+        }
+    }
+
+    #[test]
+    fn every_default_passes_its_own_check() {
+        for definition in DEFINITIONS {
+            check_cluster_setting(definition.cluster_name, Some(definition.default)).unwrap();
+        }
+        assert_eq!(ClusterSettings::resolve(&Values::new()).offsets_retention_ms, 7 * 24 * 3_600_000);
+    }
+
+    #[test]
+    fn a_topics_config_beats_the_clusters_which_beats_the_default() {
+        let settings = values(&[("log.retention.ms", "5"), ("log.segment.bytes", "2048")]);
+        let topic = topic(false, &[("retention.ms", "-1"), ("cleanup.policy", "compact, delete")]);
+        let config = TopicConfig::resolve(&topic, &settings);
+        assert_eq!(
+            (config.retention_ms, config.segment_bytes, config.max_batch_bytes),
+            (None, 2048, 1_048_588)
+        );
+        assert!(config.compact && config.delete);
+
+        let entries = describe(Some(&topic), &settings);
+        let retention = entries.iter().find(|entry| entry.name == "retention.ms").unwrap();
+        let synonyms: Vec<_> = retention.synonyms.iter().map(|synonym| &*synonym.value).collect();
+        assert_eq!((retention.source(), synonyms), (ConfigSource::Topic, vec!["-1", "5", "604800000"]));
+    }
+
+    #[test]
+    fn an_internal_topic_always_syncs() {
+        let settings = values(&[("log.write.caching", "true")]);
+        assert!(TopicConfig::resolve(&topic(false, &[]), &settings).write_caching);
+        assert!(!TopicConfig::resolve(&topic(true, &[("write.caching", "true")]), &settings).write_caching);
+    }
+
+    #[test]
+    fn a_bad_config_is_refused_with_what_is_allowed() {
+        let message = |name, value| check_topic_config(name, Some(value)).unwrap_err().message().to_owned();
+        assert_eq!(
+            message("retention.ms", "1d"),
+            "retention.ms must be a whole number of at least -1, not \"1d\""
+        );
+        assert!(message("min.cleanable.dirty.ratio", "NaN").contains("from 0 to 1"));
+        assert!(message("cleanup.policy", "").contains("compact"));
+        assert!(message("retention", "1").contains("retention.ms"));
+    }
+}

@@ -1,0 +1,103 @@
+//! The table of every topic config and cluster setting, under Kafka's names and with its defaults.
+
+use std::fmt;
+
+use anabranch_api::transport::MAX_BATCH_BYTES;
+
+/// It keeps a topic's description within the 4 MiB that gRPC stubs accept.
+pub const MAX_PARTITIONS_PER_TOPIC: i32 = 100_000;
+
+pub(super) struct Definition {
+    /// Absent for a setting that only the cluster has.
+    pub(super) topic_name: Option<&'static str>,
+    pub(super) cluster_name: &'static str,
+    pub(super) default: &'static str,
+    pub(super) kind: Kind,
+}
+
+pub(super) enum Kind {
+    Integer(i64, i64),
+    /// A count from 1 up, or -1 to leave the choice to the cluster.
+    CountOrAutomatic,
+    Ratio,
+    Boolean,
+    OneOf(&'static [&'static str]),
+    ListOf(&'static [&'static str]),
+}
+
+const FOREVER: &str = "9223372036854775807";
+const WEEK_MS: &str = "604800000";
+const INT_MAX: i64 = i32::MAX as i64;
+
+const fn at_least(min: i64) -> Kind {
+    Kind::Integer(min, i64::MAX)
+}
+
+const fn topic(
+    name: &'static str,
+    cluster_name: &'static str,
+    default: &'static str,
+    kind: Kind,
+) -> Definition {
+    Definition { topic_name: Some(name), cluster_name, default, kind }
+}
+
+const fn cluster(cluster_name: &'static str, default: &'static str, kind: Kind) -> Definition {
+    Definition { topic_name: None, cluster_name, default, kind }
+}
+
+#[rustfmt::skip]
+pub(super) static DEFINITIONS: &[Definition] = &[
+    topic("cleanup.policy", "log.cleanup.policy", "delete", Kind::ListOf(&["delete", "compact"])),
+    topic("compression.type", "compression.type", "producer", Kind::OneOf(&["producer"])),
+    topic("delete.retention.ms", "log.cleaner.delete.retention.ms", "86400000", at_least(0)),
+    topic("max.compaction.lag.ms", "log.cleaner.max.compaction.lag.ms", FOREVER, at_least(1)),
+    topic("max.message.bytes", "message.max.bytes", "1048588", Kind::Integer(0, MAX_BATCH_BYTES as i64)),
+    topic("message.timestamp.after.max.ms", "log.message.timestamp.after.max.ms", "3600000", at_least(0)),
+    topic("message.timestamp.before.max.ms", "log.message.timestamp.before.max.ms", FOREVER, at_least(0)),
+    topic("message.timestamp.type", "log.message.timestamp.type", "CreateTime", Kind::OneOf(&["CreateTime", "LogAppendTime"])),
+    topic("min.cleanable.dirty.ratio", "log.cleaner.min.cleanable.ratio", "0.5", Kind::Ratio),
+    topic("min.compaction.lag.ms", "log.cleaner.min.compaction.lag.ms", "0", at_least(0)),
+    topic("min.insync.replicas", "min.insync.replicas", "1", Kind::Integer(1, INT_MAX)),
+    topic("retention.bytes", "log.retention.bytes", "-1", at_least(-1)),
+    topic("retention.ms", "log.retention.ms", WEEK_MS, at_least(-1)),
+    topic("segment.bytes", "log.segment.bytes", "1073741824", Kind::Integer(1024, INT_MAX)),
+    topic("segment.ms", "log.roll.ms", WEEK_MS, at_least(1)),
+    topic("write.caching", "log.write.caching", "false", Kind::Boolean),
+    cluster("auto.create.topics.enable", "true", Kind::Boolean),
+    cluster("default.replication.factor", "-1", Kind::CountOrAutomatic),
+    cluster("num.partitions", "1", Kind::Integer(1, MAX_PARTITIONS_PER_TOPIC as i64)),
+    cluster("offsets.retention.minutes", "10080", Kind::Integer(1, INT_MAX)),
+];
+
+impl Kind {
+    pub(super) fn accepts(&self, value: &str) -> bool {
+        const MAX_VALUE_BYTES: usize = 256;
+        if value.len() > MAX_VALUE_BYTES || value.chars().any(char::is_control) {
+            return false;
+        }
+        let value = value.trim();
+        match self {
+            Self::Integer(min, max) => value.parse().is_ok_and(|number| (*min..=*max).contains(&number)),
+            Self::CountOrAutomatic => value.parse::<i16>().is_ok_and(|count| count == -1 || count >= 1),
+            Self::Ratio => value.parse::<f64>().is_ok_and(|ratio| (0.0..=1.0).contains(&ratio)),
+            Self::Boolean => value.eq_ignore_ascii_case("true") || value.eq_ignore_ascii_case("false"),
+            Self::OneOf(choices) => choices.contains(&value),
+            Self::ListOf(choices) => value.split(',').all(|item| choices.contains(&item.trim())),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(min, i64::MAX) => write!(f, "a whole number of at least {min}"),
+            Self::Integer(min, max) => write!(f, "a whole number from {min} to {max}"),
+            Self::CountOrAutomatic => write!(f, "a whole number from 1 to {}, or -1", i16::MAX),
+            Self::Ratio => f.write_str("a number from 0 to 1"),
+            Self::Boolean => f.write_str("true or false"),
+            Self::OneOf(choices) => f.write_str(&choices.join(" or ")),
+            Self::ListOf(choices) => write!(f, "a list of {}", choices.join(" and/or ")),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Follows the metadata service's watch stream, and publishes each new image.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::internal::WatchRequest;
+use anabranch_api::internal::watch_response::Update;
+use anabranch_api::transport::Backoff;
+use anabranch_api::{Error, ErrorCode, Result};
+use tokio::sync::watch;
+
+use crate::{Image, MetadataClient};
+
+const OPEN_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Runs for good. While the metadata service is away, the last image stands.
+pub(crate) async fn follow(
+    metadata: MetadataClient,
+    cluster_id: String,
+    images: watch::Sender<Arc<Image>>,
+) -> Result<()> {
+    let mut backoff = Backoff::default();
+    loop {
+        match watch_once(&metadata, &cluster_id, &images, &mut backoff).await {
+            Err(error) if !error.is_retriable() => return Err(error),
+            Err(error) => tracing::debug!("the metadata watch broke: {error}"),
+            Ok(()) => {}
+        }
+        backoff.wait().await;
+    }
+}
+
+async fn watch_once(
+    metadata: &MetadataClient,
+    cluster_id: &str,
+    images: &watch::Sender<Arc<Image>>,
+    backoff: &mut Backoff,
+) -> Result<()> {
+    let mut updates =
+        metadata.call_once(OPEN_PATIENCE, async |mut stub| stub.watch(WatchRequest {}).await).await?;
+    let mut image = Image::default();
+    while let Some(response) = updates.message().await? {
+        match response.update {
+            Some(Update::Snapshot(part)) => {
+                image.load(part.version, &part.changes)?;
+                if !part.last {
+                    continue;
+                }
+                check_cluster(&image, cluster_id)?;
+                backoff.reset();
+            }
+            Some(Update::Delta(delta)) => image.apply(&delta)?,
+            None => continue,
+        }
+        images.send_replace(Arc::new(image.clone()));
+    }
+    Ok(())
+}
+
+fn check_cluster(image: &Image, own: &str) -> Result<()> {
+    match &image.cluster {
+        Some(cluster) if cluster.cluster_id == own => Ok(()),
+        Some(cluster) => {
+            let message =
+                format!("the metadata service now serves cluster {}, not {own}", cluster.cluster_id);
+            Err(Error::new(ErrorCode::NodeRefused, message))
+        }
+        None => Err(Error::new(ErrorCode::Unavailable, "the metadata service has no cluster yet")),
+    }
+}

@@ -1,0 +1,325 @@
+//! The cluster's metadata at one version. The metadata service and its followers build it from the same changes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{self, Change, ClusterInfo, DeletedTopic, Delta, Node, Role};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use imbl::{OrdMap, Vector};
+
+use crate::config::{ClusterSettings, TopicConfig};
+use crate::names;
+
+const REMEMBERED_REQUESTS: usize = 1024;
+
+/// Cloning an image is cheap, and clones share whatever later changes leave alone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Image {
+    pub version: u64,
+    /// Absent until the cluster is founded.
+    pub cluster: Option<ClusterInfo>,
+    pub brokers: OrdMap<NodeId, Arc<Node>>,
+    pub coordinators: OrdMap<NodeId, Arc<Node>>,
+    pub topics: OrdMap<TopicId, Arc<Topic>>,
+    pub topic_ids: OrdMap<String, TopicId>,
+    pub deleted_topics: OrdMap<TopicId, DeletedTopic>,
+    pub settings: Arc<BTreeMap<String, String>>,
+    pub shards: OrdMap<(TopicId, i32), Shard>,
+    pub next_producer_id: i64,
+    pub next_coordinator_id: i32,
+    /// Oldest first.
+    pub completed_requests: Vector<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: String,
+    pub internal: bool,
+    pub configs: BTreeMap<String, String>,
+    pub partitions: Vec<Partition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Partition {
+    pub replicas: Vec<NodeId>,
+    pub in_sync_replicas: Vec<NodeId>,
+    pub leader: Option<NodeId>,
+    pub leader_epoch: i32,
+    pub partition_epoch: i32,
+}
+
+/// Who may write to one partition of an internal topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shard {
+    pub coordinator: Option<NodeId>,
+    pub epoch: i32,
+}
+
+impl Image {
+    /// Applies the delta that follows this version. On an error the image is as it was.
+    pub fn apply(&mut self, delta: &Delta) -> Result<()> {
+        if delta.version != self.version + 1 {
+            return Err(broken(format!("delta {} does not follow version {}", delta.version, self.version)));
+        }
+        let mut next = self.clone();
+        next.load(delta.version, &delta.changes)?;
+        *self = next;
+        Ok(())
+    }
+
+    /// Applies part of a snapshot to an image that began empty.
+    pub fn load(&mut self, version: u64, changes: &[Change]) -> Result<()> {
+        self.version = version;
+        changes.iter().try_for_each(|change| self.change(change))
+    }
+
+    fn change(&mut self, change: &Change) -> Result<()> {
+        match change.change.as_ref().ok_or_else(|| broken("a change is of a kind newer than this build"))? {
+            Kind::Cluster(cluster) => self.cluster = Some(cluster.clone()),
+            Kind::Node(node) => {
+                drop(self.nodes_mut(node.role())?.insert(NodeId(node.id), Arc::new(node.clone())))
+            }
+            Kind::NodeRemoved(key) => drop(self.nodes_mut(key.role())?.remove(&NodeId(key.id))),
+            Kind::Topic(info) => self.put_topic(info)?,
+            Kind::Partition(info) => self.put_partition(info)?,
+            Kind::TopicDeleted(deleted) => {
+                let id = TopicId::try_from(&deleted.id)?;
+                if let Some(topic) = self.topics.remove(&id) {
+                    self.topic_ids.remove(&topic.name);
+                }
+                self.deleted_topics.insert(id, DeletedTopic { id: id.to_bytes(), ..deleted.clone() });
+            }
+            Kind::DeletionFinished(id) => drop(self.deleted_topics.remove(&TopicId::try_from(id)?)),
+            Kind::Settings(settings) => self.settings = Arc::new(settings.values.clone()),
+            Kind::Shard(shard) => {
+                let owner = Shard { coordinator: shard.coordinator.map(NodeId), epoch: shard.epoch };
+                self.shards.insert((TopicId::try_from(&shard.topic_id)?, shard.partition), owner);
+            }
+            Kind::NextProducerId(id) => self.next_producer_id = *id,
+            Kind::NextCoordinatorId(id) => self.next_coordinator_id = *id,
+            Kind::RequestCompleted(id) => {
+                self.completed_requests.push_back(id.clone());
+                if self.completed_requests.len() > REMEMBERED_REQUESTS {
+                    self.completed_requests.pop_front();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn nodes_mut(&mut self, role: Role) -> Result<&mut OrdMap<NodeId, Arc<Node>>> {
+        match role {
+            Role::Broker => Ok(&mut self.brokers),
+            Role::Coordinator => Ok(&mut self.coordinators),
+            Role::Unspecified => Err(broken("a node has no role")),
+        }
+    }
+
+    fn put_topic(&mut self, info: &internal::TopicInfo) -> Result<()> {
+        let id = TopicId::try_from(&info.id)?;
+        let configs = info.configs.clone();
+        if let Some(topic) = self.topics.get_mut(&id) {
+            Arc::make_mut(topic).configs = configs;
+        } else {
+            let topic =
+                Topic { id, name: info.name.clone(), internal: info.internal, configs, partitions: vec![] };
+            self.topic_ids.insert(info.name.clone(), id);
+            self.topics.insert(id, Arc::new(topic));
+        }
+        Ok(())
+    }
+
+    fn put_partition(&mut self, info: &internal::PartitionInfo) -> Result<()> {
+        let id = TopicId::try_from(&info.topic_id)?;
+        let topic = self.topics.get_mut(&id).ok_or_else(|| broken(format!("there is no topic {id}")))?;
+        let partitions = &mut Arc::make_mut(topic).partitions;
+        let partition = Partition {
+            replicas: info.replicas.iter().copied().map(NodeId).collect(),
+            in_sync_replicas: info.in_sync_replicas.iter().copied().map(NodeId).collect(),
+            leader: info.leader.map(NodeId),
+            leader_epoch: info.leader_epoch,
+            partition_epoch: info.partition_epoch,
+        };
+        match usize::try_from(info.index) {
+            Ok(index) if index < partitions.len() => partitions[index] = partition,
+            Ok(index) if index == partitions.len() => partitions.push(partition),
+            _ => return Err(broken(format!("partition {} of topic {id} leaves a gap", info.index))),
+        }
+        Ok(())
+    }
+
+    /// The changes that build this image from nothing.
+    pub fn snapshot(&self) -> impl Iterator<Item = Change> + '_ {
+        let nodes = self.brokers.values().chain(self.coordinators.values());
+        let topics = self.topics.values().flat_map(|topic| {
+            let partitions = topic.indexed().map(|(index, partition)| partition.to_info(topic.id, index));
+            std::iter::once(Kind::Topic(topic.to_info())).chain(partitions.map(Kind::Partition))
+        });
+        let shards = self.shards.iter().map(|(&(topic, partition), shard)| internal::Shard {
+            topic_id: topic.to_bytes(),
+            partition,
+            coordinator: shard.coordinator.map(|id| id.0),
+            epoch: shard.epoch,
+        });
+        (self.cluster.iter().cloned().map(Kind::Cluster))
+            .chain([
+                Kind::Settings(internal::Settings { values: (*self.settings).clone() }),
+                Kind::NextProducerId(self.next_producer_id),
+                Kind::NextCoordinatorId(self.next_coordinator_id),
+            ])
+            .chain(nodes.map(|node| Kind::Node((**node).clone())))
+            .chain(topics)
+            .chain(self.deleted_topics.values().cloned().map(Kind::TopicDeleted))
+            .chain(shards.map(Kind::Shard))
+            .chain(self.completed_requests.iter().cloned().map(Kind::RequestCompleted))
+            .map(|kind| Change { change: Some(kind) })
+    }
+
+    pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics.get(self.topic_ids.get(name)?)
+    }
+
+    /// The topic, or the error for a bad or unknown name.
+    pub fn require_topic(&self, name: &str) -> Result<&Arc<Topic>> {
+        names::check_topic(name)?;
+        let unknown = || Error::new(ErrorCode::UnknownTopic, format!("topic {name:?} does not exist"));
+        self.topic(name).ok_or_else(unknown)
+    }
+
+    pub fn topic_config(&self, topic: &Topic) -> TopicConfig {
+        TopicConfig::resolve(topic, &self.settings)
+    }
+
+    pub fn cluster_settings(&self) -> ClusterSettings {
+        ClusterSettings::resolve(&self.settings)
+    }
+
+    /// The node, if its session is alive.
+    pub fn live_node(&self, role: Role, id: NodeId) -> Option<&internal::NodeDetails> {
+        let nodes = if role == Role::Broker { &self.brokers } else { &self.coordinators };
+        nodes.get(&id).filter(|node| node.live)?.details.as_ref()
+    }
+
+    /// The partition's leader and its internal address.
+    pub fn leader_of(&self, topic: &Topic, partition: i32) -> Result<(NodeId, &str)> {
+        let state = topic.partition(partition)?;
+        let found =
+            state.leader.and_then(|id| Some((id, &*self.live_node(Role::Broker, id)?.internal_address)));
+        found.ok_or_else(|| state.no_leader(&topic.name, partition))
+    }
+
+    /// The shard that holds a group, as the id of the offsets topic and a partition of it.
+    pub fn shard_of_group(&self, group: &str) -> Result<(TopicId, i32)> {
+        names::check_group(group)?;
+        let topic = self.offsets_topic()?;
+        Ok((topic.id, names::shard_of(group, topic.partitions.len())))
+    }
+
+    pub fn offsets_topic(&self) -> Result<&Arc<Topic>> {
+        self.topic(names::OFFSETS_TOPIC).ok_or_else(|| {
+            let message = "groups are not available until --min-brokers brokers have registered";
+            Error::new(ErrorCode::CoordinatorNotAvailable, message)
+        })
+    }
+
+    /// The shard's coordinator and its internal address.
+    pub fn coordinator_of(&self, shard: (TopicId, i32)) -> Result<(NodeId, &str)> {
+        let id = self.shards.get(&shard).and_then(|shard| shard.coordinator);
+        let found = id.and_then(|id| Some((id, &*self.live_node(Role::Coordinator, id)?.internal_address)));
+        found.ok_or_else(|| {
+            let message = "no coordinator is running; start one with `anabranch coordinator`";
+            Error::new(ErrorCode::CoordinatorNotAvailable, message)
+        })
+    }
+}
+
+impl Topic {
+    /// The partition, or the error for one that does not exist.
+    pub fn partition(&self, index: i32) -> Result<&Partition> {
+        usize::try_from(index).ok().and_then(|index| self.partitions.get(index)).ok_or_else(|| {
+            let last = self.partitions.len().saturating_sub(1);
+            let message = format!("topic {:?} has no partition {index}; it has 0 to {last}", self.name);
+            Error::new(ErrorCode::UnknownPartition, message)
+        })
+    }
+
+    /// The partitions with their indexes.
+    pub fn indexed(&self) -> impl Iterator<Item = (i32, &Partition)> {
+        (0..).zip(&self.partitions)
+    }
+
+    pub fn to_info(&self) -> internal::TopicInfo {
+        internal::TopicInfo {
+            id: self.id.to_bytes(),
+            name: self.name.clone(),
+            internal: self.internal,
+            configs: self.configs.clone(),
+        }
+    }
+}
+
+impl Partition {
+    pub fn to_info(&self, topic: TopicId, index: i32) -> internal::PartitionInfo {
+        internal::PartitionInfo {
+            topic_id: topic.to_bytes(),
+            index,
+            replicas: self.replicas.iter().map(|id| id.0).collect(),
+            in_sync_replicas: self.in_sync_replicas.iter().map(|id| id.0).collect(),
+            leader: self.leader.map(|id| id.0),
+            leader_epoch: self.leader_epoch,
+            partition_epoch: self.partition_epoch,
+        }
+    }
+
+    fn no_leader(&self, topic: &str, index: i32) -> Error {
+        let awaited: Vec<_> = self.in_sync_replicas.iter().map(NodeId::to_string).collect();
+        let message = format!("{topic}-{index} has no leader; it waits for broker {}", awaited.join(" or "));
+        Error::new(ErrorCode::LeaderNotAvailable, message)
+    }
+}
+
+fn broken(what: impl std::fmt::Display) -> Error {
+    Error::new(ErrorCode::Internal, format!("cannot apply metadata: {what}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn delta(version: u64, kinds: Vec<Kind>) -> Delta {
+        Delta { version, changes: kinds.into_iter().map(|kind| Change { change: Some(kind) }).collect() }
+    }
+
+    fn topic(id: u8, name: &str) -> Vec<Kind> {
+        let id = TopicId([id; 16]).to_bytes();
+        let info = internal::TopicInfo { id: id.clone(), name: name.into(), ..Default::default() };
+        let partition = internal::PartitionInfo { topic_id: id, replicas: vec![1], ..Default::default() };
+        vec![Kind::Topic(info), Kind::Partition(partition)]
+    }
+
+    #[test]
+    fn a_snapshot_rebuilds_the_image_that_deltas_built() {
+        let deleted = DeletedTopic { id: TopicId([1; 16]).to_bytes(), version: 2, brokers: vec![1] };
+        let mut image = Image::default();
+        image.apply(&delta(1, topic(1, "a"))).unwrap();
+        image
+            .apply(&delta(2, vec![Kind::TopicDeleted(deleted), Kind::RequestCompleted("r".into())]))
+            .unwrap();
+        image.apply(&delta(3, topic(2, "a"))).unwrap();
+
+        let mut rebuilt = Image::default();
+        rebuilt.load(image.version, &image.snapshot().collect::<Vec<_>>()).unwrap();
+        assert_eq!(rebuilt, image);
+        assert_eq!(rebuilt.require_topic("a").unwrap().id, TopicId([2; 16]));
+    }
+
+    #[test]
+    fn a_delta_that_does_not_fit_changes_nothing() {
+        let mut image = Image::default();
+        assert!(image.apply(&delta(2, topic(1, "a"))).is_err());
+        assert!(image.apply(&delta(1, [topic(1, "a"), topic(2, "b").split_off(1)].concat())).is_err());
+        assert_eq!(image, Image::default());
+    }
+}

@@ -1,0 +1,45 @@
+//! What every server shares: the cluster image and its follower, configs, data directories, listeners,
+//! callers, health, metrics and shutdown.
+
+mod caller;
+pub mod config;
+mod data_dir;
+mod follower;
+mod http;
+pub mod image;
+mod listener;
+mod membership;
+mod metadata_client;
+mod metrics;
+pub mod names;
+mod peers;
+mod reserve;
+mod running;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use caller::Caller;
+pub use data_dir::DataDir;
+pub use http::{Readiness, serve_http};
+pub use image::Image;
+pub use listener::{Port, bind, serve_grpc};
+pub use membership::{Membership, Registration};
+pub use metadata_client::MetadataClient;
+pub use peers::Peers;
+pub use reserve::Reserve;
+pub use running::Running;
+
+/// The oldest cluster version that this build can run at.
+pub const MIN_CLUSTER_VERSION: u32 = 1;
+/// The newest cluster version that this build can run at, and the one at which it founds a cluster.
+pub const MAX_CLUSTER_VERSION: u32 = 1;
+
+/// Milliseconds since 1970 by the system's clock.
+pub fn now_ms() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+/// A random id that nothing else has.
+pub fn unique_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}

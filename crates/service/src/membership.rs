@@ -1,0 +1,197 @@
+//! A broker's or coordinator's place in the cluster: its registration, heartbeats and view of the metadata.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::internal::{
+    HeartbeatRequest, NodeDetails, NodeKey, RegisterRequest, RegisterResponse, Role,
+};
+use anabranch_api::transport::Backoff;
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION, MetadataClient, Running, follower};
+
+const REGISTER_PATIENCE: Duration = Duration::from_secs(5);
+const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_WARNING: Duration = Duration::from_secs(1);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What a node tells the metadata service about itself.
+#[derive(Clone, Debug, Default)]
+pub struct Registration {
+    pub role: Role,
+    /// A coordinator may leave it to the cluster.
+    pub id: Option<NodeId>,
+    pub cluster_id: Option<String>,
+    pub directory_id: String,
+    pub internal_address: String,
+    pub listeners: BTreeMap<String, String>,
+}
+
+/// A registered node. Clones share one session.
+#[derive(Clone, Debug)]
+pub struct Membership {
+    role: Role,
+    id: NodeId,
+    cluster_id: String,
+    incarnation: String,
+    images: watch::Receiver<Arc<Image>>,
+    applied: watch::Sender<u64>,
+}
+
+impl Membership {
+    /// Registers, for as long as that takes, and returns once the image shows it. Tasks in `running` then
+    /// follow the metadata and keep the session alive, and end it at shutdown.
+    pub async fn join(
+        metadata: &[String],
+        registration: Registration,
+        running: &mut Running,
+    ) -> Result<Self> {
+        let Registration { role, id, cluster_id, directory_id, internal_address, listeners } = registration;
+        let incarnation = crate::unique_id();
+        let details = NodeDetails {
+            incarnation: incarnation.clone(),
+            directory_id,
+            internal_address,
+            listeners,
+            rack: String::new(),
+            min_version: MIN_CLUSTER_VERSION,
+            max_version: MAX_CLUSTER_VERSION,
+        };
+        let mut request = RegisterRequest {
+            role: role.into(),
+            id: id.map(|id| id.0),
+            cluster_id: cluster_id.unwrap_or_default(),
+            details: Some(details),
+        };
+        // Heartbeats get connections of their own, so that a large snapshot never delays one.
+        let control = MetadataClient::new(metadata)?;
+        let granted = register(&control, &request).await?;
+        (request.id, request.cluster_id) = (Some(granted.id), granted.cluster_id.clone());
+
+        let (publisher, mut images) = watch::channel(Arc::default());
+        let (applied, reports) = watch::channel(0);
+        let (id, cluster_id, epoch) = (NodeId(granted.id), granted.cluster_id.clone(), granted.epoch);
+        running.spawn_until_shutdown(follower::follow(
+            MetadataClient::new(metadata)?,
+            cluster_id.clone(),
+            publisher,
+        ));
+        let session = Session { control, request, granted, incarnation: incarnation.clone(), reports };
+        running.spawn(session.keep_alive(running.shutdown().clone()));
+
+        if images.wait_for(|image: &Arc<Image>| image.version >= epoch).await.is_err() {
+            running.wait().await?;
+            return Err(Error::new(ErrorCode::Unavailable, "stopped while starting"));
+        }
+        Ok(Self { role, id, cluster_id, incarnation, images, applied })
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.id
+    }
+
+    pub fn cluster_id(&self) -> &str {
+        &self.cluster_id
+    }
+
+    /// The latest image, and word of each new one.
+    pub fn images(&self) -> watch::Receiver<Arc<Image>> {
+        self.images.clone()
+    }
+
+    /// Whether `image` shows this very process as live. Only then are the roles that it gives our id ours.
+    pub fn is_live_in(&self, image: &Image) -> bool {
+        image.live_node(self.role, self.id).is_some_and(|details| details.incarnation == self.incarnation)
+    }
+
+    /// Tells the metadata service that this node shows `version` and has acted on it. Admin calls wait for this.
+    pub fn report_applied(&self, version: u64) {
+        self.applied.send_if_modified(|applied| std::mem::replace(applied, version) != version);
+    }
+}
+
+async fn register(control: &MetadataClient, request: &RegisterRequest) -> Result<RegisterResponse> {
+    let mut backoff = Backoff::default();
+    let mut next_warning = Instant::now() + FIRST_WARNING;
+    loop {
+        match control
+            .call_once(REGISTER_PATIENCE, async |mut stub| stub.register(request.clone()).await)
+            .await
+        {
+            Err(error) if error.is_retriable() => {
+                if Instant::now() >= next_warning {
+                    tracing::warn!("waiting to register: {error}");
+                    next_warning = Instant::now() + WARNING_INTERVAL;
+                }
+                backoff.wait().await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+struct Session {
+    control: MetadataClient,
+    request: RegisterRequest,
+    granted: RegisterResponse,
+    incarnation: String,
+    reports: watch::Receiver<u64>,
+}
+
+impl Session {
+    async fn keep_alive(mut self, shutdown: CancellationToken) -> Result<()> {
+        if let Some(failure) = shutdown.run_until_cancelled(self.beat_until_refused()).await {
+            return Err(failure);
+        }
+        if let Err(error) = self.beat(true).await {
+            tracing::debug!("could not say goodbye: {error}");
+        }
+        Ok(())
+    }
+
+    async fn beat_until_refused(&mut self) -> Error {
+        let mut reachable = true;
+        loop {
+            let outcome = self.beat(false).await;
+            match &outcome {
+                Ok(()) if !reachable => tracing::info!("reached the metadata service again"),
+                Err(error) if error.code() == ErrorCode::NodeRefused => return error.clone(),
+                Err(error) if error.code() == ErrorCode::NodeFenced => {
+                    tracing::warn!("registering again: {error}");
+                    match register(&self.control, &self.request).await {
+                        Ok(granted) => self.granted = granted,
+                        Err(error) => return error,
+                    }
+                    continue;
+                }
+                Err(error) if reachable => tracing::warn!("a heartbeat failed: {error}"),
+                _ => {}
+            }
+            reachable = outcome.is_ok();
+            tokio::select! {
+                () = sleep(Duration::from_millis(self.granted.heartbeat_interval_ms.into())) => {}
+                Ok(()) = self.reports.changed() => {}
+            }
+        }
+    }
+
+    async fn beat(&mut self, stopping: bool) -> Result<()> {
+        let request = HeartbeatRequest {
+            node: Some(NodeKey { role: self.request.role, id: self.granted.id }),
+            epoch: self.granted.epoch,
+            applied_version: *self.reports.borrow_and_update(),
+            stopping,
+            incarnation: self.incarnation.clone(),
+        };
+        let request = &request;
+        let beat = self
+            .control
+            .call_once(HEARTBEAT_PATIENCE, async |mut stub| stub.heartbeat(request.clone()).await);
+        beat.await.map(drop)
+    }
+}

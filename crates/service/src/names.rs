@@ -1,0 +1,72 @@
+//! What topics and groups may be called, and which shard a group lives in.
+
+use anabranch_api::{Error, ErrorCode, Result};
+
+/// The internal topic that holds groups and their offsets.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+/// The internal topic that holds transactions.
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+
+const MAX_TOPIC_BYTES: usize = 249;
+const MAX_GROUP_BYTES: usize = 255;
+
+pub fn is_internal_topic(name: &str) -> bool {
+    name == OFFSETS_TOPIC || name == TRANSACTIONS_TOPIC
+}
+
+/// Kafka's rule for topic names.
+pub fn check_topic(name: &str) -> Result<()> {
+    let legal = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+    let fault = if name.is_empty() {
+        "a topic's name may not be empty".to_owned()
+    } else if name.len() > MAX_TOPIC_BYTES {
+        format!("a topic's name may have at most {MAX_TOPIC_BYTES} characters, and this has {}", name.len())
+    } else if name == "." || name == ".." {
+        format!("a topic may not be called {name:?}")
+    } else if let Some(c) = name.chars().find(|c| !legal(c)) {
+        format!("the topic name {name:?} contains {c:?}; use only a-z, A-Z, 0-9, '.', '_' and '-'")
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorCode::InvalidTopic, fault))
+}
+
+pub fn check_group(name: &str) -> Result<()> {
+    let fault = if name.is_empty() {
+        "a group's name may not be empty".to_owned()
+    } else if name.len() > MAX_GROUP_BYTES {
+        format!("a group's name may have at most {MAX_GROUP_BYTES} bytes, and this has {}", name.len())
+    } else if name.chars().any(char::is_control) {
+        format!("the group name {name:?} contains a control character")
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorCode::InvalidGroup, fault))
+}
+
+/// The partition of an internal topic that holds `name`. Stored data depends on it, so it is fixed for good.
+pub fn shard_of(name: &str, shards: usize) -> i32 {
+    (crc_fast::crc32_iscsi(name.as_bytes()) as usize % shards.max(1)) as i32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_topic_name_is_refused_with_its_fault() {
+        assert!(check_topic("a.B_9-").is_ok() && check_topic(&"a".repeat(249)).is_ok());
+        for (name, fault) in
+            [("", "empty"), ("..", "called"), ("a/b", "'/'"), ("a\nb", "'\\n'"), ("zoë", "'ë'")]
+        {
+            assert!(check_topic(name).unwrap_err().message().contains(fault), "{name:?}");
+        }
+        assert!(check_topic(&"a".repeat(250)).unwrap_err().message().contains("249"));
+    }
+
+    #[test]
+    fn a_groups_shard_never_changes() {
+        // CRC-32C of "123456789" is 0xe3069283.
+        assert_eq!(shard_of("123456789", 16), 3);
+    }
+}
