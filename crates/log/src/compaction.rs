@@ -1,0 +1,274 @@
+//! Rewrites a log's sealed segments without the records that a later one with the same key replaces.
+//!
+//! The new segments are new files. They take effect on disk with the log's next checkpoint, and only then
+//! are the old ones removed, so a crash leaves one set or the other.
+
+use std::collections::HashMap;
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use anabranch_record::{BatchBuilder, BatchError, BatchHeader, Offset, RecordRef, Records, batches};
+use bytes::{BufMut, Bytes};
+
+use crate::codec::{Decoder, put_optional};
+use crate::error::Result;
+use crate::layout::SegmentId;
+use crate::segment::Segment;
+use crate::{Log, LogConfig};
+
+const CHUNK_BYTES: usize = 1 << 20;
+/// What a key costs beyond its bytes: its slot in a table that may be half empty, and its allocation.
+const KEY_OVERHEAD_BYTES: usize = 72;
+
+/// How far a log has been compacted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Progress {
+    /// Before this offset no key occurs twice.
+    clean_before: Offset,
+    /// When the first tombstone before `clean_before` may go.
+    next_horizon_ms: Option<i64>,
+    /// After a failure, when to try again. This is not stored.
+    pub(crate) retry_at_ms: i64,
+}
+
+impl Default for Progress {
+    fn default() -> Self {
+        Self { clean_before: Offset::ZERO, next_horizon_ms: None, retry_at_ms: i64::MIN }
+    }
+}
+
+impl Progress {
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        out.put_i64(self.clean_before.0);
+        put_optional(out, self.next_horizon_ms);
+    }
+
+    pub(crate) fn decode(from: &mut Decoder<'_>) -> Option<Self> {
+        Some(Self { clean_before: from.offset()?, next_horizon_ms: from.optional()?, ..Self::default() })
+    }
+}
+
+impl Log {
+    /// The leading segments that may be compacted, if it is time to.
+    pub(crate) fn due_for_compaction(&self, config: &LogConfig, now_ms: i64) -> Option<Vec<Arc<Segment>>> {
+        let progress = *self.compaction.lock();
+        if !config.compact || now_ms < progress.retry_at_ms {
+            return None;
+        }
+        let age = |time: Option<i64>| now_ms.saturating_sub(time.unwrap_or(now_ms)).max(0);
+        let segments = self.segments.read();
+        let (mut count, mut total, mut dirty, mut overdue) = (0, 0, 0, false);
+        for segment in &segments[..segments.len() - 1] {
+            let state = segment.state.read();
+            if state.end.offset > progress.clean_before {
+                if state.end.offset > self.high_watermark()
+                    || age(state.newest_ms()) < config.min_compaction_lag_ms
+                {
+                    break;
+                }
+                dirty += state.end.position;
+                overdue |= age(state.first_append_ms) >= config.max_compaction_lag_ms;
+            }
+            total += state.end.position;
+            count += 1;
+        }
+        let due = overdue
+            || (dirty > 0 && dirty as f64 >= config.min_cleanable_dirty_ratio * total as f64)
+            || (count > 0 && progress.next_horizon_ms.is_some_and(|horizon| horizon <= now_ms));
+        due.then(|| segments[..count].to_vec())
+    }
+
+    /// Compacts as much of `segments` as the key map allows, and returns those that were replaced.
+    pub(crate) fn compact(
+        &self,
+        mut segments: Vec<Arc<Segment>>,
+        config: &LogConfig,
+        now_ms: i64,
+    ) -> Result<Vec<Arc<Segment>>> {
+        // Recovery needs the old segments whole until a checkpoint names the new ones.
+        self.flush()?;
+        let clean_before = self.compaction.lock().clean_before;
+        let mut pass = Pass {
+            log: self,
+            config,
+            now_ms,
+            start: self.start_offset(),
+            last_visible: self.high_watermark() - 1,
+            latest: HashMap::new(),
+            mapped_before: clean_before.max(self.start_offset()),
+            next_horizon_ms: None,
+            written: Vec::new(),
+        };
+        pass.map_keys(&segments)?;
+        segments.retain(|segment| segment.id.base < pass.mapped_before);
+        if let Err(error) = pass.rewrite(&segments) {
+            // Recovery removes any that are left.
+            pass.written.iter().for_each(|segment| drop(segment.remove()));
+            return Err(error);
+        }
+
+        let size = |segments: &[Arc<Segment>]| segments.iter().map(|segment| segment.size()).sum();
+        self.size.fetch_add(size(&pass.written), SeqCst);
+        self.size.fetch_sub(size(&segments), SeqCst);
+        // Only maintenance removes segments, so these are still the first.
+        self.segments.write().splice(..segments.len(), pass.written);
+        let (clean_before, next_horizon_ms) = (pass.mapped_before, pass.next_horizon_ms);
+        *self.compaction.lock() = Progress { clean_before, next_horizon_ms, ..Progress::default() };
+        self.dirty.store(true, SeqCst);
+        Ok(segments)
+    }
+}
+
+struct Pass<'a> {
+    log: &'a Log,
+    config: &'a LogConfig,
+    now_ms: i64,
+    start: Offset,
+    /// This record stays even as an expired tombstone: Kafka's clients move only by the batches that they
+    /// get, and would never reach the end.
+    last_visible: Offset,
+    /// Each key's last offset in the part that was not clean. Whole keys, so that none can collide.
+    latest: HashMap<Box<[u8]>, Offset>,
+    mapped_before: Offset,
+    next_horizon_ms: Option<i64>,
+    written: Vec<Arc<Segment>>,
+}
+
+impl Pass<'_> {
+    /// The checked batches from `from` on, about a chunk of them, and where the next chunk starts.
+    fn read(&self, segment: &Arc<Segment>, from: Offset) -> Result<(Bytes, Offset)> {
+        self.log.check_online()?;
+        let span = segment.locate(from, Offset::MAX, CHUNK_BYTES).map_err(|error| self.log.fail(error))?;
+        Ok((span.read().map_err(|error| self.log.fail(error))?.into(), span.end.offset))
+    }
+
+    fn decode(&self, batch: Bytes) -> Result<Records, BatchError> {
+        Records::decode(batch, self.log.root.options.max_expanded_bytes)
+    }
+
+    /// Maps whole batches until the map is full, and so always at least one.
+    fn map_keys(&mut self, segments: &[Arc<Segment>]) -> Result<()> {
+        let mut map_bytes = 0;
+        for segment in segments {
+            while self.mapped_before < segment.end().offset {
+                let (chunk, _) = self.read(segment, self.mapped_before)?;
+                for batch in batches(&chunk).flatten() {
+                    if batch.header().last_offset() < self.mapped_before {
+                        continue;
+                    }
+                    let mapped = self.map_batch(chunk.slice_ref(batch.as_bytes()));
+                    map_bytes += mapped.map_err(|error| segment.file.damaged(error.to_string()))?;
+                    self.mapped_before = batch.header().next_offset();
+                    if map_bytes >= self.log.root.options.compaction_map_bytes {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns by how much the map grew.
+    fn map_batch(&mut self, batch: Bytes) -> Result<usize, BatchError> {
+        let mut grown = 0;
+        for record in self.decode(batch)?.iter() {
+            let RecordRef { key: Some(key), offset, .. } = record? else { continue };
+            if let Some(latest) = self.latest.get_mut(key) {
+                *latest = offset;
+            } else {
+                self.latest.insert(key.into(), offset);
+                grown += key.len() + KEY_OVERHEAD_BYTES;
+            }
+        }
+        Ok(grown)
+    }
+
+    /// Writes the survivors to new, durable segments, merging neighbours that fit into one.
+    fn rewrite(&mut self, segments: &[Arc<Segment>]) -> Result<()> {
+        for source in segments {
+            let mut target = self.written.last().cloned();
+            target.take_if(|target| target.size() + source.size() > self.config.segment_bytes);
+            let mut from = source.id.base;
+            while from < source.end().offset {
+                let (chunk, next) = self.read(source, from)?;
+                let kept =
+                    batches(&chunk).flatten().map(|batch| self.filter(chunk.slice_ref(batch.as_bytes())));
+                let kept = kept.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>();
+                let kept = kept.map_err(|error| source.file.damaged(error.to_string()))?;
+                if !kept.is_empty() {
+                    write(target.get_or_insert_with(|| self.start_segment(source)), source, &kept)?;
+                }
+                from = next;
+            }
+        }
+        for segment in &self.written {
+            segment.file.sync()?;
+            let mut state = segment.state.write();
+            let end = state.end;
+            state.set_flushed(end);
+        }
+        self.log.sync_dir()
+    }
+
+    fn start_segment(&mut self, source: &Segment) -> Arc<Segment> {
+        let id = SegmentId { base: source.id.base, generation: source.id.generation.wrapping_add(1).max(1) };
+        let segment = self.log.new_segment(id);
+        self.written.push(segment.clone());
+        segment
+    }
+
+    /// What is left of a batch, if anything.
+    fn filter(&mut self, batch: Bytes) -> Result<Option<(BatchHeader, Bytes)>, BatchError> {
+        let records = self.decode(batch.clone())?;
+        let mut header = *records.header();
+        if header.base_offset >= self.mapped_before {
+            return Ok(Some((header, batch)));
+        }
+        let expired = header.delete_horizon().is_some_and(|horizon| horizon <= self.now_ms);
+        let is_tombstone = |record: &RecordRef<'_>| record.key.is_some() && record.value.is_none();
+        let keep = |record: &RecordRef<'_>| {
+            // A record without a key dates from before the topic was compacted, and nothing replaces it.
+            let replaced =
+                record.key.and_then(|key| self.latest.get(key)).is_some_and(|&at| at > record.offset);
+            let spent = expired && is_tombstone(record) && record.offset != self.last_visible;
+            record.offset >= self.start && !replaced && !spent
+        };
+        let (mut kept, mut has_tombstone) = (0, false);
+        for record in records.iter() {
+            let record = record?;
+            if keep(&record) {
+                kept += 1;
+                has_tombstone |= is_tombstone(&record);
+            }
+        }
+        if kept == 0 {
+            return Ok(None);
+        }
+        if has_tombstone && header.delete_horizon().is_none() {
+            header.attributes |= BatchHeader::DELETE_HORIZON;
+            header.base_timestamp = self.now_ms.saturating_add(self.config.delete_retention_ms);
+        }
+        let batch = if kept == header.record_count && header == *records.header() {
+            batch
+        } else {
+            let mut builder = BatchBuilder::rewriting(&header, records.bytes().len());
+            records.iter().flatten().filter(keep).for_each(|record| builder.push_record(&record));
+            builder.finish(header.compression()?, None)
+        };
+        if let Some(horizon) = header.delete_horizon().filter(|_| has_tombstone && !expired) {
+            self.next_horizon_ms = Some(self.next_horizon_ms.map_or(horizon, |next| next.min(horizon)));
+        }
+        Ok(Some((BatchHeader::parse(&batch)?, batch)))
+    }
+}
+
+fn write(target: &Segment, source: &Segment, batches: &[(BatchHeader, Bytes)]) -> Result<()> {
+    let mut parts: Vec<_> = batches.iter().map(|(_, bytes)| IoSlice::new(bytes)).collect();
+    target.file.write(target.size(), &mut parts)?;
+    let (mut state, source) = (target.state.write(), source.state.read());
+    batches.iter().for_each(|(header, _)| state.push(header));
+    state.first_append_ms = state.first_append_ms.or(source.first_append_ms);
+    state.last_append_ms = source.last_append_ms;
+    Ok(())
+}

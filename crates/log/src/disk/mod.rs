@@ -1,0 +1,57 @@
+//! The one interface through which the store touches a disk.
+
+mod memory;
+mod real;
+
+use std::fmt::Debug;
+use std::io::{self, IoSlice};
+use std::path::Path;
+use std::sync::Arc;
+
+pub use memory::MemoryDisk;
+pub use real::RealDisk;
+
+/// A file system. A change to a directory may be lost in a power failure until that directory is synced.
+pub trait Disk: Debug + Send + Sync {
+    /// Opens an existing file for reading and writing.
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>>;
+    /// Opens a file for reading and writing, and creates it if it is missing.
+    fn create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>>;
+    /// Creates a directory unless it exists. Its parent must exist.
+    fn create_dir(&self, path: &Path) -> io::Result<()>;
+    /// A directory's entries, in any order.
+    fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>>;
+    /// Atomically renames a file or directory within its directory.
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove_file(&self, path: &Path) -> io::Result<()>;
+    /// Removes an empty directory.
+    fn remove_dir(&self, path: &Path) -> io::Result<()>;
+    /// Makes a directory's entries durable.
+    fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+    /// The free space of the file system that holds `dir`.
+    fn available_bytes(&self, dir: &Path) -> io::Result<u64>;
+}
+
+/// An open file. A change may be lost in a power failure, wholly or in part, until the file is synced.
+pub trait DiskFile: Debug + Send + Sync {
+    /// The file's length.
+    fn size(&self) -> io::Result<u64>;
+    /// Reads `len` bytes, or fewer only where the file ends.
+    fn read_at(&self, position: u64, len: usize) -> io::Result<Vec<u8>>;
+    /// Writes all of `parts`. After an error any prefix of them may have been written.
+    fn write_at(&self, position: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()>;
+    /// Cuts the file to `len` bytes.
+    fn truncate(&self, len: u64) -> io::Result<()>;
+    /// Hints that [`sync`](Self::sync) is coming, so that several files can be written out at once.
+    fn start_sync(&self) {}
+    /// Makes the contents and the length durable.
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// One entry of a directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DirEntry {
+    pub name: String,
+    /// The file's length, or `None` for a directory.
+    pub size: Option<u64>,
+}

@@ -1,0 +1,121 @@
+//! The operating system's file system.
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice};
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::buffer::spare_capacity;
+use rustix::io::retry_on_intr;
+
+use super::{DirEntry, Disk, DiskFile};
+
+/// The operating system's file system, through the page cache.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RealDisk;
+
+#[derive(Debug)]
+struct RealFile(File);
+
+fn open(path: &Path, create: bool) -> io::Result<Arc<dyn DiskFile>> {
+    let file = File::options().read(true).write(true).create(create).truncate(false).open(path)?;
+    Ok(Arc::new(RealFile(file)))
+}
+
+impl Disk for RealDisk {
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        open(path, false)
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        open(path, true)
+    }
+
+    fn create_dir(&self, path: &Path) -> io::Result<()> {
+        match fs::create_dir(path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            result => result,
+        }
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>> {
+        let describe = |entry: io::Result<fs::DirEntry>| {
+            let entry = entry?;
+            let size = if entry.file_type()?.is_dir() { None } else { Some(entry.metadata()?.len()) };
+            Ok(DirEntry { name: entry.file_name().to_string_lossy().into_owned(), size })
+        };
+        fs::read_dir(dir)?.map(describe).collect()
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove_file(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn remove_dir(&self, path: &Path) -> io::Result<()> {
+        fs::remove_dir(path)
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        File::open(dir)?.sync_all()
+    }
+
+    fn available_bytes(&self, dir: &Path) -> io::Result<u64> {
+        let stats = rustix::fs::statvfs(dir)?;
+        Ok(stats.f_bavail.saturating_mul(stats.f_frsize))
+    }
+}
+
+impl DiskFile for RealFile {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.0.metadata()?.len())
+    }
+
+    fn read_at(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(len);
+        while bytes.len() < len {
+            let at = position + bytes.len() as u64;
+            if retry_on_intr(|| rustix::io::pread(&self.0, spare_capacity(&mut bytes), at))? == 0 {
+                break;
+            }
+        }
+        bytes.truncate(len);
+        Ok(bytes)
+    }
+
+    fn write_at(&self, mut position: u64, mut parts: &mut [IoSlice<'_>]) -> io::Result<()> {
+        // Advancing by nothing drops empty parts, which would read as a write that made no progress.
+        IoSlice::advance_slices(&mut parts, 0);
+        while !parts.is_empty() {
+            let written = retry_on_intr(|| rustix::io::pwritev(&self.0, parts, position))?;
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            position += written as u64;
+            IoSlice::advance_slices(&mut parts, written);
+        }
+        Ok(())
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.0.set_len(len)
+    }
+
+    /// The safe alternative, `fadvise(DONTNEED)`, also evicts the pages that consumers are about to read.
+    /// `docs/storage.md` has the measured gain.
+    #[cfg(target_os = "linux")]
+    #[allow(unsafe_code)]
+    fn start_sync(&self) {
+        use std::os::fd::AsRawFd;
+        // SAFETY: the call takes no pointers, and the descriptor stays open while `self` is borrowed.
+        // With this flag alone it consumes no write error: those are left for `sync` to report.
+        unsafe { libc::sync_file_range(self.0.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.0.sync_data()
+    }
+}

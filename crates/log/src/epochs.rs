@@ -1,0 +1,48 @@
+//! The offset at which each leader epoch began.
+
+use anabranch_record::{BatchHeader, LeaderEpoch, Offset};
+use bytes::BufMut;
+
+use crate::codec::Decoder;
+
+/// Both epochs and offsets increase. An epoch in which nothing was appended has no entry.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Epochs(Vec<(LeaderEpoch, Offset)>);
+
+impl Epochs {
+    pub(crate) fn latest(&self) -> Option<LeaderEpoch> {
+        self.0.last().map(|&(epoch, _)| epoch)
+    }
+
+    pub(crate) fn apply(&mut self, batch: &BatchHeader) {
+        if self.latest() < Some(batch.leader_epoch) {
+            self.0.push((batch.leader_epoch, batch.base_offset));
+        }
+    }
+
+    pub(crate) fn at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.0[..self.0.partition_point(|&(_, start)| start <= offset)].last().map(|&(epoch, _)| epoch)
+    }
+
+    pub(crate) fn end_of(&self, epoch: LeaderEpoch, log_end: Offset) -> Option<(LeaderEpoch, Offset)> {
+        let (through, later) = self.0.split_at(self.0.partition_point(|&(known, _)| known <= epoch));
+        Some((through.last()?.0, later.first().map_or(log_end, |&(_, start)| start)))
+    }
+
+    /// Forgets the epochs that ended before `offset`.
+    pub(crate) fn forget_before(&mut self, offset: Offset) {
+        self.0.drain(..self.0.partition_point(|&(_, start)| start < offset).saturating_sub(1));
+    }
+
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        out.put_u32(self.0.len() as u32);
+        for (epoch, start) in &self.0 {
+            out.put_i32(epoch.0);
+            out.put_i64(start.0);
+        }
+    }
+
+    pub(crate) fn decode(from: &mut Decoder<'_>) -> Option<Self> {
+        from.list(|from| Some((LeaderEpoch(from.i32()?), from.offset()?))).map(Self)
+    }
+}

@@ -1,0 +1,198 @@
+//! The store's background work, a bounded share of it at each call.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use anabranch_record::Offset;
+
+use crate::checkpoint::Checkpoint;
+use crate::{Log, LogId, ReadError, Store, StoreError};
+
+/// A call starts no further compaction once it has rewritten this much.
+const COMPACTION_BYTES_PER_CALL: u64 = 64 << 20;
+const COMPACTION_RETRY_MS: i64 = 30_000;
+const SCRUB_READ_BYTES: usize = 1 << 20;
+/// What a read counts as at least, since opening a small log's file is most of its cost.
+const SCRUB_MIN_COST_BYTES: i64 = 32 << 10;
+/// Time between two calls beyond this earns the scrub nothing.
+const SCRUB_MAX_CREDIT_MS: i64 = 5_000;
+
+#[derive(Debug)]
+pub(crate) struct Maintainer {
+    pub(crate) checkpoint: Checkpoint,
+    last_call_ms: Option<i64>,
+    last_checkpoint_ms: Option<i64>,
+    /// Compaction goes round the logs, so that a busy one cannot starve the rest.
+    last_compacted: Option<LogId>,
+    scrub: Scrub,
+}
+
+#[derive(Debug, Default)]
+struct Scrub {
+    /// What is left of the log in progress. Its end is fixed, or a busy log would hold the scrub for ever.
+    cursor: Option<(LogId, Offset, Offset)>,
+    finished_ms: Option<i64>,
+    credit_bytes: i64,
+}
+
+impl Maintainer {
+    pub(crate) fn new(checkpoint: Checkpoint) -> Self {
+        Self {
+            checkpoint,
+            last_call_ms: None,
+            last_checkpoint_ms: None,
+            last_compacted: None,
+            scrub: Scrub::default(),
+        }
+    }
+}
+
+/// Whether `interval_ms` has passed since `last_ms`. A clock that was set back far counts too.
+fn is_due(last_ms: Option<i64>, now_ms: i64, interval_ms: i64) -> bool {
+    last_ms.is_none_or(|last_ms| now_ms.saturating_sub(last_ms).saturating_abs() >= interval_ms)
+}
+
+impl Store {
+    /// Does what is due: sealing old segments, retention, compaction, forgetting producers, checkpoints and
+    /// the scrub. Call it a few times a second. It does no I/O when nothing is due.
+    ///
+    /// Returns what went wrong, to be logged. Failed work is tried again, unless it took its log offline.
+    pub fn maintain(&self, now_ms: i64) -> Vec<StoreError> {
+        let maintainer = &mut *self.maintainer.lock();
+        let mut errors = Vec::new();
+        if self.registry.read().closed {
+            return errors;
+        }
+        let options = &self.root.options;
+        let mut logs = self.logs();
+        logs.retain(|log| log.end_offset() > Offset::ZERO && log.offline_reason().is_none());
+        let last_call_ms = maintainer.last_call_ms.replace(now_ms);
+        if last_call_ms.is_none() {
+            logs.iter().for_each(|log| log.date_recovered_segments(now_ms));
+        }
+
+        let mut urgent = Vec::new();
+        for log in &logs {
+            let Some(config) = *log.config.read() else { continue };
+            errors.extend(log.apply_retention(&config, now_ms).err());
+            // Before the checkpoint too, which on a full disk may need the space.
+            log.remove_before_start(&mut errors);
+            if log.removal_awaits_checkpoint() {
+                urgent.push(log.clone());
+            }
+        }
+        urgent.extend(compact_some(maintainer, &logs, now_ms, &mut errors));
+
+        let checkpointed = if is_due(maintainer.last_checkpoint_ms, now_ms, options.checkpoint_interval_ms)
+            || self.root.appended_bytes.load(Relaxed) >= options.checkpoint_bytes
+            || self.journal.lock().size() >= options.journal_bytes
+        {
+            maintainer.last_checkpoint_ms = Some(now_ms);
+            logs.iter().for_each(|log| log.expire_producers(now_ms));
+            self.checkpoint_all(&mut maintainer.checkpoint, &mut errors)
+        } else if !urgent.is_empty() {
+            self.checkpoint_logs(&mut maintainer.checkpoint, &urgent, &mut errors)
+        } else {
+            Ok(())
+        };
+        errors.extend(checkpointed.err());
+        urgent.iter().for_each(|log| log.remove_before_start(&mut errors));
+
+        let scrub = &mut maintainer.scrub;
+        if scrub.cursor.is_some() || is_due(scrub.finished_ms, now_ms, options.scrub_interval_ms) {
+            let elapsed_ms =
+                now_ms.saturating_sub(last_call_ms.unwrap_or(now_ms)).clamp(0, SCRUB_MAX_CREDIT_MS);
+            let earned = options.scrub_bytes_per_second.saturating_mul(elapsed_ms as u64) / 1000;
+            scrub.credit_bytes = scrub.credit_bytes.min(0) + earned as i64;
+            scrub.advance(&logs, now_ms, &mut errors);
+        }
+        errors
+    }
+}
+
+/// Compacts the logs that are due, up to this call's share, and returns them.
+fn compact_some(
+    maintainer: &mut Maintainer,
+    logs: &[Arc<Log>],
+    now_ms: i64,
+    errors: &mut Vec<StoreError>,
+) -> Vec<Arc<Log>> {
+    let (served, waiting) =
+        logs.split_at(logs.partition_point(|log| Some(log.id()) <= maintainer.last_compacted));
+    let (mut compacted, mut bytes) = (Vec::new(), 0);
+    for log in waiting.iter().chain(served) {
+        let config = log.config();
+        let Some(segments) = log.due_for_compaction(&config, now_ms) else { continue };
+        maintainer.last_compacted = Some(log.id());
+        bytes += segments.iter().map(|segment| segment.size()).sum::<u64>();
+        match log.compact(segments, &config, now_ms) {
+            Ok(replaced) => {
+                maintainer.checkpoint.replaced.entry(log.serial).or_default().extend(replaced);
+                compacted.push(log.clone());
+            }
+            Err(error) => {
+                log.compaction.lock().retry_at_ms = now_ms.saturating_add(COMPACTION_RETRY_MS);
+                errors.push(error);
+            }
+        }
+        if bytes >= COMPACTION_BYTES_PER_CALL {
+            break;
+        }
+    }
+    compacted
+}
+
+impl Scrub {
+    /// Reads on through the logs while the credit lasts. Reading is what finds damage.
+    fn advance(&mut self, logs: &[Arc<Log>], now_ms: i64, errors: &mut Vec<StoreError>) {
+        let first = self.cursor.map_or(0, |(id, ..)| logs.partition_point(|log| log.id() < id));
+        for log in &logs[first..] {
+            let (mut from, until) = match self.cursor {
+                Some((id, from, until)) if id == log.id() => (from, until.min(log.end_offset())),
+                _ => (log.start_offset(), log.end_offset()),
+            };
+            while from < until {
+                if self.credit_bytes <= 0 {
+                    self.cursor = Some((log.id(), from, until));
+                    return;
+                }
+                match log.read(from, until, SCRUB_READ_BYTES, true) {
+                    Ok(read) => {
+                        self.credit_bytes -= (read.bytes.len() as i64).max(SCRUB_MIN_COST_BYTES);
+                        from = read.next_offset;
+                    }
+                    Err(ReadError::OutOfRange { start, .. }) => from = start,
+                    Err(ReadError::Offline(reason)) => {
+                        errors.push(StoreError::Offline(reason));
+                        break;
+                    }
+                    Err(ReadError::Io(_)) => self.credit_bytes = 0,
+                }
+            }
+        }
+        (self.cursor, self.finished_ms) = (None, Some(now_ms));
+    }
+}
+
+impl Log {
+    /// Recovery has no clock, so the appends that it found count from the first maintenance.
+    fn date_recovered_segments(&self, now_ms: i64) {
+        for segment in self.segments.read().iter() {
+            let mut state = segment.state.write();
+            if state.end.position > 0 {
+                state.first_append_ms.get_or_insert(now_ms);
+                state.last_append_ms.get_or_insert(now_ms);
+            }
+        }
+    }
+
+    fn expire_producers(&self, now_ms: i64) {
+        if self.writer.lock().producers.expire(now_ms, self.root.options.producer_expiry_ms) {
+            self.dirty.store(true, SeqCst);
+        }
+    }
+
+    fn remove_before_start(&self, errors: &mut Vec<StoreError>) {
+        errors.extend(self.detach_before_start().iter().filter_map(|segment| segment.remove().err()));
+    }
+}

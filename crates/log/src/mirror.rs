@@ -1,0 +1,115 @@
+//! The checkpoint's two files. Each is overwritten in place, one after the other, with the same contents.
+//!
+//! So a crash tears at most one, damage to one is harmless, and a full disk can still take a checkpoint.
+
+use std::io::IoSlice;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anabranch_record::crc32c;
+use bytes::BufMut;
+
+use crate::FORMAT_VERSION;
+use crate::codec::{Decoder, put_checksum};
+use crate::error::{Context, Result, StoreError};
+use crate::root::Root;
+
+const NAMES: [&str; 2] = ["checkpoint.a", "checkpoint.b"];
+const MAGIC: &[u8; 4] = b"ANBC";
+/// The magic, version, sequence number, the body's length and checksum, and the checksum of those. Every
+/// later format keeps this much, so that it can be told from damage.
+const HEADER_LEN: usize = 32;
+/// The least room that a file keeps beyond its contents, for when the disk is full.
+const MIN_SPARE_BYTES: u64 = 16 << 10;
+
+#[derive(Debug)]
+pub(crate) struct Mirror {
+    root: Arc<Root>,
+    sequence: u64,
+    /// The file to overwrite first: the other one holds the latest checkpoint.
+    first: usize,
+    /// Whether both files are known to be in the directory for good.
+    linked: bool,
+    /// Whether both files hold the latest checkpoint.
+    pub(crate) in_step: bool,
+}
+
+impl Mirror {
+    /// Returns the latest body that is whole, if there is one.
+    pub(crate) fn open(root: &Arc<Root>) -> Result<(Self, Option<Vec<u8>>)> {
+        let mut mirror = Self { root: root.clone(), sequence: 0, first: 0, linked: false, in_step: false };
+        let [a, b] = match [mirror.read(0), mirror.read(1)] {
+            [Err(error @ StoreError::NewerFormat { .. }), _]
+            | [_, Err(error @ StoreError::NewerFormat { .. })]
+            | [Err(error), Err(_) | Ok(None)]
+            | [Ok(None), Err(error)] => return Err(error),
+            copies => copies.map(|copy| copy.ok().flatten()),
+        };
+        let [sequence_a, sequence_b] = [&a, &b].map(|copy| copy.as_ref().map(|(sequence, _)| *sequence));
+        mirror.sequence = sequence_a.max(sequence_b).unwrap_or(0);
+        mirror.in_step = sequence_a == sequence_b;
+        mirror.first = usize::from(sequence_a > sequence_b);
+        let latest = if sequence_a > sequence_b { a } else { b };
+        Ok((mirror, latest.map(|(_, body)| body)))
+    }
+
+    pub(crate) fn path(&self, copy: usize) -> PathBuf {
+        self.root.dir.join(NAMES[copy])
+    }
+
+    fn read(&self, copy: usize) -> Result<Option<(u64, Vec<u8>)>> {
+        let path = self.path(copy);
+        let file = match self.root.disk.open(&path).context("open", &path) {
+            Err(error) if error.is_not_found() => return Ok(None),
+            file => file?,
+        };
+        let header = file.read_at(0, HEADER_LEN).context("read", &path)?;
+        let fields = Decoder::checked(&header).and_then(|mut from| {
+            from.take(MAGIC.len()).filter(|magic| magic == MAGIC)?;
+            Some((from.u32()?, from.u64()?, from.u64()?, from.u32()?))
+        });
+        let Some((version, sequence, len, crc)) = fields else { return Ok(None) };
+        if version > FORMAT_VERSION {
+            return Err(StoreError::NewerFormat { path, found: version, supported: FORMAT_VERSION });
+        }
+        let len = len.min(file.size().context("read", &path)?);
+        let body = file.read_at(HEADER_LEN as u64, len as usize).context("read", &path)?;
+        // After a kill it may be only in the page cache, and recovery is about to act on it.
+        file.sync().context("sync", &path)?;
+        Ok((crc32c(&body) == crc).then_some((sequence, body)))
+    }
+
+    /// Makes `body` durable in both files. After an error a restart may find either it or the one before.
+    pub(crate) fn write(&mut self, body: &[u8]) -> Result<()> {
+        self.sequence += 1;
+        self.in_step = false;
+        let mut header = MAGIC.to_vec();
+        header.put_u32(FORMAT_VERSION);
+        header.put_u64(self.sequence);
+        header.put_u64(body.len() as u64);
+        header.put_u32(crc32c(body));
+        put_checksum(&mut header, 0);
+        for _ in NAMES {
+            self.write_copy(self.first, &header, body)?;
+            self.first ^= 1;
+        }
+        self.linked = true;
+        self.in_step = true;
+        Ok(())
+    }
+
+    fn write_copy(&self, copy: usize, header: &[u8], body: &[u8]) -> Result<()> {
+        let path = self.path(copy);
+        let file = self.root.disk.create(&path).context("create", &path)?;
+        file.write_at(0, &mut [IoSlice::new(header), IoSlice::new(body)]).context("write", &path)?;
+
+        let used = (header.len() + body.len()) as u64;
+        let (size, spare) = (file.size().context("read", &path)?, MIN_SPARE_BYTES.max(used / 4));
+        if size < used + spare {
+            // The checkpoint is good without its spare room.
+            let _ = file.write_at(size, &mut [IoSlice::new(&vec![0; (used + 2 * spare - size) as usize])]);
+        }
+        file.sync().context("sync", &path)?;
+        if self.linked { Ok(()) } else { self.root.sync() }
+    }
+}

@@ -1,0 +1,203 @@
+//! What a log remembers about its writers: idempotent producers' last batches, and the highest claim.
+//!
+//! The state changes only by applying a stored batch's header, so recovery arrives at the same state.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use anabranch_record::{BatchHeader, Offset, ProducerEpoch, ProducerId, sequence_after};
+use bytes::BufMut;
+
+use crate::codec::{Decoder, put_optional};
+use crate::{AppendError, Appended};
+
+/// A retry of any of a producer's last this many batches to a log is recognised. A producer must have no
+/// more in flight.
+pub const REMEMBERED_BATCHES: usize = 32;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Producers {
+    by_id: BTreeMap<ProducerId, Producer>,
+    pub(crate) writer_claim: Option<i32>,
+}
+
+#[derive(Clone, Debug)]
+struct Producer {
+    epoch: ProducerEpoch,
+    /// The clock at its last append. Recovery cannot know it, and leaves it to maintenance.
+    last_append_ms: Option<i64>,
+    /// Oldest first, and never empty.
+    batches: VecDeque<Remembered>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Remembered {
+    base_sequence: i32,
+    last_offset_delta: i32,
+    base_offset: Offset,
+    log_append_time: Option<i64>,
+}
+
+impl Remembered {
+    fn new(batch: &BatchHeader) -> Self {
+        Self {
+            base_sequence: batch.base_sequence,
+            last_offset_delta: batch.last_offset_delta,
+            base_offset: batch.base_offset,
+            log_append_time: batch.is_log_append_time().then_some(batch.max_timestamp),
+        }
+    }
+
+    fn next_sequence(&self) -> i32 {
+        sequence_after(sequence_after(self.base_sequence, self.last_offset_delta), 1)
+    }
+
+    fn appended(&self, duplicate: bool) -> Appended {
+        Appended {
+            base_offset: self.base_offset,
+            last_offset: self.base_offset + i64::from(self.last_offset_delta),
+            duplicate,
+            log_append_time: self.log_append_time,
+        }
+    }
+}
+
+impl Producers {
+    /// Takes in a batch that is now in the log.
+    pub(crate) fn apply(&mut self, batch: &BatchHeader, now_ms: Option<i64>, max_producers: usize) {
+        self.writer_claim = self.writer_claim.max(batch.writer_claim());
+        let Some(stamp) = batch.producer() else { return };
+        let new =
+            || Producer { epoch: stamp.epoch, last_append_ms: None, batches: VecDeque::with_capacity(1) };
+        let producer = self.by_id.entry(stamp.id).or_insert_with(new);
+        if producer.epoch != stamp.epoch {
+            *producer = new();
+        }
+        if producer.batches.len() >= REMEMBERED_BATCHES {
+            producer.batches.pop_front();
+        }
+        producer.batches.push_back(Remembered::new(batch));
+        producer.last_append_ms = now_ms;
+        if self.by_id.len() > max_producers.max(1) {
+            self.forget_oldest();
+        }
+    }
+
+    /// Forgets an eighth of the producers at once, so that the cost is spread over many appends.
+    fn forget_oldest(&mut self) {
+        let last_offset = |producer: &Producer| producer.batches.back().map(|batch| batch.base_offset);
+        let mut offsets: Vec<_> = self.by_id.values().map(last_offset).collect();
+        let cutoff = *offsets.select_nth_unstable(self.by_id.len() / 8).1;
+        self.by_id.retain(|_, producer| last_offset(producer) > cutoff);
+    }
+
+    /// Forgets the producers that have been silent for `expiry_ms`, and says whether there were any.
+    pub(crate) fn expire(&mut self, now_ms: i64, expiry_ms: i64) -> bool {
+        let before = self.by_id.len();
+        self.by_id.retain(|_, p| now_ms.saturating_sub(*p.last_append_ms.get_or_insert(now_ms)) < expiry_ms);
+        self.by_id.len() < before
+    }
+
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        put_optional(out, self.writer_claim.map(i64::from));
+        out.put_u32(self.by_id.len() as u32);
+        for (id, producer) in &self.by_id {
+            out.put_i64(id.0);
+            out.put_i16(producer.epoch.0);
+            put_optional(out, producer.last_append_ms);
+            out.put_u32(producer.batches.len() as u32);
+            for batch in &producer.batches {
+                out.put_i32(batch.base_sequence);
+                out.put_i32(batch.last_offset_delta);
+                out.put_i64(batch.base_offset.0);
+                put_optional(out, batch.log_append_time);
+            }
+        }
+    }
+
+    pub(crate) fn decode(from: &mut Decoder<'_>) -> Option<Self> {
+        let batch = |from: &mut Decoder<'_>| {
+            Some(Remembered {
+                base_sequence: from.i32()?,
+                last_offset_delta: from.i32()?,
+                base_offset: from.offset()?,
+                log_append_time: from.optional()?,
+            })
+        };
+        let writer_claim = from.optional()?.map(|claim| claim as i32);
+        let by_id = from.list(|from| {
+            let (id, epoch) = (ProducerId(from.i64()?), ProducerEpoch(from.i16()?));
+            Some((id, Producer { epoch, last_append_ms: from.optional()?, batches: from.list(batch)? }))
+        })?;
+        Some(Self { by_id, writer_claim })
+    }
+}
+
+/// Decides on the batches of one append, each as if those admitted before it were already in the log.
+/// Nothing changes until they are written, so a failed write needs no undoing.
+pub(crate) struct Admission<'a> {
+    stored: &'a Producers,
+    writer_claim: Option<i32>,
+    /// The epoch and next sequence of each producer in `admitted`.
+    tips: BTreeMap<ProducerId, (ProducerEpoch, i32)>,
+    pub(crate) admitted: Vec<BatchHeader>,
+}
+
+impl<'a> Admission<'a> {
+    pub(crate) fn new(stored: &'a Producers, batches: usize) -> Self {
+        let admitted = Vec::with_capacity(batches);
+        Self { stored, writer_claim: stored.writer_claim, tips: BTreeMap::new(), admitted }
+    }
+
+    /// Admits a batch that has been given its offset, unless it is refused or a duplicate.
+    pub(crate) fn admit(
+        &mut self,
+        batch: BatchHeader,
+        writer_epoch: Option<i32>,
+    ) -> Result<Appended, AppendError> {
+        for got in [writer_epoch, batch.writer_claim()].into_iter().flatten() {
+            if let Some(current) = self.writer_claim.filter(|&current| got < current) {
+                return Err(AppendError::FencedWriter { current, got });
+            }
+        }
+        let remembered = Remembered::new(&batch);
+        if let Some(stamp) = batch.producer() {
+            let (producer, got) = (stamp.id, stamp.base_sequence);
+            let expected = match self.tip(producer) {
+                Some((current, _)) if stamp.epoch < current => {
+                    return Err(AppendError::StaleProducerEpoch { producer, current, got: stamp.epoch });
+                }
+                Some((current, next)) if stamp.epoch == current => next,
+                Some(_) => 0,
+                // Its state may have expired, but not in a log that never held a record. There, a first
+                // batch that was refused must not be overtaken by the second.
+                None if batch.base_offset == Offset::ZERO => 0,
+                None => got,
+            };
+            if got != expected {
+                let original = self.original_of(&batch).map(|original| original.appended(true));
+                return original.ok_or(AppendError::OutOfOrderSequence { producer, expected, got });
+            }
+            self.tips.insert(producer, (stamp.epoch, remembered.next_sequence()));
+        }
+        self.writer_claim = self.writer_claim.max(batch.writer_claim());
+        self.admitted.push(batch);
+        Ok(remembered.appended(false))
+    }
+
+    fn tip(&self, id: ProducerId) -> Option<(ProducerEpoch, i32)> {
+        self.tips.get(&id).copied().or_else(|| {
+            let producer = self.stored.by_id.get(&id)?;
+            Some((producer.epoch, producer.batches.back()?.next_sequence()))
+        })
+    }
+
+    fn original_of(&self, retry: &BatchHeader) -> Option<Remembered> {
+        let (id, epoch) = (retry.producer_id, retry.producer_epoch);
+        let admitted = self.admitted.iter().filter(|b| b.producer_id == id && b.producer_epoch == epoch);
+        let stored = self.stored.by_id.get(&id).filter(|producer| producer.epoch == epoch);
+        let stored = stored.into_iter().flat_map(|producer| producer.batches.iter().copied());
+        stored.chain(admitted.map(Remembered::new)).rfind(|batch| {
+            batch.base_sequence == retry.base_sequence && batch.last_offset_delta == retry.last_offset_delta
+        })
+    }
+}

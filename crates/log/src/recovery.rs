@@ -1,0 +1,238 @@
+//! Rebuilds the store at start-up: the checkpoint, then the journal, then each log's tail.
+
+use std::collections::BTreeMap;
+use std::io::IoSlice;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use anabranch_record::Offset;
+
+use crate::Log;
+use crate::checkpoint::{Checkpoint, FLUSH_GROUP};
+use crate::error::{Context, Result, StoreError};
+use crate::journal::{self, Entry, Journal};
+use crate::layout::{DELETED_SUFFIX, LogFile, SegmentId, Serial, parse_journal_name, parse_log_dir_name};
+use crate::pool::PooledFile;
+use crate::root::Root;
+use crate::snapshot::Snapshot;
+use crate::store::Registry;
+
+/// A segment's base, and a position in it.
+type Place = (Offset, u64);
+
+/// A log as its snapshot has it, on the way to what it was at the crash.
+struct Recovering {
+    log: Arc<Log>,
+    /// Where the snapshot ends.
+    checkpointed: Place,
+    /// How far the journal says that the log was synced, and the file that says so.
+    journaled: Option<(Place, Arc<Path>)>,
+    /// The segment that the journal last wrote to.
+    replaying: Option<(Offset, PooledFile)>,
+    replay_error: Option<StoreError>,
+}
+
+pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint)> {
+    root.disk.create_dir(&root.dir).context("create", &root.dir)?;
+    if let Some(parent) = root.dir.parent() {
+        root.sync_dir(if parent.as_os_str().is_empty() { Path::new(".") } else { parent })?;
+    }
+    // After a kill the directory may show changes that are not durable, and what follows acts on them.
+    root.sync()?;
+
+    let mut registry = Registry::default();
+    let (mut dirs, mut journals) = (BTreeMap::new(), BTreeMap::new());
+    for entry in root.list(&root.dir)? {
+        let path = root.dir.join(&entry.name);
+        if let Some(number) = parse_journal_name(&entry.name) {
+            journals.insert(number, path);
+        } else if let Some((_, serial)) = entry.name.strip_suffix(DELETED_SUFFIX).and_then(parse_log_dir_name)
+        {
+            registry.deleted.insert(serial, path);
+        } else if let Some((_, serial)) = parse_log_dir_name(&entry.name) {
+            dirs.insert(serial, entry.name);
+        }
+    }
+    let (checkpoint, next_serial) = Checkpoint::open(root, dirs.is_empty())?;
+    for (serial, saved) in &checkpoint.entries {
+        if !registry.deleted.contains_key(serial) {
+            dirs.entry(*serial).or_insert_with(|| saved.dir_name.clone());
+        }
+    }
+    let last_serial = dirs.keys().chain(registry.deleted.keys()).max();
+    registry.next_serial = next_serial.max(last_serial.map_or(0, |last| last.saturating_add(1)));
+
+    let mut logs = BTreeMap::new();
+    for (serial, name) in dirs {
+        let recovering = Recovering::new(root, &checkpoint, serial, &name)?;
+        if let Some(other) = registry.logs.insert(recovering.log.id(), recovering.log.clone()) {
+            let detail =
+                format!("{} is for the same partition. Move one of them away", other.dir().display());
+            return Err(StoreError::damaged(recovering.log.dir(), detail));
+        }
+        logs.insert(serial, recovering);
+    }
+    let journal = replay_journal(root, journals, &mut logs)?;
+
+    for group in logs.into_values().collect::<Vec<_>>().chunks_mut(FLUSH_GROUP) {
+        for recovering in &mut *group {
+            match recovering.catch_up() {
+                Ok(()) => recovering.log.start_flush(),
+                Err(error) => drop(recovering.log.take_offline(&error)),
+            }
+        }
+        for Recovering { log, .. } in group {
+            if let Err(error) = log.flush() {
+                log.take_offline(&error);
+            }
+        }
+    }
+    for dir in registry.deleted.values() {
+        // This frees the space early. The next checkpoint tries again, and reports a failure.
+        let _ = root.empty_dir(dir);
+    }
+    Ok((registry, journal, checkpoint))
+}
+
+fn replay_journal(
+    root: &Arc<Root>,
+    paths: BTreeMap<u64, PathBuf>,
+    logs: &mut BTreeMap<Serial, Recovering>,
+) -> Result<Journal> {
+    let next_number = paths.keys().last().map_or(0, |last| last.saturating_add(1));
+    let mut files = Vec::new();
+    for path in paths.into_values() {
+        let shared_path = Arc::from(&*path);
+        files.push(journal::read(root, path, |entry| {
+            if let Some(log) = logs.get_mut(&entry.serial) {
+                log.replay(&entry, &shared_path);
+            }
+        })?);
+    }
+    Ok(Journal::new(root.clone(), next_number, files))
+}
+
+impl Recovering {
+    fn new(root: &Arc<Root>, checkpoint: &Checkpoint, serial: Serial, dir_name: &str) -> Result<Self> {
+        let snapshot = match checkpoint.entries.get(&serial) {
+            Some(saved) => Snapshot::decode(&saved.snapshot),
+            None => Some(Snapshot::empty()),
+        };
+        let Some(((id, _), snapshot)) = parse_log_dir_name(dir_name).zip(snapshot) else {
+            return Err(StoreError::damaged(
+                &root.dir,
+                format!("the checkpoint of {dir_name} cannot be read"),
+            ));
+        };
+        let last = snapshot.last_segment();
+        let checkpointed = (last.id.base, last.end.position);
+        let log = Arc::new(Log::new(root, id, serial, dir_name, snapshot));
+        log.writer.lock().has_dir = true;
+        Ok(Self { log, checkpointed, journaled: None, replaying: None, replay_error: None })
+    }
+
+    fn replay(&mut self, entry: &Entry<'_>, journal: &Arc<Path>) {
+        let end = (entry.base, entry.position.saturating_add(entry.bytes.len() as u64));
+        // The segments that the checkpoint covers may since have been compacted or removed.
+        if end <= self.checkpointed {
+            return;
+        }
+        if self.journaled.as_ref().is_none_or(|(place, _)| *place < end) {
+            self.journaled = Some((end, journal.clone()));
+        }
+        self.replaying.take_if(|(base, _)| *base != entry.base);
+        let (_, file) = self.replaying.get_or_insert_with(|| {
+            let name = LogFile::Segment(SegmentId::appended(entry.base)).name();
+            (entry.base, self.log.root.pool.file(self.log.dir().join(name)))
+        });
+        // Bytes that already look right are written too: after a failed sync they are only in the cache.
+        let written = if entry.intact {
+            file.write(entry.position, &mut [IoSlice::new(entry.bytes)])
+        } else {
+            Err(StoreError::damaged(journal, format!("an entry for {} is wrong", file.path().display())))
+        };
+        // This matters only if the segment turns out to lack the bytes.
+        self.replay_error = self.replay_error.take().or(written.err());
+    }
+
+    /// Checks the files against the snapshot, takes in the batches after it, and removes the rest.
+    fn catch_up(&mut self) -> Result<()> {
+        self.replaying = None;
+        let log = self.log.clone();
+        let entries = log.root.list(log.dir())?;
+        let parsed = entries.iter().filter_map(|entry| Some((LogFile::parse(&entry.name)?, entry.size?)));
+        let mut files: BTreeMap<LogFile, u64> = parsed.collect();
+
+        // The order of `LogFile` puts the highest start last.
+        if let Some((&LogFile::Start(start), _)) = files.last_key_value() {
+            files.pop_last();
+            *log.has_start_file.lock() = true;
+            if log.start.raise(start) {
+                log.dirty.store(true, SeqCst);
+                log.sync_dir()?;
+            }
+        }
+        log.detach_before_start();
+        for segment in log.segments.read().iter() {
+            let (found, expected) = (files.get(&LogFile::Segment(segment.id)), segment.size());
+            if found.copied().unwrap_or(0) < expected {
+                let found = found.map_or("it is missing".to_owned(), |size| format!("it has {size} bytes"));
+                return Err(segment.file.damaged(format!("{found}, and {expected} bytes were synced")));
+            }
+        }
+
+        let torn = scan_tail(&log, &files)?;
+        let active = log.active();
+        if let Some((_, journal)) =
+            self.journaled.take().filter(|(end, _)| *end > (active.id.base, active.size()))
+        {
+            let detail = format!("it ends at byte {}, and {} shows more", active.size(), journal.display());
+            return Err(self.replay_error.take().unwrap_or_else(|| active.file.damaged(detail)));
+        }
+        if log.start_offset() > log.end_offset() {
+            return Err(active
+                .file
+                .damaged(format!("it ends before the log's start, {}", log.start_offset())));
+        }
+        log.set_high_watermark(log.start_offset());
+
+        // What is cut must stay cut, or it could reappear behind records that are appended from now on.
+        if torn {
+            active.file.truncate(active.size())?;
+            active.file.sync()?;
+        }
+        for segment in log.segments.read().iter() {
+            files.remove(&LogFile::Segment(segment.id));
+            files.remove(&LogFile::Index(segment.id));
+        }
+        files.keys().try_for_each(|file| log.root.remove_file(&log.dir().join(file.name())))?;
+        if files.is_empty() { Ok(()) } else { log.sync_dir() }
+    }
+}
+
+/// Takes in the whole batches that follow the snapshot without a gap. Says whether the active segment's
+/// file has bytes after them.
+fn scan_tail(log: &Log, files: &BTreeMap<LogFile, u64>) -> Result<bool> {
+    let size_of = |base| files.get(&LogFile::Segment(SegmentId::appended(base))).copied();
+    let mut writer = log.writer.lock();
+    let mut segment = log.active();
+    loop {
+        let size = size_of(segment.id.base).unwrap_or(0);
+        let has_successor = || segment.size() > 0 && size_of(log.end_offset()).is_some_and(|size| size > 0);
+        segment.scan(segment.size(), size, |batch| {
+            let follows =
+                batch.base_offset == log.end_offset() && log.latest_epoch() <= Some(batch.leader_epoch);
+            // A failed write may have left a batch here whose offsets then went to the next segment.
+            let accepted = follows && !has_successor();
+            if accepted {
+                log.publish(&mut writer, &segment, &[*batch], None);
+            }
+            accepted
+        })?;
+        if !has_successor() {
+            return Ok(size > segment.size());
+        }
+        segment = log.roll(&mut writer);
+    }
+}

@@ -1,0 +1,106 @@
+//! Moves a log's start forward, by age, by size or on request, and removes the segments behind it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use anabranch_record::Offset;
+
+use crate::error::{Context, Result, StoreError};
+use crate::layout::LogFile;
+use crate::segment::Segment;
+use crate::{Log, LogConfig};
+
+impl Log {
+    /// Makes the records before `offset` unreadable, durably, and returns the start offset. The next
+    /// maintenance frees the segments that lie wholly before it.
+    pub fn delete_before(&self, offset: Offset) -> Result<Offset> {
+        let mut has_file = self.has_start_file.lock();
+        self.check_online()?;
+        let (start, high_watermark) = (self.start_offset(), self.high_watermark());
+        if offset > high_watermark {
+            return Err(StoreError::BeyondHighWatermark { offset, high_watermark });
+        }
+        if offset <= start {
+            return Ok(start);
+        }
+        // Otherwise a power failure could leave the log ending before its start.
+        if offset > self.synced_offset() {
+            self.flush()?;
+        }
+        let [old, new] = [start, offset].map(|offset| self.dir().join(LogFile::Start(offset).name()));
+        if std::mem::take(&mut *has_file) {
+            self.root.disk.rename(&old, &new).context("rename", &old)?;
+        } else {
+            self.root.disk.create(&new).context("create", &new)?;
+        }
+        self.sync_dir()?;
+        *has_file = true;
+        self.start.raise(offset);
+        self.dirty.store(true, SeqCst);
+        Ok(offset)
+    }
+
+    /// Seals the active segment if it is old, and moves the start past the segments that have expired.
+    pub(crate) fn apply_retention(&self, config: &LogConfig, now_ms: i64) -> Result<()> {
+        let max_age_ms =
+            config.segment_ms.min(if config.compact { config.max_compaction_lag_ms } else { i64::MAX });
+        let first_append_ms = self.active().state.read().first_append_ms;
+        let is_old = first_append_ms.is_some_and(|first| now_ms.saturating_sub(first) >= max_age_ms);
+
+        if config.delete {
+            let expired = self.expired_before(config, now_ms);
+            if expired > self.start_offset() {
+                self.delete_before(expired)?;
+            }
+        }
+        if is_old || self.start_offset() == self.end_offset() {
+            self.roll(&mut self.writer.lock());
+        }
+        Ok(())
+    }
+
+    /// The offset after the leading segments that retention no longer keeps.
+    fn expired_before(&self, config: &LogConfig, now_ms: i64) -> Offset {
+        let (mut offset, mut size) = (self.start_offset(), self.size_bytes());
+        for segment in self.segments.read().iter() {
+            let state = segment.state.read();
+            size = size.saturating_sub(state.end.position);
+            let too_old = |limit| now_ms.saturating_sub(state.newest_ms().unwrap_or(now_ms)) > limit;
+            let expired = state.end.offset <= offset
+                || config.retention_ms.is_some_and(too_old)
+                || config.retention_bytes.is_some_and(|limit| size >= limit);
+            if !expired || state.end.offset > self.high_watermark() {
+                break;
+            }
+            offset = offset.max(state.end.offset);
+        }
+        offset
+    }
+
+    /// Whether a sealed segment lies wholly before the start, but is kept for lack of a checkpoint.
+    pub(crate) fn removal_awaits_checkpoint(&self) -> bool {
+        let (start, checkpointed) = (self.start_offset(), self.checkpointed.get());
+        start > checkpointed
+            && self.segments.read().iter().any(|s| (checkpointed + 1..=start).contains(&s.id.base))
+    }
+
+    /// Takes the segments that lie wholly before the start out of the log. It leaves those that recovery
+    /// would still read, since the producers' state must outlive them.
+    pub(crate) fn detach_before_start(&self) -> Vec<Arc<Segment>> {
+        let limit = self.start_offset().min(self.checkpointed.get());
+        let count = |segments: &[Arc<Segment>]| {
+            segments[..segments.len() - 1].iter().take_while(|segment| segment.end().offset <= limit).count()
+        };
+        if count(&self.segments.read()) == 0 {
+            return Vec::new();
+        }
+        let mut segments = self.segments.write();
+        let count = count(&segments);
+        let detached: Vec<_> = segments.drain(..count).collect();
+        drop(segments);
+        self.size.fetch_sub(detached.iter().map(|segment| segment.size()).sum(), SeqCst);
+        self.epochs.write().forget_before(limit);
+        self.dirty.store(true, SeqCst);
+        detached
+    }
+}

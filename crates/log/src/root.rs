@@ -1,0 +1,92 @@
+//! The store's directory, and the rest of what its logs share.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use crate::StoreOptions;
+use crate::disk::{DirEntry, Disk};
+use crate::error::{Context, Result, StoreError};
+use crate::pool::Pool;
+
+#[derive(Debug)]
+pub(crate) struct Root {
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) dir: PathBuf,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) options: StoreOptions,
+    /// Bytes appended to any log since the last full checkpoint.
+    pub(crate) appended_bytes: AtomicU64,
+    /// Numbers the changes to the directory, so that one sync serves all that came before it.
+    changes: AtomicU64,
+    synced: Mutex<Synced>,
+}
+
+#[derive(Debug, Default)]
+struct Synced {
+    through: u64,
+    /// Changes up to this one may have been lost by a failed sync, whatever later syncs say.
+    failed: Option<(u64, StoreError)>,
+}
+
+impl Root {
+    pub(crate) fn new(disk: Arc<dyn Disk>, dir: PathBuf, options: StoreOptions) -> Arc<Self> {
+        Arc::new(Self {
+            pool: Pool::new(disk.clone(), options.max_open_files),
+            disk,
+            dir,
+            options,
+            appended_bytes: AtomicU64::new(0),
+            changes: AtomicU64::new(0),
+            synced: Mutex::default(),
+        })
+    }
+
+    /// Numbers a change that was just made to the directory. Numbers start at 1.
+    pub(crate) fn note_change(&self) -> u64 {
+        self.changes.fetch_add(1, SeqCst) + 1
+    }
+
+    /// Makes a change to the directory durable, unless it already is.
+    pub(crate) fn sync_through(&self, change: u64) -> Result<()> {
+        let mut synced = self.synced.lock();
+        if let Some((_, error)) = synced.failed.as_ref().filter(|(through, _)| change <= *through) {
+            return Err(error.clone());
+        }
+        if change > synced.through {
+            let latest = self.changes.load(SeqCst);
+            self.sync_dir(&self.dir).inspect_err(|error| {
+                if !error.is_out_of_descriptors() {
+                    synced.failed = Some((self.changes.load(SeqCst), error.clone()));
+                }
+            })?;
+            synced.through = latest;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn sync(&self) -> Result<()> {
+        self.sync_through(self.note_change())
+    }
+
+    pub(crate) fn sync_dir(&self, dir: &Path) -> Result<()> {
+        self.disk.sync_dir(dir).context("sync", dir)
+    }
+
+    pub(crate) fn list(&self, dir: &Path) -> Result<Vec<DirEntry>> {
+        let mut entries = self.disk.list(dir).context("list", dir)?;
+        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Ok(entries)
+    }
+
+    pub(crate) fn remove_file(&self, path: &Path) -> Result<()> {
+        self.pool.file(path.to_owned()).remove()
+    }
+
+    /// Removes the files in a log's directory.
+    pub(crate) fn empty_dir(&self, dir: &Path) -> Result<()> {
+        self.list(dir)?.iter().try_for_each(|entry| self.remove_file(&dir.join(&entry.name)))
+    }
+}

@@ -1,0 +1,166 @@
+//! One log's entry in a checkpoint: all that recovery would otherwise have to read its segments for.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use anabranch_record::Offset;
+use bytes::BufMut;
+
+use crate::Log;
+use crate::codec::{Decoder, put_optional};
+use crate::compaction::Progress;
+use crate::epochs::Epochs;
+use crate::error::Result;
+use crate::index::{Index, Mark};
+use crate::layout::SegmentId;
+use crate::producers::Producers;
+use crate::segment::{Segment, SegmentState};
+
+/// How many of the active segment's written marks stay in memory, for readers just behind the end.
+const ACTIVE_MARKS_KEPT: u64 = 32;
+
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    pub(crate) start: Offset,
+    pub(crate) high_watermark: Offset,
+    /// Never empty. The end of the last is the point that the log is synced through.
+    pub(crate) segments: Vec<SavedSegment>,
+    pub(crate) epochs: Epochs,
+    pub(crate) producers: Producers,
+    pub(crate) compaction: Progress,
+}
+
+#[derive(Debug)]
+pub(crate) struct SavedSegment {
+    pub(crate) id: SegmentId,
+    pub(crate) end: Mark,
+    marks: u64,
+    last_mark: Option<Mark>,
+    first_append_ms: Option<i64>,
+    last_append_ms: Option<i64>,
+}
+
+impl SavedSegment {
+    fn new(id: SegmentId, state: &SegmentState) -> Self {
+        Self {
+            id,
+            end: state.end,
+            marks: state.index.len(),
+            last_mark: state.index.recent.last().copied(),
+            first_append_ms: state.first_append_ms,
+            last_append_ms: state.last_append_ms,
+        }
+    }
+
+    pub(crate) fn state(&self) -> SegmentState {
+        SegmentState {
+            end: self.end,
+            synced: self.end,
+            flushed: self.end.position,
+            index: Index::on_file(self.marks, self.last_mark),
+            first_append_ms: self.first_append_ms,
+            last_append_ms: self.last_append_ms,
+        }
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.put_i64(self.id.base.0);
+        out.put_u32(self.id.generation);
+        self.end.encode(out);
+        out.put_u64(self.marks);
+        self.last_mark.iter().for_each(|mark| mark.encode(out));
+        put_optional(out, self.first_append_ms);
+        put_optional(out, self.last_append_ms);
+    }
+
+    fn decode(from: &mut Decoder<'_>) -> Option<Self> {
+        let id = SegmentId { base: from.offset()?, generation: from.u32()? };
+        let (end, marks) = (Mark::decode(from)?, from.u64()?);
+        let last_mark = if marks > 0 { Some(Mark::decode(from)?) } else { None };
+        Some(Self {
+            id,
+            end,
+            marks,
+            last_mark,
+            first_append_ms: from.optional()?,
+            last_append_ms: from.optional()?,
+        })
+    }
+}
+
+impl Snapshot {
+    /// A log that never held a record.
+    pub(crate) fn empty() -> Self {
+        let first = SavedSegment::new(SegmentId::appended(Offset::ZERO), &SegmentState::empty(Offset::ZERO));
+        Self {
+            start: Offset::ZERO,
+            high_watermark: Offset::ZERO,
+            segments: vec![first],
+            epochs: Epochs::default(),
+            producers: Producers::default(),
+            compaction: Progress::default(),
+        }
+    }
+
+    pub(crate) fn last_segment(&self) -> &SavedSegment {
+        self.segments.last().expect("a snapshot has a segment")
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        out.put_i64(self.start.0);
+        out.put_i64(self.high_watermark.0);
+        out.put_u32(self.segments.len() as u32);
+        self.segments.iter().for_each(|segment| segment.encode(&mut out));
+        self.epochs.encode(&mut out);
+        self.producers.encode(&mut out);
+        self.compaction.encode(&mut out);
+        out.shrink_to_fit();
+        out
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let from = &mut Decoder(bytes);
+        Some(Self {
+            start: from.offset()?,
+            high_watermark: from.offset()?,
+            segments: from.list(SavedSegment::decode).filter(|segments: &Vec<_>| !segments.is_empty())?,
+            epochs: Epochs::decode(from)?,
+            producers: Producers::decode(from)?,
+            compaction: Progress::decode(from)?,
+        })
+    }
+}
+
+impl Log {
+    /// Takes a snapshot and makes what it describes durable. Returns it encoded, with its last segment's
+    /// base; or `None` if the log never held a record.
+    pub(crate) fn save(&self) -> Result<Option<(Vec<u8>, Offset)>> {
+        self.dirty.store(false, SeqCst);
+        let (snapshot, segments) = self.snapshot();
+        if snapshot.last_segment().end.offset == Offset::ZERO {
+            return Ok(None);
+        }
+        self.flush().inspect_err(|_| self.dirty.store(true, SeqCst))?;
+        let active = snapshot.last_segment().id;
+        for (segment, saved) in segments.iter().zip(&snapshot.segments) {
+            // On failure the marks stay in memory, and after a restart they are rebuilt.
+            let _ = segment.write_index(saved.marks, if saved.id == active { ACTIVE_MARKS_KEPT } else { 1 });
+        }
+        Ok(Some((snapshot.encode(), active.base)))
+    }
+
+    fn snapshot(&self) -> (Snapshot, Vec<Arc<Segment>>) {
+        let writer = self.writer.lock();
+        let segments = self.segments.read().clone();
+        let snapshot = Snapshot {
+            start: self.start_offset(),
+            high_watermark: self.high_watermark(),
+            segments: segments.iter().map(|s| SavedSegment::new(s.id, &s.state.read())).collect(),
+            epochs: self.epochs.read().clone(),
+            producers: writer.producers.clone(),
+            compaction: *self.compaction.lock(),
+        };
+        (snapshot, segments)
+    }
+}
