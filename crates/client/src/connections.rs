@@ -1,0 +1,213 @@
+//! The client: its connections, and calls that any broker can take.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::transport::{self, Backoff};
+use anabranch_api::v1::admin_service_client::AdminServiceClient;
+use anabranch_api::v1::{Broker, DescribeClusterRequest};
+use anabranch_api::{Error, ErrorCode, Result, message};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout, timeout_at};
+use tonic::metadata::MetadataMap;
+use tonic::transport::Channel;
+use tonic::{Extensions, Request, Response, Status};
+
+use crate::ClientBuilder;
+use crate::builder::Settings;
+
+/// How long one broker gets to answer before another is tried.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// A handle on a cluster. Clones are cheap, and share their connections.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub(crate) shared: Arc<Shared>,
+    headers: Arc<MetadataMap>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) settings: Settings,
+    pub(crate) addresses: Mutex<Addresses>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Addresses {
+    /// Keyed by address and by whether it carries records, which would hold up the calls queued behind them.
+    channels: HashMap<(String, bool), Channel>,
+    /// Where calls go until it stops answering.
+    current: String,
+    advertised: Vec<String>,
+    /// Advertised addresses that were reached by relay instead.
+    pub(crate) relayed: HashSet<String>,
+}
+
+impl Client {
+    /// Connects with the default settings. `bootstrap_servers` is one or more `HOST:PORT`, with commas between.
+    pub async fn connect(bootstrap_servers: impl Into<String>) -> Result<Self> {
+        Self::builder(bootstrap_servers).connect().await
+    }
+
+    /// Settings for a client. `bootstrap_servers` is one or more `HOST:PORT`, with commas between.
+    pub fn builder(bootstrap_servers: impl Into<String>) -> ClientBuilder {
+        ClientBuilder::new(bootstrap_servers.into())
+    }
+
+    /// The label that this client gives itself.
+    pub fn client_id(&self) -> &str {
+        &self.shared.settings.client_id
+    }
+
+    /// How long one call may take, retries included.
+    pub fn request_timeout(&self) -> Duration {
+        self.shared.settings.request_timeout
+    }
+
+    pub(crate) fn new(settings: Settings, headers: MetadataMap) -> Self {
+        let addresses = Mutex::new(Addresses { current: settings.seeds[0].clone(), ..Addresses::default() });
+        Self { shared: Arc::new(Shared { settings, addresses }), headers: Arc::new(headers) }
+    }
+
+    /// The same connections, with these headers on every request in place of the client's own.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_headers(&self, headers: MetadataMap) -> Self {
+        Self { shared: self.shared.clone(), headers: Arc::new(headers) }
+    }
+
+    /// A request with this client's headers.
+    #[doc(hidden)]
+    pub fn request<T>(&self, message: T) -> Request<T> {
+        Request::from_parts((*self.headers).clone(), Extensions::default(), message)
+    }
+
+    pub(crate) fn channel(&self, address: &str, bulk: bool) -> Result<Channel> {
+        let channels = &mut self.shared.addresses.lock().channels;
+        let key = (address.to_owned(), bulk);
+        if let Some(channel) = channels.get(&key) {
+            return Ok(channel.clone());
+        }
+        Ok(channels.entry(key).or_insert(transport::channel(address)?).clone())
+    }
+
+    pub(crate) fn current_address(&self) -> String {
+        self.shared.addresses.lock().current.clone()
+    }
+
+    /// Notes the live brokers, to fall back on, and lets go of connections to any others.
+    pub(crate) fn learn(&self, brokers: &[Broker]) {
+        let Addresses { channels, current, advertised, .. } = &mut *self.shared.addresses.lock();
+        *advertised = brokers.iter().map(|broker| broker.address.clone()).collect();
+        let seeds = &self.shared.settings.seeds;
+        channels.retain(|(address, _), _| {
+            address == current || seeds.contains(address) || advertised.contains(address)
+        });
+    }
+
+    /// Asks every bootstrap server at once, so that a dead one costs nothing.
+    pub(crate) async fn find_a_broker(&self, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        let mut probes = FuturesUnordered::new();
+        for seed in &self.shared.settings.seeds {
+            probes.push(async move { (seed, self.probe(seed, deadline).await) });
+        }
+        let mut failures = Vec::new();
+        while let Some((seed, outcome)) = probes.next().await {
+            match outcome {
+                Ok(brokers) => {
+                    self.shared.addresses.lock().current.clone_from(seed);
+                    self.learn(&brokers);
+                    return Ok(());
+                }
+                Err(error) => failures.push(format!("{seed} ({error})")),
+            }
+        }
+        let message = format!("no broker answers at {}; is one running there?", failures.join(" or "));
+        Err(Error::new(ErrorCode::Unavailable, message))
+    }
+
+    async fn probe(&self, seed: &str, deadline: Instant) -> Result<Vec<Broker>> {
+        let mut stub = AdminServiceClient::new(self.channel(seed, false)?);
+        let mut backoff = Backoff::default();
+        let mut failure = Error::new(ErrorCode::TimedOut, "timed out");
+        let attempts = async {
+            loop {
+                match stub
+                    .describe_cluster(self.request(message!(DescribeClusterRequest {})))
+                    .await
+                    .map_err(Error::from)
+                {
+                    Err(error) if error.is_retriable() => failure = error,
+                    outcome => return outcome.map(|response| response.into_inner().brokers),
+                }
+                backoff.wait().await;
+            }
+        };
+        timeout_at(deadline, attempts).await.unwrap_or(Err(failure))
+    }
+
+    /// One try at the current broker. If that one cannot be reached, the next call goes to another.
+    #[doc(hidden)]
+    pub async fn call_once<T, F>(&self, patience: Duration, call: impl FnOnce(Channel) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let address = self.current_address();
+        let error = match timeout(patience, call(self.channel(&address, false)?)).await {
+            Ok(Ok(response)) => return Ok(response.into_inner()),
+            Ok(Err(status)) => Error::from(status),
+            Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {patience:.1?}")),
+        };
+        if !matches!(error.code(), ErrorCode::Unavailable | ErrorCode::TimedOut) {
+            return Err(error);
+        }
+        self.move_on_from(&address);
+        Err(error.context(format_args!("the broker at {address}")))
+    }
+
+    /// Calls any broker, and retries what is retriable until the request timeout.
+    #[doc(hidden)]
+    pub async fn call<T, F>(&self, call: impl Fn(Channel) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        self.retrying(|patience| self.call_once(patience, &call)).await
+    }
+
+    /// Repeats `attempt`, which is given the time that it may take, until it succeeds or cannot.
+    pub(crate) async fn retrying<T, F>(&self, attempt: impl Fn(Duration) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let deadline = Instant::now() + self.request_timeout();
+        let mut backoff = Backoff::default();
+        loop {
+            let outcome = attempt(ATTEMPT_TIMEOUT.min(deadline - Instant::now())).await;
+            let pause = backoff.next_pause();
+            // Another try needs time to be answered, or its timeout would hide this failure's cause.
+            let time_left = Instant::now() + 2 * pause < deadline;
+            match outcome {
+                Err(error) if error.is_retriable() && time_left => tokio::time::sleep(pause).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn move_on_from(&self, failed: &str) {
+        let Addresses { current, advertised, relayed, .. } = &mut *self.shared.addresses.lock();
+        if current == failed {
+            let seeds = &self.shared.settings.seeds;
+            let others =
+                advertised.iter().filter(|address| !seeds.contains(address) && !relayed.contains(*address));
+            let mut candidates: Vec<_> = seeds.iter().chain(others).collect();
+            candidates.sort_unstable();
+            current.clone_from(
+                candidates.iter().find(|address| address.as_str() > failed).unwrap_or(&candidates[0]),
+            );
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The admin calls on consumer groups and their offsets.
+
+use anabranch_api::v1::group_service_client::GroupServiceClient;
+use anabranch_api::v1::{self, offset_reset};
+use anabranch_api::{Result, message, sized};
+
+use crate::routing::unique_id;
+use crate::{
+    Client, CommittedOffset, GroupDescription, GroupSummary, MovedOffset, OffsetSpec, TopicPartitions,
+};
+
+/// Makes one group call on any broker, with retries.
+macro_rules! group {
+    ($client:expr, $method:ident, $request:expr) => {{
+        let request = &$request;
+        let call = |channel| async move {
+            sized!(GroupServiceClient::new(channel)).$method($client.request(request.clone())).await
+        };
+        $client.call(call).await
+    }};
+}
+
+/// Some or all of a topic's partitions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Selection(TopicPartitions);
+
+impl Selection {
+    /// Every partition of a topic.
+    pub fn topic(topic: impl Into<String>) -> Self {
+        Self(message!(TopicPartitions { topic: topic.into() }))
+    }
+
+    /// One partition.
+    pub fn partition(topic: impl Into<String>, partition: i32) -> Self {
+        Self(message!(TopicPartitions { topic: topic.into(), partitions: vec![partition] }))
+    }
+}
+
+/// Where a reset moves an offset. A place outside the partition becomes the nearer end of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ResetTarget {
+    /// The first offset still stored.
+    Earliest,
+    /// The partition's end.
+    Latest,
+    /// The first record at or after this time, in milliseconds since 1970, or else the end.
+    Timestamp(i64),
+    /// This offset.
+    Offset(i64),
+    /// This far from the committed offset, which must exist.
+    ShiftBy(i64),
+    /// The committed offset, or the end if there is none.
+    Current,
+}
+
+/// A move of a group's offsets, for [`Client::reset_offsets`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct OffsetReset(v1::ResetOffsetsRequest);
+
+impl OffsetReset {
+    /// Moves nothing yet.
+    pub fn new(group: impl Into<String>) -> Self {
+        Self(message!(v1::ResetOffsetsRequest { group: group.into() }))
+    }
+
+    /// Moves the selected partitions.
+    pub fn select(mut self, Selection(partitions): Selection, target: ResetTarget) -> Self {
+        let target = match target {
+            ResetTarget::Earliest => offset_reset::Target::Spec(OffsetSpec::Earliest.into()),
+            ResetTarget::Latest => offset_reset::Target::Spec(OffsetSpec::Latest.into()),
+            ResetTarget::Timestamp(ms) => offset_reset::Target::Spec(OffsetSpec::Timestamp(ms).into()),
+            ResetTarget::Offset(offset) => offset_reset::Target::Offset(offset),
+            ResetTarget::ShiftBy(shift) => offset_reset::Target::ShiftBy(shift),
+            ResetTarget::Current => offset_reset::Target::Current(Default::default()),
+        };
+        self.0.resets.push(message!(v1::OffsetReset { partitions: Some(partitions), target: Some(target) }));
+        self
+    }
+
+    /// Moves every partition for which the group has an offset.
+    pub fn all_topics(self, target: ResetTarget) -> Self {
+        self.select(Selection::topic(""), target)
+    }
+
+    /// Works out the new offsets and stores nothing.
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.0.dry_run = dry_run;
+        self
+    }
+}
+
+impl Client {
+    /// Every group, in order of name.
+    pub async fn list_groups(&self) -> Result<Vec<GroupSummary>> {
+        Ok(group!(self, list_groups, message!(v1::ListGroupsRequest {}))?.groups)
+    }
+
+    /// A group's state, members, offsets and lag.
+    pub async fn describe_group(&self, group: &str) -> Result<GroupDescription> {
+        group!(self, describe_group, message!(v1::DescribeGroupRequest { group: group.to_owned() }))
+    }
+
+    /// A group's committed offsets, in order of topic and partition. An unknown group has none.
+    pub async fn committed_offsets(&self, group: &str) -> Result<Vec<CommittedOffset>> {
+        Ok(group!(self, fetch_offsets, message!(v1::FetchOffsetsRequest { group: group.to_owned() }))?
+            .offsets)
+    }
+
+    /// Moves the offsets of a group that has no members: all of those named, or none.
+    pub async fn reset_offsets(&self, OffsetReset(mut request): OffsetReset) -> Result<Vec<MovedOffset>> {
+        request.request_id = unique_id();
+        Ok(group!(self, reset_offsets, request)?.offsets)
+    }
+
+    /// Forgets a group's offsets for topics that no member subscribes to, and returns the partitions covered.
+    pub async fn delete_offsets(
+        &self,
+        group: &str,
+        selections: impl IntoIterator<Item = Selection>,
+    ) -> Result<Vec<TopicPartitions>> {
+        let topics = selections.into_iter().map(|Selection(partitions)| partitions).collect();
+        let request = message!(v1::DeleteOffsetsRequest { group: group.to_owned(), topics });
+        Ok(group!(self, delete_offsets, request)?.deleted)
+    }
+
+    /// Deletes a group that has no members, with its offsets.
+    pub async fn delete_group(&self, group: &str) -> Result<()> {
+        let request = message!(v1::DeleteGroupRequest { group: group.to_owned(), request_id: unique_id() });
+        group!(self, delete_group, request).map(drop)
+    }
+}

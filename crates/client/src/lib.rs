@@ -1,0 +1,37 @@
+//! Connections to an Anabranch cluster, and its admin API. The producer and consumer SDKs are built on a [`Client`].
+//!
+//! ```no_run
+//! use anabranch_client::{Client, NewTopic};
+//!
+//! # async fn example() -> anabranch_client::Result<()> {
+//! let client = Client::connect("localhost:9092").await?;
+//! client.create_topic(NewTopic::new("orders").partitions(3)).await?;
+//! for topic in client.list_topics().await? {
+//!     println!("{} has {} partitions", topic.name, topic.partitions);
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! Each call goes to any broker that answers, and is retried while that is safe and can help, up to the
+//! client's request timeout.
+
+#![warn(missing_docs)]
+
+mod builder;
+mod connections;
+mod groups;
+#[doc(hidden)]
+pub mod routing;
+mod topics;
+
+pub use anabranch_api::v1::{
+    Broker, CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym,
+    DescribeClusterResponse as ClusterDescription, DescribeGroupResponse as GroupDescription, GroupMember,
+    GroupState, GroupSummary, MovedOffset, Partition, PartitionLag, Rebalance, Topic, TopicPartitions,
+    TopicSummary,
+};
+pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
+pub use builder::ClientBuilder;
+pub use connections::Client;
+pub use groups::{OffsetReset, ResetTarget, Selection};
+pub use topics::{ConfigChange, ConfigScope, FoundOffset, NewTopic, OffsetSpec};

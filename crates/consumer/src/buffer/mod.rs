@@ -1,0 +1,246 @@
+//! What the application and the background tasks share, under one lock: the assigned partitions, the records
+//! read ahead, and errors to report. It does no I/O.
+
+mod slot;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::task::{Poll, Waker};
+
+use anabranch_client::OffsetSpec;
+
+pub(crate) use self::slot::{Chunk, Place, Position, Slot};
+use crate::builder::Settings;
+use crate::{Error, ErrorCode, Record, Result, StartFrom, TopicPartition};
+
+const MAX_WAITING_ERRORS: usize = 64;
+
+/// Names one spell of owning a partition. It is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SlotId(u64);
+
+/// Who a commit comes from.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Identity {
+    pub(crate) member_id: String,
+    pub(crate) member_epoch: i32,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Buffer {
+    pub(crate) slots: BTreeMap<SlotId, Slot>,
+    pub(crate) ids: BTreeMap<TopicPartition, SlotId>,
+    next_id: u64,
+    /// Partitions that may have records, in the order of their turns.
+    ready: VecDeque<SlotId>,
+    held: Vec<SlotId>,
+    errors: VecDeque<Error>,
+    pub(crate) identity: Identity,
+    /// No partitions are on their way to this consumer.
+    pub(crate) settled: bool,
+    pub(crate) stop_at_end: bool,
+    /// No more records will come.
+    pub(crate) ended: bool,
+    /// How often the application has asked for records.
+    pub(crate) polls: u64,
+    waker: Option<Waker>,
+    /// Whom to tell once the lock is released.
+    pub(crate) signals: Signals,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Signals {
+    pub(crate) application: Option<Waker>,
+    /// A cursor or a position is needed, or no longer.
+    pub(crate) fetcher: bool,
+    /// A position was found, or a suspended partition's records were finished.
+    pub(crate) progress: bool,
+}
+
+impl Buffer {
+    pub(crate) fn new(stop_at_end: bool) -> Self {
+        Self { stop_at_end, ..Self::default() }
+    }
+
+    pub(crate) fn add(&mut self, slot: Slot) -> SlotId {
+        self.next_id += 1;
+        let id = SlotId(self.next_id);
+        if let Some(replaced) = self.ids.insert(slot.partition.clone(), id) {
+            self.slots.remove(&replaced);
+        }
+        self.slots.insert(id, slot);
+        self.signals.fetcher = true;
+        id
+    }
+
+    pub(crate) fn remove(&mut self, id: SlotId) -> Option<TopicPartition> {
+        let slot = self.slots.remove(&id)?;
+        self.ids.remove(&slot.partition);
+        (self.signals.fetcher, self.signals.progress) = (true, true);
+        Some(slot.partition)
+    }
+
+    pub(crate) fn id_of(&self, partition: &TopicPartition) -> Result<SlotId> {
+        let not_owned = || {
+            Error::new(ErrorCode::PartitionNotOwned, format!("{partition} is not assigned to this consumer"))
+        };
+        self.ids.get(partition).copied().ok_or_else(not_owned)
+    }
+
+    /// Changes a slot in a way that makes what it read ahead useless.
+    pub(crate) fn restart(&mut self, id: SlotId, change: impl FnOnce(&mut Slot)) {
+        if let Some(slot) = self.slots.get_mut(&id) {
+            slot.discard();
+            change(slot);
+            if !slot.held {
+                slot.finish();
+            }
+            (self.signals.fetcher, self.signals.progress) = (true, true);
+            self.wake();
+        }
+    }
+
+    /// Where a partition with no usable offset starts. If the policy is to fail, `why` is reported.
+    pub(crate) fn reset_position(&mut self, settings: &Settings, why: impl FnOnce() -> Error) -> Position {
+        match settings.start_from {
+            StartFrom::Earliest => Position::Seeking(OffsetSpec::Earliest),
+            StartFrom::Latest => Position::Seeking(OffsetSpec::Latest),
+            StartFrom::Fail => {
+                self.report(why());
+                Position::Nowhere
+            }
+        }
+    }
+
+    /// Where a new slot starts: at the group's offset or, with none, where the policy says.
+    pub(crate) fn starting_position(
+        &mut self,
+        settings: &Settings,
+        partition: &TopicPartition,
+        committed: Option<i64>,
+    ) -> Position {
+        let why = || {
+            Error::new(ErrorCode::NoCommittedOffset, format!("there is no committed offset for {partition}"))
+        };
+        committed
+            .map_or_else(|| self.reset_position(settings, why), |offset| Position::At(Place::new(offset)))
+    }
+
+    /// Takes a chunk from a slot's cursor. One from a cursor that has been replaced is dropped.
+    pub(crate) fn receive(&mut self, id: SlotId, cursor: u64, chunk: Chunk, high_watermark: i64) {
+        let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.cursor == Some(cursor)) else { return };
+        (slot.high_watermark, slot.sought) = (Some(high_watermark), false);
+        if self.stop_at_end {
+            slot.stop_at.get_or_insert(high_watermark);
+        }
+        // Chunks with no batches take no credit, so they must not pile up.
+        match slot.chunks.back_mut().filter(|_| chunk.batches.is_empty()) {
+            Some(last) => last.next_offset = chunk.next_offset,
+            None => slot.chunks.push_back(chunk),
+        }
+        if !std::mem::replace(&mut slot.queued, true) {
+            self.ready.push_back(id);
+        }
+        self.wake();
+    }
+
+    /// Stops a partition until the application seeks, and tells it why.
+    pub(crate) fn fail(&mut self, id: SlotId, error: Error) {
+        self.restart(id, |slot| slot.failed = true);
+        self.report(error);
+    }
+
+    pub(crate) fn report(&mut self, error: Error) {
+        if self.errors.len() < MAX_WAITING_ERRORS {
+            self.errors.push_back(error);
+        }
+        self.wake();
+    }
+
+    pub(crate) fn wake(&mut self) {
+        self.signals.application = self.waker.take().or(self.signals.application.take());
+    }
+
+    pub(crate) fn knows_positions(&self) -> bool {
+        self.slots.values().all(|slot| slot.failed || !matches!(slot.position, Position::Seeking(_)))
+    }
+
+    /// Whether there is anything that the application should be getting on with.
+    pub(crate) fn has_work(&self) -> bool {
+        let has_records = |slot: &Slot| slot.chunks.iter().any(|chunk| !chunk.batches.is_empty());
+        !self.held.is_empty() || self.slots.values().any(has_records)
+    }
+
+    /// Takes everything handed out so far as finished.
+    #[inline]
+    pub(crate) fn finish(&mut self) {
+        self.polls += 1;
+        while let Some(id) = self.held.pop() {
+            if let Some(slot) = self.slots.get_mut(&id) {
+                slot.finish();
+                self.signals.progress |= slot.suspended;
+            }
+        }
+    }
+
+    /// Lets go of everything handed out so far without finishing it, so that it will be read again.
+    pub(crate) fn abandon(&mut self) {
+        for id in std::mem::take(&mut self.held) {
+            if let Some(slot) = self.slots.get_mut(&id) {
+                (slot.held, slot.position) = (false, slot.finished.map_or(Position::Nowhere, Position::At));
+                slot.discard();
+            }
+        }
+        self.signals.progress = true;
+    }
+
+    /// Hands out between one and `max` records, or says that there will be no more with `Ok(false)`.
+    #[inline]
+    pub(crate) fn poll(
+        &mut self,
+        max: usize,
+        waker: &Waker,
+        out: &mut impl FnMut(Record),
+    ) -> Poll<Result<bool>> {
+        self.finish();
+        let mut wanted = if self.errors.is_empty() { max } else { 0 };
+        let asked = wanted;
+        while wanted > 0 {
+            let Some(id) = self.ready.pop_front() else { break };
+            let Some(slot) = self.slots.get_mut(&id) else { continue };
+            let mut taken = 0;
+            let outcome = slot.take(wanted, &mut |record| {
+                taken += 1;
+                out(record);
+            });
+            wanted -= taken;
+            slot.queued = wanted == 0;
+            if slot.queued {
+                self.ready.push_back(id);
+            }
+            if slot.held {
+                self.held.push(id);
+            } else {
+                slot.finish();
+            }
+            if let Err(error) = outcome {
+                let at = slot.place().map_or(0, |place| place.offset);
+                let message = format!("cannot read {} at offset {at}: {error}", slot.partition);
+                self.fail(id, Error::new(ErrorCode::CorruptBatch, message));
+            } else if slot.stop_at.is_some() && slot.at_end() {
+                self.restart(id, |_| {});
+            }
+        }
+        if wanted < asked {
+            Poll::Ready(Ok(true))
+        } else if let Some(error) = self.errors.pop_front() {
+            Poll::Ready(Err(error))
+        } else if self.ended || self.stop_at_end && self.settled && self.slots.values().all(Slot::at_end) {
+            Poll::Ready(Ok(false))
+        } else {
+            self.waker = Some(waker.clone());
+            Poll::Pending
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! One assigned partition: where it stands, and the batches that are waiting for the application.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anabranch_api::TopicId;
+use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
+use anabranch_client::OffsetSpec;
+use anabranch_record::{BatchError, Records};
+use bytes::{Buf, Bytes};
+
+use crate::credit::Loan;
+use crate::record::Source;
+use crate::{Record, TopicPartition};
+
+/// The next offset that the application gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Position {
+    /// It has to be asked of the leader.
+    Seeking(OffsetSpec),
+    At(Place),
+    /// There is nowhere to read from until the application seeks.
+    Nowhere,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) offset: i64,
+    /// Of the record before `offset`, if we read it.
+    pub(crate) leader_epoch: Option<i32>,
+}
+
+impl Place {
+    pub(crate) fn new(offset: i64) -> Self {
+        Self { offset, leader_epoch: None }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Chunk {
+    /// The whole batches that have not been opened.
+    pub(crate) batches: Bytes,
+    pub(crate) next_offset: i64,
+    pub(crate) _loan: Loan,
+}
+
+#[derive(Debug)]
+pub(crate) struct Slot {
+    pub(crate) partition: TopicPartition,
+    pub(crate) topic_id: TopicId,
+    /// The member epoch at which the group gave it to us.
+    pub(crate) assigned_epoch: i32,
+    pub(crate) position: Position,
+    /// The application has finished with everything before this.
+    pub(crate) finished: Option<Place>,
+    pub(crate) committed: Option<i64>,
+    /// The application chose the position, so a reset policy may not replace it.
+    pub(crate) sought: bool,
+    pub(crate) paused: bool,
+    /// A rebalance is starting it or taking it away.
+    pub(crate) suspended: bool,
+    /// Its reading failed in a way that a retry cannot mend. A seek starts it again.
+    pub(crate) failed: bool,
+    /// The application holds records of it that are not finished.
+    pub(crate) held: bool,
+    /// It is in the buffer's queue of partitions that have something to read.
+    pub(crate) queued: bool,
+    pub(crate) high_watermark: Option<i64>,
+    /// Where reading ends, for a consumer that stops at the end.
+    pub(crate) stop_at: Option<i64>,
+    /// The cursor that feeds it.
+    pub(crate) cursor: Option<u64>,
+    pub(crate) chunks: VecDeque<Chunk>,
+    /// The batch being read, and the position of its next record.
+    open: Option<(Arc<Source>, usize)>,
+}
+
+impl Slot {
+    pub(crate) fn new(partition: TopicPartition, topic_id: TopicId, position: Position) -> Self {
+        let mut slot = Self {
+            partition,
+            topic_id,
+            assigned_epoch: 0,
+            position,
+            finished: None,
+            committed: None,
+            sought: false,
+            paused: false,
+            suspended: false,
+            failed: false,
+            held: false,
+            queued: false,
+            high_watermark: None,
+            stop_at: None,
+            cursor: None,
+            chunks: VecDeque::new(),
+            open: None,
+        };
+        slot.finish();
+        slot
+    }
+
+    pub(crate) fn place(&self) -> Option<Place> {
+        if let Position::At(place) = self.position { Some(place) } else { None }
+    }
+
+    /// Takes everything that was handed out as finished.
+    #[inline]
+    pub(crate) fn finish(&mut self) {
+        self.held = false;
+        self.finished = self.place();
+    }
+
+    pub(crate) fn at_end(&self) -> bool {
+        let reached = self.place().zip(self.stop_at).is_some_and(|(place, end)| place.offset >= end);
+        reached || self.failed || self.position == Position::Nowhere
+    }
+
+    /// Where a new cursor should start, if it needs one.
+    pub(crate) fn wants_cursor_at(&self) -> Option<i64> {
+        let wanted = self.cursor.is_none() && !self.paused && !self.suspended && !self.at_end();
+        let place = self.place().filter(|_| wanted)?;
+        Some(self.chunks.back().map_or(place.offset, |chunk| chunk.next_offset))
+    }
+
+    /// Drops what was read ahead, and the cursor that would add to it.
+    pub(crate) fn discard(&mut self) {
+        (self.cursor, self.open) = (None, None);
+        self.chunks.clear();
+    }
+
+    /// Hands out up to `max` records, and returns how many. Fewer means that it has no more for now.
+    #[inline]
+    pub(crate) fn take(&mut self, max: usize, out: &mut impl FnMut(Record)) -> Result<usize, BatchError> {
+        let Position::At(place) = &mut self.position else { return Ok(0) };
+        let stop_at = self.stop_at.unwrap_or(i64::MAX);
+        let mut taken = 0;
+        while taken < max && place.offset < stop_at {
+            if let Some((source, position)) = &mut self.open {
+                let records = &source.records;
+                while taken < max && *position < records.end_position() {
+                    let (record, next) = records.read_at(*position)?;
+                    if record.offset.0 >= stop_at {
+                        place.offset = stop_at;
+                        return Ok(taken);
+                    }
+                    if record.offset.0 >= place.offset {
+                        out(Record::new(source, *position, &record));
+                        (self.held, taken) = (true, taken + 1);
+                        *place = Place {
+                            offset: record.offset.0 + 1,
+                            leader_epoch: Some(records.header().leader_epoch.0),
+                        };
+                    }
+                    *position = next;
+                }
+                if *position >= records.end_position() {
+                    self.open = None;
+                }
+                continue;
+            }
+            let Some(chunk) = self.chunks.front_mut() else { break };
+            if chunk.batches.is_empty() {
+                // Offsets that compaction or markers left without a record are behind us too.
+                place.offset = place.offset.max(chunk.next_offset.min(stop_at));
+                self.chunks.pop_front();
+                continue;
+            }
+            let records = Records::decode(chunk.batches.clone(), MAX_EXPANDED_BATCH_BYTES)?;
+            chunk.batches.advance(records.header().size());
+            if !records.header().is_control() {
+                self.open = Some((Arc::new(Source { partition: self.partition.clone(), records }), 0));
+            }
+        }
+        Ok(taken)
+    }
+}

@@ -1,0 +1,245 @@
+//! The task that gives each partition a position and a cursor at its leader, and mends them when they fail.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use anabranch_api::transport::Backoff;
+use anabranch_client::OffsetSpec;
+use anabranch_client::routing::{BrokerAddress, QUICK_CALL_TIMEOUT, Route, Trouble};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Duration, Instant, sleep_until};
+
+use crate::buffer::{Buffer, Place, Position, SlotId};
+use crate::handle::Shared;
+use crate::link::{self, Cursors, Failure};
+use crate::{Error, ErrorCode};
+
+const WAITING_FAILURES: usize = 256;
+/// A failure that comes this long after the last one is a new trouble.
+const CALM: Duration = Duration::from_secs(10);
+
+pub(crate) struct Fetcher {
+    shared: Arc<Shared>,
+    routes: HashMap<String, Route>,
+    links: HashMap<BrokerAddress, watch::Sender<Cursors>>,
+    running: JoinSet<(BrokerAddress, Error)>,
+    failures: mpsc::Sender<Failure>,
+    last_cursor: u64,
+    /// Nothing that failed is tried again before this.
+    retry_at: Option<Instant>,
+    failed_at: Instant,
+    backoff: Backoff,
+    trouble: Trouble,
+}
+
+impl Fetcher {
+    /// Runs until it is dropped.
+    pub(crate) async fn run(shared: Arc<Shared>) {
+        let (failures, mut failed) = mpsc::channel(WAITING_FAILURES);
+        let mut this = Self {
+            shared: shared.clone(),
+            routes: HashMap::new(),
+            links: HashMap::new(),
+            running: JoinSet::new(),
+            failures,
+            last_cursor: 0,
+            retry_at: None,
+            failed_at: Instant::now(),
+            backoff: Backoff::default(),
+            trouble: Trouble::default(),
+        };
+        loop {
+            this.place_cursors();
+            if this.retry_at.is_none() {
+                this.find_positions().await;
+                this.find_routes().await;
+                this.place_cursors();
+            }
+            tokio::select! {
+                () = shared.wake_fetcher.notified() => {}
+                () = sleep_until(this.retry_at.unwrap_or_else(Instant::now)), if this.retry_at.is_some() => this.retry_at = None,
+                Some(failure) = failed.recv() => {
+                    this.on_failure(failure);
+                    while let Ok(failure) = failed.try_recv() {
+                        this.on_failure(failure);
+                    }
+                }
+                Some(Ok((broker, error))) = this.running.join_next() => {
+                    let cursors = this.links.remove(&broker).map(|link| link.send_replace(Cursors::new()));
+                    for (cursor, (slot, _)) in cursors.into_iter().flatten() {
+                        this.on_failure(Failure { slot, cursor, error: error.clone() });
+                    }
+                }
+            }
+        }
+    }
+
+    fn try_later(&mut self, error: &Error) {
+        let now = Instant::now();
+        if now > std::mem::replace(&mut self.failed_at, now) + CALM {
+            self.backoff.reset();
+            self.trouble.clear();
+        }
+        self.trouble.report(error);
+        if self.retry_at.is_none() {
+            self.retry_at = Some(now + self.backoff.next_pause());
+        }
+    }
+
+    /// Handles an error that concerns these slots of one topic.
+    fn on_error(&mut self, slots: impl IntoIterator<Item = SlotId>, error: Error) {
+        // A group takes a deleted topic's partitions away by itself.
+        let is_member = self.shared.with(|buffer| !buffer.identity.member_id.is_empty());
+        if error.is_retriable() || is_member && error.code() == ErrorCode::UnknownTopic {
+            return self.try_later(&error);
+        }
+        self.shared.with(|buffer| slots.into_iter().for_each(|slot| buffer.fail(slot, error.clone())));
+    }
+
+    fn on_failure(&mut self, Failure { slot: id, cursor, error }: Failure) {
+        let shared = self.shared.clone();
+        let current = shared.with(|buffer| {
+            let slot = buffer.slots.get_mut(&id).filter(|slot| slot.cursor == Some(cursor))?;
+            slot.cursor = None;
+            Some((slot.partition.clone(), slot.sought))
+        });
+        let Some((partition, sought)) = current else { return };
+        if error.code() == ErrorCode::OffsetOutOfRange && !sought {
+            shared.with(|buffer| {
+                let position = buffer.reset_position(&shared.settings, || error.clone());
+                buffer.restart(id, |slot| slot.position = position);
+            });
+            return tracing::warn!("{error}; going by the reset policy, {:?}", shared.settings.start_from);
+        }
+        self.routes.remove(partition.topic());
+        self.on_error([id], error);
+    }
+
+    async fn find_positions(&mut self) {
+        let mut questions: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        self.shared.with(|buffer| {
+            for (id, slot) in buffer.slots.iter().filter(|(_, slot)| !slot.failed) {
+                if let Position::Seeking(spec) = slot.position {
+                    let question = questions.entry((slot.partition.topic().to_owned(), spec)).or_default();
+                    question.push((*id, slot.partition.partition()));
+                }
+            }
+        });
+        for ((topic, spec), slots) in questions {
+            let (ids, partitions): (Vec<_>, Vec<_>) = slots.into_iter().unzip();
+            let answers = match self.list_offsets(&topic, &partitions, spec).await {
+                Ok(answers) => answers,
+                Err(error) => {
+                    self.on_error(ids, error);
+                    continue;
+                }
+            };
+            for (id, answer) in ids.into_iter().zip(answers) {
+                match answer {
+                    Err(error) => self.on_error([id], error),
+                    Ok(offset) => self.shared.with(|buffer| {
+                        if buffer.slots.get(&id).is_some_and(|slot| slot.position == Position::Seeking(spec))
+                        {
+                            buffer.restart(id, |slot| slot.position = Position::At(Place::new(offset)));
+                        }
+                    }),
+                }
+            }
+        }
+    }
+
+    async fn list_offsets(
+        &self,
+        topic: &str,
+        partitions: &[i32],
+        spec: OffsetSpec,
+    ) -> crate::Result<Vec<crate::Result<i64>>> {
+        let ask = |spec| self.shared.client.list_offsets_once(topic, partitions, spec, QUICK_CALL_TIMEOUT);
+        // A time past every record stands for the end. That is read first, so no record slips between the two.
+        let ends = if matches!(spec, OffsetSpec::Timestamp(_)) {
+            ask(OffsetSpec::Latest).await?
+        } else {
+            Vec::new()
+        };
+        let mut ends = ends.into_iter();
+        let answers = ask(spec).await?.into_iter().map(|found| {
+            let end = ends.next().transpose()?.and_then(|end| end.offset);
+            found?.offset.or(end).ok_or_else(|| Error::new(ErrorCode::Internal, "the broker gave no offset"))
+        });
+        Ok(answers.collect())
+    }
+
+    async fn find_routes(&mut self) {
+        let mut unrouted: BTreeMap<String, Vec<SlotId>> = BTreeMap::new();
+        self.shared.with(|buffer| {
+            let topics: BTreeSet<_> = buffer.slots.values().map(|slot| slot.partition.topic()).collect();
+            self.routes.retain(|topic, _| topics.contains(topic.as_str()));
+            // A slot that still has no cursor found no use for the route that we had.
+            for (id, slot) in buffer.slots.iter().filter(|(_, slot)| slot.wants_cursor_at().is_some()) {
+                unrouted.entry(slot.partition.topic().to_owned()).or_default().push(*id);
+            }
+        });
+        for (topic, ids) in unrouted {
+            let route = match self.shared.client.route_once(&topic, false).await {
+                Ok(route) => route,
+                Err(error) => {
+                    self.on_error(ids, error);
+                    continue;
+                }
+            };
+            for id in ids {
+                let slot = self.shared.with(|buffer| {
+                    buffer.slots.get(&id).map(|slot| (slot.topic_id, slot.partition.partition()))
+                });
+                let fault = match slot {
+                    Some((topic_id, _)) if topic_id != route.id => Some(Error::new(
+                        ErrorCode::UnknownTopic,
+                        format!("topic {topic:?} was deleted and created again"),
+                    )),
+                    Some((_, partition)) => route.leader(&topic, partition).err(),
+                    None => None,
+                };
+                fault.into_iter().for_each(|error| self.on_error([id], error));
+            }
+            self.routes.insert(topic, route);
+        }
+    }
+
+    /// Opens a cursor for each slot that wants one and has a known leader, and closes those of no more use.
+    fn place_cursors(&mut self) {
+        let shared = self.shared.clone();
+        let mut opened: HashMap<BrokerAddress, Cursors> = HashMap::new();
+        let in_use: BTreeSet<u64> = shared.with(|buffer: &mut Buffer| {
+            for (id, slot) in &mut buffer.slots {
+                let (topic, partition) = (slot.partition.topic(), slot.partition.partition());
+                let Some(offset) = slot.wants_cursor_at() else { continue };
+                let route = self.routes.get(topic).filter(|route| route.id == slot.topic_id);
+                let Some(leader) = route.and_then(|route| route.leader(topic, partition).ok()) else {
+                    continue;
+                };
+                self.last_cursor += 1;
+                let cursor = link::cursor(self.last_cursor, slot, offset, leader.epoch);
+                opened.entry(leader.broker.clone()).or_default().insert(self.last_cursor, (*id, cursor));
+                slot.cursor = Some(self.last_cursor);
+            }
+            buffer.slots.values().filter_map(|slot| slot.cursor).collect()
+        });
+        for broker in
+            opened.keys().filter(|broker| !self.links.contains_key(broker)).cloned().collect::<Vec<_>>()
+        {
+            let (link, wanted) = watch::channel(Cursors::new());
+            let running = link::run(shared.clone(), broker.clone(), wanted, self.failures.clone());
+            self.links.insert(broker.clone(), link);
+            self.running.spawn(async move { (broker, running.await) });
+        }
+        for (broker, link) in &self.links {
+            link.send_if_modified(|cursors| {
+                let before = cursors.len();
+                cursors.retain(|id, _| in_use.contains(id));
+                let closed = cursors.len() < before;
+                opened.remove(broker).map(|new| cursors.extend(new)).is_some() || closed
+            });
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Committing, seeking and pausing, from the application or from a hook.
+
+use std::sync::Arc;
+
+use anabranch_client::OffsetSpec;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::buffer::{Buffer, Place, Position, Signals};
+use crate::builder::Settings;
+use crate::committer::Which;
+use crate::{Client, Error, ErrorCode, Record, Result, TopicPartition};
+
+/// Where to go on reading a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Seek {
+    /// The first record still stored.
+    Earliest,
+    /// The end.
+    Latest,
+    /// This offset. If the partition does not have it, the consumer reports [`ErrorCode::OffsetOutOfRange`].
+    Offset(i64),
+    /// The first record at or after this time, in milliseconds since 1970, or else the end.
+    Timestamp(i64),
+}
+
+impl Seek {
+    pub(crate) fn position(self) -> Position {
+        match self {
+            Self::Earliest => Position::Seeking(OffsetSpec::Earliest),
+            Self::Latest => Position::Seeking(OffsetSpec::Latest),
+            Self::Offset(offset) => Position::At(Place::new(offset)),
+            Self::Timestamp(ms) => Position::Seeking(OffsetSpec::Timestamp(ms)),
+        }
+    }
+}
+
+/// Where one assigned partition stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PartitionStatus {
+    /// The partition.
+    pub partition: TopicPartition,
+    /// The offset from which the next record comes; `None` while that is being looked up.
+    pub position: Option<i64>,
+    /// The partition's end, as the broker last gave it.
+    pub high_watermark: Option<i64>,
+    /// Whether the application has paused it.
+    pub paused: bool,
+}
+
+/// Steers a [`Consumer`](crate::Consumer), which dereferences to its own. Clones are cheap, and work from any task.
+#[derive(Clone, Debug)]
+pub struct Handle(pub(crate) Arc<Shared>);
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) client: Client,
+    pub(crate) settings: Settings,
+    buffer: Mutex<Buffer>,
+    pub(crate) wake_fetcher: Notify,
+    progress: Notify,
+    /// The sequence of the last commit. Holding it keeps commits in order.
+    pub(crate) commits: tokio::sync::Mutex<u64>,
+}
+
+impl Shared {
+    pub(crate) fn new(client: Client, settings: Settings) -> Arc<Self> {
+        let buffer = Mutex::new(Buffer::new(settings.stop_at_end));
+        let (wake_fetcher, progress) = (Notify::new(), Notify::new());
+        Arc::new(Self { client, settings, buffer, wake_fetcher, progress, commits: Default::default() })
+    }
+
+    /// Uses the buffer, and then wakes whoever that concerns.
+    #[inline]
+    pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Buffer) -> T) -> T {
+        let mut buffer = self.buffer.lock();
+        let result = action(&mut buffer);
+        let Signals { application, fetcher, progress } = std::mem::take(&mut buffer.signals);
+        drop(buffer);
+        if let Some(application) = application {
+            application.wake();
+        }
+        if fetcher {
+            self.wake_fetcher.notify_one();
+        }
+        if progress {
+            self.progress.notify_waiters();
+        }
+        result
+    }
+
+    /// Waits for a condition on positions, or on records being finished.
+    pub(crate) async fn until(&self, condition: impl Fn(&Buffer) -> bool) {
+        loop {
+            let progress = self.progress.notified();
+            if condition(&self.buffer.lock()) {
+                return;
+            }
+            progress.await;
+        }
+    }
+}
+
+impl Handle {
+    /// The partitions that this consumer has, in order.
+    pub fn assignment(&self) -> Vec<PartitionStatus> {
+        self.0.with(|buffer| {
+            let slots = buffer.ids.values().map(|id| &buffer.slots[id]);
+            let statuses = slots.map(|slot| PartitionStatus {
+                partition: slot.partition.clone(),
+                position: slot.place().map(|place| place.offset),
+                high_watermark: slot.high_watermark,
+                paused: slot.paused,
+            });
+            statuses.collect()
+        })
+    }
+
+    /// Commits every record handed out so far, finished or not, and returns once that is durable.
+    pub async fn commit(&self) -> Result<()> {
+        self.0.commit(Which::HandedOut).await
+    }
+
+    /// Commits this record and all before it in its partition.
+    pub async fn commit_record(&self, record: &Record) -> Result<()> {
+        let place = Place { offset: record.offset() + 1, leader_epoch: Some(record.leader_epoch()) };
+        self.0.commit(Which::These(vec![(record.topic_partition().clone(), place)])).await
+    }
+
+    /// Commits, for each partition, the offset of the next record to read. One that this consumer does not own is
+    /// reported as [`ErrorCode::PartitionNotOwned`], and the others are committed all the same.
+    pub async fn commit_offsets(
+        &self,
+        offsets: impl IntoIterator<Item = (TopicPartition, i64)>,
+    ) -> Result<()> {
+        let places = offsets.into_iter().map(|(partition, offset)| (partition, Place::new(offset))).collect();
+        self.0.commit(Which::These(places)).await
+    }
+
+    /// Moves a partition's position, and returns the offset from which its next record comes.
+    pub async fn seek(&self, partition: &TopicPartition, to: Seek) -> Result<i64> {
+        let id = self.0.with(|buffer| buffer.id_of(partition))?;
+        let (client, partitions) = (&self.0.client, [partition.partition()]);
+        let find = |spec| async move {
+            let found = client.list_offsets(partition.topic(), &partitions, spec).await?;
+            Ok::<_, Error>(found.first().and_then(|found| found.offset))
+        };
+        let offset = match to.position() {
+            Position::Seeking(spec @ OffsetSpec::Timestamp(_)) => {
+                // The end is read first, so that no record comes between the two answers unseen.
+                let end = find(OffsetSpec::Latest).await?;
+                find(spec).await?.or(end)
+            }
+            Position::Seeking(spec) => find(spec).await?,
+            Position::At(place) => Some(place.offset),
+            Position::Nowhere => None,
+        };
+        let negative =
+            || Error::new(ErrorCode::OffsetOutOfRange, format!("cannot seek {partition} to {to:?}"));
+        let offset = offset.filter(|offset| *offset >= 0).ok_or_else(negative)?;
+        self.0.with(|buffer| {
+            buffer.id_of(partition)?;
+            buffer.restart(id, |slot| {
+                (slot.position, slot.sought, slot.failed) = (Position::At(Place::new(offset)), true, false)
+            });
+            Ok(offset)
+        })
+    }
+
+    /// Stops a partition's records from coming. The consumer keeps the partition.
+    pub fn pause(&self, partition: &TopicPartition) -> Result<()> {
+        self.set_paused(partition, true)
+    }
+
+    /// Goes on with a paused partition from where it stopped.
+    pub fn resume(&self, partition: &TopicPartition) -> Result<()> {
+        self.set_paused(partition, false)
+    }
+
+    fn set_paused(&self, partition: &TopicPartition, paused: bool) -> Result<()> {
+        self.0.with(|buffer| {
+            let id = buffer.id_of(partition)?;
+            if buffer.slots[&id].paused != paused {
+                buffer.restart(id, |slot| slot.paused = paused);
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! Reads records from Anabranch, alone or in a group.
+//!
+//! ```no_run
+//! use anabranch_consumer::{Client, Consumer, StartFrom};
+//!
+//! # async fn example() -> anabranch_consumer::Result<()> {
+//! let client = Client::connect("localhost:9092").await?;
+//! let mut consumer =
+//!     Consumer::builder(&client).group("billing").start_from(StartFrom::Earliest).subscribe(["orders"]).await?;
+//!
+//! while let Some(record) = consumer.recv().await? {
+//!     println!("{}-{} at {}: {:?}", record.topic(), record.partition(), record.offset(), record.value());
+//! }
+//! consumer.close().await
+//! # }
+//! ```
+//!
+//! Run that twice, and the two processes share the topic's partitions.
+//!
+//! # What counts as finished
+//!
+//! A record is *finished* once the application asks for more, or calls [`Consumer::mark_finished`] or
+//! [`Consumer::close`]. Automatic commits cover only finished records, and a partition is not handed to another
+//! member while one of its records is unfinished. So each record is handled at least once. An application that
+//! asks for more while it still works on earlier records must turn [automatic
+//! commits](ConsumerBuilder::auto_commit) off, and commit for itself.
+//!
+//! Heartbeats, fetching and rebalancing go on in the background, however long a record takes.
+
+#![warn(missing_docs)]
+
+mod buffer;
+mod builder;
+mod committer;
+mod consumer;
+mod credit;
+mod fetcher;
+mod handle;
+mod hooks;
+mod link;
+mod rebalancer;
+mod record;
+mod session;
+
+pub use anabranch_client::{Client, Error, ErrorCode, Result};
+pub use builder::{ConsumerBuilder, StartFrom};
+pub use consumer::Consumer;
+pub use handle::{Handle, PartitionStatus, Seek};
+pub use hooks::RebalanceHooks;
+pub use record::{Header, Record, TopicPartition};

@@ -1,0 +1,122 @@
+//! One fetch stream to one broker. It keeps the stream's cursors as the fetcher wants them, and puts what
+//! arrives in the buffer.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anabranch_api::v1::batch_service_client::BatchServiceClient;
+use anabranch_api::v1::{FetchBatchesRequest, FetchCursor, FetchedChunk};
+use anabranch_api::{message, sized};
+use anabranch_client::routing::BrokerAddress;
+use tokio::sync::{mpsc, watch};
+
+use crate::buffer::{Chunk, SlotId};
+use crate::credit::Credit;
+use crate::handle::Shared;
+use crate::{Error, ErrorCode, Result};
+
+/// The cursors that a stream should have, by id.
+pub(crate) type Cursors = BTreeMap<u64, (SlotId, FetchCursor)>;
+
+/// A cursor that ended with an error.
+pub(crate) struct Failure {
+    pub(crate) slot: SlotId,
+    pub(crate) cursor: u64,
+    pub(crate) error: Error,
+}
+
+/// Runs until the stream breaks, and returns why.
+pub(crate) async fn run(
+    shared: Arc<Shared>,
+    broker: BrokerAddress,
+    wanted: watch::Receiver<Cursors>,
+    failures: mpsc::Sender<Failure>,
+) -> Error {
+    let call = |channel, request| async move {
+        sized!(BatchServiceClient::new(channel)).fetch_batches(request).await
+    };
+    let (requests, mut responses) = match shared.client.open_stream(&broker, 1, call).await {
+        Ok(opened) => opened,
+        Err(error) => return error,
+    };
+    let credit = Credit::new(shared.settings.prefetch_bytes);
+    let receiving = async {
+        while let Some(response) = responses.message().await? {
+            for chunk in response.chunks {
+                let slot = wanted.borrow().get(&chunk.cursor_id).map(|(slot, _)| *slot);
+                if let Some(failure) = receive(&shared, &credit, slot, chunk) {
+                    failures.send(failure).await.map_err(|_| ended())?;
+                }
+            }
+        }
+        Err(ended())
+    };
+    let outcome: Result<Infallible> = tokio::select! {
+        outcome = receiving => outcome,
+        outcome = send(&requests, wanted.clone(), &credit) => outcome,
+    };
+    let Err(error) = outcome;
+    error.context(format_args!("broker {} at {}", broker.id, broker.address))
+}
+
+fn ended() -> Error {
+    Error::new(ErrorCode::Unavailable, "the fetch stream ended")
+}
+
+/// Tells the broker of each change to the cursors, and gives it credit.
+async fn send(
+    requests: &mpsc::Sender<FetchBatchesRequest>,
+    mut wanted: watch::Receiver<Cursors>,
+    credit: &Credit,
+) -> Result<Infallible> {
+    let mut opened = Cursors::new();
+    wanted.mark_changed();
+    loop {
+        let mut request = FetchBatchesRequest::default();
+        tokio::select! {
+            biased;
+            changed = wanted.changed() => {
+                changed.map_err(|_| ended())?;
+                let wanted = wanted.borrow_and_update();
+                request.close = opened.keys().filter(|id| !wanted.contains_key(id)).copied().collect();
+                let new = wanted.iter().filter(|(id, _)| !opened.contains_key(id));
+                request.open = new.map(|(_, (_, cursor))| cursor.clone()).collect();
+                opened.clone_from(&wanted);
+            }
+            () = credit.ready() => {}
+        }
+        request.credit_bytes = credit.take() as i64;
+        if requests.send(request).await.is_err() {
+            // The response side has the reason.
+            return std::future::pending().await;
+        }
+    }
+}
+
+fn receive(
+    shared: &Shared,
+    credit: &Arc<Credit>,
+    slot: Option<SlotId>,
+    chunk: FetchedChunk,
+) -> Option<Failure> {
+    let FetchedChunk { cursor_id: cursor, next_offset, high_watermark, batches, error, .. } = chunk;
+    let loan = credit.lend(batches.len());
+    let slot = slot?;
+    let damage = anabranch_record::batches(&batches)
+        .find_map(|batch| batch.and_then(|batch| batch.verify_crc()).err());
+    let damage = damage.map(|damage| Error::new(ErrorCode::CorruptBatch, damage.to_string()));
+    if let Some(error) = error.map(Error::from).or(damage) {
+        return Some(Failure { slot, cursor, error });
+    }
+    shared.with(|buffer| {
+        buffer.receive(slot, cursor, Chunk { batches, next_offset, _loan: loan }, high_watermark)
+    });
+    None
+}
+
+/// A cursor for the broker.
+pub(crate) fn cursor(id: u64, slot: &crate::buffer::Slot, offset: i64, leader_epoch: i32) -> FetchCursor {
+    let (topic_id, partition) = (slot.topic_id.to_bytes(), slot.partition.partition());
+    message!(FetchCursor { id, topic_id, partition, offset, leader_epoch: Some(leader_epoch) })
+}

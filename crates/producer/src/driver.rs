@@ -1,0 +1,484 @@
+//! The producer's background task: it moves closed batches into their partitions' pipelines, sends them to
+//! their leaders, and keeps routes and streams up to date.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::message;
+use anabranch_api::transport::Backoff;
+use anabranch_api::v1::batch_service_client::BatchServiceClient;
+use anabranch_api::v1::{BatchResult, InitProducerRequest, InitProducerResponse, ProducedBatch};
+use anabranch_client::routing::{BrokerAddress, QUICK_CALL_TIMEOUT, Route, Trouble};
+use anabranch_record::{ProducerEpoch, ProducerId};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{BoxStream, FuturesUnordered};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep};
+use tokio_stream::StreamMap;
+
+use crate::accumulator::Key;
+use crate::delivery::{Outcome, Stored};
+use crate::link::{self, Event, Link};
+use crate::pipeline::{Pipeline, Settled};
+use crate::producer::Shared;
+use crate::{Error, ErrorCode, Result};
+
+/// How often timeouts are checked while anything is undelivered.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// A topic in use is looked up again this often, to learn of new partitions.
+const ROUTE_LIFETIME: Duration = Duration::from_secs(5);
+/// A batch that is unanswered for this long may be waiting on a leader that has been replaced.
+const SLOW_ANSWER: Duration = Duration::from_secs(1);
+/// A batch that has lingered goes on filling while its partition has this many undelivered.
+const BUSY_BATCHES: usize = 4;
+
+/// Asks for the outcomes of all batches taken so far.
+pub(crate) type Flush = oneshot::Sender<Vec<Arc<Outcome>>>;
+
+enum Lookup {
+    Route(usize, Result<Route>),
+    Identity(Result<InitProducerResponse>),
+}
+
+struct Topic {
+    name: Arc<str>,
+    id: Bytes,
+    route: Arc<Route>,
+    routed_at: Instant,
+    looking_up: bool,
+    backoff: Backoff,
+    /// For each partition, its place in `Driver::partitions` once it has been used.
+    slots: Vec<Option<usize>>,
+}
+
+struct Partition {
+    key: Key,
+    pipeline: Pipeline,
+    /// It is in `Driver::sendable`.
+    listed: bool,
+    /// The producer id that it last took.
+    producer_id: Option<ProducerId>,
+}
+
+pub(crate) struct Driver {
+    shared: Arc<Shared>,
+    topics: Vec<Topic>,
+    partitions: Vec<Partition>,
+    /// Partitions with batches to send, in the order of their turns.
+    sendable: VecDeque<usize>,
+    /// Partitions whose open batch has lingered, and waits for the partition to be less busy.
+    overdue: BTreeSet<Key>,
+    links: HashMap<BrokerAddress, Link>,
+    events: StreamMap<BrokerAddress, BoxStream<'static, Event>>,
+    lookups: FuturesUnordered<BoxFuture<'static, Lookup>>,
+    identity: Option<(ProducerId, ProducerEpoch)>,
+    identifying: bool,
+    identity_backoff: Backoff,
+    /// The memory that the pipelines hold.
+    held_bytes: usize,
+    settled: Settled,
+    next_check: Instant,
+    trouble: Trouble,
+}
+
+impl Driver {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        Self {
+            shared,
+            topics: Vec::new(),
+            partitions: Vec::new(),
+            sendable: VecDeque::new(),
+            overdue: BTreeSet::new(),
+            links: HashMap::new(),
+            events: StreamMap::new(),
+            lookups: FuturesUnordered::new(),
+            identity: None,
+            identifying: false,
+            identity_backoff: Backoff::default(),
+            held_bytes: 0,
+            settled: Settled::default(),
+            next_check: Instant::now(),
+            trouble: Trouble::default(),
+        }
+    }
+
+    /// Runs until every handle is gone and every batch is settled.
+    pub(crate) async fn run(mut self, mut flushes: mpsc::Receiver<Flush>) {
+        let shared = self.shared.clone();
+        let mut timer = std::pin::pin!(sleep(Duration::ZERO));
+        let mut abandoned = false;
+        loop {
+            let now = Instant::now();
+            self.check_timeouts(now);
+            let lingered_at = self.collect(now, abandoned);
+            let retry_at = self.send(now);
+            if abandoned && self.held_bytes == 0 {
+                return;
+            }
+            let check_at = (self.held_bytes > 0).then_some(self.next_check);
+            let wake_at = [lingered_at, retry_at, check_at].into_iter().flatten().min();
+            // Moving a timer earlier costs a system call, and waking early costs less.
+            if let Some(at) = wake_at.filter(|at| timer.is_elapsed() || *at < timer.deadline()) {
+                timer.as_mut().reset(at);
+            }
+            tokio::select! {
+                () = shared.wake_driver.notified() => {}
+                () = &mut timer, if wake_at.is_some() => {}
+                Some((broker, event)) = self.events.next() => self.on_event(&broker, event),
+                Some(lookup) = self.lookups.next() => self.on_lookup(lookup),
+                flush = flushes.recv(), if !abandoned => match flush {
+                    Some(reply) => {
+                        self.collect(Instant::now(), true);
+                        let _ = reply.send(self.partitions.iter().flat_map(|p| p.pipeline.outcomes()).collect());
+                    }
+                    None => abandoned = true,
+                },
+            }
+        }
+    }
+
+    /// Gives back freed memory, and takes the batches that are ready, or `everything`. Returns when the next
+    /// open batch will have lingered.
+    fn collect(&mut self, now: Instant, everything: bool) -> Option<Instant> {
+        let shared = self.shared.clone();
+        let (linger, freed) = (shared.settings.linger, std::mem::take(&mut self.settled.bytes));
+        self.publish_failure();
+        self.held_bytes -= freed;
+
+        let mut accumulator = shared.accumulator.lock();
+        accumulator.release(freed);
+        let starved = accumulator.starved > 0;
+        // Sending half-filled batches helps only if they are what holds the memory.
+        let everything = everything || starved && accumulator.open_bytes(self.held_bytes) > self.held_bytes;
+        let opened_by = if everything { Instant::now() } else { now.checked_sub(linger).unwrap_or(now) };
+        // A batch that filled up while it was overdue has been replaced by one with a linger of its own.
+        for batch in &accumulator.closed {
+            self.overdue.remove(&batch.key);
+        }
+        self.overdue.extend(std::iter::from_fn(|| accumulator.pop_lingered(opened_by)));
+        let (topics, partitions) = (&self.topics, &self.partitions);
+        self.overdue.retain(|key| {
+            let slot = topics.get(key.topic).and_then(|topic| *topic.slots.get(key.partition)?);
+            let busy =
+                !everything && slot.is_some_and(|slot| partitions[slot].pipeline.len() >= BUSY_BATCHES);
+            if !busy {
+                accumulator.close(*key);
+            }
+            busy
+        });
+        let (routes, batches) =
+            (std::mem::take(&mut accumulator.new_routes), std::mem::take(&mut accumulator.closed));
+        let lingered_at = accumulator.oldest_lingering().map(|opened_at| opened_at + linger);
+        accumulator.news = false;
+        drop(accumulator);
+
+        if freed > 0 && starved {
+            shared.memory_freed.notify_one();
+        }
+        routes.into_iter().for_each(|(index, name, route)| self.set_route(index, name, route, now));
+        for batch in batches {
+            let slot = self.slot(batch.key);
+            if now > self.topics[batch.key.topic].routed_at + ROUTE_LIFETIME {
+                self.look_up(batch.key.topic);
+            }
+            self.held_bytes += batch.charged_bytes;
+            self.partitions[slot].pipeline.push(batch);
+            self.list(slot);
+        }
+        lingered_at
+    }
+
+    fn publish_failure(&mut self) {
+        if let Some(failure) = self.settled.failure.take() {
+            self.shared.failure.lock().get_or_insert(failure);
+        }
+    }
+
+    fn slot(&mut self, key: Key) -> usize {
+        *self.topics[key.topic].slots[key.partition].get_or_insert_with(|| {
+            self.partitions.push(Partition {
+                key,
+                pipeline: Pipeline::default(),
+                listed: false,
+                producer_id: None,
+            });
+            self.partitions.len() - 1
+        })
+    }
+
+    fn list(&mut self, slot: usize) {
+        let partition = &mut self.partitions[slot];
+        if !partition.listed && partition.pipeline.has_unsent() {
+            partition.listed = true;
+            self.sendable.push_back(slot);
+        }
+    }
+
+    /// Gives each sendable partition a turn. Returns when the next retry is due.
+    fn send(&mut self, now: Instant) -> Option<Instant> {
+        let mut retry_at: Option<Instant> = None;
+        let mut served = Vec::new();
+        for _ in 0..self.sendable.len() {
+            let slot = self.sendable.pop_front()?;
+            let due = self.partitions[slot].pipeline.retry_at.filter(|at| *at > now);
+            retry_at = retry_at.into_iter().chain(due).min();
+            let sent = due.is_none() && self.send_partition(slot, now);
+            match (self.partitions[slot].pipeline.has_unsent(), sent) {
+                (false, _) => self.partitions[slot].listed = false,
+                (true, false) => self.sendable.push_back(slot),
+                (true, true) => served.push(slot),
+            }
+        }
+        self.sendable.extend(served);
+        self.links.values_mut().for_each(|link| link.send(self.shared.settings.acks));
+        if self.settled.bytes > 0 { Some(now) } else { retry_at }
+    }
+
+    /// Sends as many of a partition's batches as its leader has room for, and says whether there were any.
+    fn send_partition(&mut self, slot: usize, now: Instant) -> bool {
+        let identified = self.identify(slot);
+        let settings = &self.shared.settings;
+        let Partition { key, pipeline, .. } = &mut self.partitions[slot];
+        let (key, topic) = (*key, &self.topics[key.topic]);
+        let broker = match topic.route.leader(&topic.name, key.partition as i32) {
+            Ok(leader) => &leader.broker,
+            Err(error) if error.is_retriable() => {
+                self.trouble.report(&error);
+                pipeline.note(&error);
+                self.look_up(key.topic);
+                return false;
+            }
+            Err(error) => {
+                pipeline.fail_all(&error, now, &mut self.settled);
+                return false;
+            }
+        };
+        let Some(link) = self.links.get_mut(broker) else {
+            self.events.insert(broker.clone(), link::open(self.shared.client.clone(), broker.clone()));
+            self.links.insert(broker.clone(), Link::default());
+            return false;
+        };
+        let before = pipeline.in_flight();
+        while identified && pipeline.has_unsent() && link.has_room() {
+            let (attempt, batch) = pipeline.send_next(settings, now);
+            let id = (slot as u64) << 32 | u64::from(attempt);
+            let (topic_id, partition, round) = (topic.id.clone(), key.partition as i32, pipeline.round);
+            link.push(message!(ProducedBatch { id, topic_id, partition, round, batch }), settings.acks);
+        }
+        pipeline.in_flight() > before
+    }
+
+    /// Makes sure that a partition has the producer id that it needs, or sets about getting one.
+    fn identify(&mut self, slot: usize) -> bool {
+        let partition = &mut self.partitions[slot];
+        if !self.shared.settings.idempotent || !partition.pipeline.lacks_identity() {
+            return true;
+        }
+        if let Some((id, epoch)) = self.identity.filter(|(id, _)| partition.producer_id != Some(*id)) {
+            partition.producer_id = Some(id);
+            partition.pipeline.identify(id, epoch);
+            return true;
+        }
+        if !std::mem::replace(&mut self.identifying, true) {
+            let client = self.shared.client.clone();
+            let request = client.request(message!(InitProducerRequest {}));
+            let pause = self.identity_backoff.next_pause();
+            self.lookups.push(Box::pin(async move {
+                let call =
+                    |channel| async move { BatchServiceClient::new(channel).init_producer(request).await };
+                Lookup::Identity(pausing_on_failure(client.call_once(QUICK_CALL_TIMEOUT, call), pause).await)
+            }));
+        }
+        false
+    }
+
+    /// Looks a topic up again, no sooner after the last time than its backoff allows.
+    fn look_up(&mut self, index: usize) {
+        let topic = &mut self.topics[index];
+        if !std::mem::replace(&mut topic.looking_up, true) {
+            let (shared, name, not_before) =
+                (self.shared.clone(), topic.name.clone(), topic.routed_at + topic.backoff.next_pause());
+            self.lookups.push(Box::pin(async move {
+                tokio::time::sleep_until(not_before).await;
+                Lookup::Route(index, shared.client.route_once(&name, shared.settings.create_topics).await)
+            }));
+        }
+    }
+
+    fn on_lookup(&mut self, lookup: Lookup) {
+        let now = Instant::now();
+        let (topic, error) = match lookup {
+            Lookup::Route(index, route) => {
+                let topic = &mut self.topics[index];
+                (topic.looking_up, topic.routed_at) = (false, now);
+                match route {
+                    Ok(route) => return self.shared.accumulator.lock().set_route(&topic.name, route),
+                    Err(error) => (Some(index), error),
+                }
+            }
+            Lookup::Identity(identity) => {
+                self.identifying = false;
+                match identity {
+                    Ok(given) => {
+                        self.identity =
+                            Some((ProducerId(given.producer_id), ProducerEpoch(given.producer_epoch as i16)));
+                        return;
+                    }
+                    Err(error) => (None, error),
+                }
+            }
+        };
+        if error.is_retriable() {
+            self.trouble.report(&error);
+        }
+        for Partition { key, pipeline, .. } in &mut self.partitions {
+            if topic.map_or(pipeline.lacks_identity(), |topic| topic == key.topic) {
+                if error.is_retriable() {
+                    pipeline.note(&error);
+                } else {
+                    pipeline.fail_all(&error, now, &mut self.settled);
+                }
+            }
+        }
+    }
+
+    fn set_route(&mut self, index: usize, name: Arc<str>, route: Arc<Route>, now: Instant) {
+        if index == self.topics.len() {
+            let (id, backoff) = (Bytes::new(), Backoff::default());
+            self.topics.push(Topic {
+                name,
+                id,
+                route: route.clone(),
+                routed_at: now,
+                looking_up: false,
+                backoff,
+                slots: vec![],
+            });
+        }
+        let topic = &mut self.topics[index];
+        let old = std::mem::replace(&mut topic.route, route.clone());
+        (topic.id, topic.routed_at) = (route.id.to_bytes(), now);
+        topic.slots.resize(topic.slots.len().max(route.leaders.len()), None);
+
+        let moved =
+            Error::new(ErrorCode::NotLeader, format!("the leader of a partition of {} changed", topic.name));
+        for slot in topic.slots.iter().flatten().copied().collect::<Vec<_>>() {
+            let Partition { key, pipeline, .. } = &mut self.partitions[slot];
+            let stays = old.id == route.id && broker_of(&old, *key) == broker_of(&route, *key);
+            if !stays && pipeline.in_flight() > 0 {
+                pipeline.interrupt(&moved, &self.shared.settings, now, &mut self.settled);
+            }
+            if old.id != route.id {
+                pipeline.start_afresh();
+            }
+            self.list(slot);
+        }
+    }
+
+    fn on_event(&mut self, broker: &BrokerAddress, event: Event) {
+        let now = Instant::now();
+        let Some(link) = self.links.get_mut(broker) else { return };
+        match event {
+            Event::Opened(requests) => link.requests = Some(requests),
+            Event::Answered(response) => {
+                link.credit_bytes = link.credit_bytes.saturating_add(response.credit_bytes);
+                response.results.into_iter().for_each(|result| self.on_result(result, now));
+                self.publish_failure();
+            }
+            Event::Broke(error) => self.drop_link(broker, &error, now),
+        }
+    }
+
+    fn on_result(&mut self, result: BatchResult, now: Instant) {
+        let (slot, attempt) = ((result.id >> 32) as usize, result.id as u32);
+        let Some(partition) = self.partitions.get_mut(slot) else { return };
+        let topic = partition.key.topic;
+        let outcome = match (result.error, result.base_offset) {
+            (None, Some(base_offset)) => {
+                Ok(Stored { base_offset, log_append_time_ms: result.log_append_time_ms })
+            }
+            (Some(error), _) => Err(Error::from(error)),
+            (None, None) => {
+                Err(Error::new(ErrorCode::Internal, "the broker gave neither an offset nor an error"))
+            }
+        };
+        let error = outcome.as_ref().err().cloned();
+        partition.pipeline.answer(attempt, outcome, &self.shared.settings, now, &mut self.settled);
+        self.list(slot);
+        match error {
+            None => {
+                self.trouble.clear();
+                self.topics[topic].backoff.reset();
+            }
+            Some(error) if error.code() == ErrorCode::EarlierBatchFailed => {}
+            Some(error) => {
+                if error.is_retriable()
+                    && (self.shared.settings.wait_for_disk_space || error.code() != ErrorCode::DiskFull)
+                {
+                    self.trouble.report(&error);
+                }
+                self.look_up(topic);
+            }
+        }
+    }
+
+    fn drop_link(&mut self, broker: &BrokerAddress, error: &Error, now: Instant) {
+        self.links.remove(broker);
+        self.events.remove(broker);
+        for slot in 0..self.partitions.len() {
+            let Partition { key, pipeline, .. } = &mut self.partitions[slot];
+            let key = *key;
+            if pipeline.len() == 0 || broker_of(&self.topics[key.topic].route, key) != Some(broker) {
+                continue;
+            }
+            if error.is_retriable() {
+                self.trouble.report(error);
+                pipeline.interrupt(error, &self.shared.settings, now, &mut self.settled);
+                self.look_up(key.topic);
+            } else {
+                pipeline.fail_all(error, now, &mut self.settled);
+            }
+            self.list(slot);
+        }
+    }
+
+    fn check_timeouts(&mut self, now: Instant) {
+        if now < self.next_check {
+            return;
+        }
+        self.next_check = now + CHECK_INTERVAL;
+        let patience = self.shared.client.request_timeout();
+        for slot in 0..self.partitions.len() {
+            let Partition { key, pipeline, .. } = &mut self.partitions[slot];
+            pipeline.expire(&self.shared.settings, now, &mut self.settled);
+            let (key, waited) = (*key, pipeline.waiting_since().map_or(Duration::ZERO, |since| now - since));
+            let stuck = waited > SLOW_ANSWER || pipeline.has_unsent();
+            self.list(slot);
+            if stuck && now > self.topics[key.topic].routed_at + SLOW_ANSWER {
+                self.look_up(key.topic);
+            }
+            if let Some(broker) =
+                broker_of(&self.topics[key.topic].route, key).filter(|_| waited > patience).cloned()
+            {
+                let message =
+                    format!("broker {} at {} gave no answer within {patience:?}", broker.id, broker.address);
+                self.drop_link(&broker, &Error::new(ErrorCode::TimedOut, message), now);
+            }
+        }
+    }
+}
+
+fn broker_of(route: &Route, key: Key) -> Option<&BrokerAddress> {
+    Some(&route.leaders.get(key.partition)?.as_ref()?.broker)
+}
+
+async fn pausing_on_failure<T>(call: impl Future<Output = Result<T>>, pause: Duration) -> Result<T> {
+    let outcome = call.await;
+    if outcome.is_err() {
+        sleep(pause).await;
+    }
+    outcome
+}

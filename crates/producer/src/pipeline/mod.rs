@@ -1,0 +1,271 @@
+//! One partition's batches from closing to settling: sequence numbers, retries that keep order, and timeouts.
+//! It does no I/O and reads no clock.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anabranch_api::transport::Backoff;
+use anabranch_record::{BatchBuilder, ProducerEpoch, ProducerId, ProducerStamp, restamp, sequence_after};
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use crate::accumulator::FilledBatch;
+use crate::builder::Settings;
+use crate::delivery::{Outcome, Promise, Stored};
+use crate::{Acks, Error, ErrorCode, Result};
+
+/// The broker remembers this many of a producer's batches on a partition, so no more may be unanswered.
+const MAX_IN_FLIGHT: usize = 32;
+
+/// What settling batches has freed, and the first failure among them.
+#[derive(Debug, Default)]
+pub(crate) struct Settled {
+    pub(crate) bytes: usize,
+    pub(crate) failure: Option<Error>,
+}
+
+#[derive(Debug)]
+enum Payload {
+    Unsealed(BatchBuilder),
+    Sealed(Bytes),
+}
+
+#[derive(Debug)]
+struct Batch {
+    payload: Payload,
+    records: i32,
+    /// Whether the payload carries the stamp that it must be sent with.
+    stamped: bool,
+    promise: Promise,
+    charged_bytes: usize,
+    opened_at: Instant,
+    /// The number and time of the try that is unanswered.
+    attempt: Option<(u32, Instant)>,
+    /// An earlier try ended with no word of whether it was written.
+    maybe_written: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Pipeline {
+    /// Oldest first. Unless `halted`, the first `in_flight` are those that are unanswered.
+    queue: VecDeque<Batch>,
+    in_flight: usize,
+    /// A batch failed, so nothing is sent until every other is answered and the order is known again.
+    halted: bool,
+    /// The broker expects another sequence than ours, so the queue must start again under a new epoch.
+    resequence: bool,
+    attempts: u32,
+    pub(crate) round: u32,
+    pub(crate) retry_at: Option<Instant>,
+    backoff: Backoff,
+    /// The stamp of the next batch that has none.
+    next_stamp: Option<ProducerStamp>,
+    last_error: Option<Error>,
+}
+
+impl Pipeline {
+    pub(crate) fn push(
+        &mut self,
+        FilledBatch { builder, promise, charged_bytes, opened_at, .. }: FilledBatch,
+    ) {
+        self.queue.push_back(Batch {
+            records: builder.record_count() as i32,
+            payload: Payload::Unsealed(builder),
+            stamped: false,
+            promise,
+            charged_bytes,
+            opened_at,
+            attempt: None,
+            maybe_written: false,
+        });
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    pub(crate) fn outcomes(&self) -> impl Iterator<Item = Arc<Outcome>> {
+        self.queue.iter().map(|batch| batch.promise.outcome())
+    }
+
+    /// When the oldest unanswered batch was sent.
+    pub(crate) fn waiting_since(&self) -> Option<Instant> {
+        self.queue.iter().find_map(|batch| Some(batch.attempt?.1))
+    }
+
+    /// Whether a batch could go now, or once `retry_at` has passed.
+    pub(crate) fn has_unsent(&self) -> bool {
+        !self.halted && self.in_flight < self.queue.len().min(MAX_IN_FLIGHT)
+    }
+
+    /// Whether it must be [given an identity](Self::identify) before it can send.
+    pub(crate) fn lacks_identity(&self) -> bool {
+        self.next_stamp.is_none()
+    }
+
+    pub(crate) fn identify(&mut self, id: ProducerId, epoch: ProducerEpoch) {
+        self.next_stamp = Some(ProducerStamp { id, epoch, base_sequence: 0 });
+    }
+
+    /// Takes the next batch as sent, and returns its attempt number and bytes. Call only if it
+    /// [has one](Self::has_unsent).
+    pub(crate) fn send_next(&mut self, settings: &Settings, now: Instant) -> (u32, Bytes) {
+        let batch = &mut self.queue[self.in_flight];
+        let stamp = self.next_stamp.filter(|_| !batch.stamped);
+        let bytes = match std::mem::replace(&mut batch.payload, Payload::Sealed(Bytes::new())) {
+            Payload::Unsealed(builder) => builder.finish(settings.compression, stamp),
+            Payload::Sealed(bytes) if stamp.is_some() => restamp(&bytes, stamp).expect("we built this batch"),
+            Payload::Sealed(bytes) => bytes,
+        };
+        if let Some(stamp) = stamp {
+            self.next_stamp = Some(ProducerStamp {
+                base_sequence: sequence_after(stamp.base_sequence, batch.records),
+                ..stamp
+            });
+        }
+        self.attempts = self.attempts.wrapping_add(1);
+        (batch.payload, batch.stamped) = (Payload::Sealed(bytes.clone()), true);
+        batch.attempt = Some((self.attempts, now));
+        self.in_flight += 1;
+        self.retry_at = None;
+        (self.attempts, bytes)
+    }
+
+    /// Takes the broker's answer to one try. An answer to a try that was given up is ignored.
+    pub(crate) fn answer(
+        &mut self,
+        attempt: u32,
+        result: Result<Stored>,
+        settings: &Settings,
+        now: Instant,
+        settled: &mut Settled,
+    ) {
+        let answered = |batch: &Batch| batch.attempt.is_some_and(|(number, _)| number == attempt);
+        let Some(index) = self.queue.iter().take(MAX_IN_FLIGHT).position(answered) else { return };
+        self.take_back(index, result.as_ref().is_err_and(|error| error.code() == ErrorCode::TimedOut));
+        match result {
+            Ok(stored) => {
+                self.settle(index, Ok(stored), settled);
+                self.backoff.reset();
+                self.last_error = None;
+            }
+            Err(error) => {
+                self.halted = true;
+                let code = error.code();
+                let hopeless = if code == ErrorCode::DiskFull {
+                    !settings.wait_for_disk_space
+                } else {
+                    !error.is_retriable()
+                };
+                if code == ErrorCode::OutOfOrderSequence {
+                    // With nothing before it unanswered, this proves that neither it nor any after it is written.
+                    self.resequence |= index == 0;
+                } else if hopeless {
+                    self.settle(index, Err(error), settled);
+                } else if code != ErrorCode::EarlierBatchFailed {
+                    self.last_error = Some(error);
+                }
+            }
+        }
+        self.resume_if_drained(now);
+    }
+
+    /// Gives up on every unanswered try, because its stream broke or the partition moved.
+    pub(crate) fn interrupt(
+        &mut self,
+        error: &Error,
+        settings: &Settings,
+        now: Instant,
+        settled: &mut Settled,
+    ) {
+        while let Some(index) =
+            self.queue.iter().take(MAX_IN_FLIGHT).position(|batch| batch.attempt.is_some())
+        {
+            self.take_back(index, true);
+            if settings.acks == Acks::None {
+                self.settle(index, Err(error.clone()), settled);
+            }
+        }
+        self.halted = true;
+        self.last_error = Some(error.clone());
+        self.resume_if_drained(now);
+    }
+
+    /// Notes why nothing can be sent, for the message of a batch that times out.
+    pub(crate) fn note(&mut self, error: &Error) {
+        self.last_error = Some(error.clone());
+    }
+
+    pub(crate) fn fail_all(&mut self, error: &Error, now: Instant, settled: &mut Settled) {
+        while !self.queue.is_empty() {
+            self.settle(0, Err(error.clone()), settled);
+        }
+        self.resume_if_drained(now);
+    }
+
+    /// Fails the batches whose delivery timeout has passed.
+    pub(crate) fn expire(&mut self, settings: &Settings, now: Instant, settled: &mut Settled) {
+        let timeout = settings.delivery_timeout;
+        while self.queue.front().is_some_and(|batch| now >= batch.opened_at + timeout) {
+            let error =
+                self.last_error.clone().unwrap_or_else(|| Error::new(ErrorCode::TimedOut, "no answer"));
+            self.settle(0, Err(error.context(format_args!("not delivered within {timeout:?}"))), settled);
+        }
+        self.resume_if_drained(now);
+    }
+
+    /// The partition is a new one of the same name, which has seen nothing of ours.
+    pub(crate) fn start_afresh(&mut self) {
+        self.next_stamp = self.next_stamp.map(|stamp| ProducerStamp { base_sequence: 0, ..stamp });
+        self.queue.iter_mut().for_each(|batch| (batch.stamped, batch.maybe_written) = (false, false));
+    }
+
+    fn take_back(&mut self, index: usize, maybe_written: bool) {
+        let batch = &mut self.queue[index];
+        batch.attempt = None;
+        batch.maybe_written |= maybe_written;
+        self.in_flight -= 1;
+    }
+
+    fn settle(&mut self, index: usize, result: Result<Stored>, settled: &mut Settled) {
+        let batch = self.queue.remove(index).expect("the batch is in the queue");
+        let unanswered = batch.attempt.is_some();
+        self.in_flight -= usize::from(unanswered);
+        let result = result.map_err(|error| {
+            if batch.maybe_written || unanswered {
+                Error::new(ErrorCode::TimedOut, format!("{error}; the record may have been written"))
+            } else {
+                error
+            }
+        });
+        settled.bytes += batch.charged_bytes;
+        if let Err(error) = &result {
+            settled.failure.get_or_insert_with(|| error.clone());
+        }
+        batch.promise.settle(result);
+    }
+
+    fn resume_if_drained(&mut self, now: Instant) {
+        if !self.halted || self.in_flight > 0 {
+            return;
+        }
+        self.halted = false;
+        self.round = self.round.wrapping_add(1);
+        self.retry_at = Some(now + self.backoff.next_pause());
+        if std::mem::take(&mut self.resequence) {
+            // Past the last epoch it needs a new producer id.
+            let bumped = |stamp: ProducerStamp| {
+                Some(ProducerStamp { epoch: ProducerEpoch(stamp.epoch.0.checked_add(1)?), ..stamp })
+            };
+            self.next_stamp = self.next_stamp.and_then(bumped);
+            self.start_afresh();
+        }
+    }
+}
