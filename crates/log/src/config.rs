@@ -84,7 +84,7 @@ impl Default for StoreOptions {
             checkpoint_interval_ms: 30_000,
             checkpoint_bytes: 4 << 30,
             journal_bytes: 512 << 20,
-            journal_max_write_bytes: 64 << 10,
+            journal_max_write_bytes: 32 << 10,
             journal_min_logs: 2,
             producer_expiry_ms: DAY_MS,
             max_producers_per_log: 100_000,

@@ -1,0 +1,12 @@
+//! The log store, from outside, mostly on the disk in memory.
+
+mod compaction;
+mod crashes;
+mod damage;
+mod faults;
+mod format;
+mod producers;
+mod reading;
+mod retention;
+mod support;
+mod threads;

@@ -1,0 +1,117 @@
+//! Retention, deleting records, deleting logs, and the cost of idle logs.
+
+use anabranch_log::*;
+use anabranch_record::*;
+
+use crate::support::*;
+
+#[test]
+fn old_segments_go_but_none_past_the_high_watermark() {
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    let log = store.log(id(0), "topic", LogConfig { retention_ms: Some(1000), ..segments_of(1) });
+    (0..4).for_each(|_| drop(try_append(&log, sized(10))));
+    log.set_high_watermark(Offset(2));
+    maintain(&store, 1000);
+    assert_eq!(offsets(&log), [0, 1, 2, 3]);
+    maintain(&store, 1001);
+    assert_eq!(offsets(&log), [2, 3]);
+
+    log.set_high_watermark(Offset(4));
+    maintain(&store, 1002);
+    assert_eq!((log.size_bytes(), files(&disk, log.dir(), ".log").len()), (0, 0));
+    let log = &open(&disk.after_power_loss()).logs()[0];
+    assert_eq!(log.start_offset(), Offset(4));
+    assert_eq!(append(log, sized(1)).base_offset, Offset(4));
+}
+
+#[test]
+fn a_log_keeps_at_least_its_retention_bytes() {
+    let store = open(&MemoryDisk::new());
+    let size = sized(100).bytes().len() as u64;
+    let log =
+        store.log(id(0), "topic", LogConfig { retention_bytes: Some(3 * size), ..segments_of(2 * size) });
+    fill(&log, 10, 100);
+    maintain(&store, 0);
+    assert_eq!((offsets(&log), log.size_bytes()), (vec![6, 7, 8, 9], 4 * size));
+}
+
+#[test]
+fn a_segment_is_sealed_by_age() {
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    let log = store.log(id(0), "topic", LogConfig { segment_ms: 100, ..LogConfig::default() });
+    fill(&log, 1, 1);
+    for (now_ms, segments) in [(99, 1), (100, 2)] {
+        maintain(&store, now_ms);
+        fill(&log, 1, 1);
+        assert_eq!(files(&disk, log.dir(), ".log").len(), segments);
+    }
+}
+
+#[test]
+fn a_recovered_log_loses_nothing_until_it_is_given_its_config() {
+    let disk = MemoryDisk::new();
+    fill(&log(&open(&disk), 0), 3, 1);
+    let store = open(&disk);
+    store.logs()[0].set_high_watermark(Offset(3));
+    maintain(&store, i64::MAX);
+    assert_eq!(offsets(&store.logs()[0]), [0, 1, 2]);
+}
+
+#[test]
+fn deleting_records_is_durable_and_stops_at_the_high_watermark() {
+    let disk = MemoryDisk::new();
+    let log = log(&open(&disk), 0);
+    fill(&log, 5, 1);
+    assert!(matches!(log.delete_before(Offset(6)), Err(StoreError::BeyondHighWatermark { .. })));
+    for (before, start) in [(2, 2), (1, 2), (4, 4)] {
+        assert_eq!(log.delete_before(Offset(before)).unwrap(), Offset(start));
+        assert_eq!(offsets(&open(&disk.after_power_loss()).logs()[0]), Vec::from_iter(start..5));
+    }
+}
+
+#[test]
+fn the_journal_does_not_revive_a_deleted_log_in_its_successor() {
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    let old = log(&store, 0);
+    fill(&old, 3, 1);
+    fill(&log(&store, 1), 1, 1);
+    sync_all(&store);
+    store.delete(id(0)).unwrap();
+    assert!(matches!(try_append(&old, sized(1)), Err(AppendError::Offline(_))));
+    assert!(open(&disk.after_power_loss()).get(id(0)).is_none());
+
+    fill(&log(&store, 0), 1, 2);
+    sync_all(&store);
+    assert_eq!(offsets(&log(&open(&disk.after_power_loss()), 0)), [0]);
+    maintain(&store, 0);
+    assert_eq!(files(&disk, DIR, "").len(), 4, "two logs and the checkpoint's two copies");
+}
+
+#[test]
+fn new_and_idle_logs_cost_no_writes() {
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    fill(&log(&store, 0), 1, 1);
+    maintain(&store, 0);
+    let steps = disk.steps();
+    (1..1000).for_each(|partition| drop(log(&store, partition)));
+    sync_all(&store);
+    maintain(&store, 60_000);
+    assert_eq!(disk.steps(), steps);
+}
+
+#[test]
+fn any_topic_name_gives_a_directory_inside_the_store() {
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    for (partition, name) in (0..).zip(["../x", "", "a.deleted", &"é".repeat(300)]) {
+        let log = store.log(id(partition), name, LogConfig::default());
+        fill(&log, 1, 1);
+        assert_eq!(log.dir().parent().unwrap().to_str(), Some(DIR));
+        assert!(log.dir().file_name().unwrap().len() < 240);
+    }
+    assert_eq!(open(&disk).logs().len(), 4);
+}

@@ -1,0 +1,73 @@
+//! Writers, a syncer, maintenance and readers at once, on real files.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+
+use anabranch_log::*;
+use anabranch_record::*;
+
+use crate::support::*;
+
+/// Reads the log through while it changes. Each record's value starts with its offset.
+fn follow(log: &Log, has_gaps: bool) {
+    let mut from = log.start_offset();
+    while from < log.end_offset() {
+        let read = match log.read(from, Offset::MAX, 5000, true) {
+            Err(ReadError::OutOfRange { start, .. }) if from < start => return,
+            read => read.expect("a read"),
+        };
+        for batch in batches(&read.bytes).flatten() {
+            let records = Records::decode(read.bytes.slice_ref(batch.as_bytes()), 0).expect("records");
+            let (record, _) = records.read_at(0).expect("a record");
+            assert!(record.offset == from || (has_gaps && record.offset > from));
+            assert_eq!(record.value.map(|value| &value[..8]), Some(&record.offset.0.to_be_bytes()[..]));
+            from = record.offset + 1;
+        }
+        from = read.next_offset;
+    }
+}
+
+#[test]
+fn readers_see_only_right_records_while_everything_else_runs() {
+    const RECORDS: i64 = 4000;
+    let dir = tempfile::tempdir().unwrap();
+    let options = StoreOptions { max_open_files: 6, checkpoint_interval_ms: 3, ..StoreOptions::default() };
+    let store = Store::open(Arc::new(RealDisk), dir.path(), options).unwrap();
+    let kept = segments_of(40_000);
+    let configs =
+        [kept, LogConfig { retention_bytes: Some(50_000), ..kept }, LogConfig { compact: true, ..kept }];
+    let logs: Vec<_> = (0..).zip(configs).map(|(n, config)| store.log(id(n), "topic", config)).collect();
+    let done = AtomicBool::new(false);
+    let running = || (0..).take_while(|_| !done.load(SeqCst));
+
+    thread::scope(|scope| {
+        scope.spawn(|| running().for_each(|_| sync_all(&store)));
+        scope.spawn(|| running().for_each(|now_ms| maintain(&store, now_ms)));
+        scope.spawn(|| running().for_each(|_| logs.iter().for_each(|log| follow(log, log.config().compact))));
+        let writer = scope.spawn(|| {
+            for offset in 0..RECORDS {
+                let batch = keyed(&(offset % 50).to_string(), Some(&offset.to_be_bytes().repeat(30)), None);
+                logs.iter().for_each(|log| _ = append(log, batch.clone()));
+            }
+        });
+        let written = writer.join();
+        done.store(true, SeqCst);
+        written.unwrap();
+    });
+
+    let before: Vec<_> = logs.iter().map(|log| contents(log)).collect();
+    let reopened = Store::open(Arc::new(RealDisk), dir.path(), options).unwrap();
+    assert_eq!(reopened.logs().iter().map(|log| contents(log)).collect::<Vec<_>>(), before);
+    assert_eq!(before[0].len(), RECORDS as usize);
+}
+
+#[test]
+fn one_append_may_hold_more_batches_than_one_system_call_takes() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(Arc::new(RealDisk), dir.path(), StoreOptions::default()).unwrap();
+    let log = log(&store, 0);
+    assert!(log.append(&vec![sized(1); 3000], at(0)).iter().all(Result::is_ok));
+    assert_eq!(offsets(&log), Vec::from_iter(0..3000));
+}
