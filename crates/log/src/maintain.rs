@@ -54,7 +54,7 @@ fn is_due(last_ms: Option<i64>, now_ms: i64, interval_ms: i64) -> bool {
 
 impl Store {
     /// Does what is due: sealing old segments, retention, compaction, forgetting producers, checkpoints and
-    /// the scrub. Call it a few times a second. It does no I/O when nothing is due.
+    /// the scrub. Call it about once a second. It does no I/O when nothing is due.
     ///
     /// Returns what went wrong, to be logged. Failed work is tried again, unless it took its log offline.
     pub fn maintain(&self, now_ms: i64) -> Vec<StoreError> {

@@ -208,3 +208,16 @@ fn after_a_clean_close_everything_is_there_and_no_segment_is_opened() {
     assert_eq!((disk.open_files(), log.synced_offset(), log.high_watermark()), (0, Offset(5), Offset(5)));
     assert_eq!(offsets(&log).len(), 5);
 }
+
+#[test]
+fn batches_behind_a_torn_one_do_not_come_back_when_the_hole_is_filled() {
+    let disk = MemoryDisk::new();
+    let torn = log(&open(&disk), 0);
+    fill(&torn, 3, 10);
+    flip_bit(&disk, &files(&disk, torn.dir(), ".log")[0], torn.size_bytes() / 2);
+
+    let store = open(&disk);
+    fill(&log(&store, 0), 1, 10);
+    sync_all(&store);
+    assert_eq!(offsets(&log(&open(&disk.after_power_loss()), 0)), [0, 1]);
+}

@@ -56,6 +56,9 @@ fn this_build_writes_format_1() {
     store.logs().iter().for_each(|log| fill(log, 1, 2));
     sync_all(&store);
 
+    disk.open(&files(&disk, plain.dir(), ".index")[0]).unwrap().sync().unwrap();
+    disk.sync_dir(plain.dir()).unwrap();
+
     // The last record of each log is now only in the journal.
     let tree = read_tree(&disk.after_power_loss(), Path::new(DIR)).unwrap();
     if let Some(dir) = std::env::var_os("WRITE_FORMAT_SAMPLE") {
