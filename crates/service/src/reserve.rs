@@ -28,12 +28,17 @@ impl Reserve {
     /// Gives back some ballast if the disk is nearly full, or takes it again once there is plenty.
     /// Returns the bytes that are free afterwards.
     pub fn make_room(&self) -> io::Result<u64> {
+        self.make_room_for(0)
+    }
+
+    /// As [`Reserve::make_room`], before a write of `bytes` that may not fit in the room that it keeps.
+    pub fn make_room_for(&self, bytes: u64) -> io::Result<u64> {
         let (free, held) = (self.free_bytes()?, self.file.metadata()?.len());
-        if free < ROOM_BYTES && held > 0 {
-            self.file.set_len(held.saturating_sub(ROOM_BYTES))?;
+        if free < ROOM_BYTES.max(bytes) && held > 0 {
+            self.file.set_len(held.saturating_sub(ROOM_BYTES.max(bytes.saturating_sub(free))))?;
             // A journalling file system hands freed blocks out again only after a commit.
             self.file.sync_all()?;
-        } else if free > PLENTY_BYTES && held < RESERVE_BYTES {
+        } else if free > PLENTY_BYTES.saturating_add(bytes) && held < RESERVE_BYTES {
             self.fill(held)?;
         } else {
             return Ok(free);
