@@ -1,0 +1,60 @@
+//! Alters topic configs and cluster settings.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{Settings, TopicInfo};
+use anabranch_api::v1::AlterConfigsRequest;
+use anabranch_api::v1::config_resource::Resource;
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_service::config::{check_cluster_setting, check_topic_config};
+
+use super::{Draft, invalid, topics};
+
+const MAX_VALUE_BYTES: usize = 256;
+
+type Values = BTreeMap<String, String>;
+type Check = fn(&str, Option<&str>) -> Result<()>;
+
+pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<()> {
+    let AlterConfigsRequest { resource, set, unset, .. } = request;
+    match resource.and_then(|resource| resource.resource) {
+        Some(Resource::Topic(name)) => {
+            let info = draft.image().require_topic(&name)?.to_info();
+            let configs = edit(info.configs, set, &unset, check_topic_config)?;
+            draft.push(Kind::Topic(TopicInfo { configs, ..info }));
+            Ok(())
+        }
+        Some(Resource::Cluster(_)) => {
+            let values = edit(Values::clone(&draft.image().settings), set, &unset, check_cluster_setting)?;
+            draft.push(Kind::Settings(Settings { values }));
+            // A default that cannot be met would stop every topic from being created on first use.
+            topics::check_replication_factor(draft.image().cluster_settings().default_replication_factor)
+        }
+        None => Err(invalid("the request must name a topic or the cluster")),
+    }
+}
+
+fn edit(mut values: Values, set: Values, unset: &[String], check: Check) -> Result<Values> {
+    check_values(&set, check)?;
+    for name in unset {
+        check(name, None)?;
+        if set.contains_key(name) {
+            return Err(Error::new(ErrorCode::InvalidConfig, format!("{name} cannot be both set and unset")));
+        }
+        values.remove(name);
+    }
+    values.extend(set);
+    Ok(values)
+}
+
+pub(super) fn check_values(values: &Values, check: Check) -> Result<()> {
+    for (name, value) in values {
+        if value.len() > MAX_VALUE_BYTES {
+            let message = format!("the value of {name:?} may have at most {MAX_VALUE_BYTES} bytes");
+            return Err(Error::new(ErrorCode::InvalidConfig, message));
+        }
+        check(name, Some(value))?;
+    }
+    Ok(())
+}

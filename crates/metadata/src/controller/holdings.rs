@@ -1,0 +1,88 @@
+//! An index of the replicas on each broker, so that no change has to read every topic.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anabranch_api::internal::Delta;
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::{NodeId, TopicId};
+use anabranch_service::Image;
+
+/// It is derived from the image, and is rebuilt whenever it is found at another version.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Holdings {
+    version: u64,
+    partitions: usize,
+    by_broker: BTreeMap<NodeId, BTreeSet<(TopicId, i32)>>,
+}
+
+impl Holdings {
+    /// The number of partitions in the cluster.
+    pub(super) fn partitions(&self) -> usize {
+        self.partitions
+    }
+
+    pub(super) fn count(&self, broker: NodeId) -> usize {
+        self.by_broker.get(&broker).map_or(0, BTreeSet::len)
+    }
+
+    pub(super) fn of(&self, broker: NodeId) -> impl Iterator<Item = (TopicId, i32)> {
+        self.by_broker.get(&broker).into_iter().flatten().copied()
+    }
+
+    pub(super) fn catch_up(&mut self, image: &Image) {
+        if self.version == image.version {
+            return;
+        }
+        *self = Self { version: image.version, ..Self::default() };
+        for topic in image.topics.values() {
+            for (index, partition) in topic.indexed() {
+                self.add((topic.id, index), partition.replicas.iter().copied());
+            }
+        }
+    }
+
+    /// Follows a delta, in which no partition is added twice.
+    pub(super) fn follow(&mut self, before: &Image, delta: &Delta) {
+        if self.version != before.version {
+            return;
+        }
+        self.version = delta.version;
+        for change in &delta.changes {
+            match &change.change {
+                Some(Kind::Partition(info)) => {
+                    let Ok(id) = TopicId::try_from(&info.topic_id) else { continue };
+                    let old =
+                        before.topics.get(&id).and_then(|topic| topic.partitions.get(info.index as usize));
+                    if let Some(old) = old {
+                        self.remove((id, info.index), &old.replicas);
+                    }
+                    self.add((id, info.index), info.replicas.iter().copied().map(NodeId));
+                }
+                Some(Kind::TopicDeleted(deleted)) => {
+                    let topic = TopicId::try_from(&deleted.id).ok().and_then(|id| before.topics.get(&id));
+                    let Some(topic) = topic else { continue };
+                    for (index, partition) in topic.indexed() {
+                        self.remove((topic.id, index), &partition.replicas);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn add(&mut self, partition: (TopicId, i32), replicas: impl Iterator<Item = NodeId>) {
+        self.partitions += 1;
+        for broker in replicas {
+            self.by_broker.entry(broker).or_default().insert(partition);
+        }
+    }
+
+    fn remove(&mut self, partition: (TopicId, i32), replicas: &[NodeId]) {
+        self.partitions -= 1;
+        for broker in replicas {
+            if self.by_broker.get_mut(broker).is_some_and(|held| held.remove(&partition) && held.is_empty()) {
+                self.by_broker.remove(broker);
+            }
+        }
+    }
+}

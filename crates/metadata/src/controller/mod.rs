@@ -1,0 +1,149 @@
+//! The cluster's decisions, as a synchronous state machine with no socket, clock or randomness of its own.
+//!
+//! A handler reads the image through a [`Draft`], adds change records to it and returns a reply. Its
+//! caller commits the draft's delta, calls [`Controller::committed`], and only then passes the reply
+//! on. After an error it drops the draft.
+
+mod configs;
+mod draft;
+mod holdings;
+mod leaders;
+mod nodes;
+mod placement;
+mod sessions;
+mod shards;
+#[cfg(test)]
+mod tests;
+mod topics;
+
+use std::time::Duration;
+
+use anabranch_api::internal::alter_request::Request;
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{AllocateProducerIdsResponse, AlterRequest, ClusterInfo, Delta};
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_service::{Image, MAX_CLUSTER_VERSION};
+
+pub use self::draft::Draft;
+use self::holdings::Holdings;
+pub use self::sessions::Member;
+use self::sessions::Sessions;
+
+const PRODUCER_ID_BLOCK: i64 = 1000;
+const MAX_REQUEST_ID_BYTES: usize = 64;
+
+/// What the operator decides.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub min_brokers: usize,
+    pub session_timeout: Duration,
+}
+
+impl Settings {
+    /// How often [`Controller::tick`] is to be called.
+    pub fn tick_interval(&self) -> Duration {
+        self.session_timeout / 10
+    }
+
+    fn heartbeat_interval(&self) -> Duration {
+        self.session_timeout / 6
+    }
+}
+
+/// What one leader knows beyond the image. Times are measured from the moment that it was made.
+#[derive(Debug)]
+pub struct Controller {
+    settings: Settings,
+    sessions: Sessions,
+    holdings: Holdings,
+}
+
+/// The outcome of a client's change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Altered {
+    /// It was only checked, against this version of the image.
+    Valid { version: u64 },
+    /// This version shows it. The reply waits until [`Controller::laggard`] finds nobody.
+    Done { version: u64 },
+}
+
+impl Controller {
+    /// A new leader's controller, which gives every live node a fresh session.
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, sessions: Sessions::new(settings), holdings: Holdings::default() }
+    }
+
+    /// Does what no request sets off: founds the cluster, fences the silent, and finishes deletions.
+    pub fn tick(&mut self, draft: &mut Draft, now: Duration) -> Result<()> {
+        self.holdings.catch_up(draft.image());
+        if draft.image().cluster.is_none() {
+            let cluster_id = draft.fresh_id().to_string();
+            draft.push(Kind::Cluster(ClusterInfo { cluster_id, cluster_version: MAX_CLUSTER_VERSION }));
+        }
+        let silent = self.sessions.tick(draft.image(), now);
+        self.fence(draft, &silent);
+        self.finish_deletions(draft);
+        self.settle(draft);
+        Ok(())
+    }
+
+    /// Keeps up with a delta that was committed on top of `before`. Missing one costs only time.
+    pub fn committed(&mut self, before: &Image, delta: &Delta) {
+        self.holdings.follow(before, delta);
+    }
+
+    /// Makes a change that a client asked for, unless its request id shows that it is made already.
+    pub fn alter(&mut self, draft: &mut Draft, request: AlterRequest) -> Result<Altered> {
+        self.holdings.catch_up(draft.image());
+        let request =
+            request.request.ok_or_else(|| invalid("the request names no change that is known here"))?;
+        let (request_id, validate_only) = match &request {
+            Request::CreateTopic(request) => (request.request_id.clone(), request.validate_only),
+            Request::DeleteTopic(request) => (request.request_id.clone(), false),
+            Request::AddPartitions(request) => (request.request_id.clone(), request.validate_only),
+            Request::AlterConfigs(request) => (request.request_id.clone(), request.validate_only),
+        };
+        if request_id.len() > MAX_REQUEST_ID_BYTES {
+            return Err(invalid(format!("a request id may have at most {MAX_REQUEST_ID_BYTES} bytes")));
+        }
+        let version = draft.image().version;
+        if draft.image().completed_requests.contains(&request_id) {
+            return Ok(Altered::Done { version });
+        }
+
+        let mut trial = validate_only.then(|| draft.clone());
+        let target = trial.as_mut().unwrap_or(&mut *draft);
+        match request {
+            Request::CreateTopic(request) => self.create_topic(target, request)?,
+            Request::DeleteTopic(request) => topics::delete(target, &request.name)?,
+            Request::AddPartitions(request) => self.add_partitions(target, &request)?,
+            Request::AlterConfigs(request) => configs::alter(target, request)?,
+        }
+        if validate_only {
+            return Ok(Altered::Valid { version });
+        }
+        if !request_id.is_empty() {
+            draft.push(Kind::RequestCompleted(request_id));
+        }
+        Ok(Altered::Done { version: draft.version() })
+    }
+
+    /// Gives out producer ids that nobody has had. A retry merely wastes a block.
+    pub fn allocate_producer_ids(&self, draft: &mut Draft) -> Result<AllocateProducerIdsResponse> {
+        let first = draft.image().next_producer_id;
+        let next = first.checked_add(PRODUCER_ID_BLOCK);
+        let next = next.ok_or_else(|| Error::new(ErrorCode::Internal, "the producer ids have run out"))?;
+        draft.push(Kind::NextProducerId(next));
+        Ok(AllocateProducerIdsResponse { first, count: PRODUCER_ID_BLOCK })
+    }
+
+    /// Brings the internal topics and their owners into line with the nodes that are now live.
+    fn settle(&self, draft: &mut Draft) {
+        self.create_internal_topics(draft);
+        shards::reassign(draft);
+    }
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::InvalidRequest, message)
+}

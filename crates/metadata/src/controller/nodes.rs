@@ -1,0 +1,206 @@
+//! Registration, heartbeats and fencing of brokers and coordinators.
+
+use std::time::Duration;
+
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{
+    ClusterInfo, HeartbeatRequest, Node, NodeDetails, NodeKey, RegisterRequest, RegisterResponse, Role,
+};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_service::Image;
+use prost::Message;
+
+use super::sessions::{Member, live};
+use super::{Controller, Draft, invalid, shards};
+
+/// Ids that are given out start here, clear of those that people choose.
+const FIRST_GIVEN_ID: i32 = 1_000_000;
+const MAX_NODES_PER_ROLE: usize = 10_000;
+const MAX_DETAILS_BYTES: usize = 16 << 10;
+
+impl Controller {
+    /// Starts a node's session under a new epoch, and gives it what it is to lead or own.
+    pub fn register(&mut self, draft: &mut Draft, request: RegisterRequest) -> Result<RegisterResponse> {
+        self.holdings.catch_up(draft.image());
+        let role = request.role();
+        let details = check_request(&request)?;
+        let cluster_id = check_cluster(draft.image(), &request, details)?.cluster_id.clone();
+        let heartbeat_interval_ms =
+            self.settings.heartbeat_interval().as_millis().try_into().unwrap_or(u32::MAX);
+        let granted = |id, epoch| RegisterResponse { cluster_id, id, epoch, heartbeat_interval_ms };
+
+        let repeat = live(draft.image()).find(|node| {
+            node.role() == role
+                && request.id.is_none_or(|id| id == node.id)
+                && incarnation(node) == details.incarnation
+        });
+        if let Some(node) = repeat {
+            return Ok(granted(node.id, node.epoch));
+        }
+
+        let id = match request.id {
+            Some(id) => NodeId(id),
+            None => give_coordinator_id(draft)?,
+        };
+        self.check_admission(draft.image(), Member { role, id }, details)?;
+        let epoch = draft.version();
+        draft.push(Kind::Node(Node {
+            role: role.into(),
+            id: id.0,
+            epoch,
+            live: true,
+            details: request.details,
+        }));
+        if role == Role::Broker {
+            self.elect_leaders(draft, &[id]);
+        } else {
+            shards::renew(draft, id);
+        }
+        self.settle(draft);
+        Ok(granted(id.0, epoch))
+    }
+
+    fn check_admission(&self, image: &Image, member: Member, details: &NodeDetails) -> Result<()> {
+        let Some(known) = member.find(image) else {
+            let nodes = if member.role == Role::Broker { &image.brokers } else { &image.coordinators };
+            if nodes.len() >= MAX_NODES_PER_ROLE {
+                return Err(refused(format!(
+                    "{member} is over the limit of {MAX_NODES_PER_ROLE} of its kind"
+                )));
+            }
+            return Ok(());
+        };
+        let other = known.details.as_ref().filter(|known| known.directory_id != details.directory_id);
+        let Some(other) = other.filter(|_| member.role == Role::Broker) else { return Ok(()) };
+        if known.live {
+            let address = &other.internal_address;
+            return Err(refused(format!(
+                "{member} is running at {address} with another data directory; give this one another --id"
+            )));
+        }
+        let sole_copy = self.holdings.of(member.id).find_map(|(topic, index)| {
+            let topic = image.topics.get(&topic)?;
+            (topic.partition(index).ok()?.in_sync_replicas == [member.id]).then_some((&topic.name, index))
+        });
+        match sole_copy {
+            Some((topic, index)) => Err(refused(format!(
+                "{member} has the only replica of {topic}-{index} in another data directory; \
+                 start it with that directory, or give this one another --id"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Keeps a session alive, and returns whether the node has applied more than it had.
+    pub fn heartbeat(&mut self, image: &Image, request: &HeartbeatRequest, now: Duration) -> Result<bool> {
+        let node = session_of(image, request)?;
+        Ok(self.sessions.heard(node, request.applied_version.min(image.version), now))
+    }
+
+    /// Ends the session of a node that is stopping, unless it has ended already.
+    pub fn end_session(&mut self, draft: &mut Draft, request: &HeartbeatRequest) -> Result<()> {
+        self.holdings.catch_up(draft.image());
+        match session_of(draft.image(), request).map(Member::of) {
+            Ok(member) => self.fence(draft, &[member]),
+            Err(error) if error.code() == ErrorCode::NodeFenced => return Ok(()),
+            Err(error) => return Err(error),
+        }
+        self.settle(draft);
+        Ok(())
+    }
+
+    /// A live node that has not yet reported `version` as applied, if there is one.
+    pub fn laggard(&self, image: &Image, version: u64) -> Option<Member> {
+        live(image).find(|node| !self.sessions.has_applied(node, version)).map(Member::of)
+    }
+
+    /// Ends sessions. A broker stays in the image for the sake of its data; a coordinator has none.
+    pub(super) fn fence(&self, draft: &mut Draft, members: &[Member]) {
+        let mut brokers = Vec::new();
+        for member in members {
+            let Some(node) = member.find(draft.image()) else { continue };
+            if member.role == Role::Broker {
+                brokers.push(member.id);
+                draft.push(Kind::Node(Node { live: false, ..Node::clone(node) }));
+            } else {
+                draft.push(Kind::NodeRemoved(NodeKey { role: node.role, id: node.id }));
+            }
+        }
+        self.elect_leaders(draft, &brokers);
+    }
+}
+
+fn check_request(request: &RegisterRequest) -> Result<&NodeDetails> {
+    let details =
+        request.details.as_ref().ok_or_else(|| invalid("a registration needs the node's details"))?;
+    let broker = request.role() == Role::Broker;
+    let fault = if request.role() == Role::Unspecified {
+        "a registration needs the node's role"
+    } else if request.id.is_some_and(|id| id < 0) {
+        "a node's id may not be negative"
+    } else if broker && (request.id.is_none() || details.directory_id.is_empty()) {
+        "a broker needs an id and a directory id"
+    } else if details.incarnation.is_empty() || details.internal_address.is_empty() {
+        "a registration needs an incarnation and an internal address"
+    } else if details.encoded_len() > MAX_DETAILS_BYTES {
+        "a node's addresses and other details may take at most 16 KiB"
+    } else {
+        return Ok(details);
+    };
+    Err(invalid(fault))
+}
+
+fn check_cluster<'a>(
+    image: &'a Image,
+    request: &RegisterRequest,
+    details: &NodeDetails,
+) -> Result<&'a ClusterInfo> {
+    let unfounded = || Error::new(ErrorCode::Unavailable, "the cluster has not been founded yet");
+    let cluster = image.cluster.as_ref().ok_or_else(unfounded)?;
+    if !request.cluster_id.is_empty() && request.cluster_id != cluster.cluster_id {
+        return Err(refused(format!(
+            "this node belongs to cluster {}, but --metadata leads to cluster {}",
+            request.cluster_id, cluster.cluster_id
+        )));
+    }
+    if !(details.min_version..=details.max_version).contains(&cluster.cluster_version) {
+        return Err(refused(format!(
+            "the cluster is at version {}, and this node runs at {} to {}; use another release",
+            cluster.cluster_version, details.min_version, details.max_version
+        )));
+    }
+    Ok(cluster)
+}
+
+/// An id is never given twice, so a coordinator that comes back finds its own still free.
+fn give_coordinator_id(draft: &mut Draft) -> Result<NodeId> {
+    let image = draft.image();
+    let mut ids = (image.next_coordinator_id.max(FIRST_GIVEN_ID)..i32::MAX).map(NodeId);
+    let id = ids.find(|id| !image.coordinators.contains_key(id));
+    let id = id.ok_or_else(|| refused("no coordinator id is left to give; choose one with --id"))?;
+    draft.push(Kind::NextCoordinatorId(id.0 + 1));
+    Ok(id)
+}
+
+/// The live registration that a heartbeat belongs to.
+fn session_of<'a>(image: &'a Image, request: &HeartbeatRequest) -> Result<&'a Node> {
+    let member = request.node.as_ref().map(Member::from).filter(|member| member.role != Role::Unspecified);
+    let member = member.ok_or_else(|| invalid("a heartbeat needs the node's role and id"))?;
+    match member.find(image).filter(|node| node.live) {
+        Some(node) if node.epoch == request.epoch && incarnation(node) == request.incarnation => Ok(node),
+        // This ends the caller, so it needs a later registration: an earlier one may be a stale image's.
+        Some(node) if node.epoch > request.epoch && incarnation(node) != request.incarnation => {
+            let address = node.details.as_ref().map_or("", |details| &details.internal_address);
+            Err(refused(format!("another process, at {address}, has registered as {member}")))
+        }
+        _ => Err(Error::new(ErrorCode::NodeFenced, format!("the session of {member} has ended"))),
+    }
+}
+
+fn incarnation(node: &Node) -> &str {
+    node.details.as_ref().map_or("", |details| &details.incarnation)
+}
+
+fn refused(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::NodeRefused, message)
+}

@@ -1,0 +1,43 @@
+//! Gives each partition of the internal topics to one live coordinator, under rising epochs.
+
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{self, Role};
+use anabranch_api::{NodeId, TopicId};
+use anabranch_service::Image;
+
+use super::sessions::live_ids;
+use super::topics::INTERNAL_TOPICS;
+use super::{Draft, placement};
+
+/// Spreads each internal topic over the live coordinators, moving as little as it can.
+pub(super) fn reassign(draft: &mut Draft) {
+    let live = live_ids(draft.image(), Role::Coordinator);
+    for name in INTERNAL_TOPICS {
+        let Some(topic) = draft.image().topic(name).cloned() else { continue };
+        let owners: Vec<_> =
+            topic.indexed().map(|(index, _)| owner(draft.image(), (topic.id, index))).collect();
+        for (index, next) in (0..).zip(placement::spread(&owners, &live)) {
+            if owner(draft.image(), (topic.id, index)) != next {
+                assign(draft, (topic.id, index), next);
+            }
+        }
+    }
+}
+
+/// Gives a coordinator that registered again new epochs, which fence its predecessor.
+pub(super) fn renew(draft: &mut Draft, coordinator: NodeId) {
+    let held = draft.image().shards.iter().filter(|(_, shard)| shard.coordinator == Some(coordinator));
+    for shard in held.map(|(&shard, _)| shard).collect::<Vec<_>>() {
+        assign(draft, shard, Some(coordinator));
+    }
+}
+
+fn owner(image: &Image, shard: (TopicId, i32)) -> Option<NodeId> {
+    image.shards.get(&shard)?.coordinator
+}
+
+fn assign(draft: &mut Draft, (topic, partition): (TopicId, i32), coordinator: Option<NodeId>) {
+    let epoch = draft.image().shards.get(&(topic, partition)).map_or(0, |shard| shard.epoch) + 1;
+    let coordinator = coordinator.map(|id| id.0);
+    draft.push(Kind::Shard(internal::Shard { topic_id: topic.to_bytes(), partition, coordinator, epoch }));
+}

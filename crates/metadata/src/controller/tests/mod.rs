@@ -1,0 +1,209 @@
+//! The controller in virtual time.
+
+mod nodes;
+mod topics;
+
+use std::collections::BTreeMap;
+
+use anabranch_api::NodeId;
+use anabranch_api::internal::{
+    HeartbeatRequest, NodeDetails, NodeKey, RegisterRequest, RegisterResponse, Role,
+};
+use anabranch_api::v1::{CreateTopicRequest, DeleteTopicRequest};
+
+use super::*;
+
+const SESSION: Duration = Duration::from_secs(3);
+
+struct Cluster {
+    controller: Controller,
+    image: Image,
+    now: Duration,
+    random: fastrand::Rng,
+}
+
+fn registration(role: Role, id: Option<i32>, incarnation: &str) -> RegisterRequest {
+    let details = NodeDetails {
+        incarnation: incarnation.into(),
+        directory_id: if role == Role::Broker { format!("directory {id:?}") } else { String::new() },
+        internal_address: "127.0.0.1:0".into(),
+        min_version: 1,
+        max_version: 1,
+        ..NodeDetails::default()
+    };
+    RegisterRequest { role: role.into(), id, cluster_id: String::new(), details: Some(details) }
+}
+
+fn topic(name: &str, partitions: i32) -> CreateTopicRequest {
+    CreateTopicRequest { name: name.into(), partitions: Some(partitions), ..CreateTopicRequest::default() }
+}
+
+fn deletion(name: &str, request_id: &str) -> Request {
+    Request::DeleteTopic(DeleteTopicRequest { name: name.into(), request_id: request_id.into() })
+}
+
+impl Cluster {
+    fn new(min_brokers: usize) -> Self {
+        let controller = Controller::new(Settings { min_brokers, session_timeout: SESSION });
+        let random = fastrand::Rng::with_seed(1);
+        let mut cluster = Self { controller, image: Image::default(), now: Duration::ZERO, random };
+        cluster.tick();
+        cluster
+    }
+
+    /// Runs a handler and commits its delta, checking what must hold after every change.
+    fn change<T>(&mut self, handler: impl FnOnce(&mut Controller, &mut Draft) -> Result<T>) -> Result<T> {
+        let mut draft = Draft::new(&self.image, self.random.u128(..));
+        let reply = handler(&mut self.controller, &mut draft)?;
+        if let Some(delta) = draft.finish() {
+            let before = self.image.clone();
+            self.image.apply(&delta).unwrap();
+            self.controller.committed(&before, &delta);
+            self.check(&before);
+        }
+        Ok(reply)
+    }
+
+    fn check(&mut self, before: &Image) {
+        let mut rebuilt = Holdings::default();
+        rebuilt.catch_up(&self.image);
+        self.controller.holdings.catch_up(&self.image);
+        assert_eq!(self.controller.holdings, rebuilt);
+
+        for topic in self.image.topics.values() {
+            for (index, partition) in topic.indexed() {
+                let holder = partition.replicas[0];
+                assert_eq!(partition.leader, self.image.live_node(Role::Broker, holder).map(|_| holder));
+                let old = before.topics.get(&topic.id).and_then(|topic| topic.partition(index).ok());
+                let same_session = before.brokers.get(&holder) == self.image.brokers.get(&holder);
+                assert!(old.is_none_or(|old| same_session == (old.leader_epoch == partition.leader_epoch)));
+            }
+        }
+        for (key, shard) in &self.image.shards {
+            let session = |image: &Image, id: Option<NodeId>| image.coordinators.get(&id?).cloned();
+            let owner = session(&self.image, shard.coordinator);
+            assert_eq!(owner.is_none(), self.image.coordinators.is_empty());
+            if let Some(old) = before.shards.get(key) {
+                let same_session = session(before, old.coordinator) == owner;
+                assert!(if same_session { shard.epoch == old.epoch } else { shard.epoch > old.epoch });
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        let now = self.now;
+        self.change(|controller, draft| controller.tick(draft, now)).unwrap();
+    }
+
+    /// Lets time pass, in which only `beating` send heartbeats.
+    fn pass(&mut self, time: Duration, beating: &[&HeartbeatRequest]) {
+        let end = self.now + time;
+        while self.now < end {
+            self.now += self.controller.settings.tick_interval();
+            for request in beating {
+                self.beat(request).unwrap();
+            }
+            self.tick();
+        }
+    }
+
+    fn beat(&mut self, request: &HeartbeatRequest) -> Result<bool> {
+        self.controller.heartbeat(&self.image, request, self.now)
+    }
+
+    fn register(&mut self, request: RegisterRequest) -> Result<RegisterResponse> {
+        self.change(|controller, draft| controller.register(draft, request))
+    }
+
+    /// Registers a node, and returns its heartbeat.
+    fn join(&mut self, role: Role, id: Option<i32>, incarnation: &str) -> HeartbeatRequest {
+        let granted = self.register(registration(role, id, incarnation)).unwrap();
+        HeartbeatRequest {
+            node: Some(NodeKey { role: role.into(), id: granted.id }),
+            epoch: granted.epoch,
+            incarnation: incarnation.into(),
+            ..HeartbeatRequest::default()
+        }
+    }
+
+    fn broker(&mut self, id: i32) -> HeartbeatRequest {
+        self.join(Role::Broker, Some(id), "first")
+    }
+
+    fn stop(&mut self, session: &HeartbeatRequest) -> Result<()> {
+        self.change(|controller, draft| controller.end_session(draft, session))
+    }
+
+    fn alter(&mut self, request: Request) -> Result<Altered> {
+        self.change(|controller, draft| controller.alter(draft, AlterRequest { request: Some(request) }))
+    }
+
+    fn create(&mut self, request: CreateTopicRequest) -> Result<Altered> {
+        self.alter(Request::CreateTopic(request))
+    }
+
+    fn fail_over(&mut self) {
+        self.controller = Controller::new(self.controller.settings);
+        self.now = Duration::ZERO;
+    }
+
+    fn is_live(&self, broker: i32) -> bool {
+        self.image.live_node(Role::Broker, NodeId(broker)).is_some()
+    }
+
+    fn leaders(&self, topic: &str) -> Vec<Option<i32>> {
+        self.image
+            .topic(topic)
+            .unwrap()
+            .partitions
+            .iter()
+            .map(|partition| partition.leader.map(|id| id.0))
+            .collect()
+    }
+
+    fn shard_counts(&self) -> Vec<usize> {
+        let mut counts = BTreeMap::new();
+        for owner in self.image.shards.values().filter_map(|shard| shard.coordinator) {
+            *counts.entry(owner).or_default() += 1;
+        }
+        counts.into_values().collect()
+    }
+}
+
+#[test]
+fn producer_id_blocks_never_overlap_across_leaders() {
+    let mut cluster = Cluster::new(1);
+    let first = cluster.change(|controller, draft| controller.allocate_producer_ids(draft)).unwrap();
+    cluster.fail_over();
+    let second = cluster.change(|controller, draft| controller.allocate_producer_ids(draft)).unwrap();
+    assert!(first.count > 0 && second.first == first.first + first.count);
+}
+
+#[test]
+fn under_random_events_the_invariants_hold_and_a_snapshot_rebuilds_the_image() {
+    for seed in 0..20 {
+        let (mut cluster, mut random) = (Cluster::new(2), fastrand::Rng::with_seed(seed));
+        let mut sessions = Vec::new();
+        for step in 0..200 {
+            let (id, name) = (random.i32(1..5), format!("topic-{}", random.u8(..5)));
+            match random.u8(..8) {
+                0 => sessions.push(cluster.join(Role::Broker, Some(id), &step.to_string())),
+                1 => sessions.push(cluster.join(
+                    Role::Coordinator,
+                    random.bool().then_some(id),
+                    &step.to_string(),
+                )),
+                2 => drop(random.choice(&sessions).map(|session| cluster.stop(session))),
+                3 | 4 => drop(cluster.create(topic(&name, random.i32(1..9)))),
+                5 => drop(cluster.alter(deletion(&name, ""))),
+                6 => cluster.pass(SESSION / 2, &[]),
+                _ => cluster.fail_over(),
+            }
+        }
+        let mut rebuilt = Image::default();
+        for part in crate::watch::snapshot_parts(&cluster.image) {
+            rebuilt.load(part.version, &part.changes).unwrap();
+        }
+        assert_eq!(rebuilt, cluster.image, "seed {seed}");
+    }
+}

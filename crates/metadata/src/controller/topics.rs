@@ -1,0 +1,190 @@
+//! Creates, grows and deletes topics.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{DeletedTopic, Role, TopicInfo};
+use anabranch_api::v1::{AddPartitionsRequest, CreateTopicRequest};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use anabranch_service::config::{MAX_PARTITIONS_PER_TOPIC, check_topic_config};
+use anabranch_service::image::Partition;
+use anabranch_service::{Image, names};
+
+use super::placement::{self, Load};
+use super::sessions::live_ids;
+use super::{Controller, Draft, configs};
+
+pub(super) const INTERNAL_TOPICS: [&str; 2] = [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC];
+const INTERNAL_PARTITIONS: i32 = 16;
+/// Small segments get compacted sooner, which shortens a coordinator's replay.
+const INTERNAL_SEGMENT_BYTES: u64 = 16 << 20;
+/// Keeps the delta for the failure of a broker that holds them all within one message.
+const MAX_PARTITIONS_PER_CLUSTER: usize = 500_000;
+
+impl Controller {
+    pub(super) fn create_topic(&self, draft: &mut Draft, request: CreateTopicRequest) -> Result<()> {
+        let (image, name) = (draft.image(), request.name);
+        names::check_topic(&name)?;
+        if image.topic(&name).is_some() {
+            return Err(Error::new(ErrorCode::TopicExists, format!("topic {name:?} already exists")));
+        }
+        refuse_internal(&name, "created")?;
+        let defaults = image.cluster_settings();
+        let count = request.partitions.unwrap_or(defaults.num_partitions);
+        self.check_partitions(0, count)?;
+        check_replication_factor(request.replication_factor.or(defaults.default_replication_factor))?;
+        configs::check_values(&request.configs, check_topic_config)?;
+        let brokers = self.brokers_for_placement(image)?;
+
+        let id = draft.fresh_id();
+        draft.push(Kind::Topic(TopicInfo {
+            id: id.to_bytes(),
+            name,
+            internal: false,
+            configs: request.configs,
+        }));
+        self.grow(draft, id, count, &brokers);
+        Ok(())
+    }
+
+    pub(super) fn create_internal_topics(&self, draft: &mut Draft) {
+        for name in INTERNAL_TOPICS {
+            if draft.image().topic(name).is_some() {
+                continue;
+            }
+            let Ok(brokers) = self.brokers_for_placement(draft.image()) else { return };
+            let configs = BTreeMap::from([
+                ("cleanup.policy".to_owned(), "compact".to_owned()),
+                ("segment.bytes".to_owned(), INTERNAL_SEGMENT_BYTES.to_string()),
+            ]);
+            let id = draft.fresh_id();
+            draft.push(Kind::Topic(TopicInfo {
+                id: id.to_bytes(),
+                name: name.into(),
+                internal: true,
+                configs,
+            }));
+            self.grow(draft, id, INTERNAL_PARTITIONS, &brokers);
+        }
+    }
+
+    pub(super) fn add_partitions(&self, draft: &mut Draft, request: &AddPartitionsRequest) -> Result<()> {
+        let topic = draft.image().require_topic(&request.topic)?;
+        refuse_internal(&topic.name, "given more partitions")?;
+        let (id, present, total) = (topic.id, topic.partitions.len(), request.total_partitions);
+        if i64::from(total) <= present as i64 {
+            let name = &topic.name;
+            let message =
+                format!("topic {name:?} has {present} partitions; the new total must be more, not {total}");
+            return Err(Error::new(ErrorCode::InvalidPartitions, message));
+        }
+        self.check_partitions(present, total)?;
+        let brokers = self.brokers_for_placement(draft.image())?;
+        self.grow(draft, id, total, &brokers);
+        Ok(())
+    }
+
+    fn check_partitions(&self, present: usize, total: i32) -> Result<()> {
+        let in_cluster = self.holdings.partitions();
+        let fault = if !(1..=i64::from(MAX_PARTITIONS_PER_TOPIC)).contains(&total.into()) {
+            format!("a topic has from 1 to {MAX_PARTITIONS_PER_TOPIC} partitions, not {total}")
+        } else if in_cluster - present + total as usize > MAX_PARTITIONS_PER_CLUSTER {
+            format!(
+                "the cluster has {in_cluster} partitions, and may have at most {MAX_PARTITIONS_PER_CLUSTER}"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorCode::InvalidPartitions, fault))
+    }
+
+    /// The live brokers, provided that there are any and that enough have registered.
+    fn brokers_for_placement(&self, image: &Image) -> Result<Vec<NodeId>> {
+        let (registered, wanted) = (image.brokers.len(), self.settings.min_brokers);
+        let live = live_ids(image, Role::Broker);
+        let fault = if registered < wanted {
+            format!("{registered} of the {wanted} brokers that --min-brokers asks for have registered")
+        } else if live.is_empty() {
+            "no broker is running".to_owned()
+        } else {
+            return Ok(live);
+        };
+        Err(Error::new(ErrorCode::NotEnoughBrokers, fault))
+    }
+
+    /// Adds partitions to a topic until it has `total`.
+    fn grow(&self, draft: &mut Draft, id: TopicId, total: i32, brokers: &[NodeId]) {
+        let partitions = &draft.image().topics[&id].partitions;
+        let mut in_topic = BTreeMap::new();
+        for &broker in partitions.iter().flat_map(|partition| &partition.replicas) {
+            *in_topic.entry(broker).or_insert(0) += 1;
+        }
+        let load = |&broker: &NodeId| Load {
+            in_topic: in_topic.get(&broker).copied().unwrap_or(0),
+            in_cluster: self.holdings.count(broker) + draft.placed.get(&broker).copied().unwrap_or(0),
+            broker,
+        };
+        let loads: Vec<_> = brokers.iter().map(load).collect();
+        for (index, broker) in (partitions.len() as i32..total).zip(placement::place(loads)) {
+            let partition = Partition {
+                replicas: vec![broker],
+                in_sync_replicas: vec![broker],
+                leader: Some(broker),
+                leader_epoch: 0,
+                partition_epoch: 0,
+            };
+            *draft.placed.entry(broker).or_default() += 1;
+            draft.push(Kind::Partition(partition.to_info(id, index)));
+        }
+    }
+
+    /// Forgets each deleted topic whose data every broker that held it has removed.
+    pub(super) fn finish_deletions(&self, draft: &mut Draft) {
+        let image = draft.image();
+        let finished = image.deleted_topics.values().filter(|deleted| {
+            let mut holders = deleted.brokers.iter().filter_map(|&id| image.brokers.get(&NodeId(id)));
+            holders.all(|broker| self.sessions.has_applied(broker, deleted.version))
+        });
+        for id in finished.map(|deleted| deleted.id.clone()).collect::<Vec<_>>() {
+            draft.push(Kind::DeletionFinished(id));
+        }
+    }
+}
+
+pub(super) fn delete(draft: &mut Draft, name: &str) -> Result<()> {
+    let topic = draft.image().require_topic(name)?;
+    refuse_internal(name, "deleted")?;
+    let brokers: BTreeSet<_> = topic.partitions.iter().flat_map(|partition| &partition.replicas).collect();
+    let brokers = brokers.into_iter().map(|id| id.0).collect();
+    draft.push(Kind::TopicDeleted(DeletedTopic {
+        id: topic.id.to_bytes(),
+        version: draft.version(),
+        brokers,
+    }));
+    Ok(())
+}
+
+pub(super) fn check_replication_factor(factor: Option<i32>) -> Result<()> {
+    match factor {
+        None | Some(1) => Ok(()),
+        Some(factor @ 2..) => Err(Error::new(
+            ErrorCode::Unsupported,
+            format!(
+                "this version keeps one replica of each partition; use a replication factor of 1, not {factor}"
+            ),
+        )),
+        Some(factor) => Err(Error::new(
+            ErrorCode::InvalidReplicationFactor,
+            format!("the replication factor must be at least 1, not {factor}"),
+        )),
+    }
+}
+
+fn refuse_internal(name: &str, action: &str) -> Result<()> {
+    if names::is_internal_topic(name) {
+        let message =
+            format!("topic {name:?} holds the cluster's own state, and cannot be {action} by a client");
+        return Err(Error::new(ErrorCode::NotAllowed, message));
+    }
+    Ok(())
+}

@@ -1,0 +1,184 @@
+//! Drives the controller while this node leads: one change at a time, each replied to after its commit.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{Delta, HeartbeatRequest};
+use anabranch_api::{Error, ErrorCode, Result};
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, MissedTickBehavior};
+use tokio_util::sync::CancellationToken;
+
+use crate::controller::{self, Controller, Draft, Settings};
+use crate::raft::{Node, Term};
+
+const QUEUED_CHANGES: usize = 1024;
+/// Added to the session timeout, within which a dead node stops holding up a reply.
+const APPLY_PATIENCE: Duration = Duration::from_secs(20);
+
+/// One stretch of this node's leadership. All that it knows beyond the image ends with it.
+pub(crate) struct Leadership {
+    node: Node,
+    term: Term,
+    settings: Settings,
+    began: Instant,
+    controller: Mutex<Controller>,
+    changes: mpsc::Sender<BoxFuture<'static, ()>>,
+    /// Signals that a node has applied more, or is no longer waited for.
+    progress: watch::Sender<()>,
+    ended: CancellationToken,
+}
+
+/// Leads whenever this node is elected, and shows each leadership in `current` while it lasts.
+pub(crate) async fn lead(
+    node: &Node,
+    settings: Settings,
+    current: watch::Sender<Option<Arc<Leadership>>>,
+) -> Infallible {
+    let mut backoff = anabranch_api::transport::Backoff::default();
+    loop {
+        let term = node.elected().await;
+        if node.barrier(term).await.is_err() {
+            backoff.wait().await;
+            continue;
+        }
+        backoff.reset();
+        let (changes, queue) = mpsc::channel(QUEUED_CHANGES);
+        let leadership = Arc::new(Leadership {
+            node: node.clone(),
+            term,
+            settings,
+            began: Instant::now(),
+            controller: Mutex::new(Controller::new(settings)),
+            changes,
+            progress: watch::Sender::new(()),
+            ended: CancellationToken::new(),
+        });
+        let _end = leadership.ended.clone().drop_guard();
+        tracing::info!("this node leads the metadata service");
+        let cause = tokio::select! {
+            cause = leadership.run(queue, || drop(current.send_replace(Some(leadership.clone())))) => cause,
+            () = node.deposed(term) => node.not_leader(),
+        };
+        current.send_replace(None);
+        tracing::info!("no longer leading: {cause}");
+    }
+}
+
+impl Leadership {
+    /// Takes ticks and changes in turn, until a tick finds that no quorum follows this node.
+    async fn run(&self, mut queue: mpsc::Receiver<BoxFuture<'static, ()>>, publish: impl FnOnce()) -> Error {
+        let mut ticks = tokio::time::interval(self.settings.tick_interval());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut publish = Some(publish);
+        let mut failing = false;
+        loop {
+            let tick = self.change(|controller, draft| controller.tick(draft, self.began.elapsed())).await;
+            match &tick {
+                Err(error) if error.code() == ErrorCode::NotMetadataLeader => return error.clone(),
+                Err(error) if !failing => tracing::warn!("cannot keep the metadata up to date: {error}"),
+                _ => {}
+            }
+            failing = tick.is_err();
+            // The first tick founds the cluster, so callers are let in only after it.
+            if let Some(publish) = publish.take() {
+                publish();
+            }
+            ticks.reset();
+            loop {
+                tokio::select! {
+                    biased;
+                    _ = ticks.tick() => break,
+                    Some(change) = queue.recv() => change.await,
+                }
+            }
+        }
+    }
+
+    async fn change<T>(&self, handler: impl FnOnce(&mut Controller, &mut Draft) -> Result<T>) -> Result<T> {
+        self.confirm().await?;
+        let before = self.node.applied().image();
+        let mut draft = Draft::new(&before, uuid::Uuid::new_v4().as_u128());
+        let reply = handler(&mut self.controller.lock(), &mut draft)?;
+        if let Some(delta) = draft.finish() {
+            self.node.commit(&delta).await?;
+            self.controller.lock().committed(&before, &delta);
+            self.progress.send_replace(());
+            log_sessions(&delta);
+        }
+        Ok(reply)
+    }
+
+    /// Runs `handler` in its turn, and returns its reply once its changes are committed.
+    pub(crate) async fn submit<T: Send + 'static>(
+        self: &Arc<Self>,
+        handler: impl FnOnce(&mut Controller, &mut Draft) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, outcome) = oneshot::channel();
+        let leadership = self.clone();
+        let change = Box::pin(async move {
+            // A caller that gave up may since have been overtaken, as by a newer process's registration.
+            if !reply.is_closed() {
+                let _ = reply.send(leadership.change(handler).await);
+            }
+        });
+        self.changes.send(change).await.map_err(|_| self.node.not_leader())?;
+        outcome.await.map_err(|_| self.node.not_leader())?
+    }
+
+    /// Returns once the image holds everything committed before the call.
+    pub(crate) async fn confirm(&self) -> Result<()> {
+        self.node.barrier(self.term).await
+    }
+
+    /// Notes a heartbeat at once: one that queued behind changes could come too late.
+    pub(crate) fn heartbeat(&self, request: &HeartbeatRequest) -> Result<()> {
+        let image = self.node.applied().image();
+        if self.controller.lock().heartbeat(&image, request, self.began.elapsed())? {
+            self.progress.send_replace(());
+        }
+        Ok(())
+    }
+
+    /// Waits until every live node has applied `version`.
+    pub(crate) async fn applied_everywhere(&self, version: u64) -> Result<()> {
+        let patience = self.settings.session_timeout + APPLY_PATIENCE;
+        let mut timeout = std::pin::pin!(tokio::time::sleep(patience));
+        let mut progress = self.progress.subscribe();
+        loop {
+            let image = self.node.applied().image();
+            let Some(laggard) = self.controller.lock().laggard(&image, version) else { return Ok(()) };
+            tokio::select! {
+                _ = progress.changed() => {}
+                error = self.ended() => return Err(error),
+                () = &mut timeout => {
+                    let message = format!("the change is made, but {laggard} has not applied it within {patience:?}");
+                    return Err(Error::new(ErrorCode::TimedOut, message));
+                }
+            }
+        }
+    }
+
+    /// Waits for this leadership to end, and gives the error for calls that it cuts short.
+    pub(crate) async fn ended(&self) -> Error {
+        self.ended.cancelled().await;
+        self.node.not_leader()
+    }
+}
+
+fn log_sessions(delta: &Delta) {
+    for change in &delta.changes {
+        let (name, event) = match &change.change {
+            Some(Kind::Node(node)) => {
+                (controller::Member::of(node), if node.live { "registered" } else { "is fenced" })
+            }
+            Some(Kind::NodeRemoved(key)) => (controller::Member::from(key), "is gone"),
+            _ => continue,
+        };
+        tracing::info!("{name} {event}");
+    }
+}

@@ -1,0 +1,105 @@
+//! The metadata service: the authority on topics, leaders and live nodes, replicated with Raft.
+//!
+//! [`controller`] decides, with no I/O of its own. `raft` stores and replicates what it decides,
+//! `leader` joins the two, and `service` is the gRPC edge.
+
+mod config;
+pub mod controller;
+mod leader;
+mod raft;
+mod service;
+mod watch;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anabranch_api::internal::metadata_service_server::MetadataServiceServer;
+use anabranch_api::internal::raft_service_server::RaftServiceServer;
+use anabranch_api::{Error, ErrorCode, Result, sized};
+use anabranch_service::{DataDir, Port, Reserve, Running, serve_grpc};
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+
+pub use self::config::Config;
+use self::controller::Settings;
+use self::raft::{Node, Space};
+use self::service::Service;
+
+/// Starts a metadata node that serves on `listener` until `shutdown`.
+///
+/// A lone node leads by the time that this returns. One of several returns without waiting for its peers.
+pub async fn start(config: Config, listener: TcpListener, shutdown: CancellationToken) -> Result<Running> {
+    config.check()?;
+    let (dir, reserve) = open_directory(&config).await?;
+    let joined = dir.cluster_id().is_some();
+    let node = Node::start(&config, Space::new(move |bytes| reserve.make_room_for(bytes)), joined)
+        .await
+        .map_err(storage_failed)?;
+
+    let (publisher, mut current) = tokio::sync::watch::channel(None);
+    let service = Service { node: node.clone(), current: current.clone() };
+    let routes = Routes::new(MetadataServiceServer::new(service))
+        .add_service(sized!(RaftServiceServer::new(node.clone())));
+    let settings = Settings { min_brokers: config.min_brokers, session_timeout: config.session_timeout };
+    let alone = node.is_alone();
+    // The port outlasts `shutdown`, since a successor may need this node's vote.
+    let close_port = CancellationToken::new();
+    let port_closed = close_port.clone();
+
+    let mut running = Running::new(shutdown.clone());
+    running.spawn(async move {
+        let dir = Arc::new(Mutex::new(dir));
+        let take_part = async {
+            node.found_or_join().await;
+            leader::lead(&node, settings, publisher).await
+        };
+        let outcome = tokio::select! {
+            () = shutdown.cancelled() => Ok(()),
+            cause = node.failure() => Err(storage_failed(cause).context("the metadata service has stopped")),
+            Err(error) = stamp_cluster_id(&node, dir.clone()) => Err(error),
+            never = take_part => match never {},
+        };
+        if outcome.is_ok() {
+            node.hand_over().await;
+        }
+        close_port.cancel();
+        node.stop().await;
+        outcome
+    });
+
+    // Callers wait in the listener's queue meanwhile, which is quicker than being refused and retrying.
+    if alone && current.wait_for(Option::is_some).await.is_err() {
+        running.wait().await?;
+    }
+    running.spawn(serve_grpc(listener, Port::Internal, routes, port_closed));
+    Ok(running)
+}
+
+async fn open_directory(config: &Config) -> Result<(DataDir, Reserve)> {
+    let (path, id) = (config.data_dir.clone(), config.id);
+    let open = move || {
+        let dir = DataDir::open(&path, "metadata", id)?;
+        let reserve = Reserve::open(&path).map_err(|error| {
+            storage_failed(error).context(format_args!("cannot reserve space in {}", path.display()))
+        })?;
+        Ok((dir, reserve))
+    };
+    tokio::task::spawn_blocking(open).await.map_err(storage_failed)?
+}
+
+/// Records the cluster's id in the directory's stamp once it is known, and returns only to fail.
+async fn stamp_cluster_id(node: &Node, dir: Arc<Mutex<DataDir>>) -> Result<Infallible> {
+    let mut images = node.applied().images();
+    let founded = images.wait_for(|image| image.cluster.is_some()).await.map(|image| image.cluster.clone());
+    if let Ok(Some(cluster)) = founded {
+        let stamp = move || dir.lock().set_cluster_id(&cluster.cluster_id);
+        tokio::task::spawn_blocking(stamp).await.map_err(storage_failed)??;
+    }
+    std::future::pending().await
+}
+
+fn storage_failed(cause: impl ToString) -> Error {
+    Error::new(ErrorCode::StorageFailed, cause.to_string())
+}

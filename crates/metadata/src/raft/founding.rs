@@ -1,0 +1,73 @@
+//! Forms a cluster from empty nodes, and keeps an empty node from forming a second one.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anabranch_api::transport::Backoff;
+use anabranch_api::{Error, internal as pb};
+
+use super::Node;
+use super::network::Connections;
+use super::types::Store;
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl Node {
+    /// Returns once this node belongs to a cluster, or Raft has stopped.
+    ///
+    /// The node with the lowest id founds it, once every peer has answered that it is empty too. The
+    /// others probe only to say what they wait for.
+    pub(crate) async fn found_or_join(&self) {
+        let mut backoff = Backoff::default();
+        let mut reported = None;
+        while self.raft.is_initialized().await == Ok(false) {
+            let founder = self.peer_ids()[0];
+            let obstacle = match self.survey().await {
+                Ok(members) if founder == self.member.node_id => match self.raft.initialize(members).await {
+                    Ok(()) => return,
+                    Err(error) => error.to_string(),
+                },
+                Ok(_) => format!("metadata node {founder} has yet to found it"),
+                Err(obstacle) => obstacle,
+            };
+            if reported.as_ref() != Some(&obstacle) {
+                tracing::warn!("this metadata node is empty and waits for its cluster: {obstacle}");
+                reported = Some(obstacle);
+            }
+            backoff.wait().await;
+        }
+    }
+
+    /// Every node's store if all are empty, or else what stands in the way.
+    async fn survey(&self) -> Result<BTreeMap<u64, Store>, String> {
+        let mut members = BTreeMap::from([(self.member.node_id, Store(self.member.store_id))]);
+        for (id, connections) in self.peers.iter() {
+            let store = self.probe_peer(id, connections).await;
+            let store =
+                store.map_err(|why| format!("metadata node {id} at {} {why}", connections.address))?;
+            members.insert(id, store);
+        }
+        Ok(members)
+    }
+
+    async fn probe_peer(&self, id: u64, connections: &Connections) -> Result<Store, String> {
+        let mut client = connections.control.clone();
+        let answer = tokio::time::timeout(PROBE_TIMEOUT, client.probe(pb::ProbeRequest {}))
+            .await
+            .map_err(|_| "does not answer".to_owned())?
+            .map_err(|status| format!("cannot be reached: {}", Error::from(status)))?
+            .into_inner();
+        let member = answer.member.unwrap_or_default();
+        if member.node_id != id {
+            Err(format!("says that it is node {}; check --peers", member.node_id))
+        } else if answer.peer_ids != self.peer_ids() {
+            Err(format!("has nodes {:?} in its --peers; give every node the same list", answer.peer_ids))
+        } else if !answer.empty {
+            Err("already belongs to one. If this node has lost its data directory, it stays out, because \
+                 it could undo votes that it has cast"
+                .to_owned())
+        } else {
+            Ok(Store(member.store_id))
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Receives Raft's messages from the other metadata nodes.
+
+use anabranch_api::internal as pb;
+use anabranch_api::internal::append_entries_response::{Conflict, Partial, Shortfall};
+use anabranch_api::internal::raft_service_server::RaftService;
+use anabranch_api::internal::transfer_leader_response::{Behind, Refusal};
+use openraft::LogIdOptionExt;
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, TransferLeaderError, TransferLeaderRequest, VoteRequest,
+};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::types::{Entry, LogId, Snapshot};
+use super::wire::{self, Malformed};
+use super::{Node, snapshot};
+
+/// Many times the image of a cluster at its limits.
+const MAX_SNAPSHOT_BYTES: usize = 1 << 30;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+impl Node {
+    fn check_target(&self, target: Option<pb::RaftMember>) -> Result<(), Status> {
+        let target = target.ok_or(Malformed("no target"))?;
+        let id = self.member.node_id;
+        if target.node_id != id {
+            let message = format!("this is metadata node {id}, not {}; check --peers", target.node_id);
+            return Err(Status::failed_precondition(message));
+        }
+        if target != self.member {
+            return Err(Status::failed_precondition(
+                "its data directory is not the one with which it joined this cluster",
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn stopped(error: impl std::fmt::Display) -> Status {
+    Status::unavailable(format!("Raft has stopped: {error}"))
+}
+
+/// openraft takes it on trust that a request's entries follow one another.
+fn check_order(mut previous: Option<LogId>, entries: &[Entry]) -> Result<(), Malformed> {
+    for entry in entries {
+        let at_end = previous.index() == Some(u64::MAX);
+        if at_end || entry.log_id.index != previous.next_index() || Some(entry.log_id) < previous {
+            return Err(Malformed("the entries are not consecutive"));
+        }
+        previous = Some(entry.log_id);
+    }
+    Ok(())
+}
+
+#[tonic::async_trait]
+impl RaftService for Node {
+    async fn probe(&self, _: Request<pb::ProbeRequest>) -> Reply<pb::ProbeResponse> {
+        let empty = !self.raft.is_initialized().await.map_err(stopped)?;
+        Ok(Response::new(pb::ProbeResponse { member: Some(self.member), empty, peer_ids: self.peer_ids() }))
+    }
+
+    async fn append_entries(
+        &self,
+        request: Request<pb::AppendEntriesRequest>,
+    ) -> Reply<pb::AppendEntriesResponse> {
+        let request = request.into_inner();
+        self.check_target(request.target)?;
+        let bytes = prost::Message::encoded_len(&request);
+        let request = AppendEntriesRequest {
+            vote: wire::leader_vote(request.vote)?,
+            prev_log_id: request.prev_log_id.map(wire::decode_log_id),
+            entries: request.entries.into_iter().map(wire::decode_entry).collect::<Result<_, _>>()?,
+            leader_commit: request.leader_commit.map(wire::decode_log_id),
+        };
+        check_order(request.prev_log_id, &request.entries)?;
+        if !request.entries.is_empty() {
+            self.space.require(bytes).await?;
+        }
+        let shortfall = match self.raft.append_entries(request).await.map_err(stopped)? {
+            AppendEntriesResponse::Success => None,
+            AppendEntriesResponse::PartialSuccess(last) => {
+                Some(Shortfall::Partial(Partial { last_log_id: last.map(wire::encode_log_id) }))
+            }
+            AppendEntriesResponse::Conflict => Some(Shortfall::Conflict(Conflict {})),
+            AppendEntriesResponse::HigherVote(vote) => Some(Shortfall::HigherVote(wire::encode_vote(vote))),
+        };
+        Ok(Response::new(pb::AppendEntriesResponse { shortfall }))
+    }
+
+    async fn request_vote(&self, request: Request<pb::RequestVoteRequest>) -> Reply<pb::RequestVoteResponse> {
+        let request = request.into_inner();
+        self.check_target(request.target)?;
+        let ballot = VoteRequest {
+            vote: wire::required_vote(request.vote)?,
+            last_log_id: request.last_log_id.map(wire::decode_log_id),
+            leadership_transfer: request.leadership_transfer,
+        };
+        let response =
+            if request.pre_vote { self.raft.pre_vote(ballot).await } else { self.raft.vote(ballot).await };
+        let response = response.map_err(stopped)?;
+        Ok(Response::new(pb::RequestVoteResponse {
+            vote: Some(wire::encode_vote(response.vote)),
+            granted: response.vote_granted,
+            last_log_id: response.last_log_id.map(wire::encode_log_id),
+        }))
+    }
+
+    async fn install_snapshot(
+        &self,
+        request: Request<Streaming<pb::InstallSnapshotRequest>>,
+    ) -> Reply<pb::InstallSnapshotResponse> {
+        let mut chunks = request.into_inner();
+        let (mut vote, mut content) = (None, Vec::new());
+        while let Some(part) = chunks.message().await? {
+            self.check_target(part.target)?;
+            if content.len() + part.chunk.len() > MAX_SNAPSHOT_BYTES {
+                return Err(Malformed("the snapshot is over 1 GiB").into());
+            }
+            vote = part.vote;
+            content.extend_from_slice(&part.chunk);
+        }
+        let vote = wire::leader_vote(vote)?;
+        // A snapshot that fails once Raft has taken it would stop the node, so it is checked first.
+        let (meta, _) = snapshot::decode(&content)
+            .map_err(|error| Status::data_loss(format!("the snapshot that arrived {error}")))?;
+        self.space.require(content.len()).await?;
+        let snapshot = Snapshot { meta, snapshot: content.into() };
+        let response = self.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
+        Ok(Response::new(pb::InstallSnapshotResponse { vote: Some(wire::encode_vote(response.vote)) }))
+    }
+
+    async fn transfer_leader(
+        &self,
+        request: Request<pb::TransferLeaderRequest>,
+    ) -> Reply<pb::TransferLeaderResponse> {
+        let request = request.into_inner();
+        self.check_target(request.target)?;
+        let last_log_id = request.last_log_id.map(wire::decode_log_id);
+        let from_leader = wire::leader_vote(request.from_leader)?;
+        let request = TransferLeaderRequest::new(from_leader, request.to_node_id, last_log_id);
+        let refusal = self.raft.handle_transfer_leader(request).await.map_err(stopped)?.err();
+        let refusal = refusal.map(|refusal| match refusal {
+            TransferLeaderError::VoteChanged { actual, .. } => Refusal::OtherVote(wire::encode_vote(actual)),
+            TransferLeaderError::LogNotFlushed { actual, .. } => {
+                Refusal::Behind(Behind { last_log_id: actual.map(wire::encode_log_id) })
+            }
+        });
+        Ok(Response::new(pb::TransferLeaderResponse { refusal }))
+    }
+}
