@@ -3,6 +3,7 @@
 mod table;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anabranch_api::transport::MAX_BATCH_BYTES;
@@ -131,6 +132,15 @@ pub struct TopicConfig {
 }
 
 impl TopicConfig {
+    /// The timestamps that a record may carry at `now_ms`.
+    pub fn timestamp_range(&self, now_ms: i64) -> RangeInclusive<i64> {
+        if self.log_append_time {
+            return i64::MIN..=i64::MAX;
+        }
+        now_ms.saturating_sub(self.timestamp_before_max_ms)
+            ..=now_ms.saturating_add(self.timestamp_after_max_ms)
+    }
+
     pub(crate) fn resolve(topic: &Topic, settings: &Values) -> Self {
         let layers = Layers::of(topic, settings);
         let policy: String = layers.get("cleanup.policy");

@@ -1,0 +1,225 @@
+//! One producer connection's appends: checked, handed to the writers in order, and answered as they complete.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll, ready};
+
+use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_record::{Limits, Offset, ValidBatch, validate};
+use anabranch_service::now_ms;
+use bytes::Bytes;
+
+use crate::inbox::{Inbox, Wakers};
+use crate::partition::{Leading, Partition, PartitionId};
+use crate::{Broker, errors};
+
+/// One connection may name this many partitions, whether they exist or not.
+const MAX_PARTITIONS: usize = 250_000;
+
+/// When an append is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    /// Once it is written.
+    Leader,
+    /// Once the high watermark has passed it.
+    All,
+}
+
+/// One batch to append.
+#[derive(Debug)]
+pub struct Append {
+    /// The caller's own, repeated in the outcome.
+    pub id: u64,
+    pub partition: PartitionId,
+    /// After a refusal, the partition's later batches fail until one comes with a higher round.
+    pub round: u32,
+    pub acks: Acks,
+    pub batch: Bytes,
+    /// A coordinator's epoch. An internal topic takes no batch without it.
+    pub writer_epoch: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stored {
+    pub base_offset: Offset,
+    pub log_append_time_ms: Option<i64>,
+}
+
+#[derive(Debug)]
+pub struct AppendOutcome {
+    pub id: u64,
+    /// The size of the batch.
+    pub bytes: usize,
+    /// After `TimedOut` the batch may or may not be in the log. After any other error it is not.
+    pub result: Result<Stored>,
+}
+
+/// The way back to whoever sent a batch.
+#[derive(Debug)]
+pub(crate) struct Reply {
+    inbox: Arc<Inbox<AppendOutcome>>,
+    id: u64,
+    bytes: usize,
+}
+
+impl Reply {
+    pub(crate) fn send(self, result: Result<Stored>, wakers: &mut Wakers) {
+        self.inbox.put(AppendOutcome { id: self.id, bytes: self.bytes, result }, wakers);
+    }
+}
+
+/// A batch's place among those of its partition and round.
+#[derive(Debug)]
+pub(crate) struct Turn {
+    number: u64,
+    /// The lowest number that was refused.
+    first_refused: Arc<AtomicU64>,
+}
+
+impl Turn {
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.first_refused.load(Ordering::Acquire) < self.number {
+            Err(earlier_batch_failed())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(crate) fn refuse(&self) {
+        self.first_refused.fetch_min(self.number, Ordering::AcqRel);
+    }
+}
+
+fn earlier_batch_failed() -> Error {
+    Error::new(ErrorCode::EarlierBatchFailed, "an earlier batch for this partition was refused")
+}
+
+/// A checked batch on its way to a writer thread.
+#[derive(Debug)]
+pub(crate) struct Job {
+    pub(crate) partition: Arc<Partition>,
+    pub(crate) batch: ValidBatch,
+    pub(crate) acks: Acks,
+    pub(crate) writer_epoch: Option<i32>,
+    pub(crate) turn: Turn,
+    pub(crate) reply: Reply,
+}
+
+/// Appends batches in the order submitted. Those that were submitted go ahead even if this is dropped.
+#[derive(Debug)]
+pub struct Appender {
+    broker: Broker,
+    inbox: Arc<Inbox<AppendOutcome>>,
+    rounds: HashMap<PartitionId, (u32, Arc<AtomicU64>)>,
+    submitted: u64,
+    unanswered: usize,
+    unanswered_bytes: usize,
+}
+
+impl Appender {
+    pub(crate) fn new(broker: Broker) -> Self {
+        Self {
+            broker,
+            inbox: Arc::default(),
+            rounds: HashMap::new(),
+            submitted: 0,
+            unanswered: 0,
+            unanswered_bytes: 0,
+        }
+    }
+
+    /// How many batches have no outcome yet, and their size. The caller stops submitting when that is too much.
+    pub fn unanswered(&self) -> (usize, usize) {
+        (self.unanswered, self.unanswered_bytes)
+    }
+
+    /// Each append gets exactly one outcome, unless this fails, which ends the connection.
+    pub fn submit(&mut self, appends: impl IntoIterator<Item = Append>) -> Result<()> {
+        let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), now_ms());
+        for Append { id, partition, round, acks, batch, writer_epoch } in appends {
+            let reply = Reply { inbox: self.inbox.clone(), id, bytes: batch.len() };
+            self.unanswered += 1;
+            self.unanswered_bytes += batch.len();
+            let Some(turn) = self.take_turn(partition, round)? else {
+                reply.send(Err(earlier_batch_failed()), &mut wakers);
+                continue;
+            };
+            let checked =
+                turn.check().and_then(|()| self.broker.partition(partition)).and_then(|partition| {
+                    let batch = admit(&partition, batch, acks, writer_epoch, now_ms)?;
+                    Ok((partition, batch))
+                });
+            match checked {
+                Ok((partition, batch)) => {
+                    jobs.push(Job { partition, batch, acks, writer_epoch, turn, reply })
+                }
+                Err(error) => {
+                    turn.refuse();
+                    reply.send(Err(error), &mut wakers);
+                }
+            }
+        }
+        self.broker.inner.threads.write(jobs);
+        Ok(())
+    }
+
+    /// `None` if a later round has begun.
+    fn take_turn(&mut self, partition: PartitionId, round: u32) -> Result<Option<Turn>> {
+        if self.rounds.len() >= MAX_PARTITIONS && !self.rounds.contains_key(&partition) {
+            let message = format!("one stream may write to at most {MAX_PARTITIONS} partitions");
+            return Err(Error::new(ErrorCode::InvalidRequest, message));
+        }
+        let fresh = || (round, Arc::new(AtomicU64::new(u64::MAX)));
+        let current = self.rounds.entry(partition).or_insert_with(fresh);
+        if round > current.0 {
+            *current = fresh();
+        }
+        self.submitted += 1;
+        Ok((round == current.0).then(|| Turn { number: self.submitted, first_refused: current.1.clone() }))
+    }
+
+    /// The outcomes that have come, once there is one.
+    pub fn poll_outcomes(&mut self, cx: &Context<'_>) -> Poll<Vec<AppendOutcome>> {
+        let outcomes = ready!(self.inbox.poll_take(cx));
+        self.unanswered -= outcomes.len();
+        self.unanswered_bytes -= outcomes.iter().map(|outcome| outcome.bytes).sum::<usize>();
+        Poll::Ready(outcomes)
+    }
+}
+
+/// Decides whether a batch may go to the writers.
+fn admit(
+    partition: &Partition,
+    batch: Bytes,
+    acks: Acks,
+    writer_epoch: Option<i32>,
+    now_ms: i64,
+) -> Result<ValidBatch> {
+    let Leading { leadership, config, .. } = partition.serving()?;
+    let refusal = |code, message: String| Err(Error::new(code, message).context(partition));
+    if partition.internal && writer_epoch.is_none() {
+        return refusal(ErrorCode::NotAllowed, "clients may not write to an internal topic".to_owned());
+    }
+    let (in_sync, needed) = (leadership.in_sync_replicas, config.min_insync_replicas);
+    if acks == Acks::All && in_sync < needed {
+        return refusal(
+            ErrorCode::NotEnoughReplicas,
+            format!("min.insync.replicas is {needed}, and {in_sync} is in sync"),
+        );
+    }
+    let mut limits = Limits {
+        max_batch_bytes: config.max_batch_bytes,
+        max_expanded_bytes: MAX_EXPANDED_BATCH_BYTES,
+        require_keys: config.compact,
+        allow_writer_claims: partition.internal,
+        ..Limits::default()
+    };
+    (limits.min_timestamp, limits.max_timestamp) = config.timestamp_range(now_ms).into_inner();
+    let batch = validate(batch, &limits).map_err(|error| errors::from_batch(error).context(partition))?;
+    if batch.header().is_transactional() {
+        return refusal(ErrorCode::Unsupported, "transactions are not supported".to_owned());
+    }
+    Ok(batch)
+}

@@ -1,0 +1,22 @@
+//! The broker service: the partitions on one node, behind a Rust handle and the internal RPCs.
+//!
+//! An append is checked on the caller's task, written by a writer thread, made durable by the one sync thread
+//! together with whatever else was written meanwhile, and acknowledged when the high watermark passes it.
+//! That same step wakes the readers that wait at the end of the partition.
+
+mod appender;
+mod broker;
+mod errors;
+mod inbox;
+mod partition;
+mod reader;
+mod replica;
+mod roles;
+mod rpc;
+mod space;
+mod threads;
+
+pub use appender::{Acks, Append, AppendOutcome, Appender, Stored};
+pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, Storage};
+pub use partition::PartitionId;
+pub use reader::{Chunk, Cursor, Fetched, Reader};

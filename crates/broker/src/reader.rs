@@ -1,0 +1,190 @@
+//! One consumer connection's cursors. They take turns at reading, and one at the end of its partition sleeps
+//! until the high watermark moves.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_record::{LeaderEpoch, Offset};
+use bytes::Bytes;
+
+use crate::inbox::Inbox;
+use crate::partition::{Partition, PartitionId};
+use crate::{Broker, errors};
+
+const MAX_CURSORS: usize = 250_000;
+/// The most chunks that one read returns.
+const MAX_CHUNKS: usize = 1024;
+
+/// Where to start reading.
+#[derive(Clone, Copy, Debug)]
+pub struct Cursor {
+    pub id: u64,
+    pub partition: PartitionId,
+    pub offset: Offset,
+    /// The leader epoch that the client knows of.
+    pub leader_epoch: Option<LeaderEpoch>,
+}
+
+/// What one cursor read. An error ends the cursor.
+#[derive(Debug)]
+pub struct Chunk {
+    pub cursor: u64,
+    pub result: Result<Fetched>,
+}
+
+#[derive(Debug)]
+pub struct Fetched {
+    /// Whole batches. The first may begin before the cursor's offset.
+    pub batches: Bytes,
+    pub next_offset: Offset,
+    pub high_watermark: Offset,
+    pub log_start_offset: Offset,
+}
+
+#[derive(Clone, Debug)]
+struct Open {
+    partition: Arc<Partition>,
+    offset: Offset,
+}
+
+#[derive(Debug)]
+pub struct Reader {
+    broker: Broker,
+    id: u64,
+    cursors: HashMap<u64, Open>,
+    /// Cursors that may have something to read, in the order of their turns.
+    ready: VecDeque<u64>,
+    /// Chunks with no batches, which go out whether or not there is credit.
+    news: Vec<Chunk>,
+    woken: Arc<Inbox<u64>>,
+}
+
+impl Reader {
+    pub(crate) fn new(broker: Broker) -> Self {
+        static READERS: AtomicU64 = AtomicU64::new(0);
+        let id = READERS.fetch_add(1, Ordering::Relaxed);
+        Self {
+            broker,
+            id,
+            cursors: HashMap::new(),
+            ready: VecDeque::new(),
+            news: Vec::new(),
+            woken: Arc::default(),
+        }
+    }
+
+    /// Opens a cursor, whose first chunk tells of the partition or of why it cannot be read.
+    pub fn open(&mut self, cursor: Cursor) -> Result<()> {
+        let invalid = |message| Err(Error::new(ErrorCode::InvalidRequest, message));
+        if self.cursors.contains_key(&cursor.id) {
+            return invalid(format!("cursor {} is already open", cursor.id));
+        }
+        if self.cursors.len() + self.news.len() >= 2 * MAX_CURSORS || self.cursors.len() >= MAX_CURSORS {
+            return invalid(format!("one stream may have at most {MAX_CURSORS} cursors"));
+        }
+        let result = self.broker.partition(cursor.partition).and_then(|partition| {
+            let epoch = partition.leading()?.leadership.epoch;
+            if cursor.leader_epoch.is_some_and(|known| known > epoch) {
+                return Err(Error::new(
+                    ErrorCode::NotLeader,
+                    format!("{partition} has a newer leader than this broker knows"),
+                ));
+            }
+            let open = Open { partition, offset: cursor.offset };
+            let fetched = open.read(0)?;
+            self.cursors.insert(cursor.id, open);
+            self.schedule(cursor.id);
+            Ok(fetched)
+        });
+        self.news.push(Chunk { cursor: cursor.id, result });
+        Ok(())
+    }
+
+    pub fn close(&mut self, cursors: &[u64]) {
+        for id in cursors {
+            if let Some(open) = self.cursors.remove(id) {
+                open.partition.unwatch((self.id, *id));
+            }
+        }
+        if !cursors.is_empty() {
+            self.ready.retain(|id| self.cursors.contains_key(id));
+        }
+    }
+
+    fn schedule(&mut self, id: u64) {
+        let Open { partition, offset } = &self.cursors[&id];
+        if !partition.watch((self.id, id), *offset, &self.woken) {
+            self.ready.push_back(id);
+        }
+    }
+
+    /// Ready when [`read`](Self::read) has something to do.
+    pub fn poll_ready(&mut self, cx: &Context<'_>, has_credit: bool) -> Poll<()> {
+        while let Poll::Ready(woken) = self.woken.poll_take(cx) {
+            self.ready.extend(woken.into_iter().filter(|id| self.cursors.contains_key(id)));
+        }
+        if !self.news.is_empty() || has_credit && !self.ready.is_empty() {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    }
+
+    /// Reads up to `max_bytes`, which one batch may overdraw. If it is cancelled, the reader must be dropped.
+    pub async fn read(&mut self, max_bytes: usize) -> Result<Vec<Chunk>> {
+        if !self.news.is_empty() {
+            return Ok(self.news.drain(..self.news.len().min(MAX_CHUNKS)).collect());
+        }
+        let turns = self.ready.iter().take(MAX_CHUNKS).map(|id| (*id, self.cursors[id].clone())).collect();
+        let mut chunks = errors::blocking(move || read_in_turn(turns, max_bytes)).await?;
+        self.ready.drain(..chunks.len());
+        chunks.retain(|Chunk { cursor, result }| {
+            let (Ok(fetched), Some(open)) = (result, self.cursors.get_mut(cursor)) else {
+                self.close(&[*cursor]);
+                return true;
+            };
+            let moved = std::mem::replace(&mut open.offset, fetched.next_offset) != fetched.next_offset;
+            self.schedule(*cursor);
+            moved
+        });
+        Ok(chunks)
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.cursors.iter().for_each(|(id, open)| open.partition.unwatch((self.id, *id)));
+    }
+}
+
+/// One chunk for each cursor that had its turn before the bytes ran out.
+fn read_in_turn(turns: Vec<(u64, Open)>, mut bytes_left: usize) -> Vec<Chunk> {
+    // What is left after a large chunk is not worth a turn.
+    let worthwhile = (bytes_left / 2).max(1);
+    let mut chunks = Vec::new();
+    for (cursor, open) in turns {
+        if bytes_left < worthwhile {
+            break;
+        }
+        let result = open.read(bytes_left);
+        bytes_left = bytes_left.saturating_sub(result.as_ref().map_or(0, |fetched| fetched.batches.len()));
+        chunks.push(Chunk { cursor, result });
+    }
+    chunks
+}
+
+impl Open {
+    /// With `max_bytes` of 0 it only checks the offset, and does not touch the disk.
+    fn read(&self, max_bytes: usize) -> Result<Fetched> {
+        let Self { partition, offset } = self;
+        let high_watermark = partition.serving()?.high_watermark;
+        let until = if max_bytes == 0 { *offset } else { high_watermark };
+        let read = partition.log.read(*offset, until, max_bytes, true);
+        let read = read.map_err(|error| partition.explain(errors::from_read(error)))?;
+        let log_start_offset = partition.log.start_offset();
+        Ok(Fetched { batches: read.bytes, next_offset: read.next_offset, high_watermark, log_start_offset })
+    }
+}
