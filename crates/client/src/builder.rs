@@ -22,7 +22,6 @@ pub struct ClientBuilder {
 #[derive(Debug)]
 pub(crate) struct Settings {
     pub(crate) seeds: Vec<String>,
-    pub(crate) client_id: String,
     pub(crate) request_timeout: Duration,
     pub(crate) relay: bool,
 }
@@ -91,6 +90,6 @@ impl ClientBuilder {
         let mut headers = MetadataMap::new();
         headers.insert(CLIENT_ID_HEADER, label);
         let Self { client_id, request_timeout, relay, .. } = self;
-        Ok(Client::new(Settings { seeds, client_id, request_timeout, relay }, headers))
+        Ok(Client::new(Settings { seeds, request_timeout, relay }, &client_id, headers))
     }
 }

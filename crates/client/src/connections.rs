@@ -26,6 +26,7 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(crate) shared: Arc<Shared>,
+    client_id: Arc<str>,
     headers: Arc<MetadataMap>,
 }
 
@@ -59,7 +60,7 @@ impl Client {
 
     /// The label that this client gives itself.
     pub fn client_id(&self) -> &str {
-        &self.shared.settings.client_id
+        &self.client_id
     }
 
     /// How long one call may take, retries included.
@@ -67,16 +68,20 @@ impl Client {
         self.shared.settings.request_timeout
     }
 
-    pub(crate) fn new(settings: Settings, headers: MetadataMap) -> Self {
+    pub(crate) fn new(settings: Settings, client_id: &str, headers: MetadataMap) -> Self {
         let addresses = Mutex::new(Addresses { current: settings.seeds[0].clone(), ..Addresses::default() });
-        Self { shared: Arc::new(Shared { settings, addresses }), headers: Arc::new(headers) }
+        Self {
+            shared: Arc::new(Shared { settings, addresses }),
+            client_id: client_id.into(),
+            headers: Arc::new(headers),
+        }
     }
 
-    /// The same connections, with these headers on every request in place of the client's own.
+    /// The same connections under another label, with these headers on every request in place of our own.
     #[doc(hidden)]
     #[must_use]
-    pub fn with_headers(&self, headers: MetadataMap) -> Self {
-        Self { shared: self.shared.clone(), headers: Arc::new(headers) }
+    pub fn on_behalf_of(&self, client_id: &str, headers: MetadataMap) -> Self {
+        Self { shared: self.shared.clone(), client_id: client_id.into(), headers: Arc::new(headers) }
     }
 
     /// A request with this client's headers.

@@ -29,6 +29,7 @@ pub(crate) struct Settings {
     pub(crate) instance_id: String,
     pub(crate) start_from: StartFrom,
     pub(crate) auto_commit: bool,
+    pub(crate) commit_starting_positions: bool,
     pub(crate) auto_commit_interval: Duration,
     pub(crate) session_timeout: Duration,
     pub(crate) progress_timeout: Duration,
@@ -43,6 +44,7 @@ impl Default for Settings {
             instance_id: String::new(),
             start_from: StartFrom::Latest,
             auto_commit: true,
+            commit_starting_positions: false,
             auto_commit_interval: Duration::from_secs(1),
             session_timeout: Duration::from_secs(10),
             progress_timeout: Duration::from_secs(300),
@@ -85,6 +87,14 @@ impl ConsumerBuilder {
     /// is given up, and on closing. It is on by default, and does nothing without a group.
     pub fn auto_commit(mut self, auto_commit: bool) -> Self {
         self.settings.auto_commit = auto_commit;
+        self
+    }
+
+    /// With manual commits, still commits where a partition with no committed offset starts, so that its next
+    /// owner does not choose a later start.
+    #[doc(hidden)]
+    pub fn commit_starting_positions(mut self, commit: bool) -> Self {
+        self.settings.commit_starting_positions = commit;
         self
     }
 

@@ -11,10 +11,13 @@ use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
 
 use crate::buffer::{Buffer, Identity, Position, Slot, SlotId};
+use crate::builder::Settings;
+use crate::committer::Which;
 use crate::hooks::{BoxedHooks, Change};
 use crate::session::{Standing, Wishes};
-use crate::{Error, ErrorCode, Handle, Result, TopicPartition};
+use crate::{Error, ErrorCode, Handle, Result, StartFrom, TopicPartition};
 
+const START_PATIENCE: Duration = Duration::from_secs(2);
 const POSITION_PATIENCE: Duration = Duration::from_millis(500);
 
 type Target<'a> = BTreeMap<TopicPartition, (TopicId, &'a AssignedPartition)>;
@@ -136,6 +139,7 @@ impl Rebalancer {
             target.into_iter().map(add).unzip()
         });
         self.call(Change::Assigned, added).await;
+        self.commit_starts(&ids).await;
         shared.with(|buffer| {
             ids.into_iter().for_each(|id| buffer.restart(id, |slot| slot.suspended = false));
             buffer.settled = !assignment.more_to_come;
@@ -143,6 +147,28 @@ impl Rebalancer {
         });
         if let Some(joined) = self.joined.take() {
             let _ = joined.send(());
+        }
+    }
+
+    /// Commits where new partitions start, if the group has no offset for them. Were this member to die first,
+    /// the next would look up a later end, and skip the records in between.
+    async fn commit_starts(&mut self, ids: &[SlotId]) {
+        let shared = &self.handle.0;
+        let Settings { auto_commit, commit_starting_positions, start_from, .. } = shared.settings;
+        if start_from != StartFrom::Latest || !(auto_commit || commit_starting_positions) {
+            return;
+        }
+        let committing = async {
+            shared.until(Buffer::knows_positions).await;
+            let starts = shared.with(|buffer| {
+                let fresh =
+                    ids.iter().filter_map(|id| buffer.slots.get(id)).filter(|slot| slot.committed.is_none());
+                fresh.filter_map(|slot| Some((slot.partition.clone(), slot.place()?))).collect()
+            });
+            shared.commit(Which::These(starts)).await
+        };
+        if !matches!(tokio::time::timeout(START_PATIENCE, committing).await, Ok(Ok(()))) {
+            tracing::debug!("could not commit where new partitions start");
         }
     }
 

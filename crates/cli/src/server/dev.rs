@@ -1,0 +1,170 @@
+//! `anabranch dev`: the three services in one process, still over gRPC and with the same code.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anabranch_api::{ErrorCode, NodeId, Result};
+use anabranch_broker::Storage;
+use anabranch_client::{Client, NewTopic};
+use anabranch_service::{bind, names};
+use futures_util::future::try_join_all;
+use tokio::net::TcpListener;
+use tracing::level_filters::LevelFilter;
+
+use super::addresses::{ClientListeners, local_address, parse_address};
+use super::invalid;
+use super::process::{Logging, Services, serve};
+use super::services::{DiskLimit, advertised};
+
+/// A fixed id lets a restarted coordinator replace the old one at once.
+const ONLY_NODE: NodeId = NodeId(1);
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Dev {
+    /// Where to keep the data
+    #[arg(long, env = "ANABRANCH_DATA_DIR", value_name = "DIR", default_value = "anabranch-data")]
+    data_dir: PathBuf,
+
+    /// Keep the data in a temporary directory instead, and delete it on stopping
+    #[arg(long, env = "ANABRANCH_EPHEMERAL", conflicts_with = "data_dir")]
+    ephemeral: bool,
+
+    #[command(flatten)]
+    listeners: ClientListeners,
+
+    /// Where to serve /healthz, /readyz and /metrics
+    #[arg(long, env = "ANABRANCH_HTTP_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:9080")]
+    #[arg(value_parser = parse_address)]
+    http_listen: String,
+
+    /// How many brokers to run. Each further one listens on the next port
+    #[arg(long, env = "ANABRANCH_BROKERS", value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=100))]
+    brokers: u16,
+
+    /// Create this topic unless it exists; repeat it for several
+    #[arg(long = "topic", env = "ANABRANCH_TOPIC", value_name = "NAME:PARTITIONS", value_delimiter = ',')]
+    #[arg(value_parser = parse_topic)]
+    topics: Vec<(String, i32)>,
+
+    #[command(flatten)]
+    disk: DiskLimit,
+
+    #[command(flatten)]
+    logging: Logging,
+}
+
+fn parse_topic(text: &str) -> Result<(String, i32)> {
+    let parts = text
+        .rsplit_once(':')
+        .and_then(|(name, count)| Some((name, count.parse().ok().filter(|count| *count > 0)?)));
+    let (name, partitions) = parts.ok_or_else(|| invalid("expected NAME:PARTITIONS, such as orders:3"))?;
+    names::check_topic(name).map(|()| (name.to_owned(), partitions))
+}
+
+async fn internal_socket() -> Result<(TcpListener, String)> {
+    let socket = bind("127.0.0.1:0", "loopback address").await?;
+    let address = local_address(&socket)?.to_string();
+    Ok((socket, address))
+}
+
+impl Dev {
+    pub(super) fn run(self) -> Result<()> {
+        self.logging.start(LevelFilter::WARN);
+        let temporary =
+            self.ephemeral.then(|| tempfile::Builder::new().prefix("anabranch-").tempdir()).transpose();
+        let temporary =
+            temporary.map_err(|error| invalid(format!("cannot create a temporary directory: {error}")))?;
+        let dir = temporary.as_ref().map_or(self.data_dir.as_path(), tempfile::TempDir::path);
+        serve(Some(&self.http_listen), async |services| self.start(services, dir).await)
+    }
+
+    async fn start(&self, services: &mut Services, dir: &Path) -> Result<String> {
+        let broker_dir = |id: u16| dir.join(format!("broker-{id}"));
+        if let Some(last) = (self.brokers + 1..).take_while(|id| broker_dir(*id).exists()).last() {
+            return Err(invalid(format!(
+                "{} holds the data of {last} brokers; give --brokers {last}",
+                dir.display()
+            )));
+        }
+        // Every port first, so that a refusal leaves no files behind.
+        let listeners = try_join_all((0..self.brokers).map(|step| self.listeners.bind(step))).await?;
+        let clients = listeners.iter().map(|listeners| advertised(listeners)).collect::<Vec<_>>();
+
+        let (socket, address) = internal_socket().await?;
+        let metadata = vec![address.clone()];
+        let mut config =
+            anabranch_metadata::Config::new(ONLY_NODE, dir.join("metadata"), [(ONLY_NODE, address)].into());
+        config.min_brokers = self.brokers.into();
+        let open = |id| Storage::open(NodeId(i32::from(id)), broker_dir(id), self.disk.min_free_bytes);
+        let (started, storages) = tokio::join!(
+            services.start(|shutdown| anabranch_metadata::start(config, socket, shutdown)),
+            try_join_all((1..=self.brokers).map(open)),
+        );
+        let storages = started.and(storages)?;
+
+        // The coordinator goes first, since a change to the cluster waits for the one that the last run left.
+        let (socket, internal_address) = internal_socket().await?;
+        //C let config = anabranch_coordinator::Config { id: Some(ONLY_NODE), metadata: metadata.clone(), internal_address };
+        //C services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
+        let _ = (socket, internal_address); //X
+
+        let mut internal_addresses = Vec::new();
+        for (storage, listeners) in storages.into_iter().zip(listeners) {
+            let (internal_socket, internal_address) = internal_socket().await?;
+            internal_addresses.push(internal_address.clone());
+            let config = anabranch_gateway::Config {
+                metadata: metadata.clone(),
+                internal_socket,
+                internal_address,
+                listeners,
+            };
+            services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;
+        }
+        self.create_topics(&internal_addresses[0]).await?;
+
+        let http = services.http_address.as_deref().unwrap_or_default();
+        let ready = format!(
+            "anabranch dev is ready: clients={} http={http} data={}",
+            clients.join(","),
+            dir.display()
+        );
+        Ok(if std::io::stdout().is_terminal() {
+            format!("{ready}\n{}", self.suggestion(&clients[0]))
+        } else {
+            ready
+        })
+    }
+
+    async fn create_topics(&self, broker: &str) -> Result<()> {
+        let client = Client::builder(broker).build_unconnected()?;
+        for (name, partitions) in &self.topics {
+            match client.create_topic(NewTopic::new(name).partitions(*partitions)).await {
+                Err(error) if error.code() == ErrorCode::TopicExists => {
+                    let found = client.describe_topic(name).await?.partitions.len();
+                    if found != *partitions as usize {
+                        tracing::warn!("topic {name} exists with {found} partitions, and is left as it is");
+                    }
+                }
+                created => drop(created.map_err(|error| error.context(format_args!("--topic {name}")))?),
+            }
+        }
+        Ok(())
+    }
+
+    fn suggestion(&self, clients: &str) -> String {
+        let program = std::env::args_os()
+            .next()
+            .map_or_else(|| "anabranch".into(), |name| name.to_string_lossy().into_owned());
+        let topic = self.topics.first().map_or("greetings", |(name, _)| name);
+        let server = if clients == "localhost:9092" {
+            String::new()
+        } else {
+            format!(" --bootstrap-server {clients}")
+        };
+        format!(
+            "\nIn another terminal, try:\n  echo hello | {program} produce --topic {topic}{server}\n  \
+             {program} consume --topic {topic} --from-beginning{server}\n"
+        )
+    }
+}

@@ -1,0 +1,73 @@
+//! `GroupService`.
+
+use anabranch_api::v1::group_service_server::GroupService;
+use anabranch_api::v1::*;
+use futures_util::{StreamExt, stream};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Api, Responses, first_request, invalid, passed_back, passed_on, split};
+
+type Answer<T> = Result<Response<T>, Status>;
+
+/// Passes a call on to the coordinator of the group that it names.
+macro_rules! forward {
+    ($api:expr, $method:ident, $request:expr) => {{
+        let (caller, request) = split($request);
+        let group = request.group.clone();
+        let answer =
+            $api.gateway.call_coordinator(&caller, &group, request, |mut stub, request| async move {
+                stub.$method(request).await
+            });
+        Ok(Response::new(answer.await?))
+    }};
+}
+
+#[tonic::async_trait]
+impl GroupService for Api {
+    type JoinGroupStream = Responses<JoinGroupResponse>;
+
+    async fn join_group(
+        &self,
+        request: Request<Streaming<JoinGroupRequest>>,
+    ) -> Answer<Self::JoinGroupStream> {
+        let (caller, mut requests) = split(request);
+        let first = first_request(&mut requests).await?;
+        let Some(join_group_request::Request::Join(join)) = &first.request else {
+            return Err(invalid("the first request must be `join`").into());
+        };
+        let (group, requests) = (join.group.clone(), stream::iter([first]).chain(passed_on(requests)));
+        let joined =
+            self.gateway.call_coordinator(&caller, &group, requests, |mut stub, request| async move {
+                stub.join_group(request).await
+            });
+        Ok(Response::new(passed_back(joined.await?)))
+    }
+
+    async fn commit_offsets(&self, request: Request<CommitOffsetsRequest>) -> Answer<CommitOffsetsResponse> {
+        forward!(self, commit_offsets, request)
+    }
+
+    async fn fetch_offsets(&self, request: Request<FetchOffsetsRequest>) -> Answer<FetchOffsetsResponse> {
+        forward!(self, fetch_offsets, request)
+    }
+
+    async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Answer<ListGroupsResponse> {
+        Ok(Response::new(self.gateway.list_groups(&split(request).0).await?))
+    }
+
+    async fn describe_group(&self, request: Request<DescribeGroupRequest>) -> Answer<DescribeGroupResponse> {
+        forward!(self, describe_group, request)
+    }
+
+    async fn reset_offsets(&self, request: Request<ResetOffsetsRequest>) -> Answer<ResetOffsetsResponse> {
+        forward!(self, reset_offsets, request)
+    }
+
+    async fn delete_offsets(&self, request: Request<DeleteOffsetsRequest>) -> Answer<DeleteOffsetsResponse> {
+        forward!(self, delete_offsets, request)
+    }
+
+    async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> Answer<DeleteGroupResponse> {
+        forward!(self, delete_group, request)
+    }
+}

@@ -1,0 +1,65 @@
+//! The public gRPC services. They only translate: what a call means is in `ops`.
+
+mod admin;
+mod batch;
+mod group;
+mod record;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::v1::admin_service_server::AdminServiceServer;
+use anabranch_api::v1::batch_service_server::BatchServiceServer;
+use anabranch_api::v1::group_service_server::GroupServiceServer;
+use anabranch_api::v1::record_service_server::RecordServiceServer;
+use anabranch_api::{Error, ErrorCode, Result, sized};
+use anabranch_service::Caller;
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
+use tonic::service::Routes;
+use tonic::{Request, Status, Streaming};
+
+use crate::ops::{Gateway, Network};
+
+/// How long a stream may take to send the request that says what it is for.
+const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(60);
+
+type Responses<T> = BoxStream<'static, Result<T, Status>>;
+
+/// The services of one listener.
+#[derive(Clone, Debug)]
+struct Api {
+    gateway: Arc<Gateway>,
+    network: Network,
+}
+
+pub(crate) fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
+    let api = Api { gateway: gateway.clone(), network };
+    Routes::new(AdminServiceServer::new(api.clone()))
+        .add_service(GroupServiceServer::new(api.clone()))
+        .add_service(sized!(BatchServiceServer::new(api.clone())))
+        .add_service(sized!(RecordServiceServer::new(api)))
+}
+
+fn split<T>(request: Request<T>) -> (Caller, T) {
+    (Caller::of(&request), request.into_inner())
+}
+
+fn invalid(message: &str) -> Error {
+    Error::new(ErrorCode::InvalidRequest, message)
+}
+
+async fn first_request<T>(requests: &mut Streaming<T>) -> Result<T> {
+    let first = tokio::time::timeout(FIRST_REQUEST_PATIENCE, requests.message()).await;
+    first.unwrap_or(Ok(None))?.ok_or_else(|| invalid("the stream sent no request"))
+}
+
+/// A client's requests, for passing on. A stream that breaks just ends.
+fn passed_on<T: Send + 'static>(requests: Streaming<T>) -> impl Stream<Item = T> + Send + 'static {
+    tokio_stream::StreamExt::map_while(requests, Result::ok)
+}
+
+/// Another service's responses, for passing back. A broken connection to it becomes an error worth a retry.
+fn passed_back<T: Send + 'static>(responses: Streaming<T>) -> Responses<T> {
+    responses.map(|response| response.map_err(|status| Error::from(status).into())).boxed()
+}

@@ -1,0 +1,47 @@
+//! Batch reads and writes, which this broker serves itself or relays whole, and producer ids.
+
+use anabranch_api::internal::{AllocateProducerIdsRequest, Role};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_broker::{Appender, Reader};
+use anabranch_record::ProducerId;
+use anabranch_service::Caller;
+use tonic::transport::Channel;
+
+use super::{Gateway, METADATA_PATIENCE};
+
+impl Gateway {
+    pub(crate) async fn init_producer(&self, _: &Caller) -> Result<ProducerId> {
+        let mut ids = self.producer_ids.lock().await;
+        if ids.is_empty() {
+            let request = AllocateProducerIdsRequest {};
+            let allocated = self
+                .metadata
+                .call(METADATA_PATIENCE, |mut stub| async move { stub.allocate_producer_ids(request).await });
+            let block = allocated.await?;
+            *ids = block.first..block.first + block.count;
+        }
+        ids.next()
+            .map(ProducerId)
+            .ok_or_else(|| Error::new(ErrorCode::Internal, "the metadata service gave no producer ids"))
+    }
+
+    pub(crate) fn appender(&self, _: &Caller) -> Appender {
+        self.broker.appender()
+    }
+
+    pub(crate) fn reader(&self, _: &Caller) -> Reader {
+        self.broker.reader()
+    }
+
+    /// The connection on which to relay a stream that is meant for `broker`, or `None` if that is us.
+    pub(crate) fn relay_to(&self, broker: NodeId) -> Result<Option<Channel>> {
+        if broker == self.broker.id() {
+            return Ok(None);
+        }
+        let image = self.broker.image();
+        let down = || Error::new(ErrorCode::LeaderNotAvailable, format!("broker {broker} is down"));
+        self.bulk_peers
+            .channel(&image.live_node(Role::Broker, broker).ok_or_else(down)?.internal_address)
+            .map(Some)
+    }
+}

@@ -1,0 +1,346 @@
+//! The plain consume call: a member of the consumer SDK that the broker runs for a client, which only acknowledges.
+
+mod ledger;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anabranch_api::v1::consume_request::{Ack, Start};
+use anabranch_api::v1::{self, CommittedOffset, ConsumeResponse, TopicPartitions};
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_consumer::{Consumer, Handle, RebalanceHooks, Record, StartFrom, TopicPartition};
+use anabranch_service::Caller;
+use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::{Stream, StreamExt};
+use prost::Message;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+use self::ledger::Ledger;
+use super::{Gateway, invalid};
+
+const MAX_UNACKNOWLEDGED: i32 = 1_000_000;
+const RESPONSE_BYTES: usize = 1 << 20;
+const RECORDS_PER_READ: usize = 1000;
+const PREFETCH_BYTES: usize = 1 << 20;
+
+/// What the SDK's hooks tell the session. A hook returns when its event is dropped.
+struct Event {
+    kind: Kind,
+    partitions: Vec<TopicPartition>,
+    _done: oneshot::Sender<()>,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Assigned,
+    Revoked,
+    Lost,
+}
+
+struct Hooks(mpsc::Sender<Event>);
+
+impl Hooks {
+    async fn tell(&self, kind: Kind, partitions: &[TopicPartition]) {
+        let (_done, done) = oneshot::channel();
+        let sent = self.0.send(Event { kind, partitions: partitions.to_vec(), _done }).await;
+        // The session starts only after the first assignment, so that one cannot wait for it.
+        if sent.is_ok() && !matches!(kind, Kind::Assigned) {
+            let _ = done.await;
+        }
+    }
+}
+
+impl RebalanceHooks for Hooks {
+    async fn assigned(&mut self, _: &Handle, partitions: &[TopicPartition]) {
+        self.tell(Kind::Assigned, partitions).await;
+    }
+
+    async fn revoked(&mut self, _: &Handle, partitions: &[TopicPartition]) {
+        self.tell(Kind::Revoked, partitions).await;
+    }
+
+    async fn lost(&mut self, _: &Handle, partitions: &[TopicPartition]) {
+        self.tell(Kind::Lost, partitions).await;
+    }
+}
+
+type Offsets = Vec<(TopicPartition, i64)>;
+
+pub(crate) struct Session {
+    consumer: Consumer,
+    events: mpsc::Receiver<Event>,
+    ledger: Ledger,
+    max_unacknowledged: usize,
+    revoke_timeout: Duration,
+    progress_timeout: Duration,
+    /// When the client last acknowledged something, or had nothing to acknowledge.
+    progress_at: Instant,
+    /// Records that were read, and wait for room in a response.
+    unsent: VecDeque<Record>,
+    /// Responses other than records, which go first. Committed offsets merge, so only rebalances add to it.
+    notices: VecDeque<ConsumeResponse>,
+    /// The revocation that waits for acks, and until when.
+    revoking: Option<(Event, Instant)>,
+    committing: Option<BoxFuture<'static, (Offsets, Result<()>)>>,
+}
+
+impl Gateway {
+    /// Joins the group. The session then has to be [run](Session::run).
+    pub(crate) async fn consume(&self, caller: &Caller, start: Start) -> Result<Session> {
+        let setting = |name, value: i32, default: i32, max: i32| match value {
+            0 => Ok(default as u64),
+            1.. if value <= max => Ok(value as u64),
+            _ => Err(invalid(format!("{name} must be from 0 to {max}, not {value}"))),
+        };
+        let max_unacknowledged =
+            setting("max_unacknowledged", start.max_unacknowledged, 1000, MAX_UNACKNOWLEDGED)? as usize;
+        let revoke_timeout =
+            Duration::from_millis(setting("revoke_timeout_ms", start.revoke_timeout_ms, 10_000, 3_600_000)?);
+        let progress_timeout = Duration::from_millis(setting(
+            "progress_timeout_ms",
+            start.progress_timeout_ms,
+            300_000,
+            86_400_000,
+        )?);
+        let start_from = match v1::StartFrom::try_from(start.start_from) {
+            Ok(v1::StartFrom::Earliest) => StartFrom::Earliest,
+            Ok(v1::StartFrom::Latest | v1::StartFrom::Unspecified) => StartFrom::Latest,
+            Err(_) => {
+                return Err(invalid(format!(
+                    "{} is not a StartFrom that this broker knows",
+                    start.start_from
+                )));
+            }
+        };
+        let (hooks, events) = mpsc::channel(2);
+        let consumer = Consumer::builder(&self.client_for(caller))
+            .group(start.group)
+            .instance_id(start.instance_id)
+            .start_from(start_from)
+            .auto_commit(false)
+            .commit_starting_positions(true)
+            .prefetch_bytes(PREFETCH_BYTES)
+            // Our own timers speak first.
+            .progress_timeout(2 * (progress_timeout + revoke_timeout))
+            .hooks(Hooks(hooks))
+            .join(start.subscription.unwrap_or_default())
+            .await?;
+        Ok(Session {
+            consumer,
+            events,
+            ledger: Ledger::default(),
+            max_unacknowledged,
+            revoke_timeout,
+            progress_timeout,
+            progress_at: Instant::now(),
+            unsent: VecDeque::new(),
+            notices: VecDeque::new(),
+            revoking: None,
+            committing: None,
+        })
+    }
+}
+
+impl Session {
+    /// Serves the client until it stops, then commits its acks and leaves the group.
+    pub(crate) async fn run(
+        mut self,
+        acks: impl Stream<Item = Result<Ack>> + Unpin,
+        responses: mpsc::Sender<Result<ConsumeResponse>>,
+    ) {
+        let served = self.serve(acks, &responses).await;
+        let committed = self.commit_all().await;
+        let Self { consumer, events, revoking, notices, progress_timeout, .. } = self;
+        drop((events, revoking));
+        let outcome = served.and(committed).and(consumer.close().await);
+        let farewell = async {
+            let commits = notices.into_iter().filter(|notice| !notice.committed.is_empty());
+            for response in commits.map(Ok).chain(outcome.err().map(Err)) {
+                let _ = responses.send(response).await;
+            }
+        };
+        let _ = tokio::time::timeout(progress_timeout.max(Duration::from_secs(60)), farewell).await;
+    }
+
+    async fn serve(
+        &mut self,
+        mut acks: impl Stream<Item = Result<Ack>> + Unpin,
+        responses: &mpsc::Sender<Result<ConsumeResponse>>,
+    ) -> Result<()> {
+        loop {
+            self.start_commit();
+            self.finish_revoking();
+            if self.ledger.out() == 0 {
+                self.progress_at = Instant::now();
+            }
+            let room = (self.max_unacknowledged - self.ledger.out()).min(RECORDS_PER_READ);
+            let has_response = !self.notices.is_empty() || !self.unsent.is_empty();
+            let revoke_at = self.revoking.as_ref().map(|(_, at)| *at).filter(|at| *at > Instant::now());
+            tokio::select! {
+                biased;
+                Some(event) = self.events.recv(), if self.notices.len() < RECORDS_PER_READ => self.on_event(event),
+                Some((offsets, outcome)) = OptionFuture::from(self.committing.as_mut()) => self.on_commit(offsets, outcome)?,
+                permit = responses.reserve(), if has_response => match permit {
+                    Ok(permit) => permit.send(Ok(self.next_response())),
+                    Err(_) => return Ok(()),
+                },
+                ack = acks.next() => match ack.transpose()? {
+                    Some(Ack { topic, partition, offset }) => {
+                        let before = self.ledger.out();
+                        self.ledger.acknowledge(TopicPartition::new(topic, partition), offset)?;
+                        if self.ledger.out() < before {
+                            self.progress_at = Instant::now();
+                        }
+                    }
+                    None => return Ok(()),
+                },
+                records = self.consumer.recv_batch(room), if room > 0 && self.unsent.is_empty() => {
+                    self.unsent = records?.into();
+                    if self.unsent.is_empty() {
+                        return Err(Error::new(ErrorCode::Unavailable, "the member has stopped"));
+                    }
+                    // A partition's hook ran before its records came, though we may have looked in between.
+                    while let Ok(event) = self.events.try_recv() {
+                        self.on_event(event);
+                    }
+                    // The ledger, not the SDK, says when a partition may go.
+                    self.consumer.mark_finished();
+                }
+                () = responses.closed() => return Ok(()),
+                () = sleep_until(revoke_at.unwrap_or(self.progress_at)), if revoke_at.is_some() => {}
+                () = sleep_until(self.progress_at + self.progress_timeout), if self.ledger.out() > 0 => {
+                    let message = format!("no ack came within {:?}, so the member has left its group", self.progress_timeout);
+                    return Err(Error::new(ErrorCode::MemberFenced, message));
+                }
+            }
+        }
+    }
+
+    fn on_event(&mut self, event: Event) {
+        self.unsent.retain(|record| {
+            matches!(event.kind, Kind::Assigned)
+                || event.partitions.binary_search(record.topic_partition()).is_err()
+        });
+        match event.kind {
+            Kind::Assigned => {
+                event.partitions.iter().for_each(|partition| self.ledger.open(partition.clone()));
+                self.notices.push_back(ConsumeResponse {
+                    assigned: by_topic(&event.partitions),
+                    ..Default::default()
+                });
+            }
+            Kind::Revoked => self.revoking = Some((event, Instant::now() + self.revoke_timeout)),
+            Kind::Lost => self.give_up(&event),
+        }
+    }
+
+    /// Lets a revocation go ahead once its acks are in and committed, or its time is up.
+    fn finish_revoking(&mut self) {
+        let settled =
+            |event: &Event| event.partitions.iter().all(|partition| self.ledger.is_settled(partition));
+        let due = |(event, at): &mut (Event, Instant)| settled(event) || Instant::now() >= *at;
+        if self.committing.is_none()
+            && let Some((event, _)) = self.revoking.take_if(due)
+        {
+            self.give_up(&event);
+        }
+    }
+
+    fn give_up(&mut self, event: &Event) {
+        event.partitions.iter().for_each(|partition| self.ledger.close(partition));
+        self.notices
+            .push_back(ConsumeResponse { revoked: by_topic(&event.partitions), ..Default::default() });
+    }
+
+    fn start_commit(&mut self) {
+        if self.committing.is_some() {
+            return;
+        }
+        let offsets = self.ledger.take_uncommitted();
+        if !offsets.is_empty() {
+            let handle = self.consumer.handle();
+            self.committing =
+                Some(Box::pin(async move { (offsets.clone(), handle.commit_offsets(offsets).await) }));
+        }
+    }
+
+    fn on_commit(&mut self, offsets: Offsets, outcome: Result<()>) -> Result<()> {
+        self.committing = None;
+        match outcome {
+            // The hooks bring the news that those partitions are gone.
+            Err(error)
+                if matches!(
+                    error.code(),
+                    ErrorCode::PartitionNotOwned | ErrorCode::MemberFenced | ErrorCode::UnknownTopic
+                ) =>
+            {
+                return Ok(());
+            }
+            outcome => outcome?,
+        }
+        let mut notice = self.notices.pop_back_if(|notice| !notice.committed.is_empty()).unwrap_or_default();
+        for (partition, offset) in offsets {
+            notice
+                .committed
+                .retain(|old| old.partition != partition.partition() || old.topic != partition.topic());
+            let (topic, partition) = (partition.topic().to_owned(), partition.partition());
+            notice.committed.push(CommittedOffset { topic, partition, offset, ..Default::default() });
+        }
+        self.notices.push_back(notice);
+        Ok(())
+    }
+
+    async fn commit_all(&mut self) -> Result<()> {
+        loop {
+            self.start_commit();
+            let Some(committing) = &mut self.committing else { return Ok(()) };
+            let (offsets, outcome) = committing.await;
+            self.on_commit(offsets, outcome)?;
+        }
+    }
+
+    fn next_response(&mut self) -> ConsumeResponse {
+        if let Some(notice) = self.notices.pop_front() {
+            return notice;
+        }
+        let (mut response, mut bytes) = (ConsumeResponse::default(), 0);
+        while let Some(next) = self.unsent.front() {
+            let record = to_message(next);
+            bytes += record.encoded_len();
+            if bytes > RESPONSE_BYTES && !response.records.is_empty() {
+                break;
+            }
+            if self.ledger.send(next.topic_partition(), next.offset()) {
+                response.records.push(record);
+            }
+            self.unsent.pop_front();
+        }
+        response
+    }
+}
+
+fn to_message(record: &Record) -> v1::Record {
+    let header = |header: anabranch_consumer::Header<'_>| v1::Header {
+        name: String::from_utf8_lossy(header.name).into_owned(),
+        value: header.value.map(bytes::Bytes::copy_from_slice),
+    };
+    v1::Record {
+        topic: record.topic().to_owned(),
+        partition: record.partition(),
+        offset: record.offset(),
+        timestamp_ms: record.timestamp_ms(),
+        key: record.key_bytes(),
+        value: record.value_bytes(),
+        headers: record.headers().map(header).collect(),
+    }
+}
+
+/// `partitions` is in order.
+fn by_topic(partitions: &[TopicPartition]) -> Vec<TopicPartitions> {
+    let topic = |partitions: &[TopicPartition]| TopicPartitions {
+        topic: partitions[0].topic().to_owned(),
+        partitions: partitions.iter().map(TopicPartition::partition).collect(),
+    };
+    partitions.chunk_by(|a, b| a.topic() == b.topic()).map(topic).collect()
+}

@@ -1,0 +1,86 @@
+//! The operations that clients may ask for. Each takes its caller, and none knows which protocol asked.
+
+mod batches;
+mod consume;
+mod groups;
+mod offsets;
+mod produce;
+mod topics;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use anabranch_api::internal::NodeDetails;
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_broker::Broker;
+use anabranch_client::Client;
+use anabranch_service::{Caller, MetadataClient, Peers};
+
+use self::produce::Producers;
+
+/// How long a call waits for the metadata service. It is below the SDKs' own patience, so that they hear why.
+const METADATA_PATIENCE: Duration = Duration::from_secs(8);
+
+/// Whose addresses a client can reach: those of the listener that it came in on.
+#[derive(Clone, Debug)]
+pub(crate) enum Network {
+    Listener(String),
+    Internal,
+}
+
+impl Network {
+    fn address_of<'a>(&self, broker: &'a NodeDetails) -> Option<&'a str> {
+        match self {
+            Self::Listener(name) => broker.listeners.get(name).map(String::as_str),
+            Self::Internal => Some(&broker.internal_address),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Gateway {
+    broker: Broker,
+    metadata: MetadataClient,
+    peers: Peers,
+    /// Relayed records get connections of their own, so that they hold up no heartbeat.
+    bulk_peers: Peers,
+    /// The SDKs' way to the cluster, through the internal ports.
+    client: Client,
+    producer_ids: tokio::sync::Mutex<Range<i64>>,
+    producers: Producers,
+}
+
+impl Gateway {
+    pub(crate) fn new(broker: Broker, metadata: &[String], internal_address: &str) -> Result<Self> {
+        Ok(Self {
+            broker,
+            metadata: MetadataClient::new(metadata)?,
+            peers: Peers::default(),
+            bulk_peers: Peers::default(),
+            client: Client::builder(internal_address)
+                .request_timeout(METADATA_PATIENCE)
+                .build_unconnected()?,
+            producer_ids: tokio::sync::Mutex::new(0..0),
+            producers: Producers::default(),
+        })
+    }
+
+    /// An SDK client whose calls are made in the caller's name.
+    fn client_for(&self, caller: &Caller) -> Client {
+        self.client.on_behalf_of(&caller.client_id, caller.metadata())
+    }
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::InvalidRequest, message)
+}
+
+/// A peer that cannot be reached must not look to the client as if this broker could not be.
+fn unreachable_as(code: ErrorCode, peer: impl std::fmt::Display) -> impl Fn(tonic::Status) -> Error {
+    move |status| match Error::from(status) {
+        error if error.code() == ErrorCode::Unavailable => {
+            Error::new(code, format!("cannot reach {peer}: {error}"))
+        }
+        error => error,
+    }
+}

@@ -1,0 +1,137 @@
+//! Finding offsets and deleting records, each at the partition's leader.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::partition_service_client::PartitionServiceClient;
+use anabranch_api::internal::{InspectRequest, Inspected, Inspection, PartitionKey, TrimRequest};
+use anabranch_api::v1::{self, offset_spec::Spec};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, sized};
+use anabranch_service::Caller;
+use anabranch_service::config::MAX_PARTITIONS_PER_TOPIC;
+use futures_util::future::join_all;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use super::{Gateway, invalid, unreachable_as};
+
+/// It is below the SDKs' own patience, so that one silent leader does not cost them the other answers.
+const INSPECT_PATIENCE: Duration = Duration::from_secs(4);
+pub(super) const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Gateway {
+    /// Calls a broker's internal port.
+    pub(super) async fn call_leader<T, F>(
+        &self,
+        (id, address): (NodeId, &str),
+        patience: Duration,
+        call: impl FnOnce(PartitionServiceClient<Channel>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let stub = sized!(PartitionServiceClient::new(self.peers.channel(address)?));
+        let silent =
+            |_| Error::new(ErrorCode::TimedOut, format!("broker {id} gave no answer within {patience:?}"));
+        let response = tokio::time::timeout(patience, call(stub)).await.map_err(silent)?;
+        Ok(response
+            .map_err(unreachable_as(ErrorCode::LeaderNotAvailable, format!("broker {id}")))?
+            .into_inner())
+    }
+
+    pub(crate) async fn list_offsets(
+        &self,
+        caller: &Caller,
+        request: v1::ListOffsetsRequest,
+    ) -> Result<v1::ListOffsetsResponse> {
+        let image = self.broker.image();
+        let topic = image.require_topic(&request.topic)?;
+        let spec = request
+            .spec
+            .and_then(|spec| spec.spec)
+            .ok_or_else(|| invalid("say which offset: earliest, latest or a time"))?;
+        let find =
+            if let Spec::TimestampMs(timestamp) = spec { Some(Find::TimestampMs(timestamp)) } else { None };
+        let partitions = match request.partitions.len() {
+            0 => topic.indexed().map(|(index, _)| index).collect(),
+            count if count <= MAX_PARTITIONS_PER_TOPIC as usize => request.partitions,
+            _ => return Err(invalid(format!("ask for at most {MAX_PARTITIONS_PER_TOPIC} partitions"))),
+        };
+
+        let mut offsets = Vec::with_capacity(partitions.len());
+        let mut by_leader: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+        for &partition in &partitions {
+            let leader = image.leader_of(topic, partition);
+            let error = leader.map(|leader| by_leader.entry(leader).or_default().push(offsets.len())).err();
+            offsets.push(v1::PartitionOffset {
+                partition,
+                error: error.map(Into::into),
+                ..Default::default()
+            });
+        }
+        let mut calls = Vec::new();
+        for (leader, places) in &by_leader {
+            let key =
+                |place: &usize| PartitionKey { topic_id: topic.id.to_bytes(), partition: partitions[*place] };
+            let inspections =
+                places.iter().map(|place| Inspection { partition: Some(key(place)), find }).collect();
+            let request = caller.request(InspectRequest { inspections });
+            calls.push(self.call_leader(*leader, INSPECT_PATIENCE, |mut stub| async move {
+                stub.inspect(request).await
+            }));
+        }
+        for (places, response) in by_leader.values().zip(join_all(calls).await) {
+            match response {
+                Ok(response) => places
+                    .iter()
+                    .zip(response.results)
+                    .for_each(|(place, found)| answer(&mut offsets[*place], spec, found)),
+                Err(error) => {
+                    places.iter().for_each(|place| offsets[*place].error = Some(error.clone().into()))
+                }
+            }
+        }
+        Ok(v1::ListOffsetsResponse { offsets })
+    }
+
+    pub(crate) async fn delete_records(
+        &self,
+        caller: &Caller,
+        request: v1::DeleteRecordsRequest,
+    ) -> Result<v1::DeleteRecordsResponse> {
+        let image = self.broker.image();
+        let topic = image.require_topic(&request.topic)?;
+        if topic.internal || !image.topic_config(topic).delete {
+            let message = format!(
+                "records of {:?} cannot be deleted, because its cleanup.policy lacks delete",
+                topic.name
+            );
+            return Err(Error::new(ErrorCode::NotAllowed, message));
+        }
+        let before_offset = match request.before_offset {
+            Some(-1) => None,
+            Some(offset @ 0..) => Some(offset),
+            _ => return Err(invalid("before_offset must be an offset, or -1 for the high watermark")),
+        };
+        let partition = Some(PartitionKey { topic_id: topic.id.to_bytes(), partition: request.partition });
+        let trim = caller.request(TrimRequest { partition, before_offset });
+        let leader = image.leader_of(topic, request.partition)?;
+        let trimmed =
+            self.call_leader(leader, WRITE_PATIENCE, |mut stub| async move { stub.trim(trim).await }).await?;
+        Ok(v1::DeleteRecordsResponse { log_start_offset: trimmed.log_start_offset })
+    }
+}
+
+fn answer(offset: &mut v1::PartitionOffset, spec: Spec, inspected: Inspected) {
+    (offset.offset, offset.leader_epoch, offset.timestamp_ms) = match (spec, inspected.found) {
+        _ if inspected.error.is_some() => (None, None, None),
+        (Spec::Earliest(_), _) => (Some(inspected.log_start_offset), inspected.start_leader_epoch, None),
+        (Spec::Latest(_), _) => (Some(inspected.high_watermark), Some(inspected.leader_epoch), None),
+        (Spec::TimestampMs(_), Some(found)) => {
+            (Some(found.offset), found.leader_epoch, Some(found.timestamp_ms))
+        }
+        (Spec::TimestampMs(_), None) => (None, None, None),
+    };
+    offset.error = inspected.error;
+}

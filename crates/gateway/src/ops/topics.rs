@@ -1,0 +1,182 @@
+//! The cluster, its topics and their configs: read from this broker's image, changed by the metadata service.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use anabranch_api::internal::alter_request::Request as Alteration;
+use anabranch_api::internal::{AlterRequest, Role};
+use anabranch_api::v1::{self, config_resource::Resource};
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_service::image::Topic;
+use anabranch_service::{Caller, Image, config, names, unique_id};
+
+use super::{Gateway, METADATA_PATIENCE, Network, invalid};
+
+const TOPICS_PER_PAGE: usize = 10_000;
+
+impl Gateway {
+    pub(crate) fn describe_cluster(&self, _: &Caller, network: &Network) -> v1::DescribeClusterResponse {
+        let image = self.broker.image();
+        v1::DescribeClusterResponse {
+            cluster_id: image.cluster.as_ref().map(|cluster| cluster.cluster_id.clone()).unwrap_or_default(),
+            brokers: brokers(&image, network),
+            broker_id: self.broker.id().0,
+        }
+    }
+
+    pub(crate) fn list_topics(&self, _: &Caller, request: &v1::ListTopicsRequest) -> v1::ListTopicsResponse {
+        let image = self.broker.image();
+        let after =
+            image.topic_ids.range::<_, str>((Bound::Excluded(request.page_token.as_str()), Bound::Unbounded));
+        let topics = after
+            .map(|(_, id)| &image.topics[id])
+            .filter(|topic| request.include_internal || !topic.internal);
+        let summary = |topic: &Arc<Topic>| v1::TopicSummary {
+            name: topic.name.clone(),
+            id: topic.id.to_bytes(),
+            internal: topic.internal,
+            partitions: topic.partitions.len() as i32,
+        };
+        let topics: Vec<_> = topics.take(TOPICS_PER_PAGE).map(summary).collect();
+        let next_page_token =
+            topics.get(TOPICS_PER_PAGE - 1).map(|last| last.name.clone()).unwrap_or_default();
+        v1::ListTopicsResponse { topics, next_page_token }
+    }
+
+    pub(crate) async fn describe_topic(
+        &self,
+        caller: &Caller,
+        network: &Network,
+        request: v1::DescribeTopicRequest,
+    ) -> Result<v1::DescribeTopicResponse> {
+        let image = self.image_with(caller, &request.name, request.create_if_missing).await?;
+        let topic = image.require_topic(&request.name)?;
+        let brokers = brokers(&image, network);
+        let unlisted = |id| {
+            image.live_node(Role::Broker, id).is_some() && !brokers.iter().any(|broker| broker.id == id.0)
+        };
+        if let (Network::Listener(name), Some(id)) =
+            (network, topic.partitions.iter().filter_map(|p| p.leader).find(|id| unlisted(*id)))
+        {
+            let message = format!(
+                "broker {id} leads part of {:?} and has no listener named {name:?}; see its --listen",
+                topic.name
+            );
+            return Err(Error::new(ErrorCode::LeaderNotAvailable, message));
+        }
+        Ok(v1::DescribeTopicResponse {
+            topic: Some(describe(&image, topic)),
+            brokers,
+            broker_id: self.broker.id().0,
+        })
+    }
+
+    /// The latest image, after creating the topic if it is missing, `create` is set and the cluster allows it.
+    pub(super) async fn image_with(&self, caller: &Caller, name: &str, create: bool) -> Result<Arc<Image>> {
+        let image = self.broker.image();
+        names::check_topic(name)?;
+        if !create
+            || image.topic(name).is_some()
+            || names::is_internal_topic(name)
+            || !image.cluster_settings().auto_create_topics
+        {
+            return Ok(image);
+        }
+        let request = v1::CreateTopicRequest { name: name.to_owned(), ..Default::default() };
+        match self.alter(caller, Alteration::CreateTopic(request)).await {
+            Err(error) if error.code() == ErrorCode::TopicExists => {
+                // Somebody else was first, and our image may not show it yet.
+                let image = self.broker.image();
+                let pending =
+                    || Error::new(ErrorCode::LeaderNotAvailable, format!("topic {name:?} is being created"));
+                if image.topic(name).is_some() {
+                    return Ok(image);
+                }
+                let next =
+                    tokio::time::timeout(METADATA_PATIENCE, self.broker.image_at(image.version + 1)).await;
+                next.map_err(|_| pending())?
+                    .and_then(|image| if image.topic(name).is_some() { Ok(image) } else { Err(pending()) })
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) async fn create_topic(
+        &self,
+        caller: &Caller,
+        request: v1::CreateTopicRequest,
+    ) -> Result<v1::CreateTopicResponse> {
+        let (name, validate_only) = (request.name.clone(), request.validate_only);
+        let image = self.alter(caller, Alteration::CreateTopic(request)).await?;
+        let topic = if validate_only { None } else { Some(describe(&image, image.require_topic(&name)?)) };
+        Ok(v1::CreateTopicResponse { topic })
+    }
+
+    /// Has the metadata service make a change, and returns an image that shows it.
+    pub(crate) async fn alter(&self, _: &Caller, mut alteration: Alteration) -> Result<Arc<Image>> {
+        let request_id = match &mut alteration {
+            Alteration::CreateTopic(request) => &mut request.request_id,
+            Alteration::DeleteTopic(request) => &mut request.request_id,
+            Alteration::AddPartitions(request) => &mut request.request_id,
+            Alteration::AlterConfigs(request) => &mut request.request_id,
+        };
+        // Our own retries need one, even if the client makes none.
+        if request_id.is_empty() {
+            *request_id = unique_id();
+        }
+        let request = &AlterRequest { request: Some(alteration) };
+        let altered = self
+            .metadata
+            .call(METADATA_PATIENCE, |mut stub| async move { stub.alter(request.clone()).await })
+            .await?;
+        let behind =
+            |_| Error::new(ErrorCode::TimedOut, "the change is made, but this broker has yet to hear of it");
+        tokio::time::timeout(METADATA_PATIENCE, self.broker.image_at(altered.version))
+            .await
+            .map_err(behind)?
+    }
+
+    pub(crate) fn describe_configs(
+        &self,
+        _: &Caller,
+        request: v1::DescribeConfigsRequest,
+    ) -> Result<v1::DescribeConfigsResponse> {
+        let image = self.broker.image();
+        let topic = match request.resource.and_then(|resource| resource.resource) {
+            Some(Resource::Topic(name)) => Some(&**image.require_topic(&name)?),
+            Some(Resource::Cluster(_)) => None,
+            None => return Err(invalid("name a topic, or the cluster, as the resource")),
+        };
+        Ok(v1::DescribeConfigsResponse { entries: config::describe(topic, &image.settings) })
+    }
+}
+
+fn brokers(image: &Image, network: &Network) -> Vec<v1::Broker> {
+    let broker = |id: &anabranch_api::NodeId| {
+        let details = image.live_node(Role::Broker, *id)?;
+        Some(v1::Broker {
+            id: id.0,
+            address: network.address_of(details)?.to_owned(),
+            rack: details.rack.clone(),
+        })
+    };
+    image.brokers.keys().filter_map(broker).collect()
+}
+
+fn describe(image: &Image, topic: &Topic) -> v1::Topic {
+    let partitions = topic.indexed().map(|(index, partition)| v1::Partition {
+        index,
+        leader: partition.leader.map(|id| id.0),
+        leader_epoch: partition.leader_epoch,
+        replicas: partition.replicas.iter().map(|id| id.0).collect(),
+        in_sync_replicas: partition.in_sync_replicas.iter().map(|id| id.0).collect(),
+    });
+    v1::Topic {
+        name: topic.name.clone(),
+        id: topic.id.to_bytes(),
+        internal: topic.internal,
+        partitions: partitions.collect(),
+        configs: topic.configs.clone(),
+        max_batch_bytes: image.topic_config(topic).max_batch_bytes as i32,
+    }
+}

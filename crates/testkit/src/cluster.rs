@@ -1,0 +1,185 @@
+//! A cluster whose services are separate processes, each of which can be killed and started again.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anabranch_client::Client;
+use tempfile::TempDir;
+
+use crate::{Port, Process};
+
+/// One process of a cluster. Ids start at 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Node {
+    Metadata(u32),
+    Broker(u32),
+    Coordinator(u32),
+}
+
+impl Node {
+    fn role_and_id(self) -> (&'static str, u32) {
+        match self {
+            Self::Metadata(id) => ("metadata", id),
+            Self::Broker(id) => ("broker", id),
+            Self::Coordinator(id) => ("coordinator", id),
+        }
+    }
+
+    fn name(self) -> String {
+        let (role, id) = self.role_and_id();
+        format!("{role}-{id}")
+    }
+}
+
+#[derive(Debug)]
+#[must_use]
+pub struct ClusterBuilder {
+    binary: PathBuf,
+    metadata_nodes: u32,
+    brokers: u32,
+    coordinators: u32,
+    broker_flags: Vec<String>,
+}
+
+impl ClusterBuilder {
+    pub fn metadata_nodes(self, metadata_nodes: u32) -> Self {
+        Self { metadata_nodes, ..self }
+    }
+
+    pub fn brokers(self, brokers: u32) -> Self {
+        Self { brokers, ..self }
+    }
+
+    pub fn coordinators(self, coordinators: u32) -> Self {
+        Self { coordinators, ..self }
+    }
+
+    /// Further flags for every broker.
+    pub fn broker_flags(self, flags: &[&str]) -> Self {
+        Self { broker_flags: flags.iter().map(|flag| (*flag).to_owned()).collect(), ..self }
+    }
+
+    /// Returns once every process is ready.
+    pub async fn start(self) -> Cluster {
+        let nodes = (1..=self.metadata_nodes).map(Node::Metadata);
+        let nodes = nodes
+            .chain((1..=self.brokers).map(Node::Broker))
+            .chain((1..=self.coordinators).map(Node::Coordinator));
+        let mut cluster = Cluster {
+            processes: BTreeMap::new(),
+            internal_ports: nodes.map(|node| (node, Port::free())).collect(),
+            client_ports: (0..self.brokers).map(|_| Port::free()).collect(),
+            dir: TempDir::new().expect("a temporary directory can be created"),
+            settings: self,
+        };
+        cluster.start_all().await;
+        cluster
+    }
+}
+
+/// Its processes are killed, and its data deleted, when it is dropped.
+#[derive(Debug)]
+pub struct Cluster {
+    processes: BTreeMap<Node, Process>,
+    internal_ports: BTreeMap<Node, Port>,
+    client_ports: Vec<Port>,
+    settings: ClusterBuilder,
+    dir: TempDir,
+}
+
+impl Cluster {
+    /// One process of each service, unless told otherwise.
+    pub fn builder(binary: impl Into<PathBuf>) -> ClusterBuilder {
+        ClusterBuilder {
+            binary: binary.into(),
+            metadata_nodes: 1,
+            brokers: 1,
+            coordinators: 1,
+            broker_flags: Vec::new(),
+        }
+    }
+
+    pub fn nodes(&self) -> Vec<Node> {
+        self.internal_ports.keys().copied().collect()
+    }
+
+    /// Every broker's client address, with commas between.
+    pub fn bootstrap(&self) -> String {
+        self.client_ports.iter().map(Port::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    pub fn broker_address(&self, id: u32) -> String {
+        self.client_ports[id as usize - 1].to_string()
+    }
+
+    pub fn internal_address(&self, node: Node) -> String {
+        self.internal_ports[&node].to_string()
+    }
+
+    /// A directory that a test may put its own files in.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn data_dir(&self, node: Node) -> PathBuf {
+        self.dir.path().join(node.name())
+    }
+
+    pub async fn client(&self) -> Client {
+        let builder = Client::builder(self.bootstrap()).connect_timeout(crate::DEADLINE);
+        builder.connect().await.expect("the cluster answers")
+    }
+
+    pub fn process(&mut self, node: Node) -> &mut Process {
+        self.processes.get_mut(&node).expect("the node has been started")
+    }
+
+    /// The command line that starts a node.
+    pub fn command(&self, node: Node) -> Command {
+        let (role, id) = node.role_and_id();
+        let metadata =
+            (1..=self.settings.metadata_nodes).map(|id| (id, self.internal_address(Node::Metadata(id))));
+        let mut command = Command::new(&self.settings.binary);
+        command.args([role, "--id", &id.to_string(), "--internal-listen", &self.internal_address(node)]);
+        if let Node::Metadata(_) = node {
+            let peers: Vec<_> = metadata.map(|(id, address)| format!("{id}={address}")).collect();
+            command.args(["--peers", &peers.join(","), "--min-brokers", &self.settings.brokers.to_string()]);
+        } else {
+            command.args(["--metadata", &metadata.map(|(_, address)| address).collect::<Vec<_>>().join(",")]);
+        }
+        if let Node::Broker(_) = node {
+            command.args(["--listen", &self.broker_address(id)]).args(&self.settings.broker_flags);
+        }
+        if !matches!(node, Node::Coordinator(_)) {
+            command.arg("--data-dir").arg(self.data_dir(node));
+        }
+        command
+    }
+
+    /// Starts a node on its old addresses and data, without waiting for it. One that runs is killed first.
+    pub fn spawn(&mut self, node: Node) {
+        self.processes.remove(&node);
+        let output = self.dir.path().join(format!("{}.log", node.name()));
+        self.processes.insert(node, Process::spawn(&mut self.command(node), &output));
+    }
+
+    /// As [`spawn`](Self::spawn), and waits until it is ready.
+    pub async fn restart(&mut self, node: Node) {
+        self.spawn(node);
+        self.process(node).wait_for_line(" is ready").await;
+    }
+
+    /// Starts every node at once, in no helpful order, and waits until all are ready.
+    pub async fn start_all(&mut self) {
+        self.nodes().into_iter().rev().for_each(|node| self.spawn(node));
+        for process in self.processes.values_mut() {
+            process.wait_for_line(" is ready").await;
+        }
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self, node: Node) {
+        self.process(node).kill();
+    }
+}

@@ -1,0 +1,45 @@
+//! Starts Anabranch clusters as real processes on loopback, for tests and benchmarks. It panics on any failure.
+
+mod cluster;
+mod ports;
+mod process;
+
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use cluster::{Cluster, ClusterBuilder, Node};
+pub use ports::Port;
+pub use process::Process;
+
+/// How long any wait may take before it fails its test. It is far above what a passing test needs.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+/// The `anabranch` binary that was built beside the running test.
+pub fn binary() -> PathBuf {
+    let test = std::env::current_exe().expect("the running program has a path");
+    let found = test.ancestors().skip(1).take(2).map(|dir| dir.join("anabranch")).find(|path| path.is_file());
+    found.expect("the anabranch binary is not built; run the tests with `make test`")
+}
+
+/// Waits for a future, and fails the test if it takes longer than [`DEADLINE`].
+pub async fn within_deadline<T>(what: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(DEADLINE, future).await.unwrap_or_else(|_| panic!("timed out waiting for {what}"))
+}
+
+/// Observes until what is seen is `wanted`, and returns it. At the deadline it fails with the last observation.
+pub async fn eventually<T: Debug>(
+    what: &str,
+    mut observe: impl AsyncFnMut() -> T,
+    wanted: impl Fn(&T) -> bool,
+) -> T {
+    let deadline = tokio::time::Instant::now() + DEADLINE;
+    loop {
+        let seen = within_deadline(what, observe()).await;
+        if wanted(&seen) {
+            return seen;
+        }
+        assert!(tokio::time::Instant::now() < deadline, "timed out waiting for {what}; last saw {seen:#?}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
