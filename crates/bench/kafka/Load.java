@@ -1,0 +1,178 @@
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import java.nio.charset.StandardCharsets;
+import java.time.Duration;
+import java.util.Collection;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.atomic.AtomicLong;
+import java.util.concurrent.atomic.AtomicReference;
+import java.util.zip.CRC32C;
+import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.NewTopic;
+import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
+import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.producer.Callback;
+import org.apache.kafka.clients.producer.KafkaProducer;
+import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.serialization.ByteArrayDeserializer;
+import org.apache.kafka.common.serialization.ByteArraySerializer;
+
+/** Drives Kafka with its Java client. It takes the same commands as src/load.rs, which describes them. */
+public final class Load {
+    private static final int PAYLOADS = 8192;
+    private static final int RECORDS_PER_POLL = 1000;
+    private static final Duration SILENCE = Duration.ofSeconds(60);
+
+    private Load() {}
+
+    /** Answers each line of standard input with one of standard output. */
+    public static void main(String[] arguments) throws Exception {
+        BufferedReader commands = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+        for (String line = commands.readLine(); line != null; line = commands.readLine()) {
+            String[] words = line.split(" ");
+            Map<String, Object> config = new HashMap<>();
+            config.put("bootstrap.servers", words[1]);
+            // The kernel sizes the socket buffers, as it does for Anabranch.
+            config.put("send.buffer.bytes", -1);
+            config.put("receive.buffer.bytes", -1);
+            String topic = words[2];
+            System.out.println(switch (words[0]) {
+                case "create" -> create(config, topic, Integer.parseInt(words[3]), Boolean.parseBoolean(words[4]));
+                case "delete" -> delete(config, topic);
+                case "first-ack" -> firstAck(config, topic);
+                case "produce" -> produce(config, topic, words);
+                case "consume" -> consume(config, topic, Long.parseLong(words[3]));
+                default -> throw new IllegalArgumentException(line);
+            });
+        }
+    }
+
+    private static String create(Map<String, Object> config, String topic, int partitions, boolean synced)
+            throws Exception {
+        try (Admin admin = Admin.create(config)) {
+            Map<String, String> configs = synced ? Map.of("flush.messages", "1") : Map.of();
+            admin.createTopics(List.of(new NewTopic(topic, partitions, (short) 1).configs(configs))).all().get();
+        }
+        // Kafka answers before the partitions exist. Reading their ends waits for that, outside the timed run.
+        try (KafkaConsumer<byte[], byte[]> consumer = consumer(config)) {
+            while (consumer.partitionsFor(topic).size() < partitions) {
+                Thread.sleep(10);
+            }
+            consumer.endOffsets(
+                    consumer.partitionsFor(topic).stream().map(p -> new TopicPartition(topic, p.partition())).toList());
+        }
+        return "0 0 0";
+    }
+
+    private static String delete(Map<String, Object> config, String topic) throws Exception {
+        try (Admin admin = Admin.create(config)) {
+            admin.deleteTopics(List.of(topic)).all().get();
+        }
+        return "0 0 0";
+    }
+
+    private static String firstAck(Map<String, Object> config, String topic) throws Exception {
+        for (String pause : List.of("reconnect.backoff", "retry.backoff")) {
+            config.put(pause + ".ms", 10);
+            config.put(pause + ".max.ms", 10);
+        }
+        long start = System.nanoTime();
+        try (KafkaProducer<byte[], byte[]> producer = producer(config)) {
+            producer.send(new ProducerRecord<>(topic, new byte[1])).get();
+            return (System.nanoTime() - start) + " 1 0";
+        }
+    }
+
+    private static String produce(Map<String, Object> config, String topic, String[] words) throws Exception {
+        long records = Long.parseLong(words[3]);
+        byte[][] payloads = payloads(Integer.parseInt(words[4]));
+        config.put("batch.size", Integer.parseInt(words[5]));
+        config.put("linger.ms", Integer.parseInt(words[6]));
+        // Room for a full batch of every partition in one request.
+        config.put("max.request.size", 8 << 20);
+        AtomicReference<Exception> failure = new AtomicReference<>();
+        Callback check = (metadata, error) -> {
+            if (error != null) {
+                failure.set(error);
+            }
+        };
+        try (KafkaProducer<byte[], byte[]> producer = producer(config)) {
+            producer.partitionsFor(topic);
+            long start = System.nanoTime();
+            for (long index = 0; index < records; index++) {
+                producer.send(new ProducerRecord<>(topic, payloads[(int) (index % PAYLOADS)]), check);
+            }
+            producer.flush();
+            long elapsed = System.nanoTime() - start;
+            if (failure.get() != null) {
+                throw failure.get();
+            }
+            return elapsed + " " + records + " 0";
+        }
+    }
+
+    private static String consume(Map<String, Object> config, String topic, long records) {
+        config.put("group.id", topic);
+        config.put("auto.offset.reset", "earliest");
+        config.put("max.poll.records", RECORDS_PER_POLL);
+        AtomicLong start = new AtomicLong();
+        try (KafkaConsumer<byte[], byte[]> consumer = consumer(config)) {
+            consumer.subscribe(List.of(topic), new ConsumerRebalanceListener() {
+                @Override
+                public void onPartitionsAssigned(Collection<TopicPartition> partitions) {
+                    start.set(System.nanoTime());
+                }
+
+                @Override
+                public void onPartitionsRevoked(Collection<TopicPartition> partitions) {}
+            });
+            CRC32C crc = new CRC32C();
+            long count = 0;
+            long checksum = 0;
+            for (long before = -1; count < records && count > before; ) {
+                before = count;
+                for (ConsumerRecord<byte[], byte[]> record : consumer.poll(SILENCE)) {
+                    crc.reset();
+                    crc.update(record.value());
+                    checksum += crc.getValue();
+                    count++;
+                }
+            }
+            long elapsed = System.nanoTime() - start.get();
+            long stored = consumer.endOffsets(consumer.assignment()).values().stream().mapToLong(end -> end).sum();
+            return elapsed + " " + Math.max(count, stored) + " " + checksum;
+        }
+    }
+
+    private static KafkaProducer<byte[], byte[]> producer(Map<String, Object> config) {
+        config.put("acks", "all");
+        config.put("enable.idempotence", true);
+        return new KafkaProducer<>(config, new ByteArraySerializer(), new ByteArraySerializer());
+    }
+
+    private static KafkaConsumer<byte[], byte[]> consumer(Map<String, Object> config) {
+        return new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
+    }
+
+    /** The same bytes as src/payloads.rs makes. */
+    private static byte[][] payloads(int size) {
+        byte[][] payloads = new byte[PAYLOADS][size];
+        ByteBuffer words = ByteBuffer.allocate(size + Long.BYTES).order(ByteOrder.LITTLE_ENDIAN);
+        long state = 1;
+        for (byte[] payload : payloads) {
+            for (words.clear(); words.position() < size; words.putLong(state)) {
+                state ^= state << 13;
+                state ^= state >>> 7;
+                state ^= state << 17;
+            }
+            words.get(0, payload);
+        }
+        return payloads;
+    }
+}

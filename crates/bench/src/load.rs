@@ -1,0 +1,108 @@
+//! Drives Anabranch with its SDKs, in a process of its own. `kafka/Load.java` takes the same commands.
+//!
+//! Each line of standard input is `VERB ADDRESS TOPIC ...`, and is answered with `NANOSECONDS COUNT CHECKSUM`.
+//!
+//! | Verb | Further words |
+//! |---|---|
+//! | `create` | partitions, and whether writes are synced |
+//! | `delete` | |
+//! | `first-ack` | (it waits for the server to come up, and writes one record) |
+//! | `produce` | records, their size, batch size, linger in milliseconds |
+//! | `consume` | records |
+
+use std::time::{Duration, Instant};
+
+use anabranch_client::{Client, NewTopic, OffsetSpec};
+use anabranch_consumer::{Consumer, StartFrom};
+use anabranch_producer::{Producer, Record};
+use anabranch_record::crc32c;
+
+use crate::Result;
+use crate::payloads::payloads;
+use crate::subject::Answer;
+
+const RECORDS_PER_POLL: usize = 1000;
+const RECONNECT_PAUSE: Duration = Duration::from_millis(10);
+
+pub(crate) fn run() -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    for line in std::io::stdin().lines() {
+        let Answer { elapsed, count, checksum } = runtime.block_on(runtime.spawn(obey(line?)))??;
+        println!("{} {count} {checksum}", elapsed.as_nanos());
+    }
+    Ok(())
+}
+
+async fn obey(line: String) -> Result<Answer> {
+    let words: Vec<_> = line.split(' ').collect();
+    let [verb, address, topic, rest @ ..] = words.as_slice() else {
+        return Err(format!("bad command: {line}").into());
+    };
+    if *verb == "first-ack" {
+        return first_ack(address, topic).await;
+    }
+    let client = Client::connect(*address).await?;
+    match (*verb, rest) {
+        ("create", [partitions, synced]) => {
+            let caching = (!synced.parse::<bool>()?).to_string();
+            client
+                .create_topic(
+                    NewTopic::new(*topic).partitions(partitions.parse()?).config("write.caching", caching),
+                )
+                .await?;
+            Ok(Answer::default())
+        }
+        ("delete", []) => Ok(client.delete_topic(topic).await.map(|()| Answer::default())?),
+        ("produce", [records, size, batch_bytes, linger_ms]) => {
+            let linger = Duration::from_millis(linger_ms.parse()?);
+            let producer =
+                Producer::builder(&client).batch_bytes(batch_bytes.parse()?).linger(linger).build()?;
+            produce(producer, topic, records.parse()?, size.parse()?).await
+        }
+        ("consume", [records]) => consume(&client, topic, records.parse()?).await,
+        _ => Err(format!("bad command: {line}").into()),
+    }
+}
+
+async fn first_ack(address: &str, topic: &str) -> Result<Answer> {
+    let start = Instant::now();
+    while tokio::net::TcpStream::connect(address).await.is_err()
+        && start.elapsed() < anabranch_testkit::DEADLINE
+    {
+        tokio::time::sleep(RECONNECT_PAUSE).await;
+    }
+    let producer = Producer::builder(&Client::connect(address).await?).build()?;
+    producer.send(Record::new(topic).value(&[0])).await?.await?;
+    Ok(Answer { elapsed: start.elapsed(), count: 1, checksum: 0 })
+}
+
+async fn produce(producer: Producer, topic: &str, count: u64, size: usize) -> Result<Answer> {
+    let payloads = payloads(size);
+    let start = Instant::now();
+    for payload in payloads.iter().cycle().take(count as usize) {
+        producer.send(Record::new(topic).value(payload)).await?;
+    }
+    producer.close().await?;
+    Ok(Answer { elapsed: start.elapsed(), count, checksum: 0 })
+}
+
+async fn consume(client: &Client, topic: &str, records: u64) -> Result<Answer> {
+    let start = Instant::now();
+    let builder = Consumer::builder(client).group(topic).start_from(StartFrom::Earliest).stop_at_end(true);
+    let mut consumer = builder.subscribe([topic]).await?;
+    let (mut count, mut checksum) = (0, 0);
+    while count < records {
+        let batch = consumer.recv_batch(RECORDS_PER_POLL).await?;
+        if batch.is_empty() {
+            break;
+        }
+        count += batch.len() as u64;
+        checksum +=
+            batch.iter().map(|record| u64::from(crc32c(record.value().unwrap_or_default()))).sum::<u64>();
+    }
+    let elapsed = start.elapsed();
+    consumer.close().await?;
+    let ends = client.list_offsets(topic, &[], OffsetSpec::Latest).await?;
+    let stored: i64 = ends.iter().filter_map(|end| end.offset).sum();
+    Ok(Answer { elapsed, count: count.max(stored as u64), checksum })
+}

@@ -1,0 +1,68 @@
+//! A file system that really is full. It needs root, to mount a small one.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+use anabranch_client::{Client, ErrorCode};
+use anabranch_producer::{Producer, Record};
+use anabranch_testkit::{Port, within_deadline};
+
+use crate::servers::{dev, ready_field};
+use crate::support::*;
+
+struct Mounted<'a>(&'a Path);
+
+impl Drop for Mounted<'_> {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(self.0).status();
+    }
+}
+
+#[tokio::test]
+async fn on_a_full_disk_the_server_refuses_writes_still_starts_reads_and_deletes_and_then_recovers() {
+    let (home, disk, port) =
+        (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), Port::free().to_string());
+    let mounted = Command::new("mount")
+        .args(["-t", "tmpfs", "-o", "size=200m", "tmpfs"])
+        .arg(disk.path())
+        .status()
+        .unwrap();
+    assert!(mounted.success());
+    let _mounted = Mounted(disk.path());
+    let data = disk.path().join("data");
+    let flags = ["--data-dir", data.to_str().unwrap(), "--listen", &port, "--topic", "orders:1"];
+    let mut server = dev(home.path(), &flags);
+    let client = Client::connect(ready_field(&mut server, "clients").await).await.unwrap();
+    send(&client, 0..10, 1).await;
+
+    // First our own records take what they may, and then another program takes the rest.
+    let (impatient, value) =
+        (Producer::builder(&client).wait_for_disk_space(false).build().unwrap(), vec![1; 1_000_000]);
+    let mut written = 0;
+    let error = loop {
+        match impatient.send(Record::new("bulk").value(&value)).await.unwrap().await {
+            Ok(_) => written += 1,
+            Err(error) => break error,
+        }
+    };
+    assert!(error.code() == ErrorCode::DiskFull && written > 50, "{error} after {written}");
+    server.kill();
+    let mut hog = std::fs::File::create(disk.path().join("hog")).unwrap();
+    while hog.write_all(&[1; 4096]).is_ok() {}
+
+    let mut server = dev(home.path(), &flags);
+    ready_field(&mut server, "clients").await;
+    let member = from_start(&client, "g").stop_at_end(true).subscribe([TOPIC]).await.unwrap();
+    assert_eq!(sorted_numbers(&drain(member).await), Vec::from_iter(0..10));
+    assert_eq!(read_all(&client, "bulk").await.len(), written);
+    assert_eq!(
+        impatient.send(Record::new(TOPIC)).await.unwrap().await.unwrap_err().code(),
+        ErrorCode::DiskFull
+    );
+
+    let waiting = producer(&client).send(Record::new(TOPIC).value("10")).await.unwrap();
+    client.delete_topic("bulk").await.unwrap();
+    assert_eq!(within_deadline("room", waiting).await.unwrap().offset, Some(10));
+    assert_eq!(committed(&client, "g").await, [10]);
+}

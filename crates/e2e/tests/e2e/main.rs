@@ -1,0 +1,16 @@
+//! Anabranch as a whole: the SDKs and generated stubs against services in separate processes.
+
+#![allow(clippy::unwrap_used)]
+
+mod batch_api;
+mod consumer;
+mod crashes;
+#[cfg(feature = "faults")]
+mod full_disk;
+mod groups;
+mod offsets;
+mod plain_api;
+mod producer;
+mod servers;
+mod support;
+mod topics;
