@@ -103,6 +103,7 @@ pub(crate) struct Job {
     pub(crate) batch: ValidBatch,
     pub(crate) acks: Acks,
     pub(crate) writer_epoch: Option<i32>,
+    pub(crate) expected_offset: Option<Offset>,
     pub(crate) turn: Turn,
     pub(crate) reply: Reply,
 }
@@ -116,6 +117,8 @@ pub struct Appender {
     submitted: u64,
     unanswered: usize,
     unanswered_bytes: usize,
+    /// For an appender of one batch: it is refused unless it would get this base offset.
+    pub(crate) expected_offset: Option<Offset>,
 }
 
 impl Appender {
@@ -127,6 +130,7 @@ impl Appender {
             submitted: 0,
             unanswered: 0,
             unanswered_bytes: 0,
+            expected_offset: None,
         }
     }
 
@@ -153,7 +157,8 @@ impl Appender {
                 });
             match checked {
                 Ok((partition, batch)) => {
-                    jobs.push(Job { partition, batch, acks, writer_epoch, turn, reply })
+                    let expected_offset = self.expected_offset;
+                    jobs.push(Job { partition, batch, acks, writer_epoch, expected_offset, turn, reply })
                 }
                 Err(error) => {
                     turn.refuse();

@@ -90,8 +90,9 @@ fn id_of(key: Option<PartitionKey>) -> Result<PartitionId> {
 #[tonic::async_trait]
 impl PartitionService for Broker {
     async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
-        let AppendRequest { partition, batch, writer_epoch } = request.into_inner();
+        let AppendRequest { partition, batch, writer_epoch, expected_offset } = request.into_inner();
         let mut appender = self.appender();
+        appender.expected_offset = expected_offset.map(Offset);
         appender.submit([Append {
             id: 0,
             partition: id_of(partition)?,

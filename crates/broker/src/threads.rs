@@ -136,8 +136,12 @@ fn write(queue: &Queue<Job>, syncs: &Queue<Arc<Partition>>, space: &Space) {
             (jobs.into_iter().peekable(), Wakers::default(), Vec::new());
         while let Some(first) = jobs.next() {
             let (partition, writer_epoch) = (first.partition.clone(), first.writer_epoch);
-            let belongs =
-                |job: &Job| Arc::ptr_eq(&job.partition, &partition) && job.writer_epoch == writer_epoch;
+            // A job that expects an offset begins a run, so that the log's end is where it would go.
+            let belongs = |job: &Job| {
+                Arc::ptr_eq(&job.partition, &partition)
+                    && job.writer_epoch == writer_epoch
+                    && job.expected_offset.is_none()
+            };
             let run = std::iter::once(first).chain(std::iter::from_fn(|| jobs.next_if(belongs))).collect();
             if write_run(&partition, run, space, &mut wakers)
                 && !partition.sync_queued.swap(true, Ordering::AcqRel)
@@ -158,6 +162,12 @@ fn write_run(partition: &Partition, mut jobs: Vec<Job>, space: &Space, wakers: &
     for job in jobs.extract_if(.., |job| job.turn.check().is_err()).collect::<Vec<_>>() {
         let error = job.turn.check().expect_err("a refusal is never taken back");
         refuse(job, error);
+    }
+    if let Some(expected) = jobs.first().and_then(|job| job.expected_offset)
+        && expected != partition.log.end_offset()
+    {
+        let message = format!("{partition} ends at offset {}, not {expected}", partition.log.end_offset());
+        refuse(jobs.remove(0), Error::new(ErrorCode::Unavailable, message));
     }
     let Some(writer_epoch) = jobs.first().map(|job| job.writer_epoch) else { return false };
     let room = if partition.internal {
