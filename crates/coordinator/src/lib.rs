@@ -1,0 +1,42 @@
+//! The coordinator service: consumer groups and their offsets. It keeps no file; its state is in
+//! `__consumer_offsets`, on the brokers.
+//!
+//! `shard` is the state machine for one partition of that topic, `store` its records, and `assignor` the rule
+//! for who reads what. None of them does I/O. `shell` drives them from gRPC, the metadata and the clock.
+
+mod assignor;
+mod limits;
+mod model;
+mod shard;
+mod shell;
+mod store;
+mod subscription;
+
+use anabranch_api::internal::Role;
+use anabranch_api::{NodeId, Result};
+use anabranch_service::{Membership, Port, Registration, Running, serve_grpc};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Without one, the cluster chooses.
+    pub id: Option<NodeId>,
+    /// The addresses of the metadata nodes.
+    pub metadata: Vec<String>,
+    /// Where brokers reach the listener.
+    pub internal_address: String,
+}
+
+/// Joins the cluster, for as long as that takes, and serves groups on `listener` until `shutdown`.
+pub async fn start(config: Config, listener: TcpListener, shutdown: CancellationToken) -> Result<Running> {
+    let mut running = Running::new(shutdown.clone());
+    let Config { id, metadata, internal_address } = config;
+    let registration =
+        Registration { role: Role::Coordinator, id, internal_address, ..Registration::default() };
+    let membership = Membership::join(&metadata, registration, &mut running).await?;
+    let supervisor = shell::Supervisor::new(membership.id());
+    running.spawn(serve_grpc(listener, Port::Internal, supervisor.routes(), shutdown));
+    running.spawn_until_shutdown(supervisor.follow(membership));
+    Ok(running)
+}

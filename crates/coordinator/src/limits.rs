@@ -1,0 +1,49 @@
+//! The bounds on what callers send and on what it can grow, and the checks for them.
+
+use anabranch_api::{Error, ErrorCode, Result};
+
+pub(crate) const MAX_GROUPS_PER_SHARD: usize = 100_000;
+pub(crate) const MAX_MEMBERS_PER_GROUP: usize = 10_000;
+pub(crate) const MAX_ID_BYTES: usize = 255;
+pub(crate) const MAX_REQUEST_ID_BYTES: usize = 64;
+pub(crate) const MAX_METADATA_BYTES: usize = 4096;
+pub(crate) const MAX_SUBSCRIBED_TOPICS: usize = 10_000;
+pub(crate) const MAX_PATTERN_BYTES: usize = 4096;
+pub(crate) const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
+/// With the other fields of as many offsets as a request may hold, this still fits in one batch.
+pub(crate) const MAX_NAME_AND_METADATA_BYTES_PER_REQUEST: usize = 16 << 20;
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::InvalidRequest, message)
+}
+
+/// Checks an id that people will read. It may be empty.
+pub(crate) fn check_id(what: &str, id: &str, max_bytes: usize) -> Result<()> {
+    if id.len() > max_bytes {
+        Err(invalid(format!("{what} may have at most {max_bytes} bytes, and this has {}", id.len())))
+    } else if id.chars().any(char::is_control) {
+        Err(invalid(format!("{what} may hold no control character, and {id:?} does")))
+    } else {
+        Ok(())
+    }
+}
+
+pub(crate) fn check_partition_count(count: usize) -> Result<()> {
+    if count > MAX_PARTITIONS_PER_REQUEST {
+        let limit = MAX_PARTITIONS_PER_REQUEST;
+        return Err(invalid(format!("one request may cover at most {limit} partitions; send several")));
+    }
+    Ok(())
+}
+
+/// Checks that `count` offsets can be stored at once. Each one's key repeats the group's name.
+pub(crate) fn check_write(group: &str, count: usize, metadata_bytes: usize) -> Result<()> {
+    check_partition_count(count)?;
+    if group.len() * count + metadata_bytes > MAX_NAME_AND_METADATA_BYTES_PER_REQUEST {
+        let limit = MAX_NAME_AND_METADATA_BYTES_PER_REQUEST >> 20;
+        return Err(invalid(format!(
+            "these {count} offsets take over {limit} MiB to store; send fewer at once"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,227 @@
+//! What operators do to a group: reset its offsets, delete some of them, or delete it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anabranch_api::internal::{StoredMove, StoredOffset, StoredReceipt};
+use anabranch_api::v1::offset_reset::Target;
+use anabranch_api::v1::offset_spec::Spec;
+use anabranch_api::v1::{
+    DeleteGroupRequest, DeleteOffsetsRequest, DeleteOffsetsResponse, MovedOffset, OffsetSpec,
+    ResetOffsetsRequest, ResetOffsetsResponse, TopicPartitions,
+};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
+
+use super::describe::by_topic;
+use super::{Edit, Shard, unknown_group};
+use crate::limits::{MAX_REQUEST_ID_BYTES, check_id, check_partition_count, check_write, invalid};
+use crate::model::{Partition, Time};
+use crate::store::Change;
+
+const MAX_RECEIPTS_PER_GROUP: usize = 16;
+
+/// What a partition's leader says of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub(crate) start: i64,
+    pub(crate) end: i64,
+    /// The offset and timestamp of the record that was asked for, if there is one.
+    pub(crate) found: Option<(i64, i64)>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum ResetPlan {
+    /// This request was carried out before.
+    Done(ResetOffsetsResponse),
+    /// The partitions whose extents are needed, each with the time to look up in it.
+    Inspect(Vec<(Partition, Option<i64>)>),
+}
+
+impl Shard {
+    /// The first half of a reset, which changes nothing.
+    pub(crate) fn plan_reset(&mut self, request: &ResetOffsetsRequest, now: Time) -> Result<ResetPlan> {
+        self.edit(&request.group, now, |edit| {
+            if let Some(response) = edit.earlier_reset(request)? {
+                return Ok(ResetPlan::Done(response));
+            }
+            let time = |target| match target {
+                Target::Spec(OffsetSpec { spec: Some(Spec::TimestampMs(time_ms)) }) => Some(time_ms),
+                _ => None,
+            };
+            let targets = edit.reset_targets(request)?.into_iter();
+            Ok(ResetPlan::Inspect(targets.map(|(partition, target)| (partition, time(target))).collect()))
+        })
+    }
+
+    /// The second half. It checks everything again, since the group may have changed in between.
+    pub(crate) fn reset(
+        &mut self,
+        request: &ResetOffsetsRequest,
+        extents: &BTreeMap<Partition, Extent>,
+        now: Time,
+    ) -> Result<ResetOffsetsResponse> {
+        self.check_room(&request.group)?;
+        self.edit(&request.group, now, |edit| edit.reset(request, extents))
+    }
+
+    pub(crate) fn delete_offsets(
+        &mut self,
+        request: &DeleteOffsetsRequest,
+        now: Time,
+    ) -> Result<DeleteOffsetsResponse> {
+        self.edit(&request.group, now, |edit| edit.delete_offsets(&request.topics))
+    }
+
+    pub(crate) fn delete_group(&mut self, request: &DeleteGroupRequest, now: Time) -> Result<()> {
+        check_id("a request id", &request.request_id, MAX_REQUEST_ID_BYTES)?;
+        self.edit(&request.group, now, |edit| {
+            if edit.group.receipts.contains_key(&request.request_id) {
+                return Ok(());
+            }
+            edit.group.info.as_ref().ok_or_else(|| unknown_group(edit.name))?;
+            edit.require_empty("delete it")?;
+            for partition in edit.group.offsets.keys().copied().collect::<Vec<_>>() {
+                edit.write(Change::Offset(partition, None));
+            }
+            edit.drop_idle_baselines();
+            edit.write(Change::Info(None));
+            edit.keep_receipt(&request.request_id, Vec::new());
+            Ok(())
+        })
+    }
+}
+
+impl Edit<'_> {
+    fn earlier_reset(&self, request: &ResetOffsetsRequest) -> Result<Option<ResetOffsetsResponse>> {
+        check_id("a request id", &request.request_id, MAX_REQUEST_ID_BYTES)?;
+        Ok(self.group.receipts.get(&request.request_id).map(|receipt| self.reset_response(&receipt.moves)))
+    }
+
+    /// Where a request names a partition twice, the later target counts.
+    fn reset_targets(&self, request: &ResetOffsetsRequest) -> Result<BTreeMap<Partition, Target>> {
+        self.require_empty("reset its offsets")?;
+        let (mut targets, mut count) = (BTreeMap::new(), 0);
+        for reset in &request.resets {
+            let target =
+                reset.target.filter(|target| !matches!(target, Target::Spec(OffsetSpec { spec: None })));
+            let target =
+                target.ok_or_else(|| invalid("a reset needs a target, such as the earliest offset"))?;
+            let partitions = match reset.partitions.as_ref().filter(|asked| !asked.topic.is_empty()) {
+                Some(asked) => self.partitions_of(asked)?,
+                None if self.group.info.is_none() => return Err(unknown_group(self.name)),
+                None => self.group.offsets.keys().copied().collect(),
+            };
+            count += partitions.len().max(1);
+            check_write(self.name, count, 0)?;
+            targets.extend(partitions.into_iter().map(|partition| (partition, target)));
+        }
+        Ok(targets)
+    }
+
+    fn reset(
+        &mut self,
+        request: &ResetOffsetsRequest,
+        extents: &BTreeMap<Partition, Extent>,
+    ) -> Result<ResetOffsetsResponse> {
+        if let Some(response) = self.earlier_reset(request)? {
+            return Ok(response);
+        }
+        let (mut partitions, mut moves) = (Vec::new(), Vec::new());
+        for (partition, target) in self.reset_targets(request)? {
+            let changed = || Error::new(ErrorCode::Unavailable, "the partitions changed during the reset");
+            let extent = extents.get(&partition).ok_or_else(changed)?;
+            let old_offset = self.group.offsets.get(&partition).map(|stored| stored.offset);
+            let wanted = match target {
+                Target::Offset(offset) => offset,
+                Target::ShiftBy(shift) => {
+                    old_offset.ok_or_else(|| self.nothing_to_shift(partition))?.saturating_add(shift)
+                }
+                Target::Current(_) => old_offset.unwrap_or(extent.end),
+                Target::Spec(OffsetSpec { spec }) => match spec {
+                    Some(Spec::Earliest(_)) => extent.start,
+                    Some(Spec::TimestampMs(_)) => extent.found.map_or(extent.end, |(offset, _)| offset),
+                    Some(Spec::Latest(_)) | None => extent.end,
+                },
+            };
+            let (topic_id, new_offset) =
+                (partition.topic.to_bytes(), wanted.min(extent.end).max(extent.start));
+            moves.push(StoredMove { topic_id, partition: partition.index, old_offset, new_offset });
+            partitions.push(partition);
+        }
+        let response = self.reset_response(&moves);
+        if !request.dry_run {
+            for (partition, moved) in partitions.into_iter().zip(&moves) {
+                let (offset, time_ms) = (moved.new_offset, self.now.wall_ms);
+                self.store_offset(partition, StoredOffset { offset, time_ms, ..StoredOffset::default() });
+            }
+            self.keep_receipt(&request.request_id, moves);
+        }
+        Ok(response)
+    }
+
+    fn nothing_to_shift(&self, partition: Partition) -> Error {
+        let topic = self.world.image.topics.get(&partition.topic).map_or("", |topic| &topic.name);
+        let message =
+            format!("group {:?} has no offset for {topic}-{} to shift from", self.name, partition.index);
+        Error::new(ErrorCode::NoCommittedOffset, message)
+    }
+
+    fn reset_response(&self, moves: &[StoredMove]) -> ResetOffsetsResponse {
+        let named = |moved: &StoredMove| {
+            let topic = self.world.image.topics.get(&TopicId::try_from(&moved.topic_id).ok()?)?.name.clone();
+            let StoredMove { partition, old_offset, new_offset, .. } = *moved;
+            Some(MovedOffset { topic, partition, old_offset, new_offset })
+        };
+        let mut offsets: Vec<_> = moves.iter().filter_map(named).collect();
+        offsets.sort_by(|a, b| a.topic.cmp(&b.topic));
+        ResetOffsetsResponse { offsets }
+    }
+
+    fn keep_receipt(&mut self, request_id: &str, moves: Vec<StoredMove>) {
+        if !request_id.is_empty() {
+            if self.group.receipts.len() >= MAX_RECEIPTS_PER_GROUP
+                && let Some((oldest, _)) =
+                    self.group.receipts.iter().min_by_key(|(_, receipt)| receipt.time_ms)
+            {
+                self.write(Change::Receipt(oldest.clone(), None));
+            }
+            let receipt = StoredReceipt { time_ms: self.now.wall_ms, moves };
+            self.write(Change::Receipt(request_id.to_owned(), Some(receipt)));
+        }
+        self.schedule_expiry();
+    }
+
+    fn partitions_of(&self, asked: &TopicPartitions) -> Result<Vec<Partition>> {
+        let topic = self.world.image.require_topic(&asked.topic)?;
+        let of_topic = |index| Partition { topic: topic.id, index };
+        if asked.partitions.is_empty() {
+            return Ok(topic.indexed().map(|(index, _)| of_topic(index)).collect());
+        }
+        check_partition_count(asked.partitions.len())?;
+        asked.partitions.iter().map(|&index| topic.partition(index).map(|_| of_topic(index))).collect()
+    }
+
+    fn delete_offsets(&mut self, topics: &[TopicPartitions]) -> Result<DeleteOffsetsResponse> {
+        self.group.info.as_ref().ok_or_else(|| unknown_group(self.name))?;
+        let (mut covered, mut count) = (BTreeSet::new(), 0);
+        for asked in topics {
+            let partitions = self.partitions_of(asked)?;
+            if partitions.first().is_some_and(|first| self.group.subscribed.contains_key(&first.topic)) {
+                let (name, topic) = (self.name, &asked.topic);
+                let message =
+                    format!("group {name:?} subscribes to topic {topic:?}; stop its consumers first");
+                return Err(Error::new(ErrorCode::GroupNotEmpty, message));
+            }
+            count += partitions.len();
+            check_write(self.name, count, 0)?;
+            covered.extend(partitions);
+        }
+        for partition in &covered {
+            if self.group.offsets.contains_key(partition) {
+                self.write(Change::Offset(*partition, None));
+            }
+        }
+        self.drop_idle_baselines();
+        self.schedule_expiry();
+        Ok(DeleteOffsetsResponse { deleted: by_topic(&covered, &self.world.image) })
+    }
+}

@@ -1,0 +1,173 @@
+//! Deadlines: members that have gone quiet, and offsets, receipts and groups that have been kept long enough.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::internal::StoredOffset;
+
+use super::group::{Link, Member};
+use super::rebalance::Trigger;
+use super::{Edit, Shard};
+use crate::model::{GroupName, MemberId, Partition, Time};
+use crate::store::Change;
+
+/// How long a member that is not static has to come back after its stream breaks.
+const GRACE_MS: i64 = 3000;
+const RECEIPT_LIFE_MS: i64 = 15 * 60_000;
+/// Expiry looks at all of a group's offsets, so it runs no more often than this.
+const EXPIRY_INTERVAL_MS: i64 = 1000;
+/// The steady clock stops while a machine sleeps, so a distant expiry is worked out afresh this often.
+const LONGEST_EXPIRY_WAIT_MS: i64 = 3_600_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Lapse {
+    Disconnected,
+    Silent,
+    KeptPartitions,
+}
+
+impl Member {
+    fn deadline(&self) -> (i64, Lapse) {
+        let (profile, presence) = (&self.profile, &self.presence);
+        let mut first = (presence.heard_ms + i64::from(profile.session_timeout_ms), Lapse::Silent);
+        if let Link::Broken { at_ms } = presence.link
+            && !self.is_static()
+        {
+            first = first.min((at_ms + GRACE_MS, Lapse::Disconnected));
+        }
+        if let Some(since_ms) = presence.revoking_since_ms {
+            first = first.min((since_ms + i64::from(profile.progress_timeout_ms), Lapse::KeptPartitions));
+        }
+        first
+    }
+
+    fn fault(&self) -> String {
+        match self.deadline().1 {
+            Lapse::Disconnected => "lost its connection".to_owned(),
+            Lapse::Silent => format!("was not heard from for {} ms", self.profile.session_timeout_ms),
+            Lapse::KeptPartitions => {
+                format!("kept a revoked partition for {} ms", self.profile.progress_timeout_ms)
+            }
+        }
+    }
+}
+
+impl Shard {
+    /// When [`tick`](Self::tick) next has work, by the steady clock.
+    pub(crate) fn next_deadline_ms(&self) -> Option<i64> {
+        self.world.timers.first().map(|(at_ms, ..)| *at_ms)
+    }
+
+    pub(crate) fn tick(&mut self, now: Time) {
+        let mut due = BTreeMap::<GroupName, Vec<Option<MemberId>>>::new();
+        for (_, name, member) in self.world.timers.iter().take_while(|(at_ms, ..)| *at_ms <= now.steady_ms) {
+            due.entry(name.clone()).or_default().push(member.clone());
+        }
+        for (name, timers) in due {
+            self.edit(&name, now, |edit| {
+                let mut causes = Vec::new();
+                for id in timers.iter().flatten() {
+                    causes.push(edit.evict(id, &edit.group.members[id].fault()));
+                }
+                match &causes[..] {
+                    [] => {}
+                    [cause] => edit.rebalance(Trigger::Members, cause.clone()),
+                    [cause, others @ ..] => edit
+                        .rebalance(Trigger::Members, format!("{cause}, and {} more timed out", others.len())),
+                }
+                if timers.contains(&None) {
+                    edit.expire();
+                }
+            });
+        }
+    }
+}
+
+impl Edit<'_> {
+    pub(super) fn clear_member_timer(&mut self, id: &MemberId) {
+        if let Some(at_ms) = self.group.members.get_mut(id).and_then(|member| member.presence.timer_ms.take())
+        {
+            self.world.timers.remove(&(at_ms, self.name.clone(), Some(id.clone())));
+        }
+    }
+
+    pub(super) fn set_member_timer(&mut self, id: &MemberId) {
+        self.clear_member_timer(id);
+        if let Some(member) = self.group.members.get_mut(id) {
+            let (at_ms, _) = member.deadline();
+            member.presence.timer_ms = Some(at_ms);
+            self.world.timers.insert((at_ms, self.name.clone(), Some(id.clone())));
+        }
+    }
+
+    pub(super) fn set_group_timer(&mut self, at_ms: Option<i64>) {
+        if let Some(old_ms) = std::mem::replace(&mut self.group.timer_ms, at_ms) {
+            self.world.timers.remove(&(old_ms, self.name.clone(), None));
+        }
+        self.world.timers.extend(at_ms.map(|at_ms| (at_ms, self.name.clone(), None)));
+    }
+
+    /// Makes sure that expiry runs by `wall_ms`. Running early does no harm.
+    pub(super) fn expire_by(&mut self, wall_ms: i64) {
+        let wait_ms =
+            wall_ms.saturating_sub(self.now.wall_ms).clamp(EXPIRY_INTERVAL_MS, LONGEST_EXPIRY_WAIT_MS);
+        let at_ms = self.now.steady_ms + wait_ms;
+        if self.group.timer_ms.is_none_or(|set_ms| at_ms < set_ms) {
+            self.set_group_timer(Some(at_ms));
+        }
+    }
+
+    pub(super) fn schedule_expiry(&mut self) {
+        let offsets =
+            self.group.offsets.iter().filter_map(|(partition, offset)| self.offset_expiry(partition, offset));
+        let receipts =
+            self.group.receipts.values().map(|receipt| receipt.time_ms.saturating_add(RECEIPT_LIFE_MS));
+        // A deleted topic can take a group's last offset at any time, so look in now and then regardless.
+        let first_ms = offsets.chain(receipts).chain(self.group_expiry()).min().unwrap_or(i64::MAX);
+        self.expire_by(first_ms);
+    }
+
+    /// When the last member went, if there was one and there is none now.
+    fn empty_since(&self) -> Option<i64> {
+        let info = self.group.info.as_ref().filter(|info| info.epoch > 0 && self.group.members.is_empty());
+        info.map(|info| info.rebalance_time_ms)
+    }
+
+    fn offset_expiry(&self, partition: &Partition, offset: &StoredOffset) -> Option<i64> {
+        let from_ms = self.empty_since().map_or(offset.time_ms, |since_ms| since_ms.max(offset.time_ms));
+        let is_read = self.group.subscribed.contains_key(&partition.topic);
+        (!is_read).then(|| from_ms.saturating_add(self.world.retention_ms))
+    }
+
+    fn group_expiry(&self) -> Option<i64> {
+        let is_bare =
+            self.group.info.is_some() && self.group.members.is_empty() && self.group.offsets.is_empty();
+        is_bare.then(|| {
+            self.empty_since().map_or(0, |since_ms| since_ms.saturating_add(self.world.retention_ms))
+        })
+    }
+
+    fn expire(&mut self) {
+        let now_ms = self.now.wall_ms;
+        let is_due = |at_ms: Option<i64>| at_ms.is_some_and(|at_ms| at_ms <= now_ms);
+        let offsets = self
+            .group
+            .offsets
+            .iter()
+            .filter(|(partition, offset)| is_due(self.offset_expiry(partition, offset)));
+        let receipts = self
+            .group
+            .receipts
+            .iter()
+            .filter(|(_, receipt)| is_due(receipt.time_ms.checked_add(RECEIPT_LIFE_MS)));
+        let removals: Vec<_> = (offsets.map(|(partition, _)| Change::Offset(*partition, None)))
+            .chain(receipts.map(|(id, _)| Change::Receipt(id.clone(), None)))
+            .collect();
+        removals.into_iter().for_each(|change| self.write(change));
+        self.drop_idle_baselines();
+        if is_due(self.group_expiry()) {
+            self.write(Change::Info(None));
+        }
+        self.set_group_timer(None);
+        self.schedule_expiry();
+    }
+}

@@ -1,0 +1,256 @@
+//! Members coming, staying in touch and going.
+
+use anabranch_api::internal::StoredMember;
+use anabranch_api::v1::join_group_request::{Join, Request};
+use anabranch_api::{Error, ErrorCode, Result};
+
+use super::group::Link;
+use super::rebalance::Trigger;
+use super::{Edit, Shard};
+use crate::limits::{MAX_ID_BYTES, MAX_MEMBERS_PER_GROUP, check_id, invalid};
+use crate::model::{Hold, MemberEpoch, MemberId, Share, StreamId, Time};
+use crate::store::Change;
+use crate::subscription::Subscription;
+
+const DEFAULT_SESSION_TIMEOUT_MS: i32 = 10_000;
+const SESSION_TIMEOUTS_MS: std::ops::RangeInclusive<i32> = 100..=30 * 60_000;
+const DEFAULT_PROGRESS_TIMEOUT_MS: i32 = 5 * 60_000;
+
+/// A join whose fields have been checked.
+#[derive(Debug)]
+pub(crate) struct Joiner {
+    pub(crate) group: String,
+    id: MemberId,
+    epoch: MemberEpoch,
+    profile: StoredMember,
+    subscription: Subscription,
+}
+
+impl Joiner {
+    pub(crate) fn checked(join: Join, client_id: &str, host: String) -> Result<Self> {
+        if join.member_id.is_empty() {
+            return Err(invalid("a member needs an id of its own, such as a UUID"));
+        }
+        check_id("a member id", &join.member_id, MAX_ID_BYTES)?;
+        check_id("an instance id", &join.instance_id, MAX_ID_BYTES)?;
+        let or_default = |ms, default| if ms == 0 { default } else { ms };
+        let session_timeout_ms = or_default(join.session_timeout_ms, DEFAULT_SESSION_TIMEOUT_MS);
+        let progress_timeout_ms = or_default(join.progress_timeout_ms, DEFAULT_PROGRESS_TIMEOUT_MS);
+        if !SESSION_TIMEOUTS_MS.contains(&session_timeout_ms) {
+            return Err(invalid(format!(
+                "a session timeout is from 100 ms to 30 minutes, not {session_timeout_ms} ms"
+            )));
+        }
+        if progress_timeout_ms < 0 || join.member_epoch < 0 {
+            return Err(invalid("neither a progress timeout nor a member epoch may be negative"));
+        }
+        Ok(Self {
+            group: join.group,
+            id: join.member_id.into(),
+            epoch: MemberEpoch(join.member_epoch),
+            subscription: Subscription::checked(join.subscription.unwrap_or_default())?,
+            profile: StoredMember {
+                instance_id: join.instance_id,
+                client_id: client_id.to_owned(),
+                host,
+                session_timeout_ms,
+                progress_timeout_ms,
+                ..StoredMember::default()
+            },
+        })
+    }
+}
+
+impl Shard {
+    /// If this succeeds, notices for `stream` follow, beginning with an assignment.
+    pub(crate) fn join(&mut self, stream: StreamId, joiner: Joiner, now: Time) -> Result<()> {
+        self.check_room(&joiner.group)?;
+        self.edit(&joiner.group.clone(), now, |edit| edit.join(stream, joiner))
+    }
+
+    /// Takes a request that follows the join. Says whether the stream is still a member's.
+    pub(crate) fn hear(&mut self, stream: StreamId, request: Request, now: Time) -> bool {
+        if let Some((name, id)) = self.world.streams.get(&stream).cloned() {
+            self.edit(&name, now, |edit| {
+                if let Err(error) = edit.hear(&id, request) {
+                    edit.unlink(&id, Link::Broken { at_ms: now.steady_ms }, Err(error));
+                }
+            });
+        }
+        self.world.streams.contains_key(&stream)
+    }
+
+    /// The stream has ended without a `Leave`.
+    pub(crate) fn disconnect(&mut self, stream: StreamId, now: Time) {
+        if let Some((name, id)) = self.world.streams.get(&stream).cloned() {
+            let broken = Error::new(ErrorCode::Unavailable, "the member's stream ended without a leave");
+            self.edit(&name, now, |edit| {
+                edit.unlink(&id, Link::Broken { at_ms: now.steady_ms }, Err(broken))
+            });
+        }
+    }
+}
+
+impl Edit<'_> {
+    fn join(&mut self, stream: StreamId, joiner: Joiner) -> Result<()> {
+        let Joiner { id, epoch, mut profile, subscription, .. } = joiner;
+        let holder = self.group.instances.get(&profile.instance_id).cloned();
+        if let Some(member) = self.group.members.get(&id) {
+            if member.profile.instance_id != profile.instance_id {
+                return Err(invalid(format!(
+                    "member {id} joined with another instance id; use a new member id"
+                )));
+            }
+            if epoch > member.share.epoch {
+                return Err(self.fenced(&id, &format!("it never had epoch {}", epoch.0)));
+            }
+            profile.replaced_member_id = member.profile.replaced_member_id.clone();
+            self.update(&id, profile, subscription);
+        } else if let Some(holder) = holder {
+            if epoch.0 > 0 || self.group.members[&holder].profile.replaced_member_id == *id {
+                return Err(instance_fenced(&profile.instance_id, &holder));
+            }
+            self.replace(&holder, &id, profile, subscription);
+        } else if epoch.0 > 0 {
+            return Err(self.not_a_member(&id));
+        } else if self.group.members.len() >= MAX_MEMBERS_PER_GROUP {
+            let name = self.name;
+            return Err(invalid(format!(
+                "group {name:?} has {MAX_MEMBERS_PER_GROUP} members, which is the most"
+            )));
+        } else {
+            self.write_member(&id, profile, subscription);
+            self.rebalance(Trigger::Members, format!("member {id} joined"));
+        }
+        let superseded =
+            Error::new(ErrorCode::Unavailable, format!("member {id} has joined on a newer stream"));
+        self.unlink(&id, Link::Open(stream), Err(superseded));
+        self.world.streams.insert(stream, (self.name.clone(), id.clone()));
+        self.world.outdated.insert(stream);
+        self.touch(&id);
+        Ok(())
+    }
+
+    fn write_member(&mut self, id: &MemberId, profile: StoredMember, subscription: Subscription) {
+        let Subscription { topics, pattern } = subscription;
+        self.write(Change::Member(id.clone(), Some(StoredMember { topics, pattern, ..profile })));
+    }
+
+    fn update(&mut self, id: &MemberId, profile: StoredMember, subscription: Subscription) {
+        let member = &self.group.members[id];
+        let resubscribed = *member.subscription != subscription;
+        if resubscribed || member.profile != profile {
+            self.write_member(id, profile, subscription);
+            self.match_topics();
+        }
+        if resubscribed {
+            self.rebalance(Trigger::Members, format!("member {id} changed its subscription"));
+        }
+    }
+
+    /// Puts a new static member in the place of the one with its instance id.
+    fn replace(&mut self, old: &MemberId, id: &MemberId, profile: StoredMember, subscription: Subscription) {
+        let member = &self.group.members[old];
+        let resubscribed = *member.subscription != subscription;
+        let epoch = member.share.epoch.next();
+        let kept = member.share.held.iter().filter(|(_, hold)| hold.revoked.is_none());
+        let held = kept.map(|(partition, _)| (*partition, Hold { assigned: epoch, revoked: None })).collect();
+        let share = Share { epoch, target: member.share.target.clone(), held };
+
+        self.remove(old, Err(instance_fenced(&profile.instance_id, id)));
+        self.write_member(id, StoredMember { replaced_member_id: old.to_string(), ..profile }, subscription);
+        self.write(Change::Share(id.clone(), Some(share)));
+        self.match_topics();
+        if resubscribed {
+            self.rebalance(Trigger::Members, format!("member {id} replaced {old} with another subscription"));
+        } else {
+            self.hand_out_unowned();
+        }
+    }
+
+    fn hear(&mut self, id: &MemberId, request: Request) -> Result<()> {
+        self.touch(id);
+        let member = &self.group.members[id];
+        match request {
+            Request::Join(_) => return Err(invalid("only the first request of a stream may be a join")),
+            Request::Heartbeat(heartbeat) => {
+                let limit_ms = member.profile.progress_timeout_ms;
+                if heartbeat.stalled_ms >= limit_ms.into() {
+                    let cause = self.evict(id, &format!("made no progress for {limit_ms} ms"));
+                    self.rebalance(Trigger::Members, cause);
+                }
+            }
+            Request::Acknowledgement(acknowledged) => {
+                let epoch = MemberEpoch(acknowledged.member_epoch);
+                // It cannot have carried out an assignment that it was never sent.
+                if epoch <= member.share.epoch {
+                    self.release(id, epoch);
+                }
+            }
+            Request::Subscription(asked) => {
+                self.update(id, member.profile.clone(), Subscription::checked(asked)?)
+            }
+            Request::Leave(leave) if member.is_static() && !leave.permanently => {
+                let epoch = member.share.epoch;
+                self.unlink(id, Link::Away, Ok(()));
+                self.release(id, epoch);
+            }
+            Request::Leave(_) => {
+                self.remove(id, Ok(()));
+                self.rebalance(Trigger::Members, format!("member {id} left"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn touch(&mut self, id: &MemberId) {
+        if let Some(member) = self.group.members.get_mut(id) {
+            member.presence.heard_ms = self.now.steady_ms;
+            self.set_member_timer(id);
+        }
+    }
+
+    /// Ends the member's stream, if it has one, with `outcome`.
+    fn unlink(&mut self, id: &MemberId, next: Link, outcome: Result<()>) {
+        let Some(member) = self.group.members.get_mut(id) else { return };
+        if let Link::Open(stream) = std::mem::replace(&mut member.presence.link, next) {
+            self.world.streams.remove(&stream);
+            self.world.ended.push((stream, outcome));
+        }
+        self.set_member_timer(id);
+    }
+
+    /// The caller sees to the partitions that this frees.
+    fn remove(&mut self, id: &MemberId, outcome: Result<()>) {
+        self.unlink(id, Link::Away, outcome);
+        self.clear_member_timer(id);
+        if self.group.members[id].last_commit.is_some() {
+            self.write(Change::LastCommit(id.clone(), None));
+        }
+        self.write(Change::Share(id.clone(), None));
+        self.write(Change::Member(id.clone(), None));
+    }
+
+    /// Removes a member for a fault, and returns the cause for the rebalance that must follow.
+    pub(super) fn evict(&mut self, id: &MemberId, fault: &str) -> String {
+        self.remove(id, Err(self.fenced(id, &format!("it {fault}"))));
+        format!("member {id} {fault}")
+    }
+
+    pub(super) fn fenced(&self, id: &str, why: &str) -> Error {
+        Error::new(ErrorCode::MemberFenced, format!("member {id} is not in group {:?}: {why}", self.name))
+    }
+
+    pub(super) fn not_a_member(&self, id: &str) -> Error {
+        match self.group.members.iter().find(|(_, member)| member.profile.replaced_member_id == id) {
+            Some((successor, member)) => instance_fenced(&member.profile.instance_id, successor),
+            None => self.fenced(id, "it left, or was out of touch or stalled for too long"),
+        }
+    }
+}
+
+fn instance_fenced(instance: &str, successor: &str) -> Error {
+    let message =
+        format!("member {successor} has taken over instance id {instance:?}; give each consumer its own");
+    Error::new(ErrorCode::InstanceFenced, message)
+}

@@ -1,0 +1,154 @@
+//! Committing offsets, fenced by ownership, and reading them back.
+
+use std::collections::BTreeSet;
+
+use anabranch_api::internal::{StoredGroup, StoredLastCommit, StoredOffset};
+use anabranch_api::v1::{
+    CommitOffsetsRequest, CommitOffsetsResponse, CommittedOffset, FetchOffsetsRequest, FetchOffsetsResponse,
+    PartitionError,
+};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
+
+use super::{Edit, Shard};
+use crate::limits::{
+    MAX_ID_BYTES, MAX_METADATA_BYTES, check_id, check_partition_count, check_write, invalid,
+};
+use crate::model::{MemberEpoch, MemberId, Partition, Time};
+use crate::store::Change;
+
+impl Shard {
+    pub(crate) fn commit(
+        &mut self,
+        request: CommitOffsetsRequest,
+        now: Time,
+    ) -> Result<CommitOffsetsResponse> {
+        check_id("a member id", &request.member_id, MAX_ID_BYTES)?;
+        let metadata_bytes = request.offsets.iter().map(|offset| offset.metadata.len()).sum();
+        check_write(&request.group, request.offsets.len(), metadata_bytes)?;
+        self.check_room(&request.group)?;
+        self.edit(&request.group.clone(), now, |edit| edit.commit(request))
+    }
+
+    pub(crate) fn fetch_offsets(&self, request: &FetchOffsetsRequest) -> Result<FetchOffsetsResponse> {
+        check_partition_count(request.topics.iter().map(|topic| topic.partitions.len().max(1)).sum())?;
+        let Some(group) = self.groups.get(request.group.as_str()) else { return Ok(Default::default()) };
+        let image = &self.world.image;
+        let (mut whole, mut wanted) = (BTreeSet::new(), BTreeSet::new());
+        for asked in &request.topics {
+            let Some(&topic) = image.topic_ids.get(&asked.topic) else { continue };
+            wanted.extend(asked.partitions.iter().map(|&index| Partition { topic, index }));
+            whole.extend(asked.partitions.is_empty().then_some(topic));
+        }
+        if request.topics.is_empty() {
+            wanted.extend(group.offsets.keys());
+        }
+        for topic in whole {
+            wanted.extend(group.offsets.range(Partition::all_of(topic)).map(|(partition, _)| partition));
+        }
+        let committed = |partition: Partition| {
+            let stored = group.offsets.get(&partition)?;
+            Some(CommittedOffset {
+                topic: image.topics.get(&partition.topic)?.name.clone(),
+                partition: partition.index,
+                offset: stored.offset,
+                leader_epoch: stored.leader_epoch,
+                metadata: stored.metadata.clone(),
+                topic_id: partition.topic.to_bytes(),
+            })
+        };
+        let mut offsets: Vec<_> = wanted.into_iter().filter_map(committed).collect();
+        offsets.sort_by(|a, b| a.topic.cmp(&b.topic));
+        Ok(FetchOffsetsResponse { offsets })
+    }
+}
+
+impl Edit<'_> {
+    fn commit(&mut self, request: CommitOffsetsRequest) -> Result<CommitOffsetsResponse> {
+        let epoch = MemberEpoch(request.member_epoch);
+        let committer = if request.member_id.is_empty() {
+            self.require_empty("commit from outside it")?;
+            None
+        } else {
+            Some(self.check_committer(&request.member_id, epoch, request.sequence)?)
+        };
+        let (mut refused, count, time_ms) = (Vec::new(), request.offsets.len(), self.now.wall_ms);
+        for asked in request.offsets {
+            match self.check_offset(&asked, committer.as_ref(), epoch) {
+                Ok(partition) => {
+                    let CommittedOffset { offset, leader_epoch, metadata, .. } = asked;
+                    self.store_offset(partition, StoredOffset { offset, leader_epoch, metadata, time_ms });
+                }
+                Err(error) => refused.push(PartitionError {
+                    topic: asked.topic,
+                    partition: asked.partition,
+                    error: Some(error.into()),
+                }),
+            }
+        }
+        if let Some(id) = committer {
+            self.touch(&id);
+            if refused.len() < count {
+                let last = self.group.members[&id].last_commit.map_or(0, |last| last.sequence);
+                let sequence = last.max(request.sequence);
+                self.write(Change::LastCommit(id, Some(StoredLastCommit { sequence, time_ms })));
+            }
+        }
+        Ok(CommitOffsetsResponse { refused })
+    }
+
+    fn check_committer(&self, id: &str, epoch: MemberEpoch, sequence: u64) -> Result<MemberId> {
+        let (id, member) = self.group.members.get_key_value(id).ok_or_else(|| self.not_a_member(id))?;
+        if epoch > member.share.epoch {
+            return Err(self.fenced(id, &format!("it never had epoch {}", epoch.0)));
+        }
+        let last = member.last_commit.map_or(0, |last| last.sequence);
+        if sequence != 0 && sequence < last {
+            let message = format!("commit {sequence} of member {id} was overtaken by its commit {last}");
+            return Err(Error::new(ErrorCode::TimedOut, message));
+        }
+        Ok(id.clone())
+    }
+
+    fn check_offset(
+        &self,
+        asked: &CommittedOffset,
+        by: Option<&MemberId>,
+        epoch: MemberEpoch,
+    ) -> Result<Partition> {
+        let topic = self.world.image.require_topic(&asked.topic)?;
+        if !asked.topic_id.is_empty() && TopicId::try_from(&asked.topic_id)? != topic.id {
+            let message = format!("topic {:?} was deleted, and the one with its name is new", topic.name);
+            return Err(Error::new(ErrorCode::UnknownTopic, message));
+        }
+        topic.partition(asked.partition)?;
+        if asked.offset < 0 {
+            return Err(invalid(format!("an offset may not be negative, and this is {}", asked.offset)));
+        }
+        if asked.metadata.len() > MAX_METADATA_BYTES {
+            let bytes = asked.metadata.len();
+            return Err(invalid(format!(
+                "an offset's metadata may have at most {MAX_METADATA_BYTES} bytes, and this has {bytes}"
+            )));
+        }
+        let partition = Partition { topic: topic.id, index: asked.partition };
+        let Some(id) = by else { return Ok(partition) };
+        let fault = match self.group.members[id].share.held.get(&partition) {
+            Some(hold) if hold.assigned <= epoch => return Ok(partition),
+            Some(_) => {
+                format!("member {id} did not own {}-{} at epoch {}", topic.name, partition.index, epoch.0)
+            }
+            None => format!("member {id} does not own {}-{}", topic.name, partition.index),
+        };
+        Err(Error::new(ErrorCode::PartitionNotOwned, fault))
+    }
+
+    /// Creates the group if need be.
+    pub(super) fn store_offset(&mut self, partition: Partition, offset: StoredOffset) {
+        if self.group.info.is_none() {
+            self.write(Change::Info(Some(StoredGroup::default())));
+        }
+        self.take_up(partition.topic);
+        self.expire_by(offset.time_ms.saturating_add(self.world.retention_ms));
+        self.write(Change::Offset(partition, Some(offset)));
+    }
+}

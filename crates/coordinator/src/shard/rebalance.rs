@@ -1,0 +1,131 @@
+//! Sets each member's target, and moves partitions towards it: revoke, acknowledge, then assign.
+
+use std::collections::BTreeSet;
+
+use anabranch_api::internal::StoredGroup;
+
+use super::Edit;
+use super::group::Link;
+use crate::assignor::{self, Candidate};
+use crate::model::{Hold, MemberEpoch, MemberId, Partition, Share};
+use crate::store::Change;
+
+/// What changed, which tells whether a topic that is new to the group is older or newer than its subscription.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Trigger {
+    Members,
+    Topics,
+}
+
+impl Edit<'_> {
+    pub(super) fn rebalance(&mut self, trigger: Trigger, cause: String) {
+        let epoch = self.group.epoch().saturating_add(1);
+        tracing::info!(group = %self.name, epoch, "rebalancing: {cause}");
+        let info = StoredGroup { epoch, rebalance_cause: cause, rebalance_time_ms: self.now.wall_ms };
+        self.write(Change::Info(Some(info)));
+        self.survey_topics(trigger);
+        for (id, target) in self.new_targets() {
+            let share = Share { target, ..self.group.members[&id].share.clone() };
+            self.advance(&id, share);
+        }
+        self.hand_out_unowned();
+        self.schedule_expiry();
+    }
+
+    /// The members whose target should change, and those that have had no assignment yet.
+    pub(super) fn new_targets(&self) -> Vec<(MemberId, Vec<Partition>)> {
+        let (mut subscriptions, mut shares, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
+        for interest in self.group.interests.values() {
+            let Some(matches) = &interest.matches else { continue };
+            for id in &interest.members {
+                let share = &self.group.members[id].share;
+                // What a member has not begun to read costs nothing to move.
+                let (mut previous, awaited): (Vec<_>, Vec<_>) =
+                    share.target.iter().partition(|p| share.reads(p));
+                previous.extend(awaited);
+                candidates.push(Candidate { subscription: subscriptions.len(), previous });
+                shares.push((id, share));
+            }
+            subscriptions.push(&matches.topics);
+        }
+        let targets = assignor::assign(&self.group.subscribed, &subscriptions, &candidates);
+        let outdated = |share: &Share, target: &Vec<Partition>| {
+            share.target != *target
+                || share.epoch == MemberEpoch::default()
+                || share.held.iter().any(|(p, hold)| hold.revoked.is_some() && !self.exists(p))
+        };
+        let changed = shares.into_iter().zip(targets).filter(|((_, share), target)| outdated(share, target));
+        changed.map(|((id, _), target)| (id.clone(), target)).collect()
+    }
+
+    fn exists(&self, partition: &Partition) -> bool {
+        self.world.image.topics.contains_key(&partition.topic)
+    }
+
+    /// Takes `share` as far towards its target as it can go now, and stores it.
+    fn advance(&mut self, id: &MemberId, mut share: Share) {
+        let member = &self.group.members[id];
+        let epoch = share.epoch.next().max(MemberEpoch(self.group.epoch()));
+        let mut changed = share.epoch == MemberEpoch::default();
+        let is_away = member.presence.link == Link::Away;
+        share.held.retain(|partition, hold| {
+            if hold.revoked.is_none() && share.target.binary_search(partition).is_err() {
+                (hold.revoked, changed) = (Some(epoch), true);
+            }
+            // Nobody need wait for a partition that is gone, or for a member that is not reading.
+            hold.revoked.is_none() || !is_away && self.exists(partition)
+        });
+        for partition in &share.target {
+            let is_free = self.group.owners.get(partition).is_none_or(|owner| owner == id);
+            if is_free && !share.held.contains_key(partition) {
+                share.held.insert(*partition, Hold { assigned: epoch, revoked: None });
+                changed = true;
+            }
+        }
+        if changed {
+            share.epoch = epoch;
+        }
+        if let Link::Open(stream) = member.presence.link
+            && (changed || share.is_waiting() != member.share.is_waiting())
+        {
+            self.world.outdated.insert(stream);
+        }
+        if share != member.share {
+            let is_revoking = share.is_revoking();
+            self.write(Change::Share(id.clone(), Some(share)));
+            if let Some(member) = self.group.members.get_mut(id) {
+                let since = &mut member.presence.revoking_since_ms;
+                *since = is_revoking.then(|| since.unwrap_or(self.now.steady_ms));
+            }
+            self.set_member_timer(id);
+        }
+    }
+
+    /// The member has let go of whatever was revoked up to `epoch`.
+    pub(super) fn release(&mut self, id: &MemberId, epoch: MemberEpoch) {
+        let Some(member) = self.group.members.get_mut(id) else { return };
+        let mut share = member.share.clone();
+        let let_go = |_: &Partition, hold: &mut Hold| hold.revoked.is_some_and(|revoked| revoked <= epoch);
+        let freed: Vec<_> = share.held.extract_if(.., let_go).map(|(partition, _)| partition).collect();
+        if freed.is_empty() {
+            return;
+        }
+        // It gets its full time for a later revoke, which it could not begin on until now.
+        member.presence.revoking_since_ms = None;
+        self.advance(id, share);
+        let heirs = freed.iter().filter_map(|partition| self.group.heirs.get(partition)).cloned().collect();
+        self.advance_all(heirs);
+    }
+
+    pub(super) fn hand_out_unowned(&mut self) {
+        let unowned =
+            self.group.heirs.iter().filter(|(partition, _)| !self.group.owners.contains_key(partition));
+        self.advance_all(unowned.map(|(_, heir)| heir.clone()).collect());
+    }
+
+    fn advance_all(&mut self, members: BTreeSet<MemberId>) {
+        for id in members {
+            self.advance(&id, self.group.members[&id].share.clone());
+        }
+    }
+}

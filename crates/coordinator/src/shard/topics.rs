@@ -1,0 +1,153 @@
+//! Keeps groups in step with the cluster's topics as those are created, grown and deleted.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anabranch_api::TopicId;
+use anabranch_service::Image;
+use anabranch_service::image::Topic;
+use imbl::ordmap::DiffItem;
+
+use super::rebalance::Trigger;
+use super::{Edit, Shard};
+use crate::model::{Partition, Time};
+use crate::store::Change;
+use crate::subscription::Matches;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Event {
+    Created,
+    Grown,
+    Deleted,
+}
+
+impl Shard {
+    pub(crate) fn set_image(&mut self, image: Arc<Image>, now: Time) {
+        // An older image would make a new topic look deleted, and its offsets would go.
+        if image.version <= self.world.image.version {
+            return;
+        }
+        let old = std::mem::replace(&mut self.world.image, image.clone());
+        let retention_ms = image.cluster_settings().offsets_retention_ms;
+        if std::mem::replace(&mut self.world.retention_ms, retention_ms) != retention_ms {
+            self.edit_all(now, |edit| edit.schedule_expiry());
+        }
+        let event = |item| match item {
+            DiffItem::<TopicId, Arc<Topic>>::Add(_, topic) => Some((Event::Created, topic)),
+            DiffItem::Remove(_, topic) => Some((Event::Deleted, topic)),
+            DiffItem::Update { old: (_, old), new: (_, new) } => {
+                (old.partitions.len() != new.partitions.len()).then_some((Event::Grown, new))
+            }
+        };
+        let events: Vec<_> = old.topics.diff(&image.topics).filter_map(event).collect();
+        if !events.is_empty() {
+            self.edit_all(now, |edit| edit.follow(&events));
+        }
+    }
+}
+
+impl Edit<'_> {
+    fn follow(&mut self, events: &[(Event, &Arc<Topic>)]) {
+        let mut last = None;
+        for &(event, topic) in events {
+            for (subscription, interest) in &mut self.group.interests {
+                let concerned = interest.matches.as_mut().is_some_and(|matches| match event {
+                    Event::Created => matches.offer(subscription, topic),
+                    Event::Grown => matches.topics.contains(&topic.id),
+                    Event::Deleted => matches.topics.remove(&topic.id),
+                });
+                last = concerned.then_some((event, topic)).or(last);
+            }
+            if event == Event::Deleted {
+                // A member may still be letting go of a topic that nobody subscribes to any more.
+                let is_held = self.group.owners.range(Partition::all_of(topic.id)).next().is_some();
+                last = is_held.then_some((event, topic)).or(last);
+                self.forget_topic(topic.id);
+            }
+        }
+        if let Some((event, topic)) = last {
+            let happened = match event {
+                Event::Created => "was created".to_owned(),
+                Event::Grown => format!("grew to {} partitions", topic.partitions.len()),
+                Event::Deleted => "was deleted".to_owned(),
+            };
+            self.rebalance(Trigger::Topics, format!("topic {} {happened}", topic.name));
+        }
+    }
+
+    /// Takes up a group that was just replayed.
+    pub(super) fn resume(&mut self) {
+        for id in self.group.members.keys().cloned().collect::<Vec<_>>() {
+            if let Some(member) = self.group.members.get_mut(&id) {
+                member.presence.revoking_since_ms = member.share.is_revoking().then_some(self.now.steady_ms);
+            }
+            self.touch(&id);
+        }
+        let known =
+            self.group.offsets.keys().map(|partition| &partition.topic).chain(self.group.baselines.keys());
+        let gone: BTreeSet<_> =
+            known.filter(|id| !self.world.image.topics.contains_key(*id)).copied().collect();
+        gone.into_iter().for_each(|topic| self.forget_topic(topic));
+        self.survey_topics(Trigger::Topics);
+        if self.new_targets().is_empty() {
+            self.hand_out_unowned();
+            self.schedule_expiry();
+        } else {
+            self.rebalance(Trigger::Topics, "topics changed while the group had no coordinator".to_owned());
+        }
+    }
+
+    fn forget_topic(&mut self, topic: TopicId) {
+        let partitions = self.group.offsets.range(Partition::all_of(topic)).map(|(partition, _)| *partition);
+        for partition in partitions.collect::<Vec<_>>() {
+            self.write(Change::Offset(partition, None));
+        }
+        if self.group.baselines.contains_key(&topic) {
+            self.write(Change::Baseline(topic, None));
+        }
+    }
+
+    /// Finds the topics of each subscription that is new.
+    pub(super) fn match_topics(&mut self) {
+        for (subscription, interest) in &mut self.group.interests {
+            interest.matches.get_or_insert_with(|| Matches::find(subscription, &self.world.image));
+        }
+    }
+
+    /// Works out what the group subscribes to now, and notes how large each new topic is.
+    pub(super) fn survey_topics(&mut self, trigger: Trigger) {
+        self.match_topics();
+        let matches = self.group.interests.values().filter_map(|interest| interest.matches.as_ref());
+        let topics: BTreeSet<_> = matches.flat_map(|matches| &matches.topics).copied().collect();
+        let count = |id| Some((id, self.world.image.topics.get(&id)?.partitions.len()));
+        self.group.subscribed = topics.iter().copied().filter_map(count).collect();
+        for topic in topics {
+            match trigger {
+                Trigger::Members => self.take_up(topic),
+                Trigger::Topics if self.group.baselines.contains_key(&topic) => {}
+                Trigger::Topics => self.write(Change::Baseline(topic, Some(0))),
+            }
+        }
+        self.drop_idle_baselines();
+    }
+
+    /// From now on, partitions that are added to `topic` count as added later.
+    pub(super) fn take_up(&mut self, topic: TopicId) {
+        if !self.group.baselines.contains_key(&topic) {
+            let count = self.world.image.topics.get(&topic).map_or(0, |topic| topic.partitions.len());
+            self.write(Change::Baseline(topic, Some(count as i32)));
+        }
+    }
+
+    /// Forgets the topics that the group neither subscribes to nor has offsets for.
+    pub(super) fn drop_idle_baselines(&mut self) {
+        let group = &*self.group;
+        let idle = group
+            .baselines
+            .keys()
+            .filter(|id| !group.subscribed.contains_key(id) && !group.has_offsets_for(**id));
+        for topic in idle.copied().collect::<Vec<_>>() {
+            self.write(Change::Baseline(topic, None));
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Asks leaders where partitions begin and end, and works out lag from that.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::partition_service_client::PartitionServiceClient;
+use anabranch_api::internal::{InspectRequest, Inspected, Inspection, PartitionKey};
+use anabranch_api::v1::PartitionLag;
+use anabranch_api::{Error, ErrorCode, Result, sized};
+use anabranch_service::Peers;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::Coordinator;
+use crate::model::Partition;
+use crate::shard::Extent;
+
+const INSPECT_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Coordinator {
+    /// One call to each leader, all at once. The answers are in the order asked.
+    pub(super) async fn inspect(&self, asked: Vec<(Partition, Option<Find>)>) -> Vec<Result<Extent>> {
+        let image = self.image();
+        let unanswered = Error::new(ErrorCode::Unavailable, "the partition's leader did not answer for it");
+        let mut extents = vec![Err(unanswered); asked.len()];
+        let mut by_leader = BTreeMap::<_, (Vec<usize>, Vec<Inspection>)>::new();
+        for (place, (Partition { topic, index }, find)) in asked.into_iter().enumerate() {
+            let deleted = || Error::new(ErrorCode::UnknownTopic, "the topic was deleted");
+            match image.topics.get(&topic).ok_or_else(deleted).and_then(|topic| image.leader_of(topic, index))
+            {
+                Ok(leader) => {
+                    let (places, inspections) = by_leader.entry(leader).or_default();
+                    places.push(place);
+                    let partition = Some(PartitionKey { topic_id: topic.to_bytes(), partition: index });
+                    inspections.push(Inspection { partition, find });
+                }
+                Err(error) => extents[place] = Err(error),
+            }
+        }
+        let mut calls = JoinSet::new();
+        for ((broker, address), (places, inspections)) in by_leader {
+            let answer = ask(self.peers.clone(), address.to_owned(), inspections);
+            calls.spawn(async move {
+                (places, answer.await.map_err(|error| error.context(format!("broker {broker}"))))
+            });
+        }
+        for (places, answer) in calls.join_all().await {
+            match answer {
+                Ok(results) => {
+                    places.into_iter().zip(results).for_each(|(place, one)| extents[place] = extent(one))
+                }
+                Err(error) => places.into_iter().for_each(|place| extents[place] = Err(error.clone())),
+            }
+        }
+        extents
+    }
+}
+
+async fn ask(peers: Peers, address: String, inspections: Vec<Inspection>) -> Result<Vec<Inspected>> {
+    let mut stub = sized!(PartitionServiceClient::new(peers.channel(&address)?));
+    let late = |_| Error::new(ErrorCode::TimedOut, format!("no answer in {INSPECT_PATIENCE:?}"));
+    let answer =
+        timeout(INSPECT_PATIENCE, stub.inspect(InspectRequest { inspections })).await.map_err(late)?;
+    Ok(answer?.into_inner().results)
+}
+
+fn extent(inspected: Inspected) -> Result<Extent> {
+    let Inspected { error, log_start_offset: start, high_watermark: end, found, .. } = inspected;
+    let found = found.map(|record| (record.offset, record.timestamp_ms));
+    error.map_or(Ok(Extent { start, end, found }), |error| Err(error.into()))
+}
+
+/// Fills in a row, given an extent that was asked for the first record from its committed offset.
+pub(super) fn fill_lag(row: &mut PartitionLag, extent: Result<Extent>, now_ms: i64) {
+    let Extent { start, end, found } = match extent {
+        Ok(extent) => extent,
+        Err(error) => return row.error = Some(error.into()),
+    };
+    (row.log_start_offset, row.log_end_offset) = (Some(start), Some(end));
+    row.lag = row.committed_offset.map(|committed| end.saturating_sub(committed).max(0));
+    row.lag_ms = row.committed_offset.and(match found {
+        // A record with no timestamp has no age.
+        Some((_, timestamp_ms)) => (timestamp_ms >= 0).then(|| now_ms.saturating_sub(timestamp_ms).max(0)),
+        None => Some(0),
+    });
+}

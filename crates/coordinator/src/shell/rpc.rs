@@ -1,0 +1,122 @@
+//! The gRPC services: each call finds its shard and runs a handler there.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anabranch_api::Result;
+use anabranch_api::internal::coordinator_service_server::CoordinatorService;
+use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::{ListShardGroupsRequest, ListShardGroupsResponse};
+use anabranch_api::v1::group_service_server::GroupService;
+use anabranch_api::v1::{
+    CommitOffsetsRequest, CommitOffsetsResponse, DeleteGroupRequest, DeleteGroupResponse,
+    DeleteOffsetsRequest, DeleteOffsetsResponse, DescribeGroupRequest, DescribeGroupResponse,
+    FetchOffsetsRequest, FetchOffsetsResponse, GroupSummary, JoinGroupRequest, ListGroupsRequest,
+    ListGroupsResponse, ResetOffsetsRequest, ResetOffsetsResponse,
+};
+use anabranch_service::{Caller, now_ms};
+use tokio::task::JoinSet;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::Coordinator;
+use super::driver::ShardHandle;
+use super::inspect::fill_lag;
+use super::stream::Responses;
+use crate::shard::ResetPlan;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl GroupService for Coordinator {
+    type JoinGroupStream = Responses;
+
+    async fn join_group(&self, request: Request<Streaming<JoinGroupRequest>>) -> Answer<Responses> {
+        Ok(Response::new(self.open_stream(Caller::of(&request), request.into_inner()).await?))
+    }
+
+    async fn commit_offsets(&self, request: Request<CommitOffsetsRequest>) -> Answer<CommitOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        Ok(Response::new(shard.call(|shard, now| shard.commit(request, now)).await?))
+    }
+
+    async fn fetch_offsets(&self, request: Request<FetchOffsetsRequest>) -> Answer<FetchOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        Ok(Response::new(shard.call(move |shard, _| shard.fetch_offsets(&request)).await?))
+    }
+
+    async fn list_groups(&self, _: Request<ListGroupsRequest>) -> Answer<ListGroupsResponse> {
+        let shards = self.views.borrow().shards.values().cloned().collect();
+        Ok(Response::new(ListGroupsResponse { groups: list(shards).await? }))
+    }
+
+    async fn describe_group(&self, request: Request<DescribeGroupRequest>) -> Answer<DescribeGroupResponse> {
+        let group = request.into_inner().group;
+        let shard = self.shard_of(&group).await?;
+        let (mut description, partitions) = shard.call(move |shard, now| shard.describe(&group, now)).await?;
+        let finds = description.partitions.iter().map(|row| row.committed_offset.map(Find::Offset));
+        let extents = self.inspect(partitions.into_iter().zip(finds).collect()).await;
+        let now_ms = now_ms();
+        description
+            .partitions
+            .iter_mut()
+            .zip(extents)
+            .for_each(|(row, extent)| fill_lag(row, extent, now_ms));
+        description.coordinator_id = self.id.0;
+        Ok(Response::new(description))
+    }
+
+    async fn reset_offsets(&self, request: Request<ResetOffsetsRequest>) -> Answer<ResetOffsetsResponse> {
+        let request = Arc::new(request.into_inner());
+        let (shard, planned) = (self.shard_of(&request.group).await?, request.clone());
+        let needed = match shard.call(move |shard, now| shard.plan_reset(&planned, now)).await? {
+            ResetPlan::Done(response) => return Ok(Response::new(response)),
+            ResetPlan::Inspect(needed) => needed,
+        };
+        let asked =
+            needed.iter().map(|&(partition, time_ms)| (partition, time_ms.map(Find::TimestampMs))).collect();
+        let extents = needed.iter().zip(self.inspect(asked).await);
+        let extents = extents.map(|((partition, _), extent)| Ok((*partition, extent?)));
+        let extents = extents.collect::<Result<BTreeMap<_, _>>>()?;
+        Ok(Response::new(shard.call(move |shard, now| shard.reset(&request, &extents, now)).await?))
+    }
+
+    async fn delete_offsets(&self, request: Request<DeleteOffsetsRequest>) -> Answer<DeleteOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        Ok(Response::new(shard.call(move |shard, now| shard.delete_offsets(&request, now)).await?))
+    }
+
+    async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> Answer<DeleteGroupResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        shard.call(move |shard, now| shard.delete_group(&request, now)).await?;
+        Ok(Response::new(DeleteGroupResponse {}))
+    }
+}
+
+#[tonic::async_trait]
+impl CoordinatorService for Coordinator {
+    async fn list_shard_groups(
+        &self,
+        request: Request<ListShardGroupsRequest>,
+    ) -> Answer<ListShardGroupsResponse> {
+        let mut shards = Vec::new();
+        for index in BTreeSet::from_iter(request.into_inner().shards) {
+            shards.push(self.shard(|_| Ok(index)).await?);
+        }
+        Ok(Response::new(ListShardGroupsResponse { groups: list(shards).await? }))
+    }
+}
+
+/// Asks all the shards at once, so that those which have to load do so together.
+async fn list(shards: Vec<ShardHandle>) -> Result<Vec<GroupSummary>> {
+    let calls = shards.into_iter().map(|shard| async move { shard.call(|shard, _| Ok(shard.list())).await });
+    let mut groups = Vec::new();
+    for listed in JoinSet::from_iter(calls).join_all().await {
+        groups.extend(listed?);
+    }
+    groups.sort_by(|a, b| a.group.cmp(&b.group));
+    Ok(groups)
+}

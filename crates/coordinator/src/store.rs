@@ -1,0 +1,138 @@
+//! The records of `__consumer_offsets`: every durable change to a group, and its bytes.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::internal::group_key::Kind as Key;
+use anabranch_api::internal::group_value::Kind as Value;
+use anabranch_api::internal::{
+    GroupKey, GroupValue, StoredGroup, StoredHold, StoredLastCommit, StoredMember, StoredOffset,
+    StoredPartition, StoredReceipt, StoredShare, StoredTopicShare,
+};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use prost::Message;
+
+use crate::model::{Hold, MemberEpoch, MemberId, Partition, Share};
+
+/// The format that this build writes, and the newest that it reads.
+const FORMAT: u32 = 1;
+
+/// Replaces one thing in a group, whole. `None` removes it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Change {
+    Info(Option<StoredGroup>),
+    Member(MemberId, Option<StoredMember>),
+    Share(MemberId, Option<Share>),
+    LastCommit(MemberId, Option<StoredLastCommit>),
+    Offset(Partition, Option<StoredOffset>),
+    Baseline(TopicId, Option<i32>),
+    Receipt(String, Option<StoredReceipt>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Record {
+    pub(crate) key: Vec<u8>,
+    pub(crate) value: Option<Vec<u8>>,
+}
+
+impl Record {
+    /// The record in a claim. Its key never varies, so compaction keeps the latest claim and no other.
+    pub(crate) fn claim() -> Self {
+        let key = GroupKey { group: String::new(), kind: Some(Key::Claim(true)) }.encode_to_vec();
+        Self { key, value: Some(GroupValue { format: FORMAT, kind: None }.encode_to_vec()) }
+    }
+
+    pub(crate) fn encode(group: &str, change: &Change) -> Self {
+        let (key, value) = match change {
+            Change::Info(info) => (Key::Info(true), info.clone().map(Value::Info)),
+            Change::Member(id, member) => (Key::Member(id.to_string()), member.clone().map(Value::Member)),
+            Change::Share(id, share) => {
+                (Key::Share(id.to_string()), share.as_ref().map(encode_share).map(Value::Share))
+            }
+            Change::LastCommit(id, last) => (Key::LastCommit(id.to_string()), last.map(Value::LastCommit)),
+            Change::Offset(Partition { topic, index }, offset) => {
+                let partition = StoredPartition { topic_id: topic.to_bytes(), partition: *index };
+                (Key::Offset(partition), offset.clone().map(Value::Offset))
+            }
+            Change::Baseline(topic, count) => (Key::Baseline(topic.to_bytes()), count.map(Value::Baseline)),
+            Change::Receipt(id, receipt) => (Key::Receipt(id.clone()), receipt.clone().map(Value::Receipt)),
+        };
+        Self {
+            key: GroupKey { group: group.to_owned(), kind: Some(key) }.encode_to_vec(),
+            value: value.map(|value| GroupValue { format: FORMAT, kind: Some(value) }.encode_to_vec()),
+        }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.key.len() + self.value.as_ref().map_or(0, Vec::len)
+    }
+}
+
+/// The group that a record is about and the change to it, or `None` for a claim.
+pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String, Change)>> {
+    let value = value.map(GroupValue::decode).transpose().map_err(unreadable)?;
+    if let Some(GroupValue { format, .. }) = value.as_ref().filter(|value| value.format > FORMAT) {
+        let message = format!(
+            "a group's record has format {format}, and this build reads up to format {FORMAT}; \
+             upgrade the coordinator"
+        );
+        return Err(Error::new(ErrorCode::Unsupported, message));
+    }
+    let GroupKey { group, kind } = GroupKey::decode(key).map_err(unreadable)?;
+    let key = kind.ok_or_else(|| unreadable("its key is of no kind that this build knows"))?;
+    macro_rules! value {
+        ($kind:ident) => {
+            match value.map(|value| value.kind) {
+                None => None,
+                Some(Some(Value::$kind(value))) => Some(value),
+                Some(_) => return Err(unreadable("its value does not go with its key")),
+            }
+        };
+    }
+    let change = match key {
+        Key::Claim(_) => return Ok(None),
+        Key::Info(_) => Change::Info(value!(Info)),
+        Key::Member(id) => Change::Member(id.into(), value!(Member)),
+        Key::Share(id) => Change::Share(id.into(), value!(Share).map(decode_share).transpose()?),
+        Key::LastCommit(id) => Change::LastCommit(id.into(), value!(LastCommit)),
+        Key::Offset(StoredPartition { topic_id, partition }) => Change::Offset(
+            Partition { topic: TopicId::try_from(&topic_id)?, index: partition },
+            value!(Offset),
+        ),
+        Key::Baseline(topic) => Change::Baseline(TopicId::try_from(&topic)?, value!(Baseline)),
+        Key::Receipt(id) => Change::Receipt(id, value!(Receipt)),
+    };
+    Ok(Some((group, change)))
+}
+
+pub(crate) fn unreadable(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorCode::Internal, format!("cannot read a group's record: {why}"))
+}
+
+fn encode_share(share: &Share) -> StoredShare {
+    let mut topics = BTreeMap::<TopicId, StoredTopicShare>::new();
+    for partition in &share.target {
+        topics.entry(partition.topic).or_default().target.push(partition.index);
+    }
+    for (partition, hold) in &share.held {
+        topics.entry(partition.topic).or_default().held.push(StoredHold {
+            partition: partition.index,
+            assigned_epoch: hold.assigned.0,
+            revoked_epoch: hold.revoked.map(|epoch| epoch.0),
+        });
+    }
+    let topics = topics.into_iter().map(|(id, topic)| StoredTopicShare { topic_id: id.to_bytes(), ..topic });
+    StoredShare { member_epoch: share.epoch.0, topics: topics.collect() }
+}
+
+fn decode_share(stored: StoredShare) -> Result<Share> {
+    let mut share = Share { epoch: MemberEpoch(stored.member_epoch), ..Share::default() };
+    for StoredTopicShare { topic_id, target, held } in stored.topics {
+        let topic = TopicId::try_from(&topic_id)?;
+        share.target.extend(target.into_iter().map(|index| Partition { topic, index }));
+        share.held.extend(held.into_iter().map(|hold| {
+            let (assigned, revoked) = (MemberEpoch(hold.assigned_epoch), hold.revoked_epoch.map(MemberEpoch));
+            (Partition { topic, index: hold.partition }, Hold { assigned, revoked })
+        }));
+    }
+    Ok(share)
+}

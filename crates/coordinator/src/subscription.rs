@@ -1,0 +1,81 @@
+//! What a member asks to read, and which topics that stands for.
+
+use std::collections::BTreeSet;
+
+use anabranch_api::{Result, TopicId, v1};
+use anabranch_service::image::Topic;
+use anabranch_service::{Image, names};
+use regex_lite::{Regex, RegexBuilder};
+
+use crate::limits::{MAX_PATTERN_BYTES, MAX_SUBSCRIBED_TOPICS, check_id, invalid};
+
+const MAX_COMPILED_PATTERN_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Subscription {
+    /// Sorted, with no repeats.
+    pub(crate) topics: Vec<String>,
+    pub(crate) pattern: String,
+}
+
+impl Subscription {
+    pub(crate) fn checked(asked: v1::Subscription) -> Result<Self> {
+        let v1::Subscription { mut topics, pattern } = asked;
+        if topics.len() > MAX_SUBSCRIBED_TOPICS {
+            return Err(invalid(format!(
+                "a subscription may name at most {MAX_SUBSCRIBED_TOPICS} topics, and this names {}; use a pattern",
+                topics.len()
+            )));
+        }
+        topics.iter().try_for_each(|topic| names::check_topic(topic))?;
+        topics.sort_unstable();
+        topics.dedup();
+        check_id("a pattern", &pattern, MAX_PATTERN_BYTES)?;
+        compile(&pattern)?;
+        Ok(Self { topics, pattern })
+    }
+}
+
+/// `None` for the empty pattern, which matches nothing.
+fn compile(pattern: &str) -> Result<Option<Regex>> {
+    if pattern.is_empty() {
+        return Ok(None);
+    }
+    let build = |text: &str| {
+        let built = RegexBuilder::new(text).size_limit(MAX_COMPILED_PATTERN_BYTES).build();
+        built.map_err(|error| invalid(format!("cannot use the pattern {pattern:?}: {error}")))
+    };
+    // On its own first, or a pattern such as `a)|(b` would escape the anchors.
+    build(pattern)?;
+    build(&format!("^(?:{pattern})$")).map(Some)
+}
+
+/// The existing topics that a subscription stands for.
+#[derive(Debug)]
+pub(crate) struct Matches {
+    regex: Option<Regex>,
+    pub(crate) topics: BTreeSet<TopicId>,
+}
+
+impl Matches {
+    pub(crate) fn find(subscription: &Subscription, image: &Image) -> Self {
+        // The pattern compiled when it was checked.
+        let mut matches =
+            Self { regex: compile(&subscription.pattern).ok().flatten(), topics: BTreeSet::new() };
+        matches.topics.extend(subscription.topics.iter().filter_map(|name| image.topic_ids.get(name)));
+        if matches.regex.is_some() {
+            image.topics.values().for_each(|topic| _ = matches.offer(subscription, topic));
+        }
+        matches
+    }
+
+    /// Takes in `topic` if the subscription stands for it, and says whether it does.
+    pub(crate) fn offer(&mut self, subscription: &Subscription, topic: &Topic) -> bool {
+        let wanted = subscription.topics.binary_search(&topic.name).is_ok()
+            || !topic.internal && self.regex.as_ref().is_some_and(|regex| regex.is_match(&topic.name));
+        if wanted {
+            self.topics.insert(topic.id);
+        }
+        wanted
+    }
+}
