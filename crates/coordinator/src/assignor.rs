@@ -168,3 +168,6 @@ impl Table {
         moved
     }
 }
+
+#[cfg(test)]
+mod tests;

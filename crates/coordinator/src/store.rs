@@ -136,3 +136,6 @@ fn decode_share(stored: StoredShare) -> Result<Share> {
     }
     Ok(share)
 }
+
+#[cfg(test)]
+mod tests;

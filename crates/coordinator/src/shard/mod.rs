@@ -11,6 +11,8 @@ mod group;
 mod members;
 mod offsets;
 mod rebalance;
+#[cfg(test)]
+pub(crate) mod tests;
 mod topics;
 
 use std::collections::{BTreeMap, BTreeSet};

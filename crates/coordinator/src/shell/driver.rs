@@ -189,46 +189,42 @@ impl Driver {
             let deadline_ms = self.shard.next_deadline_ms().filter(|_| has_room);
             let wait_ms = deadline_ms.map(|at_ms| (at_ms - time_since(self.origin).steady_ms).max(0) as u64);
             tokio::select! {
-                biased;
-                Some(written) = async { Some(writing.as_mut()?.await) } => {
-                    match written {
-                        Ok(end) => (next, writing) = (end, None),
-                        Err(error) => return error,
-                    }
-                    backoff.reset();
-                    self.release();
-                }
-                Ok(()) = images.changed() => {
-                    let image = images.borrow_and_update().clone();
-                    self.shard.set_image(image, time_since(self.origin));
-                }
-                Some(command) = commands.recv(), if has_room => {
-                    // The command may rest on an image that came since the branch above was polled.
-                    let image = images.borrow().clone();
-                    self.shard.set_image(image, time_since(self.origin));
-                    self.handle(command);
-                    self.tick_if_overdue(wait_ms, &mut commands);
-                }
-                () = sleep(Duration::from_millis(wait_ms.unwrap_or(0))), if wait_ms.is_some() => {
-                    self.shard.tick(time_since(self.origin));
-                }
-                else => return unavailable("the coordinator is stopping"),
+                            biased;
+                            Some(written) = async { Some(writing.as_mut()?.await) } => {
+                                match written {
+                                    Ok(end) => (next, writing) = (end, None),
+                                    Err(error) => return error,
+                                }
+                                backoff.reset();
+                                self.release();
+                            }
+                            Ok(()) = images.changed() => {
+                                let image = images.borrow_and_update().clone();
+                                self.shard.set_image(image, time_since(self.origin));
+                            }
+                            Some(command) = commands.recv(), if has_room => {
+                                self.handle(command, log);
+                                if wait_ms == Some(0) {
+            self.tick_when_busy(&mut commands, log);
             }
+                            }
+                            () = sleep(Duration::from_millis(wait_ms.unwrap_or(0))), if wait_ms.is_some() => {
+                                self.shard.tick(time_since(self.origin));
+                            }
+                            else => return unavailable("the coordinator is stopping"),
+                        }
         }
     }
 
     /// Keeps a busy queue from starving the timers. The heartbeats that are already in it count first.
-    fn tick_if_overdue(&mut self, wait_ms: Option<u64>, commands: &mut mpsc::Receiver<Command>) {
-        if wait_ms != Some(0) {
-            return;
-        }
+    fn tick_when_busy(&mut self, commands: &mut mpsc::Receiver<Command>, log: &ShardLog) {
         for _ in 0..commands.len() {
             self.collect_records();
             if self.backlog.bytes >= MAX_BACKLOG_BYTES {
                 return;
             }
             let Ok(command) = commands.try_recv() else { break };
-            self.handle(command);
+            self.handle(command, log);
         }
         self.collect_records();
         self.shard.tick(time_since(self.origin));
@@ -241,8 +237,11 @@ impl Driver {
         }
     }
 
-    fn handle(&mut self, command: Command) {
-        let now = time_since(self.origin);
+    fn handle(&mut self, command: Command, log: &ShardLog) {
+        // The command may name a topic from an image that has only just come.
+        let (now, image) = (time_since(self.origin), log.images.borrow().clone());
+        self.shard.set_image(image, now);
+        self.collect_records();
         match command {
             Command::Call(call) => self.replies.push(call(&mut self.shard, now)),
             Command::Join(stream, joiner, outlet, reply) => {

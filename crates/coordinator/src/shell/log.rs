@@ -180,3 +180,16 @@ fn replay_batches(replay: &mut Replay, bytes: &Bytes, wanted: std::ops::Range<Of
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn handlers_share_a_batch_and_none_is_split() {
+        let records = |count| vec![Record { key: vec![1], value: Some(vec![0; 100_000]) }; count];
+        let mut backlog = Backlog::default();
+        [2, 3, 20, 0, 1].into_iter().for_each(|count| backlog.push(&records(count), 0));
+        assert_eq!(backlog.batches.iter().map(BatchBuilder::record_count).collect::<Vec<_>>(), [5, 20, 1]);
+    }
+}

@@ -5,6 +5,8 @@ mod inspect;
 mod log;
 mod rpc;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,0 +1,145 @@
+//! The shell over real gRPC, against a one-partition broker that fails when told to.
+
+use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
+use anabranch_api::internal::*;
+use anabranch_api::transport;
+use anabranch_api::v1::group_service_client::GroupServiceClient;
+use anabranch_api::v1::join_group_request::Request as Say;
+use anabranch_api::v1::join_group_response::Response as Heard;
+use anabranch_api::v1::{DescribeGroupRequest, FetchOffsetsRequest, JoinGroupRequest};
+use anabranch_record::{BatchHeader, HEADER_LEN, Offset};
+use anabranch_service::{Port, bind, image, now_ms, serve_grpc};
+use parking_lot::Mutex;
+use tokio_stream::StreamExt;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::Channel;
+use tonic::{Request, Response, Status};
+
+use super::*;
+use crate::shard::tests::{commit, join, put_topic};
+
+#[derive(Debug, Default)]
+struct Log {
+    bytes: Vec<u8>,
+    end: i64,
+    claims: Vec<i32>,
+    /// The next append is stored, and then answered with a timeout.
+    lose_answer: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Broker(Arc<Mutex<Log>>);
+
+#[tonic::async_trait]
+impl PartitionService for Broker {
+    async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
+        let (request, mut log) = (request.into_inner(), self.0.lock());
+        if request.writer_epoch < log.claims.last().copied() {
+            return Err(Error::new(ErrorCode::WriterFenced, "fenced").into());
+        }
+        let header =
+            BatchHeader { base_offset: Offset(log.end), ..BatchHeader::parse(&request.batch).unwrap() };
+        assert_eq!(request.expected_offset, header.writer_claim().is_none().then_some(log.end));
+        log.claims.extend(header.writer_claim());
+        log.bytes.extend(header.encode().iter().chain(&request.batch[HEADER_LEN..]));
+        log.end = header.next_offset().0;
+        if std::mem::take(&mut log.lose_answer) {
+            return Err(Error::new(ErrorCode::TimedOut, "no answer").into());
+        }
+        Ok(Response::new(AppendResponse { base_offset: header.base_offset.0 }))
+    }
+
+    async fn read(&self, _: Request<ReadRequest>) -> Result<Response<ReadResponse>, Status> {
+        let log = self.0.lock();
+        Ok(Response::new(ReadResponse {
+            batches: log.bytes.clone().into(),
+            next_offset: log.end,
+            high_watermark: log.end,
+        }))
+    }
+
+    async fn inspect(&self, request: Request<InspectRequest>) -> Result<Response<InspectResponse>, Status> {
+        let found = Some(FoundRecord { offset: 4, timestamp_ms: now_ms() - 60_000, leader_epoch: None });
+        let results = vec![
+            Inspected { high_watermark: 10, found, ..Inspected::default() };
+            request.get_ref().inspections.len()
+        ];
+        Ok(Response::new(InspectResponse { results }))
+    }
+
+    async fn trim(&self, _: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {
+        Err(Status::permission_denied("a coordinator never trims"))
+    }
+}
+
+async fn serve(routes: Routes) -> String {
+    let listener = bind("127.0.0.1:0", "a test's port").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(serve_grpc(listener, Port::Internal, routes, CancellationToken::new()));
+    address
+}
+
+/// A coordinator that holds the only shard, at epoch 3.
+async fn start() -> (Broker, Supervisor, GroupServiceClient<Channel>) {
+    let (broker, mut image, id) = (Broker::default(), Image::default(), NodeId(1));
+    let internal_address = serve(Routes::new(PartitionServiceServer::new(broker.clone()))).await;
+    let details = Some(NodeDetails { internal_address, ..NodeDetails::default() });
+    image.brokers.insert(id, Arc::new(Node { live: true, details, ..Node::default() }));
+    put_topic(&mut image, "t", 1);
+    let topic = put_topic(&mut image, names::OFFSETS_TOPIC, 1);
+    image.shards.insert((topic, 0), image::Shard { coordinator: Some(id), epoch: 3 });
+    let mut supervisor = Supervisor::new(id);
+    supervisor.act_on(Arc::new(image), true);
+    let client = GroupServiceClient::new(transport::channel(&serve(supervisor.routes()).await).unwrap());
+    (broker, supervisor, client)
+}
+
+fn code<T: std::fmt::Debug>(outcome: Result<T, Status>) -> ErrorCode {
+    Error::from(outcome.unwrap_err()).code()
+}
+
+#[tokio::test]
+async fn after_a_write_of_unknown_outcome_the_shard_claims_and_replays_again() {
+    let (broker, _supervisor, mut client) = start().await;
+    client.commit_offsets(commit("", 0, "t", 0, 1)).await.unwrap();
+    broker.0.lock().lose_answer = true;
+    assert_eq!(
+        code(client.commit_offsets(commit("", 0, "t", 0, 4)).await),
+        ErrorCode::CoordinatorNotAvailable
+    );
+
+    let description = client.describe_group(DescribeGroupRequest { group: "g".into() }).await.unwrap();
+    let row = &description.get_ref().partitions[0];
+    assert_eq!((row.committed_offset, row.lag), (Some(4), Some(6)));
+    assert!(row.lag_ms >= Some(60_000));
+    assert_eq!(broker.0.lock().claims, [3, 3]);
+}
+
+#[tokio::test]
+async fn a_fenced_shard_acknowledges_nothing_and_stops() {
+    let (broker, mut supervisor, mut client) = start().await;
+    client.commit_offsets(commit("", 0, "t", 0, 1)).await.unwrap();
+    broker.0.lock().claims.push(4);
+    assert_eq!(
+        code(client.commit_offsets(commit("", 0, "t", 0, 2)).await),
+        ErrorCode::CoordinatorNotAvailable
+    );
+    supervisor.tasks.join_next().await.unwrap().unwrap().unwrap();
+    let fetch = client.fetch_offsets(FetchOffsetsRequest { group: "g".into(), topics: vec![] });
+    assert_eq!(code(fetch.await), ErrorCode::CoordinatorNotAvailable);
+}
+
+#[tokio::test]
+async fn a_stream_gets_its_assignment_and_ends_retriably_when_the_shard_is_taken_away() {
+    let (_broker, mut supervisor, mut client) = start().await;
+    let requests = |join| {
+        tokio_stream::once(JoinGroupRequest { request: Some(Say::Join(join)) }).chain(tokio_stream::pending())
+    };
+    assert_eq!(code(client.join_group(requests(join("", &["t"]))).await), ErrorCode::InvalidRequest);
+
+    let mut responses = client.join_group(requests(join("a", &["t"]))).await.unwrap().into_inner();
+    let first = responses.message().await.unwrap().unwrap().response;
+    assert!(matches!(first, Some(Heard::Assignment(assignment)) if assignment.topics[0].topic == "t"));
+    supervisor.act_on(supervisor.coordinator.image(), false);
+    assert_eq!(code(responses.message().await), ErrorCode::CoordinatorNotAvailable);
+}

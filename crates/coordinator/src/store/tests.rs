@@ -1,0 +1,61 @@
+//! The stored format: format 1's bytes never change, and a newer format is refused.
+
+use anabranch_api::internal::StoredMove;
+
+use super::*;
+
+/// A key and a value on each line, in hexadecimal.
+const FORMAT_1: &str = include_str!("format-1.hex");
+
+fn sample() -> Vec<Change> {
+    let partition = Partition { topic: TopicId([7; 16]), index: 2 };
+    let hold = Hold { assigned: MemberEpoch(3), revoked: Some(MemberEpoch(4)) };
+    let member = StoredMember {
+        instance_id: "i".into(),
+        replaced_member_id: "r".into(),
+        client_id: "c".into(),
+        host: "h".into(),
+        topics: vec!["t".into()],
+        pattern: "p".into(),
+        session_timeout_ms: 100,
+        progress_timeout_ms: 101,
+    };
+    let share = Share { epoch: MemberEpoch(4), target: vec![partition], held: [(partition, hold)].into() };
+    let moved =
+        StoredMove { topic_id: partition.topic.to_bytes(), partition: 2, old_offset: Some(1), new_offset: 5 };
+    vec![
+        Change::Info(Some(StoredGroup { epoch: 4, rebalance_cause: "why".into(), rebalance_time_ms: 9 })),
+        Change::Member("m".into(), Some(member)),
+        Change::Share("m".into(), Some(share)),
+        Change::LastCommit("m".into(), Some(StoredLastCommit { sequence: 6, time_ms: 9 })),
+        Change::Offset(
+            partition,
+            Some(StoredOffset { offset: 5, leader_epoch: Some(1), metadata: "x".into(), time_ms: 9 }),
+        ),
+        Change::Offset(partition, None),
+        Change::Baseline(partition.topic, Some(0)),
+        Change::Receipt("q".into(), Some(StoredReceipt { time_ms: 9, moves: vec![moved] })),
+    ]
+}
+
+#[test]
+fn format_1_is_written_and_read_as_it_always_was() {
+    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    let line = |record: &Record| {
+        format!("{} {}\n", hex(&record.key), record.value.as_deref().map_or("-".into(), hex))
+    };
+    let mut text = line(&Record::claim());
+    for change in sample() {
+        let record = Record::encode("g", &change);
+        text += &line(&record);
+        assert_eq!(decode(&record.key, record.value.as_deref()), Ok(Some(("g".to_owned(), change))));
+    }
+    assert_eq!(text, FORMAT_1);
+}
+
+#[test]
+fn a_newer_format_is_refused_by_name() {
+    let value = GroupValue { format: 2, kind: None }.encode_to_vec();
+    let error = decode(&Record::claim().key, Some(&value)).unwrap_err();
+    assert!(error.message().contains("has format 2"), "{error}");
+}
