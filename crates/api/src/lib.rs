@@ -3,6 +3,8 @@
 //! Most programs want `anabranch-producer`, `anabranch-consumer` or `anabranch-client` instead.
 //! Generated messages are `#[non_exhaustive]`, since they gain fields; build them with [`message!`].
 
+#[doc(hidden)]
+pub mod bulk;
 mod error;
 mod id;
 #[doc(hidden)]

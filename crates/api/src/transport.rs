@@ -21,8 +21,8 @@ pub const BROKER_ID_HEADER: &str = "anabranch-broker-id";
 pub const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 /// HTTP/2's flow-control window for one connection. A stalled stream must not use it up.
 pub const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
-/// The largest HTTP/2 frame that either side accepts.
-pub const MAX_FRAME_BYTES: u32 = 256 << 10;
+/// The largest HTTP/2 frame that either side accepts. A batch that fits in one is not copied on arrival.
+pub const MAX_FRAME_BYTES: u32 = 2 << 20;
 /// The most calls that one connection carries at a time.
 pub const MAX_STREAMS_PER_CONNECTION: u32 = 10_000;
 /// How long a connection may be silent before it is pinged.

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use anabranch_api::bulk::{self, Bulk, Message, Messages};
 use anabranch_api::transport::BROKER_ID_HEADER;
 use anabranch_api::v1::admin_service_client::AdminServiceClient;
 use anabranch_api::v1::{DescribeTopicRequest, DescribeTopicResponse};
@@ -9,8 +10,6 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, message, sized};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
-use tonic::{Request, Response, Status, Streaming};
 
 use crate::Client;
 
@@ -117,24 +116,20 @@ impl Client {
     /// Opens a batch stream to one broker: at its advertised address or, if that fails and the client
     /// allows it, by relay.
     #[doc(hidden)]
-    pub async fn open_stream<Req: Send + 'static, Res, F>(
+    pub async fn open_stream<Req: Bulk, Res: Message + Default>(
         &self,
         broker: &BrokerAddress,
+        path: &'static str,
         capacity: usize,
-        call: impl Fn(Channel, Request<Outbox<Req>>) -> F,
-    ) -> Result<(mpsc::Sender<Req>, Streaming<Res>)>
-    where
-        F: Future<Output = Result<Response<Streaming<Res>>, Status>>,
-    {
+    ) -> Result<(mpsc::Sender<Req>, Messages<Res>)> {
         let open = |address: String| {
             let (sender, requests) = outbox(capacity);
             let mut request = self.request(requests);
             request.metadata_mut().insert(BROKER_ID_HEADER, broker.id.0.into());
-            let opening = self.channel(&address, true).map(|channel| call(channel, request));
+            let opening = self.channel(&address, true).map(|channel| bulk::call(channel, path, request));
             async move {
                 let opened = timeout(QUICK_CALL_TIMEOUT, opening?).await;
-                let response = opened.map_err(|_| Error::new(ErrorCode::TimedOut, "no answer"))??;
-                Ok::<_, Error>((sender, response.into_inner()))
+                Ok::<_, Error>((sender, opened.map_err(|_| Error::new(ErrorCode::TimedOut, "no answer"))??))
             }
         };
         if self.shared.addresses.lock().relayed.contains(&broker.address) {

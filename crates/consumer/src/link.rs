@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use anabranch_api::v1::batch_service_client::BatchServiceClient;
-use anabranch_api::v1::{FetchBatchesRequest, FetchCursor, FetchedChunk};
-use anabranch_api::{message, sized};
+use anabranch_api::bulk::FETCH_BATCHES;
+use anabranch_api::message;
+use anabranch_api::v1::{FetchBatchesRequest, FetchBatchesResponse, FetchCursor, FetchedChunk};
 use anabranch_client::routing::BrokerAddress;
+use futures_util::TryStreamExt;
 use tokio::sync::{mpsc, watch};
 
 use crate::buffer::{Chunk, SlotId};
@@ -33,16 +34,14 @@ pub(crate) async fn run(
     wanted: watch::Receiver<Cursors>,
     failures: mpsc::Sender<Failure>,
 ) -> Error {
-    let call = |channel, request| async move {
-        sized!(BatchServiceClient::new(channel)).fetch_batches(request).await
-    };
-    let (requests, mut responses) = match shared.client.open_stream(&broker, 1, call).await {
-        Ok(opened) => opened,
-        Err(error) => return error,
-    };
+    let (requests, mut responses) =
+        match shared.client.open_stream::<_, FetchBatchesResponse>(&broker, FETCH_BATCHES, 1).await {
+            Ok(opened) => opened,
+            Err(error) => return error,
+        };
     let credit = Credit::new(shared.settings.prefetch_bytes);
     let receiving = async {
-        while let Some(response) = responses.message().await? {
+        while let Some(response) = responses.try_next().await? {
             for chunk in response.chunks {
                 let slot = wanted.borrow().get(&chunk.cursor_id).map(|(slot, _)| *slot);
                 if let Some(failure) = receive(&shared, &credit, slot, chunk) {

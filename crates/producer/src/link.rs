@@ -1,8 +1,8 @@
 //! One produce stream to one broker, with the credit that the broker has given it.
 
-use anabranch_api::v1::batch_service_client::BatchServiceClient;
+use anabranch_api::bulk::PRODUCE_BATCHES;
+use anabranch_api::message;
 use anabranch_api::v1::{self, ProduceBatchesRequest, ProduceBatchesResponse, ProducedBatch};
-use anabranch_api::{message, sized};
 use anabranch_client::routing::BrokerAddress;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::mpsc;
@@ -22,16 +22,13 @@ pub(crate) enum Event {
 /// Opens a stream, and tells of what happens on it. Dropping this closes the stream.
 pub(crate) fn open(client: Client, broker: BrokerAddress) -> BoxStream<'static, Event> {
     let opening = async move {
-        let call = |channel, request| async move {
-            sized!(BatchServiceClient::new(channel)).produce_batches(request).await
-        };
-        let (requests, responses) = match client.open_stream(&broker, QUEUED_REQUESTS, call).await {
+        let (requests, responses) = match client.open_stream(&broker, PRODUCE_BATCHES, QUEUED_REQUESTS).await
+        {
             Ok(opened) => opened,
             Err(error) => return stream::iter([Event::Broke(error)]).boxed(),
         };
         let ended = Error::new(ErrorCode::Unavailable, "it ended the stream");
-        let responses =
-            responses.map(|response| response.map_err(Error::from)).chain(stream::iter([Err(ended)]));
+        let responses = responses.chain(stream::iter([Err(ended)]));
         let BrokerAddress { id, address } = broker;
         let event = move |response| match response {
             Ok(response) => Event::Answered(response),

@@ -105,9 +105,12 @@ impl Dev {
 
         // The coordinator goes first, since a change to the cluster waits for the one that the last run left.
         let (socket, internal_address) = internal_socket().await?;
-        //C let config = anabranch_coordinator::Config { id: Some(ONLY_NODE), metadata: metadata.clone(), internal_address };
-        //C services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
-        let _ = (socket, internal_address); //X
+        let config = anabranch_coordinator::Config {
+            id: Some(ONLY_NODE),
+            metadata: metadata.clone(),
+            internal_address,
+        };
+        services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
 
         let mut internal_addresses = Vec::new();
         for (storage, listeners) in storages.into_iter().zip(listeners) {

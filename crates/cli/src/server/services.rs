@@ -194,9 +194,12 @@ pub(crate) struct Coordinator {
 impl Coordinator {
     pub(super) fn run(self) -> Result<()> {
         self.common.serve("coordinator", async |services, socket, internal_address| {
-            //C let config = anabranch_coordinator::Config { id: self.id, metadata: self.cluster.metadata, internal_address };
-            //C services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
-            let _ = (services, socket, internal_address, self.id, self.cluster); //X
+            let config = anabranch_coordinator::Config {
+                id: self.id,
+                metadata: self.cluster.metadata,
+                internal_address,
+            };
+            services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
             Ok(String::new())
         })
     }

@@ -54,8 +54,8 @@ async fn an_automatic_commit_never_covers_a_record_that_is_still_being_handled()
 
     take(&mut consumer, 2).await;
     drop(consumer);
-    let next = from_start(&client, "g").stop_at_end(true).subscribe([TOPIC]).await.unwrap();
-    assert_eq!(sorted_numbers(&drain(next).await), Vec::from_iter(5..10));
+    let next = Member::join(from_start(&client, "g")).await;
+    assert_eq!(sorted_numbers(&received(&[&next], 5).await), Vec::from_iter(5..10));
 }
 
 #[tokio::test]

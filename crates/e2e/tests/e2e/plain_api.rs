@@ -4,7 +4,6 @@ use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_api::v1::consume_request::{Ack, Request, Start};
 use anabranch_api::v1::record_service_client::RecordServiceClient;
 use anabranch_api::v1::*;
-use anabranch_client::NewTopic;
 use anabranch_client::routing::outbox;
 use anabranch_testkit::{Cluster, within_deadline};
 use tokio::sync::mpsc;
@@ -75,7 +74,7 @@ impl Reader {
 
 #[tokio::test]
 async fn one_broker_takes_records_for_all_and_partitions_them_by_key() {
-    let (cluster, client) = start_with(cluster().brokers(2), NewTopic::new(TOPIC).partitions(2)).await;
+    let (cluster, client) = start_with(cluster().brokers(2), topic(2)).await;
     let headers =
         vec![Header { name: "h".into(), value: None }, Header { name: "h".into(), value: Some("".into()) }];
     let full = NewRecord { headers: headers.clone(), timestamp_ms: Some(5), value: None, ..keyed("2", "") };
@@ -113,7 +112,7 @@ async fn a_request_with_one_bad_record_writes_nothing_and_says_which() {
 
 #[tokio::test]
 async fn a_request_with_a_sequence_can_be_sent_twice() {
-    let (cluster, client) = start_with(cluster().brokers(2), NewTopic::new(TOPIC).partitions(2)).await;
+    let (cluster, client) = start_with(cluster().brokers(2), topic(2)).await;
     let producer_id = BatchServiceClient::new(channel(&cluster))
         .init_producer(InitProducerRequest {})
         .await

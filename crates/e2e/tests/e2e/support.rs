@@ -16,9 +16,14 @@ pub(crate) fn cluster() -> ClusterBuilder {
     Cluster::builder(binary())
 }
 
+/// [`TOPIC`], with no retention to remove the records that tests give old timestamps.
+pub(crate) fn topic(partitions: i32) -> NewTopic {
+    NewTopic::new(TOPIC).partitions(partitions).config("retention.ms", "-1")
+}
+
 /// One process of each service, and [`TOPIC`].
 pub(crate) async fn with_topic(partitions: i32) -> (Cluster, Client) {
-    start_with(cluster(), NewTopic::new(TOPIC).partitions(partitions)).await
+    start_with(cluster(), topic(partitions)).await
 }
 
 pub(crate) async fn start_with(cluster: ClusterBuilder, topic: NewTopic) -> (Cluster, Client) {

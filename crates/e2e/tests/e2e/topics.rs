@@ -70,7 +70,7 @@ async fn a_topic_that_is_deleted_and_created_again_is_a_new_one() {
 
 #[tokio::test]
 async fn the_clusters_settings_are_the_defaults_for_topics() {
-    let (_cluster, client) = with_topic(1).await;
+    let (_cluster, client) = start_with(cluster(), NewTopic::new(TOPIC)).await;
     let settings = || ConfigChange::new(ConfigScope::Cluster);
     client
         .alter_configs(settings().set("num.partitions", "4").set("log.retention.ms", "99000"))
@@ -120,7 +120,7 @@ async fn compaction_keeps_each_keys_last_value_and_then_drops_tombstones() {
         configs.into_iter().fold(NewTopic::new(TOPIC), |topic, (name, value)| topic.config(name, value));
     let (_cluster, client) = start_with(cluster(), topic).await;
     let producer = producer(&client);
-    for (key, value) in [("a", Some("0")), ("b", Some("1")), ("a", Some("2")), ("c", Some("3")), ("b", None)]
+    for (key, value) in [("a", Some("0")), ("b", Some("1")), ("a", Some("2")), ("b", None), ("c", Some("4"))]
     {
         producer
             .send(value.into_iter().fold(Record::new(TOPIC).key(key), Record::value))
@@ -131,9 +131,9 @@ async fn compaction_keeps_each_keys_last_value_and_then_drops_tombstones() {
     }
     let offsets =
         async || read_all(&client, TOPIC).await.iter().map(|record| record.offset()).collect::<Vec<_>>();
-    eventually("compaction", offsets, |offsets| offsets == &[2, 3]).await;
+    eventually("compaction", offsets, |offsets| offsets == &[2, 4]).await;
 
-    // The gap at the end is no lag.
+    // The gaps are no lag.
     drain(from_start(&client, "g").stop_at_end(true).subscribe([TOPIC]).await.unwrap()).await;
     assert_eq!(committed(&client, "g").await, [5]);
 }

@@ -1,23 +1,28 @@
 //! `BatchService`: the credit of its two streams, and their messages as the broker's appends and cursors.
 
+use std::convert::Infallible;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use anabranch_api::bulk::{self, Bulk, FETCH_BATCHES, INIT_PRODUCER, Messages, PRODUCE_BATCHES};
 use anabranch_api::transport::BROKER_ID_HEADER;
-use anabranch_api::v1::batch_service_client::BatchServiceClient;
-use anabranch_api::v1::batch_service_server::BatchService;
 use anabranch_api::v1::{
     self, BatchResult, FetchBatchesRequest, FetchBatchesResponse, FetchedChunk, InitProducerRequest,
     InitProducerResponse, ProduceBatchesRequest, ProduceBatchesResponse,
 };
-use anabranch_api::{Error, NodeId, Result, TopicId, sized};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_broker::{Acks, Append, AppendOutcome, Appender, Chunk, Cursor, PartitionId, Reader};
 use anabranch_record::{LeaderEpoch, Offset};
-use futures_util::{StreamExt, stream};
-use tonic::transport::Channel;
-use tonic::{Request, Response, Status, Streaming};
+use anabranch_service::Caller;
+use futures_util::future::BoxFuture;
+use futures_util::{Stream, StreamExt, stream};
+use tonic::body::Body;
+use tonic::codegen::{Service, http};
+use tonic::{Request, Status};
 
-use super::{Api, Responses, invalid, passed_back, passed_on, split};
+use super::{invalid, passed_on, split};
+use crate::ops::Gateway;
 
 /// How many bytes of batches one produce stream may have unanswered.
 const PRODUCE_WINDOW_BYTES: usize = 8 << 20;
@@ -26,74 +31,93 @@ const MAX_UNANSWERED_BATCHES: usize = PRODUCE_WINDOW_BYTES / 64;
 /// How much one fetch response holds, unless a single batch is larger.
 const FETCH_RESPONSE_BYTES: i64 = 512 << 10;
 
-impl Api {
-    /// The way to the broker that a stream is meant for, unless that is this one.
-    fn relay<T>(&self, request: &Request<T>) -> Result<Option<BatchServiceClient<Channel>>> {
-        let Some(header) = request.metadata().get(BROKER_ID_HEADER) else { return Ok(None) };
-        let id = header.to_str().ok().and_then(|id| id.parse().ok());
-        let id = id.ok_or_else(|| invalid("the anabranch-broker-id header is not a number"))?;
-        Ok(self.gateway.relay_to(NodeId(id))?.map(|channel| sized!(BatchServiceClient::new(channel))))
+/// It is routed by hand, since the generated server would copy every batch.
+#[derive(Clone, Debug)]
+pub(super) struct BatchServer(pub(super) Arc<Gateway>);
+
+impl tonic::server::NamedService for BatchServer {
+    const NAME: &str = v1::batch_service_server::SERVICE_NAME;
+}
+
+impl Service<http::Request<Body>> for BatchServer {
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let (server, uri, request) = (self.clone(), request.uri().clone(), Request::from_http(request));
+        Box::pin(async move {
+            let response = match uri.path() {
+                INIT_PRODUCER => server.init_producer(request).await,
+                PRODUCE_BATCHES => server.serve(PRODUCE_BATCHES, request, Producing::start).await,
+                FETCH_BATCHES => server.serve(FETCH_BATCHES, request, Fetching::start).await,
+                _ => Err(Error::new(ErrorCode::Unsupported, "BatchService has no such method")),
+            };
+            Ok(response.unwrap_or_else(|error| Status::from(error).into_http()))
+        })
     }
 }
 
-#[tonic::async_trait]
-impl BatchService for Api {
-    type ProduceBatchesStream = Responses<ProduceBatchesResponse>;
-    type FetchBatchesStream = Responses<FetchBatchesResponse>;
-
-    async fn init_producer(
-        &self,
-        request: Request<InitProducerRequest>,
-    ) -> Result<Response<InitProducerResponse>, Status> {
-        let id = self.gateway.init_producer(&split(request).0).await?;
-        Ok(Response::new(InitProducerResponse { producer_id: id.0, producer_epoch: 0 }))
+impl BatchServer {
+    async fn init_producer(&self, request: Request<Body>) -> Result<http::Response<Body>> {
+        let (caller, body) = split(request);
+        // Read to its end, or dropping it would reset the call.
+        let mut requests = Messages::<InitProducerRequest>::requests(body);
+        while requests.next().await.transpose()?.is_some() {}
+        let producer_id = self.0.init_producer(&caller).await?.0;
+        Ok(bulk::respond(stream::iter([Ok(InitProducerResponse { producer_id, producer_epoch: 0 })])))
     }
 
-    async fn produce_batches(
+    /// Serves a stream here, or relays it to the broker that it is meant for.
+    async fn serve<
+        Req: Bulk + Default,
+        Res: Bulk + Default,
+        S: Stream<Item = Result<Res>> + Send + 'static,
+    >(
         &self,
-        request: Request<Streaming<ProduceBatchesRequest>>,
-    ) -> Result<Response<Self::ProduceBatchesStream>, Status> {
-        let (relay, (caller, requests)) = (self.relay(&request)?, split(request));
-        if let Some(mut leader) = relay {
-            let responses =
-                leader.produce_batches(caller.request(passed_on(requests))).await.map_err(Error::from)?;
-            return Ok(Response::new(passed_back(responses.into_inner())));
-        }
-        let mut producing = Producing { requests: Some(requests), appender: self.gateway.appender(&caller) };
-        let window =
-            ProduceBatchesResponse { results: Vec::new(), credit_bytes: PRODUCE_WINDOW_BYTES as i64 };
-        Ok(Response::new(
-            stream::iter([Ok(window)]).chain(stream::poll_fn(move |cx| producing.poll(cx))).boxed(),
-        ))
-    }
-
-    async fn fetch_batches(
-        &self,
-        request: Request<Streaming<FetchBatchesRequest>>,
-    ) -> Result<Response<Self::FetchBatchesStream>, Status> {
-        let (relay, (caller, requests)) = (self.relay(&request)?, split(request));
-        if let Some(mut leader) = relay {
-            let responses =
-                leader.fetch_batches(caller.request(passed_on(requests))).await.map_err(Error::from)?;
-            return Ok(Response::new(passed_back(responses.into_inner())));
-        }
-        let fetching = Fetching { requests, reader: self.gateway.reader(&caller), credit_bytes: 0 };
-        let next = |mut fetching: Fetching| async move {
-            Ok(fetching.next().await?.map(|response| (response, fetching)))
-        };
-        Ok(Response::new(stream::try_unfold(fetching, next).boxed()))
+        path: &'static str,
+        request: Request<Body>,
+        start: fn(Arc<Gateway>, Caller, Messages<Req>) -> S,
+    ) -> Result<http::Response<Body>> {
+        let broker = request.metadata().get(BROKER_ID_HEADER).map(|id| id.to_str().ok()?.parse().ok());
+        let broker =
+            broker.map(|id| id.ok_or_else(|| invalid("the anabranch-broker-id header is not a number")));
+        let relay = broker.map_or(Ok(None), |id| self.0.relay_to(NodeId(id?)))?;
+        let (caller, body) = split(request);
+        let requests = Messages::requests(body);
+        Ok(match relay {
+            Some(channel) => {
+                bulk::respond(bulk::call::<_, Res>(channel, path, caller.request(passed_on(requests))).await?)
+            }
+            None => bulk::respond(start(self.0.clone(), caller, requests)),
+        })
     }
 }
 
 /// A produce stream. It runs only while its responses are taken, so a client that stops reading is not read from.
 struct Producing {
     /// Absent once the client has closed its side.
-    requests: Option<Streaming<ProduceBatchesRequest>>,
+    requests: Option<Messages<ProduceBatchesRequest>>,
     appender: Appender,
 }
 
 impl Producing {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<ProduceBatchesResponse, Status>>> {
+    fn start(
+        gateway: Arc<Gateway>,
+        caller: Caller,
+        requests: Messages<ProduceBatchesRequest>,
+    ) -> impl Stream<Item = Result<ProduceBatchesResponse>> {
+        let mut producing = Self { requests: Some(requests), appender: gateway.appender(&caller) };
+        let window =
+            ProduceBatchesResponse { results: Vec::new(), credit_bytes: PRODUCE_WINDOW_BYTES as i64 };
+        stream::iter([Ok(window)]).chain(stream::poll_fn(move |cx| producing.poll(cx)))
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<ProduceBatchesResponse>>> {
         loop {
             if let Poll::Ready(outcomes) = self.appender.poll_outcomes(cx) {
                 let credit_bytes = outcomes.iter().map(|outcome| outcome.bytes as i64).sum();
@@ -105,7 +129,7 @@ impl Producing {
                 None if batches == 0 => return Poll::Ready(None),
                 Some(requests) if batches < MAX_UNANSWERED_BATCHES && bytes < PRODUCE_WINDOW_BYTES => {
                     match std::task::ready!(requests.poll_next_unpin(cx)) {
-                        Some(request) => self.submit(request?).map_err(Status::from)?,
+                        Some(request) => self.submit(request?)?,
                         None => self.requests = None,
                     }
                 }
@@ -150,13 +174,22 @@ fn to_result(AppendOutcome { id, result, .. }: AppendOutcome) -> BatchResult {
 
 /// A fetch stream. It ends when the client closes its side.
 struct Fetching {
-    requests: Streaming<FetchBatchesRequest>,
+    requests: Messages<FetchBatchesRequest>,
     reader: Reader,
     credit_bytes: i64,
 }
 
 impl Fetching {
-    async fn next(&mut self) -> Result<Option<FetchBatchesResponse>, Status> {
+    fn start(
+        gateway: Arc<Gateway>,
+        caller: Caller,
+        requests: Messages<FetchBatchesRequest>,
+    ) -> impl Stream<Item = Result<FetchBatchesResponse>> {
+        let next = |mut this: Self| async move { Ok(this.next().await?.map(|response| (response, this))) };
+        stream::try_unfold(Self { requests, reader: gateway.reader(&caller), credit_bytes: 0 }, next)
+    }
+
+    async fn next(&mut self) -> Result<Option<FetchBatchesResponse>> {
         while poll_fn(|cx| self.poll_ready(cx)).await? {
             let chunks = self.reader.read(self.credit_bytes.clamp(0, FETCH_RESPONSE_BYTES) as usize).await?;
             let chunks: Vec<_> = chunks.into_iter().map(to_chunk).collect();
@@ -169,10 +202,10 @@ impl Fetching {
     }
 
     /// Takes in the client's requests until there is something to read, or with `false` until there are no more.
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Status>> {
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool>> {
         while let Poll::Ready(request) = self.requests.poll_next_unpin(cx) {
             let Some(request) = request.transpose()? else { return Poll::Ready(Ok(false)) };
-            self.apply(request).map_err(Status::from)?;
+            self.apply(request)?;
         }
         self.reader.poll_ready(cx, self.credit_bytes > 0).map(|()| Ok(true))
     }

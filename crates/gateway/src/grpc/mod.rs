@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::v1::admin_service_server::AdminServiceServer;
-use anabranch_api::v1::batch_service_server::BatchServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
 use anabranch_api::{Error, ErrorCode, Result, sized};
@@ -37,7 +36,7 @@ pub(crate) fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     let api = Api { gateway: gateway.clone(), network };
     Routes::new(AdminServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
-        .add_service(sized!(BatchServiceServer::new(api.clone())))
+        .add_service(batch::BatchServer(gateway.clone()))
         .add_service(sized!(RecordServiceServer::new(api)))
 }
 
@@ -55,7 +54,7 @@ async fn first_request<T>(requests: &mut Streaming<T>) -> Result<T> {
 }
 
 /// A client's requests, for passing on. A stream that breaks just ends.
-fn passed_on<T: Send + 'static>(requests: Streaming<T>) -> impl Stream<Item = T> + Send + 'static {
+fn passed_on<T, E>(requests: impl Stream<Item = Result<T, E>>) -> impl Stream<Item = T> {
     tokio_stream::StreamExt::map_while(requests, Result::ok)
 }
 
