@@ -190,6 +190,13 @@ impl Consumer {
     /// hands its partitions over at once. An error means that the last commit failed.
     pub async fn close(mut self) -> Result<()> {
         self.mark_finished();
+        self.abandon().await
+    }
+
+    /// As dropping it, which leaves the records that it handed out last unfinished, but waits until it has left
+    /// the group. That matters to a process which is about to exit.
+    pub async fn abandon(mut self) -> Result<()> {
+        self.handle.0.with(Buffer::abandon);
         self.stop = None;
         let stopped = |_| Error::new(ErrorCode::Closed, "the consumer's runtime has stopped");
         (&mut self.closing).await.map_err(stopped)?

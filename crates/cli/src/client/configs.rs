@@ -1,0 +1,218 @@
+//! `anabranch configs`, after `kafka-configs.sh`.
+
+use std::path::PathBuf;
+
+use anabranch_client::{Client, ConfigChange, ConfigEntry, ConfigScope, ConfigSource};
+use clap::ArgGroup;
+use serde_json::{Value, json};
+
+use super::connection::Common;
+use super::failure::{Context, Result, fail};
+use super::output::{joined, printable};
+use super::properties::{Pair, Properties, pair};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum EntityType {
+    Topics,
+    Brokers,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(group(ArgGroup::new("action").required(true)), group(ArgGroup::new("entity").required(true)))]
+#[command(group(ArgGroup::new("change").multiple(true).conflicts_with("describe")))]
+pub(crate) struct Configs {
+    /// Show the configs that have been set
+    #[arg(long, group = "action")]
+    describe: bool,
+    /// Change configs: all of those given, or none
+    #[arg(long, group = "action", requires = "change")]
+    alter: bool,
+    /// With --describe, show the defaults too
+    #[arg(long, conflicts_with = "alter")]
+    all: bool,
+
+    /// What the configs belong to
+    #[arg(long, value_enum, group = "entity", value_name = "TYPE")]
+    entity_type: Option<EntityType>,
+    /// The topic; --describe shows every topic without it
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["topic", "broker_defaults", "entity_default"])]
+    entity_name: Option<String>,
+    /// With --entity-type brokers: the cluster's settings
+    #[arg(long, conflicts_with_all = ["topic", "broker_defaults"])]
+    entity_default: bool,
+    /// Short for --entity-type topics --entity-name TOPIC
+    #[arg(long, group = "entity")]
+    topic: Option<String>,
+    /// Short for --entity-type brokers --entity-default
+    #[arg(long, group = "entity")]
+    broker_defaults: bool,
+
+    /// Configs to set; a list goes in brackets, as in cleanup.policy=[compact,delete]
+    #[arg(long, group = "change", value_name = "NAME=VALUE,...")]
+    add_config: Vec<String>,
+    /// A properties file of configs to set
+    #[arg(long, group = "change", value_name = "FILE", conflicts_with = "add_config")]
+    add_config_file: Option<PathBuf>,
+    /// Configs to put back to their defaults
+    #[arg(long, group = "change", value_name = "NAME,...", value_delimiter = ',')]
+    delete_config: Vec<String>,
+
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Configs {
+    pub(super) async fn run(self) -> Result<()> {
+        match (self.scope()?, self.alter) {
+            (Some(scope), true) => self.alter(scope).await,
+            (None, true) => fail("--alter needs --entity-name, to say which topic"),
+            (scope, false) => self.describe(&self.common.connect_admin().await?, scope).await,
+        }
+    }
+
+    /// `None` stands for every topic.
+    fn scope(&self) -> Result<Option<ConfigScope>> {
+        let name = self.topic.as_ref().or(self.entity_name.as_ref());
+        if self.broker_defaults || self.entity_type == Some(EntityType::Brokers) {
+            if name.is_some() {
+                return fail(
+                    "a single broker has no configs of its own; use --broker-defaults for the cluster's",
+                );
+            }
+            if self.alter && !self.broker_defaults && !self.entity_default {
+                return fail("--alter needs --entity-default, to change the cluster's settings");
+            }
+            return Ok(Some(ConfigScope::Cluster));
+        }
+        if self.entity_default {
+            return fail("the defaults for topics are among the cluster's settings; use --broker-defaults");
+        }
+        Ok(name.cloned().map(ConfigScope::Topic))
+    }
+
+    async fn alter(&self, scope: ConfigScope) -> Result<()> {
+        let mut set = Properties::load(self.add_config_file.as_deref(), &[])?.into_pairs();
+        for list in &self.add_config {
+            set.extend(config_list(list)?);
+        }
+        let unset: Vec<_> = self.delete_config.iter().map(|name| name.trim()).collect();
+        if set.is_empty() && unset.is_empty() {
+            return fail("there is no config to add or delete");
+        }
+        let change = ConfigChange::new(scope.clone());
+        let change = set.iter().fold(change, |change, (name, value)| change.set(name, value));
+        let change = unset.iter().fold(change, |change, name| change.unset(*name));
+        self.common.connect_admin().await?.alter_configs(change).await?;
+
+        let text = match topic_of(&scope) {
+            Some(topic) => format!("Completed updating config for topic {topic}.\n"),
+            None => "Completed updating default config for brokers in the cluster.\n".to_owned(),
+        };
+        let set: Value = set.into_iter().collect();
+        self.common.output.print(text, json!({ "topic": topic_of(&scope), "set": set, "deleted": unset }))
+    }
+
+    async fn describe(&self, client: &Client, scope: Option<ConfigScope>) -> Result<()> {
+        let scopes = match scope {
+            Some(scope) => vec![scope],
+            None => client
+                .list_all_topics()
+                .await?
+                .into_iter()
+                .map(|topic| ConfigScope::Topic(topic.name))
+                .collect(),
+        };
+        let (mut text, mut json) = (String::new(), Vec::new());
+        for scope in &scopes {
+            let topic = topic_of(scope);
+            let own_source = if topic.is_some() { ConfigSource::Topic } else { ConfigSource::Cluster };
+            let mut entries = client.describe_configs(scope.clone()).await?;
+            entries.retain(|entry| self.all || entry.source() == own_source);
+            text += &match topic.map(printable) {
+                Some(topic) if self.all => format!("All configs for topic {topic} are:\n"),
+                Some(topic) => format!("Dynamic configs for topic {topic} are:\n"),
+                None => "Default configs for brokers in the cluster are:\n".to_owned(),
+            };
+            text.extend(entries.iter().map(entry_line));
+            json.push(
+                json!({ "topic": topic, "configs": entries.iter().map(entry_json).collect::<Value>() }),
+            );
+        }
+        self.common.output.print(text, json)
+    }
+}
+
+fn topic_of(scope: &ConfigScope) -> Option<&str> {
+    if let ConfigScope::Topic(name) = scope { Some(name) } else { None }
+}
+
+fn source_name(source: ConfigSource) -> &'static str {
+    match source {
+        ConfigSource::Topic => "DYNAMIC_TOPIC_CONFIG",
+        ConfigSource::Cluster => "DYNAMIC_DEFAULT_BROKER_CONFIG",
+        ConfigSource::Default => "DEFAULT_CONFIG",
+        _ => "UNKNOWN",
+    }
+}
+
+fn entry_line(entry: &ConfigEntry) -> String {
+    let synonyms = entry.synonyms.iter();
+    let synonyms =
+        synonyms.map(|other| format!("{}:{}={}", source_name(other.source()), other.name, other.value));
+    let line =
+        format!("  {}={} sensitive=false synonyms={{{}}}", entry.name, entry.value, joined(synonyms, ", "));
+    printable(&line) + "\n"
+}
+
+fn entry_json(entry: &ConfigEntry) -> Value {
+    let synonyms = entry.synonyms.iter();
+    let synonyms = synonyms.map(
+        |other| json!({ "name": other.name, "value": other.value, "source": source_name(other.source()) }),
+    );
+    json!({
+        "name": entry.name,
+        "value": entry.value,
+        "source": source_name(entry.source()),
+        "synonyms": synonyms.collect::<Value>(),
+    })
+}
+
+/// Reads `a=1,b=[x,y]`.
+fn config_list(list: &str) -> Result<Vec<Pair>> {
+    let mut in_brackets = false;
+    let items = list.split(|c| {
+        in_brackets = c == '[' || (in_brackets && c != ']');
+        c == ',' && !in_brackets
+    });
+    let read = |item: &str| {
+        let (name, value) = pair(item)
+            .map_err(|expected| {
+                expected + ", with any list in brackets, as in cleanup.policy=[compact,delete]"
+            })
+            .context(format_args!("invalid config '{item}' in --add-config"))?;
+        let value = value.trim();
+        Ok((
+            name,
+            value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(value).to_owned(),
+        ))
+    };
+    items.filter(|item| !item.trim().is_empty()).map(read).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::client::failure::message_of;
+
+    #[test]
+    fn a_list_in_brackets_is_one_value() {
+        let pairs = config_list("a=1, b=[x,y],c=,").unwrap();
+        assert_eq!(joined(pairs.iter().map(|(name, value)| format!("{name}:{value}")), " "), "a:1 b:x,y c:");
+    }
+
+    #[test]
+    fn a_list_without_brackets_is_explained() {
+        let message = message_of(config_list("cleanup.policy=compact,delete"));
+        assert!(message.starts_with("invalid config 'delete'") && message.contains("brackets"), "{message}");
+    }
+}

@@ -1,0 +1,69 @@
+//! The flags that every client command has, and the connection that they describe.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anabranch_client::Client;
+
+use super::failure::Result;
+use super::output::Format;
+use super::properties::{Pair, Properties, pair};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Connection and output")]
+pub(super) struct Common {
+    /// Brokers to make first contact with [default: localhost:9092]
+    #[arg(long, env = "ANABRANCH_BOOTSTRAP_SERVER", value_name = "HOST:PORT,...")]
+    bootstrap_server: Vec<String>,
+    /// How long one request may take, retries included [default: 10000]
+    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..))]
+    request_timeout_ms: Option<u64>,
+    /// A properties file of client settings
+    #[arg(long, value_name = "FILE")]
+    command_config: Option<PathBuf>,
+    /// A client setting, such as client.id; may repeat
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    command_property: Vec<Pair>,
+    /// The form of what goes to standard output
+    #[arg(long, value_enum, default_value = "text")]
+    pub(super) output: Format,
+}
+
+impl Common {
+    /// The client settings, for the command to take its own from before it connects.
+    pub(super) fn properties(&self) -> Result<Properties> {
+        Properties::load(self.command_config.as_deref(), &self.command_property)
+    }
+
+    pub(super) async fn connect_admin(&self) -> Result<Client> {
+        self.connect(self.properties()?, "anabranch-cli").await
+    }
+
+    /// Refuses any of `properties` that is not about the connection.
+    pub(super) async fn connect(&self, mut properties: Properties, client_id: &str) -> Result<Client> {
+        let servers = properties.word("bootstrap.servers")?;
+        let client_id = properties.word("client.id")?.unwrap_or_else(|| client_id.to_owned());
+        let timeout = properties.millis("request.timeout.ms")?;
+        properties.take("security.protocol", |protocol| {
+            protocol
+                .trim()
+                .eq_ignore_ascii_case("PLAINTEXT")
+                .then_some(())
+                .ok_or("only PLAINTEXT is supported")
+        })?;
+        properties.finish()?;
+
+        let servers = match self.bootstrap_server.as_slice() {
+            [] => servers.unwrap_or_else(|| "localhost:9092".to_owned()),
+            given => given.join(","),
+        };
+        let mut builder = Client::builder(servers).client_id(client_id).relay_when_unreachable(true);
+        builder = match self.request_timeout_ms.map(Duration::from_millis).or(timeout) {
+            Some(timeout) => builder.request_timeout(timeout).connect_timeout(timeout),
+            None => builder.request_timeout(REQUEST_TIMEOUT),
+        };
+        Ok(builder.connect().await?)
+    }
+}

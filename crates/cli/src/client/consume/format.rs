@@ -1,0 +1,128 @@
+//! Writes a record as Kafka's `DefaultMessageFormatter` does, or as one line of JSON.
+
+use std::io::{self, Write};
+
+use anabranch_consumer::Record;
+use base64::display::Base64Display;
+use base64::engine::general_purpose::STANDARD;
+
+use crate::client::failure::Result;
+use crate::client::properties::Properties;
+
+#[derive(Clone, Copy, Debug)]
+enum Field {
+    Timestamp,
+    Partition,
+    Offset,
+    Epoch,
+    Headers,
+    Key,
+    Value,
+}
+
+/// In the order in which they are printed.
+const FIELDS: [(&str, Field); 7] = [
+    ("print.timestamp", Field::Timestamp),
+    ("print.partition", Field::Partition),
+    ("print.offset", Field::Offset),
+    ("print.epoch", Field::Epoch),
+    ("print.headers", Field::Headers),
+    ("print.key", Field::Key),
+    ("print.value", Field::Value),
+];
+
+#[derive(Debug)]
+pub(super) struct TextFormat {
+    fields: Vec<Field>,
+    key_separator: String,
+    line_separator: String,
+    headers_separator: String,
+    null_literal: String,
+}
+
+impl TextFormat {
+    pub(super) fn new(mut properties: Properties) -> Result<Self> {
+        let mut fields = Vec::new();
+        for (name, field) in FIELDS {
+            if properties.switch(name)?.unwrap_or(matches!(field, Field::Value)) {
+                fields.push(field);
+            }
+        }
+        let mut text =
+            |name, default: &str| properties.text(name).map(|text| text.unwrap_or(default.to_owned()));
+        let format = Self {
+            fields,
+            key_separator: text("key.separator", "\t")?,
+            line_separator: text("line.separator", "\n")?,
+            headers_separator: text("headers.separator", ",")?,
+            null_literal: text("null.literal", "null")?,
+        };
+        properties.finish().map(|()| format)
+    }
+
+    pub(super) fn write(&self, record: &Record, out: &mut impl Write) -> io::Result<()> {
+        let null = self.null_literal.as_bytes();
+        for (index, field) in self.fields.iter().enumerate() {
+            match field {
+                Field::Timestamp if record.timestamp_ms() < 0 => out.write_all(b"NO_TIMESTAMP")?,
+                Field::Timestamp => write!(out, "{}:{}", timestamp_type(record), record.timestamp_ms())?,
+                Field::Partition => write!(out, "Partition:{}", record.partition())?,
+                Field::Offset => write!(out, "Offset:{}", record.offset())?,
+                Field::Epoch => write!(out, "Epoch:{}", record.leader_epoch())?,
+                Field::Headers if record.headers().next().is_none() => out.write_all(b"NO_HEADERS")?,
+                Field::Headers => {
+                    for (index, header) in record.headers().enumerate() {
+                        let separator = if index == 0 { "" } else { &self.headers_separator };
+                        for part in [separator.as_bytes(), header.name, b":", header.value.unwrap_or(null)] {
+                            out.write_all(part)?;
+                        }
+                    }
+                }
+                Field::Key => out.write_all(record.key().unwrap_or(null))?,
+                Field::Value => out.write_all(record.value().unwrap_or(null))?,
+            }
+            let is_last = index + 1 == self.fields.len();
+            out.write_all(if is_last { &self.line_separator } else { &self.key_separator }.as_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+fn timestamp_type(record: &Record) -> &'static str {
+    if record.has_log_append_time() { "LogAppendTime" } else { "CreateTime" }
+}
+
+pub(super) fn write_json(record: &Record, out: &mut impl Write) -> io::Result<()> {
+    out.write_all(br#"{"topic":"#)?;
+    write_json_bytes(Some(record.topic().as_bytes()), out)?;
+    write!(
+        out,
+        r#","partition":{},"offset":{},"timestamp_ms":{},"timestamp_type":"{}","leader_epoch":{},"headers":["#,
+        record.partition(),
+        record.offset(),
+        record.timestamp_ms(),
+        timestamp_type(record),
+        record.leader_epoch(),
+    )?;
+    for (index, header) in record.headers().enumerate() {
+        write!(out, r#"{}{{"name":"#, if index == 0 { "" } else { "," })?;
+        write_json_bytes(Some(header.name), out)?;
+        out.write_all(br#","value":"#)?;
+        write_json_bytes(header.value, out)?;
+        out.write_all(b"}")?;
+    }
+    out.write_all(br#"],"key":"#)?;
+    write_json_bytes(record.key(), out)?;
+    out.write_all(br#","value":"#)?;
+    write_json_bytes(record.value(), out)?;
+    out.write_all(b"}\n")
+}
+
+/// Null, a string if the bytes are UTF-8, and otherwise `{"base64": "..."}`.
+fn write_json_bytes(bytes: Option<&[u8]>, out: &mut impl Write) -> io::Result<()> {
+    let Some(bytes) = bytes else { return out.write_all(b"null") };
+    match str::from_utf8(bytes) {
+        Ok(text) => Ok(serde_json::to_writer(out, text)?),
+        Err(_) => write!(out, r#"{{"base64":"{}"}}"#, Base64Display::new(bytes, &STANDARD)),
+    }
+}

@@ -1,0 +1,233 @@
+//! `groups --describe`: a group's offsets, members or state.
+
+use anabranch_client::{
+    Client, ErrorCode, GroupDescription, GroupMember, GroupState, PartitionLag, TopicPartitions,
+};
+use serde_json::{Value, json};
+
+use super::state_name;
+use crate::client::failure::{Failures, Result};
+use crate::client::output::{Format, Table, joined, note, or_dash};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum View {
+    Offsets,
+    Members,
+    State,
+}
+
+pub(super) async fn run(
+    client: &Client,
+    names: &[String],
+    view: View,
+    verbose: bool,
+    format: Format,
+) -> Result<()> {
+    let (mut text, mut json, mut failures) = (String::new(), Vec::new(), Failures::default());
+    for name in names {
+        let group = match client.describe_group(name).await {
+            Ok(group) => group,
+            Err(error) => {
+                let may_go_on = error.code() == ErrorCode::UnknownGroup;
+                failures.add(error);
+                if may_go_on {
+                    continue;
+                }
+                break;
+            }
+        };
+        match group.state() {
+            GroupState::Empty => note(format_args!("Consumer group '{name}' has no active members.")),
+            GroupState::Reconciling => note(format_args!("Warning: Consumer group '{name}' is rebalancing.")),
+            _ => {}
+        }
+        if view == View::Offsets {
+            for lag in &group.partitions {
+                if let Some(error) = &lag.error {
+                    failures.add(format_args!(
+                        "the lag of {}-{} is unknown: {}",
+                        lag.topic, lag.partition, error.message
+                    ));
+                }
+            }
+        }
+        let table = match view {
+            View::Offsets => (!group.partitions.is_empty()).then(|| offsets(&group, verbose)),
+            View::Members => (!group.members.is_empty()).then(|| members(&group, verbose)),
+            View::State => Some(state(&group, verbose)),
+        };
+        text.extend(table.map(|table| format!("\n{}", table.render())));
+        json.push(group_json(&group));
+    }
+    let printed = format.print(text, json);
+    failures.finish().and(printed)
+}
+
+fn offsets(group: &GroupDescription, verbose: bool) -> Table {
+    let titles = [
+        "GROUP",
+        "TOPIC",
+        "PARTITION",
+        "CURRENT-OFFSET",
+        "LOG-END-OFFSET",
+        "LAG",
+        "CONSUMER-ID",
+        "HOST",
+        "CLIENT-ID",
+        "LAG-SECONDS",
+        "LAST-COMMIT",
+    ];
+    let mut table = Table::new(&titles).only_if(verbose, &["LAG-SECONDS", "LAST-COMMIT"]);
+    for lag in &group.partitions {
+        let owner = owner(group, lag);
+        table.row(&[
+            &group.group,
+            &lag.topic,
+            &lag.partition,
+            &or_dash(lag.committed_offset),
+            &or_dash(lag.log_end_offset),
+            &or_dash(lag.lag),
+            &or_dash(Some(&lag.member_id)),
+            &or_dash(owner.map(host)),
+            &or_dash(owner.map(|owner| &owner.client_id)),
+            &or_dash(lag.lag_ms.map(|ms| format!("{:.1}", seconds(ms)))),
+            &or_dash(lag.since_last_commit_ms.map(ago)),
+        ]);
+    }
+    table
+}
+
+fn members(group: &GroupDescription, verbose: bool) -> Table {
+    let extra = ["CURRENT-EPOCH", "CURRENT-ASSIGNMENT", "TARGET-EPOCH", "TARGET-ASSIGNMENT", "LAST-COMMIT"];
+    let usual = ["GROUP", "CONSUMER-ID", "GROUP-INSTANCE-ID", "HOST", "CLIENT-ID", "#PARTITIONS"];
+    let has_static_member = group.members.iter().any(|member| !member.instance_id.is_empty());
+    let mut table = Table::new(&[&usual[..], &extra].concat())
+        .only_if(verbose, &extra)
+        .only_if(has_static_member, &["GROUP-INSTANCE-ID"]);
+    let assignment = |topics: &[TopicPartitions]| {
+        let topics = topics.iter().map(|owned| format!("{}:{}", owned.topic, joined(&owned.partitions, ",")));
+        or_dash(Some(joined(topics, ";")))
+    };
+    for member in &group.members {
+        table.row(&[
+            &group.group,
+            &member.member_id,
+            &or_dash(Some(&member.instance_id)),
+            &host(member),
+            &or_dash(Some(&member.client_id)),
+            &member.assignment.iter().map(|owned| owned.partitions.len()).sum::<usize>(),
+            &member.member_epoch,
+            &assignment(&member.assignment),
+            &group.epoch,
+            &assignment(&member.target_assignment),
+            &or_dash(member.since_last_commit_ms.map(ago)),
+        ]);
+    }
+    table
+}
+
+fn state(group: &GroupDescription, verbose: bool) -> Table {
+    let titles = [
+        "GROUP",
+        "COORDINATOR (ID)",
+        "ASSIGNMENT-STRATEGY",
+        "STATE",
+        "GROUP-EPOCH",
+        "TARGET-ASSIGNMENT-EPOCH",
+        "#MEMBERS",
+        "LAST-REBALANCE",
+        "CAUSE",
+    ];
+    let mut table = Table::new(&titles)
+        .only_if(verbose, &["GROUP-EPOCH", "TARGET-ASSIGNMENT-EPOCH", "LAST-REBALANCE", "CAUSE"]);
+    let rebalance = group.last_rebalance.as_ref();
+    let now_ms = jiff::Timestamp::now().as_millisecond();
+    table.row(&[
+        &group.group,
+        // Clients never reach a coordinator directly, so it has no address to show.
+        &format_args!("coordinator ({})", group.coordinator_id),
+        &or_dash(Some(&group.assignor)),
+        &state_name(group.state()),
+        &group.epoch,
+        &group.epoch,
+        &group.members.len(),
+        &or_dash(rebalance.map(|rebalance| ago(now_ms.saturating_sub(rebalance.time_ms)))),
+        &or_dash(rebalance.map(|rebalance| &rebalance.cause)),
+    ]);
+    table
+}
+
+fn group_json(group: &GroupDescription) -> Value {
+    let assignment = |topics: &[TopicPartitions]| -> Value {
+        topics.iter().map(|owned| (owned.topic.clone(), owned.partitions.clone())).collect()
+    };
+    let members = group.members.iter().map(|member| {
+        json!({
+            "member_id": member.member_id,
+            "instance_id": Some(&member.instance_id).filter(|id| !id.is_empty()),
+            "client_id": member.client_id,
+            "host": member.host,
+            "epoch": member.member_epoch,
+            "assignment": assignment(&member.assignment),
+            "target_assignment": assignment(&member.target_assignment),
+            "seconds_since_last_commit": member.since_last_commit_ms.map(seconds),
+        })
+    });
+    let partitions = group.partitions.iter().map(|lag| {
+        json!({
+            "topic": lag.topic,
+            "partition": lag.partition,
+            "current_offset": lag.committed_offset,
+            "log_start_offset": lag.log_start_offset,
+            "log_end_offset": lag.log_end_offset,
+            "lag": lag.lag,
+            "lag_seconds": lag.lag_ms.map(seconds),
+            "seconds_since_last_commit": lag.since_last_commit_ms.map(seconds),
+            "member_id": Some(&lag.member_id).filter(|id| !id.is_empty()),
+            "error": lag.error.as_ref().map(|error| &error.message),
+        })
+    });
+    json!({
+        "group": group.group,
+        "state": state_name(group.state()),
+        "epoch": group.epoch,
+        "assignor": group.assignor,
+        "coordinator_id": group.coordinator_id,
+        "last_rebalance": group.last_rebalance.as_ref().map(|last| json!({ "cause": last.cause, "time_ms": last.time_ms })),
+        "members": members.collect::<Value>(),
+        "partitions": partitions.collect::<Value>(),
+    })
+}
+
+fn owner<'a>(group: &'a GroupDescription, lag: &PartitionLag) -> Option<&'a GroupMember> {
+    let index = group.members.binary_search_by(|member| member.member_id.cmp(&lag.member_id)).ok()?;
+    Some(&group.members[index])
+}
+
+/// With the slash that Java puts before an address, which scripts written for Kafka's tool expect.
+fn host(member: &GroupMember) -> String {
+    format!("/{}", member.host.trim_start_matches('/'))
+}
+
+fn seconds(ms: i64) -> f64 {
+    ms as f64 / 1000.0
+}
+
+/// How long ago, as one word, so that columns still split at spaces.
+fn ago(ms: i64) -> String {
+    match ms.max(0) / 1000 {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_age_is_one_word() {
+        assert_eq!([-5, 59_999, 61_000, 90_060_000].map(ago), ["0s", "59s", "1m01s", "25h01m"]);
+    }
+}

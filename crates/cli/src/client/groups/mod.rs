@@ -1,0 +1,214 @@
+//! `anabranch groups`, after `kafka-consumer-groups.sh`.
+
+mod describe;
+mod offsets_file;
+mod reset;
+
+use anabranch_client::{Client, GroupState, Selection};
+use clap::ArgGroup;
+use serde_json::{Value, json};
+
+use self::describe::View;
+use super::connection::Common;
+use super::failure::{Failures, Result, fail};
+use super::output::{Table, joined, printable};
+
+#[derive(Debug, clap::Args)]
+#[command(group(ArgGroup::new("action").required(true)), group(ArgGroup::new("which").conflicts_with("list")))]
+#[command(group(ArgGroup::new("scope").conflicts_with_all(["list", "describe", "delete"])))]
+#[command(mut_arg("request_timeout_ms", |flag| flag.visible_alias("timeout")))]
+pub(crate) struct Groups {
+    /// List groups by name
+    #[arg(long, group = "action")]
+    list: bool,
+    /// Show a group's offsets and lag, its members or its state
+    #[arg(long, group = "action", requires = "which")]
+    describe: bool,
+    /// Delete groups that have no members, with their offsets
+    #[arg(long, group = "action", requires = "which")]
+    delete: bool,
+    /// Forget one group's offsets for topics that no member reads
+    #[arg(long, group = "action", requires_all = ["group", "topic"], conflicts_with_all = ["all_groups", "all_topics"])]
+    delete_offsets: bool,
+    /// Move the offsets of groups that have no members
+    #[arg(long, group = "action", requires_all = ["which", "target"])]
+    reset_offsets: bool,
+
+    /// The group; may repeat
+    #[arg(long, group = "which")]
+    group: Vec<String>,
+    /// Every group
+    #[arg(long, group = "which")]
+    all_groups: bool,
+    /// The topic whose offsets to reset or delete, or some of its partitions; may repeat
+    #[arg(long, group = "scope", value_name = "TOPIC[:0,1]", value_parser = topic_partitions)]
+    topic: Vec<TopicPartitions>,
+    /// Reset every partition for which the group has an offset
+    #[arg(long, group = "scope")]
+    all_topics: bool,
+
+    /// Describe offsets and lag, which is the default
+    #[arg(long, conflicts_with_all = ["list", "delete", "delete_offsets", "reset_offsets", "members", "state"])]
+    offsets: bool,
+    /// Describe the members
+    #[arg(long, conflicts_with_all = ["list", "delete", "delete_offsets", "reset_offsets", "state"])]
+    members: bool,
+    /// Describe the state; with --list, show states, or only the groups in these: Empty, Reconciling, Stable
+    #[arg(long, num_args = 0..=1, value_delimiter = ',', value_parser = state)]
+    #[arg(conflicts_with_all = ["delete", "delete_offsets", "reset_offsets"])]
+    state: Option<Vec<GroupState>>,
+    /// Describe with more columns
+    #[arg(long, conflicts_with_all = ["list", "delete", "delete_offsets", "reset_offsets"])]
+    verbose: bool,
+
+    #[command(flatten)]
+    reset: reset::Reset,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Groups {
+    pub(super) async fn run(self) -> Result<()> {
+        if self.reset_offsets {
+            return self.reset.run(&self).await;
+        }
+        let view = match &self.state {
+            Some(states) if self.describe && !states.is_empty() => {
+                return fail("--state takes a value only with --list");
+            }
+            Some(_) => View::State,
+            None if self.members => View::Members,
+            None => View::Offsets,
+        };
+        let client = self.common.connect_admin().await?;
+        if self.list {
+            self.list(&client).await
+        } else if self.describe {
+            describe::run(&client, &self.names(&client).await?, view, self.verbose, self.common.output).await
+        } else if self.delete {
+            self.delete(&client).await
+        } else {
+            self.delete_offsets(&client).await
+        }
+    }
+
+    /// The groups chosen, in order and once each.
+    async fn names(&self, client: &Client) -> Result<Vec<String>> {
+        let mut names = self.group.clone();
+        if self.all_groups {
+            names.extend(client.list_groups().await?.into_iter().map(|summary| summary.group));
+        }
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
+    }
+
+    fn selections(&self) -> Vec<Selection> {
+        let mut selections = Vec::new();
+        for TopicPartitions { topic, partitions } in &self.topic {
+            if partitions.is_empty() {
+                selections.push(Selection::topic(topic));
+            }
+            selections.extend(partitions.iter().map(|partition| Selection::partition(topic, *partition)));
+        }
+        selections
+    }
+
+    async fn list(&self, client: &Client) -> Result<()> {
+        let mut groups = client.list_groups().await?;
+        let text = if let Some(states) = &self.state {
+            groups.retain(|summary| states.is_empty() || states.contains(&summary.state()));
+            let mut table = Table::new(&["GROUP", "STATE"]);
+            groups.iter().for_each(|summary| table.row(&[&summary.group, &state_name(summary.state())]));
+            table.render()
+        } else {
+            joined(groups.iter().map(|summary| printable(&summary.group) + "\n"), "")
+        };
+        let json = groups.iter().map(
+            |summary| json!({ "group": summary.group, "state": state_name(summary.state()), "member_count": summary.members }),
+        );
+        self.common.output.print(text, json.collect::<Value>())
+    }
+
+    async fn delete(&self, client: &Client) -> Result<()> {
+        let (mut deleted, mut failures) = (Vec::new(), Failures::default());
+        for name in self.names(client).await? {
+            match client.delete_group(&name).await {
+                Ok(()) => deleted.push(name),
+                Err(error) => failures.add(error),
+            }
+        }
+        let text = match joined(deleted.iter().map(|name| format!("'{}'", printable(name))), ", ") {
+            names if names.is_empty() => names,
+            names => format!("Deletion of requested consumer groups ({names}) was successful.\n"),
+        };
+        let printed = self.common.output.print(text, json!({ "deleted": deleted }));
+        failures.finish().and(printed)
+    }
+
+    async fn delete_offsets(&self, client: &Client) -> Result<()> {
+        let [group] = self.group.as_slice() else { return fail("--delete-offsets takes one --group") };
+        let (mut table, mut json) = (Table::new(&["TOPIC", "PARTITION", "STATUS"]), Vec::new());
+        for deleted in client.delete_offsets(group, self.selections()).await? {
+            for partition in &deleted.partitions {
+                table.row(&[&deleted.topic, partition, &"Successful"]);
+                json.push(json!({ "group": group, "topic": deleted.topic, "partition": partition }));
+            }
+        }
+        let text = format!(
+            "Request succeeded for deleting offsets from group {}.\n\n{}",
+            printable(group),
+            table.render()
+        );
+        self.common.output.print(text, json)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct TopicPartitions {
+    topic: String,
+    /// Empty for all.
+    partitions: Vec<i32>,
+}
+
+fn topic_partitions(text: &str) -> Result<TopicPartitions, &'static str> {
+    let number = |text: &str| text.trim().parse().ok().filter(|partition| *partition >= 0);
+    let (topic, partitions) = match text.split_once(':') {
+        Some((topic, list)) => (topic, list.split(',').map(number).collect()),
+        None => (text, Some(Vec::new())),
+    };
+    // To the server an empty name means every topic, which an unset shell variable must not ask for.
+    let partitions = partitions.filter(|_| !topic.is_empty()).ok_or("expected TOPIC or TOPIC:0,1,2")?;
+    Ok(TopicPartitions { topic: topic.to_owned(), partitions })
+}
+
+fn state_name(state: GroupState) -> &'static str {
+    match state {
+        GroupState::Empty => "Empty",
+        GroupState::Reconciling => "Reconciling",
+        GroupState::Stable => "Stable",
+        _ => "Unknown",
+    }
+}
+
+fn state(name: &str) -> Result<GroupState, &'static str> {
+    let mut states = [GroupState::Empty, GroupState::Reconciling, GroupState::Stable].into_iter();
+    states
+        .find(|state| state_name(*state).eq_ignore_ascii_case(name.trim()))
+        .ok_or("expected Empty, Reconciling or Stable")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_topic_may_name_partitions() {
+        assert_eq!(
+            topic_partitions("t:0, 2"),
+            Ok(TopicPartitions { topic: "t".into(), partitions: vec![0, 2] })
+        );
+        assert!(topic_partitions("t").unwrap().partitions.is_empty());
+        assert!(["", ":1", "t:", "t:-1", "t:x"].iter().all(|text| topic_partitions(text).is_err()));
+    }
+}

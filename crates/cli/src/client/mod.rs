@@ -1,0 +1,62 @@
+//! The commands that use a cluster, with the flags and columns of Kafka's tools.
+
+mod configs;
+mod connection;
+mod consume;
+mod failure;
+mod groups;
+mod output;
+mod pattern;
+mod produce;
+mod properties;
+mod signals;
+mod text_file;
+mod topics;
+pub(crate) mod usage;
+
+use failure::Context;
+pub(crate) use failure::{Failure, Result};
+pub(crate) use output::{note, print};
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Create, list, describe, grow and delete topics
+    Topics(topics::Topics),
+    /// Write each line of standard input to a topic
+    Produce(produce::Produce),
+    /// Print a topic's records
+    Consume(consume::Consume),
+    /// List, describe, rewind and delete consumer groups
+    Groups(groups::Groups),
+    /// Show and change the configs of topics and of the cluster
+    Configs(configs::Configs),
+}
+
+impl Command {
+    pub(crate) fn run(self) -> Result<()> {
+        tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::WARN)
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .with_ansi(false)
+            .without_time()
+            .log_internal_errors(false)
+            .init();
+        // The command runs on this thread and the SDKs' tasks on the workers, so a write that blocks on a slow
+        // reader holds up no heartbeat.
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let runtime = builder.worker_threads(2).enable_all().build().context("cannot start")?;
+        let outcome = runtime.block_on(async {
+            match self {
+                Self::Topics(command) => command.run().await,
+                Self::Produce(command) => command.run().await,
+                Self::Consume(command) => command.run().await,
+                Self::Groups(command) => command.run().await,
+                Self::Configs(command) => command.run().await,
+            }
+        });
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    }
+}

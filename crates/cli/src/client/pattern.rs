@@ -1,0 +1,55 @@
+//! Choosing topics by a regular expression.
+
+use regex_lite::Regex;
+
+use super::failure::{Context, Result};
+
+/// Matches whole names. As in Kafka's tools, commas part alternatives.
+#[derive(Debug)]
+pub(super) struct Pattern {
+    expression: String,
+    whole: Regex,
+}
+
+impl Pattern {
+    pub(super) fn new(text: &str) -> Result<Self> {
+        let mut expression = String::new();
+        let mut in_braces = false;
+        for c in text.trim_matches([' ', '"', '\'']).chars().filter(|c| *c != ' ') {
+            in_braces = c == '{' || (in_braces && c != '}');
+            expression.push(if c == ',' && !in_braces { '|' } else { c });
+        }
+        // Checked alone first, since the group around it could close a stray bracket.
+        let whole = Regex::new(&expression).and_then(|_| Regex::new(&format!("^(?:{expression})$")));
+        Ok(Self {
+            whole: whole.context(format_args!("'{text}' is not a valid regular expression"))?,
+            expression,
+        })
+    }
+
+    pub(super) fn expression(&self) -> &str {
+        &self.expression
+    }
+
+    pub(super) fn matches(&self, name: &str) -> bool {
+        self.whole.is_match(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::client::failure::message_of;
+
+    #[test]
+    fn a_pattern_matches_whole_names_and_lists() {
+        let pattern = Pattern::new("orders, log-.*,x{1,2}").unwrap();
+        assert!(["orders", "log-eu", "xx"].iter().all(|name| pattern.matches(name)));
+        assert!(!["orders2", "backlog-eu", "xxx"].iter().any(|name| pattern.matches(name)));
+    }
+
+    #[test]
+    fn a_broken_pattern_is_named() {
+        assert!(message_of(Pattern::new("a)|(b")).starts_with("'a)|(b' is not a valid regular expression"));
+    }
+}

@@ -1,0 +1,82 @@
+//! Follows each line to its delivery, so that a failure can give its line and a true count.
+
+use std::collections::VecDeque;
+
+use anabranch_producer::{Delivery, Error, ErrorCode};
+use futures_util::FutureExt;
+
+/// It bounds the ledger's memory when records are tiny.
+const MAX_PENDING: usize = 1 << 18;
+
+/// Every line is one record, and they are entered in order.
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    pending: VecDeque<Delivery>,
+    settled: u64,
+    written: u64,
+    /// Records that timed out, which may have been written all the same.
+    in_doubt: u64,
+    first_failure: Option<(u64, Error)>,
+}
+
+impl Ledger {
+    pub(super) fn enter(&mut self, delivery: Delivery) {
+        self.pending.push_back(delivery);
+    }
+
+    pub(super) fn next_line(&self) -> u64 {
+        self.settled + self.pending.len() as u64 + 1
+    }
+
+    pub(super) fn written(&self) -> u64 {
+        self.written
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.pending.len() >= MAX_PENDING
+    }
+
+    pub(super) fn first_failure(&self) -> Option<&(u64, Error)> {
+        self.first_failure.as_ref()
+    }
+
+    /// Waits for the oldest delivery, and settles it and those after it that are ready. It is cancel-safe.
+    pub(super) async fn settle_some(&mut self) {
+        if let Some(oldest) = self.pending.front_mut() {
+            let outcome = oldest.await;
+            self.settle_oldest(outcome.err());
+        }
+        while let Some(oldest) = self.pending.front_mut().filter(|oldest| oldest.is_finished())
+            && let Some(outcome) = oldest.now_or_never()
+        {
+            self.settle_oldest(outcome.err());
+        }
+    }
+
+    fn settle_oldest(&mut self, failure: Option<Error>) {
+        self.pending.pop_front();
+        self.settled += 1;
+        match failure {
+            None => self.written += 1,
+            Some(error) => {
+                self.in_doubt += u64::from(error.code() == ErrorCode::TimedOut);
+                self.first_failure.get_or_insert((self.settled, error));
+            }
+        }
+    }
+
+    pub(super) fn summary(&self) -> String {
+        let written = match self.written {
+            1 => "1 record was written".to_owned(),
+            count => format!("{count} records were written"),
+        };
+        match self.in_doubt {
+            0 => written,
+            count => format!("{written}, and {count} more may have been"),
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! `anabranch topics`, after `kafka-topics.sh`.
+
+use std::collections::BTreeMap;
+
+use anabranch_client::{
+    Client, ConfigEntry, ConfigScope, ConfigSource, ErrorCode, NewTopic, Partition, Topic, TopicId,
+    TopicSummary,
+};
+use clap::ArgGroup;
+use serde_json::{Value, json};
+
+use super::connection::Common;
+use super::failure::{Failures, Result, fail};
+use super::output::{joined, printable};
+use super::pattern::Pattern;
+use super::properties::{Pair, pair};
+
+#[derive(Debug, clap::Args)]
+#[command(group(ArgGroup::new("action").required(true)))]
+#[command(group(ArgGroup::new("filter").multiple(true).conflicts_with_all(["create", "list", "alter", "delete", "delete_records"])))]
+pub(crate) struct Topics {
+    /// Create a topic
+    #[arg(long, group = "action", requires = "topic")]
+    create: bool,
+    /// List topics by name
+    #[arg(long, group = "action")]
+    list: bool,
+    /// Show topics with their partitions, leaders and replicas
+    #[arg(long, group = "action")]
+    describe: bool,
+    /// Raise the partition count
+    #[arg(long, group = "action", requires_all = ["topic", "partitions"])]
+    alter: bool,
+    /// Delete topics with their records
+    #[arg(long, group = "action", requires = "topic")]
+    delete: bool,
+    /// Delete the oldest records of one partition
+    #[arg(long, group = "action", requires_all = ["topic", "partition", "before_offset"])]
+    delete_records: bool,
+
+    /// The topic; a regular expression, except with --create and --delete-records
+    #[arg(long)]
+    topic: Option<String>,
+    /// The partition count, for --create and --alter
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(conflicts_with_all = ["list", "describe", "delete", "delete_records"])]
+    partitions: Option<i32>,
+    /// How many brokers hold each partition, for --create
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records"])]
+    replication_factor: Option<i32>,
+    /// A topic config, for --create; may repeat. `anabranch configs` changes it later
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    #[arg(conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records"])]
+    config: Vec<Pair>,
+    /// With --create, succeed if the topic exists
+    #[arg(long, conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records"])]
+    if_not_exists: bool,
+    /// With --describe, --alter or --delete, succeed if no topic matches
+    #[arg(long, conflicts_with_all = ["create", "list", "delete_records"])]
+    if_exists: bool,
+    /// Leave out the cluster's own topics
+    #[arg(long, conflicts_with_all = ["create", "delete_records"])]
+    exclude_internal: bool,
+    /// The partition, for --delete-records
+    #[arg(long, value_name = "N", conflicts_with_all = ["create", "list", "describe", "alter", "delete"])]
+    partition: Option<i32>,
+    /// Delete the records below this offset; -1 for all
+    #[arg(long, value_name = "OFFSET", allow_negative_numbers = true)]
+    #[arg(conflicts_with_all = ["create", "list", "describe", "alter", "delete"])]
+    before_offset: Option<i64>,
+
+    /// Describe only partitions that have no leader
+    #[arg(long, group = "filter")]
+    unavailable_partitions: bool,
+    /// Describe only partitions with a replica out of sync
+    #[arg(long, group = "filter")]
+    under_replicated_partitions: bool,
+    /// Describe only partitions with fewer in-sync replicas than min.insync.replicas
+    #[arg(long, group = "filter")]
+    under_min_isr_partitions: bool,
+    /// Describe only partitions with exactly min.insync.replicas in-sync replicas
+    #[arg(long, group = "filter")]
+    at_min_isr_partitions: bool,
+    /// Describe only topics with a config that is not the default, without their partitions
+    #[arg(long, group = "filter", conflicts_with_all = [
+        "unavailable_partitions", "under_replicated_partitions", "under_min_isr_partitions", "at_min_isr_partitions",
+    ])]
+    topics_with_overrides: bool,
+
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Topics {
+    pub(super) async fn run(self) -> Result<()> {
+        let client = self.common.connect_admin().await?;
+        let name = self.topic.as_deref().unwrap_or_default();
+        if self.create {
+            self.create(&client, name).await
+        } else if let Some((partition, offset)) = self.partition.zip(self.before_offset) {
+            let start = client.delete_records(name, partition, offset).await?;
+            self.common.output.print(
+                format!("partition: {name}-{partition}\tlow_watermark: {start}\n"),
+                json!({ "topic": name, "partition": partition, "log_start_offset": start }),
+            )
+        } else {
+            let topics = self.matching(&client).await?;
+            if self.list {
+                self.list(&topics)
+            } else if self.describe {
+                self.describe(&client, &topics).await
+            } else {
+                self.change(&client, &topics).await
+            }
+        }
+    }
+
+    async fn create(&self, client: &Client, name: &str) -> Result<()> {
+        let mut topic = NewTopic::new(name);
+        if let Some(partitions) = self.partitions {
+            topic = topic.partitions(partitions);
+        }
+        if let Some(replicas) = self.replication_factor {
+            topic = topic.replication_factor(replicas);
+        }
+        for (name, value) in &self.config {
+            topic = topic.config(name, value.trim());
+        }
+        let created = match client.create_topic(topic).await {
+            Err(error) if self.if_not_exists && error.code() == ErrorCode::TopicExists => false,
+            outcome => outcome.map(|_| true)?,
+        };
+        let text = if created { format!("Created topic {name}.\n") } else { String::new() };
+        self.common.output.print(text, json!({ "topic": name, "created": created }))
+    }
+
+    async fn matching(&self, client: &Client) -> Result<Vec<TopicSummary>> {
+        let mut topics = client.list_all_topics().await?;
+        topics.retain(|topic| !(topic.internal && self.exclude_internal));
+        if let Some(text) = &self.topic {
+            let pattern = Pattern::new(text)?;
+            topics.retain(|topic| pattern.matches(&topic.name));
+            if topics.is_empty() && !self.list && !self.if_exists {
+                return fail(format!("topic '{text}' does not exist"));
+            }
+        }
+        Ok(topics)
+    }
+
+    fn list(&self, topics: &[TopicSummary]) -> Result<()> {
+        let text = joined(topics.iter().map(|topic| printable(&topic.name) + "\n"), "");
+        let json = topics
+            .iter()
+            .map(|topic| json!({ "topic": topic.name, "internal": topic.internal, "partition_count": topic.partitions }));
+        self.common.output.print(text, json.collect::<Value>())
+    }
+
+    /// Grows or deletes each topic. Like Kafka's tool, it prints no text.
+    async fn change(&self, client: &Client, topics: &[TopicSummary]) -> Result<()> {
+        let (mut changed, mut failures) = (Vec::new(), Failures::default());
+        for TopicSummary { name, .. } in topics {
+            let outcome = match self.partitions {
+                Some(total) => client.add_partitions(name, total).await,
+                None => client.delete_topic(name).await,
+            };
+            match outcome {
+                Ok(()) => changed.push(name),
+                Err(error) if self.if_exists && error.code() == ErrorCode::UnknownTopic => {}
+                Err(error) if error.is_retriable() => return Err(error.into()),
+                Err(error) => failures.add(error),
+            }
+        }
+        let printed =
+            self.common.output.print("", json!({ if self.alter { "altered" } else { "deleted" }: changed }));
+        failures.finish().and(printed)
+    }
+
+    async fn describe(&self, client: &Client, topics: &[TopicSummary]) -> Result<()> {
+        let (mut text, mut json) = (String::new(), Vec::new());
+        for TopicSummary { name, .. } in topics {
+            let scope = ConfigScope::Topic(name.clone());
+            match tokio::try_join!(client.describe_topic(name), client.describe_configs(scope)) {
+                Ok((topic, configs)) => json.extend(self.describe_one(&topic, &configs, &mut text)?),
+                // It was deleted after it was listed.
+                Err(error) if error.code() == ErrorCode::UnknownTopic => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        self.common.output.print(text, json)
+    }
+
+    /// Adds a topic to `text` and returns its JSON, unless the filters leave it out.
+    fn describe_one(
+        &self,
+        topic: &Topic,
+        configs: &[ConfigEntry],
+        text: &mut String,
+    ) -> Result<Option<Value>> {
+        let overrides = configs.iter().filter(|config| config.source() != ConfigSource::Default);
+        let overrides: BTreeMap<_, _> = overrides.map(|config| (&config.name, &config.value)).collect();
+        let min_in_sync = configs.iter().find(|config| config.name == "min.insync.replicas");
+        let min_in_sync = min_in_sync.and_then(|config| config.value.trim().parse().ok()).unwrap_or(1);
+        let partitions: Vec<_> =
+            topic.partitions.iter().filter(|partition| self.shows(partition, min_in_sync)).collect();
+        if if self.topics_with_overrides { overrides.is_empty() } else { partitions.is_empty() } {
+            return Ok(None);
+        }
+
+        let (name, id, count) =
+            (printable(&topic.name), TopicId::try_from(&topic.id)?, topic.partitions.len());
+        let replicas = topic.partitions.first().map_or(0, |partition| partition.replicas.len());
+        if !self.filters_partitions() {
+            let configs =
+                printable(&joined(overrides.iter().map(|(name, value)| format!("{name}={value}")), ","));
+            *text += &format!(
+                "Topic: {name}\tTopicId: {id}\tPartitionCount: {count}\tReplicationFactor: {replicas}\tConfigs: {configs}\n"
+            );
+        }
+        for partition in &partitions {
+            *text += &format!(
+                "\tTopic: {name}\tPartition: {}\tLeader: {}\tReplicas: {}\tIsr: {}\tElr: \tLastKnownElr: \n",
+                partition.index,
+                partition.leader.map_or("none".to_owned(), |leader| leader.to_string()),
+                joined(&partition.replicas, ","),
+                joined(&partition.in_sync_replicas, ","),
+            );
+        }
+        let partitions = partitions.iter().map(|partition| {
+            json!({
+                "partition": partition.index,
+                "leader": partition.leader,
+                "leader_epoch": partition.leader_epoch,
+                "replicas": partition.replicas,
+                "in_sync_replicas": partition.in_sync_replicas,
+            })
+        });
+        Ok(Some(json!({
+            "topic": topic.name,
+            "topic_id": id.to_string(),
+            "internal": topic.internal,
+            "partition_count": count,
+            "replication_factor": replicas,
+            "configs": overrides,
+            "partitions": partitions.collect::<Value>(),
+        })))
+    }
+
+    fn filters_partitions(&self) -> bool {
+        self.unavailable_partitions
+            || self.under_replicated_partitions
+            || self.under_min_isr_partitions
+            || self.at_min_isr_partitions
+    }
+
+    fn shows(&self, partition: &Partition, min_in_sync: usize) -> bool {
+        let (in_sync, leaderless) = (partition.in_sync_replicas.len(), partition.leader.is_none());
+        !(self.filters_partitions() || self.topics_with_overrides)
+            || (self.unavailable_partitions && leaderless)
+            || (self.under_replicated_partitions && in_sync < partition.replicas.len())
+            || (self.under_min_isr_partitions && (leaderless || in_sync < min_in_sync))
+            || (self.at_min_isr_partitions && in_sync == min_in_sync)
+    }
+}
