@@ -1,0 +1,11 @@
+//! The client commands, run as a user runs them, against services in separate processes.
+
+#![allow(clippy::unwrap_used)]
+
+mod admin;
+mod connecting;
+mod consume;
+mod groups;
+mod harness;
+mod produce;
+mod walkthrough;
