@@ -5,6 +5,8 @@
 mod batch_api;
 mod consumer;
 mod crashes;
+#[cfg(feature = "compat")]
+mod examples;
 #[cfg(feature = "faults")]
 mod full_disk;
 mod groups;
