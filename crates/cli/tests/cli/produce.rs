@@ -30,13 +30,21 @@ async fn input_is_taken_as_people_save_it() {
 async fn a_line_without_the_separator_gives_its_number_and_a_true_count() {
     let cli = Cli::start().await;
     let flags = "--topic t --reader-property parse.key=true --reader-property key.separator=:";
-    let ran = cli.pipe("a:1\nb:2\noops\nc:3\n", &format!("produce {flags} --timeout 600000")).await;
-    ran.fails_with(&["line 3: no key.separator \":\"", "2 records were written"]);
+    let ran = cli.pipe("a:1\n\nb:2\noops\nc:3\n", &format!("produce {flags} --timeout 600000")).await;
+    ran.fails_with(&["line 4: no key.separator \":\"", "2 records were written"]);
     cli.produce("oops\n", &format!("{flags} --property ignore.error=true")).await;
     assert_eq!(
         cli.read_all("--topic t --property print.key=true").await.stdout(),
         "a\t1\nb\t2\nnull\toops\n"
     );
+}
+
+#[tokio::test]
+async fn blank_lines_among_keyed_ones_are_skipped() {
+    let cli = Cli::start().await;
+    let ran = cli.pipe("a\t1\n  \n\t\n\n\n", "produce --topic t --property parse.key=true").await;
+    assert_eq!((ran.stdout().as_str(), ran.stderr().as_str()), ("", "Blank lines skipped: 3\n"));
+    assert_eq!(cli.read_all("--topic t --property print.key=true").await.stdout(), "a\t1\n\t\n");
 }
 
 #[tokio::test]

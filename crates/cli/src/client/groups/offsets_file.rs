@@ -64,7 +64,9 @@ impl Layout {
         };
         let number = |index, what| {
             let text = cell(index, what)?;
-            let number = text.parse::<i64>().ok().filter(|number| *number >= 0);
+            // Tools that hold numbers as floats write `5.0`. `5.000` may be thousands, and `5E+09` has lost digits.
+            let number =
+                text.strip_suffix(".0").unwrap_or(text).parse::<i64>().ok().filter(|number| *number >= 0);
             number.ok_or_else(|| {
                 format!("the {what} '{text}' is not a whole number of 0 or more, in plain digits")
             })
@@ -142,7 +144,7 @@ mod tests {
         for text in [
             "t,0,5\nt,1,7",
             "\n t , 0 , 5 \n,,\n\"t\",\"1\",\"7\",,\nt,1,7\n",
-            "sep=;\nt;0;5\nt;1;7\n",
+            "sep=;\nt;0.0;5.0\nt;1;7\n",
             "Offset\tTopic\tPartition\tNote\n5\tt\t0\tlate, again\n7\tt\t1\n",
         ] {
             assert_eq!(parse(text).unwrap(), [row(None, 0, 5), row(None, 1, 7)], "{text:?}");

@@ -8,11 +8,13 @@ use futures_util::FutureExt;
 /// It bounds the ledger's memory when records are tiny.
 const MAX_PENDING: usize = 1 << 18;
 
-/// Every line is one record, and they are entered in order.
+/// Every line is entered or skipped, in order.
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
-    pending: VecDeque<Delivery>,
-    settled: u64,
+    /// With their line numbers.
+    pending: VecDeque<(u64, Delivery)>,
+    lines: u64,
+    skipped: u64,
     written: u64,
     /// Records that timed out, which may have been written all the same.
     in_doubt: u64,
@@ -21,11 +23,21 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub(super) fn enter(&mut self, delivery: Delivery) {
-        self.pending.push_back(delivery);
+        self.lines += 1;
+        self.pending.push_back((self.lines, delivery));
+    }
+
+    pub(super) fn skip(&mut self) {
+        self.lines += 1;
+        self.skipped += 1;
+    }
+
+    pub(super) fn skipped(&self) -> u64 {
+        self.skipped
     }
 
     pub(super) fn next_line(&self) -> u64 {
-        self.settled + self.pending.len() as u64 + 1
+        self.lines + 1
     }
 
     pub(super) fn written(&self) -> u64 {
@@ -46,11 +58,11 @@ impl Ledger {
 
     /// Waits for the oldest delivery, and settles it and those after it that are ready. It is cancel-safe.
     pub(super) async fn settle_some(&mut self) {
-        if let Some(oldest) = self.pending.front_mut() {
+        if let Some((_, oldest)) = self.pending.front_mut() {
             let outcome = oldest.await;
             self.settle_oldest(outcome.err());
         }
-        while let Some(oldest) = self.pending.front_mut().filter(|oldest| oldest.is_finished())
+        while let Some((_, oldest)) = self.pending.front_mut().filter(|(_, oldest)| oldest.is_finished())
             && let Some(outcome) = oldest.now_or_never()
         {
             self.settle_oldest(outcome.err());
@@ -58,13 +70,12 @@ impl Ledger {
     }
 
     fn settle_oldest(&mut self, failure: Option<Error>) {
-        self.pending.pop_front();
-        self.settled += 1;
+        let Some((line, _)) = self.pending.pop_front() else { return };
         match failure {
             None => self.written += 1,
             Some(error) => {
                 self.in_doubt += u64::from(error.code() == ErrorCode::TimedOut);
-                self.first_failure.get_or_insert((self.settled, error));
+                self.first_failure.get_or_insert((line, error));
             }
         }
     }

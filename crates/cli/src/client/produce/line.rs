@@ -5,9 +5,12 @@ use memchr::memmem::Finder;
 use crate::client::failure::{Result, fail};
 use crate::client::properties::Properties;
 
+type Header<'a> = (&'a str, Option<&'a [u8]>);
+type Halves<'a> = (&'a [u8], &'a [u8]);
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Fields<'a> {
-    pub(super) headers: Vec<(&'a str, Option<&'a [u8]>)>,
+    pub(super) headers: Vec<Header<'a>>,
     pub(super) key: Option<&'a [u8]>,
     pub(super) value: Option<&'a [u8]>,
 }
@@ -75,6 +78,11 @@ impl LineFormat {
         Ok(format)
     }
 
+    /// Whether a line that does not parse is only a gap in a file, and so may be skipped.
+    pub(super) fn is_gap(&self, line: &[u8]) -> bool {
+        line.trim_ascii().is_empty() && self.parse(line).is_err()
+    }
+
     pub(super) fn parse<'a>(&self, mut line: &'a [u8]) -> Result<Fields<'a>, String> {
         let mut fields = Fields::default();
         if self.parse_headers
@@ -94,7 +102,7 @@ impl LineFormat {
         Ok(fields)
     }
 
-    fn headers<'a>(&self, mut text: &'a [u8]) -> Result<Vec<(&'a str, Option<&'a [u8]>)>, String> {
+    fn headers<'a>(&self, mut text: &'a [u8]) -> Result<Vec<Header<'a>>, String> {
         const MAX_HEADERS: usize = 100_000;
         let mut headers = Vec::new();
         while !text.is_empty() {
@@ -117,10 +125,9 @@ impl LineFormat {
     fn split<'a>(&self, separator: &Separator, text: &'a [u8]) -> Result<Option<Halves<'a>>, String> {
         match separator.split(text) {
             None if !self.ignore_error => Err(format!(
-                "no {} {:?} found{} (ignore.error=true accepts that)",
+                "no {} {:?} found (ignore.error=true accepts that)",
                 separator.property,
                 String::from_utf8_lossy(separator.finder.needle()),
-                if text.is_empty() { " in empty text" } else { "" },
             )),
             halves => Ok(halves),
         }
@@ -130,8 +137,6 @@ impl LineFormat {
         self.null_marker.as_ref().is_none_or(|marker| marker.as_bytes() != text).then_some(text)
     }
 }
-
-type Halves<'a> = (&'a [u8], &'a [u8]);
 
 #[cfg(test)]
 mod tests {

@@ -81,6 +81,9 @@ impl Produce {
         }
         // With acks=0 a delivery never fails, and only this tells of records that could not be sent.
         closed?;
+        if ledger.skipped() > 0 {
+            note(format_args!("Blank lines skipped: {}", ledger.skipped()));
+        }
         self.common.output.print("", json!({ "topic": self.topic, "records_written": ledger.written() }))
     }
 
@@ -149,6 +152,7 @@ impl Produce {
             for line in input::lines(&block) {
                 match self.send(producer, format, line).await {
                     Ok(delivery) => ledger.enter(delivery),
+                    Err(_) if format.is_gap(line) => ledger.skip(),
                     Err(cause) => return Ok(Some(cause)),
                 }
                 if self.sync {
