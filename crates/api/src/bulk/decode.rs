@@ -18,9 +18,11 @@ use crate::{Error, ErrorCode, Result};
 
 /// Smaller frames are copied together, so that a peer cannot make us keep a great many.
 const KEPT_FRAME_BYTES: usize = 4 << 10;
+/// An empty item takes two bytes on the wire and forty times that in memory.
+const MAX_FIELDS: usize = 500_000;
 
 /// Bytes that arrived in pieces. What lies within one piece is taken without a copy.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Rope {
     pieces: VecDeque<Bytes>,
     /// Comes after `pieces`.
@@ -74,6 +76,22 @@ impl Buf for Rope {
     }
 }
 
+/// Walks a message's own fields. What is malformed is left for the decoder to report.
+fn has_too_many_fields(mut message: impl Buf) -> bool {
+    let mut skip_field = || {
+        let mut varint = || prost::decode_length_delimiter(&mut message).ok();
+        let len = match varint()? & 7 {
+            0 => varint().map(|_| 0)?,
+            1 => 8,
+            2 => varint()?,
+            5 => 4,
+            _ => 0,
+        };
+        (len <= message.remaining()).then(|| message.advance(len))
+    };
+    (0..=MAX_FIELDS).all(|_| skip_field().is_some())
+}
+
 /// The messages of one side of a call. It ends after the first error.
 #[derive(Debug)]
 pub struct Messages<M> {
@@ -121,6 +139,9 @@ impl<M: Message + Default> Messages<M> {
             self.expected = Some(len);
         }
         let Some(len) = self.expected.take_if(|len| *len <= self.rope.len) else { return Ok(None) };
+        if len > 2 * MAX_FIELDS && has_too_many_fields(self.rope.clone().take(len)) {
+            return Err(invalid(format!("a message may hold at most {MAX_FIELDS} items")));
+        }
         M::decode((&mut self.rope).take(len)).map(Some).map_err(|error| invalid(error.to_string()))
     }
 

@@ -69,7 +69,9 @@ async fn a_large_batch_is_copied_in_neither_direction() {
 
 #[tokio::test]
 async fn a_bad_frame_ends_the_stream_with_its_cause() {
+    let swarm = [&[0, 0, 0x20, 0, 0][..], &[0x12, 0].repeat(1 << 20)].concat();
     for (wire, cause) in [
+        (&swarm[..], "at most 500000 items"),
         (&[0, 255, 255, 255, 255][..], "over the limit"),
         (&[1, 0, 0, 0, 0], "compression"),
         (&[0, 0, 0, 0, 9, 1], "cut short"),

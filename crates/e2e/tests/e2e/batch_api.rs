@@ -108,6 +108,32 @@ async fn a_client_can_neither_write_to_an_internal_topic_nor_reach_an_internal_s
 }
 
 #[tokio::test]
+async fn a_coordinators_write_is_refused_below_the_highest_claim_or_at_another_offset() {
+    let (mut cluster, client) = with_topic(1).await;
+    let topic_id = client.describe_topic("__transaction_state").await.unwrap().id;
+    let address = cluster.internal_address(Node::Broker(1));
+    let append = async |writer_epoch: i32, claims: bool, expected_offset| {
+        let mut builder = BatchBuilder::with_capacity(0);
+        builder.push(0, Some(b"k"), None, &[]);
+        let batch =
+            builder.finish(Compression::None, claims.then(|| ProducerStamp::writer_claim(writer_epoch)));
+        let partition = Some(internal::PartitionKey { topic_id: topic_id.clone(), partition: 0 });
+        let request =
+            internal::AppendRequest { partition, batch, writer_epoch: Some(writer_epoch), expected_offset };
+        let mut stub = internal::partition_service_client::PartitionServiceClient::new(
+            transport::channel(&address).unwrap(),
+        );
+        let appended = stub.append(request).await.map_err(|status| anabranch_api::Error::from(status).code());
+        appended.map(|response| response.get_ref().base_offset)
+    };
+    assert_eq!([append(1, true, None).await, append(2, true, None).await], [Ok(0), Ok(1)]);
+    cluster.restart(Node::Broker(1)).await;
+    assert_eq!(append(1, false, Some(2)).await, Err(ErrorCode::WriterFenced));
+    assert_eq!(append(2, false, Some(1)).await, Err(ErrorCode::Unavailable));
+    assert_eq!(append(2, false, Some(2)).await, Ok(2));
+}
+
+#[tokio::test]
 async fn a_fetch_sends_only_as_far_as_its_credit_and_wakes_on_an_append() {
     let (cluster, client) = with_topic(1).await;
     send(&client, 0..1, 1).await;

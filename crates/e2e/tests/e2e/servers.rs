@@ -58,6 +58,20 @@ async fn dev_prints_one_line_serves_health_and_keeps_its_data() {
     assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), Vec::from_iter(0..8));
 }
 
+/// The sample is what `kill -9` left of a `dev` whose topic holds the numbers 0 to 9, of which a group has read four.
+#[tokio::test]
+async fn a_data_directory_of_format_1_opens_whole() {
+    let (dir, sample) =
+        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format-1.tar.gz"));
+    assert!(Command::new("tar").args(["-xzf", sample]).current_dir(&dir).status().unwrap().success());
+    let mut process = dev(dir.path(), &[]);
+    let client = Client::connect(ready_field(&mut process, "clients").await).await.unwrap();
+    assert_eq!(client.describe_topic(TOPIC).await.unwrap().configs["retention.ms"], "-1");
+    assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), Vec::from_iter(0..10));
+    assert_eq!(committed(&client, "g").await, [4]);
+    send(&client, 10..11, 1).await;
+}
+
 #[tokio::test]
 async fn an_ephemeral_dev_leaves_nothing_behind() {
     let dir = tempfile::tempdir().unwrap();

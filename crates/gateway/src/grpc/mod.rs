@@ -11,7 +11,7 @@ use std::time::Duration;
 use anabranch_api::v1::admin_service_server::AdminServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
-use anabranch_api::{Error, ErrorCode, Result, sized};
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::Caller;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
@@ -22,6 +22,8 @@ use crate::ops::{Gateway, Network};
 
 /// How long a stream may take to send the request that says what it is for.
 const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(60);
+/// Decoded, a request of empty records takes some fifty times its size, so this is well below the limit on batches.
+const MAX_PLAIN_REQUEST_BYTES: usize = 8 << 20;
 
 type Responses<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -37,7 +39,7 @@ pub(crate) fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     Routes::new(AdminServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))
-        .add_service(sized!(RecordServiceServer::new(api)))
+        .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES))
 }
 
 fn split<T>(request: Request<T>) -> (Caller, T) {

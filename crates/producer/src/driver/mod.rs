@@ -1,15 +1,17 @@
 //! The producer's background task: it moves closed batches into their partitions' pipelines, sends them to
 //! their leaders, and keeps routes and streams up to date.
 
+mod answers;
+mod lookups;
+
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::message;
 use anabranch_api::transport::Backoff;
-use anabranch_api::v1::batch_service_client::BatchServiceClient;
-use anabranch_api::v1::{BatchResult, InitProducerRequest, InitProducerResponse, ProducedBatch};
-use anabranch_client::routing::{BrokerAddress, QUICK_CALL_TIMEOUT, Route, Trouble};
+use anabranch_api::v1::ProducedBatch;
+use anabranch_client::routing::{BrokerAddress, Route, Trouble};
 use anabranch_record::{ProducerEpoch, ProducerId};
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -19,29 +21,20 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 use tokio_stream::StreamMap;
 
+use self::lookups::Lookup;
 use crate::accumulator::Key;
-use crate::delivery::{Outcome, Stored};
+use crate::delivery::Outcome;
 use crate::link::{self, Event, Link};
 use crate::pipeline::{Pipeline, Settled};
 use crate::producer::Shared;
-use crate::{Error, ErrorCode, Result};
 
-/// How often timeouts are checked while anything is undelivered.
-const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// A topic in use is looked up again this often, to learn of new partitions.
 const ROUTE_LIFETIME: Duration = Duration::from_secs(5);
-/// A batch that is unanswered for this long may be waiting on a leader that has been replaced.
-const SLOW_ANSWER: Duration = Duration::from_secs(1);
 /// A batch that has lingered goes on filling while its partition has this many undelivered.
 const BUSY_BATCHES: usize = 4;
 
 /// Asks for the outcomes of all batches taken so far.
 pub(crate) type Flush = oneshot::Sender<Vec<Arc<Outcome>>>;
-
-enum Lookup {
-    Route(usize, Result<Route>),
-    Identity(Result<InitProducerResponse>),
-}
 
 struct Topic {
     name: Arc<str>,
@@ -270,215 +263,8 @@ impl Driver {
         }
         pipeline.in_flight() > before
     }
-
-    /// Makes sure that a partition has the producer id that it needs, or sets about getting one.
-    fn identify(&mut self, slot: usize) -> bool {
-        let partition = &mut self.partitions[slot];
-        if !self.shared.settings.idempotent || !partition.pipeline.lacks_identity() {
-            return true;
-        }
-        if let Some((id, epoch)) = self.identity.filter(|(id, _)| partition.producer_id != Some(*id)) {
-            partition.producer_id = Some(id);
-            partition.pipeline.identify(id, epoch);
-            return true;
-        }
-        if !std::mem::replace(&mut self.identifying, true) {
-            let client = self.shared.client.clone();
-            let request = client.request(message!(InitProducerRequest {}));
-            let pause = self.identity_backoff.next_pause();
-            self.lookups.push(Box::pin(async move {
-                let call =
-                    |channel| async move { BatchServiceClient::new(channel).init_producer(request).await };
-                Lookup::Identity(pausing_on_failure(client.call_once(QUICK_CALL_TIMEOUT, call), pause).await)
-            }));
-        }
-        false
-    }
-
-    /// Looks a topic up again, no sooner after the last time than its backoff allows.
-    fn look_up(&mut self, index: usize) {
-        let topic = &mut self.topics[index];
-        if !std::mem::replace(&mut topic.looking_up, true) {
-            let (shared, name, not_before) =
-                (self.shared.clone(), topic.name.clone(), topic.routed_at + topic.backoff.next_pause());
-            self.lookups.push(Box::pin(async move {
-                tokio::time::sleep_until(not_before).await;
-                Lookup::Route(index, shared.client.route_once(&name, shared.settings.create_topics).await)
-            }));
-        }
-    }
-
-    fn on_lookup(&mut self, lookup: Lookup) {
-        let now = Instant::now();
-        let (topic, error) = match lookup {
-            Lookup::Route(index, route) => {
-                let topic = &mut self.topics[index];
-                (topic.looking_up, topic.routed_at) = (false, now);
-                match route {
-                    Ok(route) => return self.shared.accumulator.lock().set_route(&topic.name, route),
-                    Err(error) => (Some(index), error),
-                }
-            }
-            Lookup::Identity(identity) => {
-                self.identifying = false;
-                match identity {
-                    Ok(given) => {
-                        self.identity =
-                            Some((ProducerId(given.producer_id), ProducerEpoch(given.producer_epoch as i16)));
-                        return;
-                    }
-                    Err(error) => (None, error),
-                }
-            }
-        };
-        if error.is_retriable() {
-            self.trouble.report(&error);
-        }
-        for Partition { key, pipeline, .. } in &mut self.partitions {
-            if topic.map_or(pipeline.lacks_identity(), |topic| topic == key.topic) {
-                if error.is_retriable() {
-                    pipeline.note(&error);
-                } else {
-                    pipeline.fail_all(&error, now, &mut self.settled);
-                }
-            }
-        }
-    }
-
-    fn set_route(&mut self, index: usize, name: Arc<str>, route: Arc<Route>, now: Instant) {
-        if index == self.topics.len() {
-            let (id, backoff) = (Bytes::new(), Backoff::default());
-            self.topics.push(Topic {
-                name,
-                id,
-                route: route.clone(),
-                routed_at: now,
-                looking_up: false,
-                backoff,
-                slots: vec![],
-            });
-        }
-        let topic = &mut self.topics[index];
-        let old = std::mem::replace(&mut topic.route, route.clone());
-        (topic.id, topic.routed_at) = (route.id.to_bytes(), now);
-        topic.slots.resize(topic.slots.len().max(route.leaders.len()), None);
-
-        let moved =
-            Error::new(ErrorCode::NotLeader, format!("the leader of a partition of {} changed", topic.name));
-        for slot in topic.slots.iter().flatten().copied().collect::<Vec<_>>() {
-            let Partition { key, pipeline, .. } = &mut self.partitions[slot];
-            let stays = old.id == route.id && broker_of(&old, *key) == broker_of(&route, *key);
-            if !stays && pipeline.in_flight() > 0 {
-                pipeline.interrupt(&moved, &self.shared.settings, now, &mut self.settled);
-            }
-            if old.id != route.id {
-                pipeline.start_afresh();
-            }
-            self.list(slot);
-        }
-    }
-
-    fn on_event(&mut self, broker: &BrokerAddress, event: Event) {
-        let now = Instant::now();
-        let Some(link) = self.links.get_mut(broker) else { return };
-        match event {
-            Event::Opened(requests) => link.requests = Some(requests),
-            Event::Answered(response) => {
-                link.credit_bytes = link.credit_bytes.saturating_add(response.credit_bytes);
-                response.results.into_iter().for_each(|result| self.on_result(result, now));
-                self.publish_failure();
-            }
-            Event::Broke(error) => self.drop_link(broker, &error, now),
-        }
-    }
-
-    fn on_result(&mut self, result: BatchResult, now: Instant) {
-        let (slot, attempt) = ((result.id >> 32) as usize, result.id as u32);
-        let Some(partition) = self.partitions.get_mut(slot) else { return };
-        let topic = partition.key.topic;
-        let outcome = match (result.error, result.base_offset) {
-            (None, Some(base_offset)) => {
-                Ok(Stored { base_offset, log_append_time_ms: result.log_append_time_ms })
-            }
-            (Some(error), _) => Err(Error::from(error)),
-            (None, None) => {
-                Err(Error::new(ErrorCode::Internal, "the broker gave neither an offset nor an error"))
-            }
-        };
-        let error = outcome.as_ref().err().cloned();
-        partition.pipeline.answer(attempt, outcome, &self.shared.settings, now, &mut self.settled);
-        self.list(slot);
-        match error {
-            None => {
-                self.trouble.clear();
-                self.topics[topic].backoff.reset();
-            }
-            Some(error) if error.code() == ErrorCode::EarlierBatchFailed => {}
-            Some(error) => {
-                if error.is_retriable()
-                    && (self.shared.settings.wait_for_disk_space || error.code() != ErrorCode::DiskFull)
-                {
-                    self.trouble.report(&error);
-                }
-                self.look_up(topic);
-            }
-        }
-    }
-
-    fn drop_link(&mut self, broker: &BrokerAddress, error: &Error, now: Instant) {
-        self.links.remove(broker);
-        self.events.remove(broker);
-        for slot in 0..self.partitions.len() {
-            let Partition { key, pipeline, .. } = &mut self.partitions[slot];
-            let key = *key;
-            if pipeline.len() == 0 || broker_of(&self.topics[key.topic].route, key) != Some(broker) {
-                continue;
-            }
-            if error.is_retriable() {
-                self.trouble.report(error);
-                pipeline.interrupt(error, &self.shared.settings, now, &mut self.settled);
-                self.look_up(key.topic);
-            } else {
-                pipeline.fail_all(error, now, &mut self.settled);
-            }
-            self.list(slot);
-        }
-    }
-
-    fn check_timeouts(&mut self, now: Instant) {
-        if now < self.next_check {
-            return;
-        }
-        self.next_check = now + CHECK_INTERVAL;
-        let patience = self.shared.client.request_timeout();
-        for slot in 0..self.partitions.len() {
-            let Partition { key, pipeline, .. } = &mut self.partitions[slot];
-            pipeline.expire(&self.shared.settings, now, &mut self.settled);
-            let (key, waited) = (*key, pipeline.waiting_since().map_or(Duration::ZERO, |since| now - since));
-            let stuck = waited > SLOW_ANSWER || pipeline.has_unsent();
-            self.list(slot);
-            if stuck && now > self.topics[key.topic].routed_at + SLOW_ANSWER {
-                self.look_up(key.topic);
-            }
-            if let Some(broker) =
-                broker_of(&self.topics[key.topic].route, key).filter(|_| waited > patience).cloned()
-            {
-                let message =
-                    format!("broker {} at {} gave no answer within {patience:?}", broker.id, broker.address);
-                self.drop_link(&broker, &Error::new(ErrorCode::TimedOut, message), now);
-            }
-        }
-    }
 }
 
 fn broker_of(route: &Route, key: Key) -> Option<&BrokerAddress> {
     Some(&route.leaders.get(key.partition)?.as_ref()?.broker)
-}
-
-async fn pausing_on_failure<T>(call: impl Future<Output = Result<T>>, pause: Duration) -> Result<T> {
-    let outcome = call.await;
-    if outcome.is_err() {
-        sleep(pause).await;
-    }
-    outcome
 }
