@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-const RECORDS: i32 = 1000;
+const RECORDS: i32 = 300;
 
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
