@@ -14,6 +14,8 @@ pub const MAX_BATCH_BYTES: usize = 32 << 20;
 pub const MAX_EXPANDED_BATCH_BYTES: usize = 64 << 20;
 /// The request header in which a client labels itself.
 pub const CLIENT_ID_HEADER: &str = "anabranch-client-id";
+/// The request header that names the cluster for which a call is meant.
+pub const CLUSTER_ID_HEADER: &str = "anabranch-cluster-id";
 /// The request header that names the broker for which a batch stream is meant.
 pub const BROKER_ID_HEADER: &str = "anabranch-broker-id";
 

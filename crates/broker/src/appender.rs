@@ -7,9 +7,11 @@ use std::task::{Context, Poll, ready};
 
 use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_record::{Limits, Offset, ValidBatch, validate};
+use anabranch_record::{BatchHeader, Compression, Limits, Offset, ValidBatch, validate};
 use anabranch_service::now_ms;
 use bytes::Bytes;
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::task::block_in_place;
 
 use crate::inbox::{Inbox, Wakers};
 use crate::partition::{Leading, Partition, PartitionId};
@@ -140,7 +142,20 @@ impl Appender {
     }
 
     /// Each append gets exactly one outcome, unless this fails, which ends the connection.
-    pub fn submit(&mut self, appends: impl IntoIterator<Item = Append>) -> Result<()> {
+    pub fn submit(&mut self, appends: Vec<Append>) -> Result<()> {
+        let codec =
+            |append: &Append| BatchHeader::parse(&append.batch).and_then(|header| header.compression());
+        let expands =
+            appends.iter().any(|append| codec(append).is_ok_and(|codec| codec != Compression::None));
+        // A few bytes can take long to expand, and the other tasks of this thread must not wait for that.
+        if expands && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+            block_in_place(|| self.check_and_queue(appends))
+        } else {
+            self.check_and_queue(appends)
+        }
+    }
+
+    fn check_and_queue(&mut self, appends: Vec<Append>) -> Result<()> {
         let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), now_ms());
         for Append { id, partition, round, acks, batch, writer_epoch } in appends {
             let reply = Reply { inbox: self.inbox.clone(), id, bytes: batch.len() };

@@ -93,7 +93,7 @@ impl PartitionService for Broker {
         let AppendRequest { partition, batch, writer_epoch, expected_offset } = request.into_inner();
         let mut appender = self.appender();
         appender.expected_offset = expected_offset.map(Offset);
-        appender.submit([Append {
+        appender.submit(vec![Append {
             id: 0,
             partition: id_of(partition)?,
             round: 0,

@@ -1,18 +1,18 @@
 //! The client: its connections, and calls that any broker can take.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anabranch_api::transport::{self, Backoff};
+use anabranch_api::transport::{self, Backoff, CLUSTER_ID_HEADER};
 use anabranch_api::v1::admin_service_client::AdminServiceClient;
-use anabranch_api::v1::{Broker, DescribeClusterRequest};
+use anabranch_api::v1::{Broker, DescribeClusterRequest, DescribeClusterResponse};
 use anabranch_api::{Error, ErrorCode, Result, message};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
-use tonic::metadata::MetadataMap;
+use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 use tonic::transport::Channel;
 use tonic::{Extensions, Request, Response, Status};
 
@@ -34,6 +34,8 @@ pub struct Client {
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
     pub(crate) addresses: Mutex<Addresses>,
+    /// The cluster that answered first. Every later call is for that one alone.
+    cluster_id: OnceLock<AsciiMetadataValue>,
 }
 
 #[derive(Debug, Default)]
@@ -71,7 +73,7 @@ impl Client {
     pub(crate) fn new(settings: Settings, client_id: &str, headers: MetadataMap) -> Self {
         let addresses = Mutex::new(Addresses { current: settings.seeds[0].clone(), ..Addresses::default() });
         Self {
-            shared: Arc::new(Shared { settings, addresses }),
+            shared: Arc::new(Shared { settings, addresses, cluster_id: OnceLock::new() }),
             client_id: client_id.into(),
             headers: Arc::new(headers),
         }
@@ -87,7 +89,11 @@ impl Client {
     /// A request with this client's headers.
     #[doc(hidden)]
     pub fn request<T>(&self, message: T) -> Request<T> {
-        Request::from_parts((*self.headers).clone(), Extensions::default(), message)
+        let mut headers = (*self.headers).clone();
+        if let Some(cluster_id) = self.shared.cluster_id.get() {
+            headers.insert(CLUSTER_ID_HEADER, cluster_id.clone());
+        }
+        Request::from_parts(headers, Extensions::default(), message)
     }
 
     pub(crate) fn channel(&self, address: &str, bulk: bool) -> Result<Channel> {
@@ -123,9 +129,12 @@ impl Client {
         let mut failures = Vec::new();
         while let Some((seed, outcome)) = probes.next().await {
             match outcome {
-                Ok(brokers) => {
+                Ok(cluster) => {
+                    if let Ok(cluster_id) = cluster.cluster_id.parse() {
+                        self.shared.cluster_id.get_or_init(|| cluster_id);
+                    }
                     self.shared.addresses.lock().current.clone_from(seed);
-                    self.learn(&brokers);
+                    self.learn(&cluster.brokers);
                     return Ok(());
                 }
                 Err(error) => failures.push(format!("{seed} ({error})")),
@@ -135,7 +144,7 @@ impl Client {
         Err(Error::new(ErrorCode::Unavailable, message))
     }
 
-    async fn probe(&self, seed: &str, deadline: Instant) -> Result<Vec<Broker>> {
+    async fn probe(&self, seed: &str, deadline: Instant) -> Result<DescribeClusterResponse> {
         let mut stub = AdminServiceClient::new(self.channel(seed, false)?);
         let mut backoff = Backoff::default();
         let mut failure = Error::new(ErrorCode::TimedOut, "timed out");
@@ -147,7 +156,7 @@ impl Client {
                     .map_err(Error::from)
                 {
                     Err(error) if error.is_retriable() => failure = error,
-                    outcome => return outcome.map(|response| response.into_inner().brokers),
+                    outcome => return outcome.map(Response::into_inner),
                 }
                 backoff.wait().await;
             }

@@ -37,6 +37,13 @@ pub(crate) struct Settings {
     pub(crate) stop_at_end: bool,
 }
 
+impl Settings {
+    /// Whether a start at the end is committed before anything is read from it.
+    pub(crate) fn anchors_starts(&self) -> bool {
+        self.group.is_some() && (self.auto_commit || self.commit_starting_positions)
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {

@@ -1,76 +1,71 @@
 //! Sends commits to the group's coordinator, one at a time.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use anabranch_api::transport::Backoff;
 use anabranch_api::v1::group_service_client::GroupServiceClient;
 use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset};
 use anabranch_api::{message, sized};
 use anabranch_client::routing::Trouble;
 
-use crate::buffer::{Buffer, Place, Slot, SlotId};
+use crate::buffer::{Buffer, Place, Slot, SlotId, not_owned};
 use crate::handle::Shared;
 use crate::{Error, ErrorCode, Result, TopicPartition};
 
-/// What a commit covers.
-pub(crate) enum Which {
-    Finished,
-    HandedOut,
-    These(Vec<(TopicPartition, Place)>),
+/// One partition's part of a commit. It counts only if the partition has been ours ever since it got that slot.
+pub(crate) type Item = (TopicPartition, Option<SlotId>, Place);
+
+/// The partitions that a commit did not store, and why.
+pub(crate) type Refusals = Vec<(TopicPartition, Error)>;
+
+/// An item for each slot whose place is not the one that the group has.
+pub(crate) fn moved(buffer: &Buffer, place_of: fn(&Slot) -> Option<Place>) -> Vec<Item> {
+    let item = |slot: &Slot| {
+        let place = place_of(slot).filter(|place| Some(place.offset) != slot.committed)?;
+        Some((slot.partition.clone(), Some(slot.id), place))
+    };
+    buffer.slots.values().filter_map(item).collect()
 }
 
-impl Which {
-    /// The places to commit, and the error for a partition that we do not have.
-    fn select(self, buffer: &Buffer) -> (Vec<(SlotId, Place)>, Result<()>) {
-        let moved = |place_of: fn(&Slot) -> Option<Place>| {
-            // A place that the broker refused is not worth keeping.
-            let slots = buffer.slots.iter().filter(|(_, slot)| !(slot.sought && slot.failed));
-            let places = slots.filter_map(|(id, slot)| Some((*id, place_of(slot)?, slot.committed)));
-            places
-                .filter(|(_, place, committed)| Some(place.offset) != *committed)
-                .map(|(id, place, _)| (id, place))
-                .collect()
-        };
-        match self {
-            Self::Finished => (moved(|slot| slot.finished), Ok(())),
-            Self::HandedOut => (moved(Slot::place), Ok(())),
-            Self::These(places) => {
-                let owned = places
-                    .iter()
-                    .filter_map(|(partition, place)| Some((*buffer.ids.get(partition)?, *place)));
-                (
-                    owned.collect(),
-                    places.iter().try_for_each(|(partition, _)| buffer.id_of(partition).map(drop)),
-                )
-            }
-        }
-    }
+/// A start that was chosen by looking up the end, once no earlier record can be committed over it.
+fn unanchored(slot: &Slot) -> Option<Place> {
+    slot.place().filter(|_| slot.unanchored && !slot.held)
 }
 
 impl Shared {
-    pub(crate) async fn commit(&self, which: Which) -> Result<()> {
+    /// Commits what `select` gives once the commits before it are done, and fails if any of it is refused.
+    pub(crate) async fn commit(&self, select: impl FnOnce(&Buffer) -> Vec<Item>) -> Result<()> {
+        self.commit_each(select).await?.into_iter().next().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    pub(crate) async fn commit_each(&self, select: impl FnOnce(&Buffer) -> Vec<Item>) -> Result<Refusals> {
         let Some(group) = self.settings.group.clone() else {
             return Err(Error::new(ErrorCode::InvalidGroup, "a consumer without a group cannot commit"));
         };
         let mut last_sequence = self.commits.lock().await;
-        let (places, all_owned, offsets, identity) = self.with(|buffer| {
-            let (places, all_owned) = which.select(buffer);
-            let offset = |(id, place): &(SlotId, Place)| {
-                let slot = buffer.slots.get_mut(id)?;
+        let (mut refusals, mut sent, mut offsets) = (Refusals::new(), HashMap::new(), Vec::new());
+        let identity = self.with(|buffer| {
+            for (partition, id, place) in select(buffer) {
+                let Some(slot) = id.and_then(|id| buffer.slots.get_mut(&id)) else {
+                    refusals.push((partition.clone(), not_owned(&partition)));
+                    continue;
+                };
                 // Until the answer comes, we cannot say what the group has.
                 slot.committed = None;
-                Some(message!(CommittedOffset {
-                    topic: slot.partition.topic().to_owned(),
+                offsets.push(message!(CommittedOffset {
+                    topic: partition.topic().to_owned(),
                     topic_id: slot.topic_id.to_bytes(),
-                    partition: slot.partition.partition(),
+                    partition: partition.partition(),
                     offset: place.offset,
                     leader_epoch: place.leader_epoch,
-                }))
-            };
-            let offsets: Vec<_> = places.iter().filter_map(offset).collect();
-            (places, all_owned, offsets, buffer.identity.clone())
+                }));
+                sent.insert(partition, (slot.id, place.offset));
+            }
+            buffer.identity.clone()
         });
-        if places.is_empty() {
-            return all_owned;
+        if offsets.is_empty() {
+            return Ok(refusals);
         }
         *last_sequence += 1;
         let (member_id, member_epoch, sequence) = (identity.member_id, identity.member_epoch, *last_sequence);
@@ -80,27 +75,23 @@ impl Shared {
                 .commit_offsets(self.client.request(request.clone()))
                 .await
         };
-        let refused = self.client.call(call).await?.refused;
-
+        for refusal in self.client.call(call).await?.refused {
+            let partition = TopicPartition::new(&refusal.topic, refusal.partition);
+            sent.remove(&partition);
+            refusals.push((partition, refusal.error.unwrap_or_default().into()));
+        }
         self.with(|buffer| {
-            for (id, place) in places {
-                let Some(slot) = buffer.slots.get_mut(&id) else { continue };
-                let partition = &slot.partition;
-                if !refused
-                    .iter()
-                    .any(|r| r.partition == partition.partition() && r.topic == partition.topic())
-                {
-                    slot.committed = Some(place.offset);
-                }
+            for (id, offset) in sent.into_values() {
+                buffer.slots.entry(id).and_modify(|slot| slot.committed = Some(offset));
             }
         });
-        refused.into_iter().find_map(|refusal| refusal.error).map_or(all_owned, |error| Err(error.into()))
+        Ok(refusals)
     }
 
     /// Commits what is finished, if commits are automatic.
     pub(crate) async fn auto_commit(&self) -> Result<()> {
         if self.settings.auto_commit && self.settings.group.is_some() {
-            self.commit(Which::Finished).await
+            self.commit(|buffer| moved(buffer, |slot| slot.finished)).await
         } else {
             Ok(())
         }
@@ -114,6 +105,38 @@ impl Shared {
                 Ok(()) => trouble.clear(),
                 Err(error) => trouble.report(&error.context("cannot commit")),
             }
+        }
+    }
+
+    /// Commits each start that was chosen by looking up the end, before any record is read from it. Otherwise, were
+    /// this consumer to die, the next would look up a later end and skip the records in between.
+    pub(crate) async fn anchor_starts(self: Arc<Self>) {
+        let (mut trouble, mut backoff) = (Trouble::default(), Backoff::default());
+        loop {
+            self.until(|buffer| buffer.slots.values().any(|slot| unanchored(slot).is_some())).await;
+            let mut starts = Vec::new();
+            let select = |buffer: &Buffer| {
+                starts =
+                    buffer.slots.values().filter_map(|slot| Some((slot.id, unanchored(slot)?))).collect();
+                moved(buffer, unanchored)
+            };
+            match self.commit(select).await {
+                Ok(()) => backoff.reset(),
+                Err(error) if error.is_retriable() => {
+                    trouble.report(&error.context("cannot commit where a partition starts"));
+                    backoff.wait().await;
+                    continue;
+                }
+                // No later commit would be taken either, and the session hears if the partition is lost.
+                Err(error) => tracing::warn!("cannot commit where a partition starts: {error}"),
+            }
+            self.with(|buffer| {
+                for (id, place) in starts {
+                    if buffer.slots.get(&id).and_then(unanchored) == Some(place) {
+                        buffer.restart(id, |slot| slot.unanchored = false);
+                    }
+                }
+            });
         }
     }
 }

@@ -14,7 +14,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet, coop};
 use tokio::time::timeout;
 
-use crate::buffer::{Buffer, Slot};
+use crate::buffer::{Buffer, Position, Slot};
 use crate::builder::Settings;
 use crate::fetcher::Fetcher;
 use crate::handle::Shared;
@@ -23,7 +23,7 @@ use crate::session::{Session, Standing, Wishes};
 use crate::{Client, ConsumerBuilder, Error, ErrorCode, Handle, Record, Result, Seek, TopicPartition};
 
 /// How long starting waits to learn where each partition begins. One without a leader catches up later.
-const POSITION_PATIENCE: Duration = Duration::from_secs(5);
+const POSITION_PATIENCE: Duration = Duration::from_secs(3);
 /// How long closing waits for the group to confirm that the member has left.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -113,16 +113,12 @@ impl Consumer {
                 .err()
                 .filter(|error| !error.is_retriable())
                 .map_or(Ok(()), Err)?;
-            shared.with(|buffer| {
-                let committed = committed.get(&partition).copied();
-                let position = seek.map_or_else(
-                    || buffer.starting_position(&shared.settings, &partition, committed),
-                    Seek::position,
-                );
-                let mut slot = Slot::new(partition, route.id, position);
-                (slot.committed, slot.sought) = (committed, matches!(seek, Some(Seek::Offset(_))));
-                buffer.add(slot);
-            });
+            if let Some(to @ Seek::Offset(_)) = seek {
+                to.resolve(&shared.client, &partition).await?;
+            }
+            let mut slot = Slot::new(partition, route.id, seek.map_or(Position::Nowhere, Seek::position));
+            slot.committed = committed.get(&slot.partition).copied();
+            shared.with(|buffer| buffer.start(slot, &shared.settings));
         }
         shared.with(|buffer| buffer.settled = true);
 
@@ -209,6 +205,9 @@ fn start_helpers(shared: &Arc<Shared>) -> JoinSet<()> {
     helpers.spawn(Fetcher::run(shared.clone()));
     if shared.settings.auto_commit && shared.settings.group.is_some() {
         helpers.spawn(shared.clone().commit_at_intervals());
+    }
+    if shared.settings.anchors_starts() {
+        helpers.spawn(shared.clone().anchor_starts());
     }
     helpers
 }

@@ -102,14 +102,11 @@ impl Fetcher {
         let current = shared.with(|buffer| {
             let slot = buffer.slots.get_mut(&id).filter(|slot| slot.cursor == Some(cursor))?;
             slot.cursor = None;
-            Some((slot.partition.clone(), slot.sought))
+            Some(slot.partition.clone())
         });
-        let Some((partition, sought)) = current else { return };
-        if error.code() == ErrorCode::OffsetOutOfRange && !sought {
-            shared.with(|buffer| {
-                let position = buffer.reset_position(&shared.settings, || error.clone());
-                buffer.restart(id, |slot| slot.position = position);
-            });
+        let Some(partition) = current else { return };
+        if error.code() == ErrorCode::OffsetOutOfRange {
+            shared.with(|buffer| buffer.reset(id, &shared.settings, error.clone()));
             return tracing::warn!("{error}; going by the reset policy, {:?}", shared.settings.start_from);
         }
         self.routes.remove(partition.topic());

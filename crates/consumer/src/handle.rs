@@ -6,9 +6,9 @@ use anabranch_client::OffsetSpec;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::buffer::{Buffer, Place, Position, Signals};
+use crate::buffer::{Buffer, Place, Position, Signals, Slot, not_owned};
 use crate::builder::Settings;
-use crate::committer::Which;
+use crate::committer::moved;
 use crate::{Client, Error, ErrorCode, Record, Result, TopicPartition};
 
 /// Where to go on reading a partition.
@@ -19,13 +19,38 @@ pub enum Seek {
     Earliest,
     /// The end.
     Latest,
-    /// This offset. If the partition does not have it, the consumer reports [`ErrorCode::OffsetOutOfRange`].
+    /// This offset. One that the partition does not have is refused with [`ErrorCode::OffsetOutOfRange`].
     Offset(i64),
     /// The first record at or after this time, in milliseconds since 1970, or else the end.
     Timestamp(i64),
 }
 
 impl Seek {
+    /// Asks the leader. An offset is checked here, or an automatic commit could store one that does not exist.
+    pub(crate) async fn resolve(self, client: &Client, partition: &TopicPartition) -> Result<i64> {
+        let find = |spec| async move {
+            let found = client.list_offsets(partition.topic(), &[partition.partition()], spec).await?;
+            Ok::<_, Error>(found.first().and_then(|found| found.offset))
+        };
+        let missing = || Error::new(ErrorCode::Internal, "the broker gave no offset");
+        // The end is read first, so that no record comes unseen between it and a lookup by time.
+        let end = find(OffsetSpec::Latest).await?.ok_or_else(missing)?;
+        let offset = match self {
+            Self::Latest => return Ok(end),
+            Self::Timestamp(ms) => return Ok(find(OffsetSpec::Timestamp(ms)).await?.unwrap_or(end)),
+            Self::Earliest => return find(OffsetSpec::Earliest).await?.ok_or_else(missing),
+            Self::Offset(offset) => offset,
+        };
+        let start = find(OffsetSpec::Earliest).await?.ok_or_else(missing)?;
+        if !(start..=end).contains(&offset) {
+            let message = format!(
+                "{partition}: offset {offset} is out of range: the log starts at {start} and ends at {end}"
+            );
+            return Err(Error::new(ErrorCode::OffsetOutOfRange, message));
+        }
+        Ok(offset)
+    }
+
     pub(crate) fn position(self) -> Position {
         match self {
             Self::Earliest => Position::Seeking(OffsetSpec::Earliest),
@@ -120,13 +145,14 @@ impl Handle {
 
     /// Commits every record handed out so far, finished or not, and returns once that is durable.
     pub async fn commit(&self) -> Result<()> {
-        self.0.commit(Which::HandedOut).await
+        self.0.commit(|buffer| moved(buffer, Slot::place)).await
     }
 
-    /// Commits this record and all before it in its partition.
+    /// Commits this record and all before it in its partition. It is refused if the partition has been taken away
+    /// since the record was read, even if it has come back.
     pub async fn commit_record(&self, record: &Record) -> Result<()> {
         let place = Place { offset: record.offset() + 1, leader_epoch: Some(record.leader_epoch()) };
-        self.0.commit(Which::These(vec![(record.topic_partition().clone(), place)])).await
+        self.0.commit(|_| vec![(record.topic_partition().clone(), Some(record.slot()), place)]).await
     }
 
     /// Commits, for each partition, the offset of the next record to read. One that this consumer does not own is
@@ -135,35 +161,35 @@ impl Handle {
         &self,
         offsets: impl IntoIterator<Item = (TopicPartition, i64)>,
     ) -> Result<()> {
-        let places = offsets.into_iter().map(|(partition, offset)| (partition, Place::new(offset))).collect();
-        self.0.commit(Which::These(places)).await
+        self.commit_each(offsets).await?.into_iter().next().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// As [`commit_offsets`](Self::commit_offsets), and returns the partitions that were refused.
+    #[doc(hidden)]
+    pub async fn commit_each(
+        &self,
+        offsets: impl IntoIterator<Item = (TopicPartition, i64)>,
+    ) -> Result<Vec<(TopicPartition, Error)>> {
+        let offsets: Vec<_> = offsets.into_iter().collect();
+        let items = self.0.with(|buffer| {
+            let item = |(partition, offset)| {
+                let slot = buffer.ids.get(&partition).copied();
+                (partition, slot, Place::new(offset))
+            };
+            offsets.into_iter().map(item).collect()
+        });
+        self.0.commit_each(|_| items).await
     }
 
     /// Moves a partition's position, and returns the offset from which its next record comes.
     pub async fn seek(&self, partition: &TopicPartition, to: Seek) -> Result<i64> {
         let id = self.0.with(|buffer| buffer.id_of(partition))?;
-        let (client, partitions) = (&self.0.client, [partition.partition()]);
-        let find = |spec| async move {
-            let found = client.list_offsets(partition.topic(), &partitions, spec).await?;
-            Ok::<_, Error>(found.first().and_then(|found| found.offset))
-        };
-        let offset = match to.position() {
-            Position::Seeking(spec @ OffsetSpec::Timestamp(_)) => {
-                // The end is read first, so that no record comes between the two answers unseen.
-                let end = find(OffsetSpec::Latest).await?;
-                find(spec).await?.or(end)
-            }
-            Position::Seeking(spec) => find(spec).await?,
-            Position::At(place) => Some(place.offset),
-            Position::Nowhere => None,
-        };
-        let negative =
-            || Error::new(ErrorCode::OffsetOutOfRange, format!("cannot seek {partition} to {to:?}"));
-        let offset = offset.filter(|offset| *offset >= 0).ok_or_else(negative)?;
+        let offset = to.resolve(&self.0.client, partition).await?;
         self.0.with(|buffer| {
-            buffer.id_of(partition)?;
+            buffer.slots.get(&id).ok_or_else(|| not_owned(partition))?;
             buffer.restart(id, |slot| {
-                (slot.position, slot.sought, slot.failed) = (Position::At(Place::new(offset)), true, false)
+                (slot.position, slot.failed, slot.unanchored) =
+                    (Position::At(Place::new(offset)), false, false);
             });
             Ok(offset)
         })

@@ -11,11 +11,9 @@ use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
 
 use crate::buffer::{Buffer, Identity, Position, Slot, SlotId};
-use crate::builder::Settings;
-use crate::committer::Which;
 use crate::hooks::{BoxedHooks, Change};
 use crate::session::{Standing, Wishes};
-use crate::{Error, ErrorCode, Handle, Result, StartFrom, TopicPartition};
+use crate::{Error, ErrorCode, Handle, Result, TopicPartition};
 
 const START_PATIENCE: Duration = Duration::from_secs(2);
 const POSITION_PATIENCE: Duration = Duration::from_millis(500);
@@ -127,19 +125,21 @@ impl Rebalancer {
         let (ids, added): (Vec<_>, _) = shared.with(|buffer| {
             target.retain(|partition, _| !buffer.ids.contains_key(partition));
             let add = |(partition, (topic_id, given)): (TopicPartition, (TopicId, &AssignedPartition))| {
-                let position = match given.committed_offset {
-                    None if given.added_later => Position::Seeking(OffsetSpec::Earliest),
-                    committed => buffer.starting_position(&shared.settings, &partition, committed),
-                };
+                let is_new = given.added_later && given.committed_offset.is_none();
+                let position =
+                    if is_new { Position::Seeking(OffsetSpec::Earliest) } else { Position::Nowhere };
                 let mut slot = Slot::new(partition.clone(), topic_id, position);
                 (slot.assigned_epoch, slot.committed, slot.suspended) =
                     (given.assigned_epoch, given.committed_offset, true);
-                (buffer.add(slot), partition)
+                (buffer.start(slot, &shared.settings), partition)
             };
             target.into_iter().map(add).unzip()
         });
+        // What is written after the hook has run should be read, so the starts are chosen first.
+        if self.hooks.is_some() && !ids.is_empty() {
+            let _ = tokio::time::timeout(START_PATIENCE, shared.until(Buffer::knows_positions)).await;
+        }
         self.call(Change::Assigned, added).await;
-        self.commit_starts(&ids).await;
         shared.with(|buffer| {
             ids.into_iter().for_each(|id| buffer.restart(id, |slot| slot.suspended = false));
             buffer.settled = !assignment.more_to_come;
@@ -147,28 +147,6 @@ impl Rebalancer {
         });
         if let Some(joined) = self.joined.take() {
             let _ = joined.send(());
-        }
-    }
-
-    /// Commits where new partitions start, if the group has no offset for them. Were this member to die first,
-    /// the next would look up a later end, and skip the records in between.
-    async fn commit_starts(&mut self, ids: &[SlotId]) {
-        let shared = &self.handle.0;
-        let Settings { auto_commit, commit_starting_positions, start_from, .. } = shared.settings;
-        if start_from != StartFrom::Latest || !(auto_commit || commit_starting_positions) {
-            return;
-        }
-        let committing = async {
-            shared.until(Buffer::knows_positions).await;
-            let starts = shared.with(|buffer| {
-                let fresh =
-                    ids.iter().filter_map(|id| buffer.slots.get(id)).filter(|slot| slot.committed.is_none());
-                fresh.filter_map(|slot| Some((slot.partition.clone(), slot.place()?))).collect()
-            });
-            shared.commit(Which::These(starts)).await
-        };
-        if !matches!(tokio::time::timeout(START_PATIENCE, committing).await, Ok(Ok(()))) {
-            tracing::debug!("could not commit where new partitions start");
         }
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use anabranch_record::{RecordRef, Records};
 use bytes::Bytes;
 
+use crate::buffer::SlotId;
+
 /// One partition of a topic.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicPartition {
@@ -43,6 +45,7 @@ impl fmt::Display for TopicPartition {
 #[derive(Debug)]
 pub(crate) struct Source {
     pub(crate) partition: TopicPartition,
+    pub(crate) slot: SlotId,
     pub(crate) records: Records,
 }
 
@@ -94,6 +97,10 @@ impl Record {
             value: Span::of(record.value, whole),
             source: source.clone(),
         }
+    }
+
+    pub(crate) fn slot(&self) -> SlotId {
+        self.source.slot
     }
 
     /// The topic and partition that it was read from.

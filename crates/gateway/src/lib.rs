@@ -53,10 +53,16 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
     // Other brokers reach the public services here when they act for their own clients.
     let routes = grpc::routes(&gateway, Network::Internal).add_service(broker.partition_service());
     running.spawn(serve_grpc(internal_socket, Port::Internal, routes, shutdown.clone()));
+    let cluster_id: Arc<str> = broker.image().cluster_id().into();
     for Listener { name, sockets, .. } in listeners {
         let routes = grpc::routes(&gateway, Network::Listener(name));
         for socket in sockets {
-            running.spawn(serve_grpc(socket, Port::Client, routes.clone(), shutdown.clone()));
+            running.spawn(serve_grpc(
+                socket,
+                Port::Client { cluster_id: cluster_id.clone() },
+                routes.clone(),
+                shutdown.clone(),
+            ));
         }
     }
     Ok(running)

@@ -53,6 +53,15 @@ struct Topic {
     turn: usize,
 }
 
+impl Topic {
+    /// Moves the turn on by `steps`, and then past partitions with no leader, unless none has one.
+    fn pass_turn(&mut self, steps: usize) {
+        let (leaders, first) = (&self.route.leaders, self.turn + steps);
+        let mut turns = (first..first + leaders.len()).map(|turn| turn % leaders.len());
+        self.turn = turns.find(|turn| leaders[*turn].is_some()).unwrap_or(first % leaders.len());
+    }
+}
+
 #[derive(Debug, Default)]
 struct Partition {
     open: Option<FilledBatch>,
@@ -116,8 +125,8 @@ impl Accumulator {
             if self.settings.compression == Compression::None { 0 } else { route.max_batch_bytes / 8 };
         topic.batch_limit = self.settings.batch_bytes.min(route.max_batch_bytes - margin);
         topic.partitions.resize_with(topic.partitions.len().max(route.leaders.len()), Partition::default);
-        topic.turn %= route.leaders.len();
         topic.route = route.clone();
+        topic.pass_turn(0);
         self.new_routes.push((index, topic.name.clone(), route));
         self.news = true;
     }
@@ -227,10 +236,7 @@ impl Accumulator {
         self.closed.push(batch);
         self.news = true;
         if topic.turn == key.partition {
-            let leaders = &topic.route.leaders;
-            let mut turns = (1..=leaders.len()).map(|step| (topic.turn + step) % leaders.len());
-            let next = (topic.turn + 1) % leaders.len();
-            topic.turn = turns.find(|&turn| leaders[turn].is_some()).unwrap_or(next);
+            topic.pass_turn(1);
         }
     }
 
@@ -296,6 +302,24 @@ mod tests {
         assert_eq!(closed.len(), 5);
         assert!(closed.iter().all(|batch| (1891..=2000).contains(&batch.builder.len())));
         assert!(closed.windows(2).all(|pair| pair[1].key.partition == (pair[0].key.partition + 1) % 3));
+    }
+
+    #[test]
+    fn keyless_records_avoid_partitions_with_no_leader() {
+        for led in 0..3 {
+            let mut accumulator = accumulator(1, 1 << 20);
+            let mut route = (*accumulator.topics[0].route).clone();
+            (0..3)
+                .filter(|partition| *partition != led)
+                .for_each(|partition| route.leaders[partition] = None);
+            accumulator.topics[0].turn = 0;
+            accumulator.set_route("t", route);
+            (0..3).for_each(|_| drop(accumulator.append(&Record::new("t"), 0).unwrap()));
+            assert!(
+                accumulator.closed.len() == 3
+                    && accumulator.closed.iter().all(|batch| batch.key.partition == led)
+            );
+        }
     }
 
     #[test]

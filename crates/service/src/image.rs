@@ -177,6 +177,11 @@ impl Image {
             .map(|kind| Change { change: Some(kind) })
     }
 
+    /// Empty until the cluster is founded.
+    pub fn cluster_id(&self) -> &str {
+        self.cluster.as_ref().map_or("", |cluster| &cluster.cluster_id)
+    }
+
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
         self.topics.get(self.topic_ids.get(name)?)
     }

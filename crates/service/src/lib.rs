@@ -2,6 +2,7 @@
 //! callers, health, metrics and shutdown.
 
 mod caller;
+mod cluster_check;
 pub mod config;
 mod data_dir;
 mod follower;

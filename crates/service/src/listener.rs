@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result, transport};
@@ -16,6 +17,7 @@ use tonic::service::Routes;
 use tower::ServiceBuilder;
 
 use crate::Caller;
+use crate::cluster_check::ClusterCheck;
 use crate::metrics::MetricsLayer;
 
 /// How long calls in flight get to finish at shutdown. Streams that are still open are then cut.
@@ -24,10 +26,10 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const SEND_BUFFER_BYTES: usize = 1 << 20;
 
 /// Who connects to a listener.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Port {
     /// Anybody: the caller is whoever holds the connection.
-    Client,
+    Client { cluster_id: Arc<str> },
     /// Other services, which may speak for a caller.
     Internal,
 }
@@ -53,7 +55,7 @@ pub async fn serve_grpc(
     shutdown: CancellationToken,
 ) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
-    let routes = with_reflection(routes.add_service(health_service), port)?.prepare();
+    let routes = with_reflection(routes.add_service(health_service), &port)?.prepare();
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
@@ -61,7 +63,7 @@ pub async fn serve_grpc(
             Some(_) = connections.join_next() => {}
             accepted = listener.accept() => match accepted {
                 Ok((socket, peer)) => {
-                    connections.spawn(serve_connection(socket, peer, port, routes.clone(), shutdown.clone()));
+                    connections.spawn(serve_connection(socket, peer, port.clone(), routes.clone(), shutdown.clone()));
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -76,9 +78,9 @@ pub async fn serve_grpc(
     Ok(())
 }
 
-fn with_reflection(routes: Routes, port: Port) -> Result<Routes> {
+fn with_reflection(routes: Routes, port: &Port) -> Result<Routes> {
     let api = match port {
-        Port::Client => anabranch_api::FILE_DESCRIPTOR_SET,
+        Port::Client { .. } => anabranch_api::FILE_DESCRIPTOR_SET,
         Port::Internal => anabranch_api::INTERNAL_FILE_DESCRIPTOR_SET,
     };
     let builder = || {
@@ -101,13 +103,20 @@ async fn serve_connection(
     if let Err(error) = socket.set_nodelay(true) {
         return tracing::debug!(%peer, "dropped a connection: {error}");
     }
+    let cluster_id = match &port {
+        Port::Client { cluster_id } => Some(cluster_id.clone()),
+        Port::Internal => None,
+    };
     let identify = move |mut request: http::Request<Incoming>| {
         let forwarded = (port == Port::Internal).then(|| Caller::forwarded(request.headers())).flatten();
         let caller = forwarded.unwrap_or_else(|| Caller::connected(peer.ip(), request.headers()));
         request.extensions_mut().insert(caller);
         request
     };
-    let service = ServiceBuilder::new().map_request(identify).layer(MetricsLayer).service(routes);
+    let service = ServiceBuilder::new()
+        .map_request(identify)
+        .layer(MetricsLayer)
+        .service(ClusterCheck { cluster_id, inner: routes });
     let connection = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .initial_stream_window_size(transport::STREAM_WINDOW_BYTES)

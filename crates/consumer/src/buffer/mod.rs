@@ -10,15 +10,12 @@ use std::task::{Poll, Waker};
 
 use anabranch_client::OffsetSpec;
 
-pub(crate) use self::slot::{Chunk, Place, Position, Slot};
+use self::slot::Allowance;
+pub(crate) use self::slot::{Chunk, Place, Position, Slot, SlotId};
 use crate::builder::Settings;
 use crate::{Error, ErrorCode, Record, Result, StartFrom, TopicPartition};
 
 const MAX_WAITING_ERRORS: usize = 64;
-
-/// Names one spell of owning a partition. It is never used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct SlotId(u64);
 
 /// Who a commit comes from.
 #[derive(Clone, Debug, Default)]
@@ -31,7 +28,6 @@ pub(crate) struct Identity {
 pub(crate) struct Buffer {
     pub(crate) slots: BTreeMap<SlotId, Slot>,
     pub(crate) ids: BTreeMap<TopicPartition, SlotId>,
-    next_id: u64,
     /// Partitions that may have records, in the order of their turns.
     ready: VecDeque<SlotId>,
     held: Vec<SlotId>,
@@ -58,14 +54,20 @@ pub(crate) struct Signals {
     pub(crate) progress: bool,
 }
 
+pub(crate) fn not_owned(partition: &TopicPartition) -> Error {
+    Error::new(
+        ErrorCode::PartitionNotOwned,
+        format!("{partition} is not, or no longer, assigned to this consumer"),
+    )
+}
+
 impl Buffer {
     pub(crate) fn new(stop_at_end: bool) -> Self {
         Self { stop_at_end, ..Self::default() }
     }
 
-    pub(crate) fn add(&mut self, slot: Slot) -> SlotId {
-        self.next_id += 1;
-        let id = SlotId(self.next_id);
+    fn add(&mut self, slot: Slot) -> SlotId {
+        let id = slot.id;
         if let Some(replaced) = self.ids.insert(slot.partition.clone(), id) {
             self.slots.remove(&replaced);
         }
@@ -82,10 +84,7 @@ impl Buffer {
     }
 
     pub(crate) fn id_of(&self, partition: &TopicPartition) -> Result<SlotId> {
-        let not_owned = || {
-            Error::new(ErrorCode::PartitionNotOwned, format!("{partition} is not assigned to this consumer"))
-        };
-        self.ids.get(partition).copied().ok_or_else(not_owned)
+        self.ids.get(partition).copied().ok_or_else(|| not_owned(partition))
     }
 
     /// Changes a slot in a way that makes what it read ahead useless.
@@ -101,36 +100,39 @@ impl Buffer {
         }
     }
 
-    /// Where a partition with no usable offset starts. If the policy is to fail, `why` is reported.
-    pub(crate) fn reset_position(&mut self, settings: &Settings, why: impl FnOnce() -> Error) -> Position {
-        match settings.start_from {
-            StartFrom::Earliest => Position::Seeking(OffsetSpec::Earliest),
-            StartFrom::Latest => Position::Seeking(OffsetSpec::Latest),
+    /// Puts a slot with no usable offset where the reset policy says. If the policy is to fail, `why` is reported.
+    pub(crate) fn reset(&mut self, id: SlotId, settings: &Settings, why: Error) {
+        let (position, unanchored) = match settings.start_from {
+            StartFrom::Earliest => (Position::Seeking(OffsetSpec::Earliest), false),
+            StartFrom::Latest => (Position::Seeking(OffsetSpec::Latest), settings.anchors_starts()),
             StartFrom::Fail => {
-                self.report(why());
-                Position::Nowhere
+                self.report(why);
+                (Position::Nowhere, false)
             }
-        }
+        };
+        self.restart(id, |slot| (slot.position, slot.unanchored) = (position, unanchored));
     }
 
-    /// Where a new slot starts: at the group's offset or, with none, where the policy says.
-    pub(crate) fn starting_position(
-        &mut self,
-        settings: &Settings,
-        partition: &TopicPartition,
-        committed: Option<i64>,
-    ) -> Position {
-        let why = || {
-            Error::new(ErrorCode::NoCommittedOffset, format!("there is no committed offset for {partition}"))
-        };
-        committed
-            .map_or_else(|| self.reset_position(settings, why), |offset| Position::At(Place::new(offset)))
+    /// Adds a slot. One that has no position starts from the group's offset or, with none, by the reset policy.
+    pub(crate) fn start(&mut self, slot: Slot, settings: &Settings) -> SlotId {
+        let (placed, committed, partition) =
+            (slot.position != Position::Nowhere, slot.committed, slot.partition.clone());
+        let id = self.add(slot);
+        match committed {
+            _ if placed => {}
+            Some(offset) => self.restart(id, |slot| slot.position = Position::At(Place::new(offset))),
+            None => {
+                let message = format!("there is no committed offset for {partition}");
+                self.reset(id, settings, Error::new(ErrorCode::NoCommittedOffset, message));
+            }
+        }
+        id
     }
 
     /// Takes a chunk from a slot's cursor. One from a cursor that has been replaced is dropped.
     pub(crate) fn receive(&mut self, id: SlotId, cursor: u64, chunk: Chunk, high_watermark: i64) {
         let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.cursor == Some(cursor)) else { return };
-        (slot.high_watermark, slot.sought) = (Some(high_watermark), false);
+        slot.high_watermark = Some(high_watermark);
         if self.stop_at_end {
             slot.stop_at.get_or_insert(high_watermark);
         }
@@ -163,7 +165,9 @@ impl Buffer {
     }
 
     pub(crate) fn knows_positions(&self) -> bool {
-        self.slots.values().all(|slot| slot.failed || !matches!(slot.position, Position::Seeking(_)))
+        self.slots
+            .values()
+            .all(|slot| slot.failed || !(slot.unanchored || matches!(slot.position, Position::Seeking(_))))
     }
 
     /// Whether there is anything that the application should be getting on with.
@@ -179,7 +183,7 @@ impl Buffer {
         while let Some(id) = self.held.pop() {
             if let Some(slot) = self.slots.get_mut(&id) {
                 slot.finish();
-                self.signals.progress |= slot.suspended;
+                self.signals.progress |= slot.suspended || slot.unanchored;
             }
         }
     }
@@ -204,18 +208,13 @@ impl Buffer {
         out: &mut impl FnMut(Record),
     ) -> Poll<Result<bool>> {
         self.finish();
-        let mut wanted = if self.errors.is_empty() { max } else { 0 };
-        let asked = wanted;
-        while wanted > 0 {
+        let records = if self.errors.is_empty() { max } else { 0 };
+        let mut allowance = Allowance { records, taken: 0, opened_bytes: 0 };
+        while allowance.wants_more() {
             let Some(id) = self.ready.pop_front() else { break };
             let Some(slot) = self.slots.get_mut(&id) else { continue };
-            let mut taken = 0;
-            let outcome = slot.take(wanted, &mut |record| {
-                taken += 1;
-                out(record);
-            });
-            wanted -= taken;
-            slot.queued = wanted == 0;
+            let outcome = slot.take(&mut allowance, out);
+            slot.queued = !allowance.wants_more();
             if slot.queued {
                 self.ready.push_back(id);
             }
@@ -232,7 +231,7 @@ impl Buffer {
                 self.restart(id, |_| {});
             }
         }
-        if wanted < asked {
+        if allowance.taken > 0 {
             Poll::Ready(Ok(true))
         } else if let Some(error) = self.errors.pop_front() {
             Poll::Ready(Err(error))

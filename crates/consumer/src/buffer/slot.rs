@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anabranch_api::TopicId;
 use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
@@ -12,6 +13,27 @@ use bytes::{Buf, Bytes};
 use crate::credit::Loan;
 use crate::record::Source;
 use crate::{Record, TopicPartition};
+
+/// Names one spell of owning a partition. No consumer in this process ever has it again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SlotId(u64);
+
+/// What one call may still hand out. Credit counts compressed bytes, so expanding needs a bound of its own.
+#[derive(Debug)]
+pub(crate) struct Allowance {
+    pub(crate) records: usize,
+    pub(crate) taken: usize,
+    pub(crate) opened_bytes: usize,
+}
+
+impl Allowance {
+    const MAX_OPENED_BYTES: usize = 4 << 20;
+
+    #[inline]
+    pub(crate) fn wants_more(&self) -> bool {
+        self.taken < self.records && (self.taken == 0 || self.opened_bytes < Self::MAX_OPENED_BYTES)
+    }
+}
 
 /// The next offset that the application gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +68,7 @@ pub(crate) struct Chunk {
 
 #[derive(Debug)]
 pub(crate) struct Slot {
+    pub(crate) id: SlotId,
     pub(crate) partition: TopicPartition,
     pub(crate) topic_id: TopicId,
     /// The member epoch at which the group gave it to us.
@@ -54,8 +77,8 @@ pub(crate) struct Slot {
     /// The application has finished with everything before this.
     pub(crate) finished: Option<Place>,
     pub(crate) committed: Option<i64>,
-    /// The application chose the position, so a reset policy may not replace it.
-    pub(crate) sought: bool,
+    /// Its start was chosen by looking up the end, and nothing is read until that is committed.
+    pub(crate) unanchored: bool,
     pub(crate) paused: bool,
     /// A rebalance is starting it or taking it away.
     pub(crate) suspended: bool,
@@ -77,14 +100,16 @@ pub(crate) struct Slot {
 
 impl Slot {
     pub(crate) fn new(partition: TopicPartition, topic_id: TopicId, position: Position) -> Self {
+        static SLOTS: AtomicU64 = AtomicU64::new(0);
         let mut slot = Self {
+            id: SlotId(SLOTS.fetch_add(1, Ordering::Relaxed)),
             partition,
             topic_id,
             assigned_epoch: 0,
             position,
             finished: None,
             committed: None,
-            sought: false,
+            unanchored: false,
             paused: false,
             suspended: false,
             failed: false,
@@ -118,7 +143,8 @@ impl Slot {
 
     /// Where a new cursor should start, if it needs one.
     pub(crate) fn wants_cursor_at(&self) -> Option<i64> {
-        let wanted = self.cursor.is_none() && !self.paused && !self.suspended && !self.at_end();
+        let waits = self.paused || self.suspended || self.unanchored;
+        let wanted = self.cursor.is_none() && !waits && !self.at_end();
         let place = self.place().filter(|_| wanted)?;
         Some(self.chunks.back().map_or(place.offset, |chunk| chunk.next_offset))
     }
@@ -129,24 +155,27 @@ impl Slot {
         self.chunks.clear();
     }
 
-    /// Hands out up to `max` records, and returns how many. Fewer means that it has no more for now.
+    /// Hands out records until the allowance is used up, or it has no more for now.
     #[inline]
-    pub(crate) fn take(&mut self, max: usize, out: &mut impl FnMut(Record)) -> Result<usize, BatchError> {
-        let Position::At(place) = &mut self.position else { return Ok(0) };
+    pub(crate) fn take(
+        &mut self,
+        allowance: &mut Allowance,
+        out: &mut impl FnMut(Record),
+    ) -> Result<(), BatchError> {
+        let Position::At(place) = &mut self.position else { return Ok(()) };
         let stop_at = self.stop_at.unwrap_or(i64::MAX);
-        let mut taken = 0;
-        while taken < max && place.offset < stop_at {
+        while allowance.wants_more() && place.offset < stop_at {
             if let Some((source, position)) = &mut self.open {
                 let records = &source.records;
-                while taken < max && *position < records.end_position() {
+                while allowance.taken < allowance.records && *position < records.end_position() {
                     let (record, next) = records.read_at(*position)?;
                     if record.offset.0 >= stop_at {
                         place.offset = stop_at;
-                        return Ok(taken);
+                        return Ok(());
                     }
                     if record.offset.0 >= place.offset {
                         out(Record::new(source, *position, &record));
-                        (self.held, taken) = (true, taken + 1);
+                        (self.held, allowance.taken) = (true, allowance.taken + 1);
                         *place = Place {
                             offset: record.offset.0 + 1,
                             leader_epoch: Some(records.header().leader_epoch.0),
@@ -168,10 +197,12 @@ impl Slot {
             }
             let records = Records::decode(chunk.batches.clone(), MAX_EXPANDED_BATCH_BYTES)?;
             chunk.batches.advance(records.header().size());
+            allowance.opened_bytes += records.end_position();
             if !records.header().is_control() {
-                self.open = Some((Arc::new(Source { partition: self.partition.clone(), records }), 0));
+                self.open =
+                    Some((Arc::new(Source { partition: self.partition.clone(), slot: self.id, records }), 0));
             }
         }
-        Ok(taken)
+        Ok(())
     }
 }

@@ -13,6 +13,11 @@ fn add(buffer: &mut Buffer, partition: i32, offset: i64) -> SlotId {
     buffer.add(slot)
 }
 
+fn at(base_offset: i64, batch: bytes::Bytes) -> bytes::Bytes {
+    let header = BatchHeader { base_offset: Offset(base_offset), ..BatchHeader::parse(&batch).unwrap() };
+    [&header.encode(), &batch[HEADER_LEN..]].concat().into()
+}
+
 /// Delivers one batch with these offsets, in a chunk that ends at `next_offset`.
 fn deliver(
     buffer: &mut Buffer,
@@ -23,10 +28,8 @@ fn deliver(
 ) {
     let mut builder = BatchBuilder::with_capacity(0);
     offsets.clone().for_each(|_| builder.push(0, None, Some(b""), &[]));
-    let mut bytes = builder.finish(Compression::None, None).to_vec();
-    let header = BatchHeader { base_offset: Offset(offsets.start), ..BatchHeader::parse(&bytes).unwrap() };
-    bytes[..HEADER_LEN].copy_from_slice(&header.encode());
-    let chunk = Chunk { batches: bytes.into(), next_offset, _loan: Credit::new(1).lend(0) };
+    let batches = at(offsets.start, builder.finish(Compression::None, None));
+    let chunk = Chunk { batches, next_offset, _loan: Credit::new(1).lend(0) };
     buffer.receive(id, CURSOR, chunk, high_watermark);
 }
 
@@ -61,6 +64,28 @@ fn abandoned_records_stay_unfinished() {
     buffer.abandon();
     buffer.restart(id, |slot| slot.suspended = true);
     assert_eq!(finished(&buffer, id), 1);
+}
+
+#[test]
+fn one_call_expands_only_a_few_megabytes_of_compressed_batches() {
+    let mut buffer = Buffer::new(false);
+    let id = add(&mut buffer, 0, 0);
+    for offset in 0..5 {
+        let mut builder = BatchBuilder::with_capacity(0);
+        builder.push(0, None, Some(&vec![0; 3 << 20]), &[]);
+        let batches = at(offset, builder.finish(Compression::Lz4, None));
+        buffer.receive(
+            id,
+            CURSOR,
+            Chunk { batches, next_offset: offset + 1, _loan: Credit::new(1).lend(0) },
+            5,
+        );
+    }
+    let mut taken = 0;
+    while buffer.poll(100, Waker::noop(), &mut |_| taken += 1).is_ready() {
+        assert!(buffer.slots[&id].place().unwrap().offset - finished(&buffer, id) <= 2);
+    }
+    assert_eq!(taken, 5);
 }
 
 #[test]

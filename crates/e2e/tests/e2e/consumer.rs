@@ -128,6 +128,8 @@ async fn a_member_that_makes_no_progress_loses_its_partitions_and_may_come_back(
     assert_eq!([next_hook().await, next_hook().await], ["assigned 1", "lost 1"]);
     assert_eq!(stuck.commit_record(&record).await.unwrap_err().code(), ErrorCode::PartitionNotOwned);
     assert_eq!(sorted_numbers(&take(&mut stuck, 3).await), [0, 1, 2]);
+    // The partition is back, and others may have moved it on meanwhile.
+    assert_eq!(stuck.commit_record(&record).await.unwrap_err().code(), ErrorCode::PartitionNotOwned);
 }
 
 #[tokio::test]
@@ -154,8 +156,7 @@ async fn a_seek_goes_to_an_offset_a_time_or_either_end() {
         assert_eq!(consumer.seek(&partition, to).await.unwrap(), 10);
     }
 
-    consumer.seek(&partition, Seek::Offset(11)).await.unwrap();
-    let error = within_deadline("an error", consumer.recv()).await.unwrap_err();
+    let error = consumer.seek(&partition, Seek::Offset(11)).await.unwrap_err();
     assert_eq!(error.message(), "orders-0: offset 11 is out of range: the log starts at 0 and ends at 10");
     consumer.seek(&partition, Seek::Offset(9)).await.unwrap();
     assert_eq!(number(&take(&mut consumer, 1).await[0]), 9);

@@ -4,8 +4,9 @@ use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_api::v1::consume_request::{Ack, Request, Start};
 use anabranch_api::v1::record_service_client::RecordServiceClient;
 use anabranch_api::v1::*;
+use anabranch_client::OffsetSpec;
 use anabranch_client::routing::outbox;
-use anabranch_testkit::{Cluster, within_deadline};
+use anabranch_testkit::{Cluster, Node, eventually, within_deadline};
 use tokio::sync::mpsc;
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
@@ -13,7 +14,11 @@ use tonic::{Code, Status, Streaming};
 use crate::support::*;
 
 fn channel(cluster: &Cluster) -> Channel {
-    Channel::from_shared(format!("http://{}", cluster.broker_address(1))).unwrap().connect_lazy()
+    channel_to(&cluster.broker_address(1))
+}
+
+fn channel_to(address: &str) -> Channel {
+    Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy()
 }
 
 fn keyed(key: &str, value: impl Into<Vec<u8>>) -> NewRecord {
@@ -34,14 +39,22 @@ struct Reader {
 
 impl Reader {
     async fn start(cluster: &Cluster, start: Start) -> Self {
+        Self::start_at(&cluster.broker_address(1), start).await
+    }
+
+    async fn start_at(address: &str, start: Start) -> Self {
         let subscription = Some(Subscription { topics: vec![TOPIC.into()], pattern: String::new() });
-        let start =
-            Start { group: "g".into(), subscription, start_from: StartFrom::Earliest.into(), ..start };
+        let start_from = if start.start_from == 0 { StartFrom::Earliest.into() } else { start.start_from };
+        let start = Start { group: "g".into(), subscription, start_from, ..start };
         let (requests, outbox) = outbox(100);
         requests.send(ConsumeRequest { request: Some(Request::Start(start)) }).await.unwrap();
         Self {
             requests,
-            responses: RecordServiceClient::new(channel(cluster)).consume(outbox).await.unwrap().into_inner(),
+            responses: RecordServiceClient::new(channel_to(address))
+                .consume(outbox)
+                .await
+                .unwrap()
+                .into_inner(),
         }
     }
 
@@ -167,6 +180,68 @@ async fn a_revoked_partition_goes_on_from_the_last_ack() {
     let again: Vec<_> =
         second.records(2).await.iter().map(|record| (record.partition, record.offset)).collect();
     assert_eq!(again, [(moved, 3), (moved, 4)]);
+}
+
+#[tokio::test]
+async fn a_reader_that_acknowledges_without_pause_still_hands_a_partition_over() {
+    let (cluster, client) = with_topic(2).await;
+    let mut busy = Reader::start(&cluster, Start::default()).await;
+    let working = async {
+        loop {
+            let response = busy.next().await.unwrap().unwrap();
+            if !response.revoked.is_empty() {
+                return;
+            }
+            for record in response.records {
+                busy.ack(record.partition, record.offset).await;
+            }
+        }
+    };
+    let loading = async {
+        send(&client, 0..20_000, 2).await;
+        let _second = Reader::start(&cluster, Start::default()).await;
+        loop {
+            send(&client, 0..2000, 2).await;
+        }
+    };
+    tokio::select! {
+        () = within_deadline("the revocation", working) => {}
+        () = loading => unreachable!(),
+    }
+}
+
+#[tokio::test]
+async fn what_came_after_a_start_at_the_end_is_never_skipped() {
+    let (mut cluster, client) = start_with(cluster().brokers(2), topic(2)).await;
+    // The broker that holds the group stays up, and the other partition has no leader.
+    send(&client, 0..2, 2).await;
+    let leader_of = async |topic, index: usize| {
+        client.describe_topic(topic).await.unwrap().partitions[index].leader.unwrap()
+    };
+    let home = leader_of("__consumer_offsets", anabranch_record::crc32c(b"g") as usize % 16).await;
+    let live = i32::from(leader_of(TOPIC, 0).await != home);
+    assert!(cluster.process(Node::Broker(3 - home as u32)).terminate().await.success());
+
+    let (producer, address) = (producer(&client), cluster.broker_address(home as u32));
+    let latest = || Start { start_from: StartFrom::Latest.into(), ..Start::default() };
+    // The first start has no committed offset, and the second has one that is no longer stored.
+    for _ in 0..2 {
+        let mut first = Reader::start_at(&address, latest()).await;
+        let end = client.list_offsets(TOPIC, &[live], OffsetSpec::Latest).await.unwrap()[0].offset.unwrap();
+        eventually(
+            "the start to be committed",
+            async || committed(&client, "g").await,
+            |offsets| offsets == &[end],
+        )
+        .await;
+        producer.send(anabranch_producer::Record::new(TOPIC).partition(live)).await.unwrap();
+        assert_eq!(first.records(1).await[0].offset, end);
+        first.stop().await;
+        let mut second = Reader::start_at(&address, latest()).await;
+        assert_eq!(second.records(1).await[0].offset, end);
+        second.stop().await;
+        client.delete_records(TOPIC, live, end + 1).await.unwrap();
+    }
 }
 
 #[tokio::test]

@@ -133,6 +133,24 @@ async fn a_dead_bootstrap_server_does_no_harm_and_is_named_if_it_is_the_only_one
 }
 
 #[tokio::test]
+async fn a_client_that_an_advertised_address_leads_to_another_cluster_stays_with_its_own() {
+    let (other, stranger) = with_topic(1).await;
+    let builder = cluster().broker_flags(&["--advertise", &other.bootstrap()]);
+    let (mut own, _) = start_with(builder, topic(1)).await;
+    let client =
+        Client::builder(own.bootstrap()).relay_when_unreachable(true).request_timeout(Duration::from_secs(5));
+    let client = client.connect().await.unwrap();
+    let unrelayed =
+        Client::builder(own.bootstrap()).request_timeout(Duration::from_secs(1)).connect().await.unwrap();
+    send(&client, 0..1, 1).await;
+    assert_eq!(read_all(&client, TOPIC).await.len(), 1);
+
+    own.kill(Node::Broker(1));
+    assert!(unrelayed.delete_topic(TOPIC).await.unwrap_err().is_retriable());
+    assert!(read_all(&stranger, TOPIC).await.is_empty());
+}
+
+#[tokio::test]
 async fn a_broker_short_of_space_refuses_writes_and_does_all_else() {
     let dir = tempfile::tempdir().unwrap();
     let mut roomy = dev(dir.path(), &["--topic", "orders:1"]);

@@ -18,7 +18,7 @@ impl Gateway {
     pub(crate) fn describe_cluster(&self, _: &Caller, network: &Network) -> v1::DescribeClusterResponse {
         let image = self.broker.image();
         v1::DescribeClusterResponse {
-            cluster_id: image.cluster.as_ref().map(|cluster| cluster.cluster_id.clone()).unwrap_or_default(),
+            cluster_id: image.cluster_id().to_owned(),
             brokers: brokers(&image, network),
             broker_id: self.broker.id().0,
         }

@@ -221,9 +221,12 @@ impl Pipeline {
         self.resume_if_drained(now);
     }
 
-    /// The partition is a new one of the same name, which has seen nothing of ours.
+    /// Numbers the queue again from 0, for a partition that holds none of it. The new epoch keeps the broker from
+    /// taking a batch for an earlier one with its sequence. Past the last epoch it needs a new producer id.
     pub(crate) fn start_afresh(&mut self) {
-        self.next_stamp = self.next_stamp.map(|stamp| ProducerStamp { base_sequence: 0, ..stamp });
+        self.next_stamp = self.next_stamp.and_then(|ProducerStamp { id, epoch, .. }| {
+            Some(ProducerStamp { id, epoch: ProducerEpoch(epoch.0.checked_add(1)?), base_sequence: 0 })
+        });
         self.queue.iter_mut().for_each(|batch| (batch.stamped, batch.maybe_written) = (false, false));
     }
 
@@ -260,11 +263,6 @@ impl Pipeline {
         self.round = self.round.wrapping_add(1);
         self.retry_at = Some(now + self.backoff.next_pause());
         if std::mem::take(&mut self.resequence) {
-            // Past the last epoch it needs a new producer id.
-            let bumped = |stamp: ProducerStamp| {
-                Some(ProducerStamp { epoch: ProducerEpoch(stamp.epoch.0.checked_add(1)?), ..stamp })
-            };
-            self.next_stamp = self.next_stamp.and_then(bumped);
             self.start_afresh();
         }
     }

@@ -1,6 +1,6 @@
 //! Which records a plain consumer has been sent, which it has acknowledged, and what is left to commit.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anabranch_api::Result;
 use anabranch_consumer::TopicPartition;
@@ -20,9 +20,11 @@ struct Account {
 pub(super) struct Ledger {
     accounts: BTreeMap<TopicPartition, Account>,
     /// Partitions that were closed, each once.
-    closed: std::collections::BTreeSet<TopicPartition>,
+    closed: BTreeSet<TopicPartition>,
     out: usize,
+    /// The next offset to read, in each partition with an ack that no commit has taken up.
     uncommitted: BTreeMap<TopicPartition, i64>,
+    committing: BTreeMap<TopicPartition, i64>,
 }
 
 impl Ledger {
@@ -31,11 +33,21 @@ impl Ledger {
         self.accounts.insert(partition, Account { returned, ..Account::default() });
     }
 
-    /// What is out of this partition no longer counts.
+    /// What is out of this partition no longer counts, and further acks are ignored. Earlier ones stay to be committed.
     pub(super) fn close(&mut self, partition: &TopicPartition) {
         self.out -= self.accounts.remove(partition).map_or(0, |account| account.out.len());
-        self.uncommitted.remove(partition);
         self.closed.insert(partition.clone());
+    }
+
+    /// As [`close`](Self::close), for a partition that it is too late to commit.
+    pub(super) fn lose(&mut self, partition: &TopicPartition) {
+        self.close(partition);
+        self.uncommitted.remove(partition);
+    }
+
+    /// Whether one of this partition's acks is not yet committed.
+    pub(super) fn owes_commit(&self, partition: &TopicPartition) -> bool {
+        self.uncommitted.contains_key(partition) || self.committing.contains_key(partition)
     }
 
     /// How many records are unacknowledged.
@@ -70,9 +82,15 @@ impl Ledger {
         Ok(())
     }
 
-    /// The next offset to read in each partition that has had an ack since the last call.
-    pub(super) fn take_uncommitted(&mut self) -> Vec<(TopicPartition, i64)> {
-        std::mem::take(&mut self.uncommitted).into_iter().collect()
+    /// The offsets for a commit. Call it only when the last one has ended.
+    pub(super) fn begin_commit(&mut self) -> Vec<(TopicPartition, i64)> {
+        self.committing = std::mem::take(&mut self.uncommitted);
+        self.committing.clone().into_iter().collect()
+    }
+
+    /// The offsets of the commit that has ended.
+    pub(super) fn end_commit(&mut self) -> BTreeMap<TopicPartition, i64> {
+        std::mem::take(&mut self.committing)
     }
 }
 
@@ -87,7 +105,7 @@ mod tests {
         assert!([3, 4, 9].into_iter().all(|offset| ledger.send(&partition, offset)));
         ledger.acknowledge(partition.clone(), 4).unwrap();
         ledger.acknowledge(partition.clone(), 3).unwrap();
-        assert_eq!((ledger.out(), ledger.take_uncommitted()), (1, vec![(partition.clone(), 5)]));
+        assert_eq!((ledger.out(), ledger.begin_commit()), (1, vec![(partition.clone(), 5)]));
         assert!(ledger.acknowledge(partition, 10).unwrap_err().message().contains("not sent"));
     }
 
@@ -100,6 +118,6 @@ mod tests {
         ledger.acknowledge(partition.clone(), 0).unwrap();
         ledger.open(partition.clone());
         ledger.acknowledge(partition, 0).unwrap();
-        assert_eq!((ledger.out(), ledger.take_uncommitted()), (0, vec![]));
+        assert_eq!((ledger.out(), ledger.begin_commit()), (0, vec![]));
     }
 }

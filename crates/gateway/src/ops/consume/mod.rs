@@ -1,5 +1,6 @@
 //! The plain consume call: a member of the consumer SDK that the broker runs for a client, which only acknowledges.
 
+mod hooks;
 mod ledger;
 
 use std::collections::VecDeque;
@@ -8,14 +9,15 @@ use std::time::Duration;
 use anabranch_api::v1::consume_request::{Ack, Start};
 use anabranch_api::v1::{self, CommittedOffset, ConsumeResponse, TopicPartitions};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_consumer::{Consumer, Handle, RebalanceHooks, Record, StartFrom, TopicPartition};
+use anabranch_consumer::{Consumer, Record, StartFrom, TopicPartition};
 use anabranch_service::Caller;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::{Stream, StreamExt};
 use prost::Message;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
+use self::hooks::{Event, Hooks, Kind};
 use self::ledger::Ledger;
 use super::{Gateway, invalid};
 
@@ -24,48 +26,7 @@ const RESPONSE_BYTES: usize = 1 << 20;
 const RECORDS_PER_READ: usize = 1000;
 const PREFETCH_BYTES: usize = 1 << 20;
 
-/// What the SDK's hooks tell the session. A hook returns when its event is dropped.
-struct Event {
-    kind: Kind,
-    partitions: Vec<TopicPartition>,
-    _done: oneshot::Sender<()>,
-}
-
-#[derive(Clone, Copy)]
-enum Kind {
-    Assigned,
-    Revoked,
-    Lost,
-}
-
-struct Hooks(mpsc::Sender<Event>);
-
-impl Hooks {
-    async fn tell(&self, kind: Kind, partitions: &[TopicPartition]) {
-        let (_done, done) = oneshot::channel();
-        let sent = self.0.send(Event { kind, partitions: partitions.to_vec(), _done }).await;
-        // The session starts only after the first assignment, so that one cannot wait for it.
-        if sent.is_ok() && !matches!(kind, Kind::Assigned) {
-            let _ = done.await;
-        }
-    }
-}
-
-impl RebalanceHooks for Hooks {
-    async fn assigned(&mut self, _: &Handle, partitions: &[TopicPartition]) {
-        self.tell(Kind::Assigned, partitions).await;
-    }
-
-    async fn revoked(&mut self, _: &Handle, partitions: &[TopicPartition]) {
-        self.tell(Kind::Revoked, partitions).await;
-    }
-
-    async fn lost(&mut self, _: &Handle, partitions: &[TopicPartition]) {
-        self.tell(Kind::Lost, partitions).await;
-    }
-}
-
-type Offsets = Vec<(TopicPartition, i64)>;
+type Refusals = Vec<(TopicPartition, Error)>;
 
 pub(crate) struct Session {
     consumer: Consumer,
@@ -80,9 +41,9 @@ pub(crate) struct Session {
     unsent: VecDeque<Record>,
     /// Responses other than records, which go first. Committed offsets merge, so only rebalances add to it.
     notices: VecDeque<ConsumeResponse>,
-    /// The revocation that waits for acks, and until when.
-    revoking: Option<(Event, Instant)>,
-    committing: Option<BoxFuture<'static, (Offsets, Result<()>)>>,
+    /// The revocation in progress. It waits for acks until the time given, and with none for their commit.
+    revoking: Option<(Event, Option<Instant>)>,
+    committing: Option<BoxFuture<'static, Result<Refusals>>>,
 }
 
 impl Gateway {
@@ -176,11 +137,15 @@ impl Session {
             }
             let room = (self.max_unacknowledged - self.ledger.out()).min(RECORDS_PER_READ);
             let has_response = !self.notices.is_empty() || !self.unsent.is_empty();
-            let revoke_at = self.revoking.as_ref().map(|(_, at)| *at).filter(|at| *at > Instant::now());
+            let revoke_at = self.revoking.as_ref().and_then(|(_, at)| *at);
             tokio::select! {
                 biased;
                 Some(event) = self.events.recv(), if self.notices.len() < RECORDS_PER_READ => self.on_event(event),
-                Some((offsets, outcome)) = OptionFuture::from(self.committing.as_mut()) => self.on_commit(offsets, outcome)?,
+                Some(outcome) = OptionFuture::from(self.committing.as_mut()) => match self.on_commit(outcome) {
+                    // The hooks bring the news that those partitions are gone.
+                    Err(error) if means_partitions_are_gone(&error) => {}
+                    outcome => outcome?,
+                },
                 permit = responses.reserve(), if has_response => match permit {
                     Ok(permit) => permit.send(Ok(self.next_response())),
                     Err(_) => return Ok(()),
@@ -230,25 +195,30 @@ impl Session {
                     ..Default::default()
                 });
             }
-            Kind::Revoked => self.revoking = Some((event, Instant::now() + self.revoke_timeout)),
-            Kind::Lost => self.give_up(&event),
+            Kind::Revoked => self.revoking = Some((event, Some(Instant::now() + self.revoke_timeout))),
+            Kind::Lost => {
+                event.partitions.iter().for_each(|partition| self.ledger.lose(partition));
+                self.tell_revoked(&event);
+            }
         }
     }
 
-    /// Lets a revocation go ahead once its acks are in and committed, or its time is up.
+    /// Stops taking a revocation's acks once all are in or its time is up, and lets it go ahead once those that came
+    /// are committed. The other partitions' commits do not hold it up.
     fn finish_revoking(&mut self) {
-        let settled =
-            |event: &Event| event.partitions.iter().all(|partition| self.ledger.is_settled(partition));
-        let due = |(event, at): &mut (Event, Instant)| settled(event) || Instant::now() >= *at;
-        if self.committing.is_none()
-            && let Some((event, _)) = self.revoking.take_if(due)
-        {
-            self.give_up(&event);
+        let Some((Event { partitions, .. }, acks_until)) = &mut self.revoking else { return };
+        let settled = partitions.iter().all(|partition| self.ledger.is_settled(partition));
+        if acks_until.take_if(|at| settled || Instant::now() >= *at).is_some() {
+            partitions.iter().for_each(|partition| self.ledger.close(partition));
+        }
+        let done =
+            acks_until.is_none() && !partitions.iter().any(|partition| self.ledger.owes_commit(partition));
+        if let Some((event, _)) = self.revoking.take_if(|_| done) {
+            self.tell_revoked(&event);
         }
     }
 
-    fn give_up(&mut self, event: &Event) {
-        event.partitions.iter().for_each(|partition| self.ledger.close(partition));
+    fn tell_revoked(&mut self, event: &Event) {
         self.notices
             .push_back(ConsumeResponse { revoked: by_topic(&event.partitions), ..Default::default() });
     }
@@ -257,46 +227,45 @@ impl Session {
         if self.committing.is_some() {
             return;
         }
-        let offsets = self.ledger.take_uncommitted();
+        let offsets = self.ledger.begin_commit();
         if !offsets.is_empty() {
             let handle = self.consumer.handle();
-            self.committing =
-                Some(Box::pin(async move { (offsets.clone(), handle.commit_offsets(offsets).await) }));
+            self.committing = Some(Box::pin(async move { handle.commit_each(offsets).await }));
         }
     }
 
-    fn on_commit(&mut self, offsets: Offsets, outcome: Result<()>) -> Result<()> {
+    /// Tells the client of the offsets that were stored, and fails if any was not.
+    fn on_commit(&mut self, outcome: Result<Refusals>) -> Result<()> {
         self.committing = None;
-        match outcome {
-            // The hooks bring the news that those partitions are gone.
-            Err(error)
-                if matches!(
-                    error.code(),
-                    ErrorCode::PartitionNotOwned | ErrorCode::MemberFenced | ErrorCode::UnknownTopic
-                ) =>
-            {
-                return Ok(());
-            }
-            outcome => outcome?,
+        let (mut stored, refusals) = (self.ledger.end_commit(), outcome?);
+        for (partition, _) in &refusals {
+            stored.remove(partition);
         }
-        let mut notice = self.notices.pop_back_if(|notice| !notice.committed.is_empty()).unwrap_or_default();
-        for (partition, offset) in offsets {
+        if !stored.is_empty() {
+            let mut notice =
+                self.notices.pop_back_if(|notice| !notice.committed.is_empty()).unwrap_or_default();
             notice
                 .committed
-                .retain(|old| old.partition != partition.partition() || old.topic != partition.topic());
-            let (topic, partition) = (partition.topic().to_owned(), partition.partition());
-            notice.committed.push(CommittedOffset { topic, partition, offset, ..Default::default() });
+                .retain(|old| !stored.contains_key(&TopicPartition::new(&old.topic, old.partition)));
+            notice.committed.extend(stored.into_iter().map(|(partition, offset)| CommittedOffset {
+                topic: partition.topic().to_owned(),
+                partition: partition.partition(),
+                offset,
+                ..Default::default()
+            }));
+            self.notices.push_back(notice);
         }
-        self.notices.push_back(notice);
-        Ok(())
+        refusals.into_iter().next().map_or(Ok(()), |(_, error)| Err(error))
     }
 
+    /// Fails if an ack could not be committed, since a call that ends with OK says that all were.
     async fn commit_all(&mut self) -> Result<()> {
+        let mut all_stored = Ok(());
         loop {
             self.start_commit();
-            let Some(committing) = &mut self.committing else { return Ok(()) };
-            let (offsets, outcome) = committing.await;
-            self.on_commit(offsets, outcome)?;
+            let Some(committing) = &mut self.committing else { return all_stored };
+            let outcome = committing.await;
+            all_stored = all_stored.and(self.on_commit(outcome));
         }
     }
 
@@ -318,6 +287,10 @@ impl Session {
         }
         response
     }
+}
+
+fn means_partitions_are_gone(error: &Error) -> bool {
+    matches!(error.code(), ErrorCode::PartitionNotOwned | ErrorCode::MemberFenced | ErrorCode::UnknownTopic)
 }
 
 fn to_message(record: &Record) -> v1::Record {
