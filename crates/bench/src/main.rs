@@ -19,6 +19,7 @@ type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Resu
 
 const PARTITIONS: u32 = 12;
 const LINGER_MS: u32 = 5;
+const JVM_WARM_UP_RUNS: u32 = 5;
 /// Memory that a deleted file has just freed is much quicker to write to, which would favour whoever ran next.
 const PAUSE_AFTER_DELETING: Duration = Duration::from_secs(15);
 const PAUSE_BEFORE_IDLE_MEMORY: Duration = Duration::from_secs(5);
@@ -111,6 +112,20 @@ impl Bench {
         Ok(())
     }
 
+    /// The JVM's compilers share the cores with the load, and take several runs to finish.
+    fn warm_up(&mut self, case: Case) -> Result<()> {
+        for subject in
+            self.subjects.iter_mut().filter(|subject| subject.system == System::Kafka && !self.options.quick)
+        {
+            for round in 0..JVM_WARM_UP_RUNS {
+                eprintln!("warming Kafka up, {} of {JVM_WARM_UP_RUNS}", round + 1);
+                run(subject, &format!("warm-{round}"), case, case.records())?;
+                subject.order("delete", &format!("warm-{round}"))?;
+            }
+        }
+        Ok(())
+    }
+
     fn measure_throughput(&mut self, case: Case, number: usize) -> Result<()> {
         let records = if self.options.quick { case.records() / 100 } else { case.records() };
         // Each system's first run warms it up, and is not counted.
@@ -165,6 +180,7 @@ impl Bench {
         for (number, case) in cases.into_iter().enumerate() {
             if number == 0 {
                 self.subjects.iter_mut().try_for_each(|subject| subject.restart().map(drop))?;
+                self.warm_up(case)?;
             }
             self.pause(PAUSE_AFTER_DELETING);
             self.measure_throughput(case, number)?;

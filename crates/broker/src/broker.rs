@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anabranch_api::internal::Role;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_log::{RealDisk, Store, StoreOptions};
+use anabranch_log::{Cut, RealDisk, Store, StoreOptions};
 use anabranch_service::{DataDir, Image, Membership, Registration, Reserve, Running};
 use parking_lot::RwLock;
 use rustix::process::{Resource, getrlimit};
@@ -54,9 +54,26 @@ impl Storage {
             })?;
             // Connections get the other half of the descriptors.
             let files = (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2).min(MAX_OPEN_FILES);
-            let options = StoreOptions { max_open_files: files as usize, ..StoreOptions::default() };
-            let store =
-                Store::open(Arc::new(RealDisk), path.join("logs"), options).map_err(errors::from_store)?;
+            let options =
+                StoreOptions { max_open_files: files as usize, min_free_bytes, ..StoreOptions::default() };
+            let logs = path.join("logs");
+            // The store is made before the broker first joins, so here it was lost, and is not merely new.
+            if dir.cluster_id().is_some()
+                && !logs.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+            {
+                let message = format!(
+                    "{} is missing or empty, and held this broker's records; restore it",
+                    logs.display()
+                );
+                return Err(Error::new(ErrorCode::StorageFailed, message));
+            }
+            let store = Store::open(Arc::new(RealDisk), logs, options).map_err(errors::from_store)?;
+            for Cut { path, end_offset, bytes } in store.cuts() {
+                tracing::warn!(
+                    "cut a torn tail of {bytes} bytes from {}, at offset {end_offset}",
+                    path.display()
+                );
+            }
             let space = Arc::new(Space::new(store.clone(), reserve, id, min_free_bytes));
             Ok(Self { id, dir, store, space })
         })
@@ -115,6 +132,7 @@ impl Broker {
 
     /// The directory stays locked until the last write is done.
     fn stop(&self, _locked: DataDir) -> Result<()> {
+        self.inner.store.stop_compacting();
         self.inner.threads.stop();
         let partitions = std::mem::take(&mut *self.inner.partitions.write());
         partitions.values().for_each(|partition| partition.set_role(None, None));
@@ -133,8 +151,13 @@ impl Broker {
 
     /// Waits until this broker has acted on `version` of the metadata.
     pub async fn image_at(&self, version: u64) -> Result<Arc<Image>> {
+        self.image_where(|image| image.version >= version).await
+    }
+
+    /// Waits until the metadata that this broker has acted on meets a condition.
+    pub async fn image_where(&self, condition: impl Fn(&Image) -> bool) -> Result<Arc<Image>> {
         let mut images = self.inner.images.clone();
-        let image = images.wait_for(|image| image.version >= version).await;
+        let image = images.wait_for(|image| condition(image)).await;
         image.map(|image| image.clone()).map_err(|_| errors::stopping())
     }
 

@@ -74,7 +74,7 @@ pub(crate) struct Threads {
 impl Threads {
     pub(crate) fn start(store: &Arc<Store>, space: &Arc<Space>) -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
-        let writers = (0..(cores / 2).clamp(1, MAX_WRITERS)).map(|_| Queue::new()).collect();
+        let writers = (0..cores.min(MAX_WRITERS)).map(|_| Queue::new()).collect();
         let threads =
             Self { writers, syncs: Queue::new(), maintenance: Queue::new(), handles: Mutex::default() };
         for jobs in &threads.writers {
@@ -240,6 +240,9 @@ fn maintain(open: &Queue<()>, store: &Store, space: &Space) {
     while open.stays_open_for(MAINTENANCE_INTERVAL) {
         space.review();
         let errors: Vec<_> = store.maintain(now_ms()).iter().map(StoreError::to_string).collect();
+        if !open.stays_open_for(Duration::ZERO) {
+            return;
+        }
         // Failed work is tried again at every round, and one line about it is enough.
         errors
             .iter()

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anabranch_api::transport::Backoff;
 use anabranch_api::v1::group_service_client::GroupServiceClient;
@@ -13,22 +14,22 @@ use crate::buffer::{Buffer, Place, Slot, SlotId, not_owned};
 use crate::handle::Shared;
 use crate::{Error, ErrorCode, Result, TopicPartition};
 
+/// An offset that has not moved is committed again this often, so that it does not expire under its consumer.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
+
 /// One partition's part of a commit. It counts only if the partition has been ours ever since it got that slot.
 pub(crate) type Item = (TopicPartition, Option<SlotId>, Place);
 
 /// The partitions that a commit did not store, and why.
 pub(crate) type Refusals = Vec<(TopicPartition, Error)>;
 
-/// An item for each slot whose place is not the one that the group has.
-pub(crate) fn moved(buffer: &Buffer, place_of: fn(&Slot) -> Option<Place>) -> Vec<Item> {
-    let item = |slot: &Slot| {
-        let place = place_of(slot).filter(|place| Some(place.offset) != slot.committed)?;
-        Some((slot.partition.clone(), Some(slot.id), place))
-    };
+/// An item for each slot that has such a place.
+pub(crate) fn items(buffer: &Buffer, place_of: impl Fn(&Slot) -> Option<Place>) -> Vec<Item> {
+    let item = |slot: &Slot| Some((slot.partition.clone(), Some(slot.id), place_of(slot)?));
     buffer.slots.values().filter_map(item).collect()
 }
 
-/// A start that was chosen by looking up the end, once no earlier record can be committed over it.
+/// A start that the next owner would not choose again, once no earlier record can be committed over it.
 fn unanchored(slot: &Slot) -> Option<Place> {
     slot.place().filter(|_| slot.unanchored && !slot.held)
 }
@@ -88,27 +89,34 @@ impl Shared {
         Ok(refusals)
     }
 
-    /// Commits what is finished, if commits are automatic.
-    pub(crate) async fn auto_commit(&self) -> Result<()> {
+    /// Commits what is finished, if commits are automatic. Offsets that have not moved are sent too, since their
+    /// retention may now run from this commit.
+    pub(crate) async fn commit_on_leaving(&self) -> Result<()> {
         if self.settings.auto_commit && self.settings.group.is_some() {
-            self.commit(|buffer| moved(buffer, |slot| slot.finished)).await
+            self.commit(|buffer| items(buffer, |slot| slot.finished)).await
         } else {
             Ok(())
         }
     }
 
     pub(crate) async fn commit_at_intervals(self: Arc<Self>) {
-        let mut trouble = Trouble::default();
+        let (mut trouble, mut refreshed_at) = (Trouble::default(), Instant::now());
         loop {
             tokio::time::sleep(self.settings.auto_commit_interval).await;
-            match self.auto_commit().await {
+            let refresh = refreshed_at.elapsed() > REFRESH_INTERVAL;
+            if refresh {
+                refreshed_at = Instant::now();
+            }
+            let due =
+                |slot: &Slot| slot.finished.filter(|place| refresh || Some(place.offset) != slot.committed);
+            match self.commit(|buffer| items(buffer, due)).await {
                 Ok(()) => trouble.clear(),
                 Err(error) => trouble.report(&error.context("cannot commit")),
             }
         }
     }
 
-    /// Commits each start that was chosen by looking up the end, before any record is read from it. Otherwise, were
+    /// Commits each start at the end, or in a new partition, before any record is read from it. Otherwise, were
     /// this consumer to die, the next would look up a later end and skip the records in between.
     pub(crate) async fn anchor_starts(self: Arc<Self>) {
         let (mut trouble, mut backoff) = (Trouble::default(), Backoff::default());
@@ -118,7 +126,7 @@ impl Shared {
             let select = |buffer: &Buffer| {
                 starts =
                     buffer.slots.values().filter_map(|slot| Some((slot.id, unanchored(slot)?))).collect();
-                moved(buffer, unanchored)
+                items(buffer, unanchored)
             };
             match self.commit(select).await {
                 Ok(()) => backoff.reset(),
@@ -133,7 +141,7 @@ impl Shared {
             self.with(|buffer| {
                 for (id, place) in starts {
                     if buffer.slots.get(&id).and_then(unanchored) == Some(place) {
-                        buffer.restart(id, |slot| slot.unanchored = false);
+                        buffer.restart(id, |slot| (slot.unanchored, slot.anchor) = (false, place.offset));
                     }
                 }
             });

@@ -127,7 +127,7 @@ impl Consumer {
         let closing = tokio::spawn(async move {
             let _ = stopped.await;
             drop(helpers);
-            shared.auto_commit().await
+            shared.commit_on_leaving().await
         });
         let consumer = Self { handle, wishes: None, stop: Some(stop), closing };
         let _ = timeout(POSITION_PATIENCE, consumer.handle.0.until(Buffer::knows_positions)).await;

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 
 use crate::buffer::{Buffer, Place, Position, Signals, Slot, not_owned};
 use crate::builder::Settings;
-use crate::committer::moved;
+use crate::committer::items;
 use crate::{Client, Error, ErrorCode, Record, Result, TopicPartition};
 
 /// Where to go on reading a partition.
@@ -145,7 +145,13 @@ impl Handle {
 
     /// Commits every record handed out so far, finished or not, and returns once that is durable.
     pub async fn commit(&self) -> Result<()> {
-        self.0.commit(|buffer| moved(buffer, Slot::place)).await
+        self.0.commit(|buffer| items(buffer, Slot::place)).await
+    }
+
+    /// Commits only the [finished](crate#what-counts-as-finished) records. Use this in a hook or from another task,
+    /// while the application may be partway through a record.
+    pub async fn commit_finished(&self) -> Result<()> {
+        self.0.commit(|buffer| items(buffer, |slot| slot.finished)).await
     }
 
     /// Commits this record and all before it in its partition. It is refused if the partition has been taken away
@@ -171,14 +177,18 @@ impl Handle {
         offsets: impl IntoIterator<Item = (TopicPartition, i64)>,
     ) -> Result<Vec<(TopicPartition, Error)>> {
         let offsets: Vec<_> = offsets.into_iter().collect();
-        let items = self.0.with(|buffer| {
-            let item = |(partition, offset)| {
-                let slot = buffer.ids.get(&partition).copied();
-                (partition, slot, Place::new(offset))
+        let chosen = self.0.with(|buffer| {
+            let item = |(partition, offset): (_, i64)| {
+                let slot = buffer.ids.get(&partition).map(|id| &buffer.slots[id]);
+                // A late ack for a record from before a reset must not undo the start that the reset committed.
+                let floor = slot
+                    .filter(|_| self.0.settings.commit_starting_positions)
+                    .map_or(offset, |slot| slot.anchor);
+                (partition, slot.map(|slot| slot.id), Place::new(floor.max(offset)))
             };
             offsets.into_iter().map(item).collect()
         });
-        self.0.commit_each(|_| items).await
+        self.0.commit_each(|_| chosen).await
     }
 
     /// Moves a partition's position, and returns the offset from which its next record comes.

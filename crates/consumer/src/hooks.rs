@@ -30,7 +30,8 @@ pub trait RebalanceHooks: Send + 'static {
     }
 
     /// The member is about to give these up, in a rebalance or because it is closing. Their records are
-    /// finished and no more will come. It owns them until this returns, so it may commit.
+    /// finished and no more will come. It owns them until this returns, so it may call
+    /// [`Handle::commit_finished`].
     fn revoked(
         &mut self,
         consumer: &Handle,

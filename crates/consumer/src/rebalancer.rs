@@ -131,6 +131,7 @@ impl Rebalancer {
                 let mut slot = Slot::new(partition.clone(), topic_id, position);
                 (slot.assigned_epoch, slot.committed, slot.suspended) =
                     (given.assigned_epoch, given.committed_offset, true);
+                slot.unanchored = is_new && shared.settings.anchors_starts();
                 (buffer.start(slot, &shared.settings), partition)
             };
             target.into_iter().map(add).unzip()
@@ -175,7 +176,7 @@ impl Rebalancer {
             ids.iter().filter_map(|id| Some(buffer.slots.get(id)?.partition.clone())).collect()
         });
         self.call(Change::Revoked, partitions).await;
-        let committed = shared.auto_commit().await;
+        let committed = shared.commit_on_leaving().await;
         shared.with(|buffer| ids.into_iter().for_each(|id| drop(buffer.remove(id))));
         // A deleted topic has no offsets to keep.
         committed.or_else(|error| if error.code() == ErrorCode::UnknownTopic { Ok(()) } else { Err(error) })

@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Streaming;
 
+use crate::buffer::Buffer;
 use crate::handle::Shared;
 use crate::{Error, ErrorCode, Result};
 
@@ -87,8 +88,13 @@ impl Session {
             } else if !for_good {
                 self.trouble.report(&error);
             }
+            let lost = fenced || silent || for_good;
+            if lost {
+                // The rebalancer removes them, but it may be busy in a hook.
+                self.shared.with(Buffer::suspend_all);
+            }
             self.standing.send_modify(|standing| {
-                if (fenced || silent || for_good) && standing.assignment.take().is_some() {
+                if lost && standing.assignment.take().is_some() {
                     standing.term += 1;
                 }
                 if fenced {

@@ -4,7 +4,7 @@
 //! are the old ones removed, so a crash leaves one set or the other.
 
 use std::collections::HashMap;
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -12,9 +12,10 @@ use anabranch_record::{BatchBuilder, BatchError, BatchHeader, Offset, RecordRef,
 use bytes::{BufMut, Bytes};
 
 use crate::codec::{Decoder, put_optional};
-use crate::error::Result;
+use crate::error::{Context, Result, StoreError};
 use crate::layout::SegmentId;
 use crate::segment::Segment;
+use crate::store::CLOSED;
 use crate::{Log, LogConfig};
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -139,6 +140,9 @@ impl Pass<'_> {
     /// The checked batches from `from` on, about a chunk of them, and where the next chunk starts.
     fn read(&self, segment: &Arc<Segment>, from: Offset) -> Result<(Bytes, Offset)> {
         self.log.check_online()?;
+        if self.log.root.stopping.load(SeqCst) {
+            return Err(StoreError::Offline(CLOSED.into()));
+        }
         let span = segment.locate(from, Offset::MAX, CHUNK_BYTES).map_err(|error| self.log.fail(error))?;
         Ok((span.read().map_err(|error| self.log.fail(error))?.into(), span.end.offset))
     }
@@ -197,6 +201,7 @@ impl Pass<'_> {
                 let kept = kept.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>();
                 let kept = kept.map_err(|error| source.file.damaged(error.to_string()))?;
                 if !kept.is_empty() {
+                    self.check_room(chunk.len())?;
                     write(target.get_or_insert_with(|| self.start_segment(source)), source, &kept)?;
                 }
                 from = next;
@@ -209,6 +214,15 @@ impl Pass<'_> {
             state.set_flushed(end);
         }
         self.log.sync_dir()
+    }
+
+    fn check_room(&self, bytes: usize) -> Result<()> {
+        let root = &self.log.root;
+        let free = root.disk.available_bytes(&root.dir).context("measure", &root.dir)?;
+        if free.saturating_sub(bytes as u64) < root.options.min_free_bytes {
+            return Err(io::Error::from(io::ErrorKind::StorageFull)).context("compact", self.log.dir());
+        }
+        Ok(())
     }
 
     fn start_segment(&mut self, source: &Segment) -> Arc<Segment> {

@@ -69,6 +69,8 @@ pub struct StoreOptions {
     pub max_producers_per_log: usize,
     /// The memory for one compaction's keys. A log with more keys takes several passes.
     pub compaction_map_bytes: usize,
+    /// A compaction gives up rather than leave the disk with less than this free.
+    pub min_free_bytes: u64,
     /// The most that a stored batch may expand to. Keep it at or above what validation allows.
     pub max_expanded_bytes: usize,
     /// How fast the scrub reads; 0 turns it off.
@@ -89,6 +91,7 @@ impl Default for StoreOptions {
             producer_expiry_ms: DAY_MS,
             max_producers_per_log: 100_000,
             compaction_map_bytes: 64 << 20,
+            min_free_bytes: 0,
             max_expanded_bytes: 256 << 20,
             scrub_bytes_per_second: 2 << 20,
             scrub_interval_ms: DAY_MS,

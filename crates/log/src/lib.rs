@@ -57,5 +57,6 @@ pub use layout::{FORMAT_VERSION, LogId};
 pub use log::Log;
 pub use producers::REMEMBERED_BATCHES;
 pub use read::Read;
+pub use recovery::Cut;
 pub use store::Store;
 pub use sync::SyncFailure;

@@ -33,6 +33,15 @@ struct Recovering {
     replay_error: Option<StoreError>,
 }
 
+/// A tail that recovery removed: a write that never finished, or damage that cannot be told from one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cut {
+    /// The segment in which the log now ends.
+    pub path: PathBuf,
+    pub end_offset: Offset,
+    pub bytes: u64,
+}
+
 pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint)> {
     root.disk.create_dir(&root.dir).context("create", &root.dir)?;
     if let Some(parent) = root.dir.parent() {
@@ -78,7 +87,10 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
     for group in logs.into_values().collect::<Vec<_>>().chunks_mut(FLUSH_GROUP) {
         for recovering in &mut *group {
             match recovering.catch_up() {
-                Ok(()) => recovering.log.start_flush(),
+                Ok(cut) => {
+                    registry.cuts.extend(cut);
+                    recovering.log.start_flush();
+                }
                 Err(error) => drop(recovering.log.take_offline(&error)),
             }
         }
@@ -157,7 +169,7 @@ impl Recovering {
     }
 
     /// Checks the files against the snapshot, takes in the batches after it, and removes the rest.
-    fn catch_up(&mut self) -> Result<()> {
+    fn catch_up(&mut self) -> Result<Option<Cut>> {
         self.replaying = None;
         let log = self.log.clone();
         let entries = log.root.list(log.dir())?;
@@ -197,6 +209,11 @@ impl Recovering {
         }
         log.set_high_watermark(log.start_offset());
 
+        let later = |file: &LogFile| matches!(file, LogFile::Segment(id) if *id == active.id || *id == SegmentId::appended(id.base) && id.base > active.id.base);
+        let found: u64 = files.iter().filter(|(file, _)| later(file)).map(|(_, size)| size).sum();
+        let path = log.dir().join(LogFile::Segment(active.id).name());
+        let cut = Cut { path, end_offset: log.end_offset(), bytes: found.saturating_sub(active.size()) };
+
         // What is cut must stay cut, or it could reappear behind records that are appended from now on.
         if torn {
             active.file.truncate(active.size())?;
@@ -207,7 +224,10 @@ impl Recovering {
             files.remove(&LogFile::Index(segment.id));
         }
         files.keys().try_for_each(|file| log.root.remove_file(&log.dir().join(file.name())))?;
-        if files.is_empty() { Ok(()) } else { log.sync_dir() }
+        if !files.is_empty() {
+            log.sync_dir()?;
+        }
+        Ok(Some(cut).filter(|cut| cut.bytes > 0))
     }
 }
 

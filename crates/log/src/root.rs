@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
@@ -19,6 +19,7 @@ pub(crate) struct Root {
     pub(crate) options: StoreOptions,
     /// Bytes appended to any log since the last full checkpoint.
     pub(crate) appended_bytes: AtomicU64,
+    pub(crate) stopping: AtomicBool,
     /// Numbers the changes to the directory, so that one sync serves all that came before it.
     changes: AtomicU64,
     synced: Mutex<Synced>,
@@ -39,6 +40,7 @@ impl Root {
             dir,
             options,
             appended_bytes: AtomicU64::new(0),
+            stopping: AtomicBool::new(false),
             changes: AtomicU64::new(0),
             synced: Mutex::default(),
         })

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::{Mutex, RwLock};
 
@@ -13,9 +14,9 @@ use crate::layout::{DELETED_SUFFIX, Serial, log_dir_name};
 use crate::maintain::Maintainer;
 use crate::root::Root;
 use crate::snapshot::Snapshot;
-use crate::{Disk, Log, LogConfig, LogId, StoreError, StoreOptions, recovery};
+use crate::{Cut, Disk, Log, LogConfig, LogId, StoreError, StoreOptions, recovery};
 
-const CLOSED: &str = "the broker is shutting down";
+pub(crate) const CLOSED: &str = "the broker is shutting down";
 
 /// The logs in one directory. The caller makes sure that only one store has it open.
 pub struct Store {
@@ -37,6 +38,7 @@ pub(crate) struct Registry {
     /// how recovery tells a deleted log from a lost one.
     pub(crate) deleted: BTreeMap<Serial, PathBuf>,
     pub(crate) closed: bool,
+    pub(crate) cuts: Vec<Cut>,
 }
 
 impl Store {
@@ -53,6 +55,16 @@ impl Store {
             maintainer: Mutex::new(Maintainer::new(checkpoint)),
             deleting: Mutex::new(()),
         }))
+    }
+
+    /// What recovery cut off, for the caller to report.
+    pub fn cuts(&self) -> Vec<Cut> {
+        self.registry.read().cuts.clone()
+    }
+
+    /// Makes compactions give up from now on, so that a long one does not hold up [`close`](Self::close).
+    pub fn stop_compacting(&self) {
+        self.root.stopping.store(true, SeqCst);
     }
 
     /// Every log, offline ones too, in the order of their ids.

@@ -8,4 +8,5 @@ mod consume;
 mod groups;
 mod harness;
 mod produce;
+mod sharing;
 mod walkthrough;

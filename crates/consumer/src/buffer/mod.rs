@@ -147,6 +147,13 @@ impl Buffer {
         self.wake();
     }
 
+    /// Stops every partition's records at once.
+    pub(crate) fn suspend_all(&mut self) {
+        for id in Vec::from_iter(self.slots.keys().copied()) {
+            self.restart(id, |slot| slot.suspended = true);
+        }
+    }
+
     /// Stops a partition until the application seeks, and tells it why.
     pub(crate) fn fail(&mut self, id: SlotId, error: Error) {
         self.restart(id, |slot| slot.failed = true);
@@ -215,7 +222,10 @@ impl Buffer {
             let Some(slot) = self.slots.get_mut(&id) else { continue };
             let outcome = slot.take(&mut allowance, out);
             slot.queued = !allowance.wants_more();
-            if slot.queued {
+            if slot.queued && slot.holds_large_expansion() {
+                // It keeps its turn, or every partition could come to hold such a batch at once.
+                self.ready.push_front(id);
+            } else if slot.queued {
                 self.ready.push_back(id);
             }
             if slot.held {

@@ -77,8 +77,10 @@ pub(crate) struct Slot {
     /// The application has finished with everything before this.
     pub(crate) finished: Option<Place>,
     pub(crate) committed: Option<i64>,
-    /// Its start was chosen by looking up the end, and nothing is read until that is committed.
+    /// The next owner would not choose its start again, so nothing is read until that is committed.
     pub(crate) unanchored: bool,
+    /// The last start that was committed for that reason.
+    pub(crate) anchor: i64,
     pub(crate) paused: bool,
     /// A rebalance is starting it or taking it away.
     pub(crate) suspended: bool,
@@ -110,6 +112,7 @@ impl Slot {
             finished: None,
             committed: None,
             unanchored: false,
+            anchor: 0,
             paused: false,
             suspended: false,
             failed: false,
@@ -147,6 +150,13 @@ impl Slot {
         let wanted = self.cursor.is_none() && !waits && !self.at_end();
         let place = self.place().filter(|_| wanted)?;
         Some(self.chunks.back().map_or(place.offset, |chunk| chunk.next_offset))
+    }
+
+    /// Whether it is partway through a batch that took much more memory than credit.
+    pub(crate) fn holds_large_expansion(&self) -> bool {
+        const LARGE_BYTES: usize = 1 << 20;
+        let large = |records: &Records| records.end_position() > LARGE_BYTES.max(records.header().size());
+        self.open.as_ref().is_some_and(|(source, _)| large(&source.records))
     }
 
     /// Drops what was read ahead, and the cursor that would add to it.

@@ -89,6 +89,20 @@ fn one_call_expands_only_a_few_megabytes_of_compressed_batches() {
 }
 
 #[test]
+fn a_batch_that_expanded_far_is_used_up_before_another_is_opened() {
+    let mut buffer = Buffer::new(false);
+    for partition in 0..2 {
+        let (id, mut builder) = (add(&mut buffer, partition, 0), BatchBuilder::with_capacity(0));
+        (0..2).for_each(|_| builder.push(0, None, Some(&vec![0; 1 << 20]), &[]));
+        let batches = builder.finish(Compression::Lz4, None);
+        buffer.receive(id, CURSOR, Chunk { batches, next_offset: 2, _loan: Credit::new(1).lend(0) }, 2);
+    }
+    let mut order = Vec::new();
+    while buffer.poll(1, Waker::noop(), &mut |record| order.push(record.partition())).is_ready() {}
+    assert_eq!(order, [0, 0, 1, 1]);
+}
+
+#[test]
 fn partitions_take_turns() {
     let mut buffer = Buffer::new(false);
     for partition in 0..2 {

@@ -28,7 +28,7 @@ impl RebalanceHooks for Spy {
     }
 
     async fn revoked(&mut self, consumer: &Handle, partitions: &[TopicPartition]) {
-        consumer.commit().await.unwrap();
+        consumer.commit_finished().await.unwrap();
         self.note("revoked", partitions).await;
     }
 

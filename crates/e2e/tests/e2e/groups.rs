@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
+use anabranch_api::v1::group_service_client::GroupServiceClient;
+use anabranch_api::v1::join_group_request::{Join, Request};
+use anabranch_api::v1::{JoinGroupRequest, Subscription};
+use anabranch_client::routing::outbox;
 use anabranch_client::{Client, NewTopic};
 use anabranch_producer::Record;
-use anabranch_testkit::{Node, eventually};
+use anabranch_testkit::{Node, eventually, within_deadline};
 
 use crate::support::*;
 
@@ -239,4 +243,21 @@ async fn members_keep_their_partitions_when_their_coordinator_dies() {
     let after = stable(&client, "g", &[1, 1]).await;
     assert_eq!((after.epoch, after.coordinator_id), (before.epoch, 3 - before.coordinator_id));
     assert_eq!(sorted_numbers(&received(&members, 10).await), Vec::from_iter(0..10));
+}
+
+#[tokio::test]
+async fn the_broker_ends_a_members_stream_to_a_coordinator_that_was_replaced_and_cannot_know_it() {
+    let (mut cluster, client) = start_with(cluster().coordinators(2), topic(1)).await;
+    let subscription = Some(Subscription { topics: vec![TOPIC.into()], ..Default::default() });
+    let join = Join { group: "g".into(), member_id: "m".into(), subscription, ..Default::default() };
+    let (requests, outbox) = outbox(1);
+    requests.send(JoinGroupRequest { request: Some(Request::Join(join)) }).await.unwrap();
+    let channel = anabranch_api::transport::channel(&cluster.broker_address(1)).unwrap();
+    let mut responses = GroupServiceClient::new(channel).join_group(outbox).await.unwrap().into_inner();
+    responses.message().await.unwrap();
+
+    let old = Node::Coordinator(stable(&client, "g", &[1]).await.coordinator_id as u32);
+    cluster.process(old).signal(rustix::process::Signal::STOP);
+    let status = within_deadline("the end", responses.message()).await.unwrap_err();
+    assert_eq!(status.message(), "the group has a new coordinator");
 }

@@ -245,6 +245,19 @@ async fn what_came_after_a_start_at_the_end_is_never_skipped() {
 }
 
 #[tokio::test]
+async fn the_first_records_of_a_topic_that_was_waited_for_come_again_unless_acknowledged() {
+    let cluster = cluster().start().await;
+    let (client, latest) =
+        (cluster.client().await, || Start { start_from: StartFrom::Latest.into(), ..Start::default() });
+    let mut first = Reader::start(&cluster, latest()).await;
+    send(&client, 0..3, 1).await;
+    first.records(3).await;
+    first.stop().await;
+    assert_eq!(committed(&client, "g").await, [0]);
+    assert_eq!(Reader::start(&cluster, latest()).await.records(3).await[0].offset, 0);
+}
+
+#[tokio::test]
 async fn a_reader_that_never_acknowledges_is_put_out() {
     let (cluster, client) = with_topic(1).await;
     send(&client, 0..1, 1).await;

@@ -108,9 +108,12 @@ async fn a_broker_that_has_lost_its_directory_does_not_serve_empty_partitions() 
     let (mut cluster, client) = with_topic(1).await;
     send(&client, 0..1, 1).await;
     assert!(cluster.process(Node::Broker(1)).terminate().await.success());
-    std::fs::remove_dir_all(cluster.data_dir(Node::Broker(1))).unwrap();
-    let process = Process::spawn(&mut cluster.command(Node::Broker(1)), &cluster.dir().join("wiped.log"));
-    assert!(refusal(process).await.contains("directory"));
+    let dir = cluster.data_dir(Node::Broker(1));
+    for (lost, cause) in [(dir.join("logs"), "logs is missing or empty"), (dir, "directory")] {
+        std::fs::remove_dir_all(lost).unwrap();
+        let process = Process::spawn(&mut cluster.command(Node::Broker(1)), &cluster.dir().join("wiped.log"));
+        assert!(refusal(process).await.contains(cause));
+    }
 }
 
 #[tokio::test]

@@ -29,6 +29,9 @@ async fn a_bad_request_for_a_topic_is_refused_with_its_cause() {
     assert_eq!(client.add_partitions(TOPIC, 1).await.unwrap_err().code(), ErrorCode::InvalidPartitions);
     assert_eq!(client.delete_topic("t").await.unwrap_err().code(), ErrorCode::UnknownTopic);
     assert_eq!(client.delete_topic("__consumer_offsets").await.unwrap_err().code(), ErrorCode::NotAllowed);
+    let strict =
+        ConfigChange::new(ConfigScope::Topic("__consumer_offsets".into())).set("min.insync.replicas", "2");
+    assert_eq!(client.alter_configs(strict).await.unwrap_err().code(), ErrorCode::NotAllowed);
     assert_eq!(client.delete_records(TOPIC, 0, 1).await.unwrap_err().code(), ErrorCode::OffsetOutOfRange);
     assert_eq!(
         client.list_offsets(TOPIC, &[2], OffsetSpec::Latest).await.unwrap_err().code(),

@@ -1,11 +1,12 @@
 //! `GroupService`.
 
+use anabranch_api::Error;
 use anabranch_api::v1::group_service_server::GroupService;
 use anabranch_api::v1::*;
 use futures_util::{StreamExt, stream};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Responses, first_request, invalid, passed_back, passed_on, split};
+use super::{Api, Responses, first_request, invalid, passed_on, split};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -36,11 +37,21 @@ impl GroupService for Api {
             return Err(invalid("the first request must be `join`").into());
         };
         let (group, requests) = (join.group.clone(), stream::iter([first]).chain(passed_on(requests)));
+        let mut replaced = Box::pin(self.gateway.coordinator_replaced(&group)?);
         let joined =
             self.gateway.call_coordinator(&caller, &group, requests, |mut stub, request| async move {
                 stub.join_group(request).await
             });
-        Ok(Response::new(passed_back(joined.await?)))
+        let responses = tokio::select! {
+            joined = joined => joined?,
+            error = &mut replaced => return Err(error.into()),
+        };
+        // A broken connection to the coordinator becomes an error worth a retry. `None` marks the end.
+        let relayed =
+            responses.map(|response| Some(response.map_err(Error::from))).chain(stream::iter([None]));
+        let responses = stream::select(relayed, stream::once(replaced).map(|error| Some(Err(error))));
+        let responses = tokio_stream::StreamExt::map_while(responses, |response| response);
+        Ok(Response::new(responses.map(|response| Ok(response?)).boxed()))
     }
 
     async fn commit_offsets(&self, request: Request<CommitOffsetsRequest>) -> Answer<CommitOffsetsResponse> {

@@ -13,8 +13,8 @@ use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::Caller;
+use futures_util::Stream;
 use futures_util::stream::BoxStream;
-use futures_util::{Stream, StreamExt};
 use tonic::service::Routes;
 use tonic::{Request, Status, Streaming};
 
@@ -58,9 +58,4 @@ async fn first_request<T>(requests: &mut Streaming<T>) -> Result<T> {
 /// A client's requests, for passing on. A stream that breaks just ends.
 fn passed_on<T, E>(requests: impl Stream<Item = Result<T, E>>) -> impl Stream<Item = T> {
     tokio_stream::StreamExt::map_while(requests, Result::ok)
-}
-
-/// Another service's responses, for passing back. A broken connection to it becomes an error worth a retry.
-fn passed_back<T: Send + 'static>(responses: Streaming<T>) -> Responses<T> {
-    responses.map(|response| response.map_err(|status| Error::from(status).into())).boxed()
 }

@@ -34,6 +34,20 @@ impl Gateway {
         answer_of(id, call(stub, caller.request(request))).await
     }
 
+    /// Resolves, with an error worth a retry, once the coordinator that the group has now is replaced. One that is
+    /// cut off from the metadata service cannot know that, and would go on telling its members that all is well.
+    pub(crate) fn coordinator_replaced(&self, group: &str) -> Result<impl Future<Output = Error> + use<>> {
+        let (broker, image) = (self.broker.clone(), self.broker.image());
+        let shard = image.shard_of_group(group)?;
+        let owner = image.shards.get(&shard).copied();
+        Ok(async move {
+            let replaced = broker.image_where(|image| image.shards.get(&shard).copied() != owner).await;
+            replaced.err().unwrap_or_else(|| {
+                Error::new(ErrorCode::CoordinatorNotAvailable, "the group has a new coordinator")
+            })
+        })
+    }
+
     /// Fails unless every shard answers: a short list would look like the truth.
     pub(crate) async fn list_groups(&self, caller: &Caller) -> Result<v1::ListGroupsResponse> {
         let image = self.broker.image();

@@ -26,6 +26,26 @@ pub(crate) fn live(records: &[Stored]) -> Vec<Stored> {
 }
 
 #[test]
+fn compaction_gives_up_rather_than_eat_the_free_space_or_delay_a_shutdown() {
+    let disk = MemoryDisk::new();
+    let store = open_with(&disk, StoreOptions { min_free_bytes: 1 << 20, ..StoreOptions::default() });
+    let log = store.log(id(0), "topic", compacted(500));
+    fill(&log, 20, 100);
+    disk.set_capacity(Some(disk.used_bytes() + (1 << 20)));
+    assert!(store.maintain(0).iter().any(StoreError::is_disk_full));
+    assert_eq!(offsets(&log).len(), 20);
+
+    disk.set_capacity(None);
+    maintain(&store, 60_000);
+    let left = offsets(&log).len();
+    assert!(left < 20);
+    fill(&log, 20, 100);
+    store.stop_compacting();
+    store.maintain(120_000);
+    assert_eq!(offsets(&log).len(), left + 20);
+}
+
+#[test]
 fn compaction_keeps_each_keys_last_record_and_in_the_end_nothing_else() {
     for seed in 0..20 {
         let mut rng = fastrand::Rng::with_seed(seed);

@@ -42,6 +42,22 @@ fn a_cut_at_any_byte_keeps_the_whole_batches_or_names_the_file() {
 }
 
 #[test]
+fn a_tail_that_is_cut_is_reported() {
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    let log = log(&store, 0);
+    fill(&log, 3, 10);
+    assert_eq!(open(&disk.after_kill()).cuts(), []);
+
+    let (path, batch_bytes) = (files(&disk, log.dir(), ".log").remove(0), log.size_bytes() / 3);
+    flip_bit(&disk, &path, 2 * batch_bytes - 1);
+    assert_eq!(
+        open(&disk.after_kill()).cuts(),
+        [Cut { path, end_offset: Offset(1), bytes: 2 * batch_bytes }]
+    );
+}
+
+#[test]
 fn a_journal_cut_at_any_byte_keeps_the_whole_syncs() {
     let disk = MemoryDisk::new();
     let store = open(&disk);

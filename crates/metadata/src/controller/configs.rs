@@ -21,6 +21,11 @@ pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<(
     match resource.and_then(|resource| resource.resource) {
         Some(Resource::Topic(name)) => {
             let info = draft.image().require_topic(&name)?.to_info();
+            if info.internal {
+                let message =
+                    format!("the configs of {name} are fixed, since the cluster keeps its own state there");
+                return Err(Error::new(ErrorCode::NotAllowed, message));
+            }
             let configs = edit(info.configs, set, &unset, check_topic_config)?;
             draft.push(Kind::Topic(TopicInfo { configs, ..info }));
             Ok(())

@@ -179,6 +179,7 @@ impl Driver {
             }
             self.held_bytes += batch.charged_bytes;
             self.partitions[slot].pipeline.push(batch);
+            self.partitions[slot].pipeline.seal_last(&shared.settings);
             self.list(slot);
         }
         lingered_at

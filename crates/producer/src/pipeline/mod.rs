@@ -114,10 +114,18 @@ impl Pipeline {
         self.next_stamp = Some(ProducerStamp { id, epoch, base_sequence: 0 });
     }
 
-    /// Takes the next batch as sent, and returns its attempt number and bytes. Call only if it
-    /// [has one](Self::has_unsent).
-    pub(crate) fn send_next(&mut self, settings: &Settings, now: Instant) -> (u32, Bytes) {
-        let batch = &mut self.queue[self.in_flight];
+    /// Seals the batch that was just pushed, if its sequence is already known. Its bytes are still in the
+    /// processor's cache now, and will not be by the time that its turn comes.
+    pub(crate) fn seal_last(&mut self, settings: &Settings) {
+        let follows_stamped = self.queue.iter().nth_back(1).is_none_or(|before| before.stamped);
+        if follows_stamped && !(settings.idempotent && self.lacks_identity()) {
+            self.seal(self.queue.len() - 1, settings);
+        }
+    }
+
+    /// A batch's bytes, with the next stamp if it has none. Every batch before it must have its own.
+    fn seal(&mut self, index: usize, settings: &Settings) -> Bytes {
+        let batch = &mut self.queue[index];
         let stamp = self.next_stamp.filter(|_| !batch.stamped);
         let bytes = match std::mem::replace(&mut batch.payload, Payload::Sealed(Bytes::new())) {
             Payload::Unsealed(builder) => builder.finish(settings.compression, stamp),
@@ -125,13 +133,19 @@ impl Pipeline {
             Payload::Sealed(bytes) => bytes,
         };
         if let Some(stamp) = stamp {
-            self.next_stamp = Some(ProducerStamp {
-                base_sequence: sequence_after(stamp.base_sequence, batch.records),
-                ..stamp
-            });
+            let base_sequence = sequence_after(stamp.base_sequence, batch.records);
+            self.next_stamp = Some(ProducerStamp { base_sequence, ..stamp });
         }
-        self.attempts = self.attempts.wrapping_add(1);
         (batch.payload, batch.stamped) = (Payload::Sealed(bytes.clone()), true);
+        bytes
+    }
+
+    /// Takes the next batch as sent, and returns its attempt number and bytes. Call only if it
+    /// [has one](Self::has_unsent).
+    pub(crate) fn send_next(&mut self, settings: &Settings, now: Instant) -> (u32, Bytes) {
+        let bytes = self.seal(self.in_flight, settings);
+        self.attempts = self.attempts.wrapping_add(1);
+        let batch = &mut self.queue[self.in_flight];
         batch.attempt = Some((self.attempts, now));
         self.in_flight += 1;
         self.retry_at = None;

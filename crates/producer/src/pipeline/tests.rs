@@ -29,6 +29,7 @@ impl Rig {
                 charged_bytes: 10,
                 opened_at: now,
             });
+            pipeline.seal_last(&Settings::default());
         }
         let outcomes = pipeline.outcomes().collect();
         (Self { pipeline, settings: Settings::default(), settled: Settled::default(), now }, outcomes)
