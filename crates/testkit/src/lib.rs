@@ -1,16 +1,22 @@
-//! Starts Anabranch clusters as real processes on loopback, for tests and benchmarks. It panics on any failure.
+//! Starts Anabranch clusters as real processes on loopback, for tests and benchmarks, and Apache Kafka as their
+//! reference. It panics on any failure.
 
 mod cluster;
+mod kafka;
 mod ports;
 mod process;
+mod target;
+mod wire;
 
 use std::fmt::Debug;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use cluster::{Cluster, ClusterBuilder, Node};
 pub use ports::Port;
 pub use process::Process;
+pub use target::Target;
+pub use wire::{Pending, Wire};
 
 /// How long any wait may take before it fails its test. It is far above what a passing test needs.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -20,6 +26,11 @@ pub fn binary() -> PathBuf {
     let test = std::env::current_exe().expect("the running program has a path");
     let found = test.ancestors().skip(1).take(2).map(|dir| dir.join("anabranch")).find(|path| path.is_file());
     found.expect("the anabranch binary is not built; run the tests with `make test`")
+}
+
+/// A path that is given from the top of the repository.
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
 /// Waits for a future, and fails the test if it takes longer than [`DEADLINE`].

@@ -1,0 +1,73 @@
+//! What a test of Kafka's protocol runs against: Anabranch, or Apache Kafka when `TEST_AGAINST=kafka` is set.
+
+use std::env::{self, VarError};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::{Cluster, Wire, binary, kafka};
+
+/// An Anabranch cluster belongs to one test. A Kafka cluster is shared by all the tests of a process, so a test
+/// takes its names from [`name`](Self::name), and expects to see other tests' topics and groups.
+#[derive(Debug)]
+pub struct Target {
+    addresses: Vec<String>,
+    cluster: Option<Cluster>,
+}
+
+impl Target {
+    /// Brokers have the ids 1 to `brokers`.
+    pub async fn start(brokers: u32) -> Self {
+        if Self::kafka_is_chosen() {
+            Self { addresses: kafka::shared(brokers).await, cluster: None }
+        } else {
+            Self::anabranch(brokers).await
+        }
+    }
+
+    /// Anabranch whatever the switch says, for what Kafka cannot do.
+    pub async fn anabranch(brokers: u32) -> Self {
+        let cluster = Cluster::builder(binary()).brokers(brokers).start().await;
+        let addresses = (1..=brokers).map(|id| cluster.broker_address(id)).collect();
+        Self { addresses, cluster: Some(cluster) }
+    }
+
+    fn kafka_is_chosen() -> bool {
+        match env::var("TEST_AGAINST").as_deref() {
+            Ok("kafka") => true,
+            Ok("anabranch" | "") | Err(VarError::NotPresent) => false,
+            other => panic!("TEST_AGAINST is {other:?}; set it to `anabranch` or `kafka`"),
+        }
+    }
+
+    pub fn is_kafka(&self) -> bool {
+        self.cluster.is_none()
+    }
+
+    /// Every broker's address, with commas between.
+    pub fn bootstrap(&self) -> String {
+        self.addresses.join(",")
+    }
+
+    pub fn broker_address(&self, id: u32) -> String {
+        self.addresses[id as usize - 1].clone()
+    }
+
+    /// The cluster, unless it is Kafka.
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.cluster.as_ref()
+    }
+
+    pub fn cluster_mut(&mut self) -> Option<&mut Cluster> {
+        self.cluster.as_mut()
+    }
+
+    /// A name for a topic or a group that no other call returns, such as `orders-0007`.
+    pub fn name(&self, stem: &str) -> String {
+        static TAKEN: AtomicU32 = AtomicU32::new(0);
+        format!("{stem}-{:04}", TAKEN.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// A new connection to broker 1.
+    pub async fn wire(&self) -> Wire {
+        Wire::connect(&self.addresses[0]).await
+    }
+}
