@@ -81,6 +81,7 @@ impl ErrorCode {
                 | Self::DiskFull
                 | Self::NotEnoughReplicas
                 | Self::CoordinatorNotAvailable
+                | Self::CoordinatorLoading
                 | Self::NotMetadataLeader
         )
     }
@@ -98,12 +99,17 @@ impl ErrorCode {
             | Self::InvalidTopic
             | Self::InvalidPartitions
             | Self::InvalidReplicationFactor
+            | Self::InvalidPlacement
             | Self::InvalidConfig
             | Self::CorruptBatch
             | Self::RecordTooLarge
             | Self::InvalidRecord
             | Self::InvalidTimestamp
-            | Self::InvalidGroup => Code::InvalidArgument,
+            | Self::InvalidGroup
+            | Self::InvalidSessionTimeout
+            | Self::InvalidPattern
+            | Self::OffsetMetadataTooLarge
+            | Self::UnsupportedAssignor => Code::InvalidArgument,
             Self::Unsupported => Code::Unimplemented,
             Self::Unavailable
             | Self::NotEnoughBrokers
@@ -111,6 +117,7 @@ impl ErrorCode {
             | Self::LeaderNotAvailable
             | Self::NotEnoughReplicas
             | Self::CoordinatorNotAvailable
+            | Self::CoordinatorLoading
             | Self::NotMetadataLeader => Code::Unavailable,
             Self::TimedOut => Code::DeadlineExceeded,
             Self::NotAllowed => Code::PermissionDenied,
@@ -122,14 +129,19 @@ impl ErrorCode {
             | Self::GroupNotEmpty
             | Self::PartitionNotOwned
             | Self::NoCommittedOffset
+            | Self::InconsistentGroupProtocol
+            | Self::InstanceInUse
             | Self::NodeRefused => Code::FailedPrecondition,
             Self::ProducerFenced
             | Self::EarlierBatchFailed
             | Self::MemberFenced
             | Self::InstanceFenced
+            | Self::RebalanceInProgress
+            | Self::StaleGeneration
+            | Self::StaleMemberEpoch
             | Self::NodeFenced
             | Self::WriterFenced => Code::Aborted,
-            Self::DiskFull => Code::ResourceExhausted,
+            Self::DiskFull | Self::GroupFull => Code::ResourceExhausted,
             Self::StorageFailed => Code::DataLoss,
         }
     }

@@ -27,8 +27,8 @@ mod topics;
 pub use anabranch_api::v1::{
     Broker, CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym,
     DescribeClusterResponse as ClusterDescription, DescribeGroupResponse as GroupDescription, GroupMember,
-    GroupState, GroupSummary, MovedOffset, Partition, PartitionLag, Rebalance, Topic, TopicPartitions,
-    TopicSummary,
+    GroupState, GroupSummary, GroupType, MovedOffset, Partition, PartitionLag, Rebalance, Topic,
+    TopicPartitions, TopicSummary,
 };
 pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
 pub use builder::ClientBuilder;

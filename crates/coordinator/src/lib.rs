@@ -35,7 +35,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     let registration =
         Registration { role: Role::Coordinator, id, internal_address, ..Registration::default() };
     let membership = Membership::join(&metadata, registration, &mut running).await?;
-    let supervisor = shell::Supervisor::new(membership.id());
+    let supervisor = shell::Supervisor::new(membership.id(), model::Settings::default());
     running.spawn(serve_grpc(listener, Port::Internal, supervisor.routes(), shutdown));
     running.spawn_until_shutdown(supervisor.follow(membership));
     Ok(running)

@@ -4,6 +4,9 @@ use anabranch_api::{Error, ErrorCode, Result};
 
 pub(crate) const MAX_GROUPS_PER_SHARD: usize = 100_000;
 pub(crate) const MAX_MEMBERS_PER_GROUP: usize = 10_000;
+pub(crate) const MAX_PROTOCOLS_PER_MEMBER: usize = 100;
+/// For the metadata of a classic group's members, and again for their assignments. Both fit in one message.
+pub(crate) const MAX_CLASSIC_BYTES_PER_GROUP: usize = 16 << 20;
 pub(crate) const MAX_ID_BYTES: usize = 255;
 pub(crate) const MAX_REQUEST_ID_BYTES: usize = 64;
 pub(crate) const MAX_METADATA_BYTES: usize = 4096;

@@ -4,6 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anabranch_api::TopicId;
+use uuid::Uuid;
+use uuid::fmt::Hyphenated;
+
+use crate::limits::MAX_ID_BYTES;
+
+/// The protocol type of every consumer group, and of the classic groups whose members read topics.
+pub(crate) const CONSUMER_PROTOCOL_TYPE: &str = "consumer";
 
 pub(crate) type GroupName = Arc<str>;
 pub(crate) type MemberId = Arc<str>;
@@ -15,7 +22,42 @@ pub(crate) struct Time {
     pub(crate) steady_ms: i64,
 }
 
-/// Names one `JoinGroup` call.
+impl Time {
+    /// How long ago a stored time was.
+    pub(crate) fn since(self, wall_ms: i64) -> i64 {
+        self.wall_ms.saturating_sub(wall_ms).max(0)
+    }
+}
+
+/// What an operator chooses for all of a coordinator's shards.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Settings {
+    pub(crate) initial_rebalance_delay_ms: i64,
+}
+
+/// Where a Kafka client's call came from.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub(crate) client_id: String,
+    pub(crate) host: String,
+    /// Unique to the call, since the state machine has no randomness of its own.
+    pub(crate) nonce: Uuid,
+}
+
+impl Origin {
+    /// An id that begins with the member's instance id, or else its client id. Classic assignors sort by it.
+    pub(crate) fn new_member_id(&self, instance_id: &str) -> MemberId {
+        let label = if instance_id.is_empty() { &self.client_id } else { instance_id };
+        let label = &label[..label.floor_char_boundary(MAX_ID_BYTES - Hyphenated::LENGTH - 1)];
+        format!("{label}-{}", self.nonce).into()
+    }
+}
+
+/// Names a call whose answer may have to wait for other members. A later call has a greater ticket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Ticket(pub(crate) u64);
+
+/// Names one native `JoinGroup` call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct StreamId(pub(crate) u64);
 
@@ -63,6 +105,16 @@ impl Share {
     /// Whether the member may read the partition.
     pub(crate) fn reads(&self, partition: &Partition) -> bool {
         self.held.get(partition).is_some_and(|hold| hold.revoked.is_none())
+    }
+
+    /// The partitions that the member may read, in order.
+    pub(crate) fn readable(&self) -> impl Iterator<Item = &Partition> {
+        self.held.iter().filter(|(_, hold)| hold.revoked.is_none()).map(|(partition, _)| partition)
+    }
+
+    /// Whether the member owns its target and nothing else.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.held.len() == self.target.len() && !self.is_waiting()
     }
 
     pub(crate) fn is_waiting(&self) -> bool {

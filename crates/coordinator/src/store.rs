@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::group_key::Kind as Key;
 use anabranch_api::internal::group_value::Kind as Value;
 use anabranch_api::internal::{
-    GroupKey, GroupValue, StoredGroup, StoredHold, StoredLastCommit, StoredMember, StoredOffset,
-    StoredPartition, StoredReceipt, StoredShare, StoredTopicShare,
+    GroupKey, GroupValue, StoredClassicMember, StoredGroup, StoredHold, StoredLastCommit, StoredMember,
+    StoredOffset, StoredPartition, StoredReceipt, StoredShare, StoredTopicShare,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use prost::Message;
@@ -26,6 +26,7 @@ pub(crate) enum Change {
     Offset(Partition, Option<StoredOffset>),
     Baseline(TopicId, Option<i32>),
     Receipt(String, Option<StoredReceipt>),
+    ClassicMember(MemberId, Option<StoredClassicMember>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,6 +56,9 @@ impl Record {
             }
             Change::Baseline(topic, count) => (Key::Baseline(topic.to_bytes()), count.map(Value::Baseline)),
             Change::Receipt(id, receipt) => (Key::Receipt(id.clone()), receipt.clone().map(Value::Receipt)),
+            Change::ClassicMember(id, member) => {
+                (Key::ClassicMember(id.to_string()), member.clone().map(Value::ClassicMember))
+            }
         };
         Self {
             key: GroupKey { group: group.to_owned(), kind: Some(key) }.encode_to_vec(),
@@ -100,6 +104,7 @@ pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String,
         ),
         Key::Baseline(topic) => Change::Baseline(TopicId::try_from(&topic)?, value!(Baseline)),
         Key::Receipt(id) => Change::Receipt(id, value!(Receipt)),
+        Key::ClassicMember(id) => Change::ClassicMember(id.into(), value!(ClassicMember)),
     };
     Ok(Some((group, change)))
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use anabranch_api::{Result, TopicId, v1};
+use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
 use anabranch_service::image::Topic;
 use anabranch_service::{Image, names};
 use regex_lite::{Regex, RegexBuilder};
 
+use crate::assignor::Assignor;
 use crate::limits::{MAX_PATTERN_BYTES, MAX_SUBSCRIBED_TOPICS, check_id, invalid};
 
 const MAX_COMPILED_PATTERN_BYTES: usize = 256 << 10;
@@ -16,6 +17,8 @@ pub(crate) struct Subscription {
     /// Sorted, with no repeats.
     pub(crate) topics: Vec<String>,
     pub(crate) pattern: String,
+    /// The member's vote for how the group is to share its topics.
+    pub(crate) assignor: Option<Assignor>,
 }
 
 impl Subscription {
@@ -30,9 +33,10 @@ impl Subscription {
         topics.iter().try_for_each(|topic| names::check_topic(topic))?;
         topics.sort_unstable();
         topics.dedup();
-        check_id("a pattern", &pattern, MAX_PATTERN_BYTES)?;
+        check_id("a pattern", &pattern, MAX_PATTERN_BYTES)
+            .map_err(|error| Error::new(ErrorCode::InvalidPattern, error.message()))?;
         compile(&pattern)?;
-        Ok(Self { topics, pattern })
+        Ok(Self { topics, pattern, assignor: None })
     }
 }
 
@@ -43,7 +47,9 @@ fn compile(pattern: &str) -> Result<Option<Regex>> {
     }
     let build = |text: &str| {
         let built = RegexBuilder::new(text).size_limit(MAX_COMPILED_PATTERN_BYTES).build();
-        built.map_err(|error| invalid(format!("cannot use the pattern {pattern:?}: {error}")))
+        built.map_err(|error| {
+            Error::new(ErrorCode::InvalidPattern, format!("cannot use the pattern {pattern:?}: {error}"))
+        })
     };
     // On its own first, or a pattern such as `a)|(b` would escape the anchors.
     build(pattern)?;

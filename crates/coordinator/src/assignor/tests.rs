@@ -15,9 +15,10 @@ fn run(counts: &Counts, wants: &[BTreeSet<TopicId>], previous: &[Vec<Partition>]
     let candidate = |(member, previous): (usize, &Vec<_>)| Candidate {
         subscription: member % wants.len(),
         previous: previous.clone(),
+        ..Candidate::default()
     };
     let candidates: Vec<_> = previous.iter().enumerate().map(candidate).collect();
-    let result = assign(counts, &wants.iter().collect::<Vec<_>>(), &candidates);
+    let result = Assignor::Uniform.assign(counts, &wants.iter().collect::<Vec<_>>(), &candidates);
 
     let wanted: BTreeSet<_> = wants.iter().flatten().collect();
     let all: BTreeSet<_> = result.iter().flatten().collect();
@@ -102,7 +103,18 @@ fn a_thousand_members_take_over_ten_thousand_partitions_from_one() {
         let mut previous = run(&counts, &wants, &[Vec::new()]);
         previous.resize(1000, Vec::new());
         let candidates: Vec<_> =
-            previous.into_iter().map(|previous| Candidate { subscription: 0, previous }).collect();
-        assert!(assign(&counts, &[&wants[0]], &candidates).iter().all(|share| share.len() == 10));
+            previous.into_iter().map(|previous| Candidate { previous, ..Candidate::default() }).collect();
+        assert!(uniform::assign(&counts, &[&wants[0]], &candidates).iter().all(|share| share.len() == 10));
     }
+}
+
+#[test]
+fn range_splits_topics_of_one_size_alike_in_the_order_of_instance_ids() {
+    let counts = topics([5, 5, 1]);
+    let (all, last) = (counts.keys().copied().collect(), counts.keys().copied().skip(2).collect());
+    let candidates = [(0, ("b", "m1")), (0, ("a", "m2")), (1, ("", "m3"))]
+        .map(|(subscription, rank)| Candidate { subscription, rank, previous: vec![] });
+    let shares = Assignor::Range.assign(&counts, &[&all, &last], &candidates);
+    let indexes: Vec<Vec<_>> = shares.iter().map(|share| share.iter().map(|p| p.index).collect()).collect();
+    assert_eq!(indexes, [vec![3, 4, 3, 4], vec![0, 1, 2, 0, 1, 2], vec![0]]);
 }

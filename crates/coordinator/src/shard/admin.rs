@@ -12,6 +12,7 @@ use anabranch_api::v1::{
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 
 use super::describe::by_topic;
+use super::group::TopicsInUse;
 use super::{Edit, Shard, unknown_group};
 use crate::limits::{MAX_REQUEST_ID_BYTES, check_id, check_partition_count, check_write, invalid};
 use crate::model::{Partition, Time};
@@ -200,12 +201,21 @@ impl Edit<'_> {
         asked.partitions.iter().map(|&index| topic.partition(index).map(|_| of_topic(index))).collect()
     }
 
-    fn delete_offsets(&mut self, topics: &[TopicPartitions]) -> Result<DeleteOffsetsResponse> {
+    /// Refuses a group none of whose offsets may be deleted, and otherwise gives the topics to spare.
+    pub(super) fn check_offset_deletion(&self) -> Result<TopicsInUse> {
         self.group.info.as_ref().ok_or_else(|| unknown_group(self.name))?;
+        if self.group.members.is_empty() && !self.group.has_classic_consumers() {
+            self.require_empty("delete its offsets")?;
+        }
+        Ok(self.group.topics_in_use(&self.world.image))
+    }
+
+    fn delete_offsets(&mut self, topics: &[TopicPartitions]) -> Result<DeleteOffsetsResponse> {
+        let in_use = self.check_offset_deletion()?;
         let (mut covered, mut count) = (BTreeSet::new(), 0);
         for asked in topics {
             let partitions = self.partitions_of(asked)?;
-            if partitions.first().is_some_and(|first| self.group.subscribed.contains_key(&first.topic)) {
+            if partitions.first().is_some_and(|first| in_use.has(first.topic)) {
                 let (name, topic) = (self.name, &asked.topic);
                 let message =
                     format!("group {name:?} subscribes to topic {topic:?}; stop its consumers first");
@@ -215,13 +225,17 @@ impl Edit<'_> {
             check_write(self.name, count, 0)?;
             covered.extend(partitions);
         }
-        for partition in &covered {
+        self.forget_offsets(&covered);
+        Ok(DeleteOffsetsResponse { deleted: by_topic(&covered, &self.world.image) })
+    }
+
+    pub(super) fn forget_offsets<'a>(&mut self, partitions: impl IntoIterator<Item = &'a Partition>) {
+        for partition in partitions {
             if self.group.offsets.contains_key(partition) {
                 self.write(Change::Offset(*partition, None));
             }
         }
         self.drop_idle_baselines();
         self.schedule_expiry();
-        Ok(DeleteOffsetsResponse { deleted: by_topic(&covered, &self.world.image) })
     }
 }

@@ -1,18 +1,20 @@
 //! Groups as others see them: a member's assignment, a listing and a description.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::Result;
+use anabranch_api::internal::{
+    ClassicPhase, ConsumerMember, DescribeConsumerResponse, PartitionSet, PartitionsOfTopic,
+};
 use anabranch_api::v1::{
     AssignedPartition, AssignedTopic, Assignment, DescribeGroupResponse, GroupMember, GroupState,
-    GroupSummary, PartitionLag, Rebalance, Subscription, TopicPartitions,
+    GroupSummary, GroupType, PartitionLag, Rebalance, Subscription, TopicPartitions,
 };
 use anabranch_service::Image;
 
 use super::group::{Group, Member};
 use super::{Shard, unknown_group};
-use crate::assignor;
-use crate::model::{MemberId, Partition, Time};
+use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Partition, Time};
 
 impl Group {
     pub(super) fn assignment(&self, id: &MemberId, image: &Image) -> Option<Assignment> {
@@ -35,16 +37,41 @@ impl Group {
         Some(Assignment { member_epoch: share.epoch.0, topics, more_to_come: share.is_waiting() })
     }
 
-    fn state(&self) -> GroupState {
-        if self.members.is_empty() {
-            GroupState::Empty
-        } else if self.members.values().any(|member| member.share.is_revoking() || member.share.is_waiting())
-        {
-            GroupState::Reconciling
-        } else {
-            GroupState::Stable
+    pub(super) fn state(&self) -> GroupState {
+        match self.phase() {
+            ClassicPhase::Preparing => GroupState::PreparingRebalance,
+            ClassicPhase::Completing => GroupState::CompletingRebalance,
+            _ if self.member_count() == 0 => GroupState::Empty,
+            _ if self.members.values().all(|member| member.share.is_settled()) => GroupState::Stable,
+            _ => GroupState::Reconciling,
         }
     }
+
+    fn protocol_type(&self) -> String {
+        match self.kind() {
+            GroupType::Consumer => CONSUMER_PROTOCOL_TYPE.to_owned(),
+            _ => self.terms().protocol_type.clone(),
+        }
+    }
+
+    fn consumer_members(&self, image: &Image, now: Time) -> Vec<GroupMember> {
+        let member = |(id, member): (&MemberId, &Member)| GroupMember {
+            member_id: id.to_string(),
+            instance_id: member.profile.instance_id.clone(),
+            client_id: member.profile.client_id.clone(),
+            host: member.profile.host.clone(),
+            member_epoch: member.epoch(),
+            subscription: Some(subscription_of(member)),
+            assignment: by_topic(member.share.held.keys(), image),
+            target_assignment: by_topic(&member.share.target, image),
+            since_last_commit_ms: member.last_commit.map(|last| now.since(last.time_ms)),
+        };
+        self.members.iter().map(member).collect()
+    }
+}
+
+fn subscription_of(member: &Member) -> Subscription {
+    Subscription { topics: member.subscription.topics.clone(), pattern: member.subscription.pattern.clone() }
 }
 
 impl Shard {
@@ -53,43 +80,36 @@ impl Shard {
         let summaries = existing.map(|(name, group)| GroupSummary {
             group: name.to_string(),
             state: group.state().into(),
-            members: group.members.len() as i32,
+            members: group.member_count() as i32,
+            r#type: group.kind().into(),
+            protocol_type: group.protocol_type(),
         });
         summaries.collect()
     }
 
-    /// All but the coordinator's id and what only leaders know, with the partition behind each row.
+    /// All but where the group is served and what only leaders know, with the partition behind each row.
     pub(crate) fn describe(&self, name: &str, now: Time) -> Result<(DescribeGroupResponse, Vec<Partition>)> {
         let found = self.groups.get(name).and_then(|group| Some((group, group.info.as_ref()?)));
         let ((group, info), image) = (found.ok_or_else(|| unknown_group(name))?, &self.world.image);
-        let since = |time_ms: i64| now.wall_ms.saturating_sub(time_ms).max(0);
-        let member = |(id, member): (&MemberId, &Member)| GroupMember {
-            member_id: id.to_string(),
-            instance_id: member.profile.instance_id.clone(),
-            client_id: member.profile.client_id.clone(),
-            host: member.profile.host.clone(),
-            member_epoch: member.share.epoch.0,
-            subscription: Some(Subscription {
-                topics: member.subscription.topics.clone(),
-                pattern: member.subscription.pattern.clone(),
-            }),
-            assignment: by_topic(member.share.held.keys(), image),
-            target_assignment: by_topic(&member.share.target, image),
-            since_last_commit_ms: member.last_commit.map(|last| since(last.time_ms)),
+        let (members, assignor) = match group.kind() {
+            GroupType::Consumer => (group.consumer_members(image, now), group.assignor().name()),
+            _ => (group.classic_members(now), group.settled_protocol().unwrap_or_default()),
         };
+        let owners = owners(&members, image);
         let row = |partition: &Partition| {
             let stored = group.offsets.get(partition);
             let lag = PartitionLag {
                 topic: image.topics.get(&partition.topic)?.name.clone(),
                 partition: partition.index,
                 committed_offset: stored.map(|stored| stored.offset),
-                member_id: group.owners.get(partition).map(MemberId::to_string).unwrap_or_default(),
-                since_last_commit_ms: stored.map(|stored| since(stored.time_ms)),
+                committed_leader_epoch: stored.and_then(|stored| stored.leader_epoch),
+                member_id: owners.get(partition).copied().unwrap_or_default().to_owned(),
+                since_last_commit_ms: stored.map(|stored| now.since(stored.time_ms)),
                 ..PartitionLag::default()
             };
             Some((lag, *partition))
         };
-        let partitions: BTreeSet<_> = group.offsets.keys().chain(group.owners.keys()).collect();
+        let partitions: BTreeSet<_> = group.offsets.keys().chain(owners.keys()).collect();
         let mut rows: Vec<_> = partitions.into_iter().filter_map(row).collect();
         rows.sort_by(|(a, _), (b, _)| a.topic.cmp(&b.topic));
         let (rows, partitions) = rows.into_iter().unzip();
@@ -97,15 +117,65 @@ impl Shard {
             group: name.to_owned(),
             state: group.state().into(),
             epoch: info.epoch,
-            assignor: assignor::NAME.to_owned(),
-            coordinator_id: 0,
-            members: group.members.iter().map(member).collect(),
+            assignor: assignor.to_owned(),
+            members,
             partitions: rows,
-            last_rebalance: (info.epoch > 0)
+            last_rebalance: (!info.rebalance_cause.is_empty())
                 .then(|| Rebalance { cause: info.rebalance_cause.clone(), time_ms: info.rebalance_time_ms }),
+            r#type: group.kind().into(),
+            protocol_type: group.protocol_type(),
+            ..DescribeGroupResponse::default()
         };
         Ok((description, partitions))
     }
+
+    pub(crate) fn describe_consumer(&self, name: &str) -> Result<DescribeConsumerResponse> {
+        let (group, image) = (self.group_of_type(name, GroupType::Consumer)?, &self.world.image);
+        let member = |(id, member): (&MemberId, &Member)| ConsumerMember {
+            member_id: id.to_string(),
+            instance_id: member.profile.instance_id.clone(),
+            rack: member.profile.rack.clone(),
+            member_epoch: member.epoch(),
+            client_id: member.profile.client_id.clone(),
+            host: member.profile.host.clone(),
+            subscription: Some(subscription_of(member)),
+            assignment: Some(partition_set(member.share.readable(), image)),
+            target_assignment: Some(partition_set(&member.share.target, image)),
+        };
+        Ok(DescribeConsumerResponse {
+            state: group.state().into(),
+            epoch: group.epoch(),
+            assignor: group.assignor().name().to_owned(),
+            members: group.members.iter().map(member).collect(),
+        })
+    }
+}
+
+/// Who has each partition that exists. A classic leader may have assigned others too.
+fn owners<'a>(members: &'a [GroupMember], image: &Image) -> BTreeMap<Partition, &'a str> {
+    let mut owners = BTreeMap::new();
+    for member in members {
+        for assigned in &member.assignment {
+            let Some(topic) = image.topic(&assigned.topic) else { continue };
+            let existing = assigned
+                .partitions
+                .iter()
+                .filter(|&&index| (0..topic.partitions.len() as i32).contains(&index));
+            owners.extend(existing.map(|&index| (Partition { topic: topic.id, index }, &*member.member_id)));
+        }
+    }
+    owners
+}
+
+/// As [`by_topic`], with the topics' ids.
+pub(super) fn partition_set<'a>(
+    partitions: impl IntoIterator<Item = &'a Partition>,
+    image: &Image,
+) -> PartitionSet {
+    let identified = |TopicPartitions { topic, partitions }| {
+        Some(PartitionsOfTopic { topic_id: image.topic_ids.get(&topic)?.to_bytes(), partitions, topic })
+    };
+    PartitionSet { topics: by_topic(partitions, image).into_iter().filter_map(identified).collect() }
 }
 
 /// Gathers sorted partitions under their topics' names, in order of name.

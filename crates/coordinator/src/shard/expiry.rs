@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anabranch_api::internal::StoredOffset;
 
-use super::group::{Link, Member};
+use super::group::{Link, Member, TopicsInUse};
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
 use crate::model::{GroupName, MemberId, Partition, Time};
@@ -17,6 +17,18 @@ const RECEIPT_LIFE_MS: i64 = 15 * 60_000;
 const EXPIRY_INTERVAL_MS: i64 = 1000;
 /// The steady clock stops while a machine sleeps, so a distant expiry is worked out afresh this often.
 const LONGEST_EXPIRY_WAIT_MS: i64 = 3_600_000;
+
+/// What a group has asked to be woken for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    /// The first deadline of a member of a consumer group.
+    Member(MemberId),
+    /// The end of a classic member's session, or of the promise of its id.
+    Session(MemberId),
+    /// The end of a classic group's wait for joins or for syncs.
+    Phase,
+    Expiry,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Lapse {
@@ -58,52 +70,59 @@ impl Shard {
     }
 
     pub(crate) fn tick(&mut self, now: Time) {
-        let mut due = BTreeMap::<GroupName, Vec<Option<MemberId>>>::new();
-        for (_, name, member) in self.world.timers.iter().take_while(|(at_ms, ..)| *at_ms <= now.steady_ms) {
-            due.entry(name.clone()).or_default().push(member.clone());
+        let mut due = BTreeMap::<GroupName, Vec<Timer>>::new();
+        for (_, name, timer) in self.world.timers.iter().take_while(|(at_ms, ..)| *at_ms <= now.steady_ms) {
+            due.entry(name.clone()).or_default().push(timer.clone());
         }
         for (name, timers) in due {
-            self.edit(&name, now, |edit| {
-                let mut causes = Vec::new();
-                for id in timers.iter().flatten() {
-                    causes.push(edit.evict(id, &edit.group.members[id].fault()));
-                }
-                match &causes[..] {
-                    [] => {}
-                    [cause] => edit.rebalance(Trigger::Members, cause.clone()),
-                    [cause, others @ ..] => edit
-                        .rebalance(Trigger::Members, format!("{cause}, and {} more timed out", others.len())),
-                }
-                if timers.contains(&None) {
-                    edit.expire();
-                }
-            });
+            self.edit(&name, now, |edit| edit.fire(&timers));
         }
     }
 }
 
 impl Edit<'_> {
-    pub(super) fn clear_member_timer(&mut self, id: &MemberId) {
-        if let Some(at_ms) = self.group.members.get_mut(id).and_then(|member| member.presence.timer_ms.take())
-        {
-            self.world.timers.remove(&(at_ms, self.name.clone(), Some(id.clone())));
+    fn fire(&mut self, timers: &[Timer]) {
+        let mut causes = Vec::new();
+        for timer in timers {
+            if let Timer::Member(id) = timer {
+                causes.push(self.evict(id, &self.group.members[id].fault()));
+            }
+        }
+        match &causes[..] {
+            [] => {}
+            [cause] => self.rebalance(Trigger::Members, cause.clone()),
+            [cause, others @ ..] => {
+                self.rebalance(Trigger::Members, format!("{cause}, and {} more timed out", others.len()))
+            }
+        }
+        for timer in timers {
+            // One that fired before it may have stopped it or put it off.
+            if self.group.timers.get(timer).is_some_and(|at_ms| *at_ms <= self.now.steady_ms) {
+                self.set_timer(timer.clone(), None);
+                match timer {
+                    Timer::Member(_) => {}
+                    Timer::Session(id) => self.end_session(id),
+                    Timer::Phase => self.end_phase(),
+                    Timer::Expiry => self.expire(),
+                }
+            }
+        }
+    }
+
+    /// Starts, moves or stops a timer.
+    pub(super) fn set_timer(&mut self, timer: Timer, at_ms: Option<i64>) {
+        if let Some(old_ms) = self.group.timers.remove(&timer) {
+            self.world.timers.remove(&(old_ms, self.name.clone(), timer.clone()));
+        }
+        if let Some(at_ms) = at_ms {
+            self.group.timers.insert(timer.clone(), at_ms);
+            self.world.timers.insert((at_ms, self.name.clone(), timer));
         }
     }
 
     pub(super) fn set_member_timer(&mut self, id: &MemberId) {
-        self.clear_member_timer(id);
-        if let Some(member) = self.group.members.get_mut(id) {
-            let (at_ms, _) = member.deadline();
-            member.presence.timer_ms = Some(at_ms);
-            self.world.timers.insert((at_ms, self.name.clone(), Some(id.clone())));
-        }
-    }
-
-    pub(super) fn set_group_timer(&mut self, at_ms: Option<i64>) {
-        if let Some(old_ms) = std::mem::replace(&mut self.group.timer_ms, at_ms) {
-            self.world.timers.remove(&(old_ms, self.name.clone(), None));
-        }
-        self.world.timers.extend(at_ms.map(|at_ms| (at_ms, self.name.clone(), None)));
+        let at_ms = self.group.members.get(id).map(|member| member.deadline().0);
+        self.set_timer(Timer::Member(id.clone()), at_ms);
     }
 
     /// Makes sure that expiry runs by `wall_ms`. Running early does no harm.
@@ -111,14 +130,18 @@ impl Edit<'_> {
         let wait_ms =
             wall_ms.saturating_sub(self.now.wall_ms).clamp(EXPIRY_INTERVAL_MS, LONGEST_EXPIRY_WAIT_MS);
         let at_ms = self.now.steady_ms + wait_ms;
-        if self.group.timer_ms.is_none_or(|set_ms| at_ms < set_ms) {
-            self.set_group_timer(Some(at_ms));
+        if self.group.timers.get(&Timer::Expiry).is_none_or(|set_ms| at_ms < *set_ms) {
+            self.set_timer(Timer::Expiry, Some(at_ms));
         }
     }
 
     pub(super) fn schedule_expiry(&mut self) {
-        let offsets =
-            self.group.offsets.iter().filter_map(|(partition, offset)| self.offset_expiry(partition, offset));
+        let in_use = self.group.topics_in_use(&self.world.image);
+        let offsets = self
+            .group
+            .offsets
+            .iter()
+            .filter_map(|(partition, offset)| self.offset_expiry(partition, offset, &in_use));
         let receipts =
             self.group.receipts.values().map(|receipt| receipt.time_ms.saturating_add(RECEIPT_LIFE_MS));
         // A deleted topic can take a group's last offset at any time, so look in now and then regardless.
@@ -128,32 +151,36 @@ impl Edit<'_> {
 
     /// When the last member went, if there was one and there is none now.
     fn empty_since(&self) -> Option<i64> {
-        let info = self.group.info.as_ref().filter(|info| info.epoch > 0 && self.group.members.is_empty());
+        let info = self.group.info.as_ref().filter(|info| info.epoch > 0 && self.group.member_count() == 0);
         info.map(|info| info.rebalance_time_ms)
     }
 
-    fn offset_expiry(&self, partition: &Partition, offset: &StoredOffset) -> Option<i64> {
+    fn offset_expiry(
+        &self,
+        partition: &Partition,
+        offset: &StoredOffset,
+        in_use: &TopicsInUse,
+    ) -> Option<i64> {
         let from_ms = self.empty_since().map_or(offset.time_ms, |since_ms| since_ms.max(offset.time_ms));
-        let is_read = self.group.subscribed.contains_key(&partition.topic);
-        (!is_read).then(|| from_ms.saturating_add(self.world.retention_ms))
+        (!in_use.has(partition.topic)).then(|| from_ms.saturating_add(self.world.retention_ms))
     }
 
     fn group_expiry(&self) -> Option<i64> {
         let is_bare =
-            self.group.info.is_some() && self.group.members.is_empty() && self.group.offsets.is_empty();
+            self.group.info.is_some() && self.group.member_count() == 0 && self.group.offsets.is_empty();
         is_bare.then(|| {
             self.empty_since().map_or(0, |since_ms| since_ms.saturating_add(self.world.retention_ms))
         })
     }
 
     fn expire(&mut self) {
-        let now_ms = self.now.wall_ms;
+        let (now_ms, in_use) = (self.now.wall_ms, self.group.topics_in_use(&self.world.image));
         let is_due = |at_ms: Option<i64>| at_ms.is_some_and(|at_ms| at_ms <= now_ms);
         let offsets = self
             .group
             .offsets
             .iter()
-            .filter(|(partition, offset)| is_due(self.offset_expiry(partition, offset)));
+            .filter(|(partition, offset)| is_due(self.offset_expiry(partition, offset, &in_use)));
         let receipts = self
             .group
             .receipts
@@ -167,7 +194,6 @@ impl Edit<'_> {
         if is_due(self.group_expiry()) {
             self.write(Change::Info(None));
         }
-        self.set_group_timer(None);
         self.schedule_expiry();
     }
 }

@@ -3,10 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anabranch_api::TopicId;
 use anabranch_api::internal::{StoredGroup, StoredLastCommit, StoredMember, StoredOffset, StoredReceipt};
+use anabranch_api::v1::GroupType;
+use anabranch_api::{Error, ErrorCode, TopicId};
+use anabranch_service::Image;
 
-use crate::model::{MemberId, Partition, Share, StreamId};
+use super::classic::Classic;
+use super::expiry::Timer;
+use super::heartbeats::AWAY;
+use crate::assignor::Assignor;
+use crate::model::{MemberEpoch, MemberId, Partition, Share, StreamId};
 use crate::store::Change;
 use crate::subscription::{Matches, Subscription};
 
@@ -14,7 +20,9 @@ use crate::subscription::{Matches, Subscription};
 pub(super) struct Group {
     /// Absent once the group is deleted, while its receipts remain.
     pub(super) info: Option<StoredGroup>,
+    /// Those of a consumer group. While there are any, `classic` has none.
     pub(super) members: BTreeMap<MemberId, Member>,
+    pub(super) classic: Classic,
     pub(super) offsets: BTreeMap<Partition, StoredOffset>,
     /// A topic's partitions from this index on were added after the group took it up.
     pub(super) baselines: BTreeMap<TopicId, i32>,
@@ -28,7 +36,18 @@ pub(super) struct Group {
 
     /// The topics subscribed to, with their partition counts, as of the last rebalance or load.
     pub(super) subscribed: BTreeMap<TopicId, usize>,
-    pub(super) timer_ms: Option<i64>,
+    /// When each of its timers is due, by the steady clock.
+    pub(super) timers: BTreeMap<Timer, i64>,
+}
+
+/// The topics whose offsets a group's members need. `None` is for members that do not tell, and so means all.
+#[derive(Debug)]
+pub(super) struct TopicsInUse(Option<BTreeSet<TopicId>>);
+
+impl TopicsInUse {
+    pub(super) fn has(&self, topic: TopicId) -> bool {
+        self.0.as_ref().is_none_or(|topics| topics.contains(&topic))
+    }
 }
 
 /// The members that have one and the same subscription.
@@ -41,7 +60,7 @@ pub(super) struct Interest {
 
 #[derive(Debug, Default)]
 pub(super) struct Member {
-    /// Its topics and pattern are in `subscription` instead.
+    /// Its topics, pattern and assignor are in `subscription` instead.
     pub(super) profile: StoredMember,
     pub(super) subscription: Arc<Subscription>,
     pub(super) share: Share,
@@ -55,12 +74,13 @@ pub(super) struct Presence {
     pub(super) link: Link,
     pub(super) heard_ms: i64,
     pub(super) revoking_since_ms: Option<i64>,
-    pub(super) timer_ms: Option<i64>,
+    /// The epoch in the latest heartbeat of a member that polls.
+    pub(super) confirmed: MemberEpoch,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Link {
-    /// It has not been in touch since the shard was loaded.
+    /// It has not been in touch since the shard was loaded, or it polls and so has no stream.
     #[default]
     Awaited,
     Open(StreamId),
@@ -74,6 +94,22 @@ pub(super) enum Link {
 impl Member {
     pub(super) fn is_static(&self) -> bool {
         !self.profile.instance_id.is_empty()
+    }
+
+    /// Its epoch as Kafka's clients know it.
+    pub(super) fn epoch(&self) -> i32 {
+        if self.profile.away { AWAY } else { self.share.epoch.0 }
+    }
+
+    pub(super) fn may_be_reading(&self) -> bool {
+        if self.profile.polls { !self.profile.away } else { matches!(self.presence.link, Link::Open(_)) }
+    }
+
+    pub(super) fn stale_epoch(&self, id: &str, claimed: i32) -> Error {
+        Error::new(
+            ErrorCode::StaleMemberEpoch,
+            format!("member {id} has epoch {}, not {claimed}", self.epoch()),
+        )
     }
 }
 
@@ -96,6 +132,7 @@ impl Group {
             Change::Offset(partition, offset) => put(&mut self.offsets, partition, offset),
             Change::Baseline(topic, count) => put(&mut self.baselines, topic, count),
             Change::Receipt(id, receipt) => put(&mut self.receipts, id, receipt),
+            Change::ClassicMember(id, member) => self.classic.put_member(id, member),
         }
     }
 
@@ -118,7 +155,8 @@ impl Group {
             self.instances.insert(profile.instance_id.clone(), id.clone());
         }
         let (topics, pattern) = (std::mem::take(&mut profile.topics), std::mem::take(&mut profile.pattern));
-        let interest = self.interests.entry(Arc::new(Subscription { topics, pattern }));
+        let assignor = Assignor::named(&std::mem::take(&mut profile.assignor)).ok();
+        let interest = self.interests.entry(Arc::new(Subscription { topics, pattern, assignor }));
         let member = self.members.entry(id.clone()).or_default();
         (member.profile, member.subscription) = (profile, interest.key().clone());
         interest.or_default().members.insert(id);
@@ -137,13 +175,44 @@ impl Group {
         }
     }
 
-    /// Whether nothing at all is stored for it.
+    /// Whether there is nothing at all to remember of it.
     pub(super) fn is_vacant(&self) -> bool {
         self.info.is_none()
-            && self.members.is_empty()
+            && self.member_count() == 0
+            && self.classic.promised.is_empty()
             && self.offsets.is_empty()
             && self.baselines.is_empty()
             && self.receipts.is_empty()
+    }
+
+    pub(super) fn member_count(&self) -> usize {
+        self.members.len() + self.classic.members.len()
+    }
+
+    pub(super) fn kind(&self) -> GroupType {
+        match &self.info {
+            Some(StoredGroup { classic: None, epoch: 1.., .. }) => GroupType::Consumer,
+            _ => GroupType::Classic,
+        }
+    }
+
+    /// The assignor that most members of a consumer group ask for.
+    pub(super) fn assignor(&self) -> Assignor {
+        let mut votes = BTreeMap::<Assignor, usize>::new();
+        for (subscription, interest) in &self.interests {
+            if let Some(assignor) = subscription.assignor {
+                *votes.entry(assignor).or_default() += interest.members.len();
+            }
+        }
+        votes.into_iter().max_by_key(|(_, count)| *count).map(|(assignor, _)| assignor).unwrap_or_default()
+    }
+
+    pub(super) fn topics_in_use(&self, image: &Image) -> TopicsInUse {
+        if self.classic.members.is_empty() {
+            TopicsInUse(Some(self.subscribed.keys().copied().collect()))
+        } else {
+            TopicsInUse(self.classic_topics(image))
+        }
     }
 
     pub(super) fn epoch(&self) -> i32 {
@@ -163,7 +232,7 @@ fn put<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
 }
 
 /// Removes an entry unless another member has taken it over.
-fn unindex<K: Ord>(index: &mut BTreeMap<K, MemberId>, key: &K, member: &MemberId) {
+pub(super) fn unindex<K: Ord>(index: &mut BTreeMap<K, MemberId>, key: &K, member: &MemberId) {
     if index.get(key) == Some(member) {
         index.remove(key);
     }

@@ -1,10 +1,11 @@
-//! Members coming, staying in touch and going.
+//! Members of a consumer group coming, staying in touch and going.
 
 use anabranch_api::internal::StoredMember;
 use anabranch_api::v1::join_group_request::{Join, Request};
 use anabranch_api::{Error, ErrorCode, Result};
 
-use super::group::Link;
+use super::expiry::Timer;
+use super::group::{Link, Member};
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
 use crate::limits::{MAX_ID_BYTES, MAX_MEMBERS_PER_GROUP, check_id, invalid};
@@ -37,9 +38,9 @@ impl Joiner {
         let session_timeout_ms = or_default(join.session_timeout_ms, DEFAULT_SESSION_TIMEOUT_MS);
         let progress_timeout_ms = or_default(join.progress_timeout_ms, DEFAULT_PROGRESS_TIMEOUT_MS);
         if !SESSION_TIMEOUTS_MS.contains(&session_timeout_ms) {
-            return Err(invalid(format!(
-                "a session timeout is from 100 ms to 30 minutes, not {session_timeout_ms} ms"
-            )));
+            let message =
+                format!("a session timeout is from 100 ms to 30 minutes, not {session_timeout_ms} ms");
+            return Err(Error::new(ErrorCode::InvalidSessionTimeout, message));
         }
         if progress_timeout_ms < 0 || join.member_epoch < 0 {
             return Err(invalid("neither a progress timeout nor a member epoch may be negative"));
@@ -94,11 +95,12 @@ impl Shard {
 impl Edit<'_> {
     fn join(&mut self, stream: StreamId, joiner: Joiner) -> Result<()> {
         let Joiner { id, epoch, mut profile, subscription, .. } = joiner;
+        self.require_no_classic_members()?;
         let holder = self.group.instances.get(&profile.instance_id).cloned();
         if let Some(member) = self.group.members.get(&id) {
-            if member.profile.instance_id != profile.instance_id {
+            if member.profile.polls || member.profile.instance_id != profile.instance_id {
                 return Err(invalid(format!(
-                    "member {id} joined with another instance id; use a new member id"
+                    "member {id} joined with another instance id or protocol; use a new member id"
                 )));
             }
             if epoch > member.share.epoch {
@@ -113,14 +115,8 @@ impl Edit<'_> {
             self.replace(&holder, &id, profile, subscription);
         } else if epoch.0 > 0 {
             return Err(self.not_a_member(&id));
-        } else if self.group.members.len() >= MAX_MEMBERS_PER_GROUP {
-            let name = self.name;
-            return Err(invalid(format!(
-                "group {name:?} has {MAX_MEMBERS_PER_GROUP} members, which is the most"
-            )));
         } else {
-            self.write_member(&id, profile, subscription);
-            self.rebalance(Trigger::Members, format!("member {id} joined"));
+            self.enrol(&id, profile, subscription)?;
         }
         let superseded =
             Error::new(ErrorCode::Unavailable, format!("member {id} has joined on a newer stream"));
@@ -131,12 +127,46 @@ impl Edit<'_> {
         Ok(())
     }
 
-    fn write_member(&mut self, id: &MemberId, profile: StoredMember, subscription: Subscription) {
-        let Subscription { topics, pattern } = subscription;
-        self.write(Change::Member(id.clone(), Some(StoredMember { topics, pattern, ..profile })));
+    pub(super) fn require_no_classic_members(&self) -> Result<()> {
+        if self.group.classic.members.is_empty() {
+            return Ok(());
+        }
+        let message = format!(
+            "group {:?} has members that use Kafka's classic protocol; stop them first, or use another group",
+            self.name
+        );
+        Err(Error::new(ErrorCode::InconsistentGroupProtocol, message))
     }
 
-    fn update(&mut self, id: &MemberId, profile: StoredMember, subscription: Subscription) {
+    /// Refuses a member beyond the `taken` seats if it would be one too many.
+    pub(super) fn check_seat(&self, taken: usize) -> Result<()> {
+        if taken >= MAX_MEMBERS_PER_GROUP {
+            let message =
+                format!("group {:?} has {MAX_MEMBERS_PER_GROUP} members, which is the most", self.name);
+            return Err(Error::new(ErrorCode::GroupFull, message));
+        }
+        Ok(())
+    }
+
+    pub(super) fn enrol(
+        &mut self,
+        id: &MemberId,
+        profile: StoredMember,
+        subscription: Subscription,
+    ) -> Result<()> {
+        self.check_seat(self.group.members.len())?;
+        self.write_member(id, profile, subscription);
+        self.rebalance(Trigger::Members, format!("member {id} joined"));
+        Ok(())
+    }
+
+    fn write_member(&mut self, id: &MemberId, profile: StoredMember, subscription: Subscription) {
+        let Subscription { topics, pattern, assignor } = subscription;
+        let assignor = assignor.map(|assignor| assignor.name().to_owned()).unwrap_or_default();
+        self.write(Change::Member(id.clone(), Some(StoredMember { topics, pattern, assignor, ..profile })));
+    }
+
+    pub(super) fn update(&mut self, id: &MemberId, profile: StoredMember, subscription: Subscription) {
         let member = &self.group.members[id];
         let resubscribed = *member.subscription != subscription;
         if resubscribed || member.profile != profile {
@@ -149,7 +179,13 @@ impl Edit<'_> {
     }
 
     /// Puts a new static member in the place of the one with its instance id.
-    fn replace(&mut self, old: &MemberId, id: &MemberId, profile: StoredMember, subscription: Subscription) {
+    pub(super) fn replace(
+        &mut self,
+        old: &MemberId,
+        id: &MemberId,
+        profile: StoredMember,
+        subscription: Subscription,
+    ) {
         let member = &self.group.members[old];
         let resubscribed = *member.subscription != subscription;
         let epoch = member.share.epoch.next();
@@ -164,6 +200,8 @@ impl Edit<'_> {
         if resubscribed {
             self.rebalance(Trigger::Members, format!("member {id} replaced {old} with another subscription"));
         } else {
+            // A member that polled may have kept partitions that are no longer in its target.
+            self.advance(id, self.group.members[id].share.clone());
             self.hand_out_unowned();
         }
     }
@@ -211,7 +249,7 @@ impl Edit<'_> {
     }
 
     /// Ends the member's stream, if it has one, with `outcome`.
-    fn unlink(&mut self, id: &MemberId, next: Link, outcome: Result<()>) {
+    pub(super) fn unlink(&mut self, id: &MemberId, next: Link, outcome: Result<()>) {
         let Some(member) = self.group.members.get_mut(id) else { return };
         if let Link::Open(stream) = std::mem::replace(&mut member.presence.link, next) {
             self.world.streams.remove(&stream);
@@ -221,9 +259,9 @@ impl Edit<'_> {
     }
 
     /// The caller sees to the partitions that this frees.
-    fn remove(&mut self, id: &MemberId, outcome: Result<()>) {
+    pub(super) fn remove(&mut self, id: &MemberId, outcome: Result<()>) {
         self.unlink(id, Link::Away, outcome);
-        self.clear_member_timer(id);
+        self.set_timer(Timer::Member(id.clone()), None);
         if self.group.members[id].last_commit.is_some() {
             self.write(Change::LastCommit(id.clone(), None));
         }
@@ -241,6 +279,12 @@ impl Edit<'_> {
         Error::new(ErrorCode::MemberFenced, format!("member {id} is not in group {:?}: {why}", self.name))
     }
 
+    /// The member with this id, if it is one that Kafka's protocol can speak for.
+    pub(super) fn polling_member(&self, id: &str) -> Result<(&MemberId, &Member)> {
+        let found = self.group.members.get_key_value(id).filter(|(_, member)| member.profile.polls);
+        found.ok_or_else(|| self.fenced(id, "it left, or was out of touch for too long"))
+    }
+
     pub(super) fn not_a_member(&self, id: &str) -> Error {
         match self.group.members.iter().find(|(_, member)| member.profile.replaced_member_id == id) {
             Some((successor, member)) => instance_fenced(&member.profile.instance_id, successor),
@@ -249,7 +293,7 @@ impl Edit<'_> {
     }
 }
 
-fn instance_fenced(instance: &str, successor: &str) -> Error {
+pub(super) fn instance_fenced(instance: &str, successor: &str) -> Error {
     let message =
         format!("member {successor} has taken over instance id {instance:?}; give each consumer its own");
     Error::new(ErrorCode::InstanceFenced, message)

@@ -1,13 +1,19 @@
 //! The groups of one shard, as a state machine with no I/O, clock or randomness of its own.
 //!
 //! A handler applies its changes at once and leaves their records in [`Shard::take_records`]. Its answer, and
-//! whatever [`Shard::take_notices`] gives, may go out only when every record so far is committed. If one is
-//! not, the whole state is dropped and replayed.
+//! whatever [`Shard::take_notices`] and [`Shard::take_answers`] give, may go out only when every record so far is
+//! committed. If one is not, the whole state is dropped and replayed.
+//!
+//! A group's live members are of one type. In a consumer group the coordinator assigns (`rebalance`), to members
+//! on streams (`members`) and to members that ask (`heartbeats`). `classic` is the other type. Offsets serve both.
 
 mod admin;
+mod classic;
 mod describe;
 mod expiry;
 mod group;
+mod heartbeats;
+mod kafka_offsets;
 mod members;
 mod offsets;
 mod rebalance;
@@ -18,15 +24,18 @@ mod topics;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anabranch_api::v1::Assignment;
+use anabranch_api::v1::{Assignment, GroupType};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::Image;
 
 pub(crate) use self::admin::{Extent, ResetPlan};
+pub(crate) use self::classic::{Answer, ClassicJoiner};
+use self::expiry::Timer;
 use self::group::Group;
+pub(crate) use self::heartbeats::Heartbeat;
 pub(crate) use self::members::Joiner;
 use crate::limits::{MAX_GROUPS_PER_SHARD, invalid};
-use crate::model::{GroupName, MemberId, StreamId, Time};
+use crate::model::{GroupName, MemberId, Settings, StreamId, Ticket, Time};
 use crate::store::{self, Change, Record};
 
 /// Something to tell a member on its stream.
@@ -53,9 +62,9 @@ impl Replay {
     }
 
     /// Gives every member its session timeout to come back, and catches up with what happened to topics.
-    pub(crate) fn finish(self, image: Arc<Image>, now: Time) -> Shard {
+    pub(crate) fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
         let retention_ms = image.cluster_settings().offsets_retention_ms;
-        let world = World { image, retention_ms, ..World::default() };
+        let world = World { image, settings, retention_ms, ..World::default() };
         let mut shard = Shard { groups: self.0, world };
         shard.edit_all(now, |edit| edit.resume());
         shard
@@ -72,14 +81,16 @@ pub(crate) struct Shard {
 #[derive(Debug, Default)]
 struct World {
     image: Arc<Image>,
+    settings: Settings,
     retention_ms: i64,
     streams: BTreeMap<StreamId, (GroupName, MemberId)>,
-    /// By the steady clock. A timer with no member is for the group's expiry.
-    timers: BTreeSet<(i64, GroupName, Option<MemberId>)>,
+    /// By the steady clock.
+    timers: BTreeSet<(i64, GroupName, Timer)>,
     records: Vec<Record>,
     /// The streams that are owed an assignment.
     outdated: BTreeSet<StreamId>,
     ended: Vec<(StreamId, Result<()>)>,
+    answers: Vec<(Ticket, Result<Answer>)>,
 }
 
 /// One group, in the hands of a handler.
@@ -98,7 +109,7 @@ impl Edit<'_> {
 
     /// Refuses unless the group has no members.
     fn require_empty(&self, to_do: &str) -> Result<()> {
-        match self.group.members.len() {
+        match self.group.member_count() {
             0 => Ok(()),
             count => {
                 let members = if count == 1 { "a member".to_owned() } else { format!("{count} members") };
@@ -126,6 +137,21 @@ impl Shard {
         assignments.chain(ended.into_iter().map(|(stream, outcome)| (stream, Notice::End(outcome)))).collect()
     }
 
+    /// The answers to calls that waited. Each ticket gets one.
+    pub(crate) fn take_answers(&mut self) -> Vec<(Ticket, Result<Answer>)> {
+        std::mem::take(&mut self.world.answers)
+    }
+
+    fn group_of_type(&self, name: &str, kind: GroupType) -> Result<&Group> {
+        let group =
+            self.groups.get(name).filter(|group| group.info.is_some()).ok_or_else(|| unknown_group(name))?;
+        if group.kind() != kind {
+            let kind = if kind == GroupType::Classic { "classic" } else { "consumer" };
+            return Err(Error::new(ErrorCode::UnknownGroup, format!("group {name:?} is not a {kind} group")));
+        }
+        Ok(group)
+    }
+
     /// Runs a handler on a group, which need not exist before or after.
     fn edit<T>(&mut self, name: &str, now: Time, handler: impl FnOnce(&mut Edit<'_>) -> T) -> T {
         let name = self.groups.get_key_value(name).map_or_else(|| name.into(), |(name, _)| name.clone());
@@ -133,7 +159,7 @@ impl Shard {
         let mut edit = Edit { name: &name, group, world: &mut self.world, now };
         let outcome = handler(&mut edit);
         if edit.group.is_vacant() {
-            edit.set_group_timer(None);
+            edit.set_timer(Timer::Expiry, None);
             self.groups.remove(&name);
         }
         outcome

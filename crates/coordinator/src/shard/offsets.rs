@@ -109,35 +109,41 @@ impl Edit<'_> {
         Ok(id.clone())
     }
 
-    fn check_offset(
-        &self,
-        asked: &CommittedOffset,
-        by: Option<&MemberId>,
-        epoch: MemberEpoch,
-    ) -> Result<Partition> {
+    /// The partition that an offset is for, if that exists and the offset's metadata can be stored.
+    pub(super) fn partition_for(&self, asked: &CommittedOffset) -> Result<Partition> {
         let topic = self.world.image.require_topic(&asked.topic)?;
         if !asked.topic_id.is_empty() && TopicId::try_from(&asked.topic_id)? != topic.id {
             let message = format!("topic {:?} was deleted, and the one with its name is new", topic.name);
             return Err(Error::new(ErrorCode::UnknownTopic, message));
         }
         topic.partition(asked.partition)?;
+        if asked.metadata.len() > MAX_METADATA_BYTES {
+            let bytes = asked.metadata.len();
+            let message = format!(
+                "an offset's metadata may have at most {MAX_METADATA_BYTES} bytes, and this has {bytes}"
+            );
+            return Err(Error::new(ErrorCode::OffsetMetadataTooLarge, message));
+        }
+        Ok(Partition { topic: topic.id, index: asked.partition })
+    }
+
+    fn check_offset(
+        &self,
+        asked: &CommittedOffset,
+        by: Option<&MemberId>,
+        epoch: MemberEpoch,
+    ) -> Result<Partition> {
+        let partition = self.partition_for(asked)?;
         if asked.offset < 0 {
             return Err(invalid(format!("an offset may not be negative, and this is {}", asked.offset)));
         }
-        if asked.metadata.len() > MAX_METADATA_BYTES {
-            let bytes = asked.metadata.len();
-            return Err(invalid(format!(
-                "an offset's metadata may have at most {MAX_METADATA_BYTES} bytes, and this has {bytes}"
-            )));
-        }
-        let partition = Partition { topic: topic.id, index: asked.partition };
         let Some(id) = by else { return Ok(partition) };
         let fault = match self.group.members[id].share.held.get(&partition) {
             Some(hold) if hold.assigned <= epoch => return Ok(partition),
             Some(_) => {
-                format!("member {id} did not own {}-{} at epoch {}", topic.name, partition.index, epoch.0)
+                format!("member {id} did not own {}-{} at epoch {}", asked.topic, partition.index, epoch.0)
             }
-            None => format!("member {id} does not own {}-{}", topic.name, partition.index),
+            None => format!("member {id} does not own {}-{}", asked.topic, partition.index),
         };
         Err(Error::new(ErrorCode::PartitionNotOwned, fault))
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anabranch_api::internal::StoredGroup;
 
 use super::Edit;
-use super::group::Link;
-use crate::assignor::{self, Candidate};
+use super::group::{Link, Member};
+use crate::assignor::Candidate;
 use crate::model::{Hold, MemberEpoch, MemberId, Partition, Share};
 use crate::store::Change;
 
@@ -21,7 +21,8 @@ impl Edit<'_> {
     pub(super) fn rebalance(&mut self, trigger: Trigger, cause: String) {
         let epoch = self.group.epoch().saturating_add(1);
         tracing::info!(group = %self.name, epoch, "rebalancing: {cause}");
-        let info = StoredGroup { epoch, rebalance_cause: cause, rebalance_time_ms: self.now.wall_ms };
+        let info =
+            StoredGroup { epoch, rebalance_cause: cause, rebalance_time_ms: self.now.wall_ms, classic: None };
         self.write(Change::Info(Some(info)));
         self.survey_topics(trigger);
         for (id, target) in self.new_targets() {
@@ -38,17 +39,21 @@ impl Edit<'_> {
         for interest in self.group.interests.values() {
             let Some(matches) = &interest.matches else { continue };
             for id in &interest.members {
-                let share = &self.group.members[id].share;
+                let Member { share, profile, .. } = &self.group.members[id];
                 // What a member has not begun to read costs nothing to move.
                 let (mut previous, awaited): (Vec<_>, Vec<_>) =
                     share.target.iter().partition(|p| share.reads(p));
                 previous.extend(awaited);
-                candidates.push(Candidate { subscription: subscriptions.len(), previous });
+                candidates.push(Candidate {
+                    subscription: subscriptions.len(),
+                    previous,
+                    rank: (&profile.instance_id, id),
+                });
                 shares.push((id, share));
             }
             subscriptions.push(&matches.topics);
         }
-        let targets = assignor::assign(&self.group.subscribed, &subscriptions, &candidates);
+        let targets = self.group.assignor().assign(&self.group.subscribed, &subscriptions, &candidates);
         let outdated = |share: &Share, target: &Vec<Partition>| {
             share.target != *target
                 || share.epoch == MemberEpoch::default()
@@ -62,8 +67,19 @@ impl Edit<'_> {
         self.world.image.topics.contains_key(&partition.topic)
     }
 
+    /// As [`step`](Self::step), except that a member that polls takes its steps in its own heartbeats.
+    pub(super) fn advance(&mut self, id: &MemberId, mut share: Share) {
+        let profile = &self.group.members[id].profile;
+        if profile.polls && !profile.away {
+            share.held.retain(|partition, hold| hold.revoked.is_none() || self.exists(partition));
+            self.store_share(id, share);
+        } else {
+            self.step(id, share);
+        }
+    }
+
     /// Takes `share` as far towards its target as it can go now, and stores it.
-    fn advance(&mut self, id: &MemberId, mut share: Share) {
+    pub(super) fn step(&mut self, id: &MemberId, mut share: Share) {
         let member = &self.group.members[id];
         let epoch = share.epoch.next().max(MemberEpoch(self.group.epoch()));
         let mut changed = share.epoch == MemberEpoch::default();
@@ -90,7 +106,11 @@ impl Edit<'_> {
         {
             self.world.outdated.insert(stream);
         }
-        if share != member.share {
+        self.store_share(id, share);
+    }
+
+    fn store_share(&mut self, id: &MemberId, share: Share) {
+        if share != self.group.members[id].share {
             let is_revoking = share.is_revoking();
             self.write(Change::Share(id.clone(), Some(share)));
             if let Some(member) = self.group.members.get_mut(id) {
@@ -103,16 +123,23 @@ impl Edit<'_> {
 
     /// The member has let go of whatever was revoked up to `epoch`.
     pub(super) fn release(&mut self, id: &MemberId, epoch: MemberEpoch) {
+        self.release_where(id, |_, hold| hold.revoked.is_some_and(|revoked| revoked <= epoch));
+    }
+
+    pub(super) fn release_where(&mut self, id: &MemberId, let_go: impl Fn(&Partition, &Hold) -> bool) {
         let Some(member) = self.group.members.get_mut(id) else { return };
         let mut share = member.share.clone();
-        let let_go = |_: &Partition, hold: &mut Hold| hold.revoked.is_some_and(|revoked| revoked <= epoch);
-        let freed: Vec<_> = share.held.extract_if(.., let_go).map(|(partition, _)| partition).collect();
+        let freed: Vec<_> = share
+            .held
+            .extract_if(.., |partition, hold| let_go(partition, hold))
+            .map(|(partition, _)| partition)
+            .collect();
         if freed.is_empty() {
             return;
         }
         // It gets its full time for a later revoke, which it could not begin on until now.
         member.presence.revoking_since_ms = None;
-        self.advance(id, share);
+        self.step(id, share);
         let heirs = freed.iter().filter_map(|partition| self.group.heirs.get(partition)).cloned().collect();
         self.advance_all(heirs);
     }

@@ -8,6 +8,7 @@ use anabranch_service::Image;
 use anabranch_service::image::Topic;
 use imbl::ordmap::DiffItem;
 
+use super::group::Link;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
 use crate::model::{Partition, Time};
@@ -80,9 +81,13 @@ impl Edit<'_> {
         for id in self.group.members.keys().cloned().collect::<Vec<_>>() {
             if let Some(member) = self.group.members.get_mut(&id) {
                 member.presence.revoking_since_ms = member.share.is_revoking().then_some(self.now.steady_ms);
+                if member.profile.away {
+                    member.presence.link = Link::Away;
+                }
             }
             self.touch(&id);
         }
+        self.resume_classic();
         let known =
             self.group.offsets.keys().map(|partition| &partition.topic).chain(self.group.baselines.keys());
         let gone: BTreeSet<_> =

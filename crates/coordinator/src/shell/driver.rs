@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::log::{Backlog, LoadError, ShardLog};
 use super::stream::Outlet;
 use super::unavailable;
-use crate::model::{StreamId, Time};
-use crate::shard::{Joiner, Notice, Shard};
+use crate::model::{Settings, StreamId, Ticket, Time};
+use crate::shard::{Answer, Joiner, Notice, Shard};
 
 /// A shard that nobody asks for loads after this long, so that start-up does not wait on a claim for each.
 const LOAD_DELAY: Duration = Duration::from_secs(1);
@@ -32,9 +32,11 @@ const MAX_WAITING_REPLIES: usize = 16_384;
 
 type Reply = Box<dyn FnOnce() + Send>;
 type Call = Box<dyn FnOnce(&mut Shard, Time) -> Reply + Send>;
+type Wait = Box<dyn FnOnce(&mut Shard, Ticket, Time) -> Result<()> + Send>;
 
 pub(super) enum Command {
     Call(Call),
+    Wait(Wait, oneshot::Sender<Result<Answer>>),
     Join(StreamId, Box<Joiner>, Outlet, oneshot::Sender<Result<()>>),
     Hear(StreamId, Request),
     Disconnect(StreamId),
@@ -63,7 +65,8 @@ impl ShardHandle {
         let is_open =
             |queue: &Option<mpsc::Sender<Command>>| queue.as_ref().is_some_and(|queue| !queue.is_closed());
         let loaded = timeout(LOAD_PATIENCE, serving.wait_for(is_open)).await;
-        loaded.ok().and_then(|queue| queue.ok()?.clone()).ok_or_else(|| self.interrupted())
+        let loading = |_| Error::new(ErrorCode::CoordinatorLoading, self.interrupted().message());
+        loaded.map_err(loading)?.ok().and_then(|queue| queue.clone()).ok_or_else(|| self.interrupted())
     }
 
     /// Runs a handler, and returns its answer once all that it did or saw is committed.
@@ -80,6 +83,20 @@ impl ShardHandle {
         answer.await.map_err(|_| self.interrupted())?
     }
 
+    /// Runs a handler whose answer the shard may give much later. It has no deadline of its own.
+    pub(super) async fn wait(
+        &self,
+        handler: impl FnOnce(&mut Shard, Ticket, Time) -> Result<()> + Send + 'static,
+    ) -> Result<Answer> {
+        let (reply, answer) = oneshot::channel();
+        self.queue()
+            .await?
+            .send(Command::Wait(Box::new(handler), reply))
+            .await
+            .map_err(|_| self.interrupted())?;
+        answer.await.map_err(|_| self.interrupted())?
+    }
+
     /// The error for a call that the shard did not see through.
     pub(super) fn interrupted(&self) -> Error {
         let name = &self.shared.name;
@@ -91,14 +108,18 @@ impl ShardHandle {
 }
 
 /// A handle, and the task behind it. The task ends when it is fenced, and fails on a log that it cannot read.
-pub(super) fn start(log: ShardLog) -> (ShardHandle, impl Future<Output = Result<()>> + Send + 'static) {
+pub(super) fn start(
+    log: ShardLog,
+    settings: Settings,
+) -> (ShardHandle, impl Future<Output = Result<()>> + Send + 'static) {
     let (publisher, serving) = watch::channel(None);
     let shared = Arc::new(Shared { name: log.to_string(), wanted: Notify::new(), trouble: Mutex::default() });
-    (ShardHandle { serving, shared: shared.clone() }, run(log, publisher, shared))
+    (ShardHandle { serving, shared: shared.clone() }, run(log, settings, publisher, shared))
 }
 
 async fn run(
     log: ShardLog,
+    settings: Settings,
     serving: watch::Sender<Option<mpsc::Sender<Command>>>,
     shared: Arc<Shared>,
 ) -> Result<()> {
@@ -115,7 +136,8 @@ async fn run(
                 *shared.trouble.lock() = None;
                 let (queue, commands) = mpsc::channel(QUEUED_COMMANDS);
                 let (origin, image) = (Instant::now(), log.images.borrow().clone());
-                let driver = driver.insert(Driver::new(replay.finish(image, time_since(origin)), origin));
+                let driver =
+                    driver.insert(Driver::new(replay.finish(image, settings, time_since(origin)), origin));
                 serving.send_replace(Some(queue));
                 let error = driver.serve(&log, next, commands, &mut backoff).await;
                 tracing::warn!("cannot write to {log}, so its groups must be loaded again: {error}");
@@ -156,12 +178,15 @@ struct Driver {
     /// These wait for the append in flight.
     held: (Vec<Reply>, Vec<(StreamId, Notice)>),
     outlets: HashMap<StreamId, Outlet>,
+    /// The calls that the shard has yet to answer: at most a join and a sync for each classic member.
+    waiting: HashMap<Ticket, oneshot::Sender<Result<Answer>>>,
+    next_ticket: u64,
 }
 
 impl Driver {
     fn new(shard: Shard, origin: Instant) -> Self {
-        let (backlog, replies, held, outlets) = Default::default();
-        Self { shard, origin, backlog, replies, held, outlets }
+        let (backlog, replies, held, outlets, waiting) = Default::default();
+        Self { shard, origin, backlog, replies, held, outlets, waiting, next_ticket: 0 }
     }
 
     /// Runs until a write fails.
@@ -177,6 +202,9 @@ impl Driver {
         let mut writing: Option<Pin<Box<_>>> = None;
         loop {
             self.collect_records();
+            for (ticket, answer) in self.shard.take_answers() {
+                self.answer(ticket, answer);
+            }
             if writing.is_none() {
                 self.held = (std::mem::take(&mut self.replies), self.shard.take_notices());
                 match std::mem::take(&mut self.backlog) {
@@ -189,30 +217,30 @@ impl Driver {
             let deadline_ms = self.shard.next_deadline_ms().filter(|_| has_room);
             let wait_ms = deadline_ms.map(|at_ms| (at_ms - time_since(self.origin).steady_ms).max(0) as u64);
             tokio::select! {
-                            biased;
-                            Some(written) = async { Some(writing.as_mut()?.await) } => {
-                                match written {
-                                    Ok(end) => (next, writing) = (end, None),
-                                    Err(error) => return error,
-                                }
-                                backoff.reset();
-                                self.release();
-                            }
-                            Ok(()) = images.changed() => {
-                                let image = images.borrow_and_update().clone();
-                                self.shard.set_image(image, time_since(self.origin));
-                            }
-                            Some(command) = commands.recv(), if has_room => {
-                                self.handle(command, log);
-                                if wait_ms == Some(0) {
-            self.tick_when_busy(&mut commands, log);
+                biased;
+                Some(written) = async { Some(writing.as_mut()?.await) } => {
+                    match written {
+                        Ok(end) => (next, writing) = (end, None),
+                        Err(error) => return error,
+                    }
+                    backoff.reset();
+                    self.release();
+                }
+                Ok(()) = images.changed() => {
+                    let image = images.borrow_and_update().clone();
+                    self.shard.set_image(image, time_since(self.origin));
+                }
+                Some(command) = commands.recv(), if has_room => {
+                    self.handle(command, log);
+                    if wait_ms == Some(0) {
+                        self.tick_when_busy(&mut commands, log);
+                    }
+                }
+                () = sleep(Duration::from_millis(wait_ms.unwrap_or(0))), if wait_ms.is_some() => {
+                    self.shard.tick(time_since(self.origin));
+                }
+                else => return unavailable("the coordinator is stopping"),
             }
-                            }
-                            () = sleep(Duration::from_millis(wait_ms.unwrap_or(0))), if wait_ms.is_some() => {
-                                self.shard.tick(time_since(self.origin));
-                            }
-                            else => return unavailable("the coordinator is stopping"),
-                        }
         }
     }
 
@@ -237,6 +265,12 @@ impl Driver {
         }
     }
 
+    fn answer(&mut self, ticket: Ticket, answer: Result<Answer>) {
+        if let Some(reply) = self.waiting.remove(&ticket) {
+            self.replies.push(Box::new(move || drop(reply.send(answer))));
+        }
+    }
+
     fn handle(&mut self, command: Command, log: &ShardLog) {
         // The command may name a topic from an image that has only just come.
         let (now, image) = (time_since(self.origin), log.images.borrow().clone());
@@ -244,6 +278,14 @@ impl Driver {
         self.collect_records();
         match command {
             Command::Call(call) => self.replies.push(call(&mut self.shard, now)),
+            Command::Wait(handler, reply) => {
+                let ticket = Ticket(self.next_ticket);
+                self.next_ticket += 1;
+                self.waiting.insert(ticket, reply);
+                if let Err(error) = handler(&mut self.shard, ticket, now) {
+                    self.answer(ticket, Err(error));
+                }
+            }
             Command::Join(stream, joiner, outlet, reply) => {
                 let outcome = self.shard.join(stream, *joiner, now);
                 if outcome.is_ok() {

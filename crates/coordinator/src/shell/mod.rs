@@ -2,6 +2,7 @@
 
 mod driver;
 mod inspect;
+mod kafka_rpc;
 mod log;
 mod rpc;
 mod stream;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::coordinator_service_server::CoordinatorServiceServer;
+use anabranch_api::internal::kafka_group_service_server::KafkaGroupServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, sized};
 use anabranch_service::{Image, Membership, Peers, names};
@@ -23,6 +25,7 @@ use tonic::service::Routes;
 
 use self::driver::ShardHandle;
 use self::log::ShardLog;
+use crate::model::Settings;
 
 /// A broker may hear that a shard is ours a moment before we do.
 const IMAGE_PATIENCE: Duration = Duration::from_millis(250);
@@ -68,6 +71,7 @@ impl Coordinator {
 #[derive(Debug)]
 pub(crate) struct Supervisor {
     coordinator: Coordinator,
+    settings: Settings,
     views: watch::Sender<View>,
     /// Shards get their images from here, so that none acts on an image in which it is no longer ours.
     images: watch::Sender<Arc<Image>>,
@@ -77,11 +81,12 @@ pub(crate) struct Supervisor {
 }
 
 impl Supervisor {
-    pub(crate) fn new(id: NodeId) -> Self {
+    pub(crate) fn new(id: NodeId, settings: Settings) -> Self {
         let (views, receiver) = watch::channel(View::default());
         let coordinator = Coordinator { id, views: receiver, peers: Peers::default() };
         Self {
             coordinator,
+            settings,
             views,
             images: watch::Sender::default(),
             tasks: JoinSet::new(),
@@ -92,6 +97,7 @@ impl Supervisor {
     pub(crate) fn routes(&self) -> Routes {
         Routes::new(sized!(GroupServiceServer::new(self.coordinator.clone())))
             .add_service(sized!(CoordinatorServiceServer::new(self.coordinator.clone())))
+            .add_service(sized!(KafkaGroupServiceServer::new(self.coordinator.clone())))
     }
 
     /// Runs until the metadata follower stops, or a shard holds records that this build cannot read.
@@ -134,7 +140,7 @@ impl Supervisor {
                     self.images.subscribe(),
                     self.coordinator.peers.clone(),
                 );
-                let (handle, task) = driver::start(log);
+                let (handle, task) = driver::start(log, self.settings);
                 (handle, self.tasks.spawn(task))
             });
         }

@@ -16,6 +16,7 @@ use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
 use super::*;
+use crate::model::Settings;
 use crate::shard::tests::{commit, join, put_topic};
 
 #[derive(Debug, Default)]
@@ -25,6 +26,7 @@ struct Log {
     claims: Vec<i32>,
     /// The next append is stored, and then answered with a timeout.
     lose_answer: bool,
+    refuse_reads: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -51,6 +53,9 @@ impl PartitionService for Broker {
 
     async fn read(&self, _: Request<ReadRequest>) -> Result<Response<ReadResponse>, Status> {
         let log = self.0.lock();
+        if log.refuse_reads {
+            return Err(Error::new(ErrorCode::Unavailable, "not yet").into());
+        }
         Ok(Response::new(ReadResponse {
             batches: log.bytes.clone().into(),
             next_offset: log.end,
@@ -88,7 +93,7 @@ async fn start() -> (Broker, Supervisor, GroupServiceClient<Channel>) {
     put_topic(&mut image, "t", 1);
     let topic = put_topic(&mut image, names::OFFSETS_TOPIC, 1);
     image.shards.insert((topic, 0), image::Shard { coordinator: Some(id), epoch: 3 });
-    let mut supervisor = Supervisor::new(id);
+    let mut supervisor = Supervisor::new(id, Settings::default());
     supervisor.act_on(Arc::new(image), true);
     let client = GroupServiceClient::new(transport::channel(&serve(supervisor.routes()).await).unwrap());
     (broker, supervisor, client)
@@ -113,6 +118,19 @@ async fn after_a_write_of_unknown_outcome_the_shard_claims_and_replays_again() {
     assert_eq!((row.committed_offset, row.lag), (Some(4), Some(6)));
     assert!(row.lag_ms >= Some(60_000));
     assert_eq!(broker.0.lock().claims, [3, 3]);
+}
+
+#[tokio::test]
+async fn a_shard_that_is_still_loading_says_so_rather_than_that_it_has_no_offsets() {
+    let (broker, _supervisor, mut client) = start().await;
+    client.commit_offsets(commit("", 0, "t", 0, 1)).await.unwrap();
+    {
+        let mut log = broker.0.lock();
+        (log.lose_answer, log.refuse_reads) = (true, true);
+    }
+    client.commit_offsets(commit("", 0, "t", 0, 2)).await.unwrap_err();
+    let fetch = client.fetch_offsets(FetchOffsetsRequest { group: "g".into(), topics: vec![] });
+    assert_eq!(code(fetch.await), ErrorCode::CoordinatorLoading);
 }
 
 #[tokio::test]

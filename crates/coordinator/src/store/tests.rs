@@ -1,6 +1,6 @@
 //! The stored format: format 1's bytes never change, and a newer format is refused.
 
-use anabranch_api::internal::StoredMove;
+use anabranch_api::internal::{ClassicPhase, ClassicProtocol, StoredClassic, StoredMove};
 
 use super::*;
 
@@ -19,12 +19,40 @@ fn sample() -> Vec<Change> {
         pattern: "p".into(),
         session_timeout_ms: 100,
         progress_timeout_ms: 101,
+        ..StoredMember::default()
     };
     let share = Share { epoch: MemberEpoch(4), target: vec![partition], held: [(partition, hold)].into() };
     let moved =
         StoredMove { topic_id: partition.topic.to_bytes(), partition: 2, old_offset: Some(1), new_offset: 5 };
+    let polling = StoredMember {
+        polls: true,
+        away: true,
+        rack: "k".into(),
+        assignor: "range".into(),
+        ..StoredMember::default()
+    };
+    let terms = StoredClassic {
+        phase: ClassicPhase::Stable.into(),
+        protocol_type: "y".into(),
+        protocol: "p".into(),
+        leader: "m".into(),
+    };
+    let classic = StoredClassicMember {
+        instance_id: "i".into(),
+        client_id: "c".into(),
+        host: "h".into(),
+        session_timeout_ms: 100,
+        rebalance_timeout_ms: 101,
+        protocols: vec![ClassicProtocol { name: "p".into(), metadata: "d".into() }],
+        assignment: "a".into(),
+    };
     vec![
-        Change::Info(Some(StoredGroup { epoch: 4, rebalance_cause: "why".into(), rebalance_time_ms: 9 })),
+        Change::Info(Some(StoredGroup {
+            epoch: 4,
+            rebalance_cause: "why".into(),
+            rebalance_time_ms: 9,
+            classic: None,
+        })),
         Change::Member("m".into(), Some(member)),
         Change::Share("m".into(), Some(share)),
         Change::LastCommit("m".into(), Some(StoredLastCommit { sequence: 6, time_ms: 9 })),
@@ -35,6 +63,9 @@ fn sample() -> Vec<Change> {
         Change::Offset(partition, None),
         Change::Baseline(partition.topic, Some(0)),
         Change::Receipt("q".into(), Some(StoredReceipt { time_ms: 9, moves: vec![moved] })),
+        Change::Member("m".into(), Some(polling)),
+        Change::Info(Some(StoredGroup { classic: Some(terms), ..StoredGroup::default() })),
+        Change::ClassicMember("m".into(), Some(classic)),
     ]
 }
 

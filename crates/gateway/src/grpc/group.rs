@@ -67,7 +67,8 @@ impl GroupService for Api {
     }
 
     async fn describe_group(&self, request: Request<DescribeGroupRequest>) -> Answer<DescribeGroupResponse> {
-        forward!(self, describe_group, request)
+        let (caller, request) = split(request);
+        Ok(Response::new(self.gateway.describe_group(&caller, &self.network, request).await?))
     }
 
     async fn reset_offsets(&self, request: Request<ResetOffsetsRequest>) -> Answer<ResetOffsetsResponse> {
@@ -79,6 +80,7 @@ impl GroupService for Api {
     }
 
     async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> Answer<DeleteGroupResponse> {
-        forward!(self, delete_group, request)
+        let (caller, request) = split(request);
+        Ok(Response::new(self.gateway.delete_group(&caller, request).await?))
     }
 }

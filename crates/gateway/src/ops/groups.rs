@@ -3,20 +3,75 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anabranch_api::internal::ListShardGroupsRequest;
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
+use anabranch_api::internal::{ListShardGroupsRequest, Role};
 use anabranch_api::v1::{self, group_service_client::GroupServiceClient};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, sized};
-use anabranch_service::Caller;
+use anabranch_service::{Caller, Peers};
 use futures_util::future::try_join_all;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
-use super::{Gateway, unreachable_as};
+use super::{Gateway, Network, unreachable_as};
 
 const COORDINATOR_PATIENCE: Duration = Duration::from_secs(12);
 
 impl Gateway {
+    /// The broker that stands in as the group's coordinator for clients on `network`. Any would do, since all
+    /// forward. This is the leader of the group's shard while it has one, so every broker names the same.
+    pub fn find_coordinator(&self, _: &Caller, network: &Network, group: &str) -> Result<v1::Broker> {
+        let image = self.broker.image();
+        let shard = image.shard_of_group(group)?;
+        image.coordinator_of(shard)?;
+        let leader = image.offsets_topic()?.partition(shard.1)?.leader;
+        let reachable = |id: NodeId| {
+            let details = image.live_node(Role::Broker, id)?;
+            Some(v1::Broker {
+                id: id.0,
+                address: network.address_of(details)?.to_owned(),
+                rack: details.rack.clone(),
+            })
+        };
+        leader.into_iter().chain(image.brokers.keys().copied()).find_map(reachable).ok_or_else(|| {
+            Error::new(ErrorCode::CoordinatorNotAvailable, "no live broker has this client's listener")
+        })
+    }
+
+    pub async fn describe_group(
+        &self,
+        caller: &Caller,
+        network: &Network,
+        request: v1::DescribeGroupRequest,
+    ) -> Result<v1::DescribeGroupResponse> {
+        let group = request.group.clone();
+        let described = self.call_coordinator(caller, &group, request, |mut stub, request| async move {
+            stub.describe_group(request).await
+        });
+        let description = described.await?;
+        Ok(v1::DescribeGroupResponse {
+            broker: self.find_coordinator(caller, network, &group).ok(),
+            ..description
+        })
+    }
+
+    pub async fn delete_group(
+        &self,
+        caller: &Caller,
+        request: v1::DeleteGroupRequest,
+    ) -> Result<v1::DeleteGroupResponse> {
+        let group = request.group.clone();
+        self.call_coordinator(caller, &group, request, |mut stub, request| async move {
+            stub.delete_group(request).await
+        })
+        .await
+    }
+
+    pub(super) fn coordinator_channel(&self, group: &str, peers: &Peers) -> Result<(NodeId, Channel)> {
+        let image = self.broker.image();
+        let (id, address) = image.coordinator_of(image.shard_of_group(group)?)?;
+        Ok((id, peers.channel(address)?))
+    }
+
     /// Makes a call on the group's coordinator in the caller's name.
     pub(crate) async fn call_coordinator<Req, Res, F>(
         &self,
@@ -28,10 +83,8 @@ impl Gateway {
     where
         F: Future<Output = Result<Response<Res>, Status>>,
     {
-        let image = self.broker.image();
-        let (id, address) = image.coordinator_of(image.shard_of_group(group)?)?;
-        let stub = sized!(GroupServiceClient::new(self.peers.channel(address)?));
-        answer_of(id, call(stub, caller.request(request))).await
+        let (id, channel) = self.coordinator_channel(group, &self.peers)?;
+        answer_of(id, call(sized!(GroupServiceClient::new(channel)), caller.request(request))).await
     }
 
     /// Resolves, with an error worth a retry, once the coordinator that the group has now is replaced. One that is
@@ -49,7 +102,7 @@ impl Gateway {
     }
 
     /// Fails unless every shard answers: a short list would look like the truth.
-    pub(crate) async fn list_groups(&self, caller: &Caller) -> Result<v1::ListGroupsResponse> {
+    pub async fn list_groups(&self, caller: &Caller) -> Result<v1::ListGroupsResponse> {
         let image = self.broker.image();
         let topic = image.offsets_topic()?;
         let mut shards: BTreeMap<_, Vec<i32>> = BTreeMap::new();
@@ -69,7 +122,7 @@ impl Gateway {
     }
 }
 
-async fn answer_of<T>(
+pub(super) async fn answer_of<T>(
     coordinator: NodeId,
     call: impl Future<Output = Result<Response<T>, Status>>,
 ) -> Result<T> {
@@ -79,8 +132,14 @@ async fn answer_of<T>(
             format!("coordinator {coordinator} gave no answer within {COORDINATOR_PATIENCE:?}"),
         )
     };
-    let response = tokio::time::timeout(COORDINATOR_PATIENCE, call).await.map_err(silent)?;
+    tokio::time::timeout(COORDINATOR_PATIENCE, answer_whenever(coordinator, call)).await.map_err(silent)?
+}
+
+pub(super) async fn answer_whenever<T>(
+    coordinator: NodeId,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T> {
     let unreachable =
         unreachable_as(ErrorCode::CoordinatorNotAvailable, format!("coordinator {coordinator}"));
-    Ok(response.map_err(unreachable)?.into_inner())
+    Ok(call.await.map_err(unreachable)?.into_inner())
 }

@@ -1,11 +1,11 @@
 //! `groups --describe`: a group's offsets, members or state.
 
 use anabranch_client::{
-    Client, ErrorCode, GroupDescription, GroupMember, GroupState, PartitionLag, TopicPartitions,
+    Client, ErrorCode, GroupDescription, GroupMember, GroupState, GroupType, PartitionLag, TopicPartitions,
 };
 use serde_json::{Value, json};
 
-use super::state_name;
+use super::{state_name, type_name};
 use crate::client::failure::{Failures, Result};
 use crate::client::output::{Format, Table, joined, note, or_dash};
 
@@ -38,8 +38,8 @@ pub(super) async fn run(
         };
         match group.state() {
             GroupState::Empty => note(format_args!("Consumer group '{name}' has no active members.")),
-            GroupState::Reconciling => note(format_args!("Warning: Consumer group '{name}' is rebalancing.")),
-            _ => {}
+            GroupState::Stable => {}
+            _ => note(format_args!("Warning: Consumer group '{name}' is rebalancing.")),
         }
         if view == View::Offsets {
             for lag in &group.partitions {
@@ -68,6 +68,7 @@ fn offsets(group: &GroupDescription, verbose: bool) -> Table {
         "GROUP",
         "TOPIC",
         "PARTITION",
+        "LEADER-EPOCH",
         "CURRENT-OFFSET",
         "LOG-END-OFFSET",
         "LAG",
@@ -77,13 +78,14 @@ fn offsets(group: &GroupDescription, verbose: bool) -> Table {
         "LAG-SECONDS",
         "LAST-COMMIT",
     ];
-    let mut table = Table::new(&titles).only_if(verbose, &["LAG-SECONDS", "LAST-COMMIT"]);
+    let mut table = Table::new(&titles).only_if(verbose, &["LEADER-EPOCH", "LAG-SECONDS", "LAST-COMMIT"]);
     for lag in &group.partitions {
         let owner = owner(group, lag);
         table.row(&[
             &group.group,
             &lag.topic,
             &lag.partition,
+            &or_dash(lag.committed_leader_epoch),
             &or_dash(lag.committed_offset),
             &or_dash(lag.log_end_offset),
             &or_dash(lag.lag),
@@ -116,9 +118,9 @@ fn members(group: &GroupDescription, verbose: bool) -> Table {
             &host(member),
             &or_dash(Some(&member.client_id)),
             &member.assignment.iter().map(|owned| owned.partitions.len()).sum::<usize>(),
-            &member.member_epoch,
+            &or_dash(epoch(group, member.member_epoch)),
             &assignment(&member.assignment),
-            &group.epoch,
+            &or_dash(epoch(group, group.epoch)),
             &assignment(&member.target_assignment),
             &or_dash(member.since_last_commit_ms.map(ago)),
         ]);
@@ -144,12 +146,11 @@ fn state(group: &GroupDescription, verbose: bool) -> Table {
     let now_ms = jiff::Timestamp::now().as_millisecond();
     table.row(&[
         &group.group,
-        // Clients never reach a coordinator directly, so it has no address to show.
-        &format_args!("coordinator ({})", group.coordinator_id),
+        &or_dash(group.broker.as_ref().map(|broker| format!("{}  ({})", broker.address, broker.id))),
         &or_dash(Some(&group.assignor)),
         &state_name(group.state()),
-        &group.epoch,
-        &group.epoch,
+        &or_dash(epoch(group, group.epoch)),
+        &or_dash(epoch(group, group.epoch)),
         &group.members.len(),
         &or_dash(rebalance.map(|rebalance| ago(now_ms.saturating_sub(rebalance.time_ms)))),
         &or_dash(rebalance.map(|rebalance| &rebalance.cause)),
@@ -167,7 +168,7 @@ fn group_json(group: &GroupDescription) -> Value {
             "instance_id": Some(&member.instance_id).filter(|id| !id.is_empty()),
             "client_id": member.client_id,
             "host": member.host,
-            "epoch": member.member_epoch,
+            "epoch": epoch(group, member.member_epoch),
             "assignment": assignment(&member.assignment),
             "target_assignment": assignment(&member.target_assignment),
             "seconds_since_last_commit": member.since_last_commit_ms.map(seconds),
@@ -178,6 +179,7 @@ fn group_json(group: &GroupDescription) -> Value {
             "topic": lag.topic,
             "partition": lag.partition,
             "current_offset": lag.committed_offset,
+            "leader_epoch": lag.committed_leader_epoch,
             "log_start_offset": lag.log_start_offset,
             "log_end_offset": lag.log_end_offset,
             "lag": lag.lag,
@@ -189,14 +191,22 @@ fn group_json(group: &GroupDescription) -> Value {
     });
     json!({
         "group": group.group,
+        "type": type_name(group.r#type()),
+        "protocol_type": group.protocol_type,
         "state": state_name(group.state()),
         "epoch": group.epoch,
         "assignor": group.assignor,
         "coordinator_id": group.coordinator_id,
+        "broker": group.broker.as_ref().map(|broker| json!({ "id": broker.id, "address": broker.address })),
         "last_rebalance": group.last_rebalance.as_ref().map(|last| json!({ "cause": last.cause, "time_ms": last.time_ms })),
         "members": members.collect::<Value>(),
         "partitions": partitions.collect::<Value>(),
     })
+}
+
+/// Kafka's tool shows no epochs for a classic group.
+fn epoch(group: &GroupDescription, epoch: i32) -> Option<i32> {
+    (group.r#type() != GroupType::Classic).then_some(epoch)
 }
 
 fn owner<'a>(group: &'a GroupDescription, lag: &PartitionLag) -> Option<&'a GroupMember> {

@@ -4,7 +4,7 @@ mod describe;
 mod offsets_file;
 mod reset;
 
-use anabranch_client::{Client, GroupState, Selection};
+use anabranch_client::{Client, GroupState, GroupSummary, GroupType, Selection};
 use clap::ArgGroup;
 use serde_json::{Value, json};
 
@@ -53,10 +53,14 @@ pub(crate) struct Groups {
     /// Describe the members
     #[arg(long, conflicts_with_all = ["list", "delete", "delete_offsets", "reset_offsets", "state"])]
     members: bool,
-    /// Describe the state; with --list, show states, or only the groups in these: Empty, Reconciling, Stable
+    /// Describe the state; with --list, show states, or only the groups in these, such as Empty,Stable
     #[arg(long, num_args = 0..=1, value_delimiter = ',', value_parser = state)]
     #[arg(conflicts_with_all = ["delete", "delete_offsets", "reset_offsets"])]
-    state: Option<Vec<GroupState>>,
+    state: Option<Vec<&'static str>>,
+    /// With --list, show types, or only the groups of these: Consumer, Classic
+    #[arg(long = "type", value_name = "TYPE", num_args = 0..=1, value_delimiter = ',', value_parser = group_type)]
+    #[arg(conflicts_with_all = ["describe", "delete", "delete_offsets", "reset_offsets"])]
+    types: Option<Vec<&'static str>>,
     /// Describe with more columns
     #[arg(long, conflicts_with_all = ["list", "delete", "delete_offsets", "reset_offsets"])]
     verbose: bool,
@@ -96,7 +100,7 @@ impl Groups {
     async fn names(&self, client: &Client) -> Result<Vec<String>> {
         let mut names = self.group.clone();
         if self.all_groups {
-            names.extend(client.list_groups().await?.into_iter().map(|summary| summary.group));
+            names.extend(consumer_groups(client).await?.into_iter().map(|summary| summary.group));
         }
         names.sort_unstable();
         names.dedup();
@@ -115,18 +119,33 @@ impl Groups {
     }
 
     async fn list(&self, client: &Client) -> Result<()> {
-        let mut groups = client.list_groups().await?;
-        let text = if let Some(states) = &self.state {
-            groups.retain(|summary| states.is_empty() || states.contains(&summary.state()));
-            let mut table = Table::new(&["GROUP", "STATE"]);
-            groups.iter().for_each(|summary| table.row(&[&summary.group, &state_name(summary.state())]));
+        let mut groups = consumer_groups(client).await?;
+        let passes = |filter: &Option<Vec<&str>>, name| {
+            filter.as_ref().is_none_or(|names| names.is_empty() || names.contains(&name))
+        };
+        groups.retain(|summary| {
+            passes(&self.state, state_name(summary.state()))
+                && passes(&self.types, type_name(summary.r#type()))
+        });
+        let text = if self.state.is_some() || self.types.is_some() {
+            let mut table = Table::new(&["GROUP", "TYPE", "STATE"])
+                .only_if(self.types.is_some(), &["TYPE"])
+                .only_if(self.state.is_some(), &["STATE"]);
+            for summary in &groups {
+                table.row(&[&summary.group, &type_name(summary.r#type()), &state_name(summary.state())]);
+            }
             table.render()
         } else {
             joined(groups.iter().map(|summary| printable(&summary.group) + "\n"), "")
         };
-        let json = groups.iter().map(
-            |summary| json!({ "group": summary.group, "state": state_name(summary.state()), "member_count": summary.members }),
-        );
+        let json = groups.iter().map(|summary| {
+            json!({
+                "group": summary.group,
+                "type": type_name(summary.r#type()),
+                "state": state_name(summary.state()),
+                "member_count": summary.members,
+            })
+        });
         self.common.output.print(text, json.collect::<Value>())
     }
 
@@ -164,6 +183,13 @@ impl Groups {
     }
 }
 
+/// As Kafka's tool does, this leaves out groups that are not for reading topics, such as Connect's.
+async fn consumer_groups(client: &Client) -> Result<Vec<GroupSummary>> {
+    let mut groups = client.list_groups().await?;
+    groups.retain(|summary| matches!(summary.protocol_type.as_str(), "consumer" | ""));
+    Ok(groups)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct TopicPartitions {
     topic: String,
@@ -187,15 +213,35 @@ fn state_name(state: GroupState) -> &'static str {
         GroupState::Empty => "Empty",
         GroupState::Reconciling => "Reconciling",
         GroupState::Stable => "Stable",
+        GroupState::PreparingRebalance => "PreparingRebalance",
+        GroupState::CompletingRebalance => "CompletingRebalance",
         _ => "Unknown",
     }
 }
 
-fn state(name: &str) -> Result<GroupState, &'static str> {
-    let mut states = [GroupState::Empty, GroupState::Reconciling, GroupState::Stable].into_iter();
-    states
-        .find(|state| state_name(*state).eq_ignore_ascii_case(name.trim()))
-        .ok_or("expected Empty, Reconciling or Stable")
+fn type_name(kind: GroupType) -> &'static str {
+    match kind {
+        GroupType::Consumer => "Consumer",
+        GroupType::Classic => "Classic",
+        _ => "Unknown",
+    }
+}
+
+/// No group of ours is ever in the last two, but Kafka's tool takes them.
+fn state(text: &str) -> Result<&'static str, String> {
+    one_of(
+        &["Empty", "Stable", "Reconciling", "PreparingRebalance", "CompletingRebalance", "Assigning", "Dead"],
+        text,
+    )
+}
+
+fn group_type(text: &str) -> Result<&'static str, String> {
+    one_of(&["Consumer", "Classic"], text)
+}
+
+fn one_of(names: &[&'static str], text: &str) -> Result<&'static str, String> {
+    let found = names.iter().find(|name| name.eq_ignore_ascii_case(text.trim()));
+    found.copied().ok_or_else(|| format!("expected one of {}", names.join(", ")))
 }
 
 #[cfg(test)]

@@ -8,23 +8,6 @@ use crate::model::Partition;
 
 const TOPICS: [&str; 3] = ["t", "u", "v"];
 
-/// All that is durable, and all that follows from it.
-fn durable(groups: &BTreeMap<GroupName, Group>) -> String {
-    let one = |g: &Group| {
-        let members: Vec<_> = g
-            .members
-            .iter()
-            .map(|(id, m)| (id, &m.profile, &m.subscription, &m.share, m.last_commit))
-            .collect();
-        let interests: Vec<_> = g.interests.iter().map(|(key, interest)| (key, &interest.members)).collect();
-        format!(
-            "{:?}",
-            (&g.info, members, &g.offsets, &g.baselines, &g.owners, &g.heirs, &g.instances, interests)
-        )
-    };
-    groups.values().map(one).collect()
-}
-
 struct History {
     rig: Rig,
     rng: Rng,
@@ -114,26 +97,6 @@ impl History {
         }
     }
 
-    fn check_replay(&mut self) {
-        let (log, live) = (&self.rig.log, durable(&self.rig.shard.groups));
-        assert_eq!(durable(&replay(log).0), live);
-        let last: BTreeMap<_, _> =
-            log.iter().enumerate().map(|(place, record)| (&record.key, place)).collect();
-        for cleaned in [log.len(), self.rng.usize(..=log.len())] {
-            let kept = log
-                .iter()
-                .enumerate()
-                .filter(|(place, r)| *place >= cleaned || last[&r.key] == *place && r.value.is_some());
-            assert_eq!(durable(&replay(kept.map(|(_, record)| record)).0), live);
-        }
-        let image = Arc::new(self.rig.image.clone());
-        assert_eq!(
-            replay(log).finish(image, self.rig.now).take_records(),
-            [],
-            "a load finds nothing to redo"
-        );
-    }
-
     fn check_that_it_settles(&mut self) {
         for member in self.members() {
             self.rejoin(&member);
@@ -163,7 +126,7 @@ fn any_history_keeps_one_owner_replays_alike_and_settles() {
             history.step(number);
             history.check_one_reader_each();
             if number % 20 == 0 {
-                history.check_replay();
+                history.rig.check_replay(&mut history.rng);
             }
         }
         history.check_that_it_settles();

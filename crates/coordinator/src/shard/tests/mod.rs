@@ -1,5 +1,8 @@
 //! A shard in virtual time, with its log and the members' view of it.
 
+mod classic;
+mod classic_histories;
+mod heartbeats;
 mod histories;
 mod members;
 mod offsets;
@@ -12,6 +15,7 @@ use anabranch_api::v1::{
 use anabranch_service::image::{self, Topic};
 
 use super::*;
+use crate::model::Origin;
 
 const GROUP: &str = "g";
 
@@ -64,7 +68,39 @@ fn replay<'a>(records: impl IntoIterator<Item = &'a Record>) -> Replay {
     replay
 }
 
+/// All that is durable, and all that follows from it.
+fn durable(groups: &BTreeMap<GroupName, Group>) -> String {
+    let one = |g: &Group| {
+        let members: Vec<_> = g
+            .members
+            .iter()
+            .map(|(id, m)| (id, &m.profile, &m.subscription, &m.share, m.last_commit))
+            .collect();
+        let interests: Vec<_> = g.interests.iter().map(|(key, interest)| (key, &interest.members)).collect();
+        let classic = (&g.classic.members, &g.classic.instances, &g.classic.support, g.classic.joined_bytes);
+        format!(
+            "{:?}",
+            (
+                &g.info,
+                members,
+                &g.offsets,
+                &g.baselines,
+                &g.owners,
+                &g.heirs,
+                &g.instances,
+                interests,
+                classic
+            )
+        )
+    };
+    groups.values().filter(|group| group.info.is_some()).map(one).collect()
+}
+
 struct Rig {
+    settings: Settings,
+    /// How many calls Kafka's clients have made.
+    calls: u64,
+    answers: BTreeMap<Ticket, Result<Answer>>,
     shard: Shard,
     image: Image,
     now: Time,
@@ -79,15 +115,18 @@ impl Rig {
     fn new(topics: &[(&str, usize)]) -> Self {
         let (mut image, now) = (Image::default(), Time { wall_ms: 1 << 40, steady_ms: 0 });
         topics.iter().for_each(|(name, partitions)| _ = put_topic(&mut image, name, *partitions));
-        let shard = Replay::default().finish(Arc::new(image.clone()), now);
-        let (log, streams, assignments, ends) = Default::default();
-        Self { shard, image, now, log, streams, assignments, ends }
+        let shard = Replay::default().finish(Arc::new(image.clone()), Settings::default(), now);
+        let (log, streams, assignments, ends, settings, calls, answers) = Default::default();
+        Self { settings, calls, answers, shard, image, now, log, streams, assignments, ends }
     }
 
     /// Runs a handler, commits its records and delivers its notices.
     fn with<T>(&mut self, handler: impl FnOnce(&mut Shard, Time) -> T) -> T {
         let outcome = handler(&mut self.shard, self.now);
         self.log.extend(self.shard.take_records());
+        for (ticket, answer) in self.shard.take_answers() {
+            assert!(self.answers.insert(ticket, answer).is_none(), "a ticket gets one answer");
+        }
         for (stream, notice) in self.shard.take_notices() {
             let member = self.streams[stream.0 as usize].clone();
             match notice {
@@ -163,8 +202,34 @@ impl Rig {
     }
 
     fn fail_over(&mut self) {
-        self.shard = replay(&self.log).finish(Arc::new(self.image.clone()), self.now);
+        self.shard = replay(&self.log).finish(Arc::new(self.image.clone()), self.settings, self.now);
         self.with(|_, _| ());
+    }
+
+    fn origin(&mut self) -> Origin {
+        self.calls += 1;
+        Origin {
+            client_id: "app".into(),
+            host: "127.0.0.9".into(),
+            nonce: uuid::Uuid::from_u128(self.calls.into()),
+        }
+    }
+
+    /// Replay gives the live state, however much of the log is compacted.
+    fn check_replay(&self, rng: &mut fastrand::Rng) {
+        let (log, live) = (&self.log, durable(&self.shard.groups));
+        assert_eq!(durable(&replay(log).0), live);
+        let last: BTreeMap<_, _> =
+            log.iter().enumerate().map(|(place, record)| (&record.key, place)).collect();
+        for cleaned in [log.len(), rng.usize(..=log.len())] {
+            let kept = log
+                .iter()
+                .enumerate()
+                .filter(|(place, r)| *place >= cleaned || last[&r.key] == *place && r.value.is_some());
+            assert_eq!(durable(&replay(kept.map(|(_, record)| record)).0), live);
+        }
+        let mut loaded = replay(log).finish(Arc::new(self.image.clone()), self.settings, self.now);
+        assert_eq!(loaded.take_records(), [], "a load finds nothing to redo");
     }
 
     fn epoch(&self, member: &str) -> i32 {

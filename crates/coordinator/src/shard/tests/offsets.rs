@@ -62,7 +62,7 @@ fn a_bad_offset_is_refused_and_creates_no_group() {
     stale.offsets[0].topic_id = TopicId([9; 16]).to_bytes();
     wordy.offsets[0].metadata = "x".repeat(4097);
     assert_eq!(rig.commit(stale), Err(ErrorCode::UnknownTopic));
-    assert_eq!(rig.commit(wordy), Err(ErrorCode::InvalidRequest));
+    assert_eq!(rig.commit(wordy), Err(ErrorCode::OffsetMetadataTooLarge));
     assert_eq!(rig.commit(commit("", 0, "t", -1, 1)), Err(ErrorCode::UnknownPartition));
     assert_eq!(rig.commit(commit("", 0, "t", 0, -1)), Err(ErrorCode::InvalidRequest));
     assert_eq!(rig.shard.describe(GROUP, rig.now).unwrap_err().code(), ErrorCode::UnknownGroup);

@@ -1,0 +1,87 @@
+//! Reads the bytes that members of protocol type `consumer` exchange. They are a client's word, so nothing that
+//! decides a rebalance depends on them, and what cannot be read is `None`.
+//!
+//! Both kinds begin with a version and a list of topics. Later versions only add fields at the end.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::v1::TopicPartitions;
+
+/// The topics in a member's metadata.
+pub(super) fn subscription(bytes: &[u8]) -> Option<Vec<&str>> {
+    Reader::after_version(bytes)?.list(Reader::name)
+}
+
+/// The partitions in an assignment, in order and once each.
+pub(super) fn assignment(bytes: &[u8]) -> Option<Vec<TopicPartitions>> {
+    let topics =
+        Reader::after_version(bytes)?.list(|reader| Some((reader.name()?, reader.list(Reader::int)?)))?;
+    let mut merged = BTreeMap::<&str, Vec<i32>>::new();
+    for (topic, partitions) in topics.into_iter().filter(|(_, partitions)| !partitions.is_empty()) {
+        merged.entry(topic).or_default().extend(partitions);
+    }
+    let sorted = |(topic, mut partitions): (&str, Vec<i32>)| {
+        partitions.sort_unstable();
+        partitions.dedup();
+        TopicPartitions { topic: topic.to_owned(), partitions }
+    };
+    Some(merged.into_iter().map(sorted).collect())
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn after_version(bytes: &'a [u8]) -> Option<Self> {
+        let mut reader = Self(bytes);
+        (i16::from_be_bytes(reader.take()?) >= 0).then_some(reader)
+    }
+
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    fn int(&mut self) -> Option<i32> {
+        self.take().map(i32::from_be_bytes)
+    }
+
+    /// Never empty, so that a list of names takes little more memory than its bytes did.
+    fn name(&mut self) -> Option<&'a str> {
+        let length = usize::try_from(i16::from_be_bytes(self.take()?)).ok().filter(|length| *length > 0)?;
+        str::from_utf8(self.0.split_off(..length)?).ok()
+    }
+
+    /// It grows only as items are read, whatever the count claims.
+    fn list<T>(&mut self, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        let mut items = Vec::new();
+        for _ in 0..u32::try_from(self.int()?).ok()? {
+            items.push(item(self)?);
+        }
+        Some(items)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ASSIGNMENT: &[u8] = b"\0\x03\0\0\0\x02\0\x01u\0\0\0\0\0\x01t\0\0\0\x02\0\0\0\x07\0\0\0\x01";
+
+    #[test]
+    fn fields_of_later_versions_are_passed_over() {
+        assert_eq!(subscription(b"\0\x09\0\0\0\x02\0\x01t\0\x02uv and more"), Some(vec!["t", "uv"]));
+        let expected = TopicPartitions { topic: "t".into(), partitions: vec![1, 7] };
+        assert_eq!(assignment(&[ASSIGNMENT, b"user data"].concat()), Some(vec![expected]));
+    }
+
+    #[test]
+    fn bytes_that_are_cut_short_or_lie_give_nothing() {
+        assert!((0..ASSIGNMENT.len()).all(|length| assignment(&ASSIGNMENT[..length]).is_none()));
+        let lies: [&[u8]; 4] = [
+            b"\0\0\x7f\xff\xff\xff",
+            b"\0\0\xff\xff\xff\xff",
+            b"\0\0\0\0\0\x01\xff\xff",
+            b"\0\0\0\0\0\x01\0\x01\xff",
+        ];
+        assert!(lies.iter().all(|bytes| subscription(bytes).is_none() && assignment(bytes).is_none()));
+    }
+}

@@ -1,0 +1,80 @@
+//! A classic group as others see it: in its members' own bytes, or read into topics and partitions.
+
+use std::collections::BTreeSet;
+
+use anabranch_api::internal::{ClassicMember, ClassicPhase, DescribeClassicResponse, StoredClassicMember};
+use anabranch_api::v1::{GroupMember, GroupType, Subscription};
+use anabranch_api::{Result, TopicId};
+use anabranch_service::Image;
+
+use super::{consumer_protocol, metadata_for};
+use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};
+use crate::shard::Shard;
+use crate::shard::group::Group;
+
+impl Shard {
+    pub(crate) fn describe_classic(&self, name: &str) -> Result<DescribeClassicResponse> {
+        let group = self.group_of_type(name, GroupType::Classic)?;
+        let protocol = group.settled_protocol();
+        let member = |(id, member): (&MemberId, &StoredClassicMember)| ClassicMember {
+            member_id: id.to_string(),
+            instance_id: member.instance_id.clone(),
+            client_id: member.client_id.clone(),
+            host: member.host.clone(),
+            metadata: protocol.map(|protocol| metadata_for(member, protocol)).unwrap_or_default(),
+            assignment: protocol.map(|_| member.assignment.clone()).unwrap_or_default(),
+        };
+        Ok(DescribeClassicResponse {
+            state: group.state().into(),
+            protocol_type: group.terms().protocol_type.clone(),
+            protocol: protocol.unwrap_or_default().to_owned(),
+            members: group.classic.members.iter().map(member).collect(),
+        })
+    }
+}
+
+impl Group {
+    /// The protocol of the assignments that members hold. During a rebalance there is none.
+    pub(in crate::shard) fn settled_protocol(&self) -> Option<&str> {
+        (self.phase() == ClassicPhase::Stable).then_some(&self.terms().protocol)
+    }
+
+    pub(in crate::shard) fn has_classic_consumers(&self) -> bool {
+        self.terms().protocol_type == CONSUMER_PROTOCOL_TYPE
+    }
+
+    fn topics_of<'a>(&self, member: &'a StoredClassicMember) -> Option<Vec<&'a str>> {
+        let mut offered = member.protocols.iter().filter(|_| self.has_classic_consumers());
+        let chosen = offered.clone().find(|protocol| protocol.name == self.terms().protocol);
+        consumer_protocol::subscription(&chosen.or_else(|| offered.next())?.metadata)
+    }
+
+    /// The existing topics that classic members subscribe to, or `None` if their bytes do not tell.
+    pub(in crate::shard) fn classic_topics(&self, image: &Image) -> Option<BTreeSet<TopicId>> {
+        let mut topics = BTreeSet::new();
+        for member in self.classic.members.values() {
+            topics.extend(self.topics_of(member)?.into_iter().filter_map(|name| image.topic_ids.get(name)));
+        }
+        Some(topics)
+    }
+
+    pub(in crate::shard) fn classic_members(&self, now: Time) -> Vec<GroupMember> {
+        let is_assigned = self.has_classic_consumers() && self.settled_protocol().is_some();
+        let member = |(id, member): (&MemberId, &StoredClassicMember)| GroupMember {
+            member_id: id.to_string(),
+            instance_id: member.instance_id.clone(),
+            client_id: member.client_id.clone(),
+            host: member.host.clone(),
+            subscription: self.topics_of(member).map(|topics| Subscription {
+                topics: BTreeSet::from_iter(topics).into_iter().map(str::to_owned).collect(),
+                pattern: String::new(),
+            }),
+            assignment: (is_assigned.then(|| consumer_protocol::assignment(&member.assignment)))
+                .flatten()
+                .unwrap_or_default(),
+            since_last_commit_ms: self.classic.last_commits_ms.get(id).map(|at_ms| now.since(*at_ms)),
+            ..GroupMember::default()
+        };
+        self.classic.members.iter().map(member).collect()
+    }
+}

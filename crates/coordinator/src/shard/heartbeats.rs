@@ -1,0 +1,278 @@
+//! KIP-848: members of a consumer group that ask for their assignment in heartbeats, and have no stream.
+//!
+//! Such a member acknowledges by listing what it owns, and only after it sees its assignment change. So its share
+//! moves only in its own heartbeats: a partition given and revoked between two of them would never be let go of.
+
+use std::collections::BTreeSet;
+
+use anabranch_api::internal::{
+    HeartbeatConsumerRequest, HeartbeatConsumerResponse, PartitionSet, StoredMember,
+};
+use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
+use anabranch_service::names;
+
+use super::describe::partition_set;
+use super::group::Link;
+use super::members::instance_fenced;
+use super::rebalance::Trigger;
+use super::{Edit, Shard, unknown_group};
+use crate::assignor::Assignor;
+use crate::limits::{MAX_ID_BYTES, check_id, invalid};
+use crate::model::{Hold, MemberEpoch, MemberId, Origin, Partition, Time};
+use crate::subscription::Subscription;
+
+const JOIN: i32 = 0;
+const LEAVE: i32 = -1;
+/// The epoch of a static member that has left and means to come back.
+pub(super) const AWAY: i32 = -2;
+
+const SESSION_TIMEOUT_MS: i32 = 45_000;
+/// A member hears of a revoke only at its next heartbeat, so the interval is as short as the group's size allows.
+const INTERVAL_MS_PER_MEMBER: usize = 5;
+const SHORTEST_INTERVAL_MS: usize = 500;
+const LONGEST_INTERVAL_MS: usize = 5000;
+/// A member that waits for a partition asks this many times as often.
+const HASTE: usize = 10;
+
+/// A heartbeat whose fields have been checked. Those that are `None` are unchanged.
+#[derive(Debug)]
+pub(crate) struct Heartbeat {
+    pub(crate) group: String,
+    id: MemberId,
+    epoch: i32,
+    origin: Origin,
+    instance_id: Option<String>,
+    rack: Option<String>,
+    rebalance_timeout_ms: Option<i32>,
+    topics: Option<Vec<String>>,
+    pattern: Option<String>,
+    assignor: Option<Assignor>,
+    owned: Option<BTreeSet<Partition>>,
+}
+
+impl Heartbeat {
+    pub(crate) fn checked(request: HeartbeatConsumerRequest, origin: Origin) -> Result<Self> {
+        let id = match request.member_id.as_str() {
+            "" if request.takes_id && request.member_epoch == JOIN => origin.new_member_id(""),
+            id => id.into(),
+        };
+        let ids = [
+            ("a member id", Some(&*id)),
+            ("an instance id", request.instance_id.as_deref()),
+            ("a rack", request.rack.as_deref()),
+        ];
+        for (what, id) in ids.into_iter().filter_map(|(what, id)| Some((what, id?))) {
+            check_id(what, id, MAX_ID_BYTES)?;
+            if id.is_empty() {
+                return Err(invalid(format!("{what} may not be empty")));
+            }
+        }
+        check_epoch(&request)?;
+        let (has_topics, has_pattern) = (request.topics.is_some(), request.pattern.is_some());
+        let mut topics = request.topics.unwrap_or_default().names;
+        // No topic can have such a name. The client learns that when it asks for the topic's metadata.
+        topics.retain(|topic| names::check_topic(topic).is_ok());
+        let asked = v1::Subscription { topics, pattern: request.pattern.unwrap_or_default() };
+        let Subscription { topics, pattern, .. } = Subscription::checked(asked)?;
+        Ok(Self {
+            group: request.group,
+            id,
+            epoch: request.member_epoch,
+            origin,
+            instance_id: request.instance_id,
+            rack: request.rack,
+            rebalance_timeout_ms: request.rebalance_timeout_ms,
+            topics: has_topics.then_some(topics),
+            pattern: has_pattern.then_some(pattern),
+            assignor: request.assignor.as_deref().map(Assignor::named).transpose()?,
+            owned: request.owned.as_ref().map(partitions_in).transpose()?,
+        })
+    }
+
+    /// Clients send everything when they join, and after any heartbeat that failed.
+    fn is_full(&self) -> bool {
+        self.rebalance_timeout_ms.is_some()
+            && self.owned.is_some()
+            && (self.topics.is_some() || self.pattern.is_some())
+    }
+
+    /// The member as it was, with what this heartbeat changes.
+    fn applied_to(&self, profile: &StoredMember, old: &Subscription) -> (StoredMember, Subscription) {
+        let profile = StoredMember {
+            client_id: self.origin.client_id.clone(),
+            host: self.origin.host.clone(),
+            session_timeout_ms: SESSION_TIMEOUT_MS,
+            progress_timeout_ms: self
+                .rebalance_timeout_ms
+                .map_or(profile.progress_timeout_ms, |ms| ms.max(0)),
+            rack: self.rack.as_ref().unwrap_or(&profile.rack).clone(),
+            polls: true,
+            away: false,
+            ..profile.clone()
+        };
+        let subscription = Subscription {
+            topics: self.topics.as_ref().unwrap_or(&old.topics).clone(),
+            pattern: self.pattern.as_ref().unwrap_or(&old.pattern).clone(),
+            assignor: self.assignor.or(old.assignor),
+        };
+        (profile, subscription)
+    }
+}
+
+fn check_epoch(request: &HeartbeatConsumerRequest) -> Result<()> {
+    let fault = match request.member_epoch {
+        JOIN if request.rebalance_timeout_ms.is_none() => "a member that joins needs a rebalance timeout",
+        JOIN if request.owned.as_ref().is_none_or(|owned| !owned.topics.is_empty()) => {
+            "a member that joins must send an empty list of the partitions that it owns"
+        }
+        JOIN if request.topics.is_none() && request.pattern.is_none() => {
+            "a member that joins needs a list of topics or a pattern"
+        }
+        AWAY if request.instance_id.is_none() => "only a member with an instance id may leave with epoch -2",
+        AWAY.. => return Ok(()),
+        _ => "a member epoch may not be below -2",
+    };
+    Err(invalid(fault))
+}
+
+fn partitions_in(set: &PartitionSet) -> Result<BTreeSet<Partition>> {
+    let mut all = BTreeSet::new();
+    for listed in &set.topics {
+        let topic = TopicId::try_from(&listed.topic_id)?;
+        all.extend(listed.partitions.iter().map(|&index| Partition { topic, index }));
+    }
+    Ok(all)
+}
+
+impl Shard {
+    pub(crate) fn heartbeat_consumer(
+        &mut self,
+        beat: &Heartbeat,
+        now: Time,
+    ) -> Result<HeartbeatConsumerResponse> {
+        if beat.epoch == JOIN {
+            self.check_room(&beat.group)?;
+        }
+        self.edit(&beat.group, now, |edit| edit.heartbeat(beat))
+    }
+}
+
+impl Edit<'_> {
+    fn heartbeat(&mut self, beat: &Heartbeat) -> Result<HeartbeatConsumerResponse> {
+        let (id, epoch) = (&beat.id, MemberEpoch(beat.epoch));
+        if beat.epoch == JOIN {
+            self.admit(beat)?;
+        } else {
+            self.recognise(beat)?;
+            if matches!(beat.epoch, LEAVE | AWAY) {
+                self.depart(id, beat.epoch == AWAY);
+                let (member_id, member_epoch) = (id.to_string(), beat.epoch);
+                return Ok(HeartbeatConsumerResponse { member_id, member_epoch, ..Default::default() });
+            }
+            if self.was_overtaken(beat)? {
+                return Ok(self.heartbeat_response(beat));
+            }
+            self.refresh(beat);
+        }
+        if let Some(member) = self.group.members.get_mut(id) {
+            member.presence.confirmed = epoch;
+        }
+        self.step(id, self.group.members[id].share.clone());
+        if let Some(owned) = &beat.owned {
+            // Leaving a partition out counts once the member has seen the revoke, or if it never saw the grant.
+            self.release_where(id, |partition, &Hold { assigned, revoked }| {
+                !owned.contains(partition)
+                    && revoked.is_some_and(|revoked| revoked <= epoch || epoch < assigned)
+            });
+        }
+        self.touch(id);
+        Ok(self.heartbeat_response(beat))
+    }
+
+    fn admit(&mut self, beat: &Heartbeat) -> Result<()> {
+        self.require_no_classic_members()?;
+        let (id, instance_id) = (&beat.id, beat.instance_id.clone().unwrap_or_default());
+        if let Some(member) = self.group.members.get_mut(id) {
+            if !member.profile.polls || member.profile.instance_id != instance_id {
+                return Err(invalid(format!("member id {id} is in use by another member; use a new one")));
+            }
+            member.presence.link = Link::Awaited;
+            self.refresh(beat);
+            return Ok(());
+        }
+        let holder = self.group.instances.get(&instance_id).cloned();
+        let (profile, subscription) = beat
+            .applied_to(&StoredMember { instance_id, ..StoredMember::default() }, &Subscription::default());
+        match holder {
+            Some(holder) if self.group.members[&holder].may_be_reading() => {
+                let message = format!(
+                    "member {holder} holds instance id {:?} until it leaves or its session ends",
+                    profile.instance_id
+                );
+                return Err(Error::new(ErrorCode::InstanceInUse, message));
+            }
+            Some(holder) => self.replace(&holder, id, profile, subscription),
+            None => self.enrol(id, profile, subscription)?,
+        }
+        Ok(())
+    }
+
+    fn recognise(&self, beat: &Heartbeat) -> Result<()> {
+        self.group.info.as_ref().ok_or_else(|| unknown_group(self.name))?;
+        if let Some(instance) = &beat.instance_id {
+            match self.group.instances.get(instance) {
+                Some(holder) if *holder == beat.id => {}
+                Some(holder) => return Err(instance_fenced(instance, holder)),
+                None => return Err(self.fenced(&beat.id, &format!("no member has instance id {instance:?}"))),
+            }
+        }
+        self.polling_member(&beat.id).map(drop)
+    }
+
+    /// Whether the member has since sent a heartbeat with a later epoch, so that this one must change nothing. An
+    /// older epoch alone is no fault: the answers that carried the newer ones may have been lost.
+    fn was_overtaken(&self, beat: &Heartbeat) -> Result<bool> {
+        let (member, epoch) = (&self.group.members[&beat.id], MemberEpoch(beat.epoch));
+        let is_overtaken = epoch < member.presence.confirmed;
+        let is_harmless =
+            || beat.owned.as_ref().is_some_and(|owned| owned.iter().all(|p| member.share.reads(p)));
+        if member.profile.away || epoch > member.share.epoch || is_overtaken && !is_harmless() {
+            return Err(member.stale_epoch(&beat.id, beat.epoch));
+        }
+        Ok(is_overtaken)
+    }
+
+    fn refresh(&mut self, beat: &Heartbeat) {
+        let member = &self.group.members[&beat.id];
+        let (profile, subscription) = beat.applied_to(&member.profile, &member.subscription);
+        self.update(&beat.id, profile, subscription);
+    }
+
+    fn depart(&mut self, id: &MemberId, keeps_place: bool) {
+        if !keeps_place {
+            self.remove(id, Ok(()));
+            return self.rebalance(Trigger::Members, format!("member {id} left"));
+        }
+        let member = &self.group.members[id];
+        // Stored, or after a change of coordinator its successor would be refused.
+        let profile = StoredMember { away: true, ..member.profile.clone() };
+        self.update(id, profile, Subscription::clone(&member.subscription));
+        self.unlink(id, Link::Away, Ok(()));
+        self.step(id, self.group.members[id].share.clone());
+        self.hand_out_unowned();
+        self.touch(id);
+    }
+
+    fn heartbeat_response(&self, beat: &Heartbeat) -> HeartbeatConsumerResponse {
+        let share = &self.group.members[&beat.id].share;
+        let interval_ms = (self.group.members.len() * INTERVAL_MS_PER_MEMBER)
+            .clamp(SHORTEST_INTERVAL_MS, LONGEST_INTERVAL_MS);
+        let is_news = beat.is_full() || beat.epoch != share.epoch.0;
+        HeartbeatConsumerResponse {
+            member_id: beat.id.to_string(),
+            member_epoch: share.epoch.0,
+            heartbeat_interval_ms: if share.is_waiting() { interval_ms / HASTE } else { interval_ms } as i32,
+            assignment: is_news.then(|| partition_set(share.readable(), &self.world.image)),
+        }
+    }
+}

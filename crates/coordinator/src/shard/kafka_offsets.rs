@@ -1,0 +1,153 @@
+//! Offsets by Kafka's rules, for groups of either type: who may commit, fetch and delete them.
+
+use anabranch_api::internal::{
+    CommitKafkaOffsetsRequest, CommitKafkaOffsetsResponse, DeleteKafkaOffsetsRequest,
+    DeleteKafkaOffsetsResponse, FetchKafkaOffsetsRequest, FetchKafkaOffsetsResponse, MemberIdentity,
+    StoredLastCommit, StoredOffset,
+};
+use anabranch_api::v1::{CommittedOffset, FetchOffsetsRequest, GroupType};
+use anabranch_api::{Error, ErrorCode, Result};
+
+use super::{Edit, Shard, unknown_group};
+use crate::limits::check_write;
+use crate::model::{MemberEpoch, MemberId, Partition, Time};
+use crate::store::Change;
+
+impl Shard {
+    pub(crate) fn commit_kafka_offsets(
+        &mut self,
+        request: CommitKafkaOffsetsRequest,
+        now: Time,
+    ) -> Result<CommitKafkaOffsetsResponse> {
+        let metadata_bytes = request.offsets.iter().map(|offset| offset.metadata.len()).sum();
+        check_write(&request.group, request.offsets.len(), metadata_bytes)?;
+        self.check_room(&request.group)?;
+        self.edit(&request.group.clone(), now, |edit| edit.commit_kafka_offsets(request))
+    }
+
+    pub(crate) fn fetch_kafka_offsets(
+        &mut self,
+        request: FetchKafkaOffsetsRequest,
+        now: Time,
+    ) -> Result<FetchKafkaOffsetsResponse> {
+        let FetchKafkaOffsetsRequest { group, topics, member_id: id, member_epoch } = request;
+        if !id.is_empty() || member_epoch >= 0 {
+            self.edit(&group, now, |edit| {
+                if edit.group.kind() == GroupType::Classic {
+                    return Ok(());
+                }
+                let (_, member) = edit.polling_member(&id)?;
+                if member_epoch == member.epoch() {
+                    Ok(())
+                } else {
+                    Err(member.stale_epoch(&id, member_epoch))
+                }
+            })?;
+        }
+        let offsets = self.fetch_offsets(&FetchOffsetsRequest { group, topics })?.offsets;
+        Ok(FetchKafkaOffsetsResponse { offsets })
+    }
+
+    pub(crate) fn delete_kafka_offsets(
+        &mut self,
+        request: &DeleteKafkaOffsetsRequest,
+        now: Time,
+    ) -> Result<DeleteKafkaOffsetsResponse> {
+        check_write(&request.group, request.topics.iter().map(|topic| topic.partitions.len()).sum(), 0)?;
+        self.edit(&request.group, now, |edit| {
+            let in_use = edit.check_offset_deletion()?;
+            let (mut response, mut covered) = (DeleteKafkaOffsetsResponse::default(), Vec::new());
+            let asked =
+                request.topics.iter().flat_map(|of| of.partitions.iter().map(move |&index| (of, index)));
+            for (place, (of, index)) in (0..).zip(asked) {
+                let topic = edit.world.image.topic(&of.topic).filter(|topic| topic.partition(index).is_ok());
+                match topic.map(|topic| topic.id) {
+                    None => _ = response.insert_refused(place, ErrorCode::UnknownPartition),
+                    Some(topic) if in_use.has(topic) => {
+                        _ = response.insert_refused(place, ErrorCode::GroupNotEmpty)
+                    }
+                    Some(topic) => covered.push(Partition { topic, index }),
+                }
+            }
+            edit.forget_offsets(&covered);
+            Ok(response)
+        })
+    }
+}
+
+impl Edit<'_> {
+    fn commit_kafka_offsets(
+        &mut self,
+        request: CommitKafkaOffsetsRequest,
+    ) -> Result<CommitKafkaOffsetsResponse> {
+        let (who, epoch) = (request.member.unwrap_or_default(), MemberEpoch(request.generation));
+        let committer = self.admit_kafka_commit(&who, request.generation, request.knows_epochs)?;
+        let (mut response, mut removed) = (CommitKafkaOffsetsResponse::default(), Vec::new());
+        let (count, time_ms) = (request.offsets.len(), self.now.wall_ms);
+        for (place, asked) in (0..).zip(request.offsets) {
+            match self.partition_for(&asked) {
+                Err(error) => _ = response.insert_refused(place, error.code()),
+                Ok(partition)
+                    if committer.as_ref().is_some_and(|id| !self.may_commit(id, epoch, &partition)) =>
+                {
+                    response.insert_refused(place, ErrorCode::StaleMemberEpoch);
+                }
+                // Kafka would store it, and its clients would then take it for no offset.
+                Ok(partition) if asked.offset < 0 => removed.push(partition),
+                Ok(partition) => {
+                    let CommittedOffset { offset, leader_epoch, metadata, .. } = asked;
+                    self.store_offset(partition, StoredOffset { offset, leader_epoch, metadata, time_ms });
+                }
+            }
+        }
+        if !removed.is_empty() {
+            self.forget_offsets(&removed);
+        }
+        if let Some(id) = committer.filter(|_| response.refused.len() < count) {
+            self.write(Change::LastCommit(id, Some(StoredLastCommit { sequence: 0, time_ms })));
+        }
+        Ok(response)
+    }
+
+    /// Refuses a commit as a whole. For a member of a consumer group, whose partitions are then checked one by
+    /// one, it gives the member's id.
+    fn admit_kafka_commit(
+        &mut self,
+        who: &MemberIdentity,
+        generation: i32,
+        knows_epochs: bool,
+    ) -> Result<Option<MemberId>> {
+        if generation < 0 && self.group.member_count() == 0 {
+            return Ok(None);
+        }
+        if self.group.info.is_none() {
+            let error = unknown_group(self.name);
+            return Err(if knows_epochs {
+                error
+            } else {
+                Error::new(ErrorCode::StaleGeneration, error.message())
+            });
+        }
+        if self.group.kind() == GroupType::Classic {
+            return self.admit_classic_commit(who, generation).map(|()| None);
+        }
+        let (id, member) = self.polling_member(&who.member_id)?;
+        if !knows_epochs {
+            let message = format!("member {id} of a consumer group must commit with its member epoch");
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
+        if generation > member.epoch() {
+            return Err(member.stale_epoch(id, generation));
+        }
+        Ok(Some(id.clone()))
+    }
+
+    /// Kafka lets a member commit for partitions that it was never assigned. So do we, unless another owns them.
+    fn may_commit(&self, id: &MemberId, epoch: MemberEpoch, partition: &Partition) -> bool {
+        let share = &self.group.members[id].share;
+        match share.held.get(partition) {
+            Some(hold) => hold.assigned <= epoch,
+            None => epoch == share.epoch && !self.group.owners.contains_key(partition),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! `KafkaGroupService`: each call finds its shard and runs a handler there.
+
+use anabranch_api::internal::kafka_group_service_server::KafkaGroupService;
+use anabranch_api::internal::{
+    CommitKafkaOffsetsRequest, CommitKafkaOffsetsResponse, DeleteKafkaOffsetsRequest,
+    DeleteKafkaOffsetsResponse, DescribeClassicRequest, DescribeClassicResponse, DescribeConsumerRequest,
+    DescribeConsumerResponse, FetchKafkaOffsetsRequest, FetchKafkaOffsetsResponse, HeartbeatClassicRequest,
+    HeartbeatClassicResponse, HeartbeatConsumerRequest, HeartbeatConsumerResponse, JoinClassicRequest,
+    JoinClassicResponse, LeaveClassicRequest, LeaveClassicResponse, SyncClassicRequest, SyncClassicResponse,
+};
+use anabranch_service::Caller;
+use tonic::{Request, Response, Status};
+use uuid::Uuid;
+
+use super::Coordinator;
+use crate::model::Origin;
+use crate::shard::{Answer, ClassicJoiner, Heartbeat};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+fn origin<T>(request: &Request<T>) -> Origin {
+    let caller = Caller::of(request);
+    Origin {
+        client_id: caller.client_id.to_string(),
+        host: caller.address.to_string(),
+        nonce: Uuid::new_v4(),
+    }
+}
+
+#[tonic::async_trait]
+impl KafkaGroupService for Coordinator {
+    async fn join_classic(&self, request: Request<JoinClassicRequest>) -> Reply<JoinClassicResponse> {
+        let (origin, request) = (origin(&request), request.into_inner());
+        let shard = self.shard_of(&request.group).await?;
+        let joiner = ClassicJoiner::checked(request, origin)?;
+        match shard.wait(|shard, ticket, now| shard.join_classic(ticket, joiner, now)).await? {
+            Answer::Joined(response) => Ok(Response::new(response)),
+            Answer::Synced(_) => unreachable!("a join's ticket gets a join's answer"),
+        }
+    }
+
+    async fn sync_classic(&self, request: Request<SyncClassicRequest>) -> Reply<SyncClassicResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        match shard.wait(|shard, ticket, now| shard.sync_classic(ticket, request, now)).await? {
+            Answer::Synced(response) => Ok(Response::new(response)),
+            Answer::Joined(_) => unreachable!("a sync's ticket gets a sync's answer"),
+        }
+    }
+
+    async fn heartbeat_classic(
+        &self,
+        request: Request<HeartbeatClassicRequest>,
+    ) -> Reply<HeartbeatClassicResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        shard.call(|shard, now| shard.heartbeat_classic(request, now)).await?;
+        Ok(Response::new(HeartbeatClassicResponse {}))
+    }
+
+    async fn leave_classic(&self, request: Request<LeaveClassicRequest>) -> Reply<LeaveClassicResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        Ok(Response::new(shard.call(move |shard, now| shard.leave_classic(&request, now)).await?))
+    }
+
+    async fn describe_classic(
+        &self,
+        request: Request<DescribeClassicRequest>,
+    ) -> Reply<DescribeClassicResponse> {
+        let group = request.into_inner().group;
+        let shard = self.shard_of(&group).await?;
+        Ok(Response::new(shard.call(move |shard, _| shard.describe_classic(&group)).await?))
+    }
+
+    async fn heartbeat_consumer(
+        &self,
+        request: Request<HeartbeatConsumerRequest>,
+    ) -> Reply<HeartbeatConsumerResponse> {
+        let origin = origin(&request);
+        let beat = Heartbeat::checked(request.into_inner(), origin)?;
+        let shard = self.shard_of(&beat.group).await?;
+        Ok(Response::new(shard.call(move |shard, now| shard.heartbeat_consumer(&beat, now)).await?))
+    }
+
+    async fn describe_consumer(
+        &self,
+        request: Request<DescribeConsumerRequest>,
+    ) -> Reply<DescribeConsumerResponse> {
+        let group = request.into_inner().group;
+        let shard = self.shard_of(&group).await?;
+        Ok(Response::new(shard.call(move |shard, _| shard.describe_consumer(&group)).await?))
+    }
+
+    async fn commit_kafka_offsets(
+        &self,
+        request: Request<CommitKafkaOffsetsRequest>,
+    ) -> Reply<CommitKafkaOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        Ok(Response::new(shard.call(|shard, now| shard.commit_kafka_offsets(request, now)).await?))
+    }
+
+    async fn fetch_kafka_offsets(
+        &self,
+        request: Request<FetchKafkaOffsetsRequest>,
+    ) -> Reply<FetchKafkaOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        Ok(Response::new(shard.call(|shard, now| shard.fetch_kafka_offsets(request, now)).await?))
+    }
+
+    async fn delete_kafka_offsets(
+        &self,
+        request: Request<DeleteKafkaOffsetsRequest>,
+    ) -> Reply<DeleteKafkaOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        Ok(Response::new(shard.call(move |shard, now| shard.delete_kafka_offsets(&request, now)).await?))
+    }
+}
