@@ -35,8 +35,9 @@ pub struct Append {
     /// The caller's own, repeated in the outcome.
     pub id: u64,
     pub partition: PartitionId,
-    /// After a refusal, the partition's later batches fail until one comes with a higher round.
-    pub round: u32,
+    /// After a refusal, the partition's later batches fail until one comes with a higher round. A batch
+    /// without a round stands alone.
+    pub round: Option<u32>,
     pub acks: Acks,
     pub batch: Bytes,
     /// A coordinator's epoch. An internal topic takes no batch without it.
@@ -47,6 +48,7 @@ pub struct Append {
 pub struct Stored {
     pub base_offset: Offset,
     pub log_append_time_ms: Option<i64>,
+    pub log_start_offset: Offset,
 }
 
 #[derive(Debug)]
@@ -73,16 +75,16 @@ impl Reply {
 }
 
 /// A batch's place among those of its partition and round.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Turn {
     number: u64,
     /// The lowest number that was refused.
-    first_refused: Arc<AtomicU64>,
+    first_refused: Option<Arc<AtomicU64>>,
 }
 
 impl Turn {
     pub(crate) fn check(&self) -> Result<()> {
-        if self.first_refused.load(Ordering::Acquire) < self.number {
+        if self.first_refused.as_ref().is_some_and(|first| first.load(Ordering::Acquire) < self.number) {
             Err(earlier_batch_failed())
         } else {
             Ok(())
@@ -90,7 +92,9 @@ impl Turn {
     }
 
     pub(crate) fn refuse(&self) {
-        self.first_refused.fetch_min(self.number, Ordering::AcqRel);
+        if let Some(first) = &self.first_refused {
+            first.fetch_min(self.number, Ordering::AcqRel);
+        }
     }
 }
 
@@ -186,7 +190,8 @@ impl Appender {
     }
 
     /// `None` if a later round has begun.
-    fn take_turn(&mut self, partition: PartitionId, round: u32) -> Result<Option<Turn>> {
+    fn take_turn(&mut self, partition: PartitionId, round: Option<u32>) -> Result<Option<Turn>> {
+        let Some(round) = round else { return Ok(Some(Turn::default())) };
         if self.rounds.len() >= MAX_PARTITIONS && !self.rounds.contains_key(&partition) {
             let message = format!("one stream may write to at most {MAX_PARTITIONS} partitions");
             return Err(Error::new(ErrorCode::InvalidRequest, message));
@@ -197,7 +202,8 @@ impl Appender {
             *current = fresh();
         }
         self.submitted += 1;
-        Ok((round == current.0).then(|| Turn { number: self.submitted, first_refused: current.1.clone() }))
+        Ok((round == current.0)
+            .then(|| Turn { number: self.submitted, first_refused: Some(current.1.clone()) }))
     }
 
     /// The outcomes that have come, once there is one.
@@ -222,7 +228,8 @@ fn admit(
     if partition.internal && writer_epoch.is_none() {
         return refusal(ErrorCode::NotAllowed, "clients may not write to an internal topic".to_owned());
     }
-    let (in_sync, needed) = (leadership.in_sync_replicas, config.min_insync_replicas);
+    let (in_sync, needed) =
+        (leadership.in_sync_replicas, config.min_insync_replicas.min(leadership.replicas));
     if acks == Acks::All && in_sync < needed {
         return refusal(
             ErrorCode::NotEnoughReplicas,

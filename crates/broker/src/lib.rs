@@ -7,7 +7,9 @@
 mod appender;
 mod broker;
 mod errors;
+mod fetch;
 mod inbox;
+mod inspect;
 mod partition;
 mod reader;
 mod replica;
@@ -16,7 +18,10 @@ mod rpc;
 mod space;
 mod threads;
 
+pub use anabranch_log::Extent;
 pub use appender::{Acks, Append, AppendOutcome, Appender, Stored};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, Storage};
+pub use fetch::{Fetch, Gathered, Piece, Wanted};
+pub use inspect::Usage;
 pub use partition::PartitionId;
 pub use reader::{Chunk, Cursor, Fetched, Reader};

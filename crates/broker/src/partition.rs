@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use anabranch_api::internal::PartitionKey;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_log::{Appended, Log, LogId};
 use anabranch_record::{LeaderEpoch, Offset};
@@ -25,6 +26,22 @@ pub struct PartitionId {
 impl From<PartitionId> for LogId {
     fn from(id: PartitionId) -> Self {
         Self { topic: id.topic.0, partition: id.index as u32 }
+    }
+}
+
+impl From<PartitionId> for PartitionKey {
+    fn from(id: PartitionId) -> Self {
+        Self { topic_id: id.topic.to_bytes(), partition: id.index }
+    }
+}
+
+impl TryFrom<Option<PartitionKey>> for PartitionId {
+    type Error = Error;
+
+    fn try_from(key: Option<PartitionKey>) -> Result<Self> {
+        let key =
+            key.ok_or_else(|| Error::new(ErrorCode::InvalidRequest, "the request names no partition"))?;
+        Ok(Self { topic: TopicId::try_from(&key.topic_id)?, index: key.partition })
     }
 }
 
@@ -49,6 +66,12 @@ struct State {
 
 /// A reader and one of its cursors.
 pub(crate) type WatchKey = (u64, u64);
+
+/// The first half of a [`WatchKey`], which no other reader has.
+pub(crate) fn next_watcher_id() -> u64 {
+    static WATCHERS: AtomicU64 = AtomicU64::new(0);
+    WATCHERS.fetch_add(1, Ordering::Relaxed)
+}
 
 /// A partition as its leader sees it at one moment.
 pub(crate) struct Leading {
@@ -144,9 +167,12 @@ impl Partition {
     ) -> bool {
         let mut state = self.state.lock();
         for (reply, acks, appended) in appends {
-            let stored =
-                Stored { base_offset: appended.base_offset, log_append_time_ms: appended.log_append_time };
-            if acks == Acks::Leader {
+            let stored = Stored {
+                base_offset: appended.base_offset,
+                log_append_time_ms: appended.log_append_time,
+                log_start_offset: self.log.start_offset(),
+            };
+            if acks == Acks::Leader && !state.config.syncs_every_ack {
                 reply.send(Ok(stored), wakers);
             } else if let Err((reply, _)) =
                 state.replica.wait(epoch, appended.last_offset + 1, (reply, stored))

@@ -3,7 +3,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
 use anabranch_api::{Error, ErrorCode, Result};
@@ -11,7 +10,7 @@ use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
-use crate::partition::{Partition, PartitionId};
+use crate::partition::{Partition, PartitionId, next_watcher_id};
 use crate::{Broker, errors};
 
 const MAX_CURSORS: usize = 250_000;
@@ -64,11 +63,9 @@ pub struct Reader {
 
 impl Reader {
     pub(crate) fn new(broker: Broker) -> Self {
-        static READERS: AtomicU64 = AtomicU64::new(0);
-        let id = READERS.fetch_add(1, Ordering::Relaxed);
         Self {
             broker,
-            id,
+            id: next_watcher_id(),
             cursors: HashMap::new(),
             ready: VecDeque::new(),
             news: Vec::new(),

@@ -9,6 +9,7 @@ use anabranch_record::{LeaderEpoch, Offset};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Leadership {
     pub(crate) epoch: LeaderEpoch,
+    pub(crate) replicas: usize,
     pub(crate) in_sync_replicas: usize,
 }
 
@@ -83,7 +84,7 @@ mod tests {
     use super::*;
 
     fn leading(epoch: i32) -> Option<Leadership> {
-        Some(Leadership { epoch: LeaderEpoch(epoch), in_sync_replicas: 1 })
+        Some(Leadership { epoch: LeaderEpoch(epoch), replicas: 1, in_sync_replicas: 1 })
     }
 
     fn committed(replica: &mut Replica<char>, written: i64, synced: i64, write_caching: bool) -> String {

@@ -86,6 +86,7 @@ impl Roles {
             let partition = inner.partitions.write().entry(id).or_insert_with(new).clone();
             let leadership = Leadership {
                 epoch: LeaderEpoch(state.leader_epoch),
+                replicas: state.replicas.len(),
                 in_sync_replicas: state.in_sync_replicas.len(),
             };
             partition

@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use anabranch_api::Result;
 use anabranch_broker::{Broker, Storage};
-use anabranch_service::{Port, Running, serve_grpc};
+use anabranch_service::{OtherProtocol, Port, Running, serve_grpc};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use self::ops::{Gateway, Network};
+pub use self::ops::*;
 
 /// One named way for clients to reach a broker.
 #[derive(Debug)]
@@ -34,11 +34,13 @@ pub struct Config {
     /// Where other services reach `internal_socket`.
     pub internal_address: String,
     pub listeners: Vec<Listener>,
+    /// Makes what serves a listener's clients that do not speak gRPC.
+    pub other_protocol: fn(Arc<Gateway>, Network) -> Arc<dyn OtherProtocol>,
 }
 
 /// Starts a broker with its listeners, and returns once it has joined the cluster and serves.
 pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken) -> Result<Running> {
-    let Config { metadata, internal_socket, internal_address, listeners } = config;
+    let Config { metadata, internal_socket, internal_address, listeners, other_protocol } = config;
     let advertised: BTreeMap<_, _> =
         listeners.iter().map(|listener| (listener.name.clone(), listener.advertised.clone())).collect();
     let config = anabranch_broker::Config {
@@ -55,14 +57,12 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
     running.spawn(serve_grpc(internal_socket, Port::Internal, routes, shutdown.clone()));
     let cluster_id: Arc<str> = broker.image().cluster_id().into();
     for Listener { name, sockets, .. } in listeners {
-        let routes = grpc::routes(&gateway, Network::Listener(name));
+        let network = Network::Listener(name);
+        let other = other_protocol(gateway.clone(), network.clone());
+        let (port, routes) =
+            (Port::Client { cluster_id: cluster_id.clone(), other }, grpc::routes(&gateway, network));
         for socket in sockets {
-            running.spawn(serve_grpc(
-                socket,
-                Port::Client { cluster_id: cluster_id.clone() },
-                routes.clone(),
-                shutdown.clone(),
-            ));
+            running.spawn(serve_grpc(socket, port.clone(), routes.clone(), shutdown.clone()));
         }
     }
     Ok(running)

@@ -45,6 +45,10 @@ pub struct Log {
     high_watermark: AtomicOffset,
     /// The base of the last segment in the last checkpoint. Recovery does not read those before it.
     pub(crate) checkpointed: AtomicOffset,
+    /// Batches from this offset on are fresh.
+    pub(crate) fresh_from: AtomicOffset,
+    /// When the present period of freshness began, and the end offset then.
+    pub(crate) fresh_period: Mutex<Option<(i64, Offset)>>,
     pub(crate) size: AtomicU64,
     /// The change to the store's directory that created this log's, or 0 once that is durable.
     pub(crate) unsynced_creation: AtomicU64,
@@ -102,6 +106,8 @@ impl Log {
             synced: AtomicOffset::new(last.end.offset),
             high_watermark: AtomicOffset::new(snapshot.high_watermark),
             checkpointed: AtomicOffset::new(last.id.base),
+            fresh_from: AtomicOffset::new(last.end.offset),
+            fresh_period: Mutex::new(None),
             size: AtomicU64::new(segments.iter().map(|segment| segment.size()).sum()),
             writer: Mutex::new(Writer { producers: snapshot.producers, has_dir: false }),
             flushing: Mutex::new(()),

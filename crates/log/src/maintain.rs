@@ -73,6 +73,7 @@ impl Store {
 
         let mut urgent = Vec::new();
         for log in &logs {
+            log.age(now_ms);
             let Some(config) = *log.config.read() else { continue };
             errors.extend(log.apply_retention(&config, now_ms).err());
             // Before the checkpoint too, which on a full disk may need the space.

@@ -86,6 +86,11 @@ impl PooledFile {
         Ok(opened)
     }
 
+    /// A handle that stays usable even if the file is removed.
+    pub(crate) fn opened(&self) -> Result<Arc<dyn DiskFile>> {
+        self.handle(false)
+    }
+
     /// Creates the file unless it exists.
     pub(crate) fn create(&self) -> Result<()> {
         self.handle(true).map(drop)

@@ -76,13 +76,30 @@ impl Log {
         self.find_record(Offset::ZERO, until, timestamp)
     }
 
+    /// The first of the records before `until` that have the highest timestamp: its offset and timestamp.
+    pub fn newest_record(&self, until: Offset) -> Result<Option<(Offset, i64)>, ReadError> {
+        let highest = self.segments.read().iter().map(|segment| segment.end().max_timestamp).max();
+        let mut high = highest.unwrap_or(0).max(0);
+        let mut best = self.offset_for_time(high, until)?;
+        // The record with that timestamp may be deleted or not yet visible, and then the next one is searched for.
+        let mut low = if best.is_some() { high } else { 0 };
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.offset_for_time(middle, until)? {
+                Some(found) => (best, low) = (Some(found), found.1.saturating_add(1)),
+                None => high = middle,
+            }
+        }
+        Ok(best)
+    }
+
     /// The timestamp of the first record at or after `offset`.
     pub fn timestamp_at(&self, offset: Offset) -> Result<Option<i64>, ReadError> {
         Ok(self.find_record(offset, Offset::MAX, i64::MIN)?.map(|(_, timestamp)| timestamp))
     }
 
     /// The first segment with a batch that ends after `offset`.
-    fn segment_from(&self, offset: Offset) -> Option<Arc<Segment>> {
+    pub(crate) fn segment_from(&self, offset: Offset) -> Option<Arc<Segment>> {
         let segments = self.segments.read();
         let holder = segments.partition_point(|segment| segment.id.base <= offset).saturating_sub(1);
         let has_more = |segment: &&Arc<Segment>| {

@@ -208,6 +208,7 @@ impl Recovering {
                 .damaged(format!("it ends before the log's start, {}", log.start_offset())));
         }
         log.set_high_watermark(log.start_offset());
+        log.fresh_from.raise(log.end_offset());
 
         let later = |file: &LogFile| matches!(file, LogFile::Segment(id) if *id == active.id || *id == SegmentId::appended(id.base) && id.base > active.id.base);
         let found: u64 = files.iter().filter(|(file, _)| later(file)).map(|(_, size)| size).sum();

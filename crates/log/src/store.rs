@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -55,6 +55,10 @@ impl Store {
             maintainer: Mutex::new(Maintainer::new(checkpoint)),
             deleting: Mutex::new(()),
         }))
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.root.dir
     }
 
     /// What recovery cut off, for the caller to report.

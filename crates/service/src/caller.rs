@@ -30,7 +30,12 @@ impl Caller {
     /// A client's own connection. Of its headers, only the label counts.
     pub(crate) fn connected(peer: IpAddr, headers: &HeaderMap) -> Self {
         let label = headers.get(CLIENT_ID_HEADER).or_else(|| headers.get(http::header::USER_AGENT));
-        let label = String::from_utf8_lossy(label.map_or(&[], |value| value.as_bytes()));
+        Self::anonymous(peer, label.map_or(&[], |value| value.as_bytes()))
+    }
+
+    /// A client that has proved nothing, with the label that it gave itself.
+    pub fn anonymous(peer: IpAddr, label: &[u8]) -> Self {
+        let label = String::from_utf8_lossy(label);
         let client_id: String = label.chars().filter(|c| !c.is_control()).take(MAX_CLIENT_ID_CHARS).collect();
         Self { principal: ANONYMOUS.into(), client_id: client_id.into(), address: peer.to_canonical() }
     }

@@ -201,6 +201,11 @@ impl Image {
         ClusterSettings::resolve(&self.settings)
     }
 
+    /// How many replicas a topic gets unless it asks for another number.
+    pub fn default_replication_factor(&self) -> i32 {
+        self.cluster_settings().default_replication_factor.unwrap_or(1)
+    }
+
     /// The node, if its session is alive.
     pub fn live_node(&self, role: Role, id: NodeId) -> Option<&internal::NodeDetails> {
         let nodes = if role == Role::Broker { &self.brokers } else { &self.coordinators };

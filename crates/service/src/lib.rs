@@ -23,7 +23,7 @@ pub use caller::Caller;
 pub use data_dir::DataDir;
 pub use http::{Readiness, serve_http};
 pub use image::Image;
-pub use listener::{Port, bind, serve_grpc};
+pub use listener::{OtherConnection, OtherProtocol, Port, bind, serve_grpc};
 pub use membership::{Membership, Registration};
 pub use metadata_client::MetadataClient;
 pub use peers::Peers;

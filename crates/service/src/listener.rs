@@ -1,4 +1,5 @@
 //! Binding a port, and serving gRPC on it with health, reflection, metrics and each request's caller.
+//! A client port hands the connections that do not speak HTTP/2 to another protocol.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,10 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result, transport};
+use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -25,11 +28,31 @@ const DRAIN_TIME: Duration = Duration::from_millis(200);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const SEND_BUFFER_BYTES: usize = 1 << 20;
 
+/// How HTTP/2 begins. As the length of a Kafka request it would be over a gigabyte.
+const HTTP2_OPENING: [u8; 4] = *b"PRI ";
+/// Some clients connect long before they have anything to ask.
+const OPENING_PATIENCE: Duration = Duration::from_secs(600);
+
+/// A client's connection that does not speak HTTP/2.
+#[derive(Debug)]
+pub struct OtherConnection {
+    pub socket: TcpStream,
+    pub peer: SocketAddr,
+    /// What has been read from it so far.
+    pub opening: [u8; 4],
+    pub shutdown: CancellationToken,
+}
+
+/// Serves the other protocol of a client port.
+pub trait OtherProtocol: std::fmt::Debug + Send + Sync {
+    fn serve(&self, connection: OtherConnection) -> BoxFuture<'static, ()>;
+}
+
 /// Who connects to a listener.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub enum Port {
     /// Anybody: the caller is whoever holds the connection.
-    Client { cluster_id: Arc<str> },
+    Client { cluster_id: Arc<str>, other: Arc<dyn OtherProtocol> },
     /// Other services, which may speak for a caller.
     Internal,
 }
@@ -94,7 +117,7 @@ fn with_reflection(routes: Routes, port: &Port) -> Result<Routes> {
 }
 
 async fn serve_connection(
-    socket: TcpStream,
+    mut socket: TcpStream,
     peer: SocketAddr,
     port: Port,
     routes: Routes,
@@ -103,12 +126,21 @@ async fn serve_connection(
     if let Err(error) = socket.set_nodelay(true) {
         return tracing::debug!(%peer, "dropped a connection: {error}");
     }
-    let cluster_id = match &port {
-        Port::Client { cluster_id } => Some(cluster_id.clone()),
+    let mut opening = [0; 4];
+    let opened = tokio::time::timeout(OPENING_PATIENCE, socket.read_exact(&mut opening));
+    let Some(Ok(Ok(_))) = shutdown.run_until_cancelled(opened).await else { return };
+    let cluster_id = match port {
+        Port::Client { other, .. } if opening != HTTP2_OPENING => {
+            return other.serve(OtherConnection { socket, peer, opening, shutdown }).await;
+        }
+        Port::Client { cluster_id, .. } => Some(cluster_id),
         Port::Internal => None,
     };
+    let (incoming, outgoing) = socket.into_split();
+    let socket = tokio::io::join(io::Cursor::new(opening).chain(incoming), outgoing);
+    let is_internal = cluster_id.is_none();
     let identify = move |mut request: http::Request<Incoming>| {
-        let forwarded = (port == Port::Internal).then(|| Caller::forwarded(request.headers())).flatten();
+        let forwarded = is_internal.then(|| Caller::forwarded(request.headers())).flatten();
         let caller = forwarded.unwrap_or_else(|| Caller::connected(peer.ip(), request.headers()));
         request.extensions_mut().insert(caller);
         request

@@ -121,6 +121,7 @@ impl Dev {
                 internal_socket,
                 internal_address,
                 listeners,
+                other_protocol: anabranch_kafka::protocol,
             };
             services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;
         }

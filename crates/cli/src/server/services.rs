@@ -170,6 +170,7 @@ impl Broker {
                     internal_socket,
                     internal_address,
                     listeners,
+                    other_protocol: anabranch_kafka::protocol,
                 };
                 services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;
                 Ok(format!(" clients={clients}"))

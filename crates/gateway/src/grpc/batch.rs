@@ -150,7 +150,7 @@ impl Producing {
             Ok(Append {
                 id: batch.id,
                 partition,
-                round: batch.round,
+                round: Some(batch.round),
                 acks,
                 batch: batch.batch,
                 writer_epoch: None,

@@ -1,8 +1,8 @@
 //! Batch reads and writes, which this broker serves itself or relays whole, and producer ids.
 
-use anabranch_api::internal::{AllocateProducerIdsRequest, Role};
+use anabranch_api::internal::{AllocateProducerIdsRequest, Inspected, Inspection, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_broker::{Appender, Reader};
+use anabranch_broker::{Appender, Fetch, Reader, Usage, Wanted};
 use anabranch_record::ProducerId;
 use anabranch_service::Caller;
 use tonic::transport::Channel;
@@ -10,7 +10,7 @@ use tonic::transport::Channel;
 use super::{Gateway, METADATA_PATIENCE};
 
 impl Gateway {
-    pub(crate) async fn init_producer(&self, _: &Caller) -> Result<ProducerId> {
+    pub async fn init_producer(&self, _: &Caller) -> Result<ProducerId> {
         let mut ids = self.producer_ids.lock().await;
         if ids.is_empty() {
             let request = AllocateProducerIdsRequest {};
@@ -25,12 +25,25 @@ impl Gateway {
             .ok_or_else(|| Error::new(ErrorCode::Internal, "the metadata service gave no producer ids"))
     }
 
-    pub(crate) fn appender(&self, _: &Caller) -> Appender {
+    pub fn appender(&self, _: &Caller) -> Appender {
         self.broker.appender()
     }
 
     pub(crate) fn reader(&self, _: &Caller) -> Reader {
         self.broker.reader()
+    }
+
+    pub fn fetch(&self, _: &Caller, wanted: impl IntoIterator<Item = Wanted>, max_bytes: usize) -> Fetch {
+        self.broker.fetch(wanted, max_bytes)
+    }
+
+    /// Asks about partitions that this broker leads.
+    pub async fn inspect(&self, _: &Caller, inspections: Vec<Inspection>) -> Result<Vec<Inspected>> {
+        self.broker.inspect(inspections).await
+    }
+
+    pub async fn disk_usage(&self, _: &Caller) -> Result<Usage> {
+        self.broker.usage().await
     }
 
     /// The connection on which to relay a stream that is meant for `broker`, or `None` if that is us.

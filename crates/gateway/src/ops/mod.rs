@@ -3,18 +3,20 @@
 mod batches;
 mod consume;
 mod groups;
+mod groups_kafka;
 mod offsets;
 mod produce;
 mod topics;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::NodeDetails;
-use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::Broker;
 use anabranch_client::Client;
-use anabranch_service::{Caller, MetadataClient, Peers};
+use anabranch_service::{Caller, Image, MetadataClient, Peers};
 
 use self::produce::Producers;
 
@@ -23,13 +25,13 @@ const METADATA_PATIENCE: Duration = Duration::from_secs(8);
 
 /// Whose addresses a client can reach: those of the listener that it came in on.
 #[derive(Clone, Debug)]
-pub(crate) enum Network {
+pub enum Network {
     Listener(String),
     Internal,
 }
 
 impl Network {
-    fn address_of<'a>(&self, broker: &'a NodeDetails) -> Option<&'a str> {
+    pub fn address_of<'a>(&self, broker: &'a NodeDetails) -> Option<&'a str> {
         match self {
             Self::Listener(name) => broker.listeners.get(name).map(String::as_str),
             Self::Internal => Some(&broker.internal_address),
@@ -38,7 +40,7 @@ impl Network {
 }
 
 #[derive(Debug)]
-pub(crate) struct Gateway {
+pub struct Gateway {
     broker: Broker,
     metadata: MetadataClient,
     peers: Peers,
@@ -63,6 +65,16 @@ impl Gateway {
             producer_ids: tokio::sync::Mutex::new(0..0),
             producers: Producers::default(),
         })
+    }
+
+    /// The broker that this gateway runs in.
+    pub fn broker_id(&self) -> NodeId {
+        self.broker.id()
+    }
+
+    /// The cluster's metadata, as far as this broker has acted on it.
+    pub fn image(&self, _: &Caller) -> Arc<Image> {
+        self.broker.image()
     }
 
     /// An SDK client whose calls are made in the caller's name.

@@ -95,7 +95,7 @@ impl Gateway {
         Ok(v1::ListOffsetsResponse { offsets })
     }
 
-    pub(crate) async fn delete_records(
+    pub async fn delete_records(
         &self,
         caller: &Caller,
         request: v1::DeleteRecordsRequest,

@@ -15,7 +15,7 @@ use super::{Gateway, METADATA_PATIENCE, Network, invalid};
 const TOPICS_PER_PAGE: usize = 10_000;
 
 impl Gateway {
-    pub(crate) fn describe_cluster(&self, _: &Caller, network: &Network) -> v1::DescribeClusterResponse {
+    pub fn describe_cluster(&self, _: &Caller, network: &Network) -> v1::DescribeClusterResponse {
         let image = self.broker.image();
         v1::DescribeClusterResponse {
             cluster_id: image.cluster_id().to_owned(),
@@ -72,7 +72,7 @@ impl Gateway {
     }
 
     /// The latest image, after creating the topic if it is missing, `create` is set and the cluster allows it.
-    pub(super) async fn image_with(&self, caller: &Caller, name: &str, create: bool) -> Result<Arc<Image>> {
+    pub async fn image_with(&self, caller: &Caller, name: &str, create: bool) -> Result<Arc<Image>> {
         let image = self.broker.image();
         names::check_topic(name)?;
         if !create
@@ -113,7 +113,7 @@ impl Gateway {
     }
 
     /// Has the metadata service make a change, and returns an image that shows it.
-    pub(crate) async fn alter(&self, _: &Caller, mut alteration: Alteration) -> Result<Arc<Image>> {
+    pub async fn alter(&self, _: &Caller, mut alteration: Alteration) -> Result<Arc<Image>> {
         let request_id = match &mut alteration {
             Alteration::CreateTopic(request) => &mut request.request_id,
             Alteration::DeleteTopic(request) => &mut request.request_id,
@@ -136,7 +136,7 @@ impl Gateway {
             .map_err(behind)?
     }
 
-    pub(crate) fn describe_configs(
+    pub fn describe_configs(
         &self,
         _: &Caller,
         request: v1::DescribeConfigsRequest,

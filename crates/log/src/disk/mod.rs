@@ -5,6 +5,7 @@ mod real;
 
 use std::fmt::Debug;
 use std::io::{self, IoSlice};
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -38,6 +39,14 @@ pub trait DiskFile: Debug + Send + Sync {
     fn size(&self) -> io::Result<u64>;
     /// Reads `len` bytes, or fewer only where the file ends.
     fn read_at(&self, position: u64, len: usize) -> io::Result<Vec<u8>>;
+    /// Whether the byte at `position` is in memory, as far as can be told.
+    fn is_cached(&self, _position: u64) -> bool {
+        true
+    }
+    /// The operating system's descriptor, if the file has one.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
     /// Writes all of `parts`. After an error any prefix of them may have been written.
     fn write_at(&self, position: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()>;
     /// Cuts the file to `len` bytes.

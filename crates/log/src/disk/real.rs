@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -84,6 +85,17 @@ impl DiskFile for RealFile {
         }
         bytes.truncate(len);
         Ok(bytes)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn is_cached(&self, position: u64) -> bool {
+        use rustix::io::{Errno, ReadWriteFlags, preadv2};
+        let read = preadv2(&self.0, &mut [io::IoSliceMut::new(&mut [0])], position, ReadWriteFlags::NOWAIT);
+        read != Err(Errno::AGAIN)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.0.as_fd())
     }
 
     fn write_at(&self, mut position: u64, mut parts: &mut [IoSlice<'_>]) -> io::Result<()> {

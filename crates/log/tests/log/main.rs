@@ -5,6 +5,7 @@ mod crashes;
 mod damage;
 mod faults;
 mod format;
+mod fresh;
 mod producers;
 mod reading;
 mod retention;

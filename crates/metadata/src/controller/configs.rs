@@ -11,13 +11,12 @@ use anabranch_service::config::{check_cluster_setting, check_topic_config};
 
 use super::{Draft, invalid, topics};
 
-const MAX_VALUE_BYTES: usize = 256;
-
 type Values = BTreeMap<String, String>;
 type Check = fn(&str, Option<&str>) -> Result<()>;
 
 pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<()> {
-    let AlterConfigsRequest { resource, set, unset, .. } = request;
+    let AlterConfigsRequest { resource, set, unset, unset_others, .. } = request;
+    let kept = |present: &Values| if unset_others { Values::new() } else { present.clone() };
     match resource.and_then(|resource| resource.resource) {
         Some(Resource::Topic(name)) => {
             let info = draft.image().require_topic(&name)?.to_info();
@@ -26,12 +25,12 @@ pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<(
                     format!("the configs of {name} are fixed, since the cluster keeps its own state there");
                 return Err(Error::new(ErrorCode::NotAllowed, message));
             }
-            let configs = edit(info.configs, set, &unset, check_topic_config)?;
+            let configs = edit(kept(&info.configs), set, &unset, check_topic_config)?;
             draft.push(Kind::Topic(TopicInfo { configs, ..info }));
             Ok(())
         }
         Some(Resource::Cluster(_)) => {
-            let values = edit(Values::clone(&draft.image().settings), set, &unset, check_cluster_setting)?;
+            let values = edit(kept(&draft.image().settings), set, &unset, check_cluster_setting)?;
             draft.push(Kind::Settings(Settings { values }));
             // A default that cannot be met would stop every topic from being created on first use.
             topics::check_replication_factor(draft.image().cluster_settings().default_replication_factor)
@@ -54,12 +53,5 @@ fn edit(mut values: Values, set: Values, unset: &[String], check: Check) -> Resu
 }
 
 pub(super) fn check_values(values: &Values, check: Check) -> Result<()> {
-    for (name, value) in values {
-        if value.len() > MAX_VALUE_BYTES {
-            let message = format!("the value of {name:?} may have at most {MAX_VALUE_BYTES} bytes");
-            return Err(Error::new(ErrorCode::InvalidConfig, message));
-        }
-        check(name, Some(value))?;
-    }
-    Ok(())
+    values.iter().try_for_each(|(name, value)| check(name, Some(value)))
 }

@@ -115,7 +115,7 @@ impl Controller {
         let target = trial.as_mut().unwrap_or(&mut *draft);
         match request {
             Request::CreateTopic(request) => self.create_topic(target, request)?,
-            Request::DeleteTopic(request) => topics::delete(target, &request.name)?,
+            Request::DeleteTopic(request) => topics::delete(target, &request)?,
             Request::AddPartitions(request) => self.add_partitions(target, &request)?,
             Request::AlterConfigs(request) => configs::alter(target, request)?,
         }

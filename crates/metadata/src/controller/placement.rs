@@ -1,9 +1,12 @@
 //! Chooses brokers for new partitions, and coordinators for shards.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use anabranch_api::NodeId;
+use anabranch_api::internal::Role;
+use anabranch_api::v1::Placement;
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_service::Image;
 
 /// What a broker holds. The order of the fields is the order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +25,31 @@ pub(super) fn place(loads: impl IntoIterator<Item = Load>) -> impl Iterator<Item
         load.in_cluster += 1;
         Some(load.broker)
     })
+}
+
+/// The replicas that a client chose for new partitions. Each needs `factor` of them, or as many as the first.
+pub(super) fn check(
+    image: &Image,
+    placements: &[Placement],
+    factor: Option<usize>,
+) -> Result<Vec<Vec<NodeId>>> {
+    let factor = factor.or(placements.first().map(|first| first.replicas.len())).unwrap_or(0);
+    let check_one = |placement: &Placement| {
+        let replicas: Vec<_> = placement.replicas.iter().copied().map(NodeId).collect();
+        let fault = if let Some(id) = replicas.iter().find(|id| !image.brokers.contains_key(*id)) {
+            format!("there is no broker {id}")
+        } else if replicas.iter().collect::<BTreeSet<_>>().len() < replicas.len() {
+            "a partition names a broker twice".to_owned()
+        } else if replicas.len() != factor {
+            format!("one partition has {} replicas, and another {factor}", replicas.len())
+        } else if !replicas.iter().any(|id| image.live_node(Role::Broker, *id).is_some()) {
+            "a partition has no replica on a running broker".to_owned()
+        } else {
+            return Ok(replicas);
+        };
+        Err(Error::new(ErrorCode::InvalidPlacement, fault))
+    };
+    placements.iter().map(check_one).collect()
 }
 
 /// New owners for shards, so that counts differ by at most one and as few shards as possible move.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{DeletedTopic, Role, TopicInfo};
-use anabranch_api::v1::{AddPartitionsRequest, CreateTopicRequest};
+use anabranch_api::v1::{AddPartitionsRequest, CreateTopicRequest, DeleteTopicRequest};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_service::config::{MAX_PARTITIONS_PER_TOPIC, check_topic_config};
 use anabranch_service::image::Partition;
@@ -12,7 +12,7 @@ use anabranch_service::{Image, names};
 
 use super::placement::{self, Load};
 use super::sessions::live_ids;
-use super::{Controller, Draft, configs};
+use super::{Controller, Draft, configs, invalid};
 
 pub(super) const INTERNAL_TOPICS: [&str; 2] = [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC];
 const INTERNAL_PARTITIONS: i32 = 16;
@@ -30,9 +30,19 @@ impl Controller {
         }
         refuse_internal(&name, "created")?;
         let defaults = image.cluster_settings();
-        let count = request.partitions.unwrap_or(defaults.num_partitions);
+        let chosen = placement::check(image, &request.placements, None)?;
+        if !chosen.is_empty() && (request.partitions.is_some() || request.replication_factor.is_some()) {
+            return Err(invalid(
+                "give either each partition's brokers, or their number and replication factor",
+            ));
+        }
+        let placed = Some(chosen.len() as i32).filter(|count| *count > 0);
+        let count = placed.or(request.partitions).unwrap_or(defaults.num_partitions);
         self.check_partitions(0, count)?;
-        check_replication_factor(request.replication_factor.or(defaults.default_replication_factor))?;
+        let factor = chosen.first().map(|replicas| replicas.len() as i32);
+        check_replication_factor(
+            factor.or(request.replication_factor).or(defaults.default_replication_factor),
+        )?;
         configs::check_values(&request.configs, check_topic_config)?;
         let brokers = self.brokers_for_placement(image)?;
 
@@ -43,7 +53,7 @@ impl Controller {
             internal: false,
             configs: request.configs,
         }));
-        self.grow(draft, id, count, &brokers);
+        self.grow(draft, id, count, &brokers, chosen);
         Ok(())
     }
 
@@ -64,7 +74,7 @@ impl Controller {
                 internal: true,
                 configs,
             }));
-            self.grow(draft, id, INTERNAL_PARTITIONS, &brokers);
+            self.grow(draft, id, INTERNAL_PARTITIONS, &brokers, Vec::new());
         }
     }
 
@@ -79,8 +89,15 @@ impl Controller {
             return Err(Error::new(ErrorCode::InvalidPartitions, message));
         }
         self.check_partitions(present, total)?;
+        let factor = topic.partitions.first().map(|partition| partition.replicas.len());
+        let chosen = placement::check(draft.image(), &request.placements, factor)?;
+        if !chosen.is_empty() && present + chosen.len() != total as usize {
+            let message =
+                format!("{} partitions are new, and {} are placed", total as usize - present, chosen.len());
+            return Err(Error::new(ErrorCode::InvalidPlacement, message));
+        }
         let brokers = self.brokers_for_placement(draft.image())?;
-        self.grow(draft, id, total, &brokers);
+        self.grow(draft, id, total, &brokers, chosen);
         Ok(())
     }
 
@@ -112,8 +129,8 @@ impl Controller {
         Err(Error::new(ErrorCode::NotEnoughBrokers, fault))
     }
 
-    /// Adds partitions to a topic until it has `total`.
-    fn grow(&self, draft: &mut Draft, id: TopicId, total: i32, brokers: &[NodeId]) {
+    /// Adds partitions to a topic until it has `total`: first those that are `chosen`, then on `brokers`.
+    fn grow(&self, draft: &mut Draft, id: TopicId, total: i32, brokers: &[NodeId], chosen: Vec<Vec<NodeId>>) {
         let partitions = &draft.image().topics[&id].partitions;
         let mut in_topic = BTreeMap::new();
         for &broker in partitions.iter().flat_map(|partition| &partition.replicas) {
@@ -125,15 +142,14 @@ impl Controller {
             broker,
         };
         let loads: Vec<_> = brokers.iter().map(load).collect();
-        for (index, broker) in (partitions.len() as i32..total).zip(placement::place(loads)) {
-            let partition = Partition {
-                replicas: vec![broker],
-                in_sync_replicas: vec![broker],
-                leader: Some(broker),
-                leader_epoch: 0,
-                partition_epoch: 0,
-            };
-            *draft.placed.entry(broker).or_default() += 1;
+        let placements = chosen.into_iter().chain(placement::place(loads).map(|broker| vec![broker]));
+        for (index, replicas) in (partitions.len() as i32..total).zip(placements) {
+            replicas.iter().for_each(|broker| *draft.placed.entry(*broker).or_default() += 1);
+            let in_sync_replicas: Vec<_> =
+                replicas.iter().copied().filter(|id| brokers.contains(id)).collect();
+            let leader = in_sync_replicas.first().copied();
+            let partition =
+                Partition { replicas, in_sync_replicas, leader, leader_epoch: 0, partition_epoch: 0 };
             draft.push(Kind::Partition(partition.to_info(id, index)));
         }
     }
@@ -151,8 +167,15 @@ impl Controller {
     }
 }
 
-pub(super) fn delete(draft: &mut Draft, name: &str) -> Result<()> {
+pub(super) fn delete(draft: &mut Draft, request: &DeleteTopicRequest) -> Result<()> {
+    let name = &request.name;
     let topic = draft.image().require_topic(name)?;
+    if !request.id.is_empty() && request.id != topic.id.to_bytes() {
+        return Err(Error::new(
+            ErrorCode::UnknownTopic,
+            format!("topic {name:?} now has the id {}", topic.id),
+        ));
+    }
     refuse_internal(name, "deleted")?;
     let brokers: BTreeSet<_> = topic.partitions.iter().flat_map(|partition| &partition.replicas).collect();
     let brokers = brokers.into_iter().map(|id| id.0).collect();

@@ -10,8 +10,8 @@ use anabranch_api::transport::MAX_BATCH_BYTES;
 use anabranch_api::v1::{ConfigEntry, ConfigSource, ConfigSynonym};
 use anabranch_api::{Error, ErrorCode, Result};
 
-pub use self::table::MAX_PARTITIONS_PER_TOPIC;
 use self::table::{DEFINITIONS, Definition};
+pub use self::table::{MAX_PARTITIONS_PER_TOPIC, ValueType};
 use crate::image::Topic;
 
 type Values = BTreeMap<String, String>;
@@ -39,10 +39,18 @@ fn check(
     };
     match value {
         Some(value) if !definition.kind.accepts(value) => {
-            Err(invalid(format!("{name} must be {}, not {value:?}", definition.kind)))
+            let note = definition.note.map(|note| format!(": {note}")).unwrap_or_default();
+            Err(invalid(format!("{name} must be {}, not {value:?}{note}", definition.kind)))
         }
         _ => Ok(()),
     }
+}
+
+/// The type of a topic config or cluster setting.
+pub fn value_type(name: &str) -> Option<ValueType> {
+    let named =
+        |definition: &&Definition| definition.topic_name == Some(name) || definition.cluster_name == name;
+    DEFINITIONS.iter().find(named).map(|definition| definition.kind.value_type())
 }
 
 /// Every config of a topic, or with no topic every cluster setting, in order of name.
@@ -129,6 +137,8 @@ pub struct TopicConfig {
     pub timestamp_after_max_ms: i64,
     pub min_insync_replicas: usize,
     pub write_caching: bool,
+    /// Even a write with `acks=1` is answered only once it is synced.
+    pub syncs_every_ack: bool,
 }
 
 impl TopicConfig {
@@ -144,6 +154,9 @@ impl TopicConfig {
     pub(crate) fn resolve(topic: &Topic, settings: &Values) -> Self {
         let layers = Layers::of(topic, settings);
         let policy: String = layers.get("cleanup.policy");
+        // Syncing every write meets any limit on what may be unsynced.
+        let [flushes_by_count, flushes_by_time] =
+            ["flush.messages", "flush.ms"].map(|name| layers.get::<i64>(name) < i64::MAX);
         let config = Self {
             delete: policy.contains("delete"),
             compact: policy.contains("compact"),
@@ -160,7 +173,8 @@ impl TopicConfig {
             timestamp_before_max_ms: layers.get("message.timestamp.before.max.ms"),
             timestamp_after_max_ms: layers.get("message.timestamp.after.max.ms"),
             min_insync_replicas: layers.get("min.insync.replicas"),
-            write_caching: layers.get("write.caching"),
+            write_caching: layers.get::<bool>("write.caching") && !flushes_by_count && !flushes_by_time,
+            syncs_every_ack: flushes_by_count,
         };
         if !topic.internal {
             return config;
@@ -253,6 +267,15 @@ mod tests {
     }
 
     #[test]
+    fn a_limit_on_what_may_be_unsynced_turns_write_caching_off() {
+        let resolve =
+            |limit| TopicConfig::resolve(&topic(false, &[("write.caching", "true"), limit]), &Values::new());
+        let (by_count, by_time) = (resolve(("flush.messages", "1")), resolve(("flush.ms", "1000")));
+        assert_eq!((by_count.write_caching, by_count.syncs_every_ack), (false, true));
+        assert_eq!((by_time.write_caching, by_time.syncs_every_ack), (false, false));
+    }
+
+    #[test]
     fn a_bad_config_is_refused_with_what_is_allowed() {
         let message = |name, value| check_topic_config(name, Some(value)).unwrap_err().message().to_owned();
         assert_eq!(
@@ -260,7 +283,8 @@ mod tests {
             "retention.ms must be a whole number of at least -1, not \"1d\""
         );
         assert!(message("min.cleanable.dirty.ratio", "NaN").contains("from 0 to 1"));
-        assert!(message("cleanup.policy", "").contains("compact"));
+        assert!(message("cleanup.policy", "archive").contains("compact"));
+        assert!(message("remote.storage.enable", "true").ends_with("there is no tiered storage"));
         assert!(message("retention", "1").contains("retention.ms"));
     }
 }

@@ -39,7 +39,11 @@ fn topic(name: &str, partitions: i32) -> CreateTopicRequest {
 }
 
 fn deletion(name: &str, request_id: &str) -> Request {
-    Request::DeleteTopic(DeleteTopicRequest { name: name.into(), request_id: request_id.into() })
+    Request::DeleteTopic(DeleteTopicRequest {
+        name: name.into(),
+        request_id: request_id.into(),
+        ..Default::default()
+    })
 }
 
 impl Cluster {

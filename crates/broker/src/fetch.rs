@@ -1,0 +1,210 @@
+//! One request's read of many partitions, which gathers batches until there are enough or its time is up.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use anabranch_api::Result;
+use anabranch_log::{Extent, Fresh};
+use anabranch_record::Offset;
+use bytes::Bytes;
+
+use crate::inbox::Inbox;
+use crate::partition::{Partition, PartitionId, next_watcher_id};
+use crate::{Broker, errors};
+
+/// Where to read one partition, and how much of it at most.
+#[derive(Clone, Copy, Debug)]
+pub struct Wanted {
+    pub partition: PartitionId,
+    pub offset: Offset,
+    pub max_bytes: usize,
+}
+
+/// Whole batches, back to back.
+#[derive(Clone, Debug)]
+pub enum Piece {
+    Memory(Bytes),
+    File(Extent),
+}
+
+impl Piece {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Memory(bytes) => bytes.len(),
+            Self::File(extent) => extent.len,
+        }
+    }
+}
+
+/// What was read of one partition. The first batch may begin before the offset that was wanted.
+#[derive(Clone, Debug)]
+pub struct Gathered {
+    pub pieces: Vec<Piece>,
+    pub high_watermark: Offset,
+    pub log_start_offset: Offset,
+}
+
+#[derive(Debug)]
+struct Slot {
+    partition: Arc<Partition>,
+    offset: Offset,
+    bytes_left: usize,
+    gathered: Gathered,
+}
+
+#[derive(Debug)]
+pub struct Fetch {
+    id: u64,
+    slots: Vec<Result<Slot>>,
+    /// The slots that may have something to read, in the order of their turns.
+    ready: Vec<usize>,
+    woken: Arc<Inbox<u64>>,
+    /// Those that have been read to their ends, and are not watched yet.
+    drained: Vec<usize>,
+    watching: bool,
+    bytes_left: usize,
+    gathered_bytes: usize,
+    /// What is known to be there, counting partitions that hold more than fits as full.
+    available_bytes: usize,
+    failed: bool,
+}
+
+/// Why a slot's turn ended.
+enum Stop {
+    Drained,
+    Full,
+    NeedsDisk,
+}
+
+impl Broker {
+    /// The first batch is gathered whatever its size, and the rest only within the limits.
+    pub fn fetch(&self, wanted: impl IntoIterator<Item = Wanted>, max_bytes: usize) -> Fetch {
+        let open = |Wanted { partition, offset, max_bytes }| {
+            let gathered = Gathered { pieces: Vec::new(), high_watermark: offset, log_start_offset: offset };
+            Ok(Slot { partition: self.partition(partition)?, offset, bytes_left: max_bytes, gathered })
+        };
+        let slots: Vec<_> = wanted.into_iter().map(open).collect();
+        Fetch {
+            id: next_watcher_id(),
+            ready: (0..slots.len()).collect(),
+            failed: slots.iter().any(Result::is_err),
+            slots,
+            woken: Arc::default(),
+            drained: Vec::new(),
+            watching: false,
+            bytes_left: max_bytes,
+            gathered_bytes: 0,
+            available_bytes: 0,
+        }
+    }
+}
+
+impl Fetch {
+    /// Reads until `min_bytes` are there, a partition fails, or `time_up` resolves. One result for each partition.
+    pub async fn gather(mut self, min_bytes: usize, time_up: impl Future) -> Result<Vec<Result<Gathered>>> {
+        let mut time_up = std::pin::pin!(time_up);
+        loop {
+            if !self.read_ready(false) {
+                self = errors::blocking(move || {
+                    self.read_ready(true);
+                    self
+                })
+                .await?;
+            }
+            if self.failed || self.available_bytes >= min_bytes {
+                break;
+            }
+            self.watch_drained();
+            if self.ready.is_empty() {
+                tokio::select! {
+                    biased;
+                    _ = &mut time_up => break,
+                    woken = poll_fn(|cx| self.woken.poll_take(cx)) => {
+                        self.ready.extend(woken.into_iter().map(|index| index as usize));
+                    }
+                }
+            }
+        }
+        self.unwatch();
+        Ok(std::mem::take(&mut self.slots).into_iter().map(|slot| Ok(slot?.gathered)).collect())
+    }
+
+    /// Gives each ready slot its turn. Returns false if it had to stop at one that needs the disk.
+    fn read_ready(&mut self, may_block: bool) -> bool {
+        for turn in 0..self.ready.len() {
+            let index = self.ready[turn];
+            match self.read_slot(index, may_block) {
+                Ok(Stop::Drained) => self.drained.push(index),
+                Ok(Stop::Full) => {}
+                Ok(Stop::NeedsDisk) => {
+                    self.ready.drain(..turn);
+                    return false;
+                }
+                Err(error) => (self.slots[index], self.failed) = (Err(error), true),
+            }
+        }
+        self.ready.clear();
+        true
+    }
+
+    fn read_slot(&mut self, index: usize, may_block: bool) -> Result<Stop> {
+        let Ok(Slot { partition, offset, bytes_left, gathered }) = &mut self.slots[index] else {
+            return Ok(Stop::Full);
+        };
+        let (log, until) = (&partition.log, partition.serving()?.high_watermark);
+        (gathered.high_watermark, gathered.log_start_offset) = (until, log.start_offset());
+        loop {
+            let (room, is_first) = ((*bytes_left).min(self.bytes_left), self.gathered_bytes == 0);
+            // With no room it only checks the offset.
+            let end = if room == 0 && !is_first { *offset } else { until };
+            let (piece, next_offset) = match log.fresh(*offset, end, room) {
+                Fresh::No if !may_block => return Ok(Stop::NeedsDisk),
+                Fresh::Extent(extent) => (Piece::File(extent.clone()), extent.next_offset),
+                Fresh::Cached | Fresh::No => {
+                    let read = log.read(*offset, end, room, is_first);
+                    let read = read.map_err(|error| partition.explain(errors::from_read(error)))?;
+                    (Piece::Memory(read.bytes), read.next_offset)
+                }
+            };
+            let (size, moved) = (piece.size(), std::mem::replace(offset, next_offset) != next_offset);
+            gathered.pieces.extend((size > 0).then_some(piece));
+            *bytes_left = bytes_left.saturating_sub(size);
+            self.bytes_left = self.bytes_left.saturating_sub(size);
+            self.gathered_bytes += size;
+            self.available_bytes += size;
+            if *offset >= until {
+                return Ok(Stop::Drained);
+            }
+            // A read that took most of the room is not worth following with one for the rest.
+            if !moved || size > room / 2 {
+                self.available_bytes = self.available_bytes.saturating_add(*bytes_left);
+                return Ok(Stop::Full);
+            }
+        }
+    }
+
+    fn watch_drained(&mut self) {
+        self.watching = true;
+        for index in self.drained.drain(..) {
+            if let Ok(slot) = &self.slots[index]
+                && !slot.partition.watch((self.id, index as u64), slot.offset, &self.woken)
+            {
+                self.ready.push(index);
+            }
+        }
+    }
+
+    fn unwatch(&mut self) {
+        if std::mem::take(&mut self.watching) {
+            for (slot, index) in self.slots.iter().zip(0..) {
+                slot.iter().for_each(|slot| slot.partition.unwatch((self.id, index)));
+            }
+        }
+    }
+}
+
+impl Drop for Fetch {
+    fn drop(&mut self) {
+        self.unwatch();
+    }
+}

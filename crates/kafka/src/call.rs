@@ -1,0 +1,108 @@
+//! What a handler knows of its request besides the body, and the conversions that all handlers need.
+
+use std::sync::Arc;
+
+use anabranch_api::{Error, NodeId, TopicId};
+use anabranch_broker::PartitionId;
+use anabranch_gateway::{Gateway, Network};
+use anabranch_service::image::Topic;
+use anabranch_service::{Caller, Image};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::BrokerId;
+use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
+
+#[derive(Debug)]
+pub(crate) struct Call {
+    pub(crate) gateway: Arc<Gateway>,
+    pub(crate) network: Network,
+    pub(crate) caller: Caller,
+    /// The version of the request, and so of its response.
+    pub(crate) version: i16,
+}
+
+/// Where this listener's clients reach a broker.
+#[derive(Clone, Debug)]
+pub(crate) struct Endpoint {
+    pub(crate) id: BrokerId,
+    pub(crate) host: StrBytes,
+    pub(crate) port: i32,
+    pub(crate) rack: Option<StrBytes>,
+    pub(crate) live: bool,
+}
+
+impl Call {
+    pub(crate) fn image(&self) -> Arc<Image> {
+        self.gateway.image(&self.caller)
+    }
+
+    /// `None` if the broker is unknown, or has no listener like this one.
+    pub(crate) fn endpoint(&self, image: &Image, id: NodeId) -> Option<Endpoint> {
+        let node = image.brokers.get(&id)?;
+        let details = node.details.as_ref()?;
+        let (host, port) = self.network.address_of(details)?.rsplit_once(':')?;
+        Some(Endpoint {
+            id: BrokerId(id.0),
+            host: text(host.trim_start_matches('[').trim_end_matches(']')),
+            port: port.parse().ok()?,
+            rack: Some(text(&details.rack)).filter(|rack| !rack.is_empty()),
+            live: node.live,
+        })
+    }
+
+    /// Every broker that this listener's clients have an address for, in the order of their ids.
+    pub(crate) fn endpoints<'a>(&'a self, image: &'a Image) -> impl Iterator<Item = Endpoint> + 'a {
+        image.brokers.keys().filter_map(|id| self.endpoint(image, *id))
+    }
+
+    /// A partition that this broker leads. `leader_epoch` is the one that the client knows of, or -1.
+    pub(crate) fn led_here(
+        &self,
+        topic: Result<&Topic, ResponseError>,
+        index: i32,
+        leader_epoch: i32,
+    ) -> Result<PartitionId, ResponseError> {
+        let topic = topic?;
+        let partition = topic.partition(index).map_err(|_| ResponseError::UnknownTopicOrPartition)?;
+        let me = self.gateway.broker_id();
+        if !partition.replicas.contains(&me) {
+            Err(ResponseError::NotLeaderOrFollower)
+        } else if leader_epoch != -1 && leader_epoch < partition.leader_epoch {
+            Err(ResponseError::FencedLeaderEpoch)
+        } else if leader_epoch > partition.leader_epoch {
+            Err(ResponseError::UnknownLeaderEpoch)
+        } else if partition.leader != Some(me) {
+            Err(ResponseError::NotLeaderOrFollower)
+        } else {
+            Ok(PartitionId { topic: topic.id, index })
+        }
+    }
+
+    /// The leader and its epoch, for a client that came to the wrong broker or with an old epoch.
+    pub(crate) fn leader_hint(&self, topic: Option<&Topic>, index: i32, error: i16) -> Option<(NodeId, i32)> {
+        let misled = [ResponseError::NotLeaderOrFollower, ResponseError::FencedLeaderEpoch];
+        let partition =
+            topic.filter(|_| misled.iter().any(|cause| cause.code() == error))?.partition(index).ok()?;
+        Some((partition.leader?, partition.leader_epoch))
+    }
+}
+
+pub(crate) fn topic_named<'a>(image: &'a Image, name: &str) -> Result<&'a Topic, ResponseError> {
+    image.topic(name).map(|topic| &**topic).ok_or(ResponseError::UnknownTopicOrPartition)
+}
+
+pub(crate) fn topic_with_id(image: &Image, id: Uuid) -> Result<&Topic, ResponseError> {
+    image.topics.get(&TopicId(id.into_bytes())).map(|topic| &**topic).ok_or(ResponseError::UnknownTopicId)
+}
+
+pub(crate) fn uuid(id: TopicId) -> Uuid {
+    Uuid::from_bytes(id.0)
+}
+
+pub(crate) fn text(text: &str) -> StrBytes {
+    StrBytes::from_string(text.to_owned())
+}
+
+pub(crate) fn message(error: &Error) -> Option<StrBytes> {
+    Some(text(error.message()))
+}

@@ -1,0 +1,177 @@
+//! Fetch.
+
+mod response;
+mod session;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anabranch_api::ErrorCode;
+use anabranch_api::internal::Inspection;
+use anabranch_api::internal::inspection::Find;
+use anabranch_broker::{Gathered, PartitionId, Piece, Wanted};
+use anabranch_record::Offset;
+use anabranch_service::Image;
+use anabranch_service::image::Topic;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+
+use self::response::{Answer, Response};
+pub(crate) use self::session::Session;
+use self::session::{Entry, TopicRef};
+use crate::apis::{Api, Serve, api};
+use crate::call::{Call, topic_named, topic_with_id};
+use crate::errors::{Fault, leader_code};
+use crate::shape::Shape::{self, List, Rows, Since, Struct, Tagged, Text, Until};
+use crate::shape::{I8, I32, I64, UUID};
+
+const PARTITION: &[Shape] = &[
+    I32,
+    Since(9, &I32),
+    I64,
+    Since(12, &I32),
+    Since(5, &I64),
+    I32,
+    Tagged(0, &Since(17, &UUID)),
+    Tagged(1, &Since(18, &I64)),
+];
+const FETCH: &[Shape] = &[
+    Until(14, &I32),
+    I32,
+    I32,
+    I32,
+    I8,
+    Since(7, &I32),
+    Since(7, &I32),
+    Rows(&[Until(12, &Text), Since(13, &UUID), Rows(PARTITION)]),
+    Since(7, &Rows(&[Until(12, &Text), Since(13, &UUID), List(&I32)])),
+    Since(11, &Text),
+    Tagged(0, &Text),
+    Tagged(1, &Since(15, &Struct(&[I32, I64]))),
+];
+
+pub(crate) const APIS: &[Api] = &[api!(Fetch, FetchRequest, 4..=18, FETCH, serve: Serve::Fetch)];
+
+/// The most that a response holds beyond its first batch, and so what a client that stops reading keeps in memory.
+const MAX_RESPONSE_BYTES: usize = 16 << 20;
+
+/// What becomes of one partition.
+enum Plan {
+    Read(PartitionId),
+    Refuse(i16),
+    /// The client has read records that this log does not have.
+    Diverged {
+        epoch: i32,
+        end_offset: i64,
+        range: (i64, i64),
+    },
+}
+
+/// Answers once there is enough, the client's time is up, or it has gone.
+pub(crate) async fn fetch(
+    call: &Call,
+    request: FetchRequest,
+    kept: &mut Option<Session>,
+    client_gone: impl Future,
+) -> Result<Vec<Piece>, Fault> {
+    let mut session = match Session::resume(kept, &request, call.version) {
+        Ok(session) => session,
+        Err(error) => return Ok(Response { error: error.code(), ..Response::default() }.encode(call.version)),
+    };
+    let image = call.image();
+    let mut plans = Vec::with_capacity(session.entries.len());
+    for ((topic, index), entry) in &session.entries {
+        plans.push(match call.led_here(find_topic(&image, topic), *index, entry.leader_epoch) {
+            Ok(partition) if entry.last_fetched_epoch >= 0 => check_epoch(call, partition, entry).await?,
+            Ok(partition) => Plan::Read(partition),
+            Err(error) => Plan::Refuse(error.code()),
+        });
+    }
+    let wanted = plans.iter().zip(session.entries.values()).filter_map(|(plan, entry)| match plan {
+        Plan::Read(partition) => {
+            Some(Wanted { partition: *partition, offset: Offset(entry.offset), max_bytes: entry.max_bytes })
+        }
+        _ => None,
+    });
+    let max_bytes = (request.max_bytes.max(0) as usize).min(MAX_RESPONSE_BYTES);
+    let waits = request.max_wait_ms > 0
+        && !plans.is_empty()
+        && plans.iter().all(|plan| matches!(plan, Plan::Read(_)));
+    let min_bytes = if waits { (request.min_bytes.max(0) as usize).min(max_bytes.max(1)) } else { 0 };
+    let time_up = tokio::time::timeout(Duration::from_millis(request.max_wait_ms.max(0) as u64), client_gone);
+    let mut gathered =
+        call.gateway.fetch(&call.caller, wanted, max_bytes).gather(min_bytes, time_up).await?.into_iter();
+
+    let read_committed = request.isolation_level == 1;
+    let mut response = Response { session_id: session.id, read_committed, ..Response::default() };
+    let (image, mut served, mut leaders) = (call.image(), Vec::new(), BTreeSet::new());
+    for (place, (plan, ((topic, index), entry))) in plans.into_iter().zip(&mut session.entries).enumerate() {
+        let (error, range, diverging, batches) = match plan {
+            Plan::Refuse(error) => (error, (-1, -1), None, Vec::new()),
+            Plan::Diverged { epoch, end_offset, range } => (0, range, Some((epoch, end_offset)), Vec::new()),
+            Plan::Read(_) => match gathered.next().expect("there is a result for each partition read") {
+                Ok(Gathered { pieces, high_watermark, log_start_offset }) => {
+                    (0, (high_watermark.0, log_start_offset.0), None, pieces)
+                }
+                Err(error) => (fetch_code(&error, call.version), (-1, -1), None, Vec::new()),
+            },
+        };
+        let is_news = entry.told.replace(range) != Some(range);
+        if !is_news && error == 0 && diverging.is_none() && batches.is_empty() {
+            continue;
+        }
+        served.extend((!batches.is_empty()).then_some(place));
+        let leader =
+            (error != 0).then(|| call.leader_hint(find_topic(&image, topic).ok(), *index, error)).flatten();
+        leaders.extend(leader.map(|(id, _)| id));
+        response.answers.push(Answer {
+            topic: topic.clone(),
+            index: *index,
+            error,
+            high_watermark: range.0,
+            log_start_offset: range.1,
+            diverging,
+            leader: leader.map(|(id, epoch)| (id.0, epoch)),
+            batches,
+        });
+    }
+    response.leaders = leaders.into_iter().filter_map(|id| call.endpoint(&image, id)).collect();
+    session.keep(&served, kept);
+    Ok(response.encode(call.version))
+}
+
+fn find_topic<'a>(image: &'a Image, topic: &TopicRef) -> Result<&'a Topic, ResponseError> {
+    match topic {
+        TopicRef::Name(name) => topic_named(image, name),
+        TopicRef::Id(id) => topic_with_id(image, *id),
+    }
+}
+
+/// Checks that this log has the record that the client read last.
+async fn check_epoch(call: &Call, partition: PartitionId, entry: &Entry) -> Result<Plan, Fault> {
+    let inspection = Inspection {
+        partition: Some(partition.into()),
+        find: Some(Find::EndOfEpoch(entry.last_fetched_epoch)),
+    };
+    let found = call.gateway.inspect(&call.caller, vec![inspection]).await?.remove(0);
+    Ok(match (found.error, found.epoch_end) {
+        (Some(error), _) => Plan::Refuse(fetch_code(&error.into(), call.version)),
+        (None, Some(end)) if entry.offset >= found.log_start_offset => {
+            if end.epoch < entry.last_fetched_epoch || end.end_offset < entry.offset {
+                let range = (found.high_watermark, found.log_start_offset);
+                Plan::Diverged { epoch: end.epoch, end_offset: end.end_offset, range }
+            } else {
+                Plan::Read(partition)
+            }
+        }
+        (None, _) => Plan::Refuse(ResponseError::OffsetOutOfRange.code()),
+    })
+}
+
+fn fetch_code(error: &anabranch_api::Error, version: i16) -> i16 {
+    match error.code() {
+        // Clients this old do not know the code for a storage error.
+        ErrorCode::StorageFailed if version < 6 => ResponseError::NotLeaderOrFollower.code(),
+        _ => leader_code(error),
+    }
+}

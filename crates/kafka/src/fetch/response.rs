@@ -1,0 +1,146 @@
+//! Encodes a Fetch response by hand, so that the batches in it are not copied.
+
+use anabranch_broker::Piece;
+use bytes::{BufMut, BytesMut};
+
+use super::session::TopicRef;
+use crate::call::Endpoint;
+
+/// One partition's part of a response.
+#[derive(Debug)]
+pub(super) struct Answer {
+    pub(super) topic: TopicRef,
+    pub(super) index: i32,
+    pub(super) error: i16,
+    pub(super) high_watermark: i64,
+    pub(super) log_start_offset: i64,
+    /// The last epoch that the client shares with this log, and where it ends.
+    pub(super) diverging: Option<(i32, i64)>,
+    /// The leader's id and epoch, if the client should go there.
+    pub(super) leader: Option<(i32, i32)>,
+    pub(super) batches: Vec<Piece>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Response {
+    pub(super) error: i16,
+    pub(super) session_id: i32,
+    pub(super) read_committed: bool,
+    pub(super) answers: Vec<Answer>,
+    pub(super) leaders: Vec<Endpoint>,
+}
+
+struct Encoder {
+    flexible: bool,
+    pieces: Vec<Piece>,
+    out: BytesMut,
+}
+
+impl Response {
+    pub(super) fn encode(self, version: i16) -> Vec<Piece> {
+        let mut to = Encoder { flexible: version >= 12, pieces: Vec::new(), out: BytesMut::new() };
+        to.out.put_i32(0); // The throttle time.
+        if version >= 7 {
+            to.out.put_i16(self.error);
+            to.out.put_i32(self.session_id);
+        }
+        let topics = || self.answers.chunk_by(|a, b| a.topic == b.topic);
+        to.length(Some(topics().count()));
+        for answers in topics() {
+            match &answers[0].topic {
+                TopicRef::Name(name) => to.text(Some(name)),
+                TopicRef::Id(id) => to.out.put_slice(id.as_bytes()),
+            }
+            to.length(Some(answers.len()));
+            answers.iter().for_each(|answer| to.partition(answer, self.read_committed, version));
+            to.tags([]);
+        }
+        to.tags([(version >= 16 && !self.leaders.is_empty()).then(|| endpoints(&self.leaders))]);
+        to.pieces.push(Piece::Memory(to.out.freeze()));
+        to.pieces
+    }
+}
+
+impl Encoder {
+    fn flexible() -> Self {
+        Self { flexible: true, pieces: Vec::new(), out: BytesMut::new() }
+    }
+
+    fn partition(&mut self, answer: &Answer, read_committed: bool, version: i16) {
+        self.out.put_i32(answer.index);
+        self.out.put_i16(answer.error);
+        self.out.put_i64(answer.high_watermark);
+        self.out.put_i64(answer.high_watermark); // The last stable offset.
+        if version >= 5 {
+            self.out.put_i64(answer.log_start_offset);
+        }
+        self.length(read_committed.then_some(0)); // The aborted transactions.
+        if version >= 11 {
+            self.out.put_i32(-1); // The preferred read replica.
+        }
+        self.length(Some(answer.batches.iter().map(Piece::size).sum()));
+        if !answer.batches.is_empty() {
+            self.pieces.push(Piece::Memory(self.out.split().freeze()));
+            self.pieces.extend(answer.batches.iter().cloned());
+        }
+        let diverging = answer
+            .diverging
+            .map(|(epoch, end)| [&epoch.to_be_bytes()[..], &end.to_be_bytes(), &[0]].concat());
+        let leader =
+            answer.leader.map(|(id, epoch)| [&id.to_be_bytes()[..], &epoch.to_be_bytes(), &[0]].concat());
+        self.tags([diverging, leader.filter(|_| version >= 16)]);
+    }
+
+    fn varint(&mut self, mut value: usize) {
+        while value >= 0x80 {
+            self.out.put_u8(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.out.put_u8(value as u8);
+    }
+
+    /// Of a list or of bytes.
+    fn length(&mut self, length: Option<usize>) {
+        if self.flexible {
+            self.varint(length.map_or(0, |length| length + 1));
+        } else {
+            self.out.put_i32(length.map_or(-1, |length| length as i32));
+        }
+    }
+
+    fn text(&mut self, text: Option<&str>) {
+        if self.flexible {
+            self.length(text.map(str::len));
+        } else {
+            self.out.put_i16(text.map_or(-1, |text| text.len() as i16));
+        }
+        self.out.put_slice(text.unwrap_or_default().as_bytes());
+    }
+
+    /// Ends a structure. A field's tag is its place in `fields`.
+    fn tags<const N: usize>(&mut self, fields: [Option<Vec<u8>>; N]) {
+        if !self.flexible {
+            return;
+        }
+        self.varint(fields.iter().flatten().count());
+        for (tag, value) in fields.iter().enumerate().filter_map(|(tag, value)| Some((tag, value.as_ref()?)))
+        {
+            self.varint(tag);
+            self.varint(value.len());
+            self.out.put_slice(value);
+        }
+    }
+}
+
+fn endpoints(brokers: &[Endpoint]) -> Vec<u8> {
+    let mut to = Encoder::flexible();
+    to.length(Some(brokers.len()));
+    for broker in brokers {
+        to.out.put_i32(broker.id.0);
+        to.text(Some(&broker.host));
+        to.out.put_i32(broker.port);
+        to.text(broker.rack.as_deref());
+        to.tags([]);
+    }
+    to.out.into()
+}

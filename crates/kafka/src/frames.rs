@@ -1,0 +1,88 @@
+//! Cuts a connection's bytes into requests.
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::AsyncReadExt;
+use tokio::net::tcp::OwnedReadHalf;
+
+use crate::errors::Fault;
+
+/// Kafka's default `socket.request.max.bytes`.
+const MAX_REQUEST_BYTES: usize = 100 << 20;
+/// An API key, a version and a correlation id.
+const MIN_REQUEST_BYTES: usize = 8;
+const SIZE_BYTES: usize = 4;
+/// A request's size is believed this far. Beyond it, the buffer grows only as the bytes arrive.
+const TRUSTED_BYTES: usize = 4 << 20;
+const SMALL_READ_BYTES: usize = 4 << 10;
+/// How far past a request to read. What is read of the next one may have to be copied.
+const READ_AHEAD_BYTES: usize = 32 << 10;
+
+#[derive(Debug)]
+pub(crate) struct Frames {
+    socket: OwnedReadHalf,
+    buffer: BytesMut,
+}
+
+impl Frames {
+    pub(crate) fn new(socket: OwnedReadHalf, opening: [u8; SIZE_BYTES]) -> Self {
+        Self { socket, buffer: BytesMut::from(&opening[..]) }
+    }
+
+    /// The next request, without its size, or `None` if the client has closed. It is cancel-safe.
+    pub(crate) async fn next(&mut self) -> Result<Option<Bytes>, Fault> {
+        loop {
+            let size = self.buffer.first_chunk().map(check_size).transpose()?;
+            let missing = (SIZE_BYTES + size.unwrap_or(0)).saturating_sub(self.buffer.len());
+            if let Some(size) = size.filter(|_| missing == 0) {
+                self.buffer.advance(SIZE_BYTES);
+                let frame = self.buffer.split_to(size).freeze();
+                // A connection that goes quiet must not keep a large buffer.
+                if self.buffer.is_empty() && size > SMALL_READ_BYTES {
+                    self.buffer = BytesMut::new();
+                }
+                return Ok(Some(frame));
+            }
+            let step = missing.min(self.buffer.len().max(TRUSTED_BYTES));
+            if self.buffer.capacity() - self.buffer.len() < step.min(TRUSTED_BYTES) {
+                self.grow(step + size.unwrap_or(0).clamp(SMALL_READ_BYTES, READ_AHEAD_BYTES));
+            }
+            if self.socket.read_buf(&mut self.buffer).await? == 0 {
+                return if self.buffer.is_empty() { Ok(None) } else { Err(Fault::Truncated { missing }) };
+            }
+        }
+    }
+
+    /// Unlike `reserve`, it never doubles a buffer that requests in progress still share.
+    fn grow(&mut self, additional: usize) {
+        if !self.buffer.try_reclaim(additional) {
+            let mut larger = BytesMut::with_capacity(self.buffer.len() + additional);
+            larger.extend_from_slice(&self.buffer);
+            self.buffer = larger;
+        }
+    }
+
+    /// Resolves if the client closes its side, as far as a little reading ahead can tell.
+    pub(crate) async fn closed(&mut self) {
+        while self.buffer.len() < READ_AHEAD_BYTES {
+            if self.buffer.capacity() == self.buffer.len() {
+                self.grow(SMALL_READ_BYTES);
+            }
+            if !matches!(self.socket.read_buf(&mut self.buffer).await, Ok(1..)) {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+fn check_size(prefix: &[u8; SIZE_BYTES]) -> Result<usize, Fault> {
+    let size = i32::from_be_bytes(*prefix);
+    match (usize::try_from(size), prefix) {
+        (Ok(size @ MIN_REQUEST_BYTES..=MAX_REQUEST_BYTES), _) => Ok(size),
+        (_, b"GET " | b"HEAD" | b"POST" | b"PUT " | b"DELE" | b"OPTI" | b"PATC" | b"CONN") => {
+            Err(Fault::Http)
+        }
+        (_, [0x16, 0x03, ..]) => Err(Fault::Tls),
+        _ => Err(Fault::Size { size, min: MIN_REQUEST_BYTES, max: MAX_REQUEST_BYTES }),
+    }
+}

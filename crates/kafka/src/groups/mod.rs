@@ -1,0 +1,5 @@
+//! Groups and their offsets.
+
+use crate::apis::Api;
+
+pub(crate) const APIS: &[Api] = &[];

@@ -1,0 +1,43 @@
+//! Kafka's wire protocol, on a broker's client port. It only translates: what a request means is in the gateway
+//! and the services behind it. `docs/kafka.md` lists what is served.
+//!
+//! `connection` reads requests and writes responses, `apis` is the table of what may be asked, and `shape` checks a
+//! request before it is decoded. The other modules each hold some rows of that table.
+
+mod apis;
+mod call;
+mod cluster;
+mod configs;
+mod connection;
+mod errors;
+mod fetch;
+mod frames;
+mod groups;
+mod offsets;
+mod output;
+mod produce;
+mod shape;
+mod topics;
+
+use std::sync::Arc;
+
+use anabranch_gateway::{Gateway, Network};
+use anabranch_service::{OtherConnection, OtherProtocol};
+use futures_util::future::BoxFuture;
+
+#[derive(Debug)]
+struct Kafka {
+    gateway: Arc<Gateway>,
+    network: Network,
+}
+
+/// What serves Kafka's clients on one listener.
+pub fn protocol(gateway: Arc<Gateway>, network: Network) -> Arc<dyn OtherProtocol> {
+    Arc::new(Kafka { gateway, network })
+}
+
+impl OtherProtocol for Kafka {
+    fn serve(&self, connection: OtherConnection) -> BoxFuture<'static, ()> {
+        Box::pin(connection::serve(self.gateway.clone(), self.network.clone(), connection))
+    }
+}

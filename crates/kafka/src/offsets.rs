@@ -1,0 +1,170 @@
+//! Places in a partition: finding them by time or by leader epoch, and moving its start.
+
+use std::collections::HashMap;
+
+use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::{Inspected, Inspection};
+use anabranch_api::v1;
+use anabranch_broker::PartitionId;
+use anabranch_service::names;
+use futures_util::{StreamExt, stream};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
+use kafka_protocol::messages::list_offsets_response::{
+    ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
+};
+use kafka_protocol::messages::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use kafka_protocol::messages::{
+    DeleteRecordsRequest, DeleteRecordsResponse, ListOffsetsRequest, ListOffsetsResponse,
+    OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
+};
+
+use crate::apis::{Api, api};
+use crate::call::{Call, topic_named};
+use crate::errors::{code, leader_code};
+use crate::shape::Shape::{self, Rows, Since, Text};
+use crate::shape::{I8, I32, I64};
+use crate::topics::AT_ONCE;
+
+const LIST_OFFSETS: &[Shape] =
+    &[I32, Since(2, &I8), Rows(&[Text, Rows(&[I32, Since(4, &I32), I64])]), Since(10, &I32)];
+const FOR_EPOCH: &[Shape] = &[Since(3, &I32), Rows(&[Text, Rows(&[I32, I32, I32])])];
+const DELETE_RECORDS: &[Shape] = &[Rows(&[Text, Rows(&[I32, I64])]), I32];
+
+pub(crate) const APIS: &[Api] = &[
+    api!(ListOffsets, ListOffsetsRequest, 1..=10, LIST_OFFSETS, list_offsets),
+    api!(OffsetForLeaderEpoch, OffsetForLeaderEpochRequest, 2..=4, FOR_EPOCH, offset_for_leader_epoch),
+    api!(DeleteRecords, DeleteRecordsRequest, 0..=2, DELETE_RECORDS, delete_records),
+];
+
+// What a negative timestamp asks for.
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+const NEWEST: i64 = -3;
+const EARLIEST_LOCAL: i64 = -4;
+const LATEST_TIERED: i64 = -5;
+
+type Question = Result<(PartitionId, Option<Find>), ResponseError>;
+
+/// One answer, or error code, for each question.
+async fn inspect(call: &Call, questions: Vec<Question>) -> impl Iterator<Item = Result<Inspected, i16>> {
+    let inspection =
+        |&(partition, find): &(PartitionId, _)| Inspection { partition: Some(partition.into()), find };
+    let inspected =
+        call.gateway.inspect(&call.caller, questions.iter().flatten().map(inspection).collect()).await;
+    let mut inspected = inspected.unwrap_or_default().into_iter();
+    questions.into_iter().map(move |question| {
+        question.map_err(|error| error.code())?;
+        let mut found = inspected.next().ok_or(ResponseError::NotLeaderOrFollower.code())?;
+        found.error.take().map_or(Ok(found), |error| Err(leader_code(&error.into())))
+    })
+}
+
+async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsResponse {
+    let image = call.image();
+    let asked =
+        || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |one| (&topic.name, one)));
+    let mut times_named: HashMap<_, usize> = HashMap::new();
+    asked().for_each(|(name, one)| *times_named.entry((name, one.partition_index)).or_default() += 1);
+    let questions = asked().map(|(name, one)| {
+        let find = match (one.timestamp, call.version) {
+            _ if times_named[&(name, one.partition_index)] > 1 => return Err(ResponseError::InvalidRequest),
+            (0.., _) => Some(Find::TimestampMs(one.timestamp)),
+            (NEWEST, 7..) => Some(Find::Newest(true)),
+            (LATEST | EARLIEST, _) | (EARLIEST_LOCAL, 8..) | (LATEST_TIERED, 9..) => None,
+            _ => return Err(ResponseError::UnsupportedVersion),
+        };
+        Ok((call.led_here(topic_named(&image, name), one.partition_index, one.current_leader_epoch)?, find))
+    });
+    let mut answers = inspect(call, questions.collect()).await;
+
+    let topics = request.topics.iter().map(|topic| {
+        let partitions = topic.partitions.iter().zip(&mut answers).map(|(one, answer)| {
+            let response = ListOffsetsPartitionResponse::default().with_partition_index(one.partition_index);
+            let (offset, timestamp, epoch) = match (one.timestamp, answer) {
+                (_, Err(code)) => return response.with_error_code(code),
+                (LATEST, Ok(log)) => (log.high_watermark, -1, Some(log.leader_epoch)),
+                (EARLIEST | EARLIEST_LOCAL, Ok(log)) => {
+                    (log.log_start_offset, -1, log.start_leader_epoch.or(Some(log.leader_epoch)))
+                }
+                (_, Ok(Inspected { found: Some(record), .. })) => {
+                    (record.offset, record.timestamp_ms, record.leader_epoch)
+                }
+                _ => return response,
+            };
+            let epoch = epoch.filter(|_| call.version >= 4).unwrap_or(-1);
+            response.with_offset(offset).with_timestamp(timestamp).with_leader_epoch(epoch)
+        });
+        ListOffsetsTopicResponse::default()
+            .with_name(topic.name.clone())
+            .with_partitions(partitions.collect())
+    });
+    ListOffsetsResponse::default().with_topics(topics.collect())
+}
+
+async fn offset_for_leader_epoch(
+    call: &Call,
+    request: OffsetForLeaderEpochRequest,
+) -> OffsetForLeaderEpochResponse {
+    let image = &call.image();
+    let questions = request.topics.iter().flat_map(|topic| {
+        topic.partitions.iter().map(move |one| {
+            let partition =
+                call.led_here(topic_named(image, &topic.topic), one.partition, one.current_leader_epoch)?;
+            Ok((partition, Some(Find::EndOfEpoch(one.leader_epoch))))
+        })
+    });
+    let mut answers = inspect(call, questions.collect()).await;
+
+    let topics = request.topics.iter().map(|topic| {
+        let partitions = topic.partitions.iter().zip(&mut answers).map(|(one, answer)| {
+            let response = EpochEndOffset::default().with_partition(one.partition);
+            match answer.map(|log| log.epoch_end) {
+                Ok(Some(end)) => response.with_leader_epoch(end.epoch).with_end_offset(end.end_offset),
+                Ok(None) => response,
+                Err(code) => response.with_error_code(code),
+            }
+        });
+        OffsetForLeaderTopicResult::default()
+            .with_topic(topic.topic.clone())
+            .with_partitions(partitions.collect())
+    });
+    OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
+}
+
+async fn delete_records(call: &Call, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+    let mut response = DeleteRecordsResponse::default();
+    for topic in request.topics {
+        let name = topic.name.as_str();
+        let partitions = stream::iter(topic.partitions).map(|one| async move {
+            let result = DeleteRecordsPartitionResult::default().with_partition_index(one.partition_index);
+            match delete_before(call, name, one.partition_index, one.offset).await {
+                Ok(start) => result.with_low_watermark(start),
+                Err(code) => result.with_low_watermark(-1).with_error_code(code),
+            }
+        });
+        let partitions = partitions.buffered(AT_ONCE).collect().await;
+        response
+            .topics
+            .push(DeleteRecordsTopicResult::default().with_name(topic.name).with_partitions(partitions));
+    }
+    response
+}
+
+async fn delete_before(call: &Call, topic: &str, partition: i32, offset: i64) -> Result<i64, i16> {
+    call.led_here(topic_named(&call.image(), topic), partition, -1).map_err(|error| error.code())?;
+    if names::is_internal_topic(topic) {
+        return Err(ResponseError::InvalidTopicException.code());
+    }
+    if offset < LATEST {
+        return Err(ResponseError::OffsetOutOfRange.code());
+    }
+    let request =
+        v1::DeleteRecordsRequest { topic: topic.to_owned(), partition, before_offset: Some(offset) };
+    let deleted = call.gateway.delete_records(&call.caller, request).await;
+    deleted.map(|deleted| deleted.log_start_offset).map_err(|error| code(&error))
+}
