@@ -7,7 +7,7 @@ use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClien
 use anabranch_api::internal::{ListShardGroupsRequest, Role};
 use anabranch_api::v1::{self, group_service_client::GroupServiceClient};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, sized};
-use anabranch_service::{Caller, Peers};
+use anabranch_service::{Caller, Image, Peers};
 use futures_util::future::try_join_all;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
@@ -23,16 +23,7 @@ impl Gateway {
         let image = self.broker.image();
         let shard = image.shard_of_group(group)?;
         image.coordinator_of(shard)?;
-        let leader = image.offsets_topic()?.partition(shard.1)?.leader;
-        let reachable = |id: NodeId| {
-            let details = image.live_node(Role::Broker, id)?;
-            Some(v1::Broker {
-                id: id.0,
-                address: network.address_of(details)?.to_owned(),
-                rack: details.rack.clone(),
-            })
-        };
-        leader.into_iter().chain(image.brokers.keys().copied()).find_map(reachable).ok_or_else(|| {
+        stand_in(&image, network, shard.1).ok_or_else(|| {
             Error::new(ErrorCode::CoordinatorNotAvailable, "no live broker has this client's listener")
         })
     }
@@ -101,12 +92,31 @@ impl Gateway {
         })
     }
 
-    /// Fails unless every shard answers: a short list would look like the truth.
     pub async fn list_groups(&self, caller: &Caller) -> Result<v1::ListGroupsResponse> {
-        let image = self.broker.image();
+        self.list_shards(caller, &self.broker.image(), |_| true).await
+    }
+
+    /// Only the groups for which [`find_coordinator`](Self::find_coordinator) names this broker.
+    pub async fn list_groups_here(
+        &self,
+        caller: &Caller,
+        network: &Network,
+    ) -> Result<v1::ListGroupsResponse> {
+        let (image, me) = (self.broker.image(), self.broker.id().0);
+        let is_here = |shard| stand_in(&image, network, shard).is_some_and(|broker| broker.id == me);
+        self.list_shards(caller, &image, is_here).await
+    }
+
+    /// Fails unless every shard answers: a short list would look like the truth.
+    async fn list_shards(
+        &self,
+        caller: &Caller,
+        image: &Image,
+        wanted: impl Fn(i32) -> bool,
+    ) -> Result<v1::ListGroupsResponse> {
         let topic = image.offsets_topic()?;
         let mut shards: BTreeMap<_, Vec<i32>> = BTreeMap::new();
-        for (shard, _) in topic.indexed() {
+        for (shard, _) in topic.indexed().filter(|(shard, _)| wanted(*shard)) {
             shards.entry(image.coordinator_of((topic.id, shard))?).or_default().push(shard);
         }
         let mut calls = Vec::new();
@@ -120,6 +130,15 @@ impl Gateway {
         groups.sort_by(|a, b| a.group.cmp(&b.group));
         Ok(v1::ListGroupsResponse { groups })
     }
+}
+
+fn stand_in(image: &Image, network: &Network, shard: i32) -> Option<v1::Broker> {
+    let leader = image.offsets_topic().ok()?.partition(shard).ok()?.leader;
+    leader.into_iter().chain(image.brokers.keys().copied()).find_map(|id| {
+        let details = image.live_node(Role::Broker, id)?;
+        let address = network.address_of(details)?.to_owned();
+        Some(v1::Broker { id: id.0, address, rack: details.rack.clone() })
+    })
 }
 
 pub(super) async fn answer_of<T>(
