@@ -26,16 +26,19 @@ pub struct Config {
     pub metadata: Vec<String>,
     /// Where brokers reach the listener.
     pub internal_address: String,
+    /// How long an empty classic group waits for more members before its first rebalance.
+    pub initial_rebalance_delay_ms: u32,
 }
 
 /// Joins the cluster, for as long as that takes, and serves groups on `listener` until `shutdown`.
 pub async fn start(config: Config, listener: TcpListener, shutdown: CancellationToken) -> Result<Running> {
     let mut running = Running::new(shutdown.clone());
-    let Config { id, metadata, internal_address } = config;
+    let Config { id, metadata, internal_address, initial_rebalance_delay_ms } = config;
     let registration =
         Registration { role: Role::Coordinator, id, internal_address, ..Registration::default() };
     let membership = Membership::join(&metadata, registration, &mut running).await?;
-    let supervisor = shell::Supervisor::new(membership.id(), model::Settings::default());
+    let settings = model::Settings { initial_rebalance_delay_ms: initial_rebalance_delay_ms.into() };
+    let supervisor = shell::Supervisor::new(membership.id(), settings);
     running.spawn(serve_grpc(listener, Port::Internal, supervisor.routes(), shutdown));
     running.spawn_until_shutdown(supervisor.follow(membership));
     Ok(running)

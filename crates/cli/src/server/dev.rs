@@ -109,6 +109,7 @@ impl Dev {
             id: Some(ONLY_NODE),
             metadata: metadata.clone(),
             internal_address,
+            initial_rebalance_delay_ms: 0,
         };
         services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
 

@@ -185,6 +185,10 @@ pub(crate) struct Coordinator {
     #[arg(long, env = "ANABRANCH_ID", value_name = "N", value_parser = parse_id)]
     id: Option<NodeId>,
 
+    /// How long an empty group of Kafka's classic protocol waits for more members before its first rebalance
+    #[arg(long, env = "ANABRANCH_INITIAL_REBALANCE_DELAY_MS", value_name = "MS", default_value_t = 3000)]
+    initial_rebalance_delay_ms: u32,
+
     #[command(flatten)]
     cluster: MetadataAddresses,
 
@@ -199,6 +203,7 @@ impl Coordinator {
                 id: self.id,
                 metadata: self.cluster.metadata,
                 internal_address,
+                initial_rebalance_delay_ms: self.initial_rebalance_delay_ms,
             };
             services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
             Ok(String::new())
