@@ -83,8 +83,13 @@ async fn live_members_are_described() {
     let state = cli.ok("groups --describe --group g --state").await;
     assert_eq!(titles(&state), "GROUP COORDINATOR (ID) ASSIGNMENT-STRATEGY STATE #MEMBERS");
     assert_eq!([column(&state, "STATE"), column(&state, "#MEMBERS")], [["Stable"], ["2"]]);
+    assert!(state.contains(&format!(" {}  (1) ", cli.cluster.bootstrap())), "{state}");
     assert!(cli.ok("groups --describe --group g --state --verbose").await.contains("joined"));
     assert_eq!(column(&cli.ok("groups --list --state").await, "STATE"), ["Stable"]);
+    assert_eq!(titles(&cli.ok("groups --list --state --type").await), "GROUP TYPE STATE");
+    assert_eq!(column(&cli.ok("groups --list --type consumer").await, "TYPE"), ["Consumer"]);
+    assert!(column(&cli.ok("groups --list --type classic").await, "GROUP").is_empty());
+    cli.run("groups --list --type share").await.fails_with(&["Consumer, Classic"]);
     assert_eq!(cli.run("groups --list --state empty --output json").await.json(), json!([]));
 
     let described: Value = cli.run("groups --describe --group g --output json").await.json();

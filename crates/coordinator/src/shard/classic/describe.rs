@@ -22,7 +22,7 @@ impl Shard {
             client_id: member.client_id.clone(),
             host: member.host.clone(),
             metadata: protocol.map(|protocol| metadata_for(member, protocol)).unwrap_or_default(),
-            assignment: protocol.map(|_| member.assignment.clone()).unwrap_or_default(),
+            assignment: member.assignment.clone(),
         };
         Ok(DescribeClassicResponse {
             state: group.state().into(),
@@ -59,7 +59,6 @@ impl Group {
     }
 
     pub(in crate::shard) fn classic_members(&self, now: Time) -> Vec<GroupMember> {
-        let is_assigned = self.has_classic_consumers() && self.settled_protocol().is_some();
         let member = |(id, member): (&MemberId, &StoredClassicMember)| GroupMember {
             member_id: id.to_string(),
             instance_id: member.instance_id.clone(),
@@ -69,8 +68,9 @@ impl Group {
                 topics: BTreeSet::from_iter(topics).into_iter().map(str::to_owned).collect(),
                 pattern: String::new(),
             }),
-            assignment: (is_assigned.then(|| consumer_protocol::assignment(&member.assignment)))
-                .flatten()
+            assignment: Some(&member.assignment)
+                .filter(|_| self.has_classic_consumers())
+                .and_then(|bytes| consumer_protocol::assignment(bytes))
                 .unwrap_or_default(),
             since_last_commit_ms: self.classic.last_commits_ms.get(id).map(|at_ms| now.since(*at_ms)),
             ..GroupMember::default()

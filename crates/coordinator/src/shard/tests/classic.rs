@@ -214,7 +214,7 @@ fn a_description_reads_the_consumers_bytes_and_skips_partitions_that_do_not_exis
     assert_eq!(rows, [(1, &a.member_id)]);
 
     rig.join_classic(JoinClassicRequest { reason: "starting\n".into(), ..newcomer() });
-    assert!(rig.describe().partitions.is_empty() && rig.cause().ends_with("joined: starting"));
+    assert!(rig.describe().assignor.is_empty() && rig.cause().ends_with("joined: starting"));
 }
 
 #[test]
