@@ -23,7 +23,7 @@ import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 
-/** Drives Kafka with its Java client. It takes the same commands as src/load.rs, which describes them. */
+/** Drives either server with Kafka's Java client. It takes the same commands as src/load.rs, which describes them. */
 public final class Load {
     private static final int PAYLOADS = 8192;
     private static final int RECORDS_PER_POLL = 1000;
@@ -43,7 +43,7 @@ public final class Load {
             config.put("receive.buffer.bytes", -1);
             String topic = words[2];
             System.out.println(switch (words[0]) {
-                case "create" -> create(config, topic, Integer.parseInt(words[3]), Boolean.parseBoolean(words[4]));
+                case "create" -> create(config, topic, Integer.parseInt(words[3]), words[4].split("="));
                 case "delete" -> delete(config, topic);
                 case "first-ack" -> firstAck(config, topic);
                 case "produce" -> produce(config, topic, words);
@@ -53,10 +53,10 @@ public final class Load {
         }
     }
 
-    private static String create(Map<String, Object> config, String topic, int partitions, boolean synced)
+    private static String create(Map<String, Object> config, String topic, int partitions, String[] setting)
             throws Exception {
         try (Admin admin = Admin.create(config)) {
-            Map<String, String> configs = synced ? Map.of("flush.messages", "1") : Map.of();
+            Map<String, String> configs = Map.of(setting[0], setting[1]);
             admin.createTopics(List.of(new NewTopic(topic, partitions, (short) 1).configs(configs))).all().get();
         }
         // Kafka answers before the partitions exist. Reading their ends waits for that, outside the timed run.

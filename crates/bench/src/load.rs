@@ -4,7 +4,7 @@
 //!
 //! | Verb | Further words |
 //! |---|---|
-//! | `create` | partitions, and whether writes are synced |
+//! | `create` | partitions, and one config as `NAME=VALUE` |
 //! | `delete` | |
 //! | `first-ack` | (it waits for the server to come up, and writes one record) |
 //! | `produce` | records, their size, batch size, linger in milliseconds |
@@ -43,12 +43,10 @@ async fn obey(line: String) -> Result<Answer> {
     }
     let client = Client::connect(*address).await?;
     match (*verb, rest) {
-        ("create", [partitions, synced]) => {
-            let caching = (!synced.parse::<bool>()?).to_string();
+        ("create", [partitions, config]) => {
+            let (name, value) = config.split_once('=').ok_or("a config is NAME=VALUE")?;
             client
-                .create_topic(
-                    NewTopic::new(*topic).partitions(partitions.parse()?).config("write.caching", caching),
-                )
+                .create_topic(NewTopic::new(*topic).partitions(partitions.parse()?).config(name, value))
                 .await?;
             Ok(Answer::default())
         }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use clap::Parser;
 
 use self::report::Report;
-use self::subject::{Measured, Subject, System};
+use self::subject::{Measured, Pairing, Subject, System};
 
 type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
@@ -79,6 +79,51 @@ impl Case {
     }
 }
 
+/// A topic that was written and read back.
+#[derive(Clone, Copy, Debug)]
+struct Run {
+    gigabytes: f64,
+    produced: Measured,
+    consumed: Measured,
+}
+
+impl Run {
+    fn rate(self, measured: Measured) -> f64 {
+        1e3 * self.gigabytes / measured.answer.elapsed.as_secs_f64()
+    }
+
+    fn report(self, report: &mut Report, pairing: Pairing, case: Case) {
+        let Self { gigabytes, produced, consumed } = self;
+        let mut add = |throughput, cpu: Option<(&'static str, f64)>, measured: Measured| {
+            let seconds = measured.answer.elapsed.as_secs_f64();
+            let figure = report.figure(throughput, &case.name(), pairing.server);
+            figure.add(self.rate(measured));
+            figure.note_cores(measured.client_cpu_seconds / seconds, measured.server_cpu_seconds / seconds);
+            if let Some((measure, seconds)) = cpu {
+                report.figure(measure, &case.name(), pairing.server).add(seconds / gigabytes);
+            }
+        };
+        let (to_produce, to_consume) = (produced.server_cpu_seconds, consumed.server_cpu_seconds);
+        // How a record was written makes no difference to reading it, so those rows are given once.
+        if pairing.client == pairing.server {
+            add("Produce, MB/s", Some(("Server CPU to produce, s/GB", to_produce)), produced);
+            if !case.synced {
+                add("Consume, MB/s", Some(("Server CPU to consume, s/GB", to_consume)), consumed);
+            }
+        }
+        if pairing.client == System::Kafka {
+            add(
+                "Java client: produce, MB/s",
+                Some(("Java client: server CPU, s/GB", to_produce + to_consume)),
+                produced,
+            );
+            if !case.synced {
+                add("Java client: consume, MB/s", None, consumed);
+            }
+        }
+    }
+}
+
 struct Bench {
     options: Options,
     subjects: Vec<Subject>,
@@ -101,7 +146,11 @@ impl Bench {
 
     fn measure_starting(&mut self) -> Result<()> {
         for index in self.turns() {
-            let (system, elapsed) = (self.subjects[index].system, self.subjects[index].restart()?);
+            let Pairing { server: system, client } = self.subjects[index].pairing;
+            if system != client {
+                continue;
+            }
+            let elapsed = self.subjects[index].restart()?;
             self.pause(PAUSE_BEFORE_IDLE_MEMORY);
             let megabytes = self.subjects[index].server_resident_bytes()? / 1e6;
             self.subjects[index].stop();
@@ -114,11 +163,13 @@ impl Bench {
 
     /// The JVM's compilers share the cores with the load, and take several runs to finish.
     fn warm_up(&mut self, case: Case) -> Result<()> {
-        for subject in
-            self.subjects.iter_mut().filter(|subject| subject.system == System::Kafka && !self.options.quick)
+        for subject in self
+            .subjects
+            .iter_mut()
+            .filter(|subject| subject.pairing.client == System::Kafka && !self.options.quick)
         {
             for round in 0..JVM_WARM_UP_RUNS {
-                eprintln!("warming Kafka up, {} of {JVM_WARM_UP_RUNS}", round + 1);
+                eprintln!("warming {} up, {} of {JVM_WARM_UP_RUNS}", subject.pairing, round + 1);
                 run(subject, &format!("warm-{round}"), case, case.records())?;
                 subject.order("delete", &format!("warm-{round}"))?;
             }
@@ -133,37 +184,14 @@ impl Bench {
         let turns: Vec<_> = (0..warm_ups).chain(self.turns()).enumerate().collect();
         for &(turn, index) in &turns {
             let subject = &mut self.subjects[index];
-            let (system, (produced, consumed)) =
-                (subject.system, run(subject, &format!("bench-{number}-{turn}"), case, records)?);
-            let gigabytes = (records * case.record_bytes as u64) as f64 / 1e9;
-            let rate = |measured: Measured| 1e3 * gigabytes / measured.answer.elapsed.as_secs_f64();
-            let kind = if turn < warm_ups { " (warming up)" } else { "" };
-            eprintln!(
-                "{}: {system} wrote {:.0} MB/s and read {:.0} MB/s{kind}",
-                case.name(),
-                rate(produced),
-                rate(consumed)
-            );
-
-            let phases = [
-                ("Produce, MB/s", "Server CPU to produce, s/GB", produced),
-                ("Consume, MB/s", "Server CPU to consume, s/GB", consumed),
-            ];
-            // How a record was written makes no difference to reading it, so those rows are given once.
-            let reported = if turn < warm_ups {
-                0
-            } else if case.synced {
-                1
-            } else {
-                2
-            };
-            for (throughput, cpu, measured) in phases.into_iter().take(reported) {
-                let seconds = measured.answer.elapsed.as_secs_f64();
-                let figure = self.report.figure(throughput, &case.name(), system);
-                figure.add(rate(measured));
-                figure
-                    .note_cores(measured.client_cpu_seconds / seconds, measured.server_cpu_seconds / seconds);
-                self.report.figure(cpu, &case.name(), system).add(measured.server_cpu_seconds / gigabytes);
+            let (produced, consumed) = run(subject, &format!("bench-{number}-{turn}"), case, records)?;
+            let run =
+                Run { gigabytes: (records * case.record_bytes as u64) as f64 / 1e9, produced, consumed };
+            let (pairing, kind) = (subject.pairing, if turn < warm_ups { " (warming up)" } else { "" });
+            let (wrote, read) = (run.rate(produced), run.rate(consumed));
+            eprintln!("{}: {pairing} wrote {wrote:.0} MB/s and read {read:.0} MB/s{kind}", case.name());
+            if turn >= warm_ups {
+                run.report(&mut self.report, pairing, case);
             }
         }
         turns.iter().try_for_each(|(turn, index)| {
@@ -193,7 +221,7 @@ impl Bench {
 /// Writes a new topic and reads it back, which must give exactly what was written.
 fn run(subject: &mut Subject, topic: &str, case: Case, records: u64) -> Result<(Measured, Measured)> {
     let Case { record_bytes, batch_bytes, synced } = case;
-    subject.order("create", &format!("{topic} {PARTITIONS} {synced}"))?;
+    subject.order("create", &format!("{topic} {PARTITIONS} {}", subject.pairing.durability(synced)))?;
     // Nobody's run pays for writing back the pages of the one before.
     rustix::fs::sync();
     let produced =
@@ -207,7 +235,7 @@ fn run(subject: &mut Subject, topic: &str, case: Case, records: u64) -> Result<(
     if found != expected {
         return Err(format!(
             "{} gave back the count and checksum {found:?}, not {expected:?}",
-            subject.system
+            subject.pairing
         )
         .into());
     }
@@ -227,12 +255,11 @@ fn kafka_version(options: &Options) -> Result<String> {
 fn compare(options: Options) -> Result<()> {
     std::fs::create_dir_all(&options.dir)?;
     let dir = std::path::absolute(&options.dir)?;
-    let systems = [System::Anabranch, System::Kafka]
-        .into_iter()
-        .filter(|system| options.system.is_none_or(|only| only == *system));
+    let pairings =
+        Pairing::ALL.into_iter().filter(|pairing| options.system.is_none_or(|only| only == pairing.server));
     let report = Report::new(kafka_version(&options)?, options.quick);
     let subjects =
-        systems.map(|system| Subject::new(system, &options.kafka_dir, &dir)).collect::<Result<_>>()?;
+        pairings.map(|pairing| Subject::new(pairing, &options.kafka_dir, &dir)).collect::<Result<_>>()?;
     let mut bench = Bench { options, subjects, report };
     bench.measure()?;
 

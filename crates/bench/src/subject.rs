@@ -32,6 +32,38 @@ impl fmt::Display for System {
     }
 }
 
+/// A server, and whose client drives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pairing {
+    pub(crate) server: System,
+    pub(crate) client: System,
+}
+
+impl Pairing {
+    pub(crate) const ALL: [Self; 3] = [
+        Self { server: System::Anabranch, client: System::Anabranch },
+        Self { server: System::Kafka, client: System::Kafka },
+        Self { server: System::Anabranch, client: System::Kafka },
+    ];
+
+    /// The topic config that gives this server the durability of a case.
+    pub(crate) fn durability(self, synced: bool) -> &'static str {
+        match (self.server, synced) {
+            (System::Anabranch, true) => "write.caching=false",
+            (System::Anabranch, false) => "write.caching=true",
+            (System::Kafka, true) => "flush.messages=1",
+            (System::Kafka, false) => "flush.messages=9223372036854775807",
+        }
+    }
+}
+
+impl fmt::Display for Pairing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { server, client } = self;
+        if server == client { write!(f, "{server}") } else { write!(f, "{server}+Java") }
+    }
+}
+
 /// A load process's answer to one command.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Answer {
@@ -56,7 +88,7 @@ struct Server {
 }
 
 pub(crate) struct Subject {
-    pub(crate) system: System,
+    pub(crate) pairing: Pairing,
     /// Holds `libs/` and `classes/`.
     kafka_dir: PathBuf,
     data_dir: PathBuf,
@@ -67,17 +99,17 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    pub(crate) fn new(system: System, kafka_dir: &Path, data_dir: &Path) -> Result<Self> {
-        let mut command = match system {
+    pub(crate) fn new(pairing: Pairing, kafka_dir: &Path, data_dir: &Path) -> Result<Self> {
+        let mut command = match pairing.client {
             System::Anabranch => Command::new(std::env::current_exe()?),
             System::Kafka => java(kafka_dir, CLIENT_JVM_FLAGS),
         };
-        command.arg(if system == System::Kafka { "Load" } else { "--load" });
-        let errors = fs::File::create(data_dir.join(format!("{system}-client.log")))?;
+        command.arg(if pairing.client == System::Kafka { "Load" } else { "--load" });
+        let errors = fs::File::create(data_dir.join(format!("{pairing}-client.log")))?;
         let mut client = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors).spawn()?;
         let answers = BufReader::new(client.stdout.take().ok_or("the client has no output")?);
         Ok(Self {
-            system,
+            pairing,
             kafka_dir: kafka_dir.to_owned(),
             data_dir: data_dir.to_owned(),
             server: None,
@@ -92,7 +124,7 @@ impl Subject {
         self.stop();
         let (dir, port, other_port) = (TempDir::new_in(&self.data_dir)?, Port::free(), Port::free());
         let data = dir.path().join("data");
-        let mut command = match self.system {
+        let mut command = match self.pairing.server {
             System::Anabranch => {
                 let mut command = Command::new(anabranch_testkit::binary());
                 command.args([
@@ -155,11 +187,13 @@ impl Subject {
         self.answers.read_line(&mut line)?;
         let numbers: Vec<u64> = line.split_whitespace().filter_map(|word| word.parse().ok()).collect();
         let [nanoseconds, count, checksum] = numbers[..] else {
-            let client_log = fs::read_to_string(self.data_dir.join(format!("{}-client.log", self.system)))?;
+            let client_log = fs::read_to_string(self.data_dir.join(format!("{}-client.log", self.pairing)))?;
             let server_log = self.server()?.process.output();
-            return Err(
-                format!("{} failed at `{verb} {arguments}`:\n{client_log}{server_log}", self.system).into()
-            );
+            return Err(format!(
+                "{} failed at `{verb} {arguments}`:\n{client_log}{server_log}",
+                self.pairing
+            )
+            .into());
         };
         Ok(Measured {
             answer: Answer { elapsed: Duration::from_nanos(nanoseconds), count, checksum },

@@ -239,6 +239,7 @@ fn admit(
     let mut limits = Limits {
         max_batch_bytes: config.max_batch_bytes,
         max_expanded_bytes: MAX_EXPANDED_BATCH_BYTES,
+        max_expanded_record_bytes: config.max_expanded_record_bytes,
         require_keys: config.compact,
         allow_writer_claims: partition.internal,
         ..Limits::default()

@@ -12,6 +12,8 @@ pub struct Limits {
     pub max_batch_bytes: usize,
     /// The most that a compressed batch's records may expand to.
     pub max_expanded_bytes: usize,
+    /// The largest that one record of a compressed batch may be, once expanded.
+    pub max_expanded_record_bytes: usize,
     /// Whether every record needs a key, as on a compacted topic.
     pub require_keys: bool,
     /// The earliest timestamp allowed. The timestamp -1, which means none, always is.
@@ -28,6 +30,7 @@ impl Default for Limits {
         Self {
             max_batch_bytes: (1 << 20) + 12,
             max_expanded_bytes: 64 << 20,
+            max_expanded_record_bytes: usize::MAX,
             require_keys: false,
             min_timestamp: i64::MIN,
             max_timestamp: i64::MAX,
@@ -123,12 +126,20 @@ fn check_header(header: &BatchHeader, limits: &Limits) -> Result<(), &'static st
 /// Walks every record, and returns the highest timestamp.
 fn check_records(header: &BatchHeader, mut records: &[u8], limits: &Limits) -> Result<i64, BatchError> {
     let (min, max) = (limits.min_timestamp, limits.max_timestamp);
+    let is_compressed = header.compression()? != Compression::None;
+    let max_bytes = if is_compressed { limits.max_expanded_record_bytes } else { usize::MAX };
     let mut highest = i64::MIN;
     for index in 0..header.record_count {
         if records.is_empty() {
             return Err(BatchError::Corrupt("it has fewer records than its header says"));
         }
+        let before = records.len();
         let record = RawRecord::take(&mut records).ok_or(BAD_FRAMING)?;
+        if before - records.len() > max_bytes {
+            return Err(BatchError::Invalid(
+                "a record expands past the topic's max.decompressed.message.bytes",
+            ));
+        }
         if record.offset_delta != index {
             return Err(BatchError::Invalid("its records' offsets are not consecutive"));
         }

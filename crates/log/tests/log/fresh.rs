@@ -11,7 +11,9 @@ fn an_extent_holds_exactly_the_whole_batches_that_fit() {
     let store = open(&disk);
     let log = log(&store, 0);
     let sizes: Vec<_> = (0..500).map(|_| sized(1 << random.u32(..15))).collect();
-    sizes.iter().for_each(|batch| drop(append(&log, batch.clone())));
+    for batch in &sizes {
+        append(&log, batch.clone());
+    }
 
     let mut extents = 0;
     for _ in 0..2000 {

@@ -87,9 +87,12 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     topic("compression.type", "compression.type", "producer", Kind::OneOf(&["producer"]))
         .because("the broker stores batches as they were sent, so set compression.type on the producers"),
     topic("delete.retention.ms", "log.cleaner.delete.retention.ms", "86400000", at_least(0)),
+    topic("errors.deadletterqueue.group.enable", "errors.deadletterqueue.group.enable", "false", Kind::Off)
+        .because("there are no share groups"),
     topic("flush.messages", "log.flush.interval.messages", FOREVER, at_least(1)),
     topic("flush.ms", "log.flush.interval.ms", FOREVER, at_least(0)),
     topic("max.compaction.lag.ms", "log.cleaner.max.compaction.lag.ms", FOREVER, at_least(1)),
+    topic("max.decompressed.message.bytes", "max.decompressed.message.bytes", "2147483639", Kind::Integer(1, INT_MAX)),
     topic("max.message.bytes", "message.max.bytes", "1048588", Kind::Integer(0, MAX_BATCH_BYTES as i64)),
     topic("message.timestamp.after.max.ms", "log.message.timestamp.after.max.ms", "3600000", at_least(0)),
     topic("message.timestamp.before.max.ms", "log.message.timestamp.before.max.ms", FOREVER, at_least(0)),
@@ -115,6 +118,8 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     inert("local.retention.bytes", "log.local.retention.bytes", "-2", at_least(-2)),
     inert("local.retention.ms", "log.local.retention.ms", "-2", at_least(-2)),
     inert("preallocate", "log.preallocate", "false", Kind::Boolean),
+    inert("remote.copy.lag.bytes", "log.remote.copy.lag.bytes", "-1", at_least(-1)),
+    inert("remote.copy.lag.ms", "log.remote.copy.lag.ms", "0", at_least(-1)),
     inert("remote.log.copy.disable", "remote.log.copy.disable", "false", Kind::Boolean),
     inert("remote.log.delete.on.disable", "remote.log.delete.on.disable", "false", Kind::Boolean),
     inert("segment.index.bytes", "log.index.size.max.bytes", "10485760", Kind::Integer(4, INT_MAX)),
