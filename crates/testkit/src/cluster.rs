@@ -40,6 +40,7 @@ pub struct ClusterBuilder {
     brokers: u32,
     coordinators: u32,
     broker_flags: Vec<String>,
+    coordinator_flags: Vec<String>,
 }
 
 impl ClusterBuilder {
@@ -58,6 +59,11 @@ impl ClusterBuilder {
     /// Further flags for every broker.
     pub fn broker_flags(self, flags: &[&str]) -> Self {
         Self { broker_flags: flags.iter().map(|flag| (*flag).to_owned()).collect(), ..self }
+    }
+
+    /// Further flags for every coordinator.
+    pub fn coordinator_flags(self, flags: &[&str]) -> Self {
+        Self { coordinator_flags: flags.iter().map(|flag| (*flag).to_owned()).collect(), ..self }
     }
 
     /// Returns once every process is ready.
@@ -97,6 +103,7 @@ impl Cluster {
             brokers: 1,
             coordinators: 1,
             broker_flags: Vec::new(),
+            coordinator_flags: Vec::new(),
         }
     }
 
@@ -151,7 +158,9 @@ impl Cluster {
         if let Node::Broker(_) = node {
             command.args(["--listen", &self.broker_address(id)]).args(&self.settings.broker_flags);
         }
-        if !matches!(node, Node::Coordinator(_)) {
+        if let Node::Coordinator(_) = node {
+            command.args(&self.settings.coordinator_flags);
+        } else {
             command.arg("--data-dir").arg(self.data_dir(node));
         }
         command

@@ -14,7 +14,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// Brokers have the ids 1 to `brokers`.
+    /// Brokers have the ids 1 to `brokers`. A new group does not wait for more members.
     pub async fn start(brokers: u32) -> Self {
         if Self::kafka_is_chosen() {
             Self { addresses: kafka::shared(brokers).await, cluster: None }
@@ -25,7 +25,8 @@ impl Target {
 
     /// Anabranch whatever the switch says, for what Kafka cannot do.
     pub async fn anabranch(brokers: u32) -> Self {
-        let cluster = Cluster::builder(binary()).brokers(brokers).start().await;
+        let builder = Cluster::builder(binary()).coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
+        let cluster = builder.brokers(brokers).start().await;
         let addresses = (1..=brokers).map(|id| cluster.broker_address(id)).collect();
         Self { addresses, cluster: Some(cluster) }
     }
