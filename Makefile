@@ -9,19 +9,31 @@ GRPCURL_VERSION := 1.9.4
 
 BUF := target/tools/buf-$(BUF_VERSION)/node_modules/.bin/buf
 VENV := target/examples/venv
+JAVAC := javac -Xlint:all,-path -Werror -proc:none
+COPY_JARS = mvn --batch-mode --quiet --file $< -DoutputDirectory=$(CURDIR)/$@.part \
+	org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies
 PROTOS := $(wildcard proto/anabranch/v1/*.proto)
 GO_SOURCES := $(wildcard $(addprefix docs/examples/go/,go.mod go.sum buf.gen.yaml */*.go))
 
-# The modules of crates/e2e that `make test-compat` runs, and what they need installed.
-COMPAT_TESTS := examples::
-COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/tools/bin/grpcurl
+# The drivers of Kafka's clients. Each is installed in a folder of target/clients.
+CLIENTS := crates/e2e/clients
+JAVA_CLIENTS := $(foreach client,java-3 java-4 spring,target/clients/$(client)/.done)
+OTHER_CLIENTS := $(foreach client,python python-old js go kcat,target/clients/$(client)/.done)
+
+# The tests of crates/e2e that `make test-compat` runs, and what they need installed. With TEST_AGAINST=kafka, those
+# under compat:: run against Apache Kafka.
+COMPAT_TESTS ?= examples:: compat::
+COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/tools/bin/grpcurl \
+	target/kafka/libs $(JAVA_CLIENTS) $(OTHER_CLIENTS)
+# These tests mostly wait for clients' timers, so more of them run at once than there are cores.
+COMPAT_THREADS ?= 6
 
 # Selecting the workspace, not the one package, gives dependencies the features that they have in `make test`,
 # so they are compiled once.
 E2E := --locked --workspace --test e2e
 
 .PHONY: build run test test-compat test-faults bench
-.PHONY: lint lint-rust lint-proto lint-python lint-go lint-java
+.PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js
 
 build:
 	$(CARGO) build --locked --release --bin anabranch
@@ -33,16 +45,18 @@ test:
 	$(CARGO) build --locked --workspace --all-targets
 	$(CARGO) test --locked --workspace
 
+# The last line runs the tests that race against real time, and so need the cores to themselves.
 test-compat: $(COMPAT_TOOLS)
 	$(CARGO) build $(E2E) --features anabranch-e2e/compat --bin anabranch
-	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- $(COMPAT_TESTS)
+	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- --test-threads $(COMPAT_THREADS) $(COMPAT_TESTS)
+	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- --test-threads 1 --ignored $(COMPAT_TESTS)
 
 # The tests mount file systems, which a namespace of their own keeps from outliving them.
 test-faults:
 	$(CARGO) build $(E2E) --features anabranch-e2e/faults --bin anabranch
 	unshare --mount $(CARGO) test $(E2E) --features anabranch-e2e/faults -- crashes:: full_disk::
 
-lint: lint-rust lint-proto lint-python lint-go lint-java
+lint: lint-rust lint-proto lint-python lint-go lint-java lint-js
 
 # The last line builds the public crates as a user gets them, without api's `internal` feature.
 lint-rust:
@@ -54,17 +68,24 @@ lint-rust:
 lint-proto: $(BUF)
 	$(BUF) lint proto
 
-lint-python: target/examples/python/.done
-	$(VENV)/bin/ruff check --no-cache docs/examples/python
-	$(VENV)/bin/ruff format --no-cache --diff docs/examples/python
+lint-python: target/examples/python/.done target/clients/python/.done
+	$(VENV)/bin/ruff check --no-cache docs/examples/python $(CLIENTS)/python
+	$(VENV)/bin/ruff format --no-cache --diff docs/examples/python $(CLIENTS)/python
+	$(VENV)/bin/mypy --strict --cache-dir target/clients/mypy --config-file $(CLIENTS)/python/pyproject.toml \
+		--python-executable target/clients/python/bin/python $(CLIENTS)/python
 	MYPYPATH=target/examples/python $(VENV)/bin/mypy --strict --cache-dir target/examples/mypy \
 		docs/examples/python/*.py
 
 lint-go: target/examples/go/.done
-	! gofmt -d docs/examples/go | grep ''
+	! gofmt -d docs/examples/go $(CLIENTS)/go | grep ''
+	go -C $(CLIENTS)/go vet ./...
 	go -C target/examples/go vet ./...
 
-lint-java: target/kafka/classes/Load.class
+lint-java: target/kafka/classes/Load.class $(JAVA_CLIENTS)
+
+lint-js: target/clients/js/.done
+	cd $(<D) && node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc
+	cd $(<D) && node_modules/.bin/prettier --print-width 110 --check *.js
 
 bench: target/kafka/classes/Load.class
 	$(CARGO) build --locked --release --bin anabranch --bin anabranch-bench
@@ -72,12 +93,11 @@ bench: target/kafka/classes/Load.class
 
 target/kafka/libs: crates/bench/kafka/pom.xml
 	rm -rf $@
-	mvn --batch-mode --quiet --file $< -DoutputDirectory=$(CURDIR)/$@.part \
-		org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies
+	$(COPY_JARS)
 	mv $@.part $@
 
 target/kafka/classes/Load.class: crates/bench/kafka/Load.java target/kafka/libs
-	javac -Xlint:all,-path -Werror -proc:none -cp 'target/kafka/libs/*' -d $(@D) $<
+	$(JAVAC) -cp 'target/kafka/libs/*' -d $(@D) $<
 
 $(BUF):
 	npm install --no-audit --no-fund --no-save --prefix target/tools/buf-$(BUF_VERSION) @bufbuild/buf@$(BUF_VERSION)
@@ -108,4 +128,48 @@ target/examples/go/.done: $(PROTOS) $(GO_SOURCES) $(BUF)
 	cp -R docs/examples/go $(@D)
 	cd $(@D) && ../../../$(BUF) generate ../../../proto --path ../../../proto/anabranch/v1
 	go -C $(@D) build -buildvcs=false -o bin/ ./producer ./consumer
+	touch $@
+
+target/clients/python/.done: $(CLIENTS)/python/requirements.txt
+target/clients/python-old/.done: $(CLIENTS)/python/requirements-old.txt
+target/clients/python/.done target/clients/python-old/.done:
+	python3 -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $^
+	touch $@
+
+target/clients/js/node_modules: $(CLIENTS)/js/package.json $(CLIENTS)/js/package-lock.json
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	npm ci --no-audit --no-fund --ignore-scripts --prefix $(@D)
+	touch $@
+
+# Node looks for packages beside the script, so the script is copied to them.
+target/clients/js/.done: $(wildcard $(CLIENTS)/js/*.js*) target/clients/js/node_modules
+	cp $(filter $(CLIENTS)/%,$^) $(@D)
+	touch $@
+
+target/clients/go/.done: $(wildcard $(addprefix $(CLIENTS)/go/,go.mod go.sum */*.go))
+	go -C $(CLIENTS)/go build -buildvcs=false -o $(CURDIR)/$(@D)/ ./franz ./sarama
+	go -C $(CLIENTS)/go test -c -vet=off -o $(CURDIR)/$(@D)/ github.com/twmb/franz-go/pkg/kgo
+	touch $@
+
+$(JAVA_CLIENTS:.done=libs): target/clients/%/libs: $(CLIENTS)/java/pom.xml
+	rm -rf $@
+	$(COPY_JARS) --activate-profiles $*
+	mv $@.part $@
+
+target/clients/spring/.done: $(CLIENTS)/java/SpringDriver.java
+$(JAVA_CLIENTS): %/.done: %/libs $(CLIENTS)/java/Lines.java $(CLIENTS)/java/JavaDriver.java
+	$(JAVAC) -cp '$</*' -d $(@D)/classes $(filter %.java,$^)
+	touch $@
+
+# kcat is the system's if it has one. Otherwise the distribution's packages are unpacked here, which needs no root.
+target/clients/kcat/.done:
+	rm -rf $(@D)
+	mkdir -p $(@D)/usr/bin
+	if command -v kcat; then ln -s "$$(command -v kcat)" $(@D)/usr/bin; else \
+		cd $(@D) && apt-get download kcat librdkafka1 libyajl2 libsasl2-2 && \
+		for package in *.deb; do dpkg-deb --extract $$package .; done && \
+		ln -s usr/lib/*-linux-* lib; fi
+	LD_LIBRARY_PATH=$(@D)/lib $(@D)/usr/bin/kcat -V
 	touch $@

@@ -1,7 +1,7 @@
 //! Apache Kafka in KRaft mode on loopback. A JVM is slow to start, so the tests of a process share one cluster of
 //! each size, which ends with the process.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -44,12 +44,12 @@ struct Kafka {
 pub(crate) async fn shared(brokers: u32) -> Vec<String> {
     static CLUSTERS: Mutex<BTreeMap<u32, Kafka>> = Mutex::const_new(BTreeMap::new());
     let mut clusters = CLUSTERS.lock().await;
-    if !clusters.contains_key(&brokers) {
+    if let Entry::Vacant(entry) = clusters.entry(brokers) {
         let controller = Port::free();
         let nodes = (1..=brokers).map(|id| Node::spawn(id, &controller)).collect();
         let kafka = Kafka { nodes, _controller: controller };
         kafka.wait_until_ready().await;
-        clusters.insert(brokers, kafka);
+        entry.insert(kafka);
     }
     clusters[&brokers].nodes.iter().map(|node| node.port.to_string()).collect()
 }

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod batch_api;
+#[cfg(feature = "compat")]
+mod compat;
 mod consumer;
 mod crashes;
 #[cfg(feature = "compat")]
@@ -16,3 +18,4 @@ mod producer;
 mod servers;
 mod support;
 mod topics;
+mod wire;

@@ -1,0 +1,200 @@
+//! Our end of the line protocol: a driver's process, and the producers, consumers and admin clients in it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anabranch_testkit::{eventually, within_deadline};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process_group};
+use tempfile::NamedTempFile;
+use tokio::sync::mpsc;
+
+use super::libraries::Client;
+use super::record::Record;
+
+pub(super) const EARLIEST: &str = "auto.offset.reset=earliest";
+
+/// What a consumer has reported.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Seen {
+    pub(super) partitions: BTreeSet<i32>,
+    /// Every partition that it has had to give up.
+    pub(super) revoked: Vec<i32>,
+    /// With their offsets.
+    pub(super) records: Vec<(i64, Record)>,
+    pub(super) largest_poll: usize,
+    failure: Option<String>,
+}
+
+type Reports = Arc<Mutex<HashMap<String, Seen>>>;
+
+/// One process, which can hold any number of clients. It is killed when the last handle to it is dropped.
+pub(super) struct Driver {
+    client: Client,
+    bootstrap: String,
+    child: Mutex<Child>,
+    answers: tokio::sync::Mutex<mpsc::Receiver<String>>,
+    reports: Reports,
+    log: NamedTempFile,
+}
+
+impl Driver {
+    pub(super) fn start(client: Client, bootstrap: String, mut command: Command) -> Arc<Self> {
+        let log = NamedTempFile::new().unwrap();
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).process_group(0);
+        let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let (output, reports) = (child.stdout.take().unwrap(), Reports::default());
+        let ((sender, answers), shared) = (mpsc::channel(1), reports.clone());
+        std::thread::spawn(move || read(output, &sender, &shared));
+        Arc::new(Self { client, bootstrap, child: child.into(), answers: answers.into(), reports, log })
+    }
+
+    /// `kill -9`, for its children too.
+    pub(super) fn kill(&self) {
+        let mut child = self.child.lock();
+        if child.stdin.take().is_some() {
+            let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+            let _ = child.wait();
+        }
+    }
+
+    /// Properties are `NAME=VALUE`, here and below.
+    pub(super) async fn producer(self: &Arc<Self>, properties: &[&str]) -> Handle {
+        self.open("producer", &[], properties).await
+    }
+
+    pub(super) async fn admin(self: &Arc<Self>, properties: &[&str]) -> Handle {
+        self.open("admin", &[], properties).await
+    }
+
+    pub(super) async fn subscribe(self: &Arc<Self>, topic: &str, group: &str, properties: &[&str]) -> Handle {
+        let group = format!("group.id={group}");
+        let properties = [&self.client.member_properties(), &[group.as_str()][..], properties].concat();
+        self.open("subscribe", &[topic], &properties).await
+    }
+
+    pub(super) async fn assign(self: &Arc<Self>, topic: &str, partition: i32, properties: &[&str]) -> Handle {
+        self.open("assign", &[topic, &partition.to_string()], properties).await
+    }
+
+    async fn open(self: &Arc<Self>, verb: &str, arguments: &[&str], properties: &[&str]) -> Handle {
+        static OPENED: AtomicU32 = AtomicU32::new(0);
+        let id = format!("client-{}", OPENED.fetch_add(1, Ordering::Relaxed));
+        // The last value of a name counts.
+        let mut settings =
+            BTreeMap::from([("bootstrap.servers", self.bootstrap.as_str()), ("client.id", &id)]);
+        settings.extend(properties.iter().map(|pair| pair.split_once('=').unwrap()));
+        let settings: Vec<_> = settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let arguments: Vec<_> =
+            arguments.iter().copied().chain(settings.iter().map(String::as_str)).collect();
+        let handle = Handle { driver: self.clone(), id };
+        handle.call(verb, &arguments).await;
+        handle
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = fs::read_to_string(&self.log).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("--- {:?}\n{}", self.client, lines[lines.len().saturating_sub(60)..].join("\n"));
+        }
+    }
+}
+
+fn read(output: ChildStdout, answers: &mpsc::Sender<String>, reports: &Reports) {
+    for line in BufReader::new(output).lines().map_while(Result::ok) {
+        let fields: Vec<_> = line.split('\t').collect();
+        if matches!(fields[0], "ok" | "error") {
+            let _ = answers.blocking_send(line);
+            continue;
+        }
+        let mut reports = reports.lock();
+        let seen = reports.entry(fields[1].to_owned()).or_default();
+        let partitions = || fields[2..].iter().map(|field| field.parse::<i32>().unwrap());
+        match fields[0] {
+            "assigned" => seen.partitions.extend(partitions()),
+            "revoked" => {
+                seen.revoked.extend(partitions().filter(|partition| seen.partitions.remove(partition)))
+            }
+            "record" => seen.records.push((fields[2].parse().unwrap(), Record::decode(fields[3]))),
+            "polled" => seen.largest_poll = seen.largest_poll.max(fields[2].parse().unwrap()),
+            "failed" => seen.failure = seen.failure.take().or(Some(fields[2].to_owned())),
+            _ => panic!("a driver printed {line:?}"),
+        }
+    }
+}
+
+/// A producer, a consumer or an admin client.
+pub(super) struct Handle {
+    driver: Arc<Driver>,
+    /// Also its `client.id`.
+    pub(super) id: String,
+}
+
+impl Handle {
+    /// Has the client carry out a command, which must succeed.
+    pub(super) async fn call(&self, verb: &str, arguments: &[&str]) -> Vec<String> {
+        let mut answers = self.driver.answers.lock().await;
+        let command = [&[verb, &self.id], arguments].concat().join("\t") + "\n";
+        self.driver.child.lock().stdin.as_mut().unwrap().write_all(command.as_bytes()).unwrap();
+        let what = format!("`{verb}` of {}", self.id);
+        let answer = within_deadline(&what, answers.recv()).await;
+        let answer = answer.unwrap_or_else(|| panic!("the driver ended during {what}"));
+        assert!(answer.starts_with("ok"), "{what}: {answer}");
+        answer.split('\t').skip(1).map(str::to_owned).collect()
+    }
+
+    /// Returns once every record is acknowledged.
+    pub(super) async fn send(&self, topic: &str, records: &[Record]) {
+        let records: Vec<_> = records.iter().map(Record::encode).collect();
+        self.call("send", &[topic].into_iter().chain(records.iter().map(String::as_str)).collect::<Vec<_>>())
+            .await;
+    }
+
+    pub(super) async fn close(&self) {
+        self.call("close", &[]).await;
+    }
+
+    /// It fails the test if the library has handed the consumer an error.
+    pub(super) fn seen(&self) -> Seen {
+        let seen = self.driver.reports.lock().get(&self.id).cloned().unwrap_or_default();
+        assert_eq!(seen.failure, None, "{} failed", self.id);
+        seen
+    }
+
+    /// The values received so far, in order.
+    pub(super) fn numbers(&self) -> Vec<i32> {
+        self.seen().records.iter().map(|(_, record)| record.number()).collect()
+    }
+
+    /// Waits until it has at least `count` records, and returns them all.
+    pub(super) async fn records(&self, count: usize) -> Vec<(i64, Record)> {
+        eventually(&format!("{count} records"), async || self.seen().records.len(), |n| *n >= count).await;
+        self.seen().records
+    }
+}
+
+/// Waits until the consumers have `count` records between them, and returns the values, sorted. Each consumer must
+/// have had each partition's records in order.
+pub(super) async fn received(consumers: &[&Handle], count: usize) -> Vec<i32> {
+    let numbers = async || consumers.iter().flat_map(|consumer| consumer.numbers()).collect::<Vec<_>>();
+    let mut all = eventually(&format!("{count} records"), numbers, |all| all.len() >= count).await;
+    for consumer in consumers {
+        let mut last = HashMap::new();
+        for (offset, record) in consumer.seen().records {
+            let before = last.insert(record.partition, (offset, record.number()));
+            let follows = before.is_none_or(|(earlier, number)| earlier < offset && number < record.number());
+            assert!(follows, "{} got {record:?} at {offset} after {before:?}", consumer.id);
+        }
+    }
+    all.sort_unstable();
+    all
+}

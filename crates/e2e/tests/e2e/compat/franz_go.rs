@@ -1,0 +1,58 @@
+//! franz-go's own integration tests.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anabranch_testkit::{Process, Target, in_repository};
+use tempfile::NamedTempFile;
+
+const LIST: &str = include_str!("../../../clients/go/franz-go-tests.txt");
+/// The only reasons for which a test may fail.
+const MISSING_FEATURES: [&str; 4] = ["transactions", "replication", "security", "share groups"];
+
+/// Each test, and the missing feature that it needs.
+fn listed() -> impl Iterator<Item = (&'static str, Option<&'static str>)> {
+    let lines = LIST.lines().filter(|line| !line.starts_with('#'));
+    lines.map(|line| line.split_once(": ").map_or((line, None), |(test, feature)| (test, Some(feature))))
+}
+
+/// Returns whether the program succeeded, and what it printed.
+async fn run(target: &Target, tests: &[&str], timeout: &str) -> (bool, String) {
+    let mut command = Command::new(in_repository("target/clients/go/kgo.test"));
+    command.args(["-test.v", "-test.parallel=4", "-test.timeout", timeout]);
+    command.arg(format!("-test.run=^({})$", tests.join("|")));
+    command.env("KGO_SEEDS", target.bootstrap()).env("KGO_LOG_LEVEL", "none");
+    command.env("KGO_TEST_RF", "1").env("KGO_TEST_RECORDS", "20000");
+    let log = NamedTempFile::new().unwrap();
+    let mut process = Process::spawn(&mut command, log.path());
+    // It keeps its own deadline.
+    while !process.has_ended() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    (process.wait().await.success(), process.output())
+}
+
+fn passed(output: &str, test: &str) -> bool {
+    output.contains(&format!("--- PASS: {test} (")) && !output.contains(&format!("--- SKIP: {test}/"))
+}
+
+#[tokio::test]
+#[ignore = "`make test-compat` runs it afterwards, alone"]
+async fn its_tests_pass() {
+    let tests: Vec<_> = listed().filter(|(_, needs)| needs.is_none()).map(|(test, _)| test).collect();
+    let (succeeded, output) = run(&Target::start(3).await, &tests, "5m").await;
+    let failed: Vec<_> = tests.iter().filter(|test| !passed(&output, test)).collect();
+    assert!(succeeded && failed.is_empty(), "{output}\nthese did not pass: {failed:?}");
+}
+
+/// Kafka is left out: it has every feature, so there is nothing to compare.
+#[tokio::test]
+async fn those_that_are_excused_still_need_their_excuse() {
+    let target = Target::anabranch(1).await;
+    for (test, feature) in listed().filter_map(|(test, needs)| Some((test, needs?))) {
+        assert!(MISSING_FEATURES.contains(&feature), "{test} cannot be excused for {feature}");
+        let (_, output) = run(&target, &[test], "15s").await;
+        assert!(output.contains(&format!("=== RUN   {test}\n")), "there is no {test}:\n{output}");
+        assert!(!passed(&output, test), "{test} passes now; remove its excuse");
+    }
+}

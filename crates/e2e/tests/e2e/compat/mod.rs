@@ -1,0 +1,26 @@
+//! Unmodified Kafka clients and tools. `crates/e2e/clients/README.md` says how to run these and add to them.
+
+/// Makes a test of each case for each of its clients, named as in `case::client`.
+macro_rules! cases {
+    ($($case:ident: $($client:ident)+;)+) => {$(
+        mod $case {$(
+            #[tokio::test]
+            async fn $client() {
+                super::$case($crate::compat::libraries::Client::$client()).await;
+            }
+        )+}
+    )+};
+}
+
+mod admin;
+mod crossing;
+mod driver;
+mod first_day;
+mod franz_go;
+mod groups;
+mod libraries;
+mod record;
+mod same_output;
+mod slow_consumer;
+mod stage;
+mod tools;
