@@ -72,9 +72,11 @@ fn ids<'a>(brokers: impl IntoIterator<Item = &'a NodeId>) -> Vec<BrokerId> {
 async fn metadata(call: &Call, request: MetadataRequest) -> MetadataResponse {
     let mut asked = request.topics.filter(|topics| call.version > 0 || !topics.is_empty());
     let mut seen = HashSet::new();
-    asked
-        .iter_mut()
-        .for_each(|asked| asked.retain(|topic| seen.insert((topic.topic_id, topic.name.clone()))));
+    // The name beside an id is ignored, so it must not buy another copy of the topic.
+    let key = |topic: &MetadataRequestTopic| {
+        (topic.topic_id, topic.name.clone().filter(|_| topic.topic_id.is_nil()))
+    };
+    asked.iter_mut().for_each(|asked| asked.retain(|topic| seen.insert(key(topic))));
     let mut refusals = Vec::new();
     for topic in asked.iter().flatten() {
         // If the metadata service is away, it is waited for once and not for each topic.

@@ -41,6 +41,9 @@ pub(crate) const I64: Shape = Shape::Fixed(8);
 pub(crate) const UUID: Shape = Shape::Fixed(16);
 
 const MAX_FEW_ROWS: usize = 10_000;
+/// Handlers hash or copy a topic's name for each partition listed under it. This allows every item the longest
+/// name that a topic or group may have.
+const MAX_REPEATED_NAME_BYTES: usize = MAX_ITEMS * 255;
 
 type Checked<T = ()> = Result<T, &'static str>;
 
@@ -52,11 +55,14 @@ pub(crate) struct Walk<'a> {
     /// Lengths are varints, and structures end with tagged fields.
     flexible: bool,
     items_left: usize,
+    /// The length of the last string, which for a list is the name that its items come under.
+    name_bytes: usize,
+    repeated_name_bytes: usize,
 }
 
 impl<'a> Walk<'a> {
     pub(crate) fn new(bytes: &'a [u8], version: i16, flexible: bool) -> Self {
-        Self { rest: bytes, version, flexible, items_left: MAX_ITEMS }
+        Self { rest: bytes, version, flexible, items_left: MAX_ITEMS, name_bytes: 0, repeated_name_bytes: 0 }
     }
 
     pub(crate) fn take(&mut self, len: usize) -> Checked<&'a [u8]> {
@@ -102,7 +108,13 @@ impl<'a> Walk<'a> {
     }
 
     fn count(&mut self) -> Checked<usize> {
-        self.length(false).and_then(|count| self.spend(count))
+        let count = self.length(false).and_then(|count| self.spend(count))?;
+        self.repeated_name_bytes =
+            self.repeated_name_bytes.saturating_add(count.saturating_mul(self.name_bytes));
+        if self.repeated_name_bytes > MAX_REPEATED_NAME_BYTES {
+            return Err("it lists many items under a name that is too long");
+        }
+        Ok(count)
     }
 
     pub(crate) fn structure(&mut self, fields: &[Shape]) -> Checked {
@@ -132,7 +144,7 @@ impl<'a> Walk<'a> {
             Shape::Fixed(len) => self.take(len).map(drop),
             Shape::Text => match self.length(true)? {
                 len if len > i16::MAX as usize => Err("a string is longer than 32,767 bytes"),
-                len => self.take(len).map(drop),
+                len => self.take(len).map(|name| self.name_bytes = name.len()),
             },
             Shape::Blob => self.length(false).and_then(|len| self.take(len)).map(drop),
             Shape::List(item) => (0..self.count()?).try_for_each(|_| self.field(item)),

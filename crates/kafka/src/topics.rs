@@ -50,15 +50,16 @@ pub(crate) async fn each_once<T, K: Eq + Hash, R, F: Future<Output = R>>(
 ) -> Vec<R> {
     let mut times_named: HashMap<K, usize> = HashMap::new();
     items.iter().for_each(|item| *times_named.entry(key(item)).or_default() += 1);
-    let mut calls = Vec::new();
+    let mut distinct = Vec::new();
     for item in items {
         match times_named.remove(&key(&item)) {
-            Some(1) => calls.push(serve(item, Ok(()))),
-            Some(_) => calls.push(serve(item, Err(invalid("the request names this more than once")))),
+            Some(1) => distinct.push((item, Ok(()))),
+            Some(_) => distinct.push((item, Err(invalid("the request names this more than once")))),
             None => {}
         }
     }
-    stream::iter(calls).buffered(AT_ONCE).collect().await
+    // A call takes kilobytes, so each is made only when its turn comes.
+    stream::iter(distinct).map(|(item, once)| serve(item, once)).buffered(AT_ONCE).collect().await
 }
 
 pub(crate) fn invalid(message: &str) -> Refusal {

@@ -146,3 +146,18 @@ fn a_request_of_many_tiny_items_is_refused() {
     let checked = Walk::new(&request, 0, false).structure(&[Shape::List(&I8)]);
     assert_eq!(checked, Err("it has more than 250,000 items"));
 }
+
+#[test]
+fn many_items_may_come_under_a_legal_name_and_only_a_few_under_a_longer_one() {
+    let check = |name_bytes: usize, items: usize| {
+        let mut request = Vec::new();
+        request.put_i16(name_bytes as i16);
+        request.put_bytes(b'a', name_bytes);
+        request.put_i32(items as i32);
+        request.put_bytes(0, items);
+        Walk::new(&request, 0, false).structure(&[Shape::Text, Shape::List(&I8)])
+    };
+    assert_eq!(check(255, MAX_ITEMS), Ok(()));
+    assert_eq!(check(32_767, 1000), Ok(()));
+    assert_eq!(check(32_767, 2000), Err("it lists many items under a name that is too long"));
+}

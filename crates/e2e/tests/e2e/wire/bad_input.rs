@@ -1,7 +1,7 @@
 //! Connections that misbehave. Each ends alone, with a log line that says why, and costs little memory.
 
 use anabranch_testkit::{Node, Target, Wire};
-use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
+use kafka_protocol::messages::{ApiVersionsRequest, DeleteTopicsRequest, MetadataRequest};
 
 use super::requests::*;
 
@@ -95,6 +95,17 @@ async fn sizes_that_are_only_announced_and_clients_that_never_read_cost_bounded_
     for pending in unread {
         assert_eq!(fetched(deaf.receive(pending).await)[0].error_code, 0);
     }
+}
+
+#[tokio::test]
+async fn deleting_many_topics_at_once_costs_little_memory_for_each() {
+    let mut target = Target::anabranch(1).await;
+    let (mut wire, before) = (target.wire().await, peak_megabytes(&mut target));
+    let names = (0..100_000).map(|number| text(&number.to_string()).into()).collect();
+    let results = wire.call(4, &DeleteTopicsRequest::default().with_topic_names(names)).await.responses;
+    assert_eq!(results.iter().filter(|result| result.error_code == 3).count(), 100_000);
+    let grown = peak_megabytes(&mut target) - before;
+    assert!(grown < 100, "a request of 600 kB took {grown} MB");
 }
 
 #[tokio::test]

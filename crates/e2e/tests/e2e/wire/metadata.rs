@@ -45,6 +45,16 @@ async fn a_topic_is_created_on_first_use_only_if_the_request_allows_it() {
 }
 
 #[tokio::test]
+async fn a_topic_whose_id_is_given_under_many_names_is_described_once() {
+    let (_target, mut wire, topic) = start(1, &[]).await;
+    let asked = ["a", "b", "c"].map(|name| {
+        MetadataRequestTopic::default().with_name(Some(text(name).into())).with_topic_id(topic.id)
+    });
+    let found = wire.call(12, &MetadataRequest::default().with_topics(Some(asked.into()))).await.topics;
+    assert_eq!(found.into_iter().map(|found| found.name).collect::<Vec<_>>(), [Some(topic.name)]);
+}
+
+#[tokio::test]
 async fn internal_topics_are_marked() {
     let (_target, mut wire, topic) = start(1, &[]).await;
     let described = async || wire.call(12, &asking_for("__consumer_offsets")).await.topics.remove(0);
