@@ -1,6 +1,6 @@
 //! Members of a consumer group coming, staying in touch and going.
 
-use anabranch_api::internal::StoredMember;
+use anabranch_api::internal::{LeaveClassicResponse, MemberIdentity, StoredMember};
 use anabranch_api::v1::join_group_request::{Join, Request};
 use anabranch_api::{Error, ErrorCode, Result};
 
@@ -273,6 +273,33 @@ impl Edit<'_> {
     pub(super) fn evict(&mut self, id: &MemberId, fault: &str) -> String {
         self.remove(id, Err(self.fenced(id, &format!("it {fault}"))));
         format!("member {id} {fault}")
+    }
+
+    /// Kafka's admin clients remove the members of either type of group with the classic protocol's leave.
+    pub(super) fn expel(&mut self, members: &[MemberIdentity]) -> LeaveClassicResponse {
+        let (mut response, mut cause) = (LeaveClassicResponse::default(), None);
+        for (place, who) in (0..).zip(members) {
+            match self.member_named(who) {
+                Ok(id) => cause = Some(self.evict(&id, "was removed by an operator")),
+                Err(code) => _ = response.insert_refused(place, code),
+            }
+        }
+        if let Some(cause) = cause {
+            self.rebalance(Trigger::Members, cause);
+        }
+        response
+    }
+
+    fn member_named(&self, who: &MemberIdentity) -> Result<MemberId, ErrorCode> {
+        let found = match who.instance_id.as_str() {
+            "" => self.group.members.get_key_value(who.member_id.as_str()).map(|(id, _)| id),
+            instance => self.group.instances.get(instance),
+        };
+        match found {
+            Some(id) if who.member_id.is_empty() || **id == *who.member_id => Ok(id.clone()),
+            Some(_) => Err(ErrorCode::InstanceFenced),
+            None => Err(ErrorCode::MemberFenced),
+        }
     }
 
     pub(super) fn fenced(&self, id: &str, why: &str) -> Error {

@@ -29,6 +29,9 @@ impl Shard {
             return Err(invalid(format!("at most {MAX_MEMBERS_PER_GROUP} members may leave at once")));
         }
         self.edit(&request.group, now, |edit| {
+            if !edit.group.members.is_empty() {
+                return Ok(edit.expel(&request.members));
+            }
             let (mut response, mut last) = (LeaveClassicResponse::default(), None);
             for (place, who) in (0..).zip(&request.members) {
                 match edit.leave(who) {

@@ -157,6 +157,38 @@ async fn a_static_member_keeps_its_partitions_for_its_successor() {
 }
 
 #[tokio::test]
+async fn an_operator_removes_a_member_by_its_instance_id_or_its_member_id() {
+    let mut scene = Scene::start().await;
+    let (mut fixed, mut other) = (scene.poller().await, scene.poller().await);
+    fixed.join.instance_id = Some("one".into());
+    share(&mut fixed, &mut other, 2).await;
+    let mut remove = async |members: &[(StrBytes, Option<&'static str>)]| {
+        let named = |(id, instance): &(StrBytes, Option<&'static str>)| {
+            MemberIdentity::default()
+                .with_member_id(id.clone())
+                .with_group_instance_id(instance.map(Into::into))
+        };
+        let request = LeaveGroupRequest::default().with_group_id(scene.group.clone());
+        let response = scene.wire.call(5, &request.with_members(members.iter().map(named).collect())).await;
+        assert_eq!(response.error_code, 0);
+        response.members.iter().map(|member| member.error_code).collect::<Vec<_>>()
+    };
+
+    let named = [
+        (other.id(), Some("one")),
+        (other.id(), Some("two")),
+        (text("nobody"), None),
+        (text(""), Some("one")),
+    ];
+    assert_eq!(remove(&named).await, [FENCED_INSTANCE_ID, UNKNOWN_MEMBER_ID, UNKNOWN_MEMBER_ID, 0]);
+    assert_eq!(fixed.ask().await.error_code, UNKNOWN_MEMBER_ID);
+    other.beat_until(4).await;
+
+    assert_eq!(remove(&[(other.id(), None)]).await, [0]);
+    assert!(scene.describe_consumer(1).await.members.is_empty());
+}
+
+#[tokio::test]
 async fn a_member_that_keeps_a_revoked_partition_past_its_rebalance_timeout_is_evicted() {
     let scene = Scene::start().await;
     let (mut stuck, mut b) = (scene.poller().await, scene.poller().await);
