@@ -80,6 +80,7 @@ impl ErrorCode {
                 | Self::EarlierBatchFailed
                 | Self::DiskFull
                 | Self::NotEnoughReplicas
+                | Self::OffsetNotAvailable
                 | Self::CoordinatorNotAvailable
                 | Self::CoordinatorLoading
                 | Self::NotMetadataLeader
@@ -116,6 +117,7 @@ impl ErrorCode {
             | Self::NotLeader
             | Self::LeaderNotAvailable
             | Self::NotEnoughReplicas
+            | Self::OffsetNotAvailable
             | Self::CoordinatorNotAvailable
             | Self::CoordinatorLoading
             | Self::NotMetadataLeader => Code::Unavailable,

@@ -15,7 +15,7 @@ use tokio::task::block_in_place;
 
 use crate::inbox::{Inbox, Wakers};
 use crate::partition::{Leading, Partition, PartitionId};
-use crate::{Broker, errors};
+use crate::{Replicas, errors};
 
 /// One connection may name this many partitions, whether they exist or not.
 const MAX_PARTITIONS: usize = 250_000;
@@ -117,20 +117,20 @@ pub(crate) struct Job {
 /// Appends batches in the order submitted. Those that were submitted go ahead even if this is dropped.
 #[derive(Debug)]
 pub struct Appender {
-    broker: Broker,
+    replicas: Arc<Replicas>,
     inbox: Arc<Inbox<AppendOutcome>>,
     rounds: HashMap<PartitionId, (u32, Arc<AtomicU64>)>,
     submitted: u64,
     unanswered: usize,
     unanswered_bytes: usize,
     /// For an appender of one batch: it is refused unless it would get this base offset.
-    pub(crate) expected_offset: Option<Offset>,
+    pub expected_offset: Option<Offset>,
 }
 
 impl Appender {
-    pub(crate) fn new(broker: Broker) -> Self {
+    pub fn new(replicas: Arc<Replicas>) -> Self {
         Self {
-            broker,
+            replicas,
             inbox: Arc::default(),
             rounds: HashMap::new(),
             submitted: 0,
@@ -152,7 +152,10 @@ impl Appender {
         let expands =
             appends.iter().any(|append| codec(append).is_ok_and(|codec| codec != Compression::None));
         // A few bytes can take long to expand, and the other tasks of this thread must not wait for that.
-        if expands && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+        if expands
+            && Handle::try_current()
+                .is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)
+        {
             block_in_place(|| self.check_and_queue(appends))
         } else {
             self.check_and_queue(appends)
@@ -170,7 +173,7 @@ impl Appender {
                 continue;
             };
             let checked =
-                turn.check().and_then(|()| self.broker.partition(partition)).and_then(|partition| {
+                turn.check().and_then(|()| self.replicas.partition(partition)).and_then(|partition| {
                     let batch = admit(&partition, batch, acks, writer_epoch, now_ms)?;
                     Ok((partition, batch))
                 });
@@ -185,7 +188,7 @@ impl Appender {
                 }
             }
         }
-        self.broker.inner.threads.write(jobs);
+        self.replicas.queue_jobs(jobs);
         Ok(())
     }
 
@@ -223,18 +226,16 @@ fn admit(
     writer_epoch: Option<i32>,
     now_ms: i64,
 ) -> Result<ValidBatch> {
-    let Leading { leadership, config, .. } = partition.serving()?;
+    let Leading { in_sync, min_in_sync, config, .. } = partition.serving()?;
     let refusal = |code, message: String| Err(Error::new(code, message).context(partition));
     if partition.internal && writer_epoch.is_none() {
         return refusal(ErrorCode::NotAllowed, "clients may not write to an internal topic".to_owned());
     }
-    let (in_sync, needed) =
-        (leadership.in_sync_replicas, config.min_insync_replicas.min(leadership.replicas));
-    if acks == Acks::All && in_sync < needed {
-        return refusal(
-            ErrorCode::NotEnoughReplicas,
-            format!("min.insync.replicas is {needed}, and {in_sync} is in sync"),
+    if acks == Acks::All && in_sync < min_in_sync {
+        let message = format!(
+            "min.insync.replicas is {min_in_sync}, and only {in_sync} in sync; see `anabranch cluster`"
         );
+        return refusal(ErrorCode::NotEnoughReplicas, message);
     }
     let mut limits = Limits {
         max_batch_bytes: config.max_batch_bytes,

@@ -1,27 +1,33 @@
 //! Starting and stopping a broker, and the handle through which its process uses it.
 
-use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anabranch_api::internal::Role;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_log::{Cut, RealDisk, Store, StoreOptions};
-use anabranch_service::{DataDir, Image, Membership, Registration, Reserve, Running};
-use parking_lot::RwLock;
+use anabranch_service::{DataDir, Holder, Image, Membership, MetadataClient, Registration, Reserve, Running};
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
+use crate::duties::{self, Roles};
 use crate::errors::{self, blocking};
-use crate::partition::{Partition, PartitionId};
-use crate::roles::Roles;
 use crate::space::Space;
-use crate::threads::Threads;
-use crate::{Appender, Reader};
+use crate::threads::{self, Threads};
+use crate::{Appender, Reader, Replicas, replication};
 
 /// The free space below which clients' writes are refused, unless the operator says otherwise.
 pub const DEFAULT_MIN_FREE_BYTES: u64 = 64 << 20;
 const MAX_OPEN_FILES: u64 = 16_384;
+/// Holds the epoch of the last session that ended with every log synced. The next registration outdates it, and
+/// anything else in it counts as a crash.
+const CLEAN_STOP_FILE: &str = "clean-stop";
+/// How long each step of handing over may take.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(2);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -31,15 +37,16 @@ pub struct Config {
     pub internal_address: String,
     /// Each client listener's name and advertised address.
     pub listeners: BTreeMap<String, String>,
+    /// Empty if it has none.
+    pub rack: String,
 }
 
 /// A broker's data directory, locked and recovered.
 #[derive(Debug)]
 pub struct Storage {
-    id: NodeId,
     dir: DataDir,
-    store: Arc<Store>,
-    space: Arc<Space>,
+    replicas: Arc<Replicas>,
+    intact_since_epoch: u64,
 }
 
 impl Storage {
@@ -62,23 +69,30 @@ impl Storage {
                 && !logs.read_dir().is_ok_and(|mut entries| entries.next().is_some())
             {
                 let message = format!(
-                    "{} is missing or empty, and held this broker's records; restore it",
+                    "{} is missing or empty, and held this broker's records; restore it, or empty the whole data \
+                     directory to have the broker rebuild from its peers",
                     logs.display()
                 );
                 return Err(Error::new(ErrorCode::StorageFailed, message));
             }
             let store = Store::open(Arc::new(RealDisk), logs, options).map_err(errors::from_store)?;
-            for Cut { path, end_offset, bytes } in store.cuts() {
+            for Cut { path, end_offset, bytes, .. } in store.cuts() {
                 tracing::warn!(
                     "cut a torn tail of {bytes} bytes from {}, at offset {end_offset}",
                     path.display()
                 );
             }
-            let space = Arc::new(Space::new(store.clone(), reserve, id, min_free_bytes));
-            Ok(Self { id, dir, store, space })
+            let mut replicas = Replicas::new(id, store.clone(), threads::writer_count());
+            replicas.space = Some(Space::new(store, reserve, id, min_free_bytes));
+            Ok(Self { dir, replicas: Arc::new(replicas), intact_since_epoch: read_clean_stop(&path).unwrap_or(0) })
         })
         .await?
     }
+}
+
+fn read_clean_stop(dir: &Path) -> Option<u64> {
+    let file = std::fs::File::open(dir.join(CLEAN_STOP_FILE)).ok()?;
+    std::io::read_to_string(std::io::Read::take(file, 64)).ok()?.strip_suffix('\n')?.parse().ok()
 }
 
 /// A running broker. Clones are cheap.
@@ -89,39 +103,40 @@ pub struct Broker {
 
 #[derive(Debug)]
 pub(crate) struct Inner {
-    id: NodeId,
-    images: watch::Receiver<Arc<Image>>,
-    pub(crate) partitions: RwLock<HashMap<PartitionId, Arc<Partition>>>,
-    pub(crate) store: Arc<Store>,
-    pub(crate) space: Arc<Space>,
-    pub(crate) threads: Threads,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) images: watch::Receiver<Arc<Image>>,
+    membership: Membership,
+    threads: Threads,
 }
 
 impl Broker {
     /// Joins the cluster, for as long as that takes, and returns once the broker has taken its roles.
     pub async fn start(storage: Storage, config: Config, running: &mut Running) -> Result<Self> {
-        let Storage { id, mut dir, store, space } = storage;
+        let Storage { mut dir, replicas, intact_since_epoch } = storage;
         let registration = Registration {
             role: Role::Broker,
-            id: Some(id),
+            id: Some(replicas.id()),
             cluster_id: dir.cluster_id().map(str::to_owned),
             directory_id: dir.directory_id().to_owned(),
             internal_address: config.internal_address,
             listeners: config.listeners,
+            rack: config.rack,
+            intact_since_epoch,
+            holder: Some(replicas.clone()),
         };
         let membership = Membership::join(&config.metadata, registration, running).await?;
         let cluster_id = membership.cluster_id().to_owned();
         let dir = blocking(move || dir.set_cluster_id(&cluster_id).map(|()| dir)).await??;
 
         let (applied, images) = watch::channel(Arc::default());
-        let threads = Threads::start(&store, &space)?;
-        let broker = Self {
-            inner: Arc::new(Inner { id, images, partitions: RwLock::default(), store, space, threads }),
-        };
-        let image = membership.images().borrow().clone();
-        let roles = Arc::new(Roles { broker: broker.clone(), membership, applied });
+        let (threads, image) = (Threads::start(&replicas)?, membership.images().borrow().clone());
+        let roles = Arc::new(Roles { replicas: replicas.clone(), membership: membership.clone(), applied });
+        let broker =
+            Self { inner: Arc::new(Inner { replicas: replicas.clone(), images, membership, threads }) };
         roles.clone().catch_up(image).await?;
 
+        running.spawn_until_shutdown(duties::propose(replicas, MetadataClient::new(&config.metadata)?));
+        running.spawn_until_shutdown(replication::follow_leaders(broker.clone()));
         let (shutdown, stopping) = (running.shutdown().clone(), broker.clone());
         running.spawn(async move {
             let followed = shutdown.run_until_cancelled(roles.follow()).await.unwrap_or(Ok(()));
@@ -130,18 +145,46 @@ impl Broker {
         Ok(broker)
     }
 
+    /// Has other replicas take over what this broker leads, once they have all that it has. It goes on answering
+    /// meanwhile, so that its clients hear where to go.
+    pub async fn hand_over(&self) {
+        let drain = async || {
+            let replicas = self.inner.replicas.clone();
+            blocking(move || replicas.drain()).await.unwrap_or(true)
+        };
+        let _ = timeout(HANDOVER_PATIENCE, async {
+            while !drain().await {
+                sleep(DRAIN_POLL_INTERVAL).await;
+            }
+        })
+        .await;
+        let has_successors =
+            self.inner.replicas.all().iter().any(|one| one.leading().is_ok_and(|one| one.in_sync > 1));
+        self.inner.membership.leave();
+        if has_successors {
+            let _ = timeout(
+                HANDOVER_PATIENCE,
+                self.image_where(|image| !self.inner.membership.is_live_in(image)),
+            )
+            .await;
+        }
+    }
+
     /// The directory stays locked until the last write is done.
-    fn stop(&self, _locked: DataDir) -> Result<()> {
-        self.inner.store.stop_compacting();
+    fn stop(&self, dir: DataDir) -> Result<()> {
+        let replicas = &self.inner.replicas;
+        replicas.store.stop_compacting();
         self.inner.threads.stop();
-        let partitions = std::mem::take(&mut *self.inner.partitions.write());
-        partitions.values().for_each(|partition| partition.set_role(None, None));
-        self.inner.space.make_room();
-        self.inner.store.close().map_err(errors::from_store)
+        replicas.end_session();
+        replicas.make_room();
+        replicas.store.close().map_err(errors::from_store)?;
+        // Without it the next start counts as one after a crash, which is safe.
+        let _ = std::fs::write(dir.path().join(CLEAN_STOP_FILE), format!("{}\n", replicas.last_epoch()));
+        Ok(())
     }
 
     pub fn id(&self) -> NodeId {
-        self.inner.id
+        self.inner.replicas.id()
     }
 
     /// The metadata that this broker has acted on.
@@ -162,26 +205,10 @@ impl Broker {
     }
 
     pub fn appender(&self) -> Appender {
-        Appender::new(self.clone())
+        Appender::new(self.inner.replicas.clone())
     }
 
     pub fn reader(&self) -> Reader {
-        Reader::new(self.clone())
-    }
-
-    pub(crate) fn partition(&self, id: PartitionId) -> Result<Arc<Partition>> {
-        if let Some(partition) = self.inner.partitions.read().get(&id) {
-            return Ok(partition.clone());
-        }
-        // The client's metadata may be newer than ours, so a topic that we do not know is no final answer.
-        let image = self.image();
-        let name = image
-            .topics
-            .get(&id.topic)
-            .map_or_else(|| format!("the topic with id {}", id.topic), |topic| topic.name.clone());
-        Err(Error::new(
-            ErrorCode::NotLeader,
-            format!("broker {} does not hold partition {} of {name}", self.id(), id.index),
-        ))
+        Reader::new(self.inner.replicas.clone())
     }
 }

@@ -49,6 +49,11 @@ pub(crate) fn from_store(error: StoreError) -> Error {
     Error::new(code, error.to_string())
 }
 
+pub(crate) fn unsettled(partition: &impl std::fmt::Display) -> Error {
+    let message = format!("the new leader of {partition} waits for its followers to show what is committed");
+    Error::new(ErrorCode::OffsetNotAvailable, message)
+}
+
 pub(crate) fn stopping() -> Error {
     Error::new(ErrorCode::Unavailable, "the broker is shutting down")
 }

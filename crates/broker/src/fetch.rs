@@ -81,7 +81,12 @@ impl Broker {
     pub fn fetch(&self, wanted: impl IntoIterator<Item = Wanted>, max_bytes: usize) -> Fetch {
         let open = |Wanted { partition, offset, max_bytes }| {
             let gathered = Gathered { pieces: Vec::new(), high_watermark: offset, log_start_offset: offset };
-            Ok(Slot { partition: self.partition(partition)?, offset, bytes_left: max_bytes, gathered })
+            Ok(Slot {
+                partition: self.inner.replicas.partition(partition)?,
+                offset,
+                bytes_left: max_bytes,
+                gathered,
+            })
         };
         let slots: Vec<_> = wanted.into_iter().map(open).collect();
         Fetch {

@@ -1,7 +1,6 @@
 //! What can be asked about partitions without reading them: their ranges, epochs, sizes, and single records.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anabranch_api::internal::inspection::Find;
 use anabranch_api::internal::{EpochEnd, FoundRecord, Inspected, Inspection};
@@ -9,9 +8,9 @@ use anabranch_api::{Error, Result};
 use anabranch_log::Log;
 use anabranch_record::{LeaderEpoch, Offset};
 
-use crate::Broker;
 use crate::errors::{self, blocking};
-use crate::partition::{Leading, Partition, PartitionId};
+use crate::partition::{Leading, PartitionId};
+use crate::{Broker, Replicas};
 
 /// What a broker's partitions take of its disk.
 #[derive(Clone, Debug)]
@@ -26,22 +25,41 @@ pub struct Usage {
 impl Broker {
     /// One result for each inspection, in order.
     pub async fn inspect(&self, inspections: Vec<Inspection>) -> Result<Vec<Inspected>> {
-        let reads = |one: &Inspection| !matches!(one.find, None | Some(Find::EndOfEpoch(_)));
-        let (broker, needs_disk) = (self.clone(), inspections.iter().any(reads));
+        let reads =
+            |one: &Inspection| !matches!(one.find, None | Some(Find::EndOfEpoch(_) | Find::Unsettled(_)));
+        let (replicas, needs_disk) = (self.inner.replicas.clone(), inspections.iter().any(reads));
         let failed = |error: Error| Inspected { error: Some(error.into()), ..Inspected::default() };
-        let all = move || {
-            inspections.into_iter().map(|one| broker.inspect_one(one).unwrap_or_else(failed)).collect()
-        };
+        let all =
+            move || inspections.into_iter().map(|one| replicas.inspect(one).unwrap_or_else(failed)).collect();
         if needs_disk { blocking(all).await } else { Ok(all()) }
     }
 
-    fn inspect_one(&self, inspection: Inspection) -> Result<Inspected> {
+    pub async fn usage(&self) -> Result<Usage> {
+        let replicas = self.inner.replicas.clone();
+        blocking(move || {
+            let partitions =
+                replicas.all().iter().map(|partition| (partition.id, partition.log.size_bytes())).collect();
+            let dir =
+                std::path::absolute(replicas.store.dir()).unwrap_or_else(|_| replicas.store.dir().into());
+            let total_bytes =
+                rustix::fs::statvfs(&dir).ok().map(|disk| disk.f_blocks.saturating_mul(disk.f_frsize));
+            Usage { dir, total_bytes, available_bytes: replicas.store.available_bytes().ok(), partitions }
+        })
+        .await
+    }
+}
+
+impl Replicas {
+    pub fn inspect(&self, inspection: Inspection) -> Result<Inspected> {
         let partition = self.partition(inspection.partition.try_into()?)?;
-        let Leading { leadership, high_watermark, .. } = partition.serving()?;
+        let Leading { epoch: leader_epoch, high_watermark, settled, .. } = partition.serving()?;
+        if !settled && !matches!(inspection.find, Some(Find::EndOfEpoch(_) | Find::Unsettled(_))) {
+            return Err(errors::unsettled(&partition));
+        }
         let (log, start) = (&partition.log, partition.log.start_offset());
         let mut epoch_end = None;
         let found = match inspection.find {
-            None => Ok(None),
+            None | Some(Find::Unsettled(_)) => Ok(None),
             Some(Find::TimestampMs(timestamp)) => log.offset_for_time(timestamp, high_watermark),
             Some(Find::Newest(_)) => log.newest_record(high_watermark),
             Some(Find::Offset(offset)) if Offset(offset).max(start) >= high_watermark => Ok(None),
@@ -50,17 +68,22 @@ impl Broker {
                 log.timestamp_at(offset).map(|timestamp| Some((offset, timestamp?)))
             }
             Some(Find::EndOfEpoch(epoch)) => {
-                epoch_end = end_of_epoch(log, leadership.epoch, LeaderEpoch(epoch));
+                epoch_end = end_of_epoch(log, leader_epoch, LeaderEpoch(epoch));
                 Ok(None)
             }
         };
         let epoch_at = |offset| log.epoch_at(offset).map(|epoch| epoch.0);
         let found = found.map_err(|error| partition.explain(errors::from_read(error)))?;
+        let follower_offsets = partition.as_leader(|leader| {
+            leader.followers().filter_map(|(id, progress, _)| Some((id.0, progress?.written.0))).collect()
+        });
         Ok(Inspected {
+            size_bytes: log.size_bytes() as i64,
+            follower_offsets: follower_offsets.unwrap_or_default(),
             error: None,
             log_start_offset: start.0,
             high_watermark: high_watermark.0,
-            leader_epoch: leadership.epoch.0,
+            leader_epoch: leader_epoch.0,
             start_leader_epoch: epoch_at(start),
             found: found.map(|(offset, timestamp_ms)| FoundRecord {
                 offset: offset.0,
@@ -69,20 +92,6 @@ impl Broker {
             }),
             epoch_end: epoch_end.map(|(epoch, end)| EpochEnd { epoch: epoch.0, end_offset: end.0 }),
         })
-    }
-
-    pub async fn usage(&self) -> Result<Usage> {
-        let inner = self.inner.clone();
-        blocking(move || {
-            let size = |(id, partition): (&PartitionId, &Arc<Partition>)| (*id, partition.log.size_bytes());
-            let mut partitions: Vec<_> = inner.partitions.read().iter().map(size).collect();
-            partitions.sort_unstable();
-            let dir = std::path::absolute(inner.store.dir()).unwrap_or_else(|_| inner.store.dir().into());
-            let total_bytes =
-                rustix::fs::statvfs(&dir).ok().map(|disk| disk.f_blocks.saturating_mul(disk.f_frsize));
-            Usage { dir, total_bytes, available_bytes: inner.store.available_bytes().ok(), partitions }
-        })
-        .await
     }
 }
 

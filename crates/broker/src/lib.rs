@@ -2,18 +2,24 @@
 //!
 //! An append is checked on the caller's task, written by a writer thread, made durable by the one sync thread
 //! together with whatever else was written meanwhile, and acknowledged when the high watermark passes it.
-//! That same step wakes the readers that wait at the end of the partition.
+//! That same step wakes the readers that wait at the end of the partition. Meanwhile each follower's stream sends the
+//! batch on, and the high watermark waits for the followers' reports too.
+//!
+//! [`Replicas`], [`Feed`] and [`Follow`] are all of that without threads, sockets or clocks; [`Broker`] drives them.
 
 mod appender;
 mod broker;
+mod duties;
 mod errors;
 mod fetch;
 mod inbox;
 mod inspect;
+mod leader;
 mod partition;
+mod queue;
 mod reader;
-mod replica;
-mod roles;
+mod replicas;
+mod replication;
 mod rpc;
 mod space;
 mod threads;
@@ -25,3 +31,5 @@ pub use fetch::{Fetch, Gathered, Piece, Wanted};
 pub use inspect::Usage;
 pub use partition::PartitionId;
 pub use reader::{Chunk, Cursor, Fetched, Reader};
+pub use replicas::{Replicas, TICK};
+pub use replication::{Feed, Follow, ReplicationServer};

@@ -1,20 +1,21 @@
-//! One partition on this broker: its log, its replica's state, and the readers that wait at its end.
+//! One partition on this broker: its log, its role, and who waits for it to grow.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 
 use anabranch_api::internal::PartitionKey;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_log::{Appended, Log, LogId};
 use anabranch_record::{LeaderEpoch, Offset};
 use anabranch_service::config::TopicConfig;
+use anabranch_service::image;
 use parking_lot::Mutex;
 
 use crate::appender::{Acks, Reply, Stored};
 use crate::inbox::{Inbox, Wakers};
-use crate::replica::{Leadership, Progress, Replica};
+use crate::leader::{self, Progress, Terms};
 
 /// A partition of a topic, by the topic's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -26,6 +27,12 @@ pub struct PartitionId {
 impl From<PartitionId> for LogId {
     fn from(id: PartitionId) -> Self {
         Self { topic: id.topic.0, partition: id.index as u32 }
+    }
+}
+
+impl From<LogId> for PartitionId {
+    fn from(id: LogId) -> Self {
+        Self { topic: TopicId(id.topic), index: id.partition as i32 }
     }
 }
 
@@ -45,24 +52,48 @@ impl TryFrom<Option<PartitionKey>> for PartitionId {
     }
 }
 
+pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
+
 pub(crate) struct Partition {
     pub(crate) id: PartitionId,
-    /// As in `orders-3`.
-    name: String,
+    topic: String,
     broker: NodeId,
     pub(crate) internal: bool,
     pub(crate) log: Arc<Log>,
     /// It is in the sync thread's queue.
     pub(crate) sync_queued: AtomicBool,
+    pub(crate) review_queued: AtomicBool,
+    /// A digest of the offsets that a shipment carries, at the last tick. Followers are told when it changes.
+    pub(crate) last_news: AtomicI64,
+    /// The last leader epoch in which it was a follower whose log the leader accepted, or -1.
+    pub(crate) copied_in_epoch: AtomicI64,
+    /// Its latest subscription. A stream that has been replaced may still be at work, and must leave the log alone.
+    pub(crate) subscription: AtomicU64,
+    /// That its log is offline has been logged.
+    pub(crate) failure_logged: AtomicBool,
+    /// Held across a change of role, and from checking the role until the log has been changed in its name. Taken
+    /// before `state`, which is never held across I/O.
+    pub(crate) changing: Mutex<()>,
     state: Mutex<State>,
 }
 
-struct State {
-    replica: Replica<(Reply, Stored)>,
-    config: Arc<TopicConfig>,
-    /// Each is told once, by its cursor's id, when the high watermark moves or the replica stops leading.
-    watchers: BTreeMap<WatchKey, Arc<Inbox<u64>>>,
+enum Role {
+    Idle,
+    Follower { leader: NodeId, epoch: LeaderEpoch },
+    Leader(Box<Leader>),
 }
+
+struct State {
+    role: Role,
+    config: Arc<TopicConfig>,
+    /// Each is told once, by its cursor's id, when the high watermark moves or the role changes.
+    readers: Watchers,
+    /// The same for the streams to followers, which are told when the log grows.
+    feeds: Watchers,
+}
+
+#[derive(Default)]
+struct Watchers(BTreeMap<WatchKey, Arc<Inbox<u64>>>);
 
 /// A reader and one of its cursors.
 pub(crate) type WatchKey = (u64, u64);
@@ -75,46 +106,61 @@ pub(crate) fn next_watcher_id() -> u64 {
 
 /// A partition as its leader sees it at one moment.
 pub(crate) struct Leading {
-    pub(crate) leadership: Leadership,
+    pub(crate) epoch: LeaderEpoch,
     pub(crate) high_watermark: Offset,
+    /// The high watermark is at least any that an earlier leader showed.
+    pub(crate) settled: bool,
+    pub(crate) in_sync: usize,
+    pub(crate) min_in_sync: usize,
+    pub(crate) takes_appends: bool,
     pub(crate) config: Arc<TopicConfig>,
 }
 
 impl Partition {
     pub(crate) fn new(
         id: PartitionId,
-        topic: &str,
-        internal: bool,
+        topic: &image::Topic,
         broker: NodeId,
         log: Arc<Log>,
         config: Arc<TopicConfig>,
     ) -> Self {
-        let state = State { replica: Replica::new(log.high_watermark()), config, watchers: BTreeMap::new() };
-        let name = format!("{topic}-{}", id.index);
+        // Until the other replicas have been heard of.
+        log.set_replicated_offset(Offset::ZERO);
+        let state =
+            State { role: Role::Idle, config, readers: Watchers::default(), feeds: Watchers::default() };
         Self {
             id,
-            name,
+            topic: topic.name.clone(),
             broker,
-            internal,
+            internal: topic.internal,
             log,
             sync_queued: AtomicBool::new(false),
+            review_queued: AtomicBool::new(false),
+            last_news: AtomicI64::new(0),
+            copied_in_epoch: AtomicI64::new(-1),
+            subscription: AtomicU64::new(0),
+            failure_logged: AtomicBool::new(false),
+            changing: Mutex::new(()),
             state: Mutex::new(state),
         }
     }
 
     pub(crate) fn leading(&self) -> Result<Leading> {
         let state = self.state.lock();
-        let Some(leadership) = state.replica.leadership() else {
-            return Err(Error::new(
-                ErrorCode::NotLeader,
-                format!("broker {} does not lead {self}", self.broker),
-            ));
-        };
+        let Role::Leader(leader) = &state.role else { return Err(self.not_leader()) };
         Ok(Leading {
-            leadership,
-            high_watermark: state.replica.high_watermark(),
+            epoch: leader.epoch(),
+            high_watermark: leader.high_watermark(),
+            settled: leader.is_settled(),
+            in_sync: leader.terms().partition.in_sync_replicas.len(),
+            min_in_sync: leader.terms().min_in_sync,
+            takes_appends: leader.takes_appends(),
             config: state.config.clone(),
         })
+    }
+
+    fn not_leader(&self) -> Error {
+        Error::new(ErrorCode::NotLeader, format!("broker {} does not lead {self}", self.broker))
     }
 
     /// As [`leading`](Self::leading), and its log is in working order.
@@ -129,43 +175,99 @@ impl Partition {
         }
     }
 
-    /// Names this partition in an error from its log. A log that was deleted or closed under a caller has not
-    /// failed: the partition has gone elsewhere.
-    pub(crate) fn explain(&self, error: Error) -> Error {
-        self.leading()
-            .err()
-            .filter(|_| error.code() == ErrorCode::StorageFailed)
-            .unwrap_or_else(|| error.context(self))
+    /// The leader that it follows, and in which epoch.
+    pub(crate) fn following(&self) -> Option<(NodeId, LeaderEpoch)> {
+        match self.state.lock().role {
+            Role::Follower { leader, epoch } => Some((leader, epoch)),
+            _ => None,
+        }
     }
 
-    pub(crate) fn set_role(&self, leadership: Option<Leadership>, config: Option<Arc<TopicConfig>>) {
+    /// Names this partition in an error from its log. A log that has failed is the client's concern only if no
+    /// other replica can take over.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        match &self.state.lock().role {
+            _ if error.code() != ErrorCode::StorageFailed => error.context(self),
+            Role::Leader(leader) if leader.terms().partition.keepers().count() == 1 => error.context(self),
+            _ => self.not_leader(),
+        }
+    }
+
+    /// Takes the role that the metadata gives this broker, if any.
+    pub(crate) fn set_role(&self, assigned: Option<&image::Partition>, config: Option<Arc<TopicConfig>>) {
         let mut wakers = Wakers::default();
-        let mut state = self.state.lock();
+        let (_changing, mut state) = (self.changing.lock(), self.state.lock());
         if let Some(config) = config {
             state.config = config;
         }
-        if state.replica.leadership() != leadership {
-            let abandoned = state.replica.set_leadership(leadership);
-            abandoned.into_iter().for_each(|(reply, _)| reply.send(Err(self.deposed()), &mut wakers));
-            state.tell_watchers(&mut wakers);
+        let terms = assigned.filter(|assigned| assigned.leader == Some(self.broker)).map(|assigned| Terms {
+            partition: assigned.clone(),
+            min_in_sync: assigned.min_in_sync(state.config.min_insync_replicas),
+            write_caching: state.config.write_caching,
+        });
+        match (&mut state.role, terms) {
+            (Role::Leader(leader), Some(terms)) if leader.epoch().0 == terms.partition.leader_epoch => {
+                leader.set_terms(terms)
+            }
+            (role, terms) => {
+                // Only the epoch that appended may acknowledge: a later one may have other records at those offsets.
+                if let Role::Leader(leader) = role {
+                    let message = format!(
+                        "broker {} stopped leading {self} before the write was acknowledged",
+                        self.broker
+                    );
+                    abandon(leader, &Error::new(ErrorCode::TimedOut, message), &mut wakers);
+                }
+                let followed = assigned
+                    .and_then(|assigned| Some((assigned.leader?, LeaderEpoch(assigned.leader_epoch))));
+                *role = match (terms, followed) {
+                    (Some(terms), _) => Role::Leader(Box::new(Leader::new(
+                        self.broker,
+                        terms,
+                        self.progress(),
+                        self.log.high_watermark(),
+                    ))),
+                    (None, Some((leader, epoch))) => Role::Follower { leader, epoch },
+                    (None, None) => Role::Idle,
+                };
+                state.readers.tell(&mut wakers);
+            }
         }
+        state.feeds.tell(&mut wakers);
         self.advance(&mut state, &mut wakers);
     }
 
-    fn deposed(&self) -> Error {
-        let message =
-            format!("broker {} stopped leading {self} before the write was acknowledged", self.broker);
-        Error::new(ErrorCode::TimedOut, message)
+    /// Does something with the leader's state, if this broker leads, and then whatever follows from that.
+    pub(crate) fn with_leader<R>(
+        &self,
+        wakers: &mut Wakers,
+        action: impl FnOnce(&mut Leader) -> R,
+    ) -> Option<R> {
+        let mut state = self.state.lock();
+        let Role::Leader(leader) = &mut state.role else { return None };
+        let outcome = action(leader);
+        self.advance(&mut state, wakers);
+        Some(outcome)
     }
 
-    /// Takes batches that were just appended in `epoch`, and says whether the log now needs a sync.
+    /// Looks at the leader's state, if this broker leads.
+    pub(crate) fn as_leader<R>(&self, look: impl FnOnce(&Leader) -> R) -> Option<R> {
+        match &self.state.lock().role {
+            Role::Leader(leader) => Some(look(leader)),
+            _ => None,
+        }
+    }
+
+    /// Takes batches that were just appended, with `changing` still held. Says whether the log now needs a sync.
     pub(crate) fn appended(
         &self,
-        epoch: LeaderEpoch,
         appends: impl Iterator<Item = (Reply, Acks, Appended)>,
         wakers: &mut Wakers,
     ) -> bool {
-        let mut state = self.state.lock();
+        let state = &mut *self.state.lock();
+        let Role::Leader(leader) = &mut state.role else {
+            unreachable!("the role cannot change during an append")
+        };
         for (reply, acks, appended) in appends {
             let stored = Stored {
                 base_offset: appended.base_offset,
@@ -174,36 +276,52 @@ impl Partition {
             };
             if acks == Acks::Leader && !state.config.syncs_every_ack {
                 reply.send(Ok(stored), wakers);
-            } else if let Err((reply, _)) =
-                state.replica.wait(epoch, appended.last_offset + 1, (reply, stored))
-            {
-                reply.send(Err(self.deposed()), wakers);
+            } else {
+                leader.wait(appended.last_offset + 1, (reply, stored));
             }
         }
-        self.advance(&mut state, wakers);
+        state.feeds.tell(wakers);
+        self.advance(state, wakers);
         !state.config.write_caching
     }
 
-    pub(crate) fn synced(&self, wakers: &mut Wakers) {
-        self.advance(&mut self.state.lock(), wakers);
+    pub(crate) fn needs_sync(&self) -> bool {
+        !self.state.lock().config.write_caching && self.log.synced_offset() < self.log.end_offset()
     }
 
     /// The log has gone offline, so nothing that waits on it will ever be answered.
     pub(crate) fn failed(&self, cause: &dyn fmt::Display, wakers: &mut Wakers) {
         let mut state = self.state.lock();
-        let error = Error::new(ErrorCode::TimedOut, format!("{self}: the write may not be durable: {cause}"));
-        state.replica.abandon().into_iter().for_each(|(reply, _)| reply.send(Err(error.clone()), wakers));
-        state.tell_watchers(wakers);
+        if let Role::Leader(leader) = &mut state.role {
+            abandon(
+                leader,
+                &Error::new(ErrorCode::TimedOut, format!("{self}: the write may not be durable: {cause}")),
+                wakers,
+            );
+        }
+        state.readers.tell(wakers);
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        // In this order, so that no more is synced than written.
+        let (start, synced) = (self.log.start_offset(), self.log.synced_offset());
+        Progress { start, synced, written: self.log.end_offset() }
     }
 
     fn advance(&self, state: &mut State, wakers: &mut Wakers) {
-        let progress = Progress { written: self.log.end_offset(), synced: self.log.synced_offset() };
-        if state.replica.advance(progress, state.config.write_caching) {
-            self.log.set_high_watermark(state.replica.high_watermark());
-            state.tell_watchers(wakers);
+        let Role::Leader(leader) = &mut state.role else { return };
+        if leader.advance(self.progress()) {
+            self.log.set_high_watermark(leader.high_watermark());
+            state.readers.tell(wakers);
         }
-        while let Some((reply, stored)) = state.replica.pop_committed() {
+        self.log.set_replicated_offset(leader.replicated_offset());
+        while let Some((reply, stored)) = leader.pop_committed() {
             reply.send(Ok(stored), wakers);
+        }
+        if !leader.can_commit() {
+            let message =
+                format!("{self} fell below its min.insync.replicas before the write was acknowledged");
+            abandon(leader, &Error::new(ErrorCode::TimedOut, message), wakers);
         }
     }
 
@@ -211,29 +329,51 @@ impl Partition {
     /// is no need to wait.
     pub(crate) fn watch(&self, key: WatchKey, offset: Offset, inbox: &Arc<Inbox<u64>>) -> bool {
         let mut state = self.state.lock();
-        let waits = state.replica.leadership().is_some() && state.replica.high_watermark() <= offset;
+        let waits = matches!(&state.role, Role::Leader(leader) if leader.high_watermark() <= offset);
         if waits {
-            state.watchers.insert(key, inbox.clone());
+            state.readers.0.insert(key, inbox.clone());
+        }
+        waits
+    }
+
+    /// As [`watch`](Self::watch), for records that need not be committed.
+    pub(crate) fn watch_end(&self, key: WatchKey, offset: Offset, inbox: &Arc<Inbox<u64>>) -> bool {
+        let mut state = self.state.lock();
+        let waits = matches!(state.role, Role::Leader(_)) && self.log.end_offset() <= offset;
+        if waits {
+            state.feeds.0.insert(key, inbox.clone());
         }
         waits
     }
 
     pub(crate) fn unwatch(&self, key: WatchKey) {
-        self.state.lock().watchers.remove(&key);
+        let mut state = self.state.lock();
+        state.readers.0.remove(&key);
+        state.feeds.0.remove(&key);
+    }
+
+    /// Has the streams to followers look for news other than records.
+    pub(crate) fn tell_feeds(&self, wakers: &mut Wakers) {
+        self.state.lock().feeds.tell(wakers);
     }
 }
 
-impl State {
-    fn tell_watchers(&mut self, wakers: &mut Wakers) {
-        while let Some(((_, cursor), inbox)) = self.watchers.pop_first() {
+fn abandon(leader: &mut Leader, error: &Error, wakers: &mut Wakers) {
+    leader.abandon().for_each(|(reply, _)| reply.send(Err(error.clone()), wakers));
+}
+
+impl Watchers {
+    fn tell(&mut self, wakers: &mut Wakers) {
+        while let Some(((_, cursor), inbox)) = self.0.pop_first() {
             inbox.put(cursor, wakers);
         }
     }
 }
 
+/// As in `orders-3`.
 impl fmt::Display for Partition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)
+        write!(f, "{}-{}", self.topic, self.id.index)
     }
 }
 

@@ -10,8 +10,8 @@ use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
-use crate::partition::{Partition, PartitionId, next_watcher_id};
-use crate::{Broker, errors};
+use crate::partition::{Leading, Partition, PartitionId, next_watcher_id};
+use crate::{Replicas, errors};
 
 const MAX_CURSORS: usize = 250_000;
 /// The most chunks that one read returns.
@@ -51,7 +51,7 @@ struct Open {
 
 #[derive(Debug)]
 pub struct Reader {
-    broker: Broker,
+    replicas: Arc<Replicas>,
     id: u64,
     cursors: HashMap<u64, Open>,
     /// Cursors that may have something to read, in the order of their turns.
@@ -62,9 +62,9 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(broker: Broker) -> Self {
+    pub(crate) fn new(replicas: Arc<Replicas>) -> Self {
         Self {
-            broker,
+            replicas,
             id: next_watcher_id(),
             cursors: HashMap::new(),
             ready: VecDeque::new(),
@@ -82,8 +82,13 @@ impl Reader {
         if self.cursors.len() + self.news.len() >= 2 * MAX_CURSORS || self.cursors.len() >= MAX_CURSORS {
             return invalid(format!("one stream may have at most {MAX_CURSORS} cursors"));
         }
-        let result = self.broker.partition(cursor.partition).and_then(|partition| {
-            let epoch = partition.leading()?.leadership.epoch;
+        let result = self.replicas.partition(cursor.partition).and_then(|partition| {
+            let Leading { epoch, settled, in_sync, min_in_sync, .. } = partition.leading()?;
+            // A reader that stops at the end would stop short. Below the minimum there is no telling how long
+            // this lasts, and what is known to be committed is better than nothing.
+            if !settled && in_sync >= min_in_sync {
+                return Err(errors::unsettled(&partition));
+            }
             if cursor.leader_epoch.is_some_and(|known| known > epoch) {
                 return Err(Error::new(
                     ErrorCode::NotLeader,

@@ -1,5 +1,7 @@
 //! The internal RPCs on partitions, which coordinators and other brokers' gateways call.
 
+use std::time::Duration;
+
 use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
 use anabranch_api::internal::{
     AppendRequest, AppendResponse, InspectRequest, InspectResponse, ReadRequest, ReadResponse, TrimRequest,
@@ -11,8 +13,11 @@ use anabranch_record::Offset;
 use tonic::{Request, Response, Status};
 
 use crate::errors::{self, blocking};
-use crate::{Acks, Append, Broker};
+use crate::inbox::Wakers;
+use crate::partition::Leader;
+use crate::{Acks, Append, Broker, Replicas};
 
+const TRIM_POLL_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_READ_BYTES: usize = 16 << 20;
 
 impl Broker {
@@ -20,8 +25,11 @@ impl Broker {
     pub fn partition_service(&self) -> PartitionServiceServer<Self> {
         sized!(PartitionServiceServer::new(self.clone()))
     }
+}
 
-    fn read_from(&self, request: ReadRequest) -> Result<ReadResponse> {
+impl Replicas {
+    /// Reads whole batches below the high watermark.
+    pub fn read(&self, request: ReadRequest) -> Result<ReadResponse> {
         let partition = self.partition(request.partition.try_into()?)?;
         let high_watermark = partition.serving()?.high_watermark;
         let max_bytes = usize::try_from(request.max_bytes).unwrap_or(0).min(MAX_READ_BYTES);
@@ -39,12 +47,14 @@ impl Broker {
         })
     }
 
-    fn trim_to(&self, request: TrimRequest) -> Result<TrimResponse> {
+    /// Moves the start of a log that this broker leads. The followers do the same when they hear of it.
+    pub fn trim(&self, request: TrimRequest) -> Result<TrimResponse> {
         let partition = self.partition(request.partition.try_into()?)?;
         let high_watermark = partition.serving()?.high_watermark;
         // This is how people get out of a full disk, and it has a file to write first.
-        self.inner.space.make_room();
+        self.make_room();
         let start = partition.log.delete_before(request.before_offset.map_or(high_watermark, Offset));
+        partition.tell_feeds(&mut Wakers::default());
         Ok(TrimResponse {
             log_start_offset: start.map_err(|error| partition.explain(errors::from_store(error)))?.0,
         })
@@ -70,8 +80,8 @@ impl PartitionService for Broker {
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<ReadResponse>, Status> {
-        let broker = self.clone();
-        Ok(Response::new(blocking(move || broker.read_from(request.into_inner())).await??))
+        let replicas = self.inner.replicas.clone();
+        Ok(Response::new(blocking(move || replicas.read(request.into_inner())).await??))
     }
 
     async fn inspect(&self, request: Request<InspectRequest>) -> Result<Response<InspectResponse>, Status> {
@@ -80,7 +90,20 @@ impl PartitionService for Broker {
     }
 
     async fn trim(&self, request: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {
-        let broker = self.clone();
-        Ok(Response::new(blocking(move || broker.trim_to(request.into_inner())).await??))
+        let (replicas, request) = (self.inner.replicas.clone(), request.into_inner());
+        let partition = replicas.partition(request.partition.clone().try_into()?)?;
+        let trimmed = blocking(move || replicas.trim(request)).await??;
+        // Otherwise the records would be back if one of the followers took over. The caller's deadline ends the wait.
+        let is_everywhere = |leader: &Leader| {
+            let mut in_sync = leader.followers().filter(|(_, _, in_sync)| *in_sync);
+            in_sync.all(|(_, progress, _)| {
+                progress.is_some_and(|progress| progress.start.0 >= trimmed.log_start_offset)
+            })
+        };
+        while partition.as_leader(is_everywhere) != Some(true) {
+            partition.leading()?;
+            tokio::time::sleep(TRIM_POLL_INTERVAL).await;
+        }
+        Ok(Response::new(trimmed))
     }
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anabranch_api::Result;
-use anabranch_broker::{Broker, Storage};
+use anabranch_broker::{Broker, ReplicationServer, Storage};
 use anabranch_service::{OtherProtocol, Port, Running, serve_grpc};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -34,27 +34,34 @@ pub struct Config {
     /// Where other services reach `internal_socket`.
     pub internal_address: String,
     pub listeners: Vec<Listener>,
+    /// Empty if the broker has none.
+    pub rack: String,
     /// Makes what serves a listener's clients that do not speak gRPC.
     pub other_protocol: fn(Arc<Gateway>, Network) -> Arc<dyn OtherProtocol>,
 }
 
 /// Starts a broker with its listeners, and returns once it has joined the cluster and serves.
 pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken) -> Result<Running> {
-    let Config { metadata, internal_socket, internal_address, listeners, other_protocol } = config;
+    let Config { metadata, internal_socket, internal_address, listeners, rack, other_protocol } = config;
     let advertised: BTreeMap<_, _> =
         listeners.iter().map(|listener| (listener.name.clone(), listener.advertised.clone())).collect();
     let config = anabranch_broker::Config {
         metadata: metadata.clone(),
         internal_address: internal_address.clone(),
         listeners: advertised,
+        rack,
     };
-    let mut running = Running::new(shutdown.clone());
+    // The broker hands its partitions over first, and only then do its parts stop.
+    let stop = CancellationToken::new();
+    let mut running = Running::new(stop.clone());
     let broker = Broker::start(storage, config, &mut running).await?;
     let gateway = Arc::new(Gateway::new(broker.clone(), &metadata, &internal_address)?);
 
     // Other brokers reach the public services here when they act for their own clients.
-    let routes = grpc::routes(&gateway, Network::Internal).add_service(broker.partition_service());
-    running.spawn(serve_grpc(internal_socket, Port::Internal, routes, shutdown.clone()));
+    let routes = grpc::routes(&gateway, Network::Internal)
+        .add_service(broker.partition_service())
+        .add_service(ReplicationServer(broker.clone()));
+    running.spawn(serve_grpc(internal_socket, Port::Internal, routes, stop.clone()));
     let cluster_id: Arc<str> = broker.image().cluster_id().into();
     for Listener { name, sockets, .. } in listeners {
         let network = Network::Listener(name);
@@ -62,8 +69,18 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
         let (port, routes) =
             (Port::Client { cluster_id: cluster_id.clone(), other }, grpc::routes(&gateway, network));
         for socket in sockets {
-            running.spawn(serve_grpc(socket, port.clone(), routes.clone(), shutdown.clone()));
+            running.spawn(serve_grpc(socket, port.clone(), routes.clone(), stop.clone()));
         }
     }
-    Ok(running)
+    running.spawn_until_shutdown(gateway.keep_producer_ids());
+
+    let mut whole = Running::new(shutdown.clone());
+    whole.spawn(async move {
+        if stop.run_until_cancelled(shutdown.cancelled()).await.is_some() {
+            broker.hand_over().await;
+        }
+        stop.cancel();
+        running.wait().await
+    });
+    Ok(whole)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use anabranch_api::{ErrorCode, NodeId};
+use anabranch_api::NodeId;
 use anabranch_service::image::{Partition, Topic};
 use anabranch_service::{Image, names};
 use kafka_protocol::ResponseError;
@@ -133,9 +133,6 @@ fn controller(call: &Call, reachable: &Reachable) -> BrokerId {
 async fn create_if_missing(call: &Call, name: &str) -> Option<i16> {
     match call.gateway.image_with(&call.caller, name, true).await.err()? {
         error if error.is_retriable() => Some(ResponseError::LeaderNotAvailable.code()),
-        error if error.code() == ErrorCode::Unsupported => {
-            Some(ResponseError::InvalidReplicationFactor.code())
-        }
         error => Some(code(&error)),
     }
 }
@@ -240,8 +237,8 @@ async fn describe_partitions(
                 .with_leader_epoch(partition.leader_epoch)
                 .with_replica_nodes(ids(&partition.replicas))
                 .with_isr_nodes(ids(&partition.in_sync_replicas))
-                .with_eligible_leader_replicas(Some(Vec::new()))
-                .with_last_known_elr(Some(Vec::new()))
+                .with_eligible_leader_replicas(Some(ids(&partition.eligible_replicas)))
+                .with_last_known_elr(Some(ids(partition.doubtful_replicas.keys())))
                 .with_offline_replicas(reachable.offline(partition))
         });
         let described = described.with_topic_id(uuid(topic.id)).with_is_internal(topic.internal);

@@ -96,6 +96,7 @@ pub(crate) fn code(error: &Error) -> i16 {
         ErrorCode::ProducerFenced => Kafka::InvalidProducerEpoch,
         ErrorCode::DiskFull | ErrorCode::StorageFailed => Kafka::KafkaStorageError,
         ErrorCode::NotEnoughReplicas => Kafka::NotEnoughReplicas,
+        ErrorCode::OffsetNotAvailable => Kafka::OffsetNotAvailable,
         _ if error.is_retriable() => Kafka::RequestTimedOut,
         _ => Kafka::UnknownServerError,
     };

@@ -75,7 +75,8 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
             _ if times_named[&(name, one.partition_index)] > 1 => return Err(ResponseError::InvalidRequest),
             (0.., _) => Some(Find::TimestampMs(one.timestamp)),
             (NEWEST, 7..) => Some(Find::Newest(true)),
-            (LATEST | EARLIEST, _) | (EARLIEST_LOCAL, 8..) | (LATEST_TIERED, 9..) => None,
+            (LATEST, _) => None,
+            (EARLIEST, _) | (EARLIEST_LOCAL, 8..) | (LATEST_TIERED, 9..) => Some(Find::Unsettled(true)),
             _ => return Err(ResponseError::UnsupportedVersion),
         };
         Ok((call.led_here(topic_named(&image, name), one.partition_index, one.current_leader_epoch)?, find))
@@ -86,6 +87,10 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
         let partitions = topic.partitions.iter().zip(&mut answers).map(|(one, answer)| {
             let response = ListOffsetsPartitionResponse::default().with_partition_index(one.partition_index);
             let (offset, timestamp, epoch) = match (one.timestamp, answer) {
+                // Clients this old do not know the code.
+                (_, Err(code)) if code == ResponseError::OffsetNotAvailable.code() && call.version < 5 => {
+                    return response.with_error_code(ResponseError::LeaderNotAvailable.code());
+                }
                 (_, Err(code)) => return response.with_error_code(code),
                 (LATEST, Ok(log)) => (log.high_watermark, -1, Some(log.leader_epoch)),
                 (EARLIEST | EARLIEST_LOCAL, Ok(log)) => {

@@ -112,12 +112,7 @@ async fn create_topic(
         validate_only,
         request_id: String::new(),
     };
-    let image = match call.gateway.alter(&call.caller, Alteration::CreateTopic(request.clone())).await {
-        Err(error) if error.code() == ErrorCode::Unsupported => {
-            return Err(Refusal::new(ResponseError::InvalidReplicationFactor, error.message()));
-        }
-        outcome => outcome?,
-    };
+    let image = call.gateway.alter(&call.caller, Alteration::CreateTopic(request.clone())).await?;
 
     let placed = request
         .placements

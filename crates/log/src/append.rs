@@ -79,7 +79,7 @@ impl Log {
         results
     }
 
-    fn check_writable(&self, got: LeaderEpoch) -> Result<(), AppendError> {
+    pub(crate) fn check_writable(&self, got: LeaderEpoch) -> Result<(), AppendError> {
         if let Some(reason) = self.offline_reason() {
             return Err(AppendError::Offline(reason));
         }
@@ -89,7 +89,7 @@ impl Log {
         }
     }
 
-    fn write(
+    pub(crate) fn write(
         &self,
         writer: &mut Writer,
         segment: &Segment,
@@ -119,7 +119,7 @@ impl Log {
         })
     }
 
-    fn create_dir(&self, writer: &mut Writer) -> Result<()> {
+    pub(crate) fn create_dir(&self, writer: &mut Writer) -> Result<()> {
         if !writer.has_dir {
             self.root.disk.create_dir(self.dir()).context("create", self.dir())?;
             self.unsynced_creation.store(self.root.note_change(), SeqCst);

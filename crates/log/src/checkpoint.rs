@@ -34,6 +34,8 @@ struct Unwritten {
     log: Arc<Log>,
     /// The base of the snapshot's last segment.
     active: Offset,
+    /// The log's requests for a checkpoint that the snapshot meets.
+    asked: u64,
     /// Segments that only older snapshots name.
     replaced: Vec<Arc<Segment>>,
 }
@@ -84,10 +86,13 @@ impl Checkpoint {
 
     /// Takes new snapshots of those `logs` that changed. A log that is offline keeps its old one.
     fn refresh(&mut self, logs: &[Arc<Log>], errors: &mut Vec<StoreError>) -> Result<()> {
-        let changed = |log: &&Arc<Log>| log.dirty.load(SeqCst) && log.offline_reason().is_none();
+        let changed = |log: &&Arc<Log>| {
+            (log.dirty.load(SeqCst) || log.awaits_checkpoint()) && log.offline_reason().is_none()
+        };
         for group in logs.iter().filter(changed).collect::<Vec<_>>().chunks(FLUSH_GROUP) {
             group.iter().for_each(|log| log.start_flush());
             for &log in group {
+                let asked = log.checkpoints_asked.load(SeqCst);
                 match log.save() {
                     Ok(Some((snapshot, active))) => {
                         let dir_name =
@@ -97,7 +102,8 @@ impl Checkpoint {
                         replaced.extend(
                             self.unwritten.remove(&log.serial).into_iter().flat_map(|old| old.replaced),
                         );
-                        self.unwritten.insert(log.serial, Unwritten { log: log.clone(), active, replaced });
+                        self.unwritten
+                            .insert(log.serial, Unwritten { log: log.clone(), active, asked, replaced });
                     }
                     Ok(None) => {}
                     Err(error @ StoreError::Offline(_)) => errors.push(error),
@@ -123,8 +129,11 @@ impl Store {
             let next_serial = self.registry.read().next_serial;
             checkpoint.write(next_serial)?;
         }
-        for Unwritten { log, active, replaced } in std::mem::take(&mut checkpoint.unwritten).into_values() {
+        for Unwritten { log, active, asked, replaced } in
+            std::mem::take(&mut checkpoint.unwritten).into_values()
+        {
             log.checkpointed.raise(active);
+            log.checkpoints_given.fetch_max(asked, SeqCst);
             errors.extend(replaced.iter().filter_map(|segment| segment.remove().err()));
         }
         Ok(())

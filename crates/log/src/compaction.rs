@@ -19,6 +19,8 @@ use crate::store::CLOSED;
 use crate::{Log, LogConfig};
 
 const CHUNK_BYTES: usize = 1 << 20;
+/// How soon to look again at a tombstone that has expired, and that a replica lacks.
+const HELD_RETRY_MS: i64 = 600_000;
 /// What a key costs beyond its bytes: its slot in a table that may be half empty, and its allocation.
 const KEY_OVERHEAD_BYTES: usize = 72;
 
@@ -96,6 +98,7 @@ impl Log {
             now_ms,
             start: self.start_offset(),
             last_visible: self.high_watermark() - 1,
+            replicated: self.replicated.get(),
             latest: HashMap::new(),
             mapped_before: clean_before.max(self.start_offset()),
             next_horizon_ms: None,
@@ -129,6 +132,8 @@ struct Pass<'a> {
     /// This record stays even as an expired tombstone: Kafka's clients move only by the batches that they
     /// get, and would never reach the end.
     last_visible: Offset,
+    /// Tombstones from here on stay, for a replica that still has the records that they delete.
+    replicated: Offset,
     /// Each key's last offset in the part that was not clean. Whole keys, so that none can collide.
     latest: HashMap<Box<[u8]>, Offset>,
     mapped_before: Offset,
@@ -245,7 +250,10 @@ impl Pass<'_> {
             // A record without a key dates from before the topic was compacted, and nothing replaces it.
             let replaced =
                 record.key.and_then(|key| self.latest.get(key)).is_some_and(|&at| at > record.offset);
-            let spent = expired && is_tombstone(record) && record.offset != self.last_visible;
+            let spent = expired
+                && is_tombstone(record)
+                && record.offset != self.last_visible
+                && record.offset < self.replicated;
             record.offset >= self.start && !replaced && !spent
         };
         let (mut kept, mut has_tombstone) = (0, false);
@@ -254,6 +262,8 @@ impl Pass<'_> {
             if keep(&record) {
                 kept += 1;
                 has_tombstone |= is_tombstone(&record);
+            } else if expired && is_tombstone(&record) {
+                self.log.purged_before.raise(record.offset + 1);
             }
         }
         if kept == 0 {
@@ -270,7 +280,9 @@ impl Pass<'_> {
             records.iter().flatten().filter(keep).for_each(|record| builder.push_record(&record));
             builder.finish(header.compression()?, None)
         };
-        if let Some(horizon) = header.delete_horizon().filter(|_| has_tombstone && !expired) {
+        let is_held = header.last_offset() >= self.replicated;
+        if let Some(horizon) = header.delete_horizon().filter(|_| has_tombstone && (!expired || is_held)) {
+            let horizon = if expired { self.now_ms.saturating_add(HELD_RETRY_MS) } else { horizon };
             self.next_horizon_ms = Some(self.next_horizon_ms.map_or(horizon, |next| next.min(horizon)));
         }
         Ok(Some((BatchHeader::parse(&batch)?, batch)))

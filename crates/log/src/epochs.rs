@@ -20,6 +20,25 @@ impl Epochs {
         }
     }
 
+    /// Adds those of a leader's epochs that are new, and began before `end`.
+    pub(crate) fn extend(&mut self, epochs: &[(LeaderEpoch, Offset)], end: Offset) {
+        for &(epoch, start) in epochs.iter().filter(|(_, start)| *start < end) {
+            if self.0.last().is_none_or(|&(last, last_start)| last < epoch && last_start < start) {
+                self.0.push((epoch, start));
+            }
+        }
+    }
+
+    pub(crate) fn between(&self, from: Offset, until: Offset) -> Vec<(LeaderEpoch, Offset)> {
+        let first = self.0.partition_point(|&(_, start)| start <= from).saturating_sub(1);
+        self.0[first..].iter().copied().take_while(|&(_, start)| start < until).collect()
+    }
+
+    /// Forgets the epochs that began at or after `offset`.
+    pub(crate) fn forget_from(&mut self, offset: Offset) {
+        self.0.truncate(self.0.partition_point(|&(_, start)| start < offset));
+    }
+
     pub(crate) fn at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.0[..self.0.partition_point(|&(_, start)| start <= offset)].last().map(|&(epoch, _)| epoch)
     }

@@ -90,7 +90,7 @@ impl Log {
 }
 
 /// The last boundary between batches in a block that is at or before both `offset` and `position`.
-fn last_boundary(
+pub(crate) fn last_boundary(
     segment: &Segment,
     (mut mark, next): (Mark, Mark),
     offset: Offset,

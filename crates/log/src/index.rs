@@ -121,13 +121,13 @@ pub(crate) fn search_memory(
     (*passed.last().unwrap_or(&bounds.0), *rest.first().unwrap_or(&bounds.1))
 }
 
-/// As [`search_memory`], among the first `len` marks of an index file.
+/// As [`search_memory`], among the first `len` marks of an index file. Also counts those that are `before`.
 pub(crate) fn search_file(
     file: &PooledFile,
     len: u64,
     mut bounds: (Mark, Mark),
     before: impl Fn(&Mark) -> bool,
-) -> Result<(Mark, Mark)> {
+) -> Result<((Mark, Mark), u64)> {
     let (mut low, mut high) = (0, len);
     while low < high {
         let (first, count) =
@@ -147,5 +147,5 @@ pub(crate) fn search_file(
             }
         }
     }
-    Ok(bounds)
+    Ok((bounds, low))
 }

@@ -146,6 +146,12 @@ impl Journal {
         self.files.clone()
     }
 
+    /// Sends later frames to a new file, and returns the number that it will have at least.
+    pub(crate) fn start_afresh(&mut self) -> u64 {
+        self.open = None;
+        self.next_number
+    }
+
     /// Notes that a checkpoint has dealt with a sealed file. One that it had to keep no longer counts as
     /// part of the journal's size.
     pub(crate) fn release(&mut self, path: &Path, removed: bool) {

@@ -32,6 +32,7 @@ mod config;
 mod disk;
 mod epochs;
 mod error;
+mod follow;
 mod fresh;
 mod index;
 mod journal;
@@ -49,6 +50,7 @@ mod segment;
 mod snapshot;
 mod store;
 mod sync;
+mod truncate;
 
 pub use append::{AppendContext, Appended};
 pub use config::{LogConfig, StoreOptions};

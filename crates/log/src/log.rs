@@ -54,6 +54,14 @@ pub struct Log {
     pub(crate) unsynced_creation: AtomicU64,
     /// Whether the log has changed since its last snapshot.
     pub(crate) dirty: AtomicBool,
+    /// How often it has taken in what only a checkpoint can keep, and how many of those one has kept.
+    pub(crate) checkpoints_asked: AtomicU64,
+    pub(crate) checkpoints_given: AtomicU64,
+    /// Journal files before this number hold nothing of this log's that recovery may use.
+    pub(crate) journal_from: AtomicU64,
+    /// Every replica has the records before this offset.
+    pub(crate) replicated: AtomicOffset,
+    pub(crate) purged_before: AtomicOffset,
     offline: OnceLock<Arc<str>>,
 }
 
@@ -63,7 +71,6 @@ pub(crate) struct Writer {
     pub(crate) has_dir: bool,
 }
 
-/// An offset that only moves forward.
 #[derive(Debug)]
 pub(crate) struct AtomicOffset(AtomicI64);
 
@@ -75,6 +82,10 @@ impl AtomicOffset {
     #[inline]
     pub(crate) fn get(&self) -> Offset {
         Offset(self.0.load(SeqCst))
+    }
+
+    pub(crate) fn set(&self, offset: Offset) {
+        self.0.store(offset.0, SeqCst);
     }
 
     /// Says whether it moved.
@@ -117,6 +128,11 @@ impl Log {
             compaction: Mutex::new(snapshot.compaction),
             unsynced_creation: AtomicU64::new(0),
             dirty: AtomicBool::new(false),
+            checkpoints_asked: AtomicU64::new(0),
+            checkpoints_given: AtomicU64::new(0),
+            journal_from: AtomicU64::new(snapshot.journal_from),
+            replicated: AtomicOffset::new(Offset::MAX),
+            purged_before: AtomicOffset::new(snapshot.purged_before),
             offline: OnceLock::new(),
             dir,
         }
@@ -208,7 +224,7 @@ impl Log {
     }
 
     /// Takes the log offline until the store is opened again. The first reason stays.
-    pub(crate) fn take_offline(&self, reason: &dyn fmt::Display) -> Arc<str> {
+    pub fn take_offline(&self, reason: &dyn fmt::Display) -> Arc<str> {
         self.offline.get_or_init(|| reason.to_string().into()).clone()
     }
 

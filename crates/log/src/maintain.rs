@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anabranch_record::Offset;
 
-use crate::checkpoint::Checkpoint;
 use crate::{Log, LogId, ReadError, Store, StoreError};
 
 /// A call starts no further compaction once it has rewritten this much.
@@ -17,9 +16,8 @@ const SCRUB_MIN_COST_BYTES: i64 = 32 << 10;
 /// Time between two calls beyond this earns the scrub nothing.
 const SCRUB_MAX_CREDIT_MS: i64 = 5_000;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Maintainer {
-    pub(crate) checkpoint: Checkpoint,
     last_call_ms: Option<i64>,
     last_checkpoint_ms: Option<i64>,
     /// Compaction goes round the logs, so that a busy one cannot starve the rest.
@@ -33,18 +31,6 @@ struct Scrub {
     cursor: Option<(LogId, Offset, Offset)>,
     finished_ms: Option<i64>,
     credit_bytes: i64,
-}
-
-impl Maintainer {
-    pub(crate) fn new(checkpoint: Checkpoint) -> Self {
-        Self {
-            checkpoint,
-            last_call_ms: None,
-            last_checkpoint_ms: None,
-            last_compacted: None,
-            scrub: Scrub::default(),
-        }
-    }
 }
 
 /// Whether `interval_ms` has passed since `last_ms`. A clock that was set back far counts too.
@@ -78,11 +64,11 @@ impl Store {
             errors.extend(log.apply_retention(&config, now_ms).err());
             // Before the checkpoint too, which on a full disk may need the space.
             log.remove_before_start(&mut errors);
-            if log.removal_awaits_checkpoint() {
+            if log.removal_awaits_checkpoint() || log.awaits_checkpoint() {
                 urgent.push(log.clone());
             }
         }
-        urgent.extend(compact_some(maintainer, &logs, now_ms, &mut errors));
+        urgent.extend(compact_some(self, maintainer, &logs, now_ms, &mut errors));
 
         let checkpointed = if is_due(maintainer.last_checkpoint_ms, now_ms, options.checkpoint_interval_ms)
             || self.root.appended_bytes.load(Relaxed) >= options.checkpoint_bytes
@@ -90,9 +76,9 @@ impl Store {
         {
             maintainer.last_checkpoint_ms = Some(now_ms);
             logs.iter().for_each(|log| log.expire_producers(now_ms));
-            self.checkpoint_all(&mut maintainer.checkpoint, &mut errors)
+            self.checkpoint_all(&mut self.checkpoint.lock(), &mut errors)
         } else if !urgent.is_empty() {
-            self.checkpoint_logs(&mut maintainer.checkpoint, &urgent, &mut errors)
+            self.checkpoint_logs(&mut self.checkpoint.lock(), &urgent, &mut errors)
         } else {
             Ok(())
         };
@@ -113,6 +99,7 @@ impl Store {
 
 /// Compacts the logs that are due, up to this call's share, and returns them.
 fn compact_some(
+    store: &Store,
     maintainer: &mut Maintainer,
     logs: &[Arc<Log>],
     now_ms: i64,
@@ -128,7 +115,8 @@ fn compact_some(
         bytes += segments.iter().map(|segment| segment.size()).sum::<u64>();
         match log.compact(segments, &config, now_ms) {
             Ok(replaced) => {
-                maintainer.checkpoint.replaced.entry(log.serial).or_default().extend(replaced);
+                store.checkpoint.lock().replaced.entry(log.serial).or_default().extend(replaced);
+                log.dirty.store(true, SeqCst);
                 compacted.push(log.clone());
             }
             Err(error) => {
@@ -160,9 +148,11 @@ impl Scrub {
                 match log.read(from, until, SCRUB_READ_BYTES, true) {
                     Ok(read) => {
                         self.credit_bytes -= (read.bytes.len() as i64).max(SCRUB_MIN_COST_BYTES);
-                        from = read.next_offset;
+                        // A log that was cut meanwhile ends sooner.
+                        from = if read.next_offset > from { read.next_offset } else { until };
                     }
-                    Err(ReadError::OutOfRange { start, .. }) => from = start,
+                    Err(ReadError::OutOfRange { start, .. }) if from < start => from = start,
+                    Err(ReadError::OutOfRange { .. }) => break,
                     Err(ReadError::Offline(reason)) => {
                         errors.push(StoreError::Offline(reason));
                         break;

@@ -29,7 +29,7 @@ struct Producer {
     batches: VecDeque<Remembered>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Remembered {
     base_sequence: i32,
     last_offset_delta: i32,
@@ -88,6 +88,29 @@ impl Producers {
         let mut offsets: Vec<_> = self.by_id.values().map(last_offset).collect();
         let cutoff = *offsets.select_nth_unstable(self.by_id.len() / 8).1;
         self.by_id.retain(|_, producer| last_offset(producer) > cutoff);
+    }
+
+    /// Forgets the batches from `offset` on. A producer has no more in flight than are remembered, so none that it
+    /// may retry is missing afterwards. A claim stays, since its epoch was given out whatever the log holds.
+    pub(crate) fn forget_from(&mut self, offset: Offset) {
+        self.by_id.retain(|_, producer| {
+            producer.batches.retain(|batch| batch.base_offset < offset);
+            !producer.batches.is_empty()
+        });
+    }
+
+    /// Takes in what another replica knows at the same offset, and says whether any of it was news.
+    pub(crate) fn adopt(&mut self, other: Self) -> bool {
+        let mut changed = other.writer_claim > self.writer_claim;
+        self.writer_claim = self.writer_claim.max(other.writer_claim);
+        for (id, theirs) in other.by_id {
+            let is_known = |ours: &Producer| theirs.batches.iter().all(|batch| ours.batches.contains(batch));
+            if !self.by_id.get(&id).is_some_and(is_known) {
+                self.by_id.insert(id, theirs);
+                changed = true;
+            }
+        }
+        changed
     }
 
     /// Forgets the producers that have been silent for `expiry_ms`, and says whether there were any.

@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anabranch_record::Offset;
 
-use crate::Log;
 use crate::checkpoint::{Checkpoint, FLUSH_GROUP};
 use crate::error::{Context, Result, StoreError};
 use crate::journal::{self, Entry, Journal};
@@ -17,6 +16,7 @@ use crate::pool::PooledFile;
 use crate::root::Root;
 use crate::snapshot::Snapshot;
 use crate::store::Registry;
+use crate::{Log, LogId};
 
 /// A segment's base, and a position in it.
 type Place = (Offset, u64);
@@ -36,6 +36,7 @@ struct Recovering {
 /// A tail that recovery removed: a write that never finished, or damage that cannot be told from one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cut {
+    pub log: LogId,
     /// The segment in which the log now ends.
     pub path: PathBuf,
     pub end_offset: Offset,
@@ -112,12 +113,14 @@ fn replay_journal(
     paths: BTreeMap<u64, PathBuf>,
     logs: &mut BTreeMap<Serial, Recovering>,
 ) -> Result<Journal> {
-    let next_number = paths.keys().last().map_or(0, |last| last.saturating_add(1));
+    let journal_from = |recovering: &Recovering| recovering.log.journal_from.load(SeqCst);
+    let after_last = paths.keys().last().map_or(0, |last| last.saturating_add(1));
+    let next_number = logs.values().map(journal_from).fold(after_last, u64::max);
     let mut files = Vec::new();
-    for path in paths.into_values() {
+    for (number, path) in paths {
         let shared_path = Arc::from(&*path);
         files.push(journal::read(root, path, |entry| {
-            if let Some(log) = logs.get_mut(&entry.serial) {
+            if let Some(log) = logs.get_mut(&entry.serial).filter(|log| number >= journal_from(log)) {
                 log.replay(&entry, &shared_path);
             }
         })?);
@@ -213,7 +216,12 @@ impl Recovering {
         let later = |file: &LogFile| matches!(file, LogFile::Segment(id) if *id == active.id || *id == SegmentId::appended(id.base) && id.base > active.id.base);
         let found: u64 = files.iter().filter(|(file, _)| later(file)).map(|(_, size)| size).sum();
         let path = log.dir().join(LogFile::Segment(active.id).name());
-        let cut = Cut { path, end_offset: log.end_offset(), bytes: found.saturating_sub(active.size()) };
+        let cut = Cut {
+            log: log.id(),
+            path,
+            end_offset: log.end_offset(),
+            bytes: found.saturating_sub(active.size()),
+        };
 
         // What is cut must stay cut, or it could reappear behind records that are appended from now on.
         if torn {

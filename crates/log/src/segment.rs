@@ -9,6 +9,7 @@ use anabranch_record::{Batch, BatchHeader, HEADER_LEN, Offset, batches};
 use parking_lot::{Mutex, RwLock};
 
 use crate::error::Result;
+use crate::fresh::last_boundary;
 use crate::index::{ENTRY_LEN, Index, MARK_INTERVAL, Mark, search_file, search_memory};
 use crate::layout::{LogFile, SegmentId};
 use crate::pool::{Pool, PooledFile};
@@ -125,7 +126,11 @@ impl Segment {
         let bounds = search_memory(&state.index.recent, (Mark::start(self.id.base), state.end), &before);
         let older = state.index.older;
         drop(state);
-        if bounds.0.position > 0 { Ok(bounds) } else { search_file(&self.index_file, older, bounds, before) }
+        if bounds.0.position > 0 {
+            Ok(bounds)
+        } else {
+            Ok(search_file(&self.index_file, older, bounds, before)?.0)
+        }
     }
 
     fn rebuild_index(&self) -> Result<()> {
@@ -213,6 +218,42 @@ impl Segment {
                 rest = &rest[header.size()..];
                 position += header.size() as u64;
             };
+        }
+        Ok(())
+    }
+
+    /// The same files without the batches that end after `offset`. The segment must be flushed and take no appends.
+    pub(crate) fn shortened(&self, pool: &Arc<Pool>, dir: &Path, offset: Offset) -> Result<Arc<Self>> {
+        let end = last_boundary(self, self.search(|mark| mark.offset <= offset)?, offset, u64::MAX)?;
+        let (_marks_stay, is_kept) = (self.rebuilding.lock(), |mark: &Mark| mark.position < end.position);
+        let state = self.state.read();
+        let (mut index, old_end, first_append_ms, last_append_ms) =
+            (state.index.clone(), state.end, state.first_append_ms, state.last_append_ms);
+        drop(state);
+        let first_recent = index.recent.first().copied().unwrap_or(old_end);
+        index.recent.retain(is_kept);
+        if index.recent.is_empty() {
+            let bounds = (Mark::start(self.id.base), first_recent);
+            let ((last, _), kept) = search_file(&self.index_file, index.older, bounds, is_kept)?;
+            index = Index::on_file(kept, (kept > 0).then_some(last));
+        }
+        index.written = index.written.min(index.len());
+        let is_empty = end.position == 0;
+        let (first_append_ms, last_append_ms) =
+            if is_empty { (None, None) } else { (first_append_ms, last_append_ms) };
+        let state =
+            SegmentState { end, synced: end, flushed: end.position, index, first_append_ms, last_append_ms };
+        Ok(Self::new(pool, dir, self.id, state))
+    }
+
+    /// Durably removes what the files hold beyond the segment's end.
+    pub(crate) fn cut_files(&self) -> Result<()> {
+        let marks = self.state.read().index.written;
+        for (file, len) in [(&self.file, self.size()), (&self.index_file, marks * ENTRY_LEN as u64)] {
+            match file.truncate(len) {
+                Err(error) if error.is_not_found() && (len == 0 || file.path() != self.file.path()) => {}
+                cut => cut.and_then(|()| file.sync())?,
+            }
         }
         Ok(())
     }

@@ -28,6 +28,8 @@ pub(crate) struct Snapshot {
     pub(crate) epochs: Epochs,
     pub(crate) producers: Producers,
     pub(crate) compaction: Progress,
+    pub(crate) journal_from: u64,
+    pub(crate) purged_before: Offset,
 }
 
 #[derive(Debug)]
@@ -99,6 +101,8 @@ impl Snapshot {
             epochs: Epochs::default(),
             producers: Producers::default(),
             compaction: Progress::default(),
+            journal_from: 0,
+            purged_before: Offset::ZERO,
         }
     }
 
@@ -115,6 +119,11 @@ impl Snapshot {
         self.epochs.encode(&mut out);
         self.producers.encode(&mut out);
         self.compaction.encode(&mut out);
+        // Most logs have never been cut and never lost a tombstone, and leave these out.
+        if (self.journal_from, self.purged_before) != (0, Offset::ZERO) {
+            out.put_u64(self.journal_from);
+            out.put_i64(self.purged_before.0);
+        }
         out.shrink_to_fit();
         out
     }
@@ -128,6 +137,8 @@ impl Snapshot {
             epochs: Epochs::decode(from)?,
             producers: Producers::decode(from)?,
             compaction: Progress::decode(from)?,
+            journal_from: from.u64().unwrap_or(0),
+            purged_before: from.offset().unwrap_or(Offset::ZERO),
         })
     }
 }
@@ -138,10 +149,12 @@ impl Log {
     pub(crate) fn save(&self) -> Result<Option<(Vec<u8>, Offset)>> {
         self.dirty.store(false, SeqCst);
         let (snapshot, segments) = self.snapshot();
-        if snapshot.last_segment().end.offset == Offset::ZERO {
+        if snapshot.last_segment().end.offset == Offset::ZERO && !self.writer.lock().has_dir {
             return Ok(None);
         }
-        self.flush().inspect_err(|_| self.dirty.store(true, SeqCst))?;
+        // Recovery takes a log that the checkpoint names, and that has no directory, for a lost one.
+        let flushed = self.flush().and_then(|()| self.sync_creation().map_err(|error| self.fail(error)));
+        flushed.inspect_err(|_| self.dirty.store(true, SeqCst))?;
         let active = snapshot.last_segment().id;
         for (segment, saved) in segments.iter().zip(&snapshot.segments) {
             // On failure the marks stay in memory, and after a restart they are rebuilt.
@@ -160,6 +173,8 @@ impl Log {
             epochs: self.epochs.read().clone(),
             producers: writer.producers.clone(),
             compaction: *self.compaction.lock(),
+            journal_from: self.journal_from.load(SeqCst),
+            purged_before: self.purged_before(),
         };
         (snapshot, segments)
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::{Mutex, RwLock};
 
+use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::journal::Journal;
 use crate::layout::{DELETED_SUFFIX, Serial, log_dir_name};
@@ -26,6 +27,10 @@ pub struct Store {
     pub(crate) journal: Mutex<Journal>,
     /// Held across maintenance and closing.
     pub(crate) maintainer: Mutex<Maintainer>,
+    /// Held across a checkpoint, and across a truncation. Taken after `maintainer`.
+    pub(crate) checkpoint: Mutex<Checkpoint>,
+    /// Held across a sync.
+    pub(crate) syncing: Mutex<()>,
     /// Held across a deletion.
     deleting: Mutex<()>,
 }
@@ -52,7 +57,9 @@ impl Store {
             root,
             registry: RwLock::new(registry),
             journal: Mutex::new(journal),
-            maintainer: Mutex::new(Maintainer::new(checkpoint)),
+            maintainer: Mutex::default(),
+            checkpoint: Mutex::new(checkpoint),
+            syncing: Mutex::new(()),
             deleting: Mutex::new(()),
         }))
     }
@@ -155,13 +162,13 @@ impl Store {
     /// Syncs and checkpoints every log, so that the next [`open`](Self::open) reads no segment, and takes
     /// them offline. Stop the appends first. Dropping a store without this is the same as `kill -9`.
     pub fn close(&self) -> Result<()> {
-        let mut maintainer = self.maintainer.lock();
+        let (_no_maintenance, mut checkpoint) = (self.maintainer.lock(), self.checkpoint.lock());
         let _no_deletion = self.deleting.lock();
         if std::mem::replace(&mut self.registry.write().closed, true) {
             return Ok(());
         }
         let mut errors = Vec::new();
-        let result = self.checkpoint_all(&mut maintainer.checkpoint, &mut errors);
+        let result = self.checkpoint_all(&mut checkpoint, &mut errors);
         for log in self.logs() {
             let _no_append = log.writer.lock();
             log.take_offline(&CLOSED);

@@ -25,7 +25,7 @@ impl Store {
     /// Makes everything that was appended to `logs` before the call durable, and advances their synced
     /// offsets. Returns the logs for which it failed.
     pub fn sync(&self, logs: &[Arc<Log>]) -> Vec<SyncFailure> {
-        let options = &self.root.options;
+        let (options, _no_truncation) = (&self.root.options, self.syncing.lock());
         let mut failures = Vec::new();
         let mut fail = |log: &Log, error| failures.push(SyncFailure { log: log.id(), error });
         let (mut small, mut in_place) = (Vec::new(), Vec::new());
@@ -37,7 +37,10 @@ impl Store {
             let spans = log.unsynced();
             match spans.iter().map(Span::len).sum() {
                 0 => {}
-                bytes if bytes <= options.journal_max_write_bytes => small.push((&**log, spans)),
+                // Recovery would take journal entries beyond a gap for signs of damage.
+                bytes if bytes <= options.journal_max_write_bytes && !log.awaits_checkpoint() => {
+                    small.push((&**log, spans))
+                }
                 _ => in_place.push(&**log),
             }
         }
@@ -131,7 +134,7 @@ impl Log {
         }
     }
 
-    fn sync_creation(&self) -> Result<()> {
+    pub(crate) fn sync_creation(&self) -> Result<()> {
         let change = self.unsynced_creation.load(SeqCst);
         if change > 0 {
             self.root.sync_through(change)?;

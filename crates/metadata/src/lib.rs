@@ -5,6 +5,7 @@
 
 mod config;
 pub mod controller;
+mod departure;
 mod leader;
 mod raft;
 mod service;
@@ -40,7 +41,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
 
     let (publisher, mut current) = tokio::sync::watch::channel(None);
     let service = Service { node: node.clone(), current: current.clone() };
-    let routes = Routes::new(MetadataServiceServer::new(service))
+    let routes = Routes::new(sized!(MetadataServiceServer::new(service)))
         .add_service(sized!(RaftServiceServer::new(node.clone())));
     let settings = Settings { min_brokers: config.min_brokers, session_timeout: config.session_timeout };
     let alone = node.is_alone();

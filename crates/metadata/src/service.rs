@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anabranch_api::internal::metadata_service_server::MetadataService;
 use anabranch_api::internal::{
     AllocateProducerIdsRequest, AllocateProducerIdsResponse, AlterRequest, AlterResponse, HeartbeatRequest,
-    HeartbeatResponse, RegisterRequest, RegisterResponse, WatchRequest, WatchResponse,
+    HeartbeatResponse, ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse, WatchRequest,
+    WatchResponse,
 };
 use anabranch_api::{Error, Result};
 use futures_util::StreamExt;
@@ -53,19 +54,25 @@ impl MetadataService for Service {
         Ok(Response::new(HeartbeatResponse {}))
     }
 
-    async fn watch(&self, _: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+    async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
         let leadership = self.leadership()?;
         leadership.confirm().await?;
         let (image, deltas) = self.node.applied().subscribe();
         let (watcher, updates) = mpsc::channel(1);
+        let node = self.node.clone();
         tokio::spawn(async move {
             let outcome = tokio::select! {
                 outcome = crate::watch::feed(image, deltas, &watcher) => outcome,
                 error = leadership.ended() => Err(error),
             };
-            drop(leadership);
-            if let Err(error) = outcome {
-                let _ = watcher.send(Err(error)).await;
+            match outcome {
+                Ok(()) => {
+                    crate::departure::check(leadership, &node.applied().image(), request.into_inner()).await
+                }
+                Err(error) => {
+                    drop(leadership);
+                    let _ = watcher.send(Err(error)).await;
+                }
             }
         });
         let respond = |update: Result<_, Error>| Ok(WatchResponse { update: Some(update?) });
@@ -79,6 +86,12 @@ impl MetadataService for Service {
             Altered::Done { version } => leadership.applied_everywhere(version).await.map(|()| version)?,
         };
         Ok(Response::new(AlterResponse { version }))
+    }
+
+    async fn propose(&self, request: Request<ProposeRequest>) -> Reply<ProposeResponse> {
+        let request = request.into_inner();
+        self.leadership()?.submit(|controller, draft| controller.propose(draft, request)).await?;
+        Ok(Response::new(ProposeResponse {}))
     }
 
     async fn allocate_producer_ids(

@@ -17,11 +17,12 @@ const OPEN_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) async fn follow(
     metadata: MetadataClient,
     cluster_id: String,
+    request: WatchRequest,
     images: watch::Sender<Arc<Image>>,
 ) -> Result<()> {
     let mut backoff = Backoff::default();
     loop {
-        match watch_once(&metadata, &cluster_id, &images, &mut backoff).await {
+        match watch_once(&metadata, &cluster_id, &request, &images, &mut backoff).await {
             Err(error) if !error.is_retriable() => return Err(error),
             Err(error) => tracing::debug!("the metadata watch broke: {error}"),
             Ok(()) => {}
@@ -33,11 +34,12 @@ pub(crate) async fn follow(
 async fn watch_once(
     metadata: &MetadataClient,
     cluster_id: &str,
+    request: &WatchRequest,
     images: &watch::Sender<Arc<Image>>,
     backoff: &mut Backoff,
 ) -> Result<()> {
     let mut updates =
-        metadata.call_once(OPEN_PATIENCE, async |mut stub| stub.watch(WatchRequest {}).await).await?;
+        metadata.call_once(OPEN_PATIENCE, async |mut stub| stub.watch(request.clone()).await).await?;
     let mut image = Image::default();
     while let Some(response) = updates.message().await? {
         match response.update {

@@ -10,6 +10,7 @@ use imbl::{OrdMap, Vector};
 
 use crate::config::{ClusterSettings, TopicConfig};
 use crate::names;
+pub use crate::partition::Partition;
 
 const REMEMBERED_REQUESTS: usize = 1024;
 
@@ -41,15 +42,6 @@ pub struct Topic {
     pub partitions: Vec<Partition>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Partition {
-    pub replicas: Vec<NodeId>,
-    pub in_sync_replicas: Vec<NodeId>,
-    pub leader: Option<NodeId>,
-    pub leader_epoch: i32,
-    pub partition_epoch: i32,
-}
-
 /// Who may write to one partition of an internal topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shard {
@@ -60,7 +52,9 @@ pub struct Shard {
 impl Image {
     /// Applies the delta that follows this version. On an error the image is as it was.
     pub fn apply(&mut self, delta: &Delta) -> Result<()> {
-        if delta.version != self.version + 1 {
+        // A cluster that is restored from a backup begins above every version that it had before.
+        let founds = self.version == 0 && delta.version > 0;
+        if delta.version != self.version + 1 && !founds {
             return Err(broken(format!("delta {} does not follow version {}", delta.version, self.version)));
         }
         let mut next = self.clone();
@@ -135,13 +129,7 @@ impl Image {
         let id = TopicId::try_from(&info.topic_id)?;
         let topic = self.topics.get_mut(&id).ok_or_else(|| broken(format!("there is no topic {id}")))?;
         let partitions = &mut Arc::make_mut(topic).partitions;
-        let partition = Partition {
-            replicas: info.replicas.iter().copied().map(NodeId).collect(),
-            in_sync_replicas: info.in_sync_replicas.iter().copied().map(NodeId).collect(),
-            leader: info.leader.map(NodeId),
-            leader_epoch: info.leader_epoch,
-            partition_epoch: info.partition_epoch,
-        };
+        let partition = Partition::from(info);
         match usize::try_from(info.index) {
             Ok(index) if index < partitions.len() => partitions[index] = partition,
             Ok(index) if index == partitions.len() => partitions.push(partition),
@@ -203,13 +191,19 @@ impl Image {
 
     /// How many replicas a topic gets unless it asks for another number.
     pub fn default_replication_factor(&self) -> i32 {
-        self.cluster_settings().default_replication_factor.unwrap_or(1)
+        let brokers = self.brokers.values().filter(|broker| !broker.draining).count();
+        self.cluster_settings().default_replication_factor.unwrap_or(brokers.clamp(1, 3) as i32)
     }
 
     /// The node, if its session is alive.
     pub fn live_node(&self, role: Role, id: NodeId) -> Option<&internal::NodeDetails> {
         let nodes = if role == Role::Broker { &self.brokers } else { &self.coordinators };
         nodes.get(&id).filter(|node| node.live)?.details.as_ref()
+    }
+
+    /// Whether this is the session that a broker is live in.
+    pub fn is_current(&self, broker: NodeId, epoch: u64) -> bool {
+        self.brokers.get(&broker).is_some_and(|node| node.live && node.epoch == epoch)
     }
 
     /// The partition's leader and its internal address.
@@ -270,26 +264,6 @@ impl Topic {
     }
 }
 
-impl Partition {
-    pub fn to_info(&self, topic: TopicId, index: i32) -> internal::PartitionInfo {
-        internal::PartitionInfo {
-            topic_id: topic.to_bytes(),
-            index,
-            replicas: self.replicas.iter().map(|id| id.0).collect(),
-            in_sync_replicas: self.in_sync_replicas.iter().map(|id| id.0).collect(),
-            leader: self.leader.map(|id| id.0),
-            leader_epoch: self.leader_epoch,
-            partition_epoch: self.partition_epoch,
-        }
-    }
-
-    fn no_leader(&self, topic: &str, index: i32) -> Error {
-        let awaited: Vec<_> = self.in_sync_replicas.iter().map(NodeId::to_string).collect();
-        let message = format!("{topic}-{index} has no leader; it waits for broker {}", awaited.join(" or "));
-        Error::new(ErrorCode::LeaderNotAvailable, message)
-    }
-}
-
 fn broken(what: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Internal, format!("cannot apply metadata: {what}"))
 }
@@ -328,7 +302,7 @@ mod tests {
     #[test]
     fn a_delta_that_does_not_fit_changes_nothing() {
         let mut image = Image::default();
-        assert!(image.apply(&delta(2, topic(1, "a"))).is_err());
+        assert!(image.apply(&delta(0, topic(1, "a"))).is_err());
         assert!(image.apply(&delta(1, [topic(1, "a"), topic(2, "b").split_off(1)].concat())).is_err());
         assert_eq!(image, Image::default());
     }

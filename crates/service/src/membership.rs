@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::{
-    HeartbeatRequest, NodeDetails, NodeKey, RegisterRequest, RegisterResponse, Role,
+    HeartbeatRequest, Holding, NodeDetails, NodeKey, RegisterRequest, RegisterResponse, Role, WatchRequest,
 };
 use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
@@ -20,6 +20,16 @@ const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(1);
 const FIRST_WARNING: Duration = Duration::from_secs(1);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
+/// How long a broker waits for the session of another process with its id to end. That is two session timeouts.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(6);
+
+/// A broker's logs, as its registration needs them. Both methods may block.
+pub trait Holder: std::fmt::Debug + Send + Sync {
+    /// Gives up every role, so that no log changes until the next session, and says where each ends.
+    fn end_session(&self) -> Vec<Holding>;
+    fn begin_session(&self, epoch: u64);
+}
+
 /// What a node tells the metadata service about itself.
 #[derive(Clone, Debug, Default)]
 pub struct Registration {
@@ -30,6 +40,10 @@ pub struct Registration {
     pub directory_id: String,
     pub internal_address: String,
     pub listeners: BTreeMap<String, String>,
+    pub rack: String,
+    /// The epoch of the session that a broker ended with all its logs synced, or 0.
+    pub intact_since_epoch: u64,
+    pub holder: Option<Arc<dyn Holder>>,
 }
 
 /// A registered node. Clones share one session.
@@ -41,6 +55,8 @@ pub struct Membership {
     incarnation: String,
     images: watch::Receiver<Arc<Image>>,
     applied: watch::Sender<u64>,
+    leaving: CancellationToken,
+    sessions: watch::Receiver<()>,
 }
 
 impl Membership {
@@ -51,14 +67,24 @@ impl Membership {
         registration: Registration,
         running: &mut Running,
     ) -> Result<Self> {
-        let Registration { role, id, cluster_id, directory_id, internal_address, listeners } = registration;
+        let Registration {
+            role,
+            id,
+            cluster_id,
+            directory_id,
+            internal_address,
+            listeners,
+            rack,
+            intact_since_epoch,
+            holder,
+        } = registration;
         let incarnation = crate::unique_id();
         let details = NodeDetails {
             incarnation: incarnation.clone(),
             directory_id,
             internal_address,
             listeners,
-            rack: String::new(),
+            rack,
             min_version: MIN_CLUSTER_VERSION,
             max_version: MAX_CLUSTER_VERSION,
         };
@@ -67,10 +93,12 @@ impl Membership {
             id: id.map(|id| id.0),
             cluster_id: cluster_id.unwrap_or_default(),
             details: Some(details),
+            intact_since_epoch,
+            holdings: Vec::new(),
         };
         // Heartbeats get connections of their own, so that a large snapshot never delays one.
         let control = MetadataClient::new(metadata)?;
-        let granted = register(&control, &request).await?;
+        let granted = register(&control, &request, holder.clone()).await?;
         (request.id, request.cluster_id) = (Some(granted.id), granted.cluster_id.clone());
 
         let (publisher, mut images) = watch::channel(Arc::default());
@@ -79,16 +107,23 @@ impl Membership {
         running.spawn_until_shutdown(follower::follow(
             MetadataClient::new(metadata)?,
             cluster_id.clone(),
+            WatchRequest {
+                node: Some(NodeKey { role: role.into(), id: id.0 }),
+                incarnation: incarnation.clone(),
+            },
             publisher,
         ));
-        let session = Session { control, request, granted, incarnation: incarnation.clone(), reports };
-        running.spawn(session.keep_alive(running.shutdown().clone()));
+        let (renewed, sessions) = watch::channel(());
+        let session =
+            Session { control, request, granted, incarnation: incarnation.clone(), reports, holder, renewed };
+        let leaving = running.shutdown().child_token();
+        running.spawn(session.keep_alive(leaving.clone()));
 
         if images.wait_for(|image: &Arc<Image>| image.version >= epoch).await.is_err() {
             running.wait().await?;
             return Err(Error::new(ErrorCode::Unavailable, "stopped while starting"));
         }
-        Ok(Self { role, id, cluster_id, incarnation, images, applied })
+        Ok(Self { role, id, cluster_id, incarnation, images, applied, leaving, sessions })
     }
 
     pub fn id(&self) -> NodeId {
@@ -104,9 +139,19 @@ impl Membership {
         self.images.clone()
     }
 
+    /// Changes whenever the node has registered again.
+    pub fn sessions(&self) -> watch::Receiver<()> {
+        self.sessions.clone()
+    }
+
     /// Whether `image` shows this very process as live. Only then are the roles that it gives our id ours.
     pub fn is_live_in(&self, image: &Image) -> bool {
         image.live_node(self.role, self.id).is_some_and(|details| details.incarnation == self.incarnation)
+    }
+
+    /// Ends the session ahead of the shutdown, so that the node can go on serving while others take its roles.
+    pub fn leave(&self) {
+        self.leaving.cancel();
     }
 
     /// Tells the metadata service that this node shows `version` and has acted on it. Admin calls wait for this.
@@ -115,24 +160,45 @@ impl Membership {
     }
 }
 
-async fn register(control: &MetadataClient, request: &RegisterRequest) -> Result<RegisterResponse> {
-    let mut backoff = Backoff::default();
+async fn register(
+    control: &MetadataClient,
+    request: &RegisterRequest,
+    holder: Option<Arc<dyn Holder>>,
+) -> Result<RegisterResponse> {
+    let stopped = |_| Error::new(ErrorCode::Unavailable, "stopped while registering");
+    let mut request = request.clone();
+    if let Some(holder) = holder.clone() {
+        request.holdings =
+            tokio::task::spawn_blocking(move || holder.end_session()).await.map_err(stopped)?;
+    }
+    let (mut backoff, mut rival_since) = (Backoff::default(), None);
     let mut next_warning = Instant::now() + FIRST_WARNING;
-    loop {
+    let granted = loop {
+        let request = &request;
         match control
             .call_once(REGISTER_PATIENCE, async |mut stub| stub.register(request.clone()).await)
             .await
         {
+            Err(error) if error.code() == ErrorCode::NodeFenced => {
+                if rival_since.get_or_insert_with(Instant::now).elapsed() >= RIVAL_PATIENCE {
+                    return Err(Error::new(ErrorCode::NodeRefused, error.message()));
+                }
+            }
             Err(error) if error.is_retriable() => {
                 if Instant::now() >= next_warning {
                     tracing::warn!("waiting to register: {error}");
                     next_warning = Instant::now() + WARNING_INTERVAL;
                 }
-                backoff.wait().await;
             }
-            outcome => return outcome,
+            outcome => break outcome?,
         }
+        backoff.wait().await;
+    };
+    if let Some(holder) = holder {
+        let epoch = granted.epoch;
+        tokio::task::spawn_blocking(move || holder.begin_session(epoch)).await.map_err(stopped)?;
     }
+    Ok(granted)
 }
 
 struct Session {
@@ -141,6 +207,8 @@ struct Session {
     granted: RegisterResponse,
     incarnation: String,
     reports: watch::Receiver<u64>,
+    holder: Option<Arc<dyn Holder>>,
+    renewed: watch::Sender<()>,
 }
 
 impl Session {
@@ -163,10 +231,12 @@ impl Session {
                 Err(error) if error.code() == ErrorCode::NodeRefused => return error.clone(),
                 Err(error) if error.code() == ErrorCode::NodeFenced => {
                     tracing::warn!("registering again: {error}");
-                    match register(&self.control, &self.request).await {
+                    self.request.intact_since_epoch = self.granted.epoch;
+                    match register(&self.control, &self.request, self.holder.clone()).await {
                         Ok(granted) => self.granted = granted,
                         Err(error) => return error,
                     }
+                    self.renewed.send_replace(());
                     continue;
                 }
                 Err(error) if reachable => tracing::warn!("a heartbeat failed: {error}"),

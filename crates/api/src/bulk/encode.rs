@@ -50,6 +50,19 @@ impl Bulk for v1::FetchBatchesResponse {
     }
 }
 
+#[cfg(feature = "internal")]
+impl Bulk for crate::internal::ReplicateRequest {}
+
+#[cfg(feature = "internal")]
+impl Bulk for crate::internal::ReplicateResponse {
+    fn write(self, out: &mut Pieces) {
+        out.reserve_for(self.shipments.iter().map(|shipment| &shipment.batches));
+        for mut shipment in self.shipments {
+            out.put_item(1, (6, std::mem::take(&mut shipment.batches)), &shipment);
+        }
+    }
+}
+
 /// Encoded bytes, of which the large stretches are shared with the messages that they came from.
 #[derive(Debug, Default)]
 pub struct Pieces {

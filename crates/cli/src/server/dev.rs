@@ -122,6 +122,7 @@ impl Dev {
                 internal_socket,
                 internal_address,
                 listeners,
+                rack: String::new(),
                 other_protocol: anabranch_kafka::protocol,
             };
             services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;

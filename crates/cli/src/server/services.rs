@@ -79,6 +79,13 @@ fn parse_id(text: &str) -> Result<NodeId> {
     id.map(NodeId).ok_or_else(|| invalid(format!("an id is a whole number from 0 to {}", i32::MAX)))
 }
 
+fn parse_rack(text: &str) -> Result<String> {
+    let is_plain = text.len() <= 255 && !text.chars().any(char::is_control);
+    is_plain
+        .then(|| text.to_owned())
+        .ok_or_else(|| invalid("a rack has at most 255 bytes, and no control characters"))
+}
+
 fn parse_peer(text: &str) -> Result<(NodeId, String)> {
     let (id, address) = text.split_once('=').ok_or_else(|| invalid("expected ID=HOST:PORT"))?;
     Ok((parse_id(id)?, parse_address(address)?))
@@ -139,6 +146,10 @@ pub(crate) struct Broker {
     #[arg(long, env = "ANABRANCH_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
 
+    /// Its rack or zone. A partition's replicas go to different ones where they can
+    #[arg(long, env = "ANABRANCH_RACK", value_name = "NAME", value_parser = parse_rack)]
+    rack: Option<String>,
+
     #[command(flatten)]
     cluster: MetadataAddresses,
 
@@ -170,6 +181,7 @@ impl Broker {
                     internal_socket,
                     internal_address,
                     listeners,
+                    rack: self.rack.unwrap_or_default(),
                     other_protocol: anabranch_kafka::protocol,
                 };
                 services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;

@@ -15,6 +15,7 @@ mod groups;
 mod offsets;
 mod plain_api;
 mod producer;
+mod replication;
 mod servers;
 mod support;
 mod topics;

@@ -212,7 +212,7 @@ async fn a_reader_that_acknowledges_without_pause_still_hands_a_partition_over()
 
 #[tokio::test]
 async fn what_came_after_a_start_at_the_end_is_never_skipped() {
-    let (mut cluster, client) = start_with(cluster().brokers(2), topic(2)).await;
+    let (mut cluster, client) = start_with(cluster().brokers(2), topic(2).replication_factor(1)).await;
     // The broker that holds the group stays up, and the other partition has no leader.
     send(&client, 0..2, 2).await;
     let leader_of = async |topic, index: usize| {

@@ -21,7 +21,7 @@ async fn a_bad_request_for_a_topic_is_refused_with_its_cause() {
         (NewTopic::new("t").partitions(0), ErrorCode::InvalidPartitions, "0"),
         (NewTopic::new("t").partitions(i32::MAX), ErrorCode::InvalidPartitions, "100000"),
         (NewTopic::new("t").config("retention.ms", "soon"), ErrorCode::InvalidConfig, "whole number"),
-        (NewTopic::new("t").replication_factor(2), ErrorCode::Unsupported, "replica"),
+        (NewTopic::new("t").replication_factor(2), ErrorCode::InvalidReplicationFactor, "number of brokers"),
     ] {
         let error = client.create_topic(topic).await.unwrap_err();
         assert!(error.code() == code && error.message().contains(cause), "{error:?}");

@@ -1,30 +1,14 @@
-//! Batch reads and writes, which this broker serves itself or relays whole, and producer ids.
+//! Batch reads and writes, which this broker serves itself or relays whole.
 
-use anabranch_api::internal::{AllocateProducerIdsRequest, Inspected, Inspection, Role};
+use anabranch_api::internal::{Inspected, Inspection, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::{Appender, Fetch, Reader, Usage, Wanted};
-use anabranch_record::ProducerId;
 use anabranch_service::Caller;
 use tonic::transport::Channel;
 
-use super::{Gateway, METADATA_PATIENCE};
+use super::Gateway;
 
 impl Gateway {
-    pub async fn init_producer(&self, _: &Caller) -> Result<ProducerId> {
-        let mut ids = self.producer_ids.lock().await;
-        if ids.is_empty() {
-            let request = AllocateProducerIdsRequest {};
-            let allocated = self
-                .metadata
-                .call(METADATA_PATIENCE, |mut stub| async move { stub.allocate_producer_ids(request).await });
-            let block = allocated.await?;
-            *ids = block.first..block.first + block.count;
-        }
-        ids.next()
-            .map(ProducerId)
-            .ok_or_else(|| Error::new(ErrorCode::Internal, "the metadata service gave no producer ids"))
-    }
-
     pub fn appender(&self, _: &Caller) -> Appender {
         self.broker.appender()
     }

@@ -6,9 +6,9 @@ mod groups;
 mod groups_kafka;
 mod offsets;
 mod produce;
+mod producer_ids;
 mod topics;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use anabranch_client::Client;
 use anabranch_service::{Caller, Image, MetadataClient, Peers};
 
 use self::produce::Producers;
+use self::producer_ids::ProducerIds;
 
 /// How long a call waits for the metadata service. It is below the SDKs' own patience, so that they hear why.
 const METADATA_PATIENCE: Duration = Duration::from_secs(8);
@@ -48,7 +49,7 @@ pub struct Gateway {
     bulk_peers: Peers,
     /// The SDKs' way to the cluster, through the internal ports.
     client: Client,
-    producer_ids: tokio::sync::Mutex<Range<i64>>,
+    producer_ids: ProducerIds,
     producers: Producers,
 }
 
@@ -62,7 +63,7 @@ impl Gateway {
             client: Client::builder(internal_address)
                 .request_timeout(METADATA_PATIENCE)
                 .build_unconnected()?,
-            producer_ids: tokio::sync::Mutex::new(0..0),
+            producer_ids: ProducerIds::default(),
             producers: Producers::default(),
         })
     }

@@ -51,8 +51,11 @@ impl Gateway {
             .spec
             .and_then(|spec| spec.spec)
             .ok_or_else(|| invalid("say which offset: earliest, latest or a time"))?;
-        let find =
-            if let Spec::TimestampMs(timestamp) = spec { Some(Find::TimestampMs(timestamp)) } else { None };
+        let find = match spec {
+            Spec::TimestampMs(timestamp) => Some(Find::TimestampMs(timestamp)),
+            Spec::Earliest(_) => Some(Find::Unsettled(true)),
+            Spec::Latest(_) => None,
+        };
         let partitions = match request.partitions.len() {
             0 => topic.indexed().map(|(index, _)| index).collect(),
             count if count <= MAX_PARTITIONS_PER_TOPIC as usize => request.partitions,

@@ -53,7 +53,7 @@ fn a_tail_that_is_cut_is_reported() {
     flip_bit(&disk, &path, 2 * batch_bytes - 1);
     assert_eq!(
         open(&disk.after_kill()).cuts(),
-        [Cut { path, end_offset: Offset(1), bytes: 2 * batch_bytes }]
+        [Cut { log: log.id(), path, end_offset: Offset(1), bytes: 2 * batch_bytes }]
     );
 }
 

@@ -4,6 +4,7 @@ mod compaction;
 mod crashes;
 mod damage;
 mod faults;
+mod following;
 mod format;
 mod fresh;
 mod producers;

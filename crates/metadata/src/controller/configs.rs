@@ -6,9 +6,10 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Settings, TopicInfo};
 use anabranch_api::v1::AlterConfigsRequest;
 use anabranch_api::v1::config_resource::Resource;
-use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_service::config::{check_cluster_setting, check_topic_config};
 
+use super::leaders::amend;
 use super::{Draft, invalid, topics};
 
 type Values = BTreeMap<String, String>;
@@ -16,6 +17,7 @@ type Check = fn(&str, Option<&str>) -> Result<()>;
 
 pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<()> {
     let AlterConfigsRequest { resource, set, unset, unset_others, .. } = request;
+    let sets_factor = set.contains_key("default.replication.factor");
     let kept = |present: &Values| if unset_others { Values::new() } else { present.clone() };
     match resource.and_then(|resource| resource.resource) {
         Some(Resource::Topic(name)) => {
@@ -26,16 +28,38 @@ pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<(
                 return Err(Error::new(ErrorCode::NotAllowed, message));
             }
             let configs = edit(kept(&info.configs), set, &unset, check_topic_config)?;
+            let id = TopicId::try_from(&info.id)?;
             draft.push(Kind::Topic(TopicInfo { configs, ..info }));
+            revisit(draft, id);
             Ok(())
         }
         Some(Resource::Cluster(_)) => {
             let values = edit(kept(&draft.image().settings), set, &unset, check_cluster_setting)?;
             draft.push(Kind::Settings(Settings { values }));
+            draft
+                .image()
+                .topics
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|id| revisit(draft, id));
             // A default that cannot be met would stop every topic from being created on first use.
-            topics::check_replication_factor(draft.image().cluster_settings().default_replication_factor)
+            let factor = draft.image().cluster_settings().default_replication_factor.filter(|_| sets_factor);
+            factor.map_or(Ok(()), |factor| topics::check_replication_factor(draft.image(), factor).map(drop))
         }
         None => Err(invalid("the request must name a topic or the cluster")),
+    }
+}
+
+/// A lower `min.insync.replicas` lets high watermarks move again, past replicas that were eligible to lead.
+fn revisit(draft: &mut Draft, topic: TopicId) {
+    let present = draft.image().topics[&topic].clone();
+    for (index, _) in present
+        .indexed()
+        .filter(|(_, one)| one.keepers().count() > one.in_sync_replicas.len() || one.is_moving())
+    {
+        amend(draft, (topic, index), |_| false);
     }
 }
 

@@ -1,11 +1,10 @@
 //! The change records of one delta, and the image as they leave it.
 
-use std::collections::BTreeMap;
-
+use anabranch_api::TopicId;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Change, Delta};
-use anabranch_api::{NodeId, TopicId};
 use anabranch_service::Image;
+use anabranch_service::config::TopicConfig;
 
 /// An odd constant with well-mixed bits, from PCG's 128-bit generator.
 const ID_MULTIPLIER: u128 = 0x2360_ed05_1fc6_5da4_4385_df64_9fcc_f645;
@@ -17,14 +16,14 @@ pub struct Draft {
     image: Image,
     changes: Vec<Change>,
     seed: u128,
-    /// How many replicas this draft has given to each broker.
-    pub(super) placed: BTreeMap<NodeId, usize>,
+    /// The configs that were asked for last. A change to many partitions goes through them topic by topic.
+    config: Option<(TopicId, TopicConfig)>,
 }
 
 impl Draft {
     /// An empty draft on top of `image`. New ids derive from `seed`, which must be random.
     pub fn new(image: &Image, seed: u128) -> Self {
-        Self { image: image.clone(), changes: Vec::new(), seed, placed: BTreeMap::new() }
+        Self { image: image.clone(), changes: Vec::new(), seed, config: None }
     }
 
     /// The delta to commit, if anything changed.
@@ -43,7 +42,14 @@ impl Draft {
         self.image.version + 1
     }
 
+    /// The topic must exist.
+    pub(super) fn config_of(&mut self, topic: TopicId) -> &TopicConfig {
+        self.config.take_if(|(cached, _)| *cached != topic);
+        &self.config.get_or_insert_with(|| (topic, self.image.topic_config(&self.image.topics[&topic]))).1
+    }
+
     pub(super) fn push(&mut self, kind: Kind) {
+        self.config.take_if(|_| !matches!(kind, Kind::Partition(_)));
         let change = Change { change: Some(kind) };
         let applied = self.image.load(self.image.version, std::slice::from_ref(&change));
         applied.expect("the controller writes only records that apply");

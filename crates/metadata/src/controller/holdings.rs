@@ -7,12 +7,28 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::{NodeId, TopicId};
 use anabranch_service::Image;
 
+/// How many replicas a broker has, and how many of those are their partition's first.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Load {
+    pub(super) replicas: usize,
+    pub(super) leads: usize,
+}
+
+impl Load {
+    /// Counts a replica that has this place in its partition's list.
+    pub(super) fn add(&mut self, place: usize) {
+        self.replicas += 1;
+        self.leads += usize::from(place == 0);
+    }
+}
+
 /// It is derived from the image, and is rebuilt whenever it is found at another version.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Holdings {
     version: u64,
     partitions: usize,
     by_broker: BTreeMap<NodeId, BTreeSet<(TopicId, i32)>>,
+    leads: BTreeMap<NodeId, usize>,
 }
 
 impl Holdings {
@@ -21,8 +37,9 @@ impl Holdings {
         self.partitions
     }
 
-    pub(super) fn count(&self, broker: NodeId) -> usize {
-        self.by_broker.get(&broker).map_or(0, BTreeSet::len)
+    pub(super) fn load(&self, broker: NodeId) -> Load {
+        let replicas = self.by_broker.get(&broker).map_or(0, BTreeSet::len);
+        Load { replicas, leads: self.leads.get(&broker).copied().unwrap_or(0) }
     }
 
     pub(super) fn of(&self, broker: NodeId) -> impl Iterator<Item = (TopicId, i32)> {
@@ -41,16 +58,20 @@ impl Holdings {
         }
     }
 
-    /// Follows a delta, in which no partition is added twice.
     pub(super) fn follow(&mut self, before: &Image, delta: &Delta) {
         if self.version != before.version {
             return;
         }
         self.version = delta.version;
-        for change in &delta.changes {
+        let mut seen = BTreeSet::new();
+        // Only the last change to a partition counts.
+        for change in delta.changes.iter().rev() {
             match &change.change {
                 Some(Kind::Partition(info)) => {
                     let Ok(id) = TopicId::try_from(&info.topic_id) else { continue };
+                    if !seen.insert((id, info.index)) {
+                        continue;
+                    }
                     let old =
                         before.topics.get(&id).and_then(|topic| topic.partitions.get(info.index as usize));
                     if let Some(old) = old {
@@ -72,13 +93,19 @@ impl Holdings {
 
     fn add(&mut self, partition: (TopicId, i32), replicas: impl Iterator<Item = NodeId>) {
         self.partitions += 1;
-        for broker in replicas {
+        for (place, broker) in replicas.enumerate() {
+            if place == 0 {
+                *self.leads.entry(broker).or_default() += 1;
+            }
             self.by_broker.entry(broker).or_default().insert(partition);
         }
     }
 
     fn remove(&mut self, partition: (TopicId, i32), replicas: &[NodeId]) {
         self.partitions -= 1;
+        if let Some((broker, leads)) = replicas.first().and_then(|first| self.leads.remove_entry(first)) {
+            self.leads.extend((leads > 1).then_some((broker, leads - 1)));
+        }
         for broker in replicas {
             if self.by_broker.get_mut(broker).is_some_and(|held| held.remove(&partition) && held.is_empty()) {
                 self.by_broker.remove(broker);

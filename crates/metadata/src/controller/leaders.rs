@@ -1,66 +1,220 @@
-//! Elects partition leaders when brokers come and go.
+//! The rules by which a partition's leader and in-sync set change. `docs/replication.md` says why they are safe.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
-use anabranch_api::NodeId;
-use anabranch_api::internal::Role;
 use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::proposal::Change as Proposed;
+use anabranch_api::internal::{Holding, ProposeRequest, Role};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_service::image::Partition;
 
 use super::{Controller, Draft};
 
+pub(super) type Key = (TopicId, i32);
+
+/// What a broker that registers may have lost since its last session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Loss {
+    Nothing,
+    /// It crashed, and has what it had synced.
+    Unsynced,
+    /// It has another data directory.
+    Anything,
+}
+
+/// Changes a partition, and then whatever follows from that. `change` says whether the partition's epoch must end
+/// even if nothing else is different.
+pub(super) fn amend(draft: &mut Draft, (topic, index): Key, change: impl FnOnce(&mut Partition) -> bool) {
+    let Some(before) =
+        draft.image().topics.get(&topic).and_then(|topic| topic.partition(index).ok()).cloned()
+    else {
+        return;
+    };
+    let configured = draft.config_of(topic).min_insync_replicas;
+    let is_live = |id| draft.image().live_node(Role::Broker, id).is_some();
+    let mut next = before.clone();
+    let ends_epoch = change(&mut next);
+    // A leader that steps down and is chosen again may have a shorter log, so it still gets a new epoch.
+    let vacated = next.leader != before.leader;
+    settle(&mut next, configured, is_live);
+    if vacated || next.leader != before.leader {
+        next.leader_epoch = next.leader_epoch.max(before.leader_epoch) + 1;
+    }
+    if ends_epoch || next != before {
+        next.partition_epoch += 1;
+        draft.push(Kind::Partition(next.to_info(topic, index)));
+    }
+}
+
+fn settle(partition: &mut Partition, configured: Option<usize>, is_live: impl Fn(NodeId) -> bool) {
+    for id in partition.in_sync_replicas.clone().into_iter().filter(|id| !is_live(*id)) {
+        step_out(partition, id);
+    }
+    if partition.leader.is_none() {
+        partition.leader = choose_leader(partition, is_live);
+        partition.leader.into_iter().for_each(|leader| step_in(partition, leader));
+    }
+    finish_move(partition, configured);
+    // From here the high watermark can move, and leave every other replica behind.
+    if partition.in_sync_replicas.len() >= partition.min_in_sync(configured) {
+        partition.eligible_replicas.clear();
+        partition.doubtful_replicas.clear();
+    }
+}
+
+fn choose_leader(partition: &Partition, is_live: impl Fn(NodeId) -> bool) -> Option<NodeId> {
+    let mut live = partition.replicas.iter().copied().filter(|id| is_live(*id));
+    let doubtful = &partition.doubtful_replicas;
+    if !partition.in_sync_replicas.is_empty() {
+        live.find(|id| partition.in_sync_replicas.contains(id))
+    } else if !partition.eligible_replicas.is_empty() {
+        live.find(|id| partition.eligible_replicas.contains(id))
+    } else if doubtful.values().all(Option::is_some) {
+        let longest = doubtful.values().max()?;
+        live.find(|id| doubtful.get(id) == Some(longest))
+    } else {
+        None
+    }
+}
+
+/// The leader hands over by itself if it is to go, so that none of its writes is left behind.
+fn finish_move(partition: &mut Partition, configured: Option<usize>) {
+    let is_in_sync = |id: &NodeId| partition.in_sync_replicas.contains(id);
+    let target = Partition { replicas: partition.target_replicas().collect(), ..Partition::default() };
+    let is_ready = partition.is_moving()
+        && partition.adding_replicas.iter().all(is_in_sync)
+        && partition.leader.is_some_and(|leader| target.replicas.contains(&leader))
+        && target.replicas.iter().filter(|id| is_in_sync(id)).count() >= target.min_in_sync(configured);
+    if is_ready {
+        partition.adding_replicas.clear();
+        partition.removing_replicas.clone().into_iter().for_each(|id| remove_replica(partition, id));
+    }
+}
+
+pub(super) fn step_in(partition: &mut Partition, id: NodeId) {
+    if !partition.in_sync_replicas.contains(&id) {
+        partition.in_sync_replicas.push(id);
+    }
+    partition.eligible_replicas.retain(|other| *other != id);
+    partition.doubtful_replicas.remove(&id);
+}
+
+/// Takes a replica out of the in-sync set, with all that is committed so far.
+fn step_out(partition: &mut Partition, id: NodeId) {
+    if partition.in_sync_replicas.contains(&id) {
+        disown(partition, id);
+        partition.eligible_replicas.push(id);
+    }
+}
+
+/// Stops counting on a replica's log.
+pub(super) fn disown(partition: &mut Partition, id: NodeId) {
+    partition.in_sync_replicas.retain(|other| *other != id);
+    partition.eligible_replicas.retain(|other| *other != id);
+    partition.doubtful_replicas.remove(&id);
+    partition.leader.take_if(|leader| *leader == id);
+}
+
+/// Takes a broker out of a partition, and lets it delete its copy.
+pub(super) fn remove_replica(partition: &mut Partition, id: NodeId) {
+    disown(partition, id);
+    for list in [&mut partition.replicas, &mut partition.adding_replicas, &mut partition.removing_replicas] {
+        list.retain(|other| *other != id);
+    }
+    partition.former_replicas.push(id);
+}
+
+/// The last replica that is counted on stays so even if it is damaged: clients then hear which file to restore.
+fn note_damage(partition: &mut Partition, id: NodeId) {
+    if partition.keepers().any(|other| other != id) {
+        disown(partition, id);
+    }
+}
+
+fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, caches: bool, holding: Option<&Holding>) {
+    let end = holding.and_then(|holding| holding.end).map_or((-1, 0), |end| (end.last_epoch, end.offset));
+    // After a restore the logs may be ahead of the metadata.
+    partition.leader_epoch = partition.leader_epoch.max(if partition.leader.is_none() { end.0 } else { 0 });
+    if !partition.keepers().any(|keeper| keeper == id) {
+        return;
+    }
+    step_out(partition, id);
+    let is_whole = match loss {
+        Loss::Nothing => true,
+        Loss::Unsynced => !caches && !holding.is_some_and(|holding| holding.cut),
+        Loss::Anything => false,
+    };
+    if !is_whole || partition.doubtful_replicas.contains_key(&id) {
+        disown(partition, id);
+        partition.doubtful_replicas.insert(id, Some(end));
+    }
+    if holding.map_or(loss == Loss::Anything, |holding| holding.damaged) {
+        note_damage(partition, id);
+    }
+}
+
 impl Controller {
-    /// Revisits the partitions of brokers whose sessions began or ended in this draft.
-    pub(super) fn elect_leaders(&self, draft: &mut Draft, changed: &[NodeId]) {
-        let affected: BTreeSet<_> = changed.iter().flat_map(|&broker| self.holdings.of(broker)).collect();
-        for (topic, index) in affected {
-            let image = draft.image();
-            let is_live = |broker| image.live_node(Role::Broker, broker).is_some();
-            let partition = image.topics.get(&topic).and_then(|topic| topic.partition(index).ok());
-            if let Some(next) = partition.and_then(|partition| elect(partition, changed, is_live)) {
-                draft.push(Kind::Partition(next.to_info(topic, index)));
-            }
+    /// Revisits the partitions of brokers whose sessions ended in this draft.
+    pub(super) fn elect_leaders(&self, draft: &mut Draft, fenced: &[NodeId]) {
+        for key in fenced.iter().flat_map(|&broker| self.holdings.of(broker)) {
+            amend(draft, key, |_| false);
         }
     }
-}
 
-/// The partition's next state, if it differs. Only a replica that is in sync ever leads.
-fn elect(partition: &Partition, changed: &[NodeId], is_live: impl Fn(NodeId) -> bool) -> Option<Partition> {
-    let mut in_sync_replicas: Vec<_> =
-        partition.in_sync_replicas.iter().copied().filter(|&id| is_live(id)).collect();
-    let eligible = |id: &NodeId| in_sync_replicas.contains(id);
-    let leader =
-        partition.leader.filter(eligible).or_else(|| partition.replicas.iter().copied().find(eligible));
-    if leader.is_none() {
-        // The last in-sync set is kept: it says whom the partition waits for.
-        in_sync_replicas.clone_from(&partition.in_sync_replicas);
+    /// Revisits the partitions of a broker whose session began in this draft.
+    pub(super) fn welcome(
+        &self,
+        draft: &mut Draft,
+        id: NodeId,
+        loss: Loss,
+        holdings: &BTreeMap<Key, &Holding>,
+    ) {
+        for key in self.holdings.of(id) {
+            let caches = draft.config_of(key.0).write_caching;
+            amend(draft, key, |partition| {
+                come_back(partition, id, loss, caches, holdings.get(&key).copied());
+                false
+            });
+        }
     }
-    // A leader that registered again may have lost its unsynced tail, so its old epoch must end.
-    let new_epoch = leader != partition.leader || leader.is_some_and(|id| changed.contains(&id));
-    (new_epoch || in_sync_replicas != partition.in_sync_replicas).then(|| Partition {
-        replicas: partition.replicas.clone(),
-        in_sync_replicas,
-        leader,
-        leader_epoch: partition.leader_epoch + i32::from(new_epoch),
-        partition_epoch: partition.partition_epoch + 1,
-    })
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_replica_that_is_out_of_sync_never_leads() {
-        let [a, b, c] = [1, 2, 3].map(NodeId);
-        let (replicas, in_sync_replicas) = (vec![a, b, c], vec![a, c]);
-        let first =
-            Partition { replicas, in_sync_replicas, leader: Some(a), leader_epoch: 0, partition_epoch: 0 };
-
-        let second = elect(&first, &[a], |id| id != a).unwrap();
-        assert_eq!((second.leader, &second.in_sync_replicas, second.leader_epoch), (Some(c), &vec![c], 1));
-        let third = elect(&second, &[c], |id| id == b).unwrap();
-        assert_eq!((third.leader, &third.in_sync_replicas, third.leader_epoch), (None, &vec![c], 2));
-        assert_eq!(elect(&third, &[a], |id| id != c), None);
+    /// Makes those of a broker's proposals that still apply.
+    pub fn propose(&mut self, draft: &mut Draft, request: ProposeRequest) -> Result<()> {
+        self.holdings.catch_up(draft.image());
+        let (image, session) = (draft.image().clone(), request.broker.unwrap_or_default());
+        let sender = NodeId(session.id);
+        if !image.is_current(sender, session.epoch) {
+            return Err(Error::new(
+                ErrorCode::NodeFenced,
+                format!("the session of broker {sender} has ended"),
+            ));
+        }
+        for proposal in request.proposals {
+            let key = proposal.partition.unwrap_or_default();
+            amend(draft, (TopicId::try_from(&key.topic_id)?, key.partition), |partition| {
+                let leads = partition.leader == Some(sender);
+                match proposal.change.filter(|_| proposal.partition_epoch == partition.partition_epoch) {
+                    Some(Proposed::InSync(change)) if leads => {
+                        for joining in change.joining {
+                            let id = NodeId(joining.id);
+                            if image.is_current(id, joining.epoch) && partition.replicas.contains(&id) {
+                                step_in(partition, id);
+                            }
+                        }
+                        let leaving = change.leaving.into_iter().map(NodeId).filter(|id| *id != sender);
+                        leaving.for_each(|id| step_out(partition, id));
+                    }
+                    Some(Proposed::Successor(id)) if leads => {
+                        partition.leader = Some(NodeId(id))
+                            .filter(|id| partition.in_sync_replicas.contains(id))
+                            .or(Some(sender));
+                    }
+                    Some(Proposed::Damaged(_)) => note_damage(partition, sender),
+                    _ => return false,
+                }
+                true
+            });
+        }
+        Ok(())
     }
 }

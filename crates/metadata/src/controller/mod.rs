@@ -8,6 +8,7 @@ mod configs;
 mod draft;
 mod holdings;
 mod leaders;
+mod moves;
 mod nodes;
 mod placement;
 mod sessions;
@@ -140,6 +141,7 @@ impl Controller {
     /// Brings the internal topics and their owners into line with the nodes that are now live.
     fn settle(&self, draft: &mut Draft) {
         self.create_internal_topics(draft);
+        self.replicate_internal_topics(draft);
         shards::reassign(draft);
     }
 }

@@ -1,15 +1,18 @@
 //! Registration, heartbeats and fencing of brokers and coordinators.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{
-    ClusterInfo, HeartbeatRequest, Node, NodeDetails, NodeKey, RegisterRequest, RegisterResponse, Role,
+    ClusterInfo, HeartbeatRequest, Holding, Node, NodeDetails, NodeKey, RegisterRequest, RegisterResponse,
+    Role,
 };
-use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_service::Image;
 use prost::Message;
 
+use super::leaders::{Key, Loss};
 use super::sessions::{Member, live};
 use super::{Controller, Draft, invalid, shards};
 
@@ -42,17 +45,24 @@ impl Controller {
             Some(id) => NodeId(id),
             None => give_coordinator_id(draft)?,
         };
-        self.check_admission(draft.image(), Member { role, id }, details)?;
-        let epoch = draft.version();
-        draft.push(Kind::Node(Node {
-            role: role.into(),
-            id: id.0,
-            epoch,
-            live: true,
-            details: request.details,
-        }));
+        let mut holdings = BTreeMap::new();
+        for holding in &request.holdings {
+            let key = holding.partition.as_ref().ok_or_else(|| invalid("a holding names no partition"))?;
+            holdings.insert((TopicId::try_from(&key.topic_id)?, key.partition), holding);
+        }
+        let member = Member { role, id };
+        self.check_admission(draft.image(), member, details, &holdings)?;
+        let known = member.find(draft.image());
+        let loss = match known {
+            Some(known) if directory(known) != details.directory_id => Loss::Anything,
+            Some(known) if known.epoch == request.intact_since_epoch => Loss::Nothing,
+            _ => Loss::Unsynced,
+        };
+        let (epoch, draining) = (draft.version(), known.is_some_and(|known| known.draining));
+        let details = Some(details.clone());
+        draft.push(Kind::Node(Node { role: role.into(), id: id.0, epoch, live: true, details, draining }));
         if role == Role::Broker {
-            self.elect_leaders(draft, &[id]);
+            self.welcome(draft, id, loss, &holdings);
         } else {
             shards::renew(draft, id);
         }
@@ -60,7 +70,13 @@ impl Controller {
         Ok(granted(id.0, epoch))
     }
 
-    fn check_admission(&self, image: &Image, member: Member, details: &NodeDetails) -> Result<()> {
+    fn check_admission(
+        &self,
+        image: &Image,
+        member: Member,
+        details: &NodeDetails,
+        holdings: &BTreeMap<Key, &Holding>,
+    ) -> Result<()> {
         let Some(known) = member.find(image) else {
             let nodes = if member.role == Role::Broker { &image.brokers } else { &image.coordinators };
             if nodes.len() >= MAX_NODES_PER_ROLE {
@@ -74,17 +90,22 @@ impl Controller {
         let Some(other) = other.filter(|_| member.role == Role::Broker) else { return Ok(()) };
         if known.live {
             let address = &other.internal_address;
-            return Err(refused(format!(
-                "{member} is running at {address} with another data directory; give this one another --id"
-            )));
+            return Err(Error::new(
+                ErrorCode::NodeFenced,
+                format!(
+                    "{member} is running at {address} with another data directory; give this one another --id"
+                ),
+            ));
         }
         let sole_copy = self.holdings.of(member.id).find_map(|(topic, index)| {
             let topic = image.topics.get(&topic)?;
-            (topic.partition(index).ok()?.in_sync_replicas == [member.id]).then_some((&topic.name, index))
+            (topic.partition(index).ok()?.keepers().eq([member.id])
+                && !holdings.contains_key(&(topic.id, index)))
+            .then_some((&topic.name, index))
         });
         match sole_copy {
             Some((topic, index)) => Err(refused(format!(
-                "{member} has the only replica of {topic}-{index} in another data directory; \
+                "{member} has the only whole replica of {topic}-{index} in another data directory; \
                  start it with that directory, or give this one another --id"
             ))),
             None => Ok(()),
@@ -195,6 +216,10 @@ fn session_of<'a>(image: &'a Image, request: &HeartbeatRequest) -> Result<&'a No
         }
         _ => Err(Error::new(ErrorCode::NodeFenced, format!("the session of {member} has ended"))),
     }
+}
+
+fn directory(node: &Node) -> &str {
+    node.details.as_ref().map_or("", |details| &details.directory_id)
 }
 
 fn incarnation(node: &Node) -> &str {

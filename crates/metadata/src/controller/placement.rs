@@ -1,30 +1,93 @@
 //! Chooses brokers for new partitions, and coordinators for shards.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::internal::Role;
 use anabranch_api::v1::Placement;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_service::Image;
+use anabranch_service::image::Partition;
 
-/// What a broker holds. The order of the fields is the order of preference.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Load {
-    pub(super) in_topic: usize,
-    pub(super) in_cluster: usize,
-    pub(super) broker: NodeId,
+use super::Draft;
+use super::holdings::{Holdings, Load};
+
+#[derive(Debug)]
+struct Candidate {
+    id: NodeId,
+    rack: String,
+    live: bool,
+    in_topic: Load,
+    in_cluster: Load,
 }
 
-/// The brokers for a topic's next partitions: round-robin, starting with the least loaded.
-pub(super) fn place(loads: impl IntoIterator<Item = Load>) -> impl Iterator<Item = NodeId> {
-    let mut lightest: BinaryHeap<_> = loads.into_iter().map(Reverse).collect();
-    std::iter::from_fn(move || {
-        let Reverse(load) = &mut *lightest.peek_mut()?;
-        load.in_topic += 1;
-        load.in_cluster += 1;
-        Some(load.broker)
-    })
+/// Chooses replicas for one topic's partitions, among the brokers that are not draining.
+#[derive(Debug)]
+pub(super) struct Placer {
+    candidates: Vec<Candidate>,
+    racks: BTreeMap<NodeId, String>,
+    placed: usize,
+}
+
+impl Placer {
+    /// `partitions` are those that the topic has.
+    pub(super) fn new(draft: &Draft, holdings: &Holdings, partitions: &[Partition]) -> Self {
+        let mut in_topic: BTreeMap<NodeId, Load> = BTreeMap::new();
+        for (place, id) in partitions.iter().flat_map(|partition| partition.target_replicas().enumerate()) {
+            in_topic.entry(id).or_default().add(place);
+        }
+        let brokers = &draft.image().brokers;
+        let rack = |id| brokers[id].details.as_ref().map(|details| details.rack.clone()).unwrap_or_default();
+        let candidates =
+            brokers.iter().filter(|(_, broker)| !broker.draining).map(|(id, broker)| Candidate {
+                id: *id,
+                rack: rack(id),
+                live: broker.live,
+                in_topic: in_topic.get(id).copied().unwrap_or_default(),
+                in_cluster: holdings.load(*id),
+            });
+        let racks = brokers.keys().map(|id| (*id, rack(id))).collect();
+        Self { candidates: candidates.collect(), racks, placed: partitions.len() }
+    }
+
+    /// Adds brokers to `replicas` until there are `factor`, or no more. Leaders go round the live brokers. The others
+    /// go to another rack if there is one, and then to the broker that holds least.
+    pub(super) fn complete(&mut self, mut replicas: Vec<NodeId>, factor: usize) -> Vec<NodeId> {
+        let count = self.candidates.len().max(1);
+        while replicas.len() < factor {
+            // It varies from round to round, so that one broker's partitions do not all fail over to the same one.
+            let turn = replicas.len().min(1) * (self.placed + self.placed / count);
+            let rank = |(place, one): &(usize, &mut Candidate)| {
+                let in_rack = replicas.iter().filter(|id| self.racks.get(id) == Some(&one.rack)).count();
+                let leads =
+                    if replicas.is_empty() { (one.in_topic.leads, one.in_cluster.leads) } else { (0, 0) };
+                let rotated = (place + count - turn % count) % count;
+                (!one.live, leads, in_rack, one.in_topic.replicas, one.in_cluster.replicas, rotated)
+            };
+            let unused =
+                self.candidates.iter_mut().enumerate().filter(|(_, one)| !replicas.contains(&one.id));
+            let Some((_, chosen)) = unused.min_by_key(rank) else { break };
+            chosen.in_topic.add(replicas.len());
+            chosen.in_cluster.add(replicas.len());
+            replicas.push(chosen.id);
+        }
+        self.placed += 1;
+        replicas
+    }
+}
+
+/// Checks that a partition can have these replicas.
+pub(super) fn check_replicas(image: &Image, replicas: &[NodeId]) -> Result<()> {
+    let fault = if let Some(id) = replicas.iter().find(|id| !image.brokers.contains_key(*id)) {
+        format!("there is no broker {id}")
+    } else if replicas.iter().collect::<BTreeSet<_>>().len() < replicas.len() {
+        "a partition names a broker twice".to_owned()
+    } else if replicas.is_empty() {
+        "a partition needs at least one replica".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorCode::InvalidPlacement, fault))
 }
 
 /// The replicas that a client chose for new partitions. Each needs `factor` of them, or as many as the first.
@@ -36,11 +99,8 @@ pub(super) fn check(
     let factor = factor.or(placements.first().map(|first| first.replicas.len())).unwrap_or(0);
     let check_one = |placement: &Placement| {
         let replicas: Vec<_> = placement.replicas.iter().copied().map(NodeId).collect();
-        let fault = if let Some(id) = replicas.iter().find(|id| !image.brokers.contains_key(*id)) {
-            format!("there is no broker {id}")
-        } else if replicas.iter().collect::<BTreeSet<_>>().len() < replicas.len() {
-            "a partition names a broker twice".to_owned()
-        } else if replicas.len() != factor {
+        check_replicas(image, &replicas)?;
+        let fault = if replicas.len() != factor {
             format!("one partition has {} replicas, and another {factor}", replicas.len())
         } else if !replicas.iter().any(|id| image.live_node(Role::Broker, *id).is_some()) {
             "a partition has no replica on a running broker".to_owned()
@@ -71,13 +131,6 @@ pub(super) fn spread(owners: &[Option<NodeId>], live: &[NodeId]) -> Vec<Option<N
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn partitions_go_round_the_brokers_from_the_least_loaded() {
-        let loads = [(1, 9), (2, 0), (3, 4)];
-        let loads = loads.map(|(id, in_cluster)| Load { in_topic: 0, in_cluster, broker: NodeId(id) });
-        assert_eq!(place(loads).take(7).map(|id| id.0).collect::<Vec<_>>(), [2, 3, 1, 2, 3, 1, 2]);
-    }
 
     #[test]
     fn shards_stay_even_and_move_only_to_a_joiner_or_from_a_leaver() {

@@ -24,7 +24,7 @@ impl Member {
     }
 
     /// Its latest registration, live or not.
-    pub(super) fn find(self, image: &Image) -> Option<&Arc<Node>> {
+    pub fn find(self, image: &Image) -> Option<&Arc<Node>> {
         match self.role {
             Role::Broker => image.brokers.get(&self.id),
             Role::Coordinator => image.coordinators.get(&self.id),

@@ -10,12 +10,13 @@ use anabranch_service::config::{MAX_PARTITIONS_PER_TOPIC, check_topic_config};
 use anabranch_service::image::Partition;
 use anabranch_service::{Image, names};
 
-use super::placement::{self, Load};
-use super::sessions::live_ids;
+use super::placement::{self, Placer};
 use super::{Controller, Draft, configs, invalid};
 
 pub(super) const INTERNAL_TOPICS: [&str; 2] = [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC];
 const INTERNAL_PARTITIONS: i32 = 16;
+/// As many as there are brokers for.
+pub(super) const INTERNAL_REPLICAS: usize = 3;
 /// Small segments get compacted sooner, which shortens a coordinator's replay.
 const INTERNAL_SEGMENT_BYTES: u64 = 16 << 20;
 /// Keeps the delta for the failure of a broker that holds them all within one message.
@@ -39,12 +40,15 @@ impl Controller {
         let placed = Some(chosen.len() as i32).filter(|count| *count > 0);
         let count = placed.or(request.partitions).unwrap_or(defaults.num_partitions);
         self.check_partitions(0, count)?;
-        let factor = chosen.first().map(|replicas| replicas.len() as i32);
-        check_replication_factor(
-            factor.or(request.replication_factor).or(defaults.default_replication_factor),
-        )?;
         configs::check_values(&request.configs, check_topic_config)?;
-        let brokers = self.brokers_for_placement(image)?;
+        self.check_brokers(image)?;
+        let factor = match chosen.first() {
+            Some(replicas) => replicas.len(),
+            None => check_replication_factor(
+                image,
+                request.replication_factor.unwrap_or(image.default_replication_factor()),
+            )?,
+        };
 
         let id = draft.fresh_id();
         draft.push(Kind::Topic(TopicInfo {
@@ -53,7 +57,7 @@ impl Controller {
             internal: false,
             configs: request.configs,
         }));
-        self.grow(draft, id, count, &brokers, chosen);
+        self.grow(draft, id, count, factor, chosen);
         Ok(())
     }
 
@@ -62,7 +66,9 @@ impl Controller {
             if draft.image().topic(name).is_some() {
                 continue;
             }
-            let Ok(brokers) = self.brokers_for_placement(draft.image()) else { return };
+            if self.check_brokers(draft.image()).is_err() {
+                return;
+            }
             let configs = BTreeMap::from([
                 ("cleanup.policy".to_owned(), "compact".to_owned()),
                 ("segment.bytes".to_owned(), INTERNAL_SEGMENT_BYTES.to_string()),
@@ -74,7 +80,7 @@ impl Controller {
                 internal: true,
                 configs,
             }));
-            self.grow(draft, id, INTERNAL_PARTITIONS, &brokers, Vec::new());
+            self.grow(draft, id, INTERNAL_PARTITIONS, INTERNAL_REPLICAS, Vec::new());
         }
     }
 
@@ -89,15 +95,19 @@ impl Controller {
             return Err(Error::new(ErrorCode::InvalidPartitions, message));
         }
         self.check_partitions(present, total)?;
-        let factor = topic.partitions.first().map(|partition| partition.replicas.len());
-        let chosen = placement::check(draft.image(), &request.placements, factor)?;
+        let factor =
+            topic.partitions.first().map(|partition| partition.target_replicas().count()).unwrap_or(1);
+        let chosen = placement::check(draft.image(), &request.placements, Some(factor))?;
         if !chosen.is_empty() && present + chosen.len() != total as usize {
             let message =
                 format!("{} partitions are new, and {} are placed", total as usize - present, chosen.len());
             return Err(Error::new(ErrorCode::InvalidPlacement, message));
         }
-        let brokers = self.brokers_for_placement(draft.image())?;
-        self.grow(draft, id, total, &brokers, chosen);
+        self.check_brokers(draft.image())?;
+        if chosen.is_empty() {
+            check_replication_factor(draft.image(), factor as i32)?;
+        }
+        self.grow(draft, id, total, factor, chosen);
         Ok(())
     }
 
@@ -115,41 +125,30 @@ impl Controller {
         Err(Error::new(ErrorCode::InvalidPartitions, fault))
     }
 
-    /// The live brokers, provided that there are any and that enough have registered.
-    fn brokers_for_placement(&self, image: &Image) -> Result<Vec<NodeId>> {
+    /// Checks that enough brokers have registered, and that one can take new partitions.
+    fn check_brokers(&self, image: &Image) -> Result<()> {
         let (registered, wanted) = (image.brokers.len(), self.settings.min_brokers);
-        let live = live_ids(image, Role::Broker);
-        let fault = if registered < wanted {
+        let fault = if registered < wanted && image.topic(names::OFFSETS_TOPIC).is_none() {
             format!("{registered} of the {wanted} brokers that --min-brokers asks for have registered")
-        } else if live.is_empty() {
-            "no broker is running".to_owned()
+        } else if !image.brokers.values().any(|broker| broker.live && !broker.draining) {
+            "no broker is running that is not being drained".to_owned()
         } else {
-            return Ok(live);
+            return Ok(());
         };
         Err(Error::new(ErrorCode::NotEnoughBrokers, fault))
     }
 
-    /// Adds partitions to a topic until it has `total`: first those that are `chosen`, then on `brokers`.
-    fn grow(&self, draft: &mut Draft, id: TopicId, total: i32, brokers: &[NodeId], chosen: Vec<Vec<NodeId>>) {
+    /// Adds partitions to a topic until it has `total`: those that are `chosen`, or ones with `factor` replicas.
+    fn grow(&self, draft: &mut Draft, id: TopicId, total: i32, factor: usize, chosen: Vec<Vec<NodeId>>) {
         let partitions = &draft.image().topics[&id].partitions;
-        let mut in_topic = BTreeMap::new();
-        for &broker in partitions.iter().flat_map(|partition| &partition.replicas) {
-            *in_topic.entry(broker).or_insert(0) += 1;
-        }
-        let load = |&broker: &NodeId| Load {
-            in_topic: in_topic.get(&broker).copied().unwrap_or(0),
-            in_cluster: self.holdings.count(broker) + draft.placed.get(&broker).copied().unwrap_or(0),
-            broker,
-        };
-        let loads: Vec<_> = brokers.iter().map(load).collect();
-        let placements = chosen.into_iter().chain(placement::place(loads).map(|broker| vec![broker]));
-        for (index, replicas) in (partitions.len() as i32..total).zip(placements) {
-            replicas.iter().for_each(|broker| *draft.placed.entry(*broker).or_default() += 1);
-            let in_sync_replicas: Vec<_> =
-                replicas.iter().copied().filter(|id| brokers.contains(id)).collect();
+        let (first, mut placer) = (partitions.len() as i32, Placer::new(draft, &self.holdings, partitions));
+        let placements =
+            chosen.into_iter().chain(std::iter::repeat_with(|| placer.complete(Vec::new(), factor)));
+        for (index, replicas) in (first..total).zip(placements) {
+            let is_live = |id: &NodeId| draft.image().live_node(Role::Broker, *id).is_some();
+            let in_sync_replicas: Vec<_> = replicas.iter().copied().filter(is_live).collect();
             let leader = in_sync_replicas.first().copied();
-            let partition =
-                Partition { replicas, in_sync_replicas, leader, leader_epoch: 0, partition_epoch: 0 };
+            let partition = Partition { replicas, in_sync_replicas, leader, ..Partition::default() };
             draft.push(Kind::Partition(partition.to_info(id, index)));
         }
     }
@@ -177,7 +176,8 @@ pub(super) fn delete(draft: &mut Draft, request: &DeleteTopicRequest) -> Result<
         ));
     }
     refuse_internal(name, "deleted")?;
-    let brokers: BTreeSet<_> = topic.partitions.iter().flat_map(|partition| &partition.replicas).collect();
+    let brokers: BTreeSet<_> =
+        topic.partitions.iter().flat_map(|one| one.replicas.iter().chain(&one.former_replicas)).collect();
     let brokers = brokers.into_iter().map(|id| id.0).collect();
     draft.push(Kind::TopicDeleted(DeletedTopic {
         id: topic.id.to_bytes(),
@@ -187,20 +187,14 @@ pub(super) fn delete(draft: &mut Draft, request: &DeleteTopicRequest) -> Result<
     Ok(())
 }
 
-pub(super) fn check_replication_factor(factor: Option<i32>) -> Result<()> {
-    match factor {
-        None | Some(1) => Ok(()),
-        Some(factor @ 2..) => Err(Error::new(
-            ErrorCode::Unsupported,
-            format!(
-                "this version keeps one replica of each partition; use a replication factor of 1, not {factor}"
-            ),
-        )),
-        Some(factor) => Err(Error::new(
-            ErrorCode::InvalidReplicationFactor,
-            format!("the replication factor must be at least 1, not {factor}"),
-        )),
-    }
+pub(super) fn check_replication_factor(image: &Image, factor: i32) -> Result<usize> {
+    let brokers = image.brokers.values().filter(|broker| !broker.draining).count();
+    usize::try_from(factor).ok().filter(|factor| (1..=brokers).contains(factor)).ok_or_else(|| {
+        let message = format!(
+            "the replication factor must be from 1 to the number of brokers, {brokers}, and is {factor}"
+        );
+        Error::new(ErrorCode::InvalidReplicationFactor, message)
+    })
 }
 
 fn refuse_internal(name: &str, action: &str) -> Result<()> {

@@ -120,7 +120,7 @@ pub(crate) fn stub(address: &str) -> MetadataServiceClient<Channel> {
 
 /// Opens a watch on one node, and reads its snapshot. Returns how many parts that had, too.
 pub(crate) async fn watch(address: &str) -> Result<(Image, usize, Streaming<WatchResponse>)> {
-    let mut updates = stub(address).watch(WatchRequest {}).await?.into_inner();
+    let mut updates = stub(address).watch(WatchRequest::default()).await?.into_inner();
     let (mut image, mut parts) = (Image::default(), 0);
     loop {
         let update = updates.message().await?.and_then(|response| response.update);

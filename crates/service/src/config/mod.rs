@@ -14,6 +14,8 @@ use self::table::{DEFINITIONS, Definition};
 pub use self::table::{MAX_PARTITIONS_PER_TOPIC, ValueType};
 use crate::image::Topic;
 
+const MIN_INSYNC: &str = "min.insync.replicas";
+
 type Values = BTreeMap<String, String>;
 
 /// Checks that a topic has a config of this name and, if one is given, that it takes this value.
@@ -60,13 +62,16 @@ pub fn describe(topic: Option<&Topic>, settings: &Values) -> Vec<ConfigEntry> {
         topic.map_or(Layers { topic: &empty, cluster: settings }, |topic| Layers::of(topic, settings));
     let entry = |definition: &'static Definition| {
         let name = if topic.is_some() { definition.topic_name? } else { definition.cluster_name };
-        let synonyms: Vec<_> = (layers.values(definition))
+        let mut synonyms: Vec<_> = (layers.values(definition))
             .map(|(name, value, source)| ConfigSynonym {
                 name: name.into(),
                 value: value.into(),
                 source: source.into(),
             })
             .collect();
+        if let Some(first) = topic.and_then(|topic| topic.partitions.first()).filter(|_| name == MIN_INSYNC) {
+            synonyms.last_mut()?.value = first.min_in_sync(None).to_string();
+        }
         Some(ConfigEntry {
             name: name.into(),
             value: synonyms[0].value.clone(),
@@ -112,6 +117,11 @@ impl<'a> Layers<'a> {
         parsed.expect("the default has the config's type")
     }
 
+    /// For a config with the same name at both levels.
+    fn is_set(&self, name: &str) -> bool {
+        self.topic.contains_key(name) || self.cluster.contains_key(name)
+    }
+
     /// A number for which -1 stands for none.
     fn get_optional<T: TryFrom<i64>>(&self, name: &str) -> Option<T> {
         Some(self.get::<i64>(name)).filter(|value| *value >= 0).and_then(|value| value.try_into().ok())
@@ -136,7 +146,8 @@ pub struct TopicConfig {
     pub log_append_time: bool,
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
-    pub min_insync_replicas: usize,
+    /// Absent unless it was set: see [`Partition::min_in_sync`](crate::image::Partition::min_in_sync).
+    pub min_insync_replicas: Option<usize>,
     pub write_caching: bool,
     /// Even a write with `acks=1` is answered only once it is synced.
     pub syncs_every_ack: bool,
@@ -174,7 +185,7 @@ impl TopicConfig {
             log_append_time: layers.get::<String>("message.timestamp.type") == "logappendtime",
             timestamp_before_max_ms: layers.get("message.timestamp.before.max.ms"),
             timestamp_after_max_ms: layers.get("message.timestamp.after.max.ms"),
-            min_insync_replicas: layers.get("min.insync.replicas"),
+            min_insync_replicas: layers.is_set(MIN_INSYNC).then(|| layers.get(MIN_INSYNC)),
             write_caching: layers.get::<bool>("write.caching") && !flushes_by_count && !flushes_by_time,
             syncs_every_ack: flushes_by_count,
         };
@@ -202,6 +213,10 @@ pub struct ClusterSettings {
     pub default_replication_factor: Option<i32>,
     pub auto_create_topics: bool,
     pub offsets_retention_ms: i64,
+    pub returns_to_preferred_leaders: bool,
+    /// How fast one broker sends history to the replicas that moves are bringing.
+    pub move_bytes_per_second: u64,
+    pub max_replica_lag_ms: u64,
 }
 
 impl ClusterSettings {
@@ -212,6 +227,9 @@ impl ClusterSettings {
             default_replication_factor: layers.get_optional("default.replication.factor"),
             auto_create_topics: layers.get("auto.create.topics.enable"),
             offsets_retention_ms: layers.get::<i64>("offsets.retention.minutes") * 60_000,
+            returns_to_preferred_leaders: layers.get("auto.leader.rebalance.enable"),
+            move_bytes_per_second: layers.get("leader.replication.throttled.rate"),
+            max_replica_lag_ms: layers.get("replica.lag.time.max.ms"),
         }
     }
 }

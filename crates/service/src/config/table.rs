@@ -125,9 +125,12 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     inert("segment.index.bytes", "log.index.size.max.bytes", "10485760", Kind::Integer(4, INT_MAX)),
     inert("segment.jitter.ms", "log.roll.jitter.ms", "0", at_least(0)),
     cluster("auto.create.topics.enable", "true", Kind::Boolean),
+    cluster("auto.leader.rebalance.enable", "true", Kind::Boolean),
     cluster("default.replication.factor", "-1", Kind::CountOrAutomatic),
+    cluster("leader.replication.throttled.rate", "104857600", at_least(1)),
     cluster("num.partitions", "1", Kind::Integer(1, MAX_PARTITIONS_PER_TOPIC as i64)),
     cluster("offsets.retention.minutes", "10080", Kind::Integer(1, INT_MAX)),
+    cluster("replica.lag.time.max.ms", "10000", at_least(500)),
 ];
 
 impl Kind {

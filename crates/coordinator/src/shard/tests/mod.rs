@@ -24,13 +24,7 @@ pub(crate) fn put_topic(image: &mut Image, name: &str, partitions: usize) -> Top
     image.version += 1;
     let id = image.topic_ids.get(name).copied().unwrap_or(TopicId(u128::from(image.version).to_be_bytes()));
     let leader = Some(anabranch_api::NodeId(1));
-    let partition = image::Partition {
-        replicas: vec![],
-        in_sync_replicas: vec![],
-        leader,
-        leader_epoch: 0,
-        partition_epoch: 0,
-    };
+    let partition = image::Partition { leader, ..Default::default() };
     let (internal, partitions) = (name.starts_with("__"), vec![partition; partitions]);
     image.topic_ids.insert(name.to_owned(), id);
     image.topics.insert(

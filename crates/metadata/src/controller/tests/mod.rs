@@ -1,6 +1,7 @@
 //! The controller in virtual time.
 
 mod nodes;
+mod replicas;
 mod topics;
 
 use std::collections::BTreeMap;
@@ -31,11 +32,16 @@ fn registration(role: Role, id: Option<i32>, incarnation: &str) -> RegisterReque
         max_version: 1,
         ..NodeDetails::default()
     };
-    RegisterRequest { role: role.into(), id, cluster_id: String::new(), details: Some(details) }
+    RegisterRequest { role: role.into(), id, details: Some(details), ..RegisterRequest::default() }
 }
 
 fn topic(name: &str, partitions: i32) -> CreateTopicRequest {
-    CreateTopicRequest { name: name.into(), partitions: Some(partitions), ..CreateTopicRequest::default() }
+    CreateTopicRequest {
+        name: name.into(),
+        partitions: Some(partitions),
+        replication_factor: Some(1),
+        ..CreateTopicRequest::default()
+    }
 }
 
 fn deletion(name: &str, request_id: &str) -> Request {
@@ -76,11 +82,29 @@ impl Cluster {
 
         for topic in self.image.topics.values() {
             for (index, partition) in topic.indexed() {
-                let holder = partition.replicas[0];
-                assert_eq!(partition.leader, self.image.live_node(Role::Broker, holder).map(|_| holder));
-                let old = before.topics.get(&topic.id).and_then(|topic| topic.partition(index).ok());
-                let same_session = before.brokers.get(&holder) == self.image.brokers.get(&holder);
-                assert!(old.is_none_or(|old| same_session == (old.leader_epoch == partition.leader_epoch)));
+                let session = |image: &Image, id: Option<NodeId>| Some(image.brokers.get(&id?)?.epoch);
+                assert!(partition.in_sync_replicas.iter().all(|id| self.is_live(id.0)));
+                assert_eq!(
+                    partition.leader.is_some(),
+                    partition.in_sync_replicas.iter().any(|id| Some(*id) == partition.leader)
+                );
+                assert!(
+                    partition.leader.is_some()
+                        || partition.eligible_replicas.iter().all(|id| !self.is_live(id.0))
+                );
+                assert!(
+                    partition.keepers().all(|id| partition.replicas.contains(&id))
+                        && partition.keepers().count() > 0
+                );
+                if let Some(old) = before.topics.get(&topic.id).and_then(|topic| topic.partition(index).ok())
+                {
+                    let same_session = session(before, old.leader) == session(&self.image, partition.leader);
+                    assert!(if same_session {
+                        partition.leader_epoch == old.leader_epoch
+                    } else {
+                        partition.leader_epoch > old.leader_epoch
+                    });
+                }
             }
         }
         for (key, shard) in &self.image.shards {

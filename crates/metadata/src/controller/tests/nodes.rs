@@ -82,7 +82,7 @@ fn another_directory_cannot_take_a_brokers_id_while_it_is_live_or_has_the_only_r
     };
     assert!(cluster.register(wiped(2)).unwrap_err().message().contains("broker 2 is running at"));
     sessions.iter().for_each(|session| cluster.stop(session).unwrap());
-    assert!(cluster.register(wiped(1)).unwrap_err().message().contains("the only replica of __"));
+    assert!(cluster.register(wiped(1)).unwrap_err().message().contains("the only whole replica of __"));
     cluster.register(wiped(2)).unwrap();
 }
 

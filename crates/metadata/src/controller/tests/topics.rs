@@ -39,12 +39,12 @@ fn no_topic_is_created_until_enough_brokers_have_registered() {
 }
 
 #[test]
-fn replicas_stay_even_over_many_small_topics() {
+fn leaders_stay_even_over_many_small_topics() {
     let mut cluster = Cluster::new(3);
     (1..=3).for_each(|id| drop(cluster.broker(id)));
     for number in 0..30 {
         cluster.create(topic(&format!("t{number}"), 1 + number % 4)).unwrap();
-        let counts = [1, 2, 3].map(|id| cluster.controller.holdings.count(NodeId(id)));
+        let counts = [1, 2, 3].map(|id| cluster.controller.holdings.load(NodeId(id)).leads);
         assert!(counts.iter().max().unwrap() - counts.iter().min().unwrap() <= 1, "{counts:?}");
     }
 }
@@ -129,7 +129,7 @@ fn each_bad_change_is_refused_with_its_own_code() {
             create(CreateTopicRequest { configs: [("x".into(), "1".into())].into(), ..topic("u", 1) }),
             ErrorCode::InvalidConfig,
         ),
-        (replicated(3), ErrorCode::Unsupported),
+        (replicated(3), ErrorCode::InvalidReplicationFactor),
         (replicated(0), ErrorCode::InvalidReplicationFactor),
         (growth("t", 2), ErrorCode::InvalidPartitions),
         (growth("t", i32::MIN), ErrorCode::InvalidPartitions),
@@ -143,7 +143,7 @@ fn each_bad_change_is_refused_with_its_own_code() {
         (configs(t(), &[("retention.ms", &padded)], &[]), ErrorCode::InvalidConfig),
         (configs(t(), &[("retention.ms", "1")], &["retention.ms"]), ErrorCode::InvalidConfig),
         (configs(t(), &[], &["num.partitions"]), ErrorCode::InvalidConfig),
-        (configs(CLUSTER, &[("default.replication.factor", "3")], &[]), ErrorCode::Unsupported),
+        (configs(CLUSTER, &[("default.replication.factor", "3")], &[]), ErrorCode::InvalidReplicationFactor),
         (Request::AlterConfigs(AlterConfigsRequest::default()), ErrorCode::InvalidRequest),
     ];
     for (request, code) in cases {

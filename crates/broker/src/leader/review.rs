@@ -1,0 +1,136 @@
+//! What a leader asks of the metadata service: changes to its in-sync set, and a successor.
+
+use anabranch_api::NodeId;
+
+use super::{CLOSE_TICKS, Follower, Leader};
+
+/// How long a preferred replica must have been in sync before it is given the lead.
+const STEADY_TICKS: u32 = 20;
+/// How long appends are held up for a handover, and how long to wait before trying again.
+const HANDOVER_TICKS: u32 = 4;
+const HANDOVER_PAUSE_TICKS: u32 = 60;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Proposal {
+    /// Each joiner comes with its broker's epoch.
+    InSync {
+        joining: Vec<(NodeId, u64)>,
+        leaving: Vec<NodeId>,
+    },
+    Successor(NodeId),
+}
+
+/// The cluster's settings for leaders.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rules {
+    pub(crate) max_lag_ticks: u32,
+    pub(crate) returns_to_preferred: bool,
+}
+
+impl<T> Leader<T> {
+    /// A follower lags only while there is something that it lacks, so an idle partition needs no heartbeats.
+    pub(crate) fn tick(&mut self) {
+        for follower in &mut self.followers {
+            let reached = follower.progress.map(|progress| self.terms.durable(progress));
+            follower.chasing = match follower.chasing {
+                Some((goal, ticks)) if reached < Some(goal) => Some((goal, ticks.saturating_add(1))),
+                _ => (reached < Some(self.own.written)).then_some((self.own.written, 0)),
+            };
+            follower.closing &= follower.lag_ticks() <= CLOSE_TICKS;
+            follower.ticks_in_sync = follower.ticks_in_sync.saturating_add(1);
+        }
+        self.ticks_until_handover = self.ticks_until_handover.saturating_sub(1);
+        self.handing_over = self.handing_over.map(|(successor, ticks)| (successor, ticks + 1));
+        if self.handing_over.take_if(|(_, ticks)| *ticks > HANDOVER_TICKS).is_some() {
+            // If it is granted after all, that is an election like any other.
+            self.proposal.take_if(|proposal| matches!(proposal, Proposal::Successor(_)));
+            self.ticks_until_handover = HANDOVER_PAUSE_TICKS;
+        }
+    }
+
+    /// Whether [`review`](Self::review) may have something new, ahead of the next tick.
+    pub(crate) fn wants_review(&self) -> bool {
+        self.proposal.is_none()
+            && (self.followers.iter().any(|follower| follower.closing && self.has_caught_up(follower))
+                || self.handing_over.is_some() && self.is_drained())
+    }
+
+    fn has_caught_up(&self, follower: &Follower) -> bool {
+        self.reached(follower) >= Some(self.high_watermark.max(follower.joins_from))
+    }
+
+    /// What to ask for at the present partition epoch. No append may be in progress.
+    pub(crate) fn review(
+        &mut self,
+        rules: Rules,
+        is_current: impl Fn(NodeId, u64) -> bool,
+    ) -> Option<&Proposal> {
+        let session = |follower: &Follower| {
+            follower
+                .link
+                .map(|link| (follower.id, link.broker_epoch))
+                .filter(|(id, epoch)| is_current(*id, *epoch))
+        };
+        self.followers.iter_mut().for_each(|follower| follower.closing &= session(follower).is_some());
+        if self.proposal.is_some() {
+            return self.proposal.as_ref();
+        }
+        let is_lagging = |follower: &&Follower| follower.lag_ticks() >= rules.max_lag_ticks;
+        let (inside, outside) = (
+            |one: &&Follower| self.terms.is_in_sync(one.id),
+            |one: &&Follower| !self.terms.is_in_sync(one.id),
+        );
+        let leaving: Vec<_> =
+            self.followers.iter().filter(inside).filter(is_lagging).map(|one| one.id).collect();
+        // Below the minimum the high watermark stands still, so having reached it shows no sign of life.
+        let is_ready = |follower: &&Follower| {
+            self.has_caught_up(follower) && follower.lag_ticks() < CLOSE_TICKS.min(rules.max_lag_ticks)
+        };
+        let joining: Vec<_> =
+            self.followers.iter().filter(outside).filter(is_ready).filter_map(session).collect();
+        if !joining.is_empty() || !leaving.is_empty() {
+            return Some(self.proposal.insert(Proposal::InSync { joining, leaving }));
+        }
+        for follower in self
+            .followers
+            .iter_mut()
+            .filter(|follower| follower.lag_ticks() >= CLOSE_TICKS.min(rules.max_lag_ticks))
+        {
+            follower.closing = false;
+        }
+        if self.handing_over.is_none() && self.ticks_until_handover == 0 {
+            self.handing_over = self.successor(rules).map(|successor| (successor, 0));
+        }
+        self.handing_over.take_if(|(successor, _)| !self.terms.is_in_sync(*successor));
+        let (successor, _) = self.handing_over.filter(|_| self.is_drained())?;
+        Some(self.proposal.insert(Proposal::Successor(successor)))
+    }
+
+    /// The replica that ought to lead instead, if it is ready to.
+    fn successor(&self, rules: Rules) -> Option<NodeId> {
+        let partition = &self.terms.partition;
+        let is_ready = |id: &NodeId| {
+            self.terms.is_in_sync(*id) && self.follower(*id).is_some_and(|one| one.lag_ticks() <= 1)
+        };
+        if !self.can_commit() {
+            None
+        } else if partition.removing_replicas.contains(&self.id) {
+            let has_arrived = partition.adding_replicas.iter().all(|id| self.terms.is_in_sync(*id));
+            partition.target_replicas().find(is_ready).filter(|_| has_arrived)
+        } else {
+            let is_steady =
+                |id: &NodeId| self.follower(*id).is_some_and(|one| one.ticks_in_sync >= STEADY_TICKS);
+            partition
+                .replicas
+                .first()
+                .copied()
+                .filter(|id| rules.returns_to_preferred && is_ready(id) && is_steady(id))
+        }
+    }
+}
+
+impl Follower {
+    fn lag_ticks(&self) -> u32 {
+        self.chasing.map_or(0, |(_, ticks)| ticks)
+    }
+}

@@ -1,0 +1,134 @@
+//! A leader, broker 1, with brokers 2 and 3 as its followers.
+
+use super::*;
+
+const RULES: Rules = Rules { max_lag_ticks: 40, returns_to_preferred: true };
+const LINK: Link = Link { broker_epoch: 7, subscription: 1 };
+
+fn terms(replicas: [i32; 3], in_sync: &[i32], partition_epoch: i32) -> Terms {
+    let (replicas, in_sync_replicas) =
+        (replicas.map(NodeId).into(), in_sync.iter().copied().map(NodeId).collect());
+    let partition = Partition { replicas, in_sync_replicas, partition_epoch, ..Partition::default() };
+    Terms { partition, min_in_sync: 2, write_caching: false }
+}
+
+fn at(offset: i64) -> Progress {
+    Progress { start: Offset::ZERO, written: Offset(offset), synced: Offset(offset) }
+}
+
+fn leader(terms: Terms) -> Leader<char> {
+    let mut leader = Leader::new(NodeId(1), terms, at(0), Offset::ZERO);
+    for id in [2, 3] {
+        assert!(leader.link(NodeId(id), LINK, Offset::ZERO));
+    }
+    leader
+}
+
+impl Leader<char> {
+    fn hears(&mut self, id: i32, progress: Progress) -> i64 {
+        self.report(NodeId(id), LINK, progress, true);
+        self.advance(self.own);
+        self.high_watermark.0
+    }
+
+    fn after_ticks(&mut self, ticks: u32) -> Option<Proposal> {
+        (0..ticks).for_each(|_| self.tick());
+        self.review(RULES, |_, epoch| epoch == LINK.broker_epoch).cloned()
+    }
+
+    fn committed(&mut self) -> String {
+        std::iter::from_fn(|| self.pop_committed()).collect()
+    }
+}
+
+#[test]
+fn an_append_and_its_duplicate_wait_until_every_in_sync_replica_has_synced() {
+    let mut leader = leader(terms([1, 2, 3], &[1, 2, 3], 0));
+    [(2, 'a'), (4, 'b'), (2, 'A')].into_iter().for_each(|(end, name)| leader.wait(Offset(end), name));
+    leader.advance(Progress { synced: Offset(2), ..at(4) });
+    assert_eq!(leader.hears(2, at(4)), 0);
+    assert_eq!(leader.hears(3, Progress { synced: Offset(0), ..at(4) }), 0);
+    assert_eq!((leader.hears(3, at(4)), leader.committed()), (2, "aA".to_owned()));
+    leader.advance(at(4));
+    assert_eq!(leader.committed(), "b");
+}
+
+#[test]
+fn with_write_caching_a_write_counts_before_it_is_synced() {
+    let mut leader = leader(Terms { write_caching: true, ..terms([1, 2, 3], &[1, 2], 0) });
+    let unsynced = Progress { synced: Offset::ZERO, ..at(4) };
+    leader.advance(unsynced);
+    assert_eq!(leader.hears(2, unsynced), 4);
+}
+
+#[test]
+fn the_high_watermark_stops_below_the_minimum_even_while_a_follower_is_proposed() {
+    let mut leader = leader(terms([1, 2, 3], &[1], 0));
+    leader.advance(at(5));
+    assert_eq!(leader.hears(2, at(5)), 0);
+    assert!(leader.after_ticks(0).is_some() && !leader.advance(at(5)));
+    leader.set_terms(terms([1, 2, 3], &[1, 2], 1));
+    assert!(leader.advance(at(5)));
+}
+
+#[test]
+fn the_high_watermark_waits_for_a_proposed_follower_until_the_partitions_epoch_ends() {
+    let mut leader = leader(terms([1, 2, 3], &[1, 2], 0));
+    leader.hears(3, at(0));
+    let joining = Proposal::InSync { joining: vec![(NodeId(3), 7)], leaving: vec![] };
+    assert_eq!(leader.after_ticks(0), Some(joining.clone()));
+    leader.advance(at(5));
+    leader.hears(2, at(5));
+    assert_eq!((leader.after_ticks(100), leader.hears(2, at(5))), (Some(joining), 0));
+    leader.set_terms(terms([1, 2, 3], &[1, 2], 1));
+    assert_eq!(leader.hears(2, at(5)), 5);
+}
+
+#[test]
+fn a_follower_lags_only_while_it_lacks_something_and_counts_until_its_removal_is_committed() {
+    let mut leader = leader(terms([1, 2, 3], &[1, 2, 3], 0));
+    leader.hears(2, at(0));
+    leader.hears(3, at(0));
+    assert_eq!(leader.after_ticks(1000), None);
+    leader.advance(at(5));
+    leader.hears(2, at(5));
+    assert_eq!(leader.after_ticks(40), None);
+    assert_eq!(leader.after_ticks(1), Some(Proposal::InSync { joining: vec![], leaving: vec![NodeId(3)] }));
+    assert_eq!(leader.hears(2, at(5)), 0);
+    leader.set_terms(terms([1, 2, 3], &[1, 2], 1));
+    assert_eq!((leader.after_ticks(0), leader.hears(2, at(5))), (None, 5));
+}
+
+#[test]
+fn a_follower_from_an_ended_session_or_an_older_link_neither_joins_nor_counts() {
+    let mut leader = leader(terms([1, 2, 3], &[1, 2], 0));
+    leader.hears(3, at(0));
+    assert_eq!(leader.review(RULES, |_, epoch| epoch == 8), None);
+
+    leader.advance(at(5));
+    assert!(leader.link(NodeId(2), Link { subscription: 2, ..LINK }, Offset::ZERO));
+    assert!(!leader.link(NodeId(2), LINK, Offset::ZERO));
+    assert_eq!(leader.hears(2, at(5)), 0);
+}
+
+#[test]
+fn a_new_leader_is_unsettled_and_admits_nobody_until_the_start_of_its_epoch() {
+    let mut leader = Leader::<char>::new(NodeId(1), terms([1, 2, 3], &[1, 2], 0), at(9), Offset(4));
+    [2, 3].into_iter().for_each(|id| assert!(leader.link(NodeId(id), LINK, Offset::ZERO)));
+    leader.hears(3, at(6));
+    assert_eq!((leader.is_settled(), leader.after_ticks(0)), (false, None));
+    leader.hears(2, at(9));
+    assert!(leader.is_settled());
+}
+
+#[test]
+fn the_lead_goes_to_the_preferred_replica_once_it_has_everything_and_appends_resume_if_it_does_not() {
+    let mut leader = leader(terms([2, 1, 3], &[1, 2], 0));
+    leader.hears(2, at(0));
+    assert_eq!((leader.after_ticks(19), leader.takes_appends()), (None, true));
+    leader.advance(at(3));
+    assert_eq!((leader.after_ticks(1), leader.takes_appends()), (None, false));
+    leader.hears(2, at(3));
+    assert_eq!(leader.after_ticks(0), Some(Proposal::Successor(NodeId(2))));
+    assert_eq!((leader.after_ticks(5), leader.takes_appends()), (None, true));
+}

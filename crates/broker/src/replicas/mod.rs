@@ -1,0 +1,144 @@
+//! All of a broker's partitions, with no thread, socket or clock of their own. The broker's shell drives them, and so
+//! does the simulator.
+
+mod proposals;
+mod roles;
+mod writing;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::time::Duration;
+
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_log::Store;
+use anabranch_service::Image;
+use parking_lot::{Mutex, RwLock};
+
+use crate::appender::Job;
+use crate::inbox::{Inbox, Wakers};
+use crate::partition::{Partition, PartitionId};
+use crate::queue::Queue;
+use crate::space::Space;
+
+/// How often [`Replicas::tick`], and the same method of each stream, is to be called.
+pub const TICK: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+pub struct Replicas {
+    id: NodeId,
+    pub(crate) store: Arc<Store>,
+    /// Absent on a disk that is not the operating system's.
+    pub(crate) space: Option<Space>,
+    partitions: RwLock<BTreeMap<PartitionId, Arc<Partition>>>,
+    /// Held across a change of roles.
+    session: Mutex<Session>,
+    image: RwLock<Arc<Image>>,
+    /// One for each writer.
+    pub(crate) jobs: Vec<Queue<Job>>,
+    pub(crate) syncs: Queue<Arc<Partition>>,
+    /// Partitions that may have something to propose.
+    reviews: Inbox<PartitionId>,
+    /// For each leader, the partitions that the stream from it must look at.
+    pub(crate) followed: Mutex<BTreeMap<NodeId, Arc<Inbox<PartitionId>>>>,
+    pub(crate) subscriptions: AtomicU64,
+    /// How much more history may go to new replicas before the next tick.
+    pub(crate) move_credit_bytes: AtomicI64,
+    /// Appends are turned away, so that followers can get all that there is.
+    stopping: AtomicBool,
+}
+
+#[derive(Debug)]
+struct Session {
+    /// Absent between two registrations.
+    epoch: Option<u64>,
+    /// The epoch of the last session.
+    last_epoch: u64,
+    /// Whether the image that was applied last gave this broker roles.
+    live: bool,
+    /// There may be logs of partitions that have moved away.
+    has_strays: bool,
+    /// Logs whose tails recovery cut, until a registration has said so.
+    cut: BTreeSet<PartitionId>,
+}
+
+impl Replicas {
+    /// `writers` is how many threads will call [`write_queued`](Self::write_queued).
+    pub fn new(id: NodeId, store: Arc<Store>, writers: usize) -> Self {
+        let cut = store.cuts().iter().map(|cut| cut.log.into()).collect();
+        Self {
+            id,
+            store,
+            space: None,
+            partitions: RwLock::default(),
+            session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true, cut }),
+            image: RwLock::default(),
+            jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
+            syncs: Queue::default(),
+            reviews: Inbox::default(),
+            followed: Mutex::default(),
+            subscriptions: AtomicU64::new(0),
+            move_credit_bytes: AtomicI64::new(0),
+            stopping: AtomicBool::new(false),
+        }
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.id
+    }
+
+    /// The metadata that has been applied.
+    pub fn image(&self) -> Arc<Image> {
+        self.image.read().clone()
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Partition>> {
+        self.partitions.read().values().cloned().collect()
+    }
+
+    pub(crate) fn get(&self, id: PartitionId) -> Option<Arc<Partition>> {
+        self.partitions.read().get(&id).cloned()
+    }
+
+    pub(crate) fn partition(&self, id: PartitionId) -> Result<Arc<Partition>> {
+        self.get(id).ok_or_else(|| {
+            // The client's metadata may be newer than ours, so a topic that we do not know is no final answer.
+            let image = self.image();
+            let name = image
+                .topics
+                .get(&id.topic)
+                .map_or_else(|| format!("the topic with id {}", id.topic), |topic| topic.name.clone());
+            Error::new(
+                ErrorCode::NotLeader,
+                format!("broker {} does not hold partition {} of {name}", self.id, id.index),
+            )
+        })
+    }
+
+    /// Has the stream from `leader` look at a partition.
+    fn nudge(&self, leader: Option<NodeId>, id: PartitionId, wakers: &mut Wakers) {
+        if let Some(inbox) = leader.and_then(|leader| self.followed.lock().get(&leader).cloned()) {
+            inbox.put(id, wakers);
+        }
+    }
+
+    fn nudge_follower(&self, partition: &Partition, wakers: &mut Wakers) {
+        self.nudge(partition.following().map(|(leader, _)| leader), partition.id, wakers);
+    }
+
+    /// Whether the disk has room for this much more of a partition.
+    pub(crate) fn admit(&self, partition: &Partition, bytes: usize) -> Result<()> {
+        match &self.space {
+            Some(space) if !partition.internal => space.admit(bytes as u64),
+            _ => {
+                self.make_room();
+                Ok(())
+            }
+        }
+    }
+
+    /// For the cluster's own writes, which may use the space that was held back.
+    pub(crate) fn make_room(&self) {
+        self.space.iter().for_each(Space::make_room);
+    }
+}

@@ -1,0 +1,199 @@
+//! Acts on the metadata: which partitions this broker holds, its role in each, and which it must delete.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anabranch_api::internal::{Holding, LogEnd};
+use anabranch_api::{NodeId, Result, TopicId};
+use anabranch_log::{Log, LogConfig};
+use anabranch_service::config::TopicConfig;
+use anabranch_service::image::Topic;
+use anabranch_service::{Holder, Image};
+use imbl::ordmap::DiffItem;
+
+use super::{Replicas, Session};
+use crate::errors;
+use crate::inbox::Wakers;
+use crate::partition::{Partition, PartitionId};
+
+impl Holder for Replicas {
+    fn end_session(&self) -> Vec<Holding> {
+        let mut session = self.session.lock();
+        session.epoch = None;
+        self.apply_in(&mut session, self.image());
+        let holding = |log: Arc<Log>| Holding {
+            partition: Some(PartitionId::from(log.id()).into()),
+            end: Some(LogEnd {
+                last_epoch: log.latest_epoch().map_or(-1, |epoch| epoch.0),
+                offset: log.end_offset().0,
+            }),
+            cut: session.cut.contains(&log.id().into()),
+            damaged: log.offline_reason().is_some(),
+        };
+        let is_news = |holding: &Holding| {
+            holding.cut || holding.damaged || holding.end.is_some_and(|end| end.offset > 0)
+        };
+        self.store.logs().into_iter().map(holding).filter(is_news).collect()
+    }
+
+    fn begin_session(&self, epoch: u64) {
+        let mut session = self.session.lock();
+        (session.epoch, session.last_epoch) = (Some(epoch), epoch);
+        session.cut.clear();
+        self.apply_in(&mut session, self.image());
+    }
+}
+
+impl Replicas {
+    /// Takes the roles that an image gives this broker in its present session.
+    pub fn apply(&self, image: Arc<Image>) {
+        self.apply_in(&mut self.session.lock(), image);
+    }
+
+    fn apply_in(&self, session: &mut Session, image: Arc<Image>) {
+        let before = self.image();
+        let live = session.epoch.is_some_and(|epoch| image.is_current(self.id, epoch));
+        let touches_all =
+            std::mem::replace(&mut session.live, live) != live || image.settings != before.settings;
+        for change in before.topics.diff(&image.topics) {
+            match change {
+                DiffItem::Remove(_, topic) => {
+                    topic.indexed().for_each(|(index, _)| self.remove(topic.id, index))
+                }
+                DiffItem::Add(_, topic) if !touches_all => self.update(topic, None, &image, live),
+                DiffItem::Update { old: (_, old), new: (_, topic) } => {
+                    session.has_strays |=
+                        topic.partitions.iter().any(|one| one.former_replicas.contains(&self.id));
+                    (topic.partitions.len()..old.partitions.len())
+                        .for_each(|index| self.remove(topic.id, index as i32));
+                    if !touches_all {
+                        self.update(
+                            topic,
+                            Some(&**old).filter(|old| old.configs == topic.configs),
+                            &image,
+                            live,
+                        );
+                    }
+                }
+                DiffItem::Add(..) => {}
+            }
+        }
+        if touches_all {
+            image.topics.values().for_each(|topic| self.update(topic, None, &image, live));
+        }
+        *self.image.write() = image;
+    }
+
+    /// Brings a topic's partitions up to date, except those that are as they were in `old`.
+    fn update(&self, topic: &Topic, old: Option<&Topic>, image: &Image, live: bool) {
+        let config = Arc::new(image.topic_config(topic));
+        let (mut wakers, mut unsynced) = (Wakers::default(), Vec::new());
+        for (index, state) in topic.indexed() {
+            if old.is_some_and(|old| old.partitions.get(index as usize) == Some(state)) {
+                continue;
+            }
+            if !state.replicas.contains(&self.id) {
+                self.remove(topic.id, index);
+                continue;
+            }
+            let id = PartitionId { topic: topic.id, index };
+            let log = self.store.log(id.into(), &topic.name, log_config(&config));
+            let new = || Arc::new(Partition::new(id, topic, self.id, log, config.clone()));
+            let partition = self.partitions.write().entry(id).or_insert_with(new).clone();
+            let followed = partition.following();
+            partition.set_role(live.then_some(state), Some(config.clone()));
+            if followed != partition.following() {
+                self.nudge(followed.map(|(leader, _)| leader), id, &mut wakers);
+                self.nudge_follower(&partition, &mut wakers);
+            }
+            self.ask_for_review(&partition, &mut wakers);
+            unsynced.extend(partition.needs_sync().then_some(partition));
+        }
+        self.queue_syncs(unsynced);
+    }
+
+    fn remove(&self, topic: TopicId, index: i32) {
+        let removed = self.partitions.write().remove(&PartitionId { topic, index });
+        if let Some(partition) = removed {
+            let followed = partition.following().map(|(leader, _)| leader);
+            partition.set_role(None, None);
+            self.nudge(followed, partition.id, &mut Wakers::default());
+        }
+    }
+
+    /// Replaces a follower's log with an empty one.
+    pub(crate) fn start_afresh(&self, partition: &Arc<Partition>) -> Result<()> {
+        let (session, id) = (self.session.lock(), partition.id);
+        let image = self.image();
+        let is_present = self.get(id).is_some_and(|present| Arc::ptr_eq(&present, partition));
+        let Some(topic) = image.topics.get(&id.topic).filter(|_| is_present) else { return Ok(()) };
+        self.make_room();
+        self.store.delete(id.into()).map_err(errors::from_store)?;
+        self.remove(id.topic, id.index);
+        let mut others = Topic::clone(topic);
+        others.partitions[id.index as usize] = Default::default();
+        self.update(topic, Some(&others), &image, session.live);
+        Ok(())
+    }
+
+    /// Deletes the logs that a committed record has deleted or moved away. A topic that is merely unknown keeps its
+    /// data. After a failure it returns the last version whose deletions are all done.
+    pub fn delete_data(&self) -> Result<(), u64> {
+        let (mut session, image) = (self.session.lock(), self.image());
+        if !session.has_strays && image.deleted_topics.is_empty() {
+            return Ok(());
+        }
+        let failed = self.store.logs().into_iter().filter_map(|log| {
+            let id = PartitionId::from(log.id());
+            let has_moved = || {
+                image
+                    .topics
+                    .get(&id.topic)?
+                    .partition(id.index)
+                    .ok()
+                    .filter(|one| one.former_replicas.contains(&self.id))
+            };
+            let undone_from = image.deleted_topics.get(&id.topic).map(|deleted| deleted.version);
+            let undone_from = undone_from.or_else(|| has_moved().map(|_| image.version + 1))?;
+            let error = self.store.delete(log.id()).err()?;
+            tracing::error!("cannot delete {}: {error}", log.dir().display());
+            self.make_room();
+            Some(undone_from - 1)
+        });
+        let done_through = failed.min();
+        session.has_strays = done_through.is_some();
+        done_through.map_or(Ok(()), Err)
+    }
+
+    /// The epoch of this broker's session, once the image shows it and until it ends.
+    pub fn session(&self) -> Option<u64> {
+        let session = self.session.lock();
+        session.epoch.filter(|_| session.live)
+    }
+
+    /// The epoch of the last session that this process had, or 0.
+    pub fn last_epoch(&self) -> u64 {
+        self.session.lock().last_epoch
+    }
+
+    /// The brokers that lead a partition which this one follows.
+    pub fn leaders(&self) -> BTreeSet<NodeId> {
+        self.partitions.read().values().filter_map(|partition| Some(partition.following()?.0)).collect()
+    }
+}
+
+fn log_config(config: &TopicConfig) -> LogConfig {
+    LogConfig {
+        segment_bytes: config.segment_bytes,
+        segment_ms: config.segment_ms,
+        retention_ms: config.retention_ms,
+        retention_bytes: config.retention_bytes,
+        delete: config.delete,
+        compact: config.compact,
+        delete_retention_ms: config.delete_retention_ms,
+        min_compaction_lag_ms: config.min_compaction_lag_ms,
+        max_compaction_lag_ms: config.max_compaction_lag_ms,
+        min_cleanable_dirty_ratio: config.min_cleanable_dirty_ratio,
+        log_append_time: config.log_append_time,
+    }
+}

@@ -1,0 +1,136 @@
+//! A leader's appends, and the syncs that make any replica's durable.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anabranch_api::{Error, ErrorCode};
+use anabranch_log::{AppendContext, LogId, StoreError};
+
+use super::Replicas;
+use crate::appender::Job;
+use crate::errors;
+use crate::inbox::Wakers;
+use crate::partition::Partition;
+
+impl Replicas {
+    /// One partition's jobs always go to the same writer, which keeps their order.
+    pub(crate) fn queue_jobs(&self, mut jobs: Vec<Job>) {
+        let writer_of = |job: &Job| {
+            (usize::from(job.partition.id.topic.0[15]) + job.partition.id.index as usize) % self.jobs.len()
+        };
+        let mut wakers = Wakers::default();
+        while let Some(writer) = jobs.first().map(writer_of) {
+            let mut share: Vec<_> = jobs.extract_if(.., |job| writer_of(job) == writer).collect();
+            self.jobs[writer].push(&mut share);
+            share.into_iter().for_each(|job| job.reply.send(Err(errors::stopping()), &mut wakers));
+        }
+    }
+
+    /// Appends what waits for one writer.
+    pub fn write_queued(&self, writer: usize, now_ms: i64) {
+        let mut jobs = self.jobs[writer].take();
+        // The sort is stable, and brings a partition's batches together for one write.
+        jobs.sort_by_key(|job| job.partition.id);
+        let (mut jobs, mut wakers, mut unsynced) =
+            (jobs.into_iter().peekable(), Wakers::default(), Vec::new());
+        while let Some(first) = jobs.next() {
+            let (partition, writer_epoch) = (first.partition.clone(), first.writer_epoch);
+            // A job that expects an offset begins a run, so that the log's end is where it would go.
+            let belongs = |job: &Job| {
+                Arc::ptr_eq(&job.partition, &partition)
+                    && job.writer_epoch == writer_epoch
+                    && job.expected_offset.is_none()
+            };
+            let run = std::iter::once(first).chain(std::iter::from_fn(|| jobs.next_if(belongs))).collect();
+            if self.write_run(&partition, run, now_ms, &mut wakers) {
+                unsynced.push(partition);
+            }
+        }
+        self.queue_syncs(unsynced);
+    }
+
+    /// Appends one partition's jobs, and says whether its log now needs a sync.
+    fn write_run(&self, partition: &Partition, mut jobs: Vec<Job>, now_ms: i64, wakers: &mut Wakers) -> bool {
+        let _same_role = partition.changing.lock();
+        let mut refuse = |job: Job, error| {
+            job.turn.refuse();
+            job.reply.send(Err(error), wakers);
+        };
+        if let Some(expected) = jobs.first().and_then(|job| job.expected_offset)
+            && expected != partition.log.end_offset()
+        {
+            let message =
+                format!("{partition} ends at offset {}, not {expected}", partition.log.end_offset());
+            refuse(jobs.remove(0), Error::new(ErrorCode::Unavailable, message));
+        }
+        for job in jobs.extract_if(.., |job| job.turn.check().is_err()).collect::<Vec<_>>() {
+            let error = job.turn.check().expect_err("a refusal is never taken back");
+            refuse(job, error);
+        }
+        let Some(writer_epoch) = jobs.first().map(|job| job.writer_epoch) else { return false };
+        let leading = partition.leading().and_then(|leading| {
+            if !leading.takes_appends || self.stopping.load(Ordering::Relaxed) {
+                return Err(Error::new(
+                    ErrorCode::NotLeader,
+                    format!("broker {} is handing {partition} over", self.id),
+                ));
+            }
+            self.admit(partition, jobs.iter().map(|job| job.batch.bytes().len()).sum()).map(|()| leading)
+        });
+        let leader_epoch = match leading {
+            Ok(leading) => leading.epoch,
+            Err(error) => {
+                jobs.into_iter().for_each(|job| refuse(job, error.clone()));
+                return false;
+            }
+        };
+        let batches: Vec<_> = jobs.iter().map(|job| job.batch.clone()).collect();
+        let results = partition.log.append(&batches, AppendContext { leader_epoch, now_ms, writer_epoch });
+        let mut appended = Vec::with_capacity(jobs.len());
+        for (job, result) in jobs.into_iter().zip(results) {
+            match result {
+                Ok(place) => appended.push((job.reply, job.acks, place)),
+                Err(error) => refuse(job, partition.explain(errors::from_append(error))),
+            }
+        }
+        !appended.is_empty() && partition.appended(appended.into_iter(), wakers)
+    }
+
+    pub(crate) fn queue_syncs(&self, mut partitions: Vec<Arc<Partition>>) {
+        partitions.retain(|partition| !partition.sync_queued.swap(true, Ordering::AcqRel));
+        self.syncs.push(&mut partitions);
+    }
+
+    /// Syncs whatever was written since the last call, so the busier the broker, the larger the groups. Returns false
+    /// if some of it must be tried again after a pause.
+    pub fn sync_queued(&self) -> bool {
+        let partitions = self.syncs.take();
+        // Cleared first, so that a write which this round misses asks for another.
+        for partition in &partitions {
+            partition.sync_queued.swap(false, Ordering::AcqRel);
+        }
+        let logs: Vec<_> = partitions.iter().map(|partition| partition.log.clone()).collect();
+        let failures = self.store.sync(&logs);
+        let (mut wakers, mut again) = (Wakers::default(), Vec::new());
+        for partition in partitions {
+            match failures
+                .iter()
+                .find(|failure| failure.log == LogId::from(partition.id))
+                .map(|failure| &failure.error)
+            {
+                None => drop(partition.with_leader(&mut wakers, |_| ())),
+                Some(error @ StoreError::Offline(_)) => partition.failed(error, &mut wakers),
+                // The disk was never reached, so this is no failed sync that is being retried.
+                Some(error) => {
+                    tracing::warn!("{partition} waits for its sync: {error}");
+                    again.push(partition.clone());
+                }
+            }
+            self.nudge_follower(&partition, &mut wakers);
+            self.ask_for_review(&partition, &mut wakers);
+        }
+        let all_done = again.is_empty();
+        self.queue_syncs(again);
+        all_done
+    }
+}

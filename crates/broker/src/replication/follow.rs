@@ -1,0 +1,289 @@
+//! A follower's end of the stream to one leader: it subscribes to the partitions led there, does as the leader says,
+//! and reports how far it has got.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use anabranch_api::internal::shipment::Order;
+use anabranch_api::internal::{
+    BrokerSession, EpochEnd, FollowerReport, FollowerSubscription, ReplicateRequest, ReplicateResponse,
+    Shipment,
+};
+use anabranch_api::{NodeId, Result};
+use anabranch_log::Log;
+use anabranch_record::{BatchHeader, LeaderEpoch, Offset};
+
+use crate::inbox::Inbox;
+use crate::leader::Progress;
+use crate::partition::{Partition, PartitionId};
+use crate::{Replicas, errors};
+
+/// How long to wait after a write has failed, as on a full disk.
+const RETRY_TICKS: u32 = 4;
+const MAX_ITEMS_PER_REQUEST: usize = 20_000;
+
+#[derive(Debug)]
+struct Subscription {
+    id: u64,
+    partition: Arc<Partition>,
+    epoch: LeaderEpoch,
+    damaged: bool,
+    /// Where the leader's log starts. Absent until the leader has accepted this.
+    leader_start: Option<Offset>,
+    reported: Option<Progress>,
+}
+
+#[derive(Debug)]
+pub struct Follow {
+    replicas: Arc<Replicas>,
+    leader: NodeId,
+    /// Goes in the first request.
+    session: Option<BrokerSession>,
+    subscriptions: BTreeMap<PartitionId, Subscription>,
+    partitions: BTreeMap<u64, PartitionId>,
+    /// Those that may have something to say.
+    unvisited: BTreeSet<PartitionId>,
+    /// Those that have nothing to say for so many ticks.
+    resting: BTreeMap<PartitionId, u32>,
+    woken: Arc<Inbox<PartitionId>>,
+}
+
+impl Follow {
+    /// For a new stream, in place of any earlier one to this leader. `epoch` is that of this broker's session.
+    pub fn new(replicas: Arc<Replicas>, leader: NodeId, epoch: u64) -> Self {
+        let woken = Arc::<Inbox<_>>::default();
+        replicas.followed.lock().insert(leader, woken.clone());
+        Self {
+            session: Some(BrokerSession { id: replicas.id().0, epoch }),
+            unvisited: replicas.all().iter().map(|partition| partition.id).collect(),
+            replicas,
+            leader,
+            subscriptions: BTreeMap::new(),
+            partitions: BTreeMap::new(),
+            resting: BTreeMap::new(),
+            woken,
+        }
+    }
+
+    /// Ready when [`request`](Self::request) may have something.
+    pub fn poll_ready(&mut self, cx: &Context<'_>) -> Poll<()> {
+        while let Poll::Ready(woken) = self.woken.poll_take(cx) {
+            self.unvisited.extend(woken);
+        }
+        if self.unvisited.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    /// What to send now. It does no I/O.
+    pub fn request(&mut self) -> Option<ReplicateRequest> {
+        let mut request = ReplicateRequest::default();
+        while request.subscriptions.len() + request.reports.len() < MAX_ITEMS_PER_REQUEST {
+            let Some(id) = self.unvisited.pop_first() else { break };
+            self.visit(id, &mut request);
+        }
+        if request.subscriptions.is_empty() && request.reports.is_empty() {
+            return None;
+        }
+        if let Some(session) = self.session.take() {
+            (request.cluster_id, request.follower) =
+                (self.replicas.image().cluster_id().to_owned(), Some(session));
+        }
+        Some(request)
+    }
+
+    fn visit(&mut self, id: PartitionId, request: &mut ReplicateRequest) {
+        let partition = self.replicas.get(id);
+        let followed = partition.as_ref().and_then(|partition| partition.following());
+        let Some((partition, (_, epoch))) =
+            partition.zip(followed.filter(|(leader, _)| *leader == self.leader))
+        else {
+            return self.unsubscribe(id);
+        };
+        let (log, damaged) = (&partition.log, partition.log.offline_reason().is_some());
+        let is_current = |old: &&mut Subscription| {
+            Arc::ptr_eq(&old.partition, &partition) && (old.epoch, old.damaged) == (epoch, damaged)
+        };
+        match self.subscriptions.get_mut(&id).filter(is_current) {
+            Some(Subscription { leader_start: None, .. }) => {}
+            // What a crash could still take back is not reported, however much of it is synced.
+            Some(_) if log.awaits_checkpoint() => drop(self.resting.insert(id, 1)),
+            Some(subscription) => {
+                let progress = partition.progress();
+                if subscription.reported.replace(progress) != Some(progress) {
+                    request.reports.push(FollowerReport {
+                        subscription: subscription.id,
+                        received_offset: progress.written.0,
+                        synced_offset: progress.synced.0,
+                        log_start_offset: progress.start.0,
+                    });
+                }
+            }
+            None if self.resting.contains_key(&id) => {}
+            None => {
+                self.unsubscribe(id);
+                let number = self.replicas.subscriptions.fetch_add(1, Relaxed);
+                request.subscriptions.push(FollowerSubscription {
+                    id: number,
+                    partition: Some(id.into()),
+                    leader_epoch: epoch.0,
+                    end_offset: log.end_offset().0,
+                    last_epoch: log.latest_epoch().map(|epoch| epoch.0),
+                    resumes: partition.copied_in_epoch.load(Relaxed) == i64::from(epoch.0),
+                    damaged,
+                });
+                partition.subscription.store(number, Relaxed);
+                self.partitions.insert(number, id);
+                let subscription = Subscription {
+                    id: number,
+                    partition,
+                    epoch,
+                    damaged,
+                    leader_start: None,
+                    reported: None,
+                };
+                self.subscriptions.insert(id, subscription);
+            }
+        }
+    }
+
+    fn unsubscribe(&mut self, id: PartitionId) {
+        if let Some(subscription) = self.subscriptions.remove(&id) {
+            self.partitions.remove(&subscription.id);
+        }
+    }
+
+    /// Whether [`tick`](Self::tick) has anything to do.
+    pub fn wants_tick(&self) -> bool {
+        !self.resting.is_empty()
+    }
+
+    /// It may wait for the disk.
+    pub fn tick(&mut self) {
+        self.resting.values_mut().for_each(|ticks| *ticks -= 1);
+        for (id, _) in self.resting.extract_if(.., |_, ticks| *ticks == 0) {
+            self.subscriptions.get(&id).into_iter().for_each(Subscription::trim);
+            self.unvisited.insert(id);
+        }
+    }
+
+    /// Does as the leader says. It waits for the disk.
+    pub fn receive(&mut self, response: ReplicateResponse, now_ms: i64) {
+        let (mut unsynced, mut divergent) = (Vec::new(), Vec::new());
+        for shipment in response.shipments {
+            let Some(&id) = self.partitions.get(&shipment.subscription) else { continue };
+            let subscription = self.subscriptions.get_mut(&id).expect("the two maps agree");
+            let (partition, epoch) = (subscription.partition.clone(), subscription.epoch);
+            self.unvisited.insert(id);
+            let same_role = partition.changing.lock();
+            if !is_in_force(&partition, self.leader, epoch, shipment.subscription) {
+                continue;
+            }
+            let outcome = match shipment.order {
+                None => copy(&self.replicas, &partition, &shipment, now_ms).map(|()| {
+                    partition.copied_in_epoch.store(epoch.0.into(), Relaxed);
+                    subscription.leader_start = Some(Offset(shipment.log_start_offset));
+                    subscription.trim();
+                    unsynced.extend(partition.needs_sync().then(|| partition.clone()));
+                }),
+                Some(Order::Diverges(shared)) => {
+                    divergent.push((partition.clone(), epoch, shipment.subscription, shared));
+                    Ok(())
+                }
+                Some(Order::Outdated(_)) => {
+                    partition.log.take_offline(
+                        &"it was away while its leader dropped tombstones, and will be rebuilt",
+                    );
+                    Ok(())
+                }
+                Some(Order::Rebuild(_)) => {
+                    drop(same_role);
+                    tracing::warn!("rebuilding {partition} from broker {}", self.leader);
+                    self.replicas.start_afresh(&partition)
+                }
+            };
+            if shipment.order.is_some() || outcome.is_err() {
+                self.unsubscribe(id);
+            }
+            if let Err(error) = outcome {
+                tracing::warn!("cannot follow {partition}: {error}");
+                self.resting.insert(id, RETRY_TICKS);
+            }
+        }
+        self.replicas.queue_syncs(unsynced);
+        self.truncate(divergent);
+    }
+
+    /// All at once, since they can share a checkpoint.
+    fn truncate(&self, mut divergent: Vec<(Arc<Partition>, LeaderEpoch, u64, EpochEnd)>) {
+        if divergent.is_empty() {
+            return;
+        }
+        // Whoever holds several of these locks takes them in this order.
+        divergent.sort_by_key(|(partition, ..)| partition.id);
+        let _same_roles: Vec<_> = divergent.iter().map(|(partition, ..)| partition.changing.lock()).collect();
+        let cuts = divergent
+            .iter()
+            .filter(|(partition, epoch, id, _)| is_in_force(partition, self.leader, *epoch, *id));
+        let cuts = cuts.map(|(partition, .., shared)| {
+            let own_end =
+                partition.log.end_of_epoch(LeaderEpoch(shared.epoch)).map_or(Offset::ZERO, |(_, end)| end);
+            let offset = own_end.min(Offset(shared.end_offset));
+            tracing::info!("cutting {partition} back from offset {} to {offset}", partition.log.end_offset());
+            (partition.log.clone(), offset)
+        });
+        self.replicas.make_room();
+        self.replicas.store.truncate(&cuts.collect::<Vec<_>>());
+    }
+}
+
+fn is_in_force(partition: &Partition, leader: NodeId, epoch: LeaderEpoch, subscription: u64) -> bool {
+    partition.following() == Some((leader, epoch)) && partition.subscription.load(Relaxed) == subscription
+}
+
+fn copy(replicas: &Replicas, partition: &Partition, shipment: &Shipment, now_ms: i64) -> Result<()> {
+    let log: &Log = &partition.log;
+    let epochs: Vec<_> =
+        shipment.epochs.iter().map(|one| (LeaderEpoch(one.epoch), Offset(one.start_offset))).collect();
+    // The start may lie inside the first batch.
+    let first = BatchHeader::parse(&shipment.batches).map_or(Offset::MAX, |header| header.base_offset);
+    let begins = first.min(Offset(shipment.log_start_offset));
+    let write = || {
+        if begins > log.end_offset() && log.end_offset() > Offset::ZERO {
+            log.take_offline(&"it ends before its leader's start, and will be rebuilt");
+        } else if begins > log.end_offset() {
+            log.begin_at(begins, &epochs)?;
+        }
+        log.append_copied(&shipment.batches, &epochs, now_ms)?;
+        if shipment.memory.is_empty() { Ok(()) } else { log.adopt(&shipment.memory) }
+    };
+    if !shipment.batches.is_empty() {
+        replicas.admit(partition, shipment.batches.len())?;
+    }
+    write().map_err(errors::from_append)?;
+    log.set_high_watermark(Offset(shipment.high_watermark));
+    log.set_replicated_offset(Offset(shipment.replicated_offset));
+    Ok(())
+}
+
+impl Subscription {
+    /// Deletes the records that the leader has deleted.
+    fn trim(&self) {
+        let log = &self.partition.log;
+        let start = self.leader_start.map(|start| start.min(log.high_watermark()));
+        if let Some(start) = start.filter(|start| *start > log.start_offset() && !log.awaits_checkpoint())
+            && let Err(error) = log.delete_before(start)
+        {
+            tracing::warn!("cannot delete the old records of {}: {error}", self.partition);
+        }
+    }
+}
+
+impl Drop for Follow {
+    fn drop(&mut self) {
+        let mut followed = self.replicas.followed.lock();
+        if followed.get(&self.leader).is_some_and(|inbox| Arc::ptr_eq(inbox, &self.woken)) {
+            followed.remove(&self.leader);
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Producer ids. The broker keeps some in hand, so that new producers can start while the metadata service is away.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anabranch_api::internal::AllocateProducerIdsRequest;
+use anabranch_api::transport::Backoff;
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_record::ProducerId;
+use anabranch_service::Caller;
+use tokio::sync::watch;
+
+use super::{Gateway, METADATA_PATIENCE};
+
+const IN_HAND: usize = 1000;
+
+#[derive(Debug, Default)]
+pub(super) struct ProducerIds(watch::Sender<VecDeque<i64>>);
+
+impl Gateway {
+    pub async fn init_producer(&self, _: &Caller) -> Result<ProducerId> {
+        let (ids, mut taken) = (&self.producer_ids.0, None);
+        let take = async {
+            while taken.is_none() {
+                let _ = ids.subscribe().wait_for(|ids| !ids.is_empty()).await.is_ok();
+                ids.send_modify(|ids| taken = ids.pop_front());
+            }
+        };
+        let _ = tokio::time::timeout(METADATA_PATIENCE, take).await;
+        let message = "this broker has run out of producer ids, and the metadata service gives it no more";
+        taken.map(ProducerId).ok_or_else(|| Error::new(ErrorCode::Unavailable, message))
+    }
+
+    /// Runs for good.
+    pub(crate) async fn keep_producer_ids(self: Arc<Self>) -> Result<()> {
+        let (ids, mut backoff) = (&self.producer_ids.0, Backoff::default());
+        loop {
+            let _ = ids.subscribe().wait_for(|ids| ids.len() < IN_HAND / 2).await.is_ok();
+            let request = AllocateProducerIdsRequest {};
+            match self
+                .metadata
+                .call(METADATA_PATIENCE, |mut stub| async move { stub.allocate_producer_ids(request).await })
+                .await
+            {
+                Ok(block) => ids.send_modify(|ids| ids.extend(block.first..block.first + block.count)),
+                Err(_) => backoff.wait().await,
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Moves a partition's replicas. The new ones are added first, and the old ones go once those are in sync.
+
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_service::image::Partition;
+
+use super::leaders::{Key, amend, remove_replica};
+use super::placement::{self, Placer};
+use super::topics::{INTERNAL_REPLICAS, INTERNAL_TOPICS};
+use super::{Controller, Draft};
+
+/// Starts a move to `target`, whose first broker is to lead, in place of any move in progress.
+pub(super) fn start(draft: &mut Draft, key: Key, target: &[NodeId]) -> Result<()> {
+    placement::check_replicas(draft.image(), target)?;
+    amend(draft, key, |partition| {
+        let is_original =
+            |id: &NodeId| partition.replicas.contains(id) && !partition.adding_replicas.contains(id);
+        let adding: Vec<_> = target.iter().copied().filter(|id| !is_original(id)).collect();
+        let mut removing: Vec<_> =
+            partition.replicas.iter().copied().filter(|id| !target.contains(id)).collect();
+        // A replica that an earlier move brought goes at once, unless records may depend on it.
+        let is_spare = |id: &mut NodeId| !is_original(id) && !partition.keepers().any(|keeper| keeper == *id);
+        let spare: Vec<_> = removing.extract_if(.., is_spare).collect();
+        spare.into_iter().for_each(|id| remove_replica(partition, id));
+        partition.former_replicas.retain(|id| !target.contains(id));
+        partition.replicas = [target, &removing].concat();
+        (partition.adding_replicas, partition.removing_replicas) = (adding, removing);
+        false
+    });
+    Ok(())
+}
+
+/// Turns a move in progress into one back to the replicas that the partition had before.
+pub(super) fn cancel(draft: &mut Draft, key: Key) -> Result<()> {
+    let unknown = || Error::new(ErrorCode::UnknownTopic, "the topic no longer exists");
+    let partition: &Partition = draft.image().topics.get(&key.0).ok_or_else(unknown)?.partition(key.1)?;
+    let original = partition.replicas.iter().copied().filter(|id| !partition.adding_replicas.contains(id));
+    start(draft, key, &original.collect::<Vec<_>>())
+}
+
+impl Controller {
+    /// Gives the internal topics more replicas as brokers arrive, up to three.
+    pub(super) fn replicate_internal_topics(&self, draft: &mut Draft) {
+        let wanted =
+            draft.image().brokers.values().filter(|broker| !broker.draining).count().min(INTERNAL_REPLICAS);
+        for name in INTERNAL_TOPICS {
+            let Some(topic) = draft.image().topic(name).cloned() else { continue };
+            let mut placer = None;
+            for (index, partition) in
+                topic.indexed().filter(|(_, one)| one.target_replicas().count() < wanted)
+            {
+                let placer =
+                    placer.get_or_insert_with(|| Placer::new(draft, &self.holdings, &topic.partitions));
+                let target = placer.complete(partition.target_replicas().collect(), wanted);
+                start(draft, (topic.id, index), &target)
+                    .expect("the placer chooses known brokers, each once");
+            }
+        }
+    }
+}

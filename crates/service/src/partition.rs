@@ -1,0 +1,114 @@
+//! What the metadata says of one partition. `PartitionInfo` in `cluster.proto` describes each field.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::internal::{Doubtful, LogEnd, PartitionInfo};
+use anabranch_api::{Error, ErrorCode, NodeId, TopicId};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Partition {
+    /// The preferred leader is first.
+    pub replicas: Vec<NodeId>,
+    pub in_sync_replicas: Vec<NodeId>,
+    pub leader: Option<NodeId>,
+    pub leader_epoch: i32,
+    pub partition_epoch: i32,
+    pub eligible_replicas: Vec<NodeId>,
+    /// Each with the last epoch and the end offset of its log, once it has said.
+    pub doubtful_replicas: BTreeMap<NodeId, Option<(i32, i64)>>,
+    pub adding_replicas: Vec<NodeId>,
+    pub removing_replicas: Vec<NodeId>,
+    pub former_replicas: Vec<NodeId>,
+}
+
+impl Partition {
+    /// How many replicas must be in sync for anything to be committed, given the topic's `min.insync.replicas`.
+    /// Replicas that a move is still bringing do not count.
+    pub fn min_in_sync(&self, configured: Option<usize>) -> usize {
+        let replicas = self.replicas.len() - self.adding_replicas.len();
+        configured.unwrap_or(if replicas >= 3 { 2 } else { 1 }).min(replicas)
+    }
+
+    pub fn is_moving(&self) -> bool {
+        !self.adding_replicas.is_empty() || !self.removing_replicas.is_empty()
+    }
+
+    /// The replicas that it will have once any move is done.
+    pub fn target_replicas(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.replicas.iter().copied().filter(|id| !self.removing_replicas.contains(id))
+    }
+
+    /// The replicas on which its committed records may depend.
+    pub fn keepers(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.in_sync_replicas
+            .iter()
+            .chain(&self.eligible_replicas)
+            .chain(self.doubtful_replicas.keys())
+            .copied()
+    }
+
+    /// What a partition with no leader waits for, as in "broker 1 or 2".
+    pub fn awaited(&self) -> String {
+        let list =
+            |ids: Vec<&NodeId>, word| ids.iter().map(ToString::to_string).collect::<Vec<_>>().join(word);
+        let silent: Vec<_> =
+            self.doubtful_replicas.iter().filter(|(_, end)| end.is_none()).map(|(id, _)| id).collect();
+        let best = self.doubtful_replicas.values().max();
+        let longest = self.doubtful_replicas.iter().filter(|(_, end)| Some(*end) == best).map(|(id, _)| id);
+        if !self.eligible_replicas.is_empty() {
+            format!("broker {}", list(self.eligible_replicas.iter().collect(), " or "))
+        } else if !silent.is_empty() {
+            format!("broker {}", list(silent, " and "))
+        } else if best.is_some() {
+            format!("broker {}", list(longest.collect(), " or "))
+        } else {
+            "an unclean election, since no replica is known to be whole".to_owned()
+        }
+    }
+
+    pub(crate) fn no_leader(&self, topic: &str, index: i32) -> Error {
+        let message = format!("{topic}-{index} has no leader; it waits for {}", self.awaited());
+        Error::new(ErrorCode::LeaderNotAvailable, message)
+    }
+
+    pub fn to_info(&self, topic: TopicId, index: i32) -> PartitionInfo {
+        let numbers = |ids: &[NodeId]| ids.iter().map(|id| id.0).collect();
+        let doubtful = self.doubtful_replicas.iter().map(|(id, end)| Doubtful {
+            broker: id.0,
+            end: end.map(|(last_epoch, offset)| LogEnd { last_epoch, offset }),
+        });
+        PartitionInfo {
+            topic_id: topic.to_bytes(),
+            index,
+            replicas: numbers(&self.replicas),
+            in_sync_replicas: numbers(&self.in_sync_replicas),
+            leader: self.leader.map(|id| id.0),
+            leader_epoch: self.leader_epoch,
+            partition_epoch: self.partition_epoch,
+            eligible_replicas: numbers(&self.eligible_replicas),
+            doubtful_replicas: doubtful.collect(),
+            adding_replicas: numbers(&self.adding_replicas),
+            removing_replicas: numbers(&self.removing_replicas),
+            former_replicas: numbers(&self.former_replicas),
+        }
+    }
+}
+
+impl From<&PartitionInfo> for Partition {
+    fn from(info: &PartitionInfo) -> Self {
+        let ids = |numbers: &[i32]| numbers.iter().copied().map(NodeId).collect();
+        let doubtful = |one: &Doubtful| (NodeId(one.broker), one.end.map(|end| (end.last_epoch, end.offset)));
+        Self {
+            replicas: ids(&info.replicas),
+            in_sync_replicas: ids(&info.in_sync_replicas),
+            leader: info.leader.map(NodeId),
+            leader_epoch: info.leader_epoch,
+            partition_epoch: info.partition_epoch,
+            eligible_replicas: ids(&info.eligible_replicas),
+            doubtful_replicas: info.doubtful_replicas.iter().map(doubtful).collect(),
+            adding_replicas: ids(&info.adding_replicas),
+            removing_replicas: ids(&info.removing_replicas),
+            former_replicas: ids(&info.former_replicas),
+        }
+    }
+}
