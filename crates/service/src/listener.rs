@@ -126,9 +126,18 @@ async fn serve_connection(
     if let Err(error) = socket.set_nodelay(true) {
         return tracing::debug!(%peer, "dropped a connection: {error}");
     }
-    let mut opening = [0; 4];
-    let opened = tokio::time::timeout(OPENING_PATIENCE, socket.read_exact(&mut opening));
-    let Some(Ok(Ok(_))) = shutdown.run_until_cancelled(opened).await else { return };
+    let (mut opening, mut filled) = ([0; 4], 0);
+    while filled < opening.len() {
+        let read = tokio::time::timeout(OPENING_PATIENCE, socket.read(&mut opening[filled..]));
+        match shutdown.run_until_cancelled(read).await {
+            Some(Ok(Ok(count @ 1..))) => filled += count,
+            Some(_) if filled > 0 => {
+                return tracing::warn!(%peer, "closed a connection: it sent only {filled} bytes");
+            }
+            // A probe of the port says nothing at all.
+            _ => return,
+        }
+    }
     let cluster_id = match port {
         Port::Client { other, .. } if opening != HTTP2_OPENING => {
             return other.serve(OtherConnection { socket, peer, opening, shutdown }).await;

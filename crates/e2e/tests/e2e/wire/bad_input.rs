@@ -27,6 +27,7 @@ async fn what_cannot_be_read_closes_that_connection_with_a_line_that_names_the_c
         (b"GET / HTTP/1.1\r\n\r\n".to_vec(), "it sent an HTTP/1 request"),
         (vec![0x16, 3, 1, 2, 0, 1], "it began a TLS handshake"),
         (vec![0x7f, 0xff, 0xff, 0xff], "a request of 2147483647 bytes"),
+        (vec![0, 0], "it sent only 2 bytes"),
         (vec![0xff; 4], "a request of -1 bytes"),
         (vec![0, 0, 0, 2, 0, 3], "a request of 2 bytes"),
         (vec![6, 0, 0, 0, 0, 3], "it ended 100663294 bytes before the end"),
