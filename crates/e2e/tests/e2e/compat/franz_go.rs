@@ -9,6 +9,9 @@ use tempfile::NamedTempFile;
 const LIST: &str = include_str!("../../../clients/go/franz-go-tests.txt");
 /// The only reasons for which a test may fail.
 const MISSING_FEATURES: [&str; 4] = ["transactions", "replication", "security", "share groups"];
+/// It stops polling once it has read from any two of its three topics, and then wants two particular ones. That
+/// holds, against Kafka too, only if one fetch brings all three.
+const NEEDS_ONE_BROKER: &str = "Test848RegexBrokerResolves";
 
 /// Each test, and the missing feature that it needs.
 fn listed() -> impl Iterator<Item = (&'static str, Option<&'static str>)> {
@@ -36,13 +39,23 @@ fn passed(output: &str, test: &str) -> bool {
     output.contains(&format!("--- PASS: {test} (")) && !output.contains(&format!("--- SKIP: {test}/"))
 }
 
+async fn must_pass(brokers: u32, tests: &[&str]) {
+    let (succeeded, output) = run(&Target::start(brokers).await, tests, "5m").await;
+    let failed: Vec<_> = tests.iter().filter(|test| !passed(&output, test)).collect();
+    assert!(succeeded && failed.is_empty(), "{output}\nthese did not pass: {failed:?}");
+}
+
 #[tokio::test]
 #[ignore = "`make test-compat` runs it afterwards, alone"]
 async fn its_tests_pass() {
-    let tests: Vec<_> = listed().filter(|(_, needs)| needs.is_none()).map(|(test, _)| test).collect();
-    let (succeeded, output) = run(&Target::start(3).await, &tests, "5m").await;
-    let failed: Vec<_> = tests.iter().filter(|test| !passed(&output, test)).collect();
-    assert!(succeeded && failed.is_empty(), "{output}\nthese did not pass: {failed:?}");
+    let tests = listed().filter(|(test, needs)| needs.is_none() && *test != NEEDS_ONE_BROKER);
+    must_pass(3, &Vec::from_iter(tests.map(|(test, _)| test))).await;
+}
+
+#[tokio::test]
+#[ignore = "`make test-compat` runs it afterwards, alone"]
+async fn its_test_of_patterns_passes() {
+    must_pass(1, &[NEEDS_ONE_BROKER]).await;
 }
 
 /// Kafka is left out: it has every feature, so there is nothing to compare.
