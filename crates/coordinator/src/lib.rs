@@ -5,6 +5,7 @@
 //! for who reads what. None of them does I/O. `shell` drives them from gRPC, the metadata and the clock.
 
 mod assignor;
+mod batches;
 mod limits;
 mod model;
 mod shard;
@@ -17,6 +18,14 @@ use anabranch_api::{NodeId, Result};
 use anabranch_service::{Membership, Port, Registration, Running, serve_grpc};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+
+/// One shard without its shell, for the simulator.
+pub mod machine {
+    pub use crate::batches::{Backlog, claim, replay_batches};
+    pub use crate::model::{Settings, StreamId, Time};
+    pub use crate::shard::{Joiner, Notice, Replay, Shard};
+    pub use crate::store::Record;
+}
 
 #[derive(Clone, Debug)]
 pub struct Config {

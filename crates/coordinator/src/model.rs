@@ -17,9 +17,9 @@ pub(crate) type MemberId = Arc<str>;
 
 /// The time on two clocks. What is stored goes by the first, and timeouts by the second, which never jumps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Time {
-    pub(crate) wall_ms: i64,
-    pub(crate) steady_ms: i64,
+pub struct Time {
+    pub wall_ms: i64,
+    pub steady_ms: i64,
 }
 
 impl Time {
@@ -31,7 +31,7 @@ impl Time {
 
 /// What an operator chooses for all of a coordinator's shards.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Settings {
+pub struct Settings {
     pub(crate) initial_rebalance_delay_ms: i64,
 }
 
@@ -59,7 +59,7 @@ pub(crate) struct Ticket(pub(crate) u64);
 
 /// Names one native `JoinGroup` call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct StreamId(pub(crate) u64);
+pub struct StreamId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Partition {

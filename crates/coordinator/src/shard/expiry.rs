@@ -69,7 +69,7 @@ impl Shard {
         self.world.timers.first().map(|(at_ms, ..)| *at_ms)
     }
 
-    pub(crate) fn tick(&mut self, now: Time) {
+    pub fn tick(&mut self, now: Time) {
         let mut due = BTreeMap::<GroupName, Vec<Timer>>::new();
         for (_, name, timer) in self.world.timers.iter().take_while(|(at_ms, ..)| *at_ms <= now.steady_ms) {
             due.entry(name.clone()).or_default().push(timer.clone());

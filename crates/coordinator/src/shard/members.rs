@@ -19,7 +19,7 @@ const DEFAULT_PROGRESS_TIMEOUT_MS: i32 = 5 * 60_000;
 
 /// A join whose fields have been checked.
 #[derive(Debug)]
-pub(crate) struct Joiner {
+pub struct Joiner {
     pub(crate) group: String,
     id: MemberId,
     epoch: MemberEpoch,
@@ -28,7 +28,7 @@ pub(crate) struct Joiner {
 }
 
 impl Joiner {
-    pub(crate) fn checked(join: Join, client_id: &str, host: String) -> Result<Self> {
+    pub fn checked(join: Join, client_id: &str, host: String) -> Result<Self> {
         if join.member_id.is_empty() {
             return Err(invalid("a member needs an id of its own, such as a UUID"));
         }
@@ -64,13 +64,13 @@ impl Joiner {
 
 impl Shard {
     /// If this succeeds, notices for `stream` follow, beginning with an assignment.
-    pub(crate) fn join(&mut self, stream: StreamId, joiner: Joiner, now: Time) -> Result<()> {
+    pub fn join(&mut self, stream: StreamId, joiner: Joiner, now: Time) -> Result<()> {
         self.check_room(&joiner.group)?;
         self.edit(&joiner.group.clone(), now, |edit| edit.join(stream, joiner))
     }
 
     /// Takes a request that follows the join. Says whether the stream is still a member's.
-    pub(crate) fn hear(&mut self, stream: StreamId, request: Request, now: Time) -> bool {
+    pub fn hear(&mut self, stream: StreamId, request: Request, now: Time) -> bool {
         if let Some((name, id)) = self.world.streams.get(&stream).cloned() {
             self.edit(&name, now, |edit| {
                 if let Err(error) = edit.hear(&id, request) {
@@ -82,7 +82,7 @@ impl Shard {
     }
 
     /// The stream has ended without a `Leave`.
-    pub(crate) fn disconnect(&mut self, stream: StreamId, now: Time) {
+    pub fn disconnect(&mut self, stream: StreamId, now: Time) {
         if let Some((name, id)) = self.world.streams.get(&stream).cloned() {
             let broken = Error::new(ErrorCode::Unavailable, "the member's stream ended without a leave");
             self.edit(&name, now, |edit| {

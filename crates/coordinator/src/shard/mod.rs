@@ -33,21 +33,21 @@ pub(crate) use self::classic::{Answer, ClassicJoiner};
 use self::expiry::Timer;
 use self::group::Group;
 pub(crate) use self::heartbeats::Heartbeat;
-pub(crate) use self::members::Joiner;
+pub use self::members::Joiner;
 use crate::limits::{MAX_GROUPS_PER_SHARD, invalid};
 use crate::model::{GroupName, MemberId, Settings, StreamId, Ticket, Time};
 use crate::store::{self, Change, Record};
 
 /// Something to tell a member on its stream.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Notice {
+pub enum Notice {
     Assign(Assignment),
     End(Result<()>),
 }
 
 /// A shard's groups while its log is being read.
 #[derive(Debug, Default)]
-pub(crate) struct Replay(BTreeMap<GroupName, Group>);
+pub struct Replay(BTreeMap<GroupName, Group>);
 
 impl Replay {
     pub(crate) fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
@@ -62,7 +62,7 @@ impl Replay {
     }
 
     /// Gives every member its session timeout to come back, and catches up with what happened to topics.
-    pub(crate) fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
+    pub fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
         let retention_ms = image.cluster_settings().offsets_retention_ms;
         let world = World { image, settings, retention_ms, ..World::default() };
         let mut shard = Shard { groups: self.0, world };
@@ -72,7 +72,7 @@ impl Replay {
 }
 
 #[derive(Debug)]
-pub(crate) struct Shard {
+pub struct Shard {
     groups: BTreeMap<GroupName, Group>,
     world: World,
 }
@@ -122,12 +122,12 @@ impl Edit<'_> {
 
 impl Shard {
     /// The records since the last call. Those of one handler belong in one batch.
-    pub(crate) fn take_records(&mut self) -> Vec<Record> {
+    pub fn take_records(&mut self) -> Vec<Record> {
         std::mem::take(&mut self.world.records)
     }
 
     /// What members have yet to be told. However often an assignment changed, only the latest is here.
-    pub(crate) fn take_notices(&mut self) -> Vec<(StreamId, Notice)> {
+    pub fn take_notices(&mut self) -> Vec<(StreamId, Notice)> {
         let (outdated, ended) =
             (std::mem::take(&mut self.world.outdated), std::mem::take(&mut self.world.ended));
         let assignments = outdated.into_iter().filter_map(|stream| {

@@ -17,11 +17,7 @@ use crate::model::{MemberEpoch, MemberId, Partition, Time};
 use crate::store::Change;
 
 impl Shard {
-    pub(crate) fn commit(
-        &mut self,
-        request: CommitOffsetsRequest,
-        now: Time,
-    ) -> Result<CommitOffsetsResponse> {
+    pub fn commit(&mut self, request: CommitOffsetsRequest, now: Time) -> Result<CommitOffsetsResponse> {
         check_id("a member id", &request.member_id, MAX_ID_BYTES)?;
         let metadata_bytes = request.offsets.iter().map(|offset| offset.metadata.len()).sum();
         check_write(&request.group, request.offsets.len(), metadata_bytes)?;

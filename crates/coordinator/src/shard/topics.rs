@@ -23,7 +23,7 @@ enum Event {
 }
 
 impl Shard {
-    pub(crate) fn set_image(&mut self, image: Arc<Image>, now: Time) {
+    pub fn set_image(&mut self, image: Arc<Image>, now: Time) {
         // An older image would make a new topic look deleted, and its offsets would go.
         if image.version <= self.world.image.version {
             return;

@@ -15,9 +15,10 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::log::{Backlog, LoadError, ShardLog};
+use super::log::{LoadError, ShardLog};
 use super::stream::Outlet;
 use super::unavailable;
+use crate::batches::Backlog;
 use crate::model::{Settings, StreamId, Ticket, Time};
 use crate::shard::{Answer, Joiner, Notice, Shard};
 
