@@ -17,6 +17,8 @@ pub(crate) struct Subscription {
     /// Sorted, with no repeats.
     pub(crate) topics: Vec<String>,
     pub(crate) pattern: String,
+    /// Whether the pattern may match internal topics, as a KIP-848 member's does in Kafka. False with no pattern.
+    pub(crate) matches_internal: bool,
     /// The member's vote for how the group is to share its topics.
     pub(crate) assignor: Option<Assignor>,
 }
@@ -36,7 +38,7 @@ impl Subscription {
         check_id("a pattern", &pattern, MAX_PATTERN_BYTES)
             .map_err(|error| Error::new(ErrorCode::InvalidPattern, error.message()))?;
         compile(&pattern)?;
-        Ok(Self { topics, pattern, assignor: None })
+        Ok(Self { topics, pattern, matches_internal: false, assignor: None })
     }
 }
 
@@ -77,8 +79,9 @@ impl Matches {
 
     /// Takes in `topic` if the subscription stands for it, and says whether it does.
     pub(crate) fn offer(&mut self, subscription: &Subscription, topic: &Topic) -> bool {
+        let is_eligible = !topic.internal || subscription.matches_internal;
         let wanted = subscription.topics.binary_search(&topic.name).is_ok()
-            || !topic.internal && self.regex.as_ref().is_some_and(|regex| regex.is_match(&topic.name));
+            || is_eligible && self.regex.as_ref().is_some_and(|regex| regex.is_match(&topic.name));
         if wanted {
             self.topics.insert(topic.id);
         }

@@ -3,6 +3,8 @@
 use std::env::{self, VarError};
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use anabranch_client::{ConfigChange, ConfigScope};
+
 use crate::{Cluster, Wire, binary, kafka};
 
 /// An Anabranch cluster belongs to one test. A Kafka cluster is shared by all the tests of a process, so a test
@@ -14,7 +16,8 @@ pub struct Target {
 }
 
 impl Target {
-    /// Brokers have the ids 1 to `brokers`. A new group does not wait for more members.
+    /// Brokers have the ids 1 to `brokers`. A new group does not wait for more members, and a KIP-848 session
+    /// lasts 10 seconds.
     pub async fn start(brokers: u32) -> Self {
         if Self::kafka_is_chosen() {
             Self { addresses: kafka::shared(brokers).await, cluster: None }
@@ -27,6 +30,9 @@ impl Target {
     pub async fn anabranch(brokers: u32) -> Self {
         let builder = Cluster::builder(binary()).coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
         let cluster = builder.brokers(brokers).start().await;
+        let session =
+            ConfigChange::new(ConfigScope::Cluster).set("group.consumer.session.timeout.ms", "10000");
+        cluster.client().await.alter_configs(session).await.expect("the cluster takes the setting");
         let addresses = (1..=brokers).map(|id| cluster.broker_address(id)).collect();
         Self { addresses, cluster: Some(cluster) }
     }

@@ -156,7 +156,9 @@ impl Group {
         }
         let (topics, pattern) = (std::mem::take(&mut profile.topics), std::mem::take(&mut profile.pattern));
         let assignor = Assignor::named(&std::mem::take(&mut profile.assignor)).ok();
-        let interest = self.interests.entry(Arc::new(Subscription { topics, pattern, assignor }));
+        let matches_internal = profile.polls && !pattern.is_empty();
+        let subscription = Subscription { topics, pattern, matches_internal, assignor };
+        let interest = self.interests.entry(Arc::new(subscription));
         let member = self.members.entry(id.clone()).or_default();
         (member.profile, member.subscription) = (profile, interest.key().clone());
         interest.or_default().members.insert(id);

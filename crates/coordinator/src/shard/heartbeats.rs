@@ -12,7 +12,7 @@ use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
 use anabranch_service::names;
 
 use super::describe::partition_set;
-use super::group::Link;
+use super::group::{Link, Member};
 use super::members::instance_fenced;
 use super::rebalance::Trigger;
 use super::{Edit, Shard, unknown_group};
@@ -26,11 +26,12 @@ const LEAVE: i32 = -1;
 /// The epoch of a static member that has left and means to come back.
 pub(super) const AWAY: i32 = -2;
 
-const SESSION_TIMEOUT_MS: i32 = 45_000;
 /// A member hears of a revoke only at its next heartbeat, so the interval is as short as the group's size allows.
 const INTERVAL_MS_PER_MEMBER: usize = 5;
 const SHORTEST_INTERVAL_MS: usize = 500;
 const LONGEST_INTERVAL_MS: usize = 5000;
+/// The fewest heartbeats that fit in a session, however short that is set to be.
+const HEARTBEATS_PER_SESSION: usize = 6;
 /// A member that waits for a partition asks this many times as often.
 const HASTE: usize = 10;
 
@@ -97,11 +98,16 @@ impl Heartbeat {
     }
 
     /// The member as it was, with what this heartbeat changes.
-    fn applied_to(&self, profile: &StoredMember, old: &Subscription) -> (StoredMember, Subscription) {
+    fn applied_to(
+        &self,
+        profile: &StoredMember,
+        old: &Subscription,
+        session_timeout_ms: i32,
+    ) -> (StoredMember, Subscription) {
         let profile = StoredMember {
             client_id: self.origin.client_id.clone(),
             host: self.origin.host.clone(),
-            session_timeout_ms: SESSION_TIMEOUT_MS,
+            session_timeout_ms,
             progress_timeout_ms: self
                 .rebalance_timeout_ms
                 .map_or(profile.progress_timeout_ms, |ms| ms.max(0)),
@@ -110,9 +116,11 @@ impl Heartbeat {
             away: false,
             ..profile.clone()
         };
+        let pattern = self.pattern.as_ref().unwrap_or(&old.pattern).clone();
         let subscription = Subscription {
             topics: self.topics.as_ref().unwrap_or(&old.topics).clone(),
-            pattern: self.pattern.as_ref().unwrap_or(&old.pattern).clone(),
+            matches_internal: !pattern.is_empty(),
+            pattern,
             assignor: self.assignor.or(old.assignor),
         };
         (profile, subscription)
@@ -201,8 +209,9 @@ impl Edit<'_> {
             return Ok(());
         }
         let holder = self.group.instances.get(&instance_id).cloned();
-        let (profile, subscription) = beat
-            .applied_to(&StoredMember { instance_id, ..StoredMember::default() }, &Subscription::default());
+        let blank = StoredMember { instance_id, ..StoredMember::default() };
+        let (profile, subscription) =
+            beat.applied_to(&blank, &Subscription::default(), self.world.poller_session_ms);
         match holder {
             Some(holder) if self.group.members[&holder].may_be_reading() => {
                 let message = format!(
@@ -244,7 +253,8 @@ impl Edit<'_> {
 
     fn refresh(&mut self, beat: &Heartbeat) {
         let member = &self.group.members[&beat.id];
-        let (profile, subscription) = beat.applied_to(&member.profile, &member.subscription);
+        let (profile, subscription) =
+            beat.applied_to(&member.profile, &member.subscription, self.world.poller_session_ms);
         self.update(&beat.id, profile, subscription);
     }
 
@@ -264,9 +274,10 @@ impl Edit<'_> {
     }
 
     fn heartbeat_response(&self, beat: &Heartbeat) -> HeartbeatConsumerResponse {
-        let share = &self.group.members[&beat.id].share;
+        let Member { share, profile, .. } = &self.group.members[&beat.id];
         let interval_ms = (self.group.members.len() * INTERVAL_MS_PER_MEMBER)
-            .clamp(SHORTEST_INTERVAL_MS, LONGEST_INTERVAL_MS);
+            .clamp(SHORTEST_INTERVAL_MS, LONGEST_INTERVAL_MS)
+            .min(profile.session_timeout_ms as usize / HEARTBEATS_PER_SESSION);
         let is_news = beat.is_full() || beat.epoch != share.epoch.0;
         HeartbeatConsumerResponse {
             member_id: beat.id.to_string(),

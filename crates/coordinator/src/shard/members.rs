@@ -161,7 +161,7 @@ impl Edit<'_> {
     }
 
     fn write_member(&mut self, id: &MemberId, profile: StoredMember, subscription: Subscription) {
-        let Subscription { topics, pattern, assignor } = subscription;
+        let Subscription { topics, pattern, assignor, .. } = subscription;
         let assignor = assignor.map(|assignor| assignor.name().to_owned()).unwrap_or_default();
         self.write(Change::Member(id.clone(), Some(StoredMember { topics, pattern, assignor, ..profile })));
     }

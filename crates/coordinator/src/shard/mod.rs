@@ -63,8 +63,10 @@ impl Replay {
 
     /// Gives every member its session timeout to come back, and catches up with what happened to topics.
     pub fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
-        let retention_ms = image.cluster_settings().offsets_retention_ms;
-        let world = World { image, settings, retention_ms, ..World::default() };
+        let cluster = image.cluster_settings();
+        let (retention_ms, poller_session_ms) =
+            (cluster.offsets_retention_ms, cluster.consumer_session_timeout_ms);
+        let world = World { image, settings, retention_ms, poller_session_ms, ..World::default() };
         let mut shard = Shard { groups: self.0, world };
         shard.edit_all(now, |edit| edit.resume());
         shard
@@ -83,6 +85,8 @@ struct World {
     image: Arc<Image>,
     settings: Settings,
     retention_ms: i64,
+    /// The session timeout that a KIP-848 member takes on at its next heartbeat.
+    poller_session_ms: i32,
     streams: BTreeMap<StreamId, (GroupName, MemberId)>,
     /// By the steady clock.
     timers: BTreeSet<(i64, GroupName, Timer)>,

@@ -29,7 +29,9 @@ impl Shard {
             return;
         }
         let old = std::mem::replace(&mut self.world.image, image.clone());
-        let retention_ms = image.cluster_settings().offsets_retention_ms;
+        let cluster = image.cluster_settings();
+        self.world.poller_session_ms = cluster.consumer_session_timeout_ms;
+        let retention_ms = cluster.offsets_retention_ms;
         if std::mem::replace(&mut self.world.retention_ms, retention_ms) != retention_ms {
             self.edit_all(now, |edit| edit.schedule_expiry());
         }

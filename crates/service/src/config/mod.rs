@@ -213,6 +213,8 @@ pub struct ClusterSettings {
     pub default_replication_factor: Option<i32>,
     pub auto_create_topics: bool,
     pub offsets_retention_ms: i64,
+    /// How long a member of a KIP-848 group may be silent.
+    pub consumer_session_timeout_ms: i32,
     pub returns_to_preferred_leaders: bool,
     /// How fast one broker sends history to the replicas that moves are bringing.
     pub move_bytes_per_second: u64,
@@ -227,6 +229,7 @@ impl ClusterSettings {
             default_replication_factor: layers.get_optional("default.replication.factor"),
             auto_create_topics: layers.get("auto.create.topics.enable"),
             offsets_retention_ms: layers.get::<i64>("offsets.retention.minutes") * 60_000,
+            consumer_session_timeout_ms: layers.get("group.consumer.session.timeout.ms"),
             returns_to_preferred_leaders: layers.get("auto.leader.rebalance.enable"),
             move_bytes_per_second: layers.get("leader.replication.throttled.rate"),
             max_replica_lag_ms: layers.get("replica.lag.time.max.ms"),

@@ -14,6 +14,7 @@ struct Poller {
     id: String,
     instance: Option<String>,
     assignor: Option<String>,
+    pattern: Option<String>,
     epoch: i32,
     interval_ms: i32,
     told: BTreeSet<Partition>,
@@ -45,6 +46,7 @@ impl Poller {
             instance_id: self.instance.clone(),
             rebalance_timeout_ms: is_full.then_some(300_000),
             topics: is_full.then(|| TopicNames { names: vec!["t".into(), "u".into()] }),
+            pattern: self.pattern.clone().filter(|_| is_full),
             assignor: self.assignor.clone().filter(|_| is_full),
             owned: (is_full || self.must_report)
                 .then(|| PartitionSet { topics: self.owned.iter().map(one).collect() }),
@@ -243,4 +245,28 @@ fn any_history_with_lost_answers_fences_nobody_keeps_one_reader_and_settles() {
         }
         history.check_that_it_settles();
     }
+}
+
+#[test]
+fn a_pollers_pattern_matches_internal_topics_and_the_same_pattern_on_a_stream_does_not() {
+    let mut rig = Rig::new(&[("__x", 2)]);
+    let subscription = Some(Subscription { topics: vec![], pattern: ".*".into() });
+    rig.join(Join { subscription, ..join("n", &[]) }).unwrap();
+    let mut k = Poller { pattern: Some(".*".into()), ..Poller::new("k") };
+    assert_eq!((k.poll(&mut rig), rig.reads("n").as_str()), (2, ""));
+    let epoch = rig.describe().epoch;
+    rig.put_topic("__y", 1);
+    assert_eq!((k.poll(&mut rig), rig.reads("n").as_str(), rig.describe().epoch), (3, "", epoch + 1));
+}
+
+#[test]
+fn a_poller_takes_on_the_clusters_session_timeout_at_its_next_heartbeat() {
+    let (mut rig, mut k) = (Rig::new(&[("t", 1)]), Poller::new("k"));
+    k.poll(&mut rig);
+    rig.image.settings = Arc::new([("group.consumer.session.timeout.ms".into(), "1200".into())].into());
+    rig.put_topic("other", 1);
+    rig.pass(2000);
+    assert_eq!((k.poll(&mut rig), k.interval_ms), (1, 200));
+    rig.pass(1200);
+    assert_eq!(rig.cause(), "member k was not heard from for 1200 ms");
 }
