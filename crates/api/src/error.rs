@@ -124,7 +124,9 @@ impl ErrorCode {
             Self::TimedOut => Code::DeadlineExceeded,
             Self::NotAllowed => Code::PermissionDenied,
             Self::Closed => Code::Cancelled,
-            Self::UnknownTopic | Self::UnknownPartition | Self::UnknownGroup => Code::NotFound,
+            Self::UnknownTopic | Self::UnknownPartition | Self::UnknownGroup | Self::UnknownNode => {
+                Code::NotFound
+            }
             Self::TopicExists => Code::AlreadyExists,
             Self::OffsetOutOfRange => Code::OutOfRange,
             Self::OutOfOrderSequence
@@ -133,6 +135,10 @@ impl ErrorCode {
             | Self::NoCommittedOffset
             | Self::InconsistentGroupProtocol
             | Self::InstanceInUse
+            | Self::ChangeRefused
+            | Self::NoMoveInProgress
+            | Self::ElectionNotNeeded
+            | Self::NoCandidate
             | Self::NodeRefused => Code::FailedPrecondition,
             Self::ProducerFenced
             | Self::EarlierBatchFailed

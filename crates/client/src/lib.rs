@@ -18,6 +18,7 @@
 #![warn(missing_docs)]
 
 mod builder;
+mod cluster;
 mod connections;
 mod groups;
 #[doc(hidden)]
@@ -25,13 +26,16 @@ pub mod routing;
 mod topics;
 
 pub use anabranch_api::v1::{
-    Broker, CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym,
-    DescribeClusterResponse as ClusterDescription, DescribeGroupResponse as GroupDescription, GroupMember,
-    GroupState, GroupSummary, GroupType, MovedOffset, Partition, PartitionLag, Rebalance, Topic,
-    TopicPartitions, TopicSummary,
+    AilingPartition, AilingPartitions, Broker, BrokerStatus, ChangedPartition, CommittedOffset, ConfigEntry,
+    ConfigSource, ConfigSynonym, CoordinatorStatus, DescribeClusterResponse as ClusterDescription,
+    DescribeGroupResponse as GroupDescription, DescribeStatusResponse as ClusterStatus, GroupMember,
+    GroupState, GroupSummary, GroupType, ListMovesResponse as Moves, MetadataNodeState, MetadataNodeStatus,
+    MoveProgress, MovedOffset, Partition, PartitionChanges, PartitionLag, Rebalance, RefusedPartition, Topic,
+    TopicPartitions, TopicSummary, VersionRange,
 };
 pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
 pub use builder::ClientBuilder;
+pub use cluster::PartitionScope;
 pub use connections::Client;
 pub use groups::{OffsetReset, ResetTarget, Selection};
 pub use topics::{ConfigChange, ConfigScope, FoundOffset, NewTopic, OffsetSpec};

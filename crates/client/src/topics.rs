@@ -43,6 +43,13 @@ impl NewTopic {
         self
     }
 
+    /// Adds a partition on these brokers, with its preferred leader first. It takes the place of
+    /// [`partitions`](Self::partitions) and [`replication_factor`](Self::replication_factor).
+    pub fn partition_on(mut self, brokers: &[i32]) -> Self {
+        self.0.placements.push(message!(v1::Placement { replicas: brokers.to_vec() }));
+        self
+    }
+
     /// Sets a topic config, such as `retention.ms`.
     pub fn config(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.0.configs.insert(name.into(), value.into());

@@ -13,7 +13,7 @@ use crate::call::Call;
 use crate::errors::Fault;
 use crate::shape::Shape::{self, Since, Text};
 use crate::shape::Walk;
-use crate::{cluster, configs, fetch, groups, offsets, produce, topics};
+use crate::{cluster, configs, fetch, groups, offsets, produce, replicas, topics};
 
 /// Decodes a request that passed its check, serves it, and encodes the response's body.
 pub(crate) type Handler = for<'a> fn(&'a Call, Request) -> BoxFuture<'a, Result<Bytes, Fault>>;
@@ -67,8 +67,16 @@ const APIS: &[Api] =
     &[api!(ApiVersions, ApiVersionsRequest, 0..=4, &[Since(3, &Text), Since(3, &Text)], api_versions)];
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Api> {
-    let tables =
-        [produce::APIS, fetch::APIS, offsets::APIS, cluster::APIS, groups::APIS, topics::APIS, configs::APIS];
+    let tables = [
+        produce::APIS,
+        fetch::APIS,
+        offsets::APIS,
+        cluster::APIS,
+        groups::APIS,
+        topics::APIS,
+        configs::APIS,
+        replicas::APIS,
+    ];
     tables.into_iter().flatten().chain(APIS)
 }
 

@@ -6,6 +6,7 @@ use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::v1::config_resource::{Cluster, Resource};
 use anabranch_api::v1::{self, ConfigEntry, ConfigSource};
 use anabranch_service::config::{self, ValueType};
+use anabranch_service::names;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
@@ -43,6 +44,17 @@ const SET: i8 = 0;
 const DELETE: i8 = 1;
 const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
+
+/// Kafka's reassignment tool sets these on each broker, and clears them afterwards. The first is a setting of the
+/// whole cluster here, and the others have no counterpart.
+const BROKER_THROTTLES: [&str; 3] = [
+    "leader.replication.throttled.rate",
+    "follower.replication.throttled.rate",
+    "replica.alter.log.dirs.io.max.bytes.per.second",
+];
+/// It sets these on each topic. They have no effect, so an internal topic, whose configs are fixed, can ignore them.
+const TOPIC_THROTTLES: [&str; 2] =
+    ["leader.replication.throttled.replicas", "follower.replication.throttled.replicas"];
 
 /// One resource's changes, each as the config's name, an operation and a value.
 struct Changes {
@@ -188,14 +200,25 @@ async fn alter_all(
     unset_others: bool,
     validate_only: bool,
 ) -> Vec<(Changes, (i16, Option<StrBytes>))> {
-    let alter = |changes: Changes, once: Result<(), Refusal>| async move {
+    let alter = |mut changes: Changes, once: Result<(), Refusal>| async move {
         let outcome = async {
-            let request = v1::AlterConfigsRequest {
-                unset_others,
-                validate_only,
-                ..once.and(translate(call, &changes))?
+            once?;
+            let only = |names: &[&str]| {
+                !unset_others && changes.edits.iter().all(|(name, ..)| names.contains(&name.as_str()))
             };
-            Ok(call.gateway.alter(&call.caller, Alteration::AlterConfigs(request)).await?)
+            if changes.kind == TOPIC && names::is_internal_topic(&changes.name) && only(&TOPIC_THROTTLES) {
+                return Ok(());
+            }
+            if changes.kind == BROKER && only(&BROKER_THROTTLES) {
+                changes.edits.retain(|(name, ..)| name == BROKER_THROTTLES[0]);
+            } else if changes.kind == BROKER && !changes.name.is_empty() {
+                return Err(invalid(
+                    "a broker has no configs of its own; alter the default for all brokers (--entity-default)",
+                ));
+            }
+            let request =
+                v1::AlterConfigsRequest { unset_others, validate_only, ..translate(call, &changes)? };
+            Ok(call.gateway.alter(&call.caller, Alteration::AlterConfigs(request)).await.map(drop)?)
         };
         let outcome = Refusal::of(&outcome.await);
         (changes, outcome)
@@ -204,11 +227,6 @@ async fn alter_all(
 }
 
 fn translate(call: &Call, changes: &Changes) -> Result<v1::AlterConfigsRequest, Refusal> {
-    if changes.kind == BROKER && !changes.name.is_empty() {
-        return Err(invalid(
-            "a broker has no configs of its own; alter the default for all brokers (--entity-default)",
-        ));
-    }
     let resource = resource(call, changes.kind, &changes.name)?;
     let present = entries(call, resource.clone())?;
     let mut request = v1::AlterConfigsRequest { resource: Some(resource), ..Default::default() };

@@ -77,7 +77,10 @@ pub(crate) fn code(error: &Error) -> i16 {
     use ResponseError as Kafka;
     let kafka = match error.code() {
         ErrorCode::InvalidRequest | ErrorCode::Unsupported => Kafka::InvalidRequest,
-        ErrorCode::NotAllowed => Kafka::PolicyViolation,
+        ErrorCode::NotAllowed | ErrorCode::ChangeRefused => Kafka::PolicyViolation,
+        ErrorCode::NoMoveInProgress => Kafka::NoReassignmentInProgress,
+        ErrorCode::ElectionNotNeeded => Kafka::ElectionNotNeeded,
+        ErrorCode::NoCandidate => Kafka::EligibleLeadersNotAvailable,
         ErrorCode::InvalidTopic => Kafka::InvalidTopicException,
         ErrorCode::UnknownTopic | ErrorCode::UnknownPartition => Kafka::UnknownTopicOrPartition,
         ErrorCode::TopicExists => Kafka::TopicAlreadyExists,

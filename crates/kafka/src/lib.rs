@@ -16,6 +16,7 @@ mod groups;
 mod offsets;
 mod output;
 mod produce;
+mod replicas;
 mod shape;
 mod topics;
 

@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
+use crate::Backup;
 use crate::controller::{self, Controller, Draft, Settings};
 use crate::raft::{Node, Term};
 
@@ -33,10 +34,12 @@ pub(crate) struct Leadership {
     ended: CancellationToken,
 }
 
-/// Leads whenever this node is elected, and shows each leadership in `current` while it lasts.
+/// Leads whenever this node is elected, and shows each leadership in `current` while it lasts. A cluster that has
+/// not been founded is founded from `backup`, if there is one.
 pub(crate) async fn lead(
     node: &Node,
     settings: Settings,
+    mut backup: Option<Backup>,
     current: watch::Sender<Option<Arc<Leadership>>>,
 ) -> Infallible {
     let mut backoff = anabranch_api::transport::Backoff::default();
@@ -46,7 +49,6 @@ pub(crate) async fn lead(
             backoff.wait().await;
             continue;
         }
-        backoff.reset();
         let (changes, queue) = mpsc::channel(QUEUED_CHANGES);
         let leadership = Arc::new(Leadership {
             node: node.clone(),
@@ -58,6 +60,19 @@ pub(crate) async fn lead(
             progress: watch::Sender::new(()),
             ended: CancellationToken::new(),
         });
+        if let Some(Backup { image, taken_ms, .. }) = &backup {
+            let restore = |controller: &mut Controller, draft: &mut Draft| {
+                controller.restore(draft, image, *taken_ms, anabranch_service::now_ms());
+                Ok(())
+            };
+            if let Err(error) = leadership.change(restore).await {
+                tracing::warn!("cannot restore the backup yet: {error}");
+                backoff.wait().await;
+                continue;
+            }
+            backup = None;
+        }
+        backoff.reset();
         let _end = leadership.ended.clone().drop_guard();
         tracing::info!("this node leads the metadata service");
         let cause = tokio::select! {

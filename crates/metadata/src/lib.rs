@@ -3,6 +3,7 @@
 //! [`controller`] decides, with no I/O of its own. `raft` stores and replicates what it decides,
 //! `leader` joins the two, and `service` is the gRPC edge.
 
+mod backup;
 mod config;
 pub mod controller;
 mod departure;
@@ -17,12 +18,13 @@ use std::sync::Arc;
 use anabranch_api::internal::metadata_service_server::MetadataServiceServer;
 use anabranch_api::internal::raft_service_server::RaftServiceServer;
 use anabranch_api::{Error, ErrorCode, Result, sized};
-use anabranch_service::{DataDir, Port, Reserve, Running, serve_grpc};
+use anabranch_service::{DataDir, MAX_CLUSTER_VERSION, Port, Reserve, Running, serve_grpc};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
+pub use self::backup::Backup;
 pub use self::config::Config;
 use self::controller::Settings;
 use self::raft::{Node, Space};
@@ -33,11 +35,13 @@ use self::service::Service;
 /// A lone node leads by the time that this returns. One of several returns without waiting for its peers.
 pub async fn start(config: Config, listener: TcpListener, shutdown: CancellationToken) -> Result<Running> {
     config.check()?;
-    let (dir, reserve) = open_directory(&config).await?;
+    let (dir, reserve, backup) = open_directory(&config).await?;
     let joined = dir.cluster_id().is_some();
-    let node = Node::start(&config, Space::new(move |bytes| reserve.make_room_for(bytes)), joined)
-        .await
-        .map_err(storage_failed)?;
+    let fingerprint = backup.as_ref().map_or(0, |backup| backup.fingerprint);
+    let node =
+        Node::start(&config, Space::new(move |bytes| reserve.make_room_for(bytes)), joined, fingerprint)
+            .await
+            .map_err(storage_failed)?;
 
     let (publisher, mut current) = tokio::sync::watch::channel(None);
     let service = Service { node: node.clone(), current: current.clone() };
@@ -54,12 +58,13 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
         let dir = Arc::new(Mutex::new(dir));
         let take_part = async {
             node.found_or_join().await;
-            leader::lead(&node, settings, publisher).await
+            leader::lead(&node, settings, backup, publisher).await
         };
         let outcome = tokio::select! {
             () = shutdown.cancelled() => Ok(()),
             cause = node.failure() => Err(storage_failed(cause).context("the metadata service has stopped")),
             Err(error) = stamp_cluster_id(&node, dir.clone()) => Err(error),
+            error = outdated(&node) => Err(error),
             never = take_part => match never {},
         };
         if outcome.is_ok() {
@@ -78,14 +83,15 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     Ok(running)
 }
 
-async fn open_directory(config: &Config) -> Result<(DataDir, Reserve)> {
+async fn open_directory(config: &Config) -> Result<(DataDir, Reserve, Option<Backup>)> {
     let (path, id) = (config.data_dir.clone(), config.id);
     let open = move || {
         let dir = DataDir::open(&path, "metadata", id)?;
         let reserve = Reserve::open(&path).map_err(|error| {
             storage_failed(error).context(format_args!("cannot reserve space in {}", path.display()))
         })?;
-        Ok((dir, reserve))
+        let backup = if dir.cluster_id().is_none() { Backup::placed_in(&path)? } else { None };
+        Ok((dir, reserve, backup))
     };
     tokio::task::spawn_blocking(open).await.map_err(storage_failed)?
 }
@@ -95,10 +101,28 @@ async fn stamp_cluster_id(node: &Node, dir: Arc<Mutex<DataDir>>) -> Result<Infal
     let mut images = node.applied().images();
     let founded = images.wait_for(|image| image.cluster.is_some()).await.map(|image| image.cluster.clone());
     if let Ok(Some(cluster)) = founded {
-        let stamp = move || dir.lock().set_cluster_id(&cluster.cluster_id);
+        let stamp = move || {
+            let mut dir = dir.lock();
+            dir.set_cluster_id(&cluster.cluster_id).map(|()| Backup::discard_from(dir.path()))
+        };
         tokio::task::spawn_blocking(stamp).await.map_err(storage_failed)??;
     }
     std::future::pending().await
+}
+
+/// Returns once the cluster is at a version that this build cannot run at, as after a rollback that came too late.
+async fn outdated(node: &Node) -> Error {
+    let version = |image: &Arc<anabranch_service::Image>| {
+        image.cluster.as_ref().map_or(0, |cluster| cluster.cluster_version)
+    };
+    let mut images = node.applied().images();
+    let reached =
+        images.wait_for(|image| version(image) > MAX_CLUSTER_VERSION).await.map(|image| version(&image));
+    let Ok(reached) = reached else { return std::future::pending().await };
+    let message = format!(
+        "the cluster is at version {reached}, and this node runs at up to {MAX_CLUSTER_VERSION}; use a later release"
+    );
+    Error::new(ErrorCode::NodeRefused, message)
 }
 
 fn storage_failed(cause: impl ToString) -> Error {

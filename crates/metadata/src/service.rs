@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use anabranch_api::internal::metadata_service_server::MetadataService;
 use anabranch_api::internal::{
-    AllocateProducerIdsRequest, AllocateProducerIdsResponse, AlterRequest, AlterResponse, HeartbeatRequest,
-    HeartbeatResponse, ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse, WatchRequest,
+    AllocateProducerIdsRequest, AllocateProducerIdsResponse, AlterRequest, AlterResponse, BackUpRequest,
+    BackUpResponse, DescribeNodeRequest, DescribeNodeResponse, HeartbeatRequest, HeartbeatResponse,
+    OperateRequest, OperateResponse, ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse,
+    ReplaceNodeRequest, ReplaceNodeResponse, SetVersionRequest, SetVersionResponse, WatchRequest,
     WatchResponse,
 };
-use anabranch_api::{Error, Result};
+use anabranch_api::{Error, NodeId, Result};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use tokio::sync::{mpsc, watch};
@@ -18,6 +21,8 @@ use tonic::{Request, Response, Status};
 use crate::controller::Altered;
 use crate::leader::Leadership;
 use crate::raft::Node;
+
+const BACKUP_CHUNK_BYTES: usize = 256 << 10;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -33,9 +38,18 @@ impl Service {
     }
 }
 
+/// Waits until every live node has applied a change that was made, and returns the version that shows it.
+async fn shown(leadership: &Leadership, altered: Altered) -> Result<u64> {
+    match altered {
+        Altered::Valid { version } => Ok(version),
+        Altered::Done { version } => leadership.applied_everywhere(version).await.map(|()| version),
+    }
+}
+
 #[tonic::async_trait]
 impl MetadataService for Service {
     type WatchStream = BoxStream<'static, Result<WatchResponse, Status>>;
+    type BackUpStream = BoxStream<'static, Result<BackUpResponse, Status>>;
 
     async fn register(&self, request: Request<RegisterRequest>) -> Reply<RegisterResponse> {
         let request = request.into_inner();
@@ -81,11 +95,49 @@ impl MetadataService for Service {
 
     async fn alter(&self, request: Request<AlterRequest>) -> Reply<AlterResponse> {
         let (request, leadership) = (request.into_inner(), self.leadership()?);
-        let version = match leadership.submit(|controller, draft| controller.alter(draft, request)).await? {
-            Altered::Valid { version } => version,
-            Altered::Done { version } => leadership.applied_everywhere(version).await.map(|()| version)?,
-        };
-        Ok(Response::new(AlterResponse { version }))
+        let altered = leadership.submit(|controller, draft| controller.alter(draft, request)).await?;
+        Ok(Response::new(AlterResponse { version: shown(&leadership, altered).await? }))
+    }
+
+    async fn operate(&self, request: Request<OperateRequest>) -> Reply<OperateResponse> {
+        let (request, leadership) = (request.into_inner(), self.leadership()?);
+        let (altered, changes) =
+            leadership.submit(|controller, draft| controller.operate(draft, request)).await?;
+        Ok(Response::new(OperateResponse {
+            version: shown(&leadership, altered).await?,
+            changes: Some(changes),
+        }))
+    }
+
+    async fn set_version(&self, request: Request<SetVersionRequest>) -> Reply<SetVersionResponse> {
+        let (wanted, leadership) = (request.into_inner().cluster_version, self.leadership()?);
+        let ranges = self.node.version_ranges().await?;
+        let version = leadership
+            .submit(move |controller, draft| controller.raise_version(draft, wanted, &ranges))
+            .await?;
+        leadership.applied_everywhere(version).await?;
+        Ok(Response::new(SetVersionResponse { version }))
+    }
+
+    async fn replace_node(&self, request: Request<ReplaceNodeRequest>) -> Reply<ReplaceNodeResponse> {
+        self.leadership()?.confirm().await?;
+        self.node.replace(NodeId(request.into_inner().id)).await?;
+        Ok(Response::new(ReplaceNodeResponse {}))
+    }
+
+    async fn back_up(&self, _: Request<BackUpRequest>) -> Reply<Self::BackUpStream> {
+        self.leadership()?.confirm().await?;
+        let image = self.node.applied().image();
+        let encode = move || Bytes::from(crate::backup::encode(&image, anabranch_service::now_ms()));
+        let content = tokio::task::spawn_blocking(encode).await.map_err(crate::storage_failed)?;
+        let chunks = (0..content.len()).step_by(BACKUP_CHUNK_BYTES).map(move |start| {
+            Ok(BackUpResponse { chunk: content.slice(start..content.len().min(start + BACKUP_CHUNK_BYTES)) })
+        });
+        Ok(Response::new(tokio_stream::iter(chunks).boxed()))
+    }
+
+    async fn describe_node(&self, _: Request<DescribeNodeRequest>) -> Reply<DescribeNodeResponse> {
+        Ok(Response::new(self.node.describe(self.leadership().is_ok()).await?))
     }
 
     async fn propose(&self, request: Request<ProposeRequest>) -> Reply<ProposeResponse> {

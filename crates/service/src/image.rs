@@ -170,6 +170,20 @@ impl Image {
         self.cluster.as_ref().map_or("", |cluster| &cluster.cluster_id)
     }
 
+    /// Whether it was founded from a backup, and an operator has yet to say that every broker has registered.
+    pub fn is_restoring(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| cluster.restoring_since > 0)
+    }
+
+    /// What a partition with no leader waits for.
+    pub fn awaited_by(&self, partition: &Partition) -> String {
+        if self.is_restoring() && partition.eligible_replicas.is_empty() {
+            "`anabranch cluster finish-restore`".to_owned()
+        } else {
+            partition.awaited()
+        }
+    }
+
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
         self.topics.get(self.topic_ids.get(name)?)
     }
@@ -211,7 +225,11 @@ impl Image {
         let state = topic.partition(partition)?;
         let found =
             state.leader.and_then(|id| Some((id, &*self.live_node(Role::Broker, id)?.internal_address)));
-        found.ok_or_else(|| state.no_leader(&topic.name, partition))
+        found.ok_or_else(|| {
+            let message =
+                format!("{}-{partition} has no leader; it waits for {}", topic.name, self.awaited_by(state));
+            Error::new(ErrorCode::LeaderNotAvailable, message)
+        })
     }
 
     /// The shard that holds a group, as the id of the offsets topic and a partition of it.

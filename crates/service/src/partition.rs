@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anabranch_api::internal::{Doubtful, LogEnd, PartitionInfo};
-use anabranch_api::{Error, ErrorCode, NodeId, TopicId};
+use anabranch_api::{NodeId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Partition {
@@ -64,11 +64,6 @@ impl Partition {
         } else {
             "an unclean election, since no replica is known to be whole".to_owned()
         }
-    }
-
-    pub(crate) fn no_leader(&self, topic: &str, index: i32) -> Error {
-        let message = format!("{topic}-{index} has no leader; it waits for {}", self.awaited());
-        Error::new(ErrorCode::LeaderNotAvailable, message)
     }
 
     pub fn to_info(&self, topic: TopicId, index: i32) -> PartitionInfo {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anabranch_client::Client;
+use anabranch_client::{Client, ClientBuilder};
 
 use super::failure::Result;
 use super::output::Format;
@@ -15,19 +15,19 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 #[command(next_help_heading = "Connection and output")]
 pub(super) struct Common {
     /// Brokers to make first contact with [default: localhost:9092]
-    #[arg(long, env = "ANABRANCH_BOOTSTRAP_SERVER", value_name = "HOST:PORT,...")]
+    #[arg(long, global = true, env = "ANABRANCH_BOOTSTRAP_SERVER", value_name = "HOST:PORT,...")]
     bootstrap_server: Vec<String>,
     /// How long one request may take, retries included [default: 10000]
-    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, global = true, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..))]
     request_timeout_ms: Option<u64>,
     /// A properties file of client settings
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE")]
     command_config: Option<PathBuf>,
     /// A client setting, such as client.id; may repeat
-    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = pair)]
     command_property: Vec<Pair>,
     /// The form of what goes to standard output
-    #[arg(long, value_enum, default_value = "text")]
+    #[arg(long, global = true, value_enum, default_value = "text")]
     pub(super) output: Format,
 }
 
@@ -41,8 +41,17 @@ impl Common {
         self.connect(self.properties()?, "anabranch-cli").await
     }
 
+    /// As [`connect_admin`](Self::connect_admin), waiting this long for a broker to come up.
+    pub(super) async fn connect_patiently(&self, patience: Duration) -> Result<Client> {
+        Ok(self.builder(self.properties()?, "anabranch-cli")?.connect_timeout(patience).connect().await?)
+    }
+
     /// Refuses any of `properties` that is not about the connection.
-    pub(super) async fn connect(&self, mut properties: Properties, client_id: &str) -> Result<Client> {
+    pub(super) async fn connect(&self, properties: Properties, client_id: &str) -> Result<Client> {
+        Ok(self.builder(properties, client_id)?.connect().await?)
+    }
+
+    fn builder(&self, mut properties: Properties, client_id: &str) -> Result<ClientBuilder> {
         let servers = properties.word("bootstrap.servers")?;
         let client_id = properties.word("client.id")?.unwrap_or_else(|| client_id.to_owned());
         let timeout = properties.millis("request.timeout.ms")?;
@@ -59,11 +68,10 @@ impl Common {
             [] => servers.unwrap_or_else(|| "localhost:9092".to_owned()),
             given => given.join(","),
         };
-        let mut builder = Client::builder(servers).client_id(client_id).relay_when_unreachable(true);
-        builder = match self.request_timeout_ms.map(Duration::from_millis).or(timeout) {
+        let builder = Client::builder(servers).client_id(client_id).relay_when_unreachable(true);
+        Ok(match self.request_timeout_ms.map(Duration::from_millis).or(timeout) {
             Some(timeout) => builder.request_timeout(timeout).connect_timeout(timeout),
             None => builder.request_timeout(REQUEST_TIMEOUT),
-        };
-        Ok(builder.connect().await?)
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! The commands that use a cluster, with the flags and columns of Kafka's tools.
 
+mod cluster;
 mod configs;
 mod connection;
 mod consume;
@@ -30,6 +31,8 @@ pub(crate) enum Command {
     Groups(groups::Groups),
     /// Show and change the configs of topics and of the cluster
     Configs(configs::Configs),
+    /// Show the cluster's nodes and health; move replicas, replace nodes, back up and restore
+    Cluster(cluster::Cluster),
 }
 
 impl Command {
@@ -53,6 +56,7 @@ impl Command {
                 Self::Consume(command) => command.run().await,
                 Self::Groups(command) => command.run().await,
                 Self::Configs(command) => command.run().await,
+                Self::Cluster(command) => command.run().await,
             }
         });
         // A name lookup that hangs must not hold up the exit.

@@ -68,6 +68,7 @@ pub(super) struct Table {
     /// The titles, then the rows.
     lines: Vec<Vec<String>>,
     shown: Vec<bool>,
+    narrow: bool,
 }
 
 impl Table {
@@ -75,7 +76,13 @@ impl Table {
         Self {
             lines: vec![titles.iter().map(|title| (*title).to_owned()).collect()],
             shown: vec![true; titles.len()],
+            narrow: false,
         }
+    }
+
+    /// For a table that Kafka's tools do not have: each column is as wide as it needs, with two spaces after it.
+    pub(super) fn narrow(self) -> Self {
+        Self { narrow: true, ..self }
     }
 
     /// Leaves these columns out unless `shown`. Rows still have a cell for each.
@@ -94,7 +101,8 @@ impl Table {
     pub(super) fn render(&self) -> String {
         let width = |column: usize| {
             let least = if self.lines[0][column] == "PARTITION" { 10 } else { 15 };
-            self.lines.iter().map(|line| line[column].chars().count()).fold(least, usize::max)
+            let widest = self.lines.iter().map(|line| line[column].chars().count()).fold(0, usize::max);
+            if self.narrow { widest + 1 } else { widest.max(least) }
         };
         let columns: Vec<_> = (0..self.shown.len())
             .filter(|column| self.shown[*column])

@@ -49,6 +49,10 @@ pub(crate) struct Topics {
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     #[arg(conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records"])]
     replication_factor: Option<i32>,
+    /// Each partition's brokers, for --create, as in 1:2,2:3 for two partitions
+    #[arg(long, value_name = "ID:ID,...", value_delimiter = ',', value_parser = brokers)]
+    #[arg(conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records", "partitions", "replication_factor"])]
+    replica_assignment: Vec<Brokers>,
     /// A topic config, for --create; may repeat. `anabranch configs` changes it later
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
     #[arg(conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records"])]
@@ -92,6 +96,20 @@ pub(crate) struct Topics {
     common: Common,
 }
 
+/// One partition's brokers.
+#[derive(Clone, Debug)]
+struct Brokers(Vec<i32>);
+
+fn brokers(text: &str) -> Result<Brokers, &'static str> {
+    let ids = text.split(':').map(|id| id.trim().parse()).collect::<Result<_, _>>();
+    ids.map(Brokers).map_err(|_| "expected broker ids with colons between them")
+}
+
+/// As in Kafka, the replicas that a move is bringing do not count.
+fn replication_factor(partition: &Partition) -> usize {
+    partition.replicas.len().saturating_sub(partition.adding_replicas.len())
+}
+
 impl Topics {
     pub(super) async fn run(self) -> Result<()> {
         let client = self.common.connect_admin().await?;
@@ -123,6 +141,9 @@ impl Topics {
         }
         if let Some(replicas) = self.replication_factor {
             topic = topic.replication_factor(replicas);
+        }
+        for Brokers(ids) in &self.replica_assignment {
+            topic = topic.partition_on(ids);
         }
         for (name, value) in &self.config {
             topic = topic.config(name, value.trim());
@@ -209,7 +230,7 @@ impl Topics {
 
         let (name, id, count) =
             (printable(&topic.name), TopicId::try_from(&topic.id)?, topic.partitions.len());
-        let replicas = topic.partitions.first().map_or(0, |partition| partition.replicas.len());
+        let replicas = topic.partitions.first().map_or(0, replication_factor);
         if !self.filters_partitions() {
             let configs =
                 printable(&joined(overrides.iter().map(|(name, value)| format!("{name}={value}")), ","));
@@ -218,12 +239,22 @@ impl Topics {
             );
         }
         for partition in &partitions {
+            let moving = match (&partition.adding_replicas[..], &partition.removing_replicas[..]) {
+                ([], []) => String::new(),
+                (adding, removing) => format!(
+                    "\tAdding Replicas: {}\tRemoving Replicas: {}",
+                    joined(adding, ","),
+                    joined(removing, ",")
+                ),
+            };
             *text += &format!(
-                "\tTopic: {name}\tPartition: {}\tLeader: {}\tReplicas: {}\tIsr: {}\tElr: \tLastKnownElr: \n",
+                "\tTopic: {name}\tPartition: {}\tLeader: {}\tReplicas: {}\tIsr: {}{moving}\tElr: {}\tLastKnownElr: {}\n",
                 partition.index,
                 partition.leader.map_or("none".to_owned(), |leader| leader.to_string()),
                 joined(&partition.replicas, ","),
                 joined(&partition.in_sync_replicas, ","),
+                joined(&partition.eligible_replicas, ","),
+                joined(&partition.doubtful_replicas, ","),
             );
         }
         let partitions = partitions.iter().map(|partition| {
@@ -233,6 +264,10 @@ impl Topics {
                 "leader_epoch": partition.leader_epoch,
                 "replicas": partition.replicas,
                 "in_sync_replicas": partition.in_sync_replicas,
+                "eligible_replicas": partition.eligible_replicas,
+                "doubtful_replicas": partition.doubtful_replicas,
+                "adding_replicas": partition.adding_replicas,
+                "removing_replicas": partition.removing_replicas,
             })
         });
         Ok(Some(json!({
@@ -257,7 +292,7 @@ impl Topics {
         let (in_sync, leaderless) = (partition.in_sync_replicas.len(), partition.leader.is_none());
         !(self.filters_partitions() || self.topics_with_overrides)
             || (self.unavailable_partitions && leaderless)
-            || (self.under_replicated_partitions && in_sync < partition.replicas.len())
+            || (self.under_replicated_partitions && in_sync < replication_factor(partition))
             || (self.under_min_isr_partitions && (leaderless || in_sync < min_in_sync))
             || (self.at_min_isr_partitions && in_sync == min_in_sync)
     }

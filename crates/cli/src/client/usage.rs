@@ -24,7 +24,7 @@ fn correct(root: &clap::Command, arguments: &[String]) -> Option<(Vec<&'static s
         let mut switches = command.get_arguments().filter(|known| !known.get_action().takes_values());
         switches.any(|known| known.get_long() == flag.strip_prefix("--"))
     };
-    let mut lacks_topic = name != "groups" && !has("--topic") && !has("--include");
+    let mut lacks_topic = name != "groups" && name != "cluster" && !has("--topic") && !has("--include");
     let (mut reasons, mut corrected) = (Vec::new(), vec![name.clone()]);
     let mut words = rest.iter().peekable();
     while let Some(word) = words.next() {

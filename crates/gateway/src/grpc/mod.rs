@@ -2,6 +2,7 @@
 
 mod admin;
 mod batch;
+mod cluster;
 mod group;
 mod record;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::v1::admin_service_server::AdminServiceServer;
+use anabranch_api::v1::cluster_service_server::ClusterServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
 use anabranch_api::{Error, ErrorCode, Result};
@@ -37,6 +39,7 @@ struct Api {
 pub(crate) fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     let api = Api { gateway: gateway.clone(), network };
     Routes::new(AdminServiceServer::new(api.clone()))
+        .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))
         .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES))

@@ -1,12 +1,14 @@
 //! The operations that clients may ask for. Each takes its caller, and none knows which protocol asked.
 
 mod batches;
+mod cluster;
 mod consume;
 mod groups;
 mod groups_kafka;
 mod offsets;
 mod produce;
 mod producer_ids;
+mod status;
 mod topics;
 
 use std::sync::Arc;
@@ -44,6 +46,7 @@ impl Network {
 pub struct Gateway {
     broker: Broker,
     metadata: MetadataClient,
+    metadata_addresses: Vec<String>,
     peers: Peers,
     /// Relayed records get connections of their own, so that they hold up no heartbeat.
     bulk_peers: Peers,
@@ -58,6 +61,7 @@ impl Gateway {
         Ok(Self {
             broker,
             metadata: MetadataClient::new(metadata)?,
+            metadata_addresses: metadata.to_vec(),
             peers: Peers::default(),
             bulk_peers: Peers::default(),
             client: Client::builder(internal_address)

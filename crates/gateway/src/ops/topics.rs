@@ -10,6 +10,7 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::image::Topic;
 use anabranch_service::{Caller, Image, config, names, unique_id};
 
+use super::cluster::numbers;
 use super::{Gateway, METADATA_PATIENCE, Network, invalid};
 
 const TOPICS_PER_PAGE: usize = 10_000;
@@ -129,11 +130,14 @@ impl Gateway {
             .metadata
             .call(METADATA_PATIENCE, |mut stub| async move { stub.alter(request.clone()).await })
             .await?;
+        self.image_showing(altered.version).await
+    }
+
+    /// Waits for the version of the image that shows a change.
+    pub(super) async fn image_showing(&self, version: u64) -> Result<Arc<Image>> {
         let behind =
             |_| Error::new(ErrorCode::TimedOut, "the change is made, but this broker has yet to hear of it");
-        tokio::time::timeout(METADATA_PATIENCE, self.broker.image_at(altered.version))
-            .await
-            .map_err(behind)?
+        tokio::time::timeout(METADATA_PATIENCE, self.broker.image_at(version)).await.map_err(behind)?
     }
 
     pub fn describe_configs(
@@ -168,8 +172,12 @@ fn describe(image: &Image, topic: &Topic) -> v1::Topic {
         index,
         leader: partition.leader.map(|id| id.0),
         leader_epoch: partition.leader_epoch,
-        replicas: partition.replicas.iter().map(|id| id.0).collect(),
-        in_sync_replicas: partition.in_sync_replicas.iter().map(|id| id.0).collect(),
+        replicas: numbers(&partition.replicas),
+        in_sync_replicas: numbers(&partition.in_sync_replicas),
+        eligible_replicas: numbers(&partition.eligible_replicas),
+        doubtful_replicas: partition.doubtful_replicas.keys().map(|id| id.0).collect(),
+        adding_replicas: numbers(&partition.adding_replicas),
+        removing_replicas: numbers(&partition.removing_replicas),
     });
     v1::Topic {
         name: topic.name.clone(),

@@ -42,6 +42,16 @@ impl Draft {
         self.image.version + 1
     }
 
+    /// The version that shows the changes so far, of which there may be none.
+    pub(super) fn version_so_far(&self) -> u64 {
+        self.image.version + u64::from(!self.changes.is_empty())
+    }
+
+    /// Gives the first delta of a cluster another version than 1.
+    pub(super) fn found_at(&mut self, version: u64) {
+        self.image.version = version - 1;
+    }
+
     /// The topic must exist.
     pub(super) fn config_of(&mut self, topic: TopicId) -> &TopicConfig {
         self.config.take_if(|(cached, _)| *cached != topic);

@@ -36,7 +36,10 @@ pub(super) fn amend(draft: &mut Draft, (topic, index): Key, change: impl FnOnce(
     let ends_epoch = change(&mut next);
     // A leader that steps down and is chosen again may have a shorter log, so it still gets a new epoch.
     let vacated = next.leader != before.leader;
-    settle(&mut next, configured, is_live);
+    // During a restore, a broker that has yet to register may hold a longer log than any that is known.
+    if !(draft.image().is_restoring() && super::restore::is_restored(&next)) {
+        settle(&mut next, configured, is_live);
+    }
     if vacated || next.leader != before.leader {
         next.leader_epoch = next.leader_epoch.max(before.leader_epoch) + 1;
     }

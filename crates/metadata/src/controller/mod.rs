@@ -4,18 +4,23 @@
 //! caller commits the draft's delta, calls [`Controller::committed`], and only then passes the reply
 //! on. After an error it drops the draft.
 
+mod balance;
+mod brokers;
 mod configs;
 mod draft;
 mod holdings;
 mod leaders;
 mod moves;
 mod nodes;
+mod operations;
 mod placement;
+mod restore;
 mod sessions;
 mod shards;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod versions;
 
 use std::time::Duration;
 
@@ -79,7 +84,11 @@ impl Controller {
         self.holdings.catch_up(draft.image());
         if draft.image().cluster.is_none() {
             let cluster_id = draft.fresh_id().to_string();
-            draft.push(Kind::Cluster(ClusterInfo { cluster_id, cluster_version: MAX_CLUSTER_VERSION }));
+            draft.push(Kind::Cluster(ClusterInfo {
+                cluster_id,
+                cluster_version: MAX_CLUSTER_VERSION,
+                restoring_since: 0,
+            }));
         }
         let silent = self.sessions.tick(draft.image(), now);
         self.fence(draft, &silent);
@@ -104,9 +113,7 @@ impl Controller {
             Request::AddPartitions(request) => (request.request_id.clone(), request.validate_only),
             Request::AlterConfigs(request) => (request.request_id.clone(), request.validate_only),
         };
-        if request_id.len() > MAX_REQUEST_ID_BYTES {
-            return Err(invalid(format!("a request id may have at most {MAX_REQUEST_ID_BYTES} bytes")));
-        }
+        check_request_id(&request_id)?;
         let version = draft.image().version;
         if draft.image().completed_requests.contains(&request_id) {
             return Ok(Altered::Done { version });
@@ -141,9 +148,18 @@ impl Controller {
     /// Brings the internal topics and their owners into line with the nodes that are now live.
     fn settle(&self, draft: &mut Draft) {
         self.create_internal_topics(draft);
-        self.replicate_internal_topics(draft);
+        if !draft.image().is_restoring() {
+            self.replicate_internal_topics(draft);
+        }
         shards::reassign(draft);
     }
+}
+
+fn check_request_id(request_id: &str) -> Result<()> {
+    if request_id.len() > MAX_REQUEST_ID_BYTES {
+        return Err(invalid(format!("a request id may have at most {MAX_REQUEST_ID_BYTES} bytes")));
+    }
+    Ok(())
 }
 
 fn invalid(message: impl Into<String>) -> Error {

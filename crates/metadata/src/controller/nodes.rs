@@ -14,10 +14,10 @@ use prost::Message;
 
 use super::leaders::{Key, Loss};
 use super::sessions::{Member, live};
-use super::{Controller, Draft, invalid, shards};
+use super::{Controller, Draft, brokers, invalid, restore, shards};
 
 /// Ids that are given out start here, clear of those that people choose.
-const FIRST_GIVEN_ID: i32 = 1_000_000;
+pub(super) const FIRST_GIVEN_ID: i32 = 1_000_000;
 const MAX_NODES_PER_ROLE: usize = 10_000;
 const MAX_DETAILS_BYTES: usize = 16 << 10;
 
@@ -63,6 +63,9 @@ impl Controller {
         draft.push(Kind::Node(Node { role: role.into(), id: id.0, epoch, live: true, details, draining }));
         if role == Role::Broker {
             self.welcome(draft, id, loss, &holdings);
+            if draft.image().is_restoring() {
+                restore::adopt(draft, id, &holdings);
+            }
         } else {
             shards::renew(draft, id);
         }
@@ -103,10 +106,12 @@ impl Controller {
                 && !holdings.contains_key(&(topic.id, index)))
             .then_some((&topic.name, index))
         });
-        match sole_copy {
+        match sole_copy.filter(|_| !brokers::is_given_up(known)) {
             Some((topic, index)) => Err(refused(format!(
                 "{member} has the only whole replica of {topic}-{index} in another data directory; \
-                 start it with that directory, or give this one another --id"
+                 start it with that directory, give this one another --id, or give up those records with \
+                 `anabranch cluster accept-disk-loss {}`",
+                member.id
             ))),
             None => Ok(()),
         }

@@ -32,10 +32,6 @@ pub(super) struct Placer {
 impl Placer {
     /// `partitions` are those that the topic has.
     pub(super) fn new(draft: &Draft, holdings: &Holdings, partitions: &[Partition]) -> Self {
-        let mut in_topic: BTreeMap<NodeId, Load> = BTreeMap::new();
-        for (place, id) in partitions.iter().flat_map(|partition| partition.target_replicas().enumerate()) {
-            in_topic.entry(id).or_default().add(place);
-        }
         let brokers = &draft.image().brokers;
         let rack = |id| brokers[id].details.as_ref().map(|details| details.rack.clone()).unwrap_or_default();
         let candidates =
@@ -43,11 +39,25 @@ impl Placer {
                 id: *id,
                 rack: rack(id),
                 live: broker.live,
-                in_topic: in_topic.get(id).copied().unwrap_or_default(),
+                in_topic: Load::default(),
                 in_cluster: holdings.load(*id),
             });
         let racks = brokers.keys().map(|id| (*id, rack(id))).collect();
-        Self { candidates: candidates.collect(), racks, placed: partitions.len() }
+        let mut placer = Self { candidates: candidates.collect(), racks, placed: 0 };
+        placer.turn_to(partitions);
+        placer
+    }
+
+    /// Goes on to the topic that has these partitions. What was placed so far still counts in the cluster.
+    pub(super) fn turn_to(&mut self, partitions: &[Partition]) {
+        let mut in_topic: BTreeMap<NodeId, Load> = BTreeMap::new();
+        for (place, id) in partitions.iter().flat_map(|partition| partition.target_replicas().enumerate()) {
+            in_topic.entry(id).or_default().add(place);
+        }
+        for candidate in &mut self.candidates {
+            candidate.in_topic = in_topic.get(&candidate.id).copied().unwrap_or_default();
+        }
+        self.placed = partitions.len();
     }
 
     /// Adds brokers to `replicas` until there are `factor`, or no more. Leaders go round the live brokers. The others

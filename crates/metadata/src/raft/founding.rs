@@ -42,32 +42,50 @@ impl Node {
     async fn survey(&self) -> Result<BTreeMap<u64, Store>, String> {
         let mut members = BTreeMap::from([(self.member.node_id, Store(self.member.store_id))]);
         for (id, connections) in self.peers.iter() {
-            let store = self.probe_peer(id, connections).await;
-            let store =
-                store.map_err(|why| format!("metadata node {id} at {} {why}", connections.address))?;
-            members.insert(id, store);
+            let answer = self.probe_peer(id, connections).await?;
+            let peer = format!("metadata node {id} at {}", connections.address);
+            if !answer.empty {
+                return Err(format!(
+                    "{peer} already belongs to one. If this node has lost its data directory, it stays out until \
+                     you run `anabranch cluster replace-metadata {}`",
+                    self.member.node_id
+                ));
+            }
+            // Any of them may be the first to lead.
+            if answer.backup_fingerprint != self.backup_fingerprint {
+                return Err(format!(
+                    "{peer} and this node differ in what they restore; give each an empty directory, and run \
+                     `anabranch cluster restore` on it with the same file"
+                ));
+            }
+            members.insert(id, Store(answer.member.unwrap_or_default().store_id));
         }
         Ok(members)
     }
 
-    async fn probe_peer(&self, id: u64, connections: &Connections) -> Result<Store, String> {
+    /// A peer's answer, if it is who `--peers` says, or else what is wrong.
+    pub(super) async fn probe_peer(
+        &self,
+        id: u64,
+        connections: &Connections,
+    ) -> Result<pb::ProbeResponse, String> {
+        let fault = |why: String| format!("metadata node {id} at {} {why}", connections.address);
         let mut client = connections.control.clone();
         let answer = tokio::time::timeout(PROBE_TIMEOUT, client.probe(pb::ProbeRequest {}))
             .await
-            .map_err(|_| "does not answer".to_owned())?
-            .map_err(|status| format!("cannot be reached: {}", Error::from(status)))?
+            .map_err(|_| fault("does not answer".to_owned()))?
+            .map_err(|status| fault(format!("cannot be reached: {}", Error::from(status))))?
             .into_inner();
         let member = answer.member.unwrap_or_default();
         if member.node_id != id {
-            Err(format!("says that it is node {}; check --peers", member.node_id))
+            Err(fault(format!("says that it is node {}; check --peers", member.node_id)))
         } else if answer.peer_ids != self.peer_ids() {
-            Err(format!("has nodes {:?} in its --peers; give every node the same list", answer.peer_ids))
-        } else if !answer.empty {
-            Err("already belongs to one. If this node has lost its data directory, it stays out, because \
-                 it could undo votes that it has cast"
-                .to_owned())
+            Err(fault(format!(
+                "has nodes {:?} in its --peers; give every node the same list",
+                answer.peer_ids
+            )))
         } else {
-            Ok(Store(member.store_id))
+            Ok(answer)
         }
     }
 }

@@ -52,7 +52,8 @@ impl Applied {
     /// Applies and publishes `delta`, unless it was computed from an image that is no longer the latest.
     pub(crate) fn apply(&self, delta: Delta) -> io::Result<bool> {
         let mut image = Image::clone(&self.image());
-        if delta.version != image.version + 1 {
+        // A cluster that is restored from a backup begins at a later version than 1.
+        if delta.version != image.version + 1 && (image.version > 0 || delta.version == 0) {
             return Ok(false);
         }
         image.apply(&delta).map_err(io::Error::other)?;

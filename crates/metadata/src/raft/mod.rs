@@ -2,9 +2,10 @@
 
 mod disk;
 mod founding;
-mod frame;
+pub(crate) mod frame;
 mod log_store;
 mod machine;
+mod members;
 mod network;
 mod service;
 mod snapshot;
@@ -24,6 +25,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{LinearizableReadError, RaftError};
 use openraft::{ReadPolicy, ServerState, SnapshotPolicy};
 use prost::Message;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::log_store::LogStore;
@@ -52,12 +54,21 @@ pub(crate) struct Node {
     log: LogStore,
     space: Space,
     applied: Applied,
+    /// Of the backup that this node would found its cluster from, or 0.
+    backup_fingerprint: u64,
+    /// One node is replaced at a time.
+    replacing: Arc<Semaphore>,
 }
 
 impl Node {
     /// Loads the node's state and starts Raft. The caller holds the data directory's lock, and
     /// `joined` is whether its stamp names a cluster.
-    pub(crate) async fn start(config: &Config, space: Space, joined: bool) -> io::Result<Self> {
+    pub(crate) async fn start(
+        config: &Config,
+        space: Space,
+        joined: bool,
+        backup_fingerprint: u64,
+    ) -> io::Result<Self> {
         let raft_config = Arc::new(raft_config(config).validate().map_err(io::Error::other)?);
         let raft_id = |id: anabranch_api::NodeId| u64::from(id.0.unsigned_abs());
         let others = config.peers.iter().filter(|&(&id, _)| id != config.id);
@@ -80,7 +91,8 @@ impl Node {
                 return Err(error);
             }
         };
-        let node = Self { raft, member, peers, log, space, applied };
+        let replacing = Arc::new(Semaphore::new(1));
+        let node = Self { raft, member, peers, log, space, applied, backup_fingerprint, replacing };
         if let Err(error) = node.resume(config, joined).await {
             node.stop().await;
             return Err(error);
@@ -103,8 +115,9 @@ impl Node {
         if voters.is_empty() {
             return Ok(());
         }
-        if voters != self.peer_ids() {
-            let given = self.peer_ids();
+        // One node has no vote while it is being replaced.
+        let given = self.peer_ids();
+        if !voters.iter().all(|id| given.contains(id)) || given.len() > voters.len() + 1 {
             let message =
                 format!("{dir} is of a cluster of metadata nodes {voters:?}, but --peers has {given:?}");
             return Err(io::Error::other(message));

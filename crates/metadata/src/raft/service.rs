@@ -56,7 +56,13 @@ fn check_order(mut previous: Option<LogId>, entries: &[Entry]) -> Result<(), Mal
 impl RaftService for Node {
     async fn probe(&self, _: Request<pb::ProbeRequest>) -> Reply<pb::ProbeResponse> {
         let empty = !self.raft.is_initialized().await.map_err(stopped)?;
-        Ok(Response::new(pb::ProbeResponse { member: Some(self.member), empty, peer_ids: self.peer_ids() }))
+        Ok(Response::new(pb::ProbeResponse {
+            member: Some(self.member),
+            empty,
+            peer_ids: self.peer_ids(),
+            backup_fingerprint: self.backup_fingerprint,
+            versions: Some(super::members::VERSIONS),
+        }))
     }
 
     async fn append_entries(

@@ -1,0 +1,118 @@
+//! The backup file, and placing one in a data directory for a new cluster to be founded from. The file calls block.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use anabranch_api::internal as pb;
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_service::{DataDir, Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
+
+use crate::raft::frame::{self, Unreadable};
+use crate::storage_failed;
+
+const MAGIC: &[u8] = b"anabranch metadata backup\n";
+/// In a data directory, until its cluster is founded.
+const RESTORE_FILE: &str = "restore";
+const RESTORE_DRAFT: &str = "restore.tmp";
+/// Many times the image of a cluster at its limits.
+const MAX_BYTES: u64 = 1 << 30;
+
+/// The metadata at one moment.
+#[derive(Debug)]
+pub struct Backup {
+    pub image: Image,
+    /// In milliseconds since 1970.
+    pub taken_ms: i64,
+    /// Tells one backup from another. It is never 0.
+    pub(crate) fingerprint: u64,
+}
+
+/// The content of a backup file.
+pub(crate) fn encode(image: &Image, taken_ms: i64) -> Vec<u8> {
+    let backup = pb::Backup { taken_ms, version: image.version, changes: image.snapshot().collect() };
+    [MAGIC, &frame::seal(MAGIC, &backup)].concat()
+}
+
+impl Backup {
+    /// Reads a backup file, and checks that this build can restore it.
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::decode(&read(path)?, path)
+    }
+
+    fn decode(content: &[u8], path: &Path) -> Result<Self> {
+        let fault = |fault: &dyn std::fmt::Display| {
+            Error::new(ErrorCode::InvalidRequest, format!("{} {fault}", path.display()))
+        };
+        let sealed = content.strip_prefix(MAGIC).ok_or_else(|| fault(&"is not a backup of a cluster"))?;
+        let backup: pb::Backup = frame::open(MAGIC, sealed).map_err(|error| fault(&error))?;
+        let mut image = Image::default();
+        image.load(backup.version, &backup.changes).map_err(|error| error.context(path.display()))?;
+        let cluster = image.cluster.as_ref().filter(|_| is_coherent(&image));
+        let version = cluster.ok_or_else(|| fault(&Unreadable::Encoding))?.cluster_version;
+        if !(MIN_CLUSTER_VERSION..=MAX_CLUSTER_VERSION).contains(&version) {
+            return Err(fault(&format_args!(
+                "is of a cluster at version {version}, and this build runs at {MIN_CLUSTER_VERSION} to \
+                 {MAX_CLUSTER_VERSION}"
+            )));
+        }
+        let fingerprint = 1 << 32 | u64::from(crc_fast::crc32_iscsi(content));
+        Ok(Self { image, taken_ms: backup.taken_ms, fingerprint })
+    }
+
+    /// Puts the backup at `path` in the data directory of metadata node `id`, which must never have run.
+    pub fn place(path: &Path, data_dir: &Path, id: NodeId) -> Result<Self> {
+        let content = read(path)?;
+        let backup = Self::decode(&content, path)?;
+        let dir = DataDir::open(data_dir, "metadata", id)?;
+        if dir.cluster_id().is_some() || data_dir.join("log").exists() {
+            let message =
+                format!("the data directory {} has been used; give an empty one", data_dir.display());
+            return Err(Error::new(ErrorCode::InvalidRequest, message));
+        }
+        let write = || {
+            let mut draft = File::create(data_dir.join(RESTORE_DRAFT))?;
+            draft.write_all(&content)?;
+            draft.sync_all()?;
+            fs::rename(data_dir.join(RESTORE_DRAFT), data_dir.join(RESTORE_FILE))?;
+            File::open(data_dir)?.sync_all()
+        };
+        write().map_err(frame::naming(data_dir)).map_err(storage_failed)?;
+        Ok(backup)
+    }
+
+    /// The backup that was placed in a data directory, if any.
+    pub(crate) fn placed_in(data_dir: &Path) -> Result<Option<Self>> {
+        let path = data_dir.join(RESTORE_FILE);
+        let exists = path.try_exists().map_err(frame::naming(&path)).map_err(storage_failed)?;
+        exists.then(|| Self::read(&path)).transpose()
+    }
+
+    /// Removes it from a directory whose cluster is founded. One that stays is not read again.
+    pub(crate) fn discard_from(data_dir: &Path) {
+        let _ = fs::remove_file(data_dir.join(RESTORE_FILE));
+    }
+}
+
+/// Whether it has what the controller takes for granted.
+fn is_coherent(image: &Image) -> bool {
+    image.topics.values().all(|topic| {
+        !topic.partitions.is_empty()
+            && topic.partitions.iter().all(|one| {
+                one.removing_replicas.len() < one.replicas.len()
+                    && one.replicas.iter().all(|id| image.brokers.contains_key(id))
+            })
+    })
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let read = || {
+        let (mut file, mut content) = (File::open(path)?, Vec::new());
+        (&mut file).take(MAGIC.len() as u64).read_to_end(&mut content)?;
+        if content == MAGIC {
+            file.take(MAX_BYTES).read_to_end(&mut content)?;
+        }
+        io::Result::Ok(content)
+    };
+    read().map_err(|error| storage_failed(error).context(format_args!("cannot read {}", path.display())))
+}

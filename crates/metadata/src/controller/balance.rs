@@ -1,0 +1,147 @@
+//! Evens out replicas and preferred leaders, within each topic and then over the cluster.
+//!
+//! A replica goes only from a broker that has more than its share to one that has less, so little data is copied.
+//! Changing a preferred leader copies nothing.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::{NodeId, Result, TopicId};
+use anabranch_service::Image;
+
+use super::operations::Report;
+use super::{Draft, moves};
+
+/// Preferred leaders are passed on from broker to broker at most this many times.
+const MAX_LEADER_ROUNDS: usize = 8;
+
+type Counts = BTreeMap<NodeId, usize>;
+
+/// What is being evened out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Share {
+    Replicas,
+    Leaders,
+}
+
+struct Plan {
+    topic: TopicId,
+    /// Each partition's replicas, and whether they may change. One that is moving already is left alone.
+    partitions: Vec<(Vec<NodeId>, bool)>,
+}
+
+struct Balancer<'a> {
+    image: &'a Image,
+    share: Share,
+    /// It has an entry for each broker that takes part.
+    in_cluster: Counts,
+}
+
+pub(super) fn balance(draft: &mut Draft, report: &mut Report) -> Result<()> {
+    let image = draft.image().clone();
+    let plan = |topic: &TopicId| {
+        let partitions = image.topics[topic].partitions.iter();
+        let partitions =
+            partitions.map(|one| (one.target_replicas().collect(), !one.is_moving() && one.leader.is_some()));
+        Plan { topic: *topic, partitions: partitions.collect() }
+    };
+    let mut plans: Vec<_> = image.topic_ids.values().map(plan).collect();
+    for share in [Share::Replicas, Share::Leaders] {
+        let brokers = image.brokers.iter().filter(|(_, broker)| broker.live && !broker.draining);
+        let mut balancer =
+            Balancer { image: &image, share, in_cluster: brokers.map(|(id, _)| (*id, 0)).collect() };
+        balancer.in_cluster = balancer.count(&plans);
+        balancer.even_out(&mut plans);
+    }
+    for Plan { topic, partitions } in plans {
+        for ((index, present), (target, _)) in image.topics[&topic].indexed().zip(partitions) {
+            if !present.target_replicas().eq(target.iter().copied()) {
+                moves::start(draft, (topic, index), &target)?;
+                report.changed(draft.image(), (topic, index));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The mean, rounded up and then down. First the brokers above it give, and then those below it are filled.
+fn marks(counts: &Counts) -> [usize; 2] {
+    let (total, brokers) = (counts.values().sum::<usize>(), counts.len().max(1));
+    [total.div_ceil(brokers), total / brokers]
+}
+
+impl Balancer<'_> {
+    fn held<'a>(&self, replicas: &'a [NodeId]) -> &'a [NodeId] {
+        if self.share == Share::Leaders { &replicas[..1] } else { replicas }
+    }
+
+    fn count(&self, plans: &[Plan]) -> Counts {
+        let mut counts: Counts = self.in_cluster.keys().map(|id| (*id, 0)).collect();
+        for id in plans.iter().flat_map(|plan| &plan.partitions).flat_map(|(replicas, _)| self.held(replicas))
+        {
+            counts.entry(*id).and_modify(|count| *count += 1);
+        }
+        counts
+    }
+
+    fn even_out(&mut self, plans: &mut [Plan]) {
+        for plan in plans.iter_mut() {
+            for mark in marks(&self.count(std::slice::from_ref(plan))) {
+                self.sweep(plan, |(from, _), (to, _)| from > mark && to < mark);
+            }
+        }
+        for mark in marks(&self.in_cluster) {
+            for plan in plans.iter_mut() {
+                self.sweep(plan, |from, to| from.0 > to.0 && from.1 > mark && to.1 < mark);
+            }
+        }
+        // A broker may share no partition with those that lead too many, and gets its part by way of others.
+        let rounds = if self.share == Share::Leaders { MAX_LEADER_ROUNDS } else { 0 };
+        for _ in 0..rounds {
+            let before = self.in_cluster.clone();
+            for plan in plans.iter_mut() {
+                self.sweep(plan, |from, to| from.0 > to.0 && from.1 > to.1 + 1);
+            }
+            if self.in_cluster == before {
+                break;
+            }
+        }
+    }
+
+    /// Makes each change to a topic that `helps`, which sees what two brokers have in the topic and in the cluster.
+    fn sweep(&mut self, plan: &mut Plan, helps: impl Fn((usize, usize), (usize, usize)) -> bool) {
+        let mut in_topic = self.count(std::slice::from_ref(plan));
+        for (replicas, _) in plan.partitions.iter_mut().filter(|(_, is_free)| *is_free) {
+            for _ in 0..self.held(replicas).len() {
+                let load = |id: &NodeId| Some((*in_topic.get(id)?, self.in_cluster[id]));
+                let givers = self.held(replicas).iter().enumerate();
+                let choices = givers.filter_map(|(place, from)| {
+                    let giver = load(from)?;
+                    let takers = self.in_cluster.keys().filter_map(|to| Some((load(to)?, *to)));
+                    let takers =
+                        takers.filter(|(taker, to)| helps(giver, *taker) && self.fits(replicas, *from, *to));
+                    Some((giver, place, takers.min()?.1))
+                });
+                let Some((_, place, to)) = choices.max() else { break };
+                let from = replicas[place];
+                match replicas.iter().position(|id| *id == to) {
+                    Some(other) => replicas.swap(place, other),
+                    None => replicas[place] = to,
+                }
+                for counts in [&mut in_topic, &mut self.in_cluster] {
+                    counts.entry(from).and_modify(|count| *count -= 1);
+                    counts.entry(to).and_modify(|count| *count += 1);
+                }
+            }
+        }
+    }
+
+    /// A replica never goes to a rack that has more of its partition's others than the rack that it leaves.
+    fn fits(&self, replicas: &[NodeId], from: NodeId, to: NodeId) -> bool {
+        let rack = |id: &NodeId| self.image.brokers.get(id)?.details.as_ref().map(|details| &details.rack);
+        let beside = |id| replicas.iter().filter(|other| **other != from && rack(other) == rack(&id)).count();
+        match self.share {
+            Share::Leaders => replicas.contains(&to),
+            Share::Replicas => !replicas.contains(&to) && beside(to) <= beside(from),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Takes brokers out of service: draining them, removing them, and giving up on their disks.
+
+use std::sync::Arc;
+
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{Node, NodeKey};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_service::Image;
+
+use super::leaders::{amend, disown};
+use super::operations::{Report, elect_unclean, partition_at, refused};
+use super::placement::Placer;
+use super::{Controller, Draft, invalid, moves};
+
+fn known(image: &Image, id: Option<i32>) -> Result<Arc<Node>> {
+    let id = NodeId(id.ok_or_else(|| invalid("the request must name a broker"))?);
+    let unknown = || Error::new(ErrorCode::UnknownNode, format!("there is no broker {id}"));
+    image.brokers.get(&id).cloned().ok_or_else(unknown)
+}
+
+pub(super) fn stopped(image: &Image, id: Option<i32>) -> Result<Arc<Node>> {
+    let broker = known(image, id)?;
+    if broker.live {
+        return Err(refused(format!("broker {} is running; stop it first", broker.id)));
+    }
+    Ok(broker)
+}
+
+/// Whether an operator has accepted that its disk is lost. That lasts until it registers again.
+pub(super) fn is_given_up(broker: &Node) -> bool {
+    broker.details.as_ref().is_none_or(|details| details.directory_id.is_empty())
+}
+
+impl Controller {
+    /// Each replica goes to another broker, which takes its place in the order. The internal topics shrink if they
+    /// must, since they grow again by themselves.
+    pub(super) fn drain(&self, draft: &mut Draft, id: Option<i32>, report: &mut Report) -> Result<()> {
+        let broker = known(draft.image(), id)?;
+        let id = NodeId(broker.id);
+        draft.push(Kind::Node(Node { draining: true, ..Node::clone(&broker) }));
+        let image = draft.image().clone();
+        let remaining = image.brokers.values().filter(|broker| !broker.draining).count();
+        if remaining == 0 {
+            return Err(refused(format!(
+                "broker {id} cannot be drained, since no other broker would remain"
+            )));
+        }
+        let (mut placer, mut placing) = (Placer::new(draft, &self.holdings, &[]), None);
+        for key in self.holdings.of(id) {
+            let topic = &image.topics[&key.0];
+            if placing.replace(topic.id) != Some(topic.id) {
+                placer.turn_to(&topic.partitions);
+            }
+            let mut others: Vec<_> = partition_at(&image, key).target_replicas().collect();
+            let Some(place) = others.iter().position(|other| *other == id) else { continue };
+            let factor = others.len();
+            others.remove(place);
+            let mut target = placer.complete(others, factor);
+            if target.len() == factor && image.brokers[&target[factor - 1]].live {
+                target[place..].rotate_right(1);
+            } else if target.len() == factor || !topic.internal {
+                return Err(refused(format!(
+                    "broker {id} cannot be drained: {}-{} has a replication factor of {factor}, and no other \
+                     running broker can take a replica; add a broker, or give it fewer with `anabranch cluster move`",
+                    topic.name, key.1
+                )));
+            }
+            moves::start(draft, key, &target)?;
+            report.changed(draft.image(), key);
+        }
+        Ok(())
+    }
+
+    pub(super) fn undrain(&self, draft: &mut Draft, id: Option<i32>, report: &mut Report) -> Result<()> {
+        let broker = known(draft.image(), id)?;
+        if !broker.draining {
+            return Ok(());
+        }
+        draft.push(Kind::Node(Node { draining: false, ..Node::clone(&broker) }));
+        for key in self.holdings.of(NodeId(broker.id)) {
+            let (image, leaving) = (draft.image(), &partition_at(draft.image(), key).removing_replicas);
+            // A move that also drains another broker goes on.
+            if leaving.contains(&NodeId(broker.id)) && !leaving.iter().any(|id| image.brokers[id].draining) {
+                moves::cancel(draft, key)?;
+                report.changed(draft.image(), key);
+            }
+        }
+        self.settle(draft);
+        Ok(())
+    }
+
+    pub(super) fn remove_broker(&self, draft: &mut Draft, id: Option<i32>) -> Result<()> {
+        let broker = stopped(draft.image(), id)?;
+        let id = NodeId(broker.id);
+        if let Some((topic, index)) = self.holdings.of(id).next() {
+            return Err(refused(format!(
+                "broker {id} still has a replica of {}-{index}; run `anabranch cluster drain {id}` first",
+                draft.image().topics[&topic].name
+            )));
+        }
+        draft.push(Kind::NodeRemoved(NodeKey { role: broker.role, id: broker.id }));
+        Ok(())
+    }
+
+    /// No partition waits for this broker's log any more. One that has no other replica starts empty when it returns.
+    pub(super) fn accept_disk_loss(&self, draft: &mut Draft, broker: &Node, report: &mut Report) {
+        let (id, mut node) = (NodeId(broker.id), broker.clone());
+        node.details.iter_mut().for_each(|details| details.directory_id.clear());
+        draft.push(Kind::Node(node));
+        for key in self.holdings.of(id) {
+            let partition = partition_at(draft.image(), key).clone();
+            if !partition.keepers().any(|keeper| keeper == id) {
+                continue;
+            }
+            let mut whole = partition.in_sync_replicas.iter().chain(&partition.eligible_replicas);
+            let is_safe = whole.any(|other| *other != id);
+            if partition.keepers().count() > 1 {
+                amend(draft, key, |partition| {
+                    disown(partition, id);
+                    false
+                });
+            } else if partition.replicas.len() > 1
+                && !draft.image().is_restoring()
+                && elect_unclean(draft, key).is_err()
+            {
+                // All are down, so each will say where its log ends, and the most complete will lead.
+                let is_lost = |other: &NodeId| is_given_up(&draft.image().brokers[other]);
+                let others: Vec<_> =
+                    partition.replicas.iter().copied().filter(|other| !is_lost(other)).collect();
+                amend(draft, key, |partition| {
+                    if !others.is_empty() {
+                        disown(partition, id);
+                        partition.doubtful_replicas.extend(others.iter().map(|other| (*other, None)));
+                    }
+                    false
+                });
+            }
+            if !is_safe {
+                report.changed(draft.image(), key);
+            }
+        }
+    }
+}

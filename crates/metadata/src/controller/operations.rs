@@ -1,0 +1,263 @@
+//! What an operator asks for: the way in, and the changes that are made to chosen partitions.
+
+use anabranch_api::internal::OperateRequest;
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::operate_request::Operation;
+use anabranch_api::v1::{
+    ChangedPartition, ElectionType, MoveReplicasRequest, PartitionChanges, PartitionSelector,
+    RefusedPartition, ReplicaMove,
+};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_service::Image;
+use anabranch_service::image::Partition;
+
+use super::leaders::{Key, amend, step_in};
+use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore};
+
+/// The most partitions that a request names, and that a reply lists.
+const MAX_LISTED: usize = 5_000;
+
+/// What an operation has done to partitions so far.
+#[derive(Debug, Default)]
+pub(super) struct Report(PartitionChanges);
+
+impl Report {
+    pub(super) fn changed(&mut self, image: &Image, key: Key) {
+        self.0.changed_count += 1;
+        if self.0.changed.len() < MAX_LISTED {
+            let partition = partition_at(image, key);
+            self.0.changed.push(ChangedPartition {
+                topic: image.topics[&key.0].name.clone(),
+                partition: key.1,
+                replicas: partition.target_replicas().map(|id| id.0).collect(),
+                leader: partition.leader.map(|id| id.0),
+            });
+        }
+    }
+
+    fn refused(&mut self, topic: &str, partition: Option<i32>, error: Error) {
+        self.0.refused_count += 1;
+        if self.0.refused.len() < MAX_LISTED {
+            self.0.refused.push(RefusedPartition {
+                topic: topic.to_owned(),
+                partition,
+                error: Some(error.into()),
+            });
+        }
+    }
+}
+
+/// The partition must exist.
+pub(super) fn partition_at(image: &Image, (topic, index): Key) -> &Partition {
+    &image.topics[&topic].partitions[index as usize]
+}
+
+pub(super) fn refused(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::ChangeRefused, message)
+}
+
+impl Controller {
+    /// Makes a change that an operator asked for, unless its request id shows that it is made already.
+    pub fn operate(
+        &mut self,
+        draft: &mut Draft,
+        request: OperateRequest,
+    ) -> Result<(Altered, PartitionChanges)> {
+        self.holdings.catch_up(draft.image());
+        let operation =
+            request.operation.ok_or_else(|| invalid("the request names no change that is known here"))?;
+        check_request_id(&request.request_id)?;
+        let (version, mut report) = (draft.image().version, Report::default());
+        if draft.image().completed_requests.contains(&request.request_id) {
+            return Ok((Altered::Done { version }, report.0));
+        }
+        let validate_only = match &operation {
+            Operation::BalanceReplicas(request) => request.validate_only,
+            Operation::AcceptDiskLoss(request) => request.validate_only,
+            Operation::FinishRestore(request) => request.validate_only,
+            _ => false,
+        };
+        let mut trial = validate_only.then(|| draft.clone());
+        self.carry_out(trial.as_mut().unwrap_or(&mut *draft), operation, &mut report)?;
+        if validate_only {
+            return Ok((Altered::Valid { version }, report.0));
+        }
+        if !request.request_id.is_empty() {
+            draft.push(Kind::RequestCompleted(request.request_id));
+        }
+        Ok((Altered::Done { version: draft.version_so_far() }, report.0))
+    }
+
+    fn carry_out(&self, draft: &mut Draft, operation: Operation, report: &mut Report) -> Result<()> {
+        let is_part_of_restore =
+            matches!(operation, Operation::AcceptDiskLoss(_) | Operation::FinishRestore(_));
+        if draft.image().is_restoring() && !is_part_of_restore {
+            return Err(refused(
+                "the cluster is being restored; run `anabranch cluster finish-restore` first",
+            ));
+        }
+        match operation {
+            Operation::MoveReplicas(request) => move_replicas(draft, &request, report),
+            Operation::CancelMoves(request) => {
+                for_each(draft, &request.selectors, request.all, report, cancel)
+            }
+            Operation::BalanceReplicas(_) => super::balance::balance(draft, report),
+            Operation::ElectLeaders(request) => {
+                let elect = match request.r#type() {
+                    ElectionType::Preferred => elect_preferred,
+                    ElectionType::Unclean => elect_unclean,
+                    ElectionType::Unspecified => return Err(invalid("an election is preferred or unclean")),
+                };
+                for_each(draft, &request.selectors, request.all, report, elect)
+            }
+            Operation::DrainBroker(request) => self.drain(draft, request.broker_id, report),
+            Operation::UndrainBroker(request) => self.undrain(draft, request.broker_id, report),
+            Operation::RemoveBroker(request) => self.remove_broker(draft, request.broker_id),
+            Operation::AcceptDiskLoss(request) => {
+                let broker = brokers::stopped(draft.image(), request.broker_id)?;
+                self.accept_disk_loss(draft, &broker, report);
+                Ok(())
+            }
+            Operation::FinishRestore(_) => restore::finish(draft, report),
+        }
+    }
+}
+
+fn check_count(named: usize) -> Result<()> {
+    if named > MAX_LISTED {
+        return Err(invalid(format!("a request may name at most {MAX_LISTED} partitions, not {named}")));
+    }
+    Ok(())
+}
+
+/// Changes each selected partition. One that needs no change is reported only if it was named.
+fn for_each(
+    draft: &mut Draft,
+    selectors: &[PartitionSelector],
+    all: bool,
+    report: &mut Report,
+    change: fn(&mut Draft, Key) -> Result<()>,
+) -> Result<()> {
+    if all != selectors.is_empty() {
+        return Err(invalid("either name some partitions, or ask for all"));
+    }
+    check_count(selectors.iter().map(|selector| selector.partitions.len().max(1)).sum())?;
+    let image = draft.image().clone();
+    let everything = image.topic_ids.keys().filter(|_| all).map(|name| (name, &[][..]));
+    let mut whole_topics = std::collections::BTreeSet::new();
+    for (name, named) in everything.chain(selectors.iter().map(|one| (&one.topic, &one.partitions[..]))) {
+        if named.is_empty() && !whole_topics.insert(name) {
+            continue;
+        }
+        let topic = image.require_topic(name);
+        let indexes = match &topic {
+            Ok(topic) if named.is_empty() => topic.indexed().map(|(index, _)| index).collect(),
+            Err(error) if named.is_empty() => {
+                report.refused(name, None, error.clone());
+                continue;
+            }
+            _ => named.to_vec(),
+        };
+        for index in indexes {
+            let key = topic.clone().and_then(|topic| topic.partition(index).map(|_| (topic.id, index)));
+            match key.and_then(|key| change(draft, key).map(|()| key)) {
+                Ok(key) => report.changed(draft.image(), key),
+                Err(error)
+                    if named.is_empty()
+                        && matches!(
+                            error.code(),
+                            ErrorCode::ElectionNotNeeded | ErrorCode::NoMoveInProgress
+                        ) => {}
+                Err(error) => report.refused(name, Some(index), error),
+            }
+        }
+    }
+    Ok(())
+}
+
+fn move_replicas(draft: &mut Draft, request: &MoveReplicasRequest, report: &mut Report) -> Result<()> {
+    check_count(request.moves.len())?;
+    for one in &request.moves {
+        match move_one(draft, one, request.keep_replication_factor) {
+            Ok(key) => report.changed(draft.image(), key),
+            Err(error) => report.refused(&one.topic, Some(one.partition), error),
+        }
+    }
+    Ok(())
+}
+
+fn move_one(draft: &mut Draft, request: &ReplicaMove, keep_factor: bool) -> Result<Key> {
+    let image = draft.image();
+    let topic = image.require_topic(&request.topic)?;
+    let (partition, key) = (topic.partition(request.partition)?, (topic.id, request.partition));
+    let target: Vec<_> = request.replicas.iter().copied().map(NodeId).collect();
+    super::placement::check_replicas(image, &target)?;
+    let factor = partition.target_replicas().count();
+    if keep_factor && target.len() != factor {
+        let message =
+            format!("the move would change the replication factor from {factor} to {}", target.len());
+        return Err(Error::new(ErrorCode::InvalidReplicationFactor, message));
+    }
+    if let Some(id) = target.iter().find(|id| image.brokers[*id].draining && !partition.replicas.contains(id))
+    {
+        let message =
+            format!("broker {id} is drained; `anabranch cluster drain {id} --undo` lets it have replicas");
+        return Err(Error::new(ErrorCode::InvalidPlacement, message));
+    }
+    moves::start(draft, key, &target).map(|()| key)
+}
+
+fn cancel(draft: &mut Draft, key: Key) -> Result<()> {
+    if !partition_at(draft.image(), key).is_moving() {
+        return Err(Error::new(ErrorCode::NoMoveInProgress, "it is not moving"));
+    }
+    moves::cancel(draft, key)
+}
+
+fn elect_preferred(draft: &mut Draft, key: Key) -> Result<()> {
+    let partition = partition_at(draft.image(), key);
+    let preferred = partition.replicas[0];
+    if partition.leader == Some(preferred) {
+        return Err(Error::new(ErrorCode::ElectionNotNeeded, "its preferred replica leads it already"));
+    }
+    if !partition.in_sync_replicas.contains(&preferred) {
+        let message = format!("its preferred replica, on broker {preferred}, is not in sync");
+        return Err(Error::new(ErrorCode::NoCandidate, message));
+    }
+    amend(draft, key, |partition| {
+        partition.leader = Some(preferred);
+        false
+    });
+    Ok(())
+}
+
+/// Of the live replicas it takes the one with the most complete log, as far as that is known.
+pub(super) fn elect_unclean(draft: &mut Draft, key: Key) -> Result<()> {
+    let (image, partition) = (draft.image(), partition_at(draft.image(), key));
+    if partition.leader.is_some() {
+        return Err(Error::new(ErrorCode::ElectionNotNeeded, "it has a leader"));
+    }
+    let rank = |id: &NodeId| {
+        let end = partition.doubtful_replicas.get(id).copied().flatten();
+        // A log that is known to be empty is worse than one of which nothing is known.
+        let is_empty = end.is_some_and(|(_, offset)| offset == 0);
+        (!is_empty, end, !partition.adding_replicas.contains(id))
+    };
+    let live = partition
+        .replicas
+        .iter()
+        .rev()
+        .copied()
+        .filter(|id| image.brokers.get(id).is_some_and(|one| one.live));
+    let none = || Error::new(ErrorCode::NoCandidate, "none of its replicas is on a running broker");
+    let chosen = live.max_by_key(rank).ok_or_else(none)?;
+    amend(draft, key, |partition| {
+        // The others may have records that the new leader lacks, and must never lead with them.
+        partition.eligible_replicas.clear();
+        partition.doubtful_replicas.clear();
+        partition.leader = Some(chosen);
+        step_in(partition, chosen);
+        false
+    });
+    Ok(())
+}

@@ -1,0 +1,176 @@
+//! Founds a cluster from a backup, under brokers whose logs may be well ahead of it.
+//!
+//! Nothing that the backup says of logs is trusted. Each broker says what it holds as it registers, and no restored
+//! partition has a leader until an operator says that all have, since the backup need not know every broker.
+//! Meanwhile `adding_replicas` marks the replicas that a partition keeps only if they turn out to have records.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{ClusterInfo, DeletedTopic, Holding, Node, Settings, Shard};
+use anabranch_api::{NodeId, Result, TopicId};
+use anabranch_service::Image;
+use anabranch_service::config::MAX_PARTITIONS_PER_TOPIC;
+use anabranch_service::image::Partition;
+
+use super::brokers::is_given_up;
+use super::leaders::{Key, amend, disown};
+use super::operations::{Report, partition_at, refused};
+use super::{Controller, Draft};
+
+/// No cluster makes this many deltas, or gives out this many producer ids, in a millisecond.
+const COUNTS_PER_MS: i64 = 1000;
+/// A partition or shard stays well below one new epoch in this time, taken over the age of a backup.
+const MS_PER_EPOCH: i64 = 250;
+/// Covers a backup that is young, and a clock that is somewhat wrong.
+const MARGIN: i32 = 10_000;
+/// A jump leaves half of the epochs for later.
+const EPOCH_CEILING: i64 = 1 << 30;
+const EMPTY_LOG: (i32, i64) = (-1, 0);
+
+impl Controller {
+    /// Founds the cluster from `backup`, unless it is founded. Every counter jumps past what the cluster can have
+    /// reached between `taken_ms` and `now_ms`, also in an earlier restore.
+    pub fn restore(&self, draft: &mut Draft, backup: &Image, taken_ms: i64, now_ms: i64) {
+        let Some(cluster) = backup.cluster.clone().filter(|_| draft.image().version == 0) else { return };
+        let by_clock = now_ms.max(taken_ms).max(0).saturating_mul(COUNTS_PER_MS);
+        let epochs = now_ms.saturating_sub(taken_ms).max(0) / MS_PER_EPOCH;
+        let jump = |epoch: i32| {
+            ((i64::from(epoch) + epochs).min(EPOCH_CEILING) as i32).max(epoch).saturating_add(MARGIN)
+        };
+        let version = backup.version.saturating_add(MARGIN as u64).max(by_clock as u64);
+
+        draft.found_at(version);
+        draft.push(Kind::Cluster(ClusterInfo { restoring_since: version, ..cluster }));
+        draft.push(Kind::Settings(Settings { values: (*backup.settings).clone() }));
+        draft.push(Kind::NextProducerId(backup.next_producer_id.max(by_clock)));
+        let next_coordinator_id = backup.next_coordinator_id.max(super::nodes::FIRST_GIVEN_ID);
+        draft.push(Kind::NextCoordinatorId(next_coordinator_id.saturating_add(MARGIN)));
+        for broker in backup.brokers.values() {
+            draft.push(Kind::Node(Node { live: false, ..Node::clone(broker) }));
+        }
+        for topic in backup.topics.values() {
+            draft.push(Kind::Topic(topic.to_info()));
+            for (index, old) in topic.indexed() {
+                let partition = Partition {
+                    replicas: old.replicas.clone(),
+                    doubtful_replicas: old.replicas.iter().map(|id| (*id, None)).collect(),
+                    adding_replicas: old.removing_replicas.clone(),
+                    leader_epoch: jump(old.leader_epoch),
+                    partition_epoch: jump(old.partition_epoch),
+                    ..Partition::default()
+                };
+                draft.push(Kind::Partition(partition.to_info(topic.id, index)));
+            }
+        }
+        for deleted in backup.deleted_topics.values() {
+            draft.push(Kind::TopicDeleted(DeletedTopic { version, ..deleted.clone() }));
+        }
+        for (&(topic, partition), shard) in &backup.shards {
+            let epoch = jump(shard.epoch);
+            draft.push(Kind::Shard(Shard {
+                topic_id: topic.to_bytes(),
+                partition,
+                coordinator: None,
+                epoch,
+            }));
+        }
+    }
+}
+
+fn has_reported(image: &Image, broker: &Node) -> bool {
+    image.cluster.as_ref().is_some_and(|cluster| broker.epoch > cluster.restoring_since)
+}
+
+/// Whether it is one of the backup's, and not of a topic that was created since.
+pub(super) fn is_restored(partition: &Partition) -> bool {
+    partition.in_sync_replicas.is_empty() && partition.eligible_replicas.is_empty()
+}
+
+/// Counts on the logs that a broker got after the backup: by a move, or as a topic grew.
+pub(super) fn adopt(draft: &mut Draft, id: NodeId, holdings: &BTreeMap<Key, &Holding>) {
+    for (&key, holding) in holdings {
+        let Some(end) = holding.end.filter(|end| end.offset > 0 && !holding.damaged) else { continue };
+        if !draft.image().topics.contains_key(&key.0) || !(0..MAX_PARTITIONS_PER_TOPIC).contains(&key.1) {
+            continue;
+        }
+        grow_to(draft, key);
+        amend(draft, key, |partition| {
+            if is_restored(partition) {
+                if !partition.replicas.contains(&id) {
+                    partition.replicas.push(id);
+                    partition.adding_replicas.push(id);
+                }
+                partition.doubtful_replicas.insert(id, Some((end.last_epoch, end.offset)));
+                partition.leader_epoch = partition.leader_epoch.max(end.last_epoch);
+            }
+            false
+        });
+    }
+}
+
+/// The new partitions are placed like the topic's first. A broker that has reported has no records for them.
+fn grow_to(draft: &mut Draft, (topic, last): (TopicId, i32)) {
+    let (image, first) = (draft.image(), partition_at(draft.image(), (topic, 0)));
+    let replicas: Vec<_> =
+        first.replicas.iter().copied().filter(|id| !first.adding_replicas.contains(id)).collect();
+    let end = |id: &NodeId| (*id, has_reported(image, &image.brokers[id]).then_some(EMPTY_LOG));
+    let partition = Partition {
+        doubtful_replicas: replicas.iter().map(end).collect(),
+        replicas,
+        leader_epoch: first.leader_epoch,
+        partition_epoch: first.partition_epoch,
+        ..Partition::default()
+    };
+    for index in image.topics[&topic].partitions.len() as i32..=last {
+        draft.push(Kind::Partition(partition.to_info(topic, index)));
+    }
+}
+
+/// Lets the most complete log of each partition lead, and reports those that have no records.
+pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
+    let image = draft.image().clone();
+    let Some(cluster) = image.cluster.clone().filter(|_| image.is_restoring()) else {
+        return Err(refused("the cluster is not being restored"));
+    };
+    if let Some(broker) = image.brokers.values().find(|one| !has_reported(&image, one) && !is_given_up(one)) {
+        return Err(refused(format!(
+            "broker {0} has not registered since the restore; start it, or give up its records with \
+             `anabranch cluster accept-disk-loss {0}`",
+            broker.id
+        )));
+    }
+    draft.push(Kind::Cluster(ClusterInfo { restoring_since: 0, ..cluster }));
+    for topic in image.topic_ids.values().map(|id| &image.topics[id]) {
+        for (index, before) in topic.indexed().filter(|(_, partition)| is_restored(partition)) {
+            amend(draft, (topic.id, index), |partition| {
+                choose_replicas(partition);
+                false
+            });
+            if !topic.internal && !before.replicas.iter().any(|id| has_records(before, id)) {
+                report.changed(draft.image(), (topic.id, index));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn has_records(partition: &Partition, id: &NodeId) -> bool {
+    matches!(partition.doubtful_replicas.get(id), Some(Some((_, 1..))))
+}
+
+/// Keeps every replica that has records, and as many of the others as the replication factor needs. None becomes a
+/// former replica, so nothing is deleted.
+fn choose_replicas(partition: &mut Partition) {
+    let factor = partition.replicas.len() - std::mem::take(&mut partition.adding_replicas).len();
+    let (mut kept, mut empty): (Vec<_>, Vec<_>) =
+        partition.replicas.iter().partition(|id| has_records(partition, id));
+    empty.sort_by_key(|id| !matches!(partition.doubtful_replicas.get(id), Some(Some(_))));
+    kept.extend(empty.drain(..factor.saturating_sub(kept.len())));
+    partition.replicas.retain(|id| kept.contains(id));
+    empty.into_iter().for_each(|id| disown(partition, id));
+    // Those that have not said where they end were given up.
+    if partition.doubtful_replicas.values().any(Option::is_some) {
+        partition.doubtful_replicas.retain(|_, end| end.is_some());
+    }
+}
