@@ -1,5 +1,7 @@
 //! The client: its connections, and calls that any broker can take.
 
+mod fencing;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -45,6 +47,8 @@ pub(crate) struct Addresses {
     /// Where calls go until it stops answering.
     current: String,
     advertised: Vec<String>,
+    /// The bootstrap servers that a broker has ever advertised.
+    advertised_seeds: HashSet<String>,
     /// Advertised addresses that were reached by relay instead.
     pub(crate) relayed: HashSet<String>,
 }
@@ -105,15 +109,19 @@ impl Client {
         Ok(channels.entry(key).or_insert(transport::channel(address)?).clone())
     }
 
-    pub(crate) fn current_address(&self) -> String {
+    /// Where the next call goes.
+    #[doc(hidden)]
+    pub fn current_address(&self) -> String {
         self.shared.addresses.lock().current.clone()
     }
 
     /// Notes the live brokers, to fall back on, and lets go of connections to any others.
     pub(crate) fn learn(&self, brokers: &[Broker]) {
-        let Addresses { channels, current, advertised, .. } = &mut *self.shared.addresses.lock();
+        let Addresses { channels, current, advertised, advertised_seeds, .. } =
+            &mut *self.shared.addresses.lock();
         *advertised = brokers.iter().map(|broker| broker.address.clone()).collect();
         let seeds = &self.shared.settings.seeds;
+        advertised_seeds.extend(seeds.iter().filter(|seed| advertised.contains(seed)).cloned());
         channels.retain(|(address, _), _| {
             address == current || seeds.contains(address) || advertised.contains(address)
         });
@@ -171,10 +179,15 @@ impl Client {
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let address = self.current_address();
-        let error = match timeout(patience, call(self.channel(&address, false)?)).await {
-            Ok(Ok(response)) => return Ok(response.into_inner()),
-            Ok(Err(status)) => Error::from(status),
-            Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {patience:.1?}")),
+        let answer = timeout(patience, call(self.channel(&address, false)?));
+        let error = tokio::select! {
+            biased;
+            answer = answer => match answer {
+                Ok(Ok(response)) => return Ok(response.into_inner()),
+                Ok(Err(status)) => Error::from(status),
+                Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {patience:.1?}")),
+            },
+            error = self.until_fenced(&address) => error,
         };
         if !matches!(error.code(), ErrorCode::Unavailable | ErrorCode::TimedOut) {
             return Err(error);

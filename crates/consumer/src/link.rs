@@ -41,7 +41,12 @@ pub(crate) async fn run(
         };
     let credit = Credit::new(shared.settings.prefetch_bytes);
     let receiving = async {
-        while let Some(response) = responses.try_next().await? {
+        loop {
+            let response = tokio::select! {
+                biased;
+                response = responses.try_next() => response?.ok_or_else(ended)?,
+                error = shared.client.until_fenced(&broker.address) => return Err(error),
+            };
             for chunk in response.chunks {
                 let slot = wanted.borrow().get(&chunk.cursor_id).map(|(slot, _)| *slot);
                 if let Some(failure) = receive(&shared, &credit, slot, chunk) {
@@ -49,7 +54,6 @@ pub(crate) async fn run(
                 }
             }
         }
-        Err(ended())
     };
     let outcome: Result<Infallible> = tokio::select! {
         outcome = receiving => outcome,

@@ -156,17 +156,29 @@ impl Session {
     async fn attend(&mut self) -> Result<()> {
         let mut told =
             Wishes { subscription: self.wishes.borrow().subscription.clone(), ..Wishes::default() };
+        let (client, interval) = (self.shared.client.clone(), self.heartbeat_interval());
+        let address = client.current_address();
+        // Silence counts from when the next heartbeat is due.
+        let until_fenced = || async {
+            sleep(interval).await;
+            client.until_fenced(&address).await.context(format_args!("the broker at {address}"))
+        };
         let (requests, mut responses) = self.join(told.subscription.clone()).await?;
         let (opened_at, mut heartbeat_at) = (Instant::now(), Instant::now() + self.heartbeat_interval());
+        let mut fenced = std::pin::pin!(until_fenced());
         self.wishes.mark_changed();
         loop {
             tokio::select! {
                 biased;
                 response = responses.message() => match response? {
-                    Some(response) => self.on_response(response),
+                    Some(response) => {
+                        self.on_response(response);
+                        fenced.set(until_fenced());
+                    }
                     None if told.leave => return Ok(()),
                     None => return Err(Error::new(ErrorCode::Unavailable, "the coordinator ended the stream")),
                 },
+                error = &mut fenced => return Err(error),
                 Ok(()) = self.wishes.changed() => {
                     let wishes = self.wishes.borrow_and_update().clone();
                     self.tell(&requests, &told, &wishes)?;
