@@ -41,7 +41,14 @@ async fn watch_once(
     let mut updates =
         metadata.call_once(OPEN_PATIENCE, async |mut stub| stub.watch(request.clone()).await).await?;
     let mut image = Image::default();
-    while let Some(response) = updates.message().await? {
+    // A leader that is frozen or cut off cannot end its watches, but the heartbeats find its successor.
+    let mut replaced = std::pin::pin!(metadata.leader_changed());
+    loop {
+        let response = tokio::select! {
+            response = updates.message() => response?,
+            () = &mut replaced => None,
+        };
+        let Some(response) = response else { return Ok(()) };
         match response.update {
             Some(Update::Snapshot(part)) => {
                 image.load(part.version, &part.changes)?;
@@ -56,7 +63,6 @@ async fn watch_once(
         }
         images.send_replace(Arc::new(image.clone()));
     }
-    Ok(())
 }
 
 fn check_cluster(image: &Image, own: &str) -> Result<()> {

@@ -105,7 +105,7 @@ impl Membership {
         let (applied, reports) = watch::channel(0);
         let (id, cluster_id, epoch) = (NodeId(granted.id), granted.cluster_id.clone(), granted.epoch);
         running.spawn_until_shutdown(follower::follow(
-            MetadataClient::new(metadata)?,
+            control.with_new_connections()?,
             cluster_id.clone(),
             WatchRequest {
                 node: Some(NodeKey { role: role.into(), id: id.0 }),

@@ -1,12 +1,12 @@
 //! Calls to the metadata service, which find its leader.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anabranch_api::internal::metadata_service_client::MetadataServiceClient;
 use anabranch_api::transport::{self, Backoff};
 use anabranch_api::{Error, ErrorCode, Result, sized};
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -15,7 +15,8 @@ use tonic::{Response, Status};
 #[derive(Clone, Debug)]
 pub struct MetadataClient {
     nodes: Arc<[(String, Channel)]>,
-    leader: Arc<AtomicUsize>,
+    /// The node that answered last.
+    leader: watch::Sender<usize>,
 }
 
 impl MetadataClient {
@@ -24,7 +25,18 @@ impl MetadataClient {
             return Err(Error::new(ErrorCode::InvalidRequest, "--metadata needs at least one address"));
         }
         let nodes = addresses.iter().map(|address| Ok((address.clone(), transport::channel(address)?)));
-        Ok(Self { nodes: nodes.collect::<Result<_>>()?, leader: Arc::default() })
+        Ok(Self { nodes: nodes.collect::<Result<_>>()?, leader: watch::Sender::new(0) })
+    }
+
+    /// A client with connections of its own, which shares what this one learns of the leader.
+    pub(crate) fn with_new_connections(&self) -> Result<Self> {
+        let addresses: Vec<_> = self.nodes.iter().map(|(address, _)| address.clone()).collect();
+        Ok(Self { leader: self.leader.clone(), ..Self::new(&addresses)? })
+    }
+
+    /// Resolves once a call is answered by another node than the last one was.
+    pub(crate) async fn leader_changed(&self) {
+        let _ = self.leader.subscribe().changed().await;
     }
 
     /// Tries each node in turn, from the last known leader, giving each `patience`. Where all fail, an
@@ -37,14 +49,14 @@ impl MetadataClient {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let first = self.leader.load(Ordering::Relaxed);
+        let first = *self.leader.borrow();
         let mut failure: Option<Error> = None;
         for index in (0..self.nodes.len()).map(|step| (first + step) % self.nodes.len()) {
             let (address, channel) = &self.nodes[index];
             let error =
                 match timeout(patience, call(sized!(MetadataServiceClient::new(channel.clone())))).await {
                     Ok(Ok(response)) => {
-                        self.leader.store(index, Ordering::Relaxed);
+                        self.leader.send_if_modified(|leader| std::mem::replace(leader, index) != index);
                         return Ok(response.into_inner());
                     }
                     Ok(Err(status)) => Error::from(status),

@@ -74,8 +74,14 @@ impl Gateway {
     where
         F: Future<Output = Result<Response<Res>, Status>>,
     {
+        let replaced = self.coordinator_replaced(group)?;
         let (id, channel) = self.coordinator_channel(group, &self.peers)?;
-        answer_of(id, call(sized!(GroupServiceClient::new(channel)), caller.request(request))).await
+        let answer = answer_of(id, call(sized!(GroupServiceClient::new(channel)), caller.request(request)));
+        tokio::select! {
+            biased;
+            answer = answer => answer,
+            error = replaced => Err(error),
+        }
     }
 
     /// Resolves, with an error worth a retry, once the coordinator that the group has now is replaced. One that is

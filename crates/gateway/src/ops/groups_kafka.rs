@@ -59,8 +59,13 @@ impl Gateway {
     where
         F: Future<Output = Result<Response<Res>, Status>>,
     {
+        let replaced = self.coordinator_replaced(group)?;
         let (id, stub) = self.kafka_stub(group, &self.peers)?;
-        answer_of(id, call(stub, request)).await
+        tokio::select! {
+            biased;
+            answer = answer_of(id, call(stub, request)) => answer,
+            error = replaced => Err(error),
+        }
     }
 
     /// For a call that lasts as long as the members' own timeouts allow. It ends early only if the coordinator is
