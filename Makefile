@@ -22,7 +22,7 @@ OTHER_CLIENTS := $(foreach client,python python-old js go kcat,target/clients/$(
 
 # The tests of crates/e2e that `make test-compat` runs, and what they need installed. With TEST_AGAINST=kafka, those
 # under compat:: run against Apache Kafka.
-COMPAT_TESTS ?= examples:: compat::
+COMPAT_TESTS ?= examples:: compat:: replica_tools::
 COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/tools/bin/grpcurl \
 	target/kafka/libs $(JAVA_CLIENTS) $(OTHER_CLIENTS)
 # These tests mostly wait for clients' timers, so more of them run at once than there are cores.

@@ -52,7 +52,7 @@ async fn what_is_not_supported_is_refused_by_name() {
     for (line, part) in [
         ("topics --zookeeper db:2181 --list", "run: anabranch topics --bootstrap-server db:9092 --list"),
         ("consume news --from-beginning", "run: anabranch consume --topic news --from-beginning"),
-        ("topics --create --topic t --replica-assignment 1:2", "'--replica-assignment'"),
+        ("topics --describe --topic-id x", "'--topic-id'"),
         ("topics --list --partitions 2", "'--partitions <N>'"),
         ("topics --list --command-property security.protocol=SSL", "only PLAINTEXT"),
         ("produce --topic t --property parse.keys=true", "'parse.keys'"),

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod backup;
 mod batch_api;
 #[cfg(feature = "compat")]
 mod compat;
@@ -13,8 +14,11 @@ mod examples;
 mod full_disk;
 mod groups;
 mod offsets;
+mod operating;
 mod plain_api;
 mod producer;
+#[cfg(feature = "compat")]
+mod replica_tools;
 mod replication;
 mod servers;
 mod support;

@@ -1,6 +1,6 @@
 //! Evens out replicas and preferred leaders, within each topic and then over the cluster.
 //!
-//! A replica goes only from a broker that has more than its share to one that has less, so little data is copied.
+//! A replica goes from a broker that has more than its share to one that has less, so little data is copied.
 //! Changing a preferred leader copies nothing.
 
 use std::collections::BTreeMap;
@@ -11,8 +11,8 @@ use anabranch_service::Image;
 use super::operations::Report;
 use super::{Draft, moves};
 
-/// Preferred leaders are passed on from broker to broker at most this many times.
-const MAX_LEADER_ROUNDS: usize = 8;
+/// How often pairs of brokers are evened out, where not all can have their share.
+const MAX_PAIRWISE_ROUNDS: usize = 8;
 
 type Counts = BTreeMap<NodeId, usize>;
 
@@ -94,9 +94,8 @@ impl Balancer<'_> {
                 self.sweep(plan, |from, to| from.0 > to.0 && from.1 > mark && to.1 < mark);
             }
         }
-        // A broker may share no partition with those that lead too many, and gets its part by way of others.
-        let rounds = if self.share == Share::Leaders { MAX_LEADER_ROUNDS } else { 0 };
-        for _ in 0..rounds {
+        // Racks may keep a broker from its share, and one may have no partition in common with those that lead most.
+        for _ in 0..MAX_PAIRWISE_ROUNDS {
             let before = self.in_cluster.clone();
             for plan in plans.iter_mut() {
                 self.sweep(plan, |from, to| from.0 > to.0 && from.1 > to.1 + 1);
@@ -110,12 +109,13 @@ impl Balancer<'_> {
     /// Makes each change to a topic that `helps`, which sees what two brokers have in the topic and in the cluster.
     fn sweep(&mut self, plan: &mut Plan, helps: impl Fn((usize, usize), (usize, usize)) -> bool) {
         let mut in_topic = self.count(std::slice::from_ref(plan));
+        let mut least = self.least(&in_topic);
         for (replicas, _) in plan.partitions.iter_mut().filter(|(_, is_free)| *is_free) {
             for _ in 0..self.held(replicas).len() {
                 let load = |id: &NodeId| Some((*in_topic.get(id)?, self.in_cluster[id]));
                 let givers = self.held(replicas).iter().enumerate();
                 let choices = givers.filter_map(|(place, from)| {
-                    let giver = load(from)?;
+                    let giver = load(from).filter(|giver| helps(*giver, least))?;
                     let takers = self.in_cluster.keys().filter_map(|to| Some((load(to)?, *to)));
                     let takers =
                         takers.filter(|(taker, to)| helps(giver, *taker) && self.fits(replicas, *from, *to));
@@ -131,8 +131,15 @@ impl Balancer<'_> {
                     counts.entry(from).and_modify(|count| *count -= 1);
                     counts.entry(to).and_modify(|count| *count += 1);
                 }
+                least = self.least(&in_topic);
             }
         }
+    }
+
+    /// No broker has less, so one that could not give to this has no taker to look for.
+    fn least(&self, in_topic: &Counts) -> (usize, usize) {
+        let least = |counts: &Counts| counts.values().copied().min().unwrap_or(0);
+        (least(in_topic), least(&self.in_cluster))
     }
 
     /// A replica never goes to a rack that has more of its partition's others than the rack that it leaves.

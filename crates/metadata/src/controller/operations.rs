@@ -89,12 +89,8 @@ impl Controller {
     }
 
     fn carry_out(&self, draft: &mut Draft, operation: Operation, report: &mut Report) -> Result<()> {
-        let is_part_of_restore =
-            matches!(operation, Operation::AcceptDiskLoss(_) | Operation::FinishRestore(_));
-        if draft.image().is_restoring() && !is_part_of_restore {
-            return Err(refused(
-                "the cluster is being restored; run `anabranch cluster finish-restore` first",
-            ));
+        if !matches!(operation, Operation::AcceptDiskLoss(_) | Operation::FinishRestore(_)) {
+            restore::check_finished(draft.image())?;
         }
         match operation {
             Operation::MoveReplicas(request) => move_replicas(draft, &request, report),

@@ -78,6 +78,13 @@ impl Controller {
     }
 }
 
+pub(super) fn check_finished(image: &Image) -> Result<()> {
+    if image.is_restoring() {
+        return Err(refused("the cluster is being restored; run `anabranch cluster finish-restore` first"));
+    }
+    Ok(())
+}
+
 fn has_reported(image: &Image, broker: &Node) -> bool {
     image.cluster.as_ref().is_some_and(|cluster| broker.epoch > cluster.restoring_since)
 }

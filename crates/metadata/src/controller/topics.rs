@@ -10,6 +10,7 @@ use anabranch_service::config::{MAX_PARTITIONS_PER_TOPIC, check_topic_config};
 use anabranch_service::image::Partition;
 use anabranch_service::{Image, names};
 
+use super::holdings::Holdings;
 use super::placement::{self, Placer};
 use super::{Controller, Draft, configs, invalid};
 
@@ -57,7 +58,7 @@ impl Controller {
             internal: false,
             configs: request.configs,
         }));
-        self.grow(draft, id, count, factor, chosen);
+        Self::grow(draft, &self.holdings, id, count, factor, chosen);
         Ok(())
     }
 
@@ -80,13 +81,18 @@ impl Controller {
                 internal: true,
                 configs,
             }));
-            self.grow(draft, id, INTERNAL_PARTITIONS, INTERNAL_REPLICAS, Vec::new());
+            // The index that is kept does not yet show the topic before this one, which the same delta creates.
+            let mut holdings = Holdings::default();
+            holdings.catch_up(draft.image());
+            Self::grow(draft, &holdings, id, INTERNAL_PARTITIONS, INTERNAL_REPLICAS, Vec::new());
         }
     }
 
     pub(super) fn add_partitions(&self, draft: &mut Draft, request: &AddPartitionsRequest) -> Result<()> {
         let topic = draft.image().require_topic(&request.topic)?;
         refuse_internal(&topic.name, "given more partitions")?;
+        // A broker that has yet to register may hold records under the new indexes.
+        super::restore::check_finished(draft.image())?;
         let (id, present, total) = (topic.id, topic.partitions.len(), request.total_partitions);
         if i64::from(total) <= present as i64 {
             let name = &topic.name;
@@ -107,7 +113,7 @@ impl Controller {
         if chosen.is_empty() {
             check_replication_factor(draft.image(), factor as i32)?;
         }
-        self.grow(draft, id, total, factor, chosen);
+        Self::grow(draft, &self.holdings, id, total, factor, chosen);
         Ok(())
     }
 
@@ -139,9 +145,16 @@ impl Controller {
     }
 
     /// Adds partitions to a topic until it has `total`: those that are `chosen`, or ones with `factor` replicas.
-    fn grow(&self, draft: &mut Draft, id: TopicId, total: i32, factor: usize, chosen: Vec<Vec<NodeId>>) {
+    fn grow(
+        draft: &mut Draft,
+        holdings: &Holdings,
+        id: TopicId,
+        total: i32,
+        factor: usize,
+        chosen: Vec<Vec<NodeId>>,
+    ) {
         let partitions = &draft.image().topics[&id].partitions;
-        let (first, mut placer) = (partitions.len() as i32, Placer::new(draft, &self.holdings, partitions));
+        let (first, mut placer) = (partitions.len() as i32, Placer::new(draft, holdings, partitions));
         let placements =
             chosen.into_iter().chain(std::iter::repeat_with(|| placer.complete(Vec::new(), factor)));
         for (index, replicas) in (first..total).zip(placements) {

@@ -175,3 +175,34 @@ async fn a_pre_vote_for_a_node_that_is_behind_is_refused_and_changes_no_term() {
     let answer = trio.raft(leader).request_vote(request).await.unwrap().into_inner();
     assert!(!answer.granted && answer.vote.unwrap().term < 99);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replacement_catches_up_from_a_snapshot_and_votes_and_the_old_directory_stays_out() {
+    let mut trio = Trio::start().await;
+    let client = anabranch_service::MetadataClient::new(&trio.addresses).unwrap();
+    let replace = async || {
+        let request = anabranch_api::internal::ReplaceNodeRequest { id: 0 };
+        client.call(PATIENCE, async |mut stub| stub.replace_node(request).await).await
+    };
+    churn(&trio.addresses, 30).await;
+    let (old, aside) = (trio.member(0).await, trio.dir.path().join("old"));
+    trio.stop(0).await;
+    fs::rename(trio.data_dir(0), &aside).unwrap();
+    trio.restart(0).await;
+    replace().await.unwrap();
+    assert_ne!(trio.member(0).await, old);
+    assert!(trio.data_dir(0).join("snapshot").exists());
+
+    // Nothing commits now without the replacement.
+    trio.stop(1).await;
+    churn(&trio.addresses, 1).await;
+
+    trio.restart(1).await;
+    trio.stop(0).await;
+    fs::remove_dir_all(trio.data_dir(0)).unwrap();
+    fs::rename(&aside, trio.data_dir(0)).unwrap();
+    trio.restart(0).await;
+    assert!(replace().await.unwrap_err().message().contains("neither empty nor this cluster's"));
+    churn(&trio.addresses, 1).await;
+    assert_ne!(trio.leader().await, 0);
+}

@@ -8,4 +8,5 @@ mod groups;
 mod metadata;
 mod offsets;
 mod produce;
+mod replicas;
 mod requests;

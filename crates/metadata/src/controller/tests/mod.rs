@@ -1,7 +1,9 @@
 //! The controller in virtual time.
 
 mod nodes;
+mod operations;
 mod replicas;
+mod restore;
 mod topics;
 
 use std::collections::BTreeMap;
@@ -99,7 +101,9 @@ impl Cluster {
                 if let Some(old) = before.topics.get(&topic.id).and_then(|topic| topic.partition(index).ok())
                 {
                     let same_session = session(before, old.leader) == session(&self.image, partition.leader);
-                    assert!(if same_session {
+                    assert!(if old.leader.is_none() && partition.leader.is_none() {
+                        partition.leader_epoch >= old.leader_epoch
+                    } else if same_session {
                         partition.leader_epoch == old.leader_epoch
                     } else {
                         partition.leader_epoch > old.leader_epoch

@@ -1,0 +1,115 @@
+//! Founding a cluster from a backup.
+
+use anabranch_api::internal::operate_request::Operation;
+use anabranch_api::internal::{Holding, LogEnd, PartitionKey};
+
+use super::operations::accept_loss;
+use super::replicas::replicated;
+use super::*;
+
+const TAKEN_MS: i64 = 1_800_000_000_000;
+
+fn restored(backup: &Image, age_ms: i64) -> Cluster {
+    let controller = Controller::new(Settings { min_brokers: 1, session_timeout: SESSION });
+    let random = fastrand::Rng::with_seed(2);
+    let mut cluster = Cluster { controller, image: Image::default(), now: Duration::ZERO, random };
+    // A later leader that still has the file changes nothing.
+    for now_ms in [TAKEN_MS + age_ms, i64::MAX] {
+        let restore = |controller: &mut Controller, draft: &mut Draft| {
+            controller.restore(draft, backup, TAKEN_MS, now_ms);
+            Ok(())
+        };
+        cluster.change(restore).unwrap();
+    }
+    cluster.tick();
+    cluster
+}
+
+fn finish() -> Operation {
+    Operation::FinishRestore(Default::default())
+}
+
+impl Cluster {
+    /// Registers a broker that has these logs of the topic, each as its partition, last epoch and end.
+    fn report(&mut self, id: i32, logs: &[(i32, i32, i64)]) {
+        let topic_id = self.image.topic("t").unwrap().id.to_bytes();
+        let holdings = logs.iter().map(|&(partition, last_epoch, offset)| Holding {
+            partition: Some(PartitionKey { topic_id: topic_id.clone(), partition }),
+            end: Some(LogEnd { last_epoch, offset }),
+            ..Holding::default()
+        });
+        self.register(RegisterRequest {
+            holdings: holdings.collect(),
+            ..registration(Role::Broker, Some(id), "restored")
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+fn every_counter_jumps_and_jumps_further_in_a_later_restore() {
+    let mut old = replicated(false);
+    old.join(Role::Coordinator, None, "first");
+    old.create(topic("gone", 1)).unwrap();
+    old.alter(deletion("gone", "")).unwrap();
+    let counters = |cluster: &Cluster| {
+        let (image, partition) = (&cluster.image, cluster.partition());
+        let shard = image.shards.values().next().unwrap();
+        [
+            image.version as i64,
+            image.next_producer_id,
+            partition.leader_epoch.into(),
+            partition.partition_epoch.into(),
+            shard.epoch.into(),
+        ]
+    };
+    let (first, second) = (restored(&old.image, 0), restored(&old.image, 60_000));
+    for (before, after, gap) in [(&old, &first, 10_000), (&first, &second, 200)] {
+        assert!(counters(before).iter().zip(counters(after)).all(|(before, after)| after >= before + gap));
+    }
+    assert_eq!(first.image.cluster_id(), old.image.cluster_id());
+    assert!(first.image.coordinators.is_empty() && !first.is_live(1));
+    assert_eq!(first.image.deleted_topics.len(), 1);
+}
+
+#[test]
+fn nothing_leads_until_the_restore_is_finished_and_then_the_most_complete_log_does() {
+    let mut cluster = restored(&replicated(false).image, 0);
+    cluster.report(1, &[(0, 3, 90)]);
+    cluster.report(2, &[(0, 50_000, 80)]);
+    cluster.report(3, &[(0, 3, 10)]);
+    assert_eq!(cluster.roles().0, None);
+    assert!(cluster.operate(finish()).unwrap_err().message().starts_with("broker 4 has not registered"));
+    let balance = cluster.operate(Operation::BalanceReplicas(Default::default()));
+    assert!(balance.unwrap_err().message().contains("finish-restore"));
+    let grow = anabranch_api::v1::AddPartitionsRequest {
+        topic: "t".into(),
+        total_partitions: 2,
+        ..Default::default()
+    };
+    assert_eq!(cluster.alter(Request::AddPartitions(grow)).unwrap_err().code(), ErrorCode::ChangeRefused);
+
+    cluster.operate(accept_loss(4)).unwrap();
+    assert_eq!(cluster.operate(finish()).unwrap().changed_count, 0);
+    assert_eq!((cluster.roles(), cluster.partition().leader_epoch), ((Some(2), vec![2]), 50_001));
+    let offsets = cluster.image.offsets_topic().unwrap();
+    assert!(offsets.partitions.iter().all(|one| one.leader.is_some()));
+}
+
+#[test]
+fn logs_that_moved_or_were_added_after_the_backup_are_taken_in_and_empty_partitions_are_named() {
+    let mut cluster = restored(&replicated(false).image, 0);
+    [1, 2, 3].into_iter().for_each(|id| cluster.report(id, &[]));
+    cluster.report(4, &[(0, 1, 70), (2, 0, 5)]);
+    cluster.report(9, &[(0, 1, 75)]);
+    let empty = cluster.operate(finish()).unwrap().changed;
+    assert_eq!(empty.iter().map(|one| (&*one.topic, one.partition)).collect::<Vec<_>>(), [("t", 1)]);
+
+    assert_eq!(cluster.leaders("t"), [Some(9), Some(1), Some(4)]);
+    assert_eq!(cluster.partition().replicas, [1, 4, 9].map(NodeId));
+    for partition in &cluster.image.topic("t").unwrap().partitions {
+        assert!(
+            partition.replicas.len() == 3 && !partition.is_moving() && partition.former_replicas.is_empty()
+        );
+    }
+}
