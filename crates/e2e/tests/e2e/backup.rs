@@ -47,6 +47,7 @@ async fn a_restore_under_running_brokers_keeps_all_that_happened_after_the_backu
     })
     .await;
     assert_eq!(status.offline.unwrap().count, status.partitions);
+    refused(&cluster, "topics --describe --topic orders --request-timeout-ms 2000", "finish-restore").await;
     assert_eq!(json(&cluster, "cluster finish-restore").await["count"], 0);
     cli(&cluster, "cluster wait").await.unwrap();
 

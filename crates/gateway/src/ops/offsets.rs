@@ -47,6 +47,7 @@ impl Gateway {
     ) -> Result<v1::ListOffsetsResponse> {
         let image = self.broker.image();
         let topic = image.require_topic(&request.topic)?;
+        super::topics::check_restored(&image, topic)?;
         let spec = request
             .spec
             .and_then(|spec| spec.spec)

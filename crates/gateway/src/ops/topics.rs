@@ -52,6 +52,7 @@ impl Gateway {
     ) -> Result<v1::DescribeTopicResponse> {
         let image = self.image_with(caller, &request.name, request.create_if_missing).await?;
         let topic = image.require_topic(&request.name)?;
+        check_restored(&image, topic)?;
         let brokers = brokers(&image, network);
         let unlisted = |id| {
             image.live_node(Role::Broker, id).is_some() && !brokers.iter().any(|broker| broker.id == id.0)
@@ -153,6 +154,15 @@ impl Gateway {
         };
         Ok(v1::DescribeConfigsResponse { entries: config::describe(topic, &image.settings) })
     }
+}
+
+/// Until a restore is finished a topic may lack partitions that it has, and a client would give up on those.
+pub(super) fn check_restored(image: &Image, topic: &Topic) -> Result<()> {
+    if image.is_restoring() && topic.partitions.iter().all(|partition| partition.leader.is_none()) {
+        let message = format!("topic {:?} waits for `anabranch cluster finish-restore`", topic.name);
+        return Err(Error::new(ErrorCode::LeaderNotAvailable, message));
+    }
+    Ok(())
 }
 
 fn brokers(image: &Image, network: &Network) -> Vec<v1::Broker> {
