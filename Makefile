@@ -28,6 +28,12 @@ COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/too
 # These tests mostly wait for clients' timers, so more of them run at once than there are cores.
 COMPAT_THREADS ?= 6
 
+# For `make test-faults`: how many faults to inject into real processes (by default as many as fit in four minutes),
+# the seed that chooses them (by default a new one), and how many seeds the simulator runs.
+FAULTS ?=
+SEED ?=
+SEEDS ?= 1000
+
 # Selecting the workspace, not the one package, gives dependencies the features that they have in `make test`,
 # so they are compiled once.
 E2E := --locked --workspace --test e2e
@@ -51,10 +57,13 @@ test-compat: $(COMPAT_TOOLS)
 	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- --test-threads $(COMPAT_THREADS) $(COMPAT_TESTS)
 	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- --test-threads 1 --ignored $(COMPAT_TESTS)
 
-# The tests mount file systems, which a namespace of their own keeps from outliving them.
-test-faults:
+# The tests mount file systems, which a namespace of their own keeps from outliving them. They run one at a time,
+# since one of them takes every core.
+test-faults: target/clients/go/.done
 	$(CARGO) build $(E2E) --features anabranch-e2e/faults --bin anabranch
-	unshare --mount $(CARGO) test $(E2E) --features anabranch-e2e/faults -- crashes:: full_disk::
+	FAULTS=$(FAULTS) SEED=$(SEED) unshare --mount $(CARGO) test $(E2E) --features anabranch-e2e/faults -- \
+		--test-threads 1 --nocapture faults:: full_disk::
+	$(CARGO) run --locked --release --bin anabranch-sim -- --seeds $(SEEDS)
 
 lint: lint-rust lint-proto lint-python lint-go lint-java lint-js
 

@@ -1,13 +1,15 @@
 //! A cluster whose services are separate processes, each of which can be killed and started again.
 
 use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anabranch_client::Client;
 use tempfile::TempDir;
 
-use crate::{Port, Process};
+use crate::{Network, Party, Port, Process};
 
 /// One process of a cluster. Ids start at 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +43,8 @@ pub struct ClusterBuilder {
     coordinators: u32,
     broker_flags: Vec<String>,
     coordinator_flags: Vec<String>,
+    sites: u32,
+    keeps_evidence: bool,
 }
 
 impl ClusterBuilder {
@@ -66,8 +70,25 @@ impl ClusterBuilder {
         Self { coordinator_flags: flags.iter().map(|flag| (*flag).to_owned()).collect(), ..self }
     }
 
+    /// Sends all traffic through a [`Network`] that can be cut, with clients at this many sites.
+    pub fn proxied(self, sites: u32) -> Self {
+        Self { sites, ..self }
+    }
+
+    /// If the test fails, leaves the data and all that the nodes printed, restarts included, and says where.
+    pub fn keep_evidence(self) -> Self {
+        Self { keeps_evidence: true, ..self }
+    }
+
     /// Returns once every process is ready.
     pub async fn start(self) -> Cluster {
+        let mut cluster = self.prepare();
+        cluster.start_all().await;
+        cluster
+    }
+
+    /// Chooses ports and directories, and starts nothing.
+    pub fn prepare(self) -> Cluster {
         let nodes = (1..=self.metadata_nodes).map(Node::Metadata);
         let nodes = nodes
             .chain((1..=self.brokers).map(Node::Broker))
@@ -77,10 +98,36 @@ impl ClusterBuilder {
             internal_ports: nodes.map(|node| (node, Port::free())).collect(),
             client_ports: (0..self.brokers).map(|_| Port::free()).collect(),
             dir: TempDir::new().expect("a temporary directory can be created"),
+            proxies: None,
             settings: self,
         };
-        cluster.start_all().await;
+        cluster.proxies = (cluster.settings.sites > 0).then(|| Proxies::in_front_of(&cluster));
         cluster
+    }
+}
+
+#[derive(Debug)]
+struct Proxies {
+    network: Network,
+    internal: BTreeMap<Node, Port>,
+    /// By broker and site: the broker's listener, and the proxy that it advertises.
+    client: BTreeMap<(u32, u32), (Port, Port)>,
+}
+
+impl Proxies {
+    fn in_front_of(cluster: &Cluster) -> Self {
+        let network = Network::new();
+        let internal =
+            cluster.internal_ports.iter().map(|(node, port)| (*node, network.proxy(None, *node, port)));
+        let (internal, mut client) = (internal.collect(), BTreeMap::new());
+        for broker in 1..=cluster.settings.brokers {
+            for site in 1..=cluster.settings.sites {
+                let listener = Port::free();
+                let proxy = network.proxy(Some(Party::Clients(site)), Node::Broker(broker), &listener);
+                client.insert((broker, site), (listener, proxy));
+            }
+        }
+        Self { network, internal, client }
     }
 }
 
@@ -90,6 +137,7 @@ pub struct Cluster {
     processes: BTreeMap<Node, Process>,
     internal_ports: BTreeMap<Node, Port>,
     client_ports: Vec<Port>,
+    proxies: Option<Proxies>,
     settings: ClusterBuilder,
     dir: TempDir,
 }
@@ -104,6 +152,8 @@ impl Cluster {
             coordinators: 1,
             broker_flags: Vec::new(),
             coordinator_flags: Vec::new(),
+            sites: 0,
+            keeps_evidence: false,
         }
     }
 
@@ -111,9 +161,23 @@ impl Cluster {
         self.internal_ports.keys().copied().collect()
     }
 
-    /// Every broker's client address, with commas between.
+    /// Every broker's client address, with commas between. No cut affects these.
     pub fn bootstrap(&self) -> String {
         self.client_ports.iter().map(Port::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    /// As [`bootstrap`](Self::bootstrap), for the clients at one site of a proxied cluster.
+    pub fn site_bootstrap(&self, site: u32) -> String {
+        let address = |broker| self.proxies().client[&(broker, site)].1.to_string();
+        (1..=self.settings.brokers).map(address).collect::<Vec<_>>().join(",")
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.proxies().network
+    }
+
+    fn proxies(&self) -> &Proxies {
+        self.proxies.as_ref().expect("the cluster is proxied")
     }
 
     pub fn broker_address(&self, id: u32) -> String {
@@ -122,6 +186,11 @@ impl Cluster {
 
     pub fn internal_address(&self, node: Node) -> String {
         self.internal_ports[&node].to_string()
+    }
+
+    /// Where the other nodes reach a node.
+    fn advertised_address(&self, node: Node) -> String {
+        self.proxies.as_ref().map_or(&self.internal_ports, |proxies| &proxies.internal)[&node].to_string()
     }
 
     /// A directory that a test may put its own files in.
@@ -146,9 +215,12 @@ impl Cluster {
     pub fn command(&self, node: Node) -> Command {
         let (role, id) = node.role_and_id();
         let metadata =
-            (1..=self.settings.metadata_nodes).map(|id| (id, self.internal_address(Node::Metadata(id))));
+            (1..=self.settings.metadata_nodes).map(|id| (id, self.advertised_address(Node::Metadata(id))));
         let mut command = Command::new(&self.settings.binary);
         command.args([role, "--id", &id.to_string(), "--internal-listen", &self.internal_address(node)]);
+        if self.proxies.is_some() {
+            command.args(["--internal-advertise", &self.advertised_address(node)]);
+        }
         if let Node::Metadata(_) = node {
             let peers: Vec<_> = metadata.map(|(id, address)| format!("{id}={address}")).collect();
             command.args(["--peers", &peers.join(","), "--min-brokers", &self.settings.brokers.to_string()]);
@@ -157,6 +229,11 @@ impl Cluster {
         }
         if let Node::Broker(_) = node {
             command.args(["--listen", &self.broker_address(id)]).args(&self.settings.broker_flags);
+            for site in 1..=self.settings.sites {
+                let (listener, proxy) = &self.proxies().client[&(id, site)];
+                command.args(["--listen", &format!("site{site}={listener}")]);
+                command.args(["--advertise", &format!("site{site}={proxy}")]);
+            }
         }
         if let Node::Coordinator(_) = node {
             command.args(&self.settings.coordinator_flags);
@@ -170,7 +247,18 @@ impl Cluster {
     pub fn spawn(&mut self, node: Node) {
         self.processes.remove(&node);
         let output = self.dir.path().join(format!("{}.log", node.name()));
-        self.processes.insert(node, Process::spawn(&mut self.command(node), &output));
+        if self.settings.keeps_evidence
+            && let Ok(printed) = fs::read(&output)
+        {
+            let earlier =
+                File::options().create(true).append(true).open(output.with_extension("earlier.log"));
+            earlier.and_then(|mut file| file.write_all(&printed)).expect("the output can be kept");
+        }
+        let process = Process::spawn(&mut self.command(node), &output);
+        if let Some(proxies) = &self.proxies {
+            proxies.network.note_process(node, process.id());
+        }
+        self.processes.insert(node, process);
     }
 
     /// As [`spawn`](Self::spawn), and waits until it is ready.
@@ -190,5 +278,14 @@ impl Cluster {
     /// `kill -9`.
     pub fn kill(&mut self, node: Node) {
         self.process(node).kill();
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if self.settings.keeps_evidence && std::thread::panicking() {
+            self.dir.disable_cleanup(true);
+            eprintln!("the nodes' data and output are left in {}", self.dir.path().display());
+        }
     }
 }

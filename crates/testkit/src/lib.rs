@@ -1,8 +1,10 @@
 //! Starts Anabranch clusters as real processes on loopback, for tests and benchmarks, and Apache Kafka as their
-//! reference. It panics on any failure.
+//! reference. It can cut a cluster's network, and check the history of a run. It panics on any failure.
 
 mod cluster;
+pub mod history;
 mod kafka;
+mod network;
 mod ports;
 mod process;
 mod target;
@@ -13,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use cluster::{Cluster, ClusterBuilder, Node};
+pub use network::{Cut, Held, Network, Party};
 pub use ports::Port;
 pub use process::Process;
 pub use target::Target;

@@ -10,6 +10,7 @@ mod consumer;
 mod crashes;
 #[cfg(feature = "compat")]
 mod examples;
+mod faults;
 #[cfg(feature = "faults")]
 mod full_disk;
 mod groups;

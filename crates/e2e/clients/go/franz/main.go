@@ -46,6 +46,7 @@ func option(name, value string) kgo.Opt {
 		return kgo.MetadataMaxAge(duration())
 	}
 	return map[string]kgo.Opt{
+		"always.retry.eof=true":                            kgo.AlwaysRetryEOF(),
 		"auto.offset.reset=earliest":                       kgo.ConsumeResetOffset(kgo.NewOffset().AtStart()),
 		"auto.offset.reset=latest":                         kgo.ConsumeResetOffset(kgo.NewOffset().AtEnd()),
 		"compression.type=gzip":                            kgo.ProducerBatchCompression(kgo.GzipCompression()),

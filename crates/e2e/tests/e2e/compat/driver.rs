@@ -17,24 +17,24 @@ use tokio::sync::mpsc;
 use super::libraries::Client;
 use super::record::Record;
 
-pub(super) const EARLIEST: &str = "auto.offset.reset=earliest";
+pub(crate) const EARLIEST: &str = "auto.offset.reset=earliest";
 
 /// What a consumer has reported.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Seen {
-    pub(super) partitions: BTreeSet<i32>,
+pub(crate) struct Seen {
+    pub(crate) partitions: BTreeSet<i32>,
     /// Every partition that it has had to give up.
-    pub(super) revoked: Vec<i32>,
+    pub(crate) revoked: Vec<i32>,
     /// With their offsets.
-    pub(super) records: Vec<(i64, Record)>,
-    pub(super) largest_poll: usize,
+    pub(crate) records: Vec<(i64, Record)>,
+    pub(crate) largest_poll: usize,
     failure: Option<String>,
 }
 
 type Reports = Arc<Mutex<HashMap<String, Seen>>>;
 
 /// One process, which can hold any number of clients. It is killed when the last handle to it is dropped.
-pub(super) struct Driver {
+pub(crate) struct Driver {
     client: Client,
     bootstrap: String,
     child: Mutex<Child>,
@@ -44,7 +44,7 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn start(client: Client, bootstrap: String, mut command: Command) -> Arc<Self> {
+    pub(crate) fn start(client: Client, bootstrap: String, mut command: Command) -> Arc<Self> {
         let log = NamedTempFile::new().unwrap();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).process_group(0);
         let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
@@ -55,7 +55,7 @@ impl Driver {
     }
 
     /// `kill -9`, for its children too.
-    pub(super) fn kill(&self) {
+    pub(crate) fn kill(&self) {
         let mut child = self.child.lock();
         if child.stdin.take().is_some() {
             let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
@@ -64,21 +64,21 @@ impl Driver {
     }
 
     /// Properties are `NAME=VALUE`, here and below.
-    pub(super) async fn producer(self: &Arc<Self>, properties: &[&str]) -> Handle {
+    pub(crate) async fn producer(self: &Arc<Self>, properties: &[&str]) -> Handle {
         self.open("producer", &[], properties).await
     }
 
-    pub(super) async fn admin(self: &Arc<Self>, properties: &[&str]) -> Handle {
+    pub(crate) async fn admin(self: &Arc<Self>, properties: &[&str]) -> Handle {
         self.open("admin", &[], properties).await
     }
 
-    pub(super) async fn subscribe(self: &Arc<Self>, topic: &str, group: &str, properties: &[&str]) -> Handle {
+    pub(crate) async fn subscribe(self: &Arc<Self>, topic: &str, group: &str, properties: &[&str]) -> Handle {
         let group = format!("group.id={group}");
         let properties = [&self.client.member_properties(), &[group.as_str()][..], properties].concat();
         self.open("subscribe", &[topic], &properties).await
     }
 
-    pub(super) async fn assign(self: &Arc<Self>, topic: &str, partition: i32, properties: &[&str]) -> Handle {
+    pub(crate) async fn assign(self: &Arc<Self>, topic: &str, partition: i32, properties: &[&str]) -> Handle {
         self.open("assign", &[topic, &partition.to_string()], properties).await
     }
 
@@ -133,15 +133,15 @@ fn read(output: ChildStdout, answers: &mpsc::Sender<String>, reports: &Reports) 
 }
 
 /// A producer, a consumer or an admin client.
-pub(super) struct Handle {
+pub(crate) struct Handle {
     driver: Arc<Driver>,
     /// Also its `client.id`.
-    pub(super) id: String,
+    pub(crate) id: String,
 }
 
 impl Handle {
     /// Has the client carry out a command, which must succeed.
-    pub(super) async fn call(&self, verb: &str, arguments: &[&str]) -> Vec<String> {
+    pub(crate) async fn call(&self, verb: &str, arguments: &[&str]) -> Vec<String> {
         let mut answers = self.driver.answers.lock().await;
         let command = [&[verb, &self.id], arguments].concat().join("\t") + "\n";
         self.driver.child.lock().stdin.as_mut().unwrap().write_all(command.as_bytes()).unwrap();
@@ -153,30 +153,38 @@ impl Handle {
     }
 
     /// Returns once every record is acknowledged.
-    pub(super) async fn send(&self, topic: &str, records: &[Record]) {
+    pub(crate) async fn send(&self, topic: &str, records: &[Record]) {
         let records: Vec<_> = records.iter().map(Record::encode).collect();
         self.call("send", &[topic].into_iter().chain(records.iter().map(String::as_str)).collect::<Vec<_>>())
             .await;
     }
 
-    pub(super) async fn close(&self) {
+    pub(crate) async fn close(&self) {
         self.call("close", &[]).await;
     }
 
     /// It fails the test if the library has handed the consumer an error.
-    pub(super) fn seen(&self) -> Seen {
+    pub(crate) fn seen(&self) -> Seen {
         let seen = self.driver.reports.lock().get(&self.id).cloned().unwrap_or_default();
         assert_eq!(seen.failure, None, "{} failed", self.id);
         seen
     }
 
+    /// The records and the first error since the last call, which [`seen`](Self::seen) then lacks.
+    #[cfg(feature = "faults")]
+    pub(crate) fn take_news(&self) -> (Vec<(i64, Record)>, Option<String>) {
+        let mut reports = self.driver.reports.lock();
+        let seen = reports.entry(self.id.clone()).or_default();
+        (std::mem::take(&mut seen.records), seen.failure.take())
+    }
+
     /// The values received so far, in order.
-    pub(super) fn numbers(&self) -> Vec<i32> {
+    pub(crate) fn numbers(&self) -> Vec<i32> {
         self.seen().records.iter().map(|(_, record)| record.number()).collect()
     }
 
     /// Waits until it has at least `count` records, and returns them all.
-    pub(super) async fn records(&self, count: usize) -> Vec<(i64, Record)> {
+    pub(crate) async fn records(&self, count: usize) -> Vec<(i64, Record)> {
         eventually(&format!("{count} records"), async || self.seen().records.len(), |n| *n >= count).await;
         self.seen().records
     }
@@ -184,7 +192,7 @@ impl Handle {
 
 /// Waits until the consumers have `count` records between them, and returns the values, sorted. Each consumer must
 /// have had each partition's records in order.
-pub(super) async fn received(consumers: &[&Handle], count: usize) -> Vec<i32> {
+pub(crate) async fn received(consumers: &[&Handle], count: usize) -> Vec<i32> {
     let numbers = async || consumers.iter().flat_map(|consumer| consumer.numbers()).collect::<Vec<_>>();
     let mut all = eventually(&format!("{count} records"), numbers, |all| all.len() >= count).await;
     for consumer in consumers {

@@ -5,7 +5,7 @@ use std::process::Command;
 use anabranch_testkit::in_repository;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Library {
+pub(crate) enum Library {
     KafkaPythonOld,
     KafkaPython,
     KafkaJs,
@@ -20,7 +20,7 @@ pub(super) enum Library {
 
 /// How a group's members share its partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Rebalance {
+pub(crate) enum Rebalance {
     Eager,
     Cooperative,
     /// KIP-848.
@@ -28,15 +28,15 @@ pub(super) enum Rebalance {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Client {
-    pub(super) library: Library,
-    pub(super) rebalance: Rebalance,
+pub(crate) struct Client {
+    pub(crate) library: Library,
+    pub(crate) rebalance: Rebalance,
 }
 
 macro_rules! clients {
     ($($name:ident: $library:ident $rebalance:ident,)+) => {
         impl Client {$(
-            pub(super) fn $name() -> Self {
+            pub(crate) fn $name() -> Self {
                 Self { library: Library::$library, rebalance: Rebalance::$rebalance }
             }
         )+}
@@ -68,7 +68,7 @@ clients! {
 }
 
 impl Library {
-    pub(super) fn command(self) -> Command {
+    pub(crate) fn command(self) -> Command {
         let installed = |path: &str| in_repository("target/clients").join(path);
         let script = |interpreter: &str, script: &str| {
             let mut command = Command::new(installed(interpreter));
@@ -107,7 +107,7 @@ impl Library {
     }
 
     /// The property that has a client fetch metadata this often.
-    pub(super) fn refresh_every(self, ms: u32) -> String {
+    pub(crate) fn refresh_every(self, ms: u32) -> String {
         let name =
             if self.is_librdkafka() { "topic.metadata.refresh.interval.ms" } else { "metadata.max.age.ms" };
         format!("{name}={ms}")
@@ -116,7 +116,7 @@ impl Library {
 
 impl Client {
     /// What a member of a group is given unless its test says otherwise: the way to rebalance, and short timers.
-    pub(super) fn member_properties(self) -> Vec<&'static str> {
+    pub(crate) fn member_properties(self) -> Vec<&'static str> {
         let is_java = matches!(self.library, Library::Java3 | Library::Java4 | Library::Spring);
         let mut properties = vec![match (self.rebalance, is_java) {
             (Rebalance::OnServer, _) => "group.protocol=consumer",
@@ -141,13 +141,13 @@ impl Client {
     }
 
     /// The shortest session that Kafka allows, for a member that is to be killed. In KIP-848 the server decides.
-    pub(super) fn short_session(self) -> &'static [&'static str] {
+    pub(crate) fn short_session(self) -> &'static [&'static str] {
         if self.rebalance == Rebalance::OnServer { &[] } else { &["session.timeout.ms=6000"] }
     }
 }
 
 /// A JVM that is set to start quickly, and not to run quickly.
-pub(super) fn java(class_path: &str) -> Command {
+pub(crate) fn java(class_path: &str) -> Command {
     let mut command = Command::new("java");
     command.args([
         "-Xmx256M",

@@ -14,12 +14,12 @@ macro_rules! cases {
 
 mod admin;
 mod crossing;
-mod driver;
+pub(crate) mod driver;
 mod first_day;
 mod franz_go;
 mod groups;
-mod libraries;
-mod record;
+pub(crate) mod libraries;
+pub(crate) mod record;
 mod same_output;
 mod slow_consumer;
 mod stage;

@@ -5,17 +5,17 @@ use std::time::{SystemTime, UNIX_EPOCH};
 type Field = Option<Vec<u8>>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Record {
+pub(crate) struct Record {
     /// `None` leaves it to the producer.
-    pub(super) partition: Option<i32>,
-    pub(super) timestamp_ms: i64,
-    pub(super) key: Field,
-    pub(super) value: Field,
-    pub(super) headers: Vec<(String, Field)>,
+    pub(crate) partition: Option<i32>,
+    pub(crate) timestamp_ms: i64,
+    pub(crate) key: Field,
+    pub(crate) value: Field,
+    pub(crate) headers: Vec<(String, Field)>,
 }
 
 impl Record {
-    pub(super) fn new(key: Option<&[u8]>, value: Option<&[u8]>) -> Self {
+    pub(crate) fn new(key: Option<&[u8]>, value: Option<&[u8]>) -> Self {
         Self {
             partition: None,
             timestamp_ms: SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64,
@@ -26,7 +26,7 @@ impl Record {
     }
 
     /// Each number as text, for the partition that is its remainder by `partitions`.
-    pub(super) fn numbered(numbers: impl IntoIterator<Item = i32>, partitions: i32) -> Vec<Self> {
+    pub(crate) fn numbered(numbers: impl IntoIterator<Item = i32>, partitions: i32) -> Vec<Self> {
         let record = |number: i32| Self {
             partition: Some(number % partitions),
             ..Self::new(None, Some(number.to_string().as_bytes()))
@@ -34,11 +34,11 @@ impl Record {
         numbers.into_iter().map(record).collect()
     }
 
-    pub(super) fn number(&self) -> i32 {
+    pub(crate) fn number(&self) -> i32 {
         str::from_utf8(self.value.as_ref().unwrap()).unwrap().parse().unwrap()
     }
 
-    pub(super) fn encode(&self) -> String {
+    pub(crate) fn encode(&self) -> String {
         let hex = |field: Option<&[u8]>| match field {
             Some(bytes) => bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
             None => "-".to_owned(),
@@ -50,7 +50,7 @@ impl Record {
         format!("{partition},{},{}", self.timestamp_ms, fields.join(","))
     }
 
-    pub(super) fn decode(text: &str) -> Self {
+    pub(crate) fn decode(text: &str) -> Self {
         let bytes = |hex: &str| -> Field {
             let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
             (hex != "-").then(|| (0..hex.len()).step_by(2).map(byte).collect())

@@ -1,0 +1,246 @@
+//! The cluster with its load: starting them, finding who has which role, waiting for progress, and the final check.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::v1;
+use anabranch_client::{Client, NewTopic};
+use anabranch_testkit::history::{History, Outcome, Partition};
+use anabranch_testkit::{Cluster, DEADLINE, Node};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::disks::{self, SmallDisk};
+use super::ledger::{Duty, Frontier, Ledger, PARTITIONS, decode};
+use super::load;
+use crate::support::{cluster, read_all};
+
+pub(super) const BROKERS: u32 = 4;
+pub(super) const OFFSETS_TOPIC: &str = "__consumer_offsets";
+/// More records than can be stored in a partition and not yet known to any client, so progress takes new writes.
+const MARGIN: i64 = 8;
+const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+
+pub(super) struct Rig {
+    tasks: JoinSet<()>,
+    pub(super) ledger: Arc<Ledger>,
+    pub(super) small_disks: BTreeMap<Node, SmallDisk>,
+    pub(super) cluster: Cluster,
+    /// The nodes that may have ended. Any other that does has crashed.
+    pub(super) down: BTreeSet<Node>,
+    /// One for each broker, past the proxies.
+    pub(super) admins: Vec<Client>,
+    pub(super) topics: Vec<&'static str>,
+}
+
+impl Rig {
+    /// Our SDKs are at sites 1 and 2.
+    pub(super) const KAFKA_SITE: u32 = 3;
+
+    /// Returns with our SDKs' load running. It needs root if any node is to have a small disk.
+    pub(super) async fn start(with_small_disks: &[Node]) -> Self {
+        let builder = cluster().metadata_nodes(3).brokers(BROKERS).coordinators(2);
+        let builder = builder.coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
+        let mut cluster = builder.proxied(Self::KAFKA_SITE).keep_evidence().prepare();
+        let small_disks =
+            with_small_disks.iter().map(|node| (*node, SmallDisk::mount(&cluster.data_dir(*node))));
+        let small_disks = small_disks.collect();
+        cluster.start_all().await;
+        let mut admins = Vec::new();
+        for broker in 1..=BROKERS {
+            admins.push(connect(cluster.broker_address(broker)).await);
+        }
+        let (ledger, (tasks, down, topics)) = (Arc::new(Ledger::new()), Default::default());
+        let mut rig = Self { tasks, ledger, small_disks, cluster, down, admins, topics };
+        load::start(&mut rig).await;
+        rig
+    }
+
+    pub(super) async fn create_topic(&mut self, name: &'static str, write_caching: bool) {
+        let topic = NewTopic::new(name).partitions(PARTITIONS).replication_factor(3);
+        let topic = topic.config("segment.bytes", "65536").config("write.caching", write_caching.to_string());
+        self.admins[0].create_topic(topic).await.unwrap();
+        self.topics.push(name);
+    }
+
+    pub(super) async fn client_at(&self, site: u32) -> Client {
+        connect(self.cluster.site_bootstrap(site)).await
+    }
+
+    /// Runs a client, which is to carry out `duty` in every partition of `topics`.
+    pub(super) fn spawn(
+        &mut self,
+        duty: Duty,
+        topics: &[&'static str],
+        client: impl Future<Output = ()> + Send + 'static,
+    ) {
+        self.ledger.expect(duty, topics);
+        self.tasks.spawn(client);
+    }
+
+    pub(super) fn say(&self, what: impl std::fmt::Display) {
+        // As in the nodes' own output.
+        let time = std::time::UNIX_EPOCH.elapsed().unwrap();
+        let (seconds, ms) = (time.as_secs(), time.subsec_millis());
+        let clock =
+            format!("{:02}:{:02}:{:02}.{ms:03}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+        println!("{clock} {:7.2?} {what}", self.ledger.now());
+    }
+
+    /// Waits until nothing is `lacking`, and returns how long that took. A client or a node that fails meanwhile
+    /// fails the test.
+    pub(super) async fn until(
+        &mut self,
+        what: &str,
+        limit: Duration,
+        mut lacking: impl AsyncFnMut(&mut Self) -> Vec<String>,
+    ) -> Duration {
+        let (began, mut last) = (Instant::now(), Vec::new());
+        loop {
+            while let Some(ended) = self.tasks.try_join_next() {
+                ended.expect("a client failed");
+            }
+            for node in self.cluster.nodes().into_iter().filter(|node| !self.down.contains(node)) {
+                assert!(!self.cluster.process(node).has_ended(), "{node:?} crashed");
+            }
+            let now = lacking(self).await;
+            if now.is_empty() {
+                if began.elapsed() > Duration::from_secs(2) && !last.is_empty() {
+                    last.truncate(3);
+                    self.say(format!(
+                        "  waited {:.1?} for {what}; last for {}",
+                        began.elapsed(),
+                        last.join(", ")
+                    ));
+                }
+                return began.elapsed();
+            }
+            assert!(began.elapsed() < limit, "waited over {limit:?} for {what}, and still for {now:#?}");
+            last = now;
+            sleep(LOOK_INTERVAL).await;
+        }
+    }
+
+    /// Waits until new records are written, read and committed in every partition, by all but an `excused` site.
+    pub(super) async fn expect_progress(&mut self, limit: Duration, excused: Option<u32>) -> Duration {
+        self.expect_frontier(self.ledger.frontier(MARGIN), limit, excused).await
+    }
+
+    async fn expect_frontier(
+        &mut self,
+        frontier: Frontier,
+        limit: Duration,
+        excused: Option<u32>,
+    ) -> Duration {
+        self.until("progress", limit, async |rig| rig.ledger.behind(&frontier, excused)).await
+    }
+
+    /// Waits until clients make progress, and every broker sees every replica in sync. Returns how long our SDKs
+    /// took.
+    pub(super) async fn expect_recovery(&mut self) -> Duration {
+        let frontier = self.ledger.frontier(MARGIN);
+        let pause = self.expect_frontier(frontier.clone(), DEADLINE, Some(Self::KAFKA_SITE)).await;
+        self.expect_frontier(frontier, DEADLINE, None).await;
+        self.until("replicas in sync", DEADLINE, async |rig| rig.out_of_sync().await).await;
+        pause
+    }
+
+    async fn out_of_sync(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        for admin in &self.admins {
+            for topic in self.topics.iter().chain([&OFFSETS_TOPIC]) {
+                let partitions = admin.describe_topic(topic).await.unwrap().partitions;
+                let short = partitions.iter().filter(|p| p.in_sync_replicas.len() < 3 || p.leader.is_none());
+                found.extend(short.map(|p| format!("{topic}-{} {:?}", p.index, p.in_sync_replicas)));
+            }
+            if !found.is_empty() {
+                break;
+            }
+        }
+        found
+    }
+
+    pub(super) async fn describe(&self, topic: &str) -> Vec<v1::Partition> {
+        self.admins[0].describe_topic(topic).await.unwrap().partitions
+    }
+
+    pub(super) async fn coordinator(&self) -> Node {
+        Node::Coordinator(self.admins[0].describe_group(load::GROUP).await.unwrap().coordinator_id as u32)
+    }
+
+    pub(super) async fn metadata_leader(&mut self) -> Node {
+        let mut leader = None;
+        let look = async |rig: &mut Self| {
+            leader = (1..=3).map(Node::Metadata).find(|node| leads_metadata(&mut rig.cluster, *node));
+            Vec::from_iter(leader.is_none().then(|| "an election".to_owned()))
+        };
+        self.until("a metadata leader", DEADLINE, look).await;
+        leader.unwrap()
+    }
+
+    /// Ends the writes, lets the readers catch up, and checks the history against what the cluster holds.
+    pub(super) async fn finish(mut self) -> History {
+        self.ledger.end_writes();
+        let writing = async |rig: &mut Self| rig.ledger.writers();
+        self.until("the last writes", DEADLINE, writing).await;
+        self.expect_frontier(self.ledger.frontier(0), DEADLINE, None).await;
+        self.tasks.shutdown().await;
+
+        let mut outcomes = BTreeMap::<Partition, Outcome>::new();
+        for topic in &self.topics {
+            for record in read_all(&self.admins[0], topic).await {
+                let outcome = outcomes.entry(Partition { topic, index: record.partition() }).or_default();
+                outcome.records.push((record.offset(), decode(record.value())));
+            }
+        }
+        // With the coordinators gone nothing writes, and whatever they sent last has only to reach the followers.
+        for node in [Node::Coordinator(1), Node::Coordinator(2)] {
+            self.cluster.kill(node);
+            self.down.insert(node);
+        }
+        let unequal = async |rig: &mut Self| {
+            let differs = |replicas: &BTreeMap<u32, Vec<u8>>| {
+                replicas.values().map(Vec::len).collect::<BTreeSet<_>>().len() > 1
+            };
+            let mut unequal = Vec::new();
+            for (partition, replicas) in rig.replicas().await {
+                unequal.extend(differs(&replicas).then(|| partition.to_string()));
+                outcomes.entry(partition).or_default().replicas = replicas;
+            }
+            unequal
+        };
+        self.until("replicas of one length", DEADLINE, unequal).await;
+
+        let history = self.ledger.history();
+        let violations: Vec<_> = history.check(&outcomes).iter().map(ToString::to_string).collect();
+        let shown = violations[..violations.len().min(30)].join("\n");
+        assert!(violations.is_empty(), "{} violations:\n{shown}", violations.len());
+        history
+    }
+
+    async fn replicas(&self) -> BTreeMap<Partition, BTreeMap<u32, Vec<u8>>> {
+        let mut all = BTreeMap::new();
+        for topic in self.topics.iter().copied().chain([OFFSETS_TOPIC]) {
+            for described in self.describe(topic).await {
+                let partition = Partition { topic, index: described.index };
+                let stored = |broker: &i32| {
+                    let data_dir = self.cluster.data_dir(Node::Broker(*broker as u32));
+                    (*broker as u32, disks::segment_bytes(&data_dir, partition))
+                };
+                all.insert(partition, described.replicas.iter().map(stored).collect());
+            }
+        }
+        all
+    }
+}
+
+/// Whether that is the node's last word on the matter.
+pub(super) fn leads_metadata(cluster: &mut Cluster, node: Node) -> bool {
+    let output = cluster.process(node).output();
+    output.rfind("this node leads the metadata service") > output.rfind("no longer leading")
+}
+
+async fn connect(bootstrap: String) -> Client {
+    Client::builder(bootstrap).connect_timeout(DEADLINE).connect().await.unwrap()
+}
