@@ -8,7 +8,7 @@ use tempfile::NamedTempFile;
 
 const LIST: &str = include_str!("../../../clients/go/franz-go-tests.txt");
 /// The only reasons for which a test may fail.
-const MISSING_FEATURES: [&str; 4] = ["transactions", "replication", "security", "share groups"];
+const MISSING_FEATURES: [&str; 3] = ["transactions", "security", "share groups"];
 /// It stops polling once it has read from any two of its three topics, and then wants two particular ones. That
 /// holds, against Kafka too, only if one fetch brings all three.
 const NEEDS_ONE_BROKER: &str = "Test848RegexBrokerResolves";
@@ -20,12 +20,12 @@ fn listed() -> impl Iterator<Item = (&'static str, Option<&'static str>)> {
 }
 
 /// Returns whether the program succeeded, and what it printed.
-async fn run(target: &Target, tests: &[&str], timeout: &str) -> (bool, String) {
+async fn run(target: &Target, replicas: u32, tests: &[&str], timeout: &str) -> (bool, String) {
     let mut command = Command::new(in_repository("target/clients/go/kgo.test"));
     command.args(["-test.v", "-test.parallel=4", "-test.timeout", timeout]);
     command.arg(format!("-test.run=^({})$", tests.join("|")));
     command.env("KGO_SEEDS", target.bootstrap()).env("KGO_LOG_LEVEL", "none");
-    command.env("KGO_TEST_RF", "1").env("KGO_TEST_RECORDS", "20000");
+    command.env("KGO_TEST_RF", replicas.to_string()).env("KGO_TEST_RECORDS", "20000");
     let log = NamedTempFile::new().unwrap();
     let mut process = Process::spawn(&mut command, log.path());
     // It keeps its own deadline.
@@ -40,7 +40,7 @@ fn passed(output: &str, test: &str) -> bool {
 }
 
 async fn must_pass(brokers: u32, tests: &[&str]) {
-    let (succeeded, output) = run(&Target::start(brokers).await, tests, "5m").await;
+    let (succeeded, output) = run(&Target::start(brokers).await, brokers, tests, "5m").await;
     let failed: Vec<_> = tests.iter().filter(|test| !passed(&output, test)).collect();
     assert!(succeeded && failed.is_empty(), "{output}\nthese did not pass: {failed:?}");
 }
@@ -64,7 +64,7 @@ async fn those_that_are_excused_still_need_their_excuse() {
     let target = Target::anabranch(1).await;
     for (test, feature) in listed().filter_map(|(test, needs)| Some((test, needs?))) {
         assert!(MISSING_FEATURES.contains(&feature), "{test} cannot be excused for {feature}");
-        let (_, output) = run(&target, &[test], "15s").await;
+        let (_, output) = run(&target, 1, &[test], "15s").await;
         assert!(output.contains(&format!("=== RUN   {test}\n")), "there is no {test}:\n{output}");
         assert!(!passed(&output, test), "{test} passes now; remove its excuse");
     }
