@@ -75,6 +75,8 @@ pub(crate) enum JournalError {
 pub(crate) struct JournalFile {
     pub(crate) path: PathBuf,
     size: u64,
+    /// Recovery left its last frame out.
+    pub(crate) torn: bool,
     /// The logs that have entries in it.
     pub(crate) serials: BTreeSet<Serial>,
 }
@@ -95,6 +97,10 @@ impl Journal {
     pub(crate) fn new(root: Arc<Root>, next_number: u64, files: Vec<JournalFile>) -> Self {
         let size = files.iter().map(|file| file.size).sum();
         Self { root, next_number, files, open: None, size }
+    }
+
+    pub(crate) fn was_torn(&self) -> bool {
+        self.files.iter().any(|file| file.torn)
     }
 
     pub(crate) fn size(&self) -> u64 {
@@ -135,7 +141,7 @@ impl Journal {
         let path = self.root.dir.join(journal_name(self.next_number));
         self.next_number += 1;
         let handle = self.root.disk.create(&path).context("create", &path)?;
-        self.files.push(JournalFile { path, size: 0, serials: BTreeSet::new() });
+        self.files.push(JournalFile { path, size: 0, torn: false, serials: BTreeSet::new() });
         self.root.sync()?;
         Ok(handle)
     }
@@ -212,7 +218,7 @@ pub(crate) fn read(root: &Root, path: PathBuf, mut replay: impl FnMut(Entry<'_>)
             return Err(StoreError::damaged(&path, detail));
         }
     }
-    Ok(JournalFile { path, size, serials })
+    Ok(JournalFile { path, size, torn: position < size, serials })
 }
 
 struct Header {

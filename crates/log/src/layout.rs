@@ -6,6 +6,8 @@ use anabranch_record::Offset;
 pub const FORMAT_VERSION: u32 = 1;
 
 pub(crate) const DELETED_SUFFIX: &str = ".deleted";
+/// An empty file which says that recovery has cut something, and that the store's owner has yet to act on that.
+pub(crate) const CUT_MARKER: &str = "cut";
 /// Leaves room for the ids in a 255-byte file name.
 const MAX_TOPIC_NAME_LEN: usize = 160;
 

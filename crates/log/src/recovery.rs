@@ -11,7 +11,9 @@ use anabranch_record::Offset;
 use crate::checkpoint::{Checkpoint, FLUSH_GROUP};
 use crate::error::{Context, Result, StoreError};
 use crate::journal::{self, Entry, Journal};
-use crate::layout::{DELETED_SUFFIX, LogFile, SegmentId, Serial, parse_journal_name, parse_log_dir_name};
+use crate::layout::{
+    CUT_MARKER, DELETED_SUFFIX, LogFile, SegmentId, Serial, parse_journal_name, parse_log_dir_name,
+};
 use crate::pool::PooledFile;
 use crate::root::Root;
 use crate::snapshot::Snapshot;
@@ -55,6 +57,7 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
     let (mut dirs, mut journals) = (BTreeMap::new(), BTreeMap::new());
     for entry in root.list(&root.dir)? {
         let path = root.dir.join(&entry.name);
+        registry.all_in_doubt |= entry.name == CUT_MARKER;
         if let Some(number) = parse_journal_name(&entry.name) {
             journals.insert(number, path);
         } else if let Some((_, serial)) = entry.name.strip_suffix(DELETED_SUFFIX).and_then(parse_log_dir_name)
@@ -84,6 +87,10 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
         logs.insert(serial, recovering);
     }
     let journal = replay_journal(root, journals, &mut logs)?;
+    if journal.was_torn() {
+        registry.all_in_doubt = true;
+        mark_cut(root);
+    }
 
     for group in logs.into_values().collect::<Vec<_>>().chunks_mut(FLUSH_GROUP) {
         for recovering in &mut *group {
@@ -101,11 +108,19 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
             }
         }
     }
+    registry.cuts.sort_by_key(|cut| cut.log);
     for dir in registry.deleted.values() {
         // This frees the space early. The next checkpoint tries again, and reports a failure.
         let _ = root.empty_dir(dir);
     }
     Ok((registry, journal, checkpoint))
+}
+
+/// The next recovery would find nothing to cut. A disk too full for the marker must not stop this one.
+fn mark_cut(root: &Root) {
+    if root.disk.create(&root.dir.join(CUT_MARKER)).is_ok() {
+        let _ = root.sync();
+    }
 }
 
 fn replay_journal(
@@ -223,6 +238,9 @@ impl Recovering {
             bytes: found.saturating_sub(active.size()),
         };
 
+        if cut.bytes > 0 {
+            mark_cut(&log.root);
+        }
         // What is cut must stay cut, or it could reappear behind records that are appended from now on.
         if torn {
             active.file.truncate(active.size())?;

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::journal::Journal;
-use crate::layout::{DELETED_SUFFIX, Serial, log_dir_name};
+use crate::layout::{CUT_MARKER, DELETED_SUFFIX, Serial, log_dir_name};
 use crate::maintain::Maintainer;
 use crate::root::Root;
 use crate::snapshot::Snapshot;
@@ -44,6 +44,8 @@ pub(crate) struct Registry {
     pub(crate) deleted: BTreeMap<Serial, PathBuf>,
     pub(crate) closed: bool,
     pub(crate) cuts: Vec<Cut>,
+    /// Something was cut, and it is not known of which logs.
+    pub(crate) all_in_doubt: bool,
 }
 
 impl Store {
@@ -71,6 +73,24 @@ impl Store {
     /// What recovery cut off, for the caller to report.
     pub fn cuts(&self) -> Vec<Cut> {
         self.registry.read().cuts.clone()
+    }
+
+    /// Whether a recovery since the last [`forget_cuts`](Self::forget_cuts) may have shortened this log. Damage to
+    /// synced records at its end looks the same as a write that never finished.
+    pub fn may_be_cut(&self, id: LogId) -> bool {
+        let registry = self.registry.read();
+        registry.all_in_doubt || registry.cuts.binary_search_by_key(&id, |cut| cut.log).is_ok()
+    }
+
+    /// If the marker outlasts this, the next recovery merely doubts more than it need.
+    pub fn forget_cuts(&self) {
+        let mut registry = self.registry.write();
+        let were_any =
+            std::mem::take(&mut registry.all_in_doubt) | !std::mem::take(&mut registry.cuts).is_empty();
+        drop(registry);
+        if were_any {
+            let _ = self.root.remove_file(&self.root.dir.join(CUT_MARKER));
+        }
     }
 
     /// Makes compactions give up from now on, so that a long one does not hold up [`close`](Self::close).

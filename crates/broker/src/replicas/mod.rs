@@ -5,7 +5,7 @@ mod proposals;
 mod roles;
 mod writing;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::Duration;
@@ -58,20 +58,17 @@ struct Session {
     live: bool,
     /// There may be logs of partitions that have moved away.
     has_strays: bool,
-    /// Logs whose tails recovery cut, until a registration has said so.
-    cut: BTreeSet<PartitionId>,
 }
 
 impl Replicas {
     /// `writers` is how many threads will call [`write_queued`](Self::write_queued).
     pub fn new(id: NodeId, store: Arc<Store>, writers: usize) -> Self {
-        let cut = store.cuts().iter().map(|cut| cut.log.into()).collect();
         Self {
             id,
             store,
             space: None,
             partitions: RwLock::default(),
-            session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true, cut }),
+            session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true }),
             image: RwLock::default(),
             jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
             syncs: Queue::default(),

@@ -55,6 +55,15 @@ fn a_tail_that_is_cut_is_reported() {
         open(&disk.after_kill()).cuts(),
         [Cut { log: log.id(), path, end_offset: Offset(1), bytes: 2 * batch_bytes }]
     );
+
+    // The doubt outlasts further crashes, until the owner has acted on it.
+    let disk = disk.after_kill();
+    drop(open(&disk));
+    let disk = disk.after_power_loss();
+    let store = open(&disk);
+    assert!(store.cuts().is_empty() && store.may_be_cut(log.id()));
+    store.forget_cuts();
+    assert!(!open(&disk.after_kill()).may_be_cut(log.id()));
 }
 
 #[test]

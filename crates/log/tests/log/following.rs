@@ -1,4 +1,5 @@
 //! A log as a copy of another: copying, gaps, and cutting its end off.
+#![allow(clippy::unwrap_used)]
 
 use std::sync::Arc;
 
