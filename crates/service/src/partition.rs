@@ -19,6 +19,8 @@ pub struct Partition {
     pub adding_replicas: Vec<NodeId>,
     pub removing_replicas: Vec<NodeId>,
     pub former_replicas: Vec<NodeId>,
+    pub emptied_replicas: Vec<NodeId>,
+    pub was_cached: bool,
 }
 
 impl Partition {
@@ -85,6 +87,8 @@ impl Partition {
             adding_replicas: numbers(&self.adding_replicas),
             removing_replicas: numbers(&self.removing_replicas),
             former_replicas: numbers(&self.former_replicas),
+            emptied_replicas: numbers(&self.emptied_replicas),
+            was_cached: self.was_cached,
         }
     }
 }
@@ -104,6 +108,8 @@ impl From<&PartitionInfo> for Partition {
             adding_replicas: ids(&info.adding_replicas),
             removing_replicas: ids(&info.removing_replicas),
             former_replicas: ids(&info.former_replicas),
+            emptied_replicas: ids(&info.emptied_replicas),
+            was_cached: info.was_cached,
         }
     }
 }

@@ -27,7 +27,7 @@ impl Holder for Replicas {
                 last_epoch: log.latest_epoch().map_or(-1, |epoch| epoch.0),
                 offset: log.end_offset().0,
             }),
-            cut: session.cut.contains(&log.id().into()),
+            cut: self.store.may_be_cut(log.id()),
             damaged: log.offline_reason().is_some(),
         };
         let is_news = |holding: &Holding| {
@@ -39,8 +39,11 @@ impl Holder for Replicas {
     fn begin_session(&self, epoch: u64) {
         let mut session = self.session.lock();
         (session.epoch, session.last_epoch) = (Some(epoch), epoch);
-        session.cut.clear();
+        self.store.forget_cuts();
         self.apply_in(&mut session, self.image());
+        drop(session);
+        // The image may have come first. A failure is logged, and the next image tries again.
+        let _ = self.delete_data();
     }
 }
 
@@ -56,14 +59,16 @@ impl Replicas {
         let touches_all =
             std::mem::replace(&mut session.live, live) != live || image.settings != before.settings;
         for change in before.topics.diff(&image.topics) {
+            if let DiffItem::Add(_, topic) | DiffItem::Update { new: (_, topic), .. } = &change {
+                session.has_strays |=
+                    topic.partitions.iter().any(|one| one.former_replicas.contains(&self.id));
+            }
             match change {
                 DiffItem::Remove(_, topic) => {
                     topic.indexed().for_each(|(index, _)| self.remove(topic.id, index))
                 }
                 DiffItem::Add(_, topic) if !touches_all => self.update(topic, None, &image, live),
                 DiffItem::Update { old: (_, old), new: (_, topic) } => {
-                    session.has_strays |=
-                        topic.partitions.iter().any(|one| one.former_replicas.contains(&self.id));
                     (topic.partitions.len()..old.partitions.len())
                         .for_each(|index| self.remove(topic.id, index as i32));
                     if !touches_all {
@@ -151,7 +156,8 @@ impl Replicas {
                     .get(&id.topic)?
                     .partition(id.index)
                     .ok()
-                    .filter(|one| one.former_replicas.contains(&self.id))
+                    // An image from before this session may be older than a move back.
+                    .filter(|one| session.live && one.former_replicas.contains(&self.id))
             };
             let undone_from = image.deleted_topics.get(&id.topic).map(|deleted| deleted.version);
             let undone_from = undone_from.or_else(|| has_moved().map(|_| image.version + 1))?;
@@ -161,7 +167,7 @@ impl Replicas {
             Some(undone_from - 1)
         });
         let done_through = failed.min();
-        session.has_strays = done_through.is_some();
+        session.has_strays = done_through.is_some() || session.has_strays && !session.live;
         done_through.map_or(Ok(()), Err)
     }
 

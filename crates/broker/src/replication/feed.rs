@@ -237,7 +237,12 @@ impl Feed {
         let Some(((high_watermark, replicated), in_sync, is_new)) = partition.as_leader(look).flatten()
         else {
             self.close(id);
-            return None;
+            // The follower may never see a change, as when a move is cancelled and started again.
+            return Some(Shipment {
+                subscription: id,
+                order: Some(Order::Forgotten(true)),
+                ..Shipment::default()
+            });
         };
         let is_throttled = is_new && !in_sync && !partition.internal && cursor.next < cursor.history_end;
         if is_throttled {

@@ -190,6 +190,7 @@ impl Follow {
                     divergent.push((partition.clone(), epoch, shipment.subscription, shared));
                     Ok(())
                 }
+                Some(Order::Forgotten(_)) => Ok(()),
                 Some(Order::Outdated(_)) => {
                     partition.log.take_offline(
                         &"it was away while its leader dropped tombstones, and will be rebuilt",

@@ -90,22 +90,22 @@ async fn feed(
             responses.reserve().await
         };
         tokio::select! {
-                   biased;
-                   next = requests.next() => match next.transpose()? {
-                       Some(next) => request = Some(next),
-                       None => return Ok(()),
-                   },
-                   Ok(()) = images.changed() => feed.retry(),
-                   _ = ticks.tick() => feed.retry(),
-                   permit = ready => {
-                       let Ok(permit) = permit else { return Ok(()) };
-                       let response;
-                       (response, feed) = blocking(move || (feed.ship(), feed)).await?;
-                       if let Some(response) = response {
-        permit.send(Ok(response));
+            biased;
+            next = requests.next() => match next.transpose()? {
+                Some(next) => request = Some(next),
+                None => return Ok(()),
+            },
+            Ok(()) = images.changed() => feed.retry(),
+            _ = ticks.tick() => feed.retry(),
+            permit = ready => {
+                let Ok(permit) = permit else { return Ok(()) };
+                let response;
+                (response, feed) = blocking(move || (feed.ship(), feed)).await?;
+                if let Some(response) = response {
+                    permit.send(Ok(response));
+                }
+            }
         }
-                   }
-               }
     }
 }
 
@@ -173,29 +173,29 @@ async fn follow_once(mut follow: Follow, address: &str, backoff: &mut Backoff) -
             requests.reserve().await
         };
         tokio::select! {
-                   biased;
-                   permit = ready => {
-                       let Ok(permit) = permit else { return Ok(()) };
-                       if let Some(request) = follow.request() {
-        permit.send(request);
+            biased;
+            permit = ready => {
+                let Ok(permit) = permit else { return Ok(()) };
+                if let Some(request) = follow.request() {
+                    permit.send(request);
+                }
+            }
+            _ = ticks.tick(), if wants_tick => {
+                follow = blocking(move || {
+                    follow.tick();
+                    follow
+                })
+                .await?;
+            }
+            response = responses.next() => {
+                let Some(response) = response.transpose()? else { return Ok(()) };
+                backoff.reset();
+                follow = blocking(move || {
+                    follow.receive(response, now_ms());
+                    follow
+                })
+                .await?;
+            }
         }
-                   }
-                   _ = ticks.tick(), if wants_tick => {
-                       follow = blocking(move || {
-                           follow.tick();
-                           follow
-                       })
-                       .await?;
-                   }
-                   response = responses.next() => {
-                       let Some(response) = response.transpose()? else { return Ok(()) };
-                       backoff.reset();
-                       follow = blocking(move || {
-                           follow.receive(response, now_ms());
-                           follow
-                       })
-                       .await?;
-                   }
-               }
     }
 }

@@ -10,6 +10,7 @@ use anabranch_service::Image;
 use super::leaders::{amend, disown};
 use super::operations::{Report, elect_unclean, partition_at, refused};
 use super::placement::Placer;
+use super::restore::EMPTY_LOG;
 use super::{Controller, Draft, invalid, moves};
 
 fn known(image: &Image, id: Option<i32>) -> Result<Arc<Node>> {
@@ -114,6 +115,8 @@ impl Controller {
             }
             let mut whole = partition.in_sync_replicas.iter().chain(&partition.eligible_replicas);
             let is_safe = whole.any(|other| *other != id);
+            let is_live = |draft: &Draft, other: &NodeId| draft.image().brokers[other].live;
+            let is_emptied = |other: &NodeId| partition.emptied_replicas.contains(other);
             if partition.keepers().count() > 1 {
                 amend(draft, key, |partition| {
                     disown(partition, id);
@@ -121,16 +124,18 @@ impl Controller {
                 });
             } else if partition.replicas.len() > 1
                 && !draft.image().is_restoring()
-                && elect_unclean(draft, key).is_err()
+                && (partition.replicas.iter().all(|other| !is_live(draft, other) || is_emptied(other))
+                    || elect_unclean(draft, key).is_err())
             {
-                // All are down, so each will say where its log ends, and the most complete will lead.
+                // All that have anything are down, so each will say where its log ends, and the most complete will lead.
                 let is_lost = |other: &NodeId| is_given_up(&draft.image().brokers[other]);
+                let with_end = |other: &NodeId| (*other, is_live(draft, other).then_some(EMPTY_LOG));
                 let others: Vec<_> =
-                    partition.replicas.iter().copied().filter(|other| !is_lost(other)).collect();
+                    partition.replicas.iter().filter(|other| !is_lost(other)).map(with_end).collect();
                 amend(draft, key, |partition| {
                     if !others.is_empty() {
                         disown(partition, id);
-                        partition.doubtful_replicas.extend(others.iter().map(|other| (*other, None)));
+                        partition.doubtful_replicas.extend(others);
                     }
                     false
                 });

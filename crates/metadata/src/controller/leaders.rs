@@ -6,7 +6,8 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::proposal::Change as Proposed;
 use anabranch_api::internal::{Holding, ProposeRequest, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_service::image::Partition;
+use anabranch_service::Image;
+use anabranch_service::image::{Partition, Topic};
 
 use super::{Controller, Draft};
 
@@ -98,6 +99,7 @@ pub(super) fn step_in(partition: &mut Partition, id: NodeId) {
     if !partition.in_sync_replicas.contains(&id) {
         partition.in_sync_replicas.push(id);
     }
+    partition.emptied_replicas.retain(|other| *other != id);
     partition.eligible_replicas.retain(|other| *other != id);
     partition.doubtful_replicas.remove(&id);
 }
@@ -124,12 +126,20 @@ pub(super) fn remove_replica(partition: &mut Partition, id: NodeId) {
     for list in [&mut partition.replicas, &mut partition.adding_replicas, &mut partition.removing_replicas] {
         list.retain(|other| *other != id);
     }
+    partition.emptied_replicas.retain(|other| *other != id);
     partition.former_replicas.push(id);
+}
+
+fn note_emptied(partition: &mut Partition, id: NodeId) {
+    if partition.replicas.contains(&id) && !partition.emptied_replicas.contains(&id) {
+        partition.emptied_replicas.push(id);
+    }
 }
 
 /// The last replica that is counted on stays so even if it is damaged: clients then hear which file to restore.
 fn note_damage(partition: &mut Partition, id: NodeId) {
     if partition.keepers().any(|other| other != id) {
+        note_emptied(partition, id);
         disown(partition, id);
     }
 }
@@ -138,21 +148,45 @@ fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, caches: bool, ho
     let end = holding.and_then(|holding| holding.end).map_or((-1, 0), |end| (end.last_epoch, end.offset));
     // After a restore the logs may be ahead of the metadata.
     partition.leader_epoch = partition.leader_epoch.max(if partition.leader.is_none() { end.0 } else { 0 });
+    let is_gone = holding.map_or(loss == Loss::Anything, |holding| holding.damaged);
+    if is_gone {
+        note_emptied(partition, id);
+    }
     if !partition.keepers().any(|keeper| keeper == id) {
         return;
     }
     step_out(partition, id);
     let is_whole = match loss {
         Loss::Nothing => true,
-        Loss::Unsynced => !caches && !holding.is_some_and(|holding| holding.cut),
+        Loss::Unsynced => !caches && !partition.was_cached && !holding.is_some_and(|holding| holding.cut),
         Loss::Anything => false,
     };
     if !is_whole || partition.doubtful_replicas.contains_key(&id) {
         disown(partition, id);
         partition.doubtful_replicas.insert(id, Some(end));
     }
-    if holding.map_or(loss == Loss::Anything, |holding| holding.damaged) {
+    if is_gone {
         note_damage(partition, id);
+    }
+}
+
+/// Marks the partitions of topics that had write caching in `before`, and have it no longer.
+pub(super) fn note_end_of_caching(draft: &mut Draft, before: &Image) {
+    let image = draft.image().clone();
+    let is_changed =
+        |old: &Topic, new: &Topic| before.settings != image.settings || old.configs != new.configs;
+    for (old, new) in before.topics.values().filter_map(|old| Some((old, image.topics.get(&old.id)?))) {
+        if is_changed(old, new)
+            && before.topic_config(old).write_caching
+            && !image.topic_config(new).write_caching
+        {
+            for (index, _) in new.indexed() {
+                amend(draft, (new.id, index), |partition| {
+                    partition.was_cached = true;
+                    false
+                });
+            }
+        }
     }
 }
 

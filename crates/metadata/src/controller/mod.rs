@@ -125,7 +125,11 @@ impl Controller {
             Request::CreateTopic(request) => self.create_topic(target, request)?,
             Request::DeleteTopic(request) => topics::delete(target, &request)?,
             Request::AddPartitions(request) => self.add_partitions(target, &request)?,
-            Request::AlterConfigs(request) => configs::alter(target, request)?,
+            Request::AlterConfigs(request) => {
+                let before = target.image().clone();
+                configs::alter(target, request)?;
+                leaders::note_end_of_caching(target, &before);
+            }
         }
         if validate_only {
             return Ok(Altered::Valid { version });

@@ -102,9 +102,10 @@ impl Controller {
         }
         let sole_copy = self.holdings.of(member.id).find_map(|(topic, index)| {
             let topic = image.topics.get(&topic)?;
-            (topic.partition(index).ok()?.keepers().eq([member.id])
-                && !holdings.contains_key(&(topic.id, index)))
-            .then_some((&topic.name, index))
+            // A backup may predate this directory. At other times a log in it is older than the one that counts.
+            let is_vouched_for = image.is_restoring() && holdings.contains_key(&(topic.id, index));
+            (topic.partition(index).ok()?.keepers().eq([member.id]) && !is_vouched_for)
+                .then_some((&topic.name, index))
         });
         match sole_copy.filter(|_| !brokers::is_given_up(known)) {
             Some((topic, index)) => Err(refused(format!(

@@ -236,7 +236,7 @@ pub(super) fn elect_unclean(draft: &mut Draft, key: Key) -> Result<()> {
     let rank = |id: &NodeId| {
         let end = partition.doubtful_replicas.get(id).copied().flatten();
         // A log that is known to be empty is worse than one of which nothing is known.
-        let is_empty = end.is_some_and(|(_, offset)| offset == 0);
+        let is_empty = end.is_some_and(|(_, offset)| offset == 0) || partition.emptied_replicas.contains(id);
         (!is_empty, end, !partition.adding_replicas.contains(id))
     };
     let live = partition

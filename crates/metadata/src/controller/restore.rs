@@ -21,12 +21,14 @@ use super::{Controller, Draft};
 /// No cluster makes this many deltas, or gives out this many producer ids, in a millisecond.
 const COUNTS_PER_MS: i64 = 1000;
 /// A partition or shard stays well below one new epoch in this time, taken over the age of a backup.
-const MS_PER_EPOCH: i64 = 250;
+const MS_PER_EPOCH: i64 = 1000;
+/// Epochs also jump by the time since the start of 2026, so that a later restore gives higher ones from any backup.
+const ERA_START_MS: i64 = 1_767_225_600_000;
 /// Covers a backup that is young, and a clock that is somewhat wrong.
 const MARGIN: i32 = 10_000;
 /// A jump leaves half of the epochs for later.
 const EPOCH_CEILING: i64 = 1 << 30;
-const EMPTY_LOG: (i32, i64) = (-1, 0);
+pub(super) const EMPTY_LOG: (i32, i64) = (-1, 0);
 
 impl Controller {
     /// Founds the cluster from `backup`, unless it is founded. Every counter jumps past what the cluster can have
@@ -35,8 +37,11 @@ impl Controller {
         let Some(cluster) = backup.cluster.clone().filter(|_| draft.image().version == 0) else { return };
         let by_clock = now_ms.max(taken_ms).max(0).saturating_mul(COUNTS_PER_MS);
         let epochs = now_ms.saturating_sub(taken_ms).max(0) / MS_PER_EPOCH;
+        let floor = now_ms.saturating_sub(ERA_START_MS) / MS_PER_EPOCH;
         let jump = |epoch: i32| {
-            ((i64::from(epoch) + epochs).min(EPOCH_CEILING) as i32).max(epoch).saturating_add(MARGIN)
+            ((i64::from(epoch) + epochs).max(floor).min(EPOCH_CEILING) as i32)
+                .max(epoch)
+                .saturating_add(MARGIN)
         };
         let version = backup.version.saturating_add(MARGIN as u64).max(by_clock as u64);
 

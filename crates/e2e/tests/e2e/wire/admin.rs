@@ -252,7 +252,9 @@ async fn the_default_for_all_brokers_is_the_clusters_setting() {
     let (mut wire, topic) = (target.wire().await, Topic::create(&target, creatable("plain", 1, &[])).await);
     assert_eq!(edit(&mut wire, BROKER, "", &[("log.retention.ms", 0, "7000")]).await, 0);
     let set = ("7000".to_owned(), 3);
-    assert_eq!(configs(&mut wire, BROKER, "").await, [("log.retention.ms".to_owned(), set.clone())].into());
+    let mut settings = configs(&mut wire, BROKER, "").await;
+    settings.remove("group.consumer.session.timeout.ms").expect("every test cluster sets it");
+    assert_eq!(settings, [("log.retention.ms".to_owned(), set.clone())].into());
     assert_eq!(configs(&mut wire, TOPIC, &topic.name).await["retention.ms"], set);
     assert_eq!(edit(&mut wire, BROKER, "1", &[("log.retention.ms", 0, "1")]).await, 42);
 }

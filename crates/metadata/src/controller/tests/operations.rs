@@ -1,7 +1,7 @@
 //! Draining, balancing, elections, lost disks and the cluster's version.
 
-use anabranch_api::internal::OperateRequest;
 use anabranch_api::internal::operate_request::Operation;
+use anabranch_api::internal::{Holding, LogEnd, OperateRequest, PartitionKey};
 use anabranch_api::v1::{self, ElectionType, PartitionChanges, VersionRange};
 use anabranch_service::names::OFFSETS_TOPIC;
 
@@ -212,4 +212,33 @@ fn the_version_rises_only_when_every_node_can_run_at_it_and_then_keeps_older_nod
     assert_eq!(raise(&mut cluster, 1, 2), "the cluster is at version 2, and cannot go back");
     let old = cluster.register(registration(Role::Broker, Some(1), "rolled back")).unwrap_err();
     assert!(old.message().starts_with("the cluster is at version 2"), "{old}");
+}
+
+#[test]
+fn a_replica_that_is_behind_is_chosen_over_one_that_was_wiped() {
+    for is_running in [true, false] {
+        let mut cluster = replicated(false);
+        [3, 2, 1].into_iter().for_each(|id| cluster.fence(id));
+        let mut wiped = registration(Role::Broker, Some(1), "wiped");
+        wiped.details.as_mut().unwrap().directory_id = "another".into();
+        cluster.register(wiped).unwrap();
+        let start = |cluster: &mut Cluster| {
+            let key =
+                PartitionKey { topic_id: cluster.image.topic("t").unwrap().id.to_bytes(), partition: 0 };
+            let end = Some(LogEnd { last_epoch: 0, offset: 5 });
+            let holdings = vec![Holding { partition: Some(key), end, cut: false, damaged: false }];
+            cluster
+                .register(RegisterRequest { holdings, ..registration(Role::Broker, Some(3), "again") })
+                .unwrap();
+        };
+        if is_running {
+            start(&mut cluster);
+        }
+        cluster.operate(accept_loss(2)).unwrap();
+        if !is_running {
+            assert_eq!((cluster.roles().0, cluster.partition().awaited()), (None, "broker 3".to_owned()));
+            start(&mut cluster);
+        }
+        assert_eq!(cluster.roles(), (Some(3), vec![3]));
+    }
 }

@@ -4,7 +4,8 @@ use anabranch_api::internal::proposal::Change;
 use anabranch_api::internal::{
     BrokerSession, Holding, InSyncChange, LogEnd, PartitionKey, Proposal, ProposeRequest,
 };
-use anabranch_api::v1::Placement;
+use anabranch_api::v1::config_resource::Resource;
+use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, Placement};
 use anabranch_service::image::Partition;
 use anabranch_service::names::OFFSETS_TOPIC;
 
@@ -229,4 +230,29 @@ fn replicas_go_to_different_racks_and_leaders_and_their_successors_go_round() {
         );
     }
     assert!(partitions.iter().all(|one| one.replicas.iter().map(|id| 1 << (id.0 / 2)).sum::<i32>() == 0b111));
+}
+
+#[test]
+fn an_older_directory_cannot_stand_in_for_the_only_whole_replica() {
+    let mut cluster = replicated(false);
+    [3, 2, 1].into_iter().for_each(|id| cluster.fence(id));
+    cluster.operate(super::operations::accept_loss(2)).unwrap();
+    let end = Some(LogEnd { last_epoch: 0, offset: 5 });
+    let mut stale = registration(Role::Broker, Some(1), "stale");
+    stale.details.as_mut().unwrap().directory_id = "an older one".into();
+    stale.holdings = vec![Holding { partition: cluster.key(), end, cut: false, damaged: false }];
+    assert!(cluster.register(stale).unwrap_err().to_string().contains("has the only whole replica of"));
+}
+
+#[test]
+fn turning_write_caching_off_does_not_make_a_crashed_replica_whole() {
+    let mut cluster = replicated(true);
+    [3, 2, 1].into_iter().for_each(|id| cluster.fence(id));
+    let resource = Some(ConfigResource { resource: Some(Resource::Topic("t".into())) });
+    let set = [("write.caching".into(), "false".into())].into();
+    cluster
+        .alter(Request::AlterConfigs(AlterConfigsRequest { resource, set, ..Default::default() }))
+        .unwrap();
+    cluster.crash_back(2, (0, 5), false);
+    assert_eq!((cluster.roles().0, cluster.partition().awaited()), (None, "broker 1".to_owned()));
 }

@@ -64,7 +64,7 @@ fn every_counter_jumps_and_jumps_further_in_a_later_restore() {
         ]
     };
     let (first, second) = (restored(&old.image, 0), restored(&old.image, 60_000));
-    for (before, after, gap) in [(&old, &first, 10_000), (&first, &second, 200)] {
+    for (before, after, gap) in [(&old, &first, 10_000), (&first, &second, 60)] {
         assert!(counters(before).iter().zip(counters(after)).all(|(before, after)| after >= before + gap));
     }
     assert_eq!(first.image.cluster_id(), old.image.cluster_id());
@@ -76,7 +76,7 @@ fn every_counter_jumps_and_jumps_further_in_a_later_restore() {
 fn nothing_leads_until_the_restore_is_finished_and_then_the_most_complete_log_does() {
     let mut cluster = restored(&replicated(false).image, 0);
     cluster.report(1, &[(0, 3, 90)]);
-    cluster.report(2, &[(0, 50_000, 80)]);
+    cluster.report(2, &[(0, 50_000_000, 80)]);
     cluster.report(3, &[(0, 3, 10)]);
     assert_eq!(cluster.roles().0, None);
     assert!(cluster.operate(finish()).unwrap_err().message().starts_with("broker 4 has not registered"));
@@ -91,7 +91,7 @@ fn nothing_leads_until_the_restore_is_finished_and_then_the_most_complete_log_do
 
     cluster.operate(accept_loss(4)).unwrap();
     assert_eq!(cluster.operate(finish()).unwrap().changed_count, 0);
-    assert_eq!((cluster.roles(), cluster.partition().leader_epoch), ((Some(2), vec![2]), 50_001));
+    assert_eq!((cluster.roles(), cluster.partition().leader_epoch), ((Some(2), vec![2]), 50_000_001));
     let offsets = cluster.image.offsets_topic().unwrap();
     assert!(offsets.partitions.iter().all(|one| one.leader.is_some()));
 }
@@ -112,4 +112,17 @@ fn logs_that_moved_or_were_added_after_the_backup_are_taken_in_and_empty_partiti
             partition.replicas.len() == 3 && !partition.is_moving() && partition.former_replicas.is_empty()
         );
     }
+}
+
+#[test]
+fn a_later_restore_from_a_younger_backup_still_gives_higher_epochs() {
+    const DAY_MS: i64 = 86_400_000;
+    let mut old = replicated(false);
+    old.join(Role::Coordinator, None, "first");
+    let epoch = |taken_ms, now_ms| {
+        let mut draft = Draft::new(&Image::default(), 1);
+        old.controller.restore(&mut draft, &old.image, taken_ms, now_ms);
+        draft.image().shards.values().next().unwrap().epoch
+    };
+    assert_eq!(epoch(TAKEN_MS - DAY_MS, TAKEN_MS + 60_000), epoch(TAKEN_MS - 7 * DAY_MS, TAKEN_MS) + 60);
 }
