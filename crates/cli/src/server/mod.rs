@@ -1,6 +1,8 @@
 //! The commands that run servers: the three services, and `dev`, which runs them all.
 
 mod addresses;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod allocator;
 mod dev;
 mod process;
 mod services;
@@ -22,6 +24,8 @@ pub(crate) enum Command {
 impl Command {
     /// Runs until SIGINT or SIGTERM.
     pub(crate) fn run(self) -> Result<()> {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        allocator::tune();
         match self {
             Self::Dev(dev) => dev.run(),
             Self::Metadata(metadata) => metadata.run(),

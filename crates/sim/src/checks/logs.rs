@@ -1,0 +1,269 @@
+//! The logs: there is one history of committed batches, every replica that may lead holds all of it, and each
+//! producer's batches are in it once and in order.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anabranch_api::NodeId;
+use anabranch_api::internal::Inspection;
+use anabranch_api::internal::inspection::Find;
+use anabranch_broker::PartitionId;
+use anabranch_log::Log;
+use anabranch_record::{BatchHeader, LeaderEpoch, Offset, ProducerId, Records, batches, sequence_after};
+use anabranch_service::Image;
+use bytes::Bytes;
+
+use crate::broker::{Broker, Process};
+
+type Tail = Vec<(BatchHeader, Bytes)>;
+type Table = BTreeMap<Vec<u8>, Vec<u8>>;
+
+#[derive(Debug)]
+struct History {
+    name: String,
+    compacted: bool,
+    write_caching: bool,
+    batches: BTreeMap<Offset, BatchHeader>,
+    end: Offset,
+    /// The leader epoch in which it got that far.
+    committed_in: i32,
+    next_sequences: BTreeMap<ProducerId, i32>,
+    /// The last value of each key that has not been deleted.
+    table: Table,
+    /// The highest end offset that a client could have been given, and by the leader of which epoch.
+    shown: (i32, i64),
+    /// By broker: a log, and how far it has been compared with this history.
+    compared: BTreeMap<usize, (Arc<Log>, Offset)>,
+    /// What the log that was damaged last held beyond `end`. A leader may still commit that, and cannot show it.
+    unreadable: Option<(Arc<Log>, Tail)>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Logs(BTreeMap<PartitionId, History>);
+
+/// Shows each batch that can be read. Damage takes the log offline, and ends the reading.
+pub(crate) fn read_all(log: &Log, from: Offset, until: Offset, mut show: impl FnMut(&BatchHeader, Bytes)) {
+    let mut from = from.max(log.start_offset());
+    while let Some(read) = log.read(from, until, 1 << 20, true).ok().filter(|read| read.next_offset > from) {
+        batches(&read.bytes)
+            .flatten()
+            .for_each(|batch| show(batch.header(), read.bytes.slice_ref(batch.as_bytes())));
+        from = read.next_offset;
+    }
+}
+
+fn apply(table: &mut Table, batch: Bytes) {
+    for record in Records::decode(batch, usize::MAX).expect("a stored batch is readable").iter().flatten() {
+        let key = record.key.unwrap_or_default().to_vec();
+        match record.value {
+            Some(value) => table.insert(key, value.to_vec()),
+            None => table.remove(&key),
+        };
+    }
+}
+
+impl Logs {
+    pub(crate) fn new(image: &Image) -> Self {
+        let mut logs = Self::default();
+        for topic in image.topics.values() {
+            let config = image.topic_config(topic);
+            for (index, _) in topic.indexed().filter(|(index, _)| super::is_used(topic, *index)) {
+                let (batches, next_sequences, table, compared) = Default::default();
+                let history = History {
+                    name: format!("{}-{index}", topic.name),
+                    compacted: config.compact,
+                    write_caching: config.write_caching,
+                    batches,
+                    end: Offset::ZERO,
+                    committed_in: 0,
+                    next_sequences,
+                    table,
+                    shown: (0, 0),
+                    compared,
+                    unreadable: None,
+                };
+                logs.0.insert(PartitionId { topic: topic.id, index }, history);
+            }
+        }
+        logs
+    }
+
+    pub(crate) fn partitions(&self) -> Vec<PartitionId> {
+        self.0.keys().copied().collect()
+    }
+
+    pub(crate) fn batches(&self) -> u64 {
+        self.0.values().map(|history| history.batches.len() as u64).sum()
+    }
+
+    /// Call it just before damaging a log.
+    pub(crate) fn before_damage(&mut self, log: &Arc<Log>) {
+        let Some(history) = self.0.get_mut(&log.id().into()) else { return };
+        let mut tail = Vec::new();
+        read_all(log, history.end, Offset::MAX, |header, batch| tail.push((*header, batch)));
+        history.unreadable = Some((log.clone(), tail));
+    }
+
+    /// Checks an acknowledgement.
+    pub(crate) fn expect_committed(&self, partition: PartitionId, offset: Offset, batch: &[u8]) {
+        let (history, crc) = (&self.0[&partition], BatchHeader::parse(batch).ok().map(|header| header.crc));
+        let stored = history.batches.get(&offset).map(|header| header.crc);
+        assert_eq!(
+            stored, crc,
+            "a batch was acknowledged at offset {offset} of {}, and is not committed there",
+            history.name
+        );
+    }
+
+    /// Looks at a broker that has just taken a step, and then at all that the metadata counts on.
+    pub(crate) fn observe(&mut self, stepped: Option<usize>, brokers: &[Broker], image: &Image) {
+        for (&id, history) in &mut self.0 {
+            let before = history.end;
+            if let Some((broker, process)) =
+                stepped.and_then(|broker| Some((broker, brokers[broker].process.as_ref()?)))
+            {
+                history.observe(id, broker, process);
+            }
+            let partition = &image.topics[&id.topic].partitions[id.index as usize];
+            for &NodeId(holder) in partition.in_sync_replicas.iter().chain(&partition.eligible_replicas) {
+                let is_changed =
+                    stepped.is_none_or(|broker| broker == holder as usize) || history.end > before;
+                let process = brokers[holder as usize].process.as_ref().filter(|_| is_changed);
+                // A process that has yet to register has yet to say what it lost.
+                let node = image.brokers[&NodeId(holder)].details.as_ref();
+                if let Some(process) =
+                    process.filter(|it| node.is_some_and(|node| node.incarnation == it.session.incarnation()))
+                {
+                    history.expect_whole(
+                        process.store.get(id.into()).as_deref(),
+                        format_args!("broker {holder} may lead"),
+                    );
+                }
+            }
+        }
+    }
+
+    /// Whether every replica has all of the history and no more, and no other broker has any. Then compares them whole.
+    pub(crate) fn have_converged(&self, brokers: &[Broker], image: &Image) -> bool {
+        self.0.iter().all(|(id, history)| {
+            let replicas = &image.topics[&id.topic].partitions[id.index as usize].replicas;
+            brokers.iter().all(|broker| {
+                let log = broker.process.as_ref().and_then(|process| process.store.get((*id).into()));
+                let Some(log) = log else { return !replicas.contains(&NodeId(broker.id as i32)) };
+                let is_complete = (log.high_watermark(), log.end_offset()) == (history.end, history.end);
+                replicas.contains(&NodeId(broker.id as i32)) && is_complete && history.is_in(&log, broker.id)
+            })
+        })
+    }
+}
+
+impl History {
+    fn observe(&mut self, id: PartitionId, broker: usize, process: &Process) {
+        let Some(log) = process.store.get(id.into()) else { return };
+        let inspect = |find| process.replicas.inspect(Inspection { partition: Some(id.into()), find }).ok();
+        let leading = inspect(Some(Find::Unsettled(true))).map(|found| found.leader_epoch);
+        let compared = self.compared.get(&broker).filter(|(old, _)| Arc::ptr_eq(old, &log));
+        let (from, until) = (compared.map_or(Offset::ZERO, |(_, offset)| *offset), log.high_watermark());
+        if from < until {
+            read_all(&log, from, until, |header, batch| self.take(header, batch, broker, leading));
+            let is_damaged =
+                |(damaged, _): &(Arc<Log>, _)| Arc::ptr_eq(damaged, &log) && log.offline_reason().is_some();
+            for (header, batch) in
+                self.unreadable.clone().filter(is_damaged).map_or(Vec::new(), |(_, tail)| tail)
+            {
+                if (self.end..until).contains(&header.base_offset) {
+                    self.take(&header, batch, broker, Some(header.leader_epoch.0));
+                }
+            }
+            self.compared.insert(broker, (log.clone(), until));
+        }
+        if let Some(epoch) = leading.filter(|epoch| *epoch >= self.committed_in) {
+            self.expect_whole(Some(&log), format_args!("broker {broker} leads in epoch {epoch}"));
+            // A deposed leader may be behind, until it hears.
+            if let Some(found) = inspect(None).filter(|_| epoch >= self.shown.0) {
+                let (name, shown) = (&self.name, self.shown.1);
+                assert!(
+                    found.high_watermark >= shown,
+                    "the end of {name} went back from {shown} to {}",
+                    found.high_watermark
+                );
+                self.shown = (epoch, found.high_watermark);
+            }
+        }
+    }
+
+    /// Takes a batch that lies below a broker's high watermark.
+    fn take(&mut self, header: &BatchHeader, batch: Bytes, broker: usize, leading: Option<i32>) {
+        let (name, offset) = (&self.name, header.base_offset);
+        if offset != self.end {
+            return self.expect_same(header, broker);
+        }
+        let epoch = leading
+            .unwrap_or_else(|| panic!("broker {broker} committed offset {offset} of {name} without leading"));
+        if let Some(stamp) = header.producer() {
+            let next =
+                self.next_sequences.insert(stamp.id, sequence_after(header.last_sequence(), 1)).unwrap_or(0);
+            assert_eq!(
+                stamp.base_sequence, next,
+                "producer {} is repeated, skipped or reordered at offset {offset} of {name}",
+                stamp.id
+            );
+        }
+        (self.end, self.committed_in) = (header.next_offset(), self.committed_in.max(epoch));
+        self.batches.insert(offset, *header);
+        apply(&mut self.table, batch);
+    }
+
+    fn expect_same(&self, header: &BatchHeader, broker: usize) {
+        // Compaction rewrites a batch, and keeps the rest of this.
+        let identity = |it: &BatchHeader| {
+            (it.last_offset(), it.leader_epoch, it.producer(), if self.compacted { 0 } else { it.crc })
+        };
+        let (known, offset) = (self.batches.get(&header.base_offset).map(identity), header.base_offset);
+        assert_eq!(
+            known,
+            Some(identity(header)),
+            "replicas diverged: broker {broker} at offset {offset} of {}",
+            self.name
+        );
+    }
+
+    fn expect_whole(&self, log: Option<&Log>, who: std::fmt::Arguments<'_>) {
+        let Some((_, last)) = self.batches.last_key_value() else { return };
+        let held = |log: &Log| if self.write_caching { log.end_offset() } else { log.synced_offset() };
+        let has_last = |log: &Log| {
+            held(log) >= self.end
+                && log
+                    .epoch_at(last.last_offset())
+                    .is_none_or(|epoch: LeaderEpoch| epoch == last.leader_epoch)
+        };
+        let is_whole = log.is_some_and(|log| log.offline_reason().is_some() || has_last(log));
+        assert!(
+            is_whole,
+            "{who}, and lacks committed records of {}, which end at {}: {log:?}",
+            self.name, self.end
+        );
+    }
+
+    fn is_in(&self, log: &Log, broker: usize) -> bool {
+        let (mut table, mut next) = (Table::new(), None);
+        read_all(log, Offset::ZERO, Offset::MAX, |header, batch| {
+            self.expect_same(header, broker);
+            let follows = next.replace(header.next_offset()).is_none_or(|next| next == header.base_offset);
+            assert!(
+                follows || self.compacted,
+                "broker {broker} has a gap before offset {} of {}",
+                header.base_offset,
+                self.name
+            );
+            apply(&mut table, batch);
+        });
+        let is_readable = log.offline_reason().is_none();
+        assert!(
+            !is_readable || !self.compacted || table == self.table,
+            "broker {broker} has other values in {} than were written last",
+            self.name
+        );
+        is_readable
+    }
+}

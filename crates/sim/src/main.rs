@@ -1,0 +1,93 @@
+//! Runs the real replicas, logs, controller and coordinator in virtual time, under faults chosen by a seed.
+//!
+//! `net` carries messages and timers. `metadata`, `broker` and `coordinator` stand in for the services' async shells,
+//! and `producer` and `member` for clients. `faults` breaks things, `checks` watches every step, and `world` runs one
+//! seed. Raft is left out: the metadata service here is one controller whose commits are never lost.
+
+mod broker;
+mod checks;
+mod coordinator;
+mod faults;
+mod member;
+mod metadata;
+mod net;
+mod producer;
+mod session;
+mod world;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+
+use clap::Parser;
+
+use self::world::{Summary, World};
+
+/// Simulates clusters under faults, and stops at the first seed that breaks a guarantee.
+#[derive(Debug, Parser)]
+struct Options {
+    /// How many seeds to run
+    #[arg(long, default_value_t = 1000)]
+    seeds: u64,
+    /// The first of them
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    /// Run this seed alone, and print each fault and each change of the metadata
+    #[arg(long, conflicts_with_all = ["seeds", "first"])]
+    replay: Option<u64>,
+}
+
+/// A failure is a panic, whose message names its thread, and so its seed.
+fn run(seed: u64, trace: bool) -> Summary {
+    let named = thread::Builder::new().name(format!("anabranch-sim --replay {seed}"));
+    let running = named.spawn(move || World::new(seed, trace).run()).expect("a thread can be started");
+    running.join().unwrap_or_else(|_| std::process::exit(1))
+}
+
+fn main() {
+    let Options { seeds, first, replay } = Options::parse();
+    if let Some(seed) = replay {
+        return println!("seed {seed} passed: {}", run(seed, true));
+    }
+    let taken = AtomicU64::new(0);
+    let work = || {
+        let numbers = std::iter::repeat_with(|| taken.fetch_add(1, Ordering::Relaxed))
+            .take_while(|taken| *taken < seeds);
+        let shown = numbers.inspect(|number| {
+            if number % 500 == 499 {
+                eprintln!("{} of {seeds} seeds", number + 1);
+            }
+        });
+        shown.map(|number| run(first.wrapping_add(number), false)).sum::<Summary>()
+    };
+    let total: Summary = thread::scope(|scope| {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().map(|worker| worker.join().expect("a failure ends the process")).sum()
+    });
+    println!("{seeds} seeds passed: {total}");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes(seeds: std::ops::Range<u64>) {
+        let total: Summary = seeds.map(|seed| run(seed, false)).sum();
+        assert!(total.faults > 0 && total.elections > 0 && total.batches > 0 && total.commits > 0, "{total}");
+    }
+
+    #[test]
+    fn the_first_seeds_keep_every_guarantee() {
+        passes(0..8);
+    }
+
+    #[test]
+    fn the_next_seeds_keep_every_guarantee() {
+        passes(8..16);
+    }
+
+    #[test]
+    fn a_seed_replays_exactly() {
+        assert_eq!(run(16, false), run(16, false));
+    }
+}

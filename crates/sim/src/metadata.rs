@@ -1,0 +1,146 @@
+//! The metadata service: the real controller, with every delta committed at once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::internal::alter_request::Request;
+use anabranch_api::internal::change::Change;
+use anabranch_api::internal::operate_request::Operation;
+use anabranch_api::internal::{AlterRequest, OperateRequest, PartitionInfo};
+use anabranch_api::v1::{MoveReplicasRequest, ReplicaMove};
+use anabranch_api::{ErrorCode, Result, TopicId};
+use anabranch_metadata::controller::{Controller, Draft, Settings};
+use anabranch_service::Image;
+
+use crate::net::{Address, Message, Net, Stream};
+
+const SETTINGS: Settings = Settings { min_brokers: 3, session_timeout: Duration::from_secs(3) };
+
+#[derive(Debug)]
+pub(crate) struct Metadata {
+    /// Absent while there is no quorum.
+    controller: Option<(Controller, u64)>,
+    pub(crate) image: Arc<Image>,
+    watches: Vec<Stream>,
+    pub(crate) elections: u64,
+}
+
+impl Metadata {
+    pub(crate) fn new(net: &mut Net) -> Self {
+        net.remind(Address::Metadata, 0, Message::Tick);
+        Self {
+            controller: Some((Controller::new(SETTINGS), 0)),
+            image: Arc::default(),
+            watches: Vec::new(),
+            elections: 0,
+        }
+    }
+
+    pub(crate) fn stop(&mut self, net: &mut Net) {
+        self.controller = None;
+        self.watches.clear();
+        net.close_all_of(Address::Metadata);
+    }
+
+    /// A new leader, which knows only the image.
+    pub(crate) fn start(&mut self, net: &Net) {
+        self.controller.get_or_insert_with(|| (Controller::new(SETTINGS), net.now_ms));
+    }
+
+    pub(crate) fn alter(&mut self, net: &mut Net, request: Request) -> Option<Result<()>> {
+        let altered = self.change(net, |controller, draft| {
+            controller.alter(draft, AlterRequest { request: Some(request) })
+        });
+        Some(altered?.map(drop))
+    }
+
+    /// The move may be refused, as an operator's may.
+    pub(crate) fn move_replicas(&mut self, net: &mut Net, wanted: ReplicaMove) {
+        net.note(format_args!("asking for {wanted:?}"));
+        let moves = MoveReplicasRequest { moves: vec![wanted], ..Default::default() };
+        let request =
+            OperateRequest { operation: Some(Operation::MoveReplicas(moves)), ..Default::default() };
+        self.change(net, |controller, draft| controller.operate(draft, request));
+    }
+
+    fn change<T>(
+        &mut self,
+        net: &mut Net,
+        handler: impl FnOnce(&mut Controller, &mut Draft) -> Result<T>,
+    ) -> Option<Result<T>> {
+        let (controller, _) = self.controller.as_mut()?;
+        let mut draft = Draft::new(&self.image, net.random.u128(..));
+        let reply = handler(controller, &mut draft);
+        if let Some(delta) = draft.finish().filter(|_| reply.is_ok()) {
+            let before = self.image.clone();
+            Arc::make_mut(&mut self.image).apply(&delta).expect("a delta applies");
+            controller.committed(&before, &delta);
+            for change in delta.changes.iter().filter_map(|change| change.change.as_ref()) {
+                match change {
+                    Change::Partition(info) => self.note_partition(net, &before, info),
+                    Change::Node(node) => net.note(format_args!(
+                        "{:?} {}: live {}, epoch {}",
+                        node.role(),
+                        node.id,
+                        node.live,
+                        node.epoch
+                    )),
+                    _ => {}
+                }
+            }
+            for &watch in &self.watches {
+                net.write(watch, Address::Metadata, Message::Image(watch, self.image.clone()));
+            }
+        }
+        Some(reply)
+    }
+
+    fn note_partition(&mut self, net: &Net, before: &Image, info: &PartitionInfo) {
+        let topic = TopicId::try_from(&info.topic_id).ok().and_then(|id| before.topics.get(&id));
+        let Some(topic) = topic.filter(|topic| crate::checks::is_used(topic, info.index)) else { return };
+        let now = &self.image.topics[&topic.id].partitions[info.index as usize];
+        self.elections +=
+            u64::from(now.leader.is_some() && now.leader != topic.partitions[info.index as usize].leader);
+        net.note(format_args!("{}-{}: {now:?}", topic.name, info.index));
+    }
+
+    pub(crate) fn handle(&mut self, net: &mut Net, from: Address, message: Message) {
+        let since_ms = self.controller.as_ref().map_or(0, |(_, since_ms)| *since_ms);
+        let now = Duration::from_millis(net.now_ms - since_ms);
+        match message {
+            Message::Tick => {
+                net.remind(Address::Metadata, SETTINGS.tick_interval().as_millis() as u64, Message::Tick);
+                self.watches.retain(|watch| !net.notices_break(*watch));
+                self.change(net, |controller, draft| controller.tick(draft, now));
+            }
+            Message::Watch(stream) if self.controller.is_none() => net.close(stream),
+            Message::Watch(stream) => {
+                self.watches.push(stream);
+                net.write(stream, Address::Metadata, Message::Image(stream, self.image.clone()));
+            }
+            Message::Register(call, request) => {
+                if let Some(answer) =
+                    self.change(net, |controller, draft| controller.register(draft, request))
+                {
+                    net.send(Address::Metadata, from, Message::Registered(call, answer));
+                }
+            }
+            Message::Heartbeat(request) if request.stopping => {
+                self.change(net, |controller, draft| controller.end_session(draft, &request));
+            }
+            Message::Heartbeat(request) => {
+                let heard = self
+                    .controller
+                    .as_mut()
+                    .map(|(controller, _)| controller.heartbeat(&self.image, &request, now));
+                if matches!(heard, Some(Err(error)) if error.code() == ErrorCode::NodeFenced) {
+                    net.send(Address::Metadata, from, Message::Fenced(request.epoch));
+                }
+            }
+            Message::Propose(request) => {
+                drop(self.change(net, |controller, draft| controller.propose(draft, request)))
+            }
+            other => unreachable!("the metadata service got {other:?}"),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Virtual time, and a network that loses, delays and repeats calls, and breaks streams.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anabranch_api::Result;
+use anabranch_api::internal::{
+    AppendRequest, HeartbeatRequest, ProposeRequest, ReadRequest, ReadResponse, RegisterRequest,
+    RegisterResponse, ReplicateRequest, ReplicateResponse,
+};
+use anabranch_api::v1::CommitOffsetsRequest;
+use anabranch_api::v1::join_group_request::Request;
+use anabranch_coordinator::machine::Notice;
+use anabranch_record::Offset;
+use anabranch_service::Image;
+use fastrand::Rng;
+
+/// The wall clock at the start.
+const EPOCH_MS: i64 = 1_000_000_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Address {
+    Metadata,
+    Broker(usize),
+    Coordinator(usize),
+    Producer(usize),
+    Member(usize),
+}
+
+/// Its messages arrive in order, until one is lost. Then no more do.
+pub(crate) type Stream = usize;
+/// Matches an answer to its call.
+pub(crate) type Call = u64;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Message {
+    Tick,
+    Sync,
+    Register(Call, RegisterRequest),
+    Registered(Call, Result<RegisterResponse>),
+    Heartbeat(HeartbeatRequest),
+    /// The session with this epoch has ended.
+    Fenced(u64),
+    Propose(ProposeRequest),
+    Watch(Stream),
+    Image(Stream, Arc<Image>),
+    Replicate(Stream, ReplicateRequest),
+    Ship(Stream, ReplicateResponse),
+    Append(Call, AppendRequest),
+    Appended(Call, Result<Offset>),
+    Read(Call, ReadRequest),
+    Batches(Call, Result<ReadResponse>),
+    Say(Stream, Request),
+    Notice(Stream, Notice),
+    /// With the assigned epoch of each partition in it.
+    Commit(CommitOffsetsRequest, Vec<i32>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Event {
+    pub(crate) from: Address,
+    pub(crate) to: Address,
+    pub(crate) message: Message,
+}
+
+/// How badly the network behaves. Shares are in thousandths.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Weather {
+    pub(crate) lost: u32,
+    pub(crate) repeated: u32,
+    pub(crate) delayed: u32,
+}
+
+#[derive(Debug)]
+struct Pipe {
+    ends: [Address; 2],
+    /// When the last message to each end arrives.
+    arrives_ms: [u64; 2],
+    broken: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Net {
+    pub(crate) now_ms: u64,
+    pub(crate) random: Rng,
+    pub(crate) weather: Weather,
+    /// From whom nothing gets to whom.
+    pub(crate) cuts: BTreeSet<(Address, Address)>,
+    /// Nodes that are stopped until the time given.
+    pub(crate) paused: BTreeMap<Address, u64>,
+    pub(crate) trace: bool,
+    /// How many messages the replication streams have carried.
+    pub(crate) replication_messages: u64,
+    events: BTreeMap<(u64, u64), Event>,
+    pipes: Vec<Pipe>,
+    count: u64,
+}
+
+impl Net {
+    pub(crate) fn new(seed: u64, trace: bool) -> Self {
+        let (weather, cuts, paused, events, pipes) = Default::default();
+        let random = Rng::with_seed(seed);
+        Self {
+            now_ms: 0,
+            random,
+            weather,
+            cuts,
+            paused,
+            trace,
+            replication_messages: 0,
+            events,
+            pipes,
+            count: 0,
+        }
+    }
+
+    pub(crate) fn wall_ms(&self) -> i64 {
+        EPOCH_MS + self.now_ms as i64
+    }
+
+    pub(crate) fn note(&self, what: std::fmt::Arguments<'_>) {
+        if self.trace {
+            println!("{:>7} ms  {what}", self.now_ms);
+        }
+    }
+
+    /// A number that has not been given before.
+    pub(crate) fn unique(&mut self) -> u64 {
+        self.count += 1;
+        self.count
+    }
+
+    pub(crate) fn happens(&mut self, thousandths: u32) -> bool {
+        self.random.u32(..1000) < thousandths
+    }
+
+    fn put(&mut self, at_ms: u64, event: Event) {
+        let order = self.unique();
+        self.events.insert((at_ms, order), event);
+    }
+
+    /// The next event, if it comes by `until_ms`. What is meant for a paused node waits, in order.
+    pub(crate) fn next(&mut self, until_ms: u64) -> Option<Event> {
+        loop {
+            let Some(first) = self.events.first_entry().filter(|first| first.key().0 <= until_ms) else {
+                self.now_ms = until_ms;
+                return None;
+            };
+            let ((at_ms, order), event) = first.remove_entry();
+            self.now_ms = at_ms;
+            match self.paused.get(&event.to) {
+                Some(&resume_ms) if resume_ms > at_ms => drop(self.events.insert((resume_ms, order), event)),
+                _ => return Some(event),
+            }
+        }
+    }
+
+    pub(crate) fn remind(&mut self, node: Address, after_ms: u64, message: Message) {
+        self.put(self.now_ms + after_ms, Event { from: node, to: node, message });
+    }
+
+    fn delay_ms(&mut self) -> u64 {
+        if self.happens(self.weather.delayed) { self.random.u64(..5000) } else { self.random.u64(..8) }
+    }
+
+    /// Sends a call or its answer.
+    pub(crate) fn send(&mut self, from: Address, to: Address, message: Message) {
+        if self.cuts.contains(&(from, to)) || self.happens(self.weather.lost) {
+            return;
+        }
+        if self.happens(self.weather.repeated) {
+            let at_ms = self.now_ms + self.random.u64(..8000);
+            self.put(at_ms, Event { from, to, message: message.clone() });
+        }
+        let at_ms = self.now_ms + self.delay_ms();
+        self.put(at_ms, Event { from, to, message });
+    }
+
+    pub(crate) fn open(&mut self, from: Address, to: Address) -> Stream {
+        self.pipes.push(Pipe { ends: [from, to], arrives_ms: [0; 2], broken: false });
+        self.pipes.len() - 1
+    }
+
+    pub(crate) fn write(&mut self, stream: Stream, from: Address, message: Message) {
+        let (lost, at_ms) = (self.happens(self.weather.lost / 4), self.now_ms + self.delay_ms());
+        self.replication_messages += u64::from(matches!(message, Message::Replicate(..) | Message::Ship(..)));
+        let pipe = &mut self.pipes[stream];
+        let end = usize::from(pipe.ends[0] == from);
+        let to = pipe.ends[end];
+        pipe.broken |= lost || self.cuts.contains(&(from, to));
+        pipe.arrives_ms[end] = pipe.arrives_ms[end].max(at_ms);
+        if !pipe.broken {
+            let at_ms = pipe.arrives_ms[end];
+            self.put(at_ms, Event { from, to, message });
+        }
+    }
+
+    /// Holds up what is written to a stream from now on.
+    pub(crate) fn stall(&mut self, stream: Stream, until_ms: u64) {
+        self.pipes[stream].arrives_ms.iter_mut().for_each(|at_ms| *at_ms = until_ms.max(*at_ms));
+    }
+
+    pub(crate) fn close(&mut self, stream: Stream) {
+        self.pipes[stream].broken = true;
+    }
+
+    pub(crate) fn close_all_of(&mut self, node: Address) {
+        self.pipes.iter_mut().for_each(|pipe| pipe.broken |= pipe.ends.contains(&node));
+    }
+
+    /// Whether one end finds out now that a stream is broken. Each end takes its own time.
+    pub(crate) fn notices_break(&mut self, stream: Stream) -> bool {
+        self.pipes[stream].broken && self.random.bool()
+    }
+}

@@ -1,0 +1,251 @@
+//! One seed's cluster: set up, run under faults, and then required to recover.
+
+use std::fmt;
+
+use anabranch_api::internal::alter_request::Request;
+use anabranch_api::v1::config_resource::{Cluster, Resource};
+use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, CreateTopicRequest};
+
+use crate::broker::Broker;
+use crate::checks::{Commits, Logs};
+use crate::coordinator::Coordinator;
+use crate::member::Member;
+use crate::metadata::Metadata;
+use crate::net::{Address, Event, Message, Net, Weather};
+use crate::producer::Producer;
+
+pub(crate) const LOG_TOPIC: &str = "log";
+const TABLE_TOPIC: &str = "table";
+const FAULTS_MS: u64 = 30_000;
+/// How long each stage of recovery may take.
+const PATIENCE_MS: u64 = 120_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Summary {
+    pub(crate) steps: u64,
+    pub(crate) faults: u64,
+    pub(crate) elections: u64,
+    pub(crate) batches: u64,
+    pub(crate) commits: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct World {
+    pub(crate) net: Net,
+    pub(crate) metadata: Metadata,
+    pub(crate) brokers: Vec<Broker>,
+    pub(crate) coordinators: Vec<Coordinator>,
+    pub(crate) members: Vec<Member>,
+    producers: Vec<Producer>,
+    pub(crate) logs: Logs,
+    commits: Commits,
+    pub(crate) write_caching: bool,
+    /// The broker whose data was destroyed last.
+    pub(crate) victim: Option<usize>,
+    steps: u64,
+}
+
+impl World {
+    pub(crate) fn new(seed: u64, trace: bool) -> Self {
+        let mut net = Net::new(seed, trace);
+        let brokers = (0..net.random.usize(3..6)).map(|id| Broker::new(&mut net, id)).collect();
+        Self {
+            metadata: Metadata::new(&mut net),
+            brokers,
+            coordinators: (0..2).map(|id| Coordinator::new(&mut net, id)).collect(),
+            members: (0..3).map(|index| Member::new(&mut net, index)).collect(),
+            producers: Vec::new(),
+            logs: Logs::default(),
+            commits: Commits::default(),
+            write_caching: net.happens(300),
+            victim: None,
+            steps: 0,
+            net,
+        }
+    }
+
+    pub(crate) fn run(mut self) -> Summary {
+        self.set_up();
+        let random = &mut self.net.random;
+        let mut share = || [0, 0, 3, 20][random.usize(..4)];
+        self.net.weather = Weather { lost: share(), repeated: share(), delayed: share() / 2 };
+        self.net.note(format_args!("{:?}, write.caching={}", self.net.weather, self.write_caching));
+        let (mut faults, end_ms, pace_ms) = (0, self.net.now_ms + FAULTS_MS, self.net.random.u64(200..1500));
+        while self.net.now_ms < end_ms {
+            let pause_ms = self.net.random.u64(..pace_ms);
+            self.pass(pause_ms);
+            faults += u64::from(self.disturb());
+        }
+        self.recover();
+        let commits = self.commits.acknowledged.values().sum();
+        Summary {
+            steps: self.steps,
+            faults,
+            elections: self.metadata.elections,
+            batches: self.logs.batches(),
+            commits,
+        }
+    }
+
+    fn set_up(&mut self) {
+        self.repair(1000);
+        self.until("the brokers to register", |world| {
+            world.metadata.image.brokers.len() == world.brokers.len()
+        });
+        let pairs = |pairs: &[(&str, &str)]| {
+            pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+        };
+        let (lag_ms, caching) = (self.net.random.u32(500..5000).to_string(), self.write_caching.to_string());
+        let settings = [
+            ("replica.lag.time.max.ms", &*lag_ms),
+            ("log.write.caching", &caching),
+            ("log.segment.bytes", "1024"),
+            ("leader.replication.throttled.rate", "10000"),
+        ];
+        let table = [
+            ("cleanup.policy", "compact"),
+            ("delete.retention.ms", "500"),
+            ("min.cleanable.dirty.ratio", "0.1"),
+        ];
+        let resource = Some(ConfigResource { resource: Some(Resource::Cluster(Cluster {})) });
+        let create = |name: &str, partitions, configs| {
+            Request::CreateTopic(CreateTopicRequest {
+                name: name.into(),
+                partitions: Some(partitions),
+                configs,
+                ..Default::default()
+            })
+        };
+        for request in [
+            Request::AlterConfigs(AlterConfigsRequest {
+                resource,
+                set: pairs(&settings),
+                ..Default::default()
+            }),
+            create(LOG_TOPIC, 2, pairs(&[])),
+            create(TABLE_TOPIC, 1, pairs(&table)),
+        ] {
+            assert_eq!(self.metadata.alter(&mut self.net, request), Some(Ok(())));
+        }
+        self.logs = Logs::new(&self.metadata.image);
+        for partition in
+            self.logs.partitions().into_iter().filter(|id| !self.metadata.image.topics[&id.topic].internal)
+        {
+            for pace_ms in [300, 3000] {
+                self.producers.push(Producer::new(&mut self.net, self.producers.len(), partition, pace_ms));
+            }
+        }
+    }
+
+    /// Once the faults stop, everything must work again, the replicas must agree, and an idle cluster must be quiet.
+    fn recover(&mut self) {
+        self.net.note(format_args!("the faults stop"));
+        self.net.weather = Weather::default();
+        self.repair(1000);
+        let acknowledged: Vec<_> = self.producers.iter().map(|producer| producer.acknowledged).collect();
+        let committed = self.commits.acknowledged.clone();
+        self.until("new writes", |world| {
+            world.producers.iter().zip(&acknowledged).all(|(now, before)| now.acknowledged > *before)
+        });
+        self.until("new commits", |world| {
+            (0..2).all(|index| world.commits.acknowledged.get(&index) > committed.get(&index).or(Some(&0)))
+        });
+        self.producers.iter_mut().for_each(|producer| producer.writes = false);
+        self.members.iter_mut().for_each(|member| member.commits = false);
+        self.until("every write to be acknowledged", |world| world.producers.iter().all(Producer::is_done));
+        self.until("full in-sync sets, and preferred leaders", |world| {
+            let mut partitions = world.metadata.image.topics.values().flat_map(|topic| &topic.partitions);
+            world.is_replicated()
+                && partitions.all(|partition| partition.leader == partition.replicas.first().copied())
+        });
+        self.until("the replicas to agree", |world| {
+            world.logs.have_converged(&world.brokers, &world.metadata.image)
+        });
+        let mut last = (u64::MAX, 0);
+        self.until("replication to fall silent", |world| {
+            if last.0 != world.net.replication_messages {
+                last = (world.net.replication_messages, world.net.now_ms);
+            }
+            world.net.now_ms >= last.1 + 2000
+        });
+    }
+
+    pub(crate) fn is_replicated(&self) -> bool {
+        let mut partitions = self.metadata.image.topics.values().flat_map(|topic| &topic.partitions);
+        partitions.all(|partition| {
+            !partition.is_moving() && partition.in_sync_replicas.len() == partition.replicas.len()
+        })
+    }
+
+    fn until(&mut self, what: &str, mut is_done: impl FnMut(&Self) -> bool) {
+        let deadline_ms = self.net.now_ms + PATIENCE_MS;
+        while !is_done(self) {
+            assert!(self.net.now_ms < deadline_ms, "no progress: waited {PATIENCE_MS} ms for {what}");
+            self.pass(250);
+        }
+    }
+
+    fn pass(&mut self, time_ms: u64) {
+        let until_ms = self.net.now_ms + time_ms;
+        while let Some(event) = self.net.next(until_ms) {
+            self.steps += 1;
+            self.step(event);
+        }
+    }
+
+    fn step(&mut self, Event { from, to, message }: Event) {
+        let net = &mut self.net;
+        match to {
+            Address::Metadata => {
+                let sender = match from {
+                    Address::Broker(id) => self.brokers[id].process.as_ref().map(|process| &process.session),
+                    Address::Coordinator(id) => self.coordinators[id].session.as_ref(),
+                    _ => None,
+                };
+                // The service drops a registration whose caller has gone.
+                if let Message::Register(_, request) = &message
+                    && request.details.as_ref().map(|details| &*details.incarnation)
+                        != sender.map(|it| it.incarnation())
+                {
+                    return;
+                }
+                let version = self.metadata.image.version;
+                self.metadata.handle(net, from, message);
+                if self.metadata.image.version > version {
+                    self.logs.observe(None, &self.brokers, &self.metadata.image);
+                }
+            }
+            Address::Broker(id) => {
+                self.brokers[id].handle(net, from, message);
+                self.logs.observe(Some(id), &self.brokers, &self.metadata.image);
+            }
+            Address::Coordinator(id) => self.coordinators[id].handle(net, &mut self.commits, message),
+            Address::Producer(index) => {
+                self.producers[index].handle(net, &self.metadata.image, &self.logs, message)
+            }
+            Address::Member(index) => self.members[index].handle(net, &self.metadata.image, message),
+        }
+    }
+}
+
+impl std::iter::Sum for Summary {
+    fn sum<I: Iterator<Item = Self>>(summaries: I) -> Self {
+        summaries.fold(Self::default(), |a, b| Self {
+            steps: a.steps + b.steps,
+            faults: a.faults + b.faults,
+            elections: a.elections + b.elections,
+            batches: a.batches + b.batches,
+            commits: a.commits + b.commits,
+        })
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { steps, faults, elections, batches, commits } = self;
+        write!(
+            f,
+            "{steps} steps, {faults} faults, {elections} elections, {batches} batches and {commits} offset commits"
+        )
+    }
+}
