@@ -8,6 +8,7 @@ import java.util.Collection;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.atomic.AtomicReference;
 import java.util.zip.CRC32C;
@@ -48,6 +49,8 @@ public final class Load {
                 case "first-ack" -> firstAck(config, topic);
                 case "produce" -> produce(config, topic, words);
                 case "consume" -> consume(config, topic, Long.parseLong(words[3]));
+                case "leader" -> leader(config, topic);
+                case "pulse" -> pulse(config, topic, Duration.ofMillis(Long.parseLong(words[3])));
                 default -> throw new IllegalArgumentException(line);
             });
         }
@@ -57,7 +60,7 @@ public final class Load {
             throws Exception {
         try (Admin admin = Admin.create(config)) {
             Map<String, String> configs = Map.of(setting[0], setting[1]);
-            admin.createTopics(List.of(new NewTopic(topic, partitions, (short) 1).configs(configs))).all().get();
+            admin.createTopics(List.of(new NewTopic(topic, Optional.of(partitions), Optional.empty()).configs(configs))).all().get();
         }
         // Kafka answers before the partitions exist. Reading their ends waits for that, outside the timed run.
         try (KafkaConsumer<byte[], byte[]> consumer = consumer(config)) {
@@ -83,10 +86,40 @@ public final class Load {
             config.put(pause + ".max.ms", 10);
         }
         long start = System.nanoTime();
+        int brokers = config.get("bootstrap.servers").toString().split(",").length;
+        if (brokers > 1) {
+            try (Admin admin = Admin.create(config)) {
+                while (admin.describeCluster().nodes().get().size() < brokers) {
+                    Thread.sleep(10);
+                }
+            }
+        }
         try (KafkaProducer<byte[], byte[]> producer = producer(config)) {
             producer.send(new ProducerRecord<>(topic, new byte[1])).get();
             return (System.nanoTime() - start) + " 1 0";
         }
+    }
+
+    private static String leader(Map<String, Object> config, String topic) {
+        try (KafkaProducer<byte[], byte[]> producer = producer(config)) {
+            return "0 " + producer.partitionsFor(topic).get(0).leader().id() + " 0";
+        }
+    }
+
+    private static String pulse(Map<String, Object> config, String topic, Duration time) throws Exception {
+        config.put("linger.ms", 0);
+        long start = System.nanoTime();
+        long longest = 0;
+        long count = 0;
+        try (KafkaProducer<byte[], byte[]> producer = producer(config)) {
+            for (; System.nanoTime() - start < time.toNanos(); count++) {
+                long sent = System.nanoTime();
+                producer.send(new ProducerRecord<>(topic, new byte[1])).get();
+                // The first write connects.
+                longest = Math.max(longest, count == 0 ? 0 : System.nanoTime() - sent);
+            }
+        }
+        return longest + " " + count + " 0";
     }
 
     private static String produce(Map<String, Object> config, String topic, String[] words) throws Exception {

@@ -9,6 +9,8 @@
 //! | `first-ack` | (it waits for the server to come up, and writes one record) |
 //! | `produce` | records, their size, batch size, linger in milliseconds |
 //! | `consume` | records |
+//! | `leader` | (the count is the broker that leads partition 0) |
+//! | `pulse` | milliseconds for which to write one record at a time; the time is the longest that one took |
 
 use std::time::{Duration, Instant};
 
@@ -57,6 +59,11 @@ async fn obey(line: String) -> Result<Answer> {
                 Producer::builder(&client).batch_bytes(batch_bytes.parse()?).linger(linger).build()?;
             produce(producer, topic, records.parse()?, size.parse()?).await
         }
+        ("leader", []) => {
+            let leader = client.describe_topic(topic).await?.partitions[0].leader.unwrap_or(0);
+            Ok(Answer { count: leader.try_into()?, ..Answer::default() })
+        }
+        ("pulse", [time_ms]) => pulse(&client, topic, Duration::from_millis(time_ms.parse()?)).await,
         ("consume", [records]) => consume(&client, topic, records.parse()?).await,
         _ => Err(format!("bad command: {line}").into()),
     }
@@ -64,14 +71,29 @@ async fn obey(line: String) -> Result<Answer> {
 
 async fn first_ack(address: &str, topic: &str) -> Result<Answer> {
     let start = Instant::now();
-    while tokio::net::TcpStream::connect(address).await.is_err()
-        && start.elapsed() < anabranch_testkit::DEADLINE
-    {
-        tokio::time::sleep(RECONNECT_PAUSE).await;
+    for broker in address.split(',') {
+        while tokio::net::TcpStream::connect(broker).await.is_err()
+            && start.elapsed() < anabranch_testkit::DEADLINE
+        {
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        }
     }
     let producer = Producer::builder(&Client::connect(address).await?).build()?;
     producer.send(Record::new(topic).value(&[0])).await?.await?;
     Ok(Answer { elapsed: start.elapsed(), count: 1, checksum: 0 })
+}
+
+async fn pulse(client: &Client, topic: &str, time: Duration) -> Result<Answer> {
+    let producer = Producer::builder(client).linger(Duration::ZERO).build()?;
+    let (start, mut answer) = (Instant::now(), Answer::default());
+    while start.elapsed() < time {
+        let sent = Instant::now();
+        producer.send(Record::new(topic).value(&[0])).await?.await?;
+        // The first write connects.
+        answer.elapsed = answer.elapsed.max(if answer.count == 0 { Duration::ZERO } else { sent.elapsed() });
+        answer.count += 1;
+    }
+    Ok(answer)
 }
 
 async fn produce(producer: Producer, topic: &str, count: u64, size: usize) -> Result<Answer> {

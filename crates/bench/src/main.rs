@@ -1,8 +1,10 @@
 //! Runs Anabranch and Apache Kafka in turn on loopback, and compares them. `docs/performance.md` has the method.
 
+mod case;
 mod load;
 mod payloads;
 mod report;
+mod servers;
 mod subject;
 
 use std::path::PathBuf;
@@ -12,18 +14,18 @@ use std::time::Duration;
 
 use clap::Parser;
 
+use self::case::{Case, run};
 use self::report::Report;
-use self::subject::{Measured, Pairing, Subject, System};
+use self::subject::{Pairing, Subject, System};
 
 type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
-const PARTITIONS: u32 = 12;
-const LINGER_MS: u32 = 5;
 const JVM_WARM_UP_RUNS: u32 = 5;
 /// Memory that a deleted file has just freed is much quicker to write to, which would favour whoever ran next.
 const PAUSE_AFTER_DELETING: Duration = Duration::from_secs(15);
 const PAUSE_BEFORE_IDLE_MEMORY: Duration = Duration::from_secs(5);
 const START_CASE: &str = "empty server";
+const FAILOVER_CASE: &str = "kill -9 of a leader, 3 replicas";
 
 /// Measures Anabranch beside Apache Kafka. `make bench` builds and fetches what it needs.
 #[derive(Debug, Parser)]
@@ -37,7 +39,7 @@ struct Options {
     /// How many times each system runs each case
     #[arg(long, default_value_t = 5)]
     runs: u32,
-    /// Only the cases whose names contain this, such as "1024 B" or "empty"
+    /// Only the cases whose names contain this, such as "1024 B", "3 replicas" or "empty"
     #[arg(long, default_value = "")]
     only: String,
     /// Only this system
@@ -49,79 +51,6 @@ struct Options {
     /// Be the process that loads Anabranch
     #[arg(long, hide = true)]
     load: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Case {
-    record_bytes: usize,
-    batch_bytes: usize,
-    synced: bool,
-}
-
-impl Case {
-    fn all() -> Vec<Self> {
-        let sizes =
-            [100, 1024].into_iter().flat_map(|record| [16 << 10, 256 << 10].map(|batch| (record, batch)));
-        let cases = |synced| {
-            sizes.clone().map(move |(record_bytes, batch_bytes)| Self { record_bytes, batch_bytes, synced })
-        };
-        cases(false).chain(cases(true)).collect()
-    }
-
-    fn name(self) -> String {
-        let durability = if self.synced { "synced" } else { "cached" };
-        format!("{} B, {} KiB batches, {durability}", self.record_bytes, self.batch_bytes >> 10)
-    }
-
-    fn records(self) -> u64 {
-        let records = if self.record_bytes == 100 { 5_000_000 } else { 1_000_000 };
-        if self.synced { records / 2 } else { records }
-    }
-}
-
-/// A topic that was written and read back.
-#[derive(Clone, Copy, Debug)]
-struct Run {
-    gigabytes: f64,
-    produced: Measured,
-    consumed: Measured,
-}
-
-impl Run {
-    fn rate(self, measured: Measured) -> f64 {
-        1e3 * self.gigabytes / measured.answer.elapsed.as_secs_f64()
-    }
-
-    fn report(self, report: &mut Report, pairing: Pairing, case: Case) {
-        let Self { gigabytes, produced, consumed } = self;
-        let mut add = |throughput, cpu: Option<(&'static str, f64)>, measured: Measured| {
-            let seconds = measured.answer.elapsed.as_secs_f64();
-            let figure = report.figure(throughput, &case.name(), pairing.server);
-            figure.add(self.rate(measured));
-            figure.note_cores(measured.client_cpu_seconds / seconds, measured.server_cpu_seconds / seconds);
-            if let Some((measure, seconds)) = cpu {
-                report.figure(measure, &case.name(), pairing.server).add(seconds / gigabytes);
-            }
-        };
-        let (to_produce, to_consume) = (produced.server_cpu_seconds, consumed.server_cpu_seconds);
-        // How a record was written makes no difference to reading it, so those rows are given once.
-        if pairing.client == pairing.server {
-            add("Produce, MB/s", Some(("Server CPU to produce, s/GB", to_produce)), produced);
-            if !case.synced {
-                add("Consume, MB/s", Some(("Server CPU to consume, s/GB", to_consume)), consumed);
-            }
-        }
-        if pairing.client == System::Kafka {
-            add(
-                "Java client: produce, MB/s",
-                Some(("Java client: server CPU, s/GB", to_produce + to_consume)),
-                produced,
-            );
-            if !case.synced {
-                add("Java client: consume, MB/s", None, consumed);
-            }
-        }
-    }
 }
 
 struct Bench {
@@ -137,20 +66,40 @@ impl Bench {
         }
     }
 
-    /// Each run's order, in which the systems take turns at going first.
-    fn turns(&self) -> Vec<usize> {
-        let (runs, count) =
-            (if self.options.quick { 1 } else { self.options.runs as usize }, self.subjects.len());
-        (0..runs).flat_map(|run| (0..count).map(move |step| (run + step) % count)).collect()
+    /// The subjects in which a system has its own client.
+    fn native(&self) -> Vec<usize> {
+        (0..self.subjects.len()).filter(|index| self.subjects[*index].pairing.is_native()).collect()
+    }
+
+    fn taking_part(&self, brokers: usize) -> Vec<usize> {
+        if brokers == 1 { (0..self.subjects.len()).collect() } else { self.native() }
+    }
+
+    /// Each run's order, in which the subjects take turns at going first.
+    fn turns(&self, subjects: &[usize]) -> Vec<usize> {
+        let (runs, count) = (if self.options.quick { 1 } else { self.options.runs as usize }, subjects.len());
+        (0..runs).flat_map(|run| (0..count).map(move |step| subjects[(run + step) % count])).collect()
+    }
+
+    fn measure_failover(&mut self) -> Result<()> {
+        self.subjects.iter_mut().for_each(Subject::stop);
+        for index in self.turns(&self.native()) {
+            let subject = &mut self.subjects[index];
+            let system = subject.pairing.server;
+            subject.restart(3)?;
+            subject.order("create", &format!("pulse 1 {}", subject.pairing.durability(false)))?;
+            let pause = subject.kill_leader("pulse")?;
+            subject.stop();
+            eprintln!("{FAILOVER_CASE}: {system} paused for {pause:.2?}");
+            self.report.figure("Pause in writes, s", FAILOVER_CASE, system).add(pause.as_secs_f64());
+        }
+        Ok(())
     }
 
     fn measure_starting(&mut self) -> Result<()> {
-        for index in self.turns() {
-            let Pairing { server: system, client } = self.subjects[index].pairing;
-            if system != client {
-                continue;
-            }
-            let elapsed = self.subjects[index].restart()?;
+        for index in self.turns(&self.native()) {
+            let system = self.subjects[index].pairing.server;
+            let elapsed = self.subjects[index].restart(1)?;
             self.pause(PAUSE_BEFORE_IDLE_MEMORY);
             let megabytes = self.subjects[index].server_resident_bytes()? / 1e6;
             self.subjects[index].stop();
@@ -161,14 +110,13 @@ impl Bench {
         Ok(())
     }
 
-    /// The JVM's compilers share the cores with the load, and take several runs to finish.
+    /// Starts the servers. The JVM's compilers share the cores with the load, and take several runs to finish.
     fn warm_up(&mut self, case: Case) -> Result<()> {
-        for subject in self
-            .subjects
-            .iter_mut()
-            .filter(|subject| subject.pairing.client == System::Kafka && !self.options.quick)
-        {
-            for round in 0..JVM_WARM_UP_RUNS {
+        for index in self.taking_part(case.brokers) {
+            let subject = &mut self.subjects[index];
+            subject.restart(case.brokers)?;
+            let is_needed = subject.pairing.client == System::Kafka && !self.options.quick;
+            for round in (0..JVM_WARM_UP_RUNS).filter(|_| is_needed) {
                 eprintln!("warming {} up, {} of {JVM_WARM_UP_RUNS}", subject.pairing, round + 1);
                 run(subject, &format!("warm-{round}"), case, case.records())?;
                 subject.order("delete", &format!("warm-{round}"))?;
@@ -180,15 +128,15 @@ impl Bench {
     fn measure_throughput(&mut self, case: Case, number: usize) -> Result<()> {
         let records = if self.options.quick { case.records() / 100 } else { case.records() };
         // Each system's first run warms it up, and is not counted.
-        let warm_ups = if self.options.quick { 0 } else { self.subjects.len() };
-        let turns: Vec<_> = (0..warm_ups).chain(self.turns()).enumerate().collect();
+        let subjects = self.taking_part(case.brokers);
+        let warm_ups = if self.options.quick { 0 } else { subjects.len() };
+        let turns: Vec<_> =
+            subjects[..warm_ups].iter().copied().chain(self.turns(&subjects)).enumerate().collect();
         for &(turn, index) in &turns {
             let subject = &mut self.subjects[index];
-            let (produced, consumed) = run(subject, &format!("bench-{number}-{turn}"), case, records)?;
-            let run =
-                Run { gigabytes: (records * case.record_bytes as u64) as f64 / 1e9, produced, consumed };
+            let run = run(subject, &format!("bench-{number}-{turn}"), case, records)?;
             let (pairing, kind) = (subject.pairing, if turn < warm_ups { " (warming up)" } else { "" });
-            let (wrote, read) = (run.rate(produced), run.rate(consumed));
+            let (wrote, read) = (run.rate(run.produced), run.rate(run.consumed));
             eprintln!("{}: {pairing} wrote {wrote:.0} MB/s and read {read:.0} MB/s{kind}", case.name());
             if turn >= warm_ups {
                 run.report(&mut self.report, pairing, case);
@@ -205,41 +153,20 @@ impl Bench {
         }
         let cases: Vec<_> =
             Case::all().into_iter().filter(|case| case.name().contains(&self.options.only)).collect();
-        for (number, case) in cases.into_iter().enumerate() {
-            if number == 0 {
-                self.subjects.iter_mut().try_for_each(|subject| subject.restart().map(drop))?;
+        for (number, &case) in cases.iter().enumerate() {
+            if cases[..number].last().is_none_or(|last| last.brokers != case.brokers) {
+                self.subjects.iter_mut().for_each(Subject::stop);
                 self.warm_up(case)?;
             }
             self.pause(PAUSE_AFTER_DELETING);
             self.measure_throughput(case, number)?;
         }
+        if FAILOVER_CASE.contains(&self.options.only) {
+            self.measure_failover()?;
+        }
         self.report.finish();
         Ok(())
     }
-}
-
-/// Writes a new topic and reads it back, which must give exactly what was written.
-fn run(subject: &mut Subject, topic: &str, case: Case, records: u64) -> Result<(Measured, Measured)> {
-    let Case { record_bytes, batch_bytes, synced } = case;
-    subject.order("create", &format!("{topic} {PARTITIONS} {}", subject.pairing.durability(synced)))?;
-    // Nobody's run pays for writing back the pages of the one before.
-    rustix::fs::sync();
-    let produced =
-        subject.order("produce", &format!("{topic} {records} {record_bytes} {batch_bytes} {LINGER_MS}"))?;
-    rustix::fs::sync();
-    let consumed = subject.order("consume", &format!("{topic} {records}"))?;
-    let (found, expected) = (
-        (consumed.answer.count, consumed.answer.checksum),
-        (records, payloads::checksum(record_bytes, records)),
-    );
-    if found != expected {
-        return Err(format!(
-            "{} gave back the count and checksum {found:?}, not {expected:?}",
-            subject.pairing
-        )
-        .into());
-    }
-    Ok((produced, consumed))
 }
 
 fn kafka_version(options: &Options) -> Result<String> {

@@ -7,18 +7,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
-use anabranch_testkit::{Port, Process};
-use tempfile::TempDir;
-
 use crate::Result;
+use crate::servers::{Servers, java};
 
-const KAFKA_PROPERTIES: &str = include_str!("../kafka/server.properties");
-/// What `kafka-server-start.sh` gives the JVM.
-const KAFKA_JVM_FLAGS: &str = "-Xms1G -Xmx1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
-    -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
 /// The collector that gives the client the most throughput.
 const CLIENT_JVM_FLAGS: &str = "-Xms1G -Xmx1G -XX:+UseParallelGC";
-const KAFKA_CLUSTER_ID: &str = "YW5hYnJhbmNoLWJlbmNoIQ";
+/// A pulse lasts twice this long, and its leader is killed halfway.
+const HALF_PULSE: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum System {
@@ -46,6 +41,11 @@ impl Pairing {
         Self { server: System::Anabranch, client: System::Kafka },
     ];
 
+    /// Whether the server has its own client.
+    pub(crate) fn is_native(self) -> bool {
+        self.server == self.client
+    }
+
     /// The topic config that gives this server the durability of a case.
     pub(crate) fn durability(self, synced: bool) -> &'static str {
         match (self.server, synced) {
@@ -59,8 +59,8 @@ impl Pairing {
 
 impl fmt::Display for Pairing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { server, client } = self;
-        if server == client { write!(f, "{server}") } else { write!(f, "{server}+Java") }
+        let server = self.server;
+        if self.is_native() { write!(f, "{server}") } else { write!(f, "{server}+Java") }
     }
 }
 
@@ -80,19 +80,12 @@ pub(crate) struct Measured {
     pub(crate) client_cpu_seconds: f64,
 }
 
-struct Server {
-    process: Process,
-    port: Port,
-    _other_port: Port,
-    _dir: TempDir,
-}
-
 pub(crate) struct Subject {
     pub(crate) pairing: Pairing,
     /// Holds `libs/` and `classes/`.
     kafka_dir: PathBuf,
     data_dir: PathBuf,
-    server: Option<Server>,
+    servers: Option<Servers>,
     /// It lives through the whole benchmark, so that a JVM stays warm.
     client: Child,
     answers: BufReader<ChildStdout>,
@@ -112,98 +105,84 @@ impl Subject {
             pairing,
             kafka_dir: kafka_dir.to_owned(),
             data_dir: data_dir.to_owned(),
-            server: None,
+            servers: None,
             client,
             answers,
         })
     }
 
-    /// Replaces the server with one that has no data, and returns the time from its start to its first
-    /// acknowledgement. Formatting Kafka's directory is not counted.
-    pub(crate) fn restart(&mut self) -> Result<Duration> {
+    /// Replaces the servers with ones that have no data, and returns the time from their start to their first
+    /// acknowledgement. Formatting Kafka's directories is not counted.
+    pub(crate) fn restart(&mut self, brokers: usize) -> Result<Duration> {
         self.stop();
-        let (dir, port, other_port) = (TempDir::new_in(&self.data_dir)?, Port::free(), Port::free());
-        let data = dir.path().join("data");
-        let mut command = match self.pairing.server {
-            System::Anabranch => {
-                let mut command = Command::new(anabranch_testkit::binary());
-                command.args([
-                    "dev",
-                    "--listen",
-                    &port.to_string(),
-                    "--http-listen",
-                    &other_port.to_string(),
-                ]);
-                command.arg("--data-dir").arg(&data);
-                command
-            }
-            System::Kafka => {
-                let file = dir.path().join("server.properties");
-                let listeners = format!("listeners=PLAINTEXT://{port},CONTROLLER://{other_port}");
-                let voters = format!("controller.quorum.voters=1@{other_port}");
-                fs::write(
-                    &file,
-                    format!("{KAFKA_PROPERTIES}{listeners}\n{voters}\nlog.dirs={}\n", data.display()),
-                )?;
-                let mut format = java(&self.kafka_dir, "-XX:TieredStopAtLevel=1");
-                let formatted = format
-                    .args(["kafka.tools.StorageTool", "format", "-t", KAFKA_CLUSTER_ID, "-c"])
-                    .arg(&file)
-                    .output()?;
-                if !formatted.status.success() {
-                    return Err(format!(
-                        "cannot format Kafka's directory: {}",
-                        String::from_utf8_lossy(&formatted.stderr)
-                    )
-                    .into());
-                }
-                let mut command = java(&self.kafka_dir, KAFKA_JVM_FLAGS);
-                command.arg("kafka.Kafka").arg(&file);
-                command
-            }
-        };
+        let servers = Servers::prepare(self.pairing.server, brokers, &self.kafka_dir, &self.data_dir)?;
         let started = std::time::Instant::now();
-        let process = Process::spawn(&mut command, &dir.path().join("server.log"));
-        self.server = Some(Server { process, port, _other_port: other_port, _dir: dir });
+        self.servers.insert(servers).start();
         self.order("first-ack", "first")?;
         Ok(started.elapsed())
     }
 
     pub(crate) fn stop(&mut self) {
-        self.server = None;
+        self.servers = None;
     }
 
-    fn server(&self) -> Result<&Server> {
-        Ok(self.server.as_ref().ok_or("the server is not running")?)
+    fn servers(&mut self) -> Result<&mut Servers> {
+        Ok(self.servers.as_mut().ok_or("the servers are not running")?)
+    }
+
+    fn server_cpu_seconds(&mut self) -> Result<f64> {
+        self.servers()?.processes.iter().map(|process| cpu_seconds(process.id())).sum()
     }
 
     /// Has the client carry out one command; see `load`.
     pub(crate) fn order(&mut self, verb: &str, arguments: &str) -> Result<Measured> {
-        let (server, client) = (self.server()?.process.id(), self.client.id());
-        let before = (cpu_seconds(server)?, cpu_seconds(client)?);
-        let command = format!("{verb} {} {arguments}\n", self.server()?.port);
-        self.client.stdin.as_mut().ok_or("the client has no input")?.write_all(command.as_bytes())?;
+        let before = (self.server_cpu_seconds()?, cpu_seconds(self.client.id())?);
+        self.send(verb, arguments)?;
+        Ok(Measured {
+            answer: self.answer(verb, arguments)?,
+            server_cpu_seconds: self.server_cpu_seconds()? - before.0,
+            client_cpu_seconds: cpu_seconds(self.client.id())? - before.1,
+        })
+    }
+
+    /// Kills the leader of a topic's one partition under a producer, and returns the longest wait for a write.
+    pub(crate) fn kill_leader(&mut self, topic: &str) -> Result<Duration> {
+        let leader = self.order("leader", topic)?.answer.count as usize;
+        let arguments = format!("{topic} {}", 2 * HALF_PULSE.as_millis());
+        self.send("pulse", &arguments)?;
+        std::thread::sleep(HALF_PULSE);
+        self.servers()?
+            .processes
+            .get_mut(leader.wrapping_sub(1))
+            .ok_or("the partition has no leader")?
+            .kill();
+        Ok(self.answer("pulse", &arguments)?.elapsed)
+    }
+
+    fn send(&mut self, verb: &str, arguments: &str) -> Result<()> {
+        let command = format!("{verb} {} {arguments}\n", self.servers()?.bootstrap);
+        Ok(self.client.stdin.as_mut().ok_or("the client has no input")?.write_all(command.as_bytes())?)
+    }
+
+    fn answer(&mut self, verb: &str, arguments: &str) -> Result<Answer> {
         let mut line = String::new();
         self.answers.read_line(&mut line)?;
         let numbers: Vec<u64> = line.split_whitespace().filter_map(|word| word.parse().ok()).collect();
         let [nanoseconds, count, checksum] = numbers[..] else {
             let client_log = fs::read_to_string(self.data_dir.join(format!("{}-client.log", self.pairing)))?;
-            let server_log = self.server()?.process.output();
+            let server_log: String =
+                self.servers()?.processes.iter().map(|process| process.output()).collect();
             return Err(format!(
                 "{} failed at `{verb} {arguments}`:\n{client_log}{server_log}",
                 self.pairing
             )
             .into());
         };
-        Ok(Measured {
-            answer: Answer { elapsed: Duration::from_nanos(nanoseconds), count, checksum },
-            server_cpu_seconds: cpu_seconds(server)? - before.0,
-            client_cpu_seconds: cpu_seconds(client)? - before.1,
-        })
+        Ok(Answer { elapsed: Duration::from_nanos(nanoseconds), count, checksum })
     }
 
-    pub(crate) fn server_resident_bytes(&self) -> Result<f64> {
-        let statm = fs::read_to_string(format!("/proc/{}/statm", self.server()?.process.id()))?;
+    pub(crate) fn server_resident_bytes(&mut self) -> Result<f64> {
+        let statm = fs::read_to_string(format!("/proc/{}/statm", self.servers()?.processes[0].id()))?;
         let pages: f64 = statm.split(' ').nth(1).ok_or("cannot read the server's memory")?.parse()?;
         Ok(pages * rustix::param::page_size() as f64)
     }
@@ -214,13 +193,6 @@ impl Drop for Subject {
         let _ = self.client.kill();
         let _ = self.client.wait();
     }
-}
-
-fn java(kafka_dir: &Path, flags: &str) -> Command {
-    let mut command = Command::new("java");
-    let dir = kafka_dir.display();
-    command.args(flags.split_whitespace()).args(["-cp", &format!("{dir}/classes:{dir}/libs/*")]);
-    command
 }
 
 /// The user and system time of all of a process's threads.

@@ -1,0 +1,130 @@
+//! Starts either system, as one node or as three brokers, on loopback.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anabranch_testkit::{Port, Process, binary};
+use tempfile::TempDir;
+
+use crate::Result;
+use crate::subject::System;
+
+const KAFKA_PROPERTIES: &str = include_str!("../kafka/server.properties");
+/// What `kafka-server-start.sh` gives the JVM.
+const KAFKA_JVM_FLAGS: &str = "-Xms1G -Xmx1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
+    -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
+const KAFKA_CLUSTER_ID: &str = "YW5hYnJhbmNoLWJlbmNoIQ";
+const KAFKA_CONTROLLER_ID: usize = 100;
+
+/// A cluster with no data. Broker ids start at 1, and the brokers come first among its processes.
+pub(crate) struct Servers {
+    pub(crate) processes: Vec<Process>,
+    commands: Vec<Command>,
+    /// The brokers' client addresses, with commas between.
+    pub(crate) bootstrap: String,
+    ports: Vec<Port>,
+    dir: TempDir,
+}
+
+impl Servers {
+    /// Does all but start the processes.
+    pub(crate) fn prepare(system: System, brokers: usize, kafka_dir: &Path, data_dir: &Path) -> Result<Self> {
+        let (processes, commands, bootstrap, ports) = Default::default();
+        let mut servers = Self { processes, commands, bootstrap, ports, dir: TempDir::new_in(data_dir)? };
+        let clients: Vec<_> = (0..brokers).map(|_| servers.address()).collect();
+        servers.bootstrap = clients.join(",");
+        match system {
+            System::Anabranch => servers.prepare_anabranch(&clients),
+            System::Kafka => servers.prepare_kafka(&clients, kafka_dir)?,
+        }
+        Ok(servers)
+    }
+
+    pub(crate) fn start(&mut self) {
+        let log = |index| self.dir.path().join(format!("server-{index}.log"));
+        self.processes = self
+            .commands
+            .iter_mut()
+            .enumerate()
+            .map(|(index, command)| Process::spawn(command, &log(index)))
+            .collect();
+    }
+
+    fn address(&mut self) -> String {
+        let port = Port::free();
+        let address = port.to_string();
+        self.ports.push(port);
+        address
+    }
+
+    fn add_anabranch(&mut self, arguments: &str) {
+        let mut command = Command::new(binary());
+        command.args(arguments.split(' ')).current_dir(self.dir.path());
+        self.commands.push(command);
+    }
+
+    fn prepare_anabranch(&mut self, clients: &[String]) {
+        let other = self.address();
+        if let [only] = clients {
+            return self.add_anabranch(&format!("dev --listen {only} --http-listen {other}"));
+        }
+        for (client, id) in clients.iter().zip(1..) {
+            let joins = format!("--internal-listen {} --metadata {other}", self.address());
+            self.add_anabranch(&format!("broker --id {id} --data-dir broker-{id} --listen {client} {joins}"));
+        }
+        let (coordinator, brokers) = (self.address(), clients.len());
+        self.add_anabranch(&format!("coordinator --internal-listen {coordinator} --metadata {other}"));
+        self.add_anabranch(&format!(
+            "metadata --id 1 --data-dir metadata --internal-listen {other} --peers 1={other} --min-brokers {brokers}"
+        ));
+    }
+
+    /// Several brokers get a controller of their own, so that killing one of them does not take it too.
+    fn prepare_kafka(&mut self, clients: &[String], kafka_dir: &Path) -> Result<()> {
+        let controller = self.address();
+        let (nodes, controller_id) = if let [only] = clients {
+            (vec![(1, "broker,controller", format!("PLAINTEXT://{only},CONTROLLER://{controller}"))], 1)
+        } else {
+            let brokers =
+                clients.iter().zip(1..).map(|(client, id)| (id, "broker", format!("PLAINTEXT://{client}")));
+            let alone = (KAFKA_CONTROLLER_ID, "controller", format!("CONTROLLER://{controller}"));
+            (brokers.chain([alone]).collect(), KAFKA_CONTROLLER_ID)
+        };
+        let (replicas, in_sync) = (clients.len(), clients.len().min(2));
+        for (id, roles, listeners) in nodes {
+            let (file, data) =
+                (self.dir.path().join(format!("{id}.properties")), self.dir.path().join(id.to_string()));
+            let own = format!(
+                "node.id={id}\nprocess.roles={roles}\nlisteners={listeners}\nlog.dirs={}\n\
+                 controller.quorum.voters={controller_id}@{controller}\ndefault.replication.factor={replicas}\n\
+                 offsets.topic.replication.factor={replicas}\nmin.insync.replicas={in_sync}\n",
+                data.display()
+            );
+            fs::write(&file, format!("{KAFKA_PROPERTIES}{own}"))?;
+            let mut format = java(kafka_dir, "-XX:TieredStopAtLevel=1");
+            let formatted = format
+                .args(["kafka.tools.StorageTool", "format", "-t", KAFKA_CLUSTER_ID, "-c"])
+                .arg(&file)
+                .output()?;
+            if !formatted.status.success() {
+                return Err(format!(
+                    "cannot format Kafka's directory: {}",
+                    String::from_utf8_lossy(&formatted.stderr)
+                )
+                .into());
+            }
+            let mut command = java(kafka_dir, KAFKA_JVM_FLAGS);
+            command.arg("kafka.Kafka").arg(&file);
+            self.commands.push(command);
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn java(kafka_dir: &Path, flags: &str) -> Command {
+    let mut command = Command::new("java");
+    let dir = kafka_dir.display();
+    command.args(flags.split_whitespace()).args(["-cp", &format!("{dir}/classes:{dir}/libs/*")]);
+    command
+}
