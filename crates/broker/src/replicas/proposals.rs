@@ -14,11 +14,15 @@ use crate::leader::{Proposal, Rules};
 use crate::partition::{Leader, Partition, PartitionId};
 
 impl Replicas {
+    pub(crate) fn move_bytes_per_tick(&self) -> i64 {
+        let bytes = self.image().cluster_settings().move_bytes_per_second as f64 * TICK.as_secs_f64();
+        (bytes as i64).max(1)
+    }
+
     /// Lets one [`TICK`] pass. Returns all that is to be proposed, including what has been proposed before.
     pub fn tick(&self) -> Option<ProposeRequest> {
         let (partitions, mut wakers) = (self.all(), Wakers::default());
-        let per_tick = self.image().cluster_settings().move_bytes_per_second as f64 * TICK.as_secs_f64();
-        let per_tick = (per_tick as i64).max(1);
+        let per_tick = self.move_bytes_per_tick();
         let _ = self.move_credit_bytes.fetch_update(Relaxed, Relaxed, |left| Some(left.min(0) + per_tick));
         for partition in &partitions {
             if let Some(reason) = partition.log.offline_reason() {

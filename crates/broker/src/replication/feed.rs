@@ -246,6 +246,8 @@ impl Feed {
         };
         let is_throttled = is_new && !in_sync && !partition.internal && cursor.next < cursor.history_end;
         if is_throttled {
+            // The rate may have been lowered since the last tick.
+            credit.fetch_min(self.replicas.move_bytes_per_tick(), Relaxed);
             max_bytes = max_bytes.min(credit.load(Relaxed).max(0) as usize);
         }
         let read = (max_bytes > 0).then(|| cursor.read(max_bytes).ok()).flatten();

@@ -54,6 +54,12 @@ impl Driver {
         Arc::new(Self { client, bootstrap, child: child.into(), answers: answers.into(), reports, log })
     }
 
+    /// Gives what the library logs another name, which outlives the driver.
+    #[cfg(feature = "faults")]
+    pub(crate) fn keep_log_as(&self, path: &std::path::Path) {
+        fs::hard_link(&self.log, path).unwrap();
+    }
+
     /// `kill -9`, for its children too.
     pub(crate) fn kill(&self) {
         let mut child = self.child.lock();

@@ -29,6 +29,7 @@ pub(super) async fn start(rig: &mut Rig) {
     let client = Client::franz_go_cooperative();
     let bootstrap = rig.cluster.site_bootstrap(Rig::KAFKA_SITE);
     let driver = Driver::start(client, bootstrap, client.library.command());
+    driver.keep_log_as(&rig.cluster.dir().join("franz-go.log"));
     let duty = |name| Duty { name, site: Some(Rig::KAFKA_SITE) };
     let (writes, reads, group) = (duty("franz-go's writer"), duty("franz-go's lone reader"), duty(GROUP));
     let producer = driver.producer(&[RETRY_EOF]).await;

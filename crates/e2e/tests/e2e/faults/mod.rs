@@ -80,5 +80,9 @@ async fn a_long_run_of_faults_with_a_kafka_client_too_loses_nothing_and_clients_
     let (until, faults) = (Instant::now() + Duration::from_secs(230), setting("FAULTS"));
     let mut rig = Rig::start(&[Node::Broker(1), Node::Broker(2), Node::Metadata(1)]).await;
     kafka_load::start(&mut rig).await;
-    run(rig, &Fault::ALL, |done| faults.map_or(Instant::now() < until, |faults| done < faults)).await;
+    let only = std::env::var("KIND").unwrap_or_default();
+    let kinds: Vec<_> =
+        Fault::ALL.into_iter().filter(|kind| only.is_empty() || only == format!("{kind:?}")).collect();
+    assert!(!kinds.is_empty(), "KIND must be one of {:?}", Fault::ALL);
+    run(rig, &kinds, |done| faults.map_or(Instant::now() < until, |faults| done < faults)).await;
 }
