@@ -22,6 +22,9 @@ const RECORDS_PER_ROUND: u64 = 4;
 const GROUP: &str = "kafka-members";
 /// Otherwise franz-go takes a broker that dies before its first answer for one that wants SASL, and gives up.
 const RETRY_EOF: &str = "always.retry.eof=true";
+/// Kafka's default. franz-go queues a commit at each interval, however long the last one takes, and sends them all
+/// before it joins again, so a short interval keeps a member out of its group long after an outage.
+const COMMIT_INTERVAL: &str = "auto.commit.interval.ms=5000";
 
 /// Kafka's clients find a silent broker out by their own long timeouts, so the rig lets them wait for the healing.
 pub(super) async fn start(rig: &mut Rig) {
@@ -34,8 +37,13 @@ pub(super) async fn start(rig: &mut Rig) {
     let (writes, reads, group) = (duty("franz-go's writer"), duty("franz-go's lone reader"), duty(GROUP));
     let producer = driver.producer(&[RETRY_EOF]).await;
     for member in 1..=2 {
-        let consumer =
-            driver.subscribe(TOPIC, GROUP, &[&[EARLIEST, RETRY_EOF], client.short_session()].concat()).await;
+        let consumer = driver
+            .subscribe(
+                TOPIC,
+                GROUP,
+                &[&[EARLIEST, RETRY_EOF, COMMIT_INTERVAL], client.short_session()].concat(),
+            )
+            .await;
         rig.spawn(group, &[TOPIC], read(rig.ledger.clone(), consumer, group, Some(member)));
     }
     for partition in 0..PARTITIONS {
