@@ -100,9 +100,15 @@ async fn send_with_each_codec(stage: &Stage, driver: &Arc<Driver>, library: Libr
         let before = stage.stored_codecs().await.len();
         producer.send(&stage.topic, &samples).await;
         producer.close().await;
-        // A client that doubts the server's support stops compressing in silence.
-        let stored = stage.stored_codecs().await;
-        assert!(number == 0 || stored[before..].contains(&number), "{name} was not used: {stored:?}");
+        // A client that doubts the server's support stops compressing in silence. One that defaults to acks=1 is
+        // answered before its batch can be read.
+        let is_used = |stored: &Vec<u8>| number == 0 || stored[before..].contains(&number);
+        anabranch_testkit::eventually(
+            &format!("a batch in {name}"),
+            async || stage.stored_codecs().await,
+            is_used,
+        )
+        .await;
         sent.extend(samples);
     }
     sent
