@@ -5,12 +5,16 @@ use std::sync::Arc;
 
 use anabranch_api::Result;
 use anabranch_log::{Extent, Fresh};
-use anabranch_record::Offset;
+use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
-use crate::partition::{Partition, PartitionId, next_watcher_id};
+use crate::lanes::{Effort, Halt, Readable};
+use crate::partition::{PartitionId, next_watcher_id};
 use crate::{Broker, errors};
+
+/// How much of the log a fetch decodes for its lanes before it looks at the time.
+const LANE_EFFORT_BYTES: usize = 32 << 20;
 
 /// Where to read one partition, and how much of it at most.
 #[derive(Clone, Copy, Debug)]
@@ -42,11 +46,14 @@ pub struct Gathered {
     pub pieces: Vec<Piece>,
     pub high_watermark: Offset,
     pub log_start_offset: Offset,
+    /// The last offset that a lane's scan passed without finding a record, and its leader epoch.
+    pub scanned_through: Option<(Offset, LeaderEpoch)>,
 }
 
 #[derive(Debug)]
 struct Slot {
-    partition: Arc<Partition>,
+    source: Readable,
+    wanted_offset: Offset,
     offset: Offset,
     bytes_left: usize,
     gathered: Gathered,
@@ -74,15 +81,23 @@ enum Stop {
     Drained,
     Full,
     NeedsDisk,
+    /// A lane has found nothing yet, and has more to scan.
+    Scanning,
 }
 
 impl Broker {
     /// The first batch is gathered whatever its size, and the rest only within the limits.
     pub fn fetch(&self, wanted: impl IntoIterator<Item = Wanted>, max_bytes: usize) -> Fetch {
         let open = |Wanted { partition, offset, max_bytes }| {
-            let gathered = Gathered { pieces: Vec::new(), high_watermark: offset, log_start_offset: offset };
+            let gathered = Gathered {
+                pieces: Vec::new(),
+                high_watermark: offset,
+                log_start_offset: offset,
+                scanned_through: None,
+            };
             Ok(Slot {
-                partition: self.inner.replicas.partition(partition)?,
+                source: self.inner.replicas.readable(partition)?,
+                wanted_offset: offset,
                 offset,
                 bytes_left: max_bytes,
                 gathered,
@@ -120,27 +135,29 @@ impl Fetch {
                 break;
             }
             self.watch_drained();
-            if self.ready.is_empty() {
-                tokio::select! {
-                    biased;
-                    _ = &mut time_up => break,
-                    woken = poll_fn(|cx| self.woken.poll_take(cx)) => {
-                        self.ready.extend(woken.into_iter().map(|index| index as usize));
-                    }
+            tokio::select! {
+                biased;
+                _ = &mut time_up => break,
+                woken = poll_fn(|cx| self.woken.poll_take(cx)) => {
+                    self.ready.extend(woken.into_iter().map(|index| index as usize));
                 }
+                () = tokio::task::yield_now(), if !self.ready.is_empty() => {}
             }
         }
         self.unwatch();
-        Ok(std::mem::take(&mut self.slots).into_iter().map(|slot| Ok(slot?.gathered)).collect())
+        Ok(std::mem::take(&mut self.slots).into_iter().map(|slot| slot.map(Slot::finish)).collect())
     }
 
     /// Gives each ready slot its turn. Returns false if it had to stop at one that needs the disk.
     fn read_ready(&mut self, may_block: bool) -> bool {
-        for turn in 0..self.ready.len() {
+        let mut effort = if may_block { Effort::blocking(LANE_EFFORT_BYTES) } else { Effort::quick() };
+        let turns = self.ready.len();
+        for turn in 0..turns {
             let index = self.ready[turn];
-            match self.read_slot(index, may_block) {
+            match self.read_slot(index, may_block, &mut effort) {
                 Ok(Stop::Drained) => self.drained.push(index),
                 Ok(Stop::Full) => {}
+                Ok(Stop::Scanning) => self.ready.push(index),
                 Ok(Stop::NeedsDisk) => {
                     self.ready.drain(..turn);
                     return false;
@@ -148,28 +165,35 @@ impl Fetch {
                 Err(error) => (self.slots[index], self.failed) = (Err(error), true),
             }
         }
-        self.ready.clear();
+        self.ready.drain(..turns);
         true
     }
 
-    fn read_slot(&mut self, index: usize, may_block: bool) -> Result<Stop> {
-        let Ok(Slot { partition, offset, bytes_left, gathered }) = &mut self.slots[index] else {
+    fn read_slot(&mut self, index: usize, may_block: bool, effort: &mut Effort) -> Result<Stop> {
+        let Ok(Slot { source, offset, bytes_left, gathered, .. }) = &mut self.slots[index] else {
             return Ok(Stop::Full);
         };
-        let (log, until) = (&partition.log, partition.serving()?.high_watermark);
+        let (log, until) = (&source.partition.log, source.serving()?.high_watermark);
         (gathered.high_watermark, gathered.log_start_offset) = (until, log.start_offset());
         loop {
             let (room, is_first) = ((*bytes_left).min(self.bytes_left), self.gathered_bytes == 0);
             // With no room it only checks the offset.
             let end = if room == 0 && !is_first { *offset } else { until };
-            let (piece, next_offset) = match log.fresh(*offset, end, room) {
-                Fresh::No if !may_block => return Ok(Stop::NeedsDisk),
-                Fresh::Extent(extent) => (Piece::File(extent.clone()), extent.next_offset),
-                Fresh::Cached | Fresh::No => {
-                    let read = log.read(*offset, end, room, is_first);
-                    let read = read.map_err(|error| partition.explain(errors::from_read(error)))?;
-                    (Piece::Memory(read.bytes), read.next_offset)
+            let (piece, next_offset, halt) = match &source.lane {
+                Some(lane) => {
+                    let read = lane.read(*offset..end, room, is_first, effort)?;
+                    (Piece::Memory(read.batches), read.next_offset, Some(read.halt))
                 }
+                None => match log.fresh(*offset, end, room) {
+                    Fresh::No if !may_block => return Ok(Stop::NeedsDisk),
+                    Fresh::Extent(extent) => (Piece::File(extent.clone()), extent.next_offset, None),
+                    Fresh::Cached | Fresh::No => {
+                        let read = log.read(*offset, end, room, is_first);
+                        let read =
+                            read.map_err(|error| source.partition.explain(errors::from_read(error)))?;
+                        (Piece::Memory(read.bytes), read.next_offset, None)
+                    }
+                },
             };
             let (size, moved) = (piece.size(), std::mem::replace(offset, next_offset) != next_offset);
             gathered.pieces.extend((size > 0).then_some(piece));
@@ -177,13 +201,16 @@ impl Fetch {
             self.bytes_left = self.bytes_left.saturating_sub(size);
             self.gathered_bytes += size;
             self.available_bytes += size;
-            if *offset >= until {
-                return Ok(Stop::Drained);
-            }
-            // A read that took most of the room is not worth following with one for the rest.
-            if !moved || size > room / 2 {
-                self.available_bytes = self.available_bytes.saturating_add(*bytes_left);
-                return Ok(Stop::Full);
+            match halt {
+                _ if *offset >= until => return Ok(Stop::Drained),
+                Some(Halt::NeedsDisk) if gathered.pieces.is_empty() => return Ok(Stop::NeedsDisk),
+                Some(Halt::Paused) if gathered.pieces.is_empty() => return Ok(Stop::Scanning),
+                // A read that took most of the room is not worth following with one for the rest.
+                None if moved && size <= room / 2 => {}
+                _ => {
+                    self.available_bytes = self.available_bytes.saturating_add(*bytes_left);
+                    return Ok(Stop::Full);
+                }
             }
         }
     }
@@ -192,7 +219,7 @@ impl Fetch {
         self.watching = true;
         for index in self.drained.drain(..) {
             if let Ok(slot) = &self.slots[index]
-                && !slot.partition.watch((self.id, index as u64), slot.offset, &self.woken)
+                && !slot.source.partition.watch((self.id, index as u64), slot.offset, &self.woken)
             {
                 self.ready.push(index);
             }
@@ -202,9 +229,22 @@ impl Fetch {
     fn unwatch(&mut self) {
         if std::mem::take(&mut self.watching) {
             for (slot, index) in self.slots.iter().zip(0..) {
-                slot.iter().for_each(|slot| slot.partition.unwatch((self.id, index)));
+                slot.iter().for_each(|slot| slot.source.partition.unwatch((self.id, index)));
             }
         }
+    }
+}
+
+impl Slot {
+    fn finish(mut self) -> Gathered {
+        if self.source.lane.is_some()
+            && self.gathered.pieces.is_empty()
+            && self.offset > self.wanted_offset.max(Offset::ZERO)
+        {
+            let (log, last) = (&self.source.partition.log, self.offset - 1);
+            self.gathered.scanned_through = Some((last, log.epoch_at(last).unwrap_or(LeaderEpoch::NONE)));
+        }
+        self.gathered
     }
 }
 

@@ -9,8 +9,12 @@ use anabranch_log::Log;
 use anabranch_record::{LeaderEpoch, Offset};
 
 use crate::errors::{self, blocking};
+use crate::lanes::{Effort, Readable, count_repeats};
 use crate::partition::{Leading, PartitionId};
 use crate::{Broker, Replicas};
+
+/// How much of the log one request may decode for lanes. What it learns is kept, so the next one gets further.
+const LANE_EFFORT_BYTES: usize = 128 << 20;
 
 /// What a broker's partitions take of its disk.
 #[derive(Clone, Debug)]
@@ -28,9 +32,14 @@ impl Broker {
         let reads =
             |one: &Inspection| !matches!(one.find, None | Some(Find::EndOfEpoch(_) | Find::Unsettled(_)));
         let (replicas, needs_disk) = (self.inner.replicas.clone(), inspections.iter().any(reads));
-        let failed = |error: Error| Inspected { error: Some(error.into()), ..Inspected::default() };
-        let all =
-            move || inspections.into_iter().map(|one| replicas.inspect(one).unwrap_or_else(failed)).collect();
+        let all = move || {
+            let failed = |error: Error| Inspected { error: Some(error.into()), ..Inspected::default() };
+            let effort = &mut Effort::blocking(LANE_EFFORT_BYTES);
+            inspections
+                .into_iter()
+                .map(|one| replicas.inspect_with(one, effort).unwrap_or_else(failed))
+                .collect()
+        };
         if needs_disk { blocking(all).await } else { Ok(all()) }
     }
 
@@ -51,29 +60,33 @@ impl Broker {
 
 impl Replicas {
     pub fn inspect(&self, inspection: Inspection) -> Result<Inspected> {
-        let partition = self.partition(inspection.partition.try_into()?)?;
-        let Leading { epoch: leader_epoch, high_watermark, settled, .. } = partition.serving()?;
+        self.inspect_with(inspection, &mut Effort::blocking(LANE_EFFORT_BYTES))
+    }
+
+    fn inspect_with(&self, inspection: Inspection, effort: &mut Effort) -> Result<Inspected> {
+        let readable = self.readable(inspection.partition.try_into()?)?;
+        let Leading { epoch: leader_epoch, high_watermark, settled, .. } = readable.serving()?;
+        let partition = &readable.partition;
         if !settled && !matches!(inspection.find, Some(Find::EndOfEpoch(_) | Find::Unsettled(_))) {
-            return Err(errors::unsettled(&partition));
+            return Err(errors::unsettled(partition));
         }
         let (log, start) = (&partition.log, partition.log.start_offset());
-        let mut epoch_end = None;
-        let found = match inspection.find {
-            None | Some(Find::Unsettled(_)) => Ok(None),
-            Some(Find::TimestampMs(timestamp)) => log.offset_for_time(timestamp, high_watermark),
-            Some(Find::Newest(_)) => log.newest_record(high_watermark),
-            Some(Find::Offset(offset)) if Offset(offset).max(start) >= high_watermark => Ok(None),
-            Some(Find::Offset(offset)) => {
-                let offset = Offset(offset).max(start);
-                log.timestamp_at(offset).map(|timestamp| Some((offset, timestamp?)))
+        let found = find(&readable, inspection.find.as_ref(), high_watermark, effort)?;
+        let (mut epoch_end, mut count) = (None, None);
+        match (inspection.find, &readable.lane) {
+            (Some(Find::EndOfEpoch(epoch)), _) => {
+                epoch_end = end_of_epoch(log, leader_epoch, LeaderEpoch(epoch))
             }
-            Some(Find::EndOfEpoch(epoch)) => {
-                epoch_end = end_of_epoch(log, leader_epoch, LeaderEpoch(epoch));
-                Ok(None)
+            (Some(Find::Backlog(_)), Some(lane)) => {
+                let first = found.map_or(high_watermark, |(offset, _)| offset);
+                count = Some(lane.count(first..high_watermark, effort)?);
             }
-        };
+            (Some(Find::Repeats(switch)), _) => {
+                count = Some(count_repeats(partition, &switch, high_watermark, effort)?)
+            }
+            _ => {}
+        }
         let epoch_at = |offset| log.epoch_at(offset).map(|epoch| epoch.0);
-        let found = found.map_err(|error| partition.explain(errors::from_read(error)))?;
         let follower_offsets = partition.as_leader(|leader| {
             leader.followers().filter_map(|(id, progress, _)| Some((id.0, progress?.written.0))).collect()
         });
@@ -91,7 +104,36 @@ impl Replicas {
                 leader_epoch: epoch_at(offset),
             }),
             epoch_end: epoch_end.map(|(epoch, end)| EpochEnd { epoch: epoch.0, end_offset: end.0 }),
+            count,
         })
+    }
+}
+
+/// The offset and timestamp of the record that is asked for, if one is.
+fn find(
+    Readable { partition, lane }: &Readable,
+    find: Option<&Find>,
+    until: Offset,
+    effort: &mut Effort,
+) -> Result<Option<(Offset, i64)>> {
+    let (log, explain) = (&partition.log, |error| partition.explain(errors::from_read(error)));
+    match (find, lane) {
+        (Some(&Find::TimestampMs(timestamp)), _) => {
+            match (log.offset_for_time(timestamp, until).map_err(explain)?, lane) {
+                (Some((offset, _)), Some(lane)) => lane.find(offset..until, timestamp, effort),
+                (found, _) => Ok(found),
+            }
+        }
+        (Some(Find::Newest(_)), _) => log.newest_record(until).map_err(explain),
+        (Some(&(Find::Offset(offset) | Find::Backlog(offset))), Some(lane)) => {
+            lane.find(Offset(offset)..until, i64::MIN, effort)
+        }
+        (Some(&(Find::Offset(offset) | Find::Backlog(offset))), None) => {
+            let offset = Offset(offset).max(log.start_offset());
+            let timestamp = if offset < until { log.timestamp_at(offset).map_err(explain)? } else { None };
+            Ok(timestamp.map(|timestamp| (offset, timestamp)))
+        }
+        (None | Some(Find::EndOfEpoch(_) | Find::Unsettled(_) | Find::Repeats(_)), _) => Ok(None),
     }
 }
 

@@ -14,6 +14,7 @@ mod errors;
 mod fetch;
 mod inbox;
 mod inspect;
+mod lanes;
 mod leader;
 mod partition;
 mod queue;

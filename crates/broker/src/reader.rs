@@ -10,12 +10,15 @@ use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
-use crate::partition::{Leading, Partition, PartitionId, next_watcher_id};
+use crate::lanes::{Effort, Readable};
+use crate::partition::{Leading, PartitionId, next_watcher_id};
 use crate::{Replicas, errors};
 
 const MAX_CURSORS: usize = 250_000;
 /// The most chunks that one read returns.
 const MAX_CHUNKS: usize = 1024;
+/// How much of the log one read may decode for its lanes.
+const LANE_EFFORT_BYTES: usize = 16 << 20;
 
 /// Where to start reading.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +48,7 @@ pub struct Fetched {
 
 #[derive(Clone, Debug)]
 struct Open {
-    partition: Arc<Partition>,
+    source: Readable,
     offset: Offset,
 }
 
@@ -82,12 +85,13 @@ impl Reader {
         if self.cursors.len() + self.news.len() >= 2 * MAX_CURSORS || self.cursors.len() >= MAX_CURSORS {
             return invalid(format!("one stream may have at most {MAX_CURSORS} cursors"));
         }
-        let result = self.replicas.partition(cursor.partition).and_then(|partition| {
+        let result = self.replicas.readable(cursor.partition).and_then(|source| {
+            let partition = &source.partition;
             let Leading { epoch, settled, in_sync, min_in_sync, .. } = partition.leading()?;
             // A reader that stops at the end would stop short. Below the minimum there is no telling how long
             // this lasts, and what is known to be committed is better than nothing.
             if !settled && in_sync >= min_in_sync {
-                return Err(errors::unsettled(&partition));
+                return Err(errors::unsettled(partition));
             }
             if cursor.leader_epoch.is_some_and(|known| known > epoch) {
                 return Err(Error::new(
@@ -95,8 +99,8 @@ impl Reader {
                     format!("{partition} has a newer leader than this broker knows"),
                 ));
             }
-            let open = Open { partition, offset: cursor.offset };
-            let fetched = open.read(0)?;
+            let open = Open { source, offset: cursor.offset };
+            let fetched = open.read(0, &mut Effort::quick())?;
             self.cursors.insert(cursor.id, open);
             self.schedule(cursor.id);
             Ok(fetched)
@@ -108,7 +112,7 @@ impl Reader {
     pub fn close(&mut self, cursors: &[u64]) {
         for id in cursors {
             if let Some(open) = self.cursors.remove(id) {
-                open.partition.unwatch((self.id, *id));
+                open.source.partition.unwatch((self.id, *id));
             }
         }
         if !cursors.is_empty() {
@@ -117,8 +121,8 @@ impl Reader {
     }
 
     fn schedule(&mut self, id: u64) {
-        let Open { partition, offset } = &self.cursors[&id];
-        if !partition.watch((self.id, id), *offset, &self.woken) {
+        let Open { source, offset } = &self.cursors[&id];
+        if !source.partition.watch((self.id, id), *offset, &self.woken) {
             self.ready.push_back(id);
         }
     }
@@ -158,7 +162,7 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.cursors.iter().for_each(|(id, open)| open.partition.unwatch((self.id, *id)));
+        self.cursors.iter().for_each(|(id, open)| open.source.partition.unwatch((self.id, *id)));
     }
 }
 
@@ -166,12 +170,12 @@ impl Drop for Reader {
 fn read_in_turn(turns: Vec<(u64, Open)>, mut bytes_left: usize) -> Vec<Chunk> {
     // What is left after a large chunk is not worth a turn.
     let worthwhile = (bytes_left / 2).max(1);
-    let mut chunks = Vec::new();
+    let (mut chunks, mut effort) = (Vec::new(), Effort::blocking(LANE_EFFORT_BYTES));
     for (cursor, open) in turns {
-        if bytes_left < worthwhile {
+        if bytes_left < worthwhile || effort.is_spent() {
             break;
         }
-        let result = open.read(bytes_left);
+        let result = open.read(bytes_left, &mut effort);
         bytes_left = bytes_left.saturating_sub(result.as_ref().map_or(0, |fetched| fetched.batches.len()));
         chunks.push(Chunk { cursor, result });
     }
@@ -180,13 +184,17 @@ fn read_in_turn(turns: Vec<(u64, Open)>, mut bytes_left: usize) -> Vec<Chunk> {
 
 impl Open {
     /// With `max_bytes` of 0 it only checks the offset, and does not touch the disk.
-    fn read(&self, max_bytes: usize) -> Result<Fetched> {
-        let Self { partition, offset } = self;
-        let high_watermark = partition.serving()?.high_watermark;
+    fn read(&self, max_bytes: usize, effort: &mut Effort) -> Result<Fetched> {
+        let Self { source: source @ Readable { partition, lane }, offset } = self;
+        let high_watermark = source.serving()?.high_watermark;
         let until = if max_bytes == 0 { *offset } else { high_watermark };
-        let read = partition.log.read(*offset, until, max_bytes, true);
-        let read = read.map_err(|error| partition.explain(errors::from_read(error)))?;
-        let log_start_offset = partition.log.start_offset();
-        Ok(Fetched { batches: read.bytes, next_offset: read.next_offset, high_watermark, log_start_offset })
+        let (batches, next_offset) = if let Some(lane) = lane {
+            lane.read(*offset..until, max_bytes, true, effort).map(|read| (read.batches, read.next_offset))?
+        } else {
+            let read = partition.log.read(*offset, until, max_bytes, true);
+            let read = read.map_err(|error| partition.explain(errors::from_read(error)))?;
+            (read.bytes, read.next_offset)
+        };
+        Ok(Fetched { batches, next_offset, high_watermark, log_start_offset: partition.log.start_offset() })
     }
 }

@@ -6,7 +6,7 @@ use anabranch_api::{Result, message, sized};
 
 use crate::routing::unique_id;
 use crate::{
-    Client, CommittedOffset, GroupDescription, GroupSummary, MovedOffset, OffsetSpec, TopicPartitions,
+    Client, CommittedOffset, GroupDescription, GroupSummary, OffsetSpec, ResetOutcome, TopicPartitions,
 };
 
 /// Makes one group call on any broker, with retries.
@@ -84,6 +84,15 @@ impl OffsetReset {
         self.select(Selection::topic(""), target)
     }
 
+    /// Moves every partition of `topic` to the group's place in `other`. The two are a topic and its lanes, either way
+    /// round, or two lane topics of one source. No record is skipped, and the outcome says how many come again.
+    pub fn carry_over(mut self, other: impl Into<String>, topic: impl Into<String>) -> Self {
+        let (partitions, target) =
+            (Some(Selection::topic(topic).0), offset_reset::Target::FromTopic(other.into()));
+        self.0.resets.push(message!(v1::OffsetReset { partitions, target: Some(target) }));
+        self
+    }
+
     /// Works out the new offsets and stores nothing.
     pub fn dry_run(mut self, dry_run: bool) -> Self {
         self.0.dry_run = dry_run;
@@ -109,9 +118,9 @@ impl Client {
     }
 
     /// Moves the offsets of a group that has no members: all of those named, or none.
-    pub async fn reset_offsets(&self, OffsetReset(mut request): OffsetReset) -> Result<Vec<MovedOffset>> {
+    pub async fn reset_offsets(&self, OffsetReset(mut request): OffsetReset) -> Result<ResetOutcome> {
         request.request_id = unique_id();
-        Ok(group!(self, reset_offsets, request)?.offsets)
+        group!(self, reset_offsets, request)
     }
 
     /// Forgets a group's offsets for topics that no member subscribes to, and returns the partitions covered.

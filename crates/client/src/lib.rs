@@ -29,9 +29,10 @@ pub use anabranch_api::v1::{
     AilingPartition, AilingPartitions, Broker, BrokerStatus, ChangedPartition, CommittedOffset, ConfigEntry,
     ConfigSource, ConfigSynonym, CoordinatorStatus, DescribeClusterResponse as ClusterDescription,
     DescribeGroupResponse as GroupDescription, DescribeStatusResponse as ClusterStatus, GroupMember,
-    GroupState, GroupSummary, GroupType, ListMovesResponse as Moves, MetadataNodeState, MetadataNodeStatus,
-    MoveProgress, MovedOffset, Partition, PartitionChanges, PartitionLag, Rebalance, RefusedPartition, Topic,
-    TopicPartitions, TopicSummary, VersionRange,
+    GroupState, GroupSummary, GroupType, LaneView, ListMovesResponse as Moves, MetadataNodeState,
+    MetadataNodeStatus, MoveProgress, MovedOffset, Partition, PartitionChanges, PartitionLag, Rebalance,
+    RefusedPartition, ResetOffsetsResponse as ResetOutcome, Topic, TopicPartitions, TopicSummary,
+    VersionRange,
 };
 pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
 pub use builder::ClientBuilder;

@@ -50,6 +50,13 @@ impl NewTopic {
         self
     }
 
+    /// Makes it a lane topic: a read-only view that shows each partition of `source` as 1 to 256 partitions, with
+    /// every key in one of them. It takes none of the other settings.
+    pub fn lanes_of(mut self, source: impl Into<String>, lanes_per_partition: i32) -> Self {
+        self.0.lanes = Some(message!(v1::LaneView { source: source.into(), lanes_per_partition }));
+        self
+    }
+
     /// Sets a topic config, such as `retention.ms`.
     pub fn config(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.0.configs.insert(name.into(), value.into());
@@ -146,7 +153,9 @@ impl Client {
     /// It fails with [`TopicExists`](crate::ErrorCode::TopicExists) if there is one of that name.
     pub async fn create_topic(&self, NewTopic(mut request): NewTopic) -> Result<Topic> {
         request.request_id = unique_id();
-        admin!(self, create_topic, request)?.topic.ok_or_else(missing_topic)
+        let created = admin!(self, create_topic, request)?;
+        created.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        created.topic.ok_or_else(missing_topic)
     }
 
     /// Every topic in order of name. The cluster's own are left out.
@@ -180,7 +189,7 @@ impl Client {
             .ok_or_else(missing_topic)
     }
 
-    /// Deletes a topic with its records and committed offsets.
+    /// Deletes a topic with its records and committed offsets. Its lane topics must be deleted first.
     pub async fn delete_topic(&self, name: &str) -> Result<()> {
         let request = message!(v1::DeleteTopicRequest { name: name.to_owned(), request_id: unique_id() });
         admin!(self, delete_topic, request).map(drop)

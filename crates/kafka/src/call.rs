@@ -58,12 +58,13 @@ impl Call {
     /// A partition that this broker leads. `leader_epoch` is the one that the client knows of, or -1.
     pub(crate) fn led_here(
         &self,
+        image: &Image,
         topic: Result<&Topic, ResponseError>,
         index: i32,
         leader_epoch: i32,
     ) -> Result<PartitionId, ResponseError> {
         let topic = topic?;
-        let partition = topic.partition(index).map_err(|_| ResponseError::UnknownTopicOrPartition)?;
+        let partition = image.locate(topic, index).map_err(|_| ResponseError::UnknownTopicOrPartition)?.state;
         let me = self.gateway.broker_id();
         if !partition.replicas.contains(&me) {
             Err(ResponseError::NotLeaderOrFollower)
@@ -77,14 +78,19 @@ impl Call {
             Ok(PartitionId { topic: topic.id, index })
         }
     }
+}
 
-    /// The leader and its epoch, for a client that came to the wrong broker or with an old epoch.
-    pub(crate) fn leader_hint(&self, topic: Option<&Topic>, index: i32, error: i16) -> Option<(NodeId, i32)> {
-        let misled = [ResponseError::NotLeaderOrFollower, ResponseError::FencedLeaderEpoch];
-        let partition =
-            topic.filter(|_| misled.iter().any(|cause| cause.code() == error))?.partition(index).ok()?;
-        Some((partition.leader?, partition.leader_epoch))
-    }
+/// The leader and its epoch, for a client that came to the wrong broker or with an old epoch.
+pub(crate) fn leader_hint(
+    image: &Image,
+    topic: Option<&Topic>,
+    index: i32,
+    error: i16,
+) -> Option<(NodeId, i32)> {
+    let misled = [ResponseError::NotLeaderOrFollower, ResponseError::FencedLeaderEpoch];
+    let topic = topic.filter(|_| misled.iter().any(|cause| cause.code() == error))?;
+    let partition = image.locate(topic, index).ok()?.state;
+    Some((partition.leader?, partition.leader_epoch))
 }
 
 pub(crate) fn topic_named<'a>(image: &'a Image, name: &str) -> Result<&'a Topic, ResponseError> {

@@ -92,11 +92,11 @@ async fn metadata(call: &Call, request: MetadataRequest) -> MetadataResponse {
     let image = call.image();
     let reachable = Reachable::new(call, &image);
     let mut topics: Vec<_> = match asked {
-        None => image.topic_ids.values().map(|id| describe(&image.topics[id], &reachable)).collect(),
+        None => image.topic_ids.values().map(|id| describe(&image, &image.topics[id], &reachable)).collect(),
         Some(asked) => {
             let describe_one =
                 |(asked, refusal): (MetadataRequestTopic, Option<i16>)| match find(&image, &asked) {
-                    Ok(topic) => describe(topic, &reachable),
+                    Ok(topic) => describe(&image, topic, &reachable),
                     Err(error) => MetadataResponseTopic::default()
                         .with_error_code(refusal.unwrap_or(error.code()))
                         .with_name(asked.name.or_else(|| (call.version < 12).then(TopicName::default)))
@@ -149,8 +149,8 @@ fn checked_topic<'a>(image: &'a Image, name: &str) -> Result<&'a Topic, Response
     topic_named(image, name)
 }
 
-fn describe(topic: &Topic, reachable: &Reachable) -> MetadataResponseTopic {
-    let partitions = topic.indexed().map(|(index, partition)| {
+fn describe(image: &Image, topic: &Topic, reachable: &Reachable) -> MetadataResponseTopic {
+    let partitions = image.shown(topic).map(|(index, partition)| {
         let leader = reachable.leader(partition);
         MetadataResponsePartition::default()
             .with_error_code(if leader == -1 { ResponseError::LeaderNotAvailable.code() } else { 0 })
@@ -229,7 +229,8 @@ async fn describe_partitions(
                 continue;
             }
         };
-        let mut partitions = topic.indexed().skip(if name == first_name { first_index as usize } else { 0 });
+        let mut partitions =
+            image.shown(topic).skip(if name == first_name { first_index as usize } else { 0 });
         let page = partitions.by_ref().take(room).map(|(index, partition)| {
             DescribeTopicPartitionsResponsePartition::default()
                 .with_partition_index(index)

@@ -52,8 +52,10 @@ type Question = Result<(PartitionId, Option<Find>), ResponseError>;
 
 /// One answer, or error code, for each question.
 async fn inspect(call: &Call, questions: Vec<Question>) -> impl Iterator<Item = Result<Inspected, i16>> {
-    let inspection =
-        |&(partition, find): &(PartitionId, _)| Inspection { partition: Some(partition.into()), find };
+    let inspection = |(partition, find): &(PartitionId, Option<Find>)| Inspection {
+        partition: Some((*partition).into()),
+        find: find.clone(),
+    };
     let inspected =
         call.gateway.inspect(&call.caller, questions.iter().flatten().map(inspection).collect()).await;
     let mut inspected = inspected.unwrap_or_default().into_iter();
@@ -79,7 +81,10 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
             (EARLIEST, _) | (EARLIEST_LOCAL, 8..) | (LATEST_TIERED, 9..) => Some(Find::Unsettled(true)),
             _ => return Err(ResponseError::UnsupportedVersion),
         };
-        Ok((call.led_here(topic_named(&image, name), one.partition_index, one.current_leader_epoch)?, find))
+        Ok((
+            call.led_here(&image, topic_named(&image, name), one.partition_index, one.current_leader_epoch)?,
+            find,
+        ))
     });
     let mut answers = inspect(call, questions.collect()).await;
 
@@ -118,8 +123,12 @@ async fn offset_for_leader_epoch(
     let image = &call.image();
     let questions = request.topics.iter().flat_map(|topic| {
         topic.partitions.iter().map(move |one| {
-            let partition =
-                call.led_here(topic_named(image, &topic.topic), one.partition, one.current_leader_epoch)?;
+            let partition = call.led_here(
+                image,
+                topic_named(image, &topic.topic),
+                one.partition,
+                one.current_leader_epoch,
+            )?;
             Ok((partition, Some(Find::EndOfEpoch(one.leader_epoch))))
         })
     });
@@ -161,7 +170,8 @@ async fn delete_records(call: &Call, request: DeleteRecordsRequest) -> DeleteRec
 }
 
 async fn delete_before(call: &Call, topic: &str, partition: i32, offset: i64) -> Result<i64, i16> {
-    call.led_here(topic_named(&call.image(), topic), partition, -1).map_err(|error| error.code())?;
+    let image = call.image();
+    call.led_here(&image, topic_named(&image, topic), partition, -1).map_err(|error| error.code())?;
     if names::is_internal_topic(topic) {
         return Err(ResponseError::InvalidTopicException.code());
     }

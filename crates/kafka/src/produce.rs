@@ -19,7 +19,7 @@ use kafka_protocol::messages::{
 use tokio::time::{Instant, timeout_at};
 
 use crate::apis::{Api, Header, Serve, api, encode};
-use crate::call::{Call, message, text, topic_named, topic_with_id};
+use crate::call::{Call, leader_hint, message, text, topic_named, topic_with_id};
 use crate::errors::{Fault, Refusal, leader_code};
 use crate::output::Output;
 use crate::shape::Shape::{self, Blob, Rows, Since, Text, Until};
@@ -98,8 +98,9 @@ impl Writes {
             let topic = find_topic(&image, &response, call.version);
             for partition in data.partition_data {
                 let batch = partition.records.unwrap_or_default();
-                let checked =
-                    acks.clone().and_then(|acks| Ok((acks, check(call, topic, partition.index, &batch)?)));
+                let checked = acks
+                    .clone()
+                    .and_then(|acks| Ok((acks, check(call, &image, topic, partition.index, &batch)?)));
                 response
                     .partition_responses
                     .push(PartitionProduceResponse::default().with_index(partition.index));
@@ -194,7 +195,8 @@ impl Pending {
                 partition.base_offset = -1;
                 let image = call.image();
                 let known = find_topic(&image, topic, self.version).ok().filter(|_| self.version >= 10);
-                if let Some((leader, epoch)) = call.leader_hint(known, partition.index, partition.error_code)
+                if let Some((leader, epoch)) =
+                    leader_hint(&image, known, partition.index, partition.error_code)
                 {
                     let hint = LeaderIdAndEpoch::default().with_leader_id(leader.0.into());
                     partition.current_leader = hint.with_leader_epoch(epoch);
@@ -222,11 +224,12 @@ fn find_topic<'a>(
 /// The refusals that are the protocol's own. The broker makes the rest.
 fn check(
     call: &Call,
+    image: &Image,
     topic: Result<&Topic, ResponseError>,
     index: i32,
     batch: &[u8],
 ) -> Result<PartitionId, Refusal> {
-    let partition = call.led_here(topic, index, -1)?;
+    let partition = call.led_here(image, topic, index, -1)?;
     match BatchHeader::parse(batch).and_then(|header| header.compression()) {
         _ if batch.is_empty() => Err(Refusal::new(ResponseError::InvalidRecord, "there is no batch")),
         Err(error @ BatchError::UnsupportedMagic(_)) => {

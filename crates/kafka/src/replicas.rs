@@ -50,7 +50,7 @@ async fn operate<T>(
 ) {
     let image = call.image();
     items.retain(|(key, _)| {
-        let is_known = topic_named(&image, &key.0).is_ok_and(|topic| topic.partition(key.1).is_ok());
+        let is_known = topic_named(&image, &key.0).is_ok_and(|topic| topic.check_partition(key.1).is_ok());
         let unknown = || Refusal::new(ResponseError::UnknownTopicOrPartition, "there is no such partition");
         outcomes.insert(key.clone(), if is_known { Ok(()) } else { Err(unknown()) });
         is_known

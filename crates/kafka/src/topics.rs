@@ -110,22 +110,31 @@ async fn create_topic(
         placements: topic.assignments.iter().map(|assignment| placement(&assignment.broker_ids)).collect(),
         configs,
         validate_only,
-        request_id: String::new(),
+        ..Default::default()
     };
-    let image = call.gateway.alter(&call.caller, Alteration::CreateTopic(request.clone())).await?;
+    let (created, image) = call.gateway.create_topic(&call.caller, request.clone()).await?;
+    // The response has no place for a warning.
+    created.warnings.iter().filter(|_| !validate_only).for_each(|warning| tracing::warn!("{warning}"));
 
     let placed = request
         .placements
         .first()
         .map(|first| (request.placements.len() as i32, first.replicas.len() as i32));
+    let source = request.configs.get(config::LANES_OF).and_then(|source| image.topic(source.trim()));
     let (partitions, factor) = placed.unwrap_or_else(|| {
         let partitions = request.partitions.unwrap_or(image.cluster_settings().num_partitions);
-        (partitions, request.replication_factor.unwrap_or(image.default_replication_factor()))
+        let inherited =
+            source.and_then(|source| Some(source.partitions.first()?.target_replicas().count() as i32));
+        (partitions, inherited.or(request.replication_factor).unwrap_or(image.default_replication_factor()))
     });
     let id = image.topic(&request.name).filter(|_| !validate_only).map_or(TopicId([0; 16]), |topic| topic.id);
-    let created =
-        Topic { id, name: request.name, internal: false, configs: request.configs, partitions: Vec::new() };
-    let configs = config::describe(Some(&created), &image.settings).into_iter().map(|entry| {
+    let (name, configs) = (request.name, request.configs);
+    let created = Topic { id, name, internal: false, configs, partitions: Vec::new(), view: None };
+    let configs = match source {
+        Some(source) => config::describe_lanes(source, &image.settings),
+        None => config::describe(Some(&created), &image.settings),
+    };
+    let configs = configs.into_iter().map(|entry| {
         let config = CreatableTopicConfigs::default().with_config_source(source_code(entry.source()));
         config.with_name(entry.name.into()).with_value(Some(entry.value.into()))
     });

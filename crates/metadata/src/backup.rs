@@ -97,7 +97,7 @@ impl Backup {
 /// Whether it has what the controller takes for granted.
 fn is_coherent(image: &Image) -> bool {
     image.topics.values().all(|topic| {
-        !topic.partitions.is_empty()
+        topic.partition_count() > 0
             && topic.partitions.iter().all(|one| {
                 one.removing_replicas.len() < one.replicas.len()
                     && one.replicas.iter().all(|id| image.brokers.contains_key(id))

@@ -53,6 +53,28 @@ impl BatchBuilder {
         Self { header: BatchHeader { record_count: 0, ..*source }, ..Self::with_capacity(bytes) }
     }
 
+    /// An empty batch for records of any number of batches, from `base_offset` on, that have the same leader epoch
+    /// and kind of timestamp as `source`. It has no producer, and is in no transaction.
+    pub fn excerpt(source: &BatchHeader, base_offset: Offset, bytes: usize) -> Self {
+        let mut builder = Self::with_capacity(bytes);
+        builder.header.base_offset = base_offset;
+        builder.header.leader_epoch = source.leader_epoch;
+        builder.header.attributes = source.attributes & BatchHeader::LOG_APPEND_TIME;
+        builder
+    }
+
+    /// Whether an [`excerpt`](Self::excerpt) with records can take this later one, which is from `source`.
+    #[inline]
+    pub fn can_take(&self, source: &BatchHeader, record: &RecordRef<'_>) -> bool {
+        let header = &self.header;
+        header.leader_epoch == source.leader_epoch
+            && header.is_log_append_time() == source.is_log_append_time()
+            && (!header.is_log_append_time() || header.max_timestamp == record.timestamp)
+            // Some clients read the delta as 32 bits.
+            && record.timestamp.abs_diff(header.base_timestamp) <= i32::MAX as u64
+            && record.offset - header.base_offset <= i32::MAX.into()
+    }
+
     /// The batch's size so far in bytes, with its header and before compression.
     #[inline]
     pub fn len(&self) -> usize {
@@ -188,6 +210,19 @@ impl BatchBuilder {
         put_nullable(out, key);
         put_nullable(out, value);
     }
+}
+
+/// A commit marker of no producer. Kafka's clients show the application nothing of it, and go on after `offset`.
+pub fn gap_marker(offset: Offset, leader_epoch: LeaderEpoch, timestamp: i64) -> Bytes {
+    // Each begins with its version, 0. Then come the type and the coordinator's epoch.
+    const COMMIT_KEY: [u8; 4] = [0, 0, 0, 1];
+    const VALUE: [u8; 6] = [0; 6];
+    let mut builder = BatchBuilder::with_capacity(HEADER_LEN + 17);
+    builder.header.base_offset = offset;
+    builder.header.leader_epoch = leader_epoch;
+    builder.header.attributes = BatchHeader::TRANSACTIONAL | BatchHeader::CONTROL;
+    builder.push(timestamp, Some(&COMMIT_KEY), Some(&VALUE), &[]);
+    builder.finish(Compression::None, None)
 }
 
 /// A copy of a finished batch under another producer stamp, or under none.

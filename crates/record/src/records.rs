@@ -116,6 +116,17 @@ pub struct RecordRef<'a> {
 }
 
 impl<'a> RecordRef<'a> {
+    /// The most that it can take of any batch that it is copied to, before compression.
+    #[inline]
+    pub fn max_encoded_len(&self) -> usize {
+        // Its length, attributes and timestamp, its offset, and the lengths of its key and value.
+        const FRAMING: usize = 5 + 1 + 10 + 3 * 5;
+        FRAMING
+            + self.key.map_or(0, <[u8]>::len)
+            + self.value.map_or(0, <[u8]>::len)
+            + self.encoded_headers.len()
+    }
+
     /// The headers in order. Keys may repeat.
     #[inline]
     pub fn headers(&self) -> Headers<'a> {

@@ -34,7 +34,10 @@ pub async fn serve_http(listener: TcpListener, readiness: Readiness) -> Result<(
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(move || std::future::ready(readiness.answer())))
-        .route("/metrics", get(async || ([(header::CONTENT_TYPE, OPENMETRICS)], crate::metrics::render())));
+        .route(
+            "/metrics",
+            get(async || ([(header::CONTENT_TYPE, OPENMETRICS)], crate::metrics::render().await)),
+        );
     let served = axum::serve(listener, routes).await;
     served.map_err(|error| Error::new(ErrorCode::Internal, format!("the HTTP listener failed: {error}")))
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{self, Change, ClusterInfo, DeletedTopic, Delta, Node, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use imbl::{OrdMap, Vector};
+use imbl::{OrdMap, OrdSet, Vector};
 
 use crate::config::{ClusterSettings, TopicConfig};
+pub use crate::lanes::{LaneView, Located};
 use crate::names;
 pub use crate::partition::Partition;
 
@@ -24,6 +25,8 @@ pub struct Image {
     pub coordinators: OrdMap<NodeId, Arc<Node>>,
     pub topics: OrdMap<TopicId, Arc<Topic>>,
     pub topic_ids: OrdMap<String, TopicId>,
+    /// Each source with each of its lane topics.
+    pub lane_topics: OrdSet<(TopicId, TopicId)>,
     pub deleted_topics: OrdMap<TopicId, DeletedTopic>,
     pub settings: Arc<BTreeMap<String, String>>,
     pub shards: OrdMap<(TopicId, i32), Shard>,
@@ -39,7 +42,9 @@ pub struct Topic {
     pub name: String,
     pub internal: bool,
     pub configs: BTreeMap<String, String>,
+    /// Those that brokers store, so none in a lane topic. [`Image::shown`] gives those that clients see.
     pub partitions: Vec<Partition>,
+    pub view: Option<LaneView>,
 }
 
 /// Who may write to one partition of an internal topic.
@@ -80,8 +85,12 @@ impl Image {
             Kind::Partition(info) => self.put_partition(info)?,
             Kind::TopicDeleted(deleted) => {
                 let id = TopicId::try_from(&deleted.id)?;
+                if self.lanes_of(id).next().is_some() {
+                    return Err(broken(format!("topic {id} still has lanes")));
+                }
                 if let Some(topic) = self.topics.remove(&id) {
                     self.topic_ids.remove(&topic.name);
+                    topic.view.map(|view| self.lane_topics.remove(&(view.source, id)));
                 }
                 self.deleted_topics.insert(id, DeletedTopic { id: id.to_bytes(), ..deleted.clone() });
             }
@@ -117,8 +126,10 @@ impl Image {
         if let Some(topic) = self.topics.get_mut(&id) {
             Arc::make_mut(topic).configs = configs;
         } else {
-            let topic =
-                Topic { id, name: info.name.clone(), internal: info.internal, configs, partitions: vec![] };
+            let view = info.lanes.as_ref().map(|lanes| LaneView::new(lanes, self)).transpose()?;
+            self.lane_topics.extend(view.map(|view| (view.source, id)));
+            let (name, internal) = (info.name.clone(), info.internal);
+            let topic = Topic { id, name, internal, configs, partitions: vec![], view };
             self.topic_ids.insert(info.name.clone(), id);
             self.topics.insert(id, Arc::new(topic));
         }
@@ -127,12 +138,16 @@ impl Image {
 
     fn put_partition(&mut self, info: &internal::PartitionInfo) -> Result<()> {
         let id = TopicId::try_from(&info.topic_id)?;
-        let topic = self.topics.get_mut(&id).ok_or_else(|| broken(format!("there is no topic {id}")))?;
+        let stored = self.topics.get_mut(&id).filter(|topic| topic.view.is_none());
+        let topic = stored.ok_or_else(|| broken(format!("there is no topic {id} with partitions")))?;
         let partitions = &mut Arc::make_mut(topic).partitions;
         let partition = Partition::from(info);
         match usize::try_from(info.index) {
             Ok(index) if index < partitions.len() => partitions[index] = partition,
-            Ok(index) if index == partitions.len() => partitions.push(partition),
+            Ok(index) if index == partitions.len() => {
+                partitions.push(partition);
+                self.grow_lanes_of(id);
+            }
             _ => return Err(broken(format!("partition {} of topic {id} leaves a gap", info.index))),
         }
         Ok(())
@@ -141,7 +156,7 @@ impl Image {
     /// The changes that build this image from nothing.
     pub fn snapshot(&self) -> impl Iterator<Item = Change> + '_ {
         let nodes = self.brokers.values().chain(self.coordinators.values());
-        let topics = self.topics.values().flat_map(|topic| {
+        let topics = self.sources_first().flat_map(|topic| {
             let partitions = topic.indexed().map(|(index, partition)| partition.to_info(topic.id, index));
             std::iter::once(Kind::Topic(topic.to_info())).chain(partitions.map(Kind::Partition))
         });
@@ -196,7 +211,7 @@ impl Image {
     }
 
     pub fn topic_config(&self, topic: &Topic) -> TopicConfig {
-        TopicConfig::resolve(topic, &self.settings)
+        TopicConfig::resolve(self.source_of(topic), &self.settings)
     }
 
     pub fn cluster_settings(&self) -> ClusterSettings {
@@ -222,7 +237,7 @@ impl Image {
 
     /// The partition's leader and its internal address.
     pub fn leader_of(&self, topic: &Topic, partition: i32) -> Result<(NodeId, &str)> {
-        let state = topic.partition(partition)?;
+        let state = self.locate(topic, partition)?.state;
         let found =
             state.leader.and_then(|id| Some((id, &*self.live_node(Role::Broker, id)?.internal_address)));
         found.ok_or_else(|| {
@@ -258,16 +273,30 @@ impl Image {
 }
 
 impl Topic {
-    /// The partition, or the error for one that does not exist.
-    pub fn partition(&self, index: i32) -> Result<&Partition> {
-        usize::try_from(index).ok().and_then(|index| self.partitions.get(index)).ok_or_else(|| {
-            let last = self.partitions.len().saturating_sub(1);
-            let message = format!("topic {:?} has no partition {index}; it has 0 to {last}", self.name);
-            Error::new(ErrorCode::UnknownPartition, message)
-        })
+    /// How many partitions clients see.
+    pub fn partition_count(&self) -> usize {
+        self.view.map_or(self.partitions.len(), |view| view.partition_count)
     }
 
-    /// The partitions with their indexes.
+    /// Fails unless clients see a partition with this index.
+    pub fn check_partition(&self, index: i32) -> Result<()> {
+        let exists = usize::try_from(index).is_ok_and(|index| index < self.partition_count());
+        if exists { Ok(()) } else { Err(self.no_partition(index)) }
+    }
+
+    fn no_partition(&self, index: i32) -> Error {
+        let last = self.partition_count().saturating_sub(1);
+        let message = format!("topic {:?} has no partition {index}; it has 0 to {last}", self.name);
+        Error::new(ErrorCode::UnknownPartition, message)
+    }
+
+    /// The stored partition, or the error for one that does not exist.
+    pub fn partition(&self, index: i32) -> Result<&Partition> {
+        let found = usize::try_from(index).ok().and_then(|index| self.partitions.get(index));
+        found.ok_or_else(|| self.no_partition(index))
+    }
+
+    /// The stored partitions with their indexes.
     pub fn indexed(&self) -> impl Iterator<Item = (i32, &Partition)> {
         (0..).zip(&self.partitions)
     }
@@ -278,11 +307,12 @@ impl Topic {
             name: self.name.clone(),
             internal: self.internal,
             configs: self.configs.clone(),
+            lanes: self.view.map(LaneView::to_info),
         }
     }
 }
 
-fn broken(what: impl std::fmt::Display) -> Error {
+pub(crate) fn broken(what: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Internal, format!("cannot apply metadata: {what}"))
 }
 
@@ -315,6 +345,28 @@ mod tests {
         rebuilt.load(image.version, &image.snapshot().collect::<Vec<_>>()).unwrap();
         assert_eq!(rebuilt, image);
         assert_eq!(rebuilt.require_topic("a").unwrap().id, TopicId([2; 16]));
+    }
+
+    #[test]
+    fn a_lane_topic_grows_with_its_source_and_survives_a_snapshot() {
+        let lanes = internal::LaneInfo { source_id: TopicId([2; 16]).to_bytes(), lanes_per_partition: 4 };
+        let (id, name) = (TopicId([1; 16]).to_bytes(), "lanes.a".into());
+        let view = internal::TopicInfo { id, name, lanes: Some(lanes), ..Default::default() };
+        let topic_id = TopicId([2; 16]).to_bytes();
+        let added = internal::PartitionInfo { topic_id, index: 1, replicas: vec![7], ..Default::default() };
+        let mut image = Image::default();
+        assert!(image.apply(&delta(1, vec![Kind::Topic(view.clone())])).is_err());
+        image
+            .apply(&delta(1, [topic(2, "a"), vec![Kind::Topic(view), Kind::Partition(added)]].concat()))
+            .unwrap();
+
+        let lanes = image.topic("lanes.a").unwrap();
+        let replicas: Vec<_> = image.shown(lanes).map(|(index, one)| (index, one.replicas[0].0)).collect();
+        assert_eq!(replicas, [(0, 1), (1, 1), (2, 1), (3, 1), (4, 7), (5, 7), (6, 7), (7, 7)]);
+        assert_eq!(image.locate(lanes, 8).unwrap_err().code(), ErrorCode::UnknownPartition);
+        let mut rebuilt = Image::default();
+        rebuilt.load(image.version, &image.snapshot().collect::<Vec<_>>()).unwrap();
+        assert_eq!(rebuilt, image);
     }
 
     #[test]

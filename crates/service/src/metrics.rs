@@ -1,13 +1,17 @@
 //! The process's metrics, and the tower layer that times gRPC calls.
 
 use std::pin::Pin;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, Weak};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use tokio::sync::Semaphore;
 use tonic::Code;
 use tower::{Layer, Service};
 
@@ -16,14 +20,43 @@ type Calls = Family<[(&'static str, String); 2], Histogram, fn() -> Histogram>;
 static CALLS: LazyLock<Calls> =
     LazyLock::new(|| Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_25, 4.0, 9))));
 
+/// Offsets that left the log before a lane's reader had passed them.
+pub static LANE_EXPIRED_OFFSETS: LazyLock<Counter> = LazyLock::new(Counter::default);
+
+/// Metrics that take calls to work out, and so are worked out only when somebody asks.
+pub trait Survey: Send + Sync {
+    fn register<'a>(&'a self, registry: &'a mut Registry) -> BoxFuture<'a, ()>;
+}
+
+static SURVEYS: Mutex<Vec<Weak<dyn Survey>>> = Mutex::new(Vec::new());
+
+/// Has `/metrics` include a survey, until that is dropped.
+pub fn include(survey: &Arc<impl Survey + 'static>) {
+    let mut surveys = SURVEYS.lock();
+    surveys.retain(|survey| survey.strong_count() > 0);
+    surveys.push(Arc::downgrade(survey) as _);
+}
+
 /// Every metric, in OpenMetrics' text form.
-pub(crate) fn render() -> String {
+pub(crate) async fn render() -> String {
+    // However many scrapes come at once, the services have one survey to answer.
+    static TURN: Semaphore = Semaphore::const_new(1);
+    let _turn = TURN.acquire().await;
     let mut registry = Registry::with_prefix("anabranch");
     registry.register(
         "grpc_call_seconds",
         "Time until a call's answer, or its stream, begins",
         CALLS.clone(),
     );
+    registry.register(
+        "lane_expired_offsets",
+        "Offsets that were deleted before a lane's reader had passed them",
+        LANE_EXPIRED_OFFSETS.clone(),
+    );
+    let surveys: Vec<_> = SURVEYS.lock().iter().filter_map(Weak::upgrade).collect();
+    for survey in surveys {
+        survey.register(&mut registry).await;
+    }
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).expect("writing to a String cannot fail");
     text

@@ -7,6 +7,9 @@ pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 /// The internal topic that holds transactions.
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
+/// Topics with this prefix are never created on first use, or a consumer that starts early would take the name.
+pub const LANE_PREFIX: &str = "lanes.";
+
 const MAX_TOPIC_BYTES: usize = 249;
 const MAX_GROUP_BYTES: usize = 255;
 

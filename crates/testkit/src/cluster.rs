@@ -45,6 +45,7 @@ pub struct ClusterBuilder {
     coordinator_flags: Vec<String>,
     sites: u32,
     keeps_evidence: bool,
+    serves_http: bool,
 }
 
 impl ClusterBuilder {
@@ -80,6 +81,11 @@ impl ClusterBuilder {
         Self { keeps_evidence: true, ..self }
     }
 
+    /// Gives every node an HTTP listener, for [`Cluster::metrics`].
+    pub fn serving_http(self) -> Self {
+        Self { serves_http: true, ..self }
+    }
+
     /// Returns once every process is ready.
     pub async fn start(self) -> Cluster {
         let mut cluster = self.prepare();
@@ -95,6 +101,7 @@ impl ClusterBuilder {
             .chain((1..=self.coordinators).map(Node::Coordinator));
         let mut cluster = Cluster {
             processes: BTreeMap::new(),
+            http_ports: nodes.clone().filter(|_| self.serves_http).map(|node| (node, Port::free())).collect(),
             internal_ports: nodes.map(|node| (node, Port::free())).collect(),
             client_ports: (0..self.brokers).map(|_| Port::free()).collect(),
             dir: TempDir::new().expect("a temporary directory can be created"),
@@ -136,6 +143,7 @@ impl Proxies {
 pub struct Cluster {
     processes: BTreeMap<Node, Process>,
     internal_ports: BTreeMap<Node, Port>,
+    http_ports: BTreeMap<Node, Port>,
     client_ports: Vec<Port>,
     proxies: Option<Proxies>,
     settings: ClusterBuilder,
@@ -154,6 +162,7 @@ impl Cluster {
             coordinator_flags: Vec::new(),
             sites: 0,
             keeps_evidence: false,
+            serves_http: false,
         }
     }
 
@@ -207,6 +216,11 @@ impl Cluster {
         builder.connect().await.expect("the cluster answers")
     }
 
+    /// A node's answer to `GET /metrics`.
+    pub async fn metrics(&self, node: Node) -> String {
+        crate::http_get(&self.http_ports[&node].to_string(), "/metrics").await
+    }
+
     pub fn process(&mut self, node: Node) -> &mut Process {
         self.processes.get_mut(&node).expect("the node has been started")
     }
@@ -218,6 +232,9 @@ impl Cluster {
             (1..=self.settings.metadata_nodes).map(|id| (id, self.advertised_address(Node::Metadata(id))));
         let mut command = Command::new(&self.settings.binary);
         command.args([role, "--id", &id.to_string(), "--internal-listen", &self.internal_address(node)]);
+        if let Some(port) = self.http_ports.get(&node) {
+            command.args(["--http-listen", &port.to_string()]);
+        }
         if self.proxies.is_some() {
             command.args(["--internal-advertise", &self.advertised_address(node)]);
         }

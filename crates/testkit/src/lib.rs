@@ -36,6 +36,17 @@ pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
+/// The whole response to a request, with its status line and headers.
+pub async fn http_get(address: &str, path: &str) -> String {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let get = async {
+        let (mut socket, mut response) = (tokio::net::TcpStream::connect(address).await?, String::new());
+        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+        socket.read_to_string(&mut response).await.map(|_| response)
+    };
+    within_deadline(path, get).await.unwrap_or_else(|error| panic!("cannot get {path}: {error}"))
+}
+
 /// Waits for a future, and fails the test if it takes longer than [`DEADLINE`].
 pub async fn within_deadline<T>(what: &str, future: impl Future<Output = T>) -> T {
     tokio::time::timeout(DEADLINE, future).await.unwrap_or_else(|_| panic!("timed out waiting for {what}"))

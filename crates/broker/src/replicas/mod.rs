@@ -17,6 +17,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::appender::Job;
 use crate::inbox::{Inbox, Wakers};
+use crate::lanes::Views;
 use crate::partition::{Partition, PartitionId};
 use crate::queue::Queue;
 use crate::space::Space;
@@ -34,6 +35,7 @@ pub struct Replicas {
     /// Held across a change of roles.
     session: Mutex<Session>,
     image: RwLock<Arc<Image>>,
+    pub(crate) views: Views,
     /// One for each writer.
     pub(crate) jobs: Vec<Queue<Job>>,
     pub(crate) syncs: Queue<Arc<Partition>>,
@@ -70,6 +72,7 @@ impl Replicas {
             partitions: RwLock::default(),
             session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true }),
             image: RwLock::default(),
+            views: Views::default(),
             jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
             syncs: Queue::default(),
             reviews: Inbox::default(),
@@ -97,19 +100,24 @@ impl Replicas {
         self.partitions.read().get(&id).cloned()
     }
 
+    /// A stored partition. What may be a lane is found by [`readable`](Self::readable).
     pub(crate) fn partition(&self, id: PartitionId) -> Result<Arc<Partition>> {
         self.get(id).ok_or_else(|| {
-            // The client's metadata may be newer than ours, so a topic that we do not know is no final answer.
             let image = self.image();
-            let name = image
-                .topics
-                .get(&id.topic)
-                .map_or_else(|| format!("the topic with id {}", id.topic), |topic| topic.name.clone());
-            Error::new(
-                ErrorCode::NotLeader,
-                format!("broker {} does not hold partition {} of {name}", self.id, id.index),
-            )
+            let refusal =
+                image.topics.get(&id.topic).and_then(|topic| image.refuse_lanes(topic, "write to").err());
+            refusal.unwrap_or_else(|| self.not_held(id))
         })
+    }
+
+    /// The client's metadata may be newer than ours, so a topic that we do not know is no final answer.
+    pub(crate) fn not_held(&self, id: PartitionId) -> Error {
+        let name = self.image().topics.get(&id.topic).map(|topic| topic.name.clone());
+        let name = name.unwrap_or_else(|| format!("the topic with id {}", id.topic));
+        Error::new(
+            ErrorCode::NotLeader,
+            format!("broker {} does not hold partition {} of {name}", self.id, id.index),
+        )
     }
 
     /// Has the stream from `leader` look at a partition.

@@ -45,6 +45,7 @@ impl Replicas {
                 partition.tell_feeds(&mut wakers);
             }
         }
+        self.age_lanes();
         self.review_all(&partitions)
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anabranch_client::{Client, ClientBuilder};
 
 use super::failure::Result;
-use super::output::Format;
+use super::output::{Format, flag};
 use super::properties::{Pair, Properties, pair};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,6 +35,13 @@ impl Common {
     /// The client settings, for the command to take its own from before it connects.
     pub(super) fn properties(&self) -> Result<Properties> {
         Properties::load(self.command_config.as_deref(), &self.command_property)
+    }
+
+    /// The start of a command line that runs `subcommand` on the same cluster.
+    pub(super) fn command_line(&self, subcommand: &str) -> String {
+        let servers = self.bootstrap_server.iter().map(|servers| flag("bootstrap-server", servers));
+        let config = self.command_config.iter().map(|path| flag("command-config", &path.to_string_lossy()));
+        servers.chain(config).fold(format!("anabranch {subcommand}"), |line, flag| line + " " + &flag)
     }
 
     pub(super) async fn connect_admin(&self) -> Result<Client> {

@@ -53,6 +53,16 @@ pub(super) fn printable(text: &str) -> String {
     safe
 }
 
+/// A flag and its value, as a shell must be given them.
+pub(super) fn flag(name: &str, value: &str) -> String {
+    let separator = if value.starts_with('-') { '=' } else { ' ' };
+    if !value.is_empty() && value.chars().all(|c| c.is_ascii_alphanumeric() || "._-:,/".contains(c)) {
+        format!("--{name}{separator}{value}")
+    } else {
+        format!("--{name}{separator}'{}'", value.replace('\'', r"'\''"))
+    }
+}
+
 pub(super) fn joined(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anabranch_client::{
-    Client, ConfigEntry, ConfigScope, ConfigSource, ErrorCode, NewTopic, Partition, Topic, TopicId,
+    Client, ConfigEntry, ConfigScope, ConfigSource, ErrorCode, LaneView, NewTopic, Partition, Topic, TopicId,
     TopicSummary,
 };
 use clap::ArgGroup;
@@ -57,6 +57,13 @@ pub(crate) struct Topics {
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
     #[arg(conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records"])]
     config: Vec<Pair>,
+    /// With --create, make it a read-only view of this topic, with more partitions and every key in order
+    #[arg(long, value_name = "SOURCE", requires = "lanes")]
+    #[arg(conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records", "partitions"])]
+    lanes_of: Option<String>,
+    /// How many partitions the view has for each of the source's, up to 256
+    #[arg(long, value_name = "N", requires = "lanes_of", allow_negative_numbers = true)]
+    lanes: Option<i32>,
     /// With --create, succeed if the topic exists
     #[arg(long, conflicts_with_all = ["list", "describe", "alter", "delete", "delete_records"])]
     if_not_exists: bool,
@@ -110,6 +117,10 @@ fn replication_factor(partition: &Partition) -> usize {
     partition.replicas.len().saturating_sub(partition.adding_replicas.len())
 }
 
+fn lanes_json(view: &LaneView) -> Value {
+    json!({ "source": view.source, "lanes_per_partition": view.lanes_per_partition })
+}
+
 impl Topics {
     pub(super) async fn run(self) -> Result<()> {
         let client = self.common.connect_admin().await?;
@@ -142,6 +153,9 @@ impl Topics {
         if let Some(replicas) = self.replication_factor {
             topic = topic.replication_factor(replicas);
         }
+        if let Some((source, lanes)) = self.lanes_of.as_ref().zip(self.lanes) {
+            topic = topic.lanes_of(source, lanes);
+        }
         for Brokers(ids) in &self.replica_assignment {
             topic = topic.partition_on(ids);
         }
@@ -173,14 +187,18 @@ impl Topics {
         let text = joined(topics.iter().map(|topic| printable(&topic.name) + "\n"), "");
         let json = topics
             .iter()
-            .map(|topic| json!({ "topic": topic.name, "internal": topic.internal, "partition_count": topic.partitions }));
+            .map(|topic| json!({ "topic": topic.name, "internal": topic.internal, "partition_count": topic.partitions, "lanes": topic.lanes.as_ref().map(lanes_json) }));
         self.common.output.print(text, json.collect::<Value>())
     }
 
     /// Grows or deletes each topic. Like Kafka's tool, it prints no text.
     async fn change(&self, client: &Client, topics: &[TopicSummary]) -> Result<()> {
         let (mut changed, mut failures) = (Vec::new(), Failures::default());
-        for TopicSummary { name, .. } in topics {
+        // A source can go only after its lane topics, and one that grows takes them along.
+        let is_matched = |source: &String| topics.binary_search_by(|topic| topic.name.cmp(source)).is_ok();
+        let (mut lanes, sources): (Vec<_>, Vec<_>) = topics.iter().partition(|topic| topic.lanes.is_some());
+        lanes.retain(|topic| self.delete || !topic.lanes.iter().any(|view| is_matched(&view.source)));
+        for TopicSummary { name, .. } in lanes.into_iter().chain(sources) {
             let outcome = match self.partitions {
                 Some(total) => client.add_partitions(name, total).await,
                 None => client.delete_topic(name).await,
@@ -276,6 +294,7 @@ impl Topics {
             "internal": topic.internal,
             "partition_count": count,
             "replication_factor": replicas,
+            "lanes": topic.lanes.as_ref().map(lanes_json),
             "configs": overrides,
             "partitions": partitions.collect::<Value>(),
         })))

@@ -7,6 +7,7 @@ mod connecting;
 mod consume;
 mod groups;
 mod harness;
+mod lanes;
 mod produce;
 mod sharing;
 mod walkthrough;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anabranch_api::internal::{StoredMove, StoredOffset, StoredReceipt};
+use anabranch_api::internal::{RecordCount, StoredMove, StoredOffset, StoredReceipt};
 use anabranch_api::v1::offset_reset::Target;
 use anabranch_api::v1::offset_spec::Spec;
 use anabranch_api::v1::{
@@ -27,6 +27,7 @@ pub(crate) struct Extent {
     pub(crate) end: i64,
     /// The offset and timestamp of the record that was asked for, if there is one.
     pub(crate) found: Option<(i64, i64)>,
+    pub(crate) count: Option<RecordCount>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -102,8 +103,10 @@ impl Edit<'_> {
         self.require_empty("reset its offsets")?;
         let (mut targets, mut count) = (BTreeMap::new(), 0);
         for reset in &request.resets {
-            let target =
-                reset.target.filter(|target| !matches!(target, Target::Spec(OffsetSpec { spec: None })));
+            let target = reset
+                .target
+                .clone()
+                .filter(|target| !matches!(target, Target::Spec(OffsetSpec { spec: None })));
             let target =
                 target.ok_or_else(|| invalid("a reset needs a target, such as the earliest offset"))?;
             let partitions = match reset.partitions.as_ref().filter(|asked| !asked.topic.is_empty()) {
@@ -113,7 +116,7 @@ impl Edit<'_> {
             };
             count += partitions.len().max(1);
             check_write(self.name, count, 0)?;
-            targets.extend(partitions.into_iter().map(|partition| (partition, target)));
+            targets.extend(partitions.into_iter().map(|partition| (partition, target.clone())));
         }
         Ok(targets)
     }
@@ -135,6 +138,9 @@ impl Edit<'_> {
                 Target::Offset(offset) => offset,
                 Target::ShiftBy(shift) => {
                     old_offset.ok_or_else(|| self.nothing_to_shift(partition))?.saturating_add(shift)
+                }
+                Target::FromTopic(_) => {
+                    return Err(invalid("a place in another topic must be looked up first"));
                 }
                 Target::Current(_) => old_offset.unwrap_or(extent.end),
                 Target::Spec(OffsetSpec { spec }) => match spec {
@@ -174,7 +180,7 @@ impl Edit<'_> {
         };
         let mut offsets: Vec<_> = moves.iter().filter_map(named).collect();
         offsets.sort_by(|a, b| a.topic.cmp(&b.topic));
-        ResetOffsetsResponse { offsets }
+        ResetOffsetsResponse { offsets, ..Default::default() }
     }
 
     fn keep_receipt(&mut self, request_id: &str, moves: Vec<StoredMove>) {
@@ -195,10 +201,10 @@ impl Edit<'_> {
         let topic = self.world.image.require_topic(&asked.topic)?;
         let of_topic = |index| Partition { topic: topic.id, index };
         if asked.partitions.is_empty() {
-            return Ok(topic.indexed().map(|(index, _)| of_topic(index)).collect());
+            return Ok((0..topic.partition_count() as i32).map(of_topic).collect());
         }
         check_partition_count(asked.partitions.len())?;
-        asked.partitions.iter().map(|&index| topic.partition(index).map(|_| of_topic(index))).collect()
+        asked.partitions.iter().map(|&index| topic.check_partition(index).map(|()| of_topic(index))).collect()
     }
 
     /// Refuses a group none of whose offsets may be deleted, and otherwise gives the topics to spare.

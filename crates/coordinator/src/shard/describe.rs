@@ -98,8 +98,10 @@ impl Shard {
         let owners = owners(&members, image);
         let row = |partition: &Partition| {
             let stored = group.offsets.get(partition);
+            let topic = image.topics.get(&partition.topic)?;
             let lag = PartitionLag {
-                topic: image.topics.get(&partition.topic)?.name.clone(),
+                topic: topic.name.clone(),
+                lane: topic.view.is_some(),
                 partition: partition.index,
                 committed_offset: stored.map(|stored| stored.offset),
                 committed_leader_epoch: stored.and_then(|stored| stored.leader_epoch),
@@ -157,10 +159,7 @@ fn owners<'a>(members: &'a [GroupMember], image: &Image) -> BTreeMap<Partition, 
     for member in members {
         for assigned in &member.assignment {
             let Some(topic) = image.topic(&assigned.topic) else { continue };
-            let existing = assigned
-                .partitions
-                .iter()
-                .filter(|&&index| (0..topic.partitions.len() as i32).contains(&index));
+            let existing = assigned.partitions.iter().filter(|&&index| topic.check_partition(index).is_ok());
             owners.extend(existing.map(|&index| (Partition { topic: topic.id, index }, &*member.member_id)));
         }
     }

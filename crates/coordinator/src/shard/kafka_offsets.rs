@@ -60,7 +60,8 @@ impl Shard {
             let asked =
                 request.topics.iter().flat_map(|of| of.partitions.iter().map(move |&index| (of, index)));
             for (place, (of, index)) in (0..).zip(asked) {
-                let topic = edit.world.image.topic(&of.topic).filter(|topic| topic.partition(index).is_ok());
+                let topic =
+                    edit.world.image.topic(&of.topic).filter(|topic| topic.check_partition(index).is_ok());
                 match topic.map(|topic| topic.id) {
                     None => _ = response.insert_refused(place, ErrorCode::UnknownPartition),
                     Some(topic) if in_use.has(topic) => {

@@ -112,7 +112,7 @@ impl Edit<'_> {
             let message = format!("topic {:?} was deleted, and the one with its name is new", topic.name);
             return Err(Error::new(ErrorCode::UnknownTopic, message));
         }
-        topic.partition(asked.partition)?;
+        topic.check_partition(asked.partition)?;
         if asked.metadata.len() > MAX_METADATA_BYTES {
             let bytes = asked.metadata.len();
             let message = format!(

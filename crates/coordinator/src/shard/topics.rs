@@ -39,7 +39,7 @@ impl Shard {
             DiffItem::<TopicId, Arc<Topic>>::Add(_, topic) => Some((Event::Created, topic)),
             DiffItem::Remove(_, topic) => Some((Event::Deleted, topic)),
             DiffItem::Update { old: (_, old), new: (_, new) } => {
-                (old.partitions.len() != new.partitions.len()).then_some((Event::Grown, new))
+                (old.partition_count() != new.partition_count()).then_some((Event::Grown, new))
             }
         };
         let events: Vec<_> = old.topics.diff(&image.topics).filter_map(event).collect();
@@ -71,7 +71,7 @@ impl Edit<'_> {
         if let Some((event, topic)) = last {
             let happened = match event {
                 Event::Created => "was created".to_owned(),
-                Event::Grown => format!("grew to {} partitions", topic.partitions.len()),
+                Event::Grown => format!("grew to {} partitions", topic.partition_count()),
                 Event::Deleted => "was deleted".to_owned(),
             };
             self.rebalance(Trigger::Topics, format!("topic {} {happened}", topic.name));
@@ -126,7 +126,7 @@ impl Edit<'_> {
         self.match_topics();
         let matches = self.group.interests.values().filter_map(|interest| interest.matches.as_ref());
         let topics: BTreeSet<_> = matches.flat_map(|matches| &matches.topics).copied().collect();
-        let count = |id| Some((id, self.world.image.topics.get(&id)?.partitions.len()));
+        let count = |id| Some((id, self.world.image.topics.get(&id)?.partition_count()));
         self.group.subscribed = topics.iter().copied().filter_map(count).collect();
         for topic in topics {
             match trigger {
@@ -141,7 +141,7 @@ impl Edit<'_> {
     /// From now on, partitions that are added to `topic` count as added later.
     pub(super) fn take_up(&mut self, topic: TopicId) {
         if !self.group.baselines.contains_key(&topic) {
-            let count = self.world.image.topics.get(&topic).map_or(0, |topic| topic.partitions.len());
+            let count = self.world.image.topics.get(&topic).map_or(0, |topic| topic.partition_count());
             self.write(Change::Baseline(topic, Some(count as i32)));
         }
     }

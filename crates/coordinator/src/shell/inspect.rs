@@ -6,19 +6,38 @@ use std::time::Duration;
 use anabranch_api::internal::inspection::Find;
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{InspectRequest, Inspected, Inspection, PartitionKey};
-use anabranch_api::v1::PartitionLag;
+use anabranch_api::v1::{DescribeGroupResponse, PartitionLag};
 use anabranch_api::{Error, ErrorCode, Result, sized};
-use anabranch_service::Peers;
+use anabranch_service::{Peers, now_ms};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::Coordinator;
+use super::driver::ShardHandle;
 use crate::model::Partition;
 use crate::shard::Extent;
 
 const INSPECT_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Coordinator {
+    pub(super) async fn describe_with_lag(
+        &self,
+        shard: &ShardHandle,
+        group: String,
+    ) -> Result<DescribeGroupResponse> {
+        let (mut description, partitions) = shard.call(move |shard, now| shard.describe(&group, now)).await?;
+        let finds = description.partitions.iter().map(|row| row.committed_offset.map(Find::Backlog));
+        let extents = self.inspect(partitions.into_iter().zip(finds).collect()).await;
+        let now_ms = now_ms();
+        description
+            .partitions
+            .iter_mut()
+            .zip(extents)
+            .for_each(|(row, extent)| fill_lag(row, extent, now_ms));
+        description.coordinator_id = self.id.0;
+        Ok(description)
+    }
+
     /// One call to each leader, all at once. The answers are in the order asked.
     pub(super) async fn inspect(&self, asked: Vec<(Partition, Option<Find>)>) -> Vec<Result<Extent>> {
         let image = self.image();
@@ -66,22 +85,35 @@ async fn ask(peers: Peers, address: String, inspections: Vec<Inspection>) -> Res
 }
 
 fn extent(inspected: Inspected) -> Result<Extent> {
-    let Inspected { error, log_start_offset: start, high_watermark: end, found, .. } = inspected;
+    let Inspected { error, log_start_offset: start, high_watermark: end, found, count, .. } = inspected;
     let found = found.map(|record| (record.offset, record.timestamp_ms));
-    error.map_or(Ok(Extent { start, end, found }), |error| Err(error.into()))
+    error.map_or(Ok(Extent { start, end, found, count }), |error| Err(error.into()))
 }
 
-/// Fills in a row, given an extent that was asked for the first record from its committed offset.
-pub(super) fn fill_lag(row: &mut PartitionLag, extent: Result<Extent>, now_ms: i64) {
-    let Extent { start, end, found } = match extent {
+impl Extent {
+    /// Where a lane's offset moves to, given an extent that was asked for the first record from there.
+    pub(super) fn past_gap(&self, offset: i64) -> i64 {
+        self.found.map_or(self.end, |(next, _)| next).max(offset)
+    }
+}
+
+/// Fills in a row, given an extent that was asked for the backlog from its committed offset.
+fn fill_lag(row: &mut PartitionLag, extent: Result<Extent>, now_ms: i64) {
+    let extent @ Extent { start, end, found, count } = match extent {
         Ok(extent) => extent,
         Err(error) => return row.error = Some(error.into()),
     };
     (row.log_start_offset, row.log_end_offset) = (Some(start), Some(end));
-    row.lag = row.committed_offset.map(|committed| end.saturating_sub(committed).max(0));
-    row.lag_ms = row.committed_offset.and(match found {
+    let Some(committed) = &mut row.committed_offset else { return };
+    if row.lane && extent.past_gap(*committed) != *committed {
+        (*committed, row.committed_leader_epoch) = (extent.past_gap(*committed), None);
+    }
+    row.lag = Some(end.saturating_sub(*committed).max(0));
+    row.lag_records = Some(count.map_or((end - start.max(*committed)).max(0), |count| count.records));
+    row.lag_records_estimated = count.is_some_and(|count| count.estimated);
+    row.lag_ms = match found {
         // A record with no timestamp has no age.
         Some((_, timestamp_ms)) => (timestamp_ms >= 0).then(|| now_ms.saturating_sub(timestamp_ms).max(0)),
         None => Some(0),
-    });
+    };
 }

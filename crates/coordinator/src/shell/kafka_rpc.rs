@@ -107,7 +107,9 @@ impl KafkaGroupService for Coordinator {
     ) -> Reply<FetchKafkaOffsetsResponse> {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
-        Ok(Response::new(shard.call(|shard, now| shard.fetch_kafka_offsets(request, now)).await?))
+        let mut response = shard.call(|shard, now| shard.fetch_kafka_offsets(request, now)).await?;
+        self.move_past_gaps(&mut response.offsets).await;
+        Ok(Response::new(response))
     }
 
     async fn delete_kafka_offsets(

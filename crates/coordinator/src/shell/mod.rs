@@ -3,7 +3,9 @@
 mod driver;
 mod inspect;
 mod kafka_rpc;
+mod lanes;
 mod log;
+mod metrics;
 mod rpc;
 mod stream;
 #[cfg(test)]
@@ -102,6 +104,8 @@ impl Supervisor {
 
     /// Runs until the metadata follower stops, or a shard holds records that this build cannot read.
     pub(crate) async fn follow(mut self, membership: Membership) -> Result<()> {
+        let lag = Arc::new(self.coordinator.clone());
+        anabranch_service::metrics::include(&lag);
         let mut images = membership.images();
         images.mark_changed();
         loop {

@@ -14,13 +14,12 @@ use anabranch_api::v1::{
     FetchOffsetsRequest, FetchOffsetsResponse, GroupSummary, JoinGroupRequest, ListGroupsRequest,
     ListGroupsResponse, ResetOffsetsRequest, ResetOffsetsResponse,
 };
-use anabranch_service::{Caller, now_ms};
+use anabranch_service::Caller;
 use tokio::task::JoinSet;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Coordinator;
 use super::driver::ShardHandle;
-use super::inspect::fill_lag;
 use super::stream::Responses;
 use crate::shard::ResetPlan;
 
@@ -43,7 +42,9 @@ impl GroupService for Coordinator {
     async fn fetch_offsets(&self, request: Request<FetchOffsetsRequest>) -> Answer<FetchOffsetsResponse> {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
-        Ok(Response::new(shard.call(move |shard, _| shard.fetch_offsets(&request)).await?))
+        let mut response = shard.call(move |shard, _| shard.fetch_offsets(&request)).await?;
+        self.move_past_gaps(&mut response.offsets).await;
+        Ok(Response::new(response))
     }
 
     async fn list_groups(&self, _: Request<ListGroupsRequest>) -> Answer<ListGroupsResponse> {
@@ -54,32 +55,16 @@ impl GroupService for Coordinator {
     async fn describe_group(&self, request: Request<DescribeGroupRequest>) -> Answer<DescribeGroupResponse> {
         let group = request.into_inner().group;
         let shard = self.shard_of(&group).await?;
-        let (mut description, partitions) = shard.call(move |shard, now| shard.describe(&group, now)).await?;
-        let finds = description.partitions.iter().map(|row| row.committed_offset.map(Find::Offset));
-        let extents = self.inspect(partitions.into_iter().zip(finds).collect()).await;
-        let now_ms = now_ms();
-        description
-            .partitions
-            .iter_mut()
-            .zip(extents)
-            .for_each(|(row, extent)| fill_lag(row, extent, now_ms));
-        description.coordinator_id = self.id.0;
-        Ok(Response::new(description))
+        Ok(Response::new(self.describe_with_lag(&shard, group).await?))
     }
 
     async fn reset_offsets(&self, request: Request<ResetOffsetsRequest>) -> Answer<ResetOffsetsResponse> {
-        let request = Arc::new(request.into_inner());
-        let (shard, planned) = (self.shard_of(&request.group).await?, request.clone());
-        let needed = match shard.call(move |shard, now| shard.plan_reset(&planned, now)).await? {
-            ResetPlan::Done(response) => return Ok(Response::new(response)),
-            ResetPlan::Inspect(needed) => needed,
-        };
-        let asked =
-            needed.iter().map(|&(partition, time_ms)| (partition, time_ms.map(Find::TimestampMs))).collect();
-        let extents = needed.iter().zip(self.inspect(asked).await);
-        let extents = extents.map(|((partition, _), extent)| Ok((*partition, extent?)));
-        let extents = extents.collect::<Result<BTreeMap<_, _>>>()?;
-        Ok(Response::new(shard.call(move |shard, now| shard.reset(&request, &extents, now)).await?))
+        let mut request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        let switches = self.look_up_switches(&shard, &mut request).await?;
+        let mut response = self.reset(&shard, Arc::new(request)).await?;
+        self.count_repeats(switches, &mut response).await;
+        Ok(Response::new(response))
     }
 
     async fn delete_offsets(&self, request: Request<DeleteOffsetsRequest>) -> Answer<DeleteOffsetsResponse> {
@@ -107,6 +92,26 @@ impl CoordinatorService for Coordinator {
             shards.push(self.shard(|_| Ok(index)).await?);
         }
         Ok(Response::new(ListShardGroupsResponse { groups: list(shards).await? }))
+    }
+}
+
+impl Coordinator {
+    async fn reset(
+        &self,
+        shard: &ShardHandle,
+        request: Arc<ResetOffsetsRequest>,
+    ) -> Result<ResetOffsetsResponse> {
+        let planned = request.clone();
+        let needed = match shard.call(move |shard, now| shard.plan_reset(&planned, now)).await? {
+            ResetPlan::Done(response) => return Ok(response),
+            ResetPlan::Inspect(needed) => needed,
+        };
+        let asked =
+            needed.iter().map(|&(partition, time_ms)| (partition, time_ms.map(Find::TimestampMs))).collect();
+        let extents = needed.iter().zip(self.inspect(asked).await);
+        let extents = extents.map(|((partition, _), extent)| Ok((*partition, extent?)));
+        let extents = extents.collect::<Result<BTreeMap<_, _>>>()?;
+        shard.call(move |shard, now| shard.reset(&request, &extents, now)).await
     }
 }
 

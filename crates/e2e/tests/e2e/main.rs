@@ -14,6 +14,7 @@ mod faults;
 #[cfg(feature = "faults")]
 mod full_disk;
 mod groups;
+mod lanes;
 mod offsets;
 mod operating;
 mod plain_api;

@@ -104,7 +104,7 @@ async fn keys_lag_and_rewinding_work_as_in_kafka() {
     client.reset_offsets(reset(ResetTarget::ShiftBy(-2))).await.unwrap();
     assert_eq!(read_as(&client, "atm-app").await.len(), 4);
 
-    let planned = client.reset_offsets(reset(ResetTarget::Earliest).dry_run(true)).await.unwrap();
+    let planned = client.reset_offsets(reset(ResetTarget::Earliest).dry_run(true)).await.unwrap().offsets;
     assert_eq!((planned[0].new_offset, lags(&client, "atm-app").await), (0, vec![Some(0); 2]));
     let _member = Member::join(in_group(&client, "atm-app")).await;
     assert_eq!(
@@ -129,7 +129,7 @@ async fn an_empty_groups_lag_is_given_in_records_and_in_time() {
         .reset_offsets(OffsetReset::new("g").all_topics(ResetTarget::Timestamp(hour_ago + 1)))
         .await
         .unwrap();
-    assert_eq!((moved[0].old_offset, moved[0].new_offset), (Some(0), 1));
+    assert_eq!((moved.offsets[0].old_offset, moved.offsets[0].new_offset), (Some(0), 1));
 }
 
 #[tokio::test]

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anabranch_client::{Client, ErrorCode};
 use anabranch_testkit::{Node, Port, Process, binary};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::*;
 
@@ -43,10 +42,8 @@ async fn dev_prints_one_line_serves_health_and_keeps_its_data() {
     for (path, expected) in
         [("healthz", "ok"), ("readyz", "200 OK"), ("metrics", "BatchService/ProduceBatches")]
     {
-        let mut socket = tokio::net::TcpStream::connect(ready_field(&mut first, "http").await).await.unwrap();
-        socket.write_all(format!("GET /{path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
-        let mut answer = String::new();
-        socket.read_to_string(&mut answer).await.unwrap();
+        let answer =
+            anabranch_testkit::http_get(&ready_field(&mut first, "http").await, &format!("/{path}")).await;
         assert!(answer.contains(expected), "{answer}");
     }
     assert!(first.terminate().await.success());

@@ -32,7 +32,7 @@ impl AdminService for Api {
 
     async fn create_topic(&self, request: Request<CreateTopicRequest>) -> Answer<CreateTopicResponse> {
         let (caller, request) = split(request);
-        Ok(Response::new(self.gateway.create_topic(&caller, request).await?))
+        Ok(Response::new(self.gateway.create_topic(&caller, request).await?.0))
     }
 
     async fn list_topics(&self, request: Request<ListTopicsRequest>) -> Answer<ListTopicsResponse> {

@@ -58,7 +58,7 @@ impl Gateway {
             Spec::Latest(_) => None,
         };
         let partitions = match request.partitions.len() {
-            0 => topic.indexed().map(|(index, _)| index).collect(),
+            0 => (0..topic.partition_count() as i32).collect(),
             count if count <= MAX_PARTITIONS_PER_TOPIC as usize => request.partitions,
             _ => return Err(invalid(format!("ask for at most {MAX_PARTITIONS_PER_TOPIC} partitions"))),
         };
@@ -78,8 +78,10 @@ impl Gateway {
         for (leader, places) in &by_leader {
             let key =
                 |place: &usize| PartitionKey { topic_id: topic.id.to_bytes(), partition: partitions[*place] };
-            let inspections =
-                places.iter().map(|place| Inspection { partition: Some(key(place)), find }).collect();
+            let inspections = places
+                .iter()
+                .map(|place| Inspection { partition: Some(key(place)), find: find.clone() })
+                .collect();
             let request = caller.request(InspectRequest { inspections });
             calls.push(self.call_leader(*leader, INSPECT_PATIENCE, |mut stub| async move {
                 stub.inspect(request).await
@@ -106,6 +108,7 @@ impl Gateway {
     ) -> Result<v1::DeleteRecordsResponse> {
         let image = self.broker.image();
         let topic = image.require_topic(&request.topic)?;
+        image.refuse_lanes(topic, "delete the records of")?;
         if topic.internal || !image.topic_config(topic).delete {
             let message = format!(
                 "records of {:?} cannot be deleted, because its cleanup.policy lacks delete",

@@ -47,6 +47,7 @@ impl Gateway {
                 format!("clients may not write to {}", topic.name),
             ));
         }
+        image.refuse_lanes(topic, "write to")?;
         partition.map(|partition| topic.partition(partition)).transpose()?;
         // A bad record must not be found halfway, nor spoil a batch that it shares with another call.
         let (config, now_ms) = (image.topic_config(topic), now_ms());

@@ -36,7 +36,8 @@ impl Gateway {
             name: topic.name.clone(),
             id: topic.id.to_bytes(),
             internal: topic.internal,
-            partitions: topic.partitions.len() as i32,
+            partitions: topic.partition_count() as i32,
+            lanes: image.describe_lanes(topic),
         };
         let topics: Vec<_> = topics.take(TOPICS_PER_PAGE).map(summary).collect();
         let next_page_token =
@@ -57,9 +58,10 @@ impl Gateway {
         let unlisted = |id| {
             image.live_node(Role::Broker, id).is_some() && !brokers.iter().any(|broker| broker.id == id.0)
         };
-        if let (Network::Listener(name), Some(id)) =
-            (network, topic.partitions.iter().filter_map(|p| p.leader).find(|id| unlisted(*id)))
-        {
+        if let (Network::Listener(name), Some(id)) = (
+            network,
+            image.source_of(topic).partitions.iter().filter_map(|p| p.leader).find(|id| unlisted(*id)),
+        ) {
             let message = format!(
                 "broker {id} leads part of {:?} and has no listener named {name:?}; see its --listen",
                 topic.name
@@ -80,6 +82,7 @@ impl Gateway {
         if !create
             || image.topic(name).is_some()
             || names::is_internal_topic(name)
+            || name.starts_with(names::LANE_PREFIX)
             || !image.cluster_settings().auto_create_topics
         {
             return Ok(image);
@@ -103,15 +106,19 @@ impl Gateway {
         }
     }
 
-    pub(crate) async fn create_topic(
+    /// The response, and an image that shows the topic.
+    pub async fn create_topic(
         &self,
         caller: &Caller,
         request: v1::CreateTopicRequest,
-    ) -> Result<v1::CreateTopicResponse> {
+    ) -> Result<(v1::CreateTopicResponse, Arc<Image>)> {
         let (name, validate_only) = (request.name.clone(), request.validate_only);
+        let source =
+            request.lanes.as_ref().map(|view| &view.source).or(request.configs.get(config::LANES_OF));
+        let warnings = Vec::from_iter(source.map(|source| pattern_warning(&name, source.trim())));
         let image = self.alter(caller, Alteration::CreateTopic(request)).await?;
-        let topic = if validate_only { None } else { Some(describe(&image, image.require_topic(&name)?)) };
-        Ok(v1::CreateTopicResponse { topic })
+        let topic = image.topic(&name).filter(|_| !validate_only).map(|topic| describe(&image, topic));
+        Ok((v1::CreateTopicResponse { topic, warnings }, image))
     }
 
     /// Has the metadata service make a change, and returns an image that shows it.
@@ -147,18 +154,31 @@ impl Gateway {
         request: v1::DescribeConfigsRequest,
     ) -> Result<v1::DescribeConfigsResponse> {
         let image = self.broker.image();
-        let topic = match request.resource.and_then(|resource| resource.resource) {
-            Some(Resource::Topic(name)) => Some(&**image.require_topic(&name)?),
-            Some(Resource::Cluster(_)) => None,
+        let entries = match request.resource.and_then(|resource| resource.resource) {
+            Some(Resource::Topic(name)) => match image.require_topic(&name)? {
+                topic if topic.view.is_some() => {
+                    config::describe_lanes(image.source_of(topic), &image.settings)
+                }
+                topic => config::describe(Some(topic), &image.settings),
+            },
+            Some(Resource::Cluster(_)) => config::describe(None, &image.settings),
             None => return Err(invalid("name a topic, or the cluster, as the resource")),
         };
-        Ok(v1::DescribeConfigsResponse { entries: config::describe(topic, &image.settings) })
+        Ok(v1::DescribeConfigsResponse { entries })
     }
+}
+
+fn pattern_warning(name: &str, source: &str) -> String {
+    format!(
+        "a Kafka client that subscribes to a pattern matching both {source:?} and {name:?} will get every record twice"
+    )
 }
 
 /// Until a restore is finished a topic may lack partitions that it has, and a client would give up on those.
 pub(super) fn check_restored(image: &Image, topic: &Topic) -> Result<()> {
-    if image.is_restoring() && topic.partitions.iter().all(|partition| partition.leader.is_none()) {
+    if image.is_restoring()
+        && image.source_of(topic).partitions.iter().all(|partition| partition.leader.is_none())
+    {
         let message = format!("topic {:?} waits for `anabranch cluster finish-restore`", topic.name);
         return Err(Error::new(ErrorCode::LeaderNotAvailable, message));
     }
@@ -178,7 +198,7 @@ fn brokers(image: &Image, network: &Network) -> Vec<v1::Broker> {
 }
 
 fn describe(image: &Image, topic: &Topic) -> v1::Topic {
-    let partitions = topic.indexed().map(|(index, partition)| v1::Partition {
+    let partitions = image.shown(topic).map(|(index, partition)| v1::Partition {
         index,
         leader: partition.leader.map(|id| id.0),
         leader_epoch: partition.leader_epoch,
@@ -195,6 +215,7 @@ fn describe(image: &Image, topic: &Topic) -> v1::Topic {
         internal: topic.internal,
         partitions: partitions.collect(),
         configs: topic.configs.clone(),
+        lanes: image.describe_lanes(topic),
         max_batch_bytes: image.topic_config(topic).max_batch_bytes as i32,
     }
 }

@@ -10,9 +10,9 @@ use anabranch_api::ErrorCode;
 use anabranch_api::internal::Inspection;
 use anabranch_api::internal::inspection::Find;
 use anabranch_broker::{Gathered, PartitionId, Piece, Wanted};
-use anabranch_record::Offset;
-use anabranch_service::Image;
+use anabranch_record::{Offset, gap_marker};
 use anabranch_service::image::Topic;
+use anabranch_service::{Image, now_ms};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 
@@ -20,7 +20,7 @@ use self::response::{Answer, Response};
 pub(crate) use self::session::Session;
 use self::session::{Entry, TopicRef};
 use crate::apis::{Api, Serve, api};
-use crate::call::{Call, topic_named, topic_with_id};
+use crate::call::{Call, leader_hint, topic_named, topic_with_id};
 use crate::errors::{Fault, leader_code};
 use crate::shape::Shape::{self, List, Rows, Since, Struct, Tagged, Text, Until};
 use crate::shape::{I8, I32, I64, UUID};
@@ -54,6 +54,8 @@ pub(crate) const APIS: &[Api] = &[api!(Fetch, FetchRequest, 4..=18, FETCH, serve
 
 /// The most that a response holds beyond its first batch, and so what a client that stops reading keeps in memory.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
+/// A marker moves a client over a lane's gap. Older clients would hand it to the application as a record.
+const FIRST_VERSION_WITH_MARKERS: i16 = 5;
 
 /// What becomes of one partition.
 enum Plan {
@@ -81,8 +83,11 @@ pub(crate) async fn fetch(
     let image = call.image();
     let mut plans = Vec::with_capacity(session.entries.len());
     for ((topic, index), entry) in &session.entries {
-        plans.push(match call.led_here(find_topic(&image, topic), *index, entry.leader_epoch) {
-            Ok(partition) if entry.last_fetched_epoch >= 0 => check_epoch(call, partition, entry).await?,
+        let topic = find_topic(&image, topic);
+        plans.push(match call.led_here(&image, topic, *index, entry.leader_epoch) {
+            Ok(partition) if entry.last_fetched_epoch >= 0 => {
+                check_epoch(call, partition, entry, topic.is_ok_and(|topic| topic.view.is_some())).await?
+            }
             Ok(partition) => Plan::Read(partition),
             Err(error) => Plan::Refuse(error.code()),
         });
@@ -110,7 +115,9 @@ pub(crate) async fn fetch(
             Plan::Refuse(error) => (error, (-1, -1), None, Vec::new()),
             Plan::Diverged { epoch, end_offset, range } => (0, range, Some((epoch, end_offset)), Vec::new()),
             Plan::Read(_) => match gathered.next().expect("there is a result for each partition read") {
-                Ok(Gathered { pieces, high_watermark, log_start_offset }) => {
+                Ok(Gathered { mut pieces, high_watermark, log_start_offset, scanned_through }) => {
+                    let gap = scanned_through.filter(|_| call.version >= FIRST_VERSION_WITH_MARKERS);
+                    pieces.extend(gap.map(|(last, epoch)| Piece::Memory(gap_marker(last, epoch, now_ms()))));
                     (0, (high_watermark.0, log_start_offset.0), None, pieces)
                 }
                 Err(error) => (fetch_code(&error, call.version), (-1, -1), None, Vec::new()),
@@ -121,8 +128,9 @@ pub(crate) async fn fetch(
             continue;
         }
         served.extend((!batches.is_empty()).then_some(place));
-        let leader =
-            (error != 0).then(|| call.leader_hint(find_topic(&image, topic).ok(), *index, error)).flatten();
+        let leader = (error != 0)
+            .then(|| leader_hint(&image, find_topic(&image, topic).ok(), *index, error))
+            .flatten();
         leaders.extend(leader.map(|(id, _)| id));
         response.answers.push(Answer {
             topic: topic.clone(),
@@ -148,7 +156,12 @@ fn find_topic<'a>(image: &'a Image, topic: &TopicRef) -> Result<&'a Topic, Respo
 }
 
 /// Checks that this log has the record that the client read last.
-async fn check_epoch(call: &Call, partition: PartitionId, entry: &Entry) -> Result<Plan, Fault> {
+async fn check_epoch(
+    call: &Call,
+    partition: PartitionId,
+    entry: &Entry,
+    is_lane: bool,
+) -> Result<Plan, Fault> {
     let inspection = Inspection {
         partition: Some(partition.into()),
         find: Some(Find::EndOfEpoch(entry.last_fetched_epoch)),
@@ -156,6 +169,7 @@ async fn check_epoch(call: &Call, partition: PartitionId, entry: &Entry) -> Resu
     let found = call.gateway.inspect(&call.caller, vec![inspection]).await?.remove(0);
     Ok(match (found.error, found.epoch_end) {
         (Some(error), _) => Plan::Refuse(fetch_code(&error.into(), call.version)),
+        (None, _) if is_lane && entry.offset < found.log_start_offset => Plan::Read(partition),
         (None, Some(end)) if entry.offset >= found.log_start_offset => {
             if end.epoch < entry.last_fetched_epoch || end.end_offset < entry.offset {
                 let range = (found.high_watermark, found.log_start_offset);

@@ -7,7 +7,7 @@ use anabranch_api::internal::{Settings, TopicInfo};
 use anabranch_api::v1::AlterConfigsRequest;
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_service::config::{check_cluster_setting, check_topic_config};
+use anabranch_service::config::{LANES_OF, check_cluster_setting, check_topic_config};
 
 use super::leaders::amend;
 use super::{Draft, invalid, topics};
@@ -21,7 +21,15 @@ pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<(
     let kept = |present: &Values| if unset_others { Values::new() } else { present.clone() };
     match resource.and_then(|resource| resource.resource) {
         Some(Resource::Topic(name)) => {
-            let info = draft.image().require_topic(&name)?.to_info();
+            let topic = draft.image().require_topic(&name)?;
+            // Tools that keep configs as declared send back what they were shown.
+            let source = &draft.image().source_of(topic).name;
+            let restates = |(name, value): (&String, &String)| name == LANES_OF && value == source;
+            if topic.view.is_some() && unset.is_empty() && !set.is_empty() && set.iter().all(restates) {
+                return Ok(());
+            }
+            draft.image().refuse_lanes(topic, "change the configs of")?;
+            let info = topic.to_info();
             if info.internal {
                 let message =
                     format!("the configs of {name} are fixed, since the cluster keeps its own state there");

@@ -9,6 +9,7 @@ mod brokers;
 mod configs;
 mod draft;
 mod holdings;
+mod lanes;
 mod leaders;
 mod moves;
 mod nodes;

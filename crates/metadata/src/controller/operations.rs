@@ -9,7 +9,7 @@ use anabranch_api::v1::{
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_service::Image;
-use anabranch_service::image::Partition;
+use anabranch_service::image::{Partition, Topic};
 
 use super::leaders::{Key, amend, step_in};
 use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore};
@@ -50,6 +50,11 @@ impl Report {
 /// The partition must exist.
 pub(super) fn partition_at(image: &Image, (topic, index): Key) -> &Partition {
     &image.topics[&topic].partitions[index as usize]
+}
+
+fn stored_topic<'a>(image: &'a Image, name: &str) -> Result<&'a Topic> {
+    let topic = image.require_topic(name)?;
+    image.refuse_lanes(topic, "it follows the replicas and leaders of").map(|()| &**topic)
 }
 
 pub(super) fn refused(message: impl Into<String>) -> Error {
@@ -139,13 +144,14 @@ fn for_each(
     }
     check_count(selectors.iter().map(|selector| selector.partitions.len().max(1)).sum())?;
     let image = draft.image().clone();
-    let everything = image.topic_ids.keys().filter(|_| all).map(|name| (name, &[][..]));
+    let stored = image.topic_ids.iter().filter(|(_, id)| all && image.topics[*id].view.is_none());
+    let everything = stored.map(|(name, _)| (name, &[][..]));
     let mut whole_topics = std::collections::BTreeSet::new();
     for (name, named) in everything.chain(selectors.iter().map(|one| (&one.topic, &one.partitions[..]))) {
         if named.is_empty() && !whole_topics.insert(name) {
             continue;
         }
-        let topic = image.require_topic(name);
+        let topic = stored_topic(&image, name);
         let indexes = match &topic {
             Ok(topic) if named.is_empty() => topic.indexed().map(|(index, _)| index).collect(),
             Err(error) if named.is_empty() => {
@@ -184,7 +190,7 @@ fn move_replicas(draft: &mut Draft, request: &MoveReplicasRequest, report: &mut 
 
 fn move_one(draft: &mut Draft, request: &ReplicaMove, keep_factor: bool) -> Result<Key> {
     let image = draft.image();
-    let topic = image.require_topic(&request.topic)?;
+    let topic = stored_topic(image, &request.topic)?;
     let (partition, key) = (topic.partition(request.partition)?, (topic.id, request.partition));
     let target: Vec<_> = request.replicas.iter().copied().map(NodeId).collect();
     super::placement::check_replicas(image, &target)?;

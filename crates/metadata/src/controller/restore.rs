@@ -54,7 +54,7 @@ impl Controller {
         for broker in backup.brokers.values() {
             draft.push(Kind::Node(Node { live: false, ..Node::clone(broker) }));
         }
-        for topic in backup.topics.values() {
+        for topic in backup.sources_first() {
             draft.push(Kind::Topic(topic.to_info()));
             for (index, old) in topic.indexed() {
                 let partition = Partition {

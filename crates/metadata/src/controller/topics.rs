@@ -12,7 +12,7 @@ use anabranch_service::{Image, names};
 
 use super::holdings::Holdings;
 use super::placement::{self, Placer};
-use super::{Controller, Draft, configs, invalid};
+use super::{Controller, Draft, configs, invalid, lanes};
 
 pub(super) const INTERNAL_TOPICS: [&str; 2] = [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC];
 const INTERNAL_PARTITIONS: i32 = 16;
@@ -25,12 +25,15 @@ const MAX_PARTITIONS_PER_CLUSTER: usize = 500_000;
 
 impl Controller {
     pub(super) fn create_topic(&self, draft: &mut Draft, request: CreateTopicRequest) -> Result<()> {
-        let (image, name) = (draft.image(), request.name);
+        let (image, name) = (draft.image(), request.name.clone());
         names::check_topic(&name)?;
         if image.topic(&name).is_some() {
             return Err(Error::new(ErrorCode::TopicExists, format!("topic {name:?} already exists")));
         }
         refuse_internal(&name, "created")?;
+        if lanes::is_asked_for(&request) {
+            return self.create_lanes(draft, request);
+        }
         let defaults = image.cluster_settings();
         let chosen = placement::check(image, &request.placements, None)?;
         if !chosen.is_empty() && (request.partitions.is_some() || request.replication_factor.is_some()) {
@@ -40,7 +43,7 @@ impl Controller {
         }
         let placed = Some(chosen.len() as i32).filter(|count| *count > 0);
         let count = placed.or(request.partitions).unwrap_or(defaults.num_partitions);
-        self.check_partitions(0, count)?;
+        self.check_partitions(image, 0, count)?;
         configs::check_values(&request.configs, check_topic_config)?;
         self.check_brokers(image)?;
         let factor = match chosen.first() {
@@ -57,6 +60,7 @@ impl Controller {
             name,
             internal: false,
             configs: request.configs,
+            lanes: None,
         }));
         Self::grow(draft, &self.holdings, id, count, factor, chosen);
         Ok(())
@@ -80,6 +84,7 @@ impl Controller {
                 name: name.into(),
                 internal: true,
                 configs,
+                lanes: None,
             }));
             // The index that is kept does not yet show the topic before this one, which the same delta creates.
             let mut holdings = Holdings::default();
@@ -91,6 +96,7 @@ impl Controller {
     pub(super) fn add_partitions(&self, draft: &mut Draft, request: &AddPartitionsRequest) -> Result<()> {
         let topic = draft.image().require_topic(&request.topic)?;
         refuse_internal(&topic.name, "given more partitions")?;
+        draft.image().refuse_lanes(topic, "create one with more lanes, or add partitions to")?;
         // A broker that has yet to register may hold records under the new indexes.
         super::restore::check_finished(draft.image())?;
         let (id, present, total) = (topic.id, topic.partitions.len(), request.total_partitions);
@@ -100,7 +106,11 @@ impl Controller {
                 format!("topic {name:?} has {present} partitions; the new total must be more, not {total}");
             return Err(Error::new(ErrorCode::InvalidPartitions, message));
         }
-        self.check_partitions(present, total)?;
+        self.check_partitions(draft.image(), present, total)?;
+        self.check_room(
+            draft.image(),
+            total as usize - present + lanes::growth(draft.image(), topic, total as usize)?,
+        )?;
         let factor =
             topic.partitions.first().map(|partition| partition.target_replicas().count()).unwrap_or(1);
         let chosen = placement::check(draft.image(), &request.placements, Some(factor))?;
@@ -117,18 +127,24 @@ impl Controller {
         Ok(())
     }
 
-    fn check_partitions(&self, present: usize, total: i32) -> Result<()> {
-        let in_cluster = self.holdings.partitions();
-        let fault = if !(1..=i64::from(MAX_PARTITIONS_PER_TOPIC)).contains(&total.into()) {
-            format!("a topic has from 1 to {MAX_PARTITIONS_PER_TOPIC} partitions, not {total}")
-        } else if in_cluster - present + total as usize > MAX_PARTITIONS_PER_CLUSTER {
-            format!(
+    pub(super) fn check_partitions(&self, image: &Image, present: usize, total: i32) -> Result<()> {
+        if !(1..=MAX_PARTITIONS_PER_TOPIC).contains(&total) {
+            let message = format!("a topic has from 1 to {MAX_PARTITIONS_PER_TOPIC} partitions, not {total}");
+            return Err(Error::new(ErrorCode::InvalidPartitions, message));
+        }
+        self.check_room(image, total as usize - present)
+    }
+
+    /// Lanes count too, since an answer about every topic lists each of them.
+    fn check_room(&self, image: &Image, added: usize) -> Result<()> {
+        let in_cluster = self.holdings.partitions() + lanes::partition_count(image);
+        if in_cluster + added > MAX_PARTITIONS_PER_CLUSTER {
+            let message = format!(
                 "the cluster has {in_cluster} partitions, and may have at most {MAX_PARTITIONS_PER_CLUSTER}"
-            )
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(ErrorCode::InvalidPartitions, fault))
+            );
+            return Err(Error::new(ErrorCode::InvalidPartitions, message));
+        }
+        Ok(())
     }
 
     /// Checks that enough brokers have registered, and that one can take new partitions.
@@ -189,6 +205,7 @@ pub(super) fn delete(draft: &mut Draft, request: &DeleteTopicRequest) -> Result<
         ));
     }
     refuse_internal(name, "deleted")?;
+    lanes::check_has_none(draft.image(), topic)?;
     let brokers: BTreeSet<_> =
         topic.partitions.iter().flat_map(|one| one.replicas.iter().chain(&one.former_replicas)).collect();
     let brokers = brokers.into_iter().map(|id| id.0).collect();

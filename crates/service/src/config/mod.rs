@@ -14,12 +14,18 @@ use self::table::{DEFINITIONS, Definition};
 pub use self::table::{MAX_PARTITIONS_PER_TOPIC, ValueType};
 use crate::image::Topic;
 
+/// The config that names a lane topic's source.
+pub const LANES_OF: &str = "lanes.of";
 const MIN_INSYNC: &str = "min.insync.replicas";
 
 type Values = BTreeMap<String, String>;
 
 /// Checks that a topic has a config of this name and, if one is given, that it takes this value.
 pub fn check_topic_config(name: &str, value: Option<&str>) -> Result<()> {
+    if name == LANES_OF {
+        let message = format!("{LANES_OF} is given only when a topic is created; create a new lane topic");
+        return Err(Error::new(ErrorCode::InvalidConfig, message));
+    }
     check("topic config", name, value, |definition| definition.topic_name)
 }
 
@@ -50,6 +56,9 @@ fn check(
 
 /// The type of a topic config or cluster setting.
 pub fn value_type(name: &str) -> Option<ValueType> {
+    if name == LANES_OF {
+        return Some(ValueType::String);
+    }
     let named =
         |definition: &&Definition| definition.topic_name == Some(name) || definition.cluster_name == name;
     DEFINITIONS.iter().find(named).map(|definition| definition.kind.value_type())
@@ -81,6 +90,21 @@ pub fn describe(topic: Option<&Topic>, settings: &Values) -> Vec<ConfigEntry> {
     };
     let mut entries: Vec<_> = DEFINITIONS.iter().filter_map(entry).collect();
     entries.sort_by(|a, b| a.name.cmp(&b.name));
+    entries
+}
+
+/// Every config of a lane topic. It has its source's, as defaults that it cannot override.
+pub fn describe_lanes(source: &Topic, settings: &Values) -> Vec<ConfigEntry> {
+    let mut entries = describe(Some(source), settings);
+    for entry in entries.iter_mut().filter(|entry| entry.source() == ConfigSource::Topic) {
+        entry.set_source(ConfigSource::Default);
+        entry.synonyms.truncate(1);
+        entry.synonyms[0].set_source(ConfigSource::Default);
+    }
+    let (name, value, source) = (LANES_OF.to_owned(), source.name.clone(), ConfigSource::Topic.into());
+    let synonyms = vec![ConfigSynonym { name: name.clone(), value: value.clone(), source }];
+    let place = entries.partition_point(|entry| entry.name < name);
+    entries.insert(place, ConfigEntry { name, value, source, synonyms });
     entries
 }
 
@@ -254,6 +278,7 @@ mod tests {
             internal,
             configs: values(configs),
             partitions: vec![],
+            view: None,
         }
     }
 

@@ -5,9 +5,10 @@ use anabranch_client::{
 };
 use serde_json::{Value, json};
 
-use super::{state_name, type_name};
+use super::{idle, state_name, type_name};
+use crate::client::connection::Common;
 use crate::client::failure::{Failures, Result};
-use crate::client::output::{Format, Table, joined, note, or_dash};
+use crate::client::output::{Table, joined, note, or_dash};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum View {
@@ -21,9 +22,10 @@ pub(super) async fn run(
     names: &[String],
     view: View,
     verbose: bool,
-    format: Format,
+    common: &Common,
 ) -> Result<()> {
     let (mut text, mut json, mut failures) = (String::new(), Vec::new(), Failures::default());
+    let mut advice = Vec::new();
     for name in names {
         let group = match client.describe_group(name).await {
             Ok(group) => group,
@@ -58,8 +60,10 @@ pub(super) async fn run(
         };
         text.extend(table.map(|table| format!("\n{}", table.render())));
         json.push(group_json(&group));
+        advice.extend(idle::advice(client, &group, common).await);
     }
-    let printed = format.print(text, json);
+    let printed = common.output.print(text, json);
+    advice.iter().for_each(note);
     failures.finish().and(printed)
 }
 
@@ -75,10 +79,16 @@ fn offsets(group: &GroupDescription, verbose: bool) -> Table {
         "CONSUMER-ID",
         "HOST",
         "CLIENT-ID",
+        "LAG-RECORDS",
         "LAG-SECONDS",
         "LAST-COMMIT",
     ];
-    let mut table = Table::new(&titles).only_if(verbose, &["LEADER-EPOCH", "LAG-SECONDS", "LAST-COMMIT"]);
+    // A lane's LAG counts its neighbours' records too, and would mislead on its own.
+    let has_lanes = group.partitions.iter().any(|lag| lag.lane);
+    let mut table = Table::new(&titles)
+        .only_if(verbose, &["LEADER-EPOCH", "LAST-COMMIT"])
+        .only_if(has_lanes, &["LAG-RECORDS"])
+        .only_if(verbose || has_lanes, &["LAG-SECONDS"]);
     for lag in &group.partitions {
         let owner = owner(group, lag);
         table.row(&[
@@ -92,6 +102,10 @@ fn offsets(group: &GroupDescription, verbose: bool) -> Table {
             &or_dash(Some(&lag.member_id)),
             &or_dash(owner.map(host)),
             &or_dash(owner.map(|owner| &owner.client_id)),
+            &or_dash(
+                lag.lag_records
+                    .map(|records| format!("{}{records}", if lag.lag_records_estimated { "~" } else { "" })),
+            ),
             &or_dash(lag.lag_ms.map(|ms| format!("{:.1}", seconds(ms)))),
             &or_dash(lag.since_last_commit_ms.map(ago)),
         ]);
@@ -183,6 +197,8 @@ fn group_json(group: &GroupDescription) -> Value {
             "log_start_offset": lag.log_start_offset,
             "log_end_offset": lag.log_end_offset,
             "lag": lag.lag,
+            "lag_records": lag.lag_records,
+            "lag_records_estimated": lag.lag_records_estimated,
             "lag_seconds": lag.lag_ms.map(seconds),
             "seconds_since_last_commit": lag.since_last_commit_ms.map(seconds),
             "member_id": Some(&lag.member_id).filter(|id| !id.is_empty()),
@@ -199,6 +215,7 @@ fn group_json(group: &GroupDescription) -> Value {
         "coordinator_id": group.coordinator_id,
         "broker": group.broker.as_ref().map(|broker| json!({ "id": broker.id, "address": broker.address })),
         "last_rebalance": group.last_rebalance.as_ref().map(|last| json!({ "cause": last.cause, "time_ms": last.time_ms })),
+        "idle_members": idle::count(group),
         "members": members.collect::<Value>(),
         "partitions": partitions.collect::<Value>(),
     })

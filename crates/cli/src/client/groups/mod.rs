@@ -1,6 +1,7 @@
 //! `anabranch groups`, after `kafka-consumer-groups.sh`.
 
 mod describe;
+mod idle;
 mod offsets_file;
 mod reset;
 
@@ -88,7 +89,7 @@ impl Groups {
         if self.list {
             self.list(&client).await
         } else if self.describe {
-            describe::run(&client, &self.names(&client).await?, view, self.verbose, self.common.output).await
+            describe::run(&client, &self.names(&client).await?, view, self.verbose, &self.common).await
         } else if self.delete {
             self.delete(&client).await
         } else {

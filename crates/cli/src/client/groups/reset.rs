@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anabranch_client::{OffsetReset, ResetTarget, Selection};
+use anabranch_client::{OffsetReset, ResetOutcome, ResetTarget, Selection};
 use clap::ArgGroup;
 use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz};
 use serde_json::json;
@@ -10,7 +10,7 @@ use serde_json::json;
 use super::Groups;
 use super::offsets_file::{self, Row};
 use crate::client::failure::{Context, Failures, Result, fail};
-use crate::client::output::{Format, Table, note};
+use crate::client::output::{Format, Table, flag, note};
 use crate::client::text_file;
 
 #[derive(Debug, clap::Args)]
@@ -41,6 +41,9 @@ pub(super) struct Reset {
     /// To the offsets in a CSV file, as --export writes it
     #[arg(long, group = "target", value_name = "FILE", conflicts_with = "topic")]
     from_file: Option<PathBuf>,
+    /// To the group's place in this topic, when one of the two has the other's lanes or both have one source's
+    #[arg(long, group = "target", value_name = "OTHER", requires = "topic")]
+    from_topic: Option<String>,
     /// Only show the new offsets, which is the default
     #[arg(long, conflicts_with = "execute")]
     dry_run: bool,
@@ -70,8 +73,12 @@ impl Reset {
         let mut table = Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]);
         let (mut csv, mut json, mut failures) = (String::new(), Vec::new(), Failures::default());
         for (group, reset) in resets {
-            let offsets = client.reset_offsets(reset.dry_run(!self.execute)).await;
-            for moved in offsets.map_err(|error| failures.add(error)).unwrap_or_default() {
+            let outcome = client.reset_offsets(reset.dry_run(!self.execute)).await;
+            let Ok(outcome) = outcome.map_err(|error| failures.add(error)) else { continue };
+            if let Some(other) = &self.from_topic {
+                self.explain_move(groups, group, other, &outcome);
+            }
+            for moved in outcome.offsets {
                 table.row(&[group, &moved.topic, &moved.partition, &moved.new_offset]);
                 json.push(json!({
                     "group": group,
@@ -80,6 +87,7 @@ impl Reset {
                     "old_offset": moved.old_offset,
                     "new_offset": moved.new_offset,
                     "executed": self.execute,
+                    "group_repeated_records": outcome.repeated_records,
                 }));
                 let group = (groups.group.len() != 1).then(|| group.clone());
                 csv +=
@@ -92,8 +100,38 @@ impl Reset {
         failures.finish().and(printed)
     }
 
+    fn explain_move(&self, groups: &Groups, group: &str, other: &str, outcome: &ResetOutcome) {
+        let about = if outcome.repeated_records_estimated { "about " } else { "" };
+        note(match outcome.repeated_records {
+            Some(1) => format!("Group '{group}' skips no record, and will read {about}1 record again."),
+            Some(count) => {
+                format!("Group '{group}' skips no record, and will read {about}{count} records again.")
+            }
+            None => format!(
+                "Group '{group}' skips no record. A leader could not say how many it will read again."
+            ),
+        });
+        if self.execute {
+            let (start, group, other) =
+                (groups.common.command_line("groups"), flag("group", group), flag("topic", other));
+            note("Its old offsets stay, and show as lag. Once it runs on the new topic, forget them:");
+            note(format_args!("  {start} --delete-offsets {group} {other}"));
+        }
+    }
+
     /// Each group's reset. All are worked out first, so that a bad file changes nothing.
     fn plan<'a>(&self, groups: &Groups, names: &'a [String]) -> Result<Vec<(&'a String, OffsetReset)>> {
+        if let Some(other) = &self.from_topic {
+            let ([chosen], false) =
+                (groups.topic.as_slice(), groups.topic.iter().any(|one| !one.partitions.is_empty()))
+            else {
+                return fail("--from-topic takes one --topic, with no partitions");
+            };
+            return Ok(names
+                .iter()
+                .map(|name| (name, OffsetReset::new(name).carry_over(other, &chosen.topic)))
+                .collect());
+        }
         let Some(path) = &self.from_file else {
             let target = self.target();
             let reset = |name| match OffsetReset::new(name) {

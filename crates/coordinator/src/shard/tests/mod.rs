@@ -29,7 +29,14 @@ pub(crate) fn put_topic(image: &mut Image, name: &str, partitions: usize) -> Top
     image.topic_ids.insert(name.to_owned(), id);
     image.topics.insert(
         id,
-        Arc::new(Topic { id, name: name.to_owned(), internal, configs: BTreeMap::new(), partitions }),
+        Arc::new(Topic {
+            id,
+            name: name.to_owned(),
+            internal,
+            configs: BTreeMap::new(),
+            partitions,
+            view: None,
+        }),
     );
     id
 }

@@ -20,6 +20,7 @@ fn reset(rig: &mut Rig, target: Target, dry_run: bool, id: &str) -> Result<i64, 
         ResetPlan::Done(response) => Ok(response),
         ResetPlan::Inspect(needed) => {
             let extent = |time: Option<i64>| Extent {
+                count: None,
                 start: 10,
                 end: 50,
                 found: time.filter(|t| *t < 99).map(|t| (30, t)),

@@ -27,6 +27,8 @@ pub(crate) struct Seen {
     pub(crate) revoked: Vec<i32>,
     /// With their offsets.
     pub(crate) records: Vec<(i64, Record)>,
+    /// How many records it had each time that it gained or gave up partitions.
+    pub(crate) rebalances: Vec<usize>,
     pub(crate) largest_poll: usize,
     failure: Option<String>,
 }
@@ -125,6 +127,9 @@ fn read(output: ChildStdout, answers: &mpsc::Sender<String>, reports: &Reports) 
         let mut reports = reports.lock();
         let seen = reports.entry(fields[1].to_owned()).or_default();
         let partitions = || fields[2..].iter().map(|field| field.parse::<i32>().unwrap());
+        if matches!(fields[0], "assigned" | "revoked") {
+            seen.rebalances.push(seen.records.len());
+        }
         match fields[0] {
             "assigned" => seen.partitions.extend(partitions()),
             "revoked" => {
@@ -182,6 +187,11 @@ impl Handle {
         let mut reports = self.driver.reports.lock();
         let seen = reports.entry(self.id.clone()).or_default();
         (std::mem::take(&mut seen.records), seen.failure.take())
+    }
+
+    /// Looks at what it has reported, errors or not: some libraries tell the application of a lost broker.
+    pub(crate) fn peek<T>(&self, look: impl FnOnce(&Seen) -> T) -> T {
+        look(self.driver.reports.lock().entry(self.id.clone()).or_default())
     }
 
     /// The values received so far, in order.

@@ -18,6 +18,7 @@ pub(crate) mod driver;
 mod first_day;
 mod franz_go;
 mod groups;
+mod lanes;
 pub(crate) mod libraries;
 pub(crate) mod record;
 mod same_output;

@@ -5,6 +5,7 @@ mod bad_input;
 mod fetch;
 mod framing;
 mod groups;
+mod lanes;
 mod metadata;
 mod offsets;
 mod produce;

@@ -1,0 +1,97 @@
+//! Finds and counts records for a group's lag, its commits, and its moves between lanes.
+
+use std::ops::Range;
+
+use anabranch_api::internal::{RecordCount, Switch};
+use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_record::{Lanes, Offset};
+
+use super::run::{RUN_BYTES, Run};
+use super::{Effort, Halt, Lane};
+use crate::errors;
+use crate::partition::Partition;
+
+impl Lane {
+    /// The offset and timestamp of the lane's first record among `offsets` that is no older than `timestamp`. If the
+    /// effort runs out, it gives the source's record at which the search stopped.
+    pub(crate) fn find(
+        &self,
+        offsets: Range<Offset>,
+        timestamp: i64,
+        effort: &mut Effort,
+    ) -> Result<Option<(Offset, i64)>> {
+        if offsets.is_empty() {
+            return Ok(None);
+        }
+        let mut last = 0;
+        let (offset, halt) = self.scan(offsets, usize::MAX, effort, |_, record| {
+            last = record.timestamp;
+            last < timestamp
+        })?;
+        Ok(match halt {
+            Halt::End => None,
+            Halt::Declined => Some((offset, last)),
+            Halt::Paused | Halt::NeedsDisk => {
+                let found = self.view.partition.log.timestamp_at(offset);
+                Some((offset, found.map_err(|error| self.view.explain(error))?.unwrap_or(-1)))
+            }
+        })
+    }
+
+    /// How many records the lane has among `offsets`. A long stretch is taken to be as dense as its start.
+    pub(crate) fn count(&self, offsets: Range<Offset>, effort: &mut Effort) -> Result<RecordCount> {
+        let mut records = 0;
+        let (reached, halt) = self.scan(offsets.clone(), 2 * RUN_BYTES, effort, |_, _| {
+            records += 1;
+            true
+        })?;
+        let density = match reached - offsets.start {
+            ..=0 => 1.0 / self.view.lanes.count() as f64,
+            scanned => records as f64 / scanned as f64,
+        };
+        let estimated = halt != Halt::End;
+        let rest = if estimated { ((offsets.end - reached) as f64 * density).ceil() as i64 } else { 0 };
+        Ok(RecordCount { records: records + rest, estimated })
+    }
+}
+
+/// How many records are behind a group in its old view of a partition, and ahead of it in its new one. What the
+/// effort does not cover is taken to be spread evenly over the lanes.
+pub(crate) fn count_repeats(
+    partition: &Partition,
+    Switch { old_offsets, new_offsets }: &Switch,
+    high_watermark: Offset,
+    effort: &mut Effort,
+) -> Result<RecordCount> {
+    let invalid = || Error::new(ErrorCode::InvalidRequest, "a view has from 1 to 256 lanes");
+    let (old, new) = Lanes::new(old_offsets.len()).zip(Lanes::new(new_offsets.len())).ok_or_else(invalid)?;
+    let until = Offset(old_offsets.iter().copied().fold(0, i64::max)).min(high_watermark);
+    let (mut at, mut records) = (Offset(new_offsets.iter().copied().fold(i64::MAX, i64::min)), 0);
+    loop {
+        at = at.max(partition.log.start_offset());
+        if at >= until || effort.is_spent() {
+            break;
+        }
+        let read = partition.log.read(at, high_watermark, RUN_BYTES, true);
+        let read = read.map_err(|error| partition.explain(errors::from_read(error)))?;
+        let run = Run::decode(at, read, new, MAX_EXPANDED_BATCH_BYTES).map_err(errors::from_batch)?;
+        for (from, slice) in new_offsets.iter().zip(0..=u8::MAX) {
+            let ahead = run.lane(slice, at.max(Offset(*from))..until).map(|(_, record)| record);
+            let was_read =
+                |key, offset: Offset| offset.0 < old_offsets[usize::from(old.slice_of(key, offset))];
+            records += ahead.filter(|record| was_read(record.key, record.offset)).count() as i64;
+        }
+        effort.spend(run.bytes);
+        at = if run.offsets.end > at { run.offsets.end } else { until };
+    }
+    let pairs =
+        (0..new.count()).flat_map(|slice| new.overlapping(slice, old).map(move |other| (slice, other)));
+    let (mut unscanned, mut pair_count) = (0.0, 0.0);
+    for (slice, other) in pairs {
+        unscanned +=
+            (Offset(old_offsets[other]).min(until) - at.max(Offset(new_offsets[slice]))).max(0) as f64;
+        pair_count += 1.0;
+    }
+    Ok(RecordCount { records: records + (unscanned / pair_count).ceil() as i64, estimated: unscanned > 0.0 })
+}

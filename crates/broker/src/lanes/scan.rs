@@ -1,0 +1,175 @@
+//! Walks one lane's records, within bounds on the work.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
+use anabranch_api::{Error, Result};
+use anabranch_log::{Fresh, ReadError};
+use anabranch_record::{BatchError, BatchHeader, Offset, RecordRef};
+use anabranch_service::metrics::LANE_EXPIRED_OFFSETS;
+
+use super::run::{RUN_BYTES, Run};
+use super::{Lane, View};
+use crate::errors;
+
+/// A gap between two records is worth remembering from this many offsets.
+const LONG_GAP: i64 = 4096;
+
+/// How much of the log a request may still decode, over all its lanes. Runs that are cached cost nothing.
+#[derive(Debug)]
+pub(crate) struct Effort {
+    may_block: bool,
+    bytes_left: usize,
+}
+
+impl Effort {
+    /// For an async thread: a little, and only of what is in memory.
+    pub(crate) fn quick() -> Self {
+        Self { may_block: false, bytes_left: 2 * RUN_BYTES }
+    }
+
+    pub(crate) fn blocking(bytes: usize) -> Self {
+        Self { may_block: true, bytes_left: bytes }
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        self.bytes_left == 0
+    }
+
+    pub(super) fn spend(&mut self, bytes: usize) {
+        self.bytes_left = self.bytes_left.saturating_sub(bytes.max(1));
+    }
+}
+
+/// Why a scan ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Halt {
+    /// There is no more for now.
+    End,
+    /// It came to a record that was not taken.
+    Declined,
+    /// It has gone as far as one scan may.
+    Paused,
+    /// It can go on with an effort that may block.
+    NeedsDisk,
+}
+
+impl Lane {
+    /// Offers the records among `offsets` to `take` until it declines one, or `span_bytes` of the log are behind it.
+    /// Returns where the next scan goes on. Offsets below the log's start are passed over.
+    pub(super) fn scan(
+        &self,
+        offsets: Range<Offset>,
+        span_bytes: usize,
+        effort: &mut Effort,
+        mut take: impl FnMut(&BatchHeader, &RecordRef<'_>) -> bool,
+    ) -> Result<(Offset, Halt)> {
+        let (view, until, mut at) = (&*self.view, offsets.end, offsets.start.max(Offset::ZERO));
+        let (log, mut empty_from, mut spanned) = (&view.partition.log, at, 0);
+        if at > log.end_offset() {
+            let (start, end) = (log.start_offset(), log.end_offset());
+            return Err(view.explain(ReadError::OutOfRange { offset: at, start, end }));
+        }
+        let halt = 'scan: loop {
+            if at < until {
+                at = view.gaps.lock()[usize::from(self.slice)].skip(at).min(until);
+            }
+            let start = log.start_offset().min(until);
+            if at < start {
+                LANE_EXPIRED_OFFSETS.inc_by((start - at) as u64);
+                at = start;
+                continue;
+            }
+            if at >= until {
+                break Halt::End;
+            }
+            if spanned >= span_bytes {
+                break Halt::Paused;
+            }
+            let run = match view.run_at(at..until, effort) {
+                Ok(Ok(run)) => run,
+                Ok(Err(halt)) => break halt,
+                Err(_) if at < log.start_offset() => continue,
+                Err(error) => return Err(error),
+            };
+            for (header, record) in run.lane(self.slice, at..until) {
+                if record.offset - empty_from >= LONG_GAP {
+                    self.note_gap(empty_from..record.offset);
+                }
+                if !take(header, &record) {
+                    at = record.offset;
+                    break 'scan Halt::Declined;
+                }
+                empty_from = record.offset + 1;
+            }
+            (at, spanned) = (run.offsets.end.min(until), spanned + run.bytes);
+        };
+        self.note_gap(empty_from..at);
+        Ok((at, halt))
+    }
+
+    fn note_gap(&self, gap: Range<Offset>) {
+        if !gap.is_empty() {
+            self.view.gaps.lock()[usize::from(self.slice)].note(gap);
+        }
+    }
+}
+
+impl View {
+    /// The run that holds the first of `offsets`, or why it cannot be had now.
+    fn run_at(&self, offsets: Range<Offset>, effort: &mut Effort) -> Result<Result<Arc<Run>, Halt>> {
+        let (log, Range { start: from, end: until }) = (&self.partition.log, offsets);
+        if let Some(run) = self.cache.get(self.id, from) {
+            return Ok(Ok(run));
+        }
+        if effort.is_spent() {
+            return Ok(Err(if effort.may_block { Halt::Paused } else { Halt::NeedsDisk }));
+        }
+        // Readers at the end of the log never wait for one that is at the disk.
+        if !matches!(log.fresh(from, until, 0), Fresh::No) {
+            let _turn = self.decoding_fresh.lock();
+            if let Some(run) = self.cache.get(self.id, from) {
+                return Ok(Ok(run));
+            }
+            let read = log.read(from, until, RUN_BYTES, false).map_err(|error| self.explain(error))?;
+            if read.next_offset > from {
+                match Run::decode(from, read, self.lanes, RUN_BYTES) {
+                    Err(BatchError::ExpandsTooFar { .. }) => {}
+                    run => return self.keep(run, effort).map(Ok),
+                }
+            }
+        }
+        if !effort.may_block {
+            return Ok(Err(Halt::NeedsDisk));
+        }
+        let _turn = self.cache.await_turn(self.id);
+        if let Some(run) = self.cache.get(self.id, from) {
+            return Ok(Ok(run));
+        }
+        let read = log.read(from, until, RUN_BYTES, true).map_err(|error| self.explain(error))?;
+        // The high watermark is inside a batch, which no reader sees until it has passed.
+        if read.next_offset <= from {
+            return Ok(Err(Halt::End));
+        }
+        self.keep(Run::decode(from, read, self.lanes, MAX_EXPANDED_BATCH_BYTES), effort).map(Ok)
+    }
+
+    fn keep(&self, run: Result<Run, BatchError>, effort: &mut Effort) -> Result<Arc<Run>> {
+        let run = run.map_err(|error| self.partition.explain(errors::from_batch(error)))?;
+        effort.spend(run.bytes);
+        // Then one pass over a long history serves every lane that is empty, however far apart their readers are.
+        if run.bytes >= RUN_BYTES / 2 {
+            for (gaps, slice) in self.gaps.lock().iter_mut().zip(0..=u8::MAX) {
+                if run.lane(slice, run.offsets.clone()).next().is_none() {
+                    gaps.note(run.offsets.clone());
+                }
+            }
+        }
+        Ok(self.cache.put(self.id, run))
+    }
+
+    pub(super) fn explain(&self, error: ReadError) -> Error {
+        self.partition.explain(errors::from_read(error))
+    }
+}

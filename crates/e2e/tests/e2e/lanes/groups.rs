@@ -1,0 +1,150 @@
+//! Groups that are larger than their source, and groups that move between its views.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anabranch_client::{ErrorCode, OffsetReset, ResetTarget, Selection};
+use anabranch_testkit::Node;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::*;
+
+/// Which member got which number, in the order in which they were handed out.
+type Deliveries = Arc<Mutex<Vec<(usize, i32)>>>;
+
+/// A member that leaves when it is sent to, and vanishes when the sender is dropped.
+async fn member(
+    client: &Client,
+    id: usize,
+    deliveries: &Deliveries,
+) -> (oneshot::Sender<()>, JoinHandle<()>) {
+    let mut consumer = from_start(client, "g").subscribe([LANES]).await.unwrap();
+    let ((stop, mut stopped), deliveries) = (oneshot::channel(), deliveries.clone());
+    let task = tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                record = consumer.recv() => deliveries.lock().push((id, number(&record.unwrap().unwrap()))),
+                stop = &mut stopped => return if stop.is_ok() { consumer.close().await.unwrap() },
+            }
+        }
+    });
+    (stop, task)
+}
+
+/// Checks that no key skips a record, and counts those that came again.
+fn repeats(deliveries: &Deliveries) -> usize {
+    let mut next: HashMap<i32, i32> = HashMap::new();
+    let is_repeat = |&&(member, number): &&(usize, i32)| {
+        let next = next.entry(number % Traffic::KEYS).or_insert(number % Traffic::KEYS);
+        assert!(number <= *next, "member {member} got {number} before anyone got {next}");
+        let is_new = number == *next;
+        *next += Traffic::KEYS * i32::from(is_new);
+        !is_new
+    };
+    deliveries.lock().iter().filter(is_repeat).count()
+}
+
+#[tokio::test]
+async fn twelve_members_share_three_partitions_with_every_key_in_order() {
+    let (mut cluster, client) = start_with(cluster().brokers(3), topic(3)).await;
+    create_lanes(&client, LANES, 16).await;
+    let (deliveries, traffic, mut members) = (Deliveries::default(), Traffic::start(&client), Vec::new());
+    let all_work = async |count: usize| {
+        let from = deliveries.lock().len();
+        let working =
+            async || BTreeSet::from_iter(deliveries.lock()[from..].iter().map(|(member, _)| *member)).len();
+        eventually("every member to get work", working, |working| *working >= count).await;
+    };
+    for id in 0..12 {
+        members.push(member(&client, id, &deliveries).await);
+    }
+    stable(&client, "g", &[4; 12]).await;
+    all_work(12).await;
+    for (stop, task) in members.drain(..4) {
+        stop.send(()).unwrap();
+        task.await.unwrap();
+    }
+    all_work(8).await;
+    for id in 12..16 {
+        members.push(member(&client, id, &deliveries).await);
+    }
+    stable(&client, "g", &[4; 12]).await;
+    all_work(12).await;
+    assert_eq!(repeats(&deliveries), 0);
+
+    members.truncate(8);
+    let leader = client.describe_topic(LANES).await.unwrap().partitions[0].leader.unwrap();
+    cluster.kill(Node::Broker(leader as u32));
+    stable(&client, "g", &[6; 8]).await;
+    all_work(8).await;
+    let sent = traffic.stop().await as usize;
+    caught_up(&client, "g", 48).await;
+    let repeated = repeats(&deliveries);
+    assert_eq!(deliveries.lock().len() - repeated, sent);
+}
+
+#[tokio::test]
+async fn a_group_moves_between_views_without_skipping_and_knows_what_comes_again() {
+    let (_cluster, client) = with_topic(2).await;
+    create_lanes(&client, "lanes.4", 4).await;
+    create_lanes(&client, "lanes.6", 6).await;
+    send_keyed(&client, 0..2000, |number| (number % 50).to_string()).await;
+    let mut random = fastrand::Rng::with_seed(1);
+
+    for (old, new) in [(TOPIC, "lanes.4"), ("lanes.4", "lanes.6"), ("lanes.6", TOPIC)] {
+        // The last partition is left without a commit.
+        let (group, ends) = (format!("from-{old}"), ends(&client, old).await);
+        let places = Vec::from_iter(ends[1..].iter().map(|_| random.i64(100..800)));
+        let place = |reset: OffsetReset, (offset, index)| {
+            reset.select(Selection::partition(old, index), ResetTarget::Offset(offset))
+        };
+        client
+            .reset_offsets(places.iter().copied().zip(0..).fold(OffsetReset::new(&group), place))
+            .await
+            .unwrap();
+        let mut unread = read_all(&client, old).await;
+        unread.retain(|record| {
+            places.get(record.partition() as usize).is_none_or(|place| record.offset() >= *place)
+        });
+
+        let carry_over = || OffsetReset::new(&group).carry_over(old, new);
+        let planned = client.reset_offsets(carry_over().dry_run(true)).await.unwrap();
+        assert_eq!(committed(&client, &group).await.len(), places.len());
+        assert_eq!(client.reset_offsets(carry_over()).await.unwrap(), planned);
+        let read = drain(in_group(&client, &group).stop_at_end(true).subscribe([new]).await.unwrap()).await;
+        assert!(
+            BTreeSet::from_iter(sorted_numbers(&unread))
+                .is_subset(&BTreeSet::from_iter(sorted_numbers(&read)))
+        );
+        let repeated = (read.len() - unread.len()) as i64;
+        assert_eq!((planned.repeated_records, planned.repeated_records_estimated), (Some(repeated), false));
+        assert_eq!(repeated == 0, old == TOPIC);
+    }
+
+    client.create_topic(NewTopic::new("other")).await.unwrap();
+    let _member = Member::join(in_group(&client, "from-orders")).await;
+    for (group, old, new, code) in [
+        ("from-orders", TOPIC, "other", ErrorCode::InvalidRequest),
+        ("from-orders", TOPIC, TOPIC, ErrorCode::InvalidRequest),
+        ("from-orders", TOPIC, "lanes.6", ErrorCode::GroupNotEmpty),
+        ("from-lanes.6", "lanes.4", TOPIC, ErrorCode::NoCommittedOffset),
+    ] {
+        let outcome = client.reset_offsets(OffsetReset::new(group).carry_over(old, new)).await;
+        assert_eq!(outcome.unwrap_err().code(), code, "{old} to {new}");
+    }
+}
+
+#[tokio::test]
+async fn a_pattern_passes_lanes_by_and_a_group_on_lanes_follows_added_partitions() {
+    let (_cluster, client) = with_topic(1).await;
+    create_lanes(&client, LANES, 4).await;
+    let _by_pattern = Member::run(in_group(&client, "pattern").subscribe_pattern(".*orders").await.unwrap());
+    let member = Member::run(in_group(&client, "g").subscribe([LANES]).await.unwrap());
+    stable(&client, "pattern", &[1]).await;
+    ready(&[&member], 4).await;
+
+    client.add_partitions(TOPIC, 2).await.unwrap();
+    send(&client, 0..20, 2).await;
+    assert_eq!(sorted_numbers(&received(&[&member], 20).await), Vec::from_iter(0..20));
+    stable(&client, "g", &[8]).await;
+}

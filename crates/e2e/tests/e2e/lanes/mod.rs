@@ -1,0 +1,87 @@
+//! Lane topics through our SDKs. `wire::lanes` has their form in Kafka's protocol, and `compat::lanes` its clients.
+
+mod admin;
+mod groups;
+mod reading;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_client::{Client, NewTopic, OffsetSpec};
+use anabranch_producer::Record;
+use anabranch_record::{Lanes, Offset};
+use anabranch_testkit::{eventually, within_deadline};
+use tokio::task::JoinHandle;
+
+use crate::support::*;
+
+pub(crate) const LANES: &str = "lanes.orders";
+
+pub(crate) async fn create_lanes(client: &Client, name: &str, lanes: i32) {
+    client.create_topic(NewTopic::new(name).lanes_of(TOPIC, lanes)).await.unwrap();
+}
+
+/// A key that belongs to this one of so many lanes.
+pub(crate) fn key_in(slice: u8, lanes: usize) -> String {
+    let mut keys = (0..).map(|number| format!("key-{number}"));
+    keys.find(|key| Lanes::new(lanes).unwrap().slice_of(Some(key.as_bytes()), Offset::ZERO) == slice).unwrap()
+}
+
+/// Writes each number as text, under the key that is made of it.
+pub(crate) async fn send_keyed(client: &Client, numbers: std::ops::Range<i32>, key: impl Fn(i32) -> String) {
+    let producer = producer(client);
+    for number in numbers {
+        producer.send(Record::new(TOPIC).key(&key(number)).value(&number.to_string())).await.unwrap();
+    }
+    producer.close().await.unwrap();
+}
+
+pub(crate) async fn ends(client: &Client, topic: &str) -> Vec<i64> {
+    let found = client.list_offsets(topic, &[], OffsetSpec::Latest).await.unwrap();
+    found.iter().map(|end| end.offset.unwrap()).collect()
+}
+
+/// Waits until the group shows no lag of any kind, in so many partitions.
+pub(crate) async fn caught_up(client: &Client, group: &str, partitions: usize) {
+    let lags = async || {
+        let rows = client.describe_group(group).await.unwrap().partitions;
+        Vec::from_iter(rows.iter().map(|row| [row.lag, row.lag_records, row.lag_ms]))
+    };
+    eventually("no lag", lags, |lags| *lags == vec![[Some(0); 3]; partitions]).await;
+}
+
+/// Counts from 0 until it is stopped. A number's key is its remainder by [`KEYS`](Self::KEYS).
+pub(crate) struct Traffic {
+    /// The task runs for as long as this has two owners.
+    running: Arc<()>,
+    task: JoinHandle<i32>,
+}
+
+impl Traffic {
+    pub(crate) const KEYS: i32 = 300;
+
+    pub(crate) fn start(client: &Client) -> Self {
+        let (running, producer) = (Arc::new(()), producer(client));
+        let owners = running.clone();
+        let task = tokio::spawn(async move {
+            let (mut pace, mut sent) = (tokio::time::interval(Duration::from_millis(400)), 0);
+            while Arc::strong_count(&owners) > 1 {
+                pace.tick().await;
+                for number in sent..sent + 100 {
+                    let (key, value) = ((number % Self::KEYS).to_string(), number.to_string());
+                    producer.send(Record::new(TOPIC).key(&key).value(&value)).await.unwrap();
+                }
+                sent += 100;
+            }
+            producer.close().await.unwrap();
+            sent
+        });
+        Self { running, task }
+    }
+
+    /// How many were written.
+    pub(crate) async fn stop(self) -> i32 {
+        drop(self.running);
+        within_deadline("the last write", self.task).await.unwrap()
+    }
+}
