@@ -118,7 +118,8 @@ impl ConsumerBuilder {
     }
 
     /// How long the application may go without asking for records, while there is work to do, before the group
-    /// takes its partitions away. The default is 5 minutes.
+    /// takes its partitions away. Under [`Consumer::run`] it is how long one call of the handler may take. The
+    /// default is 5 minutes.
     pub fn progress_timeout(mut self, timeout: Duration) -> Self {
         self.settings.progress_timeout = bounded(timeout).max(Duration::from_millis(1));
         self

@@ -43,6 +43,12 @@ pub(crate) struct Loan {
     bytes: usize,
 }
 
+impl Loan {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+}
+
 impl Drop for Loan {
     fn drop(&mut self) {
         let Credit { freed_bytes, threshold_bytes, worth_sending } = &*self.credit;

@@ -26,6 +26,11 @@
 //! commits](ConsumerBuilder::auto_commit) off, and commit for itself.
 //!
 //! Heartbeats, fetching and rebalancing go on in the background, however long a record takes.
+//!
+//! # Many records at once
+//!
+//! [`Consumer::run`] calls a handler for many records at once, with each key in order, and retries those that fail.
+//! There, a record is finished once its handler has succeeded or it is stored as a [`DeadLetter`].
 
 #![warn(missing_docs)]
 
@@ -34,17 +39,21 @@ mod builder;
 mod committer;
 mod consumer;
 mod credit;
+mod dead_letter;
 mod fetcher;
 mod handle;
 mod hooks;
 mod link;
 mod rebalancer;
 mod record;
+mod run;
 mod session;
 
 pub use anabranch_client::{Client, Error, ErrorCode, Result};
 pub use builder::{ConsumerBuilder, StartFrom};
 pub use consumer::Consumer;
+pub use dead_letter::DeadLetter;
 pub use handle::{Handle, PartitionStatus, Seek};
 pub use hooks::RebalanceHooks;
 pub use record::{Header, Record, TopicPartition};
+pub use run::{HandlerError, Run};

@@ -112,9 +112,7 @@ fn receive(
     if let Some(error) = error.map(Error::from).or(damage) {
         return Some(Failure { slot, cursor, error });
     }
-    shared.with(|buffer| {
-        buffer.receive(slot, cursor, Chunk { batches, next_offset, _loan: loan }, high_watermark)
-    });
+    shared.with(|buffer| buffer.receive(slot, cursor, Chunk { batches, next_offset, loan }, high_watermark));
     None
 }
 

@@ -103,6 +103,12 @@ impl Record {
         self.source.slot
     }
 
+    /// What it takes in its batch, once that is expanded.
+    pub(crate) fn size_bytes(&self) -> usize {
+        let start = self.position as usize;
+        self.source.records.read_at(start).map_or(0, |(_, end)| end - start)
+    }
+
     /// The topic and partition that it was read from.
     #[inline]
     pub fn topic_partition(&self) -> &TopicPartition {

@@ -1,14 +1,17 @@
 //! What the application and the background tasks share, under one lock: the assigned partitions, the records
 //! read ahead, and errors to report. It does no I/O.
 
+mod scheduled;
 mod slot;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::task::{Poll, Waker};
 
 use anabranch_client::OffsetSpec;
+use anabranch_record::BatchError;
+use bytes::Bytes;
 
 use self::slot::Allowance;
 pub(crate) use self::slot::{Chunk, Place, Position, Slot, SlotId};
@@ -40,6 +43,10 @@ pub(crate) struct Buffer {
     pub(crate) ended: bool,
     /// How often the application has asked for records.
     pub(crate) polls: u64,
+    /// A scheduler takes the records, and says which are finished.
+    scheduled: bool,
+    /// A slot was restarted or removed since the scheduler last looked.
+    changed: bool,
     waker: Option<Waker>,
     /// Whom to tell once the lock is released.
     pub(crate) signals: Signals,
@@ -79,7 +86,7 @@ impl Buffer {
     pub(crate) fn remove(&mut self, id: SlotId) -> Option<TopicPartition> {
         let slot = self.slots.remove(&id)?;
         self.ids.remove(&slot.partition);
-        (self.signals.fetcher, self.signals.progress) = (true, true);
+        self.announce_change();
         Some(slot.partition)
     }
 
@@ -95,9 +102,13 @@ impl Buffer {
             if !slot.held {
                 slot.finish();
             }
-            (self.signals.fetcher, self.signals.progress) = (true, true);
-            self.wake();
+            self.announce_change();
         }
+    }
+
+    fn announce_change(&mut self) {
+        (self.signals.fetcher, self.signals.progress, self.changed) = (true, true, true);
+        self.wake();
     }
 
     /// Puts a slot with no usable offset where the reset policy says. If the policy is to fail, `why` is reported.
@@ -130,11 +141,15 @@ impl Buffer {
     }
 
     /// Takes a chunk from a slot's cursor. One from a cursor that has been replaced is dropped.
-    pub(crate) fn receive(&mut self, id: SlotId, cursor: u64, chunk: Chunk, high_watermark: i64) {
+    pub(crate) fn receive(&mut self, id: SlotId, cursor: u64, mut chunk: Chunk, high_watermark: i64) {
         let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.cursor == Some(cursor)) else { return };
         slot.high_watermark = Some(high_watermark);
         if self.stop_at_end {
             slot.stop_at.get_or_insert(high_watermark);
+        }
+        if self.scheduled {
+            // A record may wait long for its key, and must not keep alive what arrived for other partitions.
+            chunk.batches = Bytes::copy_from_slice(&chunk.batches);
         }
         // Chunks with no batches take no credit, so they must not pile up.
         match slot.chunks.back_mut().filter(|_| chunk.batches.is_empty()) {
@@ -147,10 +162,10 @@ impl Buffer {
         self.wake();
     }
 
-    /// Stops every partition's records at once.
+    /// Stops every partition's records at once, because the member has lost them.
     pub(crate) fn suspend_all(&mut self) {
         for id in Vec::from_iter(self.slots.keys().copied()) {
-            self.restart(id, |slot| slot.suspended = true);
+            self.restart(id, |slot| (slot.suspended, slot.lost) = (true, true));
         }
     }
 
@@ -180,7 +195,7 @@ impl Buffer {
     /// Whether there is anything that the application should be getting on with.
     pub(crate) fn has_work(&self) -> bool {
         let has_records = |slot: &Slot| slot.chunks.iter().any(|chunk| !chunk.batches.is_empty());
-        !self.held.is_empty() || self.slots.values().any(has_records)
+        self.slots.values().any(|slot| slot.held || has_records(slot))
     }
 
     /// Takes everything handed out so far as finished.
@@ -197,13 +212,23 @@ impl Buffer {
 
     /// Lets go of everything handed out so far without finishing it, so that it will be read again.
     pub(crate) fn abandon(&mut self) {
-        for id in std::mem::take(&mut self.held) {
-            if let Some(slot) = self.slots.get_mut(&id) {
-                (slot.held, slot.position) = (false, slot.finished.map_or(Position::Nowhere, Position::At));
-                slot.discard();
-            }
-        }
+        self.held.clear();
+        self.slots.values_mut().for_each(Slot::abandon);
         self.signals.progress = true;
+    }
+
+    /// Closes the cursor of a slot that has reached its stop, or has met a batch that cannot be read.
+    fn stop_reading(&mut self, id: SlotId, outcome: Result<(), BatchError>) {
+        let Err(error) = outcome else { return self.restart(id, |_| {}) };
+        let slot = &self.slots[&id];
+        let at = slot.place().map_or(0, |place| place.offset);
+        let message = format!("cannot read {} at offset {at}: {error}", slot.partition);
+        self.fail(id, Error::new(ErrorCode::CorruptBatch, message));
+    }
+
+    /// Whether every record that will ever come has been handed out.
+    pub(crate) fn is_exhausted(&self) -> bool {
+        self.ended || self.stop_at_end && self.settled && self.slots.values().all(Slot::at_end)
     }
 
     /// Hands out between one and `max` records, or says that there will be no more with `Ok(false)`.
@@ -233,19 +258,15 @@ impl Buffer {
             } else {
                 slot.finish();
             }
-            if let Err(error) = outcome {
-                let at = slot.place().map_or(0, |place| place.offset);
-                let message = format!("cannot read {} at offset {at}: {error}", slot.partition);
-                self.fail(id, Error::new(ErrorCode::CorruptBatch, message));
-            } else if slot.stop_at.is_some() && slot.at_end() {
-                self.restart(id, |_| {});
+            if outcome.is_err() || slot.has_reached_stop() {
+                self.stop_reading(id, outcome);
             }
         }
         if allowance.taken > 0 {
             Poll::Ready(Ok(true))
         } else if let Some(error) = self.errors.pop_front() {
             Poll::Ready(Err(error))
-        } else if self.ended || self.stop_at_end && self.settled && self.slots.values().all(Slot::at_end) {
+        } else if self.is_exhausted() {
             Poll::Ready(Ok(false))
         } else {
             self.waker = Some(waker.clone());

@@ -63,7 +63,7 @@ pub(crate) struct Chunk {
     /// The whole batches that have not been opened.
     pub(crate) batches: Bytes,
     pub(crate) next_offset: i64,
-    pub(crate) _loan: Loan,
+    pub(crate) loan: Loan,
 }
 
 #[derive(Debug)]
@@ -84,6 +84,10 @@ pub(crate) struct Slot {
     pub(crate) paused: bool,
     /// A rebalance is starting it or taking it away.
     pub(crate) suspended: bool,
+    /// The group may have given it to another member already.
+    pub(crate) lost: bool,
+    /// The scheduler has no room for its records, and it must leave the broker's credit to the others.
+    pub(crate) throttled: bool,
     /// Its reading failed in a way that a retry cannot mend. A seek starts it again.
     pub(crate) failed: bool,
     /// The application holds records of it that are not finished.
@@ -115,6 +119,8 @@ impl Slot {
             anchor: 0,
             paused: false,
             suspended: false,
+            lost: false,
+            throttled: false,
             failed: false,
             held: false,
             queued: false,
@@ -139,6 +145,24 @@ impl Slot {
         self.finished = self.place();
     }
 
+    /// Goes back to the first record that was handed out and is not finished, if there is one.
+    pub(crate) fn abandon(&mut self) {
+        if std::mem::take(&mut self.held) {
+            self.position = self.finished.map_or(Position::Nowhere, Position::At);
+            self.discard();
+        }
+    }
+
+    /// A chunk keeps its credit until its last batch has been read to the end.
+    pub(crate) fn uses_credit(&self) -> bool {
+        self.chunks.iter().any(|chunk| !chunk.loan.is_empty())
+    }
+
+    #[inline]
+    pub(crate) fn has_reached_stop(&self) -> bool {
+        self.stop_at.is_some() && self.at_end()
+    }
+
     pub(crate) fn at_end(&self) -> bool {
         let reached = self.place().zip(self.stop_at).is_some_and(|(place, end)| place.offset >= end);
         reached || self.failed || self.position == Position::Nowhere
@@ -146,7 +170,7 @@ impl Slot {
 
     /// Where a new cursor should start, if it needs one.
     pub(crate) fn wants_cursor_at(&self) -> Option<i64> {
-        let waits = self.paused || self.suspended || self.unanchored;
+        let waits = self.paused || self.suspended || self.throttled || self.unanchored;
         let wanted = self.cursor.is_none() && !waits && !self.at_end();
         let place = self.place().filter(|_| wanted)?;
         Some(self.chunks.back().map_or(place.offset, |chunk| chunk.next_offset))

@@ -4,16 +4,16 @@ use anabranch_record::{BatchBuilder, BatchHeader, Compression, HEADER_LEN, Offse
 use super::*;
 use crate::credit::Credit;
 
-const CURSOR: u64 = 1;
+pub(crate) const CURSOR: u64 = 1;
 
-fn add(buffer: &mut Buffer, partition: i32, offset: i64) -> SlotId {
+pub(crate) fn add(buffer: &mut Buffer, partition: i32, offset: i64) -> SlotId {
     let mut slot =
         Slot::new(TopicPartition::new("t", partition), TopicId([0; 16]), Position::At(Place::new(offset)));
     slot.cursor = Some(CURSOR);
     buffer.add(slot)
 }
 
-fn at(base_offset: i64, batch: bytes::Bytes) -> bytes::Bytes {
+pub(crate) fn at(base_offset: i64, batch: bytes::Bytes) -> bytes::Bytes {
     let header = BatchHeader { base_offset: Offset(base_offset), ..BatchHeader::parse(&batch).unwrap() };
     [&header.encode(), &batch[HEADER_LEN..]].concat().into()
 }
@@ -29,7 +29,7 @@ fn deliver(
     let mut builder = BatchBuilder::with_capacity(0);
     offsets.clone().for_each(|_| builder.push(0, None, Some(b""), &[]));
     let batches = at(offsets.start, builder.finish(Compression::None, None));
-    let chunk = Chunk { batches, next_offset, _loan: Credit::new(1).lend(0) };
+    let chunk = Chunk { batches, next_offset, loan: Credit::new(1).lend(0) };
     buffer.receive(id, CURSOR, chunk, high_watermark);
 }
 
@@ -40,7 +40,7 @@ fn poll(buffer: &mut Buffer, max: usize) -> Vec<(i32, i64)> {
     records.iter().map(|record| (record.partition(), record.offset())).collect()
 }
 
-fn finished(buffer: &Buffer, id: SlotId) -> i64 {
+pub(crate) fn finished(buffer: &Buffer, id: SlotId) -> i64 {
     buffer.slots[&id].finished.unwrap().offset
 }
 
@@ -77,7 +77,7 @@ fn one_call_expands_only_a_few_megabytes_of_compressed_batches() {
         buffer.receive(
             id,
             CURSOR,
-            Chunk { batches, next_offset: offset + 1, _loan: Credit::new(1).lend(0) },
+            Chunk { batches, next_offset: offset + 1, loan: Credit::new(1).lend(0) },
             5,
         );
     }
@@ -95,7 +95,7 @@ fn a_batch_that_expanded_far_is_used_up_before_another_is_opened() {
         let (id, mut builder) = (add(&mut buffer, partition, 0), BatchBuilder::with_capacity(0));
         (0..2).for_each(|_| builder.push(0, None, Some(&vec![0; 1 << 20]), &[]));
         let batches = builder.finish(Compression::Lz4, None);
-        buffer.receive(id, CURSOR, Chunk { batches, next_offset: 2, _loan: Credit::new(1).lend(0) }, 2);
+        buffer.receive(id, CURSOR, Chunk { batches, next_offset: 2, loan: Credit::new(1).lend(0) }, 2);
     }
     let mut order = Vec::new();
     while buffer.poll(1, Waker::noop(), &mut |record| order.push(record.partition())).is_ready() {}

@@ -14,6 +14,7 @@ mod faults;
 #[cfg(feature = "faults")]
 mod full_disk;
 mod groups;
+mod handler;
 mod lanes;
 mod offsets;
 mod operating;
