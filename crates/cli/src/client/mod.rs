@@ -10,6 +10,7 @@ mod output;
 mod pattern;
 mod produce;
 mod properties;
+mod redrive;
 mod signals;
 mod text_file;
 mod topics;
@@ -27,6 +28,8 @@ pub(crate) enum Command {
     Produce(produce::Produce),
     /// Print a topic's records
     Consume(consume::Consume),
+    /// Send dead letters back to the partitions that they came from
+    Redrive(redrive::Redrive),
     /// List, describe, rewind and delete consumer groups
     Groups(groups::Groups),
     /// Show and change the configs of topics and of the cluster
@@ -54,6 +57,7 @@ impl Command {
                 Self::Topics(command) => command.run().await,
                 Self::Produce(command) => command.run().await,
                 Self::Consume(command) => command.run().await,
+                Self::Redrive(command) => command.run().await,
                 Self::Groups(command) => command.run().await,
                 Self::Configs(command) => command.run().await,
                 Self::Cluster(command) => command.run().await,

@@ -9,5 +9,6 @@ mod groups;
 mod harness;
 mod lanes;
 mod produce;
+mod redrive;
 mod sharing;
 mod walkthrough;
