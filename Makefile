@@ -105,8 +105,8 @@ target/kafka/libs: crates/bench/kafka/pom.xml
 	$(COPY_JARS)
 	mv $@.part $@
 
-target/kafka/classes/Load.class: crates/bench/kafka/Load.java target/kafka/libs
-	$(JAVAC) -cp 'target/kafka/libs/*' -d $(@D) $<
+target/kafka/classes/Load.class: $(wildcard crates/bench/kafka/*.java) target/kafka/libs
+	$(JAVAC) -cp 'target/kafka/libs/*' -d $(@D) $(filter %.java,$^)
 
 $(BUF):
 	npm install --no-audit --no-fund --no-save --prefix target/tools/buf-$(BUF_VERSION) @bufbuild/buf@$(BUF_VERSION)

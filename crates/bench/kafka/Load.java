@@ -35,6 +35,7 @@ public final class Load {
     /** Answers each line of standard input with one of standard output. */
     public static void main(String[] arguments) throws Exception {
         BufferedReader commands = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+        Crowd crowd = null;
         for (String line = commands.readLine(); line != null; line = commands.readLine()) {
             String[] words = line.split(" ");
             Map<String, Object> config = new HashMap<>();
@@ -51,6 +52,15 @@ public final class Load {
                 case "consume" -> consume(config, topic, Long.parseLong(words[3]));
                 case "leader" -> leader(config, topic);
                 case "pulse" -> pulse(config, topic, Duration.ofMillis(Long.parseLong(words[3])));
+                case "feed" -> Crowd.feed(
+                        config, topic, Long.parseLong(words[3]), Integer.parseInt(words[4]), Long.parseLong(words[5]));
+                case "join" -> {
+                    crowd = new Crowd(config, topic, words[3], Integer.parseInt(words[4]));
+                    yield "0 0 0";
+                }
+                case "work" -> crowd.handle(
+                        Long.parseLong(words[3]), Long.parseLong(words[4]), Duration.ofMillis(Long.parseLong(words[5])));
+                case "leave" -> crowd.leave();
                 default -> throw new IllegalArgumentException(line);
             });
         }
@@ -183,13 +193,13 @@ public final class Load {
         }
     }
 
-    private static KafkaProducer<byte[], byte[]> producer(Map<String, Object> config) {
+    static KafkaProducer<byte[], byte[]> producer(Map<String, Object> config) {
         config.put("acks", "all");
         config.put("enable.idempotence", true);
         return new KafkaProducer<>(config, new ByteArraySerializer(), new ByteArraySerializer());
     }
 
-    private static KafkaConsumer<byte[], byte[]> consumer(Map<String, Object> config) {
+    static KafkaConsumer<byte[], byte[]> consumer(Map<String, Object> config) {
         return new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
     }
 

@@ -11,6 +11,8 @@
 //! | `consume` | records |
 //! | `leader` | (the count is the broker that leads partition 0) |
 //! | `pulse` | milliseconds for which to write one record at a time; the time is the longest that one took |
+//!
+//! `crowd` has the rest.
 
 use std::time::{Duration, Instant};
 
@@ -20,6 +22,7 @@ use anabranch_producer::{Producer, Record};
 use anabranch_record::crc32c;
 
 use crate::Result;
+use crate::crowd::{self, Crowd};
 use crate::payloads::payloads;
 use crate::subject::Answer;
 
@@ -28,14 +31,19 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(10);
 
 pub(crate) fn run() -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
+    let mut crowd = None;
     for line in std::io::stdin().lines() {
-        let Answer { elapsed, count, checksum } = runtime.block_on(runtime.spawn(obey(line?)))??;
+        let line = line?;
+        let obeyed = runtime.spawn(async move { (obey(line, &mut crowd).await, crowd) });
+        let answer;
+        (answer, crowd) = runtime.block_on(obeyed)?;
+        let Answer { elapsed, count, checksum } = answer?;
         println!("{} {count} {checksum}", elapsed.as_nanos());
     }
     Ok(())
 }
 
-async fn obey(line: String) -> Result<Answer> {
+async fn obey(line: String, crowd: &mut Option<Crowd>) -> Result<Answer> {
     let words: Vec<_> = line.split(' ').collect();
     let [verb, address, topic, rest @ ..] = words.as_slice() else {
         return Err(format!("bad command: {line}").into());
@@ -65,6 +73,27 @@ async fn obey(line: String) -> Result<Answer> {
         }
         ("pulse", [time_ms]) => pulse(&client, topic, Duration::from_millis(time_ms.parse()?)).await,
         ("consume", [records]) => consume(&client, topic, records.parse()?).await,
+        ("feed", [records, size, rate]) => {
+            crowd::feed(&client, topic, records.parse()?, size.parse()?, rate.parse()?).await
+        }
+        ("join", [group, size]) => {
+            *crowd = Some(Crowd::join(address, topic, group, size.parse()?).await?);
+            Ok(Answer::default())
+        }
+        ("work", [records, "0", limit_ms]) => {
+            let crowd = crowd.as_mut().ok_or("no group has joined")?;
+            crowd.work(records.parse()?, Duration::from_millis(limit_ms.parse()?)).await
+        }
+        ("handle", [records, time_ms, limit_ms, group, concurrency]) => {
+            let (time, limit) =
+                (Duration::from_millis(time_ms.parse()?), Duration::from_millis(limit_ms.parse()?));
+            let consumer = crowd::subscribe(&client, topic, group).await?;
+            crowd::handle(consumer, records.parse()?, time, limit, concurrency.parse()?).await
+        }
+        ("leave", []) => {
+            *crowd = None;
+            Ok(Answer::default())
+        }
         _ => Err(format!("bad command: {line}").into()),
     }
 }

@@ -1,6 +1,8 @@
 //! Runs Anabranch and Apache Kafka in turn on loopback, and compares them. `docs/performance.md` has the method.
 
 mod case;
+mod crowd;
+mod lanes;
 mod load;
 mod payloads;
 mod report;
@@ -39,7 +41,7 @@ struct Options {
     /// How many times each system runs each case
     #[arg(long, default_value_t = 5)]
     runs: u32,
-    /// Only the cases whose names contain this, such as "1024 B", "3 replicas" or "empty"
+    /// Only the cases whose names contain this, such as "1024 B", "3 replicas", "lanes" or "empty"
     #[arg(long, default_value = "")]
     only: String,
     /// Only this system
@@ -163,6 +165,15 @@ impl Bench {
         }
         if FAILOVER_CASE.contains(&self.options.only) {
             self.measure_failover()?;
+        }
+        if lanes::SLOW_CASE.contains(&self.options.only) {
+            self.measure_slow_handler()?;
+        }
+        if lanes::TAIL_CASE.contains(&self.options.only) {
+            self.measure_tailing()?;
+        }
+        if lanes::COLD_CASE.contains(&self.options.only) {
+            self.measure_cold_history()?;
         }
         self.report.finish();
         Ok(())

@@ -51,6 +51,19 @@ impl Servers {
             .collect();
     }
 
+    pub(crate) fn evict_from_page_cache(&self) -> Result<()> {
+        rustix::fs::sync();
+        let mut paths = vec![self.dir.path().to_owned()];
+        while let Some(path) = paths.pop() {
+            if let Ok(entries) = path.read_dir() {
+                paths.extend(entries.flatten().map(|entry| entry.path()));
+            } else if let Ok(file) = fs::File::open(path) {
+                rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
+            }
+        }
+        Ok(())
+    }
+
     fn address(&mut self) -> String {
         let port = Port::free();
         let address = port.to_string();

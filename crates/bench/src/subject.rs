@@ -181,6 +181,10 @@ impl Subject {
         Ok(Answer { elapsed: Duration::from_nanos(nanoseconds), count, checksum })
     }
 
+    pub(crate) fn evict_from_page_cache(&mut self) -> Result<()> {
+        self.servers()?.evict_from_page_cache()
+    }
+
     pub(crate) fn server_resident_bytes(&mut self) -> Result<f64> {
         let statm = fs::read_to_string(format!("/proc/{}/statm", self.servers()?.processes[0].id()))?;
         let pages: f64 = statm.split(' ').nth(1).ok_or("cannot read the server's memory")?.parse()?;
