@@ -158,3 +158,17 @@ async fn a_run_waits_for_the_member_that_has_the_partitions() {
     assert!(redrive.wait().await.success());
     assert_eq!(values(&cli).await, "a\n");
 }
+
+#[tokio::test]
+async fn a_dead_letter_from_a_lane_goes_back_to_its_source() {
+    let cli = start().await;
+    cli.ok("topics --create --topic lanes.orders --lanes-of orders --lanes 4").await;
+    write(&cli, [letter("lanes.orders", 6, "x")]).await;
+
+    let table = cli.ok("redrive --topic dead").await;
+    assert_eq!(
+        ["ORIGIN", "TOPIC", "PARTITION"].map(|title| column(&table, title)),
+        [["lanes.orders-6"], ["orders"], ["1"]]
+    );
+    assert_eq!(orders(&cli, 1).await.len(), 1);
+}

@@ -67,7 +67,7 @@ impl Attempts {
         let (partition, offset, error) =
             (record.topic_partition(), record.offset(), dead_letter::shortened(&error));
         let failure = format!("{partition} offset {offset} failed on attempt {attempts} ({error})");
-        let stuck = |why| Err(Error::new(ErrorCode::InvalidRecord, format!("{failure}, and {why}")));
+        let stuck = |why| Err(Error::new(ErrorCode::HandlerFailed, format!("{failure}, and {why}")));
         let topic = match &self.policy.dead_letter_topic {
             None => return stuck("there is no dead-letter topic"),
             // It would be read, fail and be written again without end.

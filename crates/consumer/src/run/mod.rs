@@ -48,7 +48,7 @@ impl Consumer {
     /// An attempt fails if the handler returns an error, panics, or takes longer than the consumer's
     /// [`progress_timeout`](crate::ConsumerBuilder::progress_timeout). The record is then tried again, and only its
     /// own key waits for it. After the last attempt it goes to the [dead-letter topic](Run::dead_letter_topic). With
-    /// none, the run ends with [`ErrorCode::InvalidRecord`](crate::ErrorCode::InvalidRecord) and a message that names
+    /// none, the run ends with [`ErrorCode::HandlerFailed`](crate::ErrorCode::HandlerFailed) and a message that names
     /// the record, and the group stays before it.
     ///
     /// A partition that is revoked is [drained](Run::drain_timeout) first. The handlers of one that is lost are

@@ -16,7 +16,10 @@ pub(super) struct Way {
 /// The partition to write a record to that was read from this one. It is named outright, since the record's
 /// producer may have had a partitioner of its own.
 fn destination(origin: &Topic, partition: i32) -> TopicPartition {
-    TopicPartition::new(&origin.name, partition)
+    match &origin.lanes {
+        Some(view) => TopicPartition::new(&view.source, partition / view.lanes_per_partition.max(1)),
+        None => TopicPartition::new(&origin.name, partition),
+    }
 }
 
 /// Describes each origin once.

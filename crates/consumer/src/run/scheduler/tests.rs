@@ -224,7 +224,7 @@ fn a_lost_partition_is_cancelled_and_nothing_more_of_it_is_finished() {
 #[test]
 fn a_fatal_record_ends_the_run_once_those_before_it_are_finished() {
     let mut rig = Rig::new(1, Limits::default());
-    let error = Error::new(ErrorCode::InvalidRecord, "no");
+    let error = Error::new(ErrorCode::HandlerFailed, "no");
     rig.deliver(0, "aabbc");
     rig.finish((0, 4));
     assert_eq!(rig.end((0, 2), Outcome::Fatal(error.clone())), []);

@@ -102,8 +102,8 @@ async fn with_nowhere_to_put_a_failed_record_the_run_ends_and_the_group_stays_be
     send_keyed(&client, 0..100, 10, 1).await;
     client.create_topic(NewTopic::new("small").config("max.message.bytes", "200")).await.unwrap();
     let cases = [
-        (None, ErrorCode::InvalidRecord, "there is no dead-letter topic"),
-        (Some(TOPIC), ErrorCode::InvalidRecord, "it is in the dead-letter topic already"),
+        (None, ErrorCode::HandlerFailed, "there is no dead-letter topic"),
+        (Some(TOPIC), ErrorCode::HandlerFailed, "it is in the dead-letter topic already"),
         (Some("small"), ErrorCode::RecordTooLarge, "over the topic's max.message.bytes (200)"),
     ];
     for (topic, code, why) in cases {

@@ -148,3 +148,26 @@ async fn a_pattern_passes_lanes_by_and_a_group_on_lanes_follows_added_partitions
     assert_eq!(sorted_numbers(&received(&[&member], 20).await), Vec::from_iter(0..20));
     stable(&client, "g", &[8]).await;
 }
+
+#[tokio::test]
+async fn a_handler_commits_past_the_gaps_of_its_lanes() {
+    let (_cluster, client) = with_topic(1).await;
+    create_lanes(&client, LANES, 4).await;
+    let (handled, (stop, stopped)) = (Arc::<Mutex<Vec<i32>>>::default(), oneshot::channel::<()>());
+    let (consumer, seen) = (from_start(&client, "g").subscribe([LANES]).await.unwrap(), handled.clone());
+    let handle = consumer.handle();
+    let run = consumer.run(move |record| {
+        seen.lock().push(number(&record));
+        async { Ok(()) }
+    });
+    let run = tokio::spawn(run.until(stopped).into_future());
+    send_keyed(&client, 0..200, |number| key_in(u8::from(number == 50), 4)).await;
+
+    let positions = async || Vec::from_iter(handle.assignment().iter().map(|status| status.position));
+    eventually("the end of every lane", positions, |positions| *positions == [Some(200); 4]).await;
+    caught_up(&client, "g", 4).await;
+    drop(stop);
+    run.await.unwrap().unwrap();
+    handled.lock().retain(|number| *number != 50);
+    assert_eq!(*handled.lock(), Vec::from_iter((0..200).filter(|number| *number != 50)));
+}
