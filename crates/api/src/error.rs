@@ -124,6 +124,7 @@ impl ErrorCode {
             Self::TimedOut => Code::DeadlineExceeded,
             Self::NotAllowed => Code::PermissionDenied,
             Self::Closed => Code::Cancelled,
+            Self::HandlerFailed => Code::Aborted,
             Self::UnknownTopic | Self::UnknownPartition | Self::UnknownGroup | Self::UnknownNode => {
                 Code::NotFound
             }

@@ -9,7 +9,7 @@ use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
-use crate::lanes::{Effort, Halt, Readable};
+use crate::lanes::{Effort, Halt, Readable, Rest};
 use crate::partition::{PartitionId, next_watcher_id};
 use crate::{Broker, errors};
 
@@ -121,8 +121,22 @@ impl Broker {
 
 impl Fetch {
     /// Reads until `min_bytes` are there, a partition fails, or `time_up` resolves. One result for each partition.
-    pub async fn gather(mut self, min_bytes: usize, time_up: impl Future) -> Result<Vec<Result<Gathered>>> {
+    pub async fn gather(
+        mut self,
+        mut min_bytes: usize,
+        time_up: impl Future,
+        rest: &mut Rest,
+    ) -> Result<Vec<Result<Gathered>>> {
         let mut time_up = std::pin::pin!(time_up);
+        let only_lanes =
+            self.slots.iter().all(|slot| slot.as_ref().is_ok_and(|slot| slot.source.lane.is_some()));
+        if only_lanes && min_bytes > 0 {
+            tokio::select! {
+                biased;
+                () = poll_fn(|cx| rest.poll_over(cx)) => {}
+                _ = &mut time_up => min_bytes = 0,
+            }
+        }
         loop {
             if !self.read_ready(false) {
                 self = errors::blocking(move || {
@@ -145,6 +159,13 @@ impl Fetch {
             }
         }
         self.unwatch();
+        let slots = || self.slots.iter().flatten();
+        if only_lanes
+            && self.gathered_bytes > 0
+            && slots().all(|slot| slot.offset >= slot.gathered.high_watermark)
+        {
+            slots().flat_map(|slot| &slot.source.lane).take(1).for_each(|lane| _ = rest.begin(lane));
+        }
         Ok(std::mem::take(&mut self.slots).into_iter().map(|slot| slot.map(Slot::finish)).collect())
     }
 

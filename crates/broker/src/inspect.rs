@@ -15,6 +15,13 @@ use crate::{Broker, Replicas};
 
 /// How much of the log one request may decode for lanes. What it learns is kept, so the next one gets further.
 const LANE_EFFORT_BYTES: usize = 128 << 20;
+/// And how much to count backlogs, which each scrape of the metrics does again.
+const BACKLOG_EFFORT_BYTES: usize = 16 << 20;
+
+/// One for finding records, and one for counting backlogs.
+fn efforts() -> [Effort; 2] {
+    [LANE_EFFORT_BYTES, BACKLOG_EFFORT_BYTES].map(Effort::blocking)
+}
 
 /// What a broker's partitions take of its disk.
 #[derive(Clone, Debug)]
@@ -34,10 +41,10 @@ impl Broker {
         let (replicas, needs_disk) = (self.inner.replicas.clone(), inspections.iter().any(reads));
         let all = move || {
             let failed = |error: Error| Inspected { error: Some(error.into()), ..Inspected::default() };
-            let effort = &mut Effort::blocking(LANE_EFFORT_BYTES);
+            let efforts = &mut efforts();
             inspections
                 .into_iter()
-                .map(|one| replicas.inspect_with(one, effort).unwrap_or_else(failed))
+                .map(|one| replicas.inspect_with(one, efforts).unwrap_or_else(failed))
                 .collect()
         };
         if needs_disk { blocking(all).await } else { Ok(all()) }
@@ -60,10 +67,14 @@ impl Broker {
 
 impl Replicas {
     pub fn inspect(&self, inspection: Inspection) -> Result<Inspected> {
-        self.inspect_with(inspection, &mut Effort::blocking(LANE_EFFORT_BYTES))
+        self.inspect_with(inspection, &mut efforts())
     }
 
-    fn inspect_with(&self, inspection: Inspection, effort: &mut Effort) -> Result<Inspected> {
+    fn inspect_with(
+        &self,
+        inspection: Inspection,
+        [effort, counting]: &mut [Effort; 2],
+    ) -> Result<Inspected> {
         let readable = self.readable(inspection.partition.try_into()?)?;
         let Leading { epoch: leader_epoch, high_watermark, settled, .. } = readable.serving()?;
         let partition = &readable.partition;
@@ -77,9 +88,11 @@ impl Replicas {
             (Some(Find::EndOfEpoch(epoch)), _) => {
                 epoch_end = end_of_epoch(log, leader_epoch, LeaderEpoch(epoch))
             }
+            // A consumer that starts is given the moved offset, and so its reads would not show what it lost.
+            (Some(Find::Offset(offset)), Some(lane)) => lane.count_if_expired(Offset(offset)),
             (Some(Find::Backlog(_)), Some(lane)) => {
                 let first = found.map_or(high_watermark, |(offset, _)| offset);
-                count = Some(lane.count(first..high_watermark, effort)?);
+                count = Some(lane.count(first..high_watermark, counting)?);
             }
             (Some(Find::Repeats(switch)), _) => {
                 count = Some(count_repeats(partition, &switch, high_watermark, effort)?)

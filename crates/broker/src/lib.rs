@@ -30,6 +30,7 @@ pub use appender::{Acks, Append, AppendOutcome, Appender, Stored};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, Storage};
 pub use fetch::{Fetch, Gathered, Piece, Wanted};
 pub use inspect::Usage;
+pub use lanes::Rest;
 pub use partition::PartitionId;
 pub use reader::{Chunk, Cursor, Fetched, Reader};
 pub use replicas::{Replicas, TICK};

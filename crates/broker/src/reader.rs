@@ -10,7 +10,7 @@ use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
-use crate::lanes::{Effort, Readable};
+use crate::lanes::{Effort, Readable, Rest};
 use crate::partition::{Leading, PartitionId, next_watcher_id};
 use crate::{Replicas, errors};
 
@@ -59,6 +59,9 @@ pub struct Reader {
     cursors: HashMap<u64, Open>,
     /// Cursors that may have something to read, in the order of their turns.
     ready: VecDeque<u64>,
+    /// Cursors that have just caught up with their lanes.
+    resting: Vec<u64>,
+    rest: Rest,
     /// Chunks with no batches, which go out whether or not there is credit.
     news: Vec<Chunk>,
     woken: Arc<Inbox<u64>>,
@@ -71,6 +74,8 @@ impl Reader {
             id: next_watcher_id(),
             cursors: HashMap::new(),
             ready: VecDeque::new(),
+            resting: Vec::new(),
+            rest: Rest::default(),
             news: Vec::new(),
             woken: Arc::default(),
         }
@@ -117,6 +122,7 @@ impl Reader {
         }
         if !cursors.is_empty() {
             self.ready.retain(|id| self.cursors.contains_key(id));
+            self.resting.retain(|id| self.cursors.contains_key(id));
         }
     }
 
@@ -128,7 +134,10 @@ impl Reader {
     }
 
     /// Ready when [`read`](Self::read) has something to do.
-    pub fn poll_ready(&mut self, cx: &Context<'_>, has_credit: bool) -> Poll<()> {
+    pub fn poll_ready(&mut self, cx: &mut Context<'_>, has_credit: bool) -> Poll<()> {
+        if self.rest.poll_over(cx).is_ready() {
+            std::mem::take(&mut self.resting).into_iter().for_each(|id| self.schedule(id));
+        }
         while let Poll::Ready(woken) = self.woken.poll_take(cx) {
             self.ready.extend(woken.into_iter().filter(|id| self.cursors.contains_key(id)));
         }
@@ -153,7 +162,13 @@ impl Reader {
                 return true;
             };
             let moved = std::mem::replace(&mut open.offset, fetched.next_offset) != fetched.next_offset;
-            self.schedule(*cursor);
+            let caught_up =
+                open.source.lane.as_ref().filter(|_| fetched.next_offset >= fetched.high_watermark);
+            if caught_up.is_some_and(|lane| self.rest.begin(lane)) {
+                self.resting.push(*cursor);
+            } else {
+                self.schedule(*cursor);
+            }
             moved
         });
         Ok(chunks)

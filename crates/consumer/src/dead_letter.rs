@@ -14,8 +14,9 @@ const MAX_ERROR_BYTES: usize = 1024;
 
 /// A record of a [dead-letter topic](crate::Run::dead_letter_topic), with the headers that were added to it read.
 ///
-/// Its key, value and timestamp are those of the record that failed. The added headers follow that record's own, and
-/// their values are UTF-8 text. A dead letter that fails in its turn gets a second set, and the last set counts.
+/// Its key and value are those of the record that failed. Its timestamp is the time of the failure, or retention could
+/// remove the letter of an old record at once. The added headers follow that record's own, and their values are UTF-8
+/// text. A dead letter that fails in its turn gets a second set, and the last set counts.
 ///
 /// ```
 /// use anabranch_consumer::{DeadLetter, Record, Result};
@@ -30,6 +31,7 @@ const MAX_ERROR_BYTES: usize = 1024;
 pub struct DeadLetter<'a> {
     origin: TopicPartition,
     origin_offset: i64,
+    original_timestamp_ms: i64,
     group: Option<&'a str>,
     attempts: Option<u32>,
     error: Option<&'a str>,
@@ -37,12 +39,14 @@ pub struct DeadLetter<'a> {
 }
 
 impl<'a> DeadLetter<'a> {
-    /// The topic that the record was read from.
+    /// The topic that holds the record. For one that was read from a lane topic, it is the source.
     pub const TOPIC_HEADER: &'static str = "anabranch.dead-letter.topic";
     /// Its partition there, in decimal.
     pub const PARTITION_HEADER: &'static str = "anabranch.dead-letter.partition";
     /// Its offset there, in decimal.
     pub const OFFSET_HEADER: &'static str = "anabranch.dead-letter.offset";
+    /// Its timestamp, in decimal milliseconds since 1970.
+    pub const TIMESTAMP_HEADER: &'static str = "anabranch.dead-letter.timestamp";
     /// The group that read it; null for a consumer without one.
     pub const GROUP_HEADER: &'static str = "anabranch.dead-letter.group";
     /// How often the handler was called for it, in decimal.
@@ -66,6 +70,9 @@ impl<'a> DeadLetter<'a> {
         Ok(Self {
             origin: TopicPartition::new(topic, partition),
             origin_offset,
+            original_timestamp_ms: (take(Self::TIMESTAMP_HEADER)
+                .and_then(|header| text(header)?.parse().ok()))
+            .unwrap_or(record.timestamp_ms()),
             group: take(Self::GROUP_HEADER).and_then(text),
             attempts: take(Self::ATTEMPTS_HEADER).and_then(|header| text(header)?.parse().ok()),
             error: take(Self::ERROR_HEADER).and_then(text),
@@ -73,7 +80,7 @@ impl<'a> DeadLetter<'a> {
         })
     }
 
-    /// The partition that the record was read from.
+    /// The partition that holds the record, which is never a lane.
     pub fn origin(&self) -> &TopicPartition {
         &self.origin
     }
@@ -81,6 +88,11 @@ impl<'a> DeadLetter<'a> {
     /// The record's offset in that partition.
     pub fn origin_offset(&self) -> i64 {
         self.origin_offset
+    }
+
+    /// The timestamp that the record had, or the letter's own if no header gives it.
+    pub fn original_timestamp_ms(&self) -> i64 {
+        self.original_timestamp_ms
     }
 
     /// The group whose handler failed.
@@ -125,15 +137,31 @@ pub(crate) fn shortened(error: &str) -> &str {
     &error[..error.floor_char_boundary(MAX_ERROR_BYTES)]
 }
 
+/// The partition that holds a record. A lane's number would mean another partition, or none, once its topic is
+/// deleted or made again.
+pub(crate) async fn origin_of(client: &Client, record: &Record) -> Result<TopicPartition> {
+    Ok(match client.describe_topic(record.topic()).await?.lanes {
+        Some(view) => TopicPartition::new(view.source, record.partition() / view.lanes_per_partition.max(1)),
+        None => record.topic_partition().clone(),
+    })
+}
+
 /// The dead letter for `record`.
-pub(crate) fn compose(record: &Record, group: Option<&str>, attempts: u32, error: &str) -> NewRecord {
+pub(crate) fn compose(
+    record: &Record,
+    origin: &TopicPartition,
+    group: Option<&str>,
+    attempts: u32,
+    error: &str,
+) -> NewRecord {
     let own = record.headers().map(|header| {
         (String::from_utf8_lossy(header.name).into_owned(), header.value.map(Bytes::copy_from_slice))
     });
     let added = [
-        (DeadLetter::TOPIC_HEADER, Some(record.topic().to_owned())),
-        (DeadLetter::PARTITION_HEADER, Some(record.partition().to_string())),
+        (DeadLetter::TOPIC_HEADER, Some(origin.topic().to_owned())),
+        (DeadLetter::PARTITION_HEADER, Some(origin.partition().to_string())),
         (DeadLetter::OFFSET_HEADER, Some(record.offset().to_string())),
+        (DeadLetter::TIMESTAMP_HEADER, Some(record.timestamp_ms().to_string())),
         (DeadLetter::GROUP_HEADER, group.map(str::to_owned)),
         (DeadLetter::ATTEMPTS_HEADER, Some(attempts.to_string())),
         (DeadLetter::ERROR_HEADER, Some(shortened(error).to_owned())),
@@ -143,7 +171,6 @@ pub(crate) fn compose(record: &Record, group: Option<&str>, attempts: u32, error
         key: record.key_bytes(),
         value: record.value_bytes(),
         headers: own.chain(added).map(|(name, value)| message!(v1::Header { name, value })).collect(),
-        timestamp_ms: Some(record.timestamp_ms()),
     })
 }
 
@@ -188,8 +215,8 @@ mod tests {
     #[test]
     fn a_dead_letter_of_a_dead_letter_gives_back_the_first() {
         let record = read([(&b"trace"[..], None), (b"trace", Some(&b"\xff"[..]))]);
-        let first = stored(&compose(&record, Some("billing"), 5, "first"));
-        let second = stored(&compose(&first, None, 1, "second"));
+        let first = stored(&compose(&record, record.topic_partition(), Some("billing"), 5, "first"));
+        let second = stored(&compose(&first, first.topic_partition(), None, 1, "second"));
 
         let letter = DeadLetter::parse(&second).unwrap();
         assert_eq!((letter.group(), letter.attempts(), letter.error()), (None, Some(1), Some("second")));
@@ -205,7 +232,13 @@ mod tests {
 
     #[test]
     fn a_long_error_is_cut_between_characters() {
-        let record = stored(&compose(&read([]), None, 1, &format!("a{}", "ë".repeat(5000))));
+        let record = stored(&compose(
+            &read([]),
+            &TopicPartition::new("t", 3),
+            None,
+            1,
+            &format!("a{}", "ë".repeat(5000)),
+        ));
         assert_eq!(DeadLetter::parse(&record).unwrap().error().unwrap().len(), MAX_ERROR_BYTES - 1);
     }
 

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anabranch_broker::Rest;
 use anabranch_gateway::{Gateway, Network};
 use anabranch_service::{Caller, OtherConnection};
 use bytes::Bytes;
@@ -30,6 +31,7 @@ struct Connection {
     output: Output,
     writes: Writes,
     session: Option<Session>,
+    rest: Rest,
 }
 
 pub(crate) async fn serve(gateway: Arc<Gateway>, network: Network, connection: OtherConnection) {
@@ -43,6 +45,7 @@ pub(crate) async fn serve(gateway: Arc<Gateway>, network: Network, connection: O
         frames: Frames::new(incoming, opening),
         output: Output::new(outgoing),
         session: None,
+        rest: Rest::default(),
     };
     let outcome = {
         let mut served = std::pin::pin!(connection.run(shutdown.cancelled()));
@@ -112,8 +115,13 @@ impl Connection {
             Serve::Produce => return self.writes.submit(&self.call, header, request.decode()?),
             Serve::Fetch => {
                 self.finish_writes().await?;
-                let body =
-                    fetch::fetch(&self.call, request.decode()?, &mut self.session, self.frames.closed());
+                let body = fetch::fetch(
+                    &self.call,
+                    request.decode()?,
+                    &mut self.session,
+                    &mut self.rest,
+                    self.frames.closed(),
+                );
                 self.output.push(header, &body.await?)?;
             }
             Serve::With(handler) => {

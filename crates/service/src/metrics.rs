@@ -20,8 +20,8 @@ type Calls = Family<[(&'static str, String); 2], Histogram, fn() -> Histogram>;
 static CALLS: LazyLock<Calls> =
     LazyLock::new(|| Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_25, 4.0, 9))));
 
-/// Offsets that left the log before a lane's reader had passed them.
-pub static LANE_EXPIRED_OFFSETS: LazyLock<Counter> = LazyLock::new(Counter::default);
+/// Reads and offset fetches of a lane from a place that retention has passed.
+pub static LANE_READS_BELOW_START: LazyLock<Counter> = LazyLock::new(Counter::default);
 
 /// Metrics that take calls to work out, and so are worked out only when somebody asks.
 pub trait Survey: Send + Sync {
@@ -49,9 +49,9 @@ pub(crate) async fn render() -> String {
         CALLS.clone(),
     );
     registry.register(
-        "lane_expired_offsets",
-        "Offsets that were deleted before a lane's reader had passed them",
-        LANE_EXPIRED_OFFSETS.clone(),
+        "lane_reads_below_start",
+        "Reads and offset fetches of a lane from below the log's start, which may have lost records",
+        LANE_READS_BELOW_START.clone(),
     );
     let surveys: Vec<_> = SURVEYS.lock().iter().filter_map(Weak::upgrade).collect();
     for survey in surveys {

@@ -8,9 +8,14 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::{Lanes, Offset};
 
 use super::run::{RUN_BYTES, Run};
+use super::scan::Stride;
 use super::{Effort, Halt, Lane};
 use crate::errors;
 use crate::partition::Partition;
+
+/// The next record of a lane is mostly near, and a group may ask about thousands of places.
+const FIRST_LOOK_BYTES: usize = 32 << 10;
+const SAMPLE: Stride = Stride { first_bytes: 256 << 10, span_bytes: 512 << 10 };
 
 impl Lane {
     /// The offset and timestamp of the lane's first record among `offsets` that is no older than `timestamp`. If the
@@ -24,11 +29,13 @@ impl Lane {
         if offsets.is_empty() {
             return Ok(None);
         }
-        let mut last = 0;
-        let (offset, halt) = self.scan(offsets, usize::MAX, effort, |_, record| {
-            last = record.timestamp;
+        let stride = Stride { first_bytes: FIRST_LOOK_BYTES, span_bytes: effort.bytes_left };
+        let (mut last, mut walked_bytes) = (0, 0);
+        let (offset, halt) = self.scan(offsets, stride, effort, |_, record| {
+            (last, walked_bytes) = (record.timestamp, walked_bytes + record.max_encoded_len());
             last < timestamp
         })?;
+        effort.spend(walked_bytes);
         Ok(match halt {
             Halt::End => None,
             Halt::Declined => Some((offset, last)),
@@ -42,7 +49,7 @@ impl Lane {
     /// How many records the lane has among `offsets`. A long stretch is taken to be as dense as its start.
     pub(crate) fn count(&self, offsets: Range<Offset>, effort: &mut Effort) -> Result<RecordCount> {
         let mut records = 0;
-        let (reached, halt) = self.scan(offsets.clone(), 2 * RUN_BYTES, effort, |_, _| {
+        let (reached, halt) = self.scan(offsets.clone(), SAMPLE, effort, |_, _| {
             records += 1;
             true
         })?;

@@ -7,6 +7,7 @@ mod cache;
 mod gaps;
 mod lookup;
 mod read;
+mod rest;
 mod run;
 mod scan;
 #[cfg(test)]
@@ -23,6 +24,7 @@ use parking_lot::Mutex;
 use self::cache::Cache;
 use self::gaps::Gaps;
 pub(crate) use self::lookup::count_repeats;
+pub use self::rest::Rest;
 pub(crate) use self::scan::{Effort, Halt};
 use crate::Replicas;
 use crate::partition::{Leading, Partition, PartitionId};
@@ -55,6 +57,8 @@ struct View {
     /// Held while fresh batches are decoded, which takes no longer than an async thread may wait.
     decoding_fresh: Mutex<()>,
     retired: AtomicBool,
+    /// See [`Rest`].
+    rest_ms: AtomicU64,
 }
 
 /// All that a broker keeps for its lanes.
@@ -77,6 +81,7 @@ impl View {
             gaps: Mutex::new(vec![Gaps::default(); lanes.count()]),
             decoding_fresh: Mutex::new(()),
             retired: AtomicBool::new(false),
+            rest_ms: AtomicU64::new(0),
         }
     }
 }
@@ -114,6 +119,7 @@ impl Replicas {
             Some(view) if view.epoch == epoch && Arc::ptr_eq(&view.partition, &partition) => view.clone(),
             _ => {
                 let view = Arc::new(View::new(&self.views, partition.clone(), epoch, topic.lanes()));
+                view.rest_ms.store(image.cluster_settings().lane_fetch_interval_ms, Ordering::Relaxed);
                 open.insert(key, view.clone());
                 view
             }
@@ -126,7 +132,9 @@ impl Replicas {
         // An image from before the lock was taken could lack the topic of a view that is new.
         let mut open = self.views.open.lock();
         let image = self.image();
+        let rest_ms = if open.is_empty() { 0 } else { image.cluster_settings().lane_fetch_interval_ms };
         open.retain(|key, view| {
+            view.rest_ms.store(rest_ms, Ordering::Relaxed);
             let is_served = image.topics.contains_key(&key.topic)
                 && view.partition.leading().is_ok_and(|leading| leading.epoch == view.epoch);
             view.retired.store(!is_served, Ordering::Relaxed);

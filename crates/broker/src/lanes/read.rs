@@ -7,6 +7,7 @@ use anabranch_record::{BatchBuilder, BatchHeader, Compression, HEADER_LEN, Offse
 use bytes::Bytes;
 
 use super::run::RUN_BYTES;
+use super::scan::Stride;
 use super::{Effort, Halt, Lane};
 
 /// How much of the log one read covers. Lanes that take turns then stay close enough to share the cache.
@@ -39,9 +40,19 @@ impl Lane {
         effort: &mut Effort,
     ) -> Result<LaneRead> {
         let (mut output, until, lanes) = (Output::default(), offsets.end, self.view.lanes.count());
-        let (next_offset, halt) = self.scan(offsets, SPAN_BYTES, effort, |source, record| {
+        let (stride, may_block) =
+            (Stride { first_bytes: RUN_BYTES, span_bytes: SPAN_BYTES }, effort.may_block);
+        let mut takes_long = false;
+        if !offsets.is_empty() {
+            self.count_if_expired(offsets.start);
+        }
+        let (next_offset, halt) = self.scan(offsets, stride, effort, |source, record| {
             let (size, used) = (record.max_encoded_len(), output.len());
             if used + HEADER_LEN + size > max_bytes && !(at_least_one && used == 0) {
+                return false;
+            }
+            if size > LARGE_RECORD_BYTES && !may_block {
+                takes_long = true;
                 return false;
             }
             let expected_bytes = || {
@@ -51,7 +62,11 @@ impl Lane {
             output.push(source, record, expected_bytes);
             true
         })?;
-        Ok(LaneRead { batches: output.finish(), next_offset, halt })
+        Ok(LaneRead {
+            batches: output.finish(),
+            next_offset,
+            halt: if takes_long { Halt::NeedsDisk } else { halt },
+        })
     }
 }
 

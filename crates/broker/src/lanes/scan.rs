@@ -7,7 +7,7 @@ use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_api::{Error, Result};
 use anabranch_log::{Fresh, ReadError};
 use anabranch_record::{BatchError, BatchHeader, Offset, RecordRef};
-use anabranch_service::metrics::LANE_EXPIRED_OFFSETS;
+use anabranch_service::metrics::LANE_READS_BELOW_START;
 
 use super::run::{RUN_BYTES, Run};
 use super::{Lane, View};
@@ -19,8 +19,8 @@ const LONG_GAP: i64 = 4096;
 /// How much of the log a request may still decode, over all its lanes. Runs that are cached cost nothing.
 #[derive(Debug)]
 pub(crate) struct Effort {
-    may_block: bool,
-    bytes_left: usize,
+    pub(super) may_block: bool,
+    pub(super) bytes_left: usize,
 }
 
 impl Effort {
@@ -42,6 +42,15 @@ impl Effort {
     }
 }
 
+/// How a scan goes through the log.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stride {
+    /// The size of its first run. Each further one is twice the one before, up to [`RUN_BYTES`].
+    pub(super) first_bytes: usize,
+    /// It pauses once this much is behind it, cached or not.
+    pub(super) span_bytes: usize,
+}
+
 /// Why a scan ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Halt {
@@ -56,12 +65,12 @@ pub(crate) enum Halt {
 }
 
 impl Lane {
-    /// Offers the records among `offsets` to `take` until it declines one, or `span_bytes` of the log are behind it.
-    /// Returns where the next scan goes on. Offsets below the log's start are passed over.
+    /// Offers the records among `offsets` to `take` until it declines one, and returns where the next scan goes on.
+    /// Offsets below the log's start are passed over.
     pub(super) fn scan(
         &self,
         offsets: Range<Offset>,
-        span_bytes: usize,
+        Stride { first_bytes: mut run_bytes, span_bytes }: Stride,
         effort: &mut Effort,
         mut take: impl FnMut(&BatchHeader, &RecordRef<'_>) -> bool,
     ) -> Result<(Offset, Halt)> {
@@ -77,8 +86,7 @@ impl Lane {
             }
             let start = log.start_offset().min(until);
             if at < start {
-                LANE_EXPIRED_OFFSETS.inc_by((start - at) as u64);
-                at = start;
+                (at, empty_from) = (start, start);
                 continue;
             }
             if at >= until {
@@ -87,7 +95,7 @@ impl Lane {
             if spanned >= span_bytes {
                 break Halt::Paused;
             }
-            let run = match view.run_at(at..until, effort) {
+            let run = match view.run_at(at..until, run_bytes, effort) {
                 Ok(Ok(run)) => run,
                 Ok(Err(halt)) => break halt,
                 Err(_) if at < log.start_offset() => continue,
@@ -104,9 +112,18 @@ impl Lane {
                 empty_from = record.offset + 1;
             }
             (at, spanned) = (run.offsets.end.min(until), spanned + run.bytes);
+            run_bytes = (2 * run_bytes).min(RUN_BYTES);
         };
         self.note_gap(empty_from..at);
         Ok((at, halt))
+    }
+
+    /// Counts a reader that goes on from here, if it may have lost records to retention.
+    pub(crate) fn count_if_expired(&self, offset: Offset) {
+        let start = self.view.partition.log.start_offset();
+        if offset < start && self.view.gaps.lock()[usize::from(self.slice)].skip(offset) < start {
+            LANE_READS_BELOW_START.inc();
+        }
     }
 
     fn note_gap(&self, gap: Range<Offset>) {
@@ -118,7 +135,12 @@ impl Lane {
 
 impl View {
     /// The run that holds the first of `offsets`, or why it cannot be had now.
-    fn run_at(&self, offsets: Range<Offset>, effort: &mut Effort) -> Result<Result<Arc<Run>, Halt>> {
+    fn run_at(
+        &self,
+        offsets: Range<Offset>,
+        bytes: usize,
+        effort: &mut Effort,
+    ) -> Result<Result<Arc<Run>, Halt>> {
         let (log, Range { start: from, end: until }) = (&self.partition.log, offsets);
         if let Some(run) = self.cache.get(self.id, from) {
             return Ok(Ok(run));
@@ -132,7 +154,7 @@ impl View {
             if let Some(run) = self.cache.get(self.id, from) {
                 return Ok(Ok(run));
             }
-            let read = log.read(from, until, RUN_BYTES, false).map_err(|error| self.explain(error))?;
+            let read = log.read(from, until, bytes, false).map_err(|error| self.explain(error))?;
             if read.next_offset > from {
                 match Run::decode(from, read, self.lanes, RUN_BYTES) {
                     Err(BatchError::ExpandsTooFar { .. }) => {}
@@ -147,7 +169,7 @@ impl View {
         if let Some(run) = self.cache.get(self.id, from) {
             return Ok(Ok(run));
         }
-        let read = log.read(from, until, RUN_BYTES, true).map_err(|error| self.explain(error))?;
+        let read = log.read(from, until, bytes, true).map_err(|error| self.explain(error))?;
         // The high watermark is inside a batch, which no reader sees until it has passed.
         if read.next_offset <= from {
             return Ok(Err(Halt::End));

@@ -207,11 +207,12 @@ fn a_long_gap_is_scanned_once_for_all_the_lanes_that_it_is_in() {
     {
         reached.push(offset);
         (0..50).for_each(|_| fixture.views.cache.tick());
-        assert!(reached.len() < 5 && reached.is_sorted_by(|a, b| a < b), "{reached:?}");
+        assert!(reached.len() < 8 && reached.is_sorted_by(|a, b| a < b), "{reached:?}");
     }
     assert!(!reached.is_empty());
     (0..50).for_each(|_| fixture.views.cache.tick());
-    assert_eq!(other.find(everything, i64::MIN, &mut Effort::blocking(0)).unwrap(), None);
+    // All that is left to scan are the short runs with which each search began.
+    assert_eq!(other.find(everything, i64::MIN, &mut Effort::blocking(12 << 20)).unwrap(), None);
 }
 
 #[test]
@@ -219,9 +220,11 @@ fn a_record_that_only_fits_compressed_stays_compressed() {
     let (fixture, mut builder) = (Fixture::new(), BatchBuilder::with_capacity(0));
     [10, 5 << 20, 10].into_iter().for_each(|size| builder.push(0, Some(b"k"), Some(&vec![0; size]), &[]));
     fixture.append(builder.finish(Compression::Lz4, None), 0, 0);
-    let read =
-        fixture.lanes(1)[0].read(Offset::ZERO..fixture.end(), 16 << 20, true, &mut unbounded()).unwrap();
+    let lane = fixture.lanes(1).remove(0);
+    let read = lane.read(Offset::ZERO..fixture.end(), 16 << 20, true, &mut unbounded()).unwrap();
     assert!(read.batches.len() < 100_000 && open(&read.batches) == fixture.source());
+    let read = lane.read(Offset::ZERO..fixture.end(), 16 << 20, true, &mut Effort::quick()).unwrap();
+    assert_eq!((read.next_offset, read.halt), (Offset(1), Halt::NeedsDisk));
 }
 
 #[test]

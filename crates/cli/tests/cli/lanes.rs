@@ -51,6 +51,8 @@ async fn a_pattern_changes_a_source_together_with_its_lanes() {
         .await
         .fails_with(&["no partitions"]);
 
+    cli.produce("once\n", "--topic a").await;
+    assert_eq!(cli.read_all("--include .*a").await.stdout(), "once\n");
     cli.ok("topics --alter --topic .*a --partitions 3").await;
     let described = cli.ok("topics --describe --topic lanes.a").await;
     assert!(

@@ -64,7 +64,7 @@ async fn dead_letters_go_back_unchanged_to_their_partitions_and_only_once() {
     within_deadline("the run", run.into_future()).await.unwrap();
 
     let ran = cli.run("redrive --topic dead").await;
-    assert_eq!(column(&ran.stdout(), "ORIGIN"), ["orders-0", "orders-1"]);
+    assert_eq!(column(&ran.stdout(), "PARTITION"), ["0", "1"]);
     assert_eq!(column(&ran.stdout(), "RECORDS"), ["2", "1"]);
     assert_eq!(ran.stderr(), "Sent 3 records back\n");
     assert_eq!(cli.describe("redrive.dead", "LAG").await, ["0"]);
@@ -81,13 +81,13 @@ async fn a_dry_run_shows_what_is_left_and_changes_nothing() {
     let cli = start().await;
     write(&cli, [letter("orders", 1, "a")]).await;
     let ran = cli.run("redrive --topic dead --dry-run").await;
-    assert_eq!(ran.stdout(), "ORIGIN    TOPIC   PARTITION  RECORDS\norders-1  orders  1          1\n");
+    assert_eq!(ran.stdout(), "TOPIC   PARTITION  RECORDS\norders  1          1\n");
     assert_eq!(ran.stderr(), "Would send 1 record back\n");
     assert_eq!((values(&cli).await, cli.ok("groups --list").await), (String::new(), String::new()));
 
     cli.ok("redrive --topic dead").await;
     write(&cli, [letter("orders", 0, "b"), letter("orders", 0, "c")]).await;
-    let way = json!({"origin_topic": "orders", "origin_partition": 0, "topic": "orders", "partition": 0, "records": 2});
+    let way = json!({"topic": "orders", "partition": 0, "records": 2});
     assert_eq!(
         cli.run("redrive --topic dead --dry-run --output json").await.json(),
         json!({"topic": "dead", "group": "redrive.dead", "dry_run": true, "records": 2, "skipped": 0, "destinations": [way]})
@@ -160,15 +160,25 @@ async fn a_run_waits_for_the_member_that_has_the_partitions() {
 }
 
 #[tokio::test]
-async fn a_dead_letter_from_a_lane_goes_back_to_its_source() {
+async fn an_old_record_from_a_lane_that_is_gone_comes_back_to_its_source_and_stays() {
     let cli = start().await;
     cli.ok("topics --create --topic lanes.orders --lanes-of orders --lanes 4").await;
-    write(&cli, [letter("lanes.orders", 6, "x")]).await;
+    write(&cli, [Record::new("orders").partition(1).value("x").timestamp_ms(1234)]).await;
+    let client = cli.cluster.client().await;
+    let fail_into = async |topic| {
+        let builder = Consumer::builder(&client).start_from(StartFrom::Earliest).stop_at_end(true);
+        let consumer = builder.assign_topic("lanes.orders").await.unwrap();
+        let run = consumer.run(|_| async { Err(HandlerError::permanent("no")) }).dead_letter_topic(topic);
+        within_deadline("the run", run.into_future()).await.map_err(|error| error.to_string())
+    };
+    assert!(fail_into("lanes.orders").await.unwrap_err().contains("is a lane topic"));
+    assert!(fail_into("orders").await.unwrap_err().contains("in the dead-letter topic already"));
+    // It is created with a week's retention, and the record is decades old.
+    fail_into("fresh").await.unwrap();
+    cli.ok("topics --delete --topic lanes.orders").await;
+    cli.ok("configs --alter --topic orders --delete-config retention.ms").await;
 
-    let table = cli.ok("redrive --topic dead").await;
-    assert_eq!(
-        ["ORIGIN", "TOPIC", "PARTITION"].map(|title| column(&table, title)),
-        [["lanes.orders-6"], ["orders"], ["1"]]
-    );
-    assert_eq!(orders(&cli, 1).await.len(), 1);
+    assert_eq!(column(&cli.ok("redrive --topic fresh").await, "PARTITION"), ["1"]);
+    let sent = orders(&cli, 1).await.pop().unwrap();
+    assert!(sent["value"] == "x" && sent["timestamp_ms"].as_i64() > Some(1 << 40), "{sent}");
 }

@@ -224,8 +224,11 @@ impl Slot {
             }
             let Some(chunk) = self.chunks.front_mut() else { break };
             if chunk.batches.is_empty() {
-                // Offsets that compaction or markers left without a record are behind us too.
-                place.offset = place.offset.max(chunk.next_offset.min(stop_at));
+                // Offsets that have no record for us are behind us too. The last record's epoch may have ended among
+                // them, and Kafka's clients would take a commit with that epoch for a sign of truncation.
+                if chunk.next_offset.min(stop_at) > place.offset {
+                    *place = Place::new(chunk.next_offset.min(stop_at));
+                }
                 self.chunks.pop_front();
                 continue;
             }

@@ -32,8 +32,17 @@ impl Attempts {
     /// A dead-letter topic that cannot exist should stop the start, and not the first failure weeks later.
     pub(super) async fn prepare(&self) -> Result<()> {
         let Some(topic) = &self.policy.dead_letter_topic else { return Ok(()) };
-        let route = self.shared.client.route(topic, true).await;
-        route.map(drop).map_err(|error| error.context("cannot use the dead-letter topic"))
+        let check = async {
+            self.shared.client.route(topic, true).await?;
+            match self.shared.client.describe_topic(topic).await?.lanes {
+                Some(_) => Err(Error::new(
+                    ErrorCode::NotAllowed,
+                    format!("{topic:?} is a lane topic, and read-only"),
+                )),
+                None => Ok(()),
+            }
+        };
+        check.await.map_err(|error| error.context("cannot use the dead-letter topic"))
     }
 
     /// Makes the record's attempt with this number, counted from 1.
@@ -68,17 +77,21 @@ impl Attempts {
             (record.topic_partition(), record.offset(), dead_letter::shortened(&error));
         let failure = format!("{partition} offset {offset} failed on attempt {attempts} ({error})");
         let stuck = |why| Err(Error::new(ErrorCode::HandlerFailed, format!("{failure}, and {why}")));
-        let topic = match &self.policy.dead_letter_topic {
-            None => return stuck("there is no dead-letter topic"),
-            // It would be read, fail and be written again without end.
-            Some(topic) if topic == record.topic() => return stuck("it is in the dead-letter topic already"),
-            Some(topic) => topic,
+        let Some(topic) = &self.policy.dead_letter_topic else {
+            return stuck("there is no dead-letter topic");
         };
-        let letter = dead_letter::compose(record, self.shared.settings.group.as_deref(), attempts, error);
-        dead_letter::write(&self.shared.client, topic, letter).await.map_err(|refusal| {
+        let unwritten = |refusal: Error| {
             refusal
                 .context(format_args!("{failure}, and cannot be written to the dead-letter topic {topic:?}"))
-        })?;
+        };
+        let (client, group) = (&self.shared.client, self.shared.settings.group.as_deref());
+        let origin = dead_letter::origin_of(client, record).await.map_err(unwritten)?;
+        // It would be read, fail and be written again without end.
+        if origin.topic() == topic {
+            return stuck("it is in the dead-letter topic already");
+        }
+        let letter = dead_letter::compose(record, &origin, group, attempts, error);
+        dead_letter::write(client, topic, letter).await.map_err(unwritten)?;
         tracing::warn!("{failure}, and is now in the dead-letter topic {topic:?}");
         Ok(())
     }

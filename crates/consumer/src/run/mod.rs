@@ -74,7 +74,8 @@ impl Consumer {
 /// way, it drains, commits and leaves the group. Dropping it cancels the handlers, and does the rest in the background.
 ///
 /// A [`Handle`](crate::Handle) taken beforehand still works. A seek or a pause applies to the records that have not
-/// yet entered the [window](Self::window_records).
+/// yet entered the [window](Self::window_records). With [automatic commits](crate::ConsumerBuilder::auto_commit) off,
+/// the run commits nothing, and [`Handle::commit_finished`](crate::Handle::commit_finished) does that.
 #[must_use = "it does nothing until it is awaited"]
 pub struct Run {
     consumer: Consumer,

@@ -21,15 +21,16 @@ impl Coordinator {
     /// Most clients commit one past their last record, which in a lane would show as lag for ever. An offset whose
     /// leader cannot be asked stays as it is.
     pub(super) async fn move_past_gaps(&self, offsets: &mut [CommittedOffset]) {
+        self.move_by(Find::Offset, offsets).await;
+    }
+
+    async fn move_by(&self, find: fn(i64) -> Find, offsets: &mut [CommittedOffset]) {
         let image = self.image();
         let in_lane = |committed: &CommittedOffset| {
             let topic = image
                 .topic(&committed.topic)
                 .filter(|topic| topic.view.is_some() && committed.offset >= 0)?;
-            Some((
-                Partition { topic: topic.id, index: committed.partition },
-                Some(Find::Offset(committed.offset)),
-            ))
+            Some((Partition { topic: topic.id, index: committed.partition }, Some(find(committed.offset))))
         };
         let (asked, offsets): (Vec<_>, Vec<_>) =
             offsets.iter_mut().filter_map(|committed| Some((in_lane(committed)?, committed))).unzip();
@@ -106,7 +107,8 @@ impl Coordinator {
             ..CommittedOffset::default()
         };
         let mut places: Vec<_> = (0..topic.partition_count() as i32).map(place).collect();
-        self.move_past_gaps(&mut places).await;
+        // Nobody reads from these, so they must not count as reads below the start.
+        self.move_by(Find::Backlog, &mut places).await;
         Ok(places.iter().map(|place| place.offset).collect())
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anabranch_api::ErrorCode;
 use anabranch_api::internal::Inspection;
 use anabranch_api::internal::inspection::Find;
-use anabranch_broker::{Gathered, PartitionId, Piece, Wanted};
+use anabranch_broker::{Gathered, PartitionId, Piece, Rest, Wanted};
 use anabranch_record::{Offset, gap_marker};
 use anabranch_service::image::Topic;
 use anabranch_service::{Image, now_ms};
@@ -74,6 +74,7 @@ pub(crate) async fn fetch(
     call: &Call,
     request: FetchRequest,
     kept: &mut Option<Session>,
+    rest: &mut Rest,
     client_gone: impl Future,
 ) -> Result<Vec<Piece>, Fault> {
     let mut session = match Session::resume(kept, &request, call.version) {
@@ -104,8 +105,12 @@ pub(crate) async fn fetch(
         && plans.iter().all(|plan| matches!(plan, Plan::Read(_)));
     let min_bytes = if waits { (request.min_bytes.max(0) as usize).min(max_bytes.max(1)) } else { 0 };
     let time_up = tokio::time::timeout(Duration::from_millis(request.max_wait_ms.max(0) as u64), client_gone);
-    let mut gathered =
-        call.gateway.fetch(&call.caller, wanted, max_bytes).gather(min_bytes, time_up).await?.into_iter();
+    let mut gathered = call
+        .gateway
+        .fetch(&call.caller, wanted, max_bytes)
+        .gather(min_bytes, time_up, rest)
+        .await?
+        .into_iter();
 
     let read_committed = request.isolation_level == 1;
     let mut response = Response { session_id: session.id, read_committed, ..Response::default() };

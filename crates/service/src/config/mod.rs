@@ -243,6 +243,8 @@ pub struct ClusterSettings {
     /// How fast one broker sends history to the replicas that moves are bringing.
     pub move_bytes_per_second: u64,
     pub max_replica_lag_ms: u64,
+    /// How long a reader that has caught up with its lanes waits before it is given more.
+    pub lane_fetch_interval_ms: u64,
 }
 
 impl ClusterSettings {
@@ -257,6 +259,7 @@ impl ClusterSettings {
             returns_to_preferred_leaders: layers.get("auto.leader.rebalance.enable"),
             move_bytes_per_second: layers.get("leader.replication.throttled.rate"),
             max_replica_lag_ms: layers.get("replica.lag.time.max.ms"),
+            lane_fetch_interval_ms: layers.get("lanes.fetch.interval.ms"),
         }
     }
 }

@@ -214,7 +214,8 @@ impl Consume {
 
 async fn matching_partitions(client: &Client, pattern: &Pattern) -> Result<Vec<TopicPartition>> {
     let mut partitions = Vec::new();
-    for topic in client.list_topics().await?.iter().filter(|topic| pattern.matches(&topic.name)) {
+    let topics = client.list_topics().await?;
+    for topic in topics.iter().filter(|topic| topic.lanes.is_none() && pattern.matches(&topic.name)) {
         partitions.extend((0..topic.partitions).map(|partition| TopicPartition::new(&topic.name, partition)));
     }
     if partitions.is_empty() {

@@ -1,32 +1,32 @@
-//! Where a dead letter goes, given where it came from.
+//! The topics that dead letters go back to.
 
 use std::collections::HashMap;
 
-use anabranch_client::Topic;
+use anabranch_client::ConfigScope;
 use anabranch_consumer::{Client, ErrorCode, TopicPartition};
 
 use crate::client::failure::{Context, Result};
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Way {
-    pub(super) origin: TopicPartition,
-    pub(super) destination: TopicPartition,
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Destination {
+    partitions: usize,
+    /// How old a record may be and still stay for a fair while.
+    max_age_ms: i64,
 }
 
-/// The partition to write a record to that was read from this one. It is named outright, since the record's
-/// producer may have had a partitioner of its own.
-fn destination(origin: &Topic, partition: i32) -> TopicPartition {
-    match &origin.lanes {
-        Some(view) => TopicPartition::new(&view.source, partition / view.lanes_per_partition.max(1)),
-        None => TopicPartition::new(&origin.name, partition),
+impl Destination {
+    /// A record keeps its timestamp, unless the topic would then refuse it or soon delete it.
+    pub(super) fn timestamp_for(self, original_ms: i64) -> i64 {
+        let now_ms = jiff::Timestamp::now().as_millisecond();
+        if now_ms.saturating_sub(original_ms) > self.max_age_ms { now_ms } else { original_ms }
     }
 }
 
-/// Describes each origin once.
+/// Describes each topic once.
 #[derive(Debug)]
 pub(super) struct Destinations {
     client: Client,
-    topics: HashMap<String, Option<Topic>>,
+    topics: HashMap<String, Option<Destination>>,
 }
 
 impl Destinations {
@@ -38,10 +38,10 @@ impl Destinations {
     }
 
     /// `None` if there is no such partition.
-    pub(super) async fn find(&mut self, origin: &TopicPartition) -> Result<Option<Way>> {
+    pub(super) async fn find(&mut self, origin: &TopicPartition) -> Result<Option<Destination>> {
         let name = origin.topic();
         if !self.topics.contains_key(name) {
-            let topic = match self.client.describe_topic(name).await {
+            let topic = match self.describe(name).await {
                 Err(error) if matches!(error.code(), ErrorCode::UnknownTopic | ErrorCode::InvalidTopic) => {
                     None
                 }
@@ -52,9 +52,17 @@ impl Destinations {
             }
             self.topics.insert(name.to_owned(), topic);
         }
-        let topic =
-            self.topics[name].as_ref().filter(|topic| origin.partition() < topic.partitions.len() as i32);
-        Ok(topic
-            .map(|topic| Way { origin: origin.clone(), destination: destination(topic, origin.partition()) }))
+        Ok(self.topics[name].filter(|topic| origin.partition() < topic.partitions as i32))
+    }
+
+    async fn describe(&self, name: &str) -> anabranch_client::Result<Destination> {
+        let partitions = self.client.describe_topic(name).await?.partitions.len();
+        let configs = self.client.describe_configs(ConfigScope::Topic(name.to_owned())).await?;
+        let value =
+            |name| configs.iter().find(|entry| entry.name == name).map_or("", |entry| entry.value.trim());
+        let limit = |name| value(name).parse::<i64>().ok().filter(|ms| *ms >= 0);
+        let retention_ms = limit("retention.ms").filter(|_| value("cleanup.policy").contains("delete"));
+        let limits = retention_ms.into_iter().chain(limit("message.timestamp.before.max.ms"));
+        Ok(Destination { partitions, max_age_ms: limits.min().unwrap_or(i64::MAX) / 2 })
     }
 }

@@ -11,7 +11,7 @@ use anabranch_consumer::{Client, Consumer, DeadLetter, ErrorCode, Record, StartF
 use anabranch_producer::{Delivery, Producer};
 use tokio_util::sync::CancellationToken;
 
-use self::destinations::{Destinations, Way};
+use self::destinations::{Destination, Destinations};
 use self::report::Report;
 use super::connection::Common;
 use super::failure::{Context, Result, fail};
@@ -113,7 +113,7 @@ struct Pass {
 enum Fate {
     Skipped,
     /// With no delivery in a dry run.
-    Sent(Way, Option<Delivery>),
+    Sent(TopicPartition, Option<Delivery>),
 }
 
 impl Pass {
@@ -153,12 +153,12 @@ impl Pass {
         for (record, fate) in records.iter().zip(fates) {
             match fate {
                 Fate::Skipped => self.report.skipped += 1,
-                Fate::Sent(way, None) => self.report.count(way),
-                Fate::Sent(way, Some(delivery)) => match delivery.await {
-                    Ok(_) => self.report.count(way),
+                Fate::Sent(origin, None) => self.report.count(origin),
+                Fate::Sent(origin, Some(delivery)) => match delivery.await {
+                    Ok(_) => self.report.count(origin),
                     Err(error) => {
                         stuck.insert(record.partition());
-                        outcome = outcome.and(Err(error).context(cannot_send(record, &way.destination)));
+                        outcome = outcome.and(Err(error).context(cannot_send(record, &origin)));
                     }
                 },
             }
@@ -179,15 +179,16 @@ impl Pass {
             Ok(letter) => letter,
             Err(error) => return self.refuse(error.message()),
         };
-        let Some(way) = self.destinations.find(letter.origin()).await? else {
+        let Some(destination) = self.destinations.find(letter.origin()).await? else {
             let (partition, offset, origin) = (record.topic_partition(), record.offset(), letter.origin());
             return self
                 .refuse(&format!("{partition} offset {offset} came from {origin}, which does not exist"));
         };
-        let Some(producer) = &self.producer else { return Ok(Fate::Sent(way, None)) };
-        let delivery = producer.send(restored(record, &letter, &way.destination)).await;
-        let delivery = delivery.context(cannot_send(record, &way.destination))?;
-        Ok(Fate::Sent(way, Some(delivery)))
+        let origin = letter.origin().clone();
+        let Some(producer) = &self.producer else { return Ok(Fate::Sent(origin, None)) };
+        let delivery = producer.send(restored(record, &letter, destination)).await;
+        let delivery = delivery.context(cannot_send(record, &origin))?;
+        Ok(Fate::Sent(origin, Some(delivery)))
     }
 
     fn refuse(&self, why: &str) -> Result<Fate> {
@@ -203,15 +204,17 @@ fn cannot_send(record: &Record, destination: &TopicPartition) -> String {
     format!("cannot send {} offset {} to {destination}", record.topic_partition(), record.offset())
 }
 
-/// The record as it was before it failed.
+/// The record as it was before it failed. Its partition is named outright, since its producer may have had a
+/// partitioner of its own.
 fn restored<'a>(
     record: &'a Record,
-    letter: &DeadLetter<'_>,
-    to: &'a TopicPartition,
+    letter: &'a DeadLetter<'_>,
+    destination: Destination,
 ) -> anabranch_producer::Record<'a> {
+    let to = letter.origin();
     let mut restored = anabranch_producer::Record::new(to.topic())
         .partition(to.partition())
-        .timestamp_ms(record.timestamp_ms());
+        .timestamp_ms(destination.timestamp_for(letter.original_timestamp_ms()));
     if let Some(key) = record.key() {
         restored = restored.key(key);
     }

@@ -2,31 +2,28 @@
 
 use std::collections::BTreeMap;
 
+use anabranch_consumer::TopicPartition;
 use serde_json::json;
 
-use super::destinations::Way;
 use crate::client::failure::Result;
 use crate::client::output::{Format, Table, note};
 
 #[derive(Debug, Default)]
 pub(super) struct Report {
-    sent: BTreeMap<Way, u64>,
+    sent: BTreeMap<TopicPartition, u64>,
     pub(super) skipped: u64,
 }
 
 impl Report {
-    pub(super) fn count(&mut self, way: Way) {
-        *self.sent.entry(way).or_default() += 1;
+    pub(super) fn count(&mut self, destination: TopicPartition) {
+        *self.sent.entry(destination).or_default() += 1;
     }
 
     pub(super) fn print(&self, format: Format, topic: &str, group: &str, dry_run: bool) -> Result<()> {
-        let (mut table, mut rows) =
-            (Table::new(&["ORIGIN", "TOPIC", "PARTITION", "RECORDS"]).narrow(), Vec::new());
-        for (Way { origin, destination }, records) in &self.sent {
-            table.row(&[origin, &destination.topic(), &destination.partition(), records]);
+        let (mut table, mut rows) = (Table::new(&["TOPIC", "PARTITION", "RECORDS"]).narrow(), Vec::new());
+        for (destination, records) in &self.sent {
+            table.row(&[&destination.topic(), &destination.partition(), records]);
             rows.push(json!({
-                "origin_topic": origin.topic(),
-                "origin_partition": origin.partition(),
                 "topic": destination.topic(),
                 "partition": destination.partition(),
                 "records": records,

@@ -44,7 +44,6 @@ async fn a_failing_record_is_retried_and_holds_up_only_its_own_key() {
 #[tokio::test]
 async fn after_its_last_attempt_a_record_is_a_dead_letter_and_its_key_goes_on() {
     let (_cluster, client) = with_topic(2).await;
-    client.create_topic(NewTopic::new(DEAD).config("retention.ms", "-1")).await.unwrap();
     let producer = producer(&client);
     for value in ["0", "1", "2"] {
         let record = anabranch_producer::Record::new(TOPIC).partition(1).key("alice").value(value);
@@ -55,8 +54,12 @@ async fn after_its_last_attempt_a_record_is_a_dead_letter_and_its_key_goes_on() 
     assert_eq!(committed(&client, GROUP).await, [0, 3]);
 
     let [record] = read_all(&client, DEAD).await.try_into().unwrap();
-    assert_eq!((record.key(), number(&record), record.timestamp_ms()), (Some(&b"alice"[..]), 1, 1234));
     let letter = DeadLetter::parse(&record).unwrap();
+    assert_eq!(
+        (record.key(), number(&record), letter.original_timestamp_ms()),
+        (Some(&b"alice"[..]), 1, 1234)
+    );
+    assert!(record.timestamp_ms() > 1 << 40);
     assert_eq!((letter.origin(), letter.origin_offset()), (&TopicPartition::new(TOPIC, 1), 1));
     assert_eq!((letter.group(), letter.attempts(), letter.error()), (Some(GROUP), Some(3), Some("no stock")));
     assert!(letter.original_headers().eq(read_all(&client, TOPIC).await[1].headers()));

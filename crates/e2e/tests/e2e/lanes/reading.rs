@@ -87,6 +87,9 @@ async fn lag_counts_a_lanes_own_records_and_is_zero_once_they_are_read() {
     }
     assert_eq!(read().await.len(), 1000);
     caught_up(&client, group, 4).await;
+    // A commit past a gap does not claim the epoch of the record before the gap.
+    let commits = client.committed_offsets(group).await.unwrap();
+    assert_eq!(Vec::from_iter(commits.iter().map(|commit| commit.leader_epoch)), [None, None, Some(0), None]);
 
     let (producer, value) = (producer(&client), [0; 1000]);
     for number in 0..20_000 {
@@ -113,7 +116,7 @@ async fn a_lane_that_fell_behind_retention_goes_on_from_the_start() {
     let mut consumer = in_group(&client, "g").assign([TopicPartition::new(LANES, 1)]).await.unwrap();
     assert_eq!(number(&take(&mut consumer, 1).await[0]), 80);
     let metrics = cluster.metrics(Node::Broker(1)).await;
-    assert!(metrics.contains("anabranch_lane_expired_offsets_total 49\n"), "{metrics}");
+    assert!(metrics.contains("anabranch_lane_reads_below_start_total 1\n"), "{metrics}");
 }
 
 #[tokio::test]

@@ -1,6 +1,9 @@
 //! The exact form of a lane in Kafka's protocol. Clients disagree about gaps, and each rule here keeps one of them
 //! working. Kafka has no lanes, so these never run against it.
 
+use std::time::{Duration, Instant};
+
+use anabranch_client::{ConfigChange, ConfigScope};
 use anabranch_record::{BatchBuilder, Compression, ProducerEpoch, ProducerId, ProducerStamp};
 use anabranch_testkit::{Node, Target, Wire, eventually};
 use kafka_protocol::ResponseError;
@@ -190,4 +193,19 @@ async fn batches_and_markers_have_the_epoch_of_their_offsets_and_a_moved_commit_
     scene.target.cluster().unwrap().client().await.committed_offsets("g").await.unwrap();
     scene.commit(&[(0, 1, 0), (1, 2, 0), (2, 3, 0), (3, 99, 0)]).await;
     assert_eq!(scene.committed().await, [(4, -1), (6, -1), (3, 0), (99, 0)]);
+}
+
+#[tokio::test]
+async fn a_client_that_has_caught_up_rests_until_its_own_time_is_up() {
+    let mut scene = Scene::start().await;
+    let minute = ConfigChange::new(ConfigScope::Cluster).set("lanes.fetch.interval.ms", "60000");
+    scene.target.cluster().unwrap().client().await.alter_configs(minute).await.unwrap();
+    scene.write([0]).await;
+    // Its first answer comes at once, well before either of the waits is over.
+    assert_eq!(shapes(&scene.fetch(12, 0, 0, 600_000).await), [(0, 0, 0, 1, false)]);
+
+    scene.write([0]).await;
+    let asked = Instant::now();
+    assert_eq!(shapes(&scene.fetch(12, 0, 1, 300).await), [(1, 1, 0, 1, false)]);
+    assert!(asked.elapsed() >= Duration::from_millis(300));
 }
