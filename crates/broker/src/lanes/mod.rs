@@ -57,8 +57,7 @@ struct View {
     /// Held while fresh batches are decoded, which takes no longer than an async thread may wait.
     decoding_fresh: Mutex<()>,
     retired: AtomicBool,
-    /// See [`Rest`].
-    rest_ms: AtomicU64,
+    rest_ms: Arc<AtomicU64>,
 }
 
 /// All that a broker keeps for its lanes.
@@ -67,6 +66,8 @@ pub(crate) struct Views {
     /// By the lane topic's id, and the index of the source's partition.
     open: Mutex<BTreeMap<PartitionId, Arc<View>>>,
     last_id: AtomicU64,
+    /// The length of a [`Rest`].
+    pub(crate) rest_ms: Arc<AtomicU64>,
     cache: Arc<Cache>,
 }
 
@@ -81,7 +82,7 @@ impl View {
             gaps: Mutex::new(vec![Gaps::default(); lanes.count()]),
             decoding_fresh: Mutex::new(()),
             retired: AtomicBool::new(false),
-            rest_ms: AtomicU64::new(0),
+            rest_ms: views.rest_ms.clone(),
         }
     }
 }
@@ -119,7 +120,6 @@ impl Replicas {
             Some(view) if view.epoch == epoch && Arc::ptr_eq(&view.partition, &partition) => view.clone(),
             _ => {
                 let view = Arc::new(View::new(&self.views, partition.clone(), epoch, topic.lanes()));
-                view.rest_ms.store(image.cluster_settings().lane_fetch_interval_ms, Ordering::Relaxed);
                 open.insert(key, view.clone());
                 view
             }
@@ -132,9 +132,7 @@ impl Replicas {
         // An image from before the lock was taken could lack the topic of a view that is new.
         let mut open = self.views.open.lock();
         let image = self.image();
-        let rest_ms = if open.is_empty() { 0 } else { image.cluster_settings().lane_fetch_interval_ms };
         open.retain(|key, view| {
-            view.rest_ms.store(rest_ms, Ordering::Relaxed);
             let is_served = image.topics.contains_key(&key.topic)
                 && view.partition.leading().is_ok_and(|leading| leading.epoch == view.epoch);
             view.retired.store(!is_served, Ordering::Relaxed);

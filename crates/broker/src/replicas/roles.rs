@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anabranch_api::internal::{Holding, LogEnd};
 use anabranch_api::{NodeId, Result, TopicId};
@@ -84,6 +85,7 @@ impl Replicas {
             }
         }
         if touches_all {
+            self.views.rest_ms.store(image.cluster_settings().lane_fetch_interval_ms, Ordering::Relaxed);
             image.topics.values().for_each(|topic| self.update(topic, None, &image, live));
         }
         *self.image.write() = image;

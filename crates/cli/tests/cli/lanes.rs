@@ -1,6 +1,8 @@
 //! Lane topics from the command line.
 
-use crate::harness::{BINARY, Cli, column, run, titles};
+use anabranch_testkit::within_deadline;
+
+use crate::harness::{BINARY, Cli, Ran, column, titles};
 
 #[tokio::test]
 async fn the_commands_that_describe_prints_put_an_idle_member_to_work() {
@@ -15,15 +17,16 @@ async fn the_commands_that_describe_prints_put_an_idle_member_to_work() {
 
     let advice = cli.run(&format!("groups --describe --group {group}")).await.stderr();
     assert!(advice.contains("1 of the 2 members"), "{advice}");
-    members.iter_mut().for_each(|member| member.signal(rustix::process::Signal::INT));
-    cli.wait_for_members(group, 0).await;
+    for member in &mut members {
+        member.terminate().await;
+    }
     let mut said = String::new();
     for line in advice.lines().filter_map(|line| line.strip_prefix("  anabranch ")) {
         let mut shell = tokio::process::Command::new("sh");
         shell
             .args(["-c", &format!("\"$0\" {line}"), BINARY])
             .env("ANABRANCH_BOOTSTRAP_SERVER", cli.cluster.bootstrap());
-        let ran = run(shell, b"").await;
+        let ran = Ran(within_deadline(line, shell.output()).await.unwrap());
         said += &(ran.stdout() + &ran.stderr());
     }
     for part in
