@@ -153,8 +153,14 @@ impl Reader {
         if !self.news.is_empty() {
             return Ok(self.news.drain(..self.news.len().min(MAX_CHUNKS)).collect());
         }
-        let turns = self.ready.iter().take(MAX_CHUNKS).map(|id| (*id, self.cursors[id].clone())).collect();
-        let mut chunks = errors::blocking(move || read_in_turn(turns, max_bytes)).await?;
+        let turns = || self.ready.iter().take(MAX_CHUNKS).map(|id| (*id, self.cursors[id].clone()));
+        // What a lane wants is mostly in the cache, and then the hop to another thread would cost more than the read.
+        let lanes = turns().take_while(|(_, open)| open.source.lane.is_some());
+        let mut chunks = read_in_turn(lanes, max_bytes, Effort::quick());
+        if chunks.is_empty() {
+            let (turns, effort) = (Vec::from_iter(turns()), Effort::blocking(LANE_EFFORT_BYTES));
+            chunks = errors::blocking(move || read_in_turn(turns, max_bytes, effort)).await?;
+        }
         self.ready.drain(..chunks.len());
         chunks.retain(|Chunk { cursor, result }| {
             let (Ok(fetched), Some(open)) = (result, self.cursors.get_mut(cursor)) else {
@@ -181,16 +187,23 @@ impl Drop for Reader {
     }
 }
 
-/// One chunk for each cursor that had its turn before the bytes ran out.
-fn read_in_turn(turns: Vec<(u64, Open)>, mut bytes_left: usize) -> Vec<Chunk> {
+/// One chunk for each cursor that had its turn before the bytes or the effort ran out.
+fn read_in_turn(
+    turns: impl IntoIterator<Item = (u64, Open)>,
+    mut bytes_left: usize,
+    mut effort: Effort,
+) -> Vec<Chunk> {
     // What is left after a large chunk is not worth a turn.
     let worthwhile = (bytes_left / 2).max(1);
-    let (mut chunks, mut effort) = (Vec::new(), Effort::blocking(LANE_EFFORT_BYTES));
+    let mut chunks = Vec::new();
     for (cursor, open) in turns {
         if bytes_left < worthwhile || effort.is_spent() {
             break;
         }
         let result = open.read(bytes_left, &mut effort);
+        if !effort.may_block() && result.as_ref().is_ok_and(|fetched| fetched.next_offset == open.offset) {
+            break;
+        }
         bytes_left = bytes_left.saturating_sub(result.as_ref().map_or(0, |fetched| fetched.batches.len()));
         chunks.push(Chunk { cursor, result });
     }

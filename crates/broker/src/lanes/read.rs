@@ -41,7 +41,7 @@ impl Lane {
     ) -> Result<LaneRead> {
         let (mut output, until, lanes) = (Output::default(), offsets.end, self.view.lanes.count());
         let (stride, may_block) =
-            (Stride { first_bytes: RUN_BYTES, span_bytes: SPAN_BYTES }, effort.may_block);
+            (Stride { first_bytes: RUN_BYTES, span_bytes: SPAN_BYTES }, effort.may_block());
         let mut takes_long = false;
         if !offsets.is_empty() {
             self.count_if_expired(offsets.start);

@@ -19,7 +19,7 @@ const LONG_GAP: i64 = 4096;
 /// How much of the log a request may still decode, over all its lanes. Runs that are cached cost nothing.
 #[derive(Debug)]
 pub(crate) struct Effort {
-    pub(super) may_block: bool,
+    may_block: bool,
     pub(super) bytes_left: usize,
 }
 
@@ -31,6 +31,10 @@ impl Effort {
 
     pub(crate) fn blocking(bytes: usize) -> Self {
         Self { may_block: true, bytes_left: bytes }
+    }
+
+    pub(crate) fn may_block(&self) -> bool {
+        self.may_block
     }
 
     pub(crate) fn is_spent(&self) -> bool {

@@ -194,6 +194,8 @@ impl Fetching {
             let chunks = self.reader.read(self.credit_bytes.clamp(0, FETCH_RESPONSE_BYTES) as usize).await?;
             let chunks: Vec<_> = chunks.into_iter().map(to_chunk).collect();
             self.credit_bytes -= chunks.iter().map(|chunk| chunk.batches.len() as i64).sum::<i64>();
+            // Reads of lanes need not wait for anything, and a long backlog must not keep the thread.
+            tokio::task::coop::consume_budget().await;
             if !chunks.is_empty() {
                 return Ok(Some(FetchBatchesResponse { chunks }));
             }
