@@ -38,9 +38,11 @@ fn rows(text: &str) -> Vec<Vec<String>> {
     rows
 }
 
-/// Kafka's tool lists a topic's configs in the order of a hash table.
+/// Kafka's tool describes topics, and lists each one's configs, in the order of a hash table.
 fn with_configs_sorted(text: &str) -> Vec<(String, BTreeSet<String>)> {
-    let parts = text.lines().map(|line| line.split_once("\tConfigs: ").unwrap_or((line, "")));
+    let mut lines: Vec<_> = text.lines().collect();
+    lines.sort_by_key(|line| line.trim_start().strip_prefix("Topic: ")?.split('\t').next());
+    let parts = lines.into_iter().map(|line| line.split_once("\tConfigs: ").unwrap_or((line, "")));
     parts
         .map(|(start, configs)| (start.to_owned(), configs.split(',').map(str::to_owned).collect()))
         .collect()
