@@ -21,7 +21,10 @@ pub(super) fn start(draft: &mut Draft, key: Key, target: &[NodeId]) -> Result<()
         let is_spare = |id: &mut NodeId| !is_original(id) && !partition.keepers().any(|keeper| keeper == *id);
         let spare: Vec<_> = removing.extract_if(.., is_spare).collect();
         spare.into_iter().for_each(|id| remove_replica(partition, id));
-        partition.former_replicas.retain(|id| !target.contains(id));
+        // One that comes back may have deleted its log, or be about to, while the leader still has its reports.
+        if partition.former_replicas.extract_if(.., |id| target.contains(id)).count() > 0 {
+            partition.leader_epoch += 1;
+        }
         partition.replicas = [target, &removing].concat();
         (partition.adding_replicas, partition.removing_replicas) = (adding, removing);
         false

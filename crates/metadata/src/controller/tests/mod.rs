@@ -101,7 +101,9 @@ impl Cluster {
                 if let Some(old) = before.topics.get(&topic.id).and_then(|topic| topic.partition(index).ok())
                 {
                     let same_session = session(before, old.leader) == session(&self.image, partition.leader);
-                    assert!(if old.leader.is_none() && partition.leader.is_none() {
+                    assert!(if old.former_replicas.iter().any(|id| partition.replicas.contains(id)) {
+                        partition.leader_epoch > old.leader_epoch
+                    } else if old.leader.is_none() && partition.leader.is_none() {
                         partition.leader_epoch >= old.leader_epoch
                     } else if same_session {
                         partition.leader_epoch == old.leader_epoch

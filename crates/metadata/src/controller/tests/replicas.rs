@@ -197,6 +197,16 @@ fn a_cancelled_move_leaves_the_replicas_that_there_were() {
 }
 
 #[test]
+fn a_replica_that_comes_back_ends_the_epoch_in_which_it_reported_its_old_log() {
+    let mut cluster = replicated(false);
+    cluster.start_move(&[1, 2, 4]);
+    cluster.catch_up(4);
+    let epoch = cluster.partition().leader_epoch;
+    cluster.start_move(&[1, 2, 3]);
+    assert_eq!((cluster.roles(), cluster.partition().leader_epoch), ((Some(1), vec![1, 2, 4]), epoch + 1));
+}
+
+#[test]
 fn internal_topics_grow_to_three_replicas_as_brokers_arrive() {
     let mut cluster = Cluster::new(1);
     for id in 1..=4 {
