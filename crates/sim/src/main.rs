@@ -86,6 +86,13 @@ mod tests {
         passes(8..16);
     }
 
+    /// A replica that is moved away and back at once, and one that returns empty to a leader that counts it as in sync.
+    #[test]
+    fn the_seeds_that_lose_a_log_behind_its_leaders_back_keep_every_guarantee() {
+        passes(245..246);
+        passes(4186..4187);
+    }
+
     #[test]
     fn a_seed_replays_exactly() {
         assert_eq!(run(16, false), run(16, false));

@@ -148,8 +148,14 @@ impl Feed {
             }
             return;
         };
-        let (log, in_sync) =
-            (&partition.log, partition.as_leader(|leader| leader.may_be_in_sync(self.follower)));
+        // A follower that has lost its log can subscribe before this broker hears that it left the in-sync set.
+        let is_known = self.replicas.image().is_current(self.follower, self.follower_epoch);
+        let lacks_nothing = |leader: &Leader| {
+            is_known
+                && leader.may_be_in_sync(self.follower)
+                && Offset(subscription.end_offset) >= leader.high_watermark()
+        };
+        let (log, in_sync) = (&partition.log, partition.as_leader(lacks_nothing));
         let order = if subscription.damaged { Some(Order::Rebuild(true)) } else { check(log, &subscription) };
         let memory = (order.is_none() && in_sync == Some(false)).then(|| log.memory());
         let memory = memory
