@@ -86,11 +86,13 @@ mod tests {
         passes(8..16);
     }
 
-    /// A replica that is moved away and back at once, and one that returns empty to a leader that counts it as in sync.
+    /// A replica is moved away and back at once, returns empty to a leader that counts it as in sync, or is cut short
+    /// after a clean stop.
     #[test]
-    fn the_seeds_that_lose_a_log_behind_its_leaders_back_keep_every_guarantee() {
+    fn the_seeds_in_which_a_log_is_lost_unnoticed_keep_every_guarantee() {
         passes(245..246);
         passes(4186..4187);
+        passes(9409..9410);
     }
 
     #[test]

@@ -157,8 +157,10 @@ fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, caches: bool, ho
     }
     step_out(partition, id);
     let is_whole = match loss {
+        // Even after a clean stop: a log that was offline then was not synced with the others.
+        _ if holding.is_some_and(|holding| holding.cut) => false,
         Loss::Nothing => true,
-        Loss::Unsynced => !caches && !partition.was_cached && !holding.is_some_and(|holding| holding.cut),
+        Loss::Unsynced => !caches && !partition.was_cached,
         Loss::Anything => false,
     };
     if !is_whole || partition.doubtful_replicas.contains_key(&id) {
