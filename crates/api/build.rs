@@ -9,6 +9,13 @@ use prost::Message;
 /// Outside Anabranch's own servers, generated types may gain fields and variants without a break.
 const MAY_GROW: &str = r#"#[cfg_attr(not(feature = "internal"), non_exhaustive)]"#;
 
+/// Messages that hold passwords or verifiers. `secrets.rs` gives them a `Debug` that leaves those out.
+const SECRET: [&str; 3] = [
+    ".anabranch.v1.CreateUserRequest",
+    ".anabranch.v1.SetPasswordRequest",
+    ".anabranch.internal.v1.Verifier",
+];
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let out = PathBuf::from(env::var("OUT_DIR")?);
@@ -27,6 +34,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_transport(false)
         .emit_rerun_if_changed(false)
         .type_attribute(".anabranch.v1", MAY_GROW)
+        .skip_debug(SECRET)
         .compile_fds(all)?;
     Ok(())
 }

@@ -122,7 +122,14 @@ impl ErrorCode {
             | Self::CoordinatorLoading
             | Self::NotMetadataLeader => Code::Unavailable,
             Self::TimedOut => Code::DeadlineExceeded,
-            Self::NotAllowed => Code::PermissionDenied,
+            Self::NotAllowed
+            | Self::TopicNotAuthorized
+            | Self::GroupNotAuthorized
+            | Self::ClusterNotAuthorized
+            | Self::TransactionalIdNotAuthorized => Code::PermissionDenied,
+            Self::Unauthenticated | Self::TlsFailed => Code::Unauthenticated,
+            Self::UnknownUser => Code::NotFound,
+            Self::UserExists => Code::AlreadyExists,
             Self::Closed => Code::Cancelled,
             Self::HandlerFailed => Code::Aborted,
             Self::UnknownTopic | Self::UnknownPartition | Self::UnknownGroup | Self::UnknownNode => {
@@ -196,7 +203,8 @@ impl From<Status> for Error {
             Code::DeadlineExceeded => ErrorCode::TimedOut,
             Code::Unimplemented => ErrorCode::Unsupported,
             Code::InvalidArgument | Code::OutOfRange => ErrorCode::InvalidRequest,
-            Code::PermissionDenied | Code::Unauthenticated => ErrorCode::NotAllowed,
+            Code::PermissionDenied => ErrorCode::NotAllowed,
+            Code::Unauthenticated => ErrorCode::Unauthenticated,
             _ => ErrorCode::Unavailable,
         };
         let message = cause.map_or_else(|| status.message().to_owned(), ToString::to_string);

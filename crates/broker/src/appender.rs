@@ -192,6 +192,16 @@ impl Appender {
         Ok(())
     }
 
+    /// Answers an append with an error, as if the broker had refused it.
+    pub fn refuse(&mut self, append: &Append, error: Error) -> Result<()> {
+        self.take_turn(append.partition, append.round)?.iter().for_each(Turn::refuse);
+        self.unanswered += 1;
+        self.unanswered_bytes += append.batch.len();
+        let outcome = AppendOutcome { id: append.id, bytes: append.batch.len(), result: Err(error) };
+        self.inbox.put(outcome, &mut Wakers::default());
+        Ok(())
+    }
+
     /// `None` if a later round has begun.
     fn take_turn(&mut self, partition: PartitionId, round: Option<u32>) -> Result<Option<Turn>> {
         let Some(round) = round else { return Ok(Some(Turn::default())) };

@@ -6,11 +6,14 @@ use anabranch_api::{Error, NodeId, TopicId};
 use anabranch_broker::PartitionId;
 use anabranch_gateway::{Gateway, Network};
 use anabranch_service::image::Topic;
+use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
+
+use crate::errors::Refusal;
 
 #[derive(Debug)]
 pub(crate) struct Call {
@@ -34,6 +37,40 @@ pub(crate) struct Endpoint {
 impl Call {
     pub(crate) fn image(&self) -> Arc<Image> {
         self.gateway.image(&self.caller)
+    }
+
+    /// The topic, if the caller may do this to it. One that may not is not told whether it exists.
+    pub(crate) fn topic_named<'a>(
+        &self,
+        image: &'a Image,
+        name: &str,
+        operation: Operation,
+    ) -> Result<&'a Topic, ResponseError> {
+        self.check_topic(image, name, operation).and_then(|()| topic_named(image, name))
+    }
+
+    pub(crate) fn topic_with_id<'a>(
+        &self,
+        image: &'a Image,
+        id: Uuid,
+        operation: Operation,
+    ) -> Result<&'a Topic, ResponseError> {
+        let topic = topic_with_id(image, id)?;
+        self.check_topic(image, &topic.name, operation).map(|()| topic)
+    }
+
+    pub(crate) fn check_topic(
+        &self,
+        image: &Image,
+        name: &str,
+        operation: Operation,
+    ) -> Result<(), ResponseError> {
+        let allowed = image.allows(&self.caller, operation, Resource::Topic(name));
+        if allowed { Ok(()) } else { Err(ResponseError::TopicAuthorizationFailed) }
+    }
+
+    pub(crate) fn check_cluster(&self, operation: Operation) -> Result<(), Refusal> {
+        Ok(self.gateway.authorize(&self.caller, operation, Resource::Cluster)?)
     }
 
     /// `None` if the broker is unknown, or has no listener like this one.
@@ -97,7 +134,7 @@ pub(crate) fn topic_named<'a>(image: &'a Image, name: &str) -> Result<&'a Topic,
     image.topic(name).map(|topic| &**topic).ok_or(ResponseError::UnknownTopicOrPartition)
 }
 
-pub(crate) fn topic_with_id(image: &Image, id: Uuid) -> Result<&Topic, ResponseError> {
+fn topic_with_id(image: &Image, id: Uuid) -> Result<&Topic, ResponseError> {
     image.topics.get(&TopicId(id.into_bytes())).map(|topic| &**topic).ok_or(ResponseError::UnknownTopicId)
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anabranch_api::NodeId;
 use anabranch_service::image::{Partition, Topic};
+use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Image, names};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
@@ -24,7 +25,7 @@ use kafka_protocol::messages::{
 };
 
 use crate::apis::{Api, api};
-use crate::call::{Call, text, topic_named, topic_with_id, uuid};
+use crate::call::{Call, text, uuid};
 use crate::errors::code;
 use crate::shape::Shape::{self, List, Maybe, Rows, Since, Text, Until};
 use crate::shape::{BOOL, I8, I32, UUID};
@@ -41,9 +42,6 @@ pub(crate) const APIS: &[Api] = &[
     api!(DescribeLogDirs, DescribeLogDirsRequest, 1..=4, &[Rows(&[Text, List(&I32)])], describe_log_dirs),
 ];
 
-/// Every operation that Kafka's ACLs have for a topic, and for the cluster, as bits. Everybody may do them all.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 const BROKER_ENDPOINTS: i8 = 1;
 /// Kafka's default `max.request.partition.size.limit`.
 const MAX_PARTITIONS_PER_PAGE: i32 = 2000;
@@ -92,10 +90,10 @@ async fn metadata(call: &Call, request: MetadataRequest) -> MetadataResponse {
     let image = call.image();
     let reachable = Reachable::new(call, &image);
     let mut topics: Vec<_> = match asked {
-        None => image.topic_ids.values().map(|id| describe(&image, &image.topics[id], &reachable)).collect(),
+        None => visible(call, &image).map(|topic| describe(&image, topic, &reachable)).collect(),
         Some(asked) => {
             let describe_one =
-                |(asked, refusal): (MetadataRequestTopic, Option<i16>)| match find(&image, &asked) {
+                |(asked, refusal): (MetadataRequestTopic, Option<i16>)| match find(call, &image, &asked) {
                     Ok(topic) => describe(&image, topic, &reachable),
                     Err(error) => MetadataResponseTopic::default()
                         .with_error_code(refusal.unwrap_or(error.code()))
@@ -106,7 +104,8 @@ async fn metadata(call: &Call, request: MetadataRequest) -> MetadataResponse {
         }
     };
     for topic in topics.iter_mut().filter(|_| request.include_topic_authorized_operations) {
-        topic.topic_authorized_operations = TOPIC_OPERATIONS;
+        let name = topic.name.as_ref().map_or("", |name| name.as_str());
+        topic.topic_authorized_operations = image.allowed_operations(&call.caller, Resource::Topic(name));
     }
     let brokers = call.endpoints(&image).filter(|broker| broker.live).map(|broker| {
         let described = MetadataResponseBroker::default().with_node_id(broker.id).with_host(broker.host);
@@ -118,9 +117,20 @@ async fn metadata(call: &Call, request: MetadataRequest) -> MetadataResponse {
         .with_controller_id(controller(call, &reachable))
         .with_topics(topics);
     if request.include_cluster_authorized_operations {
-        response.cluster_authorized_operations = CLUSTER_OPERATIONS;
+        response.cluster_authorized_operations = cluster_operations(call, &image);
     }
     response
+}
+
+/// The topics that the caller may know of, in order of name.
+fn visible<'a>(call: &'a Call, image: &'a Image) -> impl Iterator<Item = &'a Topic> {
+    let topics = image.topic_ids.values().map(|id| &*image.topics[id]);
+    topics.filter(|topic| call.check_topic(image, &topic.name, Operation::Describe).is_ok())
+}
+
+fn cluster_operations(call: &Call, image: &Image) -> i32 {
+    let may_ask = image.allows(&call.caller, Operation::Describe, Resource::Cluster);
+    if may_ask { image.allowed_operations(&call.caller, Resource::Cluster) } else { 0 }
 }
 
 /// Any broker takes what clients send to the controller, and this one is known to be within their reach.
@@ -137,16 +147,16 @@ async fn create_if_missing(call: &Call, name: &str) -> Option<i16> {
     }
 }
 
-fn find<'a>(image: &'a Image, asked: &MetadataRequestTopic) -> Result<&'a Topic, ResponseError> {
+fn find<'a>(call: &Call, image: &'a Image, asked: &MetadataRequestTopic) -> Result<&'a Topic, ResponseError> {
     match &asked.name {
-        Some(name) if asked.topic_id.is_nil() => checked_topic(image, name),
-        _ => topic_with_id(image, asked.topic_id),
+        Some(name) if asked.topic_id.is_nil() => checked_topic(call, image, name),
+        _ => call.topic_with_id(image, asked.topic_id, Operation::Describe),
     }
 }
 
-fn checked_topic<'a>(image: &'a Image, name: &str) -> Result<&'a Topic, ResponseError> {
+fn checked_topic<'a>(call: &Call, image: &'a Image, name: &str) -> Result<&'a Topic, ResponseError> {
     names::check_topic(name).map_err(|_| ResponseError::InvalidTopicException)?;
-    topic_named(image, name)
+    call.topic_named(image, name, Operation::Describe)
 }
 
 fn describe(image: &Image, topic: &Topic, reachable: &Reachable) -> MetadataResponseTopic {
@@ -183,7 +193,7 @@ async fn describe_cluster(call: &Call, request: DescribeClusterRequest) -> Descr
             described.with_port(broker.port).with_rack(broker.rack).with_is_fenced(!broker.live)
         });
     if request.include_cluster_authorized_operations {
-        response.cluster_authorized_operations = CLUSTER_OPERATIONS;
+        response.cluster_authorized_operations = cluster_operations(call, &image);
     }
     response
         .with_cluster_id(text(image.cluster_id()))
@@ -210,7 +220,7 @@ async fn describe_partitions(
         return response.with_topics(refused.collect());
     }
     if asked.is_empty() {
-        asked = image.topic_ids.keys().map(String::as_str).collect();
+        asked = visible(call, &image).map(|topic| topic.name.as_str()).collect();
     }
 
     let mut room = request.response_partition_limit.clamp(1, MAX_PARTITIONS_PER_PAGE) as usize;
@@ -221,8 +231,9 @@ async fn describe_partitions(
         if room == 0 {
             return response.with_next_cursor(cursor(0));
         }
-        let described = named(name).with_topic_authorized_operations(TOPIC_OPERATIONS);
-        let topic = match checked_topic(&image, name) {
+        let operations = image.allowed_operations(&call.caller, Resource::Topic(name));
+        let described = named(name).with_topic_authorized_operations(operations);
+        let topic = match checked_topic(call, &image, name) {
             Ok(topic) => topic,
             Err(error) => {
                 response.topics.push(described.with_error_code(error.code()));

@@ -7,6 +7,7 @@ use anabranch_api::v1::config_resource::{Cluster, Resource};
 use anabranch_api::v1::{self, ConfigEntry, ConfigSource};
 use anabranch_service::config::{self, ValueType};
 use anabranch_service::names;
+use anabranch_service::security::Operation;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
@@ -203,6 +204,10 @@ async fn alter_all(
     let alter = |mut changes: Changes, once: Result<(), Refusal>| async move {
         let outcome = async {
             once?;
+            match changes.kind {
+                TOPIC => call.check_topic(&call.image(), &changes.name, Operation::AlterConfigs)?,
+                _ => call.check_cluster(Operation::AlterConfigs)?,
+            }
             let only = |names: &[&str]| {
                 !unset_others && changes.edits.iter().all(|(name, ..)| names.contains(&name.as_str()))
             };

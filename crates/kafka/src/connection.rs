@@ -135,7 +135,7 @@ impl Connection {
     fn identify(&mut self, client_id: &Bytes) {
         if self.client_id != *client_id {
             self.client_id = client_id.to_vec();
-            self.call.caller = Caller::anonymous(self.call.caller.address, client_id);
+            self.call.caller.relabel(client_id);
         }
     }
 }

@@ -78,6 +78,11 @@ pub(crate) fn code(error: &Error) -> i16 {
     let kafka = match error.code() {
         ErrorCode::InvalidRequest | ErrorCode::Unsupported => Kafka::InvalidRequest,
         ErrorCode::NotAllowed | ErrorCode::ChangeRefused => Kafka::PolicyViolation,
+        ErrorCode::TopicNotAuthorized => Kafka::TopicAuthorizationFailed,
+        ErrorCode::GroupNotAuthorized => Kafka::GroupAuthorizationFailed,
+        ErrorCode::ClusterNotAuthorized | ErrorCode::Unauthenticated => Kafka::ClusterAuthorizationFailed,
+        ErrorCode::TransactionalIdNotAuthorized => Kafka::TransactionalIdAuthorizationFailed,
+        ErrorCode::UnknownUser => Kafka::ResourceNotFound,
         ErrorCode::NoMoveInProgress => Kafka::NoReassignmentInProgress,
         ErrorCode::ElectionNotNeeded => Kafka::ElectionNotNeeded,
         ErrorCode::NoCandidate => Kafka::EligibleLeadersNotAvailable,

@@ -7,6 +7,7 @@ use anabranch_api::internal::{Inspected, Inspection};
 use anabranch_api::v1;
 use anabranch_broker::PartitionId;
 use anabranch_service::names;
+use anabranch_service::security::Operation;
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_response::{
@@ -24,7 +25,7 @@ use kafka_protocol::messages::{
 };
 
 use crate::apis::{Api, api};
-use crate::call::{Call, topic_named};
+use crate::call::Call;
 use crate::errors::{code, leader_code};
 use crate::shape::Shape::{self, Rows, Since, Text};
 use crate::shape::{I8, I32, I64};
@@ -82,7 +83,12 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
             _ => return Err(ResponseError::UnsupportedVersion),
         };
         Ok((
-            call.led_here(&image, topic_named(&image, name), one.partition_index, one.current_leader_epoch)?,
+            call.led_here(
+                &image,
+                call.topic_named(&image, name, Operation::Describe),
+                one.partition_index,
+                one.current_leader_epoch,
+            )?,
             find,
         ))
     });
@@ -125,7 +131,7 @@ async fn offset_for_leader_epoch(
         topic.partitions.iter().map(move |one| {
             let partition = call.led_here(
                 image,
-                topic_named(image, &topic.topic),
+                call.topic_named(image, &topic.topic, Operation::Describe),
                 one.partition,
                 one.current_leader_epoch,
             )?;
@@ -171,7 +177,8 @@ async fn delete_records(call: &Call, request: DeleteRecordsRequest) -> DeleteRec
 
 async fn delete_before(call: &Call, topic: &str, partition: i32, offset: i64) -> Result<i64, i16> {
     let image = call.image();
-    call.led_here(&image, topic_named(&image, topic), partition, -1).map_err(|error| error.code())?;
+    call.led_here(&image, call.topic_named(&image, topic, Operation::Delete), partition, -1)
+        .map_err(|error| error.code())?;
     if names::is_internal_topic(topic) {
         return Err(ResponseError::InvalidTopicException.code());
     }

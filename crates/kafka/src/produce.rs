@@ -9,6 +9,7 @@ use anabranch_broker::{Acks, Append, AppendOutcome, Appender, PartitionId, Store
 use anabranch_record::{BatchError, BatchHeader, Compression};
 use anabranch_service::Image;
 use anabranch_service::image::Topic;
+use anabranch_service::security::Operation;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{
     LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
@@ -19,7 +20,7 @@ use kafka_protocol::messages::{
 use tokio::time::{Instant, timeout_at};
 
 use crate::apis::{Api, Header, Serve, api, encode};
-use crate::call::{Call, leader_hint, message, text, topic_named, topic_with_id};
+use crate::call::{Call, leader_hint, message, text};
 use crate::errors::{Fault, Refusal, leader_code};
 use crate::output::Output;
 use crate::shape::Shape::{self, Blob, Rows, Since, Text, Until};
@@ -95,7 +96,7 @@ impl Writes {
             // A copy, since a slice would keep the whole request in memory.
             let mut response = TopicProduceResponse::default().with_name(TopicName(text(&data.name)));
             response.topic_id = data.topic_id;
-            let topic = find_topic(&image, &response, call.version);
+            let topic = find_topic(call, &image, &response, call.version);
             for partition in data.partition_data {
                 let batch = partition.records.unwrap_or_default();
                 let checked = acks
@@ -194,7 +195,7 @@ impl Pending {
                 }
                 partition.base_offset = -1;
                 let image = call.image();
-                let known = find_topic(&image, topic, self.version).ok().filter(|_| self.version >= 10);
+                let known = find_topic(call, &image, topic, self.version).ok().filter(|_| self.version >= 10);
                 if let Some((leader, epoch)) =
                     leader_hint(&image, known, partition.index, partition.error_code)
                 {
@@ -214,11 +215,16 @@ impl Pending {
 }
 
 fn find_topic<'a>(
+    call: &Call,
     image: &'a Image,
     topic: &TopicProduceResponse,
     version: i16,
 ) -> Result<&'a Topic, ResponseError> {
-    if version >= 13 { topic_with_id(image, topic.topic_id) } else { topic_named(image, &topic.name) }
+    if version >= 13 {
+        call.topic_with_id(image, topic.topic_id, Operation::Write)
+    } else {
+        call.topic_named(image, &topic.name, Operation::Write)
+    }
 }
 
 /// The refusals that are the protocol's own. The broker makes the rest.
@@ -264,7 +270,7 @@ async fn init_producer_id(call: &Call, request: InitProducerIdRequest) -> InitPr
         None => match call.gateway.init_producer(&call.caller).await {
             Ok(id) => return response.with_producer_id(id.0.into()).with_producer_epoch(0),
             Err(error) if error.is_retriable() => ResponseError::CoordinatorLoadInProgress,
-            Err(_) => ResponseError::UnknownServerError,
+            Err(error) => return response.with_error_code(leader_code(&error)),
         },
     };
     response.with_error_code(error.code())

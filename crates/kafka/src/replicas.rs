@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::internal::operate_request::Operation;
 use anabranch_api::v1::{self, ElectionType, PartitionSelector};
 use anabranch_api::{Error, NodeId};
+use anabranch_service::security::Operation as Right;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,
@@ -94,6 +95,11 @@ async fn alter_reassignments(
     call: &Call,
     request: AlterPartitionReassignmentsRequest,
 ) -> AlterPartitionReassignmentsResponse {
+    if let Err(refusal) = call.check_cluster(Right::Alter) {
+        return AlterPartitionReassignmentsResponse::default()
+            .with_error_code(refusal.code)
+            .with_error_message(refusal.message);
+    }
     let mut asked = BTreeMap::new();
     for topic in request.topics {
         asked.extend(
@@ -146,6 +152,11 @@ async fn list_reassignments(
     call: &Call,
     request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
+    if let Err(refusal) = call.check_cluster(Right::Describe) {
+        return ListPartitionReassignmentsResponse::default()
+            .with_error_code(refusal.code)
+            .with_error_message(refusal.message);
+    }
     let image = call.image();
     let asked: Option<BTreeSet<_>> = request.topics.as_ref().map(|topics| {
         let known =
@@ -184,7 +195,8 @@ async fn elect_leaders(call: &Call, request: ElectLeadersRequest) -> ElectLeader
     for topic in request.topic_partitions.iter().flatten() {
         asked.extend(topic.partitions.iter().map(|index| ((topic.topic.clone(), *index), ())));
     }
-    let is_for_all = request.topic_partitions.is_none();
+    let allowed = call.check_cluster(Right::Alter);
+    let is_for_all = request.topic_partitions.is_none() && allowed.is_ok();
     for topic in call.image().topics.values().filter(|_| is_for_all) {
         let name = TopicName(text(&topic.name));
         let in_need = topic.indexed().filter(|(_, one)| match election {
@@ -194,7 +206,9 @@ async fn elect_leaders(call: &Call, request: ElectLeadersRequest) -> ElectLeader
         asked.extend(in_need.map(|(index, _)| ((name.clone(), index), ())));
     }
     let mut outcomes = Outcomes::new();
-    if election == ElectionType::Unspecified {
+    if allowed.is_err() {
+        outcomes.extend(asked.into_keys().map(|key| (key, allowed.clone())));
+    } else if election == ElectionType::Unspecified {
         let refusal = invalid("an election is preferred (0) or unclean (1)");
         outcomes.extend(asked.into_keys().map(|key| (key, Err(refusal.clone()))));
     } else {
@@ -222,5 +236,6 @@ async fn elect_leaders(call: &Call, request: ElectLeadersRequest) -> ElectLeader
     let topics = topics.into_iter().map(|(name, results)| {
         ReplicaElectionResult::default().with_topic(name).with_partition_result(results)
     });
-    ElectLeadersResponse::default().with_replica_election_results(topics.collect())
+    let code = if call.version >= 1 { Refusal::of(&allowed).0 } else { 0 };
+    ElectLeadersResponse::default().with_error_code(code).with_replica_election_results(topics.collect())
 }

@@ -8,6 +8,7 @@ use anabranch_api::v1::{self, Placement};
 use anabranch_api::{ErrorCode, TopicId};
 use anabranch_service::config;
 use anabranch_service::image::Topic;
+use anabranch_service::security::{Operation, Resource};
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
@@ -22,7 +23,7 @@ use kafka_protocol::messages::{
 use uuid::Uuid;
 
 use crate::apis::{Api, api};
-use crate::call::{Call, text, topic_named, topic_with_id, uuid};
+use crate::call::{Call, text, uuid};
 use crate::configs::source_code;
 use crate::errors::Refusal;
 use crate::shape::Shape::{self, FewRows, List, Rows, Since, Text, Until};
@@ -38,6 +39,8 @@ pub(crate) const APIS: &[Api] = &[
     api!(DeleteTopics, DeleteTopicsRequest, 1..=6, DELETE, delete_topics),
     api!(CreatePartitions, CreatePartitionsRequest, 0..=3, GROW, create_partitions),
 ];
+
+const TOPIC_NOT_AUTHORIZED: i16 = 29;
 
 /// How many of one request's changes are in flight together.
 pub(crate) const AT_ONCE: usize = 16;
@@ -128,6 +131,14 @@ async fn create_topic(
         (partitions, inherited.or(request.replication_factor).unwrap_or(image.default_replication_factor()))
     });
     let id = image.topic(&request.name).filter(|_| !validate_only).map_or(TopicId([0; 16]), |topic| topic.id);
+    if !image.allows(&call.caller, Operation::DescribeConfigs, Resource::Topic(&request.name)) {
+        let result = CreatableTopicResult::default().with_topic_id(uuid(id));
+        return Ok(result.with_topic_config_error_code(if call.version >= 5 {
+            TOPIC_NOT_AUTHORIZED
+        } else {
+            0
+        }));
+    }
     let (name, configs) = (request.name, request.configs);
     let created = Topic { id, name, internal: false, configs, partitions: Vec::new(), view: None };
     let configs = match source {
@@ -166,8 +177,12 @@ async fn delete_topics(call: &Call, request: DeleteTopicsRequest) -> DeleteTopic
 async fn delete_topic(call: &Call, named: &mut DeletableTopicResult) -> Result<(), Refusal> {
     let image = call.image();
     let (topic, unknown) = match (&named.name, named.topic_id.is_nil()) {
-        (Some(name), true) => (topic_named(&image, name)?, ResponseError::UnknownTopicOrPartition),
-        (None, false) => (topic_with_id(&image, named.topic_id)?, ResponseError::UnknownTopicId),
+        (Some(name), true) => {
+            (call.topic_named(&image, name, Operation::Delete)?, ResponseError::UnknownTopicOrPartition)
+        }
+        (None, false) => {
+            (call.topic_with_id(&image, named.topic_id, Operation::Delete)?, ResponseError::UnknownTopicId)
+        }
         _ => return Err(invalid("give either a topic's name or its id")),
     };
     (named.name, named.topic_id) = (Some(TopicName(text(&topic.name))), uuid(topic.id));
@@ -191,7 +206,7 @@ async fn create_partitions(call: &Call, request: CreatePartitionsRequest) -> Cre
         };
         let outcome = async {
             once?;
-            topic_named(&call.image(), &request.topic)?;
+            call.topic_named(&call.image(), &request.topic, Operation::Alter)?;
             Ok(call.gateway.alter(&call.caller, Alteration::AddPartitions(request)).await?)
         };
         let (code, message) = Refusal::of(&outcome.await);

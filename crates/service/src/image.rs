@@ -12,6 +12,7 @@ use crate::config::{ClusterSettings, TopicConfig};
 pub use crate::lanes::{LaneView, Located};
 use crate::names;
 pub use crate::partition::Partition;
+use crate::security::Security;
 
 const REMEMBERED_REQUESTS: usize = 1024;
 
@@ -34,6 +35,7 @@ pub struct Image {
     pub next_coordinator_id: i32,
     /// Oldest first.
     pub completed_requests: Vector<String>,
+    pub security: Security,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,6 +104,10 @@ impl Image {
             }
             Kind::NextProducerId(id) => self.next_producer_id = *id,
             Kind::NextCoordinatorId(id) => self.next_coordinator_id = *id,
+            Kind::User(user) => self.security.put_user(user),
+            Kind::AclAdded(acl) => self.security.acls.add(acl),
+            Kind::AclRemoved(acl) => self.security.acls.remove(acl),
+            Kind::Quota(quota) => self.security.quotas.put(quota),
             Kind::RequestCompleted(id) => {
                 self.completed_requests.push_back(id.clone());
                 if self.completed_requests.len() > REMEMBERED_REQUESTS {
@@ -176,6 +182,7 @@ impl Image {
             .chain(topics)
             .chain(self.deleted_topics.values().cloned().map(Kind::TopicDeleted))
             .chain(shards.map(Kind::Shard))
+            .chain(self.security.snapshot())
             .chain(self.completed_requests.iter().cloned().map(Kind::RequestCompleted))
             .map(|kind| Change { change: Some(kind) })
     }

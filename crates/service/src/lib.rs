@@ -18,10 +18,11 @@ mod partition;
 mod peers;
 mod reserve;
 mod running;
+pub mod security;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use caller::Caller;
+pub use caller::{Caller, Proof};
 pub use data_dir::DataDir;
 pub use http::{Readiness, serve_http};
 pub use image::Image;

@@ -1,5 +1,6 @@
 //! `BatchService`: the credit of its two streams, and their messages as the broker's appends and cursors.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_broker::{Acks, Append, AppendOutcome, Appender, Chunk, Cursor, PartitionId, Reader};
 use anabranch_record::{LeaderEpoch, Offset};
 use anabranch_service::Caller;
+use anabranch_service::security::Operation;
 use futures_util::future::BoxFuture;
 use futures_util::{Stream, StreamExt, stream};
 use tonic::body::Body;
@@ -22,7 +24,7 @@ use tonic::codegen::{Service, http};
 use tonic::{Request, Status};
 
 use super::{invalid, passed_on, split};
-use crate::ops::Gateway;
+use crate::ops::{Cursors, Gateway};
 
 /// How many bytes of batches one produce stream may have unanswered.
 const PRODUCE_WINDOW_BYTES: usize = 8 << 20;
@@ -30,6 +32,7 @@ const PRODUCE_WINDOW_BYTES: usize = 8 << 20;
 const MAX_UNANSWERED_BATCHES: usize = PRODUCE_WINDOW_BYTES / 64;
 /// How much one fetch response holds, unless a single batch is larger.
 const FETCH_RESPONSE_BYTES: i64 = 512 << 10;
+const REFUSALS_PER_RESPONSE: usize = 1024;
 
 /// It is routed by hand, since the generated server would copy every batch.
 #[derive(Clone, Debug)]
@@ -100,6 +103,8 @@ impl BatchServer {
 
 /// A produce stream. It runs only while its responses are taken, so a client that stops reading is not read from.
 struct Producing {
+    gateway: Arc<Gateway>,
+    caller: Caller,
     /// Absent once the client has closed its side.
     requests: Option<Messages<ProduceBatchesRequest>>,
     appender: Appender,
@@ -111,7 +116,8 @@ impl Producing {
         caller: Caller,
         requests: Messages<ProduceBatchesRequest>,
     ) -> impl Stream<Item = Result<ProduceBatchesResponse>> {
-        let mut producing = Self { requests: Some(requests), appender: gateway.appender(&caller) };
+        let mut producing =
+            Self { requests: Some(requests), appender: gateway.appender(&caller), gateway, caller };
         let window =
             ProduceBatchesResponse { results: Vec::new(), credit_bytes: PRODUCE_WINDOW_BYTES as i64 };
         stream::iter([Ok(window)]).chain(stream::poll_fn(move |cx| producing.poll(cx)))
@@ -144,7 +150,7 @@ impl Producing {
             Ok(v1::Acks::All | v1::Acks::Unspecified) => Acks::All,
             Err(_) => return Err(invalid("`acks` has a value that this broker does not know")),
         };
-        let append = |batch: v1::ProducedBatch| {
+        let append = |batch: v1::ProducedBatch| -> Result<Append> {
             let partition =
                 PartitionId { topic: TopicId::try_from(&batch.topic_id)?, index: batch.partition };
             Ok(Append {
@@ -156,7 +162,18 @@ impl Producing {
                 writer_epoch: None,
             })
         };
-        self.appender.submit(request.batches.into_iter().map(append).collect::<Result<Vec<_>>>()?)
+        let mut allowed = Vec::with_capacity(request.batches.len());
+        for batch in request.batches {
+            let append = append(batch)?;
+            match self.gateway.authorize_id(&self.caller, Operation::Write, append.partition.topic) {
+                Ok(()) => allowed.push(append),
+                Err(error) => {
+                    self.appender.submit(std::mem::take(&mut allowed))?;
+                    self.appender.refuse(&append, error)?;
+                }
+            }
+        }
+        self.appender.submit(allowed)
     }
 }
 
@@ -174,6 +191,11 @@ fn to_result(AppendOutcome { id, result, .. }: AppendOutcome) -> BatchResult {
 
 /// A fetch stream. It ends when the client closes its side.
 struct Fetching {
+    gateway: Arc<Gateway>,
+    caller: Caller,
+    cursors: Cursors,
+    /// Cursors that the caller may not read, and has yet to be told of.
+    refused: Vec<Chunk>,
     requests: Messages<FetchBatchesRequest>,
     reader: Reader,
     credit_bytes: i64,
@@ -186,12 +208,20 @@ impl Fetching {
         requests: Messages<FetchBatchesRequest>,
     ) -> impl Stream<Item = Result<FetchBatchesResponse>> {
         let next = |mut this: Self| async move { Ok(this.next().await?.map(|response| (response, this))) };
-        stream::try_unfold(Self { requests, reader: gateway.reader(&caller), credit_bytes: 0 }, next)
+        let (reader, cursors, refused) = (gateway.reader(&caller), Cursors::default(), Vec::new());
+        stream::try_unfold(
+            Self { gateway, caller, cursors, refused, requests, reader, credit_bytes: 0 },
+            next,
+        )
     }
 
     async fn next(&mut self) -> Result<Option<FetchBatchesResponse>> {
         while poll_fn(|cx| self.poll_ready(cx)).await? {
-            let chunks = self.reader.read(self.credit_bytes.clamp(0, FETCH_RESPONSE_BYTES) as usize).await?;
+            let chunks = if self.refused.is_empty() {
+                self.read(self.credit_bytes.clamp(0, FETCH_RESPONSE_BYTES) as usize).await?
+            } else {
+                self.refused.split_off(self.refused.len().saturating_sub(REFUSALS_PER_RESPONSE))
+            };
             let chunks: Vec<_> = chunks.into_iter().map(to_chunk).collect();
             self.credit_bytes -= chunks.iter().map(|chunk| chunk.batches.len() as i64).sum::<i64>();
             // Reads of lanes need not wait for anything, and a long backlog must not keep the thread.
@@ -203,11 +233,34 @@ impl Fetching {
         Ok(None)
     }
 
+    /// Rights are checked after the read, so that nothing written after one was taken away gets out.
+    async fn read(&mut self, max_bytes: usize) -> Result<Vec<Chunk>> {
+        let mut chunks = self.reader.read(max_bytes).await?;
+        chunks
+            .iter()
+            .filter(|chunk| chunk.result.is_err())
+            .for_each(|chunk| self.cursors.close(chunk.cursor));
+        let revoked: HashMap<_, _> =
+            self.cursors.take_revoked(&self.gateway, &self.caller).into_iter().collect();
+        if !revoked.is_empty() {
+            self.reader.close(&Vec::from_iter(revoked.keys().copied()));
+            chunks.retain(|chunk| !revoked.contains_key(&chunk.cursor));
+            self.refused
+                .extend(revoked.into_iter().map(|(cursor, error)| Chunk { cursor, result: Err(error) }));
+        }
+        Ok(chunks)
+    }
+
     /// Takes in the client's requests until there is something to read, or with `false` until there are no more.
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool>> {
-        while let Poll::Ready(request) = self.requests.poll_next_unpin(cx) {
+        while self.refused.is_empty()
+            && let Poll::Ready(request) = self.requests.poll_next_unpin(cx)
+        {
             let Some(request) = request.transpose()? else { return Poll::Ready(Ok(false)) };
             self.apply(request)?;
+        }
+        if !self.refused.is_empty() {
+            return Poll::Ready(Ok(true));
         }
         self.reader.poll_ready(cx, self.credit_bytes > 0).map(|()| Ok(true))
     }
@@ -215,13 +268,16 @@ impl Fetching {
     fn apply(&mut self, request: FetchBatchesRequest) -> Result<()> {
         self.credit_bytes = self.credit_bytes.saturating_add(request.credit_bytes.max(0));
         self.reader.close(&request.close);
+        request.close.iter().for_each(|id| self.cursors.close(*id));
         request.open.into_iter().try_for_each(|cursor| {
+            let topic = TopicId::try_from(&cursor.topic_id)?;
+            if let Err(error) = self.cursors.open(&self.gateway, &self.caller, cursor.id, topic) {
+                self.refused.push(Chunk { cursor: cursor.id, result: Err(error) });
+                return Ok(());
+            }
             self.reader.open(Cursor {
                 id: cursor.id,
-                partition: PartitionId {
-                    topic: TopicId::try_from(&cursor.topic_id)?,
-                    index: cursor.partition,
-                },
+                partition: PartitionId { topic, index: cursor.partition },
                 offset: Offset(cursor.offset),
                 leader_epoch: cursor.leader_epoch.map(LeaderEpoch),
             })

@@ -29,7 +29,7 @@ impl ClusterService for Api {
         &self,
         request: Request<DescribeStatusRequest>,
     ) -> Answer<DescribeStatusResponse> {
-        Ok(Response::new(self.gateway.describe_status(&split(request).0, &self.network).await))
+        Ok(Response::new(self.gateway.describe_status(&split(request).0, &self.network).await?))
     }
 
     async fn list_moves(&self, request: Request<ListMovesRequest>) -> Answer<ListMovesResponse> {

@@ -1,25 +1,19 @@
 //! `GroupService`.
 
-use anabranch_api::Error;
 use anabranch_api::v1::group_service_server::GroupService;
 use anabranch_api::v1::*;
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Responses, first_request, invalid, passed_on, split};
+use super::{Api, Responses, first_request, passed_on, split};
 
 type Answer<T> = Result<Response<T>, Status>;
 
-/// Passes a call on to the coordinator of the group that it names.
+/// Calls the operation of the same name.
 macro_rules! forward {
     ($api:expr, $method:ident, $request:expr) => {{
         let (caller, request) = split($request);
-        let group = request.group.clone();
-        let answer =
-            $api.gateway.call_coordinator(&caller, &group, request, |mut stub, request| async move {
-                stub.$method(request).await
-            });
-        Ok(Response::new(answer.await?))
+        Ok(Response::new($api.gateway.$method(&caller, request).await?))
     }};
 }
 
@@ -33,24 +27,7 @@ impl GroupService for Api {
     ) -> Answer<Self::JoinGroupStream> {
         let (caller, mut requests) = split(request);
         let first = first_request(&mut requests).await?;
-        let Some(join_group_request::Request::Join(join)) = &first.request else {
-            return Err(invalid("the first request must be `join`").into());
-        };
-        let (group, requests) = (join.group.clone(), stream::iter([first]).chain(passed_on(requests)));
-        let mut replaced = Box::pin(self.gateway.coordinator_replaced(&group)?);
-        let joined =
-            self.gateway.call_coordinator(&caller, &group, requests, |mut stub, request| async move {
-                stub.join_group(request).await
-            });
-        let responses = tokio::select! {
-            joined = joined => joined?,
-            error = &mut replaced => return Err(error.into()),
-        };
-        // A broken connection to the coordinator becomes an error worth a retry. `None` marks the end.
-        let relayed =
-            responses.map(|response| Some(response.map_err(Error::from))).chain(stream::iter([None]));
-        let responses = stream::select(relayed, stream::once(replaced).map(|error| Some(Err(error))));
-        let responses = tokio_stream::StreamExt::map_while(responses, |response| response);
+        let responses = self.gateway.join_group(caller, first, passed_on(requests)).await?;
         Ok(Response::new(responses.map(|response| Ok(response?)).boxed()))
     }
 

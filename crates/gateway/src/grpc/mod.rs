@@ -5,6 +5,7 @@ mod batch;
 mod cluster;
 mod group;
 mod record;
+mod security;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use anabranch_api::v1::admin_service_server::AdminServiceServer;
 use anabranch_api::v1::cluster_service_server::ClusterServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
+use anabranch_api::v1::security_service_server::SecurityServiceServer;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::Caller;
 use futures_util::Stream;
@@ -41,6 +43,7 @@ pub(crate) fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     Routes::new(AdminServiceServer::new(api.clone()))
         .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
+        .add_service(SecurityServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))
         .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES))
 }

@@ -1,9 +1,11 @@
-//! Batch reads and writes, which this broker serves itself or relays whole.
+//! Batch reads and writes, which this broker serves itself or relays whole. These name partitions by
+//! id and refuse them one at a time, so each protocol asks the authorizer as it resolves them.
 
 use anabranch_api::internal::{Inspected, Inspection, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::{Appender, Fetch, Reader, Usage, Wanted};
 use anabranch_service::Caller;
+use anabranch_service::security::{Operation, Resource};
 use tonic::transport::Channel;
 
 use super::Gateway;
@@ -26,7 +28,8 @@ impl Gateway {
         self.broker.inspect(inspections).await
     }
 
-    pub async fn disk_usage(&self, _: &Caller) -> Result<Usage> {
+    pub async fn disk_usage(&self, caller: &Caller) -> Result<Usage> {
+        self.authorize(caller, Operation::Describe, Resource::Cluster)?;
         self.broker.usage().await
     }
 

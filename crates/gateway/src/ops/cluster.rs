@@ -8,6 +8,7 @@ use anabranch_api::internal::operate_request::Operation;
 use anabranch_api::internal::{self, InspectRequest, Inspected, Inspection, OperateRequest, PartitionKey};
 use anabranch_api::{NodeId, Result, v1};
 use anabranch_service::image::{Partition, Topic};
+use anabranch_service::security::{Operation as Right, Resource};
 use anabranch_service::{Caller, Image, unique_id};
 use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
@@ -24,7 +25,8 @@ pub(super) fn numbers(ids: &[NodeId]) -> Vec<i32> {
 
 impl Gateway {
     /// Has the metadata service make a change, and returns once this broker shows it.
-    pub async fn operate(&self, _: &Caller, mut operation: Operation) -> Result<v1::PartitionChanges> {
+    pub async fn operate(&self, caller: &Caller, mut operation: Operation) -> Result<v1::PartitionChanges> {
+        self.authorize(caller, Right::Alter, Resource::Cluster)?;
         let request_id = std::mem::take(match &mut operation {
             Operation::MoveReplicas(request) => &mut request.request_id,
             Operation::CancelMoves(request) => &mut request.request_id,
@@ -47,7 +49,12 @@ impl Gateway {
         Ok(done.changes.unwrap_or_default())
     }
 
-    pub(crate) async fn raise_version(&self, _: &Caller, request: v1::RaiseVersionRequest) -> Result<()> {
+    pub(crate) async fn raise_version(
+        &self,
+        caller: &Caller,
+        request: v1::RaiseVersionRequest,
+    ) -> Result<()> {
+        self.authorize(caller, Right::Alter, Resource::Cluster)?;
         let request = internal::SetVersionRequest { cluster_version: request.version };
         let done =
             self.metadata.call(METADATA_PATIENCE, |mut stub| async move { stub.set_version(request).await });
@@ -56,9 +63,10 @@ impl Gateway {
 
     pub(crate) async fn replace_metadata_node(
         &self,
-        _: &Caller,
+        caller: &Caller,
         request: v1::ReplaceMetadataNodeRequest,
     ) -> Result<()> {
+        self.authorize(caller, Right::Alter, Resource::Cluster)?;
         let id = request.node_id.ok_or_else(|| invalid("the request must name a metadata node"))?;
         let request = internal::ReplaceNodeRequest { id };
         let done =
@@ -68,8 +76,10 @@ impl Gateway {
 
     pub(crate) async fn back_up_metadata(
         &self,
-        _: &Caller,
+        caller: &Caller,
     ) -> Result<impl Stream<Item = Result<v1::BackUpMetadataResponse, Status>> + use<>> {
+        // A backup holds the users' verifiers, so the right to look is not enough.
+        self.authorize(caller, Right::Alter, Resource::Cluster)?;
         let request = internal::BackUpRequest {};
         let chunks =
             self.metadata.call(METADATA_PATIENCE, |mut stub| async move { stub.back_up(request).await });
@@ -81,6 +91,7 @@ impl Gateway {
         caller: &Caller,
         request: v1::ListMovesRequest,
     ) -> Result<v1::ListMovesResponse> {
+        self.authorize(caller, Right::Describe, Resource::Cluster)?;
         let image = self.broker.image();
         let (count, first) = moving(&image, &request.selectors)?;
         let (mut moves, mut by_leader) = (Vec::new(), BTreeMap::<_, (Vec<_>, Vec<_>)>::new());

@@ -7,6 +7,7 @@ use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClien
 use anabranch_api::internal::{ListShardGroupsRequest, Role};
 use anabranch_api::v1::{self, group_service_client::GroupServiceClient};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, sized};
+use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image, Peers};
 use futures_util::future::try_join_all;
 use tonic::transport::Channel;
@@ -19,7 +20,8 @@ const COORDINATOR_PATIENCE: Duration = Duration::from_secs(12);
 impl Gateway {
     /// The broker that stands in as the group's coordinator for clients on `network`. Any would do, since all
     /// forward. This is the leader of the group's shard while it has one, so every broker names the same.
-    pub fn find_coordinator(&self, _: &Caller, network: &Network, group: &str) -> Result<v1::Broker> {
+    pub fn find_coordinator(&self, caller: &Caller, network: &Network, group: &str) -> Result<v1::Broker> {
+        self.authorize(caller, Operation::Describe, Resource::Group(group))?;
         let image = self.broker.image();
         let shard = image.shard_of_group(group)?;
         image.coordinator_of(shard)?;
@@ -35,10 +37,20 @@ impl Gateway {
         request: v1::DescribeGroupRequest,
     ) -> Result<v1::DescribeGroupResponse> {
         let group = request.group.clone();
+        self.authorize(caller, Operation::Describe, Resource::Group(&group))?;
         let described = self.call_coordinator(caller, &group, request, |mut stub, request| async move {
             stub.describe_group(request).await
         });
-        let description = described.await?;
+        let mut description = described.await?;
+        self.keep_visible(caller, &mut description.partitions, |lag| &lag.topic);
+        for member in &mut description.members {
+            self.keep_visible(caller, &mut member.assignment, |held| &held.topic);
+            self.keep_visible(caller, &mut member.target_assignment, |held| &held.topic);
+            member
+                .subscription
+                .iter_mut()
+                .for_each(|asked| self.keep_visible(caller, &mut asked.topics, |name| name));
+        }
         Ok(v1::DescribeGroupResponse {
             broker: self.find_coordinator(caller, network, &group).ok(),
             ..description
@@ -51,6 +63,7 @@ impl Gateway {
         request: v1::DeleteGroupRequest,
     ) -> Result<v1::DeleteGroupResponse> {
         let group = request.group.clone();
+        self.authorize(caller, Operation::Delete, Resource::Group(&group))?;
         self.call_coordinator(caller, &group, request, |mut stub, request| async move {
             stub.delete_group(request).await
         })
@@ -64,7 +77,7 @@ impl Gateway {
     }
 
     /// Makes a call on the group's coordinator in the caller's name.
-    pub(crate) async fn call_coordinator<Req, Res, F>(
+    pub(super) async fn call_coordinator<Req, Res, F>(
         &self,
         caller: &Caller,
         group: &str,
@@ -133,6 +146,10 @@ impl Gateway {
         }
         let mut groups: Vec<_> =
             try_join_all(calls).await?.into_iter().flat_map(|response| response.groups).collect();
+        if !image.allows(caller, Operation::Describe, Resource::Cluster) {
+            groups
+                .retain(|summary| image.allows(caller, Operation::Describe, Resource::Group(&summary.group)));
+        }
         groups.sort_by(|a, b| a.group.cmp(&b.group));
         Ok(v1::ListGroupsResponse { groups })
     }

@@ -1,5 +1,7 @@
 //! The group calls that Kafka's clients make. Like the others, each goes to the coordinator of the group's shard.
 
+use std::collections::BTreeMap;
+
 use anabranch_api::internal::kafka_group_service_client::KafkaGroupServiceClient;
 use anabranch_api::internal::{
     CommitKafkaOffsetsRequest, CommitKafkaOffsetsResponse, DeleteKafkaOffsetsRequest,
@@ -8,7 +10,8 @@ use anabranch_api::internal::{
     HeartbeatClassicResponse, HeartbeatConsumerRequest, HeartbeatConsumerResponse, JoinClassicRequest,
     JoinClassicResponse, LeaveClassicRequest, LeaveClassicResponse, SyncClassicRequest, SyncClassicResponse,
 };
-use anabranch_api::{NodeId, Result, sized};
+use anabranch_api::{ErrorCode, NodeId, Result, TopicId, sized};
+use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Peers};
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
@@ -18,31 +21,112 @@ use super::groups::{answer_of, answer_whenever};
 
 type Stub = KafkaGroupServiceClient<Channel>;
 
-/// Operations that pass their request to the coordinator's call of the same name, by way of `$how`.
+/// Passes a request to the coordinator's call of this name, by way of `$how`, if the caller has `$right` on its group.
+macro_rules! forward {
+    ($gateway:expr, $how:ident, $name:ident, $right:ident, $caller:expr, $request:expr) => {{
+        let group = $request.group.clone();
+        $gateway.authorize($caller, Operation::$right, Resource::Group(&group))?;
+        let call = |mut stub: Stub, request| async move { stub.$name(request).await };
+        $gateway.$how(&group, $caller.request($request), call).await
+    }};
+}
+
+/// Operations that do nothing else.
 macro_rules! forwarded {
-    ($how:ident: $($name:ident($request:ty) -> $response:ty;)*) => {$(
+    ($how:ident: $($right:ident $name:ident($request:ty) -> $response:ty;)*) => {$(
         pub async fn $name(&self, caller: &Caller, request: $request) -> Result<$response> {
-            let group = request.group.clone();
-            self.$how(&group, caller.request(request), |mut stub, request| async move { stub.$name(request).await }).await
+            forward!(self, $how, $name, $right, caller, request)
         }
     )*};
 }
 
 impl Gateway {
     forwarded! { await_rebalance:
-        join_classic(JoinClassicRequest) -> JoinClassicResponse;
-        sync_classic(SyncClassicRequest) -> SyncClassicResponse;
+        Read join_classic(JoinClassicRequest) -> JoinClassicResponse;
+        Read sync_classic(SyncClassicRequest) -> SyncClassicResponse;
     }
 
     forwarded! { ask_coordinator:
-        heartbeat_classic(HeartbeatClassicRequest) -> HeartbeatClassicResponse;
-        leave_classic(LeaveClassicRequest) -> LeaveClassicResponse;
-        describe_classic(DescribeClassicRequest) -> DescribeClassicResponse;
-        heartbeat_consumer(HeartbeatConsumerRequest) -> HeartbeatConsumerResponse;
-        describe_consumer(DescribeConsumerRequest) -> DescribeConsumerResponse;
-        commit_kafka_offsets(CommitKafkaOffsetsRequest) -> CommitKafkaOffsetsResponse;
-        fetch_kafka_offsets(FetchKafkaOffsetsRequest) -> FetchKafkaOffsetsResponse;
-        delete_kafka_offsets(DeleteKafkaOffsetsRequest) -> DeleteKafkaOffsetsResponse;
+        Read heartbeat_classic(HeartbeatClassicRequest) -> HeartbeatClassicResponse;
+        Read leave_classic(LeaveClassicRequest) -> LeaveClassicResponse;
+        Describe describe_classic(DescribeClassicRequest) -> DescribeClassicResponse;
+    }
+
+    pub async fn heartbeat_consumer(
+        &self,
+        caller: &Caller,
+        request: HeartbeatConsumerRequest,
+    ) -> Result<HeartbeatConsumerResponse> {
+        self.authorize(caller, Operation::Read, Resource::Group(&request.group))?;
+        self.authorize_topics(
+            caller,
+            Operation::Describe,
+            request.topics.iter().flat_map(|asked| &asked.names),
+        )?;
+        let mut response = forward!(self, ask_coordinator, heartbeat_consumer, Read, caller, request)?;
+        // The coordinator matches a pattern against every topic.
+        if let Some(assignment) = &mut response.assignment {
+            let is_refused =
+                |id| self.authorize_id(caller, Operation::Describe, id).is_err_and(|e| !e.is_retriable());
+            assignment.topics.retain(|held| !TopicId::try_from(&held.topic_id).is_ok_and(is_refused));
+        }
+        Ok(response)
+    }
+
+    pub async fn describe_consumer(
+        &self,
+        caller: &Caller,
+        request: DescribeConsumerRequest,
+    ) -> Result<DescribeConsumerResponse> {
+        let mut response = forward!(self, ask_coordinator, describe_consumer, Describe, caller, request)?;
+        for member in &mut response.members {
+            for held in member.assignment.iter_mut().chain(&mut member.target_assignment) {
+                self.keep_visible(caller, &mut held.topics, |held| &held.topic);
+            }
+            member
+                .subscription
+                .iter_mut()
+                .for_each(|asked| self.keep_visible(caller, &mut asked.topics, |name| name));
+        }
+        Ok(response)
+    }
+
+    pub async fn commit_kafka_offsets(
+        &self,
+        caller: &Caller,
+        mut request: CommitKafkaOffsetsRequest,
+    ) -> Result<CommitKafkaOffsetsResponse> {
+        let denied = self.take_refused(caller, Operation::Read, &mut request.offsets, |offset| &offset.topic);
+        let response = forward!(self, ask_coordinator, commit_kafka_offsets, Read, caller, request)?;
+        let denied = denied.into_iter().map(|(place, _, error)| (place as u32, error.code()));
+        Ok(CommitKafkaOffsetsResponse { refused: merge_refusals(response.refused, denied.collect()) })
+    }
+
+    /// It leaves out the topics that the caller may not describe.
+    pub async fn fetch_kafka_offsets(
+        &self,
+        caller: &Caller,
+        request: FetchKafkaOffsetsRequest,
+    ) -> Result<FetchKafkaOffsetsResponse> {
+        let mut response = forward!(self, ask_coordinator, fetch_kafka_offsets, Describe, caller, request)?;
+        self.keep_visible(caller, &mut response.offsets, |offset| &offset.topic);
+        Ok(response)
+    }
+
+    pub async fn delete_kafka_offsets(
+        &self,
+        caller: &Caller,
+        mut request: DeleteKafkaOffsetsRequest,
+    ) -> Result<DeleteKafkaOffsetsResponse> {
+        let (mut denied, mut place) = (BTreeMap::new(), 0);
+        request.topics.retain(|named| {
+            let places = place..place + named.partitions.len() as u32;
+            place = places.end;
+            let allowed = self.authorize(caller, Operation::Read, Resource::Topic(&named.topic));
+            allowed.map_err(|error| denied.extend(places.map(|place| (place, error.code())))).is_ok()
+        });
+        let response = forward!(self, ask_coordinator, delete_kafka_offsets, Delete, caller, request)?;
+        Ok(DeleteKafkaOffsetsResponse { refused: merge_refusals(response.refused, denied) })
     }
 
     fn kafka_stub(&self, group: &str, peers: &Peers) -> Result<(NodeId, Stub)> {
@@ -86,4 +170,15 @@ impl Gateway {
             error = replaced => Err(error),
         }
     }
+}
+
+/// The coordinator numbers its refusals by the items that it saw, which lack those that were `denied`.
+pub(super) fn merge_refusals(
+    refused: BTreeMap<u32, i32>,
+    denied: BTreeMap<u32, ErrorCode>,
+) -> BTreeMap<u32, i32> {
+    let count = refused.last_key_value().map_or(0, |(last, _)| *last as usize + 1);
+    let places: Vec<u32> = (0..).filter(|place| !denied.contains_key(place)).take(count).collect();
+    let refused = refused.into_iter().map(|(seen, code)| (places[seen as usize], code));
+    refused.chain(denied.into_iter().map(|(place, code)| (place, code.into()))).collect()
 }

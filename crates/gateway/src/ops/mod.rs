@@ -1,13 +1,17 @@
 //! The operations that clients may ask for. Each takes its caller, and none knows which protocol asked.
 
+mod access;
 mod batches;
 mod cluster;
 mod consume;
+mod group_members;
+mod group_offsets;
 mod groups;
 mod groups_kafka;
 mod offsets;
 mod produce;
 mod producer_ids;
+mod security;
 mod status;
 mod topics;
 
@@ -20,6 +24,7 @@ use anabranch_broker::Broker;
 use anabranch_client::Client;
 use anabranch_service::{Caller, Image, MetadataClient, Peers};
 
+pub(crate) use self::access::Cursors;
 use self::produce::Producers;
 use self::producer_ids::ProducerIds;
 

@@ -10,6 +10,7 @@ use anabranch_api::v1::{self, offset_spec::Spec};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, sized};
 use anabranch_service::Caller;
 use anabranch_service::config::MAX_PARTITIONS_PER_TOPIC;
+use anabranch_service::security::{Operation, Resource};
 use futures_util::future::join_all;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -45,6 +46,7 @@ impl Gateway {
         caller: &Caller,
         request: v1::ListOffsetsRequest,
     ) -> Result<v1::ListOffsetsResponse> {
+        self.authorize(caller, Operation::Describe, Resource::Topic(&request.topic))?;
         let image = self.broker.image();
         let topic = image.require_topic(&request.topic)?;
         super::topics::check_restored(&image, topic)?;
@@ -106,6 +108,7 @@ impl Gateway {
         caller: &Caller,
         request: v1::DeleteRecordsRequest,
     ) -> Result<v1::DeleteRecordsResponse> {
+        self.authorize(caller, Operation::Delete, Resource::Topic(&request.topic))?;
         let image = self.broker.image();
         let topic = image.require_topic(&request.topic)?;
         image.refuse_lanes(topic, "delete the records of")?;

@@ -13,6 +13,7 @@ use anabranch_record::{
 };
 use anabranch_service::config::TopicConfig;
 use anabranch_service::image::Topic;
+use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image, now_ms};
 use parking_lot::Mutex;
 
@@ -33,6 +34,7 @@ pub(super) struct Producers(Mutex<HashMap<ProducerKey, (Producer, Instant)>>);
 impl Gateway {
     pub(crate) async fn produce(&self, caller: &Caller, request: ProduceRequest) -> Result<ProduceResponse> {
         let ProduceRequest { topic, records, partition, sequence } = request;
+        self.authorize(caller, Operation::Write, Resource::Topic(&topic))?;
         if !(1..=MAX_RECORDS).contains(&records.len()) {
             return Err(invalid(format!(
                 "a request holds 1 to {MAX_RECORDS} records, not {}",

@@ -18,7 +18,11 @@ const IN_HAND: usize = 1000;
 pub(super) struct ProducerIds(watch::Sender<VecDeque<i64>>);
 
 impl Gateway {
-    pub async fn init_producer(&self, _: &Caller) -> Result<ProducerId> {
+    pub async fn init_producer(&self, caller: &Caller) -> Result<ProducerId> {
+        if !self.broker.image().allows_some_write(caller) {
+            let message = format!("{} lacks Write on every topic; see `anabranch acls`", caller.principal);
+            return Err(Error::new(ErrorCode::ClusterNotAuthorized, message));
+        }
         let (ids, mut taken) = (&self.producer_ids.0, None);
         let take = async {
             while taken.is_none() {

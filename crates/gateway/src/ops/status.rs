@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anabranch_api::NodeId;
 use anabranch_api::internal::metadata_service_client::MetadataServiceClient;
 use anabranch_api::internal::{DescribeNodeRequest, DescribeNodeResponse, Node};
 use anabranch_api::v1::{self, MetadataNodeState as State};
+use anabranch_api::{NodeId, Result};
+use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image};
 use futures_util::future::join_all;
 use tokio::time::timeout;
@@ -23,7 +24,12 @@ const MAX_FOLLOWER_LAG_DELTAS: u64 = 16;
 type Answers = BTreeMap<i32, (String, DescribeNodeResponse)>;
 
 impl Gateway {
-    pub(crate) async fn describe_status(&self, _: &Caller, network: &Network) -> v1::DescribeStatusResponse {
+    pub(crate) async fn describe_status(
+        &self,
+        caller: &Caller,
+        network: &Network,
+    ) -> Result<v1::DescribeStatusResponse> {
+        self.authorize(caller, Operation::Describe, Resource::Cluster)?;
         let mut answers = self.ask_metadata_nodes(self.metadata_addresses.iter()).await;
         let peers: BTreeMap<_, _> = answers.values().flat_map(|(_, answer)| answer.peers.clone()).collect();
         let unasked = peers
@@ -54,7 +60,7 @@ impl Gateway {
         }
         status.problems.extend(problems(&status));
         status.healthy = status.problems.is_empty();
-        status
+        Ok(status)
     }
 
     async fn ask_metadata_nodes(&self, addresses: std::slice::Iter<'_, String>) -> Answers {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::internal::{AlterRequest, Role};
-use anabranch_api::v1::{self, config_resource::Resource};
+use anabranch_api::v1::{self, config_resource::Resource as Configs};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::image::Topic;
+use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image, config, names, unique_id};
 
 use super::cluster::numbers;
@@ -25,13 +26,18 @@ impl Gateway {
         }
     }
 
-    pub(crate) fn list_topics(&self, _: &Caller, request: &v1::ListTopicsRequest) -> v1::ListTopicsResponse {
+    pub(crate) fn list_topics(
+        &self,
+        caller: &Caller,
+        request: &v1::ListTopicsRequest,
+    ) -> v1::ListTopicsResponse {
         let image = self.broker.image();
         let after =
             image.topic_ids.range::<_, str>((Bound::Excluded(request.page_token.as_str()), Bound::Unbounded));
         let topics = after
             .map(|(_, id)| &image.topics[id])
-            .filter(|topic| request.include_internal || !topic.internal);
+            .filter(|topic| request.include_internal || !topic.internal)
+            .filter(|topic| image.allows(caller, Operation::Describe, Resource::Topic(&topic.name)));
         let summary = |topic: &Arc<Topic>| v1::TopicSummary {
             name: topic.name.clone(),
             id: topic.id.to_bytes(),
@@ -69,7 +75,7 @@ impl Gateway {
             return Err(Error::new(ErrorCode::LeaderNotAvailable, message));
         }
         Ok(v1::DescribeTopicResponse {
-            topic: Some(describe(&image, topic)),
+            topic: Some(describe(&image, topic, caller)),
             brokers,
             broker_id: self.broker.id().0,
         })
@@ -79,6 +85,7 @@ impl Gateway {
     pub async fn image_with(&self, caller: &Caller, name: &str, create: bool) -> Result<Arc<Image>> {
         let image = self.broker.image();
         names::check_topic(name)?;
+        image.authorize(caller, Operation::Describe, Resource::Topic(name))?;
         if !create
             || image.topic(name).is_some()
             || names::is_internal_topic(name)
@@ -117,17 +124,22 @@ impl Gateway {
             request.lanes.as_ref().map(|view| &view.source).or(request.configs.get(config::LANES_OF));
         let warnings = Vec::from_iter(source.map(|source| pattern_warning(&name, source.trim())));
         let image = self.alter(caller, Alteration::CreateTopic(request)).await?;
-        let topic = image.topic(&name).filter(|_| !validate_only).map(|topic| describe(&image, topic));
+        let topic =
+            image.topic(&name).filter(|_| !validate_only).map(|topic| describe(&image, topic, caller));
         Ok((v1::CreateTopicResponse { topic, warnings }, image))
     }
 
     /// Has the metadata service make a change, and returns an image that shows it.
-    pub async fn alter(&self, _: &Caller, mut alteration: Alteration) -> Result<Arc<Image>> {
+    pub async fn alter(&self, caller: &Caller, mut alteration: Alteration) -> Result<Arc<Image>> {
+        self.authorize_alteration(caller, &alteration)?;
         let request_id = match &mut alteration {
             Alteration::CreateTopic(request) => &mut request.request_id,
             Alteration::DeleteTopic(request) => &mut request.request_id,
             Alteration::AddPartitions(request) => &mut request.request_id,
             Alteration::AlterConfigs(request) => &mut request.request_id,
+            Alteration::EditUser(edit) => &mut edit.request_id,
+            Alteration::EditAcls(edit) => &mut edit.request_id,
+            Alteration::EditQuota(edit) => &mut edit.request_id,
         };
         // Our own retries need one, even if the client makes none.
         if request_id.is_empty() {
@@ -150,18 +162,22 @@ impl Gateway {
 
     pub fn describe_configs(
         &self,
-        _: &Caller,
+        caller: &Caller,
         request: v1::DescribeConfigsRequest,
     ) -> Result<v1::DescribeConfigsResponse> {
         let image = self.broker.image();
-        let entries = match request.resource.and_then(|resource| resource.resource) {
-            Some(Resource::Topic(name)) => match image.require_topic(&name)? {
+        let configs = request.resource.and_then(|resource| resource.resource);
+        let resource =
+            if let Some(Configs::Topic(name)) = &configs { Resource::Topic(name) } else { Resource::Cluster };
+        image.authorize(caller, Operation::DescribeConfigs, resource)?;
+        let entries = match configs {
+            Some(Configs::Topic(name)) => match image.require_topic(&name)? {
                 topic if topic.view.is_some() => {
                     config::describe_lanes(image.source_of(topic), &image.settings)
                 }
                 topic => config::describe(Some(topic), &image.settings),
             },
-            Some(Resource::Cluster(_)) => config::describe(None, &image.settings),
+            Some(Configs::Cluster(_)) => config::describe(None, &image.settings),
             None => return Err(invalid("name a topic, or the cluster, as the resource")),
         };
         Ok(v1::DescribeConfigsResponse { entries })
@@ -197,7 +213,8 @@ fn brokers(image: &Image, network: &Network) -> Vec<v1::Broker> {
     image.brokers.keys().filter_map(broker).collect()
 }
 
-fn describe(image: &Image, topic: &Topic) -> v1::Topic {
+fn describe(image: &Image, topic: &Topic, caller: &Caller) -> v1::Topic {
+    let shows_configs = image.allows(caller, Operation::DescribeConfigs, Resource::Topic(&topic.name));
     let partitions = image.shown(topic).map(|(index, partition)| v1::Partition {
         index,
         leader: partition.leader.map(|id| id.0),
@@ -214,7 +231,7 @@ fn describe(image: &Image, topic: &Topic) -> v1::Topic {
         id: topic.id.to_bytes(),
         internal: topic.internal,
         partitions: partitions.collect(),
-        configs: topic.configs.clone(),
+        configs: if shows_configs { topic.configs.clone() } else { Default::default() },
         lanes: image.describe_lanes(topic),
         max_batch_bytes: image.topic_config(topic).max_batch_bytes as i32,
     }

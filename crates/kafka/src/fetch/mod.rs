@@ -12,6 +12,7 @@ use anabranch_api::internal::inspection::Find;
 use anabranch_broker::{Gathered, PartitionId, Piece, Rest, Wanted};
 use anabranch_record::{Offset, gap_marker};
 use anabranch_service::image::Topic;
+use anabranch_service::security::Operation;
 use anabranch_service::{Image, now_ms};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
@@ -20,7 +21,7 @@ use self::response::{Answer, Response};
 pub(crate) use self::session::Session;
 use self::session::{Entry, TopicRef};
 use crate::apis::{Api, Serve, api};
-use crate::call::{Call, leader_hint, topic_named, topic_with_id};
+use crate::call::{Call, leader_hint};
 use crate::errors::{Fault, leader_code};
 use crate::shape::Shape::{self, List, Rows, Since, Struct, Tagged, Text, Until};
 use crate::shape::{I8, I32, I64, UUID};
@@ -84,7 +85,7 @@ pub(crate) async fn fetch(
     let image = call.image();
     let mut plans = Vec::with_capacity(session.entries.len());
     for ((topic, index), entry) in &session.entries {
-        let topic = find_topic(&image, topic);
+        let topic = find_topic(call, &image, topic);
         plans.push(match call.led_here(&image, topic, *index, entry.leader_epoch) {
             Ok(partition) if entry.last_fetched_epoch >= 0 => {
                 check_epoch(call, partition, entry, topic.is_ok_and(|topic| topic.view.is_some())).await?
@@ -112,6 +113,7 @@ pub(crate) async fn fetch(
         .await?
         .into_iter();
 
+    let planned_version = image.version;
     let read_committed = request.isolation_level == 1;
     let mut response = Response { session_id: session.id, read_committed, ..Response::default() };
     let (image, mut served, mut leaders) = (call.image(), Vec::new(), BTreeSet::new());
@@ -120,6 +122,13 @@ pub(crate) async fn fetch(
             Plan::Refuse(error) => (error, (-1, -1), None, Vec::new()),
             Plan::Diverged { epoch, end_offset, range } => (0, range, Some((epoch, end_offset)), Vec::new()),
             Plan::Read(_) => match gathered.next().expect("there is a result for each partition read") {
+                // The right may have been taken away while the fetch waited.
+                Ok(_)
+                    if image.version != planned_version
+                        && let Err(error) = find_topic(call, &image, topic) =>
+                {
+                    (error.code(), (-1, -1), None, Vec::new())
+                }
                 Ok(Gathered { mut pieces, high_watermark, log_start_offset, scanned_through }) => {
                     let gap = scanned_through.filter(|_| call.version >= FIRST_VERSION_WITH_MARKERS);
                     pieces.extend(gap.map(|(last, epoch)| Piece::Memory(gap_marker(last, epoch, now_ms()))));
@@ -134,7 +143,7 @@ pub(crate) async fn fetch(
         }
         served.extend((!batches.is_empty()).then_some(place));
         let leader = (error != 0)
-            .then(|| leader_hint(&image, find_topic(&image, topic).ok(), *index, error))
+            .then(|| leader_hint(&image, find_topic(call, &image, topic).ok(), *index, error))
             .flatten();
         leaders.extend(leader.map(|(id, _)| id));
         response.answers.push(Answer {
@@ -153,10 +162,10 @@ pub(crate) async fn fetch(
     Ok(response.encode(call.version))
 }
 
-fn find_topic<'a>(image: &'a Image, topic: &TopicRef) -> Result<&'a Topic, ResponseError> {
+fn find_topic<'a>(call: &Call, image: &'a Image, topic: &TopicRef) -> Result<&'a Topic, ResponseError> {
     match topic {
-        TopicRef::Name(name) => topic_named(image, name),
-        TopicRef::Id(id) => topic_with_id(image, *id),
+        TopicRef::Name(name) => call.topic_named(image, name, Operation::Read),
+        TopicRef::Id(id) => call.topic_with_id(image, *id, Operation::Read),
     }
 }
 

@@ -128,7 +128,7 @@ pub(super) async fn describe_groups(call: &Call, request: DescribeGroupsRequest)
     let groups = outcomes.await.into_iter().map(|(group, outcome)| {
         let mut described = outcome.map_or_else(|error| undescribed(&error, call.version), describe);
         if described.error_code == 0 {
-            described.authorized_operations = operations(request.include_authorized_operations);
+            described.authorized_operations = operations(call, &group, request.include_authorized_operations);
         }
         described.with_group_id(group)
     });

@@ -94,9 +94,11 @@ pub(super) async fn consumer_describe(
     });
     let groups = outcomes.await.into_iter().map(|(group, outcome)| {
         let described = match outcome {
-            Ok(found) => {
-                describe(found).with_authorized_operations(operations(request.include_authorized_operations))
-            }
+            Ok(found) => describe(found).with_authorized_operations(operations(
+                call,
+                &group,
+                request.include_authorized_operations,
+            )),
             Err(error) => DescribedGroup::default()
                 .with_error_code(code(error.code()))
                 .with_error_message(message(&error)),

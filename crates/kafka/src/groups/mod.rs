@@ -9,6 +9,7 @@ use std::collections::HashSet;
 
 use anabranch_api::internal::MemberIdentity;
 use anabranch_api::{ErrorCode, Result};
+use anabranch_service::security::Resource;
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
@@ -23,6 +24,7 @@ use self::classic::{describe_groups, heartbeat, join_group, leave_group, sync_gr
 use self::consumer::{consumer_describe, consumer_heartbeat};
 use self::offsets::{commit_offsets, delete_offsets, fetch_offsets};
 use crate::apis::{Api, api};
+use crate::call::Call;
 use crate::shape::Shape::{self, Blob, FewRows, List, Rows, Since, Text, Until};
 use crate::shape::{BOOL, I8, I32, I64, UUID};
 
@@ -72,8 +74,6 @@ pub(crate) const APIS: &[Api] = &[
     api!(DeleteGroups, DeleteGroupsRequest, 0..=2, &[List(&Text)], delete_groups),
 ];
 
-/// Every operation that Kafka's ACLs have for a group, as bits. Everybody may do them all.
-const GROUP_OPERATIONS: i32 = 0b1101_0100_1000;
 const OPERATIONS_NOT_ASKED: i32 = i32::MIN;
 /// How many of a request's groups are with their coordinators at a time.
 const CALLS_IN_FLIGHT: usize = 16;
@@ -102,7 +102,11 @@ fn code(error: ErrorCode) -> i16 {
         }
         ErrorCode::InvalidRequest => Kafka::InvalidRequest,
         ErrorCode::Unsupported => Kafka::UnsupportedVersion,
-        ErrorCode::NotAllowed => Kafka::GroupAuthorizationFailed,
+        ErrorCode::NotAllowed | ErrorCode::GroupNotAuthorized | ErrorCode::Unauthenticated => {
+            Kafka::GroupAuthorizationFailed
+        }
+        ErrorCode::TopicNotAuthorized => Kafka::TopicAuthorizationFailed,
+        ErrorCode::TransactionalIdNotAuthorized => Kafka::TransactionalIdAuthorizationFailed,
         ErrorCode::CoordinatorLoading => Kafka::CoordinatorLoadInProgress,
         // Of Kafka's codes for a lost coordinator, this is the one that every client retries, whatever it asked.
         other if other.is_retriable() => Kafka::NotCoordinator,
@@ -127,8 +131,12 @@ fn nullable(text: String) -> Option<StrBytes> {
     (!text.is_empty()).then(|| text.into())
 }
 
-fn operations(asked: bool) -> i32 {
-    if asked { GROUP_OPERATIONS } else { OPERATIONS_NOT_ASKED }
+fn operations(call: &Call, group: &str, asked: bool) -> i32 {
+    if asked {
+        call.image().allowed_operations(&call.caller, Resource::Group(group))
+    } else {
+        OPERATIONS_NOT_ASKED
+    }
 }
 
 /// Makes a call for each group, in order. A group that is named twice is answered once, so that a small request

@@ -7,6 +7,7 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::{CommittedOffset, TopicPartitions};
 use anabranch_api::{ErrorCode, Result};
+use anabranch_service::security::Operation;
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_response::{
@@ -100,7 +101,7 @@ pub(super) async fn fetch_offsets(call: &Call, request: OffsetFetchRequest) -> O
                 .with_committed_offset(partition.committed_offset)
                 .with_committed_leader_epoch(partition.committed_leader_epoch)
                 .with_metadata(partition.metadata)
-                .with_error_code(error_code)
+                .with_error_code(if error_code == 0 { partition.error_code } else { error_code })
         });
         OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
     });
@@ -126,7 +127,13 @@ async fn fetch_group(call: &Call, asked: OffsetFetchRequestGroup) -> Result<Vec<
         };
         offsets.chunk_by(|a, b| a.topic == b.topic).map(topic).collect()
     };
-    Ok(answers(asked.topics.unwrap_or_else(all), &offsets))
+    let (image, mut topics) = (call.image(), answers(asked.topics.unwrap_or_else(all), &offsets));
+    for topic in &mut topics {
+        if let Err(error) = call.check_topic(&image, &topic.name, Operation::Describe) {
+            topic.partitions.iter_mut().for_each(|partition| partition.error_code = error.code());
+        }
+    }
+    Ok(topics)
 }
 
 /// One answer for each partition asked for, whether it has an offset or not.

@@ -16,6 +16,7 @@ mod nodes;
 mod operations;
 mod placement;
 mod restore;
+mod security;
 mod sessions;
 mod shards;
 #[cfg(test)]
@@ -113,6 +114,11 @@ impl Controller {
             Request::DeleteTopic(request) => (request.request_id.clone(), false),
             Request::AddPartitions(request) => (request.request_id.clone(), request.validate_only),
             Request::AlterConfigs(request) => (request.request_id.clone(), request.validate_only),
+            Request::EditUser(edit) => (edit.request_id.clone(), false),
+            Request::EditAcls(edit) => (edit.request_id.clone(), false),
+            Request::EditQuota(edit) => {
+                (edit.request_id.clone(), edit.change.as_ref().is_some_and(|change| change.validate_only))
+            }
         };
         check_request_id(&request_id)?;
         let version = draft.image().version;
@@ -131,6 +137,9 @@ impl Controller {
                 configs::alter(target, request)?;
                 leaders::note_end_of_caching(target, &before);
             }
+            Request::EditUser(edit) => security::edit_user(target, edit)?,
+            Request::EditAcls(edit) => security::edit_acls(target, edit)?,
+            Request::EditQuota(edit) => security::edit_quota(target, edit)?,
         }
         if validate_only {
             return Ok(Altered::Valid { version });

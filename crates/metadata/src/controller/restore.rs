@@ -48,6 +48,7 @@ impl Controller {
         draft.found_at(version);
         draft.push(Kind::Cluster(ClusterInfo { restoring_since: version, ..cluster }));
         draft.push(Kind::Settings(Settings { values: (*backup.settings).clone() }));
+        backup.security.snapshot().for_each(|change| draft.push(change));
         draft.push(Kind::NextProducerId(backup.next_producer_id.max(by_clock)));
         let next_coordinator_id = backup.next_coordinator_id.max(super::nodes::FIRST_GIVEN_ID);
         draft.push(Kind::NextCoordinatorId(next_coordinator_id.saturating_add(MARGIN)));

@@ -11,6 +11,7 @@ use anabranch_api::v1::{self, CommittedOffset, ConsumeResponse, TopicPartitions}
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_consumer::{Consumer, Record, StartFrom, TopicPartition};
 use anabranch_service::Caller;
+use anabranch_service::security::{Operation, Resource};
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::{Stream, StreamExt};
 use prost::Message;
@@ -49,6 +50,13 @@ pub(crate) struct Session {
 impl Gateway {
     /// Joins the group. The session then has to be [run](Session::run).
     pub(crate) async fn consume(&self, caller: &Caller, start: Start) -> Result<Session> {
+        // The member's own calls are checked too, but it may make them only much later.
+        self.authorize(caller, Operation::Read, Resource::Group(&start.group))?;
+        self.authorize_topics(
+            caller,
+            Operation::Read,
+            start.subscription.iter().flat_map(|one| &one.topics),
+        )?;
         let setting = |name, value: i32, default: i32, max: i32| match value {
             0 => Ok(default as u64),
             1.. if value <= max => Ok(value as u64),

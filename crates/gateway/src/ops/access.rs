@@ -1,0 +1,160 @@
+//! Access checks as operations make them: on one resource, on the topics in a request, and on a stream that outlives
+//! the image that it was opened under.
+
+use std::collections::HashMap;
+
+use anabranch_api::internal::alter_request::Request as Alteration;
+use anabranch_api::v1::config_resource::Resource as Configs;
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_service::config::LANES_OF;
+use anabranch_service::security::{Operation, Resource};
+use anabranch_service::{Caller, Image};
+
+use super::Gateway;
+
+impl Gateway {
+    /// Fails unless the caller may do this. For many checks at once, ask one [`Image`] instead.
+    pub fn authorize(&self, caller: &Caller, operation: Operation, resource: Resource<'_>) -> Result<()> {
+        if caller.is_unchecked() {
+            Ok(())
+        } else {
+            self.broker.image().authorize(caller, operation, resource)
+        }
+    }
+
+    pub fn allows(&self, caller: &Caller, operation: Operation, resource: Resource<'_>) -> bool {
+        caller.is_unchecked() || self.broker.image().allows(caller, operation, resource)
+    }
+
+    pub(super) fn authorize_topics<'a>(
+        &self,
+        caller: &Caller,
+        operation: Operation,
+        topics: impl IntoIterator<Item = &'a String>,
+    ) -> Result<()> {
+        topics.into_iter().try_for_each(|topic| self.authorize(caller, operation, Resource::Topic(topic)))
+    }
+
+    /// For a topic that is named by its id. One that the image lacks has no name to check, so it is not served.
+    pub(crate) fn authorize_id(&self, caller: &Caller, operation: Operation, topic: TopicId) -> Result<()> {
+        if caller.is_unchecked() {
+            Ok(())
+        } else {
+            authorize_id(&self.broker.image(), caller, operation, topic)
+        }
+    }
+
+    /// Takes out the items whose topics the caller may not touch, and returns each with its place and the error.
+    pub fn take_refused<T>(
+        &self,
+        caller: &Caller,
+        operation: Operation,
+        items: &mut Vec<T>,
+        topic_of: impl Fn(&T) -> &str,
+    ) -> Vec<(usize, T, Error)> {
+        let mut refused = Vec::new();
+        if caller.is_unchecked() {
+            return refused;
+        }
+        let image = self.broker.image();
+        for (place, item) in std::mem::take(items).into_iter().enumerate() {
+            match image.authorize(caller, operation, Resource::Topic(topic_of(&item))) {
+                Ok(()) => items.push(item),
+                Err(error) => refused.push((place, item, error)),
+            }
+        }
+        refused
+    }
+
+    /// Drops the items about topics that the caller may not know of.
+    pub(super) fn keep_visible<T>(&self, caller: &Caller, items: &mut Vec<T>, topic_of: impl Fn(&T) -> &str) {
+        if !caller.is_unchecked() {
+            let image = self.broker.image();
+            items.retain(|item| image.allows(caller, Operation::Describe, Resource::Topic(topic_of(item))));
+        }
+    }
+
+    pub(super) fn authorize_alteration(&self, caller: &Caller, alteration: &Alteration) -> Result<()> {
+        let (operation, resource) = match alteration {
+            Alteration::CreateTopic(request) => {
+                let source = request.lanes.as_ref().map(|view| &view.source).into_iter();
+                for source in source.chain(request.configs.get(LANES_OF)) {
+                    self.authorize(caller, Operation::Describe, Resource::Topic(source.trim()))?;
+                }
+                if self.allows(caller, Operation::Create, Resource::Cluster) {
+                    return Ok(());
+                }
+                (Operation::Create, Resource::Topic(&request.name))
+            }
+            Alteration::DeleteTopic(request) => (Operation::Delete, Resource::Topic(&request.name)),
+            Alteration::AddPartitions(request) => (Operation::Alter, Resource::Topic(&request.topic)),
+            Alteration::AlterConfigs(request) => {
+                match request.resource.as_ref().and_then(|resource| resource.resource.as_ref()) {
+                    Some(Configs::Topic(name)) => (Operation::AlterConfigs, Resource::Topic(name)),
+                    _ => (Operation::AlterConfigs, Resource::Cluster),
+                }
+            }
+            Alteration::EditUser(_) | Alteration::EditAcls(_) => (Operation::Alter, Resource::Cluster),
+            Alteration::EditQuota(_) => (Operation::AlterConfigs, Resource::Cluster),
+        };
+        self.authorize(caller, operation, resource)
+    }
+
+    /// Resolves with the first error that `check` finds in an image.
+    pub(super) fn until_refused<F: Fn(&Image) -> Result<()>>(
+        &self,
+        check: F,
+    ) -> impl Future<Output = Error> + use<F> {
+        let broker = self.broker.clone();
+        async move {
+            loop {
+                let image = broker.image_where(|image| check(image).is_err()).await;
+                if let Err(error) = image.and_then(|image| check(&image)) {
+                    return error;
+                }
+            }
+        }
+    }
+}
+
+fn authorize_id(image: &Image, caller: &Caller, operation: Operation, topic: TopicId) -> Result<()> {
+    let unknown =
+        || Error::new(ErrorCode::NotLeader, format!("this broker knows no topic with the id {topic}"));
+    image.authorize(caller, operation, Resource::Topic(&image.topics.get(&topic).ok_or_else(unknown)?.name))
+}
+
+/// The topics that a fetch stream's cursors read, so that a right that is taken away ends them.
+#[derive(Debug, Default)]
+pub(crate) struct Cursors {
+    topics: HashMap<u64, TopicId>,
+    checked_version: u64,
+}
+
+impl Cursors {
+    pub(crate) fn open(&mut self, gateway: &Gateway, caller: &Caller, id: u64, topic: TopicId) -> Result<()> {
+        gateway.authorize_id(caller, Operation::Read, topic)?;
+        self.topics.extend((!caller.is_unchecked()).then_some((id, topic)));
+        Ok(())
+    }
+
+    pub(crate) fn close(&mut self, id: u64) {
+        self.topics.remove(&id);
+    }
+
+    /// Closes and returns the cursors that may no longer be read. Unless the image has changed it does nothing.
+    pub(crate) fn take_revoked(&mut self, gateway: &Gateway, caller: &Caller) -> Vec<(u64, Error)> {
+        let mut revoked = Vec::new();
+        if self.topics.is_empty() {
+            return revoked;
+        }
+        let image = gateway.broker.image();
+        if std::mem::replace(&mut self.checked_version, image.version) != image.version {
+            self.topics.retain(|id, topic| {
+                authorize_id(&image, caller, Operation::Read, *topic)
+                    .map_err(|error| revoked.push((*id, error)))
+                    .is_ok()
+            });
+        }
+        revoked
+    }
+}

@@ -1,0 +1,80 @@
+//! Users, ACLs and quotas: read from this broker's image, changed by the metadata service.
+
+use std::collections::HashSet;
+
+use anabranch_api::internal::alter_request::Request as Alteration;
+use anabranch_api::internal::{AclEdit, QuotaEdit, UserEdit};
+use anabranch_api::v1::{self, Acl, AclFilter};
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_service::Caller;
+use anabranch_service::security::{self, Operation, Resource, scram};
+
+use super::{Gateway, invalid};
+
+/// Each filter is tried on every ACL.
+const MAX_FILTERS: usize = 1000;
+
+impl Gateway {
+    pub fn list_users(&self, caller: &Caller) -> Result<Vec<v1::User>> {
+        self.authorize(caller, Operation::Describe, Resource::Cluster)?;
+        let image = self.broker.image();
+        let users = image.security.users.values().map(|user| {
+            let credentials = user.verifiers.iter().map(|verifier| v1::Credential {
+                mechanism: verifier.mechanism,
+                iterations: verifier.iterations as i32,
+            });
+            v1::User { name: user.name.clone(), credentials: credentials.collect() }
+        });
+        Ok(users.collect())
+    }
+
+    /// Makes `edit` with verifiers of `password` in place of any others.
+    pub(crate) async fn set_password(&self, caller: &Caller, edit: UserEdit, password: String) -> Result<()> {
+        self.authorize(caller, Operation::Alter, Resource::Cluster)?;
+        let set = tokio::task::spawn_blocking(move || scram::verifiers_of(&password)).await;
+        let set = set.map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))??;
+        self.alter(caller, Alteration::EditUser(UserEdit { set, unset_others: true, ..edit })).await.map(drop)
+    }
+
+    pub fn list_acls(&self, caller: &Caller, filter: &AclFilter) -> Result<Vec<Acl>> {
+        self.authorize(caller, Operation::Describe, Resource::Cluster)?;
+        self.matching_acls(filter)
+    }
+
+    fn matching_acls(&self, filter: &AclFilter) -> Result<Vec<Acl>> {
+        security::check_filter(filter)?;
+        let image = self.broker.image();
+        Ok(image.security.acls.iter().filter(|acl| security::filter_matches(filter, acl)).cloned().collect())
+    }
+
+    pub async fn create_acls(&self, caller: &Caller, add: Vec<Acl>) -> Result<()> {
+        self.alter(caller, Alteration::EditAcls(AclEdit { add, ..AclEdit::default() })).await.map(drop)
+    }
+
+    /// What each filter deleted. An ACL is listed under the first that matches it.
+    pub async fn delete_acls(&self, caller: &Caller, filters: &[AclFilter]) -> Result<Vec<Vec<Acl>>> {
+        self.authorize(caller, Operation::Alter, Resource::Cluster)?;
+        if filters.len() > MAX_FILTERS {
+            return Err(invalid(format!("one request may have at most {MAX_FILTERS} filters")));
+        }
+        let (mut seen, mut deleted) = (HashSet::new(), Vec::new());
+        for filter in filters {
+            deleted.push(Vec::from_iter(
+                self.matching_acls(filter)?.into_iter().filter(|acl| seen.insert(acl.clone())),
+            ));
+            tokio::task::coop::consume_budget().await;
+        }
+        let edit = AclEdit { remove: deleted.concat(), ..AclEdit::default() };
+        self.alter(caller, Alteration::EditAcls(edit)).await.map(|_| deleted)
+    }
+
+    pub fn list_quotas(&self, caller: &Caller) -> Result<Vec<v1::Quota>> {
+        self.authorize(caller, Operation::DescribeConfigs, Resource::Cluster)?;
+        Ok(self.broker.image().security.quotas.iter().collect())
+    }
+
+    pub async fn alter_quota(&self, caller: &Caller, change: v1::AlterQuotaRequest) -> Result<()> {
+        let edit = QuotaEdit { change: Some(change), ..QuotaEdit::default() };
+        self.alter(caller, Alteration::EditQuota(edit)).await.map(drop)
+    }
+}
