@@ -1,0 +1,142 @@
+//! A member of a group that handles one record at a time, slowly.
+
+use std::time::Duration;
+
+use anabranch_client::{Client, ErrorCode, GroupState, OffsetReset, Result, Selection};
+use anabranch_consumer::{Consumer, Handle, RebalanceHooks, Record, StartFrom, TopicPartition};
+use tokio::time::sleep;
+
+use crate::{RETRY_PAUSE, lanes_of, log};
+
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Settings {
+    /// Milliseconds that each record takes
+    #[arg(
+        long,
+        env = "MESSAGE_PROCESSING_TIME",
+        value_name = "MESSAGE_PROCESSING_TIME",
+        default_value_t = 2000
+    )]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=240_000))]
+    message_processing_time: u64,
+
+    /// Read the topic's lanes, so that more consumers than partitions have work
+    #[arg(long, env = "LANES", value_name = "LANES", default_value_t = false, action = clap::ArgAction::Set)]
+    lanes: bool,
+
+    /// The group to join
+    #[arg(long, env = "GROUP", value_name = "GROUP", default_value = "demo")]
+    group: String,
+}
+
+pub(crate) async fn run(client: &Client, source: &str, settings: Settings, stop: impl Future) -> Result<()> {
+    let Settings { message_processing_time, lanes, group } = settings;
+    let (topic, other) =
+        if lanes { (lanes_of(source), source.to_owned()) } else { (source.to_owned(), lanes_of(source)) };
+    let join = async {
+        carry_offsets_over(client, &group, &other, &topic).await?;
+        let builder = Consumer::builder(client).group(&group).start_from(StartFrom::Earliest);
+        builder.hooks(Announce).subscribe([&topic]).await
+    };
+    let mut stop = std::pin::pin!(stop);
+    let mut consumer = tokio::select! {
+        joined = join => joined?,
+        _ = &mut stop => return Ok(()),
+    };
+    log(format_args!("joined the group {group}, to read {topic}"));
+    tokio::spawn(explain_idleness(client.clone(), consumer.handle(), group, lanes));
+
+    loop {
+        // Asking for the next record finishes the last one, and only finished records are committed.
+        let record = tokio::select! {
+            record = consumer.recv() => record?,
+            _ = &mut stop => None,
+        };
+        let Some(record) = record else { return consumer.close().await };
+        tokio::select! {
+            () = handle(&record, Duration::from_millis(message_processing_time)) => {}
+            // Unlike `close`, this leaves the record in hand to the partition's next owner.
+            _ = &mut stop => return consumer.abandon().await,
+        }
+    }
+}
+
+async fn handle(record: &Record, processing_time: Duration) {
+    // Stands for a call to a database or another service.
+    sleep(processing_time).await;
+    let text =
+        |bytes: Option<&[u8]>| bytes.map_or("none".to_owned(), |bytes| bytes.escape_ascii().to_string());
+    let (value, key) = (text(record.value()), text(record.key()));
+    log(format_args!(
+        "handled {value} with key {key} from {} at offset {}",
+        record.topic_partition(),
+        record.offset()
+    ));
+}
+
+/// Logs each change of this member's partitions.
+struct Announce;
+
+impl RebalanceHooks for Announce {
+    async fn assigned(&mut self, _: &Handle, partitions: &[TopicPartition]) {
+        log(format_args!("was assigned partitions {:?}", numbers(partitions)));
+    }
+
+    async fn revoked(&mut self, _: &Handle, partitions: &[TopicPartition]) {
+        log(format_args!("hands over partitions {:?}", numbers(partitions)));
+    }
+
+    async fn lost(&mut self, _: &Handle, partitions: &[TopicPartition]) {
+        log(format_args!("lost partitions {:?}", numbers(partitions)));
+    }
+}
+
+fn numbers(partitions: &[TopicPartition]) -> Vec<i32> {
+    partitions.iter().map(TopicPartition::partition).collect()
+}
+
+/// Says why, each time that this member is left with nothing to read.
+async fn explain_idleness(client: Client, consumer: Handle, group: String, on_lanes: bool) {
+    let mut explained = false;
+    loop {
+        sleep(IDLE_CHECK_INTERVAL).await;
+        if !consumer.assignment().is_empty() {
+            explained = false;
+        } else if !explained
+            && let Ok(group) = client.describe_group(&group).await
+            && group.state() == GroupState::Stable
+            && group.members.len() > group.partitions.len()
+        {
+            let (members, partitions) = (group.members.len(), group.partitions.len());
+            let remedy = if on_lanes { "" } else { "; with LANES=true there is work for all" };
+            log(format_args!(
+                "is idle: {members} members share {partitions} partitions, and a partition has one reader{remedy}"
+            ));
+            explained = true;
+        }
+    }
+}
+
+/// Keeps the group's place when `LANES` has changed since it last ran. All members try, and the first one does it.
+async fn carry_offsets_over(client: &Client, group: &str, from: &str, to: &str) -> Result<()> {
+    let pending =
+        async || Result::<_>::Ok(client.committed_offsets(group).await?.iter().any(|one| one.topic == from));
+    while pending().await? {
+        let carry = async {
+            client.reset_offsets(OffsetReset::new(group).carry_over(from, to)).await?;
+            client.delete_offsets(group, [Selection::topic(from)]).await
+        };
+        match carry.await {
+            Ok(_) => log(format_args!("carried the group's offsets from {from} to {to}")),
+            Err(_) if !pending().await? => {}
+            Err(error) if error.code() == ErrorCode::GroupNotEmpty => {
+                log(format_args!("waits for the consumers of {from} to stop"));
+                sleep(RETRY_PAUSE).await;
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
