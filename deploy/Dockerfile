@@ -1,0 +1,55 @@
+# One image with `anabranch` and `anabranch-demo`. Build it from the top of the repository:
+#
+#   docker build -f deploy/Dockerfile -t anabranch:local .                       # from source
+#   docker build -f deploy/Dockerfile -t anabranch:local --target prebuilt .     # from binaries in target/prebuilt
+
+# RUN_IMAGE needs glibc, no older than the one that the binaries were built with, and libgcc. It needs no shell.
+ARG BUILD_IMAGE=rust:1.95-bookworm
+ARG RUN_IMAGE=gcr.io/distroless/cc-debian12:nonroot
+
+FROM ${RUN_IMAGE} AS empty
+WORKDIR /empty
+
+FROM ${RUN_IMAGE} AS base
+# A new volume takes its owner from the directory that it covers.
+COPY --from=empty --chown=65532:65532 /empty /data
+WORKDIR /data
+USER 65532:65532
+# The default command serves clients on the host at 9092, and those in other containers at 19092.
+ENV PATH=/usr/local/bin:/usr/bin:/bin \
+    ANABRANCH_LISTEN=0.0.0.0:9092,containers=0.0.0.0:19092 \
+    ANABRANCH_PUBLISHED=true \
+    ANABRANCH_HTTP_LISTEN=0.0.0.0:9080
+EXPOSE 9092 9080
+HEALTHCHECK --interval=3s --timeout=5s --start-period=5m CMD ["anabranch", "probe"]
+ENTRYPOINT ["anabranch"]
+CMD ["dev"]
+
+# It comes before the stages that compile, since Docker's older builder runs every stage up to its target.
+FROM base AS prebuilt
+COPY target/prebuilt/anabranch target/prebuilt/anabranch-demo /usr/local/bin/
+
+# The manifests, with empty programs. This stays the same when only our code changes.
+FROM ${BUILD_IMAGE} AS skeleton
+WORKDIR /source
+COPY Cargo.toml Cargo.lock ./
+COPY crates crates
+RUN mkdir /skeleton \
+    && cp --parents Cargo.toml Cargo.lock crates/*/Cargo.toml /skeleton \
+    && for file in $(find crates -name lib.rs -o -name main.rs -o -name build.rs); do \
+        mkdir -p "/skeleton/${file%/*}" && echo '#[allow(dead_code)] fn main() {}' > "/skeleton/$file"; \
+    done
+
+FROM ${BUILD_IMAGE} AS build
+WORKDIR /source
+ENV CARGO_PROFILE_RELEASE_STRIP=symbols
+COPY --from=skeleton /skeleton ./
+RUN cargo build --locked --release --package anabranch-cli --package anabranch-demo
+COPY proto proto
+COPY crates crates
+# Cargo goes by file times, and the real sources may be older than the empty ones.
+RUN find crates -name '*.rs' -exec touch {} + \
+    && cargo build --locked --release --package anabranch-cli --package anabranch-demo
+
+FROM base AS source
+COPY --from=build /source/target/release/anabranch /source/target/release/anabranch-demo /usr/local/bin/
