@@ -66,10 +66,12 @@ pub(crate) struct Reply {
     inbox: Arc<Inbox<AppendOutcome>>,
     id: u64,
     bytes: usize,
+    since: std::time::Instant,
 }
 
 impl Reply {
     pub(crate) fn send(self, result: Result<Stored>, wakers: &mut Wakers) {
+        crate::metrics::append_answered(self.since, result.as_ref().err());
         self.inbox.put(AppendOutcome { id: self.id, bytes: self.bytes, result }, wakers);
     }
 }
@@ -164,8 +166,9 @@ impl Appender {
 
     fn check_and_queue(&mut self, appends: Vec<Append>) -> Result<()> {
         let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), now_ms());
+        let since = std::time::Instant::now();
         for Append { id, partition, round, acks, batch, writer_epoch } in appends {
-            let reply = Reply { inbox: self.inbox.clone(), id, bytes: batch.len() };
+            let reply = Reply { inbox: self.inbox.clone(), id, bytes: batch.len(), since };
             self.unanswered += 1;
             self.unanswered_bytes += batch.len();
             let Some(turn) = self.take_turn(partition, round)? else {

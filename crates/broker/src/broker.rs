@@ -137,6 +137,7 @@ impl Broker {
 
         running.spawn_until_shutdown(duties::propose(replicas, MetadataClient::new(&config.metadata)?));
         running.spawn_until_shutdown(replication::follow_leaders(broker.clone()));
+        crate::metrics::include(&broker, running);
         let (shutdown, stopping) = (running.shutdown().clone(), broker.clone());
         running.spawn(async move {
             let followed = shutdown.run_until_cancelled(roles.follow()).await.unwrap_or(Ok(()));

@@ -221,6 +221,7 @@ impl Fetch {
             *bytes_left = bytes_left.saturating_sub(size);
             self.bytes_left = self.bytes_left.saturating_sub(size);
             self.gathered_bytes += size;
+            source.partition.traffic.read(size);
             self.available_bytes += size;
             match halt {
                 _ if *offset >= until => return Ok(Stop::Drained),

@@ -60,6 +60,7 @@ pub(crate) struct Partition {
     broker: NodeId,
     pub(crate) internal: bool,
     pub(crate) log: Arc<Log>,
+    pub(crate) traffic: Arc<crate::metrics::Traffic>,
     /// It is in the sync thread's queue.
     pub(crate) sync_queued: AtomicBool,
     pub(crate) review_queued: AtomicBool,
@@ -134,6 +135,7 @@ impl Partition {
             broker,
             internal: topic.internal,
             log,
+            traffic: crate::metrics::Traffic::of(&topic.name),
             sync_queued: AtomicBool::new(false),
             review_queued: AtomicBool::new(false),
             last_news: AtomicI64::new(0),

@@ -223,6 +223,7 @@ impl Open {
             let read = read.map_err(|error| partition.explain(errors::from_read(error)))?;
             (read.bytes, read.next_offset)
         };
+        partition.traffic.read(batches.len());
         Ok(Fetched { batches, next_offset, high_watermark, log_start_offset: partition.log.start_offset() })
     }
 }

@@ -51,6 +51,11 @@ fn main() -> ExitCode {
 fn refuse(error: &clap::Error) -> ExitCode {
     let arguments: Vec<_> =
         std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    if let Some(origin) = arguments.first().and_then(|name| server::variables::blame(name, &arguments, error))
+    {
+        client::note(format_args!("error: {origin}"));
+        return ExitCode::from(BAD_USAGE);
+    }
     if !error.use_stderr() || !arguments.first().is_some_and(|name| client::Command::has_subcommand(name)) {
         error.exit();
     }

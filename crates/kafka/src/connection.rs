@@ -111,6 +111,7 @@ impl Connection {
         self.identify(&request.client_id);
         self.call.version = request.version;
         let header = request.header;
+        let _timer = crate::metrics::time(request.api.key);
         match request.api.serve {
             Serve::Produce => return self.writes.submit(&self.call, header, request.decode()?),
             Serve::Fetch => {

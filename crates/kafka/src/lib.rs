@@ -13,6 +13,7 @@ mod errors;
 mod fetch;
 mod frames;
 mod groups;
+mod metrics;
 mod offsets;
 mod output;
 mod produce;

@@ -8,6 +8,7 @@ mod config;
 pub mod controller;
 mod departure;
 mod leader;
+mod metrics;
 mod raft;
 mod service;
 mod watch;
@@ -54,6 +55,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     let port_closed = close_port.clone();
 
     let mut running = Running::new(shutdown.clone());
+    metrics::include(node.clone(), current.clone(), &config, &mut running);
     running.spawn(async move {
         let dir = Arc::new(Mutex::new(dir));
         let take_part = async {

@@ -5,13 +5,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anabranch_api::{Error, ErrorCode, Result};
 use axum::Router;
+use axum::extract::State;
+use axum::response::IntoResponse;
 use axum::routing::get;
 use http::{StatusCode, header};
 use tokio::net::TcpListener;
 
+use crate::metrics;
+
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Whether the process has finished starting, and has not begun to stop.
+/// Whether the process has finished starting, and has not begun to stop. Its services have a say too.
 #[derive(Clone, Debug, Default)]
 pub struct Readiness(Arc<AtomicBool>);
 
@@ -20,24 +24,33 @@ impl Readiness {
         self.0.store(ready, Ordering::Relaxed);
     }
 
-    fn answer(&self) -> (StatusCode, &'static str) {
+    fn obstacle(&self) -> Option<String> {
         if self.0.load(Ordering::Relaxed) {
-            (StatusCode::OK, "ready\n")
+            metrics::surveys().iter().find_map(|survey| survey.obstacle())
         } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
+            Some("it has yet to join its cluster, or is stopping".to_owned())
         }
     }
+
+    fn answer(&self) -> (StatusCode, String) {
+        match self.obstacle() {
+            None => (StatusCode::OK, "ready\n".to_owned()),
+            Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {obstacle}\n")),
+        }
+    }
+}
+
+async fn scrape(State(readiness): State<Readiness>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(readiness.obstacle().is_none()).await)
 }
 
 /// Serves until it is dropped.
 pub async fn serve_http(listener: TcpListener, readiness: Readiness) -> Result<()> {
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(move || std::future::ready(readiness.answer())))
-        .route(
-            "/metrics",
-            get(async || ([(header::CONTENT_TYPE, OPENMETRICS)], crate::metrics::render().await)),
-        );
+        .route("/readyz", get(async |State(readiness): State<Readiness>| readiness.answer()))
+        .route("/metrics", get(scrape))
+        .with_state(readiness);
     let served = axum::serve(listener, routes).await;
     served.map_err(|error| Error::new(ErrorCode::Internal, format!("the HTTP listener failed: {error}")))
 }

@@ -1,105 +1,83 @@
-//! The process's metrics, and the tower layer that times gRPC calls.
+//! The process's metrics, and its services' say in whether it is ready. What is on a hot path is counted in atomics
+//! by its owner, and all is gathered only when somebody asks. `docs/monitoring.md` lists every metric.
 
-use std::pin::Pin;
+mod grpc;
+mod latency;
+mod scrape;
+
+use std::path::Path;
 use std::sync::{Arc, LazyLock, Weak};
-use std::task::{Context, Poll};
-use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
-use tonic::Code;
-use tower::{Layer, Service};
 
-type Calls = Family<[(&'static str, String); 2], Histogram, fn() -> Histogram>;
-
-static CALLS: LazyLock<Calls> =
-    LazyLock::new(|| Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_25, 4.0, 9))));
+pub(crate) use self::grpc::MetricsLayer;
+pub use self::latency::Latency;
+pub use self::scrape::{Labels, Scrape, Series};
+use crate::Running;
 
 /// Reads and offset fetches of a lane from a place that retention has passed.
 pub static LANE_READS_BELOW_START: LazyLock<Counter> = LazyLock::new(Counter::default);
 
-/// Metrics that take calls to work out, and so are worked out only when somebody asks.
+pub type Surveying<'a> = BoxFuture<'a, ()>;
+
+/// A service as `/metrics` and `/readyz` see it.
 pub trait Survey: Send + Sync {
-    fn register<'a>(&'a self, registry: &'a mut Registry) -> BoxFuture<'a, ()>;
+    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a>;
+
+    /// Why it is not ready, if it is not.
+    fn obstacle(&self) -> Option<String> {
+        None
+    }
 }
 
 static SURVEYS: Mutex<Vec<Weak<dyn Survey>>> = Mutex::new(Vec::new());
 
-/// Has `/metrics` include a survey, until that is dropped.
+/// Includes a survey, until that is dropped.
 pub fn include(survey: &Arc<impl Survey + 'static>) {
     let mut surveys = SURVEYS.lock();
     surveys.retain(|survey| survey.strong_count() > 0);
     surveys.push(Arc::downgrade(survey) as _);
 }
 
+/// Includes a survey, until its service stops.
+pub fn include_while(survey: impl Survey + 'static, running: &mut Running) {
+    let survey = Arc::new(survey);
+    include(&survey);
+    running.spawn_until_shutdown(async move {
+        let _kept = survey;
+        std::future::pending().await
+    });
+}
+
+pub(crate) fn surveys() -> Vec<Arc<dyn Survey>> {
+    SURVEYS.lock().iter().filter_map(Weak::upgrade).collect()
+}
+
+/// Reports on the file system that holds `dir`.
+pub async fn survey_disk(scrape: &Scrape, labels: Labels<'_>, dir: &Path) {
+    let dir = dir.to_owned();
+    let Ok(Ok(disk)) = tokio::task::spawn_blocking(move || rustix::fs::statvfs(dir)).await else { return };
+    let bytes = |blocks: u64| blocks as f64 * disk.f_frsize as f64;
+    scrape.gauge("disk_size_bytes", "The size of the data's file system").set(labels, bytes(disk.f_blocks));
+    scrape.gauge("disk_available_bytes", "What is free of it").set(labels, bytes(disk.f_bavail));
+}
+
 /// Every metric, in OpenMetrics' text form.
-pub(crate) async fn render() -> String {
+pub(crate) async fn render(ready: bool) -> String {
     // However many scrapes come at once, the services have one survey to answer.
     static TURN: Semaphore = Semaphore::const_new(1);
     let _turn = TURN.acquire().await;
-    let mut registry = Registry::with_prefix("anabranch");
-    registry.register(
-        "grpc_call_seconds",
-        "Time until a call's answer, or its stream, begins",
-        CALLS.clone(),
-    );
-    registry.register(
-        "lane_reads_below_start",
-        "Reads and offset fetches of a lane from below the log's start, which may have lost records",
-        LANE_READS_BELOW_START.clone(),
-    );
-    let surveys: Vec<_> = SURVEYS.lock().iter().filter_map(Weak::upgrade).collect();
-    for survey in surveys {
-        survey.register(&mut registry).await;
+    let scrape = Scrape::default();
+    scrape.gauge("build_info", "Always 1").set(&[("version", &env!("CARGO_PKG_VERSION"))], 1.0);
+    scrape.gauge("ready", "1 if /readyz says so").set(&[], f64::from(u8::from(ready)));
+    let help = "Reads and offset fetches of a lane from below the log's start, which may have lost records";
+    scrape.counter("lane_reads_below_start", help).set(&[], LANE_READS_BELOW_START.get() as f64);
+    grpc::survey(&scrape);
+    for survey in surveys() {
+        survey.survey(&scrape).await;
     }
-    let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry).expect("writing to a String cannot fail");
-    text
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct MetricsLayer;
-
-impl<S> Layer<S> for MetricsLayer {
-    type Service = Timed<S>;
-
-    fn layer(&self, inner: S) -> Timed<S> {
-        Timed(inner)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Timed<S>(S);
-
-impl<S, Req, Res> Service<http::Request<Req>> for Timed<S>
-where
-    S: Service<http::Request<Req>, Response = http::Response<Res>, Future: Send + 'static>,
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = Pin<Box<dyn Future<Output = Result<S::Response, S::Error>> + Send>>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.0.poll_ready(cx)
-    }
-
-    fn call(&mut self, request: http::Request<Req>) -> Self::Future {
-        let (uri, started) = (request.uri().clone(), Instant::now());
-        let response = self.0.call(request);
-        Box::pin(async move {
-            let response = response.await?;
-            let status = response.headers().get("grpc-status");
-            let code = status.map_or(Code::Ok, |status| Code::from_bytes(status.as_bytes()));
-            // A path that we do not serve is the client's text, and must not become a label.
-            let method = if code == Code::Unimplemented { "unknown" } else { uri.path() };
-            let labels = [("method", method.to_owned()), ("status", format!("{code:?}"))];
-            CALLS.get_or_create(&labels).observe(started.elapsed().as_secs_f64());
-            Ok(response)
-        })
-    }
+    scrape.encode()
 }

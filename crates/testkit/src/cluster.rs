@@ -216,6 +216,10 @@ impl Cluster {
         builder.connect().await.expect("the cluster answers")
     }
 
+    pub fn http_address(&self, node: Node) -> String {
+        self.http_ports[&node].to_string()
+    }
+
     /// A node's answer to `GET /metrics`.
     pub async fn metrics(&self, node: Node) -> String {
         crate::http_get(&self.http_ports[&node].to_string(), "/metrics").await

@@ -86,6 +86,7 @@ impl Replicas {
         };
         let batches: Vec<_> = jobs.iter().map(|job| job.batch.clone()).collect();
         let results = partition.log.append(&batches, AppendContext { leader_epoch, now_ms, writer_epoch });
+        partition.traffic.appended(&batches, &results);
         let mut appended = Vec::with_capacity(jobs.len());
         for (job, result) in jobs.into_iter().zip(results) {
             match result {
@@ -110,7 +111,7 @@ impl Replicas {
             partition.sync_queued.swap(false, Ordering::AcqRel);
         }
         let logs: Vec<_> = partitions.iter().map(|partition| partition.log.clone()).collect();
-        let failures = self.store.sync(&logs);
+        let failures = crate::metrics::time_sync(|| self.store.sync(&logs));
         let (mut wakers, mut again) = (Wakers::default(), Vec::new());
         for partition in partitions {
             match failures

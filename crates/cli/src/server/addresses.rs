@@ -97,6 +97,14 @@ pub(super) struct ClientListeners {
 }
 
 impl ClientListeners {
+    /// Has the unnamed listener advertise localhost, unless the user chose.
+    pub(super) fn publish(&self, listener: &mut Listener) -> Result<()> {
+        if listener.name == DEFAULT_NAME && self.advertise.iter().all(|named| named.name != DEFAULT_NAME) {
+            listener.advertised = format!("localhost:{}", local_address(&listener.sockets[0])?.port());
+        }
+        Ok(())
+    }
+
     /// Binds every listener, `port_step` ports above the ones given.
     pub(super) async fn bind(&self, port_step: u16) -> Result<Vec<Listener>> {
         let mut listeners: Vec<Listener> = Vec::new();

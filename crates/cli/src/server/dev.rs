@@ -32,6 +32,11 @@ pub(crate) struct Dev {
     #[command(flatten)]
     listeners: ClientListeners,
 
+    /// The unnamed listener's port is published on the clients' machine, as by `docker run -p`: advertise it as
+    /// localhost, unless --advertise is given
+    #[arg(long, env = "ANABRANCH_PUBLISHED")]
+    published: bool,
+
     /// Where to serve /healthz, /readyz and /metrics
     #[arg(long, env = "ANABRANCH_HTTP_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:9080")]
     #[arg(value_parser = parse_address)]
@@ -88,7 +93,10 @@ impl Dev {
             )));
         }
         // Every port first, so that a refusal leaves no files behind.
-        let listeners = try_join_all((0..self.brokers).map(|step| self.listeners.bind(step))).await?;
+        let mut listeners = try_join_all((0..self.brokers).map(|step| self.listeners.bind(step))).await?;
+        if self.published {
+            listeners.iter_mut().flatten().try_for_each(|listener| self.listeners.publish(listener))?;
+        }
         let clients = listeners.iter().map(|listeners| advertised(listeners)).collect::<Vec<_>>();
 
         let (socket, address) = internal_socket().await?;

@@ -4,8 +4,11 @@ mod addresses;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod allocator;
 mod dev;
+mod logging;
+mod probe;
 mod process;
 mod services;
+pub(crate) mod variables;
 
 use anabranch_api::{Error, ErrorCode, Result};
 
@@ -19,6 +22,8 @@ pub(crate) enum Command {
     Broker(services::Broker),
     /// Run a coordinator, which manages consumer groups
     Coordinator(services::Coordinator),
+    /// Ask a server whether it is ready, as a container's health check does
+    Probe(probe::Probe),
 }
 
 impl Command {
@@ -26,12 +31,14 @@ impl Command {
     pub(crate) fn run(self) -> Result<()> {
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         allocator::tune();
-        match self {
+        let outcome = match self {
             Self::Dev(dev) => dev.run(),
             Self::Metadata(metadata) => metadata.run(),
             Self::Broker(broker) => broker.run(),
             Self::Coordinator(coordinator) => coordinator.run(),
-        }
+            Self::Probe(probe) => probe.run(),
+        };
+        outcome.inspect_err(logging::exit_if_json)
     }
 }
 

@@ -1,6 +1,4 @@
-//! What every server process does around its services: logging, health, the ready line, signals and stopping.
-
-use std::io::{IsTerminal, Write};
+//! What every server process does around its services: health, the ready line, signals and stopping.
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::{Readiness, Running, bind, serve_http};
@@ -8,44 +6,9 @@ use futures_util::future::select_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use super::addresses::local_address;
-
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Level {
-    Error,
-    Warn,
-    Info,
-    Debug,
-}
-
-#[derive(Clone, Copy, Debug, clap::Args)]
-pub(super) struct Logging {
-    /// The least severe messages to log, on standard error [default: info; warn for dev]
-    #[arg(long, env = "ANABRANCH_LOG_LEVEL", value_name = "LEVEL")]
-    log_level: Option<Level>,
-}
-
-impl Logging {
-    pub(super) fn start(self, default: LevelFilter) {
-        let ours = self.log_level.map_or(default, |level| match level {
-            Level::Error => LevelFilter::ERROR,
-            Level::Warn => LevelFilter::WARN,
-            Level::Info => LevelFilter::INFO,
-            Level::Debug => LevelFilter::DEBUG,
-        });
-        // Libraries report as errors what we handle, such as a peer that is down.
-        let libraries = if ours == LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
-        let format = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
-            .with_ansi(std::io::stderr().is_terminal());
-        let filter = Targets::new().with_default(libraries).with_target("anabranch", ours);
-        tracing_subscriber::registry().with(format).with(filter).init();
-    }
-}
+pub(super) use super::logging::Logging;
 
 /// The services of this process, in the order in which they started.
 #[derive(Debug, Default)]
@@ -103,8 +66,7 @@ pub(super) fn serve(
         let run = async {
             let ready_line = start(&mut services).await?;
             readiness.set(true);
-            // A server outlives whoever was reading its output.
-            let _ = writeln!(std::io::stdout(), "{ready_line}");
+            super::logging::announce(&ready_line);
             services.one_failed().await;
             Ok(())
         };

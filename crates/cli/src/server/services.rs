@@ -75,8 +75,16 @@ pub(super) struct DiskLimit {
 }
 
 fn parse_id(text: &str) -> Result<NodeId> {
-    let id = text.trim().parse().ok().filter(|id| *id >= 0);
-    id.map(NodeId).ok_or_else(|| invalid(format!("an id is a whole number from 0 to {}", i32::MAX)))
+    let text = text.trim();
+    // The pods of a StatefulSet have their numbers at the ends of their names.
+    let named = text.rsplit_once('-').filter(|_| text.starts_with(|first: char| first.is_ascii_alphabetic()));
+    let id = named.map_or(text, |(_, number)| number).parse().ok().filter(|id| *id >= 0);
+    id.map(NodeId).ok_or_else(|| {
+        invalid(format!(
+            "an id is a whole number from 0 to {}, or a name that ends in one, such as broker-2",
+            i32::MAX
+        ))
+    })
 }
 
 fn parse_rack(text: &str) -> Result<String> {

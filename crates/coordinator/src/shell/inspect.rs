@@ -76,7 +76,11 @@ impl Coordinator {
     }
 }
 
-async fn ask(peers: Peers, address: String, inspections: Vec<Inspection>) -> Result<Vec<Inspected>> {
+pub(super) async fn ask(
+    peers: Peers,
+    address: String,
+    inspections: Vec<Inspection>,
+) -> Result<Vec<Inspected>> {
     let mut stub = sized!(PartitionServiceClient::new(peers.channel(&address)?));
     let late = |_| Error::new(ErrorCode::TimedOut, format!("no answer in {INSPECT_PATIENCE:?}"));
     let answer =

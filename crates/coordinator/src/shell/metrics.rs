@@ -1,89 +1,128 @@
-//! The lag of this coordinator's groups, worked out at each scrape.
+//! This coordinator's groups and their lag, worked out at each scrape.
 
-use std::sync::atomic::AtomicU64;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anabranch_api::v1::DescribeGroupResponse;
-use anabranch_service::metrics::Survey;
-use futures_util::future::BoxFuture;
+use anabranch_api::internal::{Inspection, PartitionKey};
+use anabranch_api::v1::{DescribeGroupResponse, PartitionLag};
+use anabranch_service::Image;
+use anabranch_service::config::TopicConfig;
+use anabranch_service::metrics::{Labels, Scrape, Survey, Surveying};
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
 
 use super::Coordinator;
 use super::driver::ShardHandle;
+use super::inspect::ask;
 
 /// Half of Prometheus's default timeout. Groups that take longer are left out, as are those whose leaders are down.
 const PATIENCE: Duration = Duration::from_secs(5);
 const GROUPS_AT_ONCE: usize = 4;
 
-type ByPartition = Family<[(&'static str, String); 3], Gauge<f64, AtomicU64>>;
-
-#[derive(Default)]
-struct Lags {
-    offsets: ByPartition,
-    records: ByPartition,
-    seconds: ByPartition,
-}
-
-impl Lags {
-    fn add(&self, group: DescribeGroupResponse) {
-        for row in group.partitions {
-            let labels = [
-                ("group", group.group.clone()),
-                ("topic", row.topic),
-                ("partition", row.partition.to_string()),
-            ];
-            let lags = [
-                (&self.offsets, row.lag, 1.0),
-                (&self.records, row.lag_records, 1.0),
-                (&self.seconds, row.lag_ms, 1000.0),
-            ];
-            for (gauges, lag, per_unit) in lags {
-                if let Some(lag) = lag {
-                    gauges.get_or_create(&labels).set(lag as f64 / per_unit);
-                }
-            }
-        }
+impl Survey for Coordinator {
+    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
+        Box::pin(async move {
+            let shards: Vec<_> = self.views.borrow().shards.values().cloned().collect();
+            let all = join_all(shards.into_iter().map(|shard| self.survey_shard(shard, scrape)));
+            let _ = tokio::time::timeout(PATIENCE, all).await;
+        })
     }
 }
 
 impl Coordinator {
-    async fn survey_shard(&self, shard: ShardHandle, lags: &Lags) {
+    async fn survey_shard(&self, shard: ShardHandle, scrape: &Scrape) {
         let groups = shard.call(|shard, _| Ok(shard.list())).await.unwrap_or_default();
-        let described = stream::iter(groups).map(|summary| self.describe_with_lag(&shard, summary.group));
-        let mut described = described.buffer_unordered(GROUPS_AT_ONCE);
-        while let Some(group) = described.next().await {
-            group.into_iter().for_each(|group| lags.add(group));
+        let survey = async |name| {
+            let Ok(group) = self.describe_with_lag(&shard, name).await else { return };
+            survey_group(scrape, &group);
+            self.survey_retention(scrape, &group).await;
+        };
+        stream::iter(groups).for_each_concurrent(GROUPS_AT_ONCE, |summary| survey(summary.group)).await;
+    }
+
+    async fn survey_retention(&self, scrape: &Scrape, group: &DescribeGroupResponse) {
+        let (image, mut configs) = (self.image(), BTreeMap::new());
+        for row in &group.partitions {
+            let resolve = || image.topic(&row.topic).map(|topic| image.topic_config(topic));
+            configs.entry(&row.topic).or_insert_with(resolve);
+        }
+        let config = |row: &PartitionLag| configs[&row.topic].as_ref().filter(|config| config.delete);
+        let by_size =
+            |row: &&PartitionLag| config(row).is_some_and(|config| config.retention_bytes.is_some());
+        let sizes = self.sizes(&image, Vec::from_iter(group.partitions.iter().filter(by_size))).await;
+        let help =
+            "How far the oldest record not yet committed has come towards deletion; from 1 it may be gone";
+        let ratios = scrape.gauge("group_retention_ratio", help);
+        for row in &group.partitions {
+            let size = sizes.get(&(&row.topic, row.partition)).copied();
+            if let Some(ratio) = config(row).and_then(|config| retention_ratio(row, config, size)) {
+                ratios.set(
+                    &[("group", &group.group), ("topic", &row.topic), ("partition", &row.partition)],
+                    ratio,
+                );
+            }
+        }
+    }
+
+    /// The size of each row's log, where its leader answers.
+    async fn sizes<'a>(
+        &self,
+        image: &Image,
+        rows: Vec<&'a PartitionLag>,
+    ) -> BTreeMap<(&'a String, i32), i64> {
+        let (mut by_leader, mut sizes) = (BTreeMap::<_, (Vec<_>, Vec<_>)>::new(), BTreeMap::new());
+        for row in rows {
+            let Some(topic) = image.topic(&row.topic) else { continue };
+            let Ok((_, address)) = image.leader_of(topic, row.partition) else { continue };
+            let (keys, inspections) = by_leader.entry(address).or_default();
+            let partition = Some(PartitionKey { topic_id: topic.id.to_bytes(), partition: row.partition });
+            keys.push((&row.topic, row.partition));
+            inspections.push(Inspection { partition, ..Inspection::default() });
+        }
+        for (address, (keys, inspections)) in by_leader {
+            let answers = ask(self.peers.clone(), address.to_owned(), inspections).await.unwrap_or_default();
+            sizes.extend(keys.into_iter().zip(answers.iter().map(|answer| answer.size_bytes)));
+        }
+        sizes
+    }
+}
+
+fn survey_group(scrape: &Scrape, group: &DescribeGroupResponse) {
+    let labels: Labels<'_> = &[("group", &group.group)];
+    scrape.gauge("group_members", "The group's members").set(labels, group.members.len() as f64);
+    let idle = group.members.iter().filter(|member| member.assignment.is_empty());
+    scrape.gauge("group_idle_members", "Those with no partition").set(labels, idle.count() as f64);
+    // The epoch is stored, so the count goes on when the group moves to another coordinator.
+    scrape.counter("group_rebalances", "The group's rebalances").set(labels, group.epoch.into());
+
+    let committed = scrape.gauge("group_committed_offset", "The next offset that the group would read");
+    let offsets = scrape.gauge("group_lag_offsets", "The partition's end less the committed offset");
+    let records = scrape.gauge("group_lag_records", "Records not yet committed; a lane's may be an estimate");
+    let seconds = scrape.gauge("group_lag_seconds", "The age of the oldest record not yet committed");
+    for row in &group.partitions {
+        let labels: Labels<'_> =
+            &[("group", &group.group), ("topic", &row.topic), ("partition", &row.partition)];
+        for (series, value, per_unit) in [
+            (&committed, row.committed_offset, 1.0),
+            (&offsets, row.lag, 1.0),
+            (&records, row.lag_records, 1.0),
+            (&seconds, row.lag_ms, 1000.0),
+        ] {
+            value.into_iter().for_each(|value| series.set(labels, value as f64 / per_unit));
         }
     }
 }
 
-impl Survey for Coordinator {
-    fn register<'a>(&'a self, registry: &'a mut Registry) -> BoxFuture<'a, ()> {
-        Box::pin(async move {
-            let lags = Lags::default();
-            let shards: Vec<_> = self.views.borrow().shards.values().cloned().collect();
-            let all = futures_util::future::join_all(
-                shards.into_iter().map(|shard| self.survey_shard(shard, &lags)),
-            );
-            let _ = tokio::time::timeout(PATIENCE, all).await;
-            registry.register(
-                "group_lag_offsets",
-                "The partition's end less the committed offset",
-                lags.offsets,
-            );
-            registry.register(
-                "group_lag_records",
-                "Records not yet committed; a lane's may be an estimate",
-                lags.records,
-            );
-            registry.register(
-                "group_lag_seconds",
-                "The age of the oldest record not yet committed",
-                lags.seconds,
-            );
-        })
-    }
+/// The greater share of the limits on age and on size that the backlog takes. Its bytes are estimated from its share
+/// of the log's offsets.
+fn retention_ratio(row: &PartitionLag, config: &TopicConfig, log_bytes: Option<i64>) -> Option<f64> {
+    let (committed, start, end) = (row.committed_offset?, row.log_start_offset?, row.log_end_offset?);
+    let by_age = config.retention_ms.zip(row.lag_ms).map(|(limit, age)| age as f64 / limit.max(1) as f64);
+    let share = (end - committed.max(start).min(end)) as f64 / (end - start).max(1) as f64;
+    let by_size = config
+        .retention_bytes
+        .zip(log_bytes)
+        .map(|(limit, bytes)| share * bytes as f64 / limit.max(1) as f64);
+    let overtaken = (committed < start).then_some(1.0);
+    [by_age, by_size, overtaken].into_iter().flatten().reduce(f64::max)
 }

@@ -16,6 +16,7 @@ mod full_disk;
 mod groups;
 mod handler;
 mod lanes;
+mod monitoring;
 mod offsets;
 mod operating;
 mod plain_api;

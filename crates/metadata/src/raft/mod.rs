@@ -227,6 +227,24 @@ impl Node {
         }
     }
 
+    /// What keeps this node from counting towards a quorum that has everything committed, if anything does.
+    pub(crate) fn shortfall(&self) -> Option<&'static str> {
+        let metrics = self.raft.metrics().borrow_watched().clone();
+        let (id, membership) = (self.member.node_id, metrics.membership_config.membership());
+        if membership.get_node(&id) != Some(&self.log.store()) || !membership.voter_ids().any(|one| one == id)
+        {
+            return Some(
+                "this metadata node is not a voting member of a cluster; its log says what it waits for",
+            );
+        }
+        // Only what was committed in the present term shows that a leader has been heard from.
+        let committed = metrics.cluster_committed.filter(|last| last.leader_id.term == metrics.current_term);
+        if metrics.current_leader.is_none() || committed.is_none() {
+            return Some("this metadata node knows of no leader that has a majority");
+        }
+        (metrics.last_applied < committed).then_some("this metadata node is catching up")
+    }
+
     pub(crate) fn not_leader(&self) -> Error {
         let id = self.member.node_id;
         let message = match self.raft.server_metrics().borrow_watched().current_leader {

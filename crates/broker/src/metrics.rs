@@ -1,0 +1,154 @@
+//! A broker's traffic, counted as it passes, and its partitions and disk, looked at when somebody asks.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use anabranch_api::Error;
+use anabranch_record::ValidBatch;
+use anabranch_service::Running;
+use anabranch_service::metrics::{self, Labels, Latency, Scrape, Survey, Surveying};
+use parking_lot::Mutex;
+
+use crate::Broker;
+use crate::readiness::Readiness;
+
+static APPENDS: Latency = Latency::new();
+static SYNCS: Latency = Latency::new();
+/// By error code.
+static REFUSALS: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
+/// By topic. The topic's partitions keep it alive.
+static TRAFFIC: Mutex<BTreeMap<String, Weak<Traffic>>> = Mutex::new(BTreeMap::new());
+
+/// What clients have written to one topic and read from it, through this process.
+#[derive(Debug, Default)]
+pub(crate) struct Traffic {
+    records_in: AtomicU64,
+    bytes_in: AtomicU64,
+    bytes_out: AtomicU64,
+}
+
+impl Traffic {
+    pub(crate) fn of(topic: &str) -> Arc<Self> {
+        let mut topics = TRAFFIC.lock();
+        if let Some(traffic) = topics.get(topic).and_then(Weak::upgrade) {
+            return traffic;
+        }
+        // Seldom enough that creating many topics stays linear.
+        if topics.len().is_power_of_two() {
+            topics.retain(|_, traffic| traffic.strong_count() > 0);
+        }
+        let traffic = Arc::default();
+        topics.insert(topic.to_owned(), Arc::downgrade(&traffic));
+        traffic
+    }
+
+    pub(crate) fn appended<T, E>(&self, batches: &[ValidBatch], results: &[Result<T, E>]) {
+        let (mut records, mut bytes) = (0, 0);
+        for (batch, _) in batches.iter().zip(results).filter(|(_, result)| result.is_ok()) {
+            records += batch.header().last_offset_delta as u64 + 1;
+            bytes += batch.bytes().len() as u64;
+        }
+        self.records_in.fetch_add(records, Relaxed);
+        self.bytes_in.fetch_add(bytes, Relaxed);
+    }
+
+    pub(crate) fn read(&self, bytes: usize) {
+        if bytes > 0 {
+            self.bytes_out.fetch_add(bytes as u64, Relaxed);
+        }
+    }
+}
+
+pub(crate) fn append_answered(since: Instant, refusal: Option<&Error>) {
+    match refusal {
+        None => APPENDS.observe(since.elapsed()),
+        Some(error) => *REFUSALS.lock().entry(format!("{:?}", error.code())).or_default() += 1,
+    }
+}
+
+pub(crate) fn time_sync<T>(sync: impl FnOnce() -> T) -> T {
+    let started = Instant::now();
+    let outcome = sync();
+    SYNCS.observe(started.elapsed());
+    outcome
+}
+
+pub(crate) fn include(broker: &Broker, running: &mut Running) {
+    metrics::include_while(Watched { broker: broker.clone(), readiness: Readiness::default() }, running);
+}
+
+struct Watched {
+    broker: Broker,
+    readiness: Readiness,
+}
+
+impl Survey for Watched {
+    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
+        Box::pin(async move {
+            survey_traffic(scrape);
+            self.survey_partitions(scrape);
+            let node = format!("broker-{}", self.broker.id());
+            metrics::survey_disk(scrape, &[("node", &node)], self.broker.inner.replicas.store.dir()).await;
+        })
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        self.readiness.obstacle(self.broker.id(), &self.broker.image())
+    }
+}
+
+fn survey_traffic(scrape: &Scrape) {
+    let records_in = scrape.counter("produced_records", "Records that leaders took");
+    let bytes_in = scrape.counter("produced_bytes", "Their size as sent");
+    let bytes_out =
+        scrape.counter("consumed_bytes", "Bytes read for consumers; a lane's count for its source");
+    for (topic, traffic) in TRAFFIC.lock().iter() {
+        let Some(traffic) = traffic.upgrade() else { continue };
+        records_in.set(&[("topic", topic)], traffic.records_in.load(Relaxed) as f64);
+        bytes_in.set(&[("topic", topic)], traffic.bytes_in.load(Relaxed) as f64);
+        bytes_out.set(&[("topic", topic)], traffic.bytes_out.load(Relaxed) as f64);
+    }
+    let refusals = scrape.counter("produce_errors", "Batches that were answered with an error");
+    REFUSALS.lock().iter().for_each(|(code, count)| refusals.set(&[("code", code)], *count as f64));
+    scrape
+        .histogram("produce_seconds", "From a batch's arrival to its acknowledgement")
+        .set_latency(&[], &APPENDS);
+    scrape.histogram("disk_sync_seconds", "One round of syncing what was written").set_latency(&[], &SYNCS);
+}
+
+impl Watched {
+    fn survey_partitions(&self, scrape: &Scrape) {
+        let (id, image, replicas) = (self.broker.id(), self.broker.image(), self.broker.inner.replicas.all());
+        let (mut failed, mut led, mut under_replicated, mut below_minimum) = (0, 0, 0, 0);
+        let mut sizes = BTreeMap::<&str, u64>::new();
+        for replica in &replicas {
+            let Some(topic) = image.topics.get(&replica.id.topic) else { continue };
+            *sizes.entry(&topic.name).or_default() += replica.log.size_bytes();
+            failed += usize::from(replica.log.offline_reason().is_some());
+            let (Ok(leading), Ok(state)) = (replica.leading(), topic.partition(replica.id.index)) else {
+                continue;
+            };
+            let lags = |one| !state.in_sync_replicas.contains(one) && !state.adding_replicas.contains(one);
+            led += 1;
+            under_replicated += usize::from(state.replicas.iter().any(lags));
+            below_minimum += usize::from(leading.in_sync < leading.min_in_sync);
+        }
+        let labels: Labels<'_> = &[("broker", &id)];
+        for (name, help, count) in [
+            ("replicas", "Replicas on this broker", replicas.len()),
+            ("failed_replicas", "Those whose log is damaged or cannot be written", failed),
+            ("led_partitions", "Partitions that this broker leads", led),
+            ("under_replicated_partitions", "Those with a replica out of sync", under_replicated),
+            ("under_min_isr_partitions", "Those below min.insync.replicas", below_minimum),
+        ] {
+            scrape.gauge(name, help).set(labels, count as f64);
+        }
+        let by_topic = scrape.gauge("topic_size_bytes", "What a topic's replicas take on this broker");
+        sizes
+            .iter()
+            .for_each(|(topic, bytes)| by_topic.set(&[("broker", &id), ("topic", topic)], *bytes as f64));
+    }
+}

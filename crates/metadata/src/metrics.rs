@@ -1,0 +1,82 @@
+//! Whether a metadata node is ready, and the cluster as its leader sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anabranch_service::metrics::{self, Scrape, Survey, Surveying};
+use anabranch_service::{Image, Running};
+use tokio::sync::watch;
+
+use crate::Config;
+use crate::leader::Leadership;
+use crate::raft::Node;
+
+type Current = watch::Receiver<Option<Arc<Leadership>>>;
+
+pub(crate) fn include(node: Node, current: Current, config: &Config, running: &mut Running) {
+    let config = config.clone();
+    metrics::include_while(Watched { node, current, config, caught_up: AtomicBool::new(false) }, running);
+}
+
+struct Watched {
+    node: Node,
+    current: Current,
+    config: Config,
+    /// From then on it stays ready: during an election every node would otherwise be unready at once.
+    caught_up: AtomicBool,
+}
+
+impl Survey for Watched {
+    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
+        Box::pin(async move {
+            let (leads, image) = (self.current.borrow().is_some(), self.node.applied().image());
+            scrape.gauge("metadata_leader", "1 on the node that leads").set(&[], f64::from(u8::from(leads)));
+            scrape
+                .gauge("metadata_version", "The last change that it applied")
+                .set(&[], image.version as f64);
+            scrape.gauge("metadata_nodes", "How many --peers has").set(&[], self.config.peers.len() as f64);
+            if leads {
+                survey_cluster(scrape, &image);
+            }
+            metrics::survey_disk(
+                scrape,
+                &[("node", &format!("metadata-{}", self.config.id))],
+                &self.config.data_dir,
+            )
+            .await;
+        })
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        let shortfall = if self.caught_up.load(Relaxed) { None } else { self.node.shortfall() };
+        self.caught_up.fetch_or(shortfall.is_none(), Relaxed);
+        shortfall.map(str::to_owned)
+    }
+}
+
+fn survey_cluster(scrape: &Scrape, image: &Image) {
+    let partitions = || image.topics.values().flat_map(|topic| &topic.partitions);
+    let brokers = || image.brokers.values();
+    for (name, help, count) in [
+        ("partitions", "Partitions in the cluster, without lanes", partitions().count()),
+        (
+            "offline_partitions",
+            "Those with no leader",
+            partitions().filter(|one| one.leader.is_none()).count(),
+        ),
+        ("live_brokers", "Brokers with a session", brokers().filter(|one| one.live).count()),
+        (
+            "down_brokers",
+            "Those without, unless drained",
+            brokers().filter(|one| !one.live && !one.draining).count(),
+        ),
+        (
+            "live_coordinators",
+            "Coordinators with a session",
+            image.coordinators.values().filter(|one| one.live).count(),
+        ),
+    ] {
+        scrape.gauge(name, help).set(&[], count as f64);
+    }
+}

@@ -1,0 +1,52 @@
+# promtool test rules alerts-test.yml
+rule_files: [alerts.yml]
+
+tests:
+  - name: only a partition that stands still, with records waiting and members to read them, is stalled
+    interval: 1m
+    input_series:
+      - { series: 'anabranch_group_members{group="g"}', values: 2x20 }
+      - { series: 'anabranch_group_members{group="stopped"}', values: 0x20 }
+      # The group moves to another coordinator meanwhile.
+      - { series: 'anabranch_group_committed_offset{group="g",partition="stuck",instance="a"}', values: 7x7 stale }
+      - { series: 'anabranch_group_committed_offset{group="g",partition="stuck",instance="b"}', values: _x8 7x12 }
+      - { series: 'anabranch_group_lag_records{group="g",partition="stuck"}', values: 1+1x20 }
+      - { series: 'anabranch_group_committed_offset{group="g",partition="slow"}', values: 0+1x20 }
+      - { series: 'anabranch_group_lag_records{group="g",partition="slow"}', values: 1+9x20 }
+      - { series: 'anabranch_group_committed_offset{group="g",partition="quiet"}', values: 7x20 }
+      - { series: 'anabranch_group_lag_records{group="g",partition="quiet"}', values: 0x20 }
+      - { series: 'anabranch_group_committed_offset{group="stopped",partition="0"}', values: 7x20 }
+      - { series: 'anabranch_group_lag_records{group="stopped",partition="0"}', values: 5x20 }
+    promql_expr_test:
+      - expr: count by (alertname, partition) (ALERTS{alertstate="firing"})
+        eval_time: 12m
+        exp_samples:
+          - { labels: '{alertname="AnabranchPartitionStalled",partition="stuck"}', value: 1 }
+
+  - name: a position is reported before retention reaches it
+    interval: 1m
+    input_series:
+      - { series: 'anabranch_group_retention_ratio{group="late",partition="0"}', values: 0.79+0.01x20 }
+      - { series: 'anabranch_group_retention_ratio{group="fine",partition="0"}', values: 0.5x20 }
+    promql_expr_test:
+      - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - { labels: '{alertname="AnabranchPositionNearRetention",group="late"}', value: 1 }
+
+  - name: a cluster lacks a leader whether its metadata nodes say so or are gone
+    interval: 1m
+    input_series:
+      - { series: 'anabranch_ready{job="sound"}', values: 1x10 }
+      - { series: 'anabranch_metadata_leader{job="sound"}', values: 1x10 }
+      - { series: 'anabranch_ready{job="split"}', values: 1x10 }
+      - { series: 'anabranch_metadata_leader{job="split"}', values: 0x10 }
+      - { series: 'anabranch_metadata_nodes{job="split"}', values: 3x10 }
+      - { series: 'anabranch_ready{job="gone"}', values: 1x10 }
+    promql_expr_test:
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 8m
+        exp_samples:
+          - { labels: '{alertname="AnabranchNoMetadataLeader",job="split"}', value: 1 }
+          - { labels: '{alertname="AnabranchMetadataNodeDown",job="split"}', value: 1 }
+          - { labels: '{alertname="AnabranchNoMetadataLeader",job="gone"}', value: 1 }

@@ -1,0 +1,146 @@
+# Prometheus alert rules. A cluster is whatever shares `job` and `namespace`. alerts-test.yml tests them.
+groups:
+  - name: anabranch
+    rules:
+      - alert: AnabranchNoMetadataLeader
+        expr: |-
+          count by (job, namespace) (anabranch_ready)
+          unless on (job, namespace) anabranch_metadata_leader == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The metadata service has no leader, so nothing fails over."
+          runbook: docs/monitoring.md#anabranchnometadataleader
+
+      - alert: AnabranchMetadataNodeDown
+        expr: max by (job, namespace) (anabranch_metadata_nodes) - count by (job, namespace) (anabranch_metadata_nodes) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} of the metadata nodes cannot be scraped."
+          runbook: docs/monitoring.md#anabranchmetadatanodedown
+
+      - alert: AnabranchBrokerDown
+        expr: max by (job, namespace) (anabranch_down_brokers) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} of the brokers are down."
+          runbook: docs/monitoring.md#anabranchbrokerdown
+
+      - alert: AnabranchNoCoordinator
+        expr: max by (job, namespace) (anabranch_live_coordinators) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No coordinator is running, so groups cannot join or commit."
+          runbook: docs/monitoring.md#anabranchnocoordinator
+
+      - alert: AnabranchNotReady
+        expr: anabranch_ready == 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has not been ready for 30 minutes."
+          runbook: docs/monitoring.md#anabranchnotready
+
+      - alert: AnabranchOfflinePartitions
+        expr: max by (job, namespace) (anabranch_offline_partitions) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} partitions have no leader."
+          runbook: docs/monitoring.md#anabranchofflinepartitions
+
+      - alert: AnabranchBelowMinInSync
+        expr: sum by (job, namespace) (anabranch_under_min_isr_partitions) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} partitions have too few replicas in sync to take writes."
+          runbook: docs/monitoring.md#anabranchbelowmininsync
+
+      - alert: AnabranchUnderReplicated
+        expr: sum by (job, namespace) (anabranch_under_replicated_partitions) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} partitions have a replica out of sync."
+          runbook: docs/monitoring.md#anabranchunderreplicated
+
+      - alert: AnabranchReplicaFailed
+        expr: anabranch_failed_replicas > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Broker {{ $labels.broker }} has {{ $value }} replicas that it cannot use."
+          runbook: docs/monitoring.md#anabranchreplicafailed
+
+      - alert: AnabranchDiskFilling
+        expr: anabranch_disk_available_bytes / anabranch_disk_size_bytes < 0.15
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The disk of {{ $labels.node }} has {{ $value | humanizePercentage }} free."
+          runbook: docs/monitoring.md#anabranchdiskfilling
+
+      - alert: AnabranchProduceErrors
+        expr: sum by (job, namespace, code) (rate(anabranch_produce_errors_total{code!~"NotLeader|EarlierBatchFailed"}[2m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Writes keep failing with {{ $labels.code }}."
+          runbook: docs/monitoring.md#anabranchproduceerrors
+
+      - alert: AnabranchSlowWrites
+        expr: histogram_quantile(0.99, rate(anabranch_produce_seconds_bucket[5m])) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "One write in a hundred to {{ $labels.instance }} takes over a second."
+          runbook: docs/monitoring.md#anabranchslowwrites
+
+      - alert: AnabranchGroupLagging
+        expr: max by (job, namespace, group) (anabranch_group_lag_seconds) > 900
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Group {{ $labels.group }} is {{ $value | humanizeDuration }} behind."
+          runbook: docs/monitoring.md#anabranchgrouplagging
+
+      - alert: AnabranchPartitionStalled
+        expr: |-
+          max by (job, namespace, group, topic, partition) (anabranch_group_lag_records) > 0
+          and max by (job, namespace, group, topic, partition) (anabranch_group_committed_offset)
+            == max by (job, namespace, group, topic, partition) (anabranch_group_committed_offset offset 5m)
+          and on (job, namespace, group) anabranch_group_members > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Group {{ $labels.group }} has members, yet commits nothing of {{ $labels.topic }}-{{ $labels.partition }}."
+          runbook: docs/monitoring.md#anabranchpartitionstalled
+
+      - alert: AnabranchPositionNearRetention
+        expr: max by (job, namespace, group, topic) (anabranch_group_retention_ratio) > 0.8
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Retention is about to delete, or has deleted, records of {{ $labels.topic }} that group {{ $labels.group }} has not read."
+          runbook: docs/monitoring.md#anabranchpositionnearretention
+
+      - alert: AnabranchLaneRecordsLost
+        expr: sum by (job, namespace) (increase(anabranch_lane_reads_below_start_total[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A lane was read from a place that retention had passed."
+          runbook: docs/monitoring.md#anabranchlanerecordslost
+
+      - alert: AnabranchRebalancingOften
+        expr: |-
+          max by (job, namespace, group) (anabranch_group_rebalances_total)
+          - max by (job, namespace, group) (anabranch_group_rebalances_total offset 5m) > 5
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Group {{ $labels.group }} keeps rebalancing."
+          runbook: docs/monitoring.md#anabranchrebalancingoften
