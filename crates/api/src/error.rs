@@ -199,6 +199,9 @@ impl From<Status> for Error {
         while let Some(deeper) = cause.and_then(std::error::Error::source) {
             cause = Some(deeper);
         }
+        if let Some(ours) = cause.and_then(|cause| cause.downcast_ref::<Self>()) {
+            return ours.clone();
+        }
         let code = match status.code() {
             Code::DeadlineExceeded => ErrorCode::TimedOut,
             Code::Unimplemented => ErrorCode::Unsupported,

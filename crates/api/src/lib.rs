@@ -9,6 +9,8 @@ mod error;
 mod id;
 mod secrets;
 #[doc(hidden)]
+pub mod tls;
+#[doc(hidden)]
 pub mod transport;
 
 pub use error::{Error, Result};

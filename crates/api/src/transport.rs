@@ -1,9 +1,11 @@
 //! Every HTTP/2 and gRPC setting, for clients and servers alike. It promises nothing to other programs.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use tonic::transport::{Channel, Endpoint};
 
+use crate::tls::Connector;
 use crate::{Error, ErrorCode, Result};
 
 /// The largest gRPC message that either side accepts.
@@ -54,9 +56,21 @@ pub fn endpoint(address: &str) -> Result<Endpoint> {
         .keep_alive_timeout(PING_TIMEOUT))
 }
 
-/// A connection of its own to `address`. It connects on first use, and looks the host up again on each reconnect.
+/// How this process's services reach others, if by TLS. It is the process's, so that no connection can go without.
+pub static SERVICE_TLS: OnceLock<Connector> = OnceLock::new();
+
+/// A connection of its own to another service's internal port.
 pub fn channel(address: &str) -> Result<Channel> {
-    Ok(endpoint(address)?.connect_lazy())
+    channel_over(address, SERVICE_TLS.get())
+}
+
+/// A connection of its own to `address`. It connects on first use, and looks the host up again on each reconnect.
+pub fn channel_over(address: &str, tls: Option<&Connector>) -> Result<Channel> {
+    let endpoint = endpoint(address)?;
+    Ok(match tls {
+        Some(tls) => tls.channel(endpoint),
+        None => endpoint.connect_lazy(),
+    })
 }
 
 /// Raises a generated client's or server's message limit to [`MAX_MESSAGE_BYTES`].

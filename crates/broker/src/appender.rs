@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::{BatchHeader, Compression, Limits, Offset, ValidBatch, validate};
+use anabranch_service::admission::Lease;
 use anabranch_service::now_ms;
 use bytes::Bytes;
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -67,6 +68,7 @@ pub(crate) struct Reply {
     id: u64,
     bytes: usize,
     since: std::time::Instant,
+    _lease: Option<Arc<Lease>>,
 }
 
 impl Reply {
@@ -127,6 +129,8 @@ pub struct Appender {
     unanswered_bytes: usize,
     /// For an appender of one batch: it is refused unless it would get this base offset.
     pub expected_offset: Option<Offset>,
+    /// What the next batches submitted count against. It ends when they are answered, even if this is gone by then.
+    pub lease: Option<Lease>,
 }
 
 impl Appender {
@@ -139,6 +143,7 @@ impl Appender {
             unanswered: 0,
             unanswered_bytes: 0,
             expected_offset: None,
+            lease: None,
         }
     }
 
@@ -167,8 +172,10 @@ impl Appender {
     fn check_and_queue(&mut self, appends: Vec<Append>) -> Result<()> {
         let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), now_ms());
         let since = std::time::Instant::now();
+        let lease = self.lease.take().map(Arc::new);
         for Append { id, partition, round, acks, batch, writer_epoch } in appends {
-            let reply = Reply { inbox: self.inbox.clone(), id, bytes: batch.len(), since };
+            let reply =
+                Reply { inbox: self.inbox.clone(), id, bytes: batch.len(), since, _lease: lease.clone() };
             self.unanswered += 1;
             self.unanswered_bytes += batch.len();
             let Some(turn) = self.take_turn(partition, round)? else {

@@ -21,7 +21,8 @@ use crate::{Appender, Reader, Replicas, replication};
 
 /// The free space below which clients' writes are refused, unless the operator says otherwise.
 pub const DEFAULT_MIN_FREE_BYTES: u64 = 64 << 20;
-const MAX_OPEN_FILES: u64 = 16_384;
+/// The most descriptors that logs keep open.
+pub const MAX_OPEN_FILES: u64 = 16_384;
 /// Holds the epoch of the last session that ended with every log synced. The next registration outdates it, and
 /// anything else in it counts as a crash.
 const CLEAN_STOP_FILE: &str = "clean-stop";

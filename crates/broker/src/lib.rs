@@ -29,7 +29,7 @@ mod threads;
 
 pub use anabranch_log::Extent;
 pub use appender::{Acks, Append, AppendOutcome, Appender, Stored};
-pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, Storage};
+pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, MAX_OPEN_FILES, Storage};
 pub use fetch::{Fetch, Gathered, Piece, Wanted};
 pub use inspect::Usage;
 pub use lanes::Rest;

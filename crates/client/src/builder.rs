@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
+use anabranch_api::tls::Connector;
 use anabranch_api::transport::{self, CLIENT_ID_HEADER};
 use anabranch_api::{Error, ErrorCode, Result};
-use tonic::metadata::MetadataMap;
+use base64::prelude::*;
+use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 
-use crate::Client;
+use crate::{Client, Tls};
+
+pub(crate) const AUTHORIZATION_HEADER: &str = "authorization";
 
 /// Settings for a [`Client`]. Start from [`Client::builder`].
 #[derive(Clone, Debug)]
@@ -17,6 +21,10 @@ pub struct ClientBuilder {
     connect_timeout: Duration,
     request_timeout: Duration,
     relay: bool,
+    tls: Option<Tls>,
+    is_between_services: bool,
+    /// It is marked as sensitive, so `Debug` does not show it.
+    authorization: Option<AsciiMetadataValue>,
 }
 
 #[derive(Debug)]
@@ -24,6 +32,7 @@ pub(crate) struct Settings {
     pub(crate) seeds: Vec<String>,
     pub(crate) request_timeout: Duration,
     pub(crate) relay: bool,
+    pub(crate) tls: Option<Connector>,
 }
 
 /// Longer timeouts are cut to this, so that adding one to the present never overflows.
@@ -37,6 +46,9 @@ impl ClientBuilder {
             connect_timeout: Duration::from_secs(3),
             request_timeout: Duration::from_secs(30),
             relay: false,
+            tls: None,
+            is_between_services: false,
+            authorization: None,
         }
     }
 
@@ -65,6 +77,25 @@ impl ClientBuilder {
         self
     }
 
+    /// Connects over TLS. The default is plaintext.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.tls = Some(tls);
+        self
+    }
+
+    /// Makes every call as this user. The password goes with each call, so use it with [`tls`](Self::tls).
+    pub fn credentials(mut self, user: impl AsRef<str>, password: impl AsRef<str>) -> Self {
+        self.authorization = Some(authorization(user.as_ref(), password.as_ref()));
+        self
+    }
+
+    /// For a server's own client, whose brokers are internal ports.
+    #[doc(hidden)]
+    pub fn between_services(mut self) -> Self {
+        self.is_between_services = true;
+        self
+    }
+
     /// Returns as soon as one of the bootstrap servers answers.
     pub async fn connect(self) -> Result<Client> {
         let timeout = self.connect_timeout;
@@ -89,7 +120,19 @@ impl ClientBuilder {
             .map_err(|_| invalid(format!("the client id {:?} has a control character", self.client_id)))?;
         let mut headers = MetadataMap::new();
         headers.insert(CLIENT_ID_HEADER, label);
+        if let Some(authorization) = self.authorization {
+            headers.insert(AUTHORIZATION_HEADER, authorization);
+        }
+        let services = transport::SERVICE_TLS.get().filter(|_| self.is_between_services).cloned();
+        let tls = self.tls.as_ref().map(Tls::connector).transpose()?.or(services);
         let Self { client_id, request_timeout, relay, .. } = self;
-        Ok(Client::new(Settings { seeds, request_timeout, relay }, &client_id, headers))
+        Ok(Client::new(Settings { seeds, request_timeout, relay, tls }, &client_id, headers))
     }
+}
+
+pub(crate) fn authorization(user: &str, password: &str) -> AsciiMetadataValue {
+    let header = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
+    let mut header: AsciiMetadataValue = header.parse().expect("base64 is ASCII");
+    header.set_sensitive(true);
+    header
 }

@@ -19,7 +19,7 @@ use tonic::transport::Channel;
 use tonic::{Extensions, Request, Response, Status};
 
 use crate::ClientBuilder;
-use crate::builder::Settings;
+use crate::builder::{AUTHORIZATION_HEADER, Settings, authorization};
 
 /// How long one broker gets to answer before another is tried.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -83,6 +83,15 @@ impl Client {
         }
     }
 
+    /// A client that shares these connections, and makes its calls as another user. It makes no call itself:
+    /// [`describe_caller`](Self::describe_caller) tells whether the password is right.
+    #[must_use]
+    pub fn with_credentials(&self, user: impl AsRef<str>, password: impl AsRef<str>) -> Self {
+        let mut headers = (*self.headers).clone();
+        headers.insert(AUTHORIZATION_HEADER, authorization(user.as_ref(), password.as_ref()));
+        self.on_behalf_of(&self.client_id, headers)
+    }
+
     /// The same connections under another label, with these headers on every request in place of our own.
     #[doc(hidden)]
     #[must_use]
@@ -106,7 +115,10 @@ impl Client {
         if let Some(channel) = channels.get(&key) {
             return Ok(channel.clone());
         }
-        Ok(channels.entry(key).or_insert(transport::channel(address)?).clone())
+        Ok(channels
+            .entry(key)
+            .or_insert(transport::channel_over(address, self.shared.settings.tls.as_ref())?)
+            .clone())
     }
 
     /// Where the next call goes.
@@ -134,7 +146,7 @@ impl Client {
         for seed in &self.shared.settings.seeds {
             probes.push(async move { (seed, self.probe(seed, deadline).await) });
         }
-        let mut failures = Vec::new();
+        let (mut failures, mut refusal) = (Vec::new(), None);
         while let Some((seed, outcome)) = probes.next().await {
             match outcome {
                 Ok(cluster) => {
@@ -145,11 +157,17 @@ impl Client {
                     self.learn(&cluster.brokers);
                     return Ok(());
                 }
+                Err(error) if error.code() == ErrorCode::Unauthenticated => {
+                    return Err(error.context(format_args!("the broker at {seed}")));
+                }
+                Err(error) if error.code() == ErrorCode::TlsFailed => {
+                    refusal = Some(error.context(format_args!("the broker at {seed}")));
+                }
                 Err(error) => failures.push(format!("{seed} ({error})")),
             }
         }
         let message = format!("no broker answers at {}; is one running there?", failures.join(" or "));
-        Err(Error::new(ErrorCode::Unavailable, message))
+        Err(refusal.unwrap_or_else(|| Error::new(ErrorCode::Unavailable, message)))
     }
 
     async fn probe(&self, seed: &str, deadline: Instant) -> Result<DescribeClusterResponse> {

@@ -23,20 +23,25 @@ mod connections;
 mod groups;
 #[doc(hidden)]
 pub mod routing;
+mod security;
+mod tls;
 mod topics;
 
 pub use anabranch_api::v1::{
-    AilingPartition, AilingPartitions, Broker, BrokerStatus, ChangedPartition, CommittedOffset, ConfigEntry,
-    ConfigSource, ConfigSynonym, CoordinatorStatus, DescribeClusterResponse as ClusterDescription,
+    Acl, AclOperation, AilingPartition, AilingPartitions, Broker, BrokerStatus, ChangedPartition,
+    CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym, CoordinatorStatus, Credential,
+    DescribeCallerResponse as CallerDescription, DescribeClusterResponse as ClusterDescription,
     DescribeGroupResponse as GroupDescription, DescribeStatusResponse as ClusterStatus, GroupMember,
     GroupState, GroupSummary, GroupType, LaneView, ListMovesResponse as Moves, MetadataNodeState,
-    MetadataNodeStatus, MoveProgress, MovedOffset, Partition, PartitionChanges, PartitionLag, Rebalance,
-    RefusedPartition, ResetOffsetsResponse as ResetOutcome, Topic, TopicPartitions, TopicSummary,
-    VersionRange,
+    MetadataNodeStatus, MoveProgress, MovedOffset, Partition, PartitionChanges, PartitionLag, PatternType,
+    Permission, Quota, QuotaEntity, Rebalance, RefusedPartition, ResetOffsetsResponse as ResetOutcome,
+    ResourceType, ScramMechanism, Topic, TopicPartitions, TopicSummary, User, VersionRange,
 };
 pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
 pub use builder::ClientBuilder;
 pub use cluster::PartitionScope;
 pub use connections::Client;
 pub use groups::{OffsetReset, ResetTarget, Selection};
+pub use security::{AclSelection, NewAcl, QuotaChange};
+pub use tls::Tls;
 pub use topics::{ConfigChange, ConfigScope, FoundOffset, NewTopic, OffsetSpec};

@@ -1,20 +1,40 @@
 //! The bounds on what callers send and on what it can grow, and the checks for them.
 
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_service::Image;
 
-pub(crate) const MAX_GROUPS_PER_SHARD: usize = 100_000;
-pub(crate) const MAX_MEMBERS_PER_GROUP: usize = 10_000;
+/// The highest value of `group.max.size`.
+pub(crate) const MAX_MEMBERS_PER_GROUP: usize = 100_000;
 pub(crate) const MAX_PROTOCOLS_PER_MEMBER: usize = 100;
 /// For the metadata of a classic group's members, and again for their assignments. Both fit in one message.
 pub(crate) const MAX_CLASSIC_BYTES_PER_GROUP: usize = 16 << 20;
 pub(crate) const MAX_ID_BYTES: usize = 255;
 pub(crate) const MAX_REQUEST_ID_BYTES: usize = 64;
-pub(crate) const MAX_METADATA_BYTES: usize = 4096;
 pub(crate) const MAX_SUBSCRIBED_TOPICS: usize = 10_000;
 pub(crate) const MAX_PATTERN_BYTES: usize = 4096;
 pub(crate) const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
 /// With the other fields of as many offsets as a request may hold, this still fits in one batch.
 pub(crate) const MAX_NAME_AND_METADATA_BYTES_PER_REQUEST: usize = 16 << 20;
+
+/// The bounds that are cluster settings.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Configured {
+    pub(crate) groups_per_shard: usize,
+    pub(crate) members_per_group: usize,
+    pub(crate) metadata_bytes: usize,
+}
+
+impl Configured {
+    pub(crate) fn of(image: &Image) -> Self {
+        let (settings, shards) =
+            (image.cluster_settings(), image.offsets_topic().map_or(1, |topic| topic.partitions.len()));
+        Self {
+            groups_per_shard: settings.max_groups.div_ceil(shards.max(1)),
+            members_per_group: settings.max_group_members,
+            metadata_bytes: settings.max_offset_metadata_bytes,
+        }
+    }
+}
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorCode::InvalidRequest, message)

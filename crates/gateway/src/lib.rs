@@ -9,8 +9,10 @@ mod ops;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anabranch_api::Result;
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_broker::{Broker, ReplicationServer, Storage};
+use anabranch_service::admission::{Admission, Authenticator, Limits};
+use anabranch_service::tls::Tls;
 use anabranch_service::{OtherProtocol, Port, Running, serve_grpc};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -26,6 +28,47 @@ pub struct Listener {
     pub sockets: Vec<TcpListener>,
 }
 
+/// What the client listeners ask of their clients.
+#[derive(Clone, Debug)]
+pub struct Access {
+    pub tls: Option<Arc<Tls>>,
+    /// Absent if anybody may do anything.
+    pub authentication: Option<AdminPassword>,
+    pub limits: Limits,
+}
+
+impl Access {
+    fn check(&self, listeners: &[Listener]) -> Result<()> {
+        let refused = |message| Err(Error::new(ErrorCode::InvalidRequest, message));
+        if self.authentication.is_some() && !Tls::is_used_between_services() {
+            return refused(
+                "--auth needs mutual TLS between the services, or anybody could go round it; give every service \
+                 --internal-tls-cert, --internal-tls-key and --internal-tls-ca",
+            );
+        }
+        if self.tls.as_ref().is_some_and(|tls| tls.shares_an_authority_with_services()) {
+            return refused(
+                "--tls-client-ca and --internal-tls-ca share an authority, so clients could pass for services",
+            );
+        }
+        let danger = match (&self.authentication, &self.tls) {
+            (None, _) => {
+                "without authentication, so whoever reaches it may read, write and delete anything; see --auth"
+            }
+            (Some(_), None) => {
+                "without TLS, so passwords and records cross the network as they are; see --tls-cert"
+            }
+            (Some(_), Some(_)) => return Ok(()),
+        };
+        let addresses =
+            listeners.iter().flat_map(|listener| &listener.sockets).flat_map(TcpListener::local_addr);
+        for address in addresses.filter(|address| !address.ip().to_canonical().is_loopback()) {
+            tracing::warn!("listening beyond loopback on {address} {danger}");
+        }
+        Ok(())
+    }
+}
+
 #[derive(Debug)]
 pub struct Config {
     /// The addresses of the metadata nodes.
@@ -36,13 +79,16 @@ pub struct Config {
     pub listeners: Vec<Listener>,
     /// Empty if the broker has none.
     pub rack: String,
+    pub access: Access,
     /// Makes what serves a listener's clients that do not speak gRPC.
     pub other_protocol: fn(Arc<Gateway>, Network) -> Arc<dyn OtherProtocol>,
 }
 
 /// Starts a broker with its listeners, and returns once it has joined the cluster and serves.
 pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken) -> Result<Running> {
-    let Config { metadata, internal_socket, internal_address, listeners, rack, other_protocol } = config;
+    let Config { metadata, internal_socket, internal_address, listeners, rack, access, other_protocol } =
+        config;
+    access.check(&listeners)?;
     let advertised: BTreeMap<_, _> =
         listeners.iter().map(|listener| (listener.name.clone(), listener.advertised.clone())).collect();
     let config = anabranch_broker::Config {
@@ -55,19 +101,31 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
     let stop = CancellationToken::new();
     let mut running = Running::new(stop.clone());
     let broker = Broker::start(storage, config, &mut running).await?;
-    let gateway = Arc::new(Gateway::new(broker.clone(), &metadata, &internal_address)?);
+    let images = broker.clone();
+    let authenticator = access.authentication.is_some().then(|| Authenticator::new(move || images.image()));
+    let admission = Admission::new(access.limits, access.tls, authenticator);
+    let gateway = Arc::new(Gateway::new(broker.clone(), admission.clone(), &metadata, &internal_address)?);
+    running.spawn_until_shutdown(admission.clone().evict_stalled());
 
     // Other brokers reach the public services here when they act for their own clients.
     let routes = grpc::routes(&gateway, Network::Internal)
         .add_service(broker.partition_service())
         .add_service(ReplicationServer(broker.clone()));
     running.spawn(serve_grpc(internal_socket, Port::Internal, routes, stop.clone()));
+    if let Some(password) = access.authentication
+        && let Err(error) = gateway.establish_admin(password).await
+    {
+        stop.cancel();
+        return running.wait().await.and(Err(error));
+    }
     let cluster_id: Arc<str> = broker.image().cluster_id().into();
     for Listener { name, sockets, .. } in listeners {
         let network = Network::Listener(name);
         let other = other_protocol(gateway.clone(), network.clone());
-        let (port, routes) =
-            (Port::Client { cluster_id: cluster_id.clone(), other }, grpc::routes(&gateway, network));
+        let (port, routes) = (
+            Port::Client { cluster_id: cluster_id.clone(), other, admission: admission.clone() },
+            grpc::routes(&gateway, network),
+        );
         for socket in sockets {
             running.spawn(serve_grpc(socket, port.clone(), routes.clone(), stop.clone()));
         }

@@ -13,16 +13,17 @@ use crate::call::Call;
 use crate::errors::Fault;
 use crate::shape::Shape::{self, Since, Text};
 use crate::shape::Walk;
-use crate::{cluster, configs, fetch, groups, offsets, produce, replicas, topics};
+use crate::{acls, cluster, configs, fetch, groups, offsets, produce, quotas, replicas, sasl, topics, users};
 
 /// Decodes a request that passed its check, serves it, and encodes the response's body.
 pub(crate) type Handler = for<'a> fn(&'a Call, Request) -> BoxFuture<'a, Result<Bytes, Fault>>;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Serve {
-    /// These two use the state of their connection.
+    /// These use the state of their connection.
     Produce,
     Fetch,
+    Sasl,
     With(Handler),
 }
 
@@ -76,6 +77,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Api> {
         topics::APIS,
         configs::APIS,
         replicas::APIS,
+        sasl::APIS,
+        users::APIS,
+        acls::APIS,
+        quotas::APIS,
     ];
     tables.into_iter().flatten().chain(APIS)
 }

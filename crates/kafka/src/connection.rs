@@ -6,17 +6,21 @@ use std::time::Duration;
 
 use anabranch_broker::Rest;
 use anabranch_gateway::{Gateway, Network};
-use anabranch_service::{Caller, OtherConnection};
+use anabranch_service::admission::{Admission, Lease};
+use anabranch_service::{Caller, OtherConnection, Proof};
 use bytes::Bytes;
+use futures_util::future::{BoxFuture, OptionFuture};
+use kafka_protocol::messages::ApiKey;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::apis::{self, Parsed, Request, Serve};
 use crate::call::Call;
 use crate::errors::Fault;
-use crate::fetch::{self, Session};
+use crate::fetch::{self, Ration, Session};
 use crate::frames::Frames;
 use crate::output::Output;
 use crate::produce::Writes;
+use crate::sasl::Sasl;
 
 /// Kafka's default `connections.max.idle.ms`.
 const MAX_IDLE: Duration = Duration::from_secs(600);
@@ -32,20 +36,37 @@ struct Connection {
     writes: Writes,
     session: Option<Session>,
     rest: Rest,
+    ration: Ration,
+    admission: Arc<Admission>,
+    sasl: Sasl,
+    /// Nothing is read until a pause for a quota is over.
+    pause: Option<BoxFuture<'static, ()>>,
 }
 
 pub(crate) async fn serve(gateway: Arc<Gateway>, network: Network, connection: OtherConnection) {
-    let OtherConnection { socket, peer, opening, shutdown } = connection;
-    let (incoming, outgoing) = socket.into_split();
+    let OtherConnection { incoming, outgoing, peer, subject, opening, admission, link, shutdown } =
+        connection;
     let caller = Caller::anonymous(peer.ip(), &[]);
+    let caller = match (&admission.authenticator, subject) {
+        (None, _) => caller,
+        (Some(_), Some(subject)) => caller.proved(&subject, Proof::Certificate),
+        (Some(_), None) => Caller { proof: Proof::Missing, ..caller },
+    };
+    if caller.proof != Proof::Missing {
+        link.set_authenticated();
+    }
     let mut connection = Connection {
         writes: Writes::new(gateway.appender(&caller)),
         call: Call { gateway, network, caller, version: 0 },
         client_id: Vec::new(),
-        frames: Frames::new(incoming, opening),
-        output: Output::new(outgoing),
+        frames: Frames::new(incoming, opening, admission.clone(), link.clone()),
+        output: Output::new(outgoing, admission.responses.clone(), link.clone()),
         session: None,
         rest: Rest::default(),
+        ration: Ration::new(admission.responses.clone()),
+        sasl: Sasl::new(admission.clone(), link),
+        admission,
+        pause: None,
     };
     let outcome = {
         let mut served = std::pin::pin!(connection.run(shutdown.cancelled()));
@@ -56,7 +77,7 @@ pub(crate) async fn serve(gateway: Arc<Gateway>, network: Network, connection: O
     };
     let client_id = &connection.call.caller.client_id;
     match outcome {
-        Ok(()) => {}
+        Ok(()) | Err(Fault::WrongPassword) => {}
         Err(Fault::Io(error)) => tracing::debug!(%peer, ?client_id, "a connection failed: {error}"),
         Err(fault) => tracing::warn!(%peer, ?client_id, "closed a connection: {fault}"),
     }
@@ -67,18 +88,29 @@ impl Connection {
         let mut stopping = std::pin::pin!(stopping);
         let mut idle = std::pin::pin!(sleep_until(Instant::now() + MAX_IDLE));
         let outcome = loop {
+            let may_read = self.pause.is_none() && self.writes.has_room(&self.admission.requests);
             tokio::select! {
                 biased;
                 _ = &mut stopping => break Ok(()),
                 () = self.writes.progress() => self.answer_writes().await?,
-                frame = self.frames.next(), if self.writes.has_room() => {
-                    match frame.and_then(|frame| frame.map(Request::parse).transpose()) {
-                        Ok(Some(parsed)) => self.handle(parsed).await?,
+                Some(()) = OptionFuture::from(self.pause.as_mut()) => {
+                    self.pause = None;
+                    idle.as_mut().reset(Instant::now() + MAX_IDLE);
+                }
+                frame = self.frames.next(), if may_read => {
+                    match frame {
+                        Ok(Some((token, _))) if self.sasl.awaits_bare_token() => {
+                            Box::pin(self.sasl.take_bare_token(&mut self.call, &token, &mut self.output)).await?;
+                        }
+                        Ok(Some((frame, lease))) => match Request::parse(frame).and_then(|parsed| self.admit(parsed)) {
+                            Ok(parsed) => self.handle(parsed, lease).await?,
+                            Err(fault) => break Err(fault),
+                        },
                         outcome => break outcome.map(drop),
                     }
                     idle.as_mut().reset(Instant::now() + MAX_IDLE);
                 }
-                () = &mut idle => break Ok(()),
+                () = &mut idle, if self.pause.is_none() => break Ok(()),
             }
         };
         // What came before the end, or before a request that cannot be read, still gets its answer.
@@ -99,7 +131,28 @@ impl Connection {
         Ok(())
     }
 
-    async fn handle(&mut self, parsed: Parsed) -> Result<(), Fault> {
+    /// Refuses what a stranger may not ask, and anything from a user that has been deleted.
+    fn admit(&self, parsed: Parsed) -> Result<Parsed, Fault> {
+        let Parsed::Request(Request { api, .. }) = &parsed else { return Ok(parsed) };
+        match self.call.caller.proof {
+            _ if api.key == ApiKey::ApiVersions || matches!(api.serve, Serve::Sasl) => {}
+            Proof::Missing => return Err(Fault::Unauthenticated(api.key)),
+            Proof::Password { .. } => {
+                self.call
+                    .image()
+                    .check_caller(&self.call.caller)
+                    .map_err(|error| Fault::Refused(error.to_string()))?;
+            }
+            Proof::NotNeeded | Proof::Certificate => {}
+        }
+        Ok(parsed)
+    }
+
+    fn pause_for(&mut self, pause: Duration) {
+        self.pause = (!pause.is_zero()).then(|| Box::pin(self.call.gateway.pause(pause)) as _);
+    }
+
+    async fn handle(&mut self, parsed: Parsed, lease: Lease) -> Result<(), Fault> {
         let request = match parsed {
             Parsed::Request(request) => request,
             Parsed::ApiVersionsTooNew(header) => {
@@ -113,19 +166,33 @@ impl Connection {
         let header = request.header;
         let _timer = crate::metrics::time(request.api.key);
         match request.api.serve {
-            Serve::Produce => return self.writes.submit(&self.call, header, request.decode()?),
+            Serve::Produce => {
+                let pause = self.writes.submit(&self.call, header, request.decode()?, lease)?;
+                self.pause_for(pause);
+                return Ok(());
+            }
+            Serve::Sasl => {
+                self.finish_writes().await?;
+                Box::pin(self.sasl.serve(&mut self.call, request, &mut self.output)).await?;
+            }
+            // These may wait for minutes, and must not keep records out meanwhile.
             Serve::Fetch => {
+                drop(lease);
                 self.finish_writes().await?;
                 let body = fetch::fetch(
                     &self.call,
                     request.decode()?,
                     &mut self.session,
                     &mut self.rest,
+                    &mut self.ration,
                     self.frames.closed(),
                 );
                 self.output.push(header, &body.await?)?;
+                let pause = std::mem::take(&mut self.ration.pause);
+                self.pause_for(pause);
             }
             Serve::With(handler) => {
+                drop(lease);
                 self.finish_writes().await?;
                 self.output.push_bytes(header, handler(&self.call, request).await?)?;
             }

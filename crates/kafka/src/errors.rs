@@ -28,6 +28,13 @@ pub(crate) enum Fault {
     Malformed { what: String, cause: String },
     #[error("a write with acks=0 failed, and closing is the only way to say so: {0}")]
     Unacknowledged(String),
+    #[error("it asked for {0:?} before it had authenticated; this port needs SASL")]
+    Unauthenticated(ApiKey),
+    #[error("{0}")]
+    Refused(String),
+    /// The authenticator has logged it.
+    #[error("its password is wrong")]
+    WrongPassword,
     #[error("it has not read its responses for ten minutes")]
     Stalled,
     #[error("cannot answer it: {0}")]

@@ -1,13 +1,15 @@
 //! Cuts a connection's bytes into requests.
 
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use anabranch_service::admission::{Admission, Lease, Link, SMALL_BYTES};
+use anabranch_service::tls::Incoming;
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncReadExt;
-use tokio::net::tcp::OwnedReadHalf;
 
 use crate::errors::Fault;
 
-/// Kafka's default `socket.request.max.bytes`.
-const MAX_REQUEST_BYTES: usize = 100 << 20;
 /// An API key, a version and a correlation id.
 const MIN_REQUEST_BYTES: usize = 8;
 const SIZE_BYTES: usize = 4;
@@ -19,19 +21,35 @@ const READ_AHEAD_BYTES: usize = 32 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Frames {
-    socket: OwnedReadHalf,
+    socket: Incoming,
     buffer: BytesMut,
+    admission: Arc<Admission>,
+    link: Arc<Link>,
+    /// Room for the request that is on its way.
+    lease: Option<Lease>,
 }
 
 impl Frames {
-    pub(crate) fn new(socket: OwnedReadHalf, opening: [u8; SIZE_BYTES]) -> Self {
-        Self { socket, buffer: BytesMut::from(&opening[..]) }
+    pub(crate) fn new(
+        socket: Incoming,
+        opening: [u8; SIZE_BYTES],
+        admission: Arc<Admission>,
+        link: Arc<Link>,
+    ) -> Self {
+        Self { socket, buffer: BytesMut::from(&opening[..]), admission, link, lease: None }
     }
 
-    /// The next request, without its size, or `None` if the client has closed. It is cancel-safe.
-    pub(crate) async fn next(&mut self) -> Result<Option<Bytes>, Fault> {
+    /// The next request, without its size and with what it counts against, or `None` if the client has closed. It is
+    /// cancel-safe.
+    pub(crate) async fn next(&mut self) -> Result<Option<(Bytes, Lease)>, Fault> {
+        let (limits, is_known) = (self.admission.limits, self.link.is_authenticated());
+        let max = if is_known { limits.request_bytes } else { limits.unauthenticated_bytes };
         loop {
-            let size = self.buffer.first_chunk().map(check_size).transpose()?;
+            let size = self.buffer.first_chunk().map(|prefix| check_size(prefix, max)).transpose()?;
+            // A stranger gets no room that others would wait for.
+            if let Some(size) = size.filter(|size| *size > SMALL_BYTES && is_known && self.lease.is_none()) {
+                self.lease = Some(self.admission.requests.acquire(size).await.held_up_by(&self.link));
+            }
             let missing = (SIZE_BYTES + size.unwrap_or(0)).saturating_sub(self.buffer.len());
             if let Some(size) = size.filter(|_| missing == 0) {
                 self.buffer.advance(SIZE_BYTES);
@@ -40,13 +58,20 @@ impl Frames {
                 if self.buffer.is_empty() && size > SMALL_READ_BYTES {
                     self.buffer = BytesMut::new();
                 }
-                return Ok(Some(frame));
+                let mut lease = self.lease.take().unwrap_or_else(|| self.admission.requests.charge(size));
+                lease.release_client();
+                return Ok(Some((frame, lease)));
             }
             let step = missing.min(self.buffer.len().max(TRUSTED_BYTES));
             if self.buffer.capacity() - self.buffer.len() < step.min(TRUSTED_BYTES) {
                 self.grow(step + size.unwrap_or(0).clamp(SMALL_READ_BYTES, READ_AHEAD_BYTES));
             }
-            if self.socket.read_buf(&mut self.buffer).await? == 0 {
+            // Few clients say goodbye in TLS, and a request that is cut short is found out anyway.
+            let read = self.socket.read_buf(&mut self.buffer).await;
+            if read
+                .or_else(|error| if error.kind() == ErrorKind::UnexpectedEof { Ok(0) } else { Err(error) })?
+                == 0
+            {
                 return if self.buffer.is_empty() { Ok(None) } else { Err(Fault::Truncated { missing }) };
             }
         }
@@ -75,14 +100,14 @@ impl Frames {
     }
 }
 
-fn check_size(prefix: &[u8; SIZE_BYTES]) -> Result<usize, Fault> {
+fn check_size(prefix: &[u8; SIZE_BYTES], max: usize) -> Result<usize, Fault> {
     let size = i32::from_be_bytes(*prefix);
     match (usize::try_from(size), prefix) {
-        (Ok(size @ MIN_REQUEST_BYTES..=MAX_REQUEST_BYTES), _) => Ok(size),
+        (Ok(size @ MIN_REQUEST_BYTES..), _) if size <= max => Ok(size),
         (_, b"GET " | b"HEAD" | b"POST" | b"PUT " | b"DELE" | b"OPTI" | b"PATC" | b"CONN") => {
             Err(Fault::Http)
         }
         (_, [0x16, 0x03, ..]) => Err(Fault::Tls),
-        _ => Err(Fault::Size { size, min: MIN_REQUEST_BYTES, max: MAX_REQUEST_BYTES }),
+        _ => Err(Fault::Size { size, min: MIN_REQUEST_BYTES, max }),
     }
 }

@@ -4,6 +4,7 @@
 //! `connection` reads requests and writes responses, `apis` is the table of what may be asked, and `shape` checks a
 //! request before it is decoded. The other modules each hold some rows of that table.
 
+mod acls;
 mod apis;
 mod call;
 mod cluster;
@@ -17,9 +18,12 @@ mod metrics;
 mod offsets;
 mod output;
 mod produce;
+mod quotas;
 mod replicas;
+mod sasl;
 mod shape;
 mod topics;
+mod users;
 
 use std::sync::Arc;
 

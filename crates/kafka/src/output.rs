@@ -1,13 +1,17 @@
-//! Writes responses: what is in memory with vectored writes, and what is in a file with `sendfile`.
+//! Writes responses: what is in memory with vectored writes, and what is in a file with `sendfile`. Over TLS
+//! both go through the session.
 
 use std::io::{self, IoSlice};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_broker::{Extent, Piece};
+use anabranch_service::admission::{Link, Pool};
+use anabranch_service::tls::Outgoing;
 use bytes::{Bytes, BytesMut};
-use tokio::io::Interest;
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
-use tokio::net::tcp::OwnedWriteHalf;
+use tokio::time::timeout;
 
 use crate::apis::Header;
 use crate::errors::Fault;
@@ -18,18 +22,22 @@ const WRITE_PATIENCE: Duration = Duration::from_secs(600);
 const COPY_BELOW_BYTES: usize = 4 << 10;
 /// The most slices that one system call takes.
 const MAX_SLICES: usize = 1024;
+/// How much of a file is read at a time to be encrypted.
+const TLS_READ_BYTES: usize = 128 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Output {
-    socket: OwnedWriteHalf,
+    socket: Outgoing,
+    pool: Arc<Pool>,
+    link: Arc<Link>,
     pieces: Vec<Piece>,
     /// What comes after `pieces`.
     tail: BytesMut,
 }
 
 impl Output {
-    pub(crate) fn new(socket: OwnedWriteHalf) -> Self {
-        Self { socket, pieces: Vec::new(), tail: BytesMut::new() }
+    pub(crate) fn new(socket: Outgoing, pool: Arc<Pool>, link: Arc<Link>) -> Self {
+        Self { socket, pool, link, pieces: Vec::new(), tail: BytesMut::new() }
     }
 
     /// Queues a response until the next [`flush`](Self::flush).
@@ -51,6 +59,12 @@ impl Output {
         self.push(header, &[Piece::Memory(body)])
     }
 
+    /// Queues a SASL token, which has a size and no header.
+    pub(crate) fn push_token(&mut self, token: &[u8]) {
+        self.tail.extend_from_slice(&(token.len() as u32).to_be_bytes());
+        self.tail.extend_from_slice(token);
+    }
+
     fn seal_tail(&mut self) {
         if !self.tail.is_empty() {
             self.pieces.push(Piece::Memory(self.tail.split().freeze()));
@@ -61,7 +75,13 @@ impl Output {
     pub(crate) async fn flush(&mut self) -> Result<(), Fault> {
         self.seal_tail();
         self.tail = BytesMut::new();
-        let (pieces, socket) = (std::mem::take(&mut self.pieces), self.socket.as_ref());
+        let (pieces, link) = (std::mem::take(&mut self.pieces), &*self.link);
+        let in_memory = pieces.iter().filter(|piece| matches!(piece, Piece::Memory(_))).map(Piece::size);
+        let _lease = self.pool.charge(in_memory.sum()).held_up_by(&self.link);
+        let socket = match &mut self.socket {
+            Outgoing::Left(plain) => &Plain { socket: (*plain).as_ref(), link },
+            session => return encrypt(session, &pieces, link).await,
+        };
         let mut slices = Vec::new();
         for piece in &pieces {
             match piece {
@@ -77,9 +97,36 @@ impl Output {
     }
 }
 
+async fn encrypt(session: &mut Outgoing, pieces: &[Piece], link: &Link) -> Result<(), Fault> {
+    let mut send = async |bytes: &[u8]| {
+        timeout(WRITE_PATIENCE, session.write_all(bytes)).await.or(Err(Fault::Stalled))??;
+        link.note_progress();
+        Ok::<_, Fault>(())
+    };
+    for piece in pieces {
+        for start in (0..piece.size()).step_by(TLS_READ_BYTES) {
+            let len = TLS_READ_BYTES.min(piece.size() - start);
+            match piece {
+                Piece::Memory(bytes) => send(&bytes[start..start + len]).await?,
+                Piece::File(extent) => match extent.file.read_at(extent.position + start as u64, len)? {
+                    bytes if bytes.len() == len => send(&bytes).await?,
+                    _ => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                },
+            }
+        }
+    }
+    Ok(timeout(WRITE_PATIENCE, session.flush()).await.or(Err(Fault::Stalled))??)
+}
+
+struct Plain<'a> {
+    socket: &'a TcpStream,
+    link: &'a Link,
+}
+
 /// Makes one write, once the socket has room, and returns how much it took.
-async fn write(socket: &TcpStream, call: impl FnMut() -> io::Result<usize>) -> Result<usize, Fault> {
-    let written = tokio::time::timeout(WRITE_PATIENCE, socket.async_io(Interest::WRITABLE, call)).await;
+async fn write(to: &Plain<'_>, call: impl FnMut() -> io::Result<usize>) -> Result<usize, Fault> {
+    let written = timeout(WRITE_PATIENCE, to.socket.async_io(Interest::WRITABLE, call)).await;
+    to.link.note_progress();
     match written.map_err(|_| Fault::Stalled)?? {
         0 => Err(Fault::Internal("a segment file ends before the batches that it should hold".to_owned())),
         written => Ok(written),
@@ -87,7 +134,7 @@ async fn write(socket: &TcpStream, call: impl FnMut() -> io::Result<usize>) -> R
 }
 
 /// With `more`, the kernel holds a short packet back for what follows.
-async fn send_slices(socket: &TcpStream, mut slices: &mut [IoSlice<'_>], more: bool) -> Result<(), Fault> {
+async fn send_slices(to: &Plain<'_>, mut slices: &mut [IoSlice<'_>], more: bool) -> Result<(), Fault> {
     use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
     #[cfg(target_os = "linux")]
     let flags = if more { SendFlags::MORE } else { SendFlags::empty() };
@@ -95,22 +142,21 @@ async fn send_slices(socket: &TcpStream, mut slices: &mut [IoSlice<'_>], more: b
     let (flags, _) = (SendFlags::empty(), more);
     while !slices.is_empty() {
         let some = &slices[..slices.len().min(MAX_SLICES)];
-        let written =
-            write(socket, || Ok(sendmsg(socket, some, &mut SendAncillaryBuffer::default(), flags)?));
+        let written = write(to, || Ok(sendmsg(to.socket, some, &mut SendAncillaryBuffer::default(), flags)?));
         let written = written.await?;
         IoSlice::advance_slices(&mut slices, written);
     }
     Ok(())
 }
 
-async fn send_extent(socket: &TcpStream, extent: &Extent) -> Result<(), Fault> {
+async fn send_extent(to: &Plain<'_>, extent: &Extent) -> Result<(), Fault> {
     #[cfg(target_os = "linux")]
     if let Some(file) = extent.file.descriptor() {
         let mut sent = 0;
         while sent < extent.len {
             let (mut position, len) = (extent.position + sent as u64, extent.len - sent);
             sent +=
-                write(socket, || Ok(rustix::fs::sendfile(socket, file, Some(&mut position), len)?)).await?;
+                write(to, || Ok(rustix::fs::sendfile(to.socket, file, Some(&mut position), len)?)).await?;
         }
         return Ok(());
     }
@@ -118,5 +164,5 @@ async fn send_extent(socket: &TcpStream, extent: &Extent) -> Result<(), Fault> {
     if bytes.len() < extent.len {
         return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
     }
-    send_slices(socket, &mut [IoSlice::new(&bytes)], false).await
+    send_slices(to, &mut [IoSlice::new(&bytes)], false).await
 }

@@ -8,8 +8,9 @@ use anabranch_api::ErrorCode;
 use anabranch_broker::{Acks, Append, AppendOutcome, Appender, PartitionId, Stored};
 use anabranch_record::{BatchError, BatchHeader, Compression};
 use anabranch_service::Image;
+use anabranch_service::admission::{Lease, Pool, SMALL_BYTES};
 use anabranch_service::image::Topic;
-use anabranch_service::security::Operation;
+use anabranch_service::security::{Direction, Operation};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{
     LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
@@ -55,6 +56,7 @@ struct Pending {
     version: i16,
     wants_response: bool,
     deadline: Instant,
+    pause: Duration,
     /// Without the partitions' outcomes.
     topics: Vec<TopicProduceResponse>,
     /// One for each partition of `topics`, whose appends have consecutive ids from `first_id`.
@@ -72,19 +74,21 @@ impl Writes {
         self.pending.is_empty()
     }
 
-    pub(crate) fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self, pool: &Pool) -> bool {
         let items = self.pending.front().map_or(0, |oldest| self.next_id - oldest.first_id);
-        self.appender.unanswered().1 < WINDOW_BYTES
+        self.appender.unanswered().1 < if pool.is_full() { SMALL_BYTES } else { WINDOW_BYTES }
             && self.pending.len() < WINDOW_REQUESTS
             && items < MAX_ITEMS as u64
     }
 
+    /// Returns how long the client must pause for its quota.
     pub(crate) fn submit(
         &mut self,
         call: &Call,
         header: Header,
         request: ProduceRequest,
-    ) -> Result<(), Fault> {
+        lease: Lease,
+    ) -> Result<Duration, Fault> {
         let acks = match request.acks {
             0 | 1 => Ok(Acks::Leader),
             -1 => Ok(Acks::All),
@@ -117,7 +121,10 @@ impl Writes {
             topics.push(response);
         }
         self.next_id += outcomes.len() as u64;
+        let bytes = appends.iter().map(|append| append.batch.len()).sum();
+        let pause = call.gateway.throttle(&call.caller, Direction::Produce, bytes);
         self.pending.push_back(Pending {
+            pause,
             header,
             version: call.version,
             wants_response: request.acks != 0,
@@ -128,7 +135,8 @@ impl Writes {
             first_id,
             waiting: appends.len(),
         });
-        Ok(self.appender.submit(appends)?)
+        self.appender.lease = Some(lease);
+        Ok(self.appender.submit(appends).map(|()| pause)?)
     }
 
     /// Resolves when there may be something to [`answer`](Self::answer), or more room. It is cancel-safe.
@@ -210,7 +218,10 @@ impl Pending {
             let endpoint = NodeEndpoint::default().with_node_id(broker.id).with_host(broker.host);
             endpoint.with_port(broker.port).with_rack(broker.rack)
         });
-        ProduceResponse::default().with_responses(self.topics).with_node_endpoints(endpoints.collect())
+        ProduceResponse::default()
+            .with_throttle_time_ms(self.pause.as_millis() as i32)
+            .with_responses(self.topics)
+            .with_node_endpoints(endpoints.collect())
     }
 }
 

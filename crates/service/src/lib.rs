@@ -1,7 +1,9 @@
 //! What every server shares: the cluster image and its follower, configs, data directories, listeners,
 //! callers, health, metrics and shutdown.
 
+pub mod admission;
 mod caller;
+mod calls;
 mod cluster_check;
 pub mod config;
 mod data_dir;
@@ -19,6 +21,7 @@ mod peers;
 mod reserve;
 mod running;
 pub mod security;
+pub mod tls;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

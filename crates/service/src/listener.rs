@@ -8,25 +8,29 @@ use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result, transport};
 use futures_util::future::BoxFuture;
-use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
-use tower::ServiceBuilder;
+use tower::Layer;
 
-use crate::Caller;
+use crate::admission::grpc::{Rationed, Visitor};
+use crate::admission::{Admission, Link};
+use crate::calls::Calls;
 use crate::cluster_check::ClusterCheck;
 use crate::metrics::MetricsLayer;
+use crate::tls::{self, Incoming, Opened, Outgoing, Tls};
 
 /// How long calls in flight get to finish at shutdown. Streams that are still open are then cut.
 const DRAIN_TIME: Duration = Duration::from_millis(200);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const SEND_BUFFER_BYTES: usize = 1 << 20;
+const INTERNAL_HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const SEND_BUFFER_BYTES: usize = 1 << 20;
 
 /// How HTTP/2 begins. As the length of a Kafka request it would be over a gigabyte.
 const HTTP2_OPENING: [u8; 4] = *b"PRI ";
@@ -36,8 +40,13 @@ const OPENING_PATIENCE: Duration = Duration::from_secs(600);
 /// A client's connection that does not speak HTTP/2.
 #[derive(Debug)]
 pub struct OtherConnection {
-    pub socket: TcpStream,
+    pub incoming: Incoming,
+    pub outgoing: Outgoing,
     pub peer: SocketAddr,
+    /// The subject of the certificate that it showed.
+    pub subject: Option<String>,
+    pub admission: Arc<Admission>,
+    pub link: Arc<Link>,
     /// What has been read from it so far.
     pub opening: [u8; 4],
     pub shutdown: CancellationToken,
@@ -51,8 +60,8 @@ pub trait OtherProtocol: std::fmt::Debug + Send + Sync {
 /// Who connects to a listener.
 #[derive(Clone, Debug)]
 pub enum Port {
-    /// Anybody: the caller is whoever holds the connection.
-    Client { cluster_id: Arc<str>, other: Arc<dyn OtherProtocol> },
+    /// Anybody whom `admission` lets in.
+    Client { cluster_id: Arc<str>, other: Arc<dyn OtherProtocol>, admission: Arc<Admission> },
     /// Other services, which may speak for a caller.
     Internal,
 }
@@ -116,65 +125,130 @@ fn with_reflection(routes: Routes, port: &Port) -> Result<Routes> {
     Ok(routes.add_service(builder().build_v1alpha().map_err(broken)?))
 }
 
+/// A connection that has been accepted.
+struct Accepted {
+    peer: SocketAddr,
+    port: Port,
+    /// Absent on an internal port.
+    link: Option<Arc<Link>>,
+    routes: Routes,
+    shutdown: CancellationToken,
+}
+
 async fn serve_connection(
-    mut socket: TcpStream,
+    socket: TcpStream,
     peer: SocketAddr,
     port: Port,
     routes: Routes,
     shutdown: CancellationToken,
 ) {
-    if let Err(error) = socket.set_nodelay(true) {
-        return tracing::debug!(%peer, "dropped a connection: {error}");
+    let Port::Client { admission, .. } = &port else {
+        let accepted = Accepted { peer, port, link: None, routes, shutdown };
+        return accepted
+            .serve(socket, tls::INTERNAL.get().cloned(), Instant::now() + INTERNAL_HANDSHAKE_PATIENCE)
+            .await;
+    };
+    let Some(seat) = admission.seat(peer) else { return };
+    let (tls, deadline) = (admission.tls.clone(), Instant::now() + admission.limits.handshake_timeout);
+    let accepted = Accepted { peer, port, link: Some(seat.link.clone()), routes, shutdown };
+    tokio::select! {
+        biased;
+        () = accepted.serve(socket, tls, deadline) => {}
+        reason = seat.until_lost(deadline) => tracing::warn!(%peer, "closed a connection: {reason}"),
     }
-    let (mut opening, mut filled) = ([0; 4], 0);
-    while filled < opening.len() {
-        let read = tokio::time::timeout(OPENING_PATIENCE, socket.read(&mut opening[filled..]));
-        match shutdown.run_until_cancelled(read).await {
-            Some(Ok(Ok(count @ 1..))) => filled += count,
-            Some(_) if filled > 0 => {
-                return tracing::warn!(%peer, "closed a connection: it sent only {filled} bytes");
+}
+
+impl Accepted {
+    async fn serve(self, socket: TcpStream, tls: Option<Arc<Tls>>, handshake_deadline: Instant) {
+        let peer = self.peer;
+        // The large futures are boxed, so that a connection pays only for the stage and protocol that it is in.
+        let opened = timeout_at(handshake_deadline, Box::pin(tls::open(socket, tls.as_deref())));
+        let mut opened = match self.shutdown.run_until_cancelled(opened).await {
+            Some(Ok(Ok(opened))) => opened,
+            Some(Ok(Err(Some(cause)))) => return tracing::warn!(%peer, "a TLS handshake failed: {cause}"),
+            Some(Err(_)) => {
+                return tracing::warn!(%peer, "closed a connection: its TLS handshake took too long");
             }
-            // A probe of the port says nothing at all.
-            _ => return,
+            Some(Ok(Err(None))) | None => return,
+        };
+        let Some(opening) = self.read_opening(&mut opened.incoming).await else { return };
+        if opened.lacks_tls {
+            tracing::warn!(%peer, "refused a connection: it is plaintext, and this port needs TLS");
+        }
+        match (&self.port, &self.link) {
+            _ if opened.lacks_tls && opening != HTTP2_OPENING => {}
+            // gRPC, unlike Kafka's protocol, has a way to say why.
+            _ if opened.lacks_tls => {
+                drop(timeout_at(handshake_deadline, Box::pin(self.serve_http2(opened, opening))).await)
+            }
+            (Port::Client { other, admission, .. }, Some(link)) if opening != HTTP2_OPENING => {
+                let (Opened { incoming, outgoing, subject, .. }, shutdown) = (opened, self.shutdown);
+                let (admission, link) = (admission.clone(), link.clone());
+                other
+                    .serve(OtherConnection {
+                        incoming,
+                        outgoing,
+                        peer,
+                        subject,
+                        opening,
+                        admission,
+                        link,
+                        shutdown,
+                    })
+                    .await;
+            }
+            _ => Box::pin(self.serve_http2(opened, opening)).await,
         }
     }
-    let cluster_id = match port {
-        Port::Client { other, .. } if opening != HTTP2_OPENING => {
-            return other.serve(OtherConnection { socket, peer, opening, shutdown }).await;
+
+    async fn read_opening(&self, incoming: &mut Incoming) -> Option<[u8; 4]> {
+        let (mut opening, mut filled) = ([0; 4], 0);
+        while filled < opening.len() {
+            let read = tokio::time::timeout(OPENING_PATIENCE, incoming.read(&mut opening[filled..]));
+            match self.shutdown.run_until_cancelled(read).await {
+                Some(Ok(Ok(count @ 1..))) => filled += count,
+                Some(_) if filled > 0 => {
+                    tracing::warn!(peer = %self.peer, "closed a connection: it sent only {filled} bytes");
+                    return None;
+                }
+                // A probe of the port says nothing at all.
+                _ => return None,
+            }
         }
-        Port::Client { cluster_id, .. } => Some(cluster_id),
-        Port::Internal => None,
-    };
-    let (incoming, outgoing) = socket.into_split();
-    let socket = tokio::io::join(io::Cursor::new(opening).chain(incoming), outgoing);
-    let is_internal = cluster_id.is_none();
-    let identify = move |mut request: http::Request<Incoming>| {
-        let forwarded = is_internal.then(|| Caller::forwarded(request.headers())).flatten();
-        let caller = forwarded.unwrap_or_else(|| Caller::connected(peer.ip(), request.headers()));
-        request.extensions_mut().insert(caller);
-        request
-    };
-    let service = ServiceBuilder::new()
-        .map_request(identify)
-        .layer(MetricsLayer)
-        .service(ClusterCheck { cluster_id, inner: routes });
-    let connection = http2::Builder::new(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .initial_stream_window_size(transport::STREAM_WINDOW_BYTES)
-        .initial_connection_window_size(transport::CONNECTION_WINDOW_BYTES)
-        .max_frame_size(transport::MAX_FRAME_BYTES)
-        .max_concurrent_streams(transport::MAX_STREAMS_PER_CONNECTION)
-        .max_send_buf_size(SEND_BUFFER_BYTES)
-        .keep_alive_interval(transport::PING_INTERVAL)
-        .keep_alive_timeout(transport::PING_TIMEOUT)
-        .serve_connection(TokioIo::new(socket), TowerToHyperService::new(service));
-    let mut connection = std::pin::pin!(connection);
-    match shutdown.run_until_cancelled(connection.as_mut()).await {
-        Some(Ok(())) => {}
-        Some(Err(error)) => tracing::debug!(%peer, "a connection failed: {error}"),
-        None => {
-            connection.as_mut().graceful_shutdown();
-            let _ = tokio::time::timeout(DRAIN_TIME, connection).await;
+        Some(opening)
+    }
+
+    async fn serve_http2(self, opened: Opened, opening: [u8; 4]) {
+        let (Self { peer, port, link, routes, shutdown }, Opened { incoming, outgoing, subject, lacks_tls }) =
+            (self, opened);
+        let (cluster_id, visitor) = match (port, link) {
+            (Port::Client { cluster_id, admission, .. }, Some(link)) => {
+                (Some(cluster_id), Some(Arc::new(Visitor { admission, link, subject })))
+            }
+            _ => (None, None),
+        };
+        let incoming = Rationed::new(io::Cursor::new(opening).chain(incoming), visitor.as_deref());
+        let routes = ClusterCheck { cluster_id, inner: routes };
+        let calls = Calls { peer: peer.ip(), lacks_tls, visitor, routes };
+        let (socket, service) = (tokio::io::join(incoming, outgoing), MetricsLayer.layer(calls));
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .initial_stream_window_size(transport::STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(transport::CONNECTION_WINDOW_BYTES)
+            .max_frame_size(transport::MAX_FRAME_BYTES)
+            .max_concurrent_streams(transport::MAX_STREAMS_PER_CONNECTION)
+            .max_send_buf_size(SEND_BUFFER_BYTES)
+            .keep_alive_interval(transport::PING_INTERVAL)
+            .keep_alive_timeout(transport::PING_TIMEOUT)
+            .serve_connection(TokioIo::new(socket), TowerToHyperService::new(service));
+        let mut connection = std::pin::pin!(connection);
+        match shutdown.run_until_cancelled(connection.as_mut()).await {
+            Some(Ok(())) => {}
+            Some(Err(error)) => tracing::debug!(%peer, "a connection failed: {error}"),
+            None => {
+                connection.as_mut().graceful_shutdown();
+                let _ = tokio::time::timeout(DRAIN_TIME, connection).await;
+            }
         }
     }
 }

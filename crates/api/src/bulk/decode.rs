@@ -102,6 +102,7 @@ pub struct Messages<M> {
     expected: Option<usize>,
     /// A response must end with a status.
     needs_status: bool,
+    max_bytes: usize,
     message: PhantomData<fn() -> M>,
 }
 
@@ -113,8 +114,20 @@ impl<M: Message + Default> Messages<M> {
             rope: Rope::default(),
             expected: None,
             needs_status: false,
+            max_bytes: MAX_MESSAGE_BYTES,
             message: PhantomData,
         }
+    }
+
+    /// Lowers the limit on a message's size.
+    #[must_use]
+    pub fn at_most(self, bytes: usize) -> Self {
+        Self { max_bytes: self.max_bytes.min(bytes), ..self }
+    }
+
+    /// The size of the message that has begun to arrive.
+    pub fn arriving_bytes(&self) -> usize {
+        self.expected.unwrap_or(0)
     }
 
     pub(super) fn responses(body: Body) -> Self {
@@ -131,9 +144,10 @@ impl<M: Message + Default> Messages<M> {
                     "gRPC compression is not supported; compress the batches",
                 ));
             }
-            if len > MAX_MESSAGE_BYTES {
+            if len > self.max_bytes {
                 return Err(invalid(format!(
-                    "a message of {len} bytes is over the limit of {MAX_MESSAGE_BYTES}"
+                    "a message of {len} bytes is over the limit of {}",
+                    self.max_bytes
                 )));
             }
             self.expected = Some(len);

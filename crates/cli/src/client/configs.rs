@@ -10,11 +10,14 @@ use super::connection::Common;
 use super::failure::{Context, Result, fail};
 use super::output::{joined, printable};
 use super::properties::{Pair, Properties, pair};
+use super::quotas::Entity;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum EntityType {
     Topics,
     Brokers,
+    Users,
+    Clients,
 }
 
 #[derive(Debug, clap::Args)]
@@ -31,15 +34,15 @@ pub(crate) struct Configs {
     #[arg(long, conflicts_with = "alter")]
     all: bool,
 
-    /// What the configs belong to
+    /// What the configs belong to. For a quota on one user's clients, give users and then clients
     #[arg(long, value_enum, group = "entity", value_name = "TYPE")]
-    entity_type: Option<EntityType>,
-    /// The topic; --describe shows every topic without it
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["topic", "broker_defaults", "entity_default"])]
-    entity_name: Option<String>,
-    /// With --entity-type brokers: the cluster's settings
-    #[arg(long, conflicts_with_all = ["topic", "broker_defaults"])]
-    entity_default: bool,
+    entity_type: Vec<EntityType>,
+    /// The topic, user or client id, for each --entity-type in turn; --describe shows all without it
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["topic", "broker_defaults"])]
+    entity_name: Vec<String>,
+    /// In place of a name: the cluster's settings, or the quota of users or clients that have none of their own
+    #[arg(long, conflicts_with_all = ["topic", "broker_defaults"], action = clap::ArgAction::Count)]
+    entity_default: u8,
     /// Short for --entity-type topics --entity-name TOPIC
     #[arg(long, group = "entity")]
     topic: Option<String>,
@@ -63,6 +66,13 @@ pub(crate) struct Configs {
 
 impl Configs {
     pub(super) async fn run(self) -> Result<()> {
+        if let Some(entity) = self.quota_entity()? {
+            if !self.alter {
+                return entity.describe(&self.common).await;
+            }
+            let (set, unset) = self.changes()?;
+            return entity.alter(&self.common, set, unset).await;
+        }
         match (self.scope()?, self.alter) {
             (Some(scope), true) => self.alter(scope).await,
             (None, true) => fail("--alter needs --entity-name, to say which topic"),
@@ -70,27 +80,59 @@ impl Configs {
         }
     }
 
+    /// Whose quota it is about, if it is about one.
+    fn quota_entity(&self) -> Result<Option<Entity>> {
+        let given = self.entity_name.len() + usize::from(self.entity_default);
+        if given > self.entity_type.len() {
+            return fail("each --entity-type takes one --entity-name or --entity-default");
+        }
+        // The parser does not keep the order of different flags.
+        let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+        let mut named = self.entity_name.iter().cloned();
+        let mut names = words.filter_map(|word| match word.split('=').next() {
+            Some("--entity-name") => named.next(),
+            Some("--entity-default") => Some(String::new()),
+            _ => None,
+        });
+        let mut entity = Entity::default();
+        for kind in &self.entity_type {
+            match kind {
+                EntityType::Users if entity.user.is_none() => entity.user = Some(names.next()),
+                EntityType::Clients if entity.client_id.is_none() => entity.client_id = Some(names.next()),
+                _ if self.entity_type.len() > 1 => {
+                    return fail("only users and clients can be given together");
+                }
+                _ => return Ok(None),
+            }
+        }
+        Ok((!self.entity_type.is_empty()).then_some(entity))
+    }
+
     /// `None` stands for every topic.
     fn scope(&self) -> Result<Option<ConfigScope>> {
-        let name = self.topic.as_ref().or(self.entity_name.as_ref());
-        if self.broker_defaults || self.entity_type == Some(EntityType::Brokers) {
+        let name = self.topic.as_ref().or(self.entity_name.first());
+        if self.broker_defaults || self.entity_type == [EntityType::Brokers] {
             if name.is_some() {
                 return fail(
                     "a single broker has no configs of its own; use --broker-defaults for the cluster's",
                 );
             }
-            if self.alter && !self.broker_defaults && !self.entity_default {
+            if self.alter && !self.broker_defaults && self.entity_default == 0 {
                 return fail("--alter needs --entity-default, to change the cluster's settings");
             }
             return Ok(Some(ConfigScope::Cluster));
         }
-        if self.entity_default {
+        if self.entity_default > 0 {
             return fail("the defaults for topics are among the cluster's settings; use --broker-defaults");
         }
         Ok(name.cloned().map(ConfigScope::Topic))
     }
 
-    async fn alter(&self, scope: ConfigScope) -> Result<()> {
+    /// What to set, and what to unset.
+    fn changes(&self) -> Result<(Vec<Pair>, Vec<&str>)> {
+        if self.add_config.iter().chain(&self.delete_config).any(|list| list.contains("SCRAM-SHA-")) {
+            return fail("passwords are set with `anabranch users`, which keeps them off the command line");
+        }
         let mut set = Properties::load(self.add_config_file.as_deref(), &[])?.into_pairs();
         for list in &self.add_config {
             set.extend(config_list(list)?);
@@ -99,6 +141,11 @@ impl Configs {
         if set.is_empty() && unset.is_empty() {
             return fail("there is no config to add or delete");
         }
+        Ok((set, unset))
+    }
+
+    async fn alter(&self, scope: ConfigScope) -> Result<()> {
+        let (set, unset) = self.changes()?;
         let change = ConfigChange::new(scope.clone());
         let change = set.iter().fold(change, |change, (name, value)| change.set(name, value));
         let change = unset.iter().fold(change, |change, name| change.unset(*name));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anabranch_client::{Client, ClientBuilder};
 
+use super::credentials::Credentials;
 use super::failure::Result;
 use super::output::{Format, flag};
 use super::properties::{Pair, Properties, pair};
@@ -21,11 +22,13 @@ pub(super) struct Common {
     #[arg(long, global = true, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..))]
     request_timeout_ms: Option<u64>,
     /// A properties file of client settings
-    #[arg(long, global = true, value_name = "FILE")]
+    #[arg(long, global = true, env = "ANABRANCH_COMMAND_CONFIG", value_name = "FILE")]
     command_config: Option<PathBuf>,
     /// A client setting, such as client.id; may repeat
     #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = pair)]
     command_property: Vec<Pair>,
+    #[command(flatten)]
+    credentials: Credentials,
     /// The form of what goes to standard output
     #[arg(long, global = true, value_enum, default_value = "text")]
     pub(super) output: Format,
@@ -42,6 +45,7 @@ impl Common {
         let servers = self.bootstrap_server.iter().map(|servers| flag("bootstrap-server", servers));
         let config = self.command_config.iter().map(|path| flag("command-config", &path.to_string_lossy()));
         servers.chain(config).fold(format!("anabranch {subcommand}"), |line, flag| line + " " + &flag)
+            + &self.credentials.flags()
     }
 
     pub(super) async fn connect_admin(&self) -> Result<Client> {
@@ -62,20 +66,14 @@ impl Common {
         let servers = properties.word("bootstrap.servers")?;
         let client_id = properties.word("client.id")?.unwrap_or_else(|| client_id.to_owned());
         let timeout = properties.millis("request.timeout.ms")?;
-        properties.take("security.protocol", |protocol| {
-            protocol
-                .trim()
-                .eq_ignore_ascii_case("PLAINTEXT")
-                .then_some(())
-                .ok_or("only PLAINTEXT is supported")
-        })?;
-        properties.finish()?;
 
         let servers = match self.bootstrap_server.as_slice() {
             [] => servers.unwrap_or_else(|| "localhost:9092".to_owned()),
             given => given.join(","),
         };
         let builder = Client::builder(servers).client_id(client_id).relay_when_unreachable(true);
+        let builder = self.credentials.apply(&mut properties, builder)?;
+        properties.finish()?;
         Ok(match self.request_timeout_ms.map(Duration::from_millis).or(timeout) {
             Some(timeout) => builder.request_timeout(timeout).connect_timeout(timeout),
             None => builder.request_timeout(REQUEST_TIMEOUT),

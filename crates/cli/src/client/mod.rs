@@ -1,20 +1,25 @@
 //! The commands that use a cluster, with the flags and columns of Kafka's tools.
 
+mod acls;
 mod cluster;
 mod configs;
 mod connection;
 mod consume;
+mod credentials;
 mod failure;
 mod groups;
 mod output;
 mod pattern;
 mod produce;
 mod properties;
+mod quotas;
 mod redrive;
+mod secret;
 mod signals;
 mod text_file;
 mod topics;
 pub(crate) mod usage;
+mod users;
 
 use failure::Context;
 pub(crate) use failure::{Failure, Result};
@@ -32,8 +37,12 @@ pub(crate) enum Command {
     Redrive(redrive::Redrive),
     /// List, describe, rewind and delete consumer groups
     Groups(groups::Groups),
-    /// Show and change the configs of topics and of the cluster
+    /// Show and change the configs of topics and of the cluster, and the quotas of users and clients
     Configs(configs::Configs),
+    /// Create, list and delete users, and change their passwords
+    Users(users::Users),
+    /// Add, list and remove the ACLs that say who may do what
+    Acls(acls::Acls),
     /// Show the cluster's nodes and health; move replicas, replace nodes, back up and restore
     Cluster(cluster::Cluster),
 }
@@ -60,6 +69,8 @@ impl Command {
                 Self::Redrive(command) => command.run().await,
                 Self::Groups(command) => command.run().await,
                 Self::Configs(command) => command.run().await,
+                Self::Users(command) => command.run().await,
+                Self::Acls(command) => command.run().await,
                 Self::Cluster(command) => command.run().await,
             }
         });

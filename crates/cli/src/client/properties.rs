@@ -19,11 +19,17 @@ pub(super) fn pair(text: &str) -> Result<Pair, String> {
     }
 }
 
-#[derive(Debug)]
 struct Entry {
     value: String,
     /// Starts a message about it: the file and line, or nothing for a flag.
     origin: String,
+}
+
+/// The value may be a password.
+impl std::fmt::Debug for Entry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Entry").field("origin", &self.origin).finish_non_exhaustive()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -104,6 +110,7 @@ impl Properties {
     /// Refuses any property that is left.
     pub(super) fn finish(mut self) -> Result<()> {
         self.asked_for.sort_unstable();
+        self.asked_for.dedup();
         match self.entries.pop_first() {
             None => Ok(()),
             Some((name, Entry { origin, .. })) => fail(format!(

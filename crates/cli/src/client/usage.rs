@@ -4,7 +4,10 @@ use super::output::joined;
 
 /// `arguments` are those after the program's name, which `root` refused with `error`.
 pub(crate) fn explain(root: &clap::Command, arguments: &[String], error: &clap::Error) -> String {
-    if let Some((reasons, corrected)) = correct(root, arguments) {
+    // A corrected command would repeat the secret.
+    let has_secret =
+        arguments.iter().any(|word| ["password=", "ssl.keystore.key"].iter().any(|sign| word.contains(sign)));
+    if let Some((reasons, corrected)) = correct(root, arguments).filter(|_| !has_secret) {
         let command = joined(corrected.iter().map(|word| quoted(word)), " ");
         return format!("{}; run: {} {command}", reasons.join(", and "), root.get_name());
     }
@@ -24,7 +27,9 @@ fn correct(root: &clap::Command, arguments: &[String]) -> Option<(Vec<&'static s
         let mut switches = command.get_arguments().filter(|known| !known.get_action().takes_values());
         switches.any(|known| known.get_long() == flag.strip_prefix("--"))
     };
-    let mut lacks_topic = name != "groups" && name != "cluster" && !has("--topic") && !has("--include");
+    let mut lacks_topic = !["groups", "cluster", "users", "acls"].contains(&name.as_str())
+        && !has("--topic")
+        && !has("--include");
     let (mut reasons, mut corrected) = (Vec::new(), vec![name.clone()]);
     let mut words = rest.iter().peekable();
     while let Some(word) = words.next() {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anabranch_api::{ErrorCode, NodeId, Result};
 use anabranch_broker::Storage;
 use anabranch_client::{Client, NewTopic};
+use anabranch_service::tls::Tls;
 use anabranch_service::{bind, names};
 use futures_util::future::try_join_all;
 use tokio::net::TcpListener;
@@ -14,6 +15,7 @@ use tracing::level_filters::LevelFilter;
 use super::addresses::{ClientListeners, local_address, parse_address};
 use super::invalid;
 use super::process::{Logging, Services, serve};
+use super::security::ClientAccess;
 use super::services::{DiskLimit, advertised};
 
 /// A fixed id lets a restarted coordinator replace the old one at once.
@@ -57,6 +59,9 @@ pub(crate) struct Dev {
 
     #[command(flatten)]
     logging: Logging,
+
+    #[command(flatten)]
+    access: ClientAccess,
 }
 
 fn parse_topic(text: &str) -> Result<(String, i32)> {
@@ -91,6 +96,11 @@ impl Dev {
                 "{} holds the data of {last} brokers; give --brokers {last}",
                 dir.display()
             )));
+        }
+        let access = self.access.load()?;
+        if self.access.auth {
+            // Or any user of this machine could go round it, by the internal ports.
+            Tls::ephemeral()?.use_between_services();
         }
         // Every port first, so that a refusal leaves no files behind.
         let mut listeners = try_join_all((0..self.brokers).map(|step| self.listeners.bind(step))).await?;
@@ -131,6 +141,7 @@ impl Dev {
                 internal_address,
                 listeners,
                 rack: String::new(),
+                access: access.clone(),
                 other_protocol: anabranch_kafka::protocol,
             };
             services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;
@@ -151,7 +162,7 @@ impl Dev {
     }
 
     async fn create_topics(&self, broker: &str) -> Result<()> {
-        let client = Client::builder(broker).build_unconnected()?;
+        let client = Client::builder(broker).between_services().build_unconnected()?;
         for (name, partitions) in &self.topics {
             match client.create_topic(NewTopic::new(name).partitions(*partitions)).await {
                 Err(error) if error.code() == ErrorCode::TopicExists => {
@@ -175,7 +186,7 @@ impl Dev {
             String::new()
         } else {
             format!(" --bootstrap-server {clients}")
-        };
+        } + &self.access.client_flags();
         format!(
             "\nIn another terminal, try:\n  echo hello | {program} produce --topic {topic}{server}\n  \
              {program} consume --topic {topic} --from-beginning{server}\n"

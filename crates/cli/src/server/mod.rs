@@ -7,6 +7,7 @@ mod dev;
 mod logging;
 mod probe;
 mod process;
+mod security;
 mod services;
 pub(crate) mod variables;
 

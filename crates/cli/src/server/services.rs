@@ -12,6 +12,7 @@ use tracing::level_filters::LevelFilter;
 use super::addresses::{ClientListeners, default_advertised, parse_address, parse_advertised};
 use super::invalid;
 use super::process::{Logging, Services, serve};
+use super::security::{ClientAccess, InternalTls};
 
 #[derive(Debug, clap::Args)]
 struct Common {
@@ -29,6 +30,9 @@ struct Common {
 
     #[command(flatten)]
     logging: Logging,
+
+    #[command(flatten)]
+    tls: InternalTls,
 }
 
 impl Common {
@@ -42,6 +46,7 @@ impl Common {
         self.logging.start(LevelFilter::INFO);
         serve(self.http_listen.as_deref(), async |services| {
             let socket = bind(&self.internal_listen, "--internal-listen").await?;
+            self.tls.start(&socket)?;
             let address = self
                 .internal_advertise
                 .map_or_else(|| default_advertised(&self.internal_listen, &socket), Ok)?;
@@ -169,6 +174,9 @@ pub(crate) struct Broker {
 
     #[command(flatten)]
     common: Common,
+
+    #[command(flatten)]
+    access: ClientAccess,
 }
 
 /// The addresses that clients are told to use, for a ready line.
@@ -181,7 +189,7 @@ impl Broker {
         self.common.serve(
             &format!("broker {}", self.id),
             async |services, internal_socket, internal_address| {
-                let listeners = self.listeners.bind(0).await?;
+                let (access, listeners) = (self.access.load()?, self.listeners.bind(0).await?);
                 let clients = advertised(&listeners);
                 let storage = Storage::open(self.id, self.data_dir, self.disk.min_free_bytes).await?;
                 let config = anabranch_gateway::Config {
@@ -190,6 +198,7 @@ impl Broker {
                     internal_address,
                     listeners,
                     rack: self.rack.unwrap_or_default(),
+                    access,
                     other_protocol: anabranch_kafka::protocol,
                 };
                 services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;

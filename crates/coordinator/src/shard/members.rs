@@ -8,7 +8,7 @@ use super::expiry::Timer;
 use super::group::{Link, Member};
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
-use crate::limits::{MAX_ID_BYTES, MAX_MEMBERS_PER_GROUP, check_id, invalid};
+use crate::limits::{MAX_ID_BYTES, check_id, invalid};
 use crate::model::{Hold, MemberEpoch, MemberId, Share, StreamId, Time};
 use crate::store::Change;
 use crate::subscription::Subscription;
@@ -140,9 +140,10 @@ impl Edit<'_> {
 
     /// Refuses a member beyond the `taken` seats if it would be one too many.
     pub(super) fn check_seat(&self, taken: usize) -> Result<()> {
-        if taken >= MAX_MEMBERS_PER_GROUP {
+        let limit = self.world.limits.members_per_group;
+        if taken >= limit {
             let message =
-                format!("group {:?} has {MAX_MEMBERS_PER_GROUP} members, which is the most", self.name);
+                format!("group {:?} has {limit} members, which is the most (group.max.size)", self.name);
             return Err(Error::new(ErrorCode::GroupFull, message));
         }
         Ok(())

@@ -34,7 +34,7 @@ use self::expiry::Timer;
 use self::group::Group;
 pub(crate) use self::heartbeats::Heartbeat;
 pub use self::members::Joiner;
-use crate::limits::{MAX_GROUPS_PER_SHARD, invalid};
+use crate::limits::{Configured, invalid};
 use crate::model::{GroupName, MemberId, Settings, StreamId, Ticket, Time};
 use crate::store::{self, Change, Record};
 
@@ -66,7 +66,8 @@ impl Replay {
         let cluster = image.cluster_settings();
         let (retention_ms, poller_session_ms) =
             (cluster.offsets_retention_ms, cluster.consumer_session_timeout_ms);
-        let world = World { image, settings, retention_ms, poller_session_ms, ..World::default() };
+        let limits = Configured::of(&image);
+        let world = World { limits, image, settings, retention_ms, poller_session_ms, ..World::default() };
         let mut shard = Shard { groups: self.0, world };
         shard.edit_all(now, |edit| edit.resume());
         shard
@@ -84,6 +85,7 @@ pub struct Shard {
 struct World {
     image: Arc<Image>,
     settings: Settings,
+    limits: Configured,
     retention_ms: i64,
     /// The session timeout that a KIP-848 member takes on at its next heartbeat.
     poller_session_ms: i32,
@@ -177,9 +179,10 @@ impl Shard {
 
     /// Refuses a group that would be one too many.
     fn check_room(&self, name: &str) -> Result<()> {
-        if self.groups.len() >= MAX_GROUPS_PER_SHARD && !self.groups.contains_key(name) {
+        let limit = self.world.limits.groups_per_shard;
+        if self.groups.len() >= limit && !self.groups.contains_key(name) {
             return Err(invalid(format!(
-                "the shard for group {name:?} holds {MAX_GROUPS_PER_SHARD} groups, which is the most; \
+                "the shard for group {name:?} holds {limit} groups, which is its share of max.groups; \
                  delete groups that are no longer used"
             )));
         }

@@ -10,9 +10,7 @@ use anabranch_api::v1::{
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 
 use super::{Edit, Shard};
-use crate::limits::{
-    MAX_ID_BYTES, MAX_METADATA_BYTES, check_id, check_partition_count, check_write, invalid,
-};
+use crate::limits::{MAX_ID_BYTES, check_id, check_partition_count, check_write, invalid};
 use crate::model::{MemberEpoch, MemberId, Partition, Time};
 use crate::store::Change;
 
@@ -113,10 +111,11 @@ impl Edit<'_> {
             return Err(Error::new(ErrorCode::UnknownTopic, message));
         }
         topic.check_partition(asked.partition)?;
-        if asked.metadata.len() > MAX_METADATA_BYTES {
+        let limit = self.world.limits.metadata_bytes;
+        if asked.metadata.len() > limit {
             let bytes = asked.metadata.len();
             let message = format!(
-                "an offset's metadata may have at most {MAX_METADATA_BYTES} bytes, and this has {bytes}"
+                "an offset's metadata may have at most {limit} bytes (offset.metadata.max.bytes), and this has {bytes}"
             );
             return Err(Error::new(ErrorCode::OffsetMetadataTooLarge, message));
         }

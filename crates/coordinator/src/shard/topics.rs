@@ -30,6 +30,7 @@ impl Shard {
         }
         let old = std::mem::replace(&mut self.world.image, image.clone());
         let cluster = image.cluster_settings();
+        self.world.limits = crate::limits::Configured::of(&image);
         self.world.poller_session_ms = cluster.consumer_session_timeout_ms;
         let retention_ms = cluster.offsets_retention_ms;
         if std::mem::replace(&mut self.world.retention_ms, retention_ms) != retention_ms {

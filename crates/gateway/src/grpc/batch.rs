@@ -16,23 +16,27 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_broker::{Acks, Append, AppendOutcome, Appender, Chunk, Cursor, PartitionId, Reader};
 use anabranch_record::{LeaderEpoch, Offset};
 use anabranch_service::Caller;
-use anabranch_service::security::Operation;
+use anabranch_service::admission::{Lease, Link, SMALL_BYTES};
+use anabranch_service::security::{Direction, Operation};
 use futures_util::future::BoxFuture;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tonic::body::Body;
 use tonic::codegen::{Service, http};
 use tonic::{Request, Status};
 
+use super::window::{MAX_WINDOW_BYTES, Window};
 use super::{invalid, passed_on, split};
 use crate::ops::{Cursors, Gateway};
 
-/// How many bytes of batches one produce stream may have unanswered.
-const PRODUCE_WINDOW_BYTES: usize = 8 << 20;
+/// A message this large is not read to its end until the broker has room for it.
+const LARGE_MESSAGE_BYTES: usize = 2 << 20;
 /// The smallest batch is 68 bytes, so a client within its credit never has this many unanswered.
-const MAX_UNANSWERED_BATCHES: usize = PRODUCE_WINDOW_BYTES / 64;
+const MAX_UNANSWERED_BATCHES: usize = MAX_WINDOW_BYTES / 64;
 /// How much one fetch response holds, unless a single batch is larger.
 const FETCH_RESPONSE_BYTES: i64 = 512 << 10;
 const REFUSALS_PER_RESPONSE: usize = 1024;
+
+type Start<Req, S> = fn(Arc<Gateway>, Caller, Option<Arc<Link>>, Messages<Req>) -> S;
 
 /// It is routed by hand, since the generated server would copy every batch.
 #[derive(Clone, Debug)]
@@ -69,7 +73,7 @@ impl BatchServer {
     async fn init_producer(&self, request: Request<Body>) -> Result<http::Response<Body>> {
         let (caller, body) = split(request);
         // Read to its end, or dropping it would reset the call.
-        let mut requests = Messages::<InitProducerRequest>::requests(body);
+        let mut requests = Messages::<InitProducerRequest>::requests(body).at_most(SMALL_BYTES);
         while requests.next().await.transpose()?.is_some() {}
         let producer_id = self.0.init_producer(&caller).await?.0;
         Ok(bulk::respond(stream::iter([Ok(InitProducerResponse { producer_id, producer_epoch: 0 })])))
@@ -84,19 +88,20 @@ impl BatchServer {
         &self,
         path: &'static str,
         request: Request<Body>,
-        start: fn(Arc<Gateway>, Caller, Messages<Req>) -> S,
+        start: Start<Req, S>,
     ) -> Result<http::Response<Body>> {
         let broker = request.metadata().get(BROKER_ID_HEADER).map(|id| id.to_str().ok()?.parse().ok());
         let broker =
             broker.map(|id| id.ok_or_else(|| invalid("the anabranch-broker-id header is not a number")));
         let relay = broker.map_or(Ok(None), |id| self.0.relay_to(NodeId(id?)))?;
+        let link = request.extensions().get().cloned();
         let (caller, body) = split(request);
-        let requests = Messages::requests(body);
+        let requests = Messages::requests(body).at_most(self.0.admission.limits.request_bytes);
         Ok(match relay {
             Some(channel) => {
                 bulk::respond(bulk::call::<_, Res>(channel, path, caller.request(passed_on(requests))).await?)
             }
-            None => bulk::respond(start(self.0.clone(), caller, requests)),
+            None => bulk::respond(start(self.0.clone(), caller, link, requests)),
         })
     }
 }
@@ -108,35 +113,60 @@ struct Producing {
     /// Absent once the client has closed its side.
     requests: Option<Messages<ProduceBatchesRequest>>,
     appender: Appender,
+    window: Window,
+    /// Absent where a broker sends for a client, which has been made to wait there.
+    link: Option<Arc<Link>>,
+    /// Nothing is read until this resolves: a pause for a quota, or the wait for `arriving`.
+    waiting: Option<BoxFuture<'static, Option<Lease>>>,
+    /// Room for the large message that is on its way.
+    arriving: Option<Lease>,
 }
 
 impl Producing {
     fn start(
         gateway: Arc<Gateway>,
         caller: Caller,
+        link: Option<Arc<Link>>,
         requests: Messages<ProduceBatchesRequest>,
     ) -> impl Stream<Item = Result<ProduceBatchesResponse>> {
+        let (appender, window) = (gateway.appender(&caller), Window::open(gateway.clone(), &caller));
+        let opening = ProduceBatchesResponse { results: Vec::new(), credit_bytes: window.bytes as i64 };
+        let requests = Some(requests);
         let mut producing =
-            Self { requests: Some(requests), appender: gateway.appender(&caller), gateway, caller };
-        let window =
-            ProduceBatchesResponse { results: Vec::new(), credit_bytes: PRODUCE_WINDOW_BYTES as i64 };
-        stream::iter([Ok(window)]).chain(stream::poll_fn(move |cx| producing.poll(cx)))
+            Self { gateway, caller, requests, appender, window, link, waiting: None, arriving: None };
+        stream::iter([Ok(opening)]).chain(stream::poll_fn(move |cx| producing.poll(cx)))
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<ProduceBatchesResponse>>> {
         loop {
             if let Poll::Ready(outcomes) = self.appender.poll_outcomes(cx) {
-                let credit_bytes = outcomes.iter().map(|outcome| outcome.bytes as i64).sum();
+                let answered = outcomes.iter().map(|outcome| outcome.bytes).sum();
+                let credit_bytes =
+                    self.window.settle(&self.caller, answered, self.appender.unanswered().1) as i64;
                 let results = outcomes.into_iter().map(to_result).collect();
                 return Poll::Ready(Some(Ok(ProduceBatchesResponse { results, credit_bytes })));
+            }
+            if let Some(waiting) = &mut self.waiting {
+                self.arriving = std::task::ready!(waiting.as_mut().poll(cx));
+                self.waiting = None;
             }
             let (batches, bytes) = self.appender.unanswered();
             match &mut self.requests {
                 None if batches == 0 => return Poll::Ready(None),
-                Some(requests) if batches < MAX_UNANSWERED_BATCHES && bytes < PRODUCE_WINDOW_BYTES => {
-                    match std::task::ready!(requests.poll_next_unpin(cx)) {
-                        Some(request) => self.submit(request?)?,
-                        None => self.requests = None,
+                Some(requests) if batches < MAX_UNANSWERED_BATCHES && bytes < self.window.bytes => {
+                    match (requests.poll_next_unpin(cx), requests.arriving_bytes(), &self.link) {
+                        (Poll::Ready(Some(request)), ..) => self.submit(request?)?,
+                        (Poll::Ready(None), ..) => self.requests = None,
+                        (Poll::Pending, bytes @ LARGE_MESSAGE_BYTES.., Some(link))
+                            if self.arriving.is_none() =>
+                        {
+                            let (pool, link) = (self.gateway.admission.requests.clone(), link.clone());
+                            self.waiting =
+                                Some(Box::pin(
+                                    async move { Some(pool.acquire(bytes).await.held_up_by(&link)) },
+                                ));
+                        }
+                        (Poll::Pending, ..) => return Poll::Pending,
                     }
                 }
                 _ => return Poll::Pending,
@@ -168,12 +198,23 @@ impl Producing {
             match self.gateway.authorize_id(&self.caller, Operation::Write, append.partition.topic) {
                 Ok(()) => allowed.push(append),
                 Err(error) => {
-                    self.appender.submit(std::mem::take(&mut allowed))?;
+                    self.append(std::mem::take(&mut allowed))?;
                     self.appender.refuse(&append, error)?;
                 }
             }
         }
-        self.appender.submit(allowed)
+        self.arriving = None;
+        self.append(allowed)
+    }
+
+    fn append(&mut self, appends: Vec<Append>) -> Result<()> {
+        let bytes = appends.iter().map(|append| append.batch.len()).sum();
+        let pause = self.gateway.throttle(&self.caller, Direction::Produce, bytes);
+        if !pause.is_zero() {
+            self.waiting = Some(self.gateway.pause(pause).map(|()| None).boxed());
+        }
+        self.appender.lease = Some(self.gateway.admission.requests.charge(bytes));
+        self.appender.submit(appends)
     }
 }
 
@@ -205,6 +246,7 @@ impl Fetching {
     fn start(
         gateway: Arc<Gateway>,
         caller: Caller,
+        _: Option<Arc<Link>>,
         requests: Messages<FetchBatchesRequest>,
     ) -> impl Stream<Item = Result<FetchBatchesResponse>> {
         let next = |mut this: Self| async move { Ok(this.next().await?.map(|response| (response, this))) };
@@ -235,7 +277,16 @@ impl Fetching {
 
     /// Rights are checked after the read, so that nothing written after one was taken away gets out.
     async fn read(&mut self, max_bytes: usize) -> Result<Vec<Chunk>> {
+        let max_bytes =
+            max_bytes.min(self.gateway.quota(&self.caller, Direction::Fetch).unwrap_or(usize::MAX));
+        let room = self.gateway.admission.responses.acquire(max_bytes).await;
         let mut chunks = self.reader.read(max_bytes).await?;
+        drop(room);
+        let bytes = chunks.iter().flat_map(|chunk| &chunk.result).map(|fetched| fetched.batches.len()).sum();
+        let pause = self.gateway.throttle(&self.caller, Direction::Fetch, bytes);
+        if !pause.is_zero() {
+            self.gateway.pause(pause).await;
+        }
         chunks
             .iter()
             .filter(|chunk| chunk.result.is_err())

@@ -6,6 +6,8 @@ mod cluster;
 mod group;
 mod record;
 mod security;
+mod weighing;
+mod window;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +28,7 @@ use crate::ops::{Gateway, Network};
 
 /// How long a stream may take to send the request that says what it is for.
 const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(60);
-/// Decoded, a request of empty records takes some fifty times its size, so this is well below the limit on batches.
+/// Decoded, a request takes several times its size, so this is well below the limit on batches.
 const MAX_PLAIN_REQUEST_BYTES: usize = 8 << 20;
 
 type Responses<T> = BoxStream<'static, Result<T, Status>>;
@@ -40,12 +42,13 @@ struct Api {
 
 pub(crate) fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     let api = Api { gateway: gateway.clone(), network };
-    Routes::new(AdminServiceServer::new(api.clone()))
+    let routes = Routes::new(AdminServiceServer::new(api.clone()))
         .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
         .add_service(SecurityServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))
-        .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES))
+        .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES));
+    weighing::weighed(routes, gateway.admission.clone())
 }
 
 fn split<T>(request: Request<T>) -> (Caller, T) {

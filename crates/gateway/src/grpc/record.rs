@@ -34,6 +34,11 @@ impl RecordService for Api {
         // A task of its own, so that the acks are committed and the group is left even if the call is cancelled.
         let (sender, responses) = mpsc::channel(1);
         tokio::spawn(session.run(acks, sender));
-        Ok(Response::new(ReceiverStream::new(responses).map(|response| Ok(response?)).boxed()))
+        let pool = self.gateway.admission.responses.clone();
+        let responses = ReceiverStream::new(responses).then(move |response| {
+            let pool = pool.clone();
+            async move { Ok((pool.acquire(0).await, response?).1) }
+        });
+        Ok(Response::new(responses.boxed()))
     }
 }

@@ -13,20 +13,25 @@ mod produce;
 mod producer_ids;
 mod security;
 mod status;
+mod throttle;
 mod topics;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use anabranch_api::internal::NodeDetails;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::Broker;
 use anabranch_client::Client;
+use anabranch_service::admission::Admission;
 use anabranch_service::{Caller, Image, MetadataClient, Peers};
 
 pub(crate) use self::access::Cursors;
 use self::produce::Producers;
 use self::producer_ids::ProducerIds;
+pub use self::security::AdminPassword;
+use self::throttle::Buckets;
 
 /// How long a call waits for the metadata service. It is below the SDKs' own patience, so that they hear why.
 const METADATA_PATIENCE: Duration = Duration::from_secs(8);
@@ -50,6 +55,10 @@ impl Network {
 #[derive(Debug)]
 pub struct Gateway {
     broker: Broker,
+    pub(crate) admission: Arc<Admission>,
+    buckets: Buckets,
+    /// How many produce streams are open.
+    pub(crate) producing: AtomicUsize,
     metadata: MetadataClient,
     metadata_addresses: Vec<String>,
     peers: Peers,
@@ -62,14 +71,23 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub(crate) fn new(broker: Broker, metadata: &[String], internal_address: &str) -> Result<Self> {
+    pub(crate) fn new(
+        broker: Broker,
+        admission: Arc<Admission>,
+        metadata: &[String],
+        internal_address: &str,
+    ) -> Result<Self> {
         Ok(Self {
             broker,
+            admission,
+            buckets: Buckets::default(),
+            producing: AtomicUsize::new(0),
             metadata: MetadataClient::new(metadata)?,
             metadata_addresses: metadata.to_vec(),
             peers: Peers::default(),
             bulk_peers: Peers::default(),
             client: Client::builder(internal_address)
+                .between_services()
                 .request_timeout(METADATA_PATIENCE)
                 .build_unconnected()?,
             producer_ids: ProducerIds::default(),

@@ -13,7 +13,7 @@ use anabranch_record::{
 };
 use anabranch_service::config::TopicConfig;
 use anabranch_service::image::Topic;
-use anabranch_service::security::{Operation, Resource};
+use anabranch_service::security::{Direction, Operation, Resource};
 use anabranch_service::{Caller, Image, now_ms};
 use parking_lot::Mutex;
 
@@ -60,6 +60,8 @@ impl Gateway {
             (None, _) => self.send_each(caller, topic, &config, &records, partition, now_ms).await?,
             (Some(sequence), Some(partition)) => {
                 let batch = sequenced_batch(&records, sequence, now_ms)?;
+                // Other records are counted at their leaders, which they reach by a stream.
+                self.pause(self.throttle(caller, Direction::Produce, batch.len())).await;
                 let first = self.append(caller, &image, topic, partition, batch).await?;
                 (first..).take(records.len()).map(|offset| RecordPosition { partition, offset }).collect()
             }

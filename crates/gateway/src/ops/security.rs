@@ -7,14 +7,62 @@ use anabranch_api::internal::{AclEdit, QuotaEdit, UserEdit};
 use anabranch_api::v1::{self, Acl, AclFilter};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::Caller;
-use anabranch_service::security::{self, Operation, Resource, scram};
+use anabranch_service::security::{self, ADMIN, Operation, Resource, scram};
 
 use super::{Gateway, invalid};
 
 /// Each filter is tried on every ACL.
 const MAX_FILTERS: usize = 1000;
 
+/// The first administrator's password, if the operator gave one.
+#[derive(Clone)]
+pub struct AdminPassword {
+    pub password: Option<String>,
+    /// Whether it replaces the one that the cluster has.
+    pub replaces: bool,
+}
+
+impl std::fmt::Debug for AdminPassword {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("AdminPassword").finish_non_exhaustive()
+    }
+}
+
 impl Gateway {
+    /// Creates the administrator unless the cluster has one.
+    pub(crate) async fn establish_admin(&self, given: AdminPassword) -> Result<()> {
+        if !given.replaces && self.broker.image().security.users.contains_key(ADMIN) {
+            return Ok(());
+        }
+        let password = given.password.ok_or_else(|| {
+            invalid(format!(
+                "--auth needs a password for the user {ADMIN:?}; set ANABRANCH_ADMIN_PASSWORD, or give --admin-password-file"
+            ))
+        })?;
+        let broker = Caller::anonymous(std::net::Ipv4Addr::LOCALHOST.into(), b"");
+        let edit = UserEdit {
+            name: ADMIN.to_owned(),
+            exists: (!given.replaces).then_some(false),
+            ..UserEdit::default()
+        };
+        loop {
+            match self.set_password(&broker, edit.clone(), password.clone()).await {
+                Err(error) if error.is_retriable() => {
+                    tracing::warn!("still trying to create {ADMIN:?}: {error}")
+                }
+                // Another broker was first.
+                Err(error) if error.code() == ErrorCode::UserExists => {
+                    return self
+                        .broker
+                        .image_where(|image| image.security.users.contains_key(ADMIN))
+                        .await
+                        .map(drop);
+                }
+                outcome => return outcome.map_err(|error| error.context(format_args!("the user {ADMIN:?}"))),
+            }
+        }
+    }
+
     pub fn list_users(&self, caller: &Caller) -> Result<Vec<v1::User>> {
         self.authorize(caller, Operation::Describe, Resource::Cluster)?;
         let image = self.broker.image();

@@ -1,5 +1,6 @@
 //! Fetch.
 
+mod ration;
 mod response;
 mod session;
 
@@ -17,6 +18,7 @@ use anabranch_service::{Image, now_ms};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 
+pub(crate) use self::ration::Ration;
 use self::response::{Answer, Response};
 pub(crate) use self::session::Session;
 use self::session::{Entry, TopicRef};
@@ -76,6 +78,7 @@ pub(crate) async fn fetch(
     request: FetchRequest,
     kept: &mut Option<Session>,
     rest: &mut Rest,
+    ration: &mut Ration,
     client_gone: impl Future,
 ) -> Result<Vec<Piece>, Fault> {
     let mut session = match Session::resume(kept, &request, call.version) {
@@ -101,6 +104,7 @@ pub(crate) async fn fetch(
         _ => None,
     });
     let max_bytes = (request.max_bytes.max(0) as usize).min(MAX_RESPONSE_BYTES);
+    let (max_bytes, _room) = ration.reserve(call, request.min_bytes.max(0) as usize, max_bytes).await;
     let waits = request.max_wait_ms > 0
         && !plans.is_empty()
         && plans.iter().all(|plan| matches!(plan, Plan::Read(_)));
@@ -158,6 +162,8 @@ pub(crate) async fn fetch(
         });
     }
     response.leaders = leaders.into_iter().filter_map(|id| call.endpoint(&image, id)).collect();
+    let bytes = response.answers.iter().flat_map(|answer| &answer.batches).map(Piece::size).sum();
+    response.throttle_time_ms = ration.settle(call, bytes).as_millis() as i32;
     session.keep(&served, kept);
     Ok(response.encode(call.version))
 }

@@ -24,6 +24,7 @@ pub(super) struct Answer {
 #[derive(Debug, Default)]
 pub(super) struct Response {
     pub(super) error: i16,
+    pub(super) throttle_time_ms: i32,
     pub(super) session_id: i32,
     pub(super) read_committed: bool,
     pub(super) answers: Vec<Answer>,
@@ -39,7 +40,7 @@ struct Encoder {
 impl Response {
     pub(super) fn encode(self, version: i16) -> Vec<Piece> {
         let mut to = Encoder { flexible: version >= 12, pieces: Vec::new(), out: BytesMut::new() };
-        to.out.put_i32(0); // The throttle time.
+        to.out.put_i32(self.throttle_time_ms);
         if version >= 7 {
             to.out.put_i16(self.error);
             to.out.put_i32(self.session_id);

@@ -20,8 +20,6 @@ const INTERNAL_PARTITIONS: i32 = 16;
 pub(super) const INTERNAL_REPLICAS: usize = 3;
 /// Small segments get compacted sooner, which shortens a coordinator's replay.
 const INTERNAL_SEGMENT_BYTES: u64 = 16 << 20;
-/// Keeps the delta for the failure of a broker that holds them all within one message.
-const MAX_PARTITIONS_PER_CLUSTER: usize = 500_000;
 
 impl Controller {
     pub(super) fn create_topic(&self, draft: &mut Draft, request: CreateTopicRequest) -> Result<()> {
@@ -138,9 +136,10 @@ impl Controller {
     /// Lanes count too, since an answer about every topic lists each of them.
     fn check_room(&self, image: &Image, added: usize) -> Result<()> {
         let in_cluster = self.holdings.partitions() + lanes::partition_count(image);
-        if in_cluster + added > MAX_PARTITIONS_PER_CLUSTER {
+        let limit = image.cluster_settings().max_partitions;
+        if in_cluster + added > limit {
             let message = format!(
-                "the cluster has {in_cluster} partitions, and may have at most {MAX_PARTITIONS_PER_CLUSTER}"
+                "the cluster has {in_cluster} partitions, and may have at most {limit} (max.partitions)"
             );
             return Err(Error::new(ErrorCode::InvalidPartitions, message));
         }

@@ -245,6 +245,10 @@ pub struct ClusterSettings {
     pub max_replica_lag_ms: u64,
     /// How long a reader that has caught up with its lanes waits before it is given more.
     pub lane_fetch_interval_ms: u64,
+    pub max_partitions: usize,
+    pub max_groups: usize,
+    pub max_group_members: usize,
+    pub max_offset_metadata_bytes: usize,
 }
 
 impl ClusterSettings {
@@ -260,6 +264,10 @@ impl ClusterSettings {
             move_bytes_per_second: layers.get("leader.replication.throttled.rate"),
             max_replica_lag_ms: layers.get("replica.lag.time.max.ms"),
             lane_fetch_interval_ms: layers.get("lanes.fetch.interval.ms"),
+            max_partitions: layers.get("max.partitions"),
+            max_groups: layers.get("max.groups"),
+            max_group_members: layers.get("group.max.size"),
+            max_offset_metadata_bytes: layers.get("offset.metadata.max.bytes"),
         }
     }
 }

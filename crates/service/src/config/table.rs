@@ -128,9 +128,14 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     cluster("auto.leader.rebalance.enable", "true", Kind::Boolean),
     cluster("default.replication.factor", "-1", Kind::CountOrAutomatic),
     cluster("group.consumer.session.timeout.ms", "45000", Kind::Integer(1000, 1_800_000)),
+    cluster("group.max.size", "10000", Kind::Integer(1, 100_000)),
     cluster("lanes.fetch.interval.ms", "20", Kind::Integer(0, 60_000)),
     cluster("leader.replication.throttled.rate", "104857600", at_least(1)),
+    cluster("max.groups", "1600000", Kind::Integer(1, INT_MAX)),
+    // The top keeps the delta for the failure of a broker that holds them all within one message.
+    cluster("max.partitions", "500000", Kind::Integer(1, 500_000)),
     cluster("num.partitions", "1", Kind::Integer(1, MAX_PARTITIONS_PER_TOPIC as i64)),
+    cluster("offset.metadata.max.bytes", "4096", Kind::Integer(0, i16::MAX as i64)),
     cluster("offsets.retention.minutes", "10080", Kind::Integer(1, INT_MAX)),
     cluster("replica.lag.time.max.ms", "10000", at_least(500)),
 ];

@@ -1,0 +1,214 @@
+//! TLS and the user for a client command, from its own flags or from the properties that Kafka's clients read.
+
+use std::path::{Path, PathBuf};
+
+use anabranch_client::{ClientBuilder, Tls};
+
+use super::failure::{Context, Result, fail};
+use super::output::flag;
+use super::properties::Properties;
+use super::{secret, text_file};
+
+/// It is no flag, since a command line shows in `ps`, and a flag's variable in `--help`.
+const PASSWORD_VARIABLE: &str = "ANABRANCH_PASSWORD";
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Credentials {
+    /// Connect over TLS, trusting the system's authorities
+    #[arg(long, global = true, env = "ANABRANCH_TLS", value_parser = clap::builder::BoolishValueParser::new())]
+    tls: bool,
+    /// Connect over TLS, trusting the certificates in this PEM file
+    #[arg(long, global = true, env = "ANABRANCH_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Connect over TLS, and show the certificate in this PEM file
+    #[arg(long, global = true, env = "ANABRANCH_TLS_CLIENT_CERT", value_name = "FILE")]
+    tls_client_cert: Option<PathBuf>,
+    /// Its private key [default: in the certificate's file]
+    #[arg(
+        long,
+        global = true,
+        env = "ANABRANCH_TLS_CLIENT_KEY",
+        value_name = "FILE",
+        requires = "tls_client_cert"
+    )]
+    tls_client_key: Option<PathBuf>,
+    /// The user to act as. The password comes from --password-file, ANABRANCH_PASSWORD or the terminal
+    #[arg(long, global = true, env = "ANABRANCH_USER", value_name = "NAME")]
+    user: Option<String>,
+    /// A file that holds the user's password
+    #[arg(long, global = true, env = "ANABRANCH_PASSWORD_FILE", value_name = "FILE")]
+    password_file: Option<PathBuf>,
+}
+
+impl Credentials {
+    /// These flags again, each with a space before it.
+    pub(super) fn flags(&self) -> String {
+        let files = [
+            ("tls-ca", &self.tls_ca),
+            ("tls-client-cert", &self.tls_client_cert),
+            ("tls-client-key", &self.tls_client_key),
+            ("password-file", &self.password_file),
+        ];
+        let files =
+            files.into_iter().filter_map(|(name, path)| Some(flag(name, &path.as_ref()?.to_string_lossy())));
+        let flags = self.tls.then(|| "--tls".to_owned()).into_iter().chain(files);
+        flags.chain(self.user.iter().map(|user| flag("user", user))).map(|flag| format!(" {flag}")).collect()
+    }
+
+    /// The flags win over the properties.
+    pub(super) fn apply(
+        &self,
+        properties: &mut Properties,
+        mut builder: ClientBuilder,
+    ) -> Result<ClientBuilder> {
+        let protocol =
+            properties.take("security.protocol", |protocol| match &*protocol.trim().to_uppercase() {
+                "PLAINTEXT" => Ok((false, false)),
+                "SSL" => Ok((true, false)),
+                "SASL_PLAINTEXT" => Ok((false, true)),
+                "SASL_SSL" => Ok((true, true)),
+                _ => Err("expected PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"),
+            })?;
+        let (uses_tls, uses_sasl) = protocol.unwrap_or_default();
+        let (tls, login) = (self.tls_settings(properties)?, login(properties)?);
+        if uses_tls || self.tls || self.tls_ca.is_some() || self.tls_client_cert.is_some() {
+            builder = builder.tls(tls);
+        }
+        Ok(match (&self.user, login) {
+            (Some(user), _) => builder.credentials(user, self.password(user)?),
+            (None, Some((user, password))) if uses_sasl => builder.credentials(user, password),
+            (None, None) if uses_sasl => {
+                return fail("security.protocol asks for SASL; give sasl.jaas.config or --user");
+            }
+            (None, Some(_)) => {
+                return fail(
+                    "the properties give a user; set security.protocol to SASL_SSL or SASL_PLAINTEXT",
+                );
+            }
+            (None, None) if self.password_file.is_some() => return fail("--password-file needs --user"),
+            (None, None) => builder,
+        })
+    }
+
+    fn password(&self, user: &str) -> Result<String> {
+        match (&self.password_file, std::env::var(PASSWORD_VARIABLE)) {
+            (Some(path), _) => secret::from_file(path),
+            (None, Ok(password)) => Ok(password),
+            (None, Err(_)) => secret::ask(&format!("Password for {user}: ")).context(format_args!(
+                "--user needs a password; set {PASSWORD_VARIABLE}, or give --password-file"
+            )),
+        }
+    }
+
+    /// It takes Java's names and librdkafka's.
+    fn tls_settings(&self, properties: &mut Properties) -> Result<Tls> {
+        for name in ["ssl.truststore.type", "ssl.keystore.type"] {
+            properties.take(name, |kind| {
+                let remedy = "only PEM is supported; export the store with `keytool -exportcert -rfc` or `openssl pkcs12`";
+                kind.trim().eq_ignore_ascii_case("PEM").then_some(()).ok_or(remedy)
+            })?;
+        }
+        let mut pem = |flag: &Option<PathBuf>, inline, files: [&'static str; 2]| -> Result<Option<String>> {
+            let (inline, files) =
+                (properties.text(inline)?, [properties.word(files[0])?, properties.word(files[1])?]);
+            let path = flag.as_deref().or(files.iter().flatten().map(Path::new).next());
+            Ok(path.map(read_pem).transpose()?.or(inline.as_deref().map(with_line_breaks)))
+        };
+        let trusted =
+            pem(&self.tls_ca, "ssl.truststore.certificates", ["ssl.truststore.location", "ssl.ca.location"])?;
+        let chain = pem(
+            &self.tls_client_cert,
+            "ssl.keystore.certificate.chain",
+            ["ssl.keystore.location", "ssl.certificate.location"],
+        )?;
+        let key = pem(&self.tls_client_key, "ssl.keystore.key", ["ssl.key.location"; 2])?;
+        let checks_name = properties.word("ssl.endpoint.identification.algorithm")?;
+        let tls = Tls::new().verify_host_name(!matches!(checks_name.as_deref(), Some("" | "none")));
+        let tls = trusted.into_iter().fold(tls, Tls::trust_pem);
+        Ok(match chain {
+            Some(chain) => tls.identity_pem(chain.clone(), key.unwrap_or(chain)),
+            None => tls,
+        })
+    }
+}
+
+fn read_pem(path: &Path) -> Result<String> {
+    let text = text_file::read(path)?;
+    if !text.contains("-----BEGIN ") {
+        return fail(format!(
+            "{} is not a PEM file; JKS and PKCS12 stores are not supported",
+            path.display()
+        ));
+    }
+    Ok(text)
+}
+
+/// A properties file joins a value's lines into one.
+fn with_line_breaks(pem: &str) -> String {
+    let parts = pem.split("-----").enumerate();
+    let lines = parts.map(|(place, part)| match place % 2 {
+        0 => part.split_whitespace().collect::<Vec<_>>().join("\n"),
+        _ => format!("-----{part}-----"),
+    });
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+/// The user and password. No error quotes them.
+fn login(properties: &mut Properties) -> Result<Option<(String, String)>> {
+    // Every mechanism checks the same password, and gRPC has just one way to send it.
+    for name in ["sasl.mechanism", "sasl.mechanisms"] {
+        properties.take(name, |mechanism| {
+            let is_known = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"].contains(&mechanism.trim());
+            is_known.then_some(()).ok_or("expected PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512")
+        })?;
+    }
+    let plain = properties.word("sasl.username")?.zip(properties.text("sasl.password")?);
+    let Some(jaas) = properties.text("sasl.jaas.config")? else { return Ok(plain) };
+    match jaas_option(&jaas, "username").zip(jaas_option(&jaas, "password")) {
+        None => fail(
+            "sasl.jaas.config must have the form MODULE required username=\"NAME\" password=\"PASSWORD\";",
+        ),
+        login => Ok(login),
+    }
+}
+
+/// Reads `module flag name=value name="value" ... ;`.
+fn jaas_option(mut text: &str, wanted: &str) -> Option<String> {
+    loop {
+        let (before, rest) = text.split_once('=')?;
+        let (mut chars, mut value) = (rest.trim_start().chars(), String::new());
+        let quote = chars.clone().next().filter(|c| matches!(c, '"' | '\''));
+        quote.and_then(|_| chars.next());
+        loop {
+            match (chars.next(), quote) {
+                (Some('\\'), Some(_)) => value.push(chars.next()?),
+                (Some(c), Some(quote)) if c == quote => break,
+                (None | Some(' ' | '\t' | ';'), None) => break,
+                (c, _) => value.push(c?),
+            }
+        }
+        if before.split_whitespace().next_back() == Some(wanted) {
+            return Some(value);
+        }
+        text = chars.as_str();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_jaas_option_may_be_quoted_and_hold_anything() {
+        let jaas = r#"a.ScramLoginModule required password = "p \"username=x\";" username=ann;"#;
+        assert_eq!(jaas_option(jaas, "password").unwrap(), r#"p "username=x";"#);
+        assert_eq!(jaas_option(jaas, "username").unwrap(), "ann");
+        assert_eq!(jaas_option("a required password='open", "password"), None);
+    }
+
+    #[test]
+    fn a_certificate_on_one_line_gets_its_breaks_back() {
+        let pem = with_line_breaks("-----BEGIN CERTIFICATE----- AA BB -----END CERTIFICATE-----");
+        assert_eq!(pem, "\n-----BEGIN CERTIFICATE-----\nAA\nBB\n-----END CERTIFICATE-----\n");
+    }
+}

@@ -1,0 +1,137 @@
+//! Weighs each message of a client's call before it is decoded. An empty item takes two bytes on the wire and fifty
+//! times that in memory, so its size alone does not say what a message will cost.
+
+use std::sync::{Arc, Weak};
+
+use anabranch_api::v1::{batch_service_server, record_service_server};
+use anabranch_service::admission::{Admission, Lease, Link, SMALL_BYTES};
+use bytes::{Bytes, BytesMut};
+use futures_util::stream;
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use parking_lot::Mutex;
+use prost::encoding::{WireType, decode_key, decode_varint};
+use tonic::Status;
+use tonic::body::Body;
+use tonic::codegen::http;
+use tonic::service::Routes;
+use tower::ServiceExt;
+
+use super::{MAX_PLAIN_REQUEST_BYTES, invalid};
+
+/// A flag for compression, and the length.
+const PREFIX_BYTES: usize = 5;
+const MAX_ITEMS: usize = 1_000_000;
+/// About the largest that an item is when decoded.
+const ITEM_BYTES: usize = 128;
+
+/// Keeps a request's lease until its call is answered.
+type Held = Mutex<Option<Lease>>;
+
+pub(super) fn weighed(routes: Routes, admission: Arc<Admission>) -> Routes {
+    let layer = tower::layer::layer_fn(move |route| {
+        let admission = admission.clone();
+        tower::service_fn(move |request: http::Request<_>| {
+            let held = Arc::default();
+            let request = weigh(request.map(Body::new), &admission, Arc::downgrade(&held));
+            let answer = ServiceExt::oneshot(Clone::clone(&route), request);
+            async move { (answer.await, held).0 }
+        })
+    });
+    routes.into_axum_router().layer(layer).into()
+}
+
+fn weigh(request: http::Request<Body>, admission: &Arc<Admission>, held: Weak<Held>) -> http::Request<Body> {
+    let (service, link) = (request.uri().path().split('/').nth(1), request.extensions().get::<Arc<Link>>());
+    // The batch streams have a decoder of their own, which counts.
+    let Some(link) = link.filter(|_| service != Some(batch_service_server::SERVICE_NAME)).cloned() else {
+        return request;
+    };
+    // Below a record lie its key and value, which may look like messages and are not decoded.
+    let depth = if service == Some(record_service_server::SERVICE_NAME) { 2 } else { 3 };
+    request.map(|body| {
+        let scales =
+            Scales { body, buffer: BytesMut::new(), depth, admission: admission.clone(), link, held };
+        let next = async |mut scales: Scales| {
+            Ok::<_, Status>(scales.next().await?.map(|bytes| (Frame::data(bytes), scales)))
+        };
+        Body::new(StreamBody::new(stream::try_unfold(scales, next)))
+    })
+}
+
+struct Scales {
+    body: Body,
+    buffer: BytesMut,
+    depth: usize,
+    admission: Arc<Admission>,
+    link: Arc<Link>,
+    held: Weak<Held>,
+}
+
+impl Scales {
+    /// The next message with its prefix, once there is room to decode it.
+    async fn next(&mut self) -> Result<Option<Bytes>, Status> {
+        let Some(prefix) = self.fill(PREFIX_BYTES).await? else { return Ok(None) };
+        let len = u32::from_be_bytes([prefix[1], prefix[2], prefix[3], prefix[4]]) as usize;
+        let limit = self.admission.limits.request_bytes.min(MAX_PLAIN_REQUEST_BYTES);
+        if len > limit {
+            return Err(invalid(&format!("a message of {len} bytes is over the limit of {limit}")).into());
+        }
+        let (pool, is_large) = (self.admission.requests.clone(), len > SMALL_BYTES);
+        let arriving = if is_large { Some(pool.acquire(len).await.held_up_by(&self.link)) } else { None };
+        self.fill(PREFIX_BYTES + len).await?;
+        let message = self.buffer.split_to(PREFIX_BYTES + len).freeze();
+        if is_large {
+            self.buffer = BytesMut::from(&self.buffer[..]);
+            let items = count_items(&message[PREFIX_BYTES..], self.depth);
+            if items > MAX_ITEMS {
+                return Err(
+                    invalid(&format!("a message may hold at most {MAX_ITEMS} items; send several")).into()
+                );
+            }
+            // Nobody may wait for room while holding some, or all could.
+            drop(arriving);
+            let lease = pool.acquire(2 * len + items * ITEM_BYTES).await;
+            self.held.upgrade().inspect(|held| *held.lock() = Some(lease));
+        }
+        Ok(Some(message))
+    }
+
+    /// Reads until there are this many bytes, unless the body ends before the first.
+    async fn fill(&mut self, bytes: usize) -> Result<Option<&[u8]>, Status> {
+        self.buffer.reserve(bytes.saturating_sub(self.buffer.len()));
+        while self.buffer.len() < bytes {
+            match self.body.frame().await.transpose()? {
+                Some(frame) => self.buffer.extend_from_slice(&frame.into_data().unwrap_or_default()),
+                None if self.buffer.is_empty() => return Ok(None),
+                None => return Err(invalid("the request ends in the middle of a message").into()),
+            }
+        }
+        Ok(Some(&self.buffer))
+    }
+}
+
+/// The fields of a message and of those within it. What is malformed is left for the decoder to report.
+fn count_items(mut message: &[u8], depth: usize) -> usize {
+    let mut items = 0;
+    while items <= MAX_ITEMS
+        && let Ok((_, kind)) = decode_key(&mut message)
+    {
+        let len = match kind {
+            WireType::Varint => decode_varint(&mut message).map(|_| 0),
+            WireType::LengthDelimited => decode_varint(&mut message),
+            WireType::SixtyFourBit => Ok(8),
+            WireType::ThirtyTwoBit => Ok(4),
+            WireType::StartGroup | WireType::EndGroup => Ok(0),
+        };
+        let Some(value) = len.ok().and_then(|len| message.split_off(..usize::try_from(len).ok()?)) else {
+            break;
+        };
+        items += 1 + if depth > 1 && kind == WireType::LengthDelimited {
+            count_items(value, depth - 1)
+        } else {
+            0
+        };
+    }
+    items
+}

@@ -1,0 +1,150 @@
+//! Admission for gRPC: who makes each call, how much a stranger may send, and what unread responses hold.
+
+use std::io;
+use std::net::IpAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use anabranch_api::{Error, ErrorCode, Result};
+use base64::prelude::*;
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::Frame;
+use tokio::io::{AsyncRead, ReadBuf};
+use tonic::Status;
+use tonic::body::Body;
+
+use super::{Admission, Lease, Link, Pool, SMALL_BYTES};
+use crate::listener::SEND_BUFFER_BYTES;
+use crate::{Caller, Proof};
+
+/// Load balancers ask this, and have no user.
+const HEALTH_SERVICE: &str = "/grpc.health.v1.Health/";
+
+/// One connection to a client port.
+#[derive(Debug)]
+pub(crate) struct Visitor {
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) link: Arc<Link>,
+    /// Of the certificate that it showed.
+    pub(crate) subject: Option<String>,
+}
+
+impl Visitor {
+    /// A password counts before a certificate, so that one connection can carry the calls of several users.
+    pub(crate) async fn identify(&self, peer: IpAddr, path: &str, headers: &HeaderMap) -> Result<Caller> {
+        let caller = Caller::connected(peer, headers);
+        let Some(authenticator) = &self.admission.authenticator else { return Ok(caller) };
+        let refused = |message| Error::new(ErrorCode::Unauthenticated, message);
+        let caller = match (headers.get(http::header::AUTHORIZATION), &self.subject) {
+            (Some(header), _) => {
+                let (user, password) = basic(header.as_bytes()).ok_or_else(|| {
+                    refused("the authorization header must be `Basic BASE64(NAME:PASSWORD)`")
+                })?;
+                authenticator.log_in(caller, &user, password.as_bytes()).await?
+            }
+            (None, Some(subject)) => caller.proved(subject, Proof::Certificate),
+            (None, None) if path.starts_with(HEALTH_SERVICE) => {
+                return Ok(Caller { proof: Proof::Missing, ..caller });
+            }
+            (None, None) => return Err(refused("this broker requires a user name and password")),
+        };
+        self.link.set_authenticated();
+        Ok(caller)
+    }
+
+    pub(crate) fn meter(&self, body: Body) -> Body {
+        Body::new(Metered {
+            body,
+            pool: self.admission.responses.clone(),
+            link: self.link.clone(),
+            lease: None,
+            sent_bytes: 0,
+        })
+    }
+}
+
+fn basic(header: &[u8]) -> Option<(String, String)> {
+    let (scheme, encoded) = header.split_at_checked("Basic ".len())?;
+    let decoded = BASE64_STANDARD
+        .decode(encoded.trim_ascii())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case(b"Basic "))?;
+    let (user, password) = str::from_utf8(&decoded).ok()?.split_once(':')?;
+    Some((user.to_owned(), password.to_owned()))
+}
+
+/// Stops reading from a stranger at its limit, until one of its calls has passed.
+#[derive(Debug)]
+pub(crate) struct Rationed<R> {
+    inner: R,
+    /// With the bytes that it has left.
+    stranger: Option<(Arc<Link>, usize)>,
+}
+
+impl<R> Rationed<R> {
+    pub(crate) fn new(inner: R, visitor: Option<&Visitor>) -> Self {
+        let stranger = visitor.filter(|visitor| visitor.admission.authenticator.is_some());
+        Self {
+            inner,
+            stranger: stranger.map(|one| (one.link.clone(), one.admission.limits.unauthenticated_bytes)),
+        }
+    }
+}
+
+impl<R: AsyncRead + Unpin> AsyncRead for Rationed<R> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let Self { inner, stranger } = self.get_mut();
+        stranger.take_if(|(link, _)| {
+            link.reader.register(cx.waker());
+            link.is_authenticated()
+        });
+        match stranger {
+            None => Pin::new(inner).poll_read(cx, into),
+            Some((_, 0)) => Poll::Pending,
+            Some((_, left)) => {
+                let mut part = ReadBuf::new(into.initialize_unfilled_to(into.remaining().min(*left)));
+                ready!(Pin::new(inner).poll_read(cx, &mut part))?;
+                let count = part.filled().len();
+                into.advance(count);
+                *left -= count;
+                Poll::Ready(Ok(()))
+            }
+        }
+    }
+}
+
+/// HTTP/2 asks for a response's next frame only once it has room for the last. Until then that frame counts as in
+/// flight, with the send buffer that is full before it.
+struct Metered {
+    body: Body,
+    pool: Arc<Pool>,
+    link: Arc<Link>,
+    lease: Option<Lease>,
+    sent_bytes: usize,
+}
+
+impl http_body::Body for Metered {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        self.lease = None;
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let bytes = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()).map_or(0, Bytes::len);
+        self.sent_bytes = self.sent_bytes.saturating_add(bytes);
+        if self.sent_bytes > SMALL_BYTES {
+            self.lease =
+                Some(self.pool.charge(bytes + self.sent_bytes.min(SEND_BUFFER_BYTES)).held_up_by(&self.link));
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}
