@@ -39,7 +39,14 @@ public final class Load {
         for (String line = commands.readLine(); line != null; line = commands.readLine()) {
             String[] words = line.split(" ");
             Map<String, Object> config = new HashMap<>();
-            config.put("bootstrap.servers", words[1]);
+            String[] target = words[1].split("#", 2);
+            config.put("bootstrap.servers", target[0]);
+            if (target.length > 1) {
+                config.put("security.protocol", "SSL");
+                config.put("ssl.truststore.type", "PEM");
+                config.put("ssl.truststore.location", target[1]);
+                config.put("ssl.cipher.suites", "TLS_AES_128_GCM_SHA256");
+            }
             // The kernel sizes the socket buffers, as it does for Anabranch.
             config.put("send.buffer.bytes", -1);
             config.put("receive.buffer.bytes", -1);

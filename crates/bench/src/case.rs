@@ -14,6 +14,8 @@ pub(crate) struct Case {
     record_bytes: usize,
     batch_bytes: usize,
     synced: bool,
+    /// Clients reach the one broker over TLS 1.3, with AES-128-GCM.
+    pub(crate) tls: bool,
 }
 
 impl Case {
@@ -28,16 +30,23 @@ impl Case {
                     record_bytes,
                     batch_bytes,
                     synced,
+                    tls: false,
                 }));
             }
         }
+        cases.push(Self { brokers: 1, record_bytes: 1024, batch_bytes: large, synced: false, tls: true });
         cases
     }
 
     pub(crate) fn name(self) -> String {
         let durability = if self.synced { "synced" } else { "cached" };
         let replicas = if self.brokers > 1 { format!(", {} replicas", self.brokers) } else { String::new() };
-        format!("{} B, {} KiB batches, {durability}{replicas}", self.record_bytes, self.batch_bytes >> 10)
+        let tls = if self.tls { ", TLS" } else { "" };
+        format!(
+            "{} B, {} KiB batches, {durability}{replicas}{tls}",
+            self.record_bytes,
+            self.batch_bytes >> 10
+        )
     }
 
     pub(crate) fn records(self) -> u64 {

@@ -16,7 +16,7 @@
 
 use std::time::{Duration, Instant};
 
-use anabranch_client::{Client, NewTopic, OffsetSpec};
+use anabranch_client::{Client, NewTopic, OffsetSpec, Tls};
 use anabranch_consumer::{Consumer, StartFrom};
 use anabranch_producer::{Producer, Record};
 use anabranch_record::crc32c;
@@ -51,7 +51,7 @@ async fn obey(line: String, crowd: &mut Option<Crowd>) -> Result<Answer> {
     if *verb == "first-ack" {
         return first_ack(address, topic).await;
     }
-    let client = Client::connect(*address).await?;
+    let client = connect(address).await?;
     match (*verb, rest) {
         ("create", [partitions, config]) => {
             let (name, value) = config.split_once('=').ok_or("a config is NAME=VALUE")?;
@@ -100,14 +100,14 @@ async fn obey(line: String, crowd: &mut Option<Crowd>) -> Result<Answer> {
 
 async fn first_ack(address: &str, topic: &str) -> Result<Answer> {
     let start = Instant::now();
-    for broker in address.split(',') {
+    for broker in address.split('#').take(1).flat_map(|servers| servers.split(',')) {
         while tokio::net::TcpStream::connect(broker).await.is_err()
             && start.elapsed() < anabranch_testkit::DEADLINE
         {
             tokio::time::sleep(RECONNECT_PAUSE).await;
         }
     }
-    let producer = Producer::builder(&Client::connect(address).await?).build()?;
+    let producer = Producer::builder(&connect(address).await?).build()?;
     producer.send(Record::new(topic).value(&[0])).await?.await?;
     Ok(Answer { elapsed: start.elapsed(), count: 1, checksum: 0 })
 }
@@ -154,4 +154,15 @@ async fn consume(client: &Client, topic: &str, records: u64) -> Result<Answer> {
     let ends = client.list_offsets(topic, &[], OffsetSpec::Latest).await?;
     let stored: i64 = ends.iter().filter_map(|end| end.offset).sum();
     Ok(Answer { elapsed, count: count.max(stored as u64), checksum })
+}
+
+/// With `#` and an authority's file after the addresses, it connects over TLS.
+async fn connect(address: &str) -> Result<Client> {
+    let builder = match address.split_once('#') {
+        Some((servers, authority)) => {
+            Client::builder(servers).tls(Tls::new().trust_pem(std::fs::read(authority)?))
+        }
+        None => Client::builder(address),
+    };
+    Ok(builder.connect().await?)
 }

@@ -41,7 +41,7 @@ struct Options {
     /// How many times each system runs each case
     #[arg(long, default_value_t = 5)]
     runs: u32,
-    /// Only the cases whose names contain this, such as "1024 B", "3 replicas", "lanes" or "empty"
+    /// Only the cases whose names contain this, such as "1024 B", "3 replicas", "TLS", "lanes" or "empty"
     #[arg(long, default_value = "")]
     only: String,
     /// Only this system
@@ -116,7 +116,7 @@ impl Bench {
     fn warm_up(&mut self, case: Case) -> Result<()> {
         for index in self.taking_part(case.brokers) {
             let subject = &mut self.subjects[index];
-            subject.restart(case.brokers)?;
+            subject.restart_with(case.brokers, case.tls)?;
             let is_needed = subject.pairing.client == System::Kafka && !self.options.quick;
             for round in (0..JVM_WARM_UP_RUNS).filter(|_| is_needed) {
                 eprintln!("warming {} up, {} of {JVM_WARM_UP_RUNS}", subject.pairing, round + 1);
@@ -156,7 +156,8 @@ impl Bench {
         let cases: Vec<_> =
             Case::all().into_iter().filter(|case| case.name().contains(&self.options.only)).collect();
         for (number, &case) in cases.iter().enumerate() {
-            if cases[..number].last().is_none_or(|last| last.brokers != case.brokers) {
+            if cases[..number].last().is_none_or(|last| (last.brokers, last.tls) != (case.brokers, case.tls))
+            {
                 self.subjects.iter_mut().for_each(Subject::stop);
                 self.warm_up(case)?;
             }

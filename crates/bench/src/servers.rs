@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anabranch_testkit::{Port, Process, binary};
+use anabranch_testkit::{Authority, Issued, Port, Process, binary};
 use tempfile::TempDir;
 
 use crate::Result;
@@ -21,19 +21,32 @@ const KAFKA_CONTROLLER_ID: usize = 100;
 pub(crate) struct Servers {
     pub(crate) processes: Vec<Process>,
     commands: Vec<Command>,
-    /// The brokers' client addresses, with commas between.
+    /// The brokers' client addresses, with commas between. With TLS, `#` and the authority's file follow.
     pub(crate) bootstrap: String,
+    tls: Option<(Issued, Authority)>,
     ports: Vec<Port>,
     dir: TempDir,
 }
 
 impl Servers {
     /// Does all but start the processes.
-    pub(crate) fn prepare(system: System, brokers: usize, kafka_dir: &Path, data_dir: &Path) -> Result<Self> {
+    pub(crate) fn prepare(
+        system: System,
+        brokers: usize,
+        tls: bool,
+        kafka_dir: &Path,
+        data_dir: &Path,
+    ) -> Result<Self> {
         let (processes, commands, bootstrap, ports) = Default::default();
-        let mut servers = Self { processes, commands, bootstrap, ports, dir: TempDir::new_in(data_dir)? };
+        let tls =
+            tls.then(|| Authority::new("bench")).map(|authority| (authority.issue("broker"), authority));
+        let mut servers =
+            Self { processes, commands, bootstrap, tls, ports, dir: TempDir::new_in(data_dir)? };
         let clients: Vec<_> = (0..brokers).map(|_| servers.address()).collect();
         servers.bootstrap = clients.join(",");
+        servers
+            .bootstrap
+            .extend(servers.tls.iter().map(|(_, authority)| format!("#{}", authority.certificate)));
         match system {
             System::Anabranch => servers.prepare_anabranch(&clients),
             System::Kafka => servers.prepare_kafka(&clients, kafka_dir)?,
@@ -80,7 +93,14 @@ impl Servers {
     fn prepare_anabranch(&mut self, clients: &[String]) {
         let other = self.address();
         if let [only] = clients {
-            return self.add_anabranch(&format!("dev --listen {only} --http-listen {other}"));
+            let tls = self
+                .tls
+                .iter()
+                .map(|(own, _)| format!(" --tls-cert {} --tls-key {}", own.certificate, own.key));
+            return self.add_anabranch(&format!(
+                "dev --listen {only} --http-listen {other}{}",
+                String::from_iter(tls)
+            ));
         }
         for (client, id) in clients.iter().zip(1..) {
             let joins = format!("--internal-listen {} --metadata {other}", self.address());
@@ -91,6 +111,20 @@ impl Servers {
         self.add_anabranch(&format!(
             "metadata --id 1 --data-dir metadata --internal-listen {other} --peers 1={other} --min-brokers {brokers}"
         ));
+    }
+
+    /// Properties that turn the client listener to TLS, with the version and cipher that Anabranch's SDKs choose.
+    fn kafka_tls(&self) -> Result<String> {
+        let Some((own, authority)) = &self.tls else { return Ok(String::new()) };
+        let store = self.dir.path().join("broker.pem");
+        fs::write(&store, [fs::read(&own.key)?, fs::read(&own.certificate)?].concat())?;
+        Ok(format!(
+            "listener.security.protocol.map=PLAINTEXT:SSL,CONTROLLER:PLAINTEXT\ninter.broker.listener.name=PLAINTEXT\n\
+             ssl.keystore.type=PEM\nssl.keystore.location={}\nssl.truststore.type=PEM\nssl.truststore.location={}\n\
+             ssl.enabled.protocols=TLSv1.3\nssl.cipher.suites=TLS_AES_128_GCM_SHA256\n",
+            store.display(),
+            authority.certificate
+        ))
     }
 
     /// Several brokers get a controller of their own, so that killing one of them does not take it too.
@@ -114,7 +148,7 @@ impl Servers {
                  offsets.topic.replication.factor={replicas}\nmin.insync.replicas={in_sync}\n",
                 data.display()
             );
-            fs::write(&file, format!("{KAFKA_PROPERTIES}{own}"))?;
+            fs::write(&file, format!("{KAFKA_PROPERTIES}{own}{}", self.kafka_tls()?))?;
             let mut format = java(kafka_dir, "-XX:TieredStopAtLevel=1");
             let formatted = format
                 .args(["kafka.tools.StorageTool", "format", "-t", KAFKA_CLUSTER_ID, "-c"])

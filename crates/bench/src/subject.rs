@@ -114,8 +114,12 @@ impl Subject {
     /// Replaces the servers with ones that have no data, and returns the time from their start to their first
     /// acknowledgement. Formatting Kafka's directories is not counted.
     pub(crate) fn restart(&mut self, brokers: usize) -> Result<Duration> {
+        self.restart_with(brokers, false)
+    }
+
+    pub(crate) fn restart_with(&mut self, brokers: usize, tls: bool) -> Result<Duration> {
         self.stop();
-        let servers = Servers::prepare(self.pairing.server, brokers, &self.kafka_dir, &self.data_dir)?;
+        let servers = Servers::prepare(self.pairing.server, brokers, tls, &self.kafka_dir, &self.data_dir)?;
         let started = std::time::Instant::now();
         self.servers.insert(servers).start();
         self.order("first-ack", "first")?;

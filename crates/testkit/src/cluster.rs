@@ -43,6 +43,7 @@ pub struct ClusterBuilder {
     coordinators: u32,
     broker_flags: Vec<String>,
     coordinator_flags: Vec<String>,
+    service_flags: Vec<String>,
     sites: u32,
     keeps_evidence: bool,
     serves_http: bool,
@@ -69,6 +70,11 @@ impl ClusterBuilder {
     /// Further flags for every coordinator.
     pub fn coordinator_flags(self, flags: &[&str]) -> Self {
         Self { coordinator_flags: flags.iter().map(|flag| (*flag).to_owned()).collect(), ..self }
+    }
+
+    /// Further flags for every process.
+    pub fn service_flags(self, flags: &[&str]) -> Self {
+        Self { service_flags: flags.iter().map(|flag| (*flag).to_owned()).collect(), ..self }
     }
 
     /// Sends all traffic through a [`Network`] that can be cut, with clients at this many sites.
@@ -160,6 +166,7 @@ impl Cluster {
             coordinators: 1,
             broker_flags: Vec::new(),
             coordinator_flags: Vec::new(),
+            service_flags: Vec::new(),
             sites: 0,
             keeps_evidence: false,
             serves_http: false,
@@ -236,6 +243,7 @@ impl Cluster {
             (1..=self.settings.metadata_nodes).map(|id| (id, self.advertised_address(Node::Metadata(id))));
         let mut command = Command::new(&self.settings.binary);
         command.args([role, "--id", &id.to_string(), "--internal-listen", &self.internal_address(node)]);
+        command.args(&self.settings.service_flags);
         if let Some(port) = self.http_ports.get(&node) {
             command.args(["--http-listen", &port.to_string()]);
         }

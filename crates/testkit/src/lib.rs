@@ -1,6 +1,7 @@
 //! Starts Anabranch clusters as real processes on loopback, for tests and benchmarks, and Apache Kafka as their
 //! reference. It can cut a cluster's network, and check the history of a run. It panics on any failure.
 
+mod certificates;
 mod cluster;
 pub mod history;
 mod kafka;
@@ -14,6 +15,7 @@ use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use certificates::{Authority, Issued};
 pub use cluster::{Cluster, ClusterBuilder, Node};
 pub use network::{Cut, Held, Network, Party};
 pub use ports::Port;

@@ -10,5 +10,6 @@ mod harness;
 mod lanes;
 mod produce;
 mod redrive;
+mod security;
 mod sharing;
 mod walkthrough;

@@ -67,6 +67,7 @@ class Consumer(Poller):
 
 class Admin:
     def __init__(self, properties: Properties) -> None:
+        self.patience = int(properties.get("socket.timeout.ms", 60000)) / 1000
         self.admin = AdminClient(dict(properties))
 
     def create_topic(self, topic: str, partitions: str) -> Answer:
@@ -85,7 +86,7 @@ class Admin:
         self.admin.delete_topics([topic])[topic].result()
 
     def topics(self) -> Answer:
-        return list(self.admin.list_topics().topics)
+        return list(self.admin.list_topics(timeout=self.patience).topics)
 
     def groups(self) -> Answer:
         return [group.group_id for group in self.admin.list_consumer_groups().result().valid]

@@ -24,6 +24,7 @@ mod producer;
 #[cfg(feature = "compat")]
 mod replica_tools;
 mod replication;
+mod security;
 mod servers;
 mod support;
 mod topics;

@@ -90,7 +90,26 @@ impl Driver {
         self.open("assign", &[topic, &partition.to_string()], properties).await
     }
 
+    /// All that the library says when an admin client with these properties fails to list the topics.
+    pub(crate) async fn refusal(self: &Arc<Self>, properties: &[&str]) -> String {
+        let logged = fs::read(&self.log).unwrap().len();
+        let error = match self.try_open("admin", &[], properties).await {
+            Ok(admin) => admin.try_call("topics", &[]).await.expect_err("it was to fail"),
+            Err(error) => error,
+        };
+        error + &String::from_utf8_lossy(&fs::read(&self.log).unwrap()[logged..])
+    }
+
     async fn open(self: &Arc<Self>, verb: &str, arguments: &[&str], properties: &[&str]) -> Handle {
+        self.try_open(verb, arguments, properties).await.unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    async fn try_open(
+        self: &Arc<Self>,
+        verb: &str,
+        arguments: &[&str],
+        properties: &[&str],
+    ) -> Result<Handle, String> {
         static OPENED: AtomicU32 = AtomicU32::new(0);
         let id = format!("client-{}", OPENED.fetch_add(1, Ordering::Relaxed));
         // The last value of a name counts.
@@ -101,8 +120,7 @@ impl Driver {
         let arguments: Vec<_> =
             arguments.iter().copied().chain(settings.iter().map(String::as_str)).collect();
         let handle = Handle { driver: self.clone(), id };
-        handle.call(verb, &arguments).await;
-        handle
+        handle.try_call(verb, &arguments).await.map(|_| handle)
     }
 }
 
@@ -153,14 +171,20 @@ pub(crate) struct Handle {
 impl Handle {
     /// Has the client carry out a command, which must succeed.
     pub(crate) async fn call(&self, verb: &str, arguments: &[&str]) -> Vec<String> {
+        self.try_call(verb, arguments).await.unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    pub(crate) async fn try_call(&self, verb: &str, arguments: &[&str]) -> Result<Vec<String>, String> {
         let mut answers = self.driver.answers.lock().await;
         let command = [&[verb, &self.id], arguments].concat().join("\t") + "\n";
         self.driver.child.lock().stdin.as_mut().unwrap().write_all(command.as_bytes()).unwrap();
         let what = format!("`{verb}` of {}", self.id);
         let answer = within_deadline(&what, answers.recv()).await;
         let answer = answer.unwrap_or_else(|| panic!("the driver ended during {what}"));
-        assert!(answer.starts_with("ok"), "{what}: {answer}");
-        answer.split('\t').skip(1).map(str::to_owned).collect()
+        if !answer.starts_with("ok") {
+            return Err(format!("{what}: {answer}"));
+        }
+        Ok(answer.split('\t').skip(1).map(str::to_owned).collect())
     }
 
     /// Returns once every record is acknowledged.

@@ -22,6 +22,7 @@ mod lanes;
 pub(crate) mod libraries;
 pub(crate) mod record;
 mod same_output;
+mod security;
 mod slow_consumer;
 mod stage;
 mod tools;

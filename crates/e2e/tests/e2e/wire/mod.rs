@@ -10,4 +10,4 @@ mod metadata;
 mod offsets;
 mod produce;
 mod replicas;
-mod requests;
+pub(crate) mod requests;

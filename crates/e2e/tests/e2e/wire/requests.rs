@@ -17,21 +17,21 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-pub(super) fn text(text: &str) -> StrBytes {
+pub(crate) fn text(text: &str) -> StrBytes {
     text.to_owned().into()
 }
 
-pub(super) fn now_ms() -> i64 {
+pub(crate) fn now_ms() -> i64 {
     std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Topic {
-    pub(super) name: TopicName,
-    pub(super) id: Uuid,
+pub(crate) struct Topic {
+    pub(crate) name: TopicName,
+    pub(crate) id: Uuid,
 }
 
-pub(super) fn creatable(name: &str, partitions: i32, configs: &[(&str, &str)]) -> CreatableTopic {
+pub(crate) fn creatable(name: &str, partitions: i32, configs: &[(&str, &str)]) -> CreatableTopic {
     let config = |(name, value): &(&str, &str)| {
         CreatableTopicConfig::default().with_name(text(name)).with_value(Some(text(value)))
     };
@@ -43,7 +43,7 @@ pub(super) fn creatable(name: &str, partitions: i32, configs: &[(&str, &str)]) -
 }
 
 /// One broker, a connection to it, and a new topic.
-pub(super) async fn start(partitions: i32, configs: &[(&str, &str)]) -> (Target, Wire, Topic) {
+pub(crate) async fn start(partitions: i32, configs: &[(&str, &str)]) -> (Target, Wire, Topic) {
     let target = Target::start(1).await;
     let topic = Topic::create(&target, creatable(&target.name("wire"), partitions, configs)).await;
     let wire = target.wire().await;
@@ -52,7 +52,7 @@ pub(super) async fn start(partitions: i32, configs: &[(&str, &str)]) -> (Target,
 
 impl Topic {
     /// Returns once every partition's leader serves it, which in Kafka is later than the response.
-    pub(super) async fn create(target: &Target, topic: CreatableTopic) -> Self {
+    pub(crate) async fn create(target: &Target, topic: CreatableTopic) -> Self {
         let mut wire = target.wire().await;
         let created =
             wire.call(7, &CreateTopicsRequest::default().with_topics(vec![topic])).await.topics.remove(0);
@@ -67,19 +67,19 @@ impl Topic {
         topic
     }
 
-    pub(super) fn metadata(&self) -> MetadataRequest {
+    pub(crate) fn metadata(&self) -> MetadataRequest {
         let topic = MetadataRequestTopic::default().with_name(Some(self.name.clone()));
         MetadataRequest::default().with_topics(Some(vec![topic])).with_allow_auto_topic_creation(false)
     }
 
-    pub(super) fn produce(&self, partition: i32, batch: Bytes) -> ProduceRequest {
+    pub(crate) fn produce(&self, partition: i32, batch: Bytes) -> ProduceRequest {
         let data = PartitionProduceData::default().with_index(partition).with_records(Some(batch));
         let topic = TopicProduceData::default().with_name(self.name.clone()).with_topic_id(self.id);
         let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(30_000);
         request.with_topic_data(vec![topic.with_partition_data(vec![data])])
     }
 
-    pub(super) async fn write(
+    pub(crate) async fn write(
         &self,
         wire: &mut Wire,
         partition: i32,
@@ -89,7 +89,7 @@ impl Topic {
     }
 
     /// Answered at once, with up to a megabyte of each partition.
-    pub(super) fn fetch(&self, places: &[(i32, i64)]) -> FetchRequest {
+    pub(crate) fn fetch(&self, places: &[(i32, i64)]) -> FetchRequest {
         let partition = |&(index, offset): &(i32, i64)| {
             FetchPartition::default()
                 .with_partition(index)
@@ -101,17 +101,17 @@ impl Topic {
         FetchRequest::default().with_topics(if places.is_empty() { vec![] } else { vec![topic] })
     }
 
-    pub(super) async fn read(&self, wire: &mut Wire, partition: i32, offset: i64) -> PartitionData {
+    pub(crate) async fn read(&self, wire: &mut Wire, partition: i32, offset: i64) -> PartitionData {
         fetched(wire.call(12, &self.fetch(&[(partition, offset)])).await).remove(0)
     }
 
-    pub(super) fn list_offsets(&self, partition: i32, timestamp: i64) -> ListOffsetsRequest {
+    pub(crate) fn list_offsets(&self, partition: i32, timestamp: i64) -> ListOffsetsRequest {
         let asked = ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(timestamp);
         let topic = ListOffsetsTopic::default().with_name(self.name.clone()).with_partitions(vec![asked]);
         ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic])
     }
 
-    pub(super) async fn offset(
+    pub(crate) async fn offset(
         &self,
         wire: &mut Wire,
         partition: i32,
@@ -121,31 +121,31 @@ impl Topic {
     }
 }
 
-pub(super) fn written(mut response: ProduceResponse) -> PartitionProduceResponse {
+pub(crate) fn written(mut response: ProduceResponse) -> PartitionProduceResponse {
     response.responses.remove(0).partition_responses.remove(0)
 }
 
-pub(super) fn fetched(response: FetchResponse) -> Vec<PartitionData> {
+pub(crate) fn fetched(response: FetchResponse) -> Vec<PartitionData> {
     response.responses.into_iter().flat_map(|topic| topic.partitions).collect()
 }
 
-pub(super) fn builder(values: &[&str]) -> BatchBuilder {
+pub(crate) fn builder(values: &[&str]) -> BatchBuilder {
     let mut builder = BatchBuilder::with_capacity(0);
     values.iter().for_each(|value| builder.push(now_ms(), None, Some(value.as_bytes()), &[]));
     builder
 }
 
-pub(super) fn batch(values: &[&str]) -> Bytes {
+pub(crate) fn batch(values: &[&str]) -> Bytes {
     builder(values).finish(Compression::None, None)
 }
 
-pub(super) fn sequenced(values: &[&str], producer: i64, epoch: i16, base_sequence: i32) -> Bytes {
+pub(crate) fn sequenced(values: &[&str], producer: i64, epoch: i16, base_sequence: i32) -> Bytes {
     let stamp = ProducerStamp { id: ProducerId(producer), epoch: ProducerEpoch(epoch), base_sequence };
     builder(values).finish(Compression::None, Some(stamp))
 }
 
 /// The whole batches of a response. Kafka may end it with part of one.
-pub(super) fn decoded(partition: &PartitionData) -> Vec<Records> {
+pub(crate) fn decoded(partition: &PartitionData) -> Vec<Records> {
     let bytes = partition.records.as_ref().expect("records are never null");
     let decode = |batch: anabranch_record::Batch<'_>| {
         batch.verify_crc().unwrap();
@@ -154,7 +154,7 @@ pub(super) fn decoded(partition: &PartitionData) -> Vec<Records> {
     batches(bytes).map_while(Result::ok).map(decode).collect()
 }
 
-pub(super) fn values(partition: &PartitionData) -> Vec<String> {
+pub(crate) fn values(partition: &PartitionData) -> Vec<String> {
     let batches = decoded(partition);
     let records = batches.iter().flat_map(Records::iter).map(Result::unwrap);
     records.map(|record| String::from_utf8(record.value.unwrap().to_vec()).unwrap()).collect()

@@ -1,0 +1,121 @@
+//! TLS, authentication, ACLs, limits and quotas.
+
+mod crowd;
+mod limits;
+mod rights;
+mod rights_grpc;
+mod rights_kafka;
+mod streams;
+mod tls;
+mod users;
+
+use std::fs;
+
+use anabranch_client::{AclOperation, Client, ClientBuilder, Error, ErrorCode, NewAcl, Tls};
+use anabranch_testkit::{Authority, Cluster, ClusterBuilder, DEADLINE, Wire};
+use kafka_protocol::messages::{SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest};
+
+use crate::support::{TOPIC, topic};
+use crate::wire::requests::Topic;
+
+pub(crate) const ADMIN_PASSWORD: &str = "the first secret";
+/// Of every other user.
+pub(crate) const PASSWORD: &str = "a:second,secret";
+
+/// A cluster that authenticates, with [`TOPIC`] in two partitions and the user `ann`, who has no rights.
+pub(crate) struct Secured {
+    pub(crate) cluster: Cluster,
+    pub(crate) admin: Client,
+    /// It signed the brokers' certificate, if they have TLS.
+    pub(crate) authority: Authority,
+    pub(crate) services: Authority,
+    has_tls: bool,
+}
+
+pub(crate) fn trusting(authority: &Authority) -> Tls {
+    Tls::new().trust_pem(fs::read(&authority.certificate).unwrap())
+}
+
+impl Secured {
+    /// The client port is plaintext, which is all that a [`Wire`] speaks.
+    pub(crate) async fn plaintext(builder: ClusterBuilder, flags: &[&str]) -> Self {
+        Self::start(builder, flags, false).await
+    }
+
+    pub(crate) async fn over_tls(builder: ClusterBuilder, flags: &[&str]) -> Self {
+        Self::start(builder, flags, true).await
+    }
+
+    async fn start(builder: ClusterBuilder, flags: &[&str], has_tls: bool) -> Self {
+        let (authority, services) = (Authority::new("clients"), Authority::new("services"));
+        let (broker, service) = (authority.issue("broker"), services.issue_for("service", &[]));
+        let password_file = format!("{}.password", services.certificate);
+        fs::write(&password_file, format!("{ADMIN_PASSWORD}\n")).unwrap();
+        let tls: &[&str] =
+            if has_tls { &["--tls-cert", &broker.certificate, "--tls-key", &broker.key] } else { &[] };
+        let builder = builder
+            .broker_flags(&[&["--auth", "--admin-password-file", &password_file], tls, flags].concat());
+        let internal = [
+            ["--internal-tls-cert", &service.certificate],
+            ["--internal-tls-key", &service.key],
+            ["--internal-tls-ca", &services.certificate],
+            ["--log-level", "debug"],
+        ];
+        let cluster = builder.service_flags(internal.as_flattened()).start().await;
+        let admin = Client::builder(cluster.bootstrap())
+            .connect_timeout(DEADLINE)
+            .credentials("admin", ADMIN_PASSWORD);
+        let admin = if has_tls { admin.tls(trusting(&authority)) } else { admin }.connect().await.unwrap();
+        admin.create_topic(topic(2)).await.unwrap();
+        admin.create_user("ann", PASSWORD).await.unwrap();
+        Self { cluster, admin, authority, services, has_tls }
+    }
+
+    pub(crate) fn builder(&self) -> ClientBuilder {
+        let builder = Client::builder(self.cluster.bootstrap()).connect_timeout(DEADLINE);
+        if self.has_tls { builder.tls(trusting(&self.authority)) } else { builder }
+    }
+
+    pub(crate) async fn ann(&self) -> Client {
+        self.builder().credentials("ann", PASSWORD).connect().await.unwrap()
+    }
+
+    /// Lets `ann` write and read [`TOPIC`], in any group.
+    pub(crate) async fn let_ann_work(&self) {
+        let acls = [ann_may(AclOperation::Write).topic(TOPIC), ann_may(AclOperation::Read).topic(TOPIC)];
+        self.admin
+            .create_acls(acls.into_iter().chain([ann_may(AclOperation::Read).group("*")]))
+            .await
+            .unwrap();
+    }
+
+    async fn wire_as(&self, user: &str, password: &str) -> Wire {
+        let mut wire = Wire::connect(&self.cluster.broker_address(1)).await;
+        assert_eq!(log_in(&mut wire, user, password).await.error_code, 0);
+        wire
+    }
+}
+
+pub(crate) fn ann_may(operation: AclOperation) -> NewAcl {
+    NewAcl::allow("User:ann", operation)
+}
+
+async fn log_in(wire: &mut Wire, user: &str, password: &str) -> SaslAuthenticateResponse {
+    assert_eq!(
+        wire.call(1, &SaslHandshakeRequest::default().with_mechanism("PLAIN".into())).await.error_code,
+        0
+    );
+    wire.call(2, &SaslAuthenticateRequest::default().with_auth_bytes(format!("\0{user}\0{password}").into()))
+        .await
+}
+
+/// [`TOPIC`], for requests that go by name.
+fn wire_topic() -> Topic {
+    Topic { name: kafka_protocol::protocol::StrBytes::from(TOPIC).into(), id: uuid::Uuid::nil() }
+}
+
+#[track_caller]
+fn fails<T>(outcome: Result<T, Error>, code: ErrorCode, cause: &str) {
+    let error = outcome.err().expect("it was to fail");
+    assert!(error.code() == code && error.message().contains(cause), "{error:?}");
+}

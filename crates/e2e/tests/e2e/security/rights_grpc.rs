@@ -1,0 +1,217 @@
+//! The table's rows for gRPC.
+
+use std::fmt::Debug;
+
+use anabranch_api::transport;
+use anabranch_api::v1::AclOperation::*;
+use anabranch_api::v1::admin_service_client::AdminServiceClient as Admin;
+use anabranch_api::v1::batch_service_client::BatchServiceClient as Batch;
+use anabranch_api::v1::cluster_service_client::ClusterServiceClient as Cluster;
+use anabranch_api::v1::group_service_client::GroupServiceClient as Group;
+use anabranch_api::v1::record_service_client::RecordServiceClient as Record;
+use anabranch_api::v1::security_service_client::SecurityServiceClient as Security;
+use anabranch_api::v1::*;
+use anabranch_client::Client;
+use futures_util::{Stream, StreamExt, stream};
+use tonic::{Response, Status, Streaming};
+
+use super::rights::{GROUP, ORDERS, On, READERS, Row, Visit};
+use crate::support::TOPIC;
+use crate::wire::requests::batch;
+
+/// The same for `AdminService` with `CreateTopic`, and for `Admin` with `create_topic`.
+pub(super) fn key(service: &str, method: &str) -> String {
+    format!("{}/{}", service.trim_end_matches("Service"), method.replace('_', "").to_lowercase())
+}
+
+/// A row: the stub and its method, the rights, the request, and for a stream how many responses to look at.
+macro_rules! rpc {
+    ($stub:ident.$method:ident, $rights:expr) => { rpc!($stub.$method, $rights, Default::default(), |_|, unary) };
+    ($stub:ident.$method:ident, $rights:expr, $request:ident { $($field:ident: $value:expr),* }) => {
+        rpc!($stub.$method, $rights, anabranch_api::message!($request { $($field: $value),* }), |_|, unary)
+    };
+    ($stub:ident.$method:ident, $rights:expr, $request:expr, |$visit:pat_param|, $look:expr) => {
+        Row {
+            name: key(stringify!($stub), stringify!($method)),
+            rights: $rights.into(),
+            shows: None,
+            needs_user: true,
+            call: Box::new(|visit| Box::pin(async move {
+                let ($visit, mut stub) = (&visit, $stub::new(transport::channel(&visit.address).unwrap()));
+                $look(stub.$method(signed(&visit, $request)).await).await
+            })),
+        }
+    };
+}
+
+fn signed<T>(visit: &Visit, message: T) -> tonic::Request<T> {
+    let client = Client::builder(&visit.address).build_unconnected().unwrap();
+    visit
+        .user
+        .into_iter()
+        .fold(client, |client, (user, password)| client.with_credentials(user, password))
+        .request(message)
+}
+
+async fn unary<T: Debug>(outcome: Result<Response<T>, Status>) -> String {
+    format!("{:?}", outcome.map(Response::into_inner).map_err(anabranch_api::Error::from))
+}
+
+async fn first<const N: usize, T: Debug>(outcome: Result<Response<Streaming<T>>, Status>) -> String {
+    let responses = match outcome {
+        Ok(responses) => responses.into_inner().take(N).collect().await,
+        Err(status) => vec![Err(status)],
+    };
+    format!("{:?}", Vec::from_iter(responses.into_iter().map(|one| one.map_err(anabranch_api::Error::from))))
+}
+
+/// A stream that sends one request, and stays open.
+fn opening<T: Send>(request: T) -> impl Stream<Item = T> + Send {
+    stream::iter([request]).chain(stream::pending())
+}
+
+fn partitions() -> TopicPartitions {
+    TopicPartitions { topic: TOPIC.into(), partitions: vec![0] }
+}
+
+pub(super) fn rows() -> Vec<Row> {
+    [topics(), records(), groups(), cluster(), security()].into_iter().flatten().collect()
+}
+
+fn topics() -> Vec<Row> {
+    let scratch = On::Topic("scratch");
+    fn configs() -> Option<ConfigResource> {
+        Some(ConfigResource { resource: Some(config_resource::Resource::Topic(TOPIC.into())) })
+    }
+    vec![
+        rpc!(Admin.describe_cluster, []),
+        rpc!(Admin.create_topic, [(Create, scratch)], CreateTopicRequest { name: "scratch".into() }),
+        rpc!(Admin.delete_topic, [(Delete, scratch)], DeleteTopicRequest { name: "scratch".into() }),
+        rpc!(Admin.list_topics, [(Describe, ORDERS)]).showing(TOPIC),
+        rpc!(Admin.describe_topic, [(Describe, ORDERS)], DescribeTopicRequest { name: TOPIC.into() }),
+        rpc!(Admin.add_partitions, [(Alter, ORDERS)], AddPartitionsRequest { topic: TOPIC.into() }),
+        rpc!(
+            Admin.describe_configs,
+            [(DescribeConfigs, ORDERS)],
+            DescribeConfigsRequest { resource: configs() }
+        ),
+        rpc!(Admin.alter_configs, [(AlterConfigs, ORDERS)], AlterConfigsRequest { resource: configs() }),
+        rpc!(Admin.list_offsets, [(Describe, ORDERS)], ListOffsetsRequest { topic: TOPIC.into() }),
+        rpc!(
+            Admin.delete_records,
+            [(Delete, ORDERS)],
+            DeleteRecordsRequest { topic: TOPIC.into(), before_offset: Some(0) }
+        ),
+    ]
+}
+
+fn subscription() -> Option<Subscription> {
+    Some(Subscription { topics: vec![TOPIC.into()], pattern: String::new() })
+}
+
+fn records() -> Vec<Row> {
+    fn produce(visit: &Visit) -> ProduceBatchesRequest {
+        let batch =
+            ProducedBatch { topic_id: visit.topic_id.clone(), batch: batch(&["7"]), ..Default::default() };
+        ProduceBatchesRequest { batches: vec![batch], ..Default::default() }
+    }
+    fn fetch(visit: &Visit) -> FetchBatchesRequest {
+        let cursor = FetchCursor { topic_id: visit.topic_id.clone(), ..Default::default() };
+        FetchBatchesRequest { open: vec![cursor], ..Default::default() }
+    }
+    fn consume() -> ConsumeRequest {
+        let start = consume_request::Start {
+            group: "plain".into(),
+            subscription: subscription(),
+            ..Default::default()
+        };
+        ConsumeRequest { request: Some(consume_request::Request::Start(start)) }
+    }
+    vec![
+        rpc!(Batch.init_producer, [(Write, ORDERS)]),
+        rpc!(Batch.produce_batches, [(Write, ORDERS)], opening(produce(visit)), |visit|, first::<2, _>),
+        rpc!(Batch.fetch_batches, [(Read, ORDERS)], opening(fetch(visit)), |visit|, first::<1, _>),
+        rpc!(
+            Record.produce,
+            [(Write, ORDERS)],
+            ProduceRequest { topic: TOPIC.into(), records: vec![NewRecord::default()] }
+        ),
+        rpc!(Record.consume, [(Read, ORDERS), (Read, On::Group("plain"))], opening(consume()), |_|, first::<1, _>),
+    ]
+}
+
+fn groups() -> Vec<Row> {
+    fn join() -> JoinGroupRequest {
+        let (group, member_id) = ("joined".into(), "member".into());
+        let join =
+            join_group_request::Join { group, member_id, subscription: subscription(), ..Default::default() };
+        JoinGroupRequest { request: Some(join_group_request::Request::Join(join)) }
+    }
+    fn offsets() -> Vec<CommittedOffset> {
+        vec![CommittedOffset { topic: TOPIC.into(), ..Default::default() }]
+    }
+    fn resets() -> Vec<OffsetReset> {
+        vec![OffsetReset { partitions: Some(partitions()), target: Some(offset_reset::Target::Offset(0)) }]
+    }
+    let reading = [(Read, READERS), (Read, ORDERS)];
+    vec![
+        rpc!(Group.join_group, [(Read, On::Group("joined")), (Read, ORDERS)], opening(join()), |_|, first::<1, _>),
+        rpc!(Group.commit_offsets, reading, CommitOffsetsRequest { group: GROUP.into(), offsets: offsets() }),
+        rpc!(Group.reset_offsets, reading, ResetOffsetsRequest { group: GROUP.into(), resets: resets() }),
+        rpc!(
+            Group.fetch_offsets,
+            [(Describe, READERS), (Describe, ORDERS)],
+            FetchOffsetsRequest { group: GROUP.into(), topics: vec![partitions()] }
+        ),
+        rpc!(
+            Group.delete_offsets,
+            [(Delete, READERS), (Read, ORDERS)],
+            DeleteOffsetsRequest { group: GROUP.into(), topics: vec![partitions()] }
+        ),
+        rpc!(Group.list_groups, [(Describe, READERS)]).showing(GROUP),
+        rpc!(
+            Group.describe_group,
+            [(Describe, READERS), (Describe, ORDERS)],
+            DescribeGroupRequest { group: GROUP.into() }
+        )
+        .showing(TOPIC),
+        rpc!(Group.delete_group, [(Delete, READERS)], DeleteGroupRequest { group: GROUP.into() }),
+    ]
+}
+
+const LOOK: [(AclOperation, On); 1] = [(Describe, On::Cluster)];
+const CHANGE: [(AclOperation, On); 1] = [(Alter, On::Cluster)];
+
+fn cluster() -> Vec<Row> {
+    vec![
+        rpc!(Cluster.describe_status, LOOK),
+        rpc!(Cluster.list_moves, LOOK),
+        rpc!(Cluster.move_replicas, CHANGE),
+        rpc!(Cluster.cancel_moves, CHANGE),
+        rpc!(Cluster.balance_replicas, CHANGE),
+        rpc!(Cluster.elect_leaders, CHANGE),
+        rpc!(Cluster.drain_broker, CHANGE),
+        rpc!(Cluster.undrain_broker, CHANGE),
+        rpc!(Cluster.remove_broker, CHANGE),
+        rpc!(Cluster.accept_disk_loss, CHANGE),
+        rpc!(Cluster.replace_metadata_node, CHANGE),
+        rpc!(Cluster.back_up_metadata, CHANGE, Default::default(), |_|, first::<1, _>),
+        rpc!(Cluster.finish_restore, CHANGE),
+        rpc!(Cluster.raise_version, CHANGE),
+    ]
+}
+
+fn security() -> Vec<Row> {
+    vec![
+        rpc!(Security.describe_caller, []),
+        rpc!(Security.list_users, LOOK),
+        rpc!(Security.create_user, CHANGE),
+        rpc!(Security.set_password, CHANGE),
+        rpc!(Security.delete_user, CHANGE),
+        rpc!(Security.list_acls, LOOK),
+        rpc!(Security.create_acls, CHANGE),
+        rpc!(Security.delete_acls, CHANGE),
+        rpc!(Security.list_quotas, [(DescribeConfigs, On::Cluster)]),
+        rpc!(Security.alter_quota, [(AlterConfigs, On::Cluster)]),
+    ]
+}

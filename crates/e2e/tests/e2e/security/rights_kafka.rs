@@ -1,0 +1,170 @@
+//! The table's rows for Kafka's protocol.
+
+use std::fmt::Debug;
+
+use anabranch_client::AclOperation::{self, *};
+use anabranch_testkit::Wire;
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Decodable, HeaderVersion, Request};
+
+use super::rights::{CLOSED, GROUP, ORDERS, On, READERS, Row};
+use super::{log_in, wire_topic};
+use crate::support::TOPIC;
+use crate::wire::requests::{batch, creatable, text};
+
+/// A message with these fields, and the others at their defaults.
+macro_rules! with {
+    ($($path:ident)::+ { $($field:ident: $value:expr),* $(,)? }) => {
+        anabranch_api::message!($($path)::+ { $($field: $value),* })
+    };
+}
+
+fn api<R>(version: i16, rights: impl Into<Vec<(AclOperation, On)>>, request: R) -> Row
+where
+    R: Request<Response: Debug> + Clone + 'static,
+{
+    let call = move |visit: super::rights::Visit| {
+        let request = request.clone();
+        Box::pin(async move {
+            let mut wire = Wire::connect(&visit.address).await;
+            if let Some((user, password)) = visit.user {
+                assert_eq!(log_in(&mut wire, user, password).await.error_code, 0);
+            }
+            wire.send(version, &request).await;
+            let Some(mut frame) = wire.receive_raw().await else { return CLOSED.to_owned() };
+            ResponseHeader::decode(&mut frame, R::Response::header_version(version)).unwrap();
+            format!("{:?}", R::Response::decode(&mut frame, version).unwrap())
+        }) as _
+    };
+    let name = format!("{:?}", ApiKey::try_from(R::KEY).unwrap());
+    Row { name, rights: rights.into(), shows: None, needs_user: true, call: Box::new(call) }
+}
+
+fn orders() -> TopicName {
+    text(TOPIC).into()
+}
+
+fn readers() -> GroupId {
+    text(GROUP).into()
+}
+
+pub(super) fn rows() -> Vec<Row> {
+    [records(), topics(), groups(), cluster()].into_iter().flatten().collect()
+}
+
+fn records() -> Vec<Row> {
+    use {delete_records_request as trim, offset_for_leader_epoch_request as epoch};
+    let topic = wire_topic();
+    let epochs = with!(epoch::OffsetForLeaderTopic { topic: orders(), partitions: vec![Default::default()] });
+    let trimmed = with!(trim::DeleteRecordsTopic { name: orders(), partitions: vec![Default::default()] });
+    vec![
+        api(12, [(Write, ORDERS)], topic.produce(0, batch(&["7"]))),
+        api(4, [(Write, ORDERS)], with!(InitProducerIdRequest { transactional_id: None })),
+        api(12, [(Read, ORDERS)], topic.fetch(&[(0, 0)])),
+        api(9, [(Describe, ORDERS)], topic.list_offsets(0, -1)),
+        api(4, [(Describe, ORDERS)], with!(OffsetForLeaderEpochRequest { topics: vec![epochs] })),
+        api(2, [(Delete, ORDERS)], with!(DeleteRecordsRequest { topics: vec![trimmed] })),
+    ]
+}
+
+fn topics() -> Vec<Row> {
+    use describe_configs_request::DescribeConfigsResource as Described;
+    use {alter_configs_request as replace, incremental_alter_configs_request as edit};
+    let scratch = On::Topic("scratch");
+    let named = with!(describe_topic_partitions_request::TopicRequest { name: orders() });
+    let grown = with!(create_partitions_request::CreatePartitionsTopic { name: orders() });
+    let described = with!(Described { resource_type: 2, resource_name: text(TOPIC) });
+    let replaced = with!(replace::AlterConfigsResource { resource_type: 2, resource_name: text(TOPIC) });
+    let edited = with!(edit::AlterConfigsResource { resource_type: 2, resource_name: text(TOPIC) });
+    vec![
+        api(12, [(Describe, ORDERS)], wire_topic().metadata()),
+        api(12, [(Describe, ORDERS)], with!(MetadataRequest { topics: None })).showing(TOPIC),
+        api(0, [(Describe, ORDERS)], with!(DescribeTopicPartitionsRequest { topics: vec![named] })),
+        api(0, [(Describe, ORDERS)], DescribeTopicPartitionsRequest::default()).showing(TOPIC),
+        api(
+            7,
+            [(Create, scratch)],
+            with!(CreateTopicsRequest { topics: vec![creatable("scratch", 1, &[])] }),
+        ),
+        api(5, [(Delete, scratch)], with!(DeleteTopicsRequest { topic_names: vec![text("scratch").into()] })),
+        api(3, [(Alter, ORDERS)], with!(CreatePartitionsRequest { topics: vec![grown] })),
+        api(4, [(DescribeConfigs, ORDERS)], with!(DescribeConfigsRequest { resources: vec![described] })),
+        api(
+            2,
+            [(AlterConfigs, ORDERS)],
+            with!(AlterConfigsRequest { resources: vec![replaced], validate_only: true }),
+        ),
+        api(1, [(AlterConfigs, ORDERS)], with!(IncrementalAlterConfigsRequest { resources: vec![edited] })),
+    ]
+}
+
+fn groups() -> Vec<Row> {
+    use {offset_commit_request as commit, offset_delete_request as delete, offset_fetch_request as fetch};
+    let committed =
+        with!(commit::OffsetCommitRequestTopic { name: orders(), partitions: vec![Default::default()] });
+    let fetched = with!(fetch::OffsetFetchRequestTopic { name: orders(), partition_indexes: vec![0] });
+    let deleted =
+        with!(delete::OffsetDeleteRequestTopic { name: orders(), partitions: vec![Default::default()] });
+    let beat = with!(ConsumerGroupHeartbeatRequest {
+        group_id: readers(),
+        subscribed_topic_names: Some(vec![orders()])
+    });
+    let (read, describe) = ((Read, READERS), (Describe, READERS));
+    vec![
+        api(3, [describe], with!(FindCoordinatorRequest { key: text(GROUP) })),
+        api(7, [read], with!(JoinGroupRequest { group_id: readers() })),
+        api(5, [read], with!(SyncGroupRequest { group_id: readers() })),
+        api(4, [read], with!(HeartbeatRequest { group_id: readers() })),
+        api(2, [read], with!(LeaveGroupRequest { group_id: readers() })),
+        api(5, [describe], with!(DescribeGroupsRequest { groups: vec![readers()] })),
+        api(1, [read, (Describe, ORDERS)], beat),
+        api(
+            1,
+            [describe, (Describe, ORDERS)],
+            with!(ConsumerGroupDescribeRequest { group_ids: vec![readers()] }),
+        )
+        .showing(TOPIC),
+        api(
+            8,
+            [(Read, On::Group("idle")), (Read, ORDERS)],
+            with!(OffsetCommitRequest { group_id: text("idle").into(), topics: vec![committed] }),
+        ),
+        api(
+            7,
+            [describe, (Describe, ORDERS)],
+            with!(OffsetFetchRequest { group_id: readers(), topics: Some(vec![fetched]) }),
+        ),
+        api(
+            0,
+            [(Delete, READERS), (Read, ORDERS)],
+            with!(OffsetDeleteRequest { group_id: readers(), topics: vec![deleted] }),
+        ),
+        api(4, [describe], ListGroupsRequest::default()).showing(GROUP),
+        api(2, [(Delete, READERS)], with!(DeleteGroupsRequest { groups_names: vec![readers()] })),
+    ]
+}
+
+fn cluster() -> Vec<Row> {
+    let (look, change) = ([(Describe, On::Cluster)], [(Alter, On::Cluster)]);
+    vec![
+        api(3, [], ApiVersionsRequest::default()).open_to_strangers(),
+        api(1, [], SaslHandshakeRequest::default()).open_to_strangers(),
+        api(2, [], SaslAuthenticateRequest::default()).open_to_strangers(),
+        api(1, [], DescribeClusterRequest::default()),
+        api(4, look, DescribeLogDirsRequest::default()),
+        api(0, look, ListPartitionReassignmentsRequest::default()),
+        api(0, change, AlterPartitionReassignmentsRequest::default()),
+        api(2, change, ElectLeadersRequest::default()),
+        api(0, look, DescribeUserScramCredentialsRequest::default()),
+        api(0, change, with!(AlterUserScramCredentialsRequest { deletions: vec![Default::default()] })),
+        api(3, look, DescribeAclsRequest::default()),
+        api(3, change, with!(CreateAclsRequest { creations: vec![Default::default()] })),
+        api(3, change, with!(DeleteAclsRequest { filters: vec![Default::default()] })),
+        api(1, [(DescribeConfigs, On::Cluster)], DescribeClientQuotasRequest::default()),
+        api(
+            1,
+            [(AlterConfigs, On::Cluster)],
+            with!(AlterClientQuotasRequest { entries: vec![Default::default()] }),
+        ),
+    ]
+}

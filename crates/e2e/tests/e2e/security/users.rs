@@ -1,0 +1,121 @@
+//! Passwords, and what the cluster keeps.
+
+use std::path::Path;
+
+use anabranch_client::{AclSelection, QuotaChange};
+use anabranch_testkit::{Node, eventually};
+use kafka_protocol::messages::ApiVersionsRequest;
+
+use super::*;
+use crate::servers::{dev, ready_field};
+use crate::support::*;
+
+fn holds(path: &Path, secret: &str) -> bool {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flatten().any(|entry| holds(&entry.path(), secret)),
+        // The reserve of disk space is large and empty.
+        Err(_) if path.metadata().unwrap().len() > 4 << 20 => false,
+        Err(_) => String::from_utf8_lossy(&fs::read(path).unwrap()).contains(secret),
+    }
+}
+
+#[tokio::test]
+async fn a_password_works_on_both_protocols_until_it_is_changed_and_is_never_kept() {
+    let mut secured = Secured::plaintext(cluster(), &[]).await;
+    let (admin, ann, mut open) =
+        (secured.admin.clone(), secured.ann().await, secured.wire_as("ann", PASSWORD).await);
+    admin.set_password("ann", "a third secret").await.unwrap();
+    fails(ann.describe_caller().await, ErrorCode::Unauthenticated, "wrong user name or password");
+    assert_eq!(open.call(12, &wire_topic().metadata()).await.topics[0].error_code, 29);
+    secured.wire_as("ann", "a third secret").await;
+    for (user, password) in [("ann", PASSWORD), ("ann", ""), (PASSWORD, "ann")] {
+        let mut wire = Wire::connect(&secured.cluster.broker_address(1)).await;
+        let refused = log_in(&mut wire, user, password).await;
+        let message = refused.error_message.as_deref();
+        assert_eq!(
+            (refused.error_code, message),
+            (58, Some("authentication failed: wrong user name or password"))
+        );
+        assert!(wire.is_closed().await);
+    }
+
+    fails(admin.create_user("ann", "x").await, ErrorCode::UserExists, "already exists");
+    fails(admin.create_user("a:b", "x").await, ErrorCode::InvalidRequest, "no colon");
+    fails(admin.create_user("bob", "").await, ErrorCode::InvalidRequest, "from 1 to 1024 bytes");
+    fails(admin.set_password("bob", "x").await, ErrorCode::UnknownUser, "does not exist");
+    fails(admin.delete_user("admin").await, ErrorCode::NotAllowed, "cannot be deleted");
+    secured
+        .cluster
+        .process(Node::Broker(1))
+        .wait_for_line("wrong password or mechanism for the user \"ann\"")
+        .await;
+    assert!(holds(&secured.cluster.data_dir(Node::Metadata(1)), "ann"));
+    for secret in [ADMIN_PASSWORD, PASSWORD, "a third secret"] {
+        assert!(!holds(secured.cluster.dir(), secret), "{secret} is in the data or the logs");
+    }
+    let shown = format!("{:?} {ann:?}", secured.builder().credentials("ann", PASSWORD));
+    assert!(!shown.contains("secret") && !shown.contains("Basic"), "{shown}");
+}
+
+#[tokio::test]
+async fn after_the_first_handshake_version_tokens_come_bare() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    let mut wire = Wire::connect(&secured.cluster.broker_address(1)).await;
+    wire.call(0, &SaslHandshakeRequest::default().with_mechanism("PLAIN".into())).await;
+    let token = format!("\0admin\0{ADMIN_PASSWORD}");
+    wire.send_raw(&[&(token.len() as u32).to_be_bytes(), token.as_bytes()].concat()).await;
+    assert_eq!(wire.receive_raw().await.unwrap().len(), 0);
+    assert_eq!(wire.call(12, &wire_topic().metadata()).await.topics[0].error_code, 0);
+
+    assert_eq!(log_in(&mut wire, "admin", ADMIN_PASSWORD).await.error_code, 0);
+    assert_eq!(wire.call(3, &ApiVersionsRequest::default()).await.error_code, 0);
+    assert!(
+        log_in(&mut wire, "ann", PASSWORD).await.error_message.unwrap().contains("cannot change its user")
+    );
+}
+
+#[tokio::test]
+async fn users_acls_and_quotas_come_back_from_a_backup() {
+    let mut secured = Secured::plaintext(cluster(), &[]).await;
+    secured.let_ann_work().await;
+    let admin = secured.admin.clone();
+    admin.alter_quota(QuotaChange::new().user("ann").set("consumer_byte_rate", 1e6)).await.unwrap();
+    let all = async || {
+        (admin.list_users().await, admin.list_acls(AclSelection::all()).await, admin.list_quotas().await)
+    };
+    let (before, cluster) = (all().await, &mut secured.cluster);
+    fs::write(cluster.dir().join("password"), ADMIN_PASSWORD).unwrap();
+    crate::operating::cli(cluster, "cluster backup saved --user admin --password-file password")
+        .await
+        .unwrap();
+    admin.delete_user("ann").await.unwrap();
+
+    cluster.kill(Node::Metadata(1));
+    fs::remove_dir_all(cluster.data_dir(Node::Metadata(1))).unwrap();
+    crate::operating::cli(cluster, "cluster restore saved --id 1 --data-dir metadata-1").await.unwrap();
+    cluster.restart(Node::Metadata(1)).await;
+    eventually("the restored users", all, |after| *after == before).await.0.unwrap();
+    secured.wire_as("ann", PASSWORD).await;
+}
+
+#[tokio::test]
+async fn the_first_password_counts_once_unless_it_is_reset() {
+    let dir = tempfile::tempdir().unwrap();
+    for (given, reset, works, refused) in [
+        ("one", None, "one", "two"),
+        ("two", None, "one", "two"),
+        ("two", Some("--reset-admin-password"), "two", "one"),
+    ] {
+        fs::write(dir.path().join("password"), given).unwrap();
+        let flags = Vec::from_iter(["--auth", "--admin-password-file", "password"].into_iter().chain(reset));
+        let mut server = dev(dir.path(), &flags);
+        let builder = Client::builder(ready_field(&mut server, "clients").await).connect_timeout(DEADLINE);
+        builder.clone().credentials("admin", works).connect().await.unwrap();
+        fails(
+            builder.credentials("admin", refused).connect().await,
+            ErrorCode::Unauthenticated,
+            "wrong user name",
+        );
+        server.terminate().await;
+    }
+}
