@@ -117,7 +117,8 @@ impl Membership {
         let session =
             Session { control, request, granted, incarnation: incarnation.clone(), reports, holder, renewed };
         let leaving = running.shutdown().child_token();
-        running.spawn(session.keep_alive(leaving.clone()));
+        // Thousands of busy clients could otherwise keep a heartbeat waiting until the node is fenced.
+        running.spawn_apart("heartbeat", session.keep_alive(leaving.clone()));
 
         if images.wait_for(|image: &Arc<Image>| image.version >= epoch).await.is_err() {
             running.wait().await?;
@@ -213,6 +214,8 @@ struct Session {
 
 impl Session {
     async fn keep_alive(mut self, shutdown: CancellationToken) -> Result<()> {
+        // A connection is served by the runtime that made it.
+        self.control = self.control.with_new_connections()?;
         if let Some(failure) = shutdown.run_until_cancelled(self.beat_until_refused()).await {
             return Err(failure);
         }

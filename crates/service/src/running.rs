@@ -27,6 +27,34 @@ impl Running {
         self.tasks.spawn(async move { task.await.inspect_err(|_| shutdown.cancel()) });
     }
 
+    /// As [`spawn`](Self::spawn), on a thread and runtime of its own, where no other task can keep it waiting.
+    pub fn spawn_apart(&mut self, name: &str, task: impl Future<Output = Result<()>> + Send + 'static) {
+        let (mut sender, outcome) = tokio::sync::oneshot::channel();
+        let failed = |error: std::io::Error| {
+            Error::new(ErrorCode::Internal, format!("cannot start a thread: {error}"))
+        };
+        let run = move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed);
+            let outcome = runtime.and_then(|runtime| {
+                let outcome = runtime.block_on(async {
+                    tokio::select! {
+                        outcome = task => outcome,
+                        () = sender.closed() => Ok(()),
+                    }
+                });
+                // A name lookup that hangs must not hold up the end.
+                runtime.shutdown_background();
+                outcome
+            });
+            let _ = sender.send(outcome);
+        };
+        let started = std::thread::Builder::new().name(name.to_owned()).spawn(run).map_err(failed);
+        self.spawn(async move {
+            started?;
+            outcome.await.unwrap_or_else(|_| Err(Error::new(ErrorCode::Internal, "a thread has panicked")))
+        });
+    }
+
     /// Runs a task that has nothing to clean up, and is dropped at shutdown.
     pub fn spawn_until_shutdown(&mut self, task: impl Future<Output = Result<()>> + Send + 'static) {
         let shutdown = self.shutdown.clone();

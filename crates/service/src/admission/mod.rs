@@ -23,6 +23,8 @@ use crate::tls::Tls;
 
 /// A request this small never waits for memory, so that heartbeats and commits get through a flood of records.
 pub const SMALL_BYTES: usize = 16 << 10;
+/// A stall is counted in rounds, which come late when the broker is behind, so that its own delays are not a client's.
+const STALL_ROUNDS: u32 = 16;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
@@ -62,8 +64,8 @@ struct Connections {
 #[derive(Debug)]
 struct Watched {
     link: Arc<Link>,
-    /// Its count of progress, and when that was first seen.
-    seen: (u64, Instant),
+    /// Its count of progress, and in how many rounds since then it has been found stalled.
+    seen: (u64, u32),
 }
 
 /// A client's connection, as the limits see it.
@@ -126,7 +128,7 @@ impl Admission {
         }
         let (id, link) = (connections.next_id, Arc::<Link>::default());
         connections.next_id += 1;
-        connections.open.insert(id, Watched { link: link.clone(), seen: (0, now) });
+        connections.open.insert(id, Watched { link: link.clone(), seen: (0, 0) });
         connections.by_address.insert(address, from_there + 1);
         Some(Seat { admission: self.clone(), id, address, link })
     }
@@ -134,16 +136,17 @@ impl Admission {
     /// Runs for good. While memory is short, it closes the connections that hold some and make no progress.
     pub async fn evict_stalled(self: Arc<Self>) -> Result<()> {
         loop {
-            tokio::time::sleep(self.limits.stall_timeout / 8).await;
+            tokio::time::sleep(self.limits.stall_timeout / STALL_ROUNDS).await;
             if !self.requests.is_full() && !self.responses.is_full() {
                 continue;
             }
-            let now = Instant::now();
             for Watched { link, seen } in self.connections.lock().open.values_mut() {
                 let progress = link.progress.load(Ordering::Relaxed);
                 if progress != seen.0 || link.held.load(Ordering::Relaxed) == 0 {
-                    *seen = (progress, now);
-                } else if now - seen.1 >= self.limits.stall_timeout {
+                    *seen = (progress, 0);
+                } else if seen.1 + 1 < STALL_ROUNDS {
+                    seen.1 += 1;
+                } else {
                     link.evicted.cancel();
                 }
             }

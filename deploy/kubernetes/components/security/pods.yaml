@@ -1,0 +1,45 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: anabranch-metadata
+spec:
+  template:
+    spec:
+      containers:
+        - name: metadata
+          volumeMounts:
+            - { name: internal-tls, mountPath: /secrets/internal, readOnly: true }
+      volumes:
+        - { name: internal-tls, secret: { secretName: anabranch-internal-tls } }
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: anabranch-broker
+spec:
+  template:
+    spec:
+      containers:
+        - name: broker
+          volumeMounts:
+            - { name: internal-tls, mountPath: /secrets/internal, readOnly: true }
+            - { name: tls, mountPath: /secrets/tls, readOnly: true }
+            - { name: admin, mountPath: /secrets/admin, readOnly: true }
+      volumes:
+        - { name: internal-tls, secret: { secretName: anabranch-internal-tls } }
+        - { name: tls, secret: { secretName: anabranch-tls } }
+        - { name: admin, secret: { secretName: anabranch-admin } }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: anabranch-coordinator
+spec:
+  template:
+    spec:
+      containers:
+        - name: coordinator
+          volumeMounts:
+            - { name: internal-tls, mountPath: /secrets/internal, readOnly: true }
+      volumes:
+        - { name: internal-tls, secret: { secretName: anabranch-internal-tls } }

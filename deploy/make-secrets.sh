@@ -1,0 +1,53 @@
+#!/bin/sh
+# Makes the certificates and the first password for a secured cluster. docs/security.md says how to use them.
+#
+#   deploy/make-secrets.sh DIR [HOST]...
+#
+# The brokers' certificate bears the names of the Compose file and the Kubernetes manifests, and each HOST.
+# Run again, it renews both certificates, and keeps the authorities and the password.
+set -eu
+
+dir=${1:?usage: deploy/make-secrets.sh DIR [HOST]...}
+shift
+names=IP:127.0.0.1,IP:::1
+for host in localhost broker-1 broker-2 broker-3 anabranch anabranch-broker anabranch.anabranch.svc \
+    '*.anabranch-broker.anabranch.svc' "$@"; do
+    case $host in
+        *:*) kind=IP ;;
+        *[!0-9.]*) kind=DNS ;;
+        *) kind=IP ;;
+    esac
+    names=$names,$kind:$host
+done
+
+# Containers run as another user, so what they mount is readable by all. DIR keeps everybody else out.
+umask 022
+mkdir -p "$dir"
+chmod 700 "$dir"
+cd "$dir"
+
+# OpenSSL, which prints only if it fails.
+quietly() {
+    output=$(openssl "$@" 2>&1) || { echo "$output" >&2; exit 1; }
+}
+
+# Makes a certificate in the folder $1, from an authority that signs nothing else, for the names $2.
+issue() {
+    mkdir -p "$1"
+    [ -f "$1.ca.key" ] || quietly req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
+        -subj "/CN=$1 authority" -addext keyUsage=critical,keyCertSign -keyout "$1.ca.key" -out "$1/ca.crt"
+    quietly req -new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj "/CN=$1" -keyout new.key -out new.csr
+    printf 'subjectAltName=%s\nextendedKeyUsage=serverAuth,clientAuth\nauthorityKeyIdentifier=keyid\n' "$2" > new.ext
+    quietly x509 -req -in new.csr -CA "$1/ca.crt" -CAkey "$1.ca.key" -set_serial "0x$(openssl rand -hex 16)" \
+        -days 365 -extfile new.ext -out new.crt
+    chmod 644 new.key
+    mv new.key "$1/tls.key"
+    mv new.crt "$1/tls.crt"
+    rm new.csr new.ext
+}
+
+issue anabranch-tls "$names"
+issue anabranch-internal-tls DNS:anabranch
+mkdir -p anabranch-admin
+[ -f anabranch-admin/password ] || openssl rand -hex 24 > anabranch-admin/password
+echo "Clients trust $dir/anabranch-tls/ca.crt. The password for admin is in $dir/anabranch-admin/password."
