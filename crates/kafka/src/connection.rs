@@ -26,6 +26,8 @@ use crate::sasl::Sasl;
 const MAX_IDLE: Duration = Duration::from_secs(600);
 /// How long the request in hand and the writes in flight get to finish at shutdown.
 const DRAIN_TIME: Duration = Duration::from_millis(200);
+/// kafka-python overlooks a refusal that arrives together with the close.
+const REFUSAL_LINGER: Duration = Duration::from_secs(1);
 
 struct Connection {
     call: Call,
@@ -173,7 +175,11 @@ impl Connection {
             }
             Serve::Sasl => {
                 self.finish_writes().await?;
-                Box::pin(self.sasl.serve(&mut self.call, request, &mut self.output)).await?;
+                if let Err(fault) = Box::pin(self.sasl.serve(&mut self.call, request, &mut self.output)).await
+                {
+                    let _ = timeout(REFUSAL_LINGER, self.frames.closed()).await;
+                    return Err(fault);
+                }
             }
             // These may wait for minutes, and must not keep records out meanwhile.
             Serve::Fetch => {

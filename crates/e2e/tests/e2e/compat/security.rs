@@ -93,11 +93,11 @@ async fn names_why_it_cannot_connect(client: Client) {
             (&[r#"retry={"retries":0}"#], ["wrong user name or password", "unable to verify", "expired"])
         }
         Library::Confluent => (
-            &["socket.timeout.ms=3000"],
+            &["socket.timeout.ms=5000"],
             ["wrong user name or password", "certificate verify failed", "certificate verify failed"],
         ),
         Library::KafkaPython => (
-            &["bootstrap.timeout.ms=3000"],
+            &["bootstrap.timeout.ms=5000"],
             ["wrong user name or password", "certificate verify failed", "has expired"],
         ),
         _ => (
