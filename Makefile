@@ -34,11 +34,19 @@ FAULTS ?=
 SEED ?=
 SEEDS ?= 1000
 
+# For `make test-deploy`: a command that runs its arguments beside a Docker engine, and which tests to run.
+DOCKER_WRAPPER ?=
+DEPLOY_TESTS ?=
+DEPLOY := --locked --workspace --features anabranch-e2e/deploy --test deploy
+KUBERNETES_VERSION := 1.34
+PUBLISHED := $(addprefix --package anabranch-,record api client producer consumer)
+
 # Selecting the workspace, not the one package, gives dependencies the features that they have in `make test`,
 # so they are compiled once.
 E2E := --locked --workspace --test e2e
 
 .PHONY: build run test test-compat test-faults bench
+.PHONY: test-deploy test-package test-install
 .PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js
 
 build:
@@ -64,6 +72,20 @@ test-faults: target/clients/go/.done
 	FAULTS=$(FAULTS) SEED=$(SEED) unshare --mount $(CARGO) test $(E2E) --features anabranch-e2e/faults -- \
 		--test-threads 1 --nocapture faults:: full_disk::
 	$(CARGO) run --locked --release --bin anabranch-sim -- --seeds $(SEEDS)
+
+# The image is made of the binaries that `make test` builds. The wrapper may have no network, so all is fetched first.
+test-deploy: target/tools/kubernetes/.done target/tools/prometheus/.done target/clients/kcat/.done
+	$(CARGO) build $(DEPLOY) --bin anabranch --bin anabranch-demo
+	mkdir -p target/prebuilt
+	for name in anabranch anabranch-demo; do strip -o target/prebuilt/$$name target/debug/$$name || exit; done
+	$(DOCKER_WRAPPER) $(CARGO) test --offline $(DEPLOY) -- --test-threads 1 $(DEPLOY_TESTS)
+
+test-package:
+	$(CARGO) package --locked --allow-dirty $(PUBLISHED)
+
+# It installs the last commit, and compiles all of it again.
+test-install:
+	deploy/test-install.sh
 
 lint: lint-rust lint-proto lint-python lint-go lint-java lint-js
 
@@ -181,4 +203,19 @@ target/clients/kcat/.done:
 		for package in *.deb; do dpkg-deb --extract $$package .; done && \
 		ln -s usr/lib/*-linux-* lib; fi
 	LD_LIBRARY_PATH=$(@D)/lib $(@D)/usr/bin/kcat -V
+	touch $@
+
+target/tools/kubernetes/.done:
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge \
+		kubernetes-server=$(KUBERNETES_VERSION) kubernetes-client=$(KUBERNETES_VERSION) etcd
+	touch $@
+
+# promtool comes as kcat does.
+target/tools/prometheus/.done:
+	rm -rf $(@D)
+	mkdir -p $(@D)/usr/bin
+	if command -v promtool; then ln -s "$$(command -v promtool)" $(@D)/usr/bin; else \
+		cd $(@D) && (apt-get download promtool || apt-get download prometheus) && dpkg-deb --extract *.deb .; fi
+	$(@D)/usr/bin/promtool --version
 	touch $@

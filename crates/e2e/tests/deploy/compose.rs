@@ -1,0 +1,325 @@
+//! The real Compose files, and the image's default command.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::process::Command;
+
+use anabranch_client::{Client, GroupDescription, GroupState};
+use anabranch_testkit::{Port, Process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::demo::Log;
+use crate::tools::*;
+
+const SPELLINGS: [&str; 2] = ["docker compose", "docker-compose"];
+/// The default commit interval of 1 second, at one record in 200 ms.
+const UNCOMMITTED_RECORDS: i64 = 5;
+
+/// A Compose project, which is removed with its volumes when it is dropped.
+struct Project {
+    file: &'static str,
+    name: String,
+    variables: BTreeMap<&'static str, String>,
+    /// Successive calls take turns at the two spellings.
+    calls: usize,
+    /// By container. Compose deletes a container's log with it, so each is followed as it is written.
+    logs: BTreeMap<String, Process>,
+    dir: TempDir,
+}
+
+impl Project {
+    fn new(file: &'static str, image: &str) -> Self {
+        let name = unique_name();
+        let variables = [("ANABRANCH_NETWORK", name.clone()), ("ANABRANCH_IMAGE", image.to_owned())].into();
+        Self { file, name, variables, calls: 0, logs: BTreeMap::new(), dir: TempDir::new().unwrap() }
+    }
+
+    fn set(&mut self, variables: &[(&'static str, &str)]) {
+        self.variables.extend(variables.iter().map(|(name, value)| (*name, (*value).to_owned())));
+    }
+
+    fn compose(&mut self, arguments: &str) -> Command {
+        self.calls += 1;
+        let mut compose =
+            command(&format!("{} {} -p {} {arguments}", SPELLINGS[self.calls % 2], self.file, self.name));
+        compose.envs(&self.variables);
+        compose
+    }
+
+    fn filter(&self) -> String {
+        format!("label=com.docker.compose.project={}", self.name)
+    }
+
+    /// The ids of a service's running containers.
+    fn containers(&self, service: &str) -> Vec<String> {
+        let line = format!("docker ps -q -f {} -f label=com.docker.compose.service={service}", self.filter());
+        command(&line).run().lines().map(str::to_owned).collect()
+    }
+
+    fn scale(&mut self, service: &str, count: usize) {
+        self.compose(&format!("up --detach --scale {service}={count}")).run();
+        assert_eq!(self.containers(service).len(), count);
+        for id in [self.containers(service), self.containers("producer")].concat() {
+            if self.logs.get_mut(&id).is_none_or(Process::has_ended) {
+                let mut follow = command(&format!("docker logs --follow --timestamps {id}"));
+                self.logs.insert(id.clone(), Process::spawn(&mut follow, &self.dir.path().join(id)));
+            }
+        }
+    }
+
+    fn log(&self) -> Log {
+        Log(self.logs.values().map(Process::output).collect())
+    }
+
+    /// Waits until `more` further records have been sent, and they and all before them have been handled.
+    async fn loses_nothing(&self, more: i64) {
+        let wanted = self.log().sent() + more;
+        until("records to be sent", async || self.log().sent(), |sent| *sent >= wanted).await;
+        until("them to be handled", async || self.log().missing(wanted), Vec::is_empty).await;
+    }
+
+    async fn is_healthy(&mut self) {
+        self.compose("exec -T broker-1 anabranch cluster wait --timeout-ms 120000").run();
+        let healthy = async || command(&format!("docker ps -q -f health=healthy -f {}", self.filter())).run();
+        until("eight healthy servers", healthy, |ids| ids.lines().count() == 8).await;
+    }
+}
+
+impl Drop for Project {
+    fn drop(&mut self) {
+        explain_failure(&self.filter());
+        let _ = self.compose("down --volumes --timeout 0").attempt("");
+    }
+}
+
+async fn connect(address: &str) -> Client {
+    until("a broker", async || Client::connect(address).await, Result::is_ok).await.unwrap()
+}
+
+/// Waits until the group is stable with members that own this many partitions each, most first.
+async fn stable(client: &Client, group: &str, shares: &[usize]) -> GroupDescription {
+    let settled =
+        |found: &Option<(GroupState, Vec<usize>)>| *found == Some((GroupState::Stable, shares.to_vec()));
+    let mut last = None;
+    let describe = async || {
+        let group = last.insert(client.describe_group(group).await.ok()?);
+        let owned = |id: &str| group.partitions.iter().filter(|row| row.member_id == id).count();
+        let mut found: Vec<_> = group.members.iter().map(|member| owned(&member.member_id)).collect();
+        found.sort_unstable_by(|a, b| b.cmp(a));
+        Some((group.state(), found))
+    };
+    until(&format!("shares of {shares:?}"), describe, settled).await;
+    last.unwrap()
+}
+
+async fn lags(client: &Client) -> Vec<i64> {
+    let rows = client.describe_group("demo").await.unwrap().partitions;
+    rows.iter().map(|row| row.log_end_offset.unwrap() - row.committed_offset.unwrap_or(0)).collect()
+}
+
+/// The member with the most partitions works, and yet its lag grows by more than a late commit could explain.
+async fn falls_behind(client: &Client, group: &GroupDescription) {
+    let busiest = group.members.iter().max_by_key(|member| member.assignment[0].partitions.len()).unwrap();
+    let observe = async || {
+        let rows = client.describe_group("demo").await.unwrap().partitions;
+        let own = || rows.iter().filter(|row| row.member_id == busiest.member_id);
+        let committed: i64 = own().filter_map(|row| row.committed_offset).sum();
+        (own().filter_map(|row| row.log_end_offset).sum::<i64>() - committed, committed)
+    };
+    let (lag, committed) = observe().await;
+    until("lag to grow", observe, |now| now.0 > lag + UNCOMMITTED_RECORDS + 2 && now.1 > committed).await;
+}
+
+fn kcat(arguments: &str) -> Command {
+    let mut kcat = command(&format!("target/clients/kcat/usr/bin/kcat {arguments}"));
+    kcat.env("LD_LIBRARY_PATH", "target/clients/kcat/lib");
+    kcat
+}
+
+/// Writes to every partition of a new topic, which has a leader on each broker, and reads it all back.
+fn kafka_client_works(address: &str, partitions: usize) {
+    for partition in 0..partitions {
+        kcat(&format!("-b {address} -P -t kafka -p {partition}")).feed(&format!("record-{partition}\n"));
+    }
+    let read = kcat(&format!("-b {address} -G kcat -X auto.offset.reset=earliest -e kafka")).run();
+    let expected = (0..partitions).map(|partition| format!("record-{partition}"));
+    assert_eq!(BTreeSet::from_iter(read.lines().map(str::to_owned)), expected.collect());
+}
+
+fn inspect(ids: &[String]) -> Vec<Value> {
+    serde_json::from_str(&command("docker inspect").args(ids).run()).unwrap()
+}
+
+/// A second of the demonstration is 100 ms here.
+#[tokio::test]
+async fn the_demo_scales_out_and_loses_nothing() {
+    // No image has this name yet, as in a fresh clone.
+    let image = format!("{}:local", unique_name());
+    let mut project = Project::new("", &image);
+    project.set(&[("ANABRANCH_BUILD", "prebuilt"), ("ANABRANCH_RUN_IMAGE", *BASE_IMAGE), ("RATE", "10")]);
+    project.set(&[("MESSAGE_PROCESSING_TIME", "0")]);
+    project.scale("consumer", 1);
+    let _image = Tag(image);
+    project.is_healthy().await;
+    assert_locked_down(&project);
+    let client = connect("localhost:9092").await;
+    project.loses_nothing(10).await;
+    until("no lag", async || lags(&client).await, |lags| lags.iter().all(|lag| *lag <= 1)).await;
+
+    scales_to_the_partitions(&mut project, &client).await;
+    scales_past_them_on_lanes(&mut project, &client).await;
+    survives_kills(&mut project, &client).await;
+
+    project.compose("exec -T broker-2 anabranch topics --create --topic kafka --partitions 3").run();
+    let topic = client.describe_topic("kafka").await.unwrap();
+    assert_eq!(BTreeSet::from_iter(topic.partitions.iter().map(|one| one.leader)).len(), 3);
+    kafka_client_works("localhost:9092", 3);
+
+    project.compose("down").run();
+    let (sent, repeated) = (project.log().sent(), project.log().repeated());
+    project.scale("consumer", 12);
+    project.loses_nothing(20).await;
+    assert_eq!(project.log().repeated(), repeated, "the group's offsets are kept");
+    let stored = kcat("-b localhost:9092 -C -t numbers -e").run();
+    let stored: BTreeSet<i64> = stored.lines().map(|line| line.parse().unwrap()).collect();
+    assert!((0..sent).all(|number| stored.contains(&number)));
+}
+
+/// Removes an image's name when it is dropped.
+struct Tag(String);
+
+impl Drop for Tag {
+    fn drop(&mut self) {
+        let _ = command("docker rmi --force").arg(&self.0).attempt("");
+    }
+}
+
+fn assert_locked_down(project: &Project) {
+    let ids = command(&format!("docker ps -q -f {}", project.filter())).run();
+    let mut published = BTreeSet::new();
+    for container in inspect(&Vec::from_iter(ids.lines().map(str::to_owned))) {
+        assert_eq!(container["Config"]["User"], "65532:65532");
+        let bindings =
+            container["HostConfig"]["PortBindings"].as_object().into_iter().flat_map(|all| all.values());
+        let address = |one: &Value| {
+            format!("{}:{}", one["HostIp"].as_str().unwrap(), one["HostPort"].as_str().unwrap())
+        };
+        published.extend(bindings.flat_map(|port| port.as_array().unwrap()).map(address));
+    }
+    assert_eq!(Vec::from_iter(published), ["127.0.0.1:9092", "127.0.0.1:9093", "127.0.0.1:9094"]);
+}
+
+async fn scales_to_the_partitions(project: &mut Project, client: &Client) {
+    project.set(&[("MESSAGE_PROCESSING_TIME", "200")]);
+    for shares in [&[3][..], &[2, 1]] {
+        project.scale("consumer", shares.len());
+        falls_behind(client, &stable(client, "demo", shares).await).await;
+    }
+    project.scale("consumer", 3);
+    stable(client, "demo", &[1, 1, 1]).await;
+    let drained = |lags: &Vec<i64>| lags.iter().all(|lag| *lag < UNCOMMITTED_RECORDS);
+    until("lag to drain", async || lags(client).await, drained).await;
+
+    project.scale("consumer", 4);
+    stable(client, "demo", &[1, 1, 1, 0]).await;
+    let says_why = async || project.log().0.matches("is idle: 4 members share 3 partitions").count();
+    until("the fourth to say why it is idle", says_why, |count| *count == 1).await;
+
+    // They have left by the time that their containers are gone, with no timeout to wait for.
+    project.scale("consumer", 2);
+    let group = client.describe_group("demo").await.unwrap();
+    assert!(
+        group.members.len() == 2 && group.last_rebalance.as_ref().unwrap().cause.ends_with(" left"),
+        "{group:?}"
+    );
+    stable(client, "demo", &[2, 1]).await;
+}
+
+async fn scales_past_them_on_lanes(project: &mut Project, client: &Client) {
+    project.set(&[("LANES", "true"), ("KEYS", "100"), ("RATE", "20")]);
+    project.scale("consumer", 12);
+    stable(client, "demo", &[4; 12]).await;
+    let since = project.log().sent();
+    let workers = async || {
+        let log = project.log();
+        BTreeSet::from_iter(log.handled().iter().filter(|one| one.number >= since).map(|one| one.host)).len()
+    };
+    until("all twelve to work", workers, |count| *count == 12).await;
+    project.loses_nothing(150).await;
+    assert_eq!(project.log().assert_keys_in_order(), 100);
+    assert_eq!(project.log().repeated(), [0; 0]);
+}
+
+async fn survives_kills(project: &mut Project, client: &Client) {
+    command("docker kill").arg(&project.containers("consumer")[0]).run();
+    stable(client, "demo", &[5, 5, 5, 5, 4, 4, 4, 4, 4, 4, 4]).await;
+    project.loses_nothing(20).await;
+
+    project.compose("kill broker-1").run();
+    project.loses_nothing(60).await;
+    project.log().assert_keys_in_order();
+    project.scale("consumer", 12);
+    project.is_healthy().await;
+}
+
+#[tokio::test]
+async fn the_cluster_alone_serves_another_project_as_soon_as_it_is_up() {
+    let ports = [(); 3].map(|()| Port::free());
+    let numbers = ports.each_ref().map(|port| port.number().to_string());
+    let mut cluster = Project::new("-f deploy/compose/cluster.yml", *IMAGE);
+    cluster
+        .variables
+        .extend(["ANABRANCH_PORT_1", "ANABRANCH_PORT_2", "ANABRANCH_PORT_3"].into_iter().zip(numbers));
+    cluster.compose("up --wait").run();
+    cluster.compose("exec -T metadata-1 anabranch topics --create --topic numbers --partitions 3 --replication-factor 3").run();
+    cluster.compose("exec -T coordinator anabranch produce --topic numbers").feed("0\n1\n2\n");
+
+    let client = Client::connect(ports[0].to_string()).await.unwrap();
+    let brokers = client.describe_cluster().await.unwrap().brokers;
+    assert!(
+        brokers.iter().map(|broker| broker.address.clone()).eq(ports.iter().map(Port::to_string)),
+        "{brokers:?}"
+    );
+
+    let mut app = Project::new("-f deploy/compose/consumers.yml", *IMAGE);
+    app.set(&[("ANABRANCH_NETWORK", &cluster.name)]);
+    for shares in [&[1, 1, 1][..], &[3]] {
+        app.scale("worker", shares.len());
+        stable(&client, "workers", shares).await;
+    }
+    until("the records", async || app.log().missing(3), Vec::is_empty).await;
+}
+
+#[tokio::test]
+async fn the_images_default_command_serves_the_host_and_other_containers() {
+    let node = SingleNode(unique_name());
+    let name = &node.0;
+    command(&format!("docker network create {name}")).run();
+    command(&format!("docker run -d --name {name} --network {name} -p 127.0.0.1:9092:9092 {}", *IMAGE)).run();
+    let health = async || inspect(std::slice::from_ref(name))[0]["State"]["Health"]["Status"].clone();
+    until("health", health, |status| status == "healthy").await;
+
+    kafka_client_works("localhost:9092", 1);
+    assert_eq!(
+        command(&format!("docker exec {name} anabranch topics --list --exclude-internal")).run(),
+        "kafka\n"
+    );
+    // The CLI would get by with only the bootstrap address, but the SDK as the demo uses it does not.
+    let consume =
+        format!("docker run -d --name {name}-client --network {name} --entrypoint anabranch-demo {}", *IMAGE);
+    command(&format!("{consume} consumer --topic kafka --message-processing-time 0 --broker {name}:19092"))
+        .run();
+    let log = async || command(&format!("docker logs {name}-client")).run();
+    until("the record", log, |log| log.contains("handled record-0")).await;
+}
+
+struct SingleNode(String);
+
+impl Drop for SingleNode {
+    fn drop(&mut self) {
+        let name = &self.0;
+        explain_failure(&format!("name={name}"));
+        let _ = command(&format!("docker rm --force {name} {name}-client")).attempt("");
+        let _ = command(&format!("docker network rm {name}")).attempt("");
+    }
+}

@@ -1,0 +1,106 @@
+//! Running other programs, waiting, and the images that the tests use.
+
+use std::fmt::Debug;
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use anabranch_testkit::in_repository;
+
+/// Containers start slowly on a busy machine, and a backlog takes as long to drain as it took to grow.
+const DEADLINE: Duration = Duration::from_secs(180);
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
+
+pub(crate) trait Run {
+    /// Its standard output, or its standard error if it fails.
+    fn attempt(&mut self, input: &str) -> Result<String, String>;
+
+    fn feed(&mut self, input: &str) -> String {
+        self.attempt(input).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    fn run(&mut self) -> String {
+        self.feed("")
+    }
+}
+
+impl Run for Command {
+    fn attempt(&mut self, input: &str) -> Result<String, String> {
+        let spawned = self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child = spawned.map_err(|error| format!("cannot run {self:?}: {error}"))?;
+        // One that fails before it reads says why on standard error.
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        let output = child.wait_with_output().unwrap();
+        let [out, error] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        if output.status.success() { Ok(out) } else { Err(format!("{self:?} failed:\n{out}{error}")) }
+    }
+}
+
+/// A command that runs at the top of the repository. No word of `line` may hold a space.
+pub(crate) fn command(line: &str) -> Command {
+    let mut words = line.split_whitespace();
+    let program = words.next().unwrap();
+    let mut command =
+        Command::new(if program.contains('/') { in_repository(program) } else { program.into() });
+    command.args(words).current_dir(in_repository(""));
+    command
+}
+
+/// As `anabranch_testkit::eventually`, for observations that start processes.
+pub(crate) async fn until<T: Debug>(
+    what: &str,
+    mut observe: impl AsyncFnMut() -> T,
+    wanted: impl Fn(&T) -> bool,
+) -> T {
+    let started = Instant::now();
+    loop {
+        let seen = observe().await;
+        if wanted(&seen) {
+            println!("{what}: after {:.1?}", started.elapsed());
+            return seen;
+        }
+        assert!(started.elapsed() < DEADLINE, "timed out waiting for {what}; last saw {seen:#?}");
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// Names what a test makes, so that it touches nothing else on the engine.
+pub(crate) fn unique_name() -> String {
+    format!("anabranch-test-{:08x}", fastrand::u32(..))
+}
+
+/// Only the libraries that this machine's binaries need. Like the default base, it has no shell.
+pub(crate) static BASE_IMAGE: LazyLock<&str> = LazyLock::new(|| {
+    let (linked, dir) = (command("ldd target/prebuilt/anabranch").run(), tempfile::tempdir().unwrap());
+    let archive = dir.path().join("base.tar");
+    command("tar --create --dereference --file")
+        .arg(&archive)
+        .args(linked.split_whitespace().filter(|word| word.starts_with('/')))
+        .run();
+    command("docker import").arg(&archive).arg("anabranch-test:base").run();
+    "anabranch-test:base"
+});
+
+pub(crate) static IMAGE: LazyLock<&str> = LazyLock::new(|| {
+    let build = "docker build -f deploy/Dockerfile --target prebuilt -t anabranch-test:prebuilt .";
+    command(build).arg(format!("--build-arg=RUN_IMAGE={}", *BASE_IMAGE)).run();
+    "anabranch-test:prebuilt"
+});
+
+/// Prints the end of each container's log if the test is failing.
+pub(crate) fn explain_failure(filter: &str) {
+    if !std::thread::panicking() {
+        return;
+    }
+    let list = command("docker ps --all --format {{.Names}}:{{.Status}} --filter").arg(filter).attempt("");
+    for (name, status) in list.unwrap_or_default().lines().filter_map(|line| line.split_once(':')) {
+        if let Ok(log) = command("docker logs --tail 12").arg(name).output() {
+            eprintln!(
+                "--- {name}: {status}\n{}",
+                String::from_utf8_lossy(&[log.stderr, log.stdout].concat())
+            );
+        }
+    }
+}
