@@ -16,7 +16,7 @@ COPY --from=empty --chown=65532:65532 /empty /data
 WORKDIR /data
 USER 65532:65532
 # The default command serves clients on the host at 9092, and those in other containers at 19092.
-ENV PATH=/usr/local/bin:/usr/bin:/bin \
+ENV PATH=/opt/anabranch:/usr/local/bin:/usr/bin:/bin \
     ANABRANCH_LISTEN=0.0.0.0:9092,containers=0.0.0.0:19092 \
     ANABRANCH_PUBLISHED=true \
     ANABRANCH_HTTP_LISTEN=0.0.0.0:9080
@@ -25,9 +25,10 @@ HEALTHCHECK --interval=3s --timeout=5s --start-period=5m CMD ["anabranch", "prob
 ENTRYPOINT ["anabranch"]
 CMD ["dev"]
 
-# It comes before the stages that compile, since Docker's older builder runs every stage up to its target.
+# Docker's older builder runs every stage up to its target. So this one comes before those that compile, and must pass
+# when there are no binaries, which a pattern does beside a file that exists. Scanners read Cargo.lock.
 FROM base AS prebuilt
-COPY target/prebuilt/anabranch target/prebuilt/anabranch-demo /usr/local/bin/
+COPY Cargo.lock target/prebuilt/anabranch* /opt/anabranch/
 
 # The manifests, with empty programs. This stays the same when only our code changes.
 FROM ${BUILD_IMAGE} AS skeleton
@@ -52,4 +53,5 @@ RUN find crates -name '*.rs' -exec touch {} + \
     && cargo build --locked --release --package anabranch-cli --package anabranch-demo
 
 FROM base AS source
-COPY --from=build /source/target/release/anabranch /source/target/release/anabranch-demo /usr/local/bin/
+COPY --from=build /source/Cargo.lock /source/target/release/anabranch /source/target/release/anabranch-demo \
+    /opt/anabranch/
