@@ -33,7 +33,7 @@ impl Latency {
 
     /// The sum in seconds, and each bucket's bound with its own count.
     pub(super) fn read(&self) -> (f64, Vec<(f64, u64)>) {
-        let bounds = BOUNDS_MICROS.iter().map(|micros| *micros as f64 / 1e6).chain([f64::MAX]);
+        let bounds = BOUNDS_MICROS.iter().map(|micros| *micros as f64 / 1e6).chain([f64::INFINITY]);
         let buckets = bounds.zip(self.counts.iter().map(|count| count.load(Relaxed)));
         (self.sum_micros.load(Relaxed) as f64 / 1e6, buckets.collect())
     }
