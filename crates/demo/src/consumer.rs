@@ -6,7 +6,7 @@ use anabranch_client::{Client, ErrorCode, GroupState, OffsetReset, Result, Selec
 use anabranch_consumer::{Consumer, Handle, RebalanceHooks, Record, StartFrom, TopicPartition};
 use tokio::time::sleep;
 
-use crate::{RETRY_PAUSE, lanes_of, log};
+use crate::{RETRY_PAUSE, host_name, lanes_of, log};
 
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -108,6 +108,8 @@ async fn explain_idleness(client: Client, consumer: Handle, group: String, on_la
             && let Ok(group) = client.describe_group(&group).await
             && group.state() == GroupState::Stable
             && group.members.len() > group.partitions.len()
+            // A partition may have come to this member since it last looked.
+            && group.members.iter().any(|one| one.client_id == host_name() && one.assignment.is_empty())
         {
             let (members, partitions) = (group.members.len(), group.partitions.len());
             let remedy = if on_lanes { "" } else { "; with LANES=true there is work for all" };
