@@ -81,7 +81,7 @@ test-deploy: target/tools/kubernetes/.done target/tools/prometheus/.done target/
 	$(DOCKER_WRAPPER) $(CARGO) test --offline $(DEPLOY) -- --test-threads 1 $(DEPLOY_TESTS)
 
 test-package:
-	$(CARGO) package --locked --allow-dirty $(PUBLISHED)
+	CARGO_PROFILE_DEV_DEBUG=false $(CARGO) package --locked --allow-dirty $(PUBLISHED)
 
 # It installs the last commit, and compiles all of it again.
 test-install:
