@@ -7,6 +7,7 @@
 pub mod bulk;
 mod error;
 mod id;
+mod recheck;
 mod secrets;
 #[doc(hidden)]
 pub mod tls;

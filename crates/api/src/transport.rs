@@ -6,7 +6,7 @@ use std::time::Duration;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::tls::Connector;
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, Result, recheck};
 
 /// The largest gRPC message that either side accepts.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
@@ -59,16 +59,23 @@ pub fn endpoint(address: &str) -> Result<Endpoint> {
 /// How this process's services reach others, if by TLS. It is the process's, so that no connection can go without.
 pub static SERVICE_TLS: OnceLock<Connector> = OnceLock::new();
 
-/// A connection of its own to another service's internal port.
+/// A connection of its own to another service's internal port. It starts again if the host turns out to have
+/// moved.
 pub fn channel(address: &str) -> Result<Channel> {
-    channel_over(address, SERVICE_TLS.get())
+    let endpoint = endpoint(address)?;
+    let may_move = recheck::movable_host(endpoint.uri()).is_some();
+    Ok(match SERVICE_TLS.get() {
+        Some(tls) => tls.channel(endpoint, may_move),
+        None if may_move => endpoint.connect_with_connector_lazy(tower::service_fn(recheck::connect)),
+        None => endpoint.connect_lazy(),
+    })
 }
 
 /// A connection of its own to `address`. It connects on first use, and looks the host up again on each reconnect.
 pub fn channel_over(address: &str, tls: Option<&Connector>) -> Result<Channel> {
     let endpoint = endpoint(address)?;
     Ok(match tls {
-        Some(tls) => tls.channel(endpoint),
+        Some(tls) => tls.channel(endpoint, false),
         None => endpoint.connect_lazy(),
     })
 }

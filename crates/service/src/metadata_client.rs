@@ -59,6 +59,12 @@ impl MetadataClient {
                         self.leader.send_if_modified(|leader| std::mem::replace(leader, index) != index);
                         return Ok(response.into_inner());
                     }
+                    // A stale DNS answer can lead to another service, and that passes.
+                    Ok(Err(status))
+                        if status.code() == tonic::Code::Unimplemented && status.message().is_empty() =>
+                    {
+                        Error::new(ErrorCode::Unavailable, "it is no metadata node, or too old for this call")
+                    }
                     Ok(Err(status)) => Error::from(status),
                     Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {patience:?}")),
                 };

@@ -16,6 +16,7 @@ use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
 
 use super::{SEND_BUFFER_BYTES, Socket, cause_of};
+use crate::recheck::Rechecked;
 use crate::{Error, ErrorCode, Result};
 
 /// In TLS 1.3 a server refuses a client's certificate only after the client's handshake is over, and the gRPC library
@@ -41,16 +42,21 @@ impl Connector {
         Self { config: Arc::new(config), failure }
     }
 
-    pub(crate) fn channel(&self, endpoint: Endpoint) -> Channel {
+    pub(crate) fn channel(&self, endpoint: Endpoint, rechecks: bool) -> Channel {
         let mut origin = endpoint.uri().clone().into_parts();
         origin.scheme = Some(http::uri::Scheme::HTTPS);
         let origin = Uri::from_parts(origin).unwrap_or_else(|_| endpoint.uri().clone());
         let (connector, refusal) = (self.clone(), Refusal::default());
-        let connect = move |uri| connector.clone().connect(uri, refusal.clone());
+        let connect = move |uri| connector.clone().connect(uri, refusal.clone(), rechecks);
         endpoint.origin(origin).connect_with_connector_lazy(tower::service_fn(connect))
     }
 
-    async fn connect(self, uri: Uri, refusal: Refusal) -> Result<TokioIo<Session>> {
+    async fn connect(
+        self,
+        uri: Uri,
+        refusal: Refusal,
+        rechecks: bool,
+    ) -> Result<TokioIo<Rechecked<Session>>> {
         let failed = |cause: &str| Error::new(self.failure, format!("TLS failed: {cause}"));
         let unreachable = |error: io::Error| Error::new(ErrorCode::Unavailable, error.to_string());
         if let Some(cause) = refusal.lock().unwrap_or_else(PoisonError::into_inner).take() {
@@ -62,6 +68,7 @@ impl Connector {
         let socket =
             TcpStream::connect((host, uri.port_u16().unwrap_or_default())).await.map_err(unreachable)?;
         socket.set_nodelay(true).map_err(unreachable)?;
+        let peer = socket.peer_addr().map_err(unreachable)?;
         let handshake =
             TlsConnector::from((self.config)()).connect_with(name, Socket::new(socket), |session| {
                 session.set_buffer_limit(Some(SEND_BUFFER_BYTES))
@@ -73,7 +80,8 @@ impl Connector {
                 "it hung up in the TLS handshake, as a plaintext port does",
             ),
         })?;
-        Ok(TokioIo::new(Session { stream, refusal: Some(refusal) }))
+        let session = Session { stream, refusal: Some(refusal) };
+        Ok(TokioIo::new(Rechecked::new(session, rechecks.then_some(host), peer)))
     }
 }
 

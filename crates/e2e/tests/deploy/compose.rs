@@ -88,7 +88,7 @@ impl Project {
 impl Drop for Project {
     fn drop(&mut self) {
         explain_failure(&self.filter());
-        let _ = self.compose("down --volumes --timeout 0").attempt("");
+        let _ = self.compose("down --volumes --remove-orphans --timeout 0").attempt("");
     }
 }
 
@@ -288,6 +288,25 @@ async fn the_cluster_alone_serves_another_project_as_soon_as_it_is_up() {
         stable(&client, "workers", shares).await;
     }
     until("the records", async || app.log().missing(3), Vec::is_empty).await;
+
+    outlasts_stale_names(&mut cluster).await;
+}
+
+/// A new coordinator is told that the metadata nodes are at a broker's address, until its hosts file is emptied.
+async fn outlasts_stale_names(cluster: &mut Project) {
+    let broker = &inspect(&cluster.containers("broker-1"))[0]["NetworkSettings"]["Networks"][&cluster.name];
+    let hosts = cluster.dir.path().join("hosts");
+    let stale = format!("{} metadata-1 metadata-2 metadata-3\n", broker["IPAddress"].as_str().unwrap());
+    std::fs::write(&hosts, stale).unwrap();
+    let volume = format!("--volume={}:/etc/hosts", hosts.display());
+    let id = cluster.compose("run --detach").args([&volume, "coordinator"]).run();
+    let log = async || {
+        let output = command(&format!("docker logs {id}")).output().unwrap();
+        String::from_utf8([output.stderr, output.stdout].concat()).unwrap()
+    };
+    until("the wrong server to be named", &log, |log| log.contains("it is no metadata node")).await;
+    std::fs::write(&hosts, "").unwrap();
+    until("the right one to be found", &log, |log| log.contains("coordinator is ready")).await;
 }
 
 #[tokio::test]
