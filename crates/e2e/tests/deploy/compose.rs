@@ -309,6 +309,20 @@ async fn outlasts_stale_names(cluster: &mut Project) {
     until("the right one to be found", &log, |log| log.contains("coordinator is ready")).await;
 }
 
+#[test]
+fn the_secured_cluster_serves_its_administrator_and_no_stranger() {
+    let mut cluster = Project::new("-f deploy/compose/cluster.yml -f deploy/compose/secured.yml", *IMAGE);
+    let secrets = cluster.dir.path().join("secrets").display().to_string();
+    command("deploy/make-secrets.sh").arg(&secrets).run();
+    cluster.set(&[("ANABRANCH_SECRETS", &secrets)]);
+    cluster.compose("up --wait").run();
+    cluster.compose("exec -T broker-1 anabranch produce --topic orders").feed("apples\n");
+    let consume = "anabranch consume --topic orders --group billing --from-beginning --max-messages 1";
+    assert_eq!(cluster.compose(&format!("exec -T broker-2 {consume}")).run(), "apples\n");
+    let refusal = cluster.compose(&format!("exec -T coordinator {consume}")).attempt("").unwrap_err();
+    assert!(refusal.contains("TLS"), "{refusal}");
+}
+
 #[tokio::test]
 async fn the_images_default_command_serves_the_host_and_other_containers() {
     let node = SingleNode(unique_name());

@@ -8,6 +8,8 @@ use crate::control_plane::ControlPlane;
 use crate::node::{EXTERNAL_DOMAIN, Node};
 use crate::tools::*;
 
+const CONSUME: &str = "anabranch consume --topic orders --group billing --from-beginning --max-messages 1";
+
 async fn ready(node: &mut Node<'_>, pods: usize) {
     let all_ready =
         |found: &BTreeMap<String, bool>| found.len() == pods && found.values().all(|ready| *ready);
@@ -23,8 +25,7 @@ async fn start<'a>(plane: &'a ControlPlane, overlay: &'static str, pods: usize) 
     let mut node = Node::new(plane, overlay);
     ready(&mut node, pods).await;
     node.exec("anabranch-metadata", "anabranch produce --topic orders").feed("apples\n");
-    let consume = "anabranch consume --topic orders --group billing --from-beginning --max-messages 1";
-    assert_eq!(node.exec("anabranch-broker", consume).run(), "apples\n");
+    assert_eq!(node.exec("anabranch-broker", CONSUME).run(), "apples\n");
     node.exec("anabranch-coordinator", "anabranch cluster wait --timeout-ms 60000").run();
     node.assert_none_crashed();
     node
@@ -53,6 +54,15 @@ async fn each_overlay_is_admitted_and_its_pods_make_a_cluster() {
     for id in 0..3 {
         assert!(status.contains(&format!("anabranch-broker-{id}.{EXTERNAL_DOMAIN}:9094")), "{status}");
     }
+
+    drop(node);
+
+    plane.apply("secured");
+    let mut node = Node::new(&plane, "secured");
+    command("deploy/make-secrets.sh").arg(node.secrets.path()).arg("*.anabranch-broker.secured.svc").run();
+    ready(&mut node, 8).await;
+    node.exec("anabranch-broker-0", "anabranch produce --topic orders").feed("apples\n");
+    assert_eq!(node.exec("anabranch-broker-1", CONSUME).run(), "apples\n");
 
     // KEDA's own kinds are unknown to this API server, so this shows only that the component fits its overlay.
     assert!(plane.render("demo", &["keda"]).contains("kind: ScaledObject"));

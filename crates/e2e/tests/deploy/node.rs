@@ -8,6 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::control_plane::ControlPlane;
 use crate::demo::Log;
@@ -23,6 +24,8 @@ pub(crate) struct Node<'a> {
     namespace: &'static str,
     /// Of the network, and the start of those of containers and volumes.
     pub(crate) name: String,
+    /// A folder here stands for the Secret of its name.
+    pub(crate) secrets: TempDir,
     /// By uid.
     running: BTreeMap<String, Pod>,
     /// Every pod that has been started, in order.
@@ -49,7 +52,8 @@ impl<'a> Node<'a> {
     pub(crate) fn new(plane: &'a ControlPlane, namespace: &'static str) -> Self {
         let name = unique_name();
         command(&format!("docker network create --subnet {SUBNET}.0/24 --ip-range {SUBNET}.128/25 --gateway {SUBNET}.1 {name}")).run();
-        Self { plane, namespace, name, running: BTreeMap::new(), history: Vec::new() }
+        let secrets = TempDir::new().unwrap();
+        Self { plane, namespace, name, secrets, running: BTreeMap::new(), history: Vec::new() }
     }
 
     /// Stops the pods that were deleted, starts the new ones, and probes them. Returns whether each one is ready.
@@ -119,8 +123,11 @@ impl<'a> Node<'a> {
         run.args(self.dns_names(pod, objects).iter().map(|name| format!("--network-alias={name}")));
         for mount in items(&main["volumeMounts"]) {
             let volume = items(&spec["volumes"]).find(|volume| volume["name"] == mount["name"]).unwrap();
-            let claim = text(&volume["persistentVolumeClaim"]["claimName"]);
-            run.arg(format!("--volume={}-{claim}:{}", self.name, text(&mount["mountPath"])));
+            let source = match volume["secret"]["secretName"].as_str() {
+                Some(secret) => self.secrets.path().join(secret).display().to_string(),
+                None => format!("{}-{}", self.name, text(&volume["persistentVolumeClaim"]["claimName"])),
+            };
+            run.arg(format!("--volume={source}:{}", text(&mount["mountPath"])));
         }
         let variables = variables(pod, &address, objects);
         run.args(variables.iter().map(|(name, value)| format!("--env={name}={value}")));
