@@ -80,8 +80,10 @@ test-deploy: target/tools/kubernetes/.done target/tools/prometheus/.done target/
 	for name in anabranch anabranch-demo; do strip -o target/prebuilt/$$name target/debug/$$name || exit; done
 	$(DOCKER_WRAPPER) $(CARGO) test --offline $(DEPLOY) -- --test-threads 1 $(DEPLOY_TESTS)
 
+# Cargo keeps the crates that it unpacked for a target directory, and would verify against those of an earlier run.
 test-package:
-	CARGO_PROFILE_DEV_DEBUG=false $(CARGO) package --locked --allow-dirty $(PUBLISHED)
+	dir=$$(mktemp -d) && trap 'rm -rf "$$dir"' EXIT && CARGO_PROFILE_DEV_DEBUG=false \
+		$(CARGO) package --locked --allow-dirty --target-dir "$$dir" $(PUBLISHED)
 
 # It installs the last commit, and compiles all of it again.
 test-install:
