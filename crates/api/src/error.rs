@@ -84,6 +84,8 @@ impl ErrorCode {
                 | Self::CoordinatorNotAvailable
                 | Self::CoordinatorLoading
                 | Self::NotMetadataLeader
+                | Self::TransactionEnding
+                | Self::OffsetsPending
         )
     }
 
@@ -159,6 +161,11 @@ impl ErrorCode {
             | Self::WriterFenced => Code::Aborted,
             Self::DiskFull | Self::GroupFull => Code::ResourceExhausted,
             Self::StorageFailed => Code::DataLoss,
+            Self::UnknownTransactionalId => Code::NotFound,
+            Self::InvalidTransactionTimeout => Code::InvalidArgument,
+            Self::TransactionAborted => Code::Aborted,
+            Self::NotInTransaction | Self::InvalidTransactionState => Code::FailedPrecondition,
+            Self::TransactionEnding | Self::OffsetsPending => Code::Unavailable,
         }
     }
 }

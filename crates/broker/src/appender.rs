@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::{BatchHeader, Compression, Limits, Offset, ValidBatch, validate};
 use anabranch_service::admission::Lease;
+use anabranch_service::config::TopicConfig;
 use anabranch_service::now_ms;
 use bytes::Bytes;
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -16,7 +18,7 @@ use tokio::task::block_in_place;
 
 use crate::inbox::{Inbox, Wakers};
 use crate::partition::{Leading, Partition, PartitionId};
-use crate::{Replicas, errors};
+use crate::{Permit, Replicas, errors};
 
 /// One connection may name this many partitions, whether they exist or not.
 const MAX_PARTITIONS: usize = 250_000;
@@ -43,6 +45,8 @@ pub struct Append {
     pub batch: Bytes,
     /// A coordinator's epoch. An internal topic takes no batch without it.
     pub writer_epoch: Option<i32>,
+    /// A transactional batch needs one, unless its transaction is open here. An error refuses the batch in its turn.
+    pub permit: Result<Option<Permit>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +71,7 @@ pub(crate) struct Reply {
     inbox: Arc<Inbox<AppendOutcome>>,
     id: u64,
     bytes: usize,
-    since: std::time::Instant,
+    since: Instant,
     _lease: Option<Arc<Lease>>,
 }
 
@@ -114,6 +118,7 @@ pub(crate) struct Job {
     pub(crate) acks: Acks,
     pub(crate) writer_epoch: Option<i32>,
     pub(crate) expected_offset: Option<Offset>,
+    pub(crate) permit: Option<Permit>,
     pub(crate) turn: Turn,
     pub(crate) reply: Reply,
 }
@@ -171,26 +176,33 @@ impl Appender {
 
     fn check_and_queue(&mut self, appends: Vec<Append>) -> Result<()> {
         let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), now_ms());
-        let since = std::time::Instant::now();
-        let lease = self.lease.take().map(Arc::new);
-        for Append { id, partition, round, acks, batch, writer_epoch } in appends {
-            let reply =
-                Reply { inbox: self.inbox.clone(), id, bytes: batch.len(), since, _lease: lease.clone() };
-            self.unanswered += 1;
-            self.unanswered_bytes += batch.len();
+        let (since, lease) = (Instant::now(), self.lease.take().map(Arc::new));
+        for Append { id, partition, round, acks, batch, writer_epoch, permit } in appends {
+            let reply = Reply { _lease: lease.clone(), ..self.expect_outcome(id, batch.len(), since) };
             let Some(turn) = self.take_turn(partition, round)? else {
                 reply.send(Err(earlier_batch_failed()), &mut wakers);
                 continue;
             };
-            let checked =
-                turn.check().and_then(|()| self.replicas.partition(partition)).and_then(|partition| {
-                    let batch = admit(&partition, batch, acks, writer_epoch, now_ms)?;
-                    Ok((partition, batch))
-                });
+            let checked = turn.check().and(permit).and_then(|permit| {
+                let partition = self.replicas.partition(partition)?;
+                let batch = admit(&partition, batch, acks, writer_epoch, now_ms)?;
+                Ok((partition, batch, permit))
+            });
             match checked {
-                Ok((partition, batch)) => {
+                Ok((partition, batch, permit)) => {
+                    // A transaction must not commit on the word of one replica.
+                    let acks = if batch.header().is_transactional() { Acks::All } else { acks };
                     let expected_offset = self.expected_offset;
-                    jobs.push(Job { partition, batch, acks, writer_epoch, expected_offset, turn, reply })
+                    jobs.push(Job {
+                        partition,
+                        batch,
+                        acks,
+                        writer_epoch,
+                        expected_offset,
+                        permit,
+                        turn,
+                        reply,
+                    })
                 }
                 Err(error) => {
                     turn.refuse();
@@ -202,14 +214,36 @@ impl Appender {
         Ok(())
     }
 
-    /// Answers an append with an error, as if the broker had refused it.
-    pub fn refuse(&mut self, append: &Append, error: Error) -> Result<()> {
-        self.take_turn(append.partition, append.round)?.iter().for_each(Turn::refuse);
+    pub(crate) fn queue_markers(&mut self, partitions: Vec<PartitionId>, marker: &ValidBatch) {
+        let (mut jobs, mut wakers) = (Vec::new(), Wakers::default());
+        for (partition, id) in partitions.into_iter().zip(0..) {
+            let reply = self.expect_outcome(id, marker.bytes().len(), Instant::now());
+            let checked = self.replicas.partition(partition);
+            match checked.and_then(|partition| writable(&partition, Acks::All, None).map(|_| partition)) {
+                Ok(partition) => {
+                    let (batch, (writer_epoch, expected_offset, permit, turn)) =
+                        (marker.clone(), Default::default());
+                    jobs.push(Job {
+                        partition,
+                        batch,
+                        acks: Acks::All,
+                        writer_epoch,
+                        expected_offset,
+                        permit,
+                        turn,
+                        reply,
+                    })
+                }
+                Err(error) => reply.send(Err(error), &mut wakers),
+            }
+        }
+        self.replicas.queue_jobs(jobs);
+    }
+
+    fn expect_outcome(&mut self, id: u64, bytes: usize, since: Instant) -> Reply {
         self.unanswered += 1;
-        self.unanswered_bytes += append.batch.len();
-        let outcome = AppendOutcome { id: append.id, bytes: append.batch.len(), result: Err(error) };
-        self.inbox.put(outcome, &mut Wakers::default());
-        Ok(())
+        self.unanswered_bytes += bytes;
+        Reply { inbox: self.inbox.clone(), id, bytes, since, _lease: None }
     }
 
     /// `None` if a later round has begun.
@@ -238,14 +272,8 @@ impl Appender {
     }
 }
 
-/// Decides whether a batch may go to the writers.
-fn admit(
-    partition: &Partition,
-    batch: Bytes,
-    acks: Acks,
-    writer_epoch: Option<i32>,
-    now_ms: i64,
-) -> Result<ValidBatch> {
+/// The partition's config, if it takes this kind of write now.
+fn writable(partition: &Partition, acks: Acks, writer_epoch: Option<i32>) -> Result<Arc<TopicConfig>> {
     let Leading { in_sync, min_in_sync, config, .. } = partition.serving()?;
     let refusal = |code, message: String| Err(Error::new(code, message).context(partition));
     if partition.internal && writer_epoch.is_none() {
@@ -257,6 +285,18 @@ fn admit(
         );
         return refusal(ErrorCode::NotEnoughReplicas, message);
     }
+    Ok(config)
+}
+
+/// Decides whether a batch may go to the writers.
+fn admit(
+    partition: &Partition,
+    batch: Bytes,
+    acks: Acks,
+    writer_epoch: Option<i32>,
+    now_ms: i64,
+) -> Result<ValidBatch> {
+    let config = writable(partition, acks, writer_epoch)?;
     let mut limits = Limits {
         max_batch_bytes: config.max_batch_bytes,
         max_expanded_bytes: MAX_EXPANDED_BATCH_BYTES,
@@ -266,9 +306,5 @@ fn admit(
         ..Limits::default()
     };
     (limits.min_timestamp, limits.max_timestamp) = config.timestamp_range(now_ms).into_inner();
-    let batch = validate(batch, &limits).map_err(|error| errors::from_batch(error).context(partition))?;
-    if batch.header().is_transactional() {
-        return refusal(ErrorCode::Unsupported, "transactions are not supported".to_owned());
-    }
-    Ok(batch)
+    validate(batch, &limits).map_err(|error| errors::from_batch(error).context(partition))
 }

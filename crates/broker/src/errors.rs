@@ -22,6 +22,9 @@ pub(crate) fn from_append(error: AppendError) -> Error {
     let code = match error {
         AppendError::OutOfOrderSequence { .. } => ErrorCode::OutOfOrderSequence,
         AppendError::StaleProducerEpoch { .. } => ErrorCode::ProducerFenced,
+        AppendError::OutsideTransaction { .. } | AppendError::NothingToEnd { .. } => {
+            ErrorCode::InvalidTransactionState
+        }
         AppendError::FencedWriter { .. } => ErrorCode::WriterFenced,
         AppendError::StaleLeaderEpoch { .. } => ErrorCode::NotLeader,
         AppendError::DiskFull => ErrorCode::DiskFull,

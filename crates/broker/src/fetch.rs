@@ -1,17 +1,18 @@
 //! One request's read of many partitions, which gathers batches until there are enough or its time is up.
 
+use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::sync::Arc;
 
 use anabranch_api::Result;
 use anabranch_log::{Extent, Fresh};
-use anabranch_record::{LeaderEpoch, Offset};
+use anabranch_record::{LeaderEpoch, Offset, ProducerId};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
-use crate::lanes::{Effort, Halt, Readable, Rest};
+use crate::lanes::{Effort, Ends, Halt, Readable, Rest};
 use crate::partition::{PartitionId, next_watcher_id};
-use crate::{Broker, errors};
+use crate::{Broker, Isolation, errors};
 
 /// How much of the log a fetch decodes for its lanes before it looks at the time.
 const LANE_EFFORT_BYTES: usize = 32 << 20;
@@ -22,6 +23,7 @@ pub struct Wanted {
     pub partition: PartitionId,
     pub offset: Offset,
     pub max_bytes: usize,
+    pub isolation: Isolation,
 }
 
 /// Whole batches, back to back.
@@ -45,7 +47,10 @@ impl Piece {
 pub struct Gathered {
     pub pieces: Vec<Piece>,
     pub high_watermark: Offset,
+    pub stable_offset: Offset,
     pub log_start_offset: Offset,
+    /// For a reader of committed records: the first offset and producer of each aborted transaction among the pieces.
+    pub aborted: BTreeSet<(Offset, ProducerId)>,
     /// The last offset that a lane's scan passed without finding a record, and its leader epoch.
     pub scanned_through: Option<(Offset, LeaderEpoch)>,
 }
@@ -55,6 +60,8 @@ struct Slot {
     source: Readable,
     wanted_offset: Offset,
     offset: Offset,
+    /// Where its last read had to stop.
+    until: Offset,
     bytes_left: usize,
     gathered: Gathered,
 }
@@ -88,17 +95,20 @@ enum Stop {
 impl Broker {
     /// The first batch is gathered whatever its size, and the rest only within the limits.
     pub fn fetch(&self, wanted: impl IntoIterator<Item = Wanted>, max_bytes: usize) -> Fetch {
-        let open = |Wanted { partition, offset, max_bytes }| {
+        let open = |Wanted { partition, offset, max_bytes, isolation }| {
             let gathered = Gathered {
                 pieces: Vec::new(),
                 high_watermark: offset,
+                stable_offset: offset,
                 log_start_offset: offset,
+                aborted: BTreeSet::new(),
                 scanned_through: None,
             };
             Ok(Slot {
-                source: self.inner.replicas.readable(partition)?,
+                source: self.inner.replicas.readable(partition, isolation)?,
                 wanted_offset: offset,
                 offset,
+                until: offset,
                 bytes_left: max_bytes,
                 gathered,
             })
@@ -160,10 +170,7 @@ impl Fetch {
         }
         self.unwatch();
         let slots = || self.slots.iter().flatten();
-        if only_lanes
-            && self.gathered_bytes > 0
-            && slots().all(|slot| slot.offset >= slot.gathered.high_watermark)
-        {
+        if only_lanes && self.gathered_bytes > 0 && slots().all(|slot| slot.offset >= slot.until) {
             slots().flat_map(|slot| &slot.source.lane).take(1).for_each(|lane| _ = rest.begin(lane));
         }
         Ok(std::mem::take(&mut self.slots).into_iter().map(|slot| slot.map(Slot::finish)).collect())
@@ -191,11 +198,14 @@ impl Fetch {
     }
 
     fn read_slot(&mut self, index: usize, may_block: bool, effort: &mut Effort) -> Result<Stop> {
-        let Ok(Slot { source, offset, bytes_left, gathered, .. }) = &mut self.slots[index] else {
+        let Ok(Slot { source, offset, until: last_until, bytes_left, gathered, .. }) = &mut self.slots[index]
+        else {
             return Ok(Stop::Full);
         };
-        let (log, until) = (&source.partition.log, source.serving()?.high_watermark);
-        (gathered.high_watermark, gathered.log_start_offset) = (until, log.start_offset());
+        let (log, Ends { high_watermark, stable, visible: until }) = (&source.partition.log, source.ends()?);
+        (gathered.high_watermark, gathered.stable_offset) = (high_watermark, stable);
+        (gathered.log_start_offset, *last_until) = (log.start_offset(), until);
+        let has_aborted = source.isolation == Isolation::Committed && log.has_aborted(*offset..until);
         loop {
             let (room, is_first) = ((*bytes_left).min(self.bytes_left), self.gathered_bytes == 0);
             // With no room it only checks the offset.
@@ -207,11 +217,19 @@ impl Fetch {
                 }
                 None => match log.fresh(*offset, end, room) {
                     Fresh::No if !may_block => return Ok(Stop::NeedsDisk),
-                    Fresh::Extent(extent) => (Piece::File(extent.clone()), extent.next_offset, None),
-                    Fresh::Cached | Fresh::No => {
-                        let read = log.read(*offset, end, room, is_first);
-                        let read =
+                    Fresh::Extent(extent) if !has_aborted => {
+                        (Piece::File(extent.clone()), extent.next_offset, None)
+                    }
+                    _ => {
+                        let read = match has_aborted {
+                            true => log.read_decided(*offset, end, room, is_first),
+                            false => {
+                                log.read(*offset, end, room, is_first).map(|read| (read, Default::default()))
+                            }
+                        };
+                        let (read, aborted) =
                             read.map_err(|error| source.partition.explain(errors::from_read(error)))?;
+                        gathered.aborted.extend(aborted.iter().map(|one| (one.first_offset, one.producer)));
                         (Piece::Memory(read.bytes), read.next_offset, None)
                     }
                 },
@@ -241,7 +259,7 @@ impl Fetch {
         self.watching = true;
         for index in self.drained.drain(..) {
             if let Ok(slot) = &self.slots[index]
-                && !slot.source.partition.watch((self.id, index as u64), slot.offset, &self.woken)
+                && !slot.source.watch((self.id, index as u64), slot.offset, &self.woken)
             {
                 self.ready.push(index);
             }

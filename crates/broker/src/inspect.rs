@@ -4,14 +4,15 @@ use std::path::PathBuf;
 
 use anabranch_api::internal::inspection::Find;
 use anabranch_api::internal::{EpochEnd, FoundRecord, Inspected, Inspection};
-use anabranch_api::{Error, Result};
-use anabranch_log::Log;
+use anabranch_api::v1::ProducerState;
+use anabranch_api::{Error, Result, message};
+use anabranch_log::{Log, ProducerStatus};
 use anabranch_record::{LeaderEpoch, Offset};
 
 use crate::errors::{self, blocking};
 use crate::lanes::{Effort, Readable, count_repeats};
 use crate::partition::{Leading, PartitionId};
-use crate::{Broker, Replicas};
+use crate::{Broker, Isolation, Replicas, backlog};
 
 /// How much of the log one request may decode for lanes. What it learns is kept, so the next one gets further.
 const LANE_EFFORT_BYTES: usize = 128 << 20;
@@ -75,15 +76,17 @@ impl Replicas {
         inspection: Inspection,
         [effort, counting]: &mut [Effort; 2],
     ) -> Result<Inspected> {
-        let readable = self.readable(inspection.partition.try_into()?)?;
+        let id = inspection.partition.try_into()?;
+        let readable = self.readable(id, Isolation::Uncommitted)?;
         let Leading { epoch: leader_epoch, high_watermark, settled, .. } = readable.serving()?;
         let partition = &readable.partition;
         if !settled && !matches!(inspection.find, Some(Find::EndOfEpoch(_) | Find::Unsettled(_))) {
             return Err(errors::unsettled(partition));
         }
         let (log, start) = (&partition.log, partition.log.start_offset());
-        let found = find(&readable, inspection.find.as_ref(), high_watermark, effort)?;
-        let (mut epoch_end, mut count) = (None, None);
+        let stable = log.stable_offset(high_watermark);
+        let mut found = find(&readable, inspection.find.as_ref(), high_watermark, effort)?;
+        let (mut epoch_end, mut count, mut producers) = (None, None, Vec::new());
         match (inspection.find, &readable.lane) {
             (Some(Find::EndOfEpoch(epoch)), _) => {
                 epoch_end = end_of_epoch(log, leader_epoch, LeaderEpoch(epoch))
@@ -92,8 +95,22 @@ impl Replicas {
             (Some(Find::Offset(offset)), Some(lane)) => lane.count_if_expired(Offset(offset)),
             (Some(Find::Backlog(_)), Some(lane)) => {
                 let first = found.map_or(high_watermark, |(offset, _)| offset);
-                count = Some(lane.count(first..high_watermark, counting)?);
+                let has_aborted = log.has_aborted(first..stable);
+                let undecided = if has_aborted { first.max(stable) } else { first };
+                let counted = count.insert(lane.count(undecided..high_watermark, counting)?);
+                if let Some(lane) = self.readable(id, Isolation::Committed)?.lane.filter(|_| has_aborted) {
+                    let decided = lane.count(first..undecided, counting)?;
+                    counted.records += decided.records;
+                    counted.estimated |= decided.estimated;
+                }
             }
+            (Some(Find::Backlog(offset)), None) if log.has_transactions() => {
+                let offsets = Offset(offset).max(start)..high_watermark;
+                let (first, counted) = backlog::count(partition, offsets, stable, counting)?;
+                let first = first.map(|first| Find::Offset(first.0));
+                (found, count) = (find(&readable, first.as_ref(), high_watermark, effort)?, Some(counted));
+            }
+            (Some(Find::Producers(_)), _) => producers = log.producers().iter().map(producer_state).collect(),
             (Some(Find::Repeats(switch)), _) => {
                 count = Some(count_repeats(partition, &switch, high_watermark, effort)?)
             }
@@ -118,13 +135,31 @@ impl Replicas {
             }),
             epoch_end: epoch_end.map(|(epoch, end)| EpochEnd { epoch: epoch.0, end_offset: end.0 }),
             count,
+            stable_offset: stable.0,
+            stable_leader_epoch: if stable == high_watermark {
+                Some(leader_epoch.0)
+            } else {
+                epoch_at(stable)
+            },
+            producers,
         })
     }
 }
 
+fn producer_state(status: &ProducerStatus) -> ProducerState {
+    message!(ProducerState {
+        producer_id: status.id.0,
+        producer_epoch: status.open.map_or(status.epoch, |open| open.epoch).0.into(),
+        last_sequence: status.last_sequence,
+        last_write_ms: status.last_append_ms,
+        coordinator_epoch: status.coordinator_epoch,
+        transaction_start_offset: status.open.map(|open| open.first_offset.0),
+    })
+}
+
 /// The offset and timestamp of the record that is asked for, if one is.
 fn find(
-    Readable { partition, lane }: &Readable,
+    Readable { partition, lane, .. }: &Readable,
     find: Option<&Find>,
     until: Offset,
     effort: &mut Effort,
@@ -146,7 +181,10 @@ fn find(
             let timestamp = if offset < until { log.timestamp_at(offset).map_err(explain)? } else { None };
             Ok(timestamp.map(|timestamp| (offset, timestamp)))
         }
-        (None | Some(Find::EndOfEpoch(_) | Find::Unsettled(_) | Find::Repeats(_)), _) => Ok(None),
+        (
+            None | Some(Find::EndOfEpoch(_) | Find::Unsettled(_) | Find::Repeats(_) | Find::Producers(_)),
+            _,
+        ) => Ok(None),
     }
 }
 

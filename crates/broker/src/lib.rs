@@ -8,6 +8,7 @@
 //! [`Replicas`], [`Feed`] and [`Follow`] are all of that without threads, sockets or clocks; [`Broker`] drives them.
 
 mod appender;
+mod backlog;
 mod broker;
 mod duties;
 mod errors;
@@ -26,8 +27,9 @@ mod replication;
 mod rpc;
 mod space;
 mod threads;
+mod transactions;
 
-pub use anabranch_log::Extent;
+pub use anabranch_log::{Extent, Standing};
 pub use appender::{Acks, Append, AppendOutcome, Appender, Stored};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, MAX_OPEN_FILES, Storage};
 pub use fetch::{Fetch, Gathered, Piece, Wanted};
@@ -37,3 +39,4 @@ pub use partition::PartitionId;
 pub use reader::{Chunk, Cursor, Fetched, Reader};
 pub use replicas::{Replicas, TICK};
 pub use replication::{Feed, Follow, ReplicationServer};
+pub use transactions::{Isolation, Permit};

@@ -13,6 +13,7 @@ use anabranch_service::config::TopicConfig;
 use anabranch_service::image;
 use parking_lot::Mutex;
 
+use crate::Isolation;
 use crate::appender::{Acks, Reply, Stored};
 use crate::inbox::{Inbox, Wakers};
 use crate::leader::{self, Progress, Terms};
@@ -329,9 +330,19 @@ impl Partition {
 
     /// Asks to be told when there is something at or after `offset`. Returns false, and asks nothing, if there
     /// is no need to wait.
-    pub(crate) fn watch(&self, key: WatchKey, offset: Offset, inbox: &Arc<Inbox<u64>>) -> bool {
+    pub(crate) fn watch(
+        &self,
+        key: WatchKey,
+        offset: Offset,
+        isolation: Isolation,
+        inbox: &Arc<Inbox<u64>>,
+    ) -> bool {
         let mut state = self.state.lock();
-        let waits = matches!(&state.role, Role::Leader(leader) if leader.high_watermark() <= offset);
+        let end = |leader: &Leader| match isolation {
+            Isolation::Committed => self.log.stable_offset(leader.high_watermark()),
+            Isolation::Uncommitted => leader.high_watermark(),
+        };
+        let waits = matches!(&state.role, Role::Leader(leader) if end(leader) <= offset);
         if waits {
             state.readers.0.insert(key, inbox.clone());
         }

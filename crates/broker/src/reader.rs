@@ -10,9 +10,9 @@ use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
-use crate::lanes::{Effort, Readable, Rest};
+use crate::lanes::{Effort, Ends, Readable, Rest};
 use crate::partition::{Leading, PartitionId, next_watcher_id};
-use crate::{Replicas, errors};
+use crate::{Isolation, Replicas, errors};
 
 const MAX_CURSORS: usize = 250_000;
 /// The most chunks that one read returns.
@@ -28,6 +28,7 @@ pub struct Cursor {
     pub offset: Offset,
     /// The leader epoch that the client knows of.
     pub leader_epoch: Option<LeaderEpoch>,
+    pub isolation: Isolation,
 }
 
 /// What one cursor read. An error ends the cursor.
@@ -43,7 +44,10 @@ pub struct Fetched {
     pub batches: Bytes,
     pub next_offset: Offset,
     pub high_watermark: Offset,
+    pub stable_offset: Offset,
     pub log_start_offset: Offset,
+    /// The cursor has read all that it may for now.
+    is_caught_up: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -90,7 +94,7 @@ impl Reader {
         if self.cursors.len() + self.news.len() >= 2 * MAX_CURSORS || self.cursors.len() >= MAX_CURSORS {
             return invalid(format!("one stream may have at most {MAX_CURSORS} cursors"));
         }
-        let result = self.replicas.readable(cursor.partition).and_then(|source| {
+        let result = self.replicas.readable(cursor.partition, cursor.isolation).and_then(|source| {
             let partition = &source.partition;
             let Leading { epoch, settled, in_sync, min_in_sync, .. } = partition.leading()?;
             // A reader that stops at the end would stop short. Below the minimum there is no telling how long
@@ -128,7 +132,7 @@ impl Reader {
 
     fn schedule(&mut self, id: u64) {
         let Open { source, offset } = &self.cursors[&id];
-        if !source.partition.watch((self.id, id), *offset, &self.woken) {
+        if !source.watch((self.id, id), *offset, &self.woken) {
             self.ready.push_back(id);
         }
     }
@@ -168,8 +172,7 @@ impl Reader {
                 return true;
             };
             let moved = std::mem::replace(&mut open.offset, fetched.next_offset) != fetched.next_offset;
-            let caught_up =
-                open.source.lane.as_ref().filter(|_| fetched.next_offset >= fetched.high_watermark);
+            let caught_up = open.source.lane.as_ref().filter(|_| fetched.is_caught_up);
             if caught_up.is_some_and(|lane| self.rest.begin(lane)) {
                 self.resting.push(*cursor);
             } else {
@@ -213,17 +216,31 @@ fn read_in_turn(
 impl Open {
     /// With `max_bytes` of 0 it only checks the offset, and does not touch the disk.
     fn read(&self, max_bytes: usize, effort: &mut Effort) -> Result<Fetched> {
-        let Self { source: source @ Readable { partition, lane }, offset } = self;
-        let high_watermark = source.serving()?.high_watermark;
-        let until = if max_bytes == 0 { *offset } else { high_watermark };
+        let Self { source: source @ Readable { partition, lane, isolation }, offset } = self;
+        let (Ends { high_watermark, stable, visible }, log) = (source.ends()?, &partition.log);
+        let until = if max_bytes == 0 { *offset } else { visible };
         let (batches, next_offset) = if let Some(lane) = lane {
             lane.read(*offset..until, max_bytes, true, effort).map(|read| (read.batches, read.next_offset))?
         } else {
-            let read = partition.log.read(*offset, until, max_bytes, true);
-            let read = read.map_err(|error| partition.explain(errors::from_read(error)))?;
+            let read = match isolation {
+                Isolation::Committed => log.read_decided(*offset, until, max_bytes, true),
+                Isolation::Uncommitted => {
+                    log.read(*offset, until, max_bytes, true).map(|read| (read, Default::default()))
+                }
+            };
+            let (mut read, aborted) = read.map_err(|error| partition.explain(errors::from_read(error)))?;
+            aborted.drop_from(&mut read.bytes);
             (read.bytes, read.next_offset)
         };
         partition.traffic.read(batches.len());
-        Ok(Fetched { batches, next_offset, high_watermark, log_start_offset: partition.log.start_offset() })
+        let (log_start_offset, is_caught_up) = (log.start_offset(), next_offset >= visible);
+        Ok(Fetched {
+            batches,
+            next_offset,
+            high_watermark,
+            stable_offset: stable,
+            log_start_offset,
+            is_caught_up,
+        })
     }
 }

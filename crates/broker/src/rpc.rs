@@ -5,17 +5,17 @@ use std::time::Duration;
 use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
 use anabranch_api::internal::{
     AppendRequest, AppendResponse, InspectRequest, InspectResponse, ReadRequest, ReadResponse, TrimRequest,
-    TrimResponse,
+    TrimResponse, WriteMarkersRequest, WriteMarkersResponse,
 };
 use anabranch_api::{Result, sized};
 use anabranch_log::ReadError;
-use anabranch_record::Offset;
+use anabranch_record::{Offset, TransactionNumber};
 use tonic::{Request, Response, Status};
 
 use crate::errors::{self, blocking};
 use crate::inbox::Wakers;
 use crate::partition::Leader;
-use crate::{Acks, Append, Broker, Replicas};
+use crate::{Acks, Append, Appender, Broker, Permit, Replicas};
 
 const TRIM_POLL_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_READ_BYTES: usize = 16 << 20;
@@ -24,6 +24,26 @@ impl Broker {
     /// The service for the internal port.
     pub fn partition_service(&self) -> PartitionServiceServer<Self> {
         sized!(PartitionServiceServer::new(self.clone()))
+    }
+}
+
+impl Appender {
+    /// Submits the one batch of an internal call.
+    pub fn submit_request(&mut self, request: AppendRequest) -> Result<()> {
+        let AppendRequest { partition, batch, writer_epoch, expected_offset, transaction, is_new_epoch } =
+            request;
+        let permit = Ok(transaction.map(|number| Permit { number: TransactionNumber(number), is_new_epoch }));
+        let partition = partition.try_into()?;
+        self.expected_offset = expected_offset.map(Offset);
+        self.submit(vec![Append {
+            id: 0,
+            partition,
+            round: None,
+            acks: Acks::All,
+            batch,
+            writer_epoch,
+            permit,
+        }])
     }
 }
 
@@ -64,17 +84,8 @@ impl Replicas {
 #[tonic::async_trait]
 impl PartitionService for Broker {
     async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
-        let AppendRequest { partition, batch, writer_epoch, expected_offset } = request.into_inner();
         let mut appender = self.appender();
-        appender.expected_offset = expected_offset.map(Offset);
-        appender.submit(vec![Append {
-            id: 0,
-            partition: partition.try_into()?,
-            round: None,
-            acks: Acks::All,
-            batch,
-            writer_epoch,
-        }])?;
+        appender.submit_request(request.into_inner())?;
         let outcome = std::future::poll_fn(|cx| appender.poll_outcomes(cx)).await.remove(0);
         Ok(Response::new(AppendResponse { base_offset: outcome.result?.base_offset.0 }))
     }
@@ -87,6 +98,13 @@ impl PartitionService for Broker {
     async fn inspect(&self, request: Request<InspectRequest>) -> Result<Response<InspectResponse>, Status> {
         let results = Broker::inspect(self, request.into_inner().inspections).await?;
         Ok(Response::new(InspectResponse { results }))
+    }
+
+    async fn write_markers(
+        &self,
+        request: Request<WriteMarkersRequest>,
+    ) -> Result<Response<WriteMarkersResponse>, Status> {
+        Ok(Response::new(Broker::write_markers(self, request.into_inner()).await?))
     }
 
     async fn trim(&self, request: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {

@@ -117,6 +117,23 @@ impl Client {
             .offsets)
     }
 
+    /// As [`committed_offsets`](Self::committed_offsets) for these partitions, once no open transaction has an offset
+    /// for one of them.
+    #[doc(hidden)]
+    pub async fn stable_offsets(
+        &self,
+        group: &str,
+        selections: impl IntoIterator<Item = Selection>,
+    ) -> Result<Vec<CommittedOffset>> {
+        let topics: Vec<_> = selections.into_iter().map(|Selection(partitions)| partitions).collect();
+        if topics.is_empty() {
+            return Ok(Vec::new());
+        }
+        let request =
+            message!(v1::FetchOffsetsRequest { group: group.to_owned(), topics, require_stable: true });
+        Ok(group!(self, fetch_offsets, request)?.offsets)
+    }
+
     /// Moves the offsets of a group that has no members: all of those named, or none.
     pub async fn reset_offsets(&self, OffsetReset(mut request): OffsetReset) -> Result<ResetOutcome> {
         request.request_id = unique_id();

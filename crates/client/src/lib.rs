@@ -26,6 +26,7 @@ pub mod routing;
 mod security;
 mod tls;
 mod topics;
+mod transactions;
 
 pub use anabranch_api::v1::{
     Acl, AclOperation, AilingPartition, AilingPartitions, Broker, BrokerStatus, ChangedPartition,
@@ -34,8 +35,10 @@ pub use anabranch_api::v1::{
     DescribeGroupResponse as GroupDescription, DescribeStatusResponse as ClusterStatus, GroupMember,
     GroupState, GroupSummary, GroupType, LaneView, ListMovesResponse as Moves, MetadataNodeState,
     MetadataNodeStatus, MoveProgress, MovedOffset, Partition, PartitionChanges, PartitionLag, PatternType,
-    Permission, Quota, QuotaEntity, Rebalance, RefusedPartition, ResetOffsetsResponse as ResetOutcome,
-    ResourceType, ScramMechanism, Topic, TopicPartitions, TopicSummary, User, VersionRange,
+    Permission, ProducerState, Quota, QuotaEntity, Rebalance, RefusedPartition,
+    ResetOffsetsResponse as ResetOutcome, ResourceType, ScramMechanism, Topic, TopicPartitions, TopicSummary,
+    Transaction as TransactionDescription, TransactionState, TransactionalProducer as ProducerIdentity, User,
+    VersionRange,
 };
 pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
 pub use builder::ClientBuilder;
@@ -45,3 +48,4 @@ pub use groups::{OffsetReset, ResetTarget, Selection};
 pub use security::{AclSelection, NewAcl, QuotaChange};
 pub use tls::Tls;
 pub use topics::{ConfigChange, ConfigScope, FoundOffset, NewTopic, OffsetSpec};
+pub use transactions::GroupOffsets;

@@ -114,6 +114,8 @@ impl ConfigChange {
 pub enum OffsetSpec {
     /// The first offset still stored.
     Earliest,
+    /// Where readers of committed records stop: at the oldest undecided transaction, or else at the end.
+    Stable,
     /// One past the last record that consumers can see.
     Latest,
     /// The first record whose timestamp is at or after this, in milliseconds since 1970.
@@ -125,6 +127,7 @@ impl From<OffsetSpec> for v1::OffsetSpec {
         let spec = match spec {
             OffsetSpec::Earliest => offset_spec::Spec::Earliest(Default::default()),
             OffsetSpec::Latest => offset_spec::Spec::Latest(Default::default()),
+            OffsetSpec::Stable => offset_spec::Spec::Stable(Default::default()),
             OffsetSpec::Timestamp(ms) => offset_spec::Spec::TimestampMs(ms),
         };
         message!(v1::OffsetSpec { spec: Some(spec) })

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anabranch_api::message;
 use anabranch_api::v1::Subscription;
+use anabranch_client::OffsetSpec;
 use anabranch_client::routing::bounded;
 
 use crate::hooks::BoxedHooks;
@@ -23,8 +24,30 @@ pub enum StartFrom {
     Fail,
 }
 
+/// Which records of transactions a consumer gets. Those written outside a transaction come either way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// Those of committed transactions. A partition ends, for now, where its oldest open transaction begins.
+    #[default]
+    ReadCommitted,
+    /// All of them, as soon as they are stored.
+    ReadUncommitted,
+}
+
+impl Isolation {
+    /// Where a partition ends.
+    pub(crate) fn end(self) -> OffsetSpec {
+        match self {
+            Self::ReadCommitted => OffsetSpec::Stable,
+            Self::ReadUncommitted => OffsetSpec::Latest,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
+    pub(crate) isolation: Isolation,
     pub(crate) group: Option<String>,
     pub(crate) instance_id: String,
     pub(crate) start_from: StartFrom,
@@ -47,6 +70,7 @@ impl Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            isolation: Isolation::ReadCommitted,
             group: None,
             instance_id: String::new(),
             start_from: StartFrom::Latest,
@@ -87,6 +111,12 @@ impl ConsumerBuilder {
     /// always read from its start.
     pub fn start_from(mut self, start_from: StartFrom) -> Self {
         self.settings.start_from = start_from;
+        self
+    }
+
+    /// The default is [`Isolation::ReadCommitted`].
+    pub fn isolation(mut self, isolation: Isolation) -> Self {
+        self.settings.isolation = isolation;
         self
     }
 

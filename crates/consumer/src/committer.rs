@@ -29,6 +29,16 @@ pub(crate) fn items(buffer: &Buffer, place_of: impl Fn(&Slot) -> Option<Place>) 
     buffer.slots.values().filter_map(item).collect()
 }
 
+pub(crate) fn committed_offset(slot: &Slot, place: Place) -> CommittedOffset {
+    message!(CommittedOffset {
+        topic: slot.partition.topic().to_owned(),
+        topic_id: slot.topic_id.to_bytes(),
+        partition: slot.partition.partition(),
+        offset: place.offset,
+        leader_epoch: place.leader_epoch,
+    })
+}
+
 /// A start that the next owner would not choose again, once no earlier record can be committed over it.
 fn unanchored(slot: &Slot) -> Option<Place> {
     slot.place().filter(|_| slot.unanchored && !slot.held)
@@ -54,13 +64,7 @@ impl Shared {
                 };
                 // Until the answer comes, we cannot say what the group has.
                 slot.committed = None;
-                offsets.push(message!(CommittedOffset {
-                    topic: partition.topic().to_owned(),
-                    topic_id: slot.topic_id.to_bytes(),
-                    partition: partition.partition(),
-                    offset: place.offset,
-                    leader_epoch: place.leader_epoch,
-                }));
+                offsets.push(committed_offset(slot, place));
                 sent.insert(partition, (slot.id, place.offset));
             }
             buffer.identity.clone()

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anabranch_api::message;
 use anabranch_api::v1::Subscription;
+use anabranch_client::Selection;
 use futures_core::Stream;
 use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet, coop};
@@ -96,7 +97,9 @@ impl Consumer {
         let ConsumerBuilder { client, settings, .. } = builder;
         let mut committed = BTreeMap::new();
         if let Some(group) = &settings.group {
-            for offset in client.committed_offsets(group).await? {
+            let selections =
+                partitions.iter().map(|(one, _)| Selection::partition(one.topic(), one.partition()));
+            for offset in client.stable_offsets(group, Vec::from_iter(selections)).await? {
                 committed.insert(TopicPartition::new(&offset.topic, offset.partition), offset.offset);
             }
         }
@@ -114,7 +117,7 @@ impl Consumer {
                 .filter(|error| !error.is_retriable())
                 .map_or(Ok(()), Err)?;
             if let Some(to @ Seek::Offset(_)) = seek {
-                to.resolve(&shared.client, &partition).await?;
+                to.resolve(&shared, &partition).await?;
             }
             let mut slot = Slot::new(partition, route.id, seek.map_or(Position::Nowhere, Seek::position));
             slot.committed = committed.get(&slot.partition).copied();

@@ -153,12 +153,10 @@ impl Fetcher {
         spec: OffsetSpec,
     ) -> crate::Result<Vec<crate::Result<i64>>> {
         let ask = |spec| self.shared.client.list_offsets_once(topic, partitions, spec, QUICK_CALL_TIMEOUT);
+        let end = self.shared.settings.isolation.end();
+        let spec = if spec == OffsetSpec::Latest { end } else { spec };
         // A time past every record stands for the end. That is read first, so no record slips between the two.
-        let ends = if matches!(spec, OffsetSpec::Timestamp(_)) {
-            ask(OffsetSpec::Latest).await?
-        } else {
-            Vec::new()
-        };
+        let ends = if matches!(spec, OffsetSpec::Timestamp(_)) { ask(end).await? } else { Vec::new() };
         let mut ends = ends.into_iter();
         let answers = ask(spec).await?.into_iter().map(|found| {
             let end = ends.next().transpose()?.and_then(|end| end.offset);
@@ -216,7 +214,8 @@ impl Fetcher {
                     continue;
                 };
                 self.last_cursor += 1;
-                let cursor = link::cursor(self.last_cursor, slot, offset, leader.epoch);
+                let cursor =
+                    link::cursor(self.last_cursor, slot, offset, leader.epoch, shared.settings.isolation);
                 opened.entry(leader.broker.clone()).or_default().insert(self.last_cursor, (*id, cursor));
                 slot.cursor = Some(self.last_cursor);
             }

@@ -27,14 +27,19 @@ pub enum Seek {
 
 impl Seek {
     /// Asks the leader. An offset is checked here, or an automatic commit could store one that does not exist.
-    pub(crate) async fn resolve(self, client: &Client, partition: &TopicPartition) -> Result<i64> {
+    pub(crate) async fn resolve(self, shared: &Shared, partition: &TopicPartition) -> Result<i64> {
         let find = |spec| async move {
-            let found = client.list_offsets(partition.topic(), &[partition.partition()], spec).await?;
+            let found = shared.client.list_offsets(partition.topic(), &[partition.partition()], spec).await?;
             Ok::<_, Error>(found.first().and_then(|found| found.offset))
         };
         let missing = || Error::new(ErrorCode::Internal, "the broker gave no offset");
         // The end is read first, so that no record comes unseen between it and a lookup by time.
-        let end = find(OffsetSpec::Latest).await?.ok_or_else(missing)?;
+        let end = if matches!(self, Self::Offset(_)) {
+            OffsetSpec::Latest
+        } else {
+            shared.settings.isolation.end()
+        };
+        let end = find(end).await?.ok_or_else(missing)?;
         let offset = match self {
             Self::Latest => return Ok(end),
             Self::Timestamp(ms) => return Ok(find(OffsetSpec::Timestamp(ms)).await?.unwrap_or(end)),
@@ -69,7 +74,7 @@ pub struct PartitionStatus {
     pub partition: TopicPartition,
     /// The offset from which the next record comes; `None` while that is being looked up.
     pub position: Option<i64>,
-    /// The partition's end, as the broker last gave it.
+    /// The partition's end under the consumer's [`Isolation`](crate::Isolation), as the broker last gave it.
     pub high_watermark: Option<i64>,
     /// Whether the application has paused it.
     pub paused: bool,
@@ -194,7 +199,7 @@ impl Handle {
     /// Moves a partition's position, and returns the offset from which its next record comes.
     pub async fn seek(&self, partition: &TopicPartition, to: Seek) -> Result<i64> {
         let id = self.0.with(|buffer| buffer.id_of(partition))?;
-        let offset = to.resolve(&self.0.client, partition).await?;
+        let offset = to.resolve(&self.0, partition).await?;
         self.0.with(|buffer| {
             buffer.slots.get(&id).ok_or_else(|| not_owned(partition))?;
             buffer.restart(id, |slot| {

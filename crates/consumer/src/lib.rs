@@ -31,6 +31,11 @@
 //!
 //! [`Consumer::run`] calls a handler for many records at once, with each key in order, and retries those that fail.
 //! There, a record is finished once its handler has succeeded or it is stored as a [`DeadLetter`].
+//!
+//! # Transactions
+//!
+//! By default a consumer gets only the records of committed transactions, and waits at an open one; see
+//! [`Isolation`]. To commit its offsets together with what it writes, see [`Consumer::offsets`].
 
 #![warn(missing_docs)]
 
@@ -48,9 +53,10 @@ mod rebalancer;
 mod record;
 mod run;
 mod session;
+mod transactional;
 
-pub use anabranch_client::{Client, Error, ErrorCode, Result};
-pub use builder::{ConsumerBuilder, StartFrom};
+pub use anabranch_client::{Client, Error, ErrorCode, GroupOffsets, Result};
+pub use builder::{ConsumerBuilder, Isolation, StartFrom};
 pub use consumer::Consumer;
 pub use dead_letter::DeadLetter;
 pub use handle::{Handle, PartitionStatus, Seek};

@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, watch};
 use crate::buffer::{Chunk, SlotId};
 use crate::credit::Credit;
 use crate::handle::Shared;
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, Isolation, Result};
 
 /// The cursors that a stream should have, by id.
 pub(crate) type Cursors = BTreeMap<u64, (SlotId, FetchCursor)>;
@@ -103,7 +103,9 @@ fn receive(
     slot: Option<SlotId>,
     chunk: FetchedChunk,
 ) -> Option<Failure> {
-    let FetchedChunk { cursor_id: cursor, next_offset, high_watermark, batches, error, .. } = chunk;
+    let FetchedChunk {
+        cursor_id: cursor, next_offset, high_watermark, stable_offset, batches, error, ..
+    } = chunk;
     let loan = credit.lend(batches.len());
     let slot = slot?;
     let damage = anabranch_record::batches(&batches)
@@ -112,12 +114,27 @@ fn receive(
     if let Some(error) = error.map(Error::from).or(damage) {
         return Some(Failure { slot, cursor, error });
     }
-    shared.with(|buffer| buffer.receive(slot, cursor, Chunk { batches, next_offset, loan }, high_watermark));
+    let end =
+        if shared.settings.isolation == Isolation::ReadCommitted { stable_offset } else { high_watermark };
+    shared.with(|buffer| buffer.receive(slot, cursor, Chunk { batches, next_offset, loan }, end));
     None
 }
 
 /// A cursor for the broker.
-pub(crate) fn cursor(id: u64, slot: &crate::buffer::Slot, offset: i64, leader_epoch: i32) -> FetchCursor {
+pub(crate) fn cursor(
+    id: u64,
+    slot: &crate::buffer::Slot,
+    offset: i64,
+    leader_epoch: i32,
+    isolation: Isolation,
+) -> FetchCursor {
     let (topic_id, partition) = (slot.topic_id.to_bytes(), slot.partition.partition());
-    message!(FetchCursor { id, topic_id, partition, offset, leader_epoch: Some(leader_epoch) })
+    message!(FetchCursor {
+        id,
+        topic_id,
+        partition,
+        offset,
+        leader_epoch: Some(leader_epoch),
+        read_uncommitted: isolation == Isolation::ReadUncommitted
+    })
 }

@@ -5,13 +5,20 @@ use anabranch_api::transport::{MAX_BATCH_BYTES, MAX_EXPANDED_BATCH_BYTES};
 use anabranch_record::{BatchBuilder, Compression, Offset, ProducerStamp, Records, batches};
 use bytes::Bytes;
 
-use crate::shard::Replay;
 use crate::store::{self, Record};
 
 /// A batch takes no further handler's records once it would pass this size.
 const FULL_BATCH_BYTES: usize = 1 << 20;
 /// More than the format adds to a key and value.
 const RECORD_FRAMING_BYTES: usize = 24;
+
+/// A shard's state while its log is being read.
+pub trait Replayed: Default {
+    /// The record in a claim. Its key never varies, so compaction keeps the latest claim and no other.
+    fn claim() -> Record;
+
+    fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()>;
+}
 
 /// Records that wait to be appended.
 #[derive(Debug, Default)]
@@ -42,13 +49,17 @@ impl Backlog {
 }
 
 /// The batch with which a coordinator claims a shard.
-pub fn claim(epoch: i32, time_ms: i64) -> Bytes {
-    let (Record { key, value }, mut claim) = (Record::claim(), BatchBuilder::with_capacity(0));
+pub fn claim<R: Replayed>(epoch: i32, time_ms: i64) -> Bytes {
+    let (Record { key, value }, mut claim) = (R::claim(), BatchBuilder::with_capacity(0));
     claim.push(time_ms, Some(&key), value.as_deref(), &[]);
     claim.finish(Compression::None, Some(ProducerStamp::writer_claim(epoch)))
 }
 
-pub fn replay_batches(replay: &mut Replay, bytes: &Bytes, wanted: std::ops::Range<Offset>) -> Result<()> {
+pub fn replay_batches(
+    replay: &mut impl Replayed,
+    bytes: &Bytes,
+    wanted: std::ops::Range<Offset>,
+) -> Result<()> {
     for batch in batches(bytes) {
         let batch = batch.and_then(|batch| batch.verify_crc().map(|()| batch)).map_err(store::unreadable)?;
         let records = Records::decode(bytes.slice_ref(batch.as_bytes()), MAX_EXPANDED_BATCH_BYTES);

@@ -1,8 +1,9 @@
-//! The coordinator service: consumer groups and their offsets. It keeps no file; its state is in
-//! `__consumer_offsets`, on the brokers.
+//! The coordinator service: consumer groups, their offsets, and transactions. It keeps no file; its state is in
+//! `__consumer_offsets` and `__transaction_state`, on the brokers.
 //!
-//! `shard` is the state machine for one partition of that topic, `store` its records, and `assignor` the rule
-//! for who reads what. None of them does I/O. `shell` drives them from gRPC, the metadata and the clock.
+//! `shard` is the state machine for one partition of the first, `store` its records, and `assignor` the rule for who
+//! reads what. `transactions` is the state machine for one partition of the second. None of them does I/O. `shell`
+//! drives them from gRPC, the metadata and the clock.
 
 mod assignor;
 mod batches;
@@ -12,6 +13,7 @@ mod shard;
 mod shell;
 mod store;
 mod subscription;
+mod transactions;
 
 use anabranch_api::internal::Role;
 use anabranch_api::{NodeId, Result};
@@ -19,12 +21,13 @@ use anabranch_service::{Membership, Port, Registration, Running, serve_grpc};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-/// One shard without its shell, for the simulator.
+/// The shards without their shell, for the simulator.
 pub mod machine {
-    pub use crate::batches::{Backlog, claim, replay_batches};
+    pub use crate::batches::{Backlog, Replayed, claim, replay_batches};
     pub use crate::model::{Settings, StreamId, Time};
     pub use crate::shard::{Joiner, Notice, Replay, Shard};
     pub use crate::store::Record;
+    pub use crate::transactions::{Delivery, TransactionReplay, Transactions};
 }
 
 #[derive(Clone, Debug)]
@@ -39,7 +42,7 @@ pub struct Config {
     pub initial_rebalance_delay_ms: u32,
 }
 
-/// Joins the cluster, for as long as that takes, and serves groups on `listener` until `shutdown`.
+/// Joins the cluster, for as long as that takes, and serves on `listener` until `shutdown`.
 pub async fn start(config: Config, listener: TcpListener, shutdown: CancellationToken) -> Result<Running> {
     let mut running = Running::new(shutdown.clone());
     let Config { id, metadata, internal_address, initial_rebalance_delay_ms } = config;

@@ -3,6 +3,8 @@
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::Image;
 
+pub(crate) const MAX_TRANSACTIONAL_IDS_PER_SHARD: usize = 100_000;
+pub(crate) const MAX_GROUPS_PER_TRANSACTION: usize = 1000;
 /// The highest value of `group.max.size`.
 pub(crate) const MAX_MEMBERS_PER_GROUP: usize = 100_000;
 pub(crate) const MAX_PROTOCOLS_PER_MEMBER: usize = 100;

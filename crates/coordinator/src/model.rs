@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anabranch_api::TopicId;
+use anabranch_api::internal::StoredOffset;
+use anabranch_record::TransactionNumber;
 use uuid::Uuid;
 use uuid::fmt::Hyphenated;
 
@@ -124,4 +126,15 @@ impl Share {
     pub(crate) fn is_revoking(&self) -> bool {
         self.held.values().any(|hold| hold.revoked.is_some())
     }
+}
+
+/// The last transaction of one producer that a group had a part in.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct GroupTransaction {
+    pub(crate) number: TransactionNumber,
+    pub(crate) end_time_ms: Option<i64>,
+    /// The highest among its calls.
+    pub(crate) sequence: u64,
+    /// Each with its order among the offsets that other transactions hold for the partition.
+    pub(crate) offsets: BTreeMap<Partition, (StoredOffset, u64)>,
 }

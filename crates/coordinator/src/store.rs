@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::group_key::Kind as Key;
 use anabranch_api::internal::group_value::Kind as Value;
 use anabranch_api::internal::{
-    GroupKey, GroupValue, StoredClassicMember, StoredGroup, StoredHold, StoredLastCommit, StoredMember,
-    StoredOffset, StoredPartition, StoredReceipt, StoredShare, StoredTopicShare,
+    GroupKey, GroupValue, StoredClassicMember, StoredGroup, StoredGroupTransaction, StoredHold,
+    StoredLastCommit, StoredMember, StoredOffset, StoredPartition, StoredPendingOffset, StoredReceipt,
+    StoredShare, StoredTopicShare,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_record::{ProducerId, TransactionNumber};
 use prost::Message;
 
-use crate::model::{Hold, MemberEpoch, MemberId, Partition, Share};
+use crate::model::{GroupTransaction, Hold, MemberEpoch, MemberId, Partition, Share};
 
 /// The format that this build writes, and the newest that it reads.
 const FORMAT: u32 = 1;
@@ -27,6 +29,7 @@ pub(crate) enum Change {
     Baseline(TopicId, Option<i32>),
     Receipt(String, Option<StoredReceipt>),
     ClassicMember(MemberId, Option<StoredClassicMember>),
+    Transaction(ProducerId, Option<GroupTransaction>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,7 +39,6 @@ pub struct Record {
 }
 
 impl Record {
-    /// The record in a claim. Its key never varies, so compaction keeps the latest claim and no other.
     pub(crate) fn claim() -> Self {
         let key = GroupKey { group: String::new(), kind: Some(Key::Claim(true)) }.encode_to_vec();
         Self { key, value: Some(GroupValue { format: FORMAT, kind: None }.encode_to_vec()) }
@@ -50,10 +52,13 @@ impl Record {
                 (Key::Share(id.to_string()), share.as_ref().map(encode_share).map(Value::Share))
             }
             Change::LastCommit(id, last) => (Key::LastCommit(id.to_string()), last.map(Value::LastCommit)),
-            Change::Offset(Partition { topic, index }, offset) => {
-                let partition = StoredPartition { topic_id: topic.to_bytes(), partition: *index };
-                (Key::Offset(partition), offset.clone().map(Value::Offset))
+            Change::Offset(partition, offset) => {
+                (Key::Offset((*partition).into()), offset.clone().map(Value::Offset))
             }
+            Change::Transaction(producer, transaction) => (
+                Key::Transaction(producer.0),
+                transaction.as_ref().map(encode_transaction).map(Value::Transaction),
+            ),
             Change::Baseline(topic, count) => (Key::Baseline(topic.to_bytes()), count.map(Value::Baseline)),
             Change::Receipt(id, receipt) => (Key::Receipt(id.clone()), receipt.clone().map(Value::Receipt)),
             Change::ClassicMember(id, member) => {
@@ -98,9 +103,10 @@ pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String,
         Key::Member(id) => Change::Member(id.into(), value!(Member)),
         Key::Share(id) => Change::Share(id.into(), value!(Share).map(decode_share).transpose()?),
         Key::LastCommit(id) => Change::LastCommit(id.into(), value!(LastCommit)),
-        Key::Offset(StoredPartition { topic_id, partition }) => Change::Offset(
-            Partition { topic: TopicId::try_from(&topic_id)?, index: partition },
-            value!(Offset),
+        Key::Offset(partition) => Change::Offset((&partition).try_into()?, value!(Offset)),
+        Key::Transaction(producer) => Change::Transaction(
+            ProducerId(producer),
+            value!(Transaction).map(decode_transaction).transpose()?,
         ),
         Key::Baseline(topic) => Change::Baseline(TopicId::try_from(&topic)?, value!(Baseline)),
         Key::Receipt(id) => Change::Receipt(id, value!(Receipt)),
@@ -110,7 +116,40 @@ pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String,
 }
 
 pub(crate) fn unreadable(why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorCode::Internal, format!("cannot read a group's record: {why}"))
+    Error::new(ErrorCode::Internal, format!("cannot read a stored record: {why}"))
+}
+
+impl From<Partition> for StoredPartition {
+    fn from(Partition { topic, index }: Partition) -> Self {
+        Self { topic_id: topic.to_bytes(), partition: index }
+    }
+}
+
+impl TryFrom<&StoredPartition> for Partition {
+    type Error = Error;
+
+    fn try_from(stored: &StoredPartition) -> Result<Self> {
+        Ok(Self { topic: TopicId::try_from(&stored.topic_id)?, index: stored.partition })
+    }
+}
+
+fn encode_transaction(transaction: &GroupTransaction) -> StoredGroupTransaction {
+    let GroupTransaction { number, end_time_ms, sequence, .. } = *transaction;
+    let offsets = transaction.offsets.iter().map(|(partition, (offset, order))| StoredPendingOffset {
+        partition: Some((*partition).into()),
+        offset: Some(offset.clone()),
+        order: *order,
+    });
+    StoredGroupTransaction { number: number.0, end_time_ms, sequence, offsets: offsets.collect() }
+}
+
+fn decode_transaction(stored: StoredGroupTransaction) -> Result<GroupTransaction> {
+    let StoredGroupTransaction { number, end_time_ms, sequence, offsets } = stored;
+    let offsets = offsets.into_iter().map(|StoredPendingOffset { partition, offset, order }| {
+        Ok(((&partition.unwrap_or_default()).try_into()?, (offset.unwrap_or_default(), order)))
+    });
+    let offsets = offsets.collect::<Result<_>>()?;
+    Ok(GroupTransaction { number: TransactionNumber(number), end_time_ms, sequence, offsets })
 }
 
 fn encode_share(share: &Share) -> StoredShare {

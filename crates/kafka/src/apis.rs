@@ -13,7 +13,10 @@ use crate::call::Call;
 use crate::errors::Fault;
 use crate::shape::Shape::{self, Since, Text};
 use crate::shape::Walk;
-use crate::{acls, cluster, configs, fetch, groups, offsets, produce, quotas, replicas, sasl, topics, users};
+use crate::{
+    acls, cluster, configs, fetch, groups, offsets, produce, quotas, replicas, sasl, topics, transactions,
+    users,
+};
 
 /// Decodes a request that passed its check, serves it, and encodes the response's body.
 pub(crate) type Handler = for<'a> fn(&'a Call, Request) -> BoxFuture<'a, Result<Bytes, Fault>>;
@@ -75,6 +78,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Api> {
         cluster::APIS,
         groups::APIS,
         topics::APIS,
+        transactions::APIS,
         configs::APIS,
         replicas::APIS,
         sasl::APIS,
@@ -94,7 +98,7 @@ impl Api {
 async fn api_versions(_: &Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
     let mut versions: Vec<_> = all().map(advertised).collect();
     versions.sort_by_key(|api| api.api_key);
-    ApiVersionsResponse::default().with_api_keys(versions)
+    transactions::with_feature(ApiVersionsResponse::default().with_api_keys(versions))
 }
 
 fn advertised(api: &Api) -> ApiVersion {

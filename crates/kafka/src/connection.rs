@@ -169,7 +169,7 @@ impl Connection {
         let _timer = crate::metrics::time(request.api.key);
         match request.api.serve {
             Serve::Produce => {
-                let pause = self.writes.submit(&self.call, header, request.decode()?, lease)?;
+                let pause = self.writes.submit(&self.call, header, request.decode()?, lease).await?;
                 self.pause_for(pause);
                 return Ok(());
             }

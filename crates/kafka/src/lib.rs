@@ -23,6 +23,7 @@ mod replicas;
 mod sasl;
 mod shape;
 mod topics;
+mod transactions;
 mod users;
 
 use std::sync::Arc;

@@ -71,6 +71,7 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
     let image = call.image();
     let asked =
         || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |one| (&topic.name, one)));
+    let reads_committed = request.isolation_level == 1;
     let mut times_named: HashMap<_, usize> = HashMap::new();
     asked().for_each(|(name, one)| *times_named.entry((name, one.partition_index)).or_default() += 1);
     let questions = asked().map(|(name, one)| {
@@ -103,6 +104,12 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
                     return response.with_error_code(ResponseError::LeaderNotAvailable.code());
                 }
                 (_, Err(code)) => return response.with_error_code(code),
+                (LATEST, Ok(log)) if reads_committed => (log.stable_offset, -1, log.stable_leader_epoch),
+                (_, Ok(Inspected { found: Some(record), stable_offset, .. }))
+                    if reads_committed && record.offset >= stable_offset =>
+                {
+                    return response;
+                }
                 (LATEST, Ok(log)) => (log.high_watermark, -1, Some(log.leader_epoch)),
                 (EARLIEST | EARLIEST_LOCAL, Ok(log)) => {
                     (log.log_start_offset, -1, log.start_leader_epoch.or(Some(log.leader_epoch)))

@@ -1,4 +1,4 @@
-//! Produce, whose requests overlap on a connection, and the ids that idempotent producers need.
+//! Produce, whose requests overlap on a connection.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::future::poll_fn;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anabranch_api::ErrorCode;
 use anabranch_broker::{Acks, Append, AppendOutcome, Appender, PartitionId, Stored};
+use anabranch_gateway::{Enlister, Flow};
 use anabranch_record::{BatchError, BatchHeader, Compression};
 use anabranch_service::Image;
 use anabranch_service::admission::{Lease, Pool, SMALL_BYTES};
@@ -15,9 +16,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{
     LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
-use kafka_protocol::messages::{
-    InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse, TopicName,
-};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
 use tokio::time::{Instant, timeout_at};
 
 use crate::apis::{Api, Header, Serve, api, encode};
@@ -25,15 +24,11 @@ use crate::call::{Call, leader_hint, message, text};
 use crate::errors::{Fault, Refusal, leader_code};
 use crate::output::Output;
 use crate::shape::Shape::{self, Blob, Rows, Since, Text, Until};
-use crate::shape::{I16, I32, I64, MAX_ITEMS, UUID};
+use crate::shape::{I16, I32, MAX_ITEMS, UUID};
 
 const PRODUCE: &[Shape] = &[Text, I16, I32, Rows(&[Until(12, &Text), Since(13, &UUID), Rows(&[I32, Blob])])];
-const INIT_PRODUCER_ID: &[Shape] = &[Text, I32, Since(3, &I64), Since(3, &I16)];
 
-pub(crate) const APIS: &[Api] = &[
-    api!(Produce, ProduceRequest, 3..=13, PRODUCE, serve: Serve::Produce),
-    api!(InitProducerId, InitProducerIdRequest, 0..=5, INIT_PRODUCER_ID, init_producer_id),
-];
+pub(crate) const APIS: &[Api] = &[api!(Produce, ProduceRequest, 3..=13, PRODUCE, serve: Serve::Produce)];
 
 /// A connection is not read from while this much of its writing is unanswered.
 const WINDOW_BYTES: usize = 8 << 20;
@@ -41,11 +36,15 @@ const WINDOW_REQUESTS: usize = 1024;
 /// Kafka answers a write to one replica at once, whatever its timeout, and ours needs a sync.
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
+const FIRST_VERSION_WITH_ABORTABLE: i16 = 11;
+/// From here on a write adds its own partition to the transaction (KIP-890).
+const FIRST_VERSION_THAT_ADDS: i16 = 12;
 
 /// The Produce requests of one connection that have no response yet, oldest first.
 #[derive(Debug)]
 pub(crate) struct Writes {
     appender: Appender,
+    enlister: Enlister,
     pending: VecDeque<Pending>,
     next_id: u64,
 }
@@ -67,7 +66,7 @@ struct Pending {
 
 impl Writes {
     pub(crate) fn new(appender: Appender) -> Self {
-        Self { appender, pending: VecDeque::new(), next_id: 0 }
+        Self { appender, enlister: Enlister::default(), pending: VecDeque::new(), next_id: 0 }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -82,7 +81,7 @@ impl Writes {
     }
 
     /// Returns how long the client must pause for its quota.
-    pub(crate) fn submit(
+    pub(crate) async fn submit(
         &mut self,
         call: &Call,
         header: Header,
@@ -112,7 +111,15 @@ impl Writes {
                 let id = first_id + outcomes.len() as u64;
                 outcomes.push(match checked {
                     Ok((acks, partition)) => {
-                        appends.push(Append { id, partition, round: None, acks, batch, writer_epoch: None });
+                        appends.push(Append {
+                            id,
+                            partition,
+                            round: None,
+                            acks,
+                            batch,
+                            writer_epoch: None,
+                            permit: Ok(None),
+                        });
                         None
                     }
                     Err(refusal) => Some(Err(refusal)),
@@ -135,6 +142,9 @@ impl Writes {
             first_id,
             waiting: appends.len(),
         });
+        let flow = if call.version >= FIRST_VERSION_THAT_ADDS { Flow::Adds } else { Flow::Checks };
+        let id = request.transactional_id.as_ref().map_or("", |id| id.as_str());
+        self.enlister.permit(&call.gateway, &call.caller, id, flow, &mut appends).await;
         self.appender.lease = Some(lease);
         Ok(self.appender.submit(appends).map(|()| pause)?)
     }
@@ -262,27 +272,20 @@ fn check(
 fn produce_code(error: &anabranch_api::Error, version: i16) -> i16 {
     match error.code() {
         ErrorCode::NotAllowed => ResponseError::InvalidTopicException.code(),
+        ErrorCode::NotInTransaction if version >= FIRST_VERSION_WITH_ABORTABLE => {
+            ResponseError::TransactionAbortable.code()
+        }
+        ErrorCode::TransactionEnding if version >= FIRST_VERSION_THAT_ADDS => {
+            ResponseError::ConcurrentTransactions.code()
+        }
+        // As in Kafka: a producer retries this, and would give up at a coordinator's own codes.
+        ErrorCode::TransactionEnding | ErrorCode::CoordinatorNotAvailable | ErrorCode::CoordinatorLoading => {
+            ResponseError::NotEnoughReplicas.code()
+        }
         // Clients this old do not know the code for a storage error.
         ErrorCode::DiskFull | ErrorCode::StorageFailed if version < 4 => {
             ResponseError::NotLeaderOrFollower.code()
         }
         _ => leader_code(error),
     }
-}
-
-async fn init_producer_id(call: &Call, request: InitProducerIdRequest) -> InitProducerIdResponse {
-    let response = InitProducerIdResponse::default().with_producer_epoch(-1);
-    let error = match &request.transactional_id {
-        Some(id) if id.is_empty() => ResponseError::InvalidRequest,
-        Some(_) => ResponseError::UnsupportedVersion,
-        None if (request.producer_id == -1) != (request.producer_epoch == -1) => {
-            ResponseError::InvalidRequest
-        }
-        None => match call.gateway.init_producer(&call.caller).await {
-            Ok(id) => return response.with_producer_id(id.0.into()).with_producer_epoch(0),
-            Err(error) if error.is_retriable() => ResponseError::CoordinatorLoadInProgress,
-            Err(error) => return response.with_error_code(leader_code(&error)),
-        },
-    };
-    response.with_error_code(error.code())
 }

@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use anabranch_record::{BatchHeader, LeaderEpoch, Offset, ValidBatch};
+use anabranch_record::{BatchHeader, LeaderEpoch, Marker, Offset, ValidBatch};
 
 use crate::error::{Context, Result};
 use crate::log::Writer;
@@ -34,6 +34,8 @@ pub struct Appended {
 impl Log {
     /// Appends batches in order with one write, and gives one result for each. A refused batch does not
     /// stop those behind it. What was appended can be read at once, and is durable after a sync.
+    ///
+    /// A marker comes alone. Whether a batch may open a transaction is for the caller to check.
     pub fn append(
         &self,
         batches: &[ValidBatch],
@@ -46,11 +48,15 @@ impl Log {
         let config = self.config();
         let old_end = self.end_offset();
         let mut next = old_end;
-        let mut admission = Admission::new(&writer.producers, batches.len());
+        let transactions = self.transactions.read();
+        let mut admission = Admission::new(&writer.producers, &transactions, batches.len());
         let mut bodies = Vec::with_capacity(batches.len());
         let admit = |batch| {
             let header = stamp(batch, next, context, config.log_append_time);
-            let appended = admission.admit(header, context.writer_epoch)?;
+            let appended = match Marker::parse(&header, ValidBatch::body(batch)) {
+                Some(marker) => admission.admit_marker(header, &marker)?,
+                None => admission.admit(header, context.writer_epoch)?,
+            };
             if !appended.duplicate {
                 next = header.next_offset();
                 bodies.push(ValidBatch::body(batch));
@@ -59,6 +65,7 @@ impl Log {
         };
         let mut results: Vec<_> = batches.iter().map(admit).collect();
         let headers = admission.admitted;
+        drop(transactions);
         if headers.is_empty() {
             return results;
         }
@@ -69,7 +76,7 @@ impl Log {
             segment = self.roll(&mut writer);
         }
         match self.write(&mut writer, &segment, &headers, &bodies) {
-            Ok(()) => self.publish(&mut writer, &segment, &headers, Some(context.now_ms)),
+            Ok(()) => self.publish(&mut writer, &segment, &headers, &bodies, Some(context.now_ms)),
             Err(error) => {
                 let unwritten =
                     results.iter_mut().filter(|r| r.as_ref().is_ok_and(|r| r.base_offset >= old_end));
@@ -134,12 +141,19 @@ impl Log {
         writer: &mut Writer,
         segment: &Segment,
         headers: &[BatchHeader],
+        bodies: &[&[u8]],
         now_ms: Option<i64>,
     ) {
         // First, so that a checkpoint cannot pass over a log whose new batches are already in the journal.
         self.dirty.store(true, SeqCst);
-        for header in headers {
-            writer.producers.apply(header, now_ms, self.root.options.max_producers_per_log);
+        let max_producers = self.root.options.max_producers_per_log;
+        for (header, body) in headers.iter().zip(bodies) {
+            writer.producers.apply(header, now_ms, max_producers);
+            if header.is_transactional() {
+                let mut transactions = self.transactions.write();
+                transactions.apply(header, body, now_ms);
+                transactions.settle(self.high_watermark(), max_producers);
+            }
             if self.latest_epoch() < Some(header.leader_epoch) {
                 self.epochs.write().apply(header);
             }

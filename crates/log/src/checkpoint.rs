@@ -13,6 +13,7 @@ use crate::layout::Serial;
 use crate::mirror::Mirror;
 use crate::root::Root;
 use crate::segment::Segment;
+use crate::snapshot::Saved;
 use crate::{Log, Store};
 
 /// How many logs have their writes started together before each is waited for.
@@ -38,6 +39,7 @@ struct Unwritten {
     asked: u64,
     /// Segments that only older snapshots name.
     replaced: Vec<Arc<Segment>>,
+    spent_pages: Vec<Offset>,
 }
 
 #[derive(Debug)]
@@ -94,7 +96,7 @@ impl Checkpoint {
             for &log in group {
                 let asked = log.checkpoints_asked.load(SeqCst);
                 match log.save() {
-                    Ok(Some((snapshot, active))) => {
+                    Ok(Some(Saved { encoded: snapshot, active, spent_pages })) => {
                         let dir_name =
                             log.dir().file_name().unwrap_or_default().to_string_lossy().into_owned();
                         self.entries.insert(log.serial, SavedLog { dir_name, snapshot });
@@ -102,8 +104,10 @@ impl Checkpoint {
                         replaced.extend(
                             self.unwritten.remove(&log.serial).into_iter().flat_map(|old| old.replaced),
                         );
-                        self.unwritten
-                            .insert(log.serial, Unwritten { log: log.clone(), active, asked, replaced });
+                        self.unwritten.insert(
+                            log.serial,
+                            Unwritten { log: log.clone(), active, asked, replaced, spent_pages },
+                        );
                     }
                     Ok(None) => {}
                     Err(error @ StoreError::Offline(_)) => errors.push(error),
@@ -129,12 +133,13 @@ impl Store {
             let next_serial = self.registry.read().next_serial;
             checkpoint.write(next_serial)?;
         }
-        for Unwritten { log, active, asked, replaced } in
+        for Unwritten { log, active, asked, replaced, spent_pages } in
             std::mem::take(&mut checkpoint.unwritten).into_values()
         {
             log.checkpointed.raise(active);
             log.checkpoints_given.fetch_max(asked, SeqCst);
             errors.extend(replaced.iter().filter_map(|segment| segment.remove().err()));
+            errors.extend(log.remove_pages(&spent_pages).err());
         }
         Ok(())
     }

@@ -1,14 +1,19 @@
 //! Rewrites a log's sealed segments without the records that a later one with the same key replaces.
 //!
+//! Only decided transactions are compacted. Aborted records go at once, and replace nothing. A marker stays while its
+//! transaction has a record, and from then on is kept as a tombstone is.
+//!
 //! The new segments are new files. They take effect on disk with the log's next checkpoint, and only then
 //! are the old ones removed, so a crash leaves one set or the other.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use anabranch_record::{BatchBuilder, BatchError, BatchHeader, Offset, RecordRef, Records, batches};
+use anabranch_record::{
+    BatchBuilder, BatchError, BatchHeader, Offset, ProducerId, RecordRef, Records, batches,
+};
 use bytes::{BufMut, Bytes};
 
 use crate::codec::{Decoder, put_optional};
@@ -16,7 +21,7 @@ use crate::error::{Context, Result, StoreError};
 use crate::layout::SegmentId;
 use crate::segment::Segment;
 use crate::store::CLOSED;
-use crate::{Log, LogConfig};
+use crate::{AbortedSet, Log, LogConfig};
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// How soon to look again at a tombstone that has expired, and that a replica lacks.
@@ -60,14 +65,13 @@ impl Log {
             return None;
         }
         let age = |time: Option<i64>| now_ms.saturating_sub(time.unwrap_or(now_ms)).max(0);
+        let stable = self.stable_offset(self.high_watermark());
         let segments = self.segments.read();
         let (mut count, mut total, mut dirty, mut overdue) = (0, 0, 0, false);
         for segment in &segments[..segments.len() - 1] {
             let state = segment.state.read();
             if state.end.offset > progress.clean_before {
-                if state.end.offset > self.high_watermark()
-                    || age(state.newest_ms()) < config.min_compaction_lag_ms
-                {
+                if state.end.offset > stable || age(state.newest_ms()) < config.min_compaction_lag_ms {
                     break;
                 }
                 dirty += state.end.position;
@@ -102,6 +106,7 @@ impl Log {
             latest: HashMap::new(),
             mapped_before: clean_before.max(self.start_offset()),
             next_horizon_ms: None,
+            with_records: HashSet::new(),
             written: Vec::new(),
         };
         pass.map_keys(&segments)?;
@@ -116,7 +121,10 @@ impl Log {
         self.size.fetch_add(size(&pass.written), SeqCst);
         self.size.fetch_sub(size(&segments), SeqCst);
         // Only maintenance removes segments, so these are still the first.
+        let mut transactions = self.transactions.write();
         self.segments.write().splice(..segments.len(), pass.written);
+        transactions.aborted.forget_before(segments.last().map_or(Offset::ZERO, |last| last.end().offset));
+        drop(transactions);
         let (clean_before, next_horizon_ms) = (pass.mapped_before, pass.next_horizon_ms);
         *self.compaction.lock() = Progress { clean_before, next_horizon_ms, ..Progress::default() };
         self.dirty.store(true, SeqCst);
@@ -138,18 +146,23 @@ struct Pass<'a> {
     latest: HashMap<Box<[u8]>, Offset>,
     mapped_before: Offset,
     next_horizon_ms: Option<i64>,
+    /// The producers whose transaction, at the place that the rewrite has reached, keeps a record.
+    with_records: HashSet<ProducerId>,
     written: Vec<Arc<Segment>>,
 }
 
 impl Pass<'_> {
-    /// The checked batches from `from` on, about a chunk of them, and where the next chunk starts.
-    fn read(&self, segment: &Arc<Segment>, from: Offset) -> Result<(Bytes, Offset)> {
+    /// The checked batches from `from` on, about a chunk of them, which of those are aborted, and where the next
+    /// chunk starts.
+    fn read(&self, segment: &Arc<Segment>, from: Offset) -> Result<(Bytes, AbortedSet, Offset)> {
         self.log.check_online()?;
         if self.log.root.stopping.load(SeqCst) {
             return Err(StoreError::Offline(CLOSED.into()));
         }
         let span = segment.locate(from, Offset::MAX, CHUNK_BYTES).map_err(|error| self.log.fail(error))?;
-        Ok((span.read().map_err(|error| self.log.fail(error))?.into(), span.end.offset))
+        let read = span.read().and_then(|bytes| Ok((bytes, self.log.aborted_among(from..span.end.offset)?)));
+        let (bytes, aborted) = read.map_err(|error| self.log.fail(error))?;
+        Ok((bytes.into(), aborted, span.end.offset))
     }
 
     fn decode(&self, batch: Bytes) -> Result<Records, BatchError> {
@@ -161,13 +174,15 @@ impl Pass<'_> {
         let mut map_bytes = 0;
         for segment in segments {
             while self.mapped_before < segment.end().offset {
-                let (chunk, _) = self.read(segment, self.mapped_before)?;
+                let (chunk, aborted, _) = self.read(segment, self.mapped_before)?;
                 for batch in batches(&chunk).flatten() {
                     if batch.header().last_offset() < self.mapped_before {
                         continue;
                     }
-                    let mapped = self.map_batch(chunk.slice_ref(batch.as_bytes()));
-                    map_bytes += mapped.map_err(|error| segment.file.damaged(error.to_string()))?;
+                    if !batch.header().is_control() && !aborted.covers(batch.header()) {
+                        let mapped = self.map_batch(chunk.slice_ref(batch.as_bytes()));
+                        map_bytes += mapped.map_err(|error| segment.file.damaged(error.to_string()))?;
+                    }
                     self.mapped_before = batch.header().next_offset();
                     if map_bytes >= self.log.root.options.compaction_map_bytes {
                         return Ok(());
@@ -200,9 +215,11 @@ impl Pass<'_> {
             target.take_if(|target| target.size() + source.size() > self.config.segment_bytes);
             let mut from = source.id.base;
             while from < source.end().offset {
-                let (chunk, next) = self.read(source, from)?;
-                let kept =
-                    batches(&chunk).flatten().map(|batch| self.filter(chunk.slice_ref(batch.as_bytes())));
+                let (chunk, aborted, next) = self.read(source, from)?;
+                let kept = batches(&chunk)
+                    .flatten()
+                    .filter(|batch| !aborted.covers(batch.header()))
+                    .map(|batch| self.filter(chunk.slice_ref(batch.as_bytes())));
                 let kept = kept.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>();
                 let kept = kept.map_err(|error| source.file.damaged(error.to_string()))?;
                 if !kept.is_empty() {
@@ -239,17 +256,29 @@ impl Pass<'_> {
 
     /// What is left of a batch, if anything.
     fn filter(&mut self, batch: Bytes) -> Result<Option<(BatchHeader, Bytes)>, BatchError> {
-        let records = self.decode(batch.clone())?;
-        let mut header = *records.header();
-        if header.base_offset >= self.mapped_before {
-            return Ok(Some((header, batch)));
+        let header = BatchHeader::parse(&batch)?;
+        let ends_records = header.is_control() && self.with_records.remove(&header.producer_id);
+        let stays_whole = ends_records || header.base_offset >= self.mapped_before;
+        let kept = if stays_whole { Some((header, batch)) } else { self.filter_records(batch)? };
+        if kept.is_some() && header.is_transactional() && !header.is_control() {
+            self.with_records.insert(header.producer_id);
         }
+        Ok(kept)
+    }
+
+    fn filter_records(&mut self, batch: Bytes) -> Result<Option<(BatchHeader, Bytes)>, BatchError> {
+        let records = self.decode(batch.clone())?;
+        let (mut header, is_marker) = (*records.header(), records.header().is_control());
         let expired = header.delete_horizon().is_some_and(|horizon| horizon <= self.now_ms);
-        let is_tombstone = |record: &RecordRef<'_>| record.key.is_some() && record.value.is_none();
+        let is_tombstone =
+            |record: &RecordRef<'_>| is_marker || record.key.is_some() && record.value.is_none();
         let keep = |record: &RecordRef<'_>| {
             // A record without a key dates from before the topic was compacted, and nothing replaces it.
-            let replaced =
-                record.key.and_then(|key| self.latest.get(key)).is_some_and(|&at| at > record.offset);
+            let replaced = record
+                .key
+                .filter(|_| !is_marker)
+                .and_then(|key| self.latest.get(key))
+                .is_some_and(|&at| at > record.offset);
             let spent = expired
                 && is_tombstone(record)
                 && record.offset != self.last_visible

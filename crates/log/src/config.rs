@@ -67,6 +67,8 @@ pub struct StoreOptions {
     pub producer_expiry_ms: i64,
     /// Beyond this many producers in one log, those that wrote longest ago are forgotten.
     pub max_producers_per_log: usize,
+    /// How many aborted transactions go to one file. A log keeps up to twice as many in memory.
+    pub aborted_per_page: usize,
     /// The memory for one compaction's keys. A log with more keys takes several passes.
     pub compaction_map_bytes: usize,
     /// A compaction gives up rather than leave the disk with less than this free.
@@ -90,6 +92,7 @@ impl Default for StoreOptions {
             journal_min_logs: 2,
             producer_expiry_ms: DAY_MS,
             max_producers_per_log: 100_000,
+            aborted_per_page: 512,
             compaction_map_bytes: 64 << 20,
             min_free_bytes: 0,
             max_expanded_bytes: 256 << 20,

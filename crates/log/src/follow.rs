@@ -8,6 +8,7 @@ use bytes::BufMut;
 use crate::codec::Decoder;
 use crate::layout::SegmentId;
 use crate::producers::Producers;
+use crate::transactions::Markers;
 use crate::{AppendError, Log};
 
 impl Log {
@@ -53,7 +54,7 @@ impl Log {
         }
         self.write(&mut writer, &segment, &headers, &bodies)?;
         self.epochs.write().extend(epochs, next);
-        self.publish(&mut writer, &segment, &headers, Some(now_ms));
+        self.publish(&mut writer, &segment, &headers, &bodies, Some(now_ms));
         Ok(())
     }
 
@@ -84,17 +85,19 @@ impl Log {
         let (writer, mut out) = (self.writer.lock(), Vec::new());
         out.put_i64(self.purged_before().0);
         writer.producers.encode(&mut out);
+        self.transactions.read().markers.encode(&mut out);
         (self.end_offset(), out)
     }
 
     /// Takes in a leader's [`memory`](Self::memory), at the offset where it was taken.
     pub fn adopt(&self, memory: &[u8]) -> Result<(), AppendError> {
         let from = &mut Decoder(memory);
-        let decoded = from.offset().zip(Producers::decode(from));
-        let (purged, producers) =
+        let decoded = from.offset().zip(Producers::decode(from)).zip(Markers::decode(from));
+        let ((purged, producers), markers) =
             decoded.ok_or_else(|| AppendError::Io("the leader's state is unreadable".into()))?;
         let mut writer = self.writer.lock();
-        if writer.producers.adopt(producers) | self.purged_before.raise(purged) {
+        let has_new_markers = self.transactions.write().adopt(markers);
+        if has_new_markers | writer.producers.adopt(producers) | self.purged_before.raise(purged) {
             self.ask_for_checkpoint();
         }
         Ok(())
@@ -111,12 +114,13 @@ impl Log {
         self.dirty.store(true, SeqCst);
     }
 
-    /// Compaction keeps every tombstone from this offset on, since some replica has yet to get it.
+    /// Compaction keeps every tombstone and marker from this offset on, since some replica has yet to get it.
     pub fn set_replicated_offset(&self, offset: Offset) {
         self.replicated.set(offset);
     }
 
-    /// Compaction has dropped tombstones before this offset. A copy that ends before it may hold keys that they deleted.
+    /// Compaction has dropped tombstones or markers before this offset. A copy that ends before it may hold keys that
+    /// they deleted, or transactions that they ended.
     pub fn purged_before(&self) -> Offset {
         self.purged_before.get()
     }

@@ -63,6 +63,8 @@ impl SegmentId {
 pub(crate) enum LogFile {
     Segment(SegmentId),
     Index(SegmentId),
+    /// A page of the index of aborted transactions, named after its last marker.
+    Aborted(Offset),
     /// An empty file whose name is the log's start offset, so that a full disk can still record it.
     Start(Offset),
 }
@@ -72,6 +74,7 @@ impl LogFile {
         let (id, extension) = match self {
             Self::Segment(id) => (id, "log"),
             Self::Index(id) => (id, "index"),
+            Self::Aborted(offset) => (SegmentId::appended(offset), "aborted"),
             Self::Start(offset) => (SegmentId::appended(offset), "start"),
         };
         match id.generation {
@@ -87,6 +90,7 @@ impl LogFile {
         let file = match extension {
             "log" => Self::Segment(id),
             "index" => Self::Index(id),
+            "aborted" => Self::Aborted(id.base),
             "start" => Self::Start(id.base),
             _ => return None,
         };

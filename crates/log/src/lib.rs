@@ -24,6 +24,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod aborted;
 mod append;
 mod checkpoint;
 mod codec;
@@ -50,8 +51,10 @@ mod segment;
 mod snapshot;
 mod store;
 mod sync;
+mod transactions;
 mod truncate;
 
+pub use aborted::{Aborted, AbortedSet};
 pub use append::{AppendContext, Appended};
 pub use config::{LogConfig, StoreOptions};
 pub use disk::{DirEntry, Disk, DiskFile, MemoryDisk, RealDisk};
@@ -59,8 +62,9 @@ pub use error::{AppendError, ReadError, StoreError};
 pub use fresh::{Extent, Fresh};
 pub use layout::{FORMAT_VERSION, LogId};
 pub use log::Log;
-pub use producers::REMEMBERED_BATCHES;
+pub use producers::{ProducerStatus, REMEMBERED_BATCHES};
 pub use read::Read;
 pub use recovery::Cut;
 pub use store::Store;
 pub use sync::SyncFailure;
+pub use transactions::{OpenTransaction, Standing};

@@ -17,6 +17,7 @@ use crate::producers::Producers;
 use crate::root::Root;
 use crate::segment::{Segment, SegmentState};
 use crate::snapshot::{SavedSegment, Snapshot};
+use crate::transactions::Transactions;
 use crate::{LogConfig, LogId};
 
 /// One partition's log.
@@ -37,6 +38,8 @@ pub struct Log {
     /// In offset order, and never empty: the last one takes the appends. Never held across I/O.
     pub(crate) segments: RwLock<Vec<Arc<Segment>>>,
     pub(crate) epochs: RwLock<Epochs>,
+    /// Taken after `writer` and before `segments`.
+    pub(crate) transactions: RwLock<Transactions>,
     pub(crate) compaction: Mutex<Progress>,
 
     pub(crate) start: AtomicOffset,
@@ -125,6 +128,7 @@ impl Log {
             has_start_file: Mutex::new(false),
             segments: RwLock::new(segments),
             epochs: RwLock::new(snapshot.epochs),
+            transactions: RwLock::new(snapshot.transactions),
             compaction: Mutex::new(snapshot.compaction),
             unsynced_creation: AtomicU64::new(0),
             dirty: AtomicBool::new(false),

@@ -62,6 +62,7 @@ impl Store {
             log.age(now_ms);
             let Some(config) = *log.config.read() else { continue };
             errors.extend(log.apply_retention(&config, now_ms).err());
+            errors.extend(log.tidy_aborted().err());
             // Before the checkpoint too, which on a full disk may need the space.
             log.remove_before_start(&mut errors);
             if log.removal_awaits_checkpoint() || log.awaits_checkpoint() {
@@ -178,7 +179,8 @@ impl Log {
     }
 
     fn expire_producers(&self, now_ms: i64) {
-        if self.writer.lock().producers.expire(now_ms, self.root.options.producer_expiry_ms) {
+        let (mut writer, expiry_ms) = (self.writer.lock(), self.root.options.producer_expiry_ms);
+        if writer.producers.expire(now_ms, expiry_ms) | self.transactions.write().expire(now_ms, expiry_ms) {
             self.dirty.store(true, SeqCst);
         }
     }

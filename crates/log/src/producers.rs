@@ -2,13 +2,14 @@
 //!
 //! The state changes only by applying a stored batch's header, so recovery arrives at the same state.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use anabranch_record::{BatchHeader, Offset, ProducerEpoch, ProducerId, sequence_after};
+use anabranch_record::{BatchHeader, Marker, Offset, ProducerEpoch, ProducerId, sequence_after};
 use bytes::BufMut;
 
 use crate::codec::{Decoder, put_optional};
-use crate::{AppendError, Appended};
+use crate::transactions::Transactions;
+use crate::{AppendError, Appended, Log, OpenTransaction};
 
 /// A retry of any of a producer's last this many batches to a log is recognised. A producer must have no
 /// more in flight.
@@ -155,10 +156,52 @@ impl Producers {
     }
 }
 
+/// What a log knows of one producer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProducerStatus {
+    pub id: ProducerId,
+    pub epoch: ProducerEpoch,
+    /// Absent if it has written nothing in this epoch.
+    pub last_sequence: Option<i32>,
+    pub last_append_ms: Option<i64>,
+    /// That of its last marker.
+    pub coordinator_epoch: Option<i32>,
+    pub open: Option<OpenTransaction>,
+}
+
+impl Log {
+    /// In the order of their ids. This waits for an append in progress.
+    pub fn producers(&self) -> Vec<ProducerStatus> {
+        let (writer, transactions) = (self.writer.lock(), self.transactions.read());
+        let (producers, markers) = (&writer.producers.by_id, &transactions.markers.0);
+        let ids: BTreeSet<_> =
+            producers.keys().chain(markers.keys()).chain(transactions.open.keys()).collect();
+        let status = |id: &ProducerId| {
+            let (producer, marker, open) =
+                (producers.get(id), markers.get(id), transactions.open.get(id).copied());
+            let epochs = [producer.map(|it| it.epoch), marker.map(|it| it.epoch), open.map(|it| it.epoch)];
+            let epoch = epochs.into_iter().flatten().max().unwrap_or(ProducerEpoch::NONE);
+            let last = producer.filter(|it| it.epoch == epoch).and_then(|it| it.batches.back());
+            ProducerStatus {
+                id: *id,
+                epoch,
+                last_sequence: last.map(|batch| sequence_after(batch.next_sequence(), -1)),
+                last_append_ms: producer
+                    .and_then(|it| it.last_append_ms)
+                    .max(marker.and_then(|it| it.appended_ms)),
+                coordinator_epoch: marker.map(|it| it.coordinator_epoch),
+                open,
+            }
+        };
+        ids.into_iter().map(status).collect()
+    }
+}
+
 /// Decides on the batches of one append, each as if those admitted before it were already in the log.
 /// Nothing changes until they are written, so a failed write needs no undoing.
 pub(crate) struct Admission<'a> {
     stored: &'a Producers,
+    transactions: &'a Transactions,
     writer_claim: Option<i32>,
     /// The epoch and next sequence of each producer in `admitted`.
     tips: BTreeMap<ProducerId, (ProducerEpoch, i32)>,
@@ -166,9 +209,9 @@ pub(crate) struct Admission<'a> {
 }
 
 impl<'a> Admission<'a> {
-    pub(crate) fn new(stored: &'a Producers, batches: usize) -> Self {
+    pub(crate) fn new(stored: &'a Producers, transactions: &'a Transactions, batches: usize) -> Self {
         let admitted = Vec::with_capacity(batches);
-        Self { stored, writer_claim: stored.writer_claim, tips: BTreeMap::new(), admitted }
+        Self { stored, transactions, writer_claim: stored.writer_claim, tips: BTreeMap::new(), admitted }
     }
 
     /// Admits a batch that has been given its offset, unless it is refused or a duplicate.
@@ -200,6 +243,9 @@ impl<'a> Admission<'a> {
                 let original = self.original_of(&batch).map(|original| original.appended(true));
                 return original.ok_or(AppendError::OutOfOrderSequence { producer, expected, got });
             }
+            if !batch.is_transactional() && self.transactions.open.contains_key(&producer) {
+                return Err(AppendError::OutsideTransaction { producer });
+            }
             self.tips.insert(producer, (stamp.epoch, remembered.next_sequence()));
         }
         self.writer_claim = self.writer_claim.max(batch.writer_claim());
@@ -207,10 +253,42 @@ impl<'a> Admission<'a> {
         Ok(remembered.appended(false))
     }
 
+    /// Admits a marker, unless its transaction has ended here before. A late copy would end the next one.
+    pub(crate) fn admit_marker(
+        &mut self,
+        batch: BatchHeader,
+        marker: &Marker,
+    ) -> Result<Appended, AppendError> {
+        let (Marker { producer, epoch, .. }, standing) =
+            (*marker, self.transactions.standing(marker.producer));
+        let appended = Remembered::new(&batch).appended(false);
+        match marker.number {
+            Some(number) if standing.has_ended(number) => {
+                let offset = self.transactions.markers.0[&producer].offset;
+                return Ok(Appended {
+                    base_offset: offset,
+                    last_offset: offset,
+                    duplicate: true,
+                    ..appended
+                });
+            }
+            None if !standing.is_open_in(epoch) => return Err(AppendError::NothingToEnd { producer, epoch }),
+            _ => self.admitted.push(batch),
+        }
+        Ok(appended)
+    }
+
+    /// The producer's epoch and next sequence, if they are known.
     fn tip(&self, id: ProducerId) -> Option<(ProducerEpoch, i32)> {
         self.tips.get(&id).copied().or_else(|| {
-            let producer = self.stored.by_id.get(&id)?;
-            Some((producer.epoch, producer.batches.back()?.next_sequence()))
+            let producer = self.stored.by_id.get(&id);
+            let written = producer.and_then(|it| Some((it.epoch, it.batches.back()?.next_sequence())));
+            // A marker may have begun a new epoch.
+            let marker = self.transactions.markers.0.get(&id).filter(|marker| {
+                marker.epoch > written.map_or(ProducerEpoch::NONE, |(epoch, _)| epoch)
+                    && !self.transactions.standing(id).is_open_in(marker.epoch)
+            });
+            marker.map(|marker| (marker.epoch, 0)).or(written)
         })
     }
 

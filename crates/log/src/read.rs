@@ -114,10 +114,14 @@ impl Log {
         match result {
             Ok(value) => Ok(Some(value)),
             Err(_) if segment.is_retired() => Ok(None),
-            Err(error) => Err(match self.fail(error) {
-                StoreError::Offline(reason) => ReadError::Offline(reason),
-                error => ReadError::Io(error.to_string().into()),
-            }),
+            Err(error) => Err(self.read_failed(error)),
+        }
+    }
+
+    pub(crate) fn read_failed(&self, error: StoreError) -> ReadError {
+        match self.fail(error) {
+            StoreError::Offline(reason) => ReadError::Offline(reason),
+            error => ReadError::Io(error.to_string().into()),
         }
     }
 

@@ -211,6 +211,10 @@ impl Recovering {
                 return Err(segment.file.damaged(format!("{found}, and {expected} bytes were synced")));
             }
         }
+        let pages: Vec<_> = log.transactions.read().aborted.page_names().map(LogFile::Aborted).collect();
+        if let Some(missing) = pages.into_iter().find(|page| files.remove(page).is_none()) {
+            return Err(StoreError::damaged(&log.dir().join(missing.name()), "it is missing"));
+        }
 
         let torn = scan_tail(&log, &files)?;
         let active = log.active();
@@ -267,13 +271,13 @@ fn scan_tail(log: &Log, files: &BTreeMap<LogFile, u64>) -> Result<bool> {
     loop {
         let size = size_of(segment.id.base).unwrap_or(0);
         let has_successor = || segment.size() > 0 && size_of(log.end_offset()).is_some_and(|size| size > 0);
-        segment.scan(segment.size(), size, |batch| {
+        segment.scan(segment.size(), size, |batch, body| {
             let follows =
                 batch.base_offset == log.end_offset() && log.latest_epoch() <= Some(batch.leader_epoch);
             // A failed write may have left a batch here whose offsets then went to the next segment.
             let accepted = follows && !has_successor();
             if accepted {
-                log.publish(&mut writer, &segment, &[*batch], None);
+                log.publish(&mut writer, &segment, &[*batch], &[body], None);
             }
             accepted
         })?;

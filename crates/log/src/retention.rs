@@ -62,6 +62,7 @@ impl Log {
     /// The offset after the leading segments that retention no longer keeps.
     fn expired_before(&self, config: &LogConfig, now_ms: i64) -> Offset {
         let (mut offset, mut size) = (self.start_offset(), self.size_bytes());
+        let stable = self.stable_offset(self.high_watermark());
         for segment in self.segments.read().iter() {
             let state = segment.state.read();
             size = size.saturating_sub(state.end.position);
@@ -69,7 +70,7 @@ impl Log {
             let expired = state.end.offset <= offset
                 || config.retention_ms.is_some_and(too_old)
                 || config.retention_bytes.is_some_and(|limit| size >= limit);
-            if !expired || state.end.offset > self.high_watermark() {
+            if !expired || state.end.offset > stable {
                 break;
             }
             offset = offset.max(state.end.offset);

@@ -136,7 +136,7 @@ impl Segment {
     fn rebuild_index(&self) -> Result<()> {
         let end = self.end();
         let mut rebuilt = SegmentState::empty(self.id.base);
-        self.scan(0, end.position, |batch| {
+        self.scan(0, end.position, |batch, _| {
             rebuilt.push(batch);
             true
         })?;
@@ -199,7 +199,7 @@ impl Segment {
         &self,
         mut position: u64,
         limit: u64,
-        mut accept: impl FnMut(&BatchHeader) -> bool,
+        mut accept: impl FnMut(&BatchHeader, &[u8]) -> bool,
     ) -> Result<()> {
         let mut needed = HEADER_LEN as u64;
         while position + needed <= limit {
@@ -212,7 +212,7 @@ impl Segment {
                 }
                 let Ok(header) = BatchHeader::parse(rest) else { return Ok(()) };
                 let Ok(batch) = Batch::parse(rest) else { break header.size() as u64 };
-                if batch.verify_crc().is_err() || !accept(&header) {
+                if batch.verify_crc().is_err() || !accept(&header, batch.body()) {
                     return Ok(());
                 }
                 rest = &rest[header.size()..];

@@ -15,6 +15,7 @@ use crate::index::{Index, Mark};
 use crate::layout::SegmentId;
 use crate::producers::Producers;
 use crate::segment::{Segment, SegmentState};
+use crate::transactions::Transactions;
 
 /// How many of the active segment's written marks stay in memory, for readers just behind the end.
 const ACTIVE_MARKS_KEPT: u64 = 32;
@@ -30,6 +31,17 @@ pub(crate) struct Snapshot {
     pub(crate) compaction: Progress,
     pub(crate) journal_from: u64,
     pub(crate) purged_before: Offset,
+    pub(crate) transactions: Transactions,
+}
+
+/// A snapshot, ready for a checkpoint.
+#[derive(Debug)]
+pub(crate) struct Saved {
+    pub(crate) encoded: Vec<u8>,
+    /// The base of its last segment.
+    pub(crate) active: Offset,
+    /// The pages of aborted transactions that only older snapshots list.
+    pub(crate) spent_pages: Vec<Offset>,
 }
 
 #[derive(Debug)]
@@ -103,6 +115,7 @@ impl Snapshot {
             compaction: Progress::default(),
             journal_from: 0,
             purged_before: Offset::ZERO,
+            transactions: Transactions::default(),
         }
     }
 
@@ -119,10 +132,14 @@ impl Snapshot {
         self.epochs.encode(&mut out);
         self.producers.encode(&mut out);
         self.compaction.encode(&mut out);
-        // Most logs have never been cut and never lost a tombstone, and leave these out.
-        if (self.journal_from, self.purged_before) != (0, Offset::ZERO) {
+        // Most logs have never been cut, never lost a tombstone and never held a transaction, and leave these out.
+        let has_transactions = self.transactions.is_used;
+        if has_transactions || (self.journal_from, self.purged_before) != (0, Offset::ZERO) {
             out.put_u64(self.journal_from);
             out.put_i64(self.purged_before.0);
+        }
+        if has_transactions {
+            self.transactions.encode(&mut out);
         }
         out.shrink_to_fit();
         out
@@ -139,14 +156,18 @@ impl Snapshot {
             compaction: Progress::decode(from)?,
             journal_from: from.u64().unwrap_or(0),
             purged_before: from.offset().unwrap_or(Offset::ZERO),
+            transactions: if from.0.is_empty() {
+                Transactions::default()
+            } else {
+                Transactions::decode(from)?
+            },
         })
     }
 }
 
 impl Log {
-    /// Takes a snapshot and makes what it describes durable. Returns it encoded, with its last segment's
-    /// base; or `None` if the log never held a record.
-    pub(crate) fn save(&self) -> Result<Option<(Vec<u8>, Offset)>> {
+    /// Takes a snapshot and makes what it describes durable. Returns `None` if the log never held a record.
+    pub(crate) fn save(&self) -> Result<Option<Saved>> {
         self.dirty.store(false, SeqCst);
         let (snapshot, segments) = self.snapshot();
         if snapshot.last_segment().end.offset == Offset::ZERO && !self.writer.lock().has_dir {
@@ -160,11 +181,18 @@ impl Log {
             // On failure the marks stay in memory, and after a restart they are rebuilt.
             let _ = segment.write_index(saved.marks, if saved.id == active { ACTIVE_MARKS_KEPT } else { 1 });
         }
-        Ok(Some((snapshot.encode(), active.base)))
+        let encoded = snapshot.encode();
+        Ok(Some(Saved {
+            encoded,
+            active: active.base,
+            spent_pages: snapshot.transactions.aborted.spent_pages,
+        }))
     }
 
     fn snapshot(&self) -> (Snapshot, Vec<Arc<Segment>>) {
         let writer = self.writer.lock();
+        // Together, since compaction changes both at once.
+        let transactions = self.transactions.read();
         let segments = self.segments.read().clone();
         let snapshot = Snapshot {
             start: self.start_offset(),
@@ -175,6 +203,7 @@ impl Log {
             compaction: *self.compaction.lock(),
             journal_from: self.journal_from.load(SeqCst),
             purged_before: self.purged_before(),
+            transactions: transactions.clone(),
         };
         (snapshot, segments)
     }

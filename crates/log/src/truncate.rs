@@ -71,6 +71,7 @@ impl Store {
         log.checkpointed.set(log.checkpointed.get().min(last.id.base));
         log.epochs.write().forget_from(end);
         writer.producers.forget_from(end);
+        log.transactions.write().forget_from(end);
         log.dirty.store(true, SeqCst);
         Ok((last, removed.split_off(1)))
     }

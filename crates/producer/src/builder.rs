@@ -7,7 +7,7 @@ use std::time::Duration;
 use anabranch_api::transport::MAX_BATCH_BYTES;
 use anabranch_client::routing::bounded;
 
-use crate::{Client, Error, ErrorCode, KeyHash, Partitioner, Producer, Result};
+use crate::{Client, Error, ErrorCode, KeyHash, Partitioner, Producer, Result, TransactionalProducer};
 
 /// When a record counts as delivered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +60,8 @@ pub(crate) struct Settings {
     pub(crate) wait_for_disk_space: bool,
     pub(crate) create_topics: bool,
     pub(crate) partitioner: Arc<dyn Partitioner>,
+    pub(crate) transactional_id: Option<Arc<str>>,
+    pub(crate) transaction_timeout: Duration,
 }
 
 impl Default for Settings {
@@ -75,6 +77,8 @@ impl Default for Settings {
             wait_for_disk_space: true,
             create_topics: true,
             partitioner: Arc::new(KeyHash),
+            transactional_id: None,
+            transaction_timeout: Duration::from_secs(60),
         }
     }
 }
@@ -162,6 +166,25 @@ impl ProducerBuilder {
     pub fn partitioner(mut self, partitioner: impl Partitioner) -> Self {
         self.settings.partitioner = Arc::new(partitioner);
         self
+    }
+
+    /// How long after its first write a transaction is aborted. The default is 1 minute. Readers of committed records
+    /// wait this long for a producer that died, unless its successor starts sooner.
+    pub fn transaction_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.transaction_timeout = timeout.max(Duration::from_millis(1));
+        self
+    }
+
+    /// Starts a producer that writes in transactions. It fences any earlier producer with this id, and aborts what
+    /// that one left open. So give each instance of a program an id of its own, and the same one when it restarts.
+    pub async fn transactional(mut self, transactional_id: &str) -> Result<TransactionalProducer> {
+        if self.settings.acks != Acks::All || !self.settings.idempotent {
+            let message = "a transactional producer needs Acks::All, and must be idempotent";
+            return Err(Error::new(ErrorCode::InvalidRequest, message));
+        }
+        self.settings.transactional_id = Some(transactional_id.into());
+        let (client, timeout) = (self.client.clone(), self.settings.transaction_timeout);
+        TransactionalProducer::start(client, self.build()?, transactional_id, timeout).await
     }
 
     /// Starts the producer's background task on the current tokio runtime.

@@ -20,7 +20,8 @@
 //! ```
 //!
 //! By default a record counts as delivered once it is on disk on every in-sync replica. It is written once,
-//! and in the order sent within its partition, however often the producer has to retry.
+//! and in the order sent within its partition, however often the producer has to retry. For writes that take
+//! effect together or not at all, see [`TransactionalProducer`].
 
 #![warn(missing_docs)]
 
@@ -33,10 +34,12 @@ mod partitioner;
 mod pipeline;
 mod producer;
 mod record;
+mod transaction;
 
-pub use anabranch_client::{Client, Error, ErrorCode, Result};
+pub use anabranch_client::{Client, Error, ErrorCode, GroupOffsets, Result};
 pub use builder::{Acks, Compression, ProducerBuilder};
 pub use delivery::{Delivered, Delivery};
 pub use partitioner::{KeyHash, Partitioner};
 pub use producer::Producer;
 pub use record::Record;
+pub use transaction::{Outcome, Remedy, Transaction, TransactionError, TransactionalProducer};

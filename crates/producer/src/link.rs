@@ -7,6 +7,7 @@ use anabranch_client::routing::BrokerAddress;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::mpsc;
 
+use crate::builder::Settings;
 use crate::{Acks, Client, Error, ErrorCode};
 
 const QUEUED_REQUESTS: usize = 64;
@@ -55,19 +56,20 @@ impl Link {
     }
 
     /// Call only if it [has room](Self::has_room).
-    pub(crate) fn push(&mut self, batch: ProducedBatch, acks: Acks) {
+    pub(crate) fn push(&mut self, batch: ProducedBatch, settings: &Settings) {
         self.credit_bytes -= batch.batch.len() as i64;
         self.gathered_bytes += batch.batch.len();
         self.gathered.push(batch);
         if self.gathered_bytes >= REQUEST_BYTES {
-            self.send(acks);
+            self.send(settings);
         }
     }
 
     /// Sends what has been pushed.
-    pub(crate) fn send(&mut self, acks: Acks) {
+    pub(crate) fn send(&mut self, settings: &Settings) {
         let Some(requests) = self.requests.as_ref().filter(|_| !self.gathered.is_empty()) else { return };
-        let acks = match acks {
+        let transactional_id = settings.transactional_id.as_deref().unwrap_or("").to_owned();
+        let acks = match settings.acks {
             Acks::None => v1::Acks::None,
             Acks::Leader => v1::Acks::Leader,
             Acks::All => v1::Acks::All,
@@ -75,6 +77,10 @@ impl Link {
         let batches = std::mem::take(&mut self.gathered);
         self.gathered_bytes = 0;
         // There was room, so this fails only on a stream that has broken, and its events say so.
-        let _ = requests.try_send(message!(ProduceBatchesRequest { acks: acks.into(), batches }));
+        let _ = requests.try_send(message!(ProduceBatchesRequest {
+            acks: acks.into(),
+            batches,
+            transactional_id
+        }));
     }
 }

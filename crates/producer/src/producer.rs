@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use anabranch_record::{ProducerEpoch, ProducerId};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::accumulator::{Accumulator, Refusal};
 use crate::builder::Settings;
-use crate::driver::{Driver, Flush};
+use crate::driver::{Driver, Order};
 use crate::{Client, Delivery, Error, ErrorCode, ProducerBuilder, Record, Result};
 
-const WAITING_FLUSHES: usize = 64;
+const WAITING_ORDERS: usize = 64;
 
 /// Batches records and delivers them in the background. Clones are cheap, and share their batches and order.
 ///
@@ -20,7 +21,7 @@ const WAITING_FLUSHES: usize = 64;
 #[derive(Clone, Debug)]
 pub struct Producer {
     shared: Arc<Shared>,
-    flushes: mpsc::Sender<Flush>,
+    orders: mpsc::Sender<Order>,
 }
 
 #[derive(Debug)]
@@ -52,9 +53,9 @@ impl Producer {
             failure: Mutex::new(None),
             memory_queue: tokio::sync::Mutex::new(()),
         });
-        let (flushes, requests) = mpsc::channel(WAITING_FLUSHES);
+        let (orders, requests) = mpsc::channel(WAITING_ORDERS);
         runtime.spawn(Driver::new(shared.clone()).run(requests));
-        Self { shared, flushes }
+        Self { shared, orders }
     }
 
     /// Copies a record into a batch, and returns the future of its delivery.
@@ -102,14 +103,23 @@ impl Producer {
     /// Sends every record taken so far without lingering, and waits until each is delivered or has failed.
     /// It returns the first failure since the last flush, if there was one.
     pub async fn flush(&self) -> Result<()> {
-        let (reply, outstanding) = oneshot::channel();
-        let stopped = || Error::new(ErrorCode::Closed, "the producer's runtime has stopped");
-        self.flushes.send(reply).await.map_err(|_| stopped())?;
         let mut first_failure = None;
-        for outcome in outstanding.await.map_err(|_| stopped())? {
+        for outcome in self.order(Order::Flush).await? {
             first_failure = first_failure.or(outcome.wait().await.err());
         }
         self.shared.failure.lock().take().or(first_failure).map_or(Ok(()), Err)
+    }
+
+    /// Fails whatever is undelivered, forgets every failure, and writes under this identity from now on.
+    pub(crate) async fn restart(&self, id: ProducerId, epoch: ProducerEpoch) -> Result<()> {
+        self.order(|done| Order::Restart(id, epoch, done)).await
+    }
+
+    async fn order<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Order) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let stopped = || Error::new(ErrorCode::Closed, "the producer's runtime has stopped");
+        self.orders.send(order(reply)).await.map_err(|_| stopped())?;
+        answer.await.map_err(|_| stopped())
     }
 
     /// Refuses further records, from clones too, and then flushes.

@@ -172,10 +172,10 @@ impl BatchHeader {
         (self.attributes & Self::DELETE_HORIZON != 0).then_some(self.base_timestamp)
     }
 
-    /// The stamp, if the batch is from an idempotent producer.
+    /// The stamp, if the batch is from an idempotent producer. A marker is not.
     #[inline]
     pub fn producer(&self) -> Option<ProducerStamp> {
-        (self.producer_id.0 >= 0).then_some(ProducerStamp {
+        (self.producer_id.0 >= 0 && !self.is_control()).then_some(ProducerStamp {
             id: self.producer_id,
             epoch: self.producer_epoch,
             base_sequence: self.base_sequence,

@@ -19,7 +19,7 @@ pub struct Header {
 pub struct BatchBuilder {
     /// Room for the header, then the records.
     buffer: Vec<u8>,
-    header: BatchHeader,
+    pub(crate) header: BatchHeader,
 }
 
 impl BatchBuilder {
@@ -73,6 +73,11 @@ impl BatchBuilder {
             // Some clients read the delta as 32 bits.
             && record.timestamp.abs_diff(header.base_timestamp) <= i32::MAX as u64
             && record.offset - header.base_offset <= i32::MAX.into()
+    }
+
+    /// Makes the batch part of a transaction. It then needs a producer.
+    pub fn set_transactional(&mut self) {
+        self.header.attributes |= BatchHeader::TRANSACTIONAL;
     }
 
     /// The batch's size so far in bytes, with its header and before compression.
@@ -210,19 +215,6 @@ impl BatchBuilder {
         put_nullable(out, key);
         put_nullable(out, value);
     }
-}
-
-/// A commit marker of no producer. Kafka's clients show the application nothing of it, and go on after `offset`.
-pub fn gap_marker(offset: Offset, leader_epoch: LeaderEpoch, timestamp: i64) -> Bytes {
-    // Each begins with its version, 0. Then come the type and the coordinator's epoch.
-    const COMMIT_KEY: [u8; 4] = [0, 0, 0, 1];
-    const VALUE: [u8; 6] = [0; 6];
-    let mut builder = BatchBuilder::with_capacity(HEADER_LEN + 17);
-    builder.header.base_offset = offset;
-    builder.header.leader_epoch = leader_epoch;
-    builder.header.attributes = BatchHeader::TRANSACTIONAL | BatchHeader::CONTROL;
-    builder.push(timestamp, Some(&COMMIT_KEY), Some(&VALUE), &[]);
-    builder.finish(Compression::None, None)
 }
 
 /// A copy of a finished batch under another producer stamp, or under none.

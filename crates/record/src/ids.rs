@@ -77,6 +77,25 @@ impl ProducerEpoch {
     pub const NONE: Self = Self(-1);
 }
 
+/// Counts one transactional id's transactions. It wraps as a sequence does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct TransactionNumber(pub i32);
+
+impl TransactionNumber {
+    pub fn next(self) -> Self {
+        Self(sequence_after(self.0, 1))
+    }
+
+    pub fn previous(self) -> Self {
+        Self(sequence_after(self.0, -1))
+    }
+
+    /// Whether this transaction came later. Numbers that are compared lie less than half the range apart.
+    pub fn is_after(self, other: Self) -> bool {
+        (1..1 << 30).contains(&sequence_after(self.0, other.0.wrapping_neg()))
+    }
+}
+
 macro_rules! display_inner {
     ($($name:ident),*) => {$(
         impl fmt::Display for $name {

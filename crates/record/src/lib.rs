@@ -24,16 +24,20 @@ mod error;
 mod hash;
 mod ids;
 mod lanes;
+mod marker;
 mod records;
 mod validate;
 mod varint;
 
 pub use batch::{Batch, BatchHeader, Batches, HEADER_LEN, batches};
-pub use builder::{BatchBuilder, Header, gap_marker, restamp};
+pub use builder::{BatchBuilder, Header, restamp};
 pub use compression::{Compression, UnknownCompression};
 pub use error::BatchError;
 pub use hash::{crc32c, murmur2, partition_for_key};
-pub use ids::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, ProducerStamp, sequence_after};
+pub use ids::{
+    LeaderEpoch, Offset, ProducerEpoch, ProducerId, ProducerStamp, TransactionNumber, sequence_after,
+};
 pub use lanes::Lanes;
+pub use marker::{Marker, gap_marker};
 pub use records::{HeaderRef, Headers, RecordIter, RecordRef, Records};
 pub use validate::{Limits, ValidBatch, validate};

@@ -180,7 +180,7 @@ pub(crate) struct RawRecord<'a> {
     pub(crate) timestamp_delta: i64,
     pub(crate) offset_delta: i32,
     pub(crate) key: Option<&'a [u8]>,
-    value: Option<&'a [u8]>,
+    pub(crate) value: Option<&'a [u8]>,
     encoded_headers: &'a [u8],
 }
 

@@ -39,11 +39,11 @@ impl Default for Limits {
     }
 }
 
-/// A batch that passed [`validate`].
+/// A batch that passed [`validate`], or a [marker](crate::Marker).
 #[derive(Clone, Debug)]
 pub struct ValidBatch {
-    header: BatchHeader,
-    bytes: Bytes,
+    pub(crate) header: BatchHeader,
+    pub(crate) bytes: Bytes,
 }
 
 impl ValidBatch {

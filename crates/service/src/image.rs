@@ -261,9 +261,24 @@ impl Image {
         Ok((topic.id, names::shard_of(group, topic.partitions.len())))
     }
 
+    /// As [`shard_of_group`](Self::shard_of_group), in the transactions topic.
+    pub fn shard_of_transaction(&self, transactional_id: &str) -> Result<(TopicId, i32)> {
+        names::check_transactional_id(transactional_id)?;
+        let topic = self.transactions_topic()?;
+        Ok((topic.id, names::shard_of(transactional_id, topic.partitions.len())))
+    }
+
     pub fn offsets_topic(&self) -> Result<&Arc<Topic>> {
-        self.topic(names::OFFSETS_TOPIC).ok_or_else(|| {
-            let message = "groups are not available until --min-brokers brokers have registered";
+        self.internal_topic(names::OFFSETS_TOPIC, "groups")
+    }
+
+    pub fn transactions_topic(&self) -> Result<&Arc<Topic>> {
+        self.internal_topic(names::TRANSACTIONS_TOPIC, "transactions")
+    }
+
+    fn internal_topic(&self, name: &str, contents: &str) -> Result<&Arc<Topic>> {
+        self.topic(name).ok_or_else(|| {
+            let message = format!("{contents} are not available until --min-brokers brokers have registered");
             Error::new(ErrorCode::CoordinatorNotAvailable, message)
         })
     }

@@ -1,4 +1,4 @@
-//! What topics and groups may be called, and which shard a group lives in.
+//! What topics, groups and transactional ids may be called, and which shard each of the last two lives in.
 
 use anabranch_api::{Error, ErrorCode, Result};
 
@@ -11,7 +11,7 @@ pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 pub const LANE_PREFIX: &str = "lanes.";
 
 const MAX_TOPIC_BYTES: usize = 249;
-const MAX_GROUP_BYTES: usize = 255;
+const MAX_LABEL_BYTES: usize = 255;
 
 pub fn is_internal_topic(name: &str) -> bool {
     name == OFFSETS_TOPIC || name == TRANSACTIONS_TOPIC
@@ -35,16 +35,23 @@ pub fn check_topic(name: &str) -> Result<()> {
 }
 
 pub fn check_group(name: &str) -> Result<()> {
-    let fault = if name.is_empty() {
-        "a group's name may not be empty".to_owned()
-    } else if name.len() > MAX_GROUP_BYTES {
-        format!("a group's name may have at most {MAX_GROUP_BYTES} bytes, and this has {}", name.len())
+    check_label("a group's name", name).map_err(|fault| Error::new(ErrorCode::InvalidGroup, fault))
+}
+
+pub fn check_transactional_id(id: &str) -> Result<()> {
+    check_label("a transactional id", id).map_err(|fault| Error::new(ErrorCode::InvalidRequest, fault))
+}
+
+fn check_label(what: &str, name: &str) -> Result<(), String> {
+    if name.is_empty() {
+        Err(format!("{what} may not be empty"))
+    } else if name.len() > MAX_LABEL_BYTES {
+        Err(format!("{what} may have at most {MAX_LABEL_BYTES} bytes, and this has {}", name.len()))
     } else if name.chars().any(char::is_control) {
-        format!("the group name {name:?} contains a control character")
+        Err(format!("{what} may hold no control character, and {name:?} does"))
     } else {
-        return Ok(());
-    };
-    Err(Error::new(ErrorCode::InvalidGroup, fault))
+        Ok(())
+    }
 }
 
 /// The partition of an internal topic that holds `name`. Stored data depends on it, so it is fixed for good.

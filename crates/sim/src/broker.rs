@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use anabranch_api::NodeId;
-use anabranch_api::internal::AppendRequest;
-use anabranch_broker::{Acks, Append, Appender, Feed, Follow, Replicas, TICK};
+use anabranch_api::{NodeId, Result};
+use anabranch_broker::{Appender, Feed, Follow, Replicas, TICK};
 use anabranch_log::{MemoryDisk, Store, StoreOptions};
 use anabranch_record::Offset;
 use anabranch_service::Holder;
 
-use crate::net::{Address, Call, Message, Net, Stream};
+use crate::net::{Address, Call, Message, Net, Outcome, Stream};
 use crate::session::Session;
 
 #[derive(Debug)]
@@ -33,10 +32,13 @@ pub(crate) struct Process {
     feeds: BTreeMap<Stream, Feed>,
     /// By leader, with the epochs of the two sessions.
     follows: BTreeMap<NodeId, (Stream, (u64, u64), Follow)>,
-    appends: Vec<(Address, Call, Appender)>,
+    appends: Vec<(Address, Call, Answer, Appender)>,
     sync_is_due: bool,
     ticks: u64,
 }
+
+/// Makes the message that answers an append.
+type Answer = fn(Call, Result<Offset>) -> Message;
 
 impl Broker {
     pub(crate) fn new(net: &mut Net, id: usize) -> Self {
@@ -53,6 +55,7 @@ impl Broker {
             checkpoint_interval_ms: net.random.i64(1000..20_000),
             journal_min_logs: net.random.usize(1..3),
             scrub_bytes_per_second: 0,
+            aborted_per_page: 1,
             ..StoreOptions::default()
         };
         let store = Store::open(Arc::new(self.disk.clone()), "/logs", options).expect("the store opens");
@@ -141,7 +144,15 @@ impl Process {
                     follow.receive(response, net.wall_ms());
                 }
             }
-            Message::Append(call, request) => self.append(net, from, call, request),
+            Message::Append(call, request) => {
+                self.append(net, (from, call, Message::Appended), |appender| appender.submit_request(request))
+            }
+            Message::Mark(call, request) => {
+                let answer = |call, marked: Result<_>| Message::Done(call, marked.map(|_| Outcome::Nothing));
+                self.append(net, (from, call, answer), |appender| {
+                    appender.submit_markers(request, net.wall_ms())
+                })
+            }
             Message::Read(call, request) => {
                 net.send(self.address, from, Message::Batches(call, self.replicas.read(request)))
             }
@@ -161,15 +172,17 @@ impl Process {
         self.pump(net);
     }
 
-    fn append(&mut self, net: &Net, from: Address, call: Call, request: AppendRequest) {
-        let AppendRequest { partition, batch, writer_epoch, expected_offset } = request;
-        let partition = partition.try_into().expect("the request names a partition");
+    /// `submit` is for one partition.
+    fn append(
+        &mut self,
+        net: &Net,
+        (from, call, answer): (Address, Call, Answer),
+        submit: impl FnOnce(&mut Appender) -> Result<()>,
+    ) {
         let mut appender = Appender::new(self.replicas.clone());
-        appender.expected_offset = expected_offset.map(Offset);
-        let append = Append { id: call, partition, round: None, acks: Acks::All, batch, writer_epoch };
-        appender.submit(vec![append]).expect("one append is within the limits");
+        submit(&mut appender).expect("the request is well formed");
         self.replicas.write_queued(0, net.wall_ms());
-        self.appends.push((from, call, appender));
+        self.appends.push((from, call, answer, appender));
     }
 
     fn tick(&mut self, net: &mut Net) {
@@ -229,12 +242,12 @@ impl Process {
                 net.write(*stream, address, Message::Replicate(*stream, request));
             }
         }
-        self.appends.retain_mut(|(from, call, appender)| {
+        self.appends.retain_mut(|(from, call, answer, appender)| {
             let Poll::Ready(mut outcomes) = appender.poll_outcomes(&cx) else { return true };
             net.send(
                 address,
                 *from,
-                Message::Appended(*call, outcomes.remove(0).result.map(|stored| stored.base_offset)),
+                answer(*call, outcomes.remove(0).result.map(|stored| stored.base_offset)),
             );
             false
         });

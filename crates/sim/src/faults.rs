@@ -18,7 +18,7 @@ use crate::world::World;
 impl World {
     fn any_broker(&mut self) -> usize {
         // Leaders are the more interesting victims.
-        let partition = self.net.random.choice(self.logs.partitions()).expect("there are partitions");
+        let partition = self.net.random.choice(self.checks.logs.partitions()).expect("there are partitions");
         let leader = self.metadata.image.topics[&partition.topic].partitions[partition.index as usize].leader;
         leader
             .filter(|_| self.net.random.bool())
@@ -135,7 +135,7 @@ impl World {
         let mut logs = broker.process.iter().flat_map(|process| process.store.logs()).collect::<Vec<_>>();
         logs.retain(|log| log.size_bytes() > 0);
         let Some(log) = random.choice(logs) else { return "nothing to damage" };
-        self.logs.before_damage(&log);
+        self.checks.logs.before_damage(&log);
         let mut segments = broker.disk.list(log.dir()).unwrap_or_default();
         segments.retain(|file| file.name.ends_with(".log") && file.size > Some(0));
         let Some(segment) = random.choice(segments) else { return "nothing to damage" };
@@ -153,7 +153,7 @@ impl World {
 
     /// Deletes some records, or moves a partition.
     fn operate(&mut self) -> bool {
-        let id = self.net.random.choice(self.logs.partitions()).expect("there are partitions");
+        let id = self.net.random.choice(self.checks.logs.partitions()).expect("there are partitions");
         let topic = self.metadata.image.topics[&id.topic].clone();
         let leader = topic.partitions[id.index as usize]
             .leader

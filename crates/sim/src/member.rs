@@ -8,7 +8,7 @@ use anabranch_api::v1::{Assignment, CommitOffsetsRequest, CommittedOffset, Subsc
 use anabranch_coordinator::machine::Notice;
 use anabranch_service::Image;
 
-use crate::net::{Address, Message, Net, Stream};
+use crate::net::{Address, Message, Net, Stream, coordinator_of};
 use crate::world::LOG_TOPIC;
 
 pub(crate) const GROUP: &str = "group";
@@ -73,8 +73,7 @@ impl Member {
 
     fn tick(&mut self, net: &mut Net, image: &Image) {
         net.remind(self.address, TICK_MS, Message::Tick);
-        let coordinator = image.shard_of_group(GROUP).and_then(|shard| image.coordinator_of(shard));
-        let coordinator = coordinator.ok().map(|(id, _)| Address::Coordinator(id.0 as usize));
+        let coordinator = coordinator_of(image, image.shard_of_group(GROUP));
         // It is slow to hear of a new coordinator, and goes on with the old one meanwhile.
         let ended = self.stream.take_if(|(stream, to)| {
             net.notices_break(*stream) || Some(*to) != coordinator && net.happens(200)

@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anabranch_api::Result;
 use anabranch_api::internal::{
-    AppendRequest, HeartbeatRequest, ProposeRequest, ReadRequest, ReadResponse, RegisterRequest,
-    RegisterResponse, ReplicateRequest, ReplicateResponse,
+    AppendRequest, EndRequest, EnlistRequest, HeartbeatRequest, HoldOffsetsRequest, InitRequest,
+    ProducerIdentity, ProposeRequest, ReadRequest, ReadResponse, RegisterRequest, RegisterResponse,
+    ReplicateRequest, ReplicateResponse, SettleOffsetsRequest, WriteMarkersRequest,
 };
 use anabranch_api::v1::CommitOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
+use anabranch_api::{Result, TopicId};
+use anabranch_broker::PartitionId;
 use anabranch_coordinator::machine::Notice;
 use anabranch_record::Offset;
 use anabranch_service::Image;
@@ -25,6 +27,7 @@ pub(crate) enum Address {
     Coordinator(usize),
     Producer(usize),
     Member(usize),
+    Transactor(usize),
 }
 
 /// Its messages arrive in order, until one is lost. Then no more do.
@@ -54,6 +57,30 @@ pub(crate) enum Message {
     Notice(Stream, Notice),
     /// With the assigned epoch of each partition in it.
     Commit(CommitOffsetsRequest, Vec<i32>),
+    Init(Call, InitRequest),
+    Enlist(Call, EnlistRequest),
+    End(Call, EndRequest),
+    Hold(Call, HoldOffsetsRequest),
+    Mark(Call, WriteMarkersRequest),
+    Settle(Call, SettleOffsetsRequest),
+    /// The answer to any of the last six.
+    Done(Call, Result<Outcome>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Outcome {
+    Nothing,
+    Identity(ProducerIdentity),
+    Number(i32),
+}
+
+pub(crate) fn leader_of(image: &Image, partition: PartitionId) -> Option<Address> {
+    let leader = image.topics[&partition.topic].partitions[partition.index as usize].leader?;
+    Some(Address::Broker(leader.0 as usize))
+}
+
+pub(crate) fn coordinator_of(image: &Image, shard: Result<(TopicId, i32)>) -> Option<Address> {
+    Some(Address::Coordinator(image.coordinator_of(shard.ok()?).ok()?.0.0 as usize))
 }
 
 #[derive(Debug)]

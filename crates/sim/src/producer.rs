@@ -9,7 +9,7 @@ use anabranch_service::Image;
 use bytes::Bytes;
 
 use crate::checks::Logs;
-use crate::net::{Address, Call, Message, Net};
+use crate::net::{Address, Call, Message, Net, leader_of};
 
 const WINDOW: usize = 4;
 const RETRY_MS: u64 = 400;
@@ -70,8 +70,7 @@ impl Producer {
         net.remind(address, after_ms, Message::Tick);
         // It is slow to hear of a new leader, and goes on with the old one meanwhile.
         if self.leader.is_none() || net.happens(300) {
-            let leader = image.topics[&self.partition.topic].partitions[self.partition.index as usize].leader;
-            self.leader = leader.map(|id| Address::Broker(id.0 as usize)).or(self.leader);
+            self.leader = leader_of(image, self.partition).or(self.leader);
         }
         // A log takes an unknown producer at any sequence, so calls that overtake each other must wait for the first.
         if self.writes && self.unacknowledged.len() < if self.acknowledged == 0 { 1 } else { WINDOW } {

@@ -7,12 +7,13 @@ use anabranch_api::v1::config_resource::{Cluster, Resource};
 use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, CreateTopicRequest};
 
 use crate::broker::Broker;
-use crate::checks::{Commits, Logs};
+use crate::checks::{Checks, Logs};
 use crate::coordinator::Coordinator;
 use crate::member::Member;
 use crate::metadata::Metadata;
 use crate::net::{Address, Event, Message, Net, Weather};
 use crate::producer::Producer;
+use crate::transactor::{IDS, Transactor};
 
 pub(crate) const LOG_TOPIC: &str = "log";
 const TABLE_TOPIC: &str = "table";
@@ -27,6 +28,8 @@ pub(crate) struct Summary {
     pub(crate) elections: u64,
     pub(crate) batches: u64,
     pub(crate) commits: u64,
+    /// Those that committed, and those that aborted.
+    pub(crate) transactions: [u64; 2],
 }
 
 #[derive(Debug)]
@@ -37,8 +40,10 @@ pub(crate) struct World {
     pub(crate) coordinators: Vec<Coordinator>,
     pub(crate) members: Vec<Member>,
     producers: Vec<Producer>,
-    pub(crate) logs: Logs,
-    commits: Commits,
+    /// Empty in a run without transactions.
+    transactors: Vec<Transactor>,
+    has_transactions: bool,
+    pub(crate) checks: Checks,
     pub(crate) write_caching: bool,
     /// The broker whose data was destroyed last.
     pub(crate) victim: Option<usize>,
@@ -46,17 +51,18 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub(crate) fn new(seed: u64, trace: bool) -> Self {
+    pub(crate) fn new(seed: u64, trace: bool, has_transactions: bool) -> Self {
         let mut net = Net::new(seed, trace);
         let brokers = (0..net.random.usize(3..6)).map(|id| Broker::new(&mut net, id)).collect();
         Self {
             metadata: Metadata::new(&mut net),
             brokers,
-            coordinators: (0..2).map(|id| Coordinator::new(&mut net, id)).collect(),
+            coordinators: (0..2).map(|id| Coordinator::new(&mut net, id, has_transactions)).collect(),
             members: (0..3).map(|index| Member::new(&mut net, index)).collect(),
             producers: Vec::new(),
-            logs: Logs::default(),
-            commits: Commits::default(),
+            transactors: Vec::new(),
+            has_transactions,
+            checks: Checks::default(),
             write_caching: net.happens(300),
             victim: None,
             steps: 0,
@@ -77,13 +83,14 @@ impl World {
             faults += u64::from(self.disturb());
         }
         self.recover();
-        let commits = self.commits.acknowledged.values().sum();
+        let commits = self.checks.commits.acknowledged.values().sum();
         Summary {
             steps: self.steps,
             faults,
             elections: self.metadata.elections,
-            batches: self.logs.batches(),
+            batches: self.checks.logs.batches(),
             commits,
+            transactions: self.checks.transactions.counted(),
         }
     }
 
@@ -127,10 +134,13 @@ impl World {
         ] {
             assert_eq!(self.metadata.alter(&mut self.net, request), Some(Ok(())));
         }
-        self.logs = Logs::new(&self.metadata.image);
-        for partition in
-            self.logs.partitions().into_iter().filter(|id| !self.metadata.image.topics[&id.topic].internal)
-        {
+        self.checks.logs = Logs::new(&self.metadata.image, self.has_transactions);
+        let mut partitions = self.checks.logs.partitions();
+        partitions.retain(|id| !self.metadata.image.topics[&id.topic].internal);
+        for index in (0..IDS.len()).filter(|_| self.has_transactions) {
+            self.transactors.push(Transactor::new(&mut self.net, index, partitions.clone()));
+        }
+        for partition in partitions {
             for pace_ms in [300, 3000] {
                 self.producers.push(Producer::new(&mut self.net, self.producers.len(), partition, pace_ms));
             }
@@ -143,23 +153,37 @@ impl World {
         self.net.weather = Weather::default();
         self.repair(1000);
         let acknowledged: Vec<_> = self.producers.iter().map(|producer| producer.acknowledged).collect();
-        let committed = self.commits.acknowledged.clone();
+        let committed = self.checks.commits.acknowledged.clone();
         self.until("new writes", |world| {
             world.producers.iter().zip(&acknowledged).all(|(now, before)| now.acknowledged > *before)
         });
         self.until("new commits", |world| {
-            (0..2).all(|index| world.commits.acknowledged.get(&index) > committed.get(&index).or(Some(&0)))
+            (0..2).all(|index| {
+                world.checks.commits.acknowledged.get(&index) > committed.get(&index).or(Some(&0))
+            })
         });
+        let committed: Vec<_> = self.transactors.iter().map(|transactor| transactor.committed).collect();
+        self.until("new transactions", |world| {
+            world.transactors.iter().zip(&committed).all(|(now, before)| now.committed > *before)
+        });
+        self.transactors.iter_mut().for_each(|transactor| transactor.begins = false);
         self.producers.iter_mut().for_each(|producer| producer.writes = false);
         self.members.iter_mut().for_each(|member| member.commits = false);
         self.until("every write to be acknowledged", |world| world.producers.iter().all(Producer::is_done));
+        self.until("every transaction to end", |world| {
+            world.transactors.iter().all(Transactor::is_done) && world.checks.transactions.have_ended()
+        });
         self.until("full in-sync sets, and preferred leaders", |world| {
             let mut partitions = world.metadata.image.topics.values().flat_map(|topic| &topic.partitions);
             world.is_replicated()
                 && partitions.all(|partition| partition.leader == partition.replicas.first().copied())
         });
         self.until("the replicas to agree", |world| {
-            world.logs.have_converged(&world.brokers, &world.metadata.image)
+            world.checks.logs.have_converged(
+                &world.brokers,
+                &world.metadata.image,
+                &world.checks.transactions,
+            )
         });
         let mut last = (u64::MAX, 0);
         self.until("replication to fall silent", |world| {
@@ -194,6 +218,9 @@ impl World {
     }
 
     fn step(&mut self, Event { from, to, message }: Event) {
+        if matches!(from, Address::Transactor(index) if self.transactors[index].has_outlived(&message)) {
+            return;
+        }
         let net = &mut self.net;
         match to {
             Address::Metadata => {
@@ -212,16 +239,29 @@ impl World {
                 let version = self.metadata.image.version;
                 self.metadata.handle(net, from, message);
                 if self.metadata.image.version > version {
-                    self.logs.observe(None, &self.brokers, &self.metadata.image);
+                    self.checks.logs.observe(
+                        None,
+                        &self.brokers,
+                        &self.metadata.image,
+                        &mut self.checks.transactions,
+                    );
                 }
             }
             Address::Broker(id) => {
                 self.brokers[id].handle(net, from, message);
-                self.logs.observe(Some(id), &self.brokers, &self.metadata.image);
+                self.checks.logs.observe(
+                    Some(id),
+                    &self.brokers,
+                    &self.metadata.image,
+                    &mut self.checks.transactions,
+                );
             }
-            Address::Coordinator(id) => self.coordinators[id].handle(net, &mut self.commits, message),
+            Address::Coordinator(id) => self.coordinators[id].handle(net, &mut self.checks, from, message),
+            Address::Transactor(index) => {
+                self.transactors[index].handle(net, &self.metadata.image, &mut self.checks, message)
+            }
             Address::Producer(index) => {
-                self.producers[index].handle(net, &self.metadata.image, &self.logs, message)
+                self.producers[index].handle(net, &self.metadata.image, &self.checks.logs, message)
             }
             Address::Member(index) => self.members[index].handle(net, &self.metadata.image, message),
         }
@@ -236,16 +276,18 @@ impl std::iter::Sum for Summary {
             elections: a.elections + b.elections,
             batches: a.batches + b.batches,
             commits: a.commits + b.commits,
+            transactions: [0, 1].map(|fate| a.transactions[fate] + b.transactions[fate]),
         })
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { steps, faults, elections, batches, commits } = self;
+        let Self { steps, faults, elections, batches, commits, transactions: [committed, aborted] } = self;
         write!(
             f,
-            "{steps} steps, {faults} faults, {elections} elections, {batches} batches and {commits} offset commits"
+            "{steps} steps, {faults} faults, {elections} elections, {batches} batches, {commits} offset commits, \
+             and {committed} committed and {aborted} aborted transactions"
         )
     }
 }

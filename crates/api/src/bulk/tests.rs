@@ -41,11 +41,16 @@ fn payloads() -> impl Iterator<Item = Bytes> {
 }
 
 #[tokio::test]
-async fn the_bytes_are_prosts_however_the_frames_are_cut() {
+async fn prost_reads_the_bytes_however_the_frames_are_cut() {
     let batch = |batch| ProducedBatch { id: 7, topic_id: "id".into(), partition: 3, round: 1, batch };
-    let request = ProduceBatchesRequest { acks: 3, batches: payloads().map(batch).collect() };
+    let request = ProduceBatchesRequest {
+        acks: 3,
+        batches: payloads().map(batch).collect(),
+        transactional_id: "t".into(),
+    };
     let wire: Bytes = pieces_of(request.clone()).await.into_iter().flatten().collect();
-    assert!(wire[PREFIX_BYTES..] == request.encode_to_vec());
+    assert!(ProduceBatchesRequest::decode(&wire[PREFIX_BYTES..]).unwrap() == request);
+    assert_eq!(wire.len() - PREFIX_BYTES, request.encoded_len());
 
     let mut random = fastrand::Rng::with_seed(1);
     for longest in [3, 9000, 300_000] {

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_record::{Lanes, LeaderEpoch};
+use anabranch_record::{Lanes, LeaderEpoch, Offset};
 use parking_lot::Mutex;
 
 use self::cache::Cache;
@@ -26,14 +26,25 @@ use self::gaps::Gaps;
 pub(crate) use self::lookup::count_repeats;
 pub use self::rest::Rest;
 pub(crate) use self::scan::{Effort, Halt};
-use crate::Replicas;
-use crate::partition::{Leading, Partition, PartitionId};
+use crate::inbox::Inbox;
+use crate::partition::{Leading, Partition, PartitionId, WatchKey};
+use crate::{Isolation, Replicas};
 
 /// What a client reads: a partition, or one lane of it.
 #[derive(Clone, Debug)]
 pub(crate) struct Readable {
     pub(crate) partition: Arc<Partition>,
     pub(crate) lane: Option<Lane>,
+    pub(crate) isolation: Isolation,
+}
+
+/// Where a partition ends, at one moment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ends {
+    pub(crate) high_watermark: Offset,
+    pub(crate) stable: Offset,
+    /// The one of the two at which a reader stops.
+    pub(crate) visible: Offset,
 }
 
 #[derive(Clone, Debug)]
@@ -42,7 +53,7 @@ pub(crate) struct Lane {
     slice: u8,
 }
 
-/// What the lanes of one partition share, in one lane topic. It lasts for one leader epoch, since under another the
+/// What the lanes of one partition share, in one lane topic and isolation. It lasts for one leader epoch, since under another the
 /// same offsets may hold other records.
 #[derive(Debug)]
 struct View {
@@ -51,6 +62,7 @@ struct View {
     partition: Arc<Partition>,
     epoch: LeaderEpoch,
     lanes: Lanes,
+    isolation: Isolation,
     cache: Arc<Cache>,
     /// One for each lane.
     gaps: Mutex<Vec<Gaps>>,
@@ -64,7 +76,7 @@ struct View {
 #[derive(Debug, Default)]
 pub(crate) struct Views {
     /// By the lane topic's id, and the index of the source's partition.
-    open: Mutex<BTreeMap<PartitionId, Arc<View>>>,
+    open: Mutex<BTreeMap<(PartitionId, Isolation), Arc<View>>>,
     last_id: AtomicU64,
     /// The length of a [`Rest`].
     pub(crate) rest_ms: Arc<AtomicU64>,
@@ -72,12 +84,19 @@ pub(crate) struct Views {
 }
 
 impl View {
-    fn new(views: &Views, partition: Arc<Partition>, epoch: LeaderEpoch, lanes: Lanes) -> Self {
+    fn new(
+        views: &Views,
+        partition: Arc<Partition>,
+        epoch: LeaderEpoch,
+        lanes: Lanes,
+        isolation: Isolation,
+    ) -> Self {
         Self {
             id: views.last_id.fetch_add(1, Ordering::Relaxed),
             partition,
             epoch,
             lanes,
+            isolation,
             cache: views.cache.clone(),
             gaps: Mutex::new(vec![Gaps::default(); lanes.count()]),
             decoding_fresh: Mutex::new(()),
@@ -101,12 +120,25 @@ impl Readable {
             _ => Ok(leading),
         }
     }
+
+    /// Fails as [`serving`](Self::serving) does.
+    pub(crate) fn ends(&self) -> Result<Ends> {
+        let high_watermark = self.serving()?.high_watermark;
+        let stable = self.partition.log.stable_offset(high_watermark);
+        let visible = if self.isolation == Isolation::Committed { stable } else { high_watermark };
+        Ok(Ends { high_watermark, stable, visible })
+    }
+
+    /// As [`Partition::watch`].
+    pub(crate) fn watch(&self, key: WatchKey, offset: Offset, inbox: &Arc<Inbox<u64>>) -> bool {
+        self.partition.watch(key, offset, self.isolation, inbox)
+    }
 }
 
 impl Replicas {
-    pub(crate) fn readable(&self, id: PartitionId) -> Result<Readable> {
+    pub(crate) fn readable(&self, id: PartitionId, isolation: Isolation) -> Result<Readable> {
         if let Some(partition) = self.get(id) {
-            return Ok(Readable { partition, lane: None });
+            return Ok(Readable { partition, lane: None, isolation });
         }
         let image = self.image();
         let topic = image.topics.get(&id.topic).filter(|topic| topic.view.is_some());
@@ -114,17 +146,19 @@ impl Replicas {
             return Err(self.not_held(id));
         };
         let partition = self.partition(PartitionId { topic: located.source.id, index: located.index })?;
-        let (epoch, key) = (partition.leading()?.epoch, PartitionId { index: located.index, ..id });
+        let (epoch, key) =
+            (partition.leading()?.epoch, (PartitionId { index: located.index, ..id }, isolation));
         let mut open = self.views.open.lock();
         let view = match open.get(&key) {
             Some(view) if view.epoch == epoch && Arc::ptr_eq(&view.partition, &partition) => view.clone(),
             _ => {
-                let view = Arc::new(View::new(&self.views, partition.clone(), epoch, topic.lanes()));
+                let view =
+                    Arc::new(View::new(&self.views, partition.clone(), epoch, topic.lanes(), isolation));
                 open.insert(key, view.clone());
                 view
             }
         };
-        Ok(Readable { partition, lane: Some(Lane { view, slice: located.slice }) })
+        Ok(Readable { partition, lane: Some(Lane { view, slice: located.slice }), isolation })
     }
 
     /// Lets one tick pass, and forgets the lanes that are no longer served here.
@@ -132,7 +166,7 @@ impl Replicas {
         // An image from before the lock was taken could lack the topic of a view that is new.
         let mut open = self.views.open.lock();
         let image = self.image();
-        open.retain(|key, view| {
+        open.retain(|(key, _), view| {
             let is_served = image.topics.contains_key(&key.topic)
                 && view.partition.leading().is_ok_and(|leading| leading.epoch == view.epoch);
             view.retired.store(!is_served, Ordering::Relaxed);

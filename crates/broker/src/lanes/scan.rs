@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_api::{Error, Result};
-use anabranch_log::{Fresh, ReadError};
+use anabranch_log::{Fresh, Read, ReadError};
 use anabranch_record::{BatchError, BatchHeader, Offset, RecordRef};
 use anabranch_service::metrics::LANE_READS_BELOW_START;
 
 use super::run::{RUN_BYTES, Run};
 use super::{Lane, View};
-use crate::errors;
+use crate::{Isolation, errors};
 
 /// A gap between two records is worth remembering from this many offsets.
 const LONG_GAP: i64 = 4096;
@@ -41,7 +41,7 @@ impl Effort {
         self.bytes_left == 0
     }
 
-    pub(super) fn spend(&mut self, bytes: usize) {
+    pub(crate) fn spend(&mut self, bytes: usize) {
         self.bytes_left = self.bytes_left.saturating_sub(bytes.max(1));
     }
 }
@@ -158,11 +158,11 @@ impl View {
             if let Some(run) = self.cache.get(self.id, from) {
                 return Ok(Ok(run));
             }
-            let read = log.read(from, until, bytes, false).map_err(|error| self.explain(error))?;
+            let (read, dropped_bytes) = self.read(from..until, bytes, false)?;
             if read.next_offset > from {
                 match Run::decode(from, read, self.lanes, RUN_BYTES) {
                     Err(BatchError::ExpandsTooFar { .. }) => {}
-                    run => return self.keep(run, effort).map(Ok),
+                    run => return self.keep(run, dropped_bytes, effort).map(Ok),
                 }
             }
         }
@@ -173,16 +173,38 @@ impl View {
         if let Some(run) = self.cache.get(self.id, from) {
             return Ok(Ok(run));
         }
-        let read = log.read(from, until, bytes, true).map_err(|error| self.explain(error))?;
+        let (read, dropped_bytes) = self.read(from..until, bytes, true)?;
         // The high watermark is inside a batch, which no reader sees until it has passed.
         if read.next_offset <= from {
             return Ok(Err(Halt::End));
         }
-        self.keep(Run::decode(from, read, self.lanes, MAX_EXPANDED_BATCH_BYTES), effort).map(Ok)
+        self.keep(Run::decode(from, read, self.lanes, MAX_EXPANDED_BATCH_BYTES), dropped_bytes, effort)
+            .map(Ok)
     }
 
-    fn keep(&self, run: Result<Run, BatchError>, effort: &mut Effort) -> Result<Arc<Run>> {
-        let run = run.map_err(|error| self.partition.explain(errors::from_batch(error)))?;
+    /// The batches that this view shows, and the size of those that it left out for being aborted.
+    fn read(&self, offsets: Range<Offset>, bytes: usize, at_least_one: bool) -> Result<(Read, usize)> {
+        let (log, Range { start: from, end: until }) = (&self.partition.log, offsets);
+        let read = match self.isolation {
+            Isolation::Uncommitted => log.read(from, until, bytes, at_least_one).map(|read| (read, 0)),
+            Isolation::Committed => {
+                log.read_decided(from, until, bytes, at_least_one).map(|(mut read, aborted)| {
+                    let dropped_bytes = aborted.drop_from(&mut read.bytes);
+                    (read, dropped_bytes)
+                })
+            }
+        };
+        read.map_err(|error| self.explain(error))
+    }
+
+    fn keep(
+        &self,
+        run: Result<Run, BatchError>,
+        dropped_bytes: usize,
+        effort: &mut Effort,
+    ) -> Result<Arc<Run>> {
+        let mut run = run.map_err(|error| self.partition.explain(errors::from_batch(error)))?;
+        run.bytes += dropped_bytes;
         effort.spend(run.bytes);
         // Then one pass over a long history serves every lane that is empty, however far apart their readers are.
         if run.bytes >= RUN_BYTES / 2 {

@@ -88,7 +88,13 @@ impl Fixture {
 
     fn lanes(&self, count: usize) -> Vec<Lane> {
         let lanes = Lanes::new(count).unwrap();
-        let view = Arc::new(View::new(&self.views, self.partition.clone(), LeaderEpoch(0), lanes));
+        let view = Arc::new(View::new(
+            &self.views,
+            self.partition.clone(),
+            LeaderEpoch(0),
+            lanes,
+            crate::Isolation::Uncommitted,
+        ));
         (0..count).map(|slice| Lane { view: view.clone(), slice: slice as u8 }).collect()
     }
 

@@ -11,6 +11,7 @@ use crate::appender::Job;
 use crate::errors;
 use crate::inbox::Wakers;
 use crate::partition::Partition;
+use crate::transactions::Openings;
 
 impl Replicas {
     /// One partition's jobs always go to the same writer, which keeps their order.
@@ -35,11 +36,14 @@ impl Replicas {
             (jobs.into_iter().peekable(), Wakers::default(), Vec::new());
         while let Some(first) = jobs.next() {
             let (partition, writer_epoch) = (first.partition.clone(), first.writer_epoch);
-            // A job that expects an offset begins a run, so that the log's end is where it would go.
+            // A job that expects an offset begins a run, so that the log's end is where it would go. A marker is a run
+            // of its own, since it changes what may follow it.
+            let is_marker = first.batch.header().is_control();
             let belongs = |job: &Job| {
                 Arc::ptr_eq(&job.partition, &partition)
                     && job.writer_epoch == writer_epoch
                     && job.expected_offset.is_none()
+                    && !(is_marker || job.batch.header().is_control())
             };
             let run = std::iter::once(first).chain(std::iter::from_fn(|| jobs.next_if(belongs))).collect();
             if self.write_run(&partition, run, now_ms, &mut wakers) {
@@ -63,10 +67,17 @@ impl Replicas {
                 format!("{partition} ends at offset {}, not {expected}", partition.log.end_offset());
             refuse(jobs.remove(0), Error::new(ErrorCode::Unavailable, message));
         }
-        for job in jobs.extract_if(.., |job| job.turn.check().is_err()).collect::<Vec<_>>() {
-            let error = job.turn.check().expect_err("a refusal is never taken back");
-            refuse(job, error);
-        }
+        let (mut openings, mut refusals) = (Openings::default(), Vec::new());
+        let is_refused = |job: &mut Job| {
+            let checked = job.turn.check().and_then(|()| {
+                // A deposed leader's log says nothing of what is open.
+                let opens = openings.check(partition, job.batch.header(), job.permit);
+                opens.map_err(|error| partition.leading().err().unwrap_or(error))
+            });
+            checked.map_err(|error| (job.turn.refuse(), refusals.push(error))).is_err()
+        };
+        let refused: Vec<_> = jobs.extract_if(.., is_refused).collect();
+        refused.into_iter().zip(refusals).for_each(|(job, error)| refuse(job, error));
         let Some(writer_epoch) = jobs.first().map(|job| job.writer_epoch) else { return false };
         let leading = partition.leading().and_then(|leading| {
             if !leading.takes_appends || self.stopping.load(Ordering::Relaxed) {
@@ -74,6 +85,11 @@ impl Replicas {
                     ErrorCode::NotLeader,
                     format!("broker {} is handing {partition} over", self.id),
                 ));
+            }
+            // Without its marker a transaction would hold up its readers, and the retention that frees space.
+            if jobs[0].batch.header().is_control() {
+                self.make_room();
+                return Ok(leading);
             }
             self.admit(partition, jobs.iter().map(|job| job.batch.bytes().len()).sum()).map(|()| leading)
         });

@@ -18,6 +18,7 @@ mod secret;
 mod signals;
 mod text_file;
 mod topics;
+mod transactions;
 pub(crate) mod usage;
 mod users;
 
@@ -37,6 +38,8 @@ pub(crate) enum Command {
     Redrive(redrive::Redrive),
     /// List, describe, rewind and delete consumer groups
     Groups(groups::Groups),
+    /// List, describe and abort transactions
+    Transactions(transactions::Transactions),
     /// Show and change the configs of topics and of the cluster, and the quotas of users and clients
     Configs(configs::Configs),
     /// Create, list and delete users, and change their passwords
@@ -68,6 +71,7 @@ impl Command {
                 Self::Consume(command) => command.run().await,
                 Self::Redrive(command) => command.run().await,
                 Self::Groups(command) => command.run().await,
+                Self::Transactions(command) => command.run().await,
                 Self::Configs(command) => command.run().await,
                 Self::Users(command) => command.run().await,
                 Self::Acls(command) => command.run().await,

@@ -12,4 +12,5 @@ mod produce;
 mod redrive;
 mod security;
 mod sharing;
+mod transactions;
 mod walkthrough;

@@ -41,6 +41,8 @@ pub(crate) struct Buffer {
     pub(crate) stop_at_end: bool,
     /// No more records will come.
     pub(crate) ended: bool,
+    /// Why the records handed out cannot all be accounted for in a transaction, until the next rewind.
+    pub(crate) must_rewind: Option<Error>,
     /// How often the application has asked for records.
     pub(crate) polls: u64,
     /// A scheduler takes the records, and says which are finished.
@@ -86,6 +88,9 @@ impl Buffer {
     pub(crate) fn remove(&mut self, id: SlotId) -> Option<TopicPartition> {
         let slot = self.slots.remove(&id)?;
         self.ids.remove(&slot.partition);
+        if slot.unaccounted {
+            self.must_rewind = Some(not_owned(&slot.partition));
+        }
         self.announce_change();
         Some(slot.partition)
     }

@@ -92,6 +92,10 @@ pub(crate) struct Slot {
     pub(crate) failed: bool,
     /// The application holds records of it that are not finished.
     pub(crate) held: bool,
+    /// The first record that it ever handed out.
+    pub(crate) first_taken: Option<i64>,
+    /// It has handed out records since its offset was last taken for a transaction.
+    pub(crate) unaccounted: bool,
     /// It is in the buffer's queue of partitions that have something to read.
     pub(crate) queued: bool,
     pub(crate) high_watermark: Option<i64>,
@@ -123,6 +127,8 @@ impl Slot {
             throttled: false,
             failed: false,
             held: false,
+            first_taken: None,
+            unaccounted: false,
             queued: false,
             high_watermark: None,
             stop_at: None,
@@ -210,6 +216,8 @@ impl Slot {
                     if record.offset.0 >= place.offset {
                         out(Record::new(source, *position, &record));
                         (self.held, allowance.taken) = (true, allowance.taken + 1);
+                        self.unaccounted = true;
+                        self.first_taken.get_or_insert(record.offset.0);
                         *place = Place {
                             offset: record.offset.0 + 1,
                             leader_epoch: Some(records.header().leader_epoch.0),

@@ -25,6 +25,7 @@ const MAX_RECEIPTS_PER_GROUP: usize = 16;
 pub(crate) struct Extent {
     pub(crate) start: i64,
     pub(crate) end: i64,
+    pub(crate) stable: i64,
     /// The offset and timestamp of the record that was asked for, if there is one.
     pub(crate) found: Option<(i64, i64)>,
     pub(crate) count: Option<RecordCount>,
@@ -84,6 +85,7 @@ impl Shard {
             for partition in edit.group.offsets.keys().copied().collect::<Vec<_>>() {
                 edit.write(Change::Offset(partition, None));
             }
+            edit.overrule_pending(&edit.group.pending_partitions());
             edit.drop_idle_baselines();
             edit.write(Change::Info(None));
             edit.keep_receipt(&request.request_id, Vec::new());
@@ -146,6 +148,7 @@ impl Edit<'_> {
                 Target::Spec(OffsetSpec { spec }) => match spec {
                     Some(Spec::Earliest(_)) => extent.start,
                     Some(Spec::TimestampMs(_)) => extent.found.map_or(extent.end, |(offset, _)| offset),
+                    Some(Spec::Stable(_)) => extent.stable,
                     Some(Spec::Latest(_)) | None => extent.end,
                 },
             };
@@ -156,6 +159,7 @@ impl Edit<'_> {
         }
         let response = self.reset_response(&moves);
         if !request.dry_run {
+            self.overrule_pending(&partitions);
             for (partition, moved) in partitions.into_iter().zip(&moves) {
                 let (offset, time_ms) = (moved.new_offset, self.now.wall_ms);
                 self.store_offset(partition, StoredOffset { offset, time_ms, ..StoredOffset::default() });
@@ -236,11 +240,13 @@ impl Edit<'_> {
     }
 
     pub(super) fn forget_offsets<'a>(&mut self, partitions: impl IntoIterator<Item = &'a Partition>) {
-        for partition in partitions {
+        let partitions: Vec<_> = partitions.into_iter().copied().collect();
+        for partition in &partitions {
             if self.group.offsets.contains_key(partition) {
                 self.write(Change::Offset(*partition, None));
             }
         }
+        self.overrule_pending(&partitions);
         self.drop_idle_baselines();
         self.schedule_expiry();
     }

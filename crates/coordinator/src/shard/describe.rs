@@ -178,7 +178,7 @@ pub(super) fn partition_set<'a>(
 }
 
 /// Gathers sorted partitions under their topics' names, in order of name.
-pub(super) fn by_topic<'a>(
+pub(crate) fn by_topic<'a>(
     partitions: impl IntoIterator<Item = &'a Partition>,
     image: &Image,
 ) -> Vec<TopicPartitions> {

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::StoredOffset;
 
 use super::group::{Link, Member, TopicsInUse};
+use super::pending::ENDED_LIFE_MS;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
-use crate::model::{GroupName, MemberId, Partition, Time};
+use crate::model::{GroupName, GroupTransaction, MemberId, Partition, Time};
 use crate::store::Change;
 
 /// How long a member that is not static has to come back after its stream breaks.
@@ -60,6 +61,12 @@ impl Member {
                 format!("kept a revoked partition for {} ms", self.profile.progress_timeout_ms)
             }
         }
+    }
+}
+
+impl GroupTransaction {
+    fn expiry(&self) -> Option<i64> {
+        Some(self.end_time_ms?.saturating_add(ENDED_LIFE_MS))
     }
 }
 
@@ -144,8 +151,10 @@ impl Edit<'_> {
             .filter_map(|(partition, offset)| self.offset_expiry(partition, offset, &in_use));
         let receipts =
             self.group.receipts.values().map(|receipt| receipt.time_ms.saturating_add(RECEIPT_LIFE_MS));
+        let ended = self.group.transactions.values().filter_map(GroupTransaction::expiry);
         // A deleted topic can take a group's last offset at any time, so look in now and then regardless.
-        let first_ms = offsets.chain(receipts).chain(self.group_expiry()).min().unwrap_or(i64::MAX);
+        let first_ms =
+            offsets.chain(receipts).chain(ended).chain(self.group_expiry()).min().unwrap_or(i64::MAX);
         self.expire_by(first_ms);
     }
 
@@ -186,8 +195,10 @@ impl Edit<'_> {
             .receipts
             .iter()
             .filter(|(_, receipt)| is_due(receipt.time_ms.checked_add(RECEIPT_LIFE_MS)));
+        let ended = self.group.transactions.iter().filter(|(_, transaction)| is_due(transaction.expiry()));
         let removals: Vec<_> = (offsets.map(|(partition, _)| Change::Offset(*partition, None)))
             .chain(receipts.map(|(id, _)| Change::Receipt(id.clone(), None)))
+            .chain(ended.map(|(producer, _)| Change::Transaction(*producer, None)))
             .collect();
         removals.into_iter().for_each(|change| self.write(change));
         self.drop_idle_baselines();

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use anabranch_api::internal::{StoredGroup, StoredLastCommit, StoredMember, StoredOffset, StoredReceipt};
 use anabranch_api::v1::GroupType;
 use anabranch_api::{Error, ErrorCode, TopicId};
+use anabranch_record::ProducerId;
 use anabranch_service::Image;
 
 use super::classic::Classic;
 use super::expiry::Timer;
 use super::heartbeats::AWAY;
 use crate::assignor::Assignor;
-use crate::model::{MemberEpoch, MemberId, Partition, Share, StreamId};
+use crate::model::{GroupTransaction, MemberEpoch, MemberId, Partition, Share, StreamId};
 use crate::store::Change;
 use crate::subscription::{Matches, Subscription};
 
@@ -27,6 +28,9 @@ pub(super) struct Group {
     /// A topic's partitions from this index on were added after the group took it up.
     pub(super) baselines: BTreeMap<TopicId, i32>,
     pub(super) receipts: BTreeMap<String, StoredReceipt>,
+    pub(super) transactions: BTreeMap<ProducerId, GroupTransaction>,
+    /// Whose open transaction has an offset for which partition.
+    pub(super) pending: BTreeSet<(Partition, ProducerId)>,
 
     // These four follow from the members.
     pub(super) owners: BTreeMap<Partition, MemberId>,
@@ -133,7 +137,17 @@ impl Group {
             Change::Baseline(topic, count) => put(&mut self.baselines, topic, count),
             Change::Receipt(id, receipt) => put(&mut self.receipts, id, receipt),
             Change::ClassicMember(id, member) => self.classic.put_member(id, member),
+            Change::Transaction(producer, transaction) => self.put_transaction(producer, transaction),
         }
+    }
+
+    fn put_transaction(&mut self, producer: ProducerId, transaction: Option<GroupTransaction>) {
+        for partition in self.transactions.get(&producer).iter().flat_map(|old| old.offsets.keys()) {
+            self.pending.remove(&(*partition, producer));
+        }
+        self.pending
+            .extend(transaction.iter().flat_map(|new| new.offsets.keys()).map(|one| (*one, producer)));
+        put(&mut self.transactions, producer, transaction);
     }
 
     fn put_member(&mut self, id: MemberId, profile: Option<StoredMember>) {
@@ -185,6 +199,7 @@ impl Group {
             && self.offsets.is_empty()
             && self.baselines.is_empty()
             && self.receipts.is_empty()
+            && self.transactions.is_empty()
     }
 
     pub(super) fn member_count(&self) -> usize {

@@ -8,6 +8,8 @@ use anabranch_api::internal::{
 use anabranch_api::v1::{CommittedOffset, FetchOffsetsRequest, GroupType};
 use anabranch_api::{Error, ErrorCode, Result};
 
+use super::describe::by_topic;
+use super::group::Group;
 use super::{Edit, Shard, unknown_group};
 use crate::limits::check_write;
 use crate::model::{MemberEpoch, MemberId, Partition, Time};
@@ -44,8 +46,10 @@ impl Shard {
                 }
             })?;
         }
-        let offsets = self.fetch_offsets(&FetchOffsetsRequest { group, topics })?.offsets;
-        Ok(FetchKafkaOffsetsResponse { offsets })
+        let pending = self.groups.get(group.as_str()).map(Group::pending_partitions).unwrap_or_default();
+        let offsets =
+            self.fetch_offsets(&FetchOffsetsRequest { group, topics, require_stable: false })?.offsets;
+        Ok(FetchKafkaOffsetsResponse { offsets, pending: by_topic(&pending, &self.world.image) })
     }
 
     pub(crate) fn delete_kafka_offsets(
@@ -84,7 +88,7 @@ impl Edit<'_> {
         let (who, epoch) = (request.member.unwrap_or_default(), MemberEpoch(request.generation));
         let committer = self.admit_kafka_commit(&who, request.generation, request.knows_epochs)?;
         let (mut response, mut removed) = (CommitKafkaOffsetsResponse::default(), Vec::new());
-        let (count, time_ms) = (request.offsets.len(), self.now.wall_ms);
+        let (count, time_ms, mut stored) = (request.offsets.len(), self.now.wall_ms, Vec::new());
         for (place, asked) in (0..).zip(request.offsets) {
             match self.partition_for(&asked) {
                 Err(error) => _ = response.insert_refused(place, error.code()),
@@ -98,9 +102,11 @@ impl Edit<'_> {
                 Ok(partition) => {
                     let CommittedOffset { offset, leader_epoch, metadata, .. } = asked;
                     self.store_offset(partition, StoredOffset { offset, leader_epoch, metadata, time_ms });
+                    stored.push(partition);
                 }
             }
         }
+        self.overrule_pending(&stored);
         if !removed.is_empty() {
             self.forget_offsets(&removed);
         }
@@ -144,7 +150,7 @@ impl Edit<'_> {
     }
 
     /// Kafka lets a member commit for partitions that it was never assigned. So do we, unless another owns them.
-    fn may_commit(&self, id: &MemberId, epoch: MemberEpoch, partition: &Partition) -> bool {
+    pub(super) fn may_commit(&self, id: &MemberId, epoch: MemberEpoch, partition: &Partition) -> bool {
         let share = &self.group.members[id].share;
         match share.held.get(partition) {
             Some(hold) => hold.assigned <= epoch,

@@ -190,7 +190,12 @@ impl Edit<'_> {
         let member = &self.group.members[old];
         let resubscribed = *member.subscription != subscription;
         let epoch = member.share.epoch.next();
-        let kept = member.share.held.iter().filter(|(_, hold)| hold.revoked.is_none());
+        let is_settled = |partition| profile.polls || !self.group.is_pending(partition);
+        let kept = member
+            .share
+            .held
+            .iter()
+            .filter(|(partition, hold)| hold.revoked.is_none() && is_settled(**partition));
         let held = kept.map(|(partition, _)| (*partition, Hold { assigned: epoch, revoked: None })).collect();
         let share = Share { epoch, target: member.share.target.clone(), held };
 

@@ -5,7 +5,8 @@
 //! committed. If one is not, the whole state is dropped and replayed.
 //!
 //! A group's live members are of one type. In a consumer group the coordinator assigns (`rebalance`), to members
-//! on streams (`members`) and to members that ask (`heartbeats`). `classic` is the other type. Offsets serve both.
+//! on streams (`members`) and to members that ask (`heartbeats`). `classic` is the other type. Offsets serve both,
+//! and those of open transactions wait in `pending`.
 
 mod admin;
 mod classic;
@@ -16,6 +17,7 @@ mod heartbeats;
 mod kafka_offsets;
 mod members;
 mod offsets;
+mod pending;
 mod rebalance;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -30,10 +32,12 @@ use anabranch_service::Image;
 
 pub(crate) use self::admin::{Extent, ResetPlan};
 pub(crate) use self::classic::{Answer, ClassicJoiner};
+pub(crate) use self::describe::by_topic;
 use self::expiry::Timer;
 use self::group::Group;
 pub(crate) use self::heartbeats::Heartbeat;
 pub use self::members::Joiner;
+use crate::batches::Replayed;
 use crate::limits::{Configured, invalid};
 use crate::model::{GroupName, MemberId, Settings, StreamId, Ticket, Time};
 use crate::store::{self, Change, Record};
@@ -49,8 +53,12 @@ pub enum Notice {
 #[derive(Debug, Default)]
 pub struct Replay(BTreeMap<GroupName, Group>);
 
-impl Replay {
-    pub(crate) fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+impl Replayed for Replay {
+    fn claim() -> Record {
+        Record::claim()
+    }
+
+    fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
         if let Some((name, change)) = store::decode(key, value)? {
             let group = self.0.entry(name.as_str().into()).or_default();
             group.apply(change);
@@ -60,7 +68,9 @@ impl Replay {
         }
         Ok(())
     }
+}
 
+impl Replay {
     /// Gives every member its session timeout to come back, and catches up with what happened to topics.
     pub fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
         let cluster = image.cluster_settings();

@@ -23,7 +23,7 @@ impl Shard {
         self.edit(&request.group.clone(), now, |edit| edit.commit(request))
     }
 
-    pub(crate) fn fetch_offsets(&self, request: &FetchOffsetsRequest) -> Result<FetchOffsetsResponse> {
+    pub fn fetch_offsets(&self, request: &FetchOffsetsRequest) -> Result<FetchOffsetsResponse> {
         check_partition_count(request.topics.iter().map(|topic| topic.partitions.len().max(1)).sum())?;
         let Some(group) = self.groups.get(request.group.as_str()) else { return Ok(Default::default()) };
         let image = &self.world.image;
@@ -32,6 +32,17 @@ impl Shard {
             let Some(&topic) = image.topic_ids.get(&asked.topic) else { continue };
             wanted.extend(asked.partitions.iter().map(|&index| Partition { topic, index }));
             whole.extend(asked.partitions.is_empty().then_some(topic));
+        }
+        let is_asked =
+            |one: &Partition| request.topics.is_empty() || whole.contains(&one.topic) || wanted.contains(one);
+        let mut pending =
+            group.pending.iter().map(|(one, _)| one).filter(|one| request.require_stable && is_asked(one));
+        if let Some((topic, index)) =
+            pending.find_map(|one| Some((&image.topics.get(&one.topic)?.name, one.index)))
+        {
+            let message =
+                format!("an open transaction has an offset of group {:?} for {topic}-{index}", request.group);
+            return Err(Error::new(ErrorCode::OffsetsPending, message));
         }
         if request.topics.is_empty() {
             wanted.extend(group.offsets.keys());
@@ -59,18 +70,14 @@ impl Shard {
 impl Edit<'_> {
     fn commit(&mut self, request: CommitOffsetsRequest) -> Result<CommitOffsetsResponse> {
         let epoch = MemberEpoch(request.member_epoch);
-        let committer = if request.member_id.is_empty() {
-            self.require_empty("commit from outside it")?;
-            None
-        } else {
-            Some(self.check_committer(&request.member_id, epoch, request.sequence)?)
-        };
-        let (mut refused, count, time_ms) = (Vec::new(), request.offsets.len(), self.now.wall_ms);
+        let committer = self.admit_commit(&request.member_id, epoch, request.sequence)?;
+        let (mut stored, mut refused, time_ms) = (Vec::new(), Vec::new(), self.now.wall_ms);
         for asked in request.offsets {
             match self.check_offset(&asked, committer.as_ref(), epoch) {
                 Ok(partition) => {
                     let CommittedOffset { offset, leader_epoch, metadata, .. } = asked;
                     self.store_offset(partition, StoredOffset { offset, leader_epoch, metadata, time_ms });
+                    stored.push(partition);
                 }
                 Err(error) => refused.push(PartitionError {
                     topic: asked.topic,
@@ -79,9 +86,10 @@ impl Edit<'_> {
                 }),
             }
         }
+        self.overrule_pending(&stored);
         if let Some(id) = committer {
             self.touch(&id);
-            if refused.len() < count {
+            if !stored.is_empty() {
                 let last = self.group.members[&id].last_commit.map_or(0, |last| last.sequence);
                 let sequence = last.max(request.sequence);
                 self.write(Change::LastCommit(id, Some(StoredLastCommit { sequence, time_ms })));
@@ -90,7 +98,16 @@ impl Edit<'_> {
         Ok(CommitOffsetsResponse { refused })
     }
 
-    fn check_committer(&self, id: &str, epoch: MemberEpoch, sequence: u64) -> Result<MemberId> {
+    /// Refuses a commit as a whole, or gives the member that makes it.
+    pub(super) fn admit_commit(
+        &self,
+        id: &str,
+        epoch: MemberEpoch,
+        sequence: u64,
+    ) -> Result<Option<MemberId>> {
+        if id.is_empty() {
+            return self.require_empty("commit from outside it").map(|()| None);
+        }
         let (id, member) = self.group.members.get_key_value(id).ok_or_else(|| self.not_a_member(id))?;
         if epoch > member.share.epoch {
             return Err(self.fenced(id, &format!("it never had epoch {}", epoch.0)));
@@ -100,7 +117,7 @@ impl Edit<'_> {
             let message = format!("commit {sequence} of member {id} was overtaken by its commit {last}");
             return Err(Error::new(ErrorCode::TimedOut, message));
         }
-        Ok(id.clone())
+        Ok(Some(id.clone()))
     }
 
     /// The partition that an offset is for, if that exists and the offset's metadata can be stored.
@@ -122,7 +139,7 @@ impl Edit<'_> {
         Ok(Partition { topic: topic.id, index: asked.partition })
     }
 
-    fn check_offset(
+    pub(super) fn check_offset(
         &self,
         asked: &CommittedOffset,
         by: Option<&MemberId>,

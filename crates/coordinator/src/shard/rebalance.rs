@@ -93,7 +93,9 @@ impl Edit<'_> {
         });
         for partition in &share.target {
             let is_free = self.group.owners.get(partition).is_none_or(|owner| owner == id);
-            if is_free && !share.held.contains_key(partition) {
+            // An assignment says where to start. A member that polls asks for that itself, and is made to wait then.
+            let is_settled = member.profile.polls || !self.group.is_pending(*partition);
+            if is_free && is_settled && !share.held.contains_key(partition) {
                 share.held.insert(*partition, Hold { assigned: epoch, revoked: None });
                 changed = true;
             }
@@ -140,8 +142,13 @@ impl Edit<'_> {
         // It gets its full time for a later revoke, which it could not begin on until now.
         member.presence.revoking_since_ms = None;
         self.step(id, share);
-        let heirs = freed.iter().filter_map(|partition| self.group.heirs.get(partition)).cloned().collect();
-        self.advance_all(heirs);
+        self.hand_out(&freed);
+    }
+
+    /// Gives those of these partitions that have no owner to the members that they are meant for.
+    pub(super) fn hand_out<'a>(&mut self, partitions: impl IntoIterator<Item = &'a Partition>) {
+        let unowned = partitions.into_iter().filter(|partition| !self.group.owners.contains_key(partition));
+        self.advance_all(unowned.filter_map(|partition| self.group.heirs.get(partition)).cloned().collect());
     }
 
     pub(super) fn hand_out_unowned(&mut self) {

@@ -1,26 +1,23 @@
 //! The task that runs one shard: it loads the state machine, feeds it calls and the time, writes its records,
 //! and only then lets its answers out.
 
-use std::collections::HashMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::transport::Backoff;
-use anabranch_api::v1::join_group_request::Request;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::Offset;
-use anabranch_service::now_ms;
+use anabranch_service::{Image, now_ms};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::log::{LoadError, ShardLog};
-use super::stream::Outlet;
 use super::unavailable;
-use crate::batches::Backlog;
-use crate::model::{Settings, StreamId, Ticket, Time};
-use crate::shard::{Answer, Joiner, Notice, Shard};
+use crate::batches::{Backlog, Replayed};
+use crate::model::{Settings, Time};
+use crate::store::Record;
 
 /// A shard that nobody asks for loads after this long, so that start-up does not wait on a claim for each.
 const LOAD_DELAY: Duration = Duration::from_secs(1);
@@ -31,23 +28,58 @@ const QUEUED_COMMANDS: usize = 1024;
 const MAX_BACKLOG_BYTES: usize = 8 << 20;
 const MAX_WAITING_REPLIES: usize = 16_384;
 
-type Reply = Box<dyn FnOnce() + Send>;
-type Call = Box<dyn FnOnce(&mut Shard, Time) -> Reply + Send>;
-type Wait = Box<dyn FnOnce(&mut Shard, Ticket, Time) -> Result<()> + Send>;
+pub(super) type Reply = Box<dyn FnOnce() + Send>;
+pub(super) type Call<M> = Box<dyn FnOnce(&mut M, Time) -> Reply + Send>;
 
-pub(super) enum Command {
-    Call(Call),
-    Wait(Wait, oneshot::Sender<Result<Answer>>),
-    Join(StreamId, Box<Joiner>, Outlet, oneshot::Sender<Result<()>>),
-    Hear(StreamId, Request),
-    Disconnect(StreamId),
+/// One load of a state machine, with whatever its callers have open on it. Dropping it fails them all.
+pub(super) trait Host: Sized + Send + 'static {
+    type Machine;
+    type Replay: Replayed + Send;
+    /// What it is sent besides plain calls.
+    type Request: Send;
+    /// What waits for a write besides replies.
+    type Held: Default + Send;
+    const TOPIC: &str;
+    /// What a shard holds, for messages.
+    const CONTENTS: &str;
+
+    fn new(replay: Self::Replay, log: &ShardLog, settings: Settings, queue: &Queue<Self>, now: Time) -> Self;
+    fn machine(&mut self) -> &mut Self::Machine;
+    fn set_image(&mut self, image: Arc<Image>, now: Time);
+    fn handle(&mut self, request: Self::Request, now: Time, replies: &mut Vec<Reply>);
+    /// By the steady clock.
+    fn next_deadline_ms(&self) -> Option<i64>;
+    fn tick(&mut self, now: Time, replies: &mut Vec<Reply>);
+    fn take_records(&mut self) -> Vec<Record>;
+    /// Takes what must wait for the records so far.
+    fn hold(&mut self, replies: &mut Vec<Reply>) -> Self::Held;
+    fn release(&mut self, held: Self::Held);
 }
 
+pub(super) enum Command<H: Host> {
+    Call(Call<H::Machine>),
+    Request(H::Request),
+}
+
+impl<H: Host> std::fmt::Debug for Command<H> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Command")
+    }
+}
+
+pub(super) type Queue<H> = mpsc::Sender<Command<H>>;
+
 /// The way to a shard's task. Each load has a queue of its own, so nothing outlives the state that it was for.
-#[derive(Clone, Debug)]
-pub(super) struct ShardHandle {
-    serving: watch::Receiver<Option<mpsc::Sender<Command>>>,
+#[derive(Debug)]
+pub(super) struct Handle<H: Host> {
+    serving: watch::Receiver<Option<Queue<H>>>,
     shared: Arc<Shared>,
+}
+
+impl<H: Host> Clone for Handle<H> {
+    fn clone(&self) -> Self {
+        Self { serving: self.serving.clone(), shared: self.shared.clone() }
+    }
 }
 
 #[derive(Debug)]
@@ -58,13 +90,12 @@ struct Shared {
     trouble: Mutex<Option<Error>>,
 }
 
-impl ShardHandle {
+impl<H: Host> Handle<H> {
     /// The queue of the loaded shard.
-    pub(super) async fn queue(&self) -> Result<mpsc::Sender<Command>> {
+    pub(super) async fn queue(&self) -> Result<Queue<H>> {
         self.shared.wanted.notify_one();
         let mut serving = self.serving.clone();
-        let is_open =
-            |queue: &Option<mpsc::Sender<Command>>| queue.as_ref().is_some_and(|queue| !queue.is_closed());
+        let is_open = |queue: &Option<Queue<H>>| queue.as_ref().is_some_and(|queue| !queue.is_closed());
         let loaded = timeout(LOAD_PATIENCE, serving.wait_for(is_open)).await;
         let loading = |_| Error::new(ErrorCode::CoordinatorLoading, self.interrupted().message());
         loaded.map_err(loading)?.ok().and_then(|queue| queue.clone()).ok_or_else(|| self.interrupted())
@@ -73,28 +104,33 @@ impl ShardHandle {
     /// Runs a handler, and returns its answer once all that it did or saw is committed.
     pub(super) async fn call<T: Send + 'static>(
         &self,
-        handler: impl FnOnce(&mut Shard, Time) -> Result<T> + Send + 'static,
+        handler: impl FnOnce(&mut H::Machine, Time) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        let call: Call = Box::new(move |shard, now| {
-            let outcome = handler(shard, now);
-            Box::new(move || drop(reply.send(outcome)))
-        });
-        self.queue().await?.send(Command::Call(call)).await.map_err(|_| self.interrupted())?;
-        answer.await.map_err(|_| self.interrupted())?
+        self.call_as(Command::Call, handler).await
     }
 
-    /// Runs a handler whose answer the shard may give much later. It has no deadline of its own.
-    pub(super) async fn wait(
+    /// As [`call`](Self::call), in a command that may have the handler wait.
+    pub(super) async fn call_as<T: Send + 'static>(
         &self,
-        handler: impl FnOnce(&mut Shard, Ticket, Time) -> Result<()> + Send + 'static,
-    ) -> Result<Answer> {
+        command: impl FnOnce(Call<H::Machine>) -> Command<H>,
+        handler: impl FnOnce(&mut H::Machine, Time) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.ask(|reply| {
+            command(Box::new(move |machine, now| {
+                let outcome = handler(machine, now);
+                Box::new(move || drop(reply.send(outcome)))
+            }))
+        })
+        .await
+    }
+
+    /// Sends a command, and waits for what comes back on its channel.
+    pub(super) async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<Result<T>>) -> Command<H>,
+    ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        self.queue()
-            .await?
-            .send(Command::Wait(Box::new(handler), reply))
-            .await
-            .map_err(|_| self.interrupted())?;
+        self.queue().await?.send(command(reply)).await.map_err(|_| self.interrupted())?;
         answer.await.map_err(|_| self.interrupted())?
     }
 
@@ -103,25 +139,28 @@ impl ShardHandle {
         let name = &self.shared.name;
         match &*self.shared.trouble.lock() {
             Some(trouble) => unavailable(format!("the coordinator cannot use {name}: {trouble}")),
-            None => unavailable(format!("the groups in {name} are loading or moving to another coordinator")),
+            None => unavailable(format!(
+                "the {} in {name} are loading or moving to another coordinator",
+                H::CONTENTS
+            )),
         }
     }
 }
 
 /// A handle, and the task behind it. The task ends when it is fenced, and fails on a log that it cannot read.
-pub(super) fn start(
+pub(super) fn start<H: Host>(
     log: ShardLog,
     settings: Settings,
-) -> (ShardHandle, impl Future<Output = Result<()>> + Send + 'static) {
+) -> (Handle<H>, impl Future<Output = Result<()>> + Send + 'static) {
     let (publisher, serving) = watch::channel(None);
     let shared = Arc::new(Shared { name: log.to_string(), wanted: Notify::new(), trouble: Mutex::default() });
-    (ShardHandle { serving, shared: shared.clone() }, run(log, settings, publisher, shared))
+    (Handle { serving, shared: shared.clone() }, run(log, settings, publisher, shared))
 }
 
-async fn run(
+async fn run<H: Host>(
     log: ShardLog,
     settings: Settings,
-    serving: watch::Sender<Option<mpsc::Sender<Command>>>,
+    serving: watch::Sender<Option<Queue<H>>>,
     shared: Arc<Shared>,
 ) -> Result<()> {
     let _ = timeout(LOAD_DELAY, shared.wanted.notified()).await;
@@ -136,12 +175,12 @@ async fn run(
                 tracing::debug!("loaded {log} up to offset {next}");
                 *shared.trouble.lock() = None;
                 let (queue, commands) = mpsc::channel(QUEUED_COMMANDS);
-                let (origin, image) = (Instant::now(), log.images.borrow().clone());
-                let driver =
-                    driver.insert(Driver::new(replay.finish(image, settings, time_since(origin)), origin));
+                let origin = Instant::now();
+                let host = H::new(replay, &log, settings, &queue, time_since(origin));
+                let driver = driver.insert(Driver::new(host, origin));
                 serving.send_replace(Some(queue));
                 let error = driver.serve(&log, next, commands, &mut backoff).await;
-                tracing::warn!("cannot write to {log}, so its groups must be loaded again: {error}");
+                tracing::warn!("cannot write to {log}, so its {} must be loaded again: {error}", H::CONTENTS);
                 error
             }
         };
@@ -170,24 +209,20 @@ fn time_since(origin: Instant) -> Time {
 }
 
 /// One load of a shard. Dropping it fails every call and stream that is waiting on it.
-struct Driver {
-    shard: Shard,
+struct Driver<H: Host> {
+    host: H,
     origin: Instant,
     backlog: Backlog,
     /// These wait for the backlog.
     replies: Vec<Reply>,
     /// These wait for the append in flight.
-    held: (Vec<Reply>, Vec<(StreamId, Notice)>),
-    outlets: HashMap<StreamId, Outlet>,
-    /// The calls that the shard has yet to answer: at most a join and a sync for each classic member.
-    waiting: HashMap<Ticket, oneshot::Sender<Result<Answer>>>,
-    next_ticket: u64,
+    held: (H::Held, Vec<Reply>),
 }
 
-impl Driver {
-    fn new(shard: Shard, origin: Instant) -> Self {
-        let (backlog, replies, held, outlets, waiting) = Default::default();
-        Self { shard, origin, backlog, replies, held, outlets, waiting, next_ticket: 0 }
+impl<H: Host> Driver<H> {
+    fn new(host: H, origin: Instant) -> Self {
+        let (backlog, replies, held) = Default::default();
+        Self { host, origin, backlog, replies, held }
     }
 
     /// Runs until a write fails.
@@ -195,7 +230,7 @@ impl Driver {
         &mut self,
         log: &ShardLog,
         mut next: Offset,
-        mut commands: mpsc::Receiver<Command>,
+        mut commands: mpsc::Receiver<Command<H>>,
         backoff: &mut Backoff,
     ) -> Error {
         let mut images = log.images.clone();
@@ -203,11 +238,8 @@ impl Driver {
         let mut writing: Option<Pin<Box<_>>> = None;
         loop {
             self.collect_records();
-            for (ticket, answer) in self.shard.take_answers() {
-                self.answer(ticket, answer);
-            }
             if writing.is_none() {
-                self.held = (std::mem::take(&mut self.replies), self.shard.take_notices());
+                self.held = (self.host.hold(&mut self.replies), std::mem::take(&mut self.replies));
                 match std::mem::take(&mut self.backlog) {
                     Backlog { bytes: 0, .. } => self.release(),
                     backlog => writing = Some(Box::pin(log.write(backlog, next))),
@@ -215,7 +247,7 @@ impl Driver {
             }
             let has_room = self.backlog.bytes < MAX_BACKLOG_BYTES && self.replies.len() < MAX_WAITING_REPLIES;
             // While commands are not being taken, a silent member may be one that we have not listened to.
-            let deadline_ms = self.shard.next_deadline_ms().filter(|_| has_room);
+            let deadline_ms = self.host.next_deadline_ms().filter(|_| has_room);
             let wait_ms = deadline_ms.map(|at_ms| (at_ms - time_since(self.origin).steady_ms).max(0) as u64);
             tokio::select! {
                 biased;
@@ -229,7 +261,7 @@ impl Driver {
                 }
                 Ok(()) = images.changed() => {
                     let image = images.borrow_and_update().clone();
-                    self.shard.set_image(image, time_since(self.origin));
+                    self.host.set_image(image, time_since(self.origin));
                 }
                 Some(command) = commands.recv(), if has_room => {
                     self.handle(command, log);
@@ -238,7 +270,7 @@ impl Driver {
                     }
                 }
                 () = sleep(Duration::from_millis(wait_ms.unwrap_or(0))), if wait_ms.is_some() => {
-                    self.shard.tick(time_since(self.origin));
+                    self.host.tick(time_since(self.origin), &mut self.replies);
                 }
                 else => return unavailable("the coordinator is stopping"),
             }
@@ -246,7 +278,7 @@ impl Driver {
     }
 
     /// Keeps a busy queue from starving the timers. The heartbeats that are already in it count first.
-    fn tick_when_busy(&mut self, commands: &mut mpsc::Receiver<Command>, log: &ShardLog) {
+    fn tick_when_busy(&mut self, commands: &mut mpsc::Receiver<Command<H>>, log: &ShardLog) {
         for _ in 0..commands.len() {
             self.collect_records();
             if self.backlog.bytes >= MAX_BACKLOG_BYTES {
@@ -256,69 +288,30 @@ impl Driver {
             self.handle(command, log);
         }
         self.collect_records();
-        self.shard.tick(time_since(self.origin));
+        self.host.tick(time_since(self.origin), &mut self.replies);
     }
 
     fn collect_records(&mut self) {
-        let records = self.shard.take_records();
+        let records = self.host.take_records();
         if !records.is_empty() {
             self.backlog.push(&records, now_ms());
         }
     }
 
-    fn answer(&mut self, ticket: Ticket, answer: Result<Answer>) {
-        if let Some(reply) = self.waiting.remove(&ticket) {
-            self.replies.push(Box::new(move || drop(reply.send(answer))));
-        }
-    }
-
-    fn handle(&mut self, command: Command, log: &ShardLog) {
+    fn handle(&mut self, command: Command<H>, log: &ShardLog) {
         // The command may name a topic from an image that has only just come.
         let (now, image) = (time_since(self.origin), log.images.borrow().clone());
-        self.shard.set_image(image, now);
+        self.host.set_image(image, now);
         self.collect_records();
         match command {
-            Command::Call(call) => self.replies.push(call(&mut self.shard, now)),
-            Command::Wait(handler, reply) => {
-                let ticket = Ticket(self.next_ticket);
-                self.next_ticket += 1;
-                self.waiting.insert(ticket, reply);
-                if let Err(error) = handler(&mut self.shard, ticket, now) {
-                    self.answer(ticket, Err(error));
-                }
-            }
-            Command::Join(stream, joiner, outlet, reply) => {
-                let outcome = self.shard.join(stream, *joiner, now);
-                if outcome.is_ok() {
-                    self.outlets.insert(stream, outlet);
-                }
-                self.replies.push(Box::new(move || drop(reply.send(outcome))));
-            }
-            Command::Hear(stream, request) => {
-                let is_heartbeat = matches!(request, Request::Heartbeat(_));
-                // The answer tells of nothing stored, so a slow disk need not make the member doubt us.
-                if self.shard.hear(stream, request, now)
-                    && is_heartbeat
-                    && let Some(outlet) = self.outlets.get(&stream)
-                {
-                    outlet.answer_heartbeat();
-                }
-            }
-            Command::Disconnect(stream) => self.shard.disconnect(stream, now),
+            Command::Call(call) => self.replies.push(call(self.host.machine(), now)),
+            Command::Request(request) => self.host.handle(request, now, &mut self.replies),
         }
     }
 
     fn release(&mut self) {
-        let (replies, notices) = std::mem::take(&mut self.held);
-        for (stream, notice) in notices {
-            let is_last = matches!(notice, Notice::End(_));
-            if let Some(outlet) = self.outlets.get(&stream) {
-                outlet.tell(notice);
-            }
-            if is_last {
-                self.outlets.remove(&stream);
-            }
-        }
+        let (held, replies) = std::mem::take(&mut self.held);
+        self.host.release(held);
         replies.into_iter().for_each(|reply| reply());
     }
 }

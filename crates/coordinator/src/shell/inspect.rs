@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::Coordinator;
-use super::driver::ShardHandle;
+use super::groups::ShardHandle;
 use crate::model::Partition;
 use crate::shard::Extent;
 
@@ -89,9 +89,17 @@ pub(super) async fn ask(
 }
 
 fn extent(inspected: Inspected) -> Result<Extent> {
-    let Inspected { error, log_start_offset: start, high_watermark: end, found, count, .. } = inspected;
+    let Inspected {
+        error,
+        log_start_offset: start,
+        high_watermark: end,
+        stable_offset: stable,
+        found,
+        count,
+        ..
+    } = inspected;
     let found = found.map(|record| (record.offset, record.timestamp_ms));
-    error.map_or(Ok(Extent { start, end, found, count }), |error| Err(error.into()))
+    error.map_or(Ok(Extent { start, end, stable, found, count }), |error| Err(error.into()))
 }
 
 impl Extent {
@@ -103,7 +111,7 @@ impl Extent {
 
 /// Fills in a row, given an extent that was asked for the backlog from its committed offset.
 fn fill_lag(row: &mut PartitionLag, extent: Result<Extent>, now_ms: i64) {
-    let extent @ Extent { start, end, found, count } = match extent {
+    let extent @ Extent { start, end, found, count, .. } = match extent {
         Ok(extent) => extent,
         Err(error) => return row.error = Some(error.into()),
     };
@@ -115,7 +123,7 @@ fn fill_lag(row: &mut PartitionLag, extent: Result<Extent>, now_ms: i64) {
     row.lag = Some(end.saturating_sub(*committed).max(0));
     row.lag_records = Some(count.map_or((end - start.max(*committed)).max(0), |count| count.records));
     row.lag_records_estimated = count.is_some_and(|count| count.estimated);
-    row.lag_ms = match found {
+    row.lag_ms = match found.filter(|_| row.lag_records != Some(0)) {
         // A record with no timestamp has no age.
         Some((_, timestamp_ms)) => (timestamp_ms >= 0).then(|| now_ms.saturating_sub(timestamp_ms).max(0)),
         None => Some(0),

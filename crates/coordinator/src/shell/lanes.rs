@@ -13,7 +13,7 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::image::Topic;
 
 use super::Coordinator;
-use super::driver::ShardHandle;
+use super::groups::ShardHandle;
 use crate::limits::{check_partition_count, invalid};
 use crate::model::Partition;
 
@@ -93,7 +93,7 @@ impl Coordinator {
     /// The first offset that the group may not have read in each partition. With no commit, it has read nothing.
     async fn places_in(&self, shard: &ShardHandle, group: &str, topic: &Topic) -> Result<Vec<i64>> {
         let topics = vec![TopicPartitions { topic: topic.name.clone(), partitions: Vec::new() }];
-        let request = FetchOffsetsRequest { group: group.to_owned(), topics };
+        let request = FetchOffsetsRequest { group: group.to_owned(), topics, require_stable: false };
         let committed = shard.call(move |shard, _| shard.fetch_offsets(&request)).await?.offsets;
         if committed.is_empty() {
             let message = format!("group {group:?} has no offsets for topic {:?}", topic.name);

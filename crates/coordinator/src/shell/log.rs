@@ -8,7 +8,7 @@ use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{AppendRequest, PartitionKey, ReadRequest};
 use anabranch_api::{Error, ErrorCode, Result, TopicId, sized};
 use anabranch_record::{Compression, Offset};
-use anabranch_service::{Image, Peers, names, now_ms};
+use anabranch_service::{Image, Peers, now_ms};
 use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -16,8 +16,7 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use super::unavailable;
-use crate::batches::{Backlog, claim, replay_batches};
-use crate::shard::Replay;
+use crate::batches::{Backlog, Replayed, claim, replay_batches};
 
 const CALL_PATIENCE: Duration = Duration::from_secs(15);
 const READ_BYTES: i32 = 1 << 20;
@@ -26,14 +25,15 @@ const READ_BYTES: i32 = 1 << 20;
 pub(super) struct ShardLog {
     key: PartitionKey,
     topic: TopicId,
-    epoch: i32,
+    topic_name: &'static str,
+    pub(super) epoch: i32,
     pub(super) images: watch::Receiver<Arc<Image>>,
-    peers: Peers,
+    pub(super) peers: Peers,
 }
 
 impl fmt::Display for ShardLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", names::OFFSETS_TOPIC, self.key.partition)
+        write!(f, "{}-{}", self.topic_name, self.key.partition)
     }
 }
 
@@ -47,7 +47,7 @@ pub(super) enum LoadError {
 
 impl ShardLog {
     pub(super) fn new(
-        topic: TopicId,
+        (topic, topic_name): (TopicId, &'static str),
         index: i32,
         epoch: i32,
         images: watch::Receiver<Arc<Image>>,
@@ -56,6 +56,7 @@ impl ShardLog {
         Self {
             key: PartitionKey { topic_id: topic.to_bytes(), partition: index },
             topic,
+            topic_name,
             epoch,
             images,
             peers,
@@ -63,10 +64,10 @@ impl ShardLog {
     }
 
     /// Claims the partition and reads all that came before the claim. Also returns the offset after it.
-    pub(super) async fn load(&self) -> Result<(Replay, Offset), LoadError> {
-        let claimed = self.append(claim(self.epoch, now_ms()), None).await.map_err(LoadError::Broker)?;
+    pub(super) async fn load<R: Replayed>(&self) -> Result<(R, Offset), LoadError> {
+        let claimed = self.append(claim::<R>(self.epoch, now_ms()), None).await.map_err(LoadError::Broker)?;
 
-        let (mut replay, mut next) = (Replay::default(), Offset::ZERO);
+        let (mut replay, mut next) = (R::default(), Offset::ZERO);
         while next < claimed {
             let request =
                 ReadRequest { partition: Some(self.key.clone()), offset: next.0, max_bytes: READ_BYTES };
@@ -101,6 +102,7 @@ impl ShardLog {
             batch,
             writer_epoch: Some(self.epoch),
             expected_offset: expected.map(|offset| offset.0),
+            ..AppendRequest::default()
         };
         Ok(Offset(self.call(|mut stub| async move { stub.append(request).await }).await?.base_offset))
     }
@@ -115,17 +117,26 @@ impl ShardLog {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let mut images = self.images.clone();
-        let address = self.leader(&images.borrow())?;
+        let address = self.leader(&self.images.borrow())?;
         let answer = call(sized!(PartitionServiceClient::new(self.peers.channel(&address)?)));
-        let deposed =
-            async { images.wait_for(|image| self.leader(image).as_ref() != Ok(&address)).await.is_ok() };
-        tokio::select! {
-            answer = timeout(CALL_PATIENCE, answer) => match answer {
-                Ok(answer) => Ok(answer?.into_inner()),
-                Err(_) => Err(Error::new(ErrorCode::TimedOut, format!("no answer from {address} in {CALL_PATIENCE:?}"))),
-            },
-            true = deposed => Err(Error::new(ErrorCode::NotLeader, format!("{address} no longer leads it"))),
-        }
+        call_while(self.images.clone(), &address, |image| self.leader(image).as_ref() == Ok(&address), answer)
+            .await
+    }
+}
+
+/// Waits for a peer's answer, for as long as the metadata says that it is the one to ask.
+pub(super) async fn call_while<T>(
+    mut images: watch::Receiver<Arc<Image>>,
+    address: &str,
+    is_in_charge: impl Fn(&Image) -> bool,
+    answer: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T> {
+    let deposed = async { images.wait_for(|image| !is_in_charge(image)).await.is_ok() };
+    tokio::select! {
+        answer = timeout(CALL_PATIENCE, answer) => match answer {
+            Ok(answer) => Ok(answer?.into_inner()),
+            Err(_) => Err(Error::new(ErrorCode::TimedOut, format!("no answer from {address} in {CALL_PATIENCE:?}"))),
+        },
+        true = deposed => Err(Error::new(ErrorCode::NotLeader, format!("{address} no longer leads it"))),
     }
 }

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 
 use super::Coordinator;
-use super::driver::ShardHandle;
+use super::groups::ShardHandle;
 use super::inspect::ask;
 
 /// Half of Prometheus's default timeout. Groups that take longer are left out, as are those whose leaders are down.

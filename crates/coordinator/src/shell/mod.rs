@@ -1,15 +1,18 @@
 //! The async side: which shards are ours, a task for each, and the gRPC services in front of them.
 
 mod driver;
+mod groups;
 mod inspect;
 mod kafka_rpc;
 mod lanes;
 mod log;
+mod markers;
 mod metrics;
 mod rpc;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,6 +20,7 @@ use std::time::Duration;
 
 use anabranch_api::internal::coordinator_service_server::CoordinatorServiceServer;
 use anabranch_api::internal::kafka_group_service_server::KafkaGroupServiceServer;
+use anabranch_api::internal::transaction_coordinator_service_server::TransactionCoordinatorServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, sized};
 use anabranch_service::{Image, Membership, Peers, names};
@@ -25,8 +29,10 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 use tonic::service::Routes;
 
-use self::driver::ShardHandle;
+use self::driver::{Handle, Host};
+use self::groups::{Groups, ShardHandle};
 use self::log::ShardLog;
+use self::transactions::TransactionHost;
 use crate::model::Settings;
 
 /// A broker may hear that a shard is ours a moment before we do.
@@ -36,7 +42,54 @@ const IMAGE_PATIENCE: Duration = Duration::from_millis(250);
 #[derive(Debug, Default)]
 struct View {
     image: Arc<Image>,
-    shards: BTreeMap<i32, ShardHandle>,
+    /// Those of groups.
+    shards: Shards<Groups>,
+    transactions: Shards<TransactionHost>,
+}
+
+type Shards<H> = BTreeMap<i32, Handle<H>>;
+
+/// The running shards of one internal topic, by topic, partition and epoch.
+#[derive(Debug)]
+struct Started<H: Host>(BTreeMap<(TopicId, i32, i32), (Handle<H>, AbortHandle)>);
+
+impl<H: Host> Started<H> {
+    /// Stops the shards that are no longer this coordinator's, and returns all that are.
+    fn keep_ours(&mut self, image: &Image, id: NodeId, is_live: bool) -> Vec<(TopicId, i32, i32)> {
+        let topic = image.topic_ids.get(H::TOPIC).filter(|_| is_live);
+        let ours =
+            image.shards.iter().filter(|((of, _), shard)| Some(of) == topic && shard.coordinator == Some(id));
+        let ours: Vec<_> = ours.map(|(&(topic, index), shard)| (topic, index, shard.epoch)).collect();
+        self.0.extract_if(.., |key, _| !ours.contains(key)).for_each(|(_, (_, task))| task.abort());
+        ours
+    }
+
+    fn start(&mut self, ours: Vec<(TopicId, i32, i32)>, launcher: &mut Launcher) -> Shards<H> {
+        for key @ (topic, index, epoch) in ours {
+            self.0.entry(key).or_insert_with(|| {
+                let log = ShardLog::new(
+                    (topic, H::TOPIC),
+                    index,
+                    epoch,
+                    launcher.images.subscribe(),
+                    launcher.peers.clone(),
+                );
+                let (handle, task) = driver::start(log, launcher.settings);
+                (handle, launcher.tasks.spawn(task))
+            });
+        }
+        self.0.iter().map(|(&(_, index, _), (handle, _))| (index, handle.clone())).collect()
+    }
+}
+
+/// What a new shard is given.
+#[derive(Debug)]
+struct Launcher {
+    settings: Settings,
+    peers: Peers,
+    /// Shards get their images from here, so that none acts on an image in which it is no longer ours.
+    images: watch::Sender<Arc<Image>>,
+    tasks: JoinSet<Result<()>>,
 }
 
 /// What the gRPC services share.
@@ -53,10 +106,18 @@ impl Coordinator {
     }
 
     async fn shard(&self, index: impl Fn(&Image) -> Result<i32>) -> Result<ShardHandle> {
+        self.find(|view| &view.shards, index).await
+    }
+
+    async fn find<H: Host>(
+        &self,
+        shards: fn(&View) -> &Shards<H>,
+        index: impl Fn(&Image) -> Result<i32>,
+    ) -> Result<Handle<H>> {
         let find = |view: &View| {
             let index = index(&view.image)?;
             let not_ours = || unavailable(format!("coordinator {} does not serve shard {index}", self.id));
-            view.shards.get(&index).cloned().ok_or_else(not_ours)
+            shards(view).get(&index).cloned().ok_or_else(not_ours)
         };
         let mut views = self.views.clone();
         let _ = timeout(IMAGE_PATIENCE, views.wait_for(|view| find(view).is_ok())).await;
@@ -73,26 +134,24 @@ impl Coordinator {
 #[derive(Debug)]
 pub(crate) struct Supervisor {
     coordinator: Coordinator,
-    settings: Settings,
     views: watch::Sender<View>,
-    /// Shards get their images from here, so that none acts on an image in which it is no longer ours.
-    images: watch::Sender<Arc<Image>>,
-    tasks: JoinSet<Result<()>>,
-    /// By topic, partition and epoch.
-    started: BTreeMap<(TopicId, i32, i32), (ShardHandle, AbortHandle)>,
+    launcher: Launcher,
+    groups: Started<Groups>,
+    transactions: Started<TransactionHost>,
 }
 
 impl Supervisor {
     pub(crate) fn new(id: NodeId, settings: Settings) -> Self {
         let (views, receiver) = watch::channel(View::default());
         let coordinator = Coordinator { id, views: receiver, peers: Peers::default() };
+        let (peers, images) = (coordinator.peers.clone(), watch::Sender::default());
+        let launcher = Launcher { settings, peers, images, tasks: JoinSet::new() };
         Self {
             coordinator,
-            settings,
             views,
-            images: watch::Sender::default(),
-            tasks: JoinSet::new(),
-            started: BTreeMap::new(),
+            launcher,
+            groups: Started(BTreeMap::new()),
+            transactions: Started(BTreeMap::new()),
         }
     }
 
@@ -100,6 +159,7 @@ impl Supervisor {
         Routes::new(sized!(GroupServiceServer::new(self.coordinator.clone())))
             .add_service(sized!(CoordinatorServiceServer::new(self.coordinator.clone())))
             .add_service(sized!(KafkaGroupServiceServer::new(self.coordinator.clone())))
+            .add_service(sized!(TransactionCoordinatorServiceServer::new(self.coordinator.clone())))
     }
 
     /// Runs until the metadata follower stops, or a shard holds records that this build cannot read.
@@ -118,7 +178,7 @@ impl Supervisor {
                     self.act_on(image.clone(), membership.is_live_in(&image));
                     membership.report_applied(image.version);
                 }
-                Some(ended) = self.tasks.join_next() => match ended {
+                Some(ended) = self.launcher.tasks.join_next() => match ended {
                     Ok(outcome) => outcome?,
                     Err(error) if error.is_cancelled() => {}
                     Err(panic) => return Err(Error::new(ErrorCode::Internal, panic.to_string())),
@@ -128,29 +188,12 @@ impl Supervisor {
     }
 
     fn act_on(&mut self, image: Arc<Image>, is_live: bool) {
-        let offsets_topic = image.topic_ids.get(names::OFFSETS_TOPIC).filter(|_| is_live);
-        let ours = image.shards.iter().filter(|((topic, _), shard)| {
-            Some(topic) == offsets_topic && shard.coordinator == Some(self.coordinator.id)
-        });
-        let ours: Vec<_> = ours.map(|(&(topic, index), shard)| (topic, index, shard.epoch)).collect();
-        self.started.extract_if(.., |key, _| !ours.contains(key)).for_each(|(_, (_, task))| task.abort());
-        self.images.send_replace(image.clone());
-        for key @ (topic, index, epoch) in ours {
-            self.started.entry(key).or_insert_with(|| {
-                let log = ShardLog::new(
-                    topic,
-                    index,
-                    epoch,
-                    self.images.subscribe(),
-                    self.coordinator.peers.clone(),
-                );
-                let (handle, task) = driver::start(log, self.settings);
-                (handle, self.tasks.spawn(task))
-            });
-        }
-        let shards =
-            self.started.iter().map(|(&(_, index, _), (handle, _))| (index, handle.clone())).collect();
-        self.views.send_replace(View { image, shards });
+        let groups = self.groups.keep_ours(&image, self.coordinator.id, is_live);
+        let transactions = self.transactions.keep_ours(&image, self.coordinator.id, is_live);
+        self.launcher.images.send_replace(image.clone());
+        let shards = self.groups.start(groups, &mut self.launcher);
+        let transactions = self.transactions.start(transactions, &mut self.launcher);
+        self.views.send_replace(View { image, shards, transactions });
     }
 }
 

@@ -5,8 +5,12 @@ use std::sync::Arc;
 
 use anabranch_api::Result;
 use anabranch_api::internal::coordinator_service_server::CoordinatorService;
+use anabranch_api::internal::hold_offsets_request::Commit;
 use anabranch_api::internal::inspection::Find;
-use anabranch_api::internal::{ListShardGroupsRequest, ListShardGroupsResponse};
+use anabranch_api::internal::{
+    HoldOffsetsRequest, HoldOffsetsResponse, ListShardGroupsRequest, ListShardGroupsResponse,
+    SettleOffsetsRequest, SettleOffsetsResponse,
+};
 use anabranch_api::v1::group_service_server::GroupService;
 use anabranch_api::v1::{
     CommitOffsetsRequest, CommitOffsetsResponse, DeleteGroupRequest, DeleteGroupResponse,
@@ -19,7 +23,7 @@ use tokio::task::JoinSet;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Coordinator;
-use super::driver::ShardHandle;
+use super::groups::ShardHandle;
 use super::stream::Responses;
 use crate::shard::ResetPlan;
 
@@ -92,6 +96,24 @@ impl CoordinatorService for Coordinator {
             shards.push(self.shard(|_| Ok(index)).await?);
         }
         Ok(Response::new(ListShardGroupsResponse { groups: list(shards).await? }))
+    }
+
+    async fn hold_offsets(&self, request: Request<HoldOffsetsRequest>) -> Answer<HoldOffsetsResponse> {
+        let request = request.into_inner();
+        let group = match &request.commit {
+            Some(Commit::Native(commit)) => &commit.group,
+            Some(Commit::Kafka(commit)) => &commit.group,
+            None => "",
+        };
+        let shard = self.shard_of(group).await?;
+        Ok(Response::new(shard.call(|shard, now| shard.hold_offsets(request, now)).await?))
+    }
+
+    async fn settle_offsets(&self, request: Request<SettleOffsetsRequest>) -> Answer<SettleOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        shard.call(move |shard, now| shard.settle_offsets(&request, now)).await?;
+        Ok(Response::new(SettleOffsetsResponse {}))
     }
 }
 

@@ -16,7 +16,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use super::Coordinator;
-use super::driver::{Command, ShardHandle};
+use super::driver::Queue;
+use super::groups::{GroupRequest, Groups, ShardHandle};
 use crate::limits::invalid;
 use crate::model::StreamId;
 use crate::shard::{Joiner, Notice};
@@ -113,7 +114,7 @@ impl Coordinator {
         let (stream, mailbox) =
             (StreamId(NEXT_STREAM.fetch_add(1, Ordering::Relaxed)), Arc::<Mailbox>::default());
         let ((reply, joined), (sender, responses)) = (oneshot::channel(), mpsc::channel(1));
-        let join = Command::Join(stream, Box::new(joiner), Outlet(mailbox.clone()), reply);
+        let join = GroupRequest::Join(stream, Box::new(joiner), Outlet(mailbox.clone()), reply).into();
         queue.send(join).await.map_err(|_| shard.interrupted())?;
         // With no await since the join was queued, the shard hears of the end even if this call is cancelled.
         let handle = shard.clone();
@@ -122,7 +123,7 @@ impl Coordinator {
                 () = speak(&mailbox, &handle, &sender) => {}
                 () = async {
                     listen(stream, requests, &queue).await;
-                    let _ = queue.send(Command::Disconnect(stream)).await;
+                    let _ = queue.send(GroupRequest::Disconnect(stream).into()).await;
                     std::future::pending().await
                 } => {}
                 () = async {
@@ -130,18 +131,18 @@ impl Coordinator {
                     tokio::time::sleep(IDLE_PATIENCE).await;
                 } => {}
             }
-            let _ = queue.send(Command::Disconnect(stream)).await;
+            let _ = queue.send(GroupRequest::Disconnect(stream).into()).await;
         });
         joined.await.map_err(|_| shard.interrupted())??;
         Ok(ReceiverStream::new(responses))
     }
 }
 
-async fn listen(stream: StreamId, mut requests: Streaming<JoinGroupRequest>, queue: &mpsc::Sender<Command>) {
+async fn listen(stream: StreamId, mut requests: Streaming<JoinGroupRequest>, queue: &Queue<Groups>) {
     while let Ok(Some(JoinGroupRequest { request })) = requests.message().await {
         // A request of a kind newer than this build is passed over.
         let Some(request) = request else { continue };
-        if queue.send(Command::Hear(stream, request)).await.is_err() {
+        if queue.send(GroupRequest::Hear(stream, request).into()).await.is_err() {
             return;
         }
     }

@@ -72,6 +72,13 @@ impl PartitionService for Broker {
         Ok(Response::new(InspectResponse { results }))
     }
 
+    async fn write_markers(
+        &self,
+        _: Request<WriteMarkersRequest>,
+    ) -> Result<Response<WriteMarkersResponse>, Status> {
+        Err(Status::permission_denied("a shard of groups writes no markers"))
+    }
+
     async fn trim(&self, _: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {
         Err(Status::permission_denied("a coordinator never trims"))
     }
@@ -129,7 +136,7 @@ async fn a_shard_that_is_still_loading_says_so_rather_than_that_it_has_no_offset
         (log.lose_answer, log.refuse_reads) = (true, true);
     }
     client.commit_offsets(commit("", 0, "t", 0, 2)).await.unwrap_err();
-    let fetch = client.fetch_offsets(FetchOffsetsRequest { group: "g".into(), topics: vec![] });
+    let fetch = client.fetch_offsets(FetchOffsetsRequest { group: "g".into(), ..Default::default() });
     assert_eq!(code(fetch.await), ErrorCode::CoordinatorLoading);
 }
 
@@ -142,8 +149,8 @@ async fn a_fenced_shard_acknowledges_nothing_and_stops() {
         code(client.commit_offsets(commit("", 0, "t", 0, 2)).await),
         ErrorCode::CoordinatorNotAvailable
     );
-    supervisor.tasks.join_next().await.unwrap().unwrap().unwrap();
-    let fetch = client.fetch_offsets(FetchOffsetsRequest { group: "g".into(), topics: vec![] });
+    supervisor.launcher.tasks.join_next().await.unwrap().unwrap().unwrap();
+    let fetch = client.fetch_offsets(FetchOffsetsRequest { group: "g".into(), ..Default::default() });
     assert_eq!(code(fetch.await), ErrorCode::CoordinatorNotAvailable);
 }
 

@@ -33,7 +33,7 @@ async fn produce(cluster: &Cluster, topic: &str, batches: Vec<(u32, Bytes)>) -> 
     let topic_id = cluster.client().await.describe_topic(topic).await.unwrap().id;
     let request = move |(id, (round, batch))| {
         let batch = ProducedBatch { id, topic_id: topic_id.clone(), partition: 0, round, batch };
-        ProduceBatchesRequest { acks: 0, batches: vec![batch] }
+        ProduceBatchesRequest { batches: vec![batch], ..Default::default() }
     };
     let requests: Vec<_> = (0..).zip(batches).map(request).collect();
     let mut responses =
@@ -109,7 +109,7 @@ async fn a_client_can_neither_write_to_an_internal_topic_nor_reach_an_internal_s
 
 #[tokio::test]
 async fn a_coordinators_write_is_refused_below_the_highest_claim_or_at_another_offset() {
-    let (mut cluster, client) = with_topic(1).await;
+    let (mut cluster, client) = start_with(cluster().coordinators(0), topic(1)).await;
     let topic_id = client.describe_topic("__transaction_state").await.unwrap().id;
     let address = cluster.internal_address(Node::Broker(1));
     let append = async |writer_epoch: i32, claims: bool, expected_offset| {
@@ -118,8 +118,13 @@ async fn a_coordinators_write_is_refused_below_the_highest_claim_or_at_another_o
         let batch =
             builder.finish(Compression::None, claims.then(|| ProducerStamp::writer_claim(writer_epoch)));
         let partition = Some(internal::PartitionKey { topic_id: topic_id.clone(), partition: 0 });
-        let request =
-            internal::AppendRequest { partition, batch, writer_epoch: Some(writer_epoch), expected_offset };
+        let request = internal::AppendRequest {
+            partition,
+            batch,
+            writer_epoch: Some(writer_epoch),
+            expected_offset,
+            ..Default::default()
+        };
         let mut stub = internal::partition_service_client::PartitionServiceClient::new(
             transport::channel(&address).unwrap(),
         );

@@ -28,4 +28,5 @@ mod security;
 mod servers;
 mod support;
 mod topics;
+mod transactions;
 mod wire;

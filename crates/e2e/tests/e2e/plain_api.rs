@@ -133,7 +133,7 @@ async fn a_request_with_a_sequence_can_be_sent_twice() {
         .get_ref()
         .producer_id;
     for (partition, first_sequence) in [(0, 0), (1, 0), (0, 2), (0, 0), (1, 0)] {
-        let sequence = Some(ProducerSequence { producer_id, producer_epoch: 0, first_sequence });
+        let sequence = Some(ProducerSequence { producer_id, first_sequence, ..Default::default() });
         let request = ProduceRequest {
             records: vec![keyed("a", ""); 2],
             partition: Some(partition),

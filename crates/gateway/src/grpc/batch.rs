@@ -13,7 +13,9 @@ use anabranch_api::v1::{
     InitProducerResponse, ProduceBatchesRequest, ProduceBatchesResponse,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_broker::{Acks, Append, AppendOutcome, Appender, Chunk, Cursor, PartitionId, Reader};
+use anabranch_broker::{
+    Acks, Append, AppendOutcome, Appender, Chunk, Cursor, Isolation, PartitionId, Reader,
+};
 use anabranch_record::{LeaderEpoch, Offset};
 use anabranch_service::Caller;
 use anabranch_service::admission::{Lease, Link, SMALL_BYTES};
@@ -26,7 +28,7 @@ use tonic::{Request, Status};
 
 use super::window::{MAX_WINDOW_BYTES, Window};
 use super::{invalid, passed_on, split};
-use crate::ops::{Cursors, Gateway};
+use crate::ops::{Cursors, Enlister, Flow, Gateway};
 
 /// A message this large is not read to its end until the broker has room for it.
 const LARGE_MESSAGE_BYTES: usize = 2 << 20;
@@ -120,6 +122,9 @@ struct Producing {
     waiting: Option<BoxFuture<'static, Option<Lease>>>,
     /// Room for the large message that is on its way.
     arriving: Option<Lease>,
+    enlister: Enlister,
+    /// A request that waits for the coordinator, and has the enlister meanwhile. Those behind it wait too.
+    enlisting: Option<BoxFuture<'static, (Enlister, Vec<Append>)>>,
 }
 
 impl Producing {
@@ -132,8 +137,18 @@ impl Producing {
         let (appender, window) = (gateway.appender(&caller), Window::open(gateway.clone(), &caller));
         let opening = ProduceBatchesResponse { results: Vec::new(), credit_bytes: window.bytes as i64 };
         let requests = Some(requests);
-        let mut producing =
-            Self { gateway, caller, requests, appender, window, link, waiting: None, arriving: None };
+        let mut producing = Self {
+            enlister: Enlister::default(),
+            enlisting: None,
+            gateway,
+            caller,
+            requests,
+            appender,
+            window,
+            link,
+            waiting: None,
+            arriving: None,
+        };
         stream::iter([Ok(opening)]).chain(stream::poll_fn(move |cx| producing.poll(cx)))
     }
 
@@ -145,6 +160,12 @@ impl Producing {
                     self.window.settle(&self.caller, answered, self.appender.unanswered().1) as i64;
                 let results = outcomes.into_iter().map(to_result).collect();
                 return Poll::Ready(Some(Ok(ProduceBatchesResponse { results, credit_bytes })));
+            }
+            if let Some(enlisting) = &mut self.enlisting {
+                let (enlister, appends) = std::task::ready!(enlisting.as_mut().poll(cx));
+                (self.enlister, self.enlisting) = (enlister, None);
+                self.appender.submit(appends)?;
+                continue;
             }
             if let Some(waiting) = &mut self.waiting {
                 self.arriving = std::task::ready!(waiting.as_mut().poll(cx));
@@ -190,31 +211,30 @@ impl Producing {
                 acks,
                 batch: batch.batch,
                 writer_epoch: None,
+                permit: self
+                    .gateway
+                    .authorize_id(&self.caller, Operation::Write, partition.topic)
+                    .map(|()| None),
             })
         };
-        let mut allowed = Vec::with_capacity(request.batches.len());
-        for batch in request.batches {
-            let append = append(batch)?;
-            match self.gateway.authorize_id(&self.caller, Operation::Write, append.partition.topic) {
-                Ok(()) => allowed.push(append),
-                Err(error) => {
-                    self.append(std::mem::take(&mut allowed))?;
-                    self.appender.refuse(&append, error)?;
-                }
-            }
-        }
+        let mut appends = request.batches.into_iter().map(append).collect::<Result<Vec<_>>>()?;
         self.arriving = None;
-        self.append(allowed)
-    }
-
-    fn append(&mut self, appends: Vec<Append>) -> Result<()> {
         let bytes = appends.iter().map(|append| append.batch.len()).sum();
         let pause = self.gateway.throttle(&self.caller, Direction::Produce, bytes);
         if !pause.is_zero() {
             self.waiting = Some(self.gateway.pause(pause).map(|()| None).boxed());
         }
         self.appender.lease = Some(self.gateway.admission.requests.charge(bytes));
-        self.appender.submit(appends)
+        if !Enlister::concerns(&appends) {
+            return self.appender.submit(appends);
+        }
+        let (gateway, caller, mut enlister) =
+            (self.gateway.clone(), self.caller.clone(), std::mem::take(&mut self.enlister));
+        self.enlisting = Some(Box::pin(async move {
+            enlister.permit(&gateway, &caller, &request.transactional_id, Flow::Adds, &mut appends).await;
+            (enlister, appends)
+        }));
+        Ok(())
     }
 }
 
@@ -331,6 +351,11 @@ impl Fetching {
                 partition: PartitionId { topic, index: cursor.partition },
                 offset: Offset(cursor.offset),
                 leader_epoch: cursor.leader_epoch.map(LeaderEpoch),
+                isolation: if cursor.read_uncommitted {
+                    Isolation::Uncommitted
+                } else {
+                    Isolation::Committed
+                },
             })
         })
     }
@@ -343,6 +368,7 @@ fn to_chunk(Chunk { cursor: cursor_id, result }: Chunk) -> FetchedChunk {
             next_offset: fetched.next_offset.0,
             high_watermark: fetched.high_watermark.0,
             log_start_offset: fetched.log_start_offset.0,
+            stable_offset: fetched.stable_offset.0,
             error: None,
             batches: fetched.batches,
         },

@@ -6,6 +6,7 @@ mod cluster;
 mod group;
 mod record;
 mod security;
+mod transaction;
 mod weighing;
 mod window;
 
@@ -17,6 +18,7 @@ use anabranch_api::v1::cluster_service_server::ClusterServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
 use anabranch_api::v1::security_service_server::SecurityServiceServer;
+use anabranch_api::v1::transaction_service_server::TransactionServiceServer;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::Caller;
 use futures_util::Stream;
@@ -46,6 +48,7 @@ pub(crate) fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
         .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
         .add_service(SecurityServiceServer::new(api.clone()))
+        .add_service(TransactionServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))
         .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES));
     weighing::weighed(routes, gateway.admission.clone())

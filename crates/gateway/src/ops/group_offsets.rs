@@ -89,7 +89,7 @@ impl Gateway {
         if caller.is_unchecked() {
             return Ok(());
         }
-        let request = v1::FetchOffsetsRequest { group: group.to_owned(), topics: Vec::new() };
+        let request = v1::FetchOffsetsRequest { group: group.to_owned(), ..Default::default() };
         let committed = forward!(self, caller, fetch_offsets, request)?.offsets;
         self.authorize_topics(caller, Operation::Read, committed.iter().map(|offset| &offset.topic))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
 use anabranch_api::internal::{ListShardGroupsRequest, Role};
 use anabranch_api::v1::{self, group_service_client::GroupServiceClient};
-use anabranch_api::{Error, ErrorCode, NodeId, Result, sized};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, sized};
 use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image, Peers};
 use futures_util::future::try_join_all;
@@ -23,11 +23,7 @@ impl Gateway {
     pub fn find_coordinator(&self, caller: &Caller, network: &Network, group: &str) -> Result<v1::Broker> {
         self.authorize(caller, Operation::Describe, Resource::Group(group))?;
         let image = self.broker.image();
-        let shard = image.shard_of_group(group)?;
-        image.coordinator_of(shard)?;
-        stand_in(&image, network, shard.1).ok_or_else(|| {
-            Error::new(ErrorCode::CoordinatorNotAvailable, "no live broker has this client's listener")
-        })
+        require_stand_in(&image, network, image.shard_of_group(group)?)
     }
 
     pub async fn describe_group(
@@ -100,15 +96,22 @@ impl Gateway {
     /// Resolves, with an error worth a retry, once the coordinator that the group has now is replaced. One that is
     /// cut off from the metadata service cannot know that, and would go on telling its members that all is well.
     pub(crate) fn coordinator_replaced(&self, group: &str) -> Result<impl Future<Output = Error> + use<>> {
-        let (broker, image) = (self.broker.clone(), self.broker.image());
-        let shard = image.shard_of_group(group)?;
-        let owner = image.shards.get(&shard).copied();
-        Ok(async move {
+        let image = self.broker.image();
+        Ok(self.shard_moved(&image, image.shard_of_group(group)?))
+    }
+
+    pub(super) fn shard_moved(
+        &self,
+        image: &Image,
+        shard: (TopicId, i32),
+    ) -> impl Future<Output = Error> + use<> {
+        let (broker, owner) = (self.broker.clone(), image.shards.get(&shard).copied());
+        async move {
             let replaced = broker.image_where(|image| image.shards.get(&shard).copied() != owner).await;
             replaced.err().unwrap_or_else(|| {
-                Error::new(ErrorCode::CoordinatorNotAvailable, "the group has a new coordinator")
+                Error::new(ErrorCode::CoordinatorNotAvailable, "another coordinator has taken over")
             })
-        })
+        }
     }
 
     pub async fn list_groups(&self, caller: &Caller) -> Result<v1::ListGroupsResponse> {
@@ -122,7 +125,8 @@ impl Gateway {
         network: &Network,
     ) -> Result<v1::ListGroupsResponse> {
         let (image, me) = (self.broker.image(), self.broker.id().0);
-        let is_here = |shard| stand_in(&image, network, shard).is_some_and(|broker| broker.id == me);
+        let topic = image.offsets_topic()?.id;
+        let is_here = |shard| stand_in(&image, network, (topic, shard)).is_some_and(|broker| broker.id == me);
         self.list_shards(caller, &image, is_here).await
     }
 
@@ -155,8 +159,24 @@ impl Gateway {
     }
 }
 
-fn stand_in(image: &Image, network: &Network, shard: i32) -> Option<v1::Broker> {
-    let leader = image.offsets_topic().ok()?.partition(shard).ok()?.leader;
+/// Fails while the shard has no coordinator.
+pub(super) fn require_stand_in(
+    image: &Image,
+    network: &Network,
+    shard: (TopicId, i32),
+) -> Result<v1::Broker> {
+    image.coordinator_of(shard)?;
+    stand_in(image, network, shard).ok_or_else(|| {
+        Error::new(ErrorCode::CoordinatorNotAvailable, "no live broker has this client's listener")
+    })
+}
+
+pub(super) fn stand_in(
+    image: &Image,
+    network: &Network,
+    (topic, shard): (TopicId, i32),
+) -> Option<v1::Broker> {
+    let leader = image.topics.get(&topic)?.partition(shard).ok()?.leader;
     leader.into_iter().chain(image.brokers.keys().copied()).find_map(|id| {
         let details = image.live_node(Role::Broker, id)?;
         let address = network.address_of(details)?.to_owned();

@@ -4,6 +4,7 @@ mod access;
 mod batches;
 mod cluster;
 mod consume;
+mod enlister;
 mod group_members;
 mod group_offsets;
 mod groups;
@@ -15,6 +16,8 @@ mod security;
 mod status;
 mod throttle;
 mod topics;
+mod transactions;
+mod transactions_admin;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -28,6 +31,7 @@ use anabranch_service::admission::Admission;
 use anabranch_service::{Caller, Image, MetadataClient, Peers};
 
 pub(crate) use self::access::Cursors;
+pub use self::enlister::{Enlister, Flow};
 use self::produce::Producers;
 use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;

@@ -18,7 +18,7 @@ use tonic::{Response, Status};
 use super::{Gateway, invalid, unreachable_as};
 
 /// It is below the SDKs' own patience, so that one silent leader does not cost them the other answers.
-const INSPECT_PATIENCE: Duration = Duration::from_secs(4);
+pub(super) const INSPECT_PATIENCE: Duration = Duration::from_secs(4);
 pub(super) const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Gateway {
@@ -57,7 +57,7 @@ impl Gateway {
         let find = match spec {
             Spec::TimestampMs(timestamp) => Some(Find::TimestampMs(timestamp)),
             Spec::Earliest(_) => Some(Find::Unsettled(true)),
-            Spec::Latest(_) => None,
+            Spec::Latest(_) | Spec::Stable(_) => None,
         };
         let partitions = match request.partitions.len() {
             0 => (0..topic.partition_count() as i32).collect(),
@@ -138,6 +138,7 @@ fn answer(offset: &mut v1::PartitionOffset, spec: Spec, inspected: Inspected) {
         _ if inspected.error.is_some() => (None, None, None),
         (Spec::Earliest(_), _) => (Some(inspected.log_start_offset), inspected.start_leader_epoch, None),
         (Spec::Latest(_), _) => (Some(inspected.high_watermark), Some(inspected.leader_epoch), None),
+        (Spec::Stable(_), _) => (Some(inspected.stable_offset), inspected.stable_leader_epoch, None),
         (Spec::TimestampMs(_), Some(found)) => {
             (Some(found.offset), found.leader_epoch, Some(found.timestamp_ms))
         }

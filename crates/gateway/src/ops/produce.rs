@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anabranch_api::internal::{AppendRequest, PartitionKey};
+use anabranch_api::internal::AppendRequest;
 use anabranch_api::transport::MAX_BATCH_BYTES;
-use anabranch_api::v1::{NewRecord, ProduceRequest, ProduceResponse, ProducerSequence, RecordPosition};
+use anabranch_api::v1::{
+    NewRecord, ProduceRequest, ProduceResponse, ProducerSequence, RecordPosition, TransactionalProducer,
+};
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_broker::PartitionId;
 use anabranch_producer::{Producer, Record};
 use anabranch_record::{
     BatchBuilder, Compression, HEADER_LEN, Header, ProducerEpoch, ProducerId, ProducerStamp,
@@ -14,11 +17,11 @@ use anabranch_record::{
 use anabranch_service::config::TopicConfig;
 use anabranch_service::image::Topic;
 use anabranch_service::security::{Direction, Operation, Resource};
-use anabranch_service::{Caller, Image, now_ms};
+use anabranch_service::{Caller, now_ms};
 use parking_lot::Mutex;
 
 use super::offsets::WRITE_PATIENCE;
-use super::{Gateway, invalid};
+use super::{Flow, Gateway, invalid};
 
 const MAX_RECORDS: usize = 100_000;
 const MAX_PRODUCERS: usize = 256;
@@ -56,17 +59,31 @@ impl Gateway {
         for (index, record) in records.iter().enumerate() {
             check(record, &config, now_ms).map_err(|error| error.context(format_args!("record {index}")))?;
         }
-        let positions = match (sequence, partition) {
-            (None, _) => self.send_each(caller, topic, &config, &records, partition, now_ms).await?,
-            (Some(sequence), Some(partition)) => {
-                let batch = sequenced_batch(&records, sequence, now_ms)?;
-                // Other records are counted at their leaders, which they reach by a stream.
-                self.pause(self.throttle(caller, Direction::Produce, batch.len())).await;
-                let first = self.append(caller, &image, topic, partition, batch).await?;
-                (first..).take(records.len()).map(|offset| RecordPosition { partition, offset }).collect()
-            }
-            (Some(_), None) => return Err(invalid("a request with a sequence must name its partition")),
-        };
+        let positions =
+            match (sequence, partition) {
+                (None, _) => self.send_each(caller, topic, &config, &records, partition, now_ms).await?,
+                (Some(sequence), Some(partition)) => {
+                    let batch = sequenced_batch(&records, &sequence, now_ms)?;
+                    // Other records are counted at their leaders, which they reach by a stream.
+                    self.pause(self.throttle(caller, Direction::Produce, batch.len())).await;
+                    let id = PartitionId { topic: topic.id, index: partition };
+                    let transaction = self.transaction_for(caller, sequence, id).await?;
+                    let request = AppendRequest {
+                        partition: Some(id.into()),
+                        batch,
+                        transaction,
+                        is_new_epoch: true,
+                        ..Default::default()
+                    };
+                    let (leader, request) = (image.leader_of(topic, partition)?, caller.request(request));
+                    let appended = self.call_leader(leader, WRITE_PATIENCE, |mut stub| async move {
+                        stub.append(request).await
+                    });
+                    let first = appended.await?.base_offset;
+                    (first..).take(records.len()).map(|offset| RecordPosition { partition, offset }).collect()
+                }
+                (Some(_), None) => return Err(invalid("a request with a sequence must name its partition")),
+            };
         Ok(ProduceResponse { positions })
     }
 
@@ -123,22 +140,19 @@ impl Gateway {
         Ok(producer)
     }
 
-    async fn append(
+    /// The number of the transaction that a request is in, once its partition is part of that.
+    async fn transaction_for(
         &self,
         caller: &Caller,
-        image: &Image,
-        topic: &Topic,
-        partition: i32,
-        batch: bytes::Bytes,
-    ) -> Result<i64> {
-        let key = PartitionKey { topic_id: topic.id.to_bytes(), partition };
-        let request =
-            caller.request(AppendRequest { partition: Some(key), batch, ..AppendRequest::default() });
-        let leader = image.leader_of(topic, partition)?;
-        Ok(self
-            .call_leader(leader, WRITE_PATIENCE, |mut stub| async move { stub.append(request).await })
-            .await?
-            .base_offset)
+        sequence: ProducerSequence,
+        partition: PartitionId,
+    ) -> Result<Option<i32>> {
+        let ProducerSequence { transactional_id, producer_id, producer_epoch, .. } = sequence;
+        if transactional_id.is_empty() {
+            return Ok(None);
+        }
+        let producer = TransactionalProducer { transactional_id, producer_id, producer_epoch };
+        Ok(Some(self.enlist(caller, &producer, &[partition], None, Flow::Adds).await?.0))
     }
 }
 
@@ -174,14 +188,17 @@ fn check(record: &NewRecord, config: &TopicConfig, now_ms: i64) -> Result<()> {
     Err(Error::new(code, message))
 }
 
-fn sequenced_batch(records: &[NewRecord], sequence: ProducerSequence, now_ms: i64) -> Result<bytes::Bytes> {
-    let ProducerSequence { producer_id, producer_epoch, first_sequence } = sequence;
+fn sequenced_batch(records: &[NewRecord], sequence: &ProducerSequence, now_ms: i64) -> Result<bytes::Bytes> {
+    let ProducerSequence { producer_id, producer_epoch, first_sequence, .. } = *sequence;
     let (0.., Ok(epoch @ 0..), 0..) = (producer_id, i16::try_from(producer_epoch), first_sequence) else {
         return Err(invalid(
             "a sequence needs the id and epoch from InitProducer, and a first_sequence of 0 or more",
         ));
     };
     let mut builder = BatchBuilder::with_capacity(0);
+    if !sequence.transactional_id.is_empty() {
+        builder.set_transactional();
+    }
     for record in records {
         builder.push(
             record.timestamp_ms.unwrap_or(now_ms),

@@ -23,6 +23,10 @@ impl Gateway {
             let message = format!("{} lacks Write on every topic; see `anabranch acls`", caller.principal);
             return Err(Error::new(ErrorCode::ClusterNotAuthorized, message));
         }
+        self.take_producer_id().await
+    }
+
+    pub(super) async fn take_producer_id(&self) -> Result<ProducerId> {
         let (ids, mut taken) = (&self.producer_ids.0, None);
         let take = async {
             while taken.is_none() {

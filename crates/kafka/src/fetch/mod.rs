@@ -10,7 +10,7 @@ use std::time::Duration;
 use anabranch_api::ErrorCode;
 use anabranch_api::internal::Inspection;
 use anabranch_api::internal::inspection::Find;
-use anabranch_broker::{Gathered, PartitionId, Piece, Rest, Wanted};
+use anabranch_broker::{Gathered, Isolation, PartitionId, Piece, Rest, Wanted};
 use anabranch_record::{Offset, gap_marker};
 use anabranch_service::image::Topic;
 use anabranch_service::security::Operation;
@@ -19,7 +19,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 
 pub(crate) use self::ration::Ration;
-use self::response::{Answer, Response};
+use self::response::{Answer, Range, Response};
 pub(crate) use self::session::Session;
 use self::session::{Entry, TopicRef};
 use crate::apis::{Api, Serve, api};
@@ -68,7 +68,7 @@ enum Plan {
     Diverged {
         epoch: i32,
         end_offset: i64,
-        range: (i64, i64),
+        range: Range,
     },
 }
 
@@ -97,10 +97,15 @@ pub(crate) async fn fetch(
             Err(error) => Plan::Refuse(error.code()),
         });
     }
+    let read_committed = request.isolation_level == 1;
+    let isolation = if read_committed { Isolation::Committed } else { Isolation::Uncommitted };
     let wanted = plans.iter().zip(session.entries.values()).filter_map(|(plan, entry)| match plan {
-        Plan::Read(partition) => {
-            Some(Wanted { partition: *partition, offset: Offset(entry.offset), max_bytes: entry.max_bytes })
-        }
+        Plan::Read(partition) => Some(Wanted {
+            partition: *partition,
+            offset: Offset(entry.offset),
+            max_bytes: entry.max_bytes,
+            isolation,
+        }),
         _ => None,
     });
     let max_bytes = (request.max_bytes.max(0) as usize).min(MAX_RESPONSE_BYTES);
@@ -118,12 +123,12 @@ pub(crate) async fn fetch(
         .into_iter();
 
     let planned_version = image.version;
-    let read_committed = request.isolation_level == 1;
     let mut response = Response { session_id: session.id, read_committed, ..Response::default() };
     let (image, mut served, mut leaders) = (call.image(), Vec::new(), BTreeSet::new());
     for (place, (plan, ((topic, index), entry))) in plans.into_iter().zip(&mut session.entries).enumerate() {
+        let mut aborted = BTreeSet::new();
         let (error, range, diverging, batches) = match plan {
-            Plan::Refuse(error) => (error, (-1, -1), None, Vec::new()),
+            Plan::Refuse(error) => (error, Range::UNKNOWN, None, Vec::new()),
             Plan::Diverged { epoch, end_offset, range } => (0, range, Some((epoch, end_offset)), Vec::new()),
             Plan::Read(_) => match gathered.next().expect("there is a result for each partition read") {
                 // The right may have been taken away while the fetch waited.
@@ -131,14 +136,31 @@ pub(crate) async fn fetch(
                     if image.version != planned_version
                         && let Err(error) = find_topic(call, &image, topic) =>
                 {
-                    (error.code(), (-1, -1), None, Vec::new())
+                    (error.code(), Range::UNKNOWN, None, Vec::new())
                 }
-                Ok(Gathered { mut pieces, high_watermark, log_start_offset, scanned_through }) => {
+                Ok(Gathered {
+                    mut pieces,
+                    high_watermark,
+                    stable_offset,
+                    log_start_offset,
+                    aborted: among,
+                    scanned_through,
+                }) => {
+                    aborted = among;
                     let gap = scanned_through.filter(|_| call.version >= FIRST_VERSION_WITH_MARKERS);
                     pieces.extend(gap.map(|(last, epoch)| Piece::Memory(gap_marker(last, epoch, now_ms()))));
-                    (0, (high_watermark.0, log_start_offset.0), None, pieces)
+                    (
+                        0,
+                        Range {
+                            start: log_start_offset.0,
+                            stable: stable_offset.0,
+                            high_watermark: high_watermark.0,
+                        },
+                        None,
+                        pieces,
+                    )
                 }
-                Err(error) => (fetch_code(&error, call.version), (-1, -1), None, Vec::new()),
+                Err(error) => (fetch_code(&error, call.version), Range::UNKNOWN, None, Vec::new()),
             },
         };
         let is_news = entry.told.replace(range) != Some(range);
@@ -154,8 +176,8 @@ pub(crate) async fn fetch(
             topic: topic.clone(),
             index: *index,
             error,
-            high_watermark: range.0,
-            log_start_offset: range.1,
+            range,
+            aborted,
             diverging,
             leader: leader.map(|(id, epoch)| (id.0, epoch)),
             batches,
@@ -192,7 +214,11 @@ async fn check_epoch(
         (None, _) if is_lane && entry.offset < found.log_start_offset => Plan::Read(partition),
         (None, Some(end)) if entry.offset >= found.log_start_offset => {
             if end.epoch < entry.last_fetched_epoch || end.end_offset < entry.offset {
-                let range = (found.high_watermark, found.log_start_offset);
+                let range = Range {
+                    start: found.log_start_offset,
+                    stable: found.stable_offset,
+                    high_watermark: found.high_watermark,
+                };
                 Plan::Diverged { epoch: end.epoch, end_offset: end.end_offset, range }
             } else {
                 Plan::Read(partition)

@@ -1,10 +1,25 @@
 //! Encodes a Fetch response by hand, so that the batches in it are not copied.
 
+use std::collections::BTreeSet;
+
 use anabranch_broker::Piece;
+use anabranch_record::{Offset, ProducerId};
 use bytes::{BufMut, BytesMut};
 
 use super::session::TopicRef;
 use crate::call::Endpoint;
+
+/// Where a partition begins and ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Range {
+    pub(super) start: i64,
+    pub(super) stable: i64,
+    pub(super) high_watermark: i64,
+}
+
+impl Range {
+    pub(super) const UNKNOWN: Self = Self { start: -1, stable: -1, high_watermark: -1 };
+}
 
 /// One partition's part of a response.
 #[derive(Debug)]
@@ -12,8 +27,9 @@ pub(super) struct Answer {
     pub(super) topic: TopicRef,
     pub(super) index: i32,
     pub(super) error: i16,
-    pub(super) high_watermark: i64,
-    pub(super) log_start_offset: i64,
+    pub(super) range: Range,
+    /// The first offset and producer of each aborted transaction among the batches.
+    pub(super) aborted: BTreeSet<(Offset, ProducerId)>,
     /// The last epoch that the client shares with this log, and where it ends.
     pub(super) diverging: Option<(i32, i64)>,
     /// The leader's id and epoch, if the client should go there.
@@ -70,12 +86,17 @@ impl Encoder {
     fn partition(&mut self, answer: &Answer, read_committed: bool, version: i16) {
         self.out.put_i32(answer.index);
         self.out.put_i16(answer.error);
-        self.out.put_i64(answer.high_watermark);
-        self.out.put_i64(answer.high_watermark); // The last stable offset.
+        self.out.put_i64(answer.range.high_watermark);
+        self.out.put_i64(answer.range.stable);
         if version >= 5 {
-            self.out.put_i64(answer.log_start_offset);
+            self.out.put_i64(answer.range.start);
         }
-        self.length(read_committed.then_some(0)); // The aborted transactions.
+        self.length(read_committed.then_some(answer.aborted.len()));
+        for (first_offset, producer) in &answer.aborted {
+            self.out.put_i64(producer.0);
+            self.out.put_i64(first_offset.0);
+            self.tags([]);
+        }
         if version >= 11 {
             self.out.put_i32(-1); // The preferred read replica.
         }

@@ -31,8 +31,8 @@ pub(super) struct Entry {
     pub(super) max_bytes: usize,
     pub(super) leader_epoch: i32,
     pub(super) last_fetched_epoch: i32,
-    /// The high watermark and start offset that the client has heard.
-    pub(super) told: Option<(i64, i64)>,
+    /// What the client has heard.
+    pub(super) told: Option<super::response::Range>,
 }
 
 #[derive(Debug)]

@@ -44,14 +44,16 @@ pub(super) async fn find_coordinator(
 }
 
 fn stand_in(call: &Call, key_type: i8, key: &str) -> Result<Endpoint, Refusal> {
-    match key_type {
-        GROUP_KEY => {}
-        TRANSACTION_KEY => {
-            return Err(Refusal::new(ResponseError::UnsupportedVersion, "transactions are not supported"));
+    let broker = match key_type {
+        GROUP_KEY => call.gateway.find_coordinator(&call.caller, &call.network, key),
+        TRANSACTION_KEY => call.gateway.find_transaction_coordinator(&call.caller, &call.network, key),
+        _ => {
+            return Err(Refusal::new(
+                ResponseError::InvalidRequest,
+                "only groups and transactions have coordinators",
+            ));
         }
-        _ => return Err(Refusal::new(ResponseError::InvalidRequest, "only groups have coordinators")),
-    }
-    let broker = call.gateway.find_coordinator(&call.caller, &call.network, key);
+    };
     let broker =
         broker.map_err(|error| Refusal { code: lookup_code(error.code()), message: message(&error) })?;
     call.endpoint(&call.image(), NodeId(broker.id)).ok_or(ResponseError::CoordinatorNotAvailable.into())

@@ -22,6 +22,7 @@ use kafka_protocol::protocol::StrBytes;
 use self::admin::{delete_groups, find_coordinator, list_groups};
 use self::classic::{describe_groups, heartbeat, join_group, leave_group, sync_group};
 use self::consumer::{consumer_describe, consumer_heartbeat};
+pub(crate) use self::offsets::committed;
 use self::offsets::{commit_offsets, delete_offsets, fetch_offsets};
 use crate::apis::{Api, api};
 use crate::call::Call;
@@ -79,7 +80,7 @@ const OPERATIONS_NOT_ASKED: i32 = i32::MIN;
 const CALLS_IN_FLIGHT: usize = 16;
 
 /// Kafka's code for an error about a group.
-fn code(error: ErrorCode) -> i16 {
+pub(crate) fn code(error: ErrorCode) -> i16 {
     use ResponseError as Kafka;
     let kafka = match error {
         ErrorCode::InvalidGroup => Kafka::InvalidGroupId,
@@ -119,7 +120,7 @@ fn code_of<T>(outcome: &Result<T>) -> i16 {
     outcome.as_ref().map_or_else(|error| code(error.code()), |_| 0)
 }
 
-fn identity(member_id: &StrBytes, instance_id: &Option<StrBytes>) -> MemberIdentity {
+pub(crate) fn identity(member_id: &StrBytes, instance_id: &Option<StrBytes>) -> MemberIdentity {
     MemberIdentity {
         member_id: member_id.to_string(),
         instance_id: instance_id.as_deref().unwrap_or("").to_owned(),

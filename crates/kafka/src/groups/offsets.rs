@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anabranch_api::internal::{
-    CommitKafkaOffsetsRequest, DeleteKafkaOffsetsRequest, FetchKafkaOffsetsRequest,
+    CommitKafkaOffsetsRequest, DeleteKafkaOffsetsRequest, FetchKafkaOffsetsRequest, FetchKafkaOffsetsResponse,
 };
 use anabranch_api::v1::{CommittedOffset, TopicPartitions};
 use anabranch_api::{ErrorCode, Result};
@@ -34,17 +34,29 @@ const NONE: i32 = -1;
 /// One byte more than a topic's name may have.
 const OVERLONG_NAME_BYTES: usize = 250;
 
+/// One offset of a commit, given with its leader epoch.
+pub(crate) fn committed(
+    topic: &str,
+    partition: i32,
+    (offset, epoch): (i64, i32),
+    metadata: &Option<StrBytes>,
+) -> CommittedOffset {
+    CommittedOffset {
+        // The name is copied for each partition. Cut to this length, one that was too long still is.
+        topic: topic[..topic.ceil_char_boundary(OVERLONG_NAME_BYTES)].to_owned(),
+        partition,
+        offset,
+        leader_epoch: (epoch >= 0).then_some(epoch),
+        metadata: metadata.as_deref().unwrap_or("").to_owned(),
+        topic_id: Bytes::new(),
+    }
+}
+
 pub(super) async fn commit_offsets(call: &Call, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let offsets = request.topics.iter().flat_map(|topic| {
-        // The name is copied for each partition. Cut to this length, one that was too long still is.
-        let name = &topic.name[..topic.name.ceil_char_boundary(OVERLONG_NAME_BYTES)];
-        topic.partitions.iter().map(|partition| CommittedOffset {
-            topic: name.to_owned(),
-            partition: partition.partition_index,
-            offset: partition.committed_offset,
-            leader_epoch: Some(partition.committed_leader_epoch).filter(|epoch| *epoch >= 0),
-            metadata: partition.committed_metadata.as_deref().unwrap_or("").to_owned(),
-            topic_id: Bytes::new(),
+        topic.partitions.iter().map(|one| {
+            let place = (one.committed_offset, one.committed_leader_epoch);
+            committed(&topic.name, one.partition_index, place, &one.committed_metadata)
         })
     });
     let commit = CommitKafkaOffsetsRequest {
@@ -71,9 +83,10 @@ pub(super) async fn commit_offsets(call: &Call, request: OffsetCommitRequest) ->
 }
 
 pub(super) async fn fetch_offsets(call: &Call, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    let require_stable = request.require_stable;
     if call.version >= 8 {
         let asked = request.groups.into_iter().map(|group| (group.group_id.clone(), group));
-        let outcomes = for_each_group(asked, |_, group| fetch_group(call, group)).await;
+        let outcomes = for_each_group(asked, |_, group| fetch_group(call, group, require_stable)).await;
         let groups = outcomes.into_iter().map(|(group, outcome)| {
             let response =
                 OffsetFetchResponseGroup::default().with_group_id(group).with_error_code(code_of(&outcome));
@@ -89,7 +102,7 @@ pub(super) async fn fetch_offsets(call: &Call, request: OffsetFetchRequest) -> O
             .collect()
     });
     let group = OffsetFetchRequestGroup::default().with_group_id(request.group_id).with_topics(asked.clone());
-    let outcome = fetch_group(call, group).await;
+    let outcome = fetch_group(call, group, require_stable).await;
     let error_code = code_of(&outcome);
     // Version 1 has nowhere to put an error but on each partition.
     let topics =
@@ -108,7 +121,11 @@ pub(super) async fn fetch_offsets(call: &Call, request: OffsetFetchRequest) -> O
     OffsetFetchResponse::default().with_topics(topics.collect()).with_error_code(error_code)
 }
 
-async fn fetch_group(call: &Call, asked: OffsetFetchRequestGroup) -> Result<Vec<OffsetFetchResponseTopics>> {
+async fn fetch_group(
+    call: &Call,
+    asked: OffsetFetchRequestGroup,
+    require_stable: bool,
+) -> Result<Vec<OffsetFetchResponseTopics>> {
     let topics = asked.topics.iter().flatten().map(|topic| TopicPartitions {
         topic: topic.name.to_string(),
         partitions: topic.partition_indexes.clone(),
@@ -119,7 +136,11 @@ async fn fetch_group(call: &Call, asked: OffsetFetchRequestGroup) -> Result<Vec<
         member_id: asked.member_id.as_deref().unwrap_or("").to_owned(),
         member_epoch: asked.member_epoch,
     };
-    let offsets = call.gateway.fetch_kafka_offsets(&call.caller, fetch).await?.offsets;
+    let FetchKafkaOffsetsResponse { offsets, pending } =
+        call.gateway.fetch_kafka_offsets(&call.caller, fetch).await?;
+    let pending = pending.iter().filter(|_| require_stable);
+    let pending: HashSet<_> =
+        pending.flat_map(|of| of.partitions.iter().map(|index| (of.topic.as_str(), *index))).collect();
     let all = || {
         let topic = |run: &[CommittedOffset]| {
             let topic = OffsetFetchRequestTopics::default().with_name(TopicName(text(&run[0].topic)));
@@ -129,6 +150,13 @@ async fn fetch_group(call: &Call, asked: OffsetFetchRequestGroup) -> Result<Vec<
     };
     let (image, mut topics) = (call.image(), answers(asked.topics.unwrap_or_else(all), &offsets));
     for topic in &mut topics {
+        for partition in &mut topic.partitions {
+            if pending.contains(&(topic.name.as_str(), partition.partition_index)) {
+                (partition.committed_offset, partition.committed_leader_epoch) = (NONE.into(), NONE);
+                partition.metadata = Some(StrBytes::new());
+                partition.error_code = ResponseError::UnstableOffsetCommit.code();
+            }
+        }
         if let Err(error) = call.check_topic(&image, &topic.name, Operation::Describe) {
             topic.partitions.iter_mut().for_each(|partition| partition.error_code = error.code());
         }

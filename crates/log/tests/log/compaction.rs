@@ -7,7 +7,7 @@ use anabranch_record::*;
 
 use crate::support::*;
 
-fn compacted(segment_bytes: u64) -> LogConfig {
+pub(crate) fn compacted(segment_bytes: u64) -> LogConfig {
     LogConfig {
         compact: true,
         delete: false,

@@ -12,7 +12,7 @@ fn in_epoch(epoch: i32) -> AppendContext {
     AppendContext { leader_epoch: LeaderEpoch(epoch), ..at(0) }
 }
 
-fn copy(leader: &Log, follower: &Log) {
+pub(crate) fn copy(leader: &Log, follower: &Log) {
     while follower.end_offset() < leader.end_offset() {
         let from = follower.end_offset();
         let read = leader.read(from, Offset::MAX, 5000, true).unwrap();

@@ -12,3 +12,4 @@ mod reading;
 mod retention;
 mod support;
 mod threads;
+mod transactions;

@@ -135,7 +135,7 @@ impl Driver {
                 pipeline.interrupt(&moved, &self.shared.settings, now, &mut self.settled);
             }
             if old.id != route.id {
-                pipeline.start_afresh();
+                pipeline.start_afresh(self.shared.settings.transactional_id.is_none());
             }
             self.list(slot);
         }

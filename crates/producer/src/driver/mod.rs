@@ -33,8 +33,12 @@ const ROUTE_LIFETIME: Duration = Duration::from_secs(5);
 /// A batch that has lingered goes on filling while its partition has this many undelivered.
 const BUSY_BATCHES: usize = 4;
 
-/// Asks for the outcomes of all batches taken so far.
-pub(crate) type Flush = oneshot::Sender<Vec<Arc<Outcome>>>;
+pub(crate) enum Order {
+    /// Asks for the outcomes of all batches taken so far.
+    Flush(oneshot::Sender<Vec<Arc<Outcome>>>),
+    /// A transaction has ended, and the next has this identity.
+    Restart(ProducerId, ProducerEpoch, oneshot::Sender<()>),
+}
 
 struct Topic {
     name: Arc<str>,
@@ -99,7 +103,7 @@ impl Driver {
     }
 
     /// Runs until every handle is gone and every batch is settled.
-    pub(crate) async fn run(mut self, mut flushes: mpsc::Receiver<Flush>) {
+    pub(crate) async fn run(mut self, mut orders: mpsc::Receiver<Order>) {
         let shared = self.shared.clone();
         let mut timer = std::pin::pin!(sleep(Duration::ZERO));
         let mut abandoned = false;
@@ -122,13 +126,28 @@ impl Driver {
                 () = &mut timer, if wake_at.is_some() => {}
                 Some((broker, event)) = self.events.next() => self.on_event(&broker, event),
                 Some(lookup) = self.lookups.next() => self.on_lookup(lookup),
-                flush = flushes.recv(), if !abandoned => match flush {
-                    Some(reply) => {
-                        self.collect(Instant::now(), true);
-                        let _ = reply.send(self.partitions.iter().flat_map(|p| p.pipeline.outcomes()).collect());
-                    }
+                order = orders.recv(), if !abandoned => match order {
+                    Some(order) => self.obey(order),
                     None => abandoned = true,
                 },
+            }
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        let now = Instant::now();
+        self.collect(now, true);
+        match order {
+            Order::Flush(reply) => {
+                drop(reply.send(self.partitions.iter().flat_map(|p| p.pipeline.outcomes()).collect()))
+            }
+            Order::Restart(id, epoch, done) => {
+                for partition in &mut self.partitions {
+                    partition.pipeline.restart(id, epoch, &mut self.settled);
+                }
+                (self.identity, self.settled.failure, *self.shared.failure.lock()) =
+                    (Some((id, epoch)), None, None);
+                let _ = done.send(());
             }
         }
     }
@@ -227,7 +246,7 @@ impl Driver {
             }
         }
         self.sendable.extend(served);
-        self.links.values_mut().for_each(|link| link.send(self.shared.settings.acks));
+        self.links.values_mut().for_each(|link| link.send(&self.shared.settings));
         if self.settled.bytes > 0 { Some(now) } else { retry_at }
     }
 
@@ -260,7 +279,7 @@ impl Driver {
             let (attempt, batch) = pipeline.send_next(settings, now);
             let id = (slot as u64) << 32 | u64::from(attempt);
             let (topic_id, partition, round) = (topic.id.clone(), key.partition as i32, pipeline.round);
-            link.push(message!(ProducedBatch { id, topic_id, partition, round, batch }), settings.acks);
+            link.push(message!(ProducedBatch { id, topic_id, partition, round, batch }), settings);
         }
         pipeline.in_flight() > before
     }

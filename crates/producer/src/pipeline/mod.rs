@@ -128,7 +128,12 @@ impl Pipeline {
         let batch = &mut self.queue[index];
         let stamp = self.next_stamp.filter(|_| !batch.stamped);
         let bytes = match std::mem::replace(&mut batch.payload, Payload::Sealed(Bytes::new())) {
-            Payload::Unsealed(builder) => builder.finish(settings.compression, stamp),
+            Payload::Unsealed(mut builder) => {
+                if settings.transactional_id.is_some() {
+                    builder.set_transactional();
+                }
+                builder.finish(settings.compression, stamp)
+            }
             Payload::Sealed(bytes) if stamp.is_some() => restamp(&bytes, stamp).expect("we built this batch"),
             Payload::Sealed(bytes) => bytes,
         };
@@ -178,7 +183,8 @@ impl Pipeline {
                 } else {
                     !error.is_retriable()
                 };
-                if code == ErrorCode::OutOfOrderSequence {
+                // A transaction's epoch is the coordinator's to change, and a gap in it is a reason to abort.
+                if code == ErrorCode::OutOfOrderSequence && settings.transactional_id.is_none() {
                     // With nothing before it unanswered, this proves that neither it nor any after it is written.
                     self.resequence |= index == 0;
                 } else if hopeless {
@@ -235,11 +241,29 @@ impl Pipeline {
         self.resume_if_drained(now);
     }
 
-    /// Numbers the queue again from 0, for a partition that holds none of it. The new epoch keeps the broker from
+    /// Fails what is left of a transaction, and takes the identity of the next.
+    pub(crate) fn restart(&mut self, id: ProducerId, epoch: ProducerEpoch, settled: &mut Settled) {
+        while !self.queue.is_empty() {
+            self.settle(
+                0,
+                Err(Error::new(ErrorCode::TransactionAborted, "its transaction was aborted")),
+                settled,
+            );
+        }
+        // The broker may yet refuse one of those, and that must not fail the batches that follow.
+        *self = Self { attempts: self.attempts, round: self.round.wrapping_add(1), ..Self::default() };
+        self.identify(id, epoch);
+    }
+
+    /// Numbers the queue again from 0, for a partition that holds none of it. A new epoch keeps the broker from
     /// taking a batch for an earlier one with its sequence. Past the last epoch it needs a new producer id.
-    pub(crate) fn start_afresh(&mut self) {
+    pub(crate) fn start_afresh(&mut self, with_new_epoch: bool) {
         self.next_stamp = self.next_stamp.and_then(|ProducerStamp { id, epoch, .. }| {
-            Some(ProducerStamp { id, epoch: ProducerEpoch(epoch.0.checked_add(1)?), base_sequence: 0 })
+            Some(ProducerStamp {
+                id,
+                epoch: ProducerEpoch(epoch.0.checked_add(with_new_epoch.into())?),
+                base_sequence: 0,
+            })
         });
         self.queue.iter_mut().for_each(|batch| (batch.stamped, batch.maybe_written) = (false, false));
     }
@@ -277,7 +301,7 @@ impl Pipeline {
         self.round = self.round.wrapping_add(1);
         self.retry_at = Some(now + self.backoff.next_pause());
         if std::mem::take(&mut self.resequence) {
-            self.start_afresh();
+            self.start_afresh(true);
         }
     }
 }

@@ -249,6 +249,9 @@ pub struct ClusterSettings {
     pub max_groups: usize,
     pub max_group_members: usize,
     pub max_offset_metadata_bytes: usize,
+    pub max_transaction_timeout_ms: i32,
+    /// How long a transactional id with no open transaction is kept.
+    pub transactional_id_expiry_ms: i64,
 }
 
 impl ClusterSettings {
@@ -268,6 +271,8 @@ impl ClusterSettings {
             max_groups: layers.get("max.groups"),
             max_group_members: layers.get("group.max.size"),
             max_offset_metadata_bytes: layers.get("offset.metadata.max.bytes"),
+            max_transaction_timeout_ms: layers.get("transaction.max.timeout.ms"),
+            transactional_id_expiry_ms: layers.get("transactional.id.expiration.ms"),
         }
     }
 }

@@ -138,6 +138,8 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     cluster("offset.metadata.max.bytes", "4096", Kind::Integer(0, i16::MAX as i64)),
     cluster("offsets.retention.minutes", "10080", Kind::Integer(1, INT_MAX)),
     cluster("replica.lag.time.max.ms", "10000", at_least(500)),
+    cluster("transaction.max.timeout.ms", "900000", Kind::Integer(1, INT_MAX)),
+    cluster("transactional.id.expiration.ms", "604800000", at_least(1000)),
 ];
 
 impl Kind {

@@ -9,10 +9,13 @@ use anabranch_api::internal::Inspection;
 use anabranch_api::internal::inspection::Find;
 use anabranch_broker::PartitionId;
 use anabranch_log::Log;
-use anabranch_record::{BatchHeader, LeaderEpoch, Offset, ProducerId, Records, batches, sequence_after};
-use anabranch_service::Image;
+use anabranch_record::{
+    BatchHeader, LeaderEpoch, Offset, ProducerEpoch, ProducerId, Records, batches, sequence_after,
+};
+use anabranch_service::{Image, names};
 use bytes::Bytes;
 
+use super::Transactions;
 use crate::broker::{Broker, Process};
 
 type Tail = Vec<(BatchHeader, Bytes)>;
@@ -20,6 +23,7 @@ type Table = BTreeMap<Vec<u8>, Vec<u8>>;
 
 #[derive(Debug)]
 struct History {
+    id: PartitionId,
     name: String,
     compacted: bool,
     write_caching: bool,
@@ -27,13 +31,13 @@ struct History {
     end: Offset,
     /// The leader epoch in which it got that far.
     committed_in: i32,
-    next_sequences: BTreeMap<ProducerId, i32>,
-    /// The last value of each key that has not been deleted.
-    table: Table,
+    next_sequences: BTreeMap<(ProducerId, ProducerEpoch), i32>,
+    /// Every batch as it was written, if the log is compacted.
+    written: Tail,
     /// The highest end offset that a client could have been given, and by the leader of which epoch.
     shown: (i32, i64),
-    /// By broker: a log, and how far it has been compared with this history.
-    compared: BTreeMap<usize, (Arc<Log>, Offset)>,
+    /// By broker: a log, and how far it has been compared with this history, and read for committed records.
+    compared: BTreeMap<usize, (Arc<Log>, Offset, Offset)>,
     /// What the log that was damaged last held beyond `end`. A leader may still commit that, and cannot show it.
     unreadable: Option<(Arc<Log>, Tail)>,
 }
@@ -63,13 +67,16 @@ fn apply(table: &mut Table, batch: Bytes) {
 }
 
 impl Logs {
-    pub(crate) fn new(image: &Image) -> Self {
+    pub(crate) fn new(image: &Image, has_transactions: bool) -> Self {
         let mut logs = Self::default();
-        for topic in image.topics.values() {
+        for topic in
+            image.topics.values().filter(|topic| has_transactions || topic.name != names::TRANSACTIONS_TOPIC)
+        {
             let config = image.topic_config(topic);
             for (index, _) in topic.indexed().filter(|(index, _)| super::is_used(topic, *index)) {
-                let (batches, next_sequences, table, compared) = Default::default();
+                let (batches, next_sequences, written, compared) = Default::default();
                 let history = History {
+                    id: PartitionId { topic: topic.id, index },
                     name: format!("{}-{index}", topic.name),
                     compacted: config.compact,
                     write_caching: config.write_caching,
@@ -77,12 +84,12 @@ impl Logs {
                     end: Offset::ZERO,
                     committed_in: 0,
                     next_sequences,
-                    table,
+                    written,
                     shown: (0, 0),
                     compared,
                     unreadable: None,
                 };
-                logs.0.insert(PartitionId { topic: topic.id, index }, history);
+                logs.0.insert(history.id, history);
             }
         }
         logs
@@ -116,13 +123,19 @@ impl Logs {
     }
 
     /// Looks at a broker that has just taken a step, and then at all that the metadata counts on.
-    pub(crate) fn observe(&mut self, stepped: Option<usize>, brokers: &[Broker], image: &Image) {
+    pub(crate) fn observe(
+        &mut self,
+        stepped: Option<usize>,
+        brokers: &[Broker],
+        image: &Image,
+        transactions: &mut Transactions,
+    ) {
         for (&id, history) in &mut self.0 {
             let before = history.end;
             if let Some((broker, process)) =
                 stepped.and_then(|broker| Some((broker, brokers[broker].process.as_ref()?)))
             {
-                history.observe(id, broker, process);
+                history.observe(broker, process, transactions);
             }
             let partition = &image.topics[&id.topic].partitions[id.index as usize];
             for &NodeId(holder) in partition.in_sync_replicas.iter().chain(&partition.eligible_replicas) {
@@ -144,38 +157,51 @@ impl Logs {
     }
 
     /// Whether every replica has all of the history and no more, and no other broker has any. Then compares them whole.
-    pub(crate) fn have_converged(&self, brokers: &[Broker], image: &Image) -> bool {
+    pub(crate) fn have_converged(
+        &self,
+        brokers: &[Broker],
+        image: &Image,
+        transactions: &Transactions,
+    ) -> bool {
         self.0.iter().all(|(id, history)| {
             let replicas = &image.topics[&id.topic].partitions[id.index as usize].replicas;
             brokers.iter().all(|broker| {
                 let log = broker.process.as_ref().and_then(|process| process.store.get((*id).into()));
                 let Some(log) = log else { return !replicas.contains(&NodeId(broker.id as i32)) };
                 let is_complete = (log.high_watermark(), log.end_offset()) == (history.end, history.end);
-                replicas.contains(&NodeId(broker.id as i32)) && is_complete && history.is_in(&log, broker.id)
+                replicas.contains(&NodeId(broker.id as i32))
+                    && is_complete
+                    && history.is_in(&log, broker.id, transactions)
             })
         })
     }
 }
 
 impl History {
-    fn observe(&mut self, id: PartitionId, broker: usize, process: &Process) {
+    fn observe(&mut self, broker: usize, process: &Process, transactions: &mut Transactions) {
+        let id = self.id;
         let Some(log) = process.store.get(id.into()) else { return };
         let inspect = |find| process.replicas.inspect(Inspection { partition: Some(id.into()), find }).ok();
         let leading = inspect(Some(Find::Unsettled(true))).map(|found| found.leader_epoch);
-        let compared = self.compared.get(&broker).filter(|(old, _)| Arc::ptr_eq(old, &log));
-        let (from, until) = (compared.map_or(Offset::ZERO, |(_, offset)| *offset), log.high_watermark());
+        let compared = self.compared.get(&broker).filter(|(old, ..)| Arc::ptr_eq(old, &log));
+        let (from, read) =
+            compared.map_or((Offset::ZERO, Offset::ZERO), |(_, compared, read)| (*compared, *read));
+        let until = log.high_watermark();
         if from < until {
-            read_all(&log, from, until, |header, batch| self.take(header, batch, broker, leading));
+            read_all(&log, from, until, |header, batch| {
+                self.take(header, batch, broker, leading, transactions)
+            });
             let is_damaged =
                 |(damaged, _): &(Arc<Log>, _)| Arc::ptr_eq(damaged, &log) && log.offline_reason().is_some();
             for (header, batch) in
                 self.unreadable.clone().filter(is_damaged).map_or(Vec::new(), |(_, tail)| tail)
             {
                 if (self.end..until).contains(&header.base_offset) {
-                    self.take(&header, batch, broker, Some(header.leader_epoch.0));
+                    self.take(&header, batch, broker, Some(header.leader_epoch.0), transactions);
                 }
             }
-            self.compared.insert(broker, (log.clone(), until));
+            let read = transactions.read((id, &self.name), &log, read);
+            self.compared.insert(broker, (log.clone(), until, read));
         }
         if let Some(epoch) = leading.filter(|epoch| *epoch >= self.committed_in) {
             self.expect_whole(Some(&log), format_args!("broker {broker} leads in epoch {epoch}"));
@@ -193,7 +219,14 @@ impl History {
     }
 
     /// Takes a batch that lies below a broker's high watermark.
-    fn take(&mut self, header: &BatchHeader, batch: Bytes, broker: usize, leading: Option<i32>) {
+    fn take(
+        &mut self,
+        header: &BatchHeader,
+        batch: Bytes,
+        broker: usize,
+        leading: Option<i32>,
+        transactions: &mut Transactions,
+    ) {
         let (name, offset) = (&self.name, header.base_offset);
         if offset != self.end {
             return self.expect_same(header, broker);
@@ -201,8 +234,10 @@ impl History {
         let epoch = leading
             .unwrap_or_else(|| panic!("broker {broker} committed offset {offset} of {name} without leading"));
         if let Some(stamp) = header.producer() {
-            let next =
-                self.next_sequences.insert(stamp.id, sequence_after(header.last_sequence(), 1)).unwrap_or(0);
+            let next = self
+                .next_sequences
+                .insert((stamp.id, stamp.epoch), sequence_after(header.last_sequence(), 1))
+                .unwrap_or(0);
             assert_eq!(
                 stamp.base_sequence, next,
                 "producer {} is repeated, skipped or reordered at offset {offset} of {name}",
@@ -211,7 +246,10 @@ impl History {
         }
         (self.end, self.committed_in) = (header.next_offset(), self.committed_in.max(epoch));
         self.batches.insert(offset, *header);
-        apply(&mut self.table, batch);
+        if header.is_transactional() {
+            transactions.take((self.id, name), header, &batch);
+        }
+        self.written.extend(self.compacted.then_some((*header, batch)));
     }
 
     fn expect_same(&self, header: &BatchHeader, broker: usize) {
@@ -245,8 +283,11 @@ impl History {
         );
     }
 
-    fn is_in(&self, log: &Log, broker: usize) -> bool {
-        let (mut table, mut next) = (Table::new(), None);
+    fn is_in(&self, log: &Log, broker: usize, transactions: &Transactions) -> bool {
+        let (mut table, mut expected, mut next) = (Table::new(), Table::new(), None);
+        for (_, batch) in self.written.iter().filter(|(header, _)| transactions.counts(self.id, header)) {
+            apply(&mut expected, batch.clone());
+        }
         read_all(log, Offset::ZERO, Offset::MAX, |header, batch| {
             self.expect_same(header, broker);
             let follows = next.replace(header.next_offset()).is_none_or(|next| next == header.base_offset);
@@ -256,11 +297,19 @@ impl History {
                 header.base_offset,
                 self.name
             );
-            apply(&mut table, batch);
+            if transactions.counts(self.id, header) {
+                apply(&mut table, batch);
+            }
         });
+        let stable = transactions.read((self.id, &self.name), log, Offset::ZERO);
         let is_readable = log.offline_reason().is_none();
         assert!(
-            !is_readable || !self.compacted || table == self.table,
+            !is_readable || stable == self.end,
+            "the last stable offset of {} is stuck at {stable} on broker {broker}",
+            self.name
+        );
+        assert!(
+            !is_readable || !self.compacted || table == expected,
             "broker {broker} has other values in {} than were written last",
             self.name
         );

@@ -2,16 +2,25 @@
 
 mod commits;
 mod logs;
+mod transactions;
 
 use anabranch_service::image::Topic;
 use anabranch_service::names;
 
 pub(crate) use self::commits::{Commits, Step};
 pub(crate) use self::logs::{Logs, read_all};
+pub(crate) use self::transactions::{Serial, Settlement, Transactions};
 
-/// Whether anything is written to a partition. Of the internal topics, only the group's shard is.
+#[derive(Debug, Default)]
+pub(crate) struct Checks {
+    pub(crate) logs: Logs,
+    pub(crate) commits: Commits,
+    pub(crate) transactions: Transactions,
+}
+
+/// Whether anything may be written to a partition. Of each internal topic, only one shard is.
 pub(crate) fn is_used(topic: &Topic, index: i32) -> bool {
-    !topic.internal
-        || topic.name == names::OFFSETS_TOPIC
-            && index == names::shard_of(crate::member::GROUP, topic.partitions.len())
+    let name =
+        if topic.name == names::OFFSETS_TOPIC { crate::member::GROUP } else { crate::transactor::IDS[0] };
+    !topic.internal || index == names::shard_of(name, topic.partitions.len())
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anabranch_consumer::{
-    Client, Consumer, ConsumerBuilder, ErrorCode, Record, Seek, StartFrom, TopicPartition,
+    Client, Consumer, ConsumerBuilder, ErrorCode, Isolation, Record, Seek, StartFrom, TopicPartition,
 };
 use clap::ArgGroup;
 use tokio_util::sync::CancellationToken;
@@ -56,6 +56,9 @@ pub(crate) struct Consume {
     /// Stop where each partition ended when reading began
     #[arg(long)]
     exit_at_end: bool,
+    /// read_committed, to leave out open and aborted transactions, or read_uncommitted, which is the default
+    #[arg(long, value_name = "LEVEL", value_parser = isolation)]
+    isolation_level: Option<Isolation>,
     /// How to print a record: print.timestamp, print.partition, print.offset, print.epoch, print.headers,
     /// print.key, print.value, key.separator, line.separator, headers.separator or null.literal; may repeat
     #[arg(long, visible_alias = "property", value_name = "NAME=VALUE", value_parser = pair)]
@@ -125,6 +128,7 @@ impl Consume {
             (true, Some(_)) => return fail("--from-beginning contradicts auto.offset.reset"),
             (false, policy) => policy.unwrap_or_default(),
         };
+        let isolation = self.isolation_level.or(properties.take("isolation.level", isolation)?);
         let auto_commit = properties.switch("enable.auto.commit")?.unwrap_or(true);
         let instance_id = properties.word("group.instance.id")?.unwrap_or_default();
         let durations: [(_, fn(_, _) -> _); 3] = [
@@ -137,6 +141,7 @@ impl Consume {
 
         let mut builder = Consumer::builder(&client)
             .start_from(start_from)
+            .isolation(isolation.unwrap_or(Isolation::ReadUncommitted))
             .stop_at_end(self.exit_at_end)
             .auto_commit(auto_commit)
             .instance_id(instance_id);
@@ -230,6 +235,14 @@ fn offset(text: &str) -> Result<Seek, &'static str> {
         ("latest", _) => Ok(Seek::Latest),
         (_, Ok(offset @ 0..)) => Ok(Seek::Offset(offset)),
         _ => Err("expected earliest, latest or a whole number of 0 or more"),
+    }
+}
+
+fn isolation(text: &str) -> Result<Isolation, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "read_committed" => Ok(Isolation::ReadCommitted),
+        "read_uncommitted" => Ok(Isolation::ReadUncommitted),
+        _ => Err("expected read_committed or read_uncommitted"),
     }
 }
 

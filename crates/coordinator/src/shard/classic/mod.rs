@@ -150,7 +150,7 @@ impl Edit<'_> {
         }
     }
 
-    fn identify_in(&self, who: &MemberIdentity, generation: i32) -> Result<MemberId> {
+    pub(super) fn identify_in(&self, who: &MemberIdentity, generation: i32) -> Result<MemberId> {
         let (id, current) = (self.identify(who)?, self.group.epoch());
         if generation != current {
             let message = format!("group {:?} is in generation {current}, not {generation}", self.name);

@@ -6,6 +6,7 @@ mod heartbeats;
 mod histories;
 mod members;
 mod offsets;
+mod pending;
 
 use anabranch_api::TopicId;
 use anabranch_api::v1::join_group_request::{Acknowledgement, Heartbeat, Join, Leave, Request};
@@ -90,7 +91,9 @@ fn durable(groups: &BTreeMap<GroupName, Group>) -> String {
                 &g.heirs,
                 &g.instances,
                 interests,
-                classic
+                classic,
+                &g.transactions,
+                &g.pending
             )
         )
     };
@@ -259,7 +262,8 @@ impl Rig {
     }
 
     fn offsets(&self) -> Vec<i64> {
-        let response = self.shard.fetch_offsets(&FetchOffsetsRequest { group: GROUP.into(), topics: vec![] });
+        let response =
+            self.shard.fetch_offsets(&FetchOffsetsRequest { group: GROUP.into(), ..Default::default() });
         response.unwrap().offsets.iter().map(|committed| committed.offset).collect()
     }
 

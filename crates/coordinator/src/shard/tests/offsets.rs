@@ -22,6 +22,7 @@ fn reset(rig: &mut Rig, target: Target, dry_run: bool, id: &str) -> Result<i64, 
             let extent = |time: Option<i64>| Extent {
                 count: None,
                 start: 10,
+                stable: 15,
                 end: 50,
                 found: time.filter(|t| *t < 99).map(|t| (30, t)),
             };

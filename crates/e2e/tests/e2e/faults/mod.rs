@@ -10,6 +10,7 @@ mod rig;
 #[cfg(feature = "faults")]
 mod saturation;
 mod silence;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

@@ -13,11 +13,15 @@ use tokio::time::{Instant, sleep};
 
 use super::disks::{self, SmallDisk};
 use super::ledger::{Duty, Frontier, Ledger, PARTITIONS, decode};
-use super::load;
+use super::transactions::Book;
+use super::{load, transactions};
 use crate::support::{cluster, read_all};
 
 pub(super) const BROKERS: u32 = 4;
 pub(super) const OFFSETS_TOPIC: &str = "__consumer_offsets";
+/// These have replicas to compare, and no part in the ledger.
+const OTHER_TOPICS: [&str; 4] =
+    [OFFSETS_TOPIC, "__transaction_state", transactions::TOPICS[0], transactions::TOPICS[1]];
 /// More records than can be stored in a partition and not yet known to any client, so progress takes new writes.
 const MARGIN: i64 = 8;
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
@@ -25,6 +29,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 pub(super) struct Rig {
     tasks: JoinSet<()>,
     pub(super) ledger: Arc<Ledger>,
+    book: Arc<Book>,
     pub(super) small_disks: BTreeMap<Node, SmallDisk>,
     pub(super) cluster: Cluster,
     /// The nodes that may have ended. Any other that does has crashed.
@@ -51,9 +56,12 @@ impl Rig {
         for broker in 1..=BROKERS {
             admins.push(connect(cluster.broker_address(broker)).await);
         }
-        let (ledger, (tasks, down, topics)) = (Arc::new(Ledger::new()), Default::default());
-        let mut rig = Self { tasks, ledger, small_disks, cluster, down, admins, topics };
+        let (ledger, (tasks, book, down, topics)) = (Arc::new(Ledger::new()), Default::default());
+        let mut rig = Self { tasks, ledger, book, small_disks, cluster, down, admins, topics };
         load::start(&mut rig).await;
+        let clients =
+            [rig.client_at(1).await, rig.client_at(2).await, rig.client_at(1).await, rig.client_at(2).await];
+        transactions::start(&rig.book, &mut rig.tasks, clients).await;
         rig
     }
 
@@ -139,9 +147,10 @@ impl Rig {
     /// Waits until clients make progress, and every broker sees every replica in sync. Returns how long our SDKs
     /// took.
     pub(super) async fn expect_recovery(&mut self) -> Duration {
-        let frontier = self.ledger.frontier(MARGIN);
+        let (frontier, number) = (self.ledger.frontier(MARGIN), self.book.next_number());
         let pause = self.expect_frontier(frontier.clone(), DEADLINE, Some(Self::KAFKA_SITE)).await;
         self.expect_frontier(frontier, DEADLINE, None).await;
+        self.until("transactions", DEADLINE, async |rig| rig.book.behind(number)).await;
         self.until("replicas in sync", DEADLINE, async |rig| rig.out_of_sync().await).await;
         pause
     }
@@ -149,7 +158,7 @@ impl Rig {
     async fn out_of_sync(&self) -> Vec<String> {
         let mut found = Vec::new();
         for admin in &self.admins {
-            for topic in self.topics.iter().chain([&OFFSETS_TOPIC]) {
+            for topic in self.topics.iter().chain(&OTHER_TOPICS) {
                 let partitions = admin.describe_topic(topic).await.unwrap().partitions;
                 let short = partitions.iter().filter(|p| p.in_sync_replicas.len() < 3 || p.leader.is_none());
                 found.extend(short.map(|p| format!("{topic}-{} {:?}", p.index, p.in_sync_replicas)));
@@ -185,7 +194,12 @@ impl Rig {
         let writing = async |rig: &mut Self| rig.ledger.writers();
         self.until("the last writes", DEADLINE, writing).await;
         self.expect_frontier(self.ledger.frontier(0), DEADLINE, None).await;
+        self.until("the last copies", DEADLINE, async |rig| rig.book.wind_down()).await;
         self.tasks.shutdown().await;
+        self.until("transactions to end", DEADLINE, async |rig| transactions::unstable(&rig.admins[0]).await)
+            .await;
+        let (committed, aborted) = self.book.check(&self.admins[0]).await;
+        println!("checked {committed} committed and {aborted} aborted transactions, and their copies");
 
         let mut outcomes = BTreeMap::<Partition, Outcome>::new();
         for topic in &self.topics {
@@ -221,7 +235,7 @@ impl Rig {
 
     async fn replicas(&self) -> BTreeMap<Partition, BTreeMap<u32, Vec<u8>>> {
         let mut all = BTreeMap::new();
-        for topic in self.topics.iter().copied().chain([OFFSETS_TOPIC]) {
+        for topic in self.topics.iter().copied().chain(OTHER_TOPICS) {
             for described in self.describe(topic).await {
                 let partition = Partition { topic, index: described.index };
                 let stored = |broker: &i32| {

@@ -88,7 +88,10 @@ async fn flood_as_grpc(address: String, topic_id: Bytes, batch: Bytes) {
         while credit > 0 && sent < BATCHES_EACH {
             let one =
                 v1::ProducedBatch { topic_id: topic_id.clone(), batch: batch.clone(), ..Default::default() };
-            requests.send(v1::ProduceBatchesRequest { acks: 0, batches: vec![one] }).await.unwrap();
+            requests
+                .send(v1::ProduceBatchesRequest { batches: vec![one], ..Default::default() })
+                .await
+                .unwrap();
             (credit, sent) = (credit - batch.len() as i64, sent + 1);
         }
     }

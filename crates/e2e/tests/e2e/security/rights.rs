@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anabranch_client::{AclOperation, AclSelection, NewAcl};
+use anabranch_record::{Compression, ProducerEpoch, ProducerId, ProducerStamp};
 use anabranch_testkit::Wire;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -13,6 +14,7 @@ use super::{PASSWORD, Secured, rights_grpc, rights_kafka};
 use crate::support::*;
 
 pub(super) const GROUP: &str = "readers";
+pub(super) const TRANSACTIONAL_ID: &str = "teller";
 /// What a row gives if the broker hangs up.
 pub(super) const CLOSED: &str = "the connection was closed";
 
@@ -20,11 +22,23 @@ pub(super) const CLOSED: &str = "the connection was closed";
 pub(super) enum On {
     Topic(&'static str),
     Group(&'static str),
+    TransactionalId(&'static str),
     Cluster,
 }
 
 pub(super) const ORDERS: On = On::Topic(TOPIC);
 pub(super) const READERS: On = On::Group(GROUP);
+pub(super) const TELLER: On = On::TransactionalId(TRANSACTIONAL_ID);
+
+/// A batch of a producer that no coordinator knows.
+pub(super) fn transactional_batch() -> Bytes {
+    let mut batch = crate::wire::requests::builder(&["7"]);
+    batch.set_transactional();
+    batch.finish(
+        Compression::None,
+        Some(ProducerStamp { id: ProducerId(1 << 40), epoch: ProducerEpoch(0), base_sequence: 0 }),
+    )
+}
 
 /// Where a call goes, and as whom.
 #[derive(Clone)]
@@ -65,7 +79,7 @@ impl Row {
     async fn expect(&self, visit: &Visit, expected: Verdict, who: &str) {
         let outcome = (self.call)(visit.clone()).await;
         let has_code =
-            |code| [',', ' '].iter().any(|end| outcome.contains(&format!(" error_code: {code}{end}")));
+            |code| [',', ' '].iter().any(|end| outcome.contains(&format!("error_code: {code}{end}")));
         let verdict = if outcome == CLOSED || outcome.contains("code: Unauthenticated") {
             Verdict::Stranger
         } else if outcome.contains("NotAuthorized")
@@ -84,6 +98,7 @@ fn on(acl: NewAcl, resource: On) -> NewAcl {
     match resource {
         On::Topic(name) => acl.topic(name),
         On::Group(name) => acl.group(name),
+        On::TransactionalId(id) => acl.transactional_id(id),
         On::Cluster => acl,
     }
 }
@@ -98,6 +113,7 @@ async fn check(rows: Vec<Row>, served: impl AsyncFnOnce(&str) -> BTreeSet<String
         "the table differs"
     );
     send(admin, 0..2, 2).await;
+    let _teller = anabranch_producer::Producer::builder(admin).transactional(TRANSACTIONAL_ID).await.unwrap();
     let _member = Member::join(from_start(admin, GROUP)).await;
     stable(admin, GROUP, &[2]).await;
 

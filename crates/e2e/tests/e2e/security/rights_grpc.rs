@@ -10,12 +10,13 @@ use anabranch_api::v1::cluster_service_client::ClusterServiceClient as Cluster;
 use anabranch_api::v1::group_service_client::GroupServiceClient as Group;
 use anabranch_api::v1::record_service_client::RecordServiceClient as Record;
 use anabranch_api::v1::security_service_client::SecurityServiceClient as Security;
+use anabranch_api::v1::transaction_service_client::TransactionServiceClient as Transaction;
 use anabranch_api::v1::*;
 use anabranch_client::Client;
 use futures_util::{Stream, StreamExt, stream};
 use tonic::{Response, Status, Streaming};
 
-use super::rights::{GROUP, ORDERS, On, READERS, Row, Visit};
+use super::rights::{GROUP, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, Visit, transactional_batch};
 use crate::support::TOPIC;
 use crate::wire::requests::batch;
 
@@ -75,7 +76,7 @@ fn partitions() -> TopicPartitions {
 }
 
 pub(super) fn rows() -> Vec<Row> {
-    [topics(), records(), groups(), cluster(), security()].into_iter().flatten().collect()
+    [topics(), records(), groups(), transactions(), cluster(), security()].into_iter().flatten().collect()
 }
 
 fn topics() -> Vec<Row> {
@@ -176,6 +177,58 @@ fn groups() -> Vec<Row> {
         )
         .showing(TOPIC),
         rpc!(Group.delete_group, [(Delete, READERS)], DeleteGroupRequest { group: GROUP.into() }),
+    ]
+}
+
+fn transactions() -> Vec<Row> {
+    fn producer() -> Option<TransactionalProducer> {
+        Some(TransactionalProducer { transactional_id: TRANSACTIONAL_ID.into(), ..Default::default() })
+    }
+    fn offsets() -> Option<CommitOffsetsRequest> {
+        let offsets = vec![CommittedOffset { topic: TOPIC.into(), ..Default::default() }];
+        Some(CommitOffsetsRequest { group: GROUP.into(), offsets, ..Default::default() })
+    }
+    fn sequence() -> Option<ProducerSequence> {
+        Some(ProducerSequence { transactional_id: TRANSACTIONAL_ID.into(), ..Default::default() })
+    }
+    fn produce(visit: &Visit) -> ProduceBatchesRequest {
+        let (topic_id, batch) = (visit.topic_id.clone(), transactional_batch());
+        let batches = vec![ProducedBatch { topic_id, batch, ..Default::default() }];
+        ProduceBatchesRequest { batches, transactional_id: TRANSACTIONAL_ID.into(), acks: 0 }
+    }
+    let (write, describe) = ((Write, TELLER), (Describe, TELLER));
+    vec![
+        rpc!(
+            Transaction.init_transactions,
+            [write],
+            InitTransactionsRequest { transactional_id: TRANSACTIONAL_ID.into() }
+        ),
+        rpc!(Batch.produce_batches, [write, (Write, ORDERS)], opening(produce(visit)), |visit|, first::<2, _>),
+        rpc!(
+            Record.produce,
+            [write, (Write, ORDERS)],
+            ProduceRequest {
+                topic: TOPIC.into(),
+                partition: Some(0),
+                sequence: sequence(),
+                records: vec![NewRecord::default()]
+            }
+        ),
+        rpc!(
+            Transaction.add_offsets,
+            [write, (Read, READERS), (Read, ORDERS)],
+            AddOffsetsRequest { producer: producer(), offsets: offsets() }
+        ),
+        rpc!(Transaction.end_transaction, [write], EndTransactionRequest { producer: producer() }),
+        rpc!(Transaction.abort_transaction, [write], AbortTransactionRequest { producer: producer() }),
+        rpc!(Transaction.list_transactions, [describe]).showing(TRANSACTIONAL_ID),
+        rpc!(
+            Transaction.describe_transaction,
+            [describe],
+            DescribeTransactionRequest { transactional_id: TRANSACTIONAL_ID.into() }
+        ),
+        rpc!(Transaction.list_producers, [(Read, ORDERS)], ListProducersRequest { topic: TOPIC.into() }),
+        rpc!(Transaction.abort_hanging_transaction, CHANGE),
     ]
 }
 

@@ -7,7 +7,7 @@ use anabranch_testkit::Wire;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request};
 
-use super::rights::{CLOSED, GROUP, ORDERS, On, READERS, Row};
+use super::rights::{CLOSED, GROUP, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, transactional_batch};
 use super::{log_in, wire_topic};
 use crate::support::TOPIC;
 use crate::wire::requests::{batch, creatable, text};
@@ -49,7 +49,7 @@ fn readers() -> GroupId {
 }
 
 pub(super) fn rows() -> Vec<Row> {
-    [records(), topics(), groups(), cluster()].into_iter().flatten().collect()
+    [records(), topics(), groups(), transactions(), cluster()].into_iter().flatten().collect()
 }
 
 fn records() -> Vec<Row> {
@@ -141,6 +141,56 @@ fn groups() -> Vec<Row> {
         ),
         api(4, [describe], ListGroupsRequest::default()).showing(GROUP),
         api(2, [(Delete, READERS)], with!(DeleteGroupsRequest { groups_names: vec![readers()] })),
+    ]
+}
+
+fn transactions() -> Vec<Row> {
+    use {txn_offset_commit_request as commit, write_txn_markers_request as mark};
+    let id = || TransactionalId(text(TRANSACTIONAL_ID));
+    let added =
+        with!(add_partitions_to_txn_request::AddPartitionsToTxnTopic { name: orders(), partitions: vec![0] });
+    let committed =
+        with!(commit::TxnOffsetCommitRequestTopic { name: orders(), partitions: vec![Default::default()] });
+    let marked = with!(mark::WritableTxnMarkerTopic { name: orders(), partition_indexes: vec![0] });
+    let marker = with!(mark::WritableTxnMarker { topics: vec![marked] });
+    let described =
+        with!(describe_producers_request::TopicRequest { name: orders(), partition_indexes: vec![0] });
+    let (write, describe) = ((Write, TELLER), (Describe, TELLER));
+    vec![
+        api(3, [describe], with!(FindCoordinatorRequest { key: text(TRANSACTIONAL_ID), key_type: 1 })),
+        api(5, [write], with!(InitProducerIdRequest { transactional_id: Some(id()) })),
+        api(
+            3,
+            [write, (Write, ORDERS)],
+            with!(AddPartitionsToTxnRequest {
+                v3_and_below_transactional_id: id(),
+                v3_and_below_topics: vec![added]
+            }),
+        ),
+        api(
+            12,
+            [write, (Write, ORDERS)],
+            wire_topic().produce(0, transactional_batch()).with_transactional_id(Some(id())),
+        ),
+        api(
+            4,
+            [write, (Read, READERS)],
+            with!(AddOffsetsToTxnRequest { transactional_id: id(), group_id: readers() }),
+        ),
+        api(
+            5,
+            [write, (Read, READERS), (Read, ORDERS)],
+            with!(TxnOffsetCommitRequest {
+                transactional_id: id(),
+                group_id: readers(),
+                topics: vec![committed]
+            }),
+        ),
+        api(5, [write], with!(EndTxnRequest { transactional_id: id() })),
+        api(1, [(Alter, On::Cluster)], with!(WriteTxnMarkersRequest { markers: vec![marker] })),
+        api(0, [(Read, ORDERS)], with!(DescribeProducersRequest { topics: vec![described] })),
+        api(0, [describe], with!(DescribeTransactionsRequest { transactional_ids: vec![id()] })),
+        api(1, [describe], ListTransactionsRequest::default()).showing(TRANSACTIONAL_ID),
     ]
 }
 

@@ -122,6 +122,7 @@ async fn a_relayed_stream_is_checked_as_its_callers_whatever_its_headers_say() {
         let batch =
             v1::ProducedBatch { topic_id: topic_id.clone(), batch: batch(&["0"]), ..Default::default() };
         let mut request = ann.request(futures_util::stream::iter([v1::ProduceBatchesRequest {
+            transactional_id: String::new(),
             acks: 0,
             batches: vec![batch],
         }]));

@@ -5,6 +5,7 @@ mod classic;
 mod consumer;
 mod mixed;
 mod offsets;
+mod transactions;
 
 use anabranch_testkit::{Pending, Target, Wire, eventually};
 use bytes::{BufMut, Bytes};

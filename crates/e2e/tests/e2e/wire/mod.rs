@@ -11,3 +11,4 @@ mod offsets;
 mod produce;
 mod replicas;
 pub(crate) mod requests;
+mod transactions;

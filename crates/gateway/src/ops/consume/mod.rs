@@ -9,7 +9,7 @@ use std::time::Duration;
 use anabranch_api::v1::consume_request::{Ack, Start};
 use anabranch_api::v1::{self, CommittedOffset, ConsumeResponse, TopicPartitions};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_consumer::{Consumer, Record, StartFrom, TopicPartition};
+use anabranch_consumer::{Consumer, Isolation, Record, StartFrom, TopicPartition};
 use anabranch_service::Caller;
 use anabranch_service::security::{Operation, Resource};
 use futures_util::future::{BoxFuture, OptionFuture};
@@ -87,6 +87,11 @@ impl Gateway {
             .group(start.group)
             .instance_id(start.instance_id)
             .start_from(start_from)
+            .isolation(if start.read_uncommitted {
+                Isolation::ReadUncommitted
+            } else {
+                Isolation::ReadCommitted
+            })
             .auto_commit(false)
             .commit_starting_positions(true)
             .prefetch_bytes(PREFETCH_BYTES)

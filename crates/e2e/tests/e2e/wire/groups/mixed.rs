@@ -163,11 +163,3 @@ async fn a_groups_first_join_is_delayed_by_a_coordinator_but_not_by_dev() {
     member.join().await;
     assert!(started.elapsed() > delay - Duration::from_millis(10));
 }
-
-#[tokio::test]
-async fn there_is_no_coordinator_for_transactions() {
-    let target = Target::anabranch(1).await;
-    let request = FindCoordinatorRequest::default().with_key("payments".into()).with_key_type(1);
-    let response = target.wire().await.call(3, &request).await;
-    assert!(response.error_code == 35 && response.error_message.unwrap().contains("transactions"));
-}

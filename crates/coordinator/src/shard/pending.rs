@@ -1,0 +1,211 @@
+//! Offsets of open transactions. They become the group's when the transaction's marker says so, and until then nobody
+//! may take over their partitions from the offsets that are stored.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::internal::hold_offsets_request::Commit;
+use anabranch_api::internal::{
+    CommitKafkaOffsetsRequest, HoldOffsetsRequest, HoldOffsetsResponse, SettleOffsetsRequest, StoredOffset,
+};
+use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset, GroupType};
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_record::{ProducerId, TransactionNumber};
+
+use super::group::Group;
+use super::{Edit, Shard};
+use crate::limits::{MAX_ID_BYTES, check_id, check_write, invalid};
+use crate::model::{GroupTransaction, MemberEpoch, MemberId, Partition, Time};
+use crate::store::Change;
+
+/// How long a group remembers that a transaction has ended. It is as long as a partition does.
+pub(super) const ENDED_LIFE_MS: i64 = 24 * 3_600_000;
+
+/// The offsets that may be held, and why each of the others may not.
+type Checked = (Vec<(Partition, CommittedOffset)>, HoldOffsetsResponse);
+
+impl Shard {
+    pub fn hold_offsets(&mut self, request: HoldOffsetsRequest, now: Time) -> Result<HoldOffsetsResponse> {
+        let commit = request.commit.ok_or_else(|| invalid("the request has no offsets"))?;
+        let (group, sequence) = match &commit {
+            Commit::Native(commit) => (commit.group.clone(), commit.sequence),
+            Commit::Kafka(commit) => (commit.group.clone(), 0),
+        };
+        self.check_room(&group)?;
+        self.edit(&group, now, |edit| {
+            let (offsets, response) = match commit {
+                Commit::Native(commit) => edit.check_native(commit)?,
+                Commit::Kafka(commit) => edit.check_kafka(commit)?,
+            };
+            edit.hold(
+                ProducerId(request.producer_id),
+                TransactionNumber(request.transaction),
+                sequence,
+                offsets,
+            )?;
+            Ok(response)
+        })
+    }
+
+    /// A marker that comes again, or late, does nothing.
+    pub fn settle_offsets(&mut self, request: &SettleOffsetsRequest, now: Time) -> Result<()> {
+        let numbered = request.marker.and_then(|marker| Some((marker, TransactionNumber(marker.number?))));
+        let (marker, number) =
+            numbered.ok_or_else(|| invalid("a group takes only a marker with a number"))?;
+        self.edit(&request.group, now, |edit| {
+            edit.settle(ProducerId(marker.producer_id), number, marker.commit)
+        });
+        Ok(())
+    }
+}
+
+impl Group {
+    fn holders(&self, partition: Partition) -> impl Iterator<Item = ProducerId> {
+        let all = (partition, ProducerId(i64::MIN))..=(partition, ProducerId(i64::MAX));
+        self.pending.range(all).map(|(_, producer)| *producer)
+    }
+
+    pub(super) fn is_pending(&self, partition: Partition) -> bool {
+        self.holders(partition).next().is_some()
+    }
+
+    pub(super) fn pending_partitions(&self) -> Vec<Partition> {
+        let mut partitions: Vec<_> = self.pending.iter().map(|(partition, _)| *partition).collect();
+        partitions.dedup();
+        partitions
+    }
+
+    fn has_ended(&self, producer: ProducerId, number: TransactionNumber) -> bool {
+        self.transactions.get(&producer).is_some_and(|last| {
+            last.number.is_after(number) || last.number == number && last.end_time_ms.is_some()
+        })
+    }
+}
+
+impl Edit<'_> {
+    fn check_native(&mut self, commit: CommitOffsetsRequest) -> Result<Checked> {
+        check_id("a member id", &commit.member_id, MAX_ID_BYTES)?;
+        let epoch = MemberEpoch(commit.member_epoch);
+        let committer = self.admit_commit(&commit.member_id, epoch, 0)?;
+        let check = |asked| Ok((self.check_offset(&asked, committer.as_ref(), epoch)?, asked));
+        Ok((commit.offsets.into_iter().map(check).collect::<Result<_>>()?, HoldOffsetsResponse::default()))
+    }
+
+    fn check_kafka(&mut self, commit: CommitKafkaOffsetsRequest) -> Result<Checked> {
+        let (committer, epoch) = (self.admit_kafka_transaction(&commit)?, MemberEpoch(commit.generation));
+        let (mut offsets, mut response) = Checked::default();
+        for (place, asked) in (0..).zip(commit.offsets) {
+            match self.partition_for(&asked) {
+                Err(error) => _ = response.insert_refused(place, error.code()),
+                Ok(partition)
+                    if committer.as_ref().is_some_and(|id| !self.may_commit(id, epoch, &partition)) =>
+                {
+                    let message = format!("the member does not own {}-{}", asked.topic, asked.partition);
+                    return Err(Error::new(ErrorCode::StaleGeneration, message));
+                }
+                Ok(partition) => offsets.push((partition, asked)),
+            }
+        }
+        Ok((offsets, response))
+    }
+
+    /// For a member of a consumer group, whose partitions are then checked one by one, it gives the member's id.
+    fn admit_kafka_transaction(&mut self, commit: &CommitKafkaOffsetsRequest) -> Result<Option<MemberId>> {
+        let (who, generation) = (commit.member.clone().unwrap_or_default(), commit.generation);
+        // Producers from before KIP-447 name no member, and are fenced by their transactional id alone.
+        let is_anonymous = who.member_id.is_empty() && who.instance_id.is_empty();
+        if generation < 0 && (is_anonymous || self.group.member_count() == 0) {
+            return Ok(None);
+        }
+        let stale = |error: Error| Error::new(ErrorCode::StaleGeneration, error.message());
+        if self.group.info.is_none() {
+            return Err(stale(super::unknown_group(self.name)));
+        }
+        if self.group.kind() == GroupType::Classic {
+            return self.identify_in(&who, generation).map(|_| None);
+        }
+        let (id, member) = self.polling_member(&who.member_id)?;
+        if generation > member.epoch() {
+            return Err(stale(member.stale_epoch(id, generation)));
+        }
+        Ok(Some(id.clone()))
+    }
+
+    fn hold(
+        &mut self,
+        producer: ProducerId,
+        number: TransactionNumber,
+        sequence: u64,
+        offsets: Vec<(Partition, CommittedOffset)>,
+    ) -> Result<()> {
+        if self.group.has_ended(producer, number) {
+            let message = format!("the transaction of producer {producer} ended before its offsets came");
+            return Err(Error::new(ErrorCode::NotInTransaction, message));
+        }
+        let open = self.group.transactions.get(&producer).filter(|last| last.number == number);
+        let mut transaction =
+            open.cloned().unwrap_or(GroupTransaction { number, ..GroupTransaction::default() });
+        if sequence != 0 && sequence < transaction.sequence {
+            let message = format!("call {sequence} was overtaken by call {}", transaction.sequence);
+            return Err(Error::new(ErrorCode::TimedOut, message));
+        }
+        transaction.sequence = transaction.sequence.max(sequence);
+        for (partition, CommittedOffset { offset, leader_epoch, metadata, .. }) in offsets {
+            let orders = self
+                .group
+                .holders(partition)
+                .map(|other| self.group.transactions[&other].offsets[&partition].1);
+            let stored = StoredOffset { offset, leader_epoch, metadata, time_ms: self.now.wall_ms };
+            transaction.offsets.insert(partition, (stored, orders.max().map_or(0, |last| last + 1)));
+        }
+        let metadata_bytes = transaction.offsets.values().map(|(stored, _)| stored.metadata.len()).sum();
+        check_write(self.name, transaction.offsets.len(), metadata_bytes)?;
+        self.write(Change::Transaction(producer, Some(transaction)));
+        Ok(())
+    }
+
+    fn settle(&mut self, producer: ProducerId, number: TransactionNumber, commits: bool) {
+        if self.group.has_ended(producer, number) {
+            return;
+        }
+        let (last, time_ms) =
+            (self.group.transactions.get(&producer).cloned().unwrap_or_default(), self.now.wall_ms);
+        let ended = GroupTransaction { number, end_time_ms: Some(time_ms), ..GroupTransaction::default() };
+        self.write(Change::Transaction(producer, Some(ended)));
+        self.expire_by(time_ms.saturating_add(ENDED_LIFE_MS));
+        if commits && last.number == number {
+            for (&partition, (stored, _)) in &last.offsets {
+                if stored.offset < 0 {
+                    self.write(Change::Offset(partition, None));
+                } else if self.world.image.topics.contains_key(&partition.topic) {
+                    self.store_offset(partition, StoredOffset { time_ms, ..stored.clone() });
+                }
+            }
+            self.supersede(last.offsets.iter().map(|(partition, (_, order))| (*partition, *order)));
+        }
+        self.hand_out(last.offsets.keys());
+    }
+
+    /// Drops the offsets that transactions hold for each partition below its order, since a later one is now stored.
+    fn supersede(&mut self, partitions: impl IntoIterator<Item = (Partition, u64)>) {
+        let mut changed = BTreeMap::new();
+        for (partition, order) in partitions {
+            for producer in self.group.holders(partition) {
+                let held = &self.group.transactions[&producer];
+                if held.offsets[&partition].1 < order {
+                    changed.entry(producer).or_insert_with(|| held.clone()).offsets.remove(&partition);
+                }
+            }
+        }
+        changed
+            .into_iter()
+            .for_each(|(producer, rest)| self.write(Change::Transaction(producer, Some(rest))));
+    }
+
+    /// An offset that is stored or deleted outside a transaction stands, whatever those that are open do later.
+    pub(super) fn overrule_pending(&mut self, partitions: &[Partition]) {
+        if !self.group.pending.is_empty() {
+            self.supersede(partitions.iter().map(|partition| (*partition, u64::MAX)));
+            self.hand_out(partitions);
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! A shard of groups as its task holds it: the state machine, its members' streams, and the calls that wait on it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anabranch_api::Result;
+use anabranch_api::v1::join_group_request::Request;
+use anabranch_service::{Image, names};
+use tokio::sync::oneshot;
+
+use super::driver::{Command, Handle, Host, Queue, Reply};
+use super::log::ShardLog;
+use super::stream::Outlet;
+use crate::model::{Settings, StreamId, Ticket, Time};
+use crate::shard::{Answer, Joiner, Notice, Replay, Shard};
+use crate::store::Record;
+
+pub(super) type ShardHandle = Handle<Groups>;
+type Wait = Box<dyn FnOnce(&mut Shard, Ticket, Time) -> Result<()> + Send>;
+
+pub(super) enum GroupRequest {
+    Wait(Wait, oneshot::Sender<Result<Answer>>),
+    Join(StreamId, Box<Joiner>, Outlet, oneshot::Sender<Result<()>>),
+    Hear(StreamId, Request),
+    Disconnect(StreamId),
+}
+
+impl From<GroupRequest> for Command<Groups> {
+    fn from(request: GroupRequest) -> Self {
+        Self::Request(request)
+    }
+}
+
+impl ShardHandle {
+    /// Runs a handler whose answer the shard may give much later. It has no deadline of its own.
+    pub(super) async fn wait(
+        &self,
+        handler: impl FnOnce(&mut Shard, Ticket, Time) -> Result<()> + Send + 'static,
+    ) -> Result<Answer> {
+        self.ask(|reply| GroupRequest::Wait(Box::new(handler), reply).into()).await
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Groups {
+    shard: Shard,
+    outlets: HashMap<StreamId, Outlet>,
+    /// The calls that the shard has yet to answer: at most a join and a sync for each classic member.
+    waiting: HashMap<Ticket, oneshot::Sender<Result<Answer>>>,
+    next_ticket: u64,
+}
+
+impl Groups {
+    fn answer(&mut self, ticket: Ticket, answer: Result<Answer>, replies: &mut Vec<Reply>) {
+        if let Some(reply) = self.waiting.remove(&ticket) {
+            replies.push(Box::new(move || drop(reply.send(answer))));
+        }
+    }
+}
+
+impl Host for Groups {
+    type Machine = Shard;
+    type Replay = Replay;
+    type Request = GroupRequest;
+    type Held = Vec<(StreamId, Notice)>;
+    const TOPIC: &str = names::OFFSETS_TOPIC;
+    const CONTENTS: &str = "groups";
+
+    fn new(replay: Replay, log: &ShardLog, settings: Settings, _: &Queue<Self>, now: Time) -> Self {
+        let image = log.images.borrow().clone();
+        Self {
+            shard: replay.finish(image, settings, now),
+            outlets: HashMap::new(),
+            waiting: HashMap::new(),
+            next_ticket: 0,
+        }
+    }
+
+    fn machine(&mut self) -> &mut Shard {
+        &mut self.shard
+    }
+
+    fn set_image(&mut self, image: Arc<Image>, now: Time) {
+        self.shard.set_image(image, now);
+    }
+
+    fn handle(&mut self, request: GroupRequest, now: Time, replies: &mut Vec<Reply>) {
+        match request {
+            GroupRequest::Wait(handler, reply) => {
+                let ticket = Ticket(self.next_ticket);
+                self.next_ticket += 1;
+                self.waiting.insert(ticket, reply);
+                if let Err(error) = handler(&mut self.shard, ticket, now) {
+                    self.answer(ticket, Err(error), replies);
+                }
+            }
+            GroupRequest::Join(stream, joiner, outlet, reply) => {
+                let outcome = self.shard.join(stream, *joiner, now);
+                if outcome.is_ok() {
+                    self.outlets.insert(stream, outlet);
+                }
+                replies.push(Box::new(move || drop(reply.send(outcome))));
+            }
+            GroupRequest::Hear(stream, request) => {
+                let is_heartbeat = matches!(request, Request::Heartbeat(_));
+                // The answer tells of nothing stored, so a slow disk need not make the member doubt us.
+                if self.shard.hear(stream, request, now)
+                    && is_heartbeat
+                    && let Some(outlet) = self.outlets.get(&stream)
+                {
+                    outlet.answer_heartbeat();
+                }
+            }
+            GroupRequest::Disconnect(stream) => self.shard.disconnect(stream, now),
+        }
+    }
+
+    fn next_deadline_ms(&self) -> Option<i64> {
+        self.shard.next_deadline_ms()
+    }
+
+    fn tick(&mut self, now: Time, _: &mut Vec<Reply>) {
+        self.shard.tick(now);
+    }
+
+    fn take_records(&mut self) -> Vec<Record> {
+        self.shard.take_records()
+    }
+
+    fn hold(&mut self, replies: &mut Vec<Reply>) -> Self::Held {
+        self.shard
+            .take_answers()
+            .into_iter()
+            .for_each(|(ticket, answer)| self.answer(ticket, answer, replies));
+        self.shard.take_notices()
+    }
+
+    fn release(&mut self, notices: Self::Held) {
+        for (stream, notice) in notices {
+            let is_last = matches!(notice, Notice::End(_));
+            if let Some(outlet) = self.outlets.get(&stream) {
+                outlet.tell(notice);
+            }
+            if is_last {
+                self.outlets.remove(&stream);
+            }
+        }
+    }
+}
