@@ -13,6 +13,8 @@ import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.atomic.AtomicReference;
 import java.util.zip.CRC32C;
 import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
@@ -21,6 +23,7 @@ import org.apache.kafka.clients.producer.Callback;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 
@@ -53,12 +56,15 @@ public final class Load {
             String topic = words[2];
             System.out.println(switch (words[0]) {
                 case "create" -> create(config, topic, Integer.parseInt(words[3]), words[4].split("="));
+                case "configure" -> configure(config, topic, words[3].split("="));
                 case "delete" -> delete(config, topic);
                 case "first-ack" -> firstAck(config, topic);
                 case "produce" -> produce(config, topic, words);
                 case "consume" -> consume(config, topic, Long.parseLong(words[3]));
                 case "leader" -> leader(config, topic);
                 case "pulse" -> pulse(config, topic, Duration.ofMillis(Long.parseLong(words[3])));
+                case "transact" -> Transactions.run(
+                        config, topic, Integer.parseInt(words[3]), Duration.ofMillis(Long.parseLong(words[4])));
                 case "feed" -> Crowd.feed(
                         config, topic, Long.parseLong(words[3]), Integer.parseInt(words[4]), Long.parseLong(words[5]));
                 case "join" -> {
@@ -86,6 +92,15 @@ public final class Load {
             }
             consumer.endOffsets(
                     consumer.partitionsFor(topic).stream().map(p -> new TopicPartition(topic, p.partition())).toList());
+        }
+        return "0 0 0";
+    }
+
+    private static String configure(Map<String, Object> config, String topic, String[] setting) throws Exception {
+        try (Admin admin = Admin.create(config)) {
+            AlterConfigOp set = new AlterConfigOp(new ConfigEntry(setting[0], setting[1]), AlterConfigOp.OpType.SET);
+            ConfigResource resource = new ConfigResource(ConfigResource.Type.TOPIC, topic);
+            admin.incrementalAlterConfigs(Map.of(resource, List.of(set))).all().get();
         }
         return "0 0 0";
     }

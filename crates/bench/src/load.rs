@@ -5,10 +5,12 @@
 //! | Verb | Further words |
 //! |---|---|
 //! | `create` | partitions, and one config as `NAME=VALUE` |
+//! | `configure` | one config as `NAME=VALUE` (only Kafka needs it) |
 //! | `delete` | |
 //! | `first-ack` | (it waits for the server to come up, and writes one record) |
 //! | `produce` | records, their size, batch size, linger in milliseconds |
 //! | `consume` | records |
+//! | `transact` | producers, milliseconds; the count is of commits, and the checksum of the records read back |
 //! | `leader` | (the count is the broker that leads partition 0) |
 //! | `pulse` | milliseconds for which to write one record at a time; the time is the longest that one took |
 //!
@@ -73,6 +75,10 @@ async fn obey(line: String, crowd: &mut Option<Crowd>) -> Result<Answer> {
         }
         ("pulse", [time_ms]) => pulse(&client, topic, Duration::from_millis(time_ms.parse()?)).await,
         ("consume", [records]) => consume(&client, topic, records.parse()?).await,
+        ("transact", [producers, time_ms]) => {
+            let time = Duration::from_millis(time_ms.parse()?);
+            crate::transactions::transact(address, topic, producers.parse()?, time).await
+        }
         ("feed", [records, size, rate]) => {
             crowd::feed(&client, topic, records.parse()?, size.parse()?, rate.parse()?).await
         }

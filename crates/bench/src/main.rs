@@ -8,6 +8,7 @@ mod payloads;
 mod report;
 mod servers;
 mod subject;
+mod transactions;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -41,7 +42,7 @@ struct Options {
     /// How many times each system runs each case
     #[arg(long, default_value_t = 5)]
     runs: u32,
-    /// Only the cases whose names contain this, such as "1024 B", "3 replicas", "TLS", "lanes" or "empty"
+    /// Only the cases whose names contain this, such as "1024 B", "3 replicas", "TLS", "transactions", "lanes" or "empty"
     #[arg(long, default_value = "")]
     only: String,
     /// Only this system
@@ -166,6 +167,9 @@ impl Bench {
         }
         if FAILOVER_CASE.contains(&self.options.only) {
             self.measure_failover()?;
+        }
+        if transactions::CASES.contains(&self.options.only) {
+            self.measure_transactions()?;
         }
         if lanes::SLOW_CASE.contains(&self.options.only) {
             self.measure_slow_handler()?;
