@@ -77,9 +77,9 @@ impl Row {
     }
 
     async fn expect(&self, visit: &Visit, expected: Verdict, who: &str) {
-        let outcome = (self.call)(visit.clone()).await;
+        let outcome = (self.call)(visit.clone()).await.replace("partition_error_code", "error_code");
         let has_code =
-            |code| [',', ' '].iter().any(|end| outcome.contains(&format!("error_code: {code}{end}")));
+            |code| [',', ' '].iter().any(|end| outcome.contains(&format!(" error_code: {code}{end}")));
         let verdict = if outcome == CLOSED || outcome.contains("code: Unauthenticated") {
             Verdict::Stranger
         } else if outcome.contains("NotAuthorized")

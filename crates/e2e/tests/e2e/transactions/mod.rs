@@ -2,6 +2,7 @@
 
 mod pipelines;
 mod plain;
+mod stored;
 
 use std::time::Duration;
 
