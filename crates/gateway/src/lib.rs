@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_broker::{Broker, ReplicationServer, Storage};
-use anabranch_service::admission::{Admission, Authenticator, Limits};
+use anabranch_service::admission::{Admission, AdmissionSurvey, Authenticator, Limits};
 use anabranch_service::tls::Tls;
 use anabranch_service::{OtherProtocol, Port, Running, serve_grpc};
 use tokio::net::TcpListener;
@@ -106,6 +106,7 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
     let admission = Admission::new(access.limits, access.tls, authenticator);
     let gateway = Arc::new(Gateway::new(broker.clone(), admission.clone(), &metadata, &internal_address)?);
     running.spawn_until_shutdown(admission.clone().evict_stalled());
+    anabranch_service::metrics::include_while(AdmissionSurvey(broker.id(), admission.clone()), &mut running);
 
     // Other brokers reach the public services here when they act for their own clients.
     let routes = grpc::routes(&gateway, Network::Internal)

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anabranch_api::internal::Verifier;
@@ -23,6 +24,7 @@ pub struct Authenticator {
     passed: Mutex<HashMap<String, Vec<u8>>>,
     /// Guesses must not take every core.
     hashing: Arc<Semaphore>,
+    pub(super) failures: AtomicU64,
 }
 
 impl std::fmt::Debug for Authenticator {
@@ -34,7 +36,12 @@ impl std::fmt::Debug for Authenticator {
 impl Authenticator {
     pub fn new(image: impl Fn() -> Arc<Image> + Send + Sync + 'static) -> Self {
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4));
-        Self { image: Box::new(image), passed: Mutex::default(), hashing: Arc::new(Semaphore::new(threads)) }
+        Self {
+            image: Box::new(image),
+            passed: Mutex::default(),
+            hashing: Arc::new(Semaphore::new(threads)),
+            failures: AtomicU64::new(0),
+        }
     }
 
     /// The user's verifier for a mechanism, or for any, and what passing it proves. A stranger gets a decoy.
@@ -73,6 +80,7 @@ impl Authenticator {
     /// Logs a failure and makes the client wait. Only the log tells an unknown user from a wrong password.
     pub async fn refuse(&self, caller: &Caller, user: &str) -> Error {
         let address = caller.address;
+        self.failures.fetch_add(1, Ordering::Relaxed);
         // A name that is nobody's may be a password in the wrong field.
         if (self.image)().security.users.contains_key(user) {
             tracing::warn!(%address, "authentication failed: wrong password or mechanism for the user {user:?}");

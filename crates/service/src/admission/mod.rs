@@ -4,6 +4,7 @@
 mod authenticator;
 pub(crate) mod grpc;
 mod pool;
+mod survey;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -19,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::authenticator::Authenticator;
 pub use self::pool::{Lease, Pool};
+pub use self::survey::AdmissionSurvey;
 use crate::tls::Tls;
 
 /// A request this small never waits for memory, so that heartbeats and commits get through a flood of records.
@@ -59,6 +61,8 @@ struct Connections {
     open: HashMap<u64, Watched>,
     by_address: HashMap<IpAddr, usize>,
     warned_at: Option<Instant>,
+    refused: u64,
+    evicted: u64,
 }
 
 #[derive(Debug)]
@@ -124,6 +128,7 @@ impl Admission {
                 connections.warned_at = Some(now);
                 tracing::warn!(%peer, "refusing connections: there are {limit}, which is {flag}");
             }
+            connections.refused += 1;
             return None;
         }
         let (id, link) = (connections.next_id, Arc::<Link>::default());
@@ -174,6 +179,7 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let mut connections = self.admission.connections.lock();
         connections.open.remove(&self.id);
+        connections.evicted += u64::from(self.link.evicted.is_cancelled());
         if let Some(count @ 2..) = connections.by_address.remove(&self.address) {
             connections.by_address.insert(self.address, count - 1);
         }

@@ -34,8 +34,12 @@ impl Pool {
         self.limit
     }
 
+    pub(super) fn used(&self) -> usize {
+        self.used.load(SeqCst)
+    }
+
     pub fn is_full(&self) -> bool {
-        self.used.load(SeqCst) >= self.limit
+        self.used() >= self.limit
     }
 
     /// What is left of the first half. Only that goes to those who could do with less.

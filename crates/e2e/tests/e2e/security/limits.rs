@@ -21,6 +21,11 @@ async fn is_served(wire: &mut Wire) -> bool {
     !wire.is_closed().await
 }
 
+async fn shows(cluster: &Cluster, sample: &str) {
+    eventually(sample, async || cluster.metrics(Node::Broker(1)).await, |metrics| metrics.contains(sample))
+        .await;
+}
+
 #[tokio::test]
 async fn a_connection_over_the_limit_is_closed_until_another_goes() {
     for flag in ["--max-connections", "--max-connections-per-address"] {
@@ -81,14 +86,17 @@ async fn a_request_that_is_too_large_or_would_grow_too_large_is_refused() {
 
 #[tokio::test]
 async fn a_client_that_stalls_in_a_request_is_closed_once_others_need_its_memory() {
-    let flags = ["--max-in-flight-bytes", "2000000", "--stall-timeout-ms", "1000"];
-    let (mut cluster, _) = start_with(cluster().broker_flags(&flags), topic(1)).await;
+    let flags = ["--max-in-flight-bytes", "2000000", "--stall-timeout-ms", "2000"];
+    let (mut cluster, _) = start_with(cluster().broker_flags(&flags).serving_http(), topic(1)).await;
     let mut stalled = Wire::connect(&cluster.broker_address(1)).await;
     stalled.send_raw(&5_000_000_u32.to_be_bytes()).await;
+    shows(&cluster, r#"anabranch_in_flight_bytes{broker="1",kind="requests"} 5000000"#).await;
     let mut wire = Wire::connect(&cluster.broker_address(1)).await;
     assert_eq!(wire_topic().write(&mut wire, 0, batch(&[&"0".repeat(500_000)])).await.error_code, 0);
     assert!(stalled.is_closed().await);
     cluster.process(Node::Broker(1)).wait_for_line("it stalled for --stall-timeout-ms").await;
+    shows(&cluster, r#"anabranch_client_connections_dropped_total{broker="1",cause="stalled"} 1"#).await;
+    shows(&cluster, r#"anabranch_in_flight_bytes{broker="1",kind="requests"} 0"#).await;
 }
 
 #[tokio::test]
