@@ -1,13 +1,17 @@
 //! A broker under a cap on its memory, with many more bytes offered and asked for than the cap would hold.
 #![cfg(target_os = "linux")]
 
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_api::{transport, v1};
 use anabranch_client::NewTopic;
-use anabranch_testkit::{Node, within_deadline};
+use anabranch_testkit::{Node, eventually, within_deadline};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use kafka_protocol::messages::ApiVersionsRequest;
+use nix::sys::ptrace;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use tokio::task::JoinSet;
 
@@ -18,6 +22,8 @@ use crate::wire::requests::{batch, text, written};
 /// On the heap and the stacks, touched or not. A broker that needs more fails to allocate, and aborts.
 const MEMORY_CAP: u64 = 512 << 20;
 const FLAGS: [&str; 4] = ["--max-in-flight-bytes", "67108864", "--stall-timeout-ms", "2000"];
+/// Half of what those flags allow.
+const REQUEST_BUDGET: f64 = 33_554_432.0;
 const BATCH_BYTES: usize = 500_000;
 /// Of each protocol. Each has a stream's whole window to send at once.
 const PRODUCERS: usize = 48;
@@ -25,6 +31,47 @@ const BATCHES_EACH: usize = 16;
 
 fn flood() -> Topic {
     Topic { name: text("flood").into(), id: uuid::Uuid::nil() }
+}
+
+/// Stops the threads that write to the logs, as a disk that hangs would, until the result is dropped.
+fn hang_disk(broker: u32) -> impl Sized {
+    let ((release, released), (stop, stopped)) = (mpsc::sync_channel::<()>(0), mpsc::sync_channel(0));
+    // Threads go on when the thread that traces them ends.
+    std::thread::spawn(move || {
+        let threads = fs::read_dir(format!("/proc/{broker}/task")).unwrap().flatten();
+        let is_writer = |thread: &fs::DirEntry| {
+            fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"writer\n")
+        };
+        let stop_one = |thread: fs::DirEntry| {
+            let id = nix::unistd::Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
+            ptrace::seize(id, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(id)).unwrap();
+        };
+        stop.send(threads.filter(is_writer).map(stop_one).count()).unwrap();
+        let _ = released.recv();
+    });
+    assert!(stopped.recv().unwrap() > 0);
+    release
+}
+
+/// Waits until the broker has taken in all the requests that it will, and returns their size.
+async fn settled_request_bytes(cluster: &Cluster) -> f64 {
+    let mut last = (0.0, Instant::now());
+    let observe = async || {
+        let metrics = cluster.metrics(Node::Broker(1)).await;
+        let sample = metrics
+            .lines()
+            .find_map(|line| line.strip_prefix(r#"anabranch_in_flight_bytes{broker="1",kind="requests"} "#));
+        let bytes: f64 = sample.unwrap().parse().unwrap();
+        if bytes > last.0 + BATCH_BYTES as f64 {
+            last = (bytes, Instant::now());
+        }
+        (bytes, last.1.elapsed())
+    };
+    eventually("a full budget", observe, |(bytes, still)| {
+        *bytes >= REQUEST_BUDGET && *still > Duration::from_secs(2)
+    })
+    .await
+    .0
 }
 
 async fn idle(address: &str) -> (Vec<Wire>, Vec<Client>) {
@@ -101,10 +148,10 @@ async fn flood_as_grpc(address: String, topic_id: Bytes, batch: Bytes) {
 async fn under_a_memory_cap_a_crowded_broker_stays_up_and_serves_a_well_behaved_client() {
     let files = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files }).unwrap();
-    let (mut cluster, client) = start_with(cluster().broker_flags(&FLAGS), topic(1)).await;
-    let (address, broker) = (cluster.broker_address(1), cluster.process(Node::Broker(1)));
+    let (mut cluster, client) = start_with(cluster().broker_flags(&FLAGS).serving_http(), topic(1)).await;
+    let (address, broker) = (cluster.broker_address(1), cluster.process(Node::Broker(1)).id());
     let cap = Rlimit { current: Some(MEMORY_CAP), maximum: Some(MEMORY_CAP) };
-    prlimit(Pid::from_raw(broker.id() as i32), Resource::Data, cap).unwrap();
+    prlimit(Pid::from_raw(broker as i32), Resource::Data, cap).unwrap();
     client.create_topic(NewTopic::new("flood")).await.unwrap();
     let (topic_id, batch) =
         (client.describe_topic("flood").await.unwrap().id, batch(&[&"0".repeat(BATCH_BYTES)]));
@@ -113,13 +160,21 @@ async fn under_a_memory_cap_a_crowded_broker_stays_up_and_serves_a_well_behaved_
     }
 
     let (mut idle_wires, _idle_clients) = idle(&address).await;
+    let mut member = from_start(&client, "g").subscribe([TOPIC]).await.unwrap();
+    send(&client, 0..1, 1).await;
+    take(&mut member, 1).await;
     let _deaf = deaf(&address, &topic_id).await;
-    let mut producers = JoinSet::new();
+    let (hang, mut producers) = (hang_disk(broker), JoinSet::new());
     for _ in 0..PRODUCERS {
         producers.spawn(flood_as_kafka(address.clone(), batch.clone()));
         producers.spawn(flood_as_grpc(address.clone(), topic_id.clone(), batch.clone()));
     }
-    let (mut member, mut number) = (from_start(&client, "g").subscribe([TOPIC]).await.unwrap(), 0);
+    let held = settled_request_bytes(&cluster).await;
+    assert!(held < 3.0 * REQUEST_BUDGET, "{held}");
+    assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), [0]);
+
+    drop(hang);
+    let mut number = 1;
     while !producers.is_empty() {
         send(&client, number..number + 1, 1).await;
         assert_eq!(sorted_numbers(&take(&mut member, 1).await), [number]);
@@ -130,7 +185,10 @@ async fn under_a_memory_cap_a_crowded_broker_stays_up_and_serves_a_well_behaved_
     for wire in idle_wires.iter_mut().step_by(99) {
         assert_eq!(wire.call(3, &ApiVersionsRequest::default()).await.error_code, 0);
     }
-    assert!(!broker.has_ended());
-    let status = fs::read_to_string(format!("/proc/{}/status", broker.id())).unwrap();
-    println!("{}", status.lines().find(|line| line.starts_with("VmHWM")).unwrap());
+    assert!(!cluster.process(Node::Broker(1)).has_ended());
+    let status = fs::read_to_string(format!("/proc/{broker}/status")).unwrap();
+    println!(
+        "{held} bytes of requests waited; {}",
+        status.lines().find(|line| line.starts_with("VmHWM")).unwrap()
+    );
 }
