@@ -47,7 +47,7 @@ E2E := --locked --workspace --test e2e
 
 .PHONY: build run test test-compat test-faults bench
 .PHONY: test-deploy test-package test-install
-.PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js
+.PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js lint-shell
 
 build:
 	$(CARGO) build --locked --release --bin anabranch
@@ -89,7 +89,7 @@ test-package:
 test-install:
 	deploy/test-install.sh
 
-lint: lint-rust lint-proto lint-python lint-go lint-java lint-js
+lint: lint-rust lint-proto lint-python lint-go lint-java lint-js lint-shell
 
 # The last line builds the public crates as a user gets them, without api's `internal` feature.
 lint-rust:
@@ -119,6 +119,9 @@ lint-java: target/kafka/classes/Load.class $(JAVA_CLIENTS)
 lint-js: target/clients/js/.done
 	cd $(<D) && node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc
 	cd $(<D) && node_modules/.bin/prettier --print-width 110 --check *.js
+
+lint-shell: target/tools/shellcheck/.done
+	$(<D)/usr/bin/shellcheck deploy/*.sh
 
 bench: target/kafka/classes/Load.class
 	$(CARGO) build --locked --release --bin anabranch --bin anabranch-bench
@@ -213,7 +216,14 @@ target/tools/kubernetes/.done:
 		kubernetes-server=$(KUBERNETES_VERSION) kubernetes-client=$(KUBERNETES_VERSION) etcd
 	touch $@
 
-# promtool comes as kcat does.
+# shellcheck and promtool come as kcat does.
+target/tools/shellcheck/.done:
+	rm -rf $(@D)
+	mkdir -p $(@D)/usr/bin
+	if command -v shellcheck; then ln -s "$$(command -v shellcheck)" $(@D)/usr/bin; else \
+		cd $(@D) && apt-get download shellcheck && dpkg-deb --extract *.deb .; fi
+	touch $@
+
 target/tools/prometheus/.done:
 	rm -rf $(@D)
 	mkdir -p $(@D)/usr/bin

@@ -54,7 +54,7 @@ async fn what_is_not_supported_is_refused_by_name() {
         ("consume news --from-beginning", "run: anabranch consume --topic news --from-beginning"),
         ("topics --describe --topic-id x", "'--topic-id'"),
         ("topics --list --partitions 2", "'--partitions <N>'"),
-        ("topics --list --command-property security.protocol=SSL", "only PLAINTEXT"),
+        ("topics --list --command-property sasl.mechanism=GSSAPI", "expected PLAIN, SCRAM-SHA-256"),
         ("produce --topic t --property parse.keys=true", "'parse.keys'"),
         ("produce --topic t --producer-property transactional.id=a", "'transactional.id'"),
         ("consume --topic t --property print.key=yes", "'yes' for print.key"),
@@ -65,7 +65,7 @@ async fn what_is_not_supported_is_refused_by_name() {
         ("consume --topic t --group g --partition 0", "cannot be used with"),
         ("groups --describe --group g --execute", "cannot be used with"),
         ("groups --reset-offsets --group g --to-earliest", "--topic or --all-topics"),
-        ("configs --describe --entity-type users", "'users'"),
+        ("configs --describe --entity-type ips", "'ips'"),
         ("configs --describe --entity-type brokers --entity-name 1", "--broker-defaults"),
     ] {
         run(command(&port.to_string(), line), b"").await.fails_with(&[part]);
