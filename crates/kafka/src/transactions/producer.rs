@@ -122,11 +122,18 @@ pub(super) async fn commit_offsets(call: &Call, request: TxnOffsetCommitRequest)
         Ok(held) => held.get_refused(place).map_or(0, groups::code),
         Err(error) => commit_code(error, call.version),
     });
+    // A topic that may not be read is refused as such, unless a right that is checked before it is missing too.
+    let earlier = [ErrorCode::TransactionalIdNotAuthorized, ErrorCode::GroupNotAuthorized];
+    let (image, is_refused) =
+        (call.image(), outcome.as_ref().is_err_and(|error| earlier.contains(&error.code())));
     let topics = request.topics.into_iter().map(|topic| {
+        let denied = call.check_topic(&image, &topic.name, Operation::Read).err();
         let partitions = topic.partitions.iter().zip(&mut codes).map(|(one, code)| {
             TxnOffsetCommitResponsePartition::default()
                 .with_partition_index(one.partition_index)
-                .with_error_code(code)
+                .with_error_code(
+                    denied.filter(|_| code != 0 && !is_refused).map_or(code, |error| error.code()),
+                )
         });
         TxnOffsetCommitResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
     });
