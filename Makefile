@@ -18,13 +18,14 @@ GO_SOURCES := $(wildcard $(addprefix docs/examples/go/,go.mod go.sum buf.gen.yam
 # The drivers of Kafka's clients. Each is installed in a folder of target/clients.
 CLIENTS := crates/e2e/clients
 JAVA_CLIENTS := $(foreach client,java-3 java-4 spring,target/clients/$(client)/.done)
+JAVA_PROGRAMS := target/clients/streams/.done target/clients/connect/libs
 OTHER_CLIENTS := $(foreach client,python python-old js go kcat,target/clients/$(client)/.done)
 
 # The tests of crates/e2e that `make test-compat` runs, and what they need installed. With TEST_AGAINST=kafka, those
 # under compat:: run against Apache Kafka.
 COMPAT_TESTS ?= examples:: compat:: replica_tools::
 COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/tools/bin/grpcurl \
-	target/kafka/libs $(JAVA_CLIENTS) $(OTHER_CLIENTS)
+	target/kafka/libs $(JAVA_CLIENTS) $(JAVA_PROGRAMS) $(OTHER_CLIENTS)
 # These tests mostly wait for clients' timers, so more of them run at once than there are cores.
 COMPAT_THREADS ?= 6
 
@@ -114,7 +115,7 @@ lint-go: target/examples/go/.done
 	go -C $(CLIENTS)/go vet ./...
 	go -C target/examples/go vet ./...
 
-lint-java: target/kafka/classes/Load.class $(JAVA_CLIENTS)
+lint-java: target/kafka/classes/Load.class $(JAVA_CLIENTS) target/clients/streams/.done
 
 lint-js: target/clients/js/.done
 	cd $(<D) && node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc
@@ -189,13 +190,17 @@ target/clients/go/.done: $(wildcard $(addprefix $(CLIENTS)/go/,go.mod go.sum */*
 	go -C $(CLIENTS)/go test -c -vet=off -o $(CURDIR)/$(@D)/ github.com/twmb/franz-go/pkg/kgo
 	touch $@
 
-$(JAVA_CLIENTS:.done=libs): target/clients/%/libs: $(CLIENTS)/java/pom.xml
+$(JAVA_CLIENTS:.done=libs) $(JAVA_PROGRAMS:.done=libs): target/clients/%/libs: $(CLIENTS)/java/pom.xml
 	rm -rf $@
 	$(COPY_JARS) --activate-profiles $*
 	mv $@.part $@
 
 target/clients/spring/.done: $(CLIENTS)/java/SpringDriver.java
 $(JAVA_CLIENTS): %/.done: %/libs $(CLIENTS)/java/Lines.java $(CLIENTS)/java/JavaDriver.java
+	$(JAVAC) -cp '$</*' -d $(@D)/classes $(filter %.java,$^)
+	touch $@
+
+target/clients/streams/.done: target/clients/streams/libs $(CLIENTS)/java/WordCount.java
 	$(JAVAC) -cp '$</*' -d $(@D)/classes $(filter %.java,$^)
 	touch $@
 

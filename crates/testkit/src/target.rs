@@ -19,11 +19,12 @@ impl Target {
     /// Brokers have the ids 1 to `brokers`. A new group does not wait for more members, and a KIP-848 session
     /// lasts 10 seconds.
     pub async fn start(brokers: u32) -> Self {
-        if Self::kafka_is_chosen() {
-            Self { addresses: kafka::shared(brokers).await, cluster: None }
-        } else {
-            Self::anabranch(brokers).await
-        }
+        if Self::kafka_is_chosen() { Self::kafka(brokers).await } else { Self::anabranch(brokers).await }
+    }
+
+    /// Kafka whatever the switch says, for what needs both.
+    pub async fn kafka(brokers: u32) -> Self {
+        Self { addresses: kafka::shared(brokers).await, cluster: None }
     }
 
     /// Anabranch whatever the switch says, for what Kafka cannot do.

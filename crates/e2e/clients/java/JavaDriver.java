@@ -1,10 +1,12 @@
 import java.io.IOException;
 import java.time.Duration;
 import java.util.Collection;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.ArrayBlockingQueue;
 import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.FutureTask;
 import org.apache.kafka.clients.admin.Admin;
@@ -12,6 +14,7 @@ import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.errors.TopicExistsException;
@@ -20,6 +23,8 @@ import org.apache.kafka.common.serialization.ByteArraySerializer;
 
 /** Drives Apache Kafka's Java client, 3.x and 4.x. */
 public final class JavaDriver {
+    private static final Map<String, Poller> POLLERS = new HashMap<>();
+
     private JavaDriver() {}
 
     /** Serves commands until standard input ends. */
@@ -47,6 +52,9 @@ public final class JavaDriver {
 
     private static Lines.Client producer(Map<String, Object> properties) {
         var producer = new KafkaProducer<>(properties, new ByteArraySerializer(), new ByteArraySerializer());
+        if (properties.containsKey("transactional.id")) {
+            producer.initTransactions();
+        }
         return (verb, arguments) -> {
             switch (verb) {
                 case "send" -> {
@@ -55,6 +63,14 @@ public final class JavaDriver {
                         delivery.get();
                     }
                 }
+                case "begin" -> producer.beginTransaction();
+                case "add-offsets" -> {
+                    Poller poller = POLLERS.get(arguments.get(0));
+                    producer.sendOffsetsToTransaction(
+                            poller.call(poller::positions), poller.call(poller.consumer::groupMetadata));
+                }
+                case "commit" -> producer.commitTransaction();
+                case "abort" -> producer.abortTransaction();
                 case "close" -> producer.close();
                 default -> throw new IllegalArgumentException(verb);
             }
@@ -112,11 +128,20 @@ public final class JavaDriver {
 
         Lines.Client start() {
             new Thread(this::run).start();
-            return (verb, arguments) -> {
-                FutureTask<Collection<?>> call = new FutureTask<>(() -> carryOut(verb));
-                calls.put(call);
-                return call.get();
-            };
+            POLLERS.put(id, this);
+            return (verb, arguments) -> call(() -> carryOut(verb));
+        }
+
+        <T> T call(Callable<T> action) throws Exception {
+            FutureTask<T> call = new FutureTask<>(action);
+            calls.put(call);
+            return call.get();
+        }
+
+        Map<TopicPartition, OffsetAndMetadata> positions() {
+            Map<TopicPartition, OffsetAndMetadata> positions = new HashMap<>();
+            consumer.assignment().forEach(each -> positions.put(each, new OffsetAndMetadata(consumer.position(each))));
+            return positions;
         }
 
         private void run() {

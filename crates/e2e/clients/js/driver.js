@@ -18,7 +18,14 @@ const OPTION_NAMES = {
   "heartbeat.interval.ms": "heartbeatInterval",
   "metadata.max.age.ms": "metadataMaxAge",
   "session.timeout.ms": "sessionTimeout",
+  "transactional.id": "transactionalId",
 };
+
+/**
+ * Each consumer's positions, as a transaction takes them.
+ * @type {Record<string, () => kafkajs.Offsets & { consumerGroupId: string }>}
+ */
+const offsetsOf = {};
 
 /** @param {unknown[]} fields */
 function emit(...fields) {
@@ -81,10 +88,18 @@ async function openProducer(options) {
   await producer.connect();
   const { GZIP, None } = kafkajs.CompressionTypes;
   const compression = options["compression.type"] === "gzip" ? GZIP : None;
+  /** @type {kafkajs.Transaction} */
+  let transaction;
   return {
     send: async (topic, ...records) => {
-      await producer.send({ topic, compression, messages: records.map(parseRecord) });
+      await (transaction ?? producer).send({ topic, compression, messages: records.map(parseRecord) });
     },
+    begin: async () => {
+      transaction = await producer.transaction();
+    },
+    "add-offsets": (consumer) => transaction.sendOffsets(offsetsOf[consumer]()),
+    commit: () => transaction.commit(),
+    abort: () => transaction.abort(),
     close: () => producer.disconnect(),
   };
 }
@@ -96,11 +111,16 @@ async function openProducer(options) {
  * @returns {Promise<Commands>}
  */
 async function openConsumer(id, topic, options) {
-  const consumer = kafka(options).consumer({ ...options, groupId: options.groupId });
+  const readUncommitted = options["isolation.level"] === "read_uncommitted";
+  const consumer = kafka(options).consumer({ ...options, groupId: options.groupId, readUncommitted });
   /** @type {number[]} */
   let owned = [];
   /** @type {Map<number, string>} */
   const positions = new Map();
+  offsetsOf[id] = () => ({
+    consumerGroupId: options.groupId,
+    topics: [{ topic, partitions: [...positions].map(([partition, offset]) => ({ partition, offset })) }],
+  });
   consumer.on(consumer.events.GROUP_JOIN, ({ payload }) => {
     emit("revoked", id, ...owned);
     owned = payload.memberAssignment[topic] ?? [];

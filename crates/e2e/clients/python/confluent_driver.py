@@ -9,10 +9,14 @@ from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from lines import Answer, Poller, Properties, Record, emit, serve
 
+consumers: dict[str, "Consumer"] = {}
+
 
 class Producer:
     def __init__(self, properties: Properties) -> None:
         self.producer = kafka.Producer(properties)
+        if "transactional.id" in properties:
+            self.producer.init_transactions()
 
     def send(self, topic: str, *records: str) -> None:
         errors: list[kafka.KafkaError | None] = []
@@ -30,6 +34,24 @@ class Producer:
         for error in filter(None, errors):
             raise kafka.KafkaException(error)
 
+    def begin(self) -> None:
+        self.producer.begin_transaction()
+
+    def add_offsets(self, name: str) -> None:
+        consumer = consumers[name].consumer
+
+        def add() -> None:
+            positions = consumer.position(consumer.assignment())
+            self.producer.send_offsets_to_transaction(positions, consumer.consumer_group_metadata())
+
+        consumers[name].call(add)
+
+    def commit(self) -> None:
+        self.producer.commit_transaction()
+
+    def abort(self) -> None:
+        self.producer.abort_transaction()
+
     def close(self) -> None:
         self.producer.close()
 
@@ -46,6 +68,7 @@ class Consumer(Poller):
             self.consumer.subscribe([topic], on_assign=report("assigned"), on_revoke=report("revoked"))
         else:
             self.consumer.assign([kafka.TopicPartition(topic, partition)])
+        consumers[name] = self
         super().__init__(name)
 
     def poll(self) -> None:

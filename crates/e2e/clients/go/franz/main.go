@@ -34,6 +34,10 @@ func option(name, value string) kgo.Opt {
 		return kgo.ConsumerGroup(value)
 	case "group.instance.id":
 		return kgo.InstanceID(value)
+	case "transactional.id":
+		return kgo.TransactionalID(value)
+	case "transaction.timeout.ms":
+		return kgo.TransactionTimeout(duration())
 	case "session.timeout.ms":
 		return kgo.SessionTimeout(duration())
 	case "heartbeat.interval.ms":
@@ -55,12 +59,22 @@ func option(name, value string) kgo.Opt {
 		"compression.type=zstd":                            kgo.ProducerBatchCompression(kgo.ZstdCompression()),
 		"enable.auto.commit=false":                         kgo.DisableAutoCommit(),
 		"group.protocol=consumer":                          kgo.ServerSideBalancer(),
+		"isolation.level=read_committed":                   kgo.FetchIsolationLevel(kgo.ReadCommitted()),
+		"isolation.level=read_uncommitted":                 kgo.FetchIsolationLevel(kgo.ReadUncommitted()),
 		"partition.assignment.strategy=cooperative-sticky": kgo.Balancers(kgo.CooperativeStickyBalancer()),
 		"partition.assignment.strategy=range":              kgo.Balancers(kgo.RangeBalancer()),
 	}[name+"="+value]
 }
 
 func open(properties lines.Properties, options ...kgo.Opt) (*kgo.Client, error) {
+	options, err := configure(properties, options...)
+	if err != nil {
+		return nil, err
+	}
+	return kgo.NewClient(options...)
+}
+
+func configure(properties lines.Properties, options ...kgo.Opt) ([]kgo.Opt, error) {
 	logger := kgo.BasicLogger(os.Stderr, kgo.LogLevelInfo, nil)
 	options = append(options, kgo.WithLogger(logger), kgo.MetadataMinAge(100*time.Millisecond))
 	for name, value := range properties {
@@ -70,7 +84,7 @@ func open(properties lines.Properties, options ...kgo.Opt) (*kgo.Client, error) 
 		}
 		options = append(options, found)
 	}
-	return kgo.NewClient(options...)
+	return options, nil
 }
 
 // namedOrDefault leaves a record in the partition that it names, if any.
@@ -89,27 +103,37 @@ func (p namedOrDefault) Partition(record *kgo.Record, count int) int {
 	return p.TopicPartitioner.Partition(record, count)
 }
 
+func send(client *kgo.Client) func([]string) ([]string, error) {
+	return func(arguments []string) ([]string, error) {
+		var records []*kgo.Record
+		for _, text := range arguments[1:] {
+			r := lines.ParseRecord(text)
+			record := &kgo.Record{Topic: arguments[0], Partition: r.Partition, Key: r.Key, Value: r.Value}
+			record.Timestamp = time.UnixMilli(r.TimestampMs)
+			for i := 0; i < len(r.Headers); i += 2 {
+				record.Headers = append(record.Headers, kgo.RecordHeader{Key: string(r.Headers[i]), Value: r.Headers[i+1]})
+			}
+			records = append(records, record)
+		}
+		return nil, client.ProduceSync(ctx, records...).FirstErr()
+	}
+}
+
 func producer(properties lines.Properties) (lines.Client, error) {
 	client, err := open(properties, kgo.RecordPartitioner(namedOrDefault{}))
 	return lines.Client{
-		"send": func(arguments []string) ([]string, error) {
-			var records []*kgo.Record
-			for _, text := range arguments[1:] {
-				r := lines.ParseRecord(text)
-				record := &kgo.Record{Topic: arguments[0], Partition: r.Partition, Key: r.Key, Value: r.Value}
-				record.Timestamp = time.UnixMilli(r.TimestampMs)
-				for i := 0; i < len(r.Headers); i += 2 {
-					record.Headers = append(record.Headers, kgo.RecordHeader{Key: string(r.Headers[i]), Value: r.Headers[i+1]})
-				}
-				records = append(records, record)
-			}
-			return nil, client.ProduceSync(ctx, records...).FirstErr()
-		},
-		"close": func([]string) ([]string, error) { client.Close(); return nil, nil },
+		"send":   send(client),
+		"begin":  func([]string) ([]string, error) { return nil, client.BeginTransaction() },
+		"commit": func([]string) ([]string, error) { return nil, client.EndTransaction(ctx, kgo.TryCommit) },
+		"abort":  func([]string) ([]string, error) { return nil, client.EndTransaction(ctx, kgo.TryAbort) },
+		"close":  func([]string) ([]string, error) { client.Close(); return nil, nil },
 	}, err
 }
 
 func consumer(id, topic string, partition int32, properties lines.Properties) (lines.Client, error) {
+	if properties["transactional.id"] != "" {
+		return session(id, topic, properties)
+	}
 	report := func(event string) func(context.Context, *kgo.Client, map[string][]int32) {
 		return func(_ context.Context, _ *kgo.Client, partitions map[string][]int32) {
 			lines.Emit(event+"\t"+id, partitions[topic])
@@ -145,15 +169,19 @@ func consumer(id, topic string, partition int32, properties lines.Properties) (l
 
 func poll(id string, client *kgo.Client) {
 	for fetches := client.PollFetches(ctx); !fetches.IsClientClosed(); fetches = client.PollFetches(ctx) {
-		fetches.EachError(func(_ string, _ int32, err error) { lines.Emit("failed", []any{id, err}) })
-		fetches.EachRecord(func(r *kgo.Record) {
-			record := lines.Record{Partition: r.Partition, TimestampMs: r.Timestamp.UnixMilli(), Key: r.Key, Value: r.Value}
-			for _, header := range r.Headers {
-				record.Headers = append(record.Headers, []byte(header.Key), header.Value)
-			}
-			lines.EmitRecord(id, r.Offset, record)
-		})
+		emit(id, fetches)
 	}
+}
+
+func emit(id string, fetches kgo.Fetches) {
+	fetches.EachError(func(_ string, _ int32, err error) { lines.Emit("failed", []any{id, err}) })
+	fetches.EachRecord(func(r *kgo.Record) {
+		record := lines.Record{Partition: r.Partition, TimestampMs: r.Timestamp.UnixMilli(), Key: r.Key, Value: r.Value}
+		for _, header := range r.Headers {
+			record.Headers = append(record.Headers, []byte(header.Key), header.Value)
+		}
+		lines.EmitRecord(id, r.Offset, record)
+	})
 }
 
 func admin(properties lines.Properties) (lines.Client, error) {

@@ -18,6 +18,8 @@ use super::libraries::Client;
 use super::record::Record;
 
 pub(crate) const EARLIEST: &str = "auto.offset.reset=earliest";
+pub(crate) const COMMITTED: [&str; 2] = [EARLIEST, "isolation.level=read_committed"];
+pub(crate) const UNCOMMITTED: [&str; 2] = [EARLIEST, "isolation.level=read_uncommitted"];
 
 /// What a consumer has reported.
 #[derive(Clone, Debug, Default)]
@@ -192,6 +194,12 @@ impl Handle {
         let records: Vec<_> = records.iter().map(Record::encode).collect();
         self.call("send", &[topic].into_iter().chain(records.iter().map(String::as_str)).collect::<Vec<_>>())
             .await;
+    }
+
+    /// Begins a transaction, and writes these in it.
+    pub(crate) async fn begin_with(&self, topic: &str, records: &[Record]) {
+        self.call("begin", &[]).await;
+        self.send(topic, records).await;
     }
 
     pub(crate) async fn close(&self) {

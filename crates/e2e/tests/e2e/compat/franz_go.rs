@@ -8,7 +8,7 @@ use tempfile::NamedTempFile;
 
 const LIST: &str = include_str!("../../../clients/go/franz-go-tests.txt");
 /// The only reasons for which a test may fail.
-const MISSING_FEATURES: [&str; 2] = ["transactions", "share groups"];
+const MISSING_FEATURES: [&str; 1] = ["share groups"];
 /// It stops polling once it has read from any two of its three topics, and then wants two particular ones. That
 /// holds, against Kafka too, only if one fetch brings all three.
 const NEEDS_ONE_BROKER: &str = "Test848RegexBrokerResolves";

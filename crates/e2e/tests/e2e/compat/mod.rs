@@ -13,6 +13,7 @@ macro_rules! cases {
 }
 
 mod admin;
+mod connect;
 mod crossing;
 pub(crate) mod driver;
 mod first_day;
@@ -20,9 +21,13 @@ mod franz_go;
 mod groups;
 mod lanes;
 pub(crate) mod libraries;
+mod mirror_maker;
+mod program;
 pub(crate) mod record;
 mod same_output;
 mod security;
 mod slow_consumer;
 mod stage;
+mod streams;
 mod tools;
+mod transactions;

@@ -42,12 +42,16 @@ impl Stage {
     }
 
     pub(super) async fn create_topic(self, partitions: i32) -> Self {
-        let topic = CreatableTopic::default().with_name(name(&self.topic));
-        let topic = topic.with_num_partitions(partitions).with_replication_factor(1);
+        self.create(&self.topic, partitions, 1).await;
+        self
+    }
+
+    pub(super) async fn create(&self, named: &str, partitions: i32, replicas: i16) {
+        let topic = CreatableTopic::default().with_name(name(named));
+        let topic = topic.with_num_partitions(partitions).with_replication_factor(replicas);
         let request = CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(60_000);
         assert_eq!(self.target.wire().await.call(5, &request).await.topics[0].error_code, 0);
-        self.has_partitions(partitions as usize).await;
-        self
+        self.shows(named, partitions as usize).await;
     }
 
     pub(super) fn driver(&self, client: Client) -> Arc<Driver> {
@@ -56,7 +60,11 @@ impl Stage {
 
     /// Waits until every broker shows the topic so, since Kafka answers before they do. With 0 it does not exist.
     pub(super) async fn has_partitions(&self, count: usize) {
-        let topic = MetadataRequestTopic::default().with_name(Some(name(&self.topic)));
+        self.shows(&self.topic, count).await;
+    }
+
+    async fn shows(&self, topic: &str, count: usize) {
+        let topic = MetadataRequestTopic::default().with_name(Some(name(topic)));
         let request =
             MetadataRequest::default().with_topics(Some(vec![topic])).with_allow_auto_topic_creation(false);
         for address in self.target.bootstrap().split(',') {

@@ -19,14 +19,15 @@ pub(super) fn kafka_tool(stage: &Stage, line: &str) -> Command {
         "consume" => "consumer.ConsoleConsumer",
         "groups" => "consumer.group.ConsumerGroupCommand",
         "configs" => "ConfigCommand",
+        "transactions" => "TransactionsCommand",
         "get-offsets" => "GetOffsetShell",
         "producer-perf-test" => "ProducerPerformance",
         "consumer-perf-test" => "ConsumerPerformance",
         _ => panic!("there is no tool {tool}"),
     };
     let mut command = java(in_repository("target/kafka/libs/*").to_str().unwrap());
-    command.arg(format!("org.apache.kafka.tools.{class}")).args(flags.split_whitespace());
-    command.args(["--bootstrap-server", &stage.target.bootstrap()]);
+    command.arg(format!("org.apache.kafka.tools.{class}"));
+    command.args(["--bootstrap-server", &stage.target.bootstrap()]).args(flags.split_whitespace());
     command
 }
 
@@ -70,7 +71,7 @@ pub(super) async fn run(command: Command, input: &str) -> String {
     printed.stdout
 }
 
-async fn tool(stage: &Stage, line: &str) -> String {
+pub(super) async fn tool(stage: &Stage, line: &str) -> String {
     run(kafka_tool(stage, line), "").await
 }
 

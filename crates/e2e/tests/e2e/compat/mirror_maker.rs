@@ -1,0 +1,103 @@
+//! The cutover and the rollback of docs/migrating.md, with the settings that it prints.
+
+use std::ops::Range;
+
+use anabranch_testkit::Target;
+use tempfile::TempDir;
+
+use super::driver::{COMMITTED, UNCOMMITTED, received};
+use super::libraries::Client;
+use super::program;
+use super::record::Record;
+use super::stage::Stage;
+use super::tools::tool;
+
+const PAGE: &str = include_str!("../../../../../docs/migrating.md");
+const PARTITIONS: i32 = 2;
+
+/// The page's file, with the addresses and names that a user would put in.
+fn properties(from: &Stage, to: &Stage) -> String {
+    let file = PAGE.split_once("```properties\n").unwrap().1.split_once("```").unwrap().0;
+    let ours = [
+        ("kafka:9092", from.target.bootstrap()),
+        ("anabranch:9092", to.target.bootstrap()),
+        ("orders", from.topic.clone()),
+        ("billing", from.group.clone()),
+    ];
+    ours.iter().fold(file.to_owned(), |file, (theirs, ours)| {
+        assert_eq!(file.matches(theirs).count(), 1, "{theirs} in the page's file");
+        file.replace(theirs, ours)
+    })
+}
+
+fn records(numbers: Range<i32>) -> Vec<Record> {
+    let complete = |record: Record| Record {
+        key: record.value.clone(),
+        headers: vec![("origin".to_owned(), Some(b"test".to_vec()))],
+        ..record
+    };
+    Record::numbered(numbers, PARTITIONS).into_iter().map(complete).collect()
+}
+
+async fn write(stage: &Stage, records: &[Record]) {
+    stage.driver(Client::franz_go()).producer(&[]).await.send(&stage.topic, records).await;
+}
+
+/// A member of the group gets just these, and commits. One that had no offsets would start from the beginning.
+async fn group_reads(stage: &Stage, numbers: Range<i32>) {
+    let properties = [&COMMITTED[..], &["enable.auto.commit=false"]].concat();
+    let member = stage.driver(Client::franz_go()).subscribe(&stage.topic, &stage.group, &properties).await;
+    assert_eq!(received(&[&member], numbers.len()).await, Vec::from_iter(numbers));
+    member.call("commit", &[]).await;
+    member.close().await;
+}
+
+/// Mirrors the first `read` of `all`, which the group has read, and then the rest, which are written meanwhile.
+async fn mirror(from: &Stage, to: &Stage, all: &[Record], read: usize) {
+    let (dir, class) = (TempDir::new().unwrap(), "org.apache.kafka.connect.mirror.MirrorMaker");
+    let _mirror = program::start("connect", class, dir.path(), "mirror", &properties(from, to), &[]);
+    to.has_partitions(PARTITIONS as usize).await;
+    to.has_committed(&[read as i64 / i64::from(PARTITIONS); PARTITIONS as usize]).await;
+    write(from, &all[read..]).await;
+
+    let copy =
+        to.driver(Client::franz_go()).subscribe(&to.topic, &to.target.name("check"), &UNCOMMITTED).await;
+    received(&[&copy], all.len()).await;
+    let mut copied = Vec::from_iter(copy.seen().records.into_iter().map(|(_, record)| record));
+    copied.sort_by_key(Record::number);
+    assert_eq!(copied, all);
+}
+
+/// It needs both systems, so it ignores `TEST_AGAINST`.
+#[tokio::test]
+#[ignore = "`make test-compat` runs it afterwards, alone"]
+async fn a_topic_and_a_half_read_group_move_from_kafka_and_back() {
+    let (kafka, ours) = tokio::join!(Target::kafka(1), Target::anabranch(1));
+    let kafka = &Stage::on(kafka);
+    let Stage { topic, group, .. } = kafka;
+    let ours = &Stage { target: ours, topic: topic.clone(), group: group.clone() };
+    // The second config is one that we refuse.
+    let configs = "--config retention.ms=86400000 --config compression.type=lz4";
+    tool(kafka, &format!("topics --create --topic {topic} --partitions {PARTITIONS} {configs}")).await;
+    kafka.has_partitions(PARTITIONS as usize).await;
+
+    // Aborted records must stay behind. They also make the offsets differ, so an untranslated one would skip records.
+    let id = format!("transactional.id={}", kafka.target.name("writer"));
+    let aborter = kafka.driver(Client::franz_go()).producer(&[&id]).await;
+    aborter.begin_with(topic, &records(1000..1040)).await;
+    aborter.call("abort", &[]).await;
+    let all = records(0..300);
+    write(kafka, &all[..100]).await;
+    group_reads(kafka, 0..100).await;
+
+    mirror(kafka, ours, &all[..200], 100).await;
+    let described = tool(ours, &format!("topics --describe --topic {topic}")).await;
+    assert!(described.contains("retention.ms=86400000"), "{described}");
+    group_reads(ours, 100..200).await;
+
+    tool(kafka, &format!("topics --delete --topic {topic}")).await;
+    kafka.has_partitions(0).await;
+    kafka.has_committed(&[]).await;
+    mirror(ours, kafka, &all, 200).await;
+    group_reads(kafka, 200..300).await;
+}
