@@ -100,6 +100,10 @@ impl Log {
         if has_new_markers | writer.producers.adopt(producers) | self.purged_before.raise(purged) {
             self.ask_for_checkpoint();
         }
+        // A leader that was cut back to nothing still has a memory, and no checkpoint names a log with no directory.
+        if self.awaits_checkpoint() {
+            self.create_dir(&mut writer).map_err(|error| AppendError::Io(error.to_string().into()))?;
+        }
         Ok(())
     }
 

@@ -104,6 +104,11 @@ mod tests {
     }
 
     #[test]
+    fn the_seed_in_which_a_leader_has_a_memory_and_no_record_keeps_every_guarantee() {
+        assert!(run(883, false, true).faults > 0);
+    }
+
+    #[test]
     fn a_seed_replays_exactly() {
         assert_eq!(run(16, false, true), run(16, false, true));
     }

@@ -5,6 +5,7 @@ use std::fmt;
 use anabranch_api::internal::alter_request::Request;
 use anabranch_api::v1::config_resource::{Cluster, Resource};
 use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, CreateTopicRequest};
+use anabranch_broker::PartitionId;
 
 use crate::broker::Broker;
 use crate::checks::{Checks, Logs};
@@ -204,9 +205,37 @@ impl World {
     fn until(&mut self, what: &str, mut is_done: impl FnMut(&Self) -> bool) {
         let deadline_ms = self.net.now_ms + PATIENCE_MS;
         while !is_done(self) {
-            assert!(self.net.now_ms < deadline_ms, "no progress: waited {PATIENCE_MS} ms for {what}");
+            assert!(
+                self.net.now_ms < deadline_ms,
+                "no progress: waited {PATIENCE_MS} ms for {what}{}",
+                self.describe_logs()
+            );
             self.pass(250);
         }
+    }
+
+    fn describe_logs(&self) -> String {
+        let mut text = String::new();
+        for topic in self.metadata.image.topics.values() {
+            for (index, broker) in (0..topic.partitions.len() as i32)
+                .flat_map(|index| self.brokers.iter().map(move |one| (index, one)))
+            {
+                let id = PartitionId { topic: topic.id, index };
+                let Some(log) = broker.process.as_ref().and_then(|process| process.store.get(id.into()))
+                else {
+                    continue;
+                };
+                let offsets =
+                    [log.start_offset(), log.high_watermark(), log.end_offset()].map(|offset| offset.0);
+                let (epoch, waits, offline) =
+                    (log.latest_epoch(), log.awaits_checkpoint(), log.offline_reason());
+                text += &format!(
+                    "\n{}-{index} on {}: offsets {offsets:?}, {epoch:?}, awaits a checkpoint: {waits}, offline: {offline:?}",
+                    topic.name, broker.id
+                );
+            }
+        }
+        text
     }
 
     fn pass(&mut self, time_ms: u64) {

@@ -149,6 +149,17 @@ fn a_copy_of_a_compacted_log_has_its_epochs_and_producers_and_counts_only_after_
 }
 
 #[test]
+fn a_memory_that_comes_with_no_record_gets_its_checkpoint() {
+    let (leader, disk) = (compacted(&open(&MemoryDisk::new())), MemoryDisk::new());
+    let store = open(&disk);
+    let follower = log(&store, 0);
+    follower.adopt(&leader.memory().1).unwrap();
+    maintain(&store, 0);
+    assert!(!follower.awaits_checkpoint());
+    assert_eq!(log(&open(&disk.after_power_loss()), 0).memory(), follower.memory());
+}
+
+#[test]
 fn a_tombstone_stays_until_every_replica_has_it() {
     let store = open(&MemoryDisk::new());
     let leader = compacted(&store);
