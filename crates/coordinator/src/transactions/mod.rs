@@ -28,6 +28,9 @@ type Id = Arc<str>;
 /// The steady clock stops while a machine sleeps, so a distant expiry is worked out afresh this often.
 const LONGEST_EXPIRY_WAIT_MS: i64 = 3_600_000;
 
+/// How long the record of a transaction's completion waits for the id's next one to replace it.
+const COMPLETION_DELAY_MS: i64 = 100;
+
 /// A decided transaction's marker, and where it must go. Report back with [`Transactions::delivered`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Delivery {
@@ -44,9 +47,11 @@ pub struct Transactions {
     image: Arc<Image>,
     max_timeout_ms: i32,
     expiry_ms: i64,
-    /// When each id's open transaction times out, or the id may expire, by the steady clock.
+    /// When each id's open transaction times out, its completion is written, or it may expire, by the steady clock.
     timers: BTreeSet<(i64, Id)>,
     timer_of: BTreeMap<Id, i64>,
+    /// The ids whose completion has no record yet. If it is lost, their markers are only sent again.
+    unwritten: BTreeSet<Id>,
     records: Vec<Record>,
     deliveries: Vec<Delivery>,
 }
@@ -101,7 +106,10 @@ impl Transactions {
             let (partitions, groups) = Default::default();
             let mut done = StoredTransaction { partitions, groups, ..stored.clone() };
             done.set_state(if delivery.marker.commit { State::CompleteCommit } else { State::CompleteAbort });
-            self.write(&delivery.transactional_id, done, now);
+            done.update_time_ms = now.wall_ms;
+            self.ids.insert(delivery.transactional_id.clone(), done);
+            self.unwritten.insert(delivery.transactional_id.clone());
+            self.set_timer(&delivery.transactional_id, now);
         }
     }
 
@@ -133,7 +141,9 @@ impl Transactions {
                 self.abort(&id, stored, cause, now);
                 continue;
             }
-            if now.since(stored.update_time_ms) >= self.expiry_ms {
+            if self.unwritten.remove(&id) {
+                self.records.push(store::encode(&id, Some(&stored)));
+            } else if now.since(stored.update_time_ms) >= self.expiry_ms {
                 self.ids.remove(&id);
                 self.records.push(store::encode(&id, None));
             }
@@ -148,6 +158,7 @@ impl Transactions {
         let Some(stored) = self.ids.get(id).filter(|stored| !is_ending(stored)) else { return };
         let wait_ms = match stored.start_time_ms.filter(|_| stored.state() == State::Ongoing) {
             Some(start_ms) => i64::from(stored.timeout_ms) - now.since(start_ms),
+            None if self.unwritten.contains(id) => COMPLETION_DELAY_MS,
             None => (self.expiry_ms - now.since(stored.update_time_ms)).min(LONGEST_EXPIRY_WAIT_MS),
         };
         let at_ms = now.steady_ms + wait_ms.max(0);
@@ -158,6 +169,7 @@ impl Transactions {
     fn write(&mut self, id: &str, mut stored: StoredTransaction, now: Time) {
         let id = self.ids.get_key_value(id).map_or_else(|| id.into(), |(id, _)| id.clone());
         stored.update_time_ms = now.wall_ms;
+        self.unwritten.remove(&id);
         self.records.push(store::encode(&id, Some(&stored)));
         if is_ending(&stored) && !self.is_ending(&id) {
             self.deliveries.push(delivery((&id, &stored)));

@@ -36,12 +36,14 @@ impl Rig {
         replay
     }
 
-    /// Runs a handler and commits its records, which must replay to the same state.
+    /// Runs a handler and commits its records, which must replay to the same state unless a completion is put off.
     fn with<T>(&mut self, handler: impl FnOnce(&mut Transactions, Time) -> Result<T>) -> Outcome<T> {
         let outcome = handler(&mut self.shard, self.now);
         self.log.extend(self.shard.take_records());
         self.deliveries.extend(self.shard.take_deliveries());
-        assert_eq!(self.replay().0, self.shard.ids);
+        if self.shard.unwritten.is_empty() {
+            assert_eq!(self.replay().0, self.shard.ids);
+        }
         outcome.map_err(|error| error.code())
     }
 
@@ -179,6 +181,13 @@ fn a_coordinator_that_takes_over_sends_the_markers_of_what_was_decided() {
     assert_eq!(rig.deliveries, lost);
     assert!(rig.deliver().commit);
     assert_eq!(rig.state(), Ok(State::CompleteCommit));
+
+    rig.fail_over();
+    assert_eq!(rig.deliveries, lost, "its completion had no record yet");
+    rig.deliver();
+    rig.pass(COMPLETION_DELAY_MS);
+    rig.fail_over();
+    assert_eq!((rig.state(), rig.deliveries.len()), (Ok(State::CompleteCommit), 0));
 }
 
 #[test]
