@@ -91,6 +91,9 @@ impl Connection {
         let mut idle = std::pin::pin!(sleep_until(Instant::now() + MAX_IDLE));
         let outcome = loop {
             let may_read = self.pause.is_none() && self.writes.has_room(&self.admission.requests);
+            if !may_read {
+                self.frames.rest();
+            }
             tokio::select! {
                 biased;
                 _ = &mut stopping => break Ok(()),
@@ -181,10 +184,9 @@ impl Connection {
                     return Err(fault);
                 }
             }
-            // These may wait for minutes, and must not keep records out meanwhile.
             Serve::Fetch => {
-                drop(lease);
                 self.finish_writes().await?;
+                let _lease = self.frames.keep_if_large(lease);
                 let body = fetch::fetch(
                     &self.call,
                     request.decode()?,
@@ -198,8 +200,8 @@ impl Connection {
                 self.pause_for(pause);
             }
             Serve::With(handler) => {
-                drop(lease);
                 self.finish_writes().await?;
+                let _lease = self.frames.keep_if_large(lease);
                 self.output.push_bytes(header, handler(&self.call, request).await?)?;
             }
         }

@@ -44,6 +44,9 @@ impl Frames {
     pub(crate) async fn next(&mut self) -> Result<Option<(Bytes, Lease)>, Fault> {
         let (limits, is_known) = (self.admission.limits, self.link.is_authenticated());
         let max = if is_known { limits.request_bytes } else { limits.unauthenticated_bytes };
+        if let Some(rested) = self.lease.take_if(|lease| !lease.is_held_up()) {
+            self.lease = Some(rested.held_up_by(&self.link));
+        }
         loop {
             let size = self.buffer.first_chunk().map(|prefix| check_size(prefix, max)).transpose()?;
             // A stranger gets no room that others would wait for.
@@ -67,7 +70,8 @@ impl Frames {
                 self.grow(step + size.unwrap_or(0).clamp(SMALL_READ_BYTES, READ_AHEAD_BYTES));
             }
             // Few clients say goodbye in TLS, and a request that is cut short is found out anyway.
-            let read = self.socket.read_buf(&mut self.buffer).await;
+            let read =
+                self.socket.read_buf(&mut self.buffer).await.inspect(|bytes| self.link.note_received(*bytes));
             if read
                 .or_else(|error| if error.kind() == ErrorKind::UnexpectedEof { Ok(0) } else { Err(error) })?
                 == 0
@@ -75,6 +79,17 @@ impl Frames {
                 return if self.buffer.is_empty() { Ok(None) } else { Err(Fault::Truncated { missing }) };
             }
         }
+    }
+
+    /// Until the next call of [`next`](Self::next), it is the broker that holds up a request which is half read.
+    pub(crate) fn rest(&mut self) {
+        self.lease.iter_mut().for_each(Lease::release_client);
+    }
+
+    /// For a request that may wait for minutes. A small one must not keep records out meanwhile, and a large one
+    /// costs its client the connection if it does.
+    pub(crate) fn keep_if_large(&self, lease: Lease) -> Option<Lease> {
+        (lease.bytes() > SMALL_BYTES).then(|| lease.held_up_by(&self.link))
     }
 
     /// Unlike `reserve`, it never doubles a buffer that requests in progress still share.

@@ -156,7 +156,7 @@ impl Sasl {
             state.ok_or(Failure::Other("SaslAuthenticate must follow a SaslHandshake"))?;
         let token = str::from_utf8(token).or(Err(MALFORMED))?;
         let (user, answer) = match awaited {
-            Awaited::Password => (plain(authenticator, caller, token).await?, String::new()),
+            Awaited::Password => (plain(authenticator, &self.link, caller, token).await?, String::new()),
             Awaited::ScramFirst(mechanism) => {
                 let (challenge, answer) = scram_first(authenticator, mechanism, token)?;
                 self.awaited = Some(Awaited::ScramFinal(Box::new(challenge)));
@@ -182,14 +182,22 @@ impl From<Failure> for Fault {
     }
 }
 
-async fn plain(authenticator: &Authenticator, caller: &Caller, token: &str) -> Result<Caller, Failure> {
+async fn plain(
+    authenticator: &Authenticator,
+    link: &Link,
+    caller: &Caller,
+    token: &str,
+) -> Result<Caller, Failure> {
     let [acting_as, user, password] = token.splitn(3, '\0').collect::<Vec<_>>()[..] else {
         return Err(MALFORMED);
     };
     if !acting_as.is_empty() && acting_as != user {
         return Err(IMPERSONATION);
     }
-    authenticator.log_in(caller.clone(), user, password.as_bytes()).await.map_err(Failure::WrongPassword)
+    authenticator
+        .log_in(link, caller.clone(), user, password.as_bytes())
+        .await
+        .map_err(Failure::WrongPassword)
 }
 
 /// Reads `n,[a=USER],n=USER,r=NONCE`, and any extensions after it.

@@ -11,6 +11,8 @@ use super::{secret, text_file};
 
 /// It is no flag, since a command line shows in `ps`, and a flag's variable in `--help`.
 const PASSWORD_VARIABLE: &str = "ANABRANCH_PASSWORD";
+/// It ranks below a properties file, so that trying another user's file in an administrator's shell does try it.
+const USER_VARIABLE: &str = "ANABRANCH_USER";
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Credentials {
@@ -32,8 +34,9 @@ pub(super) struct Credentials {
         requires = "tls_client_cert"
     )]
     tls_client_key: Option<PathBuf>,
-    /// The user to act as. The password comes from --password-file, ANABRANCH_PASSWORD or the terminal
-    #[arg(long, global = true, env = "ANABRANCH_USER", value_name = "NAME")]
+    /// The user to act as [default: that of --command-config, or else ANABRANCH_USER]. The password comes from
+    /// --password-file, ANABRANCH_PASSWORD or the terminal
+    #[arg(long, global = true, value_name = "NAME")]
     user: Option<String>,
     /// A file that holds the user's password
     #[arg(long, global = true, env = "ANABRANCH_PASSWORD_FILE", value_name = "FILE")]
@@ -74,7 +77,9 @@ impl Credentials {
         if uses_tls || self.tls || self.tls_ca.is_some() || self.tls_client_cert.is_some() {
             builder = builder.tls(tls);
         }
-        Ok(match (&self.user, login) {
+        let inherited = std::env::var(USER_VARIABLE).ok().filter(|user| !user.is_empty());
+        let is_left_open = login.is_none() && (protocol.is_none() || uses_sasl);
+        Ok(match (self.user.as_ref().or(inherited.as_ref().filter(|_| is_left_open)), login) {
             (Some(user), _) => builder.credentials(user, self.password(user)?),
             (None, Some((user, password))) if uses_sasl => builder.credentials(user, password),
             (None, None) if uses_sasl => {
@@ -85,7 +90,9 @@ impl Credentials {
                     "the properties give a user; set security.protocol to SASL_SSL or SASL_PLAINTEXT",
                 );
             }
-            (None, None) if self.password_file.is_some() => return fail("--password-file needs --user"),
+            (None, None) if self.password_file.is_some() && inherited.is_none() => {
+                return fail("--password-file needs --user");
+            }
             (None, None) => builder,
         })
     }

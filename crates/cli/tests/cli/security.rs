@@ -83,6 +83,10 @@ async fn an_administrator_sets_up_a_user_who_then_produces_and_consumes() {
         run(command(servers, &format!("users --whoami --command-config {}", file.display())), b"").await
     };
     assert_eq!(whoami(&properties).await.stdout(), "User:CN=billing\n");
+    let mut in_admins_shell =
+        command(servers, &format!("users --whoami --command-config {}", file.display()));
+    in_admins_shell.env("ANABRANCH_USER", "admin").env("ANABRANCH_PASSWORD", "admin-secret");
+    assert_eq!(run(in_admins_shell, b"").await.stdout(), "User:CN=billing\n");
     whoami("security.protocol=SSL\nssl.truststore.type=JKS").await.fails_with(&["only PEM is supported"]);
     whoami("").await.fails_with(&["this port needs TLS"]);
 }

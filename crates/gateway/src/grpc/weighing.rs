@@ -71,8 +71,17 @@ struct Scales {
 impl Scales {
     /// The next message with its prefix, once there is room to decode it.
     async fn next(&mut self) -> Result<Option<Bytes>, Status> {
-        let Some(prefix) = self.fill(PREFIX_BYTES).await? else { return Ok(None) };
+        // A unary call does not begin until its client has ended the request.
+        self.change_held(|lease| Some(lease.held_up_by(&self.link)));
+        let Some(prefix) = self.fill(PREFIX_BYTES).await? else {
+            self.change_held(|mut lease| {
+                lease.release_client();
+                Some(lease)
+            });
+            return Ok(None);
+        };
         let len = u32::from_be_bytes([prefix[1], prefix[2], prefix[3], prefix[4]]) as usize;
+        self.change_held(|_| None);
         let limit = self.admission.limits.request_bytes.min(MAX_PLAIN_REQUEST_BYTES);
         if len > limit {
             return Err(invalid(&format!("a message of {len} bytes is over the limit of {limit}")).into());
@@ -95,6 +104,13 @@ impl Scales {
             self.held.upgrade().inspect(|held| *held.lock() = Some(lease));
         }
         Ok(Some(message))
+    }
+
+    fn change_held(&self, change: impl FnOnce(Lease) -> Option<Lease>) {
+        if let Some(held) = self.held.upgrade() {
+            let mut lease = held.lock();
+            *lease = lease.take().and_then(change);
+        }
     }
 
     /// Reads until there are this many bytes, unless the body ends before the first.

@@ -29,8 +29,8 @@ pub(super) fn edit_user(draft: &mut Draft, edit: UserEdit) -> Result<()> {
     let is_replaced =
         |mechanism| unset.contains(&mechanism) || set.iter().any(|new| new.mechanism == mechanism);
     verifiers.retain(|old| !unset_others && !is_replaced(old.mechanism));
-    verifiers.extend(set);
-    verifiers.sort_by_key(|verifier| verifier.mechanism);
+    // PLAIN and gRPC check the first, which must be of the latest password.
+    verifiers.splice(..0, set);
     if verifiers.is_empty() && name == ADMIN {
         let message = format!("the user {ADMIN:?} cannot be deleted; change its password instead");
         return Err(Error::new(ErrorCode::NotAllowed, message));

@@ -11,6 +11,7 @@ use anabranch_api::{Error, ErrorCode, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::Link;
 use crate::security::scram;
 use crate::{Caller, Image, Proof};
 
@@ -44,7 +45,7 @@ impl Authenticator {
         }
     }
 
-    /// The user's verifier for a mechanism, or for any, and what passing it proves. A stranger gets a decoy.
+    /// The user's verifier for a mechanism, or the one that was set last, and what passing it proves. A stranger gets a decoy.
     pub fn verifier(&self, user: &str, mechanism: Option<ScramMechanism>) -> (Verifier, Proof) {
         let image = (self.image)();
         let found = image.security.users.get(user).and_then(|user| {
@@ -58,11 +59,12 @@ impl Authenticator {
     }
 
     /// The caller as `user`, if that is the user's password.
-    pub async fn log_in(&self, caller: Caller, user: &str, password: &[u8]) -> Result<Caller> {
+    pub async fn log_in(&self, link: &Link, caller: Caller, user: &str, password: &[u8]) -> Result<Caller> {
         let (verifier, proof) = self.verifier(user, None);
         let fingerprint = scram::fingerprint(&verifier, password);
         let has_passed = || self.passed.lock().get(user) == Some(&fingerprint);
         if !has_passed() {
+            let _alone = link.guessing.lock().await;
             let (turn, password) = (self.hashing.clone().acquire_owned().await, password.to_vec());
             let check = move || (scram::is_password(&verifier, &password), turn).0;
             if !has_passed() && !tokio::task::spawn_blocking(check).await.unwrap_or(false) {

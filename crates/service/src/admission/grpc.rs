@@ -42,7 +42,7 @@ impl Visitor {
                 let (user, password) = basic(header.as_bytes()).ok_or_else(|| {
                     refused("the authorization header must be `Basic BASE64(NAME:PASSWORD)`")
                 })?;
-                authenticator.log_in(caller, &user, password.as_bytes()).await?
+                authenticator.log_in(&self.link, caller, &user, password.as_bytes()).await?
             }
             (None, Some(subject)) => caller.proved(subject, Proof::Certificate),
             (None, None) if path.starts_with(HEALTH_SERVICE) => {
@@ -79,6 +79,7 @@ fn basic(header: &[u8]) -> Option<(String, String)> {
 #[derive(Debug)]
 pub(crate) struct Rationed<R> {
     inner: R,
+    link: Option<Arc<Link>>,
     /// With the bytes that it has left.
     stranger: Option<(Arc<Link>, usize)>,
 }
@@ -88,6 +89,7 @@ impl<R> Rationed<R> {
         let stranger = visitor.filter(|visitor| visitor.admission.authenticator.is_some());
         Self {
             inner,
+            link: visitor.map(|visitor| visitor.link.clone()),
             stranger: stranger.map(|one| (one.link.clone(), one.admission.limits.unauthenticated_bytes)),
         }
     }
@@ -95,13 +97,18 @@ impl<R> Rationed<R> {
 
 impl<R: AsyncRead + Unpin> AsyncRead for Rationed<R> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { inner, stranger } = self.get_mut();
+        let Self { inner, link, stranger } = self.get_mut();
         stranger.take_if(|(link, _)| {
             link.reader.register(cx.waker());
             link.is_authenticated()
         });
         match stranger {
-            None => Pin::new(inner).poll_read(cx, into),
+            None => {
+                let before = into.filled().len();
+                ready!(Pin::new(inner).poll_read(cx, into))?;
+                link.iter().for_each(|link| link.note_received(into.filled().len() - before));
+                Poll::Ready(Ok(()))
+            }
             Some((_, 0)) => Poll::Pending,
             Some((_, left)) => {
                 let mut part = ReadBuf::new(into.initialize_unfilled_to(into.remaining().min(*left)));

@@ -25,6 +25,7 @@ use crate::tls::Tls;
 
 /// A request this small never waits for memory, so that heartbeats and commits get through a flood of records.
 pub const SMALL_BYTES: usize = 16 << 10;
+const PROGRESS_BYTES: usize = 64 << 10;
 /// A stall is counted in rounds, which come late when the broker is behind, so that its own delays are not a client's.
 const STALL_ROUNDS: u32 = 16;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -80,7 +81,10 @@ pub struct Link {
     /// The leases that wait for this client to send or to read.
     held: AtomicUsize,
     progress: AtomicU64,
+    received: AtomicUsize,
     evicted: CancellationToken,
+    /// Its passwords are hashed one at a time, so that its guesses keep nobody else waiting.
+    guessing: tokio::sync::Mutex<()>,
 }
 
 impl Link {
@@ -97,6 +101,14 @@ impl Link {
 
     pub fn note_progress(&self) {
         self.progress.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Sending counts as progress, unless it is a trickle.
+    pub fn note_received(&self, bytes: usize) {
+        let before = self.received.fetch_add(bytes, Ordering::Relaxed);
+        if before % PROGRESS_BYTES + bytes >= PROGRESS_BYTES {
+            self.note_progress();
+        }
     }
 }
 

@@ -67,6 +67,14 @@ impl Pool {
 }
 
 impl Lease {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn is_held_up(&self) -> bool {
+        self.link.is_some()
+    }
+
     /// Marks the bytes as waiting for a client, which is closed if it stalls while others wait for memory.
     #[must_use]
     pub fn held_up_by(mut self, link: &Arc<Link>) -> Self {

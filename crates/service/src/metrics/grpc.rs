@@ -1,18 +1,36 @@
 //! The tower layer that times gRPC calls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::pin::Pin;
+use std::sync::LazyLock;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use prost::Message;
+use prost_types::FileDescriptorSet;
 use tonic::Code;
 use tower::{Layer, Service};
 
 use super::{Latency, Scrape};
 
 /// By method and status.
-static CALLS: Mutex<BTreeMap<(String, i32), Latency>> = Mutex::new(BTreeMap::new());
+static CALLS: Mutex<BTreeMap<(&str, i32), Latency>> = Mutex::new(BTreeMap::new());
+
+/// Any other path is a client's text, and must not become a label.
+static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let files =
+        FileDescriptorSet::decode(anabranch_api::INTERNAL_FILE_DESCRIPTOR_SET).expect("it is ours").file;
+    let mut paths =
+        HashSet::from(["Check", "Watch"].map(|method| format!("/grpc.health.v1.Health/{method}")));
+    for (file, service) in
+        files.iter().flat_map(|file| file.service.iter().map(move |service| (file, service)))
+    {
+        let name = format!("{}.{}", file.package(), service.name());
+        paths.extend(service.method.iter().map(|method| format!("/{name}/{}", method.name())));
+    }
+    paths
+});
 
 pub(super) fn survey(scrape: &Scrape) {
     let calls = scrape.histogram("grpc_call_seconds", "Time until a call's answer, or its stream, begins");
@@ -54,9 +72,8 @@ where
             let response = response.await?;
             let status = response.headers().get("grpc-status");
             let code = status.map_or(Code::Ok, |status| Code::from_bytes(status.as_bytes()));
-            // A path that we do not serve is the client's text, and must not become a label.
-            let method = if code == Code::Unimplemented { "unknown" } else { uri.path() };
-            CALLS.lock().entry((method.to_owned(), code.into())).or_default().observe(started.elapsed());
+            let method = METHODS.get(uri.path()).map_or("unknown", String::as_str);
+            CALLS.lock().entry((method, code.into())).or_default().observe(started.elapsed());
             Ok(response)
         })
     }

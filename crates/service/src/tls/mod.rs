@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anabranch_api::tls::{self, Connector, H2, Verifier, failed};
 use anabranch_api::{ErrorCode, Result, transport};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, ServerConfig};
@@ -23,6 +23,9 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// What this process's internal ports demand, if TLS.
 pub(crate) static INTERNAL: OnceLock<Arc<Tls>> = OnceLock::new();
+
+/// This process's client ports. The lock also keeps two reloads from passing each other's check.
+static CLIENT_PORTS: Mutex<Vec<Weak<Tls>>> = Mutex::new(Vec::new());
 
 /// PEM files.
 #[derive(Clone, Debug)]
@@ -71,6 +74,7 @@ impl Tls {
         let pem = files.read()?;
         let tls = Arc::new(Self(RwLock::new(pem.configs(&files, peers)?)));
         let watched = Arc::downgrade(&tls);
+        CLIENT_PORTS.lock().extend((peers != Peers::Services).then(|| watched.clone()));
         let watcher = std::thread::Builder::new().name("certificates".into());
         let started = watcher.spawn(move || watch(&watched, &files, peers, pem));
         started.map(|_| tls).map_err(|error| failed(format!("cannot watch the certificates: {error}")))
@@ -102,8 +106,26 @@ impl Tls {
 
     /// Whether one who may sign this port's peers may sign services too.
     pub fn shares_an_authority_with_services(&self) -> bool {
-        let (own, internal) = (self.0.read(), INTERNAL.get().map(|tls| tls.0.read()));
-        internal.is_some_and(|internal| own.authorities.iter().any(|one| internal.authorities.contains(one)))
+        INTERNAL.get().is_some_and(|internal| internal.trusts_any(&self.0.read().authorities))
+    }
+
+    fn trusts_any(&self, authorities: &[CertificateDer<'static>]) -> bool {
+        self.0.read().authorities.iter().any(|own| authorities.contains(own))
+    }
+
+    fn replace(&self, configs: Configs, peers: Peers) -> Result<()> {
+        let client_ports = CLIENT_PORTS.lock();
+        let others = match peers {
+            Peers::Services => client_ports.iter().filter_map(Weak::upgrade).collect(),
+            Peers::Clients { .. } => Vec::from_iter(INTERNAL.get().cloned()),
+        };
+        if others.iter().any(|other| other.trusts_any(&configs.authorities)) {
+            return Err(failed(
+                "--tls-client-ca and --internal-tls-ca would share an authority, so clients could pass for services",
+            ));
+        }
+        *self.0.write() = configs;
+        Ok(())
     }
 }
 
@@ -114,7 +136,7 @@ fn watch(tls: &Weak<Tls>, files: &Files, peers: Peers, mut loaded: Pem) {
         let Some(tls) = tls.upgrade() else { return };
         let reloaded = files.read().and_then(|pem| {
             if pem != loaded {
-                *tls.0.write() = pem.configs(files, peers)?;
+                tls.replace(pem.configs(files, peers)?, peers)?;
                 tracing::info!("new connections use the new {}", files.certificate.display());
                 loaded = pem;
             }

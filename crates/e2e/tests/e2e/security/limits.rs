@@ -7,6 +7,7 @@ use anabranch_api::{transport, v1};
 use anabranch_client::{ConfigChange, ConfigScope, NewTopic, QuotaChange};
 use anabranch_producer::Record;
 use anabranch_testkit::{Node, eventually};
+use futures_util::StreamExt;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
@@ -97,6 +98,39 @@ async fn a_client_that_stalls_in_a_request_is_closed_once_others_need_its_memory
     cluster.process(Node::Broker(1)).wait_for_line("it stalled for --stall-timeout-ms").await;
     shows(&cluster, r#"anabranch_client_connections_dropped_total{broker="1",cause="stalled"} 1"#).await;
     shows(&cluster, r#"anabranch_in_flight_bytes{broker="1",kind="requests"} 0"#).await;
+}
+
+#[tokio::test]
+async fn a_large_request_that_is_whole_and_never_finishes_is_closed_too() {
+    let flags = ["--max-in-flight-bytes", "2000000", "--stall-timeout-ms", "2000"];
+    let (cluster, _) = start_with(cluster().broker_flags(&flags).serving_http(), topic(1)).await;
+    let address = cluster.broker_address(1);
+    let mut fetching = Wire::connect(&address).await;
+    let fetch = wire_topic().fetch(&[(0, 0)]).with_min_bytes(1).with_max_wait_ms(i32::MAX);
+    fetching.send(12, &fetch.with_unknown_tagged_field(99, vec![0; 2_000_000].into())).await;
+    assert!(fetching.is_closed().await);
+
+    let request = v1::DescribeTopicRequest { name: "x".repeat(600_000), ..Default::default() };
+    let unended = futures_util::stream::iter([request]).chain(futures_util::stream::pending());
+    let mut stub = tonic::client::Grpc::new(transport::channel(&address).unwrap());
+    stub.ready().await.unwrap();
+    let path = "/anabranch.v1.AdminService/DescribeTopic".parse().unwrap();
+    let codec = tonic_prost::ProstCodec::<_, v1::DescribeTopicResponse>::default();
+    let call = stub.client_streaming(tonic::Request::new(unended), path, codec);
+    tokio::time::timeout(DEADLINE, call).await.unwrap().unwrap_err();
+    shows(&cluster, r#"anabranch_client_connections_dropped_total{broker="1",cause="stalled"} 2"#).await;
+}
+
+#[tokio::test]
+async fn a_path_that_a_stranger_makes_up_is_no_label() {
+    let secured = Secured::plaintext(cluster().serving_http(), &[]).await;
+    let mut stub = tonic::client::Grpc::new(transport::channel(&secured.cluster.broker_address(1)).unwrap());
+    stub.ready().await.unwrap();
+    let codec = tonic_prost::ProstCodec::<(), ()>::default();
+    stub.unary(tonic::Request::new(()), "/made/up".parse().unwrap(), codec).await.unwrap_err();
+    let metrics = secured.cluster.metrics(Node::Broker(1)).await;
+    assert!(metrics.contains(r#"method="unknown",status="Unauthenticated""#) && !metrics.contains("made/up"));
+    assert!(metrics.contains(r#"method="/anabranch.v1.AdminService/CreateTopic""#), "{metrics}");
 }
 
 #[tokio::test]

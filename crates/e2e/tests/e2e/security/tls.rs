@@ -97,6 +97,19 @@ async fn a_client_certificate_is_a_user_named_by_its_subject() {
 }
 
 #[tokio::test]
+async fn no_reload_makes_one_authority_good_for_both_clients_and_services() {
+    for changes_clients in [true, false] {
+        let people = Authority::new("people");
+        let flags = ["--tls-client-ca", &people.certificate, "--tls-client-auth", "requested"];
+        let mut secured = Secured::over_tls(cluster(), &flags).await;
+        let files = [&secured.services.certificate, &people.certificate];
+        let both = files.map(|file| fs::read(file).unwrap()).concat();
+        fs::write(files[usize::from(changes_clients)], both).unwrap();
+        secured.cluster.process(Node::Broker(1)).wait_for_line("would share an authority").await;
+    }
+}
+
+#[tokio::test]
 async fn services_move_to_a_new_authority_without_a_restart() {
     let mut secured = Secured::over_tls(cluster().brokers(2).metadata_nodes(3), &[]).await;
     send(&secured.admin, 0..10, 2).await;

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anabranch_client::{AclSelection, QuotaChange};
 use anabranch_testkit::{Node, eventually};
-use kafka_protocol::messages::ApiVersionsRequest;
+use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
+use kafka_protocol::messages::{AlterUserScramCredentialsRequest, ApiVersionsRequest};
 
 use super::*;
 use crate::servers::{dev, ready_field};
@@ -55,6 +56,28 @@ async fn a_password_works_on_both_protocols_until_it_is_changed_and_is_never_kep
     }
     let shown = format!("{:?} {ann:?}", secured.builder().credentials("ann", PASSWORD));
     assert!(!shown.contains("secret") && !shown.contains("Basic"), "{shown}");
+}
+
+#[tokio::test]
+async fn a_password_that_is_set_for_one_mechanism_replaces_the_plain_one() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    // PBKDF2 with SHA-512 of "rotated", salted with "salt", over 4,096 rounds.
+    let salted = concat!(
+        "2f369f9d8e727f673f8b8387b893e4f0c0461b78f87ac334fcac49d9952c5c1b",
+        "ff0c959d9b042ebea60e11b1d88523422a40d9e00b7fa4f04e9f48820363032c"
+    );
+    let salted = Vec::from_iter((0..64).map(|at| u8::from_str_radix(&salted[2 * at..][..2], 16).unwrap()));
+    let upsertion = ScramCredentialUpsertion::default().with_name("ann".into()).with_mechanism(2);
+    let upsertion =
+        upsertion.with_iterations(4096).with_salt("salt".into()).with_salted_password(salted.into());
+    let request = AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion]);
+    assert_eq!(
+        secured.wire_as("admin", ADMIN_PASSWORD).await.call(0, &request).await.results[0].error_code,
+        0
+    );
+    secured.wire_as("ann", "rotated").await;
+    let old = secured.builder().credentials("ann", PASSWORD).connect().await;
+    fails(old, ErrorCode::Unauthenticated, "wrong user name or password");
 }
 
 #[tokio::test]
