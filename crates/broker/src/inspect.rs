@@ -98,8 +98,13 @@ impl Replicas {
                 let has_aborted = log.has_aborted(first..stable);
                 let undecided = if has_aborted { first.max(stable) } else { first };
                 let counted = count.insert(lane.count(undecided..high_watermark, counting)?);
-                if let Some(lane) = self.readable(id, Isolation::Committed)?.lane.filter(|_| has_aborted) {
-                    let decided = lane.count(first..undecided, counting)?;
+                if let Some(committed) = self.readable(id, Isolation::Committed)?.lane.filter(|_| has_aborted)
+                {
+                    found = match committed.find(first..undecided, i64::MIN, effort)? {
+                        None => lane.find(undecided..high_watermark, i64::MIN, effort)?,
+                        oldest => oldest,
+                    };
+                    let decided = committed.count(first..undecided, counting)?;
                     counted.records += decided.records;
                     counted.estimated |= decided.estimated;
                 }

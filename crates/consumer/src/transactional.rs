@@ -10,6 +10,13 @@ use crate::buffer::{Place, Position, Slot};
 use crate::committer::committed_offset;
 use crate::{Consumer, Error, ErrorCode, GroupOffsets, Result, TopicPartition};
 
+impl Slot {
+    /// Whether its offset belongs in a transaction. One that is being revoked is still ours while it is held.
+    pub(crate) fn is_due(&self) -> bool {
+        self.unaccounted || self.held || self.first_taken.is_some() && !self.suspended
+    }
+}
+
 impl Consumer {
     /// The offsets after every record handed out so far, to be added to the transaction that holds what was made of
     /// those records. It needs a group, with [automatic commits](crate::ConsumerBuilder::auto_commit) off.
@@ -21,8 +28,7 @@ impl Consumer {
         let group = self.transactional_group()?;
         self.0.with(|buffer| {
             buffer.must_rewind.clone().map_or(Ok(()), Err)?;
-            let is_due = |slot: &&mut Slot| slot.unaccounted || slot.first_taken.is_some() && !slot.suspended;
-            let offsets = buffer.slots.values_mut().filter(is_due).filter_map(|slot| {
+            let offsets = buffer.slots.values_mut().filter(|slot| slot.is_due()).filter_map(|slot| {
                 slot.unaccounted = false;
                 Some(committed_offset(slot, slot.place()?))
             });
@@ -32,8 +38,9 @@ impl Consumer {
         })
     }
 
-    /// Goes back to the group's committed offsets, so that the records of an aborted transaction come again. In a
-    /// partition that has none, it goes back to the first record that it handed out.
+    /// Goes back to the group's committed offsets, so that the records of an aborted transaction come again. It goes
+    /// no further back than the first record since a seek or reset. After a seek backwards, commit the new position
+    /// first: the group's offset counts here, as it would after a crash.
     ///
     /// It waits for open transactions that have offsets for its partitions. If it fails, call it again.
     pub async fn rewind(&mut self) -> Result<()> {
@@ -52,7 +59,8 @@ impl Consumer {
             .collect();
         self.0.with(|buffer| {
             for (id, partition, first_taken) in read {
-                let place = Place::new(committed.get(&partition).copied().unwrap_or(first_taken));
+                let place =
+                    Place::new(committed.get(&partition).map_or(first_taken, |at| first_taken.max(*at)));
                 buffer.restart(id, |slot| slot.position = Position::At(place));
             }
             buffer.slots.values_mut().for_each(|slot| slot.unaccounted = false);

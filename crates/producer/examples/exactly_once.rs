@@ -42,7 +42,11 @@ async fn main() -> Result<(), Box<dyn Error>> {
             Ok(Outcome::Aborted) => eprintln!("the transaction was aborted"),
         }
         // Neither the copies nor the offsets count, so the same records must come again.
-        consumer.rewind().await?;
+        while let Err(error) = consumer.rewind().await {
+            if !error.is_retriable() {
+                return Err(error.into());
+            }
+        }
     }
 }
 

@@ -88,7 +88,7 @@ impl Buffer {
     pub(crate) fn remove(&mut self, id: SlotId) -> Option<TopicPartition> {
         let slot = self.slots.remove(&id)?;
         self.ids.remove(&slot.partition);
-        if slot.unaccounted {
+        if slot.unaccounted || slot.held {
             self.must_rewind = Some(not_owned(&slot.partition));
         }
         self.announce_change();
@@ -103,7 +103,9 @@ impl Buffer {
     pub(crate) fn restart(&mut self, id: SlotId, change: impl FnOnce(&mut Slot)) {
         if let Some(slot) = self.slots.get_mut(&id) {
             slot.discard();
+            let before = slot.position;
             change(slot);
+            slot.first_taken.take_if(|_| slot.position != before);
             if !slot.held {
                 slot.finish();
             }

@@ -92,7 +92,7 @@ pub(crate) struct Slot {
     pub(crate) failed: bool,
     /// The application holds records of it that are not finished.
     pub(crate) held: bool,
-    /// The first record that it ever handed out.
+    /// The first record that it has handed out since its position was last set.
     pub(crate) first_taken: Option<i64>,
     /// It has handed out records since its offset was last taken for a transaction.
     pub(crate) unaccounted: bool,

@@ -67,6 +67,18 @@ fn abandoned_records_stay_unfinished() {
 }
 
 #[test]
+fn taking_a_held_partitions_offset_once_does_not_account_for_its_records() {
+    let mut buffer = Buffer::new(false);
+    let id = add(&mut buffer, 0, 0);
+    deliver(&mut buffer, id, 0..4, 4, 4);
+    poll(&mut buffer, 1);
+    buffer.restart(id, |slot| (slot.suspended, slot.unaccounted) = (true, false));
+    assert!(buffer.slots[&id].is_due());
+    buffer.remove(id);
+    assert!(buffer.must_rewind.is_some());
+}
+
+#[test]
 fn one_call_expands_only_a_few_megabytes_of_compressed_batches() {
     let mut buffer = Buffer::new(false);
     let id = add(&mut buffer, 0, 0);

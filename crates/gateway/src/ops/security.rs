@@ -71,7 +71,9 @@ impl Gateway {
                 mechanism: verifier.mechanism,
                 iterations: verifier.iterations as i32,
             });
-            v1::User { name: user.name.clone(), credentials: credentials.collect() }
+            let mut credentials: Vec<_> = credentials.collect();
+            credentials.sort_by_key(|credential| credential.mechanism);
+            v1::User { name: user.name.clone(), credentials }
         });
         Ok(users.collect())
     }

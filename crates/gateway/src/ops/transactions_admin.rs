@@ -140,6 +140,14 @@ impl Gateway {
                 return Err(Error::new(ErrorCode::InvalidTransactionState, message));
             }
         }
+        // It may have ended in good order since the first look, and then the marker would hit the next one.
+        let is_same = |now: &ProducerState| now.transaction_start_offset == open.transaction_start_offset;
+        if !self.producers_of(caller, name, partition).await?.iter().any(is_same) {
+            return Err(Error::new(
+                ErrorCode::InvalidTransactionState,
+                "the transaction has ended meanwhile",
+            ));
+        }
         let marker = TransactionMarker {
             producer_id: open.producer_id,
             producer_epoch: open.producer_epoch,

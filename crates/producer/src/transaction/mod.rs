@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use anabranch_api::v1::CommittedOffset;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -87,19 +88,20 @@ impl TransactionalProducer {
         }
     }
 
-    /// Waits until the last transaction has ended, which matters to a process that is about to exit.
-    pub async fn close(mut self) -> Result<(), TransactionError> {
-        self.resolve().await.map(drop)
+    /// Waits until the last transaction has ended, which matters to a process that is about to exit, and says how.
+    pub async fn close(mut self) -> Result<Outcome, TransactionError> {
+        self.resolve().await
     }
 
     async fn settle(&mut self) -> Result<Outcome, TransactionError> {
         let outcome = self.session.settle().await;
         self.in_doubt = outcome.as_ref().is_err_and(|error| error.remedy == Remedy::Resolve);
+        self.session.go_on_aborting(&self.runtime);
         outcome
     }
 
     fn intend(&mut self, outcome: Outcome, has_begun: bool) {
-        (self.is_open, self.in_doubt) = (false, outcome == Outcome::Committed);
+        self.is_open = false;
         self.session.intend(outcome, has_begun);
     }
 }
@@ -116,8 +118,8 @@ pub struct Transaction<'a> {
     has_begun: AtomicBool,
     /// Why it cannot commit.
     failure: Mutex<Option<Error>>,
-    /// The groups whose last offsets may not have been added.
-    unadded: BTreeMap<String, Error>,
+    /// The offsets that may not have been added, by group, topic and partition.
+    unadded: BTreeMap<(String, String, i32), Error>,
     sequence: u64,
 }
 
@@ -125,7 +127,7 @@ impl Transaction<'_> {
     /// As [`Producer::send`]. A delivered record is stored, and still counts only if the transaction commits.
     #[inline]
     pub async fn send(&self, record: Record<'_>) -> Result<Delivery, TransactionError> {
-        let delivery = self.owner.session.producer.send(record).await.map_err(|error| self.judge(error))?;
+        let delivery = self.owner.session.producer.send(record).await.map_err(|error| self.fail(error))?;
         self.has_begun.store(true, Relaxed);
         Ok(delivery)
     }
@@ -141,21 +143,23 @@ impl Transaction<'_> {
         }
         self.sequence += 1;
         (offsets.sequence, *self.has_begun.get_mut()) = (self.sequence, true);
-        let (group, cancelled) =
-            (offsets.group.clone(), Error::new(ErrorCode::TimedOut, "the call was cancelled"));
-        self.unadded.insert(group.clone(), cancelled);
+        let key = |one: &CommittedOffset| (offsets.group.clone(), one.topic.clone(), one.partition);
+        let keys: Vec<_> = offsets.offsets.iter().map(key).collect();
+        let cancelled = Error::new(ErrorCode::TimedOut, "the call was cancelled");
+        self.unadded.extend(keys.iter().map(|key| (key.clone(), cancelled.clone())));
         let added = self.owner.session.add_offsets(offsets).await;
-        match &added {
-            Ok(()) => self.unadded.remove(&group),
-            Err(error) => self.unadded.insert(group, error.clone()),
-        };
-        added.map_err(|error| self.judge(error))
+        for key in keys {
+            match &added {
+                Ok(()) => self.unadded.remove(&key),
+                Err(error) => self.unadded.insert(key, error.clone()),
+            };
+        }
+        added.map_err(|error| {
+            if error.is_retriable() { TransactionError::new(Remedy::Retry, error) } else { self.fail(error) }
+        })
     }
 
-    fn judge(&self, error: Error) -> TransactionError {
-        if error.is_retriable() {
-            return TransactionError::new(Remedy::Retry, error);
-        }
+    fn fail(&self, error: Error) -> TransactionError {
         self.failure.lock().get_or_insert_with(|| error.clone());
         error.into()
     }
@@ -163,13 +167,13 @@ impl Transaction<'_> {
     /// Waits for every record to be delivered, and commits. Once it returns, readers of committed records can get
     /// them, unless a partition is unavailable or an older transaction is open there.
     ///
-    /// After [`Remedy::Abort`] the transaction is aborted already. If the call is cancelled, the outcome is unknown
+    /// After [`Remedy::Abort`] the transaction is aborted, or is being in the background. If the call is cancelled, the outcome is unknown
     /// until [`resolve`](TransactionalProducer::resolve).
     pub async fn commit(mut self) -> Result<(), TransactionError> {
-        let unadded = self
-            .unadded
-            .pop_first()
-            .map(|(group, error)| error.context(format_args!("the offsets of {group:?}")));
+        self.owner.in_doubt = true;
+        let unadded = self.unadded.pop_first().map(|((group, topic, partition), error)| {
+            error.context(format_args!("the offset of {group:?} for {topic}-{partition}"))
+        });
         let failure = match self.failure.get_mut().take().or(unadded) {
             None => self.owner.session.producer.flush().await.err(),
             failure => failure,
@@ -201,9 +205,7 @@ impl Drop for Transaction<'_> {
     fn drop(&mut self) {
         if self.owner.is_open {
             self.owner.intend(Outcome::Aborted, *self.has_begun.get_mut());
-            let session = self.owner.session.clone();
-            // If this fails the next `begin` tries again, and failing that the timeout aborts it.
-            self.owner.runtime.spawn(async move { drop(session.settle().await) });
+            self.owner.session.go_on_aborting(&self.owner.runtime);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A transactional id's dealings with its coordinator. What is still to be done is noted before each call, so whoever
 //! comes next finishes what a cancelled call or a dropped transaction left.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -12,9 +13,13 @@ use anabranch_api::v1::{
 use anabranch_api::{message, sized};
 use anabranch_record::{ProducerEpoch, ProducerId};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
 
 use super::{Outcome, Remedy, TransactionError};
 use crate::{Client, ErrorCode, Producer, Result};
+
+const ABORT_RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug)]
 enum Phase {
@@ -34,6 +39,7 @@ pub(super) struct Session {
     phase: Mutex<Phase>,
     /// An earlier try of this commit may have got through.
     may_have_committed: AtomicBool,
+    aborter: Mutex<Option<AbortHandle>>,
 }
 
 impl Session {
@@ -53,7 +59,14 @@ impl Session {
         restart(&producer, &identity).await?;
         let (phase, may_have_committed) =
             (Mutex::new(Phase::Settled(Outcome::Aborted)), AtomicBool::new(false));
-        Ok(Self { client, producer, identity: identity.into(), phase, may_have_committed })
+        Ok(Self {
+            client,
+            producer,
+            identity: identity.into(),
+            phase,
+            may_have_committed,
+            aborter: Mutex::default(),
+        })
     }
 
     pub(super) async fn add_offsets(&self, offsets: CommitOffsetsRequest) -> Result<()> {
@@ -115,6 +128,23 @@ impl Session {
             };
             *self.phase.lock() = phase;
         }
+    }
+
+    /// Sees an abort through in the background, since others may wait for it. Once the producer is dropped, a
+    /// failure leaves it to the timeout.
+    pub(super) fn go_on_aborting(self: &Arc<Self>, runtime: &Handle) {
+        let is_aborting = |session: &Self| matches!(*session.phase.lock(), Phase::Aborting);
+        if !is_aborting(self) {
+            return;
+        }
+        let session = self.clone();
+        let task = runtime.spawn(async move {
+            while is_aborting(&session) && session.settle().await.is_err() && Arc::strong_count(&session) > 1
+            {
+                tokio::time::sleep(ABORT_RETRY_PAUSE).await;
+            }
+        });
+        self.aborter.lock().replace(task.abort_handle()).inspect(AbortHandle::abort);
     }
 
     /// Returns the next identity, which the producer then has, and whether no earlier try can have got through.

@@ -6,7 +6,8 @@ mod stored;
 
 use std::time::Duration;
 
-use anabranch_client::{Client, ErrorCode, NewTopic, OffsetSpec, TransactionState};
+use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset};
+use anabranch_client::{Client, ErrorCode, GroupOffsets, NewTopic, OffsetSpec, TransactionState};
 use anabranch_consumer::{Consumer, Isolation, StartFrom};
 use anabranch_producer::{Outcome, Producer, Record, Remedy, Transaction, TransactionalProducer};
 use anabranch_testkit::{Node, eventually};
@@ -154,6 +155,46 @@ async fn a_commit_that_gets_no_answer_is_reported_as_unknown_until_it_is_resolve
     assert_eq!(resolved, Ok(Outcome::Committed));
     until_state(&client, TransactionState::CompleteCommit).await;
     assert_eq!(visible(&client, TOPIC, Isolation::ReadCommitted).await, [0, 1]);
+}
+
+#[tokio::test]
+async fn a_commit_that_is_cancelled_before_its_records_are_delivered_must_be_resolved() {
+    let (mut cluster, client) = with_topic(2).await;
+    let mut producer = transactional(&client).await;
+    let transaction = begin_with(&mut producer, 0..2).await;
+    cluster.process(Node::Broker(1)).signal(Signal::STOP);
+    transaction.send(Record::new(TOPIC).value("2")).await.unwrap();
+    assert!(futures_util::FutureExt::now_or_never(transaction.commit()).is_none());
+    cluster.process(Node::Broker(1)).signal(Signal::CONT);
+    assert_eq!(producer.begin().await.unwrap_err().remedy(), Remedy::Resolve);
+    assert_eq!(producer.close().await, Ok(Outcome::Aborted));
+}
+
+#[tokio::test]
+async fn an_abort_that_fails_is_seen_through_and_a_retry_of_other_offsets_mends_nothing() {
+    let (mut cluster, client) = with_topic(2).await;
+    let hasty =
+        Client::builder(cluster.bootstrap()).request_timeout(Duration::from_secs(2)).connect().await.unwrap();
+    client.list_transactions().await.unwrap();
+    let builder = Producer::builder(&hasty).transaction_timeout(Duration::from_secs(900));
+    let mut producer = builder.transactional(ID).await.unwrap();
+    let offsets = |partition| {
+        let offsets =
+            vec![CommittedOffset { topic: TOPIC.into(), partition, offset: 1, ..Default::default() }];
+        GroupOffsets(CommitOffsetsRequest { group: "g".into(), offsets, ..Default::default() })
+    };
+    let mut transaction = begin_with(&mut producer, 0..2).await;
+    cluster.kill(Node::Coordinator(1));
+    assert_eq!(transaction.add_offsets(offsets(0)).await.unwrap_err().remedy(), Remedy::Retry);
+    cluster.restart(Node::Coordinator(1)).await;
+    while let Err(error) = transaction.add_offsets(offsets(1)).await {
+        assert_eq!(error.remedy(), Remedy::Retry);
+    }
+    cluster.kill(Node::Coordinator(1));
+    let error = transaction.commit().await.unwrap_err();
+    assert!(error.remedy() == Remedy::Abort && error.to_string().contains("orders-0"), "{error}");
+    cluster.restart(Node::Coordinator(1)).await;
+    until_state(&client, TransactionState::CompleteAbort).await;
 }
 
 #[tokio::test]

@@ -73,6 +73,27 @@ async fn a_consumer_gives_no_offsets_once_a_partition_has_gone_with_records_unac
 }
 
 #[tokio::test]
+async fn a_rewind_brings_the_records_again_where_the_groups_offset_has_expired() {
+    let (_cluster, client) = with_topic(1).await;
+    send(&client, 0..4, 1).await;
+    let mut early = member(&client, TOPIC).await;
+    let record = take(&mut early, 1).await.remove(0);
+    early.commit_record(&record).await.unwrap();
+    early.close().await.unwrap();
+    client.delete_records(TOPIC, 0, 4).await.unwrap();
+    let mut consumer =
+        Consumer::builder(&client).group(GROUP).auto_commit(false).subscribe([TOPIC]).await.unwrap();
+    let first = loop {
+        send(&client, 4..5, 1).await;
+        if let Ok(record) = tokio::time::timeout(Duration::from_millis(200), take(&mut consumer, 1)).await {
+            break record[0].offset();
+        }
+    };
+    consumer.rewind().await.unwrap();
+    assert_eq!(take(&mut consumer, 1).await[0].offset(), first);
+}
+
+#[tokio::test]
 async fn markers_and_aborted_records_are_no_lag() {
     let (_cluster, client) = with_topic(2).await;
     client.create_topic(NewTopic::new(LANES).lanes_of(TOPIC, 2)).await.unwrap();
@@ -92,7 +113,17 @@ async fn markers_and_aborted_records_are_no_lag() {
     };
     begin_with(&mut producer, 16..32).await.abort().await.unwrap();
     assert_eq!([lag(TOPIC).await, lag(LANES).await], [(0, false); 2]);
+    let ancient = producer.begin().await.unwrap();
+    for (key, partition) in (0..64).map(|number| (format!("{number}"), number % 2)) {
+        let record = Record::new(TOPIC).key(&key).partition(partition).timestamp_ms(1);
+        ancient.send(record).await.unwrap().await.unwrap();
+    }
+    ancient.abort().await.unwrap();
     begin_with(&mut producer, 32..35).await.commit().await.unwrap();
+    for group in [TOPIC, LANES] {
+        let rows = client.describe_group(group).await.unwrap().partitions;
+        assert!(rows.iter().all(|row| row.lag_ms.is_some_and(|ms| ms < 24 * 3_600_000)), "{rows:?}");
+    }
     assert_eq!([lag(TOPIC).await.0, lag(LANES).await.0], [3; 2]);
 }
 
