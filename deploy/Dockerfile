@@ -48,8 +48,10 @@ COPY --from=skeleton /skeleton ./
 RUN cargo build --locked --release --package anabranch-cli --package anabranch-demo
 COPY proto proto
 COPY crates crates
-# Cargo goes by file times, and the real sources may be older than the empty ones.
-RUN find crates -name '*.rs' -exec touch {} + \
+# Cargo goes by file times, and the real sources may be older than the empty ones. Git for Windows checks a
+# link out as a file.
+RUN ln -sfn ../../proto crates/api/proto \
+    && find crates -name '*.rs' -exec touch {} + \
     && cargo build --locked --release --package anabranch-cli --package anabranch-demo
 
 FROM base AS source

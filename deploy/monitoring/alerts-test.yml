@@ -5,7 +5,8 @@ tests:
   - name: only a partition that stands still, with records waiting and members to read them, is stalled
     interval: 1m
     input_series:
-      - { series: 'anabranch_group_members{group="g"}', values: 2x20 }
+      # Its members crash, and are started again.
+      - { series: 'anabranch_group_members{group="g"}', values: 2x6 0x1 2 0x3 2x8 }
       - { series: 'anabranch_group_members{group="stopped"}', values: 0x20 }
       # The group moves to another coordinator meanwhile.
       - { series: 'anabranch_group_committed_offset{group="g",partition="stuck",instance="a"}', values: 7x7 stale }
@@ -33,6 +34,16 @@ tests:
         eval_time: 10m
         exp_samples:
           - { labels: '{alertname="AnabranchPositionNearRetention",group="late"}', value: 1 }
+
+  - name: a cluster whose servers all vanish is reported
+    interval: 1m
+    input_series:
+      - { series: 'anabranch_ready{job="dead"}', values: 1x2 stale }
+    promql_expr_test:
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - { labels: '{alertname="AnabranchClusterGone",job="dead"}', value: 1 }
 
   - name: a cluster lacks a leader whether its metadata nodes say so or are gone
     interval: 1m

@@ -2,6 +2,16 @@
 groups:
   - name: anabranch
     rules:
+      - alert: AnabranchClusterGone
+        expr: |-
+          count by (job, namespace) (max_over_time(anabranch_ready[1d]))
+          unless count by (job, namespace) (anabranch_ready)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No server of the cluster can be scraped."
+          runbook: docs/monitoring.md#anabranchclustergone
+
       - alert: AnabranchNoMetadataLeader
         expr: |-
           count by (job, namespace) (anabranch_ready)
@@ -113,7 +123,7 @@ groups:
           max by (job, namespace, group, topic, partition) (anabranch_group_lag_records) > 0
           and max by (job, namespace, group, topic, partition) (anabranch_group_committed_offset)
             == max by (job, namespace, group, topic, partition) (anabranch_group_committed_offset offset 5m)
-          and on (job, namespace, group) anabranch_group_members > 0
+          and on (job, namespace, group) max_over_time(anabranch_group_members[10m]) > 0
         for: 5m
         labels: { severity: warning }
         annotations:

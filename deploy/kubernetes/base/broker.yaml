@@ -7,8 +7,8 @@ spec:
   replicas: 3
   # In a cold start the first pod may need the others to become ready. Updates still take one pod at a time.
   podManagementPolicy: Parallel
-  # Time for a broker to get its leaderships back before the next one goes.
-  minReadySeconds: 5
+  # Time for a broker to get its leaderships back, and for DNS to forget its old address, before the next one goes.
+  minReadySeconds: 35
   selector:
     matchLabels:
       app.kubernetes.io/name: anabranch

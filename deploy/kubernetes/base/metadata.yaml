@@ -7,6 +7,8 @@ spec:
   replicas: 3
   # In a cold start the first pod may need the others to become ready. Updates still take one pod at a time.
   podManagementPolicy: Parallel
+  # The cluster's DNS may give a pod's old address for 30 seconds.
+  minReadySeconds: 35
   selector:
     matchLabels:
       app.kubernetes.io/name: anabranch

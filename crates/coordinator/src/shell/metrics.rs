@@ -123,6 +123,8 @@ fn retention_ratio(row: &PartitionLag, config: &TopicConfig, log_bytes: Option<i
         .retention_bytes
         .zip(log_bytes)
         .map(|(limit, bytes)| share * bytes as f64 / limit.max(1) as f64);
-    let overtaken = (committed < start).then_some(1.0);
+    // A group that has read all of a transaction stands at its marker.
+    let may_be_at_marker = committed + 1 == start && start == end;
+    let overtaken = (committed < start && !may_be_at_marker).then_some(1.0);
     [by_age, by_size, overtaken].into_iter().flatten().reduce(f64::max)
 }

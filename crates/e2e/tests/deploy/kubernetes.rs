@@ -78,6 +78,10 @@ async fn the_demo_scales_and_loses_nothing_while_every_server_moves_to_a_new_add
     kubectl("scale deployment consumer --replicas 3");
     ready(&mut node, 12).await;
 
+    // Docker's DNS has no cache to wait out.
+    kubectl(
+        r#"patch statefulset anabranch-metadata anabranch-broker --patch {"spec":{"minReadySeconds":5}}"#,
+    );
     // The real controllers do this, one pod of each kind at a time, by the readiness that the node reports.
     kubectl(
         "rollout restart statefulset/anabranch-metadata statefulset/anabranch-broker deployment/anabranch-coordinator",
