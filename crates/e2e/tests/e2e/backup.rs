@@ -47,7 +47,10 @@ async fn a_restore_under_running_brokers_keeps_all_that_happened_after_the_backu
     })
     .await;
     assert_eq!(status.offline.unwrap().count, status.partitions);
-    refused(&cluster, "topics --describe --topic orders --request-timeout-ms 2000", "finish-restore").await;
+    // A broker answers from its old image until its watch brings the restored one, which may be after it registers.
+    let describe = async || cli(&cluster, "topics --describe --topic orders --request-timeout-ms 2000").await;
+    let refusal = eventually("the restored image", describe, Result::is_err).await.unwrap_err();
+    assert!(refusal.contains("finish-restore"), "{refusal}");
     assert_eq!(json(&cluster, "cluster finish-restore").await["count"], 0);
     cli(&cluster, "cluster wait").await.unwrap();
 

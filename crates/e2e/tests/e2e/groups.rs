@@ -259,5 +259,5 @@ async fn the_broker_ends_a_members_stream_to_a_coordinator_that_was_replaced_and
     let old = Node::Coordinator(stable(&client, "g", &[1]).await.coordinator_id as u32);
     cluster.process(old).signal(rustix::process::Signal::STOP);
     let status = within_deadline("the end", responses.message()).await.unwrap_err();
-    assert_eq!(status.message(), "the group has a new coordinator");
+    assert_eq!(status.message(), "another coordinator has taken over");
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anabranch_testkit::Target;
+use anabranch_testkit::{Target, eventually};
 use tempfile::TempDir;
 
 use super::driver::{COMMITTED, UNCOMMITTED, received};
@@ -22,12 +22,32 @@ fn properties(from: &Stage, to: &Stage) -> String {
         ("kafka:9092", from.target.bootstrap()),
         ("anabranch:9092", to.target.bootstrap()),
         ("orders", from.topic.clone()),
-        ("billing", from.group.clone()),
+        ("billing", format!("{}, {}", from.group, lagging(from))),
     ];
     ours.iter().fold(file.to_owned(), |file, (theirs, ours)| {
         assert_eq!(file.matches(theirs).count(), 1, "{theirs} in the page's file");
         file.replace(theirs, ours)
     })
+}
+
+/// A second group, whose offsets are in the middle of the log when the mirror starts.
+fn lagging(stage: &Stage) -> String {
+    format!("{}-lagging", stage.group)
+}
+
+/// MirrorMaker may give it an earlier offset or none, so it may repeat records.
+async fn lagging_group_misses_none(stage: &Stage, unread: Range<i32>) {
+    let properties = [&COMMITTED[..], &["enable.auto.commit=false"]].concat();
+    let member = stage.driver(Client::franz_go()).subscribe(&stage.topic, &lagging(stage), &properties).await;
+    let has_all = |numbers: &Vec<i32>| unread.clone().all(|number| numbers.contains(&number));
+    eventually("the unread records", async || member.numbers(), has_all).await;
+    member.close().await;
+}
+
+async fn put_lagging_group_at(stage: &Stage, offset: i64) {
+    let (group, topic) = (lagging(stage), &stage.topic);
+    let reset = format!("--reset-offsets --group {group} --topic {topic} --to-offset {offset} --execute");
+    tool(stage, &format!("groups {reset}")).await;
 }
 
 fn records(numbers: Range<i32>) -> Vec<Record> {
@@ -89,15 +109,20 @@ async fn a_topic_and_a_half_read_group_move_from_kafka_and_back() {
     let all = records(0..300);
     write(kafka, &all[..100]).await;
     group_reads(kafka, 0..100).await;
+    // In each partition that is after 20 aborted records, their marker, and 25 records.
+    put_lagging_group_at(kafka, 46).await;
 
     mirror(kafka, ours, &all[..200], 100).await;
     let described = tool(ours, &format!("topics --describe --topic {topic}")).await;
     assert!(described.contains("retention.ms=86400000"), "{described}");
     group_reads(ours, 100..200).await;
+    lagging_group_misses_none(ours, 50..200).await;
+    put_lagging_group_at(ours, 60).await;
 
     tool(kafka, &format!("topics --delete --topic {topic}")).await;
     kafka.has_partitions(0).await;
     kafka.has_committed(&[]).await;
     mirror(ours, kafka, &all, 200).await;
     group_reads(kafka, 200..300).await;
+    lagging_group_misses_none(kafka, 120..300).await;
 }
