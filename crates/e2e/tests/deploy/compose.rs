@@ -180,6 +180,8 @@ async fn the_demo_scales_out_and_loses_nothing() {
     project.scale("consumer", 12);
     project.loses_nothing(20).await;
     assert_eq!(project.log().repeated(), repeated, "the group's offsets are kept");
+    // kcat sees a partition's end only in a fetch that finds nothing new.
+    project.compose("stop producer").run();
     let stored = kcat("-b localhost:9092 -C -t numbers -e").run();
     let stored: BTreeSet<i64> = stored.lines().map(|line| line.parse().unwrap()).collect();
     assert!((0..sent).all(|number| stored.contains(&number)));
