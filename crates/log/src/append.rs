@@ -108,8 +108,9 @@ impl Log {
         let mut parts: Vec<_> =
             pairs.flat_map(|(head, body)| [IoSlice::new(head), IoSlice::new(body)]).collect();
         let position = segment.size();
-        let Err(error) = self.create_dir(writer).and_then(|()| segment.file.write(position, &mut parts))
-        else {
+        let prepared =
+            self.create_dir(writer).and_then(|()| self.record_epochs(&mut writer.epoch_files, headers));
+        let Err(error) = prepared.and_then(|()| segment.file.write(position, &mut parts)) else {
             return Ok(());
         };
         // Whole batches of a partial write would come back at the next recovery.

@@ -35,6 +35,8 @@ struct Unwritten {
     log: Arc<Log>,
     /// The base of the snapshot's last segment.
     active: Offset,
+    /// The snapshot reaches at least this far.
+    end: Offset,
     /// The log's requests for a checkpoint that the snapshot meets.
     asked: u64,
     /// Segments that only older snapshots name.
@@ -94,7 +96,7 @@ impl Checkpoint {
         for group in logs.iter().filter(changed).collect::<Vec<_>>().chunks(FLUSH_GROUP) {
             group.iter().for_each(|log| log.start_flush());
             for &log in group {
-                let asked = log.checkpoints_asked.load(SeqCst);
+                let (asked, end) = (log.checkpoints_asked.load(SeqCst), log.end_offset());
                 match log.save() {
                     Ok(Some(Saved { encoded: snapshot, active, spent_pages })) => {
                         let dir_name =
@@ -106,7 +108,7 @@ impl Checkpoint {
                         );
                         self.unwritten.insert(
                             log.serial,
-                            Unwritten { log: log.clone(), active, asked, replaced, spent_pages },
+                            Unwritten { log: log.clone(), active, end, asked, replaced, spent_pages },
                         );
                     }
                     Ok(None) => {}
@@ -133,13 +135,16 @@ impl Store {
             let next_serial = self.registry.read().next_serial;
             checkpoint.write(next_serial)?;
         }
-        for Unwritten { log, active, asked, replaced, spent_pages } in
+        for Unwritten { log, active, end, asked, replaced, spent_pages } in
             std::mem::take(&mut checkpoint.unwritten).into_values()
         {
             log.checkpointed.raise(active);
             log.checkpoints_given.fetch_max(asked, SeqCst);
             errors.extend(replaced.iter().filter_map(|segment| segment.remove().err()));
             errors.extend(log.remove_pages(&spent_pages).err());
+            errors.extend(
+                log.remove_epoch_files(&mut log.writer.lock().epoch_files, |start| start < end).err(),
+            );
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The names of the store's directories and files.
 
-use anabranch_record::Offset;
+use anabranch_record::{LeaderEpoch, Offset};
 
 /// The format of the store's files. A store with a higher one is refused.
 pub const FORMAT_VERSION: u32 = 1;
@@ -65,6 +65,8 @@ pub(crate) enum LogFile {
     Index(SegmentId),
     /// A page of the index of aborted transactions, named after its last marker.
     Aborted(Offset),
+    /// An empty file which says that a leader epoch starts at an offset.
+    Epoch(Offset, LeaderEpoch),
     /// An empty file whose name is the log's start offset, so that a full disk can still record it.
     Start(Offset),
 }
@@ -75,6 +77,7 @@ impl LogFile {
             Self::Segment(id) => (id, "log"),
             Self::Index(id) => (id, "index"),
             Self::Aborted(offset) => (SegmentId::appended(offset), "aborted"),
+            Self::Epoch(base, epoch) => (SegmentId { base, generation: epoch.0.cast_unsigned() }, "epoch"),
             Self::Start(offset) => (SegmentId::appended(offset), "start"),
         };
         match id.generation {
@@ -91,6 +94,7 @@ impl LogFile {
             "log" => Self::Segment(id),
             "index" => Self::Index(id),
             "aborted" => Self::Aborted(id.base),
+            "epoch" => Self::Epoch(id.base, LeaderEpoch(id.generation.cast_signed())),
             "start" => Self::Start(id.base),
             _ => return None,
         };

@@ -31,6 +31,7 @@ mod codec;
 mod compaction;
 mod config;
 mod disk;
+mod epoch_files;
 mod epochs;
 mod error;
 mod follow;

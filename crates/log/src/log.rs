@@ -10,6 +10,7 @@ use anabranch_record::{LeaderEpoch, Offset};
 use parking_lot::{Mutex, RwLock};
 
 use crate::compaction::Progress;
+use crate::epoch_files::EpochFiles;
 use crate::epochs::Epochs;
 use crate::error::{Result, StoreError};
 use crate::layout::{SegmentId, Serial};
@@ -55,6 +56,8 @@ pub struct Log {
     pub(crate) size: AtomicU64,
     /// The change to the store's directory that created this log's, or 0 once that is durable.
     pub(crate) unsynced_creation: AtomicU64,
+    /// Whether an epoch's file has come or gone since the log's directory was synced.
+    pub(crate) has_unsynced_epochs: AtomicBool,
     /// Whether the log has changed since its last snapshot.
     pub(crate) dirty: AtomicBool,
     /// How often it has taken in what only a checkpoint can keep, and how many of those one has kept.
@@ -72,6 +75,7 @@ pub struct Log {
 pub(crate) struct Writer {
     pub(crate) producers: Producers,
     pub(crate) has_dir: bool,
+    pub(crate) epoch_files: EpochFiles,
 }
 
 #[derive(Debug)]
@@ -123,7 +127,11 @@ impl Log {
             fresh_from: AtomicOffset::new(last.end.offset),
             fresh_period: Mutex::new(None),
             size: AtomicU64::new(segments.iter().map(|segment| segment.size()).sum()),
-            writer: Mutex::new(Writer { producers: snapshot.producers, has_dir: false }),
+            writer: Mutex::new(Writer {
+                producers: snapshot.producers,
+                has_dir: false,
+                epoch_files: EpochFiles::default(),
+            }),
             flushing: Mutex::new(()),
             has_start_file: Mutex::new(false),
             segments: RwLock::new(segments),
@@ -131,6 +139,7 @@ impl Log {
             transactions: RwLock::new(snapshot.transactions),
             compaction: Mutex::new(snapshot.compaction),
             unsynced_creation: AtomicU64::new(0),
+            has_unsynced_epochs: AtomicBool::new(false),
             dirty: AtomicBool::new(false),
             checkpoints_asked: AtomicU64::new(0),
             checkpoints_given: AtomicU64::new(0),

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use anabranch_record::Offset;
 
 use crate::checkpoint::{Checkpoint, FLUSH_GROUP};
+use crate::epoch_files::EpochFiles;
 use crate::error::{Context, Result, StoreError};
 use crate::journal::{self, Entry, Journal};
 use crate::layout::{
@@ -216,7 +217,20 @@ impl Recovering {
             return Err(StoreError::damaged(&log.dir().join(missing.name()), "it is missing"));
         }
 
-        let torn = scan_tail(&log, &files)?;
+        let epoch_files = EpochFiles::among(files.keys());
+        let file_count = files.len();
+        files.retain(|file, _| !matches!(file, LogFile::Epoch(..)));
+        if files.len() < file_count {
+            // So that a checkpoint removes them.
+            log.dirty.store(true, SeqCst);
+        }
+        // A process that was killed may have left their coming or going unsynced.
+        let has_tail =
+            files.keys().any(|file| matches!(file, LogFile::Segment(id) if id.base > log.active().id.base))
+                || files.get(&LogFile::Segment(log.active().id)) > Some(&log.active().size());
+        log.has_unsynced_epochs.store(has_tail, SeqCst);
+        log.writer.lock().epoch_files = epoch_files;
+        let torn = scan_tail(&log, &files, self.journaled.as_ref().map(|(end, _)| *end))?;
         let active = log.active();
         if let Some((_, journal)) =
             self.journaled.take().filter(|(end, _)| *end > (active.id.base, active.size()))
@@ -264,7 +278,7 @@ impl Recovering {
 
 /// Takes in the whole batches that follow the snapshot without a gap. Says whether the active segment's
 /// file has bytes after them.
-fn scan_tail(log: &Log, files: &BTreeMap<LogFile, u64>) -> Result<bool> {
+fn scan_tail(log: &Log, files: &BTreeMap<LogFile, u64>, journaled: Option<Place>) -> Result<bool> {
     let size_of = |base| files.get(&LogFile::Segment(SegmentId::appended(base))).copied();
     let mut writer = log.writer.lock();
     let mut segment = log.active();
@@ -272,8 +286,12 @@ fn scan_tail(log: &Log, files: &BTreeMap<LogFile, u64>) -> Result<bool> {
         let size = size_of(segment.id.base).unwrap_or(0);
         let has_successor = || segment.size() > 0 && size_of(log.end_offset()).is_some_and(|size| size > 0);
         segment.scan(segment.size(), size, |batch, body| {
-            let follows =
-                batch.base_offset == log.end_offset() && log.latest_epoch() <= Some(batch.leader_epoch);
+            // The journal's checksums cover the epoch, and a sync through it leaves the directory alone.
+            let has_own_epoch = Some((segment.id.base, segment.size())) < journaled
+                || writer.epoch_files.vouch_for(batch, log.latest_epoch());
+            let follows = batch.base_offset == log.end_offset()
+                && log.latest_epoch() <= Some(batch.leader_epoch)
+                && has_own_epoch;
             // A failed write may have left a batch here whose offsets then went to the next segment.
             let accepted = follows && !has_successor();
             if accepted {

@@ -153,15 +153,19 @@ impl Log {
         let _alone = self.flushing.lock();
         self.check_online()?;
         let segments = self.unflushed();
+        let has_unsynced_epochs = self.has_unsynced_epochs.swap(false, SeqCst);
         let sync = || {
             segments.iter().try_for_each(|(segment, _)| segment.file.sync())?;
-            if segments.iter().any(|(segment, _)| segment.state.read().flushed == 0) {
+            if has_unsynced_epochs || segments.iter().any(|(segment, _)| segment.state.read().flushed == 0) {
                 self.root.sync_dir(self.dir())?;
                 self.sync_creation()?;
             }
             Ok(())
         };
-        sync().map_err(|error| self.fail(error))?;
+        sync().map_err(|error| {
+            self.has_unsynced_epochs.fetch_or(has_unsynced_epochs, SeqCst);
+            self.fail(error)
+        })?;
         for (segment, end) in segments {
             // In this order, whoever finds nothing left to sync also finds the offset advanced.
             self.synced.raise(end.offset);

@@ -109,6 +109,11 @@ mod tests {
     }
 
     #[test]
+    fn the_seed_in_which_the_last_epoch_is_damaged_keeps_every_guarantee() {
+        assert!(run(9480, false, true).faults > 0);
+    }
+
+    #[test]
     fn a_seed_replays_exactly() {
         assert_eq!(run(16, false, true), run(16, false, true));
     }

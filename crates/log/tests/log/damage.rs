@@ -1,9 +1,11 @@
 //! Flipped bits and missing files, in each kind of file.
 
+use std::io::IoSlice;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anabranch_log::*;
-use anabranch_record::Offset;
+use anabranch_record::{LeaderEpoch, Offset};
 
 use crate::support::*;
 
@@ -38,6 +40,37 @@ fn any_flipped_bit_in_a_segment_takes_only_that_log_offline() {
             assert_eq!(offsets(&logs[1]), [0, 1]);
         }
     }
+}
+
+#[test]
+fn a_changed_leader_epoch_beyond_the_checkpoint_is_cut_and_never_believed() {
+    let epochs = [1, 1, 3, 4, 4];
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    let log = log(&store, 0);
+    for epoch in epochs {
+        log.append(&[sized(1)], AppendContext { leader_epoch: LeaderEpoch(epoch), ..at(0) })
+            .remove(0)
+            .unwrap();
+    }
+    sync_all(&store);
+    let epochs_in = |log: &Log| -> Vec<_> {
+        offsets(log).into_iter().map(|offset| log.epoch_at(Offset(offset)).unwrap().0).collect()
+    };
+    assert_eq!(epochs_in(&open(&disk.after_power_loss()).logs()[0]), epochs);
+
+    let (path, batch_bytes) = (&files(&disk, log.dir(), ".log")[0], sized(1).bytes().len());
+    for (batch, wrong) in (0..epochs.len()).flat_map(|batch| (0..6_i32).map(move |epoch| (batch, epoch))) {
+        let (disk, position) = (disk.after_power_loss(), (batch * batch_bytes + 12) as u64);
+        disk.open(path).unwrap().write_at(position, &mut [IoSlice::new(&wrong.to_be_bytes())]).unwrap();
+        let store = open(&disk);
+        let kept = if wrong == epochs[batch] { epochs.len() } else { batch };
+        assert_eq!(epochs_in(&store.logs()[0]), epochs[..kept]);
+        assert_eq!(store.may_be_cut(id(0)), kept < epochs.len());
+    }
+
+    store.close().unwrap();
+    assert_eq!(files(&disk, log.dir(), ".epoch"), [] as [PathBuf; 0]);
 }
 
 #[test]
