@@ -46,6 +46,7 @@ pub(crate) struct Addresses {
     channels: HashMap<(String, bool), Channel>,
     /// Where calls go until it stops answering.
     current: String,
+    doubted_at: Option<Instant>,
     advertised: Vec<String>,
     /// The bootstrap servers that a broker has ever advertised.
     advertised_seeds: HashSet<String>,
@@ -236,7 +237,10 @@ impl Client {
             // Another try needs time to be answered, or its timeout would hide this failure's cause.
             let time_left = Instant::now() + 2 * pause < deadline;
             match outcome {
-                Err(error) if error.is_retriable() && time_left => tokio::time::sleep(pause).await,
+                Err(error) if error.is_retriable() && time_left => {
+                    self.doubt_current();
+                    tokio::time::sleep(pause).await;
+                }
                 outcome => return outcome,
             }
         }

@@ -92,6 +92,7 @@ impl Fetcher {
         // A group takes a deleted topic's partitions away by itself.
         let is_member = self.shared.with(|buffer| !buffer.identity.member_id.is_empty());
         if error.is_retriable() || is_member && error.code() == ErrorCode::UnknownTopic {
+            self.shared.client.doubt_current();
             return self.try_later(&error);
         }
         self.shared.with(|buffer| slots.into_iter().for_each(|slot| buffer.fail(slot, error.clone())));

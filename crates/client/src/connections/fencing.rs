@@ -6,7 +6,7 @@ use std::time::Duration;
 use anabranch_api::v1::DescribeClusterRequest;
 use anabranch_api::v1::admin_service_client::AdminServiceClient;
 use anabranch_api::{Error, ErrorCode, message};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Client;
 
@@ -29,9 +29,21 @@ impl Client {
         }
     }
 
-    /// Whether another broker says that this one is fenced. If so, calls that went to it go to that other one.
+    /// Call it when the current broker's word has led nowhere. One that is cut off from its cluster goes on naming
+    /// the leaders that it knew, so another is asked about it, in the background and at most once a second.
     #[doc(hidden)]
-    pub async fn leave_if_fenced(&self, address: &str) -> bool {
+    pub fn doubt_current(&self) {
+        let addresses = &mut *self.shared.addresses.lock();
+        if addresses.advertised.len() < 2 || addresses.doubted_at.is_some_and(|at| at.elapsed() < SILENCE) {
+            return;
+        }
+        addresses.doubted_at = Some(Instant::now());
+        let (client, address) = (self.clone(), addresses.current.clone());
+        tokio::spawn(async move { client.leave_if_fenced(&address).await });
+    }
+
+    /// Whether another broker says that this one is fenced. If so, calls that went to it go to that other one.
+    async fn leave_if_fenced(&self, address: &str) -> bool {
         for witness in self.witnesses(address) {
             let Ok(channel) = self.channel(&witness, false) else { continue };
             let request = self.request(message!(DescribeClusterRequest {}));

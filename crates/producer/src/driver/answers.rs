@@ -97,7 +97,7 @@ impl Driver {
             let stuck = waited > SLOW_ANSWER || pipeline.has_unsent();
             self.list(slot);
             if stuck && now > self.topics[key.topic].routed_at + SLOW_ANSWER {
-                self.look_up_warily(key.topic);
+                self.look_up(key.topic);
             }
             if let Some(broker) =
                 broker_of(&self.topics[key.topic].route, key).filter(|_| waited > patience).cloned()

@@ -45,27 +45,20 @@ impl Driver {
         false
     }
 
-    /// Looks a topic up again, no sooner after the last time than its backoff allows.
+    /// Looks a topic up again, because its route has failed.
     pub(super) fn look_up(&mut self, index: usize) {
-        self.ask_for_route(index, false);
+        self.shared.client.doubt_current();
+        self.refresh(index);
     }
 
-    /// As [`look_up`](Self::look_up), after a silence. A broker that is cut off from its cluster still names itself
-    /// as the leader, so the one that would be asked must first be vouched for.
-    pub(super) fn look_up_warily(&mut self, index: usize) {
-        self.ask_for_route(index, true);
-    }
-
-    fn ask_for_route(&mut self, index: usize, is_wary: bool) {
+    /// Looks a topic up again, no sooner after the last time than its backoff allows.
+    pub(super) fn refresh(&mut self, index: usize) {
         let topic = &mut self.topics[index];
         if !std::mem::replace(&mut topic.looking_up, true) {
             let (shared, name, not_before) =
                 (self.shared.clone(), topic.name.clone(), topic.routed_at + topic.backoff.next_pause());
             self.lookups.push(Box::pin(async move {
                 tokio::time::sleep_until(not_before).await;
-                if is_wary {
-                    shared.client.leave_if_fenced(&shared.client.current_address()).await;
-                }
                 Lookup::Route(index, shared.client.route_once(&name, shared.settings.create_topics).await)
             }));
         }

@@ -194,7 +194,7 @@ impl Driver {
         for batch in batches {
             let slot = self.slot(batch.key);
             if now > self.topics[batch.key.topic].routed_at + ROUTE_LIFETIME {
-                self.look_up(batch.key.topic);
+                self.refresh(batch.key.topic);
             }
             self.held_bytes += batch.charged_bytes;
             self.partitions[slot].pipeline.push(batch);

@@ -1,7 +1,7 @@
 //! A node that falls silent closes no connection. Clients must move on once it is replaced, and not wait for pings.
 
 use anabranch_client::Client;
-use anabranch_consumer::Consumer;
+use anabranch_consumer::{Consumer, StartFrom, TopicPartition};
 use anabranch_producer::{Producer, Record};
 use anabranch_testkit::{Cluster, Cut, Node, Party, eventually};
 use rustix::process::Signal;
@@ -60,6 +60,32 @@ async fn clients_leave_a_broker_that_only_they_can_reach() {
     let cuts = |other| Cut::both_ways(Party::Node(stage.leader), Party::Node(other));
     stage.cluster.network().cut(stage.cluster.nodes().into_iter().flat_map(cuts));
     stage.expect_failover().await;
+}
+
+#[tokio::test]
+async fn clients_stop_asking_a_broker_that_is_cut_off_where_the_leaders_are() {
+    let builder = cluster().brokers(3).proxied(1);
+    let (cluster, client) = start_with(builder, topic(1).replication_factor(3)).await;
+    let replicas = client.describe_topic(TOPIC).await.unwrap().partitions.remove(0).replicas;
+    let [old, new, stranded] = replicas[..] else { panic!("{replicas:?}") };
+    let address = cluster.site_bootstrap(1).split(',').nth(stranded as usize - 1).unwrap().to_owned();
+    let connect = async || Client::connect(&address).await.unwrap();
+    let producer = producer(&connect().await);
+    let reader = Consumer::builder(&connect().await).start_from(StartFrom::Earliest);
+    let mut reader = reader.assign([TopicPartition::new(TOPIC, 0)]).await.unwrap();
+    let mut pass_a_record = async || {
+        let delivered = producer.send(Record::new(TOPIC)).await.unwrap().await.unwrap();
+        assert_eq!(Some(take(&mut reader, 1).await[0].offset()), delivered.offset);
+    };
+    pass_a_record().await;
+
+    let cuts = |other| Cut::both_ways(Party::Node(Node::Broker(stranded as u32)), Party::Node(other));
+    cluster.network().cut(cluster.nodes().into_iter().flat_map(cuts));
+    let admin = Client::connect(cluster.broker_address(new as u32)).await.unwrap();
+    admin.move_replicas(TOPIC, 0, &[new, old, stranded]).await.unwrap();
+    let leader = async || admin.describe_topic(TOPIC).await.unwrap().partitions[0].leader;
+    eventually("the handover", leader, |leader| *leader == Some(new)).await;
+    tokio::time::timeout(LONGEST_FAILOVER, pass_a_record()).await.expect("the clients stood still");
 }
 
 #[tokio::test]
