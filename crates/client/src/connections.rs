@@ -140,6 +140,15 @@ impl Client {
         });
     }
 
+    /// Ties a client that was built unconnected to the cluster that answers, unless it is tied already.
+    #[doc(hidden)]
+    pub async fn make_contact(&self) -> Result<()> {
+        if self.shared.cluster_id.get().is_some() {
+            return Ok(());
+        }
+        self.find_a_broker(self.request_timeout()).await
+    }
+
     /// Asks every bootstrap server at once, so that a dead one costs nothing.
     pub(crate) async fn find_a_broker(&self, patience: Duration) -> Result<()> {
         let deadline = Instant::now() + patience;

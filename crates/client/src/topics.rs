@@ -144,6 +144,8 @@ pub struct FoundOffset {
     pub offset: Option<i64>,
     /// The record's timestamp, in a lookup by time.
     pub timestamp_ms: Option<i64>,
+    /// What the partition takes on its leader's disk. A lane gives its source partition's.
+    pub size_bytes: Option<i64>,
 }
 
 impl Client {
@@ -253,6 +255,7 @@ impl Client {
                 partition: found.partition,
                 offset: found.offset,
                 timestamp_ms: found.timestamp_ms,
+                size_bytes: found.size_bytes,
             }),
         };
         Ok(self.call_once(patience, call).await?.offsets.into_iter().map(found).collect())

@@ -26,6 +26,8 @@ pub struct Listener {
     /// The HOST:PORT that this listener's clients are told to use for this broker.
     pub advertised: String,
     pub sockets: Vec<TcpListener>,
+    /// It is plaintext even if the others have TLS, for a client in this process. Passwords and ACLs still apply.
+    pub skips_tls: bool,
 }
 
 /// What the client listeners ask of their clients.
@@ -120,11 +122,11 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
         return running.wait().await.and(Err(error));
     }
     let cluster_id: Arc<str> = broker.image().cluster_id().into();
-    for Listener { name, sockets, .. } in listeners {
+    for Listener { name, sockets, skips_tls, .. } in listeners {
         let network = Network::Listener(name);
         let other = other_protocol(gateway.clone(), network.clone());
         let (port, routes) = (
-            Port::Client { cluster_id: cluster_id.clone(), other, admission: admission.clone() },
+            Port::Client { cluster_id: cluster_id.clone(), other, admission: admission.clone(), skips_tls },
             grpc::routes(&gateway, network),
         );
         for socket in sockets {

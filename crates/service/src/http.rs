@@ -1,15 +1,16 @@
-//! The HTTP listener: `/healthz`, `/readyz` and `/metrics`.
+//! The HTTP listener: `/healthz`, `/readyz`, `/metrics`, and any pages that the process adds.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use anabranch_api::{Error, ErrorCode, Result};
 use axum::Router;
-use axum::extract::State;
-use axum::response::IntoResponse;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use http::{StatusCode, header};
 use tokio::net::TcpListener;
+use tower::ServiceExt;
 
 use crate::metrics;
 
@@ -40,16 +41,34 @@ impl Readiness {
     }
 }
 
+/// What answers every other path. It is given later, since health is served before the process has started.
+#[derive(Clone, Debug, Default)]
+pub struct Pages(Arc<OnceLock<Router>>);
+
+impl Pages {
+    pub fn set(&self, routes: Router) {
+        assert!(self.0.set(routes).is_ok(), "a process has one set of pages");
+    }
+
+    async fn answer(self, request: Request) -> Response {
+        match self.0.get() {
+            Some(routes) => routes.clone().oneshot(request).await.into_response(),
+            None => StatusCode::NOT_FOUND.into_response(),
+        }
+    }
+}
+
 async fn scrape(State(readiness): State<Readiness>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(readiness.obstacle().is_none()).await)
 }
 
 /// Serves until it is dropped.
-pub async fn serve_http(listener: TcpListener, readiness: Readiness) -> Result<()> {
+pub async fn serve_http(listener: TcpListener, readiness: Readiness, pages: Pages) -> Result<()> {
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(async |State(readiness): State<Readiness>| readiness.answer()))
         .route("/metrics", get(scrape))
+        .fallback(move |request| pages.answer(request))
         .with_state(readiness);
     let served = axum::serve(listener, routes).await;
     served.map_err(|error| Error::new(ErrorCode::Internal, format!("the HTTP listener failed: {error}")))

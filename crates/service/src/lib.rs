@@ -27,7 +27,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use caller::{Caller, Proof};
 pub use data_dir::DataDir;
-pub use http::{Readiness, serve_http};
+pub use http::{Pages, Readiness, serve_http};
 pub use image::Image;
 pub use listener::{OtherConnection, OtherProtocol, Port, bind, serve_grpc};
 pub use membership::{Holder, Membership, Registration};

@@ -61,7 +61,7 @@ pub trait OtherProtocol: std::fmt::Debug + Send + Sync {
 #[derive(Clone, Debug)]
 pub enum Port {
     /// Anybody whom `admission` lets in.
-    Client { cluster_id: Arc<str>, other: Arc<dyn OtherProtocol>, admission: Arc<Admission> },
+    Client { cluster_id: Arc<str>, other: Arc<dyn OtherProtocol>, admission: Arc<Admission>, skips_tls: bool },
     /// Other services, which may speak for a caller.
     Internal,
 }
@@ -142,14 +142,15 @@ async fn serve_connection(
     routes: Routes,
     shutdown: CancellationToken,
 ) {
-    let Port::Client { admission, .. } = &port else {
+    let Port::Client { admission, skips_tls, .. } = &port else {
         let accepted = Accepted { peer, port, link: None, routes, shutdown };
         return accepted
             .serve(socket, tls::INTERNAL.get().cloned(), Instant::now() + INTERNAL_HANDSHAKE_PATIENCE)
             .await;
     };
     let Some(seat) = admission.seat(peer) else { return };
-    let (tls, deadline) = (admission.tls.clone(), Instant::now() + admission.limits.handshake_timeout);
+    let tls = admission.tls.clone().filter(|_| !skips_tls);
+    let deadline = Instant::now() + admission.limits.handshake_timeout;
     let accepted = Accepted { peer, port, link: Some(seat.link.clone()), routes, shutdown };
     tokio::select! {
         biased;

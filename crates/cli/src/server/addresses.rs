@@ -115,7 +115,12 @@ impl ClientListeners {
                 Some(listener) => listener.sockets.extend(sockets),
                 None => {
                     let advertised = default_advertised(&address, &sockets[0])?;
-                    listeners.push(Listener { name: named.name.clone(), advertised, sockets });
+                    listeners.push(Listener {
+                        name: named.name.clone(),
+                        advertised,
+                        sockets,
+                        skips_tls: false,
+                    });
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! What every server process does around its services: health, the ready line, signals and stopping.
 
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::{Readiness, Running, bind, serve_http};
+use anabranch_service::{Pages, Readiness, Running, bind, serve_http};
 use futures_util::future::select_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -16,6 +16,7 @@ pub(super) struct Services {
     running: Vec<Running>,
     /// Where health and metrics are served.
     pub(super) http_address: Option<String>,
+    pub(super) pages: Pages,
 }
 
 impl Services {
@@ -61,7 +62,7 @@ pub(super) fn serve(
         if let Some(address) = http_listen {
             let socket = bind(address, "--http-listen").await?;
             services.http_address = Some(local_address(&socket)?.to_string());
-            tokio::spawn(serve_http(socket, readiness.clone()));
+            tokio::spawn(serve_http(socket, readiness.clone(), services.pages.clone()));
         }
         let run = async {
             let ready_line = start(&mut services).await?;
