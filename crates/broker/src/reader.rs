@@ -158,9 +158,9 @@ impl Reader {
             return Ok(self.news.drain(..self.news.len().min(MAX_CHUNKS)).collect());
         }
         let turns = || self.ready.iter().take(MAX_CHUNKS).map(|id| (*id, self.cursors[id].clone()));
-        // What a lane wants is mostly in the cache, and then the hop to another thread would cost more than the read.
-        let lanes = turns().take_while(|(_, open)| open.source.lane.is_some());
-        let mut chunks = read_in_turn(lanes, max_bytes, Effort::quick());
+        // For what is in memory, the hop to another thread and back would cost more than the read.
+        let quick = turns().take_while(|(_, open)| open.may_be_quick());
+        let mut chunks = read_in_turn(quick, max_bytes, Effort::quick());
         if chunks.is_empty() {
             let (turns, effort) = (Vec::from_iter(turns()), Effort::blocking(LANE_EFFORT_BYTES));
             chunks = errors::blocking(move || read_in_turn(turns, max_bytes, effort)).await?;
@@ -214,6 +214,14 @@ fn read_in_turn(
 }
 
 impl Open {
+    /// A lane's scan stops by itself where it would need the disk.
+    fn may_be_quick(&self) -> bool {
+        let Readable { partition, lane, isolation } = &self.source;
+        let needs_aborted =
+            || *isolation == Isolation::Committed && partition.log.has_aborted(self.offset..Offset::MAX);
+        lane.is_some() || partition.log.is_in_memory(self.offset) && !needs_aborted()
+    }
+
     /// With `max_bytes` of 0 it only checks the offset, and does not touch the disk.
     fn read(&self, max_bytes: usize, effort: &mut Effort) -> Result<Fetched> {
         let Self { source: source @ Readable { partition, lane, isolation }, offset } = self;

@@ -53,6 +53,11 @@ impl Log {
         }
     }
 
+    /// Whether [`read`](Self::read) will find the batches from this offset on in memory.
+    pub fn is_in_memory(&self, from: Offset) -> bool {
+        !matches!(self.fresh(from, self.end_offset(), 0), Fresh::No)
+    }
+
     fn find_extent(&self, segment: &Segment, from: Offset, until: Offset, max_bytes: usize) -> Result<Fresh> {
         let (file, block) = (segment.file.opened()?, segment.search(|mark| mark.offset <= from)?);
         // The oldest pages are evicted first, so this one speaks for those after it.

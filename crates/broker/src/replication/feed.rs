@@ -23,6 +23,7 @@ use crate::partition::{Leader, Partition, PartitionId, next_watcher_id};
 /// How much one response holds for followers that are in sync, and how much more for those that are catching up.
 const RESPONSE_BYTES: usize = 1 << 20;
 const MAX_SHIPMENTS: usize = 4096;
+const QUICK_SHIPMENTS: usize = 64;
 /// A larger memory would not fit in a message. It takes some 40,000 busy producers on one partition.
 const MAX_MEMORY_BYTES: usize = 24 << 20;
 
@@ -212,6 +213,16 @@ impl Feed {
         } else {
             Poll::Ready(())
         }
+    }
+
+    /// Whether [`ship`](Self::ship) has little to do, and will not wait for the disk.
+    pub fn is_quick(&self) -> bool {
+        let is_quick =
+            |cursor: &Cursor| cursor.memory.is_none() && cursor.partition.log.is_in_memory(cursor.next);
+        let [in_sync, others] = &self.ready;
+        others.is_empty()
+            && in_sync.len() <= QUICK_SHIPMENTS
+            && in_sync.iter().all(|id| self.cursors.get(id).is_none_or(is_quick))
     }
 
     /// Reads what is next. A follower that is catching up never holds up one that commits wait for.

@@ -100,7 +100,11 @@ async fn feed(
             permit = ready => {
                 let Ok(permit) = permit else { return Ok(()) };
                 let response;
-                (response, feed) = blocking(move || (feed.ship(), feed)).await?;
+                if feed.is_quick() {
+                    response = feed.ship();
+                } else {
+                    (response, feed) = blocking(move || (feed.ship(), feed)).await?;
+                }
                 if let Some(response) = response {
                     permit.send(Ok(response));
                 }
