@@ -125,7 +125,7 @@ lint-shell: target/tools/shellcheck/.done
 	$(<D)/usr/bin/shellcheck deploy/*.sh
 
 bench: target/kafka/classes/Load.class
-	$(CARGO) build --locked --release --bin anabranch --bin anabranch-bench
+	$(CARGO) build --locked --release --bin anabranch --bin anabranch-sim --bin anabranch-bench
 	target/release/anabranch-bench $(ARGS)
 
 target/kafka/libs: crates/bench/kafka/pom.xml

@@ -18,7 +18,7 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.GroupState;
 import org.apache.kafka.common.TopicPartition;
 
-/** A group whose members are threads, and the keyed records that it reads. src/crowd.rs describes the commands. */
+/** A group whose members are threads, and the keyed records that it reads. src/load/crowd.rs describes the commands. */
 final class Crowd {
     private static final int KEYS = 10_000;
     private static final Duration POLL = Duration.ofMillis(100);

@@ -10,7 +10,6 @@ import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.concurrent.atomic.AtomicLong;
-import java.util.concurrent.atomic.AtomicReference;
 import java.util.zip.CRC32C;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
@@ -19,26 +18,29 @@ import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
-import org.apache.kafka.clients.producer.Callback;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.clients.producer.RecordMetadata;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 
-/** Drives either server with Kafka's Java client. It takes the same commands as src/load.rs, which describes them. */
+/** Drives either server with Kafka's Java client. It takes the same commands as src/load/mod.rs, which describes them. */
 public final class Load {
     private static final int PAYLOADS = 8192;
-    private static final int RECORDS_PER_POLL = 1000;
+    static final int RECORDS_PER_POLL = 1000;
+    private static final int RECORDS_PER_LOOK = 1024;
     private static final Duration SILENCE = Duration.ofSeconds(60);
 
     private Load() {}
 
-    /** Answers each line of standard input with one of standard output. */
+    /** Answers each line of standard input with one of standard output. A failure in any thread ends the process. */
     public static void main(String[] arguments) throws Exception {
+        Thread.setDefaultUncaughtExceptionHandler((thread, error) -> fail(error));
         BufferedReader commands = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
         Crowd crowd = null;
+        Group group = null;
         for (String line = commands.readLine(); line != null; line = commands.readLine()) {
             String[] words = line.split(" ");
             Map<String, Object> config = new HashMap<>();
@@ -60,7 +62,20 @@ public final class Load {
                 case "delete" -> delete(config, topic);
                 case "first-ack" -> firstAck(config, topic);
                 case "produce" -> produce(config, topic, words);
-                case "consume" -> consume(config, topic, Long.parseLong(words[3]));
+                case "consume" -> consume(config, topic, Long.parseLong(words[3]), words[4]);
+                case "latency" -> Latency.measure(config, topic, Long.parseLong(words[3]), Integer.parseInt(words[4]),
+                        Long.parseLong(words[5]), Long.parseLong(words[6]));
+                case "swarm" -> Swarm.run(
+                        config, topic, Integer.parseInt(words[3]), Integer.parseInt(words[4]), Long.parseLong(words[5]));
+                case "spread" -> Sweep.spread(
+                        config, topic, Integer.parseInt(words[3]), Integer.parseInt(words[4]), words[5].split("="));
+                case "touch" -> Sweep.touch(config, topic, Integer.parseInt(words[3]), Integer.parseInt(words[4]));
+                case "gather" -> {
+                    group = new Group(config, topic, Integer.parseInt(words[3]), words[6]);
+                    yield group.gather(Integer.parseInt(words[4]), Long.parseLong(words[5]));
+                }
+                case "admit" -> group.admit();
+                case "disperse" -> group.disperse();
                 case "leader" -> leader(config, topic);
                 case "pulse" -> pulse(config, topic, Duration.ofMillis(Long.parseLong(words[3])));
                 case "transact" -> Transactions.run(
@@ -79,6 +94,22 @@ public final class Load {
         }
     }
 
+    static void fail(Throwable error) {
+        error.printStackTrace();
+        Runtime.getRuntime().halt(1);
+    }
+
+    /** A callback for writes that must not fail. */
+    static void delivered(RecordMetadata metadata, Exception error) {
+        if (error != null) {
+            fail(error);
+        }
+    }
+
+    static List<TopicPartition> partitions(KafkaConsumer<byte[], byte[]> consumer, String topic) {
+        return consumer.partitionsFor(topic).stream().map(p -> new TopicPartition(topic, p.partition())).toList();
+    }
+
     private static String create(Map<String, Object> config, String topic, int partitions, String[] setting)
             throws Exception {
         try (Admin admin = Admin.create(config)) {
@@ -90,8 +121,7 @@ public final class Load {
             while (consumer.partitionsFor(topic).size() < partitions) {
                 Thread.sleep(10);
             }
-            consumer.endOffsets(
-                    consumer.partitionsFor(topic).stream().map(p -> new TopicPartition(topic, p.partition())).toList());
+            consumer.endOffsets(partitions(consumer, topic));
         }
         return "0 0 0";
     }
@@ -161,29 +191,21 @@ public final class Load {
         config.put("linger.ms", Integer.parseInt(words[6]));
         // Room for a full batch of every partition in one request.
         config.put("max.request.size", 8 << 20);
-        AtomicReference<Exception> failure = new AtomicReference<>();
-        Callback check = (metadata, error) -> {
-            if (error != null) {
-                failure.set(error);
-            }
-        };
+        long limit = Duration.ofMillis(Long.parseLong(words[7])).toNanos();
         try (KafkaProducer<byte[], byte[]> producer = producer(config)) {
             producer.partitionsFor(topic);
             long start = System.nanoTime();
-            for (long index = 0; index < records; index++) {
-                producer.send(new ProducerRecord<>(topic, payloads[(int) (index % PAYLOADS)]), check);
+            long count = 0;
+            for (; count < records && (count % RECORDS_PER_LOOK != 0 || System.nanoTime() - start < limit); count++) {
+                producer.send(new ProducerRecord<>(topic, payloads[(int) (count % PAYLOADS)]), Load::delivered);
             }
             producer.flush();
-            long elapsed = System.nanoTime() - start;
-            if (failure.get() != null) {
-                throw failure.get();
-            }
-            return elapsed + " " + records + " 0";
+            return (System.nanoTime() - start) + " " + count + " 0";
         }
     }
 
-    private static String consume(Map<String, Object> config, String topic, long records) {
-        config.put("group.id", topic);
+    private static String consume(Map<String, Object> config, String topic, long records, String group) {
+        config.put("group.id", group);
         config.put("auto.offset.reset", "earliest");
         config.put("max.poll.records", RECORDS_PER_POLL);
         AtomicLong start = new AtomicLong();
@@ -226,7 +248,7 @@ public final class Load {
     }
 
     /** The same bytes as src/payloads.rs makes. */
-    private static byte[][] payloads(int size) {
+    static byte[][] payloads(int size) {
         byte[][] payloads = new byte[PAYLOADS][size];
         ByteBuffer words = ByteBuffer.allocate(size + Long.BYTES).order(ByteOrder.LITTLE_ENDIAN);
         long state = 1;

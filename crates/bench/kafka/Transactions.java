@@ -13,7 +13,7 @@ import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.TopicPartition;
 
-/** The Java client's side of src/transactions.rs. */
+/** The Java client's side of src/load/transactions.rs. */
 final class Transactions {
     private static final int PARTITIONS = 4;
     private static final Duration SILENCE = Duration.ofSeconds(60);

@@ -1,220 +1,131 @@
 //! Runs Anabranch and Apache Kafka in turn on loopback, and compares them. `docs/performance.md` has the method.
+//!
+//! `rows` has what is measured, and `report` the results. A `subject` is a system's `servers` with a `driver`, the
+//! process that makes its load: `load` for our SDKs, and `kafka/Load.java` for Kafka's client.
 
-mod case;
-mod crowd;
-mod lanes;
+mod bare;
+mod bench;
+mod driver;
 mod load;
 mod payloads;
 mod report;
+mod rows;
 mod servers;
 mod subject;
-mod transactions;
+mod usage;
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::thread::sleep;
-use std::time::Duration;
 
 use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::case::{Case, run};
-use self::report::Report;
-use self::subject::{Pairing, Subject, System};
+use self::bench::Bench;
+use self::report::Results;
+use self::subject::System;
 
 type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
-
-const JVM_WARM_UP_RUNS: u32 = 5;
-/// Memory that a deleted file has just freed is much quicker to write to, which would favour whoever ran next.
-const PAUSE_AFTER_DELETING: Duration = Duration::from_secs(15);
-const PAUSE_BEFORE_IDLE_MEMORY: Duration = Duration::from_secs(5);
-const START_CASE: &str = "empty server";
-const FAILOVER_CASE: &str = "kill -9 of a leader, 3 replicas";
 
 /// Measures Anabranch beside Apache Kafka. `make bench` builds and fetches what it needs.
 #[derive(Debug, Parser)]
 struct Options {
-    /// Holds Kafka's jars in libs/, and our Java driver in classes/
-    #[arg(long, default_value = "target/kafka")]
-    kafka_dir: PathBuf,
+    /// The rows to run, by their names or the starts of them. By default, all but the soak
+    rows: Vec<String>,
+    /// List the rows
+    #[arg(long)]
+    list: bool,
+    /// How many times each system runs each case
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    /// In `throughput` and `replicas`, only the cases whose names contain this, such as "1024 B, 256 KiB"
+    #[arg(long, value_name = "TEXT")]
+    case: Option<String>,
+    /// Only this system. The results are kept apart
+    #[arg(long)]
+    system: Option<System>,
+    /// One small run of each case with no pauses, to check that everything works. The results are kept apart
+    #[arg(long)]
+    quick: bool,
+    /// How long the soak lasts
+    #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=100_000))]
+    soak_minutes: u64,
+    /// Run nothing, and draw the tables and the chart of the results so far
+    #[arg(long, conflicts_with_all = ["rows", "case"])]
+    draw: bool,
+    /// As --draw, and put the tables in this Markdown page and the chart beside it
+    #[arg(long, value_name = "PAGE", conflicts_with_all = ["rows", "case", "quick", "system"])]
+    publish: Option<PathBuf>,
     /// Where the servers keep their data, and the results go
     #[arg(long, default_value = "target/bench")]
     dir: PathBuf,
-    /// How many times each system runs each case
-    #[arg(long, default_value_t = 5)]
-    runs: u32,
-    /// Only the cases whose names contain this, such as "1024 B", "3 replicas", "TLS", "transactions", "lanes" or "empty"
-    #[arg(long, default_value = "")]
-    only: String,
-    /// Only this system
-    #[arg(long)]
-    system: Option<System>,
-    /// One small run of each case with no pauses, to check that everything works
-    #[arg(long)]
-    quick: bool,
+    /// Holds Kafka's jars in libs/, and our Java driver in classes/
+    #[arg(long, default_value = "target/kafka")]
+    kafka_dir: PathBuf,
     /// Be the process that loads Anabranch
     #[arg(long, hide = true)]
     load: bool,
 }
 
-struct Bench {
-    options: Options,
-    subjects: Vec<Subject>,
-    report: Report,
+fn write(path: &Path, text: &str) -> Result<()> {
+    Ok(fs::write(path, text).map_err(|error| format!("cannot write {}: {error}", path.display()))?)
 }
 
-impl Bench {
-    fn pause(&self, time: Duration) {
-        if !self.options.quick {
-            sleep(time);
-        }
+/// Saves the results after each row, so that a failure loses no other.
+fn measure(options: Options, results: &mut Results, file: &Path) -> Result<()> {
+    let chosen = rows::choose(&options.rows)?;
+    // Kafka keeps a file open for each partition, and a large group has a connection for each member.
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let mut bench = Bench::new(options)?;
+    for (number, row) in chosen.iter().enumerate() {
+        let section = bench.run(row, &format!("{} of {}", number + 1, chosen.len()))?;
+        println!("\n{}", section.titled());
+        results.merge(section, row.has_cases && bench.options.case.is_some());
+        results.save(file)?;
     }
-
-    /// The subjects in which a system has its own client.
-    fn native(&self) -> Vec<usize> {
-        (0..self.subjects.len()).filter(|index| self.subjects[*index].pairing.is_native()).collect()
-    }
-
-    fn taking_part(&self, brokers: usize) -> Vec<usize> {
-        if brokers == 1 { (0..self.subjects.len()).collect() } else { self.native() }
-    }
-
-    /// Each run's order, in which the subjects take turns at going first.
-    fn turns(&self, subjects: &[usize]) -> Vec<usize> {
-        let (runs, count) = (if self.options.quick { 1 } else { self.options.runs as usize }, subjects.len());
-        (0..runs).flat_map(|run| (0..count).map(move |step| subjects[(run + step) % count])).collect()
-    }
-
-    fn measure_failover(&mut self) -> Result<()> {
-        self.subjects.iter_mut().for_each(Subject::stop);
-        for index in self.turns(&self.native()) {
-            let subject = &mut self.subjects[index];
-            let system = subject.pairing.server;
-            subject.restart(3)?;
-            subject.order("create", &format!("pulse 1 {}", subject.pairing.durability(false)))?;
-            let pause = subject.kill_leader("pulse")?;
-            subject.stop();
-            eprintln!("{FAILOVER_CASE}: {system} paused for {pause:.2?}");
-            self.report.figure("Pause in writes, s", FAILOVER_CASE, system).add(pause.as_secs_f64());
-        }
-        Ok(())
-    }
-
-    fn measure_starting(&mut self) -> Result<()> {
-        for index in self.turns(&self.native()) {
-            let system = self.subjects[index].pairing.server;
-            let elapsed = self.subjects[index].restart(1)?;
-            self.pause(PAUSE_BEFORE_IDLE_MEMORY);
-            let megabytes = self.subjects[index].server_resident_bytes()? / 1e6;
-            self.subjects[index].stop();
-            eprintln!("{START_CASE}: {system} acknowledged after {elapsed:.2?}, and holds {megabytes:.0} MB");
-            self.report.figure("Start to first ack, s", START_CASE, system).add(elapsed.as_secs_f64());
-            self.report.figure("Idle memory, MB", START_CASE, system).add(megabytes);
-        }
-        Ok(())
-    }
-
-    /// Starts the servers. The JVM's compilers share the cores with the load, and take several runs to finish.
-    fn warm_up(&mut self, case: Case) -> Result<()> {
-        for index in self.taking_part(case.brokers) {
-            let subject = &mut self.subjects[index];
-            subject.restart_with(case.brokers, case.tls)?;
-            let is_needed = subject.pairing.client == System::Kafka && !self.options.quick;
-            for round in (0..JVM_WARM_UP_RUNS).filter(|_| is_needed) {
-                eprintln!("warming {} up, {} of {JVM_WARM_UP_RUNS}", subject.pairing, round + 1);
-                run(subject, &format!("warm-{round}"), case, case.records())?;
-                subject.order("delete", &format!("warm-{round}"))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn measure_throughput(&mut self, case: Case, number: usize) -> Result<()> {
-        let records = if self.options.quick { case.records() / 100 } else { case.records() };
-        // Each system's first run warms it up, and is not counted.
-        let subjects = self.taking_part(case.brokers);
-        let warm_ups = if self.options.quick { 0 } else { subjects.len() };
-        let turns: Vec<_> =
-            subjects[..warm_ups].iter().copied().chain(self.turns(&subjects)).enumerate().collect();
-        for &(turn, index) in &turns {
-            let subject = &mut self.subjects[index];
-            let run = run(subject, &format!("bench-{number}-{turn}"), case, records)?;
-            let (pairing, kind) = (subject.pairing, if turn < warm_ups { " (warming up)" } else { "" });
-            let (wrote, read) = (run.rate(run.produced), run.rate(run.consumed));
-            eprintln!("{}: {pairing} wrote {wrote:.0} MB/s and read {read:.0} MB/s{kind}", case.name());
-            if turn >= warm_ups {
-                run.report(&mut self.report, pairing, case);
-            }
-        }
-        turns.iter().try_for_each(|(turn, index)| {
-            self.subjects[*index].order("delete", &format!("bench-{number}-{turn}")).map(drop)
-        })
-    }
-
-    fn measure(&mut self) -> Result<()> {
-        if START_CASE.contains(&self.options.only) {
-            self.measure_starting()?;
-        }
-        let cases: Vec<_> =
-            Case::all().into_iter().filter(|case| case.name().contains(&self.options.only)).collect();
-        for (number, &case) in cases.iter().enumerate() {
-            if cases[..number].last().is_none_or(|last| (last.brokers, last.tls) != (case.brokers, case.tls))
-            {
-                self.subjects.iter_mut().for_each(Subject::stop);
-                self.warm_up(case)?;
-            }
-            self.pause(PAUSE_AFTER_DELETING);
-            self.measure_throughput(case, number)?;
-        }
-        if FAILOVER_CASE.contains(&self.options.only) {
-            self.measure_failover()?;
-        }
-        if transactions::CASES.contains(&self.options.only) {
-            self.measure_transactions()?;
-        }
-        if lanes::SLOW_CASE.contains(&self.options.only) {
-            self.measure_slow_handler()?;
-        }
-        if lanes::TAIL_CASE.contains(&self.options.only) {
-            self.measure_tailing()?;
-        }
-        if lanes::COLD_CASE.contains(&self.options.only) {
-            self.measure_cold_history()?;
-        }
-        self.report.finish();
-        Ok(())
-    }
+    Ok(())
 }
 
-fn kafka_version(options: &Options) -> Result<String> {
-    let libs = options.kafka_dir.join("libs");
-    let missing = || format!("Kafka's jars are not in {}; run `make bench`", libs.display());
-    let names = std::fs::read_dir(&libs).map_err(|_| missing())?.flatten().map(|entry| entry.file_name());
-    let mut versions = names.filter_map(|name| {
-        Some(name.to_str()?.strip_prefix("kafka_2.13-")?.strip_suffix(".jar")?.to_owned())
-    });
-    Ok(versions.next().ok_or_else(missing)?)
-}
-
-fn compare(options: Options) -> Result<()> {
-    std::fs::create_dir_all(&options.dir)?;
-    let dir = std::path::absolute(&options.dir)?;
-    let pairings =
-        Pairing::ALL.into_iter().filter(|pairing| options.system.is_none_or(|only| only == pairing.server));
-    let report = Report::new(kafka_version(&options)?, options.quick);
-    let subjects =
-        pairings.map(|pairing| Subject::new(pairing, &options.kafka_dir, &dir)).collect::<Result<_>>()?;
-    let mut bench = Bench { options, subjects, report };
-    bench.measure()?;
-
-    let file = bench.options.dir.join("results.json");
-    std::fs::write(&file, serde_json::to_string_pretty(&bench.report)?)?;
-    println!("\n{}The same figures, with every run, are in {}.", bench.report, file.display());
+fn run(options: Options) -> Result<()> {
+    if options.load {
+        return load::run();
+    }
+    if options.list {
+        rows::ALL.iter().for_each(|row| println!("{:18} {}", row.name, row.about));
+        return Ok(());
+    }
+    let is_trial = options.quick || options.system.is_some();
+    let file = options.dir.join(if is_trial { "trial.json" } else { "results.json" });
+    let only_draws = options.draw || options.publish.is_some();
+    let is_fresh = !only_draws && (is_trial || !file.exists());
+    let mut results = if is_fresh { Results::new() } else { Results::load(&file)? };
+    if let Some(page) = &options.publish {
+        let text =
+            fs::read_to_string(page).map_err(|error| format!("cannot read {}: {error}", page.display()))?;
+        write(page, &results.fill(&text)?)?;
+        write(&page.with_extension("svg"), &results.chart())?;
+    }
+    if only_draws {
+        println!("{}", results.tables());
+    } else {
+        measure(options, &mut results, &file)?;
+    }
+    let (tables, chart) = (file.with_extension("md"), file.with_extension("svg"));
+    write(&tables, &results.tables())?;
+    write(&chart, &results.chart())?;
+    println!("{}", results.summary());
+    println!(
+        "Every run is in {}, the tables in {}, and the chart in {}.",
+        file.display(),
+        tables.display(),
+        chart.display()
+    );
     Ok(())
 }
 
 fn main() -> ExitCode {
-    let options = Options::parse();
-    match if options.load { load::run() } else { compare(options) } {
+    match run(Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");

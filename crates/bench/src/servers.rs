@@ -16,9 +16,28 @@ const KAFKA_JVM_FLAGS: &str = "-Xms1G -Xmx1G -server -XX:+UseG1GC -XX:MaxGCPause
     -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
 const KAFKA_CLUSTER_ID: &str = "YW5hYnJhbmNoLWJlbmNoIQ";
 const KAFKA_CONTROLLER_ID: usize = 100;
+/// Kafka's members learn of a rebalance by their heartbeats, so those come ten times as often as by default, and it
+/// computes each assignment at once. `Group.java` does the same for the classic protocol.
+const KAFKA_GROUP_PROPERTIES: &str = "group.consumer.heartbeat.interval.ms=500\n\
+    group.consumer.min.heartbeat.interval.ms=500\ngroup.consumer.assignment.interval.ms=0\n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    /// Every partition has a replica on each.
+    pub(crate) brokers: usize,
+    /// Clients connect over TLS 1.3, with AES-128-GCM.
+    pub(crate) tls: bool,
+}
+
+impl Shape {
+    pub(crate) const ONE: Self = Self { brokers: 1, tls: false };
+    pub(crate) const THREE: Self = Self { brokers: 3, tls: false };
+    pub(crate) const TLS: Self = Self { brokers: 1, tls: true };
+}
 
 /// A cluster with no data. Broker ids start at 1, and the brokers come first among its processes.
 pub(crate) struct Servers {
+    pub(crate) shape: Shape,
     pub(crate) processes: Vec<Process>,
     commands: Vec<Command>,
     /// The brokers' client addresses, with commas between. With TLS, `#` and the authority's file follow.
@@ -30,19 +49,15 @@ pub(crate) struct Servers {
 
 impl Servers {
     /// Does all but start the processes.
-    pub(crate) fn prepare(
-        system: System,
-        brokers: usize,
-        tls: bool,
-        kafka_dir: &Path,
-        data_dir: &Path,
-    ) -> Result<Self> {
+    pub(crate) fn prepare(system: System, shape: Shape, kafka_dir: &Path, data_dir: &Path) -> Result<Self> {
         let (processes, commands, bootstrap, ports) = Default::default();
-        let tls =
-            tls.then(|| Authority::new("bench")).map(|authority| (authority.issue("broker"), authority));
+        let tls = shape
+            .tls
+            .then(|| Authority::new("bench"))
+            .map(|authority| (authority.issue("broker"), authority));
         let mut servers =
-            Self { processes, commands, bootstrap, tls, ports, dir: TempDir::new_in(data_dir)? };
-        let clients: Vec<_> = (0..brokers).map(|_| servers.address()).collect();
+            Self { shape, processes, commands, bootstrap, tls, ports, dir: TempDir::new_in(data_dir)? };
+        let clients: Vec<_> = (0..shape.brokers).map(|_| servers.address()).collect();
         servers.bootstrap = clients.join(",");
         servers
             .bootstrap
@@ -54,6 +69,7 @@ impl Servers {
         Ok(servers)
     }
 
+    /// Any processes from an earlier start must have ended.
     pub(crate) fn start(&mut self) {
         let log = |index| self.dir.path().join(format!("server-{index}.log"));
         self.processes = self
@@ -64,17 +80,8 @@ impl Servers {
             .collect();
     }
 
-    pub(crate) fn evict_from_page_cache(&self) -> Result<()> {
-        rustix::fs::sync();
-        let mut paths = vec![self.dir.path().to_owned()];
-        while let Some(path) = paths.pop() {
-            if let Ok(entries) = path.read_dir() {
-                paths.extend(entries.flatten().map(|entry| entry.path()));
-            } else if let Ok(file) = fs::File::open(path) {
-                rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
-            }
-        }
-        Ok(())
+    pub(crate) fn dir(&self) -> &Path {
+        self.dir.path()
     }
 
     fn address(&mut self) -> String {
@@ -148,7 +155,10 @@ impl Servers {
                  offsets.topic.replication.factor={replicas}\nmin.insync.replicas={in_sync}\n",
                 data.display()
             );
-            fs::write(&file, format!("{KAFKA_PROPERTIES}{own}{}", self.kafka_tls()?))?;
+            fs::write(
+                &file,
+                format!("{KAFKA_PROPERTIES}{KAFKA_GROUP_PROPERTIES}{own}{}", self.kafka_tls()?),
+            )?;
             let mut format = java(kafka_dir, "-XX:TieredStopAtLevel=1");
             let formatted = format
                 .args(["kafka.tools.StorageTool", "format", "-t", KAFKA_CLUSTER_ID, "-c"])

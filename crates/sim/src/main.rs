@@ -12,6 +12,7 @@ mod member;
 mod metadata;
 mod net;
 mod producer;
+mod scale;
 mod session;
 mod transactor;
 mod world;
@@ -38,6 +39,15 @@ struct Options {
     /// Leave the transactional producers out
     #[arg(long)]
     no_transactions: bool,
+    /// Run no seed, and time the controller of a large cluster while one broker fails and returns
+    #[arg(long, conflicts_with_all = ["seeds", "first", "replay", "no_transactions"])]
+    scale: bool,
+    /// How many brokers that cluster has
+    #[arg(long, default_value_t = 100, requires = "scale", value_parser = clap::value_parser!(u16).range(3..=10_000))]
+    brokers: u16,
+    /// How many partitions it has, each with three replicas
+    #[arg(long, default_value_t = 200_000, requires = "scale", value_parser = clap::value_parser!(u32).range(..=499_000))]
+    partitions: u32,
 }
 
 /// A failure is a panic, whose message names its thread, and so its seed.
@@ -51,7 +61,10 @@ fn run(seed: u64, trace: bool, has_transactions: bool) -> Summary {
 }
 
 fn main() {
-    let Options { seeds, first, replay, no_transactions } = Options::parse();
+    let Options { seeds, first, replay, no_transactions, scale, brokers, partitions } = Options::parse();
+    if scale {
+        return scale::print(&scale::run(brokers, partitions));
+    }
     if let Some(seed) = replay {
         return println!("seed {seed} passed: {}", run(seed, true, !no_transactions));
     }

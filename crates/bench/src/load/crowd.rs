@@ -22,7 +22,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::Result;
-use crate::subject::Answer;
+use crate::driver::Answer;
 
 const KEYS: u64 = 10_000;
 const PAUSE: Duration = Duration::from_millis(2);
@@ -53,7 +53,7 @@ impl Tally {
         while self.total.load(Relaxed) < records && start.elapsed() < limit {
             sleep(PAUSE).await;
         }
-        Answer { elapsed: start.elapsed(), count: self.total.load(Relaxed), checksum: 0 }
+        Answer { elapsed: start.elapsed(), count: self.total.load(Relaxed), detail: 0 }
     }
 }
 
@@ -137,5 +137,5 @@ pub(crate) async fn feed(
             .await?;
     }
     producer.close().await?;
-    Ok(Answer { elapsed: start.elapsed(), count, checksum: 0 })
+    Ok(Answer { elapsed: start.elapsed(), count, detail: 0 })
 }

@@ -1,0 +1,145 @@
+//! Anabranch against itself at a tenth of the size. Neither time nor memory is to grow faster than the work.
+
+use std::time::{Duration, Instant};
+
+use super::partitions::{Cycle, crash, cycle};
+use super::throughput::Case;
+use super::{PARTITIONS, check};
+use crate::bench::{Bench, PAUSE_AFTER_DELETING};
+use crate::report::Measure;
+use crate::servers::Shape;
+use crate::subject::Pairing;
+use crate::{Result, usage};
+
+const GROWTH: u64 = 10;
+/// By then a checkpoint has followed the last writes.
+const PAUSE_BEFORE_IDLE_CPU: Duration = Duration::from_secs(35);
+const PARTITIONS_PER_MEMBER: u64 = 2;
+/// A join is so brief that a run takes the mean of several.
+const JOINS: u32 = 5;
+
+const IDLE_CPU: Measure = Measure::new("Idle CPU, % of a core").alone().at_most(1.0);
+const SYNCED: Measure =
+    Measure::new("Produce, MB/s").between("1,000 partitions", "12 partitions").at_least(0.5);
+
+/// Records what `run` gives at ten times `size` against what it gives at `size`.
+fn compare<const N: usize>(
+    bench: &mut Bench,
+    size: u64,
+    [large, small]: [&'static str; 2],
+    measures: [&'static str; N],
+    mut run: impl FnMut(&mut Bench, usize, u64) -> Result<[f64; N]>,
+) -> Result<()> {
+    for index in bench.turns(&bench.those(Pairing::is_ours)) {
+        let (before, after) = (run(bench, index, size)?, run(bench, index, GROWTH * size)?);
+        for (name, (after, before)) in measures.into_iter().zip(after.into_iter().zip(before)) {
+            bench
+                .section
+                .line(Measure::new(name).between(large, small).at_most(GROWTH as f64), "")
+                .add(after, before);
+        }
+        bench.subjects[index].stop();
+    }
+    Ok(())
+}
+
+/// All its runs are on one server, so that they share the pause.
+fn idle(bench: &mut Bench, index: usize) -> Result<()> {
+    bench.pause(PAUSE_BEFORE_IDLE_CPU);
+    for _ in 0..bench.runs() {
+        let (before, started) = (bench.subjects[index].total(usage::cpu_seconds)?, Instant::now());
+        std::thread::sleep(Duration::from_millis(bench.scaled(10_000)));
+        let used = bench.subjects[index].total(usage::cpu_seconds)? - before;
+        let share = 100.0 * used / started.elapsed().as_secs_f64();
+        bench.tell(format_args!("idle, it takes {share:.2}% of a core"));
+        bench.section.line(IDLE_CPU, "10,000 partitions").ours.add(share);
+    }
+    Ok(())
+}
+
+pub(super) fn partitions(bench: &mut Bench) -> Result<()> {
+    let mut is_first = true;
+    let (size, measures) = (bench.scaled(1_000), ["Create, s", "Restart after kill -9, s", "Memory, MB"]);
+    compare(bench, size, ["10,000 partitions", "1,000 partitions"], measures, |bench, index, partitions| {
+        let Cycle { create_seconds, restart_seconds, megabytes } = cycle(bench, index, partitions)?;
+        if partitions > size && std::mem::take(&mut is_first) {
+            idle(bench, index)?;
+        }
+        Ok([create_seconds, restart_seconds, megabytes])
+    })
+}
+
+pub(super) fn members(bench: &mut Bench) -> Result<()> {
+    let measures = [
+        "All join at once, until balanced, ms",
+        "Server CPU for that, s",
+        "One more joins, ms",
+        "Memory, MB",
+    ];
+    compare(bench, bench.scaled(100), ["1,000 members", "100 members"], measures, |bench, index, members| {
+        let (subject, partitions) = (&mut bench.subjects[index], members * PARTITIONS_PER_MEMBER);
+        subject.replace_servers(Shape::ONE)?;
+        subject.create("crowded", partitions, true)?;
+        let gathered = subject.order("gather", &format!("crowded {partitions} {members} 0 native"))?;
+        bench.pause(Duration::from_secs(1));
+        let (subject, mut one_more) = (&mut bench.subjects[index], 0.0);
+        for _ in 0..JOINS {
+            one_more += subject.order("admit", "-")?.answer.milliseconds() / f64::from(JOINS);
+        }
+        let (all, megabytes) = (gathered.answer.milliseconds(), subject.total(usage::resident_megabytes)?);
+        subject.order("disperse", "-")?;
+        bench.tell(format_args!(
+            "{members} members: balanced after {all:.0} ms, and after {one_more:.1} ms with one more"
+        ));
+        Ok([all, gathered.server_cpu_seconds, one_more, megabytes])
+    })
+}
+
+pub(super) fn log(bench: &mut Bench) -> Result<()> {
+    let measures = ["Write, s", "Read, s", "Restart after kill -9, s", "Most memory, MB"];
+    compare(bench, bench.either(1_000_000, 2_000), ["10 GB", "1 GB"], measures, |bench, index, records| {
+        bench.subjects[index].replace_servers(Shape::ONE)?;
+        bench.pause(PAUSE_AFTER_DELETING / 3);
+        let (subject, case) = (&mut bench.subjects[index], Case::fastest(true));
+        let written = case.write(subject, "long-0", records, u32::MAX.into())?.answer;
+        check("the records that were written", written.count, records)?;
+        let megabytes = subject.total(usage::take_peak_megabytes)?;
+        // At once, so that it has as much to recover as a crash under load would leave.
+        let restart = crash(subject, "long", 1, PARTITIONS, records)?;
+        let read = subject.order("consume", &format!("long-0 {} long", records + PARTITIONS))?.answer;
+        check("the records that were read", read.count, records + PARTITIONS)?;
+        let megabytes = megabytes.max(subject.total(usage::take_peak_megabytes)?);
+        let [write, read] = [written, read].map(|answer| answer.elapsed.as_secs_f64());
+        bench.tell(format_args!(
+            "{records} records: wrote in {write:.1} s, restarted in {restart:.2} s, read in {read:.1} s"
+        ));
+        Ok([write, read, restart, megabytes])
+    })
+}
+
+/// Keys spread the records evenly, so every partition is active at once.
+pub(super) fn synced(bench: &mut Bench) -> Result<()> {
+    let (records, many) = (bench.scaled(500_000), bench.either(1_000, 50));
+    let subjects = bench.serve(Shape::ONE, Pairing::is_ours)?;
+    for &index in &subjects {
+        bench.subjects[index].create("few", PARTITIONS, true)?;
+        bench.subjects[index].create("many", many, true)?;
+    }
+    for turn in bench.warmed_turns(&subjects, 1) {
+        let mut rate = |topic| -> Result<f64> {
+            rustix::fs::sync();
+            let fed = bench.subjects[turn.subject]
+                .order("feed", &format!("{topic} {records} 1024 {}", u32::MAX))?;
+            Ok(fed.answer.per_second() * 1024.0 / 1e6)
+        };
+        let (few, spread) = (rate("few")?, rate("many")?);
+        bench.tell(format_args!(
+            "{few:.0} MB/s over {PARTITIONS} partitions, {spread:.0} over {many}{}",
+            turn.remark()
+        ));
+        if turn.counts {
+            bench.section.line(SYNCED, "1024 B with keys, synced").add(spread, few);
+        }
+    }
+    Ok(())
+}
