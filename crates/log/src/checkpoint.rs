@@ -17,7 +17,7 @@ use crate::snapshot::Saved;
 use crate::{Log, Store};
 
 /// How many logs have their writes started together before each is waited for.
-pub(crate) const FLUSH_GROUP: usize = 128;
+pub(crate) const FLUSH_GROUP: usize = 256;
 
 #[derive(Debug)]
 pub(crate) struct Checkpoint {
@@ -95,9 +95,11 @@ impl Checkpoint {
         };
         for group in logs.iter().filter(changed).collect::<Vec<_>>().chunks(FLUSH_GROUP) {
             group.iter().for_each(|log| log.start_flush());
-            for &log in group {
-                let (asked, end) = (log.checkpoints_asked.load(SeqCst), log.end_offset());
-                match log.save() {
+            let save = |log: &&Arc<Log>| (log.checkpoints_asked.load(SeqCst), log.end_offset(), log.save());
+            let mut outcome = Ok(());
+            // Those that were saved are no longer dirty, so a failure must not keep any from being noted.
+            for (&log, (asked, end, saved)) in group.iter().zip(group[0].root.overlap(group, save)) {
+                match saved {
                     Ok(Some(Saved { encoded: snapshot, active, spent_pages })) => {
                         let dir_name =
                             log.dir().file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -113,9 +115,10 @@ impl Checkpoint {
                     }
                     Ok(None) => {}
                     Err(error @ StoreError::Offline(_)) => errors.push(error),
-                    Err(error) => return Err(error),
+                    Err(error) => outcome = outcome.and(Err(error)),
                 }
             }
+            outcome?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Partition logs on disk. `docs/storage.md` describes the files and what survives a crash.
 //!
-//! Every call blocks. The crate has no threads, clock or randomness, and does all I/O through [`Disk`].
+//! Every call blocks. The crate keeps no threads, has no clock or randomness, and does all I/O through [`Disk`].
 //! It is made to be driven by writer threads ([`Log::append`]), one sync thread ([`Store::sync`]), one
 //! maintenance thread ([`Store::maintain`]) and any number of readers. Readers wait for none of the others'
 //! I/O, and appends wait for no sync.

@@ -10,6 +10,10 @@ use crate::{Log, LogId, ReadError, Store, StoreError};
 /// A call starts no further compaction once it has rewritten this much.
 const COMPACTION_BYTES_PER_CALL: u64 = 64 << 20;
 const COMPACTION_RETRY_MS: i64 = 30_000;
+/// Of the logs that have not changed since their last checkpoint, a call looks at about this many, in turn.
+const QUIET_LOGS_PER_CALL: usize = 512;
+/// But it looks at each at least once in this many calls.
+const MAX_CALLS_PER_ROUND: usize = 20;
 const SCRUB_READ_BYTES: usize = 1 << 20;
 /// What a read counts as at least, since opening a small log's file is most of its cost.
 const SCRUB_MIN_COST_BYTES: i64 = 32 << 10;
@@ -18,6 +22,7 @@ const SCRUB_MAX_CREDIT_MS: i64 = 5_000;
 
 #[derive(Debug, Default)]
 pub(crate) struct Maintainer {
+    calls: u64,
     last_call_ms: Option<i64>,
     last_checkpoint_ms: Option<i64>,
     /// Compaction goes round the logs, so that a busy one cannot starve the rest.
@@ -57,8 +62,17 @@ impl Store {
             logs.iter().for_each(|log| log.date_recovered_segments(now_ms));
         }
 
+        maintainer.calls += 1;
+        let round = logs.len().div_ceil(QUIET_LOGS_PER_CALL).clamp(1, MAX_CALLS_PER_ROUND) as u64;
+        let is_due_a_look = |log: &&Arc<Log>| {
+            log.serial % round == maintainer.calls % round
+                || log.dirty.load(SeqCst)
+                || log.awaits_checkpoint()
+        };
+        let looked_at: Vec<_> = logs.iter().filter(is_due_a_look).cloned().collect();
+
         let mut urgent = Vec::new();
-        for log in &logs {
+        for log in &looked_at {
             log.age(now_ms);
             let Some(config) = *log.config.read() else { continue };
             errors.extend(log.apply_retention(&config, now_ms).err());
@@ -69,7 +83,7 @@ impl Store {
                 urgent.push(log.clone());
             }
         }
-        urgent.extend(compact_some(self, maintainer, &logs, now_ms, &mut errors));
+        urgent.extend(compact_some(self, maintainer, &looked_at, now_ms, &mut errors));
 
         let checkpointed = if is_due(maintainer.last_checkpoint_ms, now_ms, options.checkpoint_interval_ms)
             || self.root.appended_bytes.load(Relaxed) >= options.checkpoint_bytes

@@ -103,11 +103,7 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
                 Err(error) => drop(recovering.log.take_offline(&error)),
             }
         }
-        for Recovering { log, .. } in group {
-            if let Err(error) = log.flush() {
-                log.take_offline(&error);
-            }
-        }
+        root.overlap(group, |Recovering { log, .. }| log.flush().map_err(|error| log.take_offline(&error)));
     }
     registry.cuts.sort_by_key(|cut| cut.log);
     for dir in registry.deleted.values() {

@@ -1,8 +1,8 @@
 //! The store's directory, and the rest of what its logs share.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -75,6 +75,17 @@ impl Root {
 
     pub(crate) fn sync_dir(&self, dir: &Path) -> Result<()> {
         self.disk.sync_dir(dir).context("sync", dir)
+    }
+
+    /// Maps `items` in order, with their waits for the disk overlapped.
+    pub(crate) fn overlap<T: Sync, R: Send + Sync>(
+        &self,
+        items: &[T],
+        sync: impl Fn(&T) -> R + Sync,
+    ) -> Vec<R> {
+        let outcomes: Vec<_> = items.iter().map(|_| OnceLock::new()).collect();
+        self.disk.overlap(items.len(), &|place| _ = outcomes[place].set(sync(&items[place])));
+        outcomes.into_iter().map(|outcome| outcome.into_inner().expect("the disk makes every call")).collect()
     }
 
     pub(crate) fn list(&self, dir: &Path) -> Result<Vec<DirEntry>> {

@@ -70,8 +70,8 @@ impl Store {
                 }
             }
         }
-        for log in in_place {
-            if let Err(error) = log.flush() {
+        for (log, flushed) in in_place.iter().zip(self.root.overlap(&in_place, |log| log.flush())) {
+            if let Err(error) = flushed {
                 fail(log, error);
             }
         }

@@ -29,6 +29,11 @@ pub trait Disk: Debug + Send + Sync {
     fn remove_dir(&self, path: &Path) -> io::Result<()>;
     /// Makes a directory's entries durable.
     fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+    /// Calls `work` once with each number below `count`, and returns when all are done. Each call syncs something
+    /// of its own, so a disk that can serve several syncs with one flush makes them at the same time.
+    fn overlap(&self, count: usize, work: &(dyn Fn(usize) + Sync)) {
+        (0..count).for_each(work);
+    }
     /// The free space of the file system that holds `dir`.
     fn available_bytes(&self, dir: &Path) -> io::Result<u64>;
 }

@@ -5,11 +5,17 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 
 use rustix::buffer::spare_capacity;
 use rustix::io::retry_on_intr;
 
 use super::{DirEntry, Disk, DiskFile};
+
+/// A thread is started only for this many syncs, so the few of an ordinary round pay for none.
+const SYNCS_PER_THREAD: usize = 16;
+const MAX_SYNC_THREADS: usize = 16;
 
 /// The operating system's file system, through the page cache.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,6 +68,22 @@ impl Disk for RealDisk {
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         File::open(dir)?.sync_all()
+    }
+
+    fn overlap(&self, count: usize, work: &(dyn Fn(usize) + Sync)) {
+        let next = AtomicUsize::new(0);
+        let take_turns = || {
+            std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+                .take_while(|number| *number < count)
+                .for_each(work)
+        };
+        thread::scope(|scope| {
+            for _ in 1..(count / SYNCS_PER_THREAD).min(MAX_SYNC_THREADS) {
+                // The others do the share of one that cannot be started.
+                let _ = thread::Builder::new().name("flush".to_owned()).spawn_scoped(scope, take_turns);
+            }
+            take_turns();
+        });
     }
 
     fn available_bytes(&self, dir: &Path) -> io::Result<u64> {

@@ -115,3 +115,20 @@ fn any_topic_name_gives_a_directory_inside_the_store() {
     }
     assert_eq!(open(&disk).logs().len(), 4);
 }
+
+#[test]
+fn among_many_quiet_logs_a_changed_one_is_looked_at_first_and_the_rest_in_turn() {
+    let store = open(&MemoryDisk::new());
+    let config = LogConfig { retention_ms: Some(1000), ..segments_of(1) };
+    let logs: Vec<_> = (0..2000).map(|partition| store.log(id(partition), "topic", config)).collect();
+    logs.iter().for_each(|log| _ = append(log, sized(1)));
+    maintain(&store, 0);
+    let expired =
+        |logs: &[std::sync::Arc<Log>]| logs.iter().filter(|log| log.start_offset() > Offset(0)).count();
+
+    logs[..10].iter().for_each(|log| _ = append(log, sized(1)));
+    maintain(&store, 1001);
+    assert!(expired(&logs[..10]) == 10 && expired(&logs) < 600, "{}", expired(&logs));
+    (0..3).for_each(|_| maintain(&store, 1001));
+    assert_eq!(expired(&logs), logs.len());
+}

@@ -71,3 +71,24 @@ fn one_append_may_hold_more_batches_than_one_system_call_takes() {
     assert!(log.append(&vec![sized(1); 3000], at(0)).iter().all(Result::is_ok));
     assert_eq!(offsets(&log), Vec::from_iter(0..3000));
 }
+
+#[test]
+fn enough_logs_to_be_synced_on_several_threads_are_each_synced_recovered_and_checkpointed() {
+    const LOGS: u32 = 300;
+    let dir = tempfile::tempdir().unwrap();
+    let options = StoreOptions { max_open_files: 40, journal_max_write_bytes: 0, ..StoreOptions::default() };
+    // One round ends with a checkpoint, and the others as in a kill.
+    for round in 0..4 {
+        let store = Store::open(Arc::new(RealDisk), dir.path(), options).unwrap();
+        let logs: Vec<_> = (0..LOGS).map(|partition| log(&store, partition)).collect();
+        assert!(
+            logs.iter().all(|log| log.synced_offset() == Offset(round) && log.offline_reason().is_none())
+        );
+        logs.iter().for_each(|log| _ = append(log, sized(10)));
+        assert!(store.sync(&logs).is_empty());
+        assert!(logs.iter().all(|log| log.synced_offset() == Offset(round + 1)));
+        if round == 2 {
+            store.close().unwrap();
+        }
+    }
+}
