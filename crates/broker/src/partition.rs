@@ -55,6 +55,8 @@ impl TryFrom<Option<PartitionKey>> for PartitionId {
 
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
 
+const STIRRED: i64 = -1;
+
 pub(crate) struct Partition {
     pub(crate) id: PartitionId,
     topic: String,
@@ -73,6 +75,8 @@ pub(crate) struct Partition {
     pub(crate) subscription: AtomicU64,
     /// That its log is offline has been logged.
     pub(crate) failure_logged: AtomicBool,
+    /// Its [`stamp`](Self::stamp) when a tick found nothing that later ones could change, or [`STIRRED`].
+    rested_at: AtomicI64,
     /// Held across a change of role, and from checking the role until the log has been changed in its name. Taken
     /// before `state`, which is never held across I/O.
     pub(crate) changing: Mutex<()>,
@@ -143,6 +147,7 @@ impl Partition {
             copied_in_epoch: AtomicI64::new(-1),
             subscription: AtomicU64::new(0),
             failure_logged: AtomicBool::new(false),
+            rested_at: AtomicI64::new(STIRRED),
             changing: Mutex::new(()),
             state: Mutex::new(state),
         }
@@ -311,7 +316,26 @@ impl Partition {
         Progress { start, synced, written: self.log.end_offset() }
     }
 
+    /// It changes with the offsets that the log's maintenance can move without telling the partition.
+    pub(crate) fn stamp(&self) -> i64 {
+        self.log.start_offset().0 + self.log.synced_offset().0
+    }
+
+    /// Has ticks pass it by until something happens, if they would do nothing. `stamp` is from before this tick, and
+    /// `is_told` says whether its followers have been told all that this tick saw.
+    pub(crate) fn try_to_rest(&self, stamp: i64, is_told: impl FnOnce(&Leader) -> bool) {
+        let state = self.state.lock();
+        if !matches!(&state.role, Role::Leader(leader) if !(leader.is_at_rest() && is_told(leader))) {
+            self.rested_at.store(stamp, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn is_resting(&self) -> bool {
+        self.rested_at.load(Ordering::Relaxed) == self.stamp() && self.log.offline_reason().is_none()
+    }
+
     fn advance(&self, state: &mut State, wakers: &mut Wakers) {
+        self.rested_at.store(STIRRED, Ordering::Relaxed);
         let Role::Leader(leader) = &mut state.role else { return };
         if leader.advance(self.progress()) {
             self.log.set_high_watermark(leader.high_watermark());

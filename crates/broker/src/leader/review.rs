@@ -48,6 +48,21 @@ impl<T> Leader<T> {
         }
     }
 
+    /// Whether ticks and reviews would do nothing, for as long as nothing else is done to it.
+    pub(crate) fn is_at_rest(&self) -> bool {
+        let is_level = |follower: &Follower| {
+            self.terms.is_in_sync(follower.id)
+                && self.reached(follower) >= Some(self.own.written)
+                && follower.chasing.is_none()
+                && follower.ticks_in_sync >= STEADY_TICKS
+        };
+        let partition = &self.terms.partition;
+        self.followers.iter().all(is_level)
+            && (self.high_watermark == self.own.written && self.waiting.is_empty())
+            && (partition.replicas.first() == Some(&self.id) && !partition.is_moving())
+            && (self.proposal.is_none() && self.handing_over.is_none() && self.ticks_until_handover == 0)
+    }
+
     /// Whether [`review`](Self::review) may have something new, ahead of the next tick.
     pub(crate) fn wants_review(&self) -> bool {
         self.proposal.is_none()

@@ -132,3 +132,25 @@ fn the_lead_goes_to_the_preferred_replica_once_it_has_everything_and_appends_res
     assert_eq!(leader.after_ticks(0), Some(Proposal::Successor(NodeId(2))));
     assert_eq!((leader.after_ticks(5), leader.takes_appends()), (None, true));
 }
+
+#[test]
+fn a_leader_rests_only_while_ticks_could_change_nothing() {
+    let level = |terms| {
+        let mut leader = leader(terms);
+        [2, 3].into_iter().for_each(|id| _ = leader.hears(id, at(0)));
+        leader.after_ticks(100);
+        leader
+    };
+    assert!(!level(terms([1, 2, 3], &[1, 2], 0)).is_at_rest(), "a follower is out of sync");
+    assert!(!level(terms([2, 1, 3], &[1, 2, 3], 0)).is_at_rest(), "another is the preferred leader");
+
+    let mut leader = level(terms([1, 2, 3], &[1, 2, 3], 0));
+    assert!(leader.is_at_rest() && leader.after_ticks(1000).is_none() && leader.is_at_rest());
+    leader.advance(at(1));
+    leader.hears(2, at(1));
+    assert!(!leader.is_at_rest(), "a follower lacks a record");
+    leader.hears(3, at(1));
+    assert!(leader.is_at_rest());
+    leader.link(NodeId(3), Link { subscription: 2, ..LINK }, Offset::ZERO);
+    assert!(!leader.is_at_rest(), "a follower has yet to report");
+}

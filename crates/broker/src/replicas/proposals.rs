@@ -21,7 +21,9 @@ impl Replicas {
 
     /// Lets one [`TICK`] pass. Returns all that is to be proposed, including what has been proposed before.
     pub fn tick(&self) -> Option<ProposeRequest> {
-        let (partitions, mut wakers) = (self.all(), Wakers::default());
+        let partitions: Vec<_> =
+            self.partitions.read().values().filter(|one| !one.is_resting()).cloned().collect();
+        let mut wakers = Wakers::default();
         let per_tick = self.move_bytes_per_tick();
         let _ = self.move_credit_bytes.fetch_update(Relaxed, Relaxed, |left| Some(left.min(0) + per_tick));
         for partition in &partitions {
@@ -32,18 +34,21 @@ impl Replicas {
                 partition.failed(&reason, &mut wakers);
                 self.nudge_follower(partition, &mut wakers);
             }
-            let tick = |leader: &mut Leader| {
-                leader.tick();
-                [leader.high_watermark(), leader.replicated_offset(), partition.log.start_offset()]
-            };
-            let news = partition.with_leader(&mut wakers, tick);
-            let digest = news.map(|news| {
+            let digest = |leader: &Leader| {
+                let news =
+                    [leader.high_watermark(), leader.replicated_offset(), partition.log.start_offset()];
                 news.iter()
                     .fold(0_i64, |digest, offset| digest.wrapping_mul(1_000_003).wrapping_add(offset.0))
+            };
+            let stamp = partition.stamp();
+            let news = partition.with_leader(&mut wakers, |leader| {
+                leader.tick();
+                digest(leader)
             });
-            if digest.is_some_and(|digest| partition.last_news.swap(digest, Relaxed) != digest) {
+            if news.is_some_and(|news| partition.last_news.swap(news, Relaxed) != news) {
                 partition.tell_feeds(&mut wakers);
             }
+            partition.try_to_rest(stamp, |leader| Some(digest(leader)) == news);
         }
         self.age_lanes();
         self.review_all(&partitions)
@@ -100,8 +105,8 @@ impl Replicas {
             let can_go = state.keepers().any(|id| id == self.id) && state.keepers().count() > 1;
             return can_go.then_some((state.partition_epoch, Change::Damaged(true)));
         }
-        // A lone replica has nothing to ask, and need not wait for an append in progress.
-        partition.as_leader(|leader| leader.followers().next())??;
+        // A lone replica, or one at rest, has nothing to ask, and need not wait for an append in progress.
+        partition.as_leader(|leader| leader.followers().next().filter(|_| !leader.is_at_rest()))??;
         let _no_append = partition.changing.lock();
         let review = |leader: &mut Leader| {
             let change = match leader.review(rules, |id, epoch| image.is_current(id, epoch))? {
