@@ -42,6 +42,7 @@ impl Group {
             ClassicPhase::Preparing => GroupState::PreparingRebalance,
             ClassicPhase::Completing => GroupState::CompletingRebalance,
             _ if self.member_count() == 0 => GroupState::Empty,
+            _ if self.awaits_targets => GroupState::Reconciling,
             _ if self.members.values().all(|member| member.share.is_settled()) => GroupState::Stable,
             _ => GroupState::Reconciling,
         }

@@ -40,6 +40,8 @@ pub(super) struct Group {
 
     /// The topics subscribed to, with their partition counts, as of the last rebalance or load.
     pub(super) subscribed: BTreeMap<TopicId, usize>,
+    /// Members have come or gone since the targets were worked out.
+    pub(super) awaits_targets: bool,
     /// When each of its timers is due, by the steady clock.
     pub(super) timers: BTreeMap<Timer, i64>,
 }

@@ -156,8 +156,14 @@ impl Edit<'_> {
         subscription: Subscription,
     ) -> Result<()> {
         self.check_seat(self.group.members.len())?;
+        let (polls, cause) = (profile.polls, format!("member {id} joined"));
         self.write_member(id, profile, subscription);
-        self.rebalance(Trigger::Members, format!("member {id} joined"));
+        // The answer to a heartbeat is made at once, and has the member's assignment.
+        if polls {
+            self.rebalance(Trigger::Members, cause);
+        } else {
+            self.rebalance_soon(cause);
+        }
         Ok(())
     }
 
@@ -241,7 +247,7 @@ impl Edit<'_> {
             }
             Request::Leave(_) => {
                 self.remove(id, Ok(()));
-                self.rebalance(Trigger::Members, format!("member {id} left"));
+                self.rebalance_soon(format!("member {id} left"));
             }
         }
         Ok(())

@@ -105,6 +105,8 @@ struct World {
     records: Vec<Record>,
     /// The streams that are owed an assignment.
     outdated: BTreeSet<StreamId>,
+    /// The groups that may await targets.
+    unsettled: BTreeSet<GroupName>,
     ended: Vec<(StreamId, Result<()>)>,
     answers: Vec<(Ticket, Result<Answer>)>,
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use anabranch_api::internal::StoredGroup;
 
-use super::Edit;
 use super::group::{Link, Member};
+use super::{Edit, Shard};
 use crate::assignor::Candidate;
-use crate::model::{Hold, MemberEpoch, MemberId, Partition, Share};
+use crate::model::{Hold, MemberEpoch, MemberId, Partition, Share, Time};
 use crate::store::Change;
 
 /// What changed, which tells whether a topic that is new to the group is older or newer than its subscription.
@@ -17,14 +17,42 @@ pub(super) enum Trigger {
     Topics,
 }
 
+impl Shard {
+    /// Works out the targets that joins and leaves have left to do. Call it before taking the records and notices
+    /// for a write. All who came or went during the last write then share one pass over their group.
+    pub fn settle(&mut self, now: Time) {
+        for name in std::mem::take(&mut self.world.unsettled) {
+            if self.groups.get(&name).is_some_and(|group| group.awaits_targets) {
+                self.edit(&name, now, |edit| edit.retarget());
+            }
+        }
+    }
+}
+
 impl Edit<'_> {
     pub(super) fn rebalance(&mut self, trigger: Trigger, cause: String) {
+        self.begin_epoch(trigger, cause);
+        self.retarget();
+    }
+
+    /// A rebalance whose targets wait for [`Shard::settle`]. If only its start is stored, the next load finishes it.
+    pub(super) fn rebalance_soon(&mut self, cause: String) {
+        self.begin_epoch(Trigger::Members, cause);
+        self.group.awaits_targets = true;
+        self.world.unsettled.insert(self.name.clone());
+    }
+
+    fn begin_epoch(&mut self, trigger: Trigger, cause: String) {
         let epoch = self.group.epoch().saturating_add(1);
         tracing::info!(group = %self.name, epoch, "rebalancing: {cause}");
         let info =
             StoredGroup { epoch, rebalance_cause: cause, rebalance_time_ms: self.now.wall_ms, classic: None };
         self.write(Change::Info(Some(info)));
         self.survey_topics(trigger);
+    }
+
+    fn retarget(&mut self) {
+        self.group.awaits_targets = false;
         for (id, target) in self.new_targets() {
             let share = Share { target, ..self.group.members[&id].share.clone() };
             self.advance(&id, share);

@@ -50,6 +50,8 @@ pub(super) trait Host: Sized + Send + 'static {
     /// By the steady clock.
     fn next_deadline_ms(&self) -> Option<i64>;
     fn tick(&mut self, now: Time, replies: &mut Vec<Reply>);
+    /// Does what is best done once for all the calls that one write covers.
+    fn settle(&mut self, _: Time) {}
     fn take_records(&mut self) -> Vec<Record>;
     /// Takes what must wait for the records so far.
     fn hold(&mut self, replies: &mut Vec<Reply>) -> Self::Held;
@@ -239,6 +241,8 @@ impl<H: Host> Driver<H> {
         loop {
             self.collect_records();
             if writing.is_none() {
+                self.host.settle(time_since(self.origin));
+                self.collect_records();
                 self.held = (self.host.hold(&mut self.replies), std::mem::take(&mut self.replies));
                 match std::mem::take(&mut self.backlog) {
                     Backlog { bytes: 0, .. } => self.release(),

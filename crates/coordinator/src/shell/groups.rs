@@ -123,6 +123,10 @@ impl Host for Groups {
         self.shard.tick(now);
     }
 
+    fn settle(&mut self, now: Time) {
+        self.shard.settle(now);
+    }
+
     fn take_records(&mut self) -> Vec<Record> {
         self.shard.take_records()
     }

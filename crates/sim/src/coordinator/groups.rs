@@ -71,6 +71,10 @@ impl Served for Groups {
         None
     }
 
+    fn settle(&mut self, at: &Place<'_>) {
+        self.shard.settle(at.time());
+    }
+
     fn take_records(&mut self, at: &Place<'_>) -> Vec<Record> {
         self.shard.set_image(at.session.image.clone(), at.time());
         self.shard.take_records()

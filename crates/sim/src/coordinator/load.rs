@@ -42,6 +42,8 @@ pub(super) trait Served: Debug + Sized {
     fn start(replay: Self::Replay, at: &Place<'_>) -> Self;
     fn tick(&mut self, at: &mut Place<'_>);
     fn handle(&mut self, at: &mut Place<'_>, message: &Message) -> Option<(Call, Result<Outcome>)>;
+    /// Comes before each write.
+    fn settle(&mut self, _: &Place<'_>) {}
     fn take_records(&mut self, at: &Place<'_>) -> Vec<Record>;
     /// Sets aside what must wait for the records so far.
     fn hold(&mut self);
@@ -218,6 +220,9 @@ impl<S: Served> Load<S> {
 
     fn write(&mut self, at: &mut Place<'_>) {
         let Stage::Serving(served) = &mut self.stage else { return };
+        if self.call.is_none() {
+            served.settle(at);
+        }
         self.backlog.push(&served.take_records(at), at.net.wall_ms());
         if self.call.is_some() {
             return;

@@ -43,7 +43,7 @@ impl History {
 
     fn step(&mut self, number: usize) {
         let (members, topic) = (self.members(), TOPICS[self.rng.usize(..3)]);
-        match (self.rng.u8(..16), self.rng.choice(members)) {
+        match (self.rng.u8(..17), self.rng.choice(members)) {
             (0..=2, _) | (_, None) => {
                 let instance_id =
                     if self.rng.u8(..3) == 0 { format!("i{}", self.rng.u8(..2)) } else { String::new() };
@@ -79,8 +79,32 @@ impl History {
                 self.rig.put_topic(topic, count + self.rng.usize(1..4));
             }
             (14, _) => self.rig.delete_topic(topic),
+            (15, _) => self.burst(number),
             _ => self.rig.fail_over(),
         }
+    }
+
+    /// Members come and go during one write, and the coordinator may fail before it has given them targets.
+    fn burst(&mut self, number: usize) {
+        self.rig.is_writing = true;
+        for member in self.members() {
+            match self.rng.u8(..4) {
+                0 => self.rig.leave(&member, true),
+                1 => self.acknowledge(&member),
+                _ => {}
+            }
+        }
+        let ids: Vec<_> = (0..self.rng.usize(..4)).map(|step| format!("m{number}-{step}")).collect();
+        for id in &ids {
+            let new = Join { subscription: Some(self.subscription()), ..join(id, &[]) };
+            self.joins.insert(id.clone(), new.clone());
+            self.rig.join(new).unwrap();
+        }
+        if self.rng.u8(..3) == 0 {
+            self.rig.fail_over();
+            ids.iter().for_each(|id| self.rig.join(self.joins[id].clone()).unwrap());
+        }
+        self.rig.finish_writing();
     }
 
     fn check_one_reader_each(&mut self) {

@@ -184,3 +184,18 @@ fn a_join_to_a_large_group_writes_only_for_the_members_that_it_affects() {
     (0..999).for_each(|number| rig.acknowledge(&format!("m{number}")));
     assert!(rig.assignments.values().all(|assignment| assignment.topics[0].partitions.len() == 10));
 }
+
+#[test]
+fn members_that_join_during_one_write_are_each_assigned_once() {
+    let mut rig = Rig::new(&[("t", 200)]);
+    rig.is_writing = true;
+    for number in 0..100 {
+        rig.join(join(&format!("m{number}"), &["t"])).unwrap();
+    }
+    assert_eq!(rig.describe().state(), GroupState::Reconciling);
+    rig.finish_writing();
+
+    assert_eq!(rig.describe().state(), GroupState::Stable);
+    assert_eq!(rig.assignments.len(), 100);
+    assert!(rig.assignments.values().all(|assignment| assignment.topics[0].partitions.len() == 2));
+}

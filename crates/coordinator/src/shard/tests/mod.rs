@@ -26,7 +26,8 @@ pub(crate) fn put_topic(image: &mut Image, name: &str, partitions: usize) -> Top
     let id = image.topic_ids.get(name).copied().unwrap_or(TopicId(u128::from(image.version).to_be_bytes()));
     let leader = Some(anabranch_api::NodeId(1));
     let partition = image::Partition { leader, ..Default::default() };
-    let (internal, partitions) = (name.starts_with("__"), vec![partition; partitions]);
+    let (internal, partitions) =
+        (name.starts_with("__"), std::iter::repeat_n(partition, partitions).collect());
     image.topic_ids.insert(name.to_owned(), id);
     image.topics.insert(
         id,
@@ -113,6 +114,8 @@ struct Rig {
     streams: Vec<String>,
     assignments: BTreeMap<String, Assignment>,
     ends: BTreeMap<String, Result<()>>,
+    /// A write is in flight, so records pile up and nobody is told anything.
+    is_writing: bool,
 }
 
 impl Rig {
@@ -121,12 +124,29 @@ impl Rig {
         topics.iter().for_each(|(name, partitions)| _ = put_topic(&mut image, name, *partitions));
         let shard = Replay::default().finish(Arc::new(image.clone()), Settings::default(), now);
         let (log, streams, assignments, ends, settings, calls, answers) = Default::default();
-        Self { settings, calls, answers, shard, image, now, log, streams, assignments, ends }
+        Self {
+            settings,
+            calls,
+            answers,
+            shard,
+            image,
+            now,
+            log,
+            streams,
+            assignments,
+            ends,
+            is_writing: false,
+        }
     }
 
     /// Runs a handler, commits its records and delivers its notices.
     fn with<T>(&mut self, handler: impl FnOnce(&mut Shard, Time) -> T) -> T {
         let outcome = handler(&mut self.shard, self.now);
+        if self.is_writing {
+            self.log.extend(self.shard.take_records());
+            return outcome;
+        }
+        self.shard.settle(self.now);
         self.log.extend(self.shard.take_records());
         for (ticket, answer) in self.shard.take_answers() {
             assert!(self.answers.insert(ticket, answer).is_none(), "a ticket gets one answer");
@@ -139,6 +159,11 @@ impl Rig {
             }
         }
         outcome
+    }
+
+    fn finish_writing(&mut self) {
+        self.is_writing = false;
+        self.with(|_, _| ());
     }
 
     fn join(&mut self, join: Join) -> Result<()> {
