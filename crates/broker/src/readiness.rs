@@ -58,7 +58,7 @@ mod tests {
     fn image(session: u64, partition: Partition) -> Image {
         let (mut image, id) = (Image::default(), TopicId([1; 16]));
         image.brokers.insert(ME, Arc::new(Node { epoch: session, live: true, ..Node::default() }));
-        let (name, partitions) = ("orders".to_owned(), vec![partition]);
+        let (name, partitions) = ("orders".to_owned(), [partition].into_iter().collect());
         let topic = Topic { id, name, internal: false, configs: Default::default(), partitions, view: None };
         image.topics.insert(id, Arc::new(topic));
         image

@@ -140,7 +140,7 @@ async fn create_topic(
         }));
     }
     let (name, configs) = (request.name, request.configs);
-    let created = Topic { id, name, internal: false, configs, partitions: Vec::new(), view: None };
+    let created = Topic { id, name, internal: false, configs, partitions: Default::default(), view: None };
     let configs = match source {
         Some(source) => config::describe_lanes(source, &image.settings),
         None => config::describe(Some(&created), &image.settings),

@@ -56,7 +56,7 @@ impl Survey for Watched {
 }
 
 fn survey_cluster(scrape: &Scrape, image: &Image) {
-    let partitions = || image.topics.values().flat_map(|topic| &topic.partitions);
+    let partitions = || image.topics.values().flat_map(|topic| topic.partitions.iter());
     let brokers = || image.brokers.values();
     for (name, help, count) in [
         ("partitions", "Partitions in the cluster, without lanes", partitions().count()),

@@ -12,6 +12,7 @@ use crate::config::{ClusterSettings, TopicConfig};
 pub use crate::lanes::{LaneView, Located};
 use crate::names;
 pub use crate::partition::Partition;
+pub use crate::partitions::Partitions;
 use crate::security::Security;
 
 const REMEMBERED_REQUESTS: usize = 1024;
@@ -45,7 +46,7 @@ pub struct Topic {
     pub internal: bool,
     pub configs: BTreeMap<String, String>,
     /// Those that brokers store, so none in a lane topic. [`Image::shown`] gives those that clients see.
-    pub partitions: Vec<Partition>,
+    pub partitions: Partitions,
     pub view: Option<LaneView>,
 }
 
@@ -135,7 +136,7 @@ impl Image {
             let view = info.lanes.as_ref().map(|lanes| LaneView::new(lanes, self)).transpose()?;
             self.lane_topics.extend(view.map(|view| (view.source, id)));
             let (name, internal) = (info.name.clone(), info.internal);
-            let topic = Topic { id, name, internal, configs, partitions: vec![], view };
+            let topic = Topic { id, name, internal, configs, partitions: Partitions::default(), view };
             self.topic_ids.insert(info.name.clone(), id);
             self.topics.insert(id, Arc::new(topic));
         }
@@ -320,7 +321,7 @@ impl Topic {
 
     /// The stored partitions with their indexes.
     pub fn indexed(&self) -> impl Iterator<Item = (i32, &Partition)> {
-        (0..).zip(&self.partitions)
+        (0..).zip(self.partitions.iter())
     }
 
     pub fn to_info(&self) -> internal::TopicInfo {

@@ -17,6 +17,7 @@ mod metadata_client;
 pub mod metrics;
 pub mod names;
 mod partition;
+mod partitions;
 mod peers;
 mod reserve;
 mod running;

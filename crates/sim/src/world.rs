@@ -175,7 +175,8 @@ impl World {
             world.transactors.iter().all(Transactor::is_done) && world.checks.transactions.have_ended()
         });
         self.until("full in-sync sets, and preferred leaders", |world| {
-            let mut partitions = world.metadata.image.topics.values().flat_map(|topic| &topic.partitions);
+            let mut partitions =
+                world.metadata.image.topics.values().flat_map(|topic| topic.partitions.iter());
             world.is_replicated()
                 && partitions.all(|partition| partition.leader == partition.replicas.first().copied())
         });
@@ -196,7 +197,7 @@ impl World {
     }
 
     pub(crate) fn is_replicated(&self) -> bool {
-        let mut partitions = self.metadata.image.topics.values().flat_map(|topic| &topic.partitions);
+        let mut partitions = self.metadata.image.topics.values().flat_map(|topic| topic.partitions.iter());
         partitions.all(|partition| {
             !partition.is_moving() && partition.in_sync_replicas.len() == partition.replicas.len()
         })

@@ -61,8 +61,14 @@ impl Fixture {
         let store = Store::open(Arc::new(MemoryDisk::new()), "/logs", StoreOptions::default()).unwrap();
         let id = PartitionId { topic: TopicId([1; 16]), index: 0 };
         let (name, configs) = ("t".to_owned(), BTreeMap::new());
-        let topic =
-            Topic { id: id.topic, name, internal: false, configs, partitions: Vec::new(), view: None };
+        let topic = Topic {
+            id: id.topic,
+            name,
+            internal: false,
+            configs,
+            partitions: Default::default(),
+            view: None,
+        };
         let log = store.log(id.into(), "t", LogConfig::default());
         let config = Arc::new(Image::default().topic_config(&topic));
         let partition = Arc::new(Partition::new(id, &topic, NodeId(1), log, config));

@@ -8,7 +8,7 @@ use anabranch_api::internal::{Holding, LogEnd};
 use anabranch_api::{NodeId, Result, TopicId};
 use anabranch_log::{Log, LogConfig};
 use anabranch_service::config::TopicConfig;
-use anabranch_service::image::Topic;
+use anabranch_service::image::{self, Partitions, Topic};
 use anabranch_service::{Holder, Image};
 use imbl::ordmap::DiffItem;
 
@@ -60,10 +60,14 @@ impl Replicas {
         let touches_all =
             std::mem::replace(&mut session.live, live) != live || image.settings != before.settings;
         for change in before.topics.diff(&image.topics) {
-            if let DiffItem::Add(_, topic) | DiffItem::Update { new: (_, topic), .. } = &change {
-                session.has_strays |=
-                    topic.partitions.iter().any(|one| one.former_replicas.contains(&self.id));
-            }
+            let has_left = |one: &image::Partition| one.former_replicas.contains(&self.id);
+            session.has_strays |= match &change {
+                DiffItem::Add(_, topic) => topic.partitions.iter().any(has_left),
+                DiffItem::Update { old: (_, old), new: (_, topic) } => {
+                    topic.partitions.changed_since(&old.partitions).any(|(_, one)| has_left(one))
+                }
+                DiffItem::Remove(..) => false,
+            };
             match change {
                 DiffItem::Remove(_, topic) => {
                     topic.indexed().for_each(|(index, _)| self.remove(topic.id, index))
@@ -95,10 +99,8 @@ impl Replicas {
     fn update(&self, topic: &Topic, old: Option<&Topic>, image: &Image, live: bool) {
         let config = Arc::new(image.topic_config(topic));
         let (mut wakers, mut unsynced) = (Wakers::default(), Vec::new());
-        for (index, state) in topic.indexed() {
-            if old.is_some_and(|old| old.partitions.get(index as usize) == Some(state)) {
-                continue;
-            }
+        let none = Partitions::default();
+        for (index, state) in topic.partitions.changed_since(old.map_or(&none, |old| &old.partitions)) {
             if !state.replicas.contains(&self.id) {
                 self.remove(topic.id, index);
                 continue;

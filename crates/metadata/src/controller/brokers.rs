@@ -46,7 +46,7 @@ impl Controller {
                 "broker {id} cannot be drained, since no other broker would remain"
             )));
         }
-        let (mut placer, mut placing) = (Placer::new(draft, &self.holdings, &[]), None);
+        let (mut placer, mut placing) = (Placer::new(draft, &self.holdings, &Default::default()), None);
         for key in self.holdings.of(id) {
             let topic = &image.topics[&key.0];
             if placing.replace(topic.id) != Some(topic.id) {

@@ -7,7 +7,7 @@ use anabranch_api::internal::Role;
 use anabranch_api::v1::Placement;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_service::Image;
-use anabranch_service::image::Partition;
+use anabranch_service::image::Partitions;
 
 use super::Draft;
 use super::holdings::{Holdings, Load};
@@ -31,7 +31,7 @@ pub(super) struct Placer {
 
 impl Placer {
     /// `partitions` are those that the topic has.
-    pub(super) fn new(draft: &Draft, holdings: &Holdings, partitions: &[Partition]) -> Self {
+    pub(super) fn new(draft: &Draft, holdings: &Holdings, partitions: &Partitions) -> Self {
         let brokers = &draft.image().brokers;
         let rack = |id| brokers[id].details.as_ref().map(|details| details.rack.clone()).unwrap_or_default();
         let candidates =
@@ -49,7 +49,7 @@ impl Placer {
     }
 
     /// Goes on to the topic that has these partitions. What was placed so far still counts in the cluster.
-    pub(super) fn turn_to(&mut self, partitions: &[Partition]) {
+    pub(super) fn turn_to(&mut self, partitions: &Partitions) {
         let mut in_topic: BTreeMap<NodeId, Load> = BTreeMap::new();
         for (place, id) in partitions.iter().flat_map(|partition| partition.target_replicas().enumerate()) {
             in_topic.entry(id).or_default().add(place);

@@ -293,7 +293,7 @@ mod tests {
             name: "t".into(),
             internal,
             configs: values(configs),
-            partitions: vec![],
+            partitions: Default::default(),
             view: None,
         }
     }

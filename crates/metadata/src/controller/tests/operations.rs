@@ -50,7 +50,7 @@ impl Cluster {
     fn targets(&self, prefix: &str) -> Vec<Vec<i32>> {
         let topics = self.image.topics.values().filter(|topic| topic.name.starts_with(prefix));
         topics
-            .flat_map(|topic| &topic.partitions)
+            .flat_map(|topic| topic.partitions.iter())
             .map(|one| one.target_replicas().map(|id| id.0).collect())
             .collect()
     }
@@ -122,7 +122,7 @@ fn balancing_gives_a_new_broker_its_share_and_copies_nothing_else() {
         let targets = cluster.targets("");
         assert!(spread(targets.iter().flatten(), old + 1) <= 1, "seed {seed}");
         assert!(spread(targets.iter().map(|list| &list[0]), old + 1) <= 2, "seed {seed}");
-        let partitions = cluster.image.topics.values().flat_map(|topic| &topic.partitions);
+        let partitions = cluster.image.topics.values().flat_map(|topic| topic.partitions.iter());
         let copies: usize = partitions.map(|one| one.adding_replicas.len()).sum();
         let share = targets.iter().flatten().count().div_ceil(old as usize + 1);
         assert!(copies <= share + share / 10, "seed {seed}: {copies} copies for a share of {share}");

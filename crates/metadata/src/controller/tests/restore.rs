@@ -107,7 +107,7 @@ fn logs_that_moved_or_were_added_after_the_backup_are_taken_in_and_empty_partiti
 
     assert_eq!(cluster.leaders("t"), [Some(9), Some(1), Some(4)]);
     assert_eq!(cluster.partition().replicas, [1, 4, 9].map(NodeId));
-    for partition in &cluster.image.topic("t").unwrap().partitions {
+    for partition in cluster.image.topic("t").unwrap().partitions.iter() {
         assert!(
             partition.replicas.len() == 3 && !partition.is_moving() && partition.former_replicas.is_empty()
         );
