@@ -14,7 +14,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Connection and output")]
-pub(super) struct Common {
+pub(crate) struct Common {
     /// Brokers to make first contact with [default: localhost:9092]
     #[arg(long, global = true, env = "ANABRANCH_BOOTSTRAP_SERVER", value_name = "HOST:PORT,...")]
     bootstrap_server: Vec<String>,
@@ -60,6 +60,12 @@ impl Common {
     /// Refuses any of `properties` that is not about the connection.
     pub(super) async fn connect(&self, properties: Properties, client_id: &str) -> Result<Client> {
         Ok(self.builder(properties, client_id)?.connect().await?)
+    }
+
+    /// A client that has made no contact yet, for a server whose visitors give their own passwords.
+    pub(crate) fn for_visitors(mut self, client_id: &str) -> Result<Client> {
+        self.credentials.drop_user()?;
+        Ok(self.builder(self.properties()?, client_id)?.build_unconnected()?)
     }
 
     fn builder(&self, mut properties: Properties, client_id: &str) -> Result<ClientBuilder> {

@@ -41,6 +41,8 @@ pub(super) struct Credentials {
     /// A file that holds the user's password
     #[arg(long, global = true, env = "ANABRANCH_PASSWORD_FILE", value_name = "FILE")]
     password_file: Option<PathBuf>,
+    #[arg(skip)]
+    has_no_user: bool,
 }
 
 impl Credentials {
@@ -56,6 +58,15 @@ impl Credentials {
             files.into_iter().filter_map(|(name, path)| Some(flag(name, &path.as_ref()?.to_string_lossy())));
         let flags = self.tls.then(|| "--tls".to_owned()).into_iter().chain(files);
         flags.chain(self.user.iter().map(|user| flag("user", user))).map(|flag| format!(" {flag}")).collect()
+    }
+
+    /// Has [`apply`](Self::apply) pass over any user that a variable or a properties file names.
+    pub(super) fn drop_user(&mut self) -> Result<()> {
+        self.has_no_user = true;
+        match self.user {
+            Some(_) => fail("the console takes no --user: people log in to it as themselves"),
+            None => Ok(()),
+        }
     }
 
     /// The flags win over the properties.
@@ -76,6 +87,9 @@ impl Credentials {
         let (tls, login) = (self.tls_settings(properties)?, login(properties)?);
         if uses_tls || self.tls || self.tls_ca.is_some() || self.tls_client_cert.is_some() {
             builder = builder.tls(tls);
+        }
+        if self.has_no_user {
+            return Ok(builder);
         }
         let inherited = std::env::var(USER_VARIABLE).ok().filter(|user| !user.is_empty());
         let is_left_open = login.is_none() && (protocol.is_none() || uses_sasl);

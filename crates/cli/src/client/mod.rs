@@ -22,6 +22,7 @@ mod transactions;
 pub(crate) mod usage;
 mod users;
 
+pub(crate) use connection::Common;
 use failure::Context;
 pub(crate) use failure::{Failure, Result};
 pub(crate) use output::{note, print};

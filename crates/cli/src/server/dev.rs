@@ -13,6 +13,7 @@ use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{ClientListeners, local_address, parse_address};
+use super::console::{self, Hosts};
 use super::invalid;
 use super::process::{Logging, Services, serve};
 use super::security::ClientAccess;
@@ -39,10 +40,13 @@ pub(crate) struct Dev {
     #[arg(long, env = "ANABRANCH_PUBLISHED")]
     published: bool,
 
-    /// Where to serve /healthz, /readyz and /metrics
+    /// Where to serve the console, /healthz, /readyz and /metrics
     #[arg(long, env = "ANABRANCH_HTTP_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:9080")]
     #[arg(value_parser = parse_address)]
     http_listen: String,
+
+    #[command(flatten)]
+    hosts: Hosts,
 
     /// How many brokers to run. Each further one listens on the next port
     #[arg(long, env = "ANABRANCH_BROKERS", value_name = "N", default_value_t = 1)]
@@ -108,6 +112,7 @@ impl Dev {
             listeners.iter_mut().flatten().try_for_each(|listener| self.listeners.publish(listener))?;
         }
         let clients = listeners.iter().map(|listeners| advertised(listeners)).collect::<Vec<_>>();
+        let pages = console::in_process(&self.hosts, &self.access, &mut listeners).await?;
 
         let (socket, address) = internal_socket().await?;
         let metadata = vec![address.clone()];
@@ -147,6 +152,8 @@ impl Dev {
             services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;
         }
         self.create_topics(&internal_addresses[0]).await?;
+        console::warn_if_exposed(services);
+        services.pages.set(pages);
 
         let http = services.http_address.as_deref().unwrap_or_default();
         let ready = format!(
@@ -155,7 +162,7 @@ impl Dev {
             dir.display()
         );
         Ok(if std::io::stdout().is_terminal() {
-            format!("{ready}\n{}", self.suggestion(&clients[0]))
+            format!("{ready}\n\nThe console is at http://{http}\n{}", self.suggestion(&clients[0]))
         } else {
             ready
         })

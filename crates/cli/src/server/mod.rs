@@ -1,8 +1,9 @@
-//! The commands that run servers: the three services, and `dev`, which runs them all.
+//! The commands that run servers: the three services, the console, and `dev`, which runs them all.
 
 mod addresses;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod allocator;
+mod console;
 mod dev;
 mod logging;
 mod probe;
@@ -23,6 +24,8 @@ pub(crate) enum Command {
     Broker(services::Broker),
     /// Run a coordinator, which manages consumer groups
     Coordinator(services::Coordinator),
+    /// Serve the web console for a cluster
+    Console(console::Console),
     /// Ask a server whether it is ready, as a container's health check does
     Probe(probe::Probe),
 }
@@ -37,6 +40,7 @@ impl Command {
             Self::Metadata(metadata) => metadata.run(),
             Self::Broker(broker) => broker.run(),
             Self::Coordinator(coordinator) => coordinator.run(),
+            Self::Console(console) => console.run(),
             Self::Probe(probe) => probe.run(),
         };
         outcome.inspect_err(logging::exit_if_json)

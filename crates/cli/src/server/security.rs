@@ -166,6 +166,10 @@ impl ClientAccess {
         })
     }
 
+    pub(super) fn requires_certificates(&self) -> bool {
+        self.tls_client_ca.is_some() && self.tls_client_auth != Some(ClientAuth::Requested)
+    }
+
     /// What a client command needs to reach such a broker.
     pub(super) fn client_flags(&self) -> String {
         let tls = if self.tls_cert.is_some() { " --tls-ca CA_FILE" } else { "" };

@@ -6,6 +6,7 @@ mod backup;
 mod batch_api;
 #[cfg(feature = "compat")]
 mod compat;
+mod console;
 mod consumer;
 mod crashes;
 #[cfg(feature = "compat")]

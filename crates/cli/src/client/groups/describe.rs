@@ -3,6 +3,7 @@
 use anabranch_client::{
     Client, ErrorCode, GroupDescription, GroupMember, GroupState, GroupType, PartitionLag, TopicPartitions,
 };
+use anabranch_console::tasks::lanes::idle_members;
 use serde_json::{Value, json};
 
 use super::{idle, state_name, type_name};
@@ -215,7 +216,7 @@ fn group_json(group: &GroupDescription) -> Value {
         "coordinator_id": group.coordinator_id,
         "broker": group.broker.as_ref().map(|broker| json!({ "id": broker.id, "address": broker.address })),
         "last_rebalance": group.last_rebalance.as_ref().map(|last| json!({ "cause": last.cause, "time_ms": last.time_ms })),
-        "idle_members": idle::count(group),
+        "idle_members": idle_members(group),
         "members": members.collect::<Value>(),
         "partitions": partitions.collect::<Value>(),
     })

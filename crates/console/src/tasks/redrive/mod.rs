@@ -1,80 +1,93 @@
-//! `anabranch redrive`, which sends dead letters back to where they came from.
+//! Sends dead letters back to where they came from.
 
 mod destinations;
-mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anabranch_client::OffsetSpec;
-use anabranch_consumer::{Client, Consumer, DeadLetter, ErrorCode, Record, StartFrom, TopicPartition};
+use anabranch_consumer::{
+    Client, Consumer, DeadLetter, Error, ErrorCode, Record, Result, StartFrom, TopicPartition,
+};
 use anabranch_producer::{Delivery, Producer};
 use tokio_util::sync::CancellationToken;
 
 use self::destinations::{Destination, Destinations};
-use self::report::Report;
-use super::connection::Common;
-use super::failure::{Context, Result, fail};
-use super::output::note;
-use super::signals;
 
 /// At most this many are sent again after a crash.
 const RECORDS_PER_COMMIT: usize = 1000;
 /// How long any one wait may take. It covers the session of an earlier run that was killed.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-#[derive(Debug, clap::Args)]
-pub(crate) struct Redrive {
-    /// The dead-letter topic
-    #[arg(long)]
-    topic: String,
-    /// The group that remembers what has been sent [default: redrive.TOPIC]
-    #[arg(long)]
-    group: Option<String>,
-    /// Show what would go where, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Warn of and pass over a record that names no origin, or one that no longer exists
-    #[arg(long)]
-    skip_invalid: bool,
+#[derive(Debug)]
+pub struct Redrive {
+    /// The dead-letter topic.
+    pub topic: String,
+    /// It remembers what has been sent.
+    pub group: String,
+    /// Count what would go where, and change nothing.
+    pub dry_run: bool,
+    /// Pass over a record that names no origin, or one that no longer exists. Otherwise such a record ends the run
+    /// with [`ErrorCode::InvalidRecord`], and [`Report::met_invalid`] is set.
+    pub skip_invalid: bool,
+    /// Takes each line of news, such as a warning.
+    pub note: fn(&str),
+}
 
-    #[command(flatten)]
-    common: Common,
+/// What a run did, up to its end or its failure.
+#[derive(Debug, Default)]
+pub struct Report {
+    /// How many records went to each partition.
+    pub sent: BTreeMap<TopicPartition, u64>,
+    pub skipped: u64,
+    pub met_invalid: bool,
+    pub failure: Option<Error>,
+}
+
+impl Report {
+    fn count(&mut self, destination: TopicPartition) {
+        *self.sent.entry(destination).or_default() += 1;
+    }
+}
+
+pub fn default_group(topic: &str) -> String {
+    format!("redrive.{topic}")
 }
 
 impl Redrive {
-    pub(super) async fn run(self) -> Result<()> {
-        let stop = signals::stop_requests()?;
-        let client = self.common.connect(self.common.properties()?, "anabranch-redrive").await?;
-        let group = self.group.clone().unwrap_or_else(|| format!("redrive.{}", self.topic));
+    /// Fails only if it cannot begin. Once `stop` is cancelled, it ends with [`ErrorCode::Closed`] in the report.
+    pub async fn run(&self, client: &Client, stop: &CancellationToken) -> Result<Report> {
         let ends = client.list_offsets(&self.topic, &[], OffsetSpec::Latest).await?;
 
-        let builder = Consumer::builder(&client).group(&group).auto_commit(false);
+        let builder = Consumer::builder(client).group(&self.group).auto_commit(false);
         let builder = builder.start_from(StartFrom::Earliest).stop_at_end(true);
         let (consumer, producer) = if self.dry_run {
             (builder.assign_topic(&self.topic).await?, None)
         } else {
-            until_empty(&client, &group, &stop).await?;
+            until_empty(client, self, stop).await?;
             // As a member, so that two runs which start together do not both send everything.
-            (builder.subscribe([&self.topic]).await?, Some(producer(&client)?))
+            (builder.subscribe([&self.topic]).await?, Some(producer(client)?))
         };
         let mut pass = Pass {
             ends: ends.iter().filter_map(|end| Some((end.partition, end.offset?))).collect(),
             consumer,
             producer,
-            destinations: Destinations::new(client),
-            skip_invalid: self.skip_invalid,
+            destinations: Destinations::new(client.clone()),
+            settings: self,
             report: Report::default(),
         };
-        let outcome = pass.run(&stop).await;
-        let left = pass.consumer.abandon().await.context("cannot leave the group");
-        let printed = pass.report.print(self.common.output, &self.topic, &group, self.dry_run);
-        outcome.and(left).and(printed)
+        let outcome = pass.run(stop).await;
+        let left = pass.consumer.abandon().await.map_err(|error| error.context("cannot leave the group"));
+        Ok(Report { failure: outcome.and(left).err(), ..pass.report })
     }
 }
 
 /// An earlier run keeps its partitions for a while after it is killed, and this one would end without reading them.
-async fn until_empty(client: &Client, group: &str, stop: &CancellationToken) -> Result<()> {
+async fn until_empty(
+    client: &Client,
+    Redrive { group, note, .. }: &Redrive,
+    stop: &CancellationToken,
+) -> Result<()> {
     const POLL_INTERVAL: Duration = Duration::from_millis(200);
     let has_members = async || match client.describe_group(group).await {
         Err(error) if error.code() == ErrorCode::UnknownGroup => Ok(false),
@@ -83,11 +96,14 @@ async fn until_empty(client: &Client, group: &str, stop: &CancellationToken) -> 
     if !has_members().await? {
         return Ok(());
     }
-    note(format_args!("waiting for another run in group '{group}' to end"));
+    note(&format!("waiting for another run in group '{group}' to end"));
     let deadline = Instant::now() + PATIENCE;
     while has_members().await? {
         if stop.is_cancelled() || Instant::now() > deadline {
-            return fail(format!("another run in group '{group}' has not ended"));
+            return Err(Error::new(
+                ErrorCode::GroupNotEmpty,
+                format!("another run in group '{group}' has not ended"),
+            ));
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
@@ -95,18 +111,18 @@ async fn until_empty(client: &Client, group: &str, stop: &CancellationToken) -> 
 }
 
 fn producer(client: &Client) -> Result<Producer> {
-    Ok(Producer::builder(client).create_topics(false).delivery_timeout(PATIENCE).build()?)
+    Producer::builder(client).create_topics(false).delivery_timeout(PATIENCE).build()
 }
 
 /// One pass over the dead-letter topic.
-struct Pass {
+struct Pass<'a> {
     /// Where each partition ended at the start. A record that fails again lands past it, and is left for another run.
     ends: BTreeMap<i32, i64>,
     consumer: Consumer,
     /// Absent in a dry run.
     producer: Option<Producer>,
     destinations: Destinations,
-    skip_invalid: bool,
+    settings: &'a Redrive,
     report: Report,
 }
 
@@ -116,15 +132,16 @@ enum Fate {
     Sent(TopicPartition, Option<Delivery>),
 }
 
-impl Pass {
+impl Pass<'_> {
     async fn run(&mut self, stop: &CancellationToken) -> Result<()> {
         loop {
             let mut records = tokio::select! {
                 biased;
-                () = stop.cancelled() => return fail("interrupted; run it again for the rest"),
+                () = stop.cancelled() => return Err(Error::new(ErrorCode::Closed, "interrupted; run it again for the rest")),
                 records = self.consumer.recv_batch(RECORDS_PER_COMMIT) => records?,
                 () = tokio::time::sleep(PATIENCE) => {
-                    return fail(format!("no dead letter could be read for {PATIENCE:?}; run it again for the rest"));
+                    let message = format!("no dead letter could be read for {PATIENCE:?}; run it again for the rest");
+                    return Err(Error::new(ErrorCode::TimedOut, message));
                 }
             };
             if records.is_empty() {
@@ -158,7 +175,7 @@ impl Pass {
                     Ok(_) => self.report.count(origin),
                     Err(error) => {
                         stuck.insert(record.partition());
-                        outcome = outcome.and(Err(error).context(cannot_send(record, &origin)));
+                        outcome = outcome.and(Err(error.context(cannot_send(record, &origin))));
                     }
                 },
             }
@@ -168,8 +185,8 @@ impl Pass {
         }
         if self.producer.is_some() {
             let committed = self.consumer.commit_offsets(next_offsets).await;
-            outcome =
-                outcome.and(committed.context("cannot commit, so another run will send some records again"));
+            let context = "cannot commit, so another run will send some records again";
+            outcome = outcome.and(committed.map_err(|error| error.context(context)));
         }
         outcome
     }
@@ -187,15 +204,16 @@ impl Pass {
         let origin = letter.origin().clone();
         let Some(producer) = &self.producer else { return Ok(Fate::Sent(origin, None)) };
         let delivery = producer.send(restored(record, &letter, destination)).await;
-        let delivery = delivery.context(cannot_send(record, &origin))?;
+        let delivery = delivery.map_err(|error| error.context(cannot_send(record, &origin)))?;
         Ok(Fate::Sent(origin, Some(delivery)))
     }
 
-    fn refuse(&self, why: &str) -> Result<Fate> {
-        if !self.skip_invalid {
-            return fail(format!("{why} (--skip-invalid passes over it)"));
+    fn refuse(&mut self, why: &str) -> Result<Fate> {
+        if !self.settings.skip_invalid {
+            self.report.met_invalid = true;
+            return Err(Error::new(ErrorCode::InvalidRecord, why));
         }
-        note(format_args!("warning: {why}"));
+        (self.settings.note)(&format!("warning: {why}"));
         Ok(Fate::Skipped)
     }
 }

@@ -3,9 +3,7 @@
 use std::collections::HashMap;
 
 use anabranch_client::ConfigScope;
-use anabranch_consumer::{Client, ErrorCode, TopicPartition};
-
-use crate::client::failure::{Context, Result};
+use anabranch_consumer::{Client, ErrorCode, Result, TopicPartition};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Destination {
@@ -45,7 +43,10 @@ impl Destinations {
                 Err(error) if matches!(error.code(), ErrorCode::UnknownTopic | ErrorCode::InvalidTopic) => {
                     None
                 }
-                described => Some(described.context(format_args!("cannot look up topic '{name}'"))?),
+                described => Some(
+                    described
+                        .map_err(|error| error.context(format_args!("cannot look up topic '{name}'")))?,
+                ),
             };
             if self.topics.len() == Self::MAX_TOPICS {
                 self.topics.clear();
@@ -55,7 +56,7 @@ impl Destinations {
         Ok(self.topics[name].filter(|topic| origin.partition() < topic.partitions as i32))
     }
 
-    async fn describe(&self, name: &str) -> anabranch_client::Result<Destination> {
+    async fn describe(&self, name: &str) -> Result<Destination> {
         let partitions = self.client.describe_topic(name).await?.partitions.len();
         let configs = self.client.describe_configs(ConfigScope::Topic(name.to_owned())).await?;
         let value =

@@ -1,0 +1,127 @@
+//! `anabranch console`, and the console that `dev` serves.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anabranch_api::Result;
+use anabranch_client::Client;
+use anabranch_console::{Config, Router};
+use anabranch_gateway::Listener;
+use anabranch_service::{Running, bind};
+use tracing::level_filters::LevelFilter;
+
+use super::addresses::{local_address, parse_address};
+use super::invalid;
+use super::process::{Logging, Services, serve};
+use super::security::ClientAccess;
+use crate::client::{Common, Failure};
+
+const CLIENT_ID: &str = "anabranch-console";
+/// No `--listen` can have this name, because of its dot.
+const LISTENER: &str = "dev.console";
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Hosts {
+    /// A name that browsers may reach the console by, besides localhost and IP addresses; repeat it for several
+    #[arg(long, env = "ANABRANCH_ALLOWED_HOST", value_name = "NAME", value_delimiter = ',')]
+    #[arg(value_parser = parse_host)]
+    allowed_host: Vec<String>,
+}
+
+fn parse_host(text: &str) -> Result<String> {
+    let name = text.trim();
+    let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_'));
+    (is_name.then(|| name.to_owned()))
+        .ok_or_else(|| invalid("expected a name with no scheme or port, such as console.example.com"))
+}
+
+#[derive(Debug, clap::Args)]
+#[command(mut_arg("user", |flag| flag.hide(true)), mut_arg("password_file", |flag| flag.hide(true)))]
+#[command(mut_arg("output", |flag| flag.hide(true)))]
+pub(crate) struct Console {
+    /// Where to serve the console, /healthz, /readyz and /metrics
+    #[arg(long, env = "ANABRANCH_HTTP_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:9080")]
+    #[arg(value_parser = parse_address)]
+    http_listen: String,
+
+    #[command(flatten)]
+    hosts: Hosts,
+
+    #[command(flatten)]
+    logging: Logging,
+
+    #[command(flatten)]
+    connection: Common,
+}
+
+impl Console {
+    /// It is ready whether or not the cluster is, since its pages are what says that the cluster is down.
+    pub(super) fn run(self) -> Result<()> {
+        self.logging.start(LevelFilter::INFO);
+        let client = self.connection.for_visitors(CLIENT_ID).map_err(|failure| match failure {
+            Failure::Error(message) => invalid(message),
+            Failure::OutputClosed => invalid("the terminal was closed"),
+        })?;
+        serve(Some(&self.http_listen), async |services| {
+            let (allowed_hosts, public_addresses) = (self.hosts.allowed_host, HashMap::new());
+            warn_if_exposed(services);
+            services.pages.set(anabranch_console::routes(Config {
+                client,
+                allowed_hosts,
+                needs_login: false,
+                public_addresses,
+            }));
+            services.start(async |shutdown| Ok(Running::new(shutdown))).await?;
+            let http = services.http_address.as_deref().unwrap_or_default();
+            Ok(format!("anabranch console is ready: http={http}"))
+        })
+    }
+}
+
+pub(super) fn warn_if_exposed(services: &Services) {
+    let address = services.http_address.as_ref().and_then(|address| address.parse::<SocketAddr>().ok());
+    if let Some(address) = address.filter(|address| !address.ip().to_canonical().is_loopback()) {
+        tracing::warn!(
+            "the console listens beyond loopback on {address} in plain HTTP, so passwords cross the network as \
+             they are, and without --auth on the brokers whoever reaches it may do anything"
+        );
+    }
+}
+
+/// The console of the brokers that will have these `listeners`. It adds one on loopback to each, since the addresses
+/// that the others advertise may be out of this process's reach, and their certificate's authority unknown to it.
+pub(super) async fn in_process(
+    hosts: &Hosts,
+    access: &ClientAccess,
+    listeners: &mut [Vec<Listener>],
+) -> Result<Router> {
+    if access.requires_certificates() {
+        return Ok(anabranch_console::refusal(
+            "This cluster admits only clients with certificates, so `dev` serves no console. Run `anabranch \
+             console` with --tls-client-cert.\n",
+        ));
+    }
+    let mut public_addresses = HashMap::new();
+    for listeners in listeners {
+        let socket = bind("127.0.0.1:0", "loopback address").await?;
+        let advertised = local_address(&socket)?.to_string();
+        public_addresses.insert(advertised.clone(), super::services::advertised(listeners));
+        listeners.push(Listener {
+            name: LISTENER.into(),
+            advertised,
+            sockets: vec![socket],
+            skips_tls: true,
+        });
+    }
+    let addresses = Vec::from_iter(public_addresses.keys().cloned());
+    let client = Client::builder(addresses.join(",")).client_id(CLIENT_ID).request_timeout(REQUEST_TIMEOUT);
+    let (client, allowed_hosts) = (client.build_unconnected()?, hosts.allowed_host.clone());
+    Ok(anabranch_console::routes(Config {
+        client,
+        allowed_hosts,
+        needs_login: access.auth,
+        public_addresses,
+    }))
+}

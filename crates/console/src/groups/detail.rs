@@ -1,0 +1,109 @@
+//! One group: its lag, its members with their partitions, and what to do about it.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use anabranch_client::{GroupDescription, NewTopic, PartitionLag};
+use askama::Template;
+use axum::Extension;
+use axum::extract::State;
+
+use super::findings::{Finding, findings};
+use super::owners::{self, Card};
+use super::standing::{Lag, Standing};
+use crate::page::{Answer, Badge, Page, Pager, Section};
+use crate::params::{Link, Params};
+use crate::sessions::Visitor;
+use crate::tasks::lanes::{self, Remedy};
+use crate::{Console, format};
+
+const MEMBERS: (&str, usize) = ("members", 48);
+const PARTITIONS: (&str, usize) = ("partitions", 25);
+
+#[derive(Template)]
+#[template(path = "group.html")]
+struct Group<'a> {
+    group: &'a GroupDescription,
+    state: Badge,
+    standing: Standing,
+    findings: Vec<Finding>,
+    idle: usize,
+    /// The topic to move from, and the lanes to move to.
+    remedy: Option<(&'a str, Remedy)>,
+    cards: Vec<Card<'a>>,
+    card_pager: Pager,
+    /// With the most lag first.
+    partitions: Vec<&'a PartitionLag>,
+    partition_pager: Pager,
+    most_records: i64,
+}
+
+pub(crate) async fn show(
+    State(console): State<Arc<Console>>,
+    Extension(visitor): Extension<Visitor>,
+    params: Params,
+) -> Answer {
+    let group = &visitor.client.describe_group(params.text("name")).await?;
+    let standing = Standing::observe(&console.trends, &visitor, group);
+    let idle = lanes::idle_members(group);
+    let remedy = match lanes::furthest_behind(group).filter(|_| idle > 0) {
+        Some(old) => lanes::remedy(&visitor.client.list_topics().await?, old, group.members.len())
+            .map(|remedy| (old, remedy)),
+        None => None,
+    };
+    let link = |other| Link::group(&group.group).keeping(&params, &[other]);
+    let mut cards = owners::cards(group, MEMBERS.1);
+    let card_pager = Pager::cut(&mut cards, MEMBERS, (&params, "members"), &link("partitions"))?;
+    let mut partitions = Vec::from_iter(&group.partitions);
+    partitions.sort_by_key(|lag| Reverse((lag.error.is_some(), lag.lag_records)));
+    let most_records = partitions.iter().filter_map(|lag| lag.lag_records).fold(1, i64::max);
+    let partition_pager = Pager::cut(&mut partitions, PARTITIONS, (&params, "partitions"), &link("members"))?;
+    let body = Group {
+        group,
+        state: super::state(group),
+        standing,
+        findings: findings(group),
+        idle,
+        remedy,
+        cards,
+        card_pager,
+        partitions,
+        partition_pager,
+        most_records,
+    };
+    Page::new(&group.group, Section::Groups, &body).live().after(&params).answer()
+}
+
+impl Group<'_> {
+    fn last_rebalance(&self) -> Option<String> {
+        let last = self.group.last_rebalance.as_ref()?;
+        let age_ms = jiff::Timestamp::now().as_millisecond().saturating_sub(last.time_ms);
+        Some(format!("Rebalanced {}: {}", format::ago(age_ms), format::brief(&last.cause)))
+    }
+
+    fn reset_link(&self) -> Link {
+        Link::to("/group/reset").with("name", &self.group.group)
+    }
+
+    fn lag(&self, partition: &PartitionLag) -> Lag {
+        Lag::of([partition])
+    }
+
+    /// The records from where the group stands.
+    fn records_link(&self, lag: &PartitionLag) -> Link {
+        let link = Link::topic(&lag.topic).then("records").with("partition", lag.partition);
+        lag.committed_offset.into_iter().fold(link, |link, at| link.with("from", "offset").with("at", at))
+    }
+
+    /// Of the widest bar, which is 100.
+    fn bar_width(&self, lag: &PartitionLag) -> f64 {
+        (100.0 * lag.lag_records.unwrap_or(0) as f64 / self.most_records as f64).ceil()
+    }
+}
+
+pub(crate) async fn create_lanes(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
+    let topic =
+        NewTopic::new(params.text("topic")).lanes_of(params.text("source"), params.required("lanes")?);
+    visitor.client.create_topic(topic).await?;
+    Ok(Link::group(params.text("name")).with("done", "lanes").redirect())
+}

@@ -1,0 +1,123 @@
+//! Why a group is behind, as far as its description shows.
+
+use std::cmp::Reverse;
+
+use anabranch_client::{GroupDescription, PartitionLag};
+
+use super::standing::Lag;
+use crate::format;
+use crate::page::Tone;
+
+/// A partition with lag and no commit for this long is not just slow.
+const STUCK_MS: i64 = 60_000;
+/// A partition is hot with this many times the mean lag of the others.
+const HOT_FACTOR: i64 = 3;
+
+pub(super) struct Finding {
+    pub(super) tone: Tone,
+    pub(super) title: String,
+    pub(super) text: String,
+}
+
+pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut add = |tone, title, text: &str| findings.push(Finding { tone, title, text: text.to_owned() });
+    let those = |test: &dyn Fn(&PartitionLag) -> bool| {
+        let mut found = Vec::from_iter(group.partitions.iter().filter(|lag| test(lag)));
+        found.sort_by_key(|lag| Reverse(lag.lag_records));
+        Some(found).filter(|found| !found.is_empty())
+    };
+    let is_behind = |lag: &PartitionLag| Lag::of([lag]).is_behind();
+
+    if let Some(unknown) = those(&|lag| lag.error.is_some()) {
+        let cause = format::sentence(unknown[0].error.as_ref().map_or("", |error| &error.message));
+        let text = format!("{cause} The totals leave such partitions out.");
+        add(Tone::Bad, format!("The lag of {} is unknown", names(&unknown)), &text);
+    }
+    let has_lost =
+        |lag: &PartitionLag| lag.committed_offset.is_some_and(|at| Some(at) < lag.log_start_offset);
+    // An idle lane's offset falls behind the start without its having missed anything.
+    if let Some(lost) = those(&|lag| !lag.lane && has_lost(lag)) {
+        let text = "The group's offset is below the oldest record that is still stored.";
+        add(Tone::Bad, format!("Records of {} were deleted unread", names(&lost)), text);
+    }
+    if group.members.is_empty() {
+        if Lag::of(&group.partitions).records > Some(0) {
+            let text = "Start a consumer in this group, and it goes on from these offsets.";
+            add(Tone::Warn, "The group has no members".to_owned(), text);
+        }
+        return findings;
+    }
+    if let Some(orphans) = those(&|lag| lag.member_id.is_empty() && is_behind(lag))
+        && group.state() == anabranch_client::GroupState::Stable
+    {
+        let text = "Their offsets count as lag. If the group has moved to other topics, forget them with \
+                    anabranch groups --delete-offsets.";
+        add(Tone::Warn, format!("No member reads {}", names(&orphans)), text);
+    }
+    let is_owned = |lag: &PartitionLag| !lag.member_id.is_empty();
+    let is_stuck = |lag: &PartitionLag| lag.since_last_commit_ms.min(lag.lag_ms) >= Some(STUCK_MS);
+    if let Some(stuck) = those(&|lag| is_owned(lag) && is_behind(lag) && is_stuck(lag)) {
+        let text = format!(
+            "Records are waiting, and {} has no commit for over a minute. Its owner, {}, may be stuck on a record.",
+            names(&stuck[..1]),
+            format::brief(&stuck[0].member_id)
+        );
+        add(Tone::Bad, format!("No progress on {}", names(&stuck)), &text);
+    }
+    if let Some([hottest, others @ ..]) = those(&|lag| is_owned(lag) && lag.lag_records.is_some()).as_deref()
+        && let (Some(own), Some(rest)) = (hottest.lag_records, Lag::of(others.iter().copied()).records)
+        && is_behind(hottest)
+        && own / HOT_FACTOR > rest / others.len() as i64
+    {
+        let share = 100.0 * own as f64 / (own as f64 + rest as f64);
+        let text = "One busy key or one slow member does that. More members help only if many keys share the \
+                    partition, and then only with more lanes.";
+        add(Tone::Warn, format!("{} is hot, with {share:.0}% of the lag", names(&[hottest])), text);
+    }
+    findings
+}
+
+fn names(partitions: &[&PartitionLag]) -> String {
+    let name = |lag: &PartitionLag| format!("{}-{}", lag.topic, lag.partition);
+    match partitions {
+        [] => String::new(),
+        [only] => name(only),
+        [first, second] => format!("{} and {}", name(first), name(second)),
+        [first, rest @ ..] => format!("{} and {} others", name(first), format::count(rest.len())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anabranch_client::{GroupMember, GroupState};
+
+    use super::*;
+
+    /// The titles for a group of one member whose partitions have these lags, after `change` to the first.
+    fn titles(lags: &[i64], change: impl Fn(&mut PartitionLag)) -> Vec<String> {
+        let mut group = GroupDescription::default();
+        group.set_state(GroupState::Stable);
+        group.members.push(GroupMember::default());
+        for (partition, records) in (0..).zip(lags) {
+            let mut lag = PartitionLag::default();
+            (lag.topic, lag.partition, lag.member_id) = ("t".into(), partition, "m".into());
+            (lag.lag_records, lag.lag_ms, lag.since_last_commit_ms) =
+                (Some(*records), Some(90_000), Some(10));
+            group.partitions.push(lag);
+        }
+        change(&mut group.partitions[0]);
+        findings(&group).into_iter().map(|finding| finding.title).collect()
+    }
+
+    #[test]
+    fn each_cause_is_named_with_its_partition() {
+        assert_eq!(titles(&[100, 90, 110], |_| {}), [""; 0]);
+        assert_eq!(titles(&[100], |_| {}), [""; 0]);
+        assert_eq!(titles(&[5, 90, 5], |_| {}), ["t-1 is hot, with 90% of the lag"]);
+        assert_eq!(titles(&[9, 9], |lag| lag.since_last_commit_ms = Some(STUCK_MS)), ["No progress on t-0"]);
+        assert_eq!(titles(&[9, 9], |lag| lag.member_id.clear()), ["No member reads t-0"]);
+        let lose = |lag: &mut PartitionLag| (lag.committed_offset, lag.log_start_offset) = (Some(1), Some(2));
+        assert_eq!(titles(&[9, 9], lose), ["Records of t-0 were deleted unread"]);
+    }
+}

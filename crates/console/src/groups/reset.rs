@@ -1,0 +1,133 @@
+//! Moving a group's offsets, after a preview of the old and the new.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use anabranch_client::{Client, MovedOffset, OffsetReset, ResetOutcome, ResetTarget, Selection};
+use askama::Template;
+use axum::Extension;
+use axum::extract::State;
+use axum::http::StatusCode;
+
+use crate::page::{Answer, Failure, Page, Pager, Section, invalid};
+use crate::params::{Link, Params};
+use crate::sessions::Visitor;
+use crate::tasks::time::datetime_ms;
+use crate::{Console, format};
+
+const FIELDS: [&str; 5] = ["name", "topic", "partition", "to", "value"];
+const TARGETS: [(&str, &str); 6] = [
+    ("earliest", "The oldest record"),
+    ("latest", "The end"),
+    ("time", "A time, in UTC"),
+    ("offset", "An offset"),
+    ("shift", "A shift, back if negative"),
+    ("topic", "Its place in another topic"),
+];
+
+#[derive(Template)]
+#[template(path = "reset.html")]
+struct Reset<'a> {
+    params: &'a Params,
+    name: &'a str,
+    members: usize,
+    topics: Vec<&'a str>,
+    preview: Option<Preview>,
+}
+
+struct Preview {
+    outcome: ResetOutcome,
+    pager: Pager,
+    partitions: usize,
+    fingerprint: String,
+}
+
+impl Reset<'_> {
+    fn change(&self, moved: &MovedOffset) -> String {
+        match moved.old_offset.map(|old| moved.new_offset.saturating_sub(old)) {
+            None => "New".to_owned(),
+            Some(0) => "Stays".to_owned(),
+            Some(ahead @ 1..) => format!("Skips {}", format::counted(ahead, "offset")),
+            Some(back) => format!("Repeats {}", format::counted(back.unsigned_abs(), "offset")),
+        }
+    }
+}
+
+fn plan(params: &Params) -> Result<OffsetReset, Failure> {
+    let (reset, topic, value) =
+        (OffsetReset::new(params.text("name")), params.text("topic").trim(), params.text("value").trim());
+    let partition = params.number("partition")?;
+    let target = match params.text("to") {
+        "earliest" => ResetTarget::Earliest,
+        "latest" => ResetTarget::Latest,
+        "time" => {
+            ResetTarget::Timestamp(datetime_ms(value).map_err(|why| invalid(format::sentence(why)))?.max(0))
+        }
+        "offset" => ResetTarget::Offset(params.required("value")?),
+        "shift" => ResetTarget::ShiftBy(params.required("value")?),
+        "topic" if topic.is_empty() || value.is_empty() || partition.is_some() => {
+            return Err(invalid(
+                "Give the topic to move to, no partition, and the topic to move from as the value.",
+            ));
+        }
+        "topic" => return Ok(reset.carry_over(value, topic)),
+        _ => return Err(invalid("Choose where to move the offsets to.")),
+    };
+    match (topic, partition) {
+        ("", Some(_)) => Err(invalid("A partition needs its topic.")),
+        ("", None) => Ok(reset.all_topics(target)),
+        (_, None) => Ok(reset.select(Selection::topic(topic), target)),
+        (_, Some(partition)) => Ok(reset.select(Selection::partition(topic, partition), target)),
+    }
+}
+
+/// The confirmation names the offsets that were previewed, so a form that is sent twice does not shift twice.
+async fn rehearse(client: &Client, params: &Params) -> Result<Preview, Failure> {
+    let mut outcome = client.reset_offsets(plan(params)?.dry_run(true)).await?;
+    let mut hasher = DefaultHasher::new();
+    outcome
+        .offsets
+        .iter()
+        .for_each(|moved| (&moved.topic, moved.partition, moved.old_offset).hash(&mut hasher));
+    let (partitions, link) = (outcome.offsets.len(), Link::to("/group/reset").keeping(params, &FIELDS));
+    let pager = Pager::cut(&mut outcome.offsets, ("partitions", 100), (params, "page"), &link)?;
+    Ok(Preview { outcome, pager, partitions, fingerprint: format!("{:x}", hasher.finish()) })
+}
+
+async fn page(client: &Client, params: &Params, mut failure: Option<Failure>) -> Answer {
+    let group = client.describe_group(params.text("name")).await?;
+    let mut preview = None;
+    if params.has("to") && group.members.is_empty() {
+        preview = rehearse(client, params).await.map_err(|cause| failure = Some(cause)).ok();
+    }
+    let (name, members, topics) = (group.group.as_str(), group.members.len(), super::topics_of(&group));
+    let page = Page::new("Reset offsets", Section::Groups, &Reset { params, name, members, topics, preview });
+    match failure {
+        Some(failure) => page.refuse(failure),
+        None => page.answer(),
+    }
+}
+
+pub(crate) async fn preview(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
+    page(&visitor.client, &params, None).await
+}
+
+pub(crate) async fn apply(
+    State(console): State<Arc<Console>>,
+    Extension(Visitor { client, .. }): Extension<Visitor>,
+    params: Params,
+) -> Answer {
+    let reset = async {
+        if !params.is("confirm", &rehearse(&client, &params).await?.fingerprint) {
+            let message =
+                "Nothing was changed, since these are not the offsets that were previewed. Look again.";
+            return Err(Failure::new(StatusCode::CONFLICT, message));
+        }
+        Ok(client.reset_offsets(plan(&params)?).await?)
+    };
+    if let Err(failure) = reset.await {
+        return page(&client, &params, Some(failure)).await;
+    }
+    console.trends.forget_group(params.text("name"));
+    Ok(Link::group(params.text("name")).with("done", "reset").redirect())
+}

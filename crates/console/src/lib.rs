@@ -1,0 +1,111 @@
+//! The web console. It reaches the cluster only through the public API, as whoever is looking.
+//!
+//! Every page is rendered here and works without script. `assets/console.js` only fetches pages again.
+
+mod cluster;
+mod format;
+mod groups;
+mod guard;
+mod login;
+mod page;
+mod params;
+mod records;
+mod sessions;
+pub mod tasks;
+mod topics;
+mod trends;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anabranch_client::Client;
+pub use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::http::{StatusCode, header};
+use axum::middleware::from_fn_with_state;
+use axum::response::Redirect;
+use axum::routing::{MethodRouter, get, post};
+use tokio::sync::Semaphore;
+
+use self::page::Failure;
+use self::sessions::Sessions;
+use self::trends::Trends;
+
+/// A record of 1 MiB takes three times that in a form.
+const MAX_FORM_BYTES: usize = 4 << 20;
+/// How many requests may read records at once, which bounds the memory that they take.
+const READERS: usize = 8;
+
+#[derive(Debug)]
+pub struct Config {
+    /// It need not be connected yet. If the cluster authenticates, no visitor acts as this client's own user.
+    pub client: Client,
+    /// The names that browsers may reach the console by, besides `localhost` and IP addresses.
+    pub allowed_hosts: Vec<String>,
+    /// The cluster is known to authenticate. Otherwise the console finds out.
+    pub needs_login: bool,
+    /// What to show in place of a broker's address that only the console uses.
+    pub public_addresses: HashMap<String, String>,
+}
+
+#[derive(Debug)]
+struct Console {
+    client: Client,
+    allowed_hosts: Vec<String>,
+    needs_login: AtomicBool,
+    public_addresses: HashMap<String, String>,
+    sessions: Sessions,
+    trends: Trends,
+    readers: Semaphore,
+}
+
+/// Every page of the console.
+pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: Config) -> Router {
+    let console = Arc::new(Console {
+        client,
+        allowed_hosts,
+        needs_login: needs_login.into(),
+        public_addresses,
+        sessions: Sessions::default(),
+        trends: Trends::default(),
+        readers: Semaphore::new(READERS),
+    });
+    Router::new()
+        .route("/groups", get(groups::list))
+        .route("/group", get(groups::detail::show))
+        .route("/group/reset", get(groups::reset::preview).post(groups::reset::apply))
+        .route("/group/lanes", post(groups::detail::create_lanes))
+        .route("/topics", get(topics::list))
+        .route("/create-topic", get(topics::create::form).post(topics::create::submit))
+        .route("/topics/{topic}", get(topics::partitions::show))
+        .route("/topics/{topic}/configs", get(topics::configs::show).post(topics::configs::save))
+        .route("/topics/{topic}/grow", get(topics::change::grow_form).post(topics::change::grow))
+        .route("/topics/{topic}/delete", get(topics::change::delete_form).post(topics::change::delete))
+        .route("/topics/{topic}/records", get(records::browse))
+        .route("/topics/{topic}/records/{partition}/{offset}", get(records::one))
+        .route("/topics/{topic}/produce", get(records::produce::form).post(records::produce::submit))
+        .route("/topics/{topic}/redrive", get(records::redrive::preview).post(records::redrive::run))
+        .route("/cluster", get(cluster::show))
+        .route_layer(from_fn_with_state(console.clone(), login::admit))
+        .route("/", get(async || Redirect::to("/groups")))
+        .route("/login", get(login::form).post(login::log_in))
+        .route("/logout", post(login::log_out))
+        .route("/assets/console.css", asset("text/css; charset=utf-8", include_str!("../assets/console.css")))
+        .route("/assets/console.js", asset("text/javascript", include_str!("../assets/console.js")))
+        .route("/assets/mark.svg", asset("image/svg+xml", include_str!("../assets/mark.svg")))
+        .fallback(async || Failure::new(StatusCode::NOT_FOUND, "The console has no page at this address."))
+        .layer(from_fn_with_state(console.clone(), page::frame))
+        .layer(from_fn_with_state(console.clone(), guard::check))
+        .layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
+        .with_state(console)
+}
+
+/// In place of [`routes`], says why there is no console.
+pub fn refusal(why: &'static str) -> Router {
+    Router::new().fallback(async move || (StatusCode::NOT_FOUND, why))
+}
+
+fn asset(kind: &'static str, content: &'static str) -> MethodRouter<Arc<Console>> {
+    get(async move || ([(header::CONTENT_TYPE, kind)], content))
+}

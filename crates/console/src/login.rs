@@ -1,0 +1,164 @@
+//! Logging in and out, and giving each request its visitor.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use anabranch_client::ErrorCode;
+use askama::Template;
+use axum::extract::{Request, State};
+use axum::http::uri::{Authority, PathAndQuery};
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Redirect, Response};
+
+use crate::Console;
+use crate::guard::text;
+use crate::page::{Answer, Failure, Page, Section, invalid};
+use crate::params::{Link, Params};
+use crate::sessions::Visitor;
+
+/// Browsers send a host's cookies to all its ports, and two consoles there must not log each other out.
+fn cookie_name(headers: &HeaderMap) -> String {
+    let port = text(headers, "host").and_then(|host| host.parse::<Authority>().ok()?.port_u16());
+    port.map_or_else(|| "anabranch-session".to_owned(), |port| format!("anabranch-session-{port}"))
+}
+
+fn token(headers: &HeaderMap) -> Option<&str> {
+    let name = cookie_name(headers);
+    let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|line| line.to_str().ok());
+    let mut cookies = lines.flat_map(|line| line.split(';'));
+    cookies.find_map(|cookie| cookie.trim().strip_prefix(&name)?.strip_prefix('='))
+}
+
+/// An empty token removes the cookie. `Lax` lets a link that somebody shared open without another login.
+fn with_cookie(headers: &HeaderMap, token: &str, to: &str) -> Response {
+    let is_https = text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"));
+    let cookie = format!(
+        "{}={token}; Path=/; HttpOnly; SameSite=Lax{}{}",
+        cookie_name(headers),
+        if is_https { "; Secure" } else { "" },
+        if token.is_empty() { "; Max-Age=0" } else { "" },
+    );
+    ([(header::SET_COOKIE, cookie)], Redirect::to(to)).into_response()
+}
+
+impl Console {
+    pub(crate) fn session(&self, headers: &HeaderMap) -> Option<Visitor> {
+        self.sessions.find(token(headers)?, Instant::now())
+    }
+
+    fn end_session(&self, headers: &HeaderMap) {
+        token(headers).into_iter().for_each(|token| self.sessions.close(token));
+    }
+
+    /// `None` if the cluster authenticates. It is asked every time until it does, since a visitor must never come to
+    /// act as the subject of the console's certificate.
+    async fn anonymous(&self) -> anabranch_client::Result<Option<Visitor>> {
+        if self.needs_login.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let needs_login = match is_authenticated(&self.client).await {
+            Err(error) if error.code() == ErrorCode::Unauthenticated => true,
+            outcome => outcome?,
+        };
+        self.needs_login.store(needs_login, Ordering::Relaxed);
+        Ok((!needs_login).then(|| Visitor { user: None, client: self.client.clone() }))
+    }
+}
+
+async fn is_authenticated(client: &anabranch_client::Client) -> anabranch_client::Result<bool> {
+    client.make_contact().await?;
+    Ok(client.describe_caller().await?.authenticated)
+}
+
+/// Lets a request through with its [`Visitor`], or sends it to log in.
+pub(crate) async fn admit(State(console): State<Arc<Console>>, mut request: Request, next: Next) -> Answer {
+    let headers = request.headers().clone();
+    let wanted = request.uri().path_and_query().filter(|_| request.method() == Method::GET);
+    let login = Link::to("/login").with("next", wanted.map_or("", PathAndQuery::as_str));
+    let visitor = match console.session(&headers) {
+        Some(visitor) => visitor,
+        None => match console.anonymous().await? {
+            Some(visitor) => visitor,
+            None => return Ok(login.redirect()),
+        },
+    };
+    request.extensions_mut().insert(visitor);
+    let response = next.run(request).await;
+    // The password was changed, or the user deleted.
+    if response.status() == StatusCode::UNAUTHORIZED {
+        console.end_session(&headers);
+        return Ok(login.redirect());
+    }
+    Ok(response)
+}
+
+#[derive(Template)]
+#[template(path = "login.html")]
+struct Login<'a> {
+    user: &'a str,
+    next: &'a str,
+}
+
+fn page(params: &Params) -> Page {
+    Page::new("Log in", Section::None, &Login { user: params.text("user"), next: params.text("next") })
+}
+
+pub(crate) async fn form(params: Params) -> Answer {
+    page(&params).answer()
+}
+
+pub(crate) async fn log_in(
+    State(console): State<Arc<Console>>,
+    headers: HeaderMap,
+    params: Params,
+) -> Answer {
+    let user = params.text("user");
+    // The rest of such a name would pass for the start of the password.
+    if user.contains(':') {
+        return page(&params).refuse(invalid("A user's name has no colon."));
+    }
+    let client = console.client.with_credentials(user, params.text("password"));
+    let next = local_path(params.text("next"));
+    match is_authenticated(&client).await {
+        Ok(true) => {
+            console.end_session(&headers);
+            let token = console.sessions.open(Visitor { user: Some(user.into()), client }, Instant::now());
+            tracing::info!("{user:?} logged in to the console");
+            Ok(with_cookie(&headers, &token, next))
+        }
+        Ok(false) => {
+            console.needs_login.store(false, Ordering::Relaxed);
+            Ok(Redirect::to(next).into_response())
+        }
+        Err(error) if error.code() == ErrorCode::Unauthenticated => {
+            page(&params).refuse(Failure::new(StatusCode::UNAUTHORIZED, "Wrong user name or password."))
+        }
+        Err(error) => page(&params).refuse(error.into()),
+    }
+}
+
+pub(crate) async fn log_out(State(console): State<Arc<Console>>, headers: HeaderMap) -> Response {
+    console.end_session(&headers);
+    with_cookie(&headers, "", "/login")
+}
+
+/// Browsers take `//host` and `/\host` for other sites, and drop tabs first.
+fn local_path(path: &str) -> &str {
+    let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
+    if is_plain && path.starts_with('/') && !path.starts_with("//") { path } else { "/groups" }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_never_leads_to_another_site() {
+        assert_eq!(local_path("/group?name=a%2Fb"), "/group?name=a%2Fb");
+        for path in ["", "https://a.example", "//a.example", "/\\a.example", "/\t/a.example", "/\r\nA: b"] {
+            assert_eq!(local_path(path), "/groups");
+        }
+    }
+}

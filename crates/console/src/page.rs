@@ -1,0 +1,228 @@
+//! What handlers answer with: a page, or a failure. Both get the same frame.
+
+use std::sync::Arc;
+
+use anabranch_client::{Error, ErrorCode};
+use askama::Template;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::Next;
+use axum::response::{Html, IntoResponse, Response};
+
+use crate::params::{Link, Params};
+use crate::{Console, format};
+
+pub(crate) type Answer = Result<Response, Failure>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Section {
+    None,
+    Groups,
+    Topics,
+    Cluster,
+}
+
+/// How something stands, which is the name of a CSS class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tone {
+    Plain,
+    Good,
+    Warn,
+    Bad,
+}
+
+impl std::fmt::Display for Tone {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Plain => "plain",
+            Self::Good => "good",
+            Self::Warn => "warn",
+            Self::Bad => "bad",
+        })
+    }
+}
+
+#[derive(Debug, Template)]
+#[template(source = r#"<span class="badge {{ tone }}">{{ text }}</span>"#, ext = "html")]
+pub(crate) struct Badge {
+    pub(crate) tone: Tone,
+    pub(crate) text: String,
+}
+
+impl askama::filters::HtmlSafe for Badge {}
+
+impl Badge {
+    pub(crate) fn new(tone: Tone, text: impl Into<String>) -> Self {
+        Self { tone, text: text.into() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Page {
+    title: String,
+    section: Section,
+    /// The output of a template, and so the only text that the frame does not escape.
+    body: String,
+    /// The script fetches it again and again.
+    is_live: bool,
+    status: StatusCode,
+    notice: Option<(Tone, String)>,
+}
+
+impl Page {
+    pub(crate) fn new(title: impl Into<String>, section: Section, body: &impl Template) -> Self {
+        let body = body.render().expect("nothing in a template can fail");
+        Self { title: title.into(), section, body, is_live: false, status: StatusCode::OK, notice: None }
+    }
+
+    pub(crate) fn live(self) -> Self {
+        Self { is_live: true, ..self }
+    }
+
+    /// Says what the change that led here did. A link chooses among these, and cannot put its own words there.
+    pub(crate) fn after(self, params: &Params) -> Self {
+        let text = match params.text("done") {
+            "created" => "The topic was created.",
+            "deleted" => "The topic was deleted.",
+            "grown" => "The partitions were added.",
+            "saved" => "The configs were saved.",
+            "produced" => "The record was written.",
+            "reset" => "The offsets were reset.",
+            "lanes" => "The lanes were created.",
+            _ => return self,
+        };
+        Self { notice: Some((Tone::Good, text.to_owned())), ..self }
+    }
+
+    pub(crate) fn answer(self) -> Answer {
+        Ok(self.into_response())
+    }
+
+    /// The page with the failure at its top, so that what was typed into its form is not lost.
+    pub(crate) fn refuse(self, Failure { status, message }: Failure) -> Answer {
+        Self { status, notice: Some((Tone::Bad, message)), ..self }.answer()
+    }
+
+    /// Goes on to where a change leads, or shows its form again.
+    pub(crate) fn unless(self, outcome: Result<Link, Failure>) -> Answer {
+        outcome.map_or_else(|failure| self.refuse(failure), |link| Ok(link.redirect()))
+    }
+}
+
+impl IntoResponse for Page {
+    fn into_response(self) -> Response {
+        (self.status, axum::Extension(self)).into_response()
+    }
+}
+
+#[derive(Debug, Template)]
+#[template(path = "failure.html")]
+pub(crate) struct Failure {
+    status: StatusCode,
+    message: String,
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> Failure {
+    Failure::new(StatusCode::BAD_REQUEST, message)
+}
+
+impl Failure {
+    pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into() }
+    }
+
+    fn may_pass(&self) -> bool {
+        self.status == StatusCode::SERVICE_UNAVAILABLE || self.status == StatusCode::BAD_GATEWAY
+    }
+
+    fn title(&self) -> &'static str {
+        match self.status {
+            StatusCode::BAD_GATEWAY => "The cluster cannot be reached",
+            StatusCode::SERVICE_UNAVAILABLE => "The cluster cannot answer at present",
+            StatusCode::NOT_FOUND => "Not found",
+            StatusCode::FORBIDDEN => "Not allowed",
+            _ => "That did not work",
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        use ErrorCode::*;
+        let status = match error.code() {
+            Unavailable | TimedOut | TlsFailed => StatusCode::BAD_GATEWAY,
+            _ if error.is_retriable() => StatusCode::SERVICE_UNAVAILABLE,
+            Unauthenticated => StatusCode::UNAUTHORIZED,
+            TopicNotAuthorized | GroupNotAuthorized | ClusterNotAuthorized | NotAllowed => {
+                StatusCode::FORBIDDEN
+            }
+            UnknownTopic | UnknownGroup | UnknownPartition => StatusCode::NOT_FOUND,
+            TopicExists | GroupNotEmpty => StatusCode::CONFLICT,
+            Internal | StorageFailed => StatusCode::INTERNAL_SERVER_ERROR,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        Self::new(status, format::sentence(error.message()))
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        Page { status: self.status, ..Page::new(self.title(), Section::None, &self) }.into_response()
+    }
+}
+
+#[derive(Template)]
+#[template(path = "frame.html")]
+struct Frame {
+    page: Page,
+    user: Option<Arc<str>>,
+    tabs: [(&'static str, &'static str, bool); 3],
+}
+
+/// Puts a page in its frame.
+pub(crate) async fn frame(State(console): State<Arc<Console>>, request: Request, next: Next) -> Response {
+    let user = console.session(request.headers()).and_then(|visitor| visitor.user);
+    let is_repeatable = request.method().is_safe();
+    let mut response = next.run(request).await;
+    let Some(mut page) = response.extensions_mut().remove::<Page>() else { return response };
+    let may_pass = matches!(page.status, StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE);
+    page.is_live = is_repeatable && (page.is_live || may_pass && page.notice.is_none());
+    let tabs = [
+        ("/groups", "Groups", page.section == Section::Groups),
+        ("/topics", "Topics", page.section == Section::Topics),
+        ("/cluster", "Cluster", page.section == Section::Cluster),
+    ];
+    (page.status, Html(Frame { page, user, tabs }.to_string())).into_response()
+}
+
+/// One page of a long list.
+#[derive(Debug, Template)]
+#[template(path = "pager.html")]
+pub(crate) struct Pager {
+    noun: &'static str,
+    first: usize,
+    last: usize,
+    total: usize,
+    previous: Option<Link>,
+    next: Option<Link>,
+}
+
+impl askama::filters::HtmlSafe for Pager {}
+
+impl Pager {
+    /// Cuts `items` to the page that the field `name` asks for, or to the last one. `link` is the list's address.
+    pub(crate) fn cut<T>(
+        items: &mut Vec<T>,
+        (noun, size): (&'static str, usize),
+        (params, name): (&Params, &str),
+        link: &Link,
+    ) -> Result<Self, Failure> {
+        let (total, pages) = (items.len(), items.len().div_ceil(size).max(1));
+        let page = params.number(name)?.unwrap_or(1).clamp(1, pages);
+        items.truncate(page * size);
+        items.drain(..(page - 1) * size);
+        let to = |page: usize| (1..=pages).contains(&page).then(|| link.clone().with(name, page));
+        let (first, last) = ((page - 1) * size + 1, total.min(page * size));
+        Ok(Self { noun, first, last, total, previous: to(page - 1), next: to(page + 1) })
+    }
+}

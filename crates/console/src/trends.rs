@@ -1,0 +1,132 @@
+//! How figures have moved. The cluster keeps no history, so a figure is sampled whenever a page shows it.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+const KEPT: Duration = Duration::from_secs(600);
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
+/// A hidden tab asks about once a minute. After longer than this, nobody was looking.
+const MAX_GAP: Duration = Duration::from_secs(90);
+/// Several times the 5 seconds between the commits of Kafka's consumers, which make lag a sawtooth.
+const SLOPE_WINDOW: Duration = Duration::from_secs(30);
+const MIN_SLOPE_WINDOW: Duration = Duration::from_millis(1500);
+const MAX_SERIES: usize = 2048;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Figure {
+    /// Users may see different parts of a group. `shape` changes with the partitions that the lag is the sum of.
+    Lag { user: Option<Arc<str>>, group: String, shape: usize },
+    /// The sum of a topic's end offsets, by its id.
+    Written(Vec<u8>),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Trends(Mutex<HashMap<Figure, Trend>>);
+
+impl Trends {
+    /// Adds a sample, and returns the trend up to it.
+    pub(crate) fn observe(&self, figure: Figure, value: i64, now: Instant) -> Trend {
+        let mut trends = self.0.lock();
+        if trends.len() >= MAX_SERIES && !trends.contains_key(&figure) {
+            let oldest = trends.iter().min_by_key(|(_, trend)| trend.0.back().map(|(at, _)| *at));
+            let oldest = oldest.map(|(figure, _)| figure.clone());
+            trends.retain(|figure, _| Some(figure) != oldest.as_ref());
+        }
+        let Trend(samples) = trends.entry(figure).or_default();
+        match samples.back().map(|(at, _)| now - *at) {
+            Some(gap) if gap < MIN_INTERVAL => {
+                return Trend(samples.iter().copied().chain([(now, value)]).collect());
+            }
+            Some(gap) if gap > MAX_GAP => samples.clear(),
+            _ => samples.retain(|(at, _)| now - *at <= KEPT),
+        }
+        samples.push_back((now, value));
+        Trend(samples.clone())
+    }
+
+    /// A jump that no consumer made would pass for a trend.
+    pub(crate) fn forget_group(&self, name: &str) {
+        self.0.lock().retain(|figure, _| !matches!(figure, Figure::Lag { group, .. } if group == name));
+    }
+}
+
+/// Samples, oldest first.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Trend(VecDeque<(Instant, i64)>);
+
+/// A trend in a box 100 wide and 100 high, with 0 at the bottom.
+#[derive(Debug)]
+pub(crate) struct Plot {
+    pub(crate) points: String,
+    pub(crate) highest: i64,
+    pub(crate) span_ms: i64,
+}
+
+impl Trend {
+    /// The recent change in a second, by least squares. `None` until there are samples enough.
+    pub(crate) fn slope(&self) -> Option<f64> {
+        let &(now, last) = self.0.back()?;
+        let recent = self.0.iter().filter(|(at, _)| now - *at <= SLOPE_WINDOW).count().max(2);
+        let recent = self.0.iter().rev().take(recent);
+        let points = Vec::from_iter(
+            recent.map(|(at, value)| (-(now - *at).as_secs_f64(), value.saturating_sub(last) as f64)),
+        );
+        if -points.last()?.0 < MIN_SLOPE_WINDOW.as_secs_f64() {
+            return None;
+        }
+        let middle = points.iter().map(|(time, _)| time).sum::<f64>() / points.len() as f64;
+        let spread: f64 = points.iter().map(|(time, _)| (time - middle).powi(2)).sum();
+        Some(points.iter().map(|(time, value)| (time - middle) * value).sum::<f64>() / spread)
+    }
+
+    pub(crate) fn plot(&self) -> Option<Plot> {
+        let (start, end) = (self.0.front()?.0, self.0.back()?.0);
+        let span = Some(end - start).filter(|span| *span >= MIN_INTERVAL)?;
+        let (highest, mut points) = (self.0.iter().map(|(_, value)| *value).max()?, String::new());
+        for (at, value) in &self.0 {
+            let (x, y) = ((*at - start).div_duration_f64(span), *value as f64 / highest.max(1) as f64);
+            let _ = write!(points, "{:.2},{:.1} ", 100.0 * x, 100.0 - 100.0 * y);
+        }
+        Some(Plot { points, highest, span_ms: span.as_millis() as i64 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn observed(samples: impl IntoIterator<Item = (u64, i64)>) -> Trend {
+        let (trends, start) = (Trends::default(), Instant::now());
+        let observe = |(second, value)| {
+            trends.observe(Figure::Written(Vec::new()), value, start + Duration::from_secs(second))
+        };
+        samples.into_iter().map(observe).fold(Trend::default(), |_, trend| trend)
+    }
+
+    #[test]
+    fn the_slope_is_of_recent_samples_alone() {
+        let rise_then_fall = (0..100).map(|second| (second, 500 - 10 * (second as i64 - 50).abs()));
+        assert_eq!(observed(rise_then_fall).slope().map(f64::round), Some(-10.0));
+        assert_eq!(observed([(0, 0), (60, 120)]).slope(), Some(2.0));
+    }
+
+    #[test]
+    fn there_is_no_slope_from_one_moment_or_across_a_time_when_nobody_looked() {
+        assert_eq!(observed([(0, 0), (0, 50)]).slope(), None);
+        assert_eq!(observed([(0, 0), (5, 50), (500, 60)]).slope(), None);
+    }
+
+    #[test]
+    fn history_is_bounded() {
+        assert_eq!(observed((0..2000).map(|second| (second, 1))).0.len(), 601);
+        let trends = Trends::default();
+        for id in 0..MAX_SERIES + 5 {
+            trends.observe(Figure::Written(id.to_be_bytes().into()), 0, Instant::now());
+        }
+        assert_eq!(trends.0.lock().len(), MAX_SERIES);
+    }
+}

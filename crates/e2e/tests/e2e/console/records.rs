@@ -1,0 +1,105 @@
+//! Browsing, searching, producing and redriving records.
+
+use anabranch_client::NewTopic;
+use anabranch_consumer::DeadLetter;
+use anabranch_producer::Record;
+
+use super::{Visitor, console};
+use crate::support::*;
+
+/// The values on a page, and on all those that follow it.
+async fn values(visitor: &Visitor, path: &str) -> Vec<i32> {
+    let (mut values, mut next) = (Vec::new(), Some(path.to_owned()));
+    while let Some(path) = next {
+        let page = visitor.get(&path).await;
+        let found = page.says(200, "Records").all("<pre class=\"text\">\n", "</pre>");
+        assert!(found.len() <= 50);
+        values.extend(found.iter().map(|value| value.parse::<i32>().unwrap()));
+        next = page.next();
+    }
+    values
+}
+
+#[tokio::test]
+async fn pages_hold_each_record_once_in_either_direction_under_any_filter() {
+    let (cluster, client) = with_topic(3).await;
+    client.create_topic(NewTopic::new("lanes.orders").lanes_of(TOPIC, 4)).await.unwrap();
+    let producer = producer(&client);
+    for number in 0..400 {
+        let (key, value) = (format!("k{}", number % 7), number.to_string());
+        let record = Record::new(TOPIC).key(&key).value(&value).timestamp_ms(1000 * i64::from(number));
+        let record = if number % 2 == 0 { record.header("even", &value) } else { record };
+        // One partition is much longer than the others.
+        producer.send(record.partition((number % 10).min(2))).await.unwrap();
+    }
+    producer.close().await.unwrap();
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let orders = async |query: &str| values(&visitor, &format!("/topics/orders/records?{query}")).await;
+
+    assert_eq!(orders("from=oldest").await, Vec::from_iter(0..400));
+    assert_eq!(orders("").await, Vec::from_iter((0..400).rev()));
+    assert_eq!(orders("from=time&at=1970-01-01+00:05").await, Vec::from_iter(300..400));
+    assert_eq!(orders("from=offset&at=38&partition=1").await, [381, 391]);
+    let sorted = |mut values: Vec<i32>| {
+        values.sort_unstable();
+        values
+    };
+    type Passes = fn(&i32) -> bool;
+    let filters: [(_, Passes); 5] = [
+        ("key=k3", |number| number % 7 == 3),
+        ("key=k", |_| false),
+        ("text=39", |number| number.to_string().contains("39")),
+        ("header=even", |number| number % 2 == 0),
+        ("header=even%3D11&key=k0", |number| number % 14 == 0 && number.to_string().contains("11")),
+    ];
+    for (filter, passes) in filters {
+        for from in ["newest", "oldest"] {
+            let found = sorted(orders(&format!("from={from}&{filter}")).await);
+            assert_eq!(found, Vec::from_iter((0..400).filter(passes)), "{from} {filter}");
+        }
+    }
+    assert_eq!(sorted(values(&visitor, "/topics/lanes.orders/records").await), Vec::from_iter(0..400));
+}
+
+#[tokio::test]
+async fn what_is_produced_is_stored_as_typed_and_shown_as_json_or_hex() {
+    let (cluster, client) = with_topic(1).await;
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let path = "/topics/orders/produce";
+    visitor.post(path, &[("key", "ké"), ("value", "{\"a\":\r\n[1]}"), ("headers", "h=a=b\r\nh=")]).await;
+    visitor.post(path, &[("value", "00 Ff41"), ("encoding", "hex")]).await;
+    visitor.post(path, &[("encoding", "null")]).await;
+    let records = read_all(&client, TOPIC).await;
+    let stored = Vec::from_iter(records.iter().map(|record| (record.key(), record.value())));
+    let json = (Some("ké".as_bytes()), Some(&b"{\"a\":\n[1]}"[..]));
+    assert_eq!(stored, [json, (None, Some(b"\0\xffA")), (None, None)]);
+    assert!(records[0].headers().map(|header| header.value.unwrap()).eq([&b"a=b"[..], b""]));
+
+    let shown = visitor.get("/topics/orders/records/0/0").await.all("<pre class=\"JSON\">\n", "</pre>");
+    assert_eq!(shown, ["{\n  \"a\": [\n    1\n  ]\n}"]);
+    visitor.get("/topics/orders/records/0/1").await.says(200, "000000 00 ff 41 ..A");
+    visitor.get("/topics/orders/records/0/2").await.says(200, "Key null Value null");
+}
+
+#[tokio::test]
+async fn dead_letters_are_counted_first_and_sent_back_once() {
+    let (cluster, client) = with_topic(2).await;
+    let producer = producer(&client);
+    for (origin, value) in [("gone", "1"), (TOPIC, "2"), (TOPIC, "3")] {
+        let letter = Record::new("dead").value(value).header(DeadLetter::TOPIC_HEADER, origin);
+        let letter = letter.header(DeadLetter::PARTITION_HEADER, "1").header(DeadLetter::OFFSET_HEADER, "0");
+        producer.send(letter).await.unwrap();
+    }
+    producer.close().await.unwrap();
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let path = "/topics/dead/redrive";
+    visitor.get("/topics/dead/records").await.says(200, "This topic has dead letters");
+    visitor.get(path).await.says(200, "orders-1 2 Pass over 1 record");
+    visitor.post(path, &[("skip", "yes")]).await.says(400, "Nothing was changed");
+    visitor.post(path, &[("confirm", "yes")]).await.says(400, "gone-1, which does not exist");
+    assert!(read_all(&client, TOPIC).await.is_empty());
+    for sent in ["Sent 2 dead letters", "Sent 0 dead letters"] {
+        visitor.post(path, &[("confirm", "yes"), ("skip", "yes")]).await.says(200, sent);
+    }
+    assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), [2, 3]);
+}
