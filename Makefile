@@ -46,9 +46,9 @@ PUBLISHED := $(addprefix --package anabranch-,record api client producer consume
 # so they are compiled once.
 E2E := --locked --workspace --test e2e
 
-.PHONY: build run test test-compat test-faults bench
+.PHONY: build run test test-compat test-console test-faults bench
 .PHONY: test-deploy test-package test-install
-.PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js lint-shell
+.PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js lint-console lint-shell
 
 build:
 	$(CARGO) build --locked --release --bin anabranch
@@ -65,6 +65,11 @@ test-compat: $(COMPAT_TOOLS)
 	$(CARGO) build $(E2E) --features anabranch-e2e/compat --bin anabranch
 	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- --test-threads $(COMPAT_THREADS) $(COMPAT_TESTS)
 	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- --test-threads 1 --ignored $(COMPAT_TESTS)
+
+# It takes Chromium from PATH, or from CHROMIUM.
+test-console: target/console/.done
+	$(CARGO) build $(E2E) --bin anabranch
+	BINARY="$(CURDIR)/target/debug/anabranch" node $(<D)/console.test.js
 
 # The tests mount file systems, which a namespace of their own keeps from outliving them. They run one at a time,
 # since one of them takes every core.
@@ -90,7 +95,7 @@ test-package:
 test-install:
 	deploy/test-install.sh
 
-lint: lint-rust lint-proto lint-python lint-go lint-java lint-js lint-shell
+lint: lint-rust lint-proto lint-python lint-go lint-java lint-js lint-console lint-shell
 
 # The last line builds the public crates as a user gets them, without api's `internal` feature.
 lint-rust:
@@ -120,6 +125,10 @@ lint-java: target/kafka/classes/Load.class $(JAVA_CLIENTS) target/clients/stream
 lint-js: target/clients/js/.done
 	cd $(<D) && node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc
 	cd $(<D) && node_modules/.bin/prettier --print-width 110 --check *.js
+
+lint-console: target/console/.done
+	cd $(<D) && node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc
+	cd $(<D) && node_modules/.bin/prettier --print-width 110 --check *.js *.css
 
 lint-shell: target/tools/shellcheck/.done
 	$(<D)/usr/bin/shellcheck deploy/*.sh
@@ -183,6 +192,16 @@ target/clients/js/node_modules: $(CLIENTS)/js/package.json $(CLIENTS)/js/package
 # Node looks for packages beside the script, so the script is copied to them.
 target/clients/js/.done: $(wildcard $(CLIENTS)/js/*.js*) target/clients/js/node_modules
 	cp $(filter $(CLIENTS)/%,$^) $(@D)
+	touch $@
+
+target/console/node_modules: $(wildcard crates/console/browser/package*.json)
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	npm ci --no-audit --no-fund --ignore-scripts --prefix $(@D)
+	touch $@
+
+target/console/.done: $(wildcard crates/console/browser/*.js* crates/console/assets/console.*) target/console/node_modules
+	cp $(filter crates/%,$^) $(@D)
 	touch $@
 
 target/clients/go/.done: $(wildcard $(addprefix $(CLIENTS)/go/,go.mod go.sum */*.go))

@@ -1,0 +1,124 @@
+// A real `anabranch dev`, real clients, and headless Chromium looking at the console.
+
+import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { existsSync, mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { delimiter, join } from "node:path";
+import { createInterface } from "node:readline";
+import { text } from "node:stream/consumers";
+import { chromium } from "playwright-core";
+
+/** How long any wait may take. It is far above what a passing test needs. */
+const DEADLINE_MS = 60000;
+const BINARY = process.env.BINARY ?? "anabranch";
+
+/** Playwright's own flags turn off Chromium's background networking. Root cannot use its sandbox. */
+export function launch() {
+  const folders = (process.env.PATH ?? "").split(delimiter);
+  const names = ["chromium", "chromium-browser", "google-chrome"];
+  const found = names.flatMap((name) => folders.map((folder) => join(folder, name))).find(existsSync);
+  const executablePath = process.env.CHROMIUM || found;
+  assert.ok(executablePath, "no Chromium is on PATH; install it, or give its path in CHROMIUM");
+  const chromiumSandbox = process.getuid?.() !== 0;
+  return chromium.launch({ executablePath, chromiumSandbox, args: ["--disable-gpu", "--disable-quic"] });
+}
+
+export class Stage {
+  #dir = mkdtempSync(join(tmpdir(), "anabranch-console-"));
+  /** @type {import("node:child_process").ChildProcess[]} */
+  #children = [];
+  clients = "";
+  url = "";
+
+  /** @param {string[]} words */
+  spawn(...words) {
+    const env = this.clients ? { ...process.env, ANABRANCH_BOOTSTRAP_SERVER: this.clients } : process.env;
+    const child = spawn(BINARY, words, { cwd: this.#dir, env });
+    this.#children.push(child);
+    return child;
+  }
+
+  /**
+   * Starts a server, and returns once it is ready.
+   * @param {string[]} words
+   */
+  async serve(...words) {
+    const server = this.spawn(...words, "--http-listen", "127.0.0.1:0");
+    server.stderr.pipe(process.stderr);
+    for await (const line of createInterface(server.stdout)) {
+      this.clients = line.match(/clients=(\S+)/)?.[1] ?? this.clients;
+      this.url = `http://${line.match(/http=(\S+)/)?.[1]}`;
+      return server;
+    }
+    assert.fail("the server ended before it was ready");
+  }
+
+  /** @param {string[]} flags */
+  dev(...flags) {
+    return this.serve("dev", "--listen", "127.0.0.1:0", ...flags);
+  }
+
+  /**
+   * Runs a client command to its end, and returns what it printed.
+   * @param {string[]} words
+   */
+  async run(words, input = "") {
+    const child = this.spawn(...words, "--request-timeout-ms", String(DEADLINE_MS));
+    child.stdin.end(input);
+    const [output, errors, [code]] = await Promise.all([
+      text(child.stdout),
+      text(child.stderr),
+      once(child, "close"),
+    ]);
+    assert.equal(code, 0, errors);
+    return output;
+  }
+
+  /**
+   * A member of a group. It reads only as fast as its output is read.
+   * @param {string} topic
+   * @param {string} group
+   * @param {string[]} flags
+   */
+  consumer(topic, group, ...flags) {
+    return this.spawn("consume", "--topic", topic, "--group", group, "--from-beginning", ...flags);
+  }
+
+  async close() {
+    const running = this.#children.filter((child) => child.exitCode === null && child.signalCode === null);
+    await Promise.all(running.map((child) => child.kill("SIGKILL") && once(child, "exit")));
+    rmSync(this.#dir, { recursive: true });
+  }
+}
+
+/**
+ * Runs a test with a stage and a page of its own. It fails if the page throws, breaks its content security policy,
+ * opens a dialog, or asks for anything outside the console.
+ * @param {import("playwright-core").Browser} browser
+ * @param {(stage: Stage, page: import("playwright-core").Page) => Promise<void>} body
+ */
+export async function onStage(browser, body) {
+  const [stage, page] = [new Stage(), await browser.newPage()];
+  /** @type {string[]} */
+  const faults = [];
+  page.setDefaultTimeout(DEADLINE_MS);
+  page.on("pageerror", (error) => faults.push(error.message));
+  page.on("dialog", (dialog) => (faults.push("a dialog"), dialog.dismiss()));
+  page.on(
+    "console",
+    (message) => /Content Security Policy/.test(message.text()) && faults.push(message.text()),
+  );
+  page.on("request", (request) => request.url().startsWith(stage.url) || faults.push(request.url()));
+  try {
+    await body(stage, page);
+    assert.deepEqual(faults, []);
+  } catch (error) {
+    console.error(`${page.url()} shows:\n${await page.locator("body").innerText()}`);
+    throw error;
+  } finally {
+    await page.close();
+    await stage.close();
+  }
+}
