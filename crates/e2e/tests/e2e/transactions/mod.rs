@@ -158,6 +158,22 @@ async fn a_commit_that_gets_no_answer_is_reported_as_unknown_until_it_is_resolve
 }
 
 #[tokio::test]
+async fn a_record_whose_topic_could_not_be_looked_up_keeps_its_transaction_from_committing() {
+    let (mut cluster, client) = with_topic(2).await;
+    let hasty =
+        Client::builder(cluster.bootstrap()).request_timeout(Duration::from_secs(2)).connect().await.unwrap();
+    client.list_transactions().await.unwrap();
+    let mut producer = transactional(&hasty).await;
+    let transaction = begin_with(&mut producer, 0..2).await;
+    cluster.process(Node::Broker(1)).signal(Signal::STOP);
+    let error = transaction.send(Record::new("another")).await.unwrap_err();
+    assert!(error.remedy() == Remedy::Abort && error.cause().is_retriable(), "{error}");
+    cluster.process(Node::Broker(1)).signal(Signal::CONT);
+    assert_eq!(transaction.commit().await.unwrap_err().remedy(), Remedy::Abort);
+    until_state(&client, TransactionState::CompleteAbort).await;
+}
+
+#[tokio::test]
 async fn a_commit_that_is_cancelled_before_its_records_are_delivered_must_be_resolved() {
     let (mut cluster, client) = with_topic(2).await;
     let mut producer = transactional(&client).await;
