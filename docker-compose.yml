@@ -2,6 +2,8 @@
 #
 #   docker compose up --scale consumer=3
 #   KEYS=100 RATE=5 LANES=true docker compose up --scale consumer=12
+#
+# The console is at http://localhost:9080.
 
 x-demo: &demo
   image: ${ANABRANCH_IMAGE:-anabranch:local}
@@ -36,6 +38,8 @@ services:
     extends: { file: deploy/compose/cluster.yml, service: broker-3 }
   coordinator:
     extends: { file: deploy/compose/cluster.yml, service: coordinator }
+  console:
+    extends: { file: deploy/compose/cluster.yml, service: console }
 
   producer:
     <<: *demo

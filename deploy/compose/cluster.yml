@@ -3,6 +3,7 @@
 #   docker compose -f deploy/compose/cluster.yml up --wait
 #
 # Clients on the host start at localhost:9092, and containers on the network `anabranch` at broker-1:9092.
+# The console is at http://localhost:9080.
 
 x-server: &server
   image: ${ANABRANCH_IMAGE:-anabranch:local}
@@ -83,6 +84,11 @@ services:
     command: coordinator
     deploy:
       replicas: 2
+
+  console:
+    <<: *server
+    command: console
+    ports: ["127.0.0.1:${ANABRANCH_CONSOLE_PORT:-9080}:9080"]
 
 networks:
   default:

@@ -36,3 +36,9 @@ services:
   broker-2: *broker
   broker-3: *broker
   coordinator: *service
+  # It gets the authority's certificate, which a renewal keeps, and no key or password.
+  console:
+    environment:
+      ANABRANCH_TLS_CA: /secrets/ca.crt
+    volumes:
+      - ${ANABRANCH_SECRETS:-../secrets}/anabranch-tls/ca.crt:/secrets/ca.crt:ro

@@ -1,4 +1,4 @@
-# Three metadata nodes, three brokers and two coordinators. docs/kubernetes.md describes the overlays.
+# Three metadata nodes, three brokers, two coordinators and the console. docs/kubernetes.md describes the overlays.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: anabranch
@@ -7,6 +7,7 @@ resources:
   - metadata.yaml
   - broker.yaml
   - coordinator.yaml
+  - console.yaml
   - network-policy.yaml
 configMapGenerator:
   # Every server gets all of these, and reads those that are flags of its own.
@@ -17,3 +18,6 @@ configMapGenerator:
       - ANABRANCH_MIN_BROKERS=3
       # For the CLI, under `kubectl exec`. This name resolves even when no broker is ready.
       - ANABRANCH_BOOTSTRAP_SERVER=anabranch-broker:9092
+  - name: anabranch-console
+    literals:
+      - ANABRANCH_BOOTSTRAP_SERVER=anabranch:9092

@@ -81,7 +81,7 @@ impl Project {
     async fn is_healthy(&mut self) {
         self.compose("exec -T broker-1 anabranch cluster wait --timeout-ms 120000").run();
         let healthy = async || command(&format!("docker ps -q -f health=healthy -f {}", self.filter())).run();
-        until("eight healthy servers", healthy, |ids| ids.lines().count() == 8).await;
+        until("nine healthy servers", healthy, |ids| ids.lines().count() == 9).await;
     }
 }
 
@@ -165,6 +165,7 @@ async fn the_demo_scales_out_and_loses_nothing() {
     let client = connect("localhost:9092").await;
     project.loses_nothing(10).await;
     until("no lag", async || lags(&client).await, |lags| lags.iter().all(|lag| *lag <= 1)).await;
+    console_shows("127.0.0.1:9080", "/group?name=demo", "numbers-2").await;
 
     scales_to_the_partitions(&mut project, &client).await;
     scales_past_them_on_lanes(&mut project, &client).await;
@@ -208,7 +209,7 @@ fn assert_locked_down(project: &Project) {
         };
         published.extend(bindings.flat_map(|port| port.as_array().unwrap()).map(address));
     }
-    assert_eq!(Vec::from_iter(published), ["127.0.0.1:9092", "127.0.0.1:9093", "127.0.0.1:9094"]);
+    assert_eq!(Vec::from_iter(published), [9080, 9092, 9093, 9094].map(|port| format!("127.0.0.1:{port}")));
 }
 
 async fn scales_to_the_partitions(project: &mut Project, client: &Client) {
@@ -272,9 +273,12 @@ async fn the_cluster_alone_serves_another_project_as_soon_as_it_is_up() {
     cluster
         .variables
         .extend(["ANABRANCH_PORT_1", "ANABRANCH_PORT_2", "ANABRANCH_PORT_3"].into_iter().zip(numbers));
+    let console = Port::free();
+    cluster.set(&[("ANABRANCH_CONSOLE_PORT", &console.number().to_string())]);
     cluster.compose("up --wait").run();
     cluster.compose("exec -T metadata-1 anabranch topics --create --topic numbers --partitions 3 --replication-factor 3").run();
     cluster.compose("exec -T coordinator anabranch produce --topic numbers").feed("0\n1\n2\n");
+    console_shows(&console.to_string(), "/topics/numbers/records", "Read 3 of 3").await;
 
     let client = Client::connect(ports[0].to_string()).await.unwrap();
     let brokers = client.describe_cluster().await.unwrap().brokers;
@@ -311,8 +315,8 @@ async fn outlasts_stale_names(cluster: &mut Project) {
     until("the right one to be found", &log, |log| log.contains("coordinator is ready")).await;
 }
 
-#[test]
-fn the_secured_cluster_serves_its_administrator_and_no_stranger() {
+#[tokio::test]
+async fn the_secured_cluster_serves_its_administrator_and_no_stranger() {
     let mut cluster = Project::new("-f deploy/compose/cluster.yml -f deploy/compose/secured.yml", *IMAGE);
     let secrets = cluster.dir.path().join("secrets").display().to_string();
     command("deploy/make-secrets.sh").arg(&secrets).run();
@@ -323,6 +327,7 @@ fn the_secured_cluster_serves_its_administrator_and_no_stranger() {
     assert_eq!(cluster.compose(&format!("exec -T broker-2 {consume}")).run(), "apples\n");
     let refusal = cluster.compose(&format!("exec -T coordinator {consume}")).attempt("").unwrap_err();
     assert!(refusal.contains("TLS"), "{refusal}");
+    console_shows("127.0.0.1:9080", "/topics", "location: /login").await;
 }
 
 #[tokio::test]
@@ -330,11 +335,13 @@ async fn the_images_default_command_serves_the_host_and_other_containers() {
     let node = SingleNode(unique_name());
     let name = &node.0;
     command(&format!("docker network create {name}")).run();
-    command(&format!("docker run -d --name {name} --network {name} -p 127.0.0.1:9092:9092 {}", *IMAGE)).run();
+    let ports = "-p 127.0.0.1:9092:9092 -p 127.0.0.1:9080:9080";
+    command(&format!("docker run -d --name {name} --network {name} {ports} {}", *IMAGE)).run();
     let health = async || inspect(std::slice::from_ref(name))[0]["State"]["Health"]["Status"].clone();
     until("health", health, |status| status == "healthy").await;
 
     kafka_client_works("localhost:9092", 1);
+    console_shows("127.0.0.1:9080", "/topics/kafka/records", "record-0").await;
     assert_eq!(
         command(&format!("docker exec {name} anabranch topics --list --exclude-internal")).run(),
         "kafka\n"

@@ -16,6 +16,11 @@ async fn ready(node: &mut Node<'_>, pods: usize) {
     until(&format!("{pods} ready pods"), async || node.sync(), all_ready).await;
 }
 
+fn console(node: &Node<'_>) -> String {
+    let pod = node.history.iter().find(|pod| pod.name.starts_with("anabranch-console")).unwrap();
+    format!("{}:9080", pod.address)
+}
+
 /// Applies an overlay, starts it cold, and passes a record through it with a CLI that is given no address.
 async fn start<'a>(plane: &'a ControlPlane, overlay: &'static str, pods: usize) -> Node<'a> {
     plane.apply(overlay);
@@ -27,6 +32,7 @@ async fn start<'a>(plane: &'a ControlPlane, overlay: &'static str, pods: usize) 
     node.exec("anabranch-metadata", "anabranch produce --topic orders").feed("apples\n");
     assert_eq!(node.exec("anabranch-broker", CONSUME).run(), "apples\n");
     node.exec("anabranch-coordinator", "anabranch cluster wait --timeout-ms 60000").run();
+    console_shows(&console(&node), "/topics/orders/records", "apples").await;
     node.assert_none_crashed();
     node
 }
@@ -34,18 +40,18 @@ async fn start<'a>(plane: &'a ControlPlane, overlay: &'static str, pods: usize) 
 #[tokio::test]
 async fn each_overlay_is_admitted_and_its_pods_make_a_cluster() {
     let plane = ControlPlane::start().await;
-    start(&plane, "small", 3).await;
+    start(&plane, "small", 4).await;
     let unrestricted = plane.kubectl("-n small run root --image none --dry-run=server").attempt("");
     assert!(unrestricted.unwrap_err().contains("violates PodSecurity \"restricted"));
 
-    start(&plane, "production", 8).await;
+    start(&plane, "production", 9).await;
     let allowed = async || {
         let budgets = plane.list("production", "poddisruptionbudgets");
         Vec::from_iter(budgets.iter().map(|budget| budget["status"]["disruptionsAllowed"].as_i64()))
     };
     until("each budget to cover its pods", allowed, |allowed| *allowed == [Some(1); 3]).await;
 
-    let node = start(&plane, "external", 8).await;
+    let node = start(&plane, "external", 9).await;
     let outside = format!("--bootstrap-server anabranch-broker-0.{EXTERNAL_DOMAIN}:9094");
     let read = format!("anabranch consume --topic orders --from-beginning --max-messages 1 {outside}");
     assert_eq!(node.exec("anabranch-coordinator", &read).run(), "apples\n");
@@ -60,9 +66,10 @@ async fn each_overlay_is_admitted_and_its_pods_make_a_cluster() {
     plane.apply("secured");
     let mut node = Node::new(&plane, "secured");
     command("deploy/make-secrets.sh").arg(node.secrets.path()).arg("*.anabranch-broker.secured.svc").run();
-    ready(&mut node, 8).await;
+    ready(&mut node, 9).await;
     node.exec("anabranch-broker-0", "anabranch produce --topic orders").feed("apples\n");
     assert_eq!(node.exec("anabranch-broker-1", CONSUME).run(), "apples\n");
+    console_shows(&console(&node), "/topics", "location: /login").await;
 
     // KEDA's own kinds are unknown to this API server, so this shows only that the component fits its overlay.
     assert!(plane.render("demo", &["keda"]).contains("kind: ScaledObject"));
@@ -71,12 +78,12 @@ async fn each_overlay_is_admitted_and_its_pods_make_a_cluster() {
 #[tokio::test]
 async fn the_demo_scales_and_loses_nothing_while_every_server_moves_to_a_new_address() {
     let plane = ControlPlane::start().await;
-    let mut node = start(&plane, "demo", 10).await;
+    let mut node = start(&plane, "demo", 11).await;
     let kubectl = |arguments| plane.kubectl(&format!("-n demo {arguments}")).run();
     kubectl("set env deployment/producer RATE=20 KEYS=10");
     kubectl("set env deployment/consumer MESSAGE_PROCESSING_TIME=0");
     kubectl("scale deployment consumer --replicas 3");
-    ready(&mut node, 12).await;
+    ready(&mut node, 13).await;
 
     // Docker's DNS has no cache to wait out.
     kubectl(
@@ -100,7 +107,7 @@ async fn the_demo_scales_and_loses_nothing_while_every_server_moves_to_a_new_add
         (plane.list("demo", "statefulsets,deployments").iter().all(is_done), pods)
     };
     until("the rolling update", roll, |(done, _)| *done).await;
-    ready(&mut node, 12).await;
+    ready(&mut node, 13).await;
     for name in (0..3).flat_map(|id| [format!("anabranch-metadata-{id}"), format!("anabranch-broker-{id}")]) {
         let addresses =
             Vec::from_iter(node.history.iter().filter(|pod| pod.name == name).map(|pod| &pod.address));

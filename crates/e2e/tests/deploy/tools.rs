@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::io::Write;
+use std::net::TcpStream;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -64,6 +65,22 @@ pub(crate) async fn until<T: Debug>(
         assert!(started.elapsed() < DEADLINE, "timed out waiting for {what}; last saw {seen:#?}");
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+}
+
+/// Waits until a page of the console at `address` has this text, in its headers or its body.
+pub(crate) async fn console_shows(address: &str, path: &str, text: &str) {
+    let get = || {
+        let mut socket = TcpStream::connect(address)?;
+        socket.set_read_timeout(Some(DEADLINE))?;
+        write!(socket, "GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n")?;
+        std::io::read_to_string(socket)
+    };
+    until(
+        "the console",
+        async || get().unwrap_or_else(|error| error.to_string()),
+        |page| page.contains(text),
+    )
+    .await;
 }
 
 /// Names what a test makes, so that it touches nothing else on the engine.

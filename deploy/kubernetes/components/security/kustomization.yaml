@@ -17,5 +17,9 @@ configMapGenerator:
       - ANABRANCH_TLS_CA=/secrets/tls/ca.crt
       - ANABRANCH_USER=admin
       - ANABRANCH_PASSWORD_FILE=/secrets/admin/password
+  - name: anabranch-console
+    behavior: merge
+    literals:
+      - ANABRANCH_TLS_CA=/secrets/tls/ca.crt
 patches:
   - path: pods.yaml

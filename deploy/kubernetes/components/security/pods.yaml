@@ -43,3 +43,18 @@ spec:
             - { name: internal-tls, mountPath: /secrets/internal, readOnly: true }
       volumes:
         - { name: internal-tls, secret: { secretName: anabranch-internal-tls } }
+---
+# The console gets the authority's certificate, and no key or password.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: anabranch-console
+spec:
+  template:
+    spec:
+      containers:
+        - name: console
+          volumeMounts:
+            - { name: tls, mountPath: /secrets/tls, readOnly: true }
+      volumes:
+        - { name: tls, secret: { secretName: anabranch-tls, items: [{ key: ca.crt, path: ca.crt }] } }

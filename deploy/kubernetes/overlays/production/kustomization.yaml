@@ -10,6 +10,10 @@ configMapGenerator:
     literals:
       - ANABRANCH_LOG_FORMAT=json
       - ANABRANCH_MIN_FREE_BYTES=2147483648
+  - name: anabranch-console
+    behavior: merge
+    literals:
+      - ANABRANCH_LOG_FORMAT=json
 patches:
   - path: pods.yaml
   - target: { kind: StatefulSet, name: anabranch-metadata }
