@@ -74,6 +74,10 @@ async fn a_reset_that_is_confirmed_twice_shifts_once() {
     visitor.post("/group/reset", &form).await.says(409, "orders-0 7 4");
     assert_eq!(committed(&client, "..").await, [7]);
     visitor.get("/groups").await.says(200, ".. orders Stopped 3");
+
+    visitor.post("/create-topic", &[("name", "lanes.orders"), ("source", TOPIC), ("lanes", "2")]).await;
+    let preview = visitor.get("/group/reset?name=..&topic=lanes.orders&to=topic&value=orders").await;
+    preview.says(200, "No record is skipped, and 0 will be read again").says(200, "lanes.orders-1 – 7 New");
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use anabranch_client::NewTopic;
 use anabranch_consumer::DeadLetter;
-use anabranch_producer::Record;
+use anabranch_producer::{Producer, Record};
 
 use super::{Visitor, console};
 use crate::support::*;
@@ -102,4 +102,37 @@ async fn dead_letters_are_counted_first_and_sent_back_once() {
         visitor.post(path, &[("confirm", "yes"), ("skip", "yes")]).await.says(200, sent);
     }
     assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), [2, 3]);
+}
+
+#[tokio::test]
+async fn browsing_crosses_aborted_records_and_markers_and_stops_at_an_open_transaction() {
+    let (cluster, client) = with_topic(1).await;
+    let mut producer = Producer::builder(&client).transactional("teller").await.unwrap();
+    for (numbers, commits) in [(0..2, true), (100..300, false), (2..4, true)] {
+        let transaction = producer.begin().await.unwrap();
+        for number in numbers {
+            transaction.send(Record::new(TOPIC).value(&number.to_string())).await.unwrap();
+        }
+        // An abort drops what has not been written yet.
+        transaction.send(Record::new(TOPIC).value("9")).await.unwrap().await.unwrap();
+        if commits { transaction.commit().await } else { transaction.abort().await }.unwrap();
+    }
+    let open = producer.begin().await.unwrap();
+    open.send(Record::new(TOPIC).value("500")).await.unwrap().await.unwrap();
+    let (_console, visitor) = console(&cluster, &[]).await;
+    assert_eq!(values(&visitor, "/topics/orders/records?from=oldest").await, [0, 1, 9, 2, 3, 9]);
+    assert_eq!(values(&visitor, "/topics/orders/records").await, [9, 3, 2, 9, 1, 0]);
+    visitor.get("/topics/orders/records/0/10").await.says(404, "no such record");
+}
+
+#[tokio::test]
+async fn a_tail_that_is_outrun_shows_the_newest_and_counts_the_rest() {
+    let (cluster, client) = with_topic(1).await;
+    send(&client, 0..10, 1).await;
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let next = visitor.get("/topics/orders/records?from=tail").await.all("data-tail=\"", "\"").remove(0);
+    assert_eq!(values(&visitor, &next).await, [0; 0]);
+    send(&client, 10..130, 1).await;
+    assert_eq!(values(&visitor, &next).await, Vec::from_iter((80..130).rev()));
+    assert_eq!(visitor.get(&next).await.all("data-left=\"", "\""), ["70"]);
 }

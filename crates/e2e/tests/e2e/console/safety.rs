@@ -89,7 +89,7 @@ async fn people_log_in_as_themselves_and_never_as_the_consoles_certificate() {
     ann.post("/topics/orders/produce", &[("value", "x")]).await.says(403, "ann");
     ann.post("/topics/orders/delete", &[("confirm", TOPIC)]).await.says(403, "ann");
 
-    secured.admin.delete_user("ann").await.unwrap();
+    secured.admin.set_password("ann", "another").await.unwrap();
     assert!(ann.get("/topics").await.header("location").starts_with("/login"));
     admin.post("/logout", &[]).await;
     assert!(admin.get("/topics").await.header("location").starts_with("/login"));
