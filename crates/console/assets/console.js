@@ -20,7 +20,7 @@ let wake = () => {};
 /** @param {"Live" | "Paused" | "Not live" | "Searching"} state */
 function showState(state, why = "") {
   part("pulse").hidden = false;
-  part("pulse").textContent = part("pulse").dataset.state = state;
+  part("pulse").textContent = part("pulse").dataset.state = isPaused ? "Paused" : state;
   part("stale").hidden = !why;
   if (part("stale").textContent !== why) part("stale").textContent = why;
   part("content").classList.toggle("old", why !== "");
@@ -98,10 +98,10 @@ async function refresh() {
     const started = performance.now();
     const page = await load(location.href);
     took = performance.now() - started;
-    if (!page) continue;
+    if (!page || isPaused) continue;
     if (part("failure") && !part("failure", page)) return location.reload();
-    if (!isPaused) morph(part("content"), part("content", page));
-    showState(isPaused ? "Paused" : part("failure") ? "Not live" : "Live");
+    morph(part("content"), part("content", page));
+    showState(part("failure") ? "Not live" : "Live");
   }
 }
 
@@ -127,9 +127,8 @@ async function tail() {
   for (let address; (address = part("rest").dataset.tail);) {
     await rest(TAIL_MS);
     const page = await loadRecords(address);
-    if (!page) continue;
-    showState(isPaused ? "Paused" : "Live");
-    if (isPaused) continue;
+    if (!page || isPaused) continue;
+    showState("Live");
     const rows = [...part("records", page).children];
     const passed = Number(part("rest", page).dataset.left);
     if (passed > 0) {
@@ -158,7 +157,8 @@ async function search() {
 
 part("pulse").addEventListener("click", () => {
   isPaused = !isPaused;
-  if (isPaused) showState("Paused");
+  // What was out of date stays so.
+  if (isPaused) showState("Paused", part("stale").textContent ?? "");
   else wake();
 });
 document.addEventListener("visibilitychange", () => wake());

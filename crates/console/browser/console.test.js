@@ -70,7 +70,29 @@ scene("a topic is created by keyboard, written to, and tailed", async (stage, pa
     await stage.run(["produce", "--topic=orders", `--partition=${partition}`], `${value}\n`);
     await shows(page, ".record:first-child", value);
   }
+  await page.locator("#pulse").press("Enter");
+  await shows(page, "#pulse", "Paused");
+  await stage.run(["produce", "--topic=orders"], "figs\n");
   assert.equal(await page.locator(".record").count(), 3);
+  await page.locator("#pulse").press("Enter");
+  await shows(page, ".record:first-child", "figs");
+  await shows(page, "#pulse", /^Live/);
+});
+
+scene("a search that has used up its time stops, and keeps its place", async (stage, page) => {
+  await stage.dev("--topic=orders:1");
+  await page.clock.install();
+  let steps = 0;
+  // The search never gets to its end, and its first step takes all the time that it has.
+  await page.route(/text=needle/, async (route) => {
+    const response = await route.fetch();
+    if (route.request().resourceType() === "fetch") await page.clock.fastForward(20000);
+    const rest = `id="rest" data-next="?text=needle&step=${++steps}"`;
+    await route.fulfill({ response, body: (await response.text()).replace('id="rest"', rest) });
+  });
+  await page.goto(`${stage.url}/topics/orders/records?text=needle`);
+  await page.locator("#pulse").waitFor({ state: "hidden" });
+  assert.equal(await page.locator("#rest").getAttribute("data-next"), "?text=needle&step=2");
 });
 
 scene("a search goes on by itself to the oldest record", async (stage, page) => {
@@ -210,5 +232,8 @@ scene(
     server.kill("SIGKILL");
     await shows(page, "#stale", "out of date");
     await page.locator("#content.old").waitFor();
+    await page.locator("#pulse").click();
+    await shows(page, "#pulse", "Paused");
+    assert.equal(await page.locator("#content.old, #stale:visible").count(), 2);
   },
 );

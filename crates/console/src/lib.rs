@@ -34,6 +34,8 @@ use self::trends::Trends;
 
 /// A record of 1 MiB takes three times that in a form.
 const MAX_FORM_BYTES: usize = 4 << 20;
+/// Anybody may send one. It has room for the longest link to go on to.
+const MAX_LOGIN_BYTES: usize = 64 << 10;
 /// How many requests may read records at once, which bounds the memory that they take.
 const READERS: usize = 8;
 
@@ -89,7 +91,7 @@ pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: C
         .route("/cluster", get(cluster::show))
         .route_layer(from_fn_with_state(console.clone(), login::admit))
         .route("/", get(async || Redirect::to("/groups")))
-        .route("/login", get(login::form).post(login::log_in))
+        .route("/login", get(login::form).post(login::log_in).layer(DefaultBodyLimit::max(MAX_LOGIN_BYTES)))
         .route("/logout", post(login::log_out))
         .route("/assets/console.css", asset("text/css; charset=utf-8", include_str!("../assets/console.css")))
         .route("/assets/console.js", asset("text/javascript", include_str!("../assets/console.js")))

@@ -18,6 +18,9 @@ use crate::page::{Answer, Failure, Page, Section, invalid};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
 
+/// They travel in a header, and one that is too large breaks the connections that all visitors share.
+const MAX_CREDENTIAL_BYTES: usize = 4096;
+
 /// Browsers send a host's cookies to all its ports, and two consoles there must not log each other out.
 fn cookie_name(headers: &HeaderMap) -> String {
     let port = text(headers, "host").and_then(|host| host.parse::<Authority>().ok()?.port_u16());
@@ -118,6 +121,9 @@ pub(crate) async fn log_in(
     // The rest of such a name would pass for the start of the password.
     if user.contains(':') {
         return page(&params).refuse(invalid("A user's name has no colon."));
+    }
+    if user.len() + params.text("password").len() > MAX_CREDENTIAL_BYTES {
+        return page(&params).refuse(invalid("The user's name or the password is too long."));
     }
     let client = console.client.with_credentials(user, params.text("password"));
     let next = local_path(params.text("next"));

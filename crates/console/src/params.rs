@@ -23,7 +23,7 @@ impl<S: Send + Sync> FromRequest<S> for Params {
         let encoded = if request.method() == Method::POST {
             let body = Bytes::from_request(request, state).await;
             body.map_err(|refusal| {
-                Failure::new(refusal.status(), "The form is over 4 MiB, or was cut short.")
+                Failure::new(refusal.status(), "The form is too large, or was cut short.")
             })?
         } else {
             request.uri().query().unwrap_or_default().to_owned().into()

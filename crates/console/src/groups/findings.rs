@@ -56,6 +56,15 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
         add(Tone::Warn, format!("No member reads {}", names(&orphans)), text);
     }
     let is_owned = |lag: &PartitionLag| !lag.member_id.is_empty();
+    let is_uncounted =
+        |lag: &PartitionLag| lag.committed_offset.is_none() && lag.log_end_offset > lag.log_start_offset;
+    // Otherwise a member that is stuck on its first record would leave the group looking caught up.
+    if let Some(uncounted) = those(&|lag| is_owned(lag) && is_uncounted(lag))
+        && Lag::of(&group.partitions).records.is_some()
+    {
+        let text = "The totals leave such partitions out, though records may be waiting there.";
+        add(Tone::Warn, format!("Nothing is committed for {}", names(&uncounted)), text);
+    }
     let is_stuck = |lag: &PartitionLag| lag.since_last_commit_ms.min(lag.lag_ms) >= Some(STUCK_MS);
     if let Some(stuck) = those(&|lag| is_owned(lag) && is_behind(lag) && is_stuck(lag)) {
         let text = format!(
@@ -117,6 +126,10 @@ mod tests {
         assert_eq!(titles(&[5, 90, 5], |_| {}), ["t-1 is hot, with 90% of the lag"]);
         assert_eq!(titles(&[9, 9], |lag| lag.since_last_commit_ms = Some(STUCK_MS)), ["No progress on t-0"]);
         assert_eq!(titles(&[9, 9], |lag| lag.member_id.clear()), ["No member reads t-0"]);
+        let begin = |lag: &mut PartitionLag| {
+            (lag.lag_records, lag.log_start_offset, lag.log_end_offset) = (None, Some(0), Some(9));
+        };
+        assert_eq!(titles(&[0, 0], begin), ["Nothing is committed for t-0"]);
         let lose = |lag: &mut PartitionLag| (lag.committed_offset, lag.log_start_offset) = (Some(1), Some(2));
         assert_eq!(titles(&[9, 9], lose), ["Records of t-0 were deleted unread"]);
     }

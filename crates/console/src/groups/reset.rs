@@ -39,7 +39,7 @@ struct Preview {
     outcome: ResetOutcome,
     pager: Pager,
     partitions: usize,
-    fingerprint: String,
+    confirmation: String,
 }
 
 impl Reset<'_> {
@@ -81,17 +81,34 @@ fn plan(params: &Params) -> Result<OffsetReset, Failure> {
     }
 }
 
-/// The confirmation names the offsets that were previewed, so a form that is sent twice does not shift twice.
+/// Of the partitions and their old offsets, so that a form that is sent twice does not shift twice.
+fn fingerprint(offsets: &[MovedOffset]) -> String {
+    let mut hasher = DefaultHasher::new();
+    offsets.iter().for_each(|moved| (&moved.topic, moved.partition, moved.old_offset).hash(&mut hasher));
+    format!("{:x}", hasher.finish())
+}
+
+/// The fingerprint and then each new offset. Working those out again could give others, since partitions grow.
+fn confirmation(offsets: &[MovedOffset]) -> String {
+    offsets.iter().fold(fingerprint(offsets), |text, moved| text + "_" + &moved.new_offset.to_string())
+}
+
+/// The reset that was previewed. `None` unless the group still stands where it did then.
+fn confirmed(params: &Params, offsets: &[MovedOffset]) -> Option<OffsetReset> {
+    let mut parts = params.text("confirm").split('_');
+    parts.next().filter(|part| *part == fingerprint(offsets))?;
+    offsets.iter().try_fold(OffsetReset::new(params.text("name")), |reset, moved| {
+        let target = ResetTarget::Offset(parts.next()?.parse().ok()?);
+        Some(reset.select(Selection::partition(&moved.topic, moved.partition), target))
+    })
+}
+
 async fn rehearse(client: &Client, params: &Params) -> Result<Preview, Failure> {
     let mut outcome = client.reset_offsets(plan(params)?.dry_run(true)).await?;
-    let mut hasher = DefaultHasher::new();
-    outcome
-        .offsets
-        .iter()
-        .for_each(|moved| (&moved.topic, moved.partition, moved.old_offset).hash(&mut hasher));
+    let confirmation = confirmation(&outcome.offsets);
     let (partitions, link) = (outcome.offsets.len(), Link::to("/group/reset").keeping(params, &FIELDS));
     let pager = Pager::cut(&mut outcome.offsets, ("partitions", 100), (params, "page"), &link)?;
-    Ok(Preview { outcome, pager, partitions, fingerprint: format!("{:x}", hasher.finish()) })
+    Ok(Preview { outcome, pager, partitions, confirmation })
 }
 
 async fn page(client: &Client, params: &Params, mut failure: Option<Failure>) -> Answer {
@@ -118,12 +135,13 @@ pub(crate) async fn apply(
     params: Params,
 ) -> Answer {
     let reset = async {
-        if !params.is("confirm", &rehearse(&client, &params).await?.fingerprint) {
+        let outcome = client.reset_offsets(plan(&params)?.dry_run(true)).await?;
+        let Some(reset) = confirmed(&params, &outcome.offsets) else {
             let message =
                 "Nothing was changed, since these are not the offsets that were previewed. Look again.";
             return Err(Failure::new(StatusCode::CONFLICT, message));
-        }
-        Ok(client.reset_offsets(plan(&params)?).await?)
+        };
+        Ok(client.reset_offsets(reset).await?)
     };
     if let Err(failure) = reset.await {
         return page(&client, &params, Some(failure)).await;

@@ -8,7 +8,7 @@ mod scan;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anabranch_client::{OffsetSpec, Topic};
+use anabranch_client::{ErrorCode, OffsetSpec, Topic};
 use askama::Template;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -74,8 +74,7 @@ pub(crate) async fn browse(State(console): State<Arc<Console>>, subject: Subject
     let partition =
         Some(params.text("partition")).filter(|text| !text.is_empty()).unwrap_or(default).to_owned();
     let found = async {
-        let _turn = console.turn_to_read().await?;
-        find(&subject, &params, params.number("partition")?.or(has_too_many.then_some(0))).await
+        find(&console, &subject, &params, params.number("partition")?.or(has_too_many.then_some(0))).await
     };
     let (found, page) = (found.await, |found| {
         subject.page("Records", &Records { topic: &subject.topic, params: &params, partition, found })
@@ -88,12 +87,25 @@ pub(crate) async fn browse(State(console): State<Arc<Console>>, subject: Subject
 
 async fn extents(subject: &Subject, partition: Option<i32>) -> Result<BTreeMap<i32, Extent>, Failure> {
     let find = |spec| subject.client.list_offsets(&subject.topic.name, partition.as_slice(), spec);
-    let (starts, ends) = tokio::try_join!(find(OffsetSpec::Earliest), find(OffsetSpec::Stable))?;
+    let (starts, ends) =
+        tokio::try_join!(find(OffsetSpec::Earliest), find(OffsetSpec::Stable)).map_err(|error| {
+            let may_pass = error.is_retriable() || error.code() == ErrorCode::TimedOut;
+            if may_pass && partition.is_none() && subject.topic.partitions.len() > 1 {
+                error.context("not every partition can be read, so choose one")
+            } else {
+                error
+            }
+        })?;
     let extents = starts.iter().zip(&ends);
     Ok(extents.filter_map(|(start, end)| Some((start.partition, Extent::new(start, end)?))).collect())
 }
 
-async fn find(subject: &Subject, params: &Params, partition: Option<i32>) -> Result<Found, Failure> {
+async fn find(
+    console: &Console,
+    subject: &Subject,
+    params: &Params,
+    partition: Option<i32>,
+) -> Result<Found, Failure> {
     let (client, topic) = (&subject.client, subject.topic.name.as_str());
     let extents = extents(subject, partition).await?;
     let mut unread =
@@ -126,6 +138,8 @@ async fn find(subject: &Subject, params: &Params, partition: Option<i32>) -> Res
     let filter = &Filter::new(params);
     let stride = subject.topic.lanes.as_ref().map_or(1, |lanes| lanes.lanes_per_partition.into());
     let scan = Scan { client, topic, filter, newest_first, record_bytes, stride, room: IN_A_LIST };
+    // Only now, so that a wait for a leader that is down keeps nobody from reading other topics.
+    let _turn = console.turn_to_read().await?;
     let records = scan.step(&mut unread).await?;
     let edges = unread.iter().map(|(partition, range)| match (is_tail, newest_first) {
         (true, _) => format!("{partition}.{}", extents[partition].end),

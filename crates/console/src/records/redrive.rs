@@ -50,8 +50,9 @@ pub(crate) async fn run(State(console): State<Arc<Console>>, subject: Subject, p
 async fn answer(console: Arc<Console>, subject: Subject, dry_run: bool, skip_invalid: bool) -> Answer {
     let (topic, group) = (subject.topic.name.clone(), redrive::default_group(&subject.topic.name));
     let task = redrive::Redrive { topic, group: group.clone(), dry_run, skip_invalid, note: |_| {} };
-    // In a task of its own, so that closing the tab cannot come between sending records and committing them.
-    let report = tokio::spawn(run_for_a_while(console, subject.client.clone(), task)).await;
+    let run = run_for_a_while(console, subject.client.clone(), task);
+    // Closing the tab ends a preview, but must not come between sending records and committing them.
+    let report = if dry_run { Ok(run.await) } else { tokio::spawn(run).await };
     let mut report =
         report.map_err(|_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "The run broke off."))??;
     let is_partial = report.failure.take_if(|error| error.code() == ErrorCode::Closed).is_some();

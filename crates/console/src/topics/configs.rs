@@ -7,6 +7,9 @@ use super::Subject;
 use crate::page::{Answer, Failure};
 use crate::params::{Link, Params};
 
+/// An empty field follows the default, so a topic's own empty list needs another spelling.
+const EMPTY_LIST: &str = "[]";
+
 #[derive(Template)]
 #[template(path = "topic/configs.html")]
 struct Configs<'a> {
@@ -28,7 +31,11 @@ struct Row<'a> {
 
 impl<'a> Row<'a> {
     fn new(entry: &'a ConfigEntry, params: &'a Params) -> Self {
-        let own = if entry.source() == ConfigSource::Topic { entry.value.as_str() } else { "" };
+        let own = match (entry.source(), entry.value.as_str()) {
+            (ConfigSource::Topic, "") => EMPTY_LIST,
+            (ConfigSource::Topic, value) => value,
+            _ => "",
+        };
         let inherited = entry.synonyms.iter().find(|synonym| synonym.source() != ConfigSource::Topic);
         let typed = params.get(&format!("set.{}", entry.name)).map(str::trim);
         Self {
@@ -72,7 +79,11 @@ pub(crate) async fn save(subject: Subject, params: Params) -> Answer {
     }
     let change =
         rows.iter().filter(|row| row.is_changed()).fold(ConfigChange::new(scope(&subject)), |change, row| {
-            if row.typed.is_empty() { change.unset(row.name) } else { change.set(row.name, row.typed) }
+            match row.typed {
+                "" => change.unset(row.name),
+                EMPTY_LIST => change.set(row.name, ""),
+                value => change.set(row.name, value),
+            }
         });
     let outcome = subject.client.alter_configs(change).await.map_err(Failure::from);
     page(false).unless(outcome.map(|()| link.clone().with("done", "saved")))

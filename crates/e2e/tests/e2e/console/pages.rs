@@ -50,6 +50,11 @@ async fn a_topic_shows_its_size_and_rate_and_is_changed_only_with_a_confirmation
     let expected = [("retention.bytes", "5000000"), ("segment.ms", "60000")];
     assert_eq!(described().await.configs, expected.map(|(name, value)| (name.into(), value.into())).into());
 
+    visitor.post("/topics/orders/configs", &[("set.cleanup.policy", "[]"), ("confirm", "yes")]).await;
+    assert_eq!(described().await.configs["cleanup.policy"], "");
+    let shown = visitor.get("/topics/orders/configs").await.all("set.cleanup.policy\" value=\"", "\"");
+    assert_eq!(shown, ["[]"]);
+
     visitor.post("/topics/orders/delete", &[("confirm", "order")]).await.says(400, "Nothing was changed");
     visitor.post("/topics/orders/delete", &[("confirm", TOPIC)]).await;
     visitor.get("/topics").await.says(200, "No topics yet");
@@ -78,6 +83,30 @@ async fn a_reset_that_is_confirmed_twice_shifts_once() {
     visitor.post("/create-topic", &[("name", "lanes.orders"), ("source", TOPIC), ("lanes", "2")]).await;
     let preview = visitor.get("/group/reset?name=..&topic=lanes.orders&to=topic&value=orders").await;
     preview.says(200, "No record is skipped, and 0 will be read again").says(200, "lanes.orders-1 – 7 New");
+    let confirmation = preview.all("name=\"confirm\" value=\"", "\"");
+    let carry = [("topic", "lanes.orders"), ("to", "topic"), ("value", TOPIC), ("confirm", &confirmation[0])];
+    assert_eq!(visitor.post("/group/reset", &[&form[..1], &carry].concat()).await.status, 303);
+    assert_eq!(client.committed_offsets("..").await.unwrap().len(), 3);
+}
+
+#[tokio::test]
+async fn a_reset_moves_to_the_offsets_that_were_previewed_though_records_came_since() {
+    let (cluster, client) = with_topic(2).await;
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let targets = [("latest", ""), ("time", "2999-01-01"), ("offset", "5000"), ("shift", "5000")];
+    let start = OffsetReset::new("g").select(Selection::topic(TOPIC), ResetTarget::Earliest);
+    client.reset_offsets(start).await.unwrap();
+    for (to, value) in targets {
+        send(&client, 0..3, 2).await;
+        let ends = client.list_offsets(TOPIC, &[], OffsetSpec::Latest).await.unwrap();
+        let preview = visitor.get(&format!("/group/reset?name=g&to={to}&value={value}")).await;
+        let confirmation = preview.all("name=\"confirm\" value=\"", "\"");
+        send(&client, 0..10, 2).await;
+        let form = [("name", "g"), ("to", to), ("value", value), ("confirm", &confirmation[0])];
+        assert_eq!(visitor.post("/group/reset", &form).await.status, 303);
+        let previewed = Vec::from_iter(ends.iter().map(|end| end.offset.unwrap()));
+        assert_eq!(committed(&client, "g").await, previewed, "{to}");
+    }
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 use anabranch_client::NewTopic;
 use anabranch_consumer::DeadLetter;
 use anabranch_producer::{Producer, Record};
+use anabranch_testkit::{Node, eventually};
 
 use super::{Visitor, console};
 use crate::support::*;
@@ -123,6 +124,21 @@ async fn browsing_crosses_aborted_records_and_markers_and_stops_at_an_open_trans
     assert_eq!(values(&visitor, "/topics/orders/records?from=oldest").await, [0, 1, 9, 2, 3, 9]);
     assert_eq!(values(&visitor, "/topics/orders/records").await, [9, 3, 2, 9, 1, 0]);
     visitor.get("/topics/orders/records/0/10").await.says(404, "no such record");
+}
+
+#[tokio::test]
+async fn with_one_leader_down_the_other_partitions_can_be_browsed() {
+    let (mut cluster, client) = start_with(cluster().brokers(2), topic(2).replication_factor(1)).await;
+    send(&client, 0..10, 2).await;
+    let partitions = client.describe_topic(TOPIC).await.unwrap().partitions;
+    let whole = partitions.iter().find(|partition| partition.replicas == [1]).unwrap().index;
+    let (_console, visitor) = console(&cluster, &["--request-timeout-ms", "2000"]).await;
+    cluster.kill(Node::Broker(2));
+    let (all, one) = ("/topics/orders/records", format!("/topics/orders/records?partition={whole}"));
+    let advice = |page: &String| page.contains("Not every partition can be read, so choose one");
+    eventually("the advice", async || visitor.get(all).await.text(), advice).await;
+    let shown = async || visitor.get(&one).await.all("<pre class=\"text\">", "</pre>").len();
+    eventually("the records", shown, |count| *count == 5).await;
 }
 
 #[tokio::test]

@@ -73,6 +73,12 @@ async fn people_log_in_as_themselves_and_never_as_the_consoles_certificate() {
     let refused = stranger.post("/login", &[("user", "ann"), ("password", ADMIN_PASSWORD)]).await;
     assert!(!refused.says(401, "Wrong user name or password").body.contains(ADMIN_PASSWORD));
 
+    stranger
+        .post("/login", &[("user", "ann"), ("password", &"x".repeat(20_000))])
+        .await
+        .says(400, "too long");
+    stranger.post("/login", &[("next", &"x".repeat(64 << 10))]).await.says(413, "too large");
+
     let proxied = stranger.with("Origin", &format!("https://{}", stranger.address));
     let reply =
         proxied.post("/login", &[("user", "ann"), ("password", PASSWORD), ("next", "/cluster")]).await;
