@@ -15,7 +15,8 @@ FROM ${RUN_IMAGE} AS base
 COPY --from=empty --chown=65532:65532 /empty /data
 WORKDIR /data
 USER 65532:65532
-# The default command serves clients on the host at 9092, and those in other containers at 19092.
+# The default command serves clients on the host at 9092, and those in other containers at 19092. Its console
+# is at 9080. Without --auth each of these gives full control, so publish them on 127.0.0.1 only.
 ENV PATH=/opt/anabranch:/usr/local/bin:/usr/bin:/bin \
     ANABRANCH_LISTEN=0.0.0.0:9092,containers=0.0.0.0:19092 \
     ANABRANCH_PUBLISHED=true \

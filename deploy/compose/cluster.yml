@@ -3,7 +3,8 @@
 #   docker compose -f deploy/compose/cluster.yml up --wait
 #
 # Clients on the host start at localhost:9092, and containers on the network `anabranch` at broker-1:9092.
-# The console is at http://localhost:9080.
+# The console is at http://localhost:9080. Without secured.yml, it and the brokers give anybody full control, so
+# their ports are published on 127.0.0.1 only.
 
 x-server: &server
   image: ${ANABRANCH_IMAGE:-anabranch:local}
