@@ -223,9 +223,9 @@ impl Fetch {
                     _ => {
                         let read = match has_aborted {
                             true => log.read_decided(*offset, end, room, is_first),
-                            false => {
-                                log.read(*offset, end, room, is_first).map(|read| (read, Default::default()))
-                            }
+                            false => log
+                                .read_in_passing(*offset, end, room, is_first)
+                                .map(|read| (read, Default::default())),
                         };
                         let (read, aborted) =
                             read.map_err(|error| source.partition.explain(errors::from_read(error)))?;

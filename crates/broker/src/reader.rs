@@ -231,10 +231,12 @@ impl Open {
             lane.read(*offset..until, max_bytes, true, effort).map(|read| (read.batches, read.next_offset))?
         } else {
             let read = match isolation {
-                Isolation::Committed => log.read_decided(*offset, until, max_bytes, true),
-                Isolation::Uncommitted => {
-                    log.read(*offset, until, max_bytes, true).map(|read| (read, Default::default()))
+                Isolation::Committed if log.has_aborted(*offset..until) => {
+                    log.read_decided(*offset, until, max_bytes, true)
                 }
+                _ => log
+                    .read_in_passing(*offset, until, max_bytes, true)
+                    .map(|read| (read, Default::default())),
             };
             let (mut read, aborted) = read.map_err(|error| partition.explain(errors::from_read(error)))?;
             aborted.drop_from(&mut read.bytes);

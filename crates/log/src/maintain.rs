@@ -160,7 +160,7 @@ impl Scrub {
                     self.cursor = Some((log.id(), from, until));
                     return;
                 }
-                match log.read(from, until, SCRUB_READ_BYTES, true) {
+                match log.read_in_passing(from, until, SCRUB_READ_BYTES, true) {
                     Ok(read) => {
                         self.credit_bytes -= (read.bytes.len() as i64).max(SCRUB_MIN_COST_BYTES);
                         // A log that was cut meanwhile ends sooner.

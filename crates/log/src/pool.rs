@@ -55,6 +55,13 @@ impl Pool {
     }
 }
 
+/// Whether what is read from the disk should stay in memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Caching {
+    Keep,
+    Pass,
+}
+
 /// A file that is open only while the pool has room for it. Its errors name it.
 #[derive(Debug)]
 pub(crate) struct PooledFile {
@@ -98,7 +105,16 @@ impl PooledFile {
 
     /// Reads `len` bytes. A file that ends before that is damaged.
     pub(crate) fn read(&self, position: u64, len: usize) -> Result<Vec<u8>> {
-        let bytes = self.handle(false)?.read_at(position, len).context("read", &self.path)?;
+        self.read_as(Caching::Keep, position, len)
+    }
+
+    pub(crate) fn read_as(&self, caching: Caching, position: u64, len: usize) -> Result<Vec<u8>> {
+        let file = self.handle(false)?;
+        let bytes = match caching {
+            Caching::Keep => file.read_at(position, len),
+            Caching::Pass => file.read_in_passing(position, len),
+        };
+        let bytes = bytes.context("read", &self.path)?;
         if bytes.len() < len {
             return Err(self.damaged(format!("it ends before byte {}", position + len as u64)));
         }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use crate::error::{Result, StoreError};
 use crate::index::MARK_INTERVAL;
+use crate::pool::Caching;
 use crate::segment::{Segment, Span};
 use crate::{Log, ReadError};
 
@@ -45,6 +46,23 @@ impl Log {
         max_bytes: usize,
         at_least_one: bool,
     ) -> Result<Read, ReadError> {
+        self.read_as(Caching::Keep, Request { from, until, max_bytes, at_least_one })
+    }
+
+    /// As [`read`](Self::read), for a reader that goes through the log once. What has left memory is not brought back,
+    /// where it would push out what the readers at the log's end need.
+    pub fn read_in_passing(
+        &self,
+        from: Offset,
+        until: Offset,
+        max_bytes: usize,
+        at_least_one: bool,
+    ) -> Result<Read, ReadError> {
+        self.read_as(Caching::Pass, Request { from, until, max_bytes, at_least_one })
+    }
+
+    fn read_as(&self, caching: Caching, request: Request) -> Result<Read, ReadError> {
+        let Request { from, until, .. } = request;
         loop {
             if let Some(reason) = self.offline_reason() {
                 return Err(ReadError::Offline(reason));
@@ -60,9 +78,9 @@ impl Log {
             let Some(segment) = segment.filter(|_| from < until) else {
                 return Ok(Read::nothing(from.max(until)));
             };
-            let request = Request { from, until, max_bytes, at_least_one };
+            let request = Request { until, ..request };
             let read = locate(&segment, request).and_then(|span| match span {
-                Some(span) => Ok(select(span.read()?.into(), request)),
+                Some(span) => Ok(select(span.read_as(caching)?.into(), request)),
                 None => Ok(Read::nothing(from)),
             });
             if let Some(read) = self.judge(&segment, read)? {

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::fresh::last_boundary;
 use crate::index::{ENTRY_LEN, Index, MARK_INTERVAL, Mark, search_file, search_memory};
 use crate::layout::{LogFile, SegmentId};
-use crate::pool::{Pool, PooledFile};
+use crate::pool::{Caching, Pool, PooledFile};
 
 const SCAN_CHUNK_BYTES: u64 = 1 << 20;
 
@@ -283,8 +283,12 @@ impl Span {
 
     /// Reads the span in one call, and checks every batch and that together they lead from mark to mark.
     pub(crate) fn read(&self) -> Result<Vec<u8>> {
+        self.read_as(Caching::Keep)
+    }
+
+    pub(crate) fn read_as(&self, caching: Caching) -> Result<Vec<u8>> {
         let file = &self.segment.file;
-        let bytes = file.read(self.start.position, self.len() as usize)?;
+        let bytes = file.read_as(caching, self.start.position, self.len() as usize)?;
         let mut mark = self.start;
         for batch in batches(&bytes) {
             match batch.and_then(|batch| batch.verify_crc().map(|()| batch)) {

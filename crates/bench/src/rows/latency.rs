@@ -1,7 +1,7 @@
 //! The time from when a record was due to be sent until a consumer has it.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::throughput::{Case, warm_up};
 use super::{PARTITIONS, check, durability};
@@ -15,7 +15,8 @@ use crate::{Result, usage};
 const RECORD_BYTES: u64 = 1024;
 const PEAK_LIMIT_MS: u64 = 3_000;
 const TAIL_RECORDS_PER_SECOND: u64 = 10_000;
-const HISTORY_RECORDS: u64 = 2_000_000;
+/// Enough to outlast the timing, since evicting gigabytes stalls a virtual machine.
+const HISTORY_RECORDS: u64 = 6_000_000;
 const HISTORY: &str = "history";
 
 const PEAK: Measure = Measure::new("Peak rate, records/s").between("Offered to both", "Kafka's peak");
@@ -86,10 +87,12 @@ pub(super) fn beside_history(bench: &mut Bench) -> Result<()> {
     }
     for synced in [false, true] {
         let name = format!("1024 B, {}", durability(synced));
-        for turn in bench.warmed_turns(&subjects, if synced { 1 } else { 3 }) {
+        for turn in bench.warmed_turns(&subjects, if synced { 1 } else { 2 }) {
             // A quick run's few syncs must keep up on any disk.
             let per_second = bench.scaled(TAIL_RECORDS_PER_SECOND);
             let (group, arguments) = prepare(bench, turn.subject, synced, per_second)?;
+            usage::evict(bench.subjects[turn.subject].servers()?.dir(), HISTORY)?;
+            bench.pause(if turn.counts { PAUSE_AFTER_DELETING } else { Duration::ZERO });
             let subject = &mut bench.subjects[turn.subject];
             let reader = readers.get_mut(&turn.subject).ok_or("the subject has no reader")?;
             let (timed, rate) = tail(subject, reader, &arguments, &group, records)?;
@@ -107,7 +110,7 @@ pub(super) fn beside_history(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
-/// Times the tail while one new group after another reads all the history, which is evicted before each. Also gives
+/// Times the tail while a new group reads all the history. If that ends too soon, it is evicted for another. Also gives
 /// the MB/s of that.
 fn tail(
     subject: &mut Subject,
@@ -117,7 +120,6 @@ fn tail(
     records: u64,
 ) -> Result<(Answer, f64)> {
     let (bootstrap, dir) = (subject.servers()?.bootstrap.clone(), subject.servers()?.dir().to_owned());
-    usage::evict(&dir, HISTORY)?;
     let is_over = AtomicBool::new(false);
     let read = || -> Result<f64> {
         let (start, mut passes) = (Instant::now(), 0);

@@ -321,7 +321,7 @@ impl Cursor {
                     continue;
                 }
             }
-            match log.read(from, until, max_bytes, true) {
+            match log.read_in_passing(from, until, max_bytes, true) {
                 Err(ReadError::OutOfRange { start, .. }) if from < start => {}
                 Ok(read) if read.bytes.is_empty() && read.next_offset > from => from = read.next_offset,
                 Ok(read) => {

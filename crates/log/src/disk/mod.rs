@@ -1,5 +1,7 @@
 //! The one interface through which the store touches a disk.
 
+#[cfg(target_os = "linux")]
+mod direct;
 mod memory;
 mod real;
 
@@ -44,6 +46,10 @@ pub trait DiskFile: Debug + Send + Sync {
     fn size(&self) -> io::Result<u64>;
     /// Reads `len` bytes, or fewer only where the file ends.
     fn read_at(&self, position: u64, len: usize) -> io::Result<Vec<u8>>;
+    /// As [`read_at`](Self::read_at), for bytes that are not worth bringing into memory.
+    fn read_in_passing(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+        self.read_at(position, len)
+    }
     /// Whether the byte at `position` is in memory, as far as can be told.
     fn is_cached(&self, _position: u64) -> bool {
         true

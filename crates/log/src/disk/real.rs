@@ -110,6 +110,15 @@ impl DiskFile for RealFile {
     }
 
     #[cfg(target_os = "linux")]
+    fn read_in_passing(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+        // Either end may be in memory only because a header was looked at.
+        if len < super::direct::MIN_BYTES || self.is_cached(position + len as u64 / 2) {
+            return self.read_at(position, len);
+        }
+        super::direct::read(&self.0, position, len).or_else(|_| self.read_at(position, len))
+    }
+
+    #[cfg(target_os = "linux")]
     fn is_cached(&self, position: u64) -> bool {
         use rustix::io::{Errno, ReadWriteFlags, preadv2};
         let read = preadv2(&self.0, &mut [io::IoSliceMut::new(&mut [0])], position, ReadWriteFlags::NOWAIT);

@@ -92,3 +92,27 @@ fn enough_logs_to_be_synced_on_several_threads_are_each_synced_recovered_and_che
         }
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn history_that_has_left_memory_is_read_whole_and_its_damage_is_found() {
+    use std::os::unix::fs::FileExt;
+
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(Arc::new(RealDisk), dir.path(), StoreOptions::default()).unwrap();
+    let log = log(&store, 0);
+    (0..40).for_each(|batch| _ = append(&log, sized(50_001 + batch)));
+    sync_all(&store);
+    let path = log.dir().join("00000000000000000000.log");
+    let file = std::fs::File::options().write(true).open(&path).unwrap();
+    let read_cold = |from| {
+        file.sync_all().unwrap();
+        rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        log.read_in_passing(Offset(from), Offset::MAX, 300_000, true)
+    };
+    for from in 0..40 {
+        assert_eq!(read_cold(from), log.read(Offset(from), Offset::MAX, 300_000, true));
+    }
+    file.write_at(b"?", 1_000_000).unwrap();
+    assert_names(read_cold(18).unwrap_err(), &path);
+}
