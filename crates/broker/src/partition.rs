@@ -330,8 +330,13 @@ impl Partition {
         }
     }
 
-    pub(crate) fn is_resting(&self) -> bool {
-        self.rested_at.load(Ordering::Relaxed) == self.stamp() && self.log.offline_reason().is_none()
+    pub(crate) fn is_stirred(&self) -> bool {
+        self.rested_at.load(Ordering::Relaxed) == STIRRED
+    }
+
+    /// Whether its log has changed by itself since it came to rest.
+    pub(crate) fn has_drifted(&self) -> bool {
+        self.rested_at.load(Ordering::Relaxed) != self.stamp() || self.log.offline_reason().is_some()
     }
 
     fn advance(&self, state: &mut State, wakers: &mut Wakers) {

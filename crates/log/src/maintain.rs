@@ -1,5 +1,6 @@
 //! The store's background work, a bounded share of it at each call.
 
+use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -55,21 +56,20 @@ impl Store {
             return errors;
         }
         let options = &self.root.options;
-        let mut logs = self.logs();
-        logs.retain(|log| log.end_offset() > Offset::ZERO && log.offline_reason().is_none());
         let last_call_ms = maintainer.last_call_ms.replace(now_ms);
         if last_call_ms.is_none() {
-            logs.iter().for_each(|log| log.date_recovered_segments(now_ms));
+            self.kept_logs(|_| true).iter().for_each(|log| log.date_recovered_segments(now_ms));
         }
 
         maintainer.calls += 1;
-        let round = logs.len().div_ceil(QUIET_LOGS_PER_CALL).clamp(1, MAX_CALLS_PER_ROUND) as u64;
-        let is_due_a_look = |log: &&Arc<Log>| {
+        let round =
+            self.registry.read().logs.len().div_ceil(QUIET_LOGS_PER_CALL).clamp(1, MAX_CALLS_PER_ROUND)
+                as u64;
+        let looked_at = self.kept_logs(|log| {
             log.serial % round == maintainer.calls % round
                 || log.dirty.load(SeqCst)
                 || log.awaits_checkpoint()
-        };
-        let looked_at: Vec<_> = logs.iter().filter(is_due_a_look).cloned().collect();
+        });
 
         let mut urgent = Vec::new();
         for log in &looked_at {
@@ -90,7 +90,7 @@ impl Store {
             || self.journal.lock().size() >= options.journal_bytes
         {
             maintainer.last_checkpoint_ms = Some(now_ms);
-            logs.iter().for_each(|log| log.expire_producers(now_ms));
+            self.kept_logs(|_| true).iter().for_each(|log| log.expire_producers(now_ms));
             self.checkpoint_all(&mut self.checkpoint.lock(), &mut errors)
         } else if !urgent.is_empty() {
             self.checkpoint_logs(&mut self.checkpoint.lock(), &urgent, &mut errors)
@@ -106,9 +106,24 @@ impl Store {
                 now_ms.saturating_sub(last_call_ms.unwrap_or(now_ms)).clamp(0, SCRUB_MAX_CREDIT_MS);
             let earned = options.scrub_bytes_per_second.saturating_mul(elapsed_ms as u64) / 1000;
             scrub.credit_bytes = scrub.credit_bytes.min(0) + earned as i64;
-            scrub.advance(&logs, now_ms, &mut errors);
+            scrub.advance(self, now_ms, &mut errors);
         }
         errors
+    }
+
+    /// Those of the logs that need keeping up which are wanted, in the order of their ids.
+    fn kept_logs(&self, is_wanted: impl Fn(&Log) -> bool) -> Vec<Arc<Log>> {
+        self.registry.read().logs.values().filter(|log| is_wanted(log) && log.is_kept()).cloned().collect()
+    }
+
+    fn first_kept_log(&self, from: Bound<LogId>) -> Option<Arc<Log>> {
+        self.registry
+            .read()
+            .logs
+            .range((from, Unbounded))
+            .map(|(_, log)| log)
+            .find(|log| log.is_kept())
+            .cloned()
     }
 }
 
@@ -148,9 +163,9 @@ fn compact_some(
 
 impl Scrub {
     /// Reads on through the logs while the credit lasts. Reading is what finds damage.
-    fn advance(&mut self, logs: &[Arc<Log>], now_ms: i64, errors: &mut Vec<StoreError>) {
-        let first = self.cursor.map_or(0, |(id, ..)| logs.partition_point(|log| log.id() < id));
-        for log in &logs[first..] {
+    fn advance(&mut self, store: &Store, now_ms: i64, errors: &mut Vec<StoreError>) {
+        let first = store.first_kept_log(self.cursor.map_or(Unbounded, |(id, ..)| Included(id)));
+        for log in std::iter::successors(first, |log| store.first_kept_log(Excluded(log.id()))) {
             let (mut from, until) = match self.cursor {
                 Some((id, from, until)) if id == log.id() => (from, until.min(log.end_offset())),
                 _ => (log.start_offset(), log.end_offset()),
@@ -181,6 +196,10 @@ impl Scrub {
 }
 
 impl Log {
+    fn is_kept(&self) -> bool {
+        self.end_offset() > Offset::ZERO && self.offline_reason().is_none()
+    }
+
     /// Recovery has no clock, so the appends that it found count from the first maintenance.
     fn date_recovered_segments(&self, now_ms: i64) {
         for segment in self.segments.read().iter() {
