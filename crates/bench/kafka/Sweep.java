@@ -43,8 +43,13 @@ final class Sweep {
         config.putAll(Map.of("max.block.ms", PATIENCE_MS, "delivery.timeout.ms", PATIENCE_MS));
         try (KafkaProducer<byte[], byte[]> producer = Load.producer(config)) {
             List<Future<RecordMetadata>> sent = new ArrayList<>();
+            // One record at a time finds when each topic is ready. Retrying them all would take CPU from the server.
             for (int number = 0; number < topics; number++) {
-                for (int partition = 0; partition < partitions; partition++) {
+                sent.add(producer.send(new ProducerRecord<>(stem + "-" + number, partitions - 1, null, new byte[100])));
+                sent.get(number).get();
+            }
+            for (int number = 0; number < topics; number++) {
+                for (int partition = 0; partition < partitions - 1; partition++) {
                     sent.add(producer.send(new ProducerRecord<>(stem + "-" + number, partition, null, new byte[100])));
                 }
             }

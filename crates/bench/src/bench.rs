@@ -12,8 +12,6 @@ use crate::{Options, Result};
 
 /// The JVM's compilers share the cores with the load, and take several runs to finish.
 pub(crate) const JVM_WARM_UP_RUNS: u32 = 5;
-/// Memory that a deleted file has just freed is much quicker to write to, which would favour whoever ran next.
-pub(crate) const PAUSE_AFTER_DELETING: Duration = Duration::from_secs(15);
 /// A quick run does this many times less.
 const QUICK_DIVISOR: u64 = 50;
 
@@ -24,6 +22,16 @@ pub(crate) struct Bench {
     began: Instant,
     place: String,
     names: u32,
+}
+
+/// Gives a run that will write `bytes` the same start as every other: nothing left to write back, and memory that has
+/// just been used. A virtual machine's other memory can be several times slower to touch, by what ran long before.
+pub(crate) fn clear_the_way(bytes: u64) {
+    const BLOCK_BYTES: u64 = 64 << 20;
+    const MOST_BYTES: u64 = 2 << 30;
+    rustix::fs::sync();
+    let blocks = (bytes + bytes / 4).min(MOST_BYTES) / BLOCK_BYTES;
+    std::hint::black_box((0..blocks).map(|_| vec![1_u8; BLOCK_BYTES as usize]).collect::<Vec<_>>());
 }
 
 /// One run of one subject.

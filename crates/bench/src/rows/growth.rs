@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::partitions::{Cycle, crash, cycle};
 use super::throughput::Case;
 use super::{PARTITIONS, check};
-use crate::bench::{Bench, PAUSE_AFTER_DELETING};
+use crate::bench::{Bench, clear_the_way};
 use crate::report::Measure;
 use crate::servers::Shape;
 use crate::subject::Pairing;
@@ -14,7 +14,7 @@ use crate::{Result, usage};
 const GROWTH: u64 = 10;
 /// By then a checkpoint has followed the last writes.
 const PAUSE_BEFORE_IDLE_CPU: Duration = Duration::from_secs(35);
-const PARTITIONS_PER_MEMBER: u64 = 2;
+const GROUP_PARTITIONS: u64 = 2_000;
 /// A join is so brief that a run takes the mean of several.
 const JOINS: u32 = 5;
 
@@ -77,7 +77,7 @@ pub(super) fn members(bench: &mut Bench) -> Result<()> {
         "Memory, MB",
     ];
     compare(bench, bench.scaled(100), ["1,000 members", "100 members"], measures, |bench, index, members| {
-        let (subject, partitions) = (&mut bench.subjects[index], members * PARTITIONS_PER_MEMBER);
+        let (partitions, subject) = (bench.scaled(GROUP_PARTITIONS), &mut bench.subjects[index]);
         subject.replace_servers(Shape::ONE)?;
         subject.create("crowded", partitions, true)?;
         let gathered = subject.order("gather", &format!("crowded {partitions} {members} 0 native"))?;
@@ -99,7 +99,6 @@ pub(super) fn log(bench: &mut Bench) -> Result<()> {
     let measures = ["Write, s", "Read, s", "Restart after kill -9, s", "Most memory, MB"];
     compare(bench, bench.either(1_000_000, 2_000), ["10 GB", "1 GB"], measures, |bench, index, records| {
         bench.subjects[index].replace_servers(Shape::ONE)?;
-        bench.pause(PAUSE_AFTER_DELETING / 3);
         let (subject, case) = (&mut bench.subjects[index], Case::fastest(true));
         let written = case.write(subject, "long-0", records, u32::MAX.into())?.answer;
         check("the records that were written", written.count, records)?;
@@ -127,7 +126,7 @@ pub(super) fn synced(bench: &mut Bench) -> Result<()> {
     }
     for turn in bench.warmed_turns(&subjects, 1) {
         let mut rate = |topic| -> Result<f64> {
-            rustix::fs::sync();
+            clear_the_way(records * 1024);
             let fed = bench.subjects[turn.subject]
                 .order("feed", &format!("{topic} {records} 1024 {}", u32::MAX))?;
             Ok(fed.answer.per_second() * 1024.0 / 1e6)

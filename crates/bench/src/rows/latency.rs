@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::throughput::{Case, warm_up};
 use super::{PARTITIONS, check, durability};
-use crate::bench::{Bench, PAUSE_AFTER_DELETING};
+use crate::bench::{Bench, clear_the_way};
 use crate::driver::{Answer, Driver};
 use crate::report::{Figure, Measure};
 use crate::servers::Shape;
@@ -28,9 +28,9 @@ const HISTORY_RATE: Measure = Measure::new("History read meanwhile, MB/s");
 
 /// The words of a `latency` order, for a topic that this creates.
 fn prepare(bench: &mut Bench, subject: usize, synced: bool, per_second: u64) -> Result<(String, String)> {
-    let (topic, (warm_up_ms, time_ms)) = (bench.name("timed"), bench.either((1_000, 4_000), (100, 300)));
+    let (topic, (warm_up_ms, time_ms)) = (bench.name("timed"), bench.either((1_000, 3_000), (100, 300)));
     bench.subjects[subject].create(&topic, PARTITIONS, synced)?;
-    rustix::fs::sync();
+    clear_the_way(per_second * RECORD_BYTES * (warm_up_ms + time_ms) / 1000);
     let arguments = format!("{topic} {per_second} {RECORD_BYTES} {warm_up_ms} {time_ms}");
     Ok((topic, arguments))
 }
@@ -42,14 +42,13 @@ pub(super) fn at_half_peak(bench: &mut Bench) -> Result<()> {
     warm_up(bench, &[pacer], Case::fastest(false))?;
     for synced in [false, true] {
         let (case, name) = (Case::fastest(synced), format!("1024 B, {}", durability(synced)));
-        let (mut peak, mut topics) = (Figure::default(), Vec::new());
-        bench.pause(PAUSE_AFTER_DELETING);
+        let mut peak = Figure::default();
         for _ in 0..bench.runs() {
             let (topic, records) = (bench.name("peak"), bench.scaled(case.records()));
             peak.add(
                 case.write(&mut bench.subjects[pacer], &topic, records, PEAK_LIMIT_MS)?.answer.per_second(),
             );
-            topics.push((pacer, topic));
+            bench.subjects[pacer].order("delete", &topic)?;
         }
         let per_second = (peak.median() / 2.0).ceil();
         bench.tell(format_args!("{name}: the peak is {peak} records/s"));
@@ -58,7 +57,7 @@ pub(super) fn at_half_peak(bench: &mut Bench) -> Result<()> {
             let (topic, arguments) = prepare(bench, turn.subject, synced, per_second as u64)?;
             let subject = &mut bench.subjects[turn.subject];
             let (timed, pairing) = (subject.order("latency", &arguments)?.answer, subject.pairing);
-            topics.push((turn.subject, topic));
+            subject.order("delete", &topic)?;
             let (p99, median) = (timed.milliseconds(), timed.detail as f64 / 1e6);
             bench.tell(format_args!(
                 "{name}: {pairing} took {median:.1} ms, and {p99:.1} at p99{}",
@@ -70,9 +69,6 @@ pub(super) fn at_half_peak(bench: &mut Bench) -> Result<()> {
             if turn.counts && pairing.is_native() {
                 bench.record(MEDIAN, &name, pairing, median);
             }
-        }
-        for (subject, topic) in topics {
-            bench.subjects[subject].order("delete", &topic)?;
         }
     }
     Ok(())

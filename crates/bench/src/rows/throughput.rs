@@ -1,7 +1,7 @@
 //! One producer fills a new topic as fast as it can, and one consumer reads it back.
 
 use super::{PARTITIONS, check, durability};
-use crate::bench::{Bench, JVM_WARM_UP_RUNS, PAUSE_AFTER_DELETING};
+use crate::bench::{Bench, JVM_WARM_UP_RUNS, clear_the_way};
 use crate::report::Measure;
 use crate::servers::Shape;
 use crate::subject::{Measured, Pairing, Subject, System};
@@ -75,8 +75,7 @@ impl Case {
     ) -> Result<Measured> {
         let Self { record_bytes, batch_bytes, synced, .. } = self;
         subject.create(topic, PARTITIONS, synced)?;
-        // Nobody's run pays for writing back the pages of the one before.
-        rustix::fs::sync();
+        clear_the_way(records * (record_bytes * self.shape.brokers) as u64);
         subject.order(
             "produce",
             &format!("{topic} {records} {record_bytes} {batch_bytes} {LINGER_MS} {limit_ms}"),
@@ -97,7 +96,8 @@ impl Case {
         let produced = self.write(subject, topic, records, LIMIT_MS)?;
         let consumed = self.read(subject, topic, produced.answer.count)?;
         let gigabytes = (produced.answer.count * self.record_bytes as u64) as f64 / 1e9;
-        Ok(Run { gigabytes, produced, consumed, megabytes_held: subject.total(usage::take_peak_megabytes)? })
+        let megabytes_held = subject.total(usage::take_peak_megabytes)?;
+        subject.order("delete", topic).map(|_| Run { gigabytes, produced, consumed, megabytes_held })
     }
 }
 
@@ -199,7 +199,6 @@ pub(super) fn warm_up(bench: &mut Bench, subjects: &[usize], case: Case) -> Resu
         let topic = bench.name("warm");
         let subject = &mut bench.subjects[turn.subject];
         let (run, pairing) = (case.run(subject, &topic, case.records())?, subject.pairing);
-        subject.order("delete", &topic)?;
         bench.tell(format_args!("{pairing} wrote {:.0} MB/s{}", run.rate(run.produced), turn.remark()));
     }
     Ok(())
@@ -208,13 +207,7 @@ pub(super) fn warm_up(bench: &mut Bench, subjects: &[usize], case: Case) -> Resu
 fn measure_case(bench: &mut Bench, case: Case) -> Result<()> {
     let subjects = bench.those(|pairing| pairing.is_native() || has_java_on_both(case));
     let (records, name) = (bench.scaled(case.records()), case.name());
-    let (mut topics, mut files) = (Vec::new(), Vec::new());
-    let mut pause = Some(PAUSE_AFTER_DELETING);
-    let began = std::time::Instant::now();
     for turn in bench.warmed_turns(&subjects, 1) {
-        if let Some(pause) = pause.take_if(|_| turn.counts) {
-            bench.pause(pause.saturating_sub(began.elapsed()));
-        }
         let topic = bench.name("bench");
         let subject = &mut bench.subjects[turn.subject];
         let run = case.run(subject, &topic, if turn.counts { records } else { records / 2 })?;
@@ -223,19 +216,18 @@ fn measure_case(bench: &mut Bench, case: Case) -> Result<()> {
             "{name}: {pairing} wrote {wrote:.0} MB/s and read {read:.0} MB/s{}",
             turn.remark()
         ));
-        topics.push((turn.subject, topic));
         if !turn.counts {
             continue;
         }
         run.report(bench, pairing, case);
         if pairing.is_ours() && case.is_fastest() && case.shape == Shape::ONE {
-            // Its file is kept as long as the topics are, for the same reason as the pause.
-            let file = tempfile::tempfile_in(&bench.options.dir)?;
-            let limit = bare::run(&file, records * case.record_bytes as u64, case.batch_bytes, case.synced)?;
-            files.push(file);
+            let (file, bytes) =
+                (tempfile::tempfile_in(&bench.options.dir)?, records * case.record_bytes as u64);
+            clear_the_way(bytes);
+            let limit = bare::run(&file, bytes, case.batch_bytes, case.synced)?;
             bench.tell(format_args!("{name}: the bare loop wrote {limit:.0} MB/s"));
             bench.section.line(SHARE, &name).add(wrote, limit);
         }
     }
-    topics.iter().try_for_each(|(subject, topic)| bench.subjects[*subject].order("delete", topic).map(drop))
+    Ok(())
 }
