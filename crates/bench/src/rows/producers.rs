@@ -2,9 +2,12 @@
 
 use super::{PARTITIONS, check, durability};
 use crate::Result;
-use crate::bench::{Bench, JVM_WARM_UP_RUNS};
+use crate::bench::Bench;
 use crate::report::Measure;
 use crate::servers::Shape;
+
+/// More than elsewhere, since the JVM's compilers get a small share of the cores beside 200 busy threads.
+const JVM_WARM_UP_RUNS: u32 = 12;
 
 const RATE: [Measure; 2] = [
     Measure::new("Single records, records/s").at_least(2.0),
