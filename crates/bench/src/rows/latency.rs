@@ -17,6 +17,7 @@ const PEAK_LIMIT_MS: u64 = 3_000;
 const TAIL_RECORDS_PER_SECOND: u64 = 10_000;
 /// Enough to outlast the timing, since evicting gigabytes stalls a virtual machine.
 const HISTORY_RECORDS: u64 = 6_000_000;
+const PAUSE_AFTER_EVICTING: Duration = Duration::from_secs(15);
 const HISTORY: &str = "history";
 
 const PEAK: Measure = Measure::new("Peak rate, records/s").between("Offered to both", "Kafka's peak");
@@ -88,7 +89,7 @@ pub(super) fn beside_history(bench: &mut Bench) -> Result<()> {
             let per_second = bench.scaled(TAIL_RECORDS_PER_SECOND);
             let (group, arguments) = prepare(bench, turn.subject, synced, per_second)?;
             usage::evict(bench.subjects[turn.subject].servers()?.dir(), HISTORY)?;
-            bench.pause(if turn.counts { PAUSE_AFTER_DELETING } else { Duration::ZERO });
+            bench.pause(if turn.counts { PAUSE_AFTER_EVICTING } else { Duration::ZERO });
             let subject = &mut bench.subjects[turn.subject];
             let reader = readers.get_mut(&turn.subject).ok_or("the subject has no reader")?;
             let (timed, rate) = tail(subject, reader, &arguments, &group, records)?;
