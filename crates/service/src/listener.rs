@@ -66,9 +66,13 @@ pub enum Port {
     Internal,
 }
 
+/// With the default of 128, the rest of a group that starts at once would wait a second to try again.
+const BACKLOG: i32 = 4096;
+
 /// Listens on `address`, or says why not. `flag` is how the user would choose another.
 pub async fn bind(address: &str, flag: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.map_err(|error| {
+    let deepen = |listener| Ok(rustix::net::listen(&listener, BACKLOG).map(|()| listener)?);
+    TcpListener::bind(address).await.and_then(deepen).map_err(|error| {
         let message = match error.kind() {
             io::ErrorKind::AddrInUse => {
                 format!("{address} is already in use; stop what listens there, or give another {flag}")
@@ -251,5 +255,19 @@ impl Accepted {
                 let _ = tokio::time::timeout(DRAIN_TIME, connection).await;
             }
         }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn hundreds_of_clients_can_connect_before_one_is_accepted() {
+        let listener = bind("127.0.0.1:0", "--listen").await.unwrap();
+        let connect = |_| {
+            std::net::TcpStream::connect_timeout(&listener.local_addr().unwrap(), Duration::from_secs(30))
+        };
+        assert_eq!((0..300).map(connect).collect::<io::Result<Vec<_>>>().unwrap().len(), 300);
     }
 }
