@@ -48,6 +48,15 @@ fn check_order(member: &Handle) {
     }
 }
 
+async fn have_all(members: &[&[Handle]], sent: i32) {
+    let numbers = |seen: &Seen| Vec::from_iter(seen.records.iter().map(|(_, record)| record.number()));
+    let missing = async || {
+        let got = BTreeSet::from_iter(members.iter().copied().flatten().flat_map(|each| each.peek(numbers)));
+        Vec::from_iter((0..sent).filter(|number| !got.contains(number)).take(20))
+    };
+    eventually("every record", missing, Vec::is_empty).await;
+}
+
 async fn twelve_members_share_three_partitions_with_every_key_in_order(client: Client) {
     // Each has five servers and a dozen clients, and more of them at once would starve one another.
     static TURNS: Semaphore = Semaphore::const_new(2);
@@ -70,6 +79,13 @@ async fn twelve_members_share_three_partitions_with_every_key_in_order(client: C
         .await;
     };
     let traffic = Traffic::start(&admin);
+    // librdkafka may commit a record that the program has yet to handle, and kcat drops one that arrives just after
+    // SIGTERM. So these stop only while no record is on its way.
+    let lull = async |members: &[&[Handle]]| {
+        let sent = if client.library.is_librdkafka() { traffic.pause().await } else { return None };
+        have_all(members, *sent).await;
+        Some(sent)
+    };
     let mut members =
         vec![doomed.subscribe(LANES, &group, &[&CALM[..], client.short_session()].concat()).await];
     for _ in 1..12 {
@@ -78,26 +94,25 @@ async fn twelve_members_share_three_partitions_with_every_key_in_order(client: C
     all_work(&members).await;
 
     members.push(driver.subscribe(LANES, &group, &CALM).await);
+    let quiet = lull(&[&members]).await;
     let mut gone = vec![members.remove(1)];
     gone[0].close().await;
+    drop(quiet);
     all_work(&members).await;
 
     members.iter().for_each(|member| drop(member.seen()));
     let leader = admin.describe_topic(LANES).await.unwrap().partitions[0].leader.unwrap();
+    let quiet = lull(&[&members, &gone]).await;
     stage.target.cluster_mut().unwrap().kill(Node::Broker(leader as u32));
     doomed.kill();
+    drop(quiet);
     gone.push(members.remove(0));
     all_work(&members).await;
 
     let sent = traffic.stop().await;
     members.extend(gone);
-    let numbers = |seen: &Seen| Vec::from_iter(seen.records.iter().map(|(_, record)| record.number()));
-    let missing = async || {
-        let got = BTreeSet::from_iter(members.iter().flat_map(|member| member.peek(numbers)));
-        Vec::from_iter((0..sent).filter(|number| !got.contains(number)).take(20))
-    };
     caught_up(&admin, &group, 48).await;
-    eventually("every record", missing, Vec::is_empty).await;
+    have_all(&[&members], sent).await;
     members.iter().for_each(check_order);
 }
 

@@ -102,7 +102,7 @@ impl Library {
         }
     }
 
-    fn is_librdkafka(self) -> bool {
+    pub(crate) fn is_librdkafka(self) -> bool {
         matches!(self, Self::Confluent | Self::Kcat)
     }
 

@@ -11,6 +11,7 @@ use anabranch_client::{Client, NewTopic, OffsetSpec};
 use anabranch_producer::Record;
 use anabranch_record::{Lanes, Offset};
 use anabranch_testkit::{eventually, within_deadline};
+use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
 use crate::support::*;
@@ -53,7 +54,7 @@ pub(crate) async fn caught_up(client: &Client, group: &str, partitions: usize) {
 /// Counts from 0 until it is stopped. A number's key is its remainder by [`KEYS`](Self::KEYS).
 pub(crate) struct Traffic {
     /// The task runs for as long as this has two owners.
-    running: Arc<()>,
+    sent: Arc<Mutex<i32>>,
     task: JoinHandle<i32>,
 }
 
@@ -61,27 +62,34 @@ impl Traffic {
     pub(crate) const KEYS: i32 = 300;
 
     pub(crate) fn start(client: &Client) -> Self {
-        let (running, producer) = (Arc::new(()), producer(client));
-        let owners = running.clone();
+        let (sent, producer) = (Arc::new(Mutex::new(0)), producer(client));
+        let shared = sent.clone();
         let task = tokio::spawn(async move {
-            let (mut pace, mut sent) = (tokio::time::interval(Duration::from_millis(400)), 0);
-            while Arc::strong_count(&owners) > 1 {
+            let mut pace = tokio::time::interval(Duration::from_millis(400));
+            while Arc::strong_count(&shared) > 1 {
                 pace.tick().await;
-                for number in sent..sent + 100 {
+                let mut sent = shared.lock().await;
+                for number in *sent..*sent + 100 {
                     let (key, value) = ((number % Self::KEYS).to_string(), number.to_string());
                     producer.send(Record::new(TOPIC).key(&key).value(&value)).await.unwrap();
                 }
-                sent += 100;
+                *sent += 100;
             }
             producer.close().await.unwrap();
-            sent
+            *shared.lock().await
         });
-        Self { running, task }
+        Self { sent, task }
+    }
+
+    /// How many have been sent. No more are while the guard lives.
+    #[cfg(feature = "compat")]
+    pub(crate) async fn pause(&self) -> tokio::sync::MutexGuard<'_, i32> {
+        self.sent.lock().await
     }
 
     /// How many were written.
     pub(crate) async fn stop(self) -> i32 {
-        drop(self.running);
+        drop(self.sent);
         within_deadline("the last write", self.task).await.unwrap()
     }
 }
