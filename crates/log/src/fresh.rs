@@ -1,7 +1,7 @@
 //! Reads of batches that were appended a moment ago, which can go from the page cache to a socket as they are.
 //!
-//! Such batches were checked on their way in and have not been read back from the disk since, so the checksums of
-//! an ordinary read would find nothing. Anything older, or evicted meanwhile, takes the ordinary read.
+//! Such batches were checked on their way in, and have seldom left memory since, so their checksums are left to the
+//! client. Anything older, or found to be evicted, takes the ordinary read.
 
 use std::sync::Arc;
 

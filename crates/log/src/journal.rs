@@ -22,6 +22,8 @@ const MAGIC: &[u8; 4] = b"ANBJ";
 /// The magic, version, own position, table length, data length, and the checksum of those.
 const HEADER_LEN: usize = 32;
 const SEARCH_CHUNK_BYTES: usize = 1 << 20;
+/// Only recovery reads the journal, so it gives its pages back each time that it has grown by this much.
+const EVICTION_BYTES: u64 = 1 << 20;
 
 /// The entries of one sync.
 #[derive(Debug, Default)]
@@ -131,6 +133,9 @@ impl Journal {
         }
         handle.sync().context("sync", &file.path).map_err(JournalError::SyncFailed)?;
         let len = (head.len() + frame.data_len) as u64;
+        if (file.size + len) / EVICTION_BYTES > file.size / EVICTION_BYTES {
+            handle.evict();
+        }
         file.size += len;
         self.size += len;
         self.open = Some(handle);

@@ -64,6 +64,8 @@ pub trait DiskFile: Debug + Send + Sync {
     fn truncate(&self, len: u64) -> io::Result<()>;
     /// Hints that [`sync`](Self::sync) is coming, so that several files can be written out at once.
     fn start_sync(&self) {}
+    /// Hints that nothing which has been synced will be read again.
+    fn evict(&self) {}
     /// Makes the contents and the length durable.
     fn sync(&self) -> io::Result<()>;
 }

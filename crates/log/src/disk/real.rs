@@ -26,6 +26,9 @@ struct RealFile(File);
 
 fn open(path: &Path, create: bool) -> io::Result<Arc<dyn DiskFile>> {
     let file = File::options().read(true).write(true).create(create).truncate(false).open(path)?;
+    // Otherwise each read that follows a write changes the inode. It is refused for another user's file.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::NOATIME);
     Ok(Arc::new(RealFile(file)))
 }
 
@@ -156,6 +159,11 @@ impl DiskFile for RealFile {
         // SAFETY: the call takes no pointers, and the descriptor stays open while `self` is borrowed.
         // With this flag alone it consumes no write error: those are left for `sync` to report.
         unsafe { libc::sync_file_range(self.0.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+    }
+
+    #[cfg(target_os = "linux")]
+    fn evict(&self) {
+        let _ = rustix::fs::fadvise(&self.0, 0, None, rustix::fs::Advice::DontNeed);
     }
 
     fn sync(&self) -> io::Result<()> {
