@@ -3,7 +3,8 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use crate::servers::java;
@@ -12,6 +13,7 @@ use crate::{Result, usage};
 
 /// The collector that gives the client the most throughput.
 const CLIENT_JVM_FLAGS: &str = "-Xms1G -Xmx1G -XX:+UseParallelGC";
+const PATIENCE: Duration = Duration::from_secs(15 * 60);
 
 /// The answer to one command. Each says what it puts here.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,7 +35,7 @@ impl Answer {
 
 pub(crate) struct Driver {
     child: Child,
-    answers: BufReader<ChildStdout>,
+    answers: Receiver<String>,
     log: PathBuf,
     command: String,
 }
@@ -47,7 +49,11 @@ impl Driver {
         command.arg(if client == System::Kafka { "Load" } else { "--load" });
         let errors = fs::File::create(&log)?;
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors).spawn()?;
-        let answers = BufReader::new(child.stdout.take().ok_or("the client has no output")?);
+        let output = BufReader::new(child.stdout.take().ok_or("the client has no output")?);
+        let (sender, answers) = mpsc::channel();
+        std::thread::spawn(move || {
+            output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
         Ok(Self { child, answers, log, command: String::new() })
     }
 
@@ -62,11 +68,12 @@ impl Driver {
     }
 
     pub(crate) fn answer(&mut self) -> Result<Answer> {
-        let mut line = String::new();
-        self.answers.read_line(&mut line)?;
+        let line = self.answers.recv_timeout(PATIENCE).unwrap_or_default();
         let numbers: Vec<u64> = line.split_whitespace().filter_map(|word| word.parse().ok()).collect();
         let [nanoseconds, count, detail] = numbers[..] else {
-            return Err(format!("`{}` failed:\n{}", self.command, fs::read_to_string(&self.log)?).into());
+            return Err(
+                format!("`{}` failed or hung:\n{}", self.command, fs::read_to_string(&self.log)?).into()
+            );
         };
         Ok(Answer { elapsed: Duration::from_nanos(nanoseconds), count, detail })
     }

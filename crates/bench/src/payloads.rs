@@ -3,6 +3,8 @@
 use anabranch_record::crc32c;
 
 const PAYLOADS: usize = 8192;
+/// The value with which a partition is shown to take writes.
+pub(crate) const TOUCH: [u8; 100] = [0; 100];
 
 /// Records take these in turn.
 pub(crate) fn payloads(size: usize) -> Vec<Vec<u8>> {

@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 use super::new_topic;
 use crate::Result;
 use crate::driver::Answer;
+use crate::payloads::TOUCH;
 
 pub(super) async fn spread(
     client: &Client,
@@ -38,7 +39,7 @@ pub(super) async fn touch(client: &Client, stem: &str, topics: u32, partitions: 
     let (start, mut deliveries, mut answer) = (Instant::now(), Vec::new(), Answer::default());
     for topic in (0..topics).map(|number| format!("{stem}-{number}")) {
         for partition in 0..partitions {
-            deliveries.push(producer.send(Record::new(&topic).partition(partition).value(&[0; 100])).await?);
+            deliveries.push(producer.send(Record::new(&topic).partition(partition).value(&TOUCH)).await?);
         }
     }
     for delivery in deliveries {

@@ -2,22 +2,28 @@
 
 use std::time::{Duration, Instant};
 
+use anabranch_record::crc32c;
+
 use super::partitions::{Cycle, crash, cycle};
 use super::throughput::Case;
 use super::{PARTITIONS, check};
 use crate::bench::{Bench, clear_the_way};
+use crate::payloads::TOUCH;
 use crate::report::Measure;
 use crate::servers::Shape;
 use crate::subject::Pairing;
-use crate::{Result, usage};
+use crate::{Result, payloads, usage};
 
 const GROWTH: u64 = 10;
 /// By then a checkpoint has followed the last writes.
 const PAUSE_BEFORE_IDLE_CPU: Duration = Duration::from_secs(35);
+/// After a start the scrub reads 64 small logs a second, and then rests for a day.
+const PAUSE_FOR_SCRUB: Duration = Duration::from_secs(100);
 const GROUP_PARTITIONS: u64 = 2_000;
 /// A join is so brief that a run takes the mean of several.
 const JOINS: u32 = 5;
 
+const SCRUB_CPU: Measure = Measure::new("Idle CPU during the daily scrub, % of a core").alone();
 const IDLE_CPU: Measure = Measure::new("Idle CPU, % of a core").alone().at_most(1.0);
 const SYNCED: Measure =
     Measure::new("Produce, MB/s").between("1,000 partitions", "12 partitions").at_least(0.5);
@@ -43,16 +49,20 @@ fn compare<const N: usize>(
     Ok(())
 }
 
-/// All its runs are on one server, so that they share the pause.
+/// All its runs are on one server, so that they share the pauses.
 fn idle(bench: &mut Bench, index: usize) -> Result<()> {
-    bench.pause(PAUSE_BEFORE_IDLE_CPU);
-    for _ in 0..bench.runs() {
-        let (before, started) = (bench.subjects[index].total(usage::cpu_seconds)?, Instant::now());
-        std::thread::sleep(Duration::from_millis(bench.scaled(10_000)));
-        let used = bench.subjects[index].total(usage::cpu_seconds)? - before;
-        let share = 100.0 * used / started.elapsed().as_secs_f64();
-        bench.tell(format_args!("idle, it takes {share:.2}% of a core"));
-        bench.section.line(IDLE_CPU, "10,000 partitions").ours.add(share);
+    for (pause, measure, window_ms) in
+        [(PAUSE_BEFORE_IDLE_CPU, SCRUB_CPU, 10_000), (PAUSE_FOR_SCRUB, IDLE_CPU, 20_000)]
+    {
+        bench.pause(pause);
+        for _ in 0..bench.runs() {
+            let (before, started) = (bench.subjects[index].total(usage::cpu_seconds)?, Instant::now());
+            std::thread::sleep(Duration::from_millis(bench.scaled(window_ms)));
+            let used = bench.subjects[index].total(usage::cpu_seconds)? - before;
+            let share = 100.0 * used / started.elapsed().as_secs_f64();
+            bench.tell(format_args!("{}: {share:.2}", measure.name));
+            bench.section.line(measure, "10,000 partitions").ours.add(share);
+        }
     }
     Ok(())
 }
@@ -106,7 +116,8 @@ pub(super) fn log(bench: &mut Bench) -> Result<()> {
         // At once, so that it has as much to recover as a crash under load would leave.
         let restart = crash(subject, "long", 1, PARTITIONS, records)?;
         let read = subject.order("consume", &format!("long-0 {} long", records + PARTITIONS))?.answer;
-        check("the records that were read", read.count, records + PARTITIONS)?;
+        let checksum = payloads::checksum(1024, records) + PARTITIONS * u64::from(crc32c(&TOUCH));
+        check("the count and checksum read", (read.count, read.detail), (records + PARTITIONS, checksum))?;
         let megabytes = megabytes.max(subject.total(usage::take_peak_megabytes)?);
         let [write, read] = [written, read].map(|answer| answer.elapsed.as_secs_f64());
         bench.tell(format_args!(

@@ -10,7 +10,7 @@ use crate::driver::{Answer, Driver};
 use crate::report::{Figure, Measure};
 use crate::servers::Shape;
 use crate::subject::{Pairing, Subject, System};
-use crate::{Result, usage};
+use crate::{Result, payloads, usage};
 
 const RECORD_BYTES: u64 = 1024;
 const PEAK_LIMIT_MS: u64 = 3_000;
@@ -25,7 +25,7 @@ const P99: [Measure; 2] =
     [Measure::new("End-to-end p99, ms").at_most(0.5), Measure::new("Java client: end-to-end p99, ms")];
 const MEDIAN: Measure = Measure::new("End-to-end median, ms");
 const TAIL_P99: Measure = Measure::new("Tail p99 beside a reader of history, ms").at_most(0.5);
-const HISTORY_RATE: Measure = Measure::new("History read meanwhile, MB/s");
+const HISTORY_RATE: Measure = Measure::new("The whole history is read at, MB/s");
 
 /// The words of a `latency` order, for a topic that this creates.
 fn prepare(bench: &mut Bench, subject: usize, synced: bool, per_second: u64) -> Result<(String, String)> {
@@ -117,12 +117,14 @@ fn tail(
     records: u64,
 ) -> Result<(Answer, f64)> {
     let (bootstrap, dir) = (subject.servers()?.bootstrap.clone(), subject.servers()?.dir().to_owned());
-    let is_over = AtomicBool::new(false);
+    let (is_over, written) =
+        (AtomicBool::new(false), (records, payloads::checksum(RECORD_BYTES as usize, records)));
     let read = || -> Result<f64> {
         let (start, mut passes) = (Instant::now(), 0);
         loop {
             reader.send("consume", &bootstrap, &format!("{HISTORY} {records} {stem}-{passes}"))?;
-            check("the records of history", reader.answer()?.count, records)?;
+            let Answer { count, detail, .. } = reader.answer()?;
+            check("the count and checksum of the history", (count, detail), written)?;
             passes += 1;
             if is_over.load(Relaxed) {
                 return Ok((passes * records * RECORD_BYTES) as f64 / 1e6 / start.elapsed().as_secs_f64());

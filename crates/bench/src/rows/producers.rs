@@ -19,7 +19,7 @@ pub(super) fn run(bench: &mut Bench) -> Result<()> {
     let (producers, time_ms) = bench.either((200, 3_000), (20, 200));
     for synced in [false, true] {
         let name = format!("{producers} producers, {}", durability(synced));
-        for turn in bench.warmed_turns(&subjects, if synced { 1 } else { JVM_WARM_UP_RUNS }) {
+        for turn in bench.warmed_turns(&subjects, JVM_WARM_UP_RUNS / if synced { 3 } else { 1 }) {
             let topic = bench.name("single");
             let subject = &mut bench.subjects[turn.subject];
             subject.create(&topic, PARTITIONS, synced)?;

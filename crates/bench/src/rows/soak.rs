@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::check;
 use crate::bench::Bench;
 use crate::report::Measure;
 use crate::servers::Shape;
@@ -45,7 +46,9 @@ pub(super) fn run(bench: &mut Bench) -> Result<()> {
             samples.push([memory, files, disk]);
         }
         let read = bench.subjects[index].order("disperse", "-")?.answer.count;
-        bench.tell(format_args!("the group read {read} records"));
+        let due = RECORDS_PER_SECOND as f64 * started.elapsed().as_secs_f64();
+        bench.tell(format_args!("the group read {read} records of about {due:.0}"));
+        check("whether the group kept up", read as f64 >= bench.either(0.99 * due, 1.0), true)?;
         let quarter = samples.len() / 4;
         for (early, late) in samples[quarter..].iter().zip(&samples[samples.len() - quarter..]) {
             for (place, name) in MEASURES.into_iter().enumerate() {

@@ -1,5 +1,7 @@
 //! One producer fills a new topic as fast as it can, and one consumer reads it back.
 
+use std::time::Duration;
+
 use super::{PARTITIONS, check, durability};
 use crate::bench::{Bench, JVM_WARM_UP_RUNS, clear_the_way};
 use crate::report::Measure;
@@ -12,6 +14,8 @@ const SMALL_BATCH: usize = 16 << 10;
 const LARGE_BATCH: usize = 256 << 10;
 /// A producer that has not sent all its records by then sends no more.
 const LIMIT_MS: u64 = 5_000;
+/// A Kafka follower that asks for a new partition too soon is refused, and waits a second.
+const PAUSE_FOR_FOLLOWERS: Duration = Duration::from_millis(1_500);
 
 const PRODUCE: Measure = Measure::new("Produce, MB/s").at_least(2.0);
 const CONSUME: Measure = Measure::new("Consume, MB/s").at_least(2.0);
@@ -75,6 +79,9 @@ impl Case {
     ) -> Result<Measured> {
         let Self { record_bytes, batch_bytes, synced, .. } = self;
         subject.create(topic, PARTITIONS, synced)?;
+        if self.shape.brokers > 1 {
+            std::thread::sleep(PAUSE_FOR_FOLLOWERS);
+        }
         clear_the_way(records * (record_bytes * self.shape.brokers) as u64);
         subject.order(
             "produce",
@@ -207,7 +214,9 @@ pub(super) fn warm_up(bench: &mut Bench, subjects: &[usize], case: Case) -> Resu
 fn measure_case(bench: &mut Bench, case: Case) -> Result<()> {
     let subjects = bench.those(|pairing| pairing.is_native() || has_java_on_both(case));
     let (records, name) = (bench.scaled(case.records()), case.name());
-    for turn in bench.warmed_turns(&subjects, 1) {
+    // Three JVMs share the cores with their compilers, so they need longer to reach their pace.
+    let warm_ups = if case.shape.brokers > 1 && !case.synced { JVM_WARM_UP_RUNS } else { 1 };
+    for turn in bench.warmed_turns(&subjects, warm_ups) {
         let topic = bench.name("bench");
         let subject = &mut bench.subjects[turn.subject];
         let run = case.run(subject, &topic, if turn.counts { records } else { records / 2 })?;
