@@ -124,7 +124,8 @@ impl ProducerBuilder {
     }
 
     /// How long a batch that is not full waits for more records. The default is 1 ms. A batch also goes on
-    /// filling while its partition has several others unanswered.
+    /// filling while its partition is busy. While answers are due, small full batches may wait as long to share
+    /// a request.
     pub fn linger(mut self, linger: Duration) -> Self {
         self.settings.linger = bounded(linger);
         self

@@ -34,6 +34,7 @@ mod partitioner;
 mod pipeline;
 mod producer;
 mod record;
+mod spares;
 mod transaction;
 
 pub use anabranch_client::{Client, Error, ErrorCode, GroupOffsets, Result};

@@ -12,7 +12,7 @@ use crate::{Acks, Client, Error, ErrorCode};
 
 const QUEUED_REQUESTS: usize = 64;
 /// Batches are gathered into requests of about this size.
-const REQUEST_BYTES: usize = 256 << 10;
+pub(crate) const REQUEST_BYTES: usize = 256 << 10;
 
 pub(crate) enum Event {
     Opened(mpsc::Sender<ProduceBatchesRequest>),
@@ -53,6 +53,10 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn has_room(&self) -> bool {
         self.credit_bytes > 0 && self.requests.as_ref().is_some_and(|requests| requests.capacity() > 0)
+    }
+
+    pub(crate) fn room_bytes(&self) -> usize {
+        if self.has_room() { self.credit_bytes as usize } else { 0 }
     }
 
     /// Call only if it [has room](Self::has_room).

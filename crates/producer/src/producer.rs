@@ -1,7 +1,6 @@
 //! The producer's handle: `send`, `flush` and `close`.
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use anabranch_record::{ProducerEpoch, ProducerId};
 use parking_lot::Mutex;
@@ -180,7 +179,15 @@ impl Shared {
     }
 }
 
+/// `SystemTime` and its conversions cost a twentieth of a small record's time.
+#[cfg(target_os = "linux")]
 #[inline]
 fn now_ms() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
+    now.tv_sec * 1000 + now.tv_nsec / 1_000_000
+}
+
+#[cfg(not(target_os = "linux"))]
+fn now_ms() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
 }

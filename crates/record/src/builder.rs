@@ -25,7 +25,11 @@ pub struct BatchBuilder {
 impl BatchBuilder {
     /// An empty batch that can grow to `bytes`, header included, without reallocating.
     pub fn with_capacity(bytes: usize) -> Self {
-        let mut buffer = Vec::with_capacity(bytes.max(HEADER_LEN));
+        Self::in_buffer(Vec::with_capacity(bytes.max(HEADER_LEN)))
+    }
+
+    /// An empty batch in the memory of `buffer`, whose contents are dropped.
+    pub fn in_buffer(mut buffer: Vec<u8>) -> Self {
         buffer.resize(HEADER_LEN, 0);
         let none = ProducerStamp::NONE;
         let header = BatchHeader {

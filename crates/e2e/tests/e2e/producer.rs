@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anabranch_client::{ConfigChange, ConfigScope, NewTopic};
-use anabranch_producer::{Acks, Compression, ErrorCode, Partitioner, Producer, Record};
-use anabranch_testkit::{Node, within_deadline};
+use anabranch_producer::{Acks, Compression, Delivery, ErrorCode, Partitioner, Producer, Record};
+use anabranch_testkit::{Cluster, Node, within_deadline};
 use futures_util::FutureExt;
 use rustix::process::Signal;
 
@@ -150,6 +150,43 @@ async fn a_full_buffer_makes_send_wait_until_the_broker_answers() {
     within_deadline("room", producer.send(record())).await.unwrap();
     producer.close().await.unwrap();
     assert_eq!(read_all(&client, TOPIC).await.len(), taken + 2);
+}
+
+/// More than a stream's credit, in batches that do not fill up. Nothing is flushed, so they go only by lingering.
+async fn overrun_a_stopped_broker(cluster: &mut Cluster, producer: &Producer) -> Vec<Delivery> {
+    cluster.process(Node::Broker(1)).signal(Signal::STOP);
+    let mut deliveries = Vec::new();
+    for number in 0..400 {
+        let record = Record::new(TOPIC).partition(number % 200).value(&[0; 30_000]);
+        deliveries.push(producer.send(record).await.unwrap());
+        tokio::task::yield_now().await;
+    }
+    deliveries
+}
+
+#[tokio::test]
+async fn batches_that_lingered_without_credit_go_in_order_once_there_is_some() {
+    let (mut cluster, client) = with_topic(200).await;
+    let producer = producer(&client);
+    producer.send(Record::new(TOPIC).partition(0)).await.unwrap().await.unwrap();
+    let deliveries = overrun_a_stopped_broker(&mut cluster, &producer).await;
+    cluster.process(Node::Broker(1)).signal(Signal::CONT);
+    for (delivery, number) in deliveries.into_iter().zip(0..) {
+        let offset = within_deadline("a delivery", delivery).await.unwrap().offset;
+        assert_eq!(offset, Some(number / 200 + i64::from(number % 200 == 0)), "record {number}");
+    }
+}
+
+#[tokio::test]
+async fn batches_that_lingered_without_credit_time_out_if_none_comes() {
+    let (mut cluster, client) = with_topic(200).await;
+    let producer = Producer::builder(&client).delivery_timeout(Duration::from_secs(2)).build().unwrap();
+    // This only opens the stream.
+    let _ = producer.send(Record::new(TOPIC)).await.unwrap().await;
+    for delivery in overrun_a_stopped_broker(&mut cluster, &producer).await {
+        let error = within_deadline("a failure", delivery).await.unwrap_err();
+        assert!(error.message().contains("not delivered within 2s"), "{error}");
+    }
 }
 
 #[tokio::test]

@@ -3,8 +3,9 @@
 
 mod answers;
 mod lookups;
+mod overdue;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,8 +31,6 @@ use crate::producer::Shared;
 
 /// A topic in use is looked up again this often, to learn of new partitions.
 const ROUTE_LIFETIME: Duration = Duration::from_secs(5);
-/// A batch that has lingered goes on filling while its partition has this many undelivered.
-const BUSY_BATCHES: usize = 4;
 
 pub(crate) enum Order {
     /// Asks for the outcomes of all batches taken so far.
@@ -66,8 +65,8 @@ pub(crate) struct Driver {
     partitions: Vec<Partition>,
     /// Partitions with batches to send, in the order of their turns.
     sendable: VecDeque<usize>,
-    /// Partitions whose open batch has lingered, and waits for the partition to be less busy.
-    overdue: BTreeSet<Key>,
+    /// The open batches that have lingered, by when they were opened. An entry may outlive its batch.
+    overdue: Vec<(Instant, Key)>,
     links: HashMap<BrokerAddress, Link>,
     events: StreamMap<BrokerAddress, BoxStream<'static, Event>>,
     lookups: FuturesUnordered<BoxFuture<'static, Lookup>>,
@@ -88,7 +87,7 @@ impl Driver {
             topics: Vec::new(),
             partitions: Vec::new(),
             sendable: VecDeque::new(),
-            overdue: BTreeSet::new(),
+            overdue: Vec::new(),
             links: HashMap::new(),
             events: StreamMap::new(),
             lookups: FuturesUnordered::new(),
@@ -161,28 +160,15 @@ impl Driver {
         self.held_bytes -= freed;
 
         let mut accumulator = shared.accumulator.lock();
-        accumulator.release(freed);
+        accumulator.release(freed, &mut self.settled.spares);
         let starved = accumulator.starved > 0;
         // Sending half-filled batches helps only if they are what holds the memory.
-        let everything = everything || starved && accumulator.open_bytes(self.held_bytes) > self.held_bytes;
-        let opened_by = if everything { Instant::now() } else { now.checked_sub(linger).unwrap_or(now) };
-        // A batch that filled up while it was overdue has been replaced by one with a linger of its own.
-        for batch in &accumulator.closed {
-            self.overdue.remove(&batch.key);
-        }
+        let hurry = everything || starved && accumulator.open_bytes(self.held_bytes) > self.held_bytes;
+        let opened_by = if hurry { Instant::now() } else { now.checked_sub(linger).unwrap_or(now) };
         self.overdue.extend(std::iter::from_fn(|| accumulator.pop_lingered(opened_by)));
-        let (topics, partitions) = (&self.topics, &self.partitions);
-        self.overdue.retain(|key| {
-            let slot = topics.get(key.topic).and_then(|topic| *topic.slots.get(key.partition)?);
-            let busy =
-                !everything && slot.is_some_and(|slot| partitions[slot].pipeline.len() >= BUSY_BATCHES);
-            if !busy {
-                accumulator.close(*key);
-            }
-            busy
-        });
+        self.close_overdue(&mut accumulator, now, everything);
         let (routes, batches) =
-            (std::mem::take(&mut accumulator.new_routes), std::mem::take(&mut accumulator.closed));
+            (std::mem::take(&mut accumulator.new_routes), accumulator.take_closed(self.held_bytes));
         let lingered_at = accumulator.oldest_lingering().map(|opened_at| opened_at + linger);
         accumulator.news = false;
         drop(accumulator);

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use crate::accumulator::FilledBatch;
 use crate::builder::Settings;
 use crate::delivery::{Outcome, Promise, Stored};
+use crate::spares::Spares;
 use crate::{Acks, Error, ErrorCode, Result};
 
 /// The broker remembers this many of a producer's batches on a partition, so no more may be unanswered.
@@ -24,6 +25,7 @@ const MAX_IN_FLIGHT: usize = 32;
 #[derive(Debug, Default)]
 pub(crate) struct Settled {
     pub(crate) bytes: usize,
+    pub(crate) spares: Spares,
     pub(crate) failure: Option<Error>,
 }
 
@@ -287,6 +289,9 @@ impl Pipeline {
             }
         });
         settled.bytes += batch.charged_bytes;
+        if let Payload::Sealed(bytes) = batch.payload {
+            settled.spares.keep(bytes);
+        }
         if let Err(error) = &result {
             settled.failure.get_or_insert_with(|| error.clone());
         }

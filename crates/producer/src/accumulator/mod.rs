@@ -1,6 +1,9 @@
 //! Where `send` puts records: one open batch a partition, within the memory limit. Senders and the driver
 //! share it under a lock.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
@@ -11,6 +14,8 @@ use tokio::time::Instant;
 
 use crate::builder::Settings;
 use crate::delivery::Promise;
+use crate::link::REQUEST_BYTES;
+use crate::spares::Spares;
 use crate::{Acks, Delivery, Error, ErrorCode, Record};
 
 const SMALLEST_BUFFER_BYTES: usize = 512;
@@ -76,8 +81,14 @@ pub(crate) struct Accumulator {
     by_name: HashMap<Arc<str>, usize>,
     last_topic: usize,
     used_bytes: usize,
+    /// They fill no more than what is left of the memory limit.
+    spares: Spares,
     /// Batches that take no more records, in the order in which they must be sent.
     pub(crate) closed: Vec<FilledBatch>,
+    closed_bytes: usize,
+    /// The driver will be back when it hears from a broker or a batch has lingered. Until then, closed batches are
+    /// news only if they fill a request.
+    is_driver_busy: bool,
     /// When each open batch was opened, oldest first. An entry may outlive its batch.
     lingering: VecDeque<(Instant, Key)>,
     pub(crate) new_routes: Vec<(usize, Arc<str>, Arc<Route>)>,
@@ -96,7 +107,10 @@ impl Accumulator {
             by_name: HashMap::new(),
             last_topic: 0,
             used_bytes: 0,
+            spares: Spares::default(),
             closed: Vec::new(),
+            closed_bytes: 0,
+            is_driver_busy: false,
             lingering: VecDeque::new(),
             new_routes: Vec::new(),
             news: false,
@@ -182,7 +196,10 @@ impl Accumulator {
             // A record that may go anywhere now goes to the next partition, which may have an open batch.
             return self.append_with_new_memory(record, timestamp_ms, chosen);
         }
-        let wanted = needed.max(partition.last_bytes).max(SMALLEST_BUFFER_BYTES).next_power_of_two();
+        // With keys, every partition may have an open batch, and room set aside for all would leave none for records.
+        let share = chosen.map_or(limit, |_| self.settings.buffer_bytes / (8 * topic.partitions.len()));
+        let wanted =
+            needed.max(partition.last_bytes.min(share)).max(SMALLEST_BUFFER_BYTES).next_power_of_two();
         let capacity = if needed <= charged { charged } else { wanted.min(limit).max(needed) };
         if self.used_bytes + capacity - charged > self.settings.buffer_bytes {
             return Err(Refusal::NoMemory);
@@ -193,9 +210,10 @@ impl Accumulator {
             let opened_at = Instant::now();
             self.news |= self.lingering.is_empty();
             self.lingering.push_back((opened_at, key));
-            let builder = BatchBuilder::with_capacity(capacity);
+            let builder = BatchBuilder::in_buffer(self.spares.take(capacity));
             FilledBatch { key, builder, promise: Promise::default(), charged_bytes: 0, opened_at }
         });
+        self.spares.shrink_to(self.settings.buffer_bytes - self.used_bytes);
         batch.charged_bytes = capacity;
         batch.builder.push(timestamp_ms, *record_key, *value, headers);
         let delivery = delivery(batch, self.settings.acks, timestamp_ms);
@@ -233,24 +251,30 @@ impl Accumulator {
         let partition = &mut topic.partitions[key.partition];
         let Some(batch) = partition.open.take() else { return };
         partition.last_bytes = batch.builder.len();
+        self.closed_bytes += batch.builder.len();
         self.closed.push(batch);
-        self.news = true;
+        self.news |= !self.is_driver_busy || self.closed_bytes >= REQUEST_BYTES;
         if topic.turn == key.partition {
             topic.pass_turn(1);
         }
     }
 
-    /// The next partition whose open batch was opened no later than `opened_by`.
-    pub(crate) fn pop_lingered(&mut self, opened_by: Instant) -> Option<Key> {
+    /// The size of a partition's open batch, if it is still the one that was opened then.
+    pub(crate) fn open_len(&self, key: Key, opened_at: Instant) -> Option<usize> {
+        let open = self.topics[key.topic].partitions[key.partition].open.as_ref();
+        open.filter(|batch| batch.opened_at == opened_at).map(|batch| batch.builder.len())
+    }
+
+    /// The next open batch that was opened no later than `opened_by`.
+    pub(crate) fn pop_lingered(&mut self, opened_by: Instant) -> Option<(Instant, Key)> {
         while let Some(&(opened_at, key)) = self.lingering.front() {
-            let open = &self.topics[key.topic].partitions[key.partition].open;
-            let still_open = open.as_ref().is_some_and(|batch| batch.opened_at == opened_at);
+            let still_open = self.open_len(key, opened_at).is_some();
             if still_open && opened_at > opened_by {
                 break;
             }
             self.lingering.pop_front();
             if still_open {
-                return Some(key);
+                return Some((opened_at, key));
             }
         }
         None
@@ -260,8 +284,17 @@ impl Accumulator {
         self.lingering.front().map(|(opened_at, _)| *opened_at)
     }
 
-    pub(crate) fn release(&mut self, bytes: usize) {
+    pub(crate) fn take_closed(&mut self, in_pipeline: usize) -> Vec<FilledBatch> {
+        (self.closed_bytes, self.is_driver_busy) = (0, in_pipeline > 0 || !self.closed.is_empty());
+        std::mem::take(&mut self.closed)
+    }
+
+    /// Takes back what delivered batches held. An idle producer keeps no buffers.
+    pub(crate) fn release(&mut self, bytes: usize, spares: &mut Spares) {
         self.used_bytes -= bytes;
+        self.spares.absorb(spares);
+        let room = self.settings.buffer_bytes - self.used_bytes;
+        self.spares.shrink_to(if self.used_bytes == 0 { 0 } else { room });
     }
 
     /// The memory that open batches hold.
@@ -275,74 +308,4 @@ impl Accumulator {
 fn delivery(batch: &FilledBatch, acks: Acks, timestamp_ms: i64) -> Delivery {
     let outcome = (acks != Acks::None).then(|| batch.promise.outcome());
     Delivery::new(outcome, batch.builder.record_count() as u32 - 1, batch.key.partition as i32, timestamp_ms)
-}
-
-#[cfg(test)]
-mod tests {
-    use anabranch_api::{NodeId, TopicId};
-    use anabranch_client::routing::{BrokerAddress, Leader};
-
-    use super::*;
-
-    fn accumulator(batch_bytes: usize, buffer_bytes: usize) -> Accumulator {
-        let mut accumulator = Accumulator::new(Settings { batch_bytes, buffer_bytes, ..Settings::default() });
-        let leader = Leader { broker: BrokerAddress { id: NodeId(1), address: String::new() }, epoch: 0 };
-        let route = Route { id: TopicId([1; 16]), max_batch_bytes: 10_000, leaders: vec![Some(leader); 3] };
-        accumulator.set_route("t", route);
-        accumulator
-    }
-
-    #[test]
-    fn keyless_records_fill_a_batch_and_then_move_to_the_next_partition() {
-        let mut accumulator = accumulator(2000, 1 << 20);
-        for _ in 0..100 {
-            accumulator.append(&Record::new("t").value(&[0; 100]), 0).unwrap();
-        }
-        let closed = &accumulator.closed;
-        assert_eq!(closed.len(), 5);
-        assert!(closed.iter().all(|batch| (1891..=2000).contains(&batch.builder.len())));
-        assert!(closed.windows(2).all(|pair| pair[1].key.partition == (pair[0].key.partition + 1) % 3));
-    }
-
-    #[test]
-    fn keyless_records_avoid_partitions_with_no_leader() {
-        for led in 0..3 {
-            let mut accumulator = accumulator(1, 1 << 20);
-            let mut route = (*accumulator.topics[0].route).clone();
-            (0..3)
-                .filter(|partition| *partition != led)
-                .for_each(|partition| route.leaders[partition] = None);
-            accumulator.topics[0].turn = 0;
-            accumulator.set_route("t", route);
-            (0..3).for_each(|_| drop(accumulator.append(&Record::new("t"), 0).unwrap()));
-            assert!(
-                accumulator.closed.len() == 3
-                    && accumulator.closed.iter().all(|batch| batch.key.partition == led)
-            );
-        }
-    }
-
-    #[test]
-    fn records_past_the_memory_limit_wait_until_some_is_released() {
-        let mut accumulator = accumulator(1000, 4000);
-        let record = Record::new("t").value(&[0; 900]);
-        let taken =
-            std::iter::repeat_with(|| accumulator.append(&record, 0)).take_while(Result::is_ok).count();
-        assert_eq!(taken, 4);
-        assert!(matches!(accumulator.append(&record, 0), Err(Refusal::NoMemory)));
-        accumulator.release(1000);
-        assert!(accumulator.append(&record, 0).is_ok());
-    }
-
-    #[test]
-    fn a_record_that_can_never_be_sent_is_refused_with_the_limit() {
-        let mut accumulator = accumulator(1000, 4000);
-        let mut refusal = |record: Record| match accumulator.append(&record, 0) {
-            Err(Refusal::OffRoute(error) | Refusal::Invalid(error)) => error.to_string(),
-            other => panic!("{other:?}"),
-        };
-        assert!(refusal(Record::new("t").value(&[0; 10_000])).contains("max.message.bytes (10000)"));
-        assert!(refusal(Record::new("t").value(&[0; 5000])).contains("buffer_bytes (4000)"));
-        assert!(refusal(Record::new("t").partition(3)).contains("no partition 3"));
-    }
 }
