@@ -1,19 +1,29 @@
 //! The HTTP listener: `/healthz`, `/readyz`, `/metrics`, and any pages that the process adds.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use anabranch_api::{Error, ErrorCode, Result};
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use http::{StatusCode, header};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
 use tower::ServiceExt;
 
+use crate::listener::accept;
 use crate::metrics;
 
+/// Past this many the oldest is closed, so that a probe always gets in and the logs keep their descriptors.
+const MAX_CONNECTIONS: usize = 256;
+/// For the head of each request, and so also for a connection that is idle.
+const HEAD_PATIENCE: Duration = Duration::from_secs(75);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Whether the process has finished starting, and has not begun to stop. Its services have a say too.
@@ -63,13 +73,24 @@ async fn scrape(State(readiness): State<Readiness>) -> impl IntoResponse {
 }
 
 /// Serves until it is dropped.
-pub async fn serve_http(listener: TcpListener, readiness: Readiness, pages: Pages) -> Result<()> {
+pub async fn serve_http(listener: TcpListener, readiness: Readiness, pages: Pages) {
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(async |State(readiness): State<Readiness>| readiness.answer()))
         .route("/metrics", get(scrape))
         .fallback(move |request| pages.answer(request))
         .with_state(readiness);
-    let served = axum::serve(listener, routes).await;
-    served.map_err(|error| Error::new(ErrorCode::Internal, format!("the HTTP listener failed: {error}")))
+    let mut connections = VecDeque::<AbortOnDropHandle<_>>::new();
+    loop {
+        let (socket, _) = accept(&listener).await;
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() >= MAX_CONNECTIONS {
+            connections.pop_front();
+        }
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_PATIENCE)
+            .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes.clone()));
+        connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection)));
+    }
 }

@@ -83,6 +83,17 @@ pub async fn bind(address: &str, flag: &str) -> Result<TcpListener> {
     })
 }
 
+/// The next connection. It outlasts a shortage of descriptors.
+pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
+        }
+        tokio::time::sleep(ACCEPT_PAUSE).await;
+    }
+}
+
 /// Serves `routes` until `shutdown`, and returns once every connection is closed.
 pub async fn serve_grpc(
     listener: TcpListener,
@@ -97,15 +108,9 @@ pub async fn serve_grpc(
         tokio::select! {
             () = shutdown.cancelled() => break,
             Some(_) = connections.join_next() => {}
-            accepted = listener.accept() => match accepted {
-                Ok((socket, peer)) => {
-                    connections.spawn(serve_connection(socket, peer, port.clone(), routes.clone(), shutdown.clone()));
-                }
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
-            },
+            (socket, peer) = accept(&listener) => {
+                connections.spawn(serve_connection(socket, peer, port.clone(), routes.clone(), shutdown.clone()));
+            }
         }
     }
     drop(listener);

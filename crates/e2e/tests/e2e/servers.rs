@@ -5,7 +5,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use anabranch_client::{Client, ErrorCode};
-use anabranch_testkit::{Node, Port, Process, binary};
+use anabranch_testkit::{Node, Port, Process, binary, within_deadline};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::support::*;
 
@@ -53,6 +55,25 @@ async fn dev_prints_one_line_serves_health_and_keeps_its_data() {
     let mut second = dev(dir.path(), &flags);
     let client = Client::connect(ready_field(&mut second, "clients").await).await.unwrap();
     assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), Vec::from_iter(0..8));
+}
+
+#[tokio::test]
+async fn silent_http_connections_are_bounded_and_keep_no_probe_out() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut process = dev(dir.path(), &[]);
+    let (address, mut silent) = (ready_field(&mut process, "http").await, Vec::new());
+    for _ in 0..300 {
+        silent.push(TcpStream::connect(&address).await.unwrap());
+    }
+    assert!(anabranch_testkit::http_get(&address, "/healthz").await.contains("200 OK"));
+    for oldest in &mut silent[..300 + 1 - 256] {
+        assert_eq!(within_deadline("a close", oldest.read(&mut [0])).await.unwrap(), 0);
+    }
+    let newest = silent.last_mut().unwrap();
+    newest.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await.unwrap();
+    let mut answer = String::new();
+    newest.read_to_string(&mut answer).await.unwrap();
+    assert!(answer.contains("200 OK"), "{answer}");
 }
 
 /// The sample is what `kill -9` left of a `dev` whose topic holds the numbers 0 to 9, of which a group has read four.
