@@ -106,7 +106,7 @@ pub(super) fn members(bench: &mut Bench) -> Result<()> {
 }
 
 pub(super) fn log(bench: &mut Bench) -> Result<()> {
-    let measures = ["Write, s", "Read, s", "Restart after kill -9, s", "Most memory, MB"];
+    let measures = ["Write, s", "Read from the disk, s", "Restart after kill -9, s", "Most memory, MB"];
     compare(bench, bench.either(1_000_000, 2_000), ["10 GB", "1 GB"], measures, |bench, index, records| {
         bench.subjects[index].replace_servers(Shape::ONE)?;
         let (subject, case) = (&mut bench.subjects[index], Case::fastest(true));
@@ -115,6 +115,8 @@ pub(super) fn log(bench: &mut Bench) -> Result<()> {
         let megabytes = subject.total(usage::take_peak_megabytes)?;
         // At once, so that it has as much to recover as a crash under load would leave.
         let restart = crash(subject, "long", 1, PARTITIONS, records)?;
+        // Otherwise only the smaller log might be read from memory.
+        usage::evict(subject.servers()?.dir(), "long-0")?;
         let read = subject.order("consume", &format!("long-0 {} long", records + PARTITIONS))?.answer;
         let checksum = payloads::checksum(1024, records) + PARTITIONS * u64::from(crc32c(&TOUCH));
         check("the count and checksum read", (read.count, read.detail), (records + PARTITIONS, checksum))?;
