@@ -55,8 +55,6 @@ impl TryFrom<Option<PartitionKey>> for PartitionId {
 
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
 
-const STIRRED: i64 = -1;
-
 pub(crate) struct Partition {
     pub(crate) id: PartitionId,
     topic: String,
@@ -67,16 +65,12 @@ pub(crate) struct Partition {
     /// It is in the sync thread's queue.
     pub(crate) sync_queued: AtomicBool,
     pub(crate) review_queued: AtomicBool,
-    /// A digest of the offsets that a shipment carries, at the last tick. Followers are told when it changes.
-    pub(crate) last_news: AtomicI64,
     /// The last leader epoch in which it was a follower whose log the leader accepted, or -1.
     pub(crate) copied_in_epoch: AtomicI64,
     /// Its latest subscription. A stream that has been replaced may still be at work, and must leave the log alone.
     pub(crate) subscription: AtomicU64,
     /// That its log is offline has been logged.
     pub(crate) failure_logged: AtomicBool,
-    /// Its [`stamp`](Self::stamp) when a tick found nothing that later ones could change, or [`STIRRED`].
-    rested_at: AtomicI64,
     /// Held across a change of role, and from checking the role until the log has been changed in its name. Taken
     /// before `state`, which is never held across I/O.
     pub(crate) changing: Mutex<()>,
@@ -96,6 +90,8 @@ struct State {
     readers: Watchers,
     /// The same for the streams to followers, which are told when the log grows.
     feeds: Watchers,
+    /// The offsets that a shipment carries, at the last tick. Followers are told when they change.
+    last_news: [Offset; 3],
 }
 
 #[derive(Default)]
@@ -132,8 +128,13 @@ impl Partition {
     ) -> Self {
         // Until the other replicas have been heard of.
         log.set_replicated_offset(Offset::ZERO);
-        let state =
-            State { role: Role::Idle, config, readers: Watchers::default(), feeds: Watchers::default() };
+        let state = State {
+            role: Role::Idle,
+            config,
+            readers: Watchers::default(),
+            feeds: Watchers::default(),
+            last_news: [Offset::ZERO; 3],
+        };
         Self {
             id,
             topic: topic.name.clone(),
@@ -143,11 +144,9 @@ impl Partition {
             traffic: crate::metrics::Traffic::of(&topic.name),
             sync_queued: AtomicBool::new(false),
             review_queued: AtomicBool::new(false),
-            last_news: AtomicI64::new(0),
             copied_in_epoch: AtomicI64::new(-1),
             subscription: AtomicU64::new(0),
             failure_logged: AtomicBool::new(false),
-            rested_at: AtomicI64::new(STIRRED),
             changing: Mutex::new(()),
             state: Mutex::new(state),
         }
@@ -316,31 +315,30 @@ impl Partition {
         Progress { start, synced, written: self.log.end_offset() }
     }
 
-    /// It changes with the offsets that the log's maintenance can move without telling the partition.
-    pub(crate) fn stamp(&self) -> i64 {
-        self.log.start_offset().0 + self.log.synced_offset().0
-    }
-
-    /// Has ticks pass it by until something happens, if they would do nothing. `stamp` is from before this tick, and
-    /// `is_told` says whether its followers have been told all that this tick saw.
-    pub(crate) fn try_to_rest(&self, stamp: i64, is_told: impl FnOnce(&Leader) -> bool) {
-        let state = self.state.lock();
-        if !matches!(&state.role, Role::Leader(leader) if !(leader.is_at_rest() && is_told(leader))) {
-            self.rested_at.store(stamp, Ordering::Relaxed);
+    /// Lets a tick pass, and asks for the next one unless that would do nothing.
+    pub(crate) fn tick(&self, wakers: &mut Wakers) {
+        let news =
+            |leader: &Leader| [leader.high_watermark(), leader.replicated_offset(), self.log.start_offset()];
+        let state = &mut *self.state.lock();
+        let Role::Leader(leader) = &mut state.role else { return };
+        leader.tick();
+        let told = news(leader);
+        self.settle(state, wakers);
+        if std::mem::replace(&mut state.last_news, told) != told {
+            state.feeds.tell(wakers);
+        }
+        if matches!(&state.role, Role::Leader(leader) if !leader.is_at_rest() || news(leader) != told) {
+            self.log.stir();
         }
     }
 
-    pub(crate) fn is_stirred(&self) -> bool {
-        self.rested_at.load(Ordering::Relaxed) == STIRRED
-    }
-
-    /// Whether its log has changed by itself since it came to rest.
-    pub(crate) fn has_drifted(&self) -> bool {
-        self.rested_at.load(Ordering::Relaxed) != self.stamp() || self.log.offline_reason().is_some()
-    }
-
+    /// Does what follows from a change, and asks for a tick.
     fn advance(&self, state: &mut State, wakers: &mut Wakers) {
-        self.rested_at.store(STIRRED, Ordering::Relaxed);
+        self.log.stir();
+        self.settle(state, wakers);
+    }
+
+    fn settle(&self, state: &mut State, wakers: &mut Wakers) {
         let Role::Leader(leader) = &mut state.role else { return };
         if leader.advance(self.progress()) {
             self.log.set_high_watermark(leader.high_watermark());

@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::Range;
-use std::sync::atomic::Ordering::SeqCst;
 
 use anabranch_record::{BatchHeader, Offset, ProducerId, batches};
 use bytes::{BufMut, Bytes};
@@ -264,7 +263,7 @@ impl Log {
             let index = &mut self.transactions.write().aborted;
             index.recent.drain(..count);
             index.pages.push_back(Page { span, entries: count as u32 });
-            self.dirty.store(true, SeqCst);
+            self.mark_dirty();
         }
     }
 

@@ -146,7 +146,7 @@ impl Log {
         now_ms: Option<i64>,
     ) {
         // First, so that a checkpoint cannot pass over a log whose new batches are already in the journal.
-        self.dirty.store(true, SeqCst);
+        self.mark_dirty();
         let max_producers = self.root.options.max_producers_per_log;
         for (header, body) in headers.iter().zip(bodies) {
             writer.producers.apply(header, now_ms, max_producers);

@@ -127,7 +127,7 @@ impl Log {
         drop(transactions);
         let (clean_before, next_horizon_ms) = (pass.mapped_before, pass.next_horizon_ms);
         *self.compaction.lock() = Progress { clean_before, next_horizon_ms, ..Progress::default() };
-        self.dirty.store(true, SeqCst);
+        self.mark_dirty();
         Ok(segments)
     }
 }

@@ -115,7 +115,7 @@ impl Log {
 
     fn ask_for_checkpoint(&self) {
         self.checkpoints_asked.fetch_add(1, SeqCst);
-        self.dirty.store(true, SeqCst);
+        self.mark_dirty();
     }
 
     /// Compaction keeps every tombstone and marker from this offset on, since some replica has yet to get it.

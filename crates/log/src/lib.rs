@@ -25,6 +25,7 @@
 //! ```
 
 mod aborted;
+mod agenda;
 mod append;
 mod checkpoint;
 mod codec;

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use anabranch_record::{LeaderEpoch, Offset};
 use parking_lot::{Mutex, RwLock};
 
+use crate::agenda::Entry;
 use crate::compaction::Progress;
 use crate::epoch_files::EpochFiles;
 use crate::epochs::Epochs;
@@ -58,8 +59,10 @@ pub struct Log {
     pub(crate) unsynced_creation: AtomicU64,
     /// Whether an epoch's file has come or gone since the log's directory was synced.
     pub(crate) has_unsynced_epochs: AtomicBool,
-    /// Whether the log has changed since its last snapshot.
+    /// Whether the log has changed since its last snapshot. [`mark_dirty`](Self::mark_dirty) sets it.
     pub(crate) dirty: AtomicBool,
+    dirty_entry: Entry,
+    stirred_entry: Entry,
     /// How often it has taken in what only a checkpoint can keep, and how many of those one has kept.
     pub(crate) checkpoints_asked: AtomicU64,
     pub(crate) checkpoints_given: AtomicU64,
@@ -141,6 +144,8 @@ impl Log {
             unsynced_creation: AtomicU64::new(0),
             has_unsynced_epochs: AtomicBool::new(false),
             dirty: AtomicBool::new(false),
+            dirty_entry: Entry::default(),
+            stirred_entry: Entry::default(),
             checkpoints_asked: AtomicU64::new(0),
             checkpoints_given: AtomicU64::new(0),
             journal_from: AtomicU64::new(snapshot.journal_from),
@@ -197,8 +202,23 @@ impl Log {
     /// Raises the high watermark, at most to the end offset. It never goes back.
     pub fn set_high_watermark(&self, offset: Offset) {
         if self.high_watermark.raise(offset.min(self.end_offset())) {
-            self.dirty.store(true, SeqCst);
+            self.mark_dirty();
         }
+    }
+
+    pub(crate) fn mark_dirty(&self) {
+        self.dirty.store(true, SeqCst);
+        self.ask_for_maintenance();
+    }
+
+    pub(crate) fn ask_for_maintenance(&self) {
+        self.root.dirty_logs.put(self.id, &self.dirty_entry);
+    }
+
+    /// Has the next [`Store::take_stirred`](crate::Store::take_stirred) name this log.
+    #[inline]
+    pub fn stir(&self) {
+        self.root.stirred_logs.put(self.id, &self.stirred_entry);
     }
 
     /// The size of all segments.
@@ -238,7 +258,9 @@ impl Log {
 
     /// Takes the log offline until the store is opened again. The first reason stays.
     pub fn take_offline(&self, reason: &dyn fmt::Display) -> Arc<str> {
-        self.offline.get_or_init(|| reason.to_string().into()).clone()
+        let reason = self.offline.get_or_init(|| reason.to_string().into()).clone();
+        self.stir();
+        reason
     }
 
     /// Takes the log offline because a read or a sync failed, unless that never reached the disk.
@@ -260,7 +282,7 @@ impl Log {
         }
         let next = self.new_segment(SegmentId::appended(end.offset));
         self.segments.write().push(next.clone());
-        self.dirty.store(true, SeqCst);
+        self.mark_dirty();
         next
     }
 

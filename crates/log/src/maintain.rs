@@ -1,5 +1,6 @@
 //! The store's background work, a bounded share of it at each call.
 
+use std::collections::BTreeMap;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -23,7 +24,8 @@ const SCRUB_MAX_CREDIT_MS: i64 = 5_000;
 
 #[derive(Debug, Default)]
 pub(crate) struct Maintainer {
-    calls: u64,
+    /// The quiet log whose turn came last.
+    last_turn: Option<LogId>,
     last_call_ms: Option<i64>,
     last_checkpoint_ms: Option<i64>,
     /// Compaction goes round the logs, so that a busy one cannot starve the rest.
@@ -58,19 +60,10 @@ impl Store {
         let options = &self.root.options;
         let last_call_ms = maintainer.last_call_ms.replace(now_ms);
         if last_call_ms.is_none() {
-            self.kept_logs(|_| true).iter().for_each(|log| log.date_recovered_segments(now_ms));
+            self.kept_logs().iter().for_each(|log| log.date_recovered_segments(now_ms));
         }
 
-        maintainer.calls += 1;
-        let round =
-            self.registry.read().logs.len().div_ceil(QUIET_LOGS_PER_CALL).clamp(1, MAX_CALLS_PER_ROUND)
-                as u64;
-        let looked_at = self.kept_logs(|log| {
-            log.serial % round == maintainer.calls % round
-                || log.dirty.load(SeqCst)
-                || log.awaits_checkpoint()
-        });
-
+        let looked_at = self.logs_to_look_at(&mut maintainer.last_turn);
         let mut urgent = Vec::new();
         for log in &looked_at {
             log.age(now_ms);
@@ -90,7 +83,7 @@ impl Store {
             || self.journal.lock().size() >= options.journal_bytes
         {
             maintainer.last_checkpoint_ms = Some(now_ms);
-            self.kept_logs(|_| true).iter().for_each(|log| log.expire_producers(now_ms));
+            self.kept_logs().iter().for_each(|log| log.expire_producers(now_ms));
             self.checkpoint_all(&mut self.checkpoint.lock(), &mut errors)
         } else if !urgent.is_empty() {
             self.checkpoint_logs(&mut self.checkpoint.lock(), &urgent, &mut errors)
@@ -111,9 +104,26 @@ impl Store {
         errors
     }
 
-    /// Those of the logs that need keeping up which are wanted, in the order of their ids.
-    fn kept_logs(&self, is_wanted: impl Fn(&Log) -> bool) -> Vec<Arc<Log>> {
-        self.registry.read().logs.values().filter(|log| is_wanted(log) && log.is_kept()).cloned().collect()
+    /// The logs that have changed since their last checkpoint, and this call's share of the rest, in the order of their
+    /// ids.
+    fn logs_to_look_at(&self, last_turn: &mut Option<LogId>) -> Vec<Arc<Log>> {
+        let changed = self.root.dirty_logs.take();
+        let logs = &self.registry.read().logs;
+        let share = logs.len().div_ceil(MAX_CALLS_PER_ROUND).max(QUIET_LOGS_PER_CALL).min(logs.len());
+        let turn = logs.range((last_turn.map_or(Unbounded, Excluded), Unbounded)).chain(logs).take(share);
+        let mut chosen: BTreeMap<_, _> = turn.inspect(|(id, _)| *last_turn = Some(**id)).collect();
+        for (id, log) in changed.iter().filter_map(|id| logs.get_key_value(id)) {
+            if log.dirty.load(SeqCst) || log.awaits_checkpoint() {
+                log.ask_for_maintenance();
+                chosen.insert(id, log);
+            }
+        }
+        chosen.into_values().filter(|log| log.is_kept()).cloned().collect()
+    }
+
+    /// The logs that need keeping up, in the order of their ids.
+    fn kept_logs(&self) -> Vec<Arc<Log>> {
+        self.registry.read().logs.values().filter(|log| log.is_kept()).cloned().collect()
     }
 
     fn first_kept_log(&self, from: Bound<LogId>) -> Option<Arc<Log>> {
@@ -146,7 +156,7 @@ fn compact_some(
         match log.compact(segments, &config, now_ms) {
             Ok(replaced) => {
                 store.checkpoint.lock().replaced.entry(log.serial).or_default().extend(replaced);
-                log.dirty.store(true, SeqCst);
+                log.mark_dirty();
                 compacted.push(log.clone());
             }
             Err(error) => {
@@ -214,7 +224,7 @@ impl Log {
     fn expire_producers(&self, now_ms: i64) {
         let (mut writer, expiry_ms) = (self.writer.lock(), self.root.options.producer_expiry_ms);
         if writer.producers.expire(now_ms, expiry_ms) | self.transactions.write().expire(now_ms, expiry_ms) {
-            self.dirty.store(true, SeqCst);
+            self.mark_dirty();
         }
     }
 

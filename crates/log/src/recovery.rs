@@ -196,7 +196,7 @@ impl Recovering {
             files.pop_last();
             *log.has_start_file.lock() = true;
             if log.start.raise(start) {
-                log.dirty.store(true, SeqCst);
+                log.mark_dirty();
                 log.sync_dir()?;
             }
         }
@@ -218,7 +218,7 @@ impl Recovering {
         files.retain(|file, _| !matches!(file, LogFile::Epoch(..)));
         if files.len() < file_count {
             // So that a checkpoint removes them.
-            log.dirty.store(true, SeqCst);
+            log.mark_dirty();
         }
         // A process that was killed may have left their coming or going unsynced.
         let has_tail =

@@ -36,7 +36,8 @@ impl Log {
         self.sync_dir()?;
         *has_file = true;
         self.start.raise(offset);
-        self.dirty.store(true, SeqCst);
+        self.stir();
+        self.mark_dirty();
         Ok(offset)
     }
 
@@ -101,7 +102,7 @@ impl Log {
         drop(segments);
         self.size.fetch_sub(detached.iter().map(|segment| segment.size()).sum(), SeqCst);
         self.epochs.write().forget_before(limit);
-        self.dirty.store(true, SeqCst);
+        self.mark_dirty();
         detached
     }
 }

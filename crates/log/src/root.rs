@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use crate::StoreOptions;
+use crate::agenda::Agenda;
 use crate::disk::{DirEntry, Disk};
 use crate::error::{Context, Result, StoreError};
 use crate::pool::Pool;
@@ -20,6 +21,10 @@ pub(crate) struct Root {
     /// Bytes appended to any log since the last full checkpoint.
     pub(crate) appended_bytes: AtomicU64,
     pub(crate) stopping: AtomicBool,
+    /// For the next maintenance.
+    pub(crate) dirty_logs: Agenda,
+    /// For the store's owner.
+    pub(crate) stirred_logs: Agenda,
     /// Numbers the changes to the directory, so that one sync serves all that came before it.
     changes: AtomicU64,
     synced: Mutex<Synced>,
@@ -41,6 +46,8 @@ impl Root {
             options,
             appended_bytes: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
+            dirty_logs: Agenda::default(),
+            stirred_logs: Agenda::default(),
             changes: AtomicU64::new(0),
             synced: Mutex::default(),
         })

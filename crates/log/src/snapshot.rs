@@ -175,7 +175,7 @@ impl Log {
         }
         // Recovery takes a log that the checkpoint names, and that has no directory, for a lost one.
         let flushed = self.flush().and_then(|()| self.sync_creation().map_err(|error| self.fail(error)));
-        flushed.inspect_err(|_| self.dirty.store(true, SeqCst))?;
+        flushed.inspect_err(|_| self.mark_dirty())?;
         let active = snapshot.last_segment().id;
         for (segment, saved) in segments.iter().zip(&snapshot.segments) {
             // On failure the marks stay in memory, and after a restart they are rebuilt.

@@ -1,6 +1,6 @@
 //! The set of logs in one directory: opening, creating, deleting and closing them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -101,6 +101,12 @@ impl Store {
     /// Every log, offline ones too, in the order of their ids.
     pub fn logs(&self) -> Vec<Arc<Log>> {
         self.registry.read().logs.values().cloned().collect()
+    }
+
+    /// The logs that have been [stirred](Log::stir) since the last call. The store stirs a log for whatever can happen
+    /// without its owner asking: when its start moves, a checkpoint syncs it, or it goes offline.
+    pub fn take_stirred(&self) -> BTreeSet<LogId> {
+        self.root.stirred_logs.take()
     }
 
     /// The log with this id, if there is one.

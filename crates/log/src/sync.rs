@@ -170,6 +170,7 @@ impl Log {
             // In this order, whoever finds nothing left to sync also finds the offset advanced.
             self.synced.raise(end.offset);
             segment.state.write().set_flushed(end);
+            self.stir();
         }
         Ok(())
     }

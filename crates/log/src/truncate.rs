@@ -72,7 +72,7 @@ impl Store {
         log.epochs.write().forget_from(end);
         writer.producers.forget_from(end);
         log.transactions.write().forget_from(end);
-        log.dirty.store(true, SeqCst);
+        log.mark_dirty();
         Ok((last, removed.split_off(1)))
     }
 }

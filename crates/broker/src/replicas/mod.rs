@@ -7,7 +7,7 @@ mod writing;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
@@ -44,7 +44,6 @@ pub struct Replicas {
     /// For each leader, the partitions that the stream from it must look at.
     pub(crate) followed: Mutex<BTreeMap<NodeId, Arc<Inbox<PartitionId>>>>,
     pub(crate) subscriptions: AtomicU64,
-    ticks: AtomicUsize,
     /// How much more history may go to new replicas before the next tick.
     pub(crate) move_credit_bytes: AtomicI64,
     /// Appends are turned away, so that followers can get all that there is.
@@ -79,7 +78,6 @@ impl Replicas {
             reviews: Inbox::default(),
             followed: Mutex::default(),
             subscriptions: AtomicU64::new(0),
-            ticks: AtomicUsize::new(0),
             move_credit_bytes: AtomicI64::new(0),
             stopping: AtomicBool::new(false),
         }

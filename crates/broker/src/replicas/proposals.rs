@@ -13,31 +13,18 @@ use crate::inbox::Wakers;
 use crate::leader::{Proposal, Rules};
 use crate::partition::{Leader, Partition, PartitionId};
 
-/// A tick looks at the logs of about this many resting partitions, in turn.
-const RESTING_PER_TICK: usize = 1024;
-/// But it looks at each at least once in this many ticks.
-const MAX_TICKS_PER_ROUND: usize = 8;
-
 impl Replicas {
-    /// The partitions for which this tick may do something.
-    fn restless(&self) -> Vec<Arc<Partition>> {
-        let partitions = self.partitions.read();
-        let round = partitions.len().div_ceil(RESTING_PER_TICK).clamp(1, MAX_TICKS_PER_ROUND);
-        let turn = self.ticks.fetch_add(1, Relaxed) % round;
-        let is_restless = |(place, one): &(usize, &Arc<Partition>)| {
-            one.is_stirred() || place % round == turn && one.has_drifted()
-        };
-        partitions.values().enumerate().filter(is_restless).map(|(_, one)| one.clone()).collect()
-    }
-
     pub(crate) fn move_bytes_per_tick(&self) -> i64 {
         let bytes = self.image().cluster_settings().move_bytes_per_second as f64 * TICK.as_secs_f64();
         (bytes as i64).max(1)
     }
 
-    /// Lets one [`TICK`] pass. Returns all that is to be proposed, including what has been proposed before.
+    /// Lets one [`TICK`] pass for the partitions whose logs are stirred. Returns all that is to be proposed, including
+    /// what has been proposed before.
     pub fn tick(&self) -> Option<ProposeRequest> {
-        let (partitions, mut wakers) = (self.restless(), Wakers::default());
+        let stirred = self.store.take_stirred().into_iter();
+        let partitions: Vec<_> = stirred.filter_map(|id| self.get(id.into())).collect();
+        let mut wakers = Wakers::default();
         let per_tick = self.move_bytes_per_tick();
         let _ = self.move_credit_bytes.fetch_update(Relaxed, Relaxed, |left| Some(left.min(0) + per_tick));
         for partition in &partitions {
@@ -47,22 +34,10 @@ impl Replicas {
                 }
                 partition.failed(&reason, &mut wakers);
                 self.nudge_follower(partition, &mut wakers);
+                // Its damage is proposed again at each tick.
+                partition.log.stir();
             }
-            let digest = |leader: &Leader| {
-                let news =
-                    [leader.high_watermark(), leader.replicated_offset(), partition.log.start_offset()];
-                news.iter()
-                    .fold(0_i64, |digest, offset| digest.wrapping_mul(1_000_003).wrapping_add(offset.0))
-            };
-            let stamp = partition.stamp();
-            let news = partition.with_leader(&mut wakers, |leader| {
-                leader.tick();
-                digest(leader)
-            });
-            if news.is_some_and(|news| partition.last_news.swap(news, Relaxed) != news) {
-                partition.tell_feeds(&mut wakers);
-            }
-            partition.try_to_rest(stamp, |leader| Some(digest(leader)) == news);
+            partition.tick(&mut wakers);
         }
         self.age_lanes();
         self.review_all(&partitions)

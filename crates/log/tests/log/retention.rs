@@ -132,3 +132,38 @@ fn among_many_quiet_logs_a_changed_one_is_looked_at_first_and_the_rest_in_turn()
     (0..3).for_each(|_| maintain(&store, 1001));
     assert_eq!(expired(&logs), logs.len());
 }
+
+#[test]
+fn the_owner_hears_once_of_each_log_that_changed_by_itself() {
+    let store = open(&MemoryDisk::new());
+    let stirred = || store.take_stirred().iter().map(|id| id.partition).collect::<Vec<_>>();
+    let logs: Vec<_> = (0..4).map(|partition| log(&store, partition)).collect();
+    logs[1].set_config(LogConfig { retention_ms: Some(1000), ..segments_of(1) });
+    logs[..2].iter().for_each(|log| fill(log, 1, 1));
+    assert_eq!(stirred(), []);
+
+    maintain(&store, 0);
+    assert_eq!(stirred(), [0, 1], "the checkpoint synced them");
+    maintain(&store, 1000);
+    assert_eq!(stirred(), []);
+    maintain(&store, 1001);
+    assert_eq!((stirred(), logs[1].start_offset()), (vec![1], Offset(1)));
+
+    logs[2].take_offline(&"damage");
+    (0..2).for_each(|_| logs[1].stir());
+    assert_eq!((stirred(), stirred()), (vec![1, 2], vec![]));
+}
+
+#[test]
+fn a_changed_log_is_looked_at_in_every_call_until_its_checkpoint() {
+    let store = open(&MemoryDisk::new());
+    let config = LogConfig { retention_ms: Some(1000), ..segments_of(1) };
+    let logs: Vec<_> = (0..3000).map(|partition| store.log(id(partition), "topic", config)).collect();
+    maintain(&store, 0);
+    let last = &logs[2999];
+    fill(last, 1, 1);
+    for (now_ms, start) in [(1, 0), (2, 0), (1001, 1)] {
+        maintain(&store, now_ms);
+        assert_eq!(last.start_offset(), Offset(start));
+    }
+}
