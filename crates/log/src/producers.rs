@@ -2,18 +2,15 @@
 //!
 //! The state changes only by applying a stored batch's header, so recovery arrives at the same state.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_record::{BatchHeader, Marker, Offset, ProducerEpoch, ProducerId, sequence_after};
 use bytes::BufMut;
 
 use crate::codec::{Decoder, put_optional};
+use crate::history::{History, Remembered};
 use crate::transactions::Transactions;
 use crate::{AppendError, Appended, Log, OpenTransaction};
-
-/// A retry of any of a producer's last this many batches to a log is recognised. A producer must have no
-/// more in flight.
-pub const REMEMBERED_BATCHES: usize = 32;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Producers {
@@ -26,40 +23,7 @@ struct Producer {
     epoch: ProducerEpoch,
     /// The clock at its last append. Recovery cannot know it, and leaves it to maintenance.
     last_append_ms: Option<i64>,
-    /// Oldest first, and never empty.
-    batches: VecDeque<Remembered>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Remembered {
-    base_sequence: i32,
-    last_offset_delta: i32,
-    base_offset: Offset,
-    log_append_time: Option<i64>,
-}
-
-impl Remembered {
-    fn new(batch: &BatchHeader) -> Self {
-        Self {
-            base_sequence: batch.base_sequence,
-            last_offset_delta: batch.last_offset_delta,
-            base_offset: batch.base_offset,
-            log_append_time: batch.is_log_append_time().then_some(batch.max_timestamp),
-        }
-    }
-
-    fn next_sequence(&self) -> i32 {
-        sequence_after(sequence_after(self.base_sequence, self.last_offset_delta), 1)
-    }
-
-    fn appended(&self, duplicate: bool) -> Appended {
-        Appended {
-            base_offset: self.base_offset,
-            last_offset: self.base_offset + i64::from(self.last_offset_delta),
-            duplicate,
-            log_append_time: self.log_append_time,
-        }
-    }
+    batches: History,
 }
 
 impl Producers {
@@ -67,17 +31,18 @@ impl Producers {
     pub(crate) fn apply(&mut self, batch: &BatchHeader, now_ms: Option<i64>, max_producers: usize) {
         self.writer_claim = self.writer_claim.max(batch.writer_claim());
         let Some(stamp) = batch.producer() else { return };
-        let new =
-            || Producer { epoch: stamp.epoch, last_append_ms: None, batches: VecDeque::with_capacity(1) };
-        let producer = self.by_id.entry(stamp.id).or_insert_with(new);
-        if producer.epoch != stamp.epoch {
-            *producer = new();
+        let batch = Remembered::new(batch);
+        match self.by_id.get_mut(&stamp.id).filter(|producer| producer.epoch == stamp.epoch) {
+            Some(producer) => {
+                producer.batches.push(batch);
+                producer.last_append_ms = now_ms;
+            }
+            None => {
+                let producer =
+                    Producer { epoch: stamp.epoch, last_append_ms: now_ms, batches: History::new(batch) };
+                self.by_id.insert(stamp.id, producer);
+            }
         }
-        if producer.batches.len() >= REMEMBERED_BATCHES {
-            producer.batches.pop_front();
-        }
-        producer.batches.push_back(Remembered::new(batch));
-        producer.last_append_ms = now_ms;
         if self.by_id.len() > max_producers.max(1) {
             self.forget_oldest();
         }
@@ -85,7 +50,7 @@ impl Producers {
 
     /// Forgets an eighth of the producers at once, so that the cost is spread over many appends.
     fn forget_oldest(&mut self) {
-        let last_offset = |producer: &Producer| producer.batches.back().map(|batch| batch.base_offset);
+        let last_offset = |producer: &Producer| producer.batches.last().base_offset;
         let mut offsets: Vec<_> = self.by_id.values().map(last_offset).collect();
         let cutoff = *offsets.select_nth_unstable(self.by_id.len() / 8).1;
         self.by_id.retain(|_, producer| last_offset(producer) > cutoff);
@@ -95,8 +60,8 @@ impl Producers {
     /// may retry is missing afterwards. A claim stays, since its epoch was given out whatever the log holds.
     pub(crate) fn forget_from(&mut self, offset: Offset) {
         self.by_id.retain(|_, producer| {
-            producer.batches.retain(|batch| batch.base_offset < offset);
-            !producer.batches.is_empty()
+            let kept = History::of(producer.batches.iter().filter(|batch| batch.base_offset < offset));
+            kept.map(|kept| producer.batches = kept).is_some()
         });
     }
 
@@ -105,7 +70,10 @@ impl Producers {
         let mut changed = other.writer_claim > self.writer_claim;
         self.writer_claim = self.writer_claim.max(other.writer_claim);
         for (id, theirs) in other.by_id {
-            let is_known = |ours: &Producer| theirs.batches.iter().all(|batch| ours.batches.contains(batch));
+            let is_known = |ours: &Producer| {
+                let ours: Vec<_> = ours.batches.iter().collect();
+                theirs.batches.iter().all(|batch| ours.contains(&batch))
+            };
             if !self.by_id.get(&id).is_some_and(is_known) {
                 self.by_id.insert(id, theirs);
                 changed = true;
@@ -128,29 +96,15 @@ impl Producers {
             out.put_i64(id.0);
             out.put_i16(producer.epoch.0);
             put_optional(out, producer.last_append_ms);
-            out.put_u32(producer.batches.len() as u32);
-            for batch in &producer.batches {
-                out.put_i32(batch.base_sequence);
-                out.put_i32(batch.last_offset_delta);
-                out.put_i64(batch.base_offset.0);
-                put_optional(out, batch.log_append_time);
-            }
+            producer.batches.encode(out);
         }
     }
 
     pub(crate) fn decode(from: &mut Decoder<'_>) -> Option<Self> {
-        let batch = |from: &mut Decoder<'_>| {
-            Some(Remembered {
-                base_sequence: from.i32()?,
-                last_offset_delta: from.i32()?,
-                base_offset: from.offset()?,
-                log_append_time: from.optional()?,
-            })
-        };
         let writer_claim = from.optional()?.map(|claim| claim as i32);
         let by_id = from.list(|from| {
             let (id, epoch) = (ProducerId(from.i64()?), ProducerEpoch(from.i16()?));
-            Some((id, Producer { epoch, last_append_ms: from.optional()?, batches: from.list(batch)? }))
+            Some((id, Producer { epoch, last_append_ms: from.optional()?, batches: History::decode(from)? }))
         })?;
         Some(Self { by_id, writer_claim })
     }
@@ -181,7 +135,7 @@ impl Log {
                 (producers.get(id), markers.get(id), transactions.open.get(id).copied());
             let epochs = [producer.map(|it| it.epoch), marker.map(|it| it.epoch), open.map(|it| it.epoch)];
             let epoch = epochs.into_iter().flatten().max().unwrap_or(ProducerEpoch::NONE);
-            let last = producer.filter(|it| it.epoch == epoch).and_then(|it| it.batches.back());
+            let last = producer.filter(|it| it.epoch == epoch).map(|it| it.batches.last());
             ProducerStatus {
                 id: *id,
                 epoch,
@@ -282,7 +236,7 @@ impl<'a> Admission<'a> {
     fn tip(&self, id: ProducerId) -> Option<(ProducerEpoch, i32)> {
         self.tips.get(&id).copied().or_else(|| {
             let producer = self.stored.by_id.get(&id);
-            let written = producer.and_then(|it| Some((it.epoch, it.batches.back()?.next_sequence())));
+            let written = producer.map(|it| (it.epoch, it.batches.last().next_sequence()));
             // A marker may have begun a new epoch.
             let marker = self.transactions.markers.0.get(&id).filter(|marker| {
                 marker.epoch > written.map_or(ProducerEpoch::NONE, |(epoch, _)| epoch)
@@ -296,9 +250,13 @@ impl<'a> Admission<'a> {
         let (id, epoch) = (retry.producer_id, retry.producer_epoch);
         let admitted = self.admitted.iter().filter(|b| b.producer_id == id && b.producer_epoch == epoch);
         let stored = self.stored.by_id.get(&id).filter(|producer| producer.epoch == epoch);
-        let stored = stored.into_iter().flat_map(|producer| producer.batches.iter().copied());
-        stored.chain(admitted.map(Remembered::new)).rfind(|batch| {
-            batch.base_sequence == retry.base_sequence && batch.last_offset_delta == retry.last_offset_delta
-        })
+        let stored = stored.into_iter().flat_map(|producer| producer.batches.iter());
+        stored
+            .chain(admitted.map(Remembered::new))
+            .filter(|batch| {
+                batch.base_sequence == retry.base_sequence
+                    && batch.last_offset_delta == retry.last_offset_delta
+            })
+            .last()
     }
 }

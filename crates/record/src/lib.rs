@@ -27,7 +27,8 @@ mod lanes;
 mod marker;
 mod records;
 mod validate;
-mod varint;
+#[doc(hidden)]
+pub mod varint;
 
 pub use batch::{Batch, BatchHeader, Batches, HEADER_LEN, batches};
 pub use builder::{BatchBuilder, Header, restamp};

@@ -1,4 +1,6 @@
 //! Zigzag varints, with fast paths for the one- and two-byte values that records mostly hold.
+//!
+//! It is public for the broker's own files, and is no part of this crate's stable interface.
 
 #[inline(always)]
 fn zigzag(value: i64) -> u64 {
@@ -18,7 +20,7 @@ pub(crate) fn len(value: i64) -> usize {
 }
 
 #[inline(always)]
-pub(crate) fn put(out: &mut Vec<u8>, value: i64) {
+pub fn put(out: &mut Vec<u8>, value: i64) {
     let mut raw = zigzag(value);
     while raw >= 0x80 {
         out.push(raw as u8 | 0x80);
@@ -29,7 +31,7 @@ pub(crate) fn put(out: &mut Vec<u8>, value: i64) {
 
 /// Takes one varint off the front of `input`, or gives `None` if it is cut short or too long.
 #[inline(always)]
-pub(crate) fn take(input: &mut &[u8]) -> Option<i64> {
+pub fn take(input: &mut &[u8]) -> Option<i64> {
     let (raw, rest) = match *input {
         [low, rest @ ..] if *low < 0x80 => (u64::from(*low), rest),
         [low, high, rest @ ..] if *high < 0x80 => (u64::from(low & 0x7f) | u64::from(*high) << 7, rest),
