@@ -71,6 +71,8 @@ pub struct StoreOptions {
     pub aborted_per_page: usize,
     /// The memory for one compaction's keys. A log with more keys takes several passes.
     pub compaction_map_bytes: usize,
+    /// Maintenance starts no further compaction in a call that has rewritten this much.
+    pub compaction_bytes_per_call: u64,
     /// A compaction gives up rather than leave the disk with less than this free.
     pub min_free_bytes: u64,
     /// The most that a stored batch may expand to. Keep it at or above what validation allows.
@@ -94,6 +96,7 @@ impl Default for StoreOptions {
             max_producers_per_log: 100_000,
             aborted_per_page: 512,
             compaction_map_bytes: 64 << 20,
+            compaction_bytes_per_call: 64 << 20,
             min_free_bytes: 0,
             max_expanded_bytes: 256 << 20,
             scrub_bytes_per_second: 2 << 20,

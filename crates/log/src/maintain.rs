@@ -9,8 +9,6 @@ use anabranch_record::Offset;
 
 use crate::{Log, LogId, ReadError, Store, StoreError};
 
-/// A call starts no further compaction once it has rewritten this much.
-const COMPACTION_BYTES_PER_CALL: u64 = 64 << 20;
 const COMPACTION_RETRY_MS: i64 = 30_000;
 /// Of the logs that have not changed since their last checkpoint, a call looks at about this many, in turn.
 const QUIET_LOGS_PER_CALL: usize = 512;
@@ -30,6 +28,8 @@ pub(crate) struct Maintainer {
     last_checkpoint_ms: Option<i64>,
     /// Compaction goes round the logs, so that a busy one cannot starve the rest.
     last_compacted: Option<LogId>,
+    /// The logs that were due for compaction in the last call, after its share was used up.
+    put_off: Vec<LogId>,
     scrub: Scrub,
 }
 
@@ -63,7 +63,7 @@ impl Store {
             self.kept_logs().iter().for_each(|log| log.date_recovered_segments(now_ms));
         }
 
-        let looked_at = self.logs_to_look_at(&mut maintainer.last_turn);
+        let looked_at = self.logs_to_look_at(maintainer);
         let mut urgent = Vec::new();
         for log in &looked_at {
             log.age(now_ms);
@@ -104,14 +104,15 @@ impl Store {
         errors
     }
 
-    /// The logs that have changed since their last checkpoint, and this call's share of the rest, in the order of their
-    /// ids.
-    fn logs_to_look_at(&self, last_turn: &mut Option<LogId>) -> Vec<Arc<Log>> {
+    /// The logs that have changed since their last checkpoint or were put off, and this call's share of the rest, in the
+    /// order of their ids.
+    fn logs_to_look_at(&self, Maintainer { last_turn, put_off, .. }: &mut Maintainer) -> Vec<Arc<Log>> {
         let changed = self.root.dirty_logs.take();
         let logs = &self.registry.read().logs;
         let share = logs.len().div_ceil(MAX_CALLS_PER_ROUND).max(QUIET_LOGS_PER_CALL).min(logs.len());
         let turn = logs.range((last_turn.map_or(Unbounded, Excluded), Unbounded)).chain(logs).take(share);
         let mut chosen: BTreeMap<_, _> = turn.inspect(|(id, _)| *last_turn = Some(**id)).collect();
+        chosen.extend(put_off.drain(..).filter_map(|id| logs.get_key_value(&id)));
         for (id, log) in changed.iter().filter_map(|id| logs.get_key_value(id)) {
             if log.dirty.load(SeqCst) || log.awaits_checkpoint() {
                 log.ask_for_maintenance();
@@ -151,6 +152,10 @@ fn compact_some(
     for log in waiting.iter().chain(served) {
         let config = log.config();
         let Some(segments) = log.due_for_compaction(&config, now_ms) else { continue };
+        if bytes >= store.root.options.compaction_bytes_per_call {
+            maintainer.put_off.push(log.id());
+            continue;
+        }
         maintainer.last_compacted = Some(log.id());
         bytes += segments.iter().map(|segment| segment.size()).sum::<u64>();
         match log.compact(segments, &config, now_ms) {
@@ -163,9 +168,6 @@ fn compact_some(
                 log.compaction.lock().retry_at_ms = now_ms.saturating_add(COMPACTION_RETRY_MS);
                 errors.push(error);
             }
-        }
-        if bytes >= COMPACTION_BYTES_PER_CALL {
-            break;
         }
     }
     compacted

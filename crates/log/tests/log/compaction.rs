@@ -152,3 +152,19 @@ fn compaction_waits_for_the_high_watermark_the_minimum_lag_and_the_dirty_ratio()
         assert_eq!(offsets(&log), left);
     }
 }
+
+#[test]
+fn a_backlog_among_many_quiet_logs_is_worked_off_in_every_call() {
+    let options = StoreOptions { compaction_bytes_per_call: 1, ..StoreOptions::default() };
+    let store = open_with(&MemoryDisk::new(), options);
+    let logs: Vec<_> = (0..5000).map(|partition| store.log(id(partition), "topic", segments_of(1))).collect();
+    let backlog = &logs[600..605];
+    backlog.iter().for_each(|log| fill(log, 5, 1));
+    maintain(&store, 0);
+
+    backlog.iter().for_each(|log| log.set_config(compacted(1)));
+    for calls in 1..=5 {
+        maintain(&store, 1);
+        assert_eq!(backlog.iter().filter(|log| offsets(log).len() < 5).count(), calls);
+    }
+}
