@@ -135,6 +135,7 @@ impl Session {
     ) -> Result<(mpsc::Sender<JoinGroupRequest>, Streaming<JoinGroupResponse>)> {
         let Shared { client, settings, .. } = &*self.shared;
         let millis = |timeout: Duration| i32::try_from(timeout.as_millis()).unwrap_or(i32::MAX);
+        let dropped_partitions = self.standing.borrow().assignment.is_none();
         let join = message!(Join {
             group: settings.group.clone().unwrap_or_default(),
             member_id: self.standing.borrow().member_id.clone(),
@@ -143,6 +144,7 @@ impl Session {
             subscription: Some(subscription),
             session_timeout_ms: millis(settings.session_timeout),
             progress_timeout_ms: millis(settings.progress_timeout),
+            dropped_partitions,
         });
         let (requests, outbox) = outbox(QUEUED_REQUESTS);
         send(&requests, Request::Join(join))?;

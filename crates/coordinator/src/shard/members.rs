@@ -23,6 +23,7 @@ pub struct Joiner {
     pub(crate) group: String,
     id: MemberId,
     epoch: MemberEpoch,
+    dropped_partitions: bool,
     profile: StoredMember,
     subscription: Subscription,
 }
@@ -49,6 +50,7 @@ impl Joiner {
             group: join.group,
             id: join.member_id.into(),
             epoch: MemberEpoch(join.member_epoch),
+            dropped_partitions: join.dropped_partitions,
             subscription: Subscription::checked(join.subscription.unwrap_or_default())?,
             profile: StoredMember {
                 instance_id: join.instance_id,
@@ -94,7 +96,7 @@ impl Shard {
 
 impl Edit<'_> {
     fn join(&mut self, stream: StreamId, joiner: Joiner) -> Result<()> {
-        let Joiner { id, epoch, mut profile, subscription, .. } = joiner;
+        let Joiner { id, epoch, dropped_partitions, mut profile, subscription, .. } = joiner;
         self.require_no_classic_members()?;
         let holder = self.group.instances.get(&profile.instance_id).cloned();
         if let Some(member) = self.group.members.get(&id) {
@@ -123,6 +125,9 @@ impl Edit<'_> {
         self.unlink(&id, Link::Open(stream), Err(superseded));
         self.world.streams.insert(stream, (self.name.clone(), id.clone()));
         self.world.outdated.insert(stream);
+        if dropped_partitions {
+            self.assign_again(&id, epoch);
+        }
         self.touch(&id);
         Ok(())
     }

@@ -151,6 +151,14 @@ impl Edit<'_> {
         }
     }
 
+    /// The member has dropped what it had at `epoch`, and will start from the stored offsets, as a new owner does. It has
+    /// not seen what it was given since, so a repeat of this changes nothing.
+    pub(super) fn assign_again(&mut self, id: &MemberId, epoch: MemberEpoch) {
+        let mut share = self.group.members[id].share.clone();
+        share.held.retain(|_, hold| hold.revoked.is_some() || hold.assigned > epoch);
+        self.step(id, share);
+    }
+
     /// The member has let go of whatever was revoked up to `epoch`.
     pub(super) fn release(&mut self, id: &MemberId, epoch: MemberEpoch) {
         self.release_where(id, |_, hold| hold.revoked.is_some_and(|revoked| revoked <= epoch));

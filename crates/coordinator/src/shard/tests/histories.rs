@@ -33,7 +33,8 @@ impl History {
     }
 
     fn rejoin(&mut self, member: &str) {
-        self.rig.join(Join { member_epoch: self.rig.epoch(member), ..self.joins[member].clone() }).unwrap();
+        let (member_epoch, dropped_partitions) = (self.rig.epoch(member), self.rng.bool());
+        self.rig.join(Join { member_epoch, dropped_partitions, ..self.joins[member].clone() }).unwrap();
     }
 
     fn acknowledge(&mut self, member: &str) {

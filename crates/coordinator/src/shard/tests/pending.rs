@@ -53,6 +53,31 @@ fn a_partition_goes_to_nobody_until_the_transaction_with_its_offset_has_ended() 
 }
 
 #[test]
+fn a_member_that_dropped_its_partitions_gets_them_back_as_a_new_owner_would() {
+    let mut rig = Rig::new(&[("t", 2)]);
+    rig.join(join("a", &["t"])).unwrap();
+    let epoch = rig.epoch("a");
+    rig.hold((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();
+    rig.fail_over();
+    let back = Join { member_epoch: epoch, dropped_partitions: true, ..join("a", &["t"]) };
+    rig.join(back.clone()).unwrap();
+    assert_eq!((&*rig.reads("a"), rig.assignments["a"].more_to_come), ("t1", true));
+    for partition in 0..2 {
+        assert_eq!(
+            rig.hold((7, 1), commit("a", epoch, "t", partition, 6)),
+            Err(ErrorCode::PartitionNotOwned)
+        );
+    }
+
+    rig.settle((7, 1), true);
+    let settled = rig.assignments["a"].clone();
+    assert_eq!((&*rig.reads("a"), settled.topics[0].partitions[0].committed_offset), ("t0 t1", Some(5)));
+    rig.join(back).unwrap();
+    assert_eq!(rig.assignments["a"], settled, "a join that comes late takes nothing away");
+    rig.check_replay(&mut fastrand::Rng::with_seed(0));
+}
+
+#[test]
 fn offsets_or_a_marker_that_come_late_change_nothing() {
     let mut rig = Rig::new(&[("t", 1)]);
     rig.settle((7, 1), false);

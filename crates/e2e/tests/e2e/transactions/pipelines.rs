@@ -58,6 +58,29 @@ async fn a_member_that_lost_its_partition_cannot_commit_and_the_next_waits_for_w
 }
 
 #[tokio::test]
+async fn a_member_that_was_out_of_touch_goes_on_after_what_its_open_transaction_commits() {
+    let (mut cluster, client) = with_topic(2).await;
+    send(&client, 0..1, 2).await;
+    let builder = from_start(&client, GROUP).auto_commit(false).session_timeout(Duration::from_secs(3));
+    let (mut producer, mut consumer) =
+        (transactional(&client).await, builder.subscribe([TOPIC]).await.unwrap());
+    take(&mut consumer, 1).await;
+    let mut transaction = producer.begin().await.unwrap();
+    transaction.add_offsets(consumer.offsets().unwrap()).await.unwrap();
+
+    // The next coordinator gives the member a whole session, so it comes back under the same id.
+    cluster.kill(Node::Coordinator(1));
+    eventually("the loss of its partitions", async || consumer.assignment(), Vec::is_empty).await;
+    cluster.restart(Node::Coordinator(1)).await;
+    let back = eventually("its return", async || consumer.assignment(), |all| !all.is_empty()).await;
+    assert_eq!(back.len(), 1, "the partition with an offset in the transaction must wait");
+
+    transaction.commit().await.unwrap();
+    send(&client, 2..3, 2).await;
+    assert_eq!(sorted_numbers(&take(&mut consumer, 1).await), [2]);
+}
+
+#[tokio::test]
 async fn a_consumer_gives_no_offsets_once_a_partition_has_gone_with_records_unaccounted_for() {
     let (_cluster, client) = with_topic(2).await;
     send(&client, 0..2, 2).await;
