@@ -44,6 +44,11 @@ impl Record {
         Self { key, value: Some(GroupValue { format: FORMAT, kind: None }.encode_to_vec()) }
     }
 
+    /// Changes nothing, since no group has an empty name. That it commits shows that the shard is still ours.
+    pub(crate) fn probe() -> Self {
+        Self::encode("", &Change::Info(None))
+    }
+
     pub(crate) fn encode(group: &str, change: &Change) -> Self {
         let (key, value) = match change {
             Change::Info(info) => (Key::Info(true), info.clone().map(Value::Info)),

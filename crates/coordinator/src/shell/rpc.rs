@@ -46,7 +46,7 @@ impl GroupService for Coordinator {
     async fn fetch_offsets(&self, request: Request<FetchOffsetsRequest>) -> Answer<FetchOffsetsResponse> {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
-        let mut response = shard.call(move |shard, _| shard.fetch_offsets(&request)).await?;
+        let mut response = shard.call(move |shard, _| shard.fetch_latest_offsets(&request)).await?;
         self.move_past_gaps(&mut response.offsets).await;
         Ok(Response::new(response))
     }

@@ -6,7 +6,7 @@ use anabranch_api::transport;
 use anabranch_api::v1::group_service_client::GroupServiceClient;
 use anabranch_api::v1::join_group_request::Request as Say;
 use anabranch_api::v1::join_group_response::Response as Heard;
-use anabranch_api::v1::{DescribeGroupRequest, FetchOffsetsRequest, JoinGroupRequest};
+use anabranch_api::v1::{DescribeGroupRequest, FetchOffsetsRequest, JoinGroupRequest, ListGroupsRequest};
 use anabranch_record::{BatchHeader, HEADER_LEN, Offset};
 use anabranch_service::{Port, bind, image, now_ms, serve_grpc};
 use parking_lot::Mutex;
@@ -152,6 +152,20 @@ async fn a_fenced_shard_acknowledges_nothing_and_stops() {
     supervisor.launcher.tasks.join_next().await.unwrap().unwrap().unwrap();
     let fetch = client.fetch_offsets(FetchOffsetsRequest { group: "g".into(), ..Default::default() });
     assert_eq!(code(fetch.await), ErrorCode::CoordinatorNotAvailable);
+}
+
+#[tokio::test]
+async fn a_shard_that_has_been_replaced_unawares_gives_no_stable_offsets() {
+    let (broker, _supervisor, mut client) = start().await;
+    client.commit_offsets(commit("", 0, "t", 0, 1)).await.unwrap();
+    let stable = || FetchOffsetsRequest { group: "g".into(), topics: vec![], require_stable: true };
+    broker.0.lock().lose_answer = true;
+    assert_eq!(code(client.fetch_offsets(stable()).await), ErrorCode::CoordinatorNotAvailable);
+    assert_eq!(client.fetch_offsets(stable()).await.unwrap().get_ref().offsets[0].offset, 1);
+    assert_eq!(client.list_groups(ListGroupsRequest::default()).await.unwrap().get_ref().groups.len(), 1);
+
+    broker.0.lock().claims.push(4);
+    assert_eq!(code(client.fetch_offsets(stable()).await), ErrorCode::CoordinatorNotAvailable);
 }
 
 #[tokio::test]
