@@ -85,6 +85,14 @@ impl Reader {
         }
     }
 
+    /// Whether this broker takes itself for the leader, and its log ends before the cursor's offset.
+    pub fn is_past_end(&self, cursor: &Cursor) -> bool {
+        let source = self.replicas.readable(cursor.partition, cursor.isolation);
+        source.is_ok_and(|Readable { partition, .. }| {
+            cursor.offset > partition.log.end_offset() && partition.leading().is_ok()
+        })
+    }
+
     /// Opens a cursor, whose first chunk tells of the partition or of why it cannot be read.
     pub fn open(&mut self, cursor: Cursor) -> Result<()> {
         let invalid = |message| Err(Error::new(ErrorCode::InvalidRequest, message));

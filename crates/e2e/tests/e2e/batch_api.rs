@@ -139,6 +139,26 @@ async fn a_coordinators_write_is_refused_below_the_highest_claim_or_at_another_o
 }
 
 #[tokio::test]
+async fn a_broker_that_may_have_been_replaced_does_not_say_that_an_offset_is_past_the_end() {
+    let (mut cluster, client) = with_topic(1).await;
+    send(&client, 0..2, 1).await;
+    client.delete_records(TOPIC, 0, 1).await.unwrap();
+    let topic_id = client.describe_topic(TOPIC).await.unwrap().id;
+    let (requests, outbox) = outbox(8);
+    let mut responses = stub(&cluster).fetch_batches(outbox).await.unwrap().into_inner();
+    let mut open = async |id, offset| {
+        let open = vec![FetchCursor { id, topic_id: topic_id.clone(), offset, ..Default::default() }];
+        requests.send(FetchBatchesRequest { open, ..Default::default() }).await.unwrap();
+        let chunk = within_deadline("a chunk", responses.message()).await.unwrap().unwrap().chunks.remove(0);
+        chunk.error.map(|error| error.code())
+    };
+    assert_eq!(open(1, 3).await, Some(ErrorCode::OffsetOutOfRange));
+    cluster.kill(Node::Metadata(1));
+    assert_eq!(open(2, 3).await, Some(ErrorCode::NotLeader));
+    assert_eq!([open(3, 0).await, open(4, 2).await], [Some(ErrorCode::OffsetOutOfRange), None]);
+}
+
+#[tokio::test]
 async fn a_fetch_sends_only_as_far_as_its_credit_and_wakes_on_an_append() {
     let (cluster, client) = with_topic(1).await;
     send(&client, 0..1, 1).await;

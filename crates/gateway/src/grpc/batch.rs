@@ -9,8 +9,8 @@ use std::task::{Context, Poll};
 use anabranch_api::bulk::{self, Bulk, FETCH_BATCHES, INIT_PRODUCER, Messages, PRODUCE_BATCHES};
 use anabranch_api::transport::BROKER_ID_HEADER;
 use anabranch_api::v1::{
-    self, BatchResult, FetchBatchesRequest, FetchBatchesResponse, FetchedChunk, InitProducerRequest,
-    InitProducerResponse, ProduceBatchesRequest, ProduceBatchesResponse,
+    self, BatchResult, FetchBatchesRequest, FetchBatchesResponse, FetchCursor, FetchedChunk,
+    InitProducerRequest, InitProducerResponse, ProduceBatchesRequest, ProduceBatchesResponse,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_broker::{
@@ -257,6 +257,9 @@ struct Fetching {
     cursors: Cursors,
     /// Cursors that the caller may not read, and has yet to be told of.
     refused: Vec<Chunk>,
+    /// A request with a cursor past the end of its log. Being told so makes a consumer start over, and a leader that
+    /// has been replaced unawares lacks the newest records. So it waits for a check with the metadata service.
+    doubted: Option<FetchBatchesRequest>,
     requests: Messages<FetchBatchesRequest>,
     reader: Reader,
     credit_bytes: i64,
@@ -272,13 +275,18 @@ impl Fetching {
         let next = |mut this: Self| async move { Ok(this.next().await?.map(|response| (response, this))) };
         let (reader, cursors, refused) = (gateway.reader(&caller), Cursors::default(), Vec::new());
         stream::try_unfold(
-            Self { gateway, caller, cursors, refused, requests, reader, credit_bytes: 0 },
+            Self { gateway, caller, cursors, refused, doubted: None, requests, reader, credit_bytes: 0 },
             next,
         )
     }
 
     async fn next(&mut self) -> Result<Option<FetchBatchesResponse>> {
         while poll_fn(|cx| self.poll_ready(cx)).await? {
+            if let Some(request) = self.doubted.take() {
+                let is_behind = !self.gateway.catch_up().await;
+                self.apply(request, is_behind)?;
+                continue;
+            }
             let chunks = if self.refused.is_empty() {
                 self.read(self.credit_bytes.clamp(0, FETCH_RESPONSE_BYTES) as usize).await?
             } else {
@@ -328,7 +336,11 @@ impl Fetching {
             && let Poll::Ready(request) = self.requests.poll_next_unpin(cx)
         {
             let Some(request) = request.transpose()? else { return Poll::Ready(Ok(false)) };
-            self.apply(request)?;
+            if request.open.iter().flat_map(to_cursor).any(|cursor| self.reader.is_past_end(&cursor)) {
+                self.doubted = Some(request);
+                return Poll::Ready(Ok(true));
+            }
+            self.apply(request, false)?;
         }
         if !self.refused.is_empty() {
             return Poll::Ready(Ok(true));
@@ -336,29 +348,40 @@ impl Fetching {
         self.reader.poll_ready(cx, self.credit_bytes > 0).map(|()| Ok(true))
     }
 
-    fn apply(&mut self, request: FetchBatchesRequest) -> Result<()> {
+    fn apply(&mut self, request: FetchBatchesRequest, is_behind: bool) -> Result<()> {
         self.credit_bytes = self.credit_bytes.saturating_add(request.credit_bytes.max(0));
         self.reader.close(&request.close);
         request.close.iter().for_each(|id| self.cursors.close(*id));
-        request.open.into_iter().try_for_each(|cursor| {
-            let topic = TopicId::try_from(&cursor.topic_id)?;
-            if let Err(error) = self.cursors.open(&self.gateway, &self.caller, cursor.id, topic) {
+        request.open.iter().try_for_each(|cursor| {
+            let cursor = to_cursor(cursor)?;
+            let topic = cursor.partition.topic;
+            let admitted = if is_behind && self.reader.is_past_end(&cursor) {
+                let message = format!(
+                    "this broker's log ends before offset {}, and it cannot confirm that it is still the leader",
+                    cursor.offset
+                );
+                let allowed = self.gateway.authorize_id(&self.caller, Operation::Read, topic);
+                allowed.and(Err(Error::new(ErrorCode::NotLeader, message)))
+            } else {
+                self.cursors.open(&self.gateway, &self.caller, cursor.id, topic)
+            };
+            if let Err(error) = admitted {
                 self.refused.push(Chunk { cursor: cursor.id, result: Err(error) });
                 return Ok(());
             }
-            self.reader.open(Cursor {
-                id: cursor.id,
-                partition: PartitionId { topic, index: cursor.partition },
-                offset: Offset(cursor.offset),
-                leader_epoch: cursor.leader_epoch.map(LeaderEpoch),
-                isolation: if cursor.read_uncommitted {
-                    Isolation::Uncommitted
-                } else {
-                    Isolation::Committed
-                },
-            })
+            self.reader.open(cursor)
         })
     }
+}
+
+fn to_cursor(cursor: &FetchCursor) -> Result<Cursor> {
+    Ok(Cursor {
+        id: cursor.id,
+        partition: PartitionId { topic: TopicId::try_from(&cursor.topic_id)?, index: cursor.partition },
+        offset: Offset(cursor.offset),
+        leader_epoch: cursor.leader_epoch.map(LeaderEpoch),
+        isolation: if cursor.read_uncommitted { Isolation::Uncommitted } else { Isolation::Committed },
+    })
 }
 
 fn to_chunk(Chunk { cursor: cursor_id, result }: Chunk) -> FetchedChunk {

@@ -9,6 +9,7 @@ mod group_members;
 mod group_offsets;
 mod groups;
 mod groups_kafka;
+mod metadata_nodes;
 mod offsets;
 mod produce;
 mod producer_ids;
