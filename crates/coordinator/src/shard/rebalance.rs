@@ -155,8 +155,11 @@ impl Edit<'_> {
     /// not seen what it was given since, so a repeat of this changes nothing.
     pub(super) fn assign_again(&mut self, id: &MemberId, epoch: MemberEpoch) {
         let mut share = self.group.members[id].share.clone();
-        share.held.retain(|_, hold| hold.revoked.is_some() || hold.assigned > epoch);
-        self.step(id, share);
+        let dropped = share.held.extract_if(.., |_, hold| hold.revoked.is_none() && hold.assigned <= epoch);
+        if dropped.count() > 0 {
+            share.epoch = share.epoch.next();
+            self.step(id, share);
+        }
     }
 
     /// The member has let go of whatever was revoked up to `epoch`.

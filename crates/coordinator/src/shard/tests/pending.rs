@@ -78,6 +78,16 @@ fn a_member_that_dropped_its_partitions_gets_them_back_as_a_new_owner_would() {
 }
 
 #[test]
+fn a_members_epoch_rises_though_all_that_it_dropped_must_wait() {
+    let mut rig = Rig::new(&[("t", 1)]);
+    rig.join(join("a", &["t"])).unwrap();
+    let epoch = rig.epoch("a");
+    rig.hold((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();
+    rig.join(Join { member_epoch: epoch, dropped_partitions: true, ..join("a", &["t"]) }).unwrap();
+    assert!(rig.reads("a").is_empty() && rig.epoch("a") > epoch);
+}
+
+#[test]
 fn offsets_or_a_marker_that_come_late_change_nothing() {
     let mut rig = Rig::new(&[("t", 1)]);
     rig.settle((7, 1), false);
