@@ -129,7 +129,6 @@ impl ConsumerBuilder {
 
     /// With manual commits, still commits where a partition with no committed offset starts, so that its next
     /// owner does not choose a later start.
-    #[doc(hidden)]
     pub fn commit_starting_positions(mut self, commit: bool) -> Self {
         self.settings.commit_starting_positions = commit;
         self

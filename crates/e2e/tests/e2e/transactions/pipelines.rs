@@ -117,6 +117,22 @@ async fn a_rewind_brings_the_records_again_where_the_groups_offset_has_expired()
 }
 
 #[tokio::test]
+async fn with_starting_positions_committed_the_next_owner_gets_the_records_of_a_first_transaction_that_aborted()
+ {
+    let (_cluster, client) = with_topic(1).await;
+    let from_end =
+        || in_group(&client, GROUP).auto_commit(false).commit_starting_positions(true).subscribe([TOPIC]);
+    let (mut producer, mut first) = (transactional(&client).await, from_end().await.unwrap());
+    send(&client, 0..2, 1).await;
+    take(&mut first, 2).await;
+    let mut transaction = producer.begin().await.unwrap();
+    transaction.add_offsets(first.offsets().unwrap()).await.unwrap();
+    transaction.abort().await.unwrap();
+    first.close().await.unwrap();
+    assert_eq!(sorted_numbers(&take(&mut from_end().await.unwrap(), 2).await), [0, 1]);
+}
+
+#[tokio::test]
 async fn markers_and_aborted_records_are_no_lag() {
     let (_cluster, client) = with_topic(2).await;
     client.create_topic(NewTopic::new(LANES).lanes_of(TOPIC, 2)).await.unwrap();
