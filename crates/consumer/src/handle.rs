@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 
 use crate::buffer::{Buffer, Place, Position, Signals, Slot, not_owned};
 use crate::builder::Settings;
-use crate::committer::items;
+use crate::committer::{Item, items};
 use crate::{Client, Error, ErrorCode, Record, Result, TopicPartition};
 
 /// Where to go on reading a partition.
@@ -172,28 +172,35 @@ impl Handle {
         &self,
         offsets: impl IntoIterator<Item = (TopicPartition, i64)>,
     ) -> Result<()> {
-        self.commit_each(offsets).await?.into_iter().next().map_or(Ok(()), |(_, error)| Err(error))
+        let chosen = self.choose(offsets, |_, offset| offset);
+        self.0.commit(|_| chosen).await
     }
 
-    /// As [`commit_offsets`](Self::commit_offsets), and returns the partitions that were refused.
+    /// As [`commit_offsets`](Self::commit_offsets), for a caller that never seeks, and returns the partitions that were
+    /// refused. A late ack for a record from before a reset does not undo the start that the reset committed.
     #[doc(hidden)]
-    pub async fn commit_each(
+    pub async fn commit_acknowledged(
         &self,
         offsets: impl IntoIterator<Item = (TopicPartition, i64)>,
     ) -> Result<Vec<(TopicPartition, Error)>> {
+        let chosen = self.choose(offsets, |slot, offset| offset.max(slot.anchor));
+        self.0.commit_each(|_| chosen).await
+    }
+
+    fn choose(
+        &self,
+        offsets: impl IntoIterator<Item = (TopicPartition, i64)>,
+        adjust: fn(&Slot, i64) -> i64,
+    ) -> Vec<Item> {
         let offsets: Vec<_> = offsets.into_iter().collect();
-        let chosen = self.0.with(|buffer| {
-            let item = |(partition, offset): (_, i64)| {
+        self.0.with(|buffer| {
+            let item = |(partition, offset)| {
                 let slot = buffer.ids.get(&partition).map(|id| &buffer.slots[id]);
-                // A late ack for a record from before a reset must not undo the start that the reset committed.
-                let floor = slot
-                    .filter(|_| self.0.settings.commit_starting_positions)
-                    .map_or(offset, |slot| slot.anchor);
-                (partition, slot.map(|slot| slot.id), Place::new(floor.max(offset)))
+                let place = Place::new(slot.map_or(offset, |slot| adjust(slot, offset)));
+                (partition, slot.map(|slot| slot.id), place)
             };
             offsets.into_iter().map(item).collect()
-        });
-        self.0.commit_each(|_| chosen).await
+        })
     }
 
     /// Moves a partition's position, and returns the offset from which its next record comes.

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use anabranch_consumer::{Seek, TopicPartition};
 use anabranch_testkit::{Process, binary, within_deadline};
 
 use super::*;
@@ -130,6 +131,19 @@ async fn with_starting_positions_committed_the_next_owner_gets_the_records_of_a_
     transaction.abort().await.unwrap();
     first.close().await.unwrap();
     assert_eq!(sorted_numbers(&take(&mut from_end().await.unwrap(), 2).await), [0, 1]);
+}
+
+#[tokio::test]
+async fn with_starting_positions_committed_an_offset_before_the_start_is_stored_as_given() {
+    let (_cluster, client) = with_topic(1).await;
+    send(&client, 0..4, 1).await;
+    let builder = in_group(&client, GROUP).auto_commit(false).commit_starting_positions(true);
+    let consumer = builder.subscribe([TOPIC]).await.unwrap();
+    assert_eq!(committed(&client, GROUP).await, [4]);
+    let partition = TopicPartition::new(TOPIC, 0);
+    consumer.handle().seek(&partition, Seek::Offset(1)).await.unwrap();
+    consumer.handle().commit_offsets([(partition, 1)]).await.unwrap();
+    assert_eq!(committed(&client, GROUP).await, [1]);
 }
 
 #[tokio::test]

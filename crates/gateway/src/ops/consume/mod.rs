@@ -243,7 +243,7 @@ impl Session {
         let offsets = self.ledger.begin_commit();
         if !offsets.is_empty() {
             let handle = self.consumer.handle();
-            self.committing = Some(Box::pin(async move { handle.commit_each(offsets).await }));
+            self.committing = Some(Box::pin(async move { handle.commit_acknowledged(offsets).await }));
         }
     }
 
