@@ -6,9 +6,9 @@ use anabranch_api::internal::metadata_service_server::MetadataService;
 use anabranch_api::internal::{
     AllocateProducerIdsRequest, AllocateProducerIdsResponse, AlterRequest, AlterResponse, BackUpRequest,
     BackUpResponse, DescribeNodeRequest, DescribeNodeResponse, HeartbeatRequest, HeartbeatResponse,
-    OperateRequest, OperateResponse, ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse,
-    ReplaceNodeRequest, ReplaceNodeResponse, SetVersionRequest, SetVersionResponse, WatchRequest,
-    WatchResponse,
+    LatestVersionRequest, LatestVersionResponse, OperateRequest, OperateResponse, ProposeRequest,
+    ProposeResponse, RegisterRequest, RegisterResponse, ReplaceNodeRequest, ReplaceNodeResponse,
+    SetVersionRequest, SetVersionResponse, WatchRequest, WatchResponse,
 };
 use anabranch_api::{Error, NodeId, Result};
 use bytes::Bytes;
@@ -91,6 +91,11 @@ impl MetadataService for Service {
         });
         let respond = |update: Result<_, Error>| Ok(WatchResponse { update: Some(update?) });
         Ok(Response::new(ReceiverStream::new(updates).map(respond).boxed()))
+    }
+
+    async fn latest_version(&self, _: Request<LatestVersionRequest>) -> Reply<LatestVersionResponse> {
+        self.leadership()?.confirm().await?;
+        Ok(Response::new(LatestVersionResponse { image_version: self.node.applied().image().version }))
     }
 
     async fn alter(&self, request: Request<AlterRequest>) -> Reply<AlterResponse> {

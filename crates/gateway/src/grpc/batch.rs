@@ -26,6 +26,7 @@ use tonic::body::Body;
 use tonic::codegen::{Service, http};
 use tonic::{Request, Status};
 
+use super::doubts::Doubts;
 use super::window::{MAX_WINDOW_BYTES, Window};
 use super::{invalid, passed_on, split};
 use crate::ops::{Cursors, Enlister, Flow, Gateway};
@@ -257,9 +258,7 @@ struct Fetching {
     cursors: Cursors,
     /// Cursors that the caller may not read, and has yet to be told of.
     refused: Vec<Chunk>,
-    /// A request with a cursor past the end of its log. Being told so makes a consumer start over, and a leader that
-    /// has been replaced unawares lacks the newest records. So it waits for a check with the metadata service.
-    doubted: Option<FetchBatchesRequest>,
+    doubts: Doubts,
     requests: Messages<FetchBatchesRequest>,
     reader: Reader,
     credit_bytes: i64,
@@ -275,18 +274,22 @@ impl Fetching {
         let next = |mut this: Self| async move { Ok(this.next().await?.map(|response| (response, this))) };
         let (reader, cursors, refused) = (gateway.reader(&caller), Cursors::default(), Vec::new());
         stream::try_unfold(
-            Self { gateway, caller, cursors, refused, doubted: None, requests, reader, credit_bytes: 0 },
+            Self {
+                gateway,
+                caller,
+                cursors,
+                refused,
+                doubts: Doubts::default(),
+                requests,
+                reader,
+                credit_bytes: 0,
+            },
             next,
         )
     }
 
     async fn next(&mut self) -> Result<Option<FetchBatchesResponse>> {
         while poll_fn(|cx| self.poll_ready(cx)).await? {
-            if let Some(request) = self.doubted.take() {
-                let is_behind = !self.gateway.catch_up().await;
-                self.apply(request, is_behind)?;
-                continue;
-            }
             let chunks = if self.refused.is_empty() {
                 self.read(self.credit_bytes.clamp(0, FETCH_RESPONSE_BYTES) as usize).await?
             } else {
@@ -333,14 +336,14 @@ impl Fetching {
     /// Takes in the client's requests until there is something to read, or with `false` until there are no more.
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool>> {
         while self.refused.is_empty()
+            && !self.doubts.is_full()
             && let Poll::Ready(request) = self.requests.poll_next_unpin(cx)
         {
             let Some(request) = request.transpose()? else { return Poll::Ready(Ok(false)) };
-            if request.open.iter().flat_map(to_cursor).any(|cursor| self.reader.is_past_end(&cursor)) {
-                self.doubted = Some(request);
-                return Poll::Ready(Ok(true));
-            }
-            self.apply(request, false)?;
+            self.apply(request)?;
+        }
+        while let Poll::Ready((cursors, caught_up)) = self.doubts.poll_checked(&self.gateway, cx) {
+            cursors.into_iter().try_for_each(|cursor| self.open_checked(cursor, caught_up))?;
         }
         if !self.refused.is_empty() {
             return Poll::Ready(Ok(true));
@@ -348,29 +351,45 @@ impl Fetching {
         self.reader.poll_ready(cx, self.credit_bytes > 0).map(|()| Ok(true))
     }
 
-    fn apply(&mut self, request: FetchBatchesRequest, is_behind: bool) -> Result<()> {
+    fn apply(&mut self, request: FetchBatchesRequest) -> Result<()> {
         self.credit_bytes = self.credit_bytes.saturating_add(request.credit_bytes.max(0));
         self.reader.close(&request.close);
-        request.close.iter().for_each(|id| self.cursors.close(*id));
-        request.open.iter().try_for_each(|cursor| {
+        for id in request.close {
+            self.cursors.close(id);
+            self.doubts.close(id);
+        }
+        for cursor in &request.open {
             let cursor = to_cursor(cursor)?;
-            let topic = cursor.partition.topic;
-            let admitted = if is_behind && self.reader.is_past_end(&cursor) {
-                let message = format!(
-                    "this broker's log ends before offset {}, and it cannot confirm that it is still the leader",
-                    cursor.offset
-                );
-                let allowed = self.gateway.authorize_id(&self.caller, Operation::Read, topic);
-                allowed.and(Err(Error::new(ErrorCode::NotLeader, message)))
+            if self.reader.is_past_end(&cursor)
+                && self.gateway.authorize_id(&self.caller, Operation::Read, cursor.partition.topic).is_ok()
+            {
+                self.doubts.add(cursor);
             } else {
-                self.cursors.open(&self.gateway, &self.caller, cursor.id, topic)
-            };
-            if let Err(error) = admitted {
-                self.refused.push(Chunk { cursor: cursor.id, result: Err(error) });
-                return Ok(());
+                self.open(cursor)?;
             }
-            self.reader.open(cursor)
-        })
+        }
+        Ok(())
+    }
+
+    fn open_checked(&mut self, cursor: Cursor, caught_up: bool) -> Result<()> {
+        if caught_up || !self.reader.is_past_end(&cursor) {
+            return self.open(cursor);
+        }
+        let message = format!(
+            "this broker's log ends before offset {}, and it cannot confirm that it is still the leader",
+            cursor.offset
+        );
+        self.refused
+            .push(Chunk { cursor: cursor.id, result: Err(Error::new(ErrorCode::NotLeader, message)) });
+        Ok(())
+    }
+
+    fn open(&mut self, cursor: Cursor) -> Result<()> {
+        match self.cursors.open(&self.gateway, &self.caller, cursor.id, cursor.partition.topic) {
+            Ok(()) => self.reader.open(cursor)?,
+            Err(error) => self.refused.push(Chunk { cursor: cursor.id, result: Err(error) }),
+        }
+        Ok(())
     }
 }
 

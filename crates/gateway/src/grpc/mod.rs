@@ -3,6 +3,7 @@
 mod admin;
 mod batch;
 mod cluster;
+mod doubts;
 mod group;
 mod record;
 mod security;

@@ -2,6 +2,7 @@
 
 mod access;
 mod batches;
+mod catch_up;
 mod cluster;
 mod consume;
 mod enlister;
@@ -9,7 +10,6 @@ mod group_members;
 mod group_offsets;
 mod groups;
 mod groups_kafka;
-mod metadata_nodes;
 mod offsets;
 mod produce;
 mod producer_ids;
@@ -32,6 +32,7 @@ use anabranch_service::admission::Admission;
 use anabranch_service::{Caller, Image, MetadataClient, Peers};
 
 pub(crate) use self::access::Cursors;
+use self::catch_up::LastCheck;
 pub use self::enlister::{Enlister, Flow};
 use self::produce::Producers;
 use self::producer_ids::ProducerIds;
@@ -66,6 +67,7 @@ pub struct Gateway {
     pub(crate) producing: AtomicUsize,
     metadata: MetadataClient,
     metadata_addresses: Vec<String>,
+    last_check: LastCheck,
     peers: Peers,
     /// Relayed records get connections of their own, so that they hold up no heartbeat.
     bulk_peers: Peers,
@@ -89,6 +91,7 @@ impl Gateway {
             producing: AtomicUsize::new(0),
             metadata: MetadataClient::new(metadata)?,
             metadata_addresses: metadata.to_vec(),
+            last_check: LastCheck::default(),
             peers: Peers::default(),
             bulk_peers: Peers::default(),
             client: Client::builder(internal_address)

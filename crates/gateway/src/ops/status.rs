@@ -1,20 +1,27 @@
 //! The cluster's nodes and health, from this broker's image and from each metadata node that answers.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use anabranch_api::internal::Node;
+use anabranch_api::internal::metadata_service_client::MetadataServiceClient;
+use anabranch_api::internal::{DescribeNodeRequest, DescribeNodeResponse, Node};
 use anabranch_api::v1::{self, MetadataNodeState as State};
 use anabranch_api::{NodeId, Result};
 use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image};
+use futures_util::future::join_all;
+use tokio::time::timeout;
 
 use super::cluster::numbers;
-use super::metadata_nodes::{Answers, MetadataSurvey};
 use super::{Gateway, Network};
 
+const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_PARTITIONS_LISTED: usize = 100;
 /// A follower hears of a commit a moment after its leader, so a few deltas are no lag.
 const MAX_FOLLOWER_LAG_DELTAS: u64 = 16;
+
+/// What the metadata nodes said, each with the address at which it was asked.
+type Answers = BTreeMap<i32, (String, DescribeNodeResponse)>;
 
 impl Gateway {
     pub(crate) async fn describe_status(
@@ -23,9 +30,18 @@ impl Gateway {
         network: &Network,
     ) -> Result<v1::DescribeStatusResponse> {
         self.authorize(caller, Operation::Describe, Resource::Cluster)?;
-        let MetadataSurvey { answers, peers, latest } = self.survey_metadata().await;
+        let mut answers = self.ask_metadata_nodes(self.metadata_addresses.iter()).await;
+        let peers: BTreeMap<_, _> = answers.values().flat_map(|(_, answer)| answer.peers.clone()).collect();
+        let unasked = peers
+            .iter()
+            .filter(|(id, address)| !answers.contains_key(id) && !self.metadata_addresses.contains(address));
+        let unasked: Vec<_> = unasked.map(|(_, address)| address.clone()).collect();
+        answers.extend(self.ask_metadata_nodes(unasked.iter()).await);
+
         // A view from before a restart would call the cluster healthy, and let the next node be stopped.
-        let is_current = self.reaches_version(latest.unwrap_or(0)).await;
+        let latest =
+            answers.values().filter(|(_, answer)| answer.leads).map(|(_, answer)| answer.image_version).max();
+        let is_current = timeout(PATIENCE, self.broker.image_at(latest.unwrap_or(0))).await.is_ok();
         let mut status = survey(&self.broker.image(), network);
         status.broker_id = self.broker.id().0;
         status.metadata_nodes = metadata_nodes(&answers, peers, latest.unwrap_or(0));
@@ -45,6 +61,17 @@ impl Gateway {
         status.problems.extend(problems(&status));
         status.healthy = status.problems.is_empty();
         Ok(status)
+    }
+
+    async fn ask_metadata_nodes(&self, addresses: std::slice::Iter<'_, String>) -> Answers {
+        let answers = join_all(addresses.map(|address| self.ask_metadata_node(address))).await;
+        answers.into_iter().flatten().map(|(address, answer)| (answer.id, (address, answer))).collect()
+    }
+
+    async fn ask_metadata_node(&self, address: &str) -> Option<(String, DescribeNodeResponse)> {
+        let mut stub = MetadataServiceClient::new(self.peers.channel(address).ok()?);
+        let answer = timeout(PATIENCE, stub.describe_node(DescribeNodeRequest {})).await.ok()?.ok()?;
+        Some((address.to_owned(), answer.into_inner()))
     }
 }
 

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use anabranch_api::internal::raft_service_client::RaftServiceClient;
-use anabranch_api::internal::{ProbeRequest, RaftMember, RaftVote, RequestVoteRequest, Role};
+use anabranch_api::internal::{
+    LatestVersionRequest, ProbeRequest, RaftMember, RaftVote, RequestVoteRequest, Role,
+};
 use anabranch_api::{Error, ErrorCode, NodeId, transport};
 use anabranch_metadata::Config;
 use anabranch_service::Running;
@@ -136,12 +138,16 @@ async fn a_node_that_the_log_no_longer_reaches_catches_up_from_a_snapshot() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_leader_without_a_quorum_ends_its_watches_and_leads_again_with_one() {
+async fn a_leader_without_a_quorum_gives_no_version_ends_its_watches_and_leads_again_with_one() {
     let mut trio = Trio::start().await;
     let leader = trio.leader().await;
     let (_, _, mut updates) = watch(&trio.addresses[leader]).await.unwrap();
+    let mut node = stub(&trio.addresses[leader]);
+    node.latest_version(LatestVersionRequest {}).await.unwrap();
     trio.stop((leader + 1) % 3).await;
     trio.stop((leader + 2) % 3).await;
+    let refused = Error::from(within(node.latest_version(LatestVersionRequest {})).await.unwrap_err());
+    assert_eq!(refused.code(), ErrorCode::NotMetadataLeader);
     let ended = Error::from(within(updates.message()).await.unwrap_err());
     assert_eq!(ended.code(), ErrorCode::NotMetadataLeader);
 
