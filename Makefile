@@ -45,6 +45,14 @@ PUBLISHED := $(addprefix --package anabranch-,record api client producer consume
 # Selecting the workspace, not the one package, gives dependencies the features that they have in `make test`,
 # so they are compiled once.
 E2E := --locked --workspace --test e2e
+# The compatibility and fault tests share one build, and are chosen by name.
+E2E_ALL := $(E2E) --features anabranch-e2e/faults
+
+# The simulator and the benchmark are release builds. With UNOPTIMISED=1 they are the binaries of `make test`, which
+# saves a build and is good only for checking that they work.
+UNOPTIMISED ?=
+MEASURING := $(if $(UNOPTIMISED),$(E2E_ALL),--locked --release)
+MEASURING_DIR := target/$(if $(UNOPTIMISED),debug,release)
 
 .PHONY: build run test test-compat test-console test-faults bench
 .PHONY: test-deploy test-package test-install
@@ -62,9 +70,9 @@ test:
 
 # The last line runs the tests that race against real time, and so need the cores to themselves.
 test-compat: $(COMPAT_TOOLS)
-	$(CARGO) build $(E2E) --features anabranch-e2e/compat --bin anabranch
-	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- --test-threads $(COMPAT_THREADS) $(COMPAT_TESTS)
-	$(CARGO) test $(E2E) --features anabranch-e2e/compat -- --test-threads 1 --ignored $(COMPAT_TESTS)
+	$(CARGO) build $(E2E_ALL) --bin anabranch
+	$(CARGO) test $(E2E_ALL) -- --test-threads $(COMPAT_THREADS) $(COMPAT_TESTS)
+	$(CARGO) test $(E2E_ALL) -- --test-threads 1 --ignored $(COMPAT_TESTS)
 
 # It takes Chromium from PATH, or from CHROMIUM.
 test-console: target/console/.done
@@ -74,10 +82,11 @@ test-console: target/console/.done
 # The tests mount file systems, which a namespace of their own keeps from outliving them. They run one at a time,
 # since one of them takes every core.
 test-faults: target/clients/go/.done
-	$(CARGO) build $(E2E) --features anabranch-e2e/faults --bin anabranch
-	FAULTS=$(FAULTS) SEED=$(SEED) unshare --mount $(CARGO) test $(E2E) --features anabranch-e2e/faults -- \
+	$(CARGO) build $(E2E_ALL) --bin anabranch
+	FAULTS=$(FAULTS) SEED=$(SEED) unshare --mount $(CARGO) test $(E2E_ALL) -- \
 		--test-threads 1 --nocapture faults:: full_disk::
-	$(CARGO) run --locked --release --bin anabranch-sim -- --seeds $(SEEDS)
+	$(CARGO) build $(MEASURING) --bin anabranch-sim
+	$(MEASURING_DIR)/anabranch-sim --seeds $(SEEDS)
 
 # The image is made of the binaries that `make test` builds. The wrapper may have no network, so all is fetched first.
 test-deploy: target/tools/kubernetes/.done target/tools/prometheus/.done target/clients/kcat/.done
@@ -86,6 +95,7 @@ test-deploy: target/tools/kubernetes/.done target/tools/prometheus/.done target/
 	for name in anabranch anabranch-demo; do strip -o target/prebuilt/$$name target/debug/$$name || exit; done
 	$(DOCKER_WRAPPER) $(CARGO) test --offline $(DEPLOY) -- --test-threads 1 $(DEPLOY_TESTS)
 
+# It builds the public crates as a user gets them, without api's `internal` feature.
 # Cargo keeps the crates that it unpacked for a target directory, and would verify against those of an earlier run.
 test-package:
 	dir=$$(mktemp -d) && trap 'rm -rf "$$dir"' EXIT && CARGO_PROFILE_DEV_DEBUG=false \
@@ -97,12 +107,10 @@ test-install:
 
 lint: lint-rust lint-proto lint-python lint-go lint-java lint-js lint-console lint-shell
 
-# The last line builds the public crates as a user gets them, without api's `internal` feature.
 lint-rust:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- --deny warnings
 	RUSTDOCFLAGS="--deny warnings" $(CARGO) doc --locked --workspace --all-features --no-deps
-	$(CARGO) check --locked $(addprefix --package anabranch-,api client producer consumer)
 
 lint-proto: $(BUF)
 	$(BUF) lint proto
@@ -134,8 +142,8 @@ lint-shell: target/tools/shellcheck/.done
 	$(<D)/usr/bin/shellcheck deploy/*.sh
 
 bench: target/kafka/classes/Load.class
-	$(CARGO) build --locked --release --bin anabranch --bin anabranch-sim --bin anabranch-bench
-	target/release/anabranch-bench $(ARGS)
+	$(CARGO) build $(MEASURING) --bin anabranch --bin anabranch-sim --bin anabranch-bench
+	$(MEASURING_DIR)/anabranch-bench $(ARGS)
 
 target/kafka/libs: crates/bench/kafka/pom.xml
 	rm -rf $@
