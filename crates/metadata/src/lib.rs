@@ -114,12 +114,9 @@ async fn stamp_cluster_id(node: &Node, dir: Arc<Mutex<DataDir>>) -> Result<Infal
 
 /// Returns once the cluster is at a version that this build cannot run at, as after a rollback that came too late.
 async fn outdated(node: &Node) -> Error {
-    let version = |image: &Arc<anabranch_service::Image>| {
-        image.cluster.as_ref().map_or(0, |cluster| cluster.cluster_version)
-    };
     let mut images = node.applied().images();
-    let reached =
-        images.wait_for(|image| version(image) > MAX_CLUSTER_VERSION).await.map(|image| version(&image));
+    let too_new = images.wait_for(|image| image.cluster_version() > MAX_CLUSTER_VERSION).await;
+    let reached = too_new.map(|image| image.cluster_version());
     let Ok(reached) = reached else { return std::future::pending().await };
     let message = format!(
         "the cluster is at version {reached}, and this node runs at up to {MAX_CLUSTER_VERSION}; use a later release"

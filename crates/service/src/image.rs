@@ -193,6 +193,11 @@ impl Image {
         self.cluster.as_ref().map_or("", |cluster| &cluster.cluster_id)
     }
 
+    /// Nodes write no format that is newer than this. It is 0 until the cluster is founded.
+    pub fn cluster_version(&self) -> u32 {
+        self.cluster.as_ref().map_or(0, |cluster| cluster.cluster_version)
+    }
+
     /// Whether it was founded from a backup, and an operator has yet to say that every broker has registered.
     pub fn is_restoring(&self) -> bool {
         self.cluster.as_ref().is_some_and(|cluster| cluster.restoring_since > 0)

@@ -40,7 +40,7 @@ pub use running::Running;
 /// The oldest cluster version that this build can run at.
 pub const MIN_CLUSTER_VERSION: u32 = 1;
 /// The newest cluster version that this build can run at, and the one at which it founds a cluster.
-pub const MAX_CLUSTER_VERSION: u32 = 1;
+pub const MAX_CLUSTER_VERSION: u32 = 2;
 
 /// Milliseconds since 1970 by the system's clock.
 pub fn now_ms() -> i64 {

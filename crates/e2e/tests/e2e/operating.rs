@@ -53,8 +53,8 @@ async fn status_names_what_is_wrong_even_while_the_metadata_service_is_down() {
     assert_eq!(column(&status, "brokers", "replicas"), [32, 32, 33]);
     assert_eq!(column(&status, "metadata_nodes", "versions"), [json!({ "min": 1, "max": 1 })]);
     assert_eq!(column(&status, "coordinators", "shards"), [32]);
-    cli(&cluster, "cluster raise-version 1").await.unwrap();
-    refused(&cluster, "cluster raise-version 2", "metadata node 1 runs at versions 1 to 1").await;
+    cli(&cluster, "cluster raise-version 2").await.unwrap();
+    refused(&cluster, "cluster raise-version 3", "metadata node 1 runs at versions 1 to 2").await;
 
     cluster.kill(Node::Broker(3));
     until_down(&client, 3).await;

@@ -182,7 +182,7 @@ fn survey(image: &Image, network: &Network) -> v1::DescribeStatusResponse {
     }
     v1::DescribeStatusResponse {
         cluster_id: image.cluster_id().to_owned(),
-        cluster_version: image.cluster.as_ref().map_or(0, |cluster| cluster.cluster_version),
+        cluster_version: image.cluster_version(),
         brokers: brokers.into_values().collect(),
         coordinators: image.coordinators.values().map(|node| coordinator(node)).collect(),
         partitions,

@@ -91,7 +91,7 @@ fn a_registration_that_is_foreign_or_malformed_is_refused() {
     type Spoil = fn(&mut RegisterRequest);
     let cases: [(Spoil, ErrorCode); 7] = [
         (|request| request.cluster_id = "other".into(), ErrorCode::NodeRefused),
-        (|request| request.details.as_mut().unwrap().min_version = 2, ErrorCode::NodeRefused),
+        (|request| request.details.as_mut().unwrap().min_version = 99, ErrorCode::NodeRefused),
         (|request| request.details.as_mut().unwrap().rack = "r".repeat(20_000), ErrorCode::InvalidRequest),
         (|request| request.details = None, ErrorCode::InvalidRequest),
         (|request| request.role = 99, ErrorCode::InvalidRequest),

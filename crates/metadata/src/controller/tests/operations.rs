@@ -191,7 +191,7 @@ fn the_version_rises_only_when_every_node_can_run_at_it_and_then_keeps_older_nod
     let mut cluster = Cluster::new(1);
     let upgraded = |role| {
         let mut request = registration(role, Some(1), "upgraded");
-        request.details.as_mut().unwrap().max_version = 2;
+        request.details.as_mut().unwrap().max_version = 3;
         request
     };
     let raise = |cluster: &mut Cluster, version, max| {
@@ -202,16 +202,16 @@ fn the_version_rises_only_when_every_node_can_run_at_it_and_then_keeps_older_nod
     cluster.broker(1);
     cluster.join(Role::Coordinator, Some(1), "first");
     cluster.fence(1);
-    assert!(raise(&mut cluster, 2, 1).starts_with("metadata node 7 runs at versions 1 to 1"));
-    assert!(raise(&mut cluster, 2, 2).starts_with("broker 1 runs at"));
+    assert!(raise(&mut cluster, 3, 2).starts_with("metadata node 7 runs at versions 1 to 2"));
+    assert!(raise(&mut cluster, 3, 3).starts_with("broker 1 runs at"));
     cluster.register(upgraded(Role::Broker)).unwrap();
-    assert!(raise(&mut cluster, 2, 2).starts_with("coordinator 1 runs at"));
+    assert!(raise(&mut cluster, 3, 3).starts_with("coordinator 1 runs at"));
     cluster.register(upgraded(Role::Coordinator)).unwrap();
-    assert_eq!(raise(&mut cluster, 2, 2), "");
+    assert_eq!(raise(&mut cluster, 3, 3), "");
 
-    assert_eq!(raise(&mut cluster, 1, 2), "the cluster is at version 2, and cannot go back");
+    assert_eq!(raise(&mut cluster, 2, 3), "the cluster is at version 3, and cannot go back");
     let old = cluster.register(registration(Role::Broker, Some(1), "rolled back")).unwrap_err();
-    assert!(old.message().starts_with("the cluster is at version 2"), "{old}");
+    assert!(old.message().starts_with("the cluster is at version 3"), "{old}");
 }
 
 #[test]
