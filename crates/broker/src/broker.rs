@@ -77,10 +77,11 @@ impl Storage {
                 return Err(Error::new(ErrorCode::StorageFailed, message));
             }
             let store = Store::open(Arc::new(RealDisk), logs, options).map_err(errors::from_store)?;
-            for Cut { path, end_offset, bytes, .. } in store.cuts() {
+            for Cut { path, end_offset, bytes, set_aside, .. } in store.cuts() {
                 tracing::warn!(
-                    "cut a torn tail of {bytes} bytes from {}, at offset {end_offset}",
-                    path.display()
+                    "cut a torn tail of {bytes} bytes from {}, at offset {end_offset}; it is set aside in {}",
+                    path.display(),
+                    set_aside.display()
                 );
             }
             let mut replicas = Replicas::new(id, store.clone(), threads::writer_count());

@@ -84,6 +84,8 @@ fn maintain(open: &Queue<()>, replicas: &Replicas) {
     let mut last_errors = Vec::new();
     while open.stays_open_for(MAINTENANCE_INTERVAL) {
         replicas.space.iter().for_each(Space::review);
+        // A failure is logged, and the next round tries again.
+        let _ = replicas.review_set_aside();
         let errors: Vec<_> = replicas.store.maintain(now_ms()).iter().map(StoreError::to_string).collect();
         if !open.stays_open_for(Duration::ZERO) {
             return;

@@ -161,6 +161,7 @@ impl Log {
         }
         let mut state = segment.state.write();
         let before = state.end.position;
+        assert!(state.end.offset == self.end_offset(), "only the last segment of {self:?} takes batches");
         headers.iter().for_each(|header| state.push(header));
         state.first_append_ms = state.first_append_ms.or(now_ms);
         state.last_append_ms = now_ms;

@@ -14,6 +14,7 @@ use crate::mirror::Mirror;
 use crate::root::Root;
 use crate::segment::Segment;
 use crate::snapshot::Saved;
+use crate::sync_marks::CheckpointId;
 use crate::{Log, Store};
 
 /// How many logs have their writes started together before each is waited for.
@@ -64,6 +65,10 @@ impl Checkpoint {
         let next_serial = body.and_then(|body| checkpoint.decode(&body));
         let detail = "neither it nor its copy can be read. Restore this broker from its peers or a backup";
         Ok((checkpoint, next_serial.ok_or_else(|| StoreError::damaged(&path, detail))?))
+    }
+
+    pub(crate) fn id(&self) -> CheckpointId {
+        self.mirror.id
     }
 
     fn decode(&mut self, body: &[u8]) -> Option<Serial> {
@@ -142,7 +147,10 @@ impl Store {
             std::mem::take(&mut checkpoint.unwritten).into_values()
         {
             log.checkpointed.raise(active);
-            log.checkpoints_given.fetch_max(asked, SeqCst);
+            if log.checkpoints_given.fetch_max(asked, SeqCst) < asked {
+                // Its syncs left no mark while it waited.
+                log.record_sync_mark(log.synced_offset());
+            }
             errors.extend(replaced.iter().filter_map(|segment| segment.remove().err()));
             errors.extend(log.remove_pages(&spent_pages).err());
             errors.extend(

@@ -119,6 +119,7 @@ impl Journal {
         }
         let handle = self.open.take().or_else(|| self.start_file().ok()).ok_or(JournalError::NotWritten)?;
         let file = self.files.last_mut().expect("the open file is listed");
+        assert!(!file.torn, "no frame follows a torn one");
         file.serials.extend(&frame.serials);
 
         let head = frame.head(file.size);

@@ -1,5 +1,7 @@
 //! The names of the store's directories and files.
 
+use std::path::{Path, PathBuf};
+
 use anabranch_record::{LeaderEpoch, Offset};
 
 /// The format of the store's files. A store with a higher one is refused.
@@ -8,6 +10,9 @@ pub const FORMAT_VERSION: u32 = 1;
 pub(crate) const DELETED_SUFFIX: &str = ".deleted";
 /// An empty file which says that recovery has cut something, and that the store's owner has yet to act on that.
 pub(crate) const CUT_MARKER: &str = "cut";
+/// The file that says how far each log has been synced.
+pub(crate) const SYNC_MARKS: &str = "synced";
+const SET_ASIDE_INFIX: &str = ".set-aside-";
 /// Leaves room for the ids in a 255-byte file name.
 const MAX_TOPIC_NAME_LEN: usize = 160;
 
@@ -34,6 +39,20 @@ pub(crate) fn parse_log_dir_name(name: &str) -> Option<(LogId, Serial)> {
     let partition = rest.rsplit_once('-')?.1.parse().ok()?;
     let topic = u128::from_str_radix(topic, 16).ok()?.to_be_bytes();
     Some((LogId { topic, partition }, serial.parse().ok()?))
+}
+
+/// `<the log's directory>.set-aside-<number>`.
+pub(crate) fn set_aside_dir(log_dir: &Path, number: u64) -> PathBuf {
+    let mut path = log_dir.as_os_str().to_owned();
+    path.push(format!("{SET_ASIDE_INFIX}{number}"));
+    path.into()
+}
+
+/// The log's id and serial, and the directory's number.
+pub(crate) fn parse_set_aside_name(name: &str) -> Option<(LogId, Serial, u64)> {
+    let (log_dir, number) = name.rsplit_once(SET_ASIDE_INFIX)?;
+    let (id, serial) = parse_log_dir_name(log_dir)?;
+    Some((id, serial, number.parse().ok()?))
 }
 
 pub(crate) fn journal_name(number: u64) -> String {

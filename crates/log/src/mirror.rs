@@ -13,6 +13,7 @@ use crate::FORMAT_VERSION;
 use crate::codec::{Decoder, put_checksum};
 use crate::error::{Context, Result, StoreError};
 use crate::root::Root;
+use crate::sync_marks::CheckpointId;
 
 const NAMES: [&str; 2] = ["checkpoint.a", "checkpoint.b"];
 const MAGIC: &[u8; 4] = b"ANBC";
@@ -26,6 +27,8 @@ const MIN_SPARE_BYTES: u64 = 16 << 10;
 pub(crate) struct Mirror {
     root: Arc<Root>,
     sequence: u64,
+    /// That of the latest checkpoint which is known to be durable.
+    pub(crate) id: CheckpointId,
     /// The file to overwrite first: the other one holds the latest checkpoint.
     first: usize,
     /// Whether both files are known to be in the directory for good.
@@ -34,10 +37,18 @@ pub(crate) struct Mirror {
     pub(crate) in_step: bool,
 }
 
+/// The contents of a file that is whole.
+struct WholeCopy {
+    sequence: u64,
+    id: CheckpointId,
+    body: Vec<u8>,
+}
+
 impl Mirror {
     /// Returns the latest body that is whole, if there is one.
     pub(crate) fn open(root: &Arc<Root>) -> Result<(Self, Option<Vec<u8>>)> {
-        let mut mirror = Self { root: root.clone(), sequence: 0, first: 0, linked: false, in_step: false };
+        let mut mirror =
+            Self { root: root.clone(), sequence: 0, id: 0, first: 0, linked: false, in_step: false };
         let [a, b] = match [mirror.read(0), mirror.read(1)] {
             [Err(error @ StoreError::NewerFormat { .. }), _]
             | [_, Err(error @ StoreError::NewerFormat { .. })]
@@ -45,19 +56,20 @@ impl Mirror {
             | [Ok(None), Err(error)] => return Err(error),
             copies => copies.map(|copy| copy.ok().flatten()),
         };
-        let [sequence_a, sequence_b] = [&a, &b].map(|copy| copy.as_ref().map(|(sequence, _)| *sequence));
+        let [sequence_a, sequence_b] = [&a, &b].map(|copy| copy.as_ref().map(|copy| copy.sequence));
         mirror.sequence = sequence_a.max(sequence_b).unwrap_or(0);
         mirror.in_step = sequence_a == sequence_b;
         mirror.first = usize::from(sequence_a > sequence_b);
         let latest = if sequence_a > sequence_b { a } else { b };
-        Ok((mirror, latest.map(|(_, body)| body)))
+        mirror.id = latest.as_ref().map_or(0, |copy| copy.id);
+        Ok((mirror, latest.map(|copy| copy.body)))
     }
 
     pub(crate) fn path(&self, copy: usize) -> PathBuf {
         self.root.dir.join(NAMES[copy])
     }
 
-    fn read(&self, copy: usize) -> Result<Option<(u64, Vec<u8>)>> {
+    fn read(&self, copy: usize) -> Result<Option<WholeCopy>> {
         let path = self.path(copy);
         let file = match self.root.disk.open(&path).context("open", &path) {
             Err(error) if error.is_not_found() => return Ok(None),
@@ -74,9 +86,14 @@ impl Mirror {
         }
         let len = len.min(file.size().context("read", &path)?);
         let body = file.read_at(HEADER_LEN as u64, len as usize).context("read", &path)?;
-        // After a kill it may be only in the page cache, and recovery is about to act on it.
+        if crc32c(&body) != crc {
+            return Ok(None);
+        }
+        // Recovery is about to act on it, and it may be only in the page cache. After a failed sync the pages count
+        // as clean, so syncing them is not enough.
+        file.write_at(0, &mut [IoSlice::new(&header), IoSlice::new(&body)]).context("write", &path)?;
         file.sync().context("sync", &path)?;
-        Ok((crc32c(&body) == crc).then_some((sequence, body)))
+        Ok(Some(WholeCopy { sequence, id: id_of(&header), body }))
     }
 
     /// Makes `body` durable in both files. After an error a restart may find either it or the one before.
@@ -89,10 +106,14 @@ impl Mirror {
         header.put_u64(body.len() as u64);
         header.put_u32(crc32c(body));
         put_checksum(&mut header, 0);
+        let id = id_of(&header);
+        self.root.sync_marks.begin_checkpoint(id);
         for _ in NAMES {
             self.write_copy(self.first, &header, body)?;
             self.first ^= 1;
         }
+        self.root.sync_marks.finish_checkpoint(id);
+        self.id = id;
         self.linked = true;
         self.in_step = true;
         Ok(())
@@ -112,4 +133,8 @@ impl Mirror {
         file.sync().context("sync", &path)?;
         if self.linked { Ok(()) } else { self.root.sync() }
     }
+}
+
+fn id_of(header: &[u8]) -> CheckpointId {
+    CheckpointId::from_be_bytes(*header.last_chunk().expect("a header ends with its checksum"))
 }

@@ -13,10 +13,13 @@ use crate::epoch_files::EpochFiles;
 use crate::error::{Context, Result, StoreError};
 use crate::journal::{self, Entry, Journal};
 use crate::layout::{
-    CUT_MARKER, DELETED_SUFFIX, LogFile, SegmentId, Serial, parse_journal_name, parse_log_dir_name,
+    CUT_MARKER, DELETED_SUFFIX, LogFile, SYNC_MARKS, SegmentId, Serial, parse_journal_name,
+    parse_log_dir_name, parse_set_aside_name,
 };
 use crate::pool::PooledFile;
+use crate::rewrite::Rewriter;
 use crate::root::Root;
+use crate::set_aside::Tail;
 use crate::snapshot::Snapshot;
 use crate::store::Registry;
 use crate::{Log, LogId};
@@ -36,7 +39,7 @@ struct Recovering {
     replay_error: Option<StoreError>,
 }
 
-/// A tail that recovery removed: a write that never finished, or damage that cannot be told from one.
+/// A tail that recovery removed. It is not known to have been synced, so it is taken for a write that never finished.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cut {
     pub log: LogId,
@@ -44,6 +47,8 @@ pub struct Cut {
     pub path: PathBuf,
     pub end_offset: Offset,
     pub bytes: u64,
+    /// The directory that has a copy of it.
+    pub set_aside: PathBuf,
 }
 
 pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint)> {
@@ -56,6 +61,7 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
 
     let mut registry = Registry::default();
     let (mut dirs, mut journals) = (BTreeMap::new(), BTreeMap::new());
+    let mut set_aside_serials = Vec::new();
     for entry in root.list(&root.dir)? {
         let path = root.dir.join(&entry.name);
         registry.all_in_doubt |= entry.name == CUT_MARKER;
@@ -66,6 +72,9 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
             registry.deleted.insert(serial, path);
         } else if let Some((_, serial)) = parse_log_dir_name(&entry.name) {
             dirs.insert(serial, entry.name);
+        } else if let Some((id, serial, number)) = parse_set_aside_name(&entry.name) {
+            root.set_aside.recover(root, id, number, path);
+            set_aside_serials.push(serial);
         }
     }
     let (checkpoint, next_serial) = Checkpoint::open(root, dirs.is_empty())?;
@@ -74,7 +83,8 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
             dirs.entry(*serial).or_insert_with(|| saved.dir_name.clone());
         }
     }
-    let last_serial = dirs.keys().chain(registry.deleted.keys()).max();
+    root.sync_marks.load(checkpoint.id(), |serial| dirs.contains_key(&serial))?;
+    let last_serial = dirs.keys().chain(registry.deleted.keys()).chain(&set_aside_serials).max();
     registry.next_serial = next_serial.max(last_serial.map_or(0, |last| last.saturating_add(1)));
 
     let mut logs = BTreeMap::new();
@@ -95,7 +105,7 @@ pub(crate) fn recover(root: &Arc<Root>) -> Result<(Registry, Journal, Checkpoint
 
     for group in logs.into_values().collect::<Vec<_>>().chunks_mut(FLUSH_GROUP) {
         for recovering in &mut *group {
-            match recovering.catch_up() {
+            match recovering.catch_up(journal.was_torn()) {
                 Ok(cut) => {
                     registry.cuts.extend(cut);
                     recovering.log.start_flush();
@@ -184,7 +194,7 @@ impl Recovering {
     }
 
     /// Checks the files against the snapshot, takes in the batches after it, and removes the rest.
-    fn catch_up(&mut self) -> Result<Option<Cut>> {
+    fn catch_up(&mut self, journal_was_torn: bool) -> Result<Option<Cut>> {
         self.replaying = None;
         let log = self.log.clone();
         let entries = log.root.list(log.dir())?;
@@ -226,13 +236,26 @@ impl Recovering {
                 || files.get(&LogFile::Segment(log.active().id)) > Some(&log.active().size());
         log.has_unsynced_epochs.store(has_tail, SeqCst);
         log.writer.lock().epoch_files = epoch_files;
-        let torn = scan_tail(&log, &files, self.journaled.as_ref().map(|(end, _)| *end))?;
+        let sync_mark = log.root.sync_marks.get(log.serial);
+        // What was synced through the journal is on disk only if the journal has given it back.
+        let journal_is_whole = !journal_was_torn && self.replay_error.is_none();
+        let proven = if journal_is_whole { sync_mark } else { Offset::ZERO };
+        let torn = scan_tail(&log, &files, self.journaled.as_ref().map(|(end, _)| *end), proven)?;
         let active = log.active();
         if let Some((_, journal)) =
             self.journaled.take().filter(|(end, _)| *end > (active.id.base, active.size()))
         {
             let detail = format!("it ends at byte {}, and {} shows more", active.size(), journal.display());
             return Err(self.replay_error.take().unwrap_or_else(|| active.file.damaged(detail)));
+        }
+        if log.end_offset() < sync_mark {
+            return Err(active.file.damaged(format!(
+                "at byte {}, offset {} cannot be read, and the log was synced up to offset {sync_mark}. If no other \
+                 replica has the records, restore the file, or give them up by removing {} while the broker is stopped",
+                active.size(),
+                log.end_offset(),
+                log.root.dir.join(SYNC_MARKS).display()
+            )));
         }
         if log.start_offset() > log.end_offset() {
             return Err(active
@@ -242,19 +265,7 @@ impl Recovering {
         log.set_high_watermark(log.start_offset());
         log.fresh_from.raise(log.end_offset());
 
-        let later = |file: &LogFile| matches!(file, LogFile::Segment(id) if *id == active.id || *id == SegmentId::appended(id.base) && id.base > active.id.base);
-        let found: u64 = files.iter().filter(|(file, _)| later(file)).map(|(_, size)| size).sum();
-        let path = log.dir().join(LogFile::Segment(active.id).name());
-        let cut = Cut {
-            log: log.id(),
-            path,
-            end_offset: log.end_offset(),
-            bytes: found.saturating_sub(active.size()),
-        };
-
-        if cut.bytes > 0 {
-            mark_cut(&log.root);
-        }
+        let cut = set_tail_aside(&log, &files)?;
         // What is cut must stay cut, or it could reappear behind records that are appended from now on.
         if torn {
             active.file.truncate(active.size())?;
@@ -268,19 +279,56 @@ impl Recovering {
         if !files.is_empty() {
             log.sync_dir()?;
         }
-        Ok(Some(cut).filter(|cut| cut.bytes > 0))
+        Ok(cut)
     }
 }
 
-/// Takes in the whole batches that follow the snapshot without a gap. Says whether the active segment's
-/// file has bytes after them.
-fn scan_tail(log: &Log, files: &BTreeMap<LogFile, u64>, journaled: Option<Place>) -> Result<bool> {
+/// Copies what the segment files hold beyond the log's end, if they hold anything. Without a copy nothing is cut.
+fn set_tail_aside(log: &Log, files: &BTreeMap<LogFile, u64>) -> Result<Option<Cut>> {
+    let active = log.active();
+    let tail = |(file, &size): (&LogFile, &u64)| match *file {
+        LogFile::Segment(id) if id == active.id => {
+            Some(Tail { segment: id, bytes: active.size()..size, base: log.end_offset() })
+        }
+        LogFile::Segment(id) if id.generation == 0 && id.base > active.id.base => {
+            Some(Tail { segment: id, bytes: 0..size, base: id.base })
+        }
+        _ => None,
+    };
+    let tails: Vec<_> = files.iter().filter_map(tail).filter(|tail| !tail.bytes.is_empty()).collect();
+    if tails.is_empty() {
+        return Ok(None);
+    }
+    let set_aside = log.root.set_aside.copy_tails(log, &tails).map_err(|error| {
+        let detail =
+            format!("its torn tail cannot be set aside: {error}. Put that right, and restart the broker");
+        active.file.damaged(detail)
+    })?;
+    mark_cut(&log.root);
+    Ok(Some(Cut {
+        log: log.id(),
+        path: active.file.path().to_owned(),
+        end_offset: log.end_offset(),
+        bytes: tails.iter().map(|tail| tail.bytes.end - tail.bytes.start).sum(),
+        set_aside,
+    }))
+}
+
+/// Takes in the whole batches that follow the snapshot without a gap, and writes those from `proven` on again. Says
+/// whether the active segment's file has bytes after them.
+fn scan_tail(
+    log: &Log,
+    files: &BTreeMap<LogFile, u64>,
+    journaled: Option<Place>,
+    proven: Offset,
+) -> Result<bool> {
     let size_of = |base| files.get(&LogFile::Segment(SegmentId::appended(base))).copied();
     let mut writer = log.writer.lock();
     let mut segment = log.active();
     loop {
         let size = size_of(segment.id.base).unwrap_or(0);
         let has_successor = || segment.size() > 0 && size_of(log.end_offset()).is_some_and(|size| size > 0);
+        let mut rewriter = Rewriter::new(&segment.file);
         segment.scan(segment.size(), size, |batch, body| {
             // The journal's checksums cover the epoch, and a sync through it leaves the directory alone.
             let has_own_epoch = Some((segment.id.base, segment.size())) < journaled
@@ -291,10 +339,14 @@ fn scan_tail(log: &Log, files: &BTreeMap<LogFile, u64>, journaled: Option<Place>
             // A failed write may have left a batch here whose offsets then went to the next segment.
             let accepted = follows && !has_successor();
             if accepted {
+                if batch.next_offset() > proven {
+                    rewriter.push(segment.size(), batch, body);
+                }
                 log.publish(&mut writer, &segment, &[*batch], &[body], None);
             }
             accepted
         })?;
+        rewriter.finish()?;
         if !has_successor() {
             return Ok(size > segment.size());
         }

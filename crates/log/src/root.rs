@@ -10,7 +10,10 @@ use crate::StoreOptions;
 use crate::agenda::Agenda;
 use crate::disk::{DirEntry, Disk};
 use crate::error::{Context, Result, StoreError};
+use crate::layout::SYNC_MARKS;
 use crate::pool::Pool;
+use crate::set_aside::SetAsideDirs;
+use crate::sync_marks::SyncMarks;
 
 #[derive(Debug)]
 pub(crate) struct Root {
@@ -18,6 +21,8 @@ pub(crate) struct Root {
     pub(crate) dir: PathBuf,
     pub(crate) pool: Arc<Pool>,
     pub(crate) options: StoreOptions,
+    pub(crate) sync_marks: SyncMarks,
+    pub(crate) set_aside: SetAsideDirs,
     /// Bytes appended to any log since the last full checkpoint.
     pub(crate) appended_bytes: AtomicU64,
     pub(crate) stopping: AtomicBool,
@@ -39,8 +44,11 @@ struct Synced {
 
 impl Root {
     pub(crate) fn new(disk: Arc<dyn Disk>, dir: PathBuf, options: StoreOptions) -> Arc<Self> {
+        let pool = Pool::new(disk.clone(), options.max_open_files);
         Arc::new(Self {
-            pool: Pool::new(disk.clone(), options.max_open_files),
+            sync_marks: SyncMarks::new(pool.file(dir.join(SYNC_MARKS))),
+            set_aside: SetAsideDirs::default(),
+            pool,
             disk,
             dir,
             options,

@@ -63,6 +63,7 @@ impl SegmentState {
     }
 
     pub(crate) fn set_synced(&mut self, mark: Mark) {
+        assert!(mark.position <= self.end.position, "a segment is synced only as far as it is written");
         if mark.position > self.synced.position {
             self.synced = mark;
         }

@@ -177,6 +177,13 @@ impl Log {
         let flushed = self.flush().and_then(|()| self.sync_creation().map_err(|error| self.fail(error)));
         flushed.inspect_err(|_| self.mark_dirty())?;
         let active = snapshot.last_segment().id;
+        let end = snapshot.last_segment().end.offset;
+        assert!(end <= self.synced_offset(), "a checkpoint of {self:?} names only what is durable");
+        assert!(snapshot.high_watermark <= end, "the high watermark of {self:?} is past its end");
+        assert!(
+            snapshot.segments.is_sorted_by(|one, next| one.end.offset <= next.id.base),
+            "the segments of {self:?} overlap"
+        );
         for (segment, saved) in segments.iter().zip(&snapshot.segments) {
             // On failure the marks stay in memory, and after a restart they are rebuilt.
             let _ = segment.write_index(saved.marks, if saved.id == active { ACTIVE_MARKS_KEPT } else { 1 });

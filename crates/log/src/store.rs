@@ -75,8 +75,8 @@ impl Store {
         self.registry.read().cuts.clone()
     }
 
-    /// Whether a recovery since the last [`forget_cuts`](Self::forget_cuts) may have shortened this log. Damage to
-    /// synced records at its end looks the same as a write that never finished.
+    /// Whether a recovery since the last [`forget_cuts`](Self::forget_cuts) may have shortened this log. After a
+    /// power failure, damage to the records that were synced last can look the same as a write that never finished.
     pub fn may_be_cut(&self, id: LogId) -> bool {
         let registry = self.registry.read();
         registry.all_in_doubt || registry.cuts.binary_search_by_key(&id, |cut| cut.log).is_ok()
@@ -139,6 +139,17 @@ impl Store {
     /// Deletes a log, if it exists, and frees its space. After a crash it is either whole or gone, and on
     /// return it is gone. Handles to it go offline.
     pub fn delete(&self, id: LogId) -> Result<()> {
+        self.remove(id, |_| Ok(()))
+    }
+
+    /// As [`delete`](Self::delete), but the log's files are [set aside](Self::set_aside_dirs). A crash may leave
+    /// the log offline, with its files set aside already.
+    pub fn set_aside(&self, id: LogId) -> Result<()> {
+        self.remove(id, |log| self.root.set_aside.move_log(log))
+    }
+
+    /// `save_files` is called once nothing writes to them any more.
+    fn remove(&self, id: LogId, save_files: impl FnOnce(&Log) -> Result<()>) -> Result<()> {
         let _alone = self.deleting.lock();
         let Some(log) = self.get(id) else { return Ok(()) };
         if self.registry.read().closed {
@@ -148,6 +159,7 @@ impl Store {
         log.take_offline(&"it was deleted");
         let has_dir = writer.has_dir;
         drop(writer);
+        save_files(&log)?;
         log.segments.read().clone().iter().for_each(|segment| segment.retire());
 
         let grave = has_dir.then(|| self.bury(&log)).transpose()?;
@@ -155,6 +167,7 @@ impl Store {
         registry.logs.remove(&id);
         registry.deleted.extend(grave.clone().map(|grave| (log.serial, grave)));
         drop(registry);
+        self.root.sync_marks.forget(log.serial);
         match grave.map(|grave| self.root.empty_dir(&grave)) {
             // A checkpoint may have removed the directory already.
             Some(Err(error)) if !error.is_not_found() => Err(error),

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use anabranch_record::Offset;
+
 use crate::error::{Result, StoreError};
 use crate::index::Mark;
 use crate::journal::{Frame, JournalError};
@@ -62,6 +64,10 @@ impl Store {
                 }
             }
             let committed = self.journal.lock().commit(&frame);
+            if committed.is_ok() {
+                let mark = |(log, spans): &(&Log, Vec<Span>)| Some((log.serial, spans.last()?.end.offset));
+                self.root.sync_marks.record(members.iter().filter_map(mark));
+            }
             for (log, spans) in members {
                 match &committed {
                     Ok(()) => log.set_synced(&spans),
@@ -129,6 +135,7 @@ impl Log {
 
     fn set_synced(&self, spans: &[Span]) {
         for span in spans {
+            assert!(span.end.offset <= self.end_offset(), "{self:?} was synced past its end");
             span.segment.state.write().set_synced(span.end);
             self.synced.raise(span.end.offset);
         }
@@ -166,13 +173,24 @@ impl Log {
             self.has_unsynced_epochs.fetch_or(has_unsynced_epochs, SeqCst);
             self.fail(error)
         })?;
+        if let Some((_, end)) = segments.last() {
+            self.record_sync_mark(end.offset);
+        }
         for (segment, end) in segments {
+            assert!(end.offset <= self.end_offset(), "{self:?} was synced past its end");
             // In this order, whoever finds nothing left to sync also finds the offset advanced.
             self.synced.raise(end.offset);
             segment.state.write().set_flushed(end);
             self.stir();
         }
         Ok(())
+    }
+
+    /// Notes that the log is durable before `offset`, unless recovery could not yet read that far.
+    pub(crate) fn record_sync_mark(&self, offset: Offset) {
+        if !self.awaits_checkpoint() {
+            self.root.sync_marks.record([(self.serial, offset)]);
+        }
     }
 
     /// Makes a change to the log's directory durable.

@@ -3,6 +3,7 @@
 
 mod proposals;
 mod roles;
+mod set_aside;
 mod writing;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use anabranch_log::Store;
 use anabranch_service::Image;
 use parking_lot::{Mutex, RwLock};
 
+use self::set_aside::SetAsideState;
 use crate::appender::Job;
 use crate::inbox::{Inbox, Wakers};
 use crate::lanes::Views;
@@ -35,6 +37,7 @@ pub struct Replicas {
     /// Held across a change of roles.
     session: Mutex<Session>,
     image: RwLock<Arc<Image>>,
+    set_aside: Mutex<SetAsideState>,
     pub(crate) views: Views,
     /// One for each writer.
     pub(crate) jobs: Vec<Queue<Job>>,
@@ -72,6 +75,7 @@ impl Replicas {
             partitions: RwLock::default(),
             session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true }),
             image: RwLock::default(),
+            set_aside: Mutex::default(),
             views: Views::default(),
             jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
             syncs: Queue::default(),

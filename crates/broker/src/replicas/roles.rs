@@ -13,7 +13,6 @@ use anabranch_service::{Holder, Image};
 use imbl::ordmap::DiffItem;
 
 use super::{Replicas, Session};
-use crate::errors;
 use crate::inbox::Wakers;
 use crate::partition::{Partition, PartitionId};
 
@@ -130,14 +129,14 @@ impl Replicas {
         }
     }
 
-    /// Replaces a follower's log with an empty one.
+    /// Replaces a follower's log with an empty one, and sets the old one aside.
     pub(crate) fn start_afresh(&self, partition: &Arc<Partition>) -> Result<()> {
         let (session, id) = (self.session.lock(), partition.id);
         let image = self.image();
         let is_present = self.get(id).is_some_and(|present| Arc::ptr_eq(&present, partition));
         let Some(topic) = image.topics.get(&id.topic).filter(|_| is_present) else { return Ok(()) };
         self.make_room();
-        self.store.delete(id.into()).map_err(errors::from_store)?;
+        self.set_log_aside(id, &image)?;
         self.remove(id.topic, id.index);
         let mut others = Topic::clone(topic);
         others.partitions[id.index as usize] = Default::default();
@@ -148,6 +147,11 @@ impl Replicas {
     /// Deletes the logs that a committed record has deleted or moved away. A topic that is merely unknown keeps its
     /// data. After a failure it returns the last version whose deletions are all done.
     pub fn delete_data(&self) -> Result<(), u64> {
+        let failures = [self.delete_logs().err(), self.review_set_aside().err()];
+        failures.into_iter().flatten().min().map_or(Ok(()), Err)
+    }
+
+    fn delete_logs(&self) -> Result<(), u64> {
         let (mut session, image) = (self.session.lock(), self.image());
         if !session.has_strays && image.deleted_topics.is_empty() {
             return Ok(());

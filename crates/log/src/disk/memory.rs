@@ -42,12 +42,17 @@ struct Node<T, C> {
 
 trait Change<T> {
     fn apply(&self, to: &mut T);
+
+    /// Leaves what a later sync would still make durable.
+    fn fail_to_sync(&mut self) {}
 }
 
 #[derive(Clone, Debug)]
 enum FileChange {
     Write(usize, Vec<u8>),
     Truncate(usize),
+    /// What a failed sync leaves of a write: the file is at least this long.
+    Extend(usize),
 }
 
 /// Both halves of a rename happen, or neither does.
@@ -65,6 +70,13 @@ impl Change<Vec<u8>> for FileChange {
                 file[*at..at + bytes.len()].copy_from_slice(bytes);
             }
             Self::Truncate(len) => file.resize(*len, 0),
+            Self::Extend(len) => file.resize(file.len().max(*len), 0),
+        }
+    }
+
+    fn fail_to_sync(&mut self) {
+        if let Self::Write(at, bytes) = self {
+            *self = Self::Extend(*at + bytes.len());
         }
     }
 }
@@ -83,18 +95,22 @@ impl<T: Clone, C: Change<T>> Node<T, C> {
         Self { current: durable.clone(), durable, unsynced: Vec::new(), linked: true }
     }
 
+    fn make_current_durable(&mut self) {
+        self.durable = self.current.clone();
+        self.unsynced.clear();
+    }
+
     fn change(&mut self, change: C) {
         change.apply(&mut self.current);
         self.unsynced.push(change);
     }
 
-    /// As on Linux, a failed sync forgets the changes, so that the next one succeeds without them.
     fn sync(&mut self, fails: bool) -> io::Result<()> {
-        let changes = std::mem::take(&mut self.unsynced);
         if fails {
+            self.unsynced.iter_mut().for_each(C::fail_to_sync);
             return Err(io::Error::other("the disk failed to sync"));
         }
-        changes.iter().for_each(|change| change.apply(&mut self.durable));
+        self.unsynced.drain(..).for_each(|change| change.apply(&mut self.durable));
         Ok(())
     }
 }
@@ -115,6 +131,17 @@ impl MemoryDisk {
     pub fn after_kill(&self) -> Self {
         let state = State { halt_at: None, failing_sync: None, open_files: 0, ..self.0.lock().clone() };
         Self(Arc::new(Mutex::new(state)))
+    }
+
+    /// A separate disk with a copy of every file as it reads now, all of it durable, and with no limit on its size.
+    pub fn snapshot(&self) -> Self {
+        let copy = self.after_kill();
+        let mut state = copy.0.lock();
+        state.capacity = None;
+        state.files.values_mut().for_each(Node::make_current_durable);
+        state.dirs.values_mut().for_each(Node::make_current_durable);
+        drop(state);
+        copy
     }
 
     /// A separate disk with only what was synced.
@@ -156,12 +183,20 @@ impl MemoryDisk {
         self.0.lock().capacity = bytes;
     }
 
+    /// Leaves no free space, until files are removed or [`set_capacity`](Self::set_capacity) lifts the limit.
+    pub fn fill_up(&self) {
+        self.set_capacity(Some(self.used_bytes()));
+    }
+
     /// The total length of all files.
     pub fn used_bytes(&self) -> u64 {
         self.0.lock().used_bytes
     }
 
-    /// Fails the next sync of a file or directory whose path ends with `suffix`.
+    /// Fails the next sync of a file or directory whose path ends with `suffix`, which may be empty.
+    ///
+    /// As on Linux, the bytes that were written still read back, and a later sync succeeds without making them durable.
+    /// Lengths and directory entries are the file system's own, and that later sync does make them durable.
     pub fn fail_next_sync(&self, suffix: &str) {
         self.0.lock().failing_sync = Some(suffix.to_owned());
     }

@@ -51,9 +51,11 @@ fn a_tail_that_is_cut_is_reported() {
 
     let (path, batch_bytes) = (files(&disk, log.dir(), ".log").remove(0), log.size_bytes() / 3);
     flip_bit(&disk, &path, 2 * batch_bytes - 1);
+    let store = open(&disk.after_kill());
+    let set_aside = store.set_aside_dirs().remove(0).path;
     assert_eq!(
-        open(&disk.after_kill()).cuts(),
-        [Cut { log: log.id(), path, end_offset: Offset(1), bytes: 2 * batch_bytes }]
+        store.cuts(),
+        [Cut { log: log.id(), path, end_offset: Offset(1), bytes: 2 * batch_bytes, set_aside }]
     );
 
     // The doubt outlasts further crashes, until the owner has acted on it.
@@ -206,6 +208,9 @@ fn live_and_crash(seed: u64, steps: u64) -> bool {
         let store = open_with(&disk, options());
         check(&store, &mut models);
         disk.halt_after(crash_rng.u64(..200));
+        if crash_rng.bool() {
+            disk.fail_next_sync(crash_rng.choice([".log", ".journal", ".a", ".b", DIR]).unwrap_or_default());
+        }
         work(&store, &mut models, crash_rng);
     }
     check(&open_with(&crash(&disk, crash_rng), options()), &mut models);

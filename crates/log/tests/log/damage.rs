@@ -129,7 +129,7 @@ fn a_flipped_bit_in_the_journal_is_never_passed_over() {
         sync_all(&store);
     }
     let path = &files(&disk, DIR, ".journal")[0];
-    // Damage to the second and last frame looks the same as a sync that never finished.
+    // The power failure takes the sync marks, so damage to the second and last frame looks like a torn one.
     for position in 0..size_of(&disk, path) / 2 {
         let disk = disk.after_power_loss();
         flip_bit(&disk, path, position);

@@ -56,6 +56,7 @@ fn compaction_on_a_full_disk_changes_nothing_and_is_tried_again() {
     let store = open(&disk);
     let log = store.log(id(0), "topic", LogConfig { compact: true, ..segments_of(1) });
     fill(&log, 3, 100);
+    sync_all(&store);
     disk.set_capacity(Some(disk.used_bytes() + 50));
     assert!(store.maintain(0)[0].is_disk_full());
     assert_eq!((offsets(&log), store.available_bytes().unwrap()), (vec![0, 1, 2], 50));
@@ -86,6 +87,53 @@ fn a_failed_sync_takes_its_logs_offline_for_good() {
         assert!(store.sync(&others).is_empty());
         assert_eq!(offsets(&log(&open(&disk.after_power_loss()), 9)), [0]);
     }
+}
+
+#[test]
+fn what_a_failed_sync_left_in_the_cache_is_on_disk_after_a_restart() {
+    for (failing, count) in [(".log", 1), ("07.0", 1), (DIR, 1), (".journal", 2)] {
+        let disk = MemoryDisk::new();
+        let store = open(&disk);
+        (0..count).for_each(|partition| fill(&log(&store, partition), 2, 1));
+        disk.fail_next_sync(failing);
+        assert_eq!(store.sync(&store.logs()).len(), count as usize);
+
+        let disk = disk.after_kill();
+        assert!(open(&disk).logs().iter().all(|log| log.synced_offset() == Offset(2)));
+        let store = open(&disk.after_power_loss());
+        assert!((0..count).all(|partition| offsets(&log(&store, partition)) == [0, 1]), "{failing}");
+    }
+}
+
+#[test]
+fn a_checkpoint_whose_sync_failed_is_on_disk_before_recovery_acts_on_it() {
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    fill(&store.log(id(0), "topic", LogConfig { compact: true, ..segments_of(1) }), 3, 100);
+    sync_all(&store);
+    disk.fail_next_sync("checkpoint.a");
+    assert_eq!(store.maintain(0).len(), 1);
+
+    // This recovery removes the segments that the compaction replaced.
+    let disk = disk.after_kill();
+    assert_eq!(offsets(&open(&disk).logs()[0]), [1, 2]);
+    assert_eq!(offsets(&open(&disk.after_power_loss()).logs()[0]), [1, 2]);
+}
+
+#[test]
+fn after_a_failed_sync_the_bytes_read_back_and_no_later_sync_writes_them() {
+    let disk = MemoryDisk::new();
+    let path = std::path::Path::new("/file");
+    let read = |disk: &MemoryDisk| disk.open(path).unwrap().read_at(0, 10).unwrap();
+    let file = disk.create(path).unwrap();
+    disk.sync_dir("/".as_ref()).unwrap();
+    file.write_at(0, &mut [std::io::IoSlice::new(b"ab")]).unwrap();
+    disk.fail_next_sync("");
+    file.sync().unwrap_err();
+    file.sync().unwrap();
+    assert_eq!(read(&disk.after_kill()), b"ab");
+    assert_eq!(read(&disk.after_power_loss()), [0, 0]);
+    assert_eq!(read(&disk.snapshot().after_power_loss()), b"ab");
 }
 
 #[test]

@@ -60,7 +60,9 @@ fn this_build_writes_format_1() {
     disk.sync_dir(plain.dir()).unwrap();
 
     // The last record of each log is now only in the journal.
-    let tree = read_tree(&disk.after_power_loss(), Path::new(DIR)).unwrap();
+    let mut tree = read_tree(&disk.after_power_loss(), Path::new(DIR)).unwrap();
+    // The sync marks have a version and a sample of their own.
+    tree.remove(Path::new("synced"));
     if let Some(dir) = std::env::var_os("WRITE_FORMAT_SAMPLE") {
         write_tree(&RealDisk, Path::new(&dir), &tree).unwrap();
     }

@@ -10,6 +10,8 @@ mod fresh;
 mod producers;
 mod reading;
 mod retention;
+mod set_aside;
 mod support;
+mod sync_marks;
 mod threads;
 mod transactions;

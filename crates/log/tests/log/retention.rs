@@ -87,7 +87,7 @@ fn the_journal_does_not_revive_a_deleted_log_in_its_successor() {
     sync_all(&store);
     assert_eq!(offsets(&log(&open(&disk.after_power_loss()), 0)), [0]);
     maintain(&store, 0);
-    assert_eq!(files(&disk, DIR, "").len(), 4, "two logs and the checkpoint's two copies");
+    assert_eq!(files(&disk, DIR, "").len(), 5, "two logs, the sync marks and the checkpoint's two copies");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use anabranch_api::internal as pb;
 
 use super::frame::{self, Unreadable, damaged, naming};
 use super::types::{Entry, LogId, Store, Vote};
-use super::wire;
+use super::{rewrite, wire};
 
 const STATE_KEY: &[u8] = b"state";
 const ENTRY_PREFIX: u8 = b'e';
@@ -21,7 +21,7 @@ const CACHE_BYTES: u64 = 2 << 20;
 /// sled moves a page of over 128 KiB to a file of its own, and often fails to delete that file later.
 /// A page holds about 16 values, so entries are stored in chunks that keep it well below that.
 const CHUNK_BYTES: usize = 4096;
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The key of an entry's first chunk. Each further chunk adds its big-endian number to it.
 pub(super) fn entry_key(index: u64) -> [u8; 9] {
@@ -54,6 +54,7 @@ impl Disk {
         let dir = data_dir.join("log");
         let db_path = dir.join("db");
         let marker_path = data_dir.join("log.synced");
+        rewrite::make_durable(&dir, &db_path)?;
         let db = open_sled(&dir, &db_path)?;
         let state = match db.get(STATE_KEY).map_err(sled_error(&db_path))? {
             Some(value) => frame::open(STATE_KEY, &value).map_err(|e| e.at(&db_path, "the vote"))?,
@@ -86,7 +87,7 @@ impl Disk {
             }
             disk.write(sled::Batch::default())?;
         } else {
-            // After a kill, what was recovered may be only in the page cache.
+            // sled writes as it recovers, and the marker may lag.
             disk.sync()?;
         }
         Ok(disk)

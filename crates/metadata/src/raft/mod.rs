@@ -7,6 +7,7 @@ mod log_store;
 mod machine;
 mod members;
 mod network;
+mod rewrite;
 mod service;
 mod snapshot;
 mod space;

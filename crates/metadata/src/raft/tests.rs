@@ -142,6 +142,17 @@ fn damage_that_sled_takes_for_a_torn_tail_is_refused_unless_it_was_never_synced(
     assert_eq!(Disk::open(dir.path()).unwrap().last_log_id().unwrap(), Some(log_id(4)));
 }
 
+/// After a failed sync, only writing a page again gets it to the disk.
+#[test]
+fn opening_writes_sleds_files_again() {
+    let dir = filled(2);
+    // sled itself never changes this one.
+    let file = fs::File::open(dir.path().join("log/conf")).unwrap();
+    file.set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert_eq!(Disk::open(dir.path()).unwrap().last_log_id().unwrap(), Some(log_id(1)));
+    assert!(file.metadata().unwrap().modified().unwrap() > std::time::UNIX_EPOCH);
+}
+
 #[test]
 fn a_torn_marker_is_rebuilt() {
     let dir = filled(2);

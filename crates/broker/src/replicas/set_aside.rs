@@ -1,0 +1,208 @@
+//! Decides when the records that were cut from a log, or replaced by a rebuild, can no longer be the last copy.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anabranch_api::Result;
+use anabranch_log::SetAside;
+use anabranch_service::Image;
+use anabranch_service::image::Partition as PartitionState;
+
+use super::Replicas;
+use crate::errors;
+use crate::partition::PartitionId;
+
+#[derive(Debug, Default)]
+pub(super) struct SetAsideState {
+    /// The directories that the broker's log has named, and whether it has said that one cannot be removed.
+    failure_logged: BTreeMap<PathBuf, bool>,
+    /// The partition's epoch when its log was set aside. An in-sync set of that epoch speaks of the old log.
+    rebuilt_in_epoch: BTreeMap<PartitionId, i32>,
+}
+
+impl Replicas {
+    /// Takes a log that is to be rebuilt out of the store, and keeps its files.
+    pub(super) fn set_log_aside(&self, id: PartitionId, image: &Image) -> Result<()> {
+        let mut state = self.set_aside.lock();
+        if let Some(partition) = state_of(image, id) {
+            state.rebuilt_in_epoch.insert(id, partition.partition_epoch);
+        }
+        self.store.set_aside(id.into()).map_err(errors::from_store)
+    }
+
+    /// Names what has been set aside, and removes what is no longer needed. If files of a deleted topic remain, it
+    /// returns the last version whose deletions are all done.
+    pub fn review_set_aside(&self) -> Result<(), u64> {
+        let mut dirs = self.store.set_aside_dirs();
+        if dirs.is_empty() {
+            return Ok(());
+        }
+        // If space is short, this frees it with the fewest removals.
+        dirs.sort_by_key(|dir| std::cmp::Reverse(dir.bytes));
+        let is_live = self.session().is_some();
+        let image = self.image();
+        let mut failed_deletions = Vec::new();
+        for dir in &dirs {
+            self.announce(dir);
+            let id = PartitionId::from(dir.log);
+            if let Some(deleted) = image.deleted_topics.get(&id.topic) {
+                if !self.remove_set_aside(dir, "its topic is deleted") {
+                    failed_deletions.push(deleted.version - 1);
+                }
+            } else if is_live && let Some(reason) = self.reason_to_remove(id, &image) {
+                self.remove_set_aside(dir, reason);
+            }
+        }
+        self.forget_removed();
+        failed_deletions.into_iter().min().map_or(Ok(()), Err)
+    }
+
+    fn announce(&self, dir: &SetAside) {
+        let mut state = self.set_aside.lock();
+        if !state.failure_logged.contains_key(&dir.path) {
+            state.failure_logged.insert(dir.path.clone(), false);
+            tracing::warn!(
+                "{} bytes are set aside in {}, until their partition has all its replicas in sync",
+                dir.bytes,
+                dir.path.display()
+            );
+        }
+    }
+
+    /// Why what was set aside from a partition can go, if it can. A topic that is merely unknown keeps its data.
+    fn reason_to_remove(&self, id: PartitionId, image: &Image) -> Option<&'static str> {
+        let partition = state_of(image, id)?;
+        let leader = partition.leader?;
+        let in_sync = &partition.in_sync_replicas;
+
+        let rebuilt_in_epoch = self.set_aside.lock().rebuilt_in_epoch.get(&id).copied();
+        let is_about_old_log = rebuilt_in_epoch.is_some_and(|epoch| partition.partition_epoch <= epoch);
+        let is_offline = self.get(id).is_some_and(|held| held.log.offline_reason().is_some());
+        let all_in_sync = partition.replicas.iter().all(|replica| in_sync.contains(replica));
+        if all_in_sync && !is_about_old_log && !is_offline {
+            return Some("its partition has all its replicas in sync");
+        }
+
+        // Otherwise the old log could take up the space that its own rebuild needs.
+        let configured = image.topic_config(image.topics.get(&id.topic)?).min_insync_replicas;
+        let others_in_sync = in_sync.iter().filter(|replica| **replica != self.id).count();
+        let others_suffice = leader != self.id && others_in_sync >= partition.min_in_sync(configured);
+        (others_suffice && self.store.is_short_of_space())
+            .then_some("the disk is nearly full, and enough other replicas are in sync")
+    }
+
+    /// Says whether the directory is gone.
+    fn remove_set_aside(&self, dir: &SetAside, reason: &str) -> bool {
+        let Err(error) = self.store.remove_set_aside(dir) else {
+            tracing::info!("removed {}: {reason}", dir.path.display());
+            return true;
+        };
+        if self.set_aside.lock().failure_logged.insert(dir.path.clone(), true) != Some(true) {
+            tracing::error!("cannot remove {}: {error}", dir.path.display());
+        }
+        false
+    }
+
+    fn forget_removed(&self) {
+        let mut state = self.set_aside.lock();
+        let dirs = self.store.set_aside_dirs();
+        let paths: BTreeSet<_> = dirs.iter().map(|dir| &dir.path).collect();
+        let partitions: BTreeSet<_> = dirs.iter().map(|dir| PartitionId::from(dir.log)).collect();
+        state.failure_logged.retain(|path, _| paths.contains(path));
+        state.rebuilt_in_epoch.retain(|id, _| partitions.contains(id));
+    }
+}
+
+fn state_of(image: &Image, id: PartitionId) -> Option<&PartitionState> {
+    image.topics.get(&id.topic)?.partition(id.index).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use anabranch_api::internal::change::Change as Kind;
+    use anabranch_api::internal::{Change, DeletedTopic, Delta, Node, PartitionInfo, Role, TopicInfo};
+    use anabranch_api::{NodeId, TopicId};
+    use anabranch_log::{AppendContext, MemoryDisk, Store, StoreOptions};
+    use anabranch_record::{BatchBuilder, Compression, LeaderEpoch, Limits, validate};
+    use anabranch_service::Holder;
+
+    use super::*;
+
+    const ID: PartitionId = PartitionId { topic: TopicId([1; 16]), index: 0 };
+
+    fn apply(replicas: &Replicas, kinds: Vec<Kind>) {
+        let mut image = Image::clone(&replicas.image());
+        let changes = kinds.into_iter().map(|kind| Change { change: Some(kind) }).collect();
+        image.apply(&Delta { version: image.version + 1, changes }).unwrap();
+        replicas.apply(Arc::new(image));
+        replicas.delete_data().unwrap();
+    }
+
+    fn in_sync(partition_epoch: i32, in_sync_replicas: &[i32]) -> Kind {
+        Kind::Partition(PartitionInfo {
+            topic_id: ID.topic.to_bytes(),
+            replicas: vec![1, 2, 3],
+            in_sync_replicas: in_sync_replicas.to_vec(),
+            leader: Some(2),
+            partition_epoch,
+            ..PartitionInfo::default()
+        })
+    }
+
+    /// Broker 1, which has begun to rebuild a log while its image still shows it in sync.
+    fn rebuilding(disk: &MemoryDisk) -> Replicas {
+        let store = Store::open(Arc::new(disk.clone()), "/logs", StoreOptions::default()).unwrap();
+        let replicas = Replicas::new(NodeId(1), store, 1);
+        replicas.begin_session(1);
+        let node = Node { role: Role::Broker.into(), id: 1, epoch: 1, live: true, ..Node::default() };
+        let topic = TopicInfo { id: ID.topic.to_bytes(), name: "orders".into(), ..TopicInfo::default() };
+        apply(&replicas, vec![Kind::Node(node), Kind::Topic(topic), in_sync(0, &[1, 2, 3])]);
+
+        let mut builder = BatchBuilder::with_capacity(0);
+        builder.push(0, None, Some(b"perhaps the last copy"), &[]);
+        let batch = validate(builder.finish(Compression::None, None), &Limits::default()).unwrap();
+        let context = AppendContext { leader_epoch: LeaderEpoch(0), now_ms: 0, writer_epoch: None };
+        let partition = replicas.get(ID).unwrap();
+        partition.log.append(&[batch], context).remove(0).unwrap();
+        replicas.start_afresh(&partition).unwrap();
+        replicas
+    }
+
+    fn is_kept(replicas: &Replicas) -> bool {
+        replicas.review_set_aside().unwrap();
+        !replicas.store.set_aside_dirs().is_empty()
+    }
+
+    #[test]
+    fn a_rebuilt_log_is_kept_until_every_replica_is_in_sync_again() {
+        let replicas = rebuilding(&MemoryDisk::new());
+        assert!(is_kept(&replicas));
+        for (epoch, others) in [(1, [2, 3]), (2, [1, 2])] {
+            apply(&replicas, vec![in_sync(epoch, &others)]);
+            assert!(is_kept(&replicas));
+        }
+        apply(&replicas, vec![in_sync(3, &[1, 2, 3])]);
+        assert!(!is_kept(&replicas));
+    }
+
+    #[test]
+    fn it_goes_with_its_topic() {
+        let replicas = rebuilding(&MemoryDisk::new());
+        let deleted = DeletedTopic { id: ID.topic.to_bytes(), version: 2, brokers: vec![1] };
+        apply(&replicas, vec![Kind::TopicDeleted(deleted)]);
+        assert_eq!(replicas.store.set_aside_dirs(), []);
+    }
+
+    #[test]
+    fn on_a_full_disk_it_goes_only_if_enough_other_replicas_are_in_sync() {
+        let disk = MemoryDisk::new();
+        let replicas = rebuilding(&disk);
+        apply(&replicas, vec![in_sync(1, &[2])]);
+        disk.fill_up();
+        assert!(is_kept(&replicas));
+        apply(&replicas, vec![in_sync(2, &[2, 3])]);
+        assert!(!is_kept(&replicas));
+    }
+}
