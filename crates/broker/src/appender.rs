@@ -18,6 +18,7 @@ use tokio::task::block_in_place;
 
 use crate::inbox::{Inbox, Wakers};
 use crate::partition::{Leading, Partition, PartitionId};
+use crate::refused_batches::SequencedBatch;
 use crate::{Permit, Replicas, errors};
 
 /// One connection may name this many partitions, whether they exist or not.
@@ -72,11 +73,15 @@ pub(crate) struct Reply {
     id: u64,
     bytes: usize,
     since: Instant,
+    sequenced: Option<SequencedBatch>,
     _lease: Option<Arc<Lease>>,
 }
 
 impl Reply {
     pub(crate) fn send(self, result: Result<Stored>, wakers: &mut Wakers) {
+        if let (Some(batch), Err(error)) = (&self.sequenced, &result) {
+            batch.refused(error);
+        }
         crate::metrics::append_answered(self.since, result.as_ref().err());
         self.inbox.put(AppendOutcome { id: self.id, bytes: self.bytes, result }, wakers);
     }
@@ -178,7 +183,9 @@ impl Appender {
         let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), now_ms());
         let (since, lease) = (Instant::now(), self.lease.take().map(Arc::new));
         for Append { id, partition, round, acks, batch, writer_epoch, permit } in appends {
-            let reply = Reply { _lease: lease.clone(), ..self.expect_outcome(id, batch.len(), since) };
+            let sequenced = SequencedBatch::new(&self.replicas.refused_batches, partition, &batch);
+            let reply =
+                Reply { sequenced, _lease: lease.clone(), ..self.expect_outcome(id, batch.len(), since) };
             let Some(turn) = self.take_turn(partition, round)? else {
                 reply.send(Err(earlier_batch_failed()), &mut wakers);
                 continue;
@@ -243,7 +250,7 @@ impl Appender {
     fn expect_outcome(&mut self, id: u64, bytes: usize, since: Instant) -> Reply {
         self.unanswered += 1;
         self.unanswered_bytes += bytes;
-        Reply { inbox: self.inbox.clone(), id, bytes, since, _lease: None }
+        Reply { inbox: self.inbox.clone(), id, bytes, since, sequenced: None, _lease: None }
     }
 
     /// `None` if a later round has begun.

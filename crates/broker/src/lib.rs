@@ -22,6 +22,7 @@ mod partition;
 mod queue;
 mod reader;
 mod readiness;
+mod refused_batches;
 mod replicas;
 mod replication;
 mod rpc;

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::future::poll_fn;
 use std::time::Duration;
 
-use anabranch_api::ErrorCode;
+use anabranch_api::{ErrorCode, TopicId};
 use anabranch_broker::{Acks, Append, AppendOutcome, Appender, PartitionId, Stored};
 use anabranch_gateway::{Enlister, Flow};
 use anabranch_record::{BatchError, BatchHeader, Compression};
@@ -122,7 +122,10 @@ impl Writes {
                         });
                         None
                     }
-                    Err(refusal) => Some(Err(refusal)),
+                    Err(refusal) => {
+                        note_refused(call, &response, topic, partition.index, &batch, &refusal);
+                        Some(Err(refusal))
+                    }
                 });
             }
             topics.push(response);
@@ -269,6 +272,27 @@ fn check(
     }
 }
 
+/// Tells the broker of a refusal that it did not make, so that it keeps the producer's batches in order.
+fn note_refused(
+    call: &Call,
+    named: &TopicProduceResponse,
+    topic: Result<&Topic, ResponseError>,
+    index: i32,
+    batch: &[u8],
+    refusal: &Refusal,
+) {
+    let is_retriable = ResponseError::try_from_code(refusal.code).is_some_and(|error| error.is_retriable());
+    let topic = match topic {
+        Ok(topic) => topic.id,
+        Err(ResponseError::UnknownTopicId) => TopicId(named.topic_id.into_bytes()),
+        Err(ResponseError::UnknownTopicOrPartition) if is_retriable => {
+            return call.gateway.note_refused_for_unknown_topic(&named.name, index, batch);
+        }
+        Err(_) => return,
+    };
+    call.gateway.note_refused(PartitionId { topic, index }, batch, is_retriable);
+}
+
 fn produce_code(error: &anabranch_api::Error, version: i16) -> i16 {
     match error.code() {
         ErrorCode::NotAllowed => ResponseError::InvalidTopicException.code(),
@@ -282,6 +306,7 @@ fn produce_code(error: &anabranch_api::Error, version: i16) -> i16 {
         ErrorCode::TransactionEnding | ErrorCode::CoordinatorNotAvailable | ErrorCode::CoordinatorLoading => {
             ResponseError::NotEnoughReplicas.code()
         }
+        ErrorCode::EarlierBatchFailed => ResponseError::NotEnoughReplicas.code(),
         // Clients this old do not know the code for a storage error.
         ErrorCode::DiskFull | ErrorCode::StorageFailed if version < 4 => {
             ResponseError::NotLeaderOrFollower.code()

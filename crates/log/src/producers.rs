@@ -124,6 +124,13 @@ pub struct ProducerStatus {
 }
 
 impl Log {
+    /// Whether the log holds the producer to a sequence. This waits for an append in progress.
+    pub fn knows_producer(&self, id: ProducerId) -> bool {
+        let writer = self.writer.lock();
+        let transactions = self.transactions.read();
+        Admission::new(&writer.producers, &transactions, 0).tip(id).is_some()
+    }
+
     /// In the order of their ids. This waits for an append in progress.
     pub fn producers(&self) -> Vec<ProducerStatus> {
         let (writer, transactions) = (self.writer.lock(), self.transactions.read());
@@ -188,9 +195,8 @@ impl<'a> Admission<'a> {
                 }
                 Some((current, next)) if stamp.epoch == current => next,
                 Some(_) => 0,
-                // Its state may have expired, but not in a log that never held a record. There, a first
-                // batch that was refused must not be overtaken by the second.
-                None if batch.base_offset == Offset::ZERO => 0,
+                // Its state may have expired, or its topic was made again. The broker sees to it that this batch
+                // overtakes none that was refused.
                 None => got,
             };
             if got != expected {

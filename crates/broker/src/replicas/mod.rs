@@ -22,6 +22,7 @@ use crate::inbox::{Inbox, Wakers};
 use crate::lanes::Views;
 use crate::partition::{Partition, PartitionId};
 use crate::queue::Queue;
+use crate::refused_batches::RefusedBatches;
 use crate::space::Space;
 
 /// How often [`Replicas::tick`], and the same method of each stream, is to be called.
@@ -39,6 +40,7 @@ pub struct Replicas {
     image: RwLock<Arc<Image>>,
     set_aside: Mutex<SetAsideState>,
     pub(crate) views: Views,
+    pub(crate) refused_batches: Arc<RefusedBatches>,
     /// One for each writer.
     pub(crate) jobs: Vec<Queue<Job>>,
     pub(crate) syncs: Queue<Arc<Partition>>,
@@ -77,6 +79,7 @@ impl Replicas {
             image: RwLock::default(),
             set_aside: Mutex::default(),
             views: Views::default(),
+            refused_batches: Arc::default(),
             jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
             syncs: Queue::default(),
             reviews: Inbox::default(),

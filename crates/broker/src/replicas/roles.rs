@@ -91,7 +91,8 @@ impl Replicas {
             self.views.rest_ms.store(image.cluster_settings().lane_fetch_interval_ms, Ordering::Relaxed);
             image.topics.values().for_each(|topic| self.update(topic, None, &image, live));
         }
-        *self.image.write() = image;
+        *self.image.write() = image.clone();
+        self.refused_batches.resolve_names(&image);
     }
 
     /// Brings a topic's partitions up to date, except those that are as they were in `old`.

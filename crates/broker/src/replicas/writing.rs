@@ -71,7 +71,9 @@ impl Replicas {
         let is_refused = |job: &mut Job| {
             let checked = job.turn.check().and_then(|()| {
                 // A deposed leader's log says nothing of what is open.
-                let opens = openings.check(partition, job.batch.header(), job.permit);
+                let opens = self
+                    .check_overtaking(partition, job.batch.header())
+                    .and_then(|()| openings.check(partition, job.batch.header(), job.permit));
                 opens.map_err(|error| partition.leading().err().unwrap_or(error))
             });
             checked.map_err(|error| (job.turn.refuse(), refusals.push(error))).is_err()

@@ -3,7 +3,7 @@
 
 use anabranch_api::internal::{Inspected, Inspection, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_broker::{Appender, Fetch, Reader, Usage, Wanted};
+use anabranch_broker::{Appender, Fetch, PartitionId, Reader, Usage, Wanted};
 use anabranch_service::Caller;
 use anabranch_service::security::{Operation, Resource};
 use tonic::transport::Channel;
@@ -13,6 +13,16 @@ use super::Gateway;
 impl Gateway {
     pub fn appender(&self, _: &Caller) -> Appender {
         self.broker.appender()
+    }
+
+    /// Reports a batch that a protocol refused by itself, so that its producer's next batch cannot overtake it.
+    pub fn note_refused(&self, partition: PartitionId, batch: &[u8], is_retriable: bool) {
+        self.broker.note_refused(partition, batch, is_retriable);
+    }
+
+    /// The same, for a batch that was refused because no topic had this name.
+    pub fn note_refused_for_unknown_topic(&self, topic: &str, index: i32, batch: &[u8]) {
+        self.broker.note_refused_for_unknown_topic(topic, index, batch);
     }
 
     pub(crate) fn reader(&self, _: &Caller) -> Reader {

@@ -29,10 +29,11 @@ fn a_retry_of_any_remembered_batch_gets_its_original_offset() {
 }
 
 #[test]
-fn an_unknown_producer_starts_anywhere_unless_the_log_never_held_a_record() {
+fn an_unknown_producer_starts_anywhere_even_in_an_empty_log() {
     let log = log(&open(&MemoryDisk::new()), 0);
-    assert_eq!(send(&log, 1, 0, 1), out_of_order(1, 0, 1));
-    assert_eq!(send(&log, 1, 0, 0), Ok((0, false)));
+    assert!(!log.knows_producer(ProducerId(1)));
+    assert_eq!(send(&log, 1, 0, 7), Ok((0, false)));
+    assert!(log.knows_producer(ProducerId(1)));
     assert_eq!(send(&log, 2, 0, i32::MAX), Ok((1, false)));
     assert_eq!(send(&log, 2, 0, 0), Ok((2, false)), "the sequence wraps");
     assert_eq!(send(&log, 2, 0, i32::MAX), Ok((1, true)));

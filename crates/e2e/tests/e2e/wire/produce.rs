@@ -82,16 +82,50 @@ async fn a_retry_of_any_of_the_last_five_batches_gets_its_first_offset_and_a_sta
 }
 
 #[tokio::test]
-async fn an_unknown_producer_starts_anywhere_except_on_a_partition_that_never_held_a_record() {
-    let (target, mut wire, topic) = start(1, &[]).await;
-    let (first, second) = (producer_id(&mut wire).await, producer_id(&mut wire).await);
+async fn an_unknown_producer_starts_at_any_sequence() {
+    let (_target, mut wire, topic) = start(1, &[]).await;
+    let first = producer_id(&mut wire).await;
+    let second = producer_id(&mut wire).await;
     assert_ne!(first, second);
-    // Kafka 4.4 takes this batch, after which the producer's first can never be written (KAFKA-15591).
-    if !target.is_kafka() {
-        assert_eq!(topic.write(&mut wire, 0, sequenced(&["second"], first, 0, 1)).await.error_code, 45);
-    }
-    assert_eq!(topic.write(&mut wire, 0, sequenced(&["first"], first, 0, 0)).await.base_offset, 0);
+    assert_eq!(topic.write(&mut wire, 0, sequenced(&["first"], first, 0, 7)).await.base_offset, 0);
     assert_eq!(topic.write(&mut wire, 0, sequenced(&["late"], second, 0, 42)).await.base_offset, 1);
+}
+
+#[tokio::test]
+async fn no_batch_overtakes_one_that_was_refused_before_its_topic_existed() {
+    let target = Target::start(1).await;
+    // Kafka 4.4 lets it, after which the first batch can never be written (KAFKA-15591).
+    if target.is_kafka() {
+        return;
+    }
+    let mut wire = target.wire().await;
+    let id = producer_id(&mut wire).await;
+    let name = target.name("late");
+    let missing = Topic { name: text(&name).into(), id: uuid::Uuid::nil() };
+    let refused = wire.call(12, &missing.produce(0, sequenced(&["first"], id, 0, 5))).await;
+    assert_eq!(written(refused).error_code, 3);
+
+    let topic = Topic::create(&target, creatable(&name, 1, &[])).await;
+    assert_eq!(topic.write(&mut wire, 0, sequenced(&["second"], id, 0, 6)).await.error_code, 45);
+    assert_eq!(topic.write(&mut wire, 0, sequenced(&["first"], id, 0, 5)).await.base_offset, 0);
+    assert_eq!(topic.write(&mut wire, 0, sequenced(&["second"], id, 0, 6)).await.base_offset, 1);
+}
+
+#[tokio::test]
+async fn no_batch_overtakes_one_that_the_broker_refused_until_that_is_refused_for_good() {
+    let (target, mut wire, topic) = start(1, &[("max.message.bytes", "200")]).await;
+    if target.is_kafka() {
+        return;
+    }
+    let id = producer_id(&mut wire).await;
+    assert_eq!(topic.write(&mut wire, 0, batch(&["older"])).await.base_offset, 0);
+    let mut damaged = sequenced(&["first"], id, 0, 0).to_vec();
+    *damaged.last_mut().unwrap() ^= 1;
+    assert_eq!(topic.write(&mut wire, 0, damaged.into()).await.error_code, 2);
+    assert_eq!(topic.write(&mut wire, 0, sequenced(&["second"], id, 0, 1)).await.error_code, 45);
+
+    assert_eq!(topic.write(&mut wire, 0, sequenced(&[&"x".repeat(200)], id, 0, 0)).await.error_code, 10);
+    assert_eq!(topic.write(&mut wire, 0, sequenced(&["second"], id, 0, 1)).await.base_offset, 1);
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ use self::producer::Flow;
 pub(super) use self::producer::Transactor;
 use super::requests::*;
 
+const NOT_ENOUGH_REPLICAS: i16 = 19;
 const OUT_OF_ORDER_SEQUENCE: i16 = 45;
 const INVALID_PRODUCER_EPOCH: i16 = 47;
 const INVALID_TXN_STATE: i16 = 48;
@@ -99,6 +100,31 @@ async fn a_write_outside_a_transaction_is_refused() {
 
     producer.id += 1_000_000;
     assert_eq!(producer.add(&topic, &[0]).await, [INVALID_PRODUCER_ID_MAPPING]);
+}
+
+#[tokio::test]
+async fn a_transactions_second_batch_is_told_to_retry_behind_a_first_that_was_refused() {
+    let target = Target::anabranch(1).await;
+    let topic = Topic::create(&target, creatable("orders", 1, &[])).await;
+    let mut wire = target.wire().await;
+    assert_eq!(topic.write(&mut wire, 0, batch(&["older"])).await.error_code, 0);
+    let mut producer = Transactor::start(&target, Flow::Old).await;
+    assert_eq!(producer.add(&topic, &[0]).await, [0]);
+    let first = producer.produce(&topic, &["first"]);
+    producer.sequence = 1;
+    let second = producer.produce(&topic, &["second"]);
+
+    // A wrong checksum is the retriable refusal that a test can have at will.
+    let mut damaged = first.clone();
+    let records = &mut damaged.topic_data[0].partition_data[0].records;
+    let mut bytes = records.take().unwrap().to_vec();
+    *bytes.last_mut().unwrap() ^= 1;
+    *records = Some(bytes.into());
+    assert_eq!(written(wire.call(7, &damaged).await).error_code, 2);
+    assert_eq!(written(wire.call(7, &second).await).error_code, NOT_ENOUGH_REPLICAS);
+
+    assert_eq!(written(wire.call(7, &first).await).base_offset, 1);
+    assert_eq!(written(wire.call(7, &second).await).base_offset, 2);
 }
 
 #[tokio::test]
