@@ -144,6 +144,9 @@ impl Edit<'_> {
                 Target::FromTopic(_) => {
                     return Err(invalid("a place in another topic must be looked up first"));
                 }
+                Target::Current(_) if self.group.is_added_later(partition) => {
+                    old_offset.unwrap_or(extent.start)
+                }
                 Target::Current(_) => old_offset.unwrap_or(extent.end),
                 Target::Spec(OffsetSpec { spec }) => match spec {
                     Some(Spec::Earliest(_)) => extent.start,
@@ -246,8 +249,8 @@ impl Edit<'_> {
                 self.write(Change::Offset(*partition, None));
             }
         }
+        self.raise_baselines_past(&partitions);
         self.overrule_pending(&partitions);
-        self.drop_idle_baselines();
         self.schedule_expiry();
     }
 }

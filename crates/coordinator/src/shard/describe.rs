@@ -23,11 +23,10 @@ impl Group {
         let mut topics = Vec::new();
         for run in readable.chunk_by(|(a, _), (b, _)| a.topic == b.topic) {
             let Some(topic) = image.topics.get(&run[0].0.topic) else { continue };
-            let baseline = self.baselines.get(&topic.id).copied().unwrap_or(i32::MAX);
             let partitions = run.iter().map(|(partition, hold)| AssignedPartition {
                 partition: partition.index,
                 committed_offset: self.offsets.get(partition).map(|stored| stored.offset),
-                added_later: partition.index >= baseline,
+                added_later: self.is_added_later(**partition),
                 assigned_epoch: hold.assigned.0,
             });
             let (topic, topic_id) = (topic.name.clone(), topic.id.to_bytes());

@@ -185,23 +185,25 @@ impl Edit<'_> {
     fn expire(&mut self) {
         let (now_ms, in_use) = (self.now.wall_ms, self.group.topics_in_use(&self.world.image));
         let is_due = |at_ms: Option<i64>| at_ms.is_some_and(|at_ms| at_ms <= now_ms);
-        let offsets = self
+        let expired: Vec<_> = self
             .group
             .offsets
             .iter()
-            .filter(|(partition, offset)| is_due(self.offset_expiry(partition, offset, &in_use)));
+            .filter(|(partition, offset)| is_due(self.offset_expiry(partition, offset, &in_use)))
+            .map(|(partition, _)| *partition)
+            .collect();
         let receipts = self
             .group
             .receipts
             .iter()
             .filter(|(_, receipt)| is_due(receipt.time_ms.checked_add(RECEIPT_LIFE_MS)));
         let ended = self.group.transactions.iter().filter(|(_, transaction)| is_due(transaction.expiry()));
-        let removals: Vec<_> = (offsets.map(|(partition, _)| Change::Offset(*partition, None)))
+        let removals: Vec<_> = (expired.iter().map(|partition| Change::Offset(*partition, None)))
             .chain(receipts.map(|(id, _)| Change::Receipt(id.clone(), None)))
             .chain(ended.map(|(producer, _)| Change::Transaction(*producer, None)))
             .collect();
         removals.into_iter().for_each(|change| self.write(change));
-        self.drop_idle_baselines();
+        self.raise_baselines_past(&expired);
         if is_due(self.group_expiry()) {
             self.write(Change::Info(None));
         }

@@ -32,7 +32,7 @@ impl Shard {
         request: FetchKafkaOffsetsRequest,
         now: Time,
     ) -> Result<FetchKafkaOffsetsResponse> {
-        let FetchKafkaOffsetsRequest { group, topics, member_id: id, member_epoch } = request;
+        let FetchKafkaOffsetsRequest { group, topics, member_id: id, member_epoch, .. } = request;
         if !id.is_empty() || member_epoch >= 0 {
             self.edit(&group, now, |edit| {
                 if edit.group.kind() == GroupType::Classic {

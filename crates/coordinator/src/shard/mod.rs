@@ -8,12 +8,14 @@
 //! on streams (`members`) and to members that ask (`heartbeats`). `classic` is the other type. Offsets serve both,
 //! and those of open transactions wait in `pending`.
 
+mod added_partitions;
 mod admin;
 mod classic;
 mod describe;
 mod expiry;
 mod group;
 mod heartbeats;
+mod invariants;
 mod kafka_offsets;
 mod members;
 mod offsets;
@@ -103,6 +105,8 @@ struct World {
     /// By the steady clock.
     timers: BTreeSet<(i64, GroupName, Timer)>,
     records: Vec<Record>,
+    /// An answer waits for proof that the shard is still ours, so the next write must not be empty.
+    needs_probe: bool,
     /// The streams that are owed an assignment.
     outdated: BTreeSet<StreamId>,
     /// The groups that may await targets.
@@ -121,6 +125,7 @@ struct Edit<'a> {
 
 impl Edit<'_> {
     fn write(&mut self, change: Change) {
+        self.group.assert_may_apply(&change);
         self.world.records.push(Record::encode(self.name, &change));
         self.group.apply(change);
     }
@@ -139,6 +144,12 @@ impl Edit<'_> {
 }
 
 impl Shard {
+    /// Makes the answers so far wait for a write, which fails if this coordinator has been replaced and has yet to
+    /// hear. Whatever gives out offsets calls it, since the successor may have acknowledged later ones.
+    pub(crate) fn confirm_ownership(&mut self) {
+        self.world.needs_probe = true;
+    }
+
     /// The records since the last call. Those of one handler belong in one batch.
     pub fn take_records(&mut self) -> Vec<Record> {
         std::mem::take(&mut self.world.records)

@@ -12,7 +12,7 @@ use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use super::{Edit, Shard};
 use crate::limits::{MAX_ID_BYTES, check_id, check_partition_count, check_write, invalid};
 use crate::model::{MemberEpoch, MemberId, Partition, Time};
-use crate::store::{Change, Record};
+use crate::store::Change;
 
 impl Shard {
     pub fn commit(&mut self, request: CommitOffsetsRequest, now: Time) -> Result<CommitOffsetsResponse> {
@@ -21,17 +21,6 @@ impl Shard {
         check_write(&request.group, request.offsets.len(), metadata_bytes)?;
         self.check_room(&request.group)?;
         self.edit(&request.group.clone(), now, |edit| edit.commit(request))
-    }
-
-    /// A consumer goes on from stable offsets, so they must be the latest. Their answer waits for a write, which fails
-    /// if this coordinator has been replaced and has yet to hear.
-    pub(crate) fn fetch_latest_offsets(
-        &mut self,
-        request: &FetchOffsetsRequest,
-    ) -> Result<FetchOffsetsResponse> {
-        let response = self.fetch_offsets(request)?;
-        self.world.records.extend(request.require_stable.then(Record::probe));
-        Ok(response)
     }
 
     pub fn fetch_offsets(&self, request: &FetchOffsetsRequest) -> Result<FetchOffsetsResponse> {

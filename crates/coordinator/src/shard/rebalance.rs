@@ -8,7 +8,7 @@ use super::group::{Link, Member};
 use super::{Edit, Shard};
 use crate::assignor::Candidate;
 use crate::model::{Hold, MemberEpoch, MemberId, Partition, Share, Time};
-use crate::store::Change;
+use crate::store::{Change, Record};
 
 /// What changed, which tells whether a topic that is new to the group is older or newer than its subscription.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,9 @@ impl Shard {
             if self.groups.get(&name).is_some_and(|group| group.awaits_targets) {
                 self.edit(&name, now, |edit| edit.retarget());
             }
+        }
+        if std::mem::take(&mut self.world.needs_probe) {
+            self.world.records.push(Record::probe());
         }
     }
 }

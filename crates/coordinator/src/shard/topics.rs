@@ -52,6 +52,7 @@ impl Shard {
 
 impl Edit<'_> {
     fn follow(&mut self, events: &[(Event, &Arc<Topic>)]) {
+        self.follow_as_classic(events);
         let mut last = None;
         for &(event, topic) in events {
             for (subscription, interest) in &mut self.group.interests {
@@ -76,6 +77,16 @@ impl Edit<'_> {
                 Event::Deleted => "was deleted".to_owned(),
             };
             self.rebalance(Trigger::Topics, format!("topic {} {happened}", topic.name));
+        }
+    }
+
+    /// A classic group rebalances when its leader notices a change, so only the baselines are ours to keep.
+    fn follow_as_classic(&mut self, events: &[(Event, &Arc<Topic>)]) {
+        let subscribed = self.group.classic_topics(&self.world.image).unwrap_or_default();
+        for &(event, topic) in events {
+            if event == Event::Created && subscribed.contains(&topic.id) {
+                self.take_up_created(topic.id);
+            }
         }
     }
 
@@ -132,30 +143,9 @@ impl Edit<'_> {
         for topic in topics {
             match trigger {
                 Trigger::Members => self.take_up(topic),
-                Trigger::Topics if self.group.baselines.contains_key(&topic) => {}
-                Trigger::Topics => self.write(Change::Baseline(topic, Some(0))),
+                Trigger::Topics => self.take_up_created(topic),
             }
         }
         self.drop_idle_baselines();
-    }
-
-    /// From now on, partitions that are added to `topic` count as added later.
-    pub(super) fn take_up(&mut self, topic: TopicId) {
-        if !self.group.baselines.contains_key(&topic) {
-            let count = self.world.image.topics.get(&topic).map_or(0, |topic| topic.partition_count());
-            self.write(Change::Baseline(topic, Some(count as i32)));
-        }
-    }
-
-    /// Forgets the topics that the group neither subscribes to nor has offsets for.
-    pub(super) fn drop_idle_baselines(&mut self) {
-        let group = &*self.group;
-        let idle = group
-            .baselines
-            .keys()
-            .filter(|id| !group.subscribed.contains_key(id) && !group.has_offsets_for(**id));
-        for topic in idle.copied().collect::<Vec<_>>() {
-            self.write(Change::Baseline(topic, None));
-        }
     }
 }

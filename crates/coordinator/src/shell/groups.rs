@@ -32,6 +32,18 @@ impl From<GroupRequest> for Command<Groups> {
 }
 
 impl ShardHandle {
+    /// Runs a handler that reads offsets. It answers only if no other coordinator has taken over the shard.
+    pub(super) async fn read_latest<T: Send + 'static>(
+        &self,
+        handler: impl FnOnce(&mut Shard, Time) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.call(|shard, now| {
+            shard.confirm_ownership();
+            handler(shard, now)
+        })
+        .await
+    }
+
     /// Runs a handler whose answer the shard may give much later. It has no deadline of its own.
     pub(super) async fn wait(
         &self,
@@ -95,6 +107,8 @@ impl Host for Groups {
                 }
             }
             GroupRequest::Join(stream, joiner, outlet, reply) => {
+                // The assignment carries offsets, and a member that only reconnects changes nothing.
+                self.shard.confirm_ownership();
                 let outcome = self.shard.join(stream, *joiner, now);
                 if outcome.is_ok() {
                     self.outlets.insert(stream, outlet);

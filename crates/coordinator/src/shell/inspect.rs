@@ -6,8 +6,8 @@ use std::time::Duration;
 use anabranch_api::internal::inspection::Find;
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{InspectRequest, Inspected, Inspection, PartitionKey};
-use anabranch_api::v1::{DescribeGroupResponse, PartitionLag};
-use anabranch_api::{Error, ErrorCode, Result, sized};
+use anabranch_api::v1::{CommittedOffset, DescribeGroupResponse, PartitionLag};
+use anabranch_api::{Error, ErrorCode, Result, TopicId, sized};
 use anabranch_service::{Peers, now_ms};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -25,7 +25,17 @@ impl Coordinator {
         shard: &ShardHandle,
         group: String,
     ) -> Result<DescribeGroupResponse> {
-        let (mut description, partitions) = shard.call(move |shard, now| shard.describe(&group, now)).await?;
+        let (description, partitions) =
+            shard.read_latest(move |shard, now| shard.describe(&group, now)).await?;
+        Ok(self.with_lag(description, partitions).await)
+    }
+
+    /// Completes a description, given the partition behind each of its rows.
+    pub(super) async fn with_lag(
+        &self,
+        mut description: DescribeGroupResponse,
+        partitions: Vec<Partition>,
+    ) -> DescribeGroupResponse {
         let finds = description.partitions.iter().map(|row| row.committed_offset.map(Find::Backlog));
         let extents = self.inspect(partitions.into_iter().zip(finds).collect()).await;
         let now_ms = now_ms();
@@ -35,7 +45,22 @@ impl Coordinator {
             .zip(extents)
             .for_each(|(row, extent)| fill_lag(row, extent, now_ms));
         description.coordinator_id = self.id.0;
-        Ok(description)
+        description
+    }
+
+    /// Raises each offset to the start of its log, below which a client would fall back on its reset policy. An offset
+    /// whose leader cannot be asked stays as it is.
+    pub(super) async fn move_to_log_starts(&self, offsets: &mut [CommittedOffset]) {
+        let question = |committed: &CommittedOffset| {
+            let topic = TopicId::try_from(&committed.topic_id).expect("a shard gives whole topic ids");
+            (Partition { topic, index: committed.partition }, Some(Find::Unsettled(true)))
+        };
+        let extents = self.inspect(offsets.iter().map(question).collect()).await;
+        for (committed, extent) in offsets.iter_mut().zip(extents) {
+            if let Ok(extent) = extent {
+                committed.offset = committed.offset.max(extent.start);
+            }
+        }
     }
 
     /// One call to each leader, all at once. The answers are in the order asked.

@@ -107,7 +107,14 @@ impl KafkaGroupService for Coordinator {
     ) -> Reply<FetchKafkaOffsetsResponse> {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
-        let mut response = shard.call(|shard, now| shard.fetch_kafka_offsets(request, now)).await?;
+        let fetched = shard.read_latest(|shard, now| {
+            let added = shard.added_partition_offsets(&request);
+            Ok((shard.fetch_kafka_offsets(request, now)?, added))
+        });
+        let (mut response, mut added) = fetched.await?;
+        self.move_to_log_starts(&mut added).await;
+        response.offsets.append(&mut added);
+        response.offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
         self.move_past_gaps(&mut response.offsets).await;
         Ok(Response::new(response))
     }

@@ -94,7 +94,7 @@ impl Coordinator {
     async fn places_in(&self, shard: &ShardHandle, group: &str, topic: &Topic) -> Result<Vec<i64>> {
         let topics = vec![TopicPartitions { topic: topic.name.clone(), partitions: Vec::new() }];
         let request = FetchOffsetsRequest { group: group.to_owned(), topics, require_stable: false };
-        let committed = shard.call(move |shard, _| shard.fetch_offsets(&request)).await?.offsets;
+        let committed = shard.read_latest(move |shard, _| shard.fetch_offsets(&request)).await?.offsets;
         if committed.is_empty() {
             let message = format!("group {group:?} has no offsets for topic {:?}", topic.name);
             return Err(Error::new(ErrorCode::NoCommittedOffset, message));

@@ -32,8 +32,11 @@ impl Survey for Coordinator {
 impl Coordinator {
     async fn survey_shard(&self, shard: ShardHandle, scrape: &Scrape) {
         let groups = shard.call(|shard, _| Ok(shard.list())).await.unwrap_or_default();
-        let survey = async |name| {
-            let Ok(group) = self.describe_with_lag(&shard, name).await else { return };
+        let survey = async |name: String| {
+            // Unlike a client's read this confirms nothing: a write that failed would unload the shard.
+            let described = shard.call(move |shard, now| shard.describe(&name, now)).await;
+            let Ok((description, partitions)) = described else { return };
+            let group = self.with_lag(description, partitions).await;
             survey_group(scrape, &group);
             self.survey_retention(scrape, &group).await;
         };

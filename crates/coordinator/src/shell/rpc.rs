@@ -46,7 +46,7 @@ impl GroupService for Coordinator {
     async fn fetch_offsets(&self, request: Request<FetchOffsetsRequest>) -> Answer<FetchOffsetsResponse> {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
-        let mut response = shard.call(move |shard, _| shard.fetch_latest_offsets(&request)).await?;
+        let mut response = shard.read_latest(move |shard, _| shard.fetch_offsets(&request)).await?;
         self.move_past_gaps(&mut response.offsets).await;
         Ok(Response::new(response))
     }
@@ -124,7 +124,7 @@ impl Coordinator {
         request: Arc<ResetOffsetsRequest>,
     ) -> Result<ResetOffsetsResponse> {
         let planned = request.clone();
-        let needed = match shard.call(move |shard, now| shard.plan_reset(&planned, now)).await? {
+        let needed = match shard.read_latest(move |shard, now| shard.plan_reset(&planned, now)).await? {
             ResetPlan::Done(response) => return Ok(response),
             ResetPlan::Inspect(needed) => needed,
         };

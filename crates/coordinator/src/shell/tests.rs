@@ -1,16 +1,20 @@
 //! The shell over real gRPC, against a one-partition broker that fails when told to.
 
+use anabranch_api::internal::kafka_group_service_server::KafkaGroupService;
 use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
 use anabranch_api::internal::*;
 use anabranch_api::transport;
 use anabranch_api::v1::group_service_client::GroupServiceClient;
-use anabranch_api::v1::join_group_request::Request as Say;
+use anabranch_api::v1::join_group_request::{Join, Request as Say};
 use anabranch_api::v1::join_group_response::Response as Heard;
-use anabranch_api::v1::{DescribeGroupRequest, FetchOffsetsRequest, JoinGroupRequest, ListGroupsRequest};
+use anabranch_api::v1::{
+    DescribeGroupRequest, FetchOffsetsRequest, JoinGroupRequest, ListGroupsRequest, ResetOffsetsRequest,
+    TopicPartitions,
+};
 use anabranch_record::{BatchHeader, HEADER_LEN, Offset};
 use anabranch_service::{Port, bind, image, now_ms, serve_grpc};
 use parking_lot::Mutex;
-use tokio_stream::StreamExt;
+use tokio_stream::{Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
@@ -22,6 +26,8 @@ use crate::shard::tests::{commit, join, put_topic};
 #[derive(Debug, Default)]
 struct Log {
     bytes: Vec<u8>,
+    /// What inspections give as the start of any partition.
+    start: i64,
     end: i64,
     claims: Vec<i32>,
     /// The next append is stored, and then answered with a timeout.
@@ -66,7 +72,12 @@ impl PartitionService for Broker {
     async fn inspect(&self, request: Request<InspectRequest>) -> Result<Response<InspectResponse>, Status> {
         let found = Some(FoundRecord { offset: 4, timestamp_ms: now_ms() - 60_000, leader_epoch: None });
         let results = vec![
-            Inspected { high_watermark: 10, found, ..Inspected::default() };
+            Inspected {
+                log_start_offset: self.0.lock().start,
+                high_watermark: 10,
+                found,
+                ..Inspected::default()
+            };
             request.get_ref().inspections.len()
         ];
         Ok(Response::new(InspectResponse { results }))
@@ -168,15 +179,64 @@ async fn a_shard_that_has_been_replaced_unawares_gives_no_stable_offsets() {
     assert_eq!(code(client.fetch_offsets(stable()).await), ErrorCode::CoordinatorNotAvailable);
 }
 
+/// A coordinator that has a group with one commit and one member, and does not know that it has been replaced.
+async fn replaced_unawares() -> (Supervisor, GroupServiceClient<Channel>) {
+    let (broker, supervisor, mut client) = start().await;
+    client.commit_offsets(commit("", 0, "t", 0, 1)).await.unwrap();
+    client.join_group(stream_of(join("a", &["t"]))).await.unwrap();
+    broker.0.lock().claims.push(4);
+    (supervisor, client)
+}
+
+fn stream_of(join: Join) -> impl Stream<Item = JoinGroupRequest> {
+    tokio_stream::once(JoinGroupRequest { request: Some(Say::Join(join)) }).chain(tokio_stream::pending())
+}
+
+#[tokio::test]
+async fn a_shard_that_has_been_replaced_unawares_gives_offsets_to_no_call() {
+    let unavailable = ErrorCode::CoordinatorNotAvailable;
+    let (_supervisor, mut client) = replaced_unawares().await;
+    let fetch = FetchOffsetsRequest { group: "g".into(), ..Default::default() };
+    assert_eq!(code(client.fetch_offsets(fetch).await), unavailable);
+
+    let (_supervisor, mut client) = replaced_unawares().await;
+    assert_eq!(code(client.describe_group(DescribeGroupRequest { group: "g".into() }).await), unavailable);
+
+    let (_supervisor, mut client) = replaced_unawares().await;
+    let dry_run = ResetOffsetsRequest { group: "g".into(), dry_run: true, ..Default::default() };
+    assert_eq!(code(client.reset_offsets(dry_run).await), unavailable);
+
+    let (_supervisor, mut client) = replaced_unawares().await;
+    assert_eq!(code(client.join_group(stream_of(join("a", &["t"]))).await), unavailable);
+
+    let (supervisor, _client) = replaced_unawares().await;
+    let fetch = FetchKafkaOffsetsRequest { group: "g".into(), member_epoch: -1, ..Default::default() };
+    assert_eq!(code(supervisor.coordinator.fetch_kafka_offsets(Request::new(fetch)).await), unavailable);
+}
+
+#[tokio::test]
+async fn kafkas_fetch_gives_an_added_partition_the_start_of_its_log() {
+    let (broker, mut supervisor, mut client) = start().await;
+    broker.0.lock().start = 3;
+    client.commit_offsets(commit("", 0, "t", 0, 9)).await.unwrap();
+    let mut image = Image::clone(&supervisor.coordinator.image());
+    put_topic(&mut image, "t", 2);
+    supervisor.act_on(Arc::new(image), true);
+
+    let topics = vec![TopicPartitions { topic: "t".into(), partitions: vec![1, 0, 2] }];
+    let fetch =
+        FetchKafkaOffsetsRequest { group: "g".into(), topics, member_epoch: -1, ..Default::default() };
+    let fetched = supervisor.coordinator.fetch_kafka_offsets(Request::new(fetch)).await.unwrap().into_inner();
+    let offsets: Vec<_> = fetched.offsets.iter().map(|one| (one.partition, one.offset)).collect();
+    assert_eq!(offsets, [(0, 9), (1, 3)]);
+}
+
 #[tokio::test]
 async fn a_stream_gets_its_assignment_and_ends_retriably_when_the_shard_is_taken_away() {
     let (_broker, mut supervisor, mut client) = start().await;
-    let requests = |join| {
-        tokio_stream::once(JoinGroupRequest { request: Some(Say::Join(join)) }).chain(tokio_stream::pending())
-    };
-    assert_eq!(code(client.join_group(requests(join("", &["t"]))).await), ErrorCode::InvalidRequest);
+    assert_eq!(code(client.join_group(stream_of(join("", &["t"]))).await), ErrorCode::InvalidRequest);
 
-    let mut responses = client.join_group(requests(join("a", &["t"]))).await.unwrap().into_inner();
+    let mut responses = client.join_group(stream_of(join("a", &["t"]))).await.unwrap().into_inner();
     let first = responses.message().await.unwrap().unwrap().response;
     assert!(matches!(first, Some(Heard::Assignment(assignment)) if assignment.topics[0].topic == "t"));
     supervisor.act_on(supervisor.coordinator.image(), false);

@@ -60,6 +60,29 @@ fn is_ending(transaction: &StoredTransaction) -> bool {
     matches!(transaction.state(), State::PrepareCommit | State::PrepareAbort)
 }
 
+/// Panics if a handler's change to an id would break an invariant. No request can cause that, only a bug.
+fn assert_may_follow(old: &StoredTransaction, new: &StoredTransaction) {
+    if is_ending(old) {
+        assert_eq!(new.state(), old.state(), "a decision stands until its markers are written");
+        assert_eq!(new.partitions, old.partitions, "a decided transaction takes no further partition");
+    }
+    if old.state() != State::Ongoing && new.state() == State::Ongoing {
+        assert_ne!(new.number, old.number, "each transaction has a number of its own");
+    } else {
+        assert_eq!(new.number, old.number, "a transaction keeps its number");
+    }
+    if old.state() == State::Ongoing {
+        assert_ne!(new.state(), State::Empty, "an open transaction ends with a decision");
+        assert!(
+            new.partitions.len() >= old.partitions.len(),
+            "every partition of a transaction gets its marker"
+        );
+    }
+    if is_ending(new) {
+        assert!(new.marked.is_some(), "a marker has a producer");
+    }
+}
+
 impl TransactionReplay {
     /// Takes up what the last coordinator left: markers are sent again, and timeouts run on from where they were.
     pub fn finish(self, image: Arc<Image>, now: Time) -> Transactions {
@@ -168,6 +191,9 @@ impl Transactions {
 
     fn write(&mut self, id: &str, mut stored: StoredTransaction, now: Time) {
         let id = self.ids.get_key_value(id).map_or_else(|| id.into(), |(id, _)| id.clone());
+        if let Some(old) = self.ids.get(&id) {
+            assert_may_follow(old, &stored);
+        }
         stored.update_time_ms = now.wall_ms;
         self.unwritten.remove(&id);
         self.records.push(store::encode(&id, Some(&stored)));

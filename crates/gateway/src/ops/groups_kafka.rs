@@ -106,8 +106,12 @@ impl Gateway {
     pub async fn fetch_kafka_offsets(
         &self,
         caller: &Caller,
-        request: FetchKafkaOffsetsRequest,
+        mut request: FetchKafkaOffsetsRequest,
     ) -> Result<FetchKafkaOffsetsResponse> {
+        let image = self.broker.image();
+        for topic in request.topics.iter().filter_map(|asked| image.topic(&asked.topic)) {
+            request.partition_counts.insert(topic.name.clone(), topic.partition_count() as i32);
+        }
         let mut response = forward!(self, ask_coordinator, fetch_kafka_offsets, Describe, caller, request)?;
         self.keep_visible(caller, &mut response.offsets, |offset| &offset.topic);
         Ok(response)

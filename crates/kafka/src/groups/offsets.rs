@@ -135,6 +135,7 @@ async fn fetch_group(
         topics: topics.collect(),
         member_id: asked.member_id.as_deref().unwrap_or("").to_owned(),
         member_epoch: asked.member_epoch,
+        ..FetchKafkaOffsetsRequest::default()
     };
     let FetchKafkaOffsetsResponse { offsets, pending } =
         call.gateway.fetch_kafka_offsets(&call.caller, fetch).await?;

@@ -229,6 +229,7 @@ impl Edit<'_> {
             (response.leader, response.members) = (old.to_string(), Vec::new());
         }
         self.renew_session(&id);
+        self.take_up_classic_topics();
         self.schedule_expiry();
         self.answer(ticket, Ok(Answer::Joined(response)));
     }

@@ -120,6 +120,7 @@ impl Edit<'_> {
             self.renew_session(&id);
         }
         self.await_syncs();
+        self.take_up_classic_topics();
         self.schedule_expiry();
     }
 
@@ -219,7 +220,9 @@ impl Edit<'_> {
         match self.group.phase() {
             ClassicPhase::Preparing => self.set_phase_timer(self.group.classic.rebalance_timeout_ms()),
             ClassicPhase::Completing => self.await_syncs(),
-            ClassicPhase::Stable | ClassicPhase::Unspecified => {}
+            // The first release kept baselines only for the topics that a classic group had committed to.
+            ClassicPhase::Stable => self.take_up_classic_topics(),
+            ClassicPhase::Unspecified => {}
         }
     }
 }

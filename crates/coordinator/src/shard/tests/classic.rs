@@ -91,7 +91,7 @@ impl Rig {
         response.get_refused(0).map_or(Ok(()), Err)
     }
 
-    fn joined(&self, ticket: Ticket) -> JoinClassicResponse {
+    pub(super) fn joined(&self, ticket: Ticket) -> JoinClassicResponse {
         match &self.answers[&ticket] {
             Ok(Answer::Joined(joined)) => joined.clone(),
             other => panic!("a join got {other:?}"),

@@ -1,5 +1,6 @@
 //! A shard in virtual time, with its log and the members' view of it.
 
+mod added_partitions;
 mod classic;
 mod classic_histories;
 mod heartbeats;

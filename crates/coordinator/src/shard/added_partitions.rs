@@ -1,0 +1,113 @@
+//! Partitions that were added after a group took their topic up. The group starts each at its first record, whatever
+//! its reset policy, or it would skip what was written before a member noticed the partition.
+//!
+//! A topic's *baseline* is its partition count when the group took it up. Partitions from there on were added later.
+
+use std::collections::BTreeSet;
+
+use anabranch_api::TopicId;
+use anabranch_api::internal::{FetchKafkaOffsetsRequest, StoredOffset};
+use anabranch_api::v1::CommittedOffset;
+
+use super::group::Group;
+use super::{Edit, Shard};
+use crate::model::Partition;
+use crate::store::Change;
+
+impl Group {
+    pub(super) fn is_added_later(&self, partition: Partition) -> bool {
+        self.baselines.get(&partition.topic).is_some_and(|baseline| partition.index >= *baseline)
+    }
+}
+
+impl Shard {
+    /// The added partitions that a request names and that have no committed offset, each with offset 0. Kafka's
+    /// protocols cannot tell a client where to start in any other way.
+    pub(crate) fn added_partition_offsets(&self, request: &FetchKafkaOffsetsRequest) -> Vec<CommittedOffset> {
+        let Some(group) = self.groups.get(request.group.as_str()) else { return Vec::new() };
+        let mut seen = BTreeSet::new();
+        let mut offsets = Vec::new();
+        for asked in &request.topics {
+            let Some(topic) = self.world.image.topic(&asked.topic) else { continue };
+            let count_at_broker = request.partition_counts.get(&asked.topic).copied().unwrap_or(0);
+            let count = count_at_broker.max(topic.partition_count() as i32);
+            for &index in asked.partitions.iter().filter(|index| **index < count) {
+                let partition = Partition { topic: topic.id, index };
+                if group.is_added_later(partition)
+                    && !group.offsets.contains_key(&partition)
+                    && seen.insert(partition)
+                {
+                    offsets.push(CommittedOffset {
+                        topic: topic.name.clone(),
+                        topic_id: topic.id.to_bytes(),
+                        partition: index,
+                        ..CommittedOffset::default()
+                    });
+                }
+            }
+        }
+        offsets
+    }
+}
+
+impl Edit<'_> {
+    /// From now on, partitions that are added to `topic` count as added later.
+    pub(super) fn take_up(&mut self, topic: TopicId) {
+        if !self.group.baselines.contains_key(&topic) {
+            let count = self.world.image.topics.get(&topic).map_or(0, |topic| topic.partition_count());
+            self.write(Change::Baseline(topic, Some(count as i32)));
+        }
+    }
+
+    /// The group subscribed before `topic` existed, so all its partitions count as added later.
+    pub(super) fn take_up_created(&mut self, topic: TopicId) {
+        if !self.group.baselines.contains_key(&topic) {
+            self.write(Change::Baseline(topic, Some(0)));
+        }
+    }
+
+    /// Takes up the topics that classic members subscribe to. They may read for long before they commit.
+    pub(super) fn take_up_classic_topics(&mut self) {
+        for topic in self.group.classic_topics(&self.world.image).unwrap_or_default() {
+            self.take_up(topic);
+        }
+        self.drop_idle_baselines();
+    }
+
+    /// Forgets the topics that the group neither subscribes to nor has offsets for.
+    pub(super) fn drop_idle_baselines(&mut self) {
+        let group = &*self.group;
+        let mut idle: Vec<_> =
+            group.baselines.keys().copied().filter(|id| !group.has_offsets_for(*id)).collect();
+        if !idle.is_empty() {
+            let in_use = group.topics_in_use(&self.world.image);
+            idle.retain(|topic| !in_use.has(*topic));
+        }
+        for topic in idle {
+            self.write(Change::Baseline(topic, None));
+        }
+    }
+
+    /// Call it after offsets were deleted or have expired. Their partitions then follow the reset policy, as in Kafka,
+    /// and are not read from the start again.
+    pub(super) fn raise_baselines_past(&mut self, removed: &[Partition]) {
+        self.drop_idle_baselines();
+        let removed: BTreeSet<_> = removed.iter().copied().collect();
+        for &last in removed.iter().rev() {
+            if !self.group.is_added_later(last) {
+                continue;
+            }
+            // Unread partitions that fall below the new baseline keep their start, as a committed offset.
+            for index in self.group.baselines[&last.topic]..last.index {
+                let partition = Partition { topic: last.topic, index };
+                if !removed.contains(&partition) && !self.group.offsets.contains_key(&partition) {
+                    self.store_offset(
+                        partition,
+                        StoredOffset { time_ms: self.now.wall_ms, ..StoredOffset::default() },
+                    );
+                }
+            }
+            self.write(Change::Baseline(last.topic, Some(last.index + 1)));
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! What must hold of every change that a handler makes to a group.
+//!
+//! Replay is not checked: compaction can leave records in an order that no handler wrote them in.
+
+use super::group::Group;
+use crate::model::{MemberId, Share};
+use crate::store::Change;
+
+impl Group {
+    /// Panics if `change` would break an invariant. No request can cause that, only a bug.
+    pub(super) fn assert_may_apply(&self, change: &Change) {
+        match change {
+            Change::Info(Some(info)) => assert!(info.epoch >= self.epoch(), "a group's epoch never falls"),
+            Change::Info(None) => {
+                assert_eq!(self.member_count(), 0, "only an empty group is removed");
+                assert!(self.offsets.is_empty(), "a group is removed after its offsets");
+            }
+            Change::Member(_, Some(_)) => {
+                assert!(self.classic.members.is_empty(), "a group's members are of one type")
+            }
+            Change::ClassicMember(_, Some(_)) => {
+                assert!(self.members.is_empty(), "a group's members are of one type")
+            }
+            Change::Share(id, Some(share)) => self.assert_may_hold(id, share),
+            Change::LastCommit(id, Some(_)) => {
+                assert!(self.members.contains_key(id), "only a member has a last commit")
+            }
+            Change::Offset(partition, Some(_)) => {
+                assert!(self.info.is_some(), "an offset belongs to a group that exists");
+                assert!(self.baselines.contains_key(&partition.topic), "a topic with offsets has a baseline");
+            }
+            Change::Transaction(_, Some(transaction)) => assert!(
+                transaction.end_time_ms.is_none() || transaction.offsets.is_empty(),
+                "a transaction that has ended holds no offsets"
+            ),
+            _ => {}
+        }
+    }
+
+    fn assert_may_hold(&self, id: &MemberId, share: &Share) {
+        let member = self.members.get(id).expect("only a member has an assignment");
+        assert!(share.epoch >= member.share.epoch, "a member's epoch never falls");
+        assert!(share.target.is_sorted(), "a target is sorted");
+        for (partition, hold) in &share.held {
+            assert!(self.owners.get(partition).is_none_or(|owner| owner == id), "a partition has one owner");
+            assert!(hold.assigned <= share.epoch, "a partition is not assigned in an epoch to come");
+        }
+    }
+}
