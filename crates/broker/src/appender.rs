@@ -11,7 +11,6 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::{BatchHeader, Compression, Limits, Offset, ValidBatch, validate};
 use anabranch_service::admission::Lease;
 use anabranch_service::config::TopicConfig;
-use anabranch_service::now_ms;
 use bytes::Bytes;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::task::block_in_place;
@@ -180,7 +179,7 @@ impl Appender {
     }
 
     fn check_and_queue(&mut self, appends: Vec<Append>) -> Result<()> {
-        let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), now_ms());
+        let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), self.replicas.clock.now_ms());
         let (since, lease) = (Instant::now(), self.lease.take().map(Arc::new));
         for Append { id, partition, round, acks, batch, writer_epoch, permit } in appends {
             let sequenced = SequencedBatch::new(&self.replicas.refused_batches, partition, &batch);

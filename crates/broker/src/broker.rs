@@ -8,16 +8,17 @@ use std::time::Duration;
 use anabranch_api::internal::Role;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_log::{Cut, RealDisk, Store, StoreOptions};
-use anabranch_service::{DataDir, Holder, Image, Membership, MetadataClient, Registration, Reserve, Running};
+use anabranch_service::{
+    DataDir, Holder, Image, Membership, MetadataClient, Registration, Reserve, Running, StoredVersion,
+};
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::duties::{self, Roles};
 use crate::errors::{self, blocking};
-use crate::space::Space;
 use crate::threads::{self, Threads};
-use crate::{Appender, Reader, Replicas, replication};
+use crate::{Appender, Reader, Replicas, Setup, isolation, replication};
 
 /// The free space below which clients' writes are refused, unless the operator says otherwise.
 pub const DEFAULT_MIN_FREE_BYTES: u64 = 64 << 20;
@@ -84,8 +85,14 @@ impl Storage {
                     set_aside.display()
                 );
             }
-            let mut replicas = Replicas::new(id, store.clone(), threads::writer_count());
-            replicas.space = Some(Space::new(store, reserve, id, min_free_bytes));
+            let setup = Setup {
+                writers: threads::writer_count(),
+                clock: Arc::default(),
+                min_free_bytes,
+                reserve: Some(reserve),
+                stored_version: StoredVersion::new(&path).read()?,
+            };
+            let replicas = Replicas::new(id, store, setup);
             Ok(Self { dir, replicas: Arc::new(replicas), intact_since_epoch: read_clean_stop(&path).unwrap_or(0) })
         })
         .await?
@@ -107,6 +114,7 @@ pub struct Broker {
 pub(crate) struct Inner {
     pub(crate) replicas: Arc<Replicas>,
     pub(crate) images: watch::Receiver<Arc<Image>>,
+    is_cut_off: watch::Receiver<bool>,
     membership: Membership,
     threads: Threads,
 }
@@ -125,6 +133,7 @@ impl Broker {
             rack: config.rack,
             intact_since_epoch,
             holder: Some(replicas.clone()),
+            clock: replicas.clock.clone(),
         };
         let membership = Membership::join(&config.metadata, registration, running).await?;
         let cluster_id = membership.cluster_id().to_owned();
@@ -133,11 +142,22 @@ impl Broker {
         let (applied, images) = watch::channel(Arc::default());
         let (threads, image) = (Threads::start(&replicas)?, membership.images().borrow().clone());
         let roles = Arc::new(Roles { replicas: replicas.clone(), membership: membership.clone(), applied });
-        let broker =
-            Self { inner: Arc::new(Inner { replicas: replicas.clone(), images, membership, threads }) };
+        let (cut_off, is_cut_off) = watch::channel(false);
+        let inner =
+            Inner { replicas: replicas.clone(), images: images.clone(), is_cut_off, membership, threads };
+        let broker = Self { inner: Arc::new(inner) };
         roles.clone().catch_up(image).await?;
 
-        running.spawn_until_shutdown(duties::propose(replicas, MetadataClient::new(&config.metadata)?));
+        let metadata = MetadataClient::new(&config.metadata)?;
+        let stored = StoredVersion::new(dir.path());
+        running.spawn_until_shutdown(duties::store_versions(
+            replicas.clone(),
+            metadata.clone(),
+            images,
+            stored,
+        ));
+        running.spawn_until_shutdown(duties::propose(replicas.clone(), metadata));
+        running.spawn_until_shutdown(isolation::watch_peers(replicas, cut_off));
         running.spawn_until_shutdown(replication::follow_leaders(broker.clone()));
         crate::metrics::include(&broker, running);
         let (shutdown, stopping) = (running.shutdown().clone(), broker.clone());
@@ -188,6 +208,11 @@ impl Broker {
 
     pub fn id(&self) -> NodeId {
         self.inner.replicas.id()
+    }
+
+    /// True while this broker may have been replaced and cannot learn by whom. Its clients must ask another.
+    pub fn is_cut_off(&self) -> watch::Receiver<bool> {
+        self.inner.is_cut_off.clone()
     }
 
     /// The metadata that this broker has acted on.

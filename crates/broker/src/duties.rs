@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anabranch_api::Result;
 use anabranch_api::internal::ProposeRequest;
-use anabranch_service::{Image, Membership, MetadataClient};
+use anabranch_service::{Image, Membership, MetadataClient, StoredVersion};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -72,6 +72,40 @@ pub(crate) async fn propose(replicas: Arc<Replicas>, metadata: MetadataClient) -
         };
         if let Some(request) = request.filter(|_| calls.len() < MAX_PROPOSE_CALLS) {
             calls.spawn(send(metadata.clone(), request));
+        }
+    }
+}
+
+/// Records in the data directory each version of the metadata that has been applied, or the latest of several.
+pub(crate) async fn store_versions(
+    replicas: Arc<Replicas>,
+    metadata: MetadataClient,
+    mut images: watch::Receiver<Arc<Image>>,
+    mut file: StoredVersion,
+) -> Result<()> {
+    let mut calls = JoinSet::new();
+    loop {
+        let version = images.borrow_and_update().version;
+        let storing = replicas.clone();
+        let store = move || {
+            let written = file.write(version).or_else(|_| {
+                storing.make_room();
+                file.write(version)
+            });
+            if let Err(error) = &written {
+                tracing::warn!("{error}");
+            }
+            let request = storing.note_stored_version(version, written.is_ok());
+            (file, request)
+        };
+        let request;
+        (file, request) = blocking(store).await?;
+        while calls.try_join_next().is_some() {}
+        if let Some(request) = request.filter(|_| calls.is_empty()) {
+            calls.spawn(send(metadata.clone(), request));
+        }
+        if images.changed().await.is_err() {
+            return Ok(());
         }
     }
 }

@@ -96,6 +96,10 @@ impl Survey for Watched {
     }
 
     fn obstacle(&self) -> Option<String> {
+        if *self.broker.is_cut_off().borrow() {
+            let cause = self.broker.inner.replicas.isolation().unwrap_or("is cut off");
+            return Some(format!("broker {} {cause}", self.broker.id()));
+        }
         self.readiness.obstacle(self.broker.id(), &self.broker.image())
     }
 }

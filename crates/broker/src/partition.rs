@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 
-use anabranch_api::internal::PartitionKey;
+use anabranch_api::internal::{LogEnd, PartitionKey};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_log::{Appended, Log, LogId};
 use anabranch_record::{LeaderEpoch, Offset};
@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::Isolation;
 use crate::appender::{Acks, Reply, Stored};
+use crate::contact::Contact;
 use crate::inbox::{Inbox, Wakers};
 use crate::leader::{self, Progress, Terms};
 
@@ -53,12 +54,17 @@ impl TryFrom<Option<PartitionKey>> for PartitionId {
     }
 }
 
+pub(crate) fn log_end(log: &Log) -> LogEnd {
+    LogEnd { last_epoch: log.latest_epoch().map_or(-1, |epoch| epoch.0), offset: log.end_offset().0 }
+}
+
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
 
 pub(crate) struct Partition {
     pub(crate) id: PartitionId,
     topic: String,
     broker: NodeId,
+    contact: Arc<Contact>,
     pub(crate) internal: bool,
     pub(crate) log: Arc<Log>,
     pub(crate) traffic: Arc<crate::metrics::Traffic>,
@@ -67,6 +73,8 @@ pub(crate) struct Partition {
     pub(crate) review_queued: AtomicBool,
     /// The last leader epoch in which it was a follower whose log the leader accepted, or -1.
     pub(crate) copied_in_epoch: AtomicI64,
+    /// The last leader epoch whose leader lacked committed records of this log, or -1.
+    pub(crate) conflict_in_epoch: AtomicI64,
     /// Its latest subscription. A stream that has been replaced may still be at work, and must leave the log alone.
     pub(crate) subscription: AtomicU64,
     /// That its log is offline has been logged.
@@ -125,6 +133,7 @@ impl Partition {
         broker: NodeId,
         log: Arc<Log>,
         config: Arc<TopicConfig>,
+        contact: Arc<Contact>,
     ) -> Self {
         // Until the other replicas have been heard of.
         log.set_replicated_offset(Offset::ZERO);
@@ -139,12 +148,14 @@ impl Partition {
             id,
             topic: topic.name.clone(),
             broker,
+            contact,
             internal: topic.internal,
             log,
             traffic: crate::metrics::Traffic::of(&topic.name),
             sync_queued: AtomicBool::new(false),
             review_queued: AtomicBool::new(false),
             copied_in_epoch: AtomicI64::new(-1),
+            conflict_in_epoch: AtomicI64::new(-1),
             subscription: AtomicU64::new(0),
             failure_logged: AtomicBool::new(false),
             changing: Mutex::new(()),
@@ -152,9 +163,11 @@ impl Partition {
         }
     }
 
+    /// Fails unless this broker leads, and is sure that it has not been replaced.
     pub(crate) fn leading(&self) -> Result<Leading> {
         let state = self.state.lock();
         let Role::Leader(leader) = &state.role else { return Err(self.not_leader()) };
+        self.check_confirmed(leader)?;
         Ok(Leading {
             epoch: leader.epoch(),
             high_watermark: leader.high_watermark(),
@@ -164,6 +177,25 @@ impl Partition {
             takes_appends: leader.takes_appends(),
             config: state.config.clone(),
         })
+    }
+
+    fn check_confirmed(&self, leader: &Leader) -> Result<()> {
+        if leader.has_named_successor() {
+            return Err(Error::new(
+                ErrorCode::NotLeader,
+                format!("broker {} is handing {self} over", self.broker),
+            ));
+        }
+        let Some(silent) =
+            self.contact.first_unconfirmed(self.id, leader.epoch(), leader.possible_successors())
+        else {
+            return Ok(());
+        };
+        let message = format!(
+            "broker {} may no longer lead {self}: neither the metadata service nor broker {silent} confirms it",
+            self.broker
+        );
+        Err(Error::new(ErrorCode::NotLeader, message))
     }
 
     fn not_leader(&self) -> Error {
@@ -200,15 +232,21 @@ impl Partition {
         }
     }
 
-    /// Takes the role that the metadata gives this broker, if any.
-    pub(crate) fn set_role(&self, assigned: Option<&image::Partition>, config: Option<Arc<TopicConfig>>) {
+    /// Takes the role that this version of the metadata gives this broker, if any.
+    pub(crate) fn set_role(
+        &self,
+        assigned: Option<(&image::Partition, u64)>,
+        config: Option<Arc<TopicConfig>>,
+    ) {
         let mut wakers = Wakers::default();
         let (_changing, mut state) = (self.changing.lock(), self.state.lock());
         if let Some(config) = config {
             state.config = config;
         }
-        let terms = assigned.filter(|assigned| assigned.leader == Some(self.broker)).map(|assigned| Terms {
+        let led = assigned.filter(|(assigned, _)| assigned.leader == Some(self.broker));
+        let terms = led.map(|(assigned, image_version)| Terms {
             partition: assigned.clone(),
+            image_version,
             min_in_sync: assigned.min_in_sync(state.config.min_insync_replicas),
             write_caching: state.config.write_caching,
         });
@@ -226,7 +264,7 @@ impl Partition {
                     abandon(leader, &Error::new(ErrorCode::TimedOut, message), &mut wakers);
                 }
                 let followed = assigned
-                    .and_then(|assigned| Some((assigned.leader?, LeaderEpoch(assigned.leader_epoch))));
+                    .and_then(|(assigned, _)| Some((assigned.leader?, LeaderEpoch(assigned.leader_epoch))));
                 *role = match (terms, followed) {
                     (Some(terms), _) => Role::Leader(Box::new(Leader::new(
                         self.broker,
@@ -322,6 +360,10 @@ impl Partition {
         let state = &mut *self.state.lock();
         let Role::Leader(leader) = &mut state.role else { return };
         leader.tick();
+        if let Err(doubt) = self.check_confirmed(leader) {
+            abandon(leader, &Error::new(ErrorCode::TimedOut, doubt.message()), wakers);
+            state.readers.tell(wakers);
+        }
         let told = news(leader);
         self.settle(state, wakers);
         if std::mem::replace(&mut state.last_news, told) != told {

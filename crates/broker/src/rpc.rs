@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
 use anabranch_api::internal::{
-    AppendRequest, AppendResponse, InspectRequest, InspectResponse, ReadRequest, ReadResponse, TrimRequest,
-    TrimResponse, WriteMarkersRequest, WriteMarkersResponse,
+    AppendRequest, AppendResponse, ConfirmLeadershipRequest, ConfirmLeadershipResponse, InspectRequest,
+    InspectResponse, ReadRequest, ReadResponse, TrimRequest, TrimResponse, WriteMarkersRequest,
+    WriteMarkersResponse,
 };
 use anabranch_api::{Result, sized};
 use anabranch_log::ReadError;
@@ -105,6 +106,14 @@ impl PartitionService for Broker {
         request: Request<WriteMarkersRequest>,
     ) -> Result<Response<WriteMarkersResponse>, Status> {
         Ok(Response::new(Broker::write_markers(self, request.into_inner()).await?))
+    }
+
+    async fn confirm_leadership(
+        &self,
+        request: Request<ConfirmLeadershipRequest>,
+    ) -> Result<Response<ConfirmLeadershipResponse>, Status> {
+        let replicas = self.inner.replicas.clone();
+        Ok(Response::new(blocking(move || replicas.confirm_leadership(request.get_ref())).await??))
     }
 
     async fn trim(&self, request: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {

@@ -1,6 +1,8 @@
 //! Stops clients from filling the last of the disk, which the cluster needs for its own state.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_log::Store;
@@ -9,27 +11,44 @@ use parking_lot::Mutex;
 
 /// The disk is measured again after this much has been written.
 const MEASURE_EVERY_BYTES: u64 = 16 << 20;
+/// A disk counts as full with less than the first to spare, or once a write is refused, and until it has the second.
+const FULL_BELOW_BYTES: u64 = 1 << 20;
+const ROOM_AGAIN_BYTES: u64 = 16 << 20;
 
-/// Every method blocks on the disk.
+/// Every method but [`problem`](Self::problem) blocks on the disk.
 #[derive(Debug)]
 pub(crate) struct Space {
     store: Arc<Store>,
-    reserve: Reserve,
+    reserve: Option<Reserve>,
     broker: NodeId,
     min_free_bytes: u64,
     state: Mutex<State>,
+    /// Other brokers lead in this one's place meanwhile, so it changes seldom.
+    is_full: AtomicBool,
 }
 
 #[derive(Debug, Default)]
 struct State {
     /// What may be written before the next measurement.
     allowance_bytes: u64,
-    full: bool,
+    is_refusing: bool,
 }
 
 impl Space {
-    pub(crate) fn new(store: Arc<Store>, reserve: Reserve, broker: NodeId, min_free_bytes: u64) -> Self {
-        Self { store, reserve, broker, min_free_bytes, state: Mutex::default() }
+    pub(crate) fn new(
+        store: Arc<Store>,
+        reserve: Option<Reserve>,
+        broker: NodeId,
+        min_free_bytes: u64,
+    ) -> Self {
+        Self {
+            store,
+            reserve,
+            broker,
+            min_free_bytes,
+            state: Mutex::default(),
+            is_full: AtomicBool::new(false),
+        }
     }
 
     /// Whether clients may write this much.
@@ -39,8 +58,9 @@ impl Space {
             // If it cannot be measured, the write itself will tell.
             let free = self.store.available_bytes().unwrap_or(u64::MAX);
             let spare = free.saturating_sub(self.min_free_bytes);
-            let was_full = std::mem::replace(&mut state.full, spare < bytes);
-            if state.full {
+            let was_full = std::mem::replace(&mut state.is_refusing, spare < bytes);
+            if state.is_refusing {
+                self.is_full.store(true, Relaxed);
                 let message = format!(
                     "the disk of broker {} is full: {free} bytes are free, and it keeps {} for itself; free some \
                      space, or delete records or topics",
@@ -62,7 +82,7 @@ impl Space {
 
     /// For the cluster's own writes, which may use what was held back.
     pub(crate) fn make_room(&self) {
-        if let Err(error) = self.reserve.make_room() {
+        if let Some(Err(error)) = self.reserve.as_ref().map(Reserve::make_room) {
             tracing::warn!("cannot adjust the disk reserve: {error}");
         }
     }
@@ -70,8 +90,22 @@ impl Space {
     /// Other programs use the disk too, so an allowance does not last. The reserve is refilled when it can be.
     pub(crate) fn review(&self) {
         self.state.lock().allowance_bytes = 0;
-        if self.store.available_bytes().is_ok_and(|free| free > self.min_free_bytes) {
+        let Ok(free) = self.store.available_bytes() else { return };
+        match free.saturating_sub(self.min_free_bytes) {
+            ..FULL_BELOW_BYTES => self.is_full.store(true, Relaxed),
+            FULL_BELOW_BYTES..ROOM_AGAIN_BYTES => {}
+            ROOM_AGAIN_BYTES.. => self.is_full.store(false, Relaxed),
+        }
+        if free > self.min_free_bytes {
             self.make_room();
         }
+    }
+
+    /// What the cluster's health is to say, if the disk is full.
+    pub(crate) fn problem(&self) -> Option<String> {
+        self.is_full.load(Relaxed).then(|| {
+            let dir = self.store.dir().display();
+            format!("the disk of {dir} is full; free some space, or delete records or topics")
+        })
     }
 }

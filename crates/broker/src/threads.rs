@@ -6,12 +6,10 @@ use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_log::StoreError;
-use anabranch_service::now_ms;
 use parking_lot::Mutex;
 
 use crate::Replicas;
 use crate::queue::Queue;
-use crate::space::Space;
 
 const MAX_WRITERS: usize = 8;
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
@@ -36,7 +34,7 @@ impl Threads {
         for writer in 0..replicas.jobs.len() {
             threads.spawn("writer", move |replicas| {
                 while replicas.jobs[writer].wait() {
-                    replicas.write_queued(writer, now_ms());
+                    replicas.write_queued(writer);
                 }
             })?;
         }
@@ -83,10 +81,7 @@ impl Drop for Threads {
 fn maintain(open: &Queue<()>, replicas: &Replicas) {
     let mut last_errors = Vec::new();
     while open.stays_open_for(MAINTENANCE_INTERVAL) {
-        replicas.space.iter().for_each(Space::review);
-        // A failure is logged, and the next round tries again.
-        let _ = replicas.review_set_aside();
-        let errors: Vec<_> = replicas.store.maintain(now_ms()).iter().map(StoreError::to_string).collect();
+        let errors: Vec<_> = replicas.maintain().iter().map(StoreError::to_string).collect();
         if !open.stays_open_for(Duration::ZERO) {
             return;
         }

@@ -36,7 +36,7 @@ impl Broker {
 
     pub(crate) async fn write_markers(&self, request: WriteMarkersRequest) -> Result<WriteMarkersResponse> {
         let (mut appender, mut response) = (self.appender(), WriteMarkersResponse::default());
-        appender.submit_markers(request, anabranch_service::now_ms())?;
+        appender.submit_markers(request, self.inner.replicas.clock.now_ms())?;
         while appender.unanswered().0 > 0 {
             let outcomes = poll_fn(|cx| appender.poll_outcomes(cx)).await.into_iter();
             response

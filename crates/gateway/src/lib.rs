@@ -126,7 +126,13 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
         let network = Network::Listener(name);
         let other = other_protocol(gateway.clone(), network.clone());
         let (port, routes) = (
-            Port::Client { cluster_id: cluster_id.clone(), other, admission: admission.clone(), skips_tls },
+            Port::Client {
+                cluster_id: cluster_id.clone(),
+                other,
+                admission: admission.clone(),
+                skips_tls,
+                is_cut_off: broker.is_cut_off(),
+            },
             grpc::routes(&gateway, network),
         );
         for socket in sockets {

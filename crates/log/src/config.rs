@@ -10,7 +10,7 @@ pub struct LogConfig {
     pub segment_bytes: u64,
     /// A segment is sealed this long after its first append.
     pub segment_ms: i64,
-    /// A segment is deleted once its newest record is older than this.
+    /// A segment is deleted once its newest record is older than this, but not right after it arrived.
     pub retention_ms: Option<i64>,
     /// The oldest segment is deleted if the rest hold at least this much.
     pub retention_bytes: Option<u64>,

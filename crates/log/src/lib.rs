@@ -69,6 +69,7 @@ pub use fresh::{Extent, Fresh};
 pub use history::REMEMBERED_BATCHES;
 pub use layout::{FORMAT_VERSION, LogId};
 pub use log::Log;
+pub use maintain::Cleaning;
 pub use producers::ProducerStatus;
 pub use read::Read;
 pub use recovery::Cut;

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anabranch_record::Offset;
 
+use crate::retention::Ages;
 use crate::{Log, LogId, ReadError, Store, StoreError};
 
 const COMPACTION_RETRY_MS: i64 = 30_000;
@@ -20,8 +21,18 @@ const SCRUB_MIN_COST_BYTES: i64 = 32 << 10;
 /// Time between two calls beyond this earns the scrub nothing.
 const SCRUB_MAX_CREDIT_MS: i64 = 5_000;
 
+/// What maintenance may remove from a log, as far as its config asks for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cleaning {
+    Nothing,
+    Compaction,
+    CompactionAndRetention,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Maintainer {
+    /// The time of the first call whose clock was trusted.
+    started_ms: Option<i64>,
     /// The quiet log whose turn came last.
     last_turn: Option<LogId>,
     last_call_ms: Option<i64>,
@@ -52,6 +63,17 @@ impl Store {
     ///
     /// Returns what went wrong, to be logged. Failed work is tried again, unless it took its log offline.
     pub fn maintain(&self, now_ms: i64) -> Vec<StoreError> {
+        self.maintain_within(now_ms, true, &|_| Cleaning::CompactionAndRetention)
+    }
+
+    /// As [`maintain`](Self::maintain), and removes from each log only what `cleaning` allows. Unless the clock is
+    /// trusted, nothing goes for its age: no segment, no tombstone and no producer.
+    pub fn maintain_within(
+        &self,
+        now_ms: i64,
+        trusts_clock: bool,
+        cleaning: &dyn Fn(&Log) -> Cleaning,
+    ) -> Vec<StoreError> {
         let maintainer = &mut *self.maintainer.lock();
         let mut errors = Vec::new();
         if self.registry.read().closed {
@@ -63,12 +85,17 @@ impl Store {
             self.kept_logs().iter().for_each(|log| log.date_recovered_segments(now_ms));
         }
 
+        let ages =
+            trusts_clock.then(|| Ages { now_ms, started_ms: *maintainer.started_ms.get_or_insert(now_ms) });
         let looked_at = self.logs_to_look_at(maintainer);
         let mut urgent = Vec::new();
         for log in &looked_at {
             log.age(now_ms);
             let Some(config) = *log.config.read() else { continue };
-            errors.extend(log.apply_retention(&config, now_ms).err());
+            if config.delete && cleaning(log) == Cleaning::CompactionAndRetention {
+                errors.extend(log.apply_retention(&config, ages).err());
+            }
+            log.seal_if_due(&config, now_ms);
             errors.extend(log.tidy_aborted().err());
             // Before the checkpoint too, which on a full disk may need the space.
             log.remove_before_start(&mut errors);
@@ -76,14 +103,20 @@ impl Store {
                 urgent.push(log.clone());
             }
         }
-        urgent.extend(compact_some(self, maintainer, &looked_at, now_ms, &mut errors));
+        // Compaction dates tombstones as well as dropping them, so all of it needs the right time.
+        let may_compact =
+            |log: &Arc<Log>| trusts_clock && log.config().compact && cleaning(log) != Cleaning::Nothing;
+        let compactable: Vec<_> = looked_at.into_iter().filter(may_compact).collect();
+        urgent.extend(compact_some(self, maintainer, &compactable, now_ms, &mut errors));
 
         let checkpointed = if is_due(maintainer.last_checkpoint_ms, now_ms, options.checkpoint_interval_ms)
             || self.root.appended_bytes.load(Relaxed) >= options.checkpoint_bytes
             || self.journal.lock().size() >= options.journal_bytes
         {
             maintainer.last_checkpoint_ms = Some(now_ms);
-            self.kept_logs().iter().for_each(|log| log.expire_producers(now_ms));
+            if trusts_clock {
+                self.kept_logs().iter().for_each(|log| log.expire_producers(now_ms));
+            }
             self.checkpoint_all(&mut self.checkpoint.lock(), &mut errors)
         } else if !urgent.is_empty() {
             self.checkpoint_logs(&mut self.checkpoint.lock(), &urgent, &mut errors)

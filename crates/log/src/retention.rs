@@ -7,8 +7,30 @@ use anabranch_record::Offset;
 
 use crate::error::{Context, Result, StoreError};
 use crate::layout::LogFile;
-use crate::segment::Segment;
+use crate::segment::{Segment, SegmentState};
 use crate::{Log, LogConfig};
+
+/// However old its timestamps are, a record stays this long after it arrives, unless `retention.ms` is shorter.
+const MIN_STAY_MS: i64 = 5 * 60_000;
+
+/// What the age of records is measured by.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ages {
+    pub(crate) now_ms: i64,
+    /// Records that were there at the start count as arriving then. A machine that boots with a wrong clock has
+    /// usually set it right within that time.
+    pub(crate) started_ms: i64,
+}
+
+impl Ages {
+    fn has_expired(self, segment: &SegmentState, retention_ms: i64) -> bool {
+        // The distance counts, since a clock that was ahead then may have been put back.
+        let has_stayed =
+            |since_ms: i64| self.now_ms.abs_diff(since_ms) >= retention_ms.min(MIN_STAY_MS) as u64;
+        let age_ms = self.now_ms.saturating_sub(segment.newest_ms().unwrap_or(self.now_ms));
+        age_ms > retention_ms && segment.last_append_ms.is_some_and(has_stayed) && has_stayed(self.started_ms)
+    }
+}
 
 impl Log {
     /// Makes the records before `offset` unreadable, durably, and returns the start offset. The next
@@ -41,33 +63,34 @@ impl Log {
         Ok(offset)
     }
 
-    /// Seals the active segment if it is old, and moves the start past the segments that have expired.
-    pub(crate) fn apply_retention(&self, config: &LogConfig, now_ms: i64) -> Result<()> {
-        let max_age_ms =
-            config.segment_ms.min(if config.compact { config.max_compaction_lag_ms } else { i64::MAX });
-        let first_append_ms = self.active().state.read().first_append_ms;
-        let is_old = first_append_ms.is_some_and(|first| now_ms.saturating_sub(first) >= max_age_ms);
-
-        if config.delete {
-            let expired = self.expired_before(config, now_ms);
-            if expired > self.start_offset() {
-                self.delete_before(expired)?;
-            }
-        }
-        if is_old || self.start_offset() == self.end_offset() {
-            self.roll(&mut self.writer.lock());
+    /// Moves the start past the segments that have expired: by size, and by age if that is known.
+    pub(crate) fn apply_retention(&self, config: &LogConfig, ages: Option<Ages>) -> Result<()> {
+        let expired = self.expired_before(config, ages);
+        if expired > self.start_offset() {
+            self.delete_before(expired)?;
         }
         Ok(())
     }
 
+    /// Seals the active segment if it is old, or lies wholly before the start.
+    pub(crate) fn seal_if_due(&self, config: &LogConfig, now_ms: i64) {
+        let max_age_ms =
+            config.segment_ms.min(if config.compact { config.max_compaction_lag_ms } else { i64::MAX });
+        let first_append_ms = self.active().state.read().first_append_ms;
+        let is_old = first_append_ms.is_some_and(|first| now_ms.saturating_sub(first) >= max_age_ms);
+        if is_old || self.start_offset() == self.end_offset() {
+            self.roll(&mut self.writer.lock());
+        }
+    }
+
     /// The offset after the leading segments that retention no longer keeps.
-    fn expired_before(&self, config: &LogConfig, now_ms: i64) -> Offset {
+    fn expired_before(&self, config: &LogConfig, ages: Option<Ages>) -> Offset {
         let (mut offset, mut size) = (self.start_offset(), self.size_bytes());
         let stable = self.stable_offset(self.high_watermark());
         for segment in self.segments.read().iter() {
             let state = segment.state.read();
             size = size.saturating_sub(state.end.position);
-            let too_old = |limit| now_ms.saturating_sub(state.newest_ms().unwrap_or(now_ms)) > limit;
+            let too_old = |limit| ages.is_some_and(|ages| ages.has_expired(&state, limit));
             let expired = state.end.offset <= offset
                 || config.retention_ms.is_some_and(too_old)
                 || config.retention_bytes.is_some_and(|limit| size >= limit);

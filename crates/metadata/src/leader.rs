@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{Delta, HeartbeatRequest};
+use anabranch_api::internal::{Delta, HeartbeatRequest, HeartbeatResponse};
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_service::clock::Clock;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -27,6 +28,7 @@ pub(crate) struct Leadership {
     term: Term,
     settings: Settings,
     began: Instant,
+    clock: Clock,
     controller: Mutex<Controller>,
     changes: mpsc::Sender<BoxFuture<'static, ()>>,
     /// Signals that a node has applied more, or is no longer waited for.
@@ -55,6 +57,7 @@ pub(crate) async fn lead(
             term,
             settings,
             began: Instant::now(),
+            clock: Clock::default(),
             controller: Mutex::new(Controller::new(settings)),
             changes,
             progress: watch::Sender::new(()),
@@ -151,12 +154,18 @@ impl Leadership {
     }
 
     /// Notes a heartbeat at once: one that queued behind changes could come too late.
-    pub(crate) fn heartbeat(&self, request: &HeartbeatRequest) -> Result<()> {
+    pub(crate) fn heartbeat(&self, request: HeartbeatRequest) -> Result<HeartbeatResponse> {
         let image = self.node.applied().image();
-        if self.controller.lock().heartbeat(&image, request, self.began.elapsed())? {
+        let mut controller = self.controller.lock();
+        let now = self.began.elapsed();
+        if controller.heartbeat(&image, &request, now)? {
             self.progress.send_replace(());
         }
-        Ok(())
+        Ok(controller.answer(request, self.clock.reading(), now))
+    }
+
+    pub(crate) fn node_problems(&self) -> Vec<String> {
+        self.controller.lock().node_problems()
     }
 
     /// Waits until every live node has applied `version`.
@@ -188,8 +197,9 @@ impl Leadership {
 fn log_sessions(delta: &Delta) {
     for change in &delta.changes {
         let (name, event) = match &change.change {
-            Some(Kind::Node(node)) => {
-                (controller::Member::of(node), if node.live { "registered" } else { "is fenced" })
+            Some(Kind::Node(node)) if !node.live => (controller::Member::of(node), "is fenced"),
+            Some(Kind::Node(node)) if node.epoch == delta.version => {
+                (controller::Member::of(node), "registered")
             }
             Some(Kind::NodeRemoved(key)) => (controller::Member::from(key), "is gone"),
             _ => continue,

@@ -60,12 +60,11 @@ impl MetadataService for Service {
 
     async fn heartbeat(&self, request: Request<HeartbeatRequest>) -> Reply<HeartbeatResponse> {
         let (request, leadership) = (request.into_inner(), self.leadership()?);
-        if request.stopping {
-            leadership.submit(move |controller, draft| controller.end_session(draft, &request)).await?;
-        } else {
-            leadership.heartbeat(&request)?;
+        if !request.stopping {
+            return Ok(Response::new(leadership.heartbeat(request)?));
         }
-        Ok(Response::new(HeartbeatResponse {}))
+        leadership.submit(move |controller, draft| controller.end_session(draft, &request)).await?;
+        Ok(Response::new(HeartbeatResponse::default()))
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
@@ -142,7 +141,10 @@ impl MetadataService for Service {
     }
 
     async fn describe_node(&self, _: Request<DescribeNodeRequest>) -> Reply<DescribeNodeResponse> {
-        Ok(Response::new(self.node.describe(self.leadership().is_ok()).await?))
+        let leadership = self.leadership().ok();
+        let mut description = self.node.describe(leadership.is_some()).await?;
+        description.node_problems = leadership.map_or_else(Vec::new, |leadership| leadership.node_problems());
+        Ok(Response::new(description))
     }
 
     async fn propose(&self, request: Request<ProposeRequest>) -> Reply<ProposeResponse> {

@@ -118,7 +118,7 @@ impl DataDir {
     }
 }
 
-fn sealed(body: &str) -> String {
+pub(crate) fn sealed(body: &str) -> String {
     format!("{body}{CHECKSUM_KEY}{:08x}\n", crc_fast::crc32_iscsi(body.as_bytes()))
 }
 
@@ -166,7 +166,7 @@ fn lock(path: &Path) -> Result<File> {
     }
 }
 
-fn failure(path: &Path, fault: impl std::fmt::Display) -> Error {
+pub(crate) fn failure(path: &Path, fault: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::StorageFailed, format!("the data directory {} {fault}", path.display()))
 }
 

@@ -198,6 +198,11 @@ impl Image {
         self.cluster.as_ref().map_or(0, |cluster| cluster.cluster_version)
     }
 
+    /// Whether the cluster's version lets it record what shows that a broker's directory has gone back.
+    pub fn detects_rollbacks(&self) -> bool {
+        self.cluster_version() >= 2
+    }
+
     /// Whether it was founded from a backup, and an operator has yet to say that every broker has registered.
     pub fn is_restoring(&self) -> bool {
         self.cluster.as_ref().is_some_and(|cluster| cluster.restoring_since > 0)

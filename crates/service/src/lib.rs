@@ -4,6 +4,7 @@
 pub mod admission;
 mod caller;
 mod calls;
+pub mod clock;
 mod cluster_check;
 pub mod config;
 mod data_dir;
@@ -22,6 +23,7 @@ mod peers;
 mod reserve;
 mod running;
 pub mod security;
+mod stored_version;
 pub mod tls;
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -36,6 +38,7 @@ pub use metadata_client::MetadataClient;
 pub use peers::Peers;
 pub use reserve::Reserve;
 pub use running::Running;
+pub use stored_version::StoredVersion;
 
 /// The oldest cluster version that this build can run at.
 pub const MIN_CLUSTER_VERSION: u32 = 1;

@@ -13,6 +13,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -61,7 +62,14 @@ pub trait OtherProtocol: std::fmt::Debug + Send + Sync {
 #[derive(Clone, Debug)]
 pub enum Port {
     /// Anybody whom `admission` lets in.
-    Client { cluster_id: Arc<str>, other: Arc<dyn OtherProtocol>, admission: Arc<Admission>, skips_tls: bool },
+    Client {
+        cluster_id: Arc<str>,
+        other: Arc<dyn OtherProtocol>,
+        admission: Arc<Admission>,
+        skips_tls: bool,
+        /// While this is true, every connection is closed, so that its client asks another broker.
+        is_cut_off: watch::Receiver<bool>,
+    },
     /// Other services, which may speak for a caller.
     Internal,
 }
@@ -151,12 +159,16 @@ async fn serve_connection(
     routes: Routes,
     shutdown: CancellationToken,
 ) {
-    let Port::Client { admission, skips_tls, .. } = &port else {
+    let Port::Client { admission, skips_tls, is_cut_off, .. } = &port else {
         let accepted = Accepted { peer, port, link: None, routes, shutdown };
         return accepted
             .serve(socket, tls::INTERNAL.get().cloned(), Instant::now() + INTERNAL_HANDSHAKE_PATIENCE)
             .await;
     };
+    if *is_cut_off.borrow() {
+        return;
+    }
+    let mut is_cut_off = is_cut_off.clone();
     let Some(seat) = admission.seat(peer) else { return };
     let tls = admission.tls.clone().filter(|_| !skips_tls);
     let deadline = Instant::now() + admission.limits.handshake_timeout;
@@ -165,6 +177,7 @@ async fn serve_connection(
         biased;
         () = accepted.serve(socket, tls, deadline) => {}
         reason = seat.until_lost(deadline) => tracing::warn!(%peer, "closed a connection: {reason}"),
+        Ok(_) = is_cut_off.wait_for(|is_cut_off| *is_cut_off) => {}
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::{
-    HeartbeatRequest, Holding, NodeDetails, NodeKey, RegisterRequest, RegisterResponse, Role, WatchRequest,
+    HeartbeatRequest, HeartbeatResponse, Holding, NodeDetails, NodeKey, RegisterRequest, RegisterResponse,
+    Role, WatchRequest,
 };
 use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
@@ -13,6 +14,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use crate::clock::Clock;
 use crate::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION, MetadataClient, Running, follower};
 
 const REGISTER_PATIENCE: Duration = Duration::from_secs(5);
@@ -23,11 +25,18 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a broker waits for the session of another process with its id to end. That is two session timeouts.
 const RIVAL_PATIENCE: Duration = Duration::from_secs(6);
 
-/// A broker's logs, as its registration needs them. Both methods may block.
+/// A broker's logs, as its session needs them.
 pub trait Holder: std::fmt::Debug + Send + Sync {
-    /// Gives up every role, so that no log changes until the next session, and says where each ends.
+    /// Gives up every role, so that no log changes until the next session, and says where each ends. It may block.
     fn end_session(&self) -> Vec<Holding>;
-    fn begin_session(&self, epoch: u64);
+    /// It may block.
+    fn begin_session(&self, granted: &RegisterResponse);
+    /// The highest version of the image that the data directory has recorded, if that is known.
+    fn stored_version(&self) -> Option<u64>;
+    /// Adds the state of the disk to a heartbeat.
+    fn describe(&self, request: &mut HeartbeatRequest);
+    /// Takes the answer to a heartbeat that was sent at this time, by the steady clock.
+    fn hear(&self, sent_ms: i64, response: &HeartbeatResponse);
 }
 
 /// What a node tells the metadata service about itself.
@@ -44,6 +53,8 @@ pub struct Registration {
     /// The epoch of the session that a broker ended with all its logs synced, or 0.
     pub intact_since_epoch: u64,
     pub holder: Option<Arc<dyn Holder>>,
+    /// The heartbeats compare it with the other nodes' clocks.
+    pub clock: Arc<Clock>,
 }
 
 /// A registered node. Clones share one session.
@@ -77,6 +88,7 @@ impl Membership {
             rack,
             intact_since_epoch,
             holder,
+            clock,
         } = registration;
         let incarnation = crate::unique_id();
         let details = NodeDetails {
@@ -94,7 +106,7 @@ impl Membership {
             cluster_id: cluster_id.unwrap_or_default(),
             details: Some(details),
             intact_since_epoch,
-            holdings: Vec::new(),
+            ..RegisterRequest::default()
         };
         // Heartbeats get connections of their own, so that a large snapshot never delays one.
         let control = MetadataClient::new(metadata)?;
@@ -114,8 +126,16 @@ impl Membership {
             publisher,
         ));
         let (renewed, sessions) = watch::channel(());
-        let session =
-            Session { control, request, granted, incarnation: incarnation.clone(), reports, holder, renewed };
+        let session = Session {
+            control,
+            request,
+            granted,
+            incarnation: incarnation.clone(),
+            reports,
+            holder,
+            clock,
+            renewed,
+        };
         let leaving = running.shutdown().child_token();
         // Thousands of busy clients could otherwise keep a heartbeat waiting until the node is fenced.
         running.spawn_apart("heartbeat", session.keep_alive(leaving.clone()));
@@ -169,6 +189,7 @@ async fn register(
     let stopped = |_| Error::new(ErrorCode::Unavailable, "stopped while registering");
     let mut request = request.clone();
     if let Some(holder) = holder.clone() {
+        request.stored_version = holder.stored_version();
         request.holdings =
             tokio::task::spawn_blocking(move || holder.end_session()).await.map_err(stopped)?;
     }
@@ -196,8 +217,8 @@ async fn register(
         backoff.wait().await;
     };
     if let Some(holder) = holder {
-        let epoch = granted.epoch;
-        tokio::task::spawn_blocking(move || holder.begin_session(epoch)).await.map_err(stopped)?;
+        let granted = granted.clone();
+        tokio::task::spawn_blocking(move || holder.begin_session(&granted)).await.map_err(stopped)?;
     }
     Ok(granted)
 }
@@ -209,6 +230,7 @@ struct Session {
     incarnation: String,
     reports: watch::Receiver<u64>,
     holder: Option<Arc<dyn Holder>>,
+    clock: Arc<Clock>,
     renewed: watch::Sender<()>,
 }
 
@@ -254,17 +276,29 @@ impl Session {
     }
 
     async fn beat(&mut self, stopping: bool) -> Result<()> {
-        let request = HeartbeatRequest {
+        let mut request = HeartbeatRequest {
             node: Some(NodeKey { role: self.request.role, id: self.granted.id }),
             epoch: self.granted.epoch,
             applied_version: *self.reports.borrow_and_update(),
             stopping,
             incarnation: self.incarnation.clone(),
+            ..HeartbeatRequest::default()
         };
+        let sent = self.clock.describe(&mut request);
+        if let Some(holder) = &self.holder {
+            holder.describe(&mut request);
+        }
         let request = &request;
         let beat = self
             .control
             .call_once(HEARTBEAT_PATIENCE, async |mut stub| stub.heartbeat(request.clone()).await);
-        beat.await.map(drop)
+        let response = beat.await?;
+        if !stopping {
+            self.clock.hear(sent, &response);
+            if let Some(holder) = &self.holder {
+                holder.hear(sent.steady_ms, &response);
+            }
+        }
+        Ok(())
     }
 }

@@ -20,7 +20,9 @@ pub struct Partition {
     pub removing_replicas: Vec<NodeId>,
     pub former_replicas: Vec<NodeId>,
     pub emptied_replicas: Vec<NodeId>,
-    pub was_cached: bool,
+    pub successor: Option<NodeId>,
+    pub unclean_leader_epoch: i32,
+    pub rolled_back_replica: Option<NodeId>,
 }
 
 impl Partition {
@@ -49,6 +51,16 @@ impl Partition {
             .copied()
     }
 
+    /// Whether the committed records may depend on a replica that is not in sync. No more may be committed meanwhile.
+    pub fn has_keepers_out_of_sync(&self) -> bool {
+        !self.eligible_replicas.is_empty() || !self.doubtful_replicas.is_empty()
+    }
+
+    /// Whether an operator has given up the committed records that the leader lacks of a log with this last epoch.
+    pub fn has_given_up(&self, last_epoch: i32) -> bool {
+        last_epoch < self.unclean_leader_epoch
+    }
+
     /// What a partition with no leader waits for, as in "broker 1 or 2".
     pub fn awaited(&self) -> String {
         let list =
@@ -57,7 +69,13 @@ impl Partition {
             self.doubtful_replicas.iter().filter(|(_, end)| end.is_none()).map(|(id, _)| id).collect();
         let best = self.doubtful_replicas.values().max();
         let longest = self.doubtful_replicas.iter().filter(|(_, end)| Some(*end) == best).map(|(id, _)| id);
-        if !self.eligible_replicas.is_empty() {
+        if let Some(id) = self.rolled_back_replica {
+            format!(
+                "an operator, since broker {id} came back without committed records; \
+                 `anabranch cluster elect --unclean` takes the running replica with the latest records, and \
+                 `anabranch cluster accept-disk-loss {id}` gives up those of broker {id}"
+            )
+        } else if !self.eligible_replicas.is_empty() {
             format!("broker {}", list(self.eligible_replicas.iter().collect(), " or "))
         } else if !silent.is_empty() {
             format!("broker {}", list(silent, " and "))
@@ -88,7 +106,9 @@ impl Partition {
             removing_replicas: numbers(&self.removing_replicas),
             former_replicas: numbers(&self.former_replicas),
             emptied_replicas: numbers(&self.emptied_replicas),
-            was_cached: self.was_cached,
+            successor: self.successor.map(|id| id.0),
+            unclean_leader_epoch: self.unclean_leader_epoch,
+            rolled_back_replica: self.rolled_back_replica.map(|id| id.0),
         }
     }
 }
@@ -109,7 +129,9 @@ impl From<&PartitionInfo> for Partition {
             removing_replicas: ids(&info.removing_replicas),
             former_replicas: ids(&info.former_replicas),
             emptied_replicas: ids(&info.emptied_replicas),
-            was_cached: info.was_cached,
+            successor: info.successor.map(NodeId),
+            unclean_leader_epoch: info.unclean_leader_epoch,
+            rolled_back_replica: info.rolled_back_replica.map(NodeId),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What goes wrong, and what operators do meanwhile.
 //!
 //! Any number of crashes, pauses and partitions may overlap. A fault that destroys what a broker had acknowledged
-//! comes only once the cluster has recovered from the last such one, since that is all that three replicas promise.
+//! comes only once the cluster has recovered from the last such one, since that is all that replicas promise.
 
 use std::io::IoSlice;
 
@@ -9,11 +9,17 @@ use anabranch_api::NodeId;
 use anabranch_api::internal::TrimRequest;
 use anabranch_api::v1::ReplicaMove;
 use anabranch_log::Disk;
-use anabranch_record::Offset;
+use anabranch_record::{Offset, batches};
 
+use crate::cases::Case;
 use crate::checks::read_all;
 use crate::net::Address;
 use crate::world::World;
+
+/// Past the default retention, and the time for which a log remembers a producer.
+const JUMP_MS: i64 = 8 * 86_400_000;
+/// Where a batch has its leader epoch.
+const LEADER_EPOCH_BYTES: std::ops::Range<u64> = 12..16;
 
 impl World {
     fn any_broker(&mut self) -> usize {
@@ -44,7 +50,14 @@ impl World {
                 && process.is_some_and(|it| it.store.logs().iter().all(|log| log.offline_reason().is_none()))
                 && self.is_replicated()
         };
-        let may = self.victim.is_none_or(has_recovered);
+        // With two replicas one commits alone, and may have asked to already.
+        let only = [NodeId(id as i32)];
+        let mut partitions = image.topics.values().flat_map(|topic| topic.partitions.iter());
+        let is_alone = partitions.any(|one| {
+            one.min_in_sync(None) == 1
+                && (one.in_sync_replicas.len() < 2 && one.keepers().any(|id| only == [id]))
+        });
+        let may = self.victim.is_none_or(has_recovered) && !is_alone;
         self.victim = if may { Some(id) } else { self.victim };
         may
     }
@@ -53,7 +66,7 @@ impl World {
     pub(crate) fn disturb(&mut self) -> bool {
         let (id, node, other) = (self.any_broker(), self.any_node(), self.any_node());
         let until_ms = self.net.now_ms + self.net.random.u64(..6000);
-        let what = match self.net.random.u8(..30) {
+        let what = match self.net.random.u8(..38) {
             0..2 => {
                 self.brokers[id].kill(&mut self.net);
                 "kill"
@@ -119,6 +132,35 @@ impl World {
                 "restart of a member"
             }
             19..21 => return self.operate(),
+            21 => {
+                self.metadata.elect_preferred_leaders(&mut self.net);
+                return false;
+            }
+            22..24 if !self.brokers[id].has_snapshot() => {
+                self.net.note(format_args!("taking a snapshot of broker {id}"));
+                self.brokers[id].take_snapshot(&mut self.net);
+                return false;
+            }
+            22..25 if self.brokers[id].has_snapshot() && self.may_destroy(id) => {
+                // With the others down too, it may be the first to start.
+                if self.net.random.bool() {
+                    self.brokers.iter_mut().for_each(|broker| broker.kill(&mut self.net));
+                }
+                self.brokers[id].put_snapshot_back(&mut self.net);
+                "snapshot put back"
+            }
+            25 if self.brokers.iter().all(|broker| broker.clock.error_ms() == 0) => {
+                self.brokers[id].clock.set_error_ms(if self.net.happens(700) { JUMP_MS } else { -JUMP_MS });
+                "jump of the clock"
+            }
+            27 => {
+                self.brokers[id].fails_next_sync = true;
+                "failed sync"
+            }
+            26 => {
+                self.brokers[id].fill_disk();
+                "full disk"
+            }
             _ => {
                 self.repair(400);
                 return false;
@@ -136,15 +178,25 @@ impl World {
         logs.retain(|log| log.size_bytes() > 0);
         let Some(log) = random.choice(logs) else { return "nothing to damage" };
         self.checks.logs.before_damage(&log);
-        let mut segments = broker.disk.list(log.dir()).unwrap_or_default();
+        let mut segments = broker.directory.disk.list(log.dir()).unwrap_or_default();
         segments.retain(|file| file.name.ends_with(".log") && file.size > Some(0));
         let Some(segment) = random.choice(segments) else { return "nothing to damage" };
         let position = random.u64(..segment.size.unwrap_or(1));
-        let file = broker.disk.open(&log.dir().join(segment.name)).expect("the segment opens");
+        let file = broker.directory.disk.open(&log.dir().join(segment.name)).expect("the segment opens");
+        let bytes = file.read_at(0, segment.size.unwrap_or(0) as usize).expect("the segment is readable");
+        let last =
+            batches(&bytes).flatten().last().filter(|last| last.header().next_offset() == log.end_offset());
+        let last_start = last.map(|last| (bytes.len() - last.as_bytes().len()) as u64);
+        let is_in_last_epoch = last_start
+            .and_then(|start| position.checked_sub(start))
+            .is_some_and(|at| LEADER_EPOCH_BYTES.contains(&at));
         let byte = file.read_at(position, 1).expect("the segment is readable")[0] ^ 1 << random.u8(..8);
         file.write_at(position, &mut [IoSlice::new(&[byte])]).expect("the segment is writable");
         if random.bool() {
             broker.kill(&mut self.net);
+            if is_in_last_epoch {
+                self.net.reach(Case::LastEpochDamaged);
+            }
             return "flipped bit and kill";
         }
         read_all(&log, Offset::ZERO, Offset::MAX, |_, _| ());
@@ -163,12 +215,13 @@ impl World {
         {
             let end = leader.store.get(id.into()).map_or(0, |log| log.high_watermark().0);
             let before_offset = Some((end - self.net.random.i64(0..10)).max(0));
+            self.checks.logs.allow_deleting(id, Offset(before_offset.unwrap_or(0)));
             let trimmed = leader.replicas.trim(TrimRequest { partition: Some(id.into()), before_offset });
             self.net.note(format_args!("deleting records of {}-{}: {trimmed:?}", topic.name, id.index));
         } else {
             let mut replicas: Vec<_> = (0..self.brokers.len() as i32).collect();
             self.net.random.shuffle(&mut replicas);
-            replicas.truncate(3);
+            replicas.truncate(if topic.internal { 3 } else { self.replication_factor });
             let wanted = ReplicaMove { topic: topic.name.clone(), partition: id.index, replicas };
             self.metadata.move_replicas(&mut self.net, wanted);
         }
@@ -183,6 +236,15 @@ impl World {
         }
         if net.happens(2 * chance) {
             self.metadata.start(net);
+        }
+        for broker in &mut self.brokers {
+            if broker.clock.error_ms() != 0 && net.happens(chance) {
+                broker.clock.set_error_ms(0);
+            }
+            broker.fails_next_sync &= chance < 1000;
+            if broker.has_full_disk && net.happens(chance) {
+                broker.free_disk();
+            }
         }
         for broker in self.brokers.iter_mut().filter(|broker| broker.process.is_none()) {
             if net.happens(chance) {

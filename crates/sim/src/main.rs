@@ -5,7 +5,9 @@
 //! seed. Raft is left out: the metadata service here is one controller whose commits are never lost.
 
 mod broker;
+mod cases;
 mod checks;
+mod clock;
 mod coordinator;
 mod faults;
 mod member;
@@ -90,6 +92,7 @@ fn main() {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cases::Case;
 
     fn passes(seeds: std::ops::Range<u64>) {
         let total: Summary = seeds.map(|seed| run(seed, false, true)).sum();
@@ -107,23 +110,12 @@ mod tests {
         passes(8..16);
     }
 
-    /// A replica is moved away and back at once, returns empty to a leader that counts it as in sync, or is cut short
-    /// after a clean stop.
+    /// After a change to the simulator, a long run prints the first seed that reaches each case.
     #[test]
-    fn the_seeds_in_which_a_log_is_lost_unnoticed_keep_every_guarantee() {
-        for seed in [245, 4186, 9409] {
-            assert!(run(seed, false, false).faults > 0);
+    fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
+        for (seed, case) in [(1, Case::LeaderClockAhead)] {
+            assert!(run(seed, false, true).reached.contains(case), "seed {seed} no longer reaches {case:?}");
         }
-    }
-
-    #[test]
-    fn the_seed_in_which_a_leader_has_a_memory_and_no_record_keeps_every_guarantee() {
-        assert!(run(883, false, true).faults > 0);
-    }
-
-    #[test]
-    fn the_seed_in_which_the_last_epoch_is_damaged_keeps_every_guarantee() {
-        assert!(run(9480, false, true).faults > 0);
     }
 
     #[test]

@@ -6,12 +6,13 @@ use std::time::Duration;
 use anabranch_api::internal::alter_request::Request;
 use anabranch_api::internal::change::Change;
 use anabranch_api::internal::operate_request::Operation;
-use anabranch_api::internal::{AlterRequest, OperateRequest, PartitionInfo};
-use anabranch_api::v1::{MoveReplicasRequest, ReplicaMove};
+use anabranch_api::internal::{AlterRequest, ClockReading, OperateRequest, PartitionInfo};
+use anabranch_api::v1::{ElectLeadersRequest, ElectionType, MoveReplicasRequest, ReplicaMove};
 use anabranch_api::{ErrorCode, Result, TopicId};
 use anabranch_metadata::controller::{Controller, Draft, Settings};
 use anabranch_service::Image;
 
+use crate::cases::Case;
 use crate::net::{Address, Message, Net, Stream};
 
 const SETTINGS: Settings = Settings { min_brokers: 3, session_timeout: Duration::from_secs(3) };
@@ -47,6 +48,10 @@ impl Metadata {
         self.controller.get_or_insert_with(|| (Controller::new(SETTINGS), net.now_ms));
     }
 
+    pub(crate) fn has_quorum(&self) -> bool {
+        self.controller.is_some()
+    }
+
     pub(crate) fn alter(&mut self, net: &mut Net, request: Request) -> Option<Result<()>> {
         let altered = self.change(net, |controller, draft| {
             controller.alter(draft, AlterRequest { request: Some(request) })
@@ -58,8 +63,18 @@ impl Metadata {
     pub(crate) fn move_replicas(&mut self, net: &mut Net, wanted: ReplicaMove) {
         net.note(format_args!("asking for {wanted:?}"));
         let moves = MoveReplicasRequest { moves: vec![wanted], ..Default::default() };
-        let request =
-            OperateRequest { operation: Some(Operation::MoveReplicas(moves)), ..Default::default() };
+        self.operate(net, Operation::MoveReplicas(moves));
+    }
+
+    pub(crate) fn elect_preferred_leaders(&mut self, net: &mut Net) {
+        net.note(format_args!("asking for the preferred leaders"));
+        let election =
+            ElectLeadersRequest { r#type: ElectionType::Preferred.into(), all: true, ..Default::default() };
+        self.operate(net, Operation::ElectLeaders(election));
+    }
+
+    fn operate(&mut self, net: &mut Net, operation: Operation) {
+        let request = OperateRequest { operation: Some(operation), ..Default::default() };
         self.change(net, |controller, draft| controller.operate(draft, request));
     }
 
@@ -78,13 +93,15 @@ impl Metadata {
             for change in delta.changes.iter().filter_map(|change| change.change.as_ref()) {
                 match change {
                     Change::Partition(info) => self.note_partition(net, &before, info),
-                    Change::Node(node) => net.note(format_args!(
-                        "{:?} {}: live {}, epoch {}",
-                        node.role(),
-                        node.id,
-                        node.live,
-                        node.epoch
-                    )),
+                    Change::Node(node) if !node.live || node.epoch == delta.version => {
+                        net.note(format_args!(
+                            "{:?} {}: live {}, epoch {}",
+                            node.role(),
+                            node.id,
+                            node.live,
+                            node.epoch
+                        ))
+                    }
                     _ => {}
                 }
             }
@@ -95,13 +112,29 @@ impl Metadata {
         Some(reply)
     }
 
-    fn note_partition(&mut self, net: &Net, before: &Image, info: &PartitionInfo) {
+    fn note_partition(&mut self, net: &mut Net, before: &Image, info: &PartitionInfo) {
         let topic = TopicId::try_from(&info.topic_id).ok().and_then(|id| before.topics.get(&id));
         let Some(topic) = topic.filter(|topic| crate::checks::is_used(topic, info.index)) else { return };
         let now = &self.image.topics[&topic.id].partitions[info.index as usize];
-        self.elections +=
-            u64::from(now.leader.is_some() && now.leader != topic.partitions[info.index as usize].leader);
+        let old = &topic.partitions[info.index as usize];
+        self.elections += u64::from(now.leader.is_some() && now.leader != old.leader);
         net.note(format_args!("{}-{}: {now:?}", topic.name, info.index));
+        // No fault here destroys the only whole replica, so this would be a false alarm.
+        assert_eq!(now.rolled_back_replica, None, "{}-{} waits for an operator", topic.name, info.index);
+
+        if old.former_replicas.iter().any(|id| now.replicas.contains(id)) {
+            net.reach(Case::ReplicaMovedBack);
+        }
+        if old.successor.is_some()
+            && old.successor == now.leader
+            && now.in_sync_replicas == old.in_sync_replicas
+        {
+            net.reach(Case::ElectionHandedOver);
+        }
+        if !old.eligible_replicas.is_empty() && now.in_sync_replicas.len() == 1 && now.keepers().count() == 1
+        {
+            net.reach(Case::KeeperReleased);
+        }
     }
 
     pub(crate) fn handle(&mut self, net: &mut Net, from: Address, message: Message) {
@@ -125,16 +158,23 @@ impl Metadata {
                     net.send(Address::Metadata, from, Message::Registered(call, answer));
                 }
             }
-            Message::Heartbeat(request) if request.stopping => {
+            Message::Heartbeat(_, request) if request.stopping => {
                 self.change(net, |controller, draft| controller.end_session(draft, &request));
             }
-            Message::Heartbeat(request) => {
-                let heard = self
-                    .controller
-                    .as_mut()
-                    .map(|(controller, _)| controller.heartbeat(&self.image, &request, now));
-                if matches!(heard, Some(Err(error)) if error.code() == ErrorCode::NodeFenced) {
-                    net.send(Address::Metadata, from, Message::Fenced(request.epoch));
+            Message::Heartbeat(sent, request) => {
+                let Some((controller, _)) = &mut self.controller else { return };
+                let epoch = request.epoch;
+                match controller.heartbeat(&self.image, &request, now) {
+                    Ok(_) => {
+                        let own_clock =
+                            ClockReading { process_id: "metadata".into(), wall_ms: net.wall_ms() };
+                        let response = controller.answer(request, own_clock, now);
+                        net.send(Address::Metadata, from, Message::Heard(epoch, sent, response));
+                    }
+                    Err(error) if error.code() == ErrorCode::NodeFenced => {
+                        net.send(Address::Metadata, from, Message::Fenced(epoch))
+                    }
+                    Err(_) => {}
                 }
             }
             Message::Propose(request) => {

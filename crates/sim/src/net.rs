@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anabranch_api::internal::{
-    AppendRequest, EndRequest, EnlistRequest, HeartbeatRequest, HoldOffsetsRequest, InitRequest,
-    ProducerIdentity, ProposeRequest, ReadRequest, ReadResponse, RegisterRequest, RegisterResponse,
-    ReplicateRequest, ReplicateResponse, SettleOffsetsRequest, WriteMarkersRequest,
+    AppendRequest, ConfirmLeadershipRequest, ConfirmLeadershipResponse, EndRequest, EnlistRequest,
+    HeartbeatRequest, HeartbeatResponse, HoldOffsetsRequest, InitRequest, ProducerIdentity, ProposeRequest,
+    ReadRequest, ReadResponse, RegisterRequest, RegisterResponse, ReplicateRequest, ReplicateResponse,
+    SettleOffsetsRequest, WriteMarkersRequest,
 };
 use anabranch_api::v1::CommitOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
@@ -15,10 +16,11 @@ use anabranch_broker::PartitionId;
 use anabranch_coordinator::machine::Notice;
 use anabranch_record::Offset;
 use anabranch_service::Image;
+use anabranch_service::clock::Moment;
 use fastrand::Rng;
 
-/// The wall clock at the start.
-const EPOCH_MS: i64 = 1_000_000_000_000;
+use crate::cases::Case;
+use crate::clock::{EPOCH_MS, MachineClock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Address {
@@ -41,7 +43,14 @@ pub(crate) enum Message {
     Sync,
     Register(Call, RegisterRequest),
     Registered(Call, Result<RegisterResponse>),
-    Heartbeat(HeartbeatRequest),
+    /// With the moment at which it was sent.
+    Heartbeat(Moment, HeartbeatRequest),
+    /// The answer to a heartbeat of the session with this epoch.
+    Heard(u64, Moment, HeartbeatResponse),
+    /// With the time at which it was sent.
+    Confirm(i64, ConfirmLeadershipRequest),
+    /// The answer to that, in the session with this epoch.
+    Confirmed(u64, i64, ConfirmLeadershipResponse),
     /// The session with this epoch has ended.
     Fenced(u64),
     Propose(ProposeRequest),
@@ -109,6 +118,9 @@ struct Pipe {
 #[derive(Debug)]
 pub(crate) struct Net {
     pub(crate) now_ms: u64,
+    /// A clock that is always right.
+    pub(crate) clock: MachineClock,
+    pub(crate) reached: BTreeSet<Case>,
     pub(crate) random: Rng,
     pub(crate) weather: Weather,
     /// From whom nothing gets to whom.
@@ -129,6 +141,8 @@ impl Net {
         let random = Rng::with_seed(seed);
         Self {
             now_ms: 0,
+            clock: MachineClock::default(),
+            reached: BTreeSet::new(),
             random,
             weather,
             cuts,
@@ -151,6 +165,17 @@ impl Net {
         }
     }
 
+    pub(crate) fn reach(&mut self, case: Case) {
+        if self.reached.insert(case) {
+            self.note(format_args!("REACHED {case:?}"));
+        }
+    }
+
+    fn advance_to(&mut self, now_ms: u64) {
+        self.now_ms = now_ms;
+        self.clock.advance_all_to(now_ms);
+    }
+
     /// A number that has not been given before.
     pub(crate) fn unique(&mut self) -> u64 {
         self.count += 1;
@@ -170,11 +195,11 @@ impl Net {
     pub(crate) fn next(&mut self, until_ms: u64) -> Option<Event> {
         loop {
             let Some(first) = self.events.first_entry().filter(|first| first.key().0 <= until_ms) else {
-                self.now_ms = until_ms;
+                self.advance_to(until_ms);
                 return None;
             };
             let ((at_ms, order), event) = first.remove_entry();
-            self.now_ms = at_ms;
+            self.advance_to(at_ms);
             match self.paused.get(&event.to) {
                 Some(&resume_ms) if resume_ms > at_ms => drop(self.events.insert((resume_ms, order), event)),
                 _ => return Some(event),

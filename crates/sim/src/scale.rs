@@ -117,7 +117,7 @@ impl Cluster {
                     .as_ref()
                     .map(|details| details.incarnation.clone())
                     .unwrap_or_default(),
-                stopping: false,
+                ..HeartbeatRequest::default()
             };
             self.controller.heartbeat(&self.image, &request, now).expect("the session is alive");
         }
@@ -144,7 +144,7 @@ impl Cluster {
             }
         }
         for (leader, proposals) in by_leader {
-            let request = ProposeRequest { broker: Some(self.session(leader)), proposals };
+            let request = ProposeRequest { broker: Some(self.session(leader)), proposals, stored_version: 0 };
             self.change(|controller, draft| controller.propose(draft, request));
         }
     }

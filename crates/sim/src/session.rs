@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anabranch_api::ErrorCode;
 use anabranch_api::internal::{HeartbeatRequest, NodeDetails, NodeKey, RegisterRequest, Role};
+use anabranch_service::clock::Clock;
 use anabranch_service::{Holder, Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
 
 use crate::net::{Address, Call, Message, Net, Stream};
@@ -13,6 +14,7 @@ pub(crate) struct Session {
     address: Address,
     request: RegisterRequest,
     holder: Option<Arc<dyn Holder>>,
+    pub(crate) clock: Arc<Clock>,
     /// The registration that has no answer yet.
     call: Option<Call>,
     pub(crate) epoch: u64,
@@ -27,6 +29,7 @@ impl Session {
         directory: u64,
         intact_since_epoch: u64,
         holder: Option<Arc<dyn Holder>>,
+        clock: Arc<Clock>,
     ) -> Self {
         let (role, id) = match address {
             Address::Broker(id) => (Role::Broker, id),
@@ -52,6 +55,7 @@ impl Session {
             address,
             request,
             holder,
+            clock,
             call: None,
             epoch: 0,
             watch: watch(net, address),
@@ -67,6 +71,7 @@ impl Session {
 
     fn register(&mut self, net: &mut Net) {
         self.request.holdings = self.holder.as_ref().map(|holder| holder.end_session()).unwrap_or_default();
+        self.request.stored_version = self.holder.as_ref().and_then(|holder| holder.stored_version());
         self.call = Some(net.unique());
         self.tick(net);
     }
@@ -84,14 +89,17 @@ impl Session {
     }
 
     pub(crate) fn beat(&self, net: &mut Net, stopping: bool) {
-        let request = HeartbeatRequest {
+        let mut request = HeartbeatRequest {
             node: Some(NodeKey { role: self.request.role, id: self.request.id.unwrap_or_default() }),
             epoch: self.epoch,
             applied_version: self.image.version,
             stopping,
             incarnation: self.incarnation().to_owned(),
+            ..HeartbeatRequest::default()
         };
-        net.send(self.address, Address::Metadata, Message::Heartbeat(request));
+        let sent = self.clock.describe(&mut request);
+        self.holder.iter().for_each(|holder| holder.describe(&mut request));
+        net.send(self.address, Address::Metadata, Message::Heartbeat(sent, request));
     }
 
     /// Takes in a message from the metadata service.
@@ -100,7 +108,8 @@ impl Session {
             Message::Registered(call, Ok(granted)) if self.call == Some(call) => {
                 (self.call, self.epoch, self.request.intact_since_epoch) =
                     (None, granted.epoch, granted.epoch);
-                self.holder.iter().for_each(|holder| holder.begin_session(granted.epoch));
+                self.holder.iter().for_each(|holder| holder.begin_session(&granted));
+                self.beat(net, false);
             }
             Message::Registered(call, Err(error)) if self.call == Some(call) => {
                 assert!(
@@ -108,6 +117,10 @@ impl Session {
                     "{:?} is refused: {error}",
                     self.address
                 );
+            }
+            Message::Heard(epoch, sent, response) if epoch == self.epoch => {
+                self.clock.hear(sent, &response);
+                self.holder.iter().for_each(|holder| holder.hear(sent.steady_ms, &response));
             }
             Message::Fenced(epoch) if epoch == self.epoch && self.call.is_none() => self.register(net),
             Message::Image(stream, image) if stream == self.watch => self.image = image,

@@ -2,12 +2,16 @@
 
 use std::fmt;
 
+use anabranch_api::NodeId;
+use anabranch_api::internal::RegisterRequest;
 use anabranch_api::internal::alter_request::Request;
 use anabranch_api::v1::config_resource::{Cluster, Resource};
 use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, CreateTopicRequest};
 use anabranch_broker::PartitionId;
+use anabranch_service::Image;
 
 use crate::broker::Broker;
+use crate::cases::{Case, Reached};
 use crate::checks::{Checks, Logs};
 use crate::coordinator::Coordinator;
 use crate::member::Member;
@@ -22,7 +26,7 @@ const FAULTS_MS: u64 = 30_000;
 /// How long each stage of recovery may take.
 const PATIENCE_MS: u64 = 120_000;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Summary {
     pub(crate) steps: u64,
     pub(crate) faults: u64,
@@ -31,6 +35,7 @@ pub(crate) struct Summary {
     pub(crate) commits: u64,
     /// Those that committed, and those that aborted.
     pub(crate) transactions: [u64; 2],
+    pub(crate) reached: Reached,
 }
 
 #[derive(Debug)]
@@ -46,6 +51,8 @@ pub(crate) struct World {
     has_transactions: bool,
     pub(crate) checks: Checks,
     pub(crate) write_caching: bool,
+    pub(crate) replication_factor: usize,
+    seed: u64,
     /// The broker whose data was destroyed last.
     pub(crate) victim: Option<usize>,
     steps: u64,
@@ -65,6 +72,8 @@ impl World {
             has_transactions,
             checks: Checks::default(),
             write_caching: net.happens(300),
+            replication_factor: if net.happens(250) { 2 } else { 3 },
+            seed,
             victim: None,
             steps: 0,
             net,
@@ -92,6 +101,7 @@ impl World {
             batches: self.checks.logs.batches(),
             commits,
             transactions: self.checks.transactions.counted(),
+            reached: Reached::by_seed(self.seed, self.net.reached),
         }
     }
 
@@ -116,10 +126,12 @@ impl World {
             ("min.cleanable.dirty.ratio", "0.1"),
         ];
         let resource = Some(ConfigResource { resource: Some(Resource::Cluster(Cluster {})) });
+        let replication_factor = Some(self.replication_factor as i32);
         let create = |name: &str, partitions, configs| {
             Request::CreateTopic(CreateTopicRequest {
                 name: name.into(),
                 partitions: Some(partitions),
+                replication_factor,
                 configs,
                 ..Default::default()
             })
@@ -266,9 +278,16 @@ impl World {
                 {
                     return;
                 }
-                let version = self.metadata.image.version;
+                let before = self.metadata.image.clone();
+                let registration = match (from, &message) {
+                    (Address::Broker(id), Message::Register(_, request)) => Some((id, request.clone())),
+                    _ => None,
+                };
                 self.metadata.handle(net, from, message);
-                if self.metadata.image.version > version {
+                if self.metadata.image.version > before.version {
+                    if let Some((id, request)) = registration {
+                        note_registration(net, &before, &mut self.brokers[id], &request);
+                    }
                     self.checks.logs.observe(
                         None,
                         &self.brokers,
@@ -278,7 +297,12 @@ impl World {
                 }
             }
             Address::Broker(id) => {
+                let is_tick = matches!(message, Message::Tick);
                 self.brokers[id].handle(net, from, message);
+                if is_tick {
+                    let partitions = self.checks.logs.partitions();
+                    self.checks.leaders.observe(net, &self.brokers[id], &self.metadata, &partitions);
+                }
                 self.checks.logs.observe(
                     Some(id),
                     &self.brokers,
@@ -298,26 +322,46 @@ impl World {
     }
 }
 
+fn note_registration(net: &mut Net, before: &Image, broker: &mut Broker, request: &RegisterRequest) {
+    let id = NodeId(broker.id as i32);
+    let Some(known) = before.brokers.get(&id) else { return };
+    if request.intact_since_epoch == known.epoch && request.holdings.iter().any(|holding| holding.cut) {
+        net.reach(Case::CutAfterCleanStop);
+    }
+    let mut partitions = before.topics.values().flat_map(|topic| topic.partitions.iter());
+    let is_counted_on = partitions.any(|one| one.leader.is_none() && one.eligible_replicas.contains(&id));
+    match broker.restored_from_epoch.take().filter(|_| is_counted_on) {
+        Some(epoch) if epoch == known.epoch => net.reach(Case::RunningSnapshotCountedOn),
+        Some(_) => net.reach(Case::OlderCopyCountedOn),
+        None => {}
+    }
+}
+
 impl std::iter::Sum for Summary {
     fn sum<I: Iterator<Item = Self>>(summaries: I) -> Self {
-        summaries.fold(Self::default(), |a, b| Self {
+        summaries.fold(Self::default(), |mut a, b| Self {
             steps: a.steps + b.steps,
             faults: a.faults + b.faults,
             elections: a.elections + b.elections,
             batches: a.batches + b.batches,
             commits: a.commits + b.commits,
             transactions: [0, 1].map(|fate| a.transactions[fate] + b.transactions[fate]),
+            reached: {
+                a.reached.merge(b.reached);
+                a.reached
+            },
         })
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { steps, faults, elections, batches, commits, transactions: [committed, aborted] } = self;
+        let Self { steps, faults, elections, batches, commits, transactions: [committed, aborted], reached } =
+            self;
         write!(
             f,
             "{steps} steps, {faults} faults, {elections} elections, {batches} batches, {commits} offset commits, \
-             and {committed} committed and {aborted} aborted transactions"
+             and {committed} committed and {aborted} aborted transactions{reached}"
         )
     }
 }

@@ -71,7 +71,8 @@ impl Fixture {
         };
         let log = store.log(id.into(), "t", LogConfig::default());
         let config = Arc::new(Image::default().topic_config(&topic));
-        let partition = Arc::new(Partition::new(id, &topic, NodeId(1), log, config));
+        let contact = Arc::new(crate::contact::Contact::new(Arc::default()));
+        let partition = Arc::new(Partition::new(id, &topic, NodeId(1), log, config, contact));
         Self { partition, views: Views::default(), _store: store }
     }
 

@@ -31,6 +31,7 @@ pub(crate) struct Progress {
 #[derive(Clone, Debug)]
 pub(crate) struct Terms {
     pub(crate) partition: Partition,
+    pub(crate) image_version: u64,
     pub(crate) min_in_sync: usize,
     pub(crate) write_caching: bool,
 }
@@ -81,12 +82,15 @@ pub(crate) struct Leader<T> {
     /// The successor for which appends are held up, and for how many ticks they have been.
     handing_over: Option<(NodeId, u32)>,
     ticks_until_handover: u32,
+    /// For how long the metadata has counted on a replica that is out of sync.
+    ticks_with_keepers_out_of_sync: u32,
     /// By the offset that each needs the high watermark to reach, lowest first.
     waiting: VecDeque<(Offset, T)>,
 }
 
 impl<T> Leader<T> {
     pub(crate) fn new(id: NodeId, terms: Terms, own: Progress, high_watermark: Offset) -> Self {
+        assert!(high_watermark <= own.written, "a log's high watermark is past its end");
         let mut leader = Self {
             id,
             terms: terms.clone(),
@@ -97,6 +101,7 @@ impl<T> Leader<T> {
             proposal: None,
             handing_over: None,
             ticks_until_handover: 0,
+            ticks_with_keepers_out_of_sync: 0,
             waiting: VecDeque::new(),
         };
         leader.set_terms(terms);
@@ -105,6 +110,12 @@ impl<T> Leader<T> {
 
     /// Takes newer terms of the same leader epoch.
     pub(crate) fn set_terms(&mut self, terms: Terms) {
+        assert_eq!(terms.partition.leader_epoch, self.terms.partition.leader_epoch, "a leader has one epoch");
+        assert!(terms.is_in_sync(self.id), "a leader is in sync");
+        if terms.partition.successor.is_some() && terms.partition.successor != self.terms.partition.successor
+        {
+            self.ticks_until_handover = 0;
+        }
         self.proposal.take_if(|_| terms.partition.partition_epoch != self.terms.partition.partition_epoch);
         self.followers.retain(|follower| terms.partition.replicas.contains(&follower.id));
         for &id in &terms.partition.replicas {
@@ -165,6 +176,15 @@ impl<T> Leader<T> {
         self.may_be_in_sync(id) || self.terms.partition.keepers().any(|keeper| keeper == id)
     }
 
+    pub(crate) fn possible_successors(&self) -> impl Iterator<Item = NodeId> {
+        self.followers.iter().map(|follower| follower.id).filter(|id| self.counts_on(*id))
+    }
+
+    /// Whether it has asked for a follower to lead, which may then do so at any moment.
+    pub(crate) fn has_named_successor(&self) -> bool {
+        matches!(self.proposal, Some(Proposal::Successor(_)))
+    }
+
     /// Forgets what a follower has reported, unless it has a later link than this one.
     pub(crate) fn link(&mut self, id: NodeId, link: Link, joins_from: Offset) -> bool {
         let follower =
@@ -195,12 +215,15 @@ impl<T> Leader<T> {
 
     /// Raises the high watermark as far as the logs allow, and says whether it moved.
     pub(crate) fn advance(&mut self, own: Progress) -> bool {
+        assert!(own.synced <= own.written, "more is synced than written: {own:?}");
         self.own = own;
         let awaited =
             self.followers.iter().filter(|follower| follower.closing || self.may_be_in_sync(follower.id));
         let reached =
             awaited.map(|follower| self.reached(follower)).fold(Some(self.terms.durable(own)), Option::min);
-        let moves = self.can_commit() && reached > Some(self.high_watermark);
+        // Such a keeper may be elected, and would lack whatever was committed from here on.
+        let is_held = self.terms.partition.has_keepers_out_of_sync();
+        let moves = self.can_commit() && !is_held && reached > Some(self.high_watermark);
         self.high_watermark = reached.filter(|_| moves).unwrap_or(self.high_watermark);
         moves
     }

@@ -1,4 +1,4 @@
-//! What a leader asks of the metadata service: changes to its in-sync set, and a successor.
+//! What a leader asks of the metadata service: changes to its in-sync set, leave to go on alone, and a successor.
 
 use anabranch_api::NodeId;
 
@@ -9,6 +9,9 @@ const STEADY_TICKS: u32 = 20;
 /// How long appends are held up for a handover, and how long to wait before trying again.
 const HANDOVER_TICKS: u32 = 4;
 const HANDOVER_PAUSE_TICKS: u32 = 60;
+/// How long an idle partition goes on counting on a replica that is away. The brokers of a cluster that is being shut
+/// down stop within this time, and either of the last two can then lead.
+const RELEASE_TICKS: u32 = 120;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Proposal {
@@ -17,14 +20,20 @@ pub(crate) enum Proposal {
         joining: Vec<(NodeId, u64)>,
         leaving: Vec<NodeId>,
     },
+    /// To commit without the replicas that may lead and are out of sync.
+    Release,
     Successor(NodeId),
 }
 
-/// The cluster's settings for leaders.
+/// The cluster's settings for leaders, and how their broker stands.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rules {
+pub(crate) struct Rules<'a> {
     pub(crate) max_lag_ticks: u32,
     pub(crate) returns_to_preferred: bool,
+    pub(crate) reaches_metadata: bool,
+    pub(crate) full_disks: &'a [NodeId],
+    /// The version of the metadata that the data directory has recorded.
+    pub(crate) stored_version: u64,
 }
 
 impl<T> Leader<T> {
@@ -41,11 +50,28 @@ impl<T> Leader<T> {
         }
         self.ticks_until_handover = self.ticks_until_handover.saturating_sub(1);
         self.handing_over = self.handing_over.map(|(successor, ticks)| (successor, ticks + 1));
+        // A successor that has been proposed may lead already, and would lack whatever was appended here.
+        if !self.has_named_successor() {
+            self.give_up_late_handover();
+        }
+        let is_held = self.terms.partition.has_keepers_out_of_sync();
+        self.ticks_with_keepers_out_of_sync =
+            if is_held { self.ticks_with_keepers_out_of_sync.saturating_add(1) } else { 0 };
+    }
+
+    fn give_up_late_handover(&mut self) {
         if self.handing_over.take_if(|(_, ticks)| *ticks > HANDOVER_TICKS).is_some() {
-            // If it is granted after all, that is an election like any other.
             self.proposal.take_if(|proposal| matches!(proposal, Proposal::Successor(_)));
             self.ticks_until_handover = HANDOVER_PAUSE_TICKS;
         }
+    }
+
+    /// Whether enough replicas are in sync to commit, and it is time to stop counting on the others.
+    pub(crate) fn wants_release(&self) -> bool {
+        self.terms.partition.has_keepers_out_of_sync()
+            && self.can_commit()
+            && (self.own.written > self.high_watermark
+                || self.ticks_with_keepers_out_of_sync >= RELEASE_TICKS)
     }
 
     /// Whether ticks and reviews would do nothing, for as long as nothing else is done to it.
@@ -60,6 +86,7 @@ impl<T> Leader<T> {
         self.followers.iter().all(is_level)
             && (self.high_watermark == self.own.written && self.waiting.is_empty())
             && (partition.replicas.first() == Some(&self.id) && !partition.is_moving())
+            && partition.successor.is_none()
             && (self.proposal.is_none() && self.handing_over.is_none() && self.ticks_until_handover == 0)
     }
 
@@ -67,7 +94,8 @@ impl<T> Leader<T> {
     pub(crate) fn wants_review(&self) -> bool {
         self.proposal.is_none()
             && (self.followers.iter().any(|follower| follower.closing && self.has_caught_up(follower))
-                || self.handing_over.is_some() && self.is_drained())
+                || self.handing_over.is_some() && self.is_drained()
+                || self.wants_release())
     }
 
     fn has_caught_up(&self, follower: &Follower) -> bool {
@@ -77,7 +105,7 @@ impl<T> Leader<T> {
     /// What to ask for at the present partition epoch. No append may be in progress.
     pub(crate) fn review(
         &mut self,
-        rules: Rules,
+        rules: Rules<'_>,
         is_current: impl Fn(NodeId, u64) -> bool,
     ) -> Option<&Proposal> {
         let session = |follower: &Follower| {
@@ -87,10 +115,18 @@ impl<T> Leader<T> {
                 .filter(|(id, epoch)| is_current(*id, *epoch))
         };
         self.followers.iter_mut().for_each(|follower| follower.closing &= session(follower).is_some());
+        // The partition must not stand still for as long as the quorum is lost.
+        if !rules.reaches_metadata {
+            self.give_up_late_handover();
+        }
         if self.proposal.is_some() {
             return self.proposal.as_ref();
         }
-        let is_lagging = |follower: &&Follower| follower.lag_ticks() >= rules.max_lag_ticks;
+        let is_lagging = |follower: &&Follower| {
+            let is_full = rules.full_disks.contains(&follower.id);
+            follower.lag_ticks()
+                >= if is_full { CLOSE_TICKS.min(rules.max_lag_ticks) } else { rules.max_lag_ticks }
+        };
         let (inside, outside) = (
             |one: &&Follower| self.terms.is_in_sync(one.id),
             |one: &&Follower| !self.terms.is_in_sync(one.id),
@@ -106,6 +142,10 @@ impl<T> Leader<T> {
         if !joining.is_empty() || !leaving.is_empty() {
             return Some(self.proposal.insert(Proposal::InSync { joining, leaving }));
         }
+        // Once the directory has recorded that the others left, any copy of it that lacks their records is noticed.
+        if self.wants_release() && rules.stored_version >= self.terms.image_version {
+            return Some(self.proposal.insert(Proposal::Release));
+        }
         for follower in self
             .followers
             .iter_mut()
@@ -113,7 +153,7 @@ impl<T> Leader<T> {
         {
             follower.closing = false;
         }
-        if self.handing_over.is_none() && self.ticks_until_handover == 0 {
+        if self.handing_over.is_none() && self.ticks_until_handover == 0 && rules.reaches_metadata {
             self.handing_over = self.successor(rules).map(|successor| (successor, 0));
         }
         self.handing_over.take_if(|(successor, _)| !self.terms.is_in_sync(*successor));
@@ -122,13 +162,19 @@ impl<T> Leader<T> {
     }
 
     /// The replica that ought to lead instead, if it is ready to.
-    fn successor(&self, rules: Rules) -> Option<NodeId> {
+    fn successor(&self, rules: Rules<'_>) -> Option<NodeId> {
         let partition = &self.terms.partition;
         let is_ready = |id: &NodeId| {
             self.terms.is_in_sync(*id) && self.follower(*id).is_some_and(|one| one.lag_ticks() <= 1)
         };
-        if !self.can_commit() {
+        let has_room = |id: &NodeId| !rules.full_disks.contains(id);
+        if partition.successor.is_some() {
+            partition.successor.filter(is_ready)
+        } else if !self.can_commit() {
             None
+        } else if !has_room(&self.id) && partition.target_replicas().any(|id| has_room(&id) && is_ready(&id))
+        {
+            partition.target_replicas().filter(has_room).find(is_ready)
         } else if partition.removing_replicas.contains(&self.id) {
             let has_arrived = partition.adding_replicas.iter().all(|id| self.terms.is_in_sync(*id));
             partition.target_replicas().find(is_ready).filter(|_| has_arrived)
@@ -139,7 +185,7 @@ impl<T> Leader<T> {
                 .replicas
                 .first()
                 .copied()
-                .filter(|id| rules.returns_to_preferred && is_ready(id) && is_steady(id))
+                .filter(|id| rules.returns_to_preferred && has_room(id) && is_ready(id) && is_steady(id))
         }
     }
 }

@@ -2,14 +2,20 @@
 
 use super::*;
 
-const RULES: Rules = Rules { max_lag_ticks: 40, returns_to_preferred: true };
+const RULES: Rules<'_> = Rules {
+    max_lag_ticks: 40,
+    returns_to_preferred: true,
+    reaches_metadata: true,
+    full_disks: &[],
+    stored_version: 1,
+};
 const LINK: Link = Link { broker_epoch: 7, subscription: 1 };
 
 fn terms(replicas: [i32; 3], in_sync: &[i32], partition_epoch: i32) -> Terms {
     let (replicas, in_sync_replicas) =
         (replicas.map(NodeId).into(), in_sync.iter().copied().map(NodeId).collect());
     let partition = Partition { replicas, in_sync_replicas, partition_epoch, ..Partition::default() };
-    Terms { partition, min_in_sync: 2, write_caching: false }
+    Terms { partition, image_version: 1, min_in_sync: 2, write_caching: false }
 }
 
 fn at(offset: i64) -> Progress {
@@ -33,7 +39,11 @@ impl Leader<char> {
 
     fn after_ticks(&mut self, ticks: u32) -> Option<Proposal> {
         (0..ticks).for_each(|_| self.tick());
-        self.review(RULES, |_, epoch| epoch == LINK.broker_epoch).cloned()
+        self.review_under(RULES)
+    }
+
+    fn review_under(&mut self, rules: Rules<'_>) -> Option<Proposal> {
+        self.review(rules, |_, epoch| epoch == LINK.broker_epoch).cloned()
     }
 
     fn committed(&mut self) -> String {
@@ -122,7 +132,7 @@ fn a_new_leader_is_unsettled_and_admits_nobody_until_the_start_of_its_epoch() {
 }
 
 #[test]
-fn the_lead_goes_to_the_preferred_replica_once_it_has_everything_and_appends_resume_if_it_does_not() {
+fn the_lead_goes_to_the_preferred_replica_once_it_has_everything_and_appends_resume_only_without_a_quorum() {
     let mut leader = leader(terms([2, 1, 3], &[1, 2], 0));
     leader.hears(2, at(0));
     assert_eq!((leader.after_ticks(19), leader.takes_appends()), (None, true));
@@ -130,7 +140,81 @@ fn the_lead_goes_to_the_preferred_replica_once_it_has_everything_and_appends_res
     assert_eq!((leader.after_ticks(1), leader.takes_appends()), (None, false));
     leader.hears(2, at(3));
     assert_eq!(leader.after_ticks(0), Some(Proposal::Successor(NodeId(2))));
+    assert_eq!(
+        (leader.after_ticks(100), leader.takes_appends()),
+        (Some(Proposal::Successor(NodeId(2))), false)
+    );
+    let without_quorum = Rules { reaches_metadata: false, ..RULES };
+    assert_eq!((leader.review_under(without_quorum), leader.takes_appends()), (None, true));
+}
+
+#[test]
+fn appends_resume_if_the_preferred_replica_does_not_get_everything_in_time() {
+    let mut leader = leader(terms([2, 1, 3], &[1, 2], 0));
+    leader.hears(2, at(0));
+    leader.after_ticks(19);
+    leader.advance(at(3));
+    assert_eq!((leader.after_ticks(1), leader.takes_appends()), (None, false));
     assert_eq!((leader.after_ticks(5), leader.takes_appends()), (None, true));
+}
+
+#[test]
+fn an_operators_election_waits_until_the_successor_has_every_write() {
+    let mut leader = leader(terms([2, 1, 3], &[1, 2], 0));
+    leader.hears(2, at(0));
+    leader.advance(at(3));
+    let mut asked = terms([2, 1, 3], &[1, 2], 1);
+    asked.partition.successor = Some(NodeId(2));
+    leader.set_terms(asked);
+    let rules = Rules { returns_to_preferred: false, ..RULES };
+    assert_eq!((leader.review_under(rules), leader.takes_appends()), (None, false));
+    leader.hears(2, at(3));
+    assert_eq!(leader.review_under(rules), Some(Proposal::Successor(NodeId(2))));
+}
+
+#[test]
+fn a_leader_with_a_full_disk_hands_over_only_to_a_replica_with_room() {
+    let successor = |replicas, full: &[i32]| {
+        let mut leader = leader(terms(replicas, &[1, 2, 3], 0));
+        [2, 3].into_iter().for_each(|id| _ = leader.hears(id, at(0)));
+        (0..100).for_each(|_| leader.tick());
+        leader.review_under(Rules {
+            full_disks: &full.iter().copied().map(NodeId).collect::<Vec<_>>(),
+            ..RULES
+        })
+    };
+    assert_eq!(successor([1, 2, 3], &[1, 2]), Some(Proposal::Successor(NodeId(3))));
+    assert_eq!(successor([1, 2, 3], &[1, 2, 3]), None);
+    assert_eq!(successor([2, 1, 3], &[2]), None, "the lead does not return to a full disk");
+}
+
+#[test]
+fn commits_wait_only_a_second_for_a_follower_with_a_full_disk() {
+    let mut leader = leader(terms([1, 2, 3], &[1, 2, 3], 0));
+    leader.hears(3, at(0));
+    leader.advance(at(5));
+    leader.hears(2, at(5));
+    assert_eq!(leader.after_ticks(5), None);
+    let leaving = Proposal::InSync { joining: vec![], leaving: vec![NodeId(3)] };
+    assert_eq!(leader.review_under(Rules { full_disks: &[NodeId(3)], ..RULES }), Some(leaving));
+}
+
+#[test]
+fn the_last_replica_in_sync_commits_only_once_the_eligible_one_is_released() {
+    let alone = |partition_epoch| Terms { min_in_sync: 1, ..terms([1, 2, 3], &[1], partition_epoch) };
+    let mut with_eligible = alone(0);
+    with_eligible.partition.eligible_replicas = vec![NodeId(2)];
+
+    let mut idle = leader(with_eligible.clone());
+    assert_eq!((idle.after_ticks(119), idle.after_ticks(1)), (None, Some(Proposal::Release)));
+
+    let mut busy = leader(with_eligible);
+    assert!(!busy.advance(at(5)));
+    assert_eq!(busy.review_under(Rules { stored_version: 0, ..RULES }), None);
+    assert_eq!(busy.review_under(RULES), Some(Proposal::Release));
+    assert!(!busy.advance(at(5)));
+    busy.set_terms(alone(1));
+    assert!(busy.advance(at(5)));
 }
 
 #[test]

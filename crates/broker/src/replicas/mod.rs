@@ -1,9 +1,12 @@
 //! All of a broker's partitions, with no thread, socket or clock of their own. The broker's shell drives them, and so
 //! does the simulator.
 
+mod confirmations;
 mod proposals;
 mod roles;
+mod session;
 mod set_aside;
+mod upkeep;
 mod writing;
 
 use std::collections::BTreeMap;
@@ -13,11 +16,14 @@ use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_log::Store;
-use anabranch_service::Image;
+use anabranch_service::clock::Clock;
+use anabranch_service::{Image, Reserve};
 use parking_lot::{Mutex, RwLock};
 
+use self::session::StoredVersions;
 use self::set_aside::SetAsideState;
 use crate::appender::Job;
+use crate::contact::Contact;
 use crate::inbox::{Inbox, Wakers};
 use crate::lanes::Views;
 use crate::partition::{Partition, PartitionId};
@@ -28,12 +34,30 @@ use crate::space::Space;
 /// How often [`Replicas::tick`], and the same method of each stream, is to be called.
 pub const TICK: Duration = Duration::from_millis(250);
 
+/// What a broker's process gives its replicas.
+#[derive(Debug)]
+pub struct Setup {
+    /// How many threads will call [`Replicas::write_queued`].
+    pub writers: usize,
+    pub clock: Arc<Clock>,
+    /// Clients' writes are refused below this much free space.
+    pub min_free_bytes: u64,
+    /// Absent on a disk that is not the operating system's.
+    pub reserve: Option<Reserve>,
+    /// The highest version of the metadata that the data directory has recorded, if that is known.
+    pub stored_version: Option<u64>,
+}
+
 #[derive(Debug)]
 pub struct Replicas {
     id: NodeId,
     pub(crate) store: Arc<Store>,
-    /// Absent on a disk that is not the operating system's.
-    pub(crate) space: Option<Space>,
+    pub(crate) clock: Arc<Clock>,
+    pub(crate) contact: Arc<Contact>,
+    space: Space,
+    /// The brokers that refuse writes for lack of space, as of the last heartbeat.
+    full_disks: Mutex<Vec<NodeId>>,
+    stored_versions: Mutex<StoredVersions>,
     partitions: RwLock<BTreeMap<PartitionId, Arc<Partition>>>,
     /// Held across a change of roles.
     session: Mutex<Session>,
@@ -68,12 +92,16 @@ struct Session {
 }
 
 impl Replicas {
-    /// `writers` is how many threads will call [`write_queued`](Self::write_queued).
-    pub fn new(id: NodeId, store: Arc<Store>, writers: usize) -> Self {
+    pub fn new(id: NodeId, store: Arc<Store>, setup: Setup) -> Self {
+        let Setup { writers, clock, min_free_bytes, reserve, stored_version } = setup;
         Self {
             id,
+            space: Space::new(store.clone(), reserve, id, min_free_bytes),
             store,
-            space: None,
+            contact: Arc::new(Contact::new(clock.clone())),
+            clock,
+            full_disks: Mutex::default(),
+            stored_versions: Mutex::new(StoredVersions { durable: stored_version, ..Default::default() }),
             partitions: RwLock::default(),
             session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true }),
             image: RwLock::default(),
@@ -90,6 +118,19 @@ impl Replicas {
         }
     }
 
+    /// Broker 1.
+    #[cfg(test)]
+    pub(crate) fn for_test(store: Arc<Store>) -> Self {
+        let setup = Setup {
+            writers: 1,
+            clock: Arc::default(),
+            min_free_bytes: 0,
+            reserve: None,
+            stored_version: None,
+        };
+        Self::new(NodeId(1), store, setup)
+    }
+
     pub fn id(&self) -> NodeId {
         self.id
     }
@@ -97,6 +138,12 @@ impl Replicas {
     /// The metadata that has been applied.
     pub fn image(&self) -> Arc<Image> {
         self.image.read().clone()
+    }
+
+    /// As [`image`](Self::image), once any change of roles in progress is done.
+    pub(crate) fn settled_image(&self) -> Arc<Image> {
+        let _no_change = self.session.lock();
+        self.image()
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Partition>> {
@@ -140,17 +187,15 @@ impl Replicas {
 
     /// Whether the disk has room for this much more of a partition.
     pub(crate) fn admit(&self, partition: &Partition, bytes: usize) -> Result<()> {
-        match &self.space {
-            Some(space) if !partition.internal => space.admit(bytes as u64),
-            _ => {
-                self.make_room();
-                Ok(())
-            }
+        if partition.internal {
+            self.make_room();
+            return Ok(());
         }
+        self.space.admit(bytes as u64)
     }
 
     /// For the cluster's own writes, which may use the space that was held back.
     pub(crate) fn make_room(&self) {
-        self.space.iter().for_each(Space::make_room);
+        self.space.make_room();
     }
 }

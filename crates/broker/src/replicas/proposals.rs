@@ -6,12 +6,12 @@ use std::task::{Context, Poll};
 
 use anabranch_api::internal::proposal::Change;
 use anabranch_api::internal::{self, BrokerSession, InSyncChange, ProposeRequest};
-use anabranch_service::Image;
+use anabranch_service::{Image, image};
 
 use super::{Replicas, TICK};
 use crate::inbox::Wakers;
 use crate::leader::{Proposal, Rules};
-use crate::partition::{Leader, Partition, PartitionId};
+use crate::partition::{Leader, Partition, PartitionId, log_end};
 
 impl Replicas {
     pub(crate) fn move_bytes_per_tick(&self) -> i64 {
@@ -68,7 +68,11 @@ impl Replicas {
     fn review_all(&self, partitions: &[Arc<Partition>]) -> Option<ProposeRequest> {
         let (epoch, image) = (self.session()?, self.image());
         let settings = image.cluster_settings();
+        let full_disks = self.full_disks.lock().clone();
         let rules = Rules {
+            reaches_metadata: self.contact.reaches_metadata(),
+            full_disks: &full_disks,
+            stored_version: self.stored_versions.lock().attempted,
             max_lag_ticks: (settings.max_replica_lag_ms / TICK.as_millis() as u64)
                 .try_into()
                 .unwrap_or(u32::MAX),
@@ -84,22 +88,62 @@ impl Replicas {
                 })
             })
             .collect();
-        (!proposals.is_empty())
-            .then_some(ProposeRequest { broker: Some(BrokerSession { id: self.id.0, epoch }), proposals })
+        let stored_version = self.stored_versions.lock().durable.unwrap_or(0);
+        let is_unannounced = image.detects_rollbacks()
+            && stored_version >= epoch
+            && image.brokers.get(&self.id).is_some_and(|node| node.stored_version < epoch);
+        let broker = Some(BrokerSession { id: self.id.0, epoch });
+        (is_unannounced || !proposals.is_empty()).then_some(ProposeRequest {
+            broker,
+            proposals,
+            stored_version,
+        })
     }
 
-    fn review_one(&self, partition: &Partition, image: &Image, rules: Rules) -> Option<(i32, Change)> {
-        if partition.log.offline_reason().is_some() {
-            let state = image.topics.get(&partition.id.topic)?.partition(partition.id.index).ok()?;
-            let can_go = state.keepers().any(|id| id == self.id) && state.keepers().count() > 1;
-            return can_go.then_some((state.partition_epoch, Change::Damaged(true)));
+    fn review_one(&self, partition: &Partition, image: &Image, rules: Rules<'_>) -> Option<(i32, Change)> {
+        if partition.log.offline_reason().is_none() && partition.as_leader(|_| ()).is_some() {
+            return self.review_leader(partition, image, rules);
         }
+        let state = image.topics.get(&partition.id.topic)?.partition(partition.id.index).ok()?;
+        let change = self.report_on_log(partition, state)?;
+        // It is proposed again at each tick, until the metadata shows it.
+        partition.log.stir();
+        Some((state.partition_epoch, change))
+    }
+
+    /// What the metadata service has yet to hear of a log that is offline, or does not lead.
+    fn report_on_log(&self, partition: &Partition, state: &image::Partition) -> Option<Change> {
+        if partition.log.offline_reason().is_some() {
+            let can_go = state.keepers().any(|id| id == self.id) && state.keepers().count() > 1;
+            return can_go.then_some(Change::Damaged(true));
+        }
+        let end = log_end(&partition.log);
+        if state.leader.is_none() {
+            return (state.doubtful_replicas.get(&self.id) == Some(&None)).then_some(Change::LogEnd(end));
+        }
+        let is_in_conflict = partition.conflict_in_epoch.load(Relaxed) == i64::from(state.leader_epoch);
+        (is_in_conflict && !state.has_given_up(end.last_epoch)).then_some(Change::Conflict(end))
+    }
+
+    fn review_leader(&self, partition: &Partition, image: &Image, rules: Rules<'_>) -> Option<(i32, Change)> {
         // A lone replica, or one at rest, has nothing to ask, and need not wait for an append in progress.
-        partition.as_leader(|leader| leader.followers().next().filter(|_| !leader.is_at_rest()))??;
+        let must_hand_over = rules.full_disks.contains(&self.id);
+        let may_ask =
+            |leader: &Leader| leader.followers().next().is_some() && (must_hand_over || !leader.is_at_rest());
+        if !partition.as_leader(may_ask)? {
+            return None;
+        }
+        if must_hand_over {
+            partition.log.stir();
+        }
         let _no_append = partition.changing.lock();
         let review = |leader: &mut Leader| {
+            if leader.wants_release() && rules.stored_version < leader.terms().image_version {
+                self.stored_versions.lock().awaited_by.insert(partition.id);
+            }
             let change = match leader.review(rules, |id, epoch| image.is_current(id, epoch))? {
                 Proposal::Successor(id) => Change::Successor(id.0),
+                Proposal::Release => Change::Release(true),
                 Proposal::InSync { joining, leaving } => Change::InSync(InSyncChange {
                     joining: joining.iter().map(|&(id, epoch)| BrokerSession { id: id.0, epoch }).collect(),
                     leaving: leaving.iter().map(|id| id.0).collect(),

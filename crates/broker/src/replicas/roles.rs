@@ -4,50 +4,26 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anabranch_api::internal::{Holding, LogEnd};
 use anabranch_api::{NodeId, Result, TopicId};
-use anabranch_log::{Log, LogConfig};
+use anabranch_log::LogConfig;
+use anabranch_service::Image;
 use anabranch_service::config::TopicConfig;
 use anabranch_service::image::{self, Partitions, Topic};
-use anabranch_service::{Holder, Image};
 use imbl::ordmap::DiffItem;
 
 use super::{Replicas, Session};
 use crate::inbox::Wakers;
 use crate::partition::{Partition, PartitionId};
 
-impl Holder for Replicas {
-    fn end_session(&self) -> Vec<Holding> {
-        let mut session = self.session.lock();
-        session.epoch = None;
-        self.apply_in(&mut session, self.image());
-        let holding = |log: Arc<Log>| Holding {
-            partition: Some(PartitionId::from(log.id()).into()),
-            end: Some(LogEnd {
-                last_epoch: log.latest_epoch().map_or(-1, |epoch| epoch.0),
-                offset: log.end_offset().0,
-            }),
-            cut: self.store.may_be_cut(log.id()),
-            damaged: log.offline_reason().is_some(),
-        };
-        let is_news = |holding: &Holding| {
-            holding.cut || holding.damaged || holding.end.is_some_and(|end| end.offset > 0)
-        };
-        self.store.logs().into_iter().map(holding).filter(is_news).collect()
-    }
-
-    fn begin_session(&self, epoch: u64) {
-        let mut session = self.session.lock();
-        (session.epoch, session.last_epoch) = (Some(epoch), epoch);
-        self.store.forget_cuts();
-        self.apply_in(&mut session, self.image());
-        drop(session);
-        // The image may have come first. A failure is logged, and the next image tries again.
-        let _ = self.delete_data();
-    }
-}
-
 impl Replicas {
+    /// Begins a session with this epoch, or ends the present one.
+    pub(super) fn set_session(&self, epoch: Option<u64>) {
+        let mut session = self.session.lock();
+        session.epoch = epoch;
+        session.last_epoch = epoch.unwrap_or(session.last_epoch);
+        self.apply_in(&mut session, self.image());
+    }
+
     /// Takes the roles that an image gives this broker in its present session.
     pub fn apply(&self, image: Arc<Image>) {
         self.apply_in(&mut self.session.lock(), image);
@@ -107,10 +83,11 @@ impl Replicas {
             }
             let id = PartitionId { topic: topic.id, index };
             let log = self.store.log(id.into(), &topic.name, log_config(&config));
-            let new = || Arc::new(Partition::new(id, topic, self.id, log, config.clone()));
+            let new =
+                || Arc::new(Partition::new(id, topic, self.id, log, config.clone(), self.contact.clone()));
             let partition = self.partitions.write().entry(id).or_insert_with(new).clone();
             let followed = partition.following();
-            partition.set_role(live.then_some(state), Some(config.clone()));
+            partition.set_role(live.then_some((state, image.version)), Some(config.clone()));
             if followed != partition.following() {
                 self.nudge(followed.map(|(leader, _)| leader), id, &mut wakers);
                 self.nudge_follower(&partition, &mut wakers);

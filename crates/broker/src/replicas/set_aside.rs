@@ -32,7 +32,7 @@ impl Replicas {
 
     /// Names what has been set aside, and removes what is no longer needed. If files of a deleted topic remain, it
     /// returns the last version whose deletions are all done.
-    pub fn review_set_aside(&self) -> Result<(), u64> {
+    pub(super) fn review_set_aside(&self) -> Result<(), u64> {
         let mut dirs = self.store.set_aside_dirs();
         if dirs.is_empty() {
             return Ok(());
@@ -121,12 +121,11 @@ fn state_of(image: &Image, id: PartitionId) -> Option<&PartitionState> {
 mod tests {
     use std::sync::Arc;
 
+    use anabranch_api::TopicId;
     use anabranch_api::internal::change::Change as Kind;
     use anabranch_api::internal::{Change, DeletedTopic, Delta, Node, PartitionInfo, Role, TopicInfo};
-    use anabranch_api::{NodeId, TopicId};
     use anabranch_log::{AppendContext, MemoryDisk, Store, StoreOptions};
     use anabranch_record::{BatchBuilder, Compression, LeaderEpoch, Limits, validate};
-    use anabranch_service::Holder;
 
     use super::*;
 
@@ -154,8 +153,8 @@ mod tests {
     /// Broker 1, which has begun to rebuild a log while its image still shows it in sync.
     fn rebuilding(disk: &MemoryDisk) -> Replicas {
         let store = Store::open(Arc::new(disk.clone()), "/logs", StoreOptions::default()).unwrap();
-        let replicas = Replicas::new(NodeId(1), store, 1);
-        replicas.begin_session(1);
+        let replicas = Replicas::for_test(store);
+        replicas.set_session(Some(1));
         let node = Node { role: Role::Broker.into(), id: 1, epoch: 1, live: true, ..Node::default() };
         let topic = TopicInfo { id: ID.topic.to_bytes(), name: "orders".into(), ..TopicInfo::default() };
         apply(&replicas, vec![Kind::Node(node), Kind::Topic(topic), in_sync(0, &[1, 2, 3])]);

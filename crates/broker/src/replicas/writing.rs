@@ -28,7 +28,8 @@ impl Replicas {
     }
 
     /// Appends what waits for one writer.
-    pub fn write_queued(&self, writer: usize, now_ms: i64) {
+    pub fn write_queued(&self, writer: usize) {
+        let now_ms = self.clock.now_ms();
         let mut jobs = self.jobs[writer].take();
         // The sort is stable, and brings a partition's batches together for one write.
         jobs.sort_by_key(|job| job.partition.id);

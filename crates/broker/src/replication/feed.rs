@@ -174,6 +174,7 @@ impl Feed {
             (Some(_), Some(order)) => {
                 self.orders.push_back(Shipment {
                     subscription: subscription.id,
+                    log_start_offset: log.start_offset().0,
                     order: Some(order),
                     ..Shipment::default()
                 });

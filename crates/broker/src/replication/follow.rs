@@ -17,7 +17,7 @@ use anabranch_record::{BatchHeader, LeaderEpoch, Offset};
 
 use crate::inbox::Inbox;
 use crate::leader::Progress;
-use crate::partition::{Partition, PartitionId};
+use crate::partition::{Partition, PartitionId, log_end};
 use crate::{Replicas, errors};
 
 /// How long to wait after a write has failed, as on a full disk.
@@ -168,7 +168,8 @@ impl Follow {
     }
 
     /// Does as the leader says. It waits for the disk.
-    pub fn receive(&mut self, response: ReplicateResponse, now_ms: i64) {
+    pub fn receive(&mut self, response: ReplicateResponse) {
+        let now_ms = self.replicas.clock.now_ms();
         let (mut unsynced, mut divergent) = (Vec::new(), Vec::new());
         for shipment in response.shipments {
             let Some(&id) = self.partitions.get(&shipment.subscription) else { continue };
@@ -187,7 +188,13 @@ impl Follow {
                     unsynced.extend(partition.needs_sync().then(|| partition.clone()));
                 }),
                 Some(Order::Diverges(shared)) => {
-                    divergent.push((partition.clone(), epoch, shipment.subscription, shared));
+                    let offset = last_shared_offset(&partition.log, shared);
+                    if self.replicas.must_keep(&partition, offset, Offset(shipment.log_start_offset)) {
+                        report_conflict(&partition, self.leader, epoch, offset);
+                        self.resting.insert(id, RETRY_TICKS);
+                    } else {
+                        divergent.push((partition.clone(), epoch, shipment.subscription, offset));
+                    }
                     Ok(())
                 }
                 Some(Order::Forgotten(_)) => Ok(()),
@@ -216,7 +223,7 @@ impl Follow {
     }
 
     /// All at once, since they can share a checkpoint.
-    fn truncate(&self, mut divergent: Vec<(Arc<Partition>, LeaderEpoch, u64, EpochEnd)>) {
+    fn truncate(&self, mut divergent: Vec<(Arc<Partition>, LeaderEpoch, u64, Offset)>) {
         if divergent.is_empty() {
             return;
         }
@@ -226,16 +233,44 @@ impl Follow {
         let cuts = divergent
             .iter()
             .filter(|(partition, epoch, id, _)| is_in_force(partition, self.leader, *epoch, *id));
-        let cuts = cuts.map(|(partition, .., shared)| {
-            let own_end =
-                partition.log.end_of_epoch(LeaderEpoch(shared.epoch)).map_or(Offset::ZERO, |(_, end)| end);
-            let offset = own_end.min(Offset(shared.end_offset));
+        let cuts = cuts.map(|(partition, .., offset)| {
             tracing::info!("cutting {partition} back from offset {} to {offset}", partition.log.end_offset());
-            (partition.log.clone(), offset)
+            (partition.log.clone(), *offset)
         });
         self.replicas.make_room();
         self.replicas.store.truncate(&cuts.collect::<Vec<_>>());
     }
+}
+
+/// Up to where a log may be the same as its leader's, in which `shared` ends as given.
+fn last_shared_offset(log: &Log, shared: EpochEnd) -> Offset {
+    let own_end = log.end_of_epoch(LeaderEpoch(shared.epoch)).map_or(Offset::ZERO, |(_, end)| end);
+    own_end.min(Offset(shared.end_offset))
+}
+
+impl Replicas {
+    /// Whether cutting a follower's log at `offset` would lose committed records that nobody has decided to give up.
+    fn must_keep(&self, partition: &Partition, offset: Offset, leader_start: Offset) -> bool {
+        let image = self.image();
+        let topic = image.topics.get(&partition.id.topic);
+        let state = topic.and_then(|topic| topic.partition(partition.id.index).ok());
+        let last_epoch = log_end(&partition.log).last_epoch;
+        partition.log.high_watermark() > offset.max(leader_start)
+            && image.detects_rollbacks()
+            && !state.is_some_and(|state| state.has_given_up(last_epoch))
+    }
+}
+
+/// Has the next tick tell the metadata service.
+fn report_conflict(partition: &Partition, leader: NodeId, epoch: LeaderEpoch, offset: Offset) {
+    if partition.conflict_in_epoch.swap(epoch.0.into(), Relaxed) != i64::from(epoch.0) {
+        tracing::error!(
+            "broker {leader} leads {partition} without the committed records from offset {offset} to {}; this \
+             replica keeps them",
+            partition.log.high_watermark()
+        );
+    }
+    partition.log.stir();
 }
 
 fn is_in_force(partition: &Partition, leader: NodeId, epoch: LeaderEpoch, subscription: u64) -> bool {

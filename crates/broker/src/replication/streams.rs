@@ -12,7 +12,6 @@ use anabranch_api::internal::replication_service_server::SERVICE_NAME;
 use anabranch_api::internal::{ReplicateRequest, ReplicateResponse, Role};
 use anabranch_api::transport::{self, Backoff};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::now_ms;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior, timeout};
@@ -195,7 +194,7 @@ async fn follow_once(mut follow: Follow, address: &str, backoff: &mut Backoff) -
                 let Some(response) = response.transpose()? else { return Ok(()) };
                 backoff.reset();
                 follow = blocking(move || {
-                    follow.receive(response, now_ms());
+                    follow.receive(response);
                     follow
                 })
                 .await?;

@@ -57,6 +57,13 @@ impl PartitionService for Broker {
         Ok(Response::new(AppendResponse { base_offset: header.base_offset.0 }))
     }
 
+    async fn confirm_leadership(
+        &self,
+        _: Request<anabranch_api::internal::ConfirmLeadershipRequest>,
+    ) -> Result<Response<anabranch_api::internal::ConfirmLeadershipResponse>, Status> {
+        Err(Status::unimplemented("only brokers ask this"))
+    }
+
     async fn read(&self, _: Request<ReadRequest>) -> Result<Response<ReadResponse>, Status> {
         let log = self.0.lock();
         if log.refuse_reads {

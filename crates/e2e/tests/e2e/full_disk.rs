@@ -4,10 +4,12 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use anabranch_client::{Client, ErrorCode};
+use anabranch_client::{Client, ErrorCode, NewTopic};
 use anabranch_producer::{Producer, Record};
-use anabranch_testkit::{Port, within_deadline};
+use anabranch_testkit::{Node, Port, eventually, within_deadline};
 
+use crate::faults::disks::SmallDisk;
+use crate::operating::{cli, expect_numbers};
 use crate::servers::{dev, ready_field};
 use crate::support::*;
 
@@ -65,4 +67,27 @@ async fn on_a_full_disk_the_server_refuses_writes_still_starts_reads_and_deletes
     client.delete_topic("bulk").await.unwrap();
     assert_eq!(within_deadline("room", waiting).await.unwrap().offset, Some(10));
     assert_eq!(committed(&client, "g").await, [10]);
+}
+
+#[tokio::test]
+async fn a_leader_whose_disk_is_full_hands_over_and_health_names_the_disk() {
+    let mut cluster = cluster().brokers(3).prepare();
+    let data_dir = cluster.data_dir(Node::Broker(1));
+    let disk = SmallDisk::mount(&data_dir);
+    cluster.start_all().await;
+    let client = cluster.client().await;
+    client.create_topic(NewTopic::new(TOPIC).partition_on(&[1, 2, 3])).await.unwrap();
+    send(&client, 0..10, 1).await;
+
+    disk.fill();
+    let leader = async || client.describe_topic(TOPIC).await.unwrap().partitions[0].leader;
+    eventually("another leader", leader, |leader| *leader == Some(2)).await;
+    send(&client, 10..20, 1).await;
+    let problems = client.cluster_status().await.unwrap().problems.join("; ");
+    assert!(problems.contains(&format!("broker 1: the disk of {}", data_dir.display())), "{problems}");
+
+    disk.free();
+    cli(&cluster, "cluster wait").await.unwrap();
+    eventually("the preferred leader", leader, |leader| *leader == Some(1)).await;
+    expect_numbers(&client, 0..20).await;
 }

@@ -9,6 +9,7 @@ mod compat;
 mod console;
 mod consumer;
 mod crashes;
+mod cut_off;
 #[cfg(feature = "compat")]
 mod examples;
 mod faults;
@@ -25,6 +26,7 @@ mod producer;
 #[cfg(feature = "compat")]
 mod replica_tools;
 mod replication;
+mod rollbacks;
 mod security;
 mod servers;
 mod support;

@@ -10,12 +10,12 @@ use kafka_protocol::messages::ApiVersionsRequest;
 use crate::servers::dev;
 use crate::support::*;
 
-async fn readiness(cluster: &Cluster, node: Node) -> String {
+pub(crate) async fn readiness(cluster: &Cluster, node: Node) -> String {
     let answer = http_get(&cluster.http_address(node), "/readyz").await;
     answer.split_once("\r\n\r\n").unwrap().1.trim().to_owned()
 }
 
-async fn becomes_ready(cluster: &Cluster, node: Node) {
+pub(crate) async fn becomes_ready(cluster: &Cluster, node: Node) {
     eventually("readiness", async || readiness(cluster, node).await, |answer| answer == "ready").await;
 }
 

@@ -1,7 +1,8 @@
 //! `anabranch cluster` on real processes: health, moves, drains, elections and lost disks.
 
 use anabranch_client::{Client, ConfigChange, ConfigScope, NewTopic, PartitionScope};
-use anabranch_testkit::{Cluster, Node, binary, eventually, within_deadline};
+use anabranch_producer::{Acks, Producer, Record};
+use anabranch_testkit::{Cluster, Cut, Held, Node, Party, binary, eventually, within_deadline};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -51,7 +52,7 @@ async fn status_names_what_is_wrong_even_while_the_metadata_service_is_down() {
     cli(&cluster, "cluster wait").await.unwrap();
     let status = json(&cluster, "cluster").await;
     assert_eq!(column(&status, "brokers", "replicas"), [32, 32, 33]);
-    assert_eq!(column(&status, "metadata_nodes", "versions"), [json!({ "min": 1, "max": 1 })]);
+    assert_eq!(column(&status, "metadata_nodes", "versions"), [json!({ "min": 1, "max": 2 })]);
     assert_eq!(column(&status, "coordinators", "shards"), [32]);
     cli(&cluster, "cluster raise-version 2").await.unwrap();
     refused(&cluster, "cluster raise-version 3", "metadata node 1 runs at versions 1 to 2").await;
@@ -119,7 +120,7 @@ async fn a_throttled_move_shows_its_progress_and_can_be_cancelled() {
     cli(&cluster, "topics --create --topic orders --replica-assignment 1:2").await.unwrap();
     let (producer, value) = (producer(&client), vec![7; 100_000]);
     for _ in 0..100 {
-        producer.send(anabranch_producer::Record::new(TOPIC).value(&value)).await.unwrap();
+        producer.send(Record::new(TOPIC).value(&value)).await.unwrap();
     }
     producer.close().await.unwrap();
     let (settings, throttle) =
@@ -170,6 +171,28 @@ async fn an_unclean_election_loses_what_its_leader_lacks_and_the_old_leader_foll
     cli(&cluster, "cluster elect --topic orders --partition 0").await.unwrap();
     assert_eq!(client.describe_topic(TOPIC).await.unwrap().partitions[0].leader, Some(1));
     expect_numbers(&client, (0..10).chain(20..25)).await;
+}
+
+#[tokio::test]
+async fn a_preferred_election_hands_over_only_once_the_new_leader_has_every_acks_1_write() {
+    let builder = cluster().brokers(3).proxied(1);
+    let (mut cluster, client) = start_with(builder, NewTopic::new(TOPIC).partition_on(&[1, 2, 3])).await;
+    let settings = ConfigChange::new(ConfigScope::Cluster)
+        .set("auto.leader.rebalance.enable", "false")
+        .set("replica.lag.time.max.ms", "600000");
+    client.alter_configs(settings).await.unwrap();
+    cluster.restart(Node::Broker(1)).await;
+    cli(&cluster, "cluster wait").await.unwrap();
+
+    cluster.network().cut([Cut::Calls(Party::Node(Node::Broker(1)), Party::Node(Node::Broker(2)))]);
+    let hasty = Producer::builder(&client).acks(Acks::Leader).build().unwrap();
+    hasty.send(Record::new(TOPIC).value("0")).await.unwrap().await.unwrap();
+    refused(&cluster, "cluster elect --topic orders", "has yet to hand over to broker 1").await;
+
+    cluster.network().heal(Held::AreLost);
+    let leader = async || client.describe_topic(TOPIC).await.unwrap().partitions[0].leader;
+    eventually("the handover", leader, |leader| *leader == Some(1)).await;
+    expect_numbers(&client, [0]).await;
 }
 
 #[tokio::test]

@@ -83,7 +83,7 @@ async fn below_the_minimum_acks_all_is_refused_and_what_only_the_leader_had_is_c
     let [leader, second, third] = in_sync(&client, 3).await.replicas[..] else { unreachable!() };
     cluster.kill(broker(third));
     in_sync(&client, 2).await;
-    cluster.kill(broker(second));
+    assert!(cluster.process(broker(second)).terminate().await.success());
     in_sync(&client, 1).await;
 
     let impatient =

@@ -40,13 +40,15 @@ impl Gateway {
         });
         // Our own retries need one, even if the client makes none.
         let request_id = if request_id.is_empty() { unique_id() } else { request_id };
+        let hands_over = matches!(&operation, Operation::ElectLeaders(election) if election.r#type() == v1::ElectionType::Preferred);
         let request = &OperateRequest { request_id, operation: Some(operation) };
         let done = self
             .metadata
             .call(METADATA_PATIENCE, |mut stub| async move { stub.operate(request.clone()).await });
         let done = done.await?;
         self.image_showing(done.version).await?;
-        Ok(done.changes.unwrap_or_default())
+        let changes = done.changes.unwrap_or_default();
+        Ok(if hands_over { self.await_handovers(changes).await } else { changes })
     }
 
     pub(crate) async fn raise_version(

@@ -10,6 +10,7 @@ mod group_members;
 mod group_offsets;
 mod groups;
 mod groups_kafka;
+mod handovers;
 mod offsets;
 mod produce;
 mod producer_ids;

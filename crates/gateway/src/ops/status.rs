@@ -59,6 +59,7 @@ impl Gateway {
             status.problems.push(format!("broker {} is behind the metadata service", status.broker_id));
         }
         status.problems.extend(problems(&status));
+        status.problems.extend(answers.into_values().flat_map(|(_, answer)| answer.node_problems));
         status.healthy = status.problems.is_empty();
         Ok(status)
     }

@@ -12,6 +12,7 @@ fn old_segments_go_but_none_past_the_high_watermark() {
     let log = store.log(id(0), "topic", LogConfig { retention_ms: Some(1000), ..segments_of(1) });
     (0..4).for_each(|_| drop(try_append(&log, sized(10))));
     log.set_high_watermark(Offset(2));
+    maintain(&store, 0);
     maintain(&store, 1000);
     assert_eq!(offsets(&log), [0, 1, 2, 3]);
     maintain(&store, 1001);
@@ -23,6 +24,72 @@ fn old_segments_go_but_none_past_the_high_watermark() {
     let log = &open(&disk.after_power_loss()).logs()[0];
     assert_eq!(log.start_offset(), Offset(4));
     assert_eq!(append(log, sized(1)).base_offset, Offset(4));
+}
+
+const DAY_MS: i64 = 86_400_000;
+
+#[test]
+fn records_with_old_timestamps_stay_for_five_minutes_or_a_shorter_retention() {
+    for (retention_ms, stay_ms) in [(7 * DAY_MS, 300_000), (1000, 1000)] {
+        let store = open(&MemoryDisk::new());
+        let log = store.log(id(0), "topic", LogConfig { retention_ms: Some(retention_ms), ..segments_of(1) });
+        maintain(&store, 0);
+        let arrival_ms = 30 * DAY_MS;
+        log.append(&[sized(10)], at(arrival_ms)).remove(0).unwrap();
+        log.set_high_watermark(Offset(1));
+        maintain(&store, arrival_ms + stay_ms - 1);
+        assert_eq!(offsets(&log), [0]);
+        maintain(&store, arrival_ms + stay_ms);
+        assert_eq!(offsets(&log), []);
+    }
+}
+
+#[test]
+fn after_a_start_nothing_goes_for_its_age_until_a_wrong_clock_has_had_time_to_be_set() {
+    let disk = MemoryDisk::new();
+    fill(&log(&open(&disk), 0), 1, 1);
+    let store = open(&disk);
+    let log = store.log(id(0), "topic", LogConfig::default());
+    log.set_high_watermark(Offset(1));
+    for (since_start_ms, left) in [(0, 1), (299_999, 1), (300_000, 0)] {
+        maintain(&store, 8 * DAY_MS + since_start_ms);
+        assert_eq!(offsets(&log).len(), left);
+    }
+}
+
+#[test]
+fn only_what_the_owner_allows_is_removed_and_nothing_by_a_clock_that_is_not_trusted() {
+    let size = sized(1).bytes().len() as u64;
+    let left = |config: LogConfig, trusts_clock, cleaning| {
+        let store = open(&MemoryDisk::new());
+        let log = store.log(id(0), "topic", config);
+        maintain(&store, 0);
+        fill(&log, 3, 1);
+        assert!(store.maintain_within(8 * DAY_MS, trusts_clock, &|_| cleaning).is_empty());
+        offsets(&log).len()
+    };
+    let by_age = LogConfig { retention_ms: Some(DAY_MS), ..segments_of(1) };
+    let by_size = LogConfig { retention_bytes: Some(size), ..segments_of(1) };
+    let by_key = LogConfig { compact: true, ..segments_of(1) };
+    for (trusts_clock, cleaning, expected) in [
+        (true, Cleaning::CompactionAndRetention, [0, 1, 1]),
+        (false, Cleaning::CompactionAndRetention, [3, 1, 3]),
+        (true, Cleaning::Compaction, [3, 3, 1]),
+        (true, Cleaning::Nothing, [3, 3, 3]),
+    ] {
+        let found = [by_age, by_size, by_key].map(|config| left(config, trusts_clock, cleaning));
+        assert_eq!(found, expected, "{trusts_clock}, {cleaning:?}");
+    }
+}
+
+#[test]
+fn a_producer_is_not_forgotten_by_a_clock_that_is_not_trusted() {
+    let store = open(&MemoryDisk::new());
+    let log = log(&store, 0);
+    let batch = || keyed("k", None, stamp(1, 0, 0));
+    append(&log, batch());
+    store.maintain_within(8 * DAY_MS, false, &|_| Cleaning::CompactionAndRetention);
+    assert!(append(&log, batch()).duplicate);
 }
 
 #[test]

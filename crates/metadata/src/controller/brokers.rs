@@ -11,7 +11,7 @@ use super::leaders::{amend, disown};
 use super::operations::{Report, elect_unclean, partition_at, refused};
 use super::placement::Placer;
 use super::restore::EMPTY_LOG;
-use super::{Controller, Draft, invalid, moves};
+use super::{Controller, Draft, invalid, moves, rollbacks};
 
 fn known(image: &Image, id: Option<i32>) -> Result<Arc<Node>> {
     let id = NodeId(id.ok_or_else(|| invalid("the request must name a broker"))?);
@@ -141,6 +141,10 @@ impl Controller {
                 });
             }
             if !is_safe {
+                amend(draft, key, |partition| {
+                    rollbacks::accept_loss_of(partition, id);
+                    false
+                });
                 report.changed(draft.image(), key);
             }
         }

@@ -6,10 +6,9 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::proposal::Change as Proposed;
 use anabranch_api::internal::{Holding, ProposeRequest, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_service::Image;
-use anabranch_service::image::{Partition, Topic};
+use anabranch_service::image::Partition;
 
-use super::{Controller, Draft};
+use super::{Controller, Draft, rollbacks};
 
 pub(super) type Key = (TopicId, i32);
 
@@ -17,8 +16,10 @@ pub(super) type Key = (TopicId, i32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Loss {
     Nothing,
-    /// It crashed, and has what it had synced.
-    Unsynced,
+    /// It did not stop cleanly. Nothing tells a crash from a snapshot that was taken while the broker ran.
+    Unknown,
+    /// Its data directory is an older copy.
+    RolledBack,
     /// It has another data directory.
     Anything,
 }
@@ -33,6 +34,7 @@ pub(super) fn amend(draft: &mut Draft, (topic, index): Key, change: impl FnOnce(
     };
     let configured = draft.config_of(topic).min_insync_replicas;
     let is_live = |id| draft.image().live_node(Role::Broker, id).is_some();
+    let detects_rollbacks = draft.image().detects_rollbacks();
     let mut next = before.clone();
     let ends_epoch = change(&mut next);
     // A leader that steps down and is chosen again may have a shorter log, so it still gets a new epoch.
@@ -40,14 +42,38 @@ pub(super) fn amend(draft: &mut Draft, (topic, index): Key, change: impl FnOnce(
     // During a restore, a broker that has yet to register may hold a longer log than any that is known.
     if !(draft.image().is_restoring() && super::restore::is_restored(&next)) {
         settle(&mut next, configured, is_live);
+        // The last replica in sync may come back wrong, so it goes on alone only once it has asked to.
+        let enough_in_sync = next.min_in_sync(configured).max(if detects_rollbacks { 2 } else { 1 });
+        if next.in_sync_replicas.len() >= enough_in_sync {
+            release_keepers(&mut next);
+        }
+    }
+    if !detects_rollbacks {
+        next.unclean_leader_epoch = 0;
     }
     if vacated || next.leader != before.leader {
         next.leader_epoch = next.leader_epoch.max(before.leader_epoch) + 1;
+        next.successor = None;
     }
+    next.successor.take_if(|id| !next.in_sync_replicas.contains(id));
+    check_invariants(&before, &next);
     if ends_epoch || next != before {
         next.partition_epoch += 1;
         draft.push(Kind::Partition(next.to_info(topic, index)));
     }
+}
+
+fn check_invariants(before: &Partition, next: &Partition) {
+    assert!(next.leader_epoch >= before.leader_epoch, "a leader epoch went back: {next:?}");
+    assert!(next.keepers().all(|id| next.replicas.contains(&id)), "a keeper is no replica: {next:?}");
+    assert!(
+        next.leader.is_none_or(|leader| next.in_sync_replicas.contains(&leader)),
+        "the leader is not in sync: {next:?}"
+    );
+    assert!(
+        next.leader.is_none() || next.rolled_back_replica.is_none(),
+        "a partition leads before an operator has decided: {next:?}"
+    );
 }
 
 fn settle(partition: &mut Partition, configured: Option<usize>, is_live: impl Fn(NodeId) -> bool) {
@@ -59,17 +85,20 @@ fn settle(partition: &mut Partition, configured: Option<usize>, is_live: impl Fn
         partition.leader.into_iter().for_each(|leader| step_in(partition, leader));
     }
     finish_move(partition, configured);
-    // From here the high watermark can move, and leave every other replica behind.
-    if partition.in_sync_replicas.len() >= partition.min_in_sync(configured) {
-        partition.eligible_replicas.clear();
-        partition.doubtful_replicas.clear();
-    }
+}
+
+/// From here the high watermark can move, and leave every replica behind that is not in sync.
+pub(super) fn release_keepers(partition: &mut Partition) {
+    partition.eligible_replicas.clear();
+    partition.doubtful_replicas.clear();
 }
 
 fn choose_leader(partition: &Partition, is_live: impl Fn(NodeId) -> bool) -> Option<NodeId> {
     let mut live = partition.replicas.iter().copied().filter(|id| is_live(*id));
     let doubtful = &partition.doubtful_replicas;
-    if !partition.in_sync_replicas.is_empty() {
+    if partition.rolled_back_replica.is_some() {
+        None
+    } else if !partition.in_sync_replicas.is_empty() {
         live.find(|id| partition.in_sync_replicas.contains(id))
     } else if !partition.eligible_replicas.is_empty() {
         live.find(|id| partition.eligible_replicas.contains(id))
@@ -144,7 +173,7 @@ fn note_damage(partition: &mut Partition, id: NodeId) {
     }
 }
 
-fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, caches: bool, holding: Option<&Holding>) {
+fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, holding: Option<&Holding>) {
     let end = holding.and_then(|holding| holding.end).map_or((-1, 0), |end| (end.last_epoch, end.offset));
     // After a restore the logs may be ahead of the metadata.
     partition.leader_epoch = partition.leader_epoch.max(if partition.leader.is_none() { end.0 } else { 0 });
@@ -156,13 +185,8 @@ fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, caches: bool, ho
         return;
     }
     step_out(partition, id);
-    let is_whole = match loss {
-        // Even after a clean stop: a log that was offline then was not synced with the others.
-        _ if holding.is_some_and(|holding| holding.cut) => false,
-        Loss::Nothing => true,
-        Loss::Unsynced => !caches && !partition.was_cached,
-        Loss::Anything => false,
-    };
+    // A cut counts even after a clean stop: a log that was offline then was not synced with the others.
+    let is_whole = loss == Loss::Nothing && !holding.is_some_and(|holding| holding.cut);
     if !is_whole || partition.doubtful_replicas.contains_key(&id) {
         disown(partition, id);
         partition.doubtful_replicas.insert(id, Some(end));
@@ -170,25 +194,8 @@ fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, caches: bool, ho
     if is_gone {
         note_damage(partition, id);
     }
-}
-
-/// Marks the partitions of topics that had write caching in `before`, and have it no longer.
-pub(super) fn note_end_of_caching(draft: &mut Draft, before: &Image) {
-    let image = draft.image().clone();
-    let is_changed =
-        |old: &Topic, new: &Topic| before.settings != image.settings || old.configs != new.configs;
-    for (old, new) in before.topics.values().filter_map(|old| Some((old, image.topics.get(&old.id)?))) {
-        if is_changed(old, new)
-            && before.topic_config(old).write_caching
-            && !image.topic_config(new).write_caching
-        {
-            for (index, _) in new.indexed() {
-                amend(draft, (new.id, index), |partition| {
-                    partition.was_cached = true;
-                    false
-                });
-            }
-        }
+    if loss == Loss::RolledBack {
+        rollbacks::note_older_copy(partition, id, end);
     }
 }
 
@@ -209,9 +216,8 @@ impl Controller {
         holdings: &BTreeMap<Key, &Holding>,
     ) {
         for key in self.holdings.of(id) {
-            let caches = draft.config_of(key.0).write_caching;
             amend(draft, key, |partition| {
-                come_back(partition, id, loss, caches, holdings.get(&key).copied());
+                come_back(partition, id, loss, holdings.get(&key).copied());
                 false
             });
         }
@@ -248,12 +254,18 @@ impl Controller {
                             .filter(|id| partition.in_sync_replicas.contains(id))
                             .or(Some(sender));
                     }
+                    Some(Proposed::Release(_)) if leads => release_keepers(partition),
                     Some(Proposed::Damaged(_)) => note_damage(partition, sender),
+                    Some(Proposed::Conflict(end)) if image.detects_rollbacks() => {
+                        rollbacks::note_conflict(partition, sender, end)
+                    }
+                    Some(Proposed::LogEnd(end)) => rollbacks::note_log_end(partition, sender, end),
                     _ => return false,
                 }
                 true
             });
         }
+        rollbacks::note_stored_version(draft, sender, request.stored_version);
         Ok(())
     }
 }

@@ -15,7 +15,9 @@ mod moves;
 mod nodes;
 mod operations;
 mod placement;
+mod reports;
 mod restore;
+mod rollbacks;
 mod security;
 mod sessions;
 mod shards;
@@ -34,6 +36,7 @@ use anabranch_service::{Image, MAX_CLUSTER_VERSION};
 
 pub use self::draft::Draft;
 use self::holdings::Holdings;
+use self::reports::Reports;
 pub use self::sessions::Member;
 use self::sessions::Sessions;
 
@@ -64,6 +67,7 @@ pub struct Controller {
     settings: Settings,
     sessions: Sessions,
     holdings: Holdings,
+    reports: Reports,
 }
 
 /// The outcome of a client's change.
@@ -78,7 +82,12 @@ pub enum Altered {
 impl Controller {
     /// A new leader's controller, which gives every live node a fresh session.
     pub fn new(settings: Settings) -> Self {
-        Self { settings, sessions: Sessions::new(settings), holdings: Holdings::default() }
+        Self {
+            settings,
+            sessions: Sessions::new(settings),
+            holdings: Holdings::default(),
+            reports: Reports::default(),
+        }
     }
 
     /// Does what no request sets off: founds the cluster, fences the silent, and finishes deletions.
@@ -94,6 +103,7 @@ impl Controller {
         }
         let silent = self.sessions.tick(draft.image(), now);
         self.fence(draft, &silent);
+        self.reports.review(draft.image());
         self.finish_deletions(draft);
         self.settle(draft);
         Ok(())
@@ -132,11 +142,7 @@ impl Controller {
             Request::CreateTopic(request) => self.create_topic(target, request)?,
             Request::DeleteTopic(request) => topics::delete(target, &request)?,
             Request::AddPartitions(request) => self.add_partitions(target, &request)?,
-            Request::AlterConfigs(request) => {
-                let before = target.image().clone();
-                configs::alter(target, request)?;
-                leaders::note_end_of_caching(target, &before);
-            }
+            Request::AlterConfigs(request) => configs::alter(target, request)?,
             Request::EditUser(edit) => security::edit_user(target, edit)?,
             Request::EditAcls(edit) => security::edit_acls(target, edit)?,
             Request::EditQuota(edit) => security::edit_quota(target, edit)?,

@@ -14,7 +14,7 @@ use prost::Message;
 
 use super::leaders::{Key, Loss};
 use super::sessions::{Member, live};
-use super::{Controller, Draft, brokers, invalid, restore, shards};
+use super::{Controller, Draft, brokers, invalid, restore, rollbacks, shards};
 
 /// Ids that are given out start here, clear of those that people choose.
 pub(super) const FIRST_GIVEN_ID: i32 = 1_000_000;
@@ -54,13 +54,19 @@ impl Controller {
         self.check_admission(draft.image(), member, details, &holdings)?;
         let known = member.find(draft.image());
         let loss = match known {
-            Some(known) if directory(known) != details.directory_id => Loss::Anything,
-            Some(known) if known.epoch == request.intact_since_epoch => Loss::Nothing,
-            _ => Loss::Unsynced,
+            Some(known) => assess_loss(draft.image(), known, &request, details)?,
+            None => Loss::Unknown,
         };
-        let (epoch, draining) = (draft.version(), known.is_some_and(|known| known.draining));
-        let details = Some(details.clone());
-        draft.push(Kind::Node(Node { role: role.into(), id: id.0, epoch, live: true, details, draining }));
+        let epoch = draft.version();
+        draft.push(Kind::Node(Node {
+            role: role.into(),
+            id: id.0,
+            epoch,
+            live: true,
+            details: Some(details.clone()),
+            draining: known.is_some_and(|known| known.draining),
+            stored_version: known.map_or(0, |known| known.stored_version.min(request.stored_version())),
+        }));
         if role == Role::Broker {
             self.welcome(draft, id, loss, &holdings);
             if draft.image().is_restoring() {
@@ -155,6 +161,26 @@ impl Controller {
         }
         self.elect_leaders(draft, &brokers);
     }
+}
+
+/// What a node that the cluster knows may have lost since its last session.
+fn assess_loss(
+    image: &Image,
+    known: &Node,
+    request: &RegisterRequest,
+    details: &NodeDetails,
+) -> Result<Loss> {
+    if directory(known) != details.directory_id {
+        return Ok(Loss::Anything);
+    }
+    if !rollbacks::is_older_copy(image, known, request) {
+        return Ok(if known.epoch == request.intact_since_epoch { Loss::Nothing } else { Loss::Unknown });
+    }
+    if incarnation(known) == details.incarnation {
+        let message = format!("{} has registered again since it sent this", Member::of(known));
+        return Err(Error::new(ErrorCode::Unavailable, message));
+    }
+    Ok(Loss::RolledBack)
 }
 
 fn check_request(request: &RegisterRequest) -> Result<&NodeDetails> {

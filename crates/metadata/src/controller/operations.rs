@@ -11,11 +11,13 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_service::Image;
 use anabranch_service::image::{Partition, Topic};
 
-use super::leaders::{Key, amend, step_in};
-use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore};
+use super::leaders::{Key, amend, release_keepers, step_in};
+use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore, rollbacks};
 
 /// The most partitions that a request names, and that a reply lists.
 const MAX_LISTED: usize = 5_000;
+/// A broker that can run at this cluster version hands over when it is asked to.
+const HANDOVER_VERSION: u32 = 2;
 
 /// What an operation has done to partitions so far.
 #[derive(Debug, Default)]
@@ -216,6 +218,7 @@ fn cancel(draft: &mut Draft, key: Key) -> Result<()> {
     moves::cancel(draft, key)
 }
 
+/// Asks the leader to hand over, which it does once the preferred replica has every write.
 fn elect_preferred(draft: &mut Draft, key: Key) -> Result<()> {
     let partition = partition_at(draft.image(), key);
     let preferred = partition.replicas[0];
@@ -226,8 +229,12 @@ fn elect_preferred(draft: &mut Draft, key: Key) -> Result<()> {
         let message = format!("its preferred replica, on broker {preferred}, is not in sync");
         return Err(Error::new(ErrorCode::NoCandidate, message));
     }
+    let leader = partition.leader.and_then(|id| Some((id, draft.image().brokers[&id].details.as_ref()?)));
+    if let Some((id, _)) = leader.filter(|(_, details)| details.max_version < HANDOVER_VERSION) {
+        return Err(refused(format!("its leader, broker {id}, is too old to hand over; upgrade it first")));
+    }
     amend(draft, key, |partition| {
-        partition.leader = Some(preferred);
+        partition.successor = Some(preferred);
         false
     });
     Ok(())
@@ -255,8 +262,8 @@ pub(super) fn elect_unclean(draft: &mut Draft, key: Key) -> Result<()> {
     let chosen = live.max_by_key(rank).ok_or_else(none)?;
     amend(draft, key, |partition| {
         // The others may have records that the new leader lacks, and must never lead with them.
-        partition.eligible_replicas.clear();
-        partition.doubtful_replicas.clear();
+        release_keepers(partition);
+        rollbacks::accept_loss(partition);
         partition.leader = Some(chosen);
         step_in(partition, chosen);
         false

@@ -42,7 +42,11 @@ impl Controller {
             )));
         }
         if version > cluster.cluster_version {
+            let detected_rollbacks = image.detects_rollbacks();
             draft.push(Kind::Cluster(ClusterInfo { cluster_version: version, ..cluster }));
+            if !detected_rollbacks {
+                super::rollbacks::accept_unrecorded_losses(draft);
+            }
         }
         Ok(draft.version_so_far())
     }

@@ -43,6 +43,7 @@ impl Node {
                 .iter()
                 .map(|(id, connections)| (id as i32, connections.address.clone()))
                 .collect(),
+            ..Default::default()
         })
     }
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::Inspection;
-use anabranch_api::internal::inspection::Find;
 use anabranch_broker::PartitionId;
 use anabranch_log::Log;
 use anabranch_record::{
@@ -29,6 +28,8 @@ struct History {
     write_caching: bool,
     batches: BTreeMap<Offset, BatchHeader>,
     end: Offset,
+    /// An operator has asked for the records before this offset to go. Nothing is old enough for retention.
+    deleted_before: Offset,
     /// The leader epoch in which it got that far.
     committed_in: i32,
     next_sequences: BTreeMap<(ProducerId, ProducerEpoch), i32>,
@@ -82,6 +83,7 @@ impl Logs {
                     write_caching: config.write_caching,
                     batches,
                     end: Offset::ZERO,
+                    deleted_before: Offset::ZERO,
                     committed_in: 0,
                     next_sequences,
                     written,
@@ -109,6 +111,11 @@ impl Logs {
         let mut tail = Vec::new();
         read_all(log, history.end, Offset::MAX, |header, batch| tail.push((*header, batch)));
         history.unreadable = Some((log.clone(), tail));
+    }
+
+    pub(crate) fn allow_deleting(&mut self, partition: PartitionId, before: Offset) {
+        let history = self.0.get_mut(&partition).expect("the partition is in use");
+        history.deleted_before = history.deleted_before.max(before);
     }
 
     /// Checks an acknowledgement.
@@ -181,8 +188,16 @@ impl History {
     fn observe(&mut self, broker: usize, process: &Process, transactions: &mut Transactions) {
         let id = self.id;
         let Some(log) = process.store.get(id.into()) else { return };
+        assert!(
+            log.start_offset() <= self.deleted_before,
+            "broker {broker} has deleted the records of {} before {}, and nobody asked for that",
+            self.name,
+            log.start_offset()
+        );
         let inspect = |find| process.replicas.inspect(Inspection { partition: Some(id.into()), find }).ok();
-        let leading = inspect(Some(Find::Unsettled(true))).map(|found| found.leader_epoch);
+        // A leader that is unsure of its role serves no client, and may still commit what its followers report.
+        let leading =
+            process.led(id).filter(|_| log.offline_reason().is_none()).map(|state| state.leader_epoch);
         let compared = self.compared.get(&broker).filter(|(old, ..)| Arc::ptr_eq(old, &log));
         let (from, read) =
             compared.map_or((Offset::ZERO, Offset::ZERO), |(_, compared, read)| (*compared, *read));

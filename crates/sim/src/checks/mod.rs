@@ -1,6 +1,7 @@
 //! The guarantees. Each check panics, with a message that names the one that was broken.
 
 mod commits;
+mod leaders;
 mod logs;
 mod transactions;
 
@@ -8,12 +9,14 @@ use anabranch_service::image::Topic;
 use anabranch_service::names;
 
 pub(crate) use self::commits::{Commits, Step};
+pub(crate) use self::leaders::Leaders;
 pub(crate) use self::logs::{Logs, read_all};
 pub(crate) use self::transactions::{Serial, Settlement, Transactions};
 
 #[derive(Debug, Default)]
 pub(crate) struct Checks {
     pub(crate) logs: Logs,
+    pub(crate) leaders: Leaders,
     pub(crate) commits: Commits,
     pub(crate) transactions: Transactions,
 }

@@ -34,7 +34,11 @@ impl Coordinator {
     }
 
     pub(crate) fn start(&mut self, net: &mut Net) {
-        self.session.get_or_insert_with(|| Session::new(net, Address::Coordinator(self.id), 0, 0, None));
+        if self.session.is_none() {
+            let process_id = net.unique();
+            let clock = net.clock.for_process(process_id);
+            self.session = Some(Session::new(net, Address::Coordinator(self.id), 0, 0, None, clock));
+        }
     }
 
     pub(crate) fn kill(&mut self, net: &mut Net) {
@@ -54,7 +58,7 @@ impl Coordinator {
         };
         match message {
             Message::Tick => session.tick(net),
-            Message::Registered(..) | Message::Fenced(_) | Message::Image(..) => {
+            Message::Registered(..) | Message::Heard(..) | Message::Fenced(_) | Message::Image(..) => {
                 session.handle(net, message.clone())
             }
             _ => {}

@@ -79,10 +79,10 @@ impl std::fmt::Display for Flip {
 }
 
 /// A tmpfs that holds one data directory. Mounting it needs root.
-pub(super) struct SmallDisk(PathBuf);
+pub(crate) struct SmallDisk(PathBuf);
 
 impl SmallDisk {
-    pub(super) fn mount(data_dir: &Path) -> Self {
+    pub(crate) fn mount(data_dir: &Path) -> Self {
         let disk = Self(data_dir.with_extension("disk"));
         fs::create_dir(&disk.0).unwrap();
         let mounted =
@@ -94,13 +94,13 @@ impl SmallDisk {
     }
 
     /// Takes every free byte, as another program might.
-    pub(super) fn fill(&self) {
+    pub(crate) fn fill(&self) {
         let mut hog = File::options().create(true).append(true).open(self.0.join("hog")).unwrap();
         let chunk = vec![1; 1 << 20];
         while hog.write_all(&chunk).is_ok() {}
     }
 
-    pub(super) fn free(&self) {
+    pub(crate) fn free(&self) {
         fs::remove_file(self.0.join("hog")).unwrap();
     }
 }

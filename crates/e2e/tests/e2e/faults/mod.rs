@@ -1,6 +1,6 @@
 //! A cluster of real processes under load, through faults that a seed chooses. `docs/testing.md` describes it.
 
-mod disks;
+pub(crate) mod disks;
 #[cfg(feature = "faults")]
 mod kafka_load;
 mod ledger;

@@ -3,7 +3,9 @@
 mod nodes;
 mod operations;
 mod replicas;
+mod reports;
 mod restore;
+mod rollbacks;
 mod topics;
 
 use std::collections::BTreeMap;

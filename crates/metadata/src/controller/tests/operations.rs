@@ -16,7 +16,7 @@ fn drain(id: i32) -> Operation {
     Operation::DrainBroker(v1::DrainBrokerRequest { broker_id: Some(id), ..Default::default() })
 }
 
-fn elect(election: ElectionType) -> Operation {
+pub(super) fn elect(election: ElectionType) -> Operation {
     let selectors = vec![v1::PartitionSelector { topic: "t".into(), partitions: vec![0] }];
     Operation::ElectLeaders(v1::ElectLeadersRequest {
         r#type: election.into(),
@@ -142,7 +142,7 @@ fn balancing_never_brings_a_partitions_replicas_into_one_rack() {
 }
 
 #[test]
-fn a_preferred_replica_is_elected_only_while_it_is_in_sync() {
+fn a_preferred_election_needs_the_replica_in_sync_and_leaves_the_handover_to_the_leader() {
     let mut cluster = replicated(false);
     let preferred = |cluster: &mut Cluster| cluster.operate(elect(ElectionType::Preferred)).unwrap();
     assert_eq!(refusal(&preferred(&mut cluster)), ErrorCode::ElectionNotNeeded);
@@ -150,7 +150,10 @@ fn a_preferred_replica_is_elected_only_while_it_is_in_sync() {
     cluster.join(Role::Broker, Some(1), "again");
     assert_eq!(refusal(&preferred(&mut cluster)), ErrorCode::NoCandidate);
     cluster.catch_up(1);
-    assert_eq!(preferred(&mut cluster).changed[0].leader, Some(1));
+    assert_eq!(preferred(&mut cluster).changed_count, 1);
+    assert_eq!((cluster.roles().0, cluster.partition().successor), (Some(2), Some(NodeId(1))));
+    cluster.send(cluster.proposal(2, anabranch_api::internal::proposal::Change::Successor(1)));
+    assert_eq!((cluster.roles().0, cluster.partition().successor), (Some(1), None));
 }
 
 #[test]

@@ -4,8 +4,7 @@ use anabranch_api::internal::proposal::Change;
 use anabranch_api::internal::{
     BrokerSession, Holding, InSyncChange, LogEnd, PartitionKey, Proposal, ProposeRequest,
 };
-use anabranch_api::v1::config_resource::Resource;
-use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, Placement};
+use anabranch_api::v1::Placement;
 use anabranch_service::image::Partition;
 use anabranch_service::names::OFFSETS_TOPIC;
 
@@ -39,7 +38,7 @@ impl Cluster {
         (self.partition().leader.map(|id| id.0), numbers(&self.partition().in_sync_replicas))
     }
 
-    fn key(&self) -> Option<PartitionKey> {
+    pub(super) fn key(&self) -> Option<PartitionKey> {
         Some(PartitionKey { topic_id: self.image.topic("t").unwrap().id.to_bytes(), partition: 0 })
     }
 
@@ -64,16 +63,20 @@ impl Cluster {
         self.register(RegisterRequest { holdings: vec![holding], ..request }).unwrap();
     }
 
-    fn proposal(&self, from: i32, change: Change) -> ProposeRequest {
+    pub(super) fn proposal(&self, from: i32, change: Change) -> ProposeRequest {
         let proposal = Proposal {
             partition: self.key(),
             partition_epoch: self.partition().partition_epoch,
             change: Some(change),
         };
-        ProposeRequest { broker: Some(self.session(from)), proposals: vec![proposal] }
+        ProposeRequest {
+            broker: Some(self.session(from)),
+            proposals: vec![proposal],
+            stored_version: self.image.version,
+        }
     }
 
-    fn send(&mut self, request: ProposeRequest) {
+    pub(super) fn send(&mut self, request: ProposeRequest) {
         self.change(|controller, draft| controller.propose(draft, request)).unwrap();
     }
 
@@ -102,7 +105,10 @@ fn a_replica_that_left_while_commits_went_on_never_leads_and_one_that_left_after
         (cluster.roles(), cluster.partition().awaited()),
         ((None, vec![]), "broker 2 or 1".to_owned())
     );
-    cluster.crash_back(2, (0, 5), false);
+    let intact_since_epoch = cluster.session(2).epoch;
+    cluster
+        .register(RegisterRequest { intact_since_epoch, ..registration(Role::Broker, Some(2), "again") })
+        .unwrap();
     assert_eq!(cluster.roles(), (Some(2), vec![2]));
     cluster.catch_up(3);
     assert_eq!(cluster.partition().eligible_replicas, []);
@@ -252,17 +258,4 @@ fn an_older_directory_cannot_stand_in_for_the_only_whole_replica() {
     stale.details.as_mut().unwrap().directory_id = "an older one".into();
     stale.holdings = vec![Holding { partition: cluster.key(), end, cut: false, damaged: false }];
     assert!(cluster.register(stale).unwrap_err().to_string().contains("has the only whole replica of"));
-}
-
-#[test]
-fn turning_write_caching_off_does_not_make_a_crashed_replica_whole() {
-    let mut cluster = replicated(true);
-    [3, 2, 1].into_iter().for_each(|id| cluster.fence(id));
-    let resource = Some(ConfigResource { resource: Some(Resource::Topic("t".into())) });
-    let set = [("write.caching".into(), "false".into())].into();
-    cluster
-        .alter(Request::AlterConfigs(AlterConfigsRequest { resource, set, ..Default::default() }))
-        .unwrap();
-    cluster.crash_back(2, (0, 5), false);
-    assert_eq!((cluster.roles().0, cluster.partition().awaited()), (None, "broker 1".to_owned()));
 }
