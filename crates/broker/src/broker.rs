@@ -128,6 +128,7 @@ impl Broker {
             id: Some(replicas.id()),
             cluster_id: dir.cluster_id().map(str::to_owned),
             directory_id: dir.directory_id().to_owned(),
+            data_dir: Some(dir.path().to_owned()),
             internal_address: config.internal_address,
             listeners: config.listeners,
             rack: config.rack,
@@ -218,6 +219,10 @@ impl Broker {
     /// The metadata that this broker has acted on.
     pub fn image(&self) -> Arc<Image> {
         self.inner.images.borrow().clone()
+    }
+
+    pub fn membership(&self) -> &Membership {
+        &self.inner.membership
     }
 
     /// Waits until this broker has acted on `version` of the metadata.

@@ -171,11 +171,15 @@ fn describe(image: &Image, topic: &Topic, reachable: &Reachable) -> MetadataResp
             .with_isr_nodes(ids(&partition.in_sync_replicas))
             .with_offline_replicas(reachable.offline(partition))
     });
-    MetadataResponseTopic::default()
+    let described = MetadataResponseTopic::default()
         .with_name(Some(TopicName(text(&topic.name))))
         .with_topic_id(uuid(topic.id))
-        .with_is_internal(topic.internal)
-        .with_partitions(partitions.collect())
+        .with_is_internal(topic.internal);
+    // It may yet turn out to have more partitions, and a producer would map its keys to the wrong ones.
+    if image.is_restoring() {
+        return described.with_error_code(ResponseError::LeaderNotAvailable.code());
+    }
+    described.with_partitions(partitions.collect())
 }
 
 async fn describe_cluster(call: &Call, request: DescribeClusterRequest) -> DescribeClusterResponse {

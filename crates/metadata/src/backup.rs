@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anabranch_api::internal as pb;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::{DataDir, Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
+use anabranch_service::{DataDir, Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION, image_copy};
 
 use crate::raft::frame::{self, Unreadable};
 use crate::storage_failed;
@@ -35,7 +35,7 @@ pub(crate) fn encode(image: &Image, taken_ms: i64) -> Vec<u8> {
 }
 
 impl Backup {
-    /// Reads a backup file, and checks that this build can restore it.
+    /// Reads a backup file or a broker's copy of the metadata, and checks that this build can restore it.
     pub fn read(path: &Path) -> Result<Self> {
         Self::decode(&read(path)?, path)
     }
@@ -44,20 +44,16 @@ impl Backup {
         let fault = |fault: &dyn std::fmt::Display| {
             Error::new(ErrorCode::InvalidRequest, format!("{} {fault}", path.display()))
         };
-        let sealed = content.strip_prefix(MAGIC).ok_or_else(|| fault(&"is not a backup of a cluster"))?;
-        let backup: pb::Backup = frame::open(MAGIC, sealed).map_err(|error| fault(&error))?;
-        let mut image = Image::default();
-        image.load(backup.version, &backup.changes).map_err(|error| error.context(path.display()))?;
-        let cluster = image.cluster.as_ref().filter(|_| is_coherent(&image));
-        let version = cluster.ok_or_else(|| fault(&Unreadable::Encoding))?.cluster_version;
-        if !(MIN_CLUSTER_VERSION..=MAX_CLUSTER_VERSION).contains(&version) {
-            return Err(fault(&format_args!(
-                "is of a cluster at version {version}, and this build runs at {MIN_CLUSTER_VERSION} to \
-                 {MAX_CLUSTER_VERSION}"
-            )));
-        }
+        let (image, taken_ms) = if content.starts_with(image_copy::MAGIC) {
+            image_copy::decode(content, path)?.ok_or_else(|| fault(&Unreadable::Checksum))?
+        } else {
+            let sealed = content.strip_prefix(MAGIC).ok_or_else(|| fault(&"is not a backup of a cluster"))?;
+            let backup: pb::Backup = frame::open(MAGIC, sealed).map_err(|error| fault(&error))?;
+            (load(&backup).map_err(|error| error.context(path.display()))?, backup.taken_ms)
+        };
+        check(&image).map_err(|why| fault(&why))?;
         let fingerprint = 1 << 32 | u64::from(crc_fast::crc32_iscsi(content));
-        Ok(Self { image, taken_ms: backup.taken_ms, fingerprint })
+        Ok(Self { image, taken_ms, fingerprint })
     }
 
     /// Puts the backup at `path` in the data directory of metadata node `id`, which must never have run.
@@ -94,10 +90,41 @@ impl Backup {
     }
 }
 
+/// The image in a copy that `broker` has sent, if this build can restore it.
+pub(crate) fn load_copy(copy: &pb::Backup, broker: NodeId) -> Result<Image> {
+    let checked =
+        load(copy).map_err(|error| error.to_string()).and_then(|image| check(&image).map(|()| image));
+    checked.map_err(|why| {
+        let message = format!("the {} of broker {broker} cannot be restored: {why}", image_copy::FILE_NAME);
+        Error::new(ErrorCode::NodeRefused, message)
+    })
+}
+
+fn load(backup: &pb::Backup) -> Result<Image> {
+    let mut image = Image::default();
+    image.load(backup.version, &backup.changes).map(|()| image)
+}
+
+/// Says why an image cannot be restored.
+fn check(image: &Image) -> Result<(), String> {
+    if image.cluster.is_none() || !is_coherent(image) {
+        return Err(Unreadable::Encoding.to_string());
+    }
+    let version = image.cluster_version();
+    if !(MIN_CLUSTER_VERSION..=MAX_CLUSTER_VERSION).contains(&version) {
+        return Err(format!(
+            "is of a cluster at version {version}, and this build runs at {MIN_CLUSTER_VERSION} to \
+             {MAX_CLUSTER_VERSION}"
+        ));
+    }
+    Ok(())
+}
+
 /// Whether it has what the controller takes for granted.
 fn is_coherent(image: &Image) -> bool {
     image.topics.values().all(|topic| {
         topic.partition_count() > 0
+            && image.topic_ids.get(&topic.name) == Some(&topic.id)
             && topic.partitions.iter().all(|one| {
                 one.removing_replicas.len() < one.replicas.len()
                     && one.replicas.iter().all(|id| image.brokers.contains_key(id))
@@ -109,7 +136,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     let read = || {
         let (mut file, mut content) = (File::open(path)?, Vec::new());
         (&mut file).take(MAGIC.len() as u64).read_to_end(&mut content)?;
-        if content == MAGIC {
+        if content == MAGIC || content.starts_with(image_copy::MAGIC) {
             file.take(MAX_BYTES).read_to_end(&mut content)?;
         }
         io::Result::Ok(content)

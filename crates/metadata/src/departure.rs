@@ -30,7 +30,7 @@ pub(crate) async fn check(leadership: Arc<Leadership>, image: &Image, watcher: W
         sleep(pause).await;
         let connected = timeout(CONNECT_PATIENCE, TcpStream::connect(&details.internal_address)).await;
         if matches!(connected, Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused) {
-            let WatchRequest { node: key, incarnation } = watcher;
+            let WatchRequest { node: key, incarnation, .. } = watcher;
             let session =
                 HeartbeatRequest { node: key, epoch: node.epoch, incarnation, ..HeartbeatRequest::default() };
             // If this fails, the session times out as usual.

@@ -26,6 +26,8 @@ const APPLY_PATIENCE: Duration = Duration::from_secs(20);
 pub(crate) struct Leadership {
     node: Node,
     term: Term,
+    /// Random, and never 0.
+    id: u64,
     settings: Settings,
     began: Instant,
     clock: Clock,
@@ -55,6 +57,7 @@ pub(crate) async fn lead(
         let leadership = Arc::new(Leadership {
             node: node.clone(),
             term,
+            id: uuid::Uuid::new_v4().as_u64_pair().1,
             settings,
             began: Instant::now(),
             clock: Clock::default(),
@@ -122,6 +125,7 @@ impl Leadership {
         let before = self.node.applied().image();
         let mut draft = Draft::new(&before, uuid::Uuid::new_v4().as_u128());
         let reply = handler(&mut self.controller.lock(), &mut draft)?;
+        draft.sign(self.id);
         if let Some(delta) = draft.finish() {
             self.node.commit(&delta).await?;
             self.controller.lock().committed(&before, &delta);

@@ -37,12 +37,15 @@ use self::service::Service;
 pub async fn start(config: Config, listener: TcpListener, shutdown: CancellationToken) -> Result<Running> {
     config.check()?;
     let (dir, reserve, backup) = open_directory(&config).await?;
-    let joined = dir.cluster_id().is_some();
     let fingerprint = backup.as_ref().map_or(0, |backup| backup.fingerprint);
-    let node =
-        Node::start(&config, Space::new(move |bytes| reserve.make_room_for(bytes)), joined, fingerprint)
-            .await
-            .map_err(storage_failed)?;
+    let node = Node::start(
+        &config,
+        Space::new(move |bytes| reserve.make_room_for(bytes)),
+        dir.cluster_id(),
+        fingerprint,
+    )
+    .await
+    .map_err(storage_failed)?;
 
     let (publisher, mut current) = tokio::sync::watch::channel(None);
     let service = Service { node: node.clone(), current: current.clone() };
@@ -66,6 +69,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
             () = shutdown.cancelled() => Ok(()),
             cause = node.failure() => Err(storage_failed(cause).context("the metadata service has stopped")),
             Err(error) = stamp_cluster_id(&node, dir.clone()) => Err(error),
+            cause = node.gone_back(config.data_dir) => Err(storage_failed(cause)),
             error = outdated(&node) => Err(error),
             never = take_part => match never {},
         };

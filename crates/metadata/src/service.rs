@@ -1,14 +1,15 @@
 //! The gRPC service that brokers and coordinators call.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use anabranch_api::internal::metadata_service_server::MetadataService;
 use anabranch_api::internal::{
     AllocateProducerIdsRequest, AllocateProducerIdsResponse, AlterRequest, AlterResponse, BackUpRequest,
-    BackUpResponse, DescribeNodeRequest, DescribeNodeResponse, HeartbeatRequest, HeartbeatResponse,
-    LatestVersionRequest, LatestVersionResponse, OperateRequest, OperateResponse, ProposeRequest,
-    ProposeResponse, RegisterRequest, RegisterResponse, ReplaceNodeRequest, ReplaceNodeResponse,
-    SetVersionRequest, SetVersionResponse, WatchRequest, WatchResponse,
+    BackUpResponse, Backup, DescribeNodeRequest, DescribeNodeResponse, HeartbeatRequest, HeartbeatResponse,
+    ImagePosition, LatestVersionRequest, LatestVersionResponse, OperateRequest, OperateResponse,
+    ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse, ReplaceNodeRequest,
+    ReplaceNodeResponse, SetVersionRequest, SetVersionResponse, WatchRequest, WatchResponse,
 };
 use anabranch_api::{Error, NodeId, Result};
 use bytes::Bytes;
@@ -18,7 +19,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use crate::controller::Altered;
+use crate::controller::{Altered, Member};
 use crate::leader::Leadership;
 use crate::raft::Node;
 
@@ -34,8 +35,46 @@ pub(crate) struct Service {
 impl Service {
     fn leadership(&self) -> Result<Arc<Leadership>> {
         let current = self.current.borrow().clone();
-        current.ok_or_else(|| self.node.not_leader())
+        current.filter(|_| self.node.vetting.forgotten().is_none()).ok_or_else(|| self.node.not_leader())
     }
+
+    /// As [`leadership`](Self::leadership), for a node that says what it has seen. If the committed log lacks that,
+    /// this node serves nobody any more.
+    async fn leadership_for(
+        &self,
+        node: Option<Member>,
+        seen: Option<&ImagePosition>,
+    ) -> Result<Arc<Leadership>> {
+        let Some(seen) = seen else { return self.leadership() };
+        let node: &(dyn Display + Sync) = match &node {
+            Some(node) => node,
+            None => &"a broker or coordinator",
+        };
+        self.node.vetting.note_seen(node, seen);
+        let leadership = self.leadership()?;
+        let has_forgotten = || self.node.applied().image().has_forgotten(seen);
+        if has_forgotten() {
+            // A leader that has been replaced is merely behind.
+            leadership.confirm().await?;
+            if has_forgotten() {
+                self.node.vetting.note_forgotten(node, seen);
+                return Err(self.node.not_leader());
+            }
+        }
+        Ok(leadership)
+    }
+}
+
+/// Has a restore go by a broker's copy of the metadata.
+async fn adopt_copy(leadership: &Arc<Leadership>, broker: NodeId, copy: Backup) -> Result<()> {
+    let load = move || crate::backup::load_copy(&copy, broker);
+    let image = tokio::task::spawn_blocking(load).await.map_err(crate::storage_failed)??;
+    tracing::info!("broker {broker} has given its copy of the metadata, at version {}", image.version);
+    let adopt = leadership.submit(move |controller, draft| {
+        controller.adopt_copy(draft, broker, &image, anabranch_service::now_ms());
+        Ok(())
+    });
+    adopt.await
 }
 
 /// Waits until every live node has applied a change that was made, and returns the version that shows it.
@@ -52,14 +91,29 @@ impl MetadataService for Service {
     type BackUpStream = BoxStream<'static, Result<BackUpResponse, Status>>;
 
     async fn register(&self, request: Request<RegisterRequest>) -> Reply<RegisterResponse> {
-        let request = request.into_inner();
-        let granted =
-            self.leadership()?.submit(|controller, draft| controller.register(draft, request)).await?;
+        let mut request = request.into_inner();
+        let node = request.id.map(|id| Member { role: request.role(), id: NodeId(id) });
+        let leadership = self.leadership_for(node, request.seen.as_ref()).await?;
+        let image = self.node.applied().image();
+        if let Some(broker) =
+            node.filter(|_| image.is_restoring_older_than(&request.cluster_id, request.copy_version))
+        {
+            let Some(copy) = request.copy.take() else {
+                return Ok(Response::new(RegisterResponse {
+                    wants_copy: true,
+                    ..RegisterResponse::default()
+                }));
+            };
+            adopt_copy(&leadership, broker.id, copy).await?;
+        }
+        let granted = leadership.submit(|controller, draft| controller.register(draft, request)).await?;
         Ok(Response::new(granted))
     }
 
     async fn heartbeat(&self, request: Request<HeartbeatRequest>) -> Reply<HeartbeatResponse> {
-        let (request, leadership) = (request.into_inner(), self.leadership()?);
+        let request = request.into_inner();
+        let leadership =
+            self.leadership_for(request.node.as_ref().map(Member::from), request.seen.as_ref()).await?;
         if !request.stopping {
             return Ok(Response::new(leadership.heartbeat(request)?));
         }
@@ -68,7 +122,9 @@ impl MetadataService for Service {
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
-        let leadership = self.leadership()?;
+        let request = request.into_inner();
+        let leadership =
+            self.leadership_for(request.node.as_ref().map(Member::from), request.seen.as_ref()).await?;
         leadership.confirm().await?;
         let (image, deltas) = self.node.applied().subscribe();
         let (watcher, updates) = mpsc::channel(1);
@@ -79,9 +135,7 @@ impl MetadataService for Service {
                 error = leadership.ended() => Err(error),
             };
             match outcome {
-                Ok(()) => {
-                    crate::departure::check(leadership, &node.applied().image(), request.into_inner()).await
-                }
+                Ok(()) => crate::departure::check(leadership, &node.applied().image(), request).await,
                 Err(error) => {
                     drop(leadership);
                     let _ = watcher.send(Err(error)).await;
@@ -155,10 +209,10 @@ impl MetadataService for Service {
 
     async fn allocate_producer_ids(
         &self,
-        _: Request<AllocateProducerIdsRequest>,
+        request: Request<AllocateProducerIdsRequest>,
     ) -> Reply<AllocateProducerIdsResponse> {
-        let block =
-            self.leadership()?.submit(|controller, draft| controller.allocate_producer_ids(draft)).await?;
+        let leadership = self.leadership_for(None, request.get_ref().seen.as_ref()).await?;
+        let block = leadership.submit(|controller, draft| controller.allocate_producer_ids(draft)).await?;
         Ok(Response::new(block))
     }
 }

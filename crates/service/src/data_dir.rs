@@ -76,7 +76,8 @@ impl DataDir {
     }
 
     fn adopt(&mut self, text: &str) -> Result<()> {
-        let damaged = || failure(&self.path, format!("has a damaged {STAMP_FILE}; restore it from a backup"));
+        let remedy = "put back that file alone, or replace the node as if it had lost its disk";
+        let damaged = || failure(&self.path, format!("has a damaged {STAMP_FILE}; {remedy}"));
         let fields: BTreeMap<_, _> = text.lines().filter_map(|line| line.split_once('=')).collect();
         let field = |name| fields.get(name).copied().ok_or_else(damaged);
 

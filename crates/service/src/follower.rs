@@ -9,6 +9,7 @@ use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, ErrorCode, Result};
 use tokio::sync::watch;
 
+use crate::seen::Seen;
 use crate::{Image, MetadataClient};
 
 const OPEN_PATIENCE: Duration = Duration::from_secs(2);
@@ -18,11 +19,13 @@ pub(crate) async fn follow(
     metadata: MetadataClient,
     cluster_id: String,
     request: WatchRequest,
+    seen: Arc<Seen>,
     images: watch::Sender<Arc<Image>>,
 ) -> Result<()> {
     let mut backoff = Backoff::default();
     loop {
-        match watch_once(&metadata, &cluster_id, &request, &images, &mut backoff).await {
+        let request = WatchRequest { seen: Some(seen.position()), ..request.clone() };
+        match watch_once(&metadata, &cluster_id, &request, &seen, &images, &mut backoff).await {
             Err(error) if !error.is_retriable() => return Err(error),
             Err(error) => tracing::debug!("the metadata watch broke: {error}"),
             Ok(()) => {}
@@ -35,6 +38,7 @@ async fn watch_once(
     metadata: &MetadataClient,
     cluster_id: &str,
     request: &WatchRequest,
+    seen: &Seen,
     images: &watch::Sender<Arc<Image>>,
     backoff: &mut Backoff,
 ) -> Result<()> {
@@ -49,20 +53,43 @@ async fn watch_once(
             () = &mut replaced => None,
         };
         let Some(response) = response else { return Ok(()) };
-        match response.update {
+        let delta = match response.update {
             Some(Update::Snapshot(part)) => {
                 image.load(part.version, &part.changes)?;
                 if !part.last {
                     continue;
                 }
                 check_cluster(&image, cluster_id)?;
-                backoff.reset();
+                None
             }
-            Some(Update::Delta(delta)) => image.apply(&delta)?,
+            Some(Update::Delta(delta)) => {
+                image.apply(&delta)?;
+                Some(delta)
+            }
             None => continue,
+        };
+        check_history(&image, seen)?;
+        backoff.reset();
+        if !seen.is_newer_than_restore(&image) {
+            let image = Arc::new(image.clone());
+            seen.advance(&image, delta);
+            images.send_replace(image);
         }
-        images.send_replace(Arc::new(image.clone()));
     }
+}
+
+/// A metadata node of the first release does not check this for itself.
+fn check_history(image: &Image, seen: &Seen) -> Result<()> {
+    let position = seen.position();
+    if image.has_forgotten(&position) {
+        let message = format!(
+            "the metadata service has gone back, and lacks version {}; see `anabranch cluster restore`",
+            position.version
+        );
+        tracing::error!("{message}");
+        return Err(Error::new(ErrorCode::Unavailable, message));
+    }
+    Ok(())
 }
 
 fn check_cluster(image: &Image, own: &str) -> Result<()> {

@@ -9,8 +9,10 @@ mod cluster_check;
 pub mod config;
 mod data_dir;
 mod follower;
+mod history;
 mod http;
 pub mod image;
+pub mod image_copy;
 mod lanes;
 mod listener;
 mod membership;
@@ -23,6 +25,7 @@ mod peers;
 mod reserve;
 mod running;
 pub mod security;
+mod seen;
 mod stored_version;
 pub mod tls;
 

@@ -1,12 +1,13 @@
 //! A broker's or coordinator's place in the cluster: its registration, heartbeats and view of the metadata.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::{
-    HeartbeatRequest, HeartbeatResponse, Holding, NodeDetails, NodeKey, RegisterRequest, RegisterResponse,
-    Role, WatchRequest,
+    HeartbeatRequest, HeartbeatResponse, Holding, ImagePosition, NodeDetails, NodeKey, RegisterRequest,
+    RegisterResponse, Role, WatchRequest,
 };
 use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
@@ -15,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::clock::Clock;
+use crate::seen::Seen;
 use crate::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION, MetadataClient, Running, follower};
 
 const REGISTER_PATIENCE: Duration = Duration::from_secs(5);
@@ -47,6 +49,8 @@ pub struct Registration {
     pub id: Option<NodeId>,
     pub cluster_id: Option<String>,
     pub directory_id: String,
+    /// Where a broker keeps its copy of the metadata.
+    pub data_dir: Option<PathBuf>,
     pub internal_address: String,
     pub listeners: BTreeMap<String, String>,
     pub rack: String,
@@ -65,6 +69,7 @@ pub struct Membership {
     cluster_id: String,
     incarnation: String,
     images: watch::Receiver<Arc<Image>>,
+    seen: Arc<Seen>,
     applied: watch::Sender<u64>,
     leaving: CancellationToken,
     sessions: watch::Receiver<()>,
@@ -83,6 +88,7 @@ impl Membership {
             id,
             cluster_id,
             directory_id,
+            data_dir,
             internal_address,
             listeners,
             rack,
@@ -110,11 +116,14 @@ impl Membership {
         };
         // Heartbeats get connections of their own, so that a large snapshot never delays one.
         let control = MetadataClient::new(metadata)?;
-        let granted = register(&control, &request, holder.clone()).await?;
+        let seen = Seen::start(data_dir, running).await?;
+        let granted = register(&control, &request, &seen, holder.clone()).await?;
         (request.id, request.cluster_id) = (Some(granted.id), granted.cluster_id.clone());
 
         let (publisher, mut images) = watch::channel(Arc::default());
-        let (applied, reports) = watch::channel(0);
+        let (applied, unstored_reports) = watch::channel(0);
+        let (stored_reports, reports) = watch::channel(0);
+        running.spawn_until_shutdown(seen.clone().relay_reports(unstored_reports, stored_reports));
         let (id, cluster_id, epoch) = (NodeId(granted.id), granted.cluster_id.clone(), granted.epoch);
         running.spawn_until_shutdown(follower::follow(
             control.with_new_connections()?,
@@ -122,7 +131,9 @@ impl Membership {
             WatchRequest {
                 node: Some(NodeKey { role: role.into(), id: id.0 }),
                 incarnation: incarnation.clone(),
+                seen: None,
             },
+            seen.clone(),
             publisher,
         ));
         let (renewed, sessions) = watch::channel(());
@@ -131,6 +142,7 @@ impl Membership {
             request,
             granted,
             incarnation: incarnation.clone(),
+            seen: seen.clone(),
             reports,
             holder,
             clock,
@@ -144,7 +156,7 @@ impl Membership {
             running.wait().await?;
             return Err(Error::new(ErrorCode::Unavailable, "stopped while starting"));
         }
-        Ok(Self { role, id, cluster_id, incarnation, images, applied, leaving, sessions })
+        Ok(Self { role, id, cluster_id, incarnation, images, seen, applied, leaving, sessions })
     }
 
     pub fn id(&self) -> NodeId {
@@ -158,6 +170,16 @@ impl Membership {
     /// The latest image, and word of each new one.
     pub fn images(&self) -> watch::Receiver<Arc<Image>> {
         self.images.clone()
+    }
+
+    /// The latest image that this node has seen, in this process or an earlier one.
+    pub fn position(&self) -> ImagePosition {
+        self.seen.position()
+    }
+
+    /// Waits until this node has seen `version`, and would remember that after a restart.
+    pub async fn stored(&self, version: u64) {
+        self.seen.stored(version).await;
     }
 
     /// Changes whenever the node has registered again.
@@ -175,7 +197,8 @@ impl Membership {
         self.leaving.cancel();
     }
 
-    /// Tells the metadata service that this node shows `version` and has acted on it. Admin calls wait for this.
+    /// Tells the metadata service that this node shows `version` and has acted on it, once it is stored too.
+    /// Admin calls wait for this.
     pub fn report_applied(&self, version: u64) {
         self.applied.send_if_modified(|applied| std::mem::replace(applied, version) != version);
     }
@@ -184,6 +207,7 @@ impl Membership {
 async fn register(
     control: &MetadataClient,
     request: &RegisterRequest,
+    seen: &Seen,
     holder: Option<Arc<dyn Holder>>,
 ) -> Result<RegisterResponse> {
     let stopped = |_| Error::new(ErrorCode::Unavailable, "stopped while registering");
@@ -196,11 +220,11 @@ async fn register(
     let (mut backoff, mut rival_since) = (Backoff::default(), None);
     let mut next_warning = Instant::now() + FIRST_WARNING;
     let granted = loop {
-        let request = &request;
-        match control
-            .call_once(REGISTER_PATIENCE, async |mut stub| stub.register(request.clone()).await)
-            .await
-        {
+        request.seen = Some(seen.position());
+        request.copy_version = seen.copy_version();
+        let sent = &request;
+        match control.call_once(REGISTER_PATIENCE, async |mut stub| stub.register(sent.clone()).await).await {
+            Ok(response) if response.wants_copy => request.copy = Some(seen.copy().await?),
             Err(error) if error.code() == ErrorCode::NodeFenced => {
                 if rival_since.get_or_insert_with(Instant::now).elapsed() >= RIVAL_PATIENCE {
                     return Err(Error::new(ErrorCode::NodeRefused, error.message()));
@@ -228,6 +252,7 @@ struct Session {
     request: RegisterRequest,
     granted: RegisterResponse,
     incarnation: String,
+    seen: Arc<Seen>,
     reports: watch::Receiver<u64>,
     holder: Option<Arc<dyn Holder>>,
     clock: Arc<Clock>,
@@ -257,7 +282,7 @@ impl Session {
                 Err(error) if error.code() == ErrorCode::NodeFenced => {
                     tracing::warn!("registering again: {error}");
                     self.request.intact_since_epoch = self.granted.epoch;
-                    match register(&self.control, &self.request, self.holder.clone()).await {
+                    match register(&self.control, &self.request, &self.seen, self.holder.clone()).await {
                         Ok(granted) => self.granted = granted,
                         Err(error) => return error,
                     }
@@ -280,6 +305,7 @@ impl Session {
             node: Some(NodeKey { role: self.request.role, id: self.granted.id }),
             epoch: self.granted.epoch,
             applied_version: *self.reports.borrow_and_update(),
+            seen: Some(self.seen.position()),
             stopping,
             incarnation: self.incarnation.clone(),
             ..HeartbeatRequest::default()

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use anabranch_api::internal::{Doubtful, LogEnd, PartitionInfo};
+use anabranch_api::internal::{BeforeRestore, Doubtful, LogEnd, PartitionInfo};
 use anabranch_api::{NodeId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Partition {
     /// The preferred leader is first.
     pub replicas: Vec<NodeId>,
+    pub before_restore: Option<Box<BeforeRestore>>,
     pub in_sync_replicas: Vec<NodeId>,
     pub leader: Option<NodeId>,
     pub leader_epoch: i32,
@@ -96,6 +97,7 @@ impl Partition {
             topic_id: topic.to_bytes(),
             index,
             replicas: numbers(&self.replicas),
+            before_restore: self.before_restore.as_deref().cloned(),
             in_sync_replicas: numbers(&self.in_sync_replicas),
             leader: self.leader.map(|id| id.0),
             leader_epoch: self.leader_epoch,
@@ -119,6 +121,7 @@ impl From<&PartitionInfo> for Partition {
         let doubtful = |one: &Doubtful| (NodeId(one.broker), one.end.map(|end| (end.last_epoch, end.offset)));
         Self {
             replicas: ids(&info.replicas),
+            before_restore: info.before_restore.clone().map(Box::new),
             in_sync_replicas: ids(&info.in_sync_replicas),
             leader: info.leader.map(NodeId),
             leader_epoch: info.leader_epoch,

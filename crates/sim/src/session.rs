@@ -93,6 +93,7 @@ impl Session {
             node: Some(NodeKey { role: self.request.role, id: self.request.id.unwrap_or_default() }),
             epoch: self.epoch,
             applied_version: self.image.version,
+            seen: None,
             stopping,
             incarnation: self.incarnation().to_owned(),
             ..HeartbeatRequest::default()

@@ -7,7 +7,7 @@ use anabranch_api::{ErrorCode, NodeId, Result};
 use anabranch_broker::Storage;
 use anabranch_client::{Client, NewTopic};
 use anabranch_service::tls::Tls;
-use anabranch_service::{bind, names};
+use anabranch_service::{MAX_CLUSTER_VERSION, bind, names};
 use futures_util::future::try_join_all;
 use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
@@ -151,7 +151,10 @@ impl Dev {
             };
             services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;
         }
-        self.create_topics(&internal_addresses[0]).await?;
+        let client = Client::builder(&internal_addresses[0]).between_services().build_unconnected()?;
+        // Every node is in this process, so none can be of an older release.
+        client.raise_cluster_version(MAX_CLUSTER_VERSION).await?;
+        self.create_topics(&client).await?;
         console::warn_if_exposed(services);
         services.pages.set(pages);
 
@@ -168,8 +171,7 @@ impl Dev {
         })
     }
 
-    async fn create_topics(&self, broker: &str) -> Result<()> {
-        let client = Client::builder(broker).between_services().build_unconnected()?;
+    async fn create_topics(&self, client: &Client) -> Result<()> {
         for (name, partitions) in &self.topics {
             match client.create_topic(NewTopic::new(name).partitions(*partitions)).await {
                 Err(error) if error.code() == ErrorCode::TopicExists => {

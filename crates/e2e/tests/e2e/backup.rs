@@ -64,11 +64,42 @@ async fn a_restore_under_running_brokers_keeps_all_that_happened_after_the_backu
     member.leave().await;
     assert_eq!(committed(&client, "g").await, [60, 60, 30]);
 
-    assert_eq!(client.list_topics().await.unwrap().len(), 1);
+    assert_eq!(read_all(&client, "later").await.len(), 1);
     assert!(!cluster.data_dir(Node::Metadata(1)).join("restore").exists());
     cluster.start_all().await;
     expect_numbers(&client, 0..150).await;
     assert!(stores(&cluster, 1, "later-0"));
+}
+
+#[tokio::test]
+async fn a_lone_metadata_node_that_went_back_is_refused_and_restored_from_a_brokers_copy() {
+    let (mut cluster, client) = with_topic(1).await;
+    let dir = cluster.data_dir(Node::Metadata(1));
+    let older = cluster.dir().join("older");
+    cluster.kill(Node::Metadata(1));
+    assert!(std::process::Command::new("cp").arg("-R").args([&dir, &older]).status().unwrap().success());
+    cluster.start_all().await;
+    cli(&cluster, "configs --alter --topic orders --add-config retention.ms=-1").await.unwrap();
+    send(&client, 0..10, 1).await;
+    client.add_partitions(TOPIC, 8).await.unwrap();
+
+    cluster.nodes().into_iter().for_each(|node| cluster.kill(node));
+    fs::remove_dir_all(&dir).unwrap();
+    fs::rename(&older, &dir).unwrap();
+    cluster.nodes().into_iter().for_each(|node| cluster.spawn(node));
+    cluster.process(Node::Broker(1)).wait_for_line("the metadata service has gone back").await;
+
+    cluster.kill(Node::Metadata(1));
+    fs::remove_dir_all(&dir).unwrap();
+    fs::copy(cluster.data_dir(Node::Broker(1)).join("metadata-copy"), cluster.dir().join("saved")).unwrap();
+    restore(&cluster, 1).await;
+    cluster.restart(Node::Metadata(1)).await;
+    cluster.process(Node::Broker(1)).wait_for_line(" is ready").await;
+    cli(&cluster, "cluster finish-restore").await.unwrap();
+    let topic = client.describe_topic(TOPIC).await.unwrap();
+    assert_eq!((topic.partitions.len(), &*topic.configs["retention.ms"]), (8, "-1"));
+    send(&client, 10..20, 1).await;
+    expect_numbers(&client, 0..20).await;
 }
 
 #[tokio::test]

@@ -78,7 +78,7 @@ async fn silent_http_connections_are_bounded_and_keep_no_probe_out() {
 
 /// The sample is what `kill -9` left of a `dev` whose topic holds the numbers 0 to 9, of which a group has read four.
 #[tokio::test]
-async fn a_data_directory_of_format_1_opens_whole() {
+async fn a_data_directory_of_format_1_opens_whole_and_dev_raises_its_version() {
     let (dir, sample) =
         (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format-1.tar.gz"));
     assert!(Command::new("tar").args(["-xzf", sample]).current_dir(&dir).status().unwrap().success());
@@ -87,6 +87,7 @@ async fn a_data_directory_of_format_1_opens_whole() {
     assert_eq!(client.describe_topic(TOPIC).await.unwrap().configs["retention.ms"], "-1");
     assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), Vec::from_iter(0..10));
     assert_eq!(committed(&client, "g").await, [4]);
+    assert_eq!(client.cluster_status().await.unwrap().cluster_version, 2);
     send(&client, 10..11, 1).await;
 }
 

@@ -44,13 +44,19 @@ impl Gateway {
         let (ids, mut backoff) = (&self.producer_ids.0, Backoff::default());
         loop {
             let _ = ids.subscribe().wait_for(|ids| ids.len() < IN_HAND / 2).await.is_ok();
-            let request = AllocateProducerIdsRequest {};
+            let request = &AllocateProducerIdsRequest { seen: Some(self.broker.membership().position()) };
             match self
                 .metadata
-                .call(METADATA_PATIENCE, |mut stub| async move { stub.allocate_producer_ids(request).await })
+                .call(METADATA_PATIENCE, |mut stub| async move {
+                    stub.allocate_producer_ids(request.clone()).await
+                })
                 .await
             {
-                Ok(block) => ids.send_modify(|ids| ids.extend(block.first..block.first + block.count)),
+                Ok(block) => {
+                    // Otherwise nobody might notice a metadata service that went back, and gave the block out again.
+                    self.broker.membership().stored(block.version).await;
+                    ids.send_modify(|ids| ids.extend(block.first..block.first + block.count));
+                }
                 Err(_) => backoff.wait().await,
             }
         }

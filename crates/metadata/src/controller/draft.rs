@@ -2,12 +2,15 @@
 
 use anabranch_api::TopicId;
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{Change, Delta};
+use anabranch_api::internal::{Change, Delta, Leadership};
 use anabranch_service::Image;
 use anabranch_service::config::TopicConfig;
 
 /// An odd constant with well-mixed bits, from PCG's 128-bit generator.
 const ID_MULTIPLIER: u128 = 0x2360_ed05_1fc6_5da4_4385_df64_9fcc_f645;
+
+/// How many leaderships the image remembers. Of a node that was away for longer, only the version is checked.
+const REMEMBERED_LEADERSHIPS: usize = 128;
 
 /// A delta in the making. Each record goes through the code that replays it, so later decisions in
 /// the same delta see it, and a record that could not be replayed is never proposed.
@@ -24,6 +27,20 @@ impl Draft {
     /// An empty draft on top of `image`. New ids derive from `seed`, which must be random.
     pub fn new(image: &Image, seed: u128) -> Self {
         Self { image: image.clone(), changes: Vec::new(), seed, config: None }
+    }
+
+    /// Records in the image that a leadership begins with this delta, if it is that leadership's first.
+    pub fn sign(&mut self, leadership_id: u64) {
+        if self.changes.is_empty() {
+            return;
+        }
+        let Some(mut cluster) = self.image.cluster.clone() else { return };
+        let leaderships = &mut cluster.leaderships;
+        if leaderships.last().is_none_or(|last| last.id != leadership_id) {
+            leaderships.push(Leadership { id: leadership_id, first_version: self.version() });
+            leaderships.drain(..leaderships.len().saturating_sub(REMEMBERED_LEADERSHIPS));
+            self.push(Kind::Cluster(cluster));
+        }
     }
 
     /// The delta to commit, if anything changed.
@@ -49,6 +66,7 @@ impl Draft {
 
     /// Gives the first delta of a cluster another version than 1.
     pub(super) fn found_at(&mut self, version: u64) {
+        assert!(self.image.version == 0 && self.changes.is_empty(), "a cluster is founded once");
         self.image.version = version - 1;
     }
 
@@ -60,6 +78,7 @@ impl Draft {
 
     pub(super) fn push(&mut self, kind: Kind) {
         self.config.take_if(|_| !matches!(kind, Kind::Partition(_)));
+        super::invariants::check(&self.image, &kind);
         let change = Change { change: Some(kind) };
         let applied = self.image.load(self.image.version, std::slice::from_ref(&change));
         applied.expect("the controller writes only records that apply");

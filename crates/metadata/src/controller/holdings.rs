@@ -64,6 +64,7 @@ impl Holdings {
         }
         self.version = delta.version;
         let mut seen = BTreeSet::new();
+        let mut seen_deleted = BTreeSet::new();
         // Only the last change to a partition counts.
         for change in delta.changes.iter().rev() {
             match &change.change {
@@ -81,7 +82,7 @@ impl Holdings {
                 }
                 Some(Kind::TopicDeleted(deleted)) => {
                     let topic = TopicId::try_from(&deleted.id).ok().and_then(|id| before.topics.get(&id));
-                    let Some(topic) = topic else { continue };
+                    let Some(topic) = topic.filter(|topic| seen_deleted.insert(topic.id)) else { continue };
                     for (index, partition) in topic.indexed() {
                         self.remove((topic.id, index), &partition.replicas);
                     }
@@ -102,6 +103,7 @@ impl Holdings {
     }
 
     fn remove(&mut self, partition: (TopicId, i32), replicas: &[NodeId]) {
+        assert!(self.partitions > 0, "partition {partition:?} was never counted");
         self.partitions -= 1;
         if let Some((broker, leads)) = replicas.first().and_then(|first| self.leads.remove_entry(first)) {
             self.leads.extend((leads > 1).then_some((broker, leads - 1)));

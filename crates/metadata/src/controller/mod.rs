@@ -9,9 +9,11 @@ mod brokers;
 mod configs;
 mod draft;
 mod holdings;
+mod invariants;
 mod lanes;
 mod leaders;
 mod moves;
+mod newer_copy;
 mod nodes;
 mod operations;
 mod placement;
@@ -98,7 +100,7 @@ impl Controller {
             draft.push(Kind::Cluster(ClusterInfo {
                 cluster_id,
                 cluster_version: MAX_CLUSTER_VERSION,
-                restoring_since: 0,
+                ..ClusterInfo::default()
             }));
         }
         let silent = self.sessions.tick(draft.image(), now);
@@ -162,13 +164,13 @@ impl Controller {
         let next = first.checked_add(PRODUCER_ID_BLOCK);
         let next = next.ok_or_else(|| Error::new(ErrorCode::Internal, "the producer ids have run out"))?;
         draft.push(Kind::NextProducerId(next));
-        Ok(AllocateProducerIdsResponse { first, count: PRODUCER_ID_BLOCK })
+        Ok(AllocateProducerIdsResponse { first, count: PRODUCER_ID_BLOCK, version: draft.version() })
     }
 
     /// Brings the internal topics and their owners into line with the nodes that are now live.
     fn settle(&self, draft: &mut Draft) {
-        self.create_internal_topics(draft);
         if !draft.image().is_restoring() {
+            self.create_internal_topics(draft);
             self.replicate_internal_topics(draft);
         }
         shards::reassign(draft);

@@ -30,7 +30,8 @@ impl Controller {
         let cluster_id = check_cluster(draft.image(), &request, details)?.cluster_id.clone();
         let heartbeat_interval_ms =
             self.settings.heartbeat_interval().as_millis().try_into().unwrap_or(u32::MAX);
-        let granted = |id, epoch| RegisterResponse { cluster_id, id, epoch, heartbeat_interval_ms };
+        let granted =
+            |id, epoch| RegisterResponse { cluster_id, id, epoch, heartbeat_interval_ms, wants_copy: false };
 
         let repeat = live(draft.image()).find(|node| {
             node.role() == role

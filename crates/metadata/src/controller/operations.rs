@@ -37,6 +37,10 @@ impl Report {
         }
     }
 
+    pub(super) fn note(&mut self, note: String) {
+        self.0.notes.push(note);
+    }
+
     fn refused(&mut self, topic: &str, partition: Option<i32>, error: Error) {
         self.0.refused_count += 1;
         if self.0.refused.len() < MAX_LISTED {

@@ -7,16 +7,19 @@
 use std::collections::BTreeMap;
 
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{ClusterInfo, DeletedTopic, Holding, Node, Settings, Shard};
+use anabranch_api::internal::{
+    BeforeRestore, ClusterInfo, DeletedTopic, Holding, Node, RestoreSource, Settings, Shard,
+};
 use anabranch_api::{NodeId, Result, TopicId};
 use anabranch_service::Image;
 use anabranch_service::config::MAX_PARTITIONS_PER_TOPIC;
-use anabranch_service::image::Partition;
+use anabranch_service::image::{Partition, Topic};
 
 use super::brokers::is_given_up;
 use super::leaders::{Key, amend, disown};
+use super::nodes::FIRST_GIVEN_ID;
 use super::operations::{Report, partition_at, refused};
-use super::{Controller, Draft};
+use super::{Controller, Draft, PRODUCER_ID_BLOCK};
 
 /// No cluster makes this many deltas, or gives out this many producer ids, in a millisecond.
 const COUNTS_PER_MS: i64 = 1000;
@@ -30,57 +33,105 @@ const MARGIN: i32 = 10_000;
 const EPOCH_CEILING: i64 = 1 << 30;
 pub(super) const EMPTY_LOG: (i32, i64) = (-1, 0);
 
+/// Takes an epoch past what the cluster can have reached since some metadata was saved, also in an earlier restore.
+#[derive(Clone, Copy)]
+pub(super) struct EpochJump {
+    by_age: i64,
+    floor: i64,
+}
+
+impl EpochJump {
+    pub(super) fn new(taken_ms: i64, now_ms: i64) -> Self {
+        Self {
+            by_age: now_ms.saturating_sub(taken_ms).max(0) / MS_PER_EPOCH,
+            floor: now_ms.saturating_sub(ERA_START_MS) / MS_PER_EPOCH,
+        }
+    }
+
+    /// `present` is the epoch that this restore has given already, if any.
+    fn past(self, epoch: i32, present: Option<i32>) -> i32 {
+        let estimate = (i64::from(epoch) + self.by_age).max(self.floor).min(EPOCH_CEILING) as i32;
+        let jumped = estimate.max(epoch).saturating_add(MARGIN);
+        present.map_or(jumped, |present| jumped.max(present.saturating_add(1)))
+    }
+}
+
 impl Controller {
     /// Founds the cluster from `backup`, unless it is founded. Every counter jumps past what the cluster can have
     /// reached between `taken_ms` and `now_ms`, also in an earlier restore.
     pub fn restore(&self, draft: &mut Draft, backup: &Image, taken_ms: i64, now_ms: i64) {
         let Some(cluster) = backup.cluster.clone().filter(|_| draft.image().version == 0) else { return };
         let by_clock = now_ms.max(taken_ms).max(0).saturating_mul(COUNTS_PER_MS);
-        let epochs = now_ms.saturating_sub(taken_ms).max(0) / MS_PER_EPOCH;
-        let floor = now_ms.saturating_sub(ERA_START_MS) / MS_PER_EPOCH;
-        let jump = |epoch: i32| {
-            ((i64::from(epoch) + epochs).max(floor).min(EPOCH_CEILING) as i32)
-                .max(epoch)
-                .saturating_add(MARGIN)
-        };
         let version = backup.version.saturating_add(MARGIN as u64).max(by_clock as u64);
+        // A backup that was taken during a restore is only as new as what that went by.
+        let source_version = backup.restore_source().map_or(backup.version, |source| source.version);
 
         draft.found_at(version);
-        draft.push(Kind::Cluster(ClusterInfo { restoring_since: version, ..cluster }));
-        draft.push(Kind::Settings(Settings { values: (*backup.settings).clone() }));
-        backup.security.snapshot().for_each(|change| draft.push(change));
-        draft.push(Kind::NextProducerId(backup.next_producer_id.max(by_clock)));
-        let next_coordinator_id = backup.next_coordinator_id.max(super::nodes::FIRST_GIVEN_ID);
-        draft.push(Kind::NextCoordinatorId(next_coordinator_id.saturating_add(MARGIN)));
-        for broker in backup.brokers.values() {
-            draft.push(Kind::Node(Node { live: false, ..Node::clone(broker) }));
+        draft.push(Kind::Cluster(ClusterInfo {
+            restoring_since: version,
+            restore_source: Some(RestoreSource { version: source_version, broker: None }),
+            leaderships: Vec::new(),
+            ..cluster
+        }));
+        draft.push(Kind::NextProducerId(by_clock));
+        load(draft, backup, EpochJump::new(taken_ms, now_ms));
+    }
+}
+
+/// Puts what `saved` holds in the image, with no broker live and no log trusted.
+pub(super) fn load(draft: &mut Draft, saved: &Image, jump: EpochJump) {
+    let present = draft.image().clone();
+    draft.push(Kind::Settings(Settings { values: (*saved.settings).clone() }));
+    saved.security.snapshot().for_each(|change| draft.push(change));
+    let next_producer_id = saved.next_producer_id.saturating_add(PRODUCER_ID_BLOCK * i64::from(MARGIN));
+    draft.push(Kind::NextProducerId(next_producer_id.max(present.next_producer_id)));
+    let next_coordinator_id = saved.next_coordinator_id.max(FIRST_GIVEN_ID).saturating_add(MARGIN);
+    draft.push(Kind::NextCoordinatorId(next_coordinator_id.max(present.next_coordinator_id)));
+    for broker in saved.brokers.values() {
+        draft.push(Kind::Node(Node { live: false, ..Node::clone(broker) }));
+    }
+    // An operator may have deleted one since the restore began.
+    let is_deleted = |id: &TopicId| present.deleted_topics.contains_key(id);
+    for topic in saved.sources_first() {
+        if !is_deleted(&topic.id) && !is_deleted(&saved.source_of(topic).id) {
+            load_topic(draft, topic, jump);
         }
-        for topic in backup.sources_first() {
-            draft.push(Kind::Topic(topic.to_info()));
-            for (index, old) in topic.indexed() {
-                let partition = Partition {
-                    replicas: old.replicas.clone(),
-                    doubtful_replicas: old.replicas.iter().map(|id| (*id, None)).collect(),
-                    adding_replicas: old.removing_replicas.clone(),
-                    leader_epoch: jump(old.leader_epoch),
-                    partition_epoch: jump(old.partition_epoch),
-                    ..Partition::default()
-                };
-                draft.push(Kind::Partition(partition.to_info(topic.id, index)));
-            }
-        }
-        for deleted in backup.deleted_topics.values() {
-            draft.push(Kind::TopicDeleted(DeletedTopic { version, ..deleted.clone() }));
-        }
-        for (&(topic, partition), shard) in &backup.shards {
-            let epoch = jump(shard.epoch);
-            draft.push(Kind::Shard(Shard {
-                topic_id: topic.to_bytes(),
-                partition,
-                coordinator: None,
-                epoch,
-            }));
-        }
+    }
+    for deleted in saved.deleted_topics.values() {
+        draft.push(Kind::TopicDeleted(DeletedTopic { version: draft.version(), ..deleted.clone() }));
+    }
+    for (key @ (topic, partition), shard) in &saved.shards {
+        draft.push(Kind::Shard(Shard {
+            topic_id: topic.to_bytes(),
+            partition: *partition,
+            coordinator: None,
+            epoch: jump.past(shard.epoch, present.shards.get(key).map(|present| present.epoch)),
+        }));
+    }
+}
+
+fn load_topic(draft: &mut Draft, saved: &Topic, jump: EpochJump) {
+    draft.push(Kind::Topic(saved.to_info()));
+    let present = draft.image().topics[&saved.id].clone();
+    // Those that only the brokers' logs have shown are placed like the first.
+    for index in 0..saved.partitions.len().max(present.partitions.len()) {
+        let known = saved.partitions.get(index);
+        let old = known.unwrap_or(&saved.partitions[0]);
+        let given = present.partitions.get(index);
+        let before_restore = |known: &Partition| {
+            let keepers = known.keepers().map(|id| id.0).collect();
+            Box::new(BeforeRestore { leader_epoch: known.leader_epoch, keepers })
+        };
+        let partition = Partition {
+            replicas: old.replicas.clone(),
+            before_restore: known.map(before_restore),
+            doubtful_replicas: old.replicas.iter().map(|id| (*id, None)).collect(),
+            adding_replicas: old.removing_replicas.clone(),
+            leader_epoch: jump.past(old.leader_epoch, given.map(|given| given.leader_epoch)),
+            partition_epoch: jump.past(old.partition_epoch, given.map(|given| given.partition_epoch)),
+            ..Partition::default()
+        };
+        draft.push(Kind::Partition(partition.to_info(saved.id, index as i32)));
     }
 }
 
@@ -153,11 +204,13 @@ pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
             broker.id
         )));
     }
-    draft.push(Kind::Cluster(ClusterInfo { restoring_since: 0, ..cluster }));
+    report.note(describe_source(image.restore_source()));
+    draft.push(Kind::Cluster(ClusterInfo { restoring_since: 0, restore_source: None, ..cluster }));
     for topic in image.topic_ids.values().map(|id| &image.topics[id]) {
         for (index, before) in topic.indexed().filter(|(_, partition)| is_restored(partition)) {
             amend(draft, (topic.id, index), |partition| {
                 choose_replicas(partition);
+                pass_over_deposed_leaders(partition);
                 false
             });
             if !topic.internal && !before.replicas.iter().any(|id| has_records(before, id)) {
@@ -166,6 +219,30 @@ pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn describe_source(source: Option<&RestoreSource>) -> String {
+    match source {
+        Some(RestoreSource { version, broker: Some(broker) }) => format!(
+            "Topics, configs and users are those of broker {broker}'s copy of the metadata, at version {version}. It is \
+             newer than the backup, and the newest that any broker has."
+        ),
+        _ => "Topics, configs and users are those of the backup, since no broker has given a newer copy of the metadata. \
+              Retention and compaction go by these configs once the restore is finished."
+            .to_owned(),
+    }
+}
+
+/// A leader that died early in its epoch may hold the only records of that epoch, none of them committed. They would
+/// make its log look more complete than those that the metadata went on to count on.
+fn pass_over_deposed_leaders(partition: &mut Partition) {
+    let Some(before) = partition.before_restore.take() else { return };
+    let keepers = before.keepers.iter().copied().map(NodeId).filter(|id| has_records(partition, id));
+    let Some((keepers_epoch, _)) = keepers.filter_map(|id| partition.doubtful_replicas[&id]).max() else {
+        return;
+    };
+    let is_deposed = |last_epoch| keepers_epoch < last_epoch && last_epoch < before.leader_epoch;
+    partition.doubtful_replicas.retain(|_, end| !end.is_some_and(|(last_epoch, _)| is_deposed(last_epoch)));
 }
 
 fn has_records(partition: &Partition, id: &NodeId) -> bool {

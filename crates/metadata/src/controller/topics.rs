@@ -29,6 +29,8 @@ impl Controller {
             return Err(Error::new(ErrorCode::TopicExists, format!("topic {name:?} already exists")));
         }
         refuse_internal(&name, "created")?;
+        // A broker that has yet to register may know a topic of this name.
+        super::restore::check_finished(image)?;
         if lanes::is_asked_for(&request) {
             return self.create_lanes(draft, request);
         }

@@ -6,12 +6,16 @@ use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anabranch_api::internal as pb;
+use openraft::EntryPayload;
+use prost::Message;
 
 use super::frame::{self, Unreadable, damaged, naming};
-use super::types::{Entry, LogId, Store, Vote};
+use super::progress::{self, Progress};
+use super::types::{Entry, LogId, Proposal, Store, Vote};
 use super::{rewrite, wire};
 
 const STATE_KEY: &[u8] = b"state";
@@ -34,10 +38,24 @@ fn index_of(key: &[u8]) -> u64 {
     key.get(1..).and_then(<[u8]>::first_chunk).map_or(0, |index| u64::from_be_bytes(*index))
 }
 
+/// The start of a delta. Decoding it skips the changes.
+#[derive(Message)]
+struct DeltaHead {
+    #[prost(uint64, tag = "1")]
+    version: u64,
+}
+
+/// The version of the entry's delta, or 0 if it has none.
+fn version_of(entry: &Entry) -> u64 {
+    let EntryPayload::Normal(Proposal(delta)) = &entry.payload else { return 0 };
+    DeltaHead::decode(&delta[..]).map_or(0, |head| head.version)
+}
+
 /// One node's Raft state on disk. A write is atomic, and durable on return.
 pub(super) struct Disk {
     db: sled::Db,
     state: pb::RaftStoreState,
+    pub(super) progress: Arc<Progress>,
     db_path: PathBuf,
     db_file: File,
     blob_dir: PathBuf,
@@ -51,12 +69,13 @@ pub(super) struct Disk {
 impl Disk {
     /// Opens or creates the store in `data_dir`, and checks all that it holds.
     pub(super) fn open(data_dir: &Path) -> io::Result<Self> {
+        progress::check_not_condemned(data_dir)?;
         let dir = data_dir.join("log");
         let db_path = dir.join("db");
         let marker_path = data_dir.join("log.synced");
         rewrite::make_durable(&dir, &db_path)?;
         let db = open_sled(&dir, &db_path)?;
-        let state = match db.get(STATE_KEY).map_err(sled_error(&db_path))? {
+        let mut state = match db.get(STATE_KEY).map_err(sled_error(&db_path))? {
             Some(value) => frame::open(STATE_KEY, &value).map_err(|e| e.at(&db_path, "the vote"))?,
             None => pb::RaftStoreState::default(),
         };
@@ -66,9 +85,15 @@ impl Disk {
             return Err(damaged(&db_path, &how));
         }
 
+        if state.writes == 0 {
+            let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+            state.store_id = high ^ low;
+        }
+
         let marker = File::options().create(true).write(true).truncate(false).open(&marker_path);
         let mut disk = Self {
             db,
+            progress: Arc::new(Progress::new(state.store_id, state.writes, state.others.clone())),
             state,
             db_file: File::open(&db_path).map_err(naming(&db_path))?,
             db_path,
@@ -79,8 +104,6 @@ impl Disk {
         };
         disk.verify()?;
         if disk.state.writes == 0 {
-            let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-            disk.state.store_id = high ^ low;
             // sled's own files must be durable before the marker says that anything is.
             for path in [&dir.join("conf"), &dir, data_dir] {
                 sync_path(path)?;
@@ -96,7 +119,9 @@ impl Disk {
     fn verify(&self) -> io::Result<()> {
         let mut expected = self.purged().map(|id| id.index + 1);
         for entry in self.scan(0..u64::MAX) {
-            let index = entry?.0.log_id.index;
+            let (entry, _) = entry?;
+            self.progress.logged(version_of(&entry));
+            let index = entry.log_id.index;
             if let Some(missing) = expected.filter(|&expected| expected != index) {
                 return Err(damaged(&self.db_path, &format!("log entry {missing} is missing")));
             }
@@ -167,10 +192,16 @@ impl Disk {
         self.write(sled::Batch::default())
     }
 
+    /// Stores what has been heard of other stores since the last write, if anything has.
+    pub(super) fn save_progress(&mut self) -> io::Result<()> {
+        if self.state.others == self.progress.others() { Ok(()) } else { self.write(sled::Batch::default()) }
+    }
+
     /// Adds entries after the last one.
     pub(super) fn append(&mut self, entries: Vec<Entry>) -> io::Result<()> {
         let mut batch = sled::Batch::default();
         for entry in entries {
+            self.progress.logged(version_of(&entry));
             let key = entry_key(entry.log_id.index);
             let sealed = frame::seal(&key, &wire::encode_entry(entry));
             for (number, chunk) in (0_u32..).zip(sealed.chunks(CHUNK_BYTES)) {
@@ -208,10 +239,12 @@ impl Disk {
         }
         self.failed = true;
         self.state.writes += 1;
+        self.state.others = self.progress.others();
         batch.insert(STATE_KEY, frame::seal(STATE_KEY, &self.state));
         self.db.apply_batch(batch).map_err(sled_error(&self.db_path))?;
         self.sync()?;
         self.failed = false;
+        self.progress.wrote(self.state.writes);
         Ok(())
     }
 

@@ -1,14 +1,17 @@
-//! Forms a cluster from empty nodes, and keeps an empty node from forming a second one.
+//! Forms a cluster from empty nodes, and keeps an empty node, or an older copy of one, from harming it.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, internal as pb};
+use futures_util::future::join_all;
 
-use super::Node;
 use super::network::Connections;
 use super::types::Store;
+use super::{Node, progress};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -63,6 +66,28 @@ impl Node {
         Ok(members)
     }
 
+    /// Asks each peer how far it has seen this node get, until each has answered. Returns only if this node's directory
+    /// turns out to be an older copy, then or later.
+    pub(crate) async fn gone_back(&self, data_dir: PathBuf) -> io::Error {
+        let ask = async |(id, connections)| {
+            let mut backoff = Backoff::default();
+            let mut answer = self.probe_peer(id, connections).await;
+            self.vetting.peer_was_asked();
+            while answer.is_err() {
+                backoff.wait().await;
+                answer = self.probe_peer(id, connections).await;
+            }
+            self.vetting.peer_has_answered();
+        };
+        let mut went_back = std::pin::pin!(self.vetting.progress.until_gone_back());
+        tokio::select! {
+            () = &mut went_back => {}
+            _ = join_all(self.peers.iter().map(ask)) => went_back.await,
+        }
+        let condemned = tokio::task::spawn_blocking(move || progress::condemn(&data_dir)).await;
+        condemned.unwrap_or_else(io::Error::other)
+    }
+
     /// A peer's answer, if it is who `--peers` says, or else what is wrong.
     pub(super) async fn probe_peer(
         &self,
@@ -76,6 +101,7 @@ impl Node {
             .map_err(|_| fault("does not answer".to_owned()))?
             .map_err(|status| fault(format!("cannot be reached: {}", Error::from(status))))?
             .into_inner();
+        self.vetting.progress.hear(&answer.progress);
         let member = answer.member.unwrap_or_default();
         if member.node_id != id {
             Err(fault(format!("says that it is node {}; check --peers", member.node_id)))

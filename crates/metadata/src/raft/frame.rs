@@ -9,6 +9,11 @@ use prost::Message;
 /// The format that this build writes, and the newest that it reads.
 pub(crate) const FORMAT: u8 = 1;
 
+/// What to do about a directory that cannot be used. An older copy of it would vote with what it has forgotten.
+pub(crate) const REPLACE_REMEDY: &str = "start this node with an empty directory and run `anabranch cluster \
+    replace-metadata`, or if no majority of the metadata nodes is left, run `anabranch cluster restore` with a backup or \
+    a broker's metadata-copy file";
+
 const CHECKSUM_BYTES: usize = 4;
 
 /// Why stored bytes cannot be used.
@@ -36,7 +41,7 @@ impl Unreadable {
 
 /// The error for a file that does not hold what was written to it.
 pub(crate) fn damaged(file: &Path, how: &str) -> io::Error {
-    let message = format!("{} is damaged: {how}; restore the data directory from a copy", file.display());
+    let message = format!("{} is damaged: {how}; {REPLACE_REMEDY}", file.display());
     io::Error::new(io::ErrorKind::InvalidData, message)
 }
 

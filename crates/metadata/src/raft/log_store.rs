@@ -4,12 +4,14 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{LogIdOptionExt, LogState, RaftLogReader};
 use tokio::sync::{mpsc, oneshot};
 
 use super::disk::Disk;
+use super::progress::Progress;
 use super::space::Space;
 use super::types::{Entry, LogId, Store, Types, Vote};
 
@@ -28,6 +30,7 @@ pub(crate) struct LogStore {
     jobs: mpsc::Sender<Job>,
     space: Space,
     store: Store,
+    pub(super) progress: Arc<Progress>,
 }
 
 impl LogStore {
@@ -39,13 +42,14 @@ impl LogStore {
             room.try_make_room();
             match Disk::open(&data_dir) {
                 Ok(disk) => {
-                    let _ = opened.send(Ok(disk.store()));
+                    let _ = opened.send(Ok((disk.store(), disk.progress.clone())));
                     run_jobs(disk, queue);
                 }
                 Err(error) => drop(opened.send(Err(error))),
             }
         })?;
-        Ok(Self { jobs, space, store: outcome.await.map_err(closed)?? })
+        let (store, progress) = outcome.await.map_err(closed)??;
+        Ok(Self { jobs, space, store, progress })
     }
 
     pub(crate) fn store(&self) -> Store {
@@ -54,6 +58,8 @@ impl LogStore {
 
     /// Finishes the queued writes and lets go of the files, whichever other handles remain.
     pub(crate) async fn close(&self) {
+        // Without it there is only less to check the peers against.
+        let _ = self.write(Disk::save_progress).await;
         let (done, closed) = oneshot::channel();
         if self.jobs.send(Job::Close(done)).await.is_ok() {
             let _ = closed.await;

@@ -148,6 +148,7 @@ impl RaftStateMachine<Types> for Machine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
+            assert!(Some(entry.log_id) > self.meta.last_log_id, "entries are applied in order, and once");
             let applied = match entry.payload {
                 EntryPayload::Blank => true,
                 EntryPayload::Normal(proposal) => self.applied.apply(Delta::decode(proposal.0)?)?,

@@ -7,6 +7,7 @@ mod log_store;
 mod machine;
 mod members;
 mod network;
+mod progress;
 mod rewrite;
 mod service;
 mod snapshot;
@@ -14,6 +15,7 @@ mod space;
 #[cfg(test)]
 mod tests;
 mod types;
+mod vetting;
 mod wire;
 
 use std::collections::BTreeSet;
@@ -32,9 +34,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 use self::log_store::LogStore;
 pub(crate) use self::machine::Applied;
 use self::machine::Machine;
-use self::network::Peers;
+use self::network::{Network, Peers};
 pub(crate) use self::space::Space;
 use self::types::{Proposal, Types};
+use self::vetting::Vetting;
 use crate::Config;
 
 /// Leaves room for the rest of an AppendEntries, and of a watch's message.
@@ -55,6 +58,7 @@ pub(crate) struct Node {
     log: LogStore,
     space: Space,
     applied: Applied,
+    pub(crate) vetting: Arc<Vetting>,
     /// Of the backup that this node would found its cluster from, or 0.
     backup_fingerprint: u64,
     /// One node is replaced at a time.
@@ -63,11 +67,11 @@ pub(crate) struct Node {
 
 impl Node {
     /// Loads the node's state and starts Raft. The caller holds the data directory's lock, and
-    /// `joined` is whether its stamp names a cluster.
+    /// `cluster_id` is the one in its stamp.
     pub(crate) async fn start(
         config: &Config,
         space: Space,
-        joined: bool,
+        cluster_id: Option<&str>,
         backup_fingerprint: u64,
     ) -> io::Result<Self> {
         let raft_config = Arc::new(raft_config(config).validate().map_err(io::Error::other)?);
@@ -82,10 +86,14 @@ impl Node {
             let machine = Machine::open(&config.data_dir, space.clone()).await?;
             machine.check_covers(&mut log).await?;
             let applied = machine.applied();
-            let raft = openraft::Raft::new(member.node_id, raft_config, peers.clone(), log.clone(), machine);
-            Ok::<_, io::Error>((raft.await.map_err(io::Error::other)?, applied))
+            let stamped = cluster_id.map(str::to_owned);
+            let vetting =
+                Arc::new(Vetting::new(log.progress.clone(), applied.clone(), stamped, peers.iter().count()));
+            let network = Network { peers: peers.clone(), vetting: vetting.clone() };
+            let raft = openraft::Raft::new(member.node_id, raft_config, network, log.clone(), machine);
+            Ok::<_, io::Error>((raft.await.map_err(io::Error::other)?, applied, vetting))
         };
-        let (raft, applied) = match opened.await {
+        let (raft, applied, vetting) = match opened.await {
             Ok(opened) => opened,
             Err(error) => {
                 log.close().await;
@@ -93,8 +101,8 @@ impl Node {
             }
         };
         let replacing = Arc::new(Semaphore::new(1));
-        let node = Self { raft, member, peers, log, space, applied, backup_fingerprint, replacing };
-        if let Err(error) = node.resume(config, joined).await {
+        let node = Self { raft, member, peers, log, space, applied, vetting, backup_fingerprint, replacing };
+        if let Err(error) = node.resume(config, cluster_id.is_some()).await {
             node.stop().await;
             return Err(error);
         }
@@ -186,6 +194,9 @@ impl Node {
     /// Confirms with a quorum that this node still leads in `term`, and waits until its image holds
     /// everything committed so far.
     pub(crate) async fn barrier(&self, term: Term) -> Result<()> {
+        if self.vetting.forgotten().is_some() {
+            return Err(self.not_leader());
+        }
         // One round lasts only a heartbeat interval, which a busy follower can miss.
         let patience = Duration::from_millis(2 * self.raft.config().election_timeout_max);
         let deadline = Instant::now() + patience;
@@ -230,6 +241,9 @@ impl Node {
 
     /// What keeps this node from counting towards a quorum that has everything committed, if anything does.
     pub(crate) fn shortfall(&self) -> Option<&'static str> {
+        if self.vetting.forgotten().is_some() {
+            return Some("the metadata service has gone back; this node's log says what to do");
+        }
         let metrics = self.raft.metrics().borrow_watched().clone();
         let (id, membership) = (self.member.node_id, metrics.membership_config.membership());
         if membership.get_node(&id) != Some(&self.log.store()) || !membership.voter_ids().any(|one| one == id)
@@ -247,10 +261,18 @@ impl Node {
     }
 
     pub(crate) fn not_leader(&self) -> Error {
+        if let Some(reason) = self.vetting.forgotten() {
+            return Error::new(ErrorCode::NotMetadataLeader, reason);
+        }
         let id = self.member.node_id;
         let message = match self.raft.server_metrics().borrow_watched().current_leader {
             Some(leader) if leader != id => format!("metadata node {id} is not the leader; node {leader} is"),
-            _ => format!("metadata node {id} knows of no leader that has a majority"),
+            _ => match self.vetting.behind() {
+                Some(reason) => {
+                    format!("metadata node {id} knows of no leader that has a majority: {reason}")
+                }
+                None => format!("metadata node {id} knows of no leader that has a majority"),
+            },
         };
         Error::new(ErrorCode::NotMetadataLeader, message)
     }

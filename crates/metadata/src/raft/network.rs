@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::future::Future;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::append_entries_response::Shortfall;
@@ -20,6 +21,7 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use super::types::{Snapshot, Store, Types, Vote};
+use super::vetting::Vetting;
 use super::wire::{self, Malformed};
 
 const SNAPSHOT_CHUNK_BYTES: usize = 256 << 10;
@@ -53,12 +55,17 @@ impl Peers {
     }
 }
 
-impl RaftNetworkFactory<Types> for Peers {
+pub(super) struct Network {
+    pub(super) peers: Peers,
+    pub(super) vetting: Arc<Vetting>,
+}
+
+impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, node_id: u64, store: &Store) -> Link {
         let target = pb::RaftMember { node_id, store_id: store.0 };
-        Link { target, connections: self.0.get(&node_id).cloned() }
+        Link { target, connections: self.peers.0.get(&node_id).cloned(), vetting: self.vetting.clone() }
     }
 }
 
@@ -66,6 +73,7 @@ impl RaftNetworkFactory<Types> for Peers {
 pub(super) struct Link {
     target: pb::RaftMember,
     connections: Option<Connections>,
+    vetting: Arc<Vetting>,
 }
 
 impl Link {
@@ -75,6 +83,15 @@ impl Link {
 
     fn unreachable(&self, cause: impl std::fmt::Display) -> Unreachable<Types> {
         Unreachable::new(&AnyError::error(format!("metadata node {}: {cause}", self.target.node_id)))
+    }
+
+    /// An answer counts for nothing if it shows that this node has gone back.
+    fn hear(&self, progress: &[pb::StoreProgress]) -> Result<(), Malformed> {
+        self.vetting.progress.hear(progress);
+        if self.vetting.progress.has_gone_back() {
+            return Err(Malformed("it answers a node that has gone back"));
+        }
+        Ok(())
     }
 
     async fn call<T, R>(
@@ -96,7 +113,13 @@ impl Link {
         pre_vote: bool,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        if !self.vetting.may_stand_for_election() {
+            return Err(self
+                .unreachable("it is not asked, since this node may lack committed changes")
+                .into());
+        }
         let request = pb::RequestVoteRequest {
+            progress: self.vetting.progress.all(),
             target: Some(self.target),
             vote: Some(wire::encode_vote(request.vote)),
             last_log_id: request.last_log_id.map(wire::encode_log_id),
@@ -104,6 +127,7 @@ impl Link {
             leadership_transfer: request.leadership_transfer,
         };
         let decode = |response: pb::RequestVoteResponse| {
+            self.hear(&response.progress)?;
             let last_log_id = response.last_log_id.map(wire::decode_log_id);
             Ok(VoteResponse::new(wire::required_vote(response.vote)?, last_log_id, response.granted))
         };
@@ -129,8 +153,9 @@ impl RaftNetworkV2<Types> for Link {
             prev_log_id: request.prev_log_id.map(wire::encode_log_id),
             entries: request.entries.into_iter().map(wire::encode_entry).collect(),
             leader_commit: request.leader_commit.map(wire::encode_log_id),
+            progress: self.vetting.progress.all(),
         };
-        let decode = |response: pb::AppendEntriesResponse| match response.shortfall {
+        let decode_shortfall = |shortfall| match shortfall {
             None => Ok(AppendEntriesResponse::Success),
             Some(Shortfall::Partial(partial)) => {
                 Ok(AppendEntriesResponse::PartialSuccess(partial.last_log_id.map(wire::decode_log_id)))
@@ -140,6 +165,10 @@ impl RaftNetworkV2<Types> for Link {
             Some(Shortfall::HigherVote(vote)) => {
                 Ok(AppendEntriesResponse::HigherVote(wire::decode_vote(vote)))
             }
+        };
+        let decode = |response: pb::AppendEntriesResponse| {
+            self.hear(&response.progress)?;
+            decode_shortfall(response.shortfall)
         };
         Ok(self.call(APPEND_TIMEOUT, client.append_entries(request), decode).await?)
     }

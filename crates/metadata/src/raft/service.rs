@@ -34,6 +34,15 @@ impl Node {
         }
         Ok(())
     }
+
+    /// Takes in what the sender knows, and refuses if this node's directory is an older copy.
+    async fn check_vetted(&self, progress: &[pb::StoreProgress]) -> Result<(), Status> {
+        self.vetting.progress.hear(progress);
+        if !self.vetting.may_take_part().await {
+            return Err(Status::failed_precondition("its data directory is an older copy"));
+        }
+        Ok(())
+    }
 }
 
 fn stopped(error: impl std::fmt::Display) -> Status {
@@ -62,6 +71,7 @@ impl RaftService for Node {
             peer_ids: self.peer_ids(),
             backup_fingerprint: self.backup_fingerprint,
             versions: Some(super::members::VERSIONS),
+            progress: self.vetting.progress.all(),
         }))
     }
 
@@ -71,6 +81,7 @@ impl RaftService for Node {
     ) -> Reply<pb::AppendEntriesResponse> {
         let request = request.into_inner();
         self.check_target(request.target)?;
+        self.check_vetted(&request.progress).await?;
         let bytes = prost::Message::encoded_len(&request);
         let request = AppendEntriesRequest {
             vote: wire::leader_vote(request.vote)?,
@@ -90,12 +101,13 @@ impl RaftService for Node {
             AppendEntriesResponse::Conflict => Some(Shortfall::Conflict(Conflict {})),
             AppendEntriesResponse::HigherVote(vote) => Some(Shortfall::HigherVote(wire::encode_vote(vote))),
         };
-        Ok(Response::new(pb::AppendEntriesResponse { shortfall }))
+        Ok(Response::new(pb::AppendEntriesResponse { shortfall, progress: self.vetting.progress.all() }))
     }
 
     async fn request_vote(&self, request: Request<pb::RequestVoteRequest>) -> Reply<pb::RequestVoteResponse> {
         let request = request.into_inner();
         self.check_target(request.target)?;
+        self.check_vetted(&request.progress).await?;
         let ballot = VoteRequest {
             vote: wire::required_vote(request.vote)?,
             last_log_id: request.last_log_id.map(wire::decode_log_id),
@@ -107,6 +119,7 @@ impl RaftService for Node {
         Ok(Response::new(pb::RequestVoteResponse {
             vote: Some(wire::encode_vote(response.vote)),
             granted: response.vote_granted,
+            progress: self.vetting.progress.all(),
             last_log_id: response.last_log_id.map(wire::encode_log_id),
         }))
     }
@@ -126,6 +139,7 @@ impl RaftService for Node {
             content.extend_from_slice(&part.chunk);
         }
         let vote = wire::leader_vote(vote)?;
+        self.check_vetted(&[]).await?;
         // A snapshot that fails once Raft has taken it would stop the node, so it is checked first.
         let (meta, _) = snapshot::decode(&content)
             .map_err(|error| Status::data_loss(format!("the snapshot that arrived {error}")))?;

@@ -163,7 +163,7 @@ fn a_torn_marker_is_rebuilt() {
 
 async fn lone_leader(dir: &Path, space: Space) -> (Node, Term) {
     let config = Config::new(NodeId(1), dir, [(NodeId(1), "127.0.0.1:0".to_owned())].into());
-    let node = Node::start(&config, space, false, 0).await.unwrap();
+    let node = Node::start(&config, space, None, 0).await.unwrap();
     node.found_or_join().await;
     let term = node.elected().await;
     node.barrier(term).await.unwrap();

@@ -48,6 +48,19 @@ pub(crate) async fn stop(mut running: Running) {
     within(running.wait()).await.unwrap();
 }
 
+/// Replaces the directory `to` with a copy of `from`.
+pub(crate) fn copy_dir(from: &Path, to: &Path) {
+    if to.exists() {
+        std::fs::remove_dir_all(to).unwrap();
+    }
+    assert!(std::process::Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
+}
+
+/// Waits until a metadata node refuses calls for this reason.
+pub(crate) async fn refuses_with(address: &str, reason: &str) {
+    eventually(async || watch(address).await.err().filter(|error| error.message().contains(reason))).await;
+}
+
 /// A metadata node without peers, on a fresh port.
 pub(crate) struct Lone {
     pub(crate) running: Running,
@@ -80,7 +93,13 @@ pub(crate) struct Follower {
 impl Follower {
     /// It reports no version as applied by itself.
     pub(crate) async fn idle(addresses: &[String], role: Role, id: i32) -> Self {
+        Self::idle_in(None, addresses, role, id).await
+    }
+
+    /// With a directory, it keeps a copy of the metadata there.
+    pub(crate) async fn idle_in(dir: Option<&Path>, addresses: &[String], role: Role, id: i32) -> Self {
         let registration = Registration {
+            data_dir: dir.map(Path::to_owned),
             role,
             id: Some(NodeId(id)),
             directory_id: format!("directory-{id}"),
@@ -154,7 +173,7 @@ pub(crate) async fn churn(addresses: &[String], count: usize) {
     let client = MetadataClient::new(addresses).unwrap();
     for _ in 0..count {
         let call = async |mut stub: MetadataServiceClient<_>| {
-            stub.allocate_producer_ids(AllocateProducerIdsRequest {}).await
+            stub.allocate_producer_ids(AllocateProducerIdsRequest::default()).await
         };
         client.call(PATIENCE, call).await.unwrap();
     }

@@ -122,3 +122,33 @@ async fn a_node_that_lost_its_log_does_not_found_a_second_cluster() {
     fs::remove_file(dir.path().join("log.synced")).unwrap();
     assert!(Lone::refusal(dir.path(), |_| {}).await.contains("log is damaged: it is empty"));
 }
+
+#[tokio::test]
+async fn an_older_copy_stops_serving_once_a_restarted_broker_calls_even_if_its_version_has_caught_up() {
+    let root = TempDir::new().unwrap();
+    let dir = root.path().join("metadata");
+    let older = root.path().join("older");
+    let broker_dir = TempDir::new().unwrap();
+    let node = Lone::start(&dir, |_| {}).await.unwrap();
+    stop(node.running).await;
+    copy_dir(&dir, &older);
+
+    let node = Lone::start(&dir, |_| {}).await.unwrap();
+    let broker = Follower::idle_in(Some(broker_dir.path()), &node.addresses, Role::Broker, 1).await;
+    within(broker.membership.stored(broker.image().version)).await;
+    stop(broker.running).await;
+    stop(node.running).await;
+
+    copy_dir(&older, &dir);
+    for _ in 0..2 {
+        let node = Lone::start(&dir, |_| {}).await.unwrap();
+        churn(&node.addresses, 5).await;
+        tokio::select! {
+            _ = Follower::idle_in(Some(broker_dir.path()), &node.addresses, Role::Broker, 1) => {
+                panic!("the broker was let in")
+            }
+            () = refuses_with(&node.addresses[0], "has gone back: broker 1 has seen") => {}
+        }
+        stop(node.running).await;
+    }
+}

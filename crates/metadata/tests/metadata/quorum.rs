@@ -212,3 +212,66 @@ async fn a_replacement_catches_up_from_a_snapshot_and_votes_and_the_old_director
     churn(&trio.addresses, 1).await;
     assert_ne!(trio.leader().await, 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn peers_notice_an_older_copy_which_then_stays_out_until_it_is_replaced() {
+    let mut trio = Trio::start().await;
+    churn(&trio.addresses, 1).await;
+    let older = trio.dir.path().join("older");
+    trio.stop(0).await;
+    copy_dir(&trio.data_dir(0), &older);
+    trio.restart(0).await;
+    // Only node 1 sees node 0 store these, and it is restarted too.
+    trio.stop(2).await;
+    churn(&trio.addresses, 3).await;
+    trio.stop(0).await;
+    trio.stop(1).await;
+
+    copy_dir(&older, &trio.data_dir(0));
+    trio.restart(1).await;
+    trio.restart(0).await;
+    let refusal = within(trio.nodes[0].take().unwrap().wait()).await.unwrap_err();
+    assert!(refusal.message().contains("is an older copy") && refusal.message().contains("replace-metadata"));
+    let as_node_0 = |config: &mut Config| {
+        config.id = NodeId(0);
+        config.peers = [(NodeId(0), config.peers[&NodeId(1)].clone())].into();
+    };
+    assert!(Lone::refusal(&trio.data_dir(0), as_node_0).await.contains("is an older copy"));
+
+    fs::remove_dir_all(trio.data_dir(0)).unwrap();
+    trio.restart(0).await;
+    trio.restart(2).await;
+    let client = anabranch_service::MetadataClient::new(&trio.addresses).unwrap();
+    let request = anabranch_api::internal::ReplaceNodeRequest { id: 0 };
+    client.call(PATIENCE, async |mut stub| stub.replace_node(request).await).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_older_copy_and_a_node_that_was_away_elect_nobody_while_a_broker_has_seen_more() {
+    let mut trio = Trio::start().await;
+    let broker = Follower::join(&trio.addresses, Role::Broker, 1).await;
+    for node in 0..3 {
+        let stamp = trio.data_dir(node).join("node.properties");
+        eventually(async || fs::read_to_string(&stamp).unwrap().contains("cluster.id").then_some(())).await;
+    }
+    let older = trio.dir.path().join("older");
+    trio.stop(0).await;
+    copy_dir(&trio.data_dir(0), &older);
+    trio.stop(2).await;
+    trio.restart(0).await;
+    create(&trio.addresses, "committed", 1).await.unwrap();
+    trio.stop(0).await;
+    trio.stop(1).await;
+
+    copy_dir(&older, &trio.data_dir(0));
+    trio.restart(0).await;
+    trio.restart(2).await;
+    for node in [0, 2] {
+        refuses_with(&trio.addresses[node], "waits for a peer that has it").await;
+    }
+    trio.restart(1).await;
+    within(trio.nodes[0].take().unwrap().wait()).await.unwrap_err();
+    assert_eq!(trio.leader().await, 1);
+    assert!(image(&trio.addresses[1]).await.topic("committed").is_some());
+    stop(broker.running).await;
+}

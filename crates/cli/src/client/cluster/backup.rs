@@ -15,7 +15,7 @@ use crate::client::output::{Format, note, printable};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Restore {
-    /// What `anabranch cluster backup` wrote
+    /// What `anabranch cluster backup` wrote, or the file metadata-copy from a broker's data directory
     file: PathBuf,
     /// The metadata node's id
     #[arg(long, env = "ANABRANCH_ID", value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]

@@ -4,7 +4,7 @@ use anabranch_client::{ChangedPartition, ErrorCode, PartitionChanges};
 use serde_json::{Value, json};
 
 use crate::client::failure::{Failures, Result};
-use crate::client::output::{Format, Table, joined, or_dash};
+use crate::client::output::{Format, Table, joined, note, or_dash, printable};
 
 /// How many rows of a list the text shows. JSON has all that the cluster lists.
 pub(super) const MAX_ROWS: usize = 20;
@@ -36,7 +36,7 @@ impl Changes {
         column: &str,
         cell: fn(&ChangedPartition) -> String,
     ) -> Result<()> {
-        let PartitionChanges { changed_count, changed, refused, .. } = &self.0;
+        let PartitionChanges { changed_count, changed, refused, notes, .. } = &self.0;
         let mut text = format!("{title}: {changed_count}\n");
         if !changed.is_empty() {
             let mut table = Table::new(&["TOPIC", "PARTITION", column]);
@@ -46,6 +46,7 @@ impl Changes {
                 .for_each(|one| table.row(&[&one.topic, &one.partition, &cell(one)]));
             text += &excerpt(&table, changed.len(), *changed_count);
         }
+        notes.iter().for_each(|line| note(printable(line)));
         let partitions = changed.iter().map(|one| {
             json!({ "topic": one.topic, "partition": one.partition, "replicas": one.replicas, "leader": one.leader })
         });

@@ -103,7 +103,7 @@ enum Action {
     Restore(backup::Restore),
     /// End a restore, once every broker has started
     FinishRestore {
-        /// Show the partitions for which no broker has a record, and change nothing
+        /// Show which metadata is restored and the partitions for which no broker has a record, and change nothing
         #[arg(long)]
         dry_run: bool,
     },

@@ -98,7 +98,7 @@ async fn after_the_first_handshake_version_tokens_come_bare() {
 }
 
 #[tokio::test]
-async fn users_acls_and_quotas_come_back_from_a_backup() {
+async fn a_restore_keeps_users_acls_and_quotas_and_brings_back_no_deleted_user() {
     let mut secured = Secured::plaintext(cluster(), &[]).await;
     secured.let_ann_work().await;
     let admin = secured.admin.clone();
@@ -106,18 +106,21 @@ async fn users_acls_and_quotas_come_back_from_a_backup() {
     let all = async || {
         (admin.list_users().await, admin.list_acls(AclSelection::all()).await, admin.list_quotas().await)
     };
-    let (before, cluster) = (all().await, &mut secured.cluster);
+    admin.create_user("bob", PASSWORD).await.unwrap();
+    let cluster = &mut secured.cluster;
     fs::write(cluster.dir().join("password"), ADMIN_PASSWORD).unwrap();
     crate::operating::cli(cluster, "cluster backup saved --user admin --password-file password")
         .await
         .unwrap();
-    admin.delete_user("ann").await.unwrap();
+    admin.delete_user("bob").await.unwrap();
+    let before = all().await;
 
     cluster.kill(Node::Metadata(1));
     fs::remove_dir_all(cluster.data_dir(Node::Metadata(1))).unwrap();
     crate::operating::cli(cluster, "cluster restore saved --id 1 --data-dir metadata-1").await.unwrap();
     cluster.restart(Node::Metadata(1)).await;
-    eventually("the restored users", all, |after| *after == before).await.0.unwrap();
+    eventually("the restore", async || admin.finish_restore().await, Result::is_ok).await.unwrap();
+    assert_eq!(all().await, before);
     secured.wire_as("ann", PASSWORD).await;
 }
 

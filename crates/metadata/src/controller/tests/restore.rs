@@ -1,7 +1,9 @@
 //! Founding a cluster from a backup.
 
 use anabranch_api::internal::operate_request::Operation;
-use anabranch_api::internal::{Holding, LogEnd, PartitionKey};
+use anabranch_api::internal::{Holding, LogEnd, PartitionKey, UserEdit, Verifier};
+use anabranch_api::v1::config_resource::Resource;
+use anabranch_api::v1::{AddPartitionsRequest, AlterConfigsRequest, ConfigResource};
 
 use super::operations::accept_loss;
 use super::replicas::replicated;
@@ -44,6 +46,123 @@ impl Cluster {
         })
         .unwrap();
     }
+
+    fn adopt(&mut self, broker: i32, copy: &Image) {
+        let adopt = |controller: &mut Controller, draft: &mut Draft| {
+            controller.adopt_copy(draft, NodeId(broker), copy, TAKEN_MS);
+            Ok(())
+        };
+        self.change(adopt).unwrap();
+    }
+
+    /// With no verifiers, it deletes the user.
+    fn set_user(&mut self, name: &str, set: Vec<Verifier>) {
+        let edit = UserEdit { name: name.into(), set, unset_others: true, ..UserEdit::default() };
+        self.alter(Request::EditUser(edit)).unwrap();
+    }
+
+    fn set_retention(&mut self, resource: Resource, name: &str) {
+        let request = AlterConfigsRequest {
+            resource: Some(ConfigResource { resource: Some(resource) }),
+            set: [(name.into(), "-1".into())].into(),
+            ..AlterConfigsRequest::default()
+        };
+        self.alter(Request::AlterConfigs(request)).unwrap();
+    }
+}
+
+/// A backup, a copy from after it, and the cluster as it was last.
+fn changed_after_a_backup() -> (Image, Image, Image) {
+    let mut old = replicated(false);
+    old.create(topic("deleted", 1)).unwrap();
+    old.create(topic("recreated", 1)).unwrap();
+    old.set_user("ann", vec![Verifier::default()]);
+    let backup = old.image.clone();
+
+    old.set_retention(Resource::Topic("t".into()), "retention.ms");
+    old.create(topic("new", 2)).unwrap();
+    let earlier_copy = old.image.clone();
+
+    old.set_retention(Resource::Cluster(Default::default()), "log.retention.ms");
+    let grow = AddPartitionsRequest { topic: "t".into(), total_partitions: 8, ..Default::default() };
+    old.alter(Request::AddPartitions(grow)).unwrap();
+    old.alter(deletion("deleted", "")).unwrap();
+    old.alter(deletion("recreated", "")).unwrap();
+    old.create(topic("recreated", 3)).unwrap();
+    old.set_user("ann", Vec::new());
+    old.set_user("bob", vec![Verifier::default()]);
+    (backup, earlier_copy, old.image)
+}
+
+#[test]
+fn the_newest_copy_wins_in_whichever_order_the_copies_come() {
+    let (backup, earlier, last) = changed_after_a_backup();
+    let topics = |image: &Image| -> Vec<_> {
+        image.topics.values().map(|topic| (topic.to_info(), topic.partitions.len())).collect()
+    };
+    for copies in [[(1, &earlier), (2, &last)], [(2, &last), (1, &earlier)]] {
+        let mut cluster = restored(&backup, 0);
+        cluster.join(Role::Coordinator, None, "first");
+        for (broker, copy) in copies {
+            cluster.adopt(broker, copy);
+            cluster.report(broker, &[]);
+        }
+        let image = &cluster.image;
+        assert_eq!(topics(image), topics(&last));
+        assert_eq!(image.settings, last.settings);
+        assert_eq!(image.security, last.security);
+        assert!(image.deleted_topics.keys().eq(last.deleted_topics.keys()));
+
+        (1..=4).for_each(|id| cluster.report(id, &[]));
+        let notes = cluster.operate(finish()).unwrap().notes;
+        assert!(notes[0].contains("broker 2's copy"), "{notes:?}");
+    }
+}
+
+#[test]
+fn a_broker_that_registered_before_a_newer_copy_came_says_again_what_it_holds() {
+    let (backup, _, last) = changed_after_a_backup();
+    let mut cluster = restored(&backup, 0);
+    cluster.report(1, &[(0, 1, 70)]);
+    cluster.adopt(2, &last);
+    (2..=4).for_each(|id| cluster.report(id, &[]));
+    assert!(cluster.operate(finish()).unwrap_err().message().starts_with("broker 1 has not registered"));
+    assert_eq!(cluster.create(topic("early", 1)).unwrap_err().code(), ErrorCode::ChangeRefused);
+    cluster.report(1, &[(0, 1, 70)]);
+    cluster.operate(finish()).unwrap();
+    assert_eq!(cluster.roles().0, Some(1));
+}
+
+#[test]
+fn a_topic_that_a_copy_merely_lacks_loses_no_records() {
+    let (backup, _, mut last) = changed_after_a_backup();
+    last.deleted_topics.clear();
+    let mut cluster = restored(&backup, 0);
+    cluster.adopt(1, &last);
+    assert!(cluster.image.topic("deleted").is_none() && cluster.image.deleted_topics.is_empty());
+}
+
+#[test]
+fn a_leader_that_died_early_in_its_epoch_is_not_preferred_to_its_successors() {
+    let mut old = replicated(false);
+    old.fence(1);
+    old.fence(2);
+    let epoch = old.partition().leader_epoch;
+    // Broker 2 appended one record in its epoch. Broker 3 then led, with more of the epoch before.
+    for (last_epoch, leader) in [(epoch - 1, 3), (epoch + 1, 2)] {
+        let mut saved = old.image.clone();
+        let id = saved.topic("t").unwrap().id;
+        let partition = &mut std::sync::Arc::make_mut(&mut saved.topics[&id]).partitions[0];
+        partition.eligible_replicas.clear();
+
+        let mut cluster = restored(&saved, 0);
+        cluster.report(1, &[(0, epoch - 2, 100)]);
+        cluster.report(2, &[(0, last_epoch, 101)]);
+        cluster.report(3, &[(0, epoch - 2, 150)]);
+        cluster.report(4, &[]);
+        cluster.operate(finish()).unwrap();
+        assert_eq!(cluster.roles().0, Some(leader));
+    }
 }
 
 #[test]
@@ -82,11 +201,7 @@ fn nothing_leads_until_the_restore_is_finished_and_then_the_most_complete_log_do
     assert!(cluster.operate(finish()).unwrap_err().message().starts_with("broker 4 has not registered"));
     let balance = cluster.operate(Operation::BalanceReplicas(Default::default()));
     assert!(balance.unwrap_err().message().contains("finish-restore"));
-    let grow = anabranch_api::v1::AddPartitionsRequest {
-        topic: "t".into(),
-        total_partitions: 2,
-        ..Default::default()
-    };
+    let grow = AddPartitionsRequest { topic: "t".into(), total_partitions: 2, ..Default::default() };
     assert_eq!(cluster.alter(Request::AddPartitions(grow)).unwrap_err().code(), ErrorCode::ChangeRefused);
 
     cluster.operate(accept_loss(4)).unwrap();
