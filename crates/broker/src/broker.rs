@@ -41,6 +41,8 @@ pub struct Config {
     pub listeners: BTreeMap<String, String>,
     /// Empty if it has none.
     pub rack: String,
+    /// Whether its clients must authenticate, if the cluster has a say in that.
+    pub authenticates: Option<bool>,
 }
 
 /// A broker's data directory, locked and recovered.
@@ -132,6 +134,7 @@ impl Broker {
             internal_address: config.internal_address,
             listeners: config.listeners,
             rack: config.rack,
+            authenticates: config.authenticates,
             intact_since_epoch,
             holder: Some(replicas.clone()),
             clock: replicas.clock.clone(),

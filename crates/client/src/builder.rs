@@ -8,7 +8,8 @@ use anabranch_api::{Error, ErrorCode, Result};
 use base64::prelude::*;
 use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 
-use crate::{Client, Tls};
+use crate::scram::Scram;
+use crate::{Client, ScramMechanism, Tls};
 
 pub(crate) const AUTHORIZATION_HEADER: &str = "authorization";
 
@@ -25,6 +26,7 @@ pub struct ClientBuilder {
     is_between_services: bool,
     /// It is marked as sensitive, so `Debug` does not show it.
     authorization: Option<AsciiMetadataValue>,
+    scram: Option<Scram>,
 }
 
 #[derive(Debug)]
@@ -33,6 +35,8 @@ pub(crate) struct Settings {
     pub(crate) request_timeout: Duration,
     pub(crate) relay: bool,
     pub(crate) tls: Option<Connector>,
+    /// Present only without TLS.
+    pub(crate) scram: Option<Scram>,
 }
 
 /// Longer timeouts are cut to this, so that adding one to the present never overflows.
@@ -49,6 +53,7 @@ impl ClientBuilder {
             tls: None,
             is_between_services: false,
             authorization: None,
+            scram: None,
         }
     }
 
@@ -86,7 +91,21 @@ impl ClientBuilder {
     /// Makes every call as this user. The password goes with each call, so use it with [`tls`](Self::tls).
     pub fn credentials(mut self, user: impl AsRef<str>, password: impl AsRef<str>) -> Self {
         self.authorization = Some(authorization(user.as_ref(), password.as_ref()));
+        self.scram = None;
         self
+    }
+
+    /// Makes every call as this user, and never sends the password in clear. Without [`tls`](Self::tls), each
+    /// connection logs in with SCRAM. With it, this is the same as [`credentials`](Self::credentials).
+    pub fn scram_credentials(
+        self,
+        mechanism: ScramMechanism,
+        user: impl AsRef<str>,
+        password: impl AsRef<str>,
+    ) -> Self {
+        let scram =
+            Scram { mechanism, user: user.as_ref().to_owned(), password: password.as_ref().to_owned() };
+        Self { scram: Some(scram), ..self.credentials(user, password) }
     }
 
     /// For a server's own client, whose brokers are internal ports.
@@ -120,13 +139,14 @@ impl ClientBuilder {
             .map_err(|_| invalid(format!("the client id {:?} has a control character", self.client_id)))?;
         let mut headers = MetadataMap::new();
         headers.insert(CLIENT_ID_HEADER, label);
-        if let Some(authorization) = self.authorization {
-            headers.insert(AUTHORIZATION_HEADER, authorization);
-        }
         let services = transport::SERVICE_TLS.get().filter(|_| self.is_between_services).cloned();
         let tls = self.tls.as_ref().map(Tls::connector).transpose()?.or(services);
+        let scram = self.scram.filter(|_| tls.is_none());
+        if let Some(authorization) = self.authorization.filter(|_| scram.is_none()) {
+            headers.insert(AUTHORIZATION_HEADER, authorization);
+        }
         let Self { client_id, request_timeout, relay, .. } = self;
-        Ok(Client::new(Settings { seeds, request_timeout, relay, tls }, &client_id, headers))
+        Ok(Client::new(Settings { seeds, request_timeout, relay, tls, scram }, &client_id, headers))
     }
 }
 

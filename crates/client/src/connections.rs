@@ -116,10 +116,13 @@ impl Client {
         if let Some(channel) = channels.get(&key) {
             return Ok(channel.clone());
         }
-        Ok(channels
-            .entry(key)
-            .or_insert(transport::channel_over(address, self.shared.settings.tls.as_ref())?)
-            .clone())
+        let Settings { scram, tls, .. } = &self.shared.settings;
+        let channel = match scram {
+            Some(scram) => scram.channel(address)?,
+            None => transport::channel_over(address, tls.as_ref())?,
+        };
+        channels.insert(key, channel.clone());
+        Ok(channel)
     }
 
     /// Where the next call goes.

@@ -23,6 +23,7 @@ mod connections;
 mod groups;
 #[doc(hidden)]
 pub mod routing;
+mod scram;
 mod security;
 mod tls;
 mod topics;

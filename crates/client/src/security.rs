@@ -1,7 +1,7 @@
 //! The calls that manage users, ACLs and quotas.
 
 use anabranch_api::v1::security_service_client::SecurityServiceClient;
-use anabranch_api::{Result, message, sized, v1};
+use anabranch_api::{Error, ErrorCode, Result, message, sized, v1};
 
 use crate::routing::unique_id;
 use crate::{
@@ -196,14 +196,31 @@ impl Client {
 
     /// Creates a user, who may do nothing until an ACL allows it.
     pub async fn create_user(&self, name: &str, password: &str) -> Result<()> {
+        self.check_may_send_password()?;
         let (name, password) = (name.to_owned(), password.to_owned());
         security!(self, create_user, CreateUserRequest { name, password, request_id: unique_id() }).map(drop)
     }
 
     /// Changes a user's password. Its open streams and Kafka connections go on.
     pub async fn set_password(&self, name: &str, password: &str) -> Result<()> {
+        self.check_may_send_password()?;
         let (name, password) = (name.to_owned(), password.to_owned());
         security!(self, set_password, SetPasswordRequest { name, password, request_id: unique_id() })
+            .map(drop)
+    }
+
+    fn check_may_send_password(&self) -> Result<()> {
+        if self.shared.settings.scram.is_none() {
+            return Ok(());
+        }
+        let message = "the new password would cross the network in clear, which SCRAM was chosen to prevent; \
+                       connect over TLS, or set it with kafka-configs.sh";
+        Err(Error::new(ErrorCode::NotAllowed, message))
+    }
+
+    /// Says whether the cluster refuses brokers that run without `--auth`. It needs cluster version 2.
+    pub async fn set_authentication_required(&self, required: bool) -> Result<()> {
+        security!(self, set_authentication, SetAuthenticationRequest { required, request_id: unique_id() })
             .map(drop)
     }
 

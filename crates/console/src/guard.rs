@@ -27,7 +27,8 @@ const HEADERS: [(&str, &str); 6] = [
 
 pub(crate) async fn check(State(console): State<Arc<Console>>, request: Request, next: Next) -> Response {
     let headers = request.headers();
-    let mut response = if !is_expected(text(headers, "host").unwrap_or_default(), &console.allowed_hosts) {
+    let mut response = if !is_expected_host(text(headers, "host").unwrap_or_default(), &console.allowed_hosts)
+    {
         let why = "The console does not answer to this host name. Use localhost or an IP address, or start it \
                    with --allowed-host NAME.\n";
         (StatusCode::MISDIRECTED_REQUEST, why).into_response()
@@ -49,7 +50,7 @@ pub(crate) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 
 /// Another site can point a name of its own at this machine, and would then be the same origin to a browser. It
 /// cannot do that with an address.
-fn is_expected(host: &str, allowed: &[String]) -> bool {
+pub fn is_expected_host(host: &str, allowed: &[String]) -> bool {
     let Some(authority) = host.parse::<Authority>().ok().filter(|_| !host.contains('@')) else {
         return false;
     };
@@ -75,12 +76,12 @@ mod tests {
     fn a_host_is_an_address_or_a_whole_name_that_was_given() {
         let allowed = ["console.example".to_owned()];
         for host in ["localhost:9080", "127.0.0.1", "[::1]:80", "Console.Example:443"] {
-            assert!(is_expected(host, &allowed), "{host}");
+            assert!(is_expected_host(host, &allowed), "{host}");
         }
         for host in
             ["", "example", "localhost.example", "127.0.0.1.example", "a.console.example", "a@localhost"]
         {
-            assert!(!is_expected(host, &allowed), "{host}");
+            assert!(!is_expected_host(host, &allowed), "{host}");
         }
     }
 }

@@ -28,6 +28,7 @@ use axum::response::Redirect;
 use axum::routing::{MethodRouter, get, post};
 use tokio::sync::Semaphore;
 
+pub use self::guard::is_expected_host;
 use self::page::Failure;
 use self::sessions::Sessions;
 use self::trends::Trends;

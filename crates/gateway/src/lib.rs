@@ -36,6 +36,8 @@ pub struct Access {
     pub tls: Option<Arc<Tls>>,
     /// Absent if anybody may do anything.
     pub authentication: Option<AdminPassword>,
+    /// As in `dev`: the cluster neither refuses it for lack of authentication, nor comes to require that.
+    pub follows_own_flag: bool,
     pub limits: Limits,
 }
 
@@ -98,6 +100,7 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
         internal_address: internal_address.clone(),
         listeners: advertised,
         rack,
+        authenticates: (!access.follows_own_flag).then_some(access.authentication.is_some()),
     };
     // The broker hands its partitions over first, and only then do its parts stop.
     let stop = CancellationToken::new();
@@ -106,6 +109,7 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
     let images = broker.clone();
     let authenticator = access.authentication.is_some().then(|| Authenticator::new(move || images.image()));
     let admission = Admission::new(access.limits, access.tls, authenticator);
+    admission.limit_decompression();
     let gateway = Arc::new(Gateway::new(broker.clone(), admission.clone(), &metadata, &internal_address)?);
     running.spawn_until_shutdown(admission.clone().evict_stalled());
     anabranch_service::metrics::include_while(AdmissionSurvey(broker.id(), admission.clone()), &mut running);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anabranch_broker::Rest;
 use anabranch_gateway::{Gateway, Network};
 use anabranch_service::admission::{Admission, Lease};
-use anabranch_service::{Caller, OtherConnection, Proof};
+use anabranch_service::{Caller, LoggedIn, OtherConnection, Proof};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, OptionFuture};
 use kafka_protocol::messages::ApiKey;
@@ -45,7 +45,12 @@ struct Connection {
     pause: Option<BoxFuture<'static, ()>>,
 }
 
-pub(crate) async fn serve(gateway: Arc<Gateway>, network: Network, connection: OtherConnection) {
+/// Gives the connection back if its client logs in and then begins HTTP/2.
+pub(crate) async fn serve(
+    gateway: Arc<Gateway>,
+    network: Network,
+    connection: OtherConnection,
+) -> Option<LoggedIn> {
     let OtherConnection { incoming, outgoing, peer, subject, opening, admission, link, shutdown } =
         connection;
     let caller = Caller::anonymous(peer.ip(), &[]);
@@ -79,10 +84,16 @@ pub(crate) async fn serve(gateway: Arc<Gateway>, network: Network, connection: O
     };
     let client_id = &connection.call.caller.client_id;
     match outcome {
+        Err(Fault::Http2) if matches!(connection.call.caller.proof, Proof::Password { .. }) => {
+            let (incoming, opening) = connection.frames.into_parts();
+            let outgoing = connection.output.into_socket();
+            return Some(LoggedIn { incoming, outgoing, opening, user: connection.call.caller });
+        }
         Ok(()) | Err(Fault::WrongPassword) => {}
         Err(Fault::Io(error)) => tracing::debug!(%peer, ?client_id, "a connection failed: {error}"),
         Err(fault) => tracing::warn!(%peer, ?client_id, "closed a connection: {fault}"),
     }
+    None
 }
 
 impl Connection {

@@ -14,6 +14,10 @@ use crate::call::{message, text};
 pub(crate) enum Fault {
     #[error("it sent an HTTP/1 request, and this port serves gRPC and Kafka's protocol; see --http-listen")]
     Http,
+    #[error(
+        "it began HTTP/2 after Kafka's protocol, which only a client that has logged in with SASL may do"
+    )]
+    Http2,
     #[error("it began a TLS handshake, and this port is plaintext")]
     Tls,
     #[error("it announced a request of {size} bytes, and a request has from {min} to {max}")]

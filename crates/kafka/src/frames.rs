@@ -1,9 +1,13 @@
 //! Cuts a connection's bytes into requests.
 
-use std::io::ErrorKind;
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
-use anabranch_service::admission::{Admission, Lease, Link, SMALL_BYTES};
+use anabranch_service::HTTP2_OPENING;
+use anabranch_service::admission::{Admission, Arrival, Lease, Link, SMALL_BYTES};
 use anabranch_service::tls::Incoming;
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncReadExt;
@@ -13,7 +17,8 @@ use crate::errors::Fault;
 /// An API key, a version and a correlation id.
 const MIN_REQUEST_BYTES: usize = 8;
 const SIZE_BYTES: usize = 4;
-/// A request's size is believed this far. Beyond it, the buffer grows only as the bytes arrive.
+/// Once the first small read is full, a request's size is believed this far. Beyond it, the buffer grows only as the
+/// bytes arrive. What is allocated and not yet filled takes no memory.
 const TRUSTED_BYTES: usize = 4 << 20;
 const SMALL_READ_BYTES: usize = 4 << 10;
 /// How far past a request to read. What is read of the next one may have to be copied.
@@ -25,8 +30,8 @@ pub(crate) struct Frames {
     buffer: BytesMut,
     admission: Arc<Admission>,
     link: Arc<Link>,
-    /// Room for the request that is on its way.
-    lease: Option<Lease>,
+    /// Counts the request that is on its way, unless that is small.
+    arrival: Option<Arrival>,
 }
 
 impl Frames {
@@ -36,7 +41,12 @@ impl Frames {
         admission: Arc<Admission>,
         link: Arc<Link>,
     ) -> Self {
-        Self { socket, buffer: BytesMut::from(&opening[..]), admission, link, lease: None }
+        Self { socket, buffer: BytesMut::from(&opening[..]), admission, link, arrival: None }
+    }
+
+    /// The socket, and what has been read from it and is no request.
+    pub(crate) fn into_parts(self) -> (Incoming, Bytes) {
+        (self.socket, self.buffer.freeze())
     }
 
     /// The next request, without its size and with what it counts against, or `None` if the client has closed. It is
@@ -44,15 +54,8 @@ impl Frames {
     pub(crate) async fn next(&mut self) -> Result<Option<(Bytes, Lease)>, Fault> {
         let (limits, is_known) = (self.admission.limits, self.link.is_authenticated());
         let max = if is_known { limits.request_bytes } else { limits.unauthenticated_bytes };
-        if let Some(rested) = self.lease.take_if(|lease| !lease.is_held_up()) {
-            self.lease = Some(rested.held_up_by(&self.link));
-        }
         loop {
             let size = self.buffer.first_chunk().map(|prefix| check_size(prefix, max)).transpose()?;
-            // A stranger gets no room that others would wait for.
-            if let Some(size) = size.filter(|size| *size > SMALL_BYTES && is_known && self.lease.is_none()) {
-                self.lease = Some(self.admission.requests.acquire(size).await.held_up_by(&self.link));
-            }
             let missing = (SIZE_BYTES + size.unwrap_or(0)).saturating_sub(self.buffer.len());
             if let Some(size) = size.filter(|_| missing == 0) {
                 self.buffer.advance(SIZE_BYTES);
@@ -61,17 +64,17 @@ impl Frames {
                 if self.buffer.is_empty() && size > SMALL_READ_BYTES {
                     self.buffer = BytesMut::new();
                 }
-                let mut lease = self.lease.take().unwrap_or_else(|| self.admission.requests.charge(size));
-                lease.release_client();
+                let lease = self.admission.requests.charge(size);
+                self.arrival = None;
                 return Ok(Some((frame, lease)));
             }
-            let step = missing.min(self.buffer.len().max(TRUSTED_BYTES));
-            if self.buffer.capacity() - self.buffer.len() < step.min(TRUSTED_BYTES) {
-                self.grow(step + size.unwrap_or(0).clamp(SMALL_READ_BYTES, READ_AHEAD_BYTES));
+            // A stranger gets no room that others would wait for.
+            if is_known && size.is_some_and(|size| size > SMALL_BYTES) {
+                let new = || Arrival::new(&self.admission.requests, &self.link);
+                self.arrival.get_or_insert_with(new).set_bytes(self.buffer.len());
             }
+            let read = poll_fn(|cx| self.poll_read(cx, size.unwrap_or(0), missing)).await;
             // Few clients say goodbye in TLS, and a request that is cut short is found out anyway.
-            let read =
-                self.socket.read_buf(&mut self.buffer).await.inspect(|bytes| self.link.note_received(*bytes));
             if read
                 .or_else(|error| if error.kind() == ErrorKind::UnexpectedEof { Ok(0) } else { Err(error) })?
                 == 0
@@ -81,9 +84,28 @@ impl Frames {
         }
     }
 
+    /// Reads more of a request of `size` bytes, once there is room for that.
+    fn poll_read(&mut self, cx: &mut Context<'_>, size: usize, missing: usize) -> Poll<io::Result<usize>> {
+        if let Some(arrival) = &mut self.arrival {
+            ready!(arrival.poll_room(cx, missing));
+            arrival.set_awaits_client(true);
+        }
+        let believed = if self.buffer.len() < SMALL_READ_BYTES { SMALL_READ_BYTES } else { TRUSTED_BYTES };
+        let step = missing.min(self.buffer.len().max(believed));
+        if self.buffer.capacity() - self.buffer.len() < step.min(believed) {
+            self.grow(step + size.clamp(SMALL_READ_BYTES, READ_AHEAD_BYTES));
+        }
+        let bytes = ready!(pin!(self.socket.read_buf(&mut self.buffer)).poll(cx))?;
+        self.link.note_received(bytes);
+        Poll::Ready(Ok(bytes))
+    }
+
     /// Until the next call of [`next`](Self::next), it is the broker that holds up a request which is half read.
     pub(crate) fn rest(&mut self) {
-        self.lease.iter_mut().for_each(Lease::release_client);
+        if let Some(arrival) = &mut self.arrival {
+            arrival.step_back();
+            arrival.set_awaits_client(false);
+        }
     }
 
     /// For a request that may wait for minutes. A small one must not keep records out meanwhile, and a large one
@@ -122,6 +144,7 @@ fn check_size(prefix: &[u8; SIZE_BYTES], max: usize) -> Result<usize, Fault> {
         (_, b"GET " | b"HEAD" | b"POST" | b"PUT " | b"DELE" | b"OPTI" | b"PATC" | b"CONN") => {
             Err(Fault::Http)
         }
+        (_, &HTTP2_OPENING) => Err(Fault::Http2),
         (_, [0x16, 0x03, ..]) => Err(Fault::Tls),
         _ => Err(Fault::Size { size, min: MIN_REQUEST_BYTES, max }),
     }

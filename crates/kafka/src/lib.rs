@@ -29,7 +29,7 @@ mod users;
 use std::sync::Arc;
 
 use anabranch_gateway::{Gateway, Network};
-use anabranch_service::{OtherConnection, OtherProtocol};
+use anabranch_service::{LoggedIn, OtherConnection, OtherProtocol};
 use futures_util::future::BoxFuture;
 
 #[derive(Debug)]
@@ -44,7 +44,7 @@ pub fn protocol(gateway: Arc<Gateway>, network: Network) -> Arc<dyn OtherProtoco
 }
 
 impl OtherProtocol for Kafka {
-    fn serve(&self, connection: OtherConnection) -> BoxFuture<'static, ()> {
+    fn serve(&self, connection: OtherConnection) -> BoxFuture<'static, Option<LoggedIn>> {
         Box::pin(connection::serve(self.gateway.clone(), self.network.clone(), connection))
     }
 }

@@ -40,6 +40,10 @@ impl Output {
         Self { socket, pool, link, pieces: Vec::new(), tail: BytesMut::new() }
     }
 
+    pub(crate) fn into_socket(self) -> Outgoing {
+        self.socket
+    }
+
     /// Queues a response until the next [`flush`](Self::flush).
     pub(crate) fn push(&mut self, header: Header, body: &[Piece]) -> Result<(), Fault> {
         header.encode(body.iter().map(Piece::size).sum(), &mut self.tail)?;

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use lz4_flex::frame::{BlockMode, BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
 
 use crate::BatchError;
+use crate::budget::Reservation;
 
 /// How a batch's records are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -33,6 +34,7 @@ const XERIAL_MAGIC_LEN: usize = 8;
 const XERIAL_BLOCK_BYTES: usize = 32 * 1024;
 /// Snappy's densest element turns 3 bytes into 64.
 const SNAPPY_MAX_RATIO: usize = 22;
+const MIN_OUTPUT_BYTES: usize = 64;
 
 thread_local! {
     // Setting up a zstd context costs more than a small batch does.
@@ -91,17 +93,30 @@ impl Compression {
         Ok(())
     }
 
-    /// Expands `input`, giving up once that passes `limit` bytes.
-    pub(crate) fn decompress(self, input: &[u8], limit: usize) -> Result<Vec<u8>, BatchError> {
+    /// Expands `input`, giving up once that passes `limit` bytes. It may wait for `memory`.
+    pub(crate) fn decompress(
+        self,
+        input: &[u8],
+        limit: usize,
+        memory: &mut Reservation<'_>,
+    ) -> Result<Vec<u8>, BatchError> {
         let guess = input.len().saturating_mul(4);
         match self {
-            Self::None => read_bounded(input, input.len(), limit),
-            Self::Gzip => read_bounded(flate2::bufread::MultiGzDecoder::new(input), guess, limit),
-            Self::Snappy => decompress_snappy(input, limit),
-            Self::Lz4 => read_bounded(FrameDecoder::new(input), guess, limit),
+            Self::None => read_bounded(input, input.len(), limit, |bytes| memory.raise_to(bytes)),
+            Self::Gzip => {
+                let decoder = flate2::bufread::MultiGzDecoder::new(input);
+                read_bounded(decoder, guess, limit, |bytes| memory.raise_to(bytes))
+            }
+            Self::Snappy => decompress_snappy(input, limit, memory),
+            Self::Lz4 => {
+                let buffers = lz4_buffer_bytes(input);
+                read_bounded(FrameDecoder::new(input), guess, limit, |bytes| memory.raise_to(buffers + bytes))
+            }
             Self::Zstd => ZSTD_DECODER.with_borrow_mut(|zstd| {
                 zstd.reset(zstd::zstd_safe::ResetDirective::SessionOnly).map_err(|_| UNDECODABLE)?;
-                let expanded = read_bounded(zstd::Decoder::with_context(input, zstd), guess, limit);
+                // The decoder's window may hold a second copy of the output.
+                let reserve = |bytes: usize| memory.raise_to(bytes.saturating_mul(2));
+                let expanded = read_bounded(zstd::Decoder::with_context(input, zstd), guess, limit, reserve);
                 // A frame chooses its window, up to 128 MiB; a thread should not keep a large one.
                 if zstd.sizeof() > 8 << 20 {
                     *zstd = zstd::zstd_safe::DCtx::create();
@@ -112,13 +127,35 @@ impl Compression {
     }
 }
 
-fn read_bounded(reader: impl Read, guess: usize, limit: usize) -> Result<Vec<u8>, BatchError> {
-    let mut out = Vec::with_capacity(guess.min(limit));
-    reader.take((limit as u64).saturating_add(1)).read_to_end(&mut out).map_err(|_| UNDECODABLE)?;
-    if out.len() > limit {
-        return Err(BatchError::ExpandsTooFar { limit });
+/// Calls `reserve` with each size that the output is about to have room for.
+fn read_bounded(
+    mut reader: impl Read,
+    guess: usize,
+    limit: usize,
+    mut reserve: impl FnMut(usize),
+) -> Result<Vec<u8>, BatchError> {
+    let mut out = Vec::new();
+    let mut capacity = guess.max(MIN_OUTPUT_BYTES);
+    loop {
+        capacity = capacity.min(limit.saturating_add(1));
+        reserve(capacity);
+        let room = capacity - out.len();
+        out.reserve_exact(room);
+        let read = reader.by_ref().take(room as u64).read_to_end(&mut out).map_err(|_| UNDECODABLE)?;
+        if out.len() > limit {
+            return Err(BatchError::ExpandsTooFar { limit });
+        }
+        if read < room {
+            return Ok(out);
+        }
+        capacity = capacity.saturating_mul(2);
     }
-    Ok(out)
+}
+
+/// What the decoder takes for itself: three blocks of the size that the frame's descriptor gives, from 64 KiB to 4 MiB.
+fn lz4_buffer_bytes(frame: &[u8]) -> usize {
+    let size_id = frame.get(5).map_or(0, |descriptor| descriptor >> 4 & 7);
+    3 << (8 + 2 * size_id)
 }
 
 fn compress_xerial(input: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
@@ -134,23 +171,32 @@ fn compress_xerial(input: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
     Ok(())
 }
 
-fn decompress_snappy(input: &[u8], limit: usize) -> Result<Vec<u8>, BatchError> {
+fn decompress_snappy(
+    input: &[u8],
+    limit: usize,
+    memory: &mut Reservation<'_>,
+) -> Result<Vec<u8>, BatchError> {
     let mut out = Vec::new();
     if !input.starts_with(&XERIAL_HEADER[..XERIAL_MAGIC_LEN]) {
-        expand_snappy_block(input, &mut out, limit)?;
+        expand_snappy_block(input, &mut out, limit, memory)?;
         return Ok(out);
     }
     let mut rest = input.get(XERIAL_HEADER.len()..).ok_or(UNDECODABLE)?;
     while !rest.is_empty() {
         let (len, after) = rest.split_first_chunk().ok_or(UNDECODABLE)?;
         let (block, after) = after.split_at_checked(u32::from_be_bytes(*len) as usize).ok_or(UNDECODABLE)?;
-        expand_snappy_block(block, &mut out, limit)?;
+        expand_snappy_block(block, &mut out, limit, memory)?;
         rest = after;
     }
     Ok(out)
 }
 
-fn expand_snappy_block(block: &[u8], out: &mut Vec<u8>, limit: usize) -> Result<(), BatchError> {
+fn expand_snappy_block(
+    block: &[u8],
+    out: &mut Vec<u8>,
+    limit: usize,
+    memory: &mut Reservation<'_>,
+) -> Result<(), BatchError> {
     let start = out.len();
     let len = snap::raw::decompress_len(block).map_err(|_| UNDECODABLE)?;
     if len > block.len().saturating_mul(SNAPPY_MAX_RATIO) {
@@ -159,6 +205,7 @@ fn expand_snappy_block(block: &[u8], out: &mut Vec<u8>, limit: usize) -> Result<
     if len > limit - start {
         return Err(BatchError::ExpandsTooFar { limit });
     }
+    memory.raise_to((start + len).next_power_of_two());
     out.resize(start + len, 0);
     snap::raw::Decoder::new().decompress(block, &mut out[start..]).map_err(|_| UNDECODABLE)?;
     Ok(())

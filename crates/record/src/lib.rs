@@ -18,6 +18,7 @@
 //! ```
 
 mod batch;
+mod budget;
 mod builder;
 mod compression;
 mod error;
@@ -31,6 +32,7 @@ mod validate;
 pub mod varint;
 
 pub use batch::{Batch, BatchHeader, Batches, HEADER_LEN, batches};
+pub use budget::limit_decompression;
 pub use builder::{BatchBuilder, Header, restamp};
 pub use compression::{Compression, UnknownCompression};
 pub use error::BatchError;

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use crate::budget::Reservation;
 use crate::{Batch, BatchError, BatchHeader, Compression, HEADER_LEN, Header, Offset, varint};
 
 pub(crate) const BAD_FRAMING: BatchError = BatchError::Corrupt("a record's fields do not match its length");
@@ -27,7 +28,7 @@ impl Records {
                 bytes::Buf::advance(&mut body, HEADER_LEN);
                 body
             }
-            codec => codec.decompress(view.body(), max_expanded_bytes)?.into(),
+            codec => codec.decompress(view.body(), max_expanded_bytes, &mut Reservation::new())?.into(),
         };
         Ok(Self { header, bytes })
     }

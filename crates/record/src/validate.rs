@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use crate::budget::Reservation;
 use crate::records::{BAD_FRAMING, RawRecord};
 use crate::{Batch, BatchError, BatchHeader, Compression, HEADER_LEN, ProducerId};
 
@@ -87,7 +88,11 @@ pub fn validate(bytes: Bytes, limits: &Limits) -> Result<ValidBatch, BatchError>
 
     let max_timestamp = match header.compression()? {
         Compression::None => check_records(&header, batch.body(), limits)?,
-        codec => check_records(&header, &codec.decompress(batch.body(), limits.max_expanded_bytes)?, limits)?,
+        codec => {
+            let mut memory = Reservation::new();
+            let records = codec.decompress(batch.body(), limits.max_expanded_bytes, &mut memory)?;
+            check_records(&header, &records, limits)?
+        }
     };
     if max_timestamp == header.max_timestamp {
         return Ok(ValidBatch { header, bytes });

@@ -15,6 +15,7 @@ use tower::{Service, ServiceExt};
 
 use crate::Caller;
 use crate::admission::grpc::Visitor;
+use crate::admission::inflow::CountedBody;
 use crate::cluster_check::ClusterCheck;
 
 #[derive(Clone, Debug)]
@@ -37,12 +38,16 @@ impl Service<http::Request<Incoming>> for Calls {
     }
 
     fn call(&mut self, request: http::Request<Incoming>) -> Self::Future {
+        let request = request.map(|body| match &self.visitor {
+            Some(visitor) => Body::new(CountedBody::new(body, &visitor.inflow)),
+            None => Body::new(body),
+        });
         Box::pin(self.clone().serve(request))
     }
 }
 
 impl Calls {
-    async fn serve(self, mut request: http::Request<Incoming>) -> Result<http::Response<Body>, Infallible> {
+    async fn serve(self, mut request: http::Request<Body>) -> Result<http::Response<Body>, Infallible> {
         let (Self { peer, lacks_tls, visitor, routes }, headers) = (self, request.headers());
         let caller = match &visitor {
             _ if lacks_tls => {
@@ -57,6 +62,7 @@ impl Calls {
         };
         let Some(visitor) = visitor else { return routes.oneshot(request).await };
         request.extensions_mut().insert(visitor.link.clone());
+        request.extensions_mut().insert(visitor.inflow.clone());
         Ok(routes.oneshot(request).await?.map(|body| visitor.meter(body)))
     }
 }

@@ -9,7 +9,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use http::{StatusCode, header};
+use http::{HeaderMap, StatusCode, header};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -42,13 +42,6 @@ impl Readiness {
             Some("it has yet to join its cluster, or is stopping".to_owned())
         }
     }
-
-    fn answer(&self) -> (StatusCode, String) {
-        match self.obstacle() {
-            None => (StatusCode::OK, "ready\n".to_owned()),
-            Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {obstacle}\n")),
-        }
-    }
 }
 
 /// What answers every other path. It is given later, since health is served before the process has started.
@@ -68,18 +61,59 @@ impl Pages {
     }
 }
 
-async fn scrape(State(readiness): State<Readiness>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(readiness.obstacle().is_none()).await)
+/// Says whether a `Host` header is one that this server goes by. Another site can point a name of its own at this
+/// machine (DNS rebinding), and a browser would then let that site read the topics' and groups' names here.
+pub type HostCheck = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+#[derive(Clone)]
+struct Probes {
+    readiness: Readiness,
+    is_expected_host: HostCheck,
+}
+
+impl Probes {
+    /// A request with no `Host` is not a browser's.
+    fn trusts(&self, headers: &HeaderMap) -> bool {
+        headers
+            .get(header::HOST)
+            .is_none_or(|host| host.to_str().is_ok_and(|host| (self.is_expected_host)(host)))
+    }
+}
+
+/// A probe may use any name. Only the reason is held back, since it can name a partition.
+async fn ready(State(probes): State<Probes>, headers: HeaderMap) -> (StatusCode, String) {
+    match probes.readiness.obstacle() {
+        None => (StatusCode::OK, "ready\n".to_owned()),
+        Some(obstacle) if probes.trusts(&headers) => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {obstacle}\n"))
+        }
+        Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n".to_owned()),
+    }
+}
+
+async fn scrape(State(probes): State<Probes>, headers: HeaderMap) -> Response {
+    if !probes.trusts(&headers) {
+        let why = "The metrics are not served under this host name. Use localhost or an IP address, or start the \
+                   server with --allowed-host NAME.\n";
+        return (StatusCode::MISDIRECTED_REQUEST, why).into_response();
+    }
+    let is_ready = probes.readiness.obstacle().is_none();
+    ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(is_ready).await).into_response()
 }
 
 /// Serves until it is dropped.
-pub async fn serve_http(listener: TcpListener, readiness: Readiness, pages: Pages) {
+pub async fn serve_http(
+    listener: TcpListener,
+    readiness: Readiness,
+    pages: Pages,
+    is_expected_host: HostCheck,
+) {
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(async |State(readiness): State<Readiness>| readiness.answer()))
+        .route("/readyz", get(ready))
         .route("/metrics", get(scrape))
         .fallback(move |request| pages.answer(request))
-        .with_state(readiness);
+        .with_state(Probes { readiness, is_expected_host });
     let mut connections = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
         let (socket, _) = accept(&listener).await;
@@ -92,5 +126,35 @@ pub async fn serve_http(listener: TcpListener, readiness: Readiness, pages: Page
             .header_read_timeout(HEAD_PATIENCE)
             .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes.clone()));
         connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_an_expected_host_gets_the_metrics_and_any_may_probe() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let is_ours: HostCheck = Arc::new(|host| host == "ours");
+        tokio::spawn(serve_http(listener, Readiness::default(), Pages::default(), is_ours));
+        let get = async |path: &str, host: &str| {
+            let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+            socket
+                .write_all(format!("GET {path} HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes())
+                .await
+                .unwrap();
+            let mut response = String::new();
+            socket.read_to_string(&mut response).await.unwrap();
+            response
+        };
+        assert!(get("/metrics", "ours").await.starts_with("HTTP/1.0 200"));
+        assert!(get("/metrics", "theirs").await.starts_with("HTTP/1.0 421"));
+        assert!(get("/healthz", "theirs").await.starts_with("HTTP/1.0 200"));
+        assert!(get("/readyz", "ours").await.contains("not ready: it has yet to join"));
+        assert!(get("/readyz", "theirs").await.ends_with("not ready\n"));
     }
 }

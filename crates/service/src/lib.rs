@@ -33,9 +33,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use caller::{Caller, Proof};
 pub use data_dir::DataDir;
-pub use http::{Pages, Readiness, serve_http};
+pub use http::{HostCheck, Pages, Readiness, serve_http};
 pub use image::Image;
-pub use listener::{OtherConnection, OtherProtocol, Port, bind, serve_grpc};
+pub use listener::{HTTP2_OPENING, LoggedIn, OtherConnection, OtherProtocol, Port, bind, serve_grpc};
 pub use membership::{Holder, Membership, Registration};
 pub use metadata_client::MetadataClient;
 pub use peers::Peers;

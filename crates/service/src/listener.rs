@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result, transport};
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -20,8 +21,10 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tower::Layer;
 
+use crate::Caller;
 use crate::admission::grpc::{Rationed, Visitor};
-use crate::admission::{Admission, Link};
+use crate::admission::inflow::CountedReader;
+use crate::admission::{Admission, Inflow, Link};
 use crate::calls::Calls;
 use crate::cluster_check::ClusterCheck;
 use crate::metrics::MetricsLayer;
@@ -34,7 +37,7 @@ const INTERNAL_HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) const SEND_BUFFER_BYTES: usize = 1 << 20;
 
 /// How HTTP/2 begins. As the length of a Kafka request it would be over a gigabyte.
-const HTTP2_OPENING: [u8; 4] = *b"PRI ";
+pub const HTTP2_OPENING: [u8; 4] = *b"PRI ";
 /// Some clients connect long before they have anything to ask.
 const OPENING_PATIENCE: Duration = Duration::from_secs(600);
 
@@ -53,9 +56,20 @@ pub struct OtherConnection {
     pub shutdown: CancellationToken,
 }
 
+/// A connection that logged in with the other protocol's SASL, and then began HTTP/2. That is how a gRPC client
+/// proves a password without sending it.
+#[derive(Debug)]
+pub struct LoggedIn {
+    pub incoming: Incoming,
+    pub outgoing: Outgoing,
+    /// What has been read of HTTP/2 so far.
+    pub opening: Bytes,
+    pub user: Caller,
+}
+
 /// Serves the other protocol of a client port.
 pub trait OtherProtocol: std::fmt::Debug + Send + Sync {
-    fn serve(&self, connection: OtherConnection) -> BoxFuture<'static, ()>;
+    fn serve(&self, connection: OtherConnection) -> BoxFuture<'static, Option<LoggedIn>>;
 }
 
 /// Who connects to a listener.
@@ -202,25 +216,27 @@ impl Accepted {
             _ if opened.lacks_tls && opening != HTTP2_OPENING => {}
             // gRPC, unlike Kafka's protocol, has a way to say why.
             _ if opened.lacks_tls => {
-                drop(timeout_at(handshake_deadline, Box::pin(self.serve_http2(opened, opening))).await)
+                let refusing = Box::pin(self.serve_http2(opened, Bytes::copy_from_slice(&opening), None));
+                drop(timeout_at(handshake_deadline, refusing).await)
             }
             (Port::Client { other, admission, .. }, Some(link)) if opening != HTTP2_OPENING => {
-                let (Opened { incoming, outgoing, subject, .. }, shutdown) = (opened, self.shutdown);
-                let (admission, link) = (admission.clone(), link.clone());
-                other
-                    .serve(OtherConnection {
-                        incoming,
-                        outgoing,
-                        peer,
-                        subject,
-                        opening,
-                        admission,
-                        link,
-                        shutdown,
-                    })
-                    .await;
+                let Opened { incoming, outgoing, subject, .. } = opened;
+                let connection = OtherConnection {
+                    incoming,
+                    outgoing,
+                    peer,
+                    subject,
+                    opening,
+                    admission: admission.clone(),
+                    link: link.clone(),
+                    shutdown: self.shutdown.clone(),
+                };
+                if let Some(LoggedIn { incoming, outgoing, opening, user }) = other.serve(connection).await {
+                    let opened = Opened { incoming, outgoing, subject: None, lacks_tls: false };
+                    Box::pin(self.serve_http2(opened, opening, Some(user))).await;
+                }
             }
-            _ => Box::pin(self.serve_http2(opened, opening)).await,
+            _ => Box::pin(self.serve_http2(opened, Bytes::copy_from_slice(&opening), None)).await,
         }
     }
 
@@ -241,16 +257,19 @@ impl Accepted {
         Some(opening)
     }
 
-    async fn serve_http2(self, opened: Opened, opening: [u8; 4]) {
+    async fn serve_http2(self, opened: Opened, opening: Bytes, user: Option<Caller>) {
         let (Self { peer, port, link, routes, shutdown }, Opened { incoming, outgoing, subject, lacks_tls }) =
             (self, opened);
         let (cluster_id, visitor) = match (port, link) {
             (Port::Client { cluster_id, admission, .. }, Some(link)) => {
-                (Some(cluster_id), Some(Arc::new(Visitor { admission, link, subject })))
+                let inflow = Inflow::new(&admission.requests, &link);
+                (Some(cluster_id), Some(Arc::new(Visitor { admission, link, subject, user, inflow })))
             }
             _ => (None, None),
         };
         let incoming = Rationed::new(io::Cursor::new(opening).chain(incoming), visitor.as_deref());
+        let inflow = visitor.as_ref().map(|visitor| visitor.inflow.clone());
+        let incoming = CountedReader { inner: incoming, inflow: inflow.clone() };
         let routes = ClusterCheck { cluster_id, inner: routes };
         let calls = Calls { peer: peer.ip(), lacks_tls, visitor, routes };
         let (socket, service) = (tokio::io::join(incoming, outgoing), MetricsLayer.layer(calls));
@@ -265,7 +284,14 @@ impl Accepted {
             .keep_alive_timeout(transport::PING_TIMEOUT)
             .serve_connection(TokioIo::new(socket), TowerToHyperService::new(service));
         let mut connection = std::pin::pin!(connection);
-        match shutdown.run_until_cancelled(connection.as_mut()).await {
+        let served = std::future::poll_fn(|cx| {
+            let polled = connection.as_mut().poll(cx);
+            if let Some(inflow) = &inflow {
+                inflow.note_dispatched();
+            }
+            polled
+        });
+        match shutdown.run_until_cancelled(served).await {
             Some(Ok(())) => {}
             Some(Err(error)) => tracing::debug!(%peer, "a connection failed: {error}"),
             None => {

@@ -56,6 +56,8 @@ pub struct Registration {
     pub rack: String,
     /// The epoch of the session that a broker ended with all its logs synced, or 0.
     pub intact_since_epoch: u64,
+    /// Whether a broker runs with `--auth`, if the cluster has a say in that.
+    pub authenticates: Option<bool>,
     pub holder: Option<Arc<dyn Holder>>,
     /// The heartbeats compare it with the other nodes' clocks.
     pub clock: Arc<Clock>,
@@ -93,6 +95,7 @@ impl Membership {
             listeners,
             rack,
             intact_since_epoch,
+            authenticates,
             holder,
             clock,
         } = registration;
@@ -112,6 +115,7 @@ impl Membership {
             cluster_id: cluster_id.unwrap_or_default(),
             details: Some(details),
             intact_since_epoch,
+            authenticates,
             ..RegisterRequest::default()
         };
         // Heartbeats get connections of their own, so that a large snapshot never delays one.
@@ -307,6 +311,7 @@ impl Session {
             applied_version: *self.reports.borrow_and_update(),
             seen: Some(self.seen.position()),
             stopping,
+            authenticates: self.request.authenticates,
             incarnation: self.incarnation.clone(),
             ..HeartbeatRequest::default()
         };

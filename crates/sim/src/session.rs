@@ -95,6 +95,7 @@ impl Session {
             applied_version: self.image.version,
             seen: None,
             stopping,
+            authenticates: self.request.authenticates,
             incarnation: self.incarnation().to_owned(),
             ..HeartbeatRequest::default()
         };

@@ -125,11 +125,6 @@ impl<M: Message + Default> Messages<M> {
         Self { max_bytes: self.max_bytes.min(bytes), ..self }
     }
 
-    /// The size of the message that has begun to arrive.
-    pub fn arriving_bytes(&self) -> usize {
-        self.expected.unwrap_or(0)
-    }
-
     pub(super) fn responses(body: Body) -> Self {
         Self { needs_status: true, ..Self::requests(body) }
     }

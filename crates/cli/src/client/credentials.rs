@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anabranch_client::{ClientBuilder, Tls};
+use anabranch_client::{ClientBuilder, ScramMechanism, Tls};
 
 use super::failure::{Context, Result, fail};
 use super::output::flag;
@@ -84,18 +84,30 @@ impl Credentials {
                 _ => Err("expected PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"),
             })?;
         let (uses_tls, uses_sasl) = protocol.unwrap_or_default();
-        let (tls, login) = (self.tls_settings(properties)?, login(properties)?);
-        if uses_tls || self.tls || self.tls_ca.is_some() || self.tls_client_cert.is_some() {
+        let tls = self.tls_settings(properties)?;
+        let scram = scram_mechanism(properties)?;
+        let login = login(properties)?;
+        let uses_tls = uses_tls || self.tls || self.tls_ca.is_some() || self.tls_client_cert.is_some();
+        if uses_tls {
             builder = builder.tls(tls);
+        }
+        if self.has_no_user && scram.is_some() && !uses_tls {
+            return fail(
+                "the console would send its visitors' passwords in clear; connect over TLS, or set sasl.mechanism=PLAIN",
+            );
         }
         if self.has_no_user {
             return Ok(builder);
         }
+        let as_user = |builder: ClientBuilder, user: &str, password: String| match scram {
+            Some(mechanism) => builder.scram_credentials(mechanism, user, password),
+            None => builder.credentials(user, password),
+        };
         let inherited = std::env::var(USER_VARIABLE).ok().filter(|user| !user.is_empty());
         let is_left_open = login.is_none() && (protocol.is_none() || uses_sasl);
         Ok(match (self.user.as_ref().or(inherited.as_ref().filter(|_| is_left_open)), login) {
-            (Some(user), _) => builder.credentials(user, self.password(user)?),
-            (None, Some((user, password))) if uses_sasl => builder.credentials(user, password),
+            (Some(user), _) => as_user(builder, user, self.password(user)?),
+            (None, Some((user, password))) if uses_sasl => as_user(builder, &user, password),
             (None, None) if uses_sasl => {
                 return fail("security.protocol asks for SASL; give sasl.jaas.config or --user");
             }
@@ -174,15 +186,23 @@ fn with_line_breaks(pem: &str) -> String {
     lines.collect::<Vec<_>>().join("\n")
 }
 
+/// `None` for PLAIN, which is also the default. It takes Java's name and librdkafka's.
+fn scram_mechanism(properties: &mut Properties) -> Result<Option<ScramMechanism>> {
+    let mut chosen = None;
+    for name in ["sasl.mechanism", "sasl.mechanisms"] {
+        let named = properties.take(name, |mechanism| match mechanism.trim() {
+            "PLAIN" => Ok(None),
+            "SCRAM-SHA-256" => Ok(Some(ScramMechanism::Sha256)),
+            "SCRAM-SHA-512" => Ok(Some(ScramMechanism::Sha512)),
+            _ => Err("expected PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512"),
+        })?;
+        chosen = chosen.or(named.flatten());
+    }
+    Ok(chosen)
+}
+
 /// The user and password. No error quotes them.
 fn login(properties: &mut Properties) -> Result<Option<(String, String)>> {
-    // Every mechanism checks the same password, and gRPC has just one way to send it.
-    for name in ["sasl.mechanism", "sasl.mechanisms"] {
-        properties.take(name, |mechanism| {
-            let is_known = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"].contains(&mechanism.trim());
-            is_known.then_some(()).ok_or("expected PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512")
-        })?;
-    }
     let plain = properties.word("sasl.username")?.zip(properties.text("sasl.password")?);
     let Some(jaas) = properties.text("sasl.jaas.config")? else { return Ok(plain) };
     match jaas_option(&jaas, "username").zip(jaas_option(&jaas, "password")) {

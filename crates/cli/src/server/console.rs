@@ -12,6 +12,7 @@ use anabranch_service::{Running, bind};
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{local_address, parse_address};
+use super::hosts::Hosts;
 use super::invalid;
 use super::process::{Logging, Services, serve};
 use super::security::ClientAccess;
@@ -21,21 +22,6 @@ const CLIENT_ID: &str = "anabranch-console";
 /// No `--listen` can have this name, because of its dot.
 const LISTENER: &str = "dev.console";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(Debug, clap::Args)]
-pub(super) struct Hosts {
-    /// A name that browsers may reach the console by, besides localhost and IP addresses; repeat it for several
-    #[arg(long, env = "ANABRANCH_ALLOWED_HOST", value_name = "NAME", value_delimiter = ',')]
-    #[arg(value_parser = parse_host)]
-    allowed_host: Vec<String>,
-}
-
-fn parse_host(text: &str) -> Result<String> {
-    let name = text.trim();
-    let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_'));
-    (is_name.then(|| name.to_owned()))
-        .ok_or_else(|| invalid("expected a name with no scheme or port, such as console.example.com"))
-}
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("user", |flag| flag.hide(true)), mut_arg("password_file", |flag| flag.hide(true)))]
@@ -64,7 +50,7 @@ impl Console {
             Failure::Error(message) => invalid(message),
             Failure::OutputClosed => invalid("the terminal was closed"),
         })?;
-        serve(Some(&self.http_listen), async |services| {
+        serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |services| {
             let (allowed_hosts, public_addresses) = (self.hosts.allowed_host, HashMap::new());
             warn_if_exposed(services);
             services.pages.set(anabranch_console::routes(Config {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anabranch_api::{ErrorCode, NodeId, Result};
 use anabranch_broker::Storage;
 use anabranch_client::{Client, NewTopic};
+use anabranch_gateway::Access;
 use anabranch_service::tls::Tls;
 use anabranch_service::{MAX_CLUSTER_VERSION, bind, names};
 use futures_util::future::try_join_all;
@@ -13,7 +14,8 @@ use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{ClientListeners, local_address, parse_address};
-use super::console::{self, Hosts};
+use super::console;
+use super::hosts::Hosts;
 use super::invalid;
 use super::process::{Logging, Services, serve};
 use super::security::ClientAccess;
@@ -90,7 +92,9 @@ impl Dev {
         let temporary =
             temporary.map_err(|error| invalid(format!("cannot create a temporary directory: {error}")))?;
         let dir = temporary.as_ref().map_or(self.data_dir.as_path(), tempfile::TempDir::path);
-        serve(Some(&self.http_listen), async |services| self.start(services, dir).await)
+        serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |services| {
+            self.start(services, dir).await
+        })
     }
 
     async fn start(&self, services: &mut Services, dir: &Path) -> Result<String> {
@@ -101,7 +105,7 @@ impl Dev {
                 dir.display()
             )));
         }
-        let access = self.access.load()?;
+        let access = Access { follows_own_flag: true, ..self.access.load()? };
         if self.access.auth {
             // Or any user of this machine could go round it, by the internal ports.
             Tls::ephemeral()?.use_between_services();

@@ -5,6 +5,7 @@ mod addresses;
 mod allocator;
 mod console;
 mod dev;
+mod hosts;
 mod logging;
 mod probe;
 mod process;

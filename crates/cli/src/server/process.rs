@@ -1,7 +1,7 @@
 //! What every server process does around its services: health, the ready line, signals and stopping.
 
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::{Pages, Readiness, Running, bind, serve_http};
+use anabranch_service::{HostCheck, Pages, Readiness, Running, bind, serve_http};
 use futures_util::future::select_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -47,6 +47,7 @@ impl Services {
 /// Runs a server. `start` starts its services, and returns the line to print once they are ready.
 pub(super) fn serve(
     http_listen: Option<&str>,
+    is_expected_host: HostCheck,
     start: impl AsyncFnOnce(&mut Services) -> Result<String>,
 ) -> Result<()> {
     let failed = |error| Error::new(ErrorCode::Internal, format!("cannot start: {error}"));
@@ -62,7 +63,7 @@ pub(super) fn serve(
         if let Some(address) = http_listen {
             let socket = bind(address, "--http-listen").await?;
             services.http_address = Some(local_address(&socket)?.to_string());
-            tokio::spawn(serve_http(socket, readiness.clone(), services.pages.clone()));
+            tokio::spawn(serve_http(socket, readiness.clone(), services.pages.clone(), is_expected_host));
         }
         let run = async {
             let ready_line = start(&mut services).await?;

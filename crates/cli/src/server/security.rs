@@ -154,6 +154,7 @@ impl ClientAccess {
             authentication: self
                 .auth
                 .then_some(AdminPassword { password, replaces: self.reset_admin_password }),
+            follows_own_flag: false,
             limits: Limits {
                 connections,
                 connections_per_address: self.max_connections_per_address.unwrap_or(connections),

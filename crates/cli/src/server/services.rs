@@ -10,6 +10,7 @@ use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{ClientListeners, default_advertised, parse_address, parse_advertised};
+use super::hosts::Hosts;
 use super::invalid;
 use super::process::{Logging, Services, serve};
 use super::security::{ClientAccess, InternalTls};
@@ -29,6 +30,9 @@ struct Common {
     http_listen: Option<String>,
 
     #[command(flatten)]
+    hosts: Hosts,
+
+    #[command(flatten)]
     logging: Logging,
 
     #[command(flatten)]
@@ -44,7 +48,10 @@ impl Common {
         start: impl AsyncFnOnce(&mut Services, TcpListener, String) -> Result<String>,
     ) -> Result<()> {
         self.logging.start(LevelFilter::INFO);
-        serve(self.http_listen.as_deref(), async |services| {
+        let own_addresses =
+            [self.http_listen.as_ref(), Some(&self.internal_listen), self.internal_advertise.as_ref()];
+        let is_expected_host = self.hosts.check(own_addresses.into_iter().flatten());
+        serve(self.http_listen.as_deref(), is_expected_host, async |services| {
             let socket = bind(&self.internal_listen, "--internal-listen").await?;
             self.tls.start(&socket)?;
             let address = self

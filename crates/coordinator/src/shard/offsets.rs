@@ -40,8 +40,11 @@ impl Shard {
         if let Some((topic, index)) =
             pending.find_map(|one| Some((&image.topics.get(&one.topic)?.name, one.index)))
         {
+            // A caller who named no topic may have no right to know of this one.
+            let partition =
+                if request.topics.is_empty() { "a partition".to_owned() } else { format!("{topic}-{index}") };
             let message =
-                format!("an open transaction has an offset of group {:?} for {topic}-{index}", request.group);
+                format!("an open transaction has an offset of group {:?} for {partition}", request.group);
             return Err(Error::new(ErrorCode::OffsetsPending, message));
         }
         if request.topics.is_empty() {

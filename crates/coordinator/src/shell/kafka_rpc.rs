@@ -68,9 +68,10 @@ impl KafkaGroupService for Coordinator {
         &self,
         request: Request<DescribeClassicRequest>,
     ) -> Reply<DescribeClassicResponse> {
+        let caller = Caller::of(&request);
         let group = request.into_inner().group;
         let shard = self.shard_of(&group).await?;
-        Ok(Response::new(shard.call(move |shard, _| shard.describe_classic(&group)).await?))
+        Ok(Response::new(shard.call(move |shard, _| shard.describe_classic(&group, &caller)).await?))
     }
 
     async fn heartbeat_consumer(

@@ -18,7 +18,7 @@ use anabranch_broker::{
 };
 use anabranch_record::{LeaderEpoch, Offset};
 use anabranch_service::Caller;
-use anabranch_service::admission::{Lease, Link, SMALL_BYTES};
+use anabranch_service::admission::SMALL_BYTES;
 use anabranch_service::security::{Direction, Operation};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
@@ -31,15 +31,13 @@ use super::window::{MAX_WINDOW_BYTES, Window};
 use super::{invalid, passed_on, split};
 use crate::ops::{Cursors, Enlister, Flow, Gateway};
 
-/// A message this large is not read to its end until the broker has room for it.
-const LARGE_MESSAGE_BYTES: usize = 2 << 20;
 /// The smallest batch is 68 bytes, so a client within its credit never has this many unanswered.
 const MAX_UNANSWERED_BATCHES: usize = MAX_WINDOW_BYTES / 64;
 /// How much one fetch response holds, unless a single batch is larger.
 const FETCH_RESPONSE_BYTES: i64 = 512 << 10;
 const REFUSALS_PER_RESPONSE: usize = 1024;
 
-type Start<Req, S> = fn(Arc<Gateway>, Caller, Option<Arc<Link>>, Messages<Req>) -> S;
+type Start<Req, S> = fn(Arc<Gateway>, Caller, Messages<Req>) -> S;
 
 /// It is routed by hand, since the generated server would copy every batch.
 #[derive(Clone, Debug)]
@@ -97,14 +95,13 @@ impl BatchServer {
         let broker =
             broker.map(|id| id.ok_or_else(|| invalid("the anabranch-broker-id header is not a number")));
         let relay = broker.map_or(Ok(None), |id| self.0.relay_to(NodeId(id?)))?;
-        let link = request.extensions().get().cloned();
         let (caller, body) = split(request);
         let requests = Messages::requests(body).at_most(self.0.admission.limits.request_bytes);
         Ok(match relay {
             Some(channel) => {
                 bulk::respond(bulk::call::<_, Res>(channel, path, caller.request(passed_on(requests))).await?)
             }
-            None => bulk::respond(start(self.0.clone(), caller, link, requests)),
+            None => bulk::respond(start(self.0.clone(), caller, requests)),
         })
     }
 }
@@ -117,12 +114,8 @@ struct Producing {
     requests: Option<Messages<ProduceBatchesRequest>>,
     appender: Appender,
     window: Window,
-    /// Absent where a broker sends for a client, which has been made to wait there.
-    link: Option<Arc<Link>>,
-    /// Nothing is read until this resolves: a pause for a quota, or the wait for `arriving`.
-    waiting: Option<BoxFuture<'static, Option<Lease>>>,
-    /// Room for the large message that is on its way.
-    arriving: Option<Lease>,
+    /// Nothing is read until a pause for a quota is over.
+    pause: Option<BoxFuture<'static, ()>>,
     enlister: Enlister,
     /// A request that waits for the coordinator, and has the enlister meanwhile. Those behind it wait too.
     enlisting: Option<BoxFuture<'static, (Enlister, Vec<Append>)>>,
@@ -132,7 +125,6 @@ impl Producing {
     fn start(
         gateway: Arc<Gateway>,
         caller: Caller,
-        link: Option<Arc<Link>>,
         requests: Messages<ProduceBatchesRequest>,
     ) -> impl Stream<Item = Result<ProduceBatchesResponse>> {
         let (appender, window) = (gateway.appender(&caller), Window::open(gateway.clone(), &caller));
@@ -146,9 +138,7 @@ impl Producing {
             requests,
             appender,
             window,
-            link,
-            waiting: None,
-            arriving: None,
+            pause: None,
         };
         stream::iter([Ok(opening)]).chain(stream::poll_fn(move |cx| producing.poll(cx)))
     }
@@ -168,27 +158,17 @@ impl Producing {
                 self.appender.submit(appends)?;
                 continue;
             }
-            if let Some(waiting) = &mut self.waiting {
-                self.arriving = std::task::ready!(waiting.as_mut().poll(cx));
-                self.waiting = None;
+            if let Some(pause) = &mut self.pause {
+                std::task::ready!(pause.as_mut().poll(cx));
+                self.pause = None;
             }
             let (batches, bytes) = self.appender.unanswered();
             match &mut self.requests {
                 None if batches == 0 => return Poll::Ready(None),
                 Some(requests) if batches < MAX_UNANSWERED_BATCHES && bytes < self.window.bytes => {
-                    match (requests.poll_next_unpin(cx), requests.arriving_bytes(), &self.link) {
-                        (Poll::Ready(Some(request)), ..) => self.submit(request?)?,
-                        (Poll::Ready(None), ..) => self.requests = None,
-                        (Poll::Pending, bytes @ LARGE_MESSAGE_BYTES.., Some(link))
-                            if self.arriving.is_none() =>
-                        {
-                            let (pool, link) = (self.gateway.admission.requests.clone(), link.clone());
-                            self.waiting =
-                                Some(Box::pin(
-                                    async move { Some(pool.acquire(bytes).await.held_up_by(&link)) },
-                                ));
-                        }
-                        (Poll::Pending, ..) => return Poll::Pending,
+                    match std::task::ready!(requests.poll_next_unpin(cx)) {
+                        Some(request) => self.submit(request?)?,
+                        None => self.requests = None,
                     }
                 }
                 _ => return Poll::Pending,
@@ -219,11 +199,10 @@ impl Producing {
             })
         };
         let mut appends = request.batches.into_iter().map(append).collect::<Result<Vec<_>>>()?;
-        self.arriving = None;
         let bytes = appends.iter().map(|append| append.batch.len()).sum();
         let pause = self.gateway.throttle(&self.caller, Direction::Produce, bytes);
         if !pause.is_zero() {
-            self.waiting = Some(self.gateway.pause(pause).map(|()| None).boxed());
+            self.pause = Some(self.gateway.pause(pause).boxed());
         }
         self.appender.lease = Some(self.gateway.admission.requests.charge(bytes));
         if !Enlister::concerns(&appends) {
@@ -268,7 +247,6 @@ impl Fetching {
     fn start(
         gateway: Arc<Gateway>,
         caller: Caller,
-        _: Option<Arc<Link>>,
         requests: Messages<FetchBatchesRequest>,
     ) -> impl Stream<Item = Result<FetchBatchesResponse>> {
         let next = |mut this: Self| async move { Ok(this.next().await?.map(|response| (response, this))) };

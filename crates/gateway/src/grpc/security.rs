@@ -74,4 +74,13 @@ impl SecurityService for Api {
         self.gateway.alter_quota(&caller, request).await?;
         Ok(Response::new(AlterQuotaResponse {}))
     }
+
+    async fn set_authentication(
+        &self,
+        request: Request<SetAuthenticationRequest>,
+    ) -> Answer<SetAuthenticationResponse> {
+        let (caller, request) = split(request);
+        self.gateway.alter(&caller, Alteration::SetAuthentication(request)).await?;
+        Ok(Response::new(SetAuthenticationResponse {}))
+    }
 }

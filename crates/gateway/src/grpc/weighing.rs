@@ -4,7 +4,7 @@
 use std::sync::{Arc, Weak};
 
 use anabranch_api::v1::{batch_service_server, record_service_server};
-use anabranch_service::admission::{Admission, Lease, Link, SMALL_BYTES};
+use anabranch_service::admission::{Admission, Inflow, Lease, Link, SMALL_BYTES};
 use bytes::{Bytes, BytesMut};
 use futures_util::stream;
 use http_body::Frame;
@@ -24,6 +24,8 @@ const PREFIX_BYTES: usize = 5;
 const MAX_ITEMS: usize = 1_000_000;
 /// About the largest that an item is when decoded.
 const ITEM_BYTES: usize = 128;
+/// A message's length is believed once it is at most this many times what has arrived.
+const TRUST_FACTOR: usize = 16;
 
 /// Keeps a request's lease until its call is answered.
 type Held = Mutex<Option<Lease>>;
@@ -47,11 +49,12 @@ fn weigh(request: http::Request<Body>, admission: &Arc<Admission>, held: Weak<He
     let Some(link) = link.filter(|_| service != Some(batch_service_server::SERVICE_NAME)).cloned() else {
         return request;
     };
+    let inflow = request.extensions().get::<Arc<Inflow>>().expect("a client's request has an inflow").clone();
     // Below a record lie its key and value, which may look like messages and are not decoded.
     let depth = if service == Some(record_service_server::SERVICE_NAME) { 2 } else { 3 };
     request.map(|body| {
         let scales =
-            Scales { body, buffer: BytesMut::new(), depth, admission: admission.clone(), link, held };
+            Scales { body, buffer: BytesMut::new(), depth, admission: admission.clone(), link, inflow, held };
         let next = async |mut scales: Scales| {
             Ok::<_, Status>(scales.next().await?.map(|bytes| (Frame::data(bytes), scales)))
         };
@@ -65,6 +68,7 @@ struct Scales {
     depth: usize,
     admission: Arc<Admission>,
     link: Arc<Link>,
+    inflow: Arc<Inflow>,
     held: Weak<Held>,
 }
 
@@ -86,11 +90,9 @@ impl Scales {
         if len > limit {
             return Err(invalid(&format!("a message of {len} bytes is over the limit of {limit}")).into());
         }
-        let (pool, is_large) = (self.admission.requests.clone(), len > SMALL_BYTES);
-        let arriving = if is_large { Some(pool.acquire(len).await.held_up_by(&self.link)) } else { None };
         self.fill(PREFIX_BYTES + len).await?;
         let message = self.buffer.split_to(PREFIX_BYTES + len).freeze();
-        if is_large {
+        if len > SMALL_BYTES {
             self.buffer = BytesMut::from(&self.buffer[..]);
             let items = count_items(&message[PREFIX_BYTES..], self.depth);
             if items > MAX_ITEMS {
@@ -98,9 +100,8 @@ impl Scales {
                     invalid(&format!("a message may hold at most {MAX_ITEMS} items; send several")).into()
                 );
             }
-            // Nobody may wait for room while holding some, or all could.
-            drop(arriving);
-            let lease = pool.acquire(2 * len + items * ITEM_BYTES).await;
+            let _waiting = self.inflow.hold(len);
+            let lease = self.admission.requests.acquire(2 * len + items * ITEM_BYTES).await;
             self.held.upgrade().inspect(|held| *held.lock() = Some(lease));
         }
         Ok(Some(message))
@@ -115,10 +116,15 @@ impl Scales {
 
     /// Reads until there are this many bytes, unless the body ends before the first.
     async fn fill(&mut self, bytes: usize) -> Result<Option<&[u8]>, Status> {
-        self.buffer.reserve(bytes.saturating_sub(self.buffer.len()));
         while self.buffer.len() < bytes {
             match self.body.frame().await.transpose()? {
-                Some(frame) => self.buffer.extend_from_slice(&frame.into_data().unwrap_or_default()),
+                Some(frame) => {
+                    let data = frame.into_data().unwrap_or_default();
+                    if (self.buffer.len() + data.len()) * TRUST_FACTOR >= bytes {
+                        self.buffer.reserve(bytes - self.buffer.len());
+                    }
+                    self.buffer.extend_from_slice(&data);
+                }
                 None if self.buffer.is_empty() => return Ok(None),
                 None => return Err(invalid("the request ends in the middle of a message").into()),
             }

@@ -11,6 +11,7 @@ use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image};
 
 use super::Gateway;
+use super::hidden_names::{may_describe, refusal_without_name};
 
 impl Gateway {
     /// Fails unless the caller may do this. For many checks at once, ask one [`Image`] instead.
@@ -66,12 +67,19 @@ impl Gateway {
         refused
     }
 
-    /// Drops the items about topics that the caller may not know of.
-    pub(super) fn keep_visible<T>(&self, caller: &Caller, items: &mut Vec<T>, topic_of: impl Fn(&T) -> &str) {
+    /// Drops the items about topics that the caller may not know of, and says whether there were any.
+    pub(super) fn keep_visible<T>(
+        &self,
+        caller: &Caller,
+        items: &mut Vec<T>,
+        topic_of: impl Fn(&T) -> &str,
+    ) -> bool {
+        let count = items.len();
         if !caller.is_unchecked() {
             let image = self.broker.image();
-            items.retain(|item| image.allows(caller, Operation::Describe, Resource::Topic(topic_of(item))));
+            items.retain(|item| may_describe(&image, caller, topic_of(item)));
         }
+        items.len() < count
     }
 
     pub(super) fn authorize_alteration(&self, caller: &Caller, alteration: &Alteration) -> Result<()> {
@@ -94,7 +102,9 @@ impl Gateway {
                     _ => (Operation::AlterConfigs, Resource::Cluster),
                 }
             }
-            Alteration::EditUser(_) | Alteration::EditAcls(_) => (Operation::Alter, Resource::Cluster),
+            Alteration::EditUser(_) | Alteration::EditAcls(_) | Alteration::SetAuthentication(_) => {
+                (Operation::Alter, Resource::Cluster)
+            }
             Alteration::EditQuota(_) => (Operation::AlterConfigs, Resource::Cluster),
         };
         self.authorize(caller, operation, resource)
@@ -120,7 +130,14 @@ impl Gateway {
 fn authorize_id(image: &Image, caller: &Caller, operation: Operation, topic: TopicId) -> Result<()> {
     let unknown =
         || Error::new(ErrorCode::NotLeader, format!("this broker knows no topic with the id {topic}"));
-    image.authorize(caller, operation, Resource::Topic(&image.topics.get(&topic).ok_or_else(unknown)?.name))
+    let name = &image.topics.get(&topic).ok_or_else(unknown)?.name;
+    image.authorize(caller, operation, Resource::Topic(name)).map_err(|error| {
+        if error.code() == ErrorCode::TopicNotAuthorized && !may_describe(image, caller, name) {
+            refusal_without_name(caller, operation, format_args!("the topic with the id {topic}"))
+        } else {
+            error
+        }
+    })
 }
 
 /// The topics that a fetch stream's cursors read, so that a right that is taken away ends them.

@@ -6,6 +6,7 @@ use anabranch_service::Caller;
 use anabranch_service::security::{Operation, Resource};
 
 use super::Gateway;
+use super::hidden_names::refusal_without_name;
 
 /// Passes a call on to the coordinator of the group that it names.
 macro_rules! forward {
@@ -68,7 +69,10 @@ impl Gateway {
                 self.authorize(caller, Operation::Describe, Resource::Topic(other))?;
             }
         }
-        forward!(self, caller, reset_offsets, request)
+        // A repeated request id gets the first answer, which may have been another user's.
+        let mut response = forward!(self, caller, reset_offsets, request)?;
+        self.keep_visible(caller, &mut response.offsets, |moved| &moved.topic);
+        Ok(response)
     }
 
     pub(crate) async fn delete_offsets(
@@ -91,6 +95,16 @@ impl Gateway {
         }
         let request = v1::FetchOffsetsRequest { group: group.to_owned(), ..Default::default() };
         let committed = forward!(self, caller, fetch_offsets, request)?.offsets;
+        let is_hidden = |offset: &v1::CommittedOffset| {
+            !self.allows(caller, Operation::Describe, Resource::Topic(&offset.topic))
+        };
+        if committed.iter().any(is_hidden) {
+            return Err(refusal_without_name(
+                caller,
+                Operation::Read,
+                format_args!("a topic of group {group:?}"),
+            ));
+        }
         self.authorize_topics(caller, Operation::Read, committed.iter().map(|offset| &offset.topic))
     }
 }

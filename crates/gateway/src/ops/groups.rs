@@ -39,13 +39,16 @@ impl Gateway {
         });
         let mut description = described.await?;
         self.keep_visible(caller, &mut description.partitions, |lag| &lag.topic);
+        for lag in &mut description.partitions {
+            self.hide_relatives_in(caller, &lag.topic, &mut lag.error);
+        }
         for member in &mut description.members {
-            self.keep_visible(caller, &mut member.assignment, |held| &held.topic);
-            self.keep_visible(caller, &mut member.target_assignment, |held| &held.topic);
-            member
-                .subscription
-                .iter_mut()
-                .for_each(|asked| self.keep_visible(caller, &mut asked.topics, |name| name));
+            let hid_assigned = self.keep_visible(caller, &mut member.assignment, |held| &held.topic);
+            let hid_target = self.keep_visible(caller, &mut member.target_assignment, |held| &held.topic);
+            self.hide_in_subscription(caller, &mut member.subscription, hid_assigned || hid_target);
+        }
+        if let Some(rebalance) = &mut description.last_rebalance {
+            rebalance.cause = self.visible_cause(caller, &rebalance.cause);
         }
         Ok(v1::DescribeGroupResponse {
             broker: self.find_coordinator(caller, network, &group).ok(),

@@ -80,13 +80,11 @@ impl Gateway {
     ) -> Result<DescribeConsumerResponse> {
         let mut response = forward!(self, ask_coordinator, describe_consumer, Describe, caller, request)?;
         for member in &mut response.members {
+            let mut reads_hidden = false;
             for held in member.assignment.iter_mut().chain(&mut member.target_assignment) {
-                self.keep_visible(caller, &mut held.topics, |held| &held.topic);
+                reads_hidden |= self.keep_visible(caller, &mut held.topics, |held| &held.topic);
             }
-            member
-                .subscription
-                .iter_mut()
-                .for_each(|asked| self.keep_visible(caller, &mut asked.topics, |name| name));
+            self.hide_in_subscription(caller, &mut member.subscription, reads_hidden);
         }
         Ok(response)
     }

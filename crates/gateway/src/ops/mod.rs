@@ -11,6 +11,7 @@ mod group_offsets;
 mod groups;
 mod groups_kafka;
 mod handovers;
+mod hidden_names;
 mod offsets;
 mod produce;
 mod producer_ids;

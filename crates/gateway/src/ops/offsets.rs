@@ -100,6 +100,9 @@ impl Gateway {
                 }
             }
         }
+        for offset in &mut offsets {
+            self.hide_relatives_in(caller, &topic.name, &mut offset.error);
+        }
         Ok(v1::ListOffsetsResponse { offsets })
     }
 
@@ -111,7 +114,9 @@ impl Gateway {
         self.authorize(caller, Operation::Delete, Resource::Topic(&request.topic))?;
         let image = self.broker.image();
         let topic = image.require_topic(&request.topic)?;
-        image.refuse_lanes(topic, "delete the records of")?;
+        image
+            .refuse_lanes(topic, "delete the records of")
+            .map_err(|error| self.hide_relatives(caller, &topic.name, error))?;
         if topic.internal || !image.topic_config(topic).delete {
             let message = format!(
                 "records of {:?} cannot be deleted, because its cleanup.policy lacks delete",

@@ -12,6 +12,7 @@ use anabranch_service::security::{Operation, Resource};
 use anabranch_service::{Caller, Image, config, names, unique_id};
 
 use super::cluster::numbers;
+use super::hidden_names::{may_describe, visible_lanes};
 use super::{Gateway, METADATA_PATIENCE, Network, invalid};
 
 const TOPICS_PER_PAGE: usize = 10_000;
@@ -43,7 +44,7 @@ impl Gateway {
             id: topic.id.to_bytes(),
             internal: topic.internal,
             partitions: topic.partition_count() as i32,
-            lanes: image.describe_lanes(topic),
+            lanes: visible_lanes(&image, caller, topic),
         };
         let topics: Vec<_> = topics.take(TOPICS_PER_PAGE).map(summary).collect();
         let next_page_token =
@@ -140,16 +141,19 @@ impl Gateway {
             Alteration::EditUser(edit) => &mut edit.request_id,
             Alteration::EditAcls(edit) => &mut edit.request_id,
             Alteration::EditQuota(edit) => &mut edit.request_id,
+            Alteration::SetAuthentication(request) => &mut request.request_id,
         };
         // Our own retries need one, even if the client makes none.
         if request_id.is_empty() {
             *request_id = unique_id();
         }
+        let topic = topic_of(&alteration).unwrap_or_default().to_owned();
         let request = &AlterRequest { request: Some(alteration) };
         let altered = self
             .metadata
             .call(METADATA_PATIENCE, |mut stub| async move { stub.alter(request.clone()).await })
-            .await?;
+            .await
+            .map_err(|error| self.hide_relatives(caller, &topic, error))?;
         self.image_showing(altered.version).await
     }
 
@@ -173,7 +177,12 @@ impl Gateway {
         let entries = match configs {
             Some(Configs::Topic(name)) => match image.require_topic(&name)? {
                 topic if topic.view.is_some() => {
-                    config::describe_lanes(image.source_of(topic), &image.settings)
+                    let source = image.source_of(topic);
+                    let mut entries = config::describe_lanes(source, &image.settings);
+                    if !may_describe(&image, caller, &source.name) {
+                        entries.retain(|entry| entry.name != config::LANES_OF);
+                    }
+                    entries
                 }
                 topic => config::describe(Some(topic), &image.settings),
             },
@@ -181,6 +190,23 @@ impl Gateway {
             None => return Err(invalid("name a topic, or the cluster, as the resource")),
         };
         Ok(v1::DescribeConfigsResponse { entries })
+    }
+}
+
+/// The existing topic that a change is to, or that it makes lanes of.
+fn topic_of(alteration: &Alteration) -> Option<&str> {
+    match alteration {
+        Alteration::CreateTopic(request) => {
+            let source = request.lanes.as_ref().map(|view| &view.source);
+            source.or(request.configs.get(config::LANES_OF)).map(|name| name.trim())
+        }
+        Alteration::DeleteTopic(request) => Some(&request.name),
+        Alteration::AddPartitions(request) => Some(&request.topic),
+        Alteration::AlterConfigs(request) => match request.resource.as_ref()?.resource.as_ref()? {
+            Configs::Topic(name) => Some(name),
+            Configs::Cluster(_) => None,
+        },
+        _ => None,
     }
 }
 
@@ -232,7 +258,7 @@ fn describe(image: &Image, topic: &Topic, caller: &Caller) -> v1::Topic {
         internal: topic.internal,
         partitions: partitions.collect(),
         configs: if shows_configs { topic.configs.clone() } else { Default::default() },
-        lanes: image.describe_lanes(topic),
+        lanes: visible_lanes(image, caller, topic),
         max_batch_bytes: image.topic_config(topic).max_batch_bytes as i32,
     }
 }

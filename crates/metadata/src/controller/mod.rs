@@ -4,6 +4,7 @@
 //! caller commits the draft's delta, calls [`Controller::committed`], and only then passes the reply
 //! on. After an error it drops the draft.
 
+mod authentication;
 mod balance;
 mod brokers;
 mod configs;
@@ -36,6 +37,7 @@ use anabranch_api::internal::{AllocateProducerIdsResponse, AlterRequest, Cluster
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_service::{Image, MAX_CLUSTER_VERSION};
 
+use self::authentication::AuthFlags;
 pub use self::draft::Draft;
 use self::holdings::Holdings;
 use self::reports::Reports;
@@ -70,6 +72,7 @@ pub struct Controller {
     sessions: Sessions,
     holdings: Holdings,
     reports: Reports,
+    auth_flags: AuthFlags,
 }
 
 /// The outcome of a client's change.
@@ -89,6 +92,7 @@ impl Controller {
             sessions: Sessions::new(settings),
             holdings: Holdings::default(),
             reports: Reports::default(),
+            auth_flags: AuthFlags::default(),
         }
     }
 
@@ -128,6 +132,7 @@ impl Controller {
             Request::AlterConfigs(request) => (request.request_id.clone(), request.validate_only),
             Request::EditUser(edit) => (edit.request_id.clone(), false),
             Request::EditAcls(edit) => (edit.request_id.clone(), false),
+            Request::SetAuthentication(request) => (request.request_id.clone(), false),
             Request::EditQuota(edit) => {
                 (edit.request_id.clone(), edit.change.as_ref().is_some_and(|change| change.validate_only))
             }
@@ -148,6 +153,7 @@ impl Controller {
             Request::EditUser(edit) => security::edit_user(target, edit)?,
             Request::EditAcls(edit) => security::edit_acls(target, edit)?,
             Request::EditQuota(edit) => security::edit_quota(target, edit)?,
+            Request::SetAuthentication(request) => self.auth_flags.set_required(target, request.required)?,
         }
         if validate_only {
             return Ok(Altered::Valid { version });
@@ -167,13 +173,14 @@ impl Controller {
         Ok(AllocateProducerIdsResponse { first, count: PRODUCER_ID_BLOCK, version: draft.version() })
     }
 
-    /// Brings the internal topics and their owners into line with the nodes that are now live.
+    /// Brings the internal topics and their owners into line with the nodes that are now live, and authentication too.
     fn settle(&self, draft: &mut Draft) {
         if !draft.image().is_restoring() {
             self.create_internal_topics(draft);
             self.replicate_internal_topics(draft);
         }
         shards::reassign(draft);
+        self.auth_flags.review(draft);
     }
 }
 

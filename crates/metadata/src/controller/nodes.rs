@@ -53,6 +53,7 @@ impl Controller {
         }
         let member = Member { role, id };
         self.check_admission(draft.image(), member, details, &holdings)?;
+        self.auth_flags.admit(draft.image(), id, draft.version(), request.authenticates)?;
         let known = member.find(draft.image());
         let loss = match known {
             Some(known) => assess_loss(draft.image(), known, &request, details)?,
@@ -128,6 +129,7 @@ impl Controller {
     /// Keeps a session alive, and returns whether the node has applied more than it had.
     pub fn heartbeat(&mut self, image: &Image, request: &HeartbeatRequest, now: Duration) -> Result<bool> {
         let node = session_of(image, request)?;
+        self.auth_flags.admit(image, NodeId(node.id), node.epoch, request.authenticates)?;
         Ok(self.sessions.heard(node, request.applied_version.min(image.version), now))
     }
 

@@ -79,6 +79,11 @@ impl Authenticator {
         Ok(caller.proved(user, proof))
     }
 
+    /// Fails if the user of a connection has been deleted since it logged in.
+    pub(crate) fn check_still_exists(&self, user: &Caller) -> Result<()> {
+        (self.image)().check_caller(user)
+    }
+
     /// Logs a failure and makes the client wait. Only the log tells an unknown user from a wrong password.
     pub async fn refuse(&self, caller: &Caller, user: &str) -> Error {
         let address = caller.address;

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, ReadBuf};
 use tonic::Status;
 use tonic::body::Body;
 
-use super::{Admission, Lease, Link, Pool, SMALL_BYTES};
+use super::{Admission, Inflow, Lease, Link, Pool, SMALL_BYTES};
 use crate::listener::SEND_BUFFER_BYTES;
 use crate::{Caller, Proof};
 
@@ -29,6 +29,9 @@ pub(crate) struct Visitor {
     pub(crate) link: Arc<Link>,
     /// Of the certificate that it showed.
     pub(crate) subject: Option<String>,
+    /// The user that it logged in as with SASL, before it began HTTP/2.
+    pub(crate) user: Option<Caller>,
+    pub(crate) inflow: Arc<Inflow>,
 }
 
 impl Visitor {
@@ -37,18 +40,19 @@ impl Visitor {
         let caller = Caller::connected(peer, headers);
         let Some(authenticator) = &self.admission.authenticator else { return Ok(caller) };
         let refused = |message| Error::new(ErrorCode::Unauthenticated, message);
-        let caller = match (headers.get(http::header::AUTHORIZATION), &self.subject) {
-            (Some(header), _) => {
-                let (user, password) = basic(header.as_bytes()).ok_or_else(|| {
-                    refused("the authorization header must be `Basic BASE64(NAME:PASSWORD)`")
-                })?;
-                authenticator.log_in(&self.link, caller, &user, password.as_bytes()).await?
-            }
-            (None, Some(subject)) => caller.proved(subject, Proof::Certificate),
-            (None, None) if path.starts_with(HEALTH_SERVICE) => {
-                return Ok(Caller { proof: Proof::Missing, ..caller });
-            }
-            (None, None) => return Err(refused("this broker requires a user name and password")),
+        let caller = if let Some(header) = headers.get(http::header::AUTHORIZATION) {
+            let (user, password) = basic(header.as_bytes())
+                .ok_or_else(|| refused("the authorization header must be `Basic BASE64(NAME:PASSWORD)`"))?;
+            authenticator.log_in(&self.link, caller, &user, password.as_bytes()).await?
+        } else if let Some(user) = &self.user {
+            authenticator.check_still_exists(user)?;
+            caller.proved(user.user(), user.proof)
+        } else if let Some(subject) = &self.subject {
+            caller.proved(subject, Proof::Certificate)
+        } else if path.starts_with(HEALTH_SERVICE) {
+            return Ok(Caller { proof: Proof::Missing, ..caller });
+        } else {
+            return Err(refused("this broker requires a user name and password"));
         };
         self.link.set_authenticated();
         Ok(caller)

@@ -1,8 +1,11 @@
 //! What stands between a broker and its clients, whichever protocol they speak: how many may connect, who they are,
 //! and how much memory their requests and responses may take.
 
+mod arrival;
 mod authenticator;
+mod framing;
 pub(crate) mod grpc;
+pub(crate) mod inflow;
 mod pool;
 mod survey;
 
@@ -18,7 +21,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+pub use self::arrival::Arrival;
 pub use self::authenticator::Authenticator;
+pub use self::inflow::Inflow;
 pub use self::pool::{Lease, Pool};
 pub use self::survey::AdmissionSurvey;
 use crate::tls::Tls;
@@ -127,6 +132,12 @@ impl Admission {
         Arc::new(Self { limits, tls, authenticator, requests, responses, connections: Mutex::default() })
     }
 
+    /// Has all decompression in this process count against the budget for requests, and keep to half of that.
+    pub fn limit_decompression(&self) {
+        let pool = self.requests.clone();
+        anabranch_record::limit_decompression(pool.limit() / 2, move |bytes| Box::new(pool.charge(bytes)));
+    }
+
     /// `None` if the connection is one too many.
     pub(crate) fn seat(self: &Arc<Self>, peer: SocketAddr) -> Option<Seat> {
         let (mut connections, address, now) = (self.connections.lock(), peer.ip(), Instant::now());
@@ -154,7 +165,7 @@ impl Admission {
     pub async fn evict_stalled(self: Arc<Self>) -> Result<()> {
         loop {
             tokio::time::sleep(self.limits.stall_timeout / STALL_ROUNDS).await;
-            if !self.requests.is_full() && !self.responses.is_full() {
+            if !self.requests.is_short() && !self.responses.is_short() {
                 continue;
             }
             for Watched { link, seen } in self.connections.lock().open.values_mut() {

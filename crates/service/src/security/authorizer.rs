@@ -120,6 +120,8 @@ impl Image {
             // A lane topic shows its source's records, so no ACL on its own name may open it.
             (Operation::Read, Some(source)) => verdict(source),
             (Operation::Describe, Some(source)) => own.or_else(|| verdict(source)),
+            // Nobody can write to a lane topic, and the refusal names its source.
+            (Operation::Write, Some(source)) if !self.allows(caller, Operation::Describe, source) => None,
             _ => own,
         };
         decisive == Some(Permission::Allow)

@@ -107,6 +107,12 @@ enum Action {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Say whether brokers need --auth. They do by themselves once every live broker has it
+    Authentication {
+        /// With `off`, brokers may start without --auth, and anybody may then do anything through them
+        #[arg(value_parser = ["on", "off"])]
+        state: String,
+    },
     /// Let nodes write the formats of a later version. There is no way back
     RaiseVersion {
         /// Every node must be able to run at it
@@ -223,6 +229,16 @@ impl Cluster {
             }
             Action::FinishRestore { .. } => Changes(connect().await?.finish_restore().await?)
                 .print(output, "The restore is finished. Partitions that are empty"),
+            Action::Authentication { state } => {
+                let required = state == "on";
+                connect().await?.set_authentication_required(required).await?;
+                let text = if required {
+                    "Brokers without --auth are refused.\n"
+                } else {
+                    "Brokers may now start without --auth. Restart each without it.\n"
+                };
+                output.print(text, json!({ "authentication_required": required }))
+            }
             Action::RaiseVersion { to } => {
                 connect().await?.raise_cluster_version(to).await?;
                 output.print(format!("The cluster is at version {to}.\n"), json!({ "cluster_version": to }))

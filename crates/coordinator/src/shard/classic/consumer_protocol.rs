@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use anabranch_api::v1::TopicPartitions;
+use bytes::{BufMut, Bytes};
 
 /// The topics in a member's metadata.
 pub(super) fn subscription(bytes: &[u8]) -> Option<Vec<&str>> {
@@ -26,6 +27,45 @@ pub(super) fn assignment(bytes: &[u8]) -> Option<Vec<TopicPartitions>> {
         TopicPartitions { topic: topic.to_owned(), partitions }
     };
     Some(merged.into_iter().map(sorted).collect())
+}
+
+/// A member's metadata without the topics that are not visible.
+pub(super) fn visible_subscription(bytes: Bytes, is_visible: impl Fn(&str) -> bool) -> Bytes {
+    let (visible, hidden): (Vec<_>, Vec<_>) =
+        subscription(&bytes).unwrap_or_default().into_iter().partition(|topic| is_visible(topic));
+    if hidden.is_empty() { bytes } else { encode(&visible, |out, topic| put_name(out, topic)) }
+}
+
+/// An assignment without the topics that are not visible.
+pub(super) fn visible_assignment(bytes: Bytes, is_visible: impl Fn(&str) -> bool) -> Bytes {
+    let (visible, hidden): (Vec<_>, Vec<_>) =
+        assignment(&bytes).unwrap_or_default().into_iter().partition(|assigned| is_visible(&assigned.topic));
+    if hidden.is_empty() {
+        return bytes;
+    }
+    encode(&visible, |out, assigned| {
+        put_name(out, &assigned.topic);
+        out.put_i32(assigned.partitions.len() as i32);
+        assigned.partitions.iter().for_each(|index| out.put_i32(*index));
+    })
+}
+
+/// Version 0 with no user data, since user data and the later versions' fields may name topics too.
+fn encode<T>(items: &[T], put_item: impl Fn(&mut Vec<u8>, &T)) -> Bytes {
+    const NO_USER_DATA: i32 = -1;
+    let mut out = Vec::new();
+    out.put_i16(0);
+    out.put_i32(items.len() as i32);
+    for item in items {
+        put_item(&mut out, item);
+    }
+    out.put_i32(NO_USER_DATA);
+    out.into()
+}
+
+fn put_name(out: &mut Vec<u8>, name: &str) {
+    out.put_i16(name.len() as i16);
+    out.put_slice(name.as_bytes());
 }
 
 struct Reader<'a>(&'a [u8]);
@@ -71,6 +111,22 @@ mod tests {
         assert_eq!(subscription(b"\0\x09\0\0\0\x02\0\x01t\0\x02uv and more"), Some(vec!["t", "uv"]));
         let expected = TopicPartitions { topic: "t".into(), partitions: vec![1, 7] };
         assert_eq!(assignment(&[ASSIGNMENT, b"user data"].concat()), Some(vec![expected]));
+    }
+
+    #[test]
+    fn bytes_that_name_a_hidden_topic_keep_only_the_visible_ones() {
+        let subscribed = Bytes::from_static(b"\0\x09\0\0\0\x02\0\x01t\0\x02uv and uv again");
+        assert_eq!(visible_subscription(subscribed.clone(), |_| true), subscribed);
+        let shown = visible_subscription(subscribed, |topic| topic == "t");
+        assert_eq!(&shown[..], b"\0\0\0\0\0\x01\0\x01t\xff\xff\xff\xff");
+
+        let assigned =
+            Bytes::from_static(b"\0\0\0\0\0\x02\0\x01u\0\0\0\x01\0\0\0\0\0\x01t\0\0\0\x01\0\0\0\x07");
+        let shown = visible_assignment(assigned, |topic| topic == "t");
+        assert_eq!(
+            assignment(&shown),
+            Some(vec![TopicPartitions { topic: "t".into(), partitions: vec![7] }])
+        );
     }
 
     #[test]

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use anabranch_api::internal::{ClassicMember, ClassicPhase, DescribeClassicResponse, StoredClassicMember};
 use anabranch_api::v1::{GroupMember, GroupType, Subscription};
 use anabranch_api::{Result, TopicId};
-use anabranch_service::Image;
+use anabranch_service::security::{Operation, Resource};
+use anabranch_service::{Caller, Image};
 
 use super::{consumer_protocol, metadata_for};
 use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};
@@ -13,16 +14,25 @@ use crate::shard::Shard;
 use crate::shard::group::Group;
 
 impl Shard {
-    pub(crate) fn describe_classic(&self, name: &str) -> Result<DescribeClassicResponse> {
+    /// Only a coordinator reads the members' bytes, so it is here that they lose the topics that are hidden from `caller`.
+    pub(crate) fn describe_classic(&self, name: &str, caller: &Caller) -> Result<DescribeClassicResponse> {
         let group = self.group_of_type(name, GroupType::Classic)?;
         let protocol = group.settled_protocol();
+        let is_visible = |topic: &str| {
+            !group.has_classic_consumers()
+                || self.world.image.allows(caller, Operation::Describe, Resource::Topic(topic))
+        };
         let member = |(id, member): (&MemberId, &StoredClassicMember)| ClassicMember {
             member_id: id.to_string(),
             instance_id: member.instance_id.clone(),
             client_id: member.client_id.clone(),
             host: member.host.clone(),
-            metadata: protocol.map(|protocol| metadata_for(member, protocol)).unwrap_or_default(),
-            assignment: member.assignment.clone(),
+            metadata: protocol
+                .map(|protocol| {
+                    consumer_protocol::visible_subscription(metadata_for(member, protocol), is_visible)
+                })
+                .unwrap_or_default(),
+            assignment: consumer_protocol::visible_assignment(member.assignment.clone(), is_visible),
         };
         Ok(DescribeClassicResponse {
             state: group.state().into(),

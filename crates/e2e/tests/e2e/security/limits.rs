@@ -91,7 +91,8 @@ async fn a_client_that_stalls_in_a_request_is_closed_once_others_need_its_memory
     let (mut cluster, _) = start_with(cluster().broker_flags(&flags).serving_http(), topic(1)).await;
     let mut stalled = Wire::connect(&cluster.broker_address(1)).await;
     stalled.send_raw(&5_000_000_u32.to_be_bytes()).await;
-    shows(&cluster, r#"anabranch_in_flight_bytes{broker="1",kind="requests"} 5000000"#).await;
+    stalled.send_raw(&vec![0; 1_500_000]).await;
+    shows(&cluster, r#"anabranch_in_flight_bytes{broker="1",kind="requests"} 1500004"#).await;
     let mut wire = Wire::connect(&cluster.broker_address(1)).await;
     assert_eq!(wire_topic().write(&mut wire, 0, batch(&[&"0".repeat(500_000)])).await.error_code, 0);
     assert!(stalled.is_closed().await);

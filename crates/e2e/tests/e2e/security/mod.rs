@@ -1,7 +1,10 @@
 //! TLS, authentication, ACLs, limits and quotas.
 
+mod cluster_wide;
 mod crowd;
+mod hidden_names;
 mod limits;
+mod memory;
 mod rights;
 mod rights_grpc;
 mod rights_kafka;

@@ -264,6 +264,7 @@ fn security() -> Vec<Row> {
         rpc!(Security.list_acls, LOOK),
         rpc!(Security.create_acls, CHANGE),
         rpc!(Security.delete_acls, CHANGE),
+        rpc!(Security.set_authentication, CHANGE),
         rpc!(Security.list_quotas, [(DescribeConfigs, On::Cluster)]),
         rpc!(Security.alter_quota, [(AlterConfigs, On::Cluster)]),
     ]

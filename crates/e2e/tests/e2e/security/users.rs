@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
-use anabranch_client::{AclSelection, QuotaChange};
+use anabranch_client::{AclSelection, QuotaChange, ScramMechanism};
 use anabranch_testkit::{Node, eventually};
 use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
 use kafka_protocol::messages::{AlterUserScramCredentialsRequest, ApiVersionsRequest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 use crate::servers::{dev, ready_field};
@@ -144,4 +146,68 @@ async fn the_first_password_counts_once_unless_it_is_reset() {
         );
         server.terminate().await;
     }
+}
+
+/// Passes one connection on to `broker`, and returns all that its client sent.
+async fn tap(listener: TcpListener, broker: String) -> Vec<u8> {
+    let (mut client, _) = listener.accept().await.unwrap();
+    let mut broker = TcpStream::connect(broker).await.unwrap();
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_broker, mut to_broker) = broker.split();
+    let mut sent = Vec::new();
+    let upstream = async {
+        while let Ok(count @ 1..) = from_client.read_buf(&mut sent).await {
+            to_broker.write_all(&sent[sent.len() - count..]).await.unwrap();
+        }
+    };
+    tokio::select! {
+        () = upstream => {}
+        _ = tokio::io::copy(&mut from_broker, &mut to_client) => {}
+    }
+    sent
+}
+
+#[tokio::test]
+async fn with_scram_in_its_properties_the_cli_never_sends_the_password() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    let header = tonic::metadata::BinaryMetadataValue::from_bytes(format!("ann:{PASSWORD}").as_bytes());
+    let in_base64 = header.as_encoded_bytes();
+    for mechanism in ["SCRAM-SHA-256", "SCRAM-SHA-512"] {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let file = secured.cluster.dir().join("client.properties");
+        let properties = format!(
+            "bootstrap.servers={}\nsecurity.protocol=SASL_PLAINTEXT\nsasl.mechanism={mechanism}\n\
+             sasl.username=ann\nsasl.password={PASSWORD}\n",
+            listener.local_addr().unwrap()
+        );
+        fs::write(&file, properties).unwrap();
+        let mut whoami = tokio::process::Command::new(secured.cluster.command(Node::Broker(1)).get_program());
+        whoami.args(["users", "--whoami", "--command-config"]).arg(&file);
+        let (output, sent) = tokio::join!(whoami.output(), tap(listener, secured.cluster.broker_address(1)));
+        let output = output.unwrap();
+        assert_eq!(output.stdout, b"User:ann\n", "{output:?}");
+
+        let was_sent = |text: &[u8]| sent.windows(text.len()).any(|window| window == text);
+        // HTTP/2 compresses its headers, so the exchange itself is the evidence that no header carried the password.
+        assert!(was_sent(mechanism.as_bytes()) && was_sent(b"n,,n=ann,r="));
+        assert!(!was_sent(PASSWORD.as_bytes()) && !was_sent(in_base64));
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_chose_scram_has_its_users_rights_and_sends_no_password() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    let as_ann = |password| secured.builder().scram_credentials(ScramMechanism::Sha512, "ann", password);
+    fails(as_ann("wrong").connect().await, ErrorCode::Unauthenticated, "wrong user name or password");
+    let ann = as_ann(PASSWORD).connect().await.unwrap();
+    assert!(ann.request(()).metadata().get("authorization").is_none());
+    assert!(!format!("{ann:?}").contains(PASSWORD));
+    fails(ann.describe_topic(TOPIC).await, ErrorCode::TopicNotAuthorized, "User:ann lacks");
+    fails(ann.set_password("ann", "new").await, ErrorCode::NotAllowed, "in clear");
+
+    secured.let_ann_work().await;
+    send(&ann, 0..2, 2).await;
+    assert_eq!(sorted_numbers(&read_all(&ann, TOPIC).await), [0, 1]);
+    secured.admin.delete_user("ann").await.unwrap();
+    fails(ann.describe_caller().await, ErrorCode::Unauthenticated, "has been deleted");
 }

@@ -1,5 +1,6 @@
 //! The controller in virtual time.
 
+mod authentication;
 mod nodes;
 mod operations;
 mod replicas;
