@@ -118,7 +118,7 @@ impl Client {
     }
 
     /// As [`committed_offsets`](Self::committed_offsets) for these partitions, once no open transaction has an offset
-    /// for one of them.
+    /// for one of them. A partition that was added under the group, and has no commit, gets its first offset.
     #[doc(hidden)]
     pub async fn stable_offsets(
         &self,

@@ -3,11 +3,11 @@
 //!
 //! A topic's *baseline* is its partition count when the group took it up. Partitions from there on were added later.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::TopicId;
-use anabranch_api::internal::{FetchKafkaOffsetsRequest, StoredOffset};
-use anabranch_api::v1::CommittedOffset;
+use anabranch_api::internal::StoredOffset;
+use anabranch_api::v1::{CommittedOffset, TopicPartitions};
 
 use super::group::Group;
 use super::{Edit, Shard};
@@ -21,15 +21,22 @@ impl Group {
 }
 
 impl Shard {
-    /// The added partitions that a request names and that have no committed offset, each with offset 0. Kafka's
-    /// protocols cannot tell a client where to start in any other way.
-    pub(crate) fn added_partition_offsets(&self, request: &FetchKafkaOffsetsRequest) -> Vec<CommittedOffset> {
-        let Some(group) = self.groups.get(request.group.as_str()) else { return Vec::new() };
+    /// The added partitions that `topics` name by index and that have no committed offset, each with offset 0. A client
+    /// that gets no native assignment can be told where to start in no other way.
+    ///
+    /// `counts_at_broker` are the topics' partition counts where the broker's metadata may be ahead of ours.
+    pub(crate) fn added_partition_offsets(
+        &self,
+        group: &str,
+        topics: &[TopicPartitions],
+        counts_at_broker: &BTreeMap<String, i32>,
+    ) -> Vec<CommittedOffset> {
+        let Some(group) = self.groups.get(group) else { return Vec::new() };
         let mut seen = BTreeSet::new();
         let mut offsets = Vec::new();
-        for asked in &request.topics {
+        for asked in topics {
             let Some(topic) = self.world.image.topic(&asked.topic) else { continue };
-            let count_at_broker = request.partition_counts.get(&asked.topic).copied().unwrap_or(0);
+            let count_at_broker = counts_at_broker.get(&asked.topic).copied().unwrap_or(0);
             let count = count_at_broker.max(topic.partition_count() as i32);
             for &index in asked.partitions.iter().filter(|index| **index < count) {
                 let partition = Partition { topic: topic.id, index };

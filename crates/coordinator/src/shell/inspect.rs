@@ -48,19 +48,22 @@ impl Coordinator {
         description
     }
 
-    /// Raises each offset to the start of its log, below which a client would fall back on its reset policy. An offset
-    /// whose leader cannot be asked stays as it is.
-    pub(super) async fn move_to_log_starts(&self, offsets: &mut [CommittedOffset]) {
+    /// Puts `added` partitions among `offsets`, each at the start of its log: below that a client would fall back on its
+    /// reset policy. One whose leader cannot be asked stays at 0.
+    pub(super) async fn include_added(
+        &self,
+        offsets: &mut Vec<CommittedOffset>,
+        added: Vec<CommittedOffset>,
+    ) {
         let question = |committed: &CommittedOffset| {
             let topic = TopicId::try_from(&committed.topic_id).expect("a shard gives whole topic ids");
             (Partition { topic, index: committed.partition }, Some(Find::Unsettled(true)))
         };
-        let extents = self.inspect(offsets.iter().map(question).collect()).await;
-        for (committed, extent) in offsets.iter_mut().zip(extents) {
-            if let Ok(extent) = extent {
-                committed.offset = committed.offset.max(extent.start);
-            }
+        let extents = self.inspect(added.iter().map(question).collect()).await;
+        for (committed, extent) in added.into_iter().zip(extents) {
+            offsets.push(CommittedOffset { offset: extent.map_or(0, |extent| extent.start), ..committed });
         }
+        offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
     }
 
     /// One call to each leader, all at once. The answers are in the order asked.

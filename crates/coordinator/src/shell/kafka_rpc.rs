@@ -109,13 +109,12 @@ impl KafkaGroupService for Coordinator {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
         let fetched = shard.read_latest(|shard, now| {
-            let added = shard.added_partition_offsets(&request);
+            let added =
+                shard.added_partition_offsets(&request.group, &request.topics, &request.partition_counts);
             Ok((shard.fetch_kafka_offsets(request, now)?, added))
         });
-        let (mut response, mut added) = fetched.await?;
-        self.move_to_log_starts(&mut added).await;
-        response.offsets.append(&mut added);
-        response.offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+        let (mut response, added) = fetched.await?;
+        self.include_added(&mut response.offsets, added).await;
         self.move_past_gaps(&mut response.offsets).await;
         Ok(Response::new(response))
     }

@@ -46,7 +46,14 @@ impl GroupService for Coordinator {
     async fn fetch_offsets(&self, request: Request<FetchOffsetsRequest>) -> Answer<FetchOffsetsResponse> {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
-        let mut response = shard.read_latest(move |shard, _| shard.fetch_offsets(&request)).await?;
+        let fetched = shard.read_latest(move |shard, _| {
+            // Stable offsets are those that a consumer goes on from.
+            let to_read = if request.require_stable { &request.topics[..] } else { &[] };
+            let added = shard.added_partition_offsets(&request.group, to_read, &BTreeMap::new());
+            Ok((shard.fetch_offsets(&request)?, added))
+        });
+        let (mut response, added) = fetched.await?;
+        self.include_added(&mut response.offsets, added).await;
         self.move_past_gaps(&mut response.offsets).await;
         Ok(Response::new(response))
     }

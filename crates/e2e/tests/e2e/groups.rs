@@ -261,3 +261,13 @@ async fn the_broker_ends_a_members_stream_to_a_coordinator_that_was_replaced_and
     let status = within_deadline("the end", responses.message()).await.unwrap_err();
     assert_eq!(status.message(), "another coordinator has taken over");
 }
+
+#[tokio::test]
+async fn a_consumer_that_assigns_itself_a_partition_added_under_its_group_reads_it_from_the_start() {
+    let (_cluster, client) = with_topic(1).await;
+    in_group(&client, "g").assign_topic(TOPIC).await.unwrap().close().await.unwrap();
+    client.add_partitions(TOPIC, 2).await.unwrap();
+    send(&client, 0..4, 2).await;
+    let mut consumer = in_group(&client, "g").assign_topic(TOPIC).await.unwrap();
+    assert_eq!(sorted_numbers(&take(&mut consumer, 4).await), [0, 1, 2, 3]);
+}

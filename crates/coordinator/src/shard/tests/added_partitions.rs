@@ -1,21 +1,23 @@
 //! Where Kafka's clients are told to start in a partition that was added under their group.
 
-use anabranch_api::internal::{FetchKafkaOffsetsRequest, JoinClassicResponse};
+use anabranch_api::internal::JoinClassicResponse;
 use anabranch_api::v1::{DeleteOffsetsRequest, TopicPartitions};
 use bytes::Bytes;
 
 use super::classic::request;
 use super::*;
 
-fn fetch_of_t() -> FetchKafkaOffsetsRequest {
-    let topics = vec![TopicPartitions { topic: "t".into(), partitions: (-1..6).collect() }];
-    FetchKafkaOffsetsRequest { group: GROUP.into(), topics, ..FetchKafkaOffsetsRequest::default() }
-}
-
 impl Rig {
     /// The partitions of `t` that a Kafka client is told to read from the start.
     fn added(&self) -> Vec<i32> {
-        self.shard.added_partition_offsets(&fetch_of_t()).iter().map(|added| added.partition).collect()
+        self.added_if_the_broker_knows(0)
+    }
+
+    fn added_if_the_broker_knows(&self, partitions: i32) -> Vec<i32> {
+        let topics = [TopicPartitions { topic: "t".into(), partitions: (-1..6).collect() }];
+        let added =
+            self.shard.added_partition_offsets(GROUP, &topics, &[("t".to_owned(), partitions)].into());
+        added.iter().map(|added| added.partition).collect()
     }
 
     fn join_as_classic_reader_of_t(&mut self) -> JoinClassicResponse {
@@ -60,8 +62,7 @@ fn a_classic_group_that_empties_without_a_commit_no_longer_reads_the_topic() {
 fn a_partition_that_only_the_broker_has_heard_of_counts_as_added() {
     let mut rig = Rig::new(&[("t", 1)]);
     rig.join(join("a", &["t"])).unwrap();
-    let ahead = FetchKafkaOffsetsRequest { partition_counts: [("t".to_owned(), 2)].into(), ..fetch_of_t() };
-    assert_eq!(rig.shard.added_partition_offsets(&ahead).len(), 1);
+    assert_eq!(rig.added_if_the_broker_knows(2), [1]);
 }
 
 #[test]
