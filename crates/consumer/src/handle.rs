@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anabranch_client::OffsetSpec;
+use anabranch_client::{OffsetSpec, TopicId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -215,6 +215,17 @@ impl Handle {
             });
             Ok(offset)
         })
+    }
+
+    /// Gives a consumer that is in no group one more partition, to read from its start. It does nothing if the consumer
+    /// has the partition.
+    #[doc(hidden)]
+    pub fn assign_from_start(&self, partition: TopicPartition, topic_id: TopicId) {
+        self.0.with(|buffer| {
+            if !buffer.ids.contains_key(&partition) {
+                buffer.start(Slot::new(partition, topic_id, Seek::Earliest.position()), &self.0.settings);
+            }
+        });
     }
 
     /// Stops a partition's records from coming. The consumer keeps the partition.

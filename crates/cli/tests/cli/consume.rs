@@ -78,6 +78,22 @@ async fn a_group_waits_for_its_topic_and_commits_on_sigterm() {
 }
 
 #[tokio::test]
+async fn without_a_group_it_also_reads_partitions_and_topics_that_come_later() {
+    let cli = Cli::start().await;
+    cli.produce("first\n", "--topic t").await;
+    let mut by_name = cli.spawn("consume --topic t --from-beginning", "name.log");
+    let mut by_pattern = cli.spawn("consume --include t.* --from-beginning", "pattern.log");
+    by_name.wait_for_line("first").await;
+    by_pattern.wait_for_line("first").await;
+
+    cli.ok("topics --alter --topic t --partitions 2").await;
+    cli.produce("added\n", "--topic t --partition 1").await;
+    cli.produce("created\n", "--topic t2").await;
+    by_name.wait_for_line("added").await;
+    by_pattern.wait_for_line("created").await;
+}
+
+#[tokio::test]
 async fn a_group_commits_exactly_what_it_printed() {
     let cli = Cli::start().await;
     cli.produce("a\nb\nc\nd\ne\n", "--topic t").await;

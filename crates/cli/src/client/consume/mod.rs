@@ -1,6 +1,7 @@
 //! `anabranch consume`, after `kafka-console-consumer.sh`.
 
 mod format;
+mod growth;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use clap::ArgGroup;
 use tokio_util::sync::CancellationToken;
 
 use self::format::TextFormat;
+use self::growth::Source;
 use super::connection::Common;
 use super::failure::{Context, Failure, Result, fail};
 use super::output::{Format, note, written};
@@ -144,6 +146,7 @@ impl Consume {
             .isolation(isolation.unwrap_or(Isolation::ReadUncommitted))
             .stop_at_end(self.exit_at_end)
             .auto_commit(auto_commit)
+            .commit_starting_positions(auto_commit)
             .instance_id(instance_id);
         for (duration, set) in durations {
             if let Some(duration) = duration {
@@ -159,8 +162,8 @@ impl Consume {
                 self.check_exists(&client, topic).await?;
                 builder.group(group).subscribe([topic]).await?
             }
-            (None, Some(pattern), _) => builder.assign(matching_partitions(&client, &pattern).await?).await?,
-            (None, None, None) => builder.assign_topic(topic).await?,
+            (None, Some(pattern), _) => self.assign_all(builder, client, Source::Pattern(pattern)).await?,
+            (None, None, None) => self.assign_all(builder, client, Source::Topic(topic.to_owned())).await?,
             (None, None, Some(partition)) => {
                 let partition = TopicPartition::new(topic, partition);
                 match self.offset {
@@ -169,6 +172,21 @@ impl Consume {
                 }
             }
         })
+    }
+
+    /// Reads every partition of `source` with no group.
+    async fn assign_all(&self, builder: ConsumerBuilder, client: Client, source: Source) -> Result<Consumer> {
+        let partitions = source.partitions(&client).await?;
+        if let Source::Pattern(pattern) = &source
+            && partitions.is_empty()
+        {
+            return fail(format!("no topic matches '{}'", pattern.expression()));
+        }
+        let consumer = builder.assign(partitions.into_iter().map(|(partition, _)| partition)).await?;
+        if !self.exit_at_end {
+            tokio::spawn(source.follow(client, consumer.handle()));
+        }
+        Ok(consumer)
     }
 
     /// A group may start before its topic's first producer, but a typing mistake must not go unseen.
@@ -215,18 +233,6 @@ impl Consume {
         }
         Ending::Printed(Ok(()))
     }
-}
-
-async fn matching_partitions(client: &Client, pattern: &Pattern) -> Result<Vec<TopicPartition>> {
-    let mut partitions = Vec::new();
-    let topics = client.list_topics().await?;
-    for topic in topics.iter().filter(|topic| topic.lanes.is_none() && pattern.matches(&topic.name)) {
-        partitions.extend((0..topic.partitions).map(|partition| TopicPartition::new(&topic.name, partition)));
-    }
-    if partitions.is_empty() {
-        return fail(format!("no topic matches '{}'", pattern.expression()));
-    }
-    Ok(partitions)
 }
 
 fn offset(text: &str) -> Result<Seek, &'static str> {
