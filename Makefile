@@ -35,6 +35,9 @@ FAULTS ?=
 SEED ?=
 SEEDS ?= 1000
 
+# For `make test-upgrade`, which needs the repository's history.
+FIRST_RELEASE := 4b626d51d8a04e86f3139c43422d5f70a86e4184
+
 # For `make test-deploy`: a command that runs its arguments beside a Docker engine, and which tests to run.
 DOCKER_WRAPPER ?=
 DEPLOY_TESTS ?=
@@ -54,7 +57,7 @@ UNOPTIMISED ?=
 MEASURING := $(if $(UNOPTIMISED),$(E2E_ALL),--locked --release)
 MEASURING_DIR := target/$(if $(UNOPTIMISED),debug,release)
 
-.PHONY: build run test test-compat test-console test-faults bench
+.PHONY: build run test test-compat test-console test-faults test-upgrade bench
 .PHONY: test-deploy test-package test-install
 .PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js lint-console lint-shell
 
@@ -84,9 +87,13 @@ test-console: target/console/.done
 test-faults: target/clients/go/.done
 	$(CARGO) build $(E2E_ALL) --bin anabranch
 	FAULTS=$(FAULTS) SEED=$(SEED) unshare --mount $(CARGO) test $(E2E_ALL) -- \
-		--test-threads 1 --nocapture faults:: full_disk::
+		--test-threads 1 --nocapture --skip faults::upgrade:: faults:: full_disk::
 	$(CARGO) build $(MEASURING) --bin anabranch-sim
 	$(MEASURING_DIR)/anabranch-sim --seeds $(SEEDS)
+
+test-upgrade: target/first-release/anabranch target/clients/go/.done
+	$(CARGO) build $(E2E_ALL) --bin anabranch
+	$(CARGO) test $(E2E_ALL) -- --nocapture faults::upgrade::
 
 # The image is made of the binaries that `make test` builds. The wrapper may have no network, so all is fetched first.
 test-deploy: target/tools/kubernetes/.done target/tools/prometheus/.done target/clients/kcat/.done
@@ -144,6 +151,15 @@ lint-shell: target/tools/shellcheck/.done
 bench: target/kafka/classes/Load.class
 	$(CARGO) build $(MEASURING) --bin anabranch --bin anabranch-sim --bin anabranch-bench
 	$(MEASURING_DIR)/anabranch-bench $(ARGS)
+
+target/first-release/anabranch:
+	rm -rf $(@D)
+	mkdir -p $(@D)/source
+	git archive --output $(@D)/source.tar $(FIRST_RELEASE)
+	tar --extract --file $(@D)/source.tar --directory $(@D)/source
+	cd $(@D)/source && $(CARGO) build --locked --bin anabranch --target-dir target
+	mv $(@D)/source/target/debug/anabranch $@
+	rm -rf $(@D)/source $(@D)/source.tar
 
 target/kafka/libs: crates/bench/kafka/pom.xml
 	rm -rf $@

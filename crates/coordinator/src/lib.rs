@@ -48,9 +48,10 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     let Config { id, metadata, internal_address, initial_rebalance_delay_ms } = config;
     let registration =
         Registration { role: Role::Coordinator, id, internal_address, ..Registration::default() };
+    let clock = registration.clock.clone();
     let membership = Membership::join(&metadata, registration, &mut running).await?;
     let settings = model::Settings { initial_rebalance_delay_ms: initial_rebalance_delay_ms.into() };
-    let supervisor = shell::Supervisor::new(membership.id(), settings);
+    let supervisor = shell::Supervisor::new(membership.id(), settings, clock);
     running.spawn(serve_grpc(listener, Port::Internal, supervisor.routes(), shutdown));
     running.spawn_until_shutdown(supervisor.follow(membership));
     Ok(running)

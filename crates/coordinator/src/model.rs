@@ -22,6 +22,8 @@ pub(crate) type MemberId = Arc<str>;
 pub struct Time {
     pub wall_ms: i64,
     pub steady_ms: i64,
+    /// The wall clock may be wrong, so nothing expires by it.
+    pub wall_is_doubted: bool,
 }
 
 impl Time {

@@ -107,6 +107,7 @@ impl ClusterBuilder {
             .chain((1..=self.coordinators).map(Node::Coordinator));
         let mut cluster = Cluster {
             processes: BTreeMap::new(),
+            binaries: BTreeMap::new(),
             http_ports: nodes.clone().filter(|_| self.serves_http).map(|node| (node, Port::free())).collect(),
             internal_ports: nodes.map(|node| (node, Port::free())).collect(),
             client_ports: (0..self.brokers).map(|_| Port::free()).collect(),
@@ -148,6 +149,8 @@ impl Proxies {
 #[derive(Debug)]
 pub struct Cluster {
     processes: BTreeMap<Node, Process>,
+    /// Of the nodes that do not run the builder's.
+    binaries: BTreeMap<Node, PathBuf>,
     internal_ports: BTreeMap<Node, Port>,
     http_ports: BTreeMap<Node, Port>,
     client_ports: Vec<Port>,
@@ -236,12 +239,17 @@ impl Cluster {
         self.processes.get_mut(&node).expect("the node has been started")
     }
 
+    /// Has the node run another release from its next start.
+    pub fn set_binary(&mut self, node: Node, binary: &Path) {
+        self.binaries.insert(node, binary.to_owned());
+    }
+
     /// The command line that starts a node.
     pub fn command(&self, node: Node) -> Command {
         let (role, id) = node.role_and_id();
         let metadata =
             (1..=self.settings.metadata_nodes).map(|id| (id, self.advertised_address(Node::Metadata(id))));
-        let mut command = Command::new(&self.settings.binary);
+        let mut command = Command::new(self.binaries.get(&node).unwrap_or(&self.settings.binary));
         command.args([role, "--id", &id.to_string(), "--internal-listen", &self.internal_address(node)]);
         command.args(&self.settings.service_flags);
         if let Some(port) = self.http_ports.get(&node) {
@@ -274,6 +282,11 @@ impl Cluster {
 
     /// Starts a node on its old addresses and data, without waiting for it. One that runs is killed first.
     pub fn spawn(&mut self, node: Node) {
+        self.spawn_with(node, &mut self.command(node));
+    }
+
+    /// As [`spawn`](Self::spawn), with a [`command`](Self::command) that the test has added to.
+    pub fn spawn_with(&mut self, node: Node, command: &mut Command) {
         self.processes.remove(&node);
         let output = self.dir.path().join(format!("{}.log", node.name()));
         if self.settings.keeps_evidence
@@ -283,7 +296,7 @@ impl Cluster {
                 File::options().create(true).append(true).open(output.with_extension("earlier.log"));
             earlier.and_then(|mut file| file.write_all(&printed)).expect("the output can be kept");
         }
-        let process = Process::spawn(&mut self.command(node), &output);
+        let process = Process::spawn(command, &output);
         if let Some(proxies) = &self.proxies {
             proxies.network.note_process(node, process.id());
         }

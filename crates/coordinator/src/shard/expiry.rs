@@ -183,6 +183,9 @@ impl Edit<'_> {
     }
 
     fn expire(&mut self) {
+        if self.now.wall_is_doubted {
+            return self.expire_by(self.now.wall_ms);
+        }
         let (now_ms, in_use) = (self.now.wall_ms, self.group.topics_in_use(&self.world.image));
         let is_due = |at_ms: Option<i64>| at_ms.is_some_and(|at_ms| at_ms <= now_ms);
         let expired: Vec<_> = self

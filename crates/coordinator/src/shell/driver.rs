@@ -8,7 +8,8 @@ use std::time::Duration;
 use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::Offset;
-use anabranch_service::{Image, now_ms};
+use anabranch_service::Image;
+use anabranch_service::clock::Clock;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -177,9 +178,9 @@ async fn run<H: Host>(
                 tracing::debug!("loaded {log} up to offset {next}");
                 *shared.trouble.lock() = None;
                 let (queue, commands) = mpsc::channel(QUEUED_COMMANDS);
-                let origin = Instant::now();
-                let host = H::new(replay, &log, settings, &queue, time_since(origin));
-                let driver = driver.insert(Driver::new(host, origin));
+                let clocks = Clocks { wall: log.clock.clone(), origin: Instant::now() };
+                let host = H::new(replay, &log, settings, &queue, clocks.now());
+                let driver = driver.insert(Driver::new(host, clocks));
                 serving.send_replace(Some(queue));
                 let error = driver.serve(&log, next, commands, &mut backoff).await;
                 tracing::warn!("cannot write to {log}, so its {} must be loaded again: {error}", H::CONTENTS);
@@ -206,14 +207,27 @@ async fn run<H: Host>(
     }
 }
 
-fn time_since(origin: Instant) -> Time {
-    Time { wall_ms: now_ms(), steady_ms: origin.elapsed().as_millis() as i64 }
+struct Clocks {
+    wall: Arc<Clock>,
+    /// When the steady clock showed 0.
+    origin: Instant,
+}
+
+impl Clocks {
+    fn now(&self) -> Time {
+        let trusted_ms = self.wall.trusted_now_ms();
+        Time {
+            wall_ms: trusted_ms.unwrap_or_else(|| self.wall.now_ms()),
+            steady_ms: self.origin.elapsed().as_millis() as i64,
+            wall_is_doubted: trusted_ms.is_none(),
+        }
+    }
 }
 
 /// One load of a shard. Dropping it fails every call and stream that is waiting on it.
 struct Driver<H: Host> {
     host: H,
-    origin: Instant,
+    clocks: Clocks,
     backlog: Backlog,
     /// These wait for the backlog.
     replies: Vec<Reply>,
@@ -222,9 +236,9 @@ struct Driver<H: Host> {
 }
 
 impl<H: Host> Driver<H> {
-    fn new(host: H, origin: Instant) -> Self {
+    fn new(host: H, clocks: Clocks) -> Self {
         let (backlog, replies, held) = Default::default();
-        Self { host, origin, backlog, replies, held }
+        Self { host, clocks, backlog, replies, held }
     }
 
     /// Runs until a write fails.
@@ -241,7 +255,7 @@ impl<H: Host> Driver<H> {
         loop {
             self.collect_records();
             if writing.is_none() {
-                self.host.settle(time_since(self.origin));
+                self.host.settle(self.clocks.now());
                 self.collect_records();
                 self.held = (self.host.hold(&mut self.replies), std::mem::take(&mut self.replies));
                 match std::mem::take(&mut self.backlog) {
@@ -252,7 +266,7 @@ impl<H: Host> Driver<H> {
             let has_room = self.backlog.bytes < MAX_BACKLOG_BYTES && self.replies.len() < MAX_WAITING_REPLIES;
             // While commands are not being taken, a silent member may be one that we have not listened to.
             let deadline_ms = self.host.next_deadline_ms().filter(|_| has_room);
-            let wait_ms = deadline_ms.map(|at_ms| (at_ms - time_since(self.origin).steady_ms).max(0) as u64);
+            let wait_ms = deadline_ms.map(|at_ms| (at_ms - self.clocks.now().steady_ms).max(0) as u64);
             tokio::select! {
                 biased;
                 Some(written) = async { Some(writing.as_mut()?.await) } => {
@@ -265,7 +279,7 @@ impl<H: Host> Driver<H> {
                 }
                 Ok(()) = images.changed() => {
                     let image = images.borrow_and_update().clone();
-                    self.host.set_image(image, time_since(self.origin));
+                    self.host.set_image(image, self.clocks.now());
                 }
                 Some(command) = commands.recv(), if has_room => {
                     self.handle(command, log);
@@ -274,7 +288,7 @@ impl<H: Host> Driver<H> {
                     }
                 }
                 () = sleep(Duration::from_millis(wait_ms.unwrap_or(0))), if wait_ms.is_some() => {
-                    self.host.tick(time_since(self.origin), &mut self.replies);
+                    self.host.tick(self.clocks.now(), &mut self.replies);
                 }
                 else => return unavailable("the coordinator is stopping"),
             }
@@ -292,19 +306,19 @@ impl<H: Host> Driver<H> {
             self.handle(command, log);
         }
         self.collect_records();
-        self.host.tick(time_since(self.origin), &mut self.replies);
+        self.host.tick(self.clocks.now(), &mut self.replies);
     }
 
     fn collect_records(&mut self) {
         let records = self.host.take_records();
         if !records.is_empty() {
-            self.backlog.push(&records, now_ms());
+            self.backlog.push(&records, self.clocks.wall.now_ms());
         }
     }
 
     fn handle(&mut self, command: Command<H>, log: &ShardLog) {
         // The command may name a topic from an image that has only just come.
-        let (now, image) = (time_since(self.origin), log.images.borrow().clone());
+        let (now, image) = (self.clocks.now(), log.images.borrow().clone());
         self.host.set_image(image, now);
         self.collect_records();
         match command {

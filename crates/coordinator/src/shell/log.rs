@@ -8,7 +8,8 @@ use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{AppendRequest, PartitionKey, ReadRequest};
 use anabranch_api::{Error, ErrorCode, Result, TopicId, sized};
 use anabranch_record::{Compression, Offset};
-use anabranch_service::{Image, Peers, now_ms};
+use anabranch_service::clock::Clock;
+use anabranch_service::{Image, Peers};
 use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -29,6 +30,7 @@ pub(super) struct ShardLog {
     pub(super) epoch: i32,
     pub(super) images: watch::Receiver<Arc<Image>>,
     pub(super) peers: Peers,
+    pub(super) clock: Arc<Clock>,
 }
 
 impl fmt::Display for ShardLog {
@@ -52,6 +54,7 @@ impl ShardLog {
         epoch: i32,
         images: watch::Receiver<Arc<Image>>,
         peers: Peers,
+        clock: Arc<Clock>,
     ) -> Self {
         Self {
             key: PartitionKey { topic_id: topic.to_bytes(), partition: index },
@@ -60,12 +63,16 @@ impl ShardLog {
             epoch,
             images,
             peers,
+            clock,
         }
     }
 
     /// Claims the partition and reads all that came before the claim. Also returns the offset after it.
     pub(super) async fn load<R: Replayed>(&self) -> Result<(R, Offset), LoadError> {
-        let claimed = self.append(claim::<R>(self.epoch, now_ms()), None).await.map_err(LoadError::Broker)?;
+        let claimed = self
+            .append(claim::<R>(self.epoch, self.clock.now_ms()), None)
+            .await
+            .map_err(LoadError::Broker)?;
 
         let (mut replay, mut next) = (R::default(), Offset::ZERO);
         while next < claimed {

@@ -23,6 +23,7 @@ use anabranch_api::internal::kafka_group_service_server::KafkaGroupServiceServer
 use anabranch_api::internal::transaction_coordinator_service_server::TransactionCoordinatorServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, sized};
+use anabranch_service::clock::Clock;
 use anabranch_service::{Image, Membership, Peers, names};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
@@ -73,6 +74,7 @@ impl<H: Host> Started<H> {
                     epoch,
                     launcher.images.subscribe(),
                     launcher.peers.clone(),
+                    launcher.clock.clone(),
                 );
                 let (handle, task) = driver::start(log, launcher.settings);
                 (handle, launcher.tasks.spawn(task))
@@ -87,6 +89,7 @@ impl<H: Host> Started<H> {
 struct Launcher {
     settings: Settings,
     peers: Peers,
+    clock: Arc<Clock>,
     /// Shards get their images from here, so that none acts on an image in which it is no longer ours.
     images: watch::Sender<Arc<Image>>,
     tasks: JoinSet<Result<()>>,
@@ -141,11 +144,11 @@ pub(crate) struct Supervisor {
 }
 
 impl Supervisor {
-    pub(crate) fn new(id: NodeId, settings: Settings) -> Self {
+    pub(crate) fn new(id: NodeId, settings: Settings, clock: Arc<Clock>) -> Self {
         let (views, receiver) = watch::channel(View::default());
         let coordinator = Coordinator { id, views: receiver, peers: Peers::default() };
         let (peers, images) = (coordinator.peers.clone(), watch::Sender::default());
-        let launcher = Launcher { settings, peers, images, tasks: JoinSet::new() };
+        let launcher = Launcher { settings, peers, clock, images, tasks: JoinSet::new() };
         Self {
             coordinator,
             views,

@@ -118,7 +118,7 @@ async fn start() -> (Broker, Supervisor, GroupServiceClient<Channel>) {
     put_topic(&mut image, "t", 1);
     let topic = put_topic(&mut image, names::OFFSETS_TOPIC, 1);
     image.shards.insert((topic, 0), image::Shard { coordinator: Some(id), epoch: 3 });
-    let mut supervisor = Supervisor::new(id, Settings::default());
+    let mut supervisor = Supervisor::new(id, Settings::default(), Arc::default());
     supervisor.act_on(Arc::new(image), true);
     let client = GroupServiceClient::new(transport::channel(&serve(supervisor.routes()).await).unwrap());
     (broker, supervisor, client)

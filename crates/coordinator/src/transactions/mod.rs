@@ -27,6 +27,8 @@ type Id = Arc<str>;
 
 /// The steady clock stops while a machine sleeps, so a distant expiry is worked out afresh this often.
 const LONGEST_EXPIRY_WAIT_MS: i64 = 3_600_000;
+/// How often an idle id looks whether the wall clock is believed again.
+const DOUBTED_CLOCK_WAIT_MS: i64 = 10_000;
 
 /// How long the record of a transaction's completion waits for the id's next one to replace it.
 const COMPLETION_DELAY_MS: i64 = 100;
@@ -166,7 +168,7 @@ impl Transactions {
             }
             if self.unwritten.remove(&id) {
                 self.records.push(store::encode(&id, Some(&stored)));
-            } else if now.since(stored.update_time_ms) >= self.expiry_ms {
+            } else if !now.wall_is_doubted && now.since(stored.update_time_ms) >= self.expiry_ms {
                 self.ids.remove(&id);
                 self.records.push(store::encode(&id, None));
             }
@@ -182,6 +184,7 @@ impl Transactions {
         let wait_ms = match stored.start_time_ms.filter(|_| stored.state() == State::Ongoing) {
             Some(start_ms) => i64::from(stored.timeout_ms) - now.since(start_ms),
             None if self.unwritten.contains(id) => COMPLETION_DELAY_MS,
+            None if now.wall_is_doubted => DOUBTED_CLOCK_WAIT_MS,
             None => (self.expiry_ms - now.since(stored.update_time_ms)).min(LONGEST_EXPIRY_WAIT_MS),
         };
         let at_ms = now.steady_ms + wait_ms.max(0);

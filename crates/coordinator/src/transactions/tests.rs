@@ -24,7 +24,7 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let (mut image, now) = (Image::default(), Time { wall_ms: 1 << 40, steady_ms: 0 });
+        let (mut image, now) = (Image::default(), Time { wall_ms: 1 << 40, ..Time::default() });
         let (topic, image) = (put_topic(&mut image, "t", 2), Arc::new(image));
         let shard = TransactionReplay::default().finish(image.clone(), now);
         Self { shard, image, topic, now, log: Vec::new(), deliveries: Vec::new(), spare_id: 100 }
@@ -88,7 +88,8 @@ impl Rig {
     }
 
     fn pass(&mut self, ms: i64) {
-        self.now = Time { wall_ms: self.now.wall_ms + ms, steady_ms: self.now.steady_ms + ms };
+        self.now.wall_ms += ms;
+        self.now.steady_ms += ms;
         self.shard.tick(self.now);
         self.with(|_, _| Ok(())).unwrap();
     }
@@ -206,6 +207,18 @@ fn when_its_epochs_run_out_an_id_gets_a_new_producer_id_and_the_old_one_is_fence
         assert_eq!((marker.producer_id, marker.producer_epoch), (last.id, i16::MAX.into()));
         assert_eq!(rig.enlist(next, 0, false), Ok(2));
     }
+}
+
+#[test]
+fn no_id_expires_by_a_clock_that_is_doubted() {
+    let mut rig = Rig::new();
+    rig.init(None).unwrap();
+    rig.now.wall_is_doubted = true;
+    rig.pass(rig.shard.expiry_ms);
+    assert_eq!(rig.shard.list().len(), 1);
+    rig.now.wall_is_doubted = false;
+    rig.pass(DOUBTED_CLOCK_WAIT_MS);
+    assert_eq!(rig.shard.list().len(), 0);
 }
 
 #[test]

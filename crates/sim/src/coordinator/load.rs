@@ -27,7 +27,7 @@ pub(super) struct Place<'a> {
 
 impl Place<'_> {
     pub(super) fn time(&self) -> Time {
-        Time { wall_ms: self.net.wall_ms(), steady_ms: self.net.now_ms as i64 }
+        Time { wall_ms: self.net.wall_ms(), steady_ms: self.net.now_ms as i64, wall_is_doubted: false }
     }
 }
 

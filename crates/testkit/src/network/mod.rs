@@ -46,6 +46,11 @@ impl Cut {
     pub fn both_ways(one: Party, other: Party) -> [Self; 2] {
         [Self::Bytes(one, other), Self::Bytes(other, one)]
     }
+
+    fn names(self, party: Party) -> bool {
+        let (Self::Bytes(one, other) | Self::Calls(one, other)) = self;
+        party == one || party == other
+    }
 }
 
 /// What becomes of the bytes that were held back.
@@ -214,7 +219,8 @@ impl Connection {
 
     /// Waits until bytes may pass, and fails if they are to be lost.
     async fn passage(&self, towards: Towards) -> io::Result<()> {
-        if self.proxy.conditions.borrow().cuts.is_empty() {
+        // Finding the caller is slow, and a flood of connections to a dead node would hold up the others.
+        if !self.proxy.conditions.borrow().cuts.iter().any(|cut| cut.names(self.proxy.callee)) {
             return Ok(());
         }
         let Some(caller) = *self.caller.get_or_init(|| self.find_caller()).await else { return Ok(()) };

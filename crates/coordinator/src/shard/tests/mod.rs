@@ -121,7 +121,7 @@ struct Rig {
 
 impl Rig {
     fn new(topics: &[(&str, usize)]) -> Self {
-        let (mut image, now) = (Image::default(), Time { wall_ms: 1 << 40, steady_ms: 0 });
+        let (mut image, now) = (Image::default(), Time { wall_ms: 1 << 40, ..Time::default() });
         topics.iter().for_each(|(name, partitions)| _ = put_topic(&mut image, name, *partitions));
         let shard = Replay::default().finish(Arc::new(image.clone()), Settings::default(), now);
         let (log, streams, assignments, ends, settings, calls, answers) = Default::default();
@@ -206,7 +206,8 @@ impl Rig {
         while self.now.steady_ms < end_ms {
             let due = self.shard.next_deadline_ms().filter(|at_ms| *at_ms <= end_ms);
             let step_ms = (due.unwrap_or(end_ms) - self.now.steady_ms).max(0);
-            self.now = Time { wall_ms: self.now.wall_ms + step_ms, steady_ms: self.now.steady_ms + step_ms };
+            self.now.wall_ms += step_ms;
+            self.now.steady_ms += step_ms;
             if due.is_some() {
                 self.with(Shard::tick);
             }

@@ -90,6 +90,20 @@ fn offsets_expire_from_their_commit_if_unread_and_else_from_when_the_group_empti
 }
 
 #[test]
+fn no_offset_expires_by_a_clock_that_is_doubted() {
+    let mut rig = Rig::new(&[("t", 1)]);
+    rig.commit(commit("", 0, "t", 0, 1)).unwrap();
+    rig.now.wall_is_doubted = true;
+    rig.now.wall_ms += rig.image.cluster_settings().offsets_retention_ms;
+    rig.fail_over();
+    rig.pass(5000);
+    assert_eq!(rig.offsets(), [1]);
+    rig.now.wall_is_doubted = false;
+    rig.pass(1000);
+    assert!(rig.shard.groups.is_empty());
+}
+
+#[test]
 fn every_reset_mode_lands_within_the_partition() {
     let mut rig = Rig::new(&[("t", 1)]);
     let spec = |spec| Target::Spec(OffsetSpec { spec: Some(spec) });

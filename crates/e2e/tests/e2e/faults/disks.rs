@@ -1,4 +1,4 @@
-//! The nodes' files: reading segments, flipping bits, and file systems small enough to fill.
+//! The nodes' files: reading segments, flipping bits, and file systems that fill or whose syncs fail.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -43,7 +43,11 @@ pub(super) fn wipe(data_dir: &Path) {
 }
 
 pub(super) fn copy(from: &Path, to: &Path) {
-    assert!(Command::new("cp").arg("-R").arg(from.join(".")).arg(to).status().unwrap().success());
+    run(Command::new("cp").arg("-R").arg(from.join(".")).arg(to));
+}
+
+fn run(command: &mut Command) {
+    assert!(command.status().unwrap().success(), "{command:?} failed");
 }
 
 /// One bit that has been flipped.
@@ -83,13 +87,17 @@ pub(crate) struct SmallDisk(PathBuf);
 
 impl SmallDisk {
     pub(crate) fn mount(data_dir: &Path) -> Self {
-        let disk = Self(data_dir.with_extension("disk"));
+        let disk = Self::mount_at(data_dir.with_extension("disk"));
+        place_data_dir(data_dir, &disk.0);
+        disk
+    }
+
+    fn mount_at(place: PathBuf) -> Self {
+        let disk = Self(place);
         fs::create_dir(&disk.0).unwrap();
         let mounted =
             Command::new("mount").args(["-t", "tmpfs", "-o", "size=200m", "tmpfs"]).arg(&disk.0).status();
         assert!(mounted.unwrap().success(), "mounting a tmpfs needs root");
-        fs::create_dir(disk.0.join("data")).unwrap();
-        std::os::unix::fs::symlink(disk.0.join("data"), data_dir).unwrap();
         disk
     }
 
@@ -107,13 +115,74 @@ impl SmallDisk {
 
 impl Drop for SmallDisk {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            let _ = Command::new("cp")
-                .arg("-R")
-                .arg(self.0.join("data"))
-                .arg(self.0.with_extension("copy"))
-                .status();
-        }
-        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
+        unmount(&self.0);
     }
+}
+
+/// An ext4 file system on thinly provisioned storage: a loop device over a sparse file in a [`SmallDisk`]. While
+/// that store is full, a write to a new block reaches the page cache, and its sync fails.
+pub(super) struct ThinDisk {
+    place: PathBuf,
+    store: SmallDisk,
+}
+
+impl ThinDisk {
+    pub(super) fn mount(data_dir: &Path) -> Self {
+        let store = SmallDisk::mount_at(data_dir.with_extension("store"));
+        let disk = Self { place: data_dir.with_extension("disk"), store };
+        File::create(disk.image()).unwrap().set_len(190 << 20).unwrap();
+        // The file system's own blocks come first and are provisioned, so that only the files' blocks can fail.
+        run(Command::new("mkfs.ext4")
+            .args(["-q", "-b", "4096", "-E", "packed_meta_blocks=1"])
+            .arg(disk.image()));
+        run(Command::new("fallocate").args(["--length", "32MiB"]).arg(disk.image()));
+        fs::create_dir(&disk.place).unwrap();
+        disk.attach();
+        place_data_dir(data_dir, &disk.place);
+        disk
+    }
+
+    fn image(&self) -> PathBuf {
+        self.store.0.join("image")
+    }
+
+    fn attach(&self) {
+        run(Command::new("mount").args(["-o", "loop"]).arg(self.image()).arg(&self.place));
+    }
+
+    pub(super) fn fill_store(&self) {
+        run(Command::new("sync").arg("--file-system").arg(&self.place));
+        run(Command::new("fstrim").arg(&self.place));
+        self.store.fill();
+    }
+
+    pub(super) fn free_store(&self) {
+        self.store.free();
+    }
+
+    /// Loses what is only in the page cache and is marked as written.
+    pub(super) fn remount(&self) {
+        run(Command::new("umount").arg(&self.place));
+        self.attach();
+    }
+}
+
+impl Drop for ThinDisk {
+    fn drop(&mut self) {
+        unmount(&self.place);
+    }
+}
+
+fn place_data_dir(data_dir: &Path, disk: &Path) {
+    fs::create_dir(disk.join("data")).unwrap();
+    std::os::unix::fs::symlink(disk.join("data"), data_dir).unwrap();
+}
+
+/// A test that fails keeps a copy of the data.
+fn unmount(disk: &Path) {
+    let data = disk.join("data");
+    if std::thread::panicking() && data.exists() {
+        let _ = Command::new("cp").arg("-R").arg(data).arg(disk.with_extension("copy")).status();
+    }
+    let _ = Command::new("umount").arg("--lazy").arg(disk).status();
 }

@@ -1,5 +1,6 @@
 //! A cluster of real processes under load, through faults that a seed chooses. `docs/testing.md` describes it.
 
+mod damage;
 pub(crate) mod disks;
 #[cfg(feature = "faults")]
 mod kafka_load;
@@ -11,6 +12,8 @@ mod rig;
 mod saturation;
 mod silence;
 mod transactions;
+#[cfg(feature = "faults")]
+mod upgrade;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -19,7 +22,7 @@ use anabranch_testkit::history::Event;
 use fastrand::Rng;
 
 use self::nemesis::{Fault, Nemesis};
-use self::rig::Rig;
+use self::rig::{Rig, Setup};
 
 /// A number from the environment.
 fn setting(name: &str) -> Option<u64> {
@@ -69,8 +72,8 @@ async fn run(mut rig: Rig, kinds: &[Fault], goes_on: impl Fn(u64) -> bool) {
 #[cfg_attr(feature = "faults", ignore = "the long run does all that it does")]
 async fn a_short_run_of_faults_loses_nothing_and_clients_carry_on() {
     let until = Instant::now() + Duration::from_secs(25);
-    let kinds: Vec<_> = Fault::ALL.into_iter().filter(|fault| *fault != Fault::FullDisk).collect();
-    run(Rig::start(&[]).await, &kinds, |done| done < 3 || Instant::now() < until).await;
+    let kinds: Vec<_> = Fault::ALL.into_iter().filter(|fault| !Fault::NEED_SET_UP.contains(fault)).collect();
+    run(Rig::start(Setup::default()).await, &kinds, |done| done < 3 || Instant::now() < until).await;
 }
 
 #[cfg(feature = "faults")]
@@ -79,7 +82,8 @@ async fn a_long_run_of_faults_with_a_kafka_client_too_loses_nothing_and_clients_
     use anabranch_testkit::Node;
 
     let (until, faults) = (Instant::now() + Duration::from_secs(230), setting("FAULTS"));
-    let mut rig = Rig::start(&[Node::Broker(1), Node::Broker(2), Node::Metadata(1)]).await;
+    let small_disks = vec![Node::Broker(1), Node::Broker(2), Node::Metadata(1)];
+    let mut rig = Rig::start(Setup { small_disks, thin_disks: vec![Node::Broker(3)], binary: None }).await;
     kafka_load::start(&mut rig).await;
     let only = std::env::var("KIND").unwrap_or_default();
     let kinds: Vec<_> =

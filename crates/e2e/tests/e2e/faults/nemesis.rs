@@ -3,18 +3,20 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use anabranch_testkit::{Cut, DEADLINE, Held, Node, Party};
+use anabranch_testkit::{Cut, Held, Node, Party};
 use fastrand::Rng;
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use super::disks::{self, Flip};
+use super::damage;
 use super::rig::{BROKERS, Rig};
 
 /// How long our SDKs may stand still while one node is out. Fencing it takes 3 seconds, and the rest is slack for a
 /// busy machine. A client that waits for its connection's pings to fail takes 15, and a broker
 /// gives a silent coordinator 12.
 pub(super) const LONGEST_FAILOVER: Duration = Duration::from_secs(10);
+/// Kafka's clients stay with a stranded broker until it closes their connections.
+const LONGEST_KAFKA_FAILOVER: Duration = Duration::from_secs(15);
 const ELECTION: Duration = Duration::from_secs(4);
 /// From a blip to well past the session timeout.
 const HOLD_MS: Range<u64> = 200..6000;
@@ -29,6 +31,8 @@ pub(super) enum Fault {
     Isolate,
     /// From the other services. Clients still reach it, and it still believes in its roles.
     Strand,
+    /// The same for a broker, which Kafka's clients too must leave.
+    StrandBroker,
     /// The metadata leader, a broker and the group's coordinator, each in one of those ways.
     OneOfEach,
     // Clients must carry on once these are over.
@@ -42,20 +46,28 @@ pub(super) enum Fault {
     CutLinks,
     CutOneWay,
     CutClients,
-    // These destroy data.
+    // A node comes back wrong.
     Wipe,
     FullDisk,
+    FailedSync,
     FlipInSegment,
+    /// In the newest segment, where it might be taken for a torn tail.
+    FlipAfterCrash,
     FlipInOtherFile,
+    /// A broker's directory, from a copy that was taken while it was stopped or while it ran.
+    PutBackBroker,
+    PutBackMetadata,
+    ClockJump,
 }
 
 impl Fault {
-    pub(super) const ALL: [Self; 17] = [
+    pub(super) const ALL: [Self; 23] = [
         Self::Kill,
         Self::Terminate,
         Self::Freeze,
         Self::Isolate,
         Self::Strand,
+        Self::StrandBroker,
         Self::OneOfEach,
         Self::Bounce,
         Self::KillAll,
@@ -66,15 +78,23 @@ impl Fault {
         Self::CutClients,
         Self::Wipe,
         Self::FullDisk,
+        Self::FailedSync,
         Self::FlipInSegment,
+        Self::FlipAfterCrash,
         Self::FlipInOtherFile,
+        Self::PutBackBroker,
+        Self::PutBackMetadata,
+        Self::ClockJump,
     ];
+
+    /// Those that need root or libfaketime.
+    pub(super) const NEED_SET_UP: [Self; 3] = [Self::FullDisk, Self::FailedSync, Self::ClockJump];
 }
 
 /// Inflicts one fault.
 pub(super) struct Nemesis<'a> {
-    rig: &'a mut Rig,
-    random: Rng,
+    pub(super) rig: &'a mut Rig,
+    pub(super) random: Rng,
     frozen: Vec<Node>,
 }
 
@@ -96,6 +116,11 @@ impl<'a> Nemesis<'a> {
                 pause = self.rig.expect_progress(LONGEST_FAILOVER, Some(Rig::KAFKA_SITE)).await;
                 // Nothing waits for the metadata service, so give its other nodes time to elect a leader.
                 self.hold(if matches!(victim, Node::Metadata(_)) { 1000..4000 } else { 0..500 }).await;
+            }
+            Fault::StrandBroker => {
+                let broker = self.any_broker();
+                self.isolate(broker, false);
+                pause = self.rig.expect_progress(LONGEST_KAFKA_FAILOVER, None).await;
             }
             Fault::OneOfEach => {
                 let mut chosen =
@@ -124,24 +149,25 @@ impl<'a> Nemesis<'a> {
                 self.cut_clients();
                 self.hold(HOLD_MS).await;
             }
-            Fault::Wipe => {
-                let broker = self.any_broker();
-                self.kill(broker);
-                disks::wipe(&self.rig.cluster.data_dir(broker));
-            }
-            Fault::FullDisk => self.fill_disk().await,
-            Fault::FlipInSegment => self.flip_in_segment().await,
-            Fault::FlipInOtherFile => self.flip_in_other_file().await,
+            Fault::Wipe => damage::wipe(&mut self),
+            Fault::FullDisk => damage::fill_disk(&mut self).await,
+            Fault::FailedSync => damage::fail_sync(&mut self).await,
+            Fault::FlipInSegment => damage::flip_in_segment(&mut self).await,
+            Fault::FlipAfterCrash => damage::flip_after_crash(&mut self).await,
+            Fault::FlipInOtherFile => damage::flip_in_other_file(&mut self).await,
+            Fault::PutBackBroker => damage::put_back_broker(&mut self).await,
+            Fault::PutBackMetadata => damage::put_back_metadata(&mut self).await,
+            Fault::ClockJump => damage::jump_clock(&mut self, victim).await,
         }
         self.heal().await;
         pause.max(self.rig.expect_recovery().await)
     }
 
-    async fn hold(&mut self, ms: Range<u64>) {
+    pub(super) async fn hold(&mut self, ms: Range<u64>) {
         sleep(Duration::from_millis(self.random.u64(ms))).await;
     }
 
-    fn any_broker(&mut self) -> Node {
+    pub(super) fn any_broker(&mut self) -> Node {
         Node::Broker(self.random.u32(1..=BROKERS))
     }
 
@@ -169,23 +195,29 @@ impl<'a> Nemesis<'a> {
         }
     }
 
-    fn kill(&mut self, node: Node) {
+    pub(super) fn kill(&mut self, node: Node) {
         self.rig.say(format!("  kill -9 {node:?}"));
         self.rig.cluster.kill(node);
         self.rig.down.insert(node);
     }
 
-    async fn terminate(&mut self, node: Node) {
+    pub(super) fn start(&mut self, node: Node) {
+        self.rig.say(format!("  start {node:?}"));
+        self.rig.cluster.spawn(node);
+        self.rig.down.remove(&node);
+    }
+
+    pub(super) async fn terminate(&mut self, node: Node) {
         self.rig.say(format!("  SIGTERM {node:?}"));
         assert!(self.rig.cluster.process(node).terminate().await.success(), "{node:?} did not stop cleanly");
         self.rig.down.insert(node);
     }
 
-    async fn stop_either_way(&mut self, node: Node) {
+    pub(super) async fn stop_either_way(&mut self, node: Node) {
         if self.random.bool() { self.kill(node) } else { self.terminate(node).await }
     }
 
-    fn freeze(&mut self, node: Node) {
+    pub(super) fn freeze(&mut self, node: Node) {
         self.rig.say(format!("  SIGSTOP {node:?}"));
         self.rig.cluster.process(node).signal(Signal::STOP);
         self.frozen.push(node);
@@ -250,8 +282,7 @@ impl<'a> Nemesis<'a> {
                 4 => self.cut_links(victim, true),
                 _ => {
                     self.kill(victim);
-                    self.rig.cluster.spawn(victim);
-                    self.rig.down.remove(&victim);
+                    self.start(victim);
                 }
             }
             self.hold(0..2000).await;
@@ -259,73 +290,7 @@ impl<'a> Nemesis<'a> {
         self.hold(0..2000).await;
     }
 
-    async fn fill_disk(&mut self) {
-        let node = *self.random.choice(self.rig.small_disks.keys()).unwrap();
-        self.rig.say(format!("  fill the disk of {node:?}"));
-        self.rig.small_disks[&node].fill();
-        // A failover makes the metadata nodes write, and moves leaders onto and off the full disk.
-        let broker = self.any_broker();
-        self.hold(0..2000).await;
-        self.kill(broker);
-        self.hold(0..1000).await;
-        self.rig.cluster.spawn(broker);
-        self.rig.down.remove(&broker);
-        self.hold(1000..3000).await;
-        self.rig.small_disks[&node].free();
-    }
-
-    /// No reader goes back to old records, so it is the scrub after the start that must find the damage.
-    async fn flip_in_segment(&mut self) {
-        let broker = self.any_broker();
-        self.stop_either_way(broker).await;
-        let mut segments = disks::files(&self.rig.cluster.data_dir(broker));
-        segments.retain(|file| disks::is_segment(file));
-        let flip = Flip::make(self.random.choice(segments).unwrap(), &mut self.random);
-        self.rig.say(format!("  {flip}"));
-        self.heal().await;
-        let damage = async |_: &mut Rig| Vec::from_iter(flip.remains().then(|| flip.to_string()));
-        self.rig.until("a repair", DEADLINE, damage).await;
-    }
-
-    /// The node must get over the damage, or refuse to start and say where it is. Then we do as an operator would.
-    async fn flip_in_other_file(&mut self) {
-        let node =
-            if self.random.bool() { self.any_broker() } else { Node::Metadata(self.random.u32(1..=3)) };
-        self.stop_either_way(node).await;
-        let (data_dir, backup) = (self.rig.cluster.data_dir(node), tempfile::tempdir().unwrap());
-        if let Node::Metadata(_) = node {
-            disks::copy(&data_dir, backup.path());
-        }
-        let mut files = disks::files(&data_dir);
-        files.retain(|file| !disks::is_segment(file) && !file.ends_with("reserve"));
-        // By kind first, or it would nearly always be an index.
-        let kinds: std::collections::BTreeSet<_> = files.iter().map(|file| file.extension()).collect();
-        let kind = self.random.choice(kinds).unwrap();
-        let of_kind: Vec<_> = files.iter().filter(|file| file.extension() == kind).collect();
-        let flip = Flip::make(self.random.choice(of_kind).unwrap().clone(), &mut self.random);
-        self.rig.say(format!("  {flip}"));
-
-        self.rig.cluster.spawn(node);
-        let undecided = async |rig: &mut Rig| {
-            let process = rig.cluster.process(node);
-            let has_decided = process.has_ended() || process.output().contains(" is ready");
-            Vec::from_iter((!has_decided).then(|| format!("{node:?}")))
-        };
-        self.rig.until("a start or a refusal", DEADLINE, undecided).await;
-        let process = self.rig.cluster.process(node);
-        if !process.has_ended() {
-            self.rig.down.remove(&node);
-            return;
-        }
-        let refusal = process.output();
-        assert!(refusal.contains(&*data_dir.to_string_lossy()), "{flip} was not named in: {refusal}");
-        self.rig.say(format!("  it refused: {}", refusal.lines().last().unwrap()));
-        disks::wipe(&data_dir);
-        // A broker rebuilds from its peers. A metadata node has not voted since the copy, so that is still true.
-        disks::copy(backup.path(), &data_dir);
-    }
-
-    async fn heal(&mut self) {
+    pub(super) async fn heal(&mut self) {
         let held = if self.random.bool() { Held::ArriveLate } else { Held::AreLost };
         self.rig.say(format!("  heal; held bytes {held:?}"));
         self.rig.cluster.network().heal(held);

@@ -1,6 +1,7 @@
 //! The cluster with its load: starting them, finding who has which role, waiting for progress, and the final check.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use anabranch_testkit::{Cluster, DEADLINE, Node};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::disks::{self, SmallDisk};
+use super::disks::{self, SmallDisk, ThinDisk};
 use super::ledger::{Duty, Frontier, Ledger, PARTITIONS, decode};
 use super::transactions::Book;
 use super::{load, transactions};
@@ -26,11 +27,21 @@ const OTHER_TOPICS: [&str; 4] =
 const MARGIN: i64 = 8;
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 
+/// How a cluster differs from the plain one. The disks need root.
+#[derive(Default)]
+pub(super) struct Setup {
+    pub(super) small_disks: Vec<Node>,
+    pub(super) thin_disks: Vec<Node>,
+    /// The release that founds the cluster, if not this one.
+    pub(super) binary: Option<PathBuf>,
+}
+
 pub(super) struct Rig {
     tasks: JoinSet<()>,
     pub(super) ledger: Arc<Ledger>,
     book: Arc<Book>,
     pub(super) small_disks: BTreeMap<Node, SmallDisk>,
+    pub(super) thin_disks: BTreeMap<Node, ThinDisk>,
     pub(super) cluster: Cluster,
     /// The nodes that may have ended. Any other that does has crashed.
     pub(super) down: BTreeSet<Node>,
@@ -43,21 +54,25 @@ impl Rig {
     /// Our SDKs are at sites 1 and 2.
     pub(super) const KAFKA_SITE: u32 = 3;
 
-    /// Returns with our SDKs' load running. It needs root if any node is to have a small disk.
-    pub(super) async fn start(with_small_disks: &[Node]) -> Self {
+    /// Returns with our SDKs' load running.
+    pub(super) async fn start(setup: Setup) -> Self {
         let builder = cluster().metadata_nodes(3).brokers(BROKERS).coordinators(2);
         let builder = builder.coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
         let mut cluster = builder.proxied(Self::KAFKA_SITE).keep_evidence().prepare();
-        let small_disks =
-            with_small_disks.iter().map(|node| (*node, SmallDisk::mount(&cluster.data_dir(*node))));
-        let small_disks = small_disks.collect();
+        let small_disks = setup.small_disks.into_iter();
+        let small_disks = small_disks.map(|node| (node, SmallDisk::mount(&cluster.data_dir(node)))).collect();
+        let thin_disks = setup.thin_disks.into_iter();
+        let thin_disks = thin_disks.map(|node| (node, ThinDisk::mount(&cluster.data_dir(node)))).collect();
+        if let Some(binary) = &setup.binary {
+            cluster.nodes().into_iter().for_each(|node| cluster.set_binary(node, binary));
+        }
         cluster.start_all().await;
         let mut admins = Vec::new();
         for broker in 1..=BROKERS {
             admins.push(connect(cluster.broker_address(broker)).await);
         }
         let (ledger, (tasks, book, down, topics)) = (Arc::new(Ledger::new()), Default::default());
-        let mut rig = Self { tasks, ledger, book, small_disks, cluster, down, admins, topics };
+        let mut rig = Self { tasks, ledger, book, small_disks, thin_disks, cluster, down, admins, topics };
         load::start(&mut rig).await;
         let clients =
             [rig.client_at(1).await, rig.client_at(2).await, rig.client_at(1).await, rig.client_at(2).await];
@@ -153,6 +168,15 @@ impl Rig {
         self.until("transactions", DEADLINE, async |rig| rig.book.behind(number)).await;
         self.until("replicas in sync", DEADLINE, async |rig| rig.out_of_sync().await).await;
         pause
+    }
+
+    /// What `anabranch cluster wait` waits for.
+    pub(super) async fn expect_health(&mut self) {
+        self.until("health", DEADLINE, async |rig| rig.problems().await).await;
+    }
+
+    pub(super) async fn problems(&self) -> Vec<String> {
+        self.admins[0].cluster_status().await.unwrap().problems
     }
 
     async fn out_of_sync(&self) -> Vec<String> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anabranch_api::v1;
 use anabranch_testkit::DEADLINE;
 
-use super::rig::{OFFSETS_TOPIC, Rig};
+use super::rig::{OFFSETS_TOPIC, Rig, Setup};
 
 /// Ten session timeouts, and three times as long as a follower may lag.
 const SATURATED_FOR: Duration = Duration::from_secs(30);
@@ -55,7 +55,7 @@ fn upheavals(rig: &mut Rig) -> Vec<String> {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn with_every_core_saturated_the_default_timeouts_cause_no_failover() {
-    let mut rig = Rig::start(&[]).await;
+    let mut rig = Rig::start(Setup::default()).await;
     rig.expect_recovery().await;
     let before = (all_partitions(&rig).await, upheavals(&mut rig));
     assert!(!before.1.is_empty(), "the first election went unnoticed");
