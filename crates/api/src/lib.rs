@@ -42,6 +42,10 @@ pub use generated::v1;
 /// The public API as an encoded `FileDescriptorSet`, for gRPC reflection.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
 
+/// With a dead-letter topic's name, it names the group that remembers what has been redriven from that topic.
+#[doc(hidden)]
+pub const REDRIVE_GROUP_PREFIX: &str = "redrive.";
+
 /// The public and the internal API as an encoded `FileDescriptorSet`.
 #[cfg(feature = "internal")]
 #[doc(hidden)]

@@ -214,6 +214,11 @@ impl Broker {
         self.inner.replicas.id()
     }
 
+    /// The time to stamp records with. If this machine's clock is wrong, it is the other nodes' time.
+    pub fn now_ms(&self) -> i64 {
+        self.inner.replicas.clock.now_ms()
+    }
+
     /// True while this broker may have been replaced and cannot learn by whom. Its clients must ask another.
     pub fn is_cut_off(&self) -> watch::Receiver<bool> {
         self.inner.is_cut_off.clone()

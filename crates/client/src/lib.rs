@@ -29,6 +29,8 @@ mod tls;
 mod topics;
 mod transactions;
 
+#[doc(hidden)]
+pub use anabranch_api::REDRIVE_GROUP_PREFIX;
 pub use anabranch_api::v1::{
     Acl, AclOperation, AilingPartition, AilingPartitions, Broker, BrokerStatus, ChangedPartition,
     CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym, CoordinatorStatus, Credential,

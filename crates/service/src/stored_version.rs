@@ -34,6 +34,10 @@ impl StoredVersion {
         let mut bytes = Vec::new();
         let file = File::open(self.dir.join(FILE_NAME));
         match file.and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)) {
+            Ok(_) if is_newer_format(&bytes) => Err(failure(
+                &self.dir,
+                format!("has a {FILE_NAME} of a newer format than this build reads; upgrade it"),
+            )),
             Ok(_) => Ok(decode(&bytes)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Some(0)),
             Err(error) => Err(failure(&self.dir, format!("has a {FILE_NAME} that cannot be read: {error}"))),
@@ -75,6 +79,13 @@ fn decode(bytes: &[u8]) -> Option<u64> {
     (encode(version) == text).then_some(version)
 }
 
+/// Whether it is whole, and of another format. Damage to the format's number would spoil the checksum.
+fn is_newer_format(bytes: &[u8]) -> bool {
+    let Ok(text) = str::from_utf8(bytes) else { return false };
+    let body = text.trim_end().rfind('\n').map_or("", |end| &text[..=end]);
+    sealed(body) == text && !text.starts_with(HEADER)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -95,6 +106,15 @@ mod tests {
             let mut damaged = FORMAT_1.as_bytes().to_vec();
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert_eq!(decode(&damaged), None, "bit {bit}");
+            assert!(!is_newer_format(&damaged), "bit {bit}");
         }
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_by_name() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join(FILE_NAME), sealed("format.version=2\n")).unwrap();
+        let error = StoredVersion::new(dir.path()).read().unwrap_err();
+        assert!(error.message().contains("metadata-version of a newer format"), "{error}");
     }
 }

@@ -1,5 +1,6 @@
 //! Decides when the records that were cut from a log, or replaced by a rebuild, can no longer be the last copy.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
@@ -12,10 +13,21 @@ use super::Replicas;
 use crate::errors;
 use crate::partition::PartitionId;
 
+/// No other replica can show that a sole replica lost nothing, so an operator gets this long to look.
+const SOLE_REPLICA_KEEP_MS: i64 = 24 * 3_600_000;
+
+/// A directory that the broker's log has named.
+#[derive(Debug)]
+struct Announced {
+    /// By the steady clock.
+    at_ms: i64,
+    /// The log has also said that it cannot be removed.
+    failure_logged: bool,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct SetAsideState {
-    /// The directories that the broker's log has named, and whether it has said that one cannot be removed.
-    failure_logged: BTreeMap<PathBuf, bool>,
+    announced: BTreeMap<PathBuf, Announced>,
     /// The partition's epoch when its log was set aside. An in-sync set of that epoch speaks of the old log.
     rebuilt_in_epoch: BTreeMap<PartitionId, i32>,
 }
@@ -49,7 +61,7 @@ impl Replicas {
                 if !self.remove_set_aside(dir, "its topic is deleted") {
                     failed_deletions.push(deleted.version - 1);
                 }
-            } else if is_live && let Some(reason) = self.reason_to_remove(id, &image) {
+            } else if is_live && let Some(reason) = self.reason_to_remove(dir, &image) {
                 self.remove_set_aside(dir, reason);
             }
         }
@@ -59,10 +71,11 @@ impl Replicas {
 
     fn announce(&self, dir: &SetAside) {
         let mut state = self.set_aside.lock();
-        if !state.failure_logged.contains_key(&dir.path) {
-            state.failure_logged.insert(dir.path.clone(), false);
+        if let Entry::Vacant(entry) = state.announced.entry(dir.path.clone()) {
+            entry.insert(Announced { at_ms: self.clock.steady_ms(), failure_logged: false });
             tracing::warn!(
-                "{} bytes are set aside in {}, until their partition has all its replicas in sync",
+                "{} bytes are set aside in {}, until their partition has all its replicas in sync, or for a day if \
+                 it has only one",
                 dir.bytes,
                 dir.path.display()
             );
@@ -70,7 +83,8 @@ impl Replicas {
     }
 
     /// Why what was set aside from a partition can go, if it can. A topic that is merely unknown keeps its data.
-    fn reason_to_remove(&self, id: PartitionId, image: &Image) -> Option<&'static str> {
+    fn reason_to_remove(&self, dir: &SetAside, image: &Image) -> Option<&'static str> {
+        let id = PartitionId::from(dir.log);
         let partition = state_of(image, id)?;
         let leader = partition.leader?;
         let in_sync = &partition.in_sync_replicas;
@@ -80,7 +94,11 @@ impl Replicas {
         let is_offline = self.get(id).is_some_and(|held| held.log.offline_reason().is_some());
         let all_in_sync = partition.replicas.iter().all(|replica| in_sync.contains(replica));
         if all_in_sync && !is_about_old_log && !is_offline {
-            return Some("its partition has all its replicas in sync");
+            if partition.replicas.len() > 1 {
+                return Some("its partition has all its replicas in sync");
+            }
+            let kept_ms = self.clock.steady_ms() - self.set_aside.lock().announced.get(&dir.path)?.at_ms;
+            return (kept_ms >= SOLE_REPLICA_KEEP_MS).then_some("it has been kept for a day");
         }
 
         // Otherwise the old log could take up the space that its own rebuild needs.
@@ -97,7 +115,9 @@ impl Replicas {
             tracing::info!("removed {}: {reason}", dir.path.display());
             return true;
         };
-        if self.set_aside.lock().failure_logged.insert(dir.path.clone(), true) != Some(true) {
+        if let Some(announced) = self.set_aside.lock().announced.get_mut(&dir.path)
+            && !std::mem::replace(&mut announced.failure_logged, true)
+        {
             tracing::error!("cannot remove {}: {error}", dir.path.display());
         }
         false
@@ -108,7 +128,7 @@ impl Replicas {
         let dirs = self.store.set_aside_dirs();
         let paths: BTreeSet<_> = dirs.iter().map(|dir| &dir.path).collect();
         let partitions: BTreeSet<_> = dirs.iter().map(|dir| PartitionId::from(dir.log)).collect();
-        state.failure_logged.retain(|path, _| paths.contains(path));
+        state.announced.retain(|path, _| paths.contains(path));
         state.rebuilt_in_epoch.retain(|id, _| partitions.contains(id));
     }
 }
@@ -183,6 +203,19 @@ mod tests {
             assert!(is_kept(&replicas));
         }
         apply(&replicas, vec![in_sync(3, &[1, 2, 3])]);
+        assert!(!is_kept(&replicas));
+    }
+
+    #[test]
+    fn that_of_a_sole_replica_is_kept_for_a_day() {
+        let replicas = rebuilding(&MemoryDisk::new());
+        let Kind::Partition(partition) = in_sync(1, &[1]) else { unreachable!() };
+        apply(
+            &replicas,
+            vec![Kind::Partition(PartitionInfo { replicas: vec![1], leader: Some(1), ..partition })],
+        );
+        assert!(is_kept(&replicas));
+        replicas.set_aside.lock().announced.values_mut().for_each(|dir| dir.at_ms -= SOLE_REPLICA_KEEP_MS);
         assert!(!is_kept(&replicas));
     }
 

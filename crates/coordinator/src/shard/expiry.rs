@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use anabranch_api::REDRIVE_GROUP_PREFIX;
 use anabranch_api::internal::StoredOffset;
 
 use super::group::{Link, Member, TopicsInUse};
@@ -171,7 +172,14 @@ impl Edit<'_> {
         in_use: &TopicsInUse,
     ) -> Option<i64> {
         let from_ms = self.empty_since().map_or(offset.time_ms, |since_ms| since_ms.max(offset.time_ms));
-        (!in_use.has(partition.topic)).then(|| from_ms.saturating_add(self.world.retention_ms))
+        let is_kept = in_use.has(partition.topic) || self.is_redrive_of(partition);
+        (!is_kept).then(|| from_ms.saturating_add(self.world.retention_ms))
+    }
+
+    /// A redrive that had lost its offsets would send every dead letter again.
+    fn is_redrive_of(&self, partition: &Partition) -> bool {
+        let topic = self.name.strip_prefix(REDRIVE_GROUP_PREFIX);
+        topic.is_some_and(|topic| self.world.image.topic_ids.get(topic) == Some(&partition.topic))
     }
 
     fn group_expiry(&self) -> Option<i64> {

@@ -14,10 +14,10 @@ use anabranch_producer::{Producer, Record};
 use anabranch_record::{
     BatchBuilder, Compression, HEADER_LEN, Header, ProducerEpoch, ProducerId, ProducerStamp,
 };
+use anabranch_service::Caller;
 use anabranch_service::config::TopicConfig;
 use anabranch_service::image::Topic;
 use anabranch_service::security::{Direction, Operation, Resource};
-use anabranch_service::{Caller, now_ms};
 use parking_lot::Mutex;
 
 use super::offsets::WRITE_PATIENCE;
@@ -55,7 +55,8 @@ impl Gateway {
         image.refuse_lanes(topic, "write to")?;
         partition.map(|partition| topic.partition(partition)).transpose()?;
         // A bad record must not be found halfway, nor spoil a batch that it shares with another call.
-        let (config, now_ms) = (image.topic_config(topic), now_ms());
+        let config = image.topic_config(topic);
+        let now_ms = self.broker.now_ms();
         for (index, record) in records.iter().enumerate() {
             check(record, &config, now_ms).map_err(|error| error.context(format_args!("record {index}")))?;
         }

@@ -5,7 +5,7 @@ mod destinations;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use anabranch_client::OffsetSpec;
+use anabranch_client::{OffsetSpec, REDRIVE_GROUP_PREFIX};
 use anabranch_consumer::{
     Client, Consumer, DeadLetter, Error, ErrorCode, Record, Result, StartFrom, TopicPartition,
 };
@@ -51,7 +51,7 @@ impl Report {
 }
 
 pub fn default_group(topic: &str) -> String {
-    format!("redrive.{topic}")
+    format!("{REDRIVE_GROUP_PREFIX}{topic}")
 }
 
 impl Redrive {

@@ -90,6 +90,18 @@ fn offsets_expire_from_their_commit_if_unread_and_else_from_when_the_group_empti
 }
 
 #[test]
+fn a_redrive_keeps_its_offsets_in_the_dead_letter_topic() {
+    let mut rig = Rig::new(&[("t", 1), ("u", 1)]);
+    for topic in ["t", "u"] {
+        rig.commit(CommitOffsetsRequest { group: "redrive.t".into(), ..commit("", 0, topic, 0, 1) }).unwrap();
+    }
+    rig.pass(2 * rig.image.cluster_settings().offsets_retention_ms);
+    let request = FetchOffsetsRequest { group: "redrive.t".into(), ..Default::default() };
+    let kept = rig.shard.fetch_offsets(&request).unwrap().offsets;
+    assert_eq!(kept.iter().map(|committed| &committed.topic).collect::<Vec<_>>(), ["t"]);
+}
+
+#[test]
 fn no_offset_expires_by_a_clock_that_is_doubted() {
     let mut rig = Rig::new(&[("t", 1)]);
     rig.commit(commit("", 0, "t", 0, 1)).unwrap();

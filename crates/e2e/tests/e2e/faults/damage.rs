@@ -30,13 +30,20 @@ pub(super) async fn fill_disk(nemesis: &mut Nemesis<'_>) {
     nemesis.rig.small_disks[&node].free();
 }
 
-/// The broker stops, and starts again with bytes that are only in the page cache. Later the cache is lost.
+/// The broker goes on, or starts again, with bytes that are only in the page cache. Later the cache is lost.
 pub(super) async fn fail_sync(nemesis: &mut Nemesis<'_>) {
     let broker = *nemesis.random.choice(nemesis.rig.thin_disks.keys()).unwrap();
+    let failures = |rig: &mut Rig| rig.cluster.process(broker).output().matches("cannot sync").count();
+    let earlier = failures(nemesis.rig);
     nemesis.rig.say(format!("  fill the store behind the disk of {broker:?}"));
-    nemesis.rig.down.insert(broker);
     nemesis.rig.thin_disks[&broker].fill_store();
-    expect_end(nemesis.rig, broker).await;
+    let unharmed =
+        async |rig: &mut Rig| Vec::from_iter((failures(rig) == earlier).then(|| format!("{broker:?}")));
+    nemesis.rig.until("a sync to fail", DEADLINE, unharmed).await;
+    nemesis.hold(0..500).await;
+    if nemesis.random.bool() {
+        nemesis.kill(broker);
+    }
     nemesis.rig.thin_disks[&broker].free_store();
     nemesis.heal().await;
     nemesis.rig.expect_recovery().await;

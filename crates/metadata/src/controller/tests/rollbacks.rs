@@ -1,8 +1,9 @@
 //! Brokers whose directories are put back from older copies.
 
 use anabranch_api::internal::proposal::Change;
-use anabranch_api::internal::{Holding, LogEnd};
+use anabranch_api::internal::{Holding, LogEnd, Node, PartitionInfo};
 use anabranch_api::v1::{ElectionType, Placement};
+use prost::Message;
 
 use super::operations::{accept_loss, elect};
 use super::replicas::replicated;
@@ -141,4 +142,14 @@ fn version_1_stores_nothing_new_and_its_unclean_elections_stand_once_the_version
 
     cluster.change(|controller, draft| controller.raise_version(draft, 2, &BTreeMap::new())).unwrap();
     assert!(cluster.partition().has_given_up(0));
+}
+
+#[test]
+fn records_as_version_2_stored_them_keep_their_meaning() {
+    let node = Node::decode(&b"\x10\x01\x38\x2a"[..]).unwrap();
+    assert_eq!((node.id, node.stored_version), (1, 42));
+    let partition = PartitionInfo::decode(&b"\x78\x02\x80\x01\x07\x88\x01\x03"[..]).unwrap();
+    assert_eq!(partition.successor, Some(2));
+    assert_eq!(partition.unclean_leader_epoch, 7);
+    assert_eq!(partition.rolled_back_replica, Some(3));
 }
