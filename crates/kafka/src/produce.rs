@@ -284,7 +284,10 @@ fn note_refused(
     let is_retriable = ResponseError::try_from_code(refusal.code).is_some_and(|error| error.is_retriable());
     let topic = match topic {
         Ok(topic) => topic.id,
-        Err(ResponseError::UnknownTopicId) => TopicId(named.topic_id.into_bytes()),
+        // No right has been checked yet, and a user who has none must not be able to fill the broker's table.
+        Err(ResponseError::UnknownTopicId) if call.image().allows_some_write(&call.caller) => {
+            TopicId(named.topic_id.into_bytes())
+        }
         Err(ResponseError::UnknownTopicOrPartition) if is_retriable => {
             return call.gateway.note_refused_for_unknown_topic(&named.name, index, batch);
         }

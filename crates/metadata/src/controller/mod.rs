@@ -35,6 +35,7 @@ use anabranch_api::internal::alter_request::Request;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{AllocateProducerIdsResponse, AlterRequest, ClusterInfo, Delta};
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_service::security::ADMIN;
 use anabranch_service::{Image, MAX_CLUSTER_VERSION};
 
 use self::authentication::AuthFlags;
@@ -141,6 +142,18 @@ impl Controller {
         let version = draft.image().version;
         if draft.image().completed_requests.contains(&request_id) {
             return Ok(Altered::Done { version });
+        }
+
+        match &request {
+            // A broker that starts with `--auth` creates the administrator, or resets that password.
+            Request::EditUser(edit) if edit.name == ADMIN && edit.exists != Some(true) => {}
+            Request::AlterConfigs(_)
+            | Request::EditUser(_)
+            | Request::EditAcls(_)
+            | Request::EditQuota(_) => {
+                restore::check_no_copy_awaited(draft.image())?;
+            }
+            _ => {}
         }
 
         let mut trial = validate_only.then(|| draft.clone());

@@ -2,6 +2,7 @@
 //! in the leader's memory.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::heartbeat_response::ClockVerdict;
@@ -69,35 +70,59 @@ impl Reports {
         self.consensus = self.compare_clocks(image);
     }
 
-    /// A broker that is down has a vote too, or the nodes on one machine with a wrong clock could be a majority.
+    /// A broker that is down has a vote too, or the nodes on one machine with a wrong clock could be a majority. For
+    /// the same reason most brokers must be in the majority: one machine may run most of the other processes.
     fn compare_clocks(&self, image: &Image) -> Consensus {
-        let mut offsets_by_process = BTreeMap::new();
-        let votes = self.by_node.values().filter_map(|report| report.clock.as_ref());
-        for vote in votes.chain(&self.own_clock) {
-            offsets_by_process.insert(&vote.process_id, vote.offset_ms);
-        }
-        let is_silent = |node: &Node| match self.by_node.get(&Member::of(node)) {
-            Some(_) => false,
-            None => node.live || !node.draining,
-        };
-        let nodes = image.brokers.values().chain(image.coordinators.values());
-        let silent = nodes.filter(|node| is_silent(node)).count();
-
-        let mut offsets: Vec<_> = offsets_by_process.into_values().collect();
-        offsets.sort_unstable();
-        let voters = offsets.len() + silent;
+        let brokers = self.poll(image.brokers.values(), None);
+        let all =
+            self.poll(image.brokers.values().chain(image.coordinators.values()), self.own_clock.as_ref());
         // Any majority includes the median.
-        let Some(&median) = offsets.get(offsets.len() / 2) else { return Consensus::Undecided };
-        let agreeing = offsets.iter().filter(|offset| offset.abs_diff(median) <= MAX_SKEW_MS as u64).count();
-        if voters == 1 {
+        let Some(&median) = all.offsets.get(all.offsets.len() / 2) else { return Consensus::Undecided };
+        if all.voters() == 1 {
             Consensus::LoneClock
-        } else if 2 * agreeing > voters {
+        } else if all.agrees_with(median) && (brokers.voters() <= 1 || brokers.agrees_with(median)) {
             Consensus::Majority { offset_ms: median }
-        } else if silent > 0 {
+        } else if all.silent > 0 {
             Consensus::Undecided
         } else {
             Consensus::NoMajority
         }
+    }
+
+    fn poll<'a>(&self, nodes: impl Iterator<Item = &'a Arc<Node>>, further: Option<&Vote>) -> Poll {
+        let mut votes = Vec::from_iter(further);
+        let mut silent = 0;
+        for node in nodes {
+            match self.by_node.get(&Member::of(node)) {
+                Some(report) => votes.extend(&report.clock),
+                None => silent += usize::from(node.live || !node.draining),
+            }
+        }
+        let by_process: BTreeMap<_, _> =
+            votes.iter().map(|vote| (&vote.process_id, vote.offset_ms)).collect();
+        let mut offsets: Vec<_> = by_process.into_values().collect();
+        offsets.sort_unstable();
+        Poll { offsets, silent }
+    }
+}
+
+/// The clocks of some nodes.
+struct Poll {
+    /// One for each process, in order.
+    offsets: Vec<i64>,
+    /// How many nodes have not been heard from.
+    silent: usize,
+}
+
+impl Poll {
+    fn voters(&self) -> usize {
+        self.offsets.len() + self.silent
+    }
+
+    /// Whether a majority does.
+    fn agrees_with(&self, offset_ms: i64) -> bool {
+        let agreeing = self.offsets.iter().filter(|one| one.abs_diff(offset_ms) <= MAX_SKEW_MS as u64);
+        2 * agreeing.count() > self.voters()
     }
 }
 

@@ -125,6 +125,7 @@ fn load_topic(draft: &mut Draft, saved: &Topic, jump: EpochJump) {
         let partition = Partition {
             replicas: old.replicas.clone(),
             before_restore: known.map(before_restore),
+            unclean_leader_epoch: known.map_or(0, |known| known.unclean_leader_epoch),
             doubtful_replicas: old.replicas.iter().map(|id| (*id, None)).collect(),
             adding_replicas: old.removing_replicas.clone(),
             leader_epoch: jump.past(old.leader_epoch, given.map(|given| given.leader_epoch)),
@@ -140,6 +141,21 @@ pub(super) fn check_finished(image: &Image) -> Result<()> {
         return Err(refused("the cluster is being restored; run `anabranch cluster finish-restore` first"));
     }
     Ok(())
+}
+
+/// Refuses a change that a newer copy of the metadata could still undo.
+pub(super) fn check_no_copy_awaited(image: &Image) -> Result<()> {
+    match awaited_broker(image).filter(|_| image.is_restoring()) {
+        Some(id) => Err(refused(format!(
+            "the cluster is being restored, and broker {id} may have newer configs and users; start it first, or give \
+             it up with `anabranch cluster accept-disk-loss {id}`"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn awaited_broker(image: &Image) -> Option<i32> {
+    image.brokers.values().find(|one| !has_reported(image, one) && !is_given_up(one)).map(|broker| broker.id)
 }
 
 fn has_reported(image: &Image, broker: &Node) -> bool {
@@ -197,11 +213,10 @@ pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
     let Some(cluster) = image.cluster.clone().filter(|_| image.is_restoring()) else {
         return Err(refused("the cluster is not being restored"));
     };
-    if let Some(broker) = image.brokers.values().find(|one| !has_reported(&image, one) && !is_given_up(one)) {
+    if let Some(id) = awaited_broker(&image) {
         return Err(refused(format!(
-            "broker {0} has not registered since the restore; start it, or give up its records with \
-             `anabranch cluster accept-disk-loss {0}`",
-            broker.id
+            "broker {id} has not registered since the restore; start it, or give up its records with \
+             `anabranch cluster accept-disk-loss {id}`"
         )));
     }
     report.note(describe_source(image.restore_source()));

@@ -50,6 +50,18 @@ fn clocks_that_agree_are_no_majority_among_more_that_are_silent_or_differ() {
 }
 
 #[test]
+fn the_processes_on_one_machine_are_no_majority_against_most_brokers() {
+    let mut cluster = Cluster::new(1);
+    let mut sessions: Vec<_> = (1..=3).map(|id| cluster.broker(id)).collect();
+    sessions.push(cluster.join(Role::Coordinator, None, "first"));
+    // Broker 1, the coordinator and the metadata leader share a clock that is a day behind.
+    for (index, (session, wall_ms)) in sessions.iter_mut().zip([0, DAY_MS, DAY_MS, 0]).enumerate() {
+        session.clock = Some(ClockReading { process_id: index.to_string(), wall_ms });
+    }
+    assert_eq!(cluster.exchange(&sessions)[0].clock_verdict, Some(ClockVerdict::ClocksDisagree(true)));
+}
+
+#[test]
 fn the_nodes_in_one_process_have_one_clock() {
     assert_eq!(verdicts(2, &[("metadata", 0), ("metadata", 0)]), [Some(ClockVerdict::LoneClock(true)); 2]);
 }

@@ -3,9 +3,9 @@
 use anabranch_api::internal::operate_request::Operation;
 use anabranch_api::internal::{Holding, LogEnd, PartitionKey, UserEdit, Verifier};
 use anabranch_api::v1::config_resource::Resource;
-use anabranch_api::v1::{AddPartitionsRequest, AlterConfigsRequest, ConfigResource};
+use anabranch_api::v1::{AddPartitionsRequest, AlterConfigsRequest, ConfigResource, ElectionType};
 
-use super::operations::accept_loss;
+use super::operations::{accept_loss, elect};
 use super::replicas::replicated;
 use super::*;
 
@@ -131,6 +131,32 @@ fn a_broker_that_registered_before_a_newer_copy_came_says_again_what_it_holds() 
     cluster.report(1, &[(0, 1, 70)]);
     cluster.operate(finish()).unwrap();
     assert_eq!(cluster.roles().0, Some(1));
+}
+
+#[test]
+fn no_user_or_config_changes_while_a_newer_copy_could_undo_that() {
+    let (backup, ..) = changed_after_a_backup();
+    let mut cluster = restored(&backup, 0);
+    let deletion = || UserEdit { name: "ann".into(), unset_others: true, ..UserEdit::default() };
+    for broker in backup.brokers.keys() {
+        assert_eq!(
+            cluster.alter(Request::EditUser(deletion())).unwrap_err().code(),
+            ErrorCode::ChangeRefused
+        );
+        cluster.report(broker.0, &[]);
+    }
+    cluster.alter(Request::EditUser(deletion())).unwrap();
+}
+
+#[test]
+fn an_unclean_election_is_remembered() {
+    let mut old = replicated(false);
+    [3, 2, 1].into_iter().for_each(|id| old.fence(id));
+    old.broker(3);
+    old.operate(elect(ElectionType::Unclean)).unwrap();
+    let given_up = old.partition().unclean_leader_epoch;
+    assert!(given_up > 0);
+    assert_eq!(restored(&old.image, 0).partition().unclean_leader_epoch, given_up);
 }
 
 #[test]
