@@ -52,8 +52,7 @@ pub(crate) struct Settings {
     pub(crate) instance_id: String,
     pub(crate) start_from: StartFrom,
     pub(crate) auto_commit: bool,
-    /// Unless the application chooses, it is on for a member of a group.
-    pub(crate) commit_starting_positions: Option<bool>,
+    pub(crate) commit_starting_positions: bool,
     pub(crate) auto_commit_interval: Duration,
     pub(crate) session_timeout: Duration,
     pub(crate) progress_timeout: Duration,
@@ -64,7 +63,7 @@ pub(crate) struct Settings {
 impl Settings {
     /// Whether a start at the end is committed before anything is read from it.
     pub(crate) fn anchors_starts(&self) -> bool {
-        self.group.is_some() && (self.auto_commit || self.commit_starting_positions == Some(true))
+        self.group.is_some() && (self.auto_commit || self.commit_starting_positions)
     }
 }
 
@@ -76,7 +75,7 @@ impl Default for Settings {
             instance_id: String::new(),
             start_from: StartFrom::Latest,
             auto_commit: true,
-            commit_starting_positions: None,
+            commit_starting_positions: false,
             auto_commit_interval: Duration::from_secs(1),
             session_timeout: Duration::from_secs(10),
             progress_timeout: Duration::from_secs(300),
@@ -129,9 +128,9 @@ impl ConsumerBuilder {
     }
 
     /// With manual commits, still commits where a partition with no committed offset starts, so that its next
-    /// owner does not choose a later start. It is on by default with `subscribe`, and off with `assign`.
+    /// owner does not choose a later start.
     pub fn commit_starting_positions(mut self, commit: bool) -> Self {
-        self.settings.commit_starting_positions = Some(commit);
+        self.settings.commit_starting_positions = commit;
         self
     }
 
@@ -187,7 +186,7 @@ impl ConsumerBuilder {
 
     /// Joins the group with topics and a pattern at once.
     #[doc(hidden)]
-    pub async fn join(mut self, subscription: Subscription) -> Result<Consumer> {
+    pub async fn join(self, subscription: Subscription) -> Result<Consumer> {
         let invalid = |message| Err(Error::new(ErrorCode::InvalidRequest, message));
         if self.settings.group.is_none() {
             return invalid("subscribing needs a group; to read without one, assign partitions");
@@ -195,7 +194,6 @@ impl ConsumerBuilder {
         if subscription.topics.is_empty() && subscription.pattern.is_empty() {
             return invalid("a subscription needs at least one topic, or a pattern");
         }
-        self.settings.commit_starting_positions.get_or_insert(true);
         Consumer::join(self, subscription).await
     }
 

@@ -6,7 +6,7 @@ use anabranch_api::{internal, transport};
 use anabranch_client::Client;
 use anabranch_client::routing::outbox;
 use anabranch_record::{BatchBuilder, Compression, ProducerEpoch, ProducerId, ProducerStamp};
-use anabranch_testkit::{Cluster, Cut, Node, Party, eventually, within_deadline};
+use anabranch_testkit::{Cluster, Node, within_deadline};
 use bytes::Bytes;
 use tonic::transport::Channel;
 
@@ -140,15 +140,14 @@ async fn a_coordinators_write_is_refused_below_the_highest_claim_or_at_another_o
 }
 
 #[tokio::test]
-async fn a_replaced_leader_does_not_say_that_an_offset_is_past_the_end_and_its_check_holds_up_no_other_cursor()
- {
-    let (cluster, client) = start_with(cluster().brokers(3).proxied(1), topic(1).replication_factor(3)).await;
+async fn only_a_confirmed_leader_says_that_an_offset_is_past_the_end_and_its_check_holds_up_no_other_cursor() {
+    let (mut cluster, client) = start_with(cluster().brokers(3), topic(1).replication_factor(3)).await;
     send(&client, 0..2, 1).await;
     client.delete_records(TOPIC, 0, 1).await.unwrap();
     let topic = client.describe_topic(TOPIC).await.unwrap();
-    let [old, new, _] = topic.partitions[0].replicas[..] else { panic!("{topic:?}") };
+    let leader = cluster.broker_address(topic.partitions[0].leader.unwrap() as u32);
     let (requests, outbox) = outbox(8);
-    let mut stub = BatchServiceClient::new(transport::channel(&cluster.broker_address(old as u32)).unwrap());
+    let mut stub = BatchServiceClient::new(transport::channel(&leader).unwrap());
     let mut responses = stub.fetch_batches(outbox).await.unwrap().into_inner();
     let mut open = async |cursors: &[(u64, i64)]| {
         let cursor =
@@ -166,13 +165,7 @@ async fn a_replaced_leader_does_not_say_that_an_offset_is_past_the_end_and_its_c
     };
     assert_eq!(open(&[(1, 3)]).await, [(1, Some(ErrorCode::OffsetOutOfRange))]);
 
-    let cuts = |other| Cut::both_ways(Party::Node(Node::Broker(old as u32)), Party::Node(other));
-    cluster.network().cut(cluster.nodes().into_iter().flat_map(cuts));
-    let client = Client::connect(cluster.broker_address(new as u32)).await.unwrap();
-    let leader = async || client.describe_topic(TOPIC).await.unwrap().partitions[0].leader;
-    eventually("a new leader", leader, |leader| leader.is_some_and(|leader| leader != old)).await;
-    send(&client, 2..4, 1).await;
-
+    cluster.kill(Node::Metadata(1));
     assert_eq!(open(&[(2, 4), (3, 2)]).await, [(3, None), (2, Some(ErrorCode::NotLeader))]);
     assert_eq!(open(&[(4, 0)]).await, [(4, Some(ErrorCode::OffsetOutOfRange))]);
 }

@@ -260,6 +260,7 @@ async fn an_older_copy_and_a_node_that_was_away_elect_nobody_while_a_broker_has_
     trio.stop(2).await;
     trio.restart(0).await;
     create(&trio.addresses, "committed", 1).await.unwrap();
+    broker.sees(|image| image.topic("committed").is_some()).await;
     trio.stop(0).await;
     trio.stop(1).await;
 

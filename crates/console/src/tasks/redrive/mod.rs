@@ -60,7 +60,7 @@ impl Redrive {
         let ends = client.list_offsets(&self.topic, &[], OffsetSpec::Latest).await?;
 
         let builder =
-            Consumer::builder(client).group(&self.group).auto_commit(false).commit_starting_positions(false);
+            Consumer::builder(client).group(&self.group).auto_commit(false);
         let builder = builder.start_from(StartFrom::Earliest).stop_at_end(true);
         let (consumer, producer) = if self.dry_run {
             (builder.assign_topic(&self.topic).await?, None)

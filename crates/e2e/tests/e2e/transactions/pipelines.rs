@@ -105,8 +105,8 @@ async fn a_rewind_brings_the_records_again_where_the_groups_offset_has_expired()
     early.commit_record(&record).await.unwrap();
     early.close().await.unwrap();
     client.delete_records(TOPIC, 0, 4).await.unwrap();
-    let builder = in_group(&client, GROUP).auto_commit(false).commit_starting_positions(false);
-    let mut consumer = builder.subscribe([TOPIC]).await.unwrap();
+    let mut consumer =
+        Consumer::builder(&client).group(GROUP).auto_commit(false).subscribe([TOPIC]).await.unwrap();
     let first = loop {
         send(&client, 4..5, 1).await;
         if let Ok(record) = tokio::time::timeout(Duration::from_millis(200), take(&mut consumer, 1)).await {
@@ -118,9 +118,11 @@ async fn a_rewind_brings_the_records_again_where_the_groups_offset_has_expired()
 }
 
 #[tokio::test]
-async fn by_default_the_next_owner_gets_the_records_of_a_first_transaction_that_aborted() {
+async fn with_starting_positions_committed_the_next_owner_gets_the_records_of_a_first_transaction_that_aborted()
+ {
     let (_cluster, client) = with_topic(1).await;
-    let from_end = || in_group(&client, GROUP).auto_commit(false).subscribe([TOPIC]);
+    let from_end =
+        || in_group(&client, GROUP).auto_commit(false).commit_starting_positions(true).subscribe([TOPIC]);
     let (mut producer, mut first) = (transactional(&client).await, from_end().await.unwrap());
     send(&client, 0..2, 1).await;
     take(&mut first, 2).await;
@@ -135,7 +137,7 @@ async fn by_default_the_next_owner_gets_the_records_of_a_first_transaction_that_
 async fn with_starting_positions_committed_an_offset_before_the_start_is_stored_as_given() {
     let (_cluster, client) = with_topic(1).await;
     send(&client, 0..4, 1).await;
-    let builder = in_group(&client, GROUP).auto_commit(false);
+    let builder = in_group(&client, GROUP).auto_commit(false).commit_starting_positions(true);
     let consumer = builder.subscribe([TOPIC]).await.unwrap();
     assert_eq!(committed(&client, GROUP).await, [4]);
     let partition = TopicPartition::new(TOPIC, 0);

@@ -93,6 +93,7 @@ impl Gateway {
                 Isolation::ReadCommitted
             })
             .auto_commit(false)
+            .commit_starting_positions(true)
             .prefetch_bytes(PREFETCH_BYTES)
             // Our own timers speak first.
             .progress_timeout(2 * (progress_timeout + revoke_timeout))
