@@ -115,7 +115,10 @@ impl Replicas {
                 let first = first.map(|first| Find::Offset(first.0));
                 (found, count) = (find(&readable, first.as_ref(), high_watermark, effort)?, Some(counted));
             }
-            (Some(Find::Producers(_)), _) => producers = log.producers().iter().map(producer_state).collect(),
+            (Some(Find::Producers(_)), _) => {
+                producers =
+                    log.producers().iter().map(|status| producer_state(status, self.clock.now_ms())).collect()
+            }
             (Some(Find::Repeats(switch)), _) => {
                 count = Some(count_repeats(partition, &switch, high_watermark, effort)?)
             }
@@ -151,12 +154,13 @@ impl Replicas {
     }
 }
 
-fn producer_state(status: &ProducerStatus) -> ProducerState {
+/// A write that has yet to be dated will count from about now.
+fn producer_state(status: &ProducerStatus, now_ms: i64) -> ProducerState {
     message!(ProducerState {
         producer_id: status.id.0,
         producer_epoch: status.open.map_or(status.epoch, |open| open.epoch).0.into(),
         last_sequence: status.last_sequence,
-        last_write_ms: status.last_append_ms,
+        last_write_ms: status.last_append_ms.or(Some(now_ms)),
         coordinator_epoch: status.coordinator_epoch,
         transaction_start_offset: status.open.map(|open| open.first_offset.0),
     })

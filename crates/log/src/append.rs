@@ -147,6 +147,7 @@ impl Log {
     ) {
         // First, so that a checkpoint cannot pass over a log whose new batches are already in the journal.
         self.mark_dirty();
+        let now_ms = now_ms.and_then(|now_ms| self.root.dating.believe(now_ms));
         let max_producers = self.root.options.max_producers_per_log;
         for (header, body) in headers.iter().zip(bodies) {
             writer.producers.apply(header, now_ms, max_producers);
@@ -165,6 +166,9 @@ impl Log {
         headers.iter().for_each(|header| state.push(header));
         state.first_append_ms = state.first_append_ms.or(now_ms);
         state.last_append_ms = now_ms;
+        if now_ms.is_none() {
+            self.root.dating.note_undated();
+        }
         // Under the lock, so that no sync can take the synced offset past the end offset.
         self.end.raise(state.end.offset);
         let bytes = state.end.position - before;

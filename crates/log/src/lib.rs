@@ -31,6 +31,7 @@ mod checkpoint;
 mod codec;
 mod compaction;
 mod config;
+mod dating;
 mod disk;
 mod epoch_files;
 mod epochs;

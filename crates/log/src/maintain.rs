@@ -81,8 +81,13 @@ impl Store {
         }
         let options = &self.root.options;
         let last_call_ms = maintainer.last_call_ms.replace(now_ms);
-        if last_call_ms.is_none() {
-            self.kept_logs().iter().for_each(|log| log.date_recovered_segments(now_ms));
+        if trusts_clock {
+            self.root.dating.trust_clock(now_ms);
+            if self.root.dating.take_undated() {
+                self.kept_logs().iter().for_each(|log| log.date_segments(now_ms));
+            }
+        } else {
+            self.doubt_clock();
         }
 
         let ages =
@@ -135,6 +140,11 @@ impl Store {
             scrub.advance(self, now_ms, &mut errors);
         }
         errors
+    }
+
+    /// Until maintenance has a clock that is trusted, appends are stored with no time.
+    pub fn doubt_clock(&self) {
+        self.root.dating.doubt_clock();
     }
 
     /// The logs that have changed since their last checkpoint or were put off, and this call's share of the rest, in the
@@ -245,8 +255,8 @@ impl Log {
         self.end_offset() > Offset::ZERO && self.offline_reason().is_none()
     }
 
-    /// Recovery has no clock, so the appends that it found count from the first maintenance.
-    fn date_recovered_segments(&self, now_ms: i64) {
+    /// Appends that have no time count from now: those that recovery found, and those made under a doubted clock.
+    fn date_segments(&self, now_ms: i64) {
         for segment in self.segments.read().iter() {
             let mut state = segment.state.write();
             if state.end.position > 0 {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::StoreOptions;
 use crate::agenda::Agenda;
+use crate::dating::Dating;
 use crate::disk::{DirEntry, Disk};
 use crate::error::{Context, Result, StoreError};
 use crate::layout::SYNC_MARKS;
@@ -23,6 +24,7 @@ pub(crate) struct Root {
     pub(crate) options: StoreOptions,
     pub(crate) sync_marks: SyncMarks,
     pub(crate) set_aside: SetAsideDirs,
+    pub(crate) dating: Dating,
     /// Bytes appended to any log since the last full checkpoint.
     pub(crate) appended_bytes: AtomicU64,
     pub(crate) stopping: AtomicBool,
@@ -48,6 +50,7 @@ impl Root {
         Arc::new(Self {
             sync_marks: SyncMarks::new(pool.file(dir.join(SYNC_MARKS))),
             set_aside: SetAsideDirs::default(),
+            dating: Dating::default(),
             pool,
             disk,
             dir,

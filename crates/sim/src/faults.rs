@@ -47,6 +47,7 @@ impl World {
             let process = self.brokers[victim].process.as_ref();
             let is_back = process.is_some_and(|it| image.is_current(NodeId(victim as i32), it.session.epoch));
             is_back
+                && !self.brokers[victim].fails_next_sync
                 && process.is_some_and(|it| it.store.logs().iter().all(|log| log.offline_reason().is_none()))
                 && self.is_replicated()
         };
@@ -153,7 +154,8 @@ impl World {
                 self.brokers[id].clock.set_error_ms(if self.net.happens(700) { JUMP_MS } else { -JUMP_MS });
                 "jump of the clock"
             }
-            27 => {
+            // The broker reports its logs as damaged, and they are no longer counted on.
+            27 if self.may_destroy(id) => {
                 self.brokers[id].fails_next_sync = true;
                 "failed sync"
             }

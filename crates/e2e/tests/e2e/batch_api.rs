@@ -3,7 +3,6 @@
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_api::v1::*;
 use anabranch_api::{internal, transport};
-use anabranch_client::Client;
 use anabranch_client::routing::outbox;
 use anabranch_record::{BatchBuilder, Compression, ProducerEpoch, ProducerId, ProducerStamp};
 use anabranch_testkit::{Cluster, Node, within_deadline};
@@ -140,7 +139,8 @@ async fn a_coordinators_write_is_refused_below_the_highest_claim_or_at_another_o
 }
 
 #[tokio::test]
-async fn only_a_confirmed_leader_says_that_an_offset_is_past_the_end_and_its_check_holds_up_no_other_cursor() {
+async fn only_a_confirmed_leader_says_that_an_offset_is_past_the_end_and_its_check_holds_up_no_other_cursor()
+{
     let (mut cluster, client) = start_with(cluster().brokers(3), topic(1).replication_factor(3)).await;
     send(&client, 0..2, 1).await;
     client.delete_records(TOPIC, 0, 1).await.unwrap();

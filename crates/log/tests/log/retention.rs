@@ -93,6 +93,25 @@ fn a_producer_is_not_forgotten_by_a_clock_that_is_not_trusted() {
 }
 
 #[test]
+fn nor_for_having_been_dated_by_a_clock_that_was_behind() {
+    for has_jumped_since_maintenance in [false, true] {
+        let store = open(&MemoryDisk::new());
+        let log = log(&store, 0);
+        if has_jumped_since_maintenance {
+            maintain(&store, 8 * DAY_MS);
+        } else {
+            store.doubt_clock();
+        }
+        let batch = || keyed("k", None, stamp(1, 0, 0));
+        append(&log, batch());
+        maintain(&store, 8 * DAY_MS + 3_600_000);
+        assert!(append(&log, batch()).duplicate);
+        maintain(&store, 10 * DAY_MS);
+        assert!(!append(&log, batch()).duplicate);
+    }
+}
+
+#[test]
 fn a_log_keeps_at_least_its_retention_bytes() {
     let store = open(&MemoryDisk::new());
     let size = sized(100).bytes().len() as u64;

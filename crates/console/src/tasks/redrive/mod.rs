@@ -59,8 +59,7 @@ impl Redrive {
     pub async fn run(&self, client: &Client, stop: &CancellationToken) -> Result<Report> {
         let ends = client.list_offsets(&self.topic, &[], OffsetSpec::Latest).await?;
 
-        let builder =
-            Consumer::builder(client).group(&self.group).auto_commit(false);
+        let builder = Consumer::builder(client).group(&self.group).auto_commit(false);
         let builder = builder.start_from(StartFrom::Earliest).stop_at_end(true);
         let (consumer, producer) = if self.dry_run {
             (builder.assign_topic(&self.topic).await?, None)
