@@ -180,6 +180,8 @@ async fn serve_connection(
             .await;
     };
     if *is_cut_off.borrow() {
+        // It is reset, since clients take a plain close before the first answer to mean that they need SASL.
+        let _ = socket.set_zero_linger();
         return;
     }
     let mut is_cut_off = is_cut_off.clone();

@@ -1,7 +1,11 @@
 //! Leaders that lose the metadata service, with or without their peers, while clients still reach them.
 
+use std::io::ErrorKind;
+
 use anabranch_client::{Client, NewTopic};
-use anabranch_testkit::{Cluster, Cut, Held, Node, Party, Wire, eventually};
+use anabranch_testkit::{Cluster, Cut, Held, Node, Party, Wire, eventually, within_deadline};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
 
 use crate::monitoring::{becomes_ready, readiness};
 use crate::operating::{cli, expect_numbers};
@@ -42,7 +46,8 @@ async fn sends_its_clients_away(cut_from: &[Node], cause: &str) {
     let (cluster, client, mut wire) = start().await;
     cut(&cluster, cut_from);
     assert!(wire.is_closed().await);
-    assert!(Wire::connect(&cluster.broker_address(1)).await.is_closed().await);
+    let newcomer = async { TcpStream::connect(cluster.broker_address(1)).await?.read(&mut [0]).await };
+    assert_eq!(within_deadline("a reset", newcomer).await.unwrap_err().kind(), ErrorKind::ConnectionReset);
     assert!(readiness(&cluster, LEADER).await.contains(cause));
     send(&client, 10..20, 1).await;
 
