@@ -216,9 +216,10 @@ impl World {
             leader.filter(|_| !self.metadata.image.topic_config(&topic).compact && self.net.random.bool())
         {
             let end = leader.store.get(id.into()).map_or(0, |log| log.high_watermark().0);
-            let before_offset = Some((end - self.net.random.i64(0..10)).max(0));
-            self.checks.logs.allow_deleting(id, Offset(before_offset.unwrap_or(0)));
-            let trimmed = leader.replicas.trim(TrimRequest { partition: Some(id.into()), before_offset });
+            let before = (end - self.net.random.i64(0..10)).max(0);
+            self.checks.logs.allow_deleting(id, Offset(before));
+            let request = TrimRequest { partition: Some(id.into()), before_offset: Some(before) };
+            let trimmed = leader.replicas.trim(request);
             self.net.note(format_args!("deleting records of {}-{}: {trimmed:?}", topic.name, id.index));
         } else {
             let mut replicas: Vec<_> = (0..self.brokers.len() as i32).collect();

@@ -48,6 +48,11 @@ pub(super) fn amend(draft: &mut Draft, (topic, index): Key, change: impl FnOnce(
             release_keepers(&mut next);
         }
     }
+    if detects_rollbacks && next.leader.is_some() {
+        // These copy from the leader, which may count on them if its metadata is old. They say again where they end
+        // once there is no leader.
+        next.doubtful_replicas.values_mut().for_each(|end| *end = None);
+    }
     if !detects_rollbacks {
         next.unclean_leader_epoch = 0;
     }

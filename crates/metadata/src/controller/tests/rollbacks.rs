@@ -58,6 +58,19 @@ fn after_a_crash_a_replica_waits_for_the_other_one_that_may_lead() {
 }
 
 #[test]
+fn a_doubtful_replica_that_has_had_a_leader_says_again_where_it_ends() {
+    let mut cluster = mirrored();
+    let seen = cluster.image.version;
+    cluster.fence(2);
+    cluster.bring_back(2, seen, end(0, 38));
+    cluster.fence(1);
+    cluster.bring_back(1, seen, end(0, 50));
+    assert_eq!(cluster.roles().0, None);
+    cluster.ask(2, Change::LogEnd(end(0, 57)));
+    assert_eq!(cluster.roles().0, Some(2));
+}
+
+#[test]
 fn an_older_copy_is_not_counted_on_even_if_its_last_epoch_is_the_highest() {
     let mut cluster = replicated(false);
     let old = cluster.image.version;
