@@ -85,7 +85,11 @@ pub(crate) async fn store_versions(
 ) -> Result<()> {
     let mut calls = JoinSet::new();
     loop {
-        let version = images.borrow_and_update().version;
+        // During a restore the broker may have to register again, and must still show how old its directory is.
+        let Ok(version) = images.wait_for(|image| !image.is_restoring()).await.map(|image| image.version)
+        else {
+            return Ok(());
+        };
         let storing = replicas.clone();
         let store = move || {
             let written = file.write(version).or_else(|_| {

@@ -43,7 +43,9 @@ impl Route {
         match usize::try_from(partition).ok().and_then(|index| self.leaders.get(index)) {
             Some(Some(leader)) => Ok(leader),
             Some(None) => {
-                let message = format!("{topic}-{partition} has no leader, because its broker is down");
+                let message = format!(
+                    "{topic}-{partition} has no leader, as when its broker is down; `anabranch cluster` says why"
+                );
                 Err(Error::new(ErrorCode::LeaderNotAvailable, message))
             }
             None => {

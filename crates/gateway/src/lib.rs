@@ -110,7 +110,13 @@ pub async fn start(storage: Storage, config: Config, shutdown: CancellationToken
     let authenticator = access.authentication.is_some().then(|| Authenticator::new(move || images.image()));
     let admission = Admission::new(access.limits, access.tls, authenticator);
     admission.limit_decompression();
-    let gateway = Arc::new(Gateway::new(broker.clone(), admission.clone(), &metadata, &internal_address)?);
+    let gateway = Arc::new(Gateway::new(
+        broker.clone(),
+        admission.clone(),
+        &metadata,
+        &internal_address,
+        access.follows_own_flag,
+    )?);
     running.spawn_until_shutdown(admission.clone().evict_stalled());
     anabranch_service::metrics::include_while(AdmissionSurvey(broker.id(), admission.clone()), &mut running);
 

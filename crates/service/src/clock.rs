@@ -72,7 +72,9 @@ enum Reference {
     Majority {
         offset_ms: i64,
     },
-    NoMajority,
+    NoMajority {
+        last_offset_ms: Option<i64>,
+    },
     /// There is no other clock. `jump` is when this one was first seen at its present, different offset.
     Lone {
         offset_ms: i64,
@@ -106,12 +108,18 @@ impl Clock {
         Moment { wall_ms: self.source.wall_ms(), steady_ms: self.source.steady_ms() }
     }
 
-    /// The time to stamp things with: the wall clock's, or the majority's if that differs.
+    /// The time to stamp things with: the wall clock's, or the majority's if that differs. If nobody can say which is
+    /// right, it is the later of the wall clock's and the last trusted time's, since an early stamp expires too soon.
     pub fn now_ms(&self) -> i64 {
         let now = self.moment();
         match *self.reference.read() {
             Reference::Majority { offset_ms } if !now.agrees_with(offset_ms) => {
                 now.steady_ms.saturating_add(offset_ms)
+            }
+            Reference::Lone { offset_ms, .. } | Reference::NoMajority { last_offset_ms: Some(offset_ms) }
+                if !now.agrees_with(offset_ms) =>
+            {
+                now.wall_ms.max(now.steady_ms.saturating_add(offset_ms))
             }
             _ => now.wall_ms,
         }
@@ -124,7 +132,7 @@ impl Clock {
             Reference::Majority { offset_ms } | Reference::Lone { offset_ms, .. } => {
                 now.agrees_with(offset_ms).then_some(now.wall_ms)
             }
-            Reference::Unknown | Reference::NoMajority => None,
+            Reference::Unknown | Reference::NoMajority { .. } => None,
         }
     }
 
@@ -150,7 +158,9 @@ impl Clock {
             Some(ClockVerdict::SkewMs(skew_ms)) => {
                 Reference::Majority { offset_ms: sent.offset_ms().saturating_sub(skew_ms) }
             }
-            Some(ClockVerdict::ClocksDisagree(_)) => Reference::NoMajority,
+            Some(ClockVerdict::ClocksDisagree(_)) => {
+                Reference::NoMajority { last_offset_ms: reference.last_offset_ms() }
+            }
             Some(ClockVerdict::LoneClock(_)) => reference.alone_at(sent),
             None => *reference,
         };
@@ -178,7 +188,7 @@ impl Clock {
                 "its clock has jumped {}, so it deletes nothing by time for an hour; set the clock right if it is wrong",
                 difference(offset_ms, "forward", "back")
             )),
-            Reference::NoMajority => Some(
+            Reference::NoMajority { .. } => Some(
                 "no majority of the nodes' clocks agrees, so it deletes nothing by time; set the clocks right"
                     .to_owned(),
             ),
@@ -188,10 +198,18 @@ impl Clock {
 }
 
 impl Reference {
+    fn last_offset_ms(self) -> Option<i64> {
+        match self {
+            Self::Unknown => None,
+            Self::Majority { offset_ms } | Self::Lone { offset_ms, .. } => Some(offset_ms),
+            Self::NoMajority { last_offset_ms } => last_offset_ms,
+        }
+    }
+
     fn alone_at(self, now: Moment) -> Self {
         let believed = Self::Lone { offset_ms: now.offset_ms(), jump: None };
         let (offset_ms, jump) = match self {
-            Self::Unknown | Self::NoMajority => return believed,
+            Self::Unknown | Self::NoMajority { .. } => return believed,
             Self::Majority { offset_ms } => (offset_ms, None),
             Self::Lone { offset_ms, jump } => (offset_ms, jump),
         };
@@ -265,6 +283,19 @@ mod tests {
         assert_eq!((clock.trusted_now_ms(), clock.now_ms()), (None, 100 * DAY_MS));
         dial.error_ms.store(0, Relaxed);
         assert_eq!(clock.trusted_now_ms(), Some(100 * DAY_MS));
+    }
+
+    #[test]
+    fn nothing_is_stamped_by_a_clock_that_has_jumped_back() {
+        for (before, after) in
+            [(LONE, LONE), (Some(ClockVerdict::SkewMs(0)), Some(ClockVerdict::ClocksDisagree(true)))]
+        {
+            let (clock, dial) = clock();
+            beat(&clock, before);
+            dial.error_ms.store(-8 * DAY_MS, Relaxed);
+            beat(&clock, after);
+            assert_eq!((clock.trusted_now_ms(), clock.now_ms()), (None, 100 * DAY_MS));
+        }
     }
 
     #[test]

@@ -57,6 +57,8 @@ pub struct Replicas {
     space: Space,
     /// The brokers that refuse writes for lack of space, as of the last heartbeat.
     full_disks: Mutex<Vec<NodeId>>,
+    /// What health says of the logs that were offline at the last tick.
+    offline_logs: Mutex<Vec<String>>,
     stored_versions: Mutex<StoredVersions>,
     partitions: RwLock<BTreeMap<PartitionId, Arc<Partition>>>,
     /// Held across a change of roles.
@@ -102,6 +104,7 @@ impl Replicas {
             contact: Arc::new(Contact::new(clock.clone())),
             clock,
             full_disks: Mutex::default(),
+            offline_logs: Mutex::default(),
             stored_versions: Mutex::new(StoredVersions { durable: stored_version, ..Default::default() }),
             partitions: RwLock::default(),
             session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true }),

@@ -13,6 +13,8 @@ use crate::inbox::Wakers;
 use crate::leader::{Proposal, Rules};
 use crate::partition::{Leader, Partition, PartitionId, log_end};
 
+const MAX_OFFLINE_LOGS_NAMED: usize = 10;
+
 impl Replicas {
     pub(crate) fn move_bytes_per_tick(&self) -> i64 {
         let bytes = self.image().cluster_settings().move_bytes_per_second as f64 * TICK.as_secs_f64();
@@ -27,8 +29,12 @@ impl Replicas {
         let mut wakers = Wakers::default();
         let per_tick = self.move_bytes_per_tick();
         let _ = self.move_credit_bytes.fetch_update(Relaxed, Relaxed, |left| Some(left.min(0) + per_tick));
+        let mut offline_logs = Vec::new();
         for partition in &partitions {
             if let Some(reason) = partition.log.offline_reason() {
+                if offline_logs.len() < MAX_OFFLINE_LOGS_NAMED {
+                    offline_logs.push(format!("its log of {partition} is offline: {reason}"));
+                }
                 if !partition.failure_logged.swap(true, Relaxed) {
                     tracing::error!("{partition} is offline: {reason}");
                 }
@@ -39,6 +45,7 @@ impl Replicas {
             }
             partition.tick(&mut wakers);
         }
+        *self.offline_logs.lock() = offline_logs;
         self.age_lanes();
         self.review_all(&partitions)
     }

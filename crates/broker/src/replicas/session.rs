@@ -54,6 +54,7 @@ impl Holder for Replicas {
         let problem = self.space.problem();
         request.disk_is_full = problem.is_some();
         request.problems.extend(problem);
+        request.problems.extend_from_slice(&self.offline_logs.lock());
     }
 
     fn hear(&self, sent_ms: i64, response: &HeartbeatResponse) {

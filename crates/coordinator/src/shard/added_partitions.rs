@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::TopicId;
 use anabranch_api::internal::StoredOffset;
 use anabranch_api::v1::{CommittedOffset, TopicPartitions};
+use anabranch_service::Image;
 
 use super::group::Group;
 use super::{Edit, Shard};
@@ -17,6 +18,15 @@ use crate::store::Change;
 impl Group {
     pub(super) fn is_added_later(&self, partition: Partition) -> bool {
         self.baselines.get(&partition.topic).is_some_and(|baseline| partition.index >= *baseline)
+    }
+
+    /// The added partitions that have no committed offset, and so will be read from their start.
+    pub(super) fn unread_added_partitions(&self, image: &Image) -> impl Iterator<Item = Partition> {
+        let added = self.baselines.iter().flat_map(|(&topic, &baseline)| {
+            let count = image.topics.get(&topic).map_or(0, |topic| topic.partition_count() as i32);
+            (baseline..count).map(move |index| Partition { topic, index })
+        });
+        added.filter(|partition| !self.offsets.contains_key(partition))
     }
 }
 

@@ -114,7 +114,10 @@ impl Edit<'_> {
             let partitions = match reset.partitions.as_ref().filter(|asked| !asked.topic.is_empty()) {
                 Some(asked) => self.partitions_of(asked)?,
                 None if self.group.info.is_none() => return Err(unknown_group(self.name)),
-                None => self.group.offsets.keys().copied().collect(),
+                None => {
+                    let unread = self.group.unread_added_partitions(&self.world.image);
+                    self.group.offsets.keys().copied().chain(unread).collect()
+                }
             };
             count += partitions.len().max(1);
             check_write(self.name, count, 0)?;

@@ -96,6 +96,11 @@ impl Shard {
             _ => (group.classic_members(now), group.settled_protocol().unwrap_or_default()),
         };
         let owners = owners(&members, image);
+        // With no member to read them, nothing else would show their lag.
+        let waiting: BTreeSet<_> = group
+            .unread_added_partitions(image)
+            .filter(|partition| !owners.contains_key(partition))
+            .collect();
         let row = |partition: &Partition| {
             let stored = group.offsets.get(partition);
             let topic = image.topics.get(&partition.topic)?;
@@ -103,7 +108,9 @@ impl Shard {
                 topic: topic.name.clone(),
                 lane: topic.view.is_some(),
                 partition: partition.index,
-                committed_offset: stored.map(|stored| stored.offset),
+                committed_offset: stored
+                    .map(|stored| stored.offset)
+                    .or(waiting.contains(partition).then_some(0)),
                 committed_leader_epoch: stored.and_then(|stored| stored.leader_epoch),
                 member_id: owners.get(partition).copied().unwrap_or_default().to_owned(),
                 since_last_commit_ms: stored.map(|stored| now.since(stored.time_ms)),
@@ -111,7 +118,7 @@ impl Shard {
             };
             Some((lag, *partition))
         };
-        let partitions: BTreeSet<_> = group.offsets.keys().chain(owners.keys()).collect();
+        let partitions: BTreeSet<_> = group.offsets.keys().chain(owners.keys()).chain(&waiting).collect();
         let mut rows: Vec<_> = partitions.into_iter().filter_map(row).collect();
         rows.sort_by(|(a, _), (b, _)| a.topic.cmp(&b.topic));
         let (rows, partitions) = rows.into_iter().unzip();

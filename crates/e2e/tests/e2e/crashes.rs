@@ -2,7 +2,7 @@
 
 use anabranch_client::ErrorCode;
 use anabranch_consumer::{Consumer, StartFrom};
-use anabranch_testkit::Node;
+use anabranch_testkit::{Node, eventually};
 
 use crate::support::*;
 
@@ -30,4 +30,6 @@ async fn a_damaged_segment_takes_its_partition_offline_by_name_and_no_other() {
         "{error}"
     );
     assert_eq!(sorted_numbers(&drain(reader().assign(partition(1)).await.unwrap()).await), [1, 3, 5, 7, 9]);
+    let problems = async || client.cluster_status().await.unwrap().problems.concat();
+    eventually("health to name the file", problems, |text| text.contains(&*segment.to_string_lossy())).await;
 }

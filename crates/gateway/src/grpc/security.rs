@@ -4,6 +4,8 @@ use anabranch_api::internal::UserEdit;
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::v1::security_service_server::SecurityService;
 use anabranch_api::v1::*;
+use anabranch_api::{Error, ErrorCode};
+use anabranch_service::security::{Operation, Resource};
 use tonic::{Request, Response, Status};
 
 use super::{Api, split};
@@ -80,6 +82,11 @@ impl SecurityService for Api {
         request: Request<SetAuthenticationRequest>,
     ) -> Answer<SetAuthenticationResponse> {
         let (caller, request) = split(request);
+        if self.gateway.follows_own_flag {
+            self.gateway.authorize(&caller, Operation::Alter, Resource::Cluster)?;
+            let message = "`anabranch dev` follows its own flag; restart it with or without --auth";
+            return Err(Error::new(ErrorCode::ChangeRefused, message).into());
+        }
         self.gateway.alter(&caller, Alteration::SetAuthentication(request)).await?;
         Ok(Response::new(SetAuthenticationResponse {}))
     }

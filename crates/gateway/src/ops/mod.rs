@@ -64,6 +64,8 @@ impl Network {
 pub struct Gateway {
     broker: Broker,
     pub(crate) admission: Arc<Admission>,
+    /// It is part of `dev`, whose `--auth` the cluster has no say in.
+    pub(crate) follows_own_flag: bool,
     buckets: Buckets,
     /// How many produce streams are open.
     pub(crate) producing: AtomicUsize,
@@ -85,8 +87,10 @@ impl Gateway {
         admission: Arc<Admission>,
         metadata: &[String],
         internal_address: &str,
+        follows_own_flag: bool,
     ) -> Result<Self> {
         Ok(Self {
+            follows_own_flag,
             broker,
             admission,
             buckets: Buckets::default(),

@@ -178,7 +178,13 @@ fn note_damage(partition: &mut Partition, id: NodeId) {
     }
 }
 
-fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, holding: Option<&Holding>) {
+fn come_back(
+    partition: &mut Partition,
+    id: NodeId,
+    loss: Loss,
+    holding: Option<&Holding>,
+    is_restoring: bool,
+) {
     let end = holding.and_then(|holding| holding.end).map_or((-1, 0), |end| (end.last_epoch, end.offset));
     // After a restore the logs may be ahead of the metadata.
     partition.leader_epoch = partition.leader_epoch.max(if partition.leader.is_none() { end.0 } else { 0 });
@@ -199,8 +205,10 @@ fn come_back(partition: &mut Partition, id: NodeId, loss: Loss, holding: Option<
     if is_gone {
         note_damage(partition, id);
     }
-    if loss == Loss::RolledBack {
-        rollbacks::note_older_copy(partition, id, end);
+    match loss {
+        Loss::RolledBack if is_restoring => rollbacks::note_older_copy_in_restore(partition, id),
+        Loss::RolledBack => rollbacks::note_older_copy(partition, id, end),
+        _ => {}
     }
 }
 
@@ -220,9 +228,10 @@ impl Controller {
         loss: Loss,
         holdings: &BTreeMap<Key, &Holding>,
     ) {
+        let is_restoring = draft.image().is_restoring();
         for key in self.holdings.of(id) {
             amend(draft, key, |partition| {
-                come_back(partition, id, loss, holdings.get(&key).copied());
+                come_back(partition, id, loss, holdings.get(&key).copied(), is_restoring);
                 false
             });
         }

@@ -56,7 +56,7 @@ impl Controller {
         self.auth_flags.admit(draft.image(), id, draft.version(), request.authenticates)?;
         let known = member.find(draft.image());
         let loss = match known {
-            Some(known) => assess_loss(draft.image(), known, &request, details)?,
+            Some(known) => assess_loss(known, &request, details)?,
             None => Loss::Unknown,
         };
         let epoch = draft.version();
@@ -167,16 +167,11 @@ impl Controller {
 }
 
 /// What a node that the cluster knows may have lost since its last session.
-fn assess_loss(
-    image: &Image,
-    known: &Node,
-    request: &RegisterRequest,
-    details: &NodeDetails,
-) -> Result<Loss> {
+fn assess_loss(known: &Node, request: &RegisterRequest, details: &NodeDetails) -> Result<Loss> {
     if directory(known) != details.directory_id {
         return Ok(Loss::Anything);
     }
-    if !rollbacks::is_older_copy(image, known, request) {
+    if !rollbacks::is_older_copy(known, request) {
         return Ok(if known.epoch == request.intact_since_epoch { Loss::Nothing } else { Loss::Unknown });
     }
     if incarnation(known) == details.incarnation {

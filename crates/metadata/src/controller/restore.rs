@@ -126,6 +126,7 @@ fn load_topic(draft: &mut Draft, saved: &Topic, jump: EpochJump) {
             replicas: old.replicas.clone(),
             before_restore: known.map(before_restore),
             unclean_leader_epoch: known.map_or(0, |known| known.unclean_leader_epoch),
+            rolled_back_replica: known.and_then(|known| known.rolled_back_replica),
             doubtful_replicas: old.replicas.iter().map(|id| (*id, None)).collect(),
             adding_replicas: old.removing_replicas.clone(),
             leader_epoch: jump.past(old.leader_epoch, given.map(|given| given.leader_epoch)),
@@ -220,6 +221,7 @@ pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
         )));
     }
     report.note(describe_source(image.restore_source()));
+    note_older_copies(&image, report);
     draft.push(Kind::Cluster(ClusterInfo { restoring_since: 0, restore_source: None, ..cluster }));
     for topic in image.topic_ids.values().map(|id| &image.topics[id]) {
         for (index, before) in topic.indexed().filter(|(_, partition)| is_restored(partition)) {
@@ -234,6 +236,19 @@ pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn note_older_copies(image: &Image, report: &mut Report) {
+    let mut counts = BTreeMap::<NodeId, usize>::new();
+    for partition in image.topics.values().flat_map(|topic| topic.partitions.iter()) {
+        partition.rolled_back_replica.into_iter().for_each(|id| *counts.entry(id).or_default() += 1);
+    }
+    for (id, count) in counts {
+        report.note(format!(
+            "Broker {id} has come back from an older copy. Partitions that had no other whole replica: {count}. They \
+             stay offline until you decide; `anabranch cluster` lists them."
+        ));
+    }
 }
 
 fn describe_source(source: Option<&RestoreSource>) -> String {

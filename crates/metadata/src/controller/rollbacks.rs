@@ -3,16 +3,14 @@
 use anabranch_api::NodeId;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{LogEnd, Node, RegisterRequest};
-use anabranch_service::Image;
 use anabranch_service::image::Partition;
 
 use super::Draft;
 use super::leaders::{amend, disown};
 
-/// Whether a broker's directory has seen less of the metadata than it once had. During a restore no log is trusted
-/// in any case.
-pub(super) fn is_older_copy(image: &Image, known: &Node, request: &RegisterRequest) -> bool {
-    !image.is_restoring() && request.stored_version.is_some_and(|stored| stored < known.stored_version)
+/// Whether a broker's directory has seen less of the metadata than it once had.
+pub(super) fn is_older_copy(known: &Node, request: &RegisterRequest) -> bool {
+    request.stored_version.is_some_and(|stored| stored < known.stored_version)
 }
 
 /// Remembers how much a broker's directory has seen: once in each session, and along with any change that the broker
@@ -39,6 +37,15 @@ pub(super) fn note_older_copy(partition: &mut Partition, id: NodeId, end: (i32, 
     } else if partition.rolled_back_replica.is_none() {
         disown(partition, id);
     }
+}
+
+/// The same during a restore. It stays a candidate, since the restored metadata may be wrong about the others.
+pub(super) fn note_older_copy_in_restore(partition: &mut Partition, id: NodeId) {
+    let Some(before) = &mut partition.before_restore else { return };
+    if before.keepers == [id.0] {
+        partition.rolled_back_replica = Some(id);
+    }
+    before.keepers.retain(|keeper| *keeper != id.0);
 }
 
 /// A follower has committed records that its leader lacks.

@@ -114,8 +114,8 @@ impl Vetting {
             let reason = format!(
                 "the metadata service has gone back: {node} has seen version {}, which it lacks. If its directory was \
                  put back from an older copy, give each metadata node an empty one and run `anabranch cluster restore` \
-                 with the file {COPY_FILE_NAME} of a broker. If the whole cluster was put back on purpose, put {node} \
-                 back too, and restart the metadata nodes",
+                 with the file {COPY_FILE_NAME} of a broker. If the whole cluster was put back on purpose, put back \
+                 every broker too, restart the coordinators, and then restart the metadata nodes",
                 seen.version
             );
             tracing::error!("{reason}");
@@ -139,7 +139,8 @@ impl Sighting {
     fn explain(&self) -> String {
         format!(
             "{} has seen version {} of the metadata, and this metadata node waits for a peer that has it; start the \
-             others, or if none has it, restore with `anabranch cluster restore`",
+             others, or if none has it, restore with `anabranch cluster restore`. If the whole cluster was put back on \
+             purpose, put back every broker too, restart the coordinators, and then restart the metadata nodes",
             self.node, self.version
         )
     }

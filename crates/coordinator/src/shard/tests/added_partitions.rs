@@ -1,11 +1,13 @@
 //! Where Kafka's clients are told to start in a partition that was added under their group.
 
 use anabranch_api::internal::JoinClassicResponse;
-use anabranch_api::v1::{DeleteOffsetsRequest, TopicPartitions};
+use anabranch_api::v1::offset_reset::Target;
+use anabranch_api::v1::{DeleteOffsetsRequest, OffsetReset, ResetOffsetsRequest, TopicPartitions};
 use bytes::Bytes;
 
 use super::classic::request;
 use super::*;
+use crate::shard::ResetPlan;
 
 impl Rig {
     /// The partitions of `t` that a Kafka client is told to read from the start.
@@ -56,6 +58,20 @@ fn a_classic_group_that_empties_without_a_commit_no_longer_reads_the_topic() {
     rig.leave_classic(&member.member_id);
     rig.put_topic("t", 2);
     assert_eq!(rig.added(), [0; 0]);
+}
+
+#[test]
+fn a_partition_that_was_added_under_an_empty_group_is_described_and_reset_with_the_rest() {
+    let mut rig = Rig::new(&[("t", 1)]);
+    rig.commit(commit("", 0, "t", 0, 7)).unwrap();
+    rig.put_topic("t", 2);
+    let offsets: Vec<_> = rig.describe().partitions.iter().map(|row| row.committed_offset).collect();
+    assert_eq!(offsets, [Some(7), Some(0)]);
+
+    let resets = vec![OffsetReset { partitions: None, target: Some(Target::Offset(0)) }];
+    let request = ResetOffsetsRequest { group: GROUP.into(), resets, ..Default::default() };
+    let plan = rig.with(|shard, now| shard.plan_reset(&request, now)).unwrap();
+    assert!(matches!(plan, ResetPlan::Inspect(partitions) if partitions.len() == 2));
 }
 
 #[test]

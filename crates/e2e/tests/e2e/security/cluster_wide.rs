@@ -43,5 +43,8 @@ async fn dev_follows_its_own_flag() {
 
     let mut open = dev(dir.path(), &[]);
     let client = Client::builder(ready_field(&mut open, "clients").await).connect_timeout(DEADLINE);
-    assert!(!client.connect().await.unwrap().describe_caller().await.unwrap().authenticated);
+    let client = client.connect().await.unwrap();
+    assert!(!client.describe_caller().await.unwrap().authenticated);
+    let refusal = client.set_authentication_required(true).await.unwrap_err();
+    assert!(refusal.message().contains("follows its own flag"), "{refusal}");
 }

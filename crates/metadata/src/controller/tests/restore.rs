@@ -1,7 +1,7 @@
 //! Founding a cluster from a backup.
 
 use anabranch_api::internal::operate_request::Operation;
-use anabranch_api::internal::{Holding, LogEnd, PartitionKey, UserEdit, Verifier};
+use anabranch_api::internal::{Holding, LogEnd, Node, PartitionKey, UserEdit, Verifier};
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::v1::{AddPartitionsRequest, AlterConfigsRequest, ConfigResource, ElectionType};
 
@@ -146,6 +146,32 @@ fn no_user_or_config_changes_while_a_newer_copy_could_undo_that() {
         cluster.report(broker.0, &[]);
     }
     cluster.alter(Request::EditUser(deletion())).unwrap();
+}
+
+#[test]
+fn a_partition_whose_whole_replicas_are_all_older_copies_waits_for_an_operator() {
+    for older in [&[1, 2][..], &[1, 2, 3]] {
+        let mut backup = replicated(false).image;
+        for id in (1..=4).map(NodeId) {
+            let broker = Node { stored_version: 5, ..Node::clone(&backup.brokers[&id]) };
+            backup.brokers.insert(id, broker.into());
+        }
+        let mut cluster = restored(&backup, 0);
+        for id in 1..=4 {
+            let stored_version = Some(if older.contains(&id) { 4 } else { 5 });
+            cluster
+                .register(RegisterRequest {
+                    stored_version,
+                    ..registration(Role::Broker, Some(id), "restored")
+                })
+                .unwrap();
+        }
+        let notes = cluster.operate(finish()).unwrap().notes.concat();
+        let all_are_older = older.len() == 3;
+        assert_eq!(notes.contains("Broker 3 has come back from an older copy"), all_are_older, "{notes}");
+        assert_eq!(cluster.roles().0.is_none(), all_are_older);
+        assert_eq!(restored(&cluster.image, 0).partition().rolled_back_replica.is_some(), all_are_older);
+    }
 }
 
 #[test]
