@@ -113,8 +113,23 @@ mod tests {
     /// After a change to the simulator, a long run prints the first seed that reaches each case.
     #[test]
     fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
-        for (seed, case) in [(1, Case::LeaderClockAhead)] {
-            assert!(run(seed, false, true).reached.contains(case), "seed {seed} no longer reaches {case:?}");
+        let pinned: [(u64, &[Case]); 10] = [
+            (0, &[Case::ReplicaMovedBack, Case::ProducersWithoutRecords, Case::KeeperReleased]),
+            (2, &[Case::SyncFailed]),
+            (3, &[Case::ElectionHandedOver]),
+            (4, &[Case::RunningSnapshotCountedOn, Case::LeaderClockAhead]),
+            (5, &[Case::EmptyFollowerInSync]),
+            (7, &[Case::LastEpochDamaged, Case::LeaderConfirmedByPeers]),
+            (13, &[Case::FullLeaderHandedOver]),
+            (16, &[Case::OlderCopyCountedOn]),
+            (53, &[Case::ReplacedLeaderStopped]),
+            (4645, &[Case::CutAfterCleanStop]),
+        ];
+        for (seed, cases) in pinned {
+            let reached = run(seed, false, true).reached;
+            for &case in cases {
+                assert!(reached.contains(case), "seed {seed} no longer reaches {case:?}");
+            }
         }
     }
 
