@@ -265,15 +265,14 @@ impl Node {
             return Error::new(ErrorCode::NotMetadataLeader, reason);
         }
         let id = self.member.node_id;
-        let message = match self.raft.server_metrics().borrow_watched().current_leader {
+        let mut message = match self.raft.server_metrics().borrow_watched().current_leader {
             Some(leader) if leader != id => format!("metadata node {id} is not the leader; node {leader} is"),
-            _ => match self.vetting.behind() {
-                Some(reason) => {
-                    format!("metadata node {id} knows of no leader that has a majority: {reason}")
-                }
-                None => format!("metadata node {id} knows of no leader that has a majority"),
-            },
+            _ => format!("metadata node {id} knows of no leader that has a majority"),
         };
+        // The leader that it names may be only the one that it followed before it stopped.
+        if let Some(reason) = self.vetting.behind() {
+            message = format!("{message}; {reason}");
+        }
         Error::new(ErrorCode::NotMetadataLeader, message)
     }
 
