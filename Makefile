@@ -43,7 +43,7 @@ DOCKER_WRAPPER ?=
 DEPLOY_TESTS ?=
 DEPLOY := --locked --workspace --features anabranch-e2e/deploy --test deploy
 KUBERNETES_VERSION := 1.34
-PUBLISHED := $(addprefix --package anabranch-,record api client producer consumer)
+PUBLISHED := $(addprefix --package anabranch-,record api transport client producer consumer)
 
 # Selecting the workspace, not the one package, gives dependencies the features that they have in `make test`,
 # so they are compiled once.

@@ -3,16 +3,9 @@
 //! Most programs want `anabranch-producer`, `anabranch-consumer` or `anabranch-client` instead.
 //! Generated messages are `#[non_exhaustive]`, since they gain fields; build them with [`message!`].
 
-#[doc(hidden)]
-pub mod bulk;
 mod error;
 mod id;
-mod recheck;
 mod secrets;
-#[doc(hidden)]
-pub mod tls;
-#[doc(hidden)]
-pub mod transport;
 
 pub use error::{Error, Result};
 pub use id::{NodeId, TopicId};

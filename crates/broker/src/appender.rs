@@ -6,22 +6,26 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_record::{BatchHeader, Compression, Limits, Offset, ValidBatch, validate};
-use anabranch_service::admission::Lease;
-use anabranch_service::config::TopicConfig;
+use anabranch_cluster::PartitionId;
+use anabranch_cluster::config::TopicConfig;
+use anabranch_record::{
+    BatchHeader, Compression, Limits, MAX_EXPANDED_BATCH_BYTES, Offset, ValidBatch, validate,
+};
 use bytes::Bytes;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::task::block_in_place;
 
 use crate::inbox::{Inbox, Wakers};
-use crate::partition::{Leading, Partition, PartitionId};
+use crate::partition::{Leading, Partition};
 use crate::refused_batches::SequencedBatch;
 use crate::{Permit, Replicas, errors};
 
 /// One connection may name this many partitions, whether they exist or not.
 const MAX_PARTITIONS: usize = 250_000;
+
+/// Whatever counts the memory of some batches. It is dropped when the last of them is answered.
+pub type Lease = Arc<dyn std::any::Any + Send + Sync>;
 
 /// When an append is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +77,7 @@ pub(crate) struct Reply {
     bytes: usize,
     since: Instant,
     sequenced: Option<SequencedBatch>,
-    _lease: Option<Arc<Lease>>,
+    _lease: Option<Lease>,
 }
 
 impl Reply {
@@ -180,7 +184,7 @@ impl Appender {
 
     fn check_and_queue(&mut self, appends: Vec<Append>) -> Result<()> {
         let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), self.replicas.clock.now_ms());
-        let (since, lease) = (Instant::now(), self.lease.take().map(Arc::new));
+        let (since, lease) = (Instant::now(), self.lease.take());
         for Append { id, partition, round, acks, batch, writer_epoch, permit } in appends {
             let sequenced = SequencedBatch::new(&self.replicas.refused_batches, partition, &batch);
             let reply =

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use anabranch_api::internal::Role;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_cluster::Image;
 use anabranch_log::{Cut, RealDisk, Store, StoreOptions};
-use anabranch_service::{
-    DataDir, Holder, Image, Membership, MetadataClient, Registration, Reserve, Running, StoredVersion,
+use anabranch_server::{
+    DataDir, Holder, Membership, MetadataClient, Registration, Reserve, Running, StoredVersion,
 };
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;

@@ -10,11 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::ConfirmLeadershipResponse;
+use anabranch_cluster::PartitionId;
 use anabranch_record::LeaderEpoch;
-use anabranch_service::clock::Clock;
+use anabranch_server::clock::Clock;
 use parking_lot::RwLock;
-
-use crate::PartitionId;
 
 /// A session ends after six heartbeats are missed, so an answer counts for less than that.
 const LEASE_HEARTBEATS: i64 = 5;

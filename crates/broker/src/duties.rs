@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anabranch_api::Result;
 use anabranch_api::internal::ProposeRequest;
-use anabranch_service::{Image, Membership, MetadataClient, StoredVersion};
+use anabranch_cluster::Image;
+use anabranch_server::{Membership, MetadataClient, StoredVersion};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 

@@ -5,13 +5,14 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use anabranch_api::Result;
+use anabranch_cluster::PartitionId;
 use anabranch_log::{Extent, Fresh};
 use anabranch_record::{LeaderEpoch, Offset, ProducerId};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
 use crate::lanes::{Effort, Ends, Halt, Readable, Rest};
-use crate::partition::{PartitionId, next_watcher_id};
+use crate::partition::next_watcher_id;
 use crate::{Broker, Isolation, errors};
 
 /// How much of the log a fetch decodes for its lanes before it looks at the time.

@@ -6,12 +6,13 @@ use anabranch_api::internal::inspection::Find;
 use anabranch_api::internal::{EpochEnd, FoundRecord, Inspected, Inspection};
 use anabranch_api::v1::ProducerState;
 use anabranch_api::{Error, Result, message};
+use anabranch_cluster::PartitionId;
 use anabranch_log::{Log, ProducerStatus};
 use anabranch_record::{LeaderEpoch, Offset};
 
 use crate::errors::{self, blocking};
 use crate::lanes::{Effort, Readable, count_repeats};
-use crate::partition::{Leading, PartitionId};
+use crate::partition::Leading;
 use crate::{Broker, Isolation, Replicas, backlog};
 
 /// How much of the log one request may decode for lanes. What it learns is kept, so the next one gets further.

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{ConfirmLeadershipRequest, ConfirmLeadershipResponse, Role};
-use anabranch_api::{NodeId, Result, sized};
-use anabranch_service::Peers;
+use anabranch_api::{NodeId, Result};
+use anabranch_server::Peers;
+use anabranch_transport::sized;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;

@@ -33,12 +33,12 @@ mod threads;
 mod transactions;
 
 pub use anabranch_log::{Extent, Standing};
-pub use appender::{Acks, Append, AppendOutcome, Appender, Stored};
+pub use appender::{Acks, Append, AppendOutcome, Appender, Lease, Stored};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, MAX_OPEN_FILES, Storage};
 pub use fetch::{Fetch, Gathered, Piece, Wanted};
 pub use inspect::Usage;
 pub use lanes::Rest;
-pub use partition::PartitionId;
+pub use partition::{log_id, partition_of};
 pub use reader::{Chunk, Cursor, Fetched, Reader};
 pub use replicas::{Replicas, Setup, TICK};
 pub use replication::{Feed, Follow, ReplicationServer};

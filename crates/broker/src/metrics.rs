@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use anabranch_api::Error;
 use anabranch_record::ValidBatch;
-use anabranch_service::Running;
-use anabranch_service::metrics::{self, Labels, Latency, Scrape, Survey, Surveying};
+use anabranch_server::Running;
+use anabranch_server::metrics::{self, Labels, Latency, Scrape, Survey, Surveying};
 use parking_lot::Mutex;
 
 use crate::Broker;

@@ -5,12 +5,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 
-use anabranch_api::internal::{LogEnd, PartitionKey};
+use anabranch_api::internal::LogEnd;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use anabranch_cluster::config::TopicConfig;
+use anabranch_cluster::{PartitionId, image};
 use anabranch_log::{Appended, Log, LogId};
 use anabranch_record::{LeaderEpoch, Offset};
-use anabranch_service::config::TopicConfig;
-use anabranch_service::image;
 use parking_lot::Mutex;
 
 use crate::Isolation;
@@ -19,39 +19,13 @@ use crate::contact::Contact;
 use crate::inbox::{Inbox, Wakers};
 use crate::leader::{self, Progress, Terms};
 
-/// A partition of a topic, by the topic's id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PartitionId {
-    pub topic: TopicId,
-    pub index: i32,
+/// The name under which a partition's log is stored.
+pub fn log_id(id: PartitionId) -> LogId {
+    LogId { topic: id.topic.0, partition: id.index as u32 }
 }
 
-impl From<PartitionId> for LogId {
-    fn from(id: PartitionId) -> Self {
-        Self { topic: id.topic.0, partition: id.index as u32 }
-    }
-}
-
-impl From<LogId> for PartitionId {
-    fn from(id: LogId) -> Self {
-        Self { topic: TopicId(id.topic), index: id.partition as i32 }
-    }
-}
-
-impl From<PartitionId> for PartitionKey {
-    fn from(id: PartitionId) -> Self {
-        Self { topic_id: id.topic.to_bytes(), partition: id.index }
-    }
-}
-
-impl TryFrom<Option<PartitionKey>> for PartitionId {
-    type Error = Error;
-
-    fn try_from(key: Option<PartitionKey>) -> Result<Self> {
-        let key =
-            key.ok_or_else(|| Error::new(ErrorCode::InvalidRequest, "the request names no partition"))?;
-        Ok(Self { topic: TopicId::try_from(&key.topic_id)?, index: key.partition })
-    }
+pub fn partition_of(log: LogId) -> PartitionId {
+    PartitionId::new(TopicId(log.topic), log.partition as i32)
 }
 
 pub(crate) fn log_end(log: &Log) -> LogEnd {

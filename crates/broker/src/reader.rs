@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::PartitionId;
 use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
 use crate::inbox::Inbox;
 use crate::lanes::{Effort, Ends, Readable, Rest};
-use crate::partition::{Leading, PartitionId, next_watcher_id};
+use crate::partition::{Leading, next_watcher_id};
 use crate::{Isolation, Replicas, errors};
 
 const MAX_CURSORS: usize = 250_000;

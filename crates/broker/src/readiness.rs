@@ -1,7 +1,7 @@
 //! Whether a broker has caught up, so that the next one may be restarted.
 
 use anabranch_api::NodeId;
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 use parking_lot::Mutex;
 
 /// A broker is ready from the moment in each session at which it is in sync wherever it can be. It then stays so,
@@ -48,7 +48,7 @@ mod tests {
 
     use anabranch_api::TopicId;
     use anabranch_api::internal::Node;
-    use anabranch_service::image::{Partition, Topic};
+    use anabranch_cluster::image::{Partition, Topic};
 
     use super::*;
 

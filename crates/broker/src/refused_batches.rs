@@ -13,12 +13,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::{Image, PartitionId, names};
 use anabranch_record::{BatchHeader, ProducerEpoch, ProducerId, ProducerStamp};
-use anabranch_service::{Image, names};
 use parking_lot::Mutex;
 
 use crate::partition::Partition;
-use crate::{Broker, PartitionId, Replicas};
+use crate::{Broker, Replicas};
 
 /// How long a refusal is remembered after the last try of its batch.
 const EXPIRY: Duration = Duration::from_secs(300);

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use anabranch_api::Result;
 use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
 use anabranch_api::internal::{
     AppendRequest, AppendResponse, ConfirmLeadershipRequest, ConfirmLeadershipResponse, InspectRequest,
     InspectResponse, ReadRequest, ReadResponse, TrimRequest, TrimResponse, WriteMarkersRequest,
     WriteMarkersResponse,
 };
-use anabranch_api::{Result, sized};
 use anabranch_log::ReadError;
 use anabranch_record::{Offset, TransactionNumber};
+use anabranch_transport::sized;
 use tonic::{Request, Response, Status};
 
 use crate::errors::{self, blocking};

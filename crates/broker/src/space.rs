@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_log::Store;
-use anabranch_service::Reserve;
+use anabranch_server::Reserve;
 use parking_lot::Mutex;
 
 /// The disk is measured again after this much has been written.

@@ -7,11 +7,12 @@ use std::future::poll_fn;
 
 use anabranch_api::internal::{TransactionMarker, WriteMarkersRequest, WriteMarkersResponse};
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::PartitionId;
 use anabranch_log::Standing;
 use anabranch_record::{BatchHeader, Marker, ProducerEpoch, ProducerId, TransactionNumber};
 
 use crate::partition::Partition;
-use crate::{Appender, Broker, PartitionId};
+use crate::{Appender, Broker};
 
 /// Which records of transactions a reader gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

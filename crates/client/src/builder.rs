@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anabranch_api::tls::Connector;
-use anabranch_api::transport::{self, CLIENT_ID_HEADER};
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_transport::CLIENT_ID_HEADER;
+use anabranch_transport::tls::Connector;
 use base64::prelude::*;
 use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 
@@ -132,14 +132,14 @@ impl ClientBuilder {
         if seeds.is_empty() {
             return Err(invalid("the list of bootstrap servers is empty".to_owned()));
         }
-        seeds.iter().try_for_each(|seed| transport::endpoint(seed).map(drop))?;
+        seeds.iter().try_for_each(|seed| anabranch_transport::endpoint(seed).map(drop))?;
 
         let label = self.client_id.as_bytes().try_into();
         let label = label
             .map_err(|_| invalid(format!("the client id {:?} has a control character", self.client_id)))?;
         let mut headers = MetadataMap::new();
         headers.insert(CLIENT_ID_HEADER, label);
-        let services = transport::SERVICE_TLS.get().filter(|_| self.is_between_services).cloned();
+        let services = anabranch_transport::SERVICE_TLS.get().filter(|_| self.is_between_services).cloned();
         let tls = self.tls.as_ref().map(Tls::connector).transpose()?.or(services);
         let scram = self.scram.filter(|_| tls.is_none());
         if let Some(authorization) = self.authorization.filter(|_| scram.is_none()) {

@@ -2,7 +2,8 @@
 
 use anabranch_api::v1::cluster_service_client::ClusterServiceClient;
 use anabranch_api::v1::{self, ElectionType};
-use anabranch_api::{Error, ErrorCode, Result, message, sized};
+use anabranch_api::{Error, ErrorCode, Result, message};
+use anabranch_transport::sized;
 use tonic::{Response, Status};
 
 use crate::routing::unique_id;

@@ -6,10 +6,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anabranch_api::transport::{self, Backoff, CLUSTER_ID_HEADER};
 use anabranch_api::v1::admin_service_client::AdminServiceClient;
 use anabranch_api::v1::{Broker, DescribeClusterRequest, DescribeClusterResponse};
 use anabranch_api::{Error, ErrorCode, Result, message};
+use anabranch_transport::{Backoff, CLUSTER_ID_HEADER};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
@@ -119,7 +119,7 @@ impl Client {
         let Settings { scram, tls, .. } = &self.shared.settings;
         let channel = match scram {
             Some(scram) => scram.channel(address)?,
-            None => transport::channel_over(address, tls.as_ref())?,
+            None => anabranch_transport::channel_over(address, tls.as_ref())?,
         };
         channels.insert(key, channel.clone());
         Ok(channel)

@@ -2,7 +2,8 @@
 
 use anabranch_api::v1::group_service_client::GroupServiceClient;
 use anabranch_api::v1::{self, offset_reset};
-use anabranch_api::{Result, message, sized};
+use anabranch_api::{Result, message};
+use anabranch_transport::sized;
 
 use crate::routing::unique_id;
 use crate::{

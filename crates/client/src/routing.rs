@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use anabranch_api::bulk::{self, Bulk, Message, Messages};
-use anabranch_api::transport::BROKER_ID_HEADER;
 use anabranch_api::v1::admin_service_client::AdminServiceClient;
 use anabranch_api::v1::{DescribeTopicRequest, DescribeTopicResponse};
-use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, message, sized};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, message};
+use anabranch_transport::bulk::{self, Bulk, Message, Messages};
+use anabranch_transport::{BROKER_ID_HEADER, sized};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;

@@ -7,7 +7,7 @@ use std::io;
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 
-use anabranch_api::{Error, ErrorCode, Result, transport};
+use anabranch_api::{Error, ErrorCode, Result};
 use base64::prelude::*;
 use hyper_util::rt::TokioIo;
 use ring::{digest, hmac, pbkdf2};
@@ -54,7 +54,7 @@ impl Scram {
     pub(crate) fn channel(&self, address: &str) -> Result<Channel> {
         let scram = self.clone();
         let connect = tower::service_fn(move |uri| scram.clone().connect(uri));
-        Ok(transport::endpoint(address)?.connect_with_connector_lazy(connect))
+        Ok(anabranch_transport::endpoint(address)?.connect_with_connector_lazy(connect))
     }
 
     fn algorithms(&self) -> (&'static str, hmac::Algorithm, pbkdf2::Algorithm) {

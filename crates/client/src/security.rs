@@ -1,7 +1,8 @@
 //! The calls that manage users, ACLs and quotas.
 
 use anabranch_api::v1::security_service_client::SecurityServiceClient;
-use anabranch_api::{Error, ErrorCode, Result, message, sized, v1};
+use anabranch_api::{Error, ErrorCode, Result, message, v1};
+use anabranch_transport::sized;
 
 use crate::routing::unique_id;
 use crate::{

@@ -1,7 +1,7 @@
 //! A client's TLS settings.
 
-use anabranch_api::tls::{self, Connector, Verifier};
 use anabranch_api::{ErrorCode, Result};
+use anabranch_transport::tls::{self, Connector, Verifier};
 
 /// How to reach brokers over TLS. Give it to [`ClientBuilder::tls`](crate::ClientBuilder::tls).
 ///

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anabranch_api::v1::admin_service_client::AdminServiceClient;
 use anabranch_api::v1::{self, config_resource, offset_spec};
-use anabranch_api::{Error, Result, message, sized};
+use anabranch_api::{Error, Result, message};
+use anabranch_transport::sized;
 
 use crate::routing::{missing_topic, unique_id};
 use crate::{Client, ClusterDescription, ConfigEntry, Topic, TopicSummary};

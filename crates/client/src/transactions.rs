@@ -2,7 +2,8 @@
 
 use anabranch_api::v1::transaction_service_client::TransactionServiceClient;
 use anabranch_api::v1::{self, CommitOffsetsRequest};
-use anabranch_api::{Error, ErrorCode, Result, message, sized};
+use anabranch_api::{Error, ErrorCode, Result, message};
+use anabranch_transport::sized;
 
 use crate::{Client, ProducerState, TransactionDescription, TransactionState};
 

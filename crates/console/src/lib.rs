@@ -11,7 +11,6 @@ mod page;
 mod params;
 mod records;
 mod sessions;
-pub mod tasks;
 mod topics;
 mod trends;
 

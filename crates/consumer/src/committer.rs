@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anabranch_api::transport::Backoff;
+use anabranch_api::message;
 use anabranch_api::v1::group_service_client::GroupServiceClient;
 use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset};
-use anabranch_api::{message, sized};
 use anabranch_client::routing::Trouble;
+use anabranch_transport::{Backoff, sized};
 
 use crate::buffer::{Buffer, Place, Slot, SlotId, not_owned};
 use crate::handle::Shared;

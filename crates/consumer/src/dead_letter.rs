@@ -2,9 +2,10 @@
 
 use std::str::FromStr;
 
+use anabranch_api::message;
 use anabranch_api::v1::record_service_client::RecordServiceClient;
 use anabranch_api::v1::{self, NewRecord, ProduceRequest};
-use anabranch_api::{message, sized};
+use anabranch_transport::sized;
 use bytes::Bytes;
 
 use crate::{Client, Error, ErrorCode, Header, Record, Result, TopicPartition};

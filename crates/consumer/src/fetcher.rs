@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use anabranch_api::transport::Backoff;
 use anabranch_client::OffsetSpec;
 use anabranch_client::routing::{BrokerAddress, QUICK_CALL_TIMEOUT, Route, Trouble};
+use anabranch_transport::Backoff;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Duration, Instant, sleep_until};

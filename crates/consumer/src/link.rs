@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use anabranch_api::bulk::FETCH_BATCHES;
 use anabranch_api::message;
 use anabranch_api::v1::{FetchBatchesRequest, FetchBatchesResponse, FetchCursor, FetchedChunk};
 use anabranch_client::routing::BrokerAddress;
+use anabranch_transport::bulk::FETCH_BATCHES;
 use futures_util::TryStreamExt;
 use tokio::sync::{mpsc, watch};
 

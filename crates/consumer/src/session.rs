@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_api::transport::Backoff;
+use anabranch_api::message;
 use anabranch_api::v1::group_service_client::GroupServiceClient;
 use anabranch_api::v1::join_group_request::{Acknowledgement, Heartbeat, Join, Leave, Request};
 use anabranch_api::v1::join_group_response::Response;
 use anabranch_api::v1::{Assignment, JoinGroupRequest, JoinGroupResponse, Subscription};
-use anabranch_api::{message, sized};
 use anabranch_client::routing::{QUICK_CALL_TIMEOUT, Trouble, outbox, unique_id};
+use anabranch_transport::{Backoff, sized};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Streaming;

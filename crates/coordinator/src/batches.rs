@@ -1,8 +1,10 @@
 //! A shard's records as batches: those to append, the claim, and reading them back.
 
 use anabranch_api::Result;
-use anabranch_api::transport::{MAX_BATCH_BYTES, MAX_EXPANDED_BATCH_BYTES};
-use anabranch_record::{BatchBuilder, Compression, Offset, ProducerStamp, Records, batches};
+use anabranch_record::{
+    BatchBuilder, Compression, MAX_BATCH_BYTES, MAX_EXPANDED_BATCH_BYTES, Offset, ProducerStamp, Records,
+    batches,
+};
 use bytes::Bytes;
 
 use crate::store::{self, Record};

@@ -17,7 +17,7 @@ mod transactions;
 
 use anabranch_api::internal::Role;
 use anabranch_api::{NodeId, Result};
-use anabranch_service::{Membership, Port, Registration, Running, serve_grpc};
+use anabranch_server::{Membership, Registration, Running, serve_internal_port};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -52,7 +52,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     let membership = Membership::join(&metadata, registration, &mut running).await?;
     let settings = model::Settings { initial_rebalance_delay_ms: initial_rebalance_delay_ms.into() };
     let supervisor = shell::Supervisor::new(membership.id(), settings, clock);
-    running.spawn(serve_grpc(listener, Port::Internal, supervisor.routes(), shutdown));
+    running.spawn(serve_internal_port(listener, supervisor.routes(), shutdown));
     running.spawn_until_shutdown(supervisor.follow(membership));
     Ok(running)
 }

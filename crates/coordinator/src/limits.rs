@@ -1,7 +1,7 @@
 //! The bounds on what callers send and on what it can grow, and the checks for them.
 
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 pub(crate) const MAX_TRANSACTIONAL_IDS_PER_SHARD: usize = 100_000;
 pub(crate) const MAX_GROUPS_PER_TRANSACTION: usize = 1000;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
-use anabranch_service::image::Topic;
-use anabranch_service::{Image, names};
+use anabranch_cluster::image::Topic;
+use anabranch_cluster::{Image, names};
 use regex_lite::{Regex, RegexBuilder};
 
 use crate::assignor::Assignor;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anabranch_api::v1::{Acl, AclFilter};
-use anabranch_service::security::{self, Operation};
+use anabranch_cluster::security::{self, Operation};
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::delete_acls_response::{DeleteAclsFilterResult, DeleteAclsMatchingAcl};
 use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeAclsResource};

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use anabranch_api::{Error, NodeId, TopicId};
-use anabranch_broker::PartitionId;
+use anabranch_cluster::image::Topic;
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, Image, PartitionId};
 use anabranch_gateway::{Gateway, Network};
-use anabranch_service::image::Topic;
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Image};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
@@ -36,7 +35,7 @@ pub(crate) struct Endpoint {
 
 impl Call {
     pub(crate) fn image(&self) -> Arc<Image> {
-        self.gateway.image(&self.caller)
+        self.gateway.image()
     }
 
     /// The topic, if the caller may do this to it. One that may not is not told whether it exists.

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anabranch_api::NodeId;
-use anabranch_service::image::{Partition, Topic};
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Image, names};
+use anabranch_cluster::image::{Partition, Topic};
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Image, names};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::describe_log_dirs_response::{

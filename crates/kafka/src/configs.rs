@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, HashSet};
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::v1::config_resource::{Cluster, Resource};
 use anabranch_api::v1::{self, ConfigEntry, ConfigSource};
-use anabranch_service::config::{self, ValueType};
-use anabranch_service::names;
-use anabranch_service::security::Operation;
+use anabranch_cluster::config::{self, ValueType};
+use anabranch_cluster::names;
+use anabranch_cluster::security::Operation;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{

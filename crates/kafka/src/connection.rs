@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_broker::Rest;
-use anabranch_gateway::{Gateway, Network};
-use anabranch_service::admission::{Admission, Lease};
-use anabranch_service::{Caller, LoggedIn, OtherConnection, Proof};
+use anabranch_cluster::{Caller, Proof};
+use anabranch_gateway::admission::{Admission, Lease};
+use anabranch_gateway::{Gateway, LoggedIn, Network, OtherConnection};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, OptionFuture};
 use kafka_protocol::messages::ApiKey;

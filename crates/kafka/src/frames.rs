@@ -6,9 +6,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use anabranch_service::HTTP2_OPENING;
-use anabranch_service::admission::{Admission, Arrival, Lease, Link, SMALL_BYTES};
-use anabranch_service::tls::Incoming;
+use anabranch_gateway::admission::{Admission, Arrival, Lease, Link, SMALL_BYTES};
+use anabranch_server::HTTP2_OPENING;
+use anabranch_server::tls::Incoming;
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncReadExt;
 

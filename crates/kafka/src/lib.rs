@@ -28,8 +28,7 @@ mod users;
 
 use std::sync::Arc;
 
-use anabranch_gateway::{Gateway, Network};
-use anabranch_service::{LoggedIn, OtherConnection, OtherProtocol};
+use anabranch_gateway::{Gateway, LoggedIn, Network, OtherConnection, OtherProtocol};
 use futures_util::future::BoxFuture;
 
 #[derive(Debug)]

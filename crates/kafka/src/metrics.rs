@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use anabranch_service::metrics::{self, Latency, Scrape, Survey, Surveying};
+use anabranch_server::metrics::{self, Latency, Scrape, Survey, Surveying};
 use kafka_protocol::messages::ApiKey;
 
 use crate::apis;

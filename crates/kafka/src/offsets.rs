@@ -5,9 +5,8 @@ use std::collections::HashMap;
 use anabranch_api::internal::inspection::Find;
 use anabranch_api::internal::{Inspected, Inspection};
 use anabranch_api::v1;
-use anabranch_broker::PartitionId;
-use anabranch_service::names;
-use anabranch_service::security::Operation;
+use anabranch_cluster::security::Operation;
+use anabranch_cluster::{PartitionId, names};
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_response::{

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_broker::{Extent, Piece};
-use anabranch_service::admission::{Link, Pool};
-use anabranch_service::tls::Outgoing;
+use anabranch_gateway::admission::{Link, Pool};
+use anabranch_server::tls::Outgoing;
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;

@@ -5,13 +5,13 @@ use std::future::poll_fn;
 use std::time::Duration;
 
 use anabranch_api::{ErrorCode, TopicId};
-use anabranch_broker::{Acks, Append, AppendOutcome, Appender, PartitionId, Stored};
+use anabranch_broker::{Acks, Append, AppendOutcome, Appender, Stored};
+use anabranch_cluster::image::Topic;
+use anabranch_cluster::security::{Direction, Operation};
+use anabranch_cluster::{Image, PartitionId};
+use anabranch_gateway::admission::{Lease, Pool, SMALL_BYTES};
 use anabranch_gateway::{Enlister, Flow};
 use anabranch_record::{BatchError, BatchHeader, Compression};
-use anabranch_service::Image;
-use anabranch_service::admission::{Lease, Pool, SMALL_BYTES};
-use anabranch_service::image::Topic;
-use anabranch_service::security::{Direction, Operation};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{
     LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
@@ -148,7 +148,7 @@ impl Writes {
         let flow = if call.version >= FIRST_VERSION_THAT_ADDS { Flow::Adds } else { Flow::Checks };
         let id = request.transactional_id.as_ref().map_or("", |id| id.as_str());
         self.enlister.permit(&call.gateway, &call.caller, id, flow, &mut appends).await;
-        self.appender.lease = Some(lease);
+        self.appender.lease = Some(std::sync::Arc::new(lease));
         Ok(self.appender.submit(appends).map(|()| pause)?)
     }
 

@@ -1,7 +1,7 @@
 //! Client quotas. Where Kafka has a null name for the default, we have an empty one.
 
 use anabranch_api::v1::{AlterQuotaRequest, Quota, QuotaEntity};
-use anabranch_service::security::Operation;
+use anabranch_cluster::security::Operation;
 use futures_util::{StreamExt, stream};
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
 use kafka_protocol::messages::{

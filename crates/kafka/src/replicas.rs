@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::internal::operate_request::Operation;
 use anabranch_api::v1::{self, ElectionType, PartitionSelector};
 use anabranch_api::{Error, NodeId};
-use anabranch_service::security::Operation as Right;
+use anabranch_cluster::security::Operation as Right;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anabranch_api::internal::Verifier;
 use anabranch_api::v1::ScramMechanism;
-use anabranch_service::admission::{Admission, Authenticator, Link};
-use anabranch_service::security::scram;
-use anabranch_service::{Caller, Proof};
+use anabranch_cluster::security::scram;
+use anabranch_cluster::{Caller, Proof};
+use anabranch_gateway::admission::{Admission, Authenticator, Link};
 use base64::prelude::*;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::UserEdit;
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::v1::ScramMechanism;
-use anabranch_service::security::{self, Operation, scram};
+use anabranch_cluster::security::{self, Operation, scram};
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;

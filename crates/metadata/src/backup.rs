@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use anabranch_api::internal as pb;
-use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::{DataDir, Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION, image_copy};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, internal as pb};
+use anabranch_cluster::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
+use anabranch_server::{DataDir, image_copy};
 
 use crate::raft::frame::{self, Unreadable};
 use crate::storage_failed;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anabranch_api::{Error, ErrorCode, NodeId, Result, transport};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
 
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -49,7 +49,8 @@ impl Config {
             format!("--peers must list this node too, whose --id is {}", self.id)
         } else if let Some(id) = self.peers.keys().find(|id| id.0 < 0) {
             format!("a node's id may not be negative, as {id} is")
-        } else if let Some(error) = self.peers.values().find_map(|address| transport::channel(address).err())
+        } else if let Some(error) =
+            self.peers.values().find_map(|address| anabranch_transport::channel(address).err())
         {
             format!("--peers: {error}")
         } else if self.min_brokers == 0 {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::{HeartbeatRequest, WatchRequest};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Delta, HeartbeatRequest, HeartbeatResponse};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::clock::Clock;
+use anabranch_server::clock::Clock;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -46,7 +46,7 @@ pub(crate) async fn lead(
     mut backup: Option<Backup>,
     current: watch::Sender<Option<Arc<Leadership>>>,
 ) -> Infallible {
-    let mut backoff = anabranch_api::transport::Backoff::default();
+    let mut backoff = anabranch_transport::Backoff::default();
     loop {
         let term = node.elected().await;
         if node.barrier(term).await.is_err() {
@@ -68,7 +68,7 @@ pub(crate) async fn lead(
         });
         if let Some(Backup { image, taken_ms, .. }) = &backup {
             let restore = |controller: &mut Controller, draft: &mut Draft| {
-                controller.restore(draft, image, *taken_ms, anabranch_service::now_ms());
+                controller.restore(draft, image, *taken_ms, anabranch_server::now_ms());
                 Ok(())
             };
             if let Err(error) = leadership.change(restore).await {

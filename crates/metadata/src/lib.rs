@@ -18,8 +18,10 @@ use std::sync::Arc;
 
 use anabranch_api::internal::metadata_service_server::MetadataServiceServer;
 use anabranch_api::internal::raft_service_server::RaftServiceServer;
-use anabranch_api::{Error, ErrorCode, Result, sized};
-use anabranch_service::{DataDir, MAX_CLUSTER_VERSION, Port, Reserve, Running, serve_grpc};
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::MAX_CLUSTER_VERSION;
+use anabranch_server::{DataDir, Reserve, Running, serve_internal_port};
+use anabranch_transport::sized;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -85,7 +87,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     if alone && current.wait_for(Option::is_some).await.is_err() {
         running.wait().await?;
     }
-    running.spawn(serve_grpc(listener, Port::Internal, routes, port_closed));
+    running.spawn(serve_internal_port(listener, routes, port_closed));
     Ok(running)
 }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anabranch_service::metrics::{self, Scrape, Survey, Surveying};
-use anabranch_service::{Image, Running};
+use anabranch_cluster::Image;
+use anabranch_server::Running;
+use anabranch_server::metrics::{self, Scrape, Survey, Surveying};
 use tokio::sync::watch;
 
 use crate::Config;

@@ -71,7 +71,7 @@ async fn adopt_copy(leadership: &Arc<Leadership>, broker: NodeId, copy: Backup) 
     let image = tokio::task::spawn_blocking(load).await.map_err(crate::storage_failed)??;
     tracing::info!("broker {broker} has given its copy of the metadata, at version {}", image.version);
     let adopt = leadership.submit(move |controller, draft| {
-        controller.adopt_copy(draft, broker, &image, anabranch_service::now_ms());
+        controller.adopt_copy(draft, broker, &image, anabranch_server::now_ms());
         Ok(())
     });
     adopt.await
@@ -186,7 +186,7 @@ impl MetadataService for Service {
     async fn back_up(&self, _: Request<BackUpRequest>) -> Reply<Self::BackUpStream> {
         self.leadership()?.confirm().await?;
         let image = self.node.applied().image();
-        let encode = move || Bytes::from(crate::backup::encode(&image, anabranch_service::now_ms()));
+        let encode = move || Bytes::from(crate::backup::encode(&image, anabranch_server::now_ms()));
         let content = tokio::task::spawn_blocking(encode).await.map_err(crate::storage_failed)?;
         let chunks = (0..content.len()).step_by(BACKUP_CHUNK_BYTES).map(move |start| {
             Ok(BackUpResponse { chunk: content.slice(start..content.len().min(start + BACKUP_CHUNK_BYTES)) })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anabranch_api::internal::watch_response::Update;
 use anabranch_api::internal::{Delta, SnapshotPart};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 use prost::Message;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, mpsc};

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_api::transport::MAX_BATCH_BYTES;
 use anabranch_client::routing::bounded;
+use anabranch_record::MAX_BATCH_BYTES;
 
 use crate::{Client, Error, ErrorCode, KeyHash, Partitioner, Producer, Result, TransactionalProducer};
 

@@ -1,9 +1,9 @@
 //! One produce stream to one broker, with the credit that the broker has given it.
 
-use anabranch_api::bulk::PRODUCE_BATCHES;
 use anabranch_api::message;
 use anabranch_api::v1::{self, ProduceBatchesRequest, ProduceBatchesResponse, ProducedBatch};
 use anabranch_client::routing::BrokerAddress;
+use anabranch_transport::bulk::PRODUCE_BATCHES;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::mpsc;
 

@@ -44,3 +44,8 @@ pub use lanes::Lanes;
 pub use marker::{Marker, gap_marker};
 pub use records::{HeaderRef, Headers, RecordIter, RecordRef, Records};
 pub use validate::{Limits, ValidBatch, validate};
+
+/// The highest value of `max.message.bytes`, which leaves room in a gRPC message for what surrounds a batch.
+pub const MAX_BATCH_BYTES: usize = 32 << 20;
+/// The most that a compressed batch may expand to.
+pub const MAX_EXPANDED_BATCH_BYTES: usize = 64 << 20;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anabranch_service::clock::{Clock, TimeSource};
+use anabranch_server::clock::{Clock, TimeSource};
 
 /// The right time at the start.
 pub(crate) const EPOCH_MS: i64 = 1_000_000_000_000;

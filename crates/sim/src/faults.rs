@@ -8,6 +8,7 @@ use std::io::IoSlice;
 use anabranch_api::NodeId;
 use anabranch_api::internal::TrimRequest;
 use anabranch_api::v1::ReplicaMove;
+use anabranch_broker::log_id;
 use anabranch_log::Disk;
 use anabranch_record::{Offset, batches};
 
@@ -215,7 +216,7 @@ impl World {
         if let Some(leader) =
             leader.filter(|_| !self.metadata.image.topic_config(&topic).compact && self.net.random.bool())
         {
-            let end = leader.store.get(id.into()).map_or(0, |log| log.high_watermark().0);
+            let end = leader.store.get(log_id(id)).map_or(0, |log| log.high_watermark().0);
             let before = (end - self.net.random.i64(0..10)).max(0);
             self.checks.logs.allow_deleting(id, Offset(before));
             let request = TrimRequest { partition: Some(id.into()), before_offset: Some(before) };

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anabranch_api::ErrorCode;
 use anabranch_api::v1::join_group_request::{Acknowledgement, Heartbeat, Join, Leave, Request};
 use anabranch_api::v1::{Assignment, CommitOffsetsRequest, CommittedOffset, Subscription};
+use anabranch_cluster::Image;
 use anabranch_coordinator::machine::Notice;
-use anabranch_service::Image;
 
 use crate::net::{Address, Message, Net, Stream, coordinator_of};
 use crate::world::LOG_TOPIC;

@@ -9,8 +9,8 @@ use anabranch_api::internal::operate_request::Operation;
 use anabranch_api::internal::{AlterRequest, ClockReading, OperateRequest, PartitionInfo};
 use anabranch_api::v1::{ElectLeadersRequest, ElectionType, MoveReplicasRequest, ReplicaMove};
 use anabranch_api::{ErrorCode, Result, TopicId};
+use anabranch_cluster::Image;
 use anabranch_metadata::controller::{Controller, Draft, Settings};
-use anabranch_service::Image;
 
 use crate::cases::Case;
 use crate::net::{Address, Message, Net, Stream};

@@ -12,11 +12,10 @@ use anabranch_api::internal::{
 use anabranch_api::v1::CommitOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
 use anabranch_api::{Result, TopicId};
-use anabranch_broker::PartitionId;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_coordinator::machine::Notice;
 use anabranch_record::Offset;
-use anabranch_service::Image;
-use anabranch_service::clock::Moment;
+use anabranch_server::clock::Moment;
 use fastrand::Rng;
 
 use crate::cases::Case;

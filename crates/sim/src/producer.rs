@@ -3,9 +3,8 @@
 use std::collections::VecDeque;
 
 use anabranch_api::internal::AppendRequest;
-use anabranch_broker::PartitionId;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::{BatchBuilder, Compression, ProducerEpoch, ProducerId, ProducerStamp};
-use anabranch_service::Image;
 use bytes::Bytes;
 
 use crate::checks::Logs;

@@ -13,9 +13,9 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::CreateTopicRequest;
 use anabranch_api::{NodeId, Result};
+use anabranch_cluster::Image;
+use anabranch_cluster::image::Partition;
 use anabranch_metadata::controller::{Controller, Draft, Settings};
-use anabranch_service::Image;
-use anabranch_service::image::Partition;
 use prost::Message;
 
 const SETTINGS: Settings = Settings { min_brokers: 3, session_timeout: Duration::from_secs(3) };
@@ -89,7 +89,7 @@ impl Cluster {
             directory_id: format!("directory-{id}"),
             internal_address: format!("broker-{id}:9093"),
             min_version: 1,
-            max_version: anabranch_service::MAX_CLUSTER_VERSION,
+            max_version: anabranch_cluster::MAX_CLUSTER_VERSION,
             ..NodeDetails::default()
         };
         let request = RegisterRequest {

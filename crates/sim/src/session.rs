@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use anabranch_api::ErrorCode;
 use anabranch_api::internal::{HeartbeatRequest, NodeDetails, NodeKey, RegisterRequest, Role};
-use anabranch_service::clock::Clock;
-use anabranch_service::{Holder, Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
+use anabranch_cluster::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
+use anabranch_server::Holder;
+use anabranch_server::clock::Clock;
 
 use crate::net::{Address, Call, Message, Net, Stream};
 

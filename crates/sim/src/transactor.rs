@@ -9,9 +9,8 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_broker::PartitionId;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::{BatchBuilder, Compression, ProducerEpoch, ProducerId, ProducerStamp};
-use anabranch_service::Image;
 use bytes::Bytes;
 
 use crate::checks::{Checks, Serial};

@@ -7,8 +7,8 @@ use anabranch_api::internal::RegisterRequest;
 use anabranch_api::internal::alter_request::Request;
 use anabranch_api::v1::config_resource::{Cluster, Resource};
 use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, CreateTopicRequest};
-use anabranch_broker::PartitionId;
-use anabranch_service::Image;
+use anabranch_broker::log_id;
+use anabranch_cluster::{Image, PartitionId};
 
 use crate::broker::Broker;
 use crate::cases::{Case, Reached};
@@ -234,7 +234,7 @@ impl World {
                 .flat_map(|index| self.brokers.iter().map(move |one| (index, one)))
             {
                 let id = PartitionId { topic: topic.id, index };
-                let Some(log) = broker.process.as_ref().and_then(|process| process.store.get(id.into()))
+                let Some(log) = broker.process.as_ref().and_then(|process| process.store.get(log_id(id)))
                 else {
                     continue;
                 };

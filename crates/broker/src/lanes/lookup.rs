@@ -3,9 +3,8 @@
 use std::ops::Range;
 
 use anabranch_api::internal::{RecordCount, Switch};
-use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_record::{Lanes, Offset};
+use anabranch_record::{Lanes, MAX_EXPANDED_BATCH_BYTES, Offset};
 
 use super::run::{RUN_BYTES, Run};
 use super::scan::Stride;

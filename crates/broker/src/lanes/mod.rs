@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::PartitionId;
 use anabranch_record::{Lanes, LeaderEpoch, Offset};
 use parking_lot::Mutex;
 
@@ -27,7 +28,7 @@ pub(crate) use self::lookup::count_repeats;
 pub use self::rest::Rest;
 pub(crate) use self::scan::{Effort, Halt};
 use crate::inbox::Inbox;
-use crate::partition::{Leading, Partition, PartitionId, WatchKey};
+use crate::partition::{Leading, Partition, WatchKey};
 use crate::{Isolation, Replicas};
 
 /// What a client reads: a partition, or one lane of it.

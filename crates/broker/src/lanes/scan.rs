@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_api::{Error, Result};
 use anabranch_log::{Fresh, Read, ReadError};
-use anabranch_record::{BatchError, BatchHeader, Offset, RecordRef};
-use anabranch_service::metrics::LANE_READS_BELOW_START;
+use anabranch_record::{BatchError, BatchHeader, MAX_EXPANDED_BATCH_BYTES, Offset, RecordRef};
+use anabranch_server::metrics::LANE_READS_BELOW_START;
 
 use super::run::{RUN_BYTES, Run};
 use super::{Lane, View};

@@ -2,16 +2,17 @@ use std::collections::BTreeMap;
 
 use anabranch_api::internal::Switch;
 use anabranch_api::{NodeId, TopicId};
+use anabranch_cluster::Image;
+use anabranch_cluster::image::Topic;
 use anabranch_log::{AppendContext, LogConfig, MemoryDisk, Store, StoreOptions};
 use anabranch_record::{
     BatchBuilder, Compression, Header, Limits, Offset, ProducerEpoch, ProducerId, ProducerStamp, Records,
     batches, validate,
 };
-use anabranch_service::Image;
-use anabranch_service::image::Topic;
 
 use super::cache::CACHE_BYTES;
 use super::*;
+use crate::partition::log_id;
 
 const CODECS: [Compression; 5] =
     [Compression::None, Compression::Gzip, Compression::Snappy, Compression::Lz4, Compression::Zstd];
@@ -69,7 +70,7 @@ impl Fixture {
             partitions: Default::default(),
             view: None,
         };
-        let log = store.log(id.into(), "t", LogConfig::default());
+        let log = store.log(log_id(id), "t", LogConfig::default());
         let config = Arc::new(Image::default().topic_config(&topic));
         let contact = Arc::new(crate::contact::Contact::new(Arc::default()));
         let partition = Arc::new(Partition::new(id, &topic, NodeId(1), log, config, contact));

@@ -11,8 +11,8 @@ mod tests;
 use std::collections::VecDeque;
 
 use anabranch_api::NodeId;
+use anabranch_cluster::image::Partition;
 use anabranch_record::{LeaderEpoch, Offset};
-use anabranch_service::image::Partition;
 
 pub(crate) use self::review::{Proposal, Rules};
 

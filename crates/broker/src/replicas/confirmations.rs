@@ -6,7 +6,7 @@ use anabranch_api::internal::{
     ConfirmLeadershipRequest, ConfirmLeadershipResponse, FollowedPartition, NewerMetadata,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::Replicas;
 use crate::partition::Leader;

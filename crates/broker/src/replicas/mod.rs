@@ -15,9 +15,10 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_log::Store;
-use anabranch_service::clock::Clock;
-use anabranch_service::{Image, Reserve};
+use anabranch_server::Reserve;
+use anabranch_server::clock::Clock;
 use parking_lot::{Mutex, RwLock};
 
 use self::session::StoredVersions;
@@ -26,7 +27,7 @@ use crate::appender::Job;
 use crate::contact::Contact;
 use crate::inbox::{Inbox, Wakers};
 use crate::lanes::Views;
-use crate::partition::{Partition, PartitionId};
+use crate::partition::Partition;
 use crate::queue::Queue;
 use crate::refused_batches::RefusedBatches;
 use crate::space::Space;

@@ -6,12 +6,12 @@ use std::task::{Context, Poll};
 
 use anabranch_api::internal::proposal::Change;
 use anabranch_api::internal::{self, BrokerSession, InSyncChange, ProposeRequest};
-use anabranch_service::{Image, image};
+use anabranch_cluster::{Image, PartitionId, image};
 
 use super::{Replicas, TICK};
 use crate::inbox::Wakers;
 use crate::leader::{Proposal, Rules};
-use crate::partition::{Leader, Partition, PartitionId, log_end};
+use crate::partition::{Leader, Partition, log_end, partition_of};
 
 const MAX_OFFLINE_LOGS_NAMED: usize = 10;
 
@@ -25,7 +25,7 @@ impl Replicas {
     /// what has been proposed before.
     pub fn tick(&self) -> Option<ProposeRequest> {
         let stirred = self.store.take_stirred().into_iter();
-        let partitions: Vec<_> = stirred.filter_map(|id| self.get(id.into())).collect();
+        let partitions: Vec<_> = stirred.filter_map(|id| self.get(partition_of(id))).collect();
         let mut wakers = Wakers::default();
         let per_tick = self.move_bytes_per_tick();
         let _ = self.move_credit_bytes.fetch_update(Relaxed, Relaxed, |left| Some(left.min(0) + per_tick));

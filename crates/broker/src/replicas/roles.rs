@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anabranch_api::{NodeId, Result, TopicId};
+use anabranch_cluster::config::TopicConfig;
+use anabranch_cluster::image::{self, Partitions, Topic};
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_log::LogConfig;
-use anabranch_service::Image;
-use anabranch_service::config::TopicConfig;
-use anabranch_service::image::{self, Partitions, Topic};
 use imbl::ordmap::DiffItem;
 
 use super::{Replicas, Session};
 use crate::inbox::Wakers;
-use crate::partition::{Partition, PartitionId};
+use crate::partition::{Partition, log_id, partition_of};
 
 impl Replicas {
     /// Begins a session with this epoch, or ends the present one.
@@ -82,7 +82,7 @@ impl Replicas {
                 continue;
             }
             let id = PartitionId { topic: topic.id, index };
-            let log = self.store.log(id.into(), &topic.name, log_config(&config));
+            let log = self.store.log(log_id(id), &topic.name, log_config(&config));
             let new =
                 || Arc::new(Partition::new(id, topic, self.id, log, config.clone(), self.contact.clone()));
             let partition = self.partitions.write().entry(id).or_insert_with(new).clone();
@@ -135,7 +135,7 @@ impl Replicas {
             return Ok(());
         }
         let failed = self.store.logs().into_iter().filter_map(|log| {
-            let id = PartitionId::from(log.id());
+            let id = partition_of(log.id());
             let has_moved = || {
                 image
                     .topics

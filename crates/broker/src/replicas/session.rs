@@ -6,11 +6,12 @@ use anabranch_api::NodeId;
 use anabranch_api::internal::{
     HeartbeatRequest, HeartbeatResponse, Holding, ProposeRequest, RegisterResponse,
 };
+use anabranch_cluster::PartitionId;
 use anabranch_log::Log;
-use anabranch_service::Holder;
+use anabranch_server::Holder;
 
 use super::Replicas;
-use crate::partition::{PartitionId, log_end};
+use crate::partition::{log_end, partition_of};
 
 /// How much of the metadata the data directory has seen.
 #[derive(Debug, Default)]
@@ -27,7 +28,7 @@ impl Holder for Replicas {
     fn end_session(&self) -> Vec<Holding> {
         self.set_session(None);
         let holding = |log: Arc<Log>| Holding {
-            partition: Some(PartitionId::from(log.id()).into()),
+            partition: Some(partition_of(log.id()).into()),
             end: Some(log_end(&log)),
             cut: self.store.may_be_cut(log.id()),
             damaged: log.offline_reason().is_some(),

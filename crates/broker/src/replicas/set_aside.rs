@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anabranch_api::Result;
+use anabranch_cluster::image::Partition as PartitionState;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_log::SetAside;
-use anabranch_service::Image;
-use anabranch_service::image::Partition as PartitionState;
 
 use super::Replicas;
 use crate::errors;
-use crate::partition::PartitionId;
+use crate::partition::{log_id, partition_of};
 
 /// No other replica can show that a sole replica lost nothing, so an operator gets this long to look.
 const SOLE_REPLICA_KEEP_MS: i64 = 24 * 3_600_000;
@@ -39,7 +39,7 @@ impl Replicas {
         if let Some(partition) = state_of(image, id) {
             state.rebuilt_in_epoch.insert(id, partition.partition_epoch);
         }
-        self.store.set_aside(id.into()).map_err(errors::from_store)
+        self.store.set_aside(log_id(id)).map_err(errors::from_store)
     }
 
     /// Names what has been set aside, and removes what is no longer needed. If files of a deleted topic remain, it
@@ -56,7 +56,7 @@ impl Replicas {
         let mut failed_deletions = Vec::new();
         for dir in &dirs {
             self.announce(dir);
-            let id = PartitionId::from(dir.log);
+            let id = partition_of(dir.log);
             if let Some(deleted) = image.deleted_topics.get(&id.topic) {
                 if !self.remove_set_aside(dir, "its topic is deleted") {
                     failed_deletions.push(deleted.version - 1);
@@ -84,7 +84,7 @@ impl Replicas {
 
     /// Why what was set aside from a partition can go, if it can. A topic that is merely unknown keeps its data.
     fn reason_to_remove(&self, dir: &SetAside, image: &Image) -> Option<&'static str> {
-        let id = PartitionId::from(dir.log);
+        let id = partition_of(dir.log);
         let partition = state_of(image, id)?;
         let leader = partition.leader?;
         let in_sync = &partition.in_sync_replicas;
@@ -127,7 +127,7 @@ impl Replicas {
         let mut state = self.set_aside.lock();
         let dirs = self.store.set_aside_dirs();
         let paths: BTreeSet<_> = dirs.iter().map(|dir| &dir.path).collect();
-        let partitions: BTreeSet<_> = dirs.iter().map(|dir| PartitionId::from(dir.log)).collect();
+        let partitions: BTreeSet<_> = dirs.iter().map(|dir| partition_of(dir.log)).collect();
         state.announced.retain(|path, _| paths.contains(path));
         state.rebuilt_in_epoch.retain(|id, _| partitions.contains(id));
     }

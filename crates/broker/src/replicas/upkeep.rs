@@ -3,6 +3,7 @@
 use anabranch_log::{Cleaning, Log, StoreError};
 
 use super::Replicas;
+use crate::partition::partition_of;
 
 impl Replicas {
     /// Measures the disk, and does the store's background work. Call it about twice a second.
@@ -14,7 +15,7 @@ impl Replicas {
         // A failure is logged, and the next round tries again.
         let _ = self.review_set_aside();
         let is_restoring = self.image().is_restoring();
-        let cleaning = |log: &Log| match self.get(log.id().into()) {
+        let cleaning = |log: &Log| match self.get(partition_of(log.id())) {
             _ if is_restoring => Cleaning::Nothing,
             Some(partition) if partition.leading().is_ok() => Cleaning::CompactionAndRetention,
             Some(partition) if partition.following().is_some() => Cleaning::Compaction,

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anabranch_api::{Error, ErrorCode};
-use anabranch_log::{AppendContext, LogId, StoreError};
+use anabranch_log::{AppendContext, StoreError};
 
 use super::Replicas;
 use crate::appender::Job;
 use crate::errors;
 use crate::inbox::Wakers;
-use crate::partition::Partition;
+use crate::partition::{Partition, log_id};
 use crate::transactions::Openings;
 
 impl Replicas {
@@ -135,7 +135,7 @@ impl Replicas {
         for partition in partitions {
             match failures
                 .iter()
-                .find(|failure| failure.log == LogId::from(partition.id))
+                .find(|failure| failure.log == log_id(partition.id))
                 .map(|failure| &failure.error)
             {
                 None => drop(partition.with_leader(&mut wakers, |_| ())),

@@ -11,6 +11,7 @@ use anabranch_api::internal::{
     ReplicateResponse, Shipment,
 };
 use anabranch_api::{NodeId, Result};
+use anabranch_cluster::PartitionId;
 use anabranch_log::{Log, ReadError};
 use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
@@ -18,7 +19,7 @@ use bytes::Bytes;
 use crate::Replicas;
 use crate::inbox::{Inbox, Wakers};
 use crate::leader::{Link, Progress};
-use crate::partition::{Leader, Partition, PartitionId, next_watcher_id};
+use crate::partition::{Leader, Partition, next_watcher_id};
 
 /// How much one response holds for followers that are in sync, and how much more for those that are catching up.
 const RESPONSE_BYTES: usize = 1 << 20;

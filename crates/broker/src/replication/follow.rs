@@ -12,12 +12,13 @@ use anabranch_api::internal::{
     Shipment,
 };
 use anabranch_api::{NodeId, Result};
+use anabranch_cluster::PartitionId;
 use anabranch_log::Log;
 use anabranch_record::{BatchHeader, LeaderEpoch, Offset};
 
 use crate::inbox::Inbox;
 use crate::leader::Progress;
-use crate::partition::{Partition, PartitionId, log_end};
+use crate::partition::{Partition, log_end};
 use crate::{Replicas, errors};
 
 /// How long to wait after a write has failed, as on a full disk.

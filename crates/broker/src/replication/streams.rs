@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use anabranch_api::bulk::{self, Messages};
 use anabranch_api::internal::replication_service_server::SERVICE_NAME;
 use anabranch_api::internal::{ReplicateRequest, ReplicateResponse, Role};
-use anabranch_api::transport::{self, Backoff};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_transport::Backoff;
+use anabranch_transport::bulk::{self, Messages};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior, timeout};
@@ -164,8 +164,11 @@ async fn keep_following(replicas: Arc<Replicas>, leader: NodeId, (epoch, _, addr
 async fn follow_once(mut follow: Follow, address: &str, backoff: &mut Backoff) -> Result<()> {
     let (requests, outbox) = mpsc::channel(1);
     // A connection of its own, so that its records hold up no other call.
-    let call =
-        bulk::call(transport::channel(address)?, REPLICATE, tonic::Request::new(ReceiverStream::new(outbox)));
+    let call = bulk::call(
+        anabranch_transport::channel(address)?,
+        REPLICATE,
+        tonic::Request::new(ReceiverStream::new(outbox)),
+    );
     let silent = |_| Error::new(ErrorCode::TimedOut, "no answer");
     let mut responses: Messages<ReplicateResponse> = timeout(OPEN_PATIENCE, call).await.map_err(silent)??;
     let mut ticks = ticks();

@@ -1,6 +1,6 @@
 //! `anabranch redrive`, which sends dead letters back to where they came from.
 
-use anabranch_console::tasks::redrive::{self, Report};
+use anabranch_tasks::redrive::{self, Report};
 use serde_json::json;
 
 use super::connection::Common;

@@ -3,9 +3,9 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use anabranch_api::{Result, transport};
-use anabranch_gateway::Listener;
-use anabranch_service::bind;
+use anabranch_api::Result;
+use anabranch_node::Listener;
+use anabranch_server::bind;
 use tokio::net::TcpListener;
 
 use super::invalid;
@@ -38,7 +38,7 @@ fn parse_named(text: &str) -> Result<Named> {
 }
 
 fn host_and_port(address: &str) -> Result<(&str, u16)> {
-    transport::endpoint(address)?;
+    anabranch_transport::endpoint(address)?;
     let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
     parts.ok_or_else(|| invalid("expected HOST:PORT"))
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use anabranch_api::Result;
 use anabranch_client::Client;
 use anabranch_console::{Config, Router};
-use anabranch_gateway::Listener;
-use anabranch_service::{Running, bind};
+use anabranch_node::Listener;
+use anabranch_server::{Running, bind};
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{local_address, parse_address};
 use super::hosts::Hosts;
 use super::invalid;
-use super::process::{Logging, Services, serve};
+use super::process::{Logging, Process, serve};
 use super::security::ClientAccess;
 use crate::client::{Common, Failure};
 
@@ -50,24 +50,24 @@ impl Console {
             Failure::Error(message) => invalid(message),
             Failure::OutputClosed => invalid("the terminal was closed"),
         })?;
-        serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |services| {
+        serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |process| {
             let (allowed_hosts, public_addresses) = (self.hosts.allowed_host, HashMap::new());
-            warn_if_exposed(services);
-            services.pages.set(anabranch_console::routes(Config {
+            warn_if_exposed(process);
+            process.pages.set(anabranch_console::routes(Config {
                 client,
                 allowed_hosts,
                 needs_login: false,
                 public_addresses,
             }));
-            services.start(async |shutdown| Ok(Running::new(shutdown))).await?;
-            let http = services.http_address.as_deref().unwrap_or_default();
+            process.services.start(async |shutdown| Ok(Running::new(shutdown))).await?;
+            let http = process.http_address.as_deref().unwrap_or_default();
             Ok(format!("anabranch console is ready: http={http}"))
         })
     }
 }
 
-pub(super) fn warn_if_exposed(services: &Services) {
-    let address = services.http_address.as_ref().and_then(|address| address.parse::<SocketAddr>().ok());
+pub(super) fn warn_if_exposed(process: &Process) {
+    let address = process.http_address.as_ref().and_then(|address| address.parse::<SocketAddr>().ok());
     if let Some(address) = address.filter(|address| !address.ip().to_canonical().is_loopback()) {
         tracing::warn!(
             "the console listens beyond loopback on {address} in plain HTTP, so passwords cross the network as \

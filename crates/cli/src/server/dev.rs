@@ -3,26 +3,20 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use anabranch_api::{ErrorCode, NodeId, Result};
-use anabranch_broker::Storage;
+use anabranch_api::{ErrorCode, Result};
 use anabranch_client::{Client, NewTopic};
-use anabranch_gateway::Access;
-use anabranch_service::tls::Tls;
-use anabranch_service::{MAX_CLUSTER_VERSION, bind, names};
+use anabranch_cluster::names;
+use anabranch_node::{Access, LocalCluster};
+use anabranch_server::tls::Tls;
 use futures_util::future::try_join_all;
-use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 
-use super::addresses::{ClientListeners, local_address, parse_address};
-use super::console;
+use super::addresses::{ClientListeners, parse_address};
 use super::hosts::Hosts;
-use super::invalid;
-use super::process::{Logging, Services, serve};
+use super::process::{Logging, Process, serve};
 use super::security::ClientAccess;
 use super::services::{DiskLimit, advertised};
-
-/// A fixed id lets a restarted coordinator replace the old one at once.
-const ONLY_NODE: NodeId = NodeId(1);
+use super::{console, invalid};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Dev {
@@ -78,12 +72,6 @@ fn parse_topic(text: &str) -> Result<(String, i32)> {
     names::check_topic(name).map(|()| (name.to_owned(), partitions))
 }
 
-async fn internal_socket() -> Result<(TcpListener, String)> {
-    let socket = bind("127.0.0.1:0", "loopback address").await?;
-    let address = local_address(&socket)?.to_string();
-    Ok((socket, address))
-}
-
 impl Dev {
     pub(super) fn run(self) -> Result<()> {
         self.logging.start(LevelFilter::WARN);
@@ -92,14 +80,14 @@ impl Dev {
         let temporary =
             temporary.map_err(|error| invalid(format!("cannot create a temporary directory: {error}")))?;
         let dir = temporary.as_ref().map_or(self.data_dir.as_path(), tempfile::TempDir::path);
-        serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |services| {
-            self.start(services, dir).await
+        serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |process| {
+            self.start(process, dir).await
         })
     }
 
-    async fn start(&self, services: &mut Services, dir: &Path) -> Result<String> {
-        let broker_dir = |id: u16| dir.join(format!("broker-{id}"));
-        if let Some(last) = (self.brokers + 1..).take_while(|id| broker_dir(*id).exists()).last() {
+    async fn start(&self, process: &mut Process, dir: &Path) -> Result<String> {
+        let has_data = |id: &u16| LocalCluster::broker_dir(dir, (*id).into()).exists();
+        if let Some(last) = (self.brokers + 1..).take_while(has_data).last() {
             return Err(invalid(format!(
                 "{} holds the data of {last} brokers; give --brokers {last}",
                 dir.display()
@@ -118,51 +106,13 @@ impl Dev {
         let clients = listeners.iter().map(|listeners| advertised(listeners)).collect::<Vec<_>>();
         let pages = console::in_process(&self.hosts, &self.access, &mut listeners).await?;
 
-        let (socket, address) = internal_socket().await?;
-        let metadata = vec![address.clone()];
-        let mut config =
-            anabranch_metadata::Config::new(ONLY_NODE, dir.join("metadata"), [(ONLY_NODE, address)].into());
-        config.min_brokers = self.brokers.into();
-        let open = |id| Storage::open(NodeId(i32::from(id)), broker_dir(id), self.disk.min_free_bytes);
-        let (started, storages) = tokio::join!(
-            services.start(|shutdown| anabranch_metadata::start(config, socket, shutdown)),
-            try_join_all((1..=self.brokers).map(open)),
-        );
-        let storages = started.and(storages)?;
-
-        // The coordinator goes first, since a change to the cluster waits for the one that the last run left.
-        let (socket, internal_address) = internal_socket().await?;
-        let config = anabranch_coordinator::Config {
-            id: Some(ONLY_NODE),
-            metadata: metadata.clone(),
-            internal_address,
-            initial_rebalance_delay_ms: 0,
-        };
-        services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
-
-        let mut internal_addresses = Vec::new();
-        for (storage, listeners) in storages.into_iter().zip(listeners) {
-            let (internal_socket, internal_address) = internal_socket().await?;
-            internal_addresses.push(internal_address.clone());
-            let config = anabranch_gateway::Config {
-                metadata: metadata.clone(),
-                internal_socket,
-                internal_address,
-                listeners,
-                rack: String::new(),
-                access: access.clone(),
-                other_protocol: anabranch_kafka::protocol,
-            };
-            services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;
-        }
-        let client = Client::builder(&internal_addresses[0]).between_services().build_unconnected()?;
-        // Every node is in this process, so none can be of an older release.
-        client.raise_cluster_version(MAX_CLUSTER_VERSION).await?;
+        let cluster = LocalCluster { dir, listeners, access, min_free_bytes: self.disk.min_free_bytes };
+        let client = cluster.start(&mut process.services).await?;
         self.create_topics(&client).await?;
-        console::warn_if_exposed(services);
-        services.pages.set(pages);
+        console::warn_if_exposed(process);
+        process.pages.set(pages);
 
-        let http = services.http_address.as_deref().unwrap_or_default();
+        let http = process.http_address.as_deref().unwrap_or_default();
         let ready = format!(
             "anabranch dev is ready: clients={} http={http} data={}",
             clients.join(","),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anabranch_api::Result;
-use anabranch_service::HostCheck;
+use anabranch_server::HostCheck;
 
 use super::invalid;
 

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anabranch_api::Result;
-use anabranch_gateway::{Access, AdminPassword};
-use anabranch_service::admission::Limits;
-use anabranch_service::tls::{Files, Peers, Tls};
+use anabranch_gateway::AdminPassword;
+use anabranch_gateway::admission::Limits;
+use anabranch_node::Access;
+use anabranch_server::tls::{Files, Peers, Tls};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use rustix::process::{Resource, getrlimit};
 

@@ -4,15 +4,15 @@ use std::path::PathBuf;
 
 use anabranch_api::{NodeId, Result};
 use anabranch_broker::{DEFAULT_MIN_FREE_BYTES, Storage};
-use anabranch_gateway::Listener;
-use anabranch_service::bind;
+use anabranch_node::Listener;
+use anabranch_server::bind;
 use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{ClientListeners, default_advertised, parse_address, parse_advertised};
 use super::hosts::Hosts;
 use super::invalid;
-use super::process::{Logging, Services, serve};
+use super::process::{Logging, Process, serve};
 use super::security::{ClientAccess, InternalTls};
 
 #[derive(Debug, clap::Args)]
@@ -45,21 +45,21 @@ impl Common {
     fn serve(
         self,
         name: &str,
-        start: impl AsyncFnOnce(&mut Services, TcpListener, String) -> Result<String>,
+        start: impl AsyncFnOnce(&mut Process, TcpListener, String) -> Result<String>,
     ) -> Result<()> {
         self.logging.start(LevelFilter::INFO);
         let own_addresses =
             [self.http_listen.as_ref(), Some(&self.internal_listen), self.internal_advertise.as_ref()];
         let is_expected_host = self.hosts.check(own_addresses.into_iter().flatten());
-        serve(self.http_listen.as_deref(), is_expected_host, async |services| {
+        serve(self.http_listen.as_deref(), is_expected_host, async |process| {
             let socket = bind(&self.internal_listen, "--internal-listen").await?;
             self.tls.start(&socket)?;
             let address = self
                 .internal_advertise
                 .map_or_else(|| default_advertised(&self.internal_listen, &socket), Ok)?;
-            let details = start(services, socket, address.clone()).await?;
+            let details = start(process, socket, address.clone()).await?;
             let http =
-                services.http_address.as_ref().map(|address| format!(" http={address}")).unwrap_or_default();
+                process.http_address.as_ref().map(|address| format!(" http={address}")).unwrap_or_default();
             Ok(format!("anabranch {name} is ready:{details} internal={address}{http}"))
         })
     }
@@ -149,8 +149,8 @@ impl Metadata {
         if config.peers.len() < self.peers.len() {
             return Err(invalid("--peers names an id twice"));
         }
-        self.common.serve(&format!("metadata {}", self.id), async |services, socket, _| {
-            services.start(|shutdown| anabranch_metadata::start(config, socket, shutdown)).await?;
+        self.common.serve(&format!("metadata {}", self.id), async |process, socket, _| {
+            process.services.start(|shutdown| anabranch_metadata::start(config, socket, shutdown)).await?;
             Ok(String::new())
         })
     }
@@ -195,20 +195,22 @@ impl Broker {
     pub(super) fn run(self) -> Result<()> {
         self.common.serve(
             &format!("broker {}", self.id),
-            async |services, internal_socket, internal_address| {
+            async |process, internal_socket, internal_address| {
                 let (access, listeners) = (self.access.load()?, self.listeners.bind(0).await?);
                 let clients = advertised(&listeners);
                 let storage = Storage::open(self.id, self.data_dir, self.disk.min_free_bytes).await?;
-                let config = anabranch_gateway::Config {
+                let config = anabranch_node::BrokerConfig {
                     metadata: self.cluster.metadata,
                     internal_socket,
                     internal_address,
                     listeners,
                     rack: self.rack.unwrap_or_default(),
                     access,
-                    other_protocol: anabranch_kafka::protocol,
                 };
-                services.start(|shutdown| anabranch_gateway::start(storage, config, shutdown)).await?;
+                process
+                    .services
+                    .start(|shutdown| anabranch_node::start_broker(storage, config, shutdown))
+                    .await?;
                 Ok(format!(" clients={clients}"))
             },
         )
@@ -234,14 +236,14 @@ pub(crate) struct Coordinator {
 
 impl Coordinator {
     pub(super) fn run(self) -> Result<()> {
-        self.common.serve("coordinator", async |services, socket, internal_address| {
+        self.common.serve("coordinator", async |process, socket, internal_address| {
             let config = anabranch_coordinator::Config {
                 id: self.id,
                 metadata: self.cluster.metadata,
                 internal_address,
                 initial_rebalance_delay_ms: self.initial_rebalance_delay_ms,
             };
-            services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
+            process.services.start(|shutdown| anabranch_coordinator::start(config, socket, shutdown)).await?;
             Ok(String::new())
         })
     }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use anabranch_client::{GroupDescription, NewTopic, PartitionLag};
+use anabranch_tasks::lanes::{self, Remedy};
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
@@ -14,7 +15,6 @@ use super::standing::{Lag, Standing};
 use crate::page::{Answer, Badge, Page, Pager, Section};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
-use crate::tasks::lanes::{self, Remedy};
 use crate::{Console, format};
 
 const MEMBERS: (&str, usize) = ("members", 48);

@@ -10,6 +10,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use anabranch_client::{ErrorCode, GroupDescription, GroupState};
+use anabranch_tasks::lanes::idle_members;
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
@@ -19,7 +20,6 @@ use self::standing::Standing;
 use crate::page::{Answer, Badge, Page, Pager, Section, Tone};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
-use crate::tasks::lanes::idle_members;
 use crate::{Console, format};
 
 const PAGE: (&str, usize) = ("groups", 50);

@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use anabranch_client::{Client, MovedOffset, OffsetReset, ResetOutcome, ResetTarget, Selection};
+use anabranch_tasks::time::datetime_ms;
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
@@ -12,7 +13,6 @@ use axum::http::StatusCode;
 use crate::page::{Answer, Failure, Page, Pager, Section, invalid};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
-use crate::tasks::time::datetime_ms;
 use crate::{Console, format};
 
 const FIELDS: [&str; 5] = ["name", "topic", "partition", "to", "value"];

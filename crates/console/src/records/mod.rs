@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anabranch_client::{ErrorCode, OffsetSpec, Topic};
+use anabranch_tasks::time::datetime_ms;
 use askama::Template;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -18,7 +19,6 @@ use self::content::{ALONE, IN_A_LIST, Shown};
 use self::scan::{Filter, Scan, Unread, offsets};
 use crate::page::{Answer, Failure, invalid};
 use crate::params::{Link, Params};
-use crate::tasks::time::datetime_ms;
 use crate::topics::{Extent, Subject};
 use crate::{Console, format};
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anabranch_client::{Client, ErrorCode, Topic};
 use anabranch_consumer::TopicPartition;
+use anabranch_tasks::redrive::{self, Report};
 use askama::Template;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -12,7 +13,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::page::{Answer, Failure};
 use crate::params::{Link, Params};
-use crate::tasks::redrive::{self, Report};
 use crate::topics::Subject;
 use crate::{Console, format};
 

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anabranch_api::TopicId;
-use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_client::OffsetSpec;
-use anabranch_record::{BatchError, Records};
+use anabranch_record::{BatchError, MAX_EXPANDED_BATCH_BYTES, Records};
 use bytes::{Buf, Bytes};
 
 use crate::credit::Loan;

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::TopicId;
 use anabranch_api::internal::StoredOffset;
 use anabranch_api::v1::{CommittedOffset, TopicPartitions};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::group::Group;
 use super::{Edit, Shard};

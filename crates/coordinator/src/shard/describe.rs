@@ -10,7 +10,7 @@ use anabranch_api::v1::{
     AssignedPartition, AssignedTopic, Assignment, DescribeGroupResponse, GroupMember, GroupState,
     GroupSummary, GroupType, PartitionLag, Rebalance, Subscription, TopicPartitions,
 };
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::group::{Group, Member};
 use super::{Shard, unknown_group};

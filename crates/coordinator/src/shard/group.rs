@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anabranch_api::internal::{StoredGroup, StoredLastCommit, StoredMember, StoredOffset, StoredReceipt};
 use anabranch_api::v1::GroupType;
 use anabranch_api::{Error, ErrorCode, TopicId};
+use anabranch_cluster::Image;
 use anabranch_record::ProducerId;
-use anabranch_service::Image;
 
 use super::classic::Classic;
 use super::expiry::Timer;

@@ -9,7 +9,7 @@ use anabranch_api::internal::{
     HeartbeatConsumerRequest, HeartbeatConsumerResponse, PartitionSet, StoredMember,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
-use anabranch_service::names;
+use anabranch_cluster::names;
 
 use super::describe::partition_set;
 use super::group::{Link, Member};

@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 use anabranch_api::v1::{Assignment, GroupType};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 pub(crate) use self::admin::{Extent, ResetPlan};
 pub(crate) use self::classic::{Answer, ClassicJoiner};

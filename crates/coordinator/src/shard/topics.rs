@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anabranch_api::TopicId;
-use anabranch_service::Image;
-use anabranch_service::image::Topic;
+use anabranch_cluster::Image;
+use anabranch_cluster::image::Topic;
 use imbl::ordmap::DiffItem;
 
 use super::group::Link;

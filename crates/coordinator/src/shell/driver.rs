@@ -5,11 +5,11 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::Image;
 use anabranch_record::Offset;
-use anabranch_service::Image;
-use anabranch_service::clock::Clock;
+use anabranch_server::clock::Clock;
+use anabranch_transport::Backoff;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};

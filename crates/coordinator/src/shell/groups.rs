@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anabranch_api::Result;
 use anabranch_api::v1::join_group_request::Request;
-use anabranch_service::{Image, names};
+use anabranch_cluster::{Image, names};
 use tokio::sync::oneshot;
 
 use super::driver::{Command, Handle, Host, Queue, Reply};

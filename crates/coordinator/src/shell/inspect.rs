@@ -7,8 +7,9 @@ use anabranch_api::internal::inspection::Find;
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{InspectRequest, Inspected, Inspection, PartitionKey};
 use anabranch_api::v1::{CommittedOffset, DescribeGroupResponse, PartitionLag};
-use anabranch_api::{Error, ErrorCode, Result, TopicId, sized};
-use anabranch_service::{Peers, now_ms};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_server::{Peers, now_ms};
+use anabranch_transport::sized;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 

@@ -8,7 +8,8 @@ use anabranch_api::internal::{
     HeartbeatClassicResponse, HeartbeatConsumerRequest, HeartbeatConsumerResponse, JoinClassicRequest,
     JoinClassicResponse, LeaveClassicRequest, LeaveClassicResponse, SyncClassicRequest, SyncClassicResponse,
 };
-use anabranch_service::Caller;
+use anabranch_cluster::Caller;
+use anabranch_server::GrpcCaller;
 use tonic::{Request, Response, Status};
 use uuid::Uuid;
 

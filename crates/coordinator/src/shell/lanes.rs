@@ -10,7 +10,7 @@ use anabranch_api::v1::{
     TopicPartitions,
 };
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::image::Topic;
+use anabranch_cluster::image::Topic;
 
 use super::Coordinator;
 use super::groups::ShardHandle;

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{AppendRequest, PartitionKey, ReadRequest};
-use anabranch_api::{Error, ErrorCode, Result, TopicId, sized};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_cluster::Image;
 use anabranch_record::{Compression, Offset};
-use anabranch_service::clock::Clock;
-use anabranch_service::{Image, Peers};
+use anabranch_server::Peers;
+use anabranch_server::clock::Clock;
+use anabranch_transport::sized;
 use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::timeout;

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anabranch_api::internal::{Inspection, PartitionKey};
 use anabranch_api::v1::{DescribeGroupResponse, PartitionLag};
-use anabranch_service::Image;
-use anabranch_service::config::TopicConfig;
-use anabranch_service::metrics::{Labels, Scrape, Survey, Surveying};
+use anabranch_cluster::Image;
+use anabranch_cluster::config::TopicConfig;
+use anabranch_server::metrics::{Labels, Scrape, Survey, Surveying};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 

@@ -22,9 +22,11 @@ use anabranch_api::internal::coordinator_service_server::CoordinatorServiceServe
 use anabranch_api::internal::kafka_group_service_server::KafkaGroupServiceServer;
 use anabranch_api::internal::transaction_coordinator_service_server::TransactionCoordinatorServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
-use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, sized};
-use anabranch_service::clock::Clock;
-use anabranch_service::{Image, Membership, Peers, names};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use anabranch_cluster::{Image, names};
+use anabranch_server::clock::Clock;
+use anabranch_server::{Membership, Peers};
+use anabranch_transport::sized;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
@@ -168,7 +170,7 @@ impl Supervisor {
     /// Runs until the metadata follower stops, or a shard holds records that this build cannot read.
     pub(crate) async fn follow(mut self, membership: Membership) -> Result<()> {
         let lag = Arc::new(self.coordinator.clone());
-        anabranch_service::metrics::include(&lag);
+        anabranch_server::metrics::include(&lag);
         let mut images = membership.images();
         images.mark_changed();
         loop {

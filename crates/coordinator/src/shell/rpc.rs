@@ -18,7 +18,8 @@ use anabranch_api::v1::{
     FetchOffsetsRequest, FetchOffsetsResponse, GroupSummary, JoinGroupRequest, ListGroupsRequest,
     ListGroupsResponse, ResetOffsetsRequest, ResetOffsetsResponse,
 };
-use anabranch_service::Caller;
+use anabranch_cluster::Caller;
+use anabranch_server::GrpcCaller;
 use tokio::task::JoinSet;
 use tonic::{Request, Response, Status, Streaming};
 

@@ -8,7 +8,7 @@ use anabranch_api::v1::join_group_request::Request;
 use anabranch_api::v1::join_group_response::{Alive, Response};
 use anabranch_api::v1::{Assignment, JoinGroupRequest, JoinGroupResponse};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::Caller;
+use anabranch_cluster::Caller;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::timeout;

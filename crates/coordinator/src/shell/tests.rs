@@ -3,7 +3,6 @@
 use anabranch_api::internal::kafka_group_service_server::KafkaGroupService;
 use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
 use anabranch_api::internal::*;
-use anabranch_api::transport;
 use anabranch_api::v1::group_service_client::GroupServiceClient;
 use anabranch_api::v1::join_group_request::{Join, Request as Say};
 use anabranch_api::v1::join_group_response::Response as Heard;
@@ -11,8 +10,9 @@ use anabranch_api::v1::{
     DescribeGroupRequest, FetchOffsetsRequest, JoinGroupRequest, ListGroupsRequest, ResetOffsetsRequest,
     TopicPartitions,
 };
+use anabranch_cluster::image;
 use anabranch_record::{BatchHeader, HEADER_LEN, Offset};
-use anabranch_service::{Port, bind, image, now_ms, serve_grpc};
+use anabranch_server::{bind, now_ms, serve_internal_port};
 use parking_lot::Mutex;
 use tokio_stream::{Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
@@ -105,7 +105,7 @@ impl PartitionService for Broker {
 async fn serve(routes: Routes) -> String {
     let listener = bind("127.0.0.1:0", "a test's port").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    tokio::spawn(serve_grpc(listener, Port::Internal, routes, CancellationToken::new()));
+    tokio::spawn(serve_internal_port(listener, routes, CancellationToken::new()));
     address
 }
 
@@ -120,7 +120,8 @@ async fn start() -> (Broker, Supervisor, GroupServiceClient<Channel>) {
     image.shards.insert((topic, 0), image::Shard { coordinator: Some(id), epoch: 3 });
     let mut supervisor = Supervisor::new(id, Settings::default(), Arc::default());
     supervisor.act_on(Arc::new(image), true);
-    let client = GroupServiceClient::new(transport::channel(&serve(supervisor.routes()).await).unwrap());
+    let client =
+        GroupServiceClient::new(anabranch_transport::channel(&serve(supervisor.routes()).await).unwrap());
     (broker, supervisor, client)
 }
 

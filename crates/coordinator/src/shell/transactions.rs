@@ -14,7 +14,7 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::Transaction;
 use anabranch_api::{ErrorCode, Result};
-use anabranch_service::{Image, names};
+use anabranch_cluster::{Image, names};
 use futures_util::future::try_join_all;
 use tokio::task::JoinSet;
 use tonic::{Request, Response, Status};

@@ -6,8 +6,8 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::TransactionState as State;
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::names;
 use anabranch_record::TransactionNumber;
-use anabranch_service::names;
 
 use super::{Transactions, is_ending};
 use crate::limits::{

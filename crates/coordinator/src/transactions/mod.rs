@@ -16,7 +16,7 @@ use std::sync::Arc;
 use anabranch_api::internal::{StoredPartition, StoredTransaction, TransactionMarker};
 use anabranch_api::v1::{Transaction, TransactionState as State, TransactionalProducer};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 pub use self::store::TransactionReplay;
 use crate::model::{Partition, Time};

@@ -1,8 +1,8 @@
 //! The batch streams, through a generated stub and with batches that no SDK would send.
 
+use anabranch_api::internal;
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_api::v1::*;
-use anabranch_api::{internal, transport};
 use anabranch_client::routing::outbox;
 use anabranch_record::{BatchBuilder, Compression, ProducerEpoch, ProducerId, ProducerStamp};
 use anabranch_testkit::{Cluster, Node, within_deadline};
@@ -12,7 +12,7 @@ use tonic::transport::Channel;
 use crate::support::*;
 
 fn stub(cluster: &Cluster) -> BatchServiceClient<Channel> {
-    BatchServiceClient::new(transport::channel(&cluster.broker_address(1)).unwrap())
+    BatchServiceClient::new(anabranch_transport::channel(&cluster.broker_address(1)).unwrap())
 }
 
 fn batch(value: &[u8], compression: Compression, sequence: Option<i32>) -> Bytes {
@@ -100,7 +100,7 @@ async fn a_client_can_neither_write_to_an_internal_topic_nor_reach_an_internal_s
         produce(&cluster, "__consumer_offsets", vec![(0, batch(b"", Compression::None, None))]).await;
     assert_eq!(codes(&results), [Err(ErrorCode::NotAllowed)]);
 
-    let channel = transport::channel(&cluster.broker_address(1)).unwrap();
+    let channel = anabranch_transport::channel(&cluster.broker_address(1)).unwrap();
     let call = internal::partition_service_client::PartitionServiceClient::new(channel)
         .read(internal::ReadRequest::default())
         .await;
@@ -126,7 +126,7 @@ async fn a_coordinators_write_is_refused_below_the_highest_claim_or_at_another_o
             ..Default::default()
         };
         let mut stub = internal::partition_service_client::PartitionServiceClient::new(
-            transport::channel(&address).unwrap(),
+            anabranch_transport::channel(&address).unwrap(),
         );
         let appended = stub.append(request).await.map_err(|status| anabranch_api::Error::from(status).code());
         appended.map(|response| response.get_ref().base_offset)
@@ -147,7 +147,7 @@ async fn only_a_confirmed_leader_says_that_an_offset_is_past_the_end_and_its_che
     let topic = client.describe_topic(TOPIC).await.unwrap();
     let leader = cluster.broker_address(topic.partitions[0].leader.unwrap() as u32);
     let (requests, outbox) = outbox(8);
-    let mut stub = BatchServiceClient::new(transport::channel(&leader).unwrap());
+    let mut stub = BatchServiceClient::new(anabranch_transport::channel(&leader).unwrap());
     let mut responses = stub.fetch_batches(outbox).await.unwrap().into_inner();
     let mut open = async |cursors: &[(u64, i64)]| {
         let cursor =

@@ -252,7 +252,7 @@ async fn the_broker_ends_a_members_stream_to_a_coordinator_that_was_replaced_and
     let join = Join { group: "g".into(), member_id: "m".into(), subscription, ..Default::default() };
     let (requests, outbox) = outbox(1);
     requests.send(JoinGroupRequest { request: Some(Request::Join(join)) }).await.unwrap();
-    let channel = anabranch_api::transport::channel(&cluster.broker_address(1)).unwrap();
+    let channel = anabranch_transport::channel(&cluster.broker_address(1)).unwrap();
     let mut responses = GroupServiceClient::new(channel).join_group(outbox).await.unwrap().into_inner();
     responses.message().await.unwrap();
 

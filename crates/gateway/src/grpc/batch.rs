@@ -6,20 +6,18 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use anabranch_api::bulk::{self, Bulk, FETCH_BATCHES, INIT_PRODUCER, Messages, PRODUCE_BATCHES};
-use anabranch_api::transport::BROKER_ID_HEADER;
 use anabranch_api::v1::{
     self, BatchResult, FetchBatchesRequest, FetchBatchesResponse, FetchCursor, FetchedChunk,
     InitProducerRequest, InitProducerResponse, ProduceBatchesRequest, ProduceBatchesResponse,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_broker::{
-    Acks, Append, AppendOutcome, Appender, Chunk, Cursor, Isolation, PartitionId, Reader,
-};
+use anabranch_broker::{Acks, Append, AppendOutcome, Appender, Chunk, Cursor, Isolation, Reader};
+use anabranch_cluster::security::{Direction, Operation};
+use anabranch_cluster::{Caller, PartitionId};
 use anabranch_record::{LeaderEpoch, Offset};
-use anabranch_service::Caller;
-use anabranch_service::admission::SMALL_BYTES;
-use anabranch_service::security::{Direction, Operation};
+use anabranch_server::GrpcCaller;
+use anabranch_transport::BROKER_ID_HEADER;
+use anabranch_transport::bulk::{self, Bulk, FETCH_BATCHES, INIT_PRODUCER, Messages, PRODUCE_BATCHES};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tonic::body::Body;
@@ -29,6 +27,7 @@ use tonic::{Request, Status};
 use super::doubts::Doubts;
 use super::window::{MAX_WINDOW_BYTES, Window};
 use super::{invalid, passed_on, split};
+use crate::admission::SMALL_BYTES;
 use crate::ops::{Cursors, Enlister, Flow, Gateway};
 
 /// The smallest batch is 68 bytes, so a client within its credit never has this many unanswered.
@@ -204,7 +203,7 @@ impl Producing {
         if !pause.is_zero() {
             self.pause = Some(self.gateway.pause(pause).boxed());
         }
-        self.appender.lease = Some(self.gateway.admission.requests.charge(bytes));
+        self.appender.lease = Some(Arc::new(self.gateway.admission.requests.charge(bytes)));
         if !Enlister::concerns(&appends) {
             return self.appender.submit(appends);
         }

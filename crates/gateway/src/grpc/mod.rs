@@ -21,7 +21,8 @@ use anabranch_api::v1::record_service_server::RecordServiceServer;
 use anabranch_api::v1::security_service_server::SecurityServiceServer;
 use anabranch_api::v1::transaction_service_server::TransactionServiceServer;
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::Caller;
+use anabranch_cluster::Caller;
+use anabranch_server::GrpcCaller;
 use futures_util::Stream;
 use futures_util::stream::BoxStream;
 use tonic::service::Routes;
@@ -43,7 +44,8 @@ struct Api {
     network: Network,
 }
 
-pub(crate) fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
+/// The public gRPC services, for the clients on one network.
+pub fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     let api = Api { gateway: gateway.clone(), network };
     let routes = Routes::new(AdminServiceServer::new(api.clone()))
         .add_service(ClusterServiceServer::new(api.clone()))

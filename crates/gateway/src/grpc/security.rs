@@ -5,7 +5,7 @@ use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::v1::security_service_server::SecurityService;
 use anabranch_api::v1::*;
 use anabranch_api::{Error, ErrorCode};
-use anabranch_service::security::{Operation, Resource};
+use anabranch_cluster::security::{Operation, Resource};
 use tonic::{Request, Response, Status};
 
 use super::{Api, split};

@@ -4,7 +4,6 @@
 use std::sync::{Arc, Weak};
 
 use anabranch_api::v1::{batch_service_server, record_service_server};
-use anabranch_service::admission::{Admission, Inflow, Lease, Link, SMALL_BYTES};
 use bytes::{Bytes, BytesMut};
 use futures_util::stream;
 use http_body::Frame;
@@ -18,6 +17,7 @@ use tonic::service::Routes;
 use tower::ServiceExt;
 
 use super::{MAX_PLAIN_REQUEST_BYTES, invalid};
+use crate::admission::{Admission, Inflow, Lease, Link, SMALL_BYTES};
 
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anabranch_service::Caller;
-use anabranch_service::security::Direction;
+use anabranch_cluster::Caller;
+use anabranch_cluster::security::Direction;
 
 use crate::ops::Gateway;
 

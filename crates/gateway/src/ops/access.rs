@@ -6,9 +6,9 @@ use std::collections::HashMap;
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::v1::config_resource::Resource as Configs;
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_service::config::LANES_OF;
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Image};
+use anabranch_cluster::config::LANES_OF;
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, Image};
 
 use super::Gateway;
 use super::hidden_names::{may_describe, refusal_without_name};

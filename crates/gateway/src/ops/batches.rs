@@ -3,9 +3,9 @@
 
 use anabranch_api::internal::{Inspected, Inspection, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_broker::{Appender, Fetch, PartitionId, Reader, Usage, Wanted};
-use anabranch_service::Caller;
-use anabranch_service::security::{Operation, Resource};
+use anabranch_broker::{Appender, Fetch, Reader, Usage, Wanted};
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, PartitionId};
 use tonic::transport::Channel;
 
 use super::Gateway;

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use anabranch_api::v1::TransactionalProducer;
 use anabranch_api::{Error, ErrorCode};
-use anabranch_broker::{Append, PartitionId, Permit};
+use anabranch_broker::{Append, Permit};
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, PartitionId};
 use anabranch_record::{BatchHeader, ProducerEpoch, ProducerId, TransactionNumber};
-use anabranch_service::Caller;
-use anabranch_service::security::{Operation, Resource};
 
 use super::Gateway;
 

@@ -1,9 +1,9 @@
 //! A group's committed offsets. Each call needs a right to the group and to the topics that it names.
 
-use anabranch_api::Result;
-use anabranch_api::v1::{self, offset_reset::Target};
-use anabranch_service::Caller;
-use anabranch_service::security::{Operation, Resource};
+use anabranch_api::v1::offset_reset::Target;
+use anabranch_api::{Result, v1};
+use anabranch_cluster::Caller;
+use anabranch_cluster::security::{Operation, Resource};
 
 use super::Gateway;
 use super::hidden_names::refusal_without_name;

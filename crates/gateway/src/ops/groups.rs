@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
 use anabranch_api::internal::{ListShardGroupsRequest, Role};
-use anabranch_api::v1::{self, group_service_client::GroupServiceClient};
-use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, sized};
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Image, Peers};
+use anabranch_api::v1::group_service_client::GroupServiceClient;
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, v1};
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, Image};
+use anabranch_server::{GrpcCaller, Peers};
+use anabranch_transport::sized;
 use futures_util::future::try_join_all;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};

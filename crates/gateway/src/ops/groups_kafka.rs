@@ -10,9 +10,11 @@ use anabranch_api::internal::{
     HeartbeatClassicResponse, HeartbeatConsumerRequest, HeartbeatConsumerResponse, JoinClassicRequest,
     JoinClassicResponse, LeaveClassicRequest, LeaveClassicResponse, SyncClassicRequest, SyncClassicResponse,
 };
-use anabranch_api::{ErrorCode, NodeId, Result, TopicId, sized};
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Peers};
+use anabranch_api::{ErrorCode, NodeId, Result, TopicId};
+use anabranch_cluster::Caller;
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_server::{GrpcCaller, Peers};
+use anabranch_transport::sized;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 

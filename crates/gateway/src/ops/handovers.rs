@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result, v1};
-use anabranch_service::Image;
-use anabranch_service::image::Partition;
+use anabranch_cluster::Image;
+use anabranch_cluster::image::Partition;
 use tokio::time::timeout;
 
 use super::Gateway;

@@ -1,9 +1,9 @@
 //! Keeps the names of topics that a caller may not describe out of texts that other services wrote.
 
 use anabranch_api::{Error, ErrorCode, v1};
-use anabranch_service::image::Topic;
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Image};
+use anabranch_cluster::image::Topic;
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, Image};
 
 use super::Gateway;
 

@@ -30,8 +30,9 @@ use anabranch_api::internal::NodeDetails;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::Broker;
 use anabranch_client::Client;
-use anabranch_service::admission::Admission;
-use anabranch_service::{Caller, Image, MetadataClient, Peers};
+use anabranch_cluster::{Caller, Image};
+use anabranch_server::tls::Tls;
+use anabranch_server::{GrpcCaller, MetadataClient, Peers, Running, metrics};
 
 pub(crate) use self::access::Cursors;
 use self::catch_up::LastCheck;
@@ -40,6 +41,7 @@ use self::produce::Producers;
 use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;
 use self::throttle::Buckets;
+use crate::admission::{Admission, AdmissionSurvey, Authenticator, Limits};
 
 /// How long a call waits for the metadata service. It is below the SDKs' own patience, so that they hear why.
 const METADATA_PATIENCE: Duration = Duration::from_secs(8);
@@ -61,10 +63,23 @@ impl Network {
 }
 
 #[derive(Debug)]
-pub struct Gateway {
-    broker: Broker,
-    pub(crate) admission: Arc<Admission>,
+pub struct GatewayConfig {
+    /// The addresses of the metadata nodes.
+    pub metadata: Vec<String>,
+    /// This broker's internal port.
+    pub internal_address: String,
+    pub limits: Limits,
+    pub tls: Option<Arc<Tls>>,
+    /// Whether clients must prove who they are.
+    pub authenticates: bool,
     /// It is part of `dev`, whose `--auth` the cluster has no say in.
+    pub follows_own_flag: bool,
+}
+
+#[derive(Debug)]
+pub struct Gateway {
+    pub(crate) broker: Broker,
+    pub(crate) admission: Arc<Admission>,
     pub(crate) follows_own_flag: bool,
     buckets: Buckets,
     /// How many produce streams are open.
@@ -82,21 +97,24 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub(crate) fn new(
-        broker: Broker,
-        admission: Arc<Admission>,
-        metadata: &[String],
-        internal_address: &str,
-        follows_own_flag: bool,
-    ) -> Result<Self> {
-        Ok(Self {
+    /// Adds the gateway's background work to `running`.
+    pub fn start(broker: Broker, config: GatewayConfig, running: &mut Running) -> Result<Arc<Self>> {
+        let GatewayConfig { metadata, internal_address, limits, tls, authenticates, follows_own_flag } =
+            config;
+        let images = broker.clone();
+        let authenticator = authenticates.then(|| Authenticator::new(move || images.image()));
+        let admission = Admission::new(limits, tls, authenticator);
+        admission.limit_decompression();
+        running.spawn_until_shutdown(admission.clone().evict_stalled());
+        metrics::include_while(AdmissionSurvey(broker.id(), admission.clone()), running);
+        Ok(Arc::new(Self {
             follows_own_flag,
             broker,
             admission,
             buckets: Buckets::default(),
             producing: AtomicUsize::new(0),
-            metadata: MetadataClient::new(metadata)?,
-            metadata_addresses: metadata.to_vec(),
+            metadata: MetadataClient::new(&metadata)?,
+            metadata_addresses: metadata,
             last_check: LastCheck::default(),
             peers: Peers::default(),
             bulk_peers: Peers::default(),
@@ -106,7 +124,7 @@ impl Gateway {
                 .build_unconnected()?,
             producer_ids: ProducerIds::default(),
             producers: Producers::default(),
-        })
+        }))
     }
 
     /// The broker that this gateway runs in.
@@ -115,7 +133,7 @@ impl Gateway {
     }
 
     /// The cluster's metadata, as far as this broker has acted on it.
-    pub fn image(&self, _: &Caller) -> Arc<Image> {
+    pub fn image(&self) -> Arc<Image> {
         self.broker.image()
     }
 

@@ -4,20 +4,19 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anabranch_api::internal::AppendRequest;
-use anabranch_api::transport::MAX_BATCH_BYTES;
 use anabranch_api::v1::{
     NewRecord, ProduceRequest, ProduceResponse, ProducerSequence, RecordPosition, TransactionalProducer,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_broker::PartitionId;
+use anabranch_cluster::config::TopicConfig;
+use anabranch_cluster::image::Topic;
+use anabranch_cluster::security::{Direction, Operation, Resource};
+use anabranch_cluster::{Caller, PartitionId};
 use anabranch_producer::{Producer, Record};
 use anabranch_record::{
-    BatchBuilder, Compression, HEADER_LEN, Header, ProducerEpoch, ProducerId, ProducerStamp,
+    BatchBuilder, Compression, HEADER_LEN, Header, MAX_BATCH_BYTES, ProducerEpoch, ProducerId, ProducerStamp,
 };
-use anabranch_service::Caller;
-use anabranch_service::config::TopicConfig;
-use anabranch_service::image::Topic;
-use anabranch_service::security::{Direction, Operation, Resource};
+use anabranch_server::GrpcCaller;
 use parking_lot::Mutex;
 
 use super::offsets::WRITE_PATIENCE;

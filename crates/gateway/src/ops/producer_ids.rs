@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anabranch_api::internal::AllocateProducerIdsRequest;
-use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::Caller;
 use anabranch_record::ProducerId;
-use anabranch_service::Caller;
+use anabranch_transport::Backoff;
 use tokio::sync::watch;
 
 use super::{Gateway, METADATA_PATIENCE};
@@ -40,7 +40,7 @@ impl Gateway {
     }
 
     /// Runs for good.
-    pub(crate) async fn keep_producer_ids(self: Arc<Self>) -> Result<()> {
+    pub async fn keep_producer_ids(self: Arc<Self>) -> Result<()> {
         let (ids, mut backoff) = (&self.producer_ids.0, Backoff::default());
         loop {
             let _ = ids.subscribe().wait_for(|ids| ids.len() < IN_HAND / 2).await.is_ok();

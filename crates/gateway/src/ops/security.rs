@@ -6,8 +6,8 @@ use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::internal::{AclEdit, QuotaEdit, UserEdit};
 use anabranch_api::v1::{self, Acl, AclFilter};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::Caller;
-use anabranch_service::security::{self, ADMIN, Operation, Resource, scram};
+use anabranch_cluster::Caller;
+use anabranch_cluster::security::{self, ADMIN, Operation, Resource, scram};
 
 use super::{Gateway, invalid};
 
@@ -30,7 +30,7 @@ impl std::fmt::Debug for AdminPassword {
 
 impl Gateway {
     /// Creates the administrator unless the cluster has one.
-    pub(crate) async fn establish_admin(&self, given: AdminPassword) -> Result<()> {
+    pub async fn establish_admin(&self, given: AdminPassword) -> Result<()> {
         if !given.replaces && self.broker.image().security.users.contains_key(ADMIN) {
             return Ok(());
         }

@@ -7,8 +7,8 @@ use anabranch_api::internal::metadata_service_client::MetadataServiceClient;
 use anabranch_api::internal::{DescribeNodeRequest, DescribeNodeResponse, Node};
 use anabranch_api::v1::{self, MetadataNodeState as State};
 use anabranch_api::{NodeId, Result};
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Image};
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, Image};
 use futures_util::future::join_all;
 use tokio::time::timeout;
 

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use anabranch_service::Caller;
-use anabranch_service::security::{Direction, QuotaKey};
+use anabranch_cluster::Caller;
+use anabranch_cluster::security::{Direction, QuotaKey};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::internal::{AlterRequest, Role};
-use anabranch_api::v1::{self, config_resource::Resource as Configs};
-use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::image::Topic;
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Image, config, names, unique_id};
+use anabranch_api::v1::config_resource::Resource as Configs;
+use anabranch_api::{Error, ErrorCode, Result, v1};
+use anabranch_cluster::image::Topic;
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, Image, config, names};
+use anabranch_server::unique_id;
 
 use super::cluster::numbers;
 use super::hidden_names::{may_describe, visible_lanes};

@@ -9,11 +9,12 @@ use anabranch_api::internal::{
     StoredPartition,
 };
 use anabranch_api::v1::{self, TransactionalProducer};
-use anabranch_api::{Result, TopicId, sized};
-use anabranch_broker::PartitionId;
+use anabranch_api::{Result, TopicId};
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, Image, PartitionId};
 use anabranch_record::TransactionNumber;
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Image};
+use anabranch_server::GrpcCaller;
+use anabranch_transport::sized;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 

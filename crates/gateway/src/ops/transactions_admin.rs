@@ -8,9 +8,11 @@ use anabranch_api::internal::{
     TransactionMarker, WriteMarkersRequest,
 };
 use anabranch_api::v1::{ProducerState, Transaction, TransactionalProducer};
-use anabranch_api::{Error, ErrorCode, Result, sized};
-use anabranch_service::Caller;
-use anabranch_service::security::{Operation, Resource};
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::Caller;
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_server::GrpcCaller;
+use anabranch_transport::sized;
 use futures_util::future::try_join_all;
 
 use super::groups::stand_in;

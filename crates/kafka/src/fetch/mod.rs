@@ -10,11 +10,12 @@ use std::time::Duration;
 use anabranch_api::ErrorCode;
 use anabranch_api::internal::Inspection;
 use anabranch_api::internal::inspection::Find;
-use anabranch_broker::{Gathered, Isolation, PartitionId, Piece, Rest, Wanted};
+use anabranch_broker::{Gathered, Isolation, Piece, Rest, Wanted};
+use anabranch_cluster::image::Topic;
+use anabranch_cluster::security::Operation;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::{Offset, gap_marker};
-use anabranch_service::image::Topic;
-use anabranch_service::security::Operation;
-use anabranch_service::{Image, now_ms};
+use anabranch_server::now_ms;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 

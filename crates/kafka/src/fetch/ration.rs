@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_service::admission::{Lease, Pool};
-use anabranch_service::security::Direction;
+use anabranch_cluster::security::Direction;
+use anabranch_gateway::admission::{Lease, Pool};
 
 use crate::call::Call;
 

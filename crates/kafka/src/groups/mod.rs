@@ -9,7 +9,7 @@ use std::collections::HashSet;
 
 use anabranch_api::internal::MemberIdentity;
 use anabranch_api::{ErrorCode, Result};
-use anabranch_service::security::Resource;
+use anabranch_cluster::security::Resource;
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{

@@ -7,7 +7,7 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::{CommittedOffset, TopicPartitions};
 use anabranch_api::{ErrorCode, Result};
-use anabranch_service::security::Operation;
+use anabranch_cluster::security::Operation;
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_response::{

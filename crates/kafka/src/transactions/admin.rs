@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use anabranch_api::ErrorCode;
 use anabranch_api::v1::{self, Transaction, TransactionState as State};
-use anabranch_service::now_ms;
-use anabranch_service::security::Operation;
+use anabranch_cluster::security::Operation;
+use anabranch_server::now_ms;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_producers_response::{
     PartitionResponse, ProducerState, TopicResponse,

@@ -3,9 +3,9 @@
 use anabranch_api::internal::hold_offsets_request::Commit;
 use anabranch_api::internal::{CommitKafkaOffsetsRequest, EndRequest, Ending, ProducerIdentity};
 use anabranch_api::{Error, ErrorCode};
-use anabranch_broker::PartitionId;
+use anabranch_cluster::PartitionId;
+use anabranch_cluster::security::{Operation, Resource};
 use anabranch_gateway::Flow;
-use anabranch_service::security::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::add_partitions_to_txn_response::{
     AddPartitionsToTxnPartitionResult, AddPartitionsToTxnTopicResult,

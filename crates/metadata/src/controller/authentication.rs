@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Authentication, ClusterInfo};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::operations::refused;
 use super::{Draft, restore};

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use anabranch_api::{NodeId, Result, TopicId};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::operations::Report;
 use super::{Draft, moves};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Node, NodeKey};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::leaders::{amend, disown};
 use super::operations::{Report, elect_unclean, partition_at, refused};

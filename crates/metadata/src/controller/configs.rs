@@ -7,7 +7,7 @@ use anabranch_api::internal::{Settings, TopicInfo};
 use anabranch_api::v1::AlterConfigsRequest;
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_service::config::{LANES_OF, check_cluster_setting, check_topic_config};
+use anabranch_cluster::config::{LANES_OF, check_cluster_setting, check_topic_config};
 
 use super::leaders::amend;
 use super::{Draft, invalid, topics};

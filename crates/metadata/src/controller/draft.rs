@@ -3,8 +3,8 @@
 use anabranch_api::TopicId;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Change, Delta, Leadership};
-use anabranch_service::Image;
-use anabranch_service::config::TopicConfig;
+use anabranch_cluster::Image;
+use anabranch_cluster::config::TopicConfig;
 
 /// An odd constant with well-mixed bits, from PCG's 128-bit generator.
 const ID_MULTIPLIER: u128 = 0x2360_ed05_1fc6_5da4_4385_df64_9fcc_f645;

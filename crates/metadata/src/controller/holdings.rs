@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::internal::Delta;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::{NodeId, TopicId};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 /// How many replicas a broker has, and how many of those are their partition's first.
 #[derive(Clone, Copy, Debug, Default)]

@@ -4,10 +4,10 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{LaneInfo, TopicInfo};
 use anabranch_api::v1::CreateTopicRequest;
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::Image;
+use anabranch_cluster::config::{LANES_OF, MAX_PARTITIONS_PER_TOPIC};
+use anabranch_cluster::image::Topic;
 use anabranch_record::Lanes;
-use anabranch_service::Image;
-use anabranch_service::config::{LANES_OF, MAX_PARTITIONS_PER_TOPIC};
-use anabranch_service::image::Topic;
 
 use super::{Controller, Draft, invalid};
 

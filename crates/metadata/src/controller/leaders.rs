@@ -6,7 +6,7 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::proposal::Change as Proposed;
 use anabranch_api::internal::{Holding, ProposeRequest, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_service::image::Partition;
+use anabranch_cluster::image::Partition;
 
 use super::{Controller, Draft, rollbacks};
 

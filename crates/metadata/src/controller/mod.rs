@@ -35,8 +35,8 @@ use anabranch_api::internal::alter_request::Request;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{AllocateProducerIdsResponse, AlterRequest, ClusterInfo, Delta};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::security::ADMIN;
-use anabranch_service::{Image, MAX_CLUSTER_VERSION};
+use anabranch_cluster::security::ADMIN;
+use anabranch_cluster::{Image, MAX_CLUSTER_VERSION};
 
 use self::authentication::AuthFlags;
 pub use self::draft::Draft;

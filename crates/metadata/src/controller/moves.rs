@@ -1,7 +1,7 @@
 //! Moves a partition's replicas. The new ones are added first, and the old ones go once those are in sync.
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::image::Partition;
+use anabranch_cluster::image::Partition;
 
 use super::leaders::{Key, amend, remove_replica};
 use super::placement::{self, Placer};

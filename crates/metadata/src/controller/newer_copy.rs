@@ -4,7 +4,7 @@ use anabranch_api::NodeId;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{ClusterInfo, DeletedTopic, NodeKey, RestoreSource, UserInfo};
 use anabranch_api::v1::Quota;
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::restore::{EpochJump, load};
 use super::{Controller, Draft};

@@ -9,7 +9,7 @@ use anabranch_api::internal::{
     Role,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 use prost::Message;
 
 use super::leaders::{Key, Loss};

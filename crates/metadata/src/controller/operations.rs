@@ -8,8 +8,8 @@ use anabranch_api::v1::{
     RefusedPartition, ReplicaMove,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::Image;
-use anabranch_service::image::{Partition, Topic};
+use anabranch_cluster::Image;
+use anabranch_cluster::image::{Partition, Topic};
 
 use super::leaders::{Key, amend, release_keepers, step_in};
 use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore, rollbacks};

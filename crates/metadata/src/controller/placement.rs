@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::internal::Role;
 use anabranch_api::v1::Placement;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_service::Image;
-use anabranch_service::image::Partitions;
+use anabranch_cluster::Image;
+use anabranch_cluster::image::Partitions;
 
 use super::Draft;
 use super::holdings::{Holdings, Load};

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anabranch_api::internal::heartbeat_response::ClockVerdict;
 use anabranch_api::internal::{ClockReading, HeartbeatRequest, HeartbeatResponse, Node};
-use anabranch_service::Image;
-use anabranch_service::clock::MAX_SKEW_MS;
+use anabranch_cluster::Image;
+use anabranch_server::clock::MAX_SKEW_MS;
 
 use super::{Controller, Member};
 

@@ -11,9 +11,9 @@ use anabranch_api::internal::{
     BeforeRestore, ClusterInfo, DeletedTopic, Holding, Node, RestoreSource, Settings, Shard,
 };
 use anabranch_api::{NodeId, Result, TopicId};
-use anabranch_service::Image;
-use anabranch_service::config::MAX_PARTITIONS_PER_TOPIC;
-use anabranch_service::image::{Partition, Topic};
+use anabranch_cluster::Image;
+use anabranch_cluster::config::MAX_PARTITIONS_PER_TOPIC;
+use anabranch_cluster::image::{Partition, Topic};
 
 use super::brokers::is_given_up;
 use super::leaders::{Key, amend, disown};

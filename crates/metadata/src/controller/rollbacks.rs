@@ -3,7 +3,7 @@
 use anabranch_api::NodeId;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{LogEnd, Node, RegisterRequest};
-use anabranch_service::image::Partition;
+use anabranch_cluster::image::Partition;
 
 use super::Draft;
 use super::leaders::{amend, disown};

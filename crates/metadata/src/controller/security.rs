@@ -3,7 +3,7 @@
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{AclEdit, QuotaEdit, UserEdit, UserInfo};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_service::security::{self, ADMIN};
+use anabranch_cluster::security::{self, ADMIN};
 
 use super::Draft;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::{Node, NodeKey, Role};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::Settings;
 

@@ -3,7 +3,7 @@
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{self, Role};
 use anabranch_api::{NodeId, TopicId};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 
 use super::sessions::live_ids;
 use super::topics::INTERNAL_TOPICS;

@@ -6,9 +6,9 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{DeletedTopic, Role, TopicInfo};
 use anabranch_api::v1::{AddPartitionsRequest, CreateTopicRequest, DeleteTopicRequest};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_service::config::{MAX_PARTITIONS_PER_TOPIC, check_topic_config};
-use anabranch_service::image::Partition;
-use anabranch_service::{Image, names};
+use anabranch_cluster::config::{MAX_PARTITIONS_PER_TOPIC, check_topic_config};
+use anabranch_cluster::image::Partition;
+use anabranch_cluster::{Image, names};
 
 use super::holdings::Holdings;
 use super::placement::{self, Placer};

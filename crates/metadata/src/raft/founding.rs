@@ -5,8 +5,8 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anabranch_api::transport::Backoff;
 use anabranch_api::{Error, internal as pb};
+use anabranch_transport::Backoff;
 use futures_util::future::join_all;
 
 use super::network::Connections;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anabranch_api::internal::{Delta, SnapshotPart};
-use anabranch_service::Image;
+use anabranch_cluster::Image;
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftLogStorage, RaftStateMachine};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anabranch_api::v1::VersionRange;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, internal as pb};
-use anabranch_service::{MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
+use anabranch_cluster::{MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
 use openraft::ChangeMembers;
 
 use super::Node;

@@ -41,7 +41,7 @@ use self::vetting::Vetting;
 use crate::Config;
 
 /// Leaves room for the rest of an AppendEntries, and of a watch's message.
-const MAX_DELTA_BYTES: usize = anabranch_api::transport::MAX_MESSAGE_BYTES - (2 << 20);
+const MAX_DELTA_BYTES: usize = anabranch_transport::MAX_MESSAGE_BYTES - (2 << 20);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 const SNAPSHOT_TIMEOUT_MS: u64 = 60_000;
 
@@ -200,7 +200,7 @@ impl Node {
         // One round lasts only a heartbeat interval, which a busy follower can miss.
         let patience = Duration::from_millis(2 * self.raft.config().election_timeout_max);
         let deadline = Instant::now() + patience;
-        let mut backoff = anabranch_api::transport::Backoff::default();
+        let mut backoff = anabranch_transport::Backoff::default();
         let linearizer = loop {
             match self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await {
                 Ok(linearizer) => break linearizer,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anabranch_api::internal::append_entries_response::Shortfall;
 use anabranch_api::internal::raft_service_client::RaftServiceClient;
 use anabranch_api::internal::transfer_leader_response::Refusal;
-use anabranch_api::{Error, internal as pb, transport};
+use anabranch_api::{Error, internal as pb};
 use bytes::Bytes;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
@@ -44,7 +44,7 @@ pub(super) struct Connections {
 impl Peers {
     pub(super) fn new<'a>(others: impl Iterator<Item = (u64, &'a String)>) -> Result<Self, Error> {
         let connect = |(id, address): (u64, &String)| {
-            let client = || transport::channel(address).map(Client::new);
+            let client = || anabranch_transport::channel(address).map(Client::new);
             Ok((id, Connections { address: address.clone(), control: client()?, bulk: client()? }))
         };
         others.map(connect).collect::<Result<_, _>>().map(Self)

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anabranch_api::internal::ImagePosition;
-use anabranch_service::image_copy::FILE_NAME as COPY_FILE_NAME;
+use anabranch_server::image_copy::FILE_NAME as COPY_FILE_NAME;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};

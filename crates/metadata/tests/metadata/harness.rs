@@ -8,11 +8,12 @@ use anabranch_api::internal::alter_request::Request;
 use anabranch_api::internal::metadata_service_client::MetadataServiceClient;
 use anabranch_api::internal::watch_response::Update;
 use anabranch_api::internal::{AllocateProducerIdsRequest, AlterRequest, Role, WatchRequest, WatchResponse};
-use anabranch_api::transport::{self, Backoff};
 use anabranch_api::v1::CreateTopicRequest;
 use anabranch_api::{NodeId, Result};
+use anabranch_cluster::Image;
 use anabranch_metadata::Config;
-use anabranch_service::{Image, Membership, MetadataClient, Registration, Running, unique_id};
+use anabranch_server::{Membership, MetadataClient, Registration, Running, unique_id};
+use anabranch_transport::Backoff;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
@@ -134,7 +135,7 @@ impl Follower {
 }
 
 pub(crate) fn stub(address: &str) -> MetadataServiceClient<Channel> {
-    MetadataServiceClient::new(transport::channel(address).unwrap())
+    MetadataServiceClient::new(anabranch_transport::channel(address).unwrap())
 }
 
 /// Opens a watch on one node, and reads its snapshot. Returns how many parts that had, too.

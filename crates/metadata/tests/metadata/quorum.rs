@@ -7,9 +7,9 @@ use anabranch_api::internal::raft_service_client::RaftServiceClient;
 use anabranch_api::internal::{
     LatestVersionRequest, ProbeRequest, RaftMember, RaftVote, RequestVoteRequest, Role,
 };
-use anabranch_api::{Error, ErrorCode, NodeId, transport};
+use anabranch_api::{Error, ErrorCode, NodeId};
 use anabranch_metadata::Config;
-use anabranch_service::Running;
+use anabranch_server::Running;
 use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
@@ -85,7 +85,7 @@ impl Trio {
     }
 
     fn raft(&self, node: usize) -> RaftServiceClient<Channel> {
-        RaftServiceClient::new(transport::channel(&self.addresses[node]).unwrap())
+        RaftServiceClient::new(anabranch_transport::channel(&self.addresses[node]).unwrap())
     }
 
     async fn member(&self, node: usize) -> Option<RaftMember> {
@@ -185,7 +185,7 @@ async fn a_pre_vote_for_a_node_that_is_behind_is_refused_and_changes_no_term() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_replacement_catches_up_from_a_snapshot_and_votes_and_the_old_directory_stays_out() {
     let mut trio = Trio::start().await;
-    let client = anabranch_service::MetadataClient::new(&trio.addresses).unwrap();
+    let client = anabranch_server::MetadataClient::new(&trio.addresses).unwrap();
     let replace = async || {
         let request = anabranch_api::internal::ReplaceNodeRequest { id: 0 };
         client.call(PATIENCE, async |mut stub| stub.replace_node(request).await).await
@@ -241,7 +241,7 @@ async fn peers_notice_an_older_copy_which_then_stays_out_until_it_is_replaced() 
     fs::remove_dir_all(trio.data_dir(0)).unwrap();
     trio.restart(0).await;
     trio.restart(2).await;
-    let client = anabranch_service::MetadataClient::new(&trio.addresses).unwrap();
+    let client = anabranch_server::MetadataClient::new(&trio.addresses).unwrap();
     let request = anabranch_api::internal::ReplaceNodeRequest { id: 0 };
     client.call(PATIENCE, async |mut stub| stub.replace_node(request).await).await.unwrap();
 }

@@ -7,9 +7,8 @@ mod tests;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use anabranch_api::transport::MAX_EXPANDED_BATCH_BYTES;
 use anabranch_client::routing::Route;
-use anabranch_record::{BatchBuilder, Compression, HEADER_LEN};
+use anabranch_record::{BatchBuilder, Compression, HEADER_LEN, MAX_EXPANDED_BATCH_BYTES};
 use tokio::time::Instant;
 
 use crate::builder::Settings;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::message;
-use anabranch_api::transport::Backoff;
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_api::v1::{InitProducerRequest, InitProducerResponse};
 use anabranch_client::routing::{QUICK_CALL_TIMEOUT, Route};
 use anabranch_record::{ProducerEpoch, ProducerId};
+use anabranch_transport::Backoff;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 

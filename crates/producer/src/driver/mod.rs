@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::message;
-use anabranch_api::transport::Backoff;
 use anabranch_api::v1::ProducedBatch;
 use anabranch_client::routing::{BrokerAddress, Route, Trouble};
 use anabranch_record::{ProducerEpoch, ProducerId};
+use anabranch_transport::Backoff;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;

@@ -7,8 +7,8 @@ mod tests;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anabranch_api::transport::Backoff;
 use anabranch_record::{BatchBuilder, ProducerEpoch, ProducerId, ProducerStamp, restamp, sequence_after};
+use anabranch_transport::Backoff;
 use bytes::Bytes;
 use tokio::time::Instant;
 

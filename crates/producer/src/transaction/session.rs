@@ -2,16 +2,18 @@
 //! comes next finishes what a cancelled call or a dropped transaction left.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use anabranch_api::message;
 use anabranch_api::v1::transaction_service_client::TransactionServiceClient;
 use anabranch_api::v1::{
     AddOffsetsRequest, CommitOffsetsRequest, EndTransactionRequest, InitTransactionsRequest,
     TransactionalProducer as Identity,
 };
-use anabranch_api::{message, sized};
 use anabranch_record::{ProducerEpoch, ProducerId};
+use anabranch_transport::sized;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;

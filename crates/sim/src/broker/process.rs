@@ -6,10 +6,10 @@ use std::task::{Context, Poll, Waker};
 
 use anabranch_api::internal::{ReplicateRequest, Shipment};
 use anabranch_api::{NodeId, Result};
-use anabranch_broker::{Appender, Feed, Follow, PartitionId, Replicas};
+use anabranch_broker::{Appender, Feed, Follow, Replicas, log_id};
+use anabranch_cluster::{PartitionId, image};
 use anabranch_log::{LogConfig, LogId, MemoryDisk, Store, StoreOptions};
 use anabranch_record::Offset;
-use anabranch_service::image;
 
 use crate::cases::Case;
 use crate::net::{Address, Call, Message, Net, Outcome, Stream};
@@ -164,7 +164,7 @@ impl Process {
             let Ok(id) = PartitionId::try_from(subscription.partition.clone()) else { continue };
             let state = image.topics.get(&id.topic).and_then(|topic| topic.partition(id.index).ok());
             if state.is_some_and(|state| state.in_sync_replicas.contains(&NodeId(follower as i32)))
-                && self.store.get(id.into()).is_some_and(|log| log.high_watermark() > Offset::ZERO)
+                && self.store.get(log_id(id)).is_some_and(|log| log.high_watermark() > Offset::ZERO)
             {
                 net.reach(Case::EmptyFollowerInSync);
             }

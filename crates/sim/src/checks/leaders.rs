@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anabranch_api::NodeId;
 use anabranch_api::internal::Inspection;
 use anabranch_api::internal::inspection::Find;
-use anabranch_broker::PartitionId;
+use anabranch_cluster::PartitionId;
 
 use crate::broker::Broker;
 use crate::cases::Case;

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::Inspection;
-use anabranch_broker::PartitionId;
+use anabranch_broker::{log_id, partition_of};
+use anabranch_cluster::{Image, PartitionId, names};
 use anabranch_log::Log;
 use anabranch_record::{
     BatchHeader, LeaderEpoch, Offset, ProducerEpoch, ProducerId, Records, batches, sequence_after,
 };
-use anabranch_service::{Image, names};
 use bytes::Bytes;
 
 use super::Transactions;
@@ -107,7 +107,7 @@ impl Logs {
 
     /// Call it just before damaging a log.
     pub(crate) fn before_damage(&mut self, log: &Arc<Log>) {
-        let Some(history) = self.0.get_mut(&log.id().into()) else { return };
+        let Some(history) = self.0.get_mut(&partition_of(log.id())) else { return };
         let mut tail = Vec::new();
         read_all(log, history.end, Offset::MAX, |header, batch| tail.push((*header, batch)));
         history.unreadable = Some((log.clone(), tail));
@@ -155,7 +155,7 @@ impl Logs {
                     process.filter(|it| node.is_some_and(|node| node.incarnation == it.session.incarnation()))
                 {
                     history.expect_whole(
-                        process.store.get(id.into()).as_deref(),
+                        process.store.get(log_id(id)).as_deref(),
                         format_args!("broker {holder} may lead"),
                     );
                 }
@@ -173,7 +173,7 @@ impl Logs {
         self.0.iter().all(|(id, history)| {
             let replicas = &image.topics[&id.topic].partitions[id.index as usize].replicas;
             brokers.iter().all(|broker| {
-                let log = broker.process.as_ref().and_then(|process| process.store.get((*id).into()));
+                let log = broker.process.as_ref().and_then(|process| process.store.get(log_id(*id)));
                 let Some(log) = log else { return !replicas.contains(&NodeId(broker.id as i32)) };
                 let is_complete = (log.high_watermark(), log.end_offset()) == (history.end, history.end);
                 replicas.contains(&NodeId(broker.id as i32))
@@ -187,7 +187,7 @@ impl Logs {
 impl History {
     fn observe(&mut self, broker: usize, process: &Process, transactions: &mut Transactions) {
         let id = self.id;
-        let Some(log) = process.store.get(id.into()) else { return };
+        let Some(log) = process.store.get(log_id(id)) else { return };
         assert!(
             log.start_offset() <= self.deleted_before,
             "broker {broker} has deleted the records of {} before {}, and nobody asked for that",

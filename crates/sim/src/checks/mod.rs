@@ -5,8 +5,8 @@ mod leaders;
 mod logs;
 mod transactions;
 
-use anabranch_service::image::Topic;
-use anabranch_service::names;
+use anabranch_cluster::image::Topic;
+use anabranch_cluster::names;
 
 pub(crate) use self::commits::{Commits, Step};
 pub(crate) use self::leaders::Leaders;

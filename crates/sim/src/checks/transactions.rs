@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::internal::TransactionMarker;
-use anabranch_broker::PartitionId;
+use anabranch_cluster::PartitionId;
 use anabranch_log::Log;
 use anabranch_record::{BatchHeader, HEADER_LEN, Marker, Offset, ProducerId, Records, batches};
 use bytes::Bytes;

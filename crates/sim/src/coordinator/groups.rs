@@ -6,9 +6,9 @@ use anabranch_api::internal::SettleOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
 use anabranch_api::v1::{CommitOffsetsRequest, FetchOffsetsRequest};
 use anabranch_api::{ErrorCode, Result, TopicId};
+use anabranch_cluster::Image;
 use anabranch_coordinator::machine::{Joiner, Notice, Record, Replay, Settings, Shard, StreamId};
 use anabranch_record::Offset;
-use anabranch_service::Image;
 
 use super::load::{Place, Served};
 use crate::checks::{Settlement, Step};

@@ -4,10 +4,9 @@ use std::fmt::Debug;
 
 use anabranch_api::internal::{AppendRequest, PartitionKey, ReadRequest};
 use anabranch_api::{NodeId, Result, TopicId};
-use anabranch_broker::PartitionId;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_coordinator::machine::{self, Backlog, Record, Replayed, Time};
 use anabranch_record::{Compression, Offset};
-use anabranch_service::Image;
 use bytes::Bytes;
 
 use crate::checks::Checks;

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use anabranch_api::internal::{PartitionKey, SettleOffsetsRequest, TransactionMarker, WriteMarkersRequest};
 use anabranch_api::{Result, TopicId};
-use anabranch_broker::PartitionId;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_coordinator::machine::{self, Delivery, Record, TransactionReplay};
 use anabranch_record::Offset;
-use anabranch_service::Image;
 
 use super::load::{Place, Served};
 use crate::net::{Call, Message, Outcome, coordinator_of, leader_of};

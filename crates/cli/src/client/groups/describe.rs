@@ -3,7 +3,7 @@
 use anabranch_client::{
     Client, ErrorCode, GroupDescription, GroupMember, GroupState, GroupType, PartitionLag, TopicPartitions,
 };
-use anabranch_console::tasks::lanes::idle_members;
+use anabranch_tasks::lanes::idle_members;
 use serde_json::{Value, json};
 
 use super::{idle, state_name, type_name};

@@ -1,7 +1,7 @@
 //! What `groups --describe` says of members that have nothing to read.
 
 use anabranch_client::{Client, GroupDescription};
-use anabranch_console::tasks::lanes::{self, Remedy};
+use anabranch_tasks::lanes::{self, Remedy};
 
 use crate::client::connection::Common;
 use crate::client::output::flag;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anabranch_client::{OffsetReset, ResetOutcome, ResetTarget, Selection};
-use anabranch_console::tasks::time::datetime_ms;
+use anabranch_tasks::time::datetime_ms;
 use clap::ArgGroup;
 use jiff::{Span, SpanRelativeTo, Timestamp};
 use serde_json::json;

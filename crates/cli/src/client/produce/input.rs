@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Read};
 
-use anabranch_api::transport::MAX_BATCH_BYTES;
+use anabranch_record::MAX_BATCH_BYTES;
 use memchr::{memchr2, memrchr2};
 use tokio::sync::mpsc;
 

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anabranch_api::internal::{ClassicMember, ClassicPhase, DescribeClassicResponse, StoredClassicMember};
 use anabranch_api::v1::{GroupMember, GroupType, Subscription};
 use anabranch_api::{Result, TopicId};
-use anabranch_service::security::{Operation, Resource};
-use anabranch_service::{Caller, Image};
+use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, Image};
 
 use super::{consumer_protocol, metadata_for};
 use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};

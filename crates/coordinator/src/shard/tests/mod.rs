@@ -14,7 +14,7 @@ use anabranch_api::v1::join_group_request::{Acknowledgement, Heartbeat, Join, Le
 use anabranch_api::v1::{
     CommitOffsetsRequest, CommittedOffset, DescribeGroupResponse, FetchOffsetsRequest, Subscription,
 };
-use anabranch_service::image::{self, Topic};
+use anabranch_cluster::image::{self, Topic};
 
 use super::*;
 use crate::model::Origin;

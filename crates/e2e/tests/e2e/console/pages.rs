@@ -187,7 +187,7 @@ async fn a_thousand_topics_and_a_thousand_members_come_in_small_pages() {
     assert!(names.len() == 1000 && names.is_sorted_by(|a, b| a < b));
     assert_eq!(visitor.get("/topics?search=T99").await.all("href=\"/topics/", "\"").len(), 9);
 
-    let channels = [(); 10].map(|()| anabranch_api::transport::channel(&cluster.bootstrap()).unwrap());
+    let channels = [(); 10].map(|()| anabranch_transport::channel(&cluster.bootstrap()).unwrap());
     let join = async |number: usize| {
         let subscription = Some(Subscription { topics: vec![TOPIC.into()], ..Default::default() });
         let (group, member_id) = ("crowd".into(), format!("m{number:03}"));

@@ -4,8 +4,8 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use anabranch_api::v1;
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
-use anabranch_api::{transport, v1};
 use anabranch_client::NewTopic;
 use anabranch_testkit::{Node, eventually, within_deadline};
 use bytes::Bytes;
@@ -101,7 +101,8 @@ async fn deaf(address: &str, topic_id: &Bytes) -> impl Sized + use<> {
         wires.push(wire);
         let open = vec![v1::FetchCursor { topic_id: topic_id.clone(), ..Default::default() }];
         let request = v1::FetchBatchesRequest { open, credit_bytes: i64::MAX, ..Default::default() };
-        let channel = transport::endpoint(address).unwrap().initial_stream_window_size(65_535).connect_lazy();
+        let channel =
+            anabranch_transport::endpoint(address).unwrap().initial_stream_window_size(65_535).connect_lazy();
         let mut stub = BatchServiceClient::new(channel);
         streams.push((
             stub.fetch_batches(stream::iter([request]).chain(stream::pending())).await.unwrap(),
@@ -125,7 +126,7 @@ async fn flood_as_kafka(address: String, batch: Bytes) {
 /// It sends as fast as its credit allows.
 async fn flood_as_grpc(address: String, topic_id: Bytes, batch: Bytes) {
     let (requests, outbox) = anabranch_client::routing::outbox(BATCHES_EACH);
-    let mut stub = BatchServiceClient::new(transport::channel(&address).unwrap());
+    let mut stub = BatchServiceClient::new(anabranch_transport::channel(&address).unwrap());
     let mut responses = stub.produce_batches(outbox).await.unwrap().into_inner();
     let (mut credit, mut sent, mut answered) = (0, 0, 0);
     while answered < BATCHES_EACH {

@@ -2,8 +2,8 @@
 
 use std::fmt::Debug;
 
+use anabranch_api::v1;
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
-use anabranch_api::{transport, v1};
 use anabranch_client::AclOperation::{All, Describe, Read};
 use anabranch_client::{ConfigChange, ConfigScope, NewTopic, OffsetReset, ResetTarget};
 use anabranch_producer::Record;
@@ -88,7 +88,8 @@ async fn a_topics_id_does_not_show_its_name() {
     let open = vec![v1::FetchCursor { topic_id, ..Default::default() }];
     let requests =
         stream::iter([v1::FetchBatchesRequest { open, ..Default::default() }]).chain(stream::pending());
-    let mut stub = BatchServiceClient::new(transport::channel(&secured.cluster.broker_address(1)).unwrap());
+    let mut stub =
+        BatchServiceClient::new(anabranch_transport::channel(&secured.cluster.broker_address(1)).unwrap());
     let mut responses = stub.fetch_batches(ann.request(requests)).await.unwrap().into_inner();
     says_without_naming_it(responses.message().await, "lacks Read on the topic with the id");
 }

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use anabranch_api::v1;
 use anabranch_api::v1::record_service_client::RecordServiceClient;
-use anabranch_api::{transport, v1};
 use anabranch_client::{ConfigChange, ConfigScope, NewTopic, QuotaChange};
 use anabranch_producer::Record;
 use anabranch_testkit::{Node, eventually};
@@ -64,7 +64,7 @@ async fn a_stranger_gets_little_time_and_few_bytes() {
     let records = vec![v1::NewRecord { value: Some(vec![0; 900_000].into()), ..Default::default() }];
     let request =
         secured.admin.request(v1::ProduceRequest { topic: TOPIC.into(), records, ..Default::default() });
-    RecordServiceClient::new(transport::channel(&address).unwrap()).produce(request).await.unwrap();
+    RecordServiceClient::new(anabranch_transport::channel(&address).unwrap()).produce(request).await.unwrap();
 }
 
 #[tokio::test]
@@ -72,7 +72,8 @@ async fn a_request_that_is_too_large_or_would_grow_too_large_is_refused() {
     let (cluster, _) =
         start_with(cluster().broker_flags(&["--max-request-bytes", "3000000"]), topic(1)).await;
     let produce = async |record: v1::NewRecord| {
-        let mut stub = RecordServiceClient::new(transport::channel(&cluster.broker_address(1)).unwrap());
+        let mut stub =
+            RecordServiceClient::new(anabranch_transport::channel(&cluster.broker_address(1)).unwrap());
         let request = v1::ProduceRequest { topic: TOPIC.into(), records: vec![record], ..Default::default() };
         stub.produce(request).await.map_err(Error::from)
     };
@@ -113,7 +114,7 @@ async fn a_large_request_that_is_whole_and_never_finishes_is_closed_too() {
 
     let request = v1::DescribeTopicRequest { name: "x".repeat(600_000), ..Default::default() };
     let unended = futures_util::stream::iter([request]).chain(futures_util::stream::pending());
-    let mut stub = tonic::client::Grpc::new(transport::channel(&address).unwrap());
+    let mut stub = tonic::client::Grpc::new(anabranch_transport::channel(&address).unwrap());
     stub.ready().await.unwrap();
     let path = "/anabranch.v1.AdminService/DescribeTopic".parse().unwrap();
     let codec = tonic_prost::ProstCodec::<_, v1::DescribeTopicResponse>::default();
@@ -125,7 +126,8 @@ async fn a_large_request_that_is_whole_and_never_finishes_is_closed_too() {
 #[tokio::test]
 async fn a_path_that_a_stranger_makes_up_is_no_label() {
     let secured = Secured::plaintext(cluster().serving_http(), &[]).await;
-    let mut stub = tonic::client::Grpc::new(transport::channel(&secured.cluster.broker_address(1)).unwrap());
+    let mut stub =
+        tonic::client::Grpc::new(anabranch_transport::channel(&secured.cluster.broker_address(1)).unwrap());
     stub.ready().await.unwrap();
     let codec = tonic_prost::ProstCodec::<(), ()>::default();
     stub.unary(tonic::Request::new(()), "/made/up".parse().unwrap(), codec).await.unwrap_err();

@@ -1,7 +1,7 @@
 //! What counts against the budget: bytes that have arrived, wherever they wait, and what batches expand to.
 
+use anabranch_api::v1;
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
-use anabranch_api::{transport, v1};
 use anabranch_client::QuotaChange;
 use anabranch_testkit::{Node, eventually};
 use futures_util::{StreamExt, stream};
@@ -43,7 +43,7 @@ async fn what_a_grpc_client_parks_in_its_window_counts_until_its_call_ends() {
     let produced =
         v1::ProducedBatch { topic_id, batch: batch(&[&"0".repeat(500_000)]), ..Default::default() };
     let request = v1::ProduceBatchesRequest { batches: vec![produced], ..Default::default() };
-    let mut stub = BatchServiceClient::new(transport::channel(&cluster.broker_address(1)).unwrap());
+    let mut stub = BatchServiceClient::new(anabranch_transport::channel(&cluster.broker_address(1)).unwrap());
     let call = stub.produce_batches(stream::repeat(request).take(11)).await.unwrap();
     let parked =
         eventually("the parked bytes", async || request_bytes(&cluster).await, |bytes| *bytes >= 5_000_000);

@@ -2,7 +2,6 @@
 
 use std::fmt::Debug;
 
-use anabranch_api::transport;
 use anabranch_api::v1::AclOperation::*;
 use anabranch_api::v1::admin_service_client::AdminServiceClient as Admin;
 use anabranch_api::v1::batch_service_client::BatchServiceClient as Batch;
@@ -38,7 +37,7 @@ macro_rules! rpc {
             shows: None,
             needs_user: true,
             call: Box::new(|visit| Box::pin(async move {
-                let ($visit, mut stub) = (&visit, $stub::new(transport::channel(&visit.address).unwrap()));
+                let ($visit, mut stub) = (&visit, $stub::new(anabranch_transport::channel(&visit.address).unwrap()));
                 $look(stub.$method(signed(&visit, $request)).await).await
             })),
         }

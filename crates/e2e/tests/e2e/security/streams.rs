@@ -2,7 +2,7 @@
 
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::v1::record_service_client::RecordServiceClient;
-use anabranch_api::{internal, transport, v1};
+use anabranch_api::{internal, v1};
 use anabranch_client::AclOperation::{All, Read, Write};
 use anabranch_client::{AclSelection, ErrorCode, NewTopic};
 use anabranch_consumer::{Consumer, StartFrom};
@@ -129,7 +129,7 @@ async fn a_relayed_stream_is_checked_as_its_callers_whatever_its_headers_say() {
         for (name, value) in [("anabranch-broker-id", "2"), ("anabranch-caller-proof", "not-needed")] {
             request.metadata_mut().insert(name, value.parse().unwrap());
         }
-        let channel = transport::channel(&secured.cluster.broker_address(1)).unwrap();
+        let channel = anabranch_transport::channel(&secured.cluster.broker_address(1)).unwrap();
         let mut stub = v1::batch_service_client::BatchServiceClient::new(channel);
         let mut responses = stub.produce_batches(request).await.unwrap().into_inner();
         responses.message().await.unwrap();
@@ -152,7 +152,7 @@ async fn a_relayed_stream_is_checked_as_its_callers_whatever_its_headers_say() {
 async fn not_even_the_administrator_writes_to_internal_topics_or_reaches_internal_calls() {
     let secured = Secured::plaintext(cluster(), &[]).await;
     let (admin, cluster) = (&secured.admin, &secured.cluster);
-    let client_port = transport::channel(&cluster.broker_address(1)).unwrap();
+    let client_port = anabranch_transport::channel(&cluster.broker_address(1)).unwrap();
     for name in ["__consumer_offsets", "__transaction_state"] {
         let records = vec![v1::NewRecord { key: Some("k".into()), ..Default::default() }];
         let request = admin.request(v1::ProduceRequest { topic: name.into(), records, ..Default::default() });

@@ -5,7 +5,7 @@ use anabranch_api::v1::transaction_service_client::TransactionServiceClient;
 use anabranch_api::v1::{
     self, EndTransactionRequest, InitTransactionsRequest, NewRecord, ProduceRequest, ProducerSequence,
 };
-use anabranch_api::{Error, internal, transport};
+use anabranch_api::{Error, internal};
 use anabranch_record::{BatchBuilder, Compression, ProducerEpoch, ProducerId, ProducerStamp};
 
 use super::*;
@@ -14,7 +14,7 @@ use super::*;
 async fn a_stub_commits_and_aborts_and_its_late_calls_touch_no_later_transaction() {
     let (cluster, client) = with_topic(1).await;
     client.list_transactions().await.unwrap();
-    let channel = transport::channel(&cluster.bootstrap()).unwrap();
+    let channel = anabranch_transport::channel(&cluster.bootstrap()).unwrap();
     let stub = || TransactionServiceClient::new(channel.clone());
     let code = |status| Error::from(status).code();
     let write = async |producer: &v1::TransactionalProducer, number: i32| {
@@ -61,7 +61,7 @@ async fn an_operator_aborts_a_hanging_transaction_and_no_other_that_way() {
         builder.finish(Compression::None, Some(stamp)),
     );
     let request = internal::AppendRequest { partition, batch, transaction: Some(1), ..Default::default() };
-    let channel = transport::channel(&cluster.internal_address(Node::Broker(1))).unwrap();
+    let channel = anabranch_transport::channel(&cluster.internal_address(Node::Broker(1))).unwrap();
     internal::partition_service_client::PartitionServiceClient::new(channel).append(request).await.unwrap();
 
     let mut producer = transactional(&client).await;

@@ -34,7 +34,7 @@ fn registration(role: Role, id: Option<i32>, incarnation: &str) -> RegisterReque
         directory_id: if role == Role::Broker { format!("directory {id:?}") } else { String::new() },
         internal_address: "127.0.0.1:0".into(),
         min_version: 1,
-        max_version: anabranch_service::MAX_CLUSTER_VERSION,
+        max_version: anabranch_cluster::MAX_CLUSTER_VERSION,
         ..NodeDetails::default()
     };
     RegisterRequest { role: role.into(), id, details: Some(details), ..RegisterRequest::default() }

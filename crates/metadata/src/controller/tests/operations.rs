@@ -3,7 +3,7 @@
 use anabranch_api::internal::operate_request::Operation;
 use anabranch_api::internal::{Holding, LogEnd, OperateRequest, PartitionKey};
 use anabranch_api::v1::{self, ElectionType, PartitionChanges, VersionRange};
-use anabranch_service::names::OFFSETS_TOPIC;
+use anabranch_cluster::names::OFFSETS_TOPIC;
 
 use super::replicas::replicated;
 use super::*;

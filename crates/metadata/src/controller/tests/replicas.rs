@@ -5,8 +5,8 @@ use anabranch_api::internal::{
     BrokerSession, Holding, InSyncChange, LogEnd, PartitionKey, Proposal, ProposeRequest,
 };
 use anabranch_api::v1::Placement;
-use anabranch_service::image::Partition;
-use anabranch_service::names::OFFSETS_TOPIC;
+use anabranch_cluster::image::Partition;
+use anabranch_cluster::names::OFFSETS_TOPIC;
 
 use super::*;
 

@@ -2,7 +2,7 @@
 
 use anabranch_api::v1::config_resource::{self, Resource};
 use anabranch_api::v1::{AddPartitionsRequest, AlterConfigsRequest, ConfigResource};
-use anabranch_service::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use anabranch_cluster::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 
 use super::*;
 

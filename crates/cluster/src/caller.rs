@@ -1,0 +1,65 @@
+//! Who is asking. A client listener decides it, and forwarded calls carry it to the internal port.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::security::USER_PREFIX;
+
+const ANONYMOUS: &str = "User:ANONYMOUS";
+const MAX_CLIENT_ID_CHARS: usize = 255;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Caller {
+    pub principal: Arc<str>,
+    /// The label that the client gave itself. It proves nothing, and holds no control characters.
+    pub client_id: Arc<str>,
+    pub address: IpAddr,
+    pub proof: Proof,
+}
+
+/// Why a caller is believed, and so whether ACLs bind it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Proof {
+    /// A service, or a client of a broker that does not authenticate. It may do anything.
+    NotNeeded,
+    /// It has yet to authenticate, and may do nothing.
+    Missing,
+    Certificate,
+    /// The password of the user that this version of the image created. It counts while that user exists.
+    Password {
+        created_version: u64,
+    },
+}
+
+impl Caller {
+    /// A client that has proved nothing, with the label that it gave itself.
+    pub fn anonymous(peer: IpAddr, label: &[u8]) -> Self {
+        let (client_id, address) = (tidy(label), peer.to_canonical());
+        Self { principal: ANONYMOUS.into(), client_id, address, proof: Proof::NotNeeded }
+    }
+
+    pub fn relabel(&mut self, label: &[u8]) {
+        self.client_id = tidy(label);
+    }
+
+    /// The same client, as the user that it has proved to be.
+    #[must_use]
+    pub fn proved(self, user: &str, proof: Proof) -> Self {
+        Self { principal: format!("{USER_PREFIX}{user}").into(), proof, ..self }
+    }
+
+    /// The principal without its type.
+    pub fn user(&self) -> &str {
+        self.principal.strip_prefix(USER_PREFIX).unwrap_or(&self.principal)
+    }
+
+    /// Whether it may do anything, so that nothing need be looked up.
+    pub fn is_unchecked(&self) -> bool {
+        self.proof == Proof::NotNeeded
+    }
+}
+
+fn tidy(label: &[u8]) -> Arc<str> {
+    let label = String::from_utf8_lossy(label);
+    label.chars().filter(|c| !c.is_control()).take(MAX_CLIENT_ID_CHARS).collect::<String>().into()
+}

@@ -1,0 +1,97 @@
+//! Lane topics in the image. One has no state of its own: each of its partitions is a slice of a source's.
+
+use std::sync::Arc;
+
+use anabranch_api::internal::LaneInfo;
+use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
+use anabranch_record::Lanes;
+
+use crate::image::{Image, Partition, Topic, broken};
+
+/// What makes a topic a lane topic. The source exists for as long as it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneView {
+    pub source: TopicId,
+    pub lanes: Lanes,
+    /// It follows the source's, so that whoever compares two images sees the lane topic grow.
+    pub(crate) partition_count: usize,
+}
+
+/// The stored partition behind one that a client named.
+#[derive(Clone, Copy, Debug)]
+pub struct Located<'a> {
+    pub source: &'a Topic,
+    pub index: i32,
+    pub state: &'a Partition,
+    /// Which of its lanes was named; 0 if the partition itself was.
+    pub slice: u8,
+}
+
+impl LaneView {
+    pub(crate) fn new(info: &LaneInfo, image: &Image) -> Result<Self> {
+        let source = image.topics.get(&TopicId::try_from(&info.source_id)?);
+        let (source, lanes) = (source.filter(|source| source.view.is_none()))
+            .zip(Lanes::new(info.lanes_per_partition))
+            .ok_or_else(|| broken("a lane topic has no source, or a bad number of lanes"))?;
+        Ok(Self { source: source.id, lanes, partition_count: source.partitions.len() * lanes.count() })
+    }
+
+    pub(crate) fn to_info(self) -> LaneInfo {
+        LaneInfo { source_id: self.source.to_bytes(), lanes_per_partition: self.lanes.count() as i32 }
+    }
+}
+
+impl Image {
+    /// The topic that stores the records of `topic`, which is that topic itself unless it is a lane topic.
+    pub fn source_of<'a>(&'a self, topic: &'a Topic) -> &'a Topic {
+        topic.view.map_or(topic, |view| &self.topics[&view.source])
+    }
+
+    pub fn lanes_of(&self, source: TopicId) -> impl Iterator<Item = &Arc<Topic>> {
+        let all = (source, TopicId([0; 16]))..=(source, TopicId([u8::MAX; 16]));
+        self.lane_topics.range(all).map(|(_, id)| &self.topics[id])
+    }
+
+    /// Every topic, in an order in which they can be created.
+    pub fn sources_first(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        let sources = self.topics.values().filter(|topic| topic.view.is_none());
+        sources.chain(self.lane_topics.iter().map(|(_, id)| &self.topics[id]))
+    }
+
+    pub(crate) fn grow_lanes_of(&mut self, source: TopicId) {
+        for id in self.lanes_of(source).map(|topic| topic.id).collect::<Vec<_>>() {
+            if let Some(view) = &mut Arc::make_mut(&mut self.topics[&id]).view {
+                view.partition_count += view.lanes.count();
+            }
+        }
+    }
+
+    /// The partitions that clients see, with their indexes.
+    pub fn shown<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = (i32, &'a Partition)> {
+        let (stored, lanes) = (self.source_of(topic).partitions.iter(), topic.lanes().count());
+        (0..).zip(stored.flat_map(move |partition| std::iter::repeat_n(partition, lanes)))
+    }
+
+    /// Finds a partition that clients see, or gives the error for one that does not exist.
+    pub fn locate<'a>(&'a self, topic: &'a Topic, index: i32) -> Result<Located<'a>> {
+        topic.check_partition(index)?;
+        let (source, lanes) = (self.source_of(topic), topic.lanes().count() as i32);
+        let (index, slice) = (index / lanes, (index % lanes) as u8);
+        Ok(Located { source, index, state: source.partition(index)?, slice })
+    }
+
+    /// Refuses a lane topic. `remedy` is what to do to its source instead, as in "write to".
+    pub fn refuse_lanes(&self, topic: &Topic, remedy: &str) -> Result<()> {
+        if topic.view.is_none() {
+            return Ok(());
+        }
+        let (name, source) = (&topic.name, &self.source_of(topic).name);
+        let message = format!("{name:?} is a lane topic, a read-only view; {remedy} its source, {source:?}");
+        Err(Error::new(ErrorCode::NotAllowed, message))
+    }
+
+    pub fn describe_lanes(&self, topic: &Topic) -> Option<v1::LaneView> {
+        let lanes_per_partition = topic.view?.lanes.count() as i32;
+        Some(v1::LaneView { source: self.source_of(topic).name.clone(), lanes_per_partition })
+    }
+}

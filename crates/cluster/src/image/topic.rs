@@ -1,0 +1,64 @@
+//! What the metadata says of one topic.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::{Error, ErrorCode, Result, TopicId, internal};
+use anabranch_record::Lanes;
+
+use super::{LaneView, Partition, Partitions};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: String,
+    pub internal: bool,
+    pub configs: BTreeMap<String, String>,
+    /// Those that brokers store, so none in a lane topic. [`Image::shown`](super::Image::shown) gives those that clients see.
+    pub partitions: Partitions,
+    pub view: Option<LaneView>,
+}
+
+impl Topic {
+    /// How many partitions it shows for each that is stored.
+    pub fn lanes(&self) -> Lanes {
+        self.view.map_or(Lanes::ONE, |view| view.lanes)
+    }
+
+    /// How many partitions clients see.
+    pub fn partition_count(&self) -> usize {
+        self.view.map_or(self.partitions.len(), |view| view.partition_count)
+    }
+
+    /// Fails unless clients see a partition with this index.
+    pub fn check_partition(&self, index: i32) -> Result<()> {
+        let exists = usize::try_from(index).is_ok_and(|index| index < self.partition_count());
+        if exists { Ok(()) } else { Err(self.no_partition(index)) }
+    }
+
+    fn no_partition(&self, index: i32) -> Error {
+        let last = self.partition_count().saturating_sub(1);
+        let message = format!("topic {:?} has no partition {index}; it has 0 to {last}", self.name);
+        Error::new(ErrorCode::UnknownPartition, message)
+    }
+
+    /// The stored partition, or the error for one that does not exist.
+    pub fn partition(&self, index: i32) -> Result<&Partition> {
+        let found = usize::try_from(index).ok().and_then(|index| self.partitions.get(index));
+        found.ok_or_else(|| self.no_partition(index))
+    }
+
+    /// The stored partitions with their indexes.
+    pub fn indexed(&self) -> impl Iterator<Item = (i32, &Partition)> {
+        (0..).zip(self.partitions.iter())
+    }
+
+    pub fn to_info(&self) -> internal::TopicInfo {
+        internal::TopicInfo {
+            id: self.id.to_bytes(),
+            name: self.name.clone(),
+            internal: self.internal,
+            configs: self.configs.clone(),
+            lanes: self.view.map(LaneView::to_info),
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The cluster's model: its metadata image, configs, users, ACLs and quotas, and the caller that they apply to.
+//! It has no socket, file or clock.
+
+mod caller;
+pub mod config;
+pub mod history;
+pub mod image;
+pub mod names;
+mod partition_id;
+pub mod security;
+
+pub use caller::{Caller, Proof};
+pub use image::Image;
+pub use partition_id::PartitionId;
+
+/// The oldest cluster version that this build can run at.
+pub const MIN_CLUSTER_VERSION: u32 = 1;
+/// The newest cluster version that this build can run at, and the one at which it founds a cluster.
+pub const MAX_CLUSTER_VERSION: u32 = 2;

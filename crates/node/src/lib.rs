@@ -1,0 +1,9 @@
+//! Puts a server together from its parts: a broker's process, or a whole cluster in one process.
+
+mod broker;
+mod local_cluster;
+mod services;
+
+pub use broker::{Access, BrokerConfig, Listener, start_broker};
+pub use local_cluster::LocalCluster;
+pub use services::Services;

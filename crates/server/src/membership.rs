@@ -1,0 +1,336 @@
+//! A broker's or coordinator's place in the cluster: its registration, heartbeats and view of the metadata.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::internal::{
+    HeartbeatRequest, HeartbeatResponse, Holding, ImagePosition, NodeDetails, NodeKey, RegisterRequest,
+    RegisterResponse, Role, WatchRequest,
+};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_cluster::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
+use anabranch_transport::Backoff;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use crate::clock::Clock;
+use crate::seen::Seen;
+use crate::{MetadataClient, Running, follower};
+
+const REGISTER_PATIENCE: Duration = Duration::from_secs(5);
+const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_WARNING: Duration = Duration::from_secs(1);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// How long a broker waits for the session of another process with its id to end. That is two session timeouts.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(6);
+
+/// A broker's logs, as its session needs them.
+pub trait Holder: std::fmt::Debug + Send + Sync {
+    /// Gives up every role, so that no log changes until the next session, and says where each ends. It may block.
+    fn end_session(&self) -> Vec<Holding>;
+    /// It may block.
+    fn begin_session(&self, granted: &RegisterResponse);
+    /// The highest version of the image that the data directory has recorded, if that is known.
+    fn stored_version(&self) -> Option<u64>;
+    /// Adds the state of the disk to a heartbeat.
+    fn describe(&self, request: &mut HeartbeatRequest);
+    /// Takes the answer to a heartbeat that was sent at this time, by the steady clock.
+    fn hear(&self, sent_ms: i64, response: &HeartbeatResponse);
+}
+
+/// What a node tells the metadata service about itself.
+#[derive(Clone, Debug, Default)]
+pub struct Registration {
+    pub role: Role,
+    /// A coordinator may leave it to the cluster.
+    pub id: Option<NodeId>,
+    pub cluster_id: Option<String>,
+    pub directory_id: String,
+    /// Where a broker keeps its copy of the metadata.
+    pub data_dir: Option<PathBuf>,
+    pub internal_address: String,
+    pub listeners: BTreeMap<String, String>,
+    pub rack: String,
+    /// The epoch of the session that a broker ended with all its logs synced, or 0.
+    pub intact_since_epoch: u64,
+    /// Whether a broker runs with `--auth`, if the cluster has a say in that.
+    pub authenticates: Option<bool>,
+    pub holder: Option<Arc<dyn Holder>>,
+    /// The heartbeats compare it with the other nodes' clocks.
+    pub clock: Arc<Clock>,
+}
+
+/// A registered node. Clones share one session.
+#[derive(Clone, Debug)]
+pub struct Membership {
+    role: Role,
+    id: NodeId,
+    cluster_id: String,
+    incarnation: String,
+    images: watch::Receiver<Arc<Image>>,
+    seen: Arc<Seen>,
+    applied: watch::Sender<u64>,
+    leaving: CancellationToken,
+    sessions: watch::Receiver<()>,
+}
+
+impl Membership {
+    /// Registers, for as long as that takes, and returns once the image shows it. Tasks in `running` then
+    /// follow the metadata and keep the session alive, and end it at shutdown.
+    pub async fn join(
+        metadata: &[String],
+        registration: Registration,
+        running: &mut Running,
+    ) -> Result<Self> {
+        let Registration {
+            role,
+            id,
+            cluster_id,
+            directory_id,
+            data_dir,
+            internal_address,
+            listeners,
+            rack,
+            intact_since_epoch,
+            authenticates,
+            holder,
+            clock,
+        } = registration;
+        let incarnation = crate::unique_id();
+        let details = NodeDetails {
+            incarnation: incarnation.clone(),
+            directory_id,
+            internal_address,
+            listeners,
+            rack,
+            min_version: MIN_CLUSTER_VERSION,
+            max_version: MAX_CLUSTER_VERSION,
+        };
+        let mut request = RegisterRequest {
+            role: role.into(),
+            id: id.map(|id| id.0),
+            cluster_id: cluster_id.unwrap_or_default(),
+            details: Some(details),
+            intact_since_epoch,
+            authenticates,
+            ..RegisterRequest::default()
+        };
+        // Heartbeats get connections of their own, so that a large snapshot never delays one.
+        let control = MetadataClient::new(metadata)?;
+        let seen = Seen::start(data_dir, running).await?;
+        let granted = register(&control, &request, &seen, holder.clone()).await?;
+        (request.id, request.cluster_id) = (Some(granted.id), granted.cluster_id.clone());
+
+        let (publisher, mut images) = watch::channel(Arc::default());
+        let (applied, unstored_reports) = watch::channel(0);
+        let (stored_reports, reports) = watch::channel(0);
+        running.spawn_until_shutdown(seen.clone().relay_reports(unstored_reports, stored_reports));
+        let (id, cluster_id, epoch) = (NodeId(granted.id), granted.cluster_id.clone(), granted.epoch);
+        running.spawn_until_shutdown(follower::follow(
+            control.with_new_connections()?,
+            cluster_id.clone(),
+            WatchRequest {
+                node: Some(NodeKey { role: role.into(), id: id.0 }),
+                incarnation: incarnation.clone(),
+                seen: None,
+            },
+            seen.clone(),
+            publisher,
+        ));
+        let (renewed, sessions) = watch::channel(());
+        let session = Session {
+            control,
+            request,
+            granted,
+            incarnation: incarnation.clone(),
+            seen: seen.clone(),
+            reports,
+            holder,
+            clock,
+            renewed,
+        };
+        let leaving = running.shutdown().child_token();
+        // Thousands of busy clients could otherwise keep a heartbeat waiting until the node is fenced.
+        running.spawn_apart("heartbeat", session.keep_alive(leaving.clone()));
+
+        if images.wait_for(|image: &Arc<Image>| image.version >= epoch).await.is_err() {
+            running.wait().await?;
+            return Err(Error::new(ErrorCode::Unavailable, "stopped while starting"));
+        }
+        Ok(Self { role, id, cluster_id, incarnation, images, seen, applied, leaving, sessions })
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.id
+    }
+
+    pub fn cluster_id(&self) -> &str {
+        &self.cluster_id
+    }
+
+    /// The latest image, and word of each new one.
+    pub fn images(&self) -> watch::Receiver<Arc<Image>> {
+        self.images.clone()
+    }
+
+    /// The latest image that this node has seen, in this process or an earlier one.
+    pub fn position(&self) -> ImagePosition {
+        self.seen.position()
+    }
+
+    /// Waits until this node has seen `version`, and would remember that after a restart.
+    pub async fn stored(&self, version: u64) {
+        self.seen.stored(version).await;
+    }
+
+    /// Changes whenever the node has registered again.
+    pub fn sessions(&self) -> watch::Receiver<()> {
+        self.sessions.clone()
+    }
+
+    /// Whether `image` shows this very process as live. Only then are the roles that it gives our id ours.
+    pub fn is_live_in(&self, image: &Image) -> bool {
+        image.live_node(self.role, self.id).is_some_and(|details| details.incarnation == self.incarnation)
+    }
+
+    /// Ends the session ahead of the shutdown, so that the node can go on serving while others take its roles.
+    pub fn leave(&self) {
+        self.leaving.cancel();
+    }
+
+    /// Tells the metadata service that this node shows `version` and has acted on it, once it is stored too.
+    /// Admin calls wait for this.
+    pub fn report_applied(&self, version: u64) {
+        self.applied.send_if_modified(|applied| std::mem::replace(applied, version) != version);
+    }
+}
+
+async fn register(
+    control: &MetadataClient,
+    request: &RegisterRequest,
+    seen: &Seen,
+    holder: Option<Arc<dyn Holder>>,
+) -> Result<RegisterResponse> {
+    let stopped = |_| Error::new(ErrorCode::Unavailable, "stopped while registering");
+    let mut request = request.clone();
+    if let Some(holder) = holder.clone() {
+        request.stored_version = holder.stored_version();
+        request.holdings =
+            tokio::task::spawn_blocking(move || holder.end_session()).await.map_err(stopped)?;
+    }
+    let (mut backoff, mut rival_since) = (Backoff::default(), None);
+    let mut next_warning = Instant::now() + FIRST_WARNING;
+    let granted = loop {
+        request.seen = Some(seen.position());
+        request.copy_version = seen.copy_version();
+        let sent = &request;
+        match control.call_once(REGISTER_PATIENCE, async |mut stub| stub.register(sent.clone()).await).await {
+            Ok(response) if response.wants_copy => request.copy = Some(seen.copy().await?),
+            Err(error) if error.code() == ErrorCode::NodeFenced => {
+                if rival_since.get_or_insert_with(Instant::now).elapsed() >= RIVAL_PATIENCE {
+                    return Err(Error::new(ErrorCode::NodeRefused, error.message()));
+                }
+            }
+            Err(error) if error.is_retriable() => {
+                if Instant::now() >= next_warning {
+                    tracing::warn!("waiting to register: {error}");
+                    next_warning = Instant::now() + WARNING_INTERVAL;
+                }
+            }
+            outcome => break outcome?,
+        }
+        backoff.wait().await;
+    };
+    if let Some(holder) = holder {
+        let granted = granted.clone();
+        tokio::task::spawn_blocking(move || holder.begin_session(&granted)).await.map_err(stopped)?;
+    }
+    Ok(granted)
+}
+
+struct Session {
+    control: MetadataClient,
+    request: RegisterRequest,
+    granted: RegisterResponse,
+    incarnation: String,
+    seen: Arc<Seen>,
+    reports: watch::Receiver<u64>,
+    holder: Option<Arc<dyn Holder>>,
+    clock: Arc<Clock>,
+    renewed: watch::Sender<()>,
+}
+
+impl Session {
+    async fn keep_alive(mut self, shutdown: CancellationToken) -> Result<()> {
+        // A connection is served by the runtime that made it.
+        self.control = self.control.with_new_connections()?;
+        if let Some(failure) = shutdown.run_until_cancelled(self.beat_until_refused()).await {
+            return Err(failure);
+        }
+        if let Err(error) = self.beat(true).await {
+            tracing::debug!("could not say goodbye: {error}");
+        }
+        Ok(())
+    }
+
+    async fn beat_until_refused(&mut self) -> Error {
+        let mut reachable = true;
+        loop {
+            let outcome = self.beat(false).await;
+            match &outcome {
+                Ok(()) if !reachable => tracing::info!("reached the metadata service again"),
+                Err(error) if error.code() == ErrorCode::NodeRefused => return error.clone(),
+                Err(error) if error.code() == ErrorCode::NodeFenced => {
+                    tracing::warn!("registering again: {error}");
+                    self.request.intact_since_epoch = self.granted.epoch;
+                    match register(&self.control, &self.request, &self.seen, self.holder.clone()).await {
+                        Ok(granted) => self.granted = granted,
+                        Err(error) => return error,
+                    }
+                    self.renewed.send_replace(());
+                    continue;
+                }
+                Err(error) if reachable => tracing::warn!("a heartbeat failed: {error}"),
+                _ => {}
+            }
+            reachable = outcome.is_ok();
+            tokio::select! {
+                () = sleep(Duration::from_millis(self.granted.heartbeat_interval_ms.into())) => {}
+                Ok(()) = self.reports.changed() => {}
+            }
+        }
+    }
+
+    async fn beat(&mut self, stopping: bool) -> Result<()> {
+        let mut request = HeartbeatRequest {
+            node: Some(NodeKey { role: self.request.role, id: self.granted.id }),
+            epoch: self.granted.epoch,
+            applied_version: *self.reports.borrow_and_update(),
+            seen: Some(self.seen.position()),
+            stopping,
+            authenticates: self.request.authenticates,
+            incarnation: self.incarnation.clone(),
+            ..HeartbeatRequest::default()
+        };
+        let sent = self.clock.describe(&mut request);
+        if let Some(holder) = &self.holder {
+            holder.describe(&mut request);
+        }
+        let request = &request;
+        let beat = self
+            .control
+            .call_once(HEARTBEAT_PATIENCE, async |mut stub| stub.heartbeat(request.clone()).await);
+        let response = beat.await?;
+        if !stopping {
+            self.clock.hear(sent, &response);
+            if let Some(holder) = &self.holder {
+                holder.hear(sent.steady_ms, &response);
+            }
+        }
+        Ok(())
+    }
+}

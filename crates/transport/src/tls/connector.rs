@@ -1,0 +1,132 @@
+//! Makes the connections of a gRPC channel over TLS.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+
+use anabranch_api::{Error, ErrorCode, Result};
+use http::Uri;
+use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tonic::transport::{Channel, Endpoint};
+
+use super::{SEND_BUFFER_BYTES, Socket, cause_of};
+use crate::dns_check::Rechecked;
+
+/// In TLS 1.3 a server refuses a client's certificate only after the client's handshake is over, and the gRPC library
+/// then reports a closed connection. So the cause is kept here, and is the outcome of the channel's next try.
+type Refusal = Arc<Mutex<Option<String>>>;
+
+#[derive(Clone)]
+pub struct Connector {
+    config: Arc<dyn Fn() -> Arc<ClientConfig> + Send + Sync>,
+    /// What a failure of TLS itself is reported as.
+    failure: ErrorCode,
+}
+
+impl std::fmt::Debug for Connector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Connector").finish_non_exhaustive()
+    }
+}
+
+impl Connector {
+    /// `config` is asked at each connection.
+    pub fn new(config: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static, failure: ErrorCode) -> Self {
+        Self { config: Arc::new(config), failure }
+    }
+
+    pub(crate) fn channel(&self, endpoint: Endpoint, rechecks: bool) -> Channel {
+        let mut origin = endpoint.uri().clone().into_parts();
+        origin.scheme = Some(http::uri::Scheme::HTTPS);
+        let origin = Uri::from_parts(origin).unwrap_or_else(|_| endpoint.uri().clone());
+        let (connector, refusal) = (self.clone(), Refusal::default());
+        let connect = move |uri| connector.clone().connect(uri, refusal.clone(), rechecks);
+        endpoint.origin(origin).connect_with_connector_lazy(tower::service_fn(connect))
+    }
+
+    async fn connect(
+        self,
+        uri: Uri,
+        refusal: Refusal,
+        rechecks: bool,
+    ) -> Result<TokioIo<Rechecked<Session>>> {
+        let failed = |cause: &str| Error::new(self.failure, format!("TLS failed: {cause}"));
+        let unreachable = |error: io::Error| Error::new(ErrorCode::Unavailable, error.to_string());
+        if let Some(cause) = refusal.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            return Err(failed(&cause));
+        }
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let name =
+            ServerName::try_from(host.to_owned()).map_err(|_| failed("no certificate can bear its name"))?;
+        let socket =
+            TcpStream::connect((host, uri.port_u16().unwrap_or_default())).await.map_err(unreachable)?;
+        socket.set_nodelay(true).map_err(unreachable)?;
+        let peer = socket.peer_addr().map_err(unreachable)?;
+        let handshake =
+            TlsConnector::from((self.config)()).connect_with(name, Socket::new(socket), |session| {
+                session.set_buffer_limit(Some(SEND_BUFFER_BYTES))
+            });
+        let stream = handshake.await.map_err(|error| match cause_of(&error) {
+            Some(cause) => failed(&cause),
+            None => Error::new(
+                ErrorCode::Unavailable,
+                "it hung up in the TLS handshake, as a plaintext port does",
+            ),
+        })?;
+        let session = Session { stream, refusal: Some(refusal) };
+        Ok(TokioIo::new(Rechecked::new(session, rechecks.then_some(host), peer)))
+    }
+}
+
+struct Session {
+    stream: TlsStream<Socket>,
+    /// Present until the server has sent something.
+    refusal: Option<Refusal>,
+}
+
+impl AsyncRead for Session {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let outcome = ready!(Pin::new(&mut self.stream).poll_read(cx, into));
+        if let (Some(refusal), Err(error)) = (self.refusal.take(), &outcome) {
+            *refusal.lock().unwrap_or_else(PoisonError::into_inner) = cause_of(error);
+        }
+        Poll::Ready(outcome)
+    }
+}
+
+impl AsyncWrite for Session {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,117 @@
+//! TLS as clients and servers share it: reading PEM, judging a server, and connecting.
+
+mod connector;
+mod socket;
+mod verifier;
+
+use std::io;
+use std::sync::{Arc, LazyLock};
+
+use anabranch_api::{Error, ErrorCode, Result};
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{AlertDescription, CertificateError, CipherSuite, ClientConfig, RootCertStore};
+
+pub use self::connector::Connector;
+pub use self::socket::{SEND_BUFFER_BYTES, Socket};
+pub use self::verifier::Verifier;
+
+/// HTTP/2's name in ALPN.
+pub const H2: &[u8] = b"h2";
+
+/// A certificate chain and its private key.
+pub type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+/// It offers AES-128 first, which is the fastest where the processor has instructions for it.
+pub fn provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        #[allow(
+            deprecated,
+            reason = "it lacks post-quantum key exchange, but the other provider is slow to build"
+        )]
+        let mut provider = ring::default_provider();
+        provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+        Arc::new(provider)
+    });
+    PROVIDER.clone()
+}
+
+pub fn failed(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::TlsFailed, message)
+}
+
+/// The parser's own errors quote the text, which may hold a key, so they are never passed on.
+pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    let found = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
+    found.filter(|found| !found.is_empty()).ok_or_else(|| failed("it holds no certificate in PEM form"))
+}
+
+pub fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>> {
+    PrivateKeyDer::from_pem_slice(pem).map_err(|_| {
+        failed(if String::from_utf8_lossy(pem).contains("ENCRYPTED") {
+            "its private key is encrypted; decrypt it with `openssl pkey`"
+        } else {
+            "it holds no private key in PEM form"
+        })
+    })
+}
+
+pub fn roots(authorities: &[CertificateDer<'static>]) -> Result<Arc<RootCertStore>> {
+    let mut roots = RootCertStore::empty();
+    for authority in authorities {
+        roots
+            .add(authority.clone())
+            .map_err(|error| failed(format!("cannot trust a certificate: {error}")))?;
+    }
+    Ok(Arc::new(roots))
+}
+
+pub fn client_config(verifier: Verifier, identity: Option<Identity>) -> Result<Arc<ClientConfig>> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let mut config = match identity {
+        Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(unusable)?,
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![H2.to_vec()];
+    Ok(Arc::new(config))
+}
+
+/// The error for a certificate and key that rustls will not take.
+pub fn unusable(error: rustls::Error) -> Error {
+    match error {
+        rustls::Error::InconsistentKeys(_) => failed("the private key is not the certificate's"),
+        error => failed(format!("cannot use the certificate and key: {}", explain(&error))),
+    }
+}
+
+/// What TLS itself objected to, if an error is not merely the network's.
+pub fn cause_of(error: &io::Error) -> Option<String> {
+    error.get_ref()?.downcast_ref().map(explain)
+}
+
+/// Says what went wrong, with "it" for the other side.
+pub fn explain(error: &rustls::Error) -> String {
+    use {AlertDescription as Alert, CertificateError as Certificate};
+    let text = match error {
+        rustls::Error::InvalidCertificate(Certificate::UnknownIssuer | Certificate::BadSignature) => {
+            "its certificate is not signed by a trusted authority"
+        }
+        rustls::Error::InvalidCertificate(Certificate::Expired | Certificate::ExpiredContext { .. }) => {
+            "its certificate has expired"
+        }
+        rustls::Error::InvalidCertificate(fault) => {
+            return format!("its certificate is not acceptable: {fault}");
+        }
+        rustls::Error::NoCertificatesPresented => "it showed no certificate, and one is required",
+        rustls::Error::AlertReceived(Alert::CertificateRequired) => "it requires a client certificate",
+        rustls::Error::AlertReceived(Alert::CertificateExpired) => "it says that our certificate has expired",
+        rustls::Error::AlertReceived(
+            Alert::UnknownCA | Alert::BadCertificate | Alert::CertificateUnknown | Alert::DecryptError,
+        ) => "it does not trust our certificate",
+        rustls::Error::InvalidMessage(_) => "what it sent is not TLS",
+        error => return error.to_string(),
+    };
+    text.to_owned()
+}
