@@ -25,7 +25,7 @@ pub(crate) fn count(
     let (mut first, mut records, mut sampled_bytes) = (None, 0, 0);
     while at < offsets.end && !effort.is_spent() && (first.is_none() || sampled_bytes < SAMPLE_BYTES) {
         let read = if at < stable {
-            log.read_decided(at, stable, SAMPLE_BYTES, true)
+            log.read_committed(at, stable, SAMPLE_BYTES, true)
         } else {
             log.read(at, offsets.end, SAMPLE_BYTES, true).map(|read| (read, Default::default()))
         };

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anabranch_api::internal::Role;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::Image;
-use anabranch_log::{Cut, RealDisk, Store, StoreOptions};
+use anabranch_log::{RealDisk, Store, StoreOptions, TruncatedTail};
 use anabranch_server::{
     DataDir, Holder, Membership, MetadataClient, Registration, Reserve, Running, StoredVersion,
 };
@@ -81,7 +81,7 @@ impl Storage {
                 return Err(Error::new(ErrorCode::StorageFailed, message));
             }
             let store = Store::open(Arc::new(RealDisk), logs, options).map_err(errors::from_store)?;
-            for Cut { path, end_offset, bytes, set_aside, .. } in store.cuts() {
+            for TruncatedTail { path, end_offset, bytes, set_aside, .. } in store.truncated_tails() {
                 tracing::warn!(
                     "cut a torn tail of {bytes} bytes from {}, at offset {end_offset}; it is set aside in {}",
                     path.display(),
@@ -201,7 +201,7 @@ impl Broker {
     /// The directory stays locked until the last write is done.
     fn stop(&self, dir: DataDir) -> Result<()> {
         let replicas = &self.inner.replicas;
-        replicas.store.stop_compacting();
+        replicas.store.stop_cleaner();
         self.inner.threads.stop();
         replicas.end_session();
         replicas.make_room();

@@ -22,7 +22,7 @@ pub(crate) fn from_append(error: AppendError) -> Error {
     let code = match error {
         AppendError::OutOfOrderSequence { .. } => ErrorCode::OutOfOrderSequence,
         AppendError::StaleProducerEpoch { .. } => ErrorCode::ProducerFenced,
-        AppendError::OutsideTransaction { .. } | AppendError::NothingToEnd { .. } => {
+        AppendError::OutsideTransaction { .. } | AppendError::NoOpenTransaction { .. } => {
             ErrorCode::InvalidTransactionState
         }
         AppendError::FencedWriter { .. } => ErrorCode::WriterFenced,

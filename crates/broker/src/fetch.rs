@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anabranch_api::Result;
 use anabranch_cluster::PartitionId;
-use anabranch_log::{Extent, Fresh};
+use anabranch_log::{FileRecords, RecentRead};
 use anabranch_record::{LeaderEpoch, Offset, ProducerId};
 use bytes::Bytes;
 
@@ -31,7 +31,7 @@ pub struct Wanted {
 #[derive(Clone, Debug)]
 pub enum Piece {
     Memory(Bytes),
-    File(Extent),
+    File(FileRecords),
 }
 
 impl Piece {
@@ -205,7 +205,7 @@ impl Fetch {
         };
         let (log, Ends { high_watermark, stable, visible: until }) = (&source.partition.log, source.ends()?);
         (gathered.high_watermark, gathered.stable_offset) = (high_watermark, stable);
-        (gathered.log_start_offset, *last_until) = (log.start_offset(), until);
+        (gathered.log_start_offset, *last_until) = (log.log_start_offset(), until);
         let has_aborted = source.isolation == Isolation::Committed && log.has_aborted(*offset..until);
         loop {
             let (room, is_first) = ((*bytes_left).min(self.bytes_left), self.gathered_bytes == 0);
@@ -216,16 +216,16 @@ impl Fetch {
                     let read = lane.read(*offset..end, room, is_first, effort)?;
                     (Piece::Memory(read.batches), read.next_offset, Some(read.halt))
                 }
-                None => match log.fresh(*offset, end, room) {
-                    Fresh::No if !may_block => return Ok(Stop::NeedsDisk),
-                    Fresh::Extent(extent) if !has_aborted => {
+                None => match log.read_recent(*offset, end, room) {
+                    RecentRead::MayBlock if !may_block => return Ok(Stop::NeedsDisk),
+                    RecentRead::File(extent) if !has_aborted => {
                         (Piece::File(extent.clone()), extent.next_offset, None)
                     }
                     _ => {
                         let read = match has_aborted {
-                            true => log.read_decided(*offset, end, room, is_first),
+                            true => log.read_committed(*offset, end, room, is_first),
                             false => log
-                                .read_in_passing(*offset, end, room, is_first)
+                                .read_uncached(*offset, end, room, is_first)
                                 .map(|read| (read, Default::default())),
                         };
                         let (read, aborted) =
@@ -283,7 +283,8 @@ impl Slot {
             && self.offset > self.wanted_offset.max(Offset::ZERO)
         {
             let (log, last) = (&self.source.partition.log, self.offset - 1);
-            self.gathered.scanned_through = Some((last, log.epoch_at(last).unwrap_or(LeaderEpoch::NONE)));
+            self.gathered.scanned_through =
+                Some((last, log.epoch_for_offset(last).unwrap_or(LeaderEpoch::NONE)));
         }
         self.gathered
     }

@@ -84,8 +84,8 @@ impl Replicas {
         if !settled && !matches!(inspection.find, Some(Find::EndOfEpoch(_) | Find::Unsettled(_))) {
             return Err(errors::unsettled(partition));
         }
-        let (log, start) = (&partition.log, partition.log.start_offset());
-        let stable = log.stable_offset(high_watermark);
+        let (log, start) = (&partition.log, partition.log.log_start_offset());
+        let stable = log.last_stable_offset(high_watermark);
         let mut found = find(&readable, inspection.find.as_ref(), high_watermark, effort)?;
         let (mut epoch_end, mut count, mut producers) = (None, None, Vec::new());
         match (inspection.find, &readable.lane) {
@@ -117,15 +117,18 @@ impl Replicas {
                 (found, count) = (find(&readable, first.as_ref(), high_watermark, effort)?, Some(counted));
             }
             (Some(Find::Producers(_)), _) => {
-                producers =
-                    log.producers().iter().map(|status| producer_state(status, self.clock.now_ms())).collect()
+                producers = log
+                    .active_producers()
+                    .iter()
+                    .map(|status| producer_state(status, self.clock.now_ms()))
+                    .collect()
             }
             (Some(Find::Repeats(switch)), _) => {
                 count = Some(count_repeats(partition, &switch, high_watermark, effort)?)
             }
             _ => {}
         }
-        let epoch_at = |offset| log.epoch_at(offset).map(|epoch| epoch.0);
+        let epoch_at = |offset| log.epoch_for_offset(offset).map(|epoch| epoch.0);
         let follower_offsets = partition.as_leader(|leader| {
             leader.followers().filter_map(|(id, progress, _)| Some((id.0, progress?.written.0))).collect()
         });
@@ -177,17 +180,17 @@ fn find(
     let (log, explain) = (&partition.log, |error| partition.explain(errors::from_read(error)));
     match (find, lane) {
         (Some(&Find::TimestampMs(timestamp)), _) => {
-            match (log.offset_for_time(timestamp, until).map_err(explain)?, lane) {
+            match (log.offset_for_timestamp(timestamp, until).map_err(explain)?, lane) {
                 (Some((offset, _)), Some(lane)) => lane.find(offset..until, timestamp, effort),
                 (found, _) => Ok(found),
             }
         }
-        (Some(Find::Newest(_)), _) => log.newest_record(until).map_err(explain),
+        (Some(Find::Newest(_)), _) => log.offset_of_max_timestamp(until).map_err(explain),
         (Some(&(Find::Offset(offset) | Find::Backlog(offset))), Some(lane)) => {
             lane.find(Offset(offset)..until, i64::MIN, effort)
         }
         (Some(&(Find::Offset(offset) | Find::Backlog(offset))), None) => {
-            let offset = Offset(offset).max(log.start_offset());
+            let offset = Offset(offset).max(log.log_start_offset());
             let timestamp = if offset < until { log.timestamp_at(offset).map_err(explain)? } else { None };
             Ok(timestamp.map(|timestamp| (offset, timestamp)))
         }
@@ -203,7 +206,7 @@ fn end_of_epoch(log: &Log, present: LeaderEpoch, asked: LeaderEpoch) -> Option<(
     match asked {
         LeaderEpoch(..0) => None,
         _ if asked > present => None,
-        _ if asked == present => Some((present, log.end_offset())),
-        _ => Some(log.end_of_epoch(asked).unwrap_or((asked, log.start_offset()))),
+        _ if asked == present => Some((present, log.log_end_offset())),
+        _ => Some(log.end_offset_for_epoch(asked).unwrap_or((asked, log.log_start_offset()))),
     }
 }

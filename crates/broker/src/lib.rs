@@ -32,7 +32,7 @@ mod space;
 mod threads;
 mod transactions;
 
-pub use anabranch_log::{Extent, Standing};
+pub use anabranch_log::{FileRecords, ProducerTransactionStatus};
 pub use appender::{Acks, Append, AppendOutcome, Appender, Lease, Stored};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, MAX_OPEN_FILES, Storage};
 pub use fetch::{Fetch, Gathered, Piece, Wanted};

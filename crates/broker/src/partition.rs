@@ -29,7 +29,7 @@ pub fn partition_of(log: LogId) -> PartitionId {
 }
 
 pub(crate) fn log_end(log: &Log) -> LogEnd {
-    LogEnd { last_epoch: log.latest_epoch().map_or(-1, |epoch| epoch.0), offset: log.end_offset().0 }
+    LogEnd { last_epoch: log.latest_epoch().map_or(-1, |epoch| epoch.0), offset: log.log_end_offset().0 }
 }
 
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
@@ -291,7 +291,7 @@ impl Partition {
             let stored = Stored {
                 base_offset: appended.base_offset,
                 log_append_time_ms: appended.log_append_time,
-                log_start_offset: self.log.start_offset(),
+                log_start_offset: self.log.log_start_offset(),
             };
             if acks == Acks::Leader && !state.config.syncs_every_ack {
                 reply.send(Ok(stored), wakers);
@@ -305,7 +305,7 @@ impl Partition {
     }
 
     pub(crate) fn needs_sync(&self) -> bool {
-        !self.state.lock().config.write_caching && self.log.synced_offset() < self.log.end_offset()
+        !self.state.lock().config.write_caching && self.log.synced_offset() < self.log.log_end_offset()
     }
 
     /// The log has gone offline, so nothing that waits on it will ever be answered.
@@ -323,14 +323,15 @@ impl Partition {
 
     pub(crate) fn progress(&self) -> Progress {
         // In this order, so that no more is synced than written.
-        let (start, synced) = (self.log.start_offset(), self.log.synced_offset());
-        Progress { start, synced, written: self.log.end_offset() }
+        let (start, synced) = (self.log.log_start_offset(), self.log.synced_offset());
+        Progress { start, synced, written: self.log.log_end_offset() }
     }
 
     /// Lets a tick pass, and asks for the next one unless that would do nothing.
     pub(crate) fn tick(&self, wakers: &mut Wakers) {
-        let news =
-            |leader: &Leader| [leader.high_watermark(), leader.replicated_offset(), self.log.start_offset()];
+        let news = |leader: &Leader| {
+            [leader.high_watermark(), leader.replicated_offset(), self.log.log_start_offset()]
+        };
         let state = &mut *self.state.lock();
         let Role::Leader(leader) = &mut state.role else { return };
         leader.tick();
@@ -344,13 +345,13 @@ impl Partition {
             state.feeds.tell(wakers);
         }
         if matches!(&state.role, Role::Leader(leader) if !leader.is_at_rest() || news(leader) != told) {
-            self.log.stir();
+            self.log.mark_changed();
         }
     }
 
     /// Does what follows from a change, and asks for a tick.
     fn advance(&self, state: &mut State, wakers: &mut Wakers) {
-        self.log.stir();
+        self.log.mark_changed();
         self.settle(state, wakers);
     }
 
@@ -382,7 +383,7 @@ impl Partition {
     ) -> bool {
         let mut state = self.state.lock();
         let end = |leader: &Leader| match isolation {
-            Isolation::Committed => self.log.stable_offset(leader.high_watermark()),
+            Isolation::Committed => self.log.last_stable_offset(leader.high_watermark()),
             Isolation::Uncommitted => leader.high_watermark(),
         };
         let waits = matches!(&state.role, Role::Leader(leader) if end(leader) <= offset);
@@ -395,7 +396,7 @@ impl Partition {
     /// As [`watch`](Self::watch), for records that need not be committed.
     pub(crate) fn watch_end(&self, key: WatchKey, offset: Offset, inbox: &Arc<Inbox<u64>>) -> bool {
         let mut state = self.state.lock();
-        let waits = matches!(state.role, Role::Leader(_)) && self.log.end_offset() <= offset;
+        let waits = matches!(state.role, Role::Leader(_)) && self.log.log_end_offset() <= offset;
         if waits {
             state.feeds.0.insert(key, inbox.clone());
         }

@@ -90,7 +90,7 @@ impl Reader {
     pub fn is_past_end(&self, cursor: &Cursor) -> bool {
         let source = self.replicas.readable(cursor.partition, cursor.isolation);
         source.is_ok_and(|Readable { partition, .. }| {
-            cursor.offset > partition.log.end_offset() && partition.leading().is_ok()
+            cursor.offset > partition.log.log_end_offset() && partition.leading().is_ok()
         })
     }
 
@@ -241,18 +241,18 @@ impl Open {
         } else {
             let read = match isolation {
                 Isolation::Committed if log.has_aborted(*offset..until) => {
-                    log.read_decided(*offset, until, max_bytes, true)
+                    log.read_committed(*offset, until, max_bytes, true)
                 }
-                _ => log
-                    .read_in_passing(*offset, until, max_bytes, true)
-                    .map(|read| (read, Default::default())),
+                _ => {
+                    log.read_uncached(*offset, until, max_bytes, true).map(|read| (read, Default::default()))
+                }
             };
             let (mut read, aborted) = read.map_err(|error| partition.explain(errors::from_read(error)))?;
             aborted.drop_from(&mut read.bytes);
             (read.bytes, read.next_offset)
         };
         partition.traffic.read(batches.len());
-        let (log_start_offset, is_caught_up) = (log.start_offset(), next_offset >= visible);
+        let (log_start_offset, is_caught_up) = (log.log_start_offset(), next_offset >= visible);
         Ok(Fetched {
             batches,
             next_offset,

@@ -108,7 +108,7 @@ impl Replicas {
     /// Refuses a batch that would overtake a refused one. Call it in the order of the partition's appends.
     pub(crate) fn check_overtaking(&self, partition: &Partition, batch: &BatchHeader) -> Result<()> {
         let Some(stamp) = batch.producer().filter(|_| !batch.is_control()) else { return Ok(()) };
-        let log_knows_producer = || partition.log.knows_producer(stamp.id);
+        let log_knows_producer = || partition.log.has_producer_state(stamp.id);
         let checked = self.refused_batches.check(partition.id, stamp, Instant::now, log_knows_producer);
         checked.map_err(|error| match error.code() {
             // librdkafka aborts a transaction at any sequence that is out of order, and this one can still commit.

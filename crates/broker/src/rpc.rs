@@ -75,7 +75,7 @@ impl Replicas {
         let high_watermark = partition.serving()?.high_watermark;
         // This is how people get out of a full disk, and it has a file to write first.
         self.make_room();
-        let start = partition.log.delete_before(request.before_offset.map_or(high_watermark, Offset));
+        let start = partition.log.delete_records_before(request.before_offset.map_or(high_watermark, Offset));
         partition.tell_feeds(&mut Wakers::default());
         Ok(TrimResponse {
             log_start_offset: start.map_err(|error| partition.explain(errors::from_store(error)))?.0,

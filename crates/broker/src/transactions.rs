@@ -8,7 +8,7 @@ use std::future::poll_fn;
 use anabranch_api::internal::{TransactionMarker, WriteMarkersRequest, WriteMarkersResponse};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
-use anabranch_log::Standing;
+use anabranch_log::ProducerTransactionStatus;
 use anabranch_record::{BatchHeader, Marker, ProducerEpoch, ProducerId, TransactionNumber};
 
 use crate::partition::Partition;
@@ -31,8 +31,12 @@ pub struct Permit {
 
 impl Broker {
     /// `None` if the partition is not here. It waits for no disk.
-    pub fn standing(&self, partition: PartitionId, producer: ProducerId) -> Option<Standing> {
-        Some(self.inner.replicas.get(partition)?.log.standing(producer))
+    pub fn standing(
+        &self,
+        partition: PartitionId,
+        producer: ProducerId,
+    ) -> Option<ProducerTransactionStatus> {
+        Some(self.inner.replicas.get(partition)?.log.transaction_status(producer))
     }
 
     pub(crate) async fn write_markers(&self, request: WriteMarkersRequest) -> Result<WriteMarkersResponse> {
@@ -78,12 +82,12 @@ impl Openings {
         permit: Option<Permit>,
     ) -> Result<()> {
         let Some(stamp) = batch.producer().filter(|_| batch.is_transactional()) else { return Ok(()) };
-        let (standing, producer) = (partition.log.standing(stamp.id), stamp.id);
+        let (standing, producer) = (partition.log.transaction_status(stamp.id), stamp.id);
         if standing.is_open_in(stamp.epoch) || self.0.contains(&(producer, stamp.epoch)) {
             return Ok(());
         }
         let (code, message) = match permit.filter(|permit| !standing.has_ended(permit.number)) {
-            _ if standing.marked_epoch > Some(stamp.epoch) => (
+            _ if standing.last_marker_epoch > Some(stamp.epoch) => (
                 ErrorCode::ProducerFenced,
                 format!("producer {producer} has epoch {}, whose transaction has ended", stamp.epoch),
             ),

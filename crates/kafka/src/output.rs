@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_broker::{Extent, Piece};
+use anabranch_broker::{FileRecords, Piece};
 use anabranch_gateway::admission::{Link, Pool};
 use anabranch_server::tls::Outgoing;
 use bytes::{Bytes, BytesMut};
@@ -153,7 +153,7 @@ async fn send_slices(to: &Plain<'_>, mut slices: &mut [IoSlice<'_>], more: bool)
     Ok(())
 }
 
-async fn send_extent(to: &Plain<'_>, extent: &Extent) -> Result<(), Fault> {
+async fn send_extent(to: &Plain<'_>, extent: &FileRecords) -> Result<(), Fault> {
     #[cfg(target_os = "linux")]
     if let Some(file) = extent.file.descriptor() {
         let mut sent = 0;

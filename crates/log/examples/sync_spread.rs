@@ -103,7 +103,8 @@ fn run(
     if let Some(error) = store.maintain(0).pop() {
         return Err(error.into());
     }
-    let (started, mut rounds) = (Instant::now(), 0);
+    let started = Instant::now();
+    let mut rounds = 0;
     while started.elapsed() < duration {
         round()?;
         rounds += 1;

@@ -6,9 +6,9 @@ const DAY_MS: i64 = 24 * HOUR_MS;
 /// A topic's storage settings. Names and defaults are those of Kafka's topic configs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LogConfig {
-    /// A segment is sealed before an append would take it past this size.
+    /// A new segment is rolled before an append would take the active one past this size.
     pub segment_bytes: u64,
-    /// A segment is sealed this long after its first append.
+    /// A new segment is rolled this long after the active one's first append.
     pub segment_ms: i64,
     /// A segment is deleted once its newest record is older than this, but not right after it arrived.
     pub retention_ms: Option<i64>,
@@ -24,7 +24,7 @@ pub struct LogConfig {
     pub min_compaction_lag_ms: i64,
     /// Records appended longer ago than this are compacted whatever the dirty ratio.
     pub max_compaction_lag_ms: i64,
-    /// The share of the log that must be uncompacted before compaction runs.
+    /// The fraction of the log that must be uncompacted before compaction runs.
     pub min_cleanable_dirty_ratio: f64,
     /// Whether the time of the append replaces the producer's timestamps.
     pub log_append_time: bool,
@@ -63,9 +63,9 @@ pub struct StoreOptions {
     pub journal_max_write_bytes: u64,
     /// A sync uses the journal only if at least this many logs qualify.
     pub journal_min_logs: usize,
-    /// A producer that has not written to a log for this long is forgotten there.
+    /// A producer that has not written to a log for this long expires there.
     pub producer_expiry_ms: i64,
-    /// Beyond this many producers in one log, those that wrote longest ago are forgotten.
+    /// Beyond this many producers in one log, those that wrote longest ago are evicted.
     pub max_producers_per_log: usize,
     /// How many aborted transactions go to one file. A log keeps up to twice as many in memory.
     pub aborted_per_page: usize,

@@ -17,7 +17,7 @@ pub enum AppendError {
     #[error("producer {producer} has an open transaction, and sent a batch that is not transactional")]
     OutsideTransaction { producer: ProducerId },
     #[error("producer {producer} has no open transaction with epoch {epoch}")]
-    NothingToEnd { producer: ProducerId, epoch: ProducerEpoch },
+    NoOpenTransaction { producer: ProducerId, epoch: ProducerEpoch },
     #[error("the writer has epoch {got}, and was fenced by a claim with epoch {current}")]
     FencedWriter { current: i32, got: i32 },
     #[error("the leader has epoch {got}, and the log already holds epoch {current}")]

@@ -8,7 +8,7 @@ use anabranch_record::{LeaderEpoch, Offset};
 pub const FORMAT_VERSION: u32 = 1;
 
 pub(crate) const DELETED_SUFFIX: &str = ".deleted";
-/// An empty file which says that recovery has cut something, and that the store's owner has yet to act on that.
+/// An empty file which says that recovery has truncated a log, and that the store's owner has yet to act on that.
 pub(crate) const CUT_MARKER: &str = "cut";
 /// The file that says how far each log has been synced.
 pub(crate) const SYNC_MARKS: &str = "synced";

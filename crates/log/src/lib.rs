@@ -23,58 +23,71 @@
 //! assert_eq!(log.read(Offset(0), log.synced_offset(), 1 << 20, true)?.next_offset, Offset(1));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Modules
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `store` | [`Store`]: creating, deleting and truncating logs |
+//! | `log` | [`Log`]: its parts, appends and reads |
+//! | `segment` | A segment file and its index |
+//! | `producer` | Producer state, open transactions and the aborted transaction index |
+//! | `durability` | Group syncs, the journal, sync marks and checkpoints |
+//! | `maintenance` | Retention, the log cleaner and the scrub |
+//! | `recovery` | Start-up |
+//! | `disk` | The [`Disk`] trait, its two implementations, and the pool of open files |
+//!
+//! # Lock order
+//!
+//! A thread that holds a lock takes only locks from later rows, and holds the locks of one log at a time.
+//!
+//! | Lock | Held across | Held during I/O |
+//! |---|---|---|
+//! | `Store::maintainer` | a maintenance call; closing | yes |
+//! | `Store::checkpoint` | a checkpoint; a truncation; closing | yes |
+//! | `Store::deleting` | a deletion; closing | yes |
+//! | `Store::syncing` | a group sync; truncating a log in memory | yes |
+//! | `Store::registry` | looking up, adding or removing logs | no |
+//! | `StartFile::exists` | a change of the log start offset | yes |
+//! | `Log::writer` | an append, and whatever must see none in progress | yes |
+//! | `LogDir::flush_lock` | a sync of one log's files; truncating it in memory | yes |
+//! | `Store::journal` | writing and syncing a frame | yes |
+//! | `Log::transactions` | validating an append; a snapshot; the cleaner's swap of segments | no |
+//! | `LogSegments::list` | a walk over the segments, or a change of the list | only to close files at shutdown |
+//! | `Segment::rebuilding` | rebuilding, writing or shortening an index | yes |
+//! | `Segment::state` | a read or an update; the cleaner locks its target before its source | no |
+//! | `StoreEnv::dir_sync`, `SyncMarks::table` | a sync of the store's directory; a write of sync marks | yes |
+//! | `Pool::open` | admitting a file to the pool | no |
+//! | `Log::leader_epochs` | a read or an update; a snapshot | no |
+//! | `Slot::handle`, `Log::config`, `CleanerState::progress`, `RecentBatches::period`, `PendingLogs::ids`, `SetAsideDirs` | a read or an update | no |
 
-mod aborted;
-mod agenda;
-mod append;
-mod checkpoint;
 mod codec;
-mod compaction;
 mod config;
-mod dating;
 mod disk;
-mod epoch_files;
-mod epochs;
+mod durability;
 mod error;
-mod follow;
-mod fresh;
-mod history;
-mod index;
-mod journal;
 mod layout;
 mod log;
-mod maintain;
-mod mirror;
-mod pool;
-mod producers;
-mod read;
+mod maintenance;
+mod producer;
 mod recovery;
-mod retention;
-mod rewrite;
-mod root;
 mod segment;
-mod set_aside;
-mod snapshot;
 mod store;
-mod sync;
-mod sync_marks;
-mod transactions;
-mod truncate;
 
-pub use aborted::{Aborted, AbortedSet};
-pub use append::{AppendContext, Appended};
 pub use config::{LogConfig, StoreOptions};
 pub use disk::{DirEntry, Disk, DiskFile, MemoryDisk, RealDisk};
+pub use durability::sync::SyncFailure;
 pub use error::{AppendError, ReadError, StoreError};
-pub use fresh::{Extent, Fresh};
-pub use history::REMEMBERED_BATCHES;
 pub use layout::{FORMAT_VERSION, LogId};
 pub use log::Log;
-pub use maintain::Cleaning;
-pub use producers::ProducerStatus;
-pub use read::Read;
-pub use recovery::Cut;
-pub use set_aside::SetAside;
+pub use log::append::{AppendContext, Appended};
+pub use log::read::Read;
+pub use log::zero_copy::{FileRecords, RecentRead};
+pub use maintenance::AllowedCleanup;
+pub use producer::aborted::{AbortedTransaction, AbortedTransactions};
+pub use producer::batches::NUM_BATCHES_TO_RETAIN;
+pub use producer::state::ProducerStatus;
+pub use producer::transactions::{OpenTransaction, ProducerTransactionStatus};
+pub use recovery::TruncatedTail;
 pub use store::Store;
-pub use sync::SyncFailure;
-pub use transactions::{OpenTransaction, Standing};
+pub use store::set_aside::SetAside;

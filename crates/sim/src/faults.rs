@@ -187,8 +187,10 @@ impl World {
         let position = random.u64(..segment.size.unwrap_or(1));
         let file = broker.directory.disk.open(&log.dir().join(segment.name)).expect("the segment opens");
         let bytes = file.read_at(0, segment.size.unwrap_or(0) as usize).expect("the segment is readable");
-        let last =
-            batches(&bytes).flatten().last().filter(|last| last.header().next_offset() == log.end_offset());
+        let last = batches(&bytes)
+            .flatten()
+            .last()
+            .filter(|last| last.header().next_offset() == log.log_end_offset());
         let last_start = last.map(|last| (bytes.len() - last.as_bytes().len()) as u64);
         let is_in_last_epoch = last_start
             .and_then(|start| position.checked_sub(start))

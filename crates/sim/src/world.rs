@@ -238,8 +238,8 @@ impl World {
                 else {
                     continue;
                 };
-                let offsets =
-                    [log.start_offset(), log.high_watermark(), log.end_offset()].map(|offset| offset.0);
+                let offsets = [log.log_start_offset(), log.high_watermark(), log.log_end_offset()]
+                    .map(|offset| offset.0);
                 let (epoch, waits, offline) =
                     (log.latest_epoch(), log.awaits_checkpoint(), log.offline_reason());
                 text += &format!(

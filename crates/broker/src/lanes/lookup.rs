@@ -75,7 +75,7 @@ pub(crate) fn count_repeats(
     let until = Offset(old_offsets.iter().copied().fold(0, i64::max)).min(high_watermark);
     let (mut at, mut records) = (Offset(new_offsets.iter().copied().fold(i64::MAX, i64::min)), 0);
     loop {
-        at = at.max(partition.log.start_offset());
+        at = at.max(partition.log.log_start_offset());
         if at >= until || effort.is_spent() {
             break;
         }

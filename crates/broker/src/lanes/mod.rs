@@ -125,7 +125,7 @@ impl Readable {
     /// Fails as [`serving`](Self::serving) does.
     pub(crate) fn ends(&self) -> Result<Ends> {
         let high_watermark = self.serving()?.high_watermark;
-        let stable = self.partition.log.stable_offset(high_watermark);
+        let stable = self.partition.log.last_stable_offset(high_watermark);
         let visible = if self.isolation == Isolation::Committed { stable } else { high_watermark };
         Ok(Ends { high_watermark, stable, visible })
     }

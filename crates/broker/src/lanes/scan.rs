@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anabranch_api::{Error, Result};
-use anabranch_log::{Fresh, Read, ReadError};
+use anabranch_log::{Read, ReadError, RecentRead};
 use anabranch_record::{BatchError, BatchHeader, MAX_EXPANDED_BATCH_BYTES, Offset, RecordRef};
 use anabranch_server::metrics::LANE_READS_BELOW_START;
 
@@ -79,15 +79,15 @@ impl Lane {
     ) -> Result<(Offset, Halt)> {
         let (view, until, mut at) = (&*self.view, offsets.end, offsets.start.max(Offset::ZERO));
         let (log, mut empty_from, mut spanned) = (&view.partition.log, at, 0);
-        if at > log.end_offset() {
-            let (start, end) = (log.start_offset(), log.end_offset());
+        if at > log.log_end_offset() {
+            let (start, end) = (log.log_start_offset(), log.log_end_offset());
             return Err(view.explain(ReadError::OutOfRange { offset: at, start, end }));
         }
         let halt = 'scan: loop {
             if at < until {
                 at = view.gaps.lock()[usize::from(self.slice)].skip(at).min(until);
             }
-            let start = log.start_offset().min(until);
+            let start = log.log_start_offset().min(until);
             if at < start {
                 (at, empty_from) = (start, start);
                 continue;
@@ -101,7 +101,7 @@ impl Lane {
             let run = match view.run_at(at..until, run_bytes, effort) {
                 Ok(Ok(run)) => run,
                 Ok(Err(halt)) => break halt,
-                Err(_) if at < log.start_offset() => continue,
+                Err(_) if at < log.log_start_offset() => continue,
                 Err(error) => return Err(error),
             };
             for (header, record) in run.lane(self.slice, at..until) {
@@ -123,7 +123,7 @@ impl Lane {
 
     /// Counts a reader that goes on from here, if it may have lost records to retention.
     pub(crate) fn count_if_expired(&self, offset: Offset) {
-        let start = self.view.partition.log.start_offset();
+        let start = self.view.partition.log.log_start_offset();
         if offset < start && self.view.gaps.lock()[usize::from(self.slice)].skip(offset) < start {
             LANE_READS_BELOW_START.inc();
         }
@@ -152,7 +152,7 @@ impl View {
             return Ok(Err(if effort.may_block { Halt::Paused } else { Halt::NeedsDisk }));
         }
         // Readers at the end of the log never wait for one that is at the disk.
-        if !matches!(log.fresh(from, until, 0), Fresh::No) {
+        if !matches!(log.read_recent(from, until, 0), RecentRead::MayBlock) {
             let _turn = self.decoding_fresh.lock();
             if let Some(run) = self.cache.get(self.id, from) {
                 return Ok(Ok(run));
@@ -187,7 +187,7 @@ impl View {
         let read = match self.isolation {
             Isolation::Uncommitted => log.read(from, until, bytes, at_least_one).map(|read| (read, 0)),
             Isolation::Committed => {
-                log.read_decided(from, until, bytes, at_least_one).map(|(mut read, aborted)| {
+                log.read_committed(from, until, bytes, at_least_one).map(|(mut read, aborted)| {
                     let dropped_bytes = aborted.drop_from(&mut read.bytes);
                     (read, dropped_bytes)
                 })

@@ -83,7 +83,7 @@ impl Fixture {
         log.append(&[batch], AppendContext { leader_epoch: LeaderEpoch(epoch), now_ms, writer_epoch: None })
             .remove(0)
             .unwrap();
-        log.set_high_watermark(log.end_offset());
+        log.set_high_watermark(log.log_end_offset());
     }
 
     /// Appends this many megabytes under one key.
@@ -107,7 +107,7 @@ impl Fixture {
     }
 
     fn end(&self) -> Offset {
-        self.partition.log.end_offset()
+        self.partition.log.log_end_offset()
     }
 
     fn source(&self) -> Vec<Seen> {

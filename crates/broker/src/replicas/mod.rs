@@ -97,7 +97,7 @@ struct Session {
 impl Replicas {
     pub fn new(id: NodeId, store: Arc<Store>, setup: Setup) -> Self {
         let Setup { writers, clock, min_free_bytes, reserve, stored_version } = setup;
-        store.doubt_clock();
+        store.distrust_clock();
         Self {
             id,
             space: Space::new(store.clone(), reserve, id, min_free_bytes),

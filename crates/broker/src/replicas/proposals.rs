@@ -24,7 +24,7 @@ impl Replicas {
     /// Lets one [`TICK`] pass for the partitions whose logs are stirred. Returns all that is to be proposed, including
     /// what has been proposed before.
     pub fn tick(&self) -> Option<ProposeRequest> {
-        let stirred = self.store.take_stirred().into_iter();
+        let stirred = self.store.take_changed_logs().into_iter();
         let partitions: Vec<_> = stirred.filter_map(|id| self.get(partition_of(id))).collect();
         let mut wakers = Wakers::default();
         let per_tick = self.move_bytes_per_tick();
@@ -41,7 +41,7 @@ impl Replicas {
                 partition.failed(&reason, &mut wakers);
                 self.nudge_follower(partition, &mut wakers);
                 // Its damage is proposed again at each tick.
-                partition.log.stir();
+                partition.log.mark_changed();
             }
             partition.tick(&mut wakers);
         }
@@ -114,7 +114,7 @@ impl Replicas {
         let state = image.topics.get(&partition.id.topic)?.partition(partition.id.index).ok()?;
         let change = self.report_on_log(partition, state)?;
         // It is proposed again at each tick, until the metadata shows it.
-        partition.log.stir();
+        partition.log.mark_changed();
         Some((state.partition_epoch, change))
     }
 
@@ -141,7 +141,7 @@ impl Replicas {
             return None;
         }
         if must_hand_over {
-            partition.log.stir();
+            partition.log.mark_changed();
         }
         let _no_append = partition.changing.lock();
         let review = |leader: &mut Leader| {

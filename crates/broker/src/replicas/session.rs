@@ -30,7 +30,7 @@ impl Holder for Replicas {
         let holding = |log: Arc<Log>| Holding {
             partition: Some(partition_of(log.id()).into()),
             end: Some(log_end(&log)),
-            cut: self.store.may_be_cut(log.id()),
+            cut: self.store.may_be_truncated(log.id()),
             damaged: log.offline_reason().is_some(),
         };
         let is_news = |holding: &Holding| {
@@ -41,7 +41,7 @@ impl Holder for Replicas {
 
     fn begin_session(&self, granted: &RegisterResponse) {
         self.contact.begin_session(granted.heartbeat_interval_ms);
-        self.store.forget_cuts();
+        self.store.clear_truncated_tails();
         self.set_session(Some(granted.epoch));
         // The image may have come first. A failure is logged, and the next image tries again.
         let _ = self.delete_data();
@@ -64,7 +64,7 @@ impl Holder for Replicas {
         let before = std::mem::replace(&mut *self.full_disks.lock(), full_disks.clone());
         if full_disks.contains(&self.id) && !before.contains(&self.id) {
             // A partition at rest gets no tick, and would never be handed over.
-            self.all().iter().for_each(|partition| partition.log.stir());
+            self.all().iter().for_each(|partition| partition.log.mark_changed());
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Decides what maintenance may remove from each log.
 
-use anabranch_log::{Cleaning, Log, StoreError};
+use anabranch_log::{AllowedCleanup, Log, StoreError};
 
 use super::Replicas;
 use crate::partition::partition_of;
@@ -16,10 +16,10 @@ impl Replicas {
         let _ = self.review_set_aside();
         let is_restoring = self.image().is_restoring();
         let cleaning = |log: &Log| match self.get(partition_of(log.id())) {
-            _ if is_restoring => Cleaning::Nothing,
-            Some(partition) if partition.leading().is_ok() => Cleaning::CompactionAndRetention,
-            Some(partition) if partition.following().is_some() => Cleaning::Compaction,
-            _ => Cleaning::Nothing,
+            _ if is_restoring => AllowedCleanup::Nothing,
+            Some(partition) if partition.leading().is_ok() => AllowedCleanup::CompactionAndRetention,
+            Some(partition) if partition.following().is_some() => AllowedCleanup::Compaction,
+            _ => AllowedCleanup::Nothing,
         };
         let trusted_now_ms = self.clock.trusted_now_ms();
         let now_ms = trusted_now_ms.unwrap_or_else(|| self.clock.now_ms());

@@ -62,10 +62,10 @@ impl Replicas {
             job.reply.send(Err(error), wakers);
         };
         if let Some(expected) = jobs.first().and_then(|job| job.expected_offset)
-            && expected != partition.log.end_offset()
+            && expected != partition.log.log_end_offset()
         {
             let message =
-                format!("{partition} ends at offset {}, not {expected}", partition.log.end_offset());
+                format!("{partition} ends at offset {}, not {expected}", partition.log.log_end_offset());
             refuse(jobs.remove(0), Error::new(ErrorCode::Unavailable, message));
         }
         let (mut openings, mut refusals) = (Openings::default(), Vec::new());

@@ -159,7 +159,7 @@ impl Feed {
         };
         let (log, in_sync) = (&partition.log, partition.as_leader(lacks_nothing));
         let order = if subscription.damaged { Some(Order::Rebuild(true)) } else { check(log, &subscription) };
-        let memory = (order.is_none() && in_sync == Some(false)).then(|| log.memory());
+        let memory = (order.is_none() && in_sync == Some(false)).then(|| log.producer_snapshot());
         let memory = memory
             .filter(|(_, memory)| memory.len() <= MAX_MEMORY_BYTES)
             .map(|(at, memory)| (at, memory.into()));
@@ -175,13 +175,13 @@ impl Feed {
             (Some(_), Some(order)) => {
                 self.orders.push_back(Shipment {
                     subscription: subscription.id,
-                    log_start_offset: log.start_offset().0,
+                    log_start_offset: log.log_start_offset().0,
                     order: Some(order),
                     ..Shipment::default()
                 });
             }
             (Some(_), None) => {
-                let (next, history_end) = (Offset(subscription.end_offset), log.end_offset());
+                let (next, history_end) = (Offset(subscription.end_offset), log.log_end_offset());
                 let cursor = Cursor { partition, epoch, next, history_end, memory, told: None, listed: true };
                 self.cursors.insert(subscription.id, cursor);
                 self.subscriptions.insert(id, subscription.id);
@@ -312,18 +312,18 @@ impl Cursor {
         let log = &self.partition.log;
         let mut from = self.next;
         loop {
-            let start = log.start_offset();
-            let until = self.memory.as_ref().map_or(log.end_offset(), |(at, _)| *at);
+            let start = log.log_start_offset();
+            let until = self.memory.as_ref().map_or(log.log_end_offset(), |(at, _)| *at);
             from = from.max(start);
             // What lay just before the memory's offset is gone, so the follower would never stand exactly there.
             if self.memory.is_some() && from >= until && self.next.max(start) != until {
-                let (at, memory) = log.memory();
+                let (at, memory) = log.producer_snapshot();
                 self.memory = (memory.len() <= MAX_MEMORY_BYTES).then(|| (at, memory.into()));
                 if at > until {
                     continue;
                 }
             }
-            match log.read_in_passing(from, until, max_bytes, true) {
+            match log.read_uncached(from, until, max_bytes, true) {
                 Err(ReadError::OutOfRange { start, .. }) if from < start => {}
                 Ok(read) if read.bytes.is_empty() && read.next_offset > from => from = read.next_offset,
                 Ok(read) => {
@@ -346,12 +346,12 @@ fn check(log: &Log, subscription: &FollowerSubscription) -> Option<Order> {
     if end == Offset::ZERO {
         return None;
     }
-    let shared = subscription.last_epoch.and_then(|last| log.end_of_epoch(LeaderEpoch(last)));
+    let shared = subscription.last_epoch.and_then(|last| log.end_offset_for_epoch(LeaderEpoch(last)));
     let (epoch, epoch_end) = shared.map_or((-1, Offset::ZERO), |(epoch, end)| (epoch.0, end));
     if Some(epoch) != subscription.last_epoch || epoch_end < end {
         return Some(Order::Diverges(EpochEnd { epoch, end_offset: epoch_end.0 }));
     }
-    (end < log.purged_before() && !subscription.resumes).then_some(Order::Outdated(true))
+    (end < log.tombstones_removed_before() && !subscription.resumes).then_some(Order::Outdated(true))
 }
 
 impl Drop for Feed {

@@ -128,7 +128,7 @@ impl Follow {
                     id: number,
                     partition: Some(id.into()),
                     leader_epoch: epoch.0,
-                    end_offset: log.end_offset().0,
+                    end_offset: log.log_end_offset().0,
                     last_epoch: log.latest_epoch().map(|epoch| epoch.0),
                     resumes: partition.copied_in_epoch.load(Relaxed) == i64::from(epoch.0),
                     damaged,
@@ -235,7 +235,10 @@ impl Follow {
             .iter()
             .filter(|(partition, epoch, id, _)| is_in_force(partition, self.leader, *epoch, *id));
         let cuts = cuts.map(|(partition, .., offset)| {
-            tracing::info!("cutting {partition} back from offset {} to {offset}", partition.log.end_offset());
+            tracing::info!(
+                "cutting {partition} back from offset {} to {offset}",
+                partition.log.log_end_offset()
+            );
             (partition.log.clone(), *offset)
         });
         self.replicas.make_room();
@@ -245,7 +248,7 @@ impl Follow {
 
 /// Up to where a log may be the same as its leader's, in which `shared` ends as given.
 fn last_shared_offset(log: &Log, shared: EpochEnd) -> Offset {
-    let own_end = log.end_of_epoch(LeaderEpoch(shared.epoch)).map_or(Offset::ZERO, |(_, end)| end);
+    let own_end = log.end_offset_for_epoch(LeaderEpoch(shared.epoch)).map_or(Offset::ZERO, |(_, end)| end);
     own_end.min(Offset(shared.end_offset))
 }
 
@@ -271,7 +274,7 @@ fn report_conflict(partition: &Partition, leader: NodeId, epoch: LeaderEpoch, of
             partition.log.high_watermark()
         );
     }
-    partition.log.stir();
+    partition.log.mark_changed();
 }
 
 fn is_in_force(partition: &Partition, leader: NodeId, epoch: LeaderEpoch, subscription: u64) -> bool {
@@ -286,13 +289,13 @@ fn copy(replicas: &Replicas, partition: &Partition, shipment: &Shipment, now_ms:
     let first = BatchHeader::parse(&shipment.batches).map_or(Offset::MAX, |header| header.base_offset);
     let begins = first.min(Offset(shipment.log_start_offset));
     let write = || {
-        if begins > log.end_offset() && log.end_offset() > Offset::ZERO {
+        if begins > log.log_end_offset() && log.log_end_offset() > Offset::ZERO {
             log.take_offline(&"it ends before its leader's start, and will be rebuilt");
-        } else if begins > log.end_offset() {
-            log.begin_at(begins, &epochs)?;
+        } else if begins > log.log_end_offset() {
+            log.start_at(begins, &epochs)?;
         }
-        log.append_copied(&shipment.batches, &epochs, now_ms)?;
-        if shipment.memory.is_empty() { Ok(()) } else { log.adopt(&shipment.memory) }
+        log.append_as_follower(&shipment.batches, &epochs, now_ms)?;
+        if shipment.memory.is_empty() { Ok(()) } else { log.merge_producer_snapshot(&shipment.memory) }
     };
     if !shipment.batches.is_empty() {
         replicas.admit(partition, shipment.batches.len())?;
@@ -308,8 +311,8 @@ impl Subscription {
     fn trim(&self) {
         let log = &self.partition.log;
         let start = self.leader_start.map(|start| start.min(log.high_watermark()));
-        if let Some(start) = start.filter(|start| *start > log.start_offset() && !log.awaits_checkpoint())
-            && let Err(error) = log.delete_before(start)
+        if let Some(start) = start.filter(|start| *start > log.log_start_offset() && !log.awaits_checkpoint())
+            && let Err(error) = log.delete_records_before(start)
         {
             tracing::warn!("cannot delete the old records of {}: {error}", self.partition);
         }

@@ -10,8 +10,8 @@ pub(super) const MIN_BYTES: usize = 128 << 10;
 /// Of the position, the length and the buffer.
 const ALIGNMENT: usize = 4096;
 
-/// Reads exactly `len` bytes. It fails wherever the file system or the process cannot do so, and then an ordinary
-/// read has the last word.
+/// Reads exactly `len` bytes. It fails wherever the file system or the process cannot do so, and the caller then
+/// falls back to an ordinary read.
 pub(super) fn read(file: &File, position: u64, len: usize) -> io::Result<Vec<u8>> {
     // The flag belongs to the open file, which appends and other reads share.
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());

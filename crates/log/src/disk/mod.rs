@@ -3,6 +3,7 @@
 #[cfg(target_os = "linux")]
 mod direct;
 mod memory;
+pub(crate) mod pool;
 mod real;
 
 use std::fmt::Debug;
@@ -47,7 +48,7 @@ pub trait DiskFile: Debug + Send + Sync {
     /// Reads `len` bytes, or fewer only where the file ends.
     fn read_at(&self, position: u64, len: usize) -> io::Result<Vec<u8>>;
     /// As [`read_at`](Self::read_at), for bytes that are not worth bringing into memory.
-    fn read_in_passing(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+    fn read_uncached(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
         self.read_at(position, len)
     }
     /// Whether the byte at `position` is in memory, as far as can be told.

@@ -82,7 +82,7 @@ impl Disk for RealDisk {
         };
         thread::scope(|scope| {
             for _ in 1..(count / SYNCS_PER_THREAD).min(MAX_SYNC_THREADS) {
-                // The others do the share of one that cannot be started.
+                // If a thread cannot be started, the others do its work.
                 let _ = thread::Builder::new().name("flush".to_owned()).spawn_scoped(scope, take_turns);
             }
             take_turns();
@@ -113,7 +113,7 @@ impl DiskFile for RealFile {
     }
 
     #[cfg(target_os = "linux")]
-    fn read_in_passing(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+    fn read_uncached(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
         // Either end may be in memory only because a header was looked at.
         if len < super::direct::MIN_BYTES || self.is_cached(position + len as u64 / 2) {
             return self.read_at(position, len);

@@ -40,7 +40,7 @@ fn compaction_gives_up_rather_than_eat_the_free_space_or_delay_a_shutdown() {
     let left = offsets(&log).len();
     assert!(left < 20);
     fill(&log, 20, 100);
-    store.stop_compacting();
+    store.stop_cleaner();
     store.maintain(120_000);
     assert_eq!(offsets(&log).len(), left + 20);
 }
@@ -53,13 +53,14 @@ fn compaction_keeps_each_keys_last_record_and_in_the_end_nothing_else() {
         let config = LogConfig { segment_ms: 5000, ..compacted(rng.u64(200..20_000)) };
         let mut disk = MemoryDisk::new();
         let mut store = open_with(&disk, options);
-        let (mut model, mut now_ms) = (Vec::<Stored>::new(), 0);
+        let mut model = Vec::<Stored>::new();
+        let mut now_ms = 0;
         for _ in 0..150 {
             let log = store.log(id(0), "topic", config);
             let mut builder = BatchBuilder::with_capacity(0);
             for _ in 0..rng.usize(1..6) {
-                let (key, value) =
-                    (vec![rng.u8(..40)], (rng.u8(..5) > 0).then(|| vec![rng.u8(..); rng.usize(..300)]));
+                let key = vec![rng.u8(..40)];
+                let value = (rng.u8(..5) > 0).then(|| vec![rng.u8(..); rng.usize(..300)]);
                 builder.push(now_ms, Some(&key), value.as_deref(), &[]);
                 model.push((model.len() as i64, Some(key), value));
             }
@@ -104,7 +105,7 @@ fn a_tombstone_stays_for_its_retention_even_across_a_restart() {
     maintain(&store, 50_999);
     assert_eq!((offsets(&log), log.timestamp_at(Offset(0))), (vec![1, 2], Ok(Some(0))));
     maintain(&store, 51_000);
-    assert_eq!((offsets(&log), log.start_offset()), (vec![2], Offset(0)));
+    assert_eq!((offsets(&log), log.log_start_offset()), (vec![2], Offset(0)));
 }
 
 #[test]

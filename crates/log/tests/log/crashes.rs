@@ -23,7 +23,8 @@ fn a_cut_at_any_byte_keeps_the_whole_batches_or_names_the_file() {
             maintain(&store, 0);
         }
     }
-    let (path, all) = (&files(&disk, log.dir(), ".log")[0], contents(&log));
+    let path = &files(&disk, log.dir(), ".log")[0];
+    let all = contents(&log);
     for cut in 0..=log.size_bytes() {
         let disk = disk.after_kill();
         disk.open(path).unwrap().truncate(cut).unwrap();
@@ -47,15 +48,16 @@ fn a_tail_that_is_cut_is_reported() {
     let store = open(&disk);
     let log = log(&store, 0);
     fill(&log, 3, 10);
-    assert_eq!(open(&disk.after_kill()).cuts(), []);
+    assert_eq!(open(&disk.after_kill()).truncated_tails(), []);
 
-    let (path, batch_bytes) = (files(&disk, log.dir(), ".log").remove(0), log.size_bytes() / 3);
+    let path = files(&disk, log.dir(), ".log").remove(0);
+    let batch_bytes = log.size_bytes() / 3;
     flip_bit(&disk, &path, 2 * batch_bytes - 1);
     let store = open(&disk.after_kill());
     let set_aside = store.set_aside_dirs().remove(0).path;
     assert_eq!(
-        store.cuts(),
-        [Cut { log: log.id(), path, end_offset: Offset(1), bytes: 2 * batch_bytes, set_aside }]
+        store.truncated_tails(),
+        [TruncatedTail { log: log.id(), path, end_offset: Offset(1), bytes: 2 * batch_bytes, set_aside }]
     );
 
     // The doubt outlasts further crashes, until the owner has acted on it.
@@ -63,9 +65,9 @@ fn a_tail_that_is_cut_is_reported() {
     drop(open(&disk));
     let disk = disk.after_power_loss();
     let store = open(&disk);
-    assert!(store.cuts().is_empty() && store.may_be_cut(log.id()));
-    store.forget_cuts();
-    assert!(!open(&disk.after_kill()).may_be_cut(log.id()));
+    assert!(store.truncated_tails().is_empty() && store.may_be_truncated(log.id()));
+    store.clear_truncated_tails();
+    assert!(!open(&disk.after_kill()).may_be_truncated(log.id()));
 }
 
 #[test]
@@ -124,7 +126,8 @@ fn log_of(store: &Store, partition: u32) -> Arc<Log> {
 fn work(store: &Store, models: &mut Models, rng: &mut Rng) -> Option<()> {
     for step in 0..70 {
         let partition = rng.u32(..LOGS);
-        let (log, model) = (log_of(store, partition), models.entry(partition).or_default());
+        let log = log_of(store, partition);
+        let model = models.entry(partition).or_default();
         match rng.u8(..40) {
             0..24 => {
                 let key = rng.u8(..4).to_string();
@@ -134,7 +137,7 @@ fn work(store: &Store, models: &mut Models, rng: &mut Rng) -> Option<()> {
                 let batch = keyed(&key, value.as_deref(), stamp(1, 0, offset as i32));
                 model.records.push((offset, Some(key.into()), value));
                 assert_eq!(try_append(&log, batch).ok()?.base_offset, Offset(offset));
-                log.set_high_watermark(log.end_offset());
+                log.set_high_watermark(log.log_end_offset());
             }
             24..32 => {
                 store.sync(&store.logs()).is_empty().then_some(())?;
@@ -143,7 +146,7 @@ fn work(store: &Store, models: &mut Models, rng: &mut Rng) -> Option<()> {
             32..36 => store.maintain(step * 200).is_empty().then_some(())?,
             36..39 => {
                 model.start_at_most = rng.i64(model.start..=log.high_watermark().0);
-                model.start = log.delete_before(Offset(model.start_at_most)).ok()?.0;
+                model.start = log.delete_records_before(Offset(model.start_at_most)).ok()?.0;
             }
             _ => {
                 model.maybe_deleted = true;
@@ -163,7 +166,8 @@ fn check(store: &Store, models: &mut Models) {
             *model = Model::default();
         }
         let log = log_of(store, partition);
-        let (start, end) = (log.start_offset().0, log.end_offset().0);
+        let start = log.log_start_offset().0;
+        let end = log.log_end_offset().0;
         let found = contents(&log);
         assert!(end >= model.synced, "{log:?} lost records up to {}", model.synced);
         assert!((model.start..=model.start_at_most).contains(&start), "{log:?}");
@@ -178,7 +182,10 @@ fn check(store: &Store, models: &mut Models) {
             let retry = try_append(&log, keyed("k", None, stamp(1, 0, end as i32 - 1)));
             assert_eq!(retry.map(|retry| (retry.base_offset.0, retry.duplicate)), Ok((end - 1, true)));
         }
-        (model.synced, model.start, model.start_at_most, model.maybe_deleted) = (end, start, start, false);
+        model.synced = end;
+        model.start = start;
+        model.start_at_most = start;
+        model.maybe_deleted = false;
     }
 }
 
@@ -193,8 +200,10 @@ fn crash(disk: &MemoryDisk, rng: &mut Rng) -> MemoryDisk {
 /// Halts the disk after `steps`, then goes through more lives with crashes at random. Says whether the
 /// first life was cut short.
 fn live_and_crash(seed: u64, steps: u64) -> bool {
-    let (mut disk, mut models) = (MemoryDisk::new(), Models::new());
-    let (work_rng, crash_rng) = (&mut Rng::with_seed(seed), &mut Rng::with_seed(seed << 32 | steps));
+    let mut disk = MemoryDisk::new();
+    let mut models = Models::new();
+    let work_rng = &mut Rng::with_seed(seed);
+    let crash_rng = &mut Rng::with_seed(seed << 32 | steps);
     disk.halt_after(steps);
     let store = Store::open(Arc::new(disk.clone()), DIR, options()).ok();
     let halted = store.and_then(|store| work(&store, &mut models, work_rng)).is_none();

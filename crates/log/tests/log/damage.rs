@@ -55,18 +55,20 @@ fn a_changed_leader_epoch_beyond_the_checkpoint_is_cut_and_never_believed() {
     }
     sync_all(&store);
     let epochs_in = |log: &Log| -> Vec<_> {
-        offsets(log).into_iter().map(|offset| log.epoch_at(Offset(offset)).unwrap().0).collect()
+        offsets(log).into_iter().map(|offset| log.epoch_for_offset(Offset(offset)).unwrap().0).collect()
     };
     assert_eq!(epochs_in(&open(&disk.after_power_loss()).logs()[0]), epochs);
 
-    let (path, batch_bytes) = (&files(&disk, log.dir(), ".log")[0], sized(1).bytes().len());
+    let path = &files(&disk, log.dir(), ".log")[0];
+    let batch_bytes = sized(1).bytes().len();
     for (batch, wrong) in (0..epochs.len()).flat_map(|batch| (0..6_i32).map(move |epoch| (batch, epoch))) {
-        let (disk, position) = (disk.after_power_loss(), (batch * batch_bytes + 12) as u64);
+        let disk = disk.after_power_loss();
+        let position = (batch * batch_bytes + 12) as u64;
         disk.open(path).unwrap().write_at(position, &mut [IoSlice::new(&wrong.to_be_bytes())]).unwrap();
         let store = open(&disk);
         let kept = if wrong == epochs[batch] { epochs.len() } else { batch };
         assert_eq!(epochs_in(&store.logs()[0]), epochs[..kept]);
-        assert_eq!(store.may_be_cut(id(0)), kept < epochs.len());
+        assert_eq!(store.may_be_truncated(id(0)), kept < epochs.len());
     }
 
     store.close().unwrap();

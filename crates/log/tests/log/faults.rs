@@ -39,7 +39,7 @@ fn on_a_full_disk_the_store_syncs_restarts_reads_and_deletes() {
     assert_eq!(offsets(&log(&store, 0)).len(), 30);
 
     log(&store, 0).set_high_watermark(Offset(30));
-    log(&store, 0).delete_before(Offset(20)).unwrap();
+    log(&store, 0).delete_records_before(Offset(20)).unwrap();
     maintain(&store, 0);
     assert!(store.available_bytes().unwrap() > 15_000);
 

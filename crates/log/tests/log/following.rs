@@ -13,10 +13,10 @@ fn in_epoch(epoch: i32) -> AppendContext {
 }
 
 pub(crate) fn copy(leader: &Log, follower: &Log) {
-    while follower.end_offset() < leader.end_offset() {
-        let from = follower.end_offset();
+    while follower.log_end_offset() < leader.log_end_offset() {
+        let from = follower.log_end_offset();
         let read = leader.read(from, Offset::MAX, 5000, true).unwrap();
-        follower.append_copied(&read.bytes, &leader.epochs_between(from, read.next_offset), 0).unwrap();
+        follower.append_as_follower(&read.bytes, &leader.epochs_between(from, read.next_offset), 0).unwrap();
     }
 }
 
@@ -28,9 +28,10 @@ fn cut(store: &Store, log: &Arc<Log>, offset: i64) {
 fn whatever_is_cut_and_written_again_is_what_comes_back_after_a_power_failure() {
     let options = StoreOptions { journal_min_logs: 1, ..StoreOptions::default() };
     for seed in 0..150 {
-        let (mut disk, mut random) = (MemoryDisk::new(), fastrand::Rng::with_seed(seed));
-        let (mut store, segment_bytes) =
-            (open_with(&disk, options), random.choice([20_000, 1 << 30]).unwrap());
+        let mut disk = MemoryDisk::new();
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut store = open_with(&disk, options);
+        let segment_bytes = random.choice([20_000, 1 << 30]).unwrap();
         let mut expected: Vec<Stored> = Vec::new();
         for step in 0..40 {
             let log = store.log(id(0), "topic", segments_of(segment_bytes));
@@ -123,18 +124,19 @@ fn compacted(store: &Store) -> Arc<Log> {
     ] {
         leader.append(&[keyed(key, value, stamp)], in_epoch(epoch)).remove(0).unwrap();
     }
-    leader.set_high_watermark(leader.end_offset());
+    leader.set_high_watermark(leader.log_end_offset());
     maintain(store, 1);
     leader
 }
 
 #[test]
 fn a_copy_of_a_compacted_log_has_its_epochs_and_producers_and_counts_only_after_a_checkpoint() {
-    let (leader, disk) = (compacted(&open(&MemoryDisk::new())), MemoryDisk::new());
+    let leader = compacted(&open(&MemoryDisk::new()));
+    let disk = MemoryDisk::new();
     let store = open(&disk);
     let follower = log(&store, 0);
     copy(&leader, &follower);
-    follower.adopt(&leader.memory().1).unwrap();
+    follower.merge_producer_snapshot(&leader.producer_snapshot().1).unwrap();
     sync_all(&store);
     assert!(follower.awaits_checkpoint() && offsets(&log(&open(&disk.after_power_loss()), 0)).is_empty());
     maintain(&store, 0);
@@ -142,7 +144,7 @@ fn a_copy_of_a_compacted_log_has_its_epochs_and_producers_and_counts_only_after_
 
     let follower = log(&open(&disk.after_power_loss()), 0);
     assert_eq!(offsets(&follower), [1, 3, 4]);
-    assert_eq!(follower.end_of_epoch(LeaderEpoch(0)), Some((LeaderEpoch(0), Offset(2))));
+    assert_eq!(follower.end_offset_for_epoch(LeaderEpoch(0)), Some((LeaderEpoch(0), Offset(2))));
     assert!(
         follower.append(&[keyed("a", Some(b"1"), stamp(7, 0, 0))], in_epoch(2)).remove(0).unwrap().duplicate
     );
@@ -150,13 +152,14 @@ fn a_copy_of_a_compacted_log_has_its_epochs_and_producers_and_counts_only_after_
 
 #[test]
 fn a_memory_that_comes_with_no_record_gets_its_checkpoint() {
-    let (leader, disk) = (compacted(&open(&MemoryDisk::new())), MemoryDisk::new());
+    let leader = compacted(&open(&MemoryDisk::new()));
+    let disk = MemoryDisk::new();
     let store = open(&disk);
     let follower = log(&store, 0);
-    follower.adopt(&leader.memory().1).unwrap();
+    follower.merge_producer_snapshot(&leader.producer_snapshot().1).unwrap();
     maintain(&store, 0);
     assert!(!follower.awaits_checkpoint());
-    assert_eq!(log(&open(&disk.after_power_loss()), 0).memory(), follower.memory());
+    assert_eq!(log(&open(&disk.after_power_loss()), 0).producer_snapshot(), follower.producer_snapshot());
 }
 
 #[test]
@@ -164,19 +167,20 @@ fn a_tombstone_stays_until_every_replica_has_it() {
     let store = open(&MemoryDisk::new());
     let leader = compacted(&store);
     maintain(&store, 1_000_000);
-    assert_eq!((offsets(&leader), leader.purged_before()), (vec![1, 3, 4], Offset(0)));
+    assert_eq!((offsets(&leader), leader.tombstones_removed_before()), (vec![1, 3, 4], Offset(0)));
     leader.set_replicated_offset(Offset(4));
     maintain(&store, 2_000_000);
-    assert_eq!((offsets(&leader), leader.purged_before()), (vec![1, 4], Offset(4)));
+    assert_eq!((offsets(&leader), leader.tombstones_removed_before()), (vec![1, 4], Offset(4)));
 }
 
 #[test]
 fn an_empty_log_can_begin_where_its_leader_starts() {
-    let (leader, disk) = (log(&open(&MemoryDisk::new()), 0), MemoryDisk::new());
+    let leader = log(&open(&MemoryDisk::new()), 0);
+    let disk = MemoryDisk::new();
     fill(&leader, 5, 10);
     let store = open(&disk);
     let follower = log(&store, 0);
-    follower.begin_at(Offset(3), &leader.epochs_between(Offset(0), Offset(3))).unwrap();
+    follower.start_at(Offset(3), &leader.epochs_between(Offset(0), Offset(3))).unwrap();
     maintain(&store, 0);
     copy(&leader, &follower);
     sync_all(&store);

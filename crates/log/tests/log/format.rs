@@ -18,7 +18,9 @@ fn read_tree(disk: &dyn Disk, dir: &Path) -> io::Result<Tree> {
     for DirEntry { name, size } in disk.list(dir)? {
         let path = dir.join(&name);
         match size {
-            Some(size) => drop(tree.insert(name.into(), disk.open(&path)?.read_at(0, size as usize)?)),
+            Some(size) => {
+                tree.insert(name.into(), disk.open(&path)?.read_at(0, size as usize)?);
+            }
             None => tree.extend(
                 read_tree(disk, &path)?.into_iter().map(|(p, bytes)| (Path::new(&name).join(p), bytes)),
             ),
@@ -48,7 +50,7 @@ fn this_build_writes_format_1() {
     let plain = store.log(id(0), "plain", segments_of(1 << 20));
     let table = store.log(id(1), "table", LogConfig { compact: true, ..segments_of(250) });
     fill(&plain, 3, 4096);
-    plain.delete_before(Offset(1)).unwrap();
+    plain.delete_records_before(Offset(1)).unwrap();
     append(&table, keyed("a", Some(b"1"), Some(ProducerStamp::writer_claim(3))));
     append(&table, keyed("a", None, stamp(9, 1, 0)));
     fill(&table, 2, 1);

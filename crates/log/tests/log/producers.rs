@@ -16,9 +16,9 @@ fn out_of_order(id: i64, expected: i32, got: i32) -> Result<(i64, bool), AppendE
 }
 
 #[test]
-fn a_retry_of_any_remembered_batch_gets_its_original_offset() {
+fn a_retry_of_any_retained_batch_gets_its_original_offset() {
     let log = log(&open(&MemoryDisk::new()), 0);
-    let last = REMEMBERED_BATCHES as i32;
+    let last = NUM_BATCHES_TO_RETAIN as i32;
     for duplicate in [false, true] {
         for sequence in i32::from(duplicate)..=last {
             assert_eq!(send(&log, 1, 0, sequence), Ok((sequence.into(), duplicate)));
@@ -31,9 +31,9 @@ fn a_retry_of_any_remembered_batch_gets_its_original_offset() {
 #[test]
 fn an_unknown_producer_starts_anywhere_even_in_an_empty_log() {
     let log = log(&open(&MemoryDisk::new()), 0);
-    assert!(!log.knows_producer(ProducerId(1)));
+    assert!(!log.has_producer_state(ProducerId(1)));
     assert_eq!(send(&log, 1, 0, 7), Ok((0, false)));
-    assert!(log.knows_producer(ProducerId(1)));
+    assert!(log.has_producer_state(ProducerId(1)));
     assert_eq!(send(&log, 2, 0, i32::MAX), Ok((1, false)));
     assert_eq!(send(&log, 2, 0, 0), Ok((2, false)), "the sequence wraps");
     assert_eq!(send(&log, 2, 0, i32::MAX), Ok((1, true)));
@@ -70,7 +70,7 @@ fn producers_and_claims_outlive_their_records_and_a_power_loss() {
         append(&log, keyed("k", None, Some(ProducerStamp::writer_claim(5))));
         fill(&log, 2, 1);
         if !compact {
-            log.delete_before(Offset(2)).unwrap();
+            log.delete_records_before(Offset(2)).unwrap();
         }
         maintain(&store, 1);
         assert_eq!(files(&disk, log.dir(), ".log").len(), 2);

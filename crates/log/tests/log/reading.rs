@@ -7,10 +7,12 @@ use crate::support::*;
 
 /// Checks random reads and lookups against the batches' headers and the records' timestamps.
 fn check(log: &Log, headers: &[BatchHeader], times: &[i64], rng: &mut fastrand::Rng) {
-    let end = log.end_offset().0;
+    let end = log.log_end_offset().0;
     for _ in 0..300 {
-        let (from, until) = (Offset(rng.i64(0..=end)), Offset(rng.i64(0..=end + 5)));
-        let (max_bytes, at_least_one) = (rng.usize(0..1 << rng.clone().u32(4..18)), rng.bool());
+        let from = Offset(rng.i64(0..=end));
+        let until = Offset(rng.i64(0..=end + 5));
+        let max_bytes = rng.usize(0..1 << rng.clone().u32(4..18));
+        let at_least_one = rng.bool();
         let read = log.read(from, until, max_bytes, at_least_one).expect("a read");
         let got: Vec<_> = batches(&read.bytes).map(|batch| *batch.expect("whole batches").header()).collect();
         let wanted = headers.iter().filter(|h| h.last_offset() >= from && h.last_offset() < until);
@@ -26,7 +28,7 @@ fn check(log: &Log, headers: &[BatchHeader], times: &[i64], rng: &mut fastrand::
         let time = rng.i64(0..end + 60);
         let first =
             (0..until.0).zip(times).find(|(_, t)| **t >= time).map(|(offset, t)| (Offset(offset), *t));
-        assert_eq!(log.offset_for_time(time, until), Ok(first));
+        assert_eq!(log.offset_for_timestamp(time, until), Ok(first));
         assert_eq!(log.timestamp_at(from), Ok(times.get(from.0 as usize).copied()));
     }
 }
@@ -38,7 +40,8 @@ fn reads_and_lookups_match_a_model_before_and_after_a_restart() {
         let disk = MemoryDisk::new();
         let store = open(&disk);
         let log = store.log(id(0), "topic", segments_of(segment_bytes));
-        let (mut headers, mut times) = (Vec::new(), Vec::new());
+        let mut headers = Vec::new();
+        let mut times = Vec::new();
         for _ in 0..900 {
             let mut builder = BatchBuilder::with_capacity(0);
             let len = if rng.u8(..10) == 0 { 8000 } else { 40 };
@@ -73,12 +76,12 @@ fn an_offset_out_of_range_is_told_the_range() {
     let store = open(&MemoryDisk::new());
     let log = log(&store, 0);
     fill(&log, 5, 1);
-    log.delete_before(Offset(2)).unwrap();
+    log.delete_records_before(Offset(2)).unwrap();
     for offset in [i64::MIN, 1, 6, i64::MAX].map(Offset) {
         let error = ReadError::OutOfRange { offset, start: Offset(2), end: Offset(5) };
         assert_eq!(log.read(offset, Offset::MAX, usize::MAX, true), Err(error));
     }
-    assert_eq!(log.offset_for_time(0, Offset::MAX), Ok(Some((Offset(2), 0))));
+    assert_eq!(log.offset_for_timestamp(0, Offset::MAX), Ok(Some((Offset(2), 0))));
 }
 
 #[test]
@@ -109,8 +112,9 @@ fn leader_epochs_are_remembered_and_never_go_back() {
     );
 
     let log = log(&open(&disk.after_kill()), 0);
-    let ends = [0, 1, 3, 4, 9].map(|epoch| log.end_of_epoch(LeaderEpoch(epoch)).map(|(e, end)| (e.0, end.0)));
+    let ends = [0, 1, 3, 4, 9]
+        .map(|epoch| log.end_offset_for_epoch(LeaderEpoch(epoch)).map(|(e, end)| (e.0, end.0)));
     assert_eq!(ends, [None, Some((1, 2)), Some((1, 2)), Some((4, 4)), Some((4, 4))]);
-    let epochs = [1, 2, 4, 5].map(|offset| log.epoch_at(Offset(offset)).map(|epoch| epoch.0));
+    let epochs = [1, 2, 4, 5].map(|offset| log.epoch_for_offset(Offset(offset)).map(|epoch| epoch.0));
     assert_eq!(epochs, [Some(1), Some(4), Some(4), None]);
 }

@@ -22,7 +22,7 @@ fn old_segments_go_but_none_past_the_high_watermark() {
     maintain(&store, 1002);
     assert_eq!((log.size_bytes(), files(&disk, log.dir(), ".log").len()), (0, 0));
     let log = &open(&disk.after_power_loss()).logs()[0];
-    assert_eq!(log.start_offset(), Offset(4));
+    assert_eq!(log.log_start_offset(), Offset(4));
     assert_eq!(append(log, sized(1)).base_offset, Offset(4));
 }
 
@@ -72,10 +72,10 @@ fn only_what_the_owner_allows_is_removed_and_nothing_by_a_clock_that_is_not_trus
     let by_size = LogConfig { retention_bytes: Some(size), ..segments_of(1) };
     let by_key = LogConfig { compact: true, ..segments_of(1) };
     for (trusts_clock, cleaning, expected) in [
-        (true, Cleaning::CompactionAndRetention, [0, 1, 1]),
-        (false, Cleaning::CompactionAndRetention, [3, 1, 3]),
-        (true, Cleaning::Compaction, [3, 3, 1]),
-        (true, Cleaning::Nothing, [3, 3, 3]),
+        (true, AllowedCleanup::CompactionAndRetention, [0, 1, 1]),
+        (false, AllowedCleanup::CompactionAndRetention, [3, 1, 3]),
+        (true, AllowedCleanup::Compaction, [3, 3, 1]),
+        (true, AllowedCleanup::Nothing, [3, 3, 3]),
     ] {
         let found = [by_age, by_size, by_key].map(|config| left(config, trusts_clock, cleaning));
         assert_eq!(found, expected, "{trusts_clock}, {cleaning:?}");
@@ -88,7 +88,7 @@ fn a_producer_is_not_forgotten_by_a_clock_that_is_not_trusted() {
     let log = log(&store, 0);
     let batch = || keyed("k", None, stamp(1, 0, 0));
     append(&log, batch());
-    store.maintain_within(8 * DAY_MS, false, &|_| Cleaning::CompactionAndRetention);
+    store.maintain_within(8 * DAY_MS, false, &|_| AllowedCleanup::CompactionAndRetention);
     assert!(append(&log, batch()).duplicate);
 }
 
@@ -100,7 +100,7 @@ fn nor_for_having_been_dated_by_a_clock_that_was_behind() {
         if has_jumped_since_maintenance {
             maintain(&store, 8 * DAY_MS);
         } else {
-            store.doubt_clock();
+            store.distrust_clock();
         }
         let batch = || keyed("k", None, stamp(1, 0, 0));
         append(&log, batch());
@@ -150,9 +150,9 @@ fn deleting_records_is_durable_and_stops_at_the_high_watermark() {
     let disk = MemoryDisk::new();
     let log = log(&open(&disk), 0);
     fill(&log, 5, 1);
-    assert!(matches!(log.delete_before(Offset(6)), Err(StoreError::BeyondHighWatermark { .. })));
+    assert!(matches!(log.delete_records_before(Offset(6)), Err(StoreError::BeyondHighWatermark { .. })));
     for (before, start) in [(2, 2), (1, 2), (4, 4)] {
-        assert_eq!(log.delete_before(Offset(before)).unwrap(), Offset(start));
+        assert_eq!(log.delete_records_before(Offset(before)).unwrap(), Offset(start));
         assert_eq!(offsets(&open(&disk.after_power_loss()).logs()[0]), Vec::from_iter(start..5));
     }
 }
@@ -210,7 +210,7 @@ fn among_many_quiet_logs_a_changed_one_is_looked_at_first_and_the_rest_in_turn()
     logs.iter().for_each(|log| _ = append(log, sized(1)));
     maintain(&store, 0);
     let expired =
-        |logs: &[std::sync::Arc<Log>]| logs.iter().filter(|log| log.start_offset() > Offset(0)).count();
+        |logs: &[std::sync::Arc<Log>]| logs.iter().filter(|log| log.log_start_offset() > Offset(0)).count();
 
     logs[..10].iter().for_each(|log| _ = append(log, sized(1)));
     maintain(&store, 1001);
@@ -222,22 +222,22 @@ fn among_many_quiet_logs_a_changed_one_is_looked_at_first_and_the_rest_in_turn()
 #[test]
 fn the_owner_hears_once_of_each_log_that_changed_by_itself() {
     let store = open(&MemoryDisk::new());
-    let stirred = || store.take_stirred().iter().map(|id| id.partition).collect::<Vec<_>>();
+    let changed = || store.take_changed_logs().iter().map(|id| id.partition).collect::<Vec<_>>();
     let logs: Vec<_> = (0..4).map(|partition| log(&store, partition)).collect();
     logs[1].set_config(LogConfig { retention_ms: Some(1000), ..segments_of(1) });
     logs[..2].iter().for_each(|log| fill(log, 1, 1));
-    assert_eq!(stirred(), []);
+    assert_eq!(changed(), []);
 
     maintain(&store, 0);
-    assert_eq!(stirred(), [0, 1], "the checkpoint synced them");
+    assert_eq!(changed(), [0, 1], "the checkpoint synced them");
     maintain(&store, 1000);
-    assert_eq!(stirred(), []);
+    assert_eq!(changed(), []);
     maintain(&store, 1001);
-    assert_eq!((stirred(), logs[1].start_offset()), (vec![1], Offset(1)));
+    assert_eq!((changed(), logs[1].log_start_offset()), (vec![1], Offset(1)));
 
     logs[2].take_offline(&"damage");
-    (0..2).for_each(|_| logs[1].stir());
-    assert_eq!((stirred(), stirred()), (vec![1, 2], vec![]));
+    (0..2).for_each(|_| logs[1].mark_changed());
+    assert_eq!((changed(), changed()), (vec![1, 2], vec![]));
 }
 
 #[test]
@@ -250,6 +250,6 @@ fn a_changed_log_is_looked_at_in_every_call_until_its_checkpoint() {
     fill(last, 1, 1);
     for (now_ms, start) in [(1, 0), (2, 0), (1001, 1)] {
         maintain(&store, now_ms);
-        assert_eq!(last.start_offset(), Offset(start));
+        assert_eq!(last.log_start_offset(), Offset(start));
     }
 }

@@ -65,7 +65,7 @@ pub(crate) fn try_append(log: &Log, batch: ValidBatch) -> Result<Appended, Appen
 /// Appends, and raises the high watermark.
 pub(crate) fn append(log: &Log, batch: ValidBatch) -> Appended {
     let appended = try_append(log, batch).unwrap();
-    log.set_high_watermark(log.end_offset());
+    log.set_high_watermark(log.log_end_offset());
     appended
 }
 
@@ -86,7 +86,8 @@ pub(crate) fn maintain(store: &Store, now_ms: i64) {
 }
 
 pub(crate) fn try_contents(log: &Log) -> Result<Vec<Stored>, ReadError> {
-    let (start, mut all) = (log.start_offset(), Vec::new());
+    let start = log.log_start_offset();
+    let mut all = Vec::new();
     let mut from = start;
     loop {
         let read = log.read(from, Offset::MAX, 10_000, true)?;
@@ -96,7 +97,7 @@ pub(crate) fn try_contents(log: &Log) -> Result<Vec<Stored>, ReadError> {
             all.extend(records.map(|r| (r.offset.0, r.key.map(Vec::from), r.value.map(Vec::from))));
         }
         if read.next_offset == from {
-            assert_eq!(from, log.end_offset());
+            assert_eq!(from, log.log_end_offset());
             return Ok(all);
         }
         from = read.next_offset;

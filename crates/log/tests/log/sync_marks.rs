@@ -147,7 +147,7 @@ fn records_beyond_a_gap_are_not_marked_before_their_checkpoint() {
     let disk = MemoryDisk::new();
     let store = open(&disk);
     let after_gap = leader.read(Offset(2), Offset::MAX, 5000, true).unwrap();
-    log(&store, 0).append_copied(&after_gap.bytes, &[], 0).unwrap();
+    log(&store, 0).append_as_follower(&after_gap.bytes, &[], 0).unwrap();
     sync_all(&store);
     assert_eq!(offsets(&open(&disk.after_kill()).logs()[0]), []);
 }

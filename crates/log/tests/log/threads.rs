@@ -12,8 +12,8 @@ use crate::support::*;
 
 /// Reads the log through while it changes. Each record's value starts with its offset.
 fn follow(log: &Log, has_gaps: bool) {
-    let mut from = log.start_offset();
-    while from < log.end_offset() {
+    let mut from = log.log_start_offset();
+    while from < log.log_end_offset() {
         let read = match log.read(from, Offset::MAX, 5000, true) {
             Err(ReadError::OutOfRange { start, .. }) if from < start => return,
             read => read.expect("a read"),
@@ -108,7 +108,7 @@ fn history_that_has_left_memory_is_read_whole_and_its_damage_is_found() {
     let read_cold = |from| {
         file.sync_all().unwrap();
         rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
-        log.read_in_passing(Offset(from), Offset::MAX, 300_000, true)
+        log.read_uncached(Offset(from), Offset::MAX, 300_000, true)
     };
     for from in 0..40 {
         assert_eq!(read_cold(from), log.read(Offset(from), Offset::MAX, 300_000, true));

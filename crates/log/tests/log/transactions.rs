@@ -18,22 +18,25 @@ fn write(key: &str, value: Option<&[u8]>, stamp: Option<ProducerStamp>) -> Valid
 }
 
 fn marker(producer: i64, epoch: i16, number: i32, commits: bool) -> ValidBatch {
-    let (producer, epoch, number) =
-        (ProducerId(producer), ProducerEpoch(epoch), Some(TransactionNumber(number)));
+    let producer = ProducerId(producer);
+    let epoch = ProducerEpoch(epoch);
+    let number = Some(TransactionNumber(number));
     Marker { producer, epoch, number, commits, coordinator_epoch: 0 }.to_batch(0)
 }
 
 fn stable(log: &Log) -> i64 {
-    log.stable_offset(log.high_watermark()).0
+    log.last_stable_offset(log.high_watermark()).0
 }
 
 /// The records that one of Kafka's clients would show, reading so many bytes at a time.
 fn committed(log: &Log, max_bytes: usize) -> Result<Vec<Stored>, ReadError> {
-    let (start, mut shown) = (log.start_offset(), Vec::new());
+    let start = log.log_start_offset();
+    let mut shown = Vec::new();
     let mut from = start;
     while from.0 < stable(log) {
-        let (read, aborted) = log.read_decided(from, Offset(stable(log)), max_bytes, true)?;
-        let (mut listed, mut dropping) = (Vec::from_iter(aborted.iter()), BTreeSet::new());
+        let (read, aborted) = log.read_committed(from, Offset(stable(log)), max_bytes, true)?;
+        let mut listed = Vec::from_iter(aborted.iter());
+        let mut dropping = BTreeSet::new();
         for batch in batches(&read.bytes).flatten() {
             let header = batch.header();
             dropping.extend(
@@ -64,7 +67,7 @@ fn the_last_stable_offset_waits_until_the_marker_is_committed() {
     assert_eq!(stable(&log), 1);
     try_append(&log, marker(1, 1, 1, true)).unwrap();
     assert_eq!(stable(&log), 1);
-    log.set_high_watermark(log.end_offset());
+    log.set_high_watermark(log.log_end_offset());
     assert_eq!(stable(&log), 2);
     append(&log, marker(2, 1, 1, false));
     assert_eq!(stable(&log), 5);
@@ -72,7 +75,8 @@ fn the_last_stable_offset_waits_until_the_marker_is_committed() {
 
 #[test]
 fn a_marker_fences_the_epoch_before_it_and_a_late_copy_ends_nothing() {
-    let (disk, value) = (MemoryDisk::new(), Some(&b"v"[..]));
+    let disk = MemoryDisk::new();
+    let value = Some(&b"v"[..]);
     let store = open(&disk);
     append(&log(&store, 0), write("a", value, stamp(1, 0, 0)));
     append(&log(&store, 0), marker(1, 1, 1, true));
@@ -127,8 +131,8 @@ fn retention_and_compaction_stop_at_an_open_transaction() {
 
 #[test]
 fn a_damaged_or_missing_page_of_the_index_takes_the_log_offline_by_name() {
-    let (disk, options) =
-        (MemoryDisk::new(), StoreOptions { aborted_per_page: 2, ..StoreOptions::default() });
+    let disk = MemoryDisk::new();
+    let options = StoreOptions { aborted_per_page: 2, ..StoreOptions::default() };
     let store = open_with(&disk, options);
     let written = log(&store, 0);
     for number in 0..5 {
@@ -148,14 +152,18 @@ fn a_damaged_or_missing_page_of_the_index_takes_the_log_offline_by_name() {
 fn readers_see_what_committed_through_many_small_compactions_and_crashes_and_so_do_a_copys() {
     for seed in 0..40 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (compaction_map_bytes, aborted_per_page) = (rng.usize(1..600), rng.usize(1..4));
+        let compaction_map_bytes = rng.usize(1..600);
+        let aborted_per_page = rng.usize(1..4);
         let options = StoreOptions { compaction_map_bytes, aborted_per_page, ..StoreOptions::default() };
-        let (compacts, segment_bytes) = (seed % 2 == 0, rng.u64(200..2000));
+        let compacts = seed % 2 == 0;
+        let segment_bytes = rng.u64(200..2000);
         let config = if compacts { compacted(segment_bytes) } else { segments_of(segment_bytes) };
-        let (mut disk, config) = (MemoryDisk::new(), LogConfig { segment_ms: 5000, ..config });
+        let mut disk = MemoryDisk::new();
+        let config = LogConfig { segment_ms: 5000, ..config };
         let mut store = open_with(&disk, options);
         // By producer: its transaction's number, which is its epoch too, and what that has written.
-        let (mut open, mut model) = (BTreeMap::<i64, (i16, Vec<Stored>)>::new(), Vec::<Stored>::new());
+        let mut open = BTreeMap::<i64, (i16, Vec<Stored>)>::new();
+        let mut model = Vec::<Stored>::new();
         let check = |log: &Log, model: &[Stored], max_bytes| {
             let mut expected = Vec::from_iter(model.iter().filter(|record| record.0 < stable(log)).cloned());
             expected.sort();
@@ -165,12 +173,13 @@ fn readers_see_what_committed_through_many_small_compactions_and_crashes_and_so_
             assert_eq!(live(&shown), live(&expected), "seed {seed}");
         };
         for step in 0..300 {
-            let (log, producer) = (store.log(id(0), "topic", config), rng.i64(0..3));
+            let log = store.log(id(0), "topic", config);
+            let producer = rng.i64(0..3);
             let (epoch, written) = open.entry(producer).or_default();
             match rng.u8(..20) {
                 0..11 => {
-                    let (key, value) =
-                        (format!("k{}", rng.u8(..8)), (rng.u8(..5) > 0).then(|| vec![step as u8]));
+                    let key = format!("k{}", rng.u8(..8));
+                    let value = (rng.u8(..5) > 0).then(|| vec![step as u8]);
                     let batch = write(&key, value.as_deref(), stamp(producer, *epoch, written.len() as i32));
                     written.push((append(&log, batch).base_offset.0, Some(key.into()), value));
                 }
@@ -186,20 +195,21 @@ fn readers_see_what_committed_through_many_small_compactions_and_crashes_and_so_
                     disk = disk.after_power_loss();
                     store = open_with(&disk, options);
                     let log = store.log(id(0), "topic", config);
-                    log.set_high_watermark(log.end_offset());
+                    log.set_high_watermark(log.log_end_offset());
                 }
             }
             if step % 10 == 0 {
                 check(&store.log(id(0), "topic", config), &model, rng.usize(..400));
             }
         }
-        let (log, follower) = (store.log(id(0), "topic", config), store.log(id(1), "topic", config));
+        let log = store.log(id(0), "topic", config);
+        let follower = store.log(id(1), "topic", config);
         for (producer, (epoch, _)) in open {
             append(&log, marker(producer, epoch + 1, (epoch + 1).into(), false));
         }
         copy(&log, &follower);
-        follower.set_high_watermark(follower.end_offset());
-        assert_eq!(stable(&follower), follower.end_offset().0);
+        follower.set_high_watermark(follower.log_end_offset());
+        assert_eq!(stable(&follower), follower.log_end_offset().0);
         check(&follower, &model, 300);
         if compacts {
             (100..400).for_each(|second| maintain(&store, second * 1000));

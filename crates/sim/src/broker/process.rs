@@ -35,7 +35,11 @@ pub(crate) struct Process {
 static EMPTY_MEMORY_BYTES: LazyLock<usize> = LazyLock::new(|| {
     let store =
         Store::open(Arc::new(MemoryDisk::new()), "/logs", StoreOptions::default()).expect("the store opens");
-    store.log(LogId { topic: [0; 16], partition: 0 }, "empty", LogConfig::default()).memory().1.len()
+    store
+        .log(LogId { topic: [0; 16], partition: 0 }, "empty", LogConfig::default())
+        .producer_snapshot()
+        .1
+        .len()
 });
 
 /// Makes the message that answers an append.

@@ -48,7 +48,7 @@ pub(crate) struct Logs(BTreeMap<PartitionId, History>);
 
 /// Shows each batch that can be read. Damage takes the log offline, and ends the reading.
 pub(crate) fn read_all(log: &Log, from: Offset, until: Offset, mut show: impl FnMut(&BatchHeader, Bytes)) {
-    let mut from = from.max(log.start_offset());
+    let mut from = from.max(log.log_start_offset());
     while let Some(read) = log.read(from, until, 1 << 20, true).ok().filter(|read| read.next_offset > from) {
         batches(&read.bytes)
             .flatten()
@@ -175,7 +175,7 @@ impl Logs {
             brokers.iter().all(|broker| {
                 let log = broker.process.as_ref().and_then(|process| process.store.get(log_id(*id)));
                 let Some(log) = log else { return !replicas.contains(&NodeId(broker.id as i32)) };
-                let is_complete = (log.high_watermark(), log.end_offset()) == (history.end, history.end);
+                let is_complete = (log.high_watermark(), log.log_end_offset()) == (history.end, history.end);
                 replicas.contains(&NodeId(broker.id as i32))
                     && is_complete
                     && history.is_in(&log, broker.id, transactions)
@@ -189,10 +189,10 @@ impl History {
         let id = self.id;
         let Some(log) = process.store.get(log_id(id)) else { return };
         assert!(
-            log.start_offset() <= self.deleted_before,
+            log.log_start_offset() <= self.deleted_before,
             "broker {broker} has deleted the records of {} before {}, and nobody asked for that",
             self.name,
-            log.start_offset()
+            log.log_start_offset()
         );
         let inspect = |find| process.replicas.inspect(Inspection { partition: Some(id.into()), find }).ok();
         // A leader that is unsure of its role serves no client, and may still commit what its followers report.
@@ -283,11 +283,11 @@ impl History {
 
     fn expect_whole(&self, log: Option<&Log>, who: std::fmt::Arguments<'_>) {
         let Some((_, last)) = self.batches.last_key_value() else { return };
-        let held = |log: &Log| if self.write_caching { log.end_offset() } else { log.synced_offset() };
+        let held = |log: &Log| if self.write_caching { log.log_end_offset() } else { log.synced_offset() };
         let has_last = |log: &Log| {
             held(log) >= self.end
                 && log
-                    .epoch_at(last.last_offset())
+                    .epoch_for_offset(last.last_offset())
                     .is_none_or(|epoch: LeaderEpoch| epoch == last.leader_epoch)
         };
         let is_whole = log.is_some_and(|log| log.offline_reason().is_some() || has_last(log));

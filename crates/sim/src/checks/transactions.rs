@@ -132,10 +132,11 @@ impl Transactions {
 
     /// Reads a replica as a reader of committed records would, from `from` on, and returns where that ends.
     pub(super) fn read(&self, (partition, name): (PartitionId, &str), log: &Log, from: Offset) -> Offset {
-        let (mut from, until) = (from.max(log.start_offset()), log.stable_offset(log.high_watermark()));
+        let (mut from, until) =
+            (from.max(log.log_start_offset()), log.last_stable_offset(log.high_watermark()));
         // Small reads, so that their edges fall everywhere.
         while let Some((read, aborted)) = log
-            .read_decided(from, until, 50 * (from.0 as usize % 9), true)
+            .read_committed(from, until, 50 * (from.0 as usize % 9), true)
             .ok()
             .filter(|(read, _)| read.next_offset > from)
         {
