@@ -1,4 +1,4 @@
-# A cluster, a producer that sends a counter, and a group of slow consumers. docs/compose.md walks through it.
+# A cluster, a producer that sends a counter, and a group of slow consumers. docs/start/compose.md walks through it.
 #
 #   docker compose up --scale consumer=3
 #   KEYS=100 RATE=5 LANES=true docker compose up --scale consumer=12

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes the certificates and the first password for a secured cluster. docs/security.md says how to use them.
+# Makes the certificates and the first password for a secured cluster. docs/operate/security.md says how to use them.
 #
 #   deploy/make-secrets.sh DIR [HOST]...
 #

@@ -1,4 +1,4 @@
-# An Anabranch cluster that survives the loss of any one container. docs/compose.md lists its variables.
+# An Anabranch cluster that survives the loss of any one container. docs/start/compose.md lists its variables.
 #
 #   docker compose -f deploy/compose/cluster.yml up --wait
 #

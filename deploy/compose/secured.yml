@@ -1,4 +1,4 @@
-# Adds TLS, authentication and ACLs to cluster.yml. docs/security.md has the rest.
+# Adds TLS, authentication and ACLs to cluster.yml. docs/operate/security.md has the rest.
 #
 #   deploy/make-secrets.sh deploy/secrets
 #   docker compose -f deploy/compose/cluster.yml -f deploy/compose/secured.yml up --wait

@@ -10,7 +10,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "No server of the cluster can be scraped."
-          runbook: docs/monitoring.md#anabranchclustergone
+          runbook: docs/operate/monitoring.md#anabranchclustergone
 
       - alert: AnabranchNoMetadataLeader
         expr: |-
@@ -20,7 +20,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "The metadata service has no leader, so nothing fails over."
-          runbook: docs/monitoring.md#anabranchnometadataleader
+          runbook: docs/operate/monitoring.md#anabranchnometadataleader
 
       - alert: AnabranchMetadataNodeDown
         expr: max by (job, namespace) (anabranch_metadata_nodes) - count by (job, namespace) (anabranch_metadata_nodes) > 0
@@ -28,7 +28,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value }} of the metadata nodes cannot be scraped."
-          runbook: docs/monitoring.md#anabranchmetadatanodedown
+          runbook: docs/operate/monitoring.md#anabranchmetadatanodedown
 
       - alert: AnabranchBrokerDown
         expr: max by (job, namespace) (anabranch_down_brokers) > 0
@@ -36,7 +36,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value }} of the brokers are down."
-          runbook: docs/monitoring.md#anabranchbrokerdown
+          runbook: docs/operate/monitoring.md#anabranchbrokerdown
 
       - alert: AnabranchNoCoordinator
         expr: max by (job, namespace) (anabranch_live_coordinators) == 0
@@ -44,7 +44,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "No coordinator is running, so groups cannot join or commit."
-          runbook: docs/monitoring.md#anabranchnocoordinator
+          runbook: docs/operate/monitoring.md#anabranchnocoordinator
 
       - alert: AnabranchNotReady
         expr: anabranch_ready == 0
@@ -52,7 +52,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has not been ready for 30 minutes."
-          runbook: docs/monitoring.md#anabranchnotready
+          runbook: docs/operate/monitoring.md#anabranchnotready
 
       - alert: AnabranchOfflinePartitions
         expr: max by (job, namespace) (anabranch_offline_partitions) > 0
@@ -60,7 +60,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value }} partitions have no leader."
-          runbook: docs/monitoring.md#anabranchofflinepartitions
+          runbook: docs/operate/monitoring.md#anabranchofflinepartitions
 
       - alert: AnabranchBelowMinInSync
         expr: sum by (job, namespace) (anabranch_under_min_isr_partitions) > 0
@@ -68,7 +68,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value }} partitions have too few replicas in sync to take writes."
-          runbook: docs/monitoring.md#anabranchbelowmininsync
+          runbook: docs/operate/monitoring.md#anabranchbelowmininsync
 
       - alert: AnabranchUnderReplicated
         expr: sum by (job, namespace) (anabranch_under_replicated_partitions) > 0
@@ -76,7 +76,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value }} partitions have a replica out of sync."
-          runbook: docs/monitoring.md#anabranchunderreplicated
+          runbook: docs/operate/monitoring.md#anabranchunderreplicated
 
       - alert: AnabranchReplicaFailed
         expr: anabranch_failed_replicas > 0
@@ -84,7 +84,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Broker {{ $labels.broker }} has {{ $value }} replicas that it cannot use."
-          runbook: docs/monitoring.md#anabranchreplicafailed
+          runbook: docs/operate/monitoring.md#anabranchreplicafailed
 
       - alert: AnabranchDiskFilling
         expr: anabranch_disk_available_bytes / anabranch_disk_size_bytes < 0.15
@@ -92,7 +92,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The disk of {{ $labels.node }} has {{ $value | humanizePercentage }} free."
-          runbook: docs/monitoring.md#anabranchdiskfilling
+          runbook: docs/operate/monitoring.md#anabranchdiskfilling
 
       - alert: AnabranchProduceErrors
         expr: sum by (job, namespace, code) (rate(anabranch_produce_errors_total{code!~"NotLeader|EarlierBatchFailed"}[2m])) > 0
@@ -100,7 +100,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Writes keep failing with {{ $labels.code }}."
-          runbook: docs/monitoring.md#anabranchproduceerrors
+          runbook: docs/operate/monitoring.md#anabranchproduceerrors
 
       - alert: AnabranchSlowWrites
         expr: histogram_quantile(0.99, rate(anabranch_produce_seconds_bucket[5m])) > 1
@@ -108,7 +108,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "One write in a hundred to {{ $labels.instance }} takes over a second."
-          runbook: docs/monitoring.md#anabranchslowwrites
+          runbook: docs/operate/monitoring.md#anabranchslowwrites
 
       - alert: AnabranchGroupLagging
         expr: max by (job, namespace, group) (anabranch_group_lag_seconds) > 900
@@ -116,7 +116,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Group {{ $labels.group }} is {{ $value | humanizeDuration }} behind."
-          runbook: docs/monitoring.md#anabranchgrouplagging
+          runbook: docs/operate/monitoring.md#anabranchgrouplagging
 
       - alert: AnabranchPartitionStalled
         expr: |-
@@ -128,7 +128,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Group {{ $labels.group }} has members, yet commits nothing of {{ $labels.topic }}-{{ $labels.partition }}."
-          runbook: docs/monitoring.md#anabranchpartitionstalled
+          runbook: docs/operate/monitoring.md#anabranchpartitionstalled
 
       - alert: AnabranchPositionNearRetention
         expr: max by (job, namespace, group, topic) (anabranch_group_retention_ratio) > 0.8
@@ -136,14 +136,14 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Retention is about to delete, or has deleted, records of {{ $labels.topic }} that group {{ $labels.group }} has not read."
-          runbook: docs/monitoring.md#anabranchpositionnearretention
+          runbook: docs/operate/monitoring.md#anabranchpositionnearretention
 
       - alert: AnabranchLaneRecordsLost
         expr: sum by (job, namespace) (increase(anabranch_lane_reads_below_start_total[15m])) > 0
         labels: { severity: warning }
         annotations:
           summary: "A lane was read from a place that retention had passed."
-          runbook: docs/monitoring.md#anabranchlanerecordslost
+          runbook: docs/operate/monitoring.md#anabranchlanerecordslost
 
       - alert: AnabranchRebalancingOften
         expr: |-
@@ -153,4 +153,4 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Group {{ $labels.group }} keeps rebalancing."
-          runbook: docs/monitoring.md#anabranchrebalancingoften
+          runbook: docs/operate/monitoring.md#anabranchrebalancingoften

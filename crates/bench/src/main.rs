@@ -1,4 +1,4 @@
-//! Runs Anabranch and Apache Kafka in turn on loopback, and compares them. `docs/performance.md` has the method.
+//! Runs Anabranch and Apache Kafka in turn on loopback, and compares them. `docs/reference/performance.md` has the method.
 //!
 //! `rows` has what is measured, and `report` the results. A `subject` is a system's `servers` with a `driver`, the
 //! process that makes its load: `load` for our SDKs, and `kafka/Load.java` for Kafka's client.

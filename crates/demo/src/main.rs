@@ -1,5 +1,5 @@
 //! A slow consumer scales out: a producer sends a counter, and a group of consumers takes its time over each record.
-//! `docs/compose.md` walks through it.
+//! `docs/start/compose.md` walks through it.
 
 mod consumer;
 mod producer;

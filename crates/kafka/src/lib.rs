@@ -1,5 +1,5 @@
 //! Kafka's wire protocol, on a broker's client port. It only translates: what a request means is in the gateway
-//! and the services behind it. `docs/kafka.md` lists what is served.
+//! and the services behind it. `docs/use/kafka-clients.md` lists what is served.
 //!
 //! `connection` reads requests and writes responses, `apis` is the table of what may be asked, and `shape` checks a
 //! request before it is decoded. The other modules each hold some rows of that table.

@@ -1,4 +1,4 @@
-//! Partition logs on disk. `docs/storage.md` describes the files and what survives a crash.
+//! Partition logs on disk. `docs/internals/storage.md` describes the files and what survives a crash.
 //!
 //! Every call blocks. The crate keeps no threads, has no clock or randomness, and does all I/O through [`Disk`].
 //! It is made to be driven by writer threads ([`Log::append`]), one sync thread ([`Store::sync`]), one

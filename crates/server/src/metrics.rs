@@ -1,5 +1,5 @@
 //! The process's metrics, and its services' say in whether it is ready. What is on a hot path is counted in atomics
-//! by its owner, and all is gathered only when somebody asks. `docs/monitoring.md` lists every metric.
+//! by its owner, and all is gathered only when somebody asks. `docs/operate/monitoring.md` lists every metric.
 
 mod grpc;
 mod latency;

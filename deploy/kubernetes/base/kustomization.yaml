@@ -1,4 +1,4 @@
-# Three metadata nodes, three brokers, two coordinators and the console. docs/kubernetes.md describes the overlays.
+# Three metadata nodes, three brokers, two coordinators and the console. docs/start/kubernetes.md describes the overlays.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: anabranch

@@ -100,7 +100,8 @@ mod tests {
 
     #[test]
     fn the_manual_has_a_place_for_every_row() {
-        let page = std::fs::read_to_string(anabranch_testkit::in_repository("docs/performance.md")).unwrap();
+        let page = std::fs::read_to_string(anabranch_testkit::in_repository("docs/reference/performance.md"))
+            .unwrap();
         for row in ALL {
             assert!(page.contains(&format!("<!-- {} -->\n", row.name)), "{}", row.name);
         }

@@ -84,7 +84,7 @@ impl ControlPlane {
         serde_json::from_str::<Value>(&list).unwrap()["items"].as_array().unwrap().clone()
     }
 
-    /// A user's own kustomization, as `docs/kubernetes.md` has it. Each overlay gets a namespace of its name.
+    /// A user's own kustomization, as `docs/start/kubernetes.md` has it. Each overlay gets a namespace of its name.
     pub(crate) fn render(&self, overlay: &str, components: &[&str]) -> String {
         let (dir, (name, tag)) = (self.dir.path().join(overlay), IMAGE.split_once(':').unwrap());
         let path = |kind, name| format!("../../../deploy/kubernetes/{kind}/{name}");

@@ -1,4 +1,4 @@
-//! The Python and Go examples, and the grpcurl lines of `docs/grpc.md`. `make test-compat` builds what they need.
+//! The Python and Go examples, and the grpcurl lines of `docs/use/grpc.md`. `make test-compat` builds what they need.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -118,7 +118,7 @@ async fn the_go_producer_gives_up_when_a_retry_cannot_help() {
 #[tokio::test]
 async fn the_grpcurl_lines_of_the_manual_work_as_written() {
     let cluster = cluster().start().await;
-    let manual = fs::read_to_string(in_repository("docs/grpc.md")).unwrap();
+    let manual = fs::read_to_string(in_repository("docs/use/grpc.md")).unwrap();
     let section = manual.split("\n## ").find(|section| section.starts_with("grpcurl\n")).unwrap();
     let section = section.replace("localhost:9092", &cluster.broker_address(1));
     let blocks = section.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap().1);

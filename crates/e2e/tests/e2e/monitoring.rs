@@ -156,7 +156,7 @@ async fn every_metric_that_is_shipped_or_documented_exists_and_every_one_is_docu
         assert!(!named.is_empty() && named.is_subset(&sampled), "{path}: {:?}", named.difference(&sampled));
     }
 
-    let manual = read("docs/monitoring.md");
+    let manual = read("docs/operate/monitoring.md");
     let family = |name: &String| {
         let mut ends = ["_bucket", "_sum", "_count"].into_iter().filter_map(|end| name.strip_suffix(end));
         ends.next().unwrap_or(name).to_owned()

@@ -151,7 +151,7 @@ impl DiskFile for RealFile {
     }
 
     /// The safe alternative, `fadvise(DONTNEED)`, also evicts the pages that consumers are about to read.
-    /// `docs/storage.md` has the measured gain.
+    /// `docs/internals/storage.md` has the measured gain.
     #[cfg(target_os = "linux")]
     #[allow(unsafe_code)]
     fn start_sync(&self) {

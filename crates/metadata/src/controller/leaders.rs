@@ -1,4 +1,4 @@
-//! The rules by which a partition's leader and in-sync set change. `docs/replication.md` says why they are safe.
+//! The rules by which a partition's leader and in-sync set change. `docs/internals/replication.md` says why they are safe.
 
 use std::collections::BTreeMap;
 

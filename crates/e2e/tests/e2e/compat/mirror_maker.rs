@@ -1,4 +1,4 @@
-//! The cutover and the rollback of docs/migrating.md, with the settings that it prints.
+//! The cutover and the rollback of docs/start/migrating.md, with the settings that it prints.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use super::record::Record;
 use super::stage::Stage;
 use super::tools::tool;
 
-const PAGE: &str = include_str!("../../../../../docs/migrating.md");
+const PAGE: &str = include_str!("../../../../../docs/start/migrating.md");
 const PARTITIONS: i32 = 2;
 
 /// The page's file, with the addresses and names that a user would put in.

@@ -1,4 +1,4 @@
-//! A cluster of real processes under load, through faults that a seed chooses. `docs/testing.md` describes it.
+//! A cluster of real processes under load, through faults that a seed chooses. `docs/internals/testing.md` describes it.
 
 mod damage;
 pub(crate) mod disks;

@@ -41,7 +41,7 @@ async fn a_cluster_is_upgraded_rolled_back_and_upgraded_again_with_nothing_lost(
     println!("checked {records} records");
 }
 
-/// As docs/operations.md has it: the metadata nodes with their leader last, the coordinators, and the brokers.
+/// As docs/operate/upgrades.md has it: the metadata nodes with their leader last, the coordinators, and the brokers.
 async fn upgrade_order(rig: &mut Rig) -> Vec<Node> {
     let leader = rig.metadata_leader().await;
     let mut nodes = rig.cluster.nodes();
