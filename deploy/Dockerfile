@@ -31,7 +31,7 @@ CMD ["dev"]
 FROM base AS prebuilt
 COPY Cargo.lock target/prebuilt/anabranch* /opt/anabranch/
 
-# The manifests, with empty programs, and the one crate of ours that a dependency needs. This stays the same when only our code changes.
+# The manifests, with empty programs. This stays the same when only our code changes.
 FROM ${BUILD_IMAGE} AS skeleton
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
@@ -40,8 +40,7 @@ RUN mkdir /skeleton \
     && cp --parents Cargo.toml Cargo.lock crates/*/Cargo.toml /skeleton \
     && for file in $(find crates -name lib.rs -o -name main.rs -o -name build.rs); do \
         mkdir -p "/skeleton/${file%/*}" && echo '#[allow(dead_code)] fn main() {}' > "/skeleton/$file"; \
-    done \
-    && cp --parents crates/base2histogram/src/lib.rs /skeleton
+    done
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
@@ -53,7 +52,7 @@ COPY crates crates
 # Cargo goes by file times, and the real sources may be older than the empty ones. Git for Windows checks a
 # link out as a file.
 RUN ln -sfn ../../proto crates/api/proto \
-    && find crates -name '*.rs' ! -path '*/base2histogram/*' -exec touch {} + \
+    && find crates -name '*.rs' -exec touch {} + \
     && cargo build --locked --release --package anabranch-cli --package anabranch-demo
 
 FROM base AS source

@@ -315,7 +315,9 @@ fn raft_config(config: &Config) -> openraft::Config {
         enable_pre_vote: Some(true),
         // A leader restored into its old term would not know how much of its log is committed.
         enable_leader_restore: Some(false),
+        // A lone node needs neither timer: it has no follower, and elects itself as it starts.
         enable_tick: config.peers.len() > 1,
+        enable_elect: config.peers.len() > 1,
         snapshot_policy: SnapshotPolicy::LogsSinceLast(config.snapshot_interval),
         max_in_snapshot_log_to_keep: config.snapshot_interval / 4,
         ..openraft::Config::default()

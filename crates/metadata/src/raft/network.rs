@@ -13,7 +13,7 @@ use bytes::Bytes;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderError,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderError,
     TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::{AnyError, RaftNetworkFactory, RaftNetworkV2};
@@ -124,7 +124,7 @@ impl Link {
             vote: Some(wire::encode_vote(request.vote)),
             last_log_id: request.last_log_id.map(wire::encode_log_id),
             pre_vote,
-            leadership_transfer: request.leadership_transfer,
+            leadership_transfer: request.leadership_transfer_from.is_some(),
         };
         let decode = |response: pb::RequestVoteResponse| {
             self.hear(&response.progress)?;
@@ -143,10 +143,11 @@ impl RaftNetworkV2<Types> for Link {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
         let connections = self.connections()?;
         let mut client = if request.entries.is_empty() { connections.control } else { connections.bulk };
-        let may_conflict = request.prev_log_id.is_some();
+        let prev_log_id = request.prev_log_id;
+        let last_log_id = request.entries.last().map(|entry| entry.log_id).or(prev_log_id);
         let request = pb::AppendEntriesRequest {
             target: Some(self.target),
             vote: Some(wire::encode_vote(request.vote)),
@@ -156,15 +157,13 @@ impl RaftNetworkV2<Types> for Link {
             progress: self.vetting.progress.all(),
         };
         let decode_shortfall = |shortfall| match shortfall {
-            None => Ok(AppendEntriesResponse::Success),
-            Some(Shortfall::Partial(partial)) => {
-                Ok(AppendEntriesResponse::PartialSuccess(partial.last_log_id.map(wire::decode_log_id)))
+            None => Ok(Ok(last_log_id)),
+            Some(Shortfall::Partial(partial)) => Ok(Ok(partial.last_log_id.map(wire::decode_log_id))),
+            Some(Shortfall::Conflict(_)) => {
+                let log_id = prev_log_id.ok_or(Malformed("a conflict at the start of the log"))?;
+                Ok(Err(AppendError::Conflict { log_id, hint: None }))
             }
-            Some(Shortfall::Conflict(_)) if may_conflict => Ok(AppendEntriesResponse::Conflict),
-            Some(Shortfall::Conflict(_)) => Err(Malformed("a conflict at the start of the log")),
-            Some(Shortfall::HigherVote(vote)) => {
-                Ok(AppendEntriesResponse::HigherVote(wire::decode_vote(vote)))
-            }
+            Some(Shortfall::HigherVote(vote)) => Ok(Err(AppendError::HigherVote(wire::decode_vote(vote)))),
         };
         let decode = |response: pb::AppendEntriesResponse| {
             self.hear(&response.progress)?;

@@ -6,11 +6,11 @@ use anabranch_api::internal::raft_service_server::RaftService;
 use anabranch_api::internal::transfer_leader_response::{Behind, Refusal};
 use openraft::LogIdOptionExt;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, TransferLeaderError, TransferLeaderRequest, VoteRequest,
+    AppendEntriesRequest, AppendError, TransferLeaderError, TransferLeaderRequest, VoteRequest,
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use super::types::{Entry, LogId, Snapshot};
+use super::types::{Entry, LogId, Snapshot, Types};
 use super::wire::{self, Malformed};
 use super::{Node, snapshot};
 
@@ -83,7 +83,7 @@ impl RaftService for Node {
         self.check_target(request.target)?;
         self.check_vetted(&request.progress).await?;
         let bytes = prost::Message::encoded_len(&request);
-        let request = AppendEntriesRequest {
+        let request = AppendEntriesRequest::<Types> {
             vote: wire::leader_vote(request.vote)?,
             prev_log_id: request.prev_log_id.map(wire::decode_log_id),
             entries: request.entries.into_iter().map(wire::decode_entry).collect::<Result<_, _>>()?,
@@ -93,13 +93,14 @@ impl RaftService for Node {
         if !request.entries.is_empty() {
             self.space.require(bytes).await?;
         }
+        let last_log_id = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
         let shortfall = match self.raft.append_entries(request).await.map_err(stopped)? {
-            AppendEntriesResponse::Success => None,
-            AppendEntriesResponse::PartialSuccess(last) => {
-                Some(Shortfall::Partial(Partial { last_log_id: last.map(wire::encode_log_id) }))
+            Ok(accepted) if accepted == last_log_id => None,
+            Ok(accepted) => {
+                Some(Shortfall::Partial(Partial { last_log_id: accepted.map(wire::encode_log_id) }))
             }
-            AppendEntriesResponse::Conflict => Some(Shortfall::Conflict(Conflict {})),
-            AppendEntriesResponse::HigherVote(vote) => Some(Shortfall::HigherVote(wire::encode_vote(vote))),
+            Err(AppendError::Conflict { .. }) => Some(Shortfall::Conflict(Conflict {})),
+            Err(AppendError::HigherVote(vote)) => Some(Shortfall::HigherVote(wire::encode_vote(vote))),
         };
         Ok(Response::new(pb::AppendEntriesResponse { shortfall, progress: self.vetting.progress.all() }))
     }
@@ -108,10 +109,17 @@ impl RaftService for Node {
         let request = request.into_inner();
         self.check_target(request.target)?;
         self.check_vetted(&request.progress).await?;
+        // The request does not name the leader that asked for the transfer, so it overrides the lease of whichever
+        // leader this node follows. That is safe because no read relies on a lease: each asks a quorum.
+        let leadership_transfer_from = if request.leadership_transfer {
+            Some(self.raft.with_raft_state(|state| *state.vote_ref()).await.map_err(stopped)?)
+        } else {
+            None
+        };
         let ballot = VoteRequest {
             vote: wire::required_vote(request.vote)?,
             last_log_id: request.last_log_id.map(wire::decode_log_id),
-            leadership_transfer: request.leadership_transfer,
+            leadership_transfer_from,
         };
         let response =
             if request.pre_vote { self.raft.pre_vote(ballot).await } else { self.raft.vote(ballot).await };
