@@ -1,7 +1,10 @@
 //! A certificate's subject in RFC 2253's form, as Kafka makes a principal of it: `CN=billing,O=Acme`.
+//!
+//! ACLs name the result, so it must never change. That is why the subject is read with `asn1-rs`, the DER layer of
+//! `x509-parser`, and not as a library's typed name. `x509-cert` sorts the attributes of an RDN and refuses some string
+//! types. `x509-parser` drops a malformed attribute, which could turn one subject into another.
 
-use std::fmt::Write;
-
+use asn1_rs::{Any, FromDer};
 use rustls::pki_types::CertificateDer;
 
 /// The attributes that have a short name, by their encoded object identifiers.
@@ -27,51 +30,69 @@ pub(super) fn of(certificate: &CertificateDer<'_>) -> Option<String> {
 
 /// Formats the content of an X.501 `Name`: its relative distinguished names (RDNs), last first.
 fn format_name(name: &[u8]) -> Option<String> {
-    let mut parts = Vec::new();
-    for (_, set) in elements(name)? {
-        let attributes: Option<Vec<_>> =
-            elements(set)?.into_iter().map(|(_, pair)| attribute(pair)).collect();
-        parts.push(attributes?.join("+"));
+    let mut rdns = Vec::new();
+    for rdn in elements(name)? {
+        let attributes = elements(rdn.content)?;
+        let attributes: Option<Vec<_>> = attributes.iter().map(format_attribute).collect();
+        rdns.push(attributes?.join("+"));
     }
-    parts.reverse();
-    Some(parts.join(",")).filter(|subject| !subject.is_empty())
+    rdns.reverse();
+    Some(rdns.join(",")).filter(|subject| !subject.is_empty())
 }
 
-/// Each DER element whole, with its content.
-fn elements(mut bytes: &[u8]) -> Option<Vec<(&[u8], &[u8])>> {
+struct Element<'a> {
+    /// The tag, the length and the content, as the certificate has them.
+    encoded: &'a [u8],
+    content: &'a [u8],
+}
+
+/// The elements of a DER sequence or set, in the certificate's order.
+fn elements(mut bytes: &[u8]) -> Option<Vec<Element<'_>>> {
     let mut elements = Vec::new();
     while !bytes.is_empty() {
-        let (start, len) = match *bytes {
-            [_, len @ ..=0x7f, ..] => (2, usize::from(len)),
-            [_, 0x81, len, ..] => (3, usize::from(len)),
-            [_, 0x82, high, low, ..] => (4, usize::from(u16::from_be_bytes([high, low]))),
-            _ => return None,
-        };
-        let whole = bytes.split_off(..start + len)?;
-        elements.push((whole, &whole[start..]));
+        let (rest, any) = Any::from_der(bytes).ok()?;
+        elements.push(Element { encoded: &bytes[..bytes.len() - rest.len()], content: any.data });
+        bytes = rest;
     }
     Some(elements)
 }
 
-fn attribute(pair: &[u8]) -> Option<String> {
-    let [(_, kind), (whole, value)] = elements(pair)?[..] else { return None };
-    let name = NAMES.iter().find(|(known, _)| *known == kind).map(|(_, name)| *name);
-    let text = str::from_utf8(value).ok();
-    let text = text.filter(|text| TEXT_TAGS.contains(&whole[0]) && !text.chars().any(char::is_control));
-    let mut out = name.map_or_else(|| dotted(kind), |name| Some(name.to_owned()))? + "=";
-    let Some(text) = name.and(text) else {
-        out.push('#');
-        return whole.iter().try_for_each(|byte| write!(out, "{byte:02x}")).ok().map(|()| out);
+fn format_attribute(attribute: &Element<'_>) -> Option<String> {
+    let [oid, value] = &elements(attribute.content)?[..] else { return None };
+    let Some((_, name)) = NAMES.iter().find(|(known, _)| *known == oid.content) else {
+        return Some(format!("{}=#{}", format_oid(oid.content)?, hex(value.encoded)));
     };
-    for (place, c) in text.char_indices() {
-        let is_outer_space = c == ' ' && (place == 0 || place + 1 == text.len());
-        out.extend((is_outer_space || ",=+<>#;\"\\".contains(c)).then_some('\\').into_iter().chain([c]));
-    }
-    Some(out)
+    Some(match as_text(value) {
+        Some(text) => format!("{name}={}", escape(text)),
+        None => format!("{name}=#{}", hex(value.encoded)),
+    })
 }
 
-fn dotted(identifier: &[u8]) -> Option<String> {
-    let mut arcs = identifier.split_inclusive(|byte| byte & 0x80 == 0).map(|arc| {
+fn as_text<'a>(value: &Element<'a>) -> Option<&'a str> {
+    let text = str::from_utf8(value.content).ok()?;
+    let is_text = TEXT_TAGS.contains(&value.encoded[0]) && !text.chars().any(char::is_control);
+    is_text.then_some(text)
+}
+
+fn escape(text: &str) -> String {
+    let mut escaped = String::new();
+    for (index, c) in text.char_indices() {
+        let is_outer_space = c == ' ' && (index == 0 || index + 1 == text.len());
+        if is_outer_space || ",=+<>#;\"\\".contains(c) {
+            escaped.push('\\');
+        }
+        escaped.push(c);
+    }
+    escaped
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The dotted form of an object identifier. `asn1_rs::Oid` misprints those from 2.40 on.
+fn format_oid(oid: &[u8]) -> Option<String> {
+    let mut arcs = oid.split_inclusive(|byte| byte & 0x80 == 0).map(|arc| {
         arc.iter().try_fold(0_u128, |value, byte| Some(value.checked_mul(128)? | u128::from(byte & 0x7f)))
     });
     let first = arcs.next()??;
