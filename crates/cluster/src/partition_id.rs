@@ -2,10 +2,12 @@
 
 use std::ops::RangeInclusive;
 
-use anabranch_api::internal::PartitionKey;
+use anabranch_api::internal::{PartitionKey, StoredPartition};
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 
 /// A partition of a topic, by the topic's id. Kafka's name for it is `TopicIdPartition`.
+///
+/// Ids sort by topic and then by index, which [`PartitionId::all_of`] and stored lists rely on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PartitionId {
     pub topic: TopicId,
@@ -36,5 +38,19 @@ impl TryFrom<Option<PartitionKey>> for PartitionId {
         let key =
             key.ok_or_else(|| Error::new(ErrorCode::InvalidRequest, "the request names no partition"))?;
         Ok(Self { topic: TopicId::try_from(&key.topic_id)?, index: key.partition })
+    }
+}
+
+impl From<PartitionId> for StoredPartition {
+    fn from(id: PartitionId) -> Self {
+        Self { topic_id: id.topic.to_bytes(), partition: id.index }
+    }
+}
+
+impl TryFrom<&StoredPartition> for PartitionId {
+    type Error = Error;
+
+    fn try_from(stored: &StoredPartition) -> Result<Self> {
+        Ok(Self { topic: TopicId::try_from(&stored.topic_id)?, index: stored.partition })
     }
 }

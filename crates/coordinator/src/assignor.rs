@@ -8,8 +8,7 @@ mod uniform;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
-
-use crate::model::Partition;
+use anabranch_cluster::PartitionId;
 
 /// Between assignors that equally many members ask for, the later one here wins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,7 +24,7 @@ pub(crate) struct Candidate<'a> {
     /// An index into the subscriptions.
     pub(crate) subscription: usize,
     /// What it was meant to own before. Within a topic, the later ones are the first to move.
-    pub(crate) previous: Vec<Partition>,
+    pub(crate) previous: Vec<PartitionId>,
     /// Its instance id and member id. In that order, a static member keeps its place when it restarts.
     pub(crate) rank: (&'a str, &'a str),
 }
@@ -51,7 +50,7 @@ impl Assignor {
         counts: &BTreeMap<TopicId, usize>,
         subscriptions: &[&BTreeSet<TopicId>],
         candidates: &[Candidate<'_>],
-    ) -> Vec<Vec<Partition>> {
+    ) -> Vec<Vec<PartitionId>> {
         match self {
             Self::Uniform => uniform::assign(counts, subscriptions, candidates),
             Self::Range => range::assign(counts, subscriptions, candidates),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anabranch_api::TopicId;
 use anabranch_api::internal::StoredOffset;
+use anabranch_cluster::PartitionId;
 use anabranch_record::TransactionNumber;
 use uuid::Uuid;
 use uuid::fmt::Hyphenated;
@@ -65,19 +65,6 @@ pub(crate) struct Ticket(pub(crate) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Partition {
-    pub(crate) topic: TopicId,
-    pub(crate) index: i32,
-}
-
-impl Partition {
-    /// Every partition that `topic` could have.
-    pub(crate) fn all_of(topic: TopicId) -> std::ops::RangeInclusive<Self> {
-        Self { topic, index: 0 }..=Self { topic, index: i32::MAX }
-    }
-}
-
 /// Counts the changes to one member's assignment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct MemberEpoch(pub(crate) i32);
@@ -101,18 +88,18 @@ pub(crate) struct Hold {
 pub(crate) struct Share {
     pub(crate) epoch: MemberEpoch,
     /// Sorted.
-    pub(crate) target: Vec<Partition>,
-    pub(crate) held: BTreeMap<Partition, Hold>,
+    pub(crate) target: Vec<PartitionId>,
+    pub(crate) held: BTreeMap<PartitionId, Hold>,
 }
 
 impl Share {
     /// Whether the member may read the partition.
-    pub(crate) fn reads(&self, partition: &Partition) -> bool {
+    pub(crate) fn reads(&self, partition: &PartitionId) -> bool {
         self.held.get(partition).is_some_and(|hold| hold.revoked.is_none())
     }
 
     /// The partitions that the member may read, in order.
-    pub(crate) fn readable(&self) -> impl Iterator<Item = &Partition> {
+    pub(crate) fn readable(&self) -> impl Iterator<Item = &PartitionId> {
         self.held.iter().filter(|(_, hold)| hold.revoked.is_none()).map(|(partition, _)| partition)
     }
 
@@ -138,5 +125,5 @@ pub(crate) struct GroupTransaction {
     /// The highest among its calls.
     pub(crate) sequence: u64,
     /// Each with its order among the offsets that other transactions hold for the partition.
-    pub(crate) offsets: BTreeMap<Partition, (StoredOffset, u64)>,
+    pub(crate) offsets: BTreeMap<PartitionId, (StoredOffset, u64)>,
 }

@@ -6,14 +6,15 @@ use anabranch_api::internal::group_key::Kind as Key;
 use anabranch_api::internal::group_value::Kind as Value;
 use anabranch_api::internal::{
     GroupKey, GroupValue, StoredClassicMember, StoredGroup, StoredGroupTransaction, StoredHold,
-    StoredLastCommit, StoredMember, StoredOffset, StoredPartition, StoredPendingOffset, StoredReceipt,
-    StoredShare, StoredTopicShare,
+    StoredLastCommit, StoredMember, StoredOffset, StoredPendingOffset, StoredReceipt, StoredShare,
+    StoredTopicShare,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_cluster::PartitionId;
 use anabranch_record::{ProducerId, TransactionNumber};
 use prost::Message;
 
-use crate::model::{GroupTransaction, Hold, MemberEpoch, MemberId, Partition, Share};
+use crate::model::{GroupTransaction, Hold, MemberEpoch, MemberId, Share};
 
 /// The format that this build writes, and the newest that it reads.
 const FORMAT: u32 = 1;
@@ -25,7 +26,7 @@ pub(crate) enum Change {
     Member(MemberId, Option<StoredMember>),
     Share(MemberId, Option<Share>),
     LastCommit(MemberId, Option<StoredLastCommit>),
-    Offset(Partition, Option<StoredOffset>),
+    Offset(PartitionId, Option<StoredOffset>),
     Baseline(TopicId, Option<i32>),
     Receipt(String, Option<StoredReceipt>),
     ClassicMember(MemberId, Option<StoredClassicMember>),
@@ -124,20 +125,6 @@ pub(crate) fn unreadable(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Internal, format!("cannot read a stored record: {why}"))
 }
 
-impl From<Partition> for StoredPartition {
-    fn from(Partition { topic, index }: Partition) -> Self {
-        Self { topic_id: topic.to_bytes(), partition: index }
-    }
-}
-
-impl TryFrom<&StoredPartition> for Partition {
-    type Error = Error;
-
-    fn try_from(stored: &StoredPartition) -> Result<Self> {
-        Ok(Self { topic: TopicId::try_from(&stored.topic_id)?, index: stored.partition })
-    }
-}
-
 fn encode_transaction(transaction: &GroupTransaction) -> StoredGroupTransaction {
     let GroupTransaction { number, end_time_ms, sequence, .. } = *transaction;
     let offsets = transaction.offsets.iter().map(|(partition, (offset, order))| StoredPendingOffset {
@@ -177,10 +164,10 @@ fn decode_share(stored: StoredShare) -> Result<Share> {
     let mut share = Share { epoch: MemberEpoch(stored.member_epoch), ..Share::default() };
     for StoredTopicShare { topic_id, target, held } in stored.topics {
         let topic = TopicId::try_from(&topic_id)?;
-        share.target.extend(target.into_iter().map(|index| Partition { topic, index }));
+        share.target.extend(target.into_iter().map(|index| PartitionId { topic, index }));
         share.held.extend(held.into_iter().map(|hold| {
             let (assigned, revoked) = (MemberEpoch(hold.assigned_epoch), hold.revoked_epoch.map(MemberEpoch));
-            (Partition { topic, index: hold.partition }, Hold { assigned, revoked })
+            (PartitionId { topic, index: hold.partition }, Hold { assigned, revoked })
         }));
     }
     Ok(share)

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use anabranch_api::Result;
 use anabranch_api::internal::{
     AppendRequest, ConfirmLeadershipRequest, ConfirmLeadershipResponse, EndRequest, EnlistRequest,
     HeartbeatRequest, HeartbeatResponse, HoldOffsetsRequest, InitRequest, ProducerIdentity, ProposeRequest,
@@ -11,7 +12,6 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::CommitOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
-use anabranch_api::{Result, TopicId};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_coordinator::machine::Notice;
 use anabranch_record::Offset;
@@ -87,7 +87,7 @@ pub(crate) fn leader_of(image: &Image, partition: PartitionId) -> Option<Address
     Some(Address::Broker(leader.0 as usize))
 }
 
-pub(crate) fn coordinator_of(image: &Image, shard: Result<(TopicId, i32)>) -> Option<Address> {
+pub(crate) fn coordinator_of(image: &Image, shard: Result<PartitionId>) -> Option<Address> {
     Some(Address::Coordinator(image.coordinator_of(shard.ok()?).ok()?.0.0 as usize))
 }
 

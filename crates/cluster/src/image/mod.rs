@@ -18,8 +18,8 @@ pub use self::partition::Partition;
 pub use self::partitions::Partitions;
 pub use self::topic::Topic;
 use crate::config::{ClusterSettings, TopicConfig};
-use crate::names;
 use crate::security::Security;
+use crate::{PartitionId, names};
 
 const REMEMBERED_REQUESTS: usize = 1024;
 
@@ -37,7 +37,7 @@ pub struct Image {
     pub lane_topics: OrdSet<(TopicId, TopicId)>,
     pub deleted_topics: OrdMap<TopicId, DeletedTopic>,
     pub settings: Arc<BTreeMap<String, String>>,
-    pub shards: OrdMap<(TopicId, i32), Shard>,
+    pub shards: OrdMap<PartitionId, Shard>,
     pub next_producer_id: i64,
     pub next_coordinator_id: i32,
     /// Oldest first.
@@ -96,7 +96,8 @@ impl Image {
             Kind::Settings(settings) => self.settings = Arc::new(settings.values.clone()),
             Kind::Shard(shard) => {
                 let owner = Shard { coordinator: shard.coordinator.map(NodeId), epoch: shard.epoch };
-                self.shards.insert((TopicId::try_from(&shard.topic_id)?, shard.partition), owner);
+                self.shards
+                    .insert(PartitionId::new(TopicId::try_from(&shard.topic_id)?, shard.partition), owner);
             }
             Kind::NextProducerId(id) => self.next_producer_id = *id,
             Kind::NextCoordinatorId(id) => self.next_coordinator_id = *id,
@@ -162,9 +163,9 @@ impl Image {
             let partitions = topic.indexed().map(|(index, partition)| partition.to_info(topic.id, index));
             std::iter::once(Kind::Topic(topic.to_info())).chain(partitions.map(Kind::Partition))
         });
-        let shards = self.shards.iter().map(|(&(topic, partition), shard)| internal::Shard {
-            topic_id: topic.to_bytes(),
-            partition,
+        let shards = self.shards.iter().map(|(id, shard)| internal::Shard {
+            topic_id: id.topic.to_bytes(),
+            partition: id.index,
             coordinator: shard.coordinator.map(|id| id.0),
             epoch: shard.epoch,
         });
@@ -260,18 +261,18 @@ impl Image {
         })
     }
 
-    /// The shard that holds a group, as the id of the offsets topic and a partition of it.
-    pub fn shard_of_group(&self, group: &str) -> Result<(TopicId, i32)> {
+    /// The shard that holds a group: its partition of `__consumer_offsets`.
+    pub fn shard_of_group(&self, group: &str) -> Result<PartitionId> {
         names::check_group(group)?;
         let topic = self.offsets_topic()?;
-        Ok((topic.id, names::shard_of(group, topic.partitions.len())))
+        Ok(PartitionId::new(topic.id, names::shard_of(group, topic.partitions.len())))
     }
 
     /// As [`shard_of_group`](Self::shard_of_group), in the transactions topic.
-    pub fn shard_of_transaction(&self, transactional_id: &str) -> Result<(TopicId, i32)> {
+    pub fn shard_of_transaction(&self, transactional_id: &str) -> Result<PartitionId> {
         names::check_transactional_id(transactional_id)?;
         let topic = self.transactions_topic()?;
-        Ok((topic.id, names::shard_of(transactional_id, topic.partitions.len())))
+        Ok(PartitionId::new(topic.id, names::shard_of(transactional_id, topic.partitions.len())))
     }
 
     pub fn offsets_topic(&self) -> Result<&Arc<Topic>> {
@@ -290,7 +291,7 @@ impl Image {
     }
 
     /// The shard's coordinator and its internal address.
-    pub fn coordinator_of(&self, shard: (TopicId, i32)) -> Result<(NodeId, &str)> {
+    pub fn coordinator_of(&self, shard: PartitionId) -> Result<(NodeId, &str)> {
         let id = self.shards.get(&shard).and_then(|shard| shard.coordinator);
         let found = id.and_then(|id| Some((id, &*self.live_node(Role::Coordinator, id)?.internal_address)));
         found.ok_or_else(|| {

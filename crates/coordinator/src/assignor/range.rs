@@ -4,15 +4,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::TopicId;
+use anabranch_cluster::PartitionId;
 
 use super::Candidate;
-use crate::model::Partition;
 
 pub(super) fn assign(
     counts: &BTreeMap<TopicId, usize>,
     subscriptions: &[&BTreeSet<TopicId>],
     candidates: &[Candidate<'_>],
-) -> Vec<Vec<Partition>> {
+) -> Vec<Vec<PartitionId>> {
     let mut order: Vec<_> = (0..candidates.len()).collect();
     order.sort_by_key(|&member| candidates[member].rank);
     let mut targets = vec![Vec::new(); candidates.len()];
@@ -20,7 +20,7 @@ pub(super) fn assign(
         let reads: Vec<_> = subscriptions.iter().map(|topics| topics.contains(&topic)).collect();
         let readers: Vec<_> =
             order.iter().filter(|&&member| reads[candidates[member].subscription]).collect();
-        let mut partitions = (0..).map(|index| Partition { topic, index });
+        let mut partitions = (0..).map(|index| PartitionId { topic, index });
         for (place, &&member) in readers.iter().enumerate().take(count) {
             let length = count / readers.len() + usize::from(place < count % readers.len());
             targets[member].extend(partitions.by_ref().take(length));

@@ -2,6 +2,8 @@
 
 use fastrand::Rng;
 
+use anabranch_cluster::PartitionId;
+
 use super::*;
 
 type Counts = BTreeMap<TopicId, usize>;
@@ -11,7 +13,7 @@ fn topics(counts: impl IntoIterator<Item = usize>) -> Counts {
 }
 
 /// Assigns to members that each have a subscription of their own, or all the same one, and checks the result.
-fn run(counts: &Counts, wants: &[BTreeSet<TopicId>], previous: &[Vec<Partition>]) -> Vec<Vec<Partition>> {
+fn run(counts: &Counts, wants: &[BTreeSet<TopicId>], previous: &[Vec<PartitionId>]) -> Vec<Vec<PartitionId>> {
     let candidate = |(member, previous): (usize, &Vec<_>)| Candidate {
         subscription: member % wants.len(),
         previous: previous.clone(),
@@ -38,7 +40,7 @@ fn run(counts: &Counts, wants: &[BTreeSet<TopicId>], previous: &[Vec<Partition>]
     result
 }
 
-fn moved(before: &[Vec<Partition>], after: &[Vec<Partition>]) -> usize {
+fn moved(before: &[Vec<PartitionId>], after: &[Vec<PartitionId>]) -> usize {
     before.iter().zip(after).map(|(old, new)| old.iter().filter(|p| !new.contains(p)).count()).sum()
 }
 

@@ -8,9 +8,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::TopicId;
+use anabranch_cluster::PartitionId;
 
 use super::Candidate;
-use crate::model::Partition;
 
 /// Spreading is worth only so much search for each partition that is placed.
 const TOPICS_COMPARED: usize = 32;
@@ -20,7 +20,7 @@ pub(super) fn assign(
     counts: &BTreeMap<TopicId, usize>,
     subscriptions: &[&BTreeSet<TopicId>],
     candidates: &[Candidate<'_>],
-) -> Vec<Vec<Partition>> {
+) -> Vec<Vec<PartitionId>> {
     let ids: Vec<_> = counts.keys().copied().collect();
     let mut readers = vec![Vec::new(); ids.len()];
     for (subscription, topics) in subscriptions.iter().enumerate() {
@@ -64,7 +64,7 @@ pub(super) fn assign(
         let mut all = Vec::with_capacity(seat.load);
         for (topic, mut indexes) in seat.topics {
             indexes.sort_unstable();
-            all.extend(indexes.into_iter().map(|index| Partition { topic: ids[topic], index }));
+            all.extend(indexes.into_iter().map(|index| PartitionId { topic: ids[topic], index }));
         }
         all
     };

@@ -8,23 +8,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::TopicId;
 use anabranch_api::internal::StoredOffset;
 use anabranch_api::v1::{CommittedOffset, TopicPartitions};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
 use super::group::Group;
 use super::{Edit, Shard};
-use crate::model::Partition;
 use crate::store::Change;
 
 impl Group {
-    pub(super) fn is_added_later(&self, partition: Partition) -> bool {
+    pub(super) fn is_added_later(&self, partition: PartitionId) -> bool {
         self.baselines.get(&partition.topic).is_some_and(|baseline| partition.index >= *baseline)
     }
 
     /// The added partitions that have no committed offset, and so will be read from their start.
-    pub(super) fn unread_added_partitions(&self, image: &Image) -> impl Iterator<Item = Partition> {
+    pub(super) fn unread_added_partitions(&self, image: &Image) -> impl Iterator<Item = PartitionId> {
         let added = self.baselines.iter().flat_map(|(&topic, &baseline)| {
             let count = image.topics.get(&topic).map_or(0, |topic| topic.partition_count() as i32);
-            (baseline..count).map(move |index| Partition { topic, index })
+            (baseline..count).map(move |index| PartitionId { topic, index })
         });
         added.filter(|partition| !self.offsets.contains_key(partition))
     }
@@ -49,7 +48,7 @@ impl Shard {
             let count_at_broker = counts_at_broker.get(&asked.topic).copied().unwrap_or(0);
             let count = count_at_broker.max(topic.partition_count() as i32);
             for &index in asked.partitions.iter().filter(|index| **index < count) {
-                let partition = Partition { topic: topic.id, index };
+                let partition = PartitionId { topic: topic.id, index };
                 if group.is_added_later(partition)
                     && !group.offsets.contains_key(&partition)
                     && seen.insert(partition)
@@ -107,7 +106,7 @@ impl Edit<'_> {
 
     /// Call it after offsets were deleted or have expired. Their partitions then follow the reset policy, as in Kafka,
     /// and are not read from the start again.
-    pub(super) fn raise_baselines_past(&mut self, removed: &[Partition]) {
+    pub(super) fn raise_baselines_past(&mut self, removed: &[PartitionId]) {
         self.drop_idle_baselines();
         let removed: BTreeSet<_> = removed.iter().copied().collect();
         for &last in removed.iter().rev() {
@@ -116,7 +115,7 @@ impl Edit<'_> {
             }
             // Unread partitions that fall below the new baseline keep their start, as a committed offset.
             for index in self.group.baselines[&last.topic]..last.index {
-                let partition = Partition { topic: last.topic, index };
+                let partition = PartitionId { topic: last.topic, index };
                 if !removed.contains(&partition) && !self.group.offsets.contains_key(&partition) {
                     self.store_offset(
                         partition,

@@ -10,12 +10,13 @@ use anabranch_api::v1::{
     ResetOffsetsRequest, ResetOffsetsResponse, TopicPartitions,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_cluster::PartitionId;
 
 use super::describe::by_topic;
 use super::group::TopicsInUse;
 use super::{Edit, Shard, unknown_group};
 use crate::limits::{MAX_REQUEST_ID_BYTES, check_id, check_partition_count, check_write, invalid};
-use crate::model::{Partition, Time};
+use crate::model::Time;
 use crate::store::Change;
 
 const MAX_RECEIPTS_PER_GROUP: usize = 16;
@@ -36,7 +37,7 @@ pub(crate) enum ResetPlan {
     /// This request was carried out before.
     Done(ResetOffsetsResponse),
     /// The partitions whose extents are needed, each with the time to look up in it.
-    Inspect(Vec<(Partition, Option<i64>)>),
+    Inspect(Vec<(PartitionId, Option<i64>)>),
 }
 
 impl Shard {
@@ -59,7 +60,7 @@ impl Shard {
     pub(crate) fn reset(
         &mut self,
         request: &ResetOffsetsRequest,
-        extents: &BTreeMap<Partition, Extent>,
+        extents: &BTreeMap<PartitionId, Extent>,
         now: Time,
     ) -> Result<ResetOffsetsResponse> {
         self.check_room(&request.group)?;
@@ -101,7 +102,7 @@ impl Edit<'_> {
     }
 
     /// Where a request names a partition twice, the later target counts.
-    fn reset_targets(&self, request: &ResetOffsetsRequest) -> Result<BTreeMap<Partition, Target>> {
+    fn reset_targets(&self, request: &ResetOffsetsRequest) -> Result<BTreeMap<PartitionId, Target>> {
         self.require_empty("reset its offsets")?;
         let (mut targets, mut count) = (BTreeMap::new(), 0);
         for reset in &request.resets {
@@ -129,7 +130,7 @@ impl Edit<'_> {
     fn reset(
         &mut self,
         request: &ResetOffsetsRequest,
-        extents: &BTreeMap<Partition, Extent>,
+        extents: &BTreeMap<PartitionId, Extent>,
     ) -> Result<ResetOffsetsResponse> {
         if let Some(response) = self.earlier_reset(request)? {
             return Ok(response);
@@ -175,7 +176,7 @@ impl Edit<'_> {
         Ok(response)
     }
 
-    fn nothing_to_shift(&self, partition: Partition) -> Error {
+    fn nothing_to_shift(&self, partition: PartitionId) -> Error {
         let topic = self.world.image.topics.get(&partition.topic).map_or("", |topic| &topic.name);
         let message =
             format!("group {:?} has no offset for {topic}-{} to shift from", self.name, partition.index);
@@ -207,9 +208,9 @@ impl Edit<'_> {
         self.schedule_expiry();
     }
 
-    fn partitions_of(&self, asked: &TopicPartitions) -> Result<Vec<Partition>> {
+    fn partitions_of(&self, asked: &TopicPartitions) -> Result<Vec<PartitionId>> {
         let topic = self.world.image.require_topic(&asked.topic)?;
-        let of_topic = |index| Partition { topic: topic.id, index };
+        let of_topic = |index| PartitionId { topic: topic.id, index };
         if asked.partitions.is_empty() {
             return Ok((0..topic.partition_count() as i32).map(of_topic).collect());
         }
@@ -245,7 +246,7 @@ impl Edit<'_> {
         Ok(DeleteOffsetsResponse { deleted: by_topic(&covered, &self.world.image) })
     }
 
-    pub(super) fn forget_offsets<'a>(&mut self, partitions: impl IntoIterator<Item = &'a Partition>) {
+    pub(super) fn forget_offsets<'a>(&mut self, partitions: impl IntoIterator<Item = &'a PartitionId>) {
         let partitions: Vec<_> = partitions.into_iter().copied().collect();
         for partition in &partitions {
             if self.group.offsets.contains_key(partition) {

@@ -10,11 +10,11 @@ use anabranch_api::v1::{
     AssignedPartition, AssignedTopic, Assignment, DescribeGroupResponse, GroupMember, GroupState,
     GroupSummary, GroupType, PartitionLag, Rebalance, Subscription, TopicPartitions,
 };
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
 use super::group::{Group, Member};
 use super::{Shard, unknown_group};
-use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Partition, Time};
+use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};
 
 impl Group {
     pub(super) fn assignment(&self, id: &MemberId, image: &Image) -> Option<Assignment> {
@@ -88,7 +88,11 @@ impl Shard {
     }
 
     /// All but where the group is served and what only leaders know, with the partition behind each row.
-    pub(crate) fn describe(&self, name: &str, now: Time) -> Result<(DescribeGroupResponse, Vec<Partition>)> {
+    pub(crate) fn describe(
+        &self,
+        name: &str,
+        now: Time,
+    ) -> Result<(DescribeGroupResponse, Vec<PartitionId>)> {
         let found = self.groups.get(name).and_then(|group| Some((group, group.info.as_ref()?)));
         let ((group, info), image) = (found.ok_or_else(|| unknown_group(name))?, &self.world.image);
         let (members, assignor) = match group.kind() {
@@ -101,7 +105,7 @@ impl Shard {
             .unread_added_partitions(image)
             .filter(|partition| !owners.contains_key(partition))
             .collect();
-        let row = |partition: &Partition| {
+        let row = |partition: &PartitionId| {
             let stored = group.offsets.get(partition);
             let topic = image.topics.get(&partition.topic)?;
             let lag = PartitionLag {
@@ -161,13 +165,14 @@ impl Shard {
 }
 
 /// Who has each partition that exists. A classic leader may have assigned others too.
-fn owners<'a>(members: &'a [GroupMember], image: &Image) -> BTreeMap<Partition, &'a str> {
+fn owners<'a>(members: &'a [GroupMember], image: &Image) -> BTreeMap<PartitionId, &'a str> {
     let mut owners = BTreeMap::new();
     for member in members {
         for assigned in &member.assignment {
             let Some(topic) = image.topic(&assigned.topic) else { continue };
             let existing = assigned.partitions.iter().filter(|&&index| topic.check_partition(index).is_ok());
-            owners.extend(existing.map(|&index| (Partition { topic: topic.id, index }, &*member.member_id)));
+            owners
+                .extend(existing.map(|&index| (PartitionId { topic: topic.id, index }, &*member.member_id)));
         }
     }
     owners
@@ -175,7 +180,7 @@ fn owners<'a>(members: &'a [GroupMember], image: &Image) -> BTreeMap<Partition, 
 
 /// As [`by_topic`], with the topics' ids.
 pub(super) fn partition_set<'a>(
-    partitions: impl IntoIterator<Item = &'a Partition>,
+    partitions: impl IntoIterator<Item = &'a PartitionId>,
     image: &Image,
 ) -> PartitionSet {
     let identified = |TopicPartitions { topic, partitions }| {
@@ -186,7 +191,7 @@ pub(super) fn partition_set<'a>(
 
 /// Gathers sorted partitions under their topics' names, in order of name.
 pub(crate) fn by_topic<'a>(
-    partitions: impl IntoIterator<Item = &'a Partition>,
+    partitions: impl IntoIterator<Item = &'a PartitionId>,
     image: &Image,
 ) -> Vec<TopicPartitions> {
     let partitions: Vec<_> = partitions.into_iter().collect();

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use anabranch_api::REDRIVE_GROUP_PREFIX;
 use anabranch_api::internal::StoredOffset;
+use anabranch_cluster::PartitionId;
 
 use super::group::{Link, Member, TopicsInUse};
 use super::pending::ENDED_LIFE_MS;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
-use crate::model::{GroupName, GroupTransaction, MemberId, Partition, Time};
+use crate::model::{GroupName, GroupTransaction, MemberId, Time};
 use crate::store::Change;
 
 /// How long a member that is not static has to come back after its stream breaks.
@@ -167,7 +168,7 @@ impl Edit<'_> {
 
     fn offset_expiry(
         &self,
-        partition: &Partition,
+        partition: &PartitionId,
         offset: &StoredOffset,
         in_use: &TopicsInUse,
     ) -> Option<i64> {
@@ -177,7 +178,7 @@ impl Edit<'_> {
     }
 
     /// A redrive that had lost its offsets would send every dead letter again.
-    fn is_redrive_of(&self, partition: &Partition) -> bool {
+    fn is_redrive_of(&self, partition: &PartitionId) -> bool {
         let topic = self.name.strip_prefix(REDRIVE_GROUP_PREFIX);
         topic.is_some_and(|topic| self.world.image.topic_ids.get(topic) == Some(&partition.topic))
     }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use anabranch_api::internal::{StoredGroup, StoredLastCommit, StoredMember, StoredOffset, StoredReceipt};
 use anabranch_api::v1::GroupType;
 use anabranch_api::{Error, ErrorCode, TopicId};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::ProducerId;
 
 use super::classic::Classic;
 use super::expiry::Timer;
 use super::heartbeats::AWAY;
 use crate::assignor::Assignor;
-use crate::model::{GroupTransaction, MemberEpoch, MemberId, Partition, Share, StreamId};
+use crate::model::{GroupTransaction, MemberEpoch, MemberId, Share, StreamId};
 use crate::store::Change;
 use crate::subscription::{Matches, Subscription};
 
@@ -24,17 +24,17 @@ pub(super) struct Group {
     /// Those of a consumer group. While there are any, `classic` has none.
     pub(super) members: BTreeMap<MemberId, Member>,
     pub(super) classic: Classic,
-    pub(super) offsets: BTreeMap<Partition, StoredOffset>,
+    pub(super) offsets: BTreeMap<PartitionId, StoredOffset>,
     /// A topic's partitions from this index on were added after the group took it up.
     pub(super) baselines: BTreeMap<TopicId, i32>,
     pub(super) receipts: BTreeMap<String, StoredReceipt>,
     pub(super) transactions: BTreeMap<ProducerId, GroupTransaction>,
     /// Whose open transaction has an offset for which partition.
-    pub(super) pending: BTreeSet<(Partition, ProducerId)>,
+    pub(super) pending: BTreeSet<(PartitionId, ProducerId)>,
 
     // These four follow from the members.
-    pub(super) owners: BTreeMap<Partition, MemberId>,
-    pub(super) heirs: BTreeMap<Partition, MemberId>,
+    pub(super) owners: BTreeMap<PartitionId, MemberId>,
+    pub(super) heirs: BTreeMap<PartitionId, MemberId>,
     pub(super) instances: BTreeMap<String, MemberId>,
     pub(super) interests: BTreeMap<Arc<Subscription>, Interest>,
 
@@ -239,7 +239,7 @@ impl Group {
     }
 
     pub(super) fn has_offsets_for(&self, topic: TopicId) -> bool {
-        self.offsets.range(Partition::all_of(topic)).next().is_some()
+        self.offsets.range(PartitionId::all_of(topic)).next().is_some()
     }
 }
 

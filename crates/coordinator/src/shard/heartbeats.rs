@@ -9,7 +9,7 @@ use anabranch_api::internal::{
     HeartbeatConsumerRequest, HeartbeatConsumerResponse, PartitionSet, StoredMember,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
-use anabranch_cluster::names;
+use anabranch_cluster::{PartitionId, names};
 
 use super::describe::partition_set;
 use super::group::{Link, Member};
@@ -18,7 +18,7 @@ use super::rebalance::Trigger;
 use super::{Edit, Shard, unknown_group};
 use crate::assignor::Assignor;
 use crate::limits::{MAX_ID_BYTES, check_id, invalid};
-use crate::model::{Hold, MemberEpoch, MemberId, Origin, Partition, Time};
+use crate::model::{Hold, MemberEpoch, MemberId, Origin, Time};
 use crate::subscription::Subscription;
 
 const JOIN: i32 = 0;
@@ -48,7 +48,7 @@ pub(crate) struct Heartbeat {
     topics: Option<Vec<String>>,
     pattern: Option<String>,
     assignor: Option<Assignor>,
-    owned: Option<BTreeSet<Partition>>,
+    owned: Option<BTreeSet<PartitionId>>,
 }
 
 impl Heartbeat {
@@ -143,11 +143,11 @@ fn check_epoch(request: &HeartbeatConsumerRequest) -> Result<()> {
     Err(invalid(fault))
 }
 
-fn partitions_in(set: &PartitionSet) -> Result<BTreeSet<Partition>> {
+fn partitions_in(set: &PartitionSet) -> Result<BTreeSet<PartitionId>> {
     let mut all = BTreeSet::new();
     for listed in &set.topics {
         let topic = TopicId::try_from(&listed.topic_id)?;
-        all.extend(listed.partitions.iter().map(|&index| Partition { topic, index }));
+        all.extend(listed.partitions.iter().map(|&index| PartitionId { topic, index }));
     }
     Ok(all)
 }

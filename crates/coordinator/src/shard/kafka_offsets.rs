@@ -7,12 +7,13 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::{CommittedOffset, FetchOffsetsRequest, GroupType};
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::PartitionId;
 
 use super::describe::by_topic;
 use super::group::Group;
 use super::{Edit, Shard, unknown_group};
 use crate::limits::check_write;
-use crate::model::{MemberEpoch, MemberId, Partition, Time};
+use crate::model::{MemberEpoch, MemberId, Time};
 use crate::store::Change;
 
 impl Shard {
@@ -71,7 +72,7 @@ impl Shard {
                     Some(topic) if in_use.has(topic) => {
                         _ = response.insert_refused(place, ErrorCode::GroupNotEmpty)
                     }
-                    Some(topic) => covered.push(Partition { topic, index }),
+                    Some(topic) => covered.push(PartitionId { topic, index }),
                 }
             }
             edit.forget_offsets(&covered);
@@ -150,7 +151,7 @@ impl Edit<'_> {
     }
 
     /// Kafka lets a member commit for partitions that it was never assigned. So do we, unless another owns them.
-    pub(super) fn may_commit(&self, id: &MemberId, epoch: MemberEpoch, partition: &Partition) -> bool {
+    pub(super) fn may_commit(&self, id: &MemberId, epoch: MemberEpoch, partition: &PartitionId) -> bool {
         let share = &self.group.members[id].share;
         match share.held.get(partition) {
             Some(hold) => hold.assigned <= epoch,

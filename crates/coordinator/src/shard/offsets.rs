@@ -8,10 +8,11 @@ use anabranch_api::v1::{
     PartitionError,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_cluster::PartitionId;
 
 use super::{Edit, Shard};
 use crate::limits::{MAX_ID_BYTES, check_id, check_partition_count, check_write, invalid};
-use crate::model::{MemberEpoch, MemberId, Partition, Time};
+use crate::model::{MemberEpoch, MemberId, Time};
 use crate::store::Change;
 
 impl Shard {
@@ -30,11 +31,12 @@ impl Shard {
         let (mut whole, mut wanted) = (BTreeSet::new(), BTreeSet::new());
         for asked in &request.topics {
             let Some(&topic) = image.topic_ids.get(&asked.topic) else { continue };
-            wanted.extend(asked.partitions.iter().map(|&index| Partition { topic, index }));
+            wanted.extend(asked.partitions.iter().map(|&index| PartitionId { topic, index }));
             whole.extend(asked.partitions.is_empty().then_some(topic));
         }
-        let is_asked =
-            |one: &Partition| request.topics.is_empty() || whole.contains(&one.topic) || wanted.contains(one);
+        let is_asked = |one: &PartitionId| {
+            request.topics.is_empty() || whole.contains(&one.topic) || wanted.contains(one)
+        };
         let mut pending =
             group.pending.iter().map(|(one, _)| one).filter(|one| request.require_stable && is_asked(one));
         if let Some((topic, index)) =
@@ -51,9 +53,9 @@ impl Shard {
             wanted.extend(group.offsets.keys());
         }
         for topic in whole {
-            wanted.extend(group.offsets.range(Partition::all_of(topic)).map(|(partition, _)| partition));
+            wanted.extend(group.offsets.range(PartitionId::all_of(topic)).map(|(partition, _)| partition));
         }
-        let committed = |partition: Partition| {
+        let committed = |partition: PartitionId| {
             let stored = group.offsets.get(&partition)?;
             Some(CommittedOffset {
                 topic: image.topics.get(&partition.topic)?.name.clone(),
@@ -124,7 +126,7 @@ impl Edit<'_> {
     }
 
     /// The partition that an offset is for, if that exists and the offset's metadata can be stored.
-    pub(super) fn partition_for(&self, asked: &CommittedOffset) -> Result<Partition> {
+    pub(super) fn partition_for(&self, asked: &CommittedOffset) -> Result<PartitionId> {
         let topic = self.world.image.require_topic(&asked.topic)?;
         if !asked.topic_id.is_empty() && TopicId::try_from(&asked.topic_id)? != topic.id {
             let message = format!("topic {:?} was deleted, and the one with its name is new", topic.name);
@@ -139,7 +141,7 @@ impl Edit<'_> {
             );
             return Err(Error::new(ErrorCode::OffsetMetadataTooLarge, message));
         }
-        Ok(Partition { topic: topic.id, index: asked.partition })
+        Ok(PartitionId { topic: topic.id, index: asked.partition })
     }
 
     pub(super) fn check_offset(
@@ -147,7 +149,7 @@ impl Edit<'_> {
         asked: &CommittedOffset,
         by: Option<&MemberId>,
         epoch: MemberEpoch,
-    ) -> Result<Partition> {
+    ) -> Result<PartitionId> {
         let partition = self.partition_for(asked)?;
         if asked.offset < 0 {
             return Err(invalid(format!("an offset may not be negative, and this is {}", asked.offset)));
@@ -164,7 +166,7 @@ impl Edit<'_> {
     }
 
     /// Creates the group if need be.
-    pub(super) fn store_offset(&mut self, partition: Partition, offset: StoredOffset) {
+    pub(super) fn store_offset(&mut self, partition: PartitionId, offset: StoredOffset) {
         if self.group.info.is_none() {
             self.write(Change::Info(Some(StoredGroup::default())));
         }

@@ -9,19 +9,20 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset, GroupType};
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::PartitionId;
 use anabranch_record::{ProducerId, TransactionNumber};
 
 use super::group::Group;
 use super::{Edit, Shard};
 use crate::limits::{MAX_ID_BYTES, check_id, check_write, invalid};
-use crate::model::{GroupTransaction, MemberEpoch, MemberId, Partition, Time};
+use crate::model::{GroupTransaction, MemberEpoch, MemberId, Time};
 use crate::store::Change;
 
 /// How long a group remembers that a transaction has ended. It is as long as a partition does.
 pub(super) const ENDED_LIFE_MS: i64 = 24 * 3_600_000;
 
 /// The offsets that may be held, and why each of the others may not.
-type Checked = (Vec<(Partition, CommittedOffset)>, HoldOffsetsResponse);
+type Checked = (Vec<(PartitionId, CommittedOffset)>, HoldOffsetsResponse);
 
 impl Shard {
     pub fn hold_offsets(&mut self, request: HoldOffsetsRequest, now: Time) -> Result<HoldOffsetsResponse> {
@@ -59,16 +60,16 @@ impl Shard {
 }
 
 impl Group {
-    fn holders(&self, partition: Partition) -> impl Iterator<Item = ProducerId> {
+    fn holders(&self, partition: PartitionId) -> impl Iterator<Item = ProducerId> {
         let all = (partition, ProducerId(i64::MIN))..=(partition, ProducerId(i64::MAX));
         self.pending.range(all).map(|(_, producer)| *producer)
     }
 
-    pub(super) fn is_pending(&self, partition: Partition) -> bool {
+    pub(super) fn is_pending(&self, partition: PartitionId) -> bool {
         self.holders(partition).next().is_some()
     }
 
-    pub(super) fn pending_partitions(&self) -> Vec<Partition> {
+    pub(super) fn pending_partitions(&self) -> Vec<PartitionId> {
         let mut partitions: Vec<_> = self.pending.iter().map(|(partition, _)| *partition).collect();
         partitions.dedup();
         partitions
@@ -135,7 +136,7 @@ impl Edit<'_> {
         producer: ProducerId,
         number: TransactionNumber,
         sequence: u64,
-        offsets: Vec<(Partition, CommittedOffset)>,
+        offsets: Vec<(PartitionId, CommittedOffset)>,
     ) -> Result<()> {
         if self.group.has_ended(producer, number) {
             let message = format!("the transaction of producer {producer} ended before its offsets came");
@@ -186,7 +187,7 @@ impl Edit<'_> {
     }
 
     /// Drops the offsets that transactions hold for each partition below its order, since a later one is now stored.
-    fn supersede(&mut self, partitions: impl IntoIterator<Item = (Partition, u64)>) {
+    fn supersede(&mut self, partitions: impl IntoIterator<Item = (PartitionId, u64)>) {
         let mut changed = BTreeMap::new();
         for (partition, order) in partitions {
             for producer in self.group.holders(partition) {
@@ -202,7 +203,7 @@ impl Edit<'_> {
     }
 
     /// An offset that is stored or deleted outside a transaction stands, whatever those that are open do later.
-    pub(super) fn overrule_pending(&mut self, partitions: &[Partition]) {
+    pub(super) fn overrule_pending(&mut self, partitions: &[PartitionId]) {
         if !self.group.pending.is_empty() {
             self.supersede(partitions.iter().map(|partition| (*partition, u64::MAX)));
             self.hand_out(partitions);

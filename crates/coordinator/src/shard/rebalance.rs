@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use anabranch_api::internal::StoredGroup;
+use anabranch_cluster::PartitionId;
 
 use super::group::{Link, Member};
 use super::{Edit, Shard};
 use crate::assignor::Candidate;
-use crate::model::{Hold, MemberEpoch, MemberId, Partition, Share, Time};
+use crate::model::{Hold, MemberEpoch, MemberId, Share, Time};
 use crate::store::{Change, Record};
 
 /// What changed, which tells whether a topic that is new to the group is older or newer than its subscription.
@@ -65,7 +66,7 @@ impl Edit<'_> {
     }
 
     /// The members whose target should change, and those that have had no assignment yet.
-    pub(super) fn new_targets(&self) -> Vec<(MemberId, Vec<Partition>)> {
+    pub(super) fn new_targets(&self) -> Vec<(MemberId, Vec<PartitionId>)> {
         let (mut subscriptions, mut shares, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
         for interest in self.group.interests.values() {
             let Some(matches) = &interest.matches else { continue };
@@ -85,7 +86,7 @@ impl Edit<'_> {
             subscriptions.push(&matches.topics);
         }
         let targets = self.group.assignor().assign(&self.group.subscribed, &subscriptions, &candidates);
-        let outdated = |share: &Share, target: &Vec<Partition>| {
+        let outdated = |share: &Share, target: &Vec<PartitionId>| {
             share.target != *target
                 || share.epoch == MemberEpoch::default()
                 || share.held.iter().any(|(p, hold)| hold.revoked.is_some() && !self.exists(p))
@@ -94,7 +95,7 @@ impl Edit<'_> {
         changed.map(|((id, _), target)| (id.clone(), target)).collect()
     }
 
-    fn exists(&self, partition: &Partition) -> bool {
+    fn exists(&self, partition: &PartitionId) -> bool {
         self.world.image.topics.contains_key(&partition.topic)
     }
 
@@ -170,7 +171,7 @@ impl Edit<'_> {
         self.release_where(id, |_, hold| hold.revoked.is_some_and(|revoked| revoked <= epoch));
     }
 
-    pub(super) fn release_where(&mut self, id: &MemberId, let_go: impl Fn(&Partition, &Hold) -> bool) {
+    pub(super) fn release_where(&mut self, id: &MemberId, let_go: impl Fn(&PartitionId, &Hold) -> bool) {
         let Some(member) = self.group.members.get_mut(id) else { return };
         let mut share = member.share.clone();
         let freed: Vec<_> = share
@@ -188,7 +189,7 @@ impl Edit<'_> {
     }
 
     /// Gives those of these partitions that have no owner to the members that they are meant for.
-    pub(super) fn hand_out<'a>(&mut self, partitions: impl IntoIterator<Item = &'a Partition>) {
+    pub(super) fn hand_out<'a>(&mut self, partitions: impl IntoIterator<Item = &'a PartitionId>) {
         let unowned = partitions.into_iter().filter(|partition| !self.group.owners.contains_key(partition));
         self.advance_all(unowned.filter_map(|partition| self.group.heirs.get(partition)).cloned().collect());
     }

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anabranch_api::TopicId;
-use anabranch_cluster::Image;
 use anabranch_cluster::image::Topic;
+use anabranch_cluster::{Image, PartitionId};
 use imbl::ordmap::DiffItem;
 
 use super::group::Link;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
-use crate::model::{Partition, Time};
+use crate::model::Time;
 use crate::store::Change;
 use crate::subscription::Matches;
 
@@ -65,7 +65,7 @@ impl Edit<'_> {
             }
             if event == Event::Deleted {
                 // A member may still be letting go of a topic that nobody subscribes to any more.
-                let is_held = self.group.owners.range(Partition::all_of(topic.id)).next().is_some();
+                let is_held = self.group.owners.range(PartitionId::all_of(topic.id)).next().is_some();
                 last = is_held.then_some((event, topic)).or(last);
                 self.forget_topic(topic.id);
             }
@@ -117,7 +117,8 @@ impl Edit<'_> {
     }
 
     fn forget_topic(&mut self, topic: TopicId) {
-        let partitions = self.group.offsets.range(Partition::all_of(topic)).map(|(partition, _)| *partition);
+        let partitions =
+            self.group.offsets.range(PartitionId::all_of(topic)).map(|(partition, _)| *partition);
         for partition in partitions.collect::<Vec<_>>() {
             self.write(Change::Offset(partition, None));
         }

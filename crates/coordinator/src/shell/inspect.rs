@@ -8,6 +8,7 @@ use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{InspectRequest, Inspected, Inspection, PartitionKey};
 use anabranch_api::v1::{CommittedOffset, DescribeGroupResponse, PartitionLag};
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_cluster::PartitionId;
 use anabranch_server::{Peers, now_ms};
 use anabranch_transport::sized;
 use tokio::task::JoinSet;
@@ -15,7 +16,6 @@ use tokio::time::timeout;
 
 use super::Coordinator;
 use super::groups::ShardHandle;
-use crate::model::Partition;
 use crate::shard::Extent;
 
 const INSPECT_PATIENCE: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ impl Coordinator {
     pub(super) async fn with_lag(
         &self,
         mut description: DescribeGroupResponse,
-        partitions: Vec<Partition>,
+        partitions: Vec<PartitionId>,
     ) -> DescribeGroupResponse {
         let finds = description.partitions.iter().map(|row| row.committed_offset.map(Find::Backlog));
         let extents = self.inspect(partitions.into_iter().zip(finds).collect()).await;
@@ -58,7 +58,7 @@ impl Coordinator {
     ) {
         let question = |committed: &CommittedOffset| {
             let topic = TopicId::try_from(&committed.topic_id).expect("a shard gives whole topic ids");
-            (Partition { topic, index: committed.partition }, Some(Find::Unsettled(true)))
+            (PartitionId { topic, index: committed.partition }, Some(Find::Unsettled(true)))
         };
         let extents = self.inspect(added.iter().map(question).collect()).await;
         for (committed, extent) in added.into_iter().zip(extents) {
@@ -68,12 +68,12 @@ impl Coordinator {
     }
 
     /// One call to each leader, all at once. The answers are in the order asked.
-    pub(super) async fn inspect(&self, asked: Vec<(Partition, Option<Find>)>) -> Vec<Result<Extent>> {
+    pub(super) async fn inspect(&self, asked: Vec<(PartitionId, Option<Find>)>) -> Vec<Result<Extent>> {
         let image = self.image();
         let unanswered = Error::new(ErrorCode::Unavailable, "the partition's leader did not answer for it");
         let mut extents = vec![Err(unanswered); asked.len()];
         let mut by_leader = BTreeMap::<_, (Vec<usize>, Vec<Inspection>)>::new();
-        for (place, (Partition { topic, index }, find)) in asked.into_iter().enumerate() {
+        for (place, (PartitionId { topic, index }, find)) in asked.into_iter().enumerate() {
             let deleted = || Error::new(ErrorCode::UnknownTopic, "the topic was deleted");
             match image.topics.get(&topic).ok_or_else(deleted).and_then(|topic| image.leader_of(topic, index))
             {

@@ -10,12 +10,12 @@ use anabranch_api::v1::{
     TopicPartitions,
 };
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Topic;
 
 use super::Coordinator;
 use super::groups::ShardHandle;
 use crate::limits::{check_partition_count, invalid};
-use crate::model::Partition;
 
 impl Coordinator {
     /// Most clients commit one past their last record, which in a lane would show as lag for ever. An offset whose
@@ -30,7 +30,7 @@ impl Coordinator {
             let topic = image
                 .topic(&committed.topic)
                 .filter(|topic| topic.view.is_some() && committed.offset >= 0)?;
-            Some((Partition { topic: topic.id, index: committed.partition }, Some(find(committed.offset))))
+            Some((PartitionId { topic: topic.id, index: committed.partition }, Some(find(committed.offset))))
         };
         let (asked, offsets): (Vec<_>, Vec<_>) =
             offsets.iter_mut().filter_map(|committed| Some((in_lane(committed)?, committed))).unzip();
@@ -49,7 +49,7 @@ impl Coordinator {
         &self,
         shard: &ShardHandle,
         request: &mut ResetOffsetsRequest,
-    ) -> Result<Vec<(Partition, Switch)>> {
+    ) -> Result<Vec<(PartitionId, Switch)>> {
         let (image, mut switches) = (self.image(), Vec::new());
         for reset in std::mem::take(&mut request.resets) {
             let Some(Target::FromTopic(old)) = &reset.target else {
@@ -82,7 +82,7 @@ impl Coordinator {
                     request.resets.push(OffsetReset { partitions, target: Some(Target::Offset(*offset)) });
                 }
                 switches.push((
-                    Partition { topic: source, index },
+                    PartitionId { topic: source, index },
                     Switch { old_offsets: old_offsets.to_vec(), new_offsets },
                 ));
             }
@@ -115,7 +115,7 @@ impl Coordinator {
     /// Leaves the count out if a leader cannot be asked.
     pub(super) async fn count_repeats(
         &self,
-        switches: Vec<(Partition, Switch)>,
+        switches: Vec<(PartitionId, Switch)>,
         response: &mut ResetOffsetsResponse,
     ) {
         if switches.is_empty() {

@@ -8,7 +8,7 @@ use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClien
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{PartitionKey, SettleOffsetsRequest, TransactionMarker, WriteMarkersRequest};
 use anabranch_api::{Error, Result};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_server::Peers;
 use anabranch_transport::{Backoff, sized};
 use futures_util::future::{join, join_all};
@@ -16,7 +16,6 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::log::{ShardLog, call_while};
-use crate::model::Partition;
 use crate::transactions::Delivery;
 
 /// Failures are logged once they have held a transaction up for this long, which a failover does not.
@@ -30,7 +29,7 @@ pub(super) struct Courier {
 }
 
 /// Where a partition's leader is, or `None` if its topic was deleted.
-fn leader_of(image: &Image, partition: Partition) -> Option<Result<&str>> {
+fn leader_of(image: &Image, partition: PartitionId) -> Option<Result<&str>> {
     Some(image.leader_of(image.topics.get(&partition.topic)?, partition.index).map(|(_, address)| address))
 }
 
@@ -45,7 +44,7 @@ impl Courier {
 
     pub(super) async fn deliver(&self, delivery: &Delivery) {
         let marker = TransactionMarker { coordinator_epoch: self.epoch, ..delivery.marker };
-        let mut partitions: Vec<_> = delivery.partitions.iter().flat_map(Partition::try_from).collect();
+        let mut partitions: Vec<_> = delivery.partitions.iter().flat_map(PartitionId::try_from).collect();
         let (mut groups, mut backoff) = (Vec::from_iter(&delivery.groups), Backoff::default());
         let mut warn_at = Some(Instant::now() + QUIET_TIME);
         loop {
@@ -72,9 +71,9 @@ impl Courier {
     }
 
     /// One call to each leader, all at once. Returns the partitions that may lack the marker.
-    async fn mark(&self, marker: TransactionMarker, partitions: &[Partition]) -> Vec<(Partition, Error)> {
+    async fn mark(&self, marker: TransactionMarker, partitions: &[PartitionId]) -> Vec<(PartitionId, Error)> {
         let (image, mut failed) = (self.images.borrow().clone(), Vec::new());
-        let mut by_leader = BTreeMap::<&str, Vec<Partition>>::new();
+        let mut by_leader = BTreeMap::<&str, Vec<PartitionId>>::new();
         for &partition in partitions {
             match leader_of(&image, partition) {
                 Some(Ok(address)) => by_leader.entry(address).or_default().push(partition),
@@ -97,13 +96,10 @@ impl Courier {
         &self,
         address: &str,
         marker: TransactionMarker,
-        led: &[Partition],
+        led: &[PartitionId],
     ) -> Result<BTreeMap<u32, Error>> {
-        let key = |partition: &Partition| PartitionKey {
-            topic_id: partition.topic.to_bytes(),
-            partition: partition.index,
-        };
-        let request = WriteMarkersRequest { marker: Some(marker), partitions: led.iter().map(key).collect() };
+        let partitions = led.iter().copied().map(PartitionKey::from).collect();
+        let request = WriteMarkersRequest { marker: Some(marker), partitions };
         let mut stub = sized!(PartitionServiceClient::new(self.peers.channel(address)?));
         let leads =
             |image: &Image| led.iter().all(|partition| leader_of(image, *partition) == Some(Ok(address)));

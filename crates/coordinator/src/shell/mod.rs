@@ -22,8 +22,8 @@ use anabranch_api::internal::coordinator_service_server::CoordinatorServiceServe
 use anabranch_api::internal::kafka_group_service_server::KafkaGroupServiceServer;
 use anabranch_api::internal::transaction_coordinator_service_server::TransactionCoordinatorServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
-use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_cluster::{Image, names};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_cluster::{Image, PartitionId, names};
 use anabranch_server::clock::Clock;
 use anabranch_server::{Membership, Peers};
 use anabranch_transport::sized;
@@ -52,23 +52,25 @@ struct View {
 
 type Shards<H> = BTreeMap<i32, Handle<H>>;
 
-/// The running shards of one internal topic, by topic, partition and epoch.
+/// The running shards of one internal topic, by partition and epoch.
 #[derive(Debug)]
-struct Started<H: Host>(BTreeMap<(TopicId, i32, i32), (Handle<H>, AbortHandle)>);
+struct Started<H: Host>(BTreeMap<(PartitionId, i32), (Handle<H>, AbortHandle)>);
 
 impl<H: Host> Started<H> {
-    /// Stops the shards that are no longer this coordinator's, and returns all that are.
-    fn keep_ours(&mut self, image: &Image, id: NodeId, is_live: bool) -> Vec<(TopicId, i32, i32)> {
+    /// Stops the shards that are no longer this coordinator's, and returns all that are, each with its epoch.
+    fn keep_ours(&mut self, image: &Image, id: NodeId, is_live: bool) -> Vec<(PartitionId, i32)> {
         let topic = image.topic_ids.get(H::TOPIC).filter(|_| is_live);
-        let ours =
-            image.shards.iter().filter(|((of, _), shard)| Some(of) == topic && shard.coordinator == Some(id));
-        let ours: Vec<_> = ours.map(|(&(topic, index), shard)| (topic, index, shard.epoch)).collect();
+        let ours = image
+            .shards
+            .iter()
+            .filter(|(partition, shard)| Some(&partition.topic) == topic && shard.coordinator == Some(id));
+        let ours: Vec<_> = ours.map(|(&partition, shard)| (partition, shard.epoch)).collect();
         self.0.extract_if(.., |key, _| !ours.contains(key)).for_each(|(_, (_, task))| task.abort());
         ours
     }
 
-    fn start(&mut self, ours: Vec<(TopicId, i32, i32)>, launcher: &mut Launcher) -> Shards<H> {
-        for key @ (topic, index, epoch) in ours {
+    fn start(&mut self, ours: Vec<(PartitionId, i32)>, launcher: &mut Launcher) -> Shards<H> {
+        for key @ (PartitionId { topic, index }, epoch) in ours {
             self.0.entry(key).or_insert_with(|| {
                 let log = ShardLog::new(
                     (topic, H::TOPIC),
@@ -82,7 +84,7 @@ impl<H: Host> Started<H> {
                 (handle, launcher.tasks.spawn(task))
             });
         }
-        self.0.iter().map(|(&(_, index, _), (handle, _))| (index, handle.clone())).collect()
+        self.0.iter().map(|((partition, _), (handle, _))| (partition.index, handle.clone())).collect()
     }
 }
 
@@ -131,7 +133,7 @@ impl Coordinator {
 
     async fn shard_of(&self, group: &str) -> Result<ShardHandle> {
         names::check_group(group)?;
-        self.shard(|image| Ok(image.shard_of_group(group)?.1)).await
+        self.shard(|image| Ok(image.shard_of_group(group)?.index)).await
     }
 }
 

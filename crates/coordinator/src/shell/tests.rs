@@ -10,7 +10,7 @@ use anabranch_api::v1::{
     DescribeGroupRequest, FetchOffsetsRequest, JoinGroupRequest, ListGroupsRequest, ResetOffsetsRequest,
     TopicPartitions,
 };
-use anabranch_cluster::image;
+use anabranch_cluster::{PartitionId, image};
 use anabranch_record::{BatchHeader, HEADER_LEN, Offset};
 use anabranch_server::{bind, now_ms, serve_internal_port};
 use parking_lot::Mutex;
@@ -117,7 +117,7 @@ async fn start() -> (Broker, Supervisor, GroupServiceClient<Channel>) {
     image.brokers.insert(id, Arc::new(Node { live: true, details, ..Node::default() }));
     put_topic(&mut image, "t", 1);
     let topic = put_topic(&mut image, names::OFFSETS_TOPIC, 1);
-    image.shards.insert((topic, 0), image::Shard { coordinator: Some(id), epoch: 3 });
+    image.shards.insert(PartitionId::new(topic, 0), image::Shard { coordinator: Some(id), epoch: 3 });
     let mut supervisor = Supervisor::new(id, Settings::default(), Arc::default());
     supervisor.act_on(Arc::new(image), true);
     let client =

@@ -161,7 +161,7 @@ impl Handle<TransactionHost> {
 impl Coordinator {
     async fn transaction_shard(&self, id: &str) -> Result<Handle<TransactionHost>> {
         names::check_transactional_id(id)?;
-        self.find(|view| &view.transactions, |image| Ok(image.shard_of_transaction(id)?.1)).await
+        self.find(|view| &view.transactions, |image| Ok(image.shard_of_transaction(id)?.index)).await
     }
 }
 

@@ -8,7 +8,7 @@ use super::*;
 const FORMAT_1: &str = include_str!("format-1.hex");
 
 fn sample() -> Vec<Change> {
-    let partition = Partition { topic: TopicId([7; 16]), index: 2 };
+    let partition = PartitionId { topic: TopicId([7; 16]), index: 2 };
     let hold = Hold { assigned: MemberEpoch(3), revoked: Some(MemberEpoch(4)) };
     let member = StoredMember {
         instance_id: "i".into(),

@@ -6,14 +6,14 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::TransactionState as State;
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_cluster::names;
+use anabranch_cluster::{PartitionId, names};
 use anabranch_record::TransactionNumber;
 
 use super::{Transactions, is_ending};
 use crate::limits::{
     MAX_GROUPS_PER_TRANSACTION, MAX_PARTITIONS_PER_REQUEST, MAX_TRANSACTIONAL_IDS_PER_SHARD, invalid,
 };
-use crate::model::{Partition, Time};
+use crate::model::Time;
 
 /// No producer is given this epoch, so that there is always one left for the markers that fence it.
 const LAST_EPOCH: i32 = i16::MAX as i32;
@@ -119,7 +119,7 @@ impl Transactions {
 
     /// Every later coordinator then knows the partition too, so one that it does not find was deleted.
     fn check_partition(&self, partition: &StoredPartition) -> Result<()> {
-        let Partition { topic, index } = partition.try_into()?;
+        let PartitionId { topic, index } = partition.try_into()?;
         let unknown =
             || Error::new(ErrorCode::CoordinatorLoading, "the coordinator does not know the partition yet");
         let topic = self.image.topics.get(&topic).ok_or_else(unknown)?;

@@ -16,10 +16,10 @@ use std::sync::Arc;
 use anabranch_api::internal::{StoredPartition, StoredTransaction, TransactionMarker};
 use anabranch_api::v1::{Transaction, TransactionState as State, TransactionalProducer};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
 pub use self::store::TransactionReplay;
-use crate::model::{Partition, Time};
+use crate::model::Time;
 use crate::shard::by_topic;
 use crate::store::Record;
 
@@ -216,7 +216,7 @@ impl Transactions {
 
     pub(crate) fn describe(&self, id: &str) -> Result<Transaction> {
         let stored = self.get(id)?;
-        let partitions: Vec<_> = stored.partitions.iter().flat_map(Partition::try_from).collect();
+        let partitions: Vec<_> = stored.partitions.iter().flat_map(PartitionId::try_from).collect();
         let (partitions, groups) = (by_topic(&partitions, &self.image), stored.groups.clone());
         Ok(Transaction { partitions, groups, ..summary(id, stored) })
     }

@@ -2,6 +2,7 @@
 
 use anabranch_api::TopicId;
 use anabranch_api::internal::{EndRequest, Ending, EnlistRequest, InitRequest, ProducerIdentity};
+use anabranch_cluster::PartitionId;
 
 use super::*;
 use crate::batches::Replayed;
@@ -55,7 +56,7 @@ impl Rig {
     }
 
     fn enlist(&mut self, producer: ProducerIdentity, partition: i32, only_checks: bool) -> Outcome<i32> {
-        let partitions = vec![Partition { topic: self.topic, index: partition }.into()];
+        let partitions = vec![PartitionId { topic: self.topic, index: partition }.into()];
         let request = EnlistRequest {
             transactional_id: ID.into(),
             producer: Some(producer),

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
 use anabranch_api::internal::{ListShardGroupsRequest, Role};
 use anabranch_api::v1::group_service_client::GroupServiceClient;
-use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, v1};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, v1};
 use anabranch_cluster::security::{Operation, Resource};
-use anabranch_cluster::{Caller, Image};
+use anabranch_cluster::{Caller, Image, PartitionId};
 use anabranch_server::{GrpcCaller, Peers};
 use anabranch_transport::sized;
 use futures_util::future::try_join_all;
@@ -108,7 +108,7 @@ impl Gateway {
     pub(super) fn shard_moved(
         &self,
         image: &Image,
-        shard: (TopicId, i32),
+        shard: PartitionId,
     ) -> impl Future<Output = Error> + use<> {
         let (broker, owner) = (self.broker.clone(), image.shards.get(&shard).copied());
         async move {
@@ -131,7 +131,9 @@ impl Gateway {
     ) -> Result<v1::ListGroupsResponse> {
         let (image, me) = (self.broker.image(), self.broker.id().0);
         let topic = image.offsets_topic()?.id;
-        let is_here = |shard| stand_in(&image, network, (topic, shard)).is_some_and(|broker| broker.id == me);
+        let is_here = |shard| {
+            stand_in(&image, network, PartitionId::new(topic, shard)).is_some_and(|broker| broker.id == me)
+        };
         self.list_shards(caller, &image, is_here).await
     }
 
@@ -145,7 +147,7 @@ impl Gateway {
         let topic = image.offsets_topic()?;
         let mut shards: BTreeMap<_, Vec<i32>> = BTreeMap::new();
         for (shard, _) in topic.indexed().filter(|(shard, _)| wanted(*shard)) {
-            shards.entry(image.coordinator_of((topic.id, shard))?).or_default().push(shard);
+            shards.entry(image.coordinator_of(PartitionId::new(topic.id, shard))?).or_default().push(shard);
         }
         let mut calls = Vec::new();
         for ((id, address), shards) in shards {
@@ -165,23 +167,15 @@ impl Gateway {
 }
 
 /// Fails while the shard has no coordinator.
-pub(super) fn require_stand_in(
-    image: &Image,
-    network: &Network,
-    shard: (TopicId, i32),
-) -> Result<v1::Broker> {
+pub(super) fn require_stand_in(image: &Image, network: &Network, shard: PartitionId) -> Result<v1::Broker> {
     image.coordinator_of(shard)?;
     stand_in(image, network, shard).ok_or_else(|| {
         Error::new(ErrorCode::CoordinatorNotAvailable, "no live broker has this client's listener")
     })
 }
 
-pub(super) fn stand_in(
-    image: &Image,
-    network: &Network,
-    (topic, shard): (TopicId, i32),
-) -> Option<v1::Broker> {
-    let leader = image.topics.get(&topic)?.partition(shard).ok()?.leader;
+pub(super) fn stand_in(image: &Image, network: &Network, shard: PartitionId) -> Option<v1::Broker> {
+    let leader = image.topics.get(&shard.topic)?.partition(shard.index).ok()?.leader;
     leader.into_iter().chain(image.brokers.keys().copied()).find_map(|id| {
         let details = image.live_node(Role::Broker, id)?;
         let address = network.address_of(details)?.to_owned();

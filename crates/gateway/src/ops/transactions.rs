@@ -1,6 +1,7 @@
 //! What a transactional producer asks. Each call goes to the coordinator of its id's shard, and offsets go on from
 //! there to their group's.
 
+use anabranch_api::Result;
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
 use anabranch_api::internal::hold_offsets_request::Commit;
 use anabranch_api::internal::transaction_coordinator_service_client::TransactionCoordinatorServiceClient;
@@ -9,7 +10,6 @@ use anabranch_api::internal::{
     StoredPartition,
 };
 use anabranch_api::v1::{self, TransactionalProducer};
-use anabranch_api::{Result, TopicId};
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image, PartitionId};
 use anabranch_record::TransactionNumber;
@@ -156,7 +156,7 @@ impl Gateway {
     pub(super) async fn call_shard<Res, F>(
         &self,
         image: &Image,
-        shard: (TopicId, i32),
+        shard: PartitionId,
         call: impl FnOnce(Channel) -> F,
     ) -> Result<Res>
     where

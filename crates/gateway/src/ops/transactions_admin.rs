@@ -9,8 +9,8 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::{ProducerState, Transaction, TransactionalProducer};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_cluster::Caller;
 use anabranch_cluster::security::{Operation, Resource};
+use anabranch_cluster::{Caller, PartitionId};
 use anabranch_server::GrpcCaller;
 use anabranch_transport::sized;
 use futures_util::future::try_join_all;
@@ -48,15 +48,16 @@ impl Gateway {
     ) -> Result<Vec<Transaction>> {
         let (image, me) = (self.broker.image(), self.broker.id().0);
         let (topic, mut by_coordinator) = (image.transactions_topic()?, BTreeMap::<_, Vec<i32>>::new());
-        for shard in topic.indexed().map(|(index, _)| (topic.id, index)) {
+        for shard in topic.indexed().map(|(index, _)| PartitionId::new(topic.id, index)) {
             if only_here
                 .is_none_or(|network| stand_in(&image, network, shard).is_some_and(|broker| broker.id == me))
             {
-                by_coordinator.entry(image.coordinator_of(shard)?.0).or_default().push(shard.1);
+                by_coordinator.entry(image.coordinator_of(shard)?.0).or_default().push(shard.index);
             }
         }
         let calls = by_coordinator.into_values().map(|shards| {
-            let (first, request) = ((topic.id, shards[0]), caller.request(ListShardsRequest { shards }));
+            let (first, request) =
+                (PartitionId::new(topic.id, shards[0]), caller.request(ListShardsRequest { shards }));
             self.call_shard(&image, first, |channel| async move {
                 sized!(Stub::new(channel)).list_shards(request).await
             })

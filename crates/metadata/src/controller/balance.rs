@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use anabranch_api::{NodeId, Result, TopicId};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
 use super::operations::Report;
 use super::{Draft, moves};
@@ -55,8 +55,9 @@ pub(super) fn balance(draft: &mut Draft, report: &mut Report) -> Result<()> {
     for Plan { topic, partitions } in plans {
         for ((index, present), (target, _)) in image.topics[&topic].indexed().zip(partitions) {
             if !present.target_replicas().eq(target.iter().copied()) {
-                moves::start(draft, (topic, index), &target)?;
-                report.changed(draft.image(), (topic, index));
+                let id = PartitionId::new(topic, index);
+                moves::start(draft, id, &target)?;
+                report.changed(draft.image(), id);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Node, NodeKey};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
 use super::leaders::{amend, disown};
 use super::operations::{Report, elect_unclean, partition_at, refused};
@@ -48,7 +48,7 @@ impl Controller {
         }
         let (mut placer, mut placing) = (Placer::new(draft, &self.holdings, &Default::default()), None);
         for key in self.holdings.of(id) {
-            let topic = &image.topics[&key.0];
+            let topic = &image.topics[&key.topic];
             if placing.replace(topic.id) != Some(topic.id) {
                 placer.turn_to(&topic.partitions);
             }
@@ -63,7 +63,7 @@ impl Controller {
                 return Err(refused(format!(
                     "broker {id} cannot be drained: {}-{} has a replication factor of {factor}, and no other \
                      running broker can take a replica; add a broker, or give it fewer with `anabranch cluster move`",
-                    topic.name, key.1
+                    topic.name, key.index
                 )));
             }
             moves::start(draft, key, &target)?;
@@ -93,7 +93,7 @@ impl Controller {
     pub(super) fn remove_broker(&self, draft: &mut Draft, id: Option<i32>) -> Result<()> {
         let broker = stopped(draft.image(), id)?;
         let id = NodeId(broker.id);
-        if let Some((topic, index)) = self.holdings.of(id).next() {
+        if let Some(PartitionId { topic, index }) = self.holdings.of(id).next() {
             return Err(refused(format!(
                 "broker {id} still has a replica of {}-{index}; run `anabranch cluster drain {id}` first",
                 draft.image().topics[&topic].name

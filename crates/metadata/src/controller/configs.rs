@@ -7,6 +7,7 @@ use anabranch_api::internal::{Settings, TopicInfo};
 use anabranch_api::v1::AlterConfigsRequest;
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_cluster::PartitionId;
 use anabranch_cluster::config::{LANES_OF, check_cluster_setting, check_topic_config};
 
 use super::leaders::amend;
@@ -67,7 +68,7 @@ fn revisit(draft: &mut Draft, topic: TopicId) {
         .indexed()
         .filter(|(_, one)| one.keepers().count() > one.in_sync_replicas.len() || one.is_moving())
     {
-        amend(draft, (topic, index), |_| false);
+        amend(draft, PartitionId::new(topic, index), |_| false);
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::internal::Delta;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::{NodeId, TopicId};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
 /// How many replicas a broker has, and how many of those are their partition's first.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +27,7 @@ impl Load {
 pub(super) struct Holdings {
     version: u64,
     partitions: usize,
-    by_broker: BTreeMap<NodeId, BTreeSet<(TopicId, i32)>>,
+    by_broker: BTreeMap<NodeId, BTreeSet<PartitionId>>,
     leads: BTreeMap<NodeId, usize>,
 }
 
@@ -42,7 +42,7 @@ impl Holdings {
         Load { replicas, leads: self.leads.get(&broker).copied().unwrap_or(0) }
     }
 
-    pub(super) fn of(&self, broker: NodeId) -> impl Iterator<Item = (TopicId, i32)> {
+    pub(super) fn of(&self, broker: NodeId) -> impl Iterator<Item = PartitionId> {
         self.by_broker.get(&broker).into_iter().flatten().copied()
     }
 
@@ -53,7 +53,7 @@ impl Holdings {
         *self = Self { version: image.version, ..Self::default() };
         for topic in image.topics.values() {
             for (index, partition) in topic.indexed() {
-                self.add((topic.id, index), partition.replicas.iter().copied());
+                self.add(PartitionId::new(topic.id, index), partition.replicas.iter().copied());
             }
         }
     }
@@ -70,21 +70,22 @@ impl Holdings {
             match &change.change {
                 Some(Kind::Partition(info)) => {
                     let Ok(id) = TopicId::try_from(&info.topic_id) else { continue };
-                    if !seen.insert((id, info.index)) {
+                    let partition = PartitionId::new(id, info.index);
+                    if !seen.insert(partition) {
                         continue;
                     }
                     let old =
                         before.topics.get(&id).and_then(|topic| topic.partitions.get(info.index as usize));
                     if let Some(old) = old {
-                        self.remove((id, info.index), &old.replicas);
+                        self.remove(partition, &old.replicas);
                     }
-                    self.add((id, info.index), info.replicas.iter().copied().map(NodeId));
+                    self.add(partition, info.replicas.iter().copied().map(NodeId));
                 }
                 Some(Kind::TopicDeleted(deleted)) => {
                     let topic = TopicId::try_from(&deleted.id).ok().and_then(|id| before.topics.get(&id));
                     let Some(topic) = topic.filter(|topic| seen_deleted.insert(topic.id)) else { continue };
                     for (index, partition) in topic.indexed() {
-                        self.remove((topic.id, index), &partition.replicas);
+                        self.remove(PartitionId::new(topic.id, index), &partition.replicas);
                     }
                 }
                 _ => {}
@@ -92,7 +93,7 @@ impl Holdings {
         }
     }
 
-    fn add(&mut self, partition: (TopicId, i32), replicas: impl Iterator<Item = NodeId>) {
+    fn add(&mut self, partition: PartitionId, replicas: impl Iterator<Item = NodeId>) {
         self.partitions += 1;
         for (place, broker) in replicas.enumerate() {
             if place == 0 {
@@ -102,7 +103,7 @@ impl Holdings {
         }
     }
 
-    fn remove(&mut self, partition: (TopicId, i32), replicas: &[NodeId]) {
+    fn remove(&mut self, partition: PartitionId, replicas: &[NodeId]) {
         assert!(self.partitions > 0, "partition {partition:?} was never counted");
         self.partitions -= 1;
         if let Some((broker, leads)) = replicas.first().and_then(|first| self.leads.remove_entry(first)) {

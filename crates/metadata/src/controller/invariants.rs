@@ -3,7 +3,7 @@
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{ClusterInfo, Node, PartitionInfo, Role, Shard};
 use anabranch_api::{NodeId, TopicId};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
 use super::Member;
 
@@ -63,6 +63,8 @@ fn check_partition(image: &Image, new: &PartitionInfo) {
 fn check_shard(image: &Image, new: &Shard) {
     let is_live = |id| image.live_node(Role::Coordinator, NodeId(id)).is_some();
     assert!(new.coordinator.is_none_or(is_live), "a shard goes to a live coordinator: {new:?}");
-    let old = TopicId::try_from(&new.topic_id).ok().and_then(|id| image.shards.get(&(id, new.partition)));
+    let old = TopicId::try_from(&new.topic_id)
+        .ok()
+        .and_then(|id| image.shards.get(&PartitionId::new(id, new.partition)));
     assert!(old.is_none_or(|old| new.epoch > old.epoch), "a shard changes only in a new epoch: {new:?}");
 }

@@ -6,11 +6,10 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::proposal::Change as Proposed;
 use anabranch_api::internal::{Holding, ProposeRequest, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Partition;
 
 use super::{Controller, Draft, rollbacks};
-
-pub(super) type Key = (TopicId, i32);
 
 /// What a broker that registers may have lost since its last session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +25,11 @@ pub(super) enum Loss {
 
 /// Changes a partition, and then whatever follows from that. `change` says whether the partition's epoch must end
 /// even if nothing else is different.
-pub(super) fn amend(draft: &mut Draft, (topic, index): Key, change: impl FnOnce(&mut Partition) -> bool) {
+pub(super) fn amend(
+    draft: &mut Draft,
+    PartitionId { topic, index }: PartitionId,
+    change: impl FnOnce(&mut Partition) -> bool,
+) {
     let Some(before) =
         draft.image().topics.get(&topic).and_then(|topic| topic.partition(index).ok()).cloned()
     else {
@@ -226,7 +229,7 @@ impl Controller {
         draft: &mut Draft,
         id: NodeId,
         loss: Loss,
-        holdings: &BTreeMap<Key, &Holding>,
+        holdings: &BTreeMap<PartitionId, &Holding>,
     ) {
         let is_restoring = draft.image().is_restoring();
         for key in self.holdings.of(id) {
@@ -250,7 +253,7 @@ impl Controller {
         }
         for proposal in request.proposals {
             let key = proposal.partition.unwrap_or_default();
-            amend(draft, (TopicId::try_from(&key.topic_id)?, key.partition), |partition| {
+            amend(draft, PartitionId::new(TopicId::try_from(&key.topic_id)?, key.partition), |partition| {
                 let leads = partition.leader == Some(sender);
                 match proposal.change.filter(|_| proposal.partition_epoch == partition.partition_epoch) {
                     Some(Proposed::InSync(change)) if leads => {

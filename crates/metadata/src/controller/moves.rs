@@ -1,15 +1,16 @@
 //! Moves a partition's replicas. The new ones are added first, and the old ones go once those are in sync.
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Partition;
 
-use super::leaders::{Key, amend, remove_replica};
+use super::leaders::{amend, remove_replica};
 use super::placement::{self, Placer};
 use super::topics::{INTERNAL_REPLICAS, INTERNAL_TOPICS};
 use super::{Controller, Draft};
 
 /// Starts a move to `target`, whose first broker is to lead, in place of any move in progress.
-pub(super) fn start(draft: &mut Draft, key: Key, target: &[NodeId]) -> Result<()> {
+pub(super) fn start(draft: &mut Draft, key: PartitionId, target: &[NodeId]) -> Result<()> {
     placement::check_replicas(draft.image(), target)?;
     amend(draft, key, |partition| {
         let is_original =
@@ -33,9 +34,10 @@ pub(super) fn start(draft: &mut Draft, key: Key, target: &[NodeId]) -> Result<()
 }
 
 /// Turns a move in progress into one back to the replicas that the partition had before.
-pub(super) fn cancel(draft: &mut Draft, key: Key) -> Result<()> {
+pub(super) fn cancel(draft: &mut Draft, key: PartitionId) -> Result<()> {
     let unknown = || Error::new(ErrorCode::UnknownTopic, "the topic no longer exists");
-    let partition: &Partition = draft.image().topics.get(&key.0).ok_or_else(unknown)?.partition(key.1)?;
+    let partition: &Partition =
+        draft.image().topics.get(&key.topic).ok_or_else(unknown)?.partition(key.index)?;
     let original = partition.replicas.iter().copied().filter(|id| !partition.adding_replicas.contains(id));
     start(draft, key, &original.collect::<Vec<_>>())
 }
@@ -54,7 +56,7 @@ impl Controller {
                 let placer =
                     placer.get_or_insert_with(|| Placer::new(draft, &self.holdings, &topic.partitions));
                 let target = placer.complete(partition.target_replicas().collect(), wanted);
-                start(draft, (topic.id, index), &target)
+                start(draft, PartitionId::new(topic.id, index), &target)
                     .expect("the placer chooses known brokers, each once");
             }
         }

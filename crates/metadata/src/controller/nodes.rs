@@ -9,10 +9,10 @@ use anabranch_api::internal::{
     Role,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 use prost::Message;
 
-use super::leaders::{Key, Loss};
+use super::leaders::Loss;
 use super::sessions::{Member, live};
 use super::{Controller, Draft, brokers, invalid, restore, rollbacks, shards};
 
@@ -49,7 +49,7 @@ impl Controller {
         let mut holdings = BTreeMap::new();
         for holding in &request.holdings {
             let key = holding.partition.as_ref().ok_or_else(|| invalid("a holding names no partition"))?;
-            holdings.insert((TopicId::try_from(&key.topic_id)?, key.partition), holding);
+            holdings.insert(PartitionId::new(TopicId::try_from(&key.topic_id)?, key.partition), holding);
         }
         let member = Member { role, id };
         self.check_admission(draft.image(), member, details, &holdings)?;
@@ -86,7 +86,7 @@ impl Controller {
         image: &Image,
         member: Member,
         details: &NodeDetails,
-        holdings: &BTreeMap<Key, &Holding>,
+        holdings: &BTreeMap<PartitionId, &Holding>,
     ) -> Result<()> {
         let Some(known) = member.find(image) else {
             let nodes = if member.role == Role::Broker { &image.brokers } else { &image.coordinators };
@@ -108,12 +108,12 @@ impl Controller {
                 ),
             ));
         }
-        let sole_copy = self.holdings.of(member.id).find_map(|(topic, index)| {
-            let topic = image.topics.get(&topic)?;
+        let sole_copy = self.holdings.of(member.id).find_map(|id| {
+            let topic = image.topics.get(&id.topic)?;
             // A backup may predate this directory. At other times a log in it is older than the one that counts.
-            let is_vouched_for = image.is_restoring() && holdings.contains_key(&(topic.id, index));
-            (topic.partition(index).ok()?.keepers().eq([member.id]) && !is_vouched_for)
-                .then_some((&topic.name, index))
+            let is_vouched_for = image.is_restoring() && holdings.contains_key(&id);
+            (topic.partition(id.index).ok()?.keepers().eq([member.id]) && !is_vouched_for)
+                .then_some((&topic.name, id.index))
         });
         match sole_copy.filter(|_| !brokers::is_given_up(known)) {
             Some((topic, index)) => Err(refused(format!(

@@ -8,10 +8,10 @@ use anabranch_api::v1::{
     RefusedPartition, ReplicaMove,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
-use anabranch_cluster::Image;
 use anabranch_cluster::image::{Partition, Topic};
+use anabranch_cluster::{Image, PartitionId};
 
-use super::leaders::{Key, amend, release_keepers, step_in};
+use super::leaders::{amend, release_keepers, step_in};
 use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore, rollbacks};
 
 /// The most partitions that a request names, and that a reply lists.
@@ -24,13 +24,13 @@ const HANDOVER_VERSION: u32 = 2;
 pub(super) struct Report(PartitionChanges);
 
 impl Report {
-    pub(super) fn changed(&mut self, image: &Image, key: Key) {
+    pub(super) fn changed(&mut self, image: &Image, key: PartitionId) {
         self.0.changed_count += 1;
         if self.0.changed.len() < MAX_LISTED {
             let partition = partition_at(image, key);
             self.0.changed.push(ChangedPartition {
-                topic: image.topics[&key.0].name.clone(),
-                partition: key.1,
+                topic: image.topics[&key.topic].name.clone(),
+                partition: key.index,
                 replicas: partition.target_replicas().map(|id| id.0).collect(),
                 leader: partition.leader.map(|id| id.0),
             });
@@ -54,8 +54,8 @@ impl Report {
 }
 
 /// The partition must exist.
-pub(super) fn partition_at(image: &Image, (topic, index): Key) -> &Partition {
-    &image.topics[&topic].partitions[index as usize]
+pub(super) fn partition_at(image: &Image, id: PartitionId) -> &Partition {
+    &image.topics[&id.topic].partitions[id.index as usize]
 }
 
 fn stored_topic<'a>(image: &'a Image, name: &str) -> Result<&'a Topic> {
@@ -143,7 +143,7 @@ fn for_each(
     selectors: &[PartitionSelector],
     all: bool,
     report: &mut Report,
-    change: fn(&mut Draft, Key) -> Result<()>,
+    change: fn(&mut Draft, PartitionId) -> Result<()>,
 ) -> Result<()> {
     if all != selectors.is_empty() {
         return Err(invalid("either name some partitions, or ask for all"));
@@ -167,7 +167,9 @@ fn for_each(
             _ => named.to_vec(),
         };
         for index in indexes {
-            let key = topic.clone().and_then(|topic| topic.partition(index).map(|_| (topic.id, index)));
+            let key = topic
+                .clone()
+                .and_then(|topic| topic.partition(index).map(|_| PartitionId::new(topic.id, index)));
             match key.and_then(|key| change(draft, key).map(|()| key)) {
                 Ok(key) => report.changed(draft.image(), key),
                 Err(error)
@@ -194,10 +196,11 @@ fn move_replicas(draft: &mut Draft, request: &MoveReplicasRequest, report: &mut 
     Ok(())
 }
 
-fn move_one(draft: &mut Draft, request: &ReplicaMove, keep_factor: bool) -> Result<Key> {
+fn move_one(draft: &mut Draft, request: &ReplicaMove, keep_factor: bool) -> Result<PartitionId> {
     let image = draft.image();
     let topic = stored_topic(image, &request.topic)?;
-    let (partition, key) = (topic.partition(request.partition)?, (topic.id, request.partition));
+    let partition = topic.partition(request.partition)?;
+    let key = PartitionId::new(topic.id, request.partition);
     let target: Vec<_> = request.replicas.iter().copied().map(NodeId).collect();
     super::placement::check_replicas(image, &target)?;
     let factor = partition.target_replicas().count();
@@ -215,7 +218,7 @@ fn move_one(draft: &mut Draft, request: &ReplicaMove, keep_factor: bool) -> Resu
     moves::start(draft, key, &target).map(|()| key)
 }
 
-fn cancel(draft: &mut Draft, key: Key) -> Result<()> {
+fn cancel(draft: &mut Draft, key: PartitionId) -> Result<()> {
     if !partition_at(draft.image(), key).is_moving() {
         return Err(Error::new(ErrorCode::NoMoveInProgress, "it is not moving"));
     }
@@ -223,7 +226,7 @@ fn cancel(draft: &mut Draft, key: Key) -> Result<()> {
 }
 
 /// Asks the leader to hand over, which it does once the preferred replica has every write.
-fn elect_preferred(draft: &mut Draft, key: Key) -> Result<()> {
+fn elect_preferred(draft: &mut Draft, key: PartitionId) -> Result<()> {
     let partition = partition_at(draft.image(), key);
     let preferred = partition.replicas[0];
     if partition.leader == Some(preferred) {
@@ -245,7 +248,7 @@ fn elect_preferred(draft: &mut Draft, key: Key) -> Result<()> {
 }
 
 /// Of the live replicas it takes the one with the most complete log, as far as that is known.
-pub(super) fn elect_unclean(draft: &mut Draft, key: Key) -> Result<()> {
+pub(super) fn elect_unclean(draft: &mut Draft, key: PartitionId) -> Result<()> {
     let (image, partition) = (draft.image(), partition_at(draft.image(), key));
     if partition.leader.is_some() {
         return Err(Error::new(ErrorCode::ElectionNotNeeded, "it has a leader"));

@@ -11,12 +11,12 @@ use anabranch_api::internal::{
     BeforeRestore, ClusterInfo, DeletedTopic, Holding, Node, RestoreSource, Settings, Shard,
 };
 use anabranch_api::{NodeId, Result, TopicId};
-use anabranch_cluster::Image;
 use anabranch_cluster::config::MAX_PARTITIONS_PER_TOPIC;
 use anabranch_cluster::image::{Partition, Topic};
+use anabranch_cluster::{Image, PartitionId};
 
 use super::brokers::is_given_up;
-use super::leaders::{Key, amend, disown};
+use super::leaders::{amend, disown};
 use super::nodes::FIRST_GIVEN_ID;
 use super::operations::{Report, partition_at, refused};
 use super::{Controller, Draft, PRODUCER_ID_BLOCK};
@@ -100,10 +100,10 @@ pub(super) fn load(draft: &mut Draft, saved: &Image, jump: EpochJump) {
     for deleted in saved.deleted_topics.values() {
         draft.push(Kind::TopicDeleted(DeletedTopic { version: draft.version(), ..deleted.clone() }));
     }
-    for (key @ (topic, partition), shard) in &saved.shards {
+    for (key, shard) in &saved.shards {
         draft.push(Kind::Shard(Shard {
-            topic_id: topic.to_bytes(),
-            partition: *partition,
+            topic_id: key.topic.to_bytes(),
+            partition: key.index,
             coordinator: None,
             epoch: jump.past(shard.epoch, present.shards.get(key).map(|present| present.epoch)),
         }));
@@ -169,10 +169,12 @@ pub(super) fn is_restored(partition: &Partition) -> bool {
 }
 
 /// Counts on the logs that a broker got after the backup: by a move, or as a topic grew.
-pub(super) fn adopt(draft: &mut Draft, id: NodeId, holdings: &BTreeMap<Key, &Holding>) {
+pub(super) fn adopt(draft: &mut Draft, id: NodeId, holdings: &BTreeMap<PartitionId, &Holding>) {
     for (&key, holding) in holdings {
         let Some(end) = holding.end.filter(|end| end.offset > 0 && !holding.damaged) else { continue };
-        if !draft.image().topics.contains_key(&key.0) || !(0..MAX_PARTITIONS_PER_TOPIC).contains(&key.1) {
+        if !draft.image().topics.contains_key(&key.topic)
+            || !(0..MAX_PARTITIONS_PER_TOPIC).contains(&key.index)
+        {
             continue;
         }
         grow_to(draft, key);
@@ -191,8 +193,8 @@ pub(super) fn adopt(draft: &mut Draft, id: NodeId, holdings: &BTreeMap<Key, &Hol
 }
 
 /// The new partitions are placed like the topic's first. A broker that has reported has no records for them.
-fn grow_to(draft: &mut Draft, (topic, last): (TopicId, i32)) {
-    let (image, first) = (draft.image(), partition_at(draft.image(), (topic, 0)));
+fn grow_to(draft: &mut Draft, PartitionId { topic, index: last }: PartitionId) {
+    let (image, first) = (draft.image(), partition_at(draft.image(), PartitionId::new(topic, 0)));
     let replicas: Vec<_> =
         first.replicas.iter().copied().filter(|id| !first.adding_replicas.contains(id)).collect();
     let end = |id: &NodeId| (*id, has_reported(image, &image.brokers[id]).then_some(EMPTY_LOG));
@@ -225,13 +227,13 @@ pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
     draft.push(Kind::Cluster(ClusterInfo { restoring_since: 0, restore_source: None, ..cluster }));
     for topic in image.topic_ids.values().map(|id| &image.topics[id]) {
         for (index, before) in topic.indexed().filter(|(_, partition)| is_restored(partition)) {
-            amend(draft, (topic.id, index), |partition| {
+            amend(draft, PartitionId::new(topic.id, index), |partition| {
                 choose_replicas(partition);
                 pass_over_deposed_leaders(partition);
                 false
             });
             if !topic.internal && !before.replicas.iter().any(|id| has_records(before, id)) {
-                report.changed(draft.image(), (topic.id, index));
+                report.changed(draft.image(), PartitionId::new(topic.id, index));
             }
         }
     }

@@ -3,6 +3,7 @@
 use anabranch_api::NodeId;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{LogEnd, Node, RegisterRequest};
+use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Partition;
 
 use super::Draft;
@@ -99,7 +100,7 @@ pub(super) fn accept_unrecorded_losses(draft: &mut Draft) {
     let image = draft.image().clone();
     for topic in image.topics.values() {
         for (index, _) in topic.indexed().filter(|(_, one)| one.in_sync_replicas.len() < one.replicas.len()) {
-            amend(draft, (topic.id, index), |partition| {
+            amend(draft, PartitionId::new(topic.id, index), |partition| {
                 accept_loss_so_far(partition);
                 false
             });

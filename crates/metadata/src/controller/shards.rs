@@ -1,9 +1,9 @@
 //! Gives each partition of the internal topics to one live coordinator, under rising epochs.
 
+use anabranch_api::NodeId;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{self, Role};
-use anabranch_api::{NodeId, TopicId};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
 use super::sessions::live_ids;
 use super::topics::INTERNAL_TOPICS;
@@ -14,11 +14,13 @@ pub(super) fn reassign(draft: &mut Draft) {
     let live = live_ids(draft.image(), Role::Coordinator);
     for name in INTERNAL_TOPICS {
         let Some(topic) = draft.image().topic(name).cloned() else { continue };
-        let owners: Vec<_> =
-            topic.indexed().map(|(index, _)| owner(draft.image(), (topic.id, index))).collect();
+        let owners: Vec<_> = topic
+            .indexed()
+            .map(|(index, _)| owner(draft.image(), PartitionId::new(topic.id, index)))
+            .collect();
         for (index, next) in (0..).zip(placement::spread(&owners, &live)) {
-            if owner(draft.image(), (topic.id, index)) != next {
-                assign(draft, (topic.id, index), next);
+            if owner(draft.image(), PartitionId::new(topic.id, index)) != next {
+                assign(draft, PartitionId::new(topic.id, index), next);
             }
         }
     }
@@ -32,12 +34,17 @@ pub(super) fn renew(draft: &mut Draft, coordinator: NodeId) {
     }
 }
 
-fn owner(image: &Image, shard: (TopicId, i32)) -> Option<NodeId> {
+fn owner(image: &Image, shard: PartitionId) -> Option<NodeId> {
     image.shards.get(&shard)?.coordinator
 }
 
-fn assign(draft: &mut Draft, (topic, partition): (TopicId, i32), coordinator: Option<NodeId>) {
-    let epoch = draft.image().shards.get(&(topic, partition)).map_or(0, |shard| shard.epoch) + 1;
+fn assign(draft: &mut Draft, id: PartitionId, coordinator: Option<NodeId>) {
+    let epoch = draft.image().shards.get(&id).map_or(0, |shard| shard.epoch) + 1;
     let coordinator = coordinator.map(|id| id.0);
-    draft.push(Kind::Shard(internal::Shard { topic_id: topic.to_bytes(), partition, coordinator, epoch }));
+    draft.push(Kind::Shard(internal::Shard {
+        topic_id: id.topic.to_bytes(),
+        partition: id.index,
+        coordinator,
+        epoch,
+    }));
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anabranch_api::internal::SettleOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
 use anabranch_api::v1::{CommitOffsetsRequest, FetchOffsetsRequest};
-use anabranch_api::{ErrorCode, Result, TopicId};
-use anabranch_cluster::Image;
+use anabranch_api::{ErrorCode, Result};
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_coordinator::machine::{Joiner, Notice, Record, Replay, Settings, Shard, StreamId};
 use anabranch_record::Offset;
 
@@ -33,7 +33,7 @@ struct Accepted {
 impl Served for Groups {
     type Replay = Replay;
 
-    fn shard(image: &Image) -> Result<(TopicId, i32)> {
+    fn shard(image: &Image) -> Result<PartitionId> {
         image.shard_of_group(GROUP)
     }
 

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use anabranch_api::internal::{AppendRequest, PartitionKey, ReadRequest};
-use anabranch_api::{NodeId, Result, TopicId};
+use anabranch_api::{NodeId, Result};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_coordinator::machine::{self, Backlog, Record, Replayed, Time};
 use anabranch_record::{Compression, Offset};
@@ -37,7 +37,7 @@ pub(super) type Reply = (Address, Call, Result<Outcome>);
 pub(super) trait Served: Debug + Sized {
     type Replay: Replayed + Debug;
 
-    fn shard(image: &Image) -> Result<(TopicId, i32)>;
+    fn shard(image: &Image) -> Result<PartitionId>;
     fn start(replay: Self::Replay, at: &Place<'_>) -> Self;
     fn tick(&mut self, at: &mut Place<'_>);
     fn handle(&mut self, at: &mut Place<'_>, message: &Message) -> Option<(Call, Result<Outcome>)>;
@@ -116,7 +116,7 @@ impl<S: Served> Slot<S> {
         let is_live = image.coordinators.get(&me).is_some_and(|node| node.epoch == session.epoch);
         let owned = S::shard(image).ok().filter(|_| is_live).and_then(|key| {
             let shard = image.shards.get(&key).filter(|shard| shard.coordinator == Some(me))?;
-            Some((PartitionId { topic: key.0, index: key.1 }, shard.epoch))
+            Some((key, shard.epoch))
         });
         if let Some(Load { stage: Stage::Serving(served), .. }) =
             self.load.take_if(|load| !goes_on || owned != Some((load.shard, load.epoch)))

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use anabranch_api::Result;
 use anabranch_api::internal::{PartitionKey, SettleOffsetsRequest, TransactionMarker, WriteMarkersRequest};
-use anabranch_api::{Result, TopicId};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_coordinator::machine::{self, Delivery, Record, TransactionReplay};
 use anabranch_record::Offset;
@@ -50,7 +50,7 @@ fn send(at: &mut Place<'_>, marker: TransactionMarker, awaited: &BTreeMap<Call, 
 impl Served for Transactions {
     type Replay = TransactionReplay;
 
-    fn shard(image: &Image) -> Result<(TopicId, i32)> {
+    fn shard(image: &Image) -> Result<PartitionId> {
         image.shard_of_transaction(IDS[0])
     }
 

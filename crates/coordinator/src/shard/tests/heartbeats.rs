@@ -2,10 +2,10 @@
 
 use anabranch_api::internal::{HeartbeatConsumerRequest, PartitionSet, PartitionsOfTopic, TopicNames};
 use anabranch_api::v1::GroupState;
+use anabranch_cluster::PartitionId;
 use fastrand::Rng;
 
 use super::*;
-use crate::model::Partition;
 use crate::shard::Heartbeat;
 
 /// Behaves as Kafka's clients do: it says what it owns only after that was to change, or after a failure.
@@ -17,8 +17,8 @@ struct Poller {
     pattern: Option<String>,
     epoch: i32,
     interval_ms: i32,
-    told: BTreeSet<Partition>,
-    owned: BTreeSet<Partition>,
+    told: BTreeSet<PartitionId>,
+    owned: BTreeSet<PartitionId>,
     must_report: bool,
     has_failed: bool,
 }
@@ -34,7 +34,7 @@ impl Poller {
 
     fn send(&mut self, rig: &mut Rig, lose_answer: bool) -> Result<(), ErrorCode> {
         let is_full = self.epoch == 0 || self.has_failed;
-        let one = |p: &Partition| PartitionsOfTopic {
+        let one = |p: &PartitionId| PartitionsOfTopic {
             topic_id: p.topic.to_bytes(),
             partitions: vec![p.index],
             topic: String::new(),
@@ -62,7 +62,7 @@ impl Poller {
                 self.told.clear();
                 for listed in assignment.topics {
                     let topic = TopicId::try_from(&listed.topic_id).unwrap();
-                    self.told.extend(listed.partitions.into_iter().map(|index| Partition { topic, index }));
+                    self.told.extend(listed.partitions.into_iter().map(|index| PartitionId { topic, index }));
                 }
             }
         }
@@ -165,7 +165,7 @@ struct History {
     rig: Rig,
     rng: Rng,
     pollers: Vec<Poller>,
-    native_reads: BTreeSet<Partition>,
+    native_reads: BTreeSet<PartitionId>,
 }
 
 impl History {
@@ -208,7 +208,7 @@ impl History {
         for assigned in &self.rig.assignments["n"].topics {
             let topic = TopicId::try_from(&assigned.topic_id).unwrap();
             self.native_reads
-                .extend(assigned.partitions.iter().map(|p| Partition { topic, index: p.partition }));
+                .extend(assigned.partitions.iter().map(|p| PartitionId { topic, index: p.partition }));
         }
         let mut read = BTreeSet::new();
         for partition in self.pollers.iter().flat_map(|poller| &poller.owned).chain(&self.native_reads) {

@@ -1,10 +1,10 @@
 //! Seeded random histories: one owner at a time, replay gives the same state, and the group settles.
 
 use anabranch_api::v1::GroupState;
+use anabranch_cluster::PartitionId;
 use fastrand::Rng;
 
 use super::*;
-use crate::model::Partition;
 
 const TOPICS: [&str; 3] = ["t", "u", "v"];
 
@@ -13,7 +13,7 @@ struct History {
     rng: Rng,
     joins: BTreeMap<String, Join>,
     /// What each member may still be reading: all that it was given since it last acknowledged.
-    reading: BTreeMap<String, BTreeSet<Partition>>,
+    reading: BTreeMap<String, BTreeSet<PartitionId>>,
 }
 
 impl History {
@@ -114,7 +114,7 @@ impl History {
             let reading = self.reading.entry(member.clone()).or_default();
             for assigned in &self.rig.assignments[&member].topics {
                 let topic = TopicId::try_from(&assigned.topic_id).unwrap();
-                reading.extend(assigned.partitions.iter().map(|p| Partition { topic, index: p.partition }));
+                reading.extend(assigned.partitions.iter().map(|p| PartitionId { topic, index: p.partition }));
             }
             for partition in reading.iter().filter(|p| self.rig.image.topics.contains_key(&p.topic)) {
                 assert!(read.insert(*partition), "{partition:?} has two readers");

@@ -16,6 +16,7 @@ use anabranch_api::internal::{
     HeartbeatRequest, NodeDetails, NodeKey, RegisterRequest, RegisterResponse, Role,
 };
 use anabranch_api::v1::{CreateTopicRequest, DeleteTopicRequest};
+use anabranch_cluster::PartitionId;
 
 use super::*;
 

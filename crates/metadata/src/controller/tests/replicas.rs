@@ -90,8 +90,10 @@ impl Cluster {
     }
 
     fn start_move(&mut self, target: &[i32]) {
-        let (key, target) =
-            ((self.image.topic("t").unwrap().id, 0), target.iter().copied().map(NodeId).collect::<Vec<_>>());
+        let (key, target) = (
+            PartitionId::new(self.image.topic("t").unwrap().id, 0),
+            target.iter().copied().map(NodeId).collect::<Vec<_>>(),
+        );
         self.change(|_, draft| moves::start(draft, key, &target)).unwrap();
     }
 }
@@ -195,7 +197,7 @@ fn a_move_ends_once_the_new_replica_is_in_sync_and_the_old_leader_has_handed_ove
 fn a_cancelled_move_leaves_the_replicas_that_there_were() {
     let mut cluster = replicated(false);
     cluster.start_move(&[1, 2, 4]);
-    let key = (cluster.image.topic("t").unwrap().id, 0);
+    let key = PartitionId::new(cluster.image.topic("t").unwrap().id, 0);
     cluster.change(|_, draft| moves::cancel(draft, key)).unwrap();
     let partition = cluster.partition();
     assert_eq!((numbers(&partition.replicas), numbers(&partition.former_replicas)), (vec![1, 2, 3], vec![4]));
