@@ -6,8 +6,6 @@ use std::hash::Hash;
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::v1::{self, Placement};
 use anabranch_api::{ErrorCode, TopicId};
-use anabranch_cluster::config;
-use anabranch_cluster::image::Topic;
 use anabranch_cluster::security::{Operation, Resource};
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
@@ -115,44 +113,22 @@ async fn create_topic(
         validate_only,
         ..Default::default()
     };
-    let (created, image) = call.gateway.create_topic(&call.caller, request.clone()).await?;
-    // The response has no place for a warning.
-    created.warnings.iter().filter(|_| !validate_only).for_each(|warning| tracing::warn!("{warning}"));
+    let (response, created) = call.gateway.create_topic(&call.caller, request).await?;
+    // Kafka's response has no place for a warning.
+    response.warnings.iter().filter(|_| !validate_only).for_each(|warning| tracing::warn!("{warning}"));
 
-    let placed = request
-        .placements
-        .first()
-        .map(|first| (request.placements.len() as i32, first.replicas.len() as i32));
-    let source = request.configs.get(config::LANES_OF).and_then(|source| image.topic(source.trim()));
-    let (partitions, factor) = placed.unwrap_or_else(|| {
-        let partitions = request.partitions.unwrap_or(image.cluster_settings().num_partitions);
-        let inherited =
-            source.and_then(|source| Some(source.partitions.first()?.target_replicas().count() as i32));
-        (partitions, inherited.or(request.replication_factor).unwrap_or(image.default_replication_factor()))
-    });
-    let id = image.topic(&request.name).filter(|_| !validate_only).map_or(TopicId([0; 16]), |topic| topic.id);
-    if !image.allows(&call.caller, Operation::DescribeConfigs, Resource::Topic(&request.name)) {
-        let result = CreatableTopicResult::default().with_topic_id(uuid(id));
-        return Ok(result.with_topic_config_error_code(if call.version >= 5 {
-            TOPIC_NOT_AUTHORIZED
-        } else {
-            0
-        }));
+    let result = CreatableTopicResult::default().with_topic_id(uuid(TopicId::try_from(&created.id)?));
+    if !call.image().allows(&call.caller, Operation::DescribeConfigs, Resource::Topic(&topic.name)) {
+        let code = if call.version >= 5 { TOPIC_NOT_AUTHORIZED } else { 0 };
+        return Ok(result.with_topic_config_error_code(code));
     }
-    let (name, configs) = (request.name, request.configs);
-    let created = Topic { id, name, internal: false, configs, partitions: Default::default(), view: None };
-    let configs = match source {
-        Some(source) => config::describe_lanes(source, &image.settings),
-        None => config::describe(Some(&created), &image.settings),
-    };
-    let configs = configs.into_iter().map(|entry| {
+    let configs = created.configs.into_iter().map(|entry| {
         let config = CreatableTopicConfigs::default().with_config_source(source_code(entry.source()));
         config.with_name(entry.name.into()).with_value(Some(entry.value.into()))
     });
-    Ok(CreatableTopicResult::default()
-        .with_topic_id(uuid(id))
-        .with_num_partitions(partitions)
-        .with_replication_factor(factor as i16)
+    Ok(result
+        .with_num_partitions(created.partition_count)
+        .with_replication_factor(created.replication_factor as i16)
         .with_configs(Some(configs.collect())))
 }
 

@@ -153,8 +153,9 @@ impl MetadataService for Service {
 
     async fn alter(&self, request: Request<AlterRequest>) -> Reply<AlterResponse> {
         let (request, leadership) = (request.into_inner(), self.leadership()?);
-        let altered = leadership.submit(|controller, draft| controller.alter(draft, request)).await?;
-        Ok(Response::new(AlterResponse { version: shown(&leadership, altered).await? }))
+        let (altered, created_topic) =
+            leadership.submit(|controller, draft| controller.alter(draft, request)).await?;
+        Ok(Response::new(AlterResponse { version: shown(&leadership, altered).await?, created_topic }))
     }
 
     async fn operate(&self, request: Request<OperateRequest>) -> Reply<OperateResponse> {

@@ -1,6 +1,7 @@
 //! The cluster's metadata at one version. The metadata service and its followers build it from the same changes.
 
 mod lanes;
+mod new_topic;
 mod partition;
 mod partitions;
 mod topic;

@@ -4,7 +4,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use anabranch_api::internal::alter_request::Request as Alteration;
-use anabranch_api::internal::{AlterRequest, Role};
+use anabranch_api::internal::{AlterRequest, AlterResponse, CreatedTopic, Role};
 use anabranch_api::v1::config_resource::Resource as Configs;
 use anabranch_api::{Error, ErrorCode, Result, v1};
 use anabranch_cluster::image::Topic;
@@ -115,24 +115,33 @@ impl Gateway {
         }
     }
 
-    /// The response, and an image that shows the topic.
+    /// The response, and what Kafka's protocol reports of the topic.
     pub async fn create_topic(
         &self,
         caller: &Caller,
         request: v1::CreateTopicRequest,
-    ) -> Result<(v1::CreateTopicResponse, Arc<Image>)> {
-        let (name, validate_only) = (request.name.clone(), request.validate_only);
+    ) -> Result<(v1::CreateTopicResponse, CreatedTopic)> {
         let source =
             request.lanes.as_ref().map(|view| &view.source).or(request.configs.get(config::LANES_OF));
-        let warnings = Vec::from_iter(source.map(|source| pattern_warning(&name, source.trim())));
-        let image = self.alter(caller, Alteration::CreateTopic(request)).await?;
-        let topic =
-            image.topic(&name).filter(|_| !validate_only).map(|topic| describe(&image, topic, caller));
-        Ok((v1::CreateTopicResponse { topic, warnings }, image))
+        let warnings = Vec::from_iter(source.map(|source| pattern_warning(&request.name, source.trim())));
+        let response = self.send_alteration(caller, Alteration::CreateTopic(request.clone())).await?;
+        let image = self.image_showing(response.version).await?;
+        // A metadata leader of the first release does not describe the topic.
+        let created = response.created_topic.unwrap_or_else(|| image.describe_created_topic(&request));
+        let topic = image
+            .topic(&request.name)
+            .filter(|_| !request.validate_only)
+            .map(|topic| describe(&image, topic, caller));
+        Ok((v1::CreateTopicResponse { topic, warnings }, created))
     }
 
     /// Has the metadata service make a change, and returns an image that shows it.
-    pub async fn alter(&self, caller: &Caller, mut alteration: Alteration) -> Result<Arc<Image>> {
+    pub async fn alter(&self, caller: &Caller, alteration: Alteration) -> Result<Arc<Image>> {
+        let response = self.send_alteration(caller, alteration).await?;
+        self.image_showing(response.version).await
+    }
+
+    async fn send_alteration(&self, caller: &Caller, mut alteration: Alteration) -> Result<AlterResponse> {
         self.authorize_alteration(caller, &alteration)?;
         let request_id = match &mut alteration {
             Alteration::CreateTopic(request) => &mut request.request_id,
@@ -150,12 +159,10 @@ impl Gateway {
         }
         let topic = topic_of(&alteration).unwrap_or_default().to_owned();
         let request = &AlterRequest { request: Some(alteration) };
-        let altered = self
-            .metadata
+        self.metadata
             .call(METADATA_PATIENCE, |mut stub| async move { stub.alter(request.clone()).await })
             .await
-            .map_err(|error| self.hide_relatives(caller, &topic, error))?;
-        self.image_showing(altered.version).await
+            .map_err(|error| self.hide_relatives(caller, &topic, error))
     }
 
     /// Waits for the version of the image that shows a change.

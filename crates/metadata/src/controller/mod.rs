@@ -33,7 +33,7 @@ use std::time::Duration;
 
 use anabranch_api::internal::alter_request::Request;
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{AllocateProducerIdsResponse, AlterRequest, ClusterInfo, Delta};
+use anabranch_api::internal::{AllocateProducerIdsResponse, AlterRequest, ClusterInfo, CreatedTopic, Delta};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::security::ADMIN;
 use anabranch_cluster::{Image, MAX_CLUSTER_VERSION};
@@ -122,10 +122,25 @@ impl Controller {
     }
 
     /// Makes a change that a client asked for, unless its request id shows that it is made already.
-    pub fn alter(&mut self, draft: &mut Draft, request: AlterRequest) -> Result<Altered> {
-        self.holdings.catch_up(draft.image());
+    /// A request to create a topic also gets the topic's description, even if it is a repeat or is only validated.
+    pub fn alter(
+        &mut self,
+        draft: &mut Draft,
+        request: AlterRequest,
+    ) -> Result<(Altered, Option<CreatedTopic>)> {
         let request =
             request.request.ok_or_else(|| invalid("the request names no change that is known here"))?;
+        let creation = match &request {
+            Request::CreateTopic(creation) => Some(creation.clone()),
+            _ => None,
+        };
+        let altered = self.alter_once(draft, request)?;
+        let created_topic = creation.map(|creation| draft.image().describe_created_topic(&creation));
+        Ok((altered, created_topic))
+    }
+
+    fn alter_once(&mut self, draft: &mut Draft, request: Request) -> Result<Altered> {
+        self.holdings.catch_up(draft.image());
         let (request_id, validate_only) = match &request {
             Request::CreateTopic(request) => (request.request_id.clone(), request.validate_only),
             Request::DeleteTopic(request) => (request.request_id.clone(), false),

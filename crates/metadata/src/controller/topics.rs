@@ -34,25 +34,19 @@ impl Controller {
         if lanes::is_asked_for(&request) {
             return self.create_lanes(draft, request);
         }
-        let defaults = image.cluster_settings();
         let chosen = placement::check(image, &request.placements, None)?;
         if !chosen.is_empty() && (request.partitions.is_some() || request.replication_factor.is_some()) {
             return Err(invalid(
                 "give either each partition's brokers, or their number and replication factor",
             ));
         }
-        let placed = Some(chosen.len() as i32).filter(|count| *count > 0);
-        let count = placed.or(request.partitions).unwrap_or(defaults.num_partitions);
+        let count = image.requested_partition_count(&request);
         self.check_partitions(image, 0, count)?;
         configs::check_values(&request.configs, check_topic_config)?;
         self.check_brokers(image)?;
-        let factor = match chosen.first() {
-            Some(replicas) => replicas.len(),
-            None => check_replication_factor(
-                image,
-                request.replication_factor.unwrap_or(image.default_replication_factor()),
-            )?,
-        };
+        let factor = image.requested_replication_factor(&request);
+        let factor =
+            if chosen.is_empty() { check_replication_factor(image, factor)? } else { factor as usize };
 
         let id = draft.fresh_id();
         draft.push(Kind::Topic(TopicInfo {

@@ -173,6 +173,10 @@ impl Cluster {
     }
 
     fn alter(&mut self, request: Request) -> Result<Altered> {
+        self.alter_and_describe(request).map(|(altered, _)| altered)
+    }
+
+    fn alter_and_describe(&mut self, request: Request) -> Result<(Altered, Option<CreatedTopic>)> {
         self.change(|controller, draft| controller.alter(draft, AlterRequest { request: Some(request) }))
     }
 

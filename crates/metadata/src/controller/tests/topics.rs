@@ -1,7 +1,8 @@
 //! Topics and their configs.
 
 use anabranch_api::v1::config_resource::{self, Resource};
-use anabranch_api::v1::{AddPartitionsRequest, AlterConfigsRequest, ConfigResource};
+use anabranch_api::v1::{AddPartitionsRequest, AlterConfigsRequest, ConfigResource, LaneView, Placement};
+use anabranch_cluster::config::LANES_OF;
 use anabranch_cluster::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 
 use super::*;
@@ -86,6 +87,51 @@ fn a_deletion_is_remembered_until_every_holder_has_applied_it() {
     let two = HeartbeatRequest { applied_version: one.applied_version, ..cluster.broker(2) };
     cluster.pass(SESSION / 10, &[&one, &two]);
     assert!(cluster.image.deleted_topics.is_empty());
+}
+
+#[test]
+fn a_creation_is_described_alike_when_validated_made_and_repeated() {
+    let mut cluster = Cluster::new(1);
+    cluster.broker(1);
+    cluster.broker(2);
+    cluster.alter(configs(CLUSTER, &[("num.partitions", "3")], &[])).unwrap();
+    let named =
+        |name: &str| CreateTopicRequest { name: name.into(), request_id: name.into(), ..Default::default() };
+    let retention = BTreeMap::from([("retention.ms".to_owned(), "5".to_owned())]);
+    let placements = vec![Placement { replicas: vec![2] }; 4];
+    let lanes = Some(LaneView { source: "sized".into(), lanes_per_partition: 4 });
+    let lanes_of = BTreeMap::from([(LANES_OF.to_owned(), " sized ".to_owned())]);
+    let sized = CreateTopicRequest {
+        partitions: Some(2),
+        replication_factor: Some(1),
+        configs: retention,
+        ..named("sized")
+    };
+    let cases = [
+        (named("defaults"), (3, 2), false),
+        (CreateTopicRequest { placements, ..named("placed") }, (4, 1), false),
+        (sized, (2, 1), true),
+        (CreateTopicRequest { lanes, ..named("lanes.native") }, (8, 1), true),
+        (CreateTopicRequest { partitions: Some(6), configs: lanes_of, ..named("lanes.kafka") }, (6, 1), true),
+    ];
+    for (request, size, has_retention) in cases {
+        let mut describe =
+            |request| cluster.alter_and_describe(Request::CreateTopic(request)).unwrap().1.unwrap();
+        let validated = describe(CreateTopicRequest { validate_only: true, ..request.clone() });
+        let created = describe(request.clone());
+        assert_eq!(describe(request.clone()), created);
+        assert_eq!(validated, CreatedTopic { id: vec![0; 16].into(), ..created.clone() });
+        assert_eq!((created.partition_count, created.replication_factor), size);
+        let retention = created.configs.iter().find(|entry| entry.name == "retention.ms").unwrap();
+        assert_eq!(retention.value == "5", has_retention);
+
+        let topic = cluster.image.topic(&request.name).unwrap();
+        let replicas = &cluster.image.source_of(topic).partitions[0].replicas;
+        assert_eq!(created.id, topic.id.to_bytes());
+        assert_eq!((topic.partition_count() as i32, replicas.len() as i32), size);
+        // This is what a broker falls back on when the leader is of the first release.
+        assert_eq!(cluster.image.describe_created_topic(&request), created);
+    }
 }
 
 #[test]
