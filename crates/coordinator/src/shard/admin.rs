@@ -14,6 +14,7 @@ use anabranch_cluster::PartitionId;
 
 use super::describe::by_topic;
 use super::group::TopicsInUse;
+use super::group_type::GroupType;
 use super::{Edit, Shard, unknown_group};
 use crate::limits::{MAX_REQUEST_ID_BYTES, check_id, check_partition_count, check_write, invalid};
 use crate::model::Time;
@@ -221,7 +222,11 @@ impl Edit<'_> {
     /// Refuses a group none of whose offsets may be deleted, and otherwise gives the topics to spare.
     pub(super) fn check_offset_deletion(&self) -> Result<TopicsInUse> {
         self.group.info.as_ref().ok_or_else(|| unknown_group(self.name))?;
-        if self.group.members.is_empty() && !self.group.has_classic_consumers() {
+        let subscriptions_are_known = match self.group.group_type() {
+            GroupType::Classic => self.group.has_classic_consumers(),
+            GroupType::Consumer => true,
+        };
+        if !subscriptions_are_known {
             self.require_empty("delete its offsets")?;
         }
         Ok(self.group.topics_in_use(&self.world.image))

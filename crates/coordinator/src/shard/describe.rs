@@ -7,12 +7,13 @@ use anabranch_api::internal::{
     ClassicPhase, ConsumerMember, DescribeConsumerResponse, PartitionSet, PartitionsOfTopic,
 };
 use anabranch_api::v1::{
-    AssignedPartition, AssignedTopic, Assignment, DescribeGroupResponse, GroupMember, GroupState,
-    GroupSummary, GroupType, PartitionLag, Rebalance, Subscription, TopicPartitions,
+    self, AssignedPartition, AssignedTopic, Assignment, DescribeGroupResponse, GroupMember, GroupState,
+    GroupSummary, PartitionLag, Rebalance, Subscription, TopicPartitions,
 };
 use anabranch_cluster::{Image, PartitionId};
 
 use super::group::{Group, Member};
+use super::group_type::GroupType;
 use super::{Shard, unknown_group};
 use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};
 
@@ -48,9 +49,9 @@ impl Group {
     }
 
     fn protocol_type(&self) -> String {
-        match self.kind() {
+        match self.group_type() {
             GroupType::Consumer => CONSUMER_PROTOCOL_TYPE.to_owned(),
-            _ => self.terms().protocol_type.clone(),
+            GroupType::Classic => self.terms().protocol_type.clone(),
         }
     }
 
@@ -81,7 +82,7 @@ impl Shard {
             group: name.to_string(),
             state: group.state().into(),
             members: group.member_count() as i32,
-            r#type: group.kind().into(),
+            r#type: v1::GroupType::from(group.group_type()).into(),
             protocol_type: group.protocol_type(),
         });
         summaries.collect()
@@ -95,9 +96,9 @@ impl Shard {
     ) -> Result<(DescribeGroupResponse, Vec<PartitionId>)> {
         let found = self.groups.get(name).and_then(|group| Some((group, group.info.as_ref()?)));
         let ((group, info), image) = (found.ok_or_else(|| unknown_group(name))?, &self.world.image);
-        let (members, assignor) = match group.kind() {
+        let (members, assignor) = match group.group_type() {
             GroupType::Consumer => (group.consumer_members(image, now), group.assignor().name()),
-            _ => (group.classic_members(now), group.settled_protocol().unwrap_or_default()),
+            GroupType::Classic => (group.classic_members(now), group.settled_protocol().unwrap_or_default()),
         };
         let owners = owners(&members, image);
         // With no member to read them, nothing else would show their lag.
@@ -135,7 +136,7 @@ impl Shard {
             partitions: rows,
             last_rebalance: (!info.rebalance_cause.is_empty())
                 .then(|| Rebalance { cause: info.rebalance_cause.clone(), time_ms: info.rebalance_time_ms }),
-            r#type: group.kind().into(),
+            r#type: v1::GroupType::from(group.group_type()).into(),
             protocol_type: group.protocol_type(),
             ..DescribeGroupResponse::default()
         };

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anabranch_api::internal::{StoredGroup, StoredLastCommit, StoredMember, StoredOffset, StoredReceipt};
-use anabranch_api::v1::GroupType;
 use anabranch_api::{Error, ErrorCode, TopicId};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::ProducerId;
 
 use super::classic::Classic;
 use super::expiry::Timer;
+use super::group_type::GroupType;
 use super::heartbeats::AWAY;
 use crate::assignor::Assignor;
 use crate::model::{GroupTransaction, MemberEpoch, MemberId, Share, StreamId};
@@ -208,13 +208,6 @@ impl Group {
         self.members.len() + self.classic.members.len()
     }
 
-    pub(super) fn kind(&self) -> GroupType {
-        match &self.info {
-            Some(StoredGroup { classic: None, epoch: 1.., .. }) => GroupType::Consumer,
-            _ => GroupType::Classic,
-        }
-    }
-
     /// The assignor that most members of a consumer group ask for.
     pub(super) fn assignor(&self) -> Assignor {
         let mut votes = BTreeMap::<Assignor, usize>::new();
@@ -227,10 +220,9 @@ impl Group {
     }
 
     pub(super) fn topics_in_use(&self, image: &Image) -> TopicsInUse {
-        if self.classic.members.is_empty() {
-            TopicsInUse(Some(self.subscribed.keys().copied().collect()))
-        } else {
-            TopicsInUse(self.classic_topics(image))
+        match self.active_type() {
+            Some(GroupType::Classic) => TopicsInUse(self.classic_topics(image)),
+            Some(GroupType::Consumer) | None => TopicsInUse(Some(self.subscribed.keys().copied().collect())),
         }
     }
 

@@ -198,7 +198,7 @@ impl Edit<'_> {
     }
 
     fn admit(&mut self, beat: &Heartbeat) -> Result<()> {
-        self.require_no_classic_members()?;
+        self.check_consumer_may_join()?;
         let (id, instance_id) = (&beat.id, beat.instance_id.clone().unwrap_or_default());
         if let Some(member) = self.group.members.get_mut(id) {
             if !member.profile.polls || member.profile.instance_id != instance_id {

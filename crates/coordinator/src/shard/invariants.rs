@@ -3,6 +3,7 @@
 //! Replay is not checked: compaction can leave records in an order that no handler wrote them in.
 
 use super::group::Group;
+use super::group_type::GroupType;
 use crate::model::{MemberId, Share};
 use crate::store::Change;
 
@@ -15,12 +16,8 @@ impl Group {
                 assert_eq!(self.member_count(), 0, "only an empty group is removed");
                 assert!(self.offsets.is_empty(), "a group is removed after its offsets");
             }
-            Change::Member(_, Some(_)) => {
-                assert!(self.classic.members.is_empty(), "a group's members are of one type")
-            }
-            Change::ClassicMember(_, Some(_)) => {
-                assert!(self.members.is_empty(), "a group's members are of one type")
-            }
+            Change::Member(_, Some(_)) => self.assert_may_join(GroupType::Consumer),
+            Change::ClassicMember(_, Some(_)) => self.assert_may_join(GroupType::Classic),
             Change::Share(id, Some(share)) => self.assert_may_hold(id, share),
             Change::LastCommit(id, Some(_)) => {
                 assert!(self.members.contains_key(id), "only a member has a last commit")
@@ -35,6 +32,13 @@ impl Group {
             ),
             _ => {}
         }
+    }
+
+    fn assert_may_join(&self, member_type: GroupType) {
+        assert!(
+            self.active_type().is_none_or(|active| active == member_type),
+            "a group's members are of one type"
+        );
     }
 
     fn assert_may_hold(&self, id: &MemberId, share: &Share) {

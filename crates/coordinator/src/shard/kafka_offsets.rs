@@ -5,12 +5,13 @@ use anabranch_api::internal::{
     DeleteKafkaOffsetsResponse, FetchKafkaOffsetsRequest, FetchKafkaOffsetsResponse, MemberIdentity,
     StoredLastCommit, StoredOffset,
 };
-use anabranch_api::v1::{CommittedOffset, FetchOffsetsRequest, GroupType};
+use anabranch_api::v1::{CommittedOffset, FetchOffsetsRequest};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
 
 use super::describe::by_topic;
 use super::group::Group;
+use super::group_type::GroupType;
 use super::{Edit, Shard, unknown_group};
 use crate::limits::check_write;
 use crate::model::{MemberEpoch, MemberId, Time};
@@ -36,10 +37,10 @@ impl Shard {
         let FetchKafkaOffsetsRequest { group, topics, member_id: id, member_epoch, .. } = request;
         if !id.is_empty() || member_epoch >= 0 {
             self.edit(&group, now, |edit| {
-                if edit.group.kind() == GroupType::Classic {
-                    return Ok(());
-                }
-                let (_, member) = edit.polling_member(&id)?;
+                let (_, member) = match edit.group.group_type() {
+                    GroupType::Classic => return Ok(()),
+                    GroupType::Consumer => edit.polling_member(&id)?,
+                };
                 if member_epoch == member.epoch() {
                     Ok(())
                 } else {
@@ -136,10 +137,10 @@ impl Edit<'_> {
                 Error::new(ErrorCode::StaleGeneration, error.message())
             });
         }
-        if self.group.kind() == GroupType::Classic {
-            return self.admit_classic_commit(who, generation).map(|()| None);
-        }
-        let (id, member) = self.polling_member(&who.member_id)?;
+        let (id, member) = match self.group.group_type() {
+            GroupType::Classic => return self.admit_classic_commit(who, generation).map(|()| None),
+            GroupType::Consumer => self.polling_member(&who.member_id)?,
+        };
         if !knows_epochs {
             let message = format!("member {id} of a consumer group must commit with its member epoch");
             return Err(Error::new(ErrorCode::Unsupported, message));

@@ -6,6 +6,7 @@ use anabranch_api::{Error, ErrorCode, Result};
 
 use super::expiry::Timer;
 use super::group::{Link, Member};
+use super::group_type::GroupType;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
 use crate::limits::{MAX_ID_BYTES, check_id, invalid};
@@ -97,7 +98,7 @@ impl Shard {
 impl Edit<'_> {
     fn join(&mut self, stream: StreamId, joiner: Joiner) -> Result<()> {
         let Joiner { id, epoch, dropped_partitions, mut profile, subscription, .. } = joiner;
-        self.require_no_classic_members()?;
+        self.check_consumer_may_join()?;
         let holder = self.group.instances.get(&profile.instance_id).cloned();
         if let Some(member) = self.group.members.get(&id) {
             if member.profile.polls || member.profile.instance_id != profile.instance_id {
@@ -132,15 +133,17 @@ impl Edit<'_> {
         Ok(())
     }
 
-    pub(super) fn require_no_classic_members(&self) -> Result<()> {
-        if self.group.classic.members.is_empty() {
-            return Ok(());
+    pub(super) fn check_consumer_may_join(&self) -> Result<()> {
+        match self.group.active_type() {
+            Some(GroupType::Consumer) | None => Ok(()),
+            Some(GroupType::Classic) => {
+                let message = format!(
+                    "group {:?} has members that use Kafka's classic protocol; stop them first, or use another group",
+                    self.name
+                );
+                Err(Error::new(ErrorCode::InconsistentGroupProtocol, message))
+            }
         }
-        let message = format!(
-            "group {:?} has members that use Kafka's classic protocol; stop them first, or use another group",
-            self.name
-        );
-        Err(Error::new(ErrorCode::InconsistentGroupProtocol, message))
     }
 
     /// Refuses a member beyond the `taken` seats if it would be one too many.

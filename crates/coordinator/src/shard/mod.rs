@@ -4,7 +4,7 @@
 //! whatever [`Shard::take_notices`] and [`Shard::take_answers`] give, may go out only when every record so far is
 //! committed. If one is not, the whole state is dropped and replayed.
 //!
-//! A group's live members are of one type. In a consumer group the coordinator assigns (`rebalance`), to members
+//! A group's live members are of one [`GroupType`]. In a consumer group the coordinator assigns (`rebalance`), to members
 //! on streams (`members`) and to members that ask (`heartbeats`). `classic` is the other type. Offsets serve both,
 //! and those of open transactions wait in `pending`.
 
@@ -14,6 +14,7 @@ mod classic;
 mod describe;
 mod expiry;
 mod group;
+mod group_type;
 mod heartbeats;
 mod invariants;
 mod kafka_offsets;
@@ -28,7 +29,7 @@ mod topics;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anabranch_api::v1::{Assignment, GroupType};
+use anabranch_api::v1::Assignment;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::Image;
 
@@ -37,6 +38,7 @@ pub(crate) use self::classic::{Answer, ClassicJoiner};
 pub(crate) use self::describe::by_topic;
 use self::expiry::Timer;
 use self::group::Group;
+use self::group_type::GroupType;
 pub(crate) use self::heartbeats::Heartbeat;
 pub use self::members::Joiner;
 use crate::batches::Replayed;
@@ -171,12 +173,14 @@ impl Shard {
         std::mem::take(&mut self.world.answers)
     }
 
-    fn group_of_type(&self, name: &str, kind: GroupType) -> Result<&Group> {
+    fn group_of_type(&self, name: &str, expected: GroupType) -> Result<&Group> {
         let group =
             self.groups.get(name).filter(|group| group.info.is_some()).ok_or_else(|| unknown_group(name))?;
-        if group.kind() != kind {
-            let kind = if kind == GroupType::Classic { "classic" } else { "consumer" };
-            return Err(Error::new(ErrorCode::UnknownGroup, format!("group {name:?} is not a {kind} group")));
+        if group.group_type() != expected {
+            return Err(Error::new(
+                ErrorCode::UnknownGroup,
+                format!("group {name:?} is not a {expected} group"),
+            ));
         }
         Ok(group)
     }

@@ -7,12 +7,13 @@ use anabranch_api::internal::hold_offsets_request::Commit;
 use anabranch_api::internal::{
     CommitKafkaOffsetsRequest, HoldOffsetsRequest, HoldOffsetsResponse, SettleOffsetsRequest, StoredOffset,
 };
-use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset, GroupType};
+use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
 use anabranch_record::{ProducerId, TransactionNumber};
 
 use super::group::Group;
+use super::group_type::GroupType;
 use super::{Edit, Shard};
 use crate::limits::{MAX_ID_BYTES, check_id, check_write, invalid};
 use crate::model::{GroupTransaction, MemberEpoch, MemberId, Time};
@@ -121,10 +122,10 @@ impl Edit<'_> {
         if self.group.info.is_none() {
             return Err(stale(super::unknown_group(self.name)));
         }
-        if self.group.kind() == GroupType::Classic {
-            return self.identify_in(&who, generation).map(|_| None);
-        }
-        let (id, member) = self.polling_member(&who.member_id)?;
+        let (id, member) = match self.group.group_type() {
+            GroupType::Classic => return self.identify_in(&who, generation).map(|_| None),
+            GroupType::Consumer => self.polling_member(&who.member_id)?,
+        };
         if generation > member.epoch() {
             return Err(stale(member.stale_epoch(id, generation)));
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anabranch_api::internal::{ClassicMember, ClassicPhase, DescribeClassicResponse, StoredClassicMember};
-use anabranch_api::v1::{GroupMember, GroupType, Subscription};
+use anabranch_api::v1::{GroupMember, Subscription};
 use anabranch_api::{Result, TopicId};
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image};
@@ -12,6 +12,7 @@ use super::{consumer_protocol, metadata_for};
 use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};
 use crate::shard::Shard;
 use crate::shard::group::Group;
+use crate::shard::group_type::GroupType;
 
 impl Shard {
     /// Only a coordinator reads the members' bytes, so it is here that they lose the topics that are hidden from `caller`.

@@ -13,6 +13,7 @@ use super::{Answer, joined_bytes, metadata_for};
 use crate::limits::{MAX_CLASSIC_BYTES_PER_GROUP, MAX_ID_BYTES, MAX_PROTOCOLS_PER_MEMBER, check_id, invalid};
 use crate::model::{MemberId, Origin, Ticket, Time};
 use crate::shard::expiry::Timer;
+use crate::shard::group_type::GroupType;
 use crate::shard::members::instance_fenced;
 use crate::shard::{Edit, Shard};
 use crate::store::Change;
@@ -119,7 +120,8 @@ impl Edit<'_> {
     /// This keeps at least one protocol that every member offers.
     fn check_protocols(&self, joiner: &ClassicJoiner) -> Result<()> {
         let (classic, terms, name) = (&self.group.classic, self.group.terms(), self.name);
-        let fault = if !self.group.members.is_empty() {
+        let has_other_type = self.group.active_type().is_some_and(|active| active != GroupType::Classic);
+        let fault = if has_other_type {
             format!(
                 "group {name:?} has members that the coordinator assigns to, and a classic member cannot join \
                  them; set group.protocol=consumer, or stop them first"

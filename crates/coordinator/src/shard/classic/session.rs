@@ -8,6 +8,7 @@ use anabranch_api::{Error, Result};
 use crate::limits::{MAX_MEMBERS_PER_GROUP, invalid};
 use crate::model::{MemberId, Time};
 use crate::shard::expiry::Timer;
+use crate::shard::group_type::GroupType;
 use crate::shard::{Edit, Shard};
 use crate::store::Change;
 
@@ -29,8 +30,9 @@ impl Shard {
             return Err(invalid(format!("at most {MAX_MEMBERS_PER_GROUP} members may leave at once")));
         }
         self.edit(&request.group, now, |edit| {
-            if !edit.group.members.is_empty() {
-                return Ok(edit.expel(&request.members));
+            match edit.group.active_type() {
+                Some(GroupType::Consumer) => return Ok(edit.expel(&request.members)),
+                Some(GroupType::Classic) | None => {}
             }
             let (mut response, mut last) = (LeaveClassicResponse::default(), None);
             for (place, who) in (0..).zip(&request.members) {

@@ -5,6 +5,7 @@ use anabranch_api::internal::{
     JoinClassicResponse, LeaveClassicRequest, MemberIdentity, SyncClassicRequest,
 };
 use anabranch_api::v1::GroupState;
+use anabranch_api::v1::GroupType;
 use bytes::Bytes;
 
 use super::*;
