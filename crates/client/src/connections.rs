@@ -159,7 +159,8 @@ impl Client {
         for seed in &self.shared.settings.seeds {
             probes.push(async move { (seed, self.probe(seed, deadline).await) });
         }
-        let (mut failures, mut refusal) = (Vec::new(), None);
+        let mut failures = Vec::new();
+        let mut refusal = None;
         while let Some((seed, outcome)) = probes.next().await {
             match outcome {
                 Ok(cluster) => {

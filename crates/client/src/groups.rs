@@ -88,8 +88,8 @@ impl OffsetReset {
     /// Moves every partition of `topic` to the group's place in `other`. The two are a topic and its lanes, either way
     /// round, or two lane topics of one source. No record is skipped, and the outcome says how many come again.
     pub fn carry_over(mut self, other: impl Into<String>, topic: impl Into<String>) -> Self {
-        let (partitions, target) =
-            (Some(Selection::topic(topic).0), offset_reset::Target::FromTopic(other.into()));
+        let partitions = Some(Selection::topic(topic).0);
+        let target = offset_reset::Target::FromTopic(other.into());
         self.0.resets.push(message!(v1::OffsetReset { partitions, target: Some(target) }));
         self
     }

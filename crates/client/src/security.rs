@@ -80,7 +80,8 @@ impl NewAcl {
     }
 
     fn on(mut self, kind: ResourceType, name: String) -> Self {
-        (self.0.resource_type, self.0.resource_name) = (kind.into(), name);
+        self.0.resource_type = kind.into();
+        self.0.resource_name = name;
         self
     }
 }
@@ -118,7 +119,8 @@ impl AclSelection {
 
     /// Those that give this name. With [`PatternType::Match`], those that apply to the resource of this name.
     pub fn resource(mut self, kind: ResourceType, name: impl Into<String>, pattern: PatternType) -> Self {
-        (self.0.resource_type, self.0.resource_name) = (kind.into(), Some(name.into()));
+        self.0.resource_type = kind.into();
+        self.0.resource_name = Some(name.into());
         self.0.set_pattern_type(pattern);
         self
     }
@@ -198,14 +200,16 @@ impl Client {
     /// Creates a user, who may do nothing until an ACL allows it.
     pub async fn create_user(&self, name: &str, password: &str) -> Result<()> {
         self.check_may_send_password()?;
-        let (name, password) = (name.to_owned(), password.to_owned());
+        let name = name.to_owned();
+        let password = password.to_owned();
         security!(self, create_user, CreateUserRequest { name, password, request_id: unique_id() }).map(drop)
     }
 
     /// Changes a user's password. Its open streams and Kafka connections go on.
     pub async fn set_password(&self, name: &str, password: &str) -> Result<()> {
         self.check_may_send_password()?;
-        let (name, password) = (name.to_owned(), password.to_owned());
+        let name = name.to_owned();
+        let password = password.to_owned();
         security!(self, set_password, SetPasswordRequest { name, password, request_id: unique_id() })
             .map(drop)
     }

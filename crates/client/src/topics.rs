@@ -175,7 +175,8 @@ impl Client {
     }
 
     async fn list(&self, include_internal: bool) -> Result<Vec<TopicSummary>> {
-        let (mut topics, mut page_token) = (Vec::new(), String::new());
+        let mut topics = Vec::new();
+        let mut page_token = String::new();
         loop {
             let page =
                 admin!(self, list_topics, message!(v1::ListTopicsRequest { include_internal, page_token }))?;
@@ -203,7 +204,8 @@ impl Client {
 
     /// Raises a topic's partition count to `total_partitions`. Keys then map to other partitions than before.
     pub async fn add_partitions(&self, topic: &str, total_partitions: i32) -> Result<()> {
-        let (topic, request_id) = (topic.to_owned(), unique_id());
+        let topic = topic.to_owned();
+        let request_id = unique_id();
         admin!(
             self,
             add_partitions,
@@ -246,7 +248,8 @@ impl Client {
         spec: OffsetSpec,
         patience: Duration,
     ) -> Result<Vec<Result<FoundOffset>>> {
-        let (topic, partitions) = (topic.to_owned(), partitions.to_vec());
+        let topic = topic.to_owned();
+        let partitions = partitions.to_vec();
         let request =
             self.request(message!(v1::ListOffsetsRequest { topic, partitions, spec: Some(spec.into()) }));
         let call = async |channel| sized!(AdminServiceClient::new(channel)).list_offsets(request).await;
@@ -264,7 +267,8 @@ impl Client {
 
     /// Deletes a partition's records below `before_offset`, and returns the offset at which it now starts.
     pub async fn delete_records(&self, topic: &str, partition: i32, before_offset: i64) -> Result<i64> {
-        let (topic, before_offset) = (topic.to_owned(), Some(before_offset));
+        let topic = topic.to_owned();
+        let before_offset = Some(before_offset);
         let request = message!(v1::DeleteRecordsRequest { topic, partition, before_offset });
         Ok(admin!(self, delete_records, request)?.log_start_offset)
     }

@@ -67,7 +67,8 @@ impl Client {
         partition: i32,
         start_offset: i64,
     ) -> Result<()> {
-        let (topic, transaction_start_offset) = (topic.to_owned(), start_offset);
+        let topic = topic.to_owned();
+        let transaction_start_offset = start_offset;
         let request =
             message!(v1::AbortHangingTransactionRequest { topic, partition, transaction_start_offset });
         call!(self, abort_hanging_transaction, request).map(drop)

@@ -34,7 +34,8 @@ pub enum Proof {
 impl Caller {
     /// A client that has proved nothing, with the label that it gave itself.
     pub fn anonymous(peer: IpAddr, label: &[u8]) -> Self {
-        let (client_id, address) = (tidy(label), peer.to_canonical());
+        let client_id = tidy(label);
+        let address = peer.to_canonical();
         Self { principal: ANONYMOUS.into(), client_id, address, proof: Proof::NotNeeded }
     }
 

@@ -45,10 +45,12 @@ pub(crate) fn ago(ms: impl Borrow<i64>) -> String {
 }
 
 pub(crate) fn bytes(bytes: impl Borrow<i64>) -> String {
-    let (mut size, mut unit) = (*bytes.borrow() as f64, "B");
+    let mut size = *bytes.borrow() as f64;
+    let mut unit = "B";
     for larger in ["KiB", "MiB", "GiB", "TiB"] {
         if size >= 1024.0 {
-            (size, unit) = (size / 1024.0, larger);
+            size = size / 1024.0;
+            unit = larger;
         }
     }
     format!("{size:.*} {unit}", usize::from(unit != "B"))
@@ -75,7 +77,8 @@ pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
 
 /// Cuts each UUID that ends a word to its first 8 digits, which are enough to tell members apart.
 pub(crate) fn brief(text: &str) -> String {
-    let (length, kept) = (uuid::fmt::Hyphenated::LENGTH, 8);
+    let length = uuid::fmt::Hyphenated::LENGTH;
+    let kept = 8;
     let words = text.split(' ').map(|word| match word.len().checked_sub(length) {
         Some(start) if word.get(start..).is_some_and(|id| uuid::Uuid::try_parse(id).is_ok()) => {
             &word[..start + kept]

@@ -217,12 +217,14 @@ impl Pager {
         (params, name): (&Params, &str),
         link: &Link,
     ) -> Result<Self, Failure> {
-        let (total, pages) = (items.len(), items.len().div_ceil(size).max(1));
+        let total = items.len();
+        let pages = items.len().div_ceil(size).max(1);
         let page = params.number(name)?.unwrap_or(1).clamp(1, pages);
         items.truncate(page * size);
         items.drain(..(page - 1) * size);
         let to = |page: usize| (1..=pages).contains(&page).then(|| link.clone().with(name, page));
-        let (first, last) = ((page - 1) * size + 1, total.min(page * size));
+        let first = (page - 1) * size + 1;
+        let last = total.min(page * size);
         Ok(Self { noun, first, last, total, previous: to(page - 1), next: to(page + 1) })
     }
 }

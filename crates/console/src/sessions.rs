@@ -85,7 +85,8 @@ mod tests {
 
     #[test]
     fn a_session_ends_when_it_is_idle_and_when_it_is_old() {
-        let (sessions, start) = (Sessions::default(), Instant::now());
+        let sessions = Sessions::default();
+        let start = Instant::now();
         let [busy, idle] = ["ann", "bob"].map(|user| sessions.open(visitor(user), start));
         for half_hours in 1..24 {
             assert!(sessions.find(&busy, start + IDLE_TIME / 2 * half_hours).is_some());
@@ -96,7 +97,8 @@ mod tests {
 
     #[test]
     fn a_user_with_too_many_sessions_loses_only_their_own() {
-        let (sessions, start) = (Sessions::default(), Instant::now());
+        let sessions = Sessions::default();
+        let start = Instant::now();
         let at = |step: usize| start + Duration::from_secs(step as u64);
         let bob = sessions.open(visitor("bob"), start);
         let ann =

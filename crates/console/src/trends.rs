@@ -84,11 +84,14 @@ impl Trend {
     }
 
     pub(crate) fn plot(&self) -> Option<Plot> {
-        let (start, end) = (self.0.front()?.0, self.0.back()?.0);
+        let start = self.0.front()?.0;
+        let end = self.0.back()?.0;
         let span = Some(end - start).filter(|span| *span >= MIN_INTERVAL)?;
-        let (highest, mut points) = (self.0.iter().map(|(_, value)| *value).max()?, String::new());
+        let highest = self.0.iter().map(|(_, value)| *value).max()?;
+        let mut points = String::new();
         for (at, value) in &self.0 {
-            let (x, y) = ((*at - start).div_duration_f64(span), *value as f64 / highest.max(1) as f64);
+            let x = (*at - start).div_duration_f64(span);
+            let y = *value as f64 / highest.max(1) as f64;
             let _ = write!(points, "{:.2},{:.1} ", 100.0 * x, 100.0 - 100.0 * y);
         }
         Some(Plot { points, highest, span_ms: span.as_millis() as i64 })
@@ -100,7 +103,8 @@ mod tests {
     use super::*;
 
     fn observed(samples: impl IntoIterator<Item = (u64, i64)>) -> Trend {
-        let (trends, start) = (Trends::default(), Instant::now());
+        let trends = Trends::default();
+        let start = Instant::now();
         let observe = |(second, value)| {
             trends.observe(Figure::Written(Vec::new()), value, start + Duration::from_secs(second))
         };

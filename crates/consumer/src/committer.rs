@@ -55,7 +55,9 @@ impl Shared {
             return Err(Error::new(ErrorCode::InvalidGroup, "a consumer without a group cannot commit"));
         };
         let mut last_sequence = self.commits.lock().await;
-        let (mut refusals, mut sent, mut offsets) = (Refusals::new(), HashMap::new(), Vec::new());
+        let mut refusals = Refusals::new();
+        let mut sent = HashMap::new();
+        let mut offsets = Vec::new();
         let identity = self.with(|buffer| {
             for (partition, id, place) in select(buffer) {
                 let Some(slot) = id.and_then(|id| buffer.slots.get_mut(&id)) else {
@@ -73,7 +75,9 @@ impl Shared {
             return Ok(refusals);
         }
         *last_sequence += 1;
-        let (member_id, member_epoch, sequence) = (identity.member_id, identity.member_epoch, *last_sequence);
+        let member_id = identity.member_id;
+        let member_epoch = identity.member_epoch;
+        let sequence = *last_sequence;
         let request = &message!(CommitOffsetsRequest { group, member_id, member_epoch, offsets, sequence });
         let call = |channel| async move {
             sized!(GroupServiceClient::new(channel))
@@ -104,7 +108,8 @@ impl Shared {
     }
 
     pub(crate) async fn commit_at_intervals(self: Arc<Self>) {
-        let (mut trouble, mut refreshed_at) = (Trouble::default(), Instant::now());
+        let mut trouble = Trouble::default();
+        let mut refreshed_at = Instant::now();
         loop {
             tokio::time::sleep(self.settings.auto_commit_interval).await;
             let refresh = refreshed_at.elapsed() > REFRESH_INTERVAL;
@@ -123,7 +128,8 @@ impl Shared {
     /// Commits each start at the end, or in a new partition, before any record is read from it. Otherwise, were
     /// this consumer to die, the next would look up a later end and skip the records in between.
     pub(crate) async fn anchor_starts(self: Arc<Self>) {
-        let (mut trouble, mut backoff) = (Trouble::default(), Backoff::default());
+        let mut trouble = Trouble::default();
+        let mut backoff = Backoff::default();
         loop {
             self.until(|buffer| buffer.slots.values().any(|slot| unanchored(slot).is_some())).await;
             let mut starts = Vec::new();
@@ -145,7 +151,10 @@ impl Shared {
             self.with(|buffer| {
                 for (id, place) in starts {
                     if buffer.slots.get(&id).and_then(unanchored) == Some(place) {
-                        buffer.restart(id, |slot| (slot.unanchored, slot.anchor) = (false, place.offset));
+                        buffer.restart(id, |slot| {
+                            slot.unanchored = false;
+                            slot.anchor = place.offset;
+                        });
                     }
                 }
             });

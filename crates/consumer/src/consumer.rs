@@ -66,7 +66,8 @@ impl Consumer {
             term: 0,
             joined: Some(joined),
         };
-        let (helpers, mut session) = (start_helpers(&shared), JoinSet::new());
+        let helpers = start_helpers(&shared);
+        let mut session = JoinSet::new();
         session.spawn(Session::new(shared.clone(), publisher, told).run());
         let closing = tokio::spawn(async move {
             let outcome = rebalancer.run(stopped).await;
@@ -126,7 +127,8 @@ impl Consumer {
         shared.with(|buffer| buffer.settled = true);
 
         let (stop, stopped) = oneshot::channel();
-        let (handle, helpers) = (Handle(shared.clone()), start_helpers(&shared));
+        let handle = Handle(shared.clone());
+        let helpers = start_helpers(&shared);
         let closing = tokio::spawn(async move {
             let _ = stopped.await;
             drop(helpers);

@@ -16,7 +16,8 @@ pub(crate) struct Credit {
 impl Credit {
     /// All of the window is ready to be given.
     pub(crate) fn new(window_bytes: usize) -> Arc<Self> {
-        let (freed_bytes, threshold_bytes) = (window_bytes.into(), window_bytes.div_ceil(4));
+        let freed_bytes = window_bytes.into();
+        let threshold_bytes = window_bytes.div_ceil(4);
         Arc::new(Self { freed_bytes, threshold_bytes, worth_sending: Notify::new() })
     }
 

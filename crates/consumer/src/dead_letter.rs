@@ -123,13 +123,15 @@ fn text(header: Header<'_>) -> Option<&str> {
 
 fn required<T: FromStr>(record: &Record, header: Header<'_>, is_valid: impl Fn(&T) -> bool) -> Result<T> {
     text(header).and_then(|text| text.parse().ok()).filter(is_valid).ok_or_else(|| {
-        let (name, value) = (header.name.escape_ascii(), header.value.unwrap_or_default().escape_ascii());
+        let name = header.name.escape_ascii();
+        let value = header.value.unwrap_or_default().escape_ascii();
         refuse(record, format!("its header {name} cannot be \"{value}\""))
     })
 }
 
 fn refuse(record: &Record, why: String) -> Error {
-    let (partition, offset) = (record.topic_partition(), record.offset());
+    let partition = record.topic_partition();
+    let offset = record.offset();
     Error::new(ErrorCode::InvalidRecord, format!("{partition} offset {offset} is not a dead letter: {why}"))
 }
 
@@ -201,9 +203,12 @@ mod tests {
             key: Bytes::copy_from_slice(name),
             value: value.map(Bytes::copy_from_slice),
         };
-        let (mut buffer, mut builder, mut read) = (Buffer::new(false), BatchBuilder::with_capacity(0), None);
+        let mut buffer = Buffer::new(false);
+        let mut builder = BatchBuilder::with_capacity(0);
+        let mut read = None;
         builder.push(5, None, Some(b""), &Vec::from_iter(headers.into_iter().map(header)));
-        let (id, batches) = (add(&mut buffer, 3, 7), at(7, builder.finish(Compression::None, None)));
+        let id = add(&mut buffer, 3, 7);
+        let batches = at(7, builder.finish(Compression::None, None));
         buffer.receive(id, CURSOR, Chunk { batches, next_offset: 8, loan: Credit::new(1).lend(0) }, 8);
         assert!(buffer.poll(1, Waker::noop(), &mut |record| read = Some(record)).is_ready());
         read.unwrap()

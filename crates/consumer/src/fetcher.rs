@@ -208,7 +208,8 @@ impl Fetcher {
         let mut opened: HashMap<BrokerAddress, Cursors> = HashMap::new();
         let in_use: BTreeSet<u64> = shared.with(|buffer: &mut Buffer| {
             for (id, slot) in &mut buffer.slots {
-                let (topic, partition) = (slot.partition.topic(), slot.partition.partition());
+                let topic = slot.partition.topic();
+                let partition = slot.partition.partition();
                 let Some(offset) = slot.wants_cursor_at() else { continue };
                 let route = self.routes.get(topic).filter(|route| route.id == slot.topic_id);
                 let Some(leader) = route.and_then(|route| route.leader(topic, partition).ok()) else {

@@ -98,7 +98,8 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn new(client: Client, settings: Settings) -> Arc<Self> {
         let buffer = Mutex::new(Buffer::new(settings.stop_at_end));
-        let (wake_fetcher, progress) = (Notify::new(), Notify::new());
+        let wake_fetcher = Notify::new();
+        let progress = Notify::new();
         Arc::new(Self { client, settings, buffer, wake_fetcher, progress, commits: Default::default() })
     }
 
@@ -210,8 +211,9 @@ impl Handle {
         self.0.with(|buffer| {
             buffer.slots.get(&id).ok_or_else(|| not_owned(partition))?;
             buffer.restart(id, |slot| {
-                (slot.position, slot.failed, slot.unanchored) =
-                    (Position::At(Place::new(offset)), false, false);
+                slot.position = Position::At(Place::new(offset));
+                slot.failed = false;
+                slot.unanchored = false;
             });
             Ok(offset)
         })

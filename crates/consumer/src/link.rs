@@ -128,7 +128,8 @@ pub(crate) fn cursor(
     leader_epoch: i32,
     isolation: Isolation,
 ) -> FetchCursor {
-    let (topic_id, partition) = (slot.topic_id.to_bytes(), slot.partition.partition());
+    let topic_id = slot.topic_id.to_bytes();
+    let partition = slot.partition.partition();
     message!(FetchCursor {
         id,
         topic_id,

@@ -129,8 +129,9 @@ impl Rebalancer {
                 let position =
                     if is_new { Position::Seeking(OffsetSpec::Earliest) } else { Position::Nowhere };
                 let mut slot = Slot::new(partition.clone(), topic_id, position);
-                (slot.assigned_epoch, slot.committed, slot.suspended) =
-                    (given.assigned_epoch, given.committed_offset, true);
+                slot.assigned_epoch = given.assigned_epoch;
+                slot.committed = given.committed_offset;
+                slot.suspended = true;
                 slot.unanchored = is_new && shared.settings.anchors_starts();
                 (buffer.start(slot, &shared.settings), partition)
             };
@@ -160,7 +161,8 @@ impl Rebalancer {
         shared.with(|buffer| ids.iter().for_each(|id| buffer.restart(*id, |slot| slot.suspended = true)));
         let finished =
             shared.until(|buffer| ids.iter().all(|id| buffer.slots.get(id).is_none_or(|slot| !slot.held)));
-        let (mut standing, term) = (self.standing.clone(), self.term);
+        let mut standing = self.standing.clone();
+        let term = self.term;
         let term_ended = async { standing.wait_for(|standing| standing.term != term).await.map(drop) };
         tokio::select! {
             biased;

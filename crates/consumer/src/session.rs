@@ -62,7 +62,9 @@ impl Session {
         wishes: watch::Receiver<Wishes>,
     ) -> Self {
         standing.send_modify(|standing| standing.member_id = new_member_id(&shared));
-        let (now, backoff, trouble) = (Instant::now(), Backoff::default(), Trouble::default());
+        let now = Instant::now();
+        let backoff = Backoff::default();
+        let trouble = Trouble::default();
         Self {
             shared,
             standing,
@@ -158,7 +160,8 @@ impl Session {
     async fn attend(&mut self) -> Result<()> {
         let mut told =
             Wishes { subscription: self.wishes.borrow().subscription.clone(), ..Wishes::default() };
-        let (client, interval) = (self.shared.client.clone(), self.heartbeat_interval());
+        let client = self.shared.client.clone();
+        let interval = self.heartbeat_interval();
         let address = client.current_address();
         // Silence counts from when the next heartbeat is due.
         let until_fenced = || async {
@@ -166,7 +169,8 @@ impl Session {
             client.until_fenced(&address).await.context(format_args!("the broker at {address}"))
         };
         let (requests, mut responses) = self.join(told.subscription.clone()).await?;
-        let (opened_at, mut heartbeat_at) = (Instant::now(), Instant::now() + self.heartbeat_interval());
+        let opened_at = Instant::now();
+        let mut heartbeat_at = Instant::now() + self.heartbeat_interval();
         let mut fenced = std::pin::pin!(until_fenced());
         self.wishes.mark_changed();
         loop {
@@ -224,7 +228,8 @@ impl Session {
             self.backoff.reset();
             self.trouble.clear();
             self.standing.send_modify(|standing| {
-                (standing.assignment, standing.trouble) = (Some(Arc::new(assignment)), None)
+                standing.assignment = Some(Arc::new(assignment));
+                standing.trouble = None;
             });
         }
     }

@@ -32,8 +32,10 @@ impl Consumer {
                 slot.unaccounted = false;
                 Some(committed_offset(slot, slot.place()?))
             });
-            let (offsets, identity) = (offsets.collect(), buffer.identity.clone());
-            let (member_id, member_epoch) = (identity.member_id, identity.member_epoch);
+            let offsets = offsets.collect();
+            let identity = buffer.identity.clone();
+            let member_id = identity.member_id;
+            let member_epoch = identity.member_epoch;
             Ok(GroupOffsets(message!(CommitOffsetsRequest { group, member_id, member_epoch, offsets })))
         })
     }

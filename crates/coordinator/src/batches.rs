@@ -52,7 +52,8 @@ impl Backlog {
 
 /// The batch with which a coordinator claims a shard.
 pub fn claim<R: Replayed>(epoch: i32, time_ms: i64) -> Bytes {
-    let (Record { key, value }, mut claim) = (R::claim(), BatchBuilder::with_capacity(0));
+    let Record { key, value } = R::claim();
+    let mut claim = BatchBuilder::with_capacity(0);
     claim.push(time_ms, Some(&key), value.as_deref(), &[]);
     claim.finish(Compression::None, Some(ProducerStamp::writer_claim(epoch)))
 }

@@ -28,8 +28,8 @@ pub(crate) struct Configured {
 
 impl Configured {
     pub(crate) fn of(image: &Image) -> Self {
-        let (settings, shards) =
-            (image.cluster_settings(), image.offsets_topic().map_or(1, |topic| topic.partitions.len()));
+        let settings = image.cluster_settings();
+        let shards = image.offsets_topic().map_or(1, |topic| topic.partitions.len());
         Self {
             groups_per_shard: settings.max_groups.div_ceil(shards.max(1)),
             members_per_group: settings.max_group_members,

@@ -166,7 +166,8 @@ fn decode_share(stored: StoredShare) -> Result<Share> {
         let topic = TopicId::try_from(&topic_id)?;
         share.target.extend(target.into_iter().map(|index| PartitionId { topic, index }));
         share.held.extend(held.into_iter().map(|hold| {
-            let (assigned, revoked) = (MemberEpoch(hold.assigned_epoch), hold.revoked_epoch.map(MemberEpoch));
+            let assigned = MemberEpoch(hold.assigned_epoch);
+            let revoked = hold.revoked_epoch.map(MemberEpoch);
             (PartitionId { topic, index: hold.partition }, Hold { assigned, revoked })
         }));
     }

@@ -161,7 +161,8 @@ async fn delete_topic(call: &Call, named: &mut DeletableTopicResult) -> Result<(
         }
         _ => return Err(invalid("give either a topic's name or its id")),
     };
-    (named.name, named.topic_id) = (Some(TopicName(text(&topic.name))), uuid(topic.id));
+    named.name = Some(TopicName(text(&topic.name)));
+    named.topic_id = uuid(topic.id);
     let request =
         v1::DeleteTopicRequest { name: topic.name.clone(), id: topic.id.to_bytes(), ..Default::default() };
     match call.gateway.alter(&call.caller, Alteration::DeleteTopic(request)).await {

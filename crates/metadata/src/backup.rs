@@ -134,7 +134,8 @@ fn is_coherent(image: &Image) -> bool {
 
 fn read(path: &Path) -> Result<Vec<u8>> {
     let read = || {
-        let (mut file, mut content) = (File::open(path)?, Vec::new());
+        let mut file = File::open(path)?;
+        let mut content = Vec::new();
         (&mut file).take(MAGIC.len() as u64).read_to_end(&mut content)?;
         if content == MAGIC || content.starts_with(image_copy::MAGIC) {
             file.take(MAX_BYTES).read_to_end(&mut content)?;

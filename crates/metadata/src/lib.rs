@@ -92,7 +92,8 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
 }
 
 async fn open_directory(config: &Config) -> Result<(DataDir, Reserve, Option<Backup>)> {
-    let (path, id) = (config.data_dir.clone(), config.id);
+    let path = config.data_dir.clone();
+    let id = config.id;
     let open = move || {
         let dir = DataDir::open(&path, "metadata", id)?;
         let reserve = Reserve::open(&path).map_err(|error| {

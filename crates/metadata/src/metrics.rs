@@ -31,7 +31,8 @@ struct Watched {
 impl Survey for Watched {
     fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
         Box::pin(async move {
-            let (leads, image) = (self.current.borrow().is_some(), self.node.applied().image());
+            let leads = self.current.borrow().is_some();
+            let image = self.node.applied().image();
             scrape.gauge("metadata_leader", "1 on the node that leads").set(&[], f64::from(u8::from(leads)));
             scrape
                 .gauge("metadata_version", "The last change that it applied")

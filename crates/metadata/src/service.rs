@@ -152,14 +152,16 @@ impl MetadataService for Service {
     }
 
     async fn alter(&self, request: Request<AlterRequest>) -> Reply<AlterResponse> {
-        let (request, leadership) = (request.into_inner(), self.leadership()?);
+        let request = request.into_inner();
+        let leadership = self.leadership()?;
         let (altered, created_topic) =
             leadership.submit(|controller, draft| controller.alter(draft, request)).await?;
         Ok(Response::new(AlterResponse { version: shown(&leadership, altered).await?, created_topic }))
     }
 
     async fn operate(&self, request: Request<OperateRequest>) -> Reply<OperateResponse> {
-        let (request, leadership) = (request.into_inner(), self.leadership()?);
+        let request = request.into_inner();
+        let leadership = self.leadership()?;
         let (altered, changes) =
             leadership.submit(|controller, draft| controller.operate(draft, request)).await?;
         Ok(Response::new(OperateResponse {
@@ -169,7 +171,8 @@ impl MetadataService for Service {
     }
 
     async fn set_version(&self, request: Request<SetVersionRequest>) -> Reply<SetVersionResponse> {
-        let (wanted, leadership) = (request.into_inner().cluster_version, self.leadership()?);
+        let wanted = request.into_inner().cluster_version;
+        let leadership = self.leadership()?;
         let ranges = self.node.version_ranges().await?;
         let version = leadership
             .submit(move |controller, draft| controller.raise_version(draft, wanted, &ranges))

@@ -20,7 +20,8 @@ pub(crate) fn snapshot_parts(image: &Image) -> impl Iterator<Item = SnapshotPart
         if last {
             return None;
         }
-        let (mut changes, mut bytes) = (Vec::new(), 0);
+        let mut changes = Vec::new();
+        let mut bytes = 0;
         while let Some(change) = remaining.next_if(|_| bytes < PART_BYTES) {
             bytes += change.encoded_len();
             changes.push(change);

@@ -9,7 +9,8 @@ async fn main() -> Result<()> {
 
     let mut deliveries = Vec::new();
     for number in 0..100 {
-        let (key, value) = (format!("key-{}", number % 10), number.to_string());
+        let key = format!("key-{}", number % 10);
+        let value = number.to_string();
         deliveries.push(producer.send(Record::new("numbers").key(&key).value(&value)).await?);
     }
     for delivery in deliveries {

@@ -184,7 +184,8 @@ impl ProducerBuilder {
             return Err(Error::new(ErrorCode::InvalidRequest, message));
         }
         self.settings.transactional_id = Some(transactional_id.into());
-        let (client, timeout) = (self.client.clone(), self.settings.transaction_timeout);
+        let client = self.client.clone();
+        let timeout = self.settings.transaction_timeout;
         TransactionalProducer::start(client, self.build()?, transactional_id, timeout).await
     }
 

@@ -34,7 +34,8 @@ impl Lanes {
 
     /// The lanes of `other` that can have a record in common with this one.
     pub fn overlapping(self, slice: usize, other: Self) -> impl Iterator<Item = usize> {
-        let (mut step, mut rest) = (self.count(), other.count());
+        let mut step = self.count();
+        let mut rest = other.count();
         while rest > 0 {
             (step, rest) = (rest, step % rest);
         }
@@ -50,7 +51,8 @@ mod tests {
     #[test]
     fn a_records_lane_never_changes() {
         // XXH64 of nothing is 0xef46db3751d8e999, and of "a" 0xd24ec4f1a98c6e5b.
-        let (all, seven) = (Lanes::new(256).unwrap(), Lanes::new(7).unwrap());
+        let all = Lanes::new(256).unwrap();
+        let seven = Lanes::new(7).unwrap();
         assert_eq!([&b""[..], b"a"].map(|key| all.slice_of(Some(key), Offset(5))), [0x99, 0x5b]);
         assert_eq!(u64::from(seven.slice_of(Some(b"a"), Offset(5))), 0xd24e_c4f1_a98c_6e5b_u64 % 7);
         assert_eq!([0, 8, 13].map(|offset| seven.slice_of(None, Offset(offset))), [0, 1, 6]);
@@ -59,7 +61,8 @@ mod tests {
 
     #[test]
     fn the_keys_of_one_partition_fill_all_its_lanes_evenly() {
-        let (lanes, mut counts) = (Lanes::new(16).unwrap(), [0; 16]);
+        let lanes = Lanes::new(16).unwrap();
+        let mut counts = [0; 16];
         let keys = (0..256_000).map(|number| format!("user-{number}"));
         for key in keys.filter(|key| partition_for_key(key.as_bytes(), 16) == 3) {
             counts[usize::from(lanes.slice_of(Some(key.as_bytes()), Offset::ZERO))] += 1;
@@ -70,7 +73,8 @@ mod tests {
     #[test]
     fn lanes_overlap_exactly_where_a_record_can_be_in_both() {
         for (one, other) in [(1, 16), (16, 1), (4, 16), (12, 18), (7, 5), (256, 256)] {
-            let (one, other) = (Lanes::new(one).unwrap(), Lanes::new(other).unwrap());
+            let one = Lanes::new(one).unwrap();
+            let other = Lanes::new(other).unwrap();
             let offsets = (0..(one.count() * other.count()) as i64).map(Offset);
             let pair = |offset| (one.slice_of(None, offset).into(), other.slice_of(None, offset).into());
             let seen: std::collections::BTreeSet<(usize, usize)> = offsets.map(pair).collect();

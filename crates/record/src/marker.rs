@@ -55,7 +55,8 @@ impl Marker {
 /// A commit marker of no producer. Kafka's clients show the application nothing of it, and go on after `offset`.
 pub fn gap_marker(offset: Offset, leader_epoch: LeaderEpoch, timestamp: i64) -> Bytes {
     let mut builder = builder(true, 0, timestamp);
-    (builder.header.base_offset, builder.header.leader_epoch) = (offset, leader_epoch);
+    builder.header.base_offset = offset;
+    builder.header.leader_epoch = leader_epoch;
     builder.finish(Compression::None, None)
 }
 

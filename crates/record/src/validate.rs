@@ -130,7 +130,8 @@ fn check_header(header: &BatchHeader, limits: &Limits) -> Result<(), &'static st
 
 /// Walks every record, and returns the highest timestamp.
 fn check_records(header: &BatchHeader, mut records: &[u8], limits: &Limits) -> Result<i64, BatchError> {
-    let (min, max) = (limits.min_timestamp, limits.max_timestamp);
+    let min = limits.min_timestamp;
+    let max = limits.max_timestamp;
     let is_compressed = header.compression()? != Compression::None;
     let max_bytes = if is_compressed { limits.max_expanded_record_bytes } else { usize::MAX };
     let mut highest = i64::MIN;

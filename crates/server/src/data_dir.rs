@@ -92,7 +92,8 @@ impl DataDir {
         if sealed(body) != text {
             return Err(damaged());
         }
-        let (role, node) = (field("role")?, field("node.id")?);
+        let role = field("role")?;
+        let node = field("node.id")?;
         if role != self.role || node != self.node.to_string() {
             let fault = format!("belongs to {role} {node}, not to {} {}", self.role, self.node);
             return Err(failure(&self.path, fault));

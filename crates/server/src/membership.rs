@@ -123,13 +123,16 @@ impl Membership {
         let control = MetadataClient::new(metadata)?;
         let seen = Seen::start(data_dir, running).await?;
         let granted = register(&control, &request, &seen, holder.clone()).await?;
-        (request.id, request.cluster_id) = (Some(granted.id), granted.cluster_id.clone());
+        request.id = Some(granted.id);
+        request.cluster_id = granted.cluster_id.clone();
 
         let (publisher, mut images) = watch::channel(Arc::default());
         let (applied, unstored_reports) = watch::channel(0);
         let (stored_reports, reports) = watch::channel(0);
         running.spawn_until_shutdown(seen.clone().relay_reports(unstored_reports, stored_reports));
-        let (id, cluster_id, epoch) = (NodeId(granted.id), granted.cluster_id.clone(), granted.epoch);
+        let id = NodeId(granted.id);
+        let cluster_id = granted.cluster_id.clone();
+        let epoch = granted.epoch;
         running.spawn_until_shutdown(follower::follow(
             control.with_new_connections()?,
             cluster_id.clone(),
@@ -222,7 +225,8 @@ async fn register(
         request.holdings =
             tokio::task::spawn_blocking(move || holder.end_session()).await.map_err(stopped)?;
     }
-    let (mut backoff, mut rival_since) = (Backoff::default(), None);
+    let mut backoff = Backoff::default();
+    let mut rival_since = None;
     let mut next_warning = Instant::now() + FIRST_WARNING;
     let granted = loop {
         request.seen = Some(seen.position());

@@ -33,7 +33,8 @@ impl Reserve {
 
     /// As [`Reserve::make_room`], before a write of `bytes` that may not fit in the room that it keeps.
     pub fn make_room_for(&self, bytes: u64) -> io::Result<u64> {
-        let (free, held) = (self.free_bytes()?, self.file.metadata()?.len());
+        let free = self.free_bytes()?;
+        let held = self.file.metadata()?.len();
         if free < ROOM_BYTES.max(bytes) && held > 0 {
             self.file.set_len(held.saturating_sub(ROOM_BYTES.max(bytes.saturating_sub(free))))?;
             // A journalling file system hands freed blocks out again only after a commit.

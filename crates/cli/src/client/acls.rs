@@ -263,7 +263,8 @@ impl Acls {
 }
 
 async fn list(client: &Client, selections: Vec<AclSelection>) -> Result<Vec<Acl>> {
-    let (mut acls, mut seen) = (Vec::new(), std::collections::HashSet::new());
+    let mut acls = Vec::new();
+    let mut seen = std::collections::HashSet::new();
     for selection in selections {
         acls.extend(client.list_acls(selection).await?.into_iter().filter(|acl| seen.insert(acl.clone())));
     }

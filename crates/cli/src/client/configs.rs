@@ -169,7 +169,8 @@ impl Configs {
                 .map(|topic| ConfigScope::Topic(topic.name))
                 .collect(),
         };
-        let (mut text, mut json) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut json = Vec::new();
         for scope in &scopes {
             let topic = topic_of(scope);
             let own_source = if topic.is_some() { ConfigSource::Topic } else { ConfigSource::Cluster };

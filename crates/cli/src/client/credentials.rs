@@ -142,8 +142,8 @@ impl Credentials {
             })?;
         }
         let mut pem = |flag: &Option<PathBuf>, inline, files: [&'static str; 2]| -> Result<Option<String>> {
-            let (inline, files) =
-                (properties.text(inline)?, [properties.word(files[0])?, properties.word(files[1])?]);
+            let inline = properties.text(inline)?;
+            let files = [properties.word(files[0])?, properties.word(files[1])?];
             let path = flag.as_deref().or(files.iter().flatten().map(Path::new).next());
             Ok(path.map(read_pem).transpose()?.or(inline.as_deref().map(with_line_breaks)))
         };
@@ -217,7 +217,8 @@ fn login(properties: &mut Properties) -> Result<Option<(String, String)>> {
 fn jaas_option(mut text: &str, wanted: &str) -> Option<String> {
     loop {
         let (before, rest) = text.split_once('=')?;
-        let (mut chars, mut value) = (rest.trim_start().chars(), String::new());
+        let mut chars = rest.trim_start().chars();
+        let mut value = String::new();
         let quote = chars.clone().next().filter(|c| matches!(c, '"' | '\''));
         quote.and_then(|_| chars.next());
         loop {

@@ -22,7 +22,8 @@ impl Entity {
         if self.user == Some(None) || self.client_id == Some(None) {
             return fail("--alter needs --entity-name or --entity-default for each --entity-type");
         }
-        let (user, client_id) = (self.user.clone().flatten(), self.client_id.clone().flatten());
+        let user = self.user.clone().flatten();
+        let client_id = self.client_id.clone().flatten();
         let change = client_id
             .iter()
             .fold(user.iter().fold(QuotaChange::new(), QuotaChange::user), QuotaChange::client_id);
@@ -45,7 +46,8 @@ impl Entity {
             Some(None) => found.is_some(),
             wanted => wanted.clone().flatten() == *found,
         };
-        let (mut text, mut json) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut json = Vec::new();
         for Quota { entity, values, .. } in common.connect_admin().await?.list_quotas().await? {
             let entity = entity.unwrap_or_default();
             if matches(&self.user, &entity.user) && matches(&self.client_id, &entity.client_id) {

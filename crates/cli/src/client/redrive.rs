@@ -48,7 +48,8 @@ impl Redrive {
     }
 
     fn print(&self, group: &str, report: &Report) -> Result<()> {
-        let (mut table, mut rows) = (Table::new(&["TOPIC", "PARTITION", "RECORDS"]).narrow(), Vec::new());
+        let mut table = Table::new(&["TOPIC", "PARTITION", "RECORDS"]).narrow();
+        let mut rows = Vec::new();
         for (destination, records) in &report.sent {
             table.row(&[&destination.topic(), &destination.partition(), records]);
             rows.push(json!({
@@ -57,7 +58,8 @@ impl Redrive {
                 "records": records,
             }));
         }
-        let (records, skipped) = (report.sent.values().sum::<u64>(), report.skipped);
+        let records = report.sent.values().sum::<u64>();
+        let skipped = report.skipped;
         let document = json!({
             "topic": self.topic,
             "group": group,

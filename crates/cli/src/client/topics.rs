@@ -193,7 +193,8 @@ impl Topics {
 
     /// Grows or deletes each topic. Like Kafka's tool, it prints no text.
     async fn change(&self, client: &Client, topics: &[TopicSummary]) -> Result<()> {
-        let (mut changed, mut failures) = (Vec::new(), Failures::default());
+        let mut changed = Vec::new();
+        let mut failures = Failures::default();
         // A source can go only after its lane topics, and one that grows takes them along.
         let is_matched = |source: &String| topics.binary_search_by(|topic| topic.name.cmp(source)).is_ok();
         let (mut lanes, sources): (Vec<_>, Vec<_>) = topics.iter().partition(|topic| topic.lanes.is_some());
@@ -216,7 +217,8 @@ impl Topics {
     }
 
     async fn describe(&self, client: &Client, topics: &[TopicSummary]) -> Result<()> {
-        let (mut text, mut json) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut json = Vec::new();
         for TopicSummary { name, .. } in topics {
             let scope = ConfigScope::Topic(name.clone());
             match tokio::try_join!(client.describe_topic(name), client.describe_configs(scope)) {
@@ -246,8 +248,9 @@ impl Topics {
             return Ok(None);
         }
 
-        let (name, id, count) =
-            (printable(&topic.name), TopicId::try_from(&topic.id)?, topic.partitions.len());
+        let name = printable(&topic.name);
+        let id = TopicId::try_from(&topic.id)?;
+        let count = topic.partitions.len();
         let replicas = topic.partitions.first().map_or(0, replication_factor);
         if !self.filters_partitions() {
             let configs =
@@ -308,7 +311,8 @@ impl Topics {
     }
 
     fn shows(&self, partition: &Partition, min_in_sync: usize) -> bool {
-        let (in_sync, leaderless) = (partition.in_sync_replicas.len(), partition.leader.is_none());
+        let in_sync = partition.in_sync_replicas.len();
+        let leaderless = partition.leader.is_none();
         !(self.filters_partitions() || self.topics_with_overrides)
             || (self.unavailable_partitions && leaderless)
             || (self.under_replicated_partitions && in_sync < replication_factor(partition))

@@ -60,7 +60,8 @@ enum Action {
 
 impl Transactions {
     pub(super) async fn run(self) -> Result<()> {
-        let (client, output) = (self.common.connect_admin().await?, self.common.output);
+        let client = self.common.connect_admin().await?;
+        let output = self.common.output;
         match self.action {
             Action::List { duration_filter } => list(&client, duration_filter, output).await,
             Action::Describe { transactional_id } => {
@@ -96,7 +97,8 @@ fn open_since(transaction: &TransactionDescription) -> Option<(i64, i64)> {
 }
 
 fn to_json(transaction: &TransactionDescription) -> Value {
-    let (producer, open) = (transaction.producer.clone().unwrap_or_default(), open_since(transaction));
+    let producer = transaction.producer.clone().unwrap_or_default();
+    let open = open_since(transaction);
     json!({
         "transactional_id": producer.transactional_id,
         "coordinator": transaction.coordinator_id,
@@ -129,7 +131,8 @@ async fn list(client: &Client, older_than_ms: Option<u32>, output: Format) -> Re
 }
 
 fn describe(transaction: &TransactionDescription, output: Format) -> Result<()> {
-    let (producer, open) = (transaction.producer.clone().unwrap_or_default(), open_since(transaction));
+    let producer = transaction.producer.clone().unwrap_or_default();
+    let open = open_since(transaction);
     let partitions = transaction
         .partitions
         .iter()

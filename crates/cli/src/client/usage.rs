@@ -30,7 +30,8 @@ fn correct(root: &clap::Command, arguments: &[String]) -> Option<(Vec<&'static s
     let mut lacks_topic = !["groups", "cluster", "users", "acls"].contains(&name.as_str())
         && !has("--topic")
         && !has("--include");
-    let (mut reasons, mut corrected) = (Vec::new(), vec![name.clone()]);
+    let mut reasons = Vec::new();
+    let mut corrected = vec![name.clone()];
     let mut words = rest.iter().peekable();
     while let Some(word) = words.next() {
         if !word.starts_with('-') {
@@ -99,8 +100,8 @@ mod tests {
     use super::*;
 
     fn refusal(line: &str) -> String {
-        let (root, words) =
-            (crate::Command::command(), line.split(' ').map(str::to_owned).collect::<Vec<_>>());
+        let root = crate::Command::command();
+        let words = line.split(' ').map(str::to_owned).collect::<Vec<_>>();
         let error = root.clone().try_get_matches_from(["anabranch"].into_iter().chain(line.split(' ')));
         explain(&root, &words, &error.unwrap_err())
     }

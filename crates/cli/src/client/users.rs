@@ -40,7 +40,8 @@ pub(crate) struct Users {
 
 impl Users {
     pub(super) async fn run(self) -> Result<()> {
-        let (client, output) = (self.common.connect_admin().await?, self.common.output);
+        let client = self.common.connect_admin().await?;
+        let output = self.common.output;
         let done = |what: &str, name: &str| {
             output.print(format!("{what} user {}.\n", printable(name)), json!({ "user": name }))
         };
@@ -58,7 +59,8 @@ impl Users {
             let json = json!({ "principal": caller.principal, "authenticated": caller.authenticated });
             output.print(printable(&caller.principal) + "\n", json)
         } else {
-            let (mut table, mut json) = (Table::new(&["USER", "MECHANISMS"]).narrow(), Vec::new());
+            let mut table = Table::new(&["USER", "MECHANISMS"]).narrow();
+            let mut json = Vec::new();
             for user in client.list_users().await? {
                 table.row(&[&user.name, &joined(user.credentials.iter().map(mechanism), ",")]);
                 let credentials = user

@@ -38,7 +38,8 @@ impl Client {
             return;
         }
         addresses.doubted_at = Some(Instant::now());
-        let (client, address) = (self.clone(), addresses.current.clone());
+        let client = self.clone();
+        let address = addresses.current.clone();
         tokio::spawn(async move { client.leave_if_fenced(&address).await });
     }
 

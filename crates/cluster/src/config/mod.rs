@@ -101,7 +101,9 @@ pub fn describe_lanes(source: &Topic, settings: &Values) -> Vec<ConfigEntry> {
         entry.synonyms.truncate(1);
         entry.synonyms[0].set_source(ConfigSource::Default);
     }
-    let (name, value, source) = (LANES_OF.to_owned(), source.name.clone(), ConfigSource::Topic.into());
+    let name = LANES_OF.to_owned();
+    let value = source.name.clone();
+    let source = ConfigSource::Topic.into();
     let synonyms = vec![ConfigSynonym { name: name.clone(), value: value.clone(), source }];
     let place = entries.partition_point(|entry| entry.name < name);
     entries.insert(place, ConfigEntry { name, value, source, synonyms });
@@ -334,7 +336,8 @@ mod tests {
     fn a_limit_on_what_may_be_unsynced_turns_write_caching_off() {
         let resolve =
             |limit| TopicConfig::resolve(&topic(false, &[("write.caching", "true"), limit]), &Values::new());
-        let (by_count, by_time) = (resolve(("flush.messages", "1")), resolve(("flush.ms", "1000")));
+        let by_count = resolve(("flush.messages", "1"));
+        let by_time = resolve(("flush.ms", "1000"));
         assert_eq!((by_count.write_caching, by_count.syncs_every_ack), (false, true));
         assert_eq!((by_time.write_caching, by_time.syncs_every_ack), (false, false));
     }

@@ -68,15 +68,18 @@ impl Image {
 
     /// The partitions that clients see, with their indexes.
     pub fn shown<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = (i32, &'a Partition)> {
-        let (stored, lanes) = (self.source_of(topic).partitions.iter(), topic.lanes().count());
+        let stored = self.source_of(topic).partitions.iter();
+        let lanes = topic.lanes().count();
         (0..).zip(stored.flat_map(move |partition| std::iter::repeat_n(partition, lanes)))
     }
 
     /// Finds a partition that clients see, or gives the error for one that does not exist.
     pub fn locate<'a>(&'a self, topic: &'a Topic, index: i32) -> Result<Located<'a>> {
         topic.check_partition(index)?;
-        let (source, lanes) = (self.source_of(topic), topic.lanes().count() as i32);
-        let (index, slice) = (index / lanes, (index % lanes) as u8);
+        let source = self.source_of(topic);
+        let lanes = topic.lanes().count() as i32;
+        let slice = (index % lanes) as u8;
+        let index = index / lanes;
         Ok(Located { source, index, state: source.partition(index)?, slice })
     }
 
@@ -85,7 +88,8 @@ impl Image {
         if topic.view.is_none() {
             return Ok(());
         }
-        let (name, source) = (&topic.name, &self.source_of(topic).name);
+        let name = &topic.name;
+        let source = &self.source_of(topic).name;
         let message = format!("{name:?} is a lane topic, a read-only view; {remedy} its source, {source:?}");
         Err(Error::new(ErrorCode::NotAllowed, message))
     }

@@ -132,7 +132,8 @@ impl Image {
         } else {
             let view = info.lanes.as_ref().map(|lanes| LaneView::new(lanes, self)).transpose()?;
             self.lane_topics.extend(view.map(|view| (view.source, id)));
-            let (name, internal) = (info.name.clone(), info.internal);
+            let name = info.name.clone();
+            let internal = info.internal;
             let topic = Topic { id, name, internal, configs, partitions: Partitions::default(), view };
             self.topic_ids.insert(info.name.clone(), id);
             self.topics.insert(id, Arc::new(topic));
@@ -340,7 +341,8 @@ mod tests {
     #[test]
     fn a_lane_topic_grows_with_its_source_and_survives_a_snapshot() {
         let lanes = internal::LaneInfo { source_id: TopicId([2; 16]).to_bytes(), lanes_per_partition: 4 };
-        let (id, name) = (TopicId([1; 16]).to_bytes(), "lanes.a".into());
+        let id = TopicId([1; 16]).to_bytes();
+        let name = "lanes.a".into();
         let view = internal::TopicInfo { id, name, lanes: Some(lanes), ..Default::default() };
         let topic_id = TopicId([2; 16]).to_bytes();
         let added = internal::PartitionInfo { topic_id, index: 1, replicas: vec![7], ..Default::default() };

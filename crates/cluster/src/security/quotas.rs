@@ -59,7 +59,8 @@ impl Quotas {
         if self.0.is_empty() {
             return None;
         }
-        let (user, client_id) = (caller.user(), &*caller.client_id);
+        let user = caller.user();
+        let client_id = &*caller.client_id;
         let levels = [Some(user), Some(DEFAULT), None]
             .into_iter()
             .flat_map(|user| [Some(client_id), Some(DEFAULT), None].map(|client_id| (user, client_id)));

@@ -53,7 +53,8 @@ fn same(a: &[u8], b: &[u8]) -> bool {
 
 /// It takes milliseconds, by design.
 fn salted(mechanism: ScramMechanism, password: &[u8], salt: &[u8], iterations: u32) -> Vec<u8> {
-    let (mut salted, iterations) = (vec![0; key_bytes(mechanism)], NonZeroU32::new(iterations));
+    let mut salted = vec![0; key_bytes(mechanism)];
+    let iterations = NonZeroU32::new(iterations);
     pbkdf2::derive(
         algorithms(mechanism).1,
         iterations.unwrap_or(NonZeroU32::MIN),
@@ -70,7 +71,8 @@ pub fn verifiers_of(password: &str) -> Result<Vec<Verifier>> {
         return Err(invalid(format!("a password has from 1 to {MAX_PASSWORD_BYTES} bytes, and no NUL")));
     }
     let verifier = |mechanism| {
-        let (salt, iterations) = (random::<24>(), *ITERATIONS.start());
+        let salt = random::<24>();
+        let iterations = *ITERATIONS.start();
         verifier_of_salted(
             mechanism,
             &salted(mechanism, password.as_bytes(), &salt, iterations),
@@ -149,7 +151,8 @@ mod tests {
     #[test]
     fn the_example_of_rfc_7677_passes() {
         let decode = |text| BASE64_STANDARD.decode(text).unwrap();
-        let (mechanism, salt) = (ScramMechanism::Sha256, decode("W22ZaJ0SNY7soEsUEjb6gQ=="));
+        let mechanism = ScramMechanism::Sha256;
+        let salt = decode("W22ZaJ0SNY7soEsUEjb6gQ==");
         let verifier =
             verifier_of_salted(mechanism, &salted(mechanism, b"pencil", &salt, 4096), &salt, 4096).unwrap();
         let nonce = "rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";

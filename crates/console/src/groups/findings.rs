@@ -110,9 +110,12 @@ mod tests {
         group.members.push(GroupMember::default());
         for (partition, records) in (0..).zip(lags) {
             let mut lag = PartitionLag::default();
-            (lag.topic, lag.partition, lag.member_id) = ("t".into(), partition, "m".into());
-            (lag.lag_records, lag.lag_ms, lag.since_last_commit_ms) =
-                (Some(*records), Some(90_000), Some(10));
+            lag.topic = "t".into();
+            lag.partition = partition;
+            lag.member_id = "m".into();
+            lag.lag_records = Some(*records);
+            lag.lag_ms = Some(90_000);
+            lag.since_last_commit_ms = Some(10);
             group.partitions.push(lag);
         }
         change(&mut group.partitions[0]);
@@ -127,10 +130,15 @@ mod tests {
         assert_eq!(titles(&[9, 9], |lag| lag.since_last_commit_ms = Some(STUCK_MS)), ["No progress on t-0"]);
         assert_eq!(titles(&[9, 9], |lag| lag.member_id.clear()), ["No member reads t-0"]);
         let begin = |lag: &mut PartitionLag| {
-            (lag.lag_records, lag.log_start_offset, lag.log_end_offset) = (None, Some(0), Some(9));
+            lag.lag_records = None;
+            lag.log_start_offset = Some(0);
+            lag.log_end_offset = Some(9);
         };
         assert_eq!(titles(&[0, 0], begin), ["Nothing is committed for t-0"]);
-        let lose = |lag: &mut PartitionLag| (lag.committed_offset, lag.log_start_offset) = (Some(1), Some(2));
+        let lose = |lag: &mut PartitionLag| {
+            lag.committed_offset = Some(1);
+            lag.log_start_offset = Some(2);
+        };
         assert_eq!(titles(&[9, 9], lose), ["Records of t-0 were deleted unread"]);
     }
 }

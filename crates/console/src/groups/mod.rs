@@ -50,8 +50,10 @@ pub(crate) async fn list(
     Extension(visitor): Extension<Visitor>,
     params: Params,
 ) -> Answer {
-    let (search, link) = (params.text("search").trim(), Link::to("/groups").keeping(&params, &["search"]));
-    let (groups, wanted) = (visitor.client.list_groups().await?, search.to_lowercase());
+    let search = params.text("search").trim();
+    let link = Link::to("/groups").keeping(&params, &["search"]);
+    let groups = visitor.client.list_groups().await?;
+    let wanted = search.to_lowercase();
     let names = groups.into_iter().map(|summary| summary.group);
     let mut names = Vec::from_iter(names.filter(|name| name.to_lowercase().contains(&wanted)));
     let is_ranked = names.len() <= MAX_RANKED;

@@ -74,7 +74,8 @@ pub(super) fn heat(partition: &PartitionLag) -> &'static str {
 }
 
 pub(super) fn summary(partition: &PartitionLag) -> String {
-    let (name, lag) = (format!("{}-{}", partition.topic, partition.partition), Lag::of([partition]));
+    let name = format!("{}-{}", partition.topic, partition.partition);
+    let lag = Lag::of([partition]);
     match &partition.error {
         Some(error) => format!("{name}: {}", error.message),
         None if lag.records.is_none() => format!("{name}: nothing is committed"),

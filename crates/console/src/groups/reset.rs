@@ -54,8 +54,9 @@ impl Reset<'_> {
 }
 
 fn plan(params: &Params) -> Result<OffsetReset, Failure> {
-    let (reset, topic, value) =
-        (OffsetReset::new(params.text("name")), params.text("topic").trim(), params.text("value").trim());
+    let reset = OffsetReset::new(params.text("name"));
+    let topic = params.text("topic").trim();
+    let value = params.text("value").trim();
     let partition = params.number("partition")?;
     let target = match params.text("to") {
         "earliest" => ResetTarget::Earliest,
@@ -106,7 +107,8 @@ fn confirmed(params: &Params, offsets: &[MovedOffset]) -> Option<OffsetReset> {
 async fn rehearse(client: &Client, params: &Params) -> Result<Preview, Failure> {
     let mut outcome = client.reset_offsets(plan(params)?.dry_run(true)).await?;
     let confirmation = confirmation(&outcome.offsets);
-    let (partitions, link) = (outcome.offsets.len(), Link::to("/group/reset").keeping(params, &FIELDS));
+    let partitions = outcome.offsets.len();
+    let link = Link::to("/group/reset").keeping(params, &FIELDS);
     let pager = Pager::cut(&mut outcome.offsets, ("partitions", 100), (params, "page"), &link)?;
     Ok(Preview { outcome, pager, partitions, confirmation })
 }
@@ -117,7 +119,9 @@ async fn page(client: &Client, params: &Params, mut failure: Option<Failure>) ->
     if params.has("to") && group.members.is_empty() {
         preview = rehearse(client, params).await.map_err(|cause| failure = Some(cause)).ok();
     }
-    let (name, members, topics) = (group.group.as_str(), group.members.len(), super::topics_of(&group));
+    let name = group.group.as_str();
+    let members = group.members.len();
+    let topics = super::topics_of(&group);
     let page = Page::new("Reset offsets", Section::Groups, &Reset { params, name, members, topics, preview });
     match failure {
         Some(failure) => page.refuse(failure),

@@ -44,7 +44,8 @@ impl Content {
     }
 
     fn value(bytes: Option<&[u8]>, limit: usize) -> Self {
-        let (plain, whole) = (Self::label(bytes, limit), bytes.unwrap_or_default());
+        let plain = Self::label(bytes, limit);
+        let whole = bytes.unwrap_or_default();
         match plain.kind {
             "hex" => {
                 let shown = &whole[..whole.len().min(limit / 4)];
@@ -76,17 +77,22 @@ fn is_json(bytes: &[u8]) -> bool {
 /// Changes only the white space of valid JSON. Parsing and printing it would round long numbers, and reorder keys or
 /// drop repeated ones. It stops at `limit`, and says whether it did.
 fn indent(json: &str, limit: usize) -> (String, bool) {
-    let (mut text, mut depth) = (String::new(), 0_usize);
-    let (mut in_string, mut is_escaped, mut previous) = (false, false, ' ');
+    let mut text = String::new();
+    let mut depth = 0_usize;
+    let mut in_string = false;
+    let mut is_escaped = false;
+    let mut previous = ' ';
     for c in json.chars() {
         if text.len() > limit {
             return (text, true);
         }
         if in_string {
-            (in_string, is_escaped) = (is_escaped || c != '"', !is_escaped && c == '\\');
+            in_string = is_escaped || c != '"';
+            is_escaped = !is_escaped && c == '\\';
             text.push(c);
         } else if !c.is_ascii_whitespace() {
-            let (has_opened, closes) = (matches!(previous, '{' | '['), matches!(c, '}' | ']'));
+            let has_opened = matches!(previous, '{' | '[');
+            let closes = matches!(c, '}' | ']');
             depth = (depth + usize::from(has_opened)).saturating_sub(usize::from(closes));
             if has_opened != closes || previous == ',' {
                 text.push('\n');
@@ -95,7 +101,8 @@ fn indent(json: &str, limit: usize) -> (String, bool) {
                 text.push(' ');
             }
             text.push(c);
-            (in_string, previous) = (c == '"', c);
+            in_string = c == '"';
+            previous = c;
         }
     }
     (text, false)
@@ -109,7 +116,8 @@ fn hex_dump(bytes: &[u8]) -> String {
     let mut text = String::new();
     for (line, bytes) in bytes.chunks(HEX_LINE_BYTES).enumerate() {
         let letters = bytes.iter().map(|byte| if byte.is_ascii_graphic() { char::from(*byte) } else { '.' });
-        let (place, letters) = (line * HEX_LINE_BYTES, String::from_iter(letters));
+        let place = line * HEX_LINE_BYTES;
+        let letters = String::from_iter(letters);
         let _ = writeln!(text, "{place:06x}  {:47}  {letters}", hex(bytes));
     }
     text

@@ -76,9 +76,10 @@ pub(crate) async fn browse(State(console): State<Arc<Console>>, subject: Subject
     let found = async {
         find(&console, &subject, &params, params.number("partition")?.or(has_too_many.then_some(0))).await
     };
-    let (found, page) = (found.await, |found| {
+    let found = found.await;
+    let page = |found| {
         subject.page("Records", &Records { topic: &subject.topic, params: &params, partition, found })
-    });
+    };
     match found {
         Ok(found) => page(Some(found)).after(&params).answer(),
         Err(failure) => page(None).refuse(failure),
@@ -106,13 +107,15 @@ async fn find(
     params: &Params,
     partition: Option<i32>,
 ) -> Result<Found, Failure> {
-    let (client, topic) = (&subject.client, subject.topic.name.as_str());
+    let client = &subject.client;
+    let topic = subject.topic.name.as_str();
     let extents = extents(subject, partition).await?;
     let mut unread =
         Unread::from_iter(extents.iter().map(|(partition, one)| (*partition, one.start..one.end)));
     let record_bytes = extents.values().map(|one| one.bytes).sum::<i64>() / offsets(&unread).max(1);
     let from = params.text("from");
-    let (newest_first, is_tail) = (matches!(from, "" | "newest" | "tail"), from == "tail");
+    let newest_first = matches!(from, "" | "newest" | "tail");
+    let is_tail = from == "tail";
 
     let mut starts = BTreeMap::new();
     match from {
@@ -132,7 +135,8 @@ async fn find(
         _ => return Err(invalid("Choose where to start from.")),
     }
     narrow(&mut unread, &starts, false);
-    let (total, cursor) = (offsets(&unread), parse_cursor(params.text("cursor"))?);
+    let total = offsets(&unread);
+    let cursor = parse_cursor(params.text("cursor"))?;
     narrow(&mut unread, &cursor, newest_first && !is_tail);
 
     let filter = &Filter::new(params);
@@ -196,7 +200,9 @@ pub(crate) async fn one(
     let extents = extents(&subject, Some(partition)).await?;
     extents.get(&partition).filter(|one| (one.start..one.end).contains(&offset)).ok_or_else(missing)?;
     let _turn = console.turn_to_read().await?;
-    let (client, topic, filter) = (&subject.client, &subject.topic, &Filter::default());
+    let client = &subject.client;
+    let topic = &subject.topic;
+    let filter = &Filter::default();
     let scan = Scan {
         client,
         topic: &topic.name,

@@ -48,7 +48,8 @@ pub(crate) async fn run(State(console): State<Arc<Console>>, subject: Subject, p
 }
 
 async fn answer(console: Arc<Console>, subject: Subject, dry_run: bool, skip_invalid: bool) -> Answer {
-    let (topic, group) = (subject.topic.name.clone(), redrive::default_group(&subject.topic.name));
+    let topic = subject.topic.name.clone();
+    let group = redrive::default_group(&subject.topic.name);
     let task = redrive::Redrive { topic, group: group.clone(), dry_run, skip_invalid, note: |_| {} };
     let run = run_for_a_while(console, subject.client.clone(), task);
     // Closing the tab ends a preview, but must not come between sending records and committing them.
@@ -56,7 +57,8 @@ async fn answer(console: Arc<Console>, subject: Subject, dry_run: bool, skip_inv
     let mut report =
         report.map_err(|_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "The run broke off."))??;
     let is_partial = report.failure.take_if(|error| error.code() == ErrorCode::Closed).is_some();
-    let (topic, records) = (&subject.topic, report.sent.values().sum());
+    let topic = &subject.topic;
+    let records = report.sent.values().sum();
     let body = Redrive { topic, group, report: &report, records, is_preview: dry_run, is_partial };
     let page = subject.page("Redrive", &body);
     match report.failure {
@@ -70,7 +72,8 @@ async fn run_for_a_while(
     client: Client,
     task: redrive::Redrive,
 ) -> Result<Report, Failure> {
-    let (_turn, stop) = (console.turn_to_read().await?, CancellationToken::new());
+    let _turn = console.turn_to_read().await?;
+    let stop = CancellationToken::new();
     let mut run = std::pin::pin!(task.run(&client, &stop));
     if let Ok(report) = tokio::time::timeout(RUN_TIME, &mut run).await {
         return Ok(report?);

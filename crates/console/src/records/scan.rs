@@ -83,7 +83,8 @@ type Matches = BTreeMap<i32, VecDeque<Shown>>;
 impl Scan<'_> {
     /// Returns up to a page of matches, and takes them and what did not match out of `unread`.
     pub(super) async fn step(&self, unread: &mut Unread) -> Result<Vec<Shown>> {
-        let (started, mut matches) = (Instant::now(), Matches::new());
+        let started = Instant::now();
+        let mut matches = Matches::new();
         let mut width = PAGE_RECORDS as i64 * self.stride;
         loop {
             let open = Vec::from_iter(unread.iter().filter(|(_, range)| !range.is_empty()));

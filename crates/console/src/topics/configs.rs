@@ -60,7 +60,8 @@ fn scope(subject: &Subject) -> ConfigScope {
 }
 
 pub(crate) async fn show(subject: Subject, params: Params) -> Answer {
-    let (entries, nothing) = (subject.client.describe_configs(scope(&subject)).await?, Params::default());
+    let entries = subject.client.describe_configs(scope(&subject)).await?;
+    let nothing = Params::default();
     let rows = Vec::from_iter(entries.iter().map(|entry| Row::new(entry, &nothing)));
     let body = Configs { link: subject.link().then("configs"), rows: &rows, is_review: false };
     subject.page("Configs", &body).after(&params).answer()

@@ -60,7 +60,8 @@ impl Subject {
 
     /// Puts the topic's name and tabs above `body`.
     pub(crate) fn page(&self, tab: &str, body: &impl Template) -> Page {
-        let (is_stored, is_ours) = (self.topic.lanes.is_none(), !self.topic.internal);
+        let is_stored = self.topic.lanes.is_none();
+        let is_ours = !self.topic.internal;
         let tabs = [
             (self.link(), "Partitions", true),
             (self.link().then("records"), "Records", true),
@@ -139,12 +140,14 @@ pub(crate) async fn list(
     Extension(Visitor { client, .. }): Extension<Visitor>,
     params: Params,
 ) -> Answer {
-    let (mut topics, wanted) = (client.list_all_topics().await?, params.text("search").trim().to_lowercase());
+    let mut topics = client.list_all_topics().await?;
+    let wanted = params.text("search").trim().to_lowercase();
     topics
         .retain(|one| (!one.internal || params.has("internal")) && one.name.to_lowercase().contains(&wanted));
     let link = Link::to("/topics").keeping(&params, &["search", "internal"]);
     let pager = Pager::cut(&mut topics, PAGE, (&params, "page"), &link)?;
-    let (client, trends) = (&client, &console.trends);
+    let client = &client;
+    let trends = &console.trends;
     let row = |topic: TopicSummary| async move {
         if topic.lanes.is_some() {
             return Ok((topic, Totals::default()));

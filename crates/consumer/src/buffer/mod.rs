@@ -114,7 +114,9 @@ impl Buffer {
     }
 
     fn announce_change(&mut self) {
-        (self.signals.fetcher, self.signals.progress, self.changed) = (true, true, true);
+        self.signals.fetcher = true;
+        self.signals.progress = true;
+        self.changed = true;
         self.wake();
     }
 
@@ -128,13 +130,17 @@ impl Buffer {
                 (Position::Nowhere, false)
             }
         };
-        self.restart(id, |slot| (slot.position, slot.unanchored) = (position, unanchored));
+        self.restart(id, |slot| {
+            slot.position = position;
+            slot.unanchored = unanchored;
+        });
     }
 
     /// Adds a slot. One that has no position starts from the group's offset or, with none, by the reset policy.
     pub(crate) fn start(&mut self, slot: Slot, settings: &Settings) -> SlotId {
-        let (placed, committed, partition) =
-            (slot.position != Position::Nowhere, slot.committed, slot.partition.clone());
+        let placed = slot.position != Position::Nowhere;
+        let committed = slot.committed;
+        let partition = slot.partition.clone();
         let id = self.add(slot);
         match committed {
             _ if placed => {}
@@ -172,7 +178,10 @@ impl Buffer {
     /// Stops every partition's records at once, because the member has lost them.
     pub(crate) fn suspend_all(&mut self) {
         for id in Vec::from_iter(self.slots.keys().copied()) {
-            self.restart(id, |slot| (slot.suspended, slot.lost) = (true, true));
+            self.restart(id, |slot| {
+                slot.suspended = true;
+                slot.lost = true;
+            });
         }
     }
 

@@ -47,7 +47,8 @@ impl Buffer {
     /// A slot's next record. Its position moves past offsets that hold none, whether or not it finds one.
     pub(crate) fn take_from(&mut self, id: SlotId) -> Option<Record> {
         let slot = self.slots.get_mut(&id)?;
-        let (mut next, mut allowance) = (None, Allowance { records: 1, taken: 0, opened_bytes: 0 });
+        let mut next = None;
+        let mut allowance = Allowance { records: 1, taken: 0, opened_bytes: 0 };
         let outcome = slot.take(&mut allowance, &mut |record| next = Some(record));
         if !slot.held {
             slot.finish();

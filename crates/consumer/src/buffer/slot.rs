@@ -190,7 +190,8 @@ impl Slot {
 
     /// Drops what was read ahead, and the cursor that would add to it.
     pub(crate) fn discard(&mut self) {
-        (self.cursor, self.open) = (None, None);
+        self.cursor = None;
+        self.open = None;
         self.chunks.clear();
     }
 
@@ -214,7 +215,8 @@ impl Slot {
                     }
                     if record.offset.0 >= place.offset {
                         out(Record::new(source, *position, &record));
-                        (self.held, allowance.taken) = (true, allowance.taken + 1);
+                        self.held = true;
+                        allowance.taken = allowance.taken + 1;
                         self.unaccounted = true;
                         self.first_taken.get_or_insert(record.offset.0);
                         *place = Place {

@@ -72,7 +72,10 @@ fn taking_a_held_partitions_offset_once_does_not_account_for_its_records() {
     let id = add(&mut buffer, 0, 0);
     deliver(&mut buffer, id, 0..4, 4, 4);
     poll(&mut buffer, 1);
-    buffer.restart(id, |slot| (slot.suspended, slot.unaccounted) = (true, false));
+    buffer.restart(id, |slot| {
+        slot.suspended = true;
+        slot.unaccounted = false;
+    });
     assert!(buffer.slots[&id].is_due());
     buffer.remove(id);
     assert!(buffer.must_rewind.is_some());
@@ -104,7 +107,8 @@ fn one_call_expands_only_a_few_megabytes_of_compressed_batches() {
 fn a_batch_that_expanded_far_is_used_up_before_another_is_opened() {
     let mut buffer = Buffer::new(false);
     for partition in 0..2 {
-        let (id, mut builder) = (add(&mut buffer, partition, 0), BatchBuilder::with_capacity(0));
+        let id = add(&mut buffer, partition, 0);
+        let mut builder = BatchBuilder::with_capacity(0);
         (0..2).for_each(|_| builder.push(0, None, Some(&vec![0; 1 << 20]), &[]));
         let batches = builder.finish(Compression::Lz4, None);
         buffer.receive(id, CURSOR, Chunk { batches, next_offset: 2, loan: Credit::new(1).lend(0) }, 2);

@@ -49,7 +49,8 @@ impl Attempts {
     pub(super) async fn make(self: Arc<Self>, record: Record, attempt: u32) -> Outcome {
         let Err(error) = self.call_handler(record.clone()).await else { return Outcome::Finished };
         if attempt < self.policy.max_attempts && !error.is_permanent() {
-            let (partition, offset) = (record.topic_partition(), record.offset());
+            let partition = record.topic_partition();
+            let offset = record.offset();
             tracing::debug!("attempt {attempt} at {partition} offset {offset} failed: {error}");
             return Outcome::Retry;
         }
@@ -73,8 +74,9 @@ impl Attempts {
     }
 
     async fn give_up(&self, record: &Record, attempts: u32, error: String) -> Result<()> {
-        let (partition, offset, error) =
-            (record.topic_partition(), record.offset(), dead_letter::shortened(&error));
+        let partition = record.topic_partition();
+        let offset = record.offset();
+        let error = dead_letter::shortened(&error);
         let failure = format!("{partition} offset {offset} failed on attempt {attempts} ({error})");
         let stuck = |why| Err(Error::new(ErrorCode::HandlerFailed, format!("{failure}, and {why}")));
         let Some(topic) = &self.policy.dead_letter_topic else {
@@ -84,7 +86,8 @@ impl Attempts {
             refusal
                 .context(format_args!("{failure}, and cannot be written to the dead-letter topic {topic:?}"))
         };
-        let (client, group) = (&self.shared.client, self.shared.settings.group.as_deref());
+        let client = &self.shared.client;
+        let group = self.shared.settings.group.as_deref();
         let origin = dead_letter::origin_of(client, record).await.map_err(unwritten)?;
         // It would be read, fail and be written again without end.
         if origin.topic() == topic {

@@ -21,7 +21,8 @@ pub(super) async fn run(Run { consumer, handler, limits, policy, stop }: Run) ->
         attempts.prepare().await?;
         schedule(&attempts, limits, stop).await
     };
-    let (outcome, closed) = (outcome.await, consumer.abandon().await);
+    let outcome = outcome.await;
+    let closed = consumer.abandon().await;
     outcome.and(closed.map_err(|error| error.context("the last commit failed")))
 }
 
@@ -29,7 +30,9 @@ async fn schedule(attempts: &Arc<Attempts>, limits: Limits, stop: BoxFuture<'sta
     let shared = &attempts.shared;
     shared.with(Buffer::hand_to_scheduler);
     let mut scheduler = Scheduler::new(limits, shared.settings.progress_timeout, Instant::now().into_std());
-    let (mut tasks, mut actions, mut stop) = (Tasks::default(), Actions::default(), stop.fuse());
+    let mut tasks = Tasks::default();
+    let mut actions = Actions::default();
+    let mut stop = stop.fuse();
     let mut timer = std::pin::pin!(sleep_until(Instant::now()));
     loop {
         tokio::select! {

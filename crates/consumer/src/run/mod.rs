@@ -102,7 +102,8 @@ impl Run {
     /// The pause after a record's first failure, which doubles after each further one up to `longest`. The defaults
     /// are 100 ms and 10 seconds. A record that is pausing does not count towards the concurrency.
     pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
-        (self.limits.first_backoff, self.limits.longest_backoff) = (first, bounded(longest));
+        self.limits.first_backoff = first;
+        self.limits.longest_backoff = bounded(longest);
         self
     }
 

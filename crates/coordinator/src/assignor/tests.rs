@@ -49,11 +49,13 @@ fn differing_subscriptions_get_an_even_assignment_that_then_stays_put() {
     for seed in 0..300 {
         let rng = &mut Rng::with_seed(seed);
         let counts = topics((0..rng.usize(1..6)).map(|_| rng.usize(1..20)));
-        let (mut wants, mut shares) = (Vec::new(), Vec::new());
+        let mut wants = Vec::new();
+        let mut shares = Vec::new();
         for _ in 0..10 {
             if wants.len() > 1 && rng.u8(..3) == 0 {
                 let leaver = rng.usize(..wants.len());
-                drop((wants.remove(leaver), shares.remove(leaver)));
+                wants.remove(leaver);
+                shares.remove(leaver);
             } else {
                 wants.push(counts.keys().copied().filter(|_| rng.bool()).collect());
                 shares.push(Vec::new());
@@ -69,7 +71,8 @@ fn with_one_subscription_only_what_must_move_does() {
     for seed in 0..300 {
         let rng = &mut Rng::with_seed(seed);
         let counts = topics((0..rng.usize(1..5)).map(|_| rng.usize(1..30)));
-        let (wants, total) = ([counts.keys().copied().collect()], counts.values().sum::<usize>());
+        let wants = [counts.keys().copied().collect()];
+        let total = counts.values().sum::<usize>();
         let mut shares = run(&counts, &wants, &[Vec::new()]);
         for _ in 0..12 {
             let joins = shares.len() == 1 || rng.bool();
@@ -88,7 +91,8 @@ fn with_one_subscription_only_what_must_move_does() {
 #[test]
 fn each_topic_is_spread_over_members_as_they_join() {
     let counts = topics([12, 12, 12]);
-    let (wants, mut shares) = ([counts.keys().copied().collect()], Vec::new());
+    let wants = [counts.keys().copied().collect()];
+    let mut shares = Vec::new();
     for members in 1..=4 {
         shares.push(Vec::new());
         shares = run(&counts, &wants, &shares);
@@ -113,7 +117,8 @@ fn a_thousand_members_take_over_ten_thousand_partitions_from_one() {
 #[test]
 fn range_splits_topics_of_one_size_alike_in_the_order_of_instance_ids() {
     let counts = topics([5, 5, 1]);
-    let (all, last) = (counts.keys().copied().collect(), counts.keys().copied().skip(2).collect());
+    let all = counts.keys().copied().collect();
+    let last = counts.keys().copied().skip(2).collect();
     let candidates = [(0, ("b", "m1")), (0, ("a", "m2")), (1, ("", "m3"))]
         .map(|(subscription, rank)| Candidate { subscription, rank, previous: vec![] });
     let shares = Assignor::Range.assign(&counts, &[&all, &last], &candidates);

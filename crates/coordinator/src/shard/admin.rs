@@ -105,7 +105,8 @@ impl Edit<'_> {
     /// Where a request names a partition twice, the later target counts.
     fn reset_targets(&self, request: &ResetOffsetsRequest) -> Result<BTreeMap<PartitionId, Target>> {
         self.require_empty("reset its offsets")?;
-        let (mut targets, mut count) = (BTreeMap::new(), 0);
+        let mut targets = BTreeMap::new();
+        let mut count = 0;
         for reset in &request.resets {
             let target = reset
                 .target
@@ -136,7 +137,8 @@ impl Edit<'_> {
         if let Some(response) = self.earlier_reset(request)? {
             return Ok(response);
         }
-        let (mut partitions, mut moves) = (Vec::new(), Vec::new());
+        let mut partitions = Vec::new();
+        let mut moves = Vec::new();
         for (partition, target) in self.reset_targets(request)? {
             let changed = || Error::new(ErrorCode::Unavailable, "the partitions changed during the reset");
             let extent = extents.get(&partition).ok_or_else(changed)?;
@@ -160,8 +162,8 @@ impl Edit<'_> {
                     Some(Spec::Latest(_)) | None => extent.end,
                 },
             };
-            let (topic_id, new_offset) =
-                (partition.topic.to_bytes(), wanted.min(extent.end).max(extent.start));
+            let topic_id = partition.topic.to_bytes();
+            let new_offset = wanted.min(extent.end).max(extent.start);
             moves.push(StoredMove { topic_id, partition: partition.index, old_offset, new_offset });
             partitions.push(partition);
         }
@@ -169,7 +171,8 @@ impl Edit<'_> {
         if !request.dry_run {
             self.overrule_pending(&partitions);
             for (partition, moved) in partitions.into_iter().zip(&moves) {
-                let (offset, time_ms) = (moved.new_offset, self.now.wall_ms);
+                let offset = moved.new_offset;
+                let time_ms = self.now.wall_ms;
                 self.store_offset(partition, StoredOffset { offset, time_ms, ..StoredOffset::default() });
             }
             self.keep_receipt(&request.request_id, moves);
@@ -234,11 +237,13 @@ impl Edit<'_> {
 
     fn delete_offsets(&mut self, topics: &[TopicPartitions]) -> Result<DeleteOffsetsResponse> {
         let in_use = self.check_offset_deletion()?;
-        let (mut covered, mut count) = (BTreeSet::new(), 0);
+        let mut covered = BTreeSet::new();
+        let mut count = 0;
         for asked in topics {
             let partitions = self.partitions_of(asked)?;
             if partitions.first().is_some_and(|first| in_use.has(first.topic)) {
-                let (name, topic) = (self.name, &asked.topic);
+                let name = self.name;
+                let topic = &asked.topic;
                 let message =
                     format!("group {name:?} subscribes to topic {topic:?}; stop its consumers first");
                 return Err(Error::new(ErrorCode::GroupNotEmpty, message));

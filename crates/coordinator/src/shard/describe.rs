@@ -30,8 +30,11 @@ impl Group {
                 added_later: self.is_added_later(**partition),
                 assigned_epoch: hold.assigned.0,
             });
-            let (topic, topic_id) = (topic.name.clone(), topic.id.to_bytes());
-            topics.push(AssignedTopic { topic, topic_id, partitions: partitions.collect() });
+            topics.push(AssignedTopic {
+                topic: topic.name.clone(),
+                topic_id: topic.id.to_bytes(),
+                partitions: partitions.collect(),
+            });
         }
         topics.sort_by(|a, b| a.topic.cmp(&b.topic));
         Some(Assignment { member_epoch: share.epoch.0, topics, more_to_come: share.is_waiting() })
@@ -95,7 +98,8 @@ impl Shard {
         now: Time,
     ) -> Result<(DescribeGroupResponse, Vec<PartitionId>)> {
         let found = self.groups.get(name).and_then(|group| Some((group, group.info.as_ref()?)));
-        let ((group, info), image) = (found.ok_or_else(|| unknown_group(name))?, &self.world.image);
+        let (group, info) = found.ok_or_else(|| unknown_group(name))?;
+        let image = &self.world.image;
         let (members, assignor) = match group.group_type() {
             GroupType::Consumer => (group.consumer_members(image, now), group.assignor().name()),
             GroupType::Classic => (group.classic_members(now), group.settled_protocol().unwrap_or_default()),
@@ -144,7 +148,8 @@ impl Shard {
     }
 
     pub(crate) fn describe_consumer(&self, name: &str) -> Result<DescribeConsumerResponse> {
-        let (group, image) = (self.group_of_type(name, GroupType::Consumer)?, &self.world.image);
+        let group = self.group_of_type(name, GroupType::Consumer)?;
+        let image = &self.world.image;
         let member = |(id, member): (&MemberId, &Member)| ConsumerMember {
             member_id: id.to_string(),
             instance_id: member.profile.instance_id.clone(),

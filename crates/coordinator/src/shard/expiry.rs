@@ -42,7 +42,8 @@ enum Lapse {
 
 impl Member {
     fn deadline(&self) -> (i64, Lapse) {
-        let (profile, presence) = (&self.profile, &self.presence);
+        let profile = &self.profile;
+        let presence = &self.presence;
         let mut first = (presence.heard_ms + i64::from(profile.session_timeout_ms), Lapse::Silent);
         if let Link::Broken { at_ms } = presence.link
             && !self.is_static()
@@ -195,7 +196,8 @@ impl Edit<'_> {
         if self.now.wall_is_doubted {
             return self.expire_by(self.now.wall_ms);
         }
-        let (now_ms, in_use) = (self.now.wall_ms, self.group.topics_in_use(&self.world.image));
+        let now_ms = self.now.wall_ms;
+        let in_use = self.group.topics_in_use(&self.world.image);
         let is_due = |at_ms: Option<i64>| at_ms.is_some_and(|at_ms| at_ms <= now_ms);
         let expired: Vec<_> = self
             .group

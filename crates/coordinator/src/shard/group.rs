@@ -170,13 +170,15 @@ impl Group {
         if !profile.instance_id.is_empty() {
             self.instances.insert(profile.instance_id.clone(), id.clone());
         }
-        let (topics, pattern) = (std::mem::take(&mut profile.topics), std::mem::take(&mut profile.pattern));
+        let topics = std::mem::take(&mut profile.topics);
+        let pattern = std::mem::take(&mut profile.pattern);
         let assignor = Assignor::named(&std::mem::take(&mut profile.assignor)).ok();
         let matches_internal = profile.polls && !pattern.is_empty();
         let subscription = Subscription { topics, pattern, matches_internal, assignor };
         let interest = self.interests.entry(Arc::new(subscription));
         let member = self.members.entry(id.clone()).or_default();
-        (member.profile, member.subscription) = (profile, interest.key().clone());
+        member.profile = profile;
+        member.subscription = interest.key().clone();
         interest.or_default().members.insert(id);
     }
 

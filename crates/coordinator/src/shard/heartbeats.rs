@@ -69,7 +69,8 @@ impl Heartbeat {
             }
         }
         check_epoch(&request)?;
-        let (has_topics, has_pattern) = (request.topics.is_some(), request.pattern.is_some());
+        let has_topics = request.topics.is_some();
+        let has_pattern = request.pattern.is_some();
         let mut topics = request.topics.unwrap_or_default().names;
         // No topic can have such a name. The client learns that when it asks for the topic's metadata.
         topics.retain(|topic| names::check_topic(topic).is_ok());
@@ -167,14 +168,16 @@ impl Shard {
 
 impl Edit<'_> {
     fn heartbeat(&mut self, beat: &Heartbeat) -> Result<HeartbeatConsumerResponse> {
-        let (id, epoch) = (&beat.id, MemberEpoch(beat.epoch));
+        let id = &beat.id;
+        let epoch = MemberEpoch(beat.epoch);
         if beat.epoch == JOIN {
             self.admit(beat)?;
         } else {
             self.recognise(beat)?;
             if matches!(beat.epoch, LEAVE | AWAY) {
                 self.depart(id, beat.epoch == AWAY);
-                let (member_id, member_epoch) = (id.to_string(), beat.epoch);
+                let member_id = id.to_string();
+                let member_epoch = beat.epoch;
                 return Ok(HeartbeatConsumerResponse { member_id, member_epoch, ..Default::default() });
             }
             if self.was_overtaken(beat)? {
@@ -199,7 +202,8 @@ impl Edit<'_> {
 
     fn admit(&mut self, beat: &Heartbeat) -> Result<()> {
         self.check_consumer_may_join()?;
-        let (id, instance_id) = (&beat.id, beat.instance_id.clone().unwrap_or_default());
+        let id = &beat.id;
+        let instance_id = beat.instance_id.clone().unwrap_or_default();
         if let Some(member) = self.group.members.get_mut(id) {
             if !member.profile.polls || member.profile.instance_id != instance_id {
                 return Err(invalid(format!("member id {id} is in use by another member; use a new one")));
@@ -241,7 +245,8 @@ impl Edit<'_> {
     /// Whether the member has since sent a heartbeat with a later epoch, so that this one must change nothing. An
     /// older epoch alone is no fault: the answers that carried the newer ones may have been lost.
     fn was_overtaken(&self, beat: &Heartbeat) -> Result<bool> {
-        let (member, epoch) = (&self.group.members[&beat.id], MemberEpoch(beat.epoch));
+        let member = &self.group.members[&beat.id];
+        let epoch = MemberEpoch(beat.epoch);
         let is_overtaken = epoch < member.presence.confirmed;
         let is_harmless =
             || beat.owned.as_ref().is_some_and(|owned| owned.iter().all(|p| member.share.reads(p)));

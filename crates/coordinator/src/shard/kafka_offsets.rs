@@ -62,7 +62,8 @@ impl Shard {
         check_write(&request.group, request.topics.iter().map(|topic| topic.partitions.len()).sum(), 0)?;
         self.edit(&request.group, now, |edit| {
             let in_use = edit.check_offset_deletion()?;
-            let (mut response, mut covered) = (DeleteKafkaOffsetsResponse::default(), Vec::new());
+            let mut response = DeleteKafkaOffsetsResponse::default();
+            let mut covered = Vec::new();
             let asked =
                 request.topics.iter().flat_map(|of| of.partitions.iter().map(move |&index| (of, index)));
             for (place, (of, index)) in (0..).zip(asked) {
@@ -87,10 +88,14 @@ impl Edit<'_> {
         &mut self,
         request: CommitKafkaOffsetsRequest,
     ) -> Result<CommitKafkaOffsetsResponse> {
-        let (who, epoch) = (request.member.unwrap_or_default(), MemberEpoch(request.generation));
+        let who = request.member.unwrap_or_default();
+        let epoch = MemberEpoch(request.generation);
         let committer = self.admit_kafka_commit(&who, request.generation, request.knows_epochs)?;
-        let (mut response, mut removed) = (CommitKafkaOffsetsResponse::default(), Vec::new());
-        let (count, time_ms, mut stored) = (request.offsets.len(), self.now.wall_ms, Vec::new());
+        let mut response = CommitKafkaOffsetsResponse::default();
+        let mut removed = Vec::new();
+        let count = request.offsets.len();
+        let time_ms = self.now.wall_ms;
+        let mut stored = Vec::new();
         for (place, asked) in (0..).zip(request.offsets) {
             match self.partition_for(&asked) {
                 Err(error) => _ = response.insert_refused(place, error.code()),

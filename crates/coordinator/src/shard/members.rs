@@ -164,7 +164,8 @@ impl Edit<'_> {
         subscription: Subscription,
     ) -> Result<()> {
         self.check_seat(self.group.members.len())?;
-        let (polls, cause) = (profile.polls, format!("member {id} joined"));
+        let polls = profile.polls;
+        let cause = format!("member {id} joined");
         self.write_member(id, profile, subscription);
         // The answer to a heartbeat is made at once, and has the member's assignment.
         if polls {
@@ -297,7 +298,8 @@ impl Edit<'_> {
 
     /// Kafka's admin clients remove the members of either type of group with the classic protocol's leave.
     pub(super) fn expel(&mut self, members: &[MemberIdentity]) -> LeaveClassicResponse {
-        let (mut response, mut cause) = (LeaveClassicResponse::default(), None);
+        let mut response = LeaveClassicResponse::default();
+        let mut cause = None;
         for (place, who) in (0..).zip(members) {
             match self.member_named(who) {
                 Ok(id) => cause = Some(self.evict(&id, "was removed by an operator")),

@@ -78,8 +78,8 @@ impl Replay {
     /// Gives every member its session timeout to come back, and catches up with what happened to topics.
     pub fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
         let cluster = image.cluster_settings();
-        let (retention_ms, poller_session_ms) =
-            (cluster.offsets_retention_ms, cluster.consumer_session_timeout_ms);
+        let retention_ms = cluster.offsets_retention_ms;
+        let poller_session_ms = cluster.consumer_session_timeout_ms;
         let limits = Configured::of(&image);
         let world = World { limits, image, settings, retention_ms, poller_session_ms, ..World::default() };
         let mut shard = Shard { groups: self.0, world };
@@ -159,8 +159,8 @@ impl Shard {
 
     /// What members have yet to be told. However often an assignment changed, only the latest is here.
     pub fn take_notices(&mut self) -> Vec<(StreamId, Notice)> {
-        let (outdated, ended) =
-            (std::mem::take(&mut self.world.outdated), std::mem::take(&mut self.world.ended));
+        let outdated = std::mem::take(&mut self.world.outdated);
+        let ended = std::mem::take(&mut self.world.ended);
         let assignments = outdated.into_iter().filter_map(|stream| {
             let (name, id) = self.world.streams.get(&stream)?;
             Some((stream, Notice::Assign(self.groups.get(name)?.assignment(id, &self.world.image)?)))

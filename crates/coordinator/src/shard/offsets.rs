@@ -28,7 +28,8 @@ impl Shard {
         check_partition_count(request.topics.iter().map(|topic| topic.partitions.len().max(1)).sum())?;
         let Some(group) = self.groups.get(request.group.as_str()) else { return Ok(Default::default()) };
         let image = &self.world.image;
-        let (mut whole, mut wanted) = (BTreeSet::new(), BTreeSet::new());
+        let mut whole = BTreeSet::new();
+        let mut wanted = BTreeSet::new();
         for asked in &request.topics {
             let Some(&topic) = image.topic_ids.get(&asked.topic) else { continue };
             wanted.extend(asked.partitions.iter().map(|&index| PartitionId { topic, index }));
@@ -76,7 +77,9 @@ impl Edit<'_> {
     fn commit(&mut self, request: CommitOffsetsRequest) -> Result<CommitOffsetsResponse> {
         let epoch = MemberEpoch(request.member_epoch);
         let committer = self.admit_commit(&request.member_id, epoch, request.sequence)?;
-        let (mut stored, mut refused, time_ms) = (Vec::new(), Vec::new(), self.now.wall_ms);
+        let mut stored = Vec::new();
+        let mut refused = Vec::new();
+        let time_ms = self.now.wall_ms;
         for asked in request.offsets {
             match self.check_offset(&asked, committer.as_ref(), epoch) {
                 Ok(partition) => {

@@ -93,8 +93,10 @@ impl Edit<'_> {
     }
 
     fn check_kafka(&mut self, commit: CommitKafkaOffsetsRequest) -> Result<Checked> {
-        let (committer, epoch) = (self.admit_kafka_transaction(&commit)?, MemberEpoch(commit.generation));
-        let (mut offsets, mut response) = Checked::default();
+        let committer = self.admit_kafka_transaction(&commit)?;
+        let epoch = MemberEpoch(commit.generation);
+        let mut offsets = Vec::new();
+        let mut response = HoldOffsetsResponse::default();
         for (place, asked) in (0..).zip(commit.offsets) {
             match self.partition_for(&asked) {
                 Err(error) => _ = response.insert_refused(place, error.code()),
@@ -112,7 +114,8 @@ impl Edit<'_> {
 
     /// For a member of a consumer group, whose partitions are then checked one by one, it gives the member's id.
     fn admit_kafka_transaction(&mut self, commit: &CommitKafkaOffsetsRequest) -> Result<Option<MemberId>> {
-        let (who, generation) = (commit.member.clone().unwrap_or_default(), commit.generation);
+        let who = commit.member.clone().unwrap_or_default();
+        let generation = commit.generation;
         // Producers from before KIP-447 name no member, and are fenced by their transactional id alone.
         let is_anonymous = who.member_id.is_empty() && who.instance_id.is_empty();
         if generation < 0 && (is_anonymous || self.group.member_count() == 0) {
@@ -169,8 +172,8 @@ impl Edit<'_> {
         if self.group.has_ended(producer, number) {
             return;
         }
-        let (last, time_ms) =
-            (self.group.transactions.get(&producer).cloned().unwrap_or_default(), self.now.wall_ms);
+        let last = self.group.transactions.get(&producer).cloned().unwrap_or_default();
+        let time_ms = self.now.wall_ms;
         let ended = GroupTransaction { number, end_time_ms: Some(time_ms), ..GroupTransaction::default() };
         self.write(Change::Transaction(producer, Some(ended)));
         self.expire_by(time_ms.saturating_add(ENDED_LIFE_MS));

@@ -67,7 +67,9 @@ impl Edit<'_> {
 
     /// The members whose target should change, and those that have had no assignment yet.
     pub(super) fn new_targets(&self) -> Vec<(MemberId, Vec<PartitionId>)> {
-        let (mut subscriptions, mut shares, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
+        let mut subscriptions = Vec::new();
+        let mut shares = Vec::new();
+        let mut candidates = Vec::new();
         for interest in self.group.interests.values() {
             let Some(matches) = &interest.matches else { continue };
             for id in &interest.members {
@@ -118,7 +120,8 @@ impl Edit<'_> {
         let is_away = member.presence.link == Link::Away;
         share.held.retain(|partition, hold| {
             if hold.revoked.is_none() && share.target.binary_search(partition).is_err() {
-                (hold.revoked, changed) = (Some(epoch), true);
+                hold.revoked = Some(epoch);
+                changed = true;
             }
             // Nobody need wait for a partition that is gone, or for a member that is not reading.
             hold.revoked.is_none() || !is_away && self.exists(partition)

@@ -237,8 +237,13 @@ struct Driver<H: Host> {
 
 impl<H: Host> Driver<H> {
     fn new(host: H, clocks: Clocks) -> Self {
-        let (backlog, replies, held) = Default::default();
-        Self { host, clocks, backlog, replies, held }
+        Self {
+            host,
+            clocks,
+            backlog: Default::default(),
+            replies: Default::default(),
+            held: Default::default(),
+        }
     }
 
     /// Runs until a write fails.
@@ -271,7 +276,7 @@ impl<H: Host> Driver<H> {
                 biased;
                 Some(written) = async { Some(writing.as_mut()?.await) } => {
                     match written {
-                        Ok(end) => (next, writing) = (end, None),
+                        Ok(end) => { next = end; writing = None; }
                         Err(error) => return error,
                     }
                     backoff.reset();
@@ -318,7 +323,8 @@ impl<H: Host> Driver<H> {
 
     fn handle(&mut self, command: Command<H>, log: &ShardLog) {
         // The command may name a topic from an image that has only just come.
-        let (now, image) = (self.clocks.now(), log.images.borrow().clone());
+        let now = self.clocks.now();
+        let image = log.images.borrow().clone();
         self.host.set_image(image, now);
         self.collect_records();
         match command {

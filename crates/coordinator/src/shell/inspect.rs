@@ -144,10 +144,12 @@ fn fill_lag(row: &mut PartitionLag, extent: Result<Extent>, now_ms: i64) {
         Ok(extent) => extent,
         Err(error) => return row.error = Some(error.into()),
     };
-    (row.log_start_offset, row.log_end_offset) = (Some(start), Some(end));
+    row.log_start_offset = Some(start);
+    row.log_end_offset = Some(end);
     let Some(committed) = &mut row.committed_offset else { return };
     if row.lane && extent.past_gap(*committed) != *committed {
-        (*committed, row.committed_leader_epoch) = (extent.past_gap(*committed), None);
+        *committed = extent.past_gap(*committed);
+        row.committed_leader_epoch = None;
     }
     row.lag = Some(end.saturating_sub(*committed).max(0));
     row.lag_records = Some(count.map_or((end - start.max(*committed)).max(0), |count| count.records));

@@ -31,7 +31,8 @@ fn origin<T>(request: &Request<T>) -> Origin {
 #[tonic::async_trait]
 impl KafkaGroupService for Coordinator {
     async fn join_classic(&self, request: Request<JoinClassicRequest>) -> Reply<JoinClassicResponse> {
-        let (origin, request) = (origin(&request), request.into_inner());
+        let origin = origin(&request);
+        let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
         let joiner = ClassicJoiner::checked(request, origin)?;
         match shard.wait(|shard, ticket, now| shard.join_classic(ticket, joiner, now)).await? {

@@ -38,7 +38,8 @@ impl Coordinator {
             let moved = extent.map_or(committed.offset, |extent| extent.past_gap(committed.offset));
             if moved != committed.offset {
                 // With the epoch of the old place, a client would take the new one for a truncation.
-                (committed.offset, committed.leader_epoch) = (moved, None);
+                committed.offset = moved;
+                committed.leader_epoch = None;
             }
         }
     }
@@ -50,7 +51,8 @@ impl Coordinator {
         shard: &ShardHandle,
         request: &mut ResetOffsetsRequest,
     ) -> Result<Vec<(PartitionId, Switch)>> {
-        let (image, mut switches) = (self.image(), Vec::new());
+        let image = self.image();
+        let mut switches = Vec::new();
         for reset in std::mem::take(&mut request.resets) {
             let Some(Target::FromTopic(old)) = &reset.target else {
                 request.resets.push(reset);
@@ -62,7 +64,8 @@ impl Coordinator {
                 .filter(|asked| !asked.topic.is_empty() && asked.partitions.is_empty());
             let new = whole
                 .ok_or_else(|| invalid("a group moves to one whole topic; name it, with no partitions"))?;
-            let (old, new) = (image.require_topic(old)?, image.require_topic(&new.topic)?);
+            let old = image.require_topic(old)?;
+            let new = image.require_topic(&new.topic)?;
             let source = image.source_of(new).id;
             if old.id == new.id || image.source_of(old).id != source {
                 return Err(invalid(format!(

@@ -76,7 +76,8 @@ impl ShardLog {
             .await
             .map_err(LoadError::Broker)?;
 
-        let (mut replay, mut next) = (R::default(), Offset::ZERO);
+        let mut replay = R::default();
+        let mut next = Offset::ZERO;
         while next < claimed {
             let request =
                 ReadRequest { partition: Some(self.key.clone()), offset: next.0, max_bytes: READ_BYTES };

@@ -45,7 +45,8 @@ impl Courier {
     pub(super) async fn deliver(&self, delivery: &Delivery) {
         let marker = TransactionMarker { coordinator_epoch: self.epoch, ..delivery.marker };
         let mut partitions: Vec<_> = delivery.partitions.iter().flat_map(PartitionId::try_from).collect();
-        let (mut groups, mut backoff) = (Vec::from_iter(&delivery.groups), Backoff::default());
+        let mut groups = Vec::from_iter(&delivery.groups);
+        let mut backoff = Backoff::default();
         let mut warn_at = Some(Instant::now() + QUIET_TIME);
         loop {
             let settled = groups
@@ -72,7 +73,8 @@ impl Courier {
 
     /// One call to each leader, all at once. Returns the partitions that may lack the marker.
     async fn mark(&self, marker: TransactionMarker, partitions: &[PartitionId]) -> Vec<(PartitionId, Error)> {
-        let (image, mut failed) = (self.images.borrow().clone(), Vec::new());
+        let image = self.images.borrow().clone();
+        let mut failed = Vec::new();
         let mut by_leader = BTreeMap::<&str, Vec<PartitionId>>::new();
         for &partition in partitions {
             match leader_of(&image, partition) {

@@ -44,7 +44,8 @@ impl Coordinator {
     }
 
     async fn survey_retention(&self, scrape: &Scrape, group: &DescribeGroupResponse) {
-        let (image, mut configs) = (self.image(), BTreeMap::new());
+        let image = self.image();
+        let mut configs = BTreeMap::new();
         for row in &group.partitions {
             let resolve = || image.topic(&row.topic).map(|topic| image.topic_config(topic));
             configs.entry(&row.topic).or_insert_with(resolve);
@@ -73,7 +74,8 @@ impl Coordinator {
         image: &Image,
         rows: Vec<&'a PartitionLag>,
     ) -> BTreeMap<(&'a String, i32), i64> {
-        let (mut by_leader, mut sizes) = (BTreeMap::<_, (Vec<_>, Vec<_>)>::new(), BTreeMap::new());
+        let mut by_leader = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+        let mut sizes = BTreeMap::new();
         for row in rows {
             let Some(topic) = image.topic(&row.topic) else { continue };
             let Ok((_, address)) = image.leader_of(topic, row.partition) else { continue };
@@ -119,7 +121,9 @@ fn survey_group(scrape: &Scrape, group: &DescribeGroupResponse) {
 /// The greater share of the limits on age and on size that the backlog takes. Its bytes are estimated from its share
 /// of the log's offsets.
 fn retention_ratio(row: &PartitionLag, config: &TopicConfig, log_bytes: Option<i64>) -> Option<f64> {
-    let (committed, start, end) = (row.committed_offset?, row.log_start_offset?, row.log_end_offset?);
+    let committed = row.committed_offset?;
+    let start = row.log_start_offset?;
+    let end = row.log_end_offset?;
     let by_age = config.retention_ms.zip(row.lag_ms).map(|(limit, age)| age as f64 / limit.max(1) as f64);
     let share = (end - committed.max(start).min(end)) as f64 / (end - start).max(1) as f64;
     let by_size = config

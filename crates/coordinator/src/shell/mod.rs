@@ -151,7 +151,8 @@ impl Supervisor {
     pub(crate) fn new(id: NodeId, settings: Settings, clock: Arc<Clock>) -> Self {
         let (views, receiver) = watch::channel(View::default());
         let coordinator = Coordinator { id, views: receiver, peers: Peers::default() };
-        let (peers, images) = (coordinator.peers.clone(), watch::Sender::default());
+        let peers = coordinator.peers.clone();
+        let images = watch::Sender::default();
         let launcher = Launcher { settings, peers, clock, images, tasks: JoinSet::new() };
         Self {
             coordinator,

@@ -111,9 +111,10 @@ impl Coordinator {
         let shard = self.shard_of(&joiner.group).await?;
         let queue = shard.queue().await?;
 
-        let (stream, mailbox) =
-            (StreamId(NEXT_STREAM.fetch_add(1, Ordering::Relaxed)), Arc::<Mailbox>::default());
-        let ((reply, joined), (sender, responses)) = (oneshot::channel(), mpsc::channel(1));
+        let stream = StreamId(NEXT_STREAM.fetch_add(1, Ordering::Relaxed));
+        let mailbox = Arc::<Mailbox>::default();
+        let (reply, joined) = oneshot::channel();
+        let (sender, responses) = mpsc::channel(1);
         let join = GroupRequest::Join(stream, Box::new(joiner), Outlet(mailbox.clone()), reply).into();
         queue.send(join).await.map_err(|_| shard.interrupted())?;
         // With no await since the join was queued, the shard hears of the end even if this call is cancelled.

@@ -41,7 +41,8 @@ struct Broker(Arc<Mutex<Log>>);
 #[tonic::async_trait]
 impl PartitionService for Broker {
     async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
-        let (request, mut log) = (request.into_inner(), self.0.lock());
+        let request = request.into_inner();
+        let mut log = self.0.lock();
         if request.writer_epoch < log.claims.last().copied() {
             return Err(Error::new(ErrorCode::WriterFenced, "fenced").into());
         }
@@ -111,7 +112,9 @@ async fn serve(routes: Routes) -> String {
 
 /// A coordinator that holds the only shard, at epoch 3.
 async fn start() -> (Broker, Supervisor, GroupServiceClient<Channel>) {
-    let (broker, mut image, id) = (Broker::default(), Image::default(), NodeId(1));
+    let broker = Broker::default();
+    let mut image = Image::default();
+    let id = NodeId(1);
     let internal_address = serve(Routes::new(PartitionServiceServer::new(broker.clone()))).await;
     let details = Some(NodeDetails { internal_address, ..NodeDetails::default() });
     image.brokers.insert(id, Arc::new(Node { live: true, details, ..Node::default() }));
@@ -152,7 +155,8 @@ async fn a_shard_that_is_still_loading_says_so_rather_than_that_it_has_no_offset
     client.commit_offsets(commit("", 0, "t", 0, 1)).await.unwrap();
     {
         let mut log = broker.0.lock();
-        (log.lose_answer, log.refuse_reads) = (true, true);
+        log.lose_answer = true;
+        log.refuse_reads = true;
     }
     client.commit_offsets(commit("", 0, "t", 0, 2)).await.unwrap_err();
     let fetch = client.fetch_offsets(FetchOffsetsRequest { group: "g".into(), ..Default::default() });

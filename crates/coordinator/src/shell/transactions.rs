@@ -138,7 +138,8 @@ impl Host for TransactionHost {
             ended.expect("a delivery does not panic");
         }
         for delivery in deliveries {
-            let (courier, queue) = (self.courier.clone(), self.queue.clone());
+            let courier = self.courier.clone();
+            let queue = self.queue.clone();
             self.deliveries.spawn(async move {
                 courier.deliver(&delivery).await;
                 let _ = queue.send(Command::Request(TransactionRequest::Delivered(delivery))).await;
@@ -184,14 +185,17 @@ impl TransactionCoordinatorService for Coordinator {
     }
 
     async fn enlist(&self, request: Request<EnlistRequest>) -> Answer<EnlistResponse> {
-        let (id, request) = (request.get_ref().transactional_id.clone(), request.into_inner());
+        let id = request.get_ref().transactional_id.clone();
+        let request = request.into_inner();
         let shard = self.transaction_shard(&id).await?;
         Ok(Response::new(shard.when_ended(&id, move |shard, now| shard.enlist(&request, now)).await?))
     }
 
     async fn end(&self, request: Request<EndRequest>) -> Answer<EndResponse> {
-        let (id, request) = (request.get_ref().transactional_id.clone(), request.into_inner());
-        let (shard, awaits_markers) = (self.transaction_shard(&id).await?, request.awaits_markers);
+        let id = request.get_ref().transactional_id.clone();
+        let request = request.into_inner();
+        let shard = self.transaction_shard(&id).await?;
+        let awaits_markers = request.awaits_markers;
         let response = shard.when_ended(&id, move |shard, now| shard.end(&request, now)).await?;
         if awaits_markers {
             // The decision is durable whatever becomes of this.

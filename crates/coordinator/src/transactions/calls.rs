@@ -63,8 +63,8 @@ impl Transactions {
                  reuse ids, or lower transactional.id.expiration.ms"
             )));
         }
-        let (producer, timeout_ms) =
-            (Some(ProducerIdentity { id: request.spare_producer_id, epoch: 0 }), request.timeout_ms);
+        let producer = Some(ProducerIdentity { id: request.spare_producer_id, epoch: 0 });
+        let timeout_ms = request.timeout_ms;
         let stored =
             StoredTransaction { producer, timeout_ms, state: State::Empty.into(), ..Default::default() };
         self.write(&request.transactional_id, stored, now);
@@ -72,7 +72,8 @@ impl Transactions {
     }
 
     pub fn enlist(&mut self, request: &EnlistRequest, now: Time) -> Result<EnlistResponse> {
-        let (id, stored) = (&request.transactional_id, self.get(&request.transactional_id)?);
+        let id = &request.transactional_id;
+        let stored = self.get(&request.transactional_id)?;
         check_holder(id, stored, request.producer)?;
         check_not_ending(id, stored)?;
         let key = |partition: &StoredPartition| (partition.topic_id.clone(), partition.partition);
@@ -91,8 +92,10 @@ impl Transactions {
 
         let mut stored = stored.clone();
         if stored.state() != State::Ongoing {
-            (stored.number, stored.previous) = (TransactionNumber(stored.number).next().0, None);
-            (stored.start_time_ms, stored.abort_cause) = (Some(now.wall_ms), String::new());
+            stored.number = TransactionNumber(stored.number).next().0;
+            stored.previous = None;
+            stored.start_time_ms = Some(now.wall_ms);
+            stored.abort_cause = String::new();
             stored.set_state(State::Ongoing);
         }
         stored.partitions.extend(request.partitions.iter().map(|partition| StoredPartition {
@@ -131,7 +134,9 @@ impl Transactions {
     }
 
     pub fn end(&mut self, request: &EndRequest, now: Time) -> Result<EndResponse> {
-        let (id, commit, ending) = (&request.transactional_id, request.commit, request.ending());
+        let id = &request.transactional_id;
+        let commit = request.commit;
+        let ending = request.ending();
         let mut stored = self.get(id)?.clone();
         let outcome = match stored.state() {
             State::PrepareCommit | State::CompleteCommit => Some(true),
@@ -184,7 +189,8 @@ impl Transactions {
         spare: Option<i64>,
         now: Time,
     ) -> Result<EndResponse> {
-        let (before, producer) = (stored.producer, Some(renew(&mut stored, spare)?));
+        let before = stored.producer;
+        let producer = Some(renew(&mut stored, spare)?);
         if before != producer {
             self.write(id, stored, now);
         }

@@ -104,7 +104,8 @@ fn delivery((id, stored): (&Id, &StoredTransaction)) -> Delivery {
         commit: stored.state() == State::PrepareCommit,
         coordinator_epoch: 0,
     };
-    let (partitions, groups) = (stored.partitions.clone(), stored.groups.clone());
+    let partitions = stored.partitions.clone();
+    let groups = stored.groups.clone();
     Delivery { transactional_id: id.clone(), marker, partitions, groups }
 }
 
@@ -128,8 +129,11 @@ impl Transactions {
         let is_awaited =
             |stored: &&StoredTransaction| is_ending(stored) && Some(stored.number) == delivery.marker.number;
         if let Some(stored) = self.ids.get(&delivery.transactional_id).filter(is_awaited) {
-            let (partitions, groups) = Default::default();
-            let mut done = StoredTransaction { partitions, groups, ..stored.clone() };
+            let mut done = StoredTransaction {
+                partitions: Default::default(),
+                groups: Default::default(),
+                ..stored.clone()
+            };
             done.set_state(if delivery.marker.commit { State::CompleteCommit } else { State::CompleteAbort });
             done.update_time_ms = now.wall_ms;
             self.ids.insert(delivery.transactional_id.clone(), done);
@@ -146,7 +150,8 @@ impl Transactions {
 
     fn take_image(&mut self, image: Arc<Image>, now: Time) {
         let settings = image.cluster_settings();
-        (self.image, self.max_timeout_ms) = (image, settings.max_transaction_timeout_ms);
+        self.image = image;
+        self.max_timeout_ms = settings.max_transaction_timeout_ms;
         let expiry_ms = settings.transactional_id_expiry_ms;
         if std::mem::replace(&mut self.expiry_ms, expiry_ms) != expiry_ms {
             self.ids.keys().cloned().collect::<Vec<_>>().iter().for_each(|id| self.set_timer(id, now));
@@ -217,7 +222,8 @@ impl Transactions {
     pub(crate) fn describe(&self, id: &str) -> Result<Transaction> {
         let stored = self.get(id)?;
         let partitions: Vec<_> = stored.partitions.iter().flat_map(PartitionId::try_from).collect();
-        let (partitions, groups) = (by_topic(&partitions, &self.image), stored.groups.clone());
+        let partitions = by_topic(&partitions, &self.image);
+        let groups = stored.groups.clone();
         Ok(Transaction { partitions, groups, ..summary(id, stored) })
     }
 

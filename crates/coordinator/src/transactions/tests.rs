@@ -25,8 +25,10 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let (mut image, now) = (Image::default(), Time { wall_ms: 1 << 40, ..Time::default() });
-        let (topic, image) = (put_topic(&mut image, "t", 2), Arc::new(image));
+        let mut image = Image::default();
+        let now = Time { wall_ms: 1 << 40, ..Time::default() };
+        let topic = put_topic(&mut image, "t", 2);
+        let image = Arc::new(image);
         let shard = TransactionReplay::default().finish(image.clone(), now);
         Self { shard, image, topic, now, log: Vec::new(), deliveries: Vec::new(), spare_id: 100 }
     }
@@ -50,7 +52,8 @@ impl Rig {
 
     fn init(&mut self, current: Option<ProducerIdentity>) -> Outcome<ProducerIdentity> {
         self.spare_id += 1;
-        let (transactional_id, spare_producer_id) = (ID.to_owned(), self.spare_id);
+        let transactional_id = ID.to_owned();
+        let spare_producer_id = self.spare_id;
         let request = InitRequest { transactional_id, timeout_ms: TIMEOUT_MS, current, spare_producer_id };
         self.with(|shard, now| shard.init(&request, now)).map(|given| given.producer.unwrap())
     }
@@ -97,7 +100,8 @@ impl Rig {
 
     fn fail_over(&mut self) {
         self.now.steady_ms = 0;
-        (self.shard, self.deliveries) = (self.replay().finish(self.image.clone(), self.now), Vec::new());
+        self.shard = self.replay().finish(self.image.clone(), self.now);
+        self.deliveries = Vec::new();
         self.pass(0);
     }
 

@@ -29,12 +29,14 @@ impl Gateway {
         let Some(Asked::Join(join)) = &first.request else {
             return Err(invalid("the first request must be `join`"));
         };
-        let (group, hidden) = (join.group.clone(), Hidden::default());
+        let group = join.group.clone();
+        let hidden = Hidden::default();
         self.authorize(&caller, Operation::Read, Resource::Group(&group))?;
         self.authorize_subscription(&caller, &first)?;
 
         let (refuse, refusals) = mpsc::channel(1);
-        let (gateway, member) = (self.clone(), caller.clone());
+        let gateway = self.clone();
+        let member = caller.clone();
         let later = later.filter(move |request| {
             let allowed = gateway.authorize_subscription(&member, request);
             std::future::ready(allowed.map_err(|error| refuse.try_send(error)).is_ok())

@@ -110,7 +110,8 @@ impl Gateway {
         image: &Image,
         shard: PartitionId,
     ) -> impl Future<Output = Error> + use<> {
-        let (broker, owner) = (self.broker.clone(), image.shards.get(&shard).copied());
+        let broker = self.broker.clone();
+        let owner = image.shards.get(&shard).copied();
         async move {
             let replaced = broker.image_where(|image| image.shards.get(&shard).copied() != owner).await;
             replaced.err().unwrap_or_else(|| {
@@ -129,7 +130,8 @@ impl Gateway {
         caller: &Caller,
         network: &Network,
     ) -> Result<v1::ListGroupsResponse> {
-        let (image, me) = (self.broker.image(), self.broker.id().0);
+        let image = self.broker.image();
+        let me = self.broker.id().0;
         let topic = image.offsets_topic()?.id;
         let is_here = |shard| {
             stand_in(&image, network, PartitionId::new(topic, shard)).is_some_and(|broker| broker.id == me)

@@ -122,7 +122,8 @@ impl Gateway {
         caller: &Caller,
         mut request: DeleteKafkaOffsetsRequest,
     ) -> Result<DeleteKafkaOffsetsResponse> {
-        let (mut denied, mut place) = (BTreeMap::new(), 0);
+        let mut denied = BTreeMap::new();
+        let mut place = 0;
         request.topics.retain(|named| {
             let places = place..place + named.partitions.len() as u32;
             place = places.end;

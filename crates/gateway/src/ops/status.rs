@@ -97,7 +97,8 @@ fn metadata_nodes(
         } else {
             State::Follower
         };
-        let (internal_address, versions) = (address.clone(), answer.versions);
+        let internal_address = address.clone();
+        let versions = answer.versions;
         nodes.insert(
             *id,
             v1::MetadataNodeStatus { id: Some(*id), internal_address, state: state.into(), versions },
@@ -140,7 +141,8 @@ fn survey(image: &Image, network: &Network) -> v1::DescribeStatusResponse {
             as i32,
     };
     let mut brokers: BTreeMap<_, _> = image.brokers.iter().map(|(id, node)| (*id, broker(node))).collect();
-    let (mut partitions, mut moving_partitions) = (0, 0);
+    let mut partitions = 0;
+    let mut moving_partitions = 0;
     let [mut offline, mut below_minimum, mut under_replicated] = <[v1::AilingPartitions; 3]>::default();
     for topic in image.topic_ids.values().map(|id| &image.topics[id]) {
         let configured = image.topic_config(topic).min_insync_replicas;

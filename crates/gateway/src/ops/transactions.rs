@@ -113,7 +113,8 @@ impl Gateway {
         let transaction = self.enlist(caller, producer, &[], Some(&group), flow).await?.0;
         let request =
             HoldOffsetsRequest { producer_id: producer.producer_id, transaction, commit: Some(commit) };
-        let (image, request) = (self.broker.image(), caller.request(request));
+        let image = self.broker.image();
+        let request = caller.request(request);
         let call = async |channel| sized!(CoordinatorServiceClient::new(channel)).hold_offsets(request).await;
         let refused = self.call_shard(&image, image.shard_of_group(&group)?, call).await?.refused;
         let denied = denied.into_iter().map(|(place, _, error)| (place as u32, error.code()));

@@ -46,8 +46,10 @@ impl Gateway {
         caller: &Caller,
         only_here: Option<&Network>,
     ) -> Result<Vec<Transaction>> {
-        let (image, me) = (self.broker.image(), self.broker.id().0);
-        let (topic, mut by_coordinator) = (image.transactions_topic()?, BTreeMap::<_, Vec<i32>>::new());
+        let image = self.broker.image();
+        let me = self.broker.id().0;
+        let topic = image.transactions_topic()?;
+        let mut by_coordinator = BTreeMap::<_, Vec<i32>>::new();
         for shard in topic.indexed().map(|(index, _)| PartitionId::new(topic.id, index)) {
             if only_here
                 .is_none_or(|network| stand_in(&image, network, shard).is_some_and(|broker| broker.id == me))
@@ -56,8 +58,8 @@ impl Gateway {
             }
         }
         let calls = by_coordinator.into_values().map(|shards| {
-            let (first, request) =
-                (PartitionId::new(topic.id, shards[0]), caller.request(ListShardsRequest { shards }));
+            let first = PartitionId::new(topic.id, shards[0]);
+            let request = caller.request(ListShardsRequest { shards });
             self.call_shard(&image, first, |channel| async move {
                 sized!(Stub::new(channel)).list_shards(request).await
             })
@@ -109,8 +111,8 @@ impl Gateway {
         let topic = image.require_topic(topic)?;
         let key = Some(PartitionKey { topic_id: topic.id.to_bytes(), partition });
         let inspections = vec![Inspection { partition: key, find: Some(Find::Producers(true)) }];
-        let (leader, request) =
-            (image.leader_of(topic, partition)?, caller.request(InspectRequest { inspections }));
+        let leader = image.leader_of(topic, partition)?;
+        let request = caller.request(InspectRequest { inspections });
         let answer =
             self.call_leader(leader, INSPECT_PATIENCE, |mut stub| async move { stub.inspect(request).await });
         let inspected = answer.await?.results.pop().unwrap_or_default();

@@ -94,11 +94,13 @@ pub(super) async fn list_groups(call: &Call, request: ListGroupsRequest) -> List
     };
     let lowered =
         |names: &[StrBytes]| -> HashSet<_> { names.iter().map(|name| name.trim().to_lowercase()).collect() };
-    let (states, types) = (lowered(&request.states_filter), lowered(&request.types_filter));
+    let states = lowered(&request.states_filter);
+    let types = lowered(&request.types_filter);
     let passes =
         |filter: &HashSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_lowercase());
     let listed = |summary: GroupSummary| {
-        let (state, kind) = (state_name(summary.state()), type_name(summary.r#type()));
+        let state = state_name(summary.state());
+        let kind = type_name(summary.r#type());
         let group = ListedGroup::default().with_group_id(GroupId(summary.group.into()));
         let group = group.with_protocol_type(summary.protocol_type.into());
         (passes(&states, state) && passes(&types, kind))

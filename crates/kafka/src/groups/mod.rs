@@ -149,7 +149,8 @@ async fn for_each_group<Req, Res, F>(
 where
     F: Future<Output = Result<Res>>,
 {
-    let (mut seen, mut calls) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut calls = Vec::new();
     for (group, request) in asked {
         if seen.insert(group.clone()) {
             calls.push((group, request));

@@ -149,11 +149,13 @@ async fn fetch_group(
         };
         offsets.chunk_by(|a, b| a.topic == b.topic).map(topic).collect()
     };
-    let (image, mut topics) = (call.image(), answers(asked.topics.unwrap_or_else(all), &offsets));
+    let image = call.image();
+    let mut topics = answers(asked.topics.unwrap_or_else(all), &offsets);
     for topic in &mut topics {
         for partition in &mut topic.partitions {
             if pending.contains(&(topic.name.as_str(), partition.partition_index)) {
-                (partition.committed_offset, partition.committed_leader_epoch) = (NONE.into(), NONE);
+                partition.committed_offset = NONE.into();
+                partition.committed_leader_epoch = NONE;
                 partition.metadata = Some(StrBytes::new());
                 partition.error_code = ResponseError::UnstableOffsetCommit.code();
             }

@@ -68,8 +68,8 @@ pub(super) async fn list_transactions(
     let states: HashSet<_> = request.state_filters.iter().map(StrBytes::as_str).collect();
     let producers: HashSet<_> = request.producer_id_filters.iter().map(|id| id.0).collect();
     let listed = |transaction: Transaction| {
-        let (state, age_ms) =
-            (state_name(transaction.state()), now_ms() - transaction.start_time_ms.unwrap_or(-1));
+        let state = state_name(transaction.state());
+        let age_ms = now_ms() - transaction.start_time_ms.unwrap_or(-1);
         let producer = transaction.producer?;
         let passes = (states.is_empty() || states.contains(state))
             && (producers.is_empty() || producers.contains(&producer.producer_id))
@@ -92,7 +92,8 @@ pub(super) async fn describe_transactions(
     call: &Call,
     request: DescribeTransactionsRequest,
 ) -> DescribeTransactionsResponse {
-    let (mut seen, mut states) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut states = Vec::new();
     for id in request.transactional_ids {
         if !seen.insert(id.clone()) {
             continue;
@@ -110,7 +111,8 @@ pub(super) async fn describe_transactions(
 }
 
 fn describe(transaction: Transaction) -> Described {
-    let (state, producer) = (state_name(transaction.state()), transaction.producer.unwrap_or_default());
+    let state = state_name(transaction.state());
+    let producer = transaction.producer.unwrap_or_default();
     let topics = transaction.partitions.into_iter().map(|held| {
         TopicData::default().with_topic(TopicName(held.topic.into())).with_partitions(held.partitions)
     });
@@ -128,7 +130,8 @@ pub(super) async fn describe_producers(
     call: &Call,
     request: DescribeProducersRequest,
 ) -> DescribeProducersResponse {
-    let (mut seen, mut response) = (HashSet::new(), DescribeProducersResponse::default());
+    let mut seen = HashSet::new();
+    let mut response = DescribeProducersResponse::default();
     for topic in request.topics {
         let mut partitions = Vec::new();
         for index in topic.partition_indexes {

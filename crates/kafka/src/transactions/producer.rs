@@ -28,7 +28,9 @@ use crate::groups;
 const FIRST_VERSION_OF_NEW_FLOW: i16 = 5;
 
 pub(super) async fn init_producer_id(call: &Call, request: InitProducerIdRequest) -> InitProducerIdResponse {
-    let (gateway, id, epoch) = (&call.gateway, request.producer_id.0, request.producer_epoch.into());
+    let gateway = &call.gateway;
+    let id = request.producer_id.0;
+    let epoch = request.producer_epoch.into();
     let given = match &request.transactional_id {
         _ if (id == -1) != (epoch == -1) => Err(ResponseError::InvalidRequest.code()),
         Some(name) => {
@@ -55,7 +57,8 @@ pub(super) async fn add_partitions(
     call: &Call,
     request: AddPartitionsToTxnRequest,
 ) -> AddPartitionsToTxnResponse {
-    let (image, id) = (call.image(), &request.v3_and_below_transactional_id);
+    let image = call.image();
+    let id = &request.v3_and_below_transactional_id;
     let allowed = call.gateway.authorize(&call.caller, Operation::Write, Resource::TransactionalId(id));
     let find = |name: &str, index| {
         let topic = call.topic_named(&image, name, Operation::Write)?;
@@ -124,8 +127,8 @@ pub(super) async fn commit_offsets(call: &Call, request: TxnOffsetCommitRequest)
     });
     // A topic that may not be read is refused as such, unless a right that is checked before it is missing too.
     let earlier = [ErrorCode::TransactionalIdNotAuthorized, ErrorCode::GroupNotAuthorized];
-    let (image, is_refused) =
-        (call.image(), outcome.as_ref().is_err_and(|error| earlier.contains(&error.code())));
+    let image = call.image();
+    let is_refused = outcome.as_ref().is_err_and(|error| earlier.contains(&error.code()));
     let topics = request.topics.into_iter().map(|topic| {
         let denied = call.check_topic(&image, &topic.name, Operation::Read).err();
         let partitions = topic.partitions.iter().zip(&mut codes).map(|(one, code)| {

@@ -66,7 +66,8 @@ pub(super) fn balance(draft: &mut Draft, report: &mut Report) -> Result<()> {
 
 /// The mean, rounded up and then down. First the brokers above it give, and then those below it are filled.
 fn marks(counts: &Counts) -> [usize; 2] {
-    let (total, brokers) = (counts.values().sum::<usize>(), counts.len().max(1));
+    let total = counts.values().sum::<usize>();
+    let brokers = counts.len().max(1);
     [total.div_ceil(brokers), total / brokers]
 }
 

@@ -46,7 +46,8 @@ impl Controller {
                 "broker {id} cannot be drained, since no other broker would remain"
             )));
         }
-        let (mut placer, mut placing) = (Placer::new(draft, &self.holdings, &Default::default()), None);
+        let mut placer = Placer::new(draft, &self.holdings, &Default::default());
+        let mut placing = None;
         for key in self.holdings.of(id) {
             let topic = &image.topics[&key.topic];
             if placing.replace(topic.id) != Some(topic.id) {
@@ -79,7 +80,8 @@ impl Controller {
         }
         draft.push(Kind::Node(Node { draining: false, ..Node::clone(&broker) }));
         for key in self.holdings.of(NodeId(broker.id)) {
-            let (image, leaving) = (draft.image(), &partition_at(draft.image(), key).removing_replicas);
+            let image = draft.image();
+            let leaving = &partition_at(draft.image(), key).removing_replicas;
             // A move that also drains another broker goes on.
             if leaving.contains(&NodeId(broker.id)) && !leaving.iter().any(|id| image.brokers[id].draining) {
                 moves::cancel(draft, key)?;
@@ -105,7 +107,8 @@ impl Controller {
 
     /// No partition waits for this broker's log any more. One that has no other replica starts empty when it returns.
     pub(super) fn accept_disk_loss(&self, draft: &mut Draft, broker: &Node, report: &mut Report) {
-        let (id, mut node) = (NodeId(broker.id), broker.clone());
+        let id = NodeId(broker.id);
+        let mut node = broker.clone();
         node.details.iter_mut().for_each(|details| details.directory_id.clear());
         draft.push(Kind::Node(node));
         for key in self.holdings.of(id) {

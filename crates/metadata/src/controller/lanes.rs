@@ -47,7 +47,9 @@ impl Controller {
 }
 
 fn lanes_asked(request: &CreateTopicRequest, source: &Topic) -> Result<Lanes> {
-    let (name, stored, most) = (&source.name, source.partitions.len() as i32, Lanes::MAX);
+    let name = &source.name;
+    let stored = source.partitions.len() as i32;
+    let most = Lanes::MAX;
     let (lanes, fault) = match (&request.lanes, request.partitions) {
         (Some(view), _) => {
             let count = view.lanes_per_partition;
@@ -66,7 +68,8 @@ fn lanes_asked(request: &CreateTopicRequest, source: &Topic) -> Result<Lanes> {
 
 /// Some of Kafka's clients must give a replication factor, so the source's own is taken.
 fn check_nothing_stored(request: &CreateTopicRequest, source: &Topic) -> Result<()> {
-    let (name, factor) = (&source.name, source.partitions[0].target_replicas().count() as i32);
+    let name = &source.name;
+    let factor = source.partitions[0].target_replicas().count() as i32;
     let (code, remedy) = if let Some(config) = request.configs.keys().next() {
         (ErrorCode::InvalidConfig, format!("set {config:?} on its source, {name:?}"))
     } else if !request.placements.is_empty() {

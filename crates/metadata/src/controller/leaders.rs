@@ -243,7 +243,8 @@ impl Controller {
     /// Makes those of a broker's proposals that still apply.
     pub fn propose(&mut self, draft: &mut Draft, request: ProposeRequest) -> Result<()> {
         self.holdings.catch_up(draft.image());
-        let (image, session) = (draft.image().clone(), request.broker.unwrap_or_default());
+        let image = draft.image().clone();
+        let session = request.broker.unwrap_or_default();
         let sender = NodeId(session.id);
         if !image.is_current(sender, session.epoch) {
             return Err(Error::new(

@@ -27,7 +27,8 @@ pub(super) fn start(draft: &mut Draft, key: PartitionId, target: &[NodeId]) -> R
             partition.leader_epoch += 1;
         }
         partition.replicas = [target, &removing].concat();
-        (partition.adding_replicas, partition.removing_replicas) = (adding, removing);
+        partition.adding_replicas = adding;
+        partition.removing_replicas = removing;
         false
     });
     Ok(())

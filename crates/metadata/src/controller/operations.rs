@@ -78,7 +78,8 @@ impl Controller {
         let operation =
             request.operation.ok_or_else(|| invalid("the request names no change that is known here"))?;
         check_request_id(&request.request_id)?;
-        let (version, mut report) = (draft.image().version, Report::default());
+        let version = draft.image().version;
+        let mut report = Report::default();
         if draft.image().completed_requests.contains(&request.request_id) {
             return Ok((Altered::Done { version }, report.0));
         }
@@ -249,7 +250,8 @@ fn elect_preferred(draft: &mut Draft, key: PartitionId) -> Result<()> {
 
 /// Of the live replicas it takes the one with the most complete log, as far as that is known.
 pub(super) fn elect_unclean(draft: &mut Draft, key: PartitionId) -> Result<()> {
-    let (image, partition) = (draft.image(), partition_at(draft.image(), key));
+    let image = draft.image();
+    let partition = partition_at(draft.image(), key);
     if partition.leader.is_some() {
         return Err(Error::new(ErrorCode::ElectionNotNeeded, "it has a leader"));
     }

@@ -145,7 +145,8 @@ mod tests {
     #[test]
     fn shards_stay_even_and_move_only_to_a_joiner_or_from_a_leaver() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut owners, mut live) = (vec![None; 16], Vec::new());
+        let mut owners = vec![None; 16];
+        let mut live = Vec::new();
         for _ in 0..2_000 {
             let node = NodeId(random.i32(0..20));
             match live.iter().position(|&other| other == node) {

@@ -194,7 +194,8 @@ pub(super) fn adopt(draft: &mut Draft, id: NodeId, holdings: &BTreeMap<Partition
 
 /// The new partitions are placed like the topic's first. A broker that has reported has no records for them.
 fn grow_to(draft: &mut Draft, PartitionId { topic, index: last }: PartitionId) {
-    let (image, first) = (draft.image(), partition_at(draft.image(), PartitionId::new(topic, 0)));
+    let image = draft.image();
+    let first = partition_at(draft.image(), PartitionId::new(topic, 0));
     let replicas: Vec<_> =
         first.replicas.iter().copied().filter(|id| !first.adding_replicas.contains(id)).collect();
     let end = |id: &NodeId| (*id, has_reported(image, &image.brokers[id]).then_some(EMPTY_LOG));

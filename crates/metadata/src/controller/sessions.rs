@@ -103,8 +103,10 @@ impl Sessions {
 
     /// Returns the live nodes that have been silent for too long.
     pub(super) fn tick(&mut self, image: &Image, now: Duration) -> Vec<Member> {
-        let (awake, timeout) = (self.awake(now), self.settings.session_timeout);
-        (self.awake_at_last_tick, self.last_tick) = (awake, now);
+        let awake = self.awake(now);
+        let timeout = self.settings.session_timeout;
+        self.awake_at_last_tick = awake;
+        self.last_tick = now;
         self.sessions.retain(|member, _| member.find(image).is_some());
         let silent =
             live(image).filter(|node| awake.saturating_sub(self.session(node, awake).heard_at) >= timeout);

@@ -23,7 +23,8 @@ const INTERNAL_SEGMENT_BYTES: u64 = 16 << 20;
 
 impl Controller {
     pub(super) fn create_topic(&self, draft: &mut Draft, request: CreateTopicRequest) -> Result<()> {
-        let (image, name) = (draft.image(), request.name.clone());
+        let image = draft.image();
+        let name = request.name.clone();
         names::check_topic(&name)?;
         if image.topic(&name).is_some() {
             return Err(Error::new(ErrorCode::TopicExists, format!("topic {name:?} already exists")));
@@ -93,7 +94,9 @@ impl Controller {
         draft.image().refuse_lanes(topic, "create one with more lanes, or add partitions to")?;
         // A broker that has yet to register may hold records under the new indexes.
         super::restore::check_finished(draft.image())?;
-        let (id, present, total) = (topic.id, topic.partitions.len(), request.total_partitions);
+        let id = topic.id;
+        let present = topic.partitions.len();
+        let total = request.total_partitions;
         if i64::from(total) <= present as i64 {
             let name = &topic.name;
             let message =
@@ -144,7 +147,8 @@ impl Controller {
 
     /// Checks that enough brokers have registered, and that one can take new partitions.
     fn check_brokers(&self, image: &Image) -> Result<()> {
-        let (registered, wanted) = (image.brokers.len(), self.settings.min_brokers);
+        let registered = image.brokers.len();
+        let wanted = self.settings.min_brokers;
         let fault = if registered < wanted && image.topic(names::OFFSETS_TOPIC).is_none() {
             format!("{registered} of the {wanted} brokers that --min-brokers asks for have registered")
         } else if !image.brokers.values().any(|broker| broker.live && !broker.draining) {
@@ -165,7 +169,8 @@ impl Controller {
         chosen: Vec<Vec<NodeId>>,
     ) {
         let partitions = &draft.image().topics[&id].partitions;
-        let (first, mut placer) = (partitions.len() as i32, Placer::new(draft, holdings, partitions));
+        let first = partitions.len() as i32;
+        let mut placer = Placer::new(draft, holdings, partitions);
         let placements =
             chosen.into_iter().chain(std::iter::repeat_with(|| placer.complete(Vec::new(), factor)));
         for (index, replicas) in (first..total).zip(placements) {

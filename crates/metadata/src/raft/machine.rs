@@ -100,7 +100,8 @@ impl Machine {
     }
 
     async fn write_snapshot(&self) -> io::Result<Snapshot> {
-        let (meta, image) = (self.meta.clone(), self.applied.image());
+        let meta = self.meta.clone();
+        let image = self.applied.image();
         let snapshot = blocking(move || {
             let parts = snapshot_parts(&image).map(|part| part.encode_to_vec().into()).collect();
             Ok(Snapshot { snapshot: snapshot::encode(&meta, parts), meta })

@@ -29,7 +29,8 @@ impl Node {
 
     /// What this node knows of itself, without asking any other.
     pub(crate) async fn describe(&self, leads: bool) -> Result<pb::DescribeNodeResponse> {
-        let (id, membership) = (self.member.node_id, self.membership().await?);
+        let id = self.member.node_id;
+        let membership = self.membership().await?;
         Ok(pb::DescribeNodeResponse {
             id: id as i32,
             leads,

@@ -245,7 +245,8 @@ impl Node {
             return Some("the metadata service has gone back; this node's log says what to do");
         }
         let metrics = self.raft.metrics().borrow_watched().clone();
-        let (id, membership) = (self.member.node_id, metrics.membership_config.membership());
+        let id = self.member.node_id;
+        let membership = metrics.membership_config.membership();
         if membership.get_node(&id) != Some(&self.log.store()) || !membership.voter_ids().any(|one| one == id)
         {
             return Some(

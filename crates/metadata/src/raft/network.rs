@@ -195,7 +195,9 @@ impl RaftNetworkV2<Types> for Link {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         option: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let (target, vote, content) = (Some(self.target), Some(wire::encode_vote(vote)), snapshot.snapshot);
+        let target = Some(self.target);
+        let vote = Some(wire::encode_vote(vote));
+        let content = snapshot.snapshot;
         let chunks = (0..content.len()).step_by(SNAPSHOT_CHUNK_BYTES).map(move |start| {
             let chunk = content.slice(start..content.len().min(start + SNAPSHOT_CHUNK_BYTES));
             pb::InstallSnapshotRequest { target, vote, chunk }
@@ -216,7 +218,8 @@ impl RaftNetworkV2<Types> for Link {
         request: TransferLeaderRequest<Types>,
         option: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        let (from_leader, last_log_id) = (*request.from_leader(), request.last_log_id().copied());
+        let from_leader = *request.from_leader();
+        let last_log_id = request.last_log_id().copied();
         let request = pb::TransferLeaderRequest {
             target: Some(self.target),
             from_leader: Some(wire::encode_vote(from_leader)),

@@ -137,7 +137,8 @@ impl RaftService for Node {
         request: Request<Streaming<pb::InstallSnapshotRequest>>,
     ) -> Reply<pb::InstallSnapshotResponse> {
         let mut chunks = request.into_inner();
-        let (mut vote, mut content) = (None, Vec::new());
+        let mut vote = None;
+        let mut content = Vec::new();
         while let Some(part) = chunks.message().await? {
             self.check_target(part.target)?;
             if content.len() + part.chunk.len() > MAX_SNAPSHOT_BYTES {

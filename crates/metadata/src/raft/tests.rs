@@ -64,7 +64,8 @@ async fn the_stores_pass_openrafts_suite() {
 #[test]
 fn the_vote_entries_and_cuts_survive_reopening() {
     let dir = filled(10);
-    let (vote, large) = (Vote::new_committed(7, 2), entry(8, 1 << 20));
+    let vote = Vote::new_committed(7, 2);
+    let large = entry(8, 1 << 20);
     let mut disk = Disk::open(dir.path()).unwrap();
     let store = disk.store();
     disk.save_vote(vote).unwrap();

@@ -114,7 +114,8 @@ impl Follower {
 
     pub(crate) async fn join(addresses: &[String], role: Role, id: i32) -> Self {
         let mut follower = Self::idle(addresses, role, id).await;
-        let (membership, mut images) = (follower.membership.clone(), follower.membership.images());
+        let membership = follower.membership.clone();
+        let mut images = follower.membership.images();
         follower.running.spawn_until_shutdown(async move {
             images.mark_changed();
             while images.changed().await.is_ok() {
@@ -141,7 +142,8 @@ pub(crate) fn stub(address: &str) -> MetadataServiceClient<Channel> {
 /// Opens a watch on one node, and reads its snapshot. Returns how many parts that had, too.
 pub(crate) async fn watch(address: &str) -> Result<(Image, usize, Streaming<WatchResponse>)> {
     let mut updates = stub(address).watch(WatchRequest::default()).await?.into_inner();
-    let (mut image, mut parts) = (Image::default(), 0);
+    let mut image = Image::default();
+    let mut parts = 0;
     loop {
         let update = updates.message().await?.and_then(|response| response.update);
         let Some(Update::Snapshot(part)) = update else { panic!("a watch begins with a whole snapshot") };
@@ -164,7 +166,9 @@ pub(crate) async fn alter(addresses: &[String], request: Request) -> Result<u64>
 }
 
 pub(crate) async fn create(addresses: &[String], name: &str, partitions: i32) -> Result<u64> {
-    let (name, partitions, request_id) = (name.to_owned(), Some(partitions), unique_id());
+    let name = name.to_owned();
+    let partitions = Some(partitions);
+    let request_id = unique_id();
     let request = CreateTopicRequest { name, partitions, request_id, ..CreateTopicRequest::default() };
     alter(addresses, Request::CreateTopic(request)).await
 }

@@ -24,7 +24,8 @@ async fn a_lone_node_leads_without_an_election_timeout_and_a_restart_keeps_every
     create(&node.addresses, "orders", 3).await.unwrap();
     assert!(broker.image().topic("orders").is_some() && coordinator.image().topic("orders").is_some());
     let before = image(&node.addresses[0]).await;
-    drop((broker, coordinator));
+    drop(broker);
+    drop(coordinator);
     stop(node.running).await;
 
     let node = Lone::start(dir.path(), never).await.unwrap();

@@ -191,7 +191,8 @@ async fn a_replacement_catches_up_from_a_snapshot_and_votes_and_the_old_director
         client.call(PATIENCE, async |mut stub| stub.replace_node(request).await).await
     };
     churn(&trio.addresses, 30).await;
-    let (old, aside) = (trio.member(0).await, trio.dir.path().join("old"));
+    let old = trio.member(0).await;
+    let aside = trio.dir.path().join("old");
     trio.stop(0).await;
     fs::rename(trio.data_dir(0), &aside).unwrap();
     trio.restart(0).await;

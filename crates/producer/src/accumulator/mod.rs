@@ -60,7 +60,8 @@ struct Topic {
 impl Topic {
     /// Moves the turn on by `steps`, and then past partitions with no leader, unless none has one.
     fn pass_turn(&mut self, steps: usize) {
-        let (leaders, first) = (&self.route.leaders, self.turn + steps);
+        let leaders = &self.route.leaders;
+        let first = self.turn + steps;
         let mut turns = (first..first + leaders.len()).map(|turn| turn % leaders.len());
         self.turn = turns.find(|turn| leaders[*turn].is_some()).unwrap_or(first % leaders.len());
     }
@@ -121,7 +122,8 @@ impl Accumulator {
     pub(crate) fn set_route(&mut self, name: &str, route: Route) {
         let route = Arc::new(route);
         let index = self.by_name.get(name).copied().unwrap_or_else(|| {
-            let (name, turn): (Arc<str>, _) = (name.into(), fastrand::usize(..route.leaders.len()));
+            let name: Arc<str> = name.into();
+            let turn = fastrand::usize(..route.leaders.len());
             self.by_name.insert(name.clone(), self.topics.len());
             self.topics.push(Topic {
                 name,
@@ -182,7 +184,8 @@ impl Accumulator {
         let Record { key: record_key, value, headers, .. } = record;
         let topic = &self.topics[self.last_topic];
         let key = Key { topic: self.last_topic, partition: chosen.unwrap_or(topic.turn) };
-        let (limit, partition) = (topic.batch_limit, &topic.partitions[key.partition]);
+        let limit = topic.batch_limit;
+        let partition = &topic.partitions[key.partition];
         let (needed, charged) = match &partition.open {
             Some(FilledBatch { builder, charged_bytes, .. }) => (
                 builder.len() + builder.record_len(timestamp_ms, *record_key, *value, headers),
@@ -230,7 +233,8 @@ impl Accumulator {
             let message = format!("a record of {bytes} bytes, with its batch's header, is over {limit}");
             Error::new(ErrorCode::RecordTooLarge, message)
         };
-        let (max_bytes, buffer_bytes) = (topic.route.max_batch_bytes, self.settings.buffer_bytes);
+        let max_bytes = topic.route.max_batch_bytes;
+        let buffer_bytes = self.settings.buffer_bytes;
         if self.settings.compression == Compression::None && bytes > max_bytes {
             let limit =
                 format!("the limit of topic {:?}; raise its max.message.bytes ({max_bytes})", topic.name);
@@ -284,7 +288,8 @@ impl Accumulator {
     }
 
     pub(crate) fn take_closed(&mut self, in_pipeline: usize) -> Vec<FilledBatch> {
-        (self.closed_bytes, self.is_driver_busy) = (0, in_pipeline > 0 || !self.closed.is_empty());
+        self.closed_bytes = 0;
+        self.is_driver_busy = in_pipeline > 0 || !self.closed.is_empty();
         std::mem::take(&mut self.closed)
     }
 

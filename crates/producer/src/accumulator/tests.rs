@@ -76,7 +76,8 @@ fn buffers_are_used_again_within_the_memory_limit_and_an_idle_producer_keeps_non
     let value = vec![0; BATCH - 200];
     let deliver = |accumulator: &mut Accumulator, partition| {
         accumulator.close(Key { topic: 0, partition });
-        let (batch, mut spares) = (accumulator.take_closed(0).remove(0), Spares::default());
+        let batch = accumulator.take_closed(0).remove(0);
+        let mut spares = Spares::default();
         let bytes = batch.builder.finish(Compression::None, None);
         let address = bytes.as_ptr();
         spares.keep(bytes);

@@ -32,7 +32,8 @@ impl Driver {
     }
 
     fn on_result(&mut self, result: BatchResult, now: Instant) {
-        let (slot, attempt) = ((result.id >> 32) as usize, result.id as u32);
+        let slot = (result.id >> 32) as usize;
+        let attempt = result.id as u32;
         let Some(partition) = self.partitions.get_mut(slot) else { return };
         let topic = partition.key.topic;
         let outcome = match (result.error, result.base_offset) {
@@ -93,7 +94,8 @@ impl Driver {
         for slot in 0..self.partitions.len() {
             let Partition { key, pipeline, .. } = &mut self.partitions[slot];
             pipeline.expire(&self.shared.settings, now, &mut self.settled);
-            let (key, waited) = (*key, pipeline.waiting_since().map_or(Duration::ZERO, |since| now - since));
+            let key = *key;
+            let waited = pipeline.waiting_since().map_or(Duration::ZERO, |since| now - since);
             let stuck = waited > SLOW_ANSWER || pipeline.has_unsent();
             self.list(slot);
             if stuck && now > self.topics[key.topic].routed_at + SLOW_ANSWER {

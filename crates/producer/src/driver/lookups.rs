@@ -55,8 +55,9 @@ impl Driver {
     pub(super) fn refresh(&mut self, index: usize) {
         let topic = &mut self.topics[index];
         if !std::mem::replace(&mut topic.looking_up, true) {
-            let (shared, name, not_before) =
-                (self.shared.clone(), topic.name.clone(), topic.routed_at + topic.backoff.next_pause());
+            let shared = self.shared.clone();
+            let name = topic.name.clone();
+            let not_before = topic.routed_at + topic.backoff.next_pause();
             self.lookups.push(Box::pin(async move {
                 tokio::time::sleep_until(not_before).await;
                 Lookup::Route(index, shared.client.route_once(&name, shared.settings.create_topics).await)
@@ -69,7 +70,8 @@ impl Driver {
         let (topic, error) = match lookup {
             Lookup::Route(index, route) => {
                 let topic = &mut self.topics[index];
-                (topic.looking_up, topic.routed_at) = (false, now);
+                topic.looking_up = false;
+                topic.routed_at = now;
                 match route {
                     Ok(route) => return self.shared.accumulator.lock().set_route(&topic.name, route),
                     Err(error) => (Some(index), error),
@@ -103,7 +105,8 @@ impl Driver {
 
     pub(super) fn set_route(&mut self, index: usize, name: Arc<str>, route: Arc<Route>, now: Instant) {
         if index == self.topics.len() {
-            let (id, backoff) = (Bytes::new(), Backoff::default());
+            let id = Bytes::new();
+            let backoff = Backoff::default();
             self.topics.push(Topic {
                 name,
                 id,
@@ -116,7 +119,8 @@ impl Driver {
         }
         let topic = &mut self.topics[index];
         let old = std::mem::replace(&mut topic.route, route.clone());
-        (topic.id, topic.routed_at) = (route.id.to_bytes(), now);
+        topic.id = route.id.to_bytes();
+        topic.routed_at = now;
         topic.slots.resize(topic.slots.len().max(route.leaders.len()), None);
 
         let moved =

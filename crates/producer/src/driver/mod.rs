@@ -144,8 +144,9 @@ impl Driver {
                 for partition in &mut self.partitions {
                     partition.pipeline.restart(id, epoch, &mut self.settled);
                 }
-                (self.identity, self.settled.failure, *self.shared.failure.lock()) =
-                    (Some((id, epoch)), None, None);
+                self.identity = Some((id, epoch));
+                self.settled.failure = None;
+                *self.shared.failure.lock() = None;
                 let _ = done.send(());
             }
         }
@@ -155,7 +156,8 @@ impl Driver {
     /// open batch will have lingered.
     fn collect(&mut self, now: Instant, everything: bool) -> Option<Instant> {
         let shared = self.shared.clone();
-        let (linger, freed) = (shared.settings.linger, std::mem::take(&mut self.settled.bytes));
+        let linger = shared.settings.linger;
+        let freed = std::mem::take(&mut self.settled.bytes);
         self.publish_failure();
         self.held_bytes -= freed;
 
@@ -167,8 +169,8 @@ impl Driver {
         let opened_by = if hurry { Instant::now() } else { now.checked_sub(linger).unwrap_or(now) };
         self.overdue.extend(std::iter::from_fn(|| accumulator.pop_lingered(opened_by)));
         self.close_overdue(&mut accumulator, now, everything);
-        let (routes, batches) =
-            (std::mem::take(&mut accumulator.new_routes), accumulator.take_closed(self.held_bytes));
+        let routes = std::mem::take(&mut accumulator.new_routes);
+        let batches = accumulator.take_closed(self.held_bytes);
         let lingered_at = accumulator.oldest_lingering().map(|opened_at| opened_at + linger);
         accumulator.news = false;
         drop(accumulator);
@@ -241,7 +243,8 @@ impl Driver {
         let identified = self.identify(slot);
         let settings = &self.shared.settings;
         let Partition { key, pipeline, .. } = &mut self.partitions[slot];
-        let (key, topic) = (*key, &self.topics[key.topic]);
+        let key = *key;
+        let topic = &self.topics[key.topic];
         let broker = match topic.route.leader(&topic.name, key.partition as i32) {
             Ok(leader) => &leader.broker,
             Err(error) if error.is_retriable() => {
@@ -264,7 +267,9 @@ impl Driver {
         while identified && pipeline.has_unsent() && link.has_room() {
             let (attempt, batch) = pipeline.send_next(settings, now);
             let id = (slot as u64) << 32 | u64::from(attempt);
-            let (topic_id, partition, round) = (topic.id.clone(), key.partition as i32, pipeline.round);
+            let topic_id = topic.id.clone();
+            let partition = key.partition as i32;
+            let round = pipeline.round;
             link.push(message!(ProducedBatch { id, topic_id, partition, round, batch }), settings);
         }
         pipeline.in_flight() > before

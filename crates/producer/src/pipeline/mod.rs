@@ -143,7 +143,8 @@ impl Pipeline {
             let base_sequence = sequence_after(stamp.base_sequence, batch.records);
             self.next_stamp = Some(ProducerStamp { base_sequence, ..stamp });
         }
-        (batch.payload, batch.stamped) = (Payload::Sealed(bytes.clone()), true);
+        batch.payload = Payload::Sealed(bytes.clone());
+        batch.stamped = true;
         bytes
     }
 
@@ -267,7 +268,10 @@ impl Pipeline {
                 base_sequence: 0,
             })
         });
-        self.queue.iter_mut().for_each(|batch| (batch.stamped, batch.maybe_written) = (false, false));
+        for batch in &mut self.queue {
+            batch.stamped = false;
+            batch.maybe_written = false;
+        }
     }
 
     fn take_back(&mut self, index: usize, maybe_written: bool) {

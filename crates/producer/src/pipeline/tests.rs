@@ -16,7 +16,8 @@ struct Rig {
 impl Rig {
     /// A pipeline with `count` batches of two records each.
     fn with_batches(count: usize) -> (Self, Vec<Arc<Outcome>>) {
-        let (mut pipeline, now) = (Pipeline::default(), Instant::now());
+        let mut pipeline = Pipeline::default();
+        let now = Instant::now();
         pipeline.identify(ProducerId(7), ProducerEpoch(0));
         for _ in 0..count {
             let mut builder = BatchBuilder::with_capacity(0);

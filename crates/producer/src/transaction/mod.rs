@@ -72,8 +72,13 @@ impl TransactionalProducer {
         }
         self.resolve().await?;
         self.is_open = true;
-        let (has_begun, failure, unadded) = Default::default();
-        Ok(Transaction { owner: self, has_begun, failure, unadded, sequence: 0 })
+        Ok(Transaction {
+            owner: self,
+            has_begun: Default::default(),
+            failure: Default::default(),
+            unadded: Default::default(),
+            sequence: 0,
+        })
     }
 
     /// Finds out what became of the last transaction, and completes it if need be. Call it after
@@ -142,7 +147,8 @@ impl Transaction<'_> {
             return Ok(());
         }
         self.sequence += 1;
-        (offsets.sequence, *self.has_begun.get_mut()) = (self.sequence, true);
+        offsets.sequence = self.sequence;
+        *self.has_begun.get_mut() = true;
         let key = |one: &CommittedOffset| (offsets.group.clone(), one.topic.clone(), one.partition);
         let keys: Vec<_> = offsets.offsets.iter().map(key).collect();
         let cancelled = Error::new(ErrorCode::TimedOut, "the call was cancelled");

@@ -52,15 +52,15 @@ impl Session {
         timeout: Duration,
     ) -> Result<Self> {
         let timeout_ms = timeout.as_millis().try_into().unwrap_or(i32::MAX);
-        let (asker, request) =
-            (&client, &message!(InitTransactionsRequest { transactional_id: id.to_owned(), timeout_ms }));
+        let asker = &client;
+        let request = &message!(InitTransactionsRequest { transactional_id: id.to_owned(), timeout_ms });
         let call = |channel| async move {
             TransactionServiceClient::new(channel).init_transactions(asker.request(request.clone())).await
         };
         let identity = client.call(call).await?.producer.unwrap_or_default();
         restart(&producer, &identity).await?;
-        let (phase, may_have_committed) =
-            (Mutex::new(Phase::Settled(Outcome::Aborted)), AtomicBool::new(false));
+        let phase = Mutex::new(Phase::Settled(Outcome::Aborted));
+        let may_have_committed = AtomicBool::new(false);
         Ok(Self {
             client,
             producer,
@@ -95,7 +95,8 @@ impl Session {
     /// Ends the last transaction, if that is still to do. A commit that the coordinator refuses becomes an abort, and
     /// its cause is the error.
     pub(super) async fn settle(&self) -> Result<Outcome, TransactionError> {
-        let (mut identity, mut refusal) = (self.identity.lock().await, None);
+        let mut identity = self.identity.lock().await;
+        let mut refusal = None;
         loop {
             let commit = match self.phase.lock().clone() {
                 Phase::Settled(outcome) => return refusal.map_or(Ok(outcome), Err),

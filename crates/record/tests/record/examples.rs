@@ -113,7 +113,10 @@ fn headers_that_a_client_may_not_send_are_refused() {
 #[test]
 fn a_wrong_record_count_is_corruption() {
     for count in [1, 3, i32::MAX] {
-        let batch = forge(&plain(), None, |h| (h.record_count, h.last_offset_delta) = (count, count - 1));
+        let batch = forge(&plain(), None, |h| {
+            h.record_count = count;
+            h.last_offset_delta = count - 1;
+        });
         assert!(matches!(refusal(batch, Limits::default()), BatchError::Corrupt(_)));
     }
 }

@@ -33,7 +33,8 @@ fn records() -> impl Strategy<Value = Vec<Owned>> {
 fn build(records: &[Owned], codec: Compression) -> Bytes {
     let mut builder = BatchBuilder::with_capacity(0);
     for Owned { timestamp, key, value, headers } in records {
-        let (key, value) = (key.as_deref(), value.as_deref());
+        let key = key.as_deref();
+        let value = value.as_deref();
         let expected = builder.len() + builder.record_len(*timestamp, key, value, headers);
         assert!(!builder.try_push(expected - 1, *timestamp, key, value, headers));
         assert!(builder.try_push(expected, *timestamp, key, value, headers));
@@ -47,7 +48,8 @@ fn read(batch: Bytes) -> Result<Vec<(Offset, Owned)>, BatchError> {
     let own = |record: RecordRef<'_>| {
         let share = |part| records.bytes().slice_ref(part);
         let headers = record.headers().map(|header| header.share(&records)).collect();
-        let (key, value) = (record.key.map(share), record.value.map(share));
+        let key = record.key.map(share);
+        let value = record.value.map(share);
         (record.offset, Owned { timestamp: record.timestamp, key, value, headers })
     };
     records.iter().map(|record| record.map(own)).collect()

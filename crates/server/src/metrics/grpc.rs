@@ -66,7 +66,8 @@ where
     }
 
     fn call(&mut self, request: http::Request<Req>) -> Self::Future {
-        let (uri, started) = (request.uri().clone(), Instant::now());
+        let uri = request.uri().clone();
+        let started = Instant::now();
         let response = self.0.call(request);
         Box::pin(async move {
             let response = response.await?;

@@ -123,7 +123,8 @@ mod tests {
 
     #[test]
     fn a_bucket_holds_its_own_bound_and_all_below() {
-        let (scrape, latency) = (Scrape::default(), Latency::new());
+        let scrape = Scrape::default();
+        let latency = Latency::new();
         [1, 2, 60_000].into_iter().for_each(|ms| latency.observe(Duration::from_millis(ms)));
         scrape.histogram("wait_seconds", "Help").set_latency(&[], &latency);
         let text = scrape.encode();

@@ -40,7 +40,8 @@ pub(crate) async fn open(socket: TcpStream, tls: Option<&Tls>) -> Result<Opened,
     }
     let Some(tls) = tls.filter(|_| first == [HANDSHAKE_RECORD]) else {
         let (incoming, outgoing) = socket.into_split();
-        let (incoming, outgoing) = (Either::Left(incoming), Either::Left(outgoing));
+        let incoming = Either::Left(incoming);
+        let outgoing = Either::Left(outgoing);
         return Ok(Opened { incoming, outgoing, subject: None, lacks_tls: tls.is_some() });
     };
     let acceptor = TlsAcceptor::from(tls.0.read().server.clone());

@@ -84,8 +84,8 @@ impl Tls {
     pub fn ephemeral() -> Result<Arc<Self>> {
         let made = rcgen::generate_simple_self_signed(["anabranch".to_owned()]);
         let made = made.map_err(|error| failed(format!("cannot make a certificate: {error}")))?;
-        let (certificate, key) =
-            (made.cert.pem().into_bytes(), made.signing_key.serialize_pem().into_bytes());
+        let certificate = made.cert.pem().into_bytes();
+        let key = made.signing_key.serialize_pem().into_bytes();
         let files = Files { certificate: "memory".into(), key: "memory".into(), authorities: None };
         let pem = Pem { authorities: Some(certificate.clone()), certificate, key };
         Ok(Arc::new(Self(RwLock::new(pem.configs(&files, Peers::Services)?))))
@@ -131,7 +131,8 @@ impl Tls {
 }
 
 fn watch(tls: &Weak<Tls>, files: &Files, peers: Peers, mut loaded: Pem) {
-    let (mut last_failure, mut times) = (None, 0);
+    let mut last_failure = None;
+    let mut times = 0;
     loop {
         std::thread::sleep(RELOAD_INTERVAL);
         let Some(tls) = tls.upgrade() else { return };
@@ -198,7 +199,8 @@ fn configs(
     let mut client = None;
     if peers == Peers::Services {
         // What the others would find at the first connection is better said at once.
-        let (of_servers, now) = (Verifier::new(authorities.clone(), false)?, UnixTime::now());
+        let of_servers = Verifier::new(authorities.clone(), false)?;
+        let now = UnixTime::now();
         let as_server = of_servers.check_chain(&chain[0], &chain[1..], now);
         as_server.and_then(|()| of_peers.verify_client_cert(&chain[0], &chain[1..], now)).map_err(
             |error| failed(format!("other services would refuse this one, as {}", tls::explain(&error))),

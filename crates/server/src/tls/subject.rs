@@ -115,7 +115,8 @@ mod tests {
 
     #[test]
     fn a_subject_reads_from_its_last_part_and_a_comma_in_a_name_makes_no_new_part() {
-        let (organization, name) = ((DnType::OrganizationName, "Acme"), DnType::CommonName);
+        let organization = (DnType::OrganizationName, "Acme");
+        let name = DnType::CommonName;
         assert_eq!(subject(&[organization, (name.clone(), "zoë")]).unwrap(), "CN=zoë,O=Acme");
         assert_eq!(subject(&[(name, "zoë,O=Acme")]).unwrap(), r"CN=zoë\,O\=Acme");
         let email = DnType::CustomDnType(vec![1, 2, 840, 113_549, 1, 9, 1]);

@@ -156,7 +156,8 @@ impl Pass<'_> {
 
     /// Sends records up to the first that cannot be sent, and commits each partition up to its first failure.
     async fn send_and_commit(&mut self, records: &[Record]) -> Result<()> {
-        let (mut fates, mut outcome) = (Vec::new(), Ok(()));
+        let mut fates = Vec::new();
+        let mut outcome = Ok(());
         for record in records {
             match self.send(record).await {
                 Ok(fate) => fates.push(fate),
@@ -166,7 +167,8 @@ impl Pass<'_> {
                 }
             }
         }
-        let (mut next_offsets, mut stuck) = (BTreeMap::new(), BTreeSet::new());
+        let mut next_offsets = BTreeMap::new();
+        let mut stuck = BTreeSet::new();
         for (record, fate) in records.iter().zip(fates) {
             match fate {
                 Fate::Skipped => self.report.skipped += 1,
@@ -197,7 +199,9 @@ impl Pass<'_> {
             Err(error) => return self.refuse(error.message()),
         };
         let Some(destination) = self.destinations.find(letter.origin()).await? else {
-            let (partition, offset, origin) = (record.topic_partition(), record.offset(), letter.origin());
+            let partition = record.topic_partition();
+            let offset = record.offset();
+            let origin = letter.origin();
             return self
                 .refuse(&format!("{partition} offset {offset} came from {origin}, which does not exist"));
         };

@@ -132,7 +132,8 @@ impl<M: Message + Default> Messages<M> {
     fn take_message(&mut self) -> Result<Option<M>> {
         let invalid = |message| Error::new(ErrorCode::InvalidRequest, message);
         if self.expected.is_none() && self.rope.len >= PREFIX_BYTES {
-            let (compressed, len) = (self.rope.get_u8(), self.rope.get_u32() as usize);
+            let compressed = self.rope.get_u8();
+            let len = self.rope.get_u32() as usize;
             if compressed != 0 {
                 return Err(Error::new(
                     ErrorCode::Unsupported,
@@ -186,7 +187,9 @@ impl<M: Message + Default> Stream for Messages<M> {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<M>>> {
         let next = ready!(self.poll_message(cx)).transpose();
         if !matches!(next, Some(Ok(_))) {
-            (self.body, self.rope, self.expected) = (None, Rope::default(), None);
+            self.body = None;
+            self.rope = Rope::default();
+            self.expected = None;
         }
         Poll::Ready(next)
     }

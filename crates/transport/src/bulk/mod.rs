@@ -39,8 +39,10 @@ pub async fn call<Req: Bulk, Res: Message + Default>(
 ) -> Result<Messages<Res>> {
     let (metadata, _, requests) = request.into_parts();
     let mut request = http::Request::new(Body::new(Frames::new(Box::pin(requests.map(Ok)), false)));
-    (*request.method_mut(), *request.version_mut()) = (http::Method::POST, http::Version::HTTP_2);
-    (*request.uri_mut(), *request.headers_mut()) = (http::Uri::from_static(path), metadata.into_headers());
+    *request.method_mut() = http::Method::POST;
+    *request.version_mut() = http::Version::HTTP_2;
+    *request.uri_mut() = http::Uri::from_static(path);
+    *request.headers_mut() = metadata.into_headers();
     request.headers_mut().extend([(CONTENT_TYPE, GRPC), (TE, HeaderValue::from_static("trailers"))]);
 
     let response = channel.oneshot(request).await.map_err(|error| Status::from_error(error.into()))?;

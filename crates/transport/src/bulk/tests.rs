@@ -23,7 +23,8 @@ impl http_body::Body for Pieces {
 }
 
 async fn pieces_of(message: impl Bulk) -> VecDeque<Bytes> {
-    let (mut body, mut pieces) = (respond(tokio_stream::once(Ok(message))).into_body(), VecDeque::new());
+    let mut body = respond(tokio_stream::once(Ok(message))).into_body();
+    let mut pieces = VecDeque::new();
     while let Some(frame) = std::future::poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await {
         pieces.extend(frame.unwrap().into_data());
     }
@@ -54,7 +55,8 @@ async fn prost_reads_the_bytes_however_the_frames_are_cut() {
 
     let mut random = fastrand::Rng::with_seed(1);
     for longest in [3, 9000, 300_000] {
-        let (mut rest, mut pieces) = (Bytes::from(wire.repeat(2)), Vec::new());
+        let mut rest = Bytes::from(wire.repeat(2));
+        let mut pieces = Vec::new();
         while !rest.is_empty() {
             pieces.push(rest.split_to(random.usize(..=longest).min(rest.len())));
         }

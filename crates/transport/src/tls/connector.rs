@@ -46,7 +46,8 @@ impl Connector {
         let mut origin = endpoint.uri().clone().into_parts();
         origin.scheme = Some(http::uri::Scheme::HTTPS);
         let origin = Uri::from_parts(origin).unwrap_or_else(|_| endpoint.uri().clone());
-        let (connector, refusal) = (self.clone(), Refusal::default());
+        let connector = self.clone();
+        let refusal = Refusal::default();
         let connect = move |uri| connector.clone().connect(uri, refusal.clone(), rechecks);
         endpoint.origin(origin).connect_with_connector_lazy(tower::service_fn(connect))
     }

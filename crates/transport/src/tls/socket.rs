@@ -39,7 +39,8 @@ impl AsyncRead for Socket {
         if ahead.is_empty() {
             ahead.reserve(READ_AHEAD_BYTES);
             if pin!(stream.read_buf(ahead)).poll(cx)?.is_pending() {
-                (*ahead, *is_busy) = (BytesMut::new(), false);
+                *ahead = BytesMut::new();
+                *is_busy = false;
                 return Poll::Pending;
             }
         }

@@ -55,7 +55,8 @@ pub(super) async fn save(client: &Client, path: &Path, output: Format) -> Result
 }
 
 fn print(backup: &Backup, verb: &str, output: Format) -> Result<()> {
-    let (cluster_id, brokers) = (backup.image.cluster_id(), backup.image.brokers.len());
+    let cluster_id = backup.image.cluster_id();
+    let brokers = backup.image.brokers.len();
     let topics = backup.image.topics.values().filter(|topic| !topic.internal).count();
     let taken = jiff::Timestamp::from_millisecond(backup.taken_ms).unwrap_or_default();
     output.print(

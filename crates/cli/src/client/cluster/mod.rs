@@ -153,7 +153,8 @@ impl From<Scope> for PartitionScope {
 
 impl Cluster {
     pub(super) async fn run(self) -> Result<()> {
-        let (action, output) = (self.action.unwrap_or(Action::Status), self.common.output);
+        let action = self.action.unwrap_or(Action::Status);
+        let output = self.common.output;
         let connect = || self.common.connect_admin();
         match action {
             Action::Status => status::show(&connect().await?, output).await,

@@ -97,8 +97,8 @@ fn ailments(status: &ClusterStatus) -> String {
         let table = Table::new(&[title, "REPLICAS", "IN-SYNC", "WAITS-FOR"]).narrow();
         let mut table = table.only_if(title == "OFFLINE", &["WAITS-FOR"]);
         for one in ailing.first.iter().take(MAX_ROWS) {
-            let (name, in_sync) =
-                (format!("{}-{}", one.topic, one.partition), joined(&one.in_sync_replicas, ","));
+            let name = format!("{}-{}", one.topic, one.partition);
+            let in_sync = joined(&one.in_sync_replicas, ",");
             table.row(&[&name, &joined(&one.replicas, ","), &or_dash(Some(in_sync)), &one.waits_for]);
         }
         text += &format!("\n{}", excerpt(&table, ailing.first.len(), ailing.count));

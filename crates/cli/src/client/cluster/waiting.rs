@@ -43,7 +43,8 @@ impl Progress {
 
 /// A cluster that cannot be reached is waited for too, since the broker that was named may be the one that restarts.
 pub(super) async fn until_healthy(common: &Common, patience: Duration) -> Result<()> {
-    let (mut progress, mut obstacle) = (Progress::default(), "no broker has answered".to_owned());
+    let mut progress = Progress::default();
+    let mut obstacle = "no broker has answered".to_owned();
     let wait = async {
         let client = common.connect_patiently(patience).await?;
         loop {

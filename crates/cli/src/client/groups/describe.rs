@@ -25,7 +25,9 @@ pub(super) async fn run(
     verbose: bool,
     common: &Common,
 ) -> Result<()> {
-    let (mut text, mut json, mut failures) = (String::new(), Vec::new(), Failures::default());
+    let mut text = String::new();
+    let mut json = Vec::new();
+    let mut failures = Failures::default();
     let mut advice = Vec::new();
     for name in names {
         let group = match client.describe_group(name).await {

@@ -8,7 +8,8 @@ use crate::client::output::flag;
 
 /// Lines for standard error, with the commands that would give the idle members work.
 pub(super) async fn advice(client: &Client, group: &GroupDescription, common: &Common) -> Vec<String> {
-    let (idle, members) = (lanes::idle_members(group), group.members.len());
+    let idle = lanes::idle_members(group);
+    let members = group.members.len();
     if idle == 0 {
         return Vec::new();
     }
@@ -26,7 +27,8 @@ pub(super) async fn advice(client: &Client, group: &GroupDescription, common: &C
     match lanes {
         None => lines.push(format!("The lanes of {new} have work for them all.")),
         Some(lanes) => {
-            let (topics, source) = (common.command_line("topics"), flag("lanes-of", &source));
+            let topics = common.command_line("topics");
+            let source = flag("lanes-of", &source);
             lines.push("Lanes would give them work, with every key still in order:".to_owned());
             lines.push(format!("  {topics} --create --topic {new} {source} --lanes {lanes}"));
         }

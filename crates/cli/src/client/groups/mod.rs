@@ -151,7 +151,8 @@ impl Groups {
     }
 
     async fn delete(&self, client: &Client) -> Result<()> {
-        let (mut deleted, mut failures) = (Vec::new(), Failures::default());
+        let mut deleted = Vec::new();
+        let mut failures = Failures::default();
         for name in self.names(client).await? {
             match client.delete_group(&name).await {
                 Ok(()) => deleted.push(name),
@@ -168,7 +169,8 @@ impl Groups {
 
     async fn delete_offsets(&self, client: &Client) -> Result<()> {
         let [group] = self.group.as_slice() else { return fail("--delete-offsets takes one --group") };
-        let (mut table, mut json) = (Table::new(&["TOPIC", "PARTITION", "STATUS"]), Vec::new());
+        let mut table = Table::new(&["TOPIC", "PARTITION", "STATUS"]);
+        let mut json = Vec::new();
         for deleted in client.delete_offsets(group, self.selections()).await? {
             for partition in &deleted.partitions {
                 table.row(&[&deleted.topic, partition, &"Successful"]);

@@ -43,7 +43,9 @@ impl Layout {
                 .iter()
                 .position(|cell| names.contains(&cell.to_lowercase().replace(['_', ' '], "-").as_str()))
         };
-        let (group, topic, partition) = (find(&["group"]), find(&["topic"])?, find(&["partition"])?);
+        let group = find(&["group"]);
+        let topic = find(&["topic"])?;
+        let partition = find(&["partition"])?;
         let offset = find(&["new-offset"]).or(find(&["offset"]))?;
         Some(Self { delimiter, width: cells.len(), group, topic, partition, offset })
     }
@@ -98,7 +100,8 @@ pub(super) fn parse(text: &str) -> Result<Vec<Row>, String> {
         format!("line {number}: expected topic,partition,offset or group,topic,partition,offset")
     })?;
 
-    let (mut rows, mut seen) = (Vec::new(), HashMap::new());
+    let mut rows = Vec::new();
+    let mut seen = HashMap::new();
     for (line, number) in lines {
         let row = layout.read(line).map_err(|cause| format!("line {number}: {cause}"))?;
         match seen.insert((row.group.clone(), row.topic.clone(), row.partition), (row.offset, number)) {

@@ -72,7 +72,9 @@ impl Reset {
         }
 
         let mut table = Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]);
-        let (mut csv, mut json, mut failures) = (String::new(), Vec::new(), Failures::default());
+        let mut csv = String::new();
+        let mut json = Vec::new();
+        let mut failures = Failures::default();
         for (group, reset) in resets {
             let outcome = client.reset_offsets(reset.dry_run(!self.execute)).await;
             let Ok(outcome) = outcome.map_err(|error| failures.add(error)) else { continue };
@@ -113,8 +115,9 @@ impl Reset {
             ),
         });
         if self.execute {
-            let (start, group, other) =
-                (groups.common.command_line("groups"), flag("group", group), flag("topic", other));
+            let start = groups.common.command_line("groups");
+            let group = flag("group", group);
+            let other = flag("topic", other);
             note("Its old offsets stay, and show as lag. Once it runs on the new topic, forget them:");
             note(format_args!("  {start} --delete-offsets {group} {other}"));
         }

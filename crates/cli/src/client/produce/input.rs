@@ -51,7 +51,8 @@ struct Blocks<R> {
 
 impl<R: Read> Blocks<R> {
     fn new(source: R, max_line_bytes: usize) -> Self {
-        let (buffer, partial) = (vec![0; READ_BYTES], Vec::new());
+        let buffer = vec![0; READ_BYTES];
+        let partial = Vec::new();
         Self { source, max_line_bytes, buffer, partial, at_start: true, after_cr: false, ended: false }
     }
 

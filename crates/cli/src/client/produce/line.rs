@@ -96,7 +96,8 @@ impl LineFormat {
         if self.parse_key
             && let Some((key, rest)) = self.split(&self.after_key, line)?
         {
-            (fields.key, line) = (self.unless_null(key), rest);
+            fields.key = self.unless_null(key);
+            line = rest;
         }
         fields.value = self.unless_null(line);
         Ok(fields)

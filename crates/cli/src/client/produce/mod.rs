@@ -127,13 +127,15 @@ impl Produce {
         format: &LineFormat,
         ledger: &mut Ledger,
     ) -> Result<Option<String>> {
-        let (stop, interactive) = (signals::stop_requests()?, io::stdin().is_terminal());
+        let stop = signals::stop_requests()?;
+        let interactive = io::stdin().is_terminal();
         let prompt = || {
             if interactive {
                 let _ = io::stderr().write_all(b">");
             }
         };
-        let (mut blocks, mut progress) = (input::read_stdin(), Progress::new());
+        let mut blocks = input::read_stdin();
+        let mut progress = Progress::new();
         prompt();
         while ledger.first_failure().is_none() {
             let block = tokio::select! {

@@ -307,7 +307,8 @@ impl Scheduler {
                 continue;
             }
             if let Some(slot) = buffer.slots.get(&id) {
-                let (partition, timeout) = (&slot.partition, self.limits.drain_timeout);
+                let partition = &slot.partition;
+                let timeout = self.limits.drain_timeout;
                 tracing::warn!(
                     "{partition} did not drain within {timeout:?}; some of its records will come again"
                 );

@@ -30,7 +30,8 @@ struct Rig {
 
 impl Rig {
     fn new(partitions: usize, limits: Limits) -> Self {
-        let (mut buffer, now) = (Buffer::new(false), Instant::now());
+        let mut buffer = Buffer::new(false);
+        let now = Instant::now();
         let slots = (0..partitions).map(|partition| add(&mut buffer, partition as i32, 0)).collect();
         buffer.hand_to_scheduler();
         let scheduler = Scheduler::new(limits, Duration::from_secs(300), now);
@@ -283,7 +284,8 @@ impl Model {
     fn fetch(&mut self, partition: usize) {
         let slot = self.rig.buffer.slots.get_mut(&self.rig.slots[partition]).unwrap();
         if let Some(offset) = slot.wants_cursor_at() {
-            (slot.cursor, self.rig.ends[partition]) = (Some(CURSOR), offset);
+            slot.cursor = Some(CURSOR);
+            self.rig.ends[partition] = offset;
         }
         if slot.cursor.is_some() {
             self.rig.deliver(partition, &self.logs[partition][self.rig.ends[partition] as usize..]);
@@ -328,7 +330,8 @@ proptest! {
             model.apply(Event::Finish(last));
         }
         for partition in 0..2 {
-            let (slot, committable) = (model.rig.slot(partition), model.rig.committable(partition));
+let slot = model.rig.slot(partition);
+let committable = model.rig.committable(partition);
             prop_assert!(!slot.held);
             prop_assert!(slot.suspended || committable == model.logs[partition].len() as i64);
             prop_assert_eq!(model.done.range((partition, committable)..(partition + 1, 0)).next(), None);

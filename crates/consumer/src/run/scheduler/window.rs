@@ -77,7 +77,8 @@ impl Window {
     }
 
     pub(super) fn push(&mut self, record: Record) {
-        let (sequence, size_bytes) = (self.front + self.entries.len() as u64, record.size_bytes());
+        let sequence = self.front + self.entries.len() as u64;
+        let size_bytes = record.size_bytes();
         let key = record.key().map(|key| BuildHasherDefault::<DefaultHasher>::new().hash_one(key));
         match key.and_then(|key| self.last_of_key.insert(key, sequence)) {
             Some(previous) => self.entry(previous).next_of_key = Some(sequence),

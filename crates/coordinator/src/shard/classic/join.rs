@@ -38,7 +38,8 @@ pub(crate) struct ClassicJoiner {
 
 impl ClassicJoiner {
     pub(crate) fn checked(request: JoinClassicRequest, origin: Origin) -> Result<Self> {
-        let (who, session_timeout_ms) = (request.member.unwrap_or_default(), request.session_timeout_ms);
+        let who = request.member.unwrap_or_default();
+        let session_timeout_ms = request.session_timeout_ms;
         if !SESSION_TIMEOUTS_MS.contains(&session_timeout_ms) {
             let message = format!("a session timeout is from 6 s to 30 minutes, not {session_timeout_ms} ms");
             return Err(Error::new(ErrorCode::InvalidSessionTimeout, message));
@@ -48,7 +49,8 @@ impl ClassicJoiner {
         if request.protocols.len() > MAX_PROTOCOLS_PER_MEMBER {
             return Err(invalid(format!("a member may offer at most {MAX_PROTOCOLS_PER_MEMBER} protocols")));
         }
-        let (mut protocols, mut names) = (Vec::new(), BTreeSet::new());
+        let mut protocols = Vec::new();
+        let mut names = BTreeSet::new();
         for ClassicProtocol { name, metadata } in request.protocols {
             check_id("a protocol's name", &name, MAX_ID_BYTES)?;
             if names.insert(name.clone()) {
@@ -119,7 +121,9 @@ impl Edit<'_> {
 
     /// This keeps at least one protocol that every member offers.
     fn check_protocols(&self, joiner: &ClassicJoiner) -> Result<()> {
-        let (classic, terms, name) = (&self.group.classic, self.group.terms(), self.name);
+        let classic = &self.group.classic;
+        let terms = self.group.terms();
+        let name = self.name;
         let has_other_type = self.group.active_type().is_some_and(|active| active != GroupType::Classic);
         let fault = if has_other_type {
             format!(
@@ -150,7 +154,8 @@ impl Edit<'_> {
         let classic = &self.group.classic;
         let freed = in_place_of.map_or(0, |id| joined_bytes(&classic.members[id]));
         if classic.joined_bytes - freed + joined_bytes(member) > MAX_CLASSIC_BYTES_PER_GROUP {
-            let (name, limit) = (self.name, MAX_CLASSIC_BYTES_PER_GROUP >> 20);
+            let name = self.name;
+            let limit = MAX_CLASSIC_BYTES_PER_GROUP >> 20;
             let message = format!("the members of group {name:?} may have at most {limit} MiB of metadata");
             return Err(Error::new(ErrorCode::GroupFull, message));
         }
@@ -167,8 +172,8 @@ impl Edit<'_> {
     }
 
     fn add(&mut self, ticket: Ticket, id: MemberId, joiner: ClassicJoiner) {
-        let (is_first, cause) =
-            (self.group.classic.members.is_empty(), format!("member {id} joined{}", joiner.reason));
+        let is_first = self.group.classic.members.is_empty();
+        let cause = format!("member {id} joined{}", joiner.reason);
         self.write(Change::ClassicMember(id.clone(), Some(joiner.member)));
         self.await_join(&id, ticket);
         if is_first {
@@ -195,7 +200,8 @@ impl Edit<'_> {
             self.renew_session(&id);
             return self.answer(ticket, Ok(Answer::Joined(self.joined(&id))));
         }
-        let (instance_id, assignment) = (old.instance_id.clone(), old.assignment.clone());
+        let instance_id = old.instance_id.clone();
+        let assignment = old.assignment.clone();
         let member = StoredClassicMember { instance_id, assignment, ..joiner.member };
         if member != *old {
             self.write(Change::ClassicMember(id.clone(), Some(member)));
@@ -206,7 +212,8 @@ impl Edit<'_> {
 
     /// Puts a static member that has restarted in the place of its former self.
     fn succeed(&mut self, ticket: Ticket, old: &MemberId, joiner: ClassicJoiner) {
-        let (id, assignment) = (joiner.new_id, self.group.classic.members[old].assignment.clone());
+        let id = joiner.new_id;
+        let assignment = self.group.classic.members[old].assignment.clone();
         self.dismiss(old, instance_fenced(&joiner.who.instance_id, &id));
         self.write(Change::ClassicMember(
             id.clone(),
@@ -228,7 +235,8 @@ impl Edit<'_> {
             response.skip_assignment = true;
         } else if leads {
             // An older client would assign, to no effect, if it knew that it leads.
-            (response.leader, response.members) = (old.to_string(), Vec::new());
+            response.leader = old.to_string();
+            response.members = Vec::new();
         }
         self.renew_session(&id);
         self.take_up_classic_topics();

@@ -151,7 +151,8 @@ impl Edit<'_> {
     }
 
     pub(super) fn identify_in(&self, who: &MemberIdentity, generation: i32) -> Result<MemberId> {
-        let (id, current) = (self.identify(who)?, self.group.epoch());
+        let id = self.identify(who)?;
+        let current = self.group.epoch();
         if generation != current {
             let message = format!("group {:?} is in generation {current}, not {generation}", self.name);
             return Err(Error::new(ErrorCode::StaleGeneration, message));

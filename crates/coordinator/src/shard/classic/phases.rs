@@ -100,14 +100,16 @@ impl Edit<'_> {
             self.dismiss(&id, self.fenced(&id, "it did not join again in time"));
         }
 
-        let (classic, old) = (&self.group.classic, self.group.terms());
+        let classic = &self.group.classic;
+        let old = self.group.terms();
         let mut info = self.group.info.clone().unwrap_or_default();
         let mut terms =
             StoredClassic { protocol_type: old.protocol_type.clone(), ..StoredClassic::default() };
         let earliest = || classic.joining.iter().min_by_key(|(_, ticket)| **ticket);
         match classic.joining.get_key_value(old.leader.as_str()).or_else(earliest) {
             Some((leader, _)) => {
-                (terms.leader, terms.protocol) = (leader.to_string(), classic.vote());
+                terms.leader = leader.to_string();
+                terms.protocol = classic.vote();
                 terms.set_phase(ClassicPhase::Completing);
             }
             None if classic.members.is_empty() => info.rebalance_time_ms = self.now.wall_ms,
@@ -138,7 +140,9 @@ impl Edit<'_> {
         if request.protocol_type.is_some_and(|named| named != terms.protocol_type)
             || request.protocol.is_some_and(|named| named != terms.protocol)
         {
-            let (name, kind, protocol) = (self.name, &terms.protocol_type, &terms.protocol);
+            let name = self.name;
+            let kind = &terms.protocol_type;
+            let protocol = &terms.protocol;
             let message = format!("group {name:?} uses protocol {protocol:?} of type {kind:?}");
             return Err(Error::new(ErrorCode::InconsistentGroupProtocol, message));
         }

@@ -34,7 +34,8 @@ impl Shard {
                 Some(GroupType::Consumer) => return Ok(edit.expel(&request.members)),
                 Some(GroupType::Classic) | None => {}
             }
-            let (mut response, mut last) = (LeaveClassicResponse::default(), None);
+            let mut response = LeaveClassicResponse::default();
+            let mut last = None;
             for (place, who) in (0..).zip(&request.members) {
                 match edit.leave(who) {
                     Ok(member) => last = member.or(last),

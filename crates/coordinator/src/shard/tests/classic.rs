@@ -62,7 +62,8 @@ impl Rig {
     }
 
     pub(super) fn beat_classic(&mut self, joined: &JoinClassicResponse) -> Result<(), ErrorCode> {
-        let (member, generation) = (who(&joined.member_id, ""), joined.generation);
+        let member = who(&joined.member_id, "");
+        let generation = joined.generation;
         let request = HeartbeatClassicRequest { group: GROUP.into(), member, generation };
         self.with(|shard, now| shard.heartbeat_classic(request, now)).map_err(|error| error.code())
     }

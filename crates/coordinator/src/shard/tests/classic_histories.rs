@@ -49,7 +49,8 @@ impl History {
 
     /// Takes a client's next step.
     fn act(&mut self, index: usize) {
-        let (client, rig) = (&mut self.clients[index], &mut self.rig);
+        let client = &mut self.clients[index];
+        let rig = &mut self.rig;
         let outcome = match client.stage {
             Stage::Outside => {
                 let ticket = rig.join_classic(JoinClassicRequest {
@@ -142,7 +143,8 @@ impl History {
 fn any_history_agrees_on_each_generation_replays_alike_and_settles() {
     for seed in 0..200 {
         println!("seed {seed}");
-        let (mut rig, rng) = (Rig::new(&[("t", 2)]), Rng::with_seed(seed));
+        let mut rig = Rig::new(&[("t", 2)]);
+        let rng = Rng::with_seed(seed);
         rig.settings.initial_rebalance_delay_ms = if seed % 2 == 0 { 0 } else { 3000 };
         rig.fail_over();
         let mut history =

@@ -55,9 +55,11 @@ impl Poller {
         let beat = Heartbeat::checked(request, rig.origin()).unwrap();
         let response =
             rig.with(|shard, now| shard.heartbeat_consumer(&beat, now)).map_err(|error| error.code())?;
-        (self.must_report, self.has_failed) = (false, lose_answer);
+        self.must_report = false;
+        self.has_failed = lose_answer;
         if !lose_answer {
-            (self.epoch, self.interval_ms) = (response.member_epoch, response.heartbeat_interval_ms);
+            self.epoch = response.member_epoch;
+            self.interval_ms = response.heartbeat_interval_ms;
             if let Some(assignment) = response.assignment {
                 self.told.clear();
                 for listed in assignment.topics {
@@ -91,7 +93,8 @@ impl Poller {
 
 #[test]
 fn a_partition_passes_between_a_stream_and_a_poller_only_once_it_is_let_go() {
-    let (mut rig, mut k) = (Rig::new(&[("t", 2)]), Poller::new("k"));
+    let mut rig = Rig::new(&[("t", 2)]);
+    let mut k = Poller::new("k");
     assert_eq!((k.poll(&mut rig), k.interval_ms), (2, 500));
     rig.join(join("n", &["t"])).unwrap();
     k.send(&mut rig, false).unwrap();
@@ -111,7 +114,8 @@ fn a_partition_passes_between_a_stream_and_a_poller_only_once_it_is_let_go() {
 #[test]
 fn a_partition_that_a_poller_never_heard_of_is_not_waited_for() {
     for lose_answer in [false, true] {
-        let (mut rig, mut k) = (Rig::new(&[("t", 1)]), Poller::new("k"));
+        let mut rig = Rig::new(&[("t", 1)]);
+        let mut k = Poller::new("k");
         k.poll(&mut rig);
         rig.put_topic("t", 2);
         if lose_answer {
@@ -124,7 +128,9 @@ fn a_partition_that_a_poller_never_heard_of_is_not_waited_for() {
 
 #[test]
 fn a_poller_is_removed_when_it_is_silent_or_keeps_a_revoked_partition() {
-    let (mut rig, mut a, mut b) = (Rig::new(&[("t", 2)]), Poller::new("a"), Poller::new("b"));
+    let mut rig = Rig::new(&[("t", 2)]);
+    let mut a = Poller::new("a");
+    let mut b = Poller::new("b");
     a.poll(&mut rig);
     for _ in 0..10 {
         assert_eq!((b.poll(&mut rig), a.send(&mut rig, false)), (0, Ok(())));
@@ -137,7 +143,9 @@ fn a_poller_is_removed_when_it_is_silent_or_keeps_a_revoked_partition() {
 
 #[test]
 fn a_static_pollers_absence_outlives_the_coordinator() {
-    let (mut rig, mut old, mut new) = (Rig::new(&[("t", 2)]), Poller::fixed("old"), Poller::fixed("new"));
+    let mut rig = Rig::new(&[("t", 2)]);
+    let mut old = Poller::fixed("old");
+    let mut new = Poller::fixed("new");
     old.poll(&mut rig);
     rig.fail_over();
     assert_eq!(new.send(&mut rig, false), Err(ErrorCode::InstanceInUse));
@@ -170,7 +178,8 @@ struct History {
 
 impl History {
     fn step(&mut self, number: usize) {
-        let (rig, topic) = (&mut self.rig, ["t", "u"][self.rng.usize(..2)]);
+        let rig = &mut self.rig;
+        let topic = ["t", "u"][self.rng.usize(..2)];
         match (self.rng.u8(..30), self.rng.choice(0..self.pollers.len())) {
             (0..=2, _) | (_, None) => {
                 let instance = Some(format!("i{}", self.rng.u8(..3))).filter(|id| {
@@ -261,7 +270,8 @@ fn a_pollers_pattern_matches_internal_topics_and_the_same_pattern_on_a_stream_do
 
 #[test]
 fn a_poller_takes_on_the_clusters_session_timeout_at_its_next_heartbeat() {
-    let (mut rig, mut k) = (Rig::new(&[("t", 1)]), Poller::new("k"));
+    let mut rig = Rig::new(&[("t", 1)]);
+    let mut k = Poller::new("k");
     k.poll(&mut rig);
     rig.image.settings = Arc::new([("group.consumer.session.timeout.ms".into(), "1200".into())].into());
     rig.put_topic("other", 1);

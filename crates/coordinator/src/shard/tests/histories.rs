@@ -33,7 +33,8 @@ impl History {
     }
 
     fn rejoin(&mut self, member: &str) {
-        let (member_epoch, dropped_partitions) = (self.rig.epoch(member), self.rng.bool());
+        let member_epoch = self.rig.epoch(member);
+        let dropped_partitions = self.rng.bool();
         self.rig.join(Join { member_epoch, dropped_partitions, ..self.joins[member].clone() }).unwrap();
     }
 
@@ -43,7 +44,8 @@ impl History {
     }
 
     fn step(&mut self, number: usize) {
-        let (members, topic) = (self.members(), TOPICS[self.rng.usize(..3)]);
+        let members = self.members();
+        let topic = TOPICS[self.rng.usize(..3)];
         match (self.rng.u8(..17), self.rng.choice(members)) {
             (0..=2, _) | (_, None) => {
                 let instance_id =
@@ -145,7 +147,8 @@ impl History {
 fn any_history_keeps_one_owner_replays_alike_and_settles() {
     for seed in 0..150 {
         println!("seed {seed}");
-        let (rig, rng) = (Rig::new(&[("t", 5), ("u", 3)]), Rng::with_seed(seed));
+        let rig = Rig::new(&[("t", 5), ("u", 3)]);
+        let rng = Rng::with_seed(seed);
         let mut history = History { rig, rng, joins: BTreeMap::new(), reading: BTreeMap::new() };
         for number in 1..=80 {
             history.step(number);

@@ -56,7 +56,8 @@ fn a_broken_stream_has_three_seconds_to_come_back() {
 #[test]
 fn a_repeated_join_replaces_the_stream_and_writes_nothing() {
     let mut rig = Rig::pair(join("a", &["t"]));
-    let (old, written) = (rig.stream("a"), rig.log.len());
+    let old = rig.stream("a");
+    let written = rig.log.len();
     rig.join(join("a", &["t"])).unwrap();
     rig.with(|shard, now| shard.disconnect(old, now));
     rig.pass(5000);
@@ -102,7 +103,8 @@ fn after_a_failover_members_have_their_session_timeout_and_keep_their_epochs() {
 #[test]
 fn a_static_members_successor_takes_over_with_no_rebalance() {
     let mut rig = Rig::pair(fixed("a"));
-    let (epoch, old) = (rig.describe().epoch, rig.epoch("a"));
+    let epoch = rig.describe().epoch;
+    let old = rig.epoch("a");
     rig.join(fixed("a2")).unwrap();
     assert_eq!((rig.reads("a2").as_str(), rig.ended_with("a")), ("t0", Some(ErrorCode::InstanceFenced)));
     assert!(rig.assignments["a2"].topics[0].partitions[0].assigned_epoch > old);

@@ -27,8 +27,8 @@ pub(crate) fn put_topic(image: &mut Image, name: &str, partitions: usize) -> Top
     let id = image.topic_ids.get(name).copied().unwrap_or(TopicId(u128::from(image.version).to_be_bytes()));
     let leader = Some(anabranch_api::NodeId(1));
     let partition = image::Partition { leader, ..Default::default() };
-    let (internal, partitions) =
-        (name.starts_with("__"), std::iter::repeat_n(partition, partitions).collect());
+    let internal = name.starts_with("__");
+    let partitions = std::iter::repeat_n(partition, partitions).collect();
     image.topic_ids.insert(name.to_owned(), id);
     image.topics.insert(
         id,
@@ -121,21 +121,21 @@ struct Rig {
 
 impl Rig {
     fn new(topics: &[(&str, usize)]) -> Self {
-        let (mut image, now) = (Image::default(), Time { wall_ms: 1 << 40, ..Time::default() });
+        let mut image = Image::default();
+        let now = Time { wall_ms: 1 << 40, ..Time::default() };
         topics.iter().for_each(|(name, partitions)| _ = put_topic(&mut image, name, *partitions));
         let shard = Replay::default().finish(Arc::new(image.clone()), Settings::default(), now);
-        let (log, streams, assignments, ends, settings, calls, answers) = Default::default();
         Self {
-            settings,
-            calls,
-            answers,
+            settings: Default::default(),
+            calls: Default::default(),
+            answers: Default::default(),
             shard,
             image,
             now,
-            log,
-            streams,
-            assignments,
-            ends,
+            log: Default::default(),
+            streams: Default::default(),
+            assignments: Default::default(),
+            ends: Default::default(),
             is_writing: false,
         }
     }
@@ -248,7 +248,8 @@ impl Rig {
 
     /// Replay gives the live state, however much of the log is compacted.
     fn check_replay(&self, rng: &mut fastrand::Rng) {
-        let (log, live) = (&self.log, durable(&self.shard.groups));
+        let log = &self.log;
+        let live = durable(&self.shard.groups);
         assert_eq!(durable(&replay(log).0), live);
         let last: BTreeMap<_, _> =
             log.iter().enumerate().map(|(place, record)| (&record.key, place)).collect();

@@ -60,7 +60,8 @@ fn a_delayed_commit_cannot_undo_a_later_one_even_after_a_failover() {
 #[test]
 fn a_bad_offset_is_refused_and_creates_no_group() {
     let mut rig = Rig::new(&[("t", 1)]);
-    let (mut stale, mut wordy) = (commit("", 0, "t", 0, 1), commit("", 0, "t", 0, 1));
+    let mut stale = commit("", 0, "t", 0, 1);
+    let mut wordy = commit("", 0, "t", 0, 1);
     stale.offsets[0].topic_id = TopicId([9; 16]).to_bytes();
     wordy.offsets[0].metadata = "x".repeat(4097);
     assert_eq!(rig.commit(stale), Err(ErrorCode::UnknownTopic));

@@ -32,8 +32,8 @@ fn outside(offset: i64) -> CommitOffsetsRequest {
 #[test]
 fn a_partition_goes_to_nobody_until_the_transaction_with_its_offset_has_ended() {
     for (instance_id, commits) in [("", true), ("", false), ("static", true)] {
-        let (mut rig, as_instance) =
-            (Rig::new(&[("t", 1)]), |id| Join { instance_id: instance_id.into(), ..join(id, &["t"]) });
+        let mut rig = Rig::new(&[("t", 1)]);
+        let as_instance = |id| Join { instance_id: instance_id.into(), ..join(id, &["t"]) };
         rig.join(as_instance("a")).unwrap();
         let epoch = rig.epoch("a");
         rig.hold((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();

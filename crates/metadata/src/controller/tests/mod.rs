@@ -224,10 +224,12 @@ fn producer_id_blocks_never_overlap_across_leaders() {
 #[test]
 fn under_random_events_the_invariants_hold_and_a_snapshot_rebuilds_the_image() {
     for seed in 0..20 {
-        let (mut cluster, mut random) = (Cluster::new(2), fastrand::Rng::with_seed(seed));
+        let mut cluster = Cluster::new(2);
+        let mut random = fastrand::Rng::with_seed(seed);
         let mut sessions = Vec::new();
         for step in 0..200 {
-            let (id, name) = (random.i32(1..5), format!("topic-{}", random.u8(..5)));
+            let id = random.i32(1..5);
+            let name = format!("topic-{}", random.u8(..5));
             match random.u8(..8) {
                 0 => sessions.push(cluster.join(Role::Broker, Some(id), &step.to_string())),
                 1 => sessions.push(cluster.join(

@@ -15,7 +15,8 @@ fn a_repeated_registration_gets_the_same_answer_and_changes_nothing() {
 #[test]
 fn a_silent_broker_is_fenced_and_leads_again_when_it_returns() {
     let mut cluster = Cluster::new(1);
-    let (one, two) = (cluster.broker(1), cluster.broker(2));
+    let one = cluster.broker(1);
+    let two = cluster.broker(2);
     cluster.create(topic("t", 2)).unwrap();
     cluster.pass(SESSION * 9 / 10, &[&one]);
     assert_eq!(cluster.leaders("t"), [Some(2), Some(1)]);
@@ -125,7 +126,8 @@ fn shards_spread_evenly_over_the_coordinators_that_are_live() {
 #[test]
 fn a_change_waits_for_each_live_node_until_it_applies_it_or_is_fenced() {
     let mut cluster = Cluster::new(1);
-    let (mut broker, _silent) = (cluster.broker(1), cluster.join(Role::Coordinator, Some(7), "a"));
+    let mut broker = cluster.broker(1);
+    let _silent = cluster.join(Role::Coordinator, Some(7), "a");
     let Altered::Done { version } = cluster.create(topic("t", 1)).unwrap() else { panic!("not done") };
     let laggard = |cluster: &Cluster| Some(cluster.controller.laggard(&cluster.image, version)?.to_string());
     assert_eq!(laggard(&cluster).as_deref(), Some("broker 1"));

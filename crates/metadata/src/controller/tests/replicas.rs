@@ -90,10 +90,8 @@ impl Cluster {
     }
 
     fn start_move(&mut self, target: &[i32]) {
-        let (key, target) = (
-            PartitionId::new(self.image.topic("t").unwrap().id, 0),
-            target.iter().copied().map(NodeId).collect::<Vec<_>>(),
-        );
+        let key = PartitionId::new(self.image.topic("t").unwrap().id, 0);
+        let target = target.iter().copied().map(NodeId).collect::<Vec<_>>();
         self.change(|_, draft| moves::start(draft, key, &target)).unwrap();
     }
 }
@@ -151,7 +149,8 @@ fn a_delayed_proposal_cannot_bring_in_a_broker_that_has_since_been_wiped() {
     let mut cluster = replicated(false);
     cluster.fence(3);
     cluster.crash_back(3, (0, 9), false);
-    let (delayed, epoch) = (cluster.joining(3), cluster.partition().partition_epoch);
+    let delayed = cluster.joining(3);
+    let epoch = cluster.partition().partition_epoch;
     cluster.fence(3);
     let mut wiped = registration(Role::Broker, Some(3), "wiped");
     wiped.details.as_mut().unwrap().directory_id = "another".into();
@@ -164,7 +163,8 @@ fn a_delayed_proposal_cannot_bring_in_a_broker_that_has_since_been_wiped() {
 fn only_the_leader_proposes_and_only_at_the_present_epoch() {
     let mut cluster = replicated(false);
     let leaving = |id| Change::InSync(InSyncChange { joining: vec![], leaving: vec![id] });
-    let (stale, foreign) = (cluster.proposal(1, leaving(2)), cluster.proposal(2, leaving(1)));
+    let stale = cluster.proposal(1, leaving(2));
+    let foreign = cluster.proposal(2, leaving(1));
     cluster.send(foreign);
     cluster.send(cluster.proposal(1, leaving(3)));
     cluster.send(stale);

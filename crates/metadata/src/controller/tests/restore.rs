@@ -224,7 +224,8 @@ fn every_counter_jumps_and_jumps_further_in_a_later_restore() {
     old.create(topic("gone", 1)).unwrap();
     old.alter(deletion("gone", "")).unwrap();
     let counters = |cluster: &Cluster| {
-        let (image, partition) = (&cluster.image, cluster.partition());
+        let image = &cluster.image;
+        let partition = cluster.partition();
         let shard = image.shards.values().next().unwrap();
         [
             image.version as i64,
@@ -234,7 +235,8 @@ fn every_counter_jumps_and_jumps_further_in_a_later_restore() {
             shard.epoch.into(),
         ]
     };
-    let (first, second) = (restored(&old.image, 0), restored(&old.image, 60_000));
+    let first = restored(&old.image, 0);
+    let second = restored(&old.image, 60_000);
     for (before, after, gap) in [(&old, &first, 10_000), (&first, &second, 60)] {
         assert!(counters(before).iter().zip(counters(after)).all(|(before, after)| after >= before + gap));
     }

@@ -77,7 +77,8 @@ fn a_topic_created_again_is_new_and_a_retried_request_does_not_touch_it() {
 #[test]
 fn a_deletion_is_remembered_until_every_holder_has_applied_it() {
     let mut cluster = Cluster::new(1);
-    let (mut one, _) = (cluster.broker(1), cluster.broker(2));
+    let mut one = cluster.broker(1);
+    let _ = cluster.broker(2);
     cluster.create(topic("t", 2)).unwrap();
     cluster.alter(deletion("t", "")).unwrap();
     one.applied_version = cluster.image.version;
