@@ -158,11 +158,11 @@ impl Client {
 /// Logs a failure that is being retried: at once if it is unlikely to pass, else once it has lasted a while,
 /// and then only now and then.
 #[derive(Debug, Default)]
-pub struct Trouble {
+pub struct RetryLog {
     next_warning: Option<Instant>,
 }
 
-impl Trouble {
+impl RetryLog {
     const QUIET_AT_FIRST: Duration = Duration::from_secs(2);
     const INTERVAL: Duration = Duration::from_secs(15);
 

@@ -49,7 +49,7 @@ pub(crate) fn bytes(bytes: impl Borrow<i64>) -> String {
     let mut unit = "B";
     for larger in ["KiB", "MiB", "GiB", "TiB"] {
         if size >= 1024.0 {
-            size = size / 1024.0;
+            size /= 1024.0;
             unit = larger;
         }
     }

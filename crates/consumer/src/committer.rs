@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anabranch_api::message;
 use anabranch_api::v1::group_service_client::GroupServiceClient;
 use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset};
-use anabranch_client::routing::Trouble;
+use anabranch_client::routing::RetryLog;
 use anabranch_transport::{Backoff, sized};
 
 use crate::buffer::{Buffer, Place, Slot, SlotId, not_owned};
@@ -108,7 +108,7 @@ impl Shared {
     }
 
     pub(crate) async fn commit_at_intervals(self: Arc<Self>) {
-        let mut trouble = Trouble::default();
+        let mut retry_log = RetryLog::default();
         let mut refreshed_at = Instant::now();
         loop {
             tokio::time::sleep(self.settings.auto_commit_interval).await;
@@ -119,8 +119,8 @@ impl Shared {
             let due =
                 |slot: &Slot| slot.finished.filter(|place| refresh || Some(place.offset) != slot.committed);
             match self.commit(|buffer| items(buffer, due)).await {
-                Ok(()) => trouble.clear(),
-                Err(error) => trouble.report(&error.context("cannot commit")),
+                Ok(()) => retry_log.clear(),
+                Err(error) => retry_log.report(&error.context("cannot commit")),
             }
         }
     }
@@ -128,7 +128,7 @@ impl Shared {
     /// Commits each start at the end, or in a new partition, before any record is read from it. Otherwise, were
     /// this consumer to die, the next would look up a later end and skip the records in between.
     pub(crate) async fn anchor_starts(self: Arc<Self>) {
-        let mut trouble = Trouble::default();
+        let mut retry_log = RetryLog::default();
         let mut backoff = Backoff::default();
         loop {
             self.until(|buffer| buffer.slots.values().any(|slot| unanchored(slot).is_some())).await;
@@ -141,7 +141,7 @@ impl Shared {
             match self.commit(select).await {
                 Ok(()) => backoff.reset(),
                 Err(error) if error.is_retriable() => {
-                    trouble.report(&error.context("cannot commit where a partition starts"));
+                    retry_log.report(&error.context("cannot commit where a partition starts"));
                     backoff.wait().await;
                     continue;
                 }

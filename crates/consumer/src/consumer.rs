@@ -20,7 +20,7 @@ use crate::builder::Settings;
 use crate::fetcher::Fetcher;
 use crate::handle::Shared;
 use crate::rebalancer::Rebalancer;
-use crate::session::{Session, Standing, Wishes};
+use crate::session::{Intent, MemberState, Session};
 use crate::{Client, ConsumerBuilder, Error, ErrorCode, Handle, Record, Result, Seek, TopicPartition};
 
 /// How long starting waits to learn where each partition begins. One without a leader catches up later.
@@ -39,7 +39,7 @@ const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Consumer {
     handle: Handle,
     /// Absent unless it is a group member.
-    wishes: Option<watch::Sender<Wishes>>,
+    intent: Option<watch::Sender<Intent>>,
     /// Dropping this starts the closing.
     stop: Option<oneshot::Sender<()>>,
     closing: JoinHandle<Result<()>>,
@@ -53,16 +53,16 @@ impl Consumer {
 
     pub(crate) async fn join(builder: ConsumerBuilder, subscription: Subscription) -> Result<Self> {
         let shared = Shared::new(builder.client, builder.settings);
-        let (publisher, standing) = watch::channel(Standing::default());
-        let (wishes, told) = watch::channel(Wishes { subscription, ..Wishes::default() });
+        let (publisher, member_state) = watch::channel(MemberState::default());
+        let (intent, told) = watch::channel(Intent { subscription, ..Intent::default() });
         let (joined, has_joined) = oneshot::channel();
         let (stop, stopped) = oneshot::channel();
         let handle = Handle(shared.clone());
         let rebalancer = Rebalancer {
             handle: handle.clone(),
             hooks: builder.hooks,
-            standing: standing.clone(),
-            wishes: wishes.clone(),
+            member_state: member_state.clone(),
+            intent: intent.clone(),
             term: 0,
             joined: Some(joined),
         };
@@ -75,14 +75,14 @@ impl Consumer {
             let _ = timeout(LEAVE_PATIENCE, session.join_next()).await;
             outcome
         });
-        let consumer = Self { handle, wishes: Some(wishes), stop: Some(stop), closing };
+        let consumer = Self { handle, intent: Some(intent), stop: Some(stop), closing };
 
         let patience = shared.client.request_timeout();
         if !matches!(timeout(patience, has_joined).await, Ok(Ok(()))) {
             let silence = || Error::new(ErrorCode::TimedOut, format!("no assignment within {patience:?}"));
-            return Err(standing
+            return Err(member_state
                 .borrow()
-                .trouble
+                .last_error
                 .clone()
                 .unwrap_or_else(silence)
                 .context("cannot join the group"));
@@ -124,7 +124,7 @@ impl Consumer {
             slot.committed = committed.get(&slot.partition).copied();
             shared.with(|buffer| buffer.start(slot, &shared.settings));
         }
-        shared.with(|buffer| buffer.settled = true);
+        shared.with(|buffer| buffer.assignment_is_complete = true);
 
         let (stop, stopped) = oneshot::channel();
         let handle = Handle(shared.clone());
@@ -134,7 +134,7 @@ impl Consumer {
             drop(helpers);
             shared.commit_on_leaving().await
         });
-        let consumer = Self { handle, wishes: None, stop: Some(stop), closing };
+        let consumer = Self { handle, intent: None, stop: Some(stop), closing };
         let _ = timeout(POSITION_PATIENCE, consumer.handle.0.until(Buffer::knows_positions)).await;
         Ok(consumer)
     }
@@ -178,7 +178,7 @@ impl Consumer {
         let not_member =
             || Error::new(ErrorCode::InvalidRequest, "a consumer with assigned partitions cannot subscribe");
         let subscription = message!(Subscription { topics: topics.into_iter().map(Into::into).collect() });
-        self.wishes.as_ref().ok_or_else(not_member)?.send_modify(|wishes| wishes.subscription = subscription);
+        self.intent.as_ref().ok_or_else(not_member)?.send_modify(|intent| intent.subscription = subscription);
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anabranch_client::OffsetSpec;
-use anabranch_client::routing::{BrokerAddress, QUICK_CALL_TIMEOUT, Route, Trouble};
+use anabranch_client::routing::{BrokerAddress, QUICK_CALL_TIMEOUT, RetryLog, Route};
 use anabranch_transport::Backoff;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -30,7 +30,7 @@ pub(crate) struct Fetcher {
     retry_at: Option<Instant>,
     failed_at: Instant,
     backoff: Backoff,
-    trouble: Trouble,
+    retry_log: RetryLog,
 }
 
 impl Fetcher {
@@ -47,7 +47,7 @@ impl Fetcher {
             retry_at: None,
             failed_at: Instant::now(),
             backoff: Backoff::default(),
-            trouble: Trouble::default(),
+            retry_log: RetryLog::default(),
         };
         loop {
             this.place_cursors();
@@ -79,9 +79,9 @@ impl Fetcher {
         let now = Instant::now();
         if now > std::mem::replace(&mut self.failed_at, now) + CALM {
             self.backoff.reset();
-            self.trouble.clear();
+            self.retry_log.clear();
         }
-        self.trouble.report(error);
+        self.retry_log.report(error);
         if self.retry_at.is_none() {
             self.retry_at = Some(now + self.backoff.next_pause());
         }

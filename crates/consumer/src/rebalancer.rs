@@ -12,7 +12,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::buffer::{Buffer, Identity, Position, Slot, SlotId};
 use crate::hooks::{BoxedHooks, Change};
-use crate::session::{Standing, Wishes};
+use crate::session::{Intent, MemberState};
 use crate::{Error, ErrorCode, Handle, Result, TopicPartition};
 
 const START_PATIENCE: Duration = Duration::from_secs(2);
@@ -23,8 +23,8 @@ type Target<'a> = BTreeMap<TopicPartition, (TopicId, &'a AssignedPartition)>;
 pub(crate) struct Rebalancer {
     pub(crate) handle: Handle,
     pub(crate) hooks: Option<Box<dyn BoxedHooks>>,
-    pub(crate) standing: watch::Receiver<Standing>,
-    pub(crate) wishes: watch::Sender<Wishes>,
+    pub(crate) member_state: watch::Receiver<MemberState>,
+    pub(crate) intent: watch::Sender<Intent>,
     /// The term in which the partitions that we have were assigned.
     pub(crate) term: u64,
     /// Told when the first assignment has been carried out.
@@ -38,23 +38,24 @@ impl Rebalancer {
             let session_lives = tokio::select! {
                 biased;
                 _ = &mut stop => break,
-                changed = self.standing.changed() => changed.is_ok(),
+                changed = self.member_state.changed() => changed.is_ok(),
             };
-            let standing = self.standing.borrow_and_update().clone();
+            let member_state = self.member_state.borrow_and_update().clone();
             self.lose_if_term_ended().await;
             if !session_lives {
-                let why =
-                    standing.trouble.unwrap_or_else(|| Error::new(ErrorCode::Closed, "the member has left"));
+                let why = member_state
+                    .last_error
+                    .unwrap_or_else(|| Error::new(ErrorCode::Closed, "the member has left"));
                 self.end(why);
                 return Ok(());
             }
-            if let Some(assignment) = standing.assignment.filter(|_| standing.term == self.term) {
-                self.carry_out(standing.member_id, &assignment).await;
+            if let Some(assignment) = member_state.assignment.filter(|_| member_state.term == self.term) {
+                self.reconcile(member_state.member_id, &assignment).await;
             }
         }
         let all = self.handle.0.with(|buffer| buffer.slots.keys().copied().collect());
         let committed = self.revoke(all).await;
-        self.wishes.send_modify(|wishes| wishes.leave = true);
+        self.intent.send_modify(|intent| intent.leave = true);
         committed
     }
 
@@ -75,7 +76,7 @@ impl Rebalancer {
     }
 
     async fn lose_if_term_ended(&mut self) {
-        let term = self.standing.borrow().term;
+        let term = self.member_state.borrow().term;
         if std::mem::replace(&mut self.term, term) != term {
             self.lose(|_| true).await;
         }
@@ -84,13 +85,13 @@ impl Rebalancer {
     async fn lose(&mut self, is_lost: impl Fn(&Slot) -> bool) {
         let lost = self.handle.0.with(|buffer| {
             let ids = select(buffer, is_lost);
-            buffer.settled &= ids.is_empty();
+            buffer.assignment_is_complete &= ids.is_empty();
             ids.into_iter().filter_map(|id| buffer.remove(id)).collect()
         });
         self.call(Change::Lost, lost).await;
     }
 
-    async fn carry_out(&mut self, member_id: String, assignment: &Assignment) {
+    async fn reconcile(&mut self, member_id: String, assignment: &Assignment) {
         let shared = self.handle.0.clone();
         let mut target = Target::new();
         for topic in &assignment.topics {
@@ -111,7 +112,7 @@ impl Rebalancer {
 
         let revoked = shared.with(|buffer| {
             buffer.identity = Identity { member_id, member_epoch: assignment.member_epoch };
-            buffer.settled = false;
+            buffer.assignment_is_complete = false;
             select(buffer, |slot| !target.contains_key(&slot.partition))
         });
         if let Err(error) = self.revoke(revoked).await {
@@ -120,7 +121,7 @@ impl Rebalancer {
         if self.term != term {
             return;
         }
-        self.wishes.send_modify(|wishes| wishes.acknowledged = Some((term, assignment.member_epoch)));
+        self.intent.send_modify(|intent| intent.acknowledged = Some((term, assignment.member_epoch)));
 
         let (ids, added): (Vec<_>, _) = shared.with(|buffer| {
             target.retain(|partition, _| !buffer.ids.contains_key(partition));
@@ -144,7 +145,7 @@ impl Rebalancer {
         self.call(Change::Assigned, added).await;
         shared.with(|buffer| {
             ids.into_iter().for_each(|id| buffer.restart(id, |slot| slot.suspended = false));
-            buffer.settled = !assignment.more_to_come;
+            buffer.assignment_is_complete = !assignment.more_to_come;
             buffer.wake();
         });
         if let Some(joined) = self.joined.take() {
@@ -161,9 +162,10 @@ impl Rebalancer {
         shared.with(|buffer| ids.iter().for_each(|id| buffer.restart(*id, |slot| slot.suspended = true)));
         let finished =
             shared.until(|buffer| ids.iter().all(|id| buffer.slots.get(id).is_none_or(|slot| !slot.held)));
-        let mut standing = self.standing.clone();
+        let mut member_state = self.member_state.clone();
         let term = self.term;
-        let term_ended = async { standing.wait_for(|standing| standing.term != term).await.map(drop) };
+        let term_ended =
+            async { member_state.wait_for(|member_state| member_state.term != term).await.map(drop) };
         tokio::select! {
             biased;
             Ok(()) = term_ended => {

@@ -8,7 +8,7 @@ use anabranch_api::v1::group_service_client::GroupServiceClient;
 use anabranch_api::v1::join_group_request::{Acknowledgement, Heartbeat, Join, Leave, Request};
 use anabranch_api::v1::join_group_response::Response;
 use anabranch_api::v1::{Assignment, JoinGroupRequest, JoinGroupResponse, Subscription};
-use anabranch_client::routing::{QUICK_CALL_TIMEOUT, Trouble, outbox, unique_id};
+use anabranch_client::routing::{QUICK_CALL_TIMEOUT, RetryLog, outbox, unique_id};
 use anabranch_transport::{Backoff, sized};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -24,19 +24,19 @@ const MAX_CLIENT_ID_CHARS: usize = 40;
 
 /// What the session knows of the member's place in the group.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Standing {
+pub(crate) struct MemberState {
     /// Rises each time that the member loses all that it had.
     pub(crate) term: u64,
     pub(crate) member_id: String,
     /// Absent until the coordinator has answered in this term.
     pub(crate) assignment: Option<Arc<Assignment>>,
-    /// Why the member is out of touch, or out for good.
-    pub(crate) trouble: Option<Error>,
+    /// Why the member cannot reach the coordinator, or can no longer be in the group.
+    pub(crate) last_error: Option<Error>,
 }
 
 /// What the rest of the consumer wants to tell the coordinator.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Wishes {
+pub(crate) struct Intent {
     pub(crate) subscription: Subscription,
     /// The term and epoch of the last assignment that was carried out.
     pub(crate) acknowledged: Option<(u64, i32)>,
@@ -45,72 +45,72 @@ pub(crate) struct Wishes {
 
 pub(crate) struct Session {
     shared: Arc<Shared>,
-    standing: watch::Sender<Standing>,
-    wishes: watch::Receiver<Wishes>,
+    member_state: watch::Sender<MemberState>,
+    intent: watch::Receiver<Intent>,
     member_epoch: i32,
     heard_at: Instant,
     /// The application's count of polls when it was last seen to move or to have nothing to do, and when that was.
     progress: (u64, Instant),
     backoff: Backoff,
-    trouble: Trouble,
+    retry_log: RetryLog,
 }
 
 impl Session {
     pub(crate) fn new(
         shared: Arc<Shared>,
-        standing: watch::Sender<Standing>,
-        wishes: watch::Receiver<Wishes>,
+        member_state: watch::Sender<MemberState>,
+        intent: watch::Receiver<Intent>,
     ) -> Self {
-        standing.send_modify(|standing| standing.member_id = new_member_id(&shared));
+        member_state.send_modify(|member_state| member_state.member_id = new_member_id(&shared));
         let now = Instant::now();
         let backoff = Backoff::default();
-        let trouble = Trouble::default();
+        let retry_log = RetryLog::default();
         Self {
             shared,
-            standing,
-            wishes,
+            member_state,
+            intent,
             member_epoch: 0,
             heard_at: now,
             progress: (0, now),
             backoff,
-            trouble,
+            retry_log,
         }
     }
 
     /// Runs until the member has left, or can no longer be in the group.
     pub(crate) async fn run(mut self) {
         loop {
-            let Err(error) = self.attend().await else { return };
+            let Err(error) = self.run_stream().await else { return };
             let fenced = error.code() == ErrorCode::MemberFenced;
             let silent = self.heard_at.elapsed() > self.shared.settings.session_timeout;
-            let for_good = !fenced && !error.is_retriable();
+            let is_fatal = !fenced && !error.is_retriable();
             if fenced {
                 tracing::warn!("lost this member's partitions: {error}");
                 self.member_epoch = 0;
-            } else if !for_good {
-                self.trouble.report(&error);
+            } else if !is_fatal {
+                self.retry_log.report(&error);
             }
-            let lost = fenced || silent || for_good;
+            let lost = fenced || silent || is_fatal;
             if lost {
                 // The rebalancer removes them, but it may be busy in a hook.
                 self.shared.with(Buffer::suspend_all);
             }
-            self.standing.send_modify(|standing| {
-                if lost && standing.assignment.take().is_some() {
-                    standing.term += 1;
+            self.member_state.send_modify(|member_state| {
+                if lost && member_state.assignment.take().is_some() {
+                    member_state.term += 1;
                 }
                 if fenced {
-                    standing.member_id = new_member_id(&self.shared);
+                    member_state.member_id = new_member_id(&self.shared);
                 }
-                standing.trouble = Some(error);
+                member_state.last_error = Some(error);
             });
-            if for_good || self.wishes.borrow().leave {
+            if is_fatal || self.intent.borrow().leave {
                 return;
             }
             self.backoff.wait().await;
             // A member that was put out for making no progress comes back only when its application does.
             while self.stalled_for() >= self.shared.settings.progress_timeout {
-                if self.wishes.borrow().leave {
+                if self.intent.borrow().leave {
                     return;
                 }
                 sleep(self.heartbeat_interval() / 10).await;
@@ -137,10 +137,10 @@ impl Session {
     ) -> Result<(mpsc::Sender<JoinGroupRequest>, Streaming<JoinGroupResponse>)> {
         let Shared { client, settings, .. } = &*self.shared;
         let millis = |timeout: Duration| i32::try_from(timeout.as_millis()).unwrap_or(i32::MAX);
-        let dropped_partitions = self.standing.borrow().assignment.is_none();
+        let dropped_partitions = self.member_state.borrow().assignment.is_none();
         let join = message!(Join {
             group: settings.group.clone().unwrap_or_default(),
-            member_id: self.standing.borrow().member_id.clone(),
+            member_id: self.member_state.borrow().member_id.clone(),
             member_epoch: self.member_epoch,
             instance_id: settings.instance_id.clone(),
             subscription: Some(subscription),
@@ -157,9 +157,9 @@ impl Session {
     }
 
     /// Keeps one stream going. It returns `Ok` once the member has left.
-    async fn attend(&mut self) -> Result<()> {
-        let mut told =
-            Wishes { subscription: self.wishes.borrow().subscription.clone(), ..Wishes::default() };
+    async fn run_stream(&mut self) -> Result<()> {
+        let mut sent =
+            Intent { subscription: self.intent.borrow().subscription.clone(), ..Intent::default() };
         let client = self.shared.client.clone();
         let interval = self.heartbeat_interval();
         let address = client.current_address();
@@ -168,11 +168,11 @@ impl Session {
             sleep(interval).await;
             client.until_fenced(&address).await.context(format_args!("the broker at {address}"))
         };
-        let (requests, mut responses) = self.join(told.subscription.clone()).await?;
+        let (requests, mut responses) = self.join(sent.subscription.clone()).await?;
         let opened_at = Instant::now();
         let mut heartbeat_at = Instant::now() + self.heartbeat_interval();
         let mut fenced = std::pin::pin!(until_fenced());
-        self.wishes.mark_changed();
+        self.intent.mark_changed();
         loop {
             tokio::select! {
                 biased;
@@ -181,14 +181,14 @@ impl Session {
                         self.on_response(response);
                         fenced.set(until_fenced());
                     }
-                    None if told.leave => return Ok(()),
+                    None if sent.leave => return Ok(()),
                     None => return Err(Error::new(ErrorCode::Unavailable, "the coordinator ended the stream")),
                 },
                 error = &mut fenced => return Err(error),
-                Ok(()) = self.wishes.changed() => {
-                    let wishes = self.wishes.borrow_and_update().clone();
-                    self.tell(&requests, &told, &wishes)?;
-                    told = wishes;
+                Ok(()) = self.intent.changed() => {
+                    let intent = self.intent.borrow_and_update().clone();
+                    self.send_changes(&requests, &sent, &intent)?;
+                    sent = intent;
                 }
                 () = sleep_until(heartbeat_at) => {
                     let timeout = self.shared.settings.session_timeout;
@@ -197,7 +197,7 @@ impl Session {
                     }
                     heartbeat_at = Instant::now() + self.heartbeat_interval();
                     let stalled_ms = self.stalled_for().as_millis() as i64;
-                    if !told.leave {
+                    if !sent.leave {
                         send(&requests, Request::Heartbeat(message!(Heartbeat { stalled_ms })))?;
                     }
                 }
@@ -205,17 +205,22 @@ impl Session {
         }
     }
 
-    fn tell(&self, requests: &mpsc::Sender<JoinGroupRequest>, told: &Wishes, wishes: &Wishes) -> Result<()> {
-        if wishes.subscription != told.subscription {
-            send(requests, Request::Subscription(wishes.subscription.clone()))?;
+    fn send_changes(
+        &self,
+        requests: &mpsc::Sender<JoinGroupRequest>,
+        sent: &Intent,
+        intent: &Intent,
+    ) -> Result<()> {
+        if intent.subscription != sent.subscription {
+            send(requests, Request::Subscription(intent.subscription.clone()))?;
         }
-        let current = |(term, _): &(u64, i32)| *term == self.standing.borrow().term;
+        let current = |(term, _): &(u64, i32)| *term == self.member_state.borrow().term;
         if let Some((_, member_epoch)) =
-            wishes.acknowledged.filter(current).filter(|_| wishes.acknowledged != told.acknowledged)
+            intent.acknowledged.filter(current).filter(|_| intent.acknowledged != sent.acknowledged)
         {
             send(requests, Request::Acknowledgement(message!(Acknowledgement { member_epoch })))?;
         }
-        if wishes.leave && !told.leave {
+        if intent.leave && !sent.leave {
             send(requests, Request::Leave(Leave::default()))?;
         }
         Ok(())
@@ -226,10 +231,10 @@ impl Session {
         if let Some(Response::Assignment(assignment)) = response.response {
             self.member_epoch = assignment.member_epoch;
             self.backoff.reset();
-            self.trouble.clear();
-            self.standing.send_modify(|standing| {
-                standing.assignment = Some(Arc::new(assignment));
-                standing.trouble = None;
+            self.retry_log.clear();
+            self.member_state.send_modify(|member_state| {
+                member_state.assignment = Some(Arc::new(assignment));
+                member_state.last_error = None;
             });
         }
     }

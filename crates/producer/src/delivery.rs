@@ -104,7 +104,7 @@ impl Outcome {
     }
 }
 
-/// The right to settle a batch's outcome. If it is dropped unused, as when the runtime stops, the batch fails.
+/// The right to set a batch's outcome. If it is dropped unused, as when the runtime stops, the batch fails.
 #[derive(Debug, Default)]
 pub(crate) struct Promise(Arc<Outcome>);
 
@@ -114,7 +114,7 @@ impl Promise {
         self.0.clone()
     }
 
-    pub(crate) fn settle(&self, result: Result<Stored>) {
+    pub(crate) fn complete(&self, result: Result<Stored>) {
         if self.0.result.set(result).is_ok() {
             let wakers = std::mem::take(&mut *self.0.wakers.lock());
             wakers.into_iter().for_each(Waker::wake);
@@ -125,7 +125,7 @@ impl Promise {
 impl Drop for Promise {
     fn drop(&mut self) {
         if self.0.result.get().is_none() {
-            self.settle(Err(Error::new(
+            self.complete(Err(Error::new(
                 ErrorCode::Closed,
                 "the producer stopped before the broker answered",
             )));

@@ -26,6 +26,7 @@
 #![warn(missing_docs)]
 
 mod accumulator;
+mod buffer_pool;
 mod builder;
 mod delivery;
 mod driver;
@@ -34,7 +35,6 @@ mod partitioner;
 mod pipeline;
 mod producer;
 mod record;
-mod spares;
 mod transaction;
 
 pub use anabranch_client::{Client, Error, ErrorCode, GroupOffsets, Result};

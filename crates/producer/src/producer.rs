@@ -8,7 +8,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::accumulator::{Accumulator, Refusal};
 use crate::builder::Settings;
-use crate::driver::{Driver, Order};
+use crate::driver::{Command, Driver};
 use crate::{Client, Delivery, Error, ErrorCode, ProducerBuilder, Record, Result};
 
 const WAITING_ORDERS: usize = 64;
@@ -20,7 +20,7 @@ const WAITING_ORDERS: usize = 64;
 #[derive(Clone, Debug)]
 pub struct Producer {
     shared: Arc<Shared>,
-    orders: mpsc::Sender<Order>,
+    orders: mpsc::Sender<Command>,
 }
 
 #[derive(Debug)]
@@ -103,7 +103,7 @@ impl Producer {
     /// It returns the first failure since the last flush, if there was one.
     pub async fn flush(&self) -> Result<()> {
         let mut first_failure = None;
-        for outcome in self.order(Order::Flush).await? {
+        for outcome in self.order(Command::Flush).await? {
             first_failure = first_failure.or(outcome.wait().await.err());
         }
         self.shared.failure.lock().take().or(first_failure).map_or(Ok(()), Err)
@@ -111,10 +111,10 @@ impl Producer {
 
     /// Fails whatever is undelivered, forgets every failure, and writes under this identity from now on.
     pub(crate) async fn restart(&self, id: ProducerId, epoch: ProducerEpoch) -> Result<()> {
-        self.order(|done| Order::Restart(id, epoch, done)).await
+        self.order(|done| Command::Restart(id, epoch, done)).await
     }
 
-    async fn order<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Order) -> Result<T> {
+    async fn order<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         let stopped = || Error::new(ErrorCode::Closed, "the producer's runtime has stopped");
         self.orders.send(order(reply)).await.map_err(|_| stopped())?;
@@ -150,7 +150,7 @@ impl Shared {
         outcome
     }
 
-    /// Every batch is settled within the delivery timeout, so this wait has a bound.
+    /// Every batch is completed within the delivery timeout, so this wait has a bound.
     async fn append_when_there_is_memory(
         &self,
         record: &Record<'_>,

@@ -10,8 +10,8 @@ use axum::Extension;
 use axum::extract::State;
 
 use super::findings::{Finding, findings};
+use super::lag::{Lag, LagStatus};
 use super::owners::{self, Card};
-use super::standing::{Lag, Standing};
 use crate::page::{Answer, Badge, Page, Pager, Section};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
@@ -25,7 +25,7 @@ const PARTITIONS: (&str, usize) = ("partitions", 25);
 struct Group<'a> {
     group: &'a GroupDescription,
     state: Badge,
-    standing: Standing,
+    lag_status: LagStatus,
     findings: Vec<Finding>,
     idle: usize,
     /// The topic to move from, and the lanes to move to.
@@ -44,7 +44,7 @@ pub(crate) async fn show(
     params: Params,
 ) -> Answer {
     let group = &visitor.client.describe_group(params.text("name")).await?;
-    let standing = Standing::observe(&console.trends, &visitor, group);
+    let lag_status = LagStatus::observe(&console.trends, &visitor, group);
     let idle = lanes::idle_members(group);
     let remedy = match lanes::furthest_behind(group).filter(|_| idle > 0) {
         Some(old) => lanes::remedy(&visitor.client.list_topics().await?, old, group.members.len())
@@ -61,7 +61,7 @@ pub(crate) async fn show(
     let body = Group {
         group,
         state: super::state(group),
-        standing,
+        lag_status,
         findings: findings(group),
         idle,
         remedy,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use anabranch_client::{GroupDescription, PartitionLag};
 
-use super::standing::Lag;
+use super::lag::Lag;
 use crate::format;
 use crate::page::Tone;
 
@@ -108,6 +108,7 @@ mod tests {
         let mut group = GroupDescription::default();
         group.set_state(GroupState::Stable);
         group.members.push(GroupMember::default());
+        #[allow(clippy::field_reassign_with_default, reason = "outside the servers it is non-exhaustive")]
         for (partition, records) in (0..).zip(lags) {
             let mut lag = PartitionLag::default();
             lag.topic = "t".into();

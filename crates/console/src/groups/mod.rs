@@ -2,9 +2,9 @@
 
 pub(crate) mod detail;
 mod findings;
+mod lag;
 mod owners;
 pub(crate) mod reset;
-mod standing;
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use axum::Extension;
 use axum::extract::State;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use self::standing::Standing;
+use self::lag::LagStatus;
 use crate::page::{Answer, Badge, Page, Pager, Section, Tone};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
@@ -42,7 +42,7 @@ struct Row {
     members: usize,
     idle: usize,
     topics: String,
-    standing: Standing,
+    lag_status: LagStatus,
 }
 
 pub(crate) async fn list(
@@ -59,7 +59,7 @@ pub(crate) async fn list(
     let is_ranked = names.len() <= MAX_RANKED;
     let (rows, pager) = if is_ranked {
         let mut rows = rows(&console, &visitor, names).await?;
-        rows.sort_by_key(|row| Reverse(row.standing.rank()));
+        rows.sort_by_key(|row| Reverse(row.lag_status.rank()));
         let pager = Pager::cut(&mut rows, PAGE, (&params, "page"), &link)?;
         (rows, pager)
     } else {
@@ -92,7 +92,7 @@ async fn rows(
                 [first, rest @ ..] if rest.len() > 1 => format!("{first} and {} more", rest.len()),
                 few => format::list(few),
             },
-            standing: Standing::observe(&console.trends, visitor, &group),
+            lag_status: LagStatus::observe(&console.trends, visitor, &group),
         }))
     };
     let rows: anabranch_client::Result<Vec<_>> =

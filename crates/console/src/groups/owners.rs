@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use anabranch_client::{GroupDescription, GroupMember, PartitionLag};
 
-use super::standing::Lag;
+use super::lag::Lag;
 use crate::format;
 
 /// A card shows this many partitions, and counts the rest.

@@ -19,7 +19,7 @@ use self::content::{ALONE, IN_A_LIST, Shown};
 use self::scan::{Filter, Scan, Unread, offsets};
 use crate::page::{Answer, Failure, invalid};
 use crate::params::{Link, Params};
-use crate::topics::{Extent, Subject};
+use crate::topics::{LogRange, Subject};
 use crate::{Console, format};
 
 const FIELDS: [&str; 6] = ["partition", "from", "at", "key", "text", "header"];
@@ -86,7 +86,7 @@ pub(crate) async fn browse(State(console): State<Arc<Console>>, subject: Subject
     }
 }
 
-async fn extents(subject: &Subject, partition: Option<i32>) -> Result<BTreeMap<i32, Extent>, Failure> {
+async fn ranges(subject: &Subject, partition: Option<i32>) -> Result<BTreeMap<i32, LogRange>, Failure> {
     let find = |spec| subject.client.list_offsets(&subject.topic.name, partition.as_slice(), spec);
     let (starts, ends) =
         tokio::try_join!(find(OffsetSpec::Earliest), find(OffsetSpec::Stable)).map_err(|error| {
@@ -97,8 +97,8 @@ async fn extents(subject: &Subject, partition: Option<i32>) -> Result<BTreeMap<i
                 error
             }
         })?;
-    let extents = starts.iter().zip(&ends);
-    Ok(extents.filter_map(|(start, end)| Some((start.partition, Extent::new(start, end)?))).collect())
+    let ranges = starts.iter().zip(&ends);
+    Ok(ranges.filter_map(|(start, end)| Some((start.partition, LogRange::new(start, end)?))).collect())
 }
 
 async fn find(
@@ -109,10 +109,10 @@ async fn find(
 ) -> Result<Found, Failure> {
     let client = &subject.client;
     let topic = subject.topic.name.as_str();
-    let extents = extents(subject, partition).await?;
+    let ranges = ranges(subject, partition).await?;
     let mut unread =
-        Unread::from_iter(extents.iter().map(|(partition, one)| (*partition, one.start..one.end)));
-    let record_bytes = extents.values().map(|one| one.bytes).sum::<i64>() / offsets(&unread).max(1);
+        Unread::from_iter(ranges.iter().map(|(partition, one)| (*partition, one.start..one.end)));
+    let record_bytes = ranges.values().map(|one| one.bytes).sum::<i64>() / offsets(&unread).max(1);
     let from = params.text("from");
     let newest_first = matches!(from, "" | "newest" | "tail");
     let is_tail = from == "tail";
@@ -146,7 +146,7 @@ async fn find(
     let _turn = console.turn_to_read().await?;
     let records = scan.step(&mut unread).await?;
     let edges = unread.iter().map(|(partition, range)| match (is_tail, newest_first) {
-        (true, _) => format!("{partition}.{}", extents[partition].end),
+        (true, _) => format!("{partition}.{}", ranges[partition].end),
         (_, true) => format!("{partition}.{}", range.end),
         (_, false) => format!("{partition}.{}", range.start),
     });
@@ -197,8 +197,8 @@ pub(crate) async fn one(
     };
     let (partition, offset): (i32, i64) =
         partition.parse().ok().zip(offset.parse().ok()).ok_or_else(missing)?;
-    let extents = extents(&subject, Some(partition)).await?;
-    extents.get(&partition).filter(|one| (one.start..one.end).contains(&offset)).ok_or_else(missing)?;
+    let ranges = ranges(&subject, Some(partition)).await?;
+    ranges.get(&partition).filter(|one| (one.start..one.end).contains(&offset)).ok_or_else(missing)?;
     let _turn = console.turn_to_read().await?;
     let client = &subject.client;
     let topic = &subject.topic;

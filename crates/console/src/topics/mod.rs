@@ -76,13 +76,13 @@ impl Subject {
 
 /// What one partition holds.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Extent {
+pub(crate) struct LogRange {
     pub(crate) start: i64,
     pub(crate) end: i64,
     pub(crate) bytes: i64,
 }
 
-impl Extent {
+impl LogRange {
     pub(crate) fn new(start: &FoundOffset, end: &FoundOffset) -> Option<Self> {
         Some(Self {
             start: start.offset?,
@@ -93,10 +93,10 @@ impl Extent {
 }
 
 /// By partition, and `None` for one whose leader does not answer. It does not wait for such a leader.
-async fn extents(client: &Client, topic: &str) -> anabranch_client::Result<Vec<Option<Extent>>> {
+async fn ranges(client: &Client, topic: &str) -> anabranch_client::Result<Vec<Option<LogRange>>> {
     let find = |spec| client.list_offsets_once(topic, &[], spec, PATIENCE);
     let (starts, ends) = tokio::try_join!(find(OffsetSpec::Earliest), find(OffsetSpec::Latest))?;
-    Ok(starts.into_iter().zip(ends).map(|(start, end)| Extent::new(&start.ok()?, &end.ok()?)).collect())
+    Ok(starts.into_iter().zip(ends).map(|(start, end)| LogRange::new(&start.ok()?, &end.ok()?)).collect())
 }
 
 /// The figures of a whole topic. They are absent unless every partition's are known.
@@ -108,13 +108,13 @@ struct Totals {
 }
 
 impl Totals {
-    fn observe(trends: &Trends, id: &[u8], extents: &[Option<Extent>]) -> Self {
-        let sum = |figure: fn(Extent) -> i64| extents.iter().map(|one| one.map(figure)).sum::<Option<i64>>();
+    fn observe(trends: &Trends, id: &[u8], ranges: &[Option<LogRange>]) -> Self {
+        let sum = |figure: fn(LogRange) -> i64| ranges.iter().map(|one| one.map(figure)).sum::<Option<i64>>();
         let observe = |written| trends.observe(Figure::Written(id.to_vec()), written, Instant::now());
         Self {
-            offsets: sum(|extent| extent.end - extent.start),
-            bytes: sum(|extent| extent.bytes),
-            rate: sum(|extent| extent.end).and_then(|written| observe(written).slope()),
+            offsets: sum(|range| range.end - range.start),
+            bytes: sum(|range| range.bytes),
+            rate: sum(|range| range.end).and_then(|written| observe(written).slope()),
         }
     }
 
@@ -152,8 +152,8 @@ pub(crate) async fn list(
         if topic.lanes.is_some() {
             return Ok((topic, Totals::default()));
         }
-        let totals = match extents(client, &topic.name).await {
-            Ok(extents) => Totals::observe(trends, &topic.id, &extents),
+        let totals = match ranges(client, &topic.name).await {
+            Ok(ranges) => Totals::observe(trends, &topic.id, &ranges),
             Err(error)
                 if error.is_retriable()
                     && error.code() != anabranch_client::ErrorCode::LeaderNotAvailable =>

@@ -6,7 +6,7 @@ use anabranch_client::{Partition, Topic};
 use askama::Template;
 use axum::extract::State;
 
-use super::{Extent, Subject, Totals, extents};
+use super::{LogRange, Subject, Totals, ranges};
 use crate::page::{Answer, Badge, Pager, Tone};
 use crate::params::{Link, Params};
 use crate::{Console, format};
@@ -17,15 +17,15 @@ struct Partitions<'a> {
     topic: &'a Topic,
     /// Absent for a lane topic, which stores nothing.
     totals: Option<[String; 3]>,
-    rows: Vec<(&'a Partition, Option<Extent>)>,
+    rows: Vec<(&'a Partition, Option<LogRange>)>,
     pager: Pager,
 }
 
 pub(crate) async fn show(State(console): State<Arc<Console>>, subject: Subject, params: Params) -> Answer {
     let topic = &subject.topic;
-    let extents = extents(&subject.client, &topic.name).await?;
-    let totals = topic.lanes.is_none().then(|| Totals::observe(&console.trends, &topic.id, &extents).shown());
-    let mut rows = Vec::from_iter(topic.partitions.iter().zip(extents));
+    let ranges = ranges(&subject.client, &topic.name).await?;
+    let totals = topic.lanes.is_none().then(|| Totals::observe(&console.trends, &topic.id, &ranges).shown());
+    let mut rows = Vec::from_iter(topic.partitions.iter().zip(ranges));
     let pager = Pager::cut(&mut rows, ("partitions", 50), (&params, "page"), &subject.link())?;
     subject.page("Partitions", &Partitions { topic, totals, rows, pager }).live().after(&params).answer()
 }

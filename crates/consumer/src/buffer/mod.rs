@@ -37,7 +37,7 @@ pub(crate) struct Buffer {
     errors: VecDeque<Error>,
     pub(crate) identity: Identity,
     /// No partitions are on their way to this consumer.
-    pub(crate) settled: bool,
+    pub(crate) assignment_is_complete: bool,
     pub(crate) stop_at_end: bool,
     /// No more records will come.
     pub(crate) ended: bool,
@@ -244,7 +244,7 @@ impl Buffer {
 
     /// Whether every record that will ever come has been handed out.
     pub(crate) fn is_exhausted(&self) -> bool {
-        self.ended || self.stop_at_end && self.settled && self.slots.values().all(Slot::at_end)
+        self.ended || self.stop_at_end && self.assignment_is_complete && self.slots.values().all(Slot::at_end)
     }
 
     /// Hands out between one and `max` records, or says that there will be no more with `Ok(false)`.

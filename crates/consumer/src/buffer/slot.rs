@@ -216,7 +216,7 @@ impl Slot {
                     if record.offset.0 >= place.offset {
                         out(Record::new(source, *position, &record));
                         self.held = true;
-                        allowance.taken = allowance.taken + 1;
+                        allowance.taken += 1;
                         self.unaccounted = true;
                         self.first_taken.get_or_insert(record.offset.0);
                         *place = Place {

@@ -141,7 +141,7 @@ fn a_chunk_that_was_on_its_way_during_a_seek_is_dropped() {
 #[test]
 fn stopping_at_the_end_leaves_later_records_unread() {
     let mut buffer = Buffer::new(true);
-    buffer.settled = true;
+    buffer.assignment_is_complete = true;
     let id = add(&mut buffer, 0, 0);
     deliver(&mut buffer, id, 0..2, 2, 2);
     deliver(&mut buffer, id, 2..4, 4, 4);

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Run;
 use super::attempt::Attempts;
-use super::scheduler::{Actions, Job, Limits, Outcome, Scheduler, Ticket};
+use super::scheduler::{Actions, Job, Limits, Outcome, RecordId, Scheduler};
 use crate::buffer::Buffer;
 use crate::{Error, ErrorCode, Result};
 
@@ -63,21 +63,22 @@ async fn schedule(attempts: &Arc<Attempts>, limits: Limits, stop: BoxFuture<'sta
 #[derive(Default)]
 struct Tasks {
     running: JoinSet<Outcome>,
-    tickets: HashMap<Id, (Ticket, AbortHandle)>,
+    records: HashMap<Id, (RecordId, AbortHandle)>,
     /// Those that the scheduler has not heard of yet.
-    ended: Vec<(Ticket, Outcome)>,
+    ended: Vec<(RecordId, Outcome)>,
 }
 
 impl Tasks {
     fn carry_out(&mut self, actions: &mut Actions, attempts: &Arc<Attempts>) {
         if !actions.cancel.is_empty() {
-            let cancelled = self.tickets.values().filter(|(ticket, _)| actions.cancel.contains(&ticket.slot));
+            let cancelled =
+                self.records.values().filter(|(record_id, _)| actions.cancel.contains(&record_id.slot));
             cancelled.for_each(|(_, task)| task.abort());
             actions.cancel.clear();
         }
-        for Job { ticket, record, attempt } in actions.start.drain(..) {
+        for Job { record_id, record, attempt } in actions.start.drain(..) {
             let task = self.running.spawn(attempts.clone().make(record, attempt));
-            self.tickets.insert(task.id(), (ticket, task));
+            self.records.insert(task.id(), (record_id, task));
         }
     }
 
@@ -86,7 +87,7 @@ impl Tasks {
         let (id, outcome) = joined.unwrap_or_else(|error| {
             (error.id(), Outcome::Fatal(Error::new(ErrorCode::Internal, format!("a handler's {error}"))))
         });
-        let (ticket, _) = self.tickets.remove(&id).expect("every task has a ticket");
-        self.ended.push((ticket, outcome));
+        let (record_id, _) = self.records.remove(&id).expect("every task has a record");
+        self.ended.push((record_id, outcome));
     }
 }

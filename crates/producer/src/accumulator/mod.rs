@@ -11,10 +11,10 @@ use anabranch_client::routing::Route;
 use anabranch_record::{BatchBuilder, Compression, HEADER_LEN, MAX_EXPANDED_BATCH_BYTES};
 use tokio::time::Instant;
 
+use crate::buffer_pool::BufferPool;
 use crate::builder::Settings;
 use crate::delivery::Promise;
 use crate::link::REQUEST_BYTES;
-use crate::spares::Spares;
 use crate::{Acks, Delivery, Error, ErrorCode, Record};
 
 const SMALLEST_BUFFER_BYTES: usize = 512;
@@ -82,7 +82,7 @@ pub(crate) struct Accumulator {
     last_topic: usize,
     used_bytes: usize,
     /// They fill no more than what is left of the memory limit.
-    spares: Spares,
+    buffer_pool: BufferPool,
     /// Batches that take no more records, in the order in which they must be sent.
     pub(crate) closed: Vec<FilledBatch>,
     closed_bytes: usize,
@@ -107,7 +107,7 @@ impl Accumulator {
             by_name: HashMap::new(),
             last_topic: 0,
             used_bytes: 0,
-            spares: Spares::default(),
+            buffer_pool: BufferPool::default(),
             closed: Vec::new(),
             closed_bytes: 0,
             is_driver_busy: false,
@@ -212,10 +212,10 @@ impl Accumulator {
             let opened_at = Instant::now();
             self.news |= self.lingering.is_empty();
             self.lingering.push_back((opened_at, key));
-            let builder = BatchBuilder::in_buffer(self.spares.take(capacity));
+            let builder = BatchBuilder::in_buffer(self.buffer_pool.take(capacity));
             FilledBatch { key, builder, promise: Promise::default(), charged_bytes: 0, opened_at }
         });
-        self.spares.shrink_to(self.settings.buffer_bytes - self.used_bytes);
+        self.buffer_pool.shrink_to(self.settings.buffer_bytes - self.used_bytes);
         batch.charged_bytes = capacity;
         batch.builder.push(timestamp_ms, *record_key, *value, headers);
         let delivery = delivery(batch, self.settings.acks, timestamp_ms);
@@ -294,11 +294,11 @@ impl Accumulator {
     }
 
     /// Takes back what delivered batches held. An idle producer keeps no buffers.
-    pub(crate) fn release(&mut self, bytes: usize, spares: &mut Spares) {
+    pub(crate) fn release(&mut self, bytes: usize, buffer_pool: &mut BufferPool) {
         self.used_bytes -= bytes;
-        self.spares.absorb(spares);
+        self.buffer_pool.absorb(buffer_pool);
         let room = self.settings.buffer_bytes - self.used_bytes;
-        self.spares.shrink_to(if self.used_bytes == 0 { 0 } else { room });
+        self.buffer_pool.shrink_to(if self.used_bytes == 0 { 0 } else { room });
     }
 
     /// The memory that open batches hold.

@@ -46,7 +46,7 @@ fn records_past_the_memory_limit_wait_until_some_is_released() {
     let taken = std::iter::repeat_with(|| accumulator.append(&record, 0)).take_while(Result::is_ok).count();
     assert_eq!(taken, 4);
     assert!(matches!(accumulator.append(&record, 0), Err(Refusal::NoMemory)));
-    accumulator.release(1000, &mut Spares::default());
+    accumulator.release(1000, &mut BufferPool::default());
     assert!(accumulator.append(&record, 0).is_ok());
 }
 
@@ -77,11 +77,11 @@ fn buffers_are_used_again_within_the_memory_limit_and_an_idle_producer_keeps_non
     let deliver = |accumulator: &mut Accumulator, partition| {
         accumulator.close(Key { topic: 0, partition });
         let batch = accumulator.take_closed(0).remove(0);
-        let mut spares = Spares::default();
+        let mut buffer_pool = BufferPool::default();
         let bytes = batch.builder.finish(Compression::None, None);
         let address = bytes.as_ptr();
-        spares.keep(bytes);
-        accumulator.release(batch.charged_bytes, &mut spares);
+        buffer_pool.keep(bytes);
+        accumulator.release(batch.charged_bytes, &mut buffer_pool);
         address
     };
     let append = |accumulator: &mut Accumulator, partition, value: &[u8]| {
@@ -89,16 +89,16 @@ fn buffers_are_used_again_within_the_memory_limit_and_an_idle_producer_keeps_non
     };
     (0..3).for_each(|partition| append(&mut accumulator, partition, &value));
     let first = deliver(&mut accumulator, 0);
-    assert_eq!(accumulator.spares.bytes(), BATCH);
+    assert_eq!(accumulator.buffer_pool.bytes(), BATCH);
     append(&mut accumulator, 0, &value);
-    assert_eq!(accumulator.spares.bytes(), 0);
+    assert_eq!(accumulator.buffer_pool.bytes(), 0);
     assert_eq!(deliver(&mut accumulator, 0), first);
 
     accumulator.topics[0].partitions[0].last_bytes = 0;
     append(&mut accumulator, 0, &[0]);
-    assert_eq!(accumulator.spares.bytes(), 0, "the small batch took part of the spare's room");
+    assert_eq!(accumulator.buffer_pool.bytes(), 0, "the small batch took part of the spare's room");
     let held =
-        [0, 1, 2].map(|partition| (deliver(&mut accumulator, partition), accumulator.spares.bytes()).1);
+        [0, 1, 2].map(|partition| (deliver(&mut accumulator, partition), accumulator.buffer_pool.bytes()).1);
     assert_eq!(held, [0, BATCH, 0]);
 }
 

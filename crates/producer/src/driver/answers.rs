@@ -46,11 +46,11 @@ impl Driver {
             }
         };
         let error = outcome.as_ref().err().cloned();
-        partition.pipeline.answer(attempt, outcome, &self.shared.settings, now, &mut self.settled);
+        partition.pipeline.answer(attempt, outcome, &self.shared.settings, now, &mut self.completions);
         self.list(slot);
         match error {
             None => {
-                self.trouble.clear();
+                self.retry_log.clear();
                 self.topics[topic].backoff.reset();
             }
             Some(error) if error.code() == ErrorCode::EarlierBatchFailed => {}
@@ -58,7 +58,7 @@ impl Driver {
                 if error.is_retriable()
                     && (self.shared.settings.wait_for_disk_space || error.code() != ErrorCode::DiskFull)
                 {
-                    self.trouble.report(&error);
+                    self.retry_log.report(&error);
                 }
                 self.look_up(topic);
             }
@@ -75,11 +75,11 @@ impl Driver {
                 continue;
             }
             if error.is_retriable() {
-                self.trouble.report(error);
-                pipeline.interrupt(error, &self.shared.settings, now, &mut self.settled);
+                self.retry_log.report(error);
+                pipeline.interrupt(error, &self.shared.settings, now, &mut self.completions);
                 self.look_up(key.topic);
             } else {
-                pipeline.fail_all(error, now, &mut self.settled);
+                pipeline.fail_all(error, now, &mut self.completions);
             }
             self.list(slot);
         }
@@ -93,7 +93,7 @@ impl Driver {
         let patience = self.shared.client.request_timeout();
         for slot in 0..self.partitions.len() {
             let Partition { key, pipeline, .. } = &mut self.partitions[slot];
-            pipeline.expire(&self.shared.settings, now, &mut self.settled);
+            pipeline.expire(&self.shared.settings, now, &mut self.completions);
             let key = *key;
             let waited = pipeline.waiting_since().map_or(Duration::ZERO, |since| now - since);
             let stuck = waited > SLOW_ANSWER || pipeline.has_unsent();

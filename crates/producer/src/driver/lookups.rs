@@ -90,14 +90,14 @@ impl Driver {
             }
         };
         if error.is_retriable() {
-            self.trouble.report(&error);
+            self.retry_log.report(&error);
         }
         for Partition { key, pipeline, .. } in &mut self.partitions {
             if topic.map_or(pipeline.lacks_identity(), |topic| topic == key.topic) {
                 if error.is_retriable() {
                     pipeline.note(&error);
                 } else {
-                    pipeline.fail_all(&error, now, &mut self.settled);
+                    pipeline.fail_all(&error, now, &mut self.completions);
                 }
             }
         }
@@ -129,7 +129,7 @@ impl Driver {
             let Partition { key, pipeline, .. } = &mut self.partitions[slot];
             let stays = old.id == route.id && broker_of(&old, *key) == broker_of(&route, *key);
             if !stays && pipeline.in_flight() > 0 {
-                pipeline.interrupt(&moved, &self.shared.settings, now, &mut self.settled);
+                pipeline.interrupt(&moved, &self.shared.settings, now, &mut self.completions);
             }
             if old.id != route.id {
                 pipeline.start_afresh(self.shared.settings.transactional_id.is_none());

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anabranch_api::message;
 use anabranch_api::v1::ProducedBatch;
-use anabranch_client::routing::{BrokerAddress, Route, Trouble};
+use anabranch_client::routing::{BrokerAddress, RetryLog, Route};
 use anabranch_record::{ProducerEpoch, ProducerId};
 use anabranch_transport::Backoff;
 use bytes::Bytes;
@@ -26,13 +26,13 @@ use self::lookups::Lookup;
 use crate::accumulator::Key;
 use crate::delivery::Outcome;
 use crate::link::{self, Event, Link};
-use crate::pipeline::{Pipeline, Settled};
+use crate::pipeline::{Completions, Pipeline};
 use crate::producer::Shared;
 
 /// A topic in use is looked up again this often, to learn of new partitions.
 const ROUTE_LIFETIME: Duration = Duration::from_secs(5);
 
-pub(crate) enum Order {
+pub(crate) enum Command {
     /// Asks for the outcomes of all batches taken so far.
     Flush(oneshot::Sender<Vec<Arc<Outcome>>>),
     /// A transaction has ended, and the next has this identity.
@@ -75,9 +75,9 @@ pub(crate) struct Driver {
     identity_backoff: Backoff,
     /// The memory that the pipelines hold.
     held_bytes: usize,
-    settled: Settled,
+    completions: Completions,
     next_check: Instant,
-    trouble: Trouble,
+    retry_log: RetryLog,
 }
 
 impl Driver {
@@ -95,14 +95,14 @@ impl Driver {
             identifying: false,
             identity_backoff: Backoff::default(),
             held_bytes: 0,
-            settled: Settled::default(),
+            completions: Completions::default(),
             next_check: Instant::now(),
-            trouble: Trouble::default(),
+            retry_log: RetryLog::default(),
         }
     }
 
-    /// Runs until every handle is gone and every batch is settled.
-    pub(crate) async fn run(mut self, mut orders: mpsc::Receiver<Order>) {
+    /// Runs until every handle is gone and every batch is completed.
+    pub(crate) async fn run(mut self, mut orders: mpsc::Receiver<Command>) {
         let shared = self.shared.clone();
         let mut timer = std::pin::pin!(sleep(Duration::ZERO));
         let mut abandoned = false;
@@ -133,19 +133,19 @@ impl Driver {
         }
     }
 
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: Command) {
         let now = Instant::now();
         self.collect(now, true);
         match order {
-            Order::Flush(reply) => {
+            Command::Flush(reply) => {
                 drop(reply.send(self.partitions.iter().flat_map(|p| p.pipeline.outcomes()).collect()))
             }
-            Order::Restart(id, epoch, done) => {
+            Command::Restart(id, epoch, done) => {
                 for partition in &mut self.partitions {
-                    partition.pipeline.restart(id, epoch, &mut self.settled);
+                    partition.pipeline.restart(id, epoch, &mut self.completions);
                 }
                 self.identity = Some((id, epoch));
-                self.settled.failure = None;
+                self.completions.failure = None;
                 *self.shared.failure.lock() = None;
                 let _ = done.send(());
             }
@@ -157,12 +157,12 @@ impl Driver {
     fn collect(&mut self, now: Instant, everything: bool) -> Option<Instant> {
         let shared = self.shared.clone();
         let linger = shared.settings.linger;
-        let freed = std::mem::take(&mut self.settled.bytes);
+        let freed = std::mem::take(&mut self.completions.bytes);
         self.publish_failure();
         self.held_bytes -= freed;
 
         let mut accumulator = shared.accumulator.lock();
-        accumulator.release(freed, &mut self.settled.spares);
+        accumulator.release(freed, &mut self.completions.buffer_pool);
         let starved = accumulator.starved > 0;
         // Sending half-filled batches helps only if they are what holds the memory.
         let hurry = everything || starved && accumulator.open_bytes(self.held_bytes) > self.held_bytes;
@@ -193,7 +193,7 @@ impl Driver {
     }
 
     fn publish_failure(&mut self) {
-        if let Some(failure) = self.settled.failure.take() {
+        if let Some(failure) = self.completions.failure.take() {
             self.shared.failure.lock().get_or_insert(failure);
         }
     }
@@ -235,7 +235,7 @@ impl Driver {
         }
         self.sendable.extend(served);
         self.links.values_mut().for_each(|link| link.send(&self.shared.settings));
-        if self.settled.bytes > 0 { Some(now) } else { retry_at }
+        if self.completions.bytes > 0 { Some(now) } else { retry_at }
     }
 
     /// Sends as many of a partition's batches as its leader has room for, and says whether there were any.
@@ -248,13 +248,13 @@ impl Driver {
         let broker = match topic.route.leader(&topic.name, key.partition as i32) {
             Ok(leader) => &leader.broker,
             Err(error) if error.is_retriable() => {
-                self.trouble.report(&error);
+                self.retry_log.report(&error);
                 pipeline.note(&error);
                 self.look_up(key.topic);
                 return false;
             }
             Err(error) => {
-                pipeline.fail_all(&error, now, &mut self.settled);
+                pipeline.fail_all(&error, now, &mut self.completions);
                 return false;
             }
         };

@@ -1,4 +1,4 @@
-//! One partition's batches from closing to settling: sequence numbers, retries that keep order, and timeouts.
+//! One partition's batches from closing to completion: sequence numbers, retries that keep order, and timeouts.
 //! It does no I/O and reads no clock.
 
 #[cfg(test)]
@@ -13,19 +13,19 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::accumulator::FilledBatch;
+use crate::buffer_pool::BufferPool;
 use crate::builder::Settings;
 use crate::delivery::{Outcome, Promise, Stored};
-use crate::spares::Spares;
 use crate::{Acks, Error, ErrorCode, Result};
 
 /// The broker remembers this many of a producer's batches on a partition, so no more may be unanswered.
 const MAX_IN_FLIGHT: usize = 32;
 
-/// What settling batches has freed, and the first failure among them.
+/// What completed batches have freed, and the first failure among them.
 #[derive(Debug, Default)]
-pub(crate) struct Settled {
+pub(crate) struct Completions {
     pub(crate) bytes: usize,
-    pub(crate) spares: Spares,
+    pub(crate) buffer_pool: BufferPool,
     pub(crate) failure: Option<Error>,
 }
 
@@ -167,14 +167,14 @@ impl Pipeline {
         result: Result<Stored>,
         settings: &Settings,
         now: Instant,
-        settled: &mut Settled,
+        completions: &mut Completions,
     ) {
         let answered = |batch: &Batch| batch.attempt.is_some_and(|(number, _)| number == attempt);
         let Some(index) = self.queue.iter().take(MAX_IN_FLIGHT).position(answered) else { return };
         self.take_back(index, result.as_ref().is_err_and(|error| error.code() == ErrorCode::TimedOut));
         match result {
             Ok(stored) => {
-                self.settle(index, Ok(stored), settled);
+                self.complete(index, Ok(stored), completions);
                 self.backoff.reset();
                 self.last_error = None;
             }
@@ -191,7 +191,7 @@ impl Pipeline {
                     // With nothing before it unanswered, this proves that neither it nor any after it is written.
                     self.resequence |= index == 0;
                 } else if hopeless {
-                    self.settle(index, Err(error), settled);
+                    self.complete(index, Err(error), completions);
                 } else if code != ErrorCode::EarlierBatchFailed {
                     self.last_error = Some(error);
                 }
@@ -206,14 +206,14 @@ impl Pipeline {
         error: &Error,
         settings: &Settings,
         now: Instant,
-        settled: &mut Settled,
+        completions: &mut Completions,
     ) {
         while let Some(index) =
             self.queue.iter().take(MAX_IN_FLIGHT).position(|batch| batch.attempt.is_some())
         {
             self.take_back(index, true);
             if settings.acks == Acks::None {
-                self.settle(index, Err(error.clone()), settled);
+                self.complete(index, Err(error.clone()), completions);
             }
         }
         self.halted = true;
@@ -226,31 +226,35 @@ impl Pipeline {
         self.last_error = Some(error.clone());
     }
 
-    pub(crate) fn fail_all(&mut self, error: &Error, now: Instant, settled: &mut Settled) {
+    pub(crate) fn fail_all(&mut self, error: &Error, now: Instant, completions: &mut Completions) {
         while !self.queue.is_empty() {
-            self.settle(0, Err(error.clone()), settled);
+            self.complete(0, Err(error.clone()), completions);
         }
         self.resume_if_drained(now);
     }
 
     /// Fails the batches whose delivery timeout has passed.
-    pub(crate) fn expire(&mut self, settings: &Settings, now: Instant, settled: &mut Settled) {
+    pub(crate) fn expire(&mut self, settings: &Settings, now: Instant, completions: &mut Completions) {
         let timeout = settings.delivery_timeout;
         while self.queue.front().is_some_and(|batch| now >= batch.opened_at + timeout) {
             let error =
                 self.last_error.clone().unwrap_or_else(|| Error::new(ErrorCode::TimedOut, "no answer"));
-            self.settle(0, Err(error.context(format_args!("not delivered within {timeout:?}"))), settled);
+            self.complete(
+                0,
+                Err(error.context(format_args!("not delivered within {timeout:?}"))),
+                completions,
+            );
         }
         self.resume_if_drained(now);
     }
 
     /// Fails what is left of a transaction, and takes the identity of the next.
-    pub(crate) fn restart(&mut self, id: ProducerId, epoch: ProducerEpoch, settled: &mut Settled) {
+    pub(crate) fn restart(&mut self, id: ProducerId, epoch: ProducerEpoch, completions: &mut Completions) {
         while !self.queue.is_empty() {
-            self.settle(
+            self.complete(
                 0,
                 Err(Error::new(ErrorCode::TransactionAborted, "its transaction was aborted")),
-                settled,
+                completions,
             );
         }
         // The broker may yet refuse one of those, and that must not fail the batches that follow.
@@ -281,7 +285,7 @@ impl Pipeline {
         self.in_flight -= 1;
     }
 
-    fn settle(&mut self, index: usize, result: Result<Stored>, settled: &mut Settled) {
+    fn complete(&mut self, index: usize, result: Result<Stored>, completions: &mut Completions) {
         let batch = self.queue.remove(index).expect("the batch is in the queue");
         let unanswered = batch.attempt.is_some();
         self.in_flight -= usize::from(unanswered);
@@ -292,14 +296,14 @@ impl Pipeline {
                 error
             }
         });
-        settled.bytes += batch.charged_bytes;
+        completions.bytes += batch.charged_bytes;
         if let Payload::Sealed(bytes) = batch.payload {
-            settled.spares.keep(bytes);
+            completions.buffer_pool.keep(bytes);
         }
         if let Err(error) = &result {
-            settled.failure.get_or_insert_with(|| error.clone());
+            completions.failure.get_or_insert_with(|| error.clone());
         }
-        batch.promise.settle(result);
+        batch.promise.complete(result);
     }
 
     fn resume_if_drained(&mut self, now: Instant) {

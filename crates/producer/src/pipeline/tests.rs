@@ -9,7 +9,7 @@ use crate::accumulator::Key;
 struct Rig {
     pipeline: Pipeline,
     settings: Settings,
-    settled: Settled,
+    completions: Completions,
     now: Instant,
 }
 
@@ -33,7 +33,7 @@ impl Rig {
             pipeline.seal_last(&Settings::default());
         }
         let outcomes = pipeline.outcomes().collect();
-        (Self { pipeline, settings: Settings::default(), settled: Settled::default(), now }, outcomes)
+        (Self { pipeline, settings: Settings::default(), completions: Completions::default(), now }, outcomes)
     }
 
     /// Sends all that may go, and returns each one's attempt, epoch and sequence.
@@ -50,11 +50,11 @@ impl Rig {
     fn answer(&mut self, attempt: u32, result: Result<i64, ErrorCode>) {
         let result = result.map(|base_offset| Stored { base_offset, log_append_time_ms: None });
         let result = result.map_err(|code| Error::new(code, code.name()));
-        self.pipeline.answer(attempt, result, &self.settings, self.now, &mut self.settled);
+        self.pipeline.answer(attempt, result, &self.settings, self.now, &mut self.completions);
     }
 }
 
-fn settled(outcome: &Outcome) -> Option<Result<i64, ErrorCode>> {
+fn result_of(outcome: &Outcome) -> Option<Result<i64, ErrorCode>> {
     Some(outcome.wait().now_or_never()?.map(|stored| stored.base_offset).map_err(|error| error.code()))
 }
 
@@ -75,7 +75,7 @@ fn a_retry_waits_for_the_batches_behind_it_and_keeps_their_sequences() {
     assert_eq!(rig.send(), []);
     rig.answer(1, Ok(0));
     assert_eq!((rig.send(), rig.pipeline.round), (vec![(4, 0, 2), (5, 0, 4)], 1));
-    assert_eq!((settled(&outcomes[0]), settled(&outcomes[1])), (Some(Ok(0)), None));
+    assert_eq!((result_of(&outcomes[0]), result_of(&outcomes[1])), (Some(Ok(0)), None));
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn the_gap_that_a_failed_batch_leaves_is_closed_under_a_new_epoch() {
     rig.answer(4, Err(ErrorCode::OutOfOrderSequence));
     rig.answer(5, Err(ErrorCode::EarlierBatchFailed));
     assert_eq!(rig.send(), [(6, 1, 0), (7, 1, 2)]);
-    assert_eq!((settled(&outcomes[0]), rig.settled.bytes), (Some(Err(ErrorCode::RecordTooLarge)), 10));
+    assert_eq!((result_of(&outcomes[0]), rig.completions.bytes), (Some(Err(ErrorCode::RecordTooLarge)), 10));
 }
 
 #[test]
@@ -99,14 +99,14 @@ fn a_timeout_says_whether_the_record_may_have_been_written() {
         if broke {
             rig.send();
             let error = Error::new(ErrorCode::Unavailable, "reset");
-            rig.pipeline.interrupt(&error, &rig.settings, rig.now, &mut rig.settled);
+            rig.pipeline.interrupt(&error, &rig.settings, rig.now, &mut rig.completions);
         }
         let (attempt, ..) = rig.send()[0];
         rig.answer(attempt, Err(ErrorCode::DiskFull));
-        rig.pipeline.expire(&rig.settings, rig.now + Duration::from_secs(119), &mut rig.settled);
-        assert_eq!(settled(&outcomes[0]), None);
-        rig.pipeline.expire(&rig.settings, rig.now + Duration::from_secs(120), &mut rig.settled);
-        assert_eq!(settled(&outcomes[0]), Some(Err(code)));
-        assert!(rig.settled.failure.unwrap().message().contains("DISK_FULL"));
+        rig.pipeline.expire(&rig.settings, rig.now + Duration::from_secs(119), &mut rig.completions);
+        assert_eq!(result_of(&outcomes[0]), None);
+        rig.pipeline.expire(&rig.settings, rig.now + Duration::from_secs(120), &mut rig.completions);
+        assert_eq!(result_of(&outcomes[0]), Some(Err(code)));
+        assert!(rig.completions.failure.unwrap().message().contains("DISK_FULL"));
     }
 }

@@ -87,7 +87,7 @@ impl TransactionalProducer {
         if std::mem::take(&mut self.is_open) {
             self.session.intend(Outcome::Aborted, true);
         }
-        match self.settle().await {
+        match self.finish_pending().await {
             Err(error) if error.remedy == Remedy::Abort => Ok(Outcome::Aborted),
             outcome => outcome,
         }
@@ -98,10 +98,10 @@ impl TransactionalProducer {
         self.resolve().await
     }
 
-    async fn settle(&mut self) -> Result<Outcome, TransactionError> {
-        let outcome = self.session.settle().await;
+    async fn finish_pending(&mut self) -> Result<Outcome, TransactionError> {
+        let outcome = self.session.finish_pending().await;
         self.in_doubt = outcome.as_ref().is_err_and(|error| error.remedy == Remedy::Resolve);
-        self.session.go_on_aborting(&self.runtime);
+        self.session.abort_in_background(&self.runtime);
         outcome
     }
 
@@ -186,7 +186,7 @@ impl Transaction<'_> {
         };
         let Some(cause) = failure else {
             self.owner.intend(Outcome::Committed, *self.has_begun.get_mut());
-            return match self.owner.settle().await? {
+            return match self.owner.finish_pending().await? {
                 Outcome::Committed => Ok(()),
                 Outcome::Aborted => {
                     Err(Error::new(ErrorCode::TransactionAborted, "the coordinator aborted it").into())
@@ -203,7 +203,7 @@ impl Transaction<'_> {
     /// Aborts, and waits until that is durable.
     pub async fn abort(mut self) -> Result<(), TransactionError> {
         self.owner.intend(Outcome::Aborted, *self.has_begun.get_mut());
-        self.owner.settle().await.map(drop)
+        self.owner.finish_pending().await.map(drop)
     }
 }
 
@@ -211,7 +211,7 @@ impl Drop for Transaction<'_> {
     fn drop(&mut self) {
         if self.owner.is_open {
             self.owner.intend(Outcome::Aborted, *self.has_begun.get_mut());
-            self.owner.session.go_on_aborting(&self.owner.runtime);
+            self.owner.session.abort_in_background(&self.owner.runtime);
         }
     }
 }

@@ -26,7 +26,7 @@ const ABORT_RETRY_PAUSE: Duration = Duration::from_millis(200);
 #[derive(Clone, Debug)]
 enum Phase {
     /// With what became of the last transaction.
-    Settled(Outcome),
+    Complete(Outcome),
     Aborting,
     Committing,
     Stopped(TransactionError),
@@ -59,7 +59,7 @@ impl Session {
         };
         let identity = client.call(call).await?.producer.unwrap_or_default();
         restart(&producer, &identity).await?;
-        let phase = Mutex::new(Phase::Settled(Outcome::Aborted));
+        let phase = Mutex::new(Phase::Complete(Outcome::Aborted));
         let may_have_committed = AtomicBool::new(false);
         Ok(Self {
             client,
@@ -86,7 +86,7 @@ impl Session {
     pub(super) fn intend(&self, outcome: Outcome, has_begun: bool) {
         self.may_have_committed.store(false, Relaxed);
         *self.phase.lock() = match outcome {
-            _ if !has_begun => Phase::Settled(outcome),
+            _ if !has_begun => Phase::Complete(outcome),
             Outcome::Committed => Phase::Committing,
             Outcome::Aborted => Phase::Aborting,
         };
@@ -94,12 +94,12 @@ impl Session {
 
     /// Ends the last transaction, if that is still to do. A commit that the coordinator refuses becomes an abort, and
     /// its cause is the error.
-    pub(super) async fn settle(&self) -> Result<Outcome, TransactionError> {
+    pub(super) async fn finish_pending(&self) -> Result<Outcome, TransactionError> {
         let mut identity = self.identity.lock().await;
         let mut refusal = None;
         loop {
             let commit = match self.phase.lock().clone() {
-                Phase::Settled(outcome) => return refusal.map_or(Ok(outcome), Err),
+                Phase::Complete(outcome) => return refusal.map_or(Ok(outcome), Err),
                 Phase::Stopped(error) => return Err(error),
                 phase => matches!(phase, Phase::Committing),
             };
@@ -107,7 +107,7 @@ impl Session {
             let phase = match ended {
                 Ok(next) => {
                     *identity = next;
-                    Phase::Settled(if commit { Outcome::Committed } else { Outcome::Aborted })
+                    Phase::Complete(if commit { Outcome::Committed } else { Outcome::Aborted })
                 }
                 Err(error) if error.is_retriable() || error.code() == ErrorCode::Internal => {
                     let remedy = if commit { Remedy::Resolve } else { Remedy::Retry };
@@ -135,14 +135,16 @@ impl Session {
 
     /// Sees an abort through in the background, since others may wait for it. Once the producer is dropped, a
     /// failure leaves it to the timeout.
-    pub(super) fn go_on_aborting(self: &Arc<Self>, runtime: &Handle) {
+    pub(super) fn abort_in_background(self: &Arc<Self>, runtime: &Handle) {
         let is_aborting = |session: &Self| matches!(*session.phase.lock(), Phase::Aborting);
         if !is_aborting(self) {
             return;
         }
         let session = self.clone();
         let task = runtime.spawn(async move {
-            while is_aborting(&session) && session.settle().await.is_err() && Arc::strong_count(&session) > 1
+            while is_aborting(&session)
+                && session.finish_pending().await.is_err()
+                && Arc::strong_count(&session) > 1
             {
                 tokio::time::sleep(ABORT_RETRY_PAUSE).await;
             }

@@ -126,7 +126,7 @@ struct Pass<'a> {
     report: Report,
 }
 
-enum Fate {
+enum Disposition {
     Skipped,
     /// With no delivery in a dry run.
     Sent(TopicPartition, Option<Delivery>),
@@ -156,11 +156,11 @@ impl Pass<'_> {
 
     /// Sends records up to the first that cannot be sent, and commits each partition up to its first failure.
     async fn send_and_commit(&mut self, records: &[Record]) -> Result<()> {
-        let mut fates = Vec::new();
+        let mut dispositions = Vec::new();
         let mut outcome = Ok(());
         for record in records {
             match self.send(record).await {
-                Ok(fate) => fates.push(fate),
+                Ok(disposition) => dispositions.push(disposition),
                 Err(failure) => {
                     outcome = Err(failure);
                     break;
@@ -169,11 +169,11 @@ impl Pass<'_> {
         }
         let mut next_offsets = BTreeMap::new();
         let mut stuck = BTreeSet::new();
-        for (record, fate) in records.iter().zip(fates) {
-            match fate {
-                Fate::Skipped => self.report.skipped += 1,
-                Fate::Sent(origin, None) => self.report.count(origin),
-                Fate::Sent(origin, Some(delivery)) => match delivery.await {
+        for (record, disposition) in records.iter().zip(dispositions) {
+            match disposition {
+                Disposition::Skipped => self.report.skipped += 1,
+                Disposition::Sent(origin, None) => self.report.count(origin),
+                Disposition::Sent(origin, Some(delivery)) => match delivery.await {
                     Ok(_) => self.report.count(origin),
                     Err(error) => {
                         stuck.insert(record.partition());
@@ -193,7 +193,7 @@ impl Pass<'_> {
         outcome
     }
 
-    async fn send(&mut self, record: &Record) -> Result<Fate> {
+    async fn send(&mut self, record: &Record) -> Result<Disposition> {
         let letter = match DeadLetter::parse(record) {
             Ok(letter) => letter,
             Err(error) => return self.refuse(error.message()),
@@ -206,19 +206,19 @@ impl Pass<'_> {
                 .refuse(&format!("{partition} offset {offset} came from {origin}, which does not exist"));
         };
         let origin = letter.origin().clone();
-        let Some(producer) = &self.producer else { return Ok(Fate::Sent(origin, None)) };
+        let Some(producer) = &self.producer else { return Ok(Disposition::Sent(origin, None)) };
         let delivery = producer.send(restored(record, &letter, destination)).await;
         let delivery = delivery.map_err(|error| error.context(cannot_send(record, &origin)))?;
-        Ok(Fate::Sent(origin, Some(delivery)))
+        Ok(Disposition::Sent(origin, Some(delivery)))
     }
 
-    fn refuse(&mut self, why: &str) -> Result<Fate> {
+    fn refuse(&mut self, why: &str) -> Result<Disposition> {
         if !self.settings.skip_invalid {
             self.report.met_invalid = true;
             return Err(Error::new(ErrorCode::InvalidRecord, why));
         }
         (self.settings.note)(&format!("warning: {why}"));
-        Ok(Fate::Skipped)
+        Ok(Disposition::Skipped)
     }
 }
 

@@ -44,21 +44,21 @@ impl Progress {
 /// A cluster that cannot be reached is waited for too, since the broker that was named may be the one that restarts.
 pub(super) async fn until_healthy(common: &Common, patience: Duration) -> Result<()> {
     let mut progress = Progress::default();
-    let mut obstacle = "no broker has answered".to_owned();
+    let mut reason = "no broker has answered".to_owned();
     let wait = async {
         let client = common.connect_patiently(patience).await?;
         loop {
-            obstacle = match client.cluster_status().await {
+            reason = match client.cluster_status().await {
                 Ok(status) if status.healthy => return Ok(()),
                 Ok(status) => status.problems.join("; "),
                 Err(error) if error.is_retriable() => error.to_string(),
                 Err(error) => return Err(Failure::from(error)),
             };
-            progress.show_and_pause(format!("waiting: {obstacle}")).await;
+            progress.show_and_pause(format!("waiting: {reason}")).await;
         }
     };
     let outcome = timeout(patience, wait).await;
-    outcome.unwrap_or_else(|_| fail(format!("the cluster is not healthy after {patience:?}: {obstacle}")))
+    outcome.unwrap_or_else(|_| fail(format!("the cluster is not healthy after {patience:?}: {reason}")))
 }
 
 fn describe(moves: &Moves) -> String {

@@ -56,20 +56,20 @@ impl Ledger {
         self.first_failure.as_ref()
     }
 
-    /// Waits for the oldest delivery, and settles it and those after it that are ready. It is cancel-safe.
-    pub(super) async fn settle_some(&mut self) {
+    /// Waits for the oldest delivery, and records its outcome and any later ones that are ready. It is cancel-safe.
+    pub(super) async fn await_deliveries(&mut self) {
         if let Some((_, oldest)) = self.pending.front_mut() {
             let outcome = oldest.await;
-            self.settle_oldest(outcome.err());
+            self.record_oldest_outcome(outcome.err());
         }
         while let Some((_, oldest)) = self.pending.front_mut().filter(|(_, oldest)| oldest.is_finished())
             && let Some(outcome) = oldest.now_or_never()
         {
-            self.settle_oldest(outcome.err());
+            self.record_oldest_outcome(outcome.err());
         }
     }
 
-    fn settle_oldest(&mut self, failure: Option<Error>) {
+    fn record_oldest_outcome(&mut self, failure: Option<Error>) {
         let Some((line, _)) = self.pending.pop_front() else { return };
         match failure {
             None => self.written += 1,

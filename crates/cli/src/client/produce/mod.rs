@@ -73,7 +73,7 @@ impl Produce {
         let stopped_by = self.send_input(&producer, &format, &mut ledger).await?;
         let closed = producer.close().await;
         while ledger.is_waiting() {
-            ledger.settle_some().await;
+            ledger.await_deliveries().await;
         }
         let failure = ledger.first_failure().map(|(line, error)| (*line, error.to_string()));
         if let Some((line, cause)) = failure.or(stopped_by.map(|cause| (ledger.next_line(), cause))) {
@@ -142,7 +142,7 @@ impl Produce {
                 biased;
                 // On a terminal, Ctrl-C is the usual way to end. Elsewhere it cuts the input short.
                 () = stop.cancelled() => if interactive { None } else { Some(Err("interrupted".to_owned())) },
-                () = ledger.settle_some(), if ledger.is_waiting() => continue,
+                () = ledger.await_deliveries(), if ledger.is_waiting() => continue,
                 block = blocks.recv(), if !ledger.is_full() => block,
             };
             let block = match block {
@@ -158,7 +158,7 @@ impl Produce {
                     Err(cause) => return Ok(Some(cause)),
                 }
                 if self.sync {
-                    ledger.settle_some().await;
+                    ledger.await_deliveries().await;
                     if ledger.first_failure().is_some() || stop.is_cancelled() {
                         break;
                     }

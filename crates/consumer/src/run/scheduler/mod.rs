@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::time::{Duration, Instant};
 
-use self::window::{Sequence, Share, Window};
+use self::window::{Sequence, Window, WindowLimit};
 use crate::buffer::{Buffer, Slot, SlotId};
 use crate::{Error, Record, Result};
 
@@ -46,14 +46,14 @@ impl Limits {
         self.first_backoff.saturating_mul(2u32.saturating_pow(failures - 1)).min(self.longest_backoff)
     }
 
-    fn share(&self, parts: usize) -> Share {
-        Share { records: self.window_records / parts.max(1), bytes: self.window_bytes / parts.max(1) }
+    fn window_limit(&self, parts: usize) -> WindowLimit {
+        WindowLimit { records: self.window_records / parts.max(1), bytes: self.window_bytes / parts.max(1) }
     }
 }
 
 /// Names a record in a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket {
+pub(super) struct RecordId {
     pub(super) slot: SlotId,
     sequence: Sequence,
 }
@@ -61,7 +61,7 @@ pub(super) struct Ticket {
 /// An attempt to make. Its outcome must be reported, even if it is cancelled.
 #[derive(Debug)]
 pub(super) struct Job {
-    pub(super) ticket: Ticket,
+    pub(super) record_id: RecordId,
     pub(super) record: Record,
     /// Counted from 1.
     pub(super) attempt: u32,
@@ -91,7 +91,7 @@ pub(super) struct Scheduler {
     windows: BTreeMap<SlotId, Window>,
     /// Partitions that may have a record to start, in the order of their turns.
     turns: VecDeque<SlotId>,
-    retries: BinaryHeap<Reverse<(Instant, Ticket)>>,
+    retries: BinaryHeap<Reverse<(Instant, RecordId)>>,
     /// Cancelled attempts count until they have ended.
     running: usize,
     review_interval: Duration,
@@ -133,7 +133,7 @@ impl Scheduler {
         &mut self,
         buffer: &mut Buffer,
         now: Instant,
-        ended: impl IntoIterator<Item = (Ticket, Outcome)>,
+        ended: impl IntoIterator<Item = (RecordId, Outcome)>,
         actions: &mut Actions,
     ) {
         // Each attempt has its own time limit, so the member has not stalled for as long as steps are taken.
@@ -142,8 +142,8 @@ impl Scheduler {
         if buffer.take_change() {
             self.follow_assignment(buffer, now, actions);
         }
-        for (ticket, outcome) in ended {
-            self.conclude(buffer, now, ticket, outcome);
+        for (record_id, outcome) in ended {
+            self.conclude(buffer, now, record_id, outcome);
         }
         while let Some(error) = buffer.take_error() {
             self.begin_ending(buffer, now, Err(error));
@@ -201,17 +201,17 @@ impl Scheduler {
         if ids.is_empty() {
             return;
         }
-        for Reverse((due, ticket)) in &self.retries {
-            if let Some(window) = self.windows.get_mut(&ticket.slot) {
-                window.skip_if_late(ticket.sequence, Some(*due));
+        for Reverse((due, record_id)) in &self.retries {
+            if let Some(window) = self.windows.get_mut(&record_id.slot) {
+                window.skip_if_late(record_id.sequence, Some(*due));
             }
         }
-        ids.into_iter().for_each(|id| self.settle(buffer, id));
+        ids.into_iter().for_each(|id| self.on_window_changed(buffer, id));
     }
 
-    fn conclude(&mut self, buffer: &mut Buffer, now: Instant, ticket: Ticket, outcome: Outcome) {
+    fn conclude(&mut self, buffer: &mut Buffer, now: Instant, record_id: RecordId, outcome: Outcome) {
         self.running -= 1;
-        let Ticket { slot: id, sequence } = ticket;
+        let RecordId { slot: id, sequence } = record_id;
         if let Outcome::Fatal(error) = &outcome
             && self.windows.contains_key(&id)
         {
@@ -226,18 +226,18 @@ impl Scheduler {
             Outcome::Retry => {
                 let due = now + self.limits.backoff(window.fail(sequence));
                 window.skip_if_late(sequence, Some(due));
-                self.retries.push(Reverse((due, ticket)));
+                self.retries.push(Reverse((due, record_id)));
             }
             Outcome::Fatal(_) => {
                 window.fail(sequence);
                 window.skip_if_late(sequence, None);
             }
         }
-        self.settle(buffer, id);
+        self.on_window_changed(buffer, id);
     }
 
     /// Acts on a change to a window: lets go of its partition if it is drained, and otherwise gives it a turn.
-    fn settle(&mut self, buffer: &mut Buffer, id: SlotId) {
+    fn on_window_changed(&mut self, buffer: &mut Buffer, id: SlotId) {
         let Some(window) = self.windows.get_mut(&id) else { return };
         if window.is_drained() {
             self.windows.remove(&id);
@@ -245,7 +245,7 @@ impl Scheduler {
         }
         // Waiting for half of the share makes each new cursor worth its cost.
         let is_throttled = buffer.slots.get(&id).is_some_and(|slot| slot.throttled);
-        if is_throttled && window.wants_more(self.limits.share(2 * buffer.slots.len())) {
+        if is_throttled && window.wants_more(self.limits.window_limit(2 * buffer.slots.len())) {
             buffer.restart(id, |slot| slot.throttled = false);
         }
         if !std::mem::replace(&mut window.queued, true) {
@@ -258,29 +258,29 @@ impl Scheduler {
         while let Some(id) = buffer.take_arrival() {
             if self.ending.is_none() {
                 self.windows.entry(id).or_default();
-                self.settle(buffer, id);
+                self.on_window_changed(buffer, id);
             }
         }
-        while let Some(&Reverse((due, ticket))) = self.retries.peek()
+        while let Some(&Reverse((due, record_id))) = self.retries.peek()
             && due <= now
         {
             self.retries.pop();
-            if let Some(window) = self.windows.get_mut(&ticket.slot) {
-                window.make_runnable(ticket.sequence);
-                self.settle(buffer, ticket.slot);
+            if let Some(window) = self.windows.get_mut(&record_id.slot) {
+                window.make_runnable(record_id.sequence);
+                self.on_window_changed(buffer, record_id.slot);
             }
         }
     }
 
     fn start_jobs(&mut self, buffer: &mut Buffer, actions: &mut Actions) {
-        let share = self.limits.share(buffer.slots.len());
+        let window_limit = self.limits.window_limit(buffer.slots.len());
         while self.running < self.limits.concurrency
             && let Some(id) = self.turns.pop_front()
         {
             let Some(window) = self.windows.get_mut(&id) else { continue };
             let mut started = window.start();
             while started.is_none()
-                && window.wants_more(share)
+                && window.wants_more(window_limit)
                 && let Some(record) = buffer.take_from(id)
             {
                 window.push(record);
@@ -289,7 +289,7 @@ impl Scheduler {
             window.queued = started.is_some();
             let Some((sequence, record, attempt)) = started else { continue };
             self.running += 1;
-            actions.start.push(Job { ticket: Ticket { slot: id, sequence }, record, attempt });
+            actions.start.push(Job { record_id: RecordId { slot: id, sequence }, record, attempt });
             if buffer.slots.get(&id).is_some_and(Slot::holds_large_expansion) {
                 // It keeps its turn, or every partition could come to hold such a batch at once.
                 self.turns.push_front(id);
@@ -303,7 +303,7 @@ impl Scheduler {
     fn review(&mut self, buffer: &mut Buffer, now: Instant, actions: &mut Actions) {
         for id in Vec::from_iter(self.windows.keys().copied()) {
             if !self.windows[&id].is_overdue(now) {
-                self.settle(buffer, id);
+                self.on_window_changed(buffer, id);
                 continue;
             }
             if let Some(slot) = buffer.slots.get(&id) {
@@ -323,12 +323,12 @@ impl Scheduler {
     /// what such a partition has read ahead. That must be fetched again, so it waits for two reviews in a row at
     /// which there was room to run more and another partition that could supply it.
     fn throttle_backed_up(&mut self, buffer: &mut Buffer) {
-        let share = self.limits.share(buffer.slots.len());
-        let full = self.windows.values().filter(|window| window.fills(share)).count();
+        let window_limit = self.limits.window_limit(buffer.slots.len());
+        let full = self.windows.values().filter(|window| window.fills(window_limit)).count();
         let others_may_starve = self.running < self.limits.concurrency && full < buffer.slots.len();
         for (id, window) in &mut self.windows {
             let backed_up = others_may_starve
-                && window.fills(share)
+                && window.fills(window_limit)
                 && buffer.slots.get(id).is_some_and(Slot::uses_credit);
             if std::mem::replace(&mut window.backed_up, backed_up) && backed_up {
                 buffer.restart(*id, |slot| slot.throttled = true);

@@ -64,7 +64,7 @@ impl Rig {
     }
 
     /// Returns the records that it started.
-    fn step(&mut self, ended: Option<(Ticket, Outcome)>) -> Vec<Name> {
+    fn step(&mut self, ended: Option<(RecordId, Outcome)>) -> Vec<Name> {
         self.scheduler.step(&mut self.buffer, self.now, ended, &mut self.actions);
         let started = self.actions.start.iter().map(name).collect();
         self.running.append(&mut self.actions.start);
@@ -73,7 +73,7 @@ impl Rig {
 
     fn end(&mut self, record: Name, outcome: Outcome) -> Vec<Name> {
         let job = self.running.remove(self.running.iter().position(|job| name(job) == record).unwrap());
-        self.step(Some((job.ticket, outcome)))
+        self.step(Some((job.record_id, outcome)))
     }
 
     fn finish(&mut self, record: Name) -> Vec<Name> {

@@ -12,7 +12,7 @@ pub(super) type Sequence = u64;
 
 /// How much one window may hold.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Share {
+pub(super) struct WindowLimit {
     pub(super) records: usize,
     pub(super) bytes: usize,
 }
@@ -64,12 +64,13 @@ impl Window {
         self.entries.is_empty()
     }
 
-    pub(super) fn fills(&self, share: Share) -> bool {
-        !self.is_empty() && (self.entries.len() >= share.records || self.size_bytes >= share.bytes)
+    pub(super) fn fills(&self, window_limit: WindowLimit) -> bool {
+        !self.is_empty()
+            && (self.entries.len() >= window_limit.records || self.size_bytes >= window_limit.bytes)
     }
 
-    pub(super) fn wants_more(&self, share: Share) -> bool {
-        self.drain.is_none() && !self.fills(share)
+    pub(super) fn wants_more(&self, window_limit: WindowLimit) -> bool {
+        self.drain.is_none() && !self.fills(window_limit)
     }
 
     fn entry(&mut self, sequence: Sequence) -> &mut Entry {

@@ -47,7 +47,7 @@ impl Lag {
 }
 
 #[derive(Debug)]
-pub(super) struct Standing {
+pub(super) struct LagStatus {
     pub(super) lag: Lag,
     pub(super) outlook: Badge,
     /// The change in the lag each second.
@@ -55,7 +55,7 @@ pub(super) struct Standing {
     pub(super) plot: Option<Plot>,
 }
 
-impl Standing {
+impl LagStatus {
     pub(super) fn observe(trends: &Trends, visitor: &Visitor, group: &GroupDescription) -> Self {
         let lag = Lag::of(&group.partitions);
         // A partition whose leader is down would look as if it had drained.

@@ -7,12 +7,12 @@ use bytes::Bytes;
 const MIN_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Default)]
-pub(crate) struct Spares {
+pub(crate) struct BufferPool {
     buffers: Vec<Vec<u8>>,
     bytes: usize,
 }
 
-impl Spares {
+impl BufferPool {
     /// Keeps a batch's buffer, unless it is small or still on its way out.
     pub(crate) fn keep(&mut self, batch: Bytes) {
         if let Some(buffer) = batch.try_into_mut().ok().filter(|buffer| buffer.capacity() >= MIN_BYTES) {
