@@ -10,7 +10,7 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::Image;
 use anabranch_log::{RealDisk, Store, StoreOptions, TruncatedTail};
 use anabranch_server::{
-    DataDir, Holder, Membership, MetadataClient, Registration, Reserve, Running, StoredVersion,
+    DataDir, Membership, MetadataClient, Registration, Reserve, Running, SessionListener, StoredVersion,
 };
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;
@@ -137,7 +137,7 @@ impl Broker {
             rack: config.rack,
             authenticates: config.authenticates,
             intact_since_epoch,
-            holder: Some(replicas.clone()),
+            session_listener: Some(replicas.clone()),
             clock: replicas.clock.clone(),
         };
         let membership = Membership::join(&config.metadata, registration, running).await?;

@@ -9,7 +9,7 @@ use std::time::Instant;
 use anabranch_api::Error;
 use anabranch_record::ValidBatch;
 use anabranch_server::Running;
-use anabranch_server::metrics::{self, Labels, Latency, Scrape, Survey, Surveying};
+use anabranch_server::metrics::{self, Collecting, Collector, Labels, Latency, Scrape};
 use parking_lot::Mutex;
 
 use crate::Broker;
@@ -85,17 +85,17 @@ struct Watched {
     readiness: Readiness,
 }
 
-impl Survey for Watched {
-    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
+impl Collector for Watched {
+    fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a> {
         Box::pin(async move {
             survey_traffic(scrape);
             self.survey_partitions(scrape);
             let node = format!("broker-{}", self.broker.id());
-            metrics::survey_disk(scrape, &[("node", &node)], self.broker.inner.replicas.store.dir()).await;
+            metrics::collect_disk(scrape, &[("node", &node)], self.broker.inner.replicas.store.dir()).await;
         })
     }
 
-    fn obstacle(&self) -> Option<String> {
+    fn not_ready_reason(&self) -> Option<String> {
         if *self.broker.is_cut_off().borrow() {
             let cause = self.broker.inner.replicas.isolation().unwrap_or("is cut off");
             return Some(format!("broker {} {cause}", self.broker.id()));

@@ -201,7 +201,9 @@ impl Partition {
     pub(crate) fn explain(&self, error: Error) -> Error {
         match &self.state.lock().role {
             _ if error.code() != ErrorCode::StorageFailed => error.context(self),
-            Role::Leader(leader) if leader.terms().partition.keepers().count() == 1 => error.context(self),
+            Role::Leader(leader) if leader.terms().partition.leader_candidates().count() == 1 => {
+                error.context(self)
+            }
             _ => self.not_leader(),
         }
     }

@@ -20,13 +20,13 @@ pub(crate) const MAX_NAME_AND_METADATA_BYTES_PER_REQUEST: usize = 16 << 20;
 
 /// The bounds that are cluster settings.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Configured {
+pub(crate) struct ConfiguredLimits {
     pub(crate) groups_per_shard: usize,
     pub(crate) members_per_group: usize,
     pub(crate) metadata_bytes: usize,
 }
 
-impl Configured {
+impl ConfiguredLimits {
     pub(crate) fn of(image: &Image) -> Self {
         let settings = image.cluster_settings();
         let shards = image.offsets_topic().map_or(1, |topic| topic.partitions.len());

@@ -1,4 +1,4 @@
-//! The small types that the assignor, the state machine and the stored format share.
+//! The small types common to the assignor, the state machine and the stored format.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -57,9 +57,9 @@ impl Origin {
     }
 }
 
-/// Names a call whose answer may have to wait for other members. A later call has a greater ticket.
+/// Names a call whose answer may have to wait for other members. A later call has a greater id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Ticket(pub(crate) u64);
+pub(crate) struct CallId(pub(crate) u64);
 
 /// Names one native `JoinGroup` call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -77,35 +77,35 @@ impl MemberEpoch {
 
 /// A member's ownership of a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Hold {
+pub(crate) struct Ownership {
     pub(crate) assigned: MemberEpoch,
     /// The epoch whose assignment left the partition out. The member owns it until it acknowledges that.
     pub(crate) revoked: Option<MemberEpoch>,
 }
 
-/// What a member owns, and what it is meant to own.
+/// A member's current and target assignment, as in KIP-848.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Share {
+pub(crate) struct MemberAssignment {
     pub(crate) epoch: MemberEpoch,
     /// Sorted.
     pub(crate) target: Vec<PartitionId>,
-    pub(crate) held: BTreeMap<PartitionId, Hold>,
+    pub(crate) owned: BTreeMap<PartitionId, Ownership>,
 }
 
-impl Share {
+impl MemberAssignment {
     /// Whether the member may read the partition.
     pub(crate) fn reads(&self, partition: &PartitionId) -> bool {
-        self.held.get(partition).is_some_and(|hold| hold.revoked.is_none())
+        self.owned.get(partition).is_some_and(|ownership| ownership.revoked.is_none())
     }
 
     /// The partitions that the member may read, in order.
     pub(crate) fn readable(&self) -> impl Iterator<Item = &PartitionId> {
-        self.held.iter().filter(|(_, hold)| hold.revoked.is_none()).map(|(partition, _)| partition)
+        self.owned.iter().filter(|(_, ownership)| ownership.revoked.is_none()).map(|(partition, _)| partition)
     }
 
     /// Whether the member owns its target and nothing else.
-    pub(crate) fn is_settled(&self) -> bool {
-        self.held.len() == self.target.len() && !self.is_waiting()
+    pub(crate) fn is_reconciled(&self) -> bool {
+        self.owned.len() == self.target.len() && !self.is_waiting()
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
@@ -113,17 +113,17 @@ impl Share {
     }
 
     pub(crate) fn is_revoking(&self) -> bool {
-        self.held.values().any(|hold| hold.revoked.is_some())
+        self.owned.values().any(|ownership| ownership.revoked.is_some())
     }
 }
 
-/// The last transaction of one producer that a group had a part in.
+/// A producer's latest transaction with offsets for this group.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct GroupTransaction {
     pub(crate) number: TransactionNumber,
     pub(crate) end_time_ms: Option<i64>,
-    /// The highest among its calls.
+    /// The highest sequence number among its offset commits.
     pub(crate) sequence: u64,
-    /// Each with its order among the offsets that other transactions hold for the partition.
+    /// The pending offsets, each with its order among other transactions' pending offsets for the partition.
     pub(crate) offsets: BTreeMap<PartitionId, (StoredOffset, u64)>,
 }

@@ -5,16 +5,16 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::group_key::Kind as Key;
 use anabranch_api::internal::group_value::Kind as Value;
 use anabranch_api::internal::{
-    GroupKey, GroupValue, StoredClassicMember, StoredGroup, StoredGroupTransaction, StoredHold,
-    StoredLastCommit, StoredMember, StoredOffset, StoredPendingOffset, StoredReceipt, StoredShare,
-    StoredTopicShare,
+    GroupKey, GroupValue, StoredAssignment, StoredClassicMember, StoredCompletedRequest, StoredGroup,
+    StoredGroupTransaction, StoredLastCommit, StoredMember, StoredOffset, StoredOwnership,
+    StoredPendingOffset, StoredTopicAssignment,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_record::{ProducerId, TransactionNumber};
 use prost::Message;
 
-use crate::model::{GroupTransaction, Hold, MemberEpoch, MemberId, Share};
+use crate::model::{GroupTransaction, MemberAssignment, MemberEpoch, MemberId, Ownership};
 
 /// The format that this build writes, and the newest that it reads.
 const FORMAT: u32 = 1;
@@ -24,11 +24,11 @@ const FORMAT: u32 = 1;
 pub(crate) enum Change {
     Info(Option<StoredGroup>),
     Member(MemberId, Option<StoredMember>),
-    Share(MemberId, Option<Share>),
+    Assignment(MemberId, Option<MemberAssignment>),
     LastCommit(MemberId, Option<StoredLastCommit>),
     Offset(PartitionId, Option<StoredOffset>),
     Baseline(TopicId, Option<i32>),
-    Receipt(String, Option<StoredReceipt>),
+    CompletedRequest(String, Option<StoredCompletedRequest>),
     ClassicMember(MemberId, Option<StoredClassicMember>),
     Transaction(ProducerId, Option<GroupTransaction>),
 }
@@ -54,9 +54,10 @@ impl Record {
         let (key, value) = match change {
             Change::Info(info) => (Key::Info(true), info.clone().map(Value::Info)),
             Change::Member(id, member) => (Key::Member(id.to_string()), member.clone().map(Value::Member)),
-            Change::Share(id, share) => {
-                (Key::Share(id.to_string()), share.as_ref().map(encode_share).map(Value::Share))
-            }
+            Change::Assignment(id, assignment) => (
+                Key::Assignment(id.to_string()),
+                assignment.as_ref().map(encode_assignment).map(Value::Assignment),
+            ),
             Change::LastCommit(id, last) => (Key::LastCommit(id.to_string()), last.map(Value::LastCommit)),
             Change::Offset(partition, offset) => {
                 (Key::Offset((*partition).into()), offset.clone().map(Value::Offset))
@@ -66,7 +67,9 @@ impl Record {
                 transaction.as_ref().map(encode_transaction).map(Value::Transaction),
             ),
             Change::Baseline(topic, count) => (Key::Baseline(topic.to_bytes()), count.map(Value::Baseline)),
-            Change::Receipt(id, receipt) => (Key::Receipt(id.clone()), receipt.clone().map(Value::Receipt)),
+            Change::CompletedRequest(id, completed) => {
+                (Key::CompletedRequest(id.clone()), completed.clone().map(Value::CompletedRequest))
+            }
             Change::ClassicMember(id, member) => {
                 (Key::ClassicMember(id.to_string()), member.clone().map(Value::ClassicMember))
             }
@@ -107,7 +110,9 @@ pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String,
         Key::Claim(_) => return Ok(None),
         Key::Info(_) => Change::Info(value!(Info)),
         Key::Member(id) => Change::Member(id.into(), value!(Member)),
-        Key::Share(id) => Change::Share(id.into(), value!(Share).map(decode_share).transpose()?),
+        Key::Assignment(id) => {
+            Change::Assignment(id.into(), value!(Assignment).map(decode_assignment).transpose()?)
+        }
         Key::LastCommit(id) => Change::LastCommit(id.into(), value!(LastCommit)),
         Key::Offset(partition) => Change::Offset((&partition).try_into()?, value!(Offset)),
         Key::Transaction(producer) => Change::Transaction(
@@ -115,7 +120,7 @@ pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String,
             value!(Transaction).map(decode_transaction).transpose()?,
         ),
         Key::Baseline(topic) => Change::Baseline(TopicId::try_from(&topic)?, value!(Baseline)),
-        Key::Receipt(id) => Change::Receipt(id, value!(Receipt)),
+        Key::CompletedRequest(id) => Change::CompletedRequest(id, value!(CompletedRequest)),
         Key::ClassicMember(id) => Change::ClassicMember(id.into(), value!(ClassicMember)),
     };
     Ok(Some((group, change)))
@@ -144,34 +149,36 @@ fn decode_transaction(stored: StoredGroupTransaction) -> Result<GroupTransaction
     Ok(GroupTransaction { number: TransactionNumber(number), end_time_ms, sequence, offsets })
 }
 
-fn encode_share(share: &Share) -> StoredShare {
-    let mut topics = BTreeMap::<TopicId, StoredTopicShare>::new();
-    for partition in &share.target {
+fn encode_assignment(assignment: &MemberAssignment) -> StoredAssignment {
+    let mut topics = BTreeMap::<TopicId, StoredTopicAssignment>::new();
+    for partition in &assignment.target {
         topics.entry(partition.topic).or_default().target.push(partition.index);
     }
-    for (partition, hold) in &share.held {
-        topics.entry(partition.topic).or_default().held.push(StoredHold {
+    for (partition, ownership) in &assignment.owned {
+        topics.entry(partition.topic).or_default().owned.push(StoredOwnership {
             partition: partition.index,
-            assigned_epoch: hold.assigned.0,
-            revoked_epoch: hold.revoked.map(|epoch| epoch.0),
+            assigned_epoch: ownership.assigned.0,
+            revoked_epoch: ownership.revoked.map(|epoch| epoch.0),
         });
     }
-    let topics = topics.into_iter().map(|(id, topic)| StoredTopicShare { topic_id: id.to_bytes(), ..topic });
-    StoredShare { member_epoch: share.epoch.0, topics: topics.collect() }
+    let topics =
+        topics.into_iter().map(|(id, topic)| StoredTopicAssignment { topic_id: id.to_bytes(), ..topic });
+    StoredAssignment { member_epoch: assignment.epoch.0, topics: topics.collect() }
 }
 
-fn decode_share(stored: StoredShare) -> Result<Share> {
-    let mut share = Share { epoch: MemberEpoch(stored.member_epoch), ..Share::default() };
-    for StoredTopicShare { topic_id, target, held } in stored.topics {
+fn decode_assignment(stored: StoredAssignment) -> Result<MemberAssignment> {
+    let mut assignment =
+        MemberAssignment { epoch: MemberEpoch(stored.member_epoch), ..MemberAssignment::default() };
+    for StoredTopicAssignment { topic_id, target, owned } in stored.topics {
         let topic = TopicId::try_from(&topic_id)?;
-        share.target.extend(target.into_iter().map(|index| PartitionId { topic, index }));
-        share.held.extend(held.into_iter().map(|hold| {
-            let assigned = MemberEpoch(hold.assigned_epoch);
-            let revoked = hold.revoked_epoch.map(MemberEpoch);
-            (PartitionId { topic, index: hold.partition }, Hold { assigned, revoked })
+        assignment.target.extend(target.into_iter().map(|index| PartitionId { topic, index }));
+        assignment.owned.extend(owned.into_iter().map(|ownership| {
+            let assigned = MemberEpoch(ownership.assigned_epoch);
+            let revoked = ownership.revoked_epoch.map(MemberEpoch);
+            (PartitionId { topic, index: ownership.partition }, Ownership { assigned, revoked })
         }));
     }
-    Ok(share)
+    Ok(assignment)
 }
 
 #[cfg(test)]

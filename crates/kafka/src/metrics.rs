@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use anabranch_server::metrics::{self, Latency, Scrape, Survey, Surveying};
+use anabranch_server::metrics::{self, Collecting, Collector, Latency, Scrape};
 use kafka_protocol::messages::ApiKey;
 
 use crate::apis;
@@ -32,8 +32,8 @@ impl Drop for Timer {
     }
 }
 
-impl Survey for Requests {
-    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
+impl Collector for Requests {
+    fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a> {
         let requests = scrape.histogram("kafka_request_seconds", "Time until a Kafka request is answered");
         for api in apis::all().filter(|api| !self.0[api.key as usize].is_empty()) {
             requests.set_latency(&[("api", &format!("{:?}", api.key))], &self.0[api.key as usize]);

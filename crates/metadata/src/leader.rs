@@ -179,12 +179,14 @@ impl Leadership {
         let mut progress = self.progress.subscribe();
         loop {
             let image = self.node.applied().image();
-            let Some(laggard) = self.controller.lock().laggard(&image, version) else { return Ok(()) };
+            let Some(node) = self.controller.lock().lagging_node(&image, version) else {
+                return Ok(());
+            };
             tokio::select! {
                 _ = progress.changed() => {}
                 error = self.ended() => return Err(error),
                 () = &mut timeout => {
-                    let message = format!("the change is made, but {laggard} has not applied it within {patience:?}");
+                    let message = format!("the change is made, but {node} has not applied it within {patience:?}");
                     return Err(Error::new(ErrorCode::TimedOut, message));
                 }
             }

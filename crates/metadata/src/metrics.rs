@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anabranch_cluster::Image;
 use anabranch_server::Running;
-use anabranch_server::metrics::{self, Scrape, Survey, Surveying};
+use anabranch_server::metrics::{self, Collecting, Collector, Scrape};
 use tokio::sync::watch;
 
 use crate::Config;
@@ -28,8 +28,8 @@ struct Watched {
     caught_up: AtomicBool,
 }
 
-impl Survey for Watched {
-    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
+impl Collector for Watched {
+    fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a> {
         Box::pin(async move {
             let leads = self.current.borrow().is_some();
             let image = self.node.applied().image();
@@ -39,9 +39,9 @@ impl Survey for Watched {
                 .set(&[], image.version as f64);
             scrape.gauge("metadata_nodes", "How many --peers has").set(&[], self.config.peers.len() as f64);
             if leads {
-                survey_cluster(scrape, &image);
+                collect_cluster(scrape, &image);
             }
-            metrics::survey_disk(
+            metrics::collect_disk(
                 scrape,
                 &[("node", &format!("metadata-{}", self.config.id))],
                 &self.config.data_dir,
@@ -50,14 +50,14 @@ impl Survey for Watched {
         })
     }
 
-    fn obstacle(&self) -> Option<String> {
+    fn not_ready_reason(&self) -> Option<String> {
         let shortfall = if self.caught_up.load(Relaxed) { None } else { self.node.shortfall() };
         self.caught_up.fetch_or(shortfall.is_none(), Relaxed);
         shortfall.map(str::to_owned)
     }
 }
 
-fn survey_cluster(scrape: &Scrape, image: &Image) {
+fn collect_cluster(scrape: &Scrape, image: &Image) {
     let partitions = || image.topics.values().flat_map(|topic| topic.partitions.iter());
     let brokers = || image.brokers.values();
     for (name, help, count) in [

@@ -35,9 +35,9 @@ impl Readiness {
         self.0.store(ready, Ordering::Relaxed);
     }
 
-    fn obstacle(&self) -> Option<String> {
+    fn not_ready_reason(&self) -> Option<String> {
         if self.0.load(Ordering::Relaxed) {
-            metrics::surveys().iter().find_map(|survey| survey.obstacle())
+            metrics::collectors().iter().find_map(|collector| collector.not_ready_reason())
         } else {
             Some("it has yet to join its cluster, or is stopping".to_owned())
         }
@@ -82,10 +82,10 @@ impl Probes {
 
 /// A probe may use any name. Only the reason is held back, since it can name a partition.
 async fn ready(State(probes): State<Probes>, headers: HeaderMap) -> (StatusCode, String) {
-    match probes.readiness.obstacle() {
+    match probes.readiness.not_ready_reason() {
         None => (StatusCode::OK, "ready\n".to_owned()),
-        Some(obstacle) if probes.trusts(&headers) => {
-            (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {obstacle}\n"))
+        Some(reason) if probes.trusts(&headers) => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}\n"))
         }
         Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n".to_owned()),
     }
@@ -97,7 +97,7 @@ async fn scrape(State(probes): State<Probes>, headers: HeaderMap) -> Response {
                    server with --allowed-host NAME.\n";
         return (StatusCode::MISDIRECTED_REQUEST, why).into_response();
     }
-    let is_ready = probes.readiness.obstacle().is_none();
+    let is_ready = probes.readiness.not_ready_reason().is_none();
     ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(is_ready).await).into_response()
 }
 

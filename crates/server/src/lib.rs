@@ -26,7 +26,7 @@ pub use data_dir::DataDir;
 pub use http::{HostCheck, Pages, Readiness, serve_http};
 pub use internal_port::serve_internal_port;
 pub use listener::{HTTP2_OPENING, bind};
-pub use membership::{Holder, Membership, Registration};
+pub use membership::{Membership, Registration, SessionListener};
 pub use metadata_client::MetadataClient;
 pub use peers::Peers;
 pub use reserve::Reserve;

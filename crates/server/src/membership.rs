@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::{
-    HeartbeatRequest, HeartbeatResponse, Holding, ImagePosition, NodeDetails, NodeKey, RegisterRequest,
+    HeartbeatRequest, HeartbeatResponse, ImagePosition, LogReport, NodeDetails, NodeKey, RegisterRequest,
     RegisterResponse, Role, WatchRequest,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
@@ -28,10 +28,10 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a broker waits for the session of another process with its id to end. That is two session timeouts.
 const RIVAL_PATIENCE: Duration = Duration::from_secs(6);
 
-/// A broker's logs, as its session needs them.
-pub trait Holder: std::fmt::Debug + Send + Sync {
+/// A broker's part in its session with the metadata service: it reports on its logs, and hears the answers.
+pub trait SessionListener: std::fmt::Debug + Send + Sync {
     /// Gives up every role, so that no log changes until the next session, and says where each ends. It may block.
-    fn end_session(&self) -> Vec<Holding>;
+    fn end_session(&self) -> Vec<LogReport>;
     /// It may block.
     fn begin_session(&self, granted: &RegisterResponse);
     /// The highest version of the image that the data directory has recorded, if that is known.
@@ -59,7 +59,7 @@ pub struct Registration {
     pub intact_since_epoch: u64,
     /// Whether a broker runs with `--auth`, if the cluster has a say in that.
     pub authenticates: Option<bool>,
-    pub holder: Option<Arc<dyn Holder>>,
+    pub session_listener: Option<Arc<dyn SessionListener>>,
     /// The heartbeats compare it with the other nodes' clocks.
     pub clock: Arc<Clock>,
 }
@@ -97,7 +97,7 @@ impl Membership {
             rack,
             intact_since_epoch,
             authenticates,
-            holder,
+            session_listener,
             clock,
         } = registration;
         let incarnation = crate::unique_id();
@@ -122,7 +122,7 @@ impl Membership {
         // Heartbeats get connections of their own, so that a large snapshot never delays one.
         let control = MetadataClient::new(metadata)?;
         let seen = Seen::start(data_dir, running).await?;
-        let granted = register(&control, &request, &seen, holder.clone()).await?;
+        let granted = register(&control, &request, &seen, session_listener.clone()).await?;
         request.id = Some(granted.id);
         request.cluster_id = granted.cluster_id.clone();
 
@@ -152,7 +152,7 @@ impl Membership {
             incarnation: incarnation.clone(),
             seen: seen.clone(),
             reports,
-            holder,
+            session_listener,
             clock,
             renewed,
         };
@@ -216,14 +216,14 @@ async fn register(
     control: &MetadataClient,
     request: &RegisterRequest,
     seen: &Seen,
-    holder: Option<Arc<dyn Holder>>,
+    session_listener: Option<Arc<dyn SessionListener>>,
 ) -> Result<RegisterResponse> {
     let stopped = |_| Error::new(ErrorCode::Unavailable, "stopped while registering");
     let mut request = request.clone();
-    if let Some(holder) = holder.clone() {
-        request.stored_version = holder.stored_version();
-        request.holdings =
-            tokio::task::spawn_blocking(move || holder.end_session()).await.map_err(stopped)?;
+    if let Some(session_listener) = session_listener.clone() {
+        request.stored_version = session_listener.stored_version();
+        request.log_reports =
+            tokio::task::spawn_blocking(move || session_listener.end_session()).await.map_err(stopped)?;
     }
     let mut backoff = Backoff::default();
     let mut rival_since = None;
@@ -249,9 +249,11 @@ async fn register(
         }
         backoff.wait().await;
     };
-    if let Some(holder) = holder {
+    if let Some(session_listener) = session_listener {
         let granted = granted.clone();
-        tokio::task::spawn_blocking(move || holder.begin_session(&granted)).await.map_err(stopped)?;
+        tokio::task::spawn_blocking(move || session_listener.begin_session(&granted))
+            .await
+            .map_err(stopped)?;
     }
     Ok(granted)
 }
@@ -263,7 +265,7 @@ struct Session {
     incarnation: String,
     seen: Arc<Seen>,
     reports: watch::Receiver<u64>,
-    holder: Option<Arc<dyn Holder>>,
+    session_listener: Option<Arc<dyn SessionListener>>,
     clock: Arc<Clock>,
     renewed: watch::Sender<()>,
 }
@@ -291,7 +293,9 @@ impl Session {
                 Err(error) if error.code() == ErrorCode::NodeFenced => {
                     tracing::warn!("registering again: {error}");
                     self.request.intact_since_epoch = self.granted.epoch;
-                    match register(&self.control, &self.request, &self.seen, self.holder.clone()).await {
+                    match register(&self.control, &self.request, &self.seen, self.session_listener.clone())
+                        .await
+                    {
                         Ok(granted) => self.granted = granted,
                         Err(error) => return error,
                     }
@@ -321,8 +325,8 @@ impl Session {
             ..HeartbeatRequest::default()
         };
         let sent = self.clock.describe(&mut request);
-        if let Some(holder) = &self.holder {
-            holder.describe(&mut request);
+        if let Some(session_listener) = &self.session_listener {
+            session_listener.describe(&mut request);
         }
         let request = &request;
         let beat = self
@@ -331,8 +335,8 @@ impl Session {
         let response = beat.await?;
         if !stopping {
             self.clock.hear(sent, &response);
-            if let Some(holder) = &self.holder {
-                holder.hear(sent.steady_ms, &response);
+            if let Some(session_listener) = &self.session_listener {
+                session_listener.hear(sent.steady_ms, &response);
             }
         }
         Ok(())

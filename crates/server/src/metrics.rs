@@ -21,43 +21,43 @@ use crate::Running;
 /// Reads and offset fetches of a lane from a place that retention has passed.
 pub static LANE_READS_BELOW_START: LazyLock<Counter> = LazyLock::new(Counter::default);
 
-pub type Surveying<'a> = BoxFuture<'a, ()>;
+pub type Collecting<'a> = BoxFuture<'a, ()>;
 
 /// A service as `/metrics` and `/readyz` see it.
-pub trait Survey: Send + Sync {
-    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a>;
+pub trait Collector: Send + Sync {
+    fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a>;
 
     /// Why it is not ready, if it is not.
-    fn obstacle(&self) -> Option<String> {
+    fn not_ready_reason(&self) -> Option<String> {
         None
     }
 }
 
-static SURVEYS: Mutex<Vec<Weak<dyn Survey>>> = Mutex::new(Vec::new());
+static COLLECTORS: Mutex<Vec<Weak<dyn Collector>>> = Mutex::new(Vec::new());
 
-/// Includes a survey, until that is dropped.
-pub fn include(survey: &Arc<impl Survey + 'static>) {
-    let mut surveys = SURVEYS.lock();
-    surveys.retain(|survey| survey.strong_count() > 0);
-    surveys.push(Arc::downgrade(survey) as _);
+/// Registers a collector, until it is dropped.
+pub fn include(collector: &Arc<impl Collector + 'static>) {
+    let mut collectors = COLLECTORS.lock();
+    collectors.retain(|collector| collector.strong_count() > 0);
+    collectors.push(Arc::downgrade(collector) as _);
 }
 
-/// Includes a survey, until its service stops.
-pub fn include_while(survey: impl Survey + 'static, running: &mut Running) {
-    let survey = Arc::new(survey);
-    include(&survey);
+/// Registers a collector, until its service stops.
+pub fn include_while(collector: impl Collector + 'static, running: &mut Running) {
+    let collector = Arc::new(collector);
+    include(&collector);
     running.spawn_until_shutdown(async move {
-        let _kept = survey;
+        let _kept = collector;
         std::future::pending().await
     });
 }
 
-pub(crate) fn surveys() -> Vec<Arc<dyn Survey>> {
-    SURVEYS.lock().iter().filter_map(Weak::upgrade).collect()
+pub(crate) fn collectors() -> Vec<Arc<dyn Collector>> {
+    COLLECTORS.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
 /// Reports on the file system that holds `dir`.
-pub async fn survey_disk(scrape: &Scrape, labels: Labels<'_>, dir: &Path) {
+pub async fn collect_disk(scrape: &Scrape, labels: Labels<'_>, dir: &Path) {
     let dir = dir.to_owned();
     let Ok(Ok(disk)) = tokio::task::spawn_blocking(move || rustix::fs::statvfs(dir)).await else { return };
     let bytes = |blocks: u64| blocks as f64 * disk.f_frsize as f64;
@@ -67,7 +67,7 @@ pub async fn survey_disk(scrape: &Scrape, labels: Labels<'_>, dir: &Path) {
 
 /// Every metric, in OpenMetrics' text form.
 pub(crate) async fn render(ready: bool) -> String {
-    // However many scrapes come at once, the services have one survey to answer.
+    // However many scrapes come at once, the services are asked for one at a time.
     static TURN: Semaphore = Semaphore::const_new(1);
     let _turn = TURN.acquire().await;
     let scrape = Scrape::default();
@@ -75,9 +75,9 @@ pub(crate) async fn render(ready: bool) -> String {
     scrape.gauge("ready", "1 if /readyz says so").set(&[], f64::from(u8::from(ready)));
     let help = "Reads and offset fetches of a lane from below the log's start, which may have lost records";
     scrape.counter("lane_reads_below_start", help).set(&[], LANE_READS_BELOW_START.get() as f64);
-    grpc::survey(&scrape);
-    for survey in surveys() {
-        survey.survey(&scrape).await;
+    grpc::collect(&scrape);
+    for collector in collectors() {
+        collector.collect(&scrape).await;
     }
     scrape.encode()
 }

@@ -57,7 +57,7 @@ impl World {
         let mut partitions = image.topics.values().flat_map(|topic| topic.partitions.iter());
         let is_alone = partitions.any(|one| {
             one.min_in_sync(None) == 1
-                && (one.in_sync_replicas.len() < 2 && one.keepers().any(|id| only == [id]))
+                && (one.in_sync_replicas.len() < 2 && one.leader_candidates().any(|id| only == [id]))
         });
         let may = self.victim.is_none_or(has_recovered) && !is_alone;
         self.victim = if may { Some(id) } else { self.victim };

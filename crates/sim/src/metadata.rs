@@ -131,7 +131,9 @@ impl Metadata {
         {
             net.reach(Case::ElectionHandedOver);
         }
-        if !old.eligible_replicas.is_empty() && now.in_sync_replicas.len() == 1 && now.keepers().count() == 1
+        if !old.eligible_replicas.is_empty()
+            && now.in_sync_replicas.len() == 1
+            && now.leader_candidates().count() == 1
         {
             net.reach(Case::KeeperReleased);
         }

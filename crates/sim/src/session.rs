@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anabranch_api::ErrorCode;
 use anabranch_api::internal::{HeartbeatRequest, NodeDetails, NodeKey, RegisterRequest, Role};
 use anabranch_cluster::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
-use anabranch_server::Holder;
+use anabranch_server::SessionListener;
 use anabranch_server::clock::Clock;
 
 use crate::net::{Address, Call, Message, Net, Stream};
@@ -14,7 +14,7 @@ use crate::net::{Address, Call, Message, Net, Stream};
 pub(crate) struct Session {
     address: Address,
     request: RegisterRequest,
-    holder: Option<Arc<dyn Holder>>,
+    holder: Option<Arc<dyn SessionListener>>,
     pub(crate) clock: Arc<Clock>,
     /// The registration that has no answer yet.
     call: Option<Call>,
@@ -29,7 +29,7 @@ impl Session {
         address: Address,
         directory: u64,
         intact_since_epoch: u64,
-        holder: Option<Arc<dyn Holder>>,
+        holder: Option<Arc<dyn SessionListener>>,
         clock: Arc<Clock>,
     ) -> Self {
         let (role, id) = match address {
@@ -71,7 +71,8 @@ impl Session {
     }
 
     fn register(&mut self, net: &mut Net) {
-        self.request.holdings = self.holder.as_ref().map(|holder| holder.end_session()).unwrap_or_default();
+        self.request.log_reports =
+            self.holder.as_ref().map(|holder| holder.end_session()).unwrap_or_default();
         self.request.stored_version = self.holder.as_ref().and_then(|holder| holder.stored_version());
         self.call = Some(net.unique());
         self.tick(net);

@@ -325,7 +325,9 @@ impl World {
 fn note_registration(net: &mut Net, before: &Image, broker: &mut Broker, request: &RegisterRequest) {
     let id = NodeId(broker.id as i32);
     let Some(known) = before.brokers.get(&id) else { return };
-    if request.intact_since_epoch == known.epoch && request.holdings.iter().any(|holding| holding.cut) {
+    if request.intact_since_epoch == known.epoch
+        && request.log_reports.iter().any(|log_report| log_report.cut)
+    {
         net.reach(Case::CutAfterCleanStop);
     }
     let mut partitions = before.topics.values().flat_map(|topic| topic.partitions.iter());

@@ -173,7 +173,7 @@ impl<T> Leader<T> {
 
     /// Whether the metadata service may choose this follower to lead, as its log is now.
     pub(crate) fn counts_on(&self, id: NodeId) -> bool {
-        self.may_be_in_sync(id) || self.terms.partition.keepers().any(|keeper| keeper == id)
+        self.may_be_in_sync(id) || self.terms.partition.leader_candidates().any(|keeper| keeper == id)
     }
 
     pub(crate) fn possible_successors(&self) -> impl Iterator<Item = NodeId> {
@@ -222,7 +222,7 @@ impl<T> Leader<T> {
         let reached =
             awaited.map(|follower| self.reached(follower)).fold(Some(self.terms.durable(own)), Option::min);
         // Such a keeper may be elected, and would lack whatever was committed from here on.
-        let is_held = self.terms.partition.has_keepers_out_of_sync();
+        let is_held = self.terms.partition.has_candidates_outside_isr();
         let moves = self.can_commit() && !is_held && reached > Some(self.high_watermark);
         self.high_watermark = reached.filter(|_| moves).unwrap_or(self.high_watermark);
         moves

@@ -54,7 +54,7 @@ impl<T> Leader<T> {
         if !self.has_named_successor() {
             self.give_up_late_handover();
         }
-        let is_held = self.terms.partition.has_keepers_out_of_sync();
+        let is_held = self.terms.partition.has_candidates_outside_isr();
         self.ticks_with_keepers_out_of_sync =
             if is_held { self.ticks_with_keepers_out_of_sync.saturating_add(1) } else { 0 };
     }
@@ -68,7 +68,7 @@ impl<T> Leader<T> {
 
     /// Whether enough replicas are in sync to commit, and it is time to stop counting on the others.
     pub(crate) fn wants_release(&self) -> bool {
-        self.terms.partition.has_keepers_out_of_sync()
+        self.terms.partition.has_candidates_outside_isr()
             && self.can_commit()
             && (self.own.written > self.high_watermark
                 || self.ticks_with_keepers_out_of_sync >= RELEASE_TICKS)

@@ -121,7 +121,8 @@ impl Replicas {
     /// What the metadata service has yet to hear of a log that is offline, or does not lead.
     fn report_on_log(&self, partition: &Partition, state: &image::Partition) -> Option<Change> {
         if partition.log.offline_reason().is_some() {
-            let can_go = state.keepers().any(|id| id == self.id) && state.keepers().count() > 1;
+            let can_go =
+                state.leader_candidates().any(|id| id == self.id) && state.leader_candidates().count() > 1;
             return can_go.then_some(Change::Damaged(true));
         }
         let end = log_end(&partition.log);

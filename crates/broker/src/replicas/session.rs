@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::{
-    HeartbeatRequest, HeartbeatResponse, Holding, ProposeRequest, RegisterResponse,
+    HeartbeatRequest, HeartbeatResponse, LogReport, ProposeRequest, RegisterResponse,
 };
 use anabranch_cluster::PartitionId;
 use anabranch_log::Log;
-use anabranch_server::Holder;
+use anabranch_server::SessionListener;
 
 use super::Replicas;
 use crate::partition::{log_end, partition_of};
@@ -24,19 +24,19 @@ pub(super) struct StoredVersions {
     pub(super) awaited_by: std::collections::BTreeSet<PartitionId>,
 }
 
-impl Holder for Replicas {
-    fn end_session(&self) -> Vec<Holding> {
+impl SessionListener for Replicas {
+    fn end_session(&self) -> Vec<LogReport> {
         self.set_session(None);
-        let holding = |log: Arc<Log>| Holding {
+        let log_report = |log: Arc<Log>| LogReport {
             partition: Some(partition_of(log.id()).into()),
             end: Some(log_end(&log)),
             cut: self.store.may_be_truncated(log.id()),
             damaged: log.offline_reason().is_some(),
         };
-        let is_news = |holding: &Holding| {
-            holding.cut || holding.damaged || holding.end.is_some_and(|end| end.offset > 0)
+        let is_news = |log_report: &LogReport| {
+            log_report.cut || log_report.damaged || log_report.end.is_some_and(|end| end.offset > 0)
         };
-        self.store.logs().into_iter().map(holding).filter(is_news).collect()
+        self.store.logs().into_iter().map(log_report).filter(is_news).collect()
     }
 
     fn begin_session(&self, granted: &RegisterResponse) {

@@ -14,8 +14,9 @@ pub struct Partition {
     pub leader: Option<NodeId>,
     pub leader_epoch: i32,
     pub partition_epoch: i32,
+    /// The eligible leader replicas, or ELR (KIP-966).
     pub eligible_replicas: Vec<NodeId>,
-    /// Each with the last epoch and the end offset of its log, once it has said.
+    /// The last known ELR (KIP-966), each with the last epoch and end offset of its log once it has reported them.
     pub doubtful_replicas: BTreeMap<NodeId, Option<(i32, i64)>>,
     pub adding_replicas: Vec<NodeId>,
     pub removing_replicas: Vec<NodeId>,
@@ -43,8 +44,8 @@ impl Partition {
         self.replicas.iter().copied().filter(|id| !self.removing_replicas.contains(id))
     }
 
-    /// The replicas on which its committed records may depend.
-    pub fn keepers(&self) -> impl Iterator<Item = NodeId> + '_ {
+    /// The ISR, the ELR and the last known ELR: the replicas that may lead without an unclean election.
+    pub fn leader_candidates(&self) -> impl Iterator<Item = NodeId> + '_ {
         self.in_sync_replicas
             .iter()
             .chain(&self.eligible_replicas)
@@ -53,7 +54,7 @@ impl Partition {
     }
 
     /// Whether the committed records may depend on a replica that is not in sync. No more may be committed meanwhile.
-    pub fn has_keepers_out_of_sync(&self) -> bool {
+    pub fn has_candidates_outside_isr(&self) -> bool {
         !self.eligible_replicas.is_empty() || !self.doubtful_replicas.is_empty()
     }
 

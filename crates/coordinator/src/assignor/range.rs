@@ -18,11 +18,11 @@ pub(super) fn assign(
     let mut targets = vec![Vec::new(); candidates.len()];
     for (&topic, &count) in counts {
         let reads: Vec<_> = subscriptions.iter().map(|topics| topics.contains(&topic)).collect();
-        let readers: Vec<_> =
+        let subscribers: Vec<_> =
             order.iter().filter(|&&member| reads[candidates[member].subscription]).collect();
         let mut partitions = (0..).map(|index| PartitionId { topic, index });
-        for (place, &&member) in readers.iter().enumerate().take(count) {
-            let length = count / readers.len() + usize::from(place < count % readers.len());
+        for (place, &&member) in subscribers.iter().enumerate().take(count) {
+            let length = count / subscribers.len() + usize::from(place < count % subscribers.len());
             targets[member].extend(partitions.by_ref().take(length));
         }
     }

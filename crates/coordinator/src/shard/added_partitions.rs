@@ -1,7 +1,7 @@
-//! Partitions that were added after a group took their topic up. The group starts each at its first record, whatever
+//! Partitions that were added after a group first used their topic. The group starts each at its first record, whatever
 //! its reset policy, or it would skip what was written before a member noticed the partition.
 //!
-//! A topic's *baseline* is its partition count when the group took it up. Partitions from there on were added later.
+//! A topic's *baseline* is its partition count when the group first used it. Partitions from there on were added later.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -44,7 +44,7 @@ impl Shard {
         let mut seen = BTreeSet::new();
         let mut offsets = Vec::new();
         for asked in topics {
-            let Some(topic) = self.world.image.topic(&asked.topic) else { continue };
+            let Some(topic) = self.context.image.topic(&asked.topic) else { continue };
             let count_at_broker = counts_at_broker.get(&asked.topic).copied().unwrap_or(0);
             let count = count_at_broker.max(topic.partition_count() as i32);
             for &index in asked.partitions.iter().filter(|index| **index < count) {
@@ -68,24 +68,24 @@ impl Shard {
 
 impl Edit<'_> {
     /// From now on, partitions that are added to `topic` count as added later.
-    pub(super) fn take_up(&mut self, topic: TopicId) {
+    pub(super) fn record_baseline(&mut self, topic: TopicId) {
         if !self.group.baselines.contains_key(&topic) {
-            let count = self.world.image.topics.get(&topic).map_or(0, |topic| topic.partition_count());
+            let count = self.context.image.topics.get(&topic).map_or(0, |topic| topic.partition_count());
             self.write(Change::Baseline(topic, Some(count as i32)));
         }
     }
 
     /// The group subscribed before `topic` existed, so all its partitions count as added later.
-    pub(super) fn take_up_created(&mut self, topic: TopicId) {
+    pub(super) fn record_zero_baseline(&mut self, topic: TopicId) {
         if !self.group.baselines.contains_key(&topic) {
             self.write(Change::Baseline(topic, Some(0)));
         }
     }
 
-    /// Takes up the topics that classic members subscribe to. They may read for long before they commit.
-    pub(super) fn take_up_classic_topics(&mut self) {
-        for topic in self.group.classic_topics(&self.world.image).unwrap_or_default() {
-            self.take_up(topic);
+    /// Records baselines for classic members' topics now, since the members may read for long before they commit.
+    pub(super) fn record_classic_baselines(&mut self) {
+        for topic in self.group.classic_topics(&self.context.image).unwrap_or_default() {
+            self.record_baseline(topic);
         }
         self.drop_idle_baselines();
     }
@@ -96,7 +96,7 @@ impl Edit<'_> {
         let mut idle: Vec<_> =
             group.baselines.keys().copied().filter(|id| !group.has_offsets_for(*id)).collect();
         if !idle.is_empty() {
-            let in_use = group.topics_in_use(&self.world.image);
+            let in_use = group.topics_in_use(&self.context.image);
             idle.retain(|topic| !in_use.has(*topic));
         }
         for topic in idle {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anabranch_api::internal::{RecordCount, StoredMove, StoredOffset, StoredReceipt};
+use anabranch_api::internal::{RecordCount, StoredCompletedRequest, StoredMove, StoredOffset};
 use anabranch_api::v1::offset_reset::Target;
 use anabranch_api::v1::offset_spec::Spec;
 use anabranch_api::v1::{
@@ -20,11 +20,11 @@ use crate::limits::{MAX_REQUEST_ID_BYTES, check_id, check_partition_count, check
 use crate::model::Time;
 use crate::store::Change;
 
-const MAX_RECEIPTS_PER_GROUP: usize = 16;
+const MAX_COMPLETED_REQUESTS_PER_GROUP: usize = 16;
 
-/// What a partition's leader says of it.
+/// A partition's log start offset, high watermark and last stable offset, from its leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Extent {
+pub(crate) struct PartitionOffsets {
     pub(crate) start: i64,
     pub(crate) end: i64,
     pub(crate) stable: i64,
@@ -37,7 +37,7 @@ pub(crate) struct Extent {
 pub(crate) enum ResetPlan {
     /// This request was carried out before.
     Done(ResetOffsetsResponse),
-    /// The partitions whose extents are needed, each with the time to look up in it.
+    /// The partitions whose offsets are needed, each with the time to look up in it.
     Inspect(Vec<(PartitionId, Option<i64>)>),
 }
 
@@ -61,11 +61,11 @@ impl Shard {
     pub(crate) fn reset(
         &mut self,
         request: &ResetOffsetsRequest,
-        extents: &BTreeMap<PartitionId, Extent>,
+        log_offsets_by_partition: &BTreeMap<PartitionId, PartitionOffsets>,
         now: Time,
     ) -> Result<ResetOffsetsResponse> {
         self.check_room(&request.group)?;
-        self.edit(&request.group, now, |edit| edit.reset(request, extents))
+        self.edit(&request.group, now, |edit| edit.reset(request, log_offsets_by_partition))
     }
 
     pub(crate) fn delete_offsets(
@@ -79,7 +79,7 @@ impl Shard {
     pub(crate) fn delete_group(&mut self, request: &DeleteGroupRequest, now: Time) -> Result<()> {
         check_id("a request id", &request.request_id, MAX_REQUEST_ID_BYTES)?;
         self.edit(&request.group, now, |edit| {
-            if edit.group.receipts.contains_key(&request.request_id) {
+            if edit.group.completed_requests.contains_key(&request.request_id) {
                 return Ok(());
             }
             edit.group.info.as_ref().ok_or_else(|| unknown_group(edit.name))?;
@@ -87,10 +87,10 @@ impl Shard {
             for partition in edit.group.offsets.keys().copied().collect::<Vec<_>>() {
                 edit.write(Change::Offset(partition, None));
             }
-            edit.overrule_pending(&edit.group.pending_partitions());
+            edit.discard_pending_offsets(&edit.group.pending_partitions());
             edit.drop_idle_baselines();
             edit.write(Change::Info(None));
-            edit.keep_receipt(&request.request_id, Vec::new());
+            edit.remember_request(&request.request_id, Vec::new());
             Ok(())
         })
     }
@@ -99,7 +99,11 @@ impl Shard {
 impl Edit<'_> {
     fn earlier_reset(&self, request: &ResetOffsetsRequest) -> Result<Option<ResetOffsetsResponse>> {
         check_id("a request id", &request.request_id, MAX_REQUEST_ID_BYTES)?;
-        Ok(self.group.receipts.get(&request.request_id).map(|receipt| self.reset_response(&receipt.moves)))
+        Ok(self
+            .group
+            .completed_requests
+            .get(&request.request_id)
+            .map(|completed| self.reset_response(&completed.moves)))
     }
 
     /// Where a request names a partition twice, the later target counts.
@@ -118,7 +122,7 @@ impl Edit<'_> {
                 Some(asked) => self.partitions_of(asked)?,
                 None if self.group.info.is_none() => return Err(unknown_group(self.name)),
                 None => {
-                    let unread = self.group.unread_added_partitions(&self.world.image);
+                    let unread = self.group.unread_added_partitions(&self.context.image);
                     self.group.offsets.keys().copied().chain(unread).collect()
                 }
             };
@@ -132,7 +136,7 @@ impl Edit<'_> {
     fn reset(
         &mut self,
         request: &ResetOffsetsRequest,
-        extents: &BTreeMap<PartitionId, Extent>,
+        log_offsets_by_partition: &BTreeMap<PartitionId, PartitionOffsets>,
     ) -> Result<ResetOffsetsResponse> {
         if let Some(response) = self.earlier_reset(request)? {
             return Ok(response);
@@ -141,7 +145,7 @@ impl Edit<'_> {
         let mut moves = Vec::new();
         for (partition, target) in self.reset_targets(request)? {
             let changed = || Error::new(ErrorCode::Unavailable, "the partitions changed during the reset");
-            let extent = extents.get(&partition).ok_or_else(changed)?;
+            let log_offsets = log_offsets_by_partition.get(&partition).ok_or_else(changed)?;
             let old_offset = self.group.offsets.get(&partition).map(|stored| stored.offset);
             let wanted = match target {
                 Target::Offset(offset) => offset,
@@ -152,36 +156,38 @@ impl Edit<'_> {
                     return Err(invalid("a place in another topic must be looked up first"));
                 }
                 Target::Current(_) if self.group.is_added_later(partition) => {
-                    old_offset.unwrap_or(extent.start)
+                    old_offset.unwrap_or(log_offsets.start)
                 }
-                Target::Current(_) => old_offset.unwrap_or(extent.end),
+                Target::Current(_) => old_offset.unwrap_or(log_offsets.end),
                 Target::Spec(OffsetSpec { spec }) => match spec {
-                    Some(Spec::Earliest(_)) => extent.start,
-                    Some(Spec::TimestampMs(_)) => extent.found.map_or(extent.end, |(offset, _)| offset),
-                    Some(Spec::Stable(_)) => extent.stable,
-                    Some(Spec::Latest(_)) | None => extent.end,
+                    Some(Spec::Earliest(_)) => log_offsets.start,
+                    Some(Spec::TimestampMs(_)) => {
+                        log_offsets.found.map_or(log_offsets.end, |(offset, _)| offset)
+                    }
+                    Some(Spec::Stable(_)) => log_offsets.stable,
+                    Some(Spec::Latest(_)) | None => log_offsets.end,
                 },
             };
             let topic_id = partition.topic.to_bytes();
-            let new_offset = wanted.min(extent.end).max(extent.start);
+            let new_offset = wanted.min(log_offsets.end).max(log_offsets.start);
             moves.push(StoredMove { topic_id, partition: partition.index, old_offset, new_offset });
             partitions.push(partition);
         }
         let response = self.reset_response(&moves);
         if !request.dry_run {
-            self.overrule_pending(&partitions);
+            self.discard_pending_offsets(&partitions);
             for (partition, moved) in partitions.into_iter().zip(&moves) {
                 let offset = moved.new_offset;
                 let time_ms = self.now.wall_ms;
                 self.store_offset(partition, StoredOffset { offset, time_ms, ..StoredOffset::default() });
             }
-            self.keep_receipt(&request.request_id, moves);
+            self.remember_request(&request.request_id, moves);
         }
         Ok(response)
     }
 
     fn nothing_to_shift(&self, partition: PartitionId) -> Error {
-        let topic = self.world.image.topics.get(&partition.topic).map_or("", |topic| &topic.name);
+        let topic = self.context.image.topics.get(&partition.topic).map_or("", |topic| &topic.name);
         let message =
             format!("group {:?} has no offset for {topic}-{} to shift from", self.name, partition.index);
         Error::new(ErrorCode::NoCommittedOffset, message)
@@ -189,7 +195,8 @@ impl Edit<'_> {
 
     fn reset_response(&self, moves: &[StoredMove]) -> ResetOffsetsResponse {
         let named = |moved: &StoredMove| {
-            let topic = self.world.image.topics.get(&TopicId::try_from(&moved.topic_id).ok()?)?.name.clone();
+            let topic =
+                self.context.image.topics.get(&TopicId::try_from(&moved.topic_id).ok()?)?.name.clone();
             let StoredMove { partition, old_offset, new_offset, .. } = *moved;
             Some(MovedOffset { topic, partition, old_offset, new_offset })
         };
@@ -198,22 +205,22 @@ impl Edit<'_> {
         ResetOffsetsResponse { offsets, ..Default::default() }
     }
 
-    fn keep_receipt(&mut self, request_id: &str, moves: Vec<StoredMove>) {
+    fn remember_request(&mut self, request_id: &str, moves: Vec<StoredMove>) {
         if !request_id.is_empty() {
-            if self.group.receipts.len() >= MAX_RECEIPTS_PER_GROUP
+            if self.group.completed_requests.len() >= MAX_COMPLETED_REQUESTS_PER_GROUP
                 && let Some((oldest, _)) =
-                    self.group.receipts.iter().min_by_key(|(_, receipt)| receipt.time_ms)
+                    self.group.completed_requests.iter().min_by_key(|(_, completed)| completed.time_ms)
             {
-                self.write(Change::Receipt(oldest.clone(), None));
+                self.write(Change::CompletedRequest(oldest.clone(), None));
             }
-            let receipt = StoredReceipt { time_ms: self.now.wall_ms, moves };
-            self.write(Change::Receipt(request_id.to_owned(), Some(receipt)));
+            let completed = StoredCompletedRequest { time_ms: self.now.wall_ms, moves };
+            self.write(Change::CompletedRequest(request_id.to_owned(), Some(completed)));
         }
         self.schedule_expiry();
     }
 
     fn partitions_of(&self, asked: &TopicPartitions) -> Result<Vec<PartitionId>> {
-        let topic = self.world.image.require_topic(&asked.topic)?;
+        let topic = self.context.image.require_topic(&asked.topic)?;
         let of_topic = |index| PartitionId { topic: topic.id, index };
         if asked.partitions.is_empty() {
             return Ok((0..topic.partition_count() as i32).map(of_topic).collect());
@@ -232,7 +239,7 @@ impl Edit<'_> {
         if !subscriptions_are_known {
             self.require_empty("delete its offsets")?;
         }
-        Ok(self.group.topics_in_use(&self.world.image))
+        Ok(self.group.topics_in_use(&self.context.image))
     }
 
     fn delete_offsets(&mut self, topics: &[TopicPartitions]) -> Result<DeleteOffsetsResponse> {
@@ -253,7 +260,7 @@ impl Edit<'_> {
             covered.extend(partitions);
         }
         self.forget_offsets(&covered);
-        Ok(DeleteOffsetsResponse { deleted: by_topic(&covered, &self.world.image) })
+        Ok(DeleteOffsetsResponse { deleted: by_topic(&covered, &self.context.image) })
     }
 
     pub(super) fn forget_offsets<'a>(&mut self, partitions: impl IntoIterator<Item = &'a PartitionId>) {
@@ -264,7 +271,7 @@ impl Edit<'_> {
             }
         }
         self.raise_baselines_past(&partitions);
-        self.overrule_pending(&partitions);
+        self.discard_pending_offsets(&partitions);
         self.schedule_expiry();
     }
 }

@@ -18,17 +18,18 @@ use super::{Shard, unknown_group};
 use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};
 
 impl Group {
-    pub(super) fn assignment(&self, id: &MemberId, image: &Image) -> Option<Assignment> {
-        let share = &self.members.get(id)?.share;
-        let readable: Vec<_> = share.held.iter().filter(|(_, hold)| hold.revoked.is_none()).collect();
+    pub(super) fn native_assignment(&self, id: &MemberId, image: &Image) -> Option<Assignment> {
+        let assignment = &self.members.get(id)?.assignment;
+        let readable: Vec<_> =
+            assignment.owned.iter().filter(|(_, ownership)| ownership.revoked.is_none()).collect();
         let mut topics = Vec::new();
         for run in readable.chunk_by(|(a, _), (b, _)| a.topic == b.topic) {
             let Some(topic) = image.topics.get(&run[0].0.topic) else { continue };
-            let partitions = run.iter().map(|(partition, hold)| AssignedPartition {
+            let partitions = run.iter().map(|(partition, ownership)| AssignedPartition {
                 partition: partition.index,
                 committed_offset: self.offsets.get(partition).map(|stored| stored.offset),
                 added_later: self.is_added_later(**partition),
-                assigned_epoch: hold.assigned.0,
+                assigned_epoch: ownership.assigned.0,
             });
             topics.push(AssignedTopic {
                 topic: topic.name.clone(),
@@ -37,7 +38,7 @@ impl Group {
             });
         }
         topics.sort_by(|a, b| a.topic.cmp(&b.topic));
-        Some(Assignment { member_epoch: share.epoch.0, topics, more_to_come: share.is_waiting() })
+        Some(Assignment { member_epoch: assignment.epoch.0, topics, more_to_come: assignment.is_waiting() })
     }
 
     pub(super) fn state(&self) -> GroupState {
@@ -46,7 +47,7 @@ impl Group {
             ClassicPhase::Completing => GroupState::CompletingRebalance,
             _ if self.member_count() == 0 => GroupState::Empty,
             _ if self.awaits_targets => GroupState::Reconciling,
-            _ if self.members.values().all(|member| member.share.is_settled()) => GroupState::Stable,
+            _ if self.members.values().all(|member| member.assignment.is_reconciled()) => GroupState::Stable,
             _ => GroupState::Reconciling,
         }
     }
@@ -54,7 +55,7 @@ impl Group {
     fn protocol_type(&self) -> String {
         match self.group_type() {
             GroupType::Consumer => CONSUMER_PROTOCOL_TYPE.to_owned(),
-            GroupType::Classic => self.terms().protocol_type.clone(),
+            GroupType::Classic => self.classic_state().protocol_type.clone(),
         }
     }
 
@@ -66,8 +67,8 @@ impl Group {
             host: member.profile.host.clone(),
             member_epoch: member.epoch(),
             subscription: Some(subscription_of(member)),
-            assignment: by_topic(member.share.held.keys(), image),
-            target_assignment: by_topic(&member.share.target, image),
+            assignment: by_topic(member.assignment.owned.keys(), image),
+            target_assignment: by_topic(&member.assignment.target, image),
             since_last_commit_ms: member.last_commit.map(|last| now.since(last.time_ms)),
         };
         self.members.iter().map(member).collect()
@@ -99,10 +100,10 @@ impl Shard {
     ) -> Result<(DescribeGroupResponse, Vec<PartitionId>)> {
         let found = self.groups.get(name).and_then(|group| Some((group, group.info.as_ref()?)));
         let (group, info) = found.ok_or_else(|| unknown_group(name))?;
-        let image = &self.world.image;
+        let image = &self.context.image;
         let (members, assignor) = match group.group_type() {
             GroupType::Consumer => (group.consumer_members(image, now), group.assignor().name()),
-            GroupType::Classic => (group.classic_members(now), group.settled_protocol().unwrap_or_default()),
+            GroupType::Classic => (group.classic_members(now), group.stable_protocol().unwrap_or_default()),
         };
         let owners = owners(&members, image);
         // With no member to read them, nothing else would show their lag.
@@ -149,7 +150,7 @@ impl Shard {
 
     pub(crate) fn describe_consumer(&self, name: &str) -> Result<DescribeConsumerResponse> {
         let group = self.group_of_type(name, GroupType::Consumer)?;
-        let image = &self.world.image;
+        let image = &self.context.image;
         let member = |(id, member): (&MemberId, &Member)| ConsumerMember {
             member_id: id.to_string(),
             instance_id: member.profile.instance_id.clone(),
@@ -158,8 +159,8 @@ impl Shard {
             client_id: member.profile.client_id.clone(),
             host: member.profile.host.clone(),
             subscription: Some(subscription_of(member)),
-            assignment: Some(partition_set(member.share.readable(), image)),
-            target_assignment: Some(partition_set(&member.share.target, image)),
+            assignment: Some(partition_set(member.assignment.readable(), image)),
+            target_assignment: Some(partition_set(&member.assignment.target, image)),
         };
         Ok(DescribeConsumerResponse {
             state: group.state().into(),

@@ -1,4 +1,4 @@
-//! Deadlines: members that have gone quiet, and offsets, receipts and groups that have been kept long enough.
+//! Deadlines: members that have gone quiet, and offsets, request ids and groups past their retention.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use anabranch_api::internal::StoredOffset;
 use anabranch_cluster::PartitionId;
 
 use super::group::{Link, Member, TopicsInUse};
-use super::pending::ENDED_LIFE_MS;
+use super::pending::ENDED_TRANSACTION_RETENTION_MS;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
 use crate::model::{GroupName, GroupTransaction, MemberId, Time};
@@ -15,7 +15,7 @@ use crate::store::Change;
 
 /// How long a member that is not static has to come back after its stream breaks.
 const GRACE_MS: i64 = 3000;
-const RECEIPT_LIFE_MS: i64 = 15 * 60_000;
+const COMPLETED_REQUEST_RETENTION_MS: i64 = 15 * 60_000;
 /// Expiry looks at all of a group's offsets, so it runs no more often than this.
 const EXPIRY_INTERVAL_MS: i64 = 1000;
 /// The steady clock stops while a machine sleeps, so a distant expiry is worked out afresh this often.
@@ -26,7 +26,7 @@ const LONGEST_EXPIRY_WAIT_MS: i64 = 3_600_000;
 pub(super) enum Timer {
     /// The first deadline of a member of a consumer group.
     Member(MemberId),
-    /// The end of a classic member's session, or of the promise of its id.
+    /// The end of a classic member's session, or of a pending member's time to join.
     Session(MemberId),
     /// The end of a classic group's wait for joins or for syncs.
     Phase,
@@ -34,33 +34,33 @@ pub(super) enum Timer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Lapse {
+enum Timeout {
     Disconnected,
     Silent,
     KeptPartitions,
 }
 
 impl Member {
-    fn deadline(&self) -> (i64, Lapse) {
+    fn deadline(&self) -> (i64, Timeout) {
         let profile = &self.profile;
-        let presence = &self.presence;
-        let mut first = (presence.heard_ms + i64::from(profile.session_timeout_ms), Lapse::Silent);
-        if let Link::Broken { at_ms } = presence.link
+        let liveness = &self.liveness;
+        let mut first = (liveness.heard_ms + i64::from(profile.session_timeout_ms), Timeout::Silent);
+        if let Link::Broken { at_ms } = liveness.link
             && !self.is_static()
         {
-            first = first.min((at_ms + GRACE_MS, Lapse::Disconnected));
+            first = first.min((at_ms + GRACE_MS, Timeout::Disconnected));
         }
-        if let Some(since_ms) = presence.revoking_since_ms {
-            first = first.min((since_ms + i64::from(profile.progress_timeout_ms), Lapse::KeptPartitions));
+        if let Some(since_ms) = liveness.revoking_since_ms {
+            first = first.min((since_ms + i64::from(profile.progress_timeout_ms), Timeout::KeptPartitions));
         }
         first
     }
 
     fn fault(&self) -> String {
         match self.deadline().1 {
-            Lapse::Disconnected => "lost its connection".to_owned(),
-            Lapse::Silent => format!("was not heard from for {} ms", self.profile.session_timeout_ms),
-            Lapse::KeptPartitions => {
+            Timeout::Disconnected => "lost its connection".to_owned(),
+            Timeout::Silent => format!("was not heard from for {} ms", self.profile.session_timeout_ms),
+            Timeout::KeptPartitions => {
                 format!("kept a revoked partition for {} ms", self.profile.progress_timeout_ms)
             }
         }
@@ -69,19 +69,19 @@ impl Member {
 
 impl GroupTransaction {
     fn expiry(&self) -> Option<i64> {
-        Some(self.end_time_ms?.saturating_add(ENDED_LIFE_MS))
+        Some(self.end_time_ms?.saturating_add(ENDED_TRANSACTION_RETENTION_MS))
     }
 }
 
 impl Shard {
     /// When [`tick`](Self::tick) next has work, by the steady clock.
     pub(crate) fn next_deadline_ms(&self) -> Option<i64> {
-        self.world.timers.first().map(|(at_ms, ..)| *at_ms)
+        self.context.timers.first().map(|(at_ms, ..)| *at_ms)
     }
 
     pub fn tick(&mut self, now: Time) {
         let mut due = BTreeMap::<GroupName, Vec<Timer>>::new();
-        for (_, name, timer) in self.world.timers.iter().take_while(|(at_ms, ..)| *at_ms <= now.steady_ms) {
+        for (_, name, timer) in self.context.timers.iter().take_while(|(at_ms, ..)| *at_ms <= now.steady_ms) {
             due.entry(name.clone()).or_default().push(timer.clone());
         }
         for (name, timers) in due {
@@ -122,11 +122,11 @@ impl Edit<'_> {
     /// Starts, moves or stops a timer.
     pub(super) fn set_timer(&mut self, timer: Timer, at_ms: Option<i64>) {
         if let Some(old_ms) = self.group.timers.remove(&timer) {
-            self.world.timers.remove(&(old_ms, self.name.clone(), timer.clone()));
+            self.context.timers.remove(&(old_ms, self.name.clone(), timer.clone()));
         }
         if let Some(at_ms) = at_ms {
             self.group.timers.insert(timer.clone(), at_ms);
-            self.world.timers.insert((at_ms, self.name.clone(), timer));
+            self.context.timers.insert((at_ms, self.name.clone(), timer));
         }
     }
 
@@ -146,18 +146,25 @@ impl Edit<'_> {
     }
 
     pub(super) fn schedule_expiry(&mut self) {
-        let in_use = self.group.topics_in_use(&self.world.image);
+        let in_use = self.group.topics_in_use(&self.context.image);
         let offsets = self
             .group
             .offsets
             .iter()
             .filter_map(|(partition, offset)| self.offset_expiry(partition, offset, &in_use));
-        let receipts =
-            self.group.receipts.values().map(|receipt| receipt.time_ms.saturating_add(RECEIPT_LIFE_MS));
+        let completed_requests = self
+            .group
+            .completed_requests
+            .values()
+            .map(|completed| completed.time_ms.saturating_add(COMPLETED_REQUEST_RETENTION_MS));
         let ended = self.group.transactions.values().filter_map(GroupTransaction::expiry);
         // A deleted topic can take a group's last offset at any time, so look in now and then regardless.
-        let first_ms =
-            offsets.chain(receipts).chain(ended).chain(self.group_expiry()).min().unwrap_or(i64::MAX);
+        let first_ms = offsets
+            .chain(completed_requests)
+            .chain(ended)
+            .chain(self.group_expiry())
+            .min()
+            .unwrap_or(i64::MAX);
         self.expire_by(first_ms);
     }
 
@@ -175,20 +182,20 @@ impl Edit<'_> {
     ) -> Option<i64> {
         let from_ms = self.empty_since().map_or(offset.time_ms, |since_ms| since_ms.max(offset.time_ms));
         let is_kept = in_use.has(partition.topic) || self.is_redrive_of(partition);
-        (!is_kept).then(|| from_ms.saturating_add(self.world.retention_ms))
+        (!is_kept).then(|| from_ms.saturating_add(self.context.retention_ms))
     }
 
     /// A redrive that had lost its offsets would send every dead letter again.
     fn is_redrive_of(&self, partition: &PartitionId) -> bool {
         let topic = self.name.strip_prefix(REDRIVE_GROUP_PREFIX);
-        topic.is_some_and(|topic| self.world.image.topic_ids.get(topic) == Some(&partition.topic))
+        topic.is_some_and(|topic| self.context.image.topic_ids.get(topic) == Some(&partition.topic))
     }
 
     fn group_expiry(&self) -> Option<i64> {
         let is_bare =
             self.group.info.is_some() && self.group.member_count() == 0 && self.group.offsets.is_empty();
         is_bare.then(|| {
-            self.empty_since().map_or(0, |since_ms| since_ms.saturating_add(self.world.retention_ms))
+            self.empty_since().map_or(0, |since_ms| since_ms.saturating_add(self.context.retention_ms))
         })
     }
 
@@ -197,7 +204,7 @@ impl Edit<'_> {
             return self.expire_by(self.now.wall_ms);
         }
         let now_ms = self.now.wall_ms;
-        let in_use = self.group.topics_in_use(&self.world.image);
+        let in_use = self.group.topics_in_use(&self.context.image);
         let is_due = |at_ms: Option<i64>| at_ms.is_some_and(|at_ms| at_ms <= now_ms);
         let expired: Vec<_> = self
             .group
@@ -206,14 +213,13 @@ impl Edit<'_> {
             .filter(|(partition, offset)| is_due(self.offset_expiry(partition, offset, &in_use)))
             .map(|(partition, _)| *partition)
             .collect();
-        let receipts = self
-            .group
-            .receipts
-            .iter()
-            .filter(|(_, receipt)| is_due(receipt.time_ms.checked_add(RECEIPT_LIFE_MS)));
+        let completed_requests =
+            self.group.completed_requests.iter().filter(|(_, completed)| {
+                is_due(completed.time_ms.checked_add(COMPLETED_REQUEST_RETENTION_MS))
+            });
         let ended = self.group.transactions.iter().filter(|(_, transaction)| is_due(transaction.expiry()));
         let removals: Vec<_> = (expired.iter().map(|partition| Change::Offset(*partition, None)))
-            .chain(receipts.map(|(id, _)| Change::Receipt(id.clone(), None)))
+            .chain(completed_requests.map(|(id, _)| Change::CompletedRequest(id.clone(), None)))
             .chain(ended.map(|(producer, _)| Change::Transaction(*producer, None)))
             .collect();
         removals.into_iter().for_each(|change| self.write(change));

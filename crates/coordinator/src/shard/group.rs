@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anabranch_api::internal::{StoredGroup, StoredLastCommit, StoredMember, StoredOffset, StoredReceipt};
+use anabranch_api::internal::{
+    StoredCompletedRequest, StoredGroup, StoredLastCommit, StoredMember, StoredOffset,
+};
 use anabranch_api::{Error, ErrorCode, TopicId};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::ProducerId;
@@ -13,30 +15,30 @@ use super::expiry::Timer;
 use super::group_type::GroupType;
 use super::heartbeats::AWAY;
 use crate::assignor::Assignor;
-use crate::model::{GroupTransaction, MemberEpoch, MemberId, Share, StreamId};
+use crate::model::{GroupTransaction, MemberAssignment, MemberEpoch, MemberId, StreamId};
 use crate::store::Change;
 use crate::subscription::{Matches, Subscription};
 
 #[derive(Debug, Default)]
 pub(super) struct Group {
-    /// Absent once the group is deleted, while its receipts remain.
+    /// Absent once the group is deleted, while its completed requests are remembered.
     pub(super) info: Option<StoredGroup>,
-    /// Those of a consumer group. While there are any, `classic` has none.
+    /// The members of a consumer group. While there are any, `classic` has none.
     pub(super) members: BTreeMap<MemberId, Member>,
     pub(super) classic: Classic,
     pub(super) offsets: BTreeMap<PartitionId, StoredOffset>,
-    /// A topic's partitions from this index on were added after the group took it up.
+    /// A topic's partitions from this index on were added after the group first used the topic.
     pub(super) baselines: BTreeMap<TopicId, i32>,
-    pub(super) receipts: BTreeMap<String, StoredReceipt>,
+    pub(super) completed_requests: BTreeMap<String, StoredCompletedRequest>,
     pub(super) transactions: BTreeMap<ProducerId, GroupTransaction>,
-    /// Whose open transaction has an offset for which partition.
+    /// Each partition that has a pending transactional offset, with the producer of that offset.
     pub(super) pending: BTreeSet<(PartitionId, ProducerId)>,
 
     // These four follow from the members.
     pub(super) owners: BTreeMap<PartitionId, MemberId>,
-    pub(super) heirs: BTreeMap<PartitionId, MemberId>,
+    pub(super) target_owners: BTreeMap<PartitionId, MemberId>,
     pub(super) instances: BTreeMap<String, MemberId>,
-    pub(super) interests: BTreeMap<Arc<Subscription>, Interest>,
+    pub(super) subscribers_by_subscription: BTreeMap<Arc<Subscription>, Subscribers>,
 
     /// The topics subscribed to, with their partition counts, as of the last rebalance or load.
     pub(super) subscribed: BTreeMap<TopicId, usize>,
@@ -58,7 +60,7 @@ impl TopicsInUse {
 
 /// The members that have one and the same subscription.
 #[derive(Debug, Default)]
-pub(super) struct Interest {
+pub(super) struct Subscribers {
     pub(super) members: BTreeSet<MemberId>,
     /// Worked out at the next rebalance, and kept up to date from then on.
     pub(super) matches: Option<Matches>,
@@ -69,24 +71,24 @@ pub(super) struct Member {
     /// Its topics, pattern and assignor are in `subscription` instead.
     pub(super) profile: StoredMember,
     pub(super) subscription: Arc<Subscription>,
-    pub(super) share: Share,
+    pub(super) assignment: MemberAssignment,
     pub(super) last_commit: Option<StoredLastCommit>,
-    pub(super) presence: Presence,
+    pub(super) liveness: Liveness,
 }
 
 /// What only this coordinator knows of a member. Times are on the steady clock.
 #[derive(Debug, Default)]
-pub(super) struct Presence {
+pub(super) struct Liveness {
     pub(super) link: Link,
     pub(super) heard_ms: i64,
     pub(super) revoking_since_ms: Option<i64>,
-    /// The epoch in the latest heartbeat of a member that polls.
+    /// The epoch in the latest heartbeat of a KIP-848 member.
     pub(super) confirmed: MemberEpoch,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Link {
-    /// It has not been in touch since the shard was loaded, or it polls and so has no stream.
+    /// It has not been in touch since the shard was loaded, or it is a KIP-848 member and has no stream.
     #[default]
     Awaited,
     Open(StreamId),
@@ -104,11 +106,15 @@ impl Member {
 
     /// Its epoch as Kafka's clients know it.
     pub(super) fn epoch(&self) -> i32 {
-        if self.profile.away { AWAY } else { self.share.epoch.0 }
+        if self.profile.away { AWAY } else { self.assignment.epoch.0 }
     }
 
     pub(super) fn may_be_reading(&self) -> bool {
-        if self.profile.polls { !self.profile.away } else { matches!(self.presence.link, Link::Open(_)) }
+        if self.profile.uses_kafka_protocol {
+            !self.profile.away
+        } else {
+            matches!(self.liveness.link, Link::Open(_))
+        }
     }
 
     pub(super) fn stale_epoch(&self, id: &str, claimed: i32) -> Error {
@@ -120,13 +126,13 @@ impl Member {
 }
 
 impl Group {
-    /// Changes may come in any order that compaction can leave: an offset before its group, a share before
-    /// its member, or the removal of something that is not there.
+    /// Changes may come in any order that compaction can leave: an offset before its group, an assignment
+    /// before its member, or the removal of something that is not there.
     pub(super) fn apply(&mut self, change: Change) {
         match change {
             Change::Info(info) => self.info = info,
             Change::Member(id, profile) => self.put_member(id, profile),
-            Change::Share(id, share) => self.put_share(id, share),
+            Change::Assignment(id, assignment) => self.put_assignment(id, assignment),
             Change::LastCommit(id, Some(last)) => {
                 self.members.entry(id).or_default().last_commit = Some(last)
             }
@@ -137,7 +143,7 @@ impl Group {
             }
             Change::Offset(partition, offset) => put(&mut self.offsets, partition, offset),
             Change::Baseline(topic, count) => put(&mut self.baselines, topic, count),
-            Change::Receipt(id, receipt) => put(&mut self.receipts, id, receipt),
+            Change::CompletedRequest(id, completed) => put(&mut self.completed_requests, id, completed),
             Change::ClassicMember(id, member) => self.classic.put_member(id, member),
             Change::Transaction(producer, transaction) => self.put_transaction(producer, transaction),
         }
@@ -155,15 +161,15 @@ impl Group {
     fn put_member(&mut self, id: MemberId, profile: Option<StoredMember>) {
         if let Some(old) = self.members.get(&id) {
             unindex(&mut self.instances, &old.profile.instance_id, &id);
-            if let Some(interest) = self.interests.get_mut(&old.subscription) {
-                interest.members.remove(&id);
-                if interest.members.is_empty() {
-                    self.interests.remove(&old.subscription);
+            if let Some(subscribers) = self.subscribers_by_subscription.get_mut(&old.subscription) {
+                subscribers.members.remove(&id);
+                if subscribers.members.is_empty() {
+                    self.subscribers_by_subscription.remove(&old.subscription);
                 }
             }
         }
         let Some(mut profile) = profile else {
-            self.put_share(id.clone(), None);
+            self.put_assignment(id.clone(), None);
             self.members.remove(&id);
             return;
         };
@@ -173,25 +179,25 @@ impl Group {
         let topics = std::mem::take(&mut profile.topics);
         let pattern = std::mem::take(&mut profile.pattern);
         let assignor = Assignor::named(&std::mem::take(&mut profile.assignor)).ok();
-        let matches_internal = profile.polls && !pattern.is_empty();
+        let matches_internal = profile.uses_kafka_protocol && !pattern.is_empty();
         let subscription = Subscription { topics, pattern, matches_internal, assignor };
-        let interest = self.interests.entry(Arc::new(subscription));
+        let subscribers = self.subscribers_by_subscription.entry(Arc::new(subscription));
         let member = self.members.entry(id.clone()).or_default();
         member.profile = profile;
-        member.subscription = interest.key().clone();
-        interest.or_default().members.insert(id);
+        member.subscription = subscribers.key().clone();
+        subscribers.or_default().members.insert(id);
     }
 
-    fn put_share(&mut self, id: MemberId, share: Option<Share>) {
+    fn put_assignment(&mut self, id: MemberId, assignment: Option<MemberAssignment>) {
         if let Some(member) = self.members.get_mut(&id) {
-            let old = std::mem::take(&mut member.share);
-            old.held.keys().for_each(|partition| unindex(&mut self.owners, partition, &id));
-            old.target.iter().for_each(|partition| unindex(&mut self.heirs, partition, &id));
+            let old = std::mem::take(&mut member.assignment);
+            old.owned.keys().for_each(|partition| unindex(&mut self.owners, partition, &id));
+            old.target.iter().for_each(|partition| unindex(&mut self.target_owners, partition, &id));
         }
-        if let Some(share) = share {
-            self.owners.extend(share.held.keys().map(|partition| (*partition, id.clone())));
-            self.heirs.extend(share.target.iter().map(|partition| (*partition, id.clone())));
-            self.members.entry(id).or_default().share = share;
+        if let Some(assignment) = assignment {
+            self.owners.extend(assignment.owned.keys().map(|partition| (*partition, id.clone())));
+            self.target_owners.extend(assignment.target.iter().map(|partition| (*partition, id.clone())));
+            self.members.entry(id).or_default().assignment = assignment;
         }
     }
 
@@ -199,10 +205,10 @@ impl Group {
     pub(super) fn is_vacant(&self) -> bool {
         self.info.is_none()
             && self.member_count() == 0
-            && self.classic.promised.is_empty()
+            && self.classic.pending_members.is_empty()
             && self.offsets.is_empty()
             && self.baselines.is_empty()
-            && self.receipts.is_empty()
+            && self.completed_requests.is_empty()
             && self.transactions.is_empty()
     }
 
@@ -213,9 +219,9 @@ impl Group {
     /// The assignor that most members of a consumer group ask for.
     pub(super) fn assignor(&self) -> Assignor {
         let mut votes = BTreeMap::<Assignor, usize>::new();
-        for (subscription, interest) in &self.interests {
+        for (subscription, subscribers) in &self.subscribers_by_subscription {
             if let Some(assignor) = subscription.assignor {
-                *votes.entry(assignor).or_default() += interest.members.len();
+                *votes.entry(assignor).or_default() += subscribers.members.len();
             }
         }
         votes.into_iter().max_by_key(|(_, count)| *count).map(|(assignor, _)| assignor).unwrap_or_default()

@@ -1,7 +1,7 @@
 //! KIP-848: members of a consumer group that ask for their assignment in heartbeats, and have no stream.
 //!
-//! Such a member acknowledges by listing what it owns, and only after it sees its assignment change. So its share
-//! moves only in its own heartbeats: a partition given and revoked between two of them would never be let go of.
+//! Such a member acknowledges by listing what it owns, and only after it sees its assignment change. So it is
+//! reconciled only in its own heartbeats: a partition assigned and revoked between two would never be released.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +18,7 @@ use super::rebalance::Trigger;
 use super::{Edit, Shard, unknown_group};
 use crate::assignor::Assignor;
 use crate::limits::{MAX_ID_BYTES, check_id, invalid};
-use crate::model::{Hold, MemberEpoch, MemberId, Origin, Time};
+use crate::model::{MemberEpoch, MemberId, Origin, Ownership, Time};
 use crate::subscription::Subscription;
 
 const JOIN: i32 = 0;
@@ -33,7 +33,7 @@ const LONGEST_INTERVAL_MS: usize = 5000;
 /// The fewest heartbeats that fit in a session, however short that is set to be.
 const HEARTBEATS_PER_SESSION: usize = 6;
 /// A member that waits for a partition asks this many times as often.
-const HASTE: usize = 10;
+const WAITING_SPEEDUP: usize = 10;
 
 /// A heartbeat whose fields have been checked. Those that are `None` are unchanged.
 #[derive(Debug)]
@@ -113,7 +113,7 @@ impl Heartbeat {
                 .rebalance_timeout_ms
                 .map_or(profile.progress_timeout_ms, |ms| ms.max(0)),
             rack: self.rack.as_ref().unwrap_or(&profile.rack).clone(),
-            polls: true,
+            uses_kafka_protocol: true,
             away: false,
             ..profile.clone()
         };
@@ -156,66 +156,66 @@ fn partitions_in(set: &PartitionSet) -> Result<BTreeSet<PartitionId>> {
 impl Shard {
     pub(crate) fn heartbeat_consumer(
         &mut self,
-        beat: &Heartbeat,
+        heartbeat: &Heartbeat,
         now: Time,
     ) -> Result<HeartbeatConsumerResponse> {
-        if beat.epoch == JOIN {
-            self.check_room(&beat.group)?;
+        if heartbeat.epoch == JOIN {
+            self.check_room(&heartbeat.group)?;
         }
-        self.edit(&beat.group, now, |edit| edit.heartbeat(beat))
+        self.edit(&heartbeat.group, now, |edit| edit.heartbeat(heartbeat))
     }
 }
 
 impl Edit<'_> {
-    fn heartbeat(&mut self, beat: &Heartbeat) -> Result<HeartbeatConsumerResponse> {
-        let id = &beat.id;
-        let epoch = MemberEpoch(beat.epoch);
-        if beat.epoch == JOIN {
-            self.admit(beat)?;
+    fn heartbeat(&mut self, heartbeat: &Heartbeat) -> Result<HeartbeatConsumerResponse> {
+        let id = &heartbeat.id;
+        let epoch = MemberEpoch(heartbeat.epoch);
+        if heartbeat.epoch == JOIN {
+            self.join_by_heartbeat(heartbeat)?;
         } else {
-            self.recognise(beat)?;
-            if matches!(beat.epoch, LEAVE | AWAY) {
-                self.depart(id, beat.epoch == AWAY);
+            self.validate_member(heartbeat)?;
+            if matches!(heartbeat.epoch, LEAVE | AWAY) {
+                self.leave_by_heartbeat(id, heartbeat.epoch == AWAY);
                 let member_id = id.to_string();
-                let member_epoch = beat.epoch;
+                let member_epoch = heartbeat.epoch;
                 return Ok(HeartbeatConsumerResponse { member_id, member_epoch, ..Default::default() });
             }
-            if self.was_overtaken(beat)? {
-                return Ok(self.heartbeat_response(beat));
+            if self.was_overtaken(heartbeat)? {
+                return Ok(self.heartbeat_response(heartbeat));
             }
-            self.refresh(beat);
+            self.refresh(heartbeat);
         }
         if let Some(member) = self.group.members.get_mut(id) {
-            member.presence.confirmed = epoch;
+            member.liveness.confirmed = epoch;
         }
-        self.step(id, self.group.members[id].share.clone());
-        if let Some(owned) = &beat.owned {
+        self.reconcile(id, self.group.members[id].assignment.clone());
+        if let Some(owned) = &heartbeat.owned {
             // Leaving a partition out counts once the member has seen the revoke, or if it never saw the grant.
-            self.release_where(id, |partition, &Hold { assigned, revoked }| {
+            self.release_where(id, |partition, &Ownership { assigned, revoked }| {
                 !owned.contains(partition)
                     && revoked.is_some_and(|revoked| revoked <= epoch || epoch < assigned)
             });
         }
         self.touch(id);
-        Ok(self.heartbeat_response(beat))
+        Ok(self.heartbeat_response(heartbeat))
     }
 
-    fn admit(&mut self, beat: &Heartbeat) -> Result<()> {
+    fn join_by_heartbeat(&mut self, heartbeat: &Heartbeat) -> Result<()> {
         self.check_consumer_may_join()?;
-        let id = &beat.id;
-        let instance_id = beat.instance_id.clone().unwrap_or_default();
+        let id = &heartbeat.id;
+        let instance_id = heartbeat.instance_id.clone().unwrap_or_default();
         if let Some(member) = self.group.members.get_mut(id) {
-            if !member.profile.polls || member.profile.instance_id != instance_id {
+            if !member.profile.uses_kafka_protocol || member.profile.instance_id != instance_id {
                 return Err(invalid(format!("member id {id} is in use by another member; use a new one")));
             }
-            member.presence.link = Link::Awaited;
-            self.refresh(beat);
+            member.liveness.link = Link::Awaited;
+            self.refresh(heartbeat);
             return Ok(());
         }
         let holder = self.group.instances.get(&instance_id).cloned();
         let blank = StoredMember { instance_id, ..StoredMember::default() };
         let (profile, subscription) =
-            beat.applied_to(&blank, &Subscription::default(), self.world.poller_session_ms);
+            heartbeat.applied_to(&blank, &Subscription::default(), self.context.consumer_session_timeout_ms);
         match holder {
             Some(holder) if self.group.members[&holder].may_be_reading() => {
                 let message = format!(
@@ -225,45 +225,52 @@ impl Edit<'_> {
                 return Err(Error::new(ErrorCode::InstanceInUse, message));
             }
             Some(holder) => self.replace(&holder, id, profile, subscription),
-            None => self.enrol(id, profile, subscription)?,
+            None => self.add_member(id, profile, subscription)?,
         }
         Ok(())
     }
 
-    fn recognise(&self, beat: &Heartbeat) -> Result<()> {
+    fn validate_member(&self, heartbeat: &Heartbeat) -> Result<()> {
         self.group.info.as_ref().ok_or_else(|| unknown_group(self.name))?;
-        if let Some(instance) = &beat.instance_id {
+        if let Some(instance) = &heartbeat.instance_id {
             match self.group.instances.get(instance) {
-                Some(holder) if *holder == beat.id => {}
+                Some(holder) if *holder == heartbeat.id => {}
                 Some(holder) => return Err(instance_fenced(instance, holder)),
-                None => return Err(self.fenced(&beat.id, &format!("no member has instance id {instance:?}"))),
+                None => {
+                    return Err(
+                        self.fenced(&heartbeat.id, &format!("no member has instance id {instance:?}"))
+                    );
+                }
             }
         }
-        self.polling_member(&beat.id).map(drop)
+        self.kafka_member(&heartbeat.id).map(drop)
     }
 
     /// Whether the member has since sent a heartbeat with a later epoch, so that this one must change nothing. An
     /// older epoch alone is no fault: the answers that carried the newer ones may have been lost.
-    fn was_overtaken(&self, beat: &Heartbeat) -> Result<bool> {
-        let member = &self.group.members[&beat.id];
-        let epoch = MemberEpoch(beat.epoch);
-        let is_overtaken = epoch < member.presence.confirmed;
+    fn was_overtaken(&self, heartbeat: &Heartbeat) -> Result<bool> {
+        let member = &self.group.members[&heartbeat.id];
+        let epoch = MemberEpoch(heartbeat.epoch);
+        let is_overtaken = epoch < member.liveness.confirmed;
         let is_harmless =
-            || beat.owned.as_ref().is_some_and(|owned| owned.iter().all(|p| member.share.reads(p)));
-        if member.profile.away || epoch > member.share.epoch || is_overtaken && !is_harmless() {
-            return Err(member.stale_epoch(&beat.id, beat.epoch));
+            || heartbeat.owned.as_ref().is_some_and(|owned| owned.iter().all(|p| member.assignment.reads(p)));
+        if member.profile.away || epoch > member.assignment.epoch || is_overtaken && !is_harmless() {
+            return Err(member.stale_epoch(&heartbeat.id, heartbeat.epoch));
         }
         Ok(is_overtaken)
     }
 
-    fn refresh(&mut self, beat: &Heartbeat) {
-        let member = &self.group.members[&beat.id];
-        let (profile, subscription) =
-            beat.applied_to(&member.profile, &member.subscription, self.world.poller_session_ms);
-        self.update(&beat.id, profile, subscription);
+    fn refresh(&mut self, heartbeat: &Heartbeat) {
+        let member = &self.group.members[&heartbeat.id];
+        let (profile, subscription) = heartbeat.applied_to(
+            &member.profile,
+            &member.subscription,
+            self.context.consumer_session_timeout_ms,
+        );
+        self.update(&heartbeat.id, profile, subscription);
     }
 
-    fn depart(&mut self, id: &MemberId, keeps_place: bool) {
+    fn leave_by_heartbeat(&mut self, id: &MemberId, keeps_place: bool) {
         if !keeps_place {
             self.remove(id, Ok(()));
             return self.rebalance(Trigger::Members, format!("member {id} left"));
@@ -273,22 +280,26 @@ impl Edit<'_> {
         let profile = StoredMember { away: true, ..member.profile.clone() };
         self.update(id, profile, Subscription::clone(&member.subscription));
         self.unlink(id, Link::Away, Ok(()));
-        self.step(id, self.group.members[id].share.clone());
-        self.hand_out_unowned();
+        self.reconcile(id, self.group.members[id].assignment.clone());
+        self.assign_all_unowned();
         self.touch(id);
     }
 
-    fn heartbeat_response(&self, beat: &Heartbeat) -> HeartbeatConsumerResponse {
-        let Member { share, profile, .. } = &self.group.members[&beat.id];
+    fn heartbeat_response(&self, heartbeat: &Heartbeat) -> HeartbeatConsumerResponse {
+        let Member { assignment, profile, .. } = &self.group.members[&heartbeat.id];
         let interval_ms = (self.group.members.len() * INTERVAL_MS_PER_MEMBER)
             .clamp(SHORTEST_INTERVAL_MS, LONGEST_INTERVAL_MS)
             .min(profile.session_timeout_ms as usize / HEARTBEATS_PER_SESSION);
-        let is_news = beat.is_full() || beat.epoch != share.epoch.0;
+        let is_news = heartbeat.is_full() || heartbeat.epoch != assignment.epoch.0;
         HeartbeatConsumerResponse {
-            member_id: beat.id.to_string(),
-            member_epoch: share.epoch.0,
-            heartbeat_interval_ms: if share.is_waiting() { interval_ms / HASTE } else { interval_ms } as i32,
-            assignment: is_news.then(|| partition_set(share.readable(), &self.world.image)),
+            member_id: heartbeat.id.to_string(),
+            member_epoch: assignment.epoch.0,
+            heartbeat_interval_ms: if assignment.is_waiting() {
+                interval_ms / WAITING_SPEEDUP
+            } else {
+                interval_ms
+            } as i32,
+            assignment: is_news.then(|| partition_set(assignment.readable(), &self.context.image)),
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use super::group::Group;
 use super::group_type::GroupType;
-use crate::model::{MemberId, Share};
+use crate::model::{MemberAssignment, MemberId};
 use crate::store::Change;
 
 impl Group {
@@ -18,7 +18,7 @@ impl Group {
             }
             Change::Member(_, Some(_)) => self.assert_may_join(GroupType::Consumer),
             Change::ClassicMember(_, Some(_)) => self.assert_may_join(GroupType::Classic),
-            Change::Share(id, Some(share)) => self.assert_may_hold(id, share),
+            Change::Assignment(id, Some(assignment)) => self.assert_may_own(id, assignment),
             Change::LastCommit(id, Some(_)) => {
                 assert!(self.members.contains_key(id), "only a member has a last commit")
             }
@@ -41,13 +41,16 @@ impl Group {
         );
     }
 
-    fn assert_may_hold(&self, id: &MemberId, share: &Share) {
+    fn assert_may_own(&self, id: &MemberId, assignment: &MemberAssignment) {
         let member = self.members.get(id).expect("only a member has an assignment");
-        assert!(share.epoch >= member.share.epoch, "a member's epoch never falls");
-        assert!(share.target.is_sorted(), "a target is sorted");
-        for (partition, hold) in &share.held {
+        assert!(assignment.epoch >= member.assignment.epoch, "a member's epoch never falls");
+        assert!(assignment.target.is_sorted(), "a target is sorted");
+        for (partition, ownership) in &assignment.owned {
             assert!(self.owners.get(partition).is_none_or(|owner| owner == id), "a partition has one owner");
-            assert!(hold.assigned <= share.epoch, "a partition is not assigned in an epoch to come");
+            assert!(
+                ownership.assigned <= assignment.epoch,
+                "a partition is not assigned in an epoch to come"
+            );
         }
     }
 }

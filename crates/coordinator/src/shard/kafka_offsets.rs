@@ -39,7 +39,7 @@ impl Shard {
             self.edit(&group, now, |edit| {
                 let (_, member) = match edit.group.group_type() {
                     GroupType::Classic => return Ok(()),
-                    GroupType::Consumer => edit.polling_member(&id)?,
+                    GroupType::Consumer => edit.kafka_member(&id)?,
                 };
                 if member_epoch == member.epoch() {
                     Ok(())
@@ -51,7 +51,7 @@ impl Shard {
         let pending = self.groups.get(group.as_str()).map(Group::pending_partitions).unwrap_or_default();
         let offsets =
             self.fetch_offsets(&FetchOffsetsRequest { group, topics, require_stable: false })?.offsets;
-        Ok(FetchKafkaOffsetsResponse { offsets, pending: by_topic(&pending, &self.world.image) })
+        Ok(FetchKafkaOffsetsResponse { offsets, pending: by_topic(&pending, &self.context.image) })
     }
 
     pub(crate) fn delete_kafka_offsets(
@@ -68,7 +68,7 @@ impl Shard {
                 request.topics.iter().flat_map(|of| of.partitions.iter().map(move |&index| (of, index)));
             for (place, (of, index)) in (0..).zip(asked) {
                 let topic =
-                    edit.world.image.topic(&of.topic).filter(|topic| topic.check_partition(index).is_ok());
+                    edit.context.image.topic(&of.topic).filter(|topic| topic.check_partition(index).is_ok());
                 match topic.map(|topic| topic.id) {
                     None => _ = response.insert_refused(place, ErrorCode::UnknownPartition),
                     Some(topic) if in_use.has(topic) => {
@@ -113,7 +113,7 @@ impl Edit<'_> {
                 }
             }
         }
-        self.overrule_pending(&stored);
+        self.discard_pending_offsets(&stored);
         if !removed.is_empty() {
             self.forget_offsets(&removed);
         }
@@ -144,7 +144,7 @@ impl Edit<'_> {
         }
         let (id, member) = match self.group.group_type() {
             GroupType::Classic => return self.admit_classic_commit(who, generation).map(|()| None),
-            GroupType::Consumer => self.polling_member(&who.member_id)?,
+            GroupType::Consumer => self.kafka_member(&who.member_id)?,
         };
         if !knows_epochs {
             let message = format!("member {id} of a consumer group must commit with its member epoch");
@@ -158,10 +158,10 @@ impl Edit<'_> {
 
     /// Kafka lets a member commit for partitions that it was never assigned. So do we, unless another owns them.
     pub(super) fn may_commit(&self, id: &MemberId, epoch: MemberEpoch, partition: &PartitionId) -> bool {
-        let share = &self.group.members[id].share;
-        match share.held.get(partition) {
-            Some(hold) => hold.assigned <= epoch,
-            None => epoch == share.epoch && !self.group.owners.contains_key(partition),
+        let assignment = &self.group.members[id].assignment;
+        match assignment.owned.get(partition) {
+            Some(ownership) => ownership.assigned <= epoch,
+            None => epoch == assignment.epoch && !self.group.owners.contains_key(partition),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Members of a consumer group coming, staying in touch and going.
+//! Membership of a consumer group: joins, the requests of native members, leaves and fencing.
 
 use anabranch_api::internal::{LeaveClassicResponse, MemberIdentity, StoredMember};
 use anabranch_api::v1::join_group_request::{Join, Request};
@@ -10,7 +10,7 @@ use super::group_type::GroupType;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
 use crate::limits::{MAX_ID_BYTES, check_id, invalid};
-use crate::model::{Hold, MemberEpoch, MemberId, Share, StreamId, Time};
+use crate::model::{MemberAssignment, MemberEpoch, MemberId, Ownership, StreamId, Time};
 use crate::store::Change;
 use crate::subscription::Subscription;
 
@@ -74,19 +74,19 @@ impl Shard {
 
     /// Takes a request that follows the join. Says whether the stream is still a member's.
     pub fn hear(&mut self, stream: StreamId, request: Request, now: Time) -> bool {
-        if let Some((name, id)) = self.world.streams.get(&stream).cloned() {
+        if let Some((name, id)) = self.context.streams.get(&stream).cloned() {
             self.edit(&name, now, |edit| {
                 if let Err(error) = edit.hear(&id, request) {
                     edit.unlink(&id, Link::Broken { at_ms: now.steady_ms }, Err(error));
                 }
             });
         }
-        self.world.streams.contains_key(&stream)
+        self.context.streams.contains_key(&stream)
     }
 
     /// The stream has ended without a `Leave`.
     pub fn disconnect(&mut self, stream: StreamId, now: Time) {
-        if let Some((name, id)) = self.world.streams.get(&stream).cloned() {
+        if let Some((name, id)) = self.context.streams.get(&stream).cloned() {
             let broken = Error::new(ErrorCode::Unavailable, "the member's stream ended without a leave");
             self.edit(&name, now, |edit| {
                 edit.unlink(&id, Link::Broken { at_ms: now.steady_ms }, Err(broken))
@@ -101,12 +101,12 @@ impl Edit<'_> {
         self.check_consumer_may_join()?;
         let holder = self.group.instances.get(&profile.instance_id).cloned();
         if let Some(member) = self.group.members.get(&id) {
-            if member.profile.polls || member.profile.instance_id != profile.instance_id {
+            if member.profile.uses_kafka_protocol || member.profile.instance_id != profile.instance_id {
                 return Err(invalid(format!(
                     "member {id} joined with another instance id or protocol; use a new member id"
                 )));
             }
-            if epoch > member.share.epoch {
+            if epoch > member.assignment.epoch {
                 return Err(self.fenced(&id, &format!("it never had epoch {}", epoch.0)));
             }
             profile.replaced_member_id = member.profile.replaced_member_id.clone();
@@ -119,13 +119,13 @@ impl Edit<'_> {
         } else if epoch.0 > 0 {
             return Err(self.not_a_member(&id));
         } else {
-            self.enrol(&id, profile, subscription)?;
+            self.add_member(&id, profile, subscription)?;
         }
         let superseded =
             Error::new(ErrorCode::Unavailable, format!("member {id} has joined on a newer stream"));
         self.unlink(&id, Link::Open(stream), Err(superseded));
-        self.world.streams.insert(stream, (self.name.clone(), id.clone()));
-        self.world.outdated.insert(stream);
+        self.context.streams.insert(stream, (self.name.clone(), id.clone()));
+        self.context.outdated.insert(stream);
         if dropped_partitions {
             self.assign_again(&id, epoch);
         }
@@ -146,10 +146,10 @@ impl Edit<'_> {
         }
     }
 
-    /// Refuses a member beyond the `taken` seats if it would be one too many.
-    pub(super) fn check_seat(&self, taken: usize) -> Result<()> {
-        let limit = self.world.limits.members_per_group;
-        if taken >= limit {
+    /// Refuses a new member if the group, which has `size` members, is at `group.max.size`.
+    pub(super) fn check_group_size(&self, size: usize) -> Result<()> {
+        let limit = self.context.limits.members_per_group;
+        if size >= limit {
             let message =
                 format!("group {:?} has {limit} members, which is the most (group.max.size)", self.name);
             return Err(Error::new(ErrorCode::GroupFull, message));
@@ -157,18 +157,18 @@ impl Edit<'_> {
         Ok(())
     }
 
-    pub(super) fn enrol(
+    pub(super) fn add_member(
         &mut self,
         id: &MemberId,
         profile: StoredMember,
         subscription: Subscription,
     ) -> Result<()> {
-        self.check_seat(self.group.members.len())?;
-        let polls = profile.polls;
+        self.check_group_size(self.group.members.len())?;
+        let uses_kafka_protocol = profile.uses_kafka_protocol;
         let cause = format!("member {id} joined");
         self.write_member(id, profile, subscription);
         // The answer to a heartbeat is made at once, and has the member's assignment.
-        if polls {
+        if uses_kafka_protocol {
             self.rebalance(Trigger::Members, cause);
         } else {
             self.rebalance_soon(cause);
@@ -204,26 +204,27 @@ impl Edit<'_> {
     ) {
         let member = &self.group.members[old];
         let resubscribed = *member.subscription != subscription;
-        let epoch = member.share.epoch.next();
-        let is_settled = |partition| profile.polls || !self.group.is_pending(partition);
+        let epoch = member.assignment.epoch.next();
+        let may_start = |partition| profile.uses_kafka_protocol || !self.group.is_pending(partition);
         let kept = member
-            .share
-            .held
+            .assignment
+            .owned
             .iter()
-            .filter(|(partition, hold)| hold.revoked.is_none() && is_settled(**partition));
-        let held = kept.map(|(partition, _)| (*partition, Hold { assigned: epoch, revoked: None })).collect();
-        let share = Share { epoch, target: member.share.target.clone(), held };
+            .filter(|(partition, ownership)| ownership.revoked.is_none() && may_start(**partition));
+        let owned =
+            kept.map(|(partition, _)| (*partition, Ownership { assigned: epoch, revoked: None })).collect();
+        let assignment = MemberAssignment { epoch, target: member.assignment.target.clone(), owned };
 
         self.remove(old, Err(instance_fenced(&profile.instance_id, id)));
         self.write_member(id, StoredMember { replaced_member_id: old.to_string(), ..profile }, subscription);
-        self.write(Change::Share(id.clone(), Some(share)));
+        self.write(Change::Assignment(id.clone(), Some(assignment)));
         self.match_topics();
         if resubscribed {
             self.rebalance(Trigger::Members, format!("member {id} replaced {old} with another subscription"));
         } else {
-            // A member that polled may have kept partitions that are no longer in its target.
-            self.advance(id, self.group.members[id].share.clone());
-            self.hand_out_unowned();
+            // A KIP-848 member may have kept partitions that are no longer in its target.
+            self.reconcile_or_defer(id, self.group.members[id].assignment.clone());
+            self.assign_all_unowned();
         }
     }
 
@@ -242,7 +243,7 @@ impl Edit<'_> {
             Request::Acknowledgement(acknowledged) => {
                 let epoch = MemberEpoch(acknowledged.member_epoch);
                 // It cannot have carried out an assignment that it was never sent.
-                if epoch <= member.share.epoch {
+                if epoch <= member.assignment.epoch {
                     self.release(id, epoch);
                 }
             }
@@ -250,7 +251,7 @@ impl Edit<'_> {
                 self.update(id, member.profile.clone(), Subscription::checked(asked)?)
             }
             Request::Leave(leave) if member.is_static() && !leave.permanently => {
-                let epoch = member.share.epoch;
+                let epoch = member.assignment.epoch;
                 self.unlink(id, Link::Away, Ok(()));
                 self.release(id, epoch);
             }
@@ -264,7 +265,7 @@ impl Edit<'_> {
 
     pub(super) fn touch(&mut self, id: &MemberId) {
         if let Some(member) = self.group.members.get_mut(id) {
-            member.presence.heard_ms = self.now.steady_ms;
+            member.liveness.heard_ms = self.now.steady_ms;
             self.set_member_timer(id);
         }
     }
@@ -272,21 +273,21 @@ impl Edit<'_> {
     /// Ends the member's stream, if it has one, with `outcome`.
     pub(super) fn unlink(&mut self, id: &MemberId, next: Link, outcome: Result<()>) {
         let Some(member) = self.group.members.get_mut(id) else { return };
-        if let Link::Open(stream) = std::mem::replace(&mut member.presence.link, next) {
-            self.world.streams.remove(&stream);
-            self.world.ended.push((stream, outcome));
+        if let Link::Open(stream) = std::mem::replace(&mut member.liveness.link, next) {
+            self.context.streams.remove(&stream);
+            self.context.ended.push((stream, outcome));
         }
         self.set_member_timer(id);
     }
 
-    /// The caller sees to the partitions that this frees.
+    /// The caller must reassign the partitions that this frees.
     pub(super) fn remove(&mut self, id: &MemberId, outcome: Result<()>) {
         self.unlink(id, Link::Away, outcome);
         self.set_timer(Timer::Member(id.clone()), None);
         if self.group.members[id].last_commit.is_some() {
             self.write(Change::LastCommit(id.clone(), None));
         }
-        self.write(Change::Share(id.clone(), None));
+        self.write(Change::Assignment(id.clone(), None));
         self.write(Change::Member(id.clone(), None));
     }
 
@@ -297,7 +298,7 @@ impl Edit<'_> {
     }
 
     /// Kafka's admin clients remove the members of either type of group with the classic protocol's leave.
-    pub(super) fn expel(&mut self, members: &[MemberIdentity]) -> LeaveClassicResponse {
+    pub(super) fn remove_members(&mut self, members: &[MemberIdentity]) -> LeaveClassicResponse {
         let mut response = LeaveClassicResponse::default();
         let mut cause = None;
         for (place, who) in (0..).zip(members) {
@@ -329,8 +330,9 @@ impl Edit<'_> {
     }
 
     /// The member with this id, if it is one that Kafka's protocol can speak for.
-    pub(super) fn polling_member(&self, id: &str) -> Result<(&MemberId, &Member)> {
-        let found = self.group.members.get_key_value(id).filter(|(_, member)| member.profile.polls);
+    pub(super) fn kafka_member(&self, id: &str) -> Result<(&MemberId, &Member)> {
+        let found =
+            self.group.members.get_key_value(id).filter(|(_, member)| member.profile.uses_kafka_protocol);
         found.ok_or_else(|| self.fenced(id, "it left, or was out of touch for too long"))
     }
 

@@ -4,8 +4,8 @@
 //! whatever [`Shard::take_notices`] and [`Shard::take_answers`] give, may go out only when every record so far is
 //! committed. If one is not, the whole state is dropped and replayed.
 //!
-//! A group's live members are of one [`GroupType`]. In a consumer group the coordinator assigns (`rebalance`), to members
-//! on streams (`members`) and to members that ask (`heartbeats`). `classic` is the other type. Offsets serve both,
+//! A group's live members are of one [`GroupType`]. In a consumer group the coordinator assigns (`rebalance`), to
+//! native members (`members`) and to KIP-848 members (`heartbeats`). `classic` is the other type. Offsets serve both,
 //! and those of open transactions wait in `pending`.
 
 mod added_partitions;
@@ -33,7 +33,7 @@ use anabranch_api::v1::Assignment;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::Image;
 
-pub(crate) use self::admin::{Extent, ResetPlan};
+pub(crate) use self::admin::{PartitionOffsets, ResetPlan};
 pub(crate) use self::classic::{Answer, ClassicJoiner};
 pub(crate) use self::describe::by_topic;
 use self::expiry::Timer;
@@ -42,8 +42,8 @@ use self::group_type::GroupType;
 pub(crate) use self::heartbeats::Heartbeat;
 pub use self::members::Joiner;
 use crate::batches::Replayed;
-use crate::limits::{Configured, invalid};
-use crate::model::{GroupName, MemberId, Settings, StreamId, Ticket, Time};
+use crate::limits::{ConfiguredLimits, invalid};
+use crate::model::{CallId, GroupName, MemberId, Settings, StreamId, Time};
 use crate::store::{self, Change, Record};
 
 /// Something to tell a member on its stream.
@@ -79,10 +79,17 @@ impl Replay {
     pub fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
         let cluster = image.cluster_settings();
         let retention_ms = cluster.offsets_retention_ms;
-        let poller_session_ms = cluster.consumer_session_timeout_ms;
-        let limits = Configured::of(&image);
-        let world = World { limits, image, settings, retention_ms, poller_session_ms, ..World::default() };
-        let mut shard = Shard { groups: self.0, world };
+        let consumer_session_timeout_ms = cluster.consumer_session_timeout_ms;
+        let limits = ConfiguredLimits::of(&image);
+        let context = ShardContext {
+            limits,
+            image,
+            settings,
+            retention_ms,
+            consumer_session_timeout_ms,
+            ..ShardContext::default()
+        };
+        let mut shard = Shard { groups: self.0, context };
         shard.edit_all(now, |edit| edit.resume());
         shard
     }
@@ -91,18 +98,18 @@ impl Replay {
 #[derive(Debug)]
 pub struct Shard {
     groups: BTreeMap<GroupName, Group>,
-    world: World,
+    context: ShardContext,
 }
 
 /// What the groups of a shard share.
 #[derive(Debug, Default)]
-struct World {
+struct ShardContext {
     image: Arc<Image>,
     settings: Settings,
-    limits: Configured,
+    limits: ConfiguredLimits,
     retention_ms: i64,
     /// The session timeout that a KIP-848 member takes on at its next heartbeat.
-    poller_session_ms: i32,
+    consumer_session_timeout_ms: i32,
     streams: BTreeMap<StreamId, (GroupName, MemberId)>,
     /// By the steady clock.
     timers: BTreeSet<(i64, GroupName, Timer)>,
@@ -112,23 +119,23 @@ struct World {
     /// The streams that are owed an assignment.
     outdated: BTreeSet<StreamId>,
     /// The groups that may await targets.
-    unsettled: BTreeSet<GroupName>,
+    awaiting_targets: BTreeSet<GroupName>,
     ended: Vec<(StreamId, Result<()>)>,
-    answers: Vec<(Ticket, Result<Answer>)>,
+    answers: Vec<(CallId, Result<Answer>)>,
 }
 
-/// One group, in the hands of a handler.
+/// One group while a handler changes it.
 struct Edit<'a> {
     name: &'a GroupName,
     group: &'a mut Group,
-    world: &'a mut World,
+    context: &'a mut ShardContext,
     now: Time,
 }
 
 impl Edit<'_> {
     fn write(&mut self, change: Change) {
         self.group.assert_may_apply(&change);
-        self.world.records.push(Record::encode(self.name, &change));
+        self.context.records.push(Record::encode(self.name, &change));
         self.group.apply(change);
     }
 
@@ -149,28 +156,28 @@ impl Shard {
     /// Makes the answers so far wait for a write, which fails if this coordinator has been replaced and has yet to
     /// hear. Whatever gives out offsets calls it, since the successor may have acknowledged later ones.
     pub(crate) fn confirm_ownership(&mut self) {
-        self.world.needs_probe = true;
+        self.context.needs_probe = true;
     }
 
     /// The records since the last call. Those of one handler belong in one batch.
     pub fn take_records(&mut self) -> Vec<Record> {
-        std::mem::take(&mut self.world.records)
+        std::mem::take(&mut self.context.records)
     }
 
     /// What members have yet to be told. However often an assignment changed, only the latest is here.
     pub fn take_notices(&mut self) -> Vec<(StreamId, Notice)> {
-        let outdated = std::mem::take(&mut self.world.outdated);
-        let ended = std::mem::take(&mut self.world.ended);
+        let outdated = std::mem::take(&mut self.context.outdated);
+        let ended = std::mem::take(&mut self.context.ended);
         let assignments = outdated.into_iter().filter_map(|stream| {
-            let (name, id) = self.world.streams.get(&stream)?;
-            Some((stream, Notice::Assign(self.groups.get(name)?.assignment(id, &self.world.image)?)))
+            let (name, id) = self.context.streams.get(&stream)?;
+            Some((stream, Notice::Assign(self.groups.get(name)?.native_assignment(id, &self.context.image)?)))
         });
         assignments.chain(ended.into_iter().map(|(stream, outcome)| (stream, Notice::End(outcome)))).collect()
     }
 
-    /// The answers to calls that waited. Each ticket gets one.
-    pub(crate) fn take_answers(&mut self) -> Vec<(Ticket, Result<Answer>)> {
-        std::mem::take(&mut self.world.answers)
+    /// The answers to calls that waited. Each call gets one.
+    pub(crate) fn take_answers(&mut self) -> Vec<(CallId, Result<Answer>)> {
+        std::mem::take(&mut self.context.answers)
     }
 
     fn group_of_type(&self, name: &str, expected: GroupType) -> Result<&Group> {
@@ -189,7 +196,7 @@ impl Shard {
     fn edit<T>(&mut self, name: &str, now: Time, handler: impl FnOnce(&mut Edit<'_>) -> T) -> T {
         let name = self.groups.get_key_value(name).map_or_else(|| name.into(), |(name, _)| name.clone());
         let group = self.groups.entry(name.clone()).or_default();
-        let mut edit = Edit { name: &name, group, world: &mut self.world, now };
+        let mut edit = Edit { name: &name, group, context: &mut self.context, now };
         let outcome = handler(&mut edit);
         if edit.group.is_vacant() {
             edit.set_timer(Timer::Expiry, None);
@@ -206,7 +213,7 @@ impl Shard {
 
     /// Refuses a group that would be one too many.
     fn check_room(&self, name: &str) -> Result<()> {
-        let limit = self.world.limits.groups_per_shard;
+        let limit = self.context.limits.groups_per_shard;
         if self.groups.len() >= limit && !self.groups.contains_key(name) {
             return Err(invalid(format!(
                 "the shard for group {name:?} holds {limit} groups, which is its share of max.groups; \

@@ -27,7 +27,7 @@ impl Shard {
     pub fn fetch_offsets(&self, request: &FetchOffsetsRequest) -> Result<FetchOffsetsResponse> {
         check_partition_count(request.topics.iter().map(|topic| topic.partitions.len().max(1)).sum())?;
         let Some(group) = self.groups.get(request.group.as_str()) else { return Ok(Default::default()) };
-        let image = &self.world.image;
+        let image = &self.context.image;
         let mut whole = BTreeSet::new();
         let mut wanted = BTreeSet::new();
         for asked in &request.topics {
@@ -94,7 +94,7 @@ impl Edit<'_> {
                 }),
             }
         }
-        self.overrule_pending(&stored);
+        self.discard_pending_offsets(&stored);
         if let Some(id) = committer {
             self.touch(&id);
             if !stored.is_empty() {
@@ -117,7 +117,7 @@ impl Edit<'_> {
             return self.require_empty("commit from outside it").map(|()| None);
         }
         let (id, member) = self.group.members.get_key_value(id).ok_or_else(|| self.not_a_member(id))?;
-        if epoch > member.share.epoch {
+        if epoch > member.assignment.epoch {
             return Err(self.fenced(id, &format!("it never had epoch {}", epoch.0)));
         }
         let last = member.last_commit.map_or(0, |last| last.sequence);
@@ -130,13 +130,13 @@ impl Edit<'_> {
 
     /// The partition that an offset is for, if that exists and the offset's metadata can be stored.
     pub(super) fn partition_for(&self, asked: &CommittedOffset) -> Result<PartitionId> {
-        let topic = self.world.image.require_topic(&asked.topic)?;
+        let topic = self.context.image.require_topic(&asked.topic)?;
         if !asked.topic_id.is_empty() && TopicId::try_from(&asked.topic_id)? != topic.id {
             let message = format!("topic {:?} was deleted, and the one with its name is new", topic.name);
             return Err(Error::new(ErrorCode::UnknownTopic, message));
         }
         topic.check_partition(asked.partition)?;
-        let limit = self.world.limits.metadata_bytes;
+        let limit = self.context.limits.metadata_bytes;
         if asked.metadata.len() > limit {
             let bytes = asked.metadata.len();
             let message = format!(
@@ -158,8 +158,8 @@ impl Edit<'_> {
             return Err(invalid(format!("an offset may not be negative, and this is {}", asked.offset)));
         }
         let Some(id) = by else { return Ok(partition) };
-        let fault = match self.group.members[id].share.held.get(&partition) {
-            Some(hold) if hold.assigned <= epoch => return Ok(partition),
+        let fault = match self.group.members[id].assignment.owned.get(&partition) {
+            Some(ownership) if ownership.assigned <= epoch => return Ok(partition),
             Some(_) => {
                 format!("member {id} did not own {}-{} at epoch {}", asked.topic, partition.index, epoch.0)
             }
@@ -173,8 +173,8 @@ impl Edit<'_> {
         if self.group.info.is_none() {
             self.write(Change::Info(Some(StoredGroup::default())));
         }
-        self.take_up(partition.topic);
-        self.expire_by(offset.time_ms.saturating_add(self.world.retention_ms));
+        self.record_baseline(partition.topic);
+        self.expire_by(offset.time_ms.saturating_add(self.context.retention_ms));
         self.write(Change::Offset(partition, Some(offset)));
     }
 }

@@ -20,13 +20,18 @@ use crate::model::{GroupTransaction, MemberEpoch, MemberId, Time};
 use crate::store::Change;
 
 /// How long a group remembers that a transaction has ended. It is as long as a partition does.
-pub(super) const ENDED_LIFE_MS: i64 = 24 * 3_600_000;
+pub(super) const ENDED_TRANSACTION_RETENTION_MS: i64 = 24 * 3_600_000;
 
-/// The offsets that may be held, and why each of the others may not.
+/// The offsets that may become pending, and why each of the others may not.
 type Checked = (Vec<(PartitionId, CommittedOffset)>, HoldOffsetsResponse);
 
 impl Shard {
-    pub fn hold_offsets(&mut self, request: HoldOffsetsRequest, now: Time) -> Result<HoldOffsetsResponse> {
+    /// Kafka's `TxnOffsetCommit`: stores offsets as pending until the transaction's marker comes.
+    pub fn commit_transactional_offsets(
+        &mut self,
+        request: HoldOffsetsRequest,
+        now: Time,
+    ) -> Result<HoldOffsetsResponse> {
         let commit = request.commit.ok_or_else(|| invalid("the request has no offsets"))?;
         let (group, sequence) = match &commit {
             Commit::Native(commit) => (commit.group.clone(), commit.sequence),
@@ -38,7 +43,7 @@ impl Shard {
                 Commit::Native(commit) => edit.check_native(commit)?,
                 Commit::Kafka(commit) => edit.check_kafka(commit)?,
             };
-            edit.hold(
+            edit.store_pending_offsets(
                 ProducerId(request.producer_id),
                 TransactionNumber(request.transaction),
                 sequence,
@@ -48,26 +53,26 @@ impl Shard {
         })
     }
 
-    /// A marker that comes again, or late, does nothing.
-    pub fn settle_offsets(&mut self, request: &SettleOffsetsRequest, now: Time) -> Result<()> {
+    /// Commits or drops a transaction's pending offsets. A marker that comes again, or late, does nothing.
+    pub fn complete_transaction(&mut self, request: &SettleOffsetsRequest, now: Time) -> Result<()> {
         let numbered = request.marker.and_then(|marker| Some((marker, TransactionNumber(marker.number?))));
         let (marker, number) =
             numbered.ok_or_else(|| invalid("a group takes only a marker with a number"))?;
         self.edit(&request.group, now, |edit| {
-            edit.settle(ProducerId(marker.producer_id), number, marker.commit)
+            edit.complete_transaction(ProducerId(marker.producer_id), number, marker.commit)
         });
         Ok(())
     }
 }
 
 impl Group {
-    fn holders(&self, partition: PartitionId) -> impl Iterator<Item = ProducerId> {
+    fn pending_producers(&self, partition: PartitionId) -> impl Iterator<Item = ProducerId> {
         let all = (partition, ProducerId(i64::MIN))..=(partition, ProducerId(i64::MAX));
         self.pending.range(all).map(|(_, producer)| *producer)
     }
 
     pub(super) fn is_pending(&self, partition: PartitionId) -> bool {
-        self.holders(partition).next().is_some()
+        self.pending_producers(partition).next().is_some()
     }
 
     pub(super) fn pending_partitions(&self) -> Vec<PartitionId> {
@@ -127,7 +132,7 @@ impl Edit<'_> {
         }
         let (id, member) = match self.group.group_type() {
             GroupType::Classic => return self.identify_in(&who, generation).map(|_| None),
-            GroupType::Consumer => self.polling_member(&who.member_id)?,
+            GroupType::Consumer => self.kafka_member(&who.member_id)?,
         };
         if generation > member.epoch() {
             return Err(stale(member.stale_epoch(id, generation)));
@@ -135,7 +140,7 @@ impl Edit<'_> {
         Ok(Some(id.clone()))
     }
 
-    fn hold(
+    fn store_pending_offsets(
         &mut self,
         producer: ProducerId,
         number: TransactionNumber,
@@ -157,7 +162,7 @@ impl Edit<'_> {
         for (partition, CommittedOffset { offset, leader_epoch, metadata, .. }) in offsets {
             let orders = self
                 .group
-                .holders(partition)
+                .pending_producers(partition)
                 .map(|other| self.group.transactions[&other].offsets[&partition].1);
             let stored = StoredOffset { offset, leader_epoch, metadata, time_ms: self.now.wall_ms };
             transaction.offsets.insert(partition, (stored, orders.max().map_or(0, |last| last + 1)));
@@ -168,7 +173,7 @@ impl Edit<'_> {
         Ok(())
     }
 
-    fn settle(&mut self, producer: ProducerId, number: TransactionNumber, commits: bool) {
+    fn complete_transaction(&mut self, producer: ProducerId, number: TransactionNumber, commits: bool) {
         if self.group.has_ended(producer, number) {
             return;
         }
@@ -176,28 +181,28 @@ impl Edit<'_> {
         let time_ms = self.now.wall_ms;
         let ended = GroupTransaction { number, end_time_ms: Some(time_ms), ..GroupTransaction::default() };
         self.write(Change::Transaction(producer, Some(ended)));
-        self.expire_by(time_ms.saturating_add(ENDED_LIFE_MS));
+        self.expire_by(time_ms.saturating_add(ENDED_TRANSACTION_RETENTION_MS));
         if commits && last.number == number {
             for (&partition, (stored, _)) in &last.offsets {
                 if stored.offset < 0 {
                     self.write(Change::Offset(partition, None));
-                } else if self.world.image.topics.contains_key(&partition.topic) {
+                } else if self.context.image.topics.contains_key(&partition.topic) {
                     self.store_offset(partition, StoredOffset { time_ms, ..stored.clone() });
                 }
             }
             self.supersede(last.offsets.iter().map(|(partition, (_, order))| (*partition, *order)));
         }
-        self.hand_out(last.offsets.keys());
+        self.assign_released(last.offsets.keys());
     }
 
     /// Drops the offsets that transactions hold for each partition below its order, since a later one is now stored.
     fn supersede(&mut self, partitions: impl IntoIterator<Item = (PartitionId, u64)>) {
         let mut changed = BTreeMap::new();
         for (partition, order) in partitions {
-            for producer in self.group.holders(partition) {
-                let held = &self.group.transactions[&producer];
-                if held.offsets[&partition].1 < order {
-                    changed.entry(producer).or_insert_with(|| held.clone()).offsets.remove(&partition);
+            for producer in self.group.pending_producers(partition) {
+                let transaction = &self.group.transactions[&producer];
+                if transaction.offsets[&partition].1 < order {
+                    changed.entry(producer).or_insert_with(|| transaction.clone()).offsets.remove(&partition);
                 }
             }
         }
@@ -207,10 +212,10 @@ impl Edit<'_> {
     }
 
     /// An offset that is stored or deleted outside a transaction stands, whatever those that are open do later.
-    pub(super) fn overrule_pending(&mut self, partitions: &[PartitionId]) {
+    pub(super) fn discard_pending_offsets(&mut self, partitions: &[PartitionId]) {
         if !self.group.pending.is_empty() {
             self.supersede(partitions.iter().map(|partition| (*partition, u64::MAX)));
-            self.hand_out(partitions);
+            self.assign_released(partitions);
         }
     }
 }

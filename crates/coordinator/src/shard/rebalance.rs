@@ -1,4 +1,4 @@
-//! Sets each member's target, and moves partitions towards it: revoke, acknowledge, then assign.
+//! Computes each member's target assignment and reconciles the member with it: revoke, acknowledge, assign (KIP-848).
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use anabranch_cluster::PartitionId;
 use super::group::{Link, Member};
 use super::{Edit, Shard};
 use crate::assignor::Candidate;
-use crate::model::{Hold, MemberEpoch, MemberId, Share, Time};
+use crate::model::{MemberAssignment, MemberEpoch, MemberId, Ownership, Time};
 use crate::store::{Change, Record};
 
 /// What changed, which tells whether a topic that is new to the group is older or newer than its subscription.
@@ -19,139 +19,149 @@ pub(super) enum Trigger {
 }
 
 impl Shard {
-    /// Works out the targets that joins and leaves have left to do. Call it before taking the records and notices
-    /// for a write. All who came or went during the last write then share one pass over their group.
-    pub fn settle(&mut self, now: Time) {
-        for name in std::mem::take(&mut self.world.unsettled) {
+    /// Computes the target assignments that joins and leaves have deferred. Call it before taking the records and
+    /// notices for a write. The assignor then runs once for all members that joined or left during the last write.
+    pub fn prepare_write(&mut self, now: Time) {
+        for name in std::mem::take(&mut self.context.awaiting_targets) {
             if self.groups.get(&name).is_some_and(|group| group.awaits_targets) {
-                self.edit(&name, now, |edit| edit.retarget());
+                self.edit(&name, now, |edit| edit.update_target_assignment());
             }
         }
-        if std::mem::take(&mut self.world.needs_probe) {
-            self.world.records.push(Record::probe());
+        if std::mem::take(&mut self.context.needs_probe) {
+            self.context.records.push(Record::probe());
         }
     }
 }
 
 impl Edit<'_> {
     pub(super) fn rebalance(&mut self, trigger: Trigger, cause: String) {
-        self.begin_epoch(trigger, cause);
-        self.retarget();
+        self.bump_group_epoch(trigger, cause);
+        self.update_target_assignment();
     }
 
-    /// A rebalance whose targets wait for [`Shard::settle`]. If only its start is stored, the next load finishes it.
+    /// A rebalance whose targets wait for [`Shard::prepare_write`]. If only its start is stored, the next load
+    /// finishes it.
     pub(super) fn rebalance_soon(&mut self, cause: String) {
-        self.begin_epoch(Trigger::Members, cause);
+        self.bump_group_epoch(Trigger::Members, cause);
         self.group.awaits_targets = true;
-        self.world.unsettled.insert(self.name.clone());
+        self.context.awaiting_targets.insert(self.name.clone());
     }
 
-    fn begin_epoch(&mut self, trigger: Trigger, cause: String) {
+    fn bump_group_epoch(&mut self, trigger: Trigger, cause: String) {
         let epoch = self.group.epoch().saturating_add(1);
         tracing::info!(group = %self.name, epoch, "rebalancing: {cause}");
         let info =
             StoredGroup { epoch, rebalance_cause: cause, rebalance_time_ms: self.now.wall_ms, classic: None };
         self.write(Change::Info(Some(info)));
-        self.survey_topics(trigger);
+        self.update_subscribed_topics(trigger);
     }
 
-    fn retarget(&mut self) {
+    fn update_target_assignment(&mut self) {
         self.group.awaits_targets = false;
-        for (id, target) in self.new_targets() {
-            let share = Share { target, ..self.group.members[&id].share.clone() };
-            self.advance(&id, share);
+        for (id, target) in self.compute_target_assignment() {
+            let assignment = MemberAssignment { target, ..self.group.members[&id].assignment.clone() };
+            self.reconcile_or_defer(&id, assignment);
         }
-        self.hand_out_unowned();
+        self.assign_all_unowned();
         self.schedule_expiry();
     }
 
     /// The members whose target should change, and those that have had no assignment yet.
-    pub(super) fn new_targets(&self) -> Vec<(MemberId, Vec<PartitionId>)> {
+    pub(super) fn compute_target_assignment(&self) -> Vec<(MemberId, Vec<PartitionId>)> {
         let mut subscriptions = Vec::new();
-        let mut shares = Vec::new();
+        let mut assignments = Vec::new();
         let mut candidates = Vec::new();
-        for interest in self.group.interests.values() {
-            let Some(matches) = &interest.matches else { continue };
-            for id in &interest.members {
-                let Member { share, profile, .. } = &self.group.members[id];
+        for subscribers in self.group.subscribers_by_subscription.values() {
+            let Some(matches) = &subscribers.matches else { continue };
+            for id in &subscribers.members {
+                let Member { assignment, profile, .. } = &self.group.members[id];
                 // What a member has not begun to read costs nothing to move.
                 let (mut previous, awaited): (Vec<_>, Vec<_>) =
-                    share.target.iter().partition(|p| share.reads(p));
+                    assignment.target.iter().partition(|p| assignment.reads(p));
                 previous.extend(awaited);
                 candidates.push(Candidate {
                     subscription: subscriptions.len(),
                     previous,
                     rank: (&profile.instance_id, id),
                 });
-                shares.push((id, share));
+                assignments.push((id, assignment));
             }
             subscriptions.push(&matches.topics);
         }
         let targets = self.group.assignor().assign(&self.group.subscribed, &subscriptions, &candidates);
-        let outdated = |share: &Share, target: &Vec<PartitionId>| {
-            share.target != *target
-                || share.epoch == MemberEpoch::default()
-                || share.held.iter().any(|(p, hold)| hold.revoked.is_some() && !self.exists(p))
+        let outdated = |assignment: &MemberAssignment, target: &Vec<PartitionId>| {
+            assignment.target != *target
+                || assignment.epoch == MemberEpoch::default()
+                || assignment
+                    .owned
+                    .iter()
+                    .any(|(p, ownership)| ownership.revoked.is_some() && !self.exists(p))
         };
-        let changed = shares.into_iter().zip(targets).filter(|((_, share), target)| outdated(share, target));
+        let changed = assignments
+            .into_iter()
+            .zip(targets)
+            .filter(|((_, assignment), target)| outdated(assignment, target));
         changed.map(|((id, _), target)| (id.clone(), target)).collect()
     }
 
     fn exists(&self, partition: &PartitionId) -> bool {
-        self.world.image.topics.contains_key(&partition.topic)
+        self.context.image.topics.contains_key(&partition.topic)
     }
 
-    /// As [`step`](Self::step), except that a member that polls takes its steps in its own heartbeats.
-    pub(super) fn advance(&mut self, id: &MemberId, mut share: Share) {
+    /// As [`reconcile`](Self::step), but a KIP-848 member is reconciled only in its own heartbeats.
+    pub(super) fn reconcile_or_defer(&mut self, id: &MemberId, mut assignment: MemberAssignment) {
         let profile = &self.group.members[id].profile;
-        if profile.polls && !profile.away {
-            share.held.retain(|partition, hold| hold.revoked.is_none() || self.exists(partition));
-            self.store_share(id, share);
+        if profile.uses_kafka_protocol && !profile.away {
+            assignment
+                .owned
+                .retain(|partition, ownership| ownership.revoked.is_none() || self.exists(partition));
+            self.store_assignment(id, assignment);
         } else {
-            self.step(id, share);
+            self.reconcile(id, assignment);
         }
     }
 
-    /// Takes `share` as far towards its target as it can go now, and stores it.
-    pub(super) fn step(&mut self, id: &MemberId, mut share: Share) {
+    /// Takes `assignment` as far towards its target as it can go now, and stores it.
+    pub(super) fn reconcile(&mut self, id: &MemberId, mut assignment: MemberAssignment) {
         let member = &self.group.members[id];
-        let epoch = share.epoch.next().max(MemberEpoch(self.group.epoch()));
-        let mut changed = share.epoch == MemberEpoch::default();
-        let is_away = member.presence.link == Link::Away;
-        share.held.retain(|partition, hold| {
-            if hold.revoked.is_none() && share.target.binary_search(partition).is_err() {
-                hold.revoked = Some(epoch);
+        let epoch = assignment.epoch.next().max(MemberEpoch(self.group.epoch()));
+        let mut changed = assignment.epoch == MemberEpoch::default();
+        let is_away = member.liveness.link == Link::Away;
+        assignment.owned.retain(|partition, ownership| {
+            if ownership.revoked.is_none() && assignment.target.binary_search(partition).is_err() {
+                ownership.revoked = Some(epoch);
                 changed = true;
             }
             // Nobody need wait for a partition that is gone, or for a member that is not reading.
-            hold.revoked.is_none() || !is_away && self.exists(partition)
+            ownership.revoked.is_none() || !is_away && self.exists(partition)
         });
-        for partition in &share.target {
+        for partition in &assignment.target {
             let is_free = self.group.owners.get(partition).is_none_or(|owner| owner == id);
-            // An assignment says where to start. A member that polls asks for that itself, and is made to wait then.
-            let is_settled = member.profile.polls || !self.group.is_pending(*partition);
-            if is_free && is_settled && !share.held.contains_key(partition) {
-                share.held.insert(*partition, Hold { assigned: epoch, revoked: None });
+            // A native assignment carries the committed offset, so it waits for pending offsets. A KIP-848 member
+            // fetches the offset itself, and waits there (KIP-447).
+            let may_start = member.profile.uses_kafka_protocol || !self.group.is_pending(*partition);
+            if is_free && may_start && !assignment.owned.contains_key(partition) {
+                assignment.owned.insert(*partition, Ownership { assigned: epoch, revoked: None });
                 changed = true;
             }
         }
         if changed {
-            share.epoch = epoch;
+            assignment.epoch = epoch;
         }
-        if let Link::Open(stream) = member.presence.link
-            && (changed || share.is_waiting() != member.share.is_waiting())
+        if let Link::Open(stream) = member.liveness.link
+            && (changed || assignment.is_waiting() != member.assignment.is_waiting())
         {
-            self.world.outdated.insert(stream);
+            self.context.outdated.insert(stream);
         }
-        self.store_share(id, share);
+        self.store_assignment(id, assignment);
     }
 
-    fn store_share(&mut self, id: &MemberId, share: Share) {
-        if share != self.group.members[id].share {
-            let is_revoking = share.is_revoking();
-            self.write(Change::Share(id.clone(), Some(share)));
+    fn store_assignment(&mut self, id: &MemberId, assignment: MemberAssignment) {
+        if assignment != self.group.members[id].assignment {
+            let is_revoking = assignment.is_revoking();
+            self.write(Change::Assignment(id.clone(), Some(assignment)));
             if let Some(member) = self.group.members.get_mut(id) {
-                let since = &mut member.presence.revoking_since_ms;
+                let since = &mut member.liveness.revoking_since_ms;
                 *since = is_revoking.then(|| since.unwrap_or(self.now.steady_ms));
             }
             self.set_member_timer(id);
@@ -161,51 +171,58 @@ impl Edit<'_> {
     /// The member has dropped what it had at `epoch`, and will start from the stored offsets, as a new owner does. It has
     /// not seen what it was given since, so a repeat of this changes nothing.
     pub(super) fn assign_again(&mut self, id: &MemberId, epoch: MemberEpoch) {
-        let mut share = self.group.members[id].share.clone();
-        let dropped = share.held.extract_if(.., |_, hold| hold.revoked.is_none() && hold.assigned <= epoch);
+        let mut assignment = self.group.members[id].assignment.clone();
+        let dropped = assignment
+            .owned
+            .extract_if(.., |_, ownership| ownership.revoked.is_none() && ownership.assigned <= epoch);
         if dropped.count() > 0 {
-            share.epoch = share.epoch.next();
-            self.step(id, share);
+            assignment.epoch = assignment.epoch.next();
+            self.reconcile(id, assignment);
         }
     }
 
     /// The member has let go of whatever was revoked up to `epoch`.
     pub(super) fn release(&mut self, id: &MemberId, epoch: MemberEpoch) {
-        self.release_where(id, |_, hold| hold.revoked.is_some_and(|revoked| revoked <= epoch));
+        self.release_where(id, |_, ownership| ownership.revoked.is_some_and(|revoked| revoked <= epoch));
     }
 
-    pub(super) fn release_where(&mut self, id: &MemberId, let_go: impl Fn(&PartitionId, &Hold) -> bool) {
+    pub(super) fn release_where(&mut self, id: &MemberId, let_go: impl Fn(&PartitionId, &Ownership) -> bool) {
         let Some(member) = self.group.members.get_mut(id) else { return };
-        let mut share = member.share.clone();
-        let freed: Vec<_> = share
-            .held
-            .extract_if(.., |partition, hold| let_go(partition, hold))
+        let mut assignment = member.assignment.clone();
+        let freed: Vec<_> = assignment
+            .owned
+            .extract_if(.., |partition, ownership| let_go(partition, ownership))
             .map(|(partition, _)| partition)
             .collect();
         if freed.is_empty() {
             return;
         }
-        // It gets its full time for a later revoke, which it could not begin on until now.
-        member.presence.revoking_since_ms = None;
-        self.step(id, share);
-        self.hand_out(&freed);
+        // The member could not start on a later revocation until now, so its timeout starts again.
+        member.liveness.revoking_since_ms = None;
+        self.reconcile(id, assignment);
+        self.assign_released(&freed);
     }
 
-    /// Gives those of these partitions that have no owner to the members that they are meant for.
-    pub(super) fn hand_out<'a>(&mut self, partitions: impl IntoIterator<Item = &'a PartitionId>) {
+    /// Assigns each of these partitions that has no owner to its target owner.
+    pub(super) fn assign_released<'a>(&mut self, partitions: impl IntoIterator<Item = &'a PartitionId>) {
         let unowned = partitions.into_iter().filter(|partition| !self.group.owners.contains_key(partition));
-        self.advance_all(unowned.filter_map(|partition| self.group.heirs.get(partition)).cloned().collect());
+        self.reconcile_or_defer_all(
+            unowned.filter_map(|partition| self.group.target_owners.get(partition)).cloned().collect(),
+        );
     }
 
-    pub(super) fn hand_out_unowned(&mut self) {
-        let unowned =
-            self.group.heirs.iter().filter(|(partition, _)| !self.group.owners.contains_key(partition));
-        self.advance_all(unowned.map(|(_, heir)| heir.clone()).collect());
+    pub(super) fn assign_all_unowned(&mut self) {
+        let unowned = self
+            .group
+            .target_owners
+            .iter()
+            .filter(|(partition, _)| !self.group.owners.contains_key(partition));
+        self.reconcile_or_defer_all(unowned.map(|(_, target_owner)| target_owner.clone()).collect());
     }
 
-    fn advance_all(&mut self, members: BTreeSet<MemberId>) {
+    fn reconcile_or_defer_all(&mut self, members: BTreeSet<MemberId>) {
         for id in members {
-            self.advance(&id, self.group.members[&id].share.clone());
+            self.reconcile_or_defer(&id, self.group.members[&id].assignment.clone());
         }
     }
 }

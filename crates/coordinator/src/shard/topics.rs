@@ -25,15 +25,15 @@ enum Event {
 impl Shard {
     pub fn set_image(&mut self, image: Arc<Image>, now: Time) {
         // An older image would make a new topic look deleted, and its offsets would go.
-        if image.version <= self.world.image.version {
+        if image.version <= self.context.image.version {
             return;
         }
-        let old = std::mem::replace(&mut self.world.image, image.clone());
+        let old = std::mem::replace(&mut self.context.image, image.clone());
         let cluster = image.cluster_settings();
-        self.world.limits = crate::limits::Configured::of(&image);
-        self.world.poller_session_ms = cluster.consumer_session_timeout_ms;
+        self.context.limits = crate::limits::ConfiguredLimits::of(&image);
+        self.context.consumer_session_timeout_ms = cluster.consumer_session_timeout_ms;
         let retention_ms = cluster.offsets_retention_ms;
-        if std::mem::replace(&mut self.world.retention_ms, retention_ms) != retention_ms {
+        if std::mem::replace(&mut self.context.retention_ms, retention_ms) != retention_ms {
             self.edit_all(now, |edit| edit.schedule_expiry());
         }
         let event = |item| match item {
@@ -55,8 +55,8 @@ impl Edit<'_> {
         self.follow_as_classic(events);
         let mut last = None;
         for &(event, topic) in events {
-            for (subscription, interest) in &mut self.group.interests {
-                let concerned = interest.matches.as_mut().is_some_and(|matches| match event {
+            for (subscription, subscribers) in &mut self.group.subscribers_by_subscription {
+                let concerned = subscribers.matches.as_mut().is_some_and(|matches| match event {
                     Event::Created => matches.offer(subscription, topic),
                     Event::Grown => matches.topics.contains(&topic.id),
                     Event::Deleted => matches.topics.remove(&topic.id),
@@ -82,21 +82,22 @@ impl Edit<'_> {
 
     /// A classic group rebalances when its leader notices a change, so only the baselines are ours to keep.
     fn follow_as_classic(&mut self, events: &[(Event, &Arc<Topic>)]) {
-        let subscribed = self.group.classic_topics(&self.world.image).unwrap_or_default();
+        let subscribed = self.group.classic_topics(&self.context.image).unwrap_or_default();
         for &(event, topic) in events {
             if event == Event::Created && subscribed.contains(&topic.id) {
-                self.take_up_created(topic.id);
+                self.record_zero_baseline(topic.id);
             }
         }
     }
 
-    /// Takes up a group that was just replayed.
+    /// Resumes a group that was just replayed.
     pub(super) fn resume(&mut self) {
         for id in self.group.members.keys().cloned().collect::<Vec<_>>() {
             if let Some(member) = self.group.members.get_mut(&id) {
-                member.presence.revoking_since_ms = member.share.is_revoking().then_some(self.now.steady_ms);
+                member.liveness.revoking_since_ms =
+                    member.assignment.is_revoking().then_some(self.now.steady_ms);
                 if member.profile.away {
-                    member.presence.link = Link::Away;
+                    member.liveness.link = Link::Away;
                 }
             }
             self.touch(&id);
@@ -105,11 +106,11 @@ impl Edit<'_> {
         let known =
             self.group.offsets.keys().map(|partition| &partition.topic).chain(self.group.baselines.keys());
         let gone: BTreeSet<_> =
-            known.filter(|id| !self.world.image.topics.contains_key(*id)).copied().collect();
+            known.filter(|id| !self.context.image.topics.contains_key(*id)).copied().collect();
         gone.into_iter().for_each(|topic| self.forget_topic(topic));
-        self.survey_topics(Trigger::Topics);
-        if self.new_targets().is_empty() {
-            self.hand_out_unowned();
+        self.update_subscribed_topics(Trigger::Topics);
+        if self.compute_target_assignment().is_empty() {
+            self.assign_all_unowned();
             self.schedule_expiry();
         } else {
             self.rebalance(Trigger::Topics, "topics changed while the group had no coordinator".to_owned());
@@ -129,22 +130,26 @@ impl Edit<'_> {
 
     /// Finds the topics of each subscription that is new.
     pub(super) fn match_topics(&mut self) {
-        for (subscription, interest) in &mut self.group.interests {
-            interest.matches.get_or_insert_with(|| Matches::find(subscription, &self.world.image));
+        for (subscription, subscribers) in &mut self.group.subscribers_by_subscription {
+            subscribers.matches.get_or_insert_with(|| Matches::find(subscription, &self.context.image));
         }
     }
 
     /// Works out what the group subscribes to now, and notes how large each new topic is.
-    pub(super) fn survey_topics(&mut self, trigger: Trigger) {
+    pub(super) fn update_subscribed_topics(&mut self, trigger: Trigger) {
         self.match_topics();
-        let matches = self.group.interests.values().filter_map(|interest| interest.matches.as_ref());
+        let matches = self
+            .group
+            .subscribers_by_subscription
+            .values()
+            .filter_map(|subscribers| subscribers.matches.as_ref());
         let topics: BTreeSet<_> = matches.flat_map(|matches| &matches.topics).copied().collect();
-        let count = |id| Some((id, self.world.image.topics.get(&id)?.partition_count()));
+        let count = |id| Some((id, self.context.image.topics.get(&id)?.partition_count()));
         self.group.subscribed = topics.iter().copied().filter_map(count).collect();
         for topic in topics {
             match trigger {
-                Trigger::Members => self.take_up(topic),
-                Trigger::Topics => self.take_up_created(topic),
+                Trigger::Members => self.record_baseline(topic),
+                Trigger::Topics => self.record_zero_baseline(topic),
             }
         }
         self.drop_idle_baselines();

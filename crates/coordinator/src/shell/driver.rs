@@ -52,7 +52,7 @@ pub(super) trait Host: Sized + Send + 'static {
     fn next_deadline_ms(&self) -> Option<i64>;
     fn tick(&mut self, now: Time, replies: &mut Vec<Reply>);
     /// Does what is best done once for all the calls that one write covers.
-    fn settle(&mut self, _: Time) {}
+    fn prepare_write(&mut self, _: Time) {}
     fn take_records(&mut self) -> Vec<Record>;
     /// Takes what must wait for the records so far.
     fn hold(&mut self, replies: &mut Vec<Reply>) -> Self::Held;
@@ -237,13 +237,7 @@ struct Driver<H: Host> {
 
 impl<H: Host> Driver<H> {
     fn new(host: H, clocks: Clocks) -> Self {
-        Self {
-            host,
-            clocks,
-            backlog: Default::default(),
-            replies: Default::default(),
-            held: Default::default(),
-        }
+        Self { host, clocks, backlog: Backlog::default(), replies: Vec::new(), held: Default::default() }
     }
 
     /// Runs until a write fails.
@@ -260,7 +254,7 @@ impl<H: Host> Driver<H> {
         loop {
             self.collect_records();
             if writing.is_none() {
-                self.host.settle(self.clocks.now());
+                self.host.prepare_write(self.clocks.now());
                 self.collect_records();
                 self.held = (self.host.hold(&mut self.replies), std::mem::take(&mut self.replies));
                 match std::mem::take(&mut self.backlog) {

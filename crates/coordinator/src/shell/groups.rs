@@ -11,12 +11,12 @@ use tokio::sync::oneshot;
 use super::driver::{Command, Handle, Host, Queue, Reply};
 use super::log::ShardLog;
 use super::stream::Outlet;
-use crate::model::{Settings, StreamId, Ticket, Time};
+use crate::model::{CallId, Settings, StreamId, Time};
 use crate::shard::{Answer, Joiner, Notice, Replay, Shard};
 use crate::store::Record;
 
 pub(super) type ShardHandle = Handle<Groups>;
-type Wait = Box<dyn FnOnce(&mut Shard, Ticket, Time) -> Result<()> + Send>;
+type Wait = Box<dyn FnOnce(&mut Shard, CallId, Time) -> Result<()> + Send>;
 
 pub(super) enum GroupRequest {
     Wait(Wait, oneshot::Sender<Result<Answer>>),
@@ -47,7 +47,7 @@ impl ShardHandle {
     /// Runs a handler whose answer the shard may give much later. It has no deadline of its own.
     pub(super) async fn wait(
         &self,
-        handler: impl FnOnce(&mut Shard, Ticket, Time) -> Result<()> + Send + 'static,
+        handler: impl FnOnce(&mut Shard, CallId, Time) -> Result<()> + Send + 'static,
     ) -> Result<Answer> {
         self.ask(|reply| GroupRequest::Wait(Box::new(handler), reply).into()).await
     }
@@ -58,13 +58,13 @@ pub(super) struct Groups {
     shard: Shard,
     outlets: HashMap<StreamId, Outlet>,
     /// The calls that the shard has yet to answer: at most a join and a sync for each classic member.
-    waiting: HashMap<Ticket, oneshot::Sender<Result<Answer>>>,
-    next_ticket: u64,
+    waiting: HashMap<CallId, oneshot::Sender<Result<Answer>>>,
+    next_call_id: u64,
 }
 
 impl Groups {
-    fn answer(&mut self, ticket: Ticket, answer: Result<Answer>, replies: &mut Vec<Reply>) {
-        if let Some(reply) = self.waiting.remove(&ticket) {
+    fn answer(&mut self, call_id: CallId, answer: Result<Answer>, replies: &mut Vec<Reply>) {
+        if let Some(reply) = self.waiting.remove(&call_id) {
             replies.push(Box::new(move || drop(reply.send(answer))));
         }
     }
@@ -84,7 +84,7 @@ impl Host for Groups {
             shard: replay.finish(image, settings, now),
             outlets: HashMap::new(),
             waiting: HashMap::new(),
-            next_ticket: 0,
+            next_call_id: 0,
         }
     }
 
@@ -99,11 +99,11 @@ impl Host for Groups {
     fn handle(&mut self, request: GroupRequest, now: Time, replies: &mut Vec<Reply>) {
         match request {
             GroupRequest::Wait(handler, reply) => {
-                let ticket = Ticket(self.next_ticket);
-                self.next_ticket += 1;
-                self.waiting.insert(ticket, reply);
-                if let Err(error) = handler(&mut self.shard, ticket, now) {
-                    self.answer(ticket, Err(error), replies);
+                let call_id = CallId(self.next_call_id);
+                self.next_call_id += 1;
+                self.waiting.insert(call_id, reply);
+                if let Err(error) = handler(&mut self.shard, call_id, now) {
+                    self.answer(call_id, Err(error), replies);
                 }
             }
             GroupRequest::Join(stream, joiner, outlet, reply) => {
@@ -137,8 +137,8 @@ impl Host for Groups {
         self.shard.tick(now);
     }
 
-    fn settle(&mut self, now: Time) {
-        self.shard.settle(now);
+    fn prepare_write(&mut self, now: Time) {
+        self.shard.prepare_write(now);
     }
 
     fn take_records(&mut self) -> Vec<Record> {
@@ -149,7 +149,7 @@ impl Host for Groups {
         self.shard
             .take_answers()
             .into_iter()
-            .for_each(|(ticket, answer)| self.answer(ticket, answer, replies));
+            .for_each(|(call_id, answer)| self.answer(call_id, answer, replies));
         self.shard.take_notices()
     }
 

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::Coordinator;
 use super::groups::ShardHandle;
-use crate::shard::Extent;
+use crate::shard::PartitionOffsets;
 
 const INSPECT_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -38,13 +38,13 @@ impl Coordinator {
         partitions: Vec<PartitionId>,
     ) -> DescribeGroupResponse {
         let finds = description.partitions.iter().map(|row| row.committed_offset.map(Find::Backlog));
-        let extents = self.inspect(partitions.into_iter().zip(finds).collect()).await;
+        let log_offsets_by_partition = self.inspect(partitions.into_iter().zip(finds).collect()).await;
         let now_ms = now_ms();
         description
             .partitions
             .iter_mut()
-            .zip(extents)
-            .for_each(|(row, extent)| fill_lag(row, extent, now_ms));
+            .zip(log_offsets_by_partition)
+            .for_each(|(row, log_offsets)| fill_lag(row, log_offsets, now_ms));
         description.coordinator_id = self.id.0;
         description
     }
@@ -60,18 +60,24 @@ impl Coordinator {
             let topic = TopicId::try_from(&committed.topic_id).expect("a shard gives whole topic ids");
             (PartitionId { topic, index: committed.partition }, Some(Find::Unsettled(true)))
         };
-        let extents = self.inspect(added.iter().map(question).collect()).await;
-        for (committed, extent) in added.into_iter().zip(extents) {
-            offsets.push(CommittedOffset { offset: extent.map_or(0, |extent| extent.start), ..committed });
+        let log_offsets_by_partition = self.inspect(added.iter().map(question).collect()).await;
+        for (committed, log_offsets) in added.into_iter().zip(log_offsets_by_partition) {
+            offsets.push(CommittedOffset {
+                offset: log_offsets.map_or(0, |log_offsets| log_offsets.start),
+                ..committed
+            });
         }
         offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
     }
 
     /// One call to each leader, all at once. The answers are in the order asked.
-    pub(super) async fn inspect(&self, asked: Vec<(PartitionId, Option<Find>)>) -> Vec<Result<Extent>> {
+    pub(super) async fn inspect(
+        &self,
+        asked: Vec<(PartitionId, Option<Find>)>,
+    ) -> Vec<Result<PartitionOffsets>> {
         let image = self.image();
         let unanswered = Error::new(ErrorCode::Unavailable, "the partition's leader did not answer for it");
-        let mut extents = vec![Err(unanswered); asked.len()];
+        let mut log_offsets_by_partition = vec![Err(unanswered); asked.len()];
         let mut by_leader = BTreeMap::<_, (Vec<usize>, Vec<Inspection>)>::new();
         for (place, (PartitionId { topic, index }, find)) in asked.into_iter().enumerate() {
             let deleted = || Error::new(ErrorCode::UnknownTopic, "the topic was deleted");
@@ -83,7 +89,7 @@ impl Coordinator {
                     let partition = Some(PartitionKey { topic_id: topic.to_bytes(), partition: index });
                     inspections.push(Inspection { partition, find });
                 }
-                Err(error) => extents[place] = Err(error),
+                Err(error) => log_offsets_by_partition[place] = Err(error),
             }
         }
         let mut calls = JoinSet::new();
@@ -95,13 +101,16 @@ impl Coordinator {
         }
         for (places, answer) in calls.join_all().await {
             match answer {
-                Ok(results) => {
-                    places.into_iter().zip(results).for_each(|(place, one)| extents[place] = extent(one))
+                Ok(results) => places
+                    .into_iter()
+                    .zip(results)
+                    .for_each(|(place, one)| log_offsets_by_partition[place] = log_offsets(one)),
+                Err(error) => {
+                    places.into_iter().for_each(|place| log_offsets_by_partition[place] = Err(error.clone()))
                 }
-                Err(error) => places.into_iter().for_each(|place| extents[place] = Err(error.clone())),
             }
         }
-        extents
+        log_offsets_by_partition
     }
 }
 
@@ -117,7 +126,7 @@ pub(super) async fn ask(
     Ok(answer?.into_inner().results)
 }
 
-fn extent(inspected: Inspected) -> Result<Extent> {
+fn log_offsets(inspected: Inspected) -> Result<PartitionOffsets> {
     let Inspected {
         error,
         log_start_offset: start,
@@ -128,27 +137,27 @@ fn extent(inspected: Inspected) -> Result<Extent> {
         ..
     } = inspected;
     let found = found.map(|record| (record.offset, record.timestamp_ms));
-    error.map_or(Ok(Extent { start, end, stable, found, count }), |error| Err(error.into()))
+    error.map_or(Ok(PartitionOffsets { start, end, stable, found, count }), |error| Err(error.into()))
 }
 
-impl Extent {
-    /// Where a lane's offset moves to, given an extent that was asked for the first record from there.
+impl PartitionOffsets {
+    /// Where a lane's offset moves to, given the leader's answer about the first record from there.
     pub(super) fn past_gap(&self, offset: i64) -> i64 {
         self.found.map_or(self.end, |(next, _)| next).max(offset)
     }
 }
 
-/// Fills in a row, given an extent that was asked for the backlog from its committed offset.
-fn fill_lag(row: &mut PartitionLag, extent: Result<Extent>, now_ms: i64) {
-    let extent @ Extent { start, end, found, count, .. } = match extent {
-        Ok(extent) => extent,
+/// Fills in a row, given the leader's answer about the backlog from its committed offset.
+fn fill_lag(row: &mut PartitionLag, log_offsets: Result<PartitionOffsets>, now_ms: i64) {
+    let log_offsets @ PartitionOffsets { start, end, found, count, .. } = match log_offsets {
+        Ok(log_offsets) => log_offsets,
         Err(error) => return row.error = Some(error.into()),
     };
     row.log_start_offset = Some(start);
     row.log_end_offset = Some(end);
     let Some(committed) = &mut row.committed_offset else { return };
-    if row.lane && extent.past_gap(*committed) != *committed {
-        *committed = extent.past_gap(*committed);
+    if row.lane && log_offsets.past_gap(*committed) != *committed {
+        *committed = log_offsets.past_gap(*committed);
         row.committed_leader_epoch = None;
     }
     row.lag = Some(end.saturating_sub(*committed).max(0));

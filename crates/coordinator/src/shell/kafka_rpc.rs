@@ -35,18 +35,18 @@ impl KafkaGroupService for Coordinator {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
         let joiner = ClassicJoiner::checked(request, origin)?;
-        match shard.wait(|shard, ticket, now| shard.join_classic(ticket, joiner, now)).await? {
+        match shard.wait(|shard, call_id, now| shard.join_classic(call_id, joiner, now)).await? {
             Answer::Joined(response) => Ok(Response::new(response)),
-            Answer::Synced(_) => unreachable!("a join's ticket gets a join's answer"),
+            Answer::Synced(_) => unreachable!("a join gets a join's answer"),
         }
     }
 
     async fn sync_classic(&self, request: Request<SyncClassicRequest>) -> Reply<SyncClassicResponse> {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
-        match shard.wait(|shard, ticket, now| shard.sync_classic(ticket, request, now)).await? {
+        match shard.wait(|shard, call_id, now| shard.sync_classic(call_id, request, now)).await? {
             Answer::Synced(response) => Ok(Response::new(response)),
-            Answer::Joined(_) => unreachable!("a sync's ticket gets a sync's answer"),
+            Answer::Joined(_) => unreachable!("a sync gets a sync's answer"),
         }
     }
 

@@ -34,8 +34,9 @@ impl Coordinator {
         };
         let (asked, offsets): (Vec<_>, Vec<_>) =
             offsets.iter_mut().filter_map(|committed| Some((in_lane(committed)?, committed))).unzip();
-        for (committed, extent) in offsets.into_iter().zip(self.inspect(asked).await) {
-            let moved = extent.map_or(committed.offset, |extent| extent.past_gap(committed.offset));
+        for (committed, log_offsets) in offsets.into_iter().zip(self.inspect(asked).await) {
+            let moved =
+                log_offsets.map_or(committed.offset, |log_offsets| log_offsets.past_gap(committed.offset));
             if moved != committed.offset {
                 // With the epoch of the old place, a client would take the new one for a truncation.
                 committed.offset = moved;
@@ -125,8 +126,11 @@ impl Coordinator {
             return;
         }
         let asked = switches.into_iter().map(|(partition, switch)| (partition, Some(Find::Repeats(switch))));
-        let extents = self.inspect(asked.collect()).await;
-        if let Some(counts) = extents.into_iter().map(|extent| extent.ok()?.count).collect::<Option<Vec<_>>>()
+        let log_offsets_by_partition = self.inspect(asked.collect()).await;
+        if let Some(counts) = log_offsets_by_partition
+            .into_iter()
+            .map(|log_offsets| log_offsets.ok()?.count)
+            .collect::<Option<Vec<_>>>()
         {
             response.repeated_records = Some(counts.iter().map(|count| count.records).sum());
             response.repeated_records_estimated = counts.iter().any(|count| count.estimated);

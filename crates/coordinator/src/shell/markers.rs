@@ -22,7 +22,7 @@ use crate::transactions::Delivery;
 const QUIET_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
-pub(super) struct Courier {
+pub(super) struct MarkerSender {
     images: watch::Receiver<Arc<Image>>,
     peers: Peers,
     epoch: i32,
@@ -37,7 +37,7 @@ fn coordinator_of<'a>(image: &'a Image, group: &str) -> Result<&'a str> {
     Ok(image.coordinator_of(image.shard_of_group(group)?)?.1)
 }
 
-impl Courier {
+impl MarkerSender {
     pub(super) fn new(log: &ShardLog) -> Self {
         Self { images: log.images.clone(), peers: log.peers.clone(), epoch: log.epoch }
     }
@@ -49,13 +49,16 @@ impl Courier {
         let mut backoff = Backoff::default();
         let mut warn_at = Some(Instant::now() + QUIET_TIME);
         loop {
-            let settled = groups
-                .iter()
-                .map(async |group| self.settle(marker, group).await.err().map(|error| (*group, error)));
-            let (unmarked, unsettled) = join(self.mark(marker, &partitions), join_all(settled)).await;
-            let unsettled: Vec<_> = unsettled.into_iter().flatten().collect();
-            let Some(error) =
-                unmarked.first().map(|(_, error)| error).or(unsettled.first().map(|(_, error)| error))
+            let group_calls = groups.iter().map(async |group| {
+                self.send_to_group(marker, group).await.err().map(|error| (*group, error))
+            });
+            let (failed_partitions, failed_groups) =
+                join(self.send_to_partitions(marker, &partitions), join_all(group_calls)).await;
+            let failed_groups: Vec<_> = failed_groups.into_iter().flatten().collect();
+            let Some(error) = failed_partitions
+                .first()
+                .map(|(_, error)| error)
+                .or(failed_groups.first().map(|(_, error)| error))
             else {
                 return;
             };
@@ -65,14 +68,18 @@ impl Courier {
                     "a transaction cannot end yet: {error}"
                 );
             }
-            partitions = unmarked.into_iter().map(|(partition, _)| partition).collect();
-            groups = unsettled.into_iter().map(|(group, _)| group).collect();
+            partitions = failed_partitions.into_iter().map(|(partition, _)| partition).collect();
+            groups = failed_groups.into_iter().map(|(group, _)| group).collect();
             backoff.wait().await;
         }
     }
 
     /// One call to each leader, all at once. Returns the partitions that may lack the marker.
-    async fn mark(&self, marker: TransactionMarker, partitions: &[PartitionId]) -> Vec<(PartitionId, Error)> {
+    async fn send_to_partitions(
+        &self,
+        marker: TransactionMarker,
+        partitions: &[PartitionId],
+    ) -> Vec<(PartitionId, Error)> {
         let image = self.images.borrow().clone();
         let mut failed = Vec::new();
         let mut by_leader = BTreeMap::<&str, Vec<PartitionId>>::new();
@@ -84,7 +91,7 @@ impl Courier {
             }
         }
         let answers =
-            join_all(by_leader.iter().map(|(address, led)| self.mark_at(address, marker, led))).await;
+            join_all(by_leader.iter().map(|(address, led)| self.send_to_leader(address, marker, led))).await;
         for (led, answer) in by_leader.values().zip(answers) {
             failed.extend(led.iter().zip(0..).filter_map(|(partition, place)| match &answer {
                 Ok(failed) => Some((*partition, failed.get(&place)?.clone())),
@@ -94,7 +101,7 @@ impl Courier {
         failed
     }
 
-    async fn mark_at(
+    async fn send_to_leader(
         &self,
         address: &str,
         marker: TransactionMarker,
@@ -109,7 +116,7 @@ impl Courier {
         Ok(response.failed.into_iter().map(|(place, error)| (place, error.into())).collect())
     }
 
-    async fn settle(&self, marker: TransactionMarker, group: &str) -> Result<()> {
+    async fn send_to_group(&self, marker: TransactionMarker, group: &str) -> Result<()> {
         let image = self.images.borrow().clone();
         let address = coordinator_of(&image, group)?;
         let mut stub = sized!(CoordinatorServiceClient::new(self.peers.channel(address)?));

@@ -7,7 +7,7 @@ use anabranch_api::internal::{Inspection, PartitionKey};
 use anabranch_api::v1::{DescribeGroupResponse, PartitionLag};
 use anabranch_cluster::Image;
 use anabranch_cluster::config::TopicConfig;
-use anabranch_server::metrics::{Labels, Scrape, Survey, Surveying};
+use anabranch_server::metrics::{Collecting, Collector, Labels, Scrape};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 
@@ -19,31 +19,31 @@ use super::inspect::ask;
 const PATIENCE: Duration = Duration::from_secs(5);
 const GROUPS_AT_ONCE: usize = 4;
 
-impl Survey for Coordinator {
-    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
+impl Collector for Coordinator {
+    fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a> {
         Box::pin(async move {
             let shards: Vec<_> = self.views.borrow().shards.values().cloned().collect();
-            let all = join_all(shards.into_iter().map(|shard| self.survey_shard(shard, scrape)));
+            let all = join_all(shards.into_iter().map(|shard| self.collect_shard(shard, scrape)));
             let _ = tokio::time::timeout(PATIENCE, all).await;
         })
     }
 }
 
 impl Coordinator {
-    async fn survey_shard(&self, shard: ShardHandle, scrape: &Scrape) {
+    async fn collect_shard(&self, shard: ShardHandle, scrape: &Scrape) {
         let groups = shard.call(|shard, _| Ok(shard.list())).await.unwrap_or_default();
-        let survey = async |name: String| {
+        let collect_one = async |name: String| {
             // Unlike a client's read this confirms nothing: a write that failed would unload the shard.
             let described = shard.call(move |shard, now| shard.describe(&name, now)).await;
             let Ok((description, partitions)) = described else { return };
             let group = self.with_lag(description, partitions).await;
-            survey_group(scrape, &group);
-            self.survey_retention(scrape, &group).await;
+            collect_group(scrape, &group);
+            self.collect_retention(scrape, &group).await;
         };
-        stream::iter(groups).for_each_concurrent(GROUPS_AT_ONCE, |summary| survey(summary.group)).await;
+        stream::iter(groups).for_each_concurrent(GROUPS_AT_ONCE, |summary| collect_one(summary.group)).await;
     }
 
-    async fn survey_retention(&self, scrape: &Scrape, group: &DescribeGroupResponse) {
+    async fn collect_retention(&self, scrape: &Scrape, group: &DescribeGroupResponse) {
         let image = self.image();
         let mut configs = BTreeMap::new();
         for row in &group.partitions {
@@ -92,7 +92,7 @@ impl Coordinator {
     }
 }
 
-fn survey_group(scrape: &Scrape, group: &DescribeGroupResponse) {
+fn collect_group(scrape: &Scrape, group: &DescribeGroupResponse) {
     let labels: Labels<'_> = &[("group", &group.group)];
     scrape.gauge("group_members", "The group's members").set(labels, group.members.len() as f64);
     let idle = group.members.iter().filter(|member| member.assignment.is_empty());
@@ -125,11 +125,11 @@ fn retention_ratio(row: &PartitionLag, config: &TopicConfig, log_bytes: Option<i
     let start = row.log_start_offset?;
     let end = row.log_end_offset?;
     let by_age = config.retention_ms.zip(row.lag_ms).map(|(limit, age)| age as f64 / limit.max(1) as f64);
-    let share = (end - committed.max(start).min(end)) as f64 / (end - start).max(1) as f64;
+    let fraction = (end - committed.max(start).min(end)) as f64 / (end - start).max(1) as f64;
     let by_size = config
         .retention_bytes
         .zip(log_bytes)
-        .map(|(limit, bytes)| share * bytes as f64 / limit.max(1) as f64);
+        .map(|(limit, bytes)| fraction * bytes as f64 / limit.max(1) as f64);
     // A group that has read all of a transaction stands at its marker.
     let may_be_at_marker = committed + 1 == start && start == end;
     let overtaken = (committed < start && !may_be_at_marker).then_some(1.0);

@@ -114,13 +114,13 @@ impl CoordinatorService for Coordinator {
             None => "",
         };
         let shard = self.shard_of(group).await?;
-        Ok(Response::new(shard.call(|shard, now| shard.hold_offsets(request, now)).await?))
+        Ok(Response::new(shard.call(|shard, now| shard.commit_transactional_offsets(request, now)).await?))
     }
 
     async fn settle_offsets(&self, request: Request<SettleOffsetsRequest>) -> Answer<SettleOffsetsResponse> {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
-        shard.call(move |shard, now| shard.settle_offsets(&request, now)).await?;
+        shard.call(move |shard, now| shard.complete_transaction(&request, now)).await?;
         Ok(Response::new(SettleOffsetsResponse {}))
     }
 }
@@ -138,10 +138,11 @@ impl Coordinator {
         };
         let asked =
             needed.iter().map(|&(partition, time_ms)| (partition, time_ms.map(Find::TimestampMs))).collect();
-        let extents = needed.iter().zip(self.inspect(asked).await);
-        let extents = extents.map(|((partition, _), extent)| Ok((*partition, extent?)));
-        let extents = extents.collect::<Result<BTreeMap<_, _>>>()?;
-        shard.call(move |shard, now| shard.reset(&request, &extents, now)).await
+        let log_offsets_by_partition = needed.iter().zip(self.inspect(asked).await);
+        let log_offsets_by_partition =
+            log_offsets_by_partition.map(|((partition, _), log_offsets)| Ok((*partition, log_offsets?)));
+        let log_offsets_by_partition = log_offsets_by_partition.collect::<Result<BTreeMap<_, _>>>()?;
+        shard.call(move |shard, now| shard.reset(&request, &log_offsets_by_partition, now)).await
     }
 }
 

@@ -22,7 +22,7 @@ use tonic::{Request, Response, Status};
 use super::Coordinator;
 use super::driver::{Call, Command, Handle, Host, Queue, Reply};
 use super::log::ShardLog;
-use super::markers::Courier;
+use super::markers::MarkerSender;
 use crate::model::{Settings, Time};
 use crate::store::Record;
 use crate::transactions::{Delivery, TransactionReplay, Transactions};
@@ -39,7 +39,7 @@ pub(super) enum TransactionRequest {
 
 pub(super) struct TransactionHost {
     shard: Transactions,
-    courier: Courier,
+    sender: MarkerSender,
     queue: Queue<Self>,
     deliveries: JoinSet<()>,
     /// By id, with the time at which the first of them has waited long enough.
@@ -75,7 +75,7 @@ impl Host for TransactionHost {
         let image = log.images.borrow().clone();
         Self {
             shard: replay.finish(image, now),
-            courier: Courier::new(log),
+            sender: MarkerSender::new(log),
             queue: queue.clone(),
             deliveries: JoinSet::new(),
             parked: HashMap::new(),
@@ -138,10 +138,10 @@ impl Host for TransactionHost {
             ended.expect("a delivery does not panic");
         }
         for delivery in deliveries {
-            let courier = self.courier.clone();
+            let sender = self.sender.clone();
             let queue = self.queue.clone();
             self.deliveries.spawn(async move {
-                courier.deliver(&delivery).await;
+                sender.deliver(&delivery).await;
                 let _ = queue.send(Command::Request(TransactionRequest::Delivered(delivery))).await;
             });
         }

@@ -9,7 +9,7 @@ const FORMAT_1: &str = include_str!("format-1.hex");
 
 fn sample() -> Vec<Change> {
     let partition = PartitionId { topic: TopicId([7; 16]), index: 2 };
-    let hold = Hold { assigned: MemberEpoch(3), revoked: Some(MemberEpoch(4)) };
+    let ownership = Ownership { assigned: MemberEpoch(3), revoked: Some(MemberEpoch(4)) };
     let member = StoredMember {
         instance_id: "i".into(),
         replaced_member_id: "r".into(),
@@ -21,17 +21,21 @@ fn sample() -> Vec<Change> {
         progress_timeout_ms: 101,
         ..StoredMember::default()
     };
-    let share = Share { epoch: MemberEpoch(4), target: vec![partition], held: [(partition, hold)].into() };
+    let assignment = MemberAssignment {
+        epoch: MemberEpoch(4),
+        target: vec![partition],
+        owned: [(partition, ownership)].into(),
+    };
     let moved =
         StoredMove { topic_id: partition.topic.to_bytes(), partition: 2, old_offset: Some(1), new_offset: 5 };
     let polling = StoredMember {
-        polls: true,
+        uses_kafka_protocol: true,
         away: true,
         rack: "k".into(),
         assignor: "range".into(),
         ..StoredMember::default()
     };
-    let terms = StoredClassic {
+    let classic_state = StoredClassic {
         phase: ClassicPhase::Stable.into(),
         protocol_type: "y".into(),
         protocol: "p".into(),
@@ -54,7 +58,7 @@ fn sample() -> Vec<Change> {
             classic: None,
         })),
         Change::Member("m".into(), Some(member)),
-        Change::Share("m".into(), Some(share)),
+        Change::Assignment("m".into(), Some(assignment)),
         Change::LastCommit("m".into(), Some(StoredLastCommit { sequence: 6, time_ms: 9 })),
         Change::Offset(
             partition,
@@ -62,9 +66,9 @@ fn sample() -> Vec<Change> {
         ),
         Change::Offset(partition, None),
         Change::Baseline(partition.topic, Some(0)),
-        Change::Receipt("q".into(), Some(StoredReceipt { time_ms: 9, moves: vec![moved] })),
+        Change::CompletedRequest("q".into(), Some(StoredCompletedRequest { time_ms: 9, moves: vec![moved] })),
         Change::Member("m".into(), Some(polling)),
-        Change::Info(Some(StoredGroup { classic: Some(terms), ..StoredGroup::default() })),
+        Change::Info(Some(StoredGroup { classic: Some(classic_state), ..StoredGroup::default() })),
         Change::ClassicMember("m".into(), Some(classic)),
     ]
 }

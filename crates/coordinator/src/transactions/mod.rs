@@ -129,11 +129,7 @@ impl Transactions {
         let is_awaited =
             |stored: &&StoredTransaction| is_ending(stored) && Some(stored.number) == delivery.marker.number;
         if let Some(stored) = self.ids.get(&delivery.transactional_id).filter(is_awaited) {
-            let mut done = StoredTransaction {
-                partitions: Default::default(),
-                groups: Default::default(),
-                ..stored.clone()
-            };
+            let mut done = StoredTransaction { partitions: Vec::new(), groups: Vec::new(), ..stored.clone() };
             done.set_state(if delivery.marker.commit { State::CompleteCommit } else { State::CompleteAbort });
             done.update_time_ms = now.wall_ms;
             self.ids.insert(delivery.transactional_id.clone(), done);

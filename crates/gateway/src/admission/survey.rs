@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anabranch_api::NodeId;
-use anabranch_server::metrics::{Scrape, Survey, Surveying};
+use anabranch_server::metrics::{Collecting, Collector, Scrape};
 
 use super::Admission;
 
@@ -12,8 +12,8 @@ use super::Admission;
 #[derive(Debug)]
 pub struct AdmissionSurvey(pub NodeId, pub Arc<Admission>);
 
-impl Survey for AdmissionSurvey {
-    fn survey<'a>(&'a self, scrape: &'a Scrape) -> Surveying<'a> {
+impl Collector for AdmissionSurvey {
+    fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a> {
         let Self(broker, admission) = self;
         let (open, refused, evicted) = {
             let connections = admission.connections.lock();

@@ -25,7 +25,7 @@ impl Gateway {
     pub fn find_coordinator(&self, caller: &Caller, network: &Network, group: &str) -> Result<v1::Broker> {
         self.authorize(caller, Operation::Describe, Resource::Group(group))?;
         let image = self.broker.image();
-        require_stand_in(&image, network, image.shard_of_group(group)?)
+        require_advertised_coordinator(&image, network, image.shard_of_group(group)?)
     }
 
     pub async fn describe_group(
@@ -134,7 +134,8 @@ impl Gateway {
         let me = self.broker.id().0;
         let topic = image.offsets_topic()?.id;
         let is_here = |shard| {
-            stand_in(&image, network, PartitionId::new(topic, shard)).is_some_and(|broker| broker.id == me)
+            advertised_coordinator(&image, network, PartitionId::new(topic, shard))
+                .is_some_and(|broker| broker.id == me)
         };
         self.list_shards(caller, &image, is_here).await
     }
@@ -169,14 +170,23 @@ impl Gateway {
 }
 
 /// Fails while the shard has no coordinator.
-pub(super) fn require_stand_in(image: &Image, network: &Network, shard: PartitionId) -> Result<v1::Broker> {
+pub(super) fn require_advertised_coordinator(
+    image: &Image,
+    network: &Network,
+    shard: PartitionId,
+) -> Result<v1::Broker> {
     image.coordinator_of(shard)?;
-    stand_in(image, network, shard).ok_or_else(|| {
+    advertised_coordinator(image, network, shard).ok_or_else(|| {
         Error::new(ErrorCode::CoordinatorNotAvailable, "no live broker has this client's listener")
     })
 }
 
-pub(super) fn stand_in(image: &Image, network: &Network, shard: PartitionId) -> Option<v1::Broker> {
+/// The broker that `FindCoordinator` names for a shard, and that forwards to the real coordinator.
+pub(super) fn advertised_coordinator(
+    image: &Image,
+    network: &Network,
+    shard: PartitionId,
+) -> Option<v1::Broker> {
     let leader = image.topics.get(&shard.topic)?.partition(shard.index).ok()?.leader;
     leader.into_iter().chain(image.brokers.keys().copied()).find_map(|id| {
         let details = image.live_node(Role::Broker, id)?;

@@ -42,7 +42,7 @@ impl Gateway {
         let latest =
             answers.values().filter(|(_, answer)| answer.leads).map(|(_, answer)| answer.image_version).max();
         let is_current = timeout(PATIENCE, self.broker.image_at(latest.unwrap_or(0))).await.is_ok();
-        let mut status = survey(&self.broker.image(), network);
+        let mut status = status_from_image(&self.broker.image(), network);
         status.broker_id = self.broker.id().0;
         status.metadata_nodes = metadata_nodes(&answers, peers, latest.unwrap_or(0));
         if answers.is_empty() {
@@ -114,7 +114,7 @@ fn versions(node: &Node) -> Option<v1::VersionRange> {
 }
 
 /// All that the image shows.
-fn survey(image: &Image, network: &Network) -> v1::DescribeStatusResponse {
+fn status_from_image(image: &Image, network: &Network) -> v1::DescribeStatusResponse {
     let broker = |node: &Node| v1::BrokerStatus {
         id: node.id,
         address: node

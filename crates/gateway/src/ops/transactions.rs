@@ -18,7 +18,7 @@ use anabranch_transport::sized;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
-use super::groups::{answer_of, require_stand_in};
+use super::groups::{answer_of, require_advertised_coordinator};
 use super::groups_kafka::merge_refusals;
 use super::{Flow, Gateway, Network};
 
@@ -41,7 +41,7 @@ impl Gateway {
     ) -> Result<v1::Broker> {
         self.authorize(caller, Operation::Describe, Resource::TransactionalId(id))?;
         let image = self.broker.image();
-        require_stand_in(&image, network, image.shard_of_transaction(id)?)
+        require_advertised_coordinator(&image, network, image.shard_of_transaction(id)?)
     }
 
     /// `current` is given by a producer that wants a new epoch, and must not fence a successor.

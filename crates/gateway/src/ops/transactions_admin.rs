@@ -15,7 +15,7 @@ use anabranch_server::GrpcCaller;
 use anabranch_transport::sized;
 use futures_util::future::try_join_all;
 
-use super::groups::stand_in;
+use super::groups::advertised_coordinator;
 use super::offsets::{INSPECT_PATIENCE, WRITE_PATIENCE};
 use super::transactions::{Stub, identity_of};
 use super::{Gateway, Network};
@@ -51,9 +51,9 @@ impl Gateway {
         let topic = image.transactions_topic()?;
         let mut by_coordinator = BTreeMap::<_, Vec<i32>>::new();
         for shard in topic.indexed().map(|(index, _)| PartitionId::new(topic.id, index)) {
-            if only_here
-                .is_none_or(|network| stand_in(&image, network, shard).is_some_and(|broker| broker.id == me))
-            {
+            if only_here.is_none_or(|network| {
+                advertised_coordinator(&image, network, shard).is_some_and(|broker| broker.id == me)
+            }) {
                 by_coordinator.entry(image.coordinator_of(shard)?.0).or_default().push(shard.index);
             }
         }

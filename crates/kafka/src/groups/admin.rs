@@ -26,7 +26,7 @@ pub(super) async fn find_coordinator(
     request: FindCoordinatorRequest,
 ) -> FindCoordinatorResponse {
     let find = |key: StrBytes| {
-        let found = stand_in(call, request.key_type, &key);
+        let found = advertised_coordinator(call, request.key_type, &key);
         let (error_code, error_message) = Refusal::of(&found);
         let (id, host, port) =
             found.map_or((BrokerId(-1), StrBytes::new(), -1), |at| (at.id, at.host, at.port));
@@ -43,7 +43,7 @@ pub(super) async fn find_coordinator(
     response.with_error_code(error_code).with_error_message(error_message)
 }
 
-fn stand_in(call: &Call, key_type: i8, key: &str) -> Result<Endpoint, Refusal> {
+fn advertised_coordinator(call: &Call, key_type: i8, key: &str) -> Result<Endpoint, Refusal> {
     let broker = match key_type {
         GROUP_KEY => call.gateway.find_coordinator(&call.caller, &call.network, key),
         TRANSACTION_KEY => call.gateway.find_transaction_coordinator(&call.caller, &call.network, key),

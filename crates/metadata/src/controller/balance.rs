@@ -18,7 +18,7 @@ type Counts = BTreeMap<NodeId, usize>;
 
 /// What is being evened out.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Share {
+enum Measure {
     Replicas,
     Leaders,
 }
@@ -31,7 +31,7 @@ struct Plan {
 
 struct Balancer<'a> {
     image: &'a Image,
-    share: Share,
+    measure: Measure,
     /// It has an entry for each broker that takes part.
     in_cluster: Counts,
 }
@@ -45,10 +45,10 @@ pub(super) fn balance(draft: &mut Draft, report: &mut Report) -> Result<()> {
         Plan { topic: *topic, partitions: partitions.collect() }
     };
     let mut plans: Vec<_> = image.topic_ids.values().map(plan).collect();
-    for share in [Share::Replicas, Share::Leaders] {
+    for measure in [Measure::Replicas, Measure::Leaders] {
         let brokers = image.brokers.iter().filter(|(_, broker)| broker.live && !broker.draining);
         let mut balancer =
-            Balancer { image: &image, share, in_cluster: brokers.map(|(id, _)| (*id, 0)).collect() };
+            Balancer { image: &image, measure, in_cluster: brokers.map(|(id, _)| (*id, 0)).collect() };
         balancer.in_cluster = balancer.count(&plans);
         balancer.even_out(&mut plans);
     }
@@ -65,7 +65,7 @@ pub(super) fn balance(draft: &mut Draft, report: &mut Report) -> Result<()> {
 }
 
 /// The mean, rounded up and then down. First the brokers above it give, and then those below it are filled.
-fn marks(counts: &Counts) -> [usize; 2] {
+fn thresholds(counts: &Counts) -> [usize; 2] {
     let total = counts.values().sum::<usize>();
     let brokers = counts.len().max(1);
     [total.div_ceil(brokers), total / brokers]
@@ -73,7 +73,7 @@ fn marks(counts: &Counts) -> [usize; 2] {
 
 impl Balancer<'_> {
     fn held<'a>(&self, replicas: &'a [NodeId]) -> &'a [NodeId] {
-        if self.share == Share::Leaders { &replicas[..1] } else { replicas }
+        if self.measure == Measure::Leaders { &replicas[..1] } else { replicas }
     }
 
     fn count(&self, plans: &[Plan]) -> Counts {
@@ -87,13 +87,13 @@ impl Balancer<'_> {
 
     fn even_out(&mut self, plans: &mut [Plan]) {
         for plan in plans.iter_mut() {
-            for mark in marks(&self.count(std::slice::from_ref(plan))) {
-                self.sweep(plan, |(from, _), (to, _)| from > mark && to < mark);
+            for threshold in thresholds(&self.count(std::slice::from_ref(plan))) {
+                self.sweep(plan, |(from, _), (to, _)| from > threshold && to < threshold);
             }
         }
-        for mark in marks(&self.in_cluster) {
+        for threshold in thresholds(&self.in_cluster) {
             for plan in plans.iter_mut() {
-                self.sweep(plan, |from, to| from.0 > to.0 && from.1 > mark && to.1 < mark);
+                self.sweep(plan, |from, to| from.0 > to.0 && from.1 > threshold && to.1 < threshold);
             }
         }
         // Racks may keep a broker from its share, and one may have no partition in common with those that lead most.
@@ -148,9 +148,9 @@ impl Balancer<'_> {
     fn fits(&self, replicas: &[NodeId], from: NodeId, to: NodeId) -> bool {
         let rack = |id: &NodeId| self.image.brokers.get(id)?.details.as_ref().map(|details| &details.rack);
         let beside = |id| replicas.iter().filter(|other| **other != from && rack(other) == rack(&id)).count();
-        match self.share {
-            Share::Leaders => replicas.contains(&to),
-            Share::Replicas => !replicas.contains(&to) && beside(to) <= beside(from),
+        match self.measure {
+            Measure::Leaders => replicas.contains(&to),
+            Measure::Replicas => !replicas.contains(&to) && beside(to) <= beside(from),
         }
     }
 }

@@ -7,9 +7,9 @@ use anabranch_api::internal::{Node, NodeKey};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::{Image, PartitionId};
 
-use super::leaders::{amend, disown};
+use super::leaders::{change_partition, remove_candidate};
 use super::operations::{Report, elect_unclean, partition_at, refused};
-use super::placement::Placer;
+use super::placement::ReplicaPlacer;
 use super::restore::EMPTY_LOG;
 use super::{Controller, Draft, invalid, moves, rollbacks};
 
@@ -28,7 +28,7 @@ pub(super) fn stopped(image: &Image, id: Option<i32>) -> Result<Arc<Node>> {
 }
 
 /// Whether an operator has accepted that its disk is lost. That lasts until it registers again.
-pub(super) fn is_given_up(broker: &Node) -> bool {
+pub(super) fn is_disk_loss_accepted(broker: &Node) -> bool {
     broker.details.as_ref().is_none_or(|details| details.directory_id.is_empty())
 }
 
@@ -46,12 +46,12 @@ impl Controller {
                 "broker {id} cannot be drained, since no other broker would remain"
             )));
         }
-        let mut placer = Placer::new(draft, &self.holdings, &Default::default());
+        let mut placer = ReplicaPlacer::new(draft, &self.replica_index, &Default::default());
         let mut placing = None;
-        for key in self.holdings.of(id) {
+        for key in self.replica_index.of(id) {
             let topic = &image.topics[&key.topic];
             if placing.replace(topic.id) != Some(topic.id) {
-                placer.turn_to(&topic.partitions);
+                placer.start_topic(&topic.partitions);
             }
             let mut others: Vec<_> = partition_at(&image, key).target_replicas().collect();
             let Some(place) = others.iter().position(|other| *other == id) else { continue };
@@ -79,7 +79,7 @@ impl Controller {
             return Ok(());
         }
         draft.push(Kind::Node(Node { draining: false, ..Node::clone(&broker) }));
-        for key in self.holdings.of(NodeId(broker.id)) {
+        for key in self.replica_index.of(NodeId(broker.id)) {
             let image = draft.image();
             let leaving = &partition_at(draft.image(), key).removing_replicas;
             // A move that also drains another broker goes on.
@@ -88,14 +88,14 @@ impl Controller {
                 report.changed(draft.image(), key);
             }
         }
-        self.settle(draft);
+        self.reconcile_cluster(draft);
         Ok(())
     }
 
     pub(super) fn remove_broker(&self, draft: &mut Draft, id: Option<i32>) -> Result<()> {
         let broker = stopped(draft.image(), id)?;
         let id = NodeId(broker.id);
-        if let Some(PartitionId { topic, index }) = self.holdings.of(id).next() {
+        if let Some(PartitionId { topic, index }) = self.replica_index.of(id).next() {
             return Err(refused(format!(
                 "broker {id} still has a replica of {}-{index}; run `anabranch cluster drain {id}` first",
                 draft.image().topics[&topic].name
@@ -111,18 +111,18 @@ impl Controller {
         let mut node = broker.clone();
         node.details.iter_mut().for_each(|details| details.directory_id.clear());
         draft.push(Kind::Node(node));
-        for key in self.holdings.of(id) {
+        for key in self.replica_index.of(id) {
             let partition = partition_at(draft.image(), key).clone();
-            if !partition.keepers().any(|keeper| keeper == id) {
+            if !partition.leader_candidates().any(|candidate| candidate == id) {
                 continue;
             }
             let mut whole = partition.in_sync_replicas.iter().chain(&partition.eligible_replicas);
             let is_safe = whole.any(|other| *other != id);
             let is_live = |draft: &Draft, other: &NodeId| draft.image().brokers[other].live;
             let is_emptied = |other: &NodeId| partition.emptied_replicas.contains(other);
-            if partition.keepers().count() > 1 {
-                amend(draft, key, |partition| {
-                    disown(partition, id);
+            if partition.leader_candidates().count() > 1 {
+                change_partition(draft, key, |partition| {
+                    remove_candidate(partition, id);
                     false
                 });
             } else if partition.replicas.len() > 1
@@ -131,20 +131,20 @@ impl Controller {
                     || elect_unclean(draft, key).is_err())
             {
                 // All that have anything are down, so each will say where its log ends, and the most complete will lead.
-                let is_lost = |other: &NodeId| is_given_up(&draft.image().brokers[other]);
+                let is_lost = |other: &NodeId| is_disk_loss_accepted(&draft.image().brokers[other]);
                 let with_end = |other: &NodeId| (*other, is_live(draft, other).then_some(EMPTY_LOG));
                 let others: Vec<_> =
                     partition.replicas.iter().filter(|other| !is_lost(other)).map(with_end).collect();
-                amend(draft, key, |partition| {
+                change_partition(draft, key, |partition| {
                     if !others.is_empty() {
-                        disown(partition, id);
+                        remove_candidate(partition, id);
                         partition.doubtful_replicas.extend(others);
                     }
                     false
                 });
             }
             if !is_safe {
-                amend(draft, key, |partition| {
+                change_partition(draft, key, |partition| {
                     rollbacks::accept_loss_of(partition, id);
                     false
                 });

@@ -10,7 +10,7 @@ use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::config::{LANES_OF, check_cluster_setting, check_topic_config};
 
-use super::leaders::amend;
+use super::leaders::change_partition;
 use super::{Draft, invalid, topics};
 
 type Values = BTreeMap<String, String>;
@@ -39,7 +39,7 @@ pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<(
             let configs = edit(kept(&info.configs), set, &unset, check_topic_config)?;
             let id = TopicId::try_from(&info.id)?;
             draft.push(Kind::Topic(TopicInfo { configs, ..info }));
-            revisit(draft, id);
+            recheck_partitions(draft, id);
             Ok(())
         }
         Some(Resource::Cluster(_)) => {
@@ -52,7 +52,7 @@ pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<(
                 .copied()
                 .collect::<Vec<_>>()
                 .into_iter()
-                .for_each(|id| revisit(draft, id));
+                .for_each(|id| recheck_partitions(draft, id));
             // A default that cannot be met would stop every topic from being created on first use.
             let factor = draft.image().cluster_settings().default_replication_factor.filter(|_| sets_factor);
             factor.map_or(Ok(()), |factor| topics::check_replication_factor(draft.image(), factor).map(drop))
@@ -62,13 +62,13 @@ pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<(
 }
 
 /// A lower `min.insync.replicas` lets high watermarks move again, past replicas that were eligible to lead.
-fn revisit(draft: &mut Draft, topic: TopicId) {
+fn recheck_partitions(draft: &mut Draft, topic: TopicId) {
     let present = draft.image().topics[&topic].clone();
     for (index, _) in present
         .indexed()
-        .filter(|(_, one)| one.keepers().count() > one.in_sync_replicas.len() || one.is_moving())
+        .filter(|(_, one)| one.leader_candidates().count() > one.in_sync_replicas.len() || one.is_moving())
     {
-        amend(draft, PartitionId::new(topic, index), |_| false);
+        change_partition(draft, PartitionId::new(topic, index), |_| false);
     }
 }
 

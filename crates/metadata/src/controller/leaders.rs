@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::proposal::Change as Proposed;
-use anabranch_api::internal::{Holding, ProposeRequest, Role};
+use anabranch_api::internal::{LogReport, ProposeRequest, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Partition;
@@ -25,7 +25,7 @@ pub(super) enum Loss {
 
 /// Changes a partition, and then whatever follows from that. `change` says whether the partition's epoch must end
 /// even if nothing else is different.
-pub(super) fn amend(
+pub(super) fn change_partition(
     draft: &mut Draft,
     PartitionId { topic, index }: PartitionId,
     change: impl FnOnce(&mut Partition) -> bool,
@@ -44,11 +44,11 @@ pub(super) fn amend(
     let vacated = next.leader != before.leader;
     // During a restore, a broker that has yet to register may hold a longer log than any that is known.
     if !(draft.image().is_restoring() && super::restore::is_restored(&next)) {
-        settle(&mut next, configured, is_live);
+        update_leader_and_isr(&mut next, configured, is_live);
         // The last replica in sync may come back wrong, so it goes on alone only once it has asked to.
         let enough_in_sync = next.min_in_sync(configured).max(if detects_rollbacks { 2 } else { 1 });
         if next.in_sync_replicas.len() >= enough_in_sync {
-            release_keepers(&mut next);
+            clear_elr(&mut next);
         }
     }
     if detects_rollbacks && next.leader.is_some() {
@@ -73,7 +73,10 @@ pub(super) fn amend(
 
 fn check_invariants(before: &Partition, next: &Partition) {
     assert!(next.leader_epoch >= before.leader_epoch, "a leader epoch went back: {next:?}");
-    assert!(next.keepers().all(|id| next.replicas.contains(&id)), "a keeper is no replica: {next:?}");
+    assert!(
+        next.leader_candidates().all(|id| next.replicas.contains(&id)),
+        "a leader candidate is no replica: {next:?}"
+    );
     assert!(
         next.leader.is_none_or(|leader| next.in_sync_replicas.contains(&leader)),
         "the leader is not in sync: {next:?}"
@@ -84,19 +87,24 @@ fn check_invariants(before: &Partition, next: &Partition) {
     );
 }
 
-fn settle(partition: &mut Partition, configured: Option<usize>, is_live: impl Fn(NodeId) -> bool) {
+/// Removes fenced brokers from the ISR, elects a leader if there is none, and completes a reassignment that is ready.
+fn update_leader_and_isr(
+    partition: &mut Partition,
+    configured: Option<usize>,
+    is_live: impl Fn(NodeId) -> bool,
+) {
     for id in partition.in_sync_replicas.clone().into_iter().filter(|id| !is_live(*id)) {
-        step_out(partition, id);
+        move_to_elr(partition, id);
     }
     if partition.leader.is_none() {
         partition.leader = choose_leader(partition, is_live);
-        partition.leader.into_iter().for_each(|leader| step_in(partition, leader));
+        partition.leader.into_iter().for_each(|leader| add_to_isr(partition, leader));
     }
     finish_move(partition, configured);
 }
 
-/// From here the high watermark can move, and leave every replica behind that is not in sync.
-pub(super) fn release_keepers(partition: &mut Partition) {
+/// Empties the ELR and the last known ELR (KIP-966). The high watermark may then move past replicas outside the ISR.
+pub(super) fn clear_elr(partition: &mut Partition) {
     partition.eligible_replicas.clear();
     partition.doubtful_replicas.clear();
 }
@@ -132,7 +140,7 @@ fn finish_move(partition: &mut Partition, configured: Option<usize>) {
     }
 }
 
-pub(super) fn step_in(partition: &mut Partition, id: NodeId) {
+pub(super) fn add_to_isr(partition: &mut Partition, id: NodeId) {
     if !partition.in_sync_replicas.contains(&id) {
         partition.in_sync_replicas.push(id);
     }
@@ -141,16 +149,16 @@ pub(super) fn step_in(partition: &mut Partition, id: NodeId) {
     partition.doubtful_replicas.remove(&id);
 }
 
-/// Takes a replica out of the in-sync set, with all that is committed so far.
-fn step_out(partition: &mut Partition, id: NodeId) {
+/// Moves a replica from the ISR to the ELR, since it has every record that is committed so far.
+fn move_to_elr(partition: &mut Partition, id: NodeId) {
     if partition.in_sync_replicas.contains(&id) {
-        disown(partition, id);
+        remove_candidate(partition, id);
         partition.eligible_replicas.push(id);
     }
 }
 
-/// Stops counting on a replica's log.
-pub(super) fn disown(partition: &mut Partition, id: NodeId) {
+/// Removes a replica from the ISR, the ELR and the last known ELR, and as leader.
+pub(super) fn remove_candidate(partition: &mut Partition, id: NodeId) {
     partition.in_sync_replicas.retain(|other| *other != id);
     partition.eligible_replicas.retain(|other| *other != id);
     partition.doubtful_replicas.remove(&id);
@@ -159,7 +167,7 @@ pub(super) fn disown(partition: &mut Partition, id: NodeId) {
 
 /// Takes a broker out of a partition, and lets it delete its copy.
 pub(super) fn remove_replica(partition: &mut Partition, id: NodeId) {
-    disown(partition, id);
+    remove_candidate(partition, id);
     for list in [&mut partition.replicas, &mut partition.adding_replicas, &mut partition.removing_replicas] {
         list.retain(|other| *other != id);
     }
@@ -173,36 +181,38 @@ fn note_emptied(partition: &mut Partition, id: NodeId) {
     }
 }
 
-/// The last replica that is counted on stays so even if it is damaged: clients then hear which file to restore.
+/// The last leader candidate stays one even if it is damaged: clients then hear which file to restore.
 fn note_damage(partition: &mut Partition, id: NodeId) {
-    if partition.keepers().any(|other| other != id) {
+    if partition.leader_candidates().any(|other| other != id) {
         note_emptied(partition, id);
-        disown(partition, id);
+        remove_candidate(partition, id);
     }
 }
 
-fn come_back(
+/// Decides whether the replica of a broker that has registered again is still a leader candidate.
+fn rejoin_replica(
     partition: &mut Partition,
     id: NodeId,
     loss: Loss,
-    holding: Option<&Holding>,
+    log_report: Option<&LogReport>,
     is_restoring: bool,
 ) {
-    let end = holding.and_then(|holding| holding.end).map_or((-1, 0), |end| (end.last_epoch, end.offset));
+    let end =
+        log_report.and_then(|log_report| log_report.end).map_or((-1, 0), |end| (end.last_epoch, end.offset));
     // After a restore the logs may be ahead of the metadata.
     partition.leader_epoch = partition.leader_epoch.max(if partition.leader.is_none() { end.0 } else { 0 });
-    let is_gone = holding.map_or(loss == Loss::Anything, |holding| holding.damaged);
+    let is_gone = log_report.map_or(loss == Loss::Anything, |log_report| log_report.damaged);
     if is_gone {
         note_emptied(partition, id);
     }
-    if !partition.keepers().any(|keeper| keeper == id) {
+    if !partition.leader_candidates().any(|candidate| candidate == id) {
         return;
     }
-    step_out(partition, id);
+    move_to_elr(partition, id);
     // A cut counts even after a clean stop: a log that was offline then was not synced with the others.
-    let is_whole = loss == Loss::Nothing && !holding.is_some_and(|holding| holding.cut);
+    let is_whole = loss == Loss::Nothing && !log_report.is_some_and(|log_report| log_report.cut);
     if !is_whole || partition.doubtful_replicas.contains_key(&id) {
-        disown(partition, id);
+        remove_candidate(partition, id);
         partition.doubtful_replicas.insert(id, Some(end));
     }
     if is_gone {
@@ -217,24 +227,24 @@ fn come_back(
 
 impl Controller {
     /// Revisits the partitions of brokers whose sessions ended in this draft.
-    pub(super) fn elect_leaders(&self, draft: &mut Draft, fenced: &[NodeId]) {
-        for key in fenced.iter().flat_map(|&broker| self.holdings.of(broker)) {
-            amend(draft, key, |_| false);
+    pub(super) fn handle_brokers_fenced(&self, draft: &mut Draft, fenced: &[NodeId]) {
+        for key in fenced.iter().flat_map(|&broker| self.replica_index.of(broker)) {
+            change_partition(draft, key, |_| false);
         }
     }
 
     /// Revisits the partitions of a broker whose session began in this draft.
-    pub(super) fn welcome(
+    pub(super) fn handle_broker_registered(
         &self,
         draft: &mut Draft,
         id: NodeId,
         loss: Loss,
-        holdings: &BTreeMap<PartitionId, &Holding>,
+        log_reports: &BTreeMap<PartitionId, &LogReport>,
     ) {
         let is_restoring = draft.image().is_restoring();
-        for key in self.holdings.of(id) {
-            amend(draft, key, |partition| {
-                come_back(partition, id, loss, holdings.get(&key).copied(), is_restoring);
+        for key in self.replica_index.of(id) {
+            change_partition(draft, key, |partition| {
+                rejoin_replica(partition, id, loss, log_reports.get(&key).copied(), is_restoring);
                 false
             });
         }
@@ -242,7 +252,7 @@ impl Controller {
 
     /// Makes those of a broker's proposals that still apply.
     pub fn propose(&mut self, draft: &mut Draft, request: ProposeRequest) -> Result<()> {
-        self.holdings.catch_up(draft.image());
+        self.replica_index.catch_up(draft.image());
         let image = draft.image().clone();
         let session = request.broker.unwrap_or_default();
         let sender = NodeId(session.id);
@@ -254,34 +264,38 @@ impl Controller {
         }
         for proposal in request.proposals {
             let key = proposal.partition.unwrap_or_default();
-            amend(draft, PartitionId::new(TopicId::try_from(&key.topic_id)?, key.partition), |partition| {
-                let leads = partition.leader == Some(sender);
-                match proposal.change.filter(|_| proposal.partition_epoch == partition.partition_epoch) {
-                    Some(Proposed::InSync(change)) if leads => {
-                        for joining in change.joining {
-                            let id = NodeId(joining.id);
-                            if image.is_current(id, joining.epoch) && partition.replicas.contains(&id) {
-                                step_in(partition, id);
+            change_partition(
+                draft,
+                PartitionId::new(TopicId::try_from(&key.topic_id)?, key.partition),
+                |partition| {
+                    let leads = partition.leader == Some(sender);
+                    match proposal.change.filter(|_| proposal.partition_epoch == partition.partition_epoch) {
+                        Some(Proposed::InSync(change)) if leads => {
+                            for joining in change.joining {
+                                let id = NodeId(joining.id);
+                                if image.is_current(id, joining.epoch) && partition.replicas.contains(&id) {
+                                    add_to_isr(partition, id);
+                                }
                             }
+                            let leaving = change.leaving.into_iter().map(NodeId).filter(|id| *id != sender);
+                            leaving.for_each(|id| move_to_elr(partition, id));
                         }
-                        let leaving = change.leaving.into_iter().map(NodeId).filter(|id| *id != sender);
-                        leaving.for_each(|id| step_out(partition, id));
+                        Some(Proposed::Successor(id)) if leads => {
+                            partition.leader = Some(NodeId(id))
+                                .filter(|id| partition.in_sync_replicas.contains(id))
+                                .or(Some(sender));
+                        }
+                        Some(Proposed::Release(_)) if leads => clear_elr(partition),
+                        Some(Proposed::Damaged(_)) => note_damage(partition, sender),
+                        Some(Proposed::Conflict(end)) if image.detects_rollbacks() => {
+                            rollbacks::note_conflict(partition, sender, end)
+                        }
+                        Some(Proposed::LogEnd(end)) => rollbacks::note_log_end(partition, sender, end),
+                        _ => return false,
                     }
-                    Some(Proposed::Successor(id)) if leads => {
-                        partition.leader = Some(NodeId(id))
-                            .filter(|id| partition.in_sync_replicas.contains(id))
-                            .or(Some(sender));
-                    }
-                    Some(Proposed::Release(_)) if leads => release_keepers(partition),
-                    Some(Proposed::Damaged(_)) => note_damage(partition, sender),
-                    Some(Proposed::Conflict(end)) if image.detects_rollbacks() => {
-                        rollbacks::note_conflict(partition, sender, end)
-                    }
-                    Some(Proposed::LogEnd(end)) => rollbacks::note_log_end(partition, sender, end),
-                    _ => return false,
-                }
-                true
-            });
+                    true
+                },
+            );
         }
         rollbacks::note_stored_version(draft, sender, request.stored_version);
         Ok(())

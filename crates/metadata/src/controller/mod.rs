@@ -9,7 +9,6 @@ mod balance;
 mod brokers;
 mod configs;
 mod draft;
-mod holdings;
 mod invariants;
 mod lanes;
 mod leaders;
@@ -18,6 +17,7 @@ mod newer_copy;
 mod nodes;
 mod operations;
 mod placement;
+mod replica_index;
 mod reports;
 mod restore;
 mod rollbacks;
@@ -40,7 +40,7 @@ use anabranch_cluster::{Image, MAX_CLUSTER_VERSION};
 
 use self::authentication::AuthFlags;
 pub use self::draft::Draft;
-use self::holdings::Holdings;
+use self::replica_index::ReplicaIndex;
 use self::reports::Reports;
 pub use self::sessions::Member;
 use self::sessions::Sessions;
@@ -71,7 +71,7 @@ impl Settings {
 pub struct Controller {
     settings: Settings,
     sessions: Sessions,
-    holdings: Holdings,
+    replica_index: ReplicaIndex,
     reports: Reports,
     auth_flags: AuthFlags,
 }
@@ -81,7 +81,7 @@ pub struct Controller {
 pub enum Altered {
     /// It was only checked, against this version of the image.
     Valid { version: u64 },
-    /// This version shows it. The reply waits until [`Controller::laggard`] finds nobody.
+    /// This version shows it. The reply waits until [`Controller::lagging_node`] finds nobody.
     Done { version: u64 },
 }
 
@@ -91,15 +91,15 @@ impl Controller {
         Self {
             settings,
             sessions: Sessions::new(settings),
-            holdings: Holdings::default(),
+            replica_index: ReplicaIndex::default(),
             reports: Reports::default(),
             auth_flags: AuthFlags::default(),
         }
     }
 
-    /// Does what no request sets off: founds the cluster, fences the silent, and finishes deletions.
+    /// The periodic work: founds the cluster, fences nodes whose sessions have timed out, and finishes deletions.
     pub fn tick(&mut self, draft: &mut Draft, now: Duration) -> Result<()> {
-        self.holdings.catch_up(draft.image());
+        self.replica_index.catch_up(draft.image());
         if draft.image().cluster.is_none() {
             let cluster_id = draft.fresh_id().to_string();
             draft.push(Kind::Cluster(ClusterInfo {
@@ -112,13 +112,13 @@ impl Controller {
         self.fence(draft, &silent);
         self.reports.review(draft.image());
         self.finish_deletions(draft);
-        self.settle(draft);
+        self.reconcile_cluster(draft);
         Ok(())
     }
 
     /// Keeps up with a delta that was committed on top of `before`. Missing one costs only time.
     pub fn committed(&mut self, before: &Image, delta: &Delta) {
-        self.holdings.follow(before, delta);
+        self.replica_index.follow(before, delta);
     }
 
     /// Makes a change that a client asked for, unless its request id shows that it is made already.
@@ -140,7 +140,7 @@ impl Controller {
     }
 
     fn alter_once(&mut self, draft: &mut Draft, request: Request) -> Result<Altered> {
-        self.holdings.catch_up(draft.image());
+        self.replica_index.catch_up(draft.image());
         let (request_id, validate_only) = match &request {
             Request::CreateTopic(request) => (request.request_id.clone(), request.validate_only),
             Request::DeleteTopic(request) => (request.request_id.clone(), false),
@@ -201,8 +201,8 @@ impl Controller {
         Ok(AllocateProducerIdsResponse { first, count: PRODUCER_ID_BLOCK, version: draft.version() })
     }
 
-    /// Brings the internal topics and their owners into line with the nodes that are now live, and authentication too.
-    fn settle(&self, draft: &mut Draft) {
+    /// Updates what depends on the live nodes: the internal topics, their coordinators, and authentication.
+    fn reconcile_cluster(&self, draft: &mut Draft) {
         if !draft.image().is_restoring() {
             self.create_internal_topics(draft);
             self.replicate_internal_topics(draft);

@@ -4,22 +4,24 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Partition;
 
-use super::leaders::{amend, remove_replica};
-use super::placement::{self, Placer};
+use super::leaders::{change_partition, remove_replica};
+use super::placement::{self, ReplicaPlacer};
 use super::topics::{INTERNAL_REPLICAS, INTERNAL_TOPICS};
 use super::{Controller, Draft};
 
 /// Starts a move to `target`, whose first broker is to lead, in place of any move in progress.
 pub(super) fn start(draft: &mut Draft, key: PartitionId, target: &[NodeId]) -> Result<()> {
     placement::check_replicas(draft.image(), target)?;
-    amend(draft, key, |partition| {
+    change_partition(draft, key, |partition| {
         let is_original =
             |id: &NodeId| partition.replicas.contains(id) && !partition.adding_replicas.contains(id);
         let adding: Vec<_> = target.iter().copied().filter(|id| !is_original(id)).collect();
         let mut removing: Vec<_> =
             partition.replicas.iter().copied().filter(|id| !target.contains(id)).collect();
         // A replica that an earlier move brought goes at once, unless records may depend on it.
-        let is_spare = |id: &mut NodeId| !is_original(id) && !partition.keepers().any(|keeper| keeper == *id);
+        let is_spare = |id: &mut NodeId| {
+            !is_original(id) && !partition.leader_candidates().any(|candidate| candidate == *id)
+        };
         let spare: Vec<_> = removing.extract_if(.., is_spare).collect();
         spare.into_iter().for_each(|id| remove_replica(partition, id));
         // One that comes back may have deleted its log, or be about to, while the leader still has its reports.
@@ -54,8 +56,8 @@ impl Controller {
             for (index, partition) in
                 topic.indexed().filter(|(_, one)| one.target_replicas().count() < wanted)
             {
-                let placer =
-                    placer.get_or_insert_with(|| Placer::new(draft, &self.holdings, &topic.partitions));
+                let placer = placer
+                    .get_or_insert_with(|| ReplicaPlacer::new(draft, &self.replica_index, &topic.partitions));
                 let target = placer.complete(partition.target_replicas().collect(), wanted);
                 start(draft, PartitionId::new(topic.id, index), &target)
                     .expect("the placer chooses known brokers, each once");

@@ -33,7 +33,7 @@ impl Controller {
         for removed in present.brokers.values().filter(|one| !copy.brokers.contains_key(&NodeId(one.id))) {
             draft.push(Kind::NodeRemoved(NodeKey { role: removed.role, id: removed.id }));
         }
-        self.settle(draft);
+        self.reconcile_cluster(draft);
     }
 }
 

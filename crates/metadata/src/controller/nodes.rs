@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{
-    ClusterInfo, HeartbeatRequest, Holding, Node, NodeDetails, NodeKey, RegisterRequest, RegisterResponse,
+    ClusterInfo, HeartbeatRequest, LogReport, Node, NodeDetails, NodeKey, RegisterRequest, RegisterResponse,
     Role,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
@@ -24,7 +24,7 @@ const MAX_DETAILS_BYTES: usize = 16 << 10;
 impl Controller {
     /// Starts a node's session under a new epoch, and gives it what it is to lead or own.
     pub fn register(&mut self, draft: &mut Draft, request: RegisterRequest) -> Result<RegisterResponse> {
-        self.holdings.catch_up(draft.image());
+        self.replica_index.catch_up(draft.image());
         let role = request.role();
         let details = check_request(&request)?;
         let cluster_id = check_cluster(draft.image(), &request, details)?.cluster_id.clone();
@@ -46,13 +46,14 @@ impl Controller {
             Some(id) => NodeId(id),
             None => give_coordinator_id(draft)?,
         };
-        let mut holdings = BTreeMap::new();
-        for holding in &request.holdings {
-            let key = holding.partition.as_ref().ok_or_else(|| invalid("a holding names no partition"))?;
-            holdings.insert(PartitionId::new(TopicId::try_from(&key.topic_id)?, key.partition), holding);
+        let mut log_reports = BTreeMap::new();
+        for log_report in &request.log_reports {
+            let key = log_report.partition.as_ref().ok_or_else(|| invalid("a holding names no partition"))?;
+            log_reports
+                .insert(PartitionId::new(TopicId::try_from(&key.topic_id)?, key.partition), log_report);
         }
         let member = Member { role, id };
-        self.check_admission(draft.image(), member, details, &holdings)?;
+        self.check_admission(draft.image(), member, details, &log_reports)?;
         self.auth_flags.admit(draft.image(), id, draft.version(), request.authenticates)?;
         let known = member.find(draft.image());
         let loss = match known {
@@ -70,14 +71,14 @@ impl Controller {
             stored_version: known.map_or(0, |known| known.stored_version.min(request.stored_version())),
         }));
         if role == Role::Broker {
-            self.welcome(draft, id, loss, &holdings);
+            self.handle_broker_registered(draft, id, loss, &log_reports);
             if draft.image().is_restoring() {
-                restore::adopt(draft, id, &holdings);
+                restore::adopt(draft, id, &log_reports);
             }
         } else {
             shards::renew(draft, id);
         }
-        self.settle(draft);
+        self.reconcile_cluster(draft);
         Ok(granted(id.0, epoch))
     }
 
@@ -86,7 +87,7 @@ impl Controller {
         image: &Image,
         member: Member,
         details: &NodeDetails,
-        holdings: &BTreeMap<PartitionId, &Holding>,
+        log_reports: &BTreeMap<PartitionId, &LogReport>,
     ) -> Result<()> {
         let Some(known) = member.find(image) else {
             let nodes = if member.role == Role::Broker { &image.brokers } else { &image.coordinators };
@@ -108,14 +109,14 @@ impl Controller {
                 ),
             ));
         }
-        let sole_copy = self.holdings.of(member.id).find_map(|id| {
+        let sole_copy = self.replica_index.of(member.id).find_map(|id| {
             let topic = image.topics.get(&id.topic)?;
             // A backup may predate this directory. At other times a log in it is older than the one that counts.
-            let is_vouched_for = image.is_restoring() && holdings.contains_key(&id);
-            (topic.partition(id.index).ok()?.keepers().eq([member.id]) && !is_vouched_for)
+            let is_vouched_for = image.is_restoring() && log_reports.contains_key(&id);
+            (topic.partition(id.index).ok()?.leader_candidates().eq([member.id]) && !is_vouched_for)
                 .then_some((&topic.name, id.index))
         });
-        match sole_copy.filter(|_| !brokers::is_given_up(known)) {
+        match sole_copy.filter(|_| !brokers::is_disk_loss_accepted(known)) {
             Some((topic, index)) => Err(refused(format!(
                 "{member} has the only whole replica of {topic}-{index} in another data directory; \
                  start it with that directory, give this one another --id, or give up those records with \
@@ -135,18 +136,18 @@ impl Controller {
 
     /// Ends the session of a node that is stopping, unless it has ended already.
     pub fn end_session(&mut self, draft: &mut Draft, request: &HeartbeatRequest) -> Result<()> {
-        self.holdings.catch_up(draft.image());
+        self.replica_index.catch_up(draft.image());
         match session_of(draft.image(), request).map(Member::of) {
             Ok(member) => self.fence(draft, &[member]),
             Err(error) if error.code() == ErrorCode::NodeFenced => return Ok(()),
             Err(error) => return Err(error),
         }
-        self.settle(draft);
+        self.reconcile_cluster(draft);
         Ok(())
     }
 
     /// A live node that has not yet reported `version` as applied, if there is one.
-    pub fn laggard(&self, image: &Image, version: u64) -> Option<Member> {
+    pub fn lagging_node(&self, image: &Image, version: u64) -> Option<Member> {
         live(image).find(|node| !self.sessions.has_applied(node, version)).map(Member::of)
     }
 
@@ -162,7 +163,7 @@ impl Controller {
                 draft.push(Kind::NodeRemoved(NodeKey { role: node.role, id: node.id }));
             }
         }
-        self.elect_leaders(draft, &brokers);
+        self.handle_brokers_fenced(draft, &brokers);
     }
 }
 

@@ -11,7 +11,7 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::image::{Partition, Topic};
 use anabranch_cluster::{Image, PartitionId};
 
-use super::leaders::{amend, release_keepers, step_in};
+use super::leaders::{add_to_isr, change_partition, clear_elr};
 use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore, rollbacks};
 
 /// The most partitions that a request names, and that a reply lists.
@@ -74,7 +74,7 @@ impl Controller {
         draft: &mut Draft,
         request: OperateRequest,
     ) -> Result<(Altered, PartitionChanges)> {
-        self.holdings.catch_up(draft.image());
+        self.replica_index.catch_up(draft.image());
         let operation =
             request.operation.ok_or_else(|| invalid("the request names no change that is known here"))?;
         check_request_id(&request.request_id)?;
@@ -90,7 +90,7 @@ impl Controller {
             _ => false,
         };
         let mut trial = validate_only.then(|| draft.clone());
-        self.carry_out(trial.as_mut().unwrap_or(&mut *draft), operation, &mut report)?;
+        self.apply_operation(trial.as_mut().unwrap_or(&mut *draft), operation, &mut report)?;
         if validate_only {
             return Ok((Altered::Valid { version }, report.0));
         }
@@ -100,7 +100,7 @@ impl Controller {
         Ok((Altered::Done { version: draft.version_so_far() }, report.0))
     }
 
-    fn carry_out(&self, draft: &mut Draft, operation: Operation, report: &mut Report) -> Result<()> {
+    fn apply_operation(&self, draft: &mut Draft, operation: Operation, report: &mut Report) -> Result<()> {
         if !matches!(operation, Operation::AcceptDiskLoss(_) | Operation::FinishRestore(_)) {
             restore::check_finished(draft.image())?;
         }
@@ -241,7 +241,7 @@ fn elect_preferred(draft: &mut Draft, key: PartitionId) -> Result<()> {
     if let Some((id, _)) = leader.filter(|(_, details)| details.max_version < HANDOVER_VERSION) {
         return Err(refused(format!("its leader, broker {id}, is too old to hand over; upgrade it first")));
     }
-    amend(draft, key, |partition| {
+    change_partition(draft, key, |partition| {
         partition.successor = Some(preferred);
         false
     });
@@ -269,12 +269,12 @@ pub(super) fn elect_unclean(draft: &mut Draft, key: PartitionId) -> Result<()> {
         .filter(|id| image.brokers.get(id).is_some_and(|one| one.live));
     let none = || Error::new(ErrorCode::NoCandidate, "none of its replicas is on a running broker");
     let chosen = live.max_by_key(rank).ok_or_else(none)?;
-    amend(draft, key, |partition| {
+    change_partition(draft, key, |partition| {
         // The others may have records that the new leader lacks, and must never lead with them.
-        release_keepers(partition);
+        clear_elr(partition);
         rollbacks::accept_loss(partition);
         partition.leader = Some(chosen);
-        step_in(partition, chosen);
+        add_to_isr(partition, chosen);
         false
     });
     Ok(())

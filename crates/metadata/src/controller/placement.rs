@@ -10,7 +10,7 @@ use anabranch_cluster::Image;
 use anabranch_cluster::image::Partitions;
 
 use super::Draft;
-use super::holdings::{Holdings, Load};
+use super::replica_index::{Load, ReplicaIndex};
 
 #[derive(Debug)]
 struct Candidate {
@@ -23,15 +23,15 @@ struct Candidate {
 
 /// Chooses replicas for one topic's partitions, among the brokers that are not draining.
 #[derive(Debug)]
-pub(super) struct Placer {
+pub(super) struct ReplicaPlacer {
     candidates: Vec<Candidate>,
     racks: BTreeMap<NodeId, String>,
     placed: usize,
 }
 
-impl Placer {
+impl ReplicaPlacer {
     /// `partitions` are those that the topic has.
-    pub(super) fn new(draft: &Draft, holdings: &Holdings, partitions: &Partitions) -> Self {
+    pub(super) fn new(draft: &Draft, replica_index: &ReplicaIndex, partitions: &Partitions) -> Self {
         let brokers = &draft.image().brokers;
         let rack = |id| brokers[id].details.as_ref().map(|details| details.rack.clone()).unwrap_or_default();
         let candidates =
@@ -40,16 +40,16 @@ impl Placer {
                 rack: rack(id),
                 live: broker.live,
                 in_topic: Load::default(),
-                in_cluster: holdings.load(*id),
+                in_cluster: replica_index.load(*id),
             });
         let racks = brokers.keys().map(|id| (*id, rack(id))).collect();
         let mut placer = Self { candidates: candidates.collect(), racks, placed: 0 };
-        placer.turn_to(partitions);
+        placer.start_topic(partitions);
         placer
     }
 
     /// Goes on to the topic that has these partitions. What was placed so far still counts in the cluster.
-    pub(super) fn turn_to(&mut self, partitions: &Partitions) {
+    pub(super) fn start_topic(&mut self, partitions: &Partitions) {
         let mut in_topic: BTreeMap<NodeId, Load> = BTreeMap::new();
         for (place, id) in partitions.iter().flat_map(|partition| partition.target_replicas().enumerate()) {
             in_topic.entry(id).or_default().add(place);
@@ -127,9 +127,9 @@ pub(super) fn spread(owners: &[Option<NodeId>], live: &[NodeId]) -> Vec<Option<N
     let mut ranked = live.to_vec();
     // The larger shares go to those who hold the most already.
     ranked.sort_by_key(|&node| (Reverse(owners.iter().filter(|&&owner| owner == Some(node)).count()), node));
-    let share = |rank| owners.len() / live.len() + usize::from(rank < owners.len() % live.len());
+    let quota = |rank| owners.len() / live.len() + usize::from(rank < owners.len() % live.len());
     let mut room: BTreeMap<_, _> =
-        ranked.into_iter().enumerate().map(|(rank, node)| (node, share(rank))).collect();
+        ranked.into_iter().enumerate().map(|(rank, node)| (node, quota(rank))).collect();
 
     let mut keep =
         |node: &NodeId| room.get_mut(node).filter(|left| **left > 0).map(|left| *left -= 1).is_some();

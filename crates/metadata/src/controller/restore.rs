@@ -8,15 +8,15 @@ use std::collections::BTreeMap;
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{
-    BeforeRestore, ClusterInfo, DeletedTopic, Holding, Node, RestoreSource, Settings, Shard,
+    BeforeRestore, ClusterInfo, DeletedTopic, LogReport, Node, RestoreSource, Settings, Shard,
 };
 use anabranch_api::{NodeId, Result, TopicId};
 use anabranch_cluster::config::MAX_PARTITIONS_PER_TOPIC;
 use anabranch_cluster::image::{Partition, Topic};
 use anabranch_cluster::{Image, PartitionId};
 
-use super::brokers::is_given_up;
-use super::leaders::{amend, disown};
+use super::brokers::is_disk_loss_accepted;
+use super::leaders::{change_partition, remove_candidate};
 use super::nodes::FIRST_GIVEN_ID;
 use super::operations::{Report, partition_at, refused};
 use super::{Controller, Draft, PRODUCER_ID_BLOCK};
@@ -119,8 +119,8 @@ fn load_topic(draft: &mut Draft, saved: &Topic, jump: EpochJump) {
         let old = known.unwrap_or(&saved.partitions[0]);
         let given = present.partitions.get(index);
         let before_restore = |known: &Partition| {
-            let keepers = known.keepers().map(|id| id.0).collect();
-            Box::new(BeforeRestore { leader_epoch: known.leader_epoch, keepers })
+            let leader_candidates = known.leader_candidates().map(|id| id.0).collect();
+            Box::new(BeforeRestore { leader_epoch: known.leader_epoch, leader_candidates })
         };
         let partition = Partition {
             replicas: old.replicas.clone(),
@@ -156,7 +156,11 @@ pub(super) fn check_no_copy_awaited(image: &Image) -> Result<()> {
 }
 
 fn awaited_broker(image: &Image) -> Option<i32> {
-    image.brokers.values().find(|one| !has_reported(image, one) && !is_given_up(one)).map(|broker| broker.id)
+    image
+        .brokers
+        .values()
+        .find(|one| !has_reported(image, one) && !is_disk_loss_accepted(one))
+        .map(|broker| broker.id)
 }
 
 fn has_reported(image: &Image, broker: &Node) -> bool {
@@ -168,17 +172,17 @@ pub(super) fn is_restored(partition: &Partition) -> bool {
     partition.in_sync_replicas.is_empty() && partition.eligible_replicas.is_empty()
 }
 
-/// Counts on the logs that a broker got after the backup: by a move, or as a topic grew.
-pub(super) fn adopt(draft: &mut Draft, id: NodeId, holdings: &BTreeMap<PartitionId, &Holding>) {
-    for (&key, holding) in holdings {
-        let Some(end) = holding.end.filter(|end| end.offset > 0 && !holding.damaged) else { continue };
+/// Makes leader candidates of the logs that a broker got after the backup, by a reassignment or as a topic grew.
+pub(super) fn adopt(draft: &mut Draft, id: NodeId, log_reports: &BTreeMap<PartitionId, &LogReport>) {
+    for (&key, log_report) in log_reports {
+        let Some(end) = log_report.end.filter(|end| end.offset > 0 && !log_report.damaged) else { continue };
         if !draft.image().topics.contains_key(&key.topic)
             || !(0..MAX_PARTITIONS_PER_TOPIC).contains(&key.index)
         {
             continue;
         }
         grow_to(draft, key);
-        amend(draft, key, |partition| {
+        change_partition(draft, key, |partition| {
             if is_restored(partition) {
                 if !partition.replicas.contains(&id) {
                     partition.replicas.push(id);
@@ -228,7 +232,7 @@ pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
     draft.push(Kind::Cluster(ClusterInfo { restoring_since: 0, restore_source: None, ..cluster }));
     for topic in image.topic_ids.values().map(|id| &image.topics[id]) {
         for (index, before) in topic.indexed().filter(|(_, partition)| is_restored(partition)) {
-            amend(draft, PartitionId::new(topic.id, index), |partition| {
+            change_partition(draft, PartitionId::new(topic.id, index), |partition| {
                 choose_replicas(partition);
                 pass_over_deposed_leaders(partition);
                 false
@@ -270,11 +274,14 @@ fn describe_source(source: Option<&RestoreSource>) -> String {
 /// make its log look more complete than those that the metadata went on to count on.
 fn pass_over_deposed_leaders(partition: &mut Partition) {
     let Some(before) = partition.before_restore.take() else { return };
-    let keepers = before.keepers.iter().copied().map(NodeId).filter(|id| has_records(partition, id));
-    let Some((keepers_epoch, _)) = keepers.filter_map(|id| partition.doubtful_replicas[&id]).max() else {
+    let leader_candidates =
+        before.leader_candidates.iter().copied().map(NodeId).filter(|id| has_records(partition, id));
+    let Some((candidates_epoch, _)) =
+        leader_candidates.filter_map(|id| partition.doubtful_replicas[&id]).max()
+    else {
         return;
     };
-    let is_deposed = |last_epoch| keepers_epoch < last_epoch && last_epoch < before.leader_epoch;
+    let is_deposed = |last_epoch| candidates_epoch < last_epoch && last_epoch < before.leader_epoch;
     partition.doubtful_replicas.retain(|_, end| !end.is_some_and(|(last_epoch, _)| is_deposed(last_epoch)));
 }
 
@@ -291,7 +298,7 @@ fn choose_replicas(partition: &mut Partition) {
     empty.sort_by_key(|id| !matches!(partition.doubtful_replicas.get(id), Some(Some(_))));
     kept.extend(empty.drain(..factor.saturating_sub(kept.len())));
     partition.replicas.retain(|id| kept.contains(id));
-    empty.into_iter().for_each(|id| disown(partition, id));
+    empty.into_iter().for_each(|id| remove_candidate(partition, id));
     // Those that have not said where they end were given up.
     if partition.doubtful_replicas.values().any(Option::is_some) {
         partition.doubtful_replicas.retain(|_, end| end.is_some());

@@ -7,7 +7,7 @@ use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Partition;
 
 use super::Draft;
-use super::leaders::{amend, disown};
+use super::leaders::{change_partition, remove_candidate};
 
 /// Whether a broker's directory has seen less of the metadata than it once had.
 pub(super) fn is_older_copy(known: &Node, request: &RegisterRequest) -> bool {
@@ -30,23 +30,23 @@ pub(super) fn note_stored_version(draft: &mut Draft, broker: NodeId, stored_vers
     }
 }
 
-/// A replica that was counted on is an older copy, which ends at `end`.
+/// A leader candidate is an older copy, which ends at `end`.
 pub(super) fn note_older_copy(partition: &mut Partition, id: NodeId, end: (i32, i64)) {
-    if partition.keepers().all(|keeper| keeper == id) {
+    if partition.leader_candidates().all(|candidate| candidate == id) {
         wait_for_operator(partition, id);
         partition.doubtful_replicas.insert(id, Some(end));
     } else if partition.rolled_back_replica.is_none() {
-        disown(partition, id);
+        remove_candidate(partition, id);
     }
 }
 
 /// The same during a restore. It stays a candidate, since the restored metadata may be wrong about the others.
 pub(super) fn note_older_copy_in_restore(partition: &mut Partition, id: NodeId) {
     let Some(before) = &mut partition.before_restore else { return };
-    if before.keepers == [id.0] {
+    if before.leader_candidates == [id.0] {
         partition.rolled_back_replica = Some(id);
     }
-    before.keepers.retain(|keeper| *keeper != id.0);
+    before.leader_candidates.retain(|candidate| *candidate != id.0);
 }
 
 /// A follower has committed records that its leader lacks.
@@ -62,7 +62,7 @@ pub(super) fn note_conflict(partition: &mut Partition, follower: NodeId, end: Lo
 /// No replica is known to be whole. Each is to say where its log ends, so that an unclean election can choose.
 fn wait_for_operator(partition: &mut Partition, rolled_back: NodeId) {
     for id in partition.replicas.clone() {
-        disown(partition, id);
+        remove_candidate(partition, id);
         partition.doubtful_replicas.insert(id, None);
     }
     partition.rolled_back_replica = Some(rolled_back);
@@ -100,7 +100,7 @@ pub(super) fn accept_unrecorded_losses(draft: &mut Draft) {
     let image = draft.image().clone();
     for topic in image.topics.values() {
         for (index, _) in topic.indexed().filter(|(_, one)| one.in_sync_replicas.len() < one.replicas.len()) {
-            amend(draft, PartitionId::new(topic.id, index), |partition| {
+            change_partition(draft, PartitionId::new(topic.id, index), |partition| {
                 accept_loss_so_far(partition);
                 false
             });

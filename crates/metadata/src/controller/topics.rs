@@ -10,8 +10,8 @@ use anabranch_cluster::config::{MAX_PARTITIONS_PER_TOPIC, check_topic_config};
 use anabranch_cluster::image::Partition;
 use anabranch_cluster::{Image, names};
 
-use super::holdings::Holdings;
-use super::placement::{self, Placer};
+use super::placement::{self, ReplicaPlacer};
+use super::replica_index::ReplicaIndex;
 use super::{Controller, Draft, configs, invalid, lanes};
 
 pub(super) const INTERNAL_TOPICS: [&str; 2] = [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC];
@@ -57,7 +57,7 @@ impl Controller {
             configs: request.configs,
             lanes: None,
         }));
-        Self::grow(draft, &self.holdings, id, count, factor, chosen);
+        Self::grow(draft, &self.replica_index, id, count, factor, chosen);
         Ok(())
     }
 
@@ -82,9 +82,9 @@ impl Controller {
                 lanes: None,
             }));
             // The index that is kept does not yet show the topic before this one, which the same delta creates.
-            let mut holdings = Holdings::default();
-            holdings.catch_up(draft.image());
-            Self::grow(draft, &holdings, id, INTERNAL_PARTITIONS, INTERNAL_REPLICAS, Vec::new());
+            let mut replica_index = ReplicaIndex::default();
+            replica_index.catch_up(draft.image());
+            Self::grow(draft, &replica_index, id, INTERNAL_PARTITIONS, INTERNAL_REPLICAS, Vec::new());
         }
     }
 
@@ -120,7 +120,7 @@ impl Controller {
         if chosen.is_empty() {
             check_replication_factor(draft.image(), factor as i32)?;
         }
-        Self::grow(draft, &self.holdings, id, total, factor, chosen);
+        Self::grow(draft, &self.replica_index, id, total, factor, chosen);
         Ok(())
     }
 
@@ -134,7 +134,7 @@ impl Controller {
 
     /// Lanes count too, since an answer about every topic lists each of them.
     fn check_room(&self, image: &Image, added: usize) -> Result<()> {
-        let in_cluster = self.holdings.partitions() + lanes::partition_count(image);
+        let in_cluster = self.replica_index.partitions() + lanes::partition_count(image);
         let limit = image.cluster_settings().max_partitions;
         if in_cluster + added > limit {
             let message = format!(
@@ -162,7 +162,7 @@ impl Controller {
     /// Adds partitions to a topic until it has `total`: those that are `chosen`, or ones with `factor` replicas.
     fn grow(
         draft: &mut Draft,
-        holdings: &Holdings,
+        replica_index: &ReplicaIndex,
         id: TopicId,
         total: i32,
         factor: usize,
@@ -170,7 +170,7 @@ impl Controller {
     ) {
         let partitions = &draft.image().topics[&id].partitions;
         let first = partitions.len() as i32;
-        let mut placer = Placer::new(draft, holdings, partitions);
+        let mut placer = ReplicaPlacer::new(draft, replica_index, partitions);
         let placements =
             chosen.into_iter().chain(std::iter::repeat_with(|| placer.complete(Vec::new(), factor)));
         for (index, replicas) in (first..total).zip(placements) {

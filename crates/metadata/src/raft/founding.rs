@@ -25,24 +25,24 @@ impl Node {
         let mut reported = None;
         while self.raft.is_initialized().await == Ok(false) {
             let founder = self.peer_ids()[0];
-            let obstacle = match self.survey().await {
+            let reason = match self.probe_empty_peers().await {
                 Ok(members) if founder == self.member.node_id => match self.raft.initialize(members).await {
                     Ok(()) => return,
                     Err(error) => error.to_string(),
                 },
                 Ok(_) => format!("metadata node {founder} has yet to found it"),
-                Err(obstacle) => obstacle,
+                Err(reason) => reason,
             };
-            if reported.as_ref() != Some(&obstacle) {
-                tracing::warn!("this metadata node is empty and waits for its cluster: {obstacle}");
-                reported = Some(obstacle);
+            if reported.as_ref() != Some(&reason) {
+                tracing::warn!("this metadata node is empty and waits for its cluster: {reason}");
+                reported = Some(reason);
             }
             backoff.wait().await;
         }
     }
 
     /// Every node's store if all are empty, or else what stands in the way.
-    async fn survey(&self) -> Result<BTreeMap<u64, Store>, String> {
+    async fn probe_empty_peers(&self) -> Result<BTreeMap<u64, Store>, String> {
         let mut members = BTreeMap::from([(self.member.node_id, Store(self.member.store_id))]);
         for (id, connections) in self.peers.iter() {
             let answer = self.probe_peer(id, connections).await?;

@@ -32,7 +32,7 @@ static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     paths
 });
 
-pub(super) fn survey(scrape: &Scrape) {
+pub(super) fn collect(scrape: &Scrape) {
     let calls = scrape.histogram("grpc_call_seconds", "Time until a call's answer, or its stream, begins");
     for ((method, code), latency) in CALLS.lock().iter() {
         calls.set_latency(&[("method", method), ("status", &format!("{:?}", Code::from(*code)))], latency);

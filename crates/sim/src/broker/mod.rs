@@ -8,7 +8,7 @@ use anabranch_api::NodeId;
 use anabranch_broker::{Replicas, Setup, TICK};
 use anabranch_log::{MemoryDisk, Store, StoreOptions};
 use anabranch_record::Offset;
-use anabranch_server::Holder;
+use anabranch_server::SessionListener;
 
 pub(crate) use self::process::Process;
 use crate::cases::Case;

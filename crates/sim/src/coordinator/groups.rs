@@ -62,7 +62,9 @@ impl Served for Groups {
             Message::Hold(call, request) => {
                 return Some((
                     *call,
-                    self.shard.hold_offsets(request.clone(), at.time()).map(|_| Outcome::Nothing),
+                    self.shard
+                        .commit_transactional_offsets(request.clone(), at.time())
+                        .map(|_| Outcome::Nothing),
                 ));
             }
             Message::Settle(call, request) => return Some((*call, self.settle(at, request))),
@@ -72,7 +74,7 @@ impl Served for Groups {
     }
 
     fn settle(&mut self, at: &Place<'_>) {
-        self.shard.settle(at.time());
+        self.shard.prepare_write(at.time());
     }
 
     fn take_records(&mut self, at: &Place<'_>) -> Vec<Record> {
@@ -139,7 +141,7 @@ impl Groups {
     }
 
     fn settle(&mut self, at: &Place<'_>, request: &SettleOffsetsRequest) -> Result<Outcome> {
-        self.shard.settle_offsets(request, at.time())?;
+        self.shard.complete_transaction(request, at.time())?;
         let fetch = FetchOffsetsRequest { group: request.group.clone(), ..FetchOffsetsRequest::default() };
         let offsets =
             self.shard.fetch_offsets(&fetch)?.offsets.into_iter().map(|one| (one.partition, one.offset));

@@ -18,10 +18,10 @@ impl Shard {
     /// Only a coordinator reads the members' bytes, so it is here that they lose the topics that are hidden from `caller`.
     pub(crate) fn describe_classic(&self, name: &str, caller: &Caller) -> Result<DescribeClassicResponse> {
         let group = self.group_of_type(name, GroupType::Classic)?;
-        let protocol = group.settled_protocol();
+        let protocol = group.stable_protocol();
         let is_visible = |topic: &str| {
             !group.has_classic_consumers()
-                || self.world.image.allows(caller, Operation::Describe, Resource::Topic(topic))
+                || self.context.image.allows(caller, Operation::Describe, Resource::Topic(topic))
         };
         let member = |(id, member): (&MemberId, &StoredClassicMember)| ClassicMember {
             member_id: id.to_string(),
@@ -37,7 +37,7 @@ impl Shard {
         };
         Ok(DescribeClassicResponse {
             state: group.state().into(),
-            protocol_type: group.terms().protocol_type.clone(),
+            protocol_type: group.classic_state().protocol_type.clone(),
             protocol: protocol.unwrap_or_default().to_owned(),
             members: group.classic.members.iter().map(member).collect(),
         })
@@ -46,17 +46,17 @@ impl Shard {
 
 impl Group {
     /// The protocol of the assignments that members hold. During a rebalance there is none.
-    pub(in crate::shard) fn settled_protocol(&self) -> Option<&str> {
-        (self.phase() == ClassicPhase::Stable).then_some(&self.terms().protocol)
+    pub(in crate::shard) fn stable_protocol(&self) -> Option<&str> {
+        (self.phase() == ClassicPhase::Stable).then_some(&self.classic_state().protocol)
     }
 
     pub(in crate::shard) fn has_classic_consumers(&self) -> bool {
-        self.terms().protocol_type == CONSUMER_PROTOCOL_TYPE
+        self.classic_state().protocol_type == CONSUMER_PROTOCOL_TYPE
     }
 
     fn topics_of<'a>(&self, member: &'a StoredClassicMember) -> Option<Vec<&'a str>> {
         let mut offered = member.protocols.iter().filter(|_| self.has_classic_consumers());
-        let chosen = offered.clone().find(|protocol| protocol.name == self.terms().protocol);
+        let chosen = offered.clone().find(|protocol| protocol.name == self.classic_state().protocol);
         consumer_protocol::subscription(&chosen.or_else(|| offered.next())?.metadata)
     }
 

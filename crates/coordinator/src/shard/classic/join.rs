@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::{Answer, joined_bytes, metadata_for};
 use crate::limits::{MAX_CLASSIC_BYTES_PER_GROUP, MAX_ID_BYTES, MAX_PROTOCOLS_PER_MEMBER, check_id, invalid};
-use crate::model::{MemberId, Origin, Ticket, Time};
+use crate::model::{CallId, MemberId, Origin, Time};
 use crate::shard::expiry::Timer;
 use crate::shard::group_type::GroupType;
 use crate::shard::members::instance_fenced;
@@ -82,38 +82,38 @@ impl ClassicJoiner {
 }
 
 impl Shard {
-    /// Unless this fails, an answer for `ticket` follows, now or when the other members have joined.
-    pub(crate) fn join_classic(&mut self, ticket: Ticket, joiner: ClassicJoiner, now: Time) -> Result<()> {
+    /// Unless this fails, an answer for `call_id` follows, now or when the other members have joined.
+    pub(crate) fn join_classic(&mut self, call_id: CallId, joiner: ClassicJoiner, now: Time) -> Result<()> {
         self.check_room(&joiner.group)?;
-        self.edit(&joiner.group.clone(), now, |edit| edit.join_classic(ticket, joiner))
+        self.edit(&joiner.group.clone(), now, |edit| edit.join_classic(call_id, joiner))
     }
 }
 
 impl Edit<'_> {
-    fn join_classic(&mut self, ticket: Ticket, joiner: ClassicJoiner) -> Result<()> {
+    fn join_classic(&mut self, call_id: CallId, joiner: ClassicJoiner) -> Result<()> {
         self.check_protocols(&joiner)?;
         let classic = &self.group.classic;
-        if let Some(id) = classic.promised.get(joiner.who.member_id.as_str()).cloned() {
+        if let Some(id) = classic.pending_members.get(joiner.who.member_id.as_str()).cloned() {
             if !joiner.who.instance_id.is_empty() {
                 return Err(invalid(format!("member id {id} was given to a member with no instance id")));
             }
             self.check_bytes(&joiner.member, None)?;
-            self.group.classic.promised.remove(&id);
-            self.add(ticket, id, joiner);
+            self.group.classic.pending_members.remove(&id);
+            self.add(call_id, id, joiner);
         } else if !joiner.who.member_id.is_empty() {
             let id = self.identify(&joiner.who)?;
             self.check_bytes(&joiner.member, Some(&id))?;
-            self.rejoin(ticket, id, joiner);
+            self.rejoin(call_id, id, joiner);
         } else if let Some(old) = classic.instances.get(&joiner.who.instance_id).cloned() {
             self.check_bytes(&joiner.member, Some(&old))?;
-            self.succeed(ticket, &old, joiner);
+            self.replace_static_member(call_id, &old, joiner);
         } else {
-            self.check_seat(classic.members.len() + classic.promised.len())?;
+            self.check_group_size(classic.members.len() + classic.pending_members.len())?;
             self.check_bytes(&joiner.member, None)?;
             if joiner.takes_id_first && joiner.who.instance_id.is_empty() {
-                self.promise(ticket, joiner);
+                self.add_pending_member(call_id, joiner);
             } else {
-                self.add(ticket, joiner.new_id.clone(), joiner);
+                self.add(call_id, joiner.new_id.clone(), joiner);
             }
         }
         Ok(())
@@ -122,7 +122,7 @@ impl Edit<'_> {
     /// This keeps at least one protocol that every member offers.
     fn check_protocols(&self, joiner: &ClassicJoiner) -> Result<()> {
         let classic = &self.group.classic;
-        let terms = self.group.terms();
+        let classic_state = self.group.classic_state();
         let name = self.name;
         let has_other_type = self.group.active_type().is_some_and(|active| active != GroupType::Classic);
         let fault = if has_other_type {
@@ -134,10 +134,10 @@ impl Edit<'_> {
             format!("a member of group {name:?} needs a protocol type and at least one protocol")
         } else if classic.members.is_empty() {
             return Ok(());
-        } else if joiner.protocol_type != terms.protocol_type {
+        } else if joiner.protocol_type != classic_state.protocol_type {
             format!(
                 "group {name:?} has protocol type {:?}, not {:?}",
-                terms.protocol_type, joiner.protocol_type
+                classic_state.protocol_type, joiner.protocol_type
             )
         } else if !joiner.member.protocols.iter().any(|protocol| classic.is_common(&protocol.name)) {
             format!("the member offers none of the protocols that all members of group {name:?} do")
@@ -162,43 +162,43 @@ impl Edit<'_> {
         Ok(())
     }
 
-    fn promise(&mut self, ticket: Ticket, joiner: ClassicJoiner) {
+    fn add_pending_member(&mut self, call_id: CallId, joiner: ClassicJoiner) {
         let lapses_ms = self.now.steady_ms + i64::from(joiner.member.session_timeout_ms);
         self.set_timer(Timer::Session(joiner.new_id.clone()), Some(lapses_ms));
         let response =
             JoinClassicResponse { member_id: joiner.new_id.to_string(), id_only: true, ..Default::default() };
-        self.group.classic.promised.insert(joiner.new_id);
-        self.answer(ticket, Ok(Answer::Joined(response)));
+        self.group.classic.pending_members.insert(joiner.new_id);
+        self.answer(call_id, Ok(Answer::Joined(response)));
     }
 
-    fn add(&mut self, ticket: Ticket, id: MemberId, joiner: ClassicJoiner) {
+    fn add(&mut self, call_id: CallId, id: MemberId, joiner: ClassicJoiner) {
         let is_first = self.group.classic.members.is_empty();
         let cause = format!("member {id} joined{}", joiner.reason);
         self.write(Change::ClassicMember(id.clone(), Some(joiner.member)));
-        self.await_join(&id, ticket);
+        self.await_join(&id, call_id);
         if is_first {
-            self.gather(joiner.protocol_type, cause);
+            self.start_first_rebalance(joiner.protocol_type, cause);
         } else {
-            if let Some(gathering) = &mut self.group.classic.gathering {
-                gathering.has_grown = true;
+            if let Some(initial_delay) = &mut self.group.classic.initial_delay {
+                initial_delay.has_grown = true;
             }
-            self.regroup(cause);
+            self.prepare_rebalance(cause);
         }
     }
 
-    fn rejoin(&mut self, ticket: Ticket, id: MemberId, joiner: ClassicJoiner) {
+    fn rejoin(&mut self, call_id: CallId, id: MemberId, joiner: ClassicJoiner) {
         let old = &self.group.classic.members[&id];
         let is_same = old.protocols == joiner.member.protocols;
         // A member that missed its answer gets it again. A leader that joins a stable group wants to assign anew,
         // as when a topic has grown.
         let is_repeat = match self.group.phase() {
             ClassicPhase::Completing => is_same,
-            ClassicPhase::Stable => is_same && self.group.terms().leader != *id,
+            ClassicPhase::Stable => is_same && self.group.classic_state().leader != *id,
             ClassicPhase::Preparing | ClassicPhase::Unspecified => false,
         };
         if is_repeat {
             self.renew_session(&id);
-            return self.answer(ticket, Ok(Answer::Joined(self.joined(&id))));
+            return self.answer(call_id, Ok(Answer::Joined(self.joined(&id))));
         }
         let instance_id = old.instance_id.clone();
         let assignment = old.assignment.clone();
@@ -206,29 +206,32 @@ impl Edit<'_> {
         if member != *old {
             self.write(Change::ClassicMember(id.clone(), Some(member)));
         }
-        self.await_join(&id, ticket);
-        self.regroup(format!("member {id} joined again{}", joiner.reason));
+        self.await_join(&id, call_id);
+        self.prepare_rebalance(format!("member {id} joined again{}", joiner.reason));
     }
 
-    /// Puts a static member that has restarted in the place of its former self.
-    fn succeed(&mut self, ticket: Ticket, old: &MemberId, joiner: ClassicJoiner) {
+    /// Replaces a static member that has restarted, under a new member id (KIP-345).
+    fn replace_static_member(&mut self, call_id: CallId, old: &MemberId, joiner: ClassicJoiner) {
         let id = joiner.new_id;
         let assignment = self.group.classic.members[old].assignment.clone();
-        self.dismiss(old, instance_fenced(&joiner.who.instance_id, &id));
+        self.remove_classic_member(old, instance_fenced(&joiner.who.instance_id, &id));
         self.write(Change::ClassicMember(
             id.clone(),
             Some(StoredClassicMember { assignment, ..joiner.member }),
         ));
-        let leads = self.group.terms().leader == **old;
+        let leads = self.group.classic_state().leader == **old;
         if leads {
-            self.write_terms(StoredClassic { leader: id.to_string(), ..self.group.terms().clone() });
+            self.write_classic_state(StoredClassic {
+                leader: id.to_string(),
+                ..self.group.classic_state().clone()
+            });
         }
         // While the leader assigns, it does so to the old id.
         if self.group.phase() != ClassicPhase::Stable
-            || self.group.classic.vote() != self.group.terms().protocol
+            || self.group.classic.select_protocol() != self.group.classic_state().protocol
         {
-            self.await_join(&id, ticket);
-            return self.regroup(format!("member {id} replaced {old}{}", joiner.reason));
+            self.await_join(&id, call_id);
+            return self.prepare_rebalance(format!("member {id} replaced {old}{}", joiner.reason));
         }
         let mut response = self.joined(&id);
         if leads && joiner.can_skip_assignment {
@@ -239,13 +242,13 @@ impl Edit<'_> {
             response.members = Vec::new();
         }
         self.renew_session(&id);
-        self.take_up_classic_topics();
+        self.record_classic_baselines();
         self.schedule_expiry();
-        self.answer(ticket, Ok(Answer::Joined(response)));
+        self.answer(call_id, Ok(Answer::Joined(response)));
     }
 
-    fn await_join(&mut self, id: &MemberId, ticket: Ticket) {
-        if let Some(superseded) = self.group.classic.joining.insert(id.clone(), ticket) {
+    fn await_join(&mut self, id: &MemberId, call_id: CallId) {
+        if let Some(superseded) = self.group.classic.joining.insert(id.clone(), call_id) {
             self.answer(superseded, Err(self.rebalancing()));
         }
         self.renew_session(id);
@@ -253,7 +256,7 @@ impl Edit<'_> {
 
     /// What a member is told of the present generation.
     pub(super) fn joined(&self, id: &MemberId) -> JoinClassicResponse {
-        let StoredClassic { protocol_type, protocol, leader, .. } = self.group.terms().clone();
+        let StoredClassic { protocol_type, protocol, leader, .. } = self.group.classic_state().clone();
         let shown = |(id, member): (&MemberId, &StoredClassicMember)| ClassicMember {
             member_id: id.to_string(),
             instance_id: member.instance_id.clone(),

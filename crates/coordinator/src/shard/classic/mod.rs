@@ -2,7 +2,7 @@
 //! hands out what it decided without needing to understand it.
 //!
 //! A rebalance goes from `Preparing`, while members join, through `Completing`, while the leader assigns, to
-//! `Stable`. The phase and the members are stored as they change, so a new coordinator takes up any phase. The calls
+//! `Stable`. The phase and the members are stored as they change, so a new coordinator resumes any phase. The calls
 //! that wait are not: they fail with the old coordinator, and their clients make them again.
 
 mod consumer_protocol;
@@ -25,7 +25,7 @@ pub(crate) use self::join::ClassicJoiner;
 use super::Edit;
 use super::group::{Group, unindex};
 use super::members::instance_fenced;
-use crate::model::{MemberId, Ticket};
+use crate::model::{CallId, MemberId};
 
 /// The answer to a call that waited.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,19 +47,19 @@ pub(super) struct Classic {
     pub(super) joined_bytes: usize,
 
     // The rest is known only to this coordinator.
-    /// Ids that were handed out, and with which nobody has joined yet.
-    pub(super) promised: BTreeSet<MemberId>,
-    joining: BTreeMap<MemberId, Ticket>,
-    syncing: BTreeMap<MemberId, Ticket>,
+    /// Member ids that were handed out with `MEMBER_ID_REQUIRED`, and have not joined yet (KIP-394).
+    pub(super) pending_members: BTreeSet<MemberId>,
+    joining: BTreeMap<MemberId, CallId>,
+    syncing: BTreeMap<MemberId, CallId>,
     /// The members that have yet to ask for this generation's assignment.
-    unsynced: BTreeSet<MemberId>,
-    gathering: Option<Gathering>,
+    pending_sync: BTreeSet<MemberId>,
+    initial_delay: Option<InitialDelay>,
     last_commits_ms: BTreeMap<MemberId, i64>,
 }
 
-/// The initial delay, in which members that start together can share one rebalance.
+/// `group.initial.rebalance.delay.ms`, which lets members that start together join in one rebalance (KIP-134).
 #[derive(Clone, Copy, Debug)]
-struct Gathering {
+struct InitialDelay {
     /// The rebalance timeout ends here, by the steady clock.
     until_ms: i64,
     /// Another member has come since the delay was last renewed.
@@ -94,8 +94,8 @@ impl Classic {
         self.support.get(protocol) == Some(&self.members.len())
     }
 
-    /// Each member votes for the first of its protocols that all offer. The first member's order settles a tie.
-    fn vote(&self) -> String {
+    /// Each member votes for the first of its protocols that all offer. The first member's order breaks a tie.
+    fn select_protocol(&self) -> String {
         let mut votes = BTreeMap::<&str, usize>::new();
         for member in self.members.values() {
             if let Some(choice) = member.protocols.iter().find(|protocol| self.is_common(&protocol.name)) {
@@ -122,8 +122,9 @@ fn metadata_for(member: &StoredClassicMember, protocol: &str) -> Bytes {
 }
 
 impl Group {
-    /// What is agreed in a classic group. Any other has the phase `Unspecified`, as an empty one does.
-    pub(super) fn terms(&self) -> &StoredClassic {
+    /// The phase, protocol and leader of a classic group.
+    /// Any other group has the phase `Unspecified`, as an empty one does.
+    pub(super) fn classic_state(&self) -> &StoredClassic {
         static NONE: StoredClassic = StoredClassic {
             phase: ClassicPhase::Unspecified as i32,
             protocol_type: String::new(),
@@ -134,7 +135,7 @@ impl Group {
     }
 
     pub(super) fn phase(&self) -> ClassicPhase {
-        self.terms().phase()
+        self.classic_state().phase()
     }
 }
 
@@ -164,7 +165,7 @@ impl Edit<'_> {
         Error::new(ErrorCode::RebalanceInProgress, format!("group {:?} is rebalancing", self.name))
     }
 
-    fn answer(&mut self, ticket: Ticket, answer: Result<Answer>) {
-        self.world.answers.push((ticket, answer));
+    fn answer(&mut self, call_id: CallId, answer: Result<Answer>) {
+        self.context.answers.push((call_id, answer));
     }
 }

@@ -1,4 +1,4 @@
-//! A classic member between rebalances: heartbeats, the right to commit, and going.
+//! A classic member between rebalances: heartbeats, the right to commit, and leaving.
 
 use anabranch_api::internal::{
     ClassicPhase, HeartbeatClassicRequest, LeaveClassicRequest, LeaveClassicResponse, MemberIdentity,
@@ -31,7 +31,7 @@ impl Shard {
         }
         self.edit(&request.group, now, |edit| {
             match edit.group.active_type() {
-                Some(GroupType::Consumer) => return Ok(edit.expel(&request.members)),
+                Some(GroupType::Consumer) => return Ok(edit.remove_members(&request.members)),
                 Some(GroupType::Classic) | None => {}
             }
             let mut response = LeaveClassicResponse::default();
@@ -43,7 +43,7 @@ impl Shard {
                 }
             }
             match last {
-                Some(id) => edit.regroup(format!("member {id} left")),
+                Some(id) => edit.prepare_rebalance(format!("member {id} left")),
                 None => edit.start_generation_if_ready(),
             }
             Ok(response)
@@ -52,9 +52,9 @@ impl Shard {
 }
 
 impl Edit<'_> {
-    /// Gives the member that went, or `None` if its id had only been promised.
+    /// Returns the member that left, or `None` if it was only a pending member.
     fn leave(&mut self, who: &MemberIdentity) -> Result<Option<MemberId>> {
-        if let Some(id) = self.group.classic.promised.take(who.member_id.as_str()) {
+        if let Some(id) = self.group.classic.pending_members.take(who.member_id.as_str()) {
             self.set_timer(Timer::Session(id), None);
             return Ok(None);
         }
@@ -62,7 +62,7 @@ impl Edit<'_> {
             Some(holder) if who.member_id.is_empty() => holder.clone(),
             _ => self.identify(who)?,
         };
-        self.dismiss(&id, self.fenced(&id, "it left"));
+        self.remove_classic_member(&id, self.fenced(&id, "it left"));
         Ok(Some(id))
     }
 
@@ -91,22 +91,22 @@ impl Edit<'_> {
     }
 
     pub(in crate::shard) fn end_session(&mut self, id: &MemberId) {
-        if self.group.classic.promised.remove(id) {
+        if self.group.classic.pending_members.remove(id) {
             self.start_generation_if_ready();
         } else if let Some(member) = self.group.classic.members.get(id) {
             let fault = format!("was not heard from for {} ms", member.session_timeout_ms);
-            self.dismiss(id, self.fenced(id, &format!("it {fault}")));
-            self.regroup(format!("member {id} {fault}"));
+            self.remove_classic_member(id, self.fenced(id, &format!("it {fault}")));
+            self.prepare_rebalance(format!("member {id} {fault}"));
         }
     }
 
-    /// Removes a member, and fails its waiting call with `error`. The caller sees to the rebalance.
-    pub(super) fn dismiss(&mut self, id: &MemberId, error: Error) {
+    /// Removes a member, and fails its waiting call with `error`. The caller must start the rebalance.
+    pub(super) fn remove_classic_member(&mut self, id: &MemberId, error: Error) {
         let classic = &mut self.group.classic;
-        classic.unsynced.remove(id);
+        classic.pending_sync.remove(id);
         classic.last_commits_ms.remove(id);
-        for ticket in [classic.joining.remove(id), classic.syncing.remove(id)].into_iter().flatten() {
-            self.answer(ticket, Err(error.clone()));
+        for call_id in [classic.joining.remove(id), classic.syncing.remove(id)].into_iter().flatten() {
+            self.answer(call_id, Err(error.clone()));
         }
         self.set_timer(Timer::Session(id.clone()), None);
         self.write(Change::ClassicMember(id.clone(), None));

@@ -23,8 +23,8 @@ impl Rig {
     }
 
     fn join_as_classic_reader_of_t(&mut self) -> JoinClassicResponse {
-        let ticket = self.join_classic(request("", "", &["range"]));
-        let joined = self.joined(ticket);
+        let call_id = self.join_classic(request("", "", &["range"]));
+        let joined = self.joined(call_id);
         self.sync(&joined, |_| Bytes::new());
         joined
     }

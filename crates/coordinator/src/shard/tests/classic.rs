@@ -34,23 +34,23 @@ pub(super) fn request(member: &str, instance: &str, protocols: &[&str]) -> JoinC
 }
 
 impl Rig {
-    fn wait(&mut self, handler: impl FnOnce(&mut Shard, Ticket, Time) -> Result<()>) -> Ticket {
+    fn wait(&mut self, handler: impl FnOnce(&mut Shard, CallId, Time) -> Result<()>) -> CallId {
         self.calls += 1;
-        let ticket = Ticket(self.calls);
-        if let Err(error) = self.with(|shard, now| handler(shard, ticket, now)) {
-            assert!(self.answers.insert(ticket, Err(error)).is_none(), "a call that fails does not wait");
+        let call_id = CallId(self.calls);
+        if let Err(error) = self.with(|shard, now| handler(shard, call_id, now)) {
+            assert!(self.answers.insert(call_id, Err(error)).is_none(), "a call that fails does not wait");
         }
-        ticket
+        call_id
     }
 
-    pub(super) fn join_classic(&mut self, request: JoinClassicRequest) -> Ticket {
+    pub(super) fn join_classic(&mut self, request: JoinClassicRequest) -> CallId {
         let origin = self.origin();
-        self.wait(|shard, ticket, now| {
-            shard.join_classic(ticket, ClassicJoiner::checked(request, origin)?, now)
+        self.wait(|shard, call_id, now| {
+            shard.join_classic(call_id, ClassicJoiner::checked(request, origin)?, now)
         })
     }
 
-    pub(super) fn sync(&mut self, joined: &JoinClassicResponse, assign: impl Fn(&str) -> Bytes) -> Ticket {
+    pub(super) fn sync(&mut self, joined: &JoinClassicResponse, assign: impl Fn(&str) -> Bytes) -> CallId {
         let request = SyncClassicRequest {
             group: GROUP.into(),
             member: who(&joined.member_id, ""),
@@ -58,7 +58,7 @@ impl Rig {
             assignments: joined.members.iter().map(|m| (m.member_id.clone(), assign(&m.member_id))).collect(),
             ..SyncClassicRequest::default()
         };
-        self.wait(|shard, ticket, now| shard.sync_classic(ticket, request, now))
+        self.wait(|shard, call_id, now| shard.sync_classic(call_id, request, now))
     }
 
     pub(super) fn beat_classic(&mut self, joined: &JoinClassicResponse) -> Result<(), ErrorCode> {
@@ -93,23 +93,23 @@ impl Rig {
         response.get_refused(0).map_or(Ok(()), Err)
     }
 
-    pub(super) fn joined(&self, ticket: Ticket) -> JoinClassicResponse {
-        match &self.answers[&ticket] {
+    pub(super) fn joined(&self, call_id: CallId) -> JoinClassicResponse {
+        match &self.answers[&call_id] {
             Ok(Answer::Joined(joined)) => joined.clone(),
             other => panic!("a join got {other:?}"),
         }
     }
 
     fn refusal(&mut self, request: JoinClassicRequest) -> ErrorCode {
-        let ticket = self.join_classic(request);
-        self.answers[&ticket].as_ref().unwrap_err().code()
+        let call_id = self.join_classic(request);
+        self.answers[&call_id].as_ref().unwrap_err().code()
     }
 
     /// A stable group of one, which owns `t1`.
     fn alone(request: JoinClassicRequest) -> (Self, JoinClassicResponse) {
         let mut rig = Self::new(&[("t", 2), ("u", 1)]);
-        let ticket = rig.join_classic(request);
-        let joined = rig.joined(ticket);
+        let call_id = rig.join_classic(request);
+        let joined = rig.joined(call_id);
         rig.sync(&joined, |_| Bytes::from_static(OWNS_T1));
         (rig, joined)
     }
@@ -132,15 +132,15 @@ fn the_initial_delay_is_renewed_while_members_keep_coming_but_not_past_the_rebal
         let mut rig = Rig::new(&[]);
         rig.settings.initial_rebalance_delay_ms = 3000;
         rig.fail_over();
-        let mut tickets = Vec::new();
+        let mut call_ids = Vec::new();
         for _ in 0..3 {
-            tickets.push(rig.join_classic(JoinClassicRequest { rebalance_timeout_ms, ..newcomer() }));
+            call_ids.push(rig.join_classic(JoinClassicRequest { rebalance_timeout_ms, ..newcomer() }));
             rig.pass(2000);
         }
         rig.pass(expected_ms - 6001);
         assert!(rig.answers.is_empty());
         rig.pass(1);
-        let first = rig.joined(tickets[0]);
+        let first = rig.joined(call_ids[0]);
         assert_eq!((first.generation, first.members.len(), &first.leader), (1, 3, &first.member_id));
     }
 }
@@ -160,13 +160,13 @@ fn a_join_outlasts_its_session_timeout_and_ends_when_the_rebalance_timeout_does(
 fn a_silent_member_and_an_unused_id_hold_up_a_rebalance_only_for_their_sessions() {
     let (mut rig, _) = Rig::alone(newcomer());
     rig.pass(1000);
-    let promised = rig.join_classic(JoinClassicRequest { takes_id_first: true, ..newcomer() });
+    let pending_members = rig.join_classic(JoinClassicRequest { takes_id_first: true, ..newcomer() });
     let b = rig.join_classic(newcomer());
     rig.pass(SESSION_MS - 1);
     assert!(!rig.answers.contains_key(&b) && rig.describe().members.len() == 1);
     rig.pass(1);
     assert_eq!(rig.joined(b).generation, 2);
-    let late = request(&rig.joined(promised).member_id, "", &["range"]);
+    let late = request(&rig.joined(pending_members).member_id, "", &["range"]);
     assert_eq!(rig.refusal(late), ErrorCode::MemberFenced);
 }
 
@@ -191,12 +191,12 @@ fn a_new_coordinator_takes_up_each_phase() {
     rig.join_classic(rejoins[1].clone());
     rig.fail_over();
     assert_eq!(rig.beat_classic(&a), Err(ErrorCode::RebalanceInProgress));
-    let [a, b] = rejoins.map(|request| rig.join_classic(request)).map(|ticket| rig.joined(ticket));
+    let [a, b] = rejoins.map(|request| rig.join_classic(request)).map(|call_id| rig.joined(call_id));
 
     rig.fail_over();
-    let ticket = rig.sync(&b, |_| Bytes::new());
+    let call_id = rig.sync(&b, |_| Bytes::new());
     rig.sync(&a, |id| id.to_owned().into());
-    assert!(matches!(&rig.answers[&ticket], Ok(Answer::Synced(synced)) if synced.assignment == b.member_id));
+    assert!(matches!(&rig.answers[&call_id], Ok(Answer::Synced(synced)) if synced.assignment == b.member_id));
 
     rig.fail_over();
     rig.pass(SESSION_MS);
@@ -229,7 +229,7 @@ fn offsets_expire_unless_a_classic_member_subscribes_or_may() {
         };
         let (mut rig, a) = Rig::alone(long);
         ["t", "u"].into_iter().for_each(|topic| rig.commit_kafka(&a.member_id, 1, topic, 0).unwrap());
-        let retention_ms = rig.shard.world.retention_ms;
+        let retention_ms = rig.shard.context.retention_ms;
         for _ in 0..=retention_ms / 1_000_000 {
             rig.beat_classic(&a).unwrap();
             rig.pass(1_000_000);
@@ -275,6 +275,6 @@ fn the_two_types_take_turns_and_share_the_offsets() {
     assert_eq!(rig.refusal(newcomer()), ErrorCode::InconsistentGroupProtocol);
     rig.leave("n", true);
 
-    let ticket = rig.join_classic(newcomer());
-    assert!(rig.joined(ticket).generation > a.generation && rig.offsets() == [5]);
+    let call_id = rig.join_classic(newcomer());
+    assert!(rig.joined(call_id).generation > a.generation && rig.offsets() == [5]);
 }

@@ -1,5 +1,5 @@
 //! Seeded random histories of a classic group: a generation has one leader and one set of assignments, no call is
-//! left waiting, replay gives the same state, and the group settles.
+//! left waiting, replay gives the same state, and the group converges.
 
 use anabranch_api::internal::{JoinClassicRequest, JoinClassicResponse};
 use anabranch_api::v1::GroupState;
@@ -13,9 +13,9 @@ use super::*;
 enum Stage {
     #[default]
     Outside,
-    Joining(Ticket),
+    Joining(CallId),
     Joined,
-    Syncing(Ticket),
+    Syncing(CallId),
     Working,
 }
 
@@ -36,7 +36,7 @@ struct History {
     /// Each generation's protocol, and whether a member has been told to assign for it.
     generations: BTreeMap<i32, (String, Option<String>)>,
     /// The calls made to the present coordinator.
-    tickets: Vec<Ticket>,
+    call_ids: Vec<CallId>,
 }
 
 impl History {
@@ -53,21 +53,21 @@ impl History {
         let rig = &mut self.rig;
         let outcome = match client.stage {
             Stage::Outside => {
-                let ticket = rig.join_classic(JoinClassicRequest {
+                let call_id = rig.join_classic(JoinClassicRequest {
                     takes_id_first: client.is_modern,
                     can_skip_assignment: client.is_modern,
                     ..request(&client.last.member_id, &client.instance, client.protocols)
                 });
-                self.tickets.push(ticket);
-                Ok(Stage::Joining(ticket))
+                self.call_ids.push(call_id);
+                Ok(Stage::Joining(call_id))
             }
             Stage::Joined => {
-                let ticket = rig.sync(&client.last, |_| client.last.generation.to_string().into());
-                self.tickets.push(ticket);
-                Ok(Stage::Syncing(ticket))
+                let call_id = rig.sync(&client.last, |_| client.last.generation.to_string().into());
+                self.call_ids.push(call_id);
+                Ok(Stage::Syncing(call_id))
             }
             Stage::Working => rig.beat_classic(&client.last).map(|()| Stage::Working),
-            Stage::Joining(ticket) | Stage::Syncing(ticket) => match rig.answers.get(&ticket).cloned() {
+            Stage::Joining(call_id) | Stage::Syncing(call_id) => match rig.answers.get(&call_id).cloned() {
                 None => return,
                 Some(Err(error)) => Err(error.code()),
                 Some(Ok(Answer::Synced(synced))) => {
@@ -112,20 +112,20 @@ impl History {
             (8, _) => {
                 self.rig.fail_over();
                 let moved = Error::new(ErrorCode::RebalanceInProgress, "the coordinator changed");
-                self.tickets
+                self.call_ids
                     .drain(..)
-                    .for_each(|ticket| _ = self.rig.answers.entry(ticket).or_insert(Err(moved.clone())));
+                    .for_each(|call_id| _ = self.rig.answers.entry(call_id).or_insert(Err(moved.clone())));
             }
             (_, Some(index)) => self.act(index),
         }
     }
 
-    fn check_that_it_settles(&mut self) {
+    fn check_that_it_converges(&mut self) {
         for _ in 0..2 * REBALANCE_MS / 500 {
             (0..self.clients.len()).for_each(|index| self.act(index));
             self.rig.pass(500);
         }
-        assert!(self.tickets.iter().all(|ticket| self.rig.answers.contains_key(ticket)));
+        assert!(self.call_ids.iter().all(|call_id| self.rig.answers.contains_key(call_id)));
         if !self.clients.is_empty() {
             let group = self.rig.describe();
             assert_eq!((group.state(), group.members.len()), (GroupState::Stable, self.clients.len()));
@@ -134,13 +134,13 @@ impl History {
             };
             assert!(self.clients.iter().all(is_current));
         }
-        self.rig.pass(SESSION_MS + self.rig.shard.world.retention_ms + 1000);
+        self.rig.pass(SESSION_MS + self.rig.shard.context.retention_ms + 1000);
         assert!(self.rig.shard.groups.is_empty() && self.rig.shard.next_deadline_ms().is_none());
     }
 }
 
 #[test]
-fn any_history_agrees_on_each_generation_replays_alike_and_settles() {
+fn any_history_agrees_on_each_generation_replays_alike_and_converges() {
     for seed in 0..200 {
         println!("seed {seed}");
         let mut rig = Rig::new(&[("t", 2)]);
@@ -148,13 +148,13 @@ fn any_history_agrees_on_each_generation_replays_alike_and_settles() {
         rig.settings.initial_rebalance_delay_ms = if seed % 2 == 0 { 0 } else { 3000 };
         rig.fail_over();
         let mut history =
-            History { rig, rng, clients: vec![], generations: BTreeMap::new(), tickets: vec![] };
+            History { rig, rng, clients: vec![], generations: BTreeMap::new(), call_ids: vec![] };
         for number in 1..=300 {
             history.step();
             if number % 50 == 0 {
                 history.rig.check_replay(&mut history.rng);
             }
         }
-        history.check_that_it_settles();
+        history.check_that_it_converges();
     }
 }

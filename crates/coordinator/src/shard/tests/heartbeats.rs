@@ -10,7 +10,7 @@ use crate::shard::Heartbeat;
 
 /// Behaves as Kafka's clients do: it says what it owns only after that was to change, or after a failure.
 #[derive(Debug, Default)]
-struct Poller {
+struct KafkaMember {
     id: String,
     instance: Option<String>,
     assignor: Option<String>,
@@ -23,7 +23,7 @@ struct Poller {
     has_failed: bool,
 }
 
-impl Poller {
+impl KafkaMember {
     fn new(id: &str) -> Self {
         Self { id: id.into(), ..Self::default() }
     }
@@ -94,7 +94,7 @@ impl Poller {
 #[test]
 fn a_partition_passes_between_a_stream_and_a_poller_only_once_it_is_let_go() {
     let mut rig = Rig::new(&[("t", 2)]);
-    let mut k = Poller::new("k");
+    let mut k = KafkaMember::new("k");
     assert_eq!((k.poll(&mut rig), k.interval_ms), (2, 500));
     rig.join(join("n", &["t"])).unwrap();
     k.send(&mut rig, false).unwrap();
@@ -105,7 +105,7 @@ fn a_partition_passes_between_a_stream_and_a_poller_only_once_it_is_let_go() {
     assert_eq!(rig.commit_kafka("k", k.epoch, "t", 1), Err(ErrorCode::StaleMemberEpoch));
 
     k.leave(&mut rig, -1);
-    let mut late = Poller::new("late");
+    let mut late = KafkaMember::new("late");
     assert_eq!((late.poll(&mut rig), late.interval_ms), (0, 50));
     rig.acknowledge("n");
     assert_eq!((late.poll(&mut rig), rig.describe().state()), (1, GroupState::Stable));
@@ -115,7 +115,7 @@ fn a_partition_passes_between_a_stream_and_a_poller_only_once_it_is_let_go() {
 fn a_partition_that_a_poller_never_heard_of_is_not_waited_for() {
     for lose_answer in [false, true] {
         let mut rig = Rig::new(&[("t", 1)]);
-        let mut k = Poller::new("k");
+        let mut k = KafkaMember::new("k");
         k.poll(&mut rig);
         rig.put_topic("t", 2);
         if lose_answer {
@@ -129,8 +129,8 @@ fn a_partition_that_a_poller_never_heard_of_is_not_waited_for() {
 #[test]
 fn a_poller_is_removed_when_it_is_silent_or_keeps_a_revoked_partition() {
     let mut rig = Rig::new(&[("t", 2)]);
-    let mut a = Poller::new("a");
-    let mut b = Poller::new("b");
+    let mut a = KafkaMember::new("a");
+    let mut b = KafkaMember::new("b");
     a.poll(&mut rig);
     for _ in 0..10 {
         assert_eq!((b.poll(&mut rig), a.send(&mut rig, false)), (0, Ok(())));
@@ -144,8 +144,8 @@ fn a_poller_is_removed_when_it_is_silent_or_keeps_a_revoked_partition() {
 #[test]
 fn a_static_pollers_absence_outlives_the_coordinator() {
     let mut rig = Rig::new(&[("t", 2)]);
-    let mut old = Poller::fixed("old");
-    let mut new = Poller::fixed("new");
+    let mut old = KafkaMember::fixed("old");
+    let mut new = KafkaMember::fixed("new");
     old.poll(&mut rig);
     rig.fail_over();
     assert_eq!(new.send(&mut rig, false), Err(ErrorCode::InstanceInUse));
@@ -163,16 +163,16 @@ fn the_assignor_is_the_one_that_most_members_ask_for() {
     for (id, asked, chosen) in
         [("a", "range", "range"), ("b", "uniform", "range"), ("c", "uniform", "uniform")]
     {
-        Poller { assignor: Some(asked.into()), ..Poller::new(id) }.poll(&mut rig);
+        KafkaMember { assignor: Some(asked.into()), ..KafkaMember::new(id) }.poll(&mut rig);
         assert_eq!(rig.describe().assignor, chosen);
     }
 }
 
-/// Pollers, and one member on a stream that is slow to acknowledge.
+/// KIP-848 members, and one member on a stream that is slow to acknowledge.
 struct History {
     rig: Rig,
     rng: Rng,
-    pollers: Vec<Poller>,
+    kafka_members: Vec<KafkaMember>,
     native_reads: BTreeSet<PartitionId>,
 }
 
@@ -180,20 +180,21 @@ impl History {
     fn step(&mut self, number: usize) {
         let rig = &mut self.rig;
         let topic = ["t", "u"][self.rng.usize(..2)];
-        match (self.rng.u8(..30), self.rng.choice(0..self.pollers.len())) {
+        match (self.rng.u8(..30), self.rng.choice(0..self.kafka_members.len())) {
             (0..=2, _) | (_, None) => {
                 let instance = Some(format!("i{}", self.rng.u8(..3))).filter(|id| {
-                    self.rng.bool() && self.pollers.iter().all(|p| p.instance.as_ref() != Some(id))
+                    self.rng.bool() && self.kafka_members.iter().all(|p| p.instance.as_ref() != Some(id))
                 });
                 let assignor =
                     [None, Some("range".into()), Some("uniform".into())][self.rng.usize(..3)].clone();
-                let mut poller = Poller { instance, assignor, ..Poller::new(&format!("m{number}")) };
-                poller.send(rig, self.rng.bool()).unwrap();
-                self.pollers.push(poller);
+                let mut member =
+                    KafkaMember { instance, assignor, ..KafkaMember::new(&format!("m{number}")) };
+                member.send(rig, self.rng.bool()).unwrap();
+                self.kafka_members.push(member);
             }
             (3 | 4, Some(index)) => {
-                let mut poller = self.pollers.remove(index);
-                poller.leave(rig, if poller.instance.is_some() { -2 } else { -1 });
+                let mut member = self.kafka_members.remove(index);
+                member.leave(rig, if member.instance.is_some() { -2 } else { -1 });
             }
             (5, _) => rig.put_topic(topic, rig.image.topic(topic).map_or(0, |t| t.partitions.len()) + 2),
             (6, _) => rig.delete_topic(topic),
@@ -205,10 +206,10 @@ impl History {
                 self.native_reads.clear();
                 rig.acknowledge("n");
             }
-            (11..=14, Some(index)) => self.pollers[index].send(rig, true).unwrap(),
+            (11..=14, Some(index)) => self.kafka_members[index].send(rig, true).unwrap(),
             (_, Some(index)) => {
-                self.pollers[index].send(rig, false).unwrap();
-                self.pollers[index].reconcile();
+                self.kafka_members[index].send(rig, false).unwrap();
+                self.kafka_members[index].reconcile();
             }
         }
     }
@@ -220,31 +221,36 @@ impl History {
                 .extend(assigned.partitions.iter().map(|p| PartitionId { topic, index: p.partition }));
         }
         let mut read = BTreeSet::new();
-        for partition in self.pollers.iter().flat_map(|poller| &poller.owned).chain(&self.native_reads) {
+        for partition in self.kafka_members.iter().flat_map(|member| &member.owned).chain(&self.native_reads)
+        {
             let exists = self.rig.image.topics.contains_key(&partition.topic);
             assert!(read.insert(partition) || !exists, "{partition:?} has two readers");
         }
     }
 
-    fn check_that_it_settles(&mut self) {
+    fn check_that_it_converges(&mut self) {
         for _ in 0..3 {
-            self.pollers.iter_mut().for_each(|poller| _ = poller.poll(&mut self.rig));
+            self.kafka_members.iter_mut().for_each(|member| _ = member.poll(&mut self.rig));
             self.rig.acknowledge("n");
         }
         assert_eq!(self.rig.describe().state(), GroupState::Stable);
         let members = &self.rig.shard.groups[GROUP].members;
-        assert!(self.pollers.iter().all(|poller| poller.owned.iter().eq(&members[&*poller.id].share.target)));
+        assert!(
+            self.kafka_members
+                .iter()
+                .all(|member| member.owned.iter().eq(&members[&*member.id].assignment.target))
+        );
     }
 }
 
 #[test]
-fn any_history_with_lost_answers_fences_nobody_keeps_one_reader_and_settles() {
+fn any_history_with_lost_answers_fences_nobody_keeps_one_reader_and_converges() {
     for seed in 0..150 {
         println!("seed {seed}");
         let mut rig = Rig::new(&[("t", 5), ("u", 3)]);
         rig.join(join("n", &["t"])).unwrap();
         let mut history =
-            History { rig, rng: Rng::with_seed(seed), pollers: vec![], native_reads: BTreeSet::new() };
+            History { rig, rng: Rng::with_seed(seed), kafka_members: vec![], native_reads: BTreeSet::new() };
         for number in 1..=120 {
             history.step(number);
             history.check_one_reader_each();
@@ -252,7 +258,7 @@ fn any_history_with_lost_answers_fences_nobody_keeps_one_reader_and_settles() {
                 history.rig.check_replay(&mut history.rng);
             }
         }
-        history.check_that_it_settles();
+        history.check_that_it_converges();
     }
 }
 
@@ -261,7 +267,7 @@ fn a_pollers_pattern_matches_internal_topics_and_the_same_pattern_on_a_stream_do
     let mut rig = Rig::new(&[("__x", 2)]);
     let subscription = Some(Subscription { topics: vec![], pattern: ".*".into() });
     rig.join(Join { subscription, ..join("n", &[]) }).unwrap();
-    let mut k = Poller { pattern: Some(".*".into()), ..Poller::new("k") };
+    let mut k = KafkaMember { pattern: Some(".*".into()), ..KafkaMember::new("k") };
     assert_eq!((k.poll(&mut rig), rig.reads("n").as_str()), (2, ""));
     let epoch = rig.describe().epoch;
     rig.put_topic("__y", 1);
@@ -271,7 +277,7 @@ fn a_pollers_pattern_matches_internal_topics_and_the_same_pattern_on_a_stream_do
 #[test]
 fn a_poller_takes_on_the_clusters_session_timeout_at_its_next_heartbeat() {
     let mut rig = Rig::new(&[("t", 1)]);
-    let mut k = Poller::new("k");
+    let mut k = KafkaMember::new("k");
     k.poll(&mut rig);
     rig.image.settings = Arc::new([("group.consumer.session.timeout.ms".into(), "1200".into())].into());
     rig.put_topic("other", 1);

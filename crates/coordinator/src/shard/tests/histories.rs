@@ -1,4 +1,4 @@
-//! Seeded random histories: one owner at a time, replay gives the same state, and the group settles.
+//! Seeded random histories: one owner at a time, replay gives the same state, and the group converges.
 
 use anabranch_api::v1::GroupState;
 use anabranch_cluster::PartitionId;
@@ -124,7 +124,7 @@ impl History {
         }
     }
 
-    fn check_that_it_settles(&mut self) {
+    fn check_that_it_converges(&mut self) {
         for member in self.members() {
             self.rejoin(&member);
             self.acknowledge(&member);
@@ -133,18 +133,15 @@ impl History {
             assert_eq!(self.rig.describe().state(), GroupState::Stable);
             assert_eq!(group.owners.len(), group.subscribed.values().sum::<usize>());
             assert!(
-                group
-                    .members
-                    .keys()
-                    .all(|id| group.assignment(id, &self.rig.image).as_ref()
-                        == self.rig.assignments.get(&**id))
+                group.members.keys().all(|id| group.native_assignment(id, &self.rig.image).as_ref()
+                    == self.rig.assignments.get(&**id))
             );
         }
     }
 }
 
 #[test]
-fn any_history_keeps_one_owner_replays_alike_and_settles() {
+fn any_history_keeps_one_owner_replays_alike_and_converges() {
     for seed in 0..150 {
         println!("seed {seed}");
         let rig = Rig::new(&[("t", 5), ("u", 3)]);
@@ -157,6 +154,6 @@ fn any_history_keeps_one_owner_replays_alike_and_settles() {
                 history.rig.check_replay(&mut history.rng);
             }
         }
-        history.check_that_it_settles();
+        history.check_that_it_converges();
     }
 }

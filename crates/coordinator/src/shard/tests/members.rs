@@ -181,7 +181,7 @@ fn a_join_to_a_large_group_writes_only_for_the_members_that_it_affects() {
     rig.put_topic("t", 10_000);
     let written = rig.log.len();
     rig.join(join("new", &["t"])).unwrap();
-    // The group, the newcomer and its share, and ten members that each give up a partition.
+    // The group, the newcomer and its assignment, and ten members that each give up a partition.
     assert_eq!(rig.log.len() - written, 13);
     (0..999).for_each(|number| rig.acknowledge(&format!("m{number}")));
     assert!(rig.assignments.values().all(|assignment| assignment.topics[0].partitions.len() == 10));

@@ -78,9 +78,13 @@ fn durable(groups: &BTreeMap<GroupName, Group>) -> String {
         let members: Vec<_> = g
             .members
             .iter()
-            .map(|(id, m)| (id, &m.profile, &m.subscription, &m.share, m.last_commit))
+            .map(|(id, m)| (id, &m.profile, &m.subscription, &m.assignment, m.last_commit))
             .collect();
-        let interests: Vec<_> = g.interests.iter().map(|(key, interest)| (key, &interest.members)).collect();
+        let subscribers_by_subscription: Vec<_> = g
+            .subscribers_by_subscription
+            .iter()
+            .map(|(key, subscribers)| (key, &subscribers.members))
+            .collect();
         let classic = (&g.classic.members, &g.classic.instances, &g.classic.support, g.classic.joined_bytes);
         format!(
             "{:?}",
@@ -90,9 +94,9 @@ fn durable(groups: &BTreeMap<GroupName, Group>) -> String {
                 &g.offsets,
                 &g.baselines,
                 &g.owners,
-                &g.heirs,
+                &g.target_owners,
                 &g.instances,
-                interests,
+                subscribers_by_subscription,
                 classic,
                 &g.transactions,
                 &g.pending
@@ -106,7 +110,7 @@ struct Rig {
     settings: Settings,
     /// How many calls Kafka's clients have made.
     calls: u64,
-    answers: BTreeMap<Ticket, Result<Answer>>,
+    answers: BTreeMap<CallId, Result<Answer>>,
     shard: Shard,
     image: Image,
     now: Time,
@@ -147,10 +151,10 @@ impl Rig {
             self.log.extend(self.shard.take_records());
             return outcome;
         }
-        self.shard.settle(self.now);
+        self.shard.prepare_write(self.now);
         self.log.extend(self.shard.take_records());
-        for (ticket, answer) in self.shard.take_answers() {
-            assert!(self.answers.insert(ticket, answer).is_none(), "a ticket gets one answer");
+        for (call_id, answer) in self.shard.take_answers() {
+            assert!(self.answers.insert(call_id, answer).is_none(), "a call gets one answer");
         }
         for (stream, notice) in self.shard.take_notices() {
             let member = self.streams[stream.0 as usize].clone();
@@ -303,7 +307,7 @@ impl Rig {
         self.describe().last_rebalance.unwrap().cause
     }
 
-    /// Members `a` and `b`, settled on topic `t` with one partition each.
+    /// Members `a` and `b`, stable on topic `t` with one partition each.
     fn pair(a: Join) -> Self {
         let mut rig = Self::new(&[("t", 2)]);
         rig.join(a).unwrap();

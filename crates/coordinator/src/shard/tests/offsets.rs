@@ -19,14 +19,14 @@ fn reset(rig: &mut Rig, target: Target, dry_run: bool, id: &str) -> Result<i64, 
     let response = rig.with(|shard, now| match shard.plan_reset(&request, now)? {
         ResetPlan::Done(response) => Ok(response),
         ResetPlan::Inspect(needed) => {
-            let extent = |time: Option<i64>| Extent {
+            let log_offsets = |time: Option<i64>| PartitionOffsets {
                 count: None,
                 start: 10,
                 stable: 15,
                 end: 50,
                 found: time.filter(|t| *t < 99).map(|t| (30, t)),
             };
-            shard.reset(&request, &needed.into_iter().map(|(p, time)| (p, extent(time))).collect(), now)
+            shard.reset(&request, &needed.into_iter().map(|(p, time)| (p, log_offsets(time))).collect(), now)
         }
     });
     response.map(|response| response.offsets[0].new_offset).map_err(|error: Error| error.code())

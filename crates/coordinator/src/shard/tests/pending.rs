@@ -6,20 +6,22 @@ use anabranch_api::internal::{HoldOffsetsRequest, SettleOffsetsRequest, Transact
 use super::*;
 
 impl Rig {
-    fn hold(
+    fn commit_in_transaction(
         &mut self,
         (producer_id, transaction): (i64, i32),
         commit: CommitOffsetsRequest,
     ) -> Result<(), ErrorCode> {
         let request = HoldOffsetsRequest { producer_id, transaction, commit: Some(Commit::Native(commit)) };
-        self.with(|shard, now| shard.hold_offsets(request, now)).map(drop).map_err(|error| error.code())
+        self.with(|shard, now| shard.commit_transactional_offsets(request, now))
+            .map(drop)
+            .map_err(|error| error.code())
     }
 
-    fn settle(&mut self, (producer_id, number): (i64, i32), commit: bool) {
+    fn complete_transaction(&mut self, (producer_id, number): (i64, i32), commit: bool) {
         let marker =
             Some(TransactionMarker { producer_id, number: Some(number), commit, ..Default::default() });
         self.with(|shard, now| {
-            shard.settle_offsets(&SettleOffsetsRequest { group: GROUP.into(), marker }, now)
+            shard.complete_transaction(&SettleOffsetsRequest { group: GROUP.into(), marker }, now)
         })
         .unwrap();
     }
@@ -36,17 +38,17 @@ fn a_partition_goes_to_nobody_until_the_transaction_with_its_offset_has_ended() 
         let as_instance = |id| Join { instance_id: instance_id.into(), ..join(id, &["t"]) };
         rig.join(as_instance("a")).unwrap();
         let epoch = rig.epoch("a");
-        rig.hold((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();
+        rig.commit_in_transaction((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();
         rig.leave("a", false);
         rig.fail_over();
         rig.join(as_instance("b")).unwrap();
         assert!(rig.reads("b").is_empty() && rig.assignments["b"].more_to_come);
         let fenced = if instance_id.is_empty() { ErrorCode::MemberFenced } else { ErrorCode::InstanceFenced };
-        assert_eq!(rig.hold((7, 1), commit("a", epoch, "t", 0, 6)), Err(fenced));
+        assert_eq!(rig.commit_in_transaction((7, 1), commit("a", epoch, "t", 0, 6)), Err(fenced));
         let stable = FetchOffsetsRequest { group: GROUP.into(), topics: vec![], require_stable: true };
         assert_eq!(rig.shard.fetch_offsets(&stable).unwrap_err().code(), ErrorCode::OffsetsPending);
 
-        rig.settle((7, 1), commits);
+        rig.complete_transaction((7, 1), commits);
         assert_eq!(rig.assignments["b"].topics[0].partitions[0].committed_offset, commits.then_some(5));
         rig.check_replay(&mut fastrand::Rng::with_seed(0));
     }
@@ -57,23 +59,23 @@ fn a_member_that_dropped_its_partitions_gets_them_back_as_a_new_owner_would() {
     let mut rig = Rig::new(&[("t", 2)]);
     rig.join(join("a", &["t"])).unwrap();
     let epoch = rig.epoch("a");
-    rig.hold((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();
+    rig.commit_in_transaction((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();
     rig.fail_over();
     let back = Join { member_epoch: epoch, dropped_partitions: true, ..join("a", &["t"]) };
     rig.join(back.clone()).unwrap();
     assert_eq!((&*rig.reads("a"), rig.assignments["a"].more_to_come), ("t1", true));
     for partition in 0..2 {
         assert_eq!(
-            rig.hold((7, 1), commit("a", epoch, "t", partition, 6)),
+            rig.commit_in_transaction((7, 1), commit("a", epoch, "t", partition, 6)),
             Err(ErrorCode::PartitionNotOwned)
         );
     }
 
-    rig.settle((7, 1), true);
-    let settled = rig.assignments["a"].clone();
-    assert_eq!((&*rig.reads("a"), settled.topics[0].partitions[0].committed_offset), ("t0 t1", Some(5)));
+    rig.complete_transaction((7, 1), true);
+    let reconciled = rig.assignments["a"].clone();
+    assert_eq!((&*rig.reads("a"), reconciled.topics[0].partitions[0].committed_offset), ("t0 t1", Some(5)));
     rig.join(back).unwrap();
-    assert_eq!(rig.assignments["a"], settled, "a join that comes late takes nothing away");
+    assert_eq!(rig.assignments["a"], reconciled, "a join that comes late takes nothing away");
     rig.check_replay(&mut fastrand::Rng::with_seed(0));
 }
 
@@ -82,7 +84,7 @@ fn a_members_epoch_rises_though_all_that_it_dropped_must_wait() {
     let mut rig = Rig::new(&[("t", 1)]);
     rig.join(join("a", &["t"])).unwrap();
     let epoch = rig.epoch("a");
-    rig.hold((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();
+    rig.commit_in_transaction((7, 1), commit("a", epoch, "t", 0, 5)).unwrap();
     rig.join(Join { member_epoch: epoch, dropped_partitions: true, ..join("a", &["t"]) }).unwrap();
     assert!(rig.reads("a").is_empty() && rig.epoch("a") > epoch);
 }
@@ -90,16 +92,16 @@ fn a_members_epoch_rises_though_all_that_it_dropped_must_wait() {
 #[test]
 fn offsets_or_a_marker_that_come_late_change_nothing() {
     let mut rig = Rig::new(&[("t", 1)]);
-    rig.settle((7, 1), false);
-    assert_eq!(rig.hold((7, 1), outside(5)), Err(ErrorCode::NotInTransaction));
-    rig.hold((7, 2), CommitOffsetsRequest { sequence: 2, ..outside(7) }).unwrap();
+    rig.complete_transaction((7, 1), false);
+    assert_eq!(rig.commit_in_transaction((7, 1), outside(5)), Err(ErrorCode::NotInTransaction));
+    rig.commit_in_transaction((7, 2), CommitOffsetsRequest { sequence: 2, ..outside(7) }).unwrap();
     assert_eq!(
-        rig.hold((7, 2), CommitOffsetsRequest { sequence: 1, ..outside(6) }),
+        rig.commit_in_transaction((7, 2), CommitOffsetsRequest { sequence: 1, ..outside(6) }),
         Err(ErrorCode::TimedOut)
     );
-    rig.settle((7, 1), true);
+    rig.complete_transaction((7, 1), true);
     assert_eq!(rig.offsets(), [0; 0]);
-    rig.settle((7, 2), true);
+    rig.complete_transaction((7, 2), true);
     assert_eq!(rig.offsets(), [7]);
 }
 
@@ -107,14 +109,14 @@ fn offsets_or_a_marker_that_come_late_change_nothing() {
 fn of_two_offsets_that_both_commit_the_one_written_later_stands() {
     let mut rig = Rig::new(&[("t", 1)]);
     for (number, later_commits, expected) in [(1, true, 20), (2, false, 10)] {
-        rig.hold((7, number), outside(10)).unwrap();
-        rig.hold((8, number), outside(20)).unwrap();
-        rig.settle((8, number), later_commits);
-        rig.settle((7, number), true);
+        rig.commit_in_transaction((7, number), outside(10)).unwrap();
+        rig.commit_in_transaction((8, number), outside(20)).unwrap();
+        rig.complete_transaction((8, number), later_commits);
+        rig.complete_transaction((7, number), true);
         assert_eq!(rig.offsets(), [expected]);
     }
-    rig.hold((7, 3), outside(30)).unwrap();
+    rig.commit_in_transaction((7, 3), outside(30)).unwrap();
     rig.commit(outside(40)).unwrap();
-    rig.settle((7, 3), true);
+    rig.complete_transaction((7, 3), true);
     assert_eq!(rig.offsets(), [40]);
 }

@@ -81,10 +81,10 @@ impl Cluster {
     }
 
     fn check(&mut self, before: &Image) {
-        let mut rebuilt = Holdings::default();
+        let mut rebuilt = ReplicaIndex::default();
         rebuilt.catch_up(&self.image);
-        self.controller.holdings.catch_up(&self.image);
-        assert_eq!(self.controller.holdings, rebuilt);
+        self.controller.replica_index.catch_up(&self.image);
+        assert_eq!(self.controller.replica_index, rebuilt);
 
         for topic in self.image.topics.values() {
             for (index, partition) in topic.indexed() {
@@ -99,8 +99,8 @@ impl Cluster {
                         || partition.eligible_replicas.iter().all(|id| !self.is_live(id.0))
                 );
                 assert!(
-                    partition.keepers().all(|id| partition.replicas.contains(&id))
-                        && partition.keepers().count() > 0
+                    partition.leader_candidates().all(|id| partition.replicas.contains(&id))
+                        && partition.leader_candidates().count() > 0
                 );
                 if let Some(old) = before.topics.get(&topic.id).and_then(|topic| topic.partition(index).ok())
                 {

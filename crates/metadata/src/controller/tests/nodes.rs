@@ -129,11 +129,12 @@ fn a_change_waits_for_each_live_node_until_it_applies_it_or_is_fenced() {
     let mut broker = cluster.broker(1);
     let _silent = cluster.join(Role::Coordinator, Some(7), "a");
     let Altered::Done { version } = cluster.create(topic("t", 1)).unwrap() else { panic!("not done") };
-    let laggard = |cluster: &Cluster| Some(cluster.controller.laggard(&cluster.image, version)?.to_string());
-    assert_eq!(laggard(&cluster).as_deref(), Some("broker 1"));
+    let lagging_node =
+        |cluster: &Cluster| Some(cluster.controller.lagging_node(&cluster.image, version)?.to_string());
+    assert_eq!(lagging_node(&cluster).as_deref(), Some("broker 1"));
     broker.applied_version = version;
     assert_eq!(cluster.beat(&broker), Ok(true));
-    assert_eq!(laggard(&cluster).as_deref(), Some("coordinator 7"));
+    assert_eq!(lagging_node(&cluster).as_deref(), Some("coordinator 7"));
     cluster.pass(SESSION * 2, &[&broker]);
-    assert_eq!(laggard(&cluster), None);
+    assert_eq!(lagging_node(&cluster), None);
 }

@@ -1,7 +1,7 @@
 //! Draining, balancing, elections, lost disks and the cluster's version.
 
 use anabranch_api::internal::operate_request::Operation;
-use anabranch_api::internal::{Holding, LogEnd, OperateRequest, PartitionKey};
+use anabranch_api::internal::{LogEnd, LogReport, OperateRequest, PartitionKey};
 use anabranch_api::v1::{self, ElectionType, PartitionChanges, VersionRange};
 use anabranch_cluster::names::OFFSETS_TOPIC;
 
@@ -124,8 +124,8 @@ fn balancing_gives_a_new_broker_its_share_and_copies_nothing_else() {
         assert!(spread(targets.iter().map(|list| &list[0]), old + 1) <= 2, "seed {seed}");
         let partitions = cluster.image.topics.values().flat_map(|topic| topic.partitions.iter());
         let copies: usize = partitions.map(|one| one.adding_replicas.len()).sum();
-        let share = targets.iter().flatten().count().div_ceil(old as usize + 1);
-        assert!(copies <= share + share / 10, "seed {seed}: {copies} copies for a share of {share}");
+        let fair = targets.iter().flatten().count().div_ceil(old as usize + 1);
+        assert!(copies <= fair + fair / 10, "seed {seed}: {copies} copies for a share of {fair}");
     }
 }
 
@@ -229,9 +229,9 @@ fn a_replica_that_is_behind_is_chosen_over_one_that_was_wiped() {
             let key =
                 PartitionKey { topic_id: cluster.image.topic("t").unwrap().id.to_bytes(), partition: 0 };
             let end = Some(LogEnd { last_epoch: 0, offset: 5 });
-            let holdings = vec![Holding { partition: Some(key), end, cut: false, damaged: false }];
+            let log_reports = vec![LogReport { partition: Some(key), end, cut: false, damaged: false }];
             cluster
-                .register(RegisterRequest { holdings, ..registration(Role::Broker, Some(3), "again") })
+                .register(RegisterRequest { log_reports, ..registration(Role::Broker, Some(3), "again") })
                 .unwrap();
         };
         if is_running {

@@ -2,7 +2,7 @@
 
 use anabranch_api::internal::proposal::Change;
 use anabranch_api::internal::{
-    BrokerSession, Holding, InSyncChange, LogEnd, PartitionKey, Proposal, ProposeRequest,
+    BrokerSession, InSyncChange, LogEnd, LogReport, PartitionKey, Proposal, ProposeRequest,
 };
 use anabranch_api::v1::Placement;
 use anabranch_cluster::image::Partition;
@@ -57,10 +57,14 @@ impl Cluster {
 
     /// Registers a broker after a crash, with a log that ends at this epoch and offset.
     fn crash_back(&mut self, id: i32, (last_epoch, offset): (i32, i64), cut: bool) {
-        let holding =
-            Holding { partition: self.key(), end: Some(LogEnd { last_epoch, offset }), cut, damaged: false };
+        let log_report = LogReport {
+            partition: self.key(),
+            end: Some(LogEnd { last_epoch, offset }),
+            cut,
+            damaged: false,
+        };
         let request = registration(Role::Broker, Some(id), &self.image.version.to_string());
-        self.register(RegisterRequest { holdings: vec![holding], ..request }).unwrap();
+        self.register(RegisterRequest { log_reports: vec![log_report], ..request }).unwrap();
     }
 
     pub(super) fn proposal(&self, from: i32, change: Change) -> ProposeRequest {
@@ -178,7 +182,7 @@ fn a_damaged_replica_steps_out_unless_it_is_the_last() {
     for id in 1..=3 {
         cluster.send(cluster.proposal(id, Change::Damaged(true)));
     }
-    assert_eq!((cluster.roles(), cluster.partition().keepers().count()), ((Some(3), vec![3]), 1));
+    assert_eq!((cluster.roles(), cluster.partition().leader_candidates().count()), ((Some(3), vec![3]), 1));
 }
 
 #[test]
@@ -258,6 +262,6 @@ fn an_older_directory_cannot_stand_in_for_the_only_whole_replica() {
     let end = Some(LogEnd { last_epoch: 0, offset: 5 });
     let mut stale = registration(Role::Broker, Some(1), "stale");
     stale.details.as_mut().unwrap().directory_id = "an older one".into();
-    stale.holdings = vec![Holding { partition: cluster.key(), end, cut: false, damaged: false }];
+    stale.log_reports = vec![LogReport { partition: cluster.key(), end, cut: false, damaged: false }];
     assert!(cluster.register(stale).unwrap_err().to_string().contains("has the only whole replica of"));
 }

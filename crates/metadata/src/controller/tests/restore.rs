@@ -1,7 +1,7 @@
 //! Founding a cluster from a backup.
 
 use anabranch_api::internal::operate_request::Operation;
-use anabranch_api::internal::{Holding, LogEnd, Node, PartitionKey, UserEdit, Verifier};
+use anabranch_api::internal::{LogEnd, LogReport, Node, PartitionKey, UserEdit, Verifier};
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::v1::{AddPartitionsRequest, AlterConfigsRequest, ConfigResource, ElectionType};
 
@@ -35,13 +35,13 @@ impl Cluster {
     /// Registers a broker that has these logs of the topic, each as its partition, last epoch and end.
     fn report(&mut self, id: i32, logs: &[(i32, i32, i64)]) {
         let topic_id = self.image.topic("t").unwrap().id.to_bytes();
-        let holdings = logs.iter().map(|&(partition, last_epoch, offset)| Holding {
+        let log_reports = logs.iter().map(|&(partition, last_epoch, offset)| LogReport {
             partition: Some(PartitionKey { topic_id: topic_id.clone(), partition }),
             end: Some(LogEnd { last_epoch, offset }),
-            ..Holding::default()
+            ..LogReport::default()
         });
         self.register(RegisterRequest {
-            holdings: holdings.collect(),
+            log_reports: log_reports.collect(),
             ..registration(Role::Broker, Some(id), "restored")
         })
         .unwrap();

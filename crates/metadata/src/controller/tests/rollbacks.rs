@@ -1,7 +1,7 @@
 //! Brokers whose directories are put back from older copies.
 
 use anabranch_api::internal::proposal::Change;
-use anabranch_api::internal::{Holding, LogEnd, Node, PartitionInfo};
+use anabranch_api::internal::{LogEnd, LogReport, Node, PartitionInfo};
 use anabranch_api::v1::{ElectionType, Placement};
 use prost::Message;
 
@@ -10,7 +10,7 @@ use super::replicas::replicated;
 use super::*;
 
 /// Brokers 1 and 2, and a topic whose one partition is on both.
-fn mirrored() -> Cluster {
+fn with_two_replicas() -> Cluster {
     let mut cluster = Cluster::new(2);
     (1..=2).for_each(|id| drop(cluster.broker(id)));
     let placements = vec![Placement { replicas: vec![1, 2] }];
@@ -27,7 +27,12 @@ impl Cluster {
     fn return_with(&self, id: i32, stored_version: u64, end: LogEnd) -> RegisterRequest {
         RegisterRequest {
             stored_version: Some(stored_version),
-            holdings: vec![Holding { partition: self.key(), end: Some(end), cut: false, damaged: false }],
+            log_reports: vec![LogReport {
+                partition: self.key(),
+                end: Some(end),
+                cut: false,
+                damaged: false,
+            }],
             ..registration(Role::Broker, Some(id), &self.image.version.to_string())
         }
     }
@@ -47,7 +52,7 @@ impl Cluster {
 
 #[test]
 fn after_a_crash_a_replica_waits_for_the_other_one_that_may_lead() {
-    for mut cluster in [replicated(false), mirrored()] {
+    for mut cluster in [replicated(false), with_two_replicas()] {
         let seen = cluster.image.version;
         [3, 2, 1].into_iter().for_each(|id| cluster.fence(id));
         cluster.bring_back(1, seen, end(0, 1000));
@@ -59,7 +64,7 @@ fn after_a_crash_a_replica_waits_for_the_other_one_that_may_lead() {
 
 #[test]
 fn a_doubtful_replica_that_has_had_a_leader_says_again_where_it_ends() {
-    let mut cluster = mirrored();
+    let mut cluster = with_two_replicas();
     let seen = cluster.image.version;
     cluster.fence(2);
     cluster.bring_back(2, seen, end(0, 38));
@@ -86,7 +91,7 @@ fn an_older_copy_is_not_counted_on_even_if_its_last_epoch_is_the_highest() {
 #[test]
 fn a_replica_that_went_on_alone_leads_after_a_crash_and_not_as_a_copy_from_before() {
     let went_on_alone = || {
-        let mut cluster = mirrored();
+        let mut cluster = with_two_replicas();
         let before = cluster.image.version;
         cluster.fence(2);
         assert_eq!(cluster.partition().eligible_replicas, [NodeId(2)]);
@@ -108,7 +113,7 @@ fn a_replica_that_went_on_alone_leads_after_a_crash_and_not_as_a_copy_from_befor
 
 #[test]
 fn a_delayed_registration_is_not_taken_for_an_older_copy() {
-    let mut cluster = mirrored();
+    let mut cluster = with_two_replicas();
     let delayed = cluster.return_with(1, cluster.image.version, end(0, 5));
     cluster.register(delayed.clone()).unwrap();
     cluster.ask(1, Change::Damaged(true));
@@ -119,7 +124,7 @@ fn a_delayed_registration_is_not_taken_for_an_older_copy() {
 #[test]
 fn a_conflict_stops_the_partition_until_an_operator_gives_one_side_up() {
     let in_conflict = || {
-        let mut cluster = mirrored();
+        let mut cluster = with_two_replicas();
         cluster.ask(2, Change::Conflict(end(0, 10)));
         cluster.ask(1, Change::LogEnd(end(1, 7)));
         cluster.ask(2, Change::LogEnd(end(0, 10)));
@@ -140,7 +145,7 @@ fn a_conflict_stops_the_partition_until_an_operator_gives_one_side_up() {
 
 #[test]
 fn version_1_stores_nothing_new_and_its_unclean_elections_stand_once_the_version_is_raised() {
-    let mut cluster = mirrored();
+    let mut cluster = with_two_replicas();
     cluster.image.cluster.as_mut().unwrap().cluster_version = 1;
     cluster.fence(2);
     assert_eq!(cluster.partition().eligible_replicas, []);

@@ -45,7 +45,7 @@ fn leaders_stay_even_over_many_small_topics() {
     (1..=3).for_each(|id| drop(cluster.broker(id)));
     for number in 0..30 {
         cluster.create(topic(&format!("t{number}"), 1 + number % 4)).unwrap();
-        let counts = [1, 2, 3].map(|id| cluster.controller.holdings.load(NodeId(id)).leads);
+        let counts = [1, 2, 3].map(|id| cluster.controller.replica_index.load(NodeId(id)).leads);
         assert!(counts.iter().max().unwrap() - counts.iter().min().unwrap() <= 1, "{counts:?}");
     }
 }

@@ -24,14 +24,14 @@ impl Load {
 
 /// It is derived from the image, and is rebuilt whenever it is found at another version.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Holdings {
+pub(super) struct ReplicaIndex {
     version: u64,
     partitions: usize,
     by_broker: BTreeMap<NodeId, BTreeSet<PartitionId>>,
     leads: BTreeMap<NodeId, usize>,
 }
 
-impl Holdings {
+impl ReplicaIndex {
     /// The number of partitions in the cluster.
     pub(super) fn partitions(&self) -> usize {
         self.partitions
