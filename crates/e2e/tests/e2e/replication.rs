@@ -167,11 +167,16 @@ async fn in_a_rolling_restart_no_error_reaches_an_application_and_acks_1_loses_n
             sent += 1;
         }
     }
+    // With acks=1 the last writes are answered before the high watermark passes them.
+    let read = async || sorted_numbers(&read_all(&client, TOPIC).await);
+    let missing = async || {
+        let stored = read().await;
+        Vec::from_iter((0..sent).filter(|number| stored.binary_search(number).is_err()))
+    };
+    eventually("every acknowledged record", missing, Vec::is_empty).await;
     // Without idempotence a write whose answer was lost is made twice.
-    let mut stored = sorted_numbers(&read_all(&client, TOPIC).await);
-    assert_eq!(received(&[&member], stored.len()).await.len(), stored.len());
-    stored.dedup();
-    assert!(stored == Vec::from_iter(0..sent));
+    let stored = read().await;
+    assert_eq!(sorted_numbers(&received(&[&member], stored.len()).await), stored);
 }
 
 #[tokio::test]
