@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anabranch_testkit::{Authority, Issued, Port, Process, binary};
+use anabranch_testkit::{Authority, Issued, Port, Process};
 use tempfile::TempDir;
 
 use crate::Result;
@@ -92,7 +92,7 @@ impl Servers {
     }
 
     fn add_anabranch(&mut self, arguments: &str) {
-        let mut command = Command::new(binary());
+        let mut command = Command::new(program("anabranch"));
         command.args(arguments.split(' ')).current_dir(self.dir.path());
         self.commands.push(command);
     }
@@ -184,4 +184,11 @@ pub(crate) fn java(kafka_dir: &Path, flags: &str) -> Command {
     let dir = kafka_dir.display();
     command.args(flags.split_whitespace()).args(["-cp", &format!("{dir}/classes:{dir}/libs/*")]);
     command
+}
+
+/// A program that `make bench` has built beside this one.
+pub(crate) fn program(name: &str) -> std::path::PathBuf {
+    let path = std::env::current_exe().expect("the running program has a path").with_file_name(name);
+    assert!(path.is_file(), "{} is not built; run the benchmark with `make bench`", path.display());
+    path
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_api::internal::Role;
+use anabranch_api::internal::{Inspected, Inspection, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::Image;
 use anabranch_log::{RealDisk, Store, StoreOptions, TruncatedTail};
@@ -19,7 +19,9 @@ use tokio::time::{sleep, timeout};
 use crate::duties::{self, Roles};
 use crate::errors::{self, blocking};
 use crate::threads::{self, Threads};
-use crate::{Appender, Reader, Replicas, Setup, isolation, replication};
+use crate::{
+    Appender, CursorReader, LogDirUsage, LongPoll, PartitionFetch, Replicas, Setup, cut_off, replication,
+};
 
 /// The free space below which clients' writes are refused, unless the operator says otherwise.
 pub const DEFAULT_MIN_FREE_BYTES: u64 = 64 << 20;
@@ -147,7 +149,7 @@ impl Broker {
         let (applied, images) = watch::channel(Arc::default());
         let (threads, image) = (Threads::start(&replicas)?, membership.images().borrow().clone());
         let roles = Arc::new(Roles { replicas: replicas.clone(), membership: membership.clone(), applied });
-        let (cut_off, is_cut_off) = watch::channel(false);
+        let (set_cut_off, is_cut_off) = watch::channel(false);
         let inner =
             Inner { replicas: replicas.clone(), images: images.clone(), is_cut_off, membership, threads };
         let broker = Self { inner: Arc::new(inner) };
@@ -162,7 +164,7 @@ impl Broker {
             stored,
         ));
         running.spawn_until_shutdown(duties::propose(replicas.clone(), metadata));
-        running.spawn_until_shutdown(isolation::watch_peers(replicas, cut_off));
+        running.spawn_until_shutdown(cut_off::watch_peers(replicas, set_cut_off));
         running.spawn_until_shutdown(replication::follow_leaders(broker.clone()));
         crate::metrics::include(&broker, running);
         let (shutdown, stopping) = (running.shutdown().clone(), broker.clone());
@@ -250,7 +252,25 @@ impl Broker {
         Appender::new(self.inner.replicas.clone())
     }
 
-    pub fn reader(&self) -> Reader {
-        Reader::new(self.inner.replicas.clone())
+    pub fn cursor_reader(&self) -> CursorReader {
+        CursorReader::new(self.inner.replicas.clone())
+    }
+
+    pub fn long_poll(
+        &self,
+        partitions: impl IntoIterator<Item = PartitionFetch>,
+        max_bytes: usize,
+    ) -> LongPoll {
+        LongPoll::new(&self.inner.replicas, partitions, max_bytes)
+    }
+
+    /// One result for each inspection, in order.
+    pub async fn inspect(&self, inspections: Vec<Inspection>) -> Result<Vec<Inspected>> {
+        self.inner.replicas.clone().inspect_all(inspections).await
+    }
+
+    pub async fn log_dir_usage(&self) -> Result<LogDirUsage> {
+        let replicas = self.inner.replicas.clone();
+        blocking(move || LogDirUsage::measure(&replicas)).await
     }
 }

@@ -52,7 +52,7 @@ pub(crate) fn from_store(error: StoreError) -> Error {
     Error::new(code, error.to_string())
 }
 
-pub(crate) fn unsettled(partition: &impl std::fmt::Display) -> Error {
+pub(crate) fn offset_not_available(partition: &impl std::fmt::Display) -> Error {
     let message = format!("the new leader of {partition} waits for its followers to show what is committed");
     Error::new(ErrorCode::OffsetNotAvailable, message)
 }

@@ -5,24 +5,23 @@
 //! That same step wakes the readers that wait at the end of the partition. Meanwhile each follower's stream sends the
 //! batch on, and the high watermark waits for the followers' reports too.
 //!
-//! [`Replicas`], [`Feed`] and [`Follow`] are all of that without threads, sockets or clocks; [`Broker`] drives them.
+//! Every read but a follower's goes through [`ReadSource`].
+//!
+//! [`Replicas`], [`ReadSource`], [`Feed`] and [`Follow`] are all of that without threads, sockets or clocks; [`Broker`] drives them.
 
 mod appender;
-mod backlog;
 mod broker;
 mod contact;
+mod cut_off;
 mod duties;
 mod errors;
-mod fetch;
 mod inbox;
-mod inspect;
-mod isolation;
-mod lanes;
 mod leader;
+mod log_dir;
 mod metrics;
 mod partition;
 mod queue;
-mod reader;
+mod read;
 mod readiness;
 mod refused_batches;
 mod replicas;
@@ -31,15 +30,17 @@ mod rpc;
 mod space;
 mod threads;
 mod transactions;
+mod watchers;
 
 pub use anabranch_log::{FileRecords, ProducerTransactionStatus};
 pub use appender::{Acks, Append, AppendOutcome, Appender, Lease, Stored};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, MAX_OPEN_FILES, Storage};
-pub use fetch::{Fetch, Gathered, Piece, Wanted};
-pub use inspect::Usage;
-pub use lanes::Rest;
+pub use log_dir::LogDirUsage;
 pub use partition::{log_id, partition_of};
-pub use reader::{Chunk, Cursor, Fetched, Reader};
+pub use read::{
+    AbortedBatches, Chunk, Cursor, CursorReader, Effort, FetchLinger, Fetched, Isolation, LogOffsets,
+    LongPoll, PartitionData, PartitionFetch, Payload, ReadParams, ReadResult, ReadSource, ReadStop,
+};
 pub use replicas::{Replicas, Setup, TICK};
 pub use replication::{Feed, Follow, ReplicationServer};
-pub use transactions::{Isolation, Permit};
+pub use transactions::Permit;

@@ -1,9 +1,8 @@
 //! One partition on this broker: its log, its role, and who waits for it to grow.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 use anabranch_api::internal::LogEnd;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
@@ -18,6 +17,7 @@ use crate::appender::{Acks, Reply, Stored};
 use crate::contact::Contact;
 use crate::inbox::{Inbox, Wakers};
 use crate::leader::{self, Progress, Terms};
+use crate::watchers::{WatchKey, Watchers};
 
 /// The name under which a partition's log is stored.
 pub fn log_id(id: PartitionId) -> LogId {
@@ -76,24 +76,12 @@ struct State {
     last_news: [Offset; 3],
 }
 
-#[derive(Default)]
-struct Watchers(BTreeMap<WatchKey, Arc<Inbox<u64>>>);
-
-/// A reader and one of its cursors.
-pub(crate) type WatchKey = (u64, u64);
-
-/// The first half of a [`WatchKey`], which no other reader has.
-pub(crate) fn next_watcher_id() -> u64 {
-    static WATCHERS: AtomicU64 = AtomicU64::new(0);
-    WATCHERS.fetch_add(1, Ordering::Relaxed)
-}
-
 /// A partition as its leader sees it at one moment.
 pub(crate) struct Leading {
     pub(crate) epoch: LeaderEpoch,
     pub(crate) high_watermark: Offset,
     /// The high watermark is at least any that an earlier leader showed.
-    pub(crate) settled: bool,
+    pub(crate) has_current_high_watermark: bool,
     pub(crate) in_sync: usize,
     pub(crate) min_in_sync: usize,
     pub(crate) takes_appends: bool,
@@ -145,7 +133,7 @@ impl Partition {
         Ok(Leading {
             epoch: leader.epoch(),
             high_watermark: leader.high_watermark(),
-            settled: leader.is_settled(),
+            has_current_high_watermark: leader.is_settled(),
             in_sync: leader.terms().partition.in_sync_replicas.len(),
             min_in_sync: leader.terms().min_in_sync,
             takes_appends: leader.takes_appends(),
@@ -251,10 +239,10 @@ impl Partition {
                     (None, Some((leader, epoch))) => Role::Follower { leader, epoch },
                     (None, None) => Role::Idle,
                 };
-                state.readers.tell(&mut wakers);
+                state.readers.notify(&mut wakers);
             }
         }
-        state.feeds.tell(&mut wakers);
+        state.feeds.notify(&mut wakers);
         self.advance(&mut state, &mut wakers);
     }
 
@@ -301,7 +289,7 @@ impl Partition {
                 leader.wait(appended.last_offset + 1, (reply, stored));
             }
         }
-        state.feeds.tell(wakers);
+        state.feeds.notify(wakers);
         self.advance(state, wakers);
         !state.config.write_caching
     }
@@ -320,7 +308,7 @@ impl Partition {
                 wakers,
             );
         }
-        state.readers.tell(wakers);
+        state.readers.notify(wakers);
     }
 
     pub(crate) fn progress(&self) -> Progress {
@@ -339,12 +327,12 @@ impl Partition {
         leader.tick();
         if let Err(doubt) = self.check_confirmed(leader) {
             abandon(leader, &Error::new(ErrorCode::TimedOut, doubt.message()), wakers);
-            state.readers.tell(wakers);
+            state.readers.notify(wakers);
         }
         let told = news(leader);
-        self.settle(state, wakers);
+        self.acknowledge_committed(state, wakers);
         if std::mem::replace(&mut state.last_news, told) != told {
-            state.feeds.tell(wakers);
+            state.feeds.notify(wakers);
         }
         if matches!(&state.role, Role::Leader(leader) if !leader.is_at_rest() || news(leader) != told) {
             self.log.mark_changed();
@@ -354,14 +342,14 @@ impl Partition {
     /// Does what follows from a change, and asks for a tick.
     fn advance(&self, state: &mut State, wakers: &mut Wakers) {
         self.log.mark_changed();
-        self.settle(state, wakers);
+        self.acknowledge_committed(state, wakers);
     }
 
-    fn settle(&self, state: &mut State, wakers: &mut Wakers) {
+    fn acknowledge_committed(&self, state: &mut State, wakers: &mut Wakers) {
         let Role::Leader(leader) = &mut state.role else { return };
         if leader.advance(self.progress()) {
             self.log.set_high_watermark(leader.high_watermark());
-            state.readers.tell(wakers);
+            state.readers.notify(wakers);
         }
         self.log.set_replicated_offset(leader.replicated_offset());
         while let Some((reply, stored)) = leader.pop_committed() {
@@ -390,7 +378,7 @@ impl Partition {
         };
         let waits = matches!(&state.role, Role::Leader(leader) if end(leader) <= offset);
         if waits {
-            state.readers.0.insert(key, inbox.clone());
+            state.readers.add(key, inbox);
         }
         waits
     }
@@ -400,33 +388,25 @@ impl Partition {
         let mut state = self.state.lock();
         let waits = matches!(state.role, Role::Leader(_)) && self.log.log_end_offset() <= offset;
         if waits {
-            state.feeds.0.insert(key, inbox.clone());
+            state.feeds.add(key, inbox);
         }
         waits
     }
 
     pub(crate) fn unwatch(&self, key: WatchKey) {
         let mut state = self.state.lock();
-        state.readers.0.remove(&key);
-        state.feeds.0.remove(&key);
+        state.readers.remove(key);
+        state.feeds.remove(key);
     }
 
     /// Has the streams to followers look for news other than records.
     pub(crate) fn tell_feeds(&self, wakers: &mut Wakers) {
-        self.state.lock().feeds.tell(wakers);
+        self.state.lock().feeds.notify(wakers);
     }
 }
 
 fn abandon(leader: &mut Leader, error: &Error, wakers: &mut Wakers) {
     leader.abandon().for_each(|(reply, _)| reply.send(Err(error.clone()), wakers));
-}
-
-impl Watchers {
-    fn tell(&mut self, wakers: &mut Wakers) {
-        while let Some(((_, cursor), inbox)) = self.0.pop_first() {
-            inbox.put(cursor, wakers);
-        }
-    }
 }
 
 /// As in `orders-3`.

@@ -9,7 +9,6 @@ use anabranch_api::internal::{
     InspectResponse, ReadRequest, ReadResponse, TrimRequest, TrimResponse, WriteMarkersRequest,
     WriteMarkersResponse,
 };
-use anabranch_log::ReadError;
 use anabranch_record::{Offset, TransactionNumber};
 use anabranch_transport::sized;
 use tonic::{Request, Response, Status};
@@ -20,7 +19,6 @@ use crate::partition::Leader;
 use crate::{Acks, Append, Appender, Broker, Permit, Replicas};
 
 const TRIM_POLL_INTERVAL: Duration = Duration::from_millis(2);
-const MAX_READ_BYTES: usize = 16 << 20;
 
 impl Broker {
     /// The service for the internal port.
@@ -50,25 +48,6 @@ impl Appender {
 }
 
 impl Replicas {
-    /// Reads whole batches below the high watermark.
-    pub fn read(&self, request: ReadRequest) -> Result<ReadResponse> {
-        let partition = self.partition(request.partition.try_into()?)?;
-        let high_watermark = partition.serving()?.high_watermark;
-        let max_bytes = usize::try_from(request.max_bytes).unwrap_or(0).min(MAX_READ_BYTES);
-        let mut from = Offset(request.offset);
-        let read = loop {
-            match partition.log.read(from, high_watermark, max_bytes, true) {
-                Err(ReadError::OutOfRange { start, .. }) if from < start => from = start,
-                read => break read.map_err(|error| partition.explain(errors::from_read(error)))?,
-            }
-        };
-        Ok(ReadResponse {
-            batches: read.bytes,
-            next_offset: read.next_offset.0,
-            high_watermark: high_watermark.0,
-        })
-    }
-
     /// Moves the start of a log that this broker leads. The followers do the same when they hear of it.
     pub fn trim(&self, request: TrimRequest) -> Result<TrimResponse> {
         let partition = self.partition(request.partition.try_into()?)?;

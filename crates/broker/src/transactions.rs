@@ -14,13 +14,6 @@ use anabranch_record::{BatchHeader, Marker, ProducerEpoch, ProducerId, Transacti
 use crate::partition::Partition;
 use crate::{Appender, Broker};
 
-/// Which records of transactions a reader gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Isolation {
-    Committed,
-    Uncommitted,
-}
-
 /// The coordinator's word that a partition is in a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permit {

@@ -7,9 +7,15 @@
 
 pub mod admission;
 mod client_port;
+pub mod fetch;
 mod grpc;
 mod ops;
+mod partition_check;
+pub mod produce;
+mod quota;
 
 pub use self::client_port::{ClientPort, LoggedIn, OtherConnection, OtherProtocol};
 pub use self::grpc::routes;
 pub use self::ops::*;
+pub use self::partition_check::{LeaderCheck, PartitionError, PartitionRef, Rejection, TopicRef};
+pub use self::quota::Throttle;

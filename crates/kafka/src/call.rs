@@ -5,14 +5,15 @@ use std::sync::Arc;
 use anabranch_api::{Error, NodeId, TopicId};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::security::{Operation, Resource};
-use anabranch_cluster::{Caller, Image, PartitionId};
-use anabranch_gateway::{Gateway, Network};
+use anabranch_cluster::{Caller, Image};
+use anabranch_gateway::{Gateway, Network, PartitionRef, TopicRef};
+use anabranch_record::LeaderEpoch;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use crate::errors::Refusal;
+use crate::errors::{Refusal, rejection};
 
 #[derive(Debug)]
 pub(crate) struct Call {
@@ -91,42 +92,42 @@ impl Call {
         image.brokers.keys().filter_map(|id| self.endpoint(image, *id))
     }
 
-    /// A partition that this broker leads. `leader_epoch` is the one that the client knows of, or -1.
-    pub(crate) fn led_here(
+    /// Fails unless the caller may do this to the partition, and this broker leads it.
+    pub(crate) fn check_leader(
         &self,
-        image: &Image,
-        topic: Result<&Topic, ResponseError>,
+        operation: Operation,
+        topic: &str,
         index: i32,
-        leader_epoch: i32,
-    ) -> Result<PartitionId, ResponseError> {
-        let topic = topic?;
-        let partition = image.locate(topic, index).map_err(|_| ResponseError::UnknownTopicOrPartition)?.state;
-        let me = self.gateway.broker_id();
-        if !partition.replicas.contains(&me) {
-            Err(ResponseError::NotLeaderOrFollower)
-        } else if leader_epoch != -1 && leader_epoch < partition.leader_epoch {
-            Err(ResponseError::FencedLeaderEpoch)
-        } else if leader_epoch > partition.leader_epoch {
-            Err(ResponseError::UnknownLeaderEpoch)
-        } else if partition.leader != Some(me) {
-            Err(ResponseError::NotLeaderOrFollower)
-        } else {
-            Ok(PartitionId { topic: topic.id, index })
+    ) -> Result<(), ResponseError> {
+        let partition =
+            PartitionRef { topic: TopicRef::Name(topic.into()), index, current_leader_epoch: None };
+        self.gateway.check_leader(&self.caller, operation, &partition).map(drop).map_err(rejection)
+    }
+
+    /// The leader and its epoch, if `error` says that the client came to the wrong broker or with an old epoch.
+    pub(crate) fn leader_hint(
+        &self,
+        operation: Operation,
+        topic: &TopicRef,
+        index: i32,
+        error: i16,
+    ) -> Option<(NodeId, LeaderEpoch)> {
+        let misled = [ResponseError::NotLeaderOrFollower, ResponseError::FencedLeaderEpoch];
+        if !misled.iter().any(|cause| cause.code() == error) {
+            return None;
         }
+        self.gateway.current_leader(&self.caller, operation, topic, index)
     }
 }
 
-/// The leader and its epoch, for a client that came to the wrong broker or with an old epoch.
-pub(crate) fn leader_hint(
-    image: &Image,
-    topic: Option<&Topic>,
-    index: i32,
-    error: i16,
-) -> Option<(NodeId, i32)> {
-    let misled = [ResponseError::NotLeaderOrFollower, ResponseError::FencedLeaderEpoch];
-    let topic = topic.filter(|_| misled.iter().any(|cause| cause.code() == error))?;
-    let partition = image.locate(topic, index).ok()?.state;
-    Some((partition.leader?, partition.leader_epoch))
+/// A request names its topics by id from some version on (KIP-516).
+pub(crate) fn topic_ref(by_id: bool, name: &str, id: Uuid) -> TopicRef {
+    if by_id { TopicRef::Id(TopicId(id.into_bytes())) } else { TopicRef::Name(name.into()) }
+}
+
+/// A `current_leader_epoch`, which is -1 if the client knows none.
+pub(crate) fn known_epoch(epoch: i32) -> Option<LeaderEpoch> {
+    (epoch != -1).then_some(LeaderEpoch(epoch))
 }
 
 pub(crate) fn topic_named<'a>(image: &'a Image, name: &str) -> Result<&'a Topic, ResponseError> {

@@ -4,19 +4,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_broker::Rest;
 use anabranch_cluster::{Caller, Proof};
 use anabranch_gateway::admission::{Admission, Lease};
-use anabranch_gateway::{Gateway, LoggedIn, Network, OtherConnection};
+use anabranch_gateway::{Gateway, LoggedIn, Network, OtherConnection, Throttle};
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, OptionFuture};
 use kafka_protocol::messages::ApiKey;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::apis::{self, Parsed, Request, Serve};
 use crate::call::Call;
 use crate::errors::Fault;
-use crate::fetch::{self, Ration, Session};
+use crate::fetch::Fetches;
 use crate::frames::Frames;
 use crate::output::Output;
 use crate::produce::Writes;
@@ -36,13 +34,11 @@ struct Connection {
     frames: Frames,
     output: Output,
     writes: Writes,
-    session: Option<Session>,
-    rest: Rest,
-    ration: Ration,
+    fetches: Fetches,
     admission: Arc<Admission>,
     sasl: Sasl,
     /// Nothing is read until a pause for a quota is over.
-    pause: Option<BoxFuture<'static, ()>>,
+    throttle: Throttle,
 }
 
 /// Gives the connection back if its client logs in and then begins HTTP/2.
@@ -63,17 +59,15 @@ pub(crate) async fn serve(
         link.set_authenticated();
     }
     let mut connection = Connection {
-        writes: Writes::new(gateway.appender(&caller)),
+        writes: Writes::new(gateway.clone()),
+        fetches: Fetches::new(gateway.clone()),
         call: Call { gateway, network, caller, version: 0 },
         client_id: Vec::new(),
         frames: Frames::new(incoming, opening, admission.clone(), link.clone()),
         output: Output::new(outgoing, admission.responses.clone(), link.clone()),
-        session: None,
-        rest: Rest::default(),
-        ration: Ration::new(admission.responses.clone()),
         sasl: Sasl::new(admission.clone(), link),
         admission,
-        pause: None,
+        throttle: Throttle::default(),
     };
     let outcome = {
         let mut served = std::pin::pin!(connection.run(shutdown.cancelled()));
@@ -101,16 +95,15 @@ impl Connection {
         let mut stopping = std::pin::pin!(stopping);
         let mut idle = std::pin::pin!(sleep_until(Instant::now() + MAX_IDLE));
         let outcome = loop {
-            let may_read = self.pause.is_none() && self.writes.has_room(&self.admission.requests);
+            let may_read = self.throttle.is_over() && self.writes.has_room(&self.admission.requests);
             if !may_read {
-                self.frames.rest();
+                self.frames.pause();
             }
             tokio::select! {
                 biased;
                 _ = &mut stopping => break Ok(()),
                 () = self.writes.progress() => self.answer_writes().await?,
-                Some(()) = OptionFuture::from(self.pause.as_mut()) => {
-                    self.pause = None;
+                () = &mut self.throttle, if !self.throttle.is_over() => {
                     idle.as_mut().reset(Instant::now() + MAX_IDLE);
                 }
                 frame = self.frames.next(), if may_read => {
@@ -126,7 +119,7 @@ impl Connection {
                     }
                     idle.as_mut().reset(Instant::now() + MAX_IDLE);
                 }
-                () = &mut idle, if self.pause.is_none() => break Ok(()),
+                () = &mut idle, if self.throttle.is_over() => break Ok(()),
             }
         };
         // What came before the end, or before a request that cannot be read, still gets its answer.
@@ -164,10 +157,6 @@ impl Connection {
         Ok(parsed)
     }
 
-    fn pause_for(&mut self, pause: Duration) {
-        self.pause = (!pause.is_zero()).then(|| Box::pin(self.call.gateway.pause(pause)) as _);
-    }
-
     async fn handle(&mut self, parsed: Parsed, lease: Lease) -> Result<(), Fault> {
         let request = match parsed {
             Parsed::Request(request) => request,
@@ -183,8 +172,7 @@ impl Connection {
         let _timer = crate::metrics::time(request.api.key);
         match request.api.serve {
             Serve::Produce => {
-                let pause = self.writes.submit(&self.call, header, request.decode()?, lease).await?;
-                self.pause_for(pause);
+                self.throttle = self.writes.submit(&self.call, header, request.decode()?, lease).await?;
                 return Ok(());
             }
             Serve::Sasl => {
@@ -198,17 +186,10 @@ impl Connection {
             Serve::Fetch => {
                 self.finish_writes().await?;
                 let _lease = self.frames.keep_if_large(lease);
-                let body = fetch::fetch(
-                    &self.call,
-                    request.decode()?,
-                    &mut self.session,
-                    &mut self.rest,
-                    &mut self.ration,
-                    self.frames.closed(),
-                );
-                self.output.push(header, &body.await?)?;
-                let pause = std::mem::take(&mut self.ration.pause);
-                self.pause_for(pause);
+                let (body, throttle) =
+                    self.fetches.serve(&self.call, request.decode()?, self.frames.closed()).await?;
+                self.output.push(header, &body)?;
+                self.throttle = throttle;
             }
             Serve::With(handler) => {
                 self.finish_writes().await?;

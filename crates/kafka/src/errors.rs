@@ -3,6 +3,7 @@
 use std::io;
 
 use anabranch_api::{Error, ErrorCode};
+use anabranch_gateway::{PartitionError, Rejection};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
@@ -129,5 +130,23 @@ pub(crate) fn leader_code(error: &Error) -> i16 {
     match error.code() {
         ErrorCode::Unavailable => ResponseError::NotLeaderOrFollower.code(),
         _ => code(error),
+    }
+}
+
+pub(crate) fn rejection(rejection: Rejection) -> ResponseError {
+    match rejection {
+        Rejection::TopicAuthorizationFailed => ResponseError::TopicAuthorizationFailed,
+        Rejection::UnknownTopicId => ResponseError::UnknownTopicId,
+        Rejection::UnknownTopicOrPartition => ResponseError::UnknownTopicOrPartition,
+        Rejection::NotLeaderOrFollower => ResponseError::NotLeaderOrFollower,
+        Rejection::FencedLeaderEpoch => ResponseError::FencedLeaderEpoch,
+        Rejection::UnknownLeaderEpoch => ResponseError::UnknownLeaderEpoch,
+    }
+}
+
+pub(crate) fn partition_code(error: &PartitionError) -> i16 {
+    match error {
+        PartitionError::Rejected(cause) => rejection(*cause).code(),
+        PartitionError::Failed(error) => leader_code(error),
     }
 }

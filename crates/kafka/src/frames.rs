@@ -101,7 +101,7 @@ impl Frames {
     }
 
     /// Until the next call of [`next`](Self::next), it is the broker that holds up a request which is half read.
-    pub(crate) fn rest(&mut self) {
+    pub(crate) fn pause(&mut self) {
         if let Some(arrival) = &mut self.arrival {
             arrival.step_back();
             arrival.set_awaits_client(false);

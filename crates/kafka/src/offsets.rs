@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use anabranch_api::internal::inspection::Find;
-use anabranch_api::internal::{Inspected, Inspection};
+use anabranch_api::internal::Inspected;
 use anabranch_api::v1;
+use anabranch_cluster::names;
 use anabranch_cluster::security::Operation;
-use anabranch_cluster::{PartitionId, names};
+use anabranch_gateway::{OffsetSpec, PartitionRef, TopicRef};
+use anabranch_record::LeaderEpoch;
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_response::{
@@ -24,8 +25,8 @@ use kafka_protocol::messages::{
 };
 
 use crate::apis::{Api, api};
-use crate::call::Call;
-use crate::errors::{code, leader_code};
+use crate::call::{Call, known_epoch};
+use crate::errors::{code, partition_code};
 use crate::shape::Shape::{self, Rows, Since, Text};
 use crate::shape::{I8, I32, I64};
 use crate::topics::AT_ONCE;
@@ -44,55 +45,51 @@ pub(crate) const APIS: &[Api] = &[
 // What a negative timestamp asks for.
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
-const NEWEST: i64 = -3;
+const MAX_TIMESTAMP: i64 = -3;
 const EARLIEST_LOCAL: i64 = -4;
 const LATEST_TIERED: i64 = -5;
 
-type Question = Result<(PartitionId, Option<Find>), ResponseError>;
+type Question = Result<(PartitionRef, OffsetSpec), ResponseError>;
+
+fn partition_ref(topic: &TopicRef, index: i32, current_leader_epoch: i32) -> PartitionRef {
+    PartitionRef { topic: topic.clone(), index, current_leader_epoch: known_epoch(current_leader_epoch) }
+}
 
 /// One answer, or error code, for each question.
-async fn inspect(call: &Call, questions: Vec<Question>) -> impl Iterator<Item = Result<Inspected, i16>> {
-    let inspection = |(partition, find): &(PartitionId, Option<Find>)| Inspection {
-        partition: Some((*partition).into()),
-        find: find.clone(),
-    };
-    let inspected =
-        call.gateway.inspect(&call.caller, questions.iter().flatten().map(inspection).collect()).await;
-    let mut inspected = inspected.unwrap_or_default().into_iter();
+async fn ask(call: &Call, questions: Vec<Question>) -> impl Iterator<Item = Result<Inspected, i16>> {
+    let valid = questions.iter().flatten().cloned().collect();
+    let mut answers = call.gateway.list_local_offsets(&call.caller, valid).await.into_iter();
     questions.into_iter().map(move |question| {
         question.map_err(|error| error.code())?;
-        let mut found = inspected.next().ok_or(ResponseError::NotLeaderOrFollower.code())?;
-        found.error.take().map_or(Ok(found), |error| Err(leader_code(&error.into())))
+        answers.next().expect("each valid question has an answer").map_err(|error| partition_code(&error))
     })
 }
 
 async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsResponse {
-    let image = call.image();
     let asked =
         || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |one| (&topic.name, one)));
     let reads_committed = request.isolation_level == 1;
     let mut times_named: HashMap<_, usize> = HashMap::new();
     asked().for_each(|(name, one)| *times_named.entry((name, one.partition_index)).or_default() += 1);
-    let questions = asked().map(|(name, one)| {
-        let find = match (one.timestamp, call.version) {
-            _ if times_named[&(name, one.partition_index)] > 1 => return Err(ResponseError::InvalidRequest),
-            (0.., _) => Some(Find::TimestampMs(one.timestamp)),
-            (NEWEST, 7..) => Some(Find::Newest(true)),
-            (LATEST, _) => None,
-            (EARLIEST, _) | (EARLIEST_LOCAL, 8..) | (LATEST_TIERED, 9..) => Some(Find::Unsettled(true)),
-            _ => return Err(ResponseError::UnsupportedVersion),
-        };
-        Ok((
-            call.led_here(
-                &image,
-                call.topic_named(&image, name, Operation::Describe),
-                one.partition_index,
-                one.current_leader_epoch,
-            )?,
-            find,
-        ))
-    });
-    let mut answers = inspect(call, questions.collect()).await;
+    let mut questions = Vec::new();
+    for topic in &request.topics {
+        let name = TopicRef::Name(topic.name.as_str().into());
+        for one in &topic.partitions {
+            let spec = match (one.timestamp, call.version) {
+                _ if times_named[&(&topic.name, one.partition_index)] > 1 => {
+                    Err(ResponseError::InvalidRequest)
+                }
+                (0.., _) => Ok(OffsetSpec::Timestamp(one.timestamp)),
+                (MAX_TIMESTAMP, 7..) => Ok(OffsetSpec::MaxTimestamp),
+                (LATEST, _) => Ok(OffsetSpec::Latest),
+                (EARLIEST, _) | (EARLIEST_LOCAL, 8..) | (LATEST_TIERED, 9..) => Ok(OffsetSpec::Earliest),
+                _ => Err(ResponseError::UnsupportedVersion),
+            };
+            let partition = partition_ref(&name, one.partition_index, one.current_leader_epoch);
+            questions.push(spec.map(|spec| (partition, spec)));
+        }
+    }
+    let mut answers = ask(call, questions).await;
 
     let topics = request.topics.iter().map(|topic| {
         let partitions = topic.partitions.iter().zip(&mut answers).map(|(one, answer)| {
@@ -132,19 +129,14 @@ async fn offset_for_leader_epoch(
     call: &Call,
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
-    let image = &call.image();
     let questions = request.topics.iter().flat_map(|topic| {
+        let name = TopicRef::Name(topic.topic.as_str().into());
         topic.partitions.iter().map(move |one| {
-            let partition = call.led_here(
-                image,
-                call.topic_named(image, &topic.topic, Operation::Describe),
-                one.partition,
-                one.current_leader_epoch,
-            )?;
-            Ok((partition, Some(Find::EndOfEpoch(one.leader_epoch))))
+            let partition = partition_ref(&name, one.partition, one.current_leader_epoch);
+            Ok((partition, OffsetSpec::EndOfEpoch(LeaderEpoch(one.leader_epoch))))
         })
     });
-    let mut answers = inspect(call, questions.collect()).await;
+    let mut answers = ask(call, questions.collect()).await;
 
     let topics = request.topics.iter().map(|topic| {
         let partitions = topic.partitions.iter().zip(&mut answers).map(|(one, answer)| {
@@ -182,9 +174,7 @@ async fn delete_records(call: &Call, request: DeleteRecordsRequest) -> DeleteRec
 }
 
 async fn delete_before(call: &Call, topic: &str, partition: i32, offset: i64) -> Result<i64, i16> {
-    let image = call.image();
-    call.led_here(&image, call.topic_named(&image, topic, Operation::Delete), partition, -1)
-        .map_err(|error| error.code())?;
+    call.check_leader(Operation::Delete, topic, partition).map_err(|error| error.code())?;
     if names::is_internal_topic(topic) {
         return Err(ResponseError::InvalidTopicException.code());
     }

@@ -5,8 +5,8 @@ use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_broker::{FileRecords, Piece};
 use anabranch_gateway::admission::{Link, Pool};
+use anabranch_gateway::fetch::{FileRecords, Payload};
 use anabranch_server::tls::Outgoing;
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncWriteExt, Interest};
@@ -30,14 +30,14 @@ pub(crate) struct Output {
     socket: Outgoing,
     pool: Arc<Pool>,
     link: Arc<Link>,
-    pieces: Vec<Piece>,
-    /// What comes after `pieces`.
+    payloads: Vec<Payload>,
+    /// What comes after `payloads`.
     tail: BytesMut,
 }
 
 impl Output {
     pub(crate) fn new(socket: Outgoing, pool: Arc<Pool>, link: Arc<Link>) -> Self {
-        Self { socket, pool, link, pieces: Vec::new(), tail: BytesMut::new() }
+        Self { socket, pool, link, payloads: Vec::new(), tail: BytesMut::new() }
     }
 
     pub(crate) fn into_socket(self) -> Outgoing {
@@ -45,14 +45,16 @@ impl Output {
     }
 
     /// Queues a response until the next [`flush`](Self::flush).
-    pub(crate) fn push(&mut self, header: Header, body: &[Piece]) -> Result<(), Fault> {
-        header.encode(body.iter().map(Piece::size).sum(), &mut self.tail)?;
-        for piece in body {
-            match piece {
-                Piece::Memory(bytes) if bytes.len() < COPY_BELOW_BYTES => self.tail.extend_from_slice(bytes),
+    pub(crate) fn push(&mut self, header: Header, body: &[Payload]) -> Result<(), Fault> {
+        header.encode(body.iter().map(Payload::size).sum(), &mut self.tail)?;
+        for payload in body {
+            match payload {
+                Payload::Memory(bytes) if bytes.len() < COPY_BELOW_BYTES => {
+                    self.tail.extend_from_slice(bytes)
+                }
                 _ => {
                     self.seal_tail();
-                    self.pieces.push(piece.clone());
+                    self.payloads.push(payload.clone());
                 }
             }
         }
@@ -60,7 +62,7 @@ impl Output {
     }
 
     pub(crate) fn push_bytes(&mut self, header: Header, body: Bytes) -> Result<(), Fault> {
-        self.push(header, &[Piece::Memory(body)])
+        self.push(header, &[Payload::Memory(body)])
     }
 
     /// Queues a SASL token, which has a size and no header.
@@ -71,7 +73,7 @@ impl Output {
 
     fn seal_tail(&mut self) {
         if !self.tail.is_empty() {
-            self.pieces.push(Piece::Memory(self.tail.split().freeze()));
+            self.payloads.push(Payload::Memory(self.tail.split().freeze()));
         }
     }
 
@@ -79,21 +81,22 @@ impl Output {
     pub(crate) async fn flush(&mut self) -> Result<(), Fault> {
         self.seal_tail();
         self.tail = BytesMut::new();
-        let (pieces, link) = (std::mem::take(&mut self.pieces), &*self.link);
-        let in_memory = pieces.iter().filter(|piece| matches!(piece, Piece::Memory(_))).map(Piece::size);
+        let (payloads, link) = (std::mem::take(&mut self.payloads), &*self.link);
+        let in_memory =
+            payloads.iter().filter(|payload| matches!(payload, Payload::Memory(_))).map(Payload::size);
         let _lease = self.pool.charge(in_memory.sum()).held_up_by(&self.link);
         let socket = match &mut self.socket {
             Outgoing::Left(plain) => &Plain { socket: (*plain).as_ref(), link },
-            session => return encrypt(session, &pieces, link).await,
+            session => return encrypt(session, &payloads, link).await,
         };
         let mut slices = Vec::new();
-        for piece in &pieces {
-            match piece {
-                Piece::Memory(bytes) => slices.push(IoSlice::new(bytes)),
-                Piece::File(extent) => {
+        for payload in &payloads {
+            match payload {
+                Payload::Memory(bytes) => slices.push(IoSlice::new(bytes)),
+                Payload::File(records) => {
                     send_slices(socket, &mut slices, true).await?;
                     slices.clear();
-                    send_extent(socket, extent).await?;
+                    send_file(socket, records).await?;
                 }
             }
         }
@@ -101,18 +104,18 @@ impl Output {
     }
 }
 
-async fn encrypt(session: &mut Outgoing, pieces: &[Piece], link: &Link) -> Result<(), Fault> {
+async fn encrypt(session: &mut Outgoing, payloads: &[Payload], link: &Link) -> Result<(), Fault> {
     let mut send = async |bytes: &[u8]| {
         timeout(WRITE_PATIENCE, session.write_all(bytes)).await.or(Err(Fault::Stalled))??;
         link.note_progress();
         Ok::<_, Fault>(())
     };
-    for piece in pieces {
-        for start in (0..piece.size()).step_by(TLS_READ_BYTES) {
-            let len = TLS_READ_BYTES.min(piece.size() - start);
-            match piece {
-                Piece::Memory(bytes) => send(&bytes[start..start + len]).await?,
-                Piece::File(extent) => match extent.file.read_at(extent.position + start as u64, len)? {
+    for payload in payloads {
+        for start in (0..payload.size()).step_by(TLS_READ_BYTES) {
+            let len = TLS_READ_BYTES.min(payload.size() - start);
+            match payload {
+                Payload::Memory(bytes) => send(&bytes[start..start + len]).await?,
+                Payload::File(records) => match records.file.read_at(records.position + start as u64, len)? {
                     bytes if bytes.len() == len => send(&bytes).await?,
                     _ => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
                 },
@@ -153,19 +156,19 @@ async fn send_slices(to: &Plain<'_>, mut slices: &mut [IoSlice<'_>], more: bool)
     Ok(())
 }
 
-async fn send_extent(to: &Plain<'_>, extent: &FileRecords) -> Result<(), Fault> {
+async fn send_file(to: &Plain<'_>, records: &FileRecords) -> Result<(), Fault> {
     #[cfg(target_os = "linux")]
-    if let Some(file) = extent.file.descriptor() {
+    if let Some(file) = records.file.descriptor() {
         let mut sent = 0;
-        while sent < extent.len {
-            let (mut position, len) = (extent.position + sent as u64, extent.len - sent);
+        while sent < records.len {
+            let (mut position, len) = (records.position + sent as u64, records.len - sent);
             sent +=
                 write(to, || Ok(rustix::fs::sendfile(to.socket, file, Some(&mut position), len)?)).await?;
         }
         return Ok(());
     }
-    let bytes = extent.file.read_at(extent.position, extent.len)?;
-    if bytes.len() < extent.len {
+    let bytes = records.file.read_at(records.position, records.len)?;
+    if bytes.len() < records.len {
         return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
     }
     send_slices(to, &mut [IoSlice::new(&bytes)], false).await

@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_api::{ErrorCode, TopicId};
-use anabranch_broker::{Acks, Append, AppendOutcome, Appender, Stored};
-use anabranch_cluster::image::Topic;
-use anabranch_cluster::security::{Direction, Operation};
-use anabranch_cluster::{Image, PartitionId};
+use anabranch_api::ErrorCode;
+use anabranch_cluster::security::Operation;
 use anabranch_gateway::admission::{Lease, Pool, SMALL_BYTES};
-use anabranch_gateway::{Enlister, Flow};
+use anabranch_gateway::produce::{
+    Acks, AppendOutcome, Flow, ProduceParams, ProduceSession, ProducedBatch, Stored,
+};
+use anabranch_gateway::{Gateway, LeaderCheck, Throttle, TopicRef};
 use anabranch_record::{BatchError, BatchHeader, Compression};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{
@@ -20,8 +21,8 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
 use tokio::time::{Instant, timeout_at};
 
 use crate::apis::{Api, Header, Serve, api, encode};
-use crate::call::{Call, leader_hint, message, text};
-use crate::errors::{Fault, Refusal, leader_code};
+use crate::call::{Call, message, text, topic_ref};
+use crate::errors::{Fault, Refusal, leader_code, rejection};
 use crate::output::Output;
 use crate::shape::Shape::{self, Blob, Rows, Since, Text, Until};
 use crate::shape::{I16, I32, MAX_ITEMS, UUID};
@@ -36,15 +37,16 @@ const WINDOW_REQUESTS: usize = 1024;
 /// Kafka answers a write to one replica at once, whatever its timeout, and ours needs a sync.
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
+const FIRST_VERSION_WITH_LEADER_HINTS: i16 = 10;
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 11;
 /// From here on a write adds its own partition to the transaction (KIP-890).
 const FIRST_VERSION_THAT_ADDS: i16 = 12;
+const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 13;
 
 /// The Produce requests of one connection that have no response yet, oldest first.
 #[derive(Debug)]
 pub(crate) struct Writes {
-    appender: Appender,
-    enlister: Enlister,
+    session: ProduceSession,
     pending: VecDeque<Pending>,
     next_id: u64,
 }
@@ -55,7 +57,7 @@ struct Pending {
     version: i16,
     wants_response: bool,
     deadline: Instant,
-    pause: Duration,
+    throttle_time: Duration,
     /// Without the partitions' outcomes.
     topics: Vec<TopicProduceResponse>,
     /// One for each partition of `topics`, whose appends have consecutive ids from `first_id`.
@@ -65,8 +67,12 @@ struct Pending {
 }
 
 impl Writes {
-    pub(crate) fn new(appender: Appender) -> Self {
-        Self { appender, enlister: Enlister::default(), pending: VecDeque::new(), next_id: 0 }
+    pub(crate) fn new(gateway: Arc<Gateway>) -> Self {
+        Self {
+            session: ProduceSession::new(gateway, LeaderCheck::Metadata),
+            pending: VecDeque::new(),
+            next_id: 0,
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -75,86 +81,82 @@ impl Writes {
 
     pub(crate) fn has_room(&self, pool: &Pool) -> bool {
         let items = self.pending.front().map_or(0, |oldest| self.next_id - oldest.first_id);
-        self.appender.unanswered().1 < if pool.is_full() { SMALL_BYTES } else { WINDOW_BYTES }
+        self.session.unanswered_bytes() < if pool.is_full() { SMALL_BYTES } else { WINDOW_BYTES }
             && self.pending.len() < WINDOW_REQUESTS
             && items < MAX_ITEMS as u64
     }
 
-    /// Returns how long the client must pause for its quota.
+    /// Returns the client's pause for its quota.
     pub(crate) async fn submit(
         &mut self,
         call: &Call,
         header: Header,
         request: ProduceRequest,
         lease: Lease,
-    ) -> Result<Duration, Fault> {
-        let acks = match request.acks {
-            0 | 1 => Ok(Acks::Leader),
-            -1 => Ok(Acks::All),
-            _ => Err(Refusal::new(ResponseError::InvalidRequiredAcks, "acks must be 0, 1 or -1")),
-        };
-        let (image, first_id) = (call.image(), self.next_id);
-        let (mut topics, mut outcomes, mut appends) = (Vec::new(), Vec::new(), Vec::new());
+    ) -> Result<Throttle, Fault> {
+        let first_id = self.next_id;
+        let mut topics = Vec::new();
+        let mut outcomes = Vec::new();
+        let mut batches_by_topic = Vec::new();
         for data in request.topic_data {
             // A copy, since a slice would keep the whole request in memory.
             let mut response = TopicProduceResponse::default().with_name(TopicName(text(&data.name)));
             response.topic_id = data.topic_id;
-            let topic = find_topic(call, &image, &response, call.version);
+            let mut batches = Vec::new();
             for partition in data.partition_data {
-                let batch = partition.records.unwrap_or_default();
-                let checked = acks
-                    .clone()
-                    .and_then(|acks| Ok((acks, check(call, &image, topic, partition.index, &batch)?)));
-                response
-                    .partition_responses
-                    .push(PartitionProduceResponse::default().with_index(partition.index));
+                let index = partition.index;
+                response.partition_responses.push(PartitionProduceResponse::default().with_index(index));
+                if !matches!(request.acks, -1..=1) {
+                    let refusal = Refusal::new(ResponseError::InvalidRequiredAcks, "acks must be 0, 1 or -1");
+                    outcomes.push(Some(Err(refusal)));
+                    continue;
+                }
+                let records = partition.records.unwrap_or_default();
+                let refusal = check_format(&records, call.version).err();
                 let id = first_id + outcomes.len() as u64;
-                outcomes.push(match checked {
-                    Ok((acks, partition)) => {
-                        appends.push(Append {
-                            id,
-                            partition,
-                            round: None,
-                            acks,
-                            batch,
-                            writer_epoch: None,
-                            permit: Ok(None),
-                        });
-                        None
-                    }
-                    Err(refusal) => {
-                        note_refused(call, &response, topic, partition.index, &batch, &refusal);
-                        Some(Err(refusal))
-                    }
+                batches.push(ProducedBatch {
+                    id,
+                    index,
+                    round: None,
+                    records,
+                    is_invalid: refusal.is_some(),
                 });
+                outcomes.push(refusal.map(Err));
             }
+            batches_by_topic.push((topic_of(&response, call.version), batches));
             topics.push(response);
         }
         self.next_id += outcomes.len() as u64;
-        let bytes = appends.iter().map(|append| append.batch.len()).sum();
-        let pause = call.gateway.throttle(&call.caller, Direction::Produce, bytes);
+
+        let params = ProduceParams {
+            acks: if request.acks == -1 { Acks::All } else { Acks::Leader },
+            transactional_id: request.transactional_id.as_ref().map_or("", |id| id.as_str()),
+            flow: if call.version >= FIRST_VERSION_THAT_ADDS { Flow::Adds } else { Flow::Checks },
+            lease: Some(lease),
+        };
+        let submitted = self.session.submit(&call.caller, params, batches_by_topic)?;
+        for (id, cause) in submitted.rejected {
+            outcomes[(id - first_id) as usize] = Some(Err(rejection(cause).into()));
+        }
+        let timeout = Duration::from_millis(request.timeout_ms.max(0) as u64).max(MIN_TIMEOUT);
         self.pending.push_back(Pending {
-            pause,
             header,
             version: call.version,
             wants_response: request.acks != 0,
-            deadline: Instant::now()
-                + Duration::from_millis(request.timeout_ms.max(0) as u64).max(MIN_TIMEOUT),
+            deadline: Instant::now() + timeout,
+            throttle_time: submitted.throttle.time(),
             topics,
+            waiting: outcomes.iter().filter(|outcome| outcome.is_none()).count(),
             outcomes,
             first_id,
-            waiting: appends.len(),
         });
-        let flow = if call.version >= FIRST_VERSION_THAT_ADDS { Flow::Adds } else { Flow::Checks };
-        let id = request.transactional_id.as_ref().map_or("", |id| id.as_str());
-        self.enlister.permit(&call.gateway, &call.caller, id, flow, &mut appends).await;
-        self.appender.lease = Some(std::sync::Arc::new(lease));
-        Ok(self.appender.submit(appends).map(|()| pause)?)
+        self.session.queued().await?;
+        Ok(submitted.throttle)
     }
 
     /// Resolves when there may be something to [`answer`](Self::answer), or more room. It is cancel-safe.
     pub(crate) async fn progress(&mut self) {
-        let outcomes = poll_fn(|cx| self.appender.poll_outcomes(cx));
+        let outcomes = poll_fn(|cx| self.session.poll_outcomes(cx));
         let outcomes = match self.pending.front_mut() {
             None => outcomes.await,
             Some(oldest) if oldest.waiting == 0 => return,
@@ -205,6 +207,7 @@ impl Pending {
         let (mut outcomes, mut leaders) = (self.outcomes.into_iter(), BTreeSet::new());
         for topic in &mut self.topics {
             let mut partitions = std::mem::take(&mut topic.partition_responses);
+            let mut name = None;
             for (partition, outcome) in partitions.iter_mut().zip(&mut outcomes) {
                 let outcome = outcome.unwrap_or_else(timed_out);
                 (partition.error_code, partition.error_message) = Refusal::of(&outcome);
@@ -215,13 +218,13 @@ impl Pending {
                     continue;
                 }
                 partition.base_offset = -1;
-                let image = call.image();
-                let known = find_topic(call, &image, topic, self.version).ok().filter(|_| self.version >= 10);
-                if let Some((leader, epoch)) =
-                    leader_hint(&image, known, partition.index, partition.error_code)
+                if self.version >= FIRST_VERSION_WITH_LEADER_HINTS
+                    && let name = name.get_or_insert_with(|| topic_of(topic, self.version))
+                    && let Some((leader, epoch)) =
+                        call.leader_hint(Operation::Write, name, partition.index, partition.error_code)
                 {
                     let hint = LeaderIdAndEpoch::default().with_leader_id(leader.0.into());
-                    partition.current_leader = hint.with_leader_epoch(epoch);
+                    partition.current_leader = hint.with_leader_epoch(epoch.0);
                     leaders.insert(leader);
                 }
             }
@@ -232,68 +235,28 @@ impl Pending {
             endpoint.with_port(broker.port).with_rack(broker.rack)
         });
         ProduceResponse::default()
-            .with_throttle_time_ms(self.pause.as_millis() as i32)
+            .with_throttle_time_ms(self.throttle_time.as_millis() as i32)
             .with_responses(self.topics)
             .with_node_endpoints(endpoints.collect())
     }
 }
 
-fn find_topic<'a>(
-    call: &Call,
-    image: &'a Image,
-    topic: &TopicProduceResponse,
-    version: i16,
-) -> Result<&'a Topic, ResponseError> {
-    if version >= 13 {
-        call.topic_with_id(image, topic.topic_id, Operation::Write)
-    } else {
-        call.topic_named(image, &topic.name, Operation::Write)
-    }
+fn topic_of(topic: &TopicProduceResponse, version: i16) -> TopicRef {
+    topic_ref(version >= FIRST_VERSION_WITH_TOPIC_IDS, &topic.name, topic.topic_id)
 }
 
-/// The refusals that are the protocol's own. The broker makes the rest.
-fn check(
-    call: &Call,
-    image: &Image,
-    topic: Result<&Topic, ResponseError>,
-    index: i32,
-    batch: &[u8],
-) -> Result<PartitionId, Refusal> {
-    let partition = call.led_here(image, topic, index, -1)?;
+/// The refusals that are the protocol's own. The gateway and the partition make the rest.
+fn check_format(batch: &[u8], version: i16) -> Result<(), Refusal> {
     match BatchHeader::parse(batch).and_then(|header| header.compression()) {
         _ if batch.is_empty() => Err(Refusal::new(ResponseError::InvalidRecord, "there is no batch")),
         Err(error @ BatchError::UnsupportedMagic(_)) => {
             Err(Refusal::new(ResponseError::InvalidRecord, &error.to_string()))
         }
-        Ok(Compression::Zstd) if call.version < FIRST_VERSION_WITH_ZSTD => {
+        Ok(Compression::Zstd) if version < FIRST_VERSION_WITH_ZSTD => {
             Err(Refusal::new(ResponseError::UnsupportedCompressionType, "zstd needs Produce v7"))
         }
-        _ => Ok(partition),
+        _ => Ok(()),
     }
-}
-
-/// Tells the broker of a refusal that it did not make, so that it keeps the producer's batches in order.
-fn note_refused(
-    call: &Call,
-    named: &TopicProduceResponse,
-    topic: Result<&Topic, ResponseError>,
-    index: i32,
-    batch: &[u8],
-    refusal: &Refusal,
-) {
-    let is_retriable = ResponseError::try_from_code(refusal.code).is_some_and(|error| error.is_retriable());
-    let topic = match topic {
-        Ok(topic) => topic.id,
-        // No right has been checked yet, and a user who has none must not be able to fill the broker's table.
-        Err(ResponseError::UnknownTopicId) if call.image().allows_some_write(&call.caller) => {
-            TopicId(named.topic_id.into_bytes())
-        }
-        Err(ResponseError::UnknownTopicOrPartition) if is_retriable => {
-            return call.gateway.note_refused_for_unknown_topic(&named.name, index, batch);
-        }
-        Err(_) => return,
-    };
-    call.gateway.note_refused(PartitionId { topic, index }, batch, is_retriable);
 }
 
 fn produce_code(error: &anabranch_api::Error, version: i16) -> i16 {

@@ -33,6 +33,10 @@ pub(crate) enum Case {
     ElectionHandedOver,
     /// A sync fails, and the broker restarts with those bytes still in the page cache.
     SyncFailed,
+    /// A lane's reader gets its next records from another broker than its last.
+    LaneReadAcrossLeaders,
+    /// A lane's reader of committed records is moved past aborted ones.
+    LanePassedAbortedRecords,
 }
 
 /// For each case, how many seeds have reached it, and the lowest of those.

@@ -1,8 +1,9 @@
 //! Runs the real replicas, logs, controller and coordinator in virtual time, under faults chosen by a seed.
 //!
 //! `net` carries messages and timers. `metadata`, `broker` and `coordinator` stand in for the services' async shells,
-//! and `producer`, `transactor` and `member` for clients. `faults` breaks things, `checks` watches every step, and `world` runs one
-//! seed. Raft is left out: the metadata service here is one controller whose commits are never lost.
+//! and `producer`, `transactor`, `reader` and `member` for clients. `faults` breaks things, `checks` watches every
+//! step, and `world` runs one seed. Raft is left out: the metadata service here is one controller whose commits are
+//! never lost.
 
 mod broker;
 mod cases;
@@ -14,8 +15,10 @@ mod member;
 mod metadata;
 mod net;
 mod producer;
+mod reader;
 mod scale;
 mod session;
+mod summary;
 mod transactor;
 mod world;
 
@@ -24,7 +27,8 @@ use std::thread;
 
 use clap::Parser;
 
-use self::world::{Summary, World};
+use self::summary::Summary;
+use self::world::World;
 
 /// Simulates clusters under faults, and stops at the first seed that breaks a guarantee.
 #[derive(Debug, Parser)]
@@ -97,6 +101,7 @@ mod tests {
     fn passes(seeds: std::ops::Range<u64>) {
         let total: Summary = seeds.map(|seed| run(seed, false, true)).sum();
         assert!(!total.transactions.contains(&0), "{total}");
+        assert!(total.records_read > 0, "{total}");
         assert!(total.faults > 0 && total.elections > 0 && total.batches > 0 && total.commits > 0, "{total}");
     }
 

@@ -20,6 +20,7 @@ use fastrand::Rng;
 
 use crate::cases::Case;
 use crate::clock::{EPOCH_MS, MachineClock};
+use crate::reader::{Fetch, Fetched};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Address {
@@ -27,6 +28,7 @@ pub(crate) enum Address {
     Broker(usize),
     Coordinator(usize),
     Producer(usize),
+    Reader(usize),
     Member(usize),
     Transactor(usize),
 }
@@ -61,6 +63,8 @@ pub(crate) enum Message {
     Appended(Call, Result<Offset>),
     Read(Call, ReadRequest),
     Batches(Call, Result<ReadResponse>),
+    Fetch(Call, Fetch),
+    Fetched(Call, Result<Fetched>),
     Say(Stream, Request),
     Notice(Stream, Notice),
     /// With the assigned epoch of each partition in it.

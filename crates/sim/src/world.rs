@@ -1,12 +1,10 @@
 //! One seed's cluster: set up, run under faults, and then required to recover.
 
-use std::fmt;
-
 use anabranch_api::NodeId;
 use anabranch_api::internal::RegisterRequest;
 use anabranch_api::internal::alter_request::Request;
 use anabranch_api::v1::config_resource::{Cluster, Resource};
-use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, CreateTopicRequest};
+use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, CreateTopicRequest, LaneView};
 use anabranch_broker::log_id;
 use anabranch_cluster::{Image, PartitionId};
 
@@ -18,25 +16,16 @@ use crate::member::Member;
 use crate::metadata::Metadata;
 use crate::net::{Address, Event, Message, Net, Weather};
 use crate::producer::Producer;
+use crate::reader::Reader;
+use crate::summary::Summary;
 use crate::transactor::{IDS, Transactor};
 
 pub(crate) const LOG_TOPIC: &str = "log";
+const LANE_TOPIC: &str = "log-lanes";
 const TABLE_TOPIC: &str = "table";
 const FAULTS_MS: u64 = 30_000;
 /// How long each stage of recovery may take.
 const PATIENCE_MS: u64 = 120_000;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Summary {
-    pub(crate) steps: u64,
-    pub(crate) faults: u64,
-    pub(crate) elections: u64,
-    pub(crate) batches: u64,
-    pub(crate) commits: u64,
-    /// Those that committed, and those that aborted.
-    pub(crate) transactions: [u64; 2],
-    pub(crate) reached: Reached,
-}
 
 #[derive(Debug)]
 pub(crate) struct World {
@@ -46,6 +35,7 @@ pub(crate) struct World {
     pub(crate) coordinators: Vec<Coordinator>,
     pub(crate) members: Vec<Member>,
     producers: Vec<Producer>,
+    readers: Vec<Reader>,
     /// Empty in a run without transactions.
     transactors: Vec<Transactor>,
     has_transactions: bool,
@@ -68,6 +58,7 @@ impl World {
             coordinators: (0..2).map(|id| Coordinator::new(&mut net, id, has_transactions)).collect(),
             members: (0..3).map(|index| Member::new(&mut net, index)).collect(),
             producers: Vec::new(),
+            readers: Vec::new(),
             transactors: Vec::new(),
             has_transactions,
             checks: Checks::default(),
@@ -99,6 +90,7 @@ impl World {
             faults,
             elections: self.metadata.elections,
             batches: self.checks.logs.batches(),
+            records_read: self.readers.iter().map(|reader| reader.records).sum(),
             commits,
             transactions: self.checks.transactions.counted(),
             reached: Reached::by_seed(self.seed, self.net.reached),
@@ -144,6 +136,11 @@ impl World {
             }),
             create(LOG_TOPIC, 2, pairs(&[])),
             create(TABLE_TOPIC, 1, pairs(&table)),
+            Request::CreateTopic(CreateTopicRequest {
+                name: LANE_TOPIC.into(),
+                lanes: Some(LaneView { source: LOG_TOPIC.into(), lanes_per_partition: 2 }),
+                ..Default::default()
+            }),
         ] {
             assert_eq!(self.metadata.alter(&mut self.net, request), Some(Ok(())));
         }
@@ -156,6 +153,13 @@ impl World {
         for partition in partitions {
             for pace_ms in [300, 3000] {
                 self.producers.push(Producer::new(&mut self.net, self.producers.len(), partition, pace_ms));
+            }
+        }
+        let image = &self.metadata.image;
+        for topic in [LOG_TOPIC, LANE_TOPIC].map(|name| image.topic(name).expect("it was created")) {
+            for (index, _) in image.shown(topic) {
+                let partition = PartitionId::new(topic.id, index);
+                self.readers.push(Reader::new(&mut self.net, self.readers.len(), image, partition));
             }
         }
     }
@@ -198,6 +202,9 @@ impl World {
                 &world.metadata.image,
                 &world.checks.transactions,
             )
+        });
+        self.until("every record to be read", |world| {
+            world.readers.iter().all(|reader| reader.has_read_all(&world.checks))
         });
         let mut last = (u64::MAX, 0);
         self.until("replication to fall silent", |world| {
@@ -317,6 +324,9 @@ impl World {
             Address::Producer(index) => {
                 self.producers[index].handle(net, &self.metadata.image, &self.checks.logs, message)
             }
+            Address::Reader(index) => {
+                self.readers[index].handle(net, &self.metadata.image, &self.checks, from, message)
+            }
             Address::Member(index) => self.members[index].handle(net, &self.metadata.image, message),
         }
     }
@@ -336,34 +346,5 @@ fn note_registration(net: &mut Net, before: &Image, broker: &mut Broker, request
         Some(epoch) if epoch == known.epoch => net.reach(Case::RunningSnapshotCountedOn),
         Some(_) => net.reach(Case::OlderCopyCountedOn),
         None => {}
-    }
-}
-
-impl std::iter::Sum for Summary {
-    fn sum<I: Iterator<Item = Self>>(summaries: I) -> Self {
-        summaries.fold(Self::default(), |mut a, b| Self {
-            steps: a.steps + b.steps,
-            faults: a.faults + b.faults,
-            elections: a.elections + b.elections,
-            batches: a.batches + b.batches,
-            commits: a.commits + b.commits,
-            transactions: [0, 1].map(|fate| a.transactions[fate] + b.transactions[fate]),
-            reached: {
-                a.reached.merge(b.reached);
-                a.reached
-            },
-        })
-    }
-}
-
-impl fmt::Display for Summary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { steps, faults, elections, batches, commits, transactions: [committed, aborted], reached } =
-            self;
-        write!(
-            f,
-            "{steps} steps, {faults} faults, {elections} elections, {batches} batches, {commits} offset commits, \
-             and {committed} committed and {aborted} aborted transactions{reached}"
-        )
     }
 }

@@ -9,7 +9,7 @@ mod network;
 mod ports;
 mod process;
 mod target;
-mod wire;
+pub mod wire;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
@@ -20,18 +20,11 @@ pub use cluster::{Cluster, ClusterBuilder, Node};
 pub use network::{Cut, Held, Network, Party};
 pub use ports::Port;
 pub use process::Process;
-pub use target::Target;
+pub use target::{Backend, Target};
 pub use wire::{Pending, Wire};
 
 /// How long any wait may take before it fails its test. It is far above what a passing test needs.
 pub const DEADLINE: Duration = Duration::from_secs(60);
-
-/// The `anabranch` binary that was built beside the running test.
-pub fn binary() -> PathBuf {
-    let test = std::env::current_exe().expect("the running program has a path");
-    let found = test.ancestors().skip(1).take(2).map(|dir| dir.join("anabranch")).find(|path| path.is_file());
-    found.expect("the anabranch binary is not built; run the tests with `make test`")
-}
 
 /// A path that is given from the top of the repository.
 pub fn in_repository(path: &str) -> PathBuf {

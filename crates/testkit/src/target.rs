@@ -3,19 +3,27 @@
 use std::env::{self, VarError};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anabranch_client::{ConfigChange, ConfigScope};
+use anabranch_client::{Client, ConfigChange, ConfigScope};
 
-use crate::{Cluster, Wire, binary, kafka};
+use crate::{DEADLINE, Wire, kafka};
+
+/// A way to run an Anabranch cluster: as processes, or inside the test's own.
+pub trait Backend: Sized {
+    /// Brokers have the ids 1 to `brokers`, and a new group does not wait for more members.
+    fn start(brokers: u32) -> impl Future<Output = Self>;
+
+    fn broker_address(&self, id: u32) -> String;
+}
 
 /// An Anabranch cluster belongs to one test. A Kafka cluster is shared by all the tests of a process, so a test
 /// takes its names from [`name`](Self::name), and expects to see other tests' topics and groups.
 #[derive(Debug)]
-pub struct Target {
+pub struct Target<B> {
     addresses: Vec<String>,
-    cluster: Option<Cluster>,
+    cluster: Option<B>,
 }
 
-impl Target {
+impl<B: Backend> Target<B> {
     /// Brokers have the ids 1 to `brokers`. A new group does not wait for more members, and a KIP-848 session
     /// lasts 10 seconds.
     pub async fn start(brokers: u32) -> Self {
@@ -29,13 +37,19 @@ impl Target {
 
     /// Anabranch whatever the switch says, for what Kafka cannot do.
     pub async fn anabranch(brokers: u32) -> Self {
-        let builder = Cluster::builder(binary()).coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
-        let cluster = builder.brokers(brokers).start().await;
+        let cluster = B::start(brokers).await;
+        let addresses = (1..=brokers).map(|id| cluster.broker_address(id)).collect();
+        let target = Self { addresses, cluster: Some(cluster) };
         let session =
             ConfigChange::new(ConfigScope::Cluster).set("group.consumer.session.timeout.ms", "10000");
-        cluster.client().await.alter_configs(session).await.expect("the cluster takes the setting");
-        let addresses = (1..=brokers).map(|id| cluster.broker_address(id)).collect();
-        Self { addresses, cluster: Some(cluster) }
+        target.client().await.alter_configs(session).await.expect("the cluster takes the setting");
+        target
+    }
+
+    /// Our own client, which only Anabranch serves.
+    pub async fn client(&self) -> Client {
+        let builder = Client::builder(self.bootstrap()).connect_timeout(DEADLINE);
+        builder.connect().await.expect("the cluster answers")
     }
 
     fn kafka_is_chosen() -> bool {
@@ -60,11 +74,11 @@ impl Target {
     }
 
     /// The cluster, unless it is Kafka.
-    pub fn cluster(&self) -> Option<&Cluster> {
+    pub fn cluster(&self) -> Option<&B> {
         self.cluster.as_ref()
     }
 
-    pub fn cluster_mut(&mut self) -> Option<&mut Cluster> {
+    pub fn cluster_mut(&mut self) -> Option<&mut B> {
         self.cluster.as_mut()
     }
 

@@ -12,7 +12,7 @@ const COLUMNS: Measure = Measure::new("").between("200,000 partitions", "20,000 
 
 /// Each line of its output is a step, a measure and a value, with tabs between.
 fn simulate(partitions: u64) -> Result<Vec<(String, String, f64)>> {
-    let program = anabranch_testkit::binary().with_file_name("anabranch-sim");
+    let program = crate::servers::program("anabranch-sim");
     let arguments = format!("--scale --brokers {BROKERS} --partitions {partitions}");
     let output = Command::new(&program).args(arguments.split(' ')).output();
     let output = output.map_err(|error| format!("cannot run {}: {error}", program.display()))?;

@@ -26,9 +26,9 @@ use self::set_aside::SetAsideState;
 use crate::appender::Job;
 use crate::contact::Contact;
 use crate::inbox::{Inbox, Wakers};
-use crate::lanes::Views;
 use crate::partition::Partition;
 use crate::queue::Queue;
+use crate::read::LaneViews;
 use crate::refused_batches::RefusedBatches;
 use crate::space::Space;
 
@@ -66,7 +66,7 @@ pub struct Replicas {
     session: Mutex<Session>,
     image: RwLock<Arc<Image>>,
     set_aside: Mutex<SetAsideState>,
-    pub(crate) views: Views,
+    pub(crate) lane_views: LaneViews,
     pub(crate) refused_batches: Arc<RefusedBatches>,
     /// One for each writer.
     pub(crate) jobs: Vec<Queue<Job>>,
@@ -111,7 +111,7 @@ impl Replicas {
             session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true }),
             image: RwLock::default(),
             set_aside: Mutex::default(),
-            views: Views::default(),
+            lane_views: LaneViews::default(),
             refused_batches: Arc::default(),
             jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
             syncs: Queue::default(),
@@ -159,7 +159,7 @@ impl Replicas {
         self.partitions.read().get(&id).cloned()
     }
 
-    /// A stored partition. What may be a lane is found by [`readable`](Self::readable).
+    /// A stored partition. What may be a lane is opened as a [`ReadSource`](crate::ReadSource).
     pub(crate) fn partition(&self, id: PartitionId) -> Result<Arc<Partition>> {
         self.get(id).ok_or_else(|| {
             let image = self.image();

@@ -46,7 +46,7 @@ impl Replicas {
             partition.tick(&mut wakers);
         }
         *self.offline_logs.lock() = offline_logs;
-        self.age_lanes();
+        self.lane_views.tick(|| self.image());
         self.review_all(&partitions)
     }
 

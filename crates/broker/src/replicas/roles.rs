@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use anabranch_api::{NodeId, Result, TopicId};
 use anabranch_cluster::config::TopicConfig;
@@ -64,7 +63,7 @@ impl Replicas {
             }
         }
         if touches_all {
-            self.views.rest_ms.store(image.cluster_settings().lane_fetch_interval_ms, Ordering::Relaxed);
+            self.lane_views.set_fetch_interval_ms(image.cluster_settings().lane_fetch_interval_ms);
             image.topics.values().for_each(|topic| self.update(topic, None, &image, live));
         }
         *self.image.write() = image.clone();

@@ -1,5 +1,10 @@
 //! A leader's end of the stream from one follower: it checks where each log meets its own, and sends on from there.
 
+#![expect(
+    clippy::disallowed_methods,
+    reason = "a follower copies the log as it is, beyond the high watermark"
+)]
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,7 +24,8 @@ use bytes::Bytes;
 use crate::Replicas;
 use crate::inbox::{Inbox, Wakers};
 use crate::leader::{Link, Progress};
-use crate::partition::{Leader, Partition, next_watcher_id};
+use crate::partition::{Leader, Partition};
+use crate::watchers::next_watcher_id;
 
 /// How much one response holds for followers that are in sync, and how much more for those that are catching up.
 const RESPONSE_BYTES: usize = 1 << 20;

@@ -17,7 +17,6 @@ use super::invalid;
 /// It is no flag, since a command line shows in `ps`, and a flag's variable in `--help`.
 const PASSWORD_VARIABLE: &str = "ANABRANCH_ADMIN_PASSWORD";
 const MAX_PASSWORD_FILE_BYTES: u64 = 64 << 10;
-const DEFAULT_MAX_CONNECTIONS: u64 = 100_000;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Security between services")]
@@ -101,27 +100,32 @@ pub(super) struct ClientAccess {
     max_connections_per_address: Option<usize>,
 
     /// Refuse a request that is larger
-    #[arg(long, env = "ANABRANCH_MAX_REQUEST_BYTES", value_name = "BYTES", default_value_t = 100 << 20)]
+    #[arg(long, env = "ANABRANCH_MAX_REQUEST_BYTES", value_name = "BYTES")]
+    #[arg(default_value_t = Limits::DEFAULT.request_bytes)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1024..=256 << 20))]
     max_request_bytes: usize,
 
     /// Make clients wait once their requests, or their responses, take half of this much memory
-    #[arg(long, env = "ANABRANCH_MAX_IN_FLIGHT_BYTES", value_name = "BYTES", default_value_t = 512 << 20)]
+    #[arg(long, env = "ANABRANCH_MAX_IN_FLIGHT_BYTES", value_name = "BYTES")]
+    #[arg(default_value_t = Limits::DEFAULT.in_flight_bytes)]
     #[arg(value_parser = at_least(1 << 20))]
     max_in_flight_bytes: usize,
 
     /// While clients wait for memory, close those that hold some and neither send nor read for this long
-    #[arg(long, env = "ANABRANCH_STALL_TIMEOUT_MS", value_name = "MS", default_value_t = 10_000)]
+    #[arg(long, env = "ANABRANCH_STALL_TIMEOUT_MS", value_name = "MS")]
+    #[arg(default_value_t = Limits::DEFAULT.stall_timeout.as_millis() as u32)]
     #[arg(value_parser = clap::value_parser!(u32).range(100..))]
     stall_timeout_ms: u32,
 
     /// How long a connection may take over its TLS handshake and authentication
-    #[arg(long, env = "ANABRANCH_HANDSHAKE_TIMEOUT_MS", value_name = "MS", default_value_t = 10_000)]
+    #[arg(long, env = "ANABRANCH_HANDSHAKE_TIMEOUT_MS", value_name = "MS")]
+    #[arg(default_value_t = Limits::DEFAULT.handshake_timeout.as_millis() as u32)]
     #[arg(value_parser = clap::value_parser!(u32).range(100..))]
     handshake_timeout_ms: u32,
 
     /// How much is read from a connection before it has authenticated
-    #[arg(long, env = "ANABRANCH_MAX_UNAUTHENTICATED_BYTES", value_name = "BYTES", default_value_t = 64 << 10)]
+    #[arg(long, env = "ANABRANCH_MAX_UNAUTHENTICATED_BYTES", value_name = "BYTES")]
+    #[arg(default_value_t = Limits::DEFAULT.unauthenticated_bytes)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(4096..=16 << 20))]
     max_unauthenticated_bytes: usize,
 }
@@ -148,8 +152,9 @@ impl ClientAccess {
         // Logs get up to half of the descriptors, and the other services' connections need some.
         let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let spare = files - (files / 2).min(anabranch_broker::MAX_OPEN_FILES);
-        let connections =
-            self.max_connections.unwrap_or((spare - spare / 8).min(DEFAULT_MAX_CONNECTIONS) as usize);
+        let connections = self
+            .max_connections
+            .unwrap_or((spare - spare / 8).min(Limits::DEFAULT.connections as u64) as usize);
         Ok(Access {
             tls: tls.transpose()?,
             authentication: self

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::inspection::Query;
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{InspectRequest, Inspected, Inspection, PartitionKey};
 use anabranch_api::v1::{CommittedOffset, DescribeGroupResponse, PartitionLag};
@@ -37,8 +37,8 @@ impl Coordinator {
         mut description: DescribeGroupResponse,
         partitions: Vec<PartitionId>,
     ) -> DescribeGroupResponse {
-        let finds = description.partitions.iter().map(|row| row.committed_offset.map(Find::Backlog));
-        let log_offsets_by_partition = self.inspect(partitions.into_iter().zip(finds).collect()).await;
+        let queries = description.partitions.iter().map(|row| row.committed_offset.map(Query::Lag));
+        let log_offsets_by_partition = self.inspect(partitions.into_iter().zip(queries).collect()).await;
         let now_ms = now_ms();
         description
             .partitions
@@ -58,7 +58,7 @@ impl Coordinator {
     ) {
         let question = |committed: &CommittedOffset| {
             let topic = TopicId::try_from(&committed.topic_id).expect("a shard gives whole topic ids");
-            (PartitionId { topic, index: committed.partition }, Some(Find::Unsettled(true)))
+            (PartitionId { topic, index: committed.partition }, Some(Query::Earliest(true)))
         };
         let log_offsets_by_partition = self.inspect(added.iter().map(question).collect()).await;
         for (committed, log_offsets) in added.into_iter().zip(log_offsets_by_partition) {
@@ -73,13 +73,13 @@ impl Coordinator {
     /// One call to each leader, all at once. The answers are in the order asked.
     pub(super) async fn inspect(
         &self,
-        asked: Vec<(PartitionId, Option<Find>)>,
+        asked: Vec<(PartitionId, Option<Query>)>,
     ) -> Vec<Result<PartitionOffsets>> {
         let image = self.image();
         let unanswered = Error::new(ErrorCode::Unavailable, "the partition's leader did not answer for it");
         let mut log_offsets_by_partition = vec![Err(unanswered); asked.len()];
         let mut by_leader = BTreeMap::<_, (Vec<usize>, Vec<Inspection>)>::new();
-        for (place, (PartitionId { topic, index }, find)) in asked.into_iter().enumerate() {
+        for (place, (PartitionId { topic, index }, query)) in asked.into_iter().enumerate() {
             let deleted = || Error::new(ErrorCode::UnknownTopic, "the topic was deleted");
             match image.topics.get(&topic).ok_or_else(deleted).and_then(|topic| image.leader_of(topic, index))
             {
@@ -87,7 +87,7 @@ impl Coordinator {
                     let (places, inspections) = by_leader.entry(leader).or_default();
                     places.push(place);
                     let partition = Some(PartitionKey { topic_id: topic.to_bytes(), partition: index });
-                    inspections.push(Inspection { partition, find });
+                    inspections.push(Inspection { partition, query });
                 }
                 Err(error) => log_offsets_by_partition[place] = Err(error),
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anabranch_api::internal::Switch;
-use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::inspection::Query;
 use anabranch_api::v1::offset_reset::Target;
 use anabranch_api::v1::{
     CommittedOffset, FetchOffsetsRequest, OffsetReset, ResetOffsetsRequest, ResetOffsetsResponse,
@@ -21,16 +21,16 @@ impl Coordinator {
     /// Most clients commit one past their last record, which in a lane would show as lag for ever. An offset whose
     /// leader cannot be asked stays as it is.
     pub(super) async fn move_past_gaps(&self, offsets: &mut [CommittedOffset]) {
-        self.move_by(Find::Offset, offsets).await;
+        self.move_by(Query::Offset, offsets).await;
     }
 
-    async fn move_by(&self, find: fn(i64) -> Find, offsets: &mut [CommittedOffset]) {
+    async fn move_by(&self, query: fn(i64) -> Query, offsets: &mut [CommittedOffset]) {
         let image = self.image();
         let in_lane = |committed: &CommittedOffset| {
             let topic = image
                 .topic(&committed.topic)
                 .filter(|topic| topic.view.is_some() && committed.offset >= 0)?;
-            Some((PartitionId { topic: topic.id, index: committed.partition }, Some(find(committed.offset))))
+            Some((PartitionId { topic: topic.id, index: committed.partition }, Some(query(committed.offset))))
         };
         let (asked, offsets): (Vec<_>, Vec<_>) =
             offsets.iter_mut().filter_map(|committed| Some((in_lane(committed)?, committed))).unzip();
@@ -112,7 +112,7 @@ impl Coordinator {
         };
         let mut places: Vec<_> = (0..topic.partition_count() as i32).map(place).collect();
         // Nobody reads from these, so they must not count as reads below the start.
-        self.move_by(Find::Backlog, &mut places).await;
+        self.move_by(Query::Lag, &mut places).await;
         Ok(places.iter().map(|place| place.offset).collect())
     }
 
@@ -125,7 +125,7 @@ impl Coordinator {
         if switches.is_empty() {
             return;
         }
-        let asked = switches.into_iter().map(|(partition, switch)| (partition, Some(Find::Repeats(switch))));
+        let asked = switches.into_iter().map(|(partition, switch)| (partition, Some(Query::Repeats(switch))));
         let log_offsets_by_partition = self.inspect(asked.collect()).await;
         if let Some(counts) = log_offsets_by_partition
             .into_iter()

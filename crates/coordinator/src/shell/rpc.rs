@@ -1,4 +1,4 @@
-//! The gRPC services: each call finds its shard and runs a handler there.
+//! The gRPC services: each call queries its shard and runs a handler there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anabranch_api::Result;
 use anabranch_api::internal::coordinator_service_server::CoordinatorService;
 use anabranch_api::internal::hold_offsets_request::Commit;
-use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::inspection::Query;
 use anabranch_api::internal::{
     HoldOffsetsRequest, HoldOffsetsResponse, ListShardGroupsRequest, ListShardGroupsResponse,
     SettleOffsetsRequest, SettleOffsetsResponse,
@@ -137,7 +137,7 @@ impl Coordinator {
             ResetPlan::Inspect(needed) => needed,
         };
         let asked =
-            needed.iter().map(|&(partition, time_ms)| (partition, time_ms.map(Find::TimestampMs))).collect();
+            needed.iter().map(|&(partition, time_ms)| (partition, time_ms.map(Query::TimestampMs))).collect();
         let log_offsets_by_partition = needed.iter().zip(self.inspect(asked).await);
         let log_offsets_by_partition =
             log_offsets_by_partition.map(|((partition, _), log_offsets)| Ok((*partition, log_offsets?)));

@@ -90,7 +90,12 @@ pub(crate) fn unique_name() -> String {
 
 /// Only the libraries that this machine's binaries need. Like the default base, it has no shell.
 pub(crate) static BASE_IMAGE: LazyLock<&str> = LazyLock::new(|| {
-    let (linked, dir) = (command("ldd target/prebuilt/anabranch").run(), tempfile::tempdir().unwrap());
+    // Every image starts from this one, so the binaries are in place before any is built.
+    command("mkdir -p target/prebuilt").run();
+    command("strip -o target/prebuilt/anabranch").arg(env!("CARGO_BIN_EXE_e2e-anabranch")).run();
+    command("strip -o target/prebuilt/anabranch-demo").arg(env!("CARGO_BIN_EXE_e2e-demo")).run();
+    let linked = command("ldd target/prebuilt/anabranch").run();
+    let dir = tempfile::tempdir().unwrap();
     let archive = dir.path().join("base.tar");
     command("tar --create --dereference --file")
         .arg(&archive)

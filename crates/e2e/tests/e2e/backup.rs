@@ -168,7 +168,7 @@ async fn a_backup_of_format_1_is_restored_and_a_damaged_one_is_refused() {
     other[id] = "2".into();
     cluster.kill(Node::Broker(1));
     fs::remove_dir_all(cluster.data_dir(Node::Broker(1))).unwrap();
-    let mut command = std::process::Command::new(anabranch_testkit::binary());
+    let mut command = std::process::Command::new(crate::support::binary());
     let mut broker =
         anabranch_testkit::Process::spawn(command.args(other), &cluster.dir().join("broker-2.log"));
     broker.wait_for_line(" is ready").await;

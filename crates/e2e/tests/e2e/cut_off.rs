@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 
 use anabranch_client::{Client, NewTopic};
+use anabranch_testkit::wire::requests::{Topic, batch, text, written};
 use anabranch_testkit::{Cluster, Cut, Held, Node, Party, Wire, eventually, within_deadline};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
@@ -10,7 +11,6 @@ use tokio::net::TcpStream;
 use crate::monitoring::{becomes_ready, readiness};
 use crate::operating::{cli, expect_numbers};
 use crate::support::*;
-use crate::wire::requests::{Topic, batch, text, written};
 
 const LEADER: Node = Node::Broker(1);
 const NOT_LEADER_OR_FOLLOWER: i16 = 6;

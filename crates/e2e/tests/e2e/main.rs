@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod backup;
+mod bad_input;
 mod batch_api;
 #[cfg(feature = "compat")]
 mod compat;
@@ -18,6 +19,7 @@ mod full_disk;
 mod groups;
 mod handler;
 mod lanes;
+mod mixed_groups;
 mod monitoring;
 mod offsets;
 mod operating;
@@ -32,4 +34,3 @@ mod servers;
 mod support;
 mod topics;
 mod transactions;
-mod wire;

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::process::{Command, Output};
 
 use anabranch_client::{ConfigChange, ConfigScope, NewTopic, OffsetReset, ResetTarget, Selection};
-use anabranch_testkit::{Cluster, Cut, Held, Node, Party, Wire, binary, eventually, http_get, in_repository};
+use anabranch_testkit::{Cluster, Cut, Held, Node, Party, Wire, eventually, http_get, in_repository};
 use kafka_protocol::messages::ApiVersionsRequest;
 
 use crate::servers::dev;
+use crate::support::binary;
 use crate::support::*;
 
 pub(crate) async fn readiness(cluster: &Cluster, node: Node) -> String {

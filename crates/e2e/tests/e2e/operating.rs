@@ -2,9 +2,10 @@
 
 use anabranch_client::{Client, ConfigChange, ConfigScope, NewTopic, PartitionScope};
 use anabranch_producer::{Acks, Producer, Record};
-use anabranch_testkit::{Cluster, Cut, Held, Node, Party, binary, eventually, within_deadline};
+use anabranch_testkit::{Cluster, Cut, Held, Node, Party, eventually, within_deadline};
 use serde_json::{Value, json};
 
+use crate::support::binary;
 use crate::support::*;
 
 /// Runs a line of the CLI. It returns standard output, or standard error if the command failed.

@@ -5,10 +5,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use anabranch_client::{Client, ErrorCode};
-use anabranch_testkit::{Node, Port, Process, binary, within_deadline};
+use anabranch_testkit::{Node, Port, Process, within_deadline};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::support::binary;
 use crate::support::*;
 
 /// Runs `anabranch dev` in `dir`, on free ports unless `flags` gives some.

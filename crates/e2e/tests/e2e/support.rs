@@ -1,16 +1,70 @@
 //! What the tests share: clusters, short ways to write and read, and group members that run by themselves.
 
-use std::sync::Arc;
+use std::ops::{Deref, DerefMut};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
 
 use anabranch_client::{Client, GroupDescription, GroupState, NewTopic};
 use anabranch_consumer::{Consumer, ConsumerBuilder, Handle, Record, StartFrom};
 use anabranch_producer::Producer;
-use anabranch_testkit::{Cluster, ClusterBuilder, binary, eventually, within_deadline};
+use anabranch_testkit::{Backend, Cluster, ClusterBuilder, eventually, within_deadline};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 pub(crate) const TOPIC: &str = "orders";
+
+/// The `anabranch` command. Cargo builds it before it runs these tests, so it cannot be stale.
+pub(crate) fn binary() -> PathBuf {
+    // The command shows its own file name in its messages.
+    static LINK: LazyLock<PathBuf> = LazyLock::new(|| {
+        let built = Path::new(env!("CARGO_BIN_EXE_e2e-anabranch"));
+        let dir = built.with_file_name("e2e-bin");
+        std::fs::create_dir_all(&dir).unwrap();
+        let link = dir.join("anabranch");
+        // An earlier run may have made it.
+        let _ = std::os::unix::fs::symlink("../e2e-anabranch", &link);
+        assert_eq!(link.canonicalize().unwrap(), built.canonicalize().unwrap());
+        link
+    });
+    LINK.clone()
+}
+
+pub(crate) type Target = anabranch_testkit::Target<Processes>;
+
+/// The cluster behind a [`Target`].
+#[derive(Debug)]
+pub(crate) struct Processes(Cluster);
+
+impl Backend for Processes {
+    async fn start(brokers: u32) -> Self {
+        Self(
+            cluster()
+                .coordinator_flags(&["--initial-rebalance-delay-ms", "0"])
+                .brokers(brokers)
+                .start()
+                .await,
+        )
+    }
+
+    fn broker_address(&self, id: u32) -> String {
+        self.0.broker_address(id)
+    }
+}
+
+impl Deref for Processes {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.0
+    }
+}
+
+impl DerefMut for Processes {
+    fn deref_mut(&mut self) -> &mut Cluster {
+        &mut self.0
+    }
+}
 
 pub(crate) fn cluster() -> ClusterBuilder {
     Cluster::builder(binary())

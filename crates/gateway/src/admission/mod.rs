@@ -49,6 +49,18 @@ pub struct Limits {
     pub unauthenticated_bytes: usize,
 }
 
+impl Limits {
+    pub const DEFAULT: Self = Self {
+        connections: 100_000,
+        connections_per_address: 100_000,
+        request_bytes: 100 << 20,
+        in_flight_bytes: 512 << 20,
+        stall_timeout: Duration::from_secs(10),
+        handshake_timeout: Duration::from_secs(10),
+        unauthenticated_bytes: 64 << 10,
+    };
+}
+
 /// One for each broker, which its client listeners share.
 #[derive(Debug)]
 pub struct Admission {

@@ -3,13 +3,11 @@
 mod admin;
 mod batch;
 mod cluster;
-mod doubts;
 mod group;
 mod record;
 mod security;
 mod transaction;
 mod weighing;
-mod window;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -8,7 +8,7 @@ use anabranch_api::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::{Api, invalid, split};
-use crate::ops::Flow;
+use crate::produce::Flow;
 
 const DEFAULT_TIMEOUT_MS: i32 = 60_000;
 

@@ -1,17 +1,17 @@
-//! Access checks as operations make them: on one resource, on the topics in a request, and on a stream that outlives
-//! the image that it was opened under.
-
-use std::collections::HashMap;
+//! Access checks as operations make them: on one resource, on the topics in a request, and on a call that outlives
+//! the image that it began under.
 
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::v1::config_resource::Resource as Configs;
-use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_api::{Error, Result, TopicId};
 use anabranch_cluster::config::LANES_OF;
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image};
 
 use super::Gateway;
-use super::hidden_names::{may_describe, refusal_without_name};
+use super::hidden_names::may_describe;
+use crate::partition_check::PartitionCheck;
+use crate::{LeaderCheck, Rejection, TopicRef};
 
 impl Gateway {
     /// Fails unless the caller may do this. For many checks at once, ask one [`Image`] instead.
@@ -36,13 +36,10 @@ impl Gateway {
         topics.into_iter().try_for_each(|topic| self.authorize(caller, operation, Resource::Topic(topic)))
     }
 
-    /// For a topic that is named by its id. One that the image lacks has no name to check, so it is not served.
-    pub(crate) fn authorize_id(&self, caller: &Caller, operation: Operation, topic: TopicId) -> Result<()> {
-        if caller.is_unchecked() {
-            Ok(())
-        } else {
-            authorize_id(&self.broker.image(), caller, operation, topic)
-        }
+    /// False for an id that the image lacks, since that has no name to check.
+    pub(super) fn denies_topic_id(&self, caller: &Caller, operation: Operation, topic: TopicId) -> bool {
+        let check = PartitionCheck::new(self, caller, operation, LeaderCheck::Partition);
+        check.topic(&TopicRef::Id(topic)) == Err(Rejection::TopicAuthorizationFailed)
     }
 
     /// Takes out the items whose topics the caller may not touch, and returns each with its place and the error.
@@ -124,54 +121,5 @@ impl Gateway {
                 }
             }
         }
-    }
-}
-
-fn authorize_id(image: &Image, caller: &Caller, operation: Operation, topic: TopicId) -> Result<()> {
-    let unknown =
-        || Error::new(ErrorCode::NotLeader, format!("this broker knows no topic with the id {topic}"));
-    let name = &image.topics.get(&topic).ok_or_else(unknown)?.name;
-    image.authorize(caller, operation, Resource::Topic(name)).map_err(|error| {
-        if error.code() == ErrorCode::TopicNotAuthorized && !may_describe(image, caller, name) {
-            refusal_without_name(caller, operation, format_args!("the topic with the id {topic}"))
-        } else {
-            error
-        }
-    })
-}
-
-/// The topics that a fetch stream's cursors read, so that a right that is taken away ends them.
-#[derive(Debug, Default)]
-pub(crate) struct Cursors {
-    topics: HashMap<u64, TopicId>,
-    checked_version: u64,
-}
-
-impl Cursors {
-    pub(crate) fn open(&mut self, gateway: &Gateway, caller: &Caller, id: u64, topic: TopicId) -> Result<()> {
-        gateway.authorize_id(caller, Operation::Read, topic)?;
-        self.topics.extend((!caller.is_unchecked()).then_some((id, topic)));
-        Ok(())
-    }
-
-    pub(crate) fn close(&mut self, id: u64) {
-        self.topics.remove(&id);
-    }
-
-    /// Closes and returns the cursors that may no longer be read. Unless the image has changed it does nothing.
-    pub(crate) fn take_revoked(&mut self, gateway: &Gateway, caller: &Caller) -> Vec<(u64, Error)> {
-        let mut revoked = Vec::new();
-        if self.topics.is_empty() {
-            return revoked;
-        }
-        let image = gateway.broker.image();
-        if std::mem::replace(&mut self.checked_version, image.version) != image.version {
-            self.topics.retain(|id, topic| {
-                authorize_id(&image, caller, Operation::Read, *topic)
-                    .map_err(|error| revoked.push((*id, error)))
-                    .is_ok()
-            });
-        }
-        revoked
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::inspection::Query;
 use anabranch_api::internal::operate_request::Operation;
 use anabranch_api::internal::{self, InspectRequest, Inspected, Inspection, OperateRequest, PartitionKey};
 use anabranch_api::{NodeId, Result, v1};
@@ -103,7 +103,7 @@ impl Gateway {
                 let (places, inspections) = by_leader.entry(leader).or_default();
                 let key = PartitionKey { topic_id: topic.id.to_bytes(), partition: index };
                 places.push(moves.len());
-                inspections.push(Inspection { partition: Some(key), find: Some(Find::Unsettled(true)) });
+                inspections.push(Inspection { partition: Some(key), query: Some(Query::Earliest(true)) });
             });
             moves.push(v1::MoveProgress {
                 topic: topic.name.clone(),

@@ -68,8 +68,7 @@ impl Gateway {
         let mut response = forward!(self, ask_coordinator, heartbeat_consumer, Read, caller, request)?;
         // The coordinator matches a pattern against every topic.
         if let Some(assignment) = &mut response.assignment {
-            let is_refused =
-                |id| self.authorize_id(caller, Operation::Describe, id).is_err_and(|e| !e.is_retriable());
+            let is_refused = |id| self.denies_topic_id(caller, Operation::Describe, id);
             assignment.topics.retain(|held| !TopicId::try_from(&held.topic_id).is_ok_and(is_refused));
         }
         Ok(response)

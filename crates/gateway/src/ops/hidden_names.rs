@@ -9,7 +9,7 @@ use super::Gateway;
 
 const HIDDEN: &str = "(hidden)";
 
-pub(super) fn may_describe(image: &Image, caller: &Caller, topic: &str) -> bool {
+pub(crate) fn may_describe(image: &Image, caller: &Caller, topic: &str) -> bool {
     image.allows(caller, Operation::Describe, Resource::Topic(topic))
 }
 
@@ -23,7 +23,7 @@ pub(super) fn visible_lanes(image: &Image, caller: &Caller, topic: &Topic) -> Op
 }
 
 /// The refusal for a topic that the caller did not name, and so may not know by name.
-pub(super) fn refusal_without_name(
+pub(crate) fn refusal_without_name(
     caller: &Caller,
     operation: Operation,
     topic: impl std::fmt::Display,

@@ -1,23 +1,21 @@
 //! The operations that clients may ask for. Each takes its caller, and none knows which protocol asked.
 
 mod access;
-mod batches;
 mod catch_up;
 mod cluster;
 mod consume;
-mod enlister;
 mod group_members;
 mod group_offsets;
 mod groups;
 mod groups_kafka;
 mod handovers;
 mod hidden_names;
+mod local_partitions;
 mod offsets;
-mod produce;
+mod plain_produce;
 mod producer_ids;
 mod security;
 mod status;
-mod throttle;
 mod topics;
 mod transactions;
 mod transactions_admin;
@@ -34,14 +32,14 @@ use anabranch_cluster::{Caller, Image};
 use anabranch_server::tls::Tls;
 use anabranch_server::{GrpcCaller, MetadataClient, Peers, Running, metrics};
 
-pub(crate) use self::access::Cursors;
 use self::catch_up::LastCheck;
-pub use self::enlister::{Enlister, Flow};
-use self::produce::Producers;
+pub(crate) use self::hidden_names::{may_describe, refusal_without_name};
+pub use self::local_partitions::OffsetSpec;
+use self::plain_produce::Producers;
 use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;
-use self::throttle::Buckets;
 use crate::admission::{Admission, AdmissionSurvey, Authenticator, Limits};
+use crate::quota::Buckets;
 
 /// How long a call waits for the metadata service. It is below the SDKs' own patience, so that they hear why.
 const METADATA_PATIENCE: Duration = Duration::from_secs(8);
@@ -81,7 +79,7 @@ pub struct Gateway {
     pub(crate) broker: Broker,
     pub(crate) admission: Arc<Admission>,
     pub(crate) follows_own_flag: bool,
-    buckets: Buckets,
+    pub(crate) buckets: Buckets,
     /// How many produce streams are open.
     pub(crate) producing: AtomicUsize,
     metadata: MetadataClient,

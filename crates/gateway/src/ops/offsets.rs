@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::inspection::Query;
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{InspectRequest, Inspected, Inspection, PartitionKey, TrimRequest};
 use anabranch_api::v1::offset_spec::Spec;
@@ -56,9 +56,9 @@ impl Gateway {
             .spec
             .and_then(|spec| spec.spec)
             .ok_or_else(|| invalid("say which offset: earliest, latest or a time"))?;
-        let find = match spec {
-            Spec::TimestampMs(timestamp) => Some(Find::TimestampMs(timestamp)),
-            Spec::Earliest(_) => Some(Find::Unsettled(true)),
+        let query = match spec {
+            Spec::TimestampMs(timestamp) => Some(Query::TimestampMs(timestamp)),
+            Spec::Earliest(_) => Some(Query::Earliest(true)),
             Spec::Latest(_) | Spec::Stable(_) => None,
         };
         let partitions = match request.partitions.len() {
@@ -84,7 +84,7 @@ impl Gateway {
                 |place: &usize| PartitionKey { topic_id: topic.id.to_bytes(), partition: partitions[*place] };
             let inspections = places
                 .iter()
-                .map(|place| Inspection { partition: Some(key(place)), find: find.clone() })
+                .map(|place| Inspection { partition: Some(key(place)), query: query.clone() })
                 .collect();
             let request = caller.request(InspectRequest { inspections });
             calls.push(self.call_leader(*leader, INSPECT_PATIENCE, |mut stub| async move {

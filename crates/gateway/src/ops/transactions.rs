@@ -20,7 +20,8 @@ use tonic::{Request, Response, Status};
 
 use super::groups::{answer_of, require_advertised_coordinator};
 use super::groups_kafka::merge_refusals;
-use super::{Flow, Gateway, Network};
+use super::{Gateway, Network};
+use crate::produce::Flow;
 
 /// From this epoch on, ending a transaction may take a new producer id.
 const NEARLY_LAST_EPOCH: i32 = i16::MAX as i32 - 2;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::inspection::Query;
 use anabranch_api::internal::{
     DescribeRequest, EndRequest, Ending, InspectRequest, Inspection, ListShardsRequest, PartitionKey,
     TransactionMarker, WriteMarkersRequest,
@@ -110,7 +110,7 @@ impl Gateway {
         let image = self.broker.image();
         let topic = image.require_topic(topic)?;
         let key = Some(PartitionKey { topic_id: topic.id.to_bytes(), partition });
-        let inspections = vec![Inspection { partition: key, find: Some(Find::Producers(true)) }];
+        let inspections = vec![Inspection { partition: key, query: Some(Query::Producers(true)) }];
         let leader = image.leader_of(topic, partition)?;
         let request = caller.request(InspectRequest { inspections });
         let answer =

@@ -2,24 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use anabranch_broker::Piece;
-use anabranch_record::{Offset, ProducerId};
+use anabranch_api::NodeId;
+use anabranch_gateway::TopicRef;
+use anabranch_gateway::fetch::{LogOffsets, Payload};
+use anabranch_record::{LeaderEpoch, Offset, ProducerId};
 use bytes::{BufMut, BytesMut};
 
-use super::session::TopicRef;
 use crate::call::Endpoint;
 
-/// Where a partition begins and ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Range {
-    pub(super) start: i64,
-    pub(super) stable: i64,
-    pub(super) high_watermark: i64,
-}
-
-impl Range {
-    pub(super) const UNKNOWN: Self = Self { start: -1, stable: -1, high_watermark: -1 };
-}
+/// What a response says of a partition that it could not read.
+pub(super) const UNKNOWN_OFFSETS: LogOffsets =
+    LogOffsets { log_start_offset: Offset(-1), last_stable_offset: Offset(-1), high_watermark: Offset(-1) };
 
 /// One partition's part of a response.
 #[derive(Debug)]
@@ -27,14 +20,14 @@ pub(super) struct Answer {
     pub(super) topic: TopicRef,
     pub(super) index: i32,
     pub(super) error: i16,
-    pub(super) range: Range,
+    pub(super) offsets: LogOffsets,
     /// The first offset and producer of each aborted transaction among the batches.
     pub(super) aborted: BTreeSet<(Offset, ProducerId)>,
     /// The last epoch that the client shares with this log, and where it ends.
     pub(super) diverging: Option<(i32, i64)>,
     /// The leader's id and epoch, if the client should go there.
-    pub(super) leader: Option<(i32, i32)>,
-    pub(super) batches: Vec<Piece>,
+    pub(super) leader: Option<(NodeId, LeaderEpoch)>,
+    pub(super) batches: Vec<Payload>,
 }
 
 #[derive(Debug, Default)]
@@ -49,13 +42,13 @@ pub(super) struct Response {
 
 struct Encoder {
     flexible: bool,
-    pieces: Vec<Piece>,
+    payloads: Vec<Payload>,
     out: BytesMut,
 }
 
 impl Response {
-    pub(super) fn encode(self, version: i16) -> Vec<Piece> {
-        let mut to = Encoder { flexible: version >= 12, pieces: Vec::new(), out: BytesMut::new() };
+    pub(super) fn encode(self, version: i16) -> Vec<Payload> {
+        let mut to = Encoder { flexible: version >= 12, payloads: Vec::new(), out: BytesMut::new() };
         to.out.put_i32(self.throttle_time_ms);
         if version >= 7 {
             to.out.put_i16(self.error);
@@ -66,30 +59,30 @@ impl Response {
         for answers in topics() {
             match &answers[0].topic {
                 TopicRef::Name(name) => to.text(Some(name)),
-                TopicRef::Id(id) => to.out.put_slice(id.as_bytes()),
+                TopicRef::Id(id) => to.out.put_slice(&id.0),
             }
             to.length(Some(answers.len()));
             answers.iter().for_each(|answer| to.partition(answer, self.read_committed, version));
             to.tags([]);
         }
         to.tags([(version >= 16 && !self.leaders.is_empty()).then(|| endpoints(&self.leaders))]);
-        to.pieces.push(Piece::Memory(to.out.freeze()));
-        to.pieces
+        to.payloads.push(Payload::Memory(to.out.freeze()));
+        to.payloads
     }
 }
 
 impl Encoder {
     fn flexible() -> Self {
-        Self { flexible: true, pieces: Vec::new(), out: BytesMut::new() }
+        Self { flexible: true, payloads: Vec::new(), out: BytesMut::new() }
     }
 
     fn partition(&mut self, answer: &Answer, read_committed: bool, version: i16) {
         self.out.put_i32(answer.index);
         self.out.put_i16(answer.error);
-        self.out.put_i64(answer.range.high_watermark);
-        self.out.put_i64(answer.range.stable);
+        self.out.put_i64(answer.offsets.high_watermark.0);
+        self.out.put_i64(answer.offsets.last_stable_offset.0);
         if version >= 5 {
-            self.out.put_i64(answer.range.start);
+            self.out.put_i64(answer.offsets.log_start_offset.0);
         }
         self.length(read_committed.then_some(answer.aborted.len()));
         for (first_offset, producer) in &answer.aborted {
@@ -100,16 +93,16 @@ impl Encoder {
         if version >= 11 {
             self.out.put_i32(-1); // The preferred read replica.
         }
-        self.length(Some(answer.batches.iter().map(Piece::size).sum()));
+        self.length(Some(answer.batches.iter().map(Payload::size).sum()));
         if !answer.batches.is_empty() {
-            self.pieces.push(Piece::Memory(self.out.split().freeze()));
-            self.pieces.extend(answer.batches.iter().cloned());
+            self.payloads.push(Payload::Memory(self.out.split().freeze()));
+            self.payloads.extend(answer.batches.iter().cloned());
         }
         let diverging = answer
             .diverging
             .map(|(epoch, end)| [&epoch.to_be_bytes()[..], &end.to_be_bytes(), &[0]].concat());
         let leader =
-            answer.leader.map(|(id, epoch)| [&id.to_be_bytes()[..], &epoch.to_be_bytes(), &[0]].concat());
+            answer.leader.map(|(id, epoch)| [&id.0.to_be_bytes()[..], &epoch.0.to_be_bytes(), &[0]].concat());
         self.tags([diverging, leader.filter(|_| version >= 16)]);
     }
 

@@ -153,8 +153,7 @@ pub(super) async fn describe_producers(
 }
 
 async fn producers_of(call: &Call, topic: &str, index: i32) -> Result<Vec<ProducerState>, Refusal> {
-    let image = call.image();
-    call.led_here(&image, call.topic_named(&image, topic, Operation::Read), index, -1)?;
+    call.check_leader(Operation::Read, topic, index)?;
     let state = |one: v1::ProducerState| {
         ProducerState::default()
             .with_producer_id(one.producer_id.into())

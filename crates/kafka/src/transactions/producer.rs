@@ -5,7 +5,7 @@ use anabranch_api::internal::{CommitKafkaOffsetsRequest, EndRequest, Ending, Pro
 use anabranch_api::{Error, ErrorCode};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::security::{Operation, Resource};
-use anabranch_gateway::Flow;
+use anabranch_gateway::produce::Flow;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::add_partitions_to_txn_response::{
     AddPartitionsToTxnPartitionResult, AddPartitionsToTxnTopicResult,

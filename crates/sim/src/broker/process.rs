@@ -6,13 +6,14 @@ use std::task::{Context, Poll, Waker};
 
 use anabranch_api::internal::{ReplicateRequest, Shipment};
 use anabranch_api::{NodeId, Result};
-use anabranch_broker::{Appender, Feed, Follow, Replicas, log_id};
+use anabranch_broker::{Appender, Effort, Feed, Follow, Isolation, ReadSource, ReadStop, Replicas, log_id};
 use anabranch_cluster::{PartitionId, image};
 use anabranch_log::{LogConfig, LogId, MemoryDisk, Store, StoreOptions};
 use anabranch_record::Offset;
 
 use crate::cases::Case;
 use crate::net::{Address, Call, Message, Net, Outcome, Stream};
+use crate::reader::{Fetch, Fetched};
 use crate::session::Session;
 
 #[derive(Debug)]
@@ -25,6 +26,8 @@ pub(crate) struct Process {
     /// By leader, with the epochs of the two sessions.
     follows: BTreeMap<NodeId, (Stream, (u64, u64), Follow)>,
     appends: Vec<(Address, Call, Answer, Appender)>,
+    /// Each is kept until it fails, as a stream keeps its cursors.
+    sources: BTreeMap<(PartitionId, Isolation), ReadSource>,
     sync_is_due: bool,
     /// The version of the metadata that it has recorded in its directory.
     pub(super) stored_version: u64,
@@ -61,6 +64,7 @@ impl Process {
             feeds,
             follows,
             appends,
+            sources: BTreeMap::new(),
             sync_is_due: false,
             stored_version: 0,
             ticks: 0,
@@ -76,7 +80,10 @@ impl Process {
     }
 
     pub(super) fn handle(&mut self, net: &mut Net, from: Address, message: Message) {
-        let may_write = !matches!(message, Message::Sync | Message::Replicate(..) | Message::Read(..));
+        let may_write = !matches!(
+            message,
+            Message::Sync | Message::Replicate(..) | Message::Read(..) | Message::Fetch(..)
+        );
         match message {
             Message::Tick => self.tick(net),
             Message::Sync => {
@@ -132,6 +139,10 @@ impl Process {
             Message::Read(call, request) => {
                 net.send(self.address, from, Message::Batches(call, self.replicas.read(request)))
             }
+            Message::Fetch(call, fetch) => {
+                let fetched = self.fetch(fetch);
+                net.send(self.address, from, Message::Fetched(call, fetched));
+            }
             message => {
                 self.session.handle(net, message);
                 self.replicas.apply(self.session.image.clone());
@@ -146,6 +157,20 @@ impl Process {
             net.remind(self.address, after_ms, Message::Sync);
         }
         self.pump(net);
+    }
+
+    /// Reads as the broker's schedulers do: from memory first, and from the disk if that gives nothing.
+    fn fetch(&mut self, Fetch { partition, isolation, params, effort_bytes }: Fetch) -> Result<Fetched> {
+        let source = match self.sources.remove(&(partition, isolation)) {
+            Some(source) => source,
+            None => ReadSource::open(&self.replicas, partition, isolation)?,
+        };
+        let mut result = source.read(params, &mut Effort::quick())?;
+        if result.stop == ReadStop::WouldBlock && result.next_offset == params.offset {
+            result = source.read(params, &mut Effort::blocking(effort_bytes))?;
+        }
+        self.sources.insert((partition, isolation), source);
+        Ok(Fetched { batches: result.batches.expect_memory(), next_offset: result.next_offset })
     }
 
     fn store_version(&mut self, net: &mut Net) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::Inspection;
-use anabranch_api::internal::inspection::Find;
+use anabranch_api::internal::inspection::Query;
 use anabranch_cluster::PartitionId;
 
 use crate::broker::Broker;
@@ -46,7 +46,7 @@ impl Leaders {
         let is_long_ago = |at_ms: u64| now_ms > at_ms + MAX_OVERLAP_MS;
         for &id in partitions {
             let Some(state) = process.led(id) else { continue };
-            let inspection = Inspection { partition: Some(id.into()), find: Some(Find::Unsettled(true)) };
+            let inspection = Inspection { partition: Some(id.into()), query: Some(Query::Earliest(true)) };
             let serves = process.replicas.inspect(inspection).is_ok();
             let mut later = self.began.range((id, state.leader_epoch + 1)..=(id, i32::MAX));
             let is_replaced = later

@@ -2,6 +2,7 @@
 //! producer's batches are in it once and in order.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anabranch_api::NodeId;
@@ -33,7 +34,7 @@ struct History {
     /// The leader epoch in which it got that far.
     committed_in: i32,
     next_sequences: BTreeMap<(ProducerId, ProducerEpoch), i32>,
-    /// Every batch as it was written, if the log is compacted.
+    /// Every batch as it was written.
     written: Tail,
     /// The highest end offset that a client could have been given, and by the leader of which epoch.
     shown: (i32, i64),
@@ -103,6 +104,26 @@ impl Logs {
 
     pub(crate) fn batches(&self) -> u64 {
         self.0.values().map(|history| history.batches.len() as u64).sum()
+    }
+
+    /// The offset after the last committed record.
+    pub(crate) fn end(&self, partition: PartitionId) -> Offset {
+        self.0[&partition].end
+    }
+
+    pub(crate) fn deleted_before(&self, partition: PartitionId) -> Offset {
+        self.0[&partition].deleted_before
+    }
+
+    /// The committed batches that hold any of `offsets`.
+    pub(super) fn committed(
+        &self,
+        partition: PartitionId,
+        offsets: Range<Offset>,
+    ) -> &[(BatchHeader, Bytes)] {
+        let written = &self.0[&partition].written;
+        let later = &written[written.partition_point(|(header, _)| header.last_offset() < offsets.start)..];
+        &later[..later.partition_point(|(header, _)| header.base_offset < offsets.end)]
     }
 
     /// Call it just before damaging a log.
@@ -194,7 +215,7 @@ impl History {
             self.name,
             log.log_start_offset()
         );
-        let inspect = |find| process.replicas.inspect(Inspection { partition: Some(id.into()), find }).ok();
+        let inspect = |query| process.replicas.inspect(Inspection { partition: Some(id.into()), query }).ok();
         // A leader that is unsure of its role serves no client, and may still commit what its followers report.
         let leading =
             process.led(id).filter(|_| log.offline_reason().is_none()).map(|state| state.leader_epoch);
@@ -264,7 +285,7 @@ impl History {
         if header.is_transactional() {
             transactions.take((self.id, name), header, &batch);
         }
-        self.written.extend(self.compacted.then_some((*header, batch)));
+        self.written.push((*header, batch));
     }
 
     fn expect_same(&self, header: &BatchHeader, broker: usize) {
@@ -300,7 +321,9 @@ impl History {
 
     fn is_in(&self, log: &Log, broker: usize, transactions: &Transactions) -> bool {
         let (mut table, mut expected, mut next) = (Table::new(), Table::new(), None);
-        for (_, batch) in self.written.iter().filter(|(header, _)| transactions.counts(self.id, header)) {
+        for (_, batch) in
+            self.written.iter().filter(|(header, _)| self.compacted && transactions.counts(self.id, header))
+        {
             apply(&mut expected, batch.clone());
         }
         read_all(log, Offset::ZERO, Offset::MAX, |header, batch| {

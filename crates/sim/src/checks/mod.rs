@@ -3,6 +3,7 @@
 mod commits;
 mod leaders;
 mod logs;
+mod reads;
 mod transactions;
 
 use anabranch_cluster::image::Topic;
@@ -11,6 +12,7 @@ use anabranch_cluster::names;
 pub(crate) use self::commits::{Commits, Step};
 pub(crate) use self::leaders::Leaders;
 pub(crate) use self::logs::{Logs, read_all};
+pub(crate) use self::reads::Selection;
 pub(crate) use self::transactions::{Serial, Settlement, Transactions};
 
 #[derive(Debug, Default)]

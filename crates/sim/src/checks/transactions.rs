@@ -130,6 +130,11 @@ impl Transactions {
         !header.is_transactional() || self.decided.get(&(partition, header.base_offset)) == Some(&true)
     }
 
+    /// Whether a marker has followed a transactional batch.
+    pub(super) fn is_decided(&self, partition: PartitionId, header: &BatchHeader) -> bool {
+        self.decided.contains_key(&(partition, header.base_offset))
+    }
+
     /// Reads a replica as a reader of committed records would, from `from` on, and returns where that ends.
     pub(super) fn read(&self, (partition, name): (PartitionId, &str), log: &Log, from: Offset) -> Offset {
         let (mut from, until) =

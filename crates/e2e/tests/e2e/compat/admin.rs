@@ -1,11 +1,10 @@
 //! Each library's admin client.
 
-use anabranch_testkit::Target;
-
 use super::driver::EARLIEST;
 use super::libraries::Client;
 use super::record::Record;
 use super::stage::Stage;
+use crate::support::Target;
 
 cases! {
     manages_topics_and_reads_groups: kafka_python_old kafka_python kafkajs confluent java3 java4 franz_go sarama;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use anabranch_producer::{Compression, Producer};
-use anabranch_testkit::{Target, eventually};
+use anabranch_testkit::eventually;
 
 use super::driver::{Driver, EARLIEST, received};
 use super::libraries::{Client, Library};
 use super::record::Record;
 use super::stage::Stage;
-use crate::support::{Member, from_start, read_all, sorted_numbers, stable, take};
+use crate::support::{Member, Target, from_start, read_all, sorted_numbers, stable, take};
 
 cases! {
     records_come_back_unchanged_with_each_codec:

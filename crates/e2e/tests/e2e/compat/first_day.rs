@@ -1,11 +1,12 @@
 //! What people try on their first day with groups and partitions.
 
-use anabranch_testkit::{Target, eventually};
+use anabranch_testkit::eventually;
 
 use super::driver::{EARLIEST, received};
 use super::libraries::Client;
 use super::record::Record;
 use super::stage::Stage;
+use crate::support::Target;
 
 cases! {
     one_member_gets_every_record_in_order: kafka_python_old kafka_python kafkajs;

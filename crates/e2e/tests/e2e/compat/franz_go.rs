@@ -3,8 +3,10 @@
 use std::process::Command;
 use std::time::Duration;
 
-use anabranch_testkit::{Process, Target, in_repository};
+use anabranch_testkit::{Process, in_repository};
 use tempfile::NamedTempFile;
+
+use crate::support::Target;
 
 const LIST: &str = include_str!("../../../clients/go/franz-go-tests.txt");
 /// The only reasons for which a test may fail.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anabranch_client::GroupState;
-use anabranch_testkit::{Node, Target, eventually};
+use anabranch_testkit::{Node, eventually};
 use tokio::sync::Semaphore;
 
 use super::driver::{EARLIEST, Handle, Seen, received};
@@ -11,7 +11,7 @@ use super::libraries::Client;
 use super::stage::Stage;
 use super::tools::{kafka_tool, run};
 use crate::lanes::{LANES, Traffic, caught_up, create_lanes, ends, key_in, send_keyed};
-use crate::support::{TOPIC, topic};
+use crate::support::{TOPIC, Target, topic};
 
 cases! {
     twelve_members_share_three_partitions_with_every_key_in_order:

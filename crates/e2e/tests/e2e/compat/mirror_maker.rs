@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anabranch_testkit::{Target, eventually};
+use anabranch_testkit::eventually;
 use tempfile::TempDir;
 
 use super::driver::{COMMITTED, UNCOMMITTED, received};
@@ -11,6 +11,7 @@ use super::program;
 use super::record::Record;
 use super::stage::Stage;
 use super::tools::tool;
+use crate::support::Target;
 
 const PAGE: &str = include_str!("../../../../../docs/start/migrating.md");
 const PARTITIONS: i32 = 2;

@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use anabranch_testkit::{Target, binary};
-
 use super::driver::EARLIEST;
 use super::libraries::Client;
 use super::record::Record;
 use super::stage::Stage;
 use super::tools::{kafka_tool, run};
+use crate::support::{Target, binary};
 
 fn ours(stage: &Stage, line: &str) -> Command {
     let mut command = Command::new(binary());

@@ -160,7 +160,7 @@ async fn kafkas_tools_manage_users_acls_and_quotas_and_our_cli_reads_their_prope
         )
         .await
     };
-    let ours = async |line: &str| run(Command::new(anabranch_testkit::binary()), line).await;
+    let ours = async |line: &str| run(Command::new(crate::support::binary()), line).await;
     let lines = |text: String, sign: &str| {
         let mut lines: Vec<_> =
             text.lines().filter(|line| line.contains(sign)).map(|line| line.trim().to_owned()).collect();

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use anabranch_testkit::{Target, eventually};
+use anabranch_testkit::eventually;
 
 use super::driver::{Driver, EARLIEST, Handle, received};
 use super::libraries::Client;
 use super::record::Record;
 use super::stage::Stage;
+use crate::support::Target;
 
 const SEND_INTERVAL: Duration = Duration::from_millis(100);
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anabranch_testkit::{Target, Wire, eventually};
+use anabranch_testkit::{Wire, eventually};
 use bytes::Buf;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -16,6 +16,7 @@ use kafka_protocol::protocol::{Decodable, StrBytes};
 
 use super::driver::{Driver, Handle};
 use super::libraries::Client;
+use crate::support::Target;
 
 /// Partitions by client id.
 type Owners = BTreeMap<String, BTreeSet<i32>>;

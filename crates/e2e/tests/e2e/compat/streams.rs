@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anabranch_testkit::{Node, Target, eventually};
+use anabranch_testkit::{Node, eventually};
 use tempfile::TempDir;
 
 use super::driver::{COMMITTED, Handle, Seen, UNCOMMITTED};
@@ -10,6 +10,7 @@ use super::libraries::Client;
 use super::program;
 use super::record::Record;
 use super::stage::Stage;
+use crate::support::Target;
 
 const WORDS: usize = 13;
 

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 
-use anabranch_testkit::{Process, Target, eventually, in_repository, within_deadline};
+use anabranch_testkit::{Process, eventually, in_repository, within_deadline};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Child;
 
 use super::libraries::java;
 use super::stage::Stage;
+use crate::support::Target;
 
 /// The command of a line such as `topics --list`, which starts with our CLI's name for the tool, if it has one.
 pub(super) fn kafka_tool(stage: &Stage, line: &str) -> Command {

@@ -6,11 +6,12 @@ mod safety;
 
 use std::process::Command;
 
-use anabranch_testkit::{Cluster, Process, binary, within_deadline};
+use anabranch_testkit::{Cluster, Process, within_deadline};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::servers::ready_field;
+use crate::support::binary;
 
 /// Runs `anabranch console` for a cluster.
 async fn console(cluster: &Cluster, flags: &[&str]) -> (Process, Visitor) {

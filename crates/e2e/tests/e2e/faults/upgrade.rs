@@ -4,12 +4,13 @@
 use std::path::Path;
 
 use anabranch_testkit::history::Event;
-use anabranch_testkit::{Node, binary, in_repository};
+use anabranch_testkit::{Node, in_repository};
 use fastrand::Rng;
 
 use super::kafka_load;
 use super::nemesis::{Fault, Nemesis};
 use super::rig::{Rig, Setup};
+use crate::support::binary;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_cluster_is_upgraded_rolled_back_and_upgraded_again_with_nothing_lost() {

@@ -1,9 +1,11 @@
-//! Lane topics through our SDKs. `wire::lanes` has their form in Kafka's protocol, and `compat::lanes` its clients.
+//! Lane topics through our SDKs. The `kafka` crate's wire tests have their form in Kafka's protocol,
+//! and `compat::lanes` its clients.
 
 mod admin;
 mod groups;
 mod reading;
 
+pub(crate) use anabranch_testkit::wire::requests::key_in;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,12 +22,6 @@ pub(crate) const LANES: &str = "lanes.orders";
 
 pub(crate) async fn create_lanes(client: &Client, name: &str, lanes: i32) {
     client.create_topic(NewTopic::new(name).lanes_of(TOPIC, lanes)).await.unwrap();
-}
-
-/// A key that belongs to this one of so many lanes.
-pub(crate) fn key_in(slice: u8, lanes: usize) -> String {
-    let mut keys = (0..).map(|number| format!("key-{number}"));
-    keys.find(|key| Lanes::new(lanes).unwrap().slice_of(Some(key.as_bytes()), Offset::ZERO) == slice).unwrap()
 }
 
 /// Writes each number as text, under the key that is made of it.

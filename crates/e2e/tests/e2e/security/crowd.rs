@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anabranch_api::v1;
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_client::NewTopic;
+use anabranch_testkit::wire::requests::{batch, text, written};
 use anabranch_testkit::{Node, eventually, within_deadline};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -17,7 +18,6 @@ use tokio::task::JoinSet;
 
 use super::*;
 use crate::support::*;
-use crate::wire::requests::{batch, text, written};
 
 /// On the heap and the stacks, touched or not. A broker that needs more fails to allocate, and aborts.
 const MEMORY_CAP: u64 = 512 << 20;

@@ -6,6 +6,7 @@ use anabranch_api::v1;
 use anabranch_api::v1::record_service_client::RecordServiceClient;
 use anabranch_client::{ConfigChange, ConfigScope, NewTopic, QuotaChange};
 use anabranch_producer::Record;
+use anabranch_testkit::wire::requests::{batch, text, written};
 use anabranch_testkit::{Node, eventually};
 use futures_util::StreamExt;
 use kafka_protocol::messages::offset_commit_request::{
@@ -15,7 +16,6 @@ use kafka_protocol::messages::{ApiVersionsRequest, OffsetCommitRequest};
 
 use super::*;
 use crate::support::*;
-use crate::wire::requests::{batch, text, written};
 
 async fn is_served(wire: &mut Wire) -> bool {
     wire.send(3, &ApiVersionsRequest::default()).await;

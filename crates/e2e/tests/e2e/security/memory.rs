@@ -3,12 +3,12 @@
 use anabranch_api::v1;
 use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_client::QuotaChange;
+use anabranch_testkit::wire::requests::batch;
 use anabranch_testkit::{Node, eventually};
 use futures_util::{StreamExt, stream};
 
 use super::*;
 use crate::support::*;
-use crate::wire::requests::batch;
 
 async fn request_bytes(cluster: &Cluster) -> usize {
     let metrics = cluster.metrics(Node::Broker(1)).await;
@@ -57,8 +57,7 @@ async fn what_a_grpc_client_parks_in_its_window_counts_until_its_call_ends() {
 #[tokio::test]
 async fn many_small_batches_that_expand_far_keep_to_the_budget() {
     use anabranch_record::Compression;
-
-    use crate::wire::requests::{builder, written};
+    use anabranch_testkit::wire::requests::{builder, written};
 
     let flags = ["--max-in-flight-bytes", "33554432"];
     let (mut cluster, _) = start_with(cluster().broker_flags(&flags), topic(1)).await;

@@ -15,11 +15,11 @@ mod users;
 use std::fs;
 
 use anabranch_client::{AclOperation, Client, ClientBuilder, Error, ErrorCode, NewAcl, Tls};
+use anabranch_testkit::wire::requests::Topic;
 use anabranch_testkit::{Authority, Cluster, ClusterBuilder, DEADLINE, Wire};
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest};
 
 use crate::support::{TOPIC, topic};
-use crate::wire::requests::Topic;
 
 pub(crate) const ADMIN_PASSWORD: &str = "the first secret";
 /// Of every other user.

@@ -32,7 +32,7 @@ pub(super) const TELLER: On = On::TransactionalId(TRANSACTIONAL_ID);
 
 /// A batch of a producer that no coordinator knows.
 pub(super) fn transactional_batch() -> Bytes {
-    let mut batch = crate::wire::requests::builder(&["7"]);
+    let mut batch = anabranch_testkit::wire::requests::builder(&["7"]);
     batch.set_transactional();
     batch.finish(
         Compression::None,

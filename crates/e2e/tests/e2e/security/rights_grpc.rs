@@ -12,12 +12,12 @@ use anabranch_api::v1::security_service_client::SecurityServiceClient as Securit
 use anabranch_api::v1::transaction_service_client::TransactionServiceClient as Transaction;
 use anabranch_api::v1::*;
 use anabranch_client::Client;
+use anabranch_testkit::wire::requests::batch;
 use futures_util::{Stream, StreamExt, stream};
 use tonic::{Response, Status, Streaming};
 
 use super::rights::{GROUP, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, Visit, transactional_batch};
 use crate::support::TOPIC;
-use crate::wire::requests::batch;
 
 /// The same for `AdminService` with `CreateTopic`, and for `Admin` with `create_topic`.
 pub(super) fn key(service: &str, method: &str) -> String {

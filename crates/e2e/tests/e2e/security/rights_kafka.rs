@@ -2,15 +2,16 @@
 
 use std::fmt::Debug;
 
-use anabranch_client::AclOperation::{self, *};
+use anabranch_client::AclOperation;
+use anabranch_client::AclOperation::*;
 use anabranch_testkit::Wire;
+use anabranch_testkit::wire::requests::{batch, creatable, text};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request};
 
 use super::rights::{CLOSED, GROUP, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, transactional_batch};
 use super::{log_in, wire_topic};
 use crate::support::TOPIC;
-use crate::wire::requests::{batch, creatable, text};
 
 /// A message with these fields, and the others at their defaults.
 macro_rules! with {

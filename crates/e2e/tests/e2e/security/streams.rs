@@ -7,11 +7,11 @@ use anabranch_client::AclOperation::{All, Read, Write};
 use anabranch_client::{AclSelection, ErrorCode, NewTopic};
 use anabranch_consumer::{Consumer, StartFrom};
 use anabranch_producer::Record;
+use anabranch_testkit::wire::requests::{batch, fetched, values};
 use anabranch_testkit::{Node, within_deadline};
 
 use super::*;
 use crate::support::*;
-use crate::wire::requests::{batch, fetched, values};
 
 async fn next(consumer: &mut Consumer) -> Result<Option<anabranch_consumer::Record>, Error> {
     within_deadline("a record or an error", consumer.recv()).await

@@ -4,10 +4,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use anabranch_client::AclOperation::Describe;
-use anabranch_testkit::{Issued, Node, Process, binary, eventually};
+use anabranch_testkit::{Issued, Node, Process, eventually};
 
 use super::*;
 use crate::servers::{dev, ready_field};
+use crate::support::binary;
 use crate::support::*;
 
 fn showing(tls: Tls, issued: &Issued) -> Tls {

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anabranch_consumer::{Seek, TopicPartition};
-use anabranch_testkit::{Process, binary, within_deadline};
+use anabranch_testkit::{Process, within_deadline};
 
 use super::*;
 
@@ -186,7 +186,7 @@ async fn the_example_copies_each_record_once_however_often_it_is_killed() {
     let (cluster, client) = with_topic(3).await;
     client.create_topic(NewTopic::new(COPIES).partitions(2)).await.unwrap();
     let start = |name: &str, run: i32| {
-        let mut command = Command::new(binary().with_file_name("examples").join("exactly_once"));
+        let mut command = Command::new(env!("CARGO_BIN_EXE_e2e-exactly-once"));
         Process::spawn(
             command.args([&cluster.bootstrap(), TOPIC, COPIES, name]),
             &cluster.dir().join(format!("{name}-{run}.log")),

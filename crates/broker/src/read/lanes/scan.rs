@@ -1,0 +1,184 @@
+//! Walks one lane's records, within bounds on the work.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anabranch_api::Result;
+use anabranch_log::{Read, ReadError};
+use anabranch_record::{BatchError, BatchHeader, MAX_EXPANDED_BATCH_BYTES, Offset, RecordRef};
+use anabranch_server::metrics::LANE_READS_BELOW_START;
+
+use super::run::{RUN_BYTES, Run};
+use super::{Lane, View};
+use crate::errors;
+use crate::read::Effort;
+use crate::read::stored::{self, StoredRead};
+
+/// A gap between two records is worth remembering from this many offsets.
+const LONG_GAP: i64 = 4096;
+
+/// How a scan goes through the log.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stride {
+    /// The size of its first run. Each further one is twice the one before, up to [`RUN_BYTES`].
+    pub(super) first_bytes: usize,
+    /// It pauses once this much is behind it, cached or not.
+    pub(super) span_bytes: usize,
+}
+
+/// Why a scan ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ScanStop {
+    /// There is no more for now.
+    End,
+    /// It came to a record that was not taken.
+    Declined,
+    /// It has gone as far as one scan may.
+    Paused,
+    /// It can go on with an effort that may block.
+    NeedsDisk,
+}
+
+impl Lane {
+    /// Offers the records among `offsets` to `take` until it declines one, and returns where the next scan goes on.
+    /// Offsets below the log's start are passed over.
+    pub(super) fn scan(
+        &self,
+        offsets: Range<Offset>,
+        Stride { first_bytes: mut run_bytes, span_bytes }: Stride,
+        effort: &mut Effort,
+        mut take: impl FnMut(&BatchHeader, &RecordRef<'_>) -> bool,
+    ) -> Result<(Offset, ScanStop)> {
+        let (view, until, mut at) = (&*self.view, offsets.end, offsets.start.max(Offset::ZERO));
+        let (log, mut empty_from, mut spanned) = (&view.partition.log, at, 0);
+        if at > log.log_end_offset() {
+            let (start, end) = (log.log_start_offset(), log.log_end_offset());
+            return Err(stored::explain(&view.partition, ReadError::OutOfRange { offset: at, start, end }));
+        }
+        let stop = 'scan: loop {
+            if at < until {
+                at = view.gaps.lock()[usize::from(self.slice)].skip(at).min(until);
+            }
+            let start = log.log_start_offset().min(until);
+            if at < start {
+                (at, empty_from) = (start, start);
+                continue;
+            }
+            if at >= until {
+                break ScanStop::End;
+            }
+            if spanned >= span_bytes {
+                break ScanStop::Paused;
+            }
+            let run = match view.run_at(at..until, run_bytes, effort) {
+                Ok(Ok(run)) => run,
+                Ok(Err(stop)) => break stop,
+                Err(_) if at < log.log_start_offset() => continue,
+                Err(error) => return Err(error),
+            };
+            for (header, record) in run.lane(self.slice, at..until) {
+                if record.offset - empty_from >= LONG_GAP {
+                    self.note_gap(empty_from..record.offset);
+                }
+                if !take(header, &record) {
+                    at = record.offset;
+                    break 'scan ScanStop::Declined;
+                }
+                empty_from = record.offset + 1;
+            }
+            (at, spanned) = (run.offsets.end.min(until), spanned + run.bytes);
+            run_bytes = (2 * run_bytes).min(RUN_BYTES);
+        };
+        self.note_gap(empty_from..at);
+        Ok((at, stop))
+    }
+
+    /// Counts a reader that goes on from here, if it may have lost records to retention.
+    pub(crate) fn count_if_expired(&self, offset: Offset) {
+        let start = self.view.partition.log.log_start_offset();
+        if offset < start && self.view.gaps.lock()[usize::from(self.slice)].skip(offset) < start {
+            LANE_READS_BELOW_START.inc();
+        }
+    }
+
+    fn note_gap(&self, gap: Range<Offset>) {
+        if !gap.is_empty() {
+            self.view.gaps.lock()[usize::from(self.slice)].note(gap);
+        }
+    }
+}
+
+impl View {
+    /// The run that holds the first of `offsets`, or why it cannot be had now.
+    fn run_at(
+        &self,
+        offsets: Range<Offset>,
+        bytes: usize,
+        effort: &mut Effort,
+    ) -> Result<Result<Arc<Run>, ScanStop>> {
+        let Range { start: from, end: until } = offsets;
+        if let Some(run) = self.cache.get(self.id, from) {
+            return Ok(Ok(run));
+        }
+        if effort.is_spent() {
+            return Ok(Err(if effort.may_block() { ScanStop::Paused } else { ScanStop::NeedsDisk }));
+        }
+        // Readers at the end of the log never wait for one that is at the disk.
+        if stored::is_in_memory(&self.partition, from..until) {
+            let _turn = self.decoding_recent.lock();
+            if let Some(run) = self.cache.get(self.id, from) {
+                return Ok(Ok(run));
+            }
+            let (read, dropped_bytes) = self.read(from..until, bytes, false)?;
+            if read.next_offset > from {
+                match Run::decode(from, read, self.lanes, RUN_BYTES) {
+                    Err(BatchError::ExpandsTooFar { .. }) => {}
+                    run => return self.keep(run, dropped_bytes, effort).map(Ok),
+                }
+            }
+        }
+        if !effort.may_block() {
+            return Ok(Err(ScanStop::NeedsDisk));
+        }
+        let _turn = self.cache.await_turn(self.id);
+        if let Some(run) = self.cache.get(self.id, from) {
+            return Ok(Ok(run));
+        }
+        let (read, dropped_bytes) = self.read(from..until, bytes, true)?;
+        // The high watermark is inside a batch, which no reader sees until it has passed.
+        if read.next_offset <= from {
+            return Ok(Err(ScanStop::End));
+        }
+        self.keep(Run::decode(from, read, self.lanes, MAX_EXPANDED_BATCH_BYTES), dropped_bytes, effort)
+            .map(Ok)
+    }
+
+    /// The batches that this view shows, and the size of those that it left out for being aborted.
+    fn read(&self, offsets: Range<Offset>, bytes: usize, min_one_batch: bool) -> Result<(Read, usize)> {
+        let isolation = self.isolation;
+        let request = StoredRead { offsets, max_bytes: bytes, min_one_batch, isolation, is_read_once: false };
+        let (mut read, aborted) = stored::read(&self.partition, request)?;
+        let dropped_bytes = aborted.drop_from(&mut read.bytes);
+        Ok((read, dropped_bytes))
+    }
+
+    fn keep(
+        &self,
+        run: Result<Run, BatchError>,
+        dropped_bytes: usize,
+        effort: &mut Effort,
+    ) -> Result<Arc<Run>> {
+        let mut run = run.map_err(|error| self.partition.explain(errors::from_batch(error)))?;
+        run.bytes += dropped_bytes;
+        effort.spend(run.bytes);
+        // Then one pass over a long history serves every lane that is empty, however far apart their readers are.
+        if run.bytes >= RUN_BYTES / 2 {
+            for (gaps, slice) in self.gaps.lock().iter_mut().zip(0..=u8::MAX) {
+                if run.lane(slice, run.offsets.clone()).next().is_none() {
+                    gaps.note(run.offsets.clone());
+                }
+            }
+        }
+        Ok(self.cache.put(self.id, run))
+    }
+}

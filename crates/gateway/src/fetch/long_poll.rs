@@ -1,0 +1,217 @@
+//! A fetch that names its partitions and offsets, and waits until there is enough to answer with.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_broker::{Broker, FetchLinger, PartitionFetch};
+use anabranch_cluster::{Caller, PartitionId};
+use anabranch_record::{LeaderEpoch, Offset, gap_marker};
+use anabranch_server::now_ms;
+
+use super::{FetchOptions, FetchSession, Isolation, LogOffsets, PartitionData, Payload, Reads};
+use crate::partition_check::PartitionCheck;
+use crate::{Gateway, OffsetSpec, PartitionError, PartitionRef, Throttle};
+
+/// The most that a response holds beyond its first batch, and so what a client that stops reading keeps in memory.
+const MAX_RESPONSE_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct FetchParams {
+    pub isolation: Isolation,
+    pub min_bytes: usize,
+    pub max_bytes: usize,
+    pub max_wait: Duration,
+    /// The client can be moved over a stretch in which its lane has no record, by a control batch.
+    pub takes_gap_markers: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct FetchPartition {
+    pub partition: PartitionRef,
+    pub offset: Offset,
+    pub max_bytes: usize,
+    /// The leader epoch of the record before `offset`, if the client says (KIP-595).
+    pub last_fetched_epoch: Option<LeaderEpoch>,
+}
+
+#[derive(Debug)]
+pub enum PartitionResult {
+    Read(PartitionData),
+    /// The client has read records that this log does not have. `epoch` is the last one that they share.
+    Diverged {
+        epoch: LeaderEpoch,
+        end_offset: Offset,
+        offsets: LogOffsets,
+    },
+    Failed(PartitionError),
+}
+
+#[derive(Debug)]
+pub struct FetchResponse {
+    /// One for each partition asked for, in order.
+    pub partitions: Vec<PartitionResult>,
+    pub throttle: Throttle,
+}
+
+/// One connection's long polls, one after another.
+#[derive(Debug)]
+pub struct LongPolls {
+    session: FetchSession,
+    linger: FetchLinger,
+}
+
+/// What becomes of one partition, as far as is known before any is read.
+enum Plan {
+    Read(PartitionId),
+    Answer(PartitionResult),
+}
+
+impl LongPolls {
+    pub fn new(gateway: Arc<Gateway>, options: FetchOptions) -> Self {
+        Self { session: FetchSession::new(gateway, options), linger: FetchLinger::default() }
+    }
+
+    /// Answers once there is enough, the client's time is up, or it has gone.
+    pub async fn fetch(
+        &mut self,
+        caller: &Caller,
+        params: FetchParams,
+        partitions: &[FetchPartition],
+        client_gone: impl Future,
+    ) -> Result<FetchResponse> {
+        let gateway = self.session.gateway.clone();
+        let check = self.session.check(caller);
+        self.session.checked_version = check.image.version;
+        let mut plans = Vec::with_capacity(partitions.len());
+        for asked in partitions {
+            plans.push(match (check.partition(&asked.partition), asked.last_fetched_epoch) {
+                (Ok(id), Some(epoch)) => {
+                    let is_lane = check.image.topics.get(&id.topic).is_some_and(|topic| topic.view.is_some());
+                    check_divergence(&gateway.broker, id, asked.offset, epoch, is_lane).await?
+                }
+                (Ok(id), None) => Plan::Read(id),
+                (Err(rejection), _) => {
+                    Plan::Answer(PartitionResult::Failed(PartitionError::Rejected(rejection)))
+                }
+            });
+        }
+
+        let mut reads = LongPollReads {
+            broker: &gateway.broker,
+            linger: &mut self.linger,
+            params,
+            partitions,
+            plans,
+            client_gone: Some(client_gone),
+            results: Vec::new(),
+        };
+        let max_bytes = params.max_bytes.min(MAX_RESPONSE_BYTES);
+        let throttle = self.session.fetch(caller, params.min_bytes, max_bytes, &mut reads).await?;
+        Ok(FetchResponse { partitions: reads.results, throttle })
+    }
+}
+
+/// Checks that this log has the record that the client read last.
+async fn check_divergence(
+    broker: &Broker,
+    id: PartitionId,
+    offset: Offset,
+    last_fetched_epoch: LeaderEpoch,
+    is_lane: bool,
+) -> Result<Plan> {
+    let failed = |error| Ok(Plan::Answer(PartitionResult::Failed(PartitionError::Failed(error))));
+    let log = broker.inspect(vec![OffsetSpec::EndOfEpoch(last_fetched_epoch).of(id)]).await?.remove(0);
+    if let Some(error) = log.error {
+        return failed(error.into());
+    }
+    let is_below_start = offset.0 < log.log_start_offset;
+    // A lane's reader goes on from the log start offset.
+    if is_lane && is_below_start {
+        return Ok(Plan::Read(id));
+    }
+    let Some(end) = log.epoch_end.filter(|_| !is_below_start) else {
+        let message =
+            format!("the log does not have offset {offset} in leader epoch {}", last_fetched_epoch.0);
+        return failed(Error::new(ErrorCode::OffsetOutOfRange, message));
+    };
+    if end.epoch >= last_fetched_epoch.0 && end.end_offset >= offset.0 {
+        return Ok(Plan::Read(id));
+    }
+    let offsets = LogOffsets {
+        log_start_offset: Offset(log.log_start_offset),
+        last_stable_offset: Offset(log.stable_offset),
+        high_watermark: Offset(log.high_watermark),
+    };
+    let epoch = LeaderEpoch(end.epoch);
+    Ok(Plan::Answer(PartitionResult::Diverged { epoch, end_offset: Offset(end.end_offset), offsets }))
+}
+
+struct LongPollReads<'a, F> {
+    broker: &'a Broker,
+    linger: &'a mut FetchLinger,
+    params: FetchParams,
+    partitions: &'a [FetchPartition],
+    /// One for each of `partitions`, until the read turns them into `results`.
+    plans: Vec<Plan>,
+    client_gone: Option<F>,
+    results: Vec<PartitionResult>,
+}
+
+impl<F: Future> Reads for LongPollReads<'_, F> {
+    async fn read(&mut self, max_bytes: usize) -> Result<()> {
+        let FetchParams { isolation, min_bytes, max_wait, takes_gap_markers, .. } = self.params;
+        let plans = std::mem::take(&mut self.plans);
+        let mut fetches = Vec::with_capacity(plans.len());
+        for (plan, asked) in plans.iter().zip(self.partitions) {
+            if let Plan::Read(partition) = *plan {
+                fetches.push(PartitionFetch {
+                    partition,
+                    offset: asked.offset,
+                    max_bytes: asked.max_bytes,
+                    isolation,
+                });
+            }
+        }
+        // As in Kafka, an error or a divergence is reported at once.
+        let may_wait = !max_wait.is_zero() && !plans.is_empty() && fetches.len() == plans.len();
+        let min_bytes = if may_wait { min_bytes.min(max_bytes.max(1)) } else { 0 };
+        let time_up =
+            tokio::time::timeout(max_wait, self.client_gone.take().expect("a long poll reads once"));
+        let long_poll = self.broker.long_poll(fetches, max_bytes);
+        let mut read = long_poll.complete(min_bytes, time_up, self.linger).await?.into_iter();
+
+        let result = |plan| match plan {
+            Plan::Answer(result) => result,
+            Plan::Read(_) => match read.next().expect("there is a result for each partition read") {
+                Ok(mut data) => {
+                    if let Some((last, epoch)) = data.scanned_through.filter(|_| takes_gap_markers) {
+                        data.batches.push(Payload::Memory(gap_marker(last, epoch, now_ms())));
+                    }
+                    PartitionResult::Read(data)
+                }
+                Err(error) => PartitionResult::Failed(PartitionError::Failed(error)),
+            },
+        };
+        self.results = plans.into_iter().map(result).collect();
+        Ok(())
+    }
+
+    fn revoke(&mut self, check: &PartitionCheck<'_>) {
+        for (result, asked) in self.results.iter_mut().zip(self.partitions) {
+            if matches!(result, PartitionResult::Read(_))
+                && let Err(rejection) = check.topic(&asked.partition.topic)
+            {
+                *result = PartitionResult::Failed(PartitionError::Rejected(rejection));
+            }
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        let size = |result: &PartitionResult| match result {
+            PartitionResult::Read(data) => data.batches.iter().map(Payload::size).sum(),
+            PartitionResult::Diverged { .. } | PartitionResult::Failed(_) => 0,
+        };
+        self.results.iter().map(size).sum()
+    }
+}
