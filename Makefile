@@ -21,43 +21,52 @@ JAVA_CLIENTS := $(foreach client,java-3 java-4 spring,target/clients/$(client)/.
 JAVA_PROGRAMS := target/clients/streams/.done target/clients/connect/libs
 OTHER_CLIENTS := $(foreach client,python python-old js go kcat,target/clients/$(client)/.done)
 
+# With SHORT=1 each slow suite runs a small fixed part of itself, as in CI. `make test-all` runs all of every suite.
+SHORT ?=
+# Most tests wait for timers and disks, so more of them run at once than there are cores.
+TEST_THREADS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
+
 # The tests of crates/e2e that `make test-compat` runs, and what they need installed. With TEST_AGAINST=kafka, those
-# under compat:: run against Apache Kafka.
-COMPAT_TESTS ?= examples:: compat:: replica_tools::
+# under compat:: run against Apache Kafka. The short part has every client write and read, and each feature once.
+SHORT_COMPAT_TESTS := examples:: compat::crossing::records_cross compat::first_day::a_program_with_no_waits \
+	compat::transactions::only_what_commits compat::tools::keys_lag \
+	$(addsuffix ::java4,compat::admin::manages_topics_and_reads_groups compat::groups::members_share_and_take_over \
+		compat::lanes::gaps_and_retention_trouble_no_client compat::security::works_over_sasl_ssl)
+COMPAT_TESTS ?= $(if $(SHORT),$(SHORT_COMPAT_TESTS),examples:: compat:: replica_tools::)
 COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/tools/bin/grpcurl \
 	target/kafka/libs $(JAVA_CLIENTS) $(JAVA_PROGRAMS) $(OTHER_CLIENTS)
-# These tests mostly wait for clients' timers, so more of them run at once than there are cores.
 COMPAT_THREADS ?= 6
 
 # For `make test-faults`: how many faults to inject into real processes (by default as many as fit in four minutes),
 # the seed that chooses them (by default a new one), and how many seeds the simulator runs.
-FAULTS ?=
-SEED ?=
-SEEDS ?= 1000
+FAULTS ?= $(if $(SHORT),8)
+SEED ?= $(if $(SHORT),1)
+SEEDS ?= $(if $(SHORT),20,1000)
+FAULT_TESTS := $(if $(SHORT),faults::a_long_run,faults::) full_disk::
 
 # For `make test-upgrade`, which needs the repository's history.
 FIRST_RELEASE := 4b626d51d8a04e86f3139c43422d5f70a86e4184
 
 # For `make test-deploy`: a command that runs its arguments beside a Docker engine, and which tests to run.
 DOCKER_WRAPPER ?=
-DEPLOY_TESTS ?=
-DEPLOY := --locked --workspace --features anabranch-e2e/deploy --test deploy
+DEPLOY_TESTS ?= $(if $(SHORT),rules:: compose::the_images_default compose::the_cluster_alone kubernetes::each_overlay)
+DEPLOY_TOOLS := target/tools/kubernetes/.done target/tools/prometheus/.done target/clients/kcat/.done
 KUBERNETES_VERSION := 1.34
 PUBLISHED := $(addprefix --package anabranch-,record api transport client producer consumer)
 
 # Selecting the workspace, not the one package, gives dependencies the features that they have in `make test`,
 # so they are compiled once.
-E2E := --locked --workspace --test e2e
-# The compatibility and fault tests share one build, and are chosen by name.
-E2E_ALL := $(E2E) --features anabranch-e2e/faults
+WORKSPACE := --locked --workspace
+# The slow suites share one build, and their tests are chosen by name.
+SLOW := $(WORKSPACE) --features anabranch-e2e/faults,anabranch-e2e/deploy
 
 # The simulator and the benchmark are release builds. With UNOPTIMISED=1 they are the binaries of `make test`, which
 # saves a build and is good only for checking that they work.
-UNOPTIMISED ?=
-MEASURING := $(if $(UNOPTIMISED),$(E2E_ALL),--locked --release)
+UNOPTIMISED ?= $(SHORT)
+MEASURING := $(if $(UNOPTIMISED),$(SLOW) --test e2e,--locked --release)
 MEASURING_DIR := target/$(if $(UNOPTIMISED),debug,release)
 
-.PHONY: build run test test-compat test-console test-faults test-upgrade bench
+.PHONY: build run tools test-build test test-wire test-all test-compat test-console test-faults test-upgrade bench
 .PHONY: test-deploy test-package test-install
 .PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js lint-console lint-shell
 
@@ -67,40 +76,50 @@ build:
 run: build
 	@target/release/anabranch dev $(ARGS)
 
-test:
-	$(CARGO) build --locked --workspace --all-targets
-	$(CARGO) test --locked --workspace
+# Installs all that the linters and the slow suites need. Each of them also installs its own part.
+tools: $(COMPAT_TOOLS) $(DEPLOY_TOOLS) $(BUF) target/console/.done target/tools/shellcheck/.done \
+	target/kafka/classes/Load.class
+
+test-build:
+	$(CARGO) build $(WORKSPACE) --all-targets
+
+test: test-build
+	$(CARGO) test $(WORKSPACE) -- --test-threads $(TEST_THREADS)
+
+# The quick loop for Kafka's protocol, as in: make test-wire ARGS=fetch::
+test-wire:
+	$(CARGO) test --locked --package anabranch-kafka --test wire -- --test-threads $(TEST_THREADS) $(ARGS)
+
+# One after another, even with -j, since they would compete for the cores.
+test-all:
+	for suite in test test-console test-compat test-upgrade test-faults test-deploy test-package test-install; do \
+		$(MAKE) $$suite || exit; done
 
 # The last line runs the tests that race against real time, and so need the cores to themselves.
 test-compat: $(COMPAT_TOOLS)
-	$(CARGO) build $(E2E_ALL) --bin anabranch
-	$(CARGO) test $(E2E_ALL) -- --test-threads $(COMPAT_THREADS) $(COMPAT_TESTS)
-	$(CARGO) test $(E2E_ALL) -- --test-threads 1 --ignored $(COMPAT_TESTS)
+	$(CARGO) test $(SLOW) --test e2e -- --test-threads $(COMPAT_THREADS) $(COMPAT_TESTS)
+	$(CARGO) test $(SLOW) --test e2e -- --test-threads 1 --ignored $(COMPAT_TESTS)
 
 # It takes Chromium from PATH, or from CHROMIUM.
 test-console: target/console/.done
-	$(CARGO) build $(E2E) --bin anabranch
+	$(CARGO) build $(SLOW) --test e2e --bin anabranch
 	BINARY="$(CURDIR)/target/debug/anabranch" node $(<D)/console.test.js
 
 # The tests mount file systems, which a namespace of their own keeps from outliving them. They run one at a time,
 # since one of them takes every core.
 test-faults: target/clients/go/.done
-	$(CARGO) build $(E2E_ALL) --bin anabranch
-	FAULTS=$(FAULTS) SEED=$(SEED) unshare --mount $(CARGO) test $(E2E_ALL) -- \
-		--test-threads 1 --nocapture --skip faults::upgrade:: faults:: full_disk::
+	FAULTS=$(FAULTS) SEED=$(SEED) unshare --mount $(CARGO) test $(SLOW) --test e2e -- \
+		--test-threads 1 --nocapture --skip faults::upgrade:: $(FAULT_TESTS)
 	$(CARGO) build $(MEASURING) --bin anabranch-sim
 	$(MEASURING_DIR)/anabranch-sim --seeds $(SEEDS)
 
 test-upgrade: target/first-release/anabranch target/clients/go/.done
-	$(CARGO) build $(E2E_ALL) --bin anabranch
-	$(CARGO) test $(E2E_ALL) -- --nocapture faults::upgrade::
+	$(CARGO) test $(SLOW) --test e2e -- --nocapture faults::upgrade::
 
-# The image is made of the binaries that `make test` builds. The wrapper may have no network, so all is fetched first.
-test-deploy: target/tools/kubernetes/.done target/tools/prometheus/.done target/clients/kcat/.done
-	$(CARGO) build $(DEPLOY) --bin anabranch --bin anabranch-demo
-	mkdir -p target/prebuilt
-	for name in anabranch anabranch-demo; do strip -o target/prebuilt/$$name target/debug/$$name || exit; done
-	$(DOCKER_WRAPPER) $(CARGO) test --offline $(DEPLOY) -- --test-threads 1 $(DEPLOY_TESTS)
+# The wrapper may have no network, so all is fetched and built first.
+test-deploy: $(DEPLOY_TOOLS)
+	$(CARGO) test $(SLOW) --test deploy --no-run
+	$(DOCKER_WRAPPER) $(CARGO) test --offline $(SLOW) --test deploy -- --test-threads 1 $(DEPLOY_TESTS)
 
 # It builds the public crates as a user gets them, without api's `internal` feature.
 # Cargo keeps the crates that it unpacked for a target directory, and would verify against those of an earlier run.
@@ -152,12 +171,16 @@ bench: target/kafka/classes/Load.class
 	$(CARGO) build $(MEASURING) --bin anabranch --bin anabranch-sim --bin anabranch-bench
 	$(MEASURING_DIR)/anabranch-bench $(ARGS)
 
+# It starts from a copy of the dependencies that are already built, and of none of our own crates. Building the examples
+# gives the dependencies the features that they have in `make test`.
 target/first-release/anabranch:
 	rm -rf $(@D)
-	mkdir -p $(@D)/source
+	mkdir -p $(@D)/source/target target/debug
 	git archive --output $(@D)/source.tar $(FIRST_RELEASE)
 	tar --extract --file $(@D)/source.tar --directory $(@D)/source
-	cd $(@D)/source && $(CARGO) build --locked --bin anabranch --target-dir target
+	tar --create --format=posix --directory target --exclude='*anabranch*' --exclude='*base2histogram*' \
+		--exclude=debug/incremental --exclude=debug/examples debug | tar --extract --directory $(@D)/source/target
+	cd $(@D)/source && $(CARGO) build $(WORKSPACE) --bin anabranch --examples --target-dir target
 	mv $(@D)/source/target/debug/anabranch $@
 	rm -rf $(@D)/source $(@D)/source.tar
 
