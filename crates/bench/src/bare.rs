@@ -16,13 +16,17 @@ use crate::payloads::payloads;
 /// a thread syncs whatever has been appended while the loop goes on, and the time ends with its last sync.
 pub(crate) fn run(file: &File, bytes: u64, batch_bytes: usize, synced: bool) -> Result<f64> {
     let batch = &payloads(1024).concat()[..batch_bytes];
-    let (batches, checksum) = (bytes.div_ceil(batch_bytes as u64), crc32c(batch));
+    let batches = bytes.div_ceil(batch_bytes as u64);
+    let checksum = crc32c(batch);
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let mut sender = TcpStream::connect(listener.local_addr()?)?;
-    let (socket, start) = (listener.accept()?.0, Instant::now());
+    let socket = listener.accept()?.0;
+    let start = Instant::now();
     thread::scope(|scope| -> Result<()> {
         // Owned here, so that a failure closes it and ends the sender.
-        let (mut socket, mut file, mut buffer) = (socket, file, vec![0; batch_bytes]);
+        let mut socket = socket;
+        let mut file = file;
+        let mut buffer = vec![0; batch_bytes];
         let (appended, unsynced) = mpsc::sync_channel(1);
         scope.spawn(move || (0..batches).try_for_each(|_| sender.write_all(batch)));
         let syncer = scope.spawn(move || unsynced.iter().try_for_each(|()| file.sync_data()));

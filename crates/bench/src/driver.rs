@@ -13,7 +13,7 @@ use crate::{Result, usage};
 
 /// The collector that gives the client the most throughput.
 const CLIENT_JVM_FLAGS: &str = "-Xms1G -Xmx1G -XX:+UseParallelGC";
-const PATIENCE: Duration = Duration::from_secs(15 * 60);
+const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// The answer to one command. Each says what it puts here.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,7 +68,7 @@ impl Driver {
     }
 
     pub(crate) fn answer(&mut self) -> Result<Answer> {
-        let line = self.answers.recv_timeout(PATIENCE).unwrap_or_default();
+        let line = self.answers.recv_timeout(TIMEOUT).unwrap_or_default();
         let numbers: Vec<u64> = line.split_whitespace().filter_map(|word| word.parse().ok()).collect();
         let [nanoseconds, count, detail] = numbers[..] else {
             return Err(

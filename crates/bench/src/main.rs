@@ -111,7 +111,8 @@ fn run(options: Options) -> Result<()> {
     } else {
         measure(options, &mut results, &file)?;
     }
-    let (tables, chart) = (file.with_extension("md"), file.with_extension("svg"));
+    let tables = file.with_extension("md");
+    let chart = file.with_extension("svg");
     write(&tables, &results.tables())?;
     write(&chart, &results.chart())?;
     println!("{}", results.summary());

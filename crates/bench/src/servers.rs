@@ -50,13 +50,19 @@ pub(crate) struct Servers {
 impl Servers {
     /// Does all but start the processes.
     pub(crate) fn prepare(system: System, shape: Shape, kafka_dir: &Path, data_dir: &Path) -> Result<Self> {
-        let (processes, commands, bootstrap, ports) = Default::default();
         let tls = shape
             .tls
             .then(|| Authority::new("bench"))
             .map(|authority| (authority.issue("broker"), authority));
-        let mut servers =
-            Self { shape, processes, commands, bootstrap, tls, ports, dir: TempDir::new_in(data_dir)? };
+        let mut servers = Self {
+            shape,
+            processes: Default::default(),
+            commands: Default::default(),
+            bootstrap: Default::default(),
+            tls,
+            ports: Default::default(),
+            dir: TempDir::new_in(data_dir)?,
+        };
         let clients: Vec<_> = (0..shape.brokers).map(|_| servers.address()).collect();
         servers.bootstrap = clients.join(",");
         servers
@@ -113,7 +119,8 @@ impl Servers {
             let joins = format!("--internal-listen {} --metadata {other}", self.address());
             self.add_anabranch(&format!("broker --id {id} --data-dir broker-{id} --listen {client} {joins}"));
         }
-        let (coordinator, brokers) = (self.address(), clients.len());
+        let coordinator = self.address();
+        let brokers = clients.len();
         self.add_anabranch(&format!("coordinator --internal-listen {coordinator} --metadata {other}"));
         self.add_anabranch(&format!(
             "metadata --id 1 --data-dir metadata --internal-listen {other} --peers 1={other} --min-brokers {brokers}"
@@ -145,10 +152,11 @@ impl Servers {
             let alone = (KAFKA_CONTROLLER_ID, "controller", format!("CONTROLLER://{controller}"));
             (brokers.chain([alone]).collect(), KAFKA_CONTROLLER_ID)
         };
-        let (replicas, in_sync) = (clients.len(), clients.len().min(2));
+        let replicas = clients.len();
+        let in_sync = clients.len().min(2);
         for (id, roles, listeners) in nodes {
-            let (file, data) =
-                (self.dir.path().join(format!("{id}.properties")), self.dir.path().join(id.to_string()));
+            let file = self.dir.path().join(format!("{id}.properties"));
+            let data = self.dir.path().join(id.to_string());
             let own = format!(
                 "node.id={id}\nprocess.roles={roles}\nlisteners={listeners}\nlog.dirs={}\n\
                  controller.quorum.voters={controller_id}@{controller}\ndefault.replication.factor={replicas}\n\

@@ -38,7 +38,8 @@ pub(crate) fn open_files(process: u32) -> Result<f64> {
 
 /// A running server may delete any of them meanwhile.
 fn files(dir: &Path) -> Vec<PathBuf> {
-    let (mut paths, mut files) = (vec![dir.to_owned()], Vec::new());
+    let mut paths = vec![dir.to_owned()];
+    let mut files = Vec::new();
     while let Some(path) = paths.pop() {
         match path.read_dir() {
             Ok(entries) => paths.extend(entries.flatten().map(|entry| entry.path())),

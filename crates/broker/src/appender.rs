@@ -19,7 +19,7 @@ use tokio::task::block_in_place;
 use crate::inbox::{Inbox, Wakers};
 use crate::partition::{Leading, Partition};
 use crate::refused_batches::SequencedBatch;
-use crate::{Permit, Replicas, errors};
+use crate::{Replicas, VerificationGuard, errors};
 
 /// One connection may name this many partitions, whether they exist or not.
 const MAX_PARTITIONS: usize = 250_000;
@@ -50,7 +50,7 @@ pub struct Append {
     /// A coordinator's epoch. An internal topic takes no batch without it.
     pub writer_epoch: Option<i32>,
     /// A transactional batch needs one, unless its transaction is open here. An error refuses the batch in its turn.
-    pub permit: Result<Option<Permit>>,
+    pub guard: Result<Option<VerificationGuard>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,13 +92,13 @@ impl Reply {
 
 /// A batch's place among those of its partition and round.
 #[derive(Debug, Default)]
-pub(crate) struct Turn {
+pub(crate) struct BatchOrder {
     number: u64,
     /// The lowest number that was refused.
     first_refused: Option<Arc<AtomicU64>>,
 }
 
-impl Turn {
+impl BatchOrder {
     pub(crate) fn check(&self) -> Result<()> {
         if self.first_refused.as_ref().is_some_and(|first| first.load(Ordering::Acquire) < self.number) {
             Err(earlier_batch_failed())
@@ -126,8 +126,8 @@ pub(crate) struct Job {
     pub(crate) acks: Acks,
     pub(crate) writer_epoch: Option<i32>,
     pub(crate) expected_offset: Option<Offset>,
-    pub(crate) permit: Option<Permit>,
-    pub(crate) turn: Turn,
+    pub(crate) guard: Option<VerificationGuard>,
+    pub(crate) order: BatchOrder,
     pub(crate) reply: Reply,
 }
 
@@ -183,23 +183,26 @@ impl Appender {
     }
 
     fn check_and_queue(&mut self, appends: Vec<Append>) -> Result<()> {
-        let (mut jobs, mut wakers, now_ms) = (Vec::new(), Wakers::default(), self.replicas.clock.now_ms());
-        let (since, lease) = (Instant::now(), self.lease.take());
-        for Append { id, partition, round, acks, batch, writer_epoch, permit } in appends {
+        let mut jobs = Vec::new();
+        let mut wakers = Wakers::default();
+        let now_ms = self.replicas.clock.now_ms();
+        let since = Instant::now();
+        let lease = self.lease.take();
+        for Append { id, partition, round, acks, batch, writer_epoch, guard } in appends {
             let sequenced = SequencedBatch::new(&self.replicas.refused_batches, partition, &batch);
             let reply =
                 Reply { sequenced, _lease: lease.clone(), ..self.expect_outcome(id, batch.len(), since) };
-            let Some(turn) = self.take_turn(partition, round)? else {
+            let Some(order) = self.next_in_order(partition, round)? else {
                 reply.send(Err(earlier_batch_failed()), &mut wakers);
                 continue;
             };
-            let checked = turn.check().and(permit).and_then(|permit| {
+            let checked = order.check().and(guard).and_then(|guard| {
                 let partition = self.replicas.partition(partition)?;
                 let batch = admit(&partition, batch, acks, writer_epoch, now_ms)?;
-                Ok((partition, batch, permit))
+                Ok((partition, batch, guard))
             });
             match checked {
-                Ok((partition, batch, permit)) => {
+                Ok((partition, batch, guard)) => {
                     // A transaction must not commit on the word of one replica.
                     let acks = if batch.header().is_transactional() { Acks::All } else { acks };
                     let expected_offset = self.expected_offset;
@@ -209,13 +212,13 @@ impl Appender {
                         acks,
                         writer_epoch,
                         expected_offset,
-                        permit,
-                        turn,
+                        guard,
+                        order,
                         reply,
                     })
                 }
                 Err(error) => {
-                    turn.refuse();
+                    order.refuse();
                     reply.send(Err(error), &mut wakers);
                 }
             }
@@ -225,22 +228,22 @@ impl Appender {
     }
 
     pub(crate) fn queue_markers(&mut self, partitions: Vec<PartitionId>, marker: &ValidBatch) {
-        let (mut jobs, mut wakers) = (Vec::new(), Wakers::default());
+        let mut jobs = Vec::new();
+        let mut wakers = Wakers::default();
         for (partition, id) in partitions.into_iter().zip(0..) {
             let reply = self.expect_outcome(id, marker.bytes().len(), Instant::now());
             let checked = self.replicas.partition(partition);
             match checked.and_then(|partition| writable(&partition, Acks::All, None).map(|_| partition)) {
                 Ok(partition) => {
-                    let (batch, (writer_epoch, expected_offset, permit, turn)) =
-                        (marker.clone(), Default::default());
+                    let batch = marker.clone();
                     jobs.push(Job {
                         partition,
                         batch,
                         acks: Acks::All,
-                        writer_epoch,
-                        expected_offset,
-                        permit,
-                        turn,
+                        writer_epoch: Default::default(),
+                        expected_offset: Default::default(),
+                        guard: Default::default(),
+                        order: Default::default(),
                         reply,
                     })
                 }
@@ -257,8 +260,8 @@ impl Appender {
     }
 
     /// `None` if a later round has begun.
-    fn take_turn(&mut self, partition: PartitionId, round: Option<u32>) -> Result<Option<Turn>> {
-        let Some(round) = round else { return Ok(Some(Turn::default())) };
+    fn next_in_order(&mut self, partition: PartitionId, round: Option<u32>) -> Result<Option<BatchOrder>> {
+        let Some(round) = round else { return Ok(Some(BatchOrder::default())) };
         if self.rounds.len() >= MAX_PARTITIONS && !self.rounds.contains_key(&partition) {
             let message = format!("one stream may write to at most {MAX_PARTITIONS} partitions");
             return Err(Error::new(ErrorCode::InvalidRequest, message));
@@ -270,7 +273,7 @@ impl Appender {
         }
         self.submitted += 1;
         Ok((round == current.0)
-            .then(|| Turn { number: self.submitted, first_refused: Some(current.1.clone()) }))
+            .then(|| BatchOrder { number: self.submitted, first_refused: Some(current.1.clone()) }))
     }
 
     /// The outcomes that have come, once there is one.

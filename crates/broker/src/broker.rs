@@ -16,8 +16,8 @@ use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::duties::{self, Roles};
 use crate::errors::{self, blocking};
+use crate::metadata_tasks::{self, Roles};
 use crate::threads::{self, Threads};
 use crate::{
     Appender, CursorReader, LogDirUsage, LongPoll, PartitionFetch, Replicas, Setup, cut_off, replication,
@@ -31,7 +31,7 @@ pub const MAX_OPEN_FILES: u64 = 16_384;
 /// anything else in it counts as a crash.
 const CLEAN_STOP_FILE: &str = "clean-stop";
 /// How long each step of handing over may take.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(2);
+const CONTROLLED_SHUTDOWN_STEP_TIMEOUT: Duration = Duration::from_secs(2);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Debug)]
@@ -147,7 +147,8 @@ impl Broker {
         let dir = blocking(move || dir.set_cluster_id(&cluster_id).map(|()| dir)).await??;
 
         let (applied, images) = watch::channel(Arc::default());
-        let (threads, image) = (Threads::start(&replicas)?, membership.images().borrow().clone());
+        let threads = Threads::start(&replicas)?;
+        let image = membership.images().borrow().clone();
         let roles = Arc::new(Roles { replicas: replicas.clone(), membership: membership.clone(), applied });
         let (set_cut_off, is_cut_off) = watch::channel(false);
         let inner =
@@ -157,17 +158,18 @@ impl Broker {
 
         let metadata = MetadataClient::new(&config.metadata)?;
         let stored = StoredVersion::new(dir.path());
-        running.spawn_until_shutdown(duties::store_versions(
+        running.spawn_until_shutdown(metadata_tasks::store_versions(
             replicas.clone(),
             metadata.clone(),
             images,
             stored,
         ));
-        running.spawn_until_shutdown(duties::propose(replicas.clone(), metadata));
+        running.spawn_until_shutdown(metadata_tasks::propose(replicas.clone(), metadata));
         running.spawn_until_shutdown(cut_off::watch_peers(replicas, set_cut_off));
         running.spawn_until_shutdown(replication::follow_leaders(broker.clone()));
         crate::metrics::include(&broker, running);
-        let (shutdown, stopping) = (running.shutdown().clone(), broker.clone());
+        let shutdown = running.shutdown().clone();
+        let stopping = broker.clone();
         running.spawn(async move {
             let followed = shutdown.run_until_cancelled(roles.follow()).await.unwrap_or(Ok(()));
             blocking(move || stopping.stop(dir)).await?.and(followed)
@@ -182,7 +184,7 @@ impl Broker {
             let replicas = self.inner.replicas.clone();
             blocking(move || replicas.drain()).await.unwrap_or(true)
         };
-        let _ = timeout(HANDOVER_PATIENCE, async {
+        let _ = timeout(CONTROLLED_SHUTDOWN_STEP_TIMEOUT, async {
             while !drain().await {
                 sleep(DRAIN_POLL_INTERVAL).await;
             }
@@ -193,7 +195,7 @@ impl Broker {
         self.inner.membership.leave();
         if has_successors {
             let _ = timeout(
-                HANDOVER_PATIENCE,
+                CONTROLLED_SHUTDOWN_STEP_TIMEOUT,
                 self.image_where(|image| !self.inner.membership.is_live_in(image)),
             )
             .await;

@@ -30,7 +30,7 @@ pub(crate) async fn watch_peers(replicas: Arc<Replicas>, is_cut_off: watch::Send
     for tick in 0_u64.. {
         ticks.tick().await;
         while calls.try_join_next().is_some() {}
-        if tick.is_multiple_of(TICKS_PER_ROUND) && replicas.contact.needs_confirmations() {
+        if tick.is_multiple_of(TICKS_PER_ROUND) && replicas.leader_lease.needs_confirmations() {
             let asking = replicas.clone();
             if let Some((request, peers)) = blocking(move || asking.confirmations_to_ask()).await? {
                 for peer in peers {
@@ -39,7 +39,7 @@ pub(crate) async fn watch_peers(replicas: Arc<Replicas>, is_cut_off: watch::Send
             }
         }
 
-        let Some(cause) = replicas.isolation() else {
+        let Some(cause) = replicas.cut_off_cause() else {
             isolated_ticks = 0;
             if is_cut_off.send_if_modified(std::mem::take) {
                 tracing::info!("broker {} is no longer cut off, and takes clients again", replicas.id());
@@ -71,5 +71,5 @@ async fn ask(replicas: Arc<Replicas>, channels: Peers, peer: NodeId, request: Co
         }
         Ok(Err(_)) | Err(_) => return,
     };
-    replicas.hear_confirmation(peer, sent_ms, response);
+    replicas.record_confirmation(peer, sent_ms, response);
 }

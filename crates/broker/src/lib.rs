@@ -11,13 +11,14 @@
 
 mod appender;
 mod broker;
-mod contact;
 mod cut_off;
-mod duties;
 mod errors;
 mod inbox;
 mod leader;
+mod leader_lease;
 mod log_dir;
+mod log_ids;
+mod metadata_tasks;
 mod metrics;
 mod partition;
 mod queue;
@@ -36,11 +37,11 @@ pub use anabranch_log::{FileRecords, ProducerTransactionStatus};
 pub use appender::{Acks, Append, AppendOutcome, Appender, Lease, Stored};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, MAX_OPEN_FILES, Storage};
 pub use log_dir::LogDirUsage;
-pub use partition::{log_id, partition_of};
+pub use log_ids::{log_id, partition_of};
 pub use read::{
     AbortedBatches, Chunk, Cursor, CursorReader, Effort, FetchLinger, Fetched, Isolation, LogOffsets,
     LongPoll, PartitionData, PartitionFetch, Payload, ReadParams, ReadResult, ReadSource, ReadStop,
 };
 pub use replicas::{Replicas, Setup, TICK};
 pub use replication::{Feed, Follow, ReplicationServer};
-pub use transactions::Permit;
+pub use transactions::VerificationGuard;

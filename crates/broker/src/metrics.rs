@@ -46,7 +46,8 @@ impl Traffic {
     }
 
     pub(crate) fn appended<T, E>(&self, batches: &[ValidBatch], results: &[Result<T, E>]) {
-        let (mut records, mut bytes) = (0, 0);
+        let mut records = 0;
+        let mut bytes = 0;
         for (batch, _) in batches.iter().zip(results).filter(|(_, result)| result.is_ok()) {
             records += batch.header().last_offset_delta as u64 + 1;
             bytes += batch.bytes().len() as u64;
@@ -97,7 +98,7 @@ impl Collector for Watched {
 
     fn not_ready_reason(&self) -> Option<String> {
         if *self.broker.is_cut_off().borrow() {
-            let cause = self.broker.inner.replicas.isolation().unwrap_or("is cut off");
+            let cause = self.broker.inner.replicas.cut_off_cause().unwrap_or("is cut off");
             return Some(format!("broker {} {cause}", self.broker.id()));
         }
         self.readiness.obstacle(self.broker.id(), &self.broker.image())
@@ -125,8 +126,13 @@ fn survey_traffic(scrape: &Scrape) {
 
 impl Watched {
     fn survey_partitions(&self, scrape: &Scrape) {
-        let (id, image, replicas) = (self.broker.id(), self.broker.image(), self.broker.inner.replicas.all());
-        let (mut failed, mut led, mut under_replicated, mut below_minimum) = (0, 0, 0, 0);
+        let id = self.broker.id();
+        let image = self.broker.image();
+        let replicas = self.broker.inner.replicas.all();
+        let mut failed = 0;
+        let mut led = 0;
+        let mut under_replicated = 0;
+        let mut below_minimum = 0;
         let mut sizes = BTreeMap::<&str, u64>::new();
         for replica in &replicas {
             let Some(topic) = image.topics.get(&replica.id.topic) else { continue };

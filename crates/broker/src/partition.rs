@@ -4,33 +4,19 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
-use anabranch_api::internal::LogEnd;
-use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::config::TopicConfig;
 use anabranch_cluster::{PartitionId, image};
-use anabranch_log::{Appended, Log, LogId};
+use anabranch_log::{Appended, Log};
 use anabranch_record::{LeaderEpoch, Offset};
 use parking_lot::Mutex;
 
 use crate::Isolation;
 use crate::appender::{Acks, Reply, Stored};
-use crate::contact::Contact;
 use crate::inbox::{Inbox, Wakers};
-use crate::leader::{self, Progress, Terms};
+use crate::leader::{self, LeaderAndIsr, Progress};
+use crate::leader_lease::LeaderLease;
 use crate::watchers::{WatchKey, Watchers};
-
-/// The name under which a partition's log is stored.
-pub fn log_id(id: PartitionId) -> LogId {
-    LogId { topic: id.topic.0, partition: id.index as u32 }
-}
-
-pub fn partition_of(log: LogId) -> PartitionId {
-    PartitionId::new(TopicId(log.topic), log.partition as i32)
-}
-
-pub(crate) fn log_end(log: &Log) -> LogEnd {
-    LogEnd { last_epoch: log.latest_epoch().map_or(-1, |epoch| epoch.0), offset: log.log_end_offset().0 }
-}
 
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
 
@@ -38,7 +24,7 @@ pub(crate) struct Partition {
     pub(crate) id: PartitionId,
     topic: String,
     broker: NodeId,
-    contact: Arc<Contact>,
+    leader_lease: Arc<LeaderLease>,
     pub(crate) internal: bool,
     pub(crate) log: Arc<Log>,
     pub(crate) traffic: Arc<crate::metrics::Traffic>,
@@ -73,7 +59,7 @@ struct State {
     /// The same for the streams to followers, which are told when the log grows.
     feeds: Watchers,
     /// The offsets that a shipment carries, at the last tick. Followers are told when they change.
-    last_news: [Offset; 3],
+    last_shipped_offsets: [Offset; 3],
 }
 
 /// A partition as its leader sees it at one moment.
@@ -95,7 +81,7 @@ impl Partition {
         broker: NodeId,
         log: Arc<Log>,
         config: Arc<TopicConfig>,
-        contact: Arc<Contact>,
+        leader_lease: Arc<LeaderLease>,
     ) -> Self {
         // Until the other replicas have been heard of.
         log.set_replicated_offset(Offset::ZERO);
@@ -104,13 +90,13 @@ impl Partition {
             config,
             readers: Watchers::default(),
             feeds: Watchers::default(),
-            last_news: [Offset::ZERO; 3],
+            last_shipped_offsets: [Offset::ZERO; 3],
         };
         Self {
             id,
             topic: topic.name.clone(),
             broker,
-            contact,
+            leader_lease,
             internal: topic.internal,
             log,
             traffic: crate::metrics::Traffic::of(&topic.name),
@@ -133,9 +119,9 @@ impl Partition {
         Ok(Leading {
             epoch: leader.epoch(),
             high_watermark: leader.high_watermark(),
-            has_current_high_watermark: leader.is_settled(),
-            in_sync: leader.terms().partition.in_sync_replicas.len(),
-            min_in_sync: leader.terms().min_in_sync,
+            has_current_high_watermark: leader.has_current_high_watermark(),
+            in_sync: leader.leader_and_isr().partition.in_sync_replicas.len(),
+            min_in_sync: leader.leader_and_isr().min_in_sync,
             takes_appends: leader.takes_appends(),
             config: state.config.clone(),
         })
@@ -149,7 +135,7 @@ impl Partition {
             ));
         }
         let Some(silent) =
-            self.contact.first_unconfirmed(self.id, leader.epoch(), leader.possible_successors())
+            self.leader_lease.first_unconfirmed(self.id, leader.epoch(), leader.possible_successors())
         else {
             return Ok(());
         };
@@ -189,7 +175,7 @@ impl Partition {
     pub(crate) fn explain(&self, error: Error) -> Error {
         match &self.state.lock().role {
             _ if error.code() != ErrorCode::StorageFailed => error.context(self),
-            Role::Leader(leader) if leader.terms().partition.leader_candidates().count() == 1 => {
+            Role::Leader(leader) if leader.leader_and_isr().partition.leader_candidates().count() == 1 => {
                 error.context(self)
             }
             _ => self.not_leader(),
@@ -203,22 +189,25 @@ impl Partition {
         config: Option<Arc<TopicConfig>>,
     ) {
         let mut wakers = Wakers::default();
-        let (_changing, mut state) = (self.changing.lock(), self.state.lock());
+        let _changing = self.changing.lock();
+        let mut state = self.state.lock();
         if let Some(config) = config {
             state.config = config;
         }
         let led = assigned.filter(|(assigned, _)| assigned.leader == Some(self.broker));
-        let terms = led.map(|(assigned, image_version)| Terms {
+        let leader_and_isr = led.map(|(assigned, image_version)| LeaderAndIsr {
             partition: assigned.clone(),
             image_version,
             min_in_sync: assigned.min_in_sync(state.config.min_insync_replicas),
             write_caching: state.config.write_caching,
         });
-        match (&mut state.role, terms) {
-            (Role::Leader(leader), Some(terms)) if leader.epoch().0 == terms.partition.leader_epoch => {
-                leader.set_terms(terms)
+        match (&mut state.role, leader_and_isr) {
+            (Role::Leader(leader), Some(leader_and_isr))
+                if leader.epoch().0 == leader_and_isr.partition.leader_epoch =>
+            {
+                leader.set_leader_and_isr(leader_and_isr)
             }
-            (role, terms) => {
+            (role, leader_and_isr) => {
                 // Only the epoch that appended may acknowledge: a later one may have other records at those offsets.
                 if let Role::Leader(leader) = role {
                     let message = format!(
@@ -229,10 +218,10 @@ impl Partition {
                 }
                 let followed = assigned
                     .and_then(|(assigned, _)| Some((assigned.leader?, LeaderEpoch(assigned.leader_epoch))));
-                *role = match (terms, followed) {
-                    (Some(terms), _) => Role::Leader(Box::new(Leader::new(
+                *role = match (leader_and_isr, followed) {
+                    (Some(leader_and_isr), _) => Role::Leader(Box::new(Leader::new(
                         self.broker,
-                        terms,
+                        leader_and_isr,
                         self.progress(),
                         self.log.high_watermark(),
                     ))),
@@ -313,7 +302,8 @@ impl Partition {
 
     pub(crate) fn progress(&self) -> Progress {
         // In this order, so that no more is synced than written.
-        let (start, synced) = (self.log.log_start_offset(), self.log.synced_offset());
+        let start = self.log.log_start_offset();
+        let synced = self.log.synced_offset();
         Progress { start, synced, written: self.log.log_end_offset() }
     }
 
@@ -331,10 +321,10 @@ impl Partition {
         }
         let told = news(leader);
         self.acknowledge_committed(state, wakers);
-        if std::mem::replace(&mut state.last_news, told) != told {
+        if std::mem::replace(&mut state.last_shipped_offsets, told) != told {
             state.feeds.notify(wakers);
         }
-        if matches!(&state.role, Role::Leader(leader) if !leader.is_at_rest() || news(leader) != told) {
+        if matches!(&state.role, Role::Leader(leader) if !leader.is_idle() || news(leader) != told) {
             self.log.mark_changed();
         }
     }
@@ -400,7 +390,7 @@ impl Partition {
     }
 
     /// Has the streams to followers look for news other than records.
-    pub(crate) fn tell_feeds(&self, wakers: &mut Wakers) {
+    pub(crate) fn notify_feeds(&self, wakers: &mut Wakers) {
         self.state.lock().feeds.notify(wakers);
     }
 }

@@ -56,23 +56,26 @@ mod tests {
     const OTHER: NodeId = NodeId(2);
 
     fn image(session: u64, partition: Partition) -> Image {
-        let (mut image, id) = (Image::default(), TopicId([1; 16]));
+        let mut image = Image::default();
+        let id = TopicId([1; 16]);
         image.brokers.insert(ME, Arc::new(Node { epoch: session, live: true, ..Node::default() }));
-        let (name, partitions) = ("orders".to_owned(), [partition].into_iter().collect());
+        let name = "orders".to_owned();
+        let partitions = [partition].into_iter().collect();
         let topic = Topic { id, name, internal: false, configs: Default::default(), partitions, view: None };
         image.topics.insert(id, Arc::new(topic));
         image
     }
 
     fn behind() -> Partition {
-        let (replicas, in_sync_replicas) = (vec![OTHER, ME], vec![OTHER]);
+        let replicas = vec![OTHER, ME];
+        let in_sync_replicas = vec![OTHER];
         Partition { replicas, in_sync_replicas, leader: Some(OTHER), ..Partition::default() }
     }
 
     #[test]
     fn a_broker_must_catch_up_once_in_each_session() {
-        let (readiness, in_sync) =
-            (Readiness::default(), Partition { in_sync_replicas: vec![OTHER, ME], ..behind() });
+        let readiness = Readiness::default();
+        let in_sync = Partition { in_sync_replicas: vec![OTHER, ME], ..behind() };
         assert_eq!(
             readiness.obstacle(ME, &image(1, behind())).unwrap(),
             "broker 1 is catching up on orders-0"

@@ -16,7 +16,7 @@ use tonic::{Request, Response, Status};
 use crate::errors::{self, blocking};
 use crate::inbox::Wakers;
 use crate::partition::Leader;
-use crate::{Acks, Append, Appender, Broker, Permit, Replicas};
+use crate::{Acks, Append, Appender, Broker, Replicas, VerificationGuard};
 
 const TRIM_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -32,7 +32,9 @@ impl Appender {
     pub fn submit_request(&mut self, request: AppendRequest) -> Result<()> {
         let AppendRequest { partition, batch, writer_epoch, expected_offset, transaction, is_new_epoch } =
             request;
-        let permit = Ok(transaction.map(|number| Permit { number: TransactionNumber(number), is_new_epoch }));
+        let guard =
+            Ok(transaction
+                .map(|number| VerificationGuard { number: TransactionNumber(number), is_new_epoch }));
         let partition = partition.try_into()?;
         self.expected_offset = expected_offset.map(Offset);
         self.submit(vec![Append {
@@ -42,7 +44,7 @@ impl Appender {
             acks: Acks::All,
             batch,
             writer_epoch,
-            permit,
+            guard,
         }])
     }
 }
@@ -55,7 +57,7 @@ impl Replicas {
         // This is how people get out of a full disk, and it has a file to write first.
         self.make_room();
         let start = partition.log.delete_records_before(request.before_offset.map_or(high_watermark, Offset));
-        partition.tell_feeds(&mut Wakers::default());
+        partition.notify_feeds(&mut Wakers::default());
         Ok(TrimResponse {
             log_start_offset: start.map_err(|error| partition.explain(errors::from_store(error)))?.0,
         })
@@ -97,7 +99,8 @@ impl PartitionService for Broker {
     }
 
     async fn trim(&self, request: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {
-        let (replicas, request) = (self.inner.replicas.clone(), request.into_inner());
+        let replicas = self.inner.replicas.clone();
+        let request = request.into_inner();
         let partition = replicas.partition(request.partition.clone().try_into()?)?;
         let trimmed = blocking(move || replicas.trim(request)).await??;
         // Otherwise the records would be back if one of the followers took over. The caller's deadline ends the wait.

@@ -17,7 +17,7 @@ const ROOM_AGAIN_BYTES: u64 = 16 << 20;
 
 /// Every method but [`problem`](Self::problem) blocks on the disk.
 #[derive(Debug)]
-pub(crate) struct Space {
+pub(crate) struct DiskSpace {
     store: Arc<Store>,
     reserve: Option<Reserve>,
     broker: NodeId,
@@ -34,7 +34,7 @@ struct State {
     is_refusing: bool,
 }
 
-impl Space {
+impl DiskSpace {
     pub(crate) fn new(
         store: Arc<Store>,
         reserve: Option<Reserve>,

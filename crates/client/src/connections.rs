@@ -153,8 +153,8 @@ impl Client {
     }
 
     /// Asks every bootstrap server at once, so that a dead one costs nothing.
-    pub(crate) async fn find_a_broker(&self, patience: Duration) -> Result<()> {
-        let deadline = Instant::now() + patience;
+    pub(crate) async fn find_a_broker(&self, time_limit: Duration) -> Result<()> {
+        let deadline = Instant::now() + time_limit;
         let mut probes = FuturesUnordered::new();
         for seed in &self.shared.settings.seeds {
             probes.push(async move { (seed, self.probe(seed, deadline).await) });
@@ -206,18 +206,18 @@ impl Client {
 
     /// One try at the current broker. If that one cannot be reached, the next call goes to another.
     #[doc(hidden)]
-    pub async fn call_once<T, F>(&self, patience: Duration, call: impl FnOnce(Channel) -> F) -> Result<T>
+    pub async fn call_once<T, F>(&self, time_limit: Duration, call: impl FnOnce(Channel) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let address = self.current_address();
-        let answer = timeout(patience, call(self.channel(&address, false)?));
+        let answer = timeout(time_limit, call(self.channel(&address, false)?));
         let error = tokio::select! {
             biased;
             answer = answer => match answer {
                 Ok(Ok(response)) => return Ok(response.into_inner()),
                 Ok(Err(status)) => Error::from(status),
-                Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {patience:.1?}")),
+                Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {time_limit:.1?}")),
             },
             error = self.until_fenced(&address) => error,
         };
@@ -234,7 +234,7 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        self.retrying(|patience| self.call_once(patience, &call)).await
+        self.retrying(|time_limit| self.call_once(time_limit, &call)).await
     }
 
     /// Repeats `attempt`, which is given the time that it may take, until it succeeds or cannot.

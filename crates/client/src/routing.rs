@@ -98,19 +98,19 @@ impl Client {
     /// Looks a topic's route up, with retries.
     #[doc(hidden)]
     pub async fn route(&self, topic: &str, create_if_missing: bool) -> Result<Route> {
-        self.retrying(|patience| self.describe_once(topic, create_if_missing, patience)).await?.try_into()
+        self.retrying(|time_limit| self.describe_once(topic, create_if_missing, time_limit)).await?.try_into()
     }
 
     pub(crate) async fn describe_once(
         &self,
         topic: &str,
         create_if_missing: bool,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<DescribeTopicResponse> {
         let request =
             self.request(message!(DescribeTopicRequest { name: topic.to_owned(), create_if_missing }));
         let call = async |channel| sized!(AdminServiceClient::new(channel)).describe_topic(request).await;
-        let response = self.call_once(patience, call).await?;
+        let response = self.call_once(time_limit, call).await?;
         self.learn(&response.brokers);
         Ok(response)
     }

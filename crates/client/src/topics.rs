@@ -190,7 +190,7 @@ impl Client {
 
     /// A topic's partitions with their leaders and replicas, and the configs set on it.
     pub async fn describe_topic(&self, name: &str) -> Result<Topic> {
-        self.retrying(|patience| self.describe_once(name, false, patience))
+        self.retrying(|time_limit| self.describe_once(name, false, time_limit))
             .await?
             .topic
             .ok_or_else(missing_topic)
@@ -233,8 +233,8 @@ impl Client {
         partitions: &[i32],
         spec: OffsetSpec,
     ) -> Result<Vec<FoundOffset>> {
-        self.retrying(|patience| async move {
-            self.list_offsets_once(topic, partitions, spec, patience).await?.into_iter().collect()
+        self.retrying(|time_limit| async move {
+            self.list_offsets_once(topic, partitions, spec, time_limit).await?.into_iter().collect()
         })
         .await
     }
@@ -246,7 +246,7 @@ impl Client {
         topic: &str,
         partitions: &[i32],
         spec: OffsetSpec,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Vec<Result<FoundOffset>>> {
         let topic = topic.to_owned();
         let partitions = partitions.to_vec();
@@ -262,7 +262,7 @@ impl Client {
                 size_bytes: found.size_bytes,
             }),
         };
-        Ok(self.call_once(patience, call).await?.offsets.into_iter().map(found).collect())
+        Ok(self.call_once(time_limit, call).await?.offsets.into_iter().map(found).collect())
     }
 
     /// Deletes a partition's records below `before_offset`, and returns the offset at which it now starts.

@@ -24,9 +24,9 @@ use crate::session::{Intent, MemberState, Session};
 use crate::{Client, ConsumerBuilder, Error, ErrorCode, Handle, Record, Result, Seek, TopicPartition};
 
 /// How long starting waits to learn where each partition begins. One without a leader catches up later.
-const POSITION_PATIENCE: Duration = Duration::from_secs(3);
+const POSITION_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long closing waits for the group to confirm that the member has left.
-const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Reads records, in offset order within each partition. It is also a [`Stream`] of them.
 ///
@@ -72,14 +72,14 @@ impl Consumer {
         let closing = tokio::spawn(async move {
             let outcome = rebalancer.run(stopped).await;
             drop(helpers);
-            let _ = timeout(LEAVE_PATIENCE, session.join_next()).await;
+            let _ = timeout(LEAVE_TIMEOUT, session.join_next()).await;
             outcome
         });
         let consumer = Self { handle, intent: Some(intent), stop: Some(stop), closing };
 
-        let patience = shared.client.request_timeout();
-        if !matches!(timeout(patience, has_joined).await, Ok(Ok(()))) {
-            let silence = || Error::new(ErrorCode::TimedOut, format!("no assignment within {patience:?}"));
+        let time_limit = shared.client.request_timeout();
+        if !matches!(timeout(time_limit, has_joined).await, Ok(Ok(()))) {
+            let silence = || Error::new(ErrorCode::TimedOut, format!("no assignment within {time_limit:?}"));
             return Err(member_state
                 .borrow()
                 .last_error
@@ -87,7 +87,7 @@ impl Consumer {
                 .unwrap_or_else(silence)
                 .context("cannot join the group"));
         }
-        let _ = timeout(POSITION_PATIENCE, shared.until(Buffer::knows_positions)).await;
+        let _ = timeout(POSITION_TIMEOUT, shared.until(Buffer::knows_positions)).await;
         Ok(consumer)
     }
 
@@ -135,7 +135,7 @@ impl Consumer {
             shared.commit_on_leaving().await
         });
         let consumer = Self { handle, intent: None, stop: Some(stop), closing };
-        let _ = timeout(POSITION_PATIENCE, consumer.handle.0.until(Buffer::knows_positions)).await;
+        let _ = timeout(POSITION_TIMEOUT, consumer.handle.0.until(Buffer::knows_positions)).await;
         Ok(consumer)
     }
 

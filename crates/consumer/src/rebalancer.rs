@@ -15,8 +15,8 @@ use crate::hooks::{BoxedHooks, Change};
 use crate::session::{Intent, MemberState};
 use crate::{Error, ErrorCode, Handle, Result, TopicPartition};
 
-const START_PATIENCE: Duration = Duration::from_secs(2);
-const POSITION_PATIENCE: Duration = Duration::from_millis(500);
+const START_TIMEOUT: Duration = Duration::from_secs(2);
+const POSITION_TIMEOUT: Duration = Duration::from_millis(500);
 
 type Target<'a> = BTreeMap<TopicPartition, (TopicId, &'a AssignedPartition)>;
 
@@ -140,7 +140,7 @@ impl Rebalancer {
         });
         // What is written after the hook has run should be read, so the starts are chosen first.
         if self.hooks.is_some() && !ids.is_empty() {
-            let _ = tokio::time::timeout(START_PATIENCE, shared.until(Buffer::knows_positions)).await;
+            let _ = tokio::time::timeout(START_TIMEOUT, shared.until(Buffer::knows_positions)).await;
         }
         self.call(Change::Assigned, added).await;
         shared.with(|buffer| {
@@ -175,7 +175,7 @@ impl Rebalancer {
             () = finished => {}
         }
         // A start that is still being looked up is worth a moment, or the next owner would choose a later one.
-        let _ = tokio::time::timeout(POSITION_PATIENCE, shared.until(Buffer::knows_positions)).await;
+        let _ = tokio::time::timeout(POSITION_TIMEOUT, shared.until(Buffer::knows_positions)).await;
         let partitions = shared.with(|buffer| {
             ids.iter().filter_map(|id| Some(buffer.slots.get(id)?.partition.clone())).collect()
         });

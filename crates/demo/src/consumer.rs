@@ -68,7 +68,8 @@ async fn handle(record: &Record, processing_time: Duration) {
     sleep(processing_time).await;
     let text =
         |bytes: Option<&[u8]>| bytes.map_or("none".to_owned(), |bytes| bytes.escape_ascii().to_string());
-    let (value, key) = (text(record.value()), text(record.key()));
+    let value = text(record.value());
+    let key = text(record.key());
     log(format_args!(
         "handled {value} with key {key} from {} at offset {}",
         record.topic_partition(),
@@ -111,7 +112,8 @@ async fn explain_idleness(client: Client, consumer: Handle, group: String, on_la
             // A partition may have come to this member since it last looked.
             && group.members.iter().any(|one| one.client_id == host_name() && one.assignment.is_empty())
         {
-            let (members, partitions) = (group.members.len(), group.partitions.len());
+            let members = group.members.len();
+            let partitions = group.partitions.len();
             let remedy = if on_lanes { "" } else { "; with LANES=true there is work for all" };
             log(format_args!(
                 "is idle: {members} members share {partitions} partitions, and a partition has one reader{remedy}"

@@ -57,8 +57,8 @@ async fn count(
     for number in first.. {
         ticks.tick().await;
         let Ok(place) = sent.reserve().await else { break };
-        let (key, value) =
-            ((keys > 0).then(|| format!("key-{}", number % i64::from(keys))), number.to_string());
+        let key = (keys > 0).then(|| format!("key-{}", number % i64::from(keys)));
+        let value = number.to_string();
         let mut record = Record::new(topic).value(&value);
         if let Some(key) = &key {
             record = record.key(key);

@@ -98,7 +98,8 @@ impl Gateway {
         let Some((sharers, rate)) = self.broker.image().security.quotas.rate_of(caller, direction) else {
             return Duration::ZERO;
         };
-        let (mut buckets, now) = (self.buckets.0.lock(), Instant::now());
+        let mut buckets = self.buckets.0.lock();
+        let now = Instant::now();
         if buckets.len() == buckets.capacity() {
             buckets.retain(|_, bucket| bucket.full_at > now);
             let kept = buckets.len();
@@ -118,7 +119,8 @@ mod tests {
 
     #[test]
     fn a_client_saves_up_one_second_of_its_rate_and_pauses_for_the_rest() {
-        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
         let mut bucket = Bucket { rate: 100.0, full_at: start };
         assert_eq!(bucket.take(100, start), Duration::ZERO);
         assert_eq!(bucket.take(300, start), 3 * second);

@@ -176,7 +176,8 @@ impl Request {
         let client_id = walk.i16().and_then(|len| walk.take(len.max(0) as usize)).map_err(bad_header)?;
         let mut walk = Walk::new(walk.rest, version, api.is_flexible(version));
         walk.structure(&[]).map_err(bad_header)?;
-        let (client_id, body_bytes) = (frame.slice_ref(client_id), walk.rest.len());
+        let client_id = frame.slice_ref(client_id);
+        let body_bytes = walk.rest.len();
         walk.structure(api.shape).map_err(|cause| malformed(api, version, cause.to_owned()))?;
         frame.advance(frame.len() - body_bytes);
         let header = Header { correlation_id, flexible: api.key.response_header_version(version) >= 1 };

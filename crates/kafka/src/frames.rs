@@ -52,7 +52,8 @@ impl Frames {
     /// The next request, without its size and with what it counts against, or `None` if the client has closed. It is
     /// cancel-safe.
     pub(crate) async fn next(&mut self) -> Result<Option<(Bytes, Lease)>, Fault> {
-        let (limits, is_known) = (self.admission.limits, self.link.is_authenticated());
+        let limits = self.admission.limits;
+        let is_known = self.link.is_authenticated();
         let max = if is_known { limits.request_bytes } else { limits.unauthenticated_bytes };
         loop {
             let size = self.buffer.first_chunk().map(|prefix| check_size(prefix, max)).transpose()?;

@@ -17,7 +17,7 @@ use crate::apis::Header;
 use crate::errors::Fault;
 
 /// How long one write may wait for the client to read.
-const WRITE_PATIENCE: Duration = Duration::from_secs(600);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
 /// Less than this is copied in with its neighbours.
 const COPY_BELOW_BYTES: usize = 4 << 10;
 /// The most slices that one system call takes.
@@ -81,7 +81,8 @@ impl Output {
     pub(crate) async fn flush(&mut self) -> Result<(), Fault> {
         self.seal_tail();
         self.tail = BytesMut::new();
-        let (payloads, link) = (std::mem::take(&mut self.payloads), &*self.link);
+        let payloads = std::mem::take(&mut self.payloads);
+        let link = &*self.link;
         let in_memory =
             payloads.iter().filter(|payload| matches!(payload, Payload::Memory(_))).map(Payload::size);
         let _lease = self.pool.charge(in_memory.sum()).held_up_by(&self.link);
@@ -106,7 +107,7 @@ impl Output {
 
 async fn encrypt(session: &mut Outgoing, payloads: &[Payload], link: &Link) -> Result<(), Fault> {
     let mut send = async |bytes: &[u8]| {
-        timeout(WRITE_PATIENCE, session.write_all(bytes)).await.or(Err(Fault::Stalled))??;
+        timeout(WRITE_TIMEOUT, session.write_all(bytes)).await.or(Err(Fault::Stalled))??;
         link.note_progress();
         Ok::<_, Fault>(())
     };
@@ -122,7 +123,7 @@ async fn encrypt(session: &mut Outgoing, payloads: &[Payload], link: &Link) -> R
             }
         }
     }
-    Ok(timeout(WRITE_PATIENCE, session.flush()).await.or(Err(Fault::Stalled))??)
+    Ok(timeout(WRITE_TIMEOUT, session.flush()).await.or(Err(Fault::Stalled))??)
 }
 
 struct Plain<'a> {
@@ -132,7 +133,7 @@ struct Plain<'a> {
 
 /// Makes one write, once the socket has room, and returns how much it took.
 async fn write(to: &Plain<'_>, call: impl FnMut() -> io::Result<usize>) -> Result<usize, Fault> {
-    let written = timeout(WRITE_PATIENCE, to.socket.async_io(Interest::WRITABLE, call)).await;
+    let written = timeout(WRITE_TIMEOUT, to.socket.async_io(Interest::WRITABLE, call)).await;
     to.link.note_progress();
     match written.map_err(|_| Fault::Stalled)?? {
         0 => Err(Fault::Internal("a segment file ends before the batches that it should hold".to_owned())),
@@ -146,7 +147,8 @@ async fn send_slices(to: &Plain<'_>, mut slices: &mut [IoSlice<'_>], more: bool)
     #[cfg(target_os = "linux")]
     let flags = if more { SendFlags::MORE } else { SendFlags::empty() };
     #[cfg(not(target_os = "linux"))]
-    let (flags, _) = (SendFlags::empty(), more);
+    let flags = SendFlags::empty();
+    let _ = more;
     while !slices.is_empty() {
         let some = &slices[..slices.len().min(MAX_SLICES)];
         let written = write(to, || Ok(sendmsg(to.socket, some, &mut SendAncillaryBuffer::default(), flags)?));
@@ -161,7 +163,8 @@ async fn send_file(to: &Plain<'_>, records: &FileRecords) -> Result<(), Fault> {
     if let Some(file) = records.file.descriptor() {
         let mut sent = 0;
         while sent < records.len {
-            let (mut position, len) = (records.position + sent as u64, records.len - sent);
+            let mut position = records.position + sent as u64;
+            let len = records.len - sent;
             sent +=
                 write(to, || Ok(rustix::fs::sendfile(to.socket, file, Some(&mut position), len)?)).await?;
         }

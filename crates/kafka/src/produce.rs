@@ -9,7 +9,7 @@ use anabranch_api::ErrorCode;
 use anabranch_cluster::security::Operation;
 use anabranch_gateway::admission::{Lease, Pool, SMALL_BYTES};
 use anabranch_gateway::produce::{
-    Acks, AppendOutcome, Flow, ProduceParams, ProduceSession, ProducedBatch, Stored,
+    Acks, AppendOutcome, ProduceParams, ProduceSession, ProducedBatch, Stored, TransactionFlow,
 };
 use anabranch_gateway::{Gateway, LeaderCheck, Throttle, TopicRef};
 use anabranch_record::{BatchError, BatchHeader, Compression};
@@ -131,7 +131,11 @@ impl Writes {
         let params = ProduceParams {
             acks: if request.acks == -1 { Acks::All } else { Acks::Leader },
             transactional_id: request.transactional_id.as_ref().map_or("", |id| id.as_str()),
-            flow: if call.version >= FIRST_VERSION_THAT_ADDS { Flow::Adds } else { Flow::Checks },
+            flow: if call.version >= FIRST_VERSION_THAT_ADDS {
+                TransactionFlow::AddPartition
+            } else {
+                TransactionFlow::VerifyOnly
+            },
             lease: Some(lease),
         };
         let submitted = self.session.submit(&call.caller, params, batches_by_topic)?;
@@ -182,7 +186,9 @@ impl Writes {
     /// Queues the responses whose turn has come.
     pub(crate) fn answer(&mut self, call: &Call, output: &mut Output) -> Result<(), Fault> {
         while let Some(pending) = self.pending.pop_front_if(|pending| pending.waiting == 0) {
-            let (header, version, wants_response) = (pending.header, pending.version, pending.wants_response);
+            let header = pending.header;
+            let version = pending.version;
+            let wants_response = pending.wants_response;
             let response = pending.into_response(call);
             if wants_response {
                 output.push_bytes(header, encode(&response, version)?)?;
@@ -204,7 +210,8 @@ impl Writes {
 impl Pending {
     fn into_response(mut self, call: &Call) -> ProduceResponse {
         let timed_out = || Err(Refusal::new(ResponseError::RequestTimedOut, "the write may yet succeed"));
-        let (mut outcomes, mut leaders) = (self.outcomes.into_iter(), BTreeSet::new());
+        let mut outcomes = self.outcomes.into_iter();
+        let mut leaders = BTreeSet::new();
         for topic in &mut self.topics {
             let mut partitions = std::mem::take(&mut topic.partition_responses);
             let mut name = None;

@@ -49,7 +49,8 @@ async fn describe_quotas(call: &Call, request: DescribeClientQuotasRequest) -> D
 }
 
 fn find(call: &Call, request: &DescribeClientQuotasRequest) -> Result<Vec<EntryData>, Refusal> {
-    let (quotas, mut filters) = (call.gateway.list_quotas(&call.caller)?, Vec::<(&str, Option<&str>)>::new());
+    let quotas = call.gateway.list_quotas(&call.caller)?;
+    let mut filters = Vec::<(&str, Option<&str>)>::new();
     for component in &request.components {
         let kind = component.entity_type.as_str();
         if ![USER, CLIENT_ID, ADDRESS].contains(&kind) || filters.iter().any(|(seen, _)| *seen == kind) {

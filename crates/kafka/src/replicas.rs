@@ -106,7 +106,9 @@ async fn alter_reassignments(
             topic.partitions.into_iter().map(|one| ((topic.name.clone(), one.partition_index), one.replicas)),
         );
     }
-    let (mut starts, mut cancels, mut outcomes) = (Vec::new(), Vec::new(), Outcomes::new());
+    let mut starts = Vec::new();
+    let mut cancels = Vec::new();
+    let mut outcomes = Outcomes::new();
     for (key, replicas) in asked {
         match replicas {
             Some(replicas) => starts.push((key, replicas)),

@@ -119,8 +119,8 @@ impl Sasl {
                 Fault::Refused("its SASL mechanism is not PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512".to_owned());
             return (response.with_error_code(ResponseError::UnsupportedSaslMechanism.code()), Err(fault));
         };
-        (self.awaited, self.is_bare) =
-            (Some(scram.map_or(Awaited::Password, Awaited::ScramFirst)), version == 0);
+        self.awaited = Some(scram.map_or(Awaited::Password, Awaited::ScramFirst));
+        self.is_bare = version == 0;
         (response, Ok(()))
     }
 
@@ -211,7 +211,8 @@ fn scram_first(
     };
     let mut fields = bare.split(',');
     let mut field = |prefix| fields.next().and_then(|field| field.strip_prefix(prefix)).ok_or(MALFORMED);
-    let (name, client_nonce) = (field("n=")?, field("r=")?);
+    let name = field("n=")?;
+    let client_nonce = field("r=")?;
     if !acting_as.is_empty() && acting_as.strip_prefix("a=") != Some(name) {
         return Err(IMPERSONATION);
     }
@@ -237,8 +238,8 @@ async fn scram_final(
     if field("c=")? != challenge.binding || !field("r=")?.ends_with(&challenge.nonce) {
         return Err(MALFORMED);
     }
-    let (exchange, proof) =
-        (format!("{},{signed}", challenge.exchange), BASE64_STANDARD.decode(proof).or(Err(MALFORMED))?);
+    let exchange = format!("{},{signed}", challenge.exchange);
+    let proof = BASE64_STANDARD.decode(proof).or(Err(MALFORMED))?;
     match scram::check_proof(&challenge.verifier, exchange.as_bytes(), &proof) {
         Some(signature) => Ok((
             caller.clone().proved(&challenge.user, challenge.proof),

@@ -121,7 +121,8 @@ impl<'a> Walk<'a> {
         fields.iter().try_for_each(|field| self.field(field))?;
         let tags = if self.flexible { self.varint().and_then(|count| self.spend(count))? } else { 0 };
         for _ in 0..tags {
-            let (tag, size) = (self.varint()?, self.varint()?);
+            let tag = self.varint()?;
+            let size = self.varint()?;
             let value = self.take(size)?;
             for field in fields {
                 if let Shape::Tagged(known, shape) = field

@@ -103,8 +103,8 @@ async fn alter_user(call: &Call, name: &str, changes: Changes) -> Result<(), Ref
     let unacceptable =
         |error: anabranch_api::Error| Refusal::new(ResponseError::UnacceptableCredential, error.message());
     security::check_user(name).map_err(unacceptable)?;
-    let (mut edit, mut seen) =
-        (UserEdit { name: name.to_owned(), ..UserEdit::default() }, Vec::<ScramMechanism>::new());
+    let mut edit = UserEdit { name: name.to_owned(), ..UserEdit::default() };
+    let mut seen = Vec::<ScramMechanism>::new();
     for (code, credential) in changes {
         let mechanism = scram::MECHANISMS.into_iter().find(|known| *known as i8 == code);
         let unknown = || Refusal::new(ResponseError::UnsupportedSaslMechanism, "that is no SCRAM mechanism");

@@ -17,7 +17,7 @@ use crate::leader::Leadership;
 
 /// A dying process may close its watch before its listener.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(20), Duration::from_millis(200)];
-const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Looks at the node whose watch has just ended.
 pub(crate) async fn check(leadership: Arc<Leadership>, image: &Image, watcher: WatchRequest) {
@@ -28,7 +28,7 @@ pub(crate) async fn check(leadership: Arc<Leadership>, image: &Image, watcher: W
     }
     for pause in PAUSES {
         sleep(pause).await;
-        let connected = timeout(CONNECT_PATIENCE, TcpStream::connect(&details.internal_address)).await;
+        let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect(&details.internal_address)).await;
         if matches!(connected, Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused) {
             let WatchRequest { node: key, incarnation, .. } = watcher;
             let session =

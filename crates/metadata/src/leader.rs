@@ -20,7 +20,7 @@ use crate::raft::{Node, Term};
 
 const QUEUED_CHANGES: usize = 1024;
 /// Added to the session timeout, within which a dead node stops holding up a reply.
-const APPLY_PATIENCE: Duration = Duration::from_secs(20);
+const APPLY_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// One stretch of this node's leadership. All that it knows beyond the image ends with it.
 pub(crate) struct Leadership {
@@ -174,8 +174,8 @@ impl Leadership {
 
     /// Waits until every live node has applied `version`.
     pub(crate) async fn applied_everywhere(&self, version: u64) -> Result<()> {
-        let patience = self.settings.session_timeout + APPLY_PATIENCE;
-        let mut timeout = std::pin::pin!(tokio::time::sleep(patience));
+        let time_limit = self.settings.session_timeout + APPLY_TIMEOUT;
+        let mut timeout = std::pin::pin!(tokio::time::sleep(time_limit));
         let mut progress = self.progress.subscribe();
         loop {
             let image = self.node.applied().image();
@@ -186,7 +186,7 @@ impl Leadership {
                 _ = progress.changed() => {}
                 error = self.ended() => return Err(error),
                 () = &mut timeout => {
-                    let message = format!("the change is made, but {node} has not applied it within {patience:?}");
+                    let message = format!("the change is made, but {node} has not applied it within {time_limit:?}");
                     return Err(Error::new(ErrorCode::TimedOut, message));
                 }
             }

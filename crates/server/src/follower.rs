@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use crate::MetadataClient;
 use crate::seen::Seen;
 
-const OPEN_PATIENCE: Duration = Duration::from_secs(2);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Runs for good. While the metadata service is away, the last image stands.
 pub(crate) async fn follow(
@@ -44,7 +44,7 @@ async fn watch_once(
     backoff: &mut Backoff,
 ) -> Result<()> {
     let mut updates =
-        metadata.call_once(OPEN_PATIENCE, async |mut stub| stub.watch(request.clone()).await).await?;
+        metadata.call_once(OPEN_TIMEOUT, async |mut stub| stub.watch(request.clone()).await).await?;
     let mut image = Image::default();
     // A leader that is frozen or cut off cannot end its watches, but the heartbeats find its successor.
     let mut replaced = std::pin::pin!(metadata.leader_changed());

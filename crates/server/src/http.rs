@@ -23,7 +23,7 @@ use crate::metrics;
 /// Past this many the oldest is closed, so that a probe always gets in and the logs keep their descriptors.
 const MAX_CONNECTIONS: usize = 256;
 /// For the head of each request, and so also for a connection that is idle.
-const HEAD_PATIENCE: Duration = Duration::from_secs(75);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Whether the process has finished starting, and has not begun to stop. Its services have a say too.
@@ -123,7 +123,7 @@ pub async fn serve_http(
         }
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(HEAD_PATIENCE)
+            .header_read_timeout(HEAD_TIMEOUT)
             .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes.clone()));
         connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection)));
     }

@@ -31,7 +31,7 @@ pub const SEND_BUFFER_BYTES: usize = 1 << 20;
 /// How HTTP/2 begins. As the length of a Kafka request it would be over a gigabyte.
 pub const HTTP2_OPENING: [u8; 4] = *b"PRI ";
 /// Some clients connect long before they have anything to ask.
-const OPENING_PATIENCE: Duration = Duration::from_secs(600);
+const OPENING_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// With the default of 128, the rest of a group that starts at once would wait a second to try again.
 const BACKLOG: i32 = 4096;
@@ -148,7 +148,7 @@ impl Connection {
         let mut opening = [0; 4];
         let mut filled = 0;
         while filled < opening.len() {
-            let read = tokio::time::timeout(OPENING_PATIENCE, incoming.read(&mut opening[filled..]));
+            let read = tokio::time::timeout(OPENING_TIMEOUT, incoming.read(&mut opening[filled..]));
             match self.shutdown.run_until_cancelled(read).await {
                 Some(Ok(Ok(count @ 1..))) => filled += count,
                 Some(_) if filled > 0 => {

@@ -20,13 +20,13 @@ use crate::clock::Clock;
 use crate::seen::Seen;
 use crate::{MetadataClient, Running, follower};
 
-const REGISTER_PATIENCE: Duration = Duration::from_secs(5);
-const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(1);
+const REGISTER_TIMEOUT: Duration = Duration::from_secs(5);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 const FIRST_WARNING: Duration = Duration::from_secs(1);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How long a broker waits for the session of another process with its id to end. That is two session timeouts.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(6);
+const RIVAL_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// A broker's part in its session with the metadata service: it reports on its logs, and hears the answers.
 pub trait SessionListener: std::fmt::Debug + Send + Sync {
@@ -232,10 +232,10 @@ async fn register(
         request.seen = Some(seen.position());
         request.copy_version = seen.copy_version();
         let sent = &request;
-        match control.call_once(REGISTER_PATIENCE, async |mut stub| stub.register(sent.clone()).await).await {
+        match control.call_once(REGISTER_TIMEOUT, async |mut stub| stub.register(sent.clone()).await).await {
             Ok(response) if response.wants_copy => request.copy = Some(seen.copy().await?),
             Err(error) if error.code() == ErrorCode::NodeFenced => {
-                if rival_since.get_or_insert_with(Instant::now).elapsed() >= RIVAL_PATIENCE {
+                if rival_since.get_or_insert_with(Instant::now).elapsed() >= RIVAL_TIMEOUT {
                     return Err(Error::new(ErrorCode::NodeRefused, error.message()));
                 }
             }
@@ -329,9 +329,8 @@ impl Session {
             session_listener.describe(&mut request);
         }
         let request = &request;
-        let beat = self
-            .control
-            .call_once(HEARTBEAT_PATIENCE, async |mut stub| stub.heartbeat(request.clone()).await);
+        let beat =
+            self.control.call_once(HEARTBEAT_TIMEOUT, async |mut stub| stub.heartbeat(request.clone()).await);
         let response = beat.await?;
         if !stopping {
             self.clock.hear(sent, &response);

@@ -40,11 +40,11 @@ impl MetadataClient {
         let _ = self.leader.subscribe().changed().await;
     }
 
-    /// Tries each node in turn, from the last known leader, giving each `patience`. Where all fail, an
+    /// Tries each node in turn, from the last known leader, giving each `time_limit`. Where all fail, an
     /// answer from a node is preferred to the news that another cannot be reached.
     pub async fn call_once<T, F>(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         call: impl Fn(MetadataServiceClient<Channel>) -> F,
     ) -> Result<T>
     where
@@ -55,7 +55,7 @@ impl MetadataClient {
         for index in (0..self.nodes.len()).map(|step| (first + step) % self.nodes.len()) {
             let (address, channel) = &self.nodes[index];
             let error =
-                match timeout(patience, call(sized!(MetadataServiceClient::new(channel.clone())))).await {
+                match timeout(time_limit, call(sized!(MetadataServiceClient::new(channel.clone())))).await {
                     Ok(Ok(response)) => {
                         self.leader.send_if_modified(|leader| std::mem::replace(leader, index) != index);
                         return Ok(response.into_inner());
@@ -67,7 +67,7 @@ impl MetadataClient {
                         Error::new(ErrorCode::Unavailable, "it is no metadata node, or too old for this call")
                     }
                     Ok(Err(status)) => Error::from(status),
-                    Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {patience:?}")),
+                    Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {time_limit:?}")),
                 };
             if !finds_no_leader(&error) {
                 return Err(error);
@@ -80,19 +80,19 @@ impl MetadataClient {
         Err(Error::new(ErrorCode::Unavailable, failure.message()))
     }
 
-    /// Calls the leader, waiting up to `patience` for there to be one.
+    /// Calls the leader, waiting up to `time_limit` for there to be one.
     pub async fn call<T, F>(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         call: impl Fn(MetadataServiceClient<Channel>) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + time_limit;
         let mut backoff = Backoff::default();
         loop {
-            match self.call_once(patience, &call).await {
+            match self.call_once(time_limit, &call).await {
                 Err(error) if finds_no_leader(&error) && Instant::now() < deadline => backoff.wait().await,
                 outcome => return outcome,
             }

@@ -20,7 +20,7 @@ pub(crate) enum Case {
     /// A snapshot of the session that has just ended is put back, and registers while a partition counts on it.
     RunningSnapshotCountedOn,
     /// The last replica in sync goes on without one that was eligible.
-    KeeperReleased,
+    EligibleReplicaReleased,
     /// A leader maintains its logs while its clock is days ahead.
     LeaderClockAhead,
     /// A leader with a full disk hands over.

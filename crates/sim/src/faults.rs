@@ -66,7 +66,9 @@ impl World {
 
     /// Does one thing, and says whether it was a fault.
     pub(crate) fn disturb(&mut self) -> bool {
-        let (id, node, other) = (self.any_broker(), self.any_node(), self.any_node());
+        let id = self.any_broker();
+        let node = self.any_node();
+        let other = self.any_node();
         let until_ms = self.net.now_ms + self.net.random.u64(..6000);
         let what = match self.net.random.u8(..38) {
             0..2 => {
@@ -129,7 +131,8 @@ impl World {
                 "kill of a coordinator"
             }
             18 => {
-                let (index, leaves) = (self.net.random.usize(..self.members.len()), self.net.random.bool());
+                let index = self.net.random.usize(..self.members.len());
+                let leaves = self.net.random.bool();
                 self.members[index].restart(&mut self.net, leaves);
                 "restart of a member"
             }
@@ -176,7 +179,8 @@ impl World {
 
     /// The damage is found by a read, or by recovery.
     fn flip_bit(&mut self, id: usize) -> &'static str {
-        let (broker, random) = (&mut self.brokers[id], &mut self.net.random);
+        let broker = &mut self.brokers[id];
+        let random = &mut self.net.random;
         let mut logs = broker.process.iter().flat_map(|process| process.store.logs()).collect::<Vec<_>>();
         logs.retain(|log| log.size_bytes() > 0);
         let Some(log) = random.choice(logs) else { return "nothing to damage" };

@@ -119,7 +119,7 @@ mod tests {
     #[test]
     fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
         let pinned: [(u64, &[Case]); 10] = [
-            (0, &[Case::ReplicaMovedBack, Case::ProducersWithoutRecords, Case::KeeperReleased]),
+            (0, &[Case::ReplicaMovedBack, Case::ProducersWithoutRecords, Case::EligibleReplicaReleased]),
             (2, &[Case::SyncFailed]),
             (3, &[Case::ElectionHandedOver]),
             (4, &[Case::RunningSnapshotCountedOn, Case::LeaderClockAhead]),

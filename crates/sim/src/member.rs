@@ -29,7 +29,8 @@ pub(crate) struct Member {
 
 impl Member {
     pub(crate) fn new(net: &mut Net, index: usize) -> Self {
-        let (address, after_ms) = (Address::Member(index), net.random.u64(..3000));
+        let address = Address::Member(index);
+        let after_ms = net.random.u64(..3000);
         net.remind(address, after_ms, Message::Tick);
         Self {
             address,
@@ -48,7 +49,8 @@ impl Member {
             self.say(net, Request::Leave(Leave::default()));
         }
         self.stream.take().into_iter().for_each(|(stream, _)| net.close(stream));
-        (self.id, self.epoch) = (net.unique().to_string(), 0);
+        self.id = net.unique().to_string();
+        self.epoch = 0;
         self.owned.clear();
     }
 
@@ -140,7 +142,8 @@ impl Member {
                 kept.copied().unwrap_or((assigned.assigned_epoch, assigned.committed_offset.unwrap_or(0))),
             )
         });
-        (self.owned, self.epoch) = (owned.collect(), assignment.member_epoch);
+        self.owned = owned.collect();
+        self.epoch = assignment.member_epoch;
         self.say(net, Request::Acknowledgement(Acknowledgement { member_epoch: self.epoch }));
     }
 }

@@ -135,7 +135,7 @@ impl Metadata {
             && now.in_sync_replicas.len() == 1
             && now.leader_candidates().count() == 1
         {
-            net.reach(Case::KeeperReleased);
+            net.reach(Case::EligibleReplicaReleased);
         }
     }
 

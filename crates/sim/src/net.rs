@@ -74,7 +74,7 @@ pub(crate) enum Message {
     End(Call, EndRequest),
     Hold(Call, HoldOffsetsRequest),
     Mark(Call, WriteMarkersRequest),
-    Settle(Call, SettleOffsetsRequest),
+    CompleteOffsets(Call, SettleOffsetsRequest),
     /// The answer to any of the last six.
     Done(Call, Result<Outcome>),
 }
@@ -140,20 +140,19 @@ pub(crate) struct Net {
 
 impl Net {
     pub(crate) fn new(seed: u64, trace: bool) -> Self {
-        let (weather, cuts, paused, events, pipes) = Default::default();
         let random = Rng::with_seed(seed);
         Self {
             now_ms: 0,
             clock: MachineClock::default(),
             reached: BTreeSet::new(),
             random,
-            weather,
-            cuts,
-            paused,
+            weather: Default::default(),
+            cuts: Default::default(),
+            paused: Default::default(),
             trace,
             replication_messages: 0,
-            events,
-            pipes,
+            events: Default::default(),
+            pipes: Default::default(),
             count: 0,
         }
     }
@@ -237,7 +236,8 @@ impl Net {
     }
 
     pub(crate) fn write(&mut self, stream: Stream, from: Address, message: Message) {
-        let (lost, at_ms) = (self.happens(self.weather.lost / 4), self.now_ms + self.delay_ms());
+        let lost = self.happens(self.weather.lost / 4);
+        let at_ms = self.now_ms + self.delay_ms();
         self.replication_messages += u64::from(matches!(message, Message::Replicate(..) | Message::Ship(..)));
         let pipe = &mut self.pipes[stream];
         let end = usize::from(pipe.ends[0] == from);

@@ -65,7 +65,8 @@ impl Producer {
     }
 
     fn tick(&mut self, net: &mut Net, image: &Image) {
-        let (address, after_ms) = (Address::Producer(self.index), net.random.u64(1..self.pace_ms));
+        let address = Address::Producer(self.index);
+        let after_ms = net.random.u64(1..self.pace_ms);
         net.remind(address, after_ms, Message::Tick);
         // It is slow to hear of a new leader, and goes on with the old one meanwhile.
         if self.leader.is_none() || net.happens(300) {
@@ -93,7 +94,8 @@ impl Producer {
     }
 
     fn batch(&mut self, net: &mut Net) -> Bytes {
-        let (mut builder, base_sequence) = (BatchBuilder::with_capacity(0), self.next_sequence);
+        let mut builder = BatchBuilder::with_capacity(0);
+        let base_sequence = self.next_sequence;
         for _ in 0..net.random.u8(1..4) {
             let value = net.unique().to_string().repeat(net.random.usize(1..20));
             let value = Some(value.as_bytes()).filter(|_| !net.happens(300));

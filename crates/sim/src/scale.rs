@@ -74,7 +74,8 @@ impl Cluster {
             Delta { version: self.image.version, changes: self.image.snapshot().collect() }.encode_to_vec();
         self.cost.controller += started.elapsed();
 
-        let (started, mut image) = (Instant::now(), Image::default());
+        let started = Instant::now();
+        let mut image = Image::default();
         let whole = Delta::decode(&*encoded).expect("a snapshot decodes");
         image.load(whole.version, &whole.changes).expect("a snapshot loads");
         self.cost.follower += started.elapsed();
@@ -156,9 +157,14 @@ impl Cluster {
 
 /// Gives each step's name and cost. It panics unless every partition is led as it should be after each.
 pub(crate) fn run(brokers: u16, partitions: u32) -> Vec<(&'static str, Cost)> {
-    let (image, followed, now, cost) = Default::default();
-    let (mut cluster, mut costs) =
-        (Cluster { controller: Controller::new(SETTINGS), image, followed, now, cost }, vec![]);
+    let mut cluster = Cluster {
+        controller: Controller::new(SETTINGS),
+        image: Default::default(),
+        followed: Default::default(),
+        now: Default::default(),
+        cost: Default::default(),
+    };
+    let mut costs = vec![];
     let mut step = |name, work: &dyn Fn(&mut Cluster)| {
         work(&mut cluster);
         costs.push((name, std::mem::take(&mut cluster.cost)));
@@ -195,7 +201,8 @@ pub(crate) fn run(brokers: u16, partitions: u32) -> Vec<(&'static str, Cost)> {
         );
     });
     step("another metadata node takes over", &|cluster| {
-        (cluster.controller, cluster.now) = (Controller::new(SETTINGS), Duration::ZERO);
+        cluster.controller = Controller::new(SETTINGS);
+        cluster.now = Duration::ZERO;
         cluster.tick(None);
     });
     costs
@@ -220,7 +227,8 @@ mod tests {
     #[test]
     fn a_failure_changes_only_the_partitions_of_the_broker_that_failed() {
         let costs = BTreeMap::from_iter(run(20, 2_000));
-        let (held, internal) = (2_000 * REPLICAS / 20, 32);
+        let held = 2_000 * REPLICAS / 20;
+        let internal = 32;
         assert!((held..=held + internal + 1).contains(&costs["a broker fails"].changes), "{costs:?}");
         assert_eq!(costs["a tick, with nothing to do"].bytes_sent, 0);
         assert_eq!(costs["another metadata node takes over"].bytes_sent, 0);

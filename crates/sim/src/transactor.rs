@@ -59,19 +59,18 @@ pub(crate) struct Transactor {
 impl Transactor {
     pub(crate) fn new(net: &mut Net, index: usize, partitions: Vec<PartitionId>) -> Self {
         net.remind(Address::Transactor(index), 0, Message::Tick);
-        let (producer, sequences, serial, number, steps, call, committed) = Default::default();
         let keeps_epoch = index == 1;
         let mut transactor = Self {
             index,
             keeps_epoch,
             partitions,
-            producer,
-            sequences,
-            serial,
-            number,
-            steps,
-            call,
-            committed,
+            producer: Default::default(),
+            sequences: Default::default(),
+            serial: Default::default(),
+            number: Default::default(),
+            steps: Default::default(),
+            call: Default::default(),
+            committed: Default::default(),
             begins: true,
         };
         transactor.restart(net);
@@ -85,7 +84,8 @@ impl Transactor {
     /// Forgets what it was doing, as a new process would.
     fn restart(&mut self, net: &mut Net) {
         self.serial = net.unique();
-        (self.steps, self.call) = ([Step::Init(FIRST_PRODUCER_ID + self.serial as i64)].into(), None);
+        self.steps = [Step::Init(FIRST_PRODUCER_ID + self.serial as i64)].into();
+        self.call = None;
     }
 
     /// Whether a call is one that the older flow cannot tell from the next transaction's, which is a risk that Kafka
@@ -159,7 +159,8 @@ impl Transactor {
         }
         let Some(step) = self.steps.front().cloned() else { return };
         let call = self.call.map_or_else(|| net.unique(), |(call, _)| call);
-        let (transactional_id, producer) = (IDS[self.index].to_owned(), Some(self.producer));
+        let transactional_id = IDS[self.index].to_owned();
+        let producer = Some(self.producer);
         let coordinator = coordinator_of(image, image.shard_of_transaction(&transactional_id));
         let (to, message) = match step {
             Step::StallUntil(_) => return,
@@ -175,8 +176,8 @@ impl Transactor {
             Step::Enlist(partition) => {
                 let stored = partition
                     .map(|one| StoredPartition { topic_id: one.topic.to_bytes(), partition: one.index });
-                let (partitions, groups) =
-                    (Vec::from_iter(stored), Vec::from_iter(partition.is_none().then(|| GROUP.to_owned())));
+                let partitions = Vec::from_iter(stored);
+                let groups = Vec::from_iter(partition.is_none().then(|| GROUP.to_owned()));
                 let request =
                     EnlistRequest { transactional_id, producer, partitions, groups, only_checks: false };
                 (coordinator, Message::Enlist(call, request))
@@ -194,8 +195,9 @@ impl Transactor {
                 (leader_of(image, partition), Message::Append(call, request))
             }
             Step::Hold => {
-                let (topic, partition, offset) =
-                    (LOG_TOPIC.to_owned(), self.index as i32, self.serial as i64);
+                let topic = LOG_TOPIC.to_owned();
+                let partition = self.index as i32;
+                let offset = self.serial as i64;
                 let offsets = vec![CommittedOffset { topic, partition, offset, ..Default::default() }];
                 let commit = Some(Commit::Native(CommitOffsetsRequest {
                     group: GROUP.to_owned(),
@@ -222,7 +224,8 @@ impl Transactor {
     /// Each record has the transaction's serial in a header, where the checks find it.
     fn batch(&mut self, net: &mut Net, partition: PartitionId) -> Bytes {
         let place = self.partitions.iter().position(|one| *one == partition).expect("it is one of ours");
-        let (mut builder, base_sequence) = (BatchBuilder::with_capacity(0), self.sequences[place]);
+        let mut builder = BatchBuilder::with_capacity(0);
+        let base_sequence = self.sequences[place];
         builder.set_transactional();
         let header = [anabranch_record::Header { key: self.serial.to_string().into(), value: None }];
         for _ in 0..net.random.u8(1..3) {
@@ -231,7 +234,8 @@ impl Transactor {
             builder.push(net.wall_ms(), Some(&[net.random.u8(..40)]), value, &header);
             self.sequences[place] += 1;
         }
-        let (id, epoch) = (ProducerId(self.producer.id), ProducerEpoch(self.producer.epoch as i16));
+        let id = ProducerId(self.producer.id);
+        let epoch = ProducerEpoch(self.producer.epoch as i16);
         builder.finish(Compression::None, Some(ProducerStamp { id, epoch, base_sequence }))
     }
 

@@ -25,7 +25,7 @@ const LANE_TOPIC: &str = "log-lanes";
 const TABLE_TOPIC: &str = "table";
 const FAULTS_MS: u64 = 30_000;
 /// How long each stage of recovery may take.
-const PATIENCE_MS: u64 = 120_000;
+const TIMEOUT_MS: u64 = 120_000;
 
 #[derive(Debug)]
 pub(crate) struct World {
@@ -77,7 +77,9 @@ impl World {
         let mut share = || [0, 0, 3, 20][random.usize(..4)];
         self.net.weather = Weather { lost: share(), repeated: share(), delayed: share() / 2 };
         self.net.note(format_args!("{:?}, write.caching={}", self.net.weather, self.write_caching));
-        let (mut faults, end_ms, pace_ms) = (0, self.net.now_ms + FAULTS_MS, self.net.random.u64(200..1500));
+        let mut faults = 0;
+        let end_ms = self.net.now_ms + FAULTS_MS;
+        let pace_ms = self.net.random.u64(200..1500);
         while self.net.now_ms < end_ms {
             let pause_ms = self.net.random.u64(..pace_ms);
             self.pass(pause_ms);
@@ -105,7 +107,8 @@ impl World {
         let pairs = |pairs: &[(&str, &str)]| {
             pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
         };
-        let (lag_ms, caching) = (self.net.random.u32(500..5000).to_string(), self.write_caching.to_string());
+        let lag_ms = self.net.random.u32(500..5000).to_string();
+        let caching = self.write_caching.to_string();
         let settings = [
             ("replica.lag.time.max.ms", &*lag_ms),
             ("log.write.caching", &caching),
@@ -223,11 +226,11 @@ impl World {
     }
 
     fn until(&mut self, what: &str, mut is_done: impl FnMut(&Self) -> bool) {
-        let deadline_ms = self.net.now_ms + PATIENCE_MS;
+        let deadline_ms = self.net.now_ms + TIMEOUT_MS;
         while !is_done(self) {
             assert!(
                 self.net.now_ms < deadline_ms,
-                "no progress: waited {PATIENCE_MS} ms for {what}{}",
+                "no progress: waited {TIMEOUT_MS} ms for {what}{}",
                 self.describe_logs()
             );
             self.pass(250);
@@ -247,8 +250,9 @@ impl World {
                 };
                 let offsets = [log.log_start_offset(), log.high_watermark(), log.log_end_offset()]
                     .map(|offset| offset.0);
-                let (epoch, waits, offline) =
-                    (log.latest_epoch(), log.awaits_checkpoint(), log.offline_reason());
+                let epoch = log.latest_epoch();
+                let waits = log.awaits_checkpoint();
+                let offline = log.offline_reason();
                 text += &format!(
                     "\n{}-{index} on {}: offsets {offsets:?}, {epoch:?}, awaits a checkpoint: {waits}, offline: {offline:?}",
                     topic.name, broker.id

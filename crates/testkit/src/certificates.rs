@@ -40,8 +40,8 @@ fn save(dir: &Path, name: &str, pem: &str) -> String {
 
 impl Authority {
     pub fn new(name: &str) -> Self {
-        let (dir, key) =
-            (TempDir::new().expect("a directory can be made"), KeyPair::generate().expect("a key"));
+        let dir = TempDir::new().expect("a directory can be made");
+        let key = KeyPair::generate().expect("a key");
         let mut params = named(name, &[]);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];

@@ -133,7 +133,8 @@ impl Proxies {
         let network = Network::new();
         let internal =
             cluster.internal_ports.iter().map(|(node, port)| (*node, network.proxy(None, *node, port)));
-        let (internal, mut client) = (internal.collect(), BTreeMap::new());
+        let internal = internal.collect();
+        let mut client = BTreeMap::new();
         for broker in 1..=cluster.settings.brokers {
             for site in 1..=cluster.settings.sites {
                 let listener = Port::free();

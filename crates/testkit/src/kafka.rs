@@ -59,8 +59,8 @@ impl Node {
     fn spawn(id: u32, controller: &Port) -> Self {
         let libs = in_repository("target/kafka/libs");
         assert!(libs.is_dir(), "Apache Kafka is not installed; run `make target/kafka/libs`");
-        let (dir, port) =
-            (TempDir::new().expect("a temporary directory can be created").keep(), Port::free());
+        let dir = TempDir::new().expect("a temporary directory can be created").keep();
+        let port = Port::free();
         let role = match id {
             1 => format!(
                 "process.roles=broker,controller\nlisteners=PLAINTEXT://{port},CONTROLLER://{controller}"

@@ -35,7 +35,8 @@ pub fn in_repository(path: &str) -> PathBuf {
 pub async fn http_get(address: &str, path: &str) -> String {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     let get = async {
-        let (mut socket, mut response) = (tokio::net::TcpStream::connect(address).await?, String::new());
+        let mut socket = tokio::net::TcpStream::connect(address).await?;
+        let mut response = String::new();
         socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
         socket.read_to_string(&mut response).await.map(|_| response)
     };

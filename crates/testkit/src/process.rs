@@ -42,7 +42,8 @@ impl Process {
     pub async fn wait_for_line(&mut self, text: &str) -> String {
         let deadline = Instant::now() + DEADLINE;
         loop {
-            let (ended, output) = (self.has_ended(), self.output());
+            let ended = self.has_ended();
+            let output = self.output();
             if let Some(line) =
                 output.split_inclusive('\n').find(|line| line.contains(text) && line.ends_with('\n'))
             {

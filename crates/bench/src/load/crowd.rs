@@ -102,7 +102,8 @@ pub(crate) async fn handle(
     limit: Duration,
     concurrency: usize,
 ) -> Result<Answer> {
-    let (tally, (answered, answer)) = (Tally::new(), oneshot::channel());
+    let tally = Tally::new();
+    let (answered, answer) = oneshot::channel();
     let watched = tally.clone();
     let run = consumer.run(move |record| {
         let tally = tally.clone();
@@ -126,7 +127,8 @@ pub(crate) async fn feed(
 ) -> Result<Answer> {
     let producer =
         Producer::builder(client).batch_bytes(256 << 10).linger(Duration::from_millis(5)).build()?;
-    let (start, mut value) = (Instant::now(), vec![0; size.max(8)]);
+    let start = Instant::now();
+    let mut value = vec![0; size.max(8)];
     for number in 0..count {
         if Duration::from_nanos(number * 1_000_000_000 / per_second) > start.elapsed() {
             sleep(Duration::from_millis(1)).await;

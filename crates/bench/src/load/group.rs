@@ -1,4 +1,4 @@
-//! A group that is timed until it is balanced: its members' hooks show every partition owned, in shares that differ by
+//! A group that is timed until it is balanced: its members' hooks show every partition owned, in counts that differ by
 //! one at most. Each member has its own connections, and commits as it reads.
 //!
 //! | Verb | Further words |
@@ -21,13 +21,13 @@ use crate::Result;
 use crate::driver::Answer;
 
 const PAUSE: Duration = Duration::from_millis(1);
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// How many partitions a member owns.
 #[derive(Clone, Default)]
-struct Share(Arc<AtomicUsize>);
+struct AssignedCount(Arc<AtomicUsize>);
 
-impl RebalanceHooks for Share {
+impl RebalanceHooks for AssignedCount {
     async fn assigned(&mut self, _: &Handle, partitions: &[TopicPartition]) {
         self.0.fetch_add(partitions.len(), Relaxed);
     }
@@ -46,15 +46,21 @@ pub(super) struct Group {
     topic: String,
     partitions: usize,
     /// A member leaves when its sender is dropped.
-    members: Vec<(Share, oneshot::Sender<()>)>,
+    members: Vec<(AssignedCount, oneshot::Sender<()>)>,
     read: Arc<AtomicU64>,
     tasks: JoinSet<Result<()>>,
 }
 
 impl Group {
     pub(super) fn new(address: &str, topic: &str, partitions: usize) -> Self {
-        let (members, read, tasks) = Default::default();
-        Self { address: address.to_owned(), topic: topic.to_owned(), partitions, members, read, tasks }
+        Self {
+            address: address.to_owned(),
+            topic: topic.to_owned(),
+            partitions,
+            members: Default::default(),
+            read: Default::default(),
+            tasks: Default::default(),
+        }
     }
 
     pub(super) async fn gather(&mut self, members: usize, per_second: u64) -> Result<Answer> {
@@ -63,7 +69,8 @@ impl Group {
         self.until(Self::is_balanced).await?;
         let elapsed = start.elapsed();
         if per_second > 0 {
-            let (client, topic) = (connect(&self.address).await?, self.topic.clone());
+            let client = connect(&self.address).await?;
+            let topic = self.topic.clone();
             self.tasks.spawn(async move {
                 crowd::feed(&client, &topic, u64::MAX, 1024, per_second).await.map(drop)
             });
@@ -89,11 +96,14 @@ impl Group {
     }
 
     fn add(&mut self) {
-        let (address, topic, read) = (self.address.clone(), self.topic.clone(), self.read.clone());
-        let (share, (stay, mut dismissed)) = (Share::default(), oneshot::channel());
-        self.members.push((share.clone(), stay));
+        let address = self.address.clone();
+        let topic = self.topic.clone();
+        let read = self.read.clone();
+        let assigned = AssignedCount::default();
+        let (stay, mut dismissed) = oneshot::channel();
+        self.members.push((assigned.clone(), stay));
         self.tasks.spawn(async move {
-            let builder = Consumer::builder(&connect(&address).await?).group(&topic).hooks(share);
+            let builder = Consumer::builder(&connect(&address).await?).group(&topic).hooks(assigned);
             let mut consumer = builder.start_from(StartFrom::Earliest).subscribe([topic]).await?;
             loop {
                 tokio::select! {
@@ -106,15 +116,15 @@ impl Group {
 
     fn is_balanced(&self) -> bool {
         let fair = self.partitions / self.members.len()..=self.partitions.div_ceil(self.members.len());
-        let shares = self.members.iter().map(|(share, _)| share.0.load(Relaxed));
-        shares.map(|share| fair.contains(&share).then_some(share)).sum::<Option<usize>>()
+        let counts = self.members.iter().map(|(assigned, _)| assigned.0.load(Relaxed));
+        counts.map(|assigned| fair.contains(&assigned).then_some(assigned)).sum::<Option<usize>>()
             == Some(self.partitions)
     }
 
     /// Fails if a member or the producer has.
     async fn until(&mut self, is_so: impl Fn(&Self) -> bool) -> Result<()> {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             while let Some(ended) = self.tasks.try_join_next() {
                 ended??;
             }
@@ -123,6 +133,6 @@ impl Group {
             }
             sleep(PAUSE).await;
         }
-        Err(format!("the group has not settled after {PATIENCE:?}").into())
+        Err(format!("the group has not settled after {TIMEOUT:?}").into())
     }
 }

@@ -31,7 +31,9 @@ pub(super) async fn measure(
     let mut consumer = builder.assign_topic(topic).await?;
     let producer =
         Producer::builder(&connect(address).await?).batch_bytes(256 << 10).linger(LINGER).build()?;
-    let (mut payloads, topic, runtime) = (payloads(size), topic.to_owned(), Handle::current());
+    let mut payloads = payloads(size);
+    let topic = topic.to_owned();
+    let runtime = Handle::current();
     let start = Instant::now();
     let send = async move {
         for number in 0..records {
@@ -47,7 +49,8 @@ pub(super) async fn measure(
     };
     let sender = tokio::task::spawn_blocking(move || runtime.block_on(send));
 
-    let (mut delays, mut count) = (Vec::with_capacity(records as usize), 0);
+    let mut delays = Vec::with_capacity(records as usize);
+    let mut count = 0;
     while count < records {
         let batch = tokio::time::timeout(anabranch_testkit::DEADLINE, consumer.recv_batch(RECORDS_PER_POLL))
             .await??;

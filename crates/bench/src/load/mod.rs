@@ -130,7 +130,8 @@ async fn obey(line: String, Running { crowd, group }: &mut Running) -> Result<An
             crowd.work(records.parse()?, milliseconds(limit_ms)?).await
         }
         ("handle", [records, time_ms, limit_ms, group, concurrency]) => {
-            let (time, limit) = (milliseconds(time_ms)?, milliseconds(limit_ms)?);
+            let time = milliseconds(time_ms)?;
+            let limit = milliseconds(limit_ms)?;
             let consumer = crowd::subscribe(&client, topic, group).await?;
             crowd::handle(consumer, records.parse()?, time, limit, concurrency.parse()?).await
         }
@@ -171,7 +172,8 @@ async fn stored_records(client: &Client, topic: &str) -> Result<u64> {
 
 async fn pulse(client: &Client, topic: &str, time: Duration) -> Result<Answer> {
     let producer = Producer::builder(client).linger(Duration::ZERO).build()?;
-    let (start, mut answer) = (Instant::now(), Answer::default());
+    let start = Instant::now();
+    let mut answer = Answer::default();
     while start.elapsed() < time {
         let sent = Instant::now();
         producer.send(Record::new(topic).value(&[0])).await?.await?;
@@ -190,7 +192,8 @@ async fn produce(
     limit: Duration,
 ) -> Result<Answer> {
     let payloads = payloads(size);
-    let (start, mut count) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut count = 0;
     for (index, payload) in payloads.iter().cycle().take(records).enumerate() {
         if index % RECORDS_PER_LOOK == 0 && start.elapsed() > limit {
             break;
@@ -206,7 +209,8 @@ async fn consume(client: &Client, topic: &str, group: &str, records: u64) -> Res
     let start = Instant::now();
     let builder = Consumer::builder(client).group(group).start_from(StartFrom::Earliest).stop_at_end(true);
     let mut consumer = builder.subscribe([topic]).await?;
-    let (mut count, mut checksum) = (0, 0);
+    let mut count = 0;
+    let mut checksum = 0;
     while count < records {
         let batch = consumer.recv_batch(RECORDS_PER_POLL).await?;
         if batch.is_empty() {

@@ -29,7 +29,8 @@ pub(super) async fn run(
         producer.send(Record::new(topic).partition(partition).value(&VALUE)).await?.await?;
         ready.push((producer, partition));
     }
-    let (start, mut running) = (Instant::now(), JoinSet::<Result<u64>>::new());
+    let start = Instant::now();
+    let mut running = JoinSet::<Result<u64>>::new();
     for (producer, partition) in ready {
         let topic = topic.to_owned();
         running.spawn(async move {

@@ -23,10 +23,11 @@ pub(super) async fn spread(
     partitions: i32,
     config: &str,
 ) -> Result<Answer> {
-    let (start, mut creating) = (Instant::now(), JoinSet::new());
+    let start = Instant::now();
+    let mut creating = JoinSet::new();
     for number in 0..topics {
-        let (client, topic) =
-            (client.clone(), new_topic(&format!("{stem}-{number}"), partitions, &[config])?);
+        let client = client.clone();
+        let topic = new_topic(&format!("{stem}-{number}"), partitions, &[config])?;
         creating.spawn(async move { client.create_topic(topic).await.map(drop) });
     }
     creating.join_all().await.into_iter().collect::<Result<(), _>>()?;
@@ -36,7 +37,9 @@ pub(super) async fn spread(
 
 pub(super) async fn touch(client: &Client, stem: &str, topics: u32, partitions: i32) -> Result<Answer> {
     let producer = Producer::builder(client).create_topics(false).build()?;
-    let (start, mut deliveries, mut answer) = (Instant::now(), Vec::new(), Answer::default());
+    let start = Instant::now();
+    let mut deliveries = Vec::new();
+    let mut answer = Answer::default();
     for topic in (0..topics).map(|number| format!("{stem}-{number}")) {
         for partition in 0..partitions {
             deliveries.push(producer.send(Record::new(&topic).partition(partition).value(&TOUCH)).await?);

@@ -21,7 +21,8 @@ pub(super) async fn transact(address: &str, topic: &str, producers: usize, time:
         let builder = Producer::builder(&Client::connect(address).await?).linger(Duration::from_millis(5));
         ready.push(builder.transactional(&format!("{topic}-{number}")).await?);
     }
-    let (start, mut running) = (Instant::now(), JoinSet::<Result<u64>>::new());
+    let start = Instant::now();
+    let mut running = JoinSet::<Result<u64>>::new();
     for mut producer in ready {
         let topic = topic.to_owned();
         running.spawn(async move {
@@ -42,7 +43,8 @@ pub(super) async fn transact(address: &str, topic: &str, producers: usize, time:
 
     let builder =
         Consumer::builder(&Client::connect(address).await?).group(topic).start_from(StartFrom::Earliest);
-    let (mut consumer, mut found) = (builder.subscribe([topic]).await?, 0);
+    let mut consumer = builder.subscribe([topic]).await?;
+    let mut found = 0;
     while found < count * PARTITIONS as u64 {
         found +=
             tokio::time::timeout(anabranch_testkit::DEADLINE, consumer.recv_batch(1000)).await??.len() as u64;

@@ -40,7 +40,8 @@ fn bar(line: &Line, ratio: Spread, target: Target, y: f64) -> String {
     let [level, end, one, other, aim] =
         [1.0, ratio.median, ratio.lowest, ratio.highest, bound].map(|value| across(value.powi(power)));
     let verdict = if line.is_met() == Some(true) { "met" } else { "missed" };
-    let (left, width) = (level.min(end), (end - level).abs().max(1.0));
+    let left = level.min(end);
+    let width = (end - level).abs().max(1.0);
     [
         text(28.0, y + 4.0, "", &line.case),
         format!(
@@ -73,7 +74,8 @@ impl Results {
         let measures: Vec<_> = shown.iter().map(|(line, ..)| &line.measure).collect();
         shown.sort_by_key(|(line, ..)| measures.iter().position(|measure| **measure == line.measure));
 
-        let (mut bars, mut y) = (String::new(), TOP);
+        let mut bars = String::new();
+        let mut y = TOP;
         for group in shown.chunk_by(|one, other| one.0.measure == other.0.measure) {
             let heading = format!("{}: {}", group[0].0.measure, group[0].0.aim().unwrap_or_default());
             bars += &text(16.0, y + 10.0, "class=\"head\"", &heading);
@@ -84,8 +86,8 @@ impl Results {
             }
         }
         let grid = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0].map(|factor| {
-            let (x, label) =
-                (across(factor), if factor == 1.0 { KAFKA.to_owned() } else { factor.to_string() });
+            let x = across(factor);
+            let label = if factor == 1.0 { KAFKA.to_owned() } else { factor.to_string() };
             stroke("grid", 1, format_args!("M{x} {}V{}", TOP - 8.0, y - 6.0))
                 + &text(x, TOP - 14.0, "class=\"soft\" text-anchor=\"middle\"", &label)
         });

@@ -111,7 +111,8 @@ impl Spread {
     }
 
     pub(super) fn show(self, unit: &str) -> String {
-        let (Self { median, lowest, highest }, digits) = (self, self.digits());
+        let Self { median, lowest, highest } = self;
+        let digits = self.digits();
         format!("{median:.digits$}{unit} ({lowest:.digits$}-{highest:.digits$})")
     }
 }
@@ -128,9 +129,15 @@ pub(crate) struct Line {
 
 impl Line {
     pub(super) fn new(Measure { name, columns, target }: Measure<'_>, case: &str) -> Self {
-        let (ours, theirs) = Default::default();
         let columns = (columns.0.to_owned(), columns.1.map(str::to_owned));
-        Self { measure: name.to_owned(), case: case.to_owned(), columns, target, ours, theirs }
+        Self {
+            measure: name.to_owned(),
+            case: case.to_owned(),
+            columns,
+            target,
+            ours: Default::default(),
+            theirs: Default::default(),
+        }
     }
 
     pub(crate) fn of(&mut self, system: System) -> &mut Figure {

@@ -39,7 +39,8 @@ fn a_line_gives_medians_their_ratio_its_spread_and_a_verdict() {
 #[test]
 fn a_later_sitting_replaces_only_what_it_measured() {
     let dir = tempfile::tempdir().unwrap();
-    let (file, mut results) = (dir.path().join("results.json"), Results::new());
+    let file = dir.path().join("results.json");
+    let mut results = Results::new();
     results.merge(section("throughput", &[(SPEED, "a", 1.0, 1.0), (SPEED, "b", 2.0, 1.0)]), false);
     results.save(&file).unwrap();
 

@@ -37,7 +37,8 @@ fn compare<const N: usize>(
     mut run: impl FnMut(&mut Bench, usize, u64) -> Result<[f64; N]>,
 ) -> Result<()> {
     for index in bench.turns(&bench.those(Pairing::is_ours)) {
-        let (before, after) = (run(bench, index, size)?, run(bench, index, GROWTH * size)?);
+        let before = run(bench, index, size)?;
+        let after = run(bench, index, GROWTH * size)?;
         for (name, (after, before)) in measures.into_iter().zip(after.into_iter().zip(before)) {
             bench
                 .section
@@ -56,7 +57,8 @@ fn idle(bench: &mut Bench, index: usize) -> Result<()> {
     {
         bench.pause(pause);
         for _ in 0..bench.runs() {
-            let (before, started) = (bench.subjects[index].total(usage::cpu_seconds)?, Instant::now());
+            let before = bench.subjects[index].total(usage::cpu_seconds)?;
+            let started = Instant::now();
             std::thread::sleep(Duration::from_millis(bench.scaled(window_ms)));
             let used = bench.subjects[index].total(usage::cpu_seconds)? - before;
             let share = 100.0 * used / started.elapsed().as_secs_f64();
@@ -69,7 +71,8 @@ fn idle(bench: &mut Bench, index: usize) -> Result<()> {
 
 pub(super) fn partitions(bench: &mut Bench) -> Result<()> {
     let mut is_first = true;
-    let (size, measures) = (bench.scaled(1_000), ["Create, s", "Restart after kill -9, s", "Memory, MB"]);
+    let size = bench.scaled(1_000);
+    let measures = ["Create, s", "Restart after kill -9, s", "Memory, MB"];
     compare(bench, size, ["10,000 partitions", "1,000 partitions"], measures, |bench, index, partitions| {
         let Cycle { create_seconds, restart_seconds, megabytes } = cycle(bench, index, partitions)?;
         if partitions > size && std::mem::take(&mut is_first) {
@@ -87,16 +90,19 @@ pub(super) fn members(bench: &mut Bench) -> Result<()> {
         "Memory, MB",
     ];
     compare(bench, bench.scaled(100), ["1,000 members", "100 members"], measures, |bench, index, members| {
-        let (partitions, subject) = (bench.scaled(GROUP_PARTITIONS), &mut bench.subjects[index]);
+        let partitions = bench.scaled(GROUP_PARTITIONS);
+        let subject = &mut bench.subjects[index];
         subject.replace_servers(Shape::ONE)?;
         subject.create("crowded", partitions, true)?;
         let gathered = subject.order("gather", &format!("crowded {partitions} {members} 0 native"))?;
         bench.pause(Duration::from_secs(1));
-        let (subject, mut one_more) = (&mut bench.subjects[index], 0.0);
+        let subject = &mut bench.subjects[index];
+        let mut one_more = 0.0;
         for _ in 0..JOINS {
             one_more += subject.order("admit", "-")?.answer.milliseconds() / f64::from(JOINS);
         }
-        let (all, megabytes) = (gathered.answer.milliseconds(), subject.total(usage::resident_megabytes)?);
+        let all = gathered.answer.milliseconds();
+        let megabytes = subject.total(usage::resident_megabytes)?;
         subject.order("disperse", "-")?;
         bench.tell(format_args!(
             "{members} members: balanced after {all:.0} ms, and after {one_more:.1} ms with one more"
@@ -109,7 +115,8 @@ pub(super) fn log(bench: &mut Bench) -> Result<()> {
     let measures = ["Write, s", "Read from the disk, s", "Restart after kill -9, s", "Most memory, MB"];
     compare(bench, bench.either(1_000_000, 2_000), ["10 GB", "1 GB"], measures, |bench, index, records| {
         bench.subjects[index].replace_servers(Shape::ONE)?;
-        let (subject, case) = (&mut bench.subjects[index], Case::fastest(true));
+        let subject = &mut bench.subjects[index];
+        let case = Case::fastest(true);
         let written = case.write(subject, "long-0", records, u32::MAX.into())?.answer;
         check("the records that were written", written.count, records)?;
         let megabytes = subject.total(usage::take_peak_megabytes)?;
@@ -131,7 +138,8 @@ pub(super) fn log(bench: &mut Bench) -> Result<()> {
 
 /// Keys spread the records evenly, so every partition is active at once.
 pub(super) fn synced(bench: &mut Bench) -> Result<()> {
-    let (records, many) = (bench.scaled(500_000), bench.either(1_000, 50));
+    let records = bench.scaled(500_000);
+    let many = bench.either(1_000, 50);
     let subjects = bench.serve(Shape::ONE, Pairing::is_ours)?;
     for &index in &subjects {
         bench.subjects[index].create("few", PARTITIONS, true)?;
@@ -144,7 +152,8 @@ pub(super) fn synced(bench: &mut Bench) -> Result<()> {
                 .order("feed", &format!("{topic} {records} 1024 {}", u32::MAX))?;
             Ok(fed.answer.per_second() * 1024.0 / 1e6)
         };
-        let (few, spread) = (rate("few")?, rate("many")?);
+        let few = rate("few")?;
+        let spread = rate("many")?;
         bench.tell(format_args!(
             "{few:.0} MB/s over {PARTITIONS} partitions, {spread:.0} over {many}{}",
             turn.remark()

@@ -16,7 +16,7 @@ const HANDLER_CONCURRENCY: u32 = 1000;
 const RECORD_BYTES: u64 = 1024;
 const TAIL_RECORDS_PER_SECOND: u64 = 20_000;
 const UNPACED: u64 = 1_000_000_000;
-const PATIENCE_MS: u64 = 120_000;
+const TIMEOUT_MS: u64 = 120_000;
 
 /// By then the broker has dropped what it decoded for the group before.
 const PAUSE_FOR_LANE_CACHE: Duration = Duration::from_secs(10);
@@ -44,7 +44,8 @@ impl Readers {
 
     /// Forms a new group, which reads nothing yet.
     fn join(self, subject: &mut Subject, source: &str, turn: usize) -> Result<()> {
-        let (topic, members) = (self.topic(source), self.members);
+        let topic = self.topic(source);
+        let members = self.members;
         subject.order("join", &format!("{topic} {topic}-{members}-{turn} {members}")).map(drop)
     }
 }
@@ -59,7 +60,7 @@ fn create(subject: &mut Subject, topic: &str) -> Result<()> {
 
 /// Waits until the group has handled every record.
 fn read_all(subject: &mut Subject, records: u64) -> Result<Measured> {
-    let read = subject.order("work", &format!("- {records} 0 {PATIENCE_MS}"))?;
+    let read = subject.order("work", &format!("- {records} 0 {TIMEOUT_MS}"))?;
     if read.answer.count != records {
         return Err(format!("{} read {} of {records} records", subject.pairing, read.answer.count).into());
     }
@@ -71,16 +72,19 @@ fn gigabytes(records: u64) -> f64 {
 }
 
 pub(super) fn slow_handler(bench: &mut Bench) -> Result<()> {
-    let (records, window_ms) = (bench.scaled(500_000), bench.either(5_000, 500));
+    let records = bench.scaled(500_000);
+    let window_ms = bench.either(5_000, 500);
     let subjects = bench.serve(Shape::ONE, |_| true)?;
     for index in &subjects {
         create(&mut bench.subjects[*index], "slow")?;
         bench.subjects[*index].order("feed", &format!("slow {records} 100 {UNPACED}"))?;
     }
-    let (crowd, alone) = (format!("{CROWD} Java consumers"), "one process with the handler API");
+    let crowd = format!("{CROWD} Java consumers");
+    let alone = "one process with the handler API";
     for (turn, index) in bench.turns(&subjects).into_iter().enumerate() {
         let subject = &mut bench.subjects[index];
-        let (pairing, work) = (subject.pairing, format!("{records} {HANDLER_MS} {window_ms}"));
+        let pairing = subject.pairing;
+        let work = format!("{records} {HANDLER_MS} {window_ms}");
         let handled = if pairing.is_ours() {
             subject.order("handle", &format!("slow {work} slow-{turn} {HANDLER_CONCURRENCY}"))?
         } else {
@@ -151,7 +155,8 @@ pub(super) fn cold_history(bench: &mut Bench) -> Result<()> {
         };
         let source = read(bench, ON_SOURCE)?;
         for readers in [FEW_ON_LANES, CROWD_ON_LANES] {
-            let ((rate, cpu), case) = (read(bench, readers)?, format!("{} members", readers.members));
+            let (rate, cpu) = read(bench, readers)?;
+            let case = format!("{} members", readers.members);
             bench.section.line(RATE, &case).add(rate, source.0);
             bench.section.line(CPU, &case).add(cpu, source.1);
         }

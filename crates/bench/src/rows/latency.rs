@@ -29,7 +29,8 @@ const HISTORY_RATE: Measure = Measure::new("The whole history is read at, MB/s")
 
 /// The words of a `latency` order, for a topic that this creates.
 fn prepare(bench: &mut Bench, subject: usize, synced: bool, per_second: u64) -> Result<(String, String)> {
-    let (topic, (warm_up_ms, time_ms)) = (bench.name("timed"), bench.either((1_000, 3_000), (100, 300)));
+    let topic = bench.name("timed");
+    let (warm_up_ms, time_ms) = bench.either((1_000, 3_000), (100, 300));
     bench.subjects[subject].create(&topic, PARTITIONS, synced)?;
     clear_the_way(per_second * RECORD_BYTES * (warm_up_ms + time_ms) / 1000);
     let arguments = format!("{topic} {per_second} {RECORD_BYTES} {warm_up_ms} {time_ms}");
@@ -42,10 +43,12 @@ pub(super) fn at_half_peak(bench: &mut Bench) -> Result<()> {
     let pacer = bench.those(|pairing| pairing.server == System::Kafka).pop().unwrap_or(0);
     warm_up(bench, &[pacer], Case::fastest(false))?;
     for synced in [false, true] {
-        let (case, name) = (Case::fastest(synced), format!("1024 B, {}", durability(synced)));
+        let case = Case::fastest(synced);
+        let name = format!("1024 B, {}", durability(synced));
         let mut peak = Figure::default();
         for _ in 0..bench.runs() {
-            let (topic, records) = (bench.name("peak"), bench.scaled(case.records()));
+            let topic = bench.name("peak");
+            let records = bench.scaled(case.records());
             peak.add(
                 case.write(&mut bench.subjects[pacer], &topic, records, PEAK_LIMIT_MS)?.answer.per_second(),
             );
@@ -57,9 +60,11 @@ pub(super) fn at_half_peak(bench: &mut Bench) -> Result<()> {
         for turn in bench.warmed_turns(&subjects, if synced { 1 } else { 2 }) {
             let (topic, arguments) = prepare(bench, turn.subject, synced, per_second as u64)?;
             let subject = &mut bench.subjects[turn.subject];
-            let (timed, pairing) = (subject.order("latency", &arguments)?.answer, subject.pairing);
+            let timed = subject.order("latency", &arguments)?.answer;
+            let pairing = subject.pairing;
             subject.order("delete", &topic)?;
-            let (p99, median) = (timed.milliseconds(), timed.detail as f64 / 1e6);
+            let p99 = timed.milliseconds();
+            let median = timed.detail as f64 / 1e6;
             bench.tell(format_args!(
                 "{name}: {pairing} took {median:.1} ms, and {p99:.1} at p99{}",
                 turn.remark()
@@ -76,7 +81,8 @@ pub(super) fn at_half_peak(bench: &mut Bench) -> Result<()> {
 }
 
 pub(super) fn beside_history(bench: &mut Bench) -> Result<()> {
-    let (subjects, records) = (bench.serve(Shape::ONE, Pairing::is_native)?, bench.scaled(HISTORY_RECORDS));
+    let subjects = bench.serve(Shape::ONE, Pairing::is_native)?;
+    let records = bench.scaled(HISTORY_RECORDS);
     let mut readers = std::collections::BTreeMap::new();
     for &index in &subjects {
         Case::fastest(false).write(&mut bench.subjects[index], HISTORY, records, u32::MAX.into())?;
@@ -93,7 +99,8 @@ pub(super) fn beside_history(bench: &mut Bench) -> Result<()> {
             let subject = &mut bench.subjects[turn.subject];
             let reader = readers.get_mut(&turn.subject).ok_or("the subject has no reader")?;
             let (timed, rate) = tail(subject, reader, &arguments, &group, records)?;
-            let (pairing, p99) = (subject.pairing, timed.milliseconds());
+            let pairing = subject.pairing;
+            let p99 = timed.milliseconds();
             bench.tell(format_args!(
                 "{name}: {pairing} took {p99:.1} ms at p99, beside {rate:.0} MB/s{}",
                 turn.remark()
@@ -116,11 +123,13 @@ fn tail(
     stem: &str,
     records: u64,
 ) -> Result<(Answer, f64)> {
-    let (bootstrap, dir) = (subject.servers()?.bootstrap.clone(), subject.servers()?.dir().to_owned());
-    let (is_over, written) =
-        (AtomicBool::new(false), (records, payloads::checksum(RECORD_BYTES as usize, records)));
+    let bootstrap = subject.servers()?.bootstrap.clone();
+    let dir = subject.servers()?.dir().to_owned();
+    let is_over = AtomicBool::new(false);
+    let written = (records, payloads::checksum(RECORD_BYTES as usize, records));
     let read = || -> Result<f64> {
-        let (start, mut passes) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut passes = 0;
         loop {
             reader.send("consume", &bootstrap, &format!("{HISTORY} {records} {stem}-{passes}"))?;
             let Answer { count, detail, .. } = reader.answer()?;

@@ -44,15 +44,17 @@ pub(super) fn crash(
 
 /// Creates the partitions, and restarts with them. The servers are left running.
 pub(super) fn cycle(bench: &mut Bench, index: usize, partitions: u64) -> Result<Cycle> {
-    let (pairing, stem, each) = (bench.subjects[index].pairing, bench.name("many"), partitions / TOPICS);
+    let pairing = bench.subjects[index].pairing;
+    let stem = bench.name("many");
+    let each = partitions / TOPICS;
     bench.release(index);
     bench.serve(Shape::ONE, |other| other == pairing)?;
     let subject = &mut bench.subjects[index];
     let spread =
         subject.order("spread", &format!("{stem} {TOPICS} {each} {}", pairing.durability(false)))?.answer;
     check(format_args!("the partitions that {pairing} wrote to"), spread.count, partitions)?;
-    let (create_seconds, restart_seconds) =
-        (spread.elapsed.as_secs_f64(), crash(subject, &stem, TOPICS, each, partitions)?);
+    let create_seconds = spread.elapsed.as_secs_f64();
+    let restart_seconds = crash(subject, &stem, TOPICS, each, partitions)?;
     let megabytes = subject.total(usage::resident_megabytes)?;
     bench.tell(format_args!(
         "{partitions} partitions: {pairing} created them in {create_seconds:.2} s, restarted in {restart_seconds:.2} s, \
@@ -64,8 +66,8 @@ pub(super) fn cycle(bench: &mut Bench, index: usize, partitions: u64) -> Result<
 pub(super) fn beside_kafka(bench: &mut Bench) -> Result<()> {
     let (partitions, name) = bench.either((10_000, "10,000 partitions"), (100, "100 partitions"));
     for index in bench.turns(&bench.those(Pairing::is_native)) {
-        let (Cycle { create_seconds, restart_seconds, megabytes }, pairing) =
-            (cycle(bench, index, partitions)?, bench.subjects[index].pairing);
+        let Cycle { create_seconds, restart_seconds, megabytes } = cycle(bench, index, partitions)?;
+        let pairing = bench.subjects[index].pairing;
         bench.subjects[index].stop();
         for (measure, value) in [(CREATE, create_seconds), (RESTART, restart_seconds), (MEMORY, megabytes)] {
             bench.record(measure, name, pairing, value);

@@ -25,7 +25,8 @@ pub(super) fn run(bench: &mut Bench) -> Result<()> {
             subject.create(&topic, PARTITIONS, synced)?;
             rustix::fs::sync();
             let sent = subject.order("swarm", &format!("{topic} {PARTITIONS} {producers} {time_ms}"))?.answer;
-            let (pairing, rate) = (subject.pairing, sent.per_second());
+            let pairing = subject.pairing;
+            let rate = sent.per_second();
             check(format_args!("the records that {pairing} stored"), sent.detail, sent.count + producers)?;
             bench.tell(format_args!("{name}: {pairing} wrote {rate:.0} records/s{}", turn.remark()));
             if turn.counts {

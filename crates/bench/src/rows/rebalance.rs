@@ -19,7 +19,8 @@ const WORSE: Measure = Measure::new("Join until balanced, against Kafka's slower
 
 pub(super) fn run(bench: &mut Bench) -> Result<()> {
     let members = bench.either(50, 5);
-    let (mut ours, mut kafkas) = (Figure::default(), PROTOCOLS.map(|(name, _)| (name, Figure::default())));
+    let mut ours = Figure::default();
+    let mut kafkas = PROTOCOLS.map(|(name, _)| (name, Figure::default()));
     for index in bench.serve(Shape::ONE, Pairing::is_native)? {
         if bench.subjects[index].pairing.is_ours() {
             ours = joins(bench, index, members, "native")?;
@@ -32,14 +33,17 @@ pub(super) fn run(bench: &mut Bench) -> Result<()> {
     kafkas.sort_by(|one, other| one.1.median().total_cmp(&other.1.median()));
     for (measure, (protocol, kafka)) in [BETTER, WORSE].into_iter().zip(kafkas) {
         let line = bench.section.line(measure, &format!("{members} members; Kafka's are {protocol}"));
-        (line.ours, line.theirs) = (ours.clone(), kafka);
+        line.ours = ours.clone();
+        line.theirs = kafka;
     }
     Ok(())
 }
 
 fn joins(bench: &mut Bench, index: usize, members: u64, protocol: &str) -> Result<Figure> {
-    let (topic, partitions) = (bench.name("busy"), members * PARTITIONS_PER_MEMBER);
-    let (subject, mut figure) = (&mut bench.subjects[index], Figure::default());
+    let topic = bench.name("busy");
+    let partitions = members * PARTITIONS_PER_MEMBER;
+    let subject = &mut bench.subjects[index];
+    let mut figure = Figure::default();
     let pairing = subject.pairing;
     subject.create(&topic, partitions, false)?;
     subject.order("gather", &format!("{topic} {partitions} {members} {RECORDS_PER_SECOND} {protocol}"))?;

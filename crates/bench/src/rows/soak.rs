@@ -22,21 +22,23 @@ const MEASURES: [&str; 3] = ["Memory, MB", "File handles", "Disk, MB"];
 
 pub(super) fn run(bench: &mut Bench) -> Result<()> {
     let minutes = bench.options.soak_minutes;
-    let (time, case) = (Duration::from_secs(bench.either(60 * minutes, 5)), format!("{minutes} minutes"));
+    let time = Duration::from_secs(bench.either(60 * minutes, 5));
+    let case = format!("{minutes} minutes");
     let records = bench.either(SAMPLE_INTERVAL_MS, 200) * RECORDS_PER_SECOND / 1000;
     for index in bench.serve(Shape::ONE, Pairing::is_ours)? {
-        let (subject, shared) =
-            (&mut bench.subjects[index], format!("{PARTITIONS} segment.bytes={SEGMENT_BYTES}"));
+        let subject = &mut bench.subjects[index];
+        let shared = format!("{PARTITIONS} segment.bytes={SEGMENT_BYTES}");
         subject.order("create", &format!("retained {shared} retention.bytes={RETENTION_BYTES}"))?;
         subject.order("create", &format!("compacted {shared} cleanup.policy=compact"))?;
         subject.order("gather", &format!("retained {PARTITIONS} {MEMBERS} {RECORDS_PER_SECOND} native"))?;
-        let (started, mut samples) = (Instant::now(), Vec::new());
+        let started = Instant::now();
+        let mut samples = Vec::new();
         while started.elapsed() < time || samples.len() < 4 {
             let subject = &mut bench.subjects[index];
             subject.order("admit", "-")?;
             subject.order("feed", &format!("compacted {records} 1024 {RECORDS_PER_SECOND}"))?;
-            let (memory, files) =
-                (subject.total(usage::resident_megabytes)?, subject.total(usage::open_files)?);
+            let memory = subject.total(usage::resident_megabytes)?;
+            let files = subject.total(usage::open_files)?;
             let disk = usage::disk_megabytes(subject.servers()?.dir());
             if samples.len() % 12 == 0 {
                 bench.tell(format_args!(

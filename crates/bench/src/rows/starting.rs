@@ -18,8 +18,8 @@ const PAUSE: Measure = Measure::new("Pause in writes, s");
 
 fn note_idle_memory(bench: &mut Bench, index: usize, case: &str) -> Result<()> {
     bench.pause(PAUSE_BEFORE_IDLE_MEMORY);
-    let (megabytes, pairing) =
-        (bench.subjects[index].total(usage::resident_megabytes)?, bench.subjects[index].pairing);
+    let megabytes = bench.subjects[index].total(usage::resident_megabytes)?;
+    let pairing = bench.subjects[index].pairing;
     bench.tell(format_args!("{pairing} holds {megabytes:.0} MB"));
     bench.record(IDLE_MEMORY, case, pairing, megabytes);
     Ok(())
@@ -27,8 +27,8 @@ fn note_idle_memory(bench: &mut Bench, index: usize, case: &str) -> Result<()> {
 
 pub(super) fn empty(bench: &mut Bench) -> Result<()> {
     for index in bench.turns(&bench.those(Pairing::is_native)) {
-        let (elapsed, pairing) =
-            (bench.subjects[index].replace_servers(Shape::ONE)?, bench.subjects[index].pairing);
+        let elapsed = bench.subjects[index].replace_servers(Shape::ONE)?;
+        let pairing = bench.subjects[index].pairing;
         bench.tell(format_args!("{pairing} acknowledged after {elapsed:.2?}"));
         bench.record(START, "one node", pairing, elapsed.as_secs_f64());
         note_idle_memory(bench, index, "one node")?;

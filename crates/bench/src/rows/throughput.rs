@@ -123,7 +123,8 @@ impl Run {
     }
 
     fn report(self, bench: &mut Bench, pairing: Pairing, case: Case) {
-        let (Self { gigabytes, produced, consumed, .. }, name) = (self, case.name());
+        let Self { gigabytes, produced, consumed, .. } = self;
+        let name = case.name();
         let add_rate = |bench: &mut Bench, measure, name: &str, measured: Measured| {
             let seconds = measured.answer.elapsed.as_secs_f64();
             let figure = bench.record(measure, name, pairing, self.rate(measured));
@@ -205,7 +206,8 @@ pub(super) fn warm_up(bench: &mut Bench, subjects: &[usize], case: Case) -> Resu
     for turn in turns.into_iter().filter(|turn| !turn.counts) {
         let topic = bench.name("warm");
         let subject = &mut bench.subjects[turn.subject];
-        let (run, pairing) = (case.run(subject, &topic, case.records())?, subject.pairing);
+        let run = case.run(subject, &topic, case.records())?;
+        let pairing = subject.pairing;
         bench.tell(format_args!("{pairing} wrote {:.0} MB/s{}", run.rate(run.produced), turn.remark()));
     }
     Ok(())
@@ -213,14 +215,17 @@ pub(super) fn warm_up(bench: &mut Bench, subjects: &[usize], case: Case) -> Resu
 
 fn measure_case(bench: &mut Bench, case: Case) -> Result<()> {
     let subjects = bench.those(|pairing| pairing.is_native() || has_java_on_both(case));
-    let (records, name) = (bench.scaled(case.records()), case.name());
+    let records = bench.scaled(case.records());
+    let name = case.name();
     // Three JVMs share the cores with their compilers, so they need longer to reach their pace.
     let warm_ups = if case.shape.brokers > 1 && !case.synced { JVM_WARM_UP_RUNS } else { 1 };
     for turn in bench.warmed_turns(&subjects, warm_ups) {
         let topic = bench.name("bench");
         let subject = &mut bench.subjects[turn.subject];
         let run = case.run(subject, &topic, if turn.counts { records } else { records / 2 })?;
-        let (pairing, wrote, read) = (subject.pairing, run.rate(run.produced), run.rate(run.consumed));
+        let pairing = subject.pairing;
+        let wrote = run.rate(run.produced);
+        let read = run.rate(run.consumed);
         bench.tell(format_args!(
             "{name}: {pairing} wrote {wrote:.0} MB/s and read {read:.0} MB/s{}",
             turn.remark()
@@ -230,8 +235,8 @@ fn measure_case(bench: &mut Bench, case: Case) -> Result<()> {
         }
         run.report(bench, pairing, case);
         if pairing.is_ours() && case.is_fastest() && case.shape == Shape::ONE {
-            let (file, bytes) =
-                (tempfile::tempfile_in(&bench.options.dir)?, records * case.record_bytes as u64);
+            let file = tempfile::tempfile_in(&bench.options.dir)?;
+            let bytes = records * case.record_bytes as u64;
             clear_the_way(bytes);
             let limit = bare::run(&file, bytes, case.batch_bytes, case.synced)?;
             bench.tell(format_args!("{name}: the bare loop wrote {limit:.0} MB/s"));

@@ -11,7 +11,8 @@ use crate::subject::{Subject, System};
 const COMMITS: [Measure; 2] = [Measure::new("Commits/s"), Measure::new("Java client: commits/s")];
 
 pub(super) fn run(bench: &mut Bench) -> Result<()> {
-    let (subjects, time_ms) = (bench.serve(Shape::ONE, |_| true)?, bench.either(2_000, 200));
+    let subjects = bench.serve(Shape::ONE, |_| true)?;
+    let time_ms = bench.either(2_000, 200);
     for (synced, producers) in [(false, 16), (false, 1), (true, 16), (true, 1)] {
         let case =
             format!("{producers} producer{}, {}", if producers == 1 { "" } else { "s" }, durability(synced));
@@ -30,7 +31,8 @@ pub(super) fn run(bench: &mut Bench) -> Result<()> {
         for turn in turns.into_iter().filter(|turn| turn.counts || is_first) {
             let topic = bench.name("txn");
             let subject = &mut bench.subjects[turn.subject];
-            let (rate, pairing) = (commit(subject, &topic, producers, synced, time_ms)?, subject.pairing);
+            let rate = commit(subject, &topic, producers, synced, time_ms)?;
+            let pairing = subject.pairing;
             bench.tell(format_args!("{case}: {pairing} committed {rate:.0} a second{}", turn.remark()));
             if turn.counts {
                 bench.record_by_client(COMMITS, &case, pairing, rate);

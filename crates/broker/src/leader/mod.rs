@@ -14,7 +14,7 @@ use anabranch_api::NodeId;
 use anabranch_cluster::image::Partition;
 use anabranch_record::{LeaderEpoch, Offset};
 
-pub(crate) use self::review::{Proposal, Rules};
+pub(crate) use self::review::{Proposal, ReviewContext};
 
 /// A follower that reaches where the leader's log ended at most this many ticks ago is about to catch up.
 const CLOSE_TICKS: u32 = 4;
@@ -29,14 +29,14 @@ pub(crate) struct Progress {
 
 /// What the metadata says of the partition.
 #[derive(Clone, Debug)]
-pub(crate) struct Terms {
+pub(crate) struct LeaderAndIsr {
     pub(crate) partition: Partition,
     pub(crate) image_version: u64,
     pub(crate) min_in_sync: usize,
     pub(crate) write_caching: bool,
 }
 
-impl Terms {
+impl LeaderAndIsr {
     fn durable(&self, progress: Progress) -> Offset {
         if self.write_caching { progress.written } else { progress.synced }
     }
@@ -62,16 +62,16 @@ struct Follower {
     /// It may not join the in-sync set before it has got this far.
     joins_from: Offset,
     /// While it is behind: an end that the leader's log has had, and for how many ticks the follower has lacked it.
-    chasing: Option<(Offset, u32)>,
+    catching_up_to: Option<(Offset, u32)>,
     /// It is about to catch up, and the high watermark waits for it so that it can.
-    closing: bool,
+    is_about_to_join: bool,
     ticks_in_sync: u32,
 }
 
 #[derive(Debug)]
 pub(crate) struct Leader<T> {
     id: NodeId,
-    terms: Terms,
+    leader_and_isr: LeaderAndIsr,
     /// Where the log ended when this epoch began. An earlier leader's high watermark may have got that far.
     epoch_start: Offset,
     own: Progress,
@@ -89,11 +89,16 @@ pub(crate) struct Leader<T> {
 }
 
 impl<T> Leader<T> {
-    pub(crate) fn new(id: NodeId, terms: Terms, own: Progress, high_watermark: Offset) -> Self {
+    pub(crate) fn new(
+        id: NodeId,
+        leader_and_isr: LeaderAndIsr,
+        own: Progress,
+        high_watermark: Offset,
+    ) -> Self {
         assert!(high_watermark <= own.written, "a log's high watermark is past its end");
         let mut leader = Self {
             id,
-            terms: terms.clone(),
+            leader_and_isr: leader_and_isr.clone(),
             epoch_start: own.written,
             own,
             high_watermark,
@@ -104,39 +109,46 @@ impl<T> Leader<T> {
             ticks_with_keepers_out_of_sync: 0,
             waiting: VecDeque::new(),
         };
-        leader.set_terms(terms);
+        leader.set_leader_and_isr(leader_and_isr);
         leader
     }
 
-    /// Takes newer terms of the same leader epoch.
-    pub(crate) fn set_terms(&mut self, terms: Terms) {
-        assert_eq!(terms.partition.leader_epoch, self.terms.partition.leader_epoch, "a leader has one epoch");
-        assert!(terms.is_in_sync(self.id), "a leader is in sync");
-        if terms.partition.successor.is_some() && terms.partition.successor != self.terms.partition.successor
+    /// Takes a newer state of the same leader epoch.
+    pub(crate) fn set_leader_and_isr(&mut self, leader_and_isr: LeaderAndIsr) {
+        assert_eq!(
+            leader_and_isr.partition.leader_epoch, self.leader_and_isr.partition.leader_epoch,
+            "a leader has one epoch"
+        );
+        assert!(leader_and_isr.is_in_sync(self.id), "a leader is in sync");
+        if leader_and_isr.partition.successor.is_some()
+            && leader_and_isr.partition.successor != self.leader_and_isr.partition.successor
         {
             self.ticks_until_handover = 0;
         }
-        self.proposal.take_if(|_| terms.partition.partition_epoch != self.terms.partition.partition_epoch);
-        self.followers.retain(|follower| terms.partition.replicas.contains(&follower.id));
-        for &id in &terms.partition.replicas {
+        self.proposal.take_if(|_| {
+            leader_and_isr.partition.partition_epoch != self.leader_and_isr.partition.partition_epoch
+        });
+        self.followers.retain(|follower| leader_and_isr.partition.replicas.contains(&follower.id));
+        for &id in &leader_and_isr.partition.replicas {
             if id != self.id && self.follower(id).is_none() {
                 self.followers.push(Follower::new(id, None, self.epoch_start));
             }
         }
         for follower in &mut self.followers {
-            if terms.is_in_sync(follower.id) != self.terms.is_in_sync(follower.id) {
-                (follower.closing, follower.ticks_in_sync) = (false, 0);
+            if leader_and_isr.is_in_sync(follower.id) != self.leader_and_isr.is_in_sync(follower.id) {
+                follower.is_about_to_join = false;
+                follower.ticks_in_sync = 0;
             }
         }
-        self.terms = terms;
+        self.leader_and_isr = leader_and_isr;
     }
 
-    pub(crate) fn terms(&self) -> &Terms {
-        &self.terms
+    pub(crate) fn leader_and_isr(&self) -> &LeaderAndIsr {
+        &self.leader_and_isr
     }
 
     pub(crate) fn epoch(&self) -> LeaderEpoch {
-        LeaderEpoch(self.terms.partition.leader_epoch)
+        LeaderEpoch(self.leader_and_isr.partition.leader_epoch)
     }
 
     pub(crate) fn high_watermark(&self) -> Offset {
@@ -144,12 +156,12 @@ impl<T> Leader<T> {
     }
 
     /// Whether no earlier leader can have shown a higher high watermark.
-    pub(crate) fn is_settled(&self) -> bool {
+    pub(crate) fn has_current_high_watermark(&self) -> bool {
         self.high_watermark >= self.epoch_start
     }
 
     pub(crate) fn can_commit(&self) -> bool {
-        self.terms.partition.in_sync_replicas.len() >= self.terms.min_in_sync
+        self.leader_and_isr.partition.in_sync_replicas.len() >= self.leader_and_isr.min_in_sync
     }
 
     pub(crate) fn takes_appends(&self) -> bool {
@@ -167,13 +179,14 @@ impl<T> Leader<T> {
     /// Whether the follower is in the in-sync set, or may be by now.
     pub(crate) fn may_be_in_sync(&self, id: NodeId) -> bool {
         let joins = |joining: &[(NodeId, u64)]| joining.iter().any(|(joiner, _)| *joiner == id);
-        self.terms.is_in_sync(id)
+        self.leader_and_isr.is_in_sync(id)
             || matches!(&self.proposal, Some(Proposal::InSync { joining, .. }) if joins(joining))
     }
 
     /// Whether the metadata service may choose this follower to lead, as its log is now.
     pub(crate) fn counts_on(&self, id: NodeId) -> bool {
-        self.may_be_in_sync(id) || self.terms.partition.leader_candidates().any(|keeper| keeper == id)
+        self.may_be_in_sync(id)
+            || self.leader_and_isr.partition.leader_candidates().any(|keeper| keeper == id)
     }
 
     pub(crate) fn possible_successors(&self) -> impl Iterator<Item = NodeId> {
@@ -191,25 +204,28 @@ impl<T> Leader<T> {
             self.followers.iter_mut().find(|follower| follower.id == id && follower.link <= Some(link));
         let fresh = Follower::new(id, Some(link), joins_from.max(self.epoch_start));
         // One that only ever subscribes again still counts as lagging.
-        follower.map(|follower| *follower = Follower { chasing: follower.chasing, ..fresh }).is_some()
+        follower
+            .map(|follower| *follower = Follower { catching_up_to: follower.catching_up_to, ..fresh })
+            .is_some()
     }
 
     /// Takes in a follower's report. `may_join` says that its broker is live in the session of its link.
     pub(crate) fn report(&mut self, id: NodeId, link: Link, progress: Progress, may_join: bool) {
-        let (reached, end) = (self.terms.durable(progress), self.own.written);
+        let reached = self.leader_and_isr.durable(progress);
+        let end = self.own.written;
         let Some(follower) = self.followers.iter_mut().find(|one| one.id == id && one.link == Some(link))
         else {
             return;
         };
         follower.progress = Some(progress);
-        let (goal, ticks) = follower.chasing.unwrap_or((end, 0));
+        let (goal, ticks) = follower.catching_up_to.unwrap_or((end, 0));
         if reached >= goal {
             let is_close = ticks <= CLOSE_TICKS || reached >= self.high_watermark;
-            follower.closing =
-                is_close && may_join && reached >= follower.joins_from && !self.terms.is_in_sync(id);
-            follower.chasing = (reached < end).then_some((end, 0));
+            follower.is_about_to_join =
+                is_close && may_join && reached >= follower.joins_from && !self.leader_and_isr.is_in_sync(id);
+            follower.catching_up_to = (reached < end).then_some((end, 0));
         } else {
-            follower.chasing = Some((goal, ticks));
+            follower.catching_up_to = Some((goal, ticks));
         }
     }
 
@@ -217,19 +233,22 @@ impl<T> Leader<T> {
     pub(crate) fn advance(&mut self, own: Progress) -> bool {
         assert!(own.synced <= own.written, "more is synced than written: {own:?}");
         self.own = own;
-        let awaited =
-            self.followers.iter().filter(|follower| follower.closing || self.may_be_in_sync(follower.id));
-        let reached =
-            awaited.map(|follower| self.reached(follower)).fold(Some(self.terms.durable(own)), Option::min);
+        let awaited = self
+            .followers
+            .iter()
+            .filter(|follower| follower.is_about_to_join || self.may_be_in_sync(follower.id));
+        let reached = awaited
+            .map(|follower| self.reached(follower))
+            .fold(Some(self.leader_and_isr.durable(own)), Option::min);
         // Such a keeper may be elected, and would lack whatever was committed from here on.
-        let is_held = self.terms.partition.has_candidates_outside_isr();
+        let is_held = self.leader_and_isr.partition.has_candidates_outside_isr();
         let moves = self.can_commit() && !is_held && reached > Some(self.high_watermark);
         self.high_watermark = reached.filter(|_| moves).unwrap_or(self.high_watermark);
         moves
     }
 
     fn reached(&self, follower: &Follower) -> Option<Offset> {
-        follower.progress.map(|progress| self.terms.durable(progress))
+        follower.progress.map(|progress| self.leader_and_isr.durable(progress))
     }
 
     /// Every replica has synced the records before this offset.
@@ -242,12 +261,13 @@ impl<T> Leader<T> {
     pub(crate) fn followers(&self) -> impl Iterator<Item = (NodeId, Option<Progress>, bool)> {
         self.followers
             .iter()
-            .map(|follower| (follower.id, follower.progress, self.terms.is_in_sync(follower.id)))
+            .map(|follower| (follower.id, follower.progress, self.leader_and_isr.is_in_sync(follower.id)))
     }
 
     /// Whether every in-sync follower has all that was appended.
     pub(crate) fn is_drained(&self) -> bool {
-        let mut in_sync = self.followers.iter().filter(|follower| self.terms.is_in_sync(follower.id));
+        let mut in_sync =
+            self.followers.iter().filter(|follower| self.leader_and_isr.is_in_sync(follower.id));
         self.waiting.is_empty() && in_sync.all(|follower| self.reached(follower) >= Some(self.own.written))
     }
 
@@ -270,6 +290,14 @@ impl<T> Leader<T> {
 
 impl Follower {
     fn new(id: NodeId, link: Option<Link>, joins_from: Offset) -> Self {
-        Self { id, link, progress: None, joins_from, chasing: None, closing: false, ticks_in_sync: 0 }
+        Self {
+            id,
+            link,
+            progress: None,
+            joins_from,
+            catching_up_to: None,
+            is_about_to_join: false,
+            ticks_in_sync: 0,
+        }
     }
 }

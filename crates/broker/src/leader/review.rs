@@ -27,7 +27,7 @@ pub(crate) enum Proposal {
 
 /// The cluster's settings for leaders, and how their broker stands.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rules<'a> {
+pub(crate) struct ReviewContext<'a> {
     pub(crate) max_lag_ticks: u32,
     pub(crate) returns_to_preferred: bool,
     pub(crate) reaches_metadata: bool,
@@ -40,12 +40,12 @@ impl<T> Leader<T> {
     /// A follower lags only while there is something that it lacks, so an idle partition needs no heartbeats.
     pub(crate) fn tick(&mut self) {
         for follower in &mut self.followers {
-            let reached = follower.progress.map(|progress| self.terms.durable(progress));
-            follower.chasing = match follower.chasing {
+            let reached = follower.progress.map(|progress| self.leader_and_isr.durable(progress));
+            follower.catching_up_to = match follower.catching_up_to {
                 Some((goal, ticks)) if reached < Some(goal) => Some((goal, ticks.saturating_add(1))),
                 _ => (reached < Some(self.own.written)).then_some((self.own.written, 0)),
             };
-            follower.closing &= follower.lag_ticks() <= CLOSE_TICKS;
+            follower.is_about_to_join &= follower.lag_ticks() <= CLOSE_TICKS;
             follower.ticks_in_sync = follower.ticks_in_sync.saturating_add(1);
         }
         self.ticks_until_handover = self.ticks_until_handover.saturating_sub(1);
@@ -54,7 +54,7 @@ impl<T> Leader<T> {
         if !self.has_named_successor() {
             self.give_up_late_handover();
         }
-        let is_held = self.terms.partition.has_candidates_outside_isr();
+        let is_held = self.leader_and_isr.partition.has_candidates_outside_isr();
         self.ticks_with_keepers_out_of_sync =
             if is_held { self.ticks_with_keepers_out_of_sync.saturating_add(1) } else { 0 };
     }
@@ -68,21 +68,21 @@ impl<T> Leader<T> {
 
     /// Whether enough replicas are in sync to commit, and it is time to stop counting on the others.
     pub(crate) fn wants_release(&self) -> bool {
-        self.terms.partition.has_candidates_outside_isr()
+        self.leader_and_isr.partition.has_candidates_outside_isr()
             && self.can_commit()
             && (self.own.written > self.high_watermark
                 || self.ticks_with_keepers_out_of_sync >= RELEASE_TICKS)
     }
 
     /// Whether ticks and reviews would do nothing, for as long as nothing else is done to it.
-    pub(crate) fn is_at_rest(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         let is_level = |follower: &Follower| {
-            self.terms.is_in_sync(follower.id)
+            self.leader_and_isr.is_in_sync(follower.id)
                 && self.reached(follower) >= Some(self.own.written)
-                && follower.chasing.is_none()
+                && follower.catching_up_to.is_none()
                 && follower.ticks_in_sync >= STEADY_TICKS
         };
-        let partition = &self.terms.partition;
+        let partition = &self.leader_and_isr.partition;
         self.followers.iter().all(is_level)
             && (self.high_watermark == self.own.written && self.waiting.is_empty())
             && (partition.replicas.first() == Some(&self.id) && !partition.is_moving())
@@ -93,7 +93,10 @@ impl<T> Leader<T> {
     /// Whether [`review`](Self::review) may have something new, ahead of the next tick.
     pub(crate) fn wants_review(&self) -> bool {
         self.proposal.is_none()
-            && (self.followers.iter().any(|follower| follower.closing && self.has_caught_up(follower))
+            && (self
+                .followers
+                .iter()
+                .any(|follower| follower.is_about_to_join && self.has_caught_up(follower))
                 || self.handing_over.is_some() && self.is_drained()
                 || self.wants_release())
     }
@@ -105,7 +108,7 @@ impl<T> Leader<T> {
     /// What to ask for at the present partition epoch. No append may be in progress.
     pub(crate) fn review(
         &mut self,
-        rules: Rules<'_>,
+        context: ReviewContext<'_>,
         is_current: impl Fn(NodeId, u64) -> bool,
     ) -> Option<&Proposal> {
         let session = |follower: &Follower| {
@@ -114,28 +117,28 @@ impl<T> Leader<T> {
                 .map(|link| (follower.id, link.broker_epoch))
                 .filter(|(id, epoch)| is_current(*id, *epoch))
         };
-        self.followers.iter_mut().for_each(|follower| follower.closing &= session(follower).is_some());
+        self.followers
+            .iter_mut()
+            .for_each(|follower| follower.is_about_to_join &= session(follower).is_some());
         // The partition must not stand still for as long as the quorum is lost.
-        if !rules.reaches_metadata {
+        if !context.reaches_metadata {
             self.give_up_late_handover();
         }
         if self.proposal.is_some() {
             return self.proposal.as_ref();
         }
         let is_lagging = |follower: &&Follower| {
-            let is_full = rules.full_disks.contains(&follower.id);
+            let is_full = context.full_disks.contains(&follower.id);
             follower.lag_ticks()
-                >= if is_full { CLOSE_TICKS.min(rules.max_lag_ticks) } else { rules.max_lag_ticks }
+                >= if is_full { CLOSE_TICKS.min(context.max_lag_ticks) } else { context.max_lag_ticks }
         };
-        let (inside, outside) = (
-            |one: &&Follower| self.terms.is_in_sync(one.id),
-            |one: &&Follower| !self.terms.is_in_sync(one.id),
-        );
+        let inside = |one: &&Follower| self.leader_and_isr.is_in_sync(one.id);
+        let outside = |one: &&Follower| !self.leader_and_isr.is_in_sync(one.id);
         let leaving: Vec<_> =
             self.followers.iter().filter(inside).filter(is_lagging).map(|one| one.id).collect();
         // Below the minimum the high watermark stands still, so having reached it shows no sign of life.
         let is_ready = |follower: &&Follower| {
-            self.has_caught_up(follower) && follower.lag_ticks() < CLOSE_TICKS.min(rules.max_lag_ticks)
+            self.has_caught_up(follower) && follower.lag_ticks() < CLOSE_TICKS.min(context.max_lag_ticks)
         };
         let joining: Vec<_> =
             self.followers.iter().filter(outside).filter(is_ready).filter_map(session).collect();
@@ -143,31 +146,31 @@ impl<T> Leader<T> {
             return Some(self.proposal.insert(Proposal::InSync { joining, leaving }));
         }
         // Once the directory has recorded that the others left, any copy of it that lacks their records is noticed.
-        if self.wants_release() && rules.stored_version >= self.terms.image_version {
+        if self.wants_release() && context.stored_version >= self.leader_and_isr.image_version {
             return Some(self.proposal.insert(Proposal::Release));
         }
         for follower in self
             .followers
             .iter_mut()
-            .filter(|follower| follower.lag_ticks() >= CLOSE_TICKS.min(rules.max_lag_ticks))
+            .filter(|follower| follower.lag_ticks() >= CLOSE_TICKS.min(context.max_lag_ticks))
         {
-            follower.closing = false;
+            follower.is_about_to_join = false;
         }
-        if self.handing_over.is_none() && self.ticks_until_handover == 0 && rules.reaches_metadata {
-            self.handing_over = self.successor(rules).map(|successor| (successor, 0));
+        if self.handing_over.is_none() && self.ticks_until_handover == 0 && context.reaches_metadata {
+            self.handing_over = self.successor(context).map(|successor| (successor, 0));
         }
-        self.handing_over.take_if(|(successor, _)| !self.terms.is_in_sync(*successor));
+        self.handing_over.take_if(|(successor, _)| !self.leader_and_isr.is_in_sync(*successor));
         let (successor, _) = self.handing_over.filter(|_| self.is_drained())?;
         Some(self.proposal.insert(Proposal::Successor(successor)))
     }
 
     /// The replica that ought to lead instead, if it is ready to.
-    fn successor(&self, rules: Rules<'_>) -> Option<NodeId> {
-        let partition = &self.terms.partition;
+    fn successor(&self, context: ReviewContext<'_>) -> Option<NodeId> {
+        let partition = &self.leader_and_isr.partition;
         let is_ready = |id: &NodeId| {
-            self.terms.is_in_sync(*id) && self.follower(*id).is_some_and(|one| one.lag_ticks() <= 1)
+            self.leader_and_isr.is_in_sync(*id) && self.follower(*id).is_some_and(|one| one.lag_ticks() <= 1)
         };
-        let has_room = |id: &NodeId| !rules.full_disks.contains(id);
+        let has_room = |id: &NodeId| !context.full_disks.contains(id);
         if partition.successor.is_some() {
             partition.successor.filter(is_ready)
         } else if !self.can_commit() {
@@ -176,7 +179,7 @@ impl<T> Leader<T> {
         {
             partition.target_replicas().filter(has_room).find(is_ready)
         } else if partition.removing_replicas.contains(&self.id) {
-            let has_arrived = partition.adding_replicas.iter().all(|id| self.terms.is_in_sync(*id));
+            let has_arrived = partition.adding_replicas.iter().all(|id| self.leader_and_isr.is_in_sync(*id));
             partition.target_replicas().find(is_ready).filter(|_| has_arrived)
         } else {
             let is_steady =
@@ -185,13 +188,13 @@ impl<T> Leader<T> {
                 .replicas
                 .first()
                 .copied()
-                .filter(|id| rules.returns_to_preferred && has_room(id) && is_ready(id) && is_steady(id))
+                .filter(|id| context.returns_to_preferred && has_room(id) && is_ready(id) && is_steady(id))
         }
     }
 }
 
 impl Follower {
     fn lag_ticks(&self) -> u32 {
-        self.chasing.map_or(0, |(_, ticks)| ticks)
+        self.catching_up_to.map_or(0, |(_, ticks)| ticks)
     }
 }

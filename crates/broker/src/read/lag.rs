@@ -22,7 +22,9 @@ pub(super) fn count(
     effort: &mut Effort,
 ) -> Result<(Option<Offset>, RecordCount)> {
     let mut at = offsets.start;
-    let (mut first, mut records, mut sampled_bytes) = (None, 0, 0);
+    let mut first = None;
+    let mut records = 0;
+    let mut sampled_bytes = 0;
     while at < offsets.end && !effort.is_spent() && (first.is_none() || sampled_bytes < SAMPLE_BYTES) {
         let (until, isolation) =
             if at < stable { (stable, Isolation::Committed) } else { (offsets.end, Isolation::Uncommitted) };

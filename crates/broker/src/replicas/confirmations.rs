@@ -17,7 +17,7 @@ const MAX_OTHER_PEERS: usize = 8;
 impl Replicas {
     /// The question, and whom to ask it now. Call it about twice a second.
     pub fn confirmations_to_ask(&self) -> Option<(ConfirmLeadershipRequest, BTreeSet<NodeId>)> {
-        if !self.contact.needs_confirmations() {
+        if !self.leader_lease.needs_confirmations() {
             return None;
         }
         let image = self.image();
@@ -45,7 +45,7 @@ impl Replicas {
         &self,
         request: &ConfirmLeadershipRequest,
     ) -> Result<ConfirmLeadershipResponse> {
-        let image = self.settled_image();
+        let image = self.applied_image();
         if request.cluster_id != image.cluster_id() {
             let message = format!(
                 "broker {} belongs to cluster {}, not {}",
@@ -72,12 +72,12 @@ impl Replicas {
     }
 
     /// Takes a peer's answer to a question that was sent at this time, by the steady clock.
-    pub fn hear_confirmation(&self, peer: NodeId, sent_ms: i64, response: ConfirmLeadershipResponse) {
-        self.contact.hear_peer(peer, sent_ms, response);
+    pub fn record_confirmation(&self, peer: NodeId, sent_ms: i64, response: ConfirmLeadershipResponse) {
+        self.leader_lease.record_confirmation(peer, sent_ms, response);
     }
 
     /// Why this broker's metadata would send clients to it in vain, if it would.
-    pub(crate) fn isolation(&self) -> Option<&'static str> {
-        self.contact.isolation().filter(|_| self.live_peers(&self.image()).next().is_some())
+    pub(crate) fn cut_off_cause(&self) -> Option<&'static str> {
+        self.leader_lease.cut_off_cause().filter(|_| self.live_peers(&self.image()).next().is_some())
     }
 }

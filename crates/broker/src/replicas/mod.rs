@@ -2,11 +2,11 @@
 //! does the simulator.
 
 mod confirmations;
+mod maintenance;
 mod proposals;
 mod roles;
 mod session;
 mod set_aside;
-mod upkeep;
 mod writing;
 
 use std::collections::BTreeMap;
@@ -24,13 +24,13 @@ use parking_lot::{Mutex, RwLock};
 use self::session::StoredVersions;
 use self::set_aside::SetAsideState;
 use crate::appender::Job;
-use crate::contact::Contact;
 use crate::inbox::{Inbox, Wakers};
+use crate::leader_lease::LeaderLease;
 use crate::partition::Partition;
 use crate::queue::Queue;
 use crate::read::LaneViews;
 use crate::refused_batches::RefusedBatches;
-use crate::space::Space;
+use crate::space::DiskSpace;
 
 /// How often [`Replicas::tick`], and the same method of each stream, is to be called.
 pub const TICK: Duration = Duration::from_millis(250);
@@ -54,8 +54,8 @@ pub struct Replicas {
     id: NodeId,
     pub(crate) store: Arc<Store>,
     pub(crate) clock: Arc<Clock>,
-    pub(crate) contact: Arc<Contact>,
-    space: Space,
+    pub(crate) leader_lease: Arc<LeaderLease>,
+    space: DiskSpace,
     /// The brokers that refuse writes for lack of space, as of the last heartbeat.
     full_disks: Mutex<Vec<NodeId>>,
     /// What health says of the logs that were offline at the last tick.
@@ -100,9 +100,9 @@ impl Replicas {
         store.distrust_clock();
         Self {
             id,
-            space: Space::new(store.clone(), reserve, id, min_free_bytes),
+            space: DiskSpace::new(store.clone(), reserve, id, min_free_bytes),
             store,
-            contact: Arc::new(Contact::new(clock.clone())),
+            leader_lease: Arc::new(LeaderLease::new(clock.clone())),
             clock,
             full_disks: Mutex::default(),
             offline_logs: Mutex::default(),
@@ -146,7 +146,7 @@ impl Replicas {
     }
 
     /// As [`image`](Self::image), once any change of roles in progress is done.
-    pub(crate) fn settled_image(&self) -> Arc<Image> {
+    pub(crate) fn applied_image(&self) -> Arc<Image> {
         let _no_change = self.session.lock();
         self.image()
     }
@@ -180,14 +180,14 @@ impl Replicas {
     }
 
     /// Has the stream from `leader` look at a partition.
-    fn nudge(&self, leader: Option<NodeId>, id: PartitionId, wakers: &mut Wakers) {
+    fn wake_follower_stream(&self, leader: Option<NodeId>, id: PartitionId, wakers: &mut Wakers) {
         if let Some(inbox) = leader.and_then(|leader| self.followed.lock().get(&leader).cloned()) {
             inbox.put(id, wakers);
         }
     }
 
-    fn nudge_follower(&self, partition: &Partition, wakers: &mut Wakers) {
-        self.nudge(partition.following().map(|(leader, _)| leader), partition.id, wakers);
+    fn wake_follower(&self, partition: &Partition, wakers: &mut Wakers) {
+        self.wake_follower_stream(partition.following().map(|(leader, _)| leader), partition.id, wakers);
     }
 
     /// Whether the disk has room for this much more of a partition.

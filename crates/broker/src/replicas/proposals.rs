@@ -10,8 +10,9 @@ use anabranch_cluster::{Image, PartitionId, image};
 
 use super::{Replicas, TICK};
 use crate::inbox::Wakers;
-use crate::leader::{Proposal, Rules};
-use crate::partition::{Leader, Partition, log_end, partition_of};
+use crate::leader::{Proposal, ReviewContext};
+use crate::log_ids::{log_end, partition_of};
+use crate::partition::{Leader, Partition};
 
 const MAX_OFFLINE_LOGS_NAMED: usize = 10;
 
@@ -21,11 +22,11 @@ impl Replicas {
         (bytes as i64).max(1)
     }
 
-    /// Lets one [`TICK`] pass for the partitions whose logs are stirred. Returns all that is to be proposed, including
+    /// Lets one [`TICK`] pass for the partitions whose logs have changed. Returns all that is to be proposed, including
     /// what has been proposed before.
     pub fn tick(&self) -> Option<ProposeRequest> {
-        let stirred = self.store.take_changed_logs().into_iter();
-        let partitions: Vec<_> = stirred.filter_map(|id| self.get(partition_of(id))).collect();
+        let changed = self.store.take_changed_logs().into_iter();
+        let partitions: Vec<_> = changed.filter_map(|id| self.get(partition_of(id))).collect();
         let mut wakers = Wakers::default();
         let per_tick = self.move_bytes_per_tick();
         let _ = self.move_credit_bytes.fetch_update(Relaxed, Relaxed, |left| Some(left.min(0) + per_tick));
@@ -39,7 +40,7 @@ impl Replicas {
                     tracing::error!("{partition} is offline: {reason}");
                 }
                 partition.failed(&reason, &mut wakers);
-                self.nudge_follower(partition, &mut wakers);
+                self.wake_follower(partition, &mut wakers);
                 // Its damage is proposed again at each tick.
                 partition.log.mark_changed();
             }
@@ -73,11 +74,12 @@ impl Replicas {
     }
 
     fn review_all(&self, partitions: &[Arc<Partition>]) -> Option<ProposeRequest> {
-        let (epoch, image) = (self.session()?, self.image());
+        let epoch = self.session()?;
+        let image = self.image();
         let settings = image.cluster_settings();
         let full_disks = self.full_disks.lock().clone();
-        let rules = Rules {
-            reaches_metadata: self.contact.reaches_metadata(),
+        let context = ReviewContext {
+            reaches_metadata: self.leader_lease.reaches_metadata(),
             full_disks: &full_disks,
             stored_version: self.stored_versions.lock().attempted,
             max_lag_ticks: (settings.max_replica_lag_ms / TICK.as_millis() as u64)
@@ -87,7 +89,7 @@ impl Replicas {
         };
         let proposals: Vec<_> = (partitions.iter())
             .filter_map(|partition| {
-                let (partition_epoch, change) = self.review_one(partition, &image, rules)?;
+                let (partition_epoch, change) = self.review_one(partition, &image, context)?;
                 Some(internal::Proposal {
                     partition: Some(partition.id.into()),
                     partition_epoch,
@@ -107,9 +109,14 @@ impl Replicas {
         })
     }
 
-    fn review_one(&self, partition: &Partition, image: &Image, rules: Rules<'_>) -> Option<(i32, Change)> {
+    fn review_one(
+        &self,
+        partition: &Partition,
+        image: &Image,
+        context: ReviewContext<'_>,
+    ) -> Option<(i32, Change)> {
         if partition.log.offline_reason().is_none() && partition.as_leader(|_| ()).is_some() {
-            return self.review_leader(partition, image, rules);
+            return self.review_leader(partition, image, context);
         }
         let state = image.topics.get(&partition.id.topic)?.partition(partition.id.index).ok()?;
         let change = self.report_on_log(partition, state)?;
@@ -133,11 +140,16 @@ impl Replicas {
         (is_in_conflict && !state.has_given_up(end.last_epoch)).then_some(Change::Conflict(end))
     }
 
-    fn review_leader(&self, partition: &Partition, image: &Image, rules: Rules<'_>) -> Option<(i32, Change)> {
+    fn review_leader(
+        &self,
+        partition: &Partition,
+        image: &Image,
+        context: ReviewContext<'_>,
+    ) -> Option<(i32, Change)> {
         // A lone replica, or one at rest, has nothing to ask, and need not wait for an append in progress.
-        let must_hand_over = rules.full_disks.contains(&self.id);
+        let must_hand_over = context.full_disks.contains(&self.id);
         let may_ask =
-            |leader: &Leader| leader.followers().next().is_some() && (must_hand_over || !leader.is_at_rest());
+            |leader: &Leader| leader.followers().next().is_some() && (must_hand_over || !leader.is_idle());
         if !partition.as_leader(may_ask)? {
             return None;
         }
@@ -146,10 +158,10 @@ impl Replicas {
         }
         let _no_append = partition.changing.lock();
         let review = |leader: &mut Leader| {
-            if leader.wants_release() && rules.stored_version < leader.terms().image_version {
+            if leader.wants_release() && context.stored_version < leader.leader_and_isr().image_version {
                 self.stored_versions.lock().awaited_by.insert(partition.id);
             }
-            let change = match leader.review(rules, |id, epoch| image.is_current(id, epoch))? {
+            let change = match leader.review(context, |id, epoch| image.is_current(id, epoch))? {
                 Proposal::Successor(id) => Change::Successor(id.0),
                 Proposal::Release => Change::Release(true),
                 Proposal::InSync { joining, leaving } => Change::InSync(InSyncChange {
@@ -157,7 +169,7 @@ impl Replicas {
                     leaving: leaving.iter().map(|id| id.0).collect(),
                 }),
             };
-            Some((leader.terms().partition.partition_epoch, change))
+            Some((leader.leader_and_isr().partition.partition_epoch, change))
         };
         partition.with_leader(&mut Wakers::default(), review)?
     }

@@ -12,7 +12,8 @@ use imbl::ordmap::DiffItem;
 
 use super::{Replicas, Session};
 use crate::inbox::Wakers;
-use crate::partition::{Partition, log_id, partition_of};
+use crate::log_ids::{log_id, partition_of};
+use crate::partition::Partition;
 
 impl Replicas {
     /// Begins a session with this epoch, or ends the present one.
@@ -73,7 +74,8 @@ impl Replicas {
     /// Brings a topic's partitions up to date, except those that are as they were in `old`.
     fn update(&self, topic: &Topic, old: Option<&Topic>, image: &Image, live: bool) {
         let config = Arc::new(image.topic_config(topic));
-        let (mut wakers, mut unsynced) = (Wakers::default(), Vec::new());
+        let mut wakers = Wakers::default();
+        let mut unsynced = Vec::new();
         let none = Partitions::default();
         for (index, state) in topic.partitions.changed_since(old.map_or(&none, |old| &old.partitions)) {
             if !state.replicas.contains(&self.id) {
@@ -82,14 +84,15 @@ impl Replicas {
             }
             let id = PartitionId { topic: topic.id, index };
             let log = self.store.log(log_id(id), &topic.name, log_config(&config));
-            let new =
-                || Arc::new(Partition::new(id, topic, self.id, log, config.clone(), self.contact.clone()));
+            let new = || {
+                Arc::new(Partition::new(id, topic, self.id, log, config.clone(), self.leader_lease.clone()))
+            };
             let partition = self.partitions.write().entry(id).or_insert_with(new).clone();
             let followed = partition.following();
             partition.set_role(live.then_some((state, image.version)), Some(config.clone()));
             if followed != partition.following() {
-                self.nudge(followed.map(|(leader, _)| leader), id, &mut wakers);
-                self.nudge_follower(&partition, &mut wakers);
+                self.wake_follower_stream(followed.map(|(leader, _)| leader), id, &mut wakers);
+                self.wake_follower(&partition, &mut wakers);
             }
             self.ask_for_review(&partition, &mut wakers);
             unsynced.extend(partition.needs_sync().then_some(partition));
@@ -102,13 +105,14 @@ impl Replicas {
         if let Some(partition) = removed {
             let followed = partition.following().map(|(leader, _)| leader);
             partition.set_role(None, None);
-            self.nudge(followed, partition.id, &mut Wakers::default());
+            self.wake_follower_stream(followed, partition.id, &mut Wakers::default());
         }
     }
 
     /// Replaces a follower's log with an empty one, and sets the old one aside.
-    pub(crate) fn start_afresh(&self, partition: &Arc<Partition>) -> Result<()> {
-        let (session, id) = (self.session.lock(), partition.id);
+    pub(crate) fn rebuild_from_empty(&self, partition: &Arc<Partition>) -> Result<()> {
+        let session = self.session.lock();
+        let id = partition.id;
         let image = self.image();
         let is_present = self.get(id).is_some_and(|present| Arc::ptr_eq(&present, partition));
         let Some(topic) = image.topics.get(&id.topic).filter(|_| is_present) else { return Ok(()) };
@@ -129,7 +133,8 @@ impl Replicas {
     }
 
     fn delete_logs(&self) -> Result<(), u64> {
-        let (mut session, image) = (self.session.lock(), self.image());
+        let mut session = self.session.lock();
+        let image = self.image();
         if !session.has_strays && image.deleted_topics.is_empty() {
             return Ok(());
         }

@@ -11,7 +11,7 @@ use anabranch_log::Log;
 use anabranch_server::SessionListener;
 
 use super::Replicas;
-use crate::partition::{log_end, partition_of};
+use crate::log_ids::{log_end, partition_of};
 
 /// How much of the metadata the data directory has seen.
 #[derive(Debug, Default)]
@@ -40,7 +40,7 @@ impl SessionListener for Replicas {
     }
 
     fn begin_session(&self, granted: &RegisterResponse) {
-        self.contact.begin_session(granted.heartbeat_interval_ms);
+        self.leader_lease.begin_session(granted.heartbeat_interval_ms);
         self.store.clear_truncated_tails();
         self.set_session(Some(granted.epoch));
         // The image may have come first. A failure is logged, and the next image tries again.
@@ -59,7 +59,7 @@ impl SessionListener for Replicas {
     }
 
     fn hear(&self, sent_ms: i64, response: &HeartbeatResponse) {
-        self.contact.hear_metadata(sent_ms);
+        self.leader_lease.renew(sent_ms);
         let full_disks: Vec<_> = response.brokers_with_full_disks.iter().copied().map(NodeId).collect();
         let before = std::mem::replace(&mut *self.full_disks.lock(), full_disks.clone());
         if full_disks.contains(&self.id) && !before.contains(&self.id) {

@@ -11,7 +11,7 @@ use anabranch_log::SetAside;
 
 use super::Replicas;
 use crate::errors;
-use crate::partition::{log_id, partition_of};
+use crate::log_ids::{log_id, partition_of};
 
 /// No other replica can show that a sole replica lost nothing, so an operator gets this long to look.
 const SOLE_REPLICA_KEEP_MS: i64 = 24 * 3_600_000;
@@ -185,7 +185,7 @@ mod tests {
         let context = AppendContext { leader_epoch: LeaderEpoch(0), now_ms: 0, writer_epoch: None };
         let partition = replicas.get(ID).unwrap();
         partition.log.append(&[batch], context).remove(0).unwrap();
-        replicas.start_afresh(&partition).unwrap();
+        replicas.rebuild_from_empty(&partition).unwrap();
         replicas
     }
 

@@ -10,8 +10,9 @@ use super::Replicas;
 use crate::appender::Job;
 use crate::errors;
 use crate::inbox::Wakers;
-use crate::partition::{Partition, log_id};
-use crate::transactions::Openings;
+use crate::log_ids::log_id;
+use crate::partition::Partition;
+use crate::transactions::TransactionStarts;
 
 impl Replicas {
     /// One partition's jobs always go to the same writer, which keeps their order.
@@ -21,9 +22,9 @@ impl Replicas {
         };
         let mut wakers = Wakers::default();
         while let Some(writer) = jobs.first().map(writer_of) {
-            let mut share: Vec<_> = jobs.extract_if(.., |job| writer_of(job) == writer).collect();
-            self.jobs[writer].push(&mut share);
-            share.into_iter().for_each(|job| job.reply.send(Err(errors::stopping()), &mut wakers));
+            let mut writers_jobs: Vec<_> = jobs.extract_if(.., |job| writer_of(job) == writer).collect();
+            self.jobs[writer].push(&mut writers_jobs);
+            writers_jobs.into_iter().for_each(|job| job.reply.send(Err(errors::stopping()), &mut wakers));
         }
     }
 
@@ -33,10 +34,12 @@ impl Replicas {
         let mut jobs = self.jobs[writer].take();
         // The sort is stable, and brings a partition's batches together for one write.
         jobs.sort_by_key(|job| job.partition.id);
-        let (mut jobs, mut wakers, mut unsynced) =
-            (jobs.into_iter().peekable(), Wakers::default(), Vec::new());
+        let mut jobs = jobs.into_iter().peekable();
+        let mut wakers = Wakers::default();
+        let mut unsynced = Vec::new();
         while let Some(first) = jobs.next() {
-            let (partition, writer_epoch) = (first.partition.clone(), first.writer_epoch);
+            let partition = first.partition.clone();
+            let writer_epoch = first.writer_epoch;
             // A job that expects an offset begins a run, so that the log's end is where it would go. A marker is a run
             // of its own, since it changes what may follow it.
             let is_marker = first.batch.header().is_control();
@@ -58,7 +61,7 @@ impl Replicas {
     fn write_run(&self, partition: &Partition, mut jobs: Vec<Job>, now_ms: i64, wakers: &mut Wakers) -> bool {
         let _same_role = partition.changing.lock();
         let mut refuse = |job: Job, error| {
-            job.turn.refuse();
+            job.order.refuse();
             job.reply.send(Err(error), wakers);
         };
         if let Some(expected) = jobs.first().and_then(|job| job.expected_offset)
@@ -68,16 +71,20 @@ impl Replicas {
                 format!("{partition} ends at offset {}, not {expected}", partition.log.log_end_offset());
             refuse(jobs.remove(0), Error::new(ErrorCode::Unavailable, message));
         }
-        let (mut openings, mut refusals) = (Openings::default(), Vec::new());
+        let mut starts = TransactionStarts::default();
+        let mut refusals = Vec::new();
         let is_refused = |job: &mut Job| {
-            let checked = job.turn.check().and_then(|()| {
+            let checked = job.order.check().and_then(|()| {
                 // A deposed leader's log says nothing of what is open.
                 let opens = self
                     .check_overtaking(partition, job.batch.header())
-                    .and_then(|()| openings.check(partition, job.batch.header(), job.permit));
+                    .and_then(|()| starts.check(partition, job.batch.header(), job.guard));
                 opens.map_err(|error| partition.leading().err().unwrap_or(error))
             });
-            checked.map_err(|error| (job.turn.refuse(), refusals.push(error))).is_err()
+            let Err(error) = checked else { return false };
+            job.order.refuse();
+            refusals.push(error);
+            true
         };
         let refused: Vec<_> = jobs.extract_if(.., is_refused).collect();
         refused.into_iter().zip(refusals).for_each(|(job, error)| refuse(job, error));
@@ -131,7 +138,8 @@ impl Replicas {
         }
         let logs: Vec<_> = partitions.iter().map(|partition| partition.log.clone()).collect();
         let failures = crate::metrics::time_sync(|| self.store.sync(&logs));
-        let (mut wakers, mut again) = (Wakers::default(), Vec::new());
+        let mut wakers = Wakers::default();
+        let mut again = Vec::new();
         for partition in partitions {
             match failures
                 .iter()
@@ -146,7 +154,7 @@ impl Replicas {
                     again.push(partition.clone());
                 }
             }
-            self.nudge_follower(&partition, &mut wakers);
+            self.wake_follower(&partition, &mut wakers);
             self.ask_for_review(&partition, &mut wakers);
         }
         let all_done = again.is_empty();

@@ -31,8 +31,8 @@ use crate::watchers::next_watcher_id;
 const RESPONSE_BYTES: usize = 1 << 20;
 const MAX_SHIPMENTS: usize = 4096;
 const QUICK_SHIPMENTS: usize = 64;
-/// A larger memory would not fit in a message. It takes some 40,000 busy producers on one partition.
-const MAX_MEMORY_BYTES: usize = 24 << 20;
+/// A larger producer snapshot would not fit in a message. It takes some 40,000 busy producers on one partition.
+const MAX_PRODUCER_SNAPSHOT_BYTES: usize = 24 << 20;
 
 #[derive(Debug)]
 struct Cursor {
@@ -42,10 +42,10 @@ struct Cursor {
     next: Offset,
     /// What lies before this was there when the follower subscribed, and is throttled during a move.
     history_end: Offset,
-    /// The log's memory, and the offset at which it is to be sent.
-    memory: Option<(Offset, Bytes)>,
+    /// The log's producer snapshot, and the offset at which it is to be sent.
+    producer_snapshot: Option<(Offset, Bytes)>,
     /// The high watermark, start and replicated offset that were sent last.
-    told: Option<[Offset; 3]>,
+    last_sent: Option<[Offset; 3]>,
     /// It is in one of the feed's lists, and so not watching its partition.
     listed: bool,
 }
@@ -76,7 +76,7 @@ pub struct Feed {
     /// The cursors that may have something to send: of followers that are in sync, and of the others.
     ready: [VecDeque<u64>; 2],
     /// Those that wait for the next tick.
-    resting: Vec<u64>,
+    paused: Vec<u64>,
     woken: Arc<Inbox<u64>>,
 }
 
@@ -92,7 +92,7 @@ impl Feed {
             parked: BTreeMap::new(),
             orders: VecDeque::new(),
             ready: Default::default(),
-            resting: Vec::new(),
+            paused: Vec::new(),
             woken: Arc::default(),
         }
     }
@@ -103,8 +103,8 @@ impl Feed {
 
     /// Takes in a request. With subscriptions in it, this may wait for an append in progress.
     pub fn receive(&mut self, request: ReplicateRequest) -> Result<()> {
-        let (may_join, mut wakers) =
-            (self.replicas.image().is_current(self.follower, self.follower_epoch), Wakers::default());
+        let may_join = self.replicas.image().is_current(self.follower, self.follower_epoch);
+        let mut wakers = Wakers::default();
         for FollowerReport { subscription, received_offset, synced_offset, log_start_offset } in
             request.reports
         {
@@ -136,14 +136,15 @@ impl Feed {
         std::mem::take(&mut self.parked)
             .into_iter()
             .for_each(|(id, subscription)| self.subscribe(id, subscription));
-        self.ready[1].extend(self.resting.drain(..));
+        self.ready[1].extend(self.paused.drain(..));
     }
 
     fn subscribe(&mut self, id: PartitionId, subscription: FollowerSubscription) {
-        let (epoch, link) = (LeaderEpoch(subscription.leader_epoch), self.link(subscription.id));
+        let epoch = LeaderEpoch(subscription.leader_epoch);
+        let link = self.link(subscription.id);
         let partition = self.replicas.get(id).filter(|partition| partition.log.offline_reason().is_none());
         let is_served = |leader: &Leader| {
-            leader.epoch() == epoch && leader.terms().partition.replicas.contains(&self.follower)
+            leader.epoch() == epoch && leader.leader_and_isr().partition.replicas.contains(&self.follower)
         };
         let Some(partition) = partition.filter(|partition| partition.as_leader(is_served) == Some(true))
         else {
@@ -163,13 +164,14 @@ impl Feed {
                 && leader.may_be_in_sync(self.follower)
                 && Offset(subscription.end_offset) >= leader.high_watermark()
         };
-        let (log, in_sync) = (&partition.log, partition.as_leader(lacks_nothing));
+        let log = &partition.log;
+        let in_sync = partition.as_leader(lacks_nothing);
         let order = if subscription.damaged { Some(Order::Rebuild(true)) } else { check(log, &subscription) };
-        let memory = (order.is_none() && in_sync == Some(false)).then(|| log.producer_snapshot());
-        let memory = memory
-            .filter(|(_, memory)| memory.len() <= MAX_MEMORY_BYTES)
-            .map(|(at, memory)| (at, memory.into()));
-        let joins_from = memory.as_ref().map_or(Offset::ZERO, |(at, _)| *at);
+        let producer_snapshot = (order.is_none() && in_sync == Some(false)).then(|| log.producer_snapshot());
+        let producer_snapshot = producer_snapshot
+            .filter(|(_, producer_snapshot)| producer_snapshot.len() <= MAX_PRODUCER_SNAPSHOT_BYTES)
+            .map(|(at, producer_snapshot)| (at, producer_snapshot.into()));
+        let joins_from = producer_snapshot.as_ref().map_or(Offset::ZERO, |(at, _)| *at);
         // Once the old link is gone the follower cannot come to be counted on, until it reports on a new one.
         let relink = |leader: &mut Leader| {
             (leader.epoch() == epoch && leader.link(self.follower, link, joins_from))
@@ -187,8 +189,17 @@ impl Feed {
                 });
             }
             (Some(_), None) => {
-                let (next, history_end) = (Offset(subscription.end_offset), log.log_end_offset());
-                let cursor = Cursor { partition, epoch, next, history_end, memory, told: None, listed: true };
+                let next = Offset(subscription.end_offset);
+                let history_end = log.log_end_offset();
+                let cursor = Cursor {
+                    partition,
+                    epoch,
+                    next,
+                    history_end,
+                    producer_snapshot,
+                    last_sent: None,
+                    listed: true,
+                };
                 self.cursors.insert(subscription.id, cursor);
                 self.subscriptions.insert(id, subscription.id);
                 self.ready[0].push_back(subscription.id);
@@ -225,8 +236,9 @@ impl Feed {
 
     /// Whether [`ship`](Self::ship) has little to do, and will not wait for the disk.
     pub fn is_quick(&self) -> bool {
-        let is_quick =
-            |cursor: &Cursor| cursor.memory.is_none() && cursor.partition.log.is_in_memory(cursor.next);
+        let is_quick = |cursor: &Cursor| {
+            cursor.producer_snapshot.is_none() && cursor.partition.log.is_in_memory(cursor.next)
+        };
         let [in_sync, others] = &self.ready;
         others.is_empty()
             && in_sync.len() <= QUICK_SHIPMENTS
@@ -241,7 +253,7 @@ impl Feed {
             for _ in 0..self.ready[list].len().min(MAX_SHIPMENTS) {
                 let Some(id) = self.ready[list].pop_front_if(|_| bytes < RESPONSE_BYTES / 2) else { break };
                 if let Some(shipment) = self.ship_one(id, RESPONSE_BYTES - bytes) {
-                    bytes += shipment.batches.len() + shipment.memory.len();
+                    bytes += shipment.batches.len() + shipment.producer_snapshot.len();
                     shipments.push(shipment);
                 }
             }
@@ -250,11 +262,14 @@ impl Feed {
     }
 
     fn ship_one(&mut self, id: u64, mut max_bytes: usize) -> Option<Shipment> {
-        let (follower, link, credit) = (self.follower, self.link(id), &self.replicas.move_credit_bytes);
+        let follower = self.follower;
+        let link = self.link(id);
+        let credit = &self.replicas.move_credit_bytes;
         let cursor = self.cursors.get_mut(&id)?;
-        let (partition, epoch) = (cursor.partition.clone(), cursor.epoch);
+        let partition = cursor.partition.clone();
+        let epoch = cursor.epoch;
         let look = |leader: &Leader| {
-            let is_new = leader.terms().partition.adding_replicas.contains(&follower);
+            let is_new = leader.leader_and_isr().partition.adding_replicas.contains(&follower);
             let offsets = (leader.high_watermark(), leader.replicated_offset());
             (leader.epoch() == epoch && leader.is_linked(follower, link))
                 .then(|| (offsets, leader.may_be_in_sync(follower), is_new))
@@ -280,24 +295,25 @@ impl Feed {
         let Some(Step { start, batches, next, searched }) =
             read.filter(|_| partition.as_leader(look).flatten().is_some())
         else {
-            self.resting.push(id);
+            self.paused.push(id);
             return None;
         };
         credit.fetch_sub(if is_throttled { batches.len() as i64 } else { 0 }, Relaxed);
         let from = std::mem::replace(&mut cursor.next, next);
-        let memory = cursor
-            .memory
+        let producer_snapshot = cursor
+            .producer_snapshot
             .take_if(|(at, _)| *at <= next)
             .filter(|(at, _)| *at == next)
-            .map(|(_, memory)| memory);
-        let news = [high_watermark, start, replicated];
-        let is_news = cursor.told.replace(news) != Some(news) || next > from || memory.is_some();
+            .map(|(_, producer_snapshot)| producer_snapshot);
+        let offsets = [high_watermark, start, replicated];
+        let has_changed =
+            cursor.last_sent.replace(offsets) != Some(offsets) || next > from || producer_snapshot.is_some();
         cursor.listed = !partition.watch_end((self.id, id), searched, &self.woken);
         if cursor.listed {
             self.ready[usize::from(!in_sync)].push_back(id);
         }
         let epochs = if next > from { partition.log.epochs_between(from, next) } else { Vec::new() };
-        is_news.then(|| Shipment {
+        has_changed.then(|| Shipment {
             subscription: id,
             high_watermark: high_watermark.0,
             log_start_offset: start.0,
@@ -307,7 +323,7 @@ impl Feed {
                 .map(|(epoch, start)| EpochStart { epoch: epoch.0, start_offset: start.0 })
                 .collect(),
             batches,
-            memory: memory.unwrap_or_default(),
+            producer_snapshot: producer_snapshot.unwrap_or_default(),
             order: None,
         })
     }
@@ -319,12 +335,13 @@ impl Cursor {
         let mut from = self.next;
         loop {
             let start = log.log_start_offset();
-            let until = self.memory.as_ref().map_or(log.log_end_offset(), |(at, _)| *at);
+            let until = self.producer_snapshot.as_ref().map_or(log.log_end_offset(), |(at, _)| *at);
             from = from.max(start);
-            // What lay just before the memory's offset is gone, so the follower would never stand exactly there.
-            if self.memory.is_some() && from >= until && self.next.max(start) != until {
-                let (at, memory) = log.producer_snapshot();
-                self.memory = (memory.len() <= MAX_MEMORY_BYTES).then(|| (at, memory.into()));
+            // The batch before the snapshot's offset has been removed, so the follower would never end exactly there.
+            if self.producer_snapshot.is_some() && from >= until && self.next.max(start) != until {
+                let (at, producer_snapshot) = log.producer_snapshot();
+                self.producer_snapshot = (producer_snapshot.len() <= MAX_PRODUCER_SNAPSHOT_BYTES)
+                    .then(|| (at, producer_snapshot.into()));
                 if at > until {
                     continue;
                 }

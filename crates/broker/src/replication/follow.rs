@@ -18,7 +18,8 @@ use anabranch_record::{BatchHeader, LeaderEpoch, Offset};
 
 use crate::inbox::Inbox;
 use crate::leader::Progress;
-use crate::partition::{Partition, log_end};
+use crate::log_ids::log_end;
+use crate::partition::Partition;
 use crate::{Replicas, errors};
 
 /// How long to wait after a write has failed, as on a full disk.
@@ -44,10 +45,10 @@ pub struct Follow {
     session: Option<BrokerSession>,
     subscriptions: BTreeMap<PartitionId, Subscription>,
     partitions: BTreeMap<u64, PartitionId>,
-    /// Those that may have something to say.
-    unvisited: BTreeSet<PartitionId>,
-    /// Those that have nothing to say for so many ticks.
-    resting: BTreeMap<PartitionId, u32>,
+    /// The partitions that may need a subscription or a report.
+    to_report: BTreeSet<PartitionId>,
+    /// The partitions that are left out, each for this many more ticks.
+    paused: BTreeMap<PartitionId, u32>,
     woken: Arc<Inbox<PartitionId>>,
 }
 
@@ -58,12 +59,12 @@ impl Follow {
         replicas.followed.lock().insert(leader, woken.clone());
         Self {
             session: Some(BrokerSession { id: replicas.id().0, epoch }),
-            unvisited: replicas.all().iter().map(|partition| partition.id).collect(),
+            to_report: replicas.all().iter().map(|partition| partition.id).collect(),
             replicas,
             leader,
             subscriptions: BTreeMap::new(),
             partitions: BTreeMap::new(),
-            resting: BTreeMap::new(),
+            paused: BTreeMap::new(),
             woken,
         }
     }
@@ -71,24 +72,24 @@ impl Follow {
     /// Ready when [`request`](Self::request) may have something.
     pub fn poll_ready(&mut self, cx: &Context<'_>) -> Poll<()> {
         while let Poll::Ready(woken) = self.woken.poll_take(cx) {
-            self.unvisited.extend(woken);
+            self.to_report.extend(woken);
         }
-        if self.unvisited.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+        if self.to_report.is_empty() { Poll::Pending } else { Poll::Ready(()) }
     }
 
     /// What to send now. It does no I/O.
     pub fn request(&mut self) -> Option<ReplicateRequest> {
         let mut request = ReplicateRequest::default();
         while request.subscriptions.len() + request.reports.len() < MAX_ITEMS_PER_REQUEST {
-            let Some(id) = self.unvisited.pop_first() else { break };
+            let Some(id) = self.to_report.pop_first() else { break };
             self.visit(id, &mut request);
         }
         if request.subscriptions.is_empty() && request.reports.is_empty() {
             return None;
         }
         if let Some(session) = self.session.take() {
-            (request.cluster_id, request.follower) =
-                (self.replicas.image().cluster_id().to_owned(), Some(session));
+            request.cluster_id = self.replicas.image().cluster_id().to_owned();
+            request.follower = Some(session);
         }
         Some(request)
     }
@@ -101,14 +102,15 @@ impl Follow {
         else {
             return self.unsubscribe(id);
         };
-        let (log, damaged) = (&partition.log, partition.log.offline_reason().is_some());
+        let log = &partition.log;
+        let damaged = partition.log.offline_reason().is_some();
         let is_current = |old: &&mut Subscription| {
             Arc::ptr_eq(&old.partition, &partition) && (old.epoch, old.damaged) == (epoch, damaged)
         };
         match self.subscriptions.get_mut(&id).filter(is_current) {
             Some(Subscription { leader_start: None, .. }) => {}
             // What a crash could still take back is not reported, however much of it is synced.
-            Some(_) if log.awaits_checkpoint() => drop(self.resting.insert(id, 1)),
+            Some(_) if log.awaits_checkpoint() => drop(self.paused.insert(id, 1)),
             Some(subscription) => {
                 let progress = partition.progress();
                 if subscription.reported.replace(progress) != Some(progress) {
@@ -120,7 +122,7 @@ impl Follow {
                     });
                 }
             }
-            None if self.resting.contains_key(&id) => {}
+            None if self.paused.contains_key(&id) => {}
             None => {
                 self.unsubscribe(id);
                 let number = self.replicas.subscriptions.fetch_add(1, Relaxed);
@@ -156,29 +158,31 @@ impl Follow {
 
     /// Whether [`tick`](Self::tick) has anything to do.
     pub fn wants_tick(&self) -> bool {
-        !self.resting.is_empty()
+        !self.paused.is_empty()
     }
 
     /// It may wait for the disk.
     pub fn tick(&mut self) {
-        self.resting.values_mut().for_each(|ticks| *ticks -= 1);
-        for (id, _) in self.resting.extract_if(.., |_, ticks| *ticks == 0) {
+        self.paused.values_mut().for_each(|ticks| *ticks -= 1);
+        for (id, _) in self.paused.extract_if(.., |_, ticks| *ticks == 0) {
             self.subscriptions.get(&id).into_iter().for_each(Subscription::trim);
-            self.unvisited.insert(id);
+            self.to_report.insert(id);
         }
     }
 
     /// Does as the leader says. It waits for the disk.
     pub fn receive(&mut self, response: ReplicateResponse) {
         let now_ms = self.replicas.clock.now_ms();
-        let (mut unsynced, mut divergent) = (Vec::new(), Vec::new());
+        let mut unsynced = Vec::new();
+        let mut divergent = Vec::new();
         for shipment in response.shipments {
             let Some(&id) = self.partitions.get(&shipment.subscription) else { continue };
             let subscription = self.subscriptions.get_mut(&id).expect("the two maps agree");
-            let (partition, epoch) = (subscription.partition.clone(), subscription.epoch);
-            self.unvisited.insert(id);
+            let partition = subscription.partition.clone();
+            let epoch = subscription.epoch;
+            self.to_report.insert(id);
             let same_role = partition.changing.lock();
-            if !is_in_force(&partition, self.leader, epoch, shipment.subscription) {
+            if !is_current_subscription(&partition, self.leader, epoch, shipment.subscription) {
                 continue;
             }
             let outcome = match shipment.order {
@@ -192,7 +196,7 @@ impl Follow {
                     let offset = last_shared_offset(&partition.log, shared);
                     if self.replicas.must_keep(&partition, offset, Offset(shipment.log_start_offset)) {
                         report_conflict(&partition, self.leader, epoch, offset);
-                        self.resting.insert(id, RETRY_TICKS);
+                        self.paused.insert(id, RETRY_TICKS);
                     } else {
                         divergent.push((partition.clone(), epoch, shipment.subscription, offset));
                     }
@@ -208,7 +212,7 @@ impl Follow {
                 Some(Order::Rebuild(_)) => {
                     drop(same_role);
                     tracing::warn!("rebuilding {partition} from broker {}", self.leader);
-                    self.replicas.start_afresh(&partition)
+                    self.replicas.rebuild_from_empty(&partition)
                 }
             };
             if shipment.order.is_some() || outcome.is_err() {
@@ -216,7 +220,7 @@ impl Follow {
             }
             if let Err(error) = outcome {
                 tracing::warn!("cannot follow {partition}: {error}");
-                self.resting.insert(id, RETRY_TICKS);
+                self.paused.insert(id, RETRY_TICKS);
             }
         }
         self.replicas.queue_syncs(unsynced);
@@ -233,7 +237,7 @@ impl Follow {
         let _same_roles: Vec<_> = divergent.iter().map(|(partition, ..)| partition.changing.lock()).collect();
         let cuts = divergent
             .iter()
-            .filter(|(partition, epoch, id, _)| is_in_force(partition, self.leader, *epoch, *id));
+            .filter(|(partition, epoch, id, _)| is_current_subscription(partition, self.leader, *epoch, *id));
         let cuts = cuts.map(|(partition, .., offset)| {
             tracing::info!(
                 "cutting {partition} back from offset {} to {offset}",
@@ -277,7 +281,12 @@ fn report_conflict(partition: &Partition, leader: NodeId, epoch: LeaderEpoch, of
     partition.log.mark_changed();
 }
 
-fn is_in_force(partition: &Partition, leader: NodeId, epoch: LeaderEpoch, subscription: u64) -> bool {
+fn is_current_subscription(
+    partition: &Partition,
+    leader: NodeId,
+    epoch: LeaderEpoch,
+    subscription: u64,
+) -> bool {
     partition.following() == Some((leader, epoch)) && partition.subscription.load(Relaxed) == subscription
 }
 
@@ -295,7 +304,11 @@ fn copy(replicas: &Replicas, partition: &Partition, shipment: &Shipment, now_ms:
             log.start_at(begins, &epochs)?;
         }
         log.append_as_follower(&shipment.batches, &epochs, now_ms)?;
-        if shipment.memory.is_empty() { Ok(()) } else { log.merge_producer_snapshot(&shipment.memory) }
+        if shipment.producer_snapshot.is_empty() {
+            Ok(())
+        } else {
+            log.merge_producer_snapshot(&shipment.producer_snapshot)
+        }
     };
     if !shipment.batches.is_empty() {
         replicas.admit(partition, shipment.batches.len())?;

@@ -26,7 +26,7 @@ use crate::errors::blocking;
 use crate::{Broker, Replicas, TICK};
 
 const REPLICATE: &str = "/anabranch.internal.v1.ReplicationService/Replicate";
-const OPEN_PATIENCE: Duration = Duration::from_secs(5);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// It is routed by hand, since the generated server would copy every batch.
 #[derive(Clone, Debug)]
@@ -46,7 +46,8 @@ impl Service<http::Request<Body>> for ReplicationServer {
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let (broker, (sender, responses)) = (self.0.clone(), mpsc::channel(1));
+        let broker = self.0.clone();
+        let (sender, responses) = mpsc::channel(1);
         // A task of its own, so that reports are taken in while the follower's window is full.
         tokio::spawn(async move {
             if let Err(error) = feed(&broker, Messages::requests(request.into_body()), &sender).await {
@@ -75,7 +76,8 @@ async fn feed(
             format!("broker {} belongs to cluster {cluster_id}, not {}", broker.id(), first.cluster_id);
         return Err(Error::new(ErrorCode::NodeRefused, message));
     };
-    let (mut images, mut ticks) = (broker.inner.images.clone(), ticks());
+    let mut images = broker.inner.images.clone();
+    let mut ticks = ticks();
     let mut feed = Feed::new(broker.inner.replicas.clone(), follower);
     let mut request = Some(first);
     loop {
@@ -96,8 +98,8 @@ async fn feed(
             },
             Ok(()) = images.changed() => feed.retry(),
             _ = ticks.tick() => feed.retry(),
-            permit = ready => {
-                let Ok(permit) = permit else { return Ok(()) };
+            guard = ready => {
+                let Ok(guard) = guard else { return Ok(()) };
                 let response;
                 if feed.is_quick() {
                     response = feed.ship();
@@ -105,7 +107,7 @@ async fn feed(
                     (response, feed) = blocking(move || (feed.ship(), feed)).await?;
                 }
                 if let Some(response) = response {
-                    permit.send(Ok(response));
+                    guard.send(Ok(response));
                 }
             }
         }
@@ -117,7 +119,8 @@ type Ends = (u64, u64, String);
 
 /// Keeps a stream open to each broker that leads a partition which this one follows.
 pub(crate) async fn follow_leaders(broker: Broker) -> Result<()> {
-    let (mut images, mut tasks) = (broker.inner.images.clone(), JoinSet::new());
+    let mut images = broker.inner.images.clone();
+    let mut tasks = JoinSet::new();
     let mut streams: BTreeMap<NodeId, (Ends, DropGuard)> = BTreeMap::new();
     loop {
         let replicas = broker.inner.replicas.clone();
@@ -130,7 +133,8 @@ pub(crate) async fn follow_leaders(broker: Broker) -> Result<()> {
         streams.retain(|leader, (ends, _)| ends_to(*leader).as_ref() == Some(ends));
         for leader in leaders {
             if let Some(ends) = ends_to(leader).filter(|_| !streams.contains_key(&leader)) {
-                let (stop, replicas) = (CancellationToken::new(), broker.inner.replicas.clone());
+                let stop = CancellationToken::new();
+                let replicas = broker.inner.replicas.clone();
                 tasks.spawn(stop.clone().run_until_cancelled_owned(keep_following(
                     replicas,
                     leader,
@@ -170,7 +174,7 @@ async fn follow_once(mut follow: Follow, address: &str, backoff: &mut Backoff) -
         tonic::Request::new(ReceiverStream::new(outbox)),
     );
     let silent = |_| Error::new(ErrorCode::TimedOut, "no answer");
-    let mut responses: Messages<ReplicateResponse> = timeout(OPEN_PATIENCE, call).await.map_err(silent)??;
+    let mut responses: Messages<ReplicateResponse> = timeout(OPEN_TIMEOUT, call).await.map_err(silent)??;
     let mut ticks = ticks();
     loop {
         let wants_tick = follow.wants_tick();
@@ -180,10 +184,10 @@ async fn follow_once(mut follow: Follow, address: &str, backoff: &mut Backoff) -
         };
         tokio::select! {
             biased;
-            permit = ready => {
-                let Ok(permit) = permit else { return Ok(()) };
+            guard = ready => {
+                let Ok(guard) = guard else { return Ok(()) };
                 if let Some(request) = follow.request() {
-                    permit.send(request);
+                    guard.send(request);
                 }
             }
             _ = ticks.tick(), if wants_tick => {

@@ -53,8 +53,8 @@ impl Common {
     }
 
     /// As [`connect_admin`](Self::connect_admin), waiting this long for a broker to come up.
-    pub(super) async fn connect_patiently(&self, patience: Duration) -> Result<Client> {
-        Ok(self.builder(self.properties()?, "anabranch-cli")?.connect_timeout(patience).connect().await?)
+    pub(super) async fn connect_within(&self, time_limit: Duration) -> Result<Client> {
+        Ok(self.builder(self.properties()?, "anabranch-cli")?.connect_timeout(time_limit).connect().await?)
     }
 
     /// Refuses any of `properties` that is not about the connection.

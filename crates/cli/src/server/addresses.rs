@@ -74,7 +74,8 @@ pub(super) fn local_address(socket: &TcpListener) -> Result<SocketAddr> {
 /// What to advertise for a socket bound at `address`: the host as it was given, or this machine's name in place of
 /// an unspecified one, with the port that it got.
 pub(super) fn default_advertised(address: &str, socket: &TcpListener) -> Result<String> {
-    let (host, port) = (host_and_port(address)?.0, local_address(socket)?.port());
+    let host = host_and_port(address)?.0;
+    let port = local_address(socket)?.port();
     let machine = rustix::system::uname();
     Ok(format!(
         "{}:{port}",

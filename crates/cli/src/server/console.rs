@@ -51,7 +51,8 @@ impl Console {
             Failure::OutputClosed => invalid("the terminal was closed"),
         })?;
         serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |process| {
-            let (allowed_hosts, public_addresses) = (self.hosts.allowed_host, HashMap::new());
+            let allowed_hosts = self.hosts.allowed_host;
+            let public_addresses = HashMap::new();
             warn_if_exposed(process);
             process.pages.set(anabranch_console::routes(Config {
                 client,
@@ -103,7 +104,8 @@ pub(super) async fn in_process(
     }
     let addresses = Vec::from_iter(public_addresses.keys().cloned());
     let client = Client::builder(addresses.join(",")).client_id(CLIENT_ID).request_timeout(REQUEST_TIMEOUT);
-    let (client, allowed_hosts) = (client.build_unconnected()?, hosts.allowed_host.clone());
+    let client = client.build_unconnected()?;
+    let allowed_hosts = hosts.allowed_host.clone();
     Ok(anabranch_console::routes(Config {
         client,
         allowed_hosts,

@@ -8,7 +8,7 @@ use anabranch_api::{Error, ErrorCode, Result};
 
 use super::addresses::parse_address;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ANSWER_BYTES: u64 = 4096;
 
 #[derive(Debug, clap::Args)]
@@ -41,9 +41,9 @@ impl Probe {
 }
 
 fn ask(address: &str) -> io::Result<String> {
-    let attempts = address.to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, PATIENCE));
+    let attempts = address.to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, TIMEOUT));
     let mut socket = attempts.reduce(Result::or).ok_or(io::ErrorKind::NotFound)??;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     socket.write_all(b"GET /readyz HTTP/1.0\r\n\r\n")?;
     let mut answer = Vec::new();
     socket.take(MAX_ANSWER_BYTES).read_to_end(&mut answer)?;

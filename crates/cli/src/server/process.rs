@@ -31,7 +31,8 @@ pub(super) fn serve(
 
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(failed)?;
     let outcome = runtime.block_on(async {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt()).map_err(failed)?, signal(SignalKind::terminate()).map_err(failed)?);
+        let mut interrupt = signal(SignalKind::interrupt()).map_err(failed)?;
+        let mut terminate = signal(SignalKind::terminate()).map_err(failed)?;
         let mut signalled = async || drop(futures_util::future::select(Box::pin(interrupt.recv()), Box::pin(terminate.recv())).await);
         let mut process = Process::default();
         let readiness = Readiness::default();

@@ -196,7 +196,8 @@ impl Broker {
         self.common.serve(
             &format!("broker {}", self.id),
             async |process, internal_socket, internal_address| {
-                let (access, listeners) = (self.access.load()?, self.listeners.bind(0).await?);
+                let access = self.access.load()?;
+                let listeners = self.listeners.bind(0).await?;
                 let clients = advertised(&listeners);
                 let storage = Storage::open(self.id, self.data_dir, self.disk.min_free_bytes).await?;
                 let config = anabranch_node::BrokerConfig {

@@ -9,7 +9,8 @@ use crate::harness::{Cli, command, run};
 #[tokio::test]
 async fn with_no_broker_every_command_names_the_address_within_seconds() {
     let port = Port::free();
-    let (address, start) = (port.to_string(), Instant::now());
+    let address = port.to_string();
+    let start = Instant::now();
     let lines = [
         "topics --list",
         "produce --topic t",
@@ -26,7 +27,9 @@ async fn with_no_broker_every_command_names_the_address_within_seconds() {
 
 #[tokio::test]
 async fn dead_and_silent_bootstrap_entries_do_no_harm() {
-    let (cli, dead, silent) = (Cli::start().await, Port::free(), Port::free());
+    let cli = Cli::start().await;
+    let dead = Port::free();
+    let silent = Port::free();
     let _listener = silent.listen();
     let flags = format!("--topic t --bootstrap-server {dead},{silent},{}", cli.cluster.bootstrap());
     cli.produce("x\n", &flags).await;
@@ -38,7 +41,8 @@ async fn an_unreachable_advertised_address_is_named_and_worked_around() {
     let port = Port::free();
     let nowhere = port.to_string();
     let cli = Cli::start_with(|builder| builder.broker_flags(&["--advertise", &nowhere])).await;
-    let (produced, read) = (cli.pipe("x\n", "produce --topic t").await, cli.read_all("--topic t").await);
+    let produced = cli.pipe("x\n", "produce --topic t").await;
+    let read = cli.read_all("--topic t").await;
     assert_eq!((produced.stdout().as_str(), read.stdout().as_str()), ("", "x\n"));
     assert!(
         produced.stderr().contains(&nowhere) && read.stderr().contains(&nowhere),

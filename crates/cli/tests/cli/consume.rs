@@ -25,7 +25,9 @@ async fn every_field_prints_as_text_and_as_lossless_json() {
     cli.save("format", switches.concat() + "key.separator=|\nline.separator=;\\n\nheaders.separator=&\n");
     let text = cli.read_all("--topic t --formatter-config format --formatter-property null.literal=-").await;
     let start = |record: &Value| {
-        let (time, offset, epoch) = (&record["timestamp_ms"], &record["offset"], &record["leader_epoch"]);
+        let time = &record["timestamp_ms"];
+        let offset = &record["offset"];
+        let epoch = &record["leader_epoch"];
         format!("CreateTime:{time}|Partition:0|Offset:{offset}|Epoch:{epoch}")
     };
     assert_eq!(

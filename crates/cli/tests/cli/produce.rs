@@ -95,7 +95,8 @@ async fn long_input_arrives_whole_with_every_setting() {
 
 #[tokio::test]
 async fn a_terminal_gets_a_prompt_and_each_line_goes_as_it_is_typed() {
-    let (cli, (mut keyboard, device)) = (Cli::start().await, terminal());
+    let cli = Cli::start().await;
+    let (mut keyboard, device) = terminal();
     let child = cli.command("produce --topic t").stdin(device).spawn().unwrap();
     keyboard.write_all(b"one\n").unwrap();
     wait_for_records(&cli, "one\n").await;
@@ -107,7 +108,8 @@ async fn a_terminal_gets_a_prompt_and_each_line_goes_as_it_is_typed() {
 
 #[tokio::test]
 async fn ctrl_c_flushes_what_lingers() {
-    let (cli, (mut keyboard, device)) = (Cli::start().await, terminal());
+    let cli = Cli::start().await;
+    let (mut keyboard, device) = terminal();
     let mut child = cli.command("produce --topic t --timeout 600000").stdin(device).spawn().unwrap();
     keyboard.write_all(b"one\n").unwrap();
     // The second prompt shows that the line has been taken.

@@ -8,8 +8,11 @@ use crate::harness::{BINARY, column, command, run};
 
 #[tokio::test]
 async fn an_administrator_sets_up_a_user_who_then_produces_and_consumes() {
-    let (dir, authority) = (tempfile::tempdir().unwrap(), Authority::new("ours"));
-    let (own, holder, ca) = (authority.issue("broker"), authority.issue("billing"), &authority.certificate);
+    let dir = tempfile::tempdir().unwrap();
+    let authority = Authority::new("ours");
+    let own = authority.issue("broker");
+    let holder = authority.issue("billing");
+    let ca = &authority.certificate;
     let line = format!(
         "dev --listen 127.0.0.1:0 --http-listen 127.0.0.1:0 --auth --tls-cert {} --tls-key {} --tls-client-ca {ca} \
          --tls-client-auth requested",

@@ -29,14 +29,15 @@ async fn send(cli: &Cli, numbers: std::ops::Range<usize>, partitions: usize) {
 }
 
 /// Waits until the members have printed exactly these numbers, and returns how many each has, most first.
-async fn shares(members: &[Process], numbers: std::ops::Range<usize>) -> Vec<usize> {
+async fn assigned_counts(members: &[Process], numbers: std::ops::Range<usize>) -> Vec<usize> {
     let all = async || Vec::from_iter(members.iter().map(printed));
     let each = eventually("the records", all, |each| each.concat().len() >= numbers.len()).await;
-    let (mut all, mut shares) = (each.concat(), Vec::from_iter(each.iter().map(Vec::len)));
+    let mut all = each.concat();
+    let mut assigned_counts = Vec::from_iter(each.iter().map(Vec::len));
     all.sort_unstable();
     assert_eq!(all, Vec::from_iter(numbers));
-    shares.sort_unstable_by(|a, b| b.cmp(a));
-    shares
+    assigned_counts.sort_unstable_by(|a, b| b.cmp(a));
+    assigned_counts
 }
 
 #[tokio::test]
@@ -54,7 +55,7 @@ async fn each_group_gets_every_record_once_and_its_members_share_the_partitions(
         }
         send(&cli, 0..6, partitions).await;
         for (members, expected) in running.iter().zip(groups) {
-            assert_eq!(shares(members, 0..6).await, expected);
+            assert_eq!(assigned_counts(members, 0..6).await, expected);
             assert!(partitions > 1 || members.iter().all(|member| printed(member).is_sorted()));
         }
     }
@@ -73,10 +74,10 @@ async fn an_idle_member_takes_over_when_an_owner_leaves_or_is_killed_and_when_a_
     members.remove(0).kill();
     cli.wait_for_members("g", 3).await;
     send(&cli, 0..6, 2).await;
-    assert_eq!(shares(&members, 0..6).await, [3, 3, 0]);
+    assert_eq!(assigned_counts(&members, 0..6).await, [3, 3, 0]);
 
     cli.ok("topics --alter --topic t --partitions 3").await;
     cli.wait_for_members("g", 3).await;
     send(&cli, 6..9, 3).await;
-    assert_eq!(shares(&members, 0..9).await, [4, 4, 1]);
+    assert_eq!(assigned_counts(&members, 0..9).await, [4, 4, 1]);
 }

@@ -162,13 +162,13 @@ impl Scan<'_> {
             }
             consumer.abandon().await
         };
-        let patience = 2 * self.client.request_timeout();
+        let time_limit = 2 * self.client.request_timeout();
         let slow = |_| {
             let message =
-                format!("the records did not come within {patience:?}; try one partition at a time");
+                format!("the records did not come within {time_limit:?}; try one partition at a time");
             Error::new(ErrorCode::TimedOut, message)
         };
-        tokio::time::timeout(patience, reading).await.map_err(slow)??;
+        tokio::time::timeout(time_limit, reading).await.map_err(slow)??;
         Ok(read)
     }
 

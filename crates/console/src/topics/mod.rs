@@ -24,7 +24,7 @@ use crate::{Console, format};
 const PAGE: (&str, usize) = ("topics", 50);
 const CALLS_AT_ONCE: usize = 16;
 /// It is longer than a broker waits for a silent leader, so that the other partitions' answers still come.
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 
 /// The topic that the path names, and the visitor's client.
 #[derive(Debug)]
@@ -94,7 +94,7 @@ impl LogRange {
 
 /// By partition, and `None` for one whose leader does not answer. It does not wait for such a leader.
 async fn ranges(client: &Client, topic: &str) -> anabranch_client::Result<Vec<Option<LogRange>>> {
-    let find = |spec| client.list_offsets_once(topic, &[], spec, PATIENCE);
+    let find = |spec| client.list_offsets_once(topic, &[], spec, TIMEOUT);
     let (starts, ends) = tokio::try_join!(find(OffsetSpec::Earliest), find(OffsetSpec::Latest))?;
     Ok(starts.into_iter().zip(ends).map(|(start, end)| LogRange::new(&start.ok()?, &end.ok()?)).collect())
 }

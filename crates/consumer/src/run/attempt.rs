@@ -61,14 +61,14 @@ impl Attempts {
     }
 
     async fn call_handler(&self, record: Record) -> Result<(), HandlerError> {
-        let patience = self.shared.settings.progress_timeout;
+        let time_limit = self.shared.settings.progress_timeout;
         // The call is inside the future, because a handler can also panic before it has returned one.
         let call = AssertUnwindSafe(async { (self.handler)(record).await }).catch_unwind();
-        match tokio::time::timeout(patience, call).await {
+        match tokio::time::timeout(time_limit, call).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(panic)) => Err(format!("the handler panicked: {}", panic_message(&*panic)).into()),
             Err(_) => {
-                Err(format!("the handler took longer than the progress timeout of {patience:?}").into())
+                Err(format!("the handler took longer than the progress timeout of {time_limit:?}").into())
             }
         }
     }

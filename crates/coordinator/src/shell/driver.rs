@@ -23,7 +23,7 @@ use crate::store::Record;
 /// A shard that nobody asks for loads after this long, so that start-up does not wait on a claim for each.
 const LOAD_DELAY: Duration = Duration::from_secs(1);
 /// How long a call is held while its shard loads.
-const LOAD_PATIENCE: Duration = Duration::from_secs(2);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(2);
 const QUEUED_COMMANDS: usize = 1024;
 /// No more commands are taken while this much waits for the append in flight.
 const MAX_BACKLOG_BYTES: usize = 8 << 20;
@@ -99,7 +99,7 @@ impl<H: Host> Handle<H> {
         self.shared.wanted.notify_one();
         let mut serving = self.serving.clone();
         let is_open = |queue: &Option<Queue<H>>| queue.as_ref().is_some_and(|queue| !queue.is_closed());
-        let loaded = timeout(LOAD_PATIENCE, serving.wait_for(is_open)).await;
+        let loaded = timeout(LOAD_TIMEOUT, serving.wait_for(is_open)).await;
         let loading = |_| Error::new(ErrorCode::CoordinatorLoading, self.interrupted().message());
         loaded.map_err(loading)?.ok().and_then(|queue| queue.clone()).ok_or_else(|| self.interrupted())
     }

@@ -18,7 +18,7 @@ use super::Coordinator;
 use super::groups::ShardHandle;
 use crate::shard::PartitionOffsets;
 
-const INSPECT_PATIENCE: Duration = Duration::from_secs(2);
+const INSPECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Coordinator {
     pub(super) async fn describe_with_lag(
@@ -120,9 +120,9 @@ pub(super) async fn ask(
     inspections: Vec<Inspection>,
 ) -> Result<Vec<Inspected>> {
     let mut stub = sized!(PartitionServiceClient::new(peers.channel(&address)?));
-    let late = |_| Error::new(ErrorCode::TimedOut, format!("no answer in {INSPECT_PATIENCE:?}"));
+    let late = |_| Error::new(ErrorCode::TimedOut, format!("no answer in {INSPECT_TIMEOUT:?}"));
     let answer =
-        timeout(INSPECT_PATIENCE, stub.inspect(InspectRequest { inspections })).await.map_err(late)?;
+        timeout(INSPECT_TIMEOUT, stub.inspect(InspectRequest { inspections })).await.map_err(late)?;
     Ok(answer?.into_inner().results)
 }
 

@@ -21,7 +21,7 @@ use tonic::{Response, Status};
 use super::unavailable;
 use crate::batches::{Backlog, Replayed, claim, replay_batches};
 
-const CALL_PATIENCE: Duration = Duration::from_secs(15);
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_BYTES: i32 = 1 << 20;
 
 #[derive(Debug)]
@@ -143,9 +143,9 @@ pub(super) async fn call_while<T>(
 ) -> Result<T> {
     let deposed = async { images.wait_for(|image| !is_in_charge(image)).await.is_ok() };
     tokio::select! {
-        answer = timeout(CALL_PATIENCE, answer) => match answer {
+        answer = timeout(CALL_TIMEOUT, answer) => match answer {
             Ok(answer) => Ok(answer?.into_inner()),
-            Err(_) => Err(Error::new(ErrorCode::TimedOut, format!("no answer from {address} in {CALL_PATIENCE:?}"))),
+            Err(_) => Err(Error::new(ErrorCode::TimedOut, format!("no answer from {address} in {CALL_TIMEOUT:?}"))),
         },
         true = deposed => Err(Error::new(ErrorCode::NotLeader, format!("{address} no longer leads it"))),
     }

@@ -16,7 +16,7 @@ use super::groups::ShardHandle;
 use super::inspect::ask;
 
 /// Half of Prometheus's default timeout. Groups that take longer are left out, as are those whose leaders are down.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const GROUPS_AT_ONCE: usize = 4;
 
 impl Collector for Coordinator {
@@ -24,7 +24,7 @@ impl Collector for Coordinator {
         Box::pin(async move {
             let shards: Vec<_> = self.views.borrow().shards.values().cloned().collect();
             let all = join_all(shards.into_iter().map(|shard| self.collect_shard(shard, scrape)));
-            let _ = tokio::time::timeout(PATIENCE, all).await;
+            let _ = tokio::time::timeout(TIMEOUT, all).await;
         })
     }
 }

@@ -39,7 +39,7 @@ use self::transactions::TransactionHost;
 use crate::model::Settings;
 
 /// A broker may hear that a shard is ours a moment before we do.
-const IMAGE_PATIENCE: Duration = Duration::from_millis(250);
+const IMAGE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// An image, and the shards that it gives this coordinator.
 #[derive(Debug, Default)]
@@ -127,7 +127,7 @@ impl Coordinator {
             shards(view).get(&index).cloned().ok_or_else(not_ours)
         };
         let mut views = self.views.clone();
-        let _ = timeout(IMAGE_PATIENCE, views.wait_for(|view| find(view).is_ok())).await;
+        let _ = timeout(IMAGE_TIMEOUT, views.wait_for(|view| find(view).is_ok())).await;
         find(&views.borrow())
     }
 

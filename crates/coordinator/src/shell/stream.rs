@@ -23,7 +23,7 @@ use crate::model::StreamId;
 use crate::shard::{Joiner, Notice};
 
 /// How long a stream may stay open before its join, or unread after its end.
-const IDLE_PATIENCE: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 static NEXT_STREAM: AtomicU64 = AtomicU64::new(0);
 
@@ -102,7 +102,7 @@ impl Coordinator {
         caller: Caller,
         mut requests: Streaming<JoinGroupRequest>,
     ) -> Result<Responses> {
-        let first = timeout(IDLE_PATIENCE, requests.message()).await;
+        let first = timeout(IDLE_TIMEOUT, requests.message()).await;
         let first = first.map_err(|_| Error::new(ErrorCode::TimedOut, "the stream sent no join"))??;
         let Some(Request::Join(join)) = first.and_then(|first| first.request) else {
             return Err(invalid("the first request of a stream must be a join"));
@@ -129,7 +129,7 @@ impl Coordinator {
                 } => {}
                 () = async {
                     mailbox.abandoned.notified().await;
-                    tokio::time::sleep(IDLE_PATIENCE).await;
+                    tokio::time::sleep(IDLE_TIMEOUT).await;
                 } => {}
             }
             let _ = queue.send(GroupRequest::Disconnect(stream).into()).await;

@@ -97,9 +97,10 @@ async fn connect(address: &str) -> Client {
 }
 
 /// Waits until the group is stable with members that own this many partitions each, most first.
-async fn stable(client: &Client, group: &str, shares: &[usize]) -> GroupDescription {
-    let settled =
-        |found: &Option<(GroupState, Vec<usize>)>| *found == Some((GroupState::Stable, shares.to_vec()));
+async fn stable(client: &Client, group: &str, assigned_counts: &[usize]) -> GroupDescription {
+    let is_stable = |found: &Option<(GroupState, Vec<usize>)>| {
+        *found == Some((GroupState::Stable, assigned_counts.to_vec()))
+    };
     let mut last = None;
     let describe = async || {
         let group = last.insert(client.describe_group(group).await.ok()?);
@@ -108,7 +109,7 @@ async fn stable(client: &Client, group: &str, shares: &[usize]) -> GroupDescript
         found.sort_unstable_by(|a, b| b.cmp(a));
         Some((group.state(), found))
     };
-    until(&format!("shares of {shares:?}"), describe, settled).await;
+    until(&format!("assignments of {assigned_counts:?}"), describe, is_stable).await;
     last.unwrap()
 }
 
@@ -177,7 +178,8 @@ async fn the_demo_scales_out_and_loses_nothing() {
     kafka_client_works("localhost:9092", 3);
 
     project.compose("down").run();
-    let (sent, repeated) = (project.log().sent(), project.log().repeated());
+    let sent = project.log().sent();
+    let repeated = project.log().repeated();
     project.scale("consumer", 12);
     project.loses_nothing(20).await;
     assert_eq!(project.log().repeated(), repeated, "the group's offsets are kept");
@@ -214,9 +216,9 @@ fn assert_locked_down(project: &Project) {
 
 async fn scales_to_the_partitions(project: &mut Project, client: &Client) {
     project.set(&[("MESSAGE_PROCESSING_TIME", "200")]);
-    for shares in [&[3][..], &[2, 1]] {
-        project.scale("consumer", shares.len());
-        falls_behind(client, &stable(client, "demo", shares).await).await;
+    for assigned_counts in [&[3][..], &[2, 1]] {
+        project.scale("consumer", assigned_counts.len());
+        falls_behind(client, &stable(client, "demo", assigned_counts).await).await;
     }
     project.scale("consumer", 3);
     stable(client, "demo", &[1, 1, 1]).await;
@@ -289,9 +291,9 @@ async fn the_cluster_alone_serves_another_project_as_soon_as_it_is_up() {
 
     let mut app = Project::new("-f deploy/compose/consumers.yml", *IMAGE);
     app.set(&[("ANABRANCH_NETWORK", &cluster.name)]);
-    for shares in [&[1, 1, 1][..], &[3]] {
-        app.scale("worker", shares.len());
-        stable(&client, "workers", shares).await;
+    for assigned_counts in [&[1, 1, 1][..], &[3]] {
+        app.scale("worker", assigned_counts.len());
+        stable(&client, "workers", assigned_counts).await;
     }
     until("the records", async || app.log().missing(3), Vec::is_empty).await;
 

@@ -22,7 +22,8 @@ impl ControlPlane {
     pub(crate) async fn start() -> Self {
         // Kustomize takes only relative paths, so this is a known way from `deploy`.
         let dir = TempDir::new_in(in_repository("target")).unwrap();
-        let (ports, token) = ([(); 3].map(|()| Port::free()), uuid::Uuid::new_v4().to_string());
+        let ports = [(); 3].map(|()| Port::free());
+        let token = uuid::Uuid::new_v4().to_string();
         let [etcd, peer, api] = ports.each_ref().map(Port::to_string);
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "test",
@@ -86,7 +87,8 @@ impl ControlPlane {
 
     /// A user's own kustomization, as `docs/start/kubernetes.md` has it. Each overlay gets a namespace of its name.
     pub(crate) fn render(&self, overlay: &str, components: &[&str]) -> String {
-        let (dir, (name, tag)) = (self.dir.path().join(overlay), IMAGE.split_once(':').unwrap());
+        let dir = self.dir.path().join(overlay);
+        let (name, tag) = IMAGE.split_once(':').unwrap();
         let path = |kind, name| format!("../../../deploy/kubernetes/{kind}/{name}");
         let kustomization = json!({
             "namespace": overlay,

@@ -57,7 +57,8 @@ impl Log {
 
     /// Returns how many keys there were. A record that comes again after a crash does not count.
     pub(crate) fn assert_keys_in_order(&self) -> usize {
-        let (mut seen, mut last) = (BTreeSet::new(), BTreeMap::new());
+        let mut seen = BTreeSet::new();
+        let mut last = BTreeMap::new();
         for one in self.handled().iter().filter(|one| one.key.is_some() && seen.insert(one.number)) {
             let before = last.insert(one.key, one.number);
             assert!(before < Some(one.number), "{one:?} came after {before:?}");

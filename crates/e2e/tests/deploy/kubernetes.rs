@@ -94,7 +94,8 @@ async fn the_demo_scales_and_loses_nothing_while_every_server_moves_to_a_new_add
         "rollout restart statefulset/anabranch-metadata statefulset/anabranch-broker deployment/anabranch-coordinator",
     );
     let is_done = |one: &Value| {
-        let (status, wanted) = (&one["status"], &one["spec"]["replicas"]);
+        let status = &one["status"];
+        let wanted = &one["spec"]["replicas"];
         status["observedGeneration"] == one["metadata"]["generation"]
             && ["replicas", "updatedReplicas", "readyReplicas"].iter().all(|count| status[count] == *wanted)
     };

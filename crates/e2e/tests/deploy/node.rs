@@ -79,7 +79,8 @@ impl<'a> Node<'a> {
                 self.history.push(started.clone());
                 self.running.insert(uid.to_owned(), started);
             }
-            let (state, container) = (self.running.get_mut(uid).unwrap(), &pod["spec"]["containers"][0]);
+            let state = self.running.get_mut(uid).unwrap();
+            let container = &pod["spec"]["containers"][0];
             let ready =
                 ["livenessProbe", "readinessProbe"].iter().all(|kind| probe(&state.address, container, kind));
             if std::mem::replace(&mut state.ready, ready) != ready {
@@ -106,10 +107,12 @@ impl<'a> Node<'a> {
     }
 
     fn start(&self, pod: &Value, objects: &[Value]) -> Pod {
-        let (name, spec) = (text(&pod["metadata"]["name"]), &pod["spec"]);
-        let (address, container) =
-            (self.address_for(name), format!("{}-{name}-{}", self.name, self.history.len()));
-        let (main, user) = (&spec["containers"][0], &spec["securityContext"]);
+        let name = text(&pod["metadata"]["name"]);
+        let spec = &pod["spec"];
+        let address = self.address_for(name);
+        let container = format!("{}-{name}-{}", self.name, self.history.len());
+        let main = &spec["containers"][0];
+        let user = &spec["securityContext"];
         let mut run = command(&format!(
             "docker run --detach --no-healthcheck --name {container} --hostname {name} --network {} --ip {address} \
              --user {}:{} --read-only={} --cap-drop {} --memory {}",
@@ -146,7 +149,8 @@ impl<'a> Node<'a> {
     fn dns_names(&self, pod: &Value, objects: &[Value]) -> Vec<String> {
         let mut names = Vec::new();
         for service in objects.iter().filter(|one| one["kind"] == "Service") {
-            let (name, spec) = (text(&service["metadata"]["name"]), &service["spec"]);
+            let name = text(&service["metadata"]["name"]);
+            let spec = &service["spec"];
             let selects = spec["selector"]
                 .as_object()
                 .unwrap()
@@ -185,7 +189,8 @@ impl<'a> Node<'a> {
 }
 
 fn variables<'a>(pod: &'a Value, address: &'a str, objects: &'a [Value]) -> BTreeMap<&'a str, &'a str> {
-    let (main, mut variables) = (&pod["spec"]["containers"][0], BTreeMap::new());
+    let main = &pod["spec"]["containers"][0];
+    let mut variables = BTreeMap::new();
     for source in items(&main["envFrom"]) {
         let is_named = |one: &&Value| {
             one["kind"] == "ConfigMap" && one["metadata"]["name"] == source["configMapRef"]["name"]
@@ -209,9 +214,9 @@ fn probe(address: &str, container: &Value, kind: &str) -> bool {
     let Some(get) = container.get(kind).map(|probe| &probe["httpGet"]) else { return true };
     let port = &items(&container["ports"]).find(|port| port["name"] == get["port"]).unwrap()["containerPort"];
     let address: SocketAddr = format!("{address}:{port}").parse().unwrap();
-    let patience = Duration::from_secs(container[kind]["timeoutSeconds"].as_u64().unwrap());
-    let answer = TcpStream::connect_timeout(&address, patience).and_then(|mut socket| {
-        socket.set_read_timeout(Some(patience))?;
+    let time_limit = Duration::from_secs(container[kind]["timeoutSeconds"].as_u64().unwrap());
+    let answer = TcpStream::connect_timeout(&address, time_limit).and_then(|mut socket| {
+        socket.set_read_timeout(Some(time_limit))?;
         write!(socket, "GET {} HTTP/1.0\r\n\r\n", text(&get["path"]))?;
         let mut answer = String::new();
         socket.read_to_string(&mut answer).map(|_| answer)

@@ -69,7 +69,8 @@ async fn a_client_id_cannot_forge_a_log_line() {
 async fn sizes_that_are_only_announced_and_clients_that_never_read_cost_bounded_memory() {
     let mut target = Target::anabranch(1).await;
     let topic = Topic::create(&target, creatable("ignored", 1, &[])).await;
-    let (mut wire, value) = (target.wire().await, "x".repeat(500_000));
+    let mut wire = target.wire().await;
+    let value = "x".repeat(500_000);
     for _ in 0..2 {
         topic.write(&mut wire, 0, batch(&[&value])).await;
     }
@@ -102,7 +103,8 @@ async fn sizes_that_are_only_announced_and_clients_that_never_read_cost_bounded_
 #[tokio::test]
 async fn deleting_many_topics_at_once_costs_little_memory_for_each() {
     let mut target = Target::anabranch(1).await;
-    let (mut wire, before) = (target.wire().await, peak_megabytes(&mut target));
+    let mut wire = target.wire().await;
+    let before = peak_megabytes(&mut target);
     let names = (0..100_000).map(|number| text(&number.to_string()).into()).collect();
     let results = wire.call(4, &DeleteTopicsRequest::default().with_topic_names(names)).await.responses;
     assert_eq!(results.iter().filter(|result| result.error_code == 3).count(), 100_000);

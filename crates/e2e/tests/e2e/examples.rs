@@ -54,7 +54,8 @@ async fn carries_on_through_a_broker_crash(language: fn(&str) -> String, stop: S
     let (mut cluster, client) = with_topic(1).await;
     let address = cluster.broker_address(1);
     let start = |name| shell(&cluster, name, &format!("exec {} --broker {address}", language(name)));
-    let ((mut producer, mut input), (mut consumer, _no_input)) = (start("producer"), start("consumer"));
+    let (mut producer, mut input) = start("producer");
+    let (mut consumer, _no_input) = start("consumer");
 
     input.write_all(&lines(0..1)).unwrap();
     consumer.wait_for_line("0\t0\t0").await;

@@ -23,8 +23,9 @@ impl Drop for Mounted<'_> {
 
 #[tokio::test]
 async fn on_a_full_disk_the_server_refuses_writes_still_starts_reads_and_deletes_and_then_recovers() {
-    let (home, disk, port) =
-        (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), Port::free().to_string());
+    let home = tempfile::tempdir().unwrap();
+    let disk = tempfile::tempdir().unwrap();
+    let port = Port::free().to_string();
     let mounted = Command::new("mount")
         .args(["-t", "tmpfs", "-o", "size=200m", "tmpfs"])
         .arg(disk.path())
@@ -39,8 +40,8 @@ async fn on_a_full_disk_the_server_refuses_writes_still_starts_reads_and_deletes
     send(&client, 0..10, 1).await;
 
     // First our own records take what they may, and then another program takes the rest.
-    let (impatient, value) =
-        (Producer::builder(&client).wait_for_disk_space(false).build().unwrap(), vec![1; 1_000_000]);
+    let impatient = Producer::builder(&client).wait_for_disk_space(false).build().unwrap();
+    let value = vec![1; 1_000_000];
     let mut written = 0;
     let error = loop {
         match impatient.send(Record::new("bulk").value(&value)).await.unwrap().await {

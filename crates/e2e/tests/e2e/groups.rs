@@ -14,14 +14,14 @@ use crate::support::*;
 
 /// Starts a group whose members own `shares`, sends 30 records, and checks that each member gets exactly those of
 /// its own partitions, in order.
-async fn check_sharing(partitions: i32, shares: &[usize]) {
+async fn check_sharing(partitions: i32, assigned_counts: &[usize]) {
     let (_cluster, client) = with_topic(partitions).await;
     let mut members = Vec::new();
-    for _ in shares {
+    for _ in assigned_counts {
         members.push(Member::join(in_group(&client, "g")).await);
     }
     let members: Vec<_> = members.iter().collect();
-    stable(&client, "g", shares).await;
+    stable(&client, "g", assigned_counts).await;
     ready(&members, partitions as usize).await;
     send(&client, 0..30, partitions).await;
 
@@ -75,8 +75,8 @@ async fn two_groups_each_get_every_record() {
 #[tokio::test]
 async fn an_idle_member_takes_over_when_an_owner_leaves() {
     let (_cluster, client) = with_topic(2).await;
-    let (first, second) =
-        (Member::join(in_group(&client, "g")).await, Member::join(in_group(&client, "g")).await);
+    let first = Member::join(in_group(&client, "g")).await;
+    let second = Member::join(in_group(&client, "g")).await;
     stable(&client, "g", &[1, 1]).await;
     let idle = Member::join(in_group(&client, "g")).await;
     stable(&client, "g", &[1, 1, 0]).await;
@@ -84,7 +84,8 @@ async fn an_idle_member_takes_over_when_an_owner_leaves() {
     received(&[&first, &second], 10).await;
     assert!(idle.partitions().is_empty());
 
-    let (kept, mut all) = (second.partitions(), first.leave().await);
+    let kept = second.partitions();
+    let mut all = first.leave().await;
     send(&client, 10..20, 2).await;
     all.extend(received(&[&second, &idle], 15).await);
     assert_eq!(sorted_numbers(&all), Vec::from_iter(0..20));
@@ -99,7 +100,8 @@ async fn an_idle_member_takes_over_when_an_owner_is_killed() {
     let bootstrap = cluster.bootstrap();
     let joining = doomed
         .spawn(async move { Member::join(in_group(&Client::connect(bootstrap).await.unwrap(), "g")).await });
-    let (_victim, survivor) = (joining.await.unwrap(), Member::join(in_group(&client, "g")).await);
+    let _victim = joining.await.unwrap();
+    let survivor = Member::join(in_group(&client, "g")).await;
     stable(&client, "g", &[1, 1]).await;
     let idle = Member::join(in_group(&client, "g")).await;
     stable(&client, "g", &[1, 1, 0]).await;
@@ -114,7 +116,8 @@ async fn an_idle_member_takes_over_when_an_owner_is_killed() {
 async fn a_rebalance_in_one_group_never_touches_another() {
     let (_cluster, client) =
         start_with(cluster().brokers(2).coordinators(2), NewTopic::new(TOPIC).partitions(3)).await;
-    let (mut big, mut small) = (Vec::new(), Vec::new());
+    let mut big = Vec::new();
+    let mut small = Vec::new();
     for group in ["big", "big", "big", "small", "small"] {
         if group == "big" { &mut big } else { &mut small }.push(Member::join(in_group(&client, group)).await);
     }
@@ -137,7 +140,9 @@ async fn a_rebalance_in_one_group_never_touches_another() {
 #[tokio::test]
 async fn scaling_out_and_in_under_load_delivers_each_record_once() {
     let (_cluster, client) = start_with(cluster().brokers(2), NewTopic::new(TOPIC).partitions(6)).await;
-    let (mut members, mut all, mut sent) = (Vec::new(), Vec::new(), 0);
+    let mut members = Vec::new();
+    let mut all = Vec::new();
+    let mut sent = 0;
     for joins in [true, true, true, true, false, true, false, false, false] {
         let change = async {
             if joins {
@@ -201,10 +206,12 @@ async fn a_pattern_takes_in_topics_that_are_created_later_and_a_member_may_have_
 async fn a_static_member_comes_back_to_its_partitions_and_fences_its_old_self() {
     let (_cluster, client) = with_topic(4).await;
     let as_static = || in_group(&client, "g").instance_id("host-1").session_timeout(Duration::from_secs(120));
-    let (first, other) = (Member::join(as_static()).await, Member::join(in_group(&client, "g")).await);
+    let first = Member::join(as_static()).await;
+    let other = Member::join(in_group(&client, "g")).await;
     stable(&client, "g", &[2, 2]).await;
     ready(&[&first, &other], 4).await;
-    let (owned, others) = (first.partitions(), other.partitions());
+    let owned = first.partitions();
+    let others = other.partitions();
     first.leave().await;
 
     let mut second = as_static().subscribe([TOPIC]).await.unwrap();

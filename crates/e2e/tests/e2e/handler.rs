@@ -21,7 +21,8 @@ const GROUP: &str = "billing";
 async fn send_keyed(client: &Client, numbers: std::ops::Range<i32>, keys: i32, partitions: i32) {
     let producer = producer(client);
     for number in numbers {
-        let (key, value) = ((number % keys).to_string(), number.to_string());
+        let key = (number % keys).to_string();
+        let value = number.to_string();
         let record = anabranch_producer::Record::new(TOPIC).key(&key).value(&value);
         producer.send(record.partition(number % keys % partitions)).await.unwrap();
     }
@@ -146,11 +147,13 @@ async fn records_of_one_partition_run_at_once_up_to_the_limit() {
     send(&client, 0..200, 1).await;
     send_keyed(&client, 200..400, 200, 1).await;
     // Nothing finishes unless 100 run together.
-    let (barrier, counts) = (Arc::new(Barrier::new(100)), Arc::new(Mutex::new((0, 0))));
-    let (consumer, counted) =
-        (member(&client).stop_at_end(true).subscribe([TOPIC]).await.unwrap(), counts.clone());
+    let barrier = Arc::new(Barrier::new(100));
+    let counts = Arc::new(Mutex::new((0, 0)));
+    let consumer = member(&client).stop_at_end(true).subscribe([TOPIC]).await.unwrap();
+    let counted = counts.clone();
     let run = consumer.run(move |_| {
-        let (barrier, counts) = (barrier.clone(), counted.clone());
+        let barrier = barrier.clone();
+        let counts = counted.clone();
         let (running, most) = &mut *counted.lock();
         *running += 1;
         *most = (*most).max(*running);
@@ -168,9 +171,11 @@ async fn records_of_one_partition_run_at_once_up_to_the_limit() {
 async fn after_a_crash_the_group_goes_on_from_the_first_unfinished_record() {
     let (cluster, client) = with_topic(1).await;
     send_keyed(&client, 0..100, 10, 1).await;
-    let (desk, bootstrap) = (Desk::holding([42]), cluster.bootstrap());
+    let desk = Desk::holding([42]);
+    let bootstrap = cluster.bootstrap();
     // Ending a runtime ends its tasks and connections without a word to the group, as the death of a process does.
-    let (process, doomed) = (tokio::runtime::Runtime::new().unwrap(), desk.clone());
+    let process = tokio::runtime::Runtime::new().unwrap();
+    let doomed = desk.clone();
     process.spawn(async move { doomed.join(member(&Client::connect(bootstrap).await?)).await.await });
     desk.reaches(&[42], 94).await;
     commits_reach(&client, &[42]).await;
@@ -231,7 +236,8 @@ async fn a_revoked_partition_is_drained_so_that_its_next_owner_repeats_nothing()
 async fn a_handler_that_outlasts_the_drain_is_cancelled_and_its_record_comes_again() {
     let (_cluster, client) = with_topic(2).await;
     send(&client, 0..4, 2).await;
-    let (desk, newcomer) = (Desk::holding([2, 3]), Desk::default());
+    let desk = Desk::holding([2, 3]);
+    let newcomer = Desk::default();
     let first = Running::spawn(desk.join(member(&client)).await.drain_timeout(Duration::from_millis(50)));
     desk.reaches(&[2, 3], 2).await;
     let second = Running::spawn(newcomer.join(member(&client)).await);
@@ -284,7 +290,8 @@ async fn dropping_a_run_cancels_its_handlers_and_commits_only_what_was_finished(
 async fn the_handlers_of_a_lost_partition_are_cancelled_and_it_is_not_committed() {
     let (_cluster, client) = with_topic(1).await;
     send(&client, 0..10, 1).await;
-    let (desk, builder) = (Desk::holding([4]), || member(&client).instance_id("only"));
+    let desk = Desk::holding([4]);
+    let builder = || member(&client).instance_id("only");
     let run = desk.join(builder().auto_commit_interval(Duration::MAX)).await;
     let running = Running::spawn(run.drain_timeout(Duration::MAX));
     desk.reaches(&[4], 9).await;

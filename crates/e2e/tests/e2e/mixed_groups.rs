@@ -31,7 +31,8 @@ async fn start() -> (Scene, Client) {
 #[tokio::test]
 async fn a_native_member_and_a_kip_848_member_share_a_group() {
     let (mut scene, client) = start().await;
-    let (mut poller, group) = (scene.poller().await, scene.group.to_string());
+    let mut poller = scene.poller().await;
+    let group = scene.group.to_string();
     send(&client, 0..12, 4).await;
     poller.beat_until(4).await;
     for partition in 0..4 {
@@ -90,7 +91,9 @@ async fn the_two_types_refuse_each_other_while_live_and_take_turns_on_the_same_o
 #[tokio::test]
 async fn our_tool_shows_a_classic_group_as_kafkas_does() {
     let (mut scene, _) = start().await;
-    let (member, group, address) = (scene.alone().await, scene.group.to_string(), scene.target.bootstrap());
+    let member = scene.alone().await;
+    let group = scene.group.to_string();
+    let address = scene.target.bootstrap();
     let mut commit = scene.commit_request(&member.id(), 1, 0, 0);
     commit.topics[0].partitions[0].committed_leader_epoch = 7;
     scene.wire.call(9, &commit).await;
@@ -99,7 +102,8 @@ async fn our_tool_shows_a_classic_group_as_kafkas_does() {
     worker.request.protocol_type = "connect".into();
     worker.join().await;
 
-    let (id, client) = (member.id(), "/127.0.0.1 wire");
+    let id = member.id();
+    let client = "/127.0.0.1 wire";
     for (flags, row) in [
         ("--list --type classic --state", "Classic Stable".to_owned()),
         ("--describe --all-groups --verbose", format!("orders 0 7 0 0 0 {id} {client} ")),
@@ -142,7 +146,8 @@ async fn members_and_offsets_outlive_the_coordinator_and_no_offset_is_denied_mea
 #[tokio::test]
 async fn a_join_that_waits_is_failed_with_the_coordinator_and_the_rebalance_goes_on() {
     let (mut scene, _) = start().await;
-    let (mut a, mut b) = (scene.alone().await, scene.classic().await);
+    let mut a = scene.alone().await;
+    let mut b = scene.classic().await;
     let pending = b.begin_join().await;
     a.beat_until(REBALANCE_IN_PROGRESS).await;
     scene.target.cluster_mut().unwrap().restart(COORDINATOR).await;
@@ -154,7 +159,8 @@ async fn a_join_that_waits_is_failed_with_the_coordinator_and_the_rebalance_goes
 
 #[tokio::test]
 async fn a_groups_first_join_is_delayed_by_a_coordinator_but_not_by_dev() {
-    let (dir, delay) = (tempfile::tempdir().unwrap(), Duration::from_secs(3));
+    let dir = tempfile::tempdir().unwrap();
+    let delay = Duration::from_secs(3);
     let mut dev = dev(dir.path(), &["--ephemeral"]);
     let address = ready_field(&mut dev, "clients").await;
     let mut member = Classic::new(Wire::connect(&address).await, text("g").into(), Bytes::new());

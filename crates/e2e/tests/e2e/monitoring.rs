@@ -41,7 +41,8 @@ fn run(arguments: &[&str], variable: (&str, &str)) -> (Option<i32>, String) {
 #[tokio::test]
 async fn a_restarted_broker_is_not_ready_until_it_has_caught_up() {
     let (mut cluster, client) = start_with(cluster().brokers(3).proxied(1).serving_http(), topic(3)).await;
-    let (late, others) = (Node::Broker(3), [Node::Broker(1), Node::Broker(2)]);
+    let late = Node::Broker(3);
+    let others = [Node::Broker(1), Node::Broker(2)];
     cluster.kill(late);
     send(&client, 0..30, 3).await;
     cluster
@@ -104,7 +105,8 @@ async fn a_metadata_node_is_ready_once_it_follows_a_leader_with_a_majority() {
 #[tokio::test]
 async fn traffic_is_counted_and_a_backlog_is_measured_against_retention() {
     let (cluster, client) = start_with(cluster().serving_http(), topic(1)).await;
-    let (broker, coordinator) = ([Node::Broker(1)], [Node::Coordinator(1)]);
+    let broker = [Node::Broker(1)];
+    let coordinator = [Node::Coordinator(1)];
     send(&client, 0..100, 1).await;
     read_all(&client, TOPIC).await;
     let of_topic = async |name| total(&cluster, &broker, &format!("{name}_total{{topic=\"orders\"}}")).await;
@@ -138,7 +140,8 @@ async fn every_metric_that_is_shipped_or_documented_exists_and_every_one_is_docu
     let tiny =
         ConfigChange::new(ConfigScope::Topic(TOPIC.into())).set("message.timestamp.before.max.ms", "1000");
     client.alter_configs(tiny).await.unwrap();
-    let (producer, old) = (producer(&client), anabranch_producer::Record::new(TOPIC).timestamp_ms(1));
+    let producer = producer(&client);
+    let old = anabranch_producer::Record::new(TOPIC).timestamp_ms(1);
     producer.send(old).await.unwrap().await.unwrap_err();
 
     let mut scraped = String::new();
@@ -163,7 +166,8 @@ async fn every_metric_that_is_shipped_or_documented_exists_and_every_one_is_docu
         ends.next().unwrap_or(name).to_owned()
     };
     let families = |names: &BTreeSet<String>| names.iter().map(family).collect::<BTreeSet<_>>();
-    let (documented, sampled) = (families(&names_in(&manual)), families(&sampled));
+    let documented = families(&names_in(&manual));
+    let sampled = families(&sampled);
     assert_eq!(Vec::from_iter(documented.symmetric_difference(&sampled)), [""; 0]);
     for alert in read("deploy/monitoring/alerts.yml").lines().filter_map(|line| line.split_once("- alert: "))
     {

@@ -119,13 +119,14 @@ async fn a_throttled_move_shows_its_progress_and_can_be_cancelled() {
     let cluster = cluster().brokers(3).start().await;
     let client = cluster.client().await;
     cli(&cluster, "topics --create --topic orders --replica-assignment 1:2").await.unwrap();
-    let (producer, value) = (producer(&client), vec![7; 100_000]);
+    let producer = producer(&client);
+    let value = vec![7; 100_000];
     for _ in 0..100 {
         producer.send(Record::new(TOPIC).value(&value)).await.unwrap();
     }
     producer.close().await.unwrap();
-    let (settings, throttle) =
-        (|| ConfigChange::new(ConfigScope::Cluster), "leader.replication.throttled.rate");
+    let settings = || ConfigChange::new(ConfigScope::Cluster);
+    let throttle = "leader.replication.throttled.rate";
     client.alter_configs(settings().set(throttle, "1000")).await.unwrap();
 
     cli(&cluster, "cluster move --topic orders --partition 0 --replicas 1,3 --no-wait").await.unwrap();
@@ -220,7 +221,8 @@ async fn each_metadata_node_in_turn_loses_its_disk_and_is_replaced() {
     let (mut cluster, client) = start_with(cluster().metadata_nodes(3), topic(1)).await;
     refused(&cluster, "cluster replace-metadata 4", "there is no metadata node 4").await;
     for id in 1..=3 {
-        let (node, replace) = (Node::Metadata(id), format!("cluster replace-metadata {id}"));
+        let node = Node::Metadata(id);
+        let replace = format!("cluster replace-metadata {id}");
         cluster.kill(node);
         std::fs::remove_dir_all(cluster.data_dir(node)).unwrap();
         client.create_topic(NewTopic::new(format!("without-{id}"))).await.unwrap();

@@ -222,7 +222,8 @@ async fn what_came_after_a_start_at_the_end_is_never_skipped() {
     let live = i32::from(leader_of(TOPIC, 0).await != home);
     assert!(cluster.process(Node::Broker(3 - home as u32)).terminate().await.success());
 
-    let (producer, address) = (producer(&client), cluster.broker_address(home as u32));
+    let producer = producer(&client);
+    let address = cluster.broker_address(home as u32);
     let latest = || Start { start_from: StartFrom::Latest.into(), ..Start::default() };
     // The first start has no committed offset, and the second has one that is no longer stored.
     for _ in 0..2 {
@@ -247,8 +248,8 @@ async fn what_came_after_a_start_at_the_end_is_never_skipped() {
 #[tokio::test]
 async fn the_first_records_of_a_topic_that_was_waited_for_come_again_unless_acknowledged() {
     let cluster = cluster().start().await;
-    let (client, latest) =
-        (cluster.client().await, || Start { start_from: StartFrom::Latest.into(), ..Start::default() });
+    let client = cluster.client().await;
+    let latest = || Start { start_from: StartFrom::Latest.into(), ..Start::default() };
     let mut first = Reader::start(&cluster, latest()).await;
     send(&client, 0..3, 1).await;
     first.records(3).await;
@@ -269,7 +270,8 @@ async fn a_reader_that_never_acknowledges_is_put_out() {
 #[tokio::test]
 async fn responses_stay_within_what_a_stub_accepts() {
     let (cluster, client) = with_topic(1).await;
-    let (producer, value) = (anabranch_producer::Producer::builder(&client), vec![7; 900_000]);
+    let producer = anabranch_producer::Producer::builder(&client);
+    let value = vec![7; 900_000];
     let producer = producer.compression(anabranch_producer::Compression::Zstd).build().unwrap();
     for _ in 0..12 {
         producer.send(anabranch_producer::Record::new(TOPIC).value(&value)).await.unwrap();

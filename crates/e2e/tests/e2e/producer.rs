@@ -54,8 +54,8 @@ async fn keys_go_where_kafkas_java_client_sends_them_unless_told_otherwise() {
     let (_cluster, client) = with_topic(2).await;
     let place =
         async |producer: &Producer, record| producer.send(record).await.unwrap().await.unwrap().partition;
-    let (usual, custom) =
-        (producer(&client), Producer::builder(&client).partitioner(ByLength).build().unwrap());
+    let usual = producer(&client);
+    let custom = Producer::builder(&client).partitioner(ByLength).build().unwrap();
     assert_eq!(place(&usual, Record::new(TOPIC).key(r#"{"id": 0}"#)).await, 0);
     assert_eq!(place(&usual, Record::new(TOPIC).key(r#"{"id": 1}"#)).await, 1);
     assert_eq!(place(&usual, Record::new(TOPIC).key(r#"{"id": 1}"#).partition(0)).await, 0);
@@ -90,7 +90,8 @@ async fn a_flush_does_not_linger_and_a_closed_producer_takes_nothing() {
 #[tokio::test]
 async fn a_record_over_the_limit_fails_alone_and_the_limit_can_be_raised() {
     let (_cluster, client) = with_topic(1).await;
-    let (producer, large) = (producer(&client), vec![1; 5 << 20]);
+    let producer = producer(&client);
+    let large = vec![1; 5 << 20];
     let error = producer.send(Record::new(TOPIC).value(&large)).await.unwrap_err();
     assert!(
         error.code() == ErrorCode::RecordTooLarge && error.message().contains("max.message.bytes (1048588)"),

@@ -62,7 +62,8 @@ async fn dev_prints_one_line_serves_health_and_keeps_its_data() {
 async fn silent_http_connections_are_bounded_and_keep_no_probe_out() {
     let dir = tempfile::tempdir().unwrap();
     let mut process = dev(dir.path(), &[]);
-    let (address, mut silent) = (ready_field(&mut process, "http").await, Vec::new());
+    let address = ready_field(&mut process, "http").await;
+    let mut silent = Vec::new();
     for _ in 0..300 {
         silent.push(TcpStream::connect(&address).await.unwrap());
     }
@@ -80,8 +81,8 @@ async fn silent_http_connections_are_bounded_and_keep_no_probe_out() {
 /// The sample is what `kill -9` left of a `dev` whose topic holds the numbers 0 to 9, of which a group has read four.
 #[tokio::test]
 async fn a_data_directory_of_format_1_opens_whole_and_dev_raises_its_version() {
-    let (dir, sample) =
-        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format-1.tar.gz"));
+    let dir = tempfile::tempdir().unwrap();
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format-1.tar.gz");
     assert!(Command::new("tar").args(["-xzf", sample]).current_dir(&dir).status().unwrap().success());
     let mut process = dev(dir.path(), &[]);
     let client = Client::connect(ready_field(&mut process, "clients").await).await.unwrap();
@@ -139,7 +140,8 @@ async fn a_broker_that_has_lost_its_directory_does_not_serve_empty_partitions() 
 #[tokio::test]
 async fn a_dead_bootstrap_server_does_no_harm_and_is_named_if_it_is_the_only_one() {
     let (cluster, _) = with_topic(1).await;
-    let (closed, silent) = (Port::free(), Port::free());
+    let closed = Port::free();
+    let silent = Port::free();
     let _never_answers = silent.listen();
     let client = Client::connect(format!("{silent},{closed},{}", cluster.bootstrap())).await.unwrap();
     send(&client, 0..1, 1).await;

@@ -159,17 +159,17 @@ pub(crate) async fn committed(client: &Client, group: &str) -> Vec<i64> {
 }
 
 /// Waits until the group is stable with members that own this many partitions each, most first.
-pub(crate) async fn stable(client: &Client, group: &str, shares: &[usize]) -> GroupDescription {
-    let settled = |description: &anabranch_client::Result<GroupDescription>| {
+pub(crate) async fn stable(client: &Client, group: &str, assigned_counts: &[usize]) -> GroupDescription {
+    let is_stable = |description: &anabranch_client::Result<GroupDescription>| {
         let Ok(description) = description else { return false };
-        let share = |member: &anabranch_client::GroupMember| {
+        let assigned_count = |member: &anabranch_client::GroupMember| {
             member.assignment.iter().map(|topic| topic.partitions.len()).sum()
         };
-        let mut found: Vec<usize> = description.members.iter().map(share).collect();
+        let mut found: Vec<usize> = description.members.iter().map(assigned_count).collect();
         found.sort_unstable_by(|a, b| b.cmp(a));
-        description.state() == GroupState::Stable && found == shares
+        description.state() == GroupState::Stable && found == assigned_counts
     };
-    eventually("a stable group", async || client.describe_group(group).await, settled).await.unwrap()
+    eventually("a stable group", async || client.describe_group(group).await, is_stable).await.unwrap()
 }
 
 /// A member that takes records as they come.
@@ -186,8 +186,10 @@ impl Member {
     }
 
     pub(crate) fn run(mut consumer: Consumer) -> Self {
-        let (handle, records) = (consumer.handle(), Arc::<Mutex<Vec<_>>>::default());
-        let ((stop, mut stopped), taken) = (oneshot::channel(), records.clone());
+        let handle = consumer.handle();
+        let records = Arc::<Mutex<Vec<_>>>::default();
+        let (stop, mut stopped) = oneshot::channel();
+        let taken = records.clone();
         let task = tokio::spawn(async move {
             loop {
                 tokio::select! {

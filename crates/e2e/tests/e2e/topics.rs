@@ -57,7 +57,8 @@ async fn partitions_are_spread_evenly_and_every_broker_shows_them_at_once() {
 #[tokio::test]
 async fn a_topic_that_is_deleted_and_created_again_is_a_new_one() {
     let (cluster, client) = with_topic(1).await;
-    let (old, producer) = (client.describe_topic(TOPIC).await.unwrap(), producer(&client));
+    let old = client.describe_topic(TOPIC).await.unwrap();
+    let producer = producer(&client);
     let member = Member::join(in_group(&client, "g")).await;
     producer.send(Record::new(TOPIC).value("1")).await.unwrap();
     eventually("a commit", async || committed(&client, "g").await, |offsets| offsets == &[1]).await;

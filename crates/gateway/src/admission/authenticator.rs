@@ -65,7 +65,8 @@ impl Authenticator {
         let has_passed = || self.passed.lock().get(user) == Some(&fingerprint);
         if !has_passed() {
             let _alone = link.guessing.lock().await;
-            let (turn, password) = (self.hashing.clone().acquire_owned().await, password.to_vec());
+            let turn = self.hashing.clone().acquire_owned().await;
+            let password = password.to_vec();
             let check = move || (scram::is_password(&verifier, &password), turn).0;
             if !has_passed() && !tokio::task::spawn_blocking(check).await.unwrap_or(false) {
                 return Err(self.refuse(&caller, user).await);

@@ -6,8 +6,8 @@ mod authenticator;
 mod framing;
 pub(crate) mod grpc;
 pub(crate) mod inflow;
+mod metrics;
 mod pool;
-mod survey;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -25,8 +25,8 @@ use tokio_util::sync::CancellationToken;
 pub use self::arrival::Arrival;
 pub use self::authenticator::Authenticator;
 pub use self::inflow::Inflow;
+pub use self::metrics::AdmissionCollector;
 pub use self::pool::{Lease, Pool};
-pub use self::survey::AdmissionSurvey;
 
 /// A request this small never waits for memory, so that heartbeats and commits get through a flood of records.
 pub const SMALL_BYTES: usize = 16 << 10;
@@ -152,7 +152,9 @@ impl Admission {
 
     /// `None` if the connection is one too many.
     pub(crate) fn acquire_slot(self: &Arc<Self>, peer: SocketAddr) -> Option<ConnectionSlot> {
-        let (mut connections, address, now) = (self.connections.lock(), peer.ip(), Instant::now());
+        let mut connections = self.connections.lock();
+        let address = peer.ip();
+        let now = Instant::now();
         let from_there = connections.by_address.get(&address).copied().unwrap_or(0);
         let reached = [
             ("--max-connections", connections.open.len(), self.limits.connections),
@@ -166,7 +168,8 @@ impl Admission {
             connections.refused += 1;
             return None;
         }
-        let (id, link) = (connections.next_id, Arc::<Link>::default());
+        let id = connections.next_id;
+        let link = Arc::<Link>::default();
         connections.next_id += 1;
         connections.open.insert(id, Watched { link: link.clone(), seen: (0, 0) });
         connections.by_address.insert(address, from_there + 1);

@@ -252,8 +252,10 @@ mod tests {
     #[tokio::test]
     async fn those_who_wait_for_room_get_it_in_turn() {
         let pool = Pool::new(10);
-        let (_half, overdraft) = (pool.charge(5), pool.acquire(50).await);
-        let (mut first, mut second) = (Box::pin(pool.acquire(10)), Box::pin(pool.acquire(1)));
+        let _half = pool.charge(5);
+        let overdraft = pool.acquire(50).await;
+        let mut first = Box::pin(pool.acquire(10));
+        let mut second = Box::pin(pool.acquire(1));
         assert!((&mut first).now_or_never().is_none() && (&mut second).now_or_never().is_none());
         drop(overdraft);
         assert!((&mut second).now_or_never().is_none());

@@ -4,10 +4,10 @@ mod admin;
 mod batch;
 mod cluster;
 mod group;
+mod message_limits;
 mod record;
 mod security;
 mod transaction;
-mod weighing;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,7 +29,7 @@ use tonic::{Request, Status, Streaming};
 use crate::ops::{Gateway, Network};
 
 /// How long a stream may take to send the request that says what it is for.
-const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// Decoded, a request takes several times its size, so this is well below the limit on batches.
 const MAX_PLAIN_REQUEST_BYTES: usize = 8 << 20;
 
@@ -52,7 +52,7 @@ pub fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
         .add_service(TransactionServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))
         .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES));
-    weighing::weighed(routes, gateway.admission.clone())
+    message_limits::with_message_limits(routes, gateway.admission.clone())
 }
 
 fn split<T>(request: Request<T>) -> (Caller, T) {
@@ -64,7 +64,7 @@ fn invalid(message: &str) -> Error {
 }
 
 async fn first_request<T>(requests: &mut Streaming<T>) -> Result<T> {
-    let first = tokio::time::timeout(FIRST_REQUEST_PATIENCE, requests.message()).await;
+    let first = tokio::time::timeout(FIRST_REQUEST_TIMEOUT, requests.message()).await;
     first.unwrap_or(Ok(None))?.ok_or_else(|| invalid("the stream sent no request"))
 }
 

@@ -23,7 +23,8 @@ impl SecurityService for Api {
         request: Request<DescribeCallerRequest>,
     ) -> Answer<DescribeCallerResponse> {
         let caller = split(request).0;
-        let (principal, authenticated) = (caller.principal.to_string(), !caller.is_unchecked());
+        let principal = caller.principal.to_string();
+        let authenticated = !caller.is_unchecked();
         Ok(Response::new(DescribeCallerResponse { principal, authenticated }))
     }
 

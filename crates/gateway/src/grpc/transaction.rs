@@ -8,7 +8,7 @@ use anabranch_api::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::{Api, invalid, split};
-use crate::produce::Flow;
+use crate::produce::TransactionFlow;
 
 const DEFAULT_TIMEOUT_MS: i32 = 60_000;
 
@@ -39,7 +39,14 @@ impl TransactionService for Api {
     async fn add_offsets(&self, request: Request<AddOffsetsRequest>) -> Answer<AddOffsetsResponse> {
         let (caller, AddOffsetsRequest { producer, offsets }) = split(request);
         let commit = Commit::Native(offsets.ok_or_else(|| invalid("the request has no `offsets`"))?);
-        self.gateway.hold_offsets(&caller, &required(producer)?, commit, Flow::Adds).await?;
+        self.gateway
+            .commit_transactional_offsets(
+                &caller,
+                &required(producer)?,
+                commit,
+                TransactionFlow::AddPartition,
+            )
+            .await?;
         Ok(Response::new(AddOffsetsResponse {}))
     }
 

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Gateway;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// Clients set off the checks, and each one costs the metadata service a round with its quorum.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -37,8 +37,8 @@ impl Gateway {
     async fn reaches_latest_version(&self) -> bool {
         let request = LatestVersionRequest {};
         let latest =
-            self.metadata.call_once(PATIENCE, |mut stub| async move { stub.latest_version(request).await });
+            self.metadata.call_once(TIMEOUT, |mut stub| async move { stub.latest_version(request).await });
         let Ok(latest) = latest.await else { return false };
-        timeout(PATIENCE, self.broker.image_at(latest.image_version)).await.is_ok_and(|image| image.is_ok())
+        timeout(TIMEOUT, self.broker.image_at(latest.image_version)).await.is_ok_and(|image| image.is_ok())
     }
 }

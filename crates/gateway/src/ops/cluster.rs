@@ -15,10 +15,10 @@ use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
 use tonic::Status;
 
-use super::{Gateway, METADATA_PATIENCE, invalid};
+use super::{Gateway, METADATA_TIMEOUT, invalid};
 
 const MAX_MOVES_LISTED: usize = 1000;
-const PROGRESS_PATIENCE: Duration = Duration::from_secs(2);
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) fn numbers(ids: &[NodeId]) -> Vec<i32> {
     ids.iter().map(|id| id.0).collect()
@@ -45,7 +45,7 @@ impl Gateway {
         let request = &OperateRequest { request_id, operation: Some(operation) };
         let done = self
             .metadata
-            .call(METADATA_PATIENCE, |mut stub| async move { stub.operate(request.clone()).await });
+            .call(METADATA_TIMEOUT, |mut stub| async move { stub.operate(request.clone()).await });
         let done = done.await?;
         self.image_showing(done.version).await?;
         let changes = done.changes.unwrap_or_default();
@@ -60,7 +60,7 @@ impl Gateway {
         self.authorize(caller, Right::Alter, Resource::Cluster)?;
         let request = internal::SetVersionRequest { cluster_version: request.version };
         let done =
-            self.metadata.call(METADATA_PATIENCE, |mut stub| async move { stub.set_version(request).await });
+            self.metadata.call(METADATA_TIMEOUT, |mut stub| async move { stub.set_version(request).await });
         self.image_showing(done.await?.version).await.map(drop)
     }
 
@@ -73,7 +73,7 @@ impl Gateway {
         let id = request.node_id.ok_or_else(|| invalid("the request must name a metadata node"))?;
         let request = internal::ReplaceNodeRequest { id };
         let done =
-            self.metadata.call(METADATA_PATIENCE, |mut stub| async move { stub.replace_node(request).await });
+            self.metadata.call(METADATA_TIMEOUT, |mut stub| async move { stub.replace_node(request).await });
         done.await.map(drop)
     }
 
@@ -85,7 +85,7 @@ impl Gateway {
         self.authorize(caller, Right::Alter, Resource::Cluster)?;
         let request = internal::BackUpRequest {};
         let chunks =
-            self.metadata.call(METADATA_PATIENCE, |mut stub| async move { stub.back_up(request).await });
+            self.metadata.call(METADATA_TIMEOUT, |mut stub| async move { stub.back_up(request).await });
         Ok(chunks.await?.map(|part| Ok(v1::BackUpMetadataResponse { chunk: part?.chunk })))
     }
 
@@ -97,7 +97,8 @@ impl Gateway {
         self.authorize(caller, Right::Describe, Resource::Cluster)?;
         let image = self.broker.image();
         let (count, first) = moving(&image, &request.selectors)?;
-        let (mut moves, mut by_leader) = (Vec::new(), BTreeMap::<_, (Vec<_>, Vec<_>)>::new());
+        let mut moves = Vec::new();
+        let mut by_leader = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for (topic, index, partition) in first {
             let asked = image.leader_of(topic, index).map(|leader| {
                 let (places, inspections) = by_leader.entry(leader).or_default();
@@ -118,7 +119,7 @@ impl Gateway {
         let mut calls = Vec::new();
         for (leader, (_, inspections)) in &by_leader {
             let request = caller.request(InspectRequest { inspections: inspections.clone() });
-            calls.push(self.call_leader(*leader, PROGRESS_PATIENCE, |mut stub| async move {
+            calls.push(self.call_leader(*leader, PROGRESS_TIMEOUT, |mut stub| async move {
                 stub.inspect(request).await
             }));
         }
@@ -141,7 +142,8 @@ type Moving<'a> = (&'a Topic, i32, &'a Partition);
 
 /// How many of the selected partitions are moving, and the first of them.
 fn moving<'a>(image: &'a Image, selectors: &[v1::PartitionSelector]) -> Result<(i32, Vec<Moving<'a>>)> {
-    let (mut whole, mut named) = (BTreeSet::new(), BTreeSet::new());
+    let mut whole = BTreeSet::new();
+    let mut named = BTreeSet::new();
     for selector in selectors {
         let topic = image.require_topic(&selector.topic)?.id;
         whole.extend(selector.partitions.is_empty().then_some(topic));

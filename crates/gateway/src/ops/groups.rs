@@ -17,7 +17,7 @@ use tonic::{Request, Response, Status};
 
 use super::{Gateway, Network, unreachable_as};
 
-const COORDINATOR_PATIENCE: Duration = Duration::from_secs(12);
+const COORDINATOR_TIMEOUT: Duration = Duration::from_secs(12);
 
 impl Gateway {
     /// The broker that stands in as the group's coordinator for clients on `network`. Any would do, since all
@@ -202,10 +202,10 @@ pub(super) async fn answer_of<T>(
     let silent = |_| {
         Error::new(
             ErrorCode::TimedOut,
-            format!("coordinator {coordinator} gave no answer within {COORDINATOR_PATIENCE:?}"),
+            format!("coordinator {coordinator} gave no answer within {COORDINATOR_TIMEOUT:?}"),
         )
     };
-    tokio::time::timeout(COORDINATOR_PATIENCE, answer_whenever(coordinator, call)).await.map_err(silent)?
+    tokio::time::timeout(COORDINATOR_TIMEOUT, answer_whenever(coordinator, call)).await.map_err(silent)?
 }
 
 pub(super) async fn answer_whenever<T>(

@@ -38,11 +38,11 @@ pub use self::local_partitions::OffsetSpec;
 use self::plain_produce::Producers;
 use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;
-use crate::admission::{Admission, AdmissionSurvey, Authenticator, Limits};
+use crate::admission::{Admission, AdmissionCollector, Authenticator, Limits};
 use crate::quota::Buckets;
 
-/// How long a call waits for the metadata service. It is below the SDKs' own patience, so that they hear why.
-const METADATA_PATIENCE: Duration = Duration::from_secs(8);
+/// How long a call waits for the metadata service. It is below the SDKs' own timeout, so that they hear why.
+const METADATA_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Whose addresses a client can reach: those of the listener that it came in on.
 #[derive(Clone, Debug)]
@@ -104,7 +104,7 @@ impl Gateway {
         let admission = Admission::new(limits, tls, authenticator);
         admission.limit_decompression();
         running.spawn_until_shutdown(admission.clone().evict_stalled());
-        metrics::include_while(AdmissionSurvey(broker.id(), admission.clone()), running);
+        metrics::include_while(AdmissionCollector(broker.id(), admission.clone()), running);
         Ok(Arc::new(Self {
             follows_own_flag,
             broker,
@@ -118,7 +118,7 @@ impl Gateway {
             bulk_peers: Peers::default(),
             client: Client::builder(internal_address)
                 .between_services()
-                .request_timeout(METADATA_PATIENCE)
+                .request_timeout(METADATA_TIMEOUT)
                 .build_unconnected()?,
             producer_ids: ProducerIds::default(),
             producers: Producers::default(),

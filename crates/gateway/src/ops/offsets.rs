@@ -19,16 +19,16 @@ use tonic::{Response, Status};
 
 use super::{Gateway, invalid, unreachable_as};
 
-/// It is below the SDKs' own patience, so that one silent leader does not cost them the other answers.
-pub(super) const INSPECT_PATIENCE: Duration = Duration::from_secs(4);
-pub(super) const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+/// It is below the SDKs' own timeout, so that one silent leader does not cost them the other answers.
+pub(super) const INSPECT_TIMEOUT: Duration = Duration::from_secs(4);
+pub(super) const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Gateway {
     /// Calls a broker's internal port.
     pub(super) async fn call_leader<T, F>(
         &self,
         (id, address): (NodeId, &str),
-        patience: Duration,
+        time_limit: Duration,
         call: impl FnOnce(PartitionServiceClient<Channel>) -> F,
     ) -> Result<T>
     where
@@ -36,8 +36,8 @@ impl Gateway {
     {
         let stub = sized!(PartitionServiceClient::new(self.peers.channel(address)?));
         let silent =
-            |_| Error::new(ErrorCode::TimedOut, format!("broker {id} gave no answer within {patience:?}"));
-        let response = tokio::time::timeout(patience, call(stub)).await.map_err(silent)?;
+            |_| Error::new(ErrorCode::TimedOut, format!("broker {id} gave no answer within {time_limit:?}"));
+        let response = tokio::time::timeout(time_limit, call(stub)).await.map_err(silent)?;
         Ok(response
             .map_err(unreachable_as(ErrorCode::LeaderNotAvailable, format!("broker {id}")))?
             .into_inner())
@@ -87,7 +87,7 @@ impl Gateway {
                 .map(|place| Inspection { partition: Some(key(place)), query: query.clone() })
                 .collect();
             let request = caller.request(InspectRequest { inspections });
-            calls.push(self.call_leader(*leader, INSPECT_PATIENCE, |mut stub| async move {
+            calls.push(self.call_leader(*leader, INSPECT_TIMEOUT, |mut stub| async move {
                 stub.inspect(request).await
             }));
         }
@@ -135,7 +135,7 @@ impl Gateway {
         let trim = caller.request(TrimRequest { partition, before_offset });
         let leader = image.leader_of(topic, request.partition)?;
         let trimmed =
-            self.call_leader(leader, WRITE_PATIENCE, |mut stub| async move { stub.trim(trim).await }).await?;
+            self.call_leader(leader, WRITE_TIMEOUT, |mut stub| async move { stub.trim(trim).await }).await?;
         Ok(v1::DeleteRecordsResponse { log_start_offset: trimmed.log_start_offset })
     }
 }

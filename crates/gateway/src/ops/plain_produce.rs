@@ -19,9 +19,9 @@ use anabranch_record::{
 use anabranch_server::GrpcCaller;
 use parking_lot::Mutex;
 
-use super::offsets::WRITE_PATIENCE;
+use super::offsets::WRITE_TIMEOUT;
 use super::{Gateway, invalid};
-use crate::produce::Flow;
+use crate::produce::TransactionFlow;
 
 const MAX_RECORDS: usize = 100_000;
 const MAX_PRODUCERS: usize = 256;
@@ -60,31 +60,30 @@ impl Gateway {
         for (index, record) in records.iter().enumerate() {
             check(record, &config, now_ms).map_err(|error| error.context(format_args!("record {index}")))?;
         }
-        let positions =
-            match (sequence, partition) {
-                (None, _) => self.send_each(caller, topic, &config, &records, partition, now_ms).await?,
-                (Some(sequence), Some(partition)) => {
-                    let batch = sequenced_batch(&records, &sequence, now_ms)?;
-                    // Other records are counted at their leaders, which they reach by a stream.
-                    self.charge_quota(caller, Direction::Produce, batch.len()).await;
-                    let id = PartitionId { topic: topic.id, index: partition };
-                    let transaction = self.transaction_for(caller, sequence, id).await?;
-                    let request = AppendRequest {
-                        partition: Some(id.into()),
-                        batch,
-                        transaction,
-                        is_new_epoch: true,
-                        ..Default::default()
-                    };
-                    let (leader, request) = (image.leader_of(topic, partition)?, caller.request(request));
-                    let appended = self.call_leader(leader, WRITE_PATIENCE, |mut stub| async move {
-                        stub.append(request).await
-                    });
-                    let first = appended.await?.base_offset;
-                    (first..).take(records.len()).map(|offset| RecordPosition { partition, offset }).collect()
-                }
-                (Some(_), None) => return Err(invalid("a request with a sequence must name its partition")),
-            };
+        let positions = match (sequence, partition) {
+            (None, _) => self.send_each(caller, topic, &config, &records, partition, now_ms).await?,
+            (Some(sequence), Some(partition)) => {
+                let batch = sequenced_batch(&records, &sequence, now_ms)?;
+                // Other records are counted at their leaders, which they reach by a stream.
+                self.charge_quota(caller, Direction::Produce, batch.len()).await;
+                let id = PartitionId { topic: topic.id, index: partition };
+                let transaction = self.transaction_for(caller, sequence, id).await?;
+                let request = AppendRequest {
+                    partition: Some(id.into()),
+                    batch,
+                    transaction,
+                    is_new_epoch: true,
+                    ..Default::default()
+                };
+                let leader = image.leader_of(topic, partition)?;
+                let request = caller.request(request);
+                let appended = self
+                    .call_leader(leader, WRITE_TIMEOUT, |mut stub| async move { stub.append(request).await });
+                let first = appended.await?.base_offset;
+                (first..).take(records.len()).map(|offset| RecordPosition { partition, offset }).collect()
+            }
+            (Some(_), None) => return Err(invalid("a request with a sequence must name its partition")),
+        };
         Ok(ProduceResponse { positions })
     }
 
@@ -153,7 +152,11 @@ impl Gateway {
             return Ok(None);
         }
         let producer = TransactionalProducer { transactional_id, producer_id, producer_epoch };
-        Ok(Some(self.enlist(caller, &producer, &[partition], None, Flow::Adds).await?.0))
+        Ok(Some(
+            self.add_to_transaction(caller, &producer, &[partition], None, TransactionFlow::AddPartition)
+                .await?
+                .0,
+        ))
     }
 }
 
@@ -166,9 +169,11 @@ fn headers_of(record: &NewRecord) -> Vec<Header> {
 }
 
 fn check(record: &NewRecord, config: &TopicConfig, now_ms: i64) -> Result<()> {
-    let (key, value) = (record.key.as_deref(), record.value.as_deref());
+    let key = record.key.as_deref();
+    let value = record.value.as_deref();
     let bytes = HEADER_LEN + BatchBuilder::with_capacity(0).record_len(0, key, value, &headers_of(record));
-    let (timestamp, allowed) = (record.timestamp_ms.unwrap_or(now_ms), config.timestamp_range(now_ms));
+    let timestamp = record.timestamp_ms.unwrap_or(now_ms);
+    let allowed = config.timestamp_range(now_ms);
     let (code, message) = if bytes > config.max_batch_bytes {
         let limit = config.max_batch_bytes;
         (

@@ -10,7 +10,7 @@ use anabranch_record::ProducerId;
 use anabranch_transport::Backoff;
 use tokio::sync::watch;
 
-use super::{Gateway, METADATA_PATIENCE};
+use super::{Gateway, METADATA_TIMEOUT};
 
 const IN_HAND: usize = 1000;
 
@@ -27,27 +27,29 @@ impl Gateway {
     }
 
     pub(super) async fn take_producer_id(&self) -> Result<ProducerId> {
-        let (ids, mut taken) = (&self.producer_ids.0, None);
+        let ids = &self.producer_ids.0;
+        let mut taken = None;
         let take = async {
             while taken.is_none() {
                 let _ = ids.subscribe().wait_for(|ids| !ids.is_empty()).await.is_ok();
                 ids.send_modify(|ids| taken = ids.pop_front());
             }
         };
-        let _ = tokio::time::timeout(METADATA_PATIENCE, take).await;
+        let _ = tokio::time::timeout(METADATA_TIMEOUT, take).await;
         let message = "this broker has run out of producer ids, and the metadata service gives it no more";
         taken.map(ProducerId).ok_or_else(|| Error::new(ErrorCode::Unavailable, message))
     }
 
     /// Runs for good.
     pub async fn keep_producer_ids(self: Arc<Self>) -> Result<()> {
-        let (ids, mut backoff) = (&self.producer_ids.0, Backoff::default());
+        let ids = &self.producer_ids.0;
+        let mut backoff = Backoff::default();
         loop {
             let _ = ids.subscribe().wait_for(|ids| ids.len() < IN_HAND / 2).await.is_ok();
             let request = &AllocateProducerIdsRequest { seen: Some(self.broker.membership().position()) };
             match self
                 .metadata
-                .call(METADATA_PATIENCE, |mut stub| async move {
+                .call(METADATA_TIMEOUT, |mut stub| async move {
                     stub.allocate_producer_ids(request.clone()).await
                 })
                 .await

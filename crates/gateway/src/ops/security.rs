@@ -107,7 +107,8 @@ impl Gateway {
         if filters.len() > MAX_FILTERS {
             return Err(invalid(format!("one request may have at most {MAX_FILTERS} filters")));
         }
-        let (mut seen, mut deleted) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut deleted = Vec::new();
         for filter in filters {
             deleted.push(Vec::from_iter(
                 self.matching_acls(filter)?.into_iter().filter(|acl| seen.insert(acl.clone())),

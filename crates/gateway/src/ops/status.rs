@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::cluster::numbers;
 use super::{Gateway, Network};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_PARTITIONS_LISTED: usize = 100;
 /// A follower hears of a commit a moment after its leader, so a few deltas are no lag.
 const MAX_FOLLOWER_LAG_DELTAS: u64 = 16;
@@ -41,7 +41,7 @@ impl Gateway {
         // A view from before a restart would call the cluster healthy, and let the next node be stopped.
         let latest =
             answers.values().filter(|(_, answer)| answer.leads).map(|(_, answer)| answer.image_version).max();
-        let is_current = timeout(PATIENCE, self.broker.image_at(latest.unwrap_or(0))).await.is_ok();
+        let is_current = timeout(TIMEOUT, self.broker.image_at(latest.unwrap_or(0))).await.is_ok();
         let mut status = status_from_image(&self.broker.image(), network);
         status.broker_id = self.broker.id().0;
         status.metadata_nodes = metadata_nodes(&answers, peers, latest.unwrap_or(0));
@@ -71,7 +71,7 @@ impl Gateway {
 
     async fn ask_metadata_node(&self, address: &str) -> Option<(String, DescribeNodeResponse)> {
         let mut stub = MetadataServiceClient::new(self.peers.channel(address).ok()?);
-        let answer = timeout(PATIENCE, stub.describe_node(DescribeNodeRequest {})).await.ok()?.ok()?;
+        let answer = timeout(TIMEOUT, stub.describe_node(DescribeNodeRequest {})).await.ok()?.ok()?;
         Some((address.to_owned(), answer.into_inner()))
     }
 }

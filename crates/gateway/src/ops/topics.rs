@@ -14,7 +14,7 @@ use anabranch_server::unique_id;
 
 use super::cluster::numbers;
 use super::hidden_names::{may_describe, visible_lanes};
-use super::{Gateway, METADATA_PATIENCE, Network, invalid};
+use super::{Gateway, METADATA_TIMEOUT, Network, invalid};
 
 const TOPICS_PER_PAGE: usize = 10_000;
 
@@ -107,7 +107,7 @@ impl Gateway {
                     return Ok(image);
                 }
                 let next =
-                    tokio::time::timeout(METADATA_PATIENCE, self.broker.image_at(image.version + 1)).await;
+                    tokio::time::timeout(METADATA_TIMEOUT, self.broker.image_at(image.version + 1)).await;
                 next.map_err(|_| pending())?
                     .and_then(|image| if image.topic(name).is_some() { Ok(image) } else { Err(pending()) })
             }
@@ -160,7 +160,7 @@ impl Gateway {
         let topic = topic_of(&alteration).unwrap_or_default().to_owned();
         let request = &AlterRequest { request: Some(alteration) };
         self.metadata
-            .call(METADATA_PATIENCE, |mut stub| async move { stub.alter(request.clone()).await })
+            .call(METADATA_TIMEOUT, |mut stub| async move { stub.alter(request.clone()).await })
             .await
             .map_err(|error| self.hide_relatives(caller, &topic, error))
     }
@@ -169,7 +169,7 @@ impl Gateway {
     pub(super) async fn image_showing(&self, version: u64) -> Result<Arc<Image>> {
         let behind =
             |_| Error::new(ErrorCode::TimedOut, "the change is made, but this broker has yet to hear of it");
-        tokio::time::timeout(METADATA_PATIENCE, self.broker.image_at(version)).await.map_err(behind)?
+        tokio::time::timeout(METADATA_TIMEOUT, self.broker.image_at(version)).await.map_err(behind)?
     }
 
     pub fn describe_configs(

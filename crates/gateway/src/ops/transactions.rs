@@ -21,7 +21,7 @@ use tonic::{Request, Response, Status};
 use super::groups::{answer_of, require_advertised_coordinator};
 use super::groups_kafka::merge_refusals;
 use super::{Gateway, Network};
-use crate::produce::Flow;
+use crate::produce::TransactionFlow;
 
 /// From this epoch on, ending a transaction may take a new producer id.
 const NEARLY_LAST_EPOCH: i32 = i16::MAX as i32 - 2;
@@ -62,13 +62,13 @@ impl Gateway {
 
     /// Puts partitions and groups in the producer's transaction, or checks that they are in it.
     /// The right to write to each partition is for the protocol to check, as it resolves them.
-    pub async fn enlist(
+    pub async fn add_to_transaction(
         &self,
         caller: &Caller,
         producer: &TransactionalProducer,
         partitions: &[PartitionId],
         group: Option<&str>,
-        flow: Flow,
+        flow: TransactionFlow,
     ) -> Result<TransactionNumber> {
         let id = &producer.transactional_id;
         self.authorize(caller, Operation::Write, Resource::TransactionalId(id))?;
@@ -82,19 +82,19 @@ impl Gateway {
             producer: identity_of(producer),
             partitions: partitions.iter().map(stored).collect(),
             groups: group.into_iter().map(str::to_owned).collect(),
-            only_checks: flow == Flow::Checks,
+            only_checks: flow == TransactionFlow::VerifyOnly,
         };
         let call = |mut stub: Stub, request| async move { stub.enlist(request).await };
         Ok(TransactionNumber(self.ask_about(id, caller.request(request), call).await?.number))
     }
 
     /// Gives a group offsets that take effect if the producer's transaction commits.
-    pub async fn hold_offsets(
+    pub async fn commit_transactional_offsets(
         &self,
         caller: &Caller,
         producer: &TransactionalProducer,
         mut commit: Commit,
-        flow: Flow,
+        flow: TransactionFlow,
     ) -> Result<HoldOffsetsResponse> {
         let (group, denied) = match &mut commit {
             Commit::Native(commit) => {
@@ -111,7 +111,7 @@ impl Gateway {
                 (commit.group.clone(), denied)
             }
         };
-        let transaction = self.enlist(caller, producer, &[], Some(&group), flow).await?.0;
+        let transaction = self.add_to_transaction(caller, producer, &[], Some(&group), flow).await?.0;
         let request =
             HoldOffsetsRequest { producer_id: producer.producer_id, transaction, commit: Some(commit) };
         let image = self.broker.image();

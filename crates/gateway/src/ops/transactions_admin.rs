@@ -16,7 +16,7 @@ use anabranch_transport::sized;
 use futures_util::future::try_join_all;
 
 use super::groups::advertised_coordinator;
-use super::offsets::{INSPECT_PATIENCE, WRITE_PATIENCE};
+use super::offsets::{INSPECT_TIMEOUT, WRITE_TIMEOUT};
 use super::transactions::{Stub, identity_of};
 use super::{Gateway, Network};
 
@@ -114,7 +114,7 @@ impl Gateway {
         let leader = image.leader_of(topic, partition)?;
         let request = caller.request(InspectRequest { inspections });
         let answer =
-            self.call_leader(leader, INSPECT_PATIENCE, |mut stub| async move { stub.inspect(request).await });
+            self.call_leader(leader, INSPECT_TIMEOUT, |mut stub| async move { stub.inspect(request).await });
         let inspected = answer.await?.results.pop().unwrap_or_default();
         inspected.error.map_or(Ok(inspected.producers), |error| Err(error.into()))
     }
@@ -164,7 +164,7 @@ impl Gateway {
         let request = caller.request(WriteMarkersRequest { marker: Some(marker), partitions });
         let leader = image.leader_of(topic, partition)?;
         let written = self
-            .call_leader(leader, WRITE_PATIENCE, |mut stub| async move { stub.write_markers(request).await });
+            .call_leader(leader, WRITE_TIMEOUT, |mut stub| async move { stub.write_markers(request).await });
         written.await?.failed.into_values().next().map_or(Ok(()), |error| Err(error.into()))
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! [`ProduceSession::submit`] makes each check once, in this order: the right to write, whether this broker leads, the
 //! quota, memory, and the transaction. The partition then validates the batch. The protocols differ only in
-//! [`LeaderCheck`], [`Flow`], and whether a batch has a [round](ProducedBatch::round).
+//! [`LeaderCheck`], [`TransactionFlow`], and whether a batch has a [round](ProducedBatch::round).
 
 mod verifier;
 
@@ -19,8 +19,8 @@ use anabranch_cluster::{Caller, PartitionId};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use self::verifier::Enlister;
-pub use self::verifier::Flow;
+pub use self::verifier::TransactionFlow;
+use self::verifier::TransactionVerifier;
 use crate::admission::Lease;
 use crate::partition_check::PartitionCheck;
 use crate::{Gateway, LeaderCheck, Rejection, Throttle, TopicRef};
@@ -31,7 +31,7 @@ pub struct ProduceParams<'a> {
     pub acks: Acks,
     /// Empty if the producer has none.
     pub transactional_id: &'a str,
-    pub flow: Flow,
+    pub flow: TransactionFlow,
     /// The request's memory, if the protocol counted that as it arrived. Otherwise the session counts the batches.
     pub lease: Option<Lease>,
 }
@@ -61,15 +61,15 @@ pub struct ProduceSession {
     gateway: Arc<Gateway>,
     leader_check: LeaderCheck,
     appender: Appender,
-    verifier: Enlister,
+    verifier: TransactionVerifier,
     /// A request that waits for its transaction's coordinator, and has the verifier meanwhile.
-    verifying: Option<BoxFuture<'static, (Enlister, Vec<Append>)>>,
+    verifying: Option<BoxFuture<'static, (TransactionVerifier, Vec<Append>)>>,
 }
 
 impl ProduceSession {
     pub fn new(gateway: Arc<Gateway>, leader_check: LeaderCheck) -> Self {
         let appender = gateway.broker.appender();
-        Self { gateway, leader_check, appender, verifier: Enlister::default(), verifying: None }
+        Self { gateway, leader_check, appender, verifier: TransactionVerifier::default(), verifying: None }
     }
 
     /// Takes one request. The last one must have been [queued](Self::poll_queued). An error ends the session.
@@ -90,7 +90,7 @@ impl ProduceSession {
                     let partition = PartitionId::new(topic, batch.index);
                     check.leader(partition, None).map(|()| partition)
                 });
-                let (partition, permit) = match (checked, &topic) {
+                let (partition, guard) = match (checked, &topic) {
                     (Ok(partition), _) if batch.is_invalid => {
                         self.gateway.broker.note_refused(partition, &batch.records, false);
                         continue;
@@ -113,7 +113,7 @@ impl ProduceSession {
                     acks: params.acks,
                     batch,
                     writer_epoch: None,
-                    permit,
+                    guard,
                 });
             }
         }
@@ -122,7 +122,7 @@ impl ProduceSession {
         let throttle = self.gateway.charge_quota(caller, Direction::Produce, bytes);
         let lease = params.lease.unwrap_or_else(|| self.gateway.admission.requests.charge(bytes));
         self.appender.lease = Some(Arc::new(lease));
-        if Enlister::is_needed_for(&appends) {
+        if TransactionVerifier::is_needed_for(&appends) {
             self.start_verifying(caller.clone(), params.transactional_id.to_owned(), params.flow, appends);
         } else {
             self.appender.submit(appends)?;
@@ -159,7 +159,7 @@ impl ProduceSession {
         &mut self,
         caller: Caller,
         transactional_id: String,
-        flow: Flow,
+        flow: TransactionFlow,
         mut appends: Vec<Append>,
     ) {
         let gateway = self.gateway.clone();

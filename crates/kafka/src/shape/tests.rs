@@ -116,7 +116,8 @@ fn each_shape_is_the_layout_that_the_decoder_reads() {
 fn a_damaged_request_is_refused_or_read_as_the_guard_read_it() {
     const LIES: [&[u8]; 5] =
         [&[0x7f, 0xff, 0xff, 0xff], &[0xff, 0xff, 0xff, 0xff, 0x0f], &[0xff; 6], &[0], &[1]];
-    let (mut refused, mut passed) = (0, 0);
+    let mut refused = 0;
+    let mut passed = 0;
     for_each_request(|api, version, mut request, random| {
         for _ in 0..random.usize(1..4) {
             let at = random.usize(..=request.len());

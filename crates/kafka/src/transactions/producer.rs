@@ -5,7 +5,7 @@ use anabranch_api::internal::{CommitKafkaOffsetsRequest, EndRequest, Ending, Pro
 use anabranch_api::{Error, ErrorCode};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::security::{Operation, Resource};
-use anabranch_gateway::produce::Flow;
+use anabranch_gateway::produce::TransactionFlow;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::add_partitions_to_txn_response::{
     AddPartitionsToTxnPartitionResult, AddPartitionsToTxnTopicResult,
@@ -77,7 +77,10 @@ pub(super) async fn add_partitions(
         (_, Ok(partitions)) => {
             let producer =
                 producer_of(id, request.v3_and_below_producer_id, request.v3_and_below_producer_epoch);
-            let enlisted = call.gateway.enlist(&call.caller, &producer, &partitions, None, Flow::Adds).await;
+            let enlisted = call
+                .gateway
+                .add_to_transaction(&call.caller, &producer, &partitions, None, TransactionFlow::AddPartition)
+                .await;
             enlisted.map_or_else(|error| code(&error, call.version >= 2), |_| 0)
         }
     };
@@ -98,8 +101,16 @@ pub(super) async fn add_partitions(
 
 pub(super) async fn add_offsets(call: &Call, request: AddOffsetsToTxnRequest) -> AddOffsetsToTxnResponse {
     let producer = producer_of(&request.transactional_id, request.producer_id, request.producer_epoch);
-    let enlisted =
-        call.gateway.enlist(&call.caller, &producer, &[], Some(&request.group_id), Flow::Adds).await;
+    let enlisted = call
+        .gateway
+        .add_to_transaction(
+            &call.caller,
+            &producer,
+            &[],
+            Some(&request.group_id),
+            TransactionFlow::AddPartition,
+        )
+        .await;
     AddOffsetsToTxnResponse::default()
         .with_error_code(enlisted.map_or_else(|error| code(&error, call.version >= 2), |_| 0))
 }
@@ -119,8 +130,12 @@ pub(super) async fn commit_offsets(call: &Call, request: TxnOffsetCommitRequest)
         knows_epochs: true,
     });
     let producer = producer_of(&request.transactional_id, request.producer_id, request.producer_epoch);
-    let flow = if call.version >= FIRST_VERSION_OF_NEW_FLOW { Flow::Adds } else { Flow::Checks };
-    let outcome = call.gateway.hold_offsets(&call.caller, &producer, commit, flow).await;
+    let flow = if call.version >= FIRST_VERSION_OF_NEW_FLOW {
+        TransactionFlow::AddPartition
+    } else {
+        TransactionFlow::VerifyOnly
+    };
+    let outcome = call.gateway.commit_transactional_offsets(&call.caller, &producer, commit, flow).await;
     let mut codes = (0..).map(|place| match &outcome {
         Ok(held) => held.get_refused(place).map_or(0, groups::code),
         Err(error) => commit_code(error, call.version),

@@ -99,7 +99,8 @@ async fn minus_one_takes_the_defaults_and_an_existing_topic_is_refused_even_when
 #[tokio::test]
 async fn each_bad_topic_gets_kafkas_code_and_a_message() {
     let target = Target::start(1).await;
-    let (mut wire, name) = (target.wire().await, target.name("bad"));
+    let mut wire = target.wire().await;
+    let name = target.name("bad");
     let good = creatable(&name, 1, &[]);
     for (topics, code) in [
         (vec![creatable("a/b", 1, &[])], 17),
@@ -250,7 +251,8 @@ async fn configs_are_edited_one_by_one_or_replaced_whole() {
 #[tokio::test]
 async fn the_default_for_all_brokers_is_the_clusters_setting() {
     let target = Target::anabranch(1).await;
-    let (mut wire, topic) = (target.wire().await, Topic::create(&target, creatable("plain", 1, &[])).await);
+    let mut wire = target.wire().await;
+    let topic = Topic::create(&target, creatable("plain", 1, &[])).await;
     assert_eq!(edit(&mut wire, BROKER, "", &[("log.retention.ms", 0, "7000")]).await, 0);
     let set = ("7000".to_owned(), 3);
     let mut settings = configs(&mut wire, BROKER, "").await;

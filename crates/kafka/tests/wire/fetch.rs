@@ -58,7 +58,8 @@ async fn only_the_first_batch_may_exceed_the_limits() {
 #[tokio::test]
 async fn a_fetch_waits_for_its_minimum_bytes_or_its_maximum_wait() {
     let (target, mut wire, topic) = start(2, &[]).await;
-    let (mut writer, value) = (target.wire().await, "x".repeat(400));
+    let mut writer = target.wire().await;
+    let value = "x".repeat(400);
     topic.write(&mut writer, 0, batch(&[&value])).await;
     let request = topic.fetch(&[(0, 0), (1, 0)]).with_min_bytes(1000);
 

@@ -55,8 +55,8 @@ impl Scene {
 
     /// Writes one batch, with a record for each of these lanes.
     async fn write(&mut self, slices: impl IntoIterator<Item = u8>) {
-        let (mut builder, keys) =
-            (BatchBuilder::with_capacity(0), [0, 1, 2, 3].map(|slice| key_in(slice, LANES)));
+        let mut builder = BatchBuilder::with_capacity(0);
+        let keys = [0, 1, 2, 3].map(|slice| key_in(slice, LANES));
         let now_ms = now_ms();
         for slice in slices {
             builder.push(now_ms, Some(keys[usize::from(slice)].as_bytes()), Some(b"v"), &[]);
@@ -129,7 +129,8 @@ async fn a_marker_moves_a_client_over_a_gap_unless_it_is_too_old_to_hide_one() {
     assert_eq!(shapes(&scene.fetch(12, 0, 3, 50).await), []);
 
     // Other lanes' records do not end the wait.
-    let (mut waiter, request) = (scene.target.wire().await, scene.lanes.fetch(&[(0, 1)]));
+    let mut waiter = scene.target.wire().await;
+    let request = scene.lanes.fetch(&[(0, 1)]);
     let request = request.with_max_wait_ms(600_000).with_min_bytes(1);
     let writes = async {
         scene.write([1, 2]).await;

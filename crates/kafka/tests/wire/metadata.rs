@@ -27,7 +27,8 @@ async fn an_empty_topic_list_means_all_in_version_0_and_none_later() {
 #[tokio::test]
 async fn a_topic_is_created_on_first_use_only_if_the_request_allows_it() {
     let target = Target::start(1).await;
-    let (mut wire, name) = (target.wire().await, target.name("first-use"));
+    let mut wire = target.wire().await;
+    let name = target.name("first-use");
     for _ in 0..2 {
         let request = asking_for(&name).with_allow_auto_topic_creation(false);
         assert_eq!(wire.call(12, &request).await.topics[0].error_code, 3);

@@ -170,7 +170,8 @@ async fn each_bad_write_gets_kafkas_code_and_leaves_the_next_alone() {
     let good = keyed(now_ms(), b"v", Compression::None);
     let mut flipped = good.to_vec();
     *flipped.last_mut().unwrap() ^= 1;
-    let (unknown, internal) = (text("no-such-topic").into(), text("__consumer_offsets").into());
+    let unknown = text("no-such-topic").into();
+    let internal = text("__consumer_offsets").into();
     let elsewhere = |name| Topic { name, id: uuid::Uuid::from_u128(7) }.produce(0, good.clone());
     let cases = [
         ("too large", 12, topic.produce(0, keyed(now_ms(), &[0; 200], Compression::None)), &[10][..]),
@@ -195,8 +196,8 @@ async fn each_bad_write_gets_kafkas_code_and_leaves_the_next_alone() {
         ("an internal topic", 12, elsewhere(internal), &[17, 3]),
     ];
     for (offset, (what, version, request, codes)) in (0..).zip(cases) {
-        let (bad, next) =
-            (wire.send(version, &request).await, wire.send(12, &topic.produce(0, good.clone())).await);
+        let bad = wire.send(version, &request).await;
+        let next = wire.send(12, &topic.produce(0, good.clone())).await;
         let refused = written(wire.receive(bad).await);
         assert!(codes.contains(&refused.error_code) && refused.base_offset == -1, "{what}: {refused:?}");
         assert_eq!(written(wire.receive(next).await).base_offset, offset, "after {what}");

@@ -25,7 +25,7 @@ const CACHE_BYTES: u64 = 2 << 20;
 /// sled moves a page of over 128 KiB to a file of its own, and often fails to delete that file later.
 /// A page holds about 16 values, so entries are stored in chunks that keep it well below that.
 const CHUNK_BYTES: usize = 4096;
-pub(super) const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The key of an entry's first chunk. Each further chunk adds its big-endian number to it.
 pub(super) fn entry_key(index: u64) -> [u8; 9] {
@@ -285,7 +285,7 @@ pub(super) fn sync_path(path: &Path) -> io::Result<()> {
 }
 
 pub(super) fn open_sled(dir: &Path, db_path: &Path) -> io::Result<sled::Db> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         match sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None).open() {
             // The caller holds the directory's lock, so the holder of sled's is a background job of

@@ -11,7 +11,7 @@ use openraft::ChangeMembers;
 use super::Node;
 use super::types::{Membership, Store};
 
-/// It is below a broker's patience. A replacement that takes longer goes on when the call is repeated.
+/// It is below a broker's timeout. A replacement that takes longer goes on when the call is repeated.
 const REPLACE_TIMEOUT: Duration = Duration::from_secs(7);
 
 pub(super) const VERSIONS: VersionRange = VersionRange { min: MIN_CLUSTER_VERSION, max: MAX_CLUSTER_VERSION };

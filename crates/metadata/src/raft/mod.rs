@@ -198,8 +198,8 @@ impl Node {
             return Err(self.not_leader());
         }
         // One round lasts only a heartbeat interval, which a busy follower can miss.
-        let patience = Duration::from_millis(2 * self.raft.config().election_timeout_max);
-        let deadline = Instant::now() + patience;
+        let time_limit = Duration::from_millis(2 * self.raft.config().election_timeout_max);
+        let deadline = Instant::now() + time_limit;
         let mut backoff = anabranch_transport::Backoff::default();
         let linearizer = loop {
             match self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await {
@@ -291,8 +291,8 @@ impl Node {
         if let Some((successor, _)) = best
             && self.raft.trigger().transfer_leader(successor).await.is_ok()
         {
-            let patience = Duration::from_millis(self.raft.config().election_timeout_min);
-            let _ = timeout(patience, self.deposed(Term(metrics.vote.leader_id.term))).await;
+            let time_limit = Duration::from_millis(self.raft.config().election_timeout_min);
+            let _ = timeout(time_limit, self.deposed(Term(metrics.vote.leader_id.term))).await;
         }
     }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-use super::disk::{LOCK_PATIENCE, sync_path};
+use super::disk::{LOCK_TIMEOUT, sync_path};
 use super::frame::naming;
 
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -29,7 +29,7 @@ pub(super) fn make_durable(dir: &Path, db_path: &Path) -> io::Result<()> {
 
 /// Waits for the background jobs of a store that this process has just closed, which may still write.
 fn lock(db: &File) -> io::Result<()> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         match db.try_lock() {
             Err(TryLockError::WouldBlock) if Instant::now() < deadline => {

@@ -19,10 +19,10 @@ use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 use tonic::transport::Channel;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) async fn within<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.expect("it happens before the deadline")
+    tokio::time::timeout(TIMEOUT, future).await.expect("it happens before the deadline")
 }
 
 pub(crate) async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
@@ -72,7 +72,7 @@ impl Lone {
     pub(crate) async fn start(dir: &Path, adjust: impl FnOnce(&mut Config)) -> Result<Self> {
         let (listener, address) = listen().await;
         let mut config = Config::new(NodeId(1), dir, BTreeMap::from([(NodeId(1), address.clone())]));
-        config.session_timeout = PATIENCE;
+        config.session_timeout = TIMEOUT;
         adjust(&mut config);
         let running = within(anabranch_metadata::start(config, listener, CancellationToken::new())).await?;
         Ok(Self { running, addresses: [address] })
@@ -162,7 +162,7 @@ pub(crate) async fn image(address: &str) -> Image {
 pub(crate) async fn alter(addresses: &[String], request: Request) -> Result<u64> {
     let request = &AlterRequest { request: Some(request) };
     let client = MetadataClient::new(addresses)?;
-    Ok(client.call(PATIENCE, async |mut stub| stub.alter(request.clone()).await).await?.version)
+    Ok(client.call(TIMEOUT, async |mut stub| stub.alter(request.clone()).await).await?.version)
 }
 
 pub(crate) async fn create(addresses: &[String], name: &str, partitions: i32) -> Result<u64> {
@@ -180,6 +180,6 @@ pub(crate) async fn churn(addresses: &[String], count: usize) {
         let call = async |mut stub: MetadataServiceClient<_>| {
             stub.allocate_producer_ids(AllocateProducerIdsRequest::default()).await
         };
-        client.call(PATIENCE, call).await.unwrap();
+        client.call(TIMEOUT, call).await.unwrap();
     }
 }

@@ -188,7 +188,7 @@ async fn a_replacement_catches_up_from_a_snapshot_and_votes_and_the_old_director
     let client = anabranch_server::MetadataClient::new(&trio.addresses).unwrap();
     let replace = async || {
         let request = anabranch_api::internal::ReplaceNodeRequest { id: 0 };
-        client.call(PATIENCE, async |mut stub| stub.replace_node(request).await).await
+        client.call(TIMEOUT, async |mut stub| stub.replace_node(request).await).await
     };
     churn(&trio.addresses, 30).await;
     let old = trio.member(0).await;
@@ -244,7 +244,7 @@ async fn peers_notice_an_older_copy_which_then_stays_out_until_it_is_replaced() 
     trio.restart(2).await;
     let client = anabranch_server::MetadataClient::new(&trio.addresses).unwrap();
     let request = anabranch_api::internal::ReplaceNodeRequest { id: 0 };
-    client.call(PATIENCE, async |mut stub| stub.replace_node(request).await).await.unwrap();
+    client.call(TIMEOUT, async |mut stub| stub.replace_node(request).await).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

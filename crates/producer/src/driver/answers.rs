@@ -90,7 +90,7 @@ impl Driver {
             return;
         }
         self.next_check = now + CHECK_INTERVAL;
-        let patience = self.shared.client.request_timeout();
+        let time_limit = self.shared.client.request_timeout();
         for slot in 0..self.partitions.len() {
             let Partition { key, pipeline, .. } = &mut self.partitions[slot];
             pipeline.expire(&self.shared.settings, now, &mut self.completions);
@@ -102,10 +102,12 @@ impl Driver {
                 self.look_up(key.topic);
             }
             if let Some(broker) =
-                broker_of(&self.topics[key.topic].route, key).filter(|_| waited > patience).cloned()
+                broker_of(&self.topics[key.topic].route, key).filter(|_| waited > time_limit).cloned()
             {
-                let message =
-                    format!("broker {} at {} gave no answer within {patience:?}", broker.id, broker.address);
+                let message = format!(
+                    "broker {} at {} gave no answer within {time_limit:?}",
+                    broker.id, broker.address
+                );
                 self.drop_link(&broker, &Error::new(ErrorCode::TimedOut, message), now);
             }
         }

@@ -19,7 +19,7 @@ impl Driver {
         let links = self.links.iter().filter(|_| self.held_bytes > 0);
         let mut rooms = Vec::from_iter(links.map(|(broker, link)| (broker, link.room_bytes())));
         // Only a closed batch can time out.
-        let patience = self.shared.settings.delivery_timeout / 2;
+        let time_limit = self.shared.settings.delivery_timeout / 2;
         self.overdue.retain(|&(opened_at, key)| {
             let Some(bytes) = accumulator.open_len(key, opened_at) else { return false };
             let topic = self.topics.get(key.topic);
@@ -29,7 +29,7 @@ impl Driver {
                 pipeline.is_some_and(|pipeline| pipeline.len() >= BUSY_BATCHES || pipeline.has_unsent());
             let leader = topic.and_then(|topic| broker_of(&topic.route, key));
             let room = rooms.iter_mut().find_map(|(broker, room)| (Some(*broker) == leader).then_some(room));
-            let lacks_room = room.as_ref().is_some_and(|room| **room == 0) && now < opened_at + patience;
+            let lacks_room = room.as_ref().is_some_and(|room| **room == 0) && now < opened_at + time_limit;
             if !everything && (is_busy || lacks_room) {
                 return true;
             }

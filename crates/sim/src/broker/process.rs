@@ -35,7 +35,7 @@ pub(crate) struct Process {
 }
 
 /// The size of what a log with no producers knows of them.
-static EMPTY_MEMORY_BYTES: LazyLock<usize> = LazyLock::new(|| {
+static EMPTY_PRODUCER_SNAPSHOT_BYTES: LazyLock<usize> = LazyLock::new(|| {
     let store =
         Store::open(Arc::new(MemoryDisk::new()), "/logs", StoreOptions::default()).expect("the store opens");
     store
@@ -55,15 +55,14 @@ impl Process {
         replicas: Arc<Replicas>,
         session: Session,
     ) -> Self {
-        let (feeds, follows, appends) = Default::default();
         Self {
             address,
             store,
             replicas,
             session,
-            feeds,
-            follows,
-            appends,
+            feeds: Default::default(),
+            follows: Default::default(),
+            appends: Default::default(),
             sources: BTreeMap::new(),
             sync_is_due: false,
             stored_version: 0,
@@ -101,7 +100,7 @@ impl Process {
                 if let Address::Broker(peer) = from
                     && epoch == self.session.epoch
                 {
-                    self.replicas.hear_confirmation(NodeId(peer as i32), sent_ms, response);
+                    self.replicas.record_confirmation(NodeId(peer as i32), sent_ms, response);
                 }
             }
             Message::Heard(..) => self.session.handle(net, message),
@@ -117,13 +116,11 @@ impl Process {
             Message::Ship(stream, response) => {
                 if let Some((.., follow)) = self.follows.values_mut().find(|(open, ..)| *open == stream) {
                     let is_bare = |one: &Shipment| {
-                        !one.memory.is_empty() && one.batches.is_empty() && one.high_watermark == 0
+                        !one.producer_snapshot.is_empty() && one.batches.is_empty() && one.high_watermark == 0
                     };
-                    if response
-                        .shipments
-                        .iter()
-                        .any(|one| is_bare(one) && one.memory.len() > *EMPTY_MEMORY_BYTES)
-                    {
+                    if response.shipments.iter().any(|one| {
+                        is_bare(one) && one.producer_snapshot.len() > *EMPTY_PRODUCER_SNAPSHOT_BYTES
+                    }) {
                         net.reach(Case::ProducersWithoutRecords);
                     }
                     follow.receive(response);
@@ -240,7 +237,8 @@ impl Process {
 
     /// Keeps one stream to each leader.
     fn connect(&mut self, net: &mut Net) {
-        let (session, image) = (self.replicas.session(), self.replicas.image());
+        let session = self.replicas.session();
+        let image = self.replicas.image();
         let epochs = |leader| Some((session?, image.brokers.get(&leader).filter(|node| node.live)?.epoch));
         for (_, (stream, ..)) in
             self.follows.extract_if(.., |leader, (_, old, _)| epochs(*leader) != Some(*old))
@@ -258,7 +256,8 @@ impl Process {
 
     /// Sends whatever has become ready.
     fn pump(&mut self, net: &mut Net) {
-        let (cx, address) = (Context::from_waker(Waker::noop()), self.address);
+        let cx = Context::from_waker(Waker::noop());
+        let address = self.address;
         if let Poll::Ready(partitions) = self.replicas.poll_reviews(&cx)
             && let Some(request) = self.replicas.review(&partitions)
         {

@@ -27,7 +27,8 @@ impl Commits {
         let steps = self.steps.entry(partition).or_default();
         steps.insert(steps.partition_point(|(earlier, _)| *earlier <= end), (end, step));
 
-        let (mut committed, mut owners) = (0, Vec::new());
+        let mut committed = 0;
+        let mut owners = Vec::new();
         for (end, step) in steps {
             match step {
                 Step::Shown { offset } => {

@@ -76,20 +76,19 @@ impl Logs {
         {
             let config = image.topic_config(topic);
             for (index, _) in topic.indexed().filter(|(index, _)| super::is_used(topic, *index)) {
-                let (batches, next_sequences, written, compared) = Default::default();
                 let history = History {
                     id: PartitionId { topic: topic.id, index },
                     name: format!("{}-{index}", topic.name),
                     compacted: config.compact,
                     write_caching: config.write_caching,
-                    batches,
+                    batches: Default::default(),
                     end: Offset::ZERO,
                     deleted_before: Offset::ZERO,
                     committed_in: 0,
-                    next_sequences,
-                    written,
+                    next_sequences: Default::default(),
+                    written: Default::default(),
                     shown: (0, 0),
-                    compared,
+                    compared: Default::default(),
                     unreadable: None,
                 };
                 logs.0.insert(history.id, history);
@@ -141,7 +140,8 @@ impl Logs {
 
     /// Checks an acknowledgement.
     pub(crate) fn expect_committed(&self, partition: PartitionId, offset: Offset, batch: &[u8]) {
-        let (history, crc) = (&self.0[&partition], BatchHeader::parse(batch).ok().map(|header| header.crc));
+        let history = &self.0[&partition];
+        let crc = BatchHeader::parse(batch).ok().map(|header| header.crc);
         let stored = history.batches.get(&offset).map(|header| header.crc);
         assert_eq!(
             stored, crc,
@@ -243,7 +243,8 @@ impl History {
             self.expect_whole(Some(&log), format_args!("broker {broker} leads in epoch {epoch}"));
             // A deposed leader may be behind, until it hears.
             if let Some(found) = inspect(None).filter(|_| epoch >= self.shown.0) {
-                let (name, shown) = (&self.name, self.shown.1);
+                let name = &self.name;
+                let shown = self.shown.1;
                 assert!(
                     found.high_watermark >= shown,
                     "the end of {name} went back from {shown} to {}",
@@ -263,7 +264,8 @@ impl History {
         leading: Option<i32>,
         transactions: &mut Transactions,
     ) {
-        let (name, offset) = (&self.name, header.base_offset);
+        let name = &self.name;
+        let offset = header.base_offset;
         if offset != self.end {
             return self.expect_same(header, broker);
         }
@@ -280,7 +282,8 @@ impl History {
                 stamp.id
             );
         }
-        (self.end, self.committed_in) = (header.next_offset(), self.committed_in.max(epoch));
+        self.end = header.next_offset();
+        self.committed_in = self.committed_in.max(epoch);
         self.batches.insert(offset, *header);
         if header.is_transactional() {
             transactions.take((self.id, name), header, &batch);
@@ -293,7 +296,8 @@ impl History {
         let identity = |it: &BatchHeader| {
             (it.last_offset(), it.leader_epoch, it.producer(), if self.compacted { 0 } else { it.crc })
         };
-        let (known, offset) = (self.batches.get(&header.base_offset).map(identity), header.base_offset);
+        let known = self.batches.get(&header.base_offset).map(identity);
+        let offset = header.base_offset;
         assert_eq!(
             known,
             Some(identity(header)),
@@ -320,7 +324,9 @@ impl History {
     }
 
     fn is_in(&self, log: &Log, broker: usize, transactions: &Transactions) -> bool {
-        let (mut table, mut expected, mut next) = (Table::new(), Table::new(), None);
+        let mut table = Table::new();
+        let mut expected = Table::new();
+        let mut next = None;
         for (_, batch) in
             self.written.iter().filter(|(header, _)| self.compacted && transactions.counts(self.id, header))
         {

@@ -13,7 +13,7 @@ pub(crate) use self::commits::{Commits, Step};
 pub(crate) use self::leaders::Leaders;
 pub(crate) use self::logs::{Logs, read_all};
 pub(crate) use self::reads::Selection;
-pub(crate) use self::transactions::{Serial, Settlement, Transactions};
+pub(crate) use self::transactions::{Completion, Serial, Transactions};
 
 #[derive(Debug, Default)]
 pub(crate) struct Checks {

@@ -14,7 +14,7 @@ pub(crate) type Serial = u64;
 
 /// A group's offsets, by partition, just after it took a marker.
 #[derive(Debug)]
-pub(crate) struct Settlement {
+pub(crate) struct Completion {
     pub(crate) marker: TransactionMarker,
     pub(crate) offsets: BTreeMap<i32, i64>,
 }
@@ -94,7 +94,8 @@ impl Transactions {
         header: &BatchHeader,
         batch: &Bytes,
     ) {
-        let (key, offset) = ((partition, header.producer_id), header.base_offset);
+        let key = (partition, header.producer_id);
+        let offset = header.base_offset;
         let Some(marker) = Marker::parse(header, &batch[HEADER_LEN..]) else {
             let records = Records::decode(batch.clone(), usize::MAX).expect("a stored batch is readable");
             let label =
@@ -108,7 +109,7 @@ impl Transactions {
         }
     }
 
-    pub(crate) fn settled(&mut self, Settlement { marker, offsets }: &Settlement) {
+    pub(crate) fn completed(&mut self, Completion { marker, offsets }: &Completion) {
         for (partition, offset) in offsets {
             self.decide(*offset as Serial, true, format!("the group's offset for partition {partition}"));
         }
@@ -137,8 +138,8 @@ impl Transactions {
 
     /// Reads a replica as a reader of committed records would, from `from` on, and returns where that ends.
     pub(super) fn read(&self, (partition, name): (PartitionId, &str), log: &Log, from: Offset) -> Offset {
-        let (mut from, until) =
-            (from.max(log.log_start_offset()), log.last_stable_offset(log.high_watermark()));
+        let mut from = from.max(log.log_start_offset());
+        let until = log.last_stable_offset(log.high_watermark());
         // Small reads, so that their edges fall everywhere.
         while let Some((read, aborted)) = log
             .read_committed(from, until, 50 * (from.0 as usize % 9), true)
@@ -146,9 +147,11 @@ impl Transactions {
             .filter(|(read, _)| read.next_offset > from)
         {
             // Kafka's clients drop a producer's batches from each listed offset until its next abort marker.
-            let (mut listed, mut dropping) = (Vec::from_iter(aborted.iter()), BTreeSet::new());
+            let mut listed = Vec::from_iter(aborted.iter());
+            let mut dropping = BTreeSet::new();
             for batch in batches(&read.bytes).flatten().filter(|batch| batch.header().is_transactional()) {
-                let (header, offset) = (batch.header(), batch.header().base_offset);
+                let header = batch.header();
+                let offset = batch.header().base_offset;
                 dropping.extend(
                     listed
                         .extract_if(.., |one| one.first_offset <= header.last_offset())

@@ -11,7 +11,7 @@ use anabranch_coordinator::machine::{Joiner, Notice, Record, Replay, Settings, S
 use anabranch_record::Offset;
 
 use super::load::{Place, Served};
-use crate::checks::{Settlement, Step};
+use crate::checks::{Completion, Step};
 use crate::member::GROUP;
 use crate::net::{Call, Message, Net, Outcome, Stream};
 
@@ -27,7 +27,7 @@ pub(super) struct Groups {
 #[derive(Debug, Default)]
 struct Accepted {
     commits: Vec<(i32, Step)>,
-    settlements: Vec<Settlement>,
+    completions: Vec<Completion>,
 }
 
 impl Served for Groups {
@@ -38,12 +38,11 @@ impl Served for Groups {
     }
 
     fn start(replay: Replay, at: &Place<'_>) -> Self {
-        let (streams, accepted, held) = Default::default();
         Self {
             shard: replay.finish(at.session.image.clone(), Settings::default(), at.time()),
-            streams,
-            accepted,
-            held,
+            streams: Default::default(),
+            accepted: Default::default(),
+            held: Default::default(),
         }
     }
 
@@ -67,13 +66,15 @@ impl Served for Groups {
                         .map(|_| Outcome::Nothing),
                 ));
             }
-            Message::Settle(call, request) => return Some((*call, self.settle(at, request))),
+            Message::CompleteOffsets(call, request) => {
+                return Some((*call, self.complete_transaction(at, request)));
+            }
             _ => {}
         }
         None
     }
 
-    fn settle(&mut self, at: &Place<'_>) {
+    fn prepare_write(&mut self, at: &Place<'_>) {
         self.shard.prepare_write(at.time());
     }
 
@@ -87,9 +88,9 @@ impl Served for Groups {
     }
 
     fn release(&mut self, at: &mut Place<'_>, end: Offset) {
-        let (Accepted { commits, settlements }, notices) = std::mem::take(&mut self.held);
+        let (Accepted { commits, completions }, notices) = std::mem::take(&mut self.held);
         commits.into_iter().for_each(|(partition, step)| at.checks.commits.note(partition, end, step));
-        settlements.into_iter().for_each(|settlement| at.checks.transactions.settled(&settlement));
+        completions.into_iter().for_each(|completion| at.checks.transactions.completed(&completion));
         for (StreamId(stream), notice) in notices {
             if let Notice::Assign(assignment) = &notice {
                 for assigned in assignment.topics.iter().flat_map(|topic| &topic.partitions) {
@@ -140,14 +141,14 @@ impl Groups {
         }
     }
 
-    fn settle(&mut self, at: &Place<'_>, request: &SettleOffsetsRequest) -> Result<Outcome> {
+    fn complete_transaction(&mut self, at: &Place<'_>, request: &SettleOffsetsRequest) -> Result<Outcome> {
         self.shard.complete_transaction(request, at.time())?;
         let fetch = FetchOffsetsRequest { group: request.group.clone(), ..FetchOffsetsRequest::default() };
         let offsets =
             self.shard.fetch_offsets(&fetch)?.offsets.into_iter().map(|one| (one.partition, one.offset));
         self.accepted
-            .settlements
-            .push(Settlement { marker: request.marker.unwrap_or_default(), offsets: offsets.collect() });
+            .completions
+            .push(Completion { marker: request.marker.unwrap_or_default(), offsets: offsets.collect() });
         Ok(Outcome::Nothing)
     }
 }

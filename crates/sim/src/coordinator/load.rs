@@ -13,7 +13,7 @@ use crate::checks::Checks;
 use crate::net::{Address, Call, Message, Net, Outcome};
 use crate::session::Session;
 
-const CALL_PATIENCE_MS: u64 = 1500;
+const CALL_TIMEOUT_MS: u64 = 1500;
 
 /// Where a state machine is, and when.
 pub(super) struct Place<'a> {
@@ -42,7 +42,7 @@ pub(super) trait Served: Debug + Sized {
     fn tick(&mut self, at: &mut Place<'_>);
     fn handle(&mut self, at: &mut Place<'_>, message: &Message) -> Option<(Call, Result<Outcome>)>;
     /// Comes before each write.
-    fn settle(&mut self, _: &Place<'_>) {}
+    fn prepare_write(&mut self, _: &Place<'_>) {}
     fn take_records(&mut self, at: &Place<'_>) -> Vec<Record>;
     /// Sets aside what must wait for the records so far.
     fn hold(&mut self);
@@ -96,7 +96,8 @@ impl<S: Served> Slot<S> {
         from: Address,
         message: &Message,
     ) {
-        let (address, is_tick) = (Address::Coordinator(self.id), matches!(message, Message::Tick));
+        let address = Address::Coordinator(self.id);
+        let is_tick = matches!(message, Message::Tick);
         let at = &mut Place {
             net,
             session,
@@ -112,7 +113,8 @@ impl<S: Served> Slot<S> {
                 true
             }
         };
-        let (image, me) = (&session.image, NodeId(self.id as i32));
+        let image = &session.image;
+        let me = NodeId(self.id as i32);
         let is_live = image.coordinators.get(&me).is_some_and(|node| node.epoch == session.epoch);
         let owned = S::shard(image).ok().filter(|_| is_live).and_then(|key| {
             let shard = image.shards.get(&key).filter(|shard| shard.coordinator == Some(me))?;
@@ -126,16 +128,15 @@ impl<S: Served> Slot<S> {
         match (&mut self.load, owned) {
             (Some(load), _) => load.write(at),
             (None, Some((shard, epoch))) if is_tick => {
-                let (call, backlog, replies, held) = Default::default();
                 let mut load = Load {
                     shard,
                     epoch,
-                    call,
+                    call: Default::default(),
                     stage: Stage::Claiming,
                     next: Offset::ZERO,
-                    backlog,
-                    replies,
-                    held,
+                    backlog: Default::default(),
+                    replies: Default::default(),
+                    held: Default::default(),
                 };
                 load.append(at, machine::claim::<S::Replay>(epoch, at.net.wall_ms()), None);
                 self.load = Some(load);
@@ -155,7 +156,8 @@ impl<S: Served> Load<S> {
     }
 
     fn append(&mut self, at: &mut Place<'_>, batch: Bytes, expected: Option<Offset>) {
-        let (writer_epoch, expected_offset) = (Some(self.epoch), expected.map(|offset| offset.0));
+        let writer_epoch = Some(self.epoch);
+        let expected_offset = expected.map(|offset| offset.0);
         self.call(at, |call, partition| {
             Message::Append(
                 call,
@@ -169,7 +171,7 @@ impl<S: Served> Load<S> {
         if let Stage::Serving(served) = &mut self.stage {
             served.tick(at);
         }
-        self.call.is_none_or(|(_, at_ms)| at.net.now_ms < at_ms + CALL_PATIENCE_MS)
+        self.call.is_none_or(|(_, at_ms)| at.net.now_ms < at_ms + CALL_TIMEOUT_MS)
     }
 
     /// Says whether this load goes on.
@@ -220,7 +222,7 @@ impl<S: Served> Load<S> {
     fn write(&mut self, at: &mut Place<'_>) {
         let Stage::Serving(served) = &mut self.stage else { return };
         if self.call.is_none() {
-            served.settle(at);
+            served.prepare_write(at);
         }
         self.backlog.push(&served.take_records(at), at.net.wall_ms());
         if self.call.is_some() {

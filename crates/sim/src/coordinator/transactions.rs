@@ -27,8 +27,8 @@ enum Destination {
 }
 
 fn send(at: &mut Place<'_>, marker: TransactionMarker, awaited: &BTreeMap<Call, Destination>) {
-    let (image, marker) =
-        (&at.session.image, Some(TransactionMarker { coordinator_epoch: at.epoch, ..marker }));
+    let image = &at.session.image;
+    let marker = Some(TransactionMarker { coordinator_epoch: at.epoch, ..marker });
     for (&call, destination) in awaited {
         let (to, message) = match destination {
             Destination::Partition(key) => {
@@ -40,7 +40,7 @@ fn send(at: &mut Place<'_>, marker: TransactionMarker, awaited: &BTreeMap<Call, 
             }
             Destination::Group(group) => {
                 let request = SettleOffsetsRequest { group: group.clone(), marker };
-                (coordinator_of(image, image.shard_of_group(group)), Message::Settle(call, request))
+                (coordinator_of(image, image.shard_of_group(group)), Message::CompleteOffsets(call, request))
             }
         };
         to.into_iter().for_each(|to| at.net.send(at.address, to, message.clone()));
@@ -68,7 +68,8 @@ impl Served for Transactions {
     }
 
     fn handle(&mut self, at: &mut Place<'_>, message: &Message) -> Option<(Call, Result<Outcome>)> {
-        let (now, identity) = (at.time(), |given: Option<_>| Outcome::Identity(given.unwrap_or_default()));
+        let now = at.time();
+        let identity = |given: Option<_>| Outcome::Identity(given.unwrap_or_default());
         match message {
             Message::Init(call, request) => {
                 Some((*call, self.shard.init(request, now).map(|it| identity(it.producer))))

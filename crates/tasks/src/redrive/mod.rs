@@ -17,7 +17,7 @@ use self::destinations::{Destination, Destinations};
 /// At most this many are sent again after a crash.
 const RECORDS_PER_COMMIT: usize = 1000;
 /// How long any one wait may take. It covers the session of an earlier run that was killed.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Redrive {
@@ -97,7 +97,7 @@ async fn until_empty(
         return Ok(());
     }
     note(&format!("waiting for another run in group '{group}' to end"));
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while has_members().await? {
         if stop.is_cancelled() || Instant::now() > deadline {
             return Err(Error::new(
@@ -111,7 +111,7 @@ async fn until_empty(
 }
 
 fn producer(client: &Client) -> Result<Producer> {
-    Producer::builder(client).create_topics(false).delivery_timeout(PATIENCE).build()
+    Producer::builder(client).create_topics(false).delivery_timeout(TIMEOUT).build()
 }
 
 /// One pass over the dead-letter topic.
@@ -139,8 +139,8 @@ impl Pass<'_> {
                 biased;
                 () = stop.cancelled() => return Err(Error::new(ErrorCode::Closed, "interrupted; run it again for the rest")),
                 records = self.consumer.recv_batch(RECORDS_PER_COMMIT) => records?,
-                () = tokio::time::sleep(PATIENCE) => {
-                    let message = format!("no dead letter could be read for {PATIENCE:?}; run it again for the rest");
+                () = tokio::time::sleep(TIMEOUT) => {
+                    let message = format!("no dead letter could be read for {TIMEOUT:?}; run it again for the rest");
                     return Err(Error::new(ErrorCode::TimedOut, message));
                 }
             };

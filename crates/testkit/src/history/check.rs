@@ -67,7 +67,8 @@ impl Checker<'_> {
     fn writes(&mut self) {
         let sent = |event: &Event| if let Event::Sent(id) = event { Some(*id) } else { None };
         let sent: HashSet<_> = self.events.iter().filter_map(sent).collect();
-        let (mut stored, mut latest) = (HashMap::new(), HashMap::new());
+        let mut stored = HashMap::new();
+        let mut latest = HashMap::new();
         for &(offset, id) in &self.outcome.records {
             let first = *stored.entry(id).or_insert(offset);
             if first != offset {
@@ -95,7 +96,8 @@ impl Checker<'_> {
 
     fn reads(&mut self) {
         let log: BTreeMap<i64, RecordId> = self.outcome.records.iter().copied().collect();
-        let (mut positions, mut groups) = (HashMap::new(), BTreeMap::<_, HashSet<_>>::new());
+        let mut positions = HashMap::new();
+        let mut groups = BTreeMap::<_, HashSet<_>>::new();
         for event in self.events {
             let Event::Read { reader, offset, id } = event else { continue };
             let stored = log.get(offset);
@@ -167,7 +169,8 @@ impl Checker<'_> {
         let Some((first, expected)) = replicas.next() else { return };
         for (other, bytes) in replicas.filter(|(_, bytes)| *bytes != expected) {
             let same = expected.iter().zip(bytes).take_while(|(one, other)| one == other).count();
-            let (own, others) = (expected.len(), bytes.len());
+            let own = expected.len();
+            let others = bytes.len();
             let detail =
                 format!("brokers {first} and {other} have {own} and {others} bytes, and share {same}");
             self.report(Anomaly::ReplicasDiverged, detail);

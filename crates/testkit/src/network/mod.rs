@@ -199,7 +199,8 @@ impl Connection {
             .await
             .inspect_err(|_| self.proxy.refused.notify_waiters())?;
         caller.set_nodelay(true).and(callee.set_nodelay(true))?;
-        let ((from_caller, to_caller), (from_callee, to_callee)) = (caller.split(), callee.split());
+        let (from_caller, to_caller) = caller.split();
+        let (from_callee, to_callee) = callee.split();
         let there = self.pump(from_caller, to_callee, Towards::Callee);
         tokio::try_join!(there, self.pump(from_callee, to_caller, Towards::Caller)).map(drop)
     }
@@ -238,7 +239,8 @@ impl Connection {
     }
 
     async fn find_caller(&self) -> Option<Party> {
-        let (callers, ports) = (self.proxy.callers.clone(), (self.port, self.proxy.front.port()));
+        let callers = self.proxy.callers.clone();
+        let ports = (self.port, self.proxy.front.port());
         tokio::task::spawn_blocking(move || callers.lock().ok()?.take(ports)).await.ok()?.map(Party::Node)
     }
 }

@@ -7,7 +7,8 @@ const CALLER: Party = Party::Node(Node::Broker(1));
 const CALLEE: Party = Party::Node(Node::Broker(2));
 
 async fn connected() -> (Network, TcpStream, TcpStream) {
-    let (network, port) = (Network::new(), Port::free());
+    let network = Network::new();
+    let port = Port::free();
     network.note_process(Node::Broker(1), std::process::id());
     let listener = TcpListener::bind(port.to_string()).await.unwrap();
     let caller = TcpStream::connect(network.proxy(None, Node::Broker(2), &port).to_string()).await.unwrap();

@@ -44,7 +44,8 @@ impl<B: Backend> GroupFixture<B> {
 
     pub async fn on(target: Target<B>) -> Self {
         let topic = Topic::create(&target, creatable(&target.name("read"), 4, &[])).await;
-        let (wire, group) = (target.wire().await, text(&target.name("group")).into());
+        let wire = target.wire().await;
+        let group = text(&target.name("group")).into();
         Self { target, wire, topic, group }
     }
 
@@ -187,7 +188,8 @@ impl Classic {
     pub async fn end_join(&mut self, pending: Pending<JoinGroupRequest>) -> JoinGroupResponse {
         let response = self.wire.receive(pending).await;
         assert_eq!(response.error_code, 0);
-        (self.request.member_id, self.generation) = (response.member_id.clone(), response.generation_id);
+        self.request.member_id = response.member_id.clone();
+        self.generation = response.generation_id;
         response
     }
 
@@ -318,5 +320,5 @@ pub async fn heartbeat_until_balanced(a: &mut Poller, b: &mut Poller, each: usiz
         assert!(a.owned.iter().all(|partition| !b.owned.contains(partition)));
         [a.owned.len(), b.owned.len()]
     };
-    eventually("even shares", round, |shares| *shares == [each; 2]).await;
+    eventually("even shares", round, |assigned_counts| *assigned_counts == [each; 2]).await;
 }

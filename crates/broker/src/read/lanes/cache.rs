@@ -39,7 +39,8 @@ impl Cache {
 
     /// Keeps a run, even one that is larger than the cache, until others take its room.
     pub(super) fn put(&self, view: u64, run: Run) -> Arc<Run> {
-        let (run, runs) = (Arc::new(run), &mut *self.runs.lock());
+        let run = Arc::new(run);
+        let runs = &mut *self.runs.lock();
         while runs.bytes + run.memory_bytes > CACHE_BYTES && runs.evict() {}
         let within = (view, run.offsets.start + 1)..=(view, run.offsets.end);
         runs.by_end.extract_if(within, |_, other| other.offsets.start >= run.offsets.start).for_each(drop);

@@ -31,9 +31,11 @@ impl Lane {
             return Ok(None);
         }
         let stride = Stride { first_bytes: FIRST_LOOK_BYTES, span_bytes: effort.bytes_left() };
-        let (mut last, mut walked_bytes) = (0, 0);
+        let mut last = 0;
+        let mut walked_bytes = 0;
         let (offset, stop) = self.scan(offsets, stride, effort, |_, record| {
-            (last, walked_bytes) = (record.timestamp, walked_bytes + record.max_encoded_len());
+            last = record.timestamp;
+            walked_bytes = walked_bytes + record.max_encoded_len();
             last < timestamp
         })?;
         effort.spend(walked_bytes);
@@ -74,7 +76,8 @@ pub(crate) fn count_repeats(
     let invalid = || Error::new(ErrorCode::InvalidRequest, "a view has from 1 to 256 lanes");
     let (old, new) = Lanes::new(old_offsets.len()).zip(Lanes::new(new_offsets.len())).ok_or_else(invalid)?;
     let until = Offset(old_offsets.iter().copied().fold(0, i64::max)).min(high_watermark);
-    let (mut at, mut records) = (Offset(new_offsets.iter().copied().fold(i64::MAX, i64::min)), 0);
+    let mut at = Offset(new_offsets.iter().copied().fold(i64::MAX, i64::min));
+    let mut records = 0;
     loop {
         at = at.max(partition.log.log_start_offset());
         if at >= until || effort.is_spent() {
@@ -100,7 +103,8 @@ pub(crate) fn count_repeats(
     }
     let pairs =
         (0..new.count()).flat_map(|slice| new.overlapping(slice, old).map(move |other| (slice, other)));
-    let (mut unscanned, mut pair_count) = (0.0, 0.0);
+    let mut unscanned = 0.0;
+    let mut pair_count = 0.0;
     for (slice, other) in pairs {
         unscanned +=
             (Offset(old_offsets[other]).min(until) - at.max(Offset(new_offsets[slice]))).max(0) as f64;

@@ -11,7 +11,7 @@ use super::scan::Stride;
 use super::{Lane, ScanStop};
 use crate::read::Effort;
 
-/// How much of the log one read covers. Lanes that take turns then stay close enough to share the cache.
+/// How much of the log one read covers. Lanes that take turns then stay close enough to lane_bytes the cache.
 const SPAN_BYTES: usize = 4 * RUN_BYTES;
 /// A record above this size keeps its codec, since it may fit a client's limits only that way.
 const LARGE_RECORD_BYTES: usize = 1 << 20;
@@ -40,15 +40,18 @@ impl Lane {
         min_one_batch: bool,
         effort: &mut Effort,
     ) -> Result<LaneRead> {
-        let (mut output, until, lanes) = (Output::default(), offsets.end, self.view.lanes.count());
-        let (stride, may_block) =
-            (Stride { first_bytes: RUN_BYTES, span_bytes: SPAN_BYTES }, effort.may_block());
+        let mut output = Output::default();
+        let until = offsets.end;
+        let lanes = self.view.lanes.count();
+        let stride = Stride { first_bytes: RUN_BYTES, span_bytes: SPAN_BYTES };
+        let may_block = effort.may_block();
         let mut takes_long = false;
         if !offsets.is_empty() {
             self.count_if_expired(offsets.start);
         }
         let (next_offset, stop) = self.scan(offsets, stride, effort, |source, record| {
-            let (size, used) = (record.max_encoded_len(), output.len());
+            let size = record.max_encoded_len();
+            let used = output.len();
             if used + HEADER_LEN + size > max_bytes && !(min_one_batch && used == 0) {
                 return false;
             }
@@ -57,8 +60,9 @@ impl Lane {
                 return false;
             }
             let expected_bytes = || {
-                let share = ((until - record.offset) as usize).saturating_mul(size).min(SPAN_BYTES) / lanes;
-                HEADER_LEN + size + (share + share / 8).min(max_bytes.saturating_sub(used))
+                let lane_bytes =
+                    ((until - record.offset) as usize).saturating_mul(size).min(SPAN_BYTES) / lanes;
+                HEADER_LEN + size + (lane_bytes + lane_bytes / 8).min(max_bytes.saturating_sub(used))
             };
             output.push(source, record, expected_bytes);
             true

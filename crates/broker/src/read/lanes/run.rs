@@ -70,7 +70,8 @@ impl Run {
     }
 
     fn index(&mut self, records: Records, lanes: Lanes) -> Result<(), BatchError> {
-        let (batch, mut position) = (self.batches.len() as u16, 0);
+        let batch = self.batches.len() as u16;
+        let mut position = 0;
         while position < records.end_position() {
             let (record, next) = records.read_at(position)?;
             let slice = lanes.slice_of(record.key, record.offset);

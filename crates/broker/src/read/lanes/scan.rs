@@ -49,10 +49,15 @@ impl Lane {
         effort: &mut Effort,
         mut take: impl FnMut(&BatchHeader, &RecordRef<'_>) -> bool,
     ) -> Result<(Offset, ScanStop)> {
-        let (view, until, mut at) = (&*self.view, offsets.end, offsets.start.max(Offset::ZERO));
-        let (log, mut empty_from, mut spanned) = (&view.partition.log, at, 0);
+        let view = &*self.view;
+        let until = offsets.end;
+        let mut at = offsets.start.max(Offset::ZERO);
+        let log = &view.partition.log;
+        let mut empty_from = at;
+        let mut spanned = 0;
         if at > log.log_end_offset() {
-            let (start, end) = (log.log_start_offset(), log.log_end_offset());
+            let start = log.log_start_offset();
+            let end = log.log_end_offset();
             return Err(stored::explain(&view.partition, ReadError::OutOfRange { offset: at, start, end }));
         }
         let stop = 'scan: loop {
@@ -61,7 +66,8 @@ impl Lane {
             }
             let start = log.log_start_offset().min(until);
             if at < start {
-                (at, empty_from) = (start, start);
+                at = start;
+                empty_from = start;
                 continue;
             }
             if at >= until {
@@ -86,7 +92,8 @@ impl Lane {
                 }
                 empty_from = record.offset + 1;
             }
-            (at, spanned) = (run.offsets.end.min(until), spanned + run.bytes);
+            at = run.offsets.end.min(until);
+            spanned = spanned + run.bytes;
             run_bytes = (2 * run_bytes).min(RUN_BYTES);
         };
         self.note_gap(empty_from..at);

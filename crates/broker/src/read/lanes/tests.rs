@@ -12,7 +12,7 @@ use anabranch_record::{
 
 use super::cache::CACHE_BYTES;
 use super::*;
-use crate::partition::log_id;
+use crate::log_ids::log_id;
 use crate::read::Effort;
 use crate::read::stored::{self, StoredRead};
 
@@ -63,7 +63,8 @@ impl Fixture {
     fn new() -> Self {
         let store = Store::open(Arc::new(MemoryDisk::new()), "/logs", StoreOptions::default()).unwrap();
         let id = PartitionId { topic: TopicId([1; 16]), index: 0 };
-        let (name, configs) = ("t".to_owned(), BTreeMap::new());
+        let name = "t".to_owned();
+        let configs = BTreeMap::new();
         let topic = Topic {
             id: id.topic,
             name,
@@ -74,8 +75,8 @@ impl Fixture {
         };
         let log = store.log(log_id(id), "t", LogConfig::default());
         let config = Arc::new(Image::default().topic_config(&topic));
-        let contact = Arc::new(crate::contact::Contact::new(Arc::default()));
-        let partition = Arc::new(Partition::new(id, &topic, NodeId(1), log, config, contact));
+        let leader_lease = Arc::new(crate::leader_lease::LeaderLease::new(Arc::default()));
+        let partition = Arc::new(Partition::new(id, &topic, NodeId(1), log, config, leader_lease));
         Self { partition, views: LaneViews::default(), _store: store }
     }
 
@@ -141,7 +142,8 @@ impl Fixture {
     }
 
     fn write_at_random(&self, random: &mut fastrand::Rng) {
-        let (mut epoch, mut sequence) = (0, 0);
+        let mut epoch = 0;
+        let mut sequence = 0;
         for round in 0..random.i64(1..40) {
             let mut builder = BatchBuilder::with_capacity(0);
             for _ in 0..random.usize(1..30) {
@@ -177,9 +179,11 @@ fn slice_of(record: &Seen, lanes: usize) -> usize {
 #[test]
 fn every_record_is_in_one_lane_unchanged_from_any_offset() {
     for seed in 0..40 {
-        let (fixture, random) = (Fixture::new(), &mut fastrand::Rng::with_seed(seed));
+        let fixture = Fixture::new();
+        let random = &mut fastrand::Rng::with_seed(seed);
         fixture.write_at_random(random);
-        let (source, count) = (fixture.source(), [1, 2, 7, 16, 256][seed as usize % 5]);
+        let source = fixture.source();
+        let count = [1, 2, 7, 16, 256][seed as usize % 5];
         let lanes = fixture.lanes(count);
         // Later passes go by the runs and gaps that earlier ones left.
         for from in [random.i64(0..=fixture.end().0), random.i64(0..=fixture.end().0), 0] {
@@ -220,9 +224,11 @@ fn lanes_that_read_together_decode_once_and_the_cache_is_bounded() {
 fn a_long_gap_is_scanned_once_for_all_the_lanes_that_it_is_in() {
     let fixture = Fixture::new();
     fixture.fill("hot", 20);
-    let (lanes, everything) = (fixture.lanes(4), Offset::ZERO..fixture.end());
+    let lanes = fixture.lanes(4);
+    let everything = Offset::ZERO..fixture.end();
     let hot = usize::from(Lanes::new(4).unwrap().slice_of(Some(b"hot"), Offset::ZERO));
-    let (idle, other) = (&lanes[(hot + 1) % 4], &lanes[(hot + 2) % 4]);
+    let idle = &lanes[(hot + 1) % 4];
+    let other = &lanes[(hot + 2) % 4];
 
     let mut reached = Vec::new();
     while let Some((offset, _)) =
@@ -240,7 +246,8 @@ fn a_long_gap_is_scanned_once_for_all_the_lanes_that_it_is_in() {
 
 #[test]
 fn a_record_that_only_fits_compressed_stays_compressed() {
-    let (fixture, mut builder) = (Fixture::new(), BatchBuilder::with_capacity(0));
+    let fixture = Fixture::new();
+    let mut builder = BatchBuilder::with_capacity(0);
     [10, 5 << 20, 10].into_iter().for_each(|size| builder.push(0, Some(b"k"), Some(&vec![0; size]), &[]));
     fixture.append(builder.finish(Compression::Lz4, None), 0, 0);
     let lane = fixture.lanes(1).remove(0);
@@ -253,9 +260,12 @@ fn a_record_that_only_fits_compressed_stays_compressed() {
 #[test]
 fn the_records_that_a_move_repeats_are_counted_or_estimated() {
     for seed in 0..20 {
-        let (fixture, random) = (Fixture::new(), &mut fastrand::Rng::with_seed(seed));
+        let fixture = Fixture::new();
+        let random = &mut fastrand::Rng::with_seed(seed);
         fixture.write_at_random(random);
-        let (old, new, end) = (random.usize(1..7), random.usize(1..7), fixture.end());
+        let old = random.usize(1..7);
+        let new = random.usize(1..7);
+        let end = fixture.end();
         let mut places = |count| Vec::from_iter((0..count).map(|_| random.i64(0..=end.0)));
         let switch = Switch { old_offsets: places(old), new_offsets: places(new) };
         let repeats = |one: &&Seen| {

@@ -42,11 +42,11 @@ impl Progress {
 }
 
 /// A cluster that cannot be reached is waited for too, since the broker that was named may be the one that restarts.
-pub(super) async fn until_healthy(common: &Common, patience: Duration) -> Result<()> {
+pub(super) async fn until_healthy(common: &Common, time_limit: Duration) -> Result<()> {
     let mut progress = Progress::default();
     let mut reason = "no broker has answered".to_owned();
     let wait = async {
-        let client = common.connect_patiently(patience).await?;
+        let client = common.connect_within(time_limit).await?;
         loop {
             reason = match client.cluster_status().await {
                 Ok(status) if status.healthy => return Ok(()),
@@ -57,8 +57,8 @@ pub(super) async fn until_healthy(common: &Common, patience: Duration) -> Result
             progress.show_and_pause(format!("waiting: {reason}")).await;
         }
     };
-    let outcome = timeout(patience, wait).await;
-    outcome.unwrap_or_else(|_| fail(format!("the cluster is not healthy after {patience:?}: {reason}")))
+    let outcome = timeout(time_limit, wait).await;
+    outcome.unwrap_or_else(|_| fail(format!("the cluster is not healthy after {time_limit:?}: {reason}")))
 }
 
 fn describe(moves: &Moves) -> String {

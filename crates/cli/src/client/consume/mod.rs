@@ -209,7 +209,7 @@ impl Consume {
         count: &mut u64,
     ) -> Ending {
         let limit = self.max_messages.and_then(|limit| u64::try_from(limit).ok()).unwrap_or(u64::MAX);
-        let patience = self.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+        let time_limit = self.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
         let mut out = BufWriter::with_capacity(WRITE_BYTES, io::stdout());
         while *count < limit {
             let records = tokio::select! {
@@ -220,7 +220,7 @@ impl Consume {
                     Ok(records) => records,
                     Err(error) => return Ending::Printed(Err(error.into())),
                 },
-                () = tokio::time::sleep(patience) => break,
+                () = tokio::time::sleep(time_limit) => break,
             };
             let write = |record: &Record| match format {
                 Some(format) => format.write(record, &mut out),

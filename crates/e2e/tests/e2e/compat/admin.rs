@@ -13,7 +13,8 @@ cases! {
 
 async fn manages_topics_and_reads_groups(client: Client) {
     let stage = Stage::on(Target::start(1).await);
-    let (driver, topic) = (stage.driver(client), &stage.topic);
+    let driver = stage.driver(client);
+    let topic = &stage.topic;
     let admin = driver.admin(&[]).await;
     assert_eq!(admin.call("create-topic", &[topic, "1"]).await, ["created"]);
     assert_eq!(admin.call("create-topic", &[topic, "1"]).await, ["exists"]);

@@ -18,7 +18,8 @@ use super::stage::Stage;
 
 /// The JSON of a successful answer from a worker.
 async fn rest(port: &Port, request: &str, body: &str) -> io::Result<Value> {
-    let (mut socket, mut response) = (TcpStream::connect(port.to_string()).await?, String::new());
+    let mut socket = TcpStream::connect(port.to_string()).await?;
+    let mut response = String::new();
     let headers = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
     socket.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes()).await?;
     socket.read_to_string(&mut response).await?;
@@ -40,7 +41,8 @@ async fn runner_of(connector: &str, workers: &[&Port]) -> usize {
 }
 
 fn start_worker(stage: &Stage, dir: &TempDir, port: &Port) -> Process {
-    let (bootstrap, group) = (stage.target.bootstrap(), &stage.group);
+    let bootstrap = stage.target.bootstrap();
+    let group = &stage.group;
     let properties = format!(
         "bootstrap.servers={bootstrap}
         listeners=http://{port}
@@ -63,15 +65,18 @@ fn start_worker(stage: &Stage, dir: &TempDir, port: &Port) -> Process {
         consumer.session.timeout.ms=6000
         consumer.heartbeat.interval.ms=500"
     );
-    let (class, name) = ("org.apache.kafka.connect.cli.ConnectDistributed", port.number().to_string());
+    let class = "org.apache.kafka.connect.cli.ConnectDistributed";
+    let name = port.number().to_string();
     program::start("connect", class, dir.path(), &name, &properties, &[])
 }
 
 #[tokio::test]
 #[ignore = "`make test-compat` runs it afterwards, alone"]
 async fn two_workers_share_connectors_take_over_and_restart() {
-    let (mut stage, dir) = (Stage::with_topic(1).await, TempDir::new().unwrap());
-    let (input, output) = (dir.path().join("input"), dir.path().join("output"));
+    let mut stage = Stage::with_topic(1).await;
+    let dir = TempDir::new().unwrap();
+    let input = dir.path().join("input");
+    let output = dir.path().join("output");
     let file = File::create(&input).unwrap();
     let append = |numbers: Range<i32>| {
         (&file).write_all(String::from_iter(numbers.map(|number| format!("{number}\n"))).as_bytes()).unwrap();
@@ -91,7 +96,8 @@ async fn two_workers_share_connectors_take_over_and_restart() {
     for port in &ports {
         eventually("a worker", async || rest(port, "GET /health", "").await, Result::is_ok).await.unwrap();
     }
-    let (source, sink) = (stage.target.name("source"), stage.target.name("sink"));
+    let source = stage.target.name("source");
+    let sink = stage.target.name("sink");
     let reads = json!({
         "connector.class": "FileStreamSource",
         "file": input,

@@ -41,7 +41,9 @@ fn codecs(library: Library) -> &'static [(&'static str, Compression)] {
 }
 
 fn samples() -> Vec<Record> {
-    let (text, empty, binary) = (Some("zoë".as_bytes()), Some(&[][..]), Vec::from_iter(0..=u8::MAX));
+    let text = Some("zoë".as_bytes());
+    let empty = Some(&[][..]);
+    let binary = Vec::from_iter(0..=u8::MAX);
     let with_headers = |headers: &[(&str, Option<&[u8]>)]| Record {
         headers: headers.iter().map(|(name, value)| ((*name).to_owned(), value.map(Vec::from))).collect(),
         ..Record::new(text, text)
@@ -95,7 +97,8 @@ fn assert_same(library: Library, found: Vec<(i64, Record)>, sent: &[Record]) {
 async fn send_with_each_codec(stage: &Stage, driver: &Arc<Driver>, library: Library) -> Vec<Record> {
     let mut sent = Vec::new();
     for (number, (name, _)) in (0..).zip(codecs(library)) {
-        let (property, samples) = (format!("compression.type={name}"), writable(library));
+        let property = format!("compression.type={name}");
+        let samples = writable(library);
         let producer = driver.producer(&[property.as_str()][..usize::from(number != 0)]).await;
         let before = stage.stored_codecs().await.len();
         producer.send(&stage.topic, &samples).await;
@@ -175,7 +178,8 @@ async fn a_group_stops_on_one_protocol_and_resumes_on_the_other(client: Client) 
     let driver = stage.driver(client);
     let producer = driver.producer(&[]).await;
     for turn in 0..4 {
-        let (numbers, end) = (turn * 10..turn * 10 + 10, i64::from(turn) * 5 + 5);
+        let numbers = turn * 10..turn * 10 + 10;
+        let end = i64::from(turn) * 5 + 5;
         producer.send(&stage.topic, &Record::numbered(numbers.clone(), 2)).await;
         if turn % 2 == 0 {
             let consumer = driver.subscribe(&stage.topic, &stage.group, &[EARLIEST]).await;

@@ -52,8 +52,10 @@ impl Driver {
         let log = NamedTempFile::new().unwrap();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).process_group(0);
         let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-        let (output, reports) = (child.stdout.take().unwrap(), Reports::default());
-        let ((sender, answers), shared) = (mpsc::channel(1), reports.clone());
+        let output = child.stdout.take().unwrap();
+        let reports = Reports::default();
+        let (sender, answers) = mpsc::channel(1);
+        let shared = reports.clone();
         std::thread::spawn(move || read(output, &sender, &shared));
         Arc::new(Self { client, bootstrap, child: child.into(), answers: answers.into(), reports, log })
     }

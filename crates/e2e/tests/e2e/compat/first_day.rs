@@ -31,16 +31,16 @@ cases! {
 }
 
 /// Starts members in a group of their own, and sends once they own `shares`. Each must get just its share.
-async fn share(client: Client, shares: &[usize]) {
-    let partitions = shares.iter().sum::<usize>() as i32;
+async fn expect_assignment(client: Client, assigned_counts: &[usize]) {
+    let partitions = assigned_counts.iter().sum::<usize>() as i32;
     let stage = Stage::with_topic(partitions).await;
     let driver = stage.driver(client);
     let mut members = Vec::new();
-    for _ in shares {
+    for _ in assigned_counts {
         members.push(driver.subscribe(&stage.topic, &stage.group, &[EARLIEST]).await);
     }
     let members: Vec<_> = members.iter().collect();
-    stage.stable(&stage.group, &members, shares).await;
+    stage.stable(&stage.group, &members, assigned_counts).await;
     driver.producer(&[]).await.send(&stage.topic, &Record::numbered(0..30, partitions)).await;
     assert_eq!(received(&members, 30).await, Vec::from_iter(0..30));
     for seen in members.iter().map(|member| member.seen()) {
@@ -54,28 +54,29 @@ async fn share(client: Client, shares: &[usize]) {
 }
 
 async fn one_member_gets_every_record_in_order(client: Client) {
-    share(client, &[1]).await;
+    expect_assignment(client, &[1]).await;
 }
 
 async fn of_two_members_on_one_partition_one_is_idle(client: Client) {
-    share(client, &[1, 0]).await;
+    expect_assignment(client, &[1, 0]).await;
 }
 
 async fn one_member_owns_three_partitions(client: Client) {
-    share(client, &[3]).await;
+    expect_assignment(client, &[3]).await;
 }
 
 async fn two_members_own_two_and_one(client: Client) {
-    share(client, &[2, 1]).await;
+    expect_assignment(client, &[2, 1]).await;
 }
 
 async fn three_members_own_one_each(client: Client) {
-    share(client, &[1, 1, 1]).await;
+    expect_assignment(client, &[1, 1, 1]).await;
 }
 
 async fn two_groups_both_get_every_record(client: Client) {
     let stage = Stage::with_topic(1).await;
-    let (driver, mut members) = (stage.driver(client), Vec::new());
+    let driver = stage.driver(client);
+    let mut members = Vec::new();
     for group in [&stage.group, &stage.target.name("group")] {
         let member = driver.subscribe(&stage.topic, group, &[EARLIEST]).await;
         stage.stable(group, &[&member], &[1]).await;
@@ -177,7 +178,8 @@ async fn a_consumer_assigns_itself_a_partition(client: Client) {
 
 async fn a_consumer_that_assigns_itself_commits_to_a_group(client: Client) {
     let stage = Stage::with_topic(2).await;
-    let (driver, group) = (stage.driver(client), format!("group.id={}", stage.group));
+    let driver = stage.driver(client);
+    let group = format!("group.id={}", stage.group);
     let producer = driver.producer(&[]).await;
     for (numbers, expected, end) in [(0..6, [1, 3, 5], 3), (6..12, [7, 9, 11], 6)] {
         producer.send(&stage.topic, &Record::numbered(numbers, 2)).await;
@@ -212,7 +214,8 @@ async fn a_consumer_lists_topics_and_caps_its_polls(client: Client) {
 
 async fn a_new_partition_rebalances_the_group(client: Client) {
     let stage = Stage::with_topic(1).await;
-    let (driver, refresh) = (stage.driver(client), client.library.refresh_every(500));
+    let driver = stage.driver(client);
+    let refresh = client.library.refresh_every(500);
     let join = async || driver.subscribe(&stage.topic, &stage.group, &[EARLIEST, &refresh]).await;
     let members = [&join().await, &join().await];
     stage.stable(&stage.group, &members, &[1, 0]).await;

@@ -24,30 +24,31 @@ cases! {
 /// Members come one by one, then one leaves and one is killed. After each change, every record arrives once.
 async fn members_share_and_take_over(client: Client) {
     let stage = Stage::with_topic(3).await;
-    let (driver, doomed) = (stage.driver(client), stage.driver(client));
+    let driver = stage.driver(client);
+    let doomed = stage.driver(client);
     let producer = driver.producer(&[]).await;
     let mut rounds = 0;
-    let mut settle = async |members: &[_], shares: &[usize]| {
-        stage.stable(&stage.group, members, shares).await;
+    let mut expect_stable = async |members: &[_], assigned_counts: &[usize]| {
+        stage.stable(&stage.group, members, assigned_counts).await;
         producer.send(&stage.topic, &Record::numbered(rounds * 6..rounds * 6 + 6, 3)).await;
         rounds += 1;
         stage.has_committed(&[i64::from(rounds) * 2; 3]).await;
     };
 
     let first = driver.subscribe(&stage.topic, &stage.group, &[EARLIEST]).await;
-    settle(&[&first], &[3]).await;
+    expect_stable(&[&first], &[3]).await;
     let second = driver.subscribe(&stage.topic, &stage.group, &[EARLIEST]).await;
-    settle(&[&first, &second], &[2, 1]).await;
+    expect_stable(&[&first, &second], &[2, 1]).await;
     if client.rebalance != Rebalance::Eager {
         assert_eq!(first.seen().revoked.len(), 1, "only the partition that moves is given up");
     }
     let third =
         doomed.subscribe(&stage.topic, &stage.group, &[&[EARLIEST], client.short_session()].concat()).await;
-    settle(&[&first, &second, &third], &[1, 1, 1]).await;
+    expect_stable(&[&first, &second, &third], &[1, 1, 1]).await;
     first.close().await;
-    settle(&[&second, &third], &[2, 1]).await;
+    expect_stable(&[&second, &third], &[2, 1]).await;
     doomed.kill();
-    settle(&[&second], &[3]).await;
+    expect_stable(&[&second], &[3]).await;
     assert_eq!(received(&[&first, &second, &third], 30).await, Vec::from_iter(0..30));
 }
 
@@ -99,7 +100,8 @@ async fn a_static_member_restarts_without_a_rebalance(client: Client) {
     let producer = driver.producer(&[]).await;
     producer.send(&stage.topic, &Record::numbered(0..10, 2)).await;
     stage.has_committed(&[5, 5]).await;
-    let (revoked, partitions) = (stayer.seen().revoked, before.seen().partitions);
+    let revoked = stayer.seen().revoked;
+    let partitions = before.seen().partitions;
 
     before.close().await;
     producer.send(&stage.topic, &Record::numbered(10..20, 2)).await;

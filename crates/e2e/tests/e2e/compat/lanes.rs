@@ -34,7 +34,8 @@ async fn with_lanes(brokers: u32, partitions: i32, lanes: i32) -> (Stage, anabra
 
 /// A key's numbers come one after another. Only a rebalance lets a member go back, or past those that another got.
 fn check_order(member: &Handle) {
-    let (seen, mut last) = (member.peek(Seen::clone), HashMap::new());
+    let seen = member.peek(Seen::clone);
+    let mut last = HashMap::new();
     for (place, (_, record)) in seen.records.iter().enumerate() {
         let number = record.number();
         if let Some((earlier_place, earlier)) = last.insert(number % Traffic::KEYS, (place, number)) {
@@ -62,7 +63,9 @@ async fn twelve_members_share_three_partitions_with_every_key_in_order(client: C
     static TURNS: Semaphore = Semaphore::const_new(2);
     let _turn = TURNS.acquire().await;
     let (mut stage, admin) = with_lanes(3, 3, 16).await;
-    let (driver, doomed, group) = (stage.driver(client), stage.driver(client), stage.group.clone());
+    let driver = stage.driver(client);
+    let doomed = stage.driver(client);
+    let group = stage.group.clone();
     let all_work = async |members: &[Handle]| {
         let state =
             async || admin.describe_group(&group).await.map(|group| (group.state(), group.members.len()));
@@ -119,7 +122,8 @@ async fn twelve_members_share_three_partitions_with_every_key_in_order(client: C
 /// Of four lanes one is busy, one has a record now and then, and two have none until the end.
 async fn gaps_and_retention_trouble_no_client(client: Client) {
     let (stage, admin) = with_lanes(1, 1, 4).await;
-    let (driver, keys) = (stage.driver(client), [0, 1, 2, 3].map(|slice| key_in(slice, 4)));
+    let driver = stage.driver(client);
+    let keys = [0, 1, 2, 3].map(|slice| key_in(slice, 4));
     let sparse = |number: i32| keys[usize::from(number % 100 == 0)].clone();
     send_keyed(&admin, 0..4, |number| keys[number as usize].clone()).await;
     send_keyed(&admin, 4..250, sparse).await;

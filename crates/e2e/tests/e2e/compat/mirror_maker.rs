@@ -46,7 +46,8 @@ async fn lagging_group_misses_none(stage: &Stage, unread: Range<i32>) {
 }
 
 async fn put_lagging_group_at(stage: &Stage, offset: i64) {
-    let (group, topic) = (lagging(stage), &stage.topic);
+    let group = lagging(stage);
+    let topic = &stage.topic;
     let reset = format!("--reset-offsets --group {group} --topic {topic} --to-offset {offset} --execute");
     tool(stage, &format!("groups {reset}")).await;
 }
@@ -75,7 +76,8 @@ async fn group_reads(stage: &Stage, numbers: Range<i32>) {
 
 /// Mirrors the first `read` of `all`, which the group has read, and then the rest, which are written meanwhile.
 async fn mirror(from: &Stage, to: &Stage, all: &[Record], read: usize) {
-    let (dir, class) = (TempDir::new().unwrap(), "org.apache.kafka.connect.mirror.MirrorMaker");
+    let dir = TempDir::new().unwrap();
+    let class = "org.apache.kafka.connect.mirror.MirrorMaker";
     let _mirror = program::start("connect", class, dir.path(), "mirror", &properties(from, to), &[]);
     to.has_partitions(PARTITIONS as usize).await;
     to.has_committed(&[read as i64 / i64::from(PARTITIONS); PARTITIONS as usize]).await;

@@ -20,7 +20,8 @@ fn ours(stage: &Stage, line: &str) -> Command {
 async fn compare<T: PartialEq>(stage: &Stage, lines: &[String], view: impl Fn(&str) -> T) {
     let mut differences = String::new();
     for line in lines {
-        let (theirs, ours) = (run(kafka_tool(stage, line), "").await, run(ours(stage, line), "").await);
+        let theirs = run(kafka_tool(stage, line), "").await;
+        let ours = run(ours(stage, line), "").await;
         assert!(!theirs.is_empty(), "`{line}` printed nothing");
         if view(&theirs) != view(&ours) {
             differences += &format!("=== {line}\n--- Kafka's\n{theirs}--- ours\n{ours}");
@@ -99,7 +100,8 @@ async fn for_records() {
 
 async fn for_groups(client: Client) {
     let stage = &Stage::on(Target::anabranch(1).await).create_topic(3).await;
-    let (driver, Stage { topic, group, .. }) = (stage.driver(client), stage);
+    let driver = stage.driver(client);
+    let Stage { topic, group, .. } = stage;
     let join = async || driver.subscribe(topic, group, &[EARLIEST]).await;
     let members = [&join().await, &join().await];
     stage.stable(group, &members, &[2, 1]).await;

@@ -139,8 +139,8 @@ async fn output_of(mut command: Command) -> String {
 #[tokio::test]
 async fn kafkas_tools_manage_users_acls_and_quotas_and_our_cli_reads_their_properties() {
     let secured = Secured::over_tls(cluster(), &[]).await;
-    let (properties, servers) =
-        (secured.cluster.dir().join("client.properties"), secured.cluster.bootstrap());
+    let properties = secured.cluster.dir().join("client.properties");
+    let servers = secured.cluster.bootstrap();
     fs::write(
         &properties,
         settings(Library::Java4, &secured.authority, MECHANISMS[2], ("admin", ADMIN_PASSWORD)).join("\n"),

@@ -48,13 +48,15 @@ async fn lag(stage: &Stage, member: &Handle, sent: &AtomicI32) -> i64 {
 async fn lag_grows_until_each_partition_has_a_consumer_and_a_fourth_is_idle() {
     let stage = Stage::on(Target::start(3).await).create_topic(3).await;
     let processes = [(); 4].map(|()| process(&stage, 2 * SEND_INTERVAL));
-    let (producer, sent) = (stage.driver(Client::spring()).producer(&[]).await, AtomicI32::new(0));
+    let producer = stage.driver(Client::spring()).producer(&[]).await;
+    let sent = AtomicI32::new(0);
     // The container commits after each poll, and so here after each record.
     let properties = [EARLIEST, "max.poll.records=1"];
     let join = async |index: usize| processes[index].subscribe(&stage.topic, &stage.group, &properties).await;
     let lag = async |member: &Handle| lag(&stage, member, &sent).await;
     let falls_behind = async |member: &Handle| {
-        let (lag_before, handled) = (lag(member).await, member.numbers().len());
+        let lag_before = lag(member).await;
+        let handled = member.numbers().len();
         let progress = async || (lag(member).await - lag_before, member.numbers().len() - handled);
         eventually("lag to grow", progress, |(growth, handled)| *growth >= 5 && *handled >= 5).await;
     };
@@ -93,7 +95,8 @@ async fn lag_grows_until_each_partition_has_a_consumer_and_a_fourth_is_idle() {
 #[tokio::test]
 async fn a_quick_consumer_misses_nothing_and_has_no_lag() {
     let stage = Stage::on(Target::start(3).await).create_topic(3).await;
-    let (consumer, producer) = (process(&stage, Duration::ZERO), stage.driver(Client::spring()));
+    let consumer = process(&stage, Duration::ZERO);
+    let producer = stage.driver(Client::spring());
     let (consumer, producer) =
         tokio::join!(consumer.subscribe(&stage.topic, &stage.group, &[EARLIEST]), producer.producer(&[]));
     // Each record waits for the one before, since on a busy machine a commit can take longer than any fixed pace.

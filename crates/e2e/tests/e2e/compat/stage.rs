@@ -97,7 +97,7 @@ impl Stage {
 
     /// Waits until the server calls the group stable with just these members, they agree with it on who owns what,
     /// and they own `shares` partitions each, most first.
-    pub(super) async fn stable(&self, group: &str, members: &[&Handle], shares: &[usize]) {
+    pub(super) async fn stable(&self, group: &str, members: &[&Handle], assigned_counts: &[usize]) {
         let mut wire = self.coordinator(group).await;
         let both_views = async || {
             let reported: Owners =
@@ -107,11 +107,15 @@ impl Stage {
         let (_, owners) = eventually("a stable group", both_views, |((state, described), reported)| {
             let mut found: Vec<_> = reported.values().map(BTreeSet::len).collect();
             found.sort_unstable_by(|a, b| b.cmp(a));
-            state == "Stable" && described == reported && found == shares
+            state == "Stable" && described == reported && found == assigned_counts
         })
         .await;
         let owned: BTreeSet<_> = owners.values().flatten().collect();
-        assert_eq!(owned.len(), shares.iter().sum::<usize>(), "a partition has two owners: {owners:?}");
+        assert_eq!(
+            owned.len(),
+            assigned_counts.iter().sum::<usize>(),
+            "a partition has two owners: {owners:?}"
+        );
     }
 
     /// The codec of each batch in partition 0, as its number in Kafka's format.
@@ -122,8 +126,8 @@ impl Stage {
         let topic = FetchTopic::default().with_topic(name(&self.topic)).with_partitions(vec![partition]);
         let mut response =
             self.target.wire().await.call(11, &FetchRequest::default().with_topics(vec![topic])).await;
-        let (mut batches, mut codecs) =
-            (response.responses[0].partitions[0].records.take().unwrap(), Vec::new());
+        let mut batches = response.responses[0].partitions[0].records.take().unwrap();
+        let mut codecs = Vec::new();
         while !batches.is_empty() {
             codecs.push(batches[CODEC_AT] & 7);
             batches.advance(AFTER_LENGTH + (&batches[AFTER_LENGTH - 4..]).get_u32() as usize);

@@ -57,8 +57,10 @@ impl Flow {
 #[tokio::test]
 #[ignore = "`make test-compat` runs it afterwards, alone"]
 async fn counts_are_exact_through_kills() {
-    let (mut stage, dir) = (Stage::on(Target::start(3).await), TempDir::new().unwrap());
-    let (lines, counts) = (stage.topic.clone(), stage.target.name("counts"));
+    let mut stage = Stage::on(Target::start(3).await);
+    let dir = TempDir::new().unwrap();
+    let lines = stage.topic.clone();
+    let counts = stage.target.name("counts");
     stage.create(&lines, 3, 3).await;
     stage.create(&counts, 1, 3).await;
     // With no cache, every word gives a count.

@@ -135,10 +135,8 @@ async fn keys_lag_and_rewinding() {
     assert_eq!(sorted(&keyless), ["null:a", "null:b", "null:c", "null:d", "null:e"]);
 
     // A new group starts at the end, and commits that although it reads nothing.
-    let (log, reset) = (
-        tempfile::NamedTempFile::new().unwrap(),
-        format!("groups --group {group} --topic {topic} --reset-offsets"),
-    );
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let reset = format!("groups --group {group} --topic {topic} --reset-offsets");
     let consume =
         format!("consume --topic {topic} --group {group} --command-property auto.commit.interval.ms=200");
     let mut member = Process::spawn(&mut kafka_tool(stage, &consume), log.path());

@@ -22,7 +22,8 @@ fn transactional_id(stage: &Stage) -> String {
 /// On Anabranch there is also a reader of the topic's lanes.
 async fn only_what_commits_is_read(client: Client) {
     let stage = Stage::with_topic(2).await;
-    let (driver, topic) = (stage.driver(client), &stage.topic);
+    let driver = stage.driver(client);
+    let topic = &stage.topic;
     let everything = driver.subscribe(topic, &stage.target.name("uncommitted"), &UNCOMMITTED).await;
     let mut readers = vec![driver.subscribe(topic, &stage.group, &COMMITTED).await];
     if let Some(cluster) = stage.target.cluster() {
@@ -52,9 +53,12 @@ async fn only_what_commits_is_read(client: Client) {
 
 async fn offsets_count_only_if_their_transaction_commits(client: Client) {
     let stage = Stage::with_topic(2).await;
-    let (driver, output, id) = (stage.driver(client), stage.target.name("output"), transactional_id(&stage));
+    let driver = stage.driver(client);
+    let output = stage.target.name("output");
+    let id = transactional_id(&stage);
     stage.create(&output, 2, 1).await;
-    let (feeder, is_one_client) = (driver.producer(&[]).await, client.library == Library::FranzGo);
+    let feeder = driver.producer(&[]).await;
+    let is_one_client = client.library == Library::FranzGo;
     let mut properties = [&COMMITTED[..], &["enable.auto.commit=false"]].concat();
     properties.extend(is_one_client.then_some(id.as_str()));
     let consumer = driver.subscribe(&stage.topic, &stage.group, &properties).await;
@@ -62,7 +66,8 @@ async fn offsets_count_only_if_their_transaction_commits(client: Client) {
     let producer = apart.as_ref().unwrap_or(&consumer);
 
     for (numbers, end) in [(0..10, "commit"), (10..20, "commit"), (20..30, "abort")] {
-        let (before, records) = (stage.committed().await, Record::numbered(numbers.clone(), 2));
+        let before = stage.committed().await;
+        let records = Record::numbered(numbers.clone(), 2);
         feeder.send(&stage.topic, &records).await;
         consumer.records(numbers.end as usize).await;
         producer.begin_with(&output, &records).await;
@@ -81,7 +86,9 @@ async fn offsets_count_only_if_their_transaction_commits(client: Client) {
 
 async fn a_producer_is_fenced_by_the_next_with_its_id(client: Client) {
     let stage = Stage::with_topic(1).await;
-    let (driver, topic, id) = (stage.driver(client), &stage.topic, transactional_id(&stage));
+    let driver = stage.driver(client);
+    let topic = &stage.topic;
+    let id = transactional_id(&stage);
     let zombie = driver.producer(&[&id]).await;
     zombie.begin_with(topic, &Record::numbered(0..5, 1)).await;
     let successor = driver.producer(&[&id]).await;
@@ -112,7 +119,9 @@ fn cell<'a>(table: &'a str, key: &str, title: &str) -> &'a str {
 #[tokio::test]
 async fn kafkas_tool_shows_an_open_transaction_and_ends_it() {
     let stage = &Stage::with_topic(1).await;
-    let (driver, topic, id) = (stage.driver(Client::franz_go()), &stage.topic, &stage.target.name("writer"));
+    let driver = stage.driver(Client::franz_go());
+    let topic = &stage.topic;
+    let id = &stage.target.name("writer");
     let plain = driver.producer(&[]).await;
     plain.send(topic, &Record::numbered(0..3, 1)).await;
     let properties = [&format!("transactional.id={id}"), "transaction.timeout.ms=600000"];

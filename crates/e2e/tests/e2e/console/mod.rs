@@ -60,7 +60,8 @@ impl Visitor {
             String::from_iter(self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
         let request =
             format!("{method} {path} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
-        let (mut socket, mut response) = (TcpStream::connect(&self.address).await.unwrap(), String::new());
+        let mut socket = TcpStream::connect(&self.address).await.unwrap();
+        let mut response = String::new();
         socket.write_all(request.as_bytes()).await.unwrap();
         within_deadline(path, socket.read_to_string(&mut response)).await.unwrap();
         let (head, body) = response.split_once("\r\n\r\n").unwrap();

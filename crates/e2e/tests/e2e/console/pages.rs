@@ -177,7 +177,8 @@ async fn a_thousand_topics_and_a_thousand_members_come_in_small_pages() {
     stream::iter(0..999).for_each_concurrent(32, create).await;
     let (_console, visitor) = console(&cluster, &[]).await;
 
-    let (mut names, mut next) = (Vec::new(), Some("/topics".to_owned()));
+    let mut names = Vec::new();
+    let mut next = Some("/topics".to_owned());
     while let Some(path) = next {
         let page = visitor.get(&path).await;
         assert!(page.says(200, "of 1,000 topics").body.len() < MAX_PAGE_BYTES);
@@ -190,7 +191,8 @@ async fn a_thousand_topics_and_a_thousand_members_come_in_small_pages() {
     let channels = [(); 10].map(|()| anabranch_transport::channel(&cluster.bootstrap()).unwrap());
     let join = async |number: usize| {
         let subscription = Some(Subscription { topics: vec![TOPIC.into()], ..Default::default() });
-        let (group, member_id) = ("crowd".into(), format!("m{number:03}"));
+        let group = "crowd".into();
+        let member_id = format!("m{number:03}");
         let join = Join { group, member_id, subscription, session_timeout_ms: 600_000, ..Default::default() };
         let (requests, outbox) = outbox(1);
         requests.send(JoinGroupRequest { request: Some(Request::Join(join)) }).await.unwrap();
@@ -200,7 +202,8 @@ async fn a_thousand_topics_and_a_thousand_members_come_in_small_pages() {
         (requests, responses)
     };
     let _members: Vec<_> = stream::iter(0..1000).map(join).buffered(50).collect().await;
-    let (mut members, mut next) = (Vec::new(), Some("/group?name=crowd".to_owned()));
+    let mut members = Vec::new();
+    let mut next = Some("/group?name=crowd".to_owned());
     while let Some(path) = next {
         let page = visitor.get(&path).await;
         assert!(page.says(200, "1,000 members").body.len() < MAX_PAGE_BYTES);

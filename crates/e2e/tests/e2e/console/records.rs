@@ -10,7 +10,8 @@ use crate::support::*;
 
 /// The values on a page, and on all those that follow it.
 async fn values(visitor: &Visitor, path: &str) -> Vec<i32> {
-    let (mut values, mut next) = (Vec::new(), Some(path.to_owned()));
+    let mut values = Vec::new();
+    let mut next = Some(path.to_owned());
     while let Some(path) = next {
         let page = visitor.get(&path).await;
         let found = page.says(200, "Records").all("<pre class=\"text\">\n", "</pre>");
@@ -27,7 +28,8 @@ async fn pages_hold_each_record_once_in_either_direction_under_any_filter() {
     client.create_topic(NewTopic::new("lanes.orders").lanes_of(TOPIC, 4)).await.unwrap();
     let producer = producer(&client);
     for number in 0..400 {
-        let (key, value) = (format!("k{}", number % 7), number.to_string());
+        let key = format!("k{}", number % 7);
+        let value = number.to_string();
         let record = Record::new(TOPIC).key(&key).value(&value).timestamp_ms(1000 * i64::from(number));
         let record = if number % 2 == 0 { record.header("even", &value) } else { record };
         // One partition is much longer than the others.
@@ -134,7 +136,8 @@ async fn with_one_leader_down_the_other_partitions_can_be_browsed() {
     let whole = partitions.iter().find(|partition| partition.replicas == [1]).unwrap().index;
     let (_console, visitor) = console(&cluster, &["--request-timeout-ms", "2000"]).await;
     cluster.kill(Node::Broker(2));
-    let (all, one) = ("/topics/orders/records", format!("/topics/orders/records?partition={whole}"));
+    let all = "/topics/orders/records";
+    let one = format!("/topics/orders/records?partition={whole}");
     let advice = |page: &String| page.contains("Not every partition can be read, so choose one");
     eventually("the advice", async || visitor.get(all).await.text(), advice).await;
     let shown = async || visitor.get(&one).await.all("<pre class=\"text\">", "</pre>").len();

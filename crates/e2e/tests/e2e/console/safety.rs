@@ -85,8 +85,8 @@ async fn people_log_in_as_themselves_and_never_as_the_consoles_certificate() {
     assert!(reply.header("set-cookie").ends_with("; HttpOnly; SameSite=Lax; Secure"));
     assert_eq!(reply.header("location"), "/cluster");
 
-    let (ann, admin) =
-        (stranger.log_in("ann", PASSWORD).await, stranger.log_in("admin", ADMIN_PASSWORD).await);
+    let ann = stranger.log_in("ann", PASSWORD).await;
+    let admin = stranger.log_in("admin", ADMIN_PASSWORD).await;
     admin.get("/topics").await.says(200, "payroll");
     assert!(!ann.get("/topics").await.says(200, TOPIC).text().contains("payroll"));
     ann.get("/topics/orders/records").await.says(200, "No records here");
@@ -109,7 +109,8 @@ async fn people_log_in_as_themselves_and_never_as_the_consoles_certificate() {
 
 #[tokio::test]
 async fn dev_serves_the_console_under_tls_and_auth_unless_clients_need_certificates() {
-    let (dir, authority) = (tempfile::tempdir().unwrap(), Authority::new("clients"));
+    let dir = tempfile::tempdir().unwrap();
+    let authority = Authority::new("clients");
     let own = authority.issue("broker");
     std::fs::write(dir.path().join("password"), PASSWORD).unwrap();
     let tls = ["--ephemeral", "--tls-cert", &own.certificate, "--tls-key", &own.key, "--topic", "orders:2"];

@@ -120,7 +120,8 @@ pub(super) async fn flip_in_other_file(nemesis: &mut Nemesis<'_>) {
 /// Half of the time every broker is down, and the older copy is the first to start.
 pub(super) async fn put_back_broker(nemesis: &mut Nemesis<'_>) {
     let broker = nemesis.any_broker();
-    let (data_dir, copy) = (nemesis.rig.cluster.data_dir(broker), tempfile::tempdir().unwrap());
+    let data_dir = nemesis.rig.cluster.data_dir(broker);
+    let copy = tempfile::tempdir().unwrap();
     if nemesis.random.bool() {
         nemesis.freeze(broker);
     } else {
@@ -149,7 +150,8 @@ pub(super) async fn put_back_broker(nemesis: &mut Nemesis<'_>) {
 /// The node must stop and name the remedy.
 pub(super) async fn put_back_metadata(nemesis: &mut Nemesis<'_>) {
     let node = any_metadata_node(nemesis);
-    let (data_dir, copy) = (nemesis.rig.cluster.data_dir(node), tempfile::tempdir().unwrap());
+    let data_dir = nemesis.rig.cluster.data_dir(node);
+    let copy = tempfile::tempdir().unwrap();
     nemesis.stop_either_way(node).await;
     disks::copy(&data_dir, copy.path());
     nemesis.heal().await;

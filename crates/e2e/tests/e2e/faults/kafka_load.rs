@@ -34,7 +34,9 @@ pub(super) async fn start(rig: &mut Rig) {
     let driver = Driver::start(client, bootstrap, client.library.command());
     driver.keep_log_as(&rig.cluster.dir().join("franz-go.log"));
     let duty = |name| Duty { name, site: Some(Rig::KAFKA_SITE) };
-    let (writes, reads, group) = (duty("franz-go's writer"), duty("franz-go's lone reader"), duty(GROUP));
+    let writes = duty("franz-go's writer");
+    let reads = duty("franz-go's lone reader");
+    let group = duty(GROUP);
     let producer = driver.producer(&[RETRY_EOF]).await;
     for member in 1..=2 {
         let consumer = driver

@@ -49,8 +49,13 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub(super) fn new() -> Self {
-        let (history, progress, writers, writes_have_ended) = Default::default();
-        Self { began: Instant::now(), history, progress, writers, writes_have_ended }
+        Self {
+            began: Instant::now(),
+            history: Default::default(),
+            progress: Default::default(),
+            writers: Default::default(),
+            writes_have_ended: Default::default(),
+        }
     }
 
     pub(super) fn now(&self) -> Duration {
@@ -111,7 +116,8 @@ impl Ledger {
 
     /// The duties that have not reached `frontier`, except those of an `excused` site.
     pub(super) fn behind(&self, frontier: &Frontier, excused: Option<u32>) -> Vec<String> {
-        let (progress, writers) = (self.progress.lock(), self.writers.lock());
+        let progress = self.progress.lock();
+        let writers = self.writers.lock();
         let is_due =
             |duty: &Duty| (excused.is_none() || duty.site != excused) && writers.get(duty) != Some(&false);
         let due = progress.iter().filter(|((duty, _), _)| is_due(duty));

@@ -46,7 +46,9 @@ pub(super) async fn start(rig: &mut Rig) {
         rig.spawn(COMMITS, &TOPICS, member.run(rig.client_at(site).await));
     }
     let duty = |name| Duty { name, site: Some(1) };
-    let (reads, ends, commits) = (duty("the lone reader"), duty("end lookups"), duty("commit lookups"));
+    let reads = duty("the lone reader");
+    let ends = duty("end lookups");
+    let commits = duty("commit lookups");
     rig.spawn(reads, &TOPICS, read_alone(rig.ledger.clone(), rig.client_at(1).await, reads));
     rig.spawn(commits, &TOPICS, watch_commits(rig.ledger.clone(), rig.client_at(1).await, commits));
     for topic in TOPICS {
@@ -62,7 +64,9 @@ fn partition_named(topic: &str, index: i32) -> Partition {
 async fn write(ledger: Arc<Ledger>, client: Client, duty: Duty, writer: u32) {
     ledger.begin_writes(duty);
     let producer = Producer::builder(&client).batch_bytes(500).build().unwrap();
-    let (mut ticks, mut deliveries, mut sequence) = (interval(WRITE_INTERVAL), FuturesUnordered::new(), 0);
+    let mut ticks = interval(WRITE_INTERVAL);
+    let mut deliveries = FuturesUnordered::new();
+    let mut sequence = 0;
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut indexes = (0..PARTITIONS).cycle();
     while !ledger.writes_have_ended() || !deliveries.is_empty() {
@@ -70,7 +74,8 @@ async fn write(ledger: Arc<Ledger>, client: Client, duty: Duty, writer: u32) {
             _ = ticks.tick(), if !ledger.writes_have_ended() => {
                 let index = indexes.next().unwrap();
                 for topic in [SYNCED, CACHED, SYNCED, CACHED] {
-                    let (partition, id) = (Partition { topic, index }, RecordId { writer, sequence });
+                    let partition = Partition { topic, index };
+                    let id = RecordId { writer, sequence };
                     sequence += 1;
                     ledger.add(partition, Event::Sent(id));
                     let value = encode(id);
@@ -148,7 +153,8 @@ impl Member {
             lasts.insert(partition, (reader, record));
         }
         for (partition, (reader, record)) in lasts {
-            let (began, offset) = (self.ledger.now(), record.offset() + 1);
+            let began = self.ledger.now();
+            let offset = record.offset() + 1;
             // It is refused if the partition has moved on, and then its new owner commits.
             if consumer.commit_record(record).await.is_ok() {
                 self.ledger
@@ -168,7 +174,8 @@ async fn read_alone(ledger: Arc<Ledger>, client: Client, duty: Duty) {
     let reader = Reader { group: duty.name, member: 0, turn: 0 };
     loop {
         let record = consumer.recv().await.unwrap().unwrap();
-        let (partition, offset) = (partition_named(record.topic(), record.partition()), record.offset());
+        let partition = partition_named(record.topic(), record.partition());
+        let offset = record.offset();
         ledger.add(partition, Event::Read { reader, offset, id: decode(record.value()) });
         ledger.advance(duty, partition, offset + 1);
     }
@@ -180,7 +187,8 @@ async fn watch_ends(ledger: Arc<Ledger>, client: Client, duty: Duty, topic: &'st
         let answers =
             client.list_offsets_once(topic, &[], OffsetSpec::Latest, client.request_timeout()).await;
         for found in answers.into_iter().flatten().flatten() {
-            let (partition, offset) = (Partition { topic, index: found.partition }, found.offset.unwrap());
+            let partition = Partition { topic, index: found.partition };
+            let offset = found.offset.unwrap();
             ledger.add(partition, Event::SawEnd { offset, during: began..ledger.now() });
             ledger.advance(duty, partition, offset);
         }

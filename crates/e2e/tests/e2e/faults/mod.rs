@@ -45,7 +45,8 @@ impl Drop for Seed {
 async fn run(mut rig: Rig, kinds: &[Fault], goes_on: impl Fn(u64) -> bool) {
     let seed = Seed(setting("SEED").unwrap_or_else(|| fastrand::u32(..).into()));
     println!("SEED={}", seed.0);
-    let (mut random, mut deck) = (Rng::with_seed(seed.0), Vec::new());
+    let mut random = Rng::with_seed(seed.0);
+    let mut deck = Vec::new();
     let mut tally = BTreeMap::<Fault, (u32, Duration)>::new();
     rig.expect_recovery().await;
     for _ in (0..).take_while(|done| goes_on(*done)) {
@@ -57,7 +58,8 @@ async fn run(mut rig: Rig, kinds: &[Fault], goes_on: impl Fn(u64) -> bool) {
         let fault = deck.pop().unwrap();
         let pause = Nemesis::new(&mut rig, random.fork()).inflict(fault).await;
         let (count, longest) = tally.entry(fault).or_default();
-        (*count, *longest) = (*count + 1, pause.max(*longest));
+        *count = *count + 1;
+        *longest = pause.max(*longest);
     }
     let history = rig.finish().await;
     for (fault, (count, longest)) in tally {
@@ -81,7 +83,8 @@ async fn a_short_run_of_faults_loses_nothing_and_clients_carry_on() {
 async fn a_long_run_of_faults_with_a_kafka_client_too_loses_nothing_and_clients_carry_on() {
     use anabranch_testkit::Node;
 
-    let (until, faults) = (Instant::now() + Duration::from_secs(230), setting("FAULTS"));
+    let until = Instant::now() + Duration::from_secs(230);
+    let faults = setting("FAULTS");
     let small_disks = vec![Node::Broker(1), Node::Broker(2), Node::Metadata(1)];
     let mut rig = Rig::start(Setup { small_disks, thin_disks: vec![Node::Broker(3)], binary: None }).await;
     kafka_load::start(&mut rig).await;

@@ -108,7 +108,8 @@ impl<'a> Nemesis<'a> {
         self.hold(0..300).await;
         self.rig.say(format!("{fault:?}"));
         let mut pause = Duration::ZERO;
-        let (victims, nodes) = (self.victims().await, self.rig.cluster.nodes());
+        let victims = self.victims().await;
+        let nodes = self.rig.cluster.nodes();
         let victim = victims[0];
         match fault {
             Fault::Kill | Fault::Terminate | Fault::Freeze | Fault::Isolate | Fault::Strand => {
@@ -238,7 +239,8 @@ impl<'a> Nemesis<'a> {
 
     /// Cuts `one` from each of `others`, all in the same way.
     fn cut(&mut self, one: Party, others: Vec<Node>, one_way: bool) {
-        let (way, mut cuts) = (self.random.u8(..4), Vec::new());
+        let way = self.random.u8(..4);
+        let mut cuts = Vec::new();
         for other in others.into_iter().map(Party::Node).filter(|other| *other != one) {
             match way {
                 _ if !one_way => cuts.extend(Cut::both_ways(one, other)),
@@ -268,8 +270,8 @@ impl<'a> Nemesis<'a> {
         // Site 2 has the member whose session a cut can outlast.
         let site = self.random.choice([1, 2, 2, Rig::KAFKA_SITE]).unwrap();
         let all = (1..=BROKERS).map(Node::Broker).collect();
-        let (brokers, one_way) =
-            (if self.random.bool() { all } else { vec![self.any_broker()] }, self.random.bool());
+        let brokers = if self.random.bool() { all } else { vec![self.any_broker()] };
+        let one_way = self.random.bool();
         self.cut(Party::Clients(site), brokers, one_way);
     }
 

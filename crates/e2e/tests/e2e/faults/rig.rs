@@ -71,8 +71,18 @@ impl Rig {
         for broker in 1..=BROKERS {
             admins.push(connect(cluster.broker_address(broker)).await);
         }
-        let (ledger, (tasks, book, down, topics)) = (Arc::new(Ledger::new()), Default::default());
-        let mut rig = Self { tasks, ledger, book, small_disks, thin_disks, cluster, down, admins, topics };
+        let ledger = Arc::new(Ledger::new());
+        let mut rig = Self {
+            tasks: Default::default(),
+            ledger,
+            book: Default::default(),
+            small_disks,
+            thin_disks,
+            cluster,
+            down: Default::default(),
+            admins,
+            topics: Default::default(),
+        };
         load::start(&mut rig).await;
         let clients =
             [rig.client_at(1).await, rig.client_at(2).await, rig.client_at(1).await, rig.client_at(2).await];
@@ -105,7 +115,8 @@ impl Rig {
     pub(super) fn say(&self, what: impl std::fmt::Display) {
         // As in the nodes' own output.
         let time = std::time::UNIX_EPOCH.elapsed().unwrap();
-        let (seconds, ms) = (time.as_secs(), time.subsec_millis());
+        let seconds = time.as_secs();
+        let ms = time.subsec_millis();
         let clock =
             format!("{:02}:{:02}:{:02}.{ms:03}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
         println!("{clock} {:7.2?} {what}", self.ledger.now());
@@ -119,7 +130,8 @@ impl Rig {
         limit: Duration,
         mut lacking: impl AsyncFnMut(&mut Self) -> Vec<String>,
     ) -> Duration {
-        let (began, mut last) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut last = Vec::new();
         loop {
             while let Some(ended) = self.tasks.try_join_next() {
                 ended.expect("a client failed");
@@ -162,7 +174,8 @@ impl Rig {
     /// Waits until clients make progress, and every broker sees every replica in sync. Returns how long our SDKs
     /// took.
     pub(super) async fn expect_recovery(&mut self) -> Duration {
-        let (frontier, number) = (self.ledger.frontier(MARGIN), self.book.next_number());
+        let frontier = self.ledger.frontier(MARGIN);
+        let number = self.book.next_number();
         let pause = self.expect_frontier(frontier.clone(), DEADLINE, Some(Self::KAFKA_SITE)).await;
         self.expect_frontier(frontier, DEADLINE, None).await;
         self.until("transactions", DEADLINE, async |rig| rig.book.behind(number)).await;

@@ -59,7 +59,8 @@ async fn with_every_core_saturated_the_default_timeouts_cause_no_failover() {
     rig.expect_recovery().await;
     let before = (all_partitions(&rig).await, upheavals(&mut rig));
     assert!(!before.1.is_empty(), "the first election went unnoticed");
-    let (loops, began) = (BusyLoops::start(), Instant::now());
+    let loops = BusyLoops::start();
+    let began = Instant::now();
     while began.elapsed() < SATURATED_FOR {
         rig.expect_progress(DEADLINE, None).await;
         assert_eq!((all_partitions(&rig).await, upheavals(&mut rig)), before);

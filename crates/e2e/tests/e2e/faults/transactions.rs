@@ -75,7 +75,8 @@ async fn outcome_of(
 async fn write(book: Arc<Book>, mut producer: TransactionalProducer) {
     for number in (0..).take_while(|_| !book.ends.load(Relaxed)) {
         let ended = async {
-            let (transaction, value) = (producer.begin().await?, i32::to_string(&number));
+            let transaction = producer.begin().await?;
+            let value = i32::to_string(&number);
             for partition in 0..PARTITIONS {
                 transaction.send(Record::new(WRITTEN).partition(partition).value(&value)).await?;
                 // So that faults find it open, and partly written.
@@ -179,7 +180,8 @@ impl Book {
     /// Each partition of both topics must hold exactly the transactions that committed, in order, and the tailing
     /// reader must have got a start of that. Returns how many committed and aborted.
     pub(super) async fn check(&self, client: &Client) -> (usize, usize) {
-        let (committed, tailed) = (self.committed(), self.seen.lock().clone());
+        let committed = self.committed();
+        let tailed = self.seen.lock().clone();
         let stored = [read_all(client, WRITTEN).await, read_all(client, COPIED).await].concat();
         for (is_whole, seen) in [(true, stored.iter().map(seen_of).collect()), (false, tailed)] {
             let mut by_partition: BTreeMap<_, Vec<i32>> = (0..TOPICS.len())
@@ -193,7 +195,9 @@ impl Book {
                 let differs =
                     differs.or((is_whole && numbers.len() < committed.len()).then_some(numbers.len()));
                 if let Some(place) = differs {
-                    let (name, found, expected) = (TOPICS[topic], numbers.get(place), committed.get(place));
+                    let name = TOPICS[topic];
+                    let found = numbers.get(place);
+                    let expected = committed.get(place);
                     panic!(
                         "record {place} of {name}-{index} is of transaction {found:?}, and {expected:?} committed next"
                     );

@@ -24,9 +24,11 @@ async fn a_failing_record_is_retried_and_holds_up_only_its_own_key() {
     let (_cluster, client) = with_topic(1).await;
     send_keyed(&client, 0..100, 10, 1).await;
     let desk = Desk::default();
-    let (handling, failures) = (desk.clone(), Arc::new(Mutex::new(0)));
+    let handling = desk.clone();
+    let failures = Arc::new(Mutex::new(0));
     let run = reader(&client).await.run(move |record| {
-        let (desk, failures) = (handling.clone(), failures.clone());
+        let desk = handling.clone();
+        let failures = failures.clone();
         async move {
             if number(&record) == 3 && (desk.finished.lock().len() < 90 || *failures.lock() < 3) {
                 *failures.lock() += 1;

@@ -25,8 +25,8 @@ async fn a_lane_topic_shows_its_sources_partitions_and_grows_with_them() {
         .iter()
         .map(|one| (&*one.name, one.partitions, one.lanes.as_ref().map(|view| view.lanes_per_partition)));
     assert_eq!(Vec::from_iter(listed), [(LANES, 12, Some(4)), (TOPIC, 3, None), ("wide", 768, Some(256))]);
-    let (source, lanes) =
-        (client.describe_topic(TOPIC).await.unwrap(), client.describe_topic(LANES).await.unwrap());
+    let source = client.describe_topic(TOPIC).await.unwrap();
+    let lanes = client.describe_topic(LANES).await.unwrap();
     assert!(
         lanes
             .partitions
@@ -46,7 +46,8 @@ async fn a_lane_topic_shows_its_sources_partitions_and_grows_with_them() {
 async fn what_would_change_a_lane_topic_is_refused_with_the_remedy() {
     let (_cluster, client) = with_topic(3).await;
     create_lanes(&client, LANES, 4).await;
-    let (source, not_allowed) = ("its source, \"orders\"", ErrorCode::NotAllowed);
+    let source = "its source, \"orders\"";
+    let not_allowed = ErrorCode::NotAllowed;
 
     let sent = async { producer(&client).send(Record::new(LANES).value("x")).await?.await };
     refused(sent.await, not_allowed, "write to its source, \"orders\"");

@@ -19,7 +19,8 @@ async fn member(
     deliveries: &Deliveries,
 ) -> (oneshot::Sender<()>, JoinHandle<()>) {
     let mut consumer = from_start(client, "g").subscribe([LANES]).await.unwrap();
-    let ((stop, mut stopped), deliveries) = (oneshot::channel(), deliveries.clone());
+    let (stop, mut stopped) = oneshot::channel();
+    let deliveries = deliveries.clone();
     let task = tokio::spawn(async move {
         loop {
             tokio::select! {
@@ -48,7 +49,9 @@ fn repeats(deliveries: &Deliveries) -> usize {
 async fn twelve_members_share_three_partitions_with_every_key_in_order() {
     let (mut cluster, client) = start_with(cluster().brokers(3), topic(3)).await;
     create_lanes(&client, LANES, 16).await;
-    let (deliveries, traffic, mut members) = (Deliveries::default(), Traffic::start(&client), Vec::new());
+    let deliveries = Deliveries::default();
+    let traffic = Traffic::start(&client);
+    let mut members = Vec::new();
     let all_work = async |count: usize| {
         let from = deliveries.lock().len();
         let working =
@@ -93,7 +96,8 @@ async fn a_group_moves_between_views_without_skipping_and_knows_what_comes_again
 
     for (old, new) in [(TOPIC, "lanes.4"), ("lanes.4", "lanes.6"), ("lanes.6", TOPIC)] {
         // The last partition is left without a commit.
-        let (group, ends) = (format!("from-{old}"), ends(&client, old).await);
+        let group = format!("from-{old}");
+        let ends = ends(&client, old).await;
         let places = Vec::from_iter(ends[1..].iter().map(|_| random.i64(100..800)));
         let place = |reset: OffsetReset, (offset, index)| {
             reset.select(Selection::partition(old, index), ResetTarget::Offset(offset))
@@ -153,8 +157,10 @@ async fn a_pattern_passes_lanes_by_and_a_group_on_lanes_follows_added_partitions
 async fn a_handler_commits_past_the_gaps_of_its_lanes() {
     let (_cluster, client) = with_topic(1).await;
     create_lanes(&client, LANES, 4).await;
-    let (handled, (stop, stopped)) = (Arc::<Mutex<Vec<i32>>>::default(), oneshot::channel::<()>());
-    let (consumer, seen) = (from_start(&client, "g").subscribe([LANES]).await.unwrap(), handled.clone());
+    let handled = Arc::<Mutex<Vec<i32>>>::default();
+    let (stop, stopped) = oneshot::channel::<()>();
+    let consumer = from_start(&client, "g").subscribe([LANES]).await.unwrap();
+    let seen = handled.clone();
     let handle = consumer.handle();
     let run = consumer.run(move |record| {
         seen.lock().push(number(&record));

@@ -58,7 +58,8 @@ impl Traffic {
     pub(crate) const KEYS: i32 = 300;
 
     pub(crate) fn start(client: &Client) -> Self {
-        let (sent, producer) = (Arc::new(Mutex::new(0)), producer(client));
+        let sent = Arc::new(Mutex::new(0));
+        let producer = producer(client);
         let shared = sent.clone();
         let task = tokio::spawn(async move {
             let mut pace = tokio::time::interval(Duration::from_millis(400));
@@ -66,7 +67,8 @@ impl Traffic {
                 pace.tick().await;
                 let mut sent = shared.lock().await;
                 for number in *sent..*sent + 100 {
-                    let (key, value) = ((number % Self::KEYS).to_string(), number.to_string());
+                    let key = (number % Self::KEYS).to_string();
+                    let value = number.to_string();
                     producer.send(Record::new(TOPIC).key(&key).value(&value)).await.unwrap();
                 }
                 *sent += 100;

@@ -14,7 +14,8 @@ async fn contents(client: &Client, topic: &str, lanes: usize) -> Vec<Contents> {
     let describe = |record: &anabranch_consumer::Record| {
         let slice = Lanes::new(lanes).unwrap().slice_of(record.key(), Offset(record.offset()));
         assert_eq!(record.partition() as usize % lanes, usize::from(slice));
-        let (key, value) = (record.key().map(Vec::from), record.value().map(Vec::from));
+        let key = record.key().map(Vec::from);
+        let value = record.value().map(Vec::from);
         let headers = format!("{:?}", Vec::from_iter(record.headers()));
         (record.partition() / lanes as i32, record.offset(), record.timestamp_ms(), key, value, headers)
     };
@@ -31,7 +32,8 @@ async fn every_record_is_in_one_lane_unchanged_whatever_its_codec() {
     {
         let producer = Producer::builder(&client).compression(codec).build().unwrap();
         for number in 0..200 {
-            let (key, value) = (format!("key-{}", number % 40), number.to_string());
+            let key = format!("key-{}", number % 40);
+            let value = number.to_string();
             let record = Record::new(TOPIC).timestamp_ms(1000 - number).header("a", &value).null_header("a");
             let record = if number % 7 == 0 { record } else { record.key(&key) };
             producer.send(if number % 5 == 0 { record } else { record.value(&value) }).await.unwrap();
@@ -69,7 +71,8 @@ async fn lag_counts_a_lanes_own_records_and_is_zero_once_they_are_read() {
     let read =
         async || drain(from_start(&client, group).stop_at_end(true).subscribe([LANES]).await.unwrap()).await;
     read().await;
-    let (rare, busy) = (key_in(1, 4), key_in(2, 4));
+    let rare = key_in(1, 4);
+    let busy = key_in(2, 4);
     send_keyed(&client, 0..1000, |number| if number % 100 == 10 { rare.clone() } else { busy.clone() }).await;
 
     let rows = client.describe_group(group).await.unwrap().partitions;
@@ -91,7 +94,8 @@ async fn lag_counts_a_lanes_own_records_and_is_zero_once_they_are_read() {
     let commits = client.committed_offsets(group).await.unwrap();
     assert_eq!(Vec::from_iter(commits.iter().map(|commit| commit.leader_epoch)), [None, None, Some(0), None]);
 
-    let (producer, value) = (producer(&client), [0; 1000]);
+    let producer = producer(&client);
+    let value = [0; 1000];
     for number in 0..20_000 {
         producer
             .send(Record::new(TOPIC).key(if number % 10 == 0 { &rare } else { &busy }).value(&value))

@@ -35,7 +35,8 @@ fn flood() -> Topic {
 
 /// Stops the threads that write to the logs, as a disk that hangs would, until the result is dropped.
 fn hang_disk(broker: u32) -> impl Sized {
-    let ((release, released), (stop, stopped)) = (mpsc::sync_channel::<()>(0), mpsc::sync_channel(0));
+    let (release, released) = mpsc::sync_channel::<()>(0);
+    let (stop, stopped) = mpsc::sync_channel(0);
     // Threads go on when the thread that traces them ends.
     std::thread::spawn(move || {
         let threads = fs::read_dir(format!("/proc/{broker}/task")).unwrap().flatten();
@@ -54,7 +55,7 @@ fn hang_disk(broker: u32) -> impl Sized {
 }
 
 /// Waits until the broker has taken in all the requests that it will, and returns their size.
-async fn settled_request_bytes(cluster: &Cluster) -> f64 {
+async fn steady_request_bytes(cluster: &Cluster) -> f64 {
     let mut last = (0.0, Instant::now());
     let observe = async || {
         let metrics = cluster.metrics(Node::Broker(1)).await;
@@ -75,7 +76,8 @@ async fn settled_request_bytes(cluster: &Cluster) -> f64 {
 }
 
 async fn idle(address: &str) -> (Vec<Wire>, Vec<Client>) {
-    let (mut wires, mut clients) = (Vec::new(), Vec::new());
+    let mut wires = Vec::new();
+    let mut clients = Vec::new();
     for number in 0..4500 {
         wires.push(Wire::connect(address).await);
         // The others say nothing at all.
@@ -91,9 +93,11 @@ async fn idle(address: &str) -> (Vec<Wire>, Vec<Client>) {
 
 /// Fifty of each protocol ask for all that there is, and read none of it.
 async fn deaf(address: &str, topic_id: &Bytes) -> impl Sized + use<> {
-    let (mut wires, mut streams) = (Vec::new(), Vec::new());
+    let mut wires = Vec::new();
+    let mut streams = Vec::new();
     for _ in 0..50 {
-        let (mut wire, mut fetch) = (Wire::connect(address).await, flood().fetch(&[(0, 0)]));
+        let mut wire = Wire::connect(address).await;
+        let mut fetch = flood().fetch(&[(0, 0)]);
         fetch.topics[0].partitions[0].partition_max_bytes = i32::MAX;
         for _ in 0..40 {
             wire.send(12, &fetch).await;
@@ -113,8 +117,9 @@ async fn deaf(address: &str, topic_id: &Bytes) -> impl Sized + use<> {
 }
 
 async fn flood_as_kafka(address: String, batch: Bytes) {
-    let (mut wire, request, mut sent) =
-        (Wire::connect(&address).await, flood().produce(0, batch), Vec::new());
+    let mut wire = Wire::connect(&address).await;
+    let request = flood().produce(0, batch);
+    let mut sent = Vec::new();
     for _ in 0..BATCHES_EACH {
         sent.push(wire.send(12, &request).await);
     }
@@ -128,11 +133,14 @@ async fn flood_as_grpc(address: String, topic_id: Bytes, batch: Bytes) {
     let (requests, outbox) = anabranch_client::routing::outbox(BATCHES_EACH);
     let mut stub = BatchServiceClient::new(anabranch_transport::channel(&address).unwrap());
     let mut responses = stub.produce_batches(outbox).await.unwrap().into_inner();
-    let (mut credit, mut sent, mut answered) = (0, 0, 0);
+    let mut credit = 0;
+    let mut sent = 0;
+    let mut answered = 0;
     while answered < BATCHES_EACH {
         let response = responses.message().await.unwrap().unwrap();
         assert!(response.results.iter().all(|result| result.error.is_none()), "{response:?}");
-        (credit, answered) = (credit + response.credit_bytes, answered + response.results.len());
+        credit = credit + response.credit_bytes;
+        answered = answered + response.results.len();
         while credit > 0 && sent < BATCHES_EACH {
             let one =
                 v1::ProducedBatch { topic_id: topic_id.clone(), batch: batch.clone(), ..Default::default() };
@@ -140,7 +148,8 @@ async fn flood_as_grpc(address: String, topic_id: Bytes, batch: Bytes) {
                 .send(v1::ProduceBatchesRequest { batches: vec![one], ..Default::default() })
                 .await
                 .unwrap();
-            (credit, sent) = (credit - batch.len() as i64, sent + 1);
+            credit = credit - batch.len() as i64;
+            sent = sent + 1;
         }
     }
 }
@@ -150,12 +159,13 @@ async fn under_a_memory_cap_a_crowded_broker_stays_up_and_serves_a_well_behaved_
     let files = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files }).unwrap();
     let (mut cluster, client) = start_with(cluster().broker_flags(&FLAGS).serving_http(), topic(1)).await;
-    let (address, broker) = (cluster.broker_address(1), cluster.process(Node::Broker(1)).id());
+    let address = cluster.broker_address(1);
+    let broker = cluster.process(Node::Broker(1)).id();
     let cap = Rlimit { current: Some(MEMORY_CAP), maximum: Some(MEMORY_CAP) };
     prlimit(Pid::from_raw(broker as i32), Resource::Data, cap).unwrap();
     client.create_topic(NewTopic::new("flood")).await.unwrap();
-    let (topic_id, batch) =
-        (client.describe_topic("flood").await.unwrap().id, batch(&[&"0".repeat(BATCH_BYTES)]));
+    let topic_id = client.describe_topic("flood").await.unwrap().id;
+    let batch = batch(&[&"0".repeat(BATCH_BYTES)]);
     for _ in 0..3 {
         flood_as_kafka(address.clone(), batch.clone()).await;
     }
@@ -165,12 +175,13 @@ async fn under_a_memory_cap_a_crowded_broker_stays_up_and_serves_a_well_behaved_
     send(&client, 0..1, 1).await;
     take(&mut member, 1).await;
     let _deaf = deaf(&address, &topic_id).await;
-    let (hang, mut producers) = (hang_disk(broker), JoinSet::new());
+    let hang = hang_disk(broker);
+    let mut producers = JoinSet::new();
     for _ in 0..PRODUCERS {
         producers.spawn(flood_as_kafka(address.clone(), batch.clone()));
         producers.spawn(flood_as_grpc(address.clone(), topic_id.clone(), batch.clone()));
     }
-    let held = settled_request_bytes(&cluster).await;
+    let held = steady_request_bytes(&cluster).await;
     assert!(held < 3.0 * REQUEST_BUDGET, "{held}");
     assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), [0]);
 

@@ -31,7 +31,8 @@ async fn shows(cluster: &Cluster, sample: &str) {
 async fn a_connection_over_the_limit_is_closed_until_another_goes() {
     for flag in ["--max-connections", "--max-connections-per-address"] {
         let mut cluster = cluster().broker_flags(&[flag, "2"]).start().await;
-        let (address, mut open) = (cluster.broker_address(1), Vec::new());
+        let address = cluster.broker_address(1);
+        let mut open = Vec::new();
         for expected in [true, true, false] {
             open.push(Wire::connect(&address).await);
             assert_eq!(is_served(open.last_mut().unwrap()).await, expected);
@@ -52,7 +53,8 @@ async fn a_stranger_gets_little_time_and_few_bytes() {
     let mut secured = Secured::plaintext(cluster(), &["--handshake-timeout-ms", "3000"]).await;
     let address = secured.cluster.broker_address(1);
     let mut known = secured.wire_as("ann", PASSWORD).await;
-    let (mut silent, mut large) = (Wire::connect(&address).await, Wire::connect(&address).await);
+    let mut silent = Wire::connect(&address).await;
+    let mut large = Wire::connect(&address).await;
     large.send_raw(&100_000_u32.to_be_bytes()).await;
     assert!(large.is_closed().await && silent.is_closed().await);
     for cause in ["a request has from 8 to 65536", "did not authenticate within --handshake-timeout-ms"] {
@@ -183,7 +185,8 @@ async fn a_kafka_client_over_its_quota_is_told_to_pause_and_is_made_to() {
         .alter_quota(quota().set("producer_byte_rate", 100.0).set("consumer_byte_rate", 100.0))
         .await
         .unwrap();
-    let (topic, address) = (wire_topic(), cluster.broker_address(1));
+    let topic = wire_topic();
+    let address = cluster.broker_address(1);
     let produce = topic.produce(0, batch(&[&"0".repeat(50_000)]));
     assert_eq!(Wire::connect(&address).await.call(12, &produce).await.throttle_time_ms, 0);
     let fetched = Wire::connect(&address).await.client_id("slow").call(12, &topic.fetch(&[(0, 0)])).await;
@@ -204,13 +207,16 @@ async fn a_users_quota_slows_the_sdks_and_loses_nothing() {
     let quota =
         QuotaChange::new().user("").set("producer_byte_rate", 100_000.0).set("consumer_byte_rate", 100_000.0);
     secured.admin.alter_quota(quota).await.unwrap();
-    let (ann, value) = (secured.ann().await, "0".repeat(10_000));
-    let (writer, started) = (producer(&ann), Instant::now());
+    let ann = secured.ann().await;
+    let value = "0".repeat(10_000);
+    let writer = producer(&ann);
+    let started = Instant::now();
     for _ in 0..40 {
         writer.send(Record::new(TOPIC).value(&value)).await.unwrap().await.unwrap();
     }
     // Four seconds' worth, less the one that may be saved up. A slow machine only adds to it.
-    let (least, written_at) = (Duration::from_millis(2500), Instant::now());
+    let least = Duration::from_millis(2500);
+    let written_at = Instant::now();
     assert!(written_at - started > least);
     assert_eq!(read_all(&ann, TOPIC).await.len(), 40);
     assert!(written_at.elapsed() > least);

@@ -50,8 +50,10 @@ impl Secured {
     }
 
     async fn start(builder: ClusterBuilder, flags: &[&str], has_tls: bool) -> Self {
-        let (authority, services) = (Authority::new("clients"), Authority::new("services"));
-        let (broker, service) = (authority.issue("broker"), services.issue_for("service", &[]));
+        let authority = Authority::new("clients");
+        let services = Authority::new("services");
+        let broker = authority.issue("broker");
+        let service = services.issue_for("service", &[]);
         let password_file = format!("{}.password", services.certificate);
         fs::write(&password_file, format!("{ADMIN_PASSWORD}\n")).unwrap();
         let tls: &[&str] =

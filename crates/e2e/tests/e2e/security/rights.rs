@@ -105,7 +105,8 @@ fn on(acl: NewAcl, resource: On) -> NewAcl {
 
 async fn check(rows: Vec<Row>, served: impl AsyncFnOnce(&str) -> BTreeSet<String>) {
     let secured = Secured::plaintext(cluster(), &[]).await;
-    let (admin, address) = (&secured.admin, secured.cluster.broker_address(1));
+    let admin = &secured.admin;
+    let address = secured.cluster.broker_address(1);
     let in_table: BTreeSet<_> = rows.iter().map(|row| row.name.clone()).collect();
     assert_eq!(
         Vec::from_iter(served(&address).await.symmetric_difference(&in_table)),

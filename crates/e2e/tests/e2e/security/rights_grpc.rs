@@ -142,7 +142,8 @@ fn records() -> Vec<Row> {
 
 fn groups() -> Vec<Row> {
     fn join() -> JoinGroupRequest {
-        let (group, member_id) = ("joined".into(), "member".into());
+        let group = "joined".into();
+        let member_id = "member".into();
         let join =
             join_group_request::Join { group, member_id, subscription: subscription(), ..Default::default() };
         JoinGroupRequest { request: Some(join_group_request::Request::Join(join)) }
@@ -191,11 +192,13 @@ fn transactions() -> Vec<Row> {
         Some(ProducerSequence { transactional_id: TRANSACTIONAL_ID.into(), ..Default::default() })
     }
     fn produce(visit: &Visit) -> ProduceBatchesRequest {
-        let (topic_id, batch) = (visit.topic_id.clone(), transactional_batch());
+        let topic_id = visit.topic_id.clone();
+        let batch = transactional_batch();
         let batches = vec![ProducedBatch { topic_id, batch, ..Default::default() }];
         ProduceBatchesRequest { batches, transactional_id: TRANSACTIONAL_ID.into(), acks: 0 }
     }
-    let (write, describe) = ((Write, TELLER), (Describe, TELLER));
+    let write = (Write, TELLER);
+    let describe = (Describe, TELLER);
     vec![
         rpc!(
             Transaction.init_transactions,

@@ -110,7 +110,8 @@ fn groups() -> Vec<Row> {
         group_id: readers(),
         subscribed_topic_names: Some(vec![orders()])
     });
-    let (read, describe) = ((Read, READERS), (Describe, READERS));
+    let read = (Read, READERS);
+    let describe = (Describe, READERS);
     vec![
         api(3, [describe], with!(FindCoordinatorRequest { key: text(GROUP) })),
         api(7, [read], with!(JoinGroupRequest { group_id: readers() })),
@@ -156,7 +157,8 @@ fn transactions() -> Vec<Row> {
     let marker = with!(mark::WritableTxnMarker { topics: vec![marked] });
     let described =
         with!(describe_producers_request::TopicRequest { name: orders(), partition_indexes: vec![0] });
-    let (write, describe) = ((Write, TELLER), (Describe, TELLER));
+    let write = (Write, TELLER);
+    let describe = (Describe, TELLER);
     vec![
         api(3, [describe], with!(FindCoordinatorRequest { key: text(TRANSACTIONAL_ID), key_type: 1 })),
         api(5, [write], with!(InitProducerIdRequest { transactional_id: Some(id()) })),
@@ -196,7 +198,8 @@ fn transactions() -> Vec<Row> {
 }
 
 fn cluster() -> Vec<Row> {
-    let (look, change) = ([(Describe, On::Cluster)], [(Alter, On::Cluster)]);
+    let look = [(Describe, On::Cluster)];
+    let change = [(Alter, On::Cluster)];
     vec![
         api(3, [], ApiVersionsRequest::default()).open_to_strangers(),
         api(1, [], SaslHandshakeRequest::default()).open_to_strangers(),

@@ -21,11 +21,13 @@ async fn next(consumer: &mut Consumer) -> Result<Option<anabranch_consumer::Reco
 async fn a_right_that_is_taken_away_ends_the_streams_that_used_it() {
     let secured = Secured::over_tls(cluster().brokers(2), &[]).await;
     secured.let_ann_work().await;
-    let (admin, ann) = (&secured.admin, secured.ann().await);
+    let admin = &secured.admin;
+    let ann = secured.ann().await;
     let revoke = async |acl: NewAcl| {
         assert_eq!(admin.delete_acls([AclSelection::exactly(acl)]).await.unwrap().len(), 1)
     };
-    let (writer, record) = (producer(&ann), || Record::new(TOPIC).value("0").partition(0));
+    let writer = producer(&ann);
+    let record = || Record::new(TOPIC).value("0").partition(0);
     writer.send(record()).await.unwrap().await.unwrap();
     let mut member = from_start(&ann, "g").subscribe([TOPIC]).await.unwrap();
     let mut reader =
@@ -50,7 +52,8 @@ async fn a_right_that_is_taken_away_ends_the_streams_that_used_it() {
 async fn a_fetch_that_waits_gets_nothing_that_was_written_after_its_right_went() {
     let secured = Secured::plaintext(cluster(), &[]).await;
     secured.let_ann_work().await;
-    let (mut wire, topic) = (secured.wire_as("ann", PASSWORD).await, wire_topic());
+    let mut wire = secured.wire_as("ann", PASSWORD).await;
+    let topic = wire_topic();
     let waiting = wire.send(12, &topic.fetch(&[(0, 0)]).with_min_bytes(1).with_max_wait_ms(50_000)).await;
     secured.admin.delete_acls([AclSelection::all()]).await.unwrap();
     send(&secured.admin, 0..1, 1).await;
@@ -93,7 +96,8 @@ async fn a_pattern_brings_only_the_topics_that_the_member_may_see() {
 #[tokio::test]
 async fn reading_lanes_takes_the_right_to_read_their_source() {
     let secured = Secured::plaintext(cluster(), &[]).await;
-    let (admin, ann) = (&secured.admin, secured.ann().await);
+    let admin = &secured.admin;
+    let ann = secured.ann().await;
     send(admin, 0..4, 2).await;
     admin.create_acls([ann_may(All).topic("lanes.").prefixed()]).await.unwrap();
     let lanes = || NewTopic::new("lanes.orders").config("lanes.of", TOPIC).partitions(4);
@@ -117,7 +121,8 @@ async fn a_relayed_stream_is_checked_as_its_callers_whatever_its_headers_say() {
     let secured = Secured::plaintext(cluster().brokers(2), &[]).await;
     let placed = secured.admin.create_topic(NewTopic::new("far").partition_on(&[2])).await;
     placed.unwrap();
-    let (ann, topic_id) = (secured.ann().await, secured.admin.describe_topic("far").await.unwrap().id);
+    let ann = secured.ann().await;
+    let topic_id = secured.admin.describe_topic("far").await.unwrap().id;
     let write = async || {
         let batch =
             v1::ProducedBatch { topic_id: topic_id.clone(), batch: batch(&["0"]), ..Default::default() };
@@ -151,7 +156,8 @@ async fn a_relayed_stream_is_checked_as_its_callers_whatever_its_headers_say() {
 #[tokio::test]
 async fn not_even_the_administrator_writes_to_internal_topics_or_reaches_internal_calls() {
     let secured = Secured::plaintext(cluster(), &[]).await;
-    let (admin, cluster) = (&secured.admin, &secured.cluster);
+    let admin = &secured.admin;
+    let cluster = &secured.cluster;
     let client_port = anabranch_transport::channel(&cluster.broker_address(1)).unwrap();
     for name in ["__consumer_offsets", "__transaction_state"] {
         let records = vec![v1::NewRecord { key: Some("k".into()), ..Default::default() }];

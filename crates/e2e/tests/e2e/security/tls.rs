@@ -22,8 +22,9 @@ fn replace(old: &Issued, new: &Issued) {
 
 #[tokio::test]
 async fn each_failure_to_connect_names_its_cause_and_new_certificates_need_no_restart() {
-    let (dir, authority, other) =
-        (tempfile::tempdir().unwrap(), Authority::new("ours"), Authority::new("other"));
+    let dir = tempfile::tempdir().unwrap();
+    let authority = Authority::new("ours");
+    let other = Authority::new("other");
     let own = authority.issue("broker");
     let mut server =
         dev(dir.path(), &["--tls-cert", &own.certificate, "--tls-key", &own.key, "--topic", "orders:1"]);
@@ -61,7 +62,8 @@ async fn each_failure_to_connect_names_its_cause_and_new_certificates_need_no_re
 
 #[tokio::test]
 async fn tls_to_a_plaintext_port_says_so() {
-    let (cluster, authority) = (cluster().start().await, Authority::new("ours"));
+    let cluster = cluster().start().await;
+    let authority = Authority::new("ours");
     let builder = Client::builder(cluster.bootstrap())
         .tls(trusting(&authority))
         .connect_timeout(Duration::from_secs(3));
@@ -114,7 +116,8 @@ async fn no_reload_makes_one_authority_good_for_both_clients_and_services() {
 async fn services_move_to_a_new_authority_without_a_restart() {
     let mut secured = Secured::over_tls(cluster().brokers(2).metadata_nodes(3), &[]).await;
     send(&secured.admin, 0..10, 2).await;
-    let (old, new) = (&secured.services.certificate, Authority::new("new services"));
+    let old = &secured.services.certificate;
+    let new = Authority::new("new services");
     let file = |name| old.replace("ca.pem", name);
     replace(&Issued { certificate: file("service.pem"), key: file("service.key") }, &new.issue("service"));
     fs::copy(&new.certificate, old).unwrap();
@@ -132,9 +135,11 @@ async fn services_move_to_a_new_authority_without_a_restart() {
 
 #[tokio::test]
 async fn a_set_up_that_would_be_open_or_broken_is_refused_at_the_start() {
-    let (dir, authority, other) =
-        (tempfile::tempdir().unwrap(), Authority::new("ours"), Authority::new("other"));
-    let (Issued { certificate, key }, ca) = (authority.issue("node"), &authority.certificate);
+    let dir = tempfile::tempdir().unwrap();
+    let authority = Authority::new("ours");
+    let other = Authority::new("other");
+    let Issued { certificate, key } = authority.issue("node");
+    let ca = &authority.certificate;
     let broker = "broker --id 1 --data-dir data --internal-listen 127.0.0.1:0 --metadata 127.0.0.1:1 --listen 127.0.0.1:0";
     let dev = "dev --ephemeral --listen 127.0.0.1:0 --http-listen 127.0.0.1:0";
     let internal =

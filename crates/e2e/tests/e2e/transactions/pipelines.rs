@@ -18,7 +18,8 @@ async fn member(client: &Client, topic: &str) -> Consumer {
 async fn offsets_count_only_with_their_transaction_and_a_rewind_brings_its_records_again() {
     let (_cluster, client) = with_topic(1).await;
     send(&client, 0..6, 1).await;
-    let (mut producer, mut consumer) = (transactional(&client).await, member(&client, TOPIC).await);
+    let mut producer = transactional(&client).await;
+    let mut consumer = member(&client, TOPIC).await;
     for (commits, expected, offsets) in
         [(false, [0, 1], vec![]), (true, [0, 1], vec![2]), (false, [2, 3], vec![2]), (true, [2, 3], vec![4])]
     {
@@ -41,9 +42,11 @@ async fn offsets_count_only_with_their_transaction_and_a_rewind_brings_its_recor
 async fn a_member_that_lost_its_partition_cannot_commit_and_the_next_waits_for_what_it_had_added() {
     let (_cluster, client) = with_topic(1).await;
     send(&client, 0..4, 1).await;
-    let (mut producer, mut first) = (transactional(&client).await, member(&client, TOPIC).await);
+    let mut producer = transactional(&client).await;
+    let mut first = member(&client, TOPIC).await;
     take(&mut first, 2).await;
-    let (mut transaction, offsets) = (producer.begin().await.unwrap(), first.offsets().unwrap());
+    let mut transaction = producer.begin().await.unwrap();
+    let offsets = first.offsets().unwrap();
     transaction.add_offsets(offsets.clone()).await.unwrap();
     first.close().await.unwrap();
 
@@ -63,8 +66,8 @@ async fn a_member_that_was_out_of_touch_goes_on_after_what_its_open_transaction_
     let (mut cluster, client) = with_topic(2).await;
     send(&client, 0..1, 2).await;
     let builder = from_start(&client, GROUP).auto_commit(false).session_timeout(Duration::from_secs(3));
-    let (mut producer, mut consumer) =
-        (transactional(&client).await, builder.subscribe([TOPIC]).await.unwrap());
+    let mut producer = transactional(&client).await;
+    let mut consumer = builder.subscribe([TOPIC]).await.unwrap();
     take(&mut consumer, 1).await;
     let mut transaction = producer.begin().await.unwrap();
     transaction.add_offsets(consumer.offsets().unwrap()).await.unwrap();
@@ -123,7 +126,8 @@ async fn with_starting_positions_committed_the_next_owner_gets_the_records_of_a_
     let (_cluster, client) = with_topic(1).await;
     let from_end =
         || in_group(&client, GROUP).auto_commit(false).commit_starting_positions(true).subscribe([TOPIC]);
-    let (mut producer, mut first) = (transactional(&client).await, from_end().await.unwrap());
+    let mut producer = transactional(&client).await;
+    let mut first = from_end().await.unwrap();
     send(&client, 0..2, 1).await;
     take(&mut first, 2).await;
     let mut transaction = producer.begin().await.unwrap();
@@ -194,7 +198,8 @@ async fn the_example_copies_each_record_once_however_often_it_is_killed() {
     };
     let mut reader =
         Consumer::builder(&client).start_from(StartFrom::Earliest).assign_topic(COPIES).await.unwrap();
-    let (mut copiers, mut seen) = (["a", "b"].map(|name| start(name, 0)), Vec::new());
+    let mut copiers = ["a", "b"].map(|name| start(name, 0));
+    let mut seen = Vec::new();
     send(&client, 0..RECORDS, 3).await;
     for run in 1..=10 {
         while seen.len() < (run * RECORDS / 10) as usize {

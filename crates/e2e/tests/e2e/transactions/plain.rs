@@ -56,10 +56,8 @@ async fn an_operator_aborts_a_hanging_transaction_and_no_other_that_way() {
     builder.push(0, None, Some(b"9"), &[]);
     let stamp = ProducerStamp { id: ProducerId(1 << 40), epoch: ProducerEpoch(0), base_sequence: 0 };
     let topic_id = client.describe_topic(TOPIC).await.unwrap().id;
-    let (partition, batch) = (
-        Some(internal::PartitionKey { topic_id, partition: 0 }),
-        builder.finish(Compression::None, Some(stamp)),
-    );
+    let partition = Some(internal::PartitionKey { topic_id, partition: 0 });
+    let batch = builder.finish(Compression::None, Some(stamp));
     let request = internal::AppendRequest { partition, batch, transaction: Some(1), ..Default::default() };
     let channel = anabranch_transport::channel(&cluster.internal_address(Node::Broker(1))).unwrap();
     internal::partition_service_client::PartitionServiceClient::new(channel).append(request).await.unwrap();

@@ -11,7 +11,7 @@ use futures_util::{FutureExt, Stream, StreamExt, stream};
 
 use super::window::{MAX_WINDOW_BYTES, Window};
 use crate::grpc::invalid;
-use crate::produce::{Acks, AppendOutcome, Flow, ProduceParams, ProduceSession, ProducedBatch};
+use crate::produce::{Acks, AppendOutcome, ProduceParams, ProduceSession, ProducedBatch, TransactionFlow};
 use crate::{Gateway, LeaderCheck, Throttle, TopicRef};
 
 /// The smallest batch is 68 bytes, so a client within its credit never has this many unanswered.
@@ -77,7 +77,7 @@ impl ProduceCall {
         let params = ProduceParams {
             acks,
             transactional_id: &request.transactional_id,
-            flow: Flow::Adds,
+            flow: TransactionFlow::AddPartition,
             lease: None,
         };
         let submitted = self.session.submit(&self.caller, params, batches)?;

@@ -23,8 +23,8 @@ impl Window {
     /// Each further stream begins with less, so that many which begin together fit in memory.
     pub(super) fn open(gateway: Arc<Gateway>, caller: &Caller) -> Self {
         let streams = gateway.producing.fetch_add(1, Relaxed) + 1;
-        let share = gateway.admission.requests.limit() / (8 * streams);
-        Self { bytes: share.clamp(MIN_WINDOW_BYTES, ceiling(&gateway, caller)), gateway }
+        let fair_bytes = gateway.admission.requests.limit() / (8 * streams);
+        Self { bytes: fair_bytes.clamp(MIN_WINDOW_BYTES, ceiling(&gateway, caller)), gateway }
     }
 
     /// The credit to give back for `answered` bytes, with `unanswered` still to go.

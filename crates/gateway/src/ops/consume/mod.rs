@@ -1,7 +1,7 @@
 //! The plain consume call: a member of the consumer SDK that the broker runs for a client, which only acknowledges.
 
+mod ack_tracker;
 mod hooks;
-mod ledger;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -18,8 +18,8 @@ use prost::Message;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
+use self::ack_tracker::AckTracker;
 use self::hooks::{Event, Hooks, Kind};
-use self::ledger::Ledger;
 use super::{Gateway, invalid};
 
 const MAX_UNACKNOWLEDGED: i32 = 1_000_000;
@@ -32,7 +32,7 @@ type Refusals = Vec<(TopicPartition, Error)>;
 pub(crate) struct Session {
     consumer: Consumer,
     events: mpsc::Receiver<Event>,
-    ledger: Ledger,
+    ack_tracker: AckTracker,
     max_unacknowledged: usize,
     revoke_timeout: Duration,
     progress_timeout: Duration,
@@ -103,7 +103,7 @@ impl Gateway {
         Ok(Session {
             consumer,
             events,
-            ledger: Ledger::default(),
+            ack_tracker: AckTracker::default(),
             max_unacknowledged,
             revoke_timeout,
             progress_timeout,
@@ -145,10 +145,10 @@ impl Session {
         loop {
             self.start_commit();
             self.finish_revoking();
-            if self.ledger.out() == 0 {
+            if self.ack_tracker.unacknowledged() == 0 {
                 self.progress_at = Instant::now();
             }
-            let room = (self.max_unacknowledged - self.ledger.out()).min(RECORDS_PER_READ);
+            let room = (self.max_unacknowledged - self.ack_tracker.unacknowledged()).min(RECORDS_PER_READ);
             let has_response = !self.notices.is_empty() || !self.unsent.is_empty();
             let revoke_at = self.revoking.as_ref().and_then(|(_, at)| *at);
             tokio::select! {
@@ -165,9 +165,9 @@ impl Session {
                 },
                 ack = acks.next() => match ack.transpose()? {
                     Some(Ack { topic, partition, offset }) => {
-                        let before = self.ledger.out();
-                        self.ledger.acknowledge(TopicPartition::new(topic, partition), offset)?;
-                        if self.ledger.out() < before {
+                        let before = self.ack_tracker.unacknowledged();
+                        self.ack_tracker.acknowledge(TopicPartition::new(topic, partition), offset)?;
+                        if self.ack_tracker.unacknowledged() < before {
                             self.progress_at = Instant::now();
                         }
                     }
@@ -182,12 +182,12 @@ impl Session {
                     while let Ok(event) = self.events.try_recv() {
                         self.on_event(event);
                     }
-                    // The ledger, not the SDK, says when a partition may go.
+                    // The acks, and not the SDK, say when a partition may go.
                     self.consumer.mark_finished();
                 }
                 () = responses.closed() => return Ok(()),
                 () = sleep_until(revoke_at.unwrap_or(self.progress_at)), if revoke_at.is_some() => {}
-                () = sleep_until(self.progress_at + self.progress_timeout), if self.ledger.out() > 0 => {
+                () = sleep_until(self.progress_at + self.progress_timeout), if self.ack_tracker.unacknowledged() > 0 => {
                     let message = format!("no ack came within {:?}, so the member has left its group", self.progress_timeout);
                     return Err(Error::new(ErrorCode::MemberFenced, message));
                 }
@@ -202,7 +202,7 @@ impl Session {
         });
         match event.kind {
             Kind::Assigned => {
-                event.partitions.iter().for_each(|partition| self.ledger.open(partition.clone()));
+                event.partitions.iter().for_each(|partition| self.ack_tracker.open(partition.clone()));
                 self.notices.push_back(ConsumeResponse {
                     assigned: by_topic(&event.partitions),
                     ..Default::default()
@@ -210,7 +210,7 @@ impl Session {
             }
             Kind::Revoked => self.revoking = Some((event, Some(Instant::now() + self.revoke_timeout))),
             Kind::Lost => {
-                event.partitions.iter().for_each(|partition| self.ledger.lose(partition));
+                event.partitions.iter().for_each(|partition| self.ack_tracker.lose(partition));
                 self.tell_revoked(&event);
             }
         }
@@ -220,12 +220,13 @@ impl Session {
     /// are committed. The other partitions' commits do not hold it up.
     fn finish_revoking(&mut self) {
         let Some((Event { partitions, .. }, acks_until)) = &mut self.revoking else { return };
-        let settled = partitions.iter().all(|partition| self.ledger.is_settled(partition));
-        if acks_until.take_if(|at| settled || Instant::now() >= *at).is_some() {
-            partitions.iter().for_each(|partition| self.ledger.close(partition));
+        let all_acknowledged =
+            partitions.iter().all(|partition| self.ack_tracker.is_fully_acknowledged(partition));
+        if acks_until.take_if(|at| all_acknowledged || Instant::now() >= *at).is_some() {
+            partitions.iter().for_each(|partition| self.ack_tracker.close(partition));
         }
-        let done =
-            acks_until.is_none() && !partitions.iter().any(|partition| self.ledger.owes_commit(partition));
+        let done = acks_until.is_none()
+            && !partitions.iter().any(|partition| self.ack_tracker.has_uncommitted(partition));
         if let Some((event, _)) = self.revoking.take_if(|_| done) {
             self.tell_revoked(&event);
         }
@@ -240,7 +241,7 @@ impl Session {
         if self.committing.is_some() {
             return;
         }
-        let offsets = self.ledger.begin_commit();
+        let offsets = self.ack_tracker.begin_commit();
         if !offsets.is_empty() {
             let handle = self.consumer.handle();
             self.committing = Some(Box::pin(async move { handle.commit_acknowledged(offsets).await }));
@@ -250,7 +251,8 @@ impl Session {
     /// Tells the client of the offsets that were stored, and fails if any was not.
     fn on_commit(&mut self, outcome: Result<Refusals>) -> Result<()> {
         self.committing = None;
-        let (mut stored, refusals) = (self.ledger.end_commit(), outcome?);
+        let mut stored = self.ack_tracker.end_commit();
+        let refusals = outcome?;
         for (partition, _) in &refusals {
             stored.remove(partition);
         }
@@ -286,14 +288,15 @@ impl Session {
         if let Some(notice) = self.notices.pop_front() {
             return notice;
         }
-        let (mut response, mut bytes) = (ConsumeResponse::default(), 0);
+        let mut response = ConsumeResponse::default();
+        let mut bytes = 0;
         while let Some(next) = self.unsent.front() {
             let record = to_message(next);
             bytes += record.encoded_len();
             if bytes > RESPONSE_BYTES && !response.records.is_empty() {
                 break;
             }
-            if self.ledger.send(next.topic_partition(), next.offset()) {
+            if self.ack_tracker.send(next.topic_partition(), next.offset()) {
                 response.records.push(record);
             }
             self.unsent.pop_front();

@@ -21,7 +21,8 @@ async fn every_broker_names_the_same_coordinator_and_only_that_one_lists_the_gro
     let mut found = Vec::new();
     for version in 0..=6 {
         let mut wire = Wire::connect(&scene.target.broker_address(version as u32 % 3 + 1)).await;
-        let (request, key) = (FindCoordinatorRequest::default(), scene.group.0.clone());
+        let request = FindCoordinatorRequest::default();
+        let key = scene.group.0.clone();
         found.push(if version < 4 {
             let one = wire.call(version, &request.with_key(key)).await;
             (one.error_code, one.node_id.0 as u32, format!("{}:{}", one.host, one.port))

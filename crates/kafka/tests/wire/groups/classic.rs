@@ -25,7 +25,8 @@ async fn every_version_joins_syncs_beats_and_leaves_and_only_from_version_4_is_a
         assert_eq!(joined.protocol_name.as_deref(), Some("range"));
         assert_eq!(joined.protocol_type.as_deref(), (version >= 7).then_some("consumer"));
         assert!(joined.member_id.starts_with("wire-"));
-        (member.request.member_id, member.generation) = (joined.member_id, 1);
+        member.request.member_id = joined.member_id;
+        member.generation = 1;
 
         let sync = member.sync_request(&[(member.id(), "mine".into())]);
         let sync = sync.with_protocol_type(Some("consumer".into())).with_protocol_name(joined.protocol_name);
@@ -49,8 +50,10 @@ async fn every_version_joins_syncs_beats_and_leaves_and_only_from_version_4_is_a
 #[tokio::test]
 async fn assignor_names_bytes_and_protocol_types_pass_through_unread() {
     let mut scene = Scene::start().await;
-    let (mut a, mut b) = (scene.classic().await, scene.classic().await);
-    (a.request.protocol_type, b.request.protocol_type) = ("connect".into(), "connect".into());
+    let mut a = scene.classic().await;
+    let mut b = scene.classic().await;
+    a.request.protocol_type = "connect".into();
+    b.request.protocol_type = "connect".into();
     a.request.protocols = vec![protocol("only a's", "x"), protocol("sessioned", &b"\xff\0a"[..])];
     b.request.protocols = vec![protocol("sessioned", ""), protocol("only b's", "y")];
     a.join_and_sync_alone("first".into()).await;
@@ -78,7 +81,8 @@ async fn assignor_names_bytes_and_protocol_types_pass_through_unread() {
 #[tokio::test]
 async fn a_join_that_does_not_fit_is_refused_and_disturbs_nobody() {
     let mut scene = Scene::start().await;
-    let (mut member, good) = (scene.alone().await, scene.classic().await.request);
+    let mut member = scene.alone().await;
+    let good = scene.classic().await.request;
     for (request, code) in [
         (good.clone().with_protocol_type("connect".into()), INCONSISTENT_GROUP_PROTOCOL),
         (good.clone().with_protocols(vec![protocol("sticky", "")]), INCONSISTENT_GROUP_PROTOCOL),
@@ -101,7 +105,8 @@ async fn a_join_that_does_not_fit_is_refused_and_disturbs_nobody() {
 #[tokio::test]
 async fn while_preparing_commits_succeed_and_heartbeats_fail_and_while_completing_the_reverse() {
     let mut scene = Scene::start().await;
-    let (mut a, mut b) = (scene.alone().await, scene.classic().await);
+    let mut a = scene.alone().await;
+    let mut b = scene.classic().await;
     let pending = b.begin_join().await;
     a.beat_until(REBALANCE_IN_PROGRESS).await;
     assert_eq!(scene.commit(&a.id(), 1, 0, 7).await, 0);
@@ -133,7 +138,8 @@ async fn while_preparing_commits_succeed_and_heartbeats_fail_and_while_completin
 #[tokio::test]
 async fn a_repeated_join_rebalances_only_from_the_leader_or_with_new_metadata() {
     let scene = Scene::start().await;
-    let (mut a, mut b) = (scene.alone().await, scene.classic().await);
+    let mut a = scene.alone().await;
+    let mut b = scene.classic().await;
     a.admit(&mut b).await;
     assert_eq!((a.join().await.members.len(), a.generation), (2, 2));
     a.sync(&[]).await;
@@ -149,7 +155,8 @@ async fn a_repeated_join_rebalances_only_from_the_leader_or_with_new_metadata() 
 #[tokio::test]
 async fn a_member_that_never_syncs_is_evicted_though_it_sends_heartbeats() {
     let scene = Scene::start().await;
-    let (mut a, mut b) = (scene.alone().await, scene.classic().await);
+    let mut a = scene.alone().await;
+    let mut b = scene.classic().await;
     b.request.rebalance_timeout_ms = 2000;
     let pending = b.begin_join().await;
     a.beat_until(REBALANCE_IN_PROGRESS).await;
@@ -166,7 +173,8 @@ async fn a_member_that_never_syncs_is_evicted_though_it_sends_heartbeats() {
 #[tokio::test]
 async fn a_silent_member_is_evicted_after_its_session_timeout() {
     let scene = Scene::start().await;
-    let (mut a, mut b) = (scene.alone().await, scene.classic().await);
+    let mut a = scene.alone().await;
+    let mut b = scene.classic().await;
     b.request.session_timeout_ms = 6000;
     a.admit(&mut b).await;
     a.sync(&[]).await;
@@ -181,8 +189,10 @@ async fn a_silent_member_is_evicted_after_its_session_timeout() {
 #[tokio::test]
 async fn a_join_waits_the_whole_rebalance_timeout() {
     let scene = Scene::start().await;
-    let (mut slow, mut b) = (scene.classic().await, scene.classic().await);
-    (slow.request.rebalance_timeout_ms, b.request.rebalance_timeout_ms) = (17_000, 1000);
+    let mut slow = scene.classic().await;
+    let mut b = scene.classic().await;
+    slow.request.rebalance_timeout_ms = 17_000;
+    b.request.rebalance_timeout_ms = 1000;
     b.request.session_timeout_ms = 6000;
     slow.join_and_sync_alone(Bytes::new()).await;
     let started = Instant::now();
@@ -194,7 +204,8 @@ async fn a_join_waits_the_whole_rebalance_timeout() {
 #[tokio::test]
 async fn a_static_member_takes_its_place_back_with_no_rebalance_and_fences_its_former_self() {
     let mut scene = Scene::start().await;
-    let (mut old, mut other) = (scene.classic().await, scene.classic().await);
+    let mut old = scene.classic().await;
+    let mut other = scene.classic().await;
     old.request.group_instance_id = Some("host-1".into());
     let restart = old.request.clone();
     old.join_and_sync_alone(Bytes::new()).await;

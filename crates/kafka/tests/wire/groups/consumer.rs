@@ -8,7 +8,8 @@ const FENCED_MEMBER_EPOCH: i16 = 110;
 #[tokio::test]
 async fn a_partition_moves_only_once_its_owner_has_reported_giving_it_up() {
     let mut scene = Scene::start().await;
-    let (mut a, mut b) = (scene.poller().await, scene.poller().await);
+    let mut a = scene.poller().await;
+    let mut b = scene.poller().await;
     a.beat_until(4).await;
     let all = a.owned.clone();
     let revoke = async || {
@@ -37,7 +38,8 @@ async fn a_partition_moves_only_once_its_owner_has_reported_giving_it_up() {
 #[tokio::test]
 async fn a_repeated_heartbeat_whose_answer_was_lost_does_not_fence() {
     let scene = Scene::start().await;
-    let (mut a, mut b) = (scene.poller().await, scene.poller().await);
+    let mut a = scene.poller().await;
+    let mut b = scene.poller().await;
     assert_eq!([a.ask().await.error_code, a.ask().await.error_code], [0; 2]);
     heartbeat_until_balanced(&mut a, &mut b, 2).await;
     b.leave(-1).await;
@@ -49,7 +51,8 @@ async fn a_repeated_heartbeat_whose_answer_was_lost_does_not_fence() {
 #[tokio::test]
 async fn an_epoch_that_is_not_the_members_is_refused_and_the_member_may_join_again() {
     let mut scene = Scene::start().await;
-    let (mut a, mut b) = (scene.poller().await, scene.poller().await);
+    let mut a = scene.poller().await;
+    let mut b = scene.poller().await;
     a.beat_until(4).await;
     let early = a.request();
     heartbeat_until_balanced(&mut a, &mut b, 2).await;
@@ -76,7 +79,8 @@ async fn an_epoch_that_is_not_the_members_is_refused_and_the_member_may_join_aga
         assert_eq!(scene.wire.call(9, &fetch).await.groups[0].error_code, code);
     }
 
-    (a.epoch, a.owned) = (0, vec![]);
+    a.epoch = 0;
+    a.owned = vec![];
     heartbeat_until_balanced(&mut a, &mut b, 2).await;
 }
 
@@ -107,7 +111,8 @@ async fn a_malformed_heartbeat_is_refused_with_a_reason() {
 #[tokio::test]
 async fn a_pattern_takes_in_whole_names_and_later_topics_until_it_is_dropped() {
     let scene = Scene::start().await;
-    let (mut member, stem) = (scene.poller().await, scene.target.name("pattern"));
+    let mut member = scene.poller().await;
+    let stem = scene.target.name("pattern");
     scene.other_topic(&format!("not-{stem}")).await;
     let first = scene.other_topic(&stem).await;
     member.join.subscribed_topic_names = None;
@@ -124,23 +129,28 @@ async fn a_pattern_takes_in_whole_names_and_later_topics_until_it_is_dropped() {
 async fn the_range_assignor_gives_a_member_the_same_partitions_of_each_topic() {
     let mut scene = Scene::start().await;
     let topics = vec![scene.topic.name.clone(), scene.other_topic("joined").await.name];
-    let (mut a, mut b) = (scene.poller().await, scene.poller().await);
+    let mut a = scene.poller().await;
+    let mut b = scene.poller().await;
     for member in [&mut a, &mut b] {
         member.join.subscribed_topic_names = Some(topics.clone());
         member.join.server_assignor = Some("range".into());
     }
     heartbeat_until_balanced(&mut a, &mut b, 4).await;
-    let mut shares = [&a, &b].map(|member| member.owned.iter().map(|(_, index)| *index).collect::<Vec<_>>());
-    shares.sort();
-    assert_eq!(shares, [[0, 1, 0, 1], [2, 3, 2, 3]]);
+    let mut assigned_counts =
+        [&a, &b].map(|member| member.owned.iter().map(|(_, index)| *index).collect::<Vec<_>>());
+    assigned_counts.sort();
+    assert_eq!(assigned_counts, [[0, 1, 0, 1], [2, 3, 2, 3]]);
     assert_eq!(&*scene.describe_consumer(0).await.assignor_name, "range");
 }
 
 #[tokio::test]
 async fn a_static_member_keeps_its_partitions_for_its_successor() {
     let mut scene = Scene::start().await;
-    let (mut old, mut new, mut other) = (scene.poller().await, scene.poller().await, scene.poller().await);
-    (old.join.instance_id, new.join.instance_id) = (Some("host-1".into()), Some("host-1".into()));
+    let mut old = scene.poller().await;
+    let mut new = scene.poller().await;
+    let mut other = scene.poller().await;
+    old.join.instance_id = Some("host-1".into());
+    new.join.instance_id = Some("host-1".into());
     other.join.server_assignor = Some("uniform".into());
     heartbeat_until_balanced(&mut old, &mut other, 2).await;
     assert_eq!(new.ask().await.error_code, 111);
@@ -159,7 +169,8 @@ async fn a_static_member_keeps_its_partitions_for_its_successor() {
 #[tokio::test]
 async fn an_operator_removes_a_member_by_its_instance_id_or_its_member_id() {
     let mut scene = Scene::start().await;
-    let (mut fixed, mut other) = (scene.poller().await, scene.poller().await);
+    let mut fixed = scene.poller().await;
+    let mut other = scene.poller().await;
     fixed.join.instance_id = Some("one".into());
     heartbeat_until_balanced(&mut fixed, &mut other, 2).await;
     let mut remove = async |members: &[(StrBytes, Option<&'static str>)]| {
@@ -191,7 +202,8 @@ async fn an_operator_removes_a_member_by_its_instance_id_or_its_member_id() {
 #[tokio::test]
 async fn a_member_that_keeps_a_revoked_partition_past_its_rebalance_timeout_is_evicted() {
     let scene = Scene::start().await;
-    let (mut stuck, mut b) = (scene.poller().await, scene.poller().await);
+    let mut stuck = scene.poller().await;
+    let mut b = scene.poller().await;
     stuck.join.rebalance_timeout_ms = 500;
     stuck.beat_until(4).await;
     let round = async || (b.beat().await, stuck.ask().await.error_code);

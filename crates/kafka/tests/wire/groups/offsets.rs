@@ -63,7 +63,8 @@ async fn in_every_version_no_commit_is_minus_one_with_empty_metadata_and_a_null_
 
         let mut commit = scene.commit_request(&StrBytes::new(), -1, 1, 40);
         let partition = &mut commit.topics[0].partitions[0];
-        (partition.committed_metadata, partition.committed_leader_epoch) = (Some("zoë".into()), 0);
+        partition.committed_metadata = Some("zoë".into());
+        partition.committed_leader_epoch = 0;
         assert_eq!(scene.wire.call(version.max(2), &commit).await.topics[0].partitions[0].error_code, 0);
         let stored = (1, 40, if version >= 6 { 0 } else { -1 }, "zoë".to_owned());
         assert_eq!(rows(&mut scene, version, false).await, [none(0), stored.clone()]);
@@ -119,7 +120,8 @@ async fn generation_minus_one_commits_only_to_an_empty_group() {
 #[tokio::test]
 async fn offsets_are_deleted_unless_a_member_of_either_type_subscribes_to_their_topic() {
     let mut scene = Scene::start().await;
-    let (read, unread) = (scene.topic.clone(), scene.other_topic("unread").await);
+    let read = scene.topic.clone();
+    let unread = scene.other_topic("unread").await;
     assert_eq!(delete_offsets(&mut scene, &read, &[0]).await, [GROUP_ID_NOT_FOUND]);
     for partition in 0..2 {
         assert_eq!(scene.commit_from_outside(partition, 5).await, 0);

@@ -39,7 +39,8 @@ async fn a_transactions_offsets_are_fenced_by_the_groups_generation_or_the_membe
     for mut producer in Transactor::in_each_flow(&scene.target).await {
         scene.next_group();
         let classic = scene.alone().await;
-        let (classic_group, generation) = (scene.group.clone(), classic.beat_request().generation_id);
+        let classic_group = scene.group.clone();
+        let generation = classic.beat_request().generation_id;
         scene.next_group();
         let mut poller = scene.poller().await;
         poller.beat_until(4).await;

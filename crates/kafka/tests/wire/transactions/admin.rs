@@ -23,7 +23,7 @@ async fn clients_are_told_that_they_may_use_the_new_flow() {
 #[tokio::test]
 async fn an_open_transaction_is_listed_and_described_and_so_is_its_producer() {
     let (target, mut wire, topic) = start(1, &[]).await;
-    let mut producer = Transactor::start(&target, Flow::Old).await;
+    let mut producer = Transactor::start(&target, TransactionFlow::Old).await;
     topic.write(&mut wire, 0, batch(&["plain"])).await;
     let began_ms = now_ms();
     assert_eq!(producer.add_and_write(&topic, &["a", "b"]).await, 0);

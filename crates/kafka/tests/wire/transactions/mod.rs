@@ -8,7 +8,7 @@ use anabranch_testkit::{Wire, eventually};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::*;
 
-use self::producer::Flow;
+use self::producer::TransactionFlow;
 pub(super) use self::producer::Transactor;
 use crate::cluster::{Target, start};
 
@@ -23,7 +23,7 @@ const OPERATION_NOT_ATTEMPTED: i16 = 55;
 const PRODUCER_FENCED: i16 = 90;
 const TRANSACTION_ABORTABLE: i16 = 120;
 
-const FLOWS: [Flow; 2] = [Flow::Old, Flow::New];
+const FLOWS: [TransactionFlow; 2] = [TransactionFlow::Old, TransactionFlow::New];
 
 async fn read_committed(topic: &Topic, wire: &mut Wire, version: i16, offset: i64) -> PartitionData {
     fetched(wire.call(version, &topic.fetch(&[(0, offset)]).with_isolation_level(1)).await).remove(0)
@@ -50,7 +50,7 @@ async fn a_fetch_of_committed_records_stops_at_an_open_transaction_and_lists_tho
             assert_eq!(producer.end(commits).await, 0);
             until_stable(&topic, &mut wire, stable).await;
         }
-        assert_eq!(producer.epoch, if flow == Flow::Old { 0 } else { 3 });
+        assert_eq!(producer.epoch, if flow == TransactionFlow::Old { 0 } else { 3 });
         assert_eq!(producer.add_and_write(&topic, &["open"]).await, 0);
 
         for version in [4, 11, 12, 17] {
@@ -76,7 +76,7 @@ async fn a_fetch_of_committed_records_stops_at_an_open_transaction_and_lists_tho
 #[tokio::test]
 async fn a_write_outside_a_transaction_is_refused() {
     let (target, mut wire, topic) = start(2, &[]).await;
-    let mut producer = Transactor::start(&target, Flow::Old).await;
+    let mut producer = Transactor::start(&target, TransactionFlow::Old).await;
     let request = producer.produce(&topic, &["a"]);
     for (version, code) in [(7, INVALID_TXN_STATE), (11, TRANSACTION_ABORTABLE)] {
         assert_eq!(written(wire.call(version, &request).await).error_code, code);
@@ -109,7 +109,7 @@ async fn a_transactions_second_batch_is_told_to_retry_behind_a_first_that_was_re
     let topic = Topic::create(&target, creatable("orders", 1, &[])).await;
     let mut wire = target.wire().await;
     assert_eq!(topic.write(&mut wire, 0, batch(&["older"])).await.error_code, 0);
-    let mut producer = Transactor::start(&target, Flow::Old).await;
+    let mut producer = Transactor::start(&target, TransactionFlow::Old).await;
     assert_eq!(producer.add(&topic, &[0]).await, [0]);
     let first = producer.produce(&topic, &["first"]);
     producer.sequence = 1;
@@ -146,7 +146,9 @@ async fn a_successor_fences_a_producer_and_aborts_its_transaction() {
 
 #[tokio::test]
 async fn a_transaction_that_expires_is_aborted_and_its_producer_may_take_a_new_epoch() {
-    for (flow, at_commit) in [(Flow::Old, PRODUCER_FENCED), (Flow::New, INVALID_TXN_STATE)] {
+    for (flow, at_commit) in
+        [(TransactionFlow::Old, PRODUCER_FENCED), (TransactionFlow::New, INVALID_TXN_STATE)]
+    {
         let (target, mut wire, topic) = start(1, &[]).await;
         let mut producer = Transactor::named(&target, flow, text(&target.name("slow")).into(), 3000).await;
         assert_eq!(producer.add_and_write(&topic, &["a"]).await, 0);
@@ -155,7 +157,11 @@ async fn a_transaction_that_expires_is_aborted_and_its_producer_may_take_a_new_e
         assert_eq!(producer.end(true).await, at_commit);
         assert_eq!(producer.init(900_001).await, INVALID_TRANSACTION_TIMEOUT);
         assert_eq!(
-            if flow == Flow::Old { producer.init(60_000).await } else { producer.end(false).await },
+            if flow == TransactionFlow::Old {
+                producer.init(60_000).await
+            } else {
+                producer.end(false).await
+            },
             0
         );
         assert_eq!(producer.add_and_write(&topic, &["c"]).await, 0);
@@ -165,8 +171,9 @@ async fn a_transaction_that_expires_is_aborted_and_its_producer_may_take_a_new_e
 #[tokio::test]
 async fn in_the_new_flow_a_late_end_or_write_cannot_touch_the_next_transaction() {
     let (target, mut wire, topic) = start(1, &[]).await;
-    let mut producer = Transactor::start(&target, Flow::New).await;
-    let (late_write, late_end) = (producer.produce(&topic, &["late"]), producer.end_request(false));
+    let mut producer = Transactor::start(&target, TransactionFlow::New).await;
+    let late_write = producer.produce(&topic, &["late"]);
+    let late_end = producer.end_request(false);
     assert_eq!(producer.end(false).await, 0);
     producer.sequence = 1;
     assert_eq!(producer.write(&topic, &["second"]).await, OUT_OF_ORDER_SEQUENCE);
@@ -184,7 +191,8 @@ async fn a_lane_holds_no_aborted_record_or_marker_for_a_reader_of_committed_reco
     let target = Target::anabranch(1).await;
     let source = Topic::create(&target, creatable("orders", 1, &[])).await;
     let lane = Topic::create(&target, creatable("lanes.orders", 1, &[("lanes.of", "orders")])).await;
-    let (mut wire, mut producer) = (target.wire().await, Transactor::start(&target, Flow::New).await);
+    let mut wire = target.wire().await;
+    let mut producer = Transactor::start(&target, TransactionFlow::New).await;
     for (value, commits) in [("aborted", false), ("committed", true)] {
         assert_eq!([producer.write(&source, &[value]).await, producer.end(commits).await], [0, 0]);
     }

@@ -14,14 +14,14 @@ use super::*;
 const PASSING: [i16; 5] = [14, 15, 16, 19, 51];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Flow {
+pub(crate) enum TransactionFlow {
     Old,
     New,
 }
 
 pub(crate) struct Transactor {
     wire: Wire,
-    flow: Flow,
+    flow: TransactionFlow,
     pub(super) name: TransactionalId,
     pub(super) id: i64,
     pub(super) epoch: i16,
@@ -29,15 +29,20 @@ pub(crate) struct Transactor {
 }
 
 impl Transactor {
-    pub(super) async fn start(target: &Target, flow: Flow) -> Self {
+    pub(super) async fn start(target: &Target, flow: TransactionFlow) -> Self {
         Self::named(target, flow, text(&target.name("txn")).into(), 60_000).await
     }
 
     pub(crate) async fn in_each_flow(target: &Target) -> [Self; 2] {
-        [Self::start(target, Flow::Old).await, Self::start(target, Flow::New).await]
+        [Self::start(target, TransactionFlow::Old).await, Self::start(target, TransactionFlow::New).await]
     }
 
-    pub(super) async fn named(target: &Target, flow: Flow, name: TransactionalId, timeout_ms: i32) -> Self {
+    pub(super) async fn named(
+        target: &Target,
+        flow: TransactionFlow,
+        name: TransactionalId,
+        timeout_ms: i32,
+    ) -> Self {
         let mut this = Self { wire: target.wire().await, flow, name, id: -1, epoch: -1, sequence: 0 };
         let find = FindCoordinatorRequest::default().with_key(this.name.0.clone()).with_key_type(1);
         assert_eq!(this.call([3, 3], &find, |found| found.error_code).await.error_code, 0);
@@ -67,7 +72,9 @@ impl Transactor {
             .with_producer_epoch(self.epoch);
         let given = self.call([4, 5], &request, |given| given.error_code).await;
         if given.error_code == 0 {
-            (self.id, self.epoch, self.sequence) = (given.producer_id.0, given.producer_epoch, 0);
+            self.id = given.producer_id.0;
+            self.epoch = given.producer_epoch;
+            self.sequence = 0;
         }
         given.error_code
     }
@@ -116,7 +123,7 @@ impl Transactor {
 
     /// Only the older flow has anything to add.
     pub(super) async fn add_and_write(&mut self, topic: &Topic, values: &[&str]) -> i16 {
-        if self.flow == Flow::Old {
+        if self.flow == TransactionFlow::Old {
             assert_eq!(self.add(topic, &[0]).await, [0]);
         }
         self.write(topic, values).await
@@ -129,8 +136,10 @@ impl Transactor {
         topic: &Topic,
         offset: i64,
     ) -> i16 {
-        let (name, id, epoch) = (self.name.clone(), self.id.into(), self.epoch);
-        if self.flow == Flow::Old {
+        let name = self.name.clone();
+        let id = self.id.into();
+        let epoch = self.epoch;
+        if self.flow == TransactionFlow::Old {
             let add = AddOffsetsToTxnRequest::default()
                 .with_transactional_id(name.clone())
                 .with_group_id(group.clone());
@@ -162,8 +171,10 @@ impl Transactor {
 
     pub(crate) async fn end(&mut self, commits: bool) -> i16 {
         let ended = self.call([3, 5], &self.end_request(commits), |ended| ended.error_code).await;
-        if ended.error_code == 0 && self.flow == Flow::New {
-            (self.id, self.epoch, self.sequence) = (ended.producer_id.0, ended.producer_epoch, 0);
+        if ended.error_code == 0 && self.flow == TransactionFlow::New {
+            self.id = ended.producer_id.0;
+            self.epoch = ended.producer_epoch;
+            self.sequence = 0;
         }
         ended.error_code
     }

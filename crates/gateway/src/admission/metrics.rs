@@ -10,9 +10,9 @@ use super::Admission;
 
 /// A broker's admission, for `/metrics`.
 #[derive(Debug)]
-pub struct AdmissionSurvey(pub NodeId, pub Arc<Admission>);
+pub struct AdmissionCollector(pub NodeId, pub Arc<Admission>);
 
-impl Collector for AdmissionSurvey {
+impl Collector for AdmissionCollector {
     fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a> {
         let Self(broker, admission) = self;
         let (open, refused, evicted) = {

@@ -16,7 +16,7 @@ use crate::errors::blocking;
 use crate::replication::ticks;
 
 const DELETE_RETRY_PAUSE: Duration = Duration::from_secs(5);
-const PROPOSE_PATIENCE: Duration = Duration::from_secs(3);
+const PROPOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// Further proposals are left for a later tick.
 const MAX_PROPOSE_CALLS: usize = 4;
 
@@ -30,7 +30,8 @@ pub(crate) struct Roles {
 
 impl Roles {
     pub(crate) async fn follow(self: Arc<Self>) -> Result<()> {
-        let (mut images, mut sessions) = (self.membership.images(), self.membership.sessions());
+        let mut images = self.membership.images();
+        let mut sessions = self.membership.sessions();
         loop {
             let image = images.borrow_and_update().clone();
             let all_done = self.clone().catch_up(image).await?;
@@ -61,7 +62,8 @@ impl Roles {
 
 /// Ticks the partitions, and sends their proposals. One that is lost is made again at the next tick.
 pub(crate) async fn propose(replicas: Arc<Replicas>, metadata: MetadataClient) -> Result<()> {
-    let (mut ticks, mut calls) = (ticks(), JoinSet::new());
+    let mut ticks = ticks();
+    let mut calls = JoinSet::new();
     loop {
         let reviewed = replicas.clone();
         let request = tokio::select! {
@@ -117,7 +119,7 @@ pub(crate) async fn store_versions(
 
 async fn send(metadata: MetadataClient, request: ProposeRequest) {
     let request = &request;
-    let sent = metadata.call_once(PROPOSE_PATIENCE, async |mut stub| stub.propose(request.clone()).await);
+    let sent = metadata.call_once(PROPOSE_TIMEOUT, async |mut stub| stub.propose(request.clone()).await);
     if let Err(error) = sent.await {
         tracing::debug!("a proposal failed: {error}");
     }

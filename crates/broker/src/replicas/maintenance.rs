@@ -3,7 +3,7 @@
 use anabranch_log::{AllowedCleanup, Log, StoreError};
 
 use super::Replicas;
-use crate::partition::partition_of;
+use crate::log_ids::partition_of;
 
 impl Replicas {
     /// Measures the disk, and does the store's background work. Call it about twice a second.

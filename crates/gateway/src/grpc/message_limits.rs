@@ -1,5 +1,5 @@
-//! Weighs each message of a client's call before it is decoded. An empty item takes two bytes on the wire and fifty
-//! times that in memory, so its size alone does not say what a message will cost.
+//! Limits each message of a client's call, and counts its memory, before it is decoded. An empty item takes two bytes on
+//! the wire and fifty times that in memory, so a message's size alone does not say what it will cost.
 
 use std::sync::{Arc, Weak};
 
@@ -30,21 +30,30 @@ const TRUST_FACTOR: usize = 16;
 /// Keeps a request's lease until its call is answered.
 type Held = Mutex<Option<Lease>>;
 
-pub(super) fn weighed(routes: Routes, admission: Arc<Admission>) -> Routes {
+pub(super) fn with_message_limits(routes: Routes, admission: Arc<Admission>) -> Routes {
     let layer = tower::layer::layer_fn(move |route| {
         let admission = admission.clone();
         tower::service_fn(move |request: http::Request<_>| {
             let held = Arc::default();
-            let request = weigh(request.map(Body::new), &admission, Arc::downgrade(&held));
+            let request = limit_messages(request.map(Body::new), &admission, Arc::downgrade(&held));
             let answer = ServiceExt::oneshot(Clone::clone(&route), request);
-            async move { (answer.await, held).0 }
+            async move {
+                let response = answer.await;
+                drop(held);
+                response
+            }
         })
     });
     routes.into_axum_router().layer(layer).into()
 }
 
-fn weigh(request: http::Request<Body>, admission: &Arc<Admission>, held: Weak<Held>) -> http::Request<Body> {
-    let (service, link) = (request.uri().path().split('/').nth(1), request.extensions().get::<Arc<Link>>());
+fn limit_messages(
+    request: http::Request<Body>,
+    admission: &Arc<Admission>,
+    held: Weak<Held>,
+) -> http::Request<Body> {
+    let service = request.uri().path().split('/').nth(1);
+    let link = request.extensions().get::<Arc<Link>>();
     // The batch streams have a decoder of their own, which counts.
     let Some(link) = link.filter(|_| service != Some(batch_service_server::SERVICE_NAME)).cloned() else {
         return request;
@@ -53,16 +62,23 @@ fn weigh(request: http::Request<Body>, admission: &Arc<Admission>, held: Weak<He
     // Below a record lie its key and value, which may look like messages and are not decoded.
     let depth = if service == Some(record_service_server::SERVICE_NAME) { 2 } else { 3 };
     request.map(|body| {
-        let scales =
-            Scales { body, buffer: BytesMut::new(), depth, admission: admission.clone(), link, inflow, held };
-        let next = async |mut scales: Scales| {
-            Ok::<_, Status>(scales.next().await?.map(|bytes| (Frame::data(bytes), scales)))
+        let limited = LimitedBody {
+            body,
+            buffer: BytesMut::new(),
+            depth,
+            admission: admission.clone(),
+            link,
+            inflow,
+            held,
         };
-        Body::new(StreamBody::new(stream::try_unfold(scales, next)))
+        let next = async |mut limited: LimitedBody| {
+            Ok::<_, Status>(limited.next().await?.map(|bytes| (Frame::data(bytes), limited)))
+        };
+        Body::new(StreamBody::new(stream::try_unfold(limited, next)))
     })
 }
 
-struct Scales {
+struct LimitedBody {
     body: Body,
     buffer: BytesMut,
     depth: usize,
@@ -72,7 +88,7 @@ struct Scales {
     held: Weak<Held>,
 }
 
-impl Scales {
+impl LimitedBody {
     /// The next message with its prefix, once there is room to decode it.
     async fn next(&mut self) -> Result<Option<Bytes>, Status> {
         // A unary call does not begin until its client has ended the request.

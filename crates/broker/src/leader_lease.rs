@@ -21,7 +21,7 @@ const LEASE_HEARTBEATS: i64 = 5;
 const SPARE_HEARTBEATS: i64 = 3;
 
 #[derive(Debug)]
-pub(crate) struct Contact {
+pub(crate) struct LeaderLease {
     clock: Arc<Clock>,
     heartbeat_interval_ms: AtomicI64,
     /// By the steady clock.
@@ -38,7 +38,7 @@ struct Confirmation {
     followed: Option<BTreeMap<PartitionId, i32>>,
 }
 
-impl Contact {
+impl LeaderLease {
     pub(crate) fn new(clock: Arc<Clock>) -> Self {
         Self {
             clock,
@@ -51,7 +51,7 @@ impl Contact {
     pub(crate) fn begin_session(&self, heartbeat_interval_ms: u32) {
         self.heartbeat_interval_ms.store(heartbeat_interval_ms.into(), Relaxed);
         self.peers.write().clear();
-        self.hear_metadata(self.clock.steady_ms());
+        self.renew(self.clock.steady_ms());
     }
 
     fn heartbeats_ms(&self, count: i64) -> i64 {
@@ -59,12 +59,17 @@ impl Contact {
     }
 
     /// The metadata service has answered a heartbeat that was sent at this time.
-    pub(crate) fn hear_metadata(&self, sent_ms: i64) {
+    pub(crate) fn renew(&self, sent_ms: i64) {
         self.lease_until_ms.fetch_max(sent_ms + self.heartbeats_ms(LEASE_HEARTBEATS), Relaxed);
     }
 
     /// A peer has answered a question that was sent at this time.
-    pub(crate) fn hear_peer(&self, peer: NodeId, sent_ms: i64, response: ConfirmLeadershipResponse) {
+    pub(crate) fn record_confirmation(
+        &self,
+        peer: NodeId,
+        sent_ms: i64,
+        response: ConfirmLeadershipResponse,
+    ) {
         let until_ms = sent_ms + self.heartbeats_ms(LEASE_HEARTBEATS);
         let session_has_ended = response.newer.as_ref().is_some_and(|newer| newer.session_has_ended);
         let followed = response.newer.map(|newer| {
@@ -105,7 +110,7 @@ impl Contact {
     }
 
     /// Why the metadata that this broker has would mislead its clients, if it has peers and that is so.
-    pub(crate) fn isolation(&self) -> Option<&'static str> {
+    pub(crate) fn cut_off_cause(&self) -> Option<&'static str> {
         if self.reaches_metadata() {
             return None;
         }
