@@ -148,6 +148,7 @@ async fn send_slices(to: &Plain<'_>, mut slices: &mut [IoSlice<'_>], more: bool)
     let flags = if more { SendFlags::MORE } else { SendFlags::empty() };
     #[cfg(not(target_os = "linux"))]
     let flags = SendFlags::empty();
+    #[cfg(not(target_os = "linux"))]
     let _ = more;
     while !slices.is_empty() {
         let some = &slices[..slices.len().min(MAX_SLICES)];

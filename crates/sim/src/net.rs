@@ -70,7 +70,7 @@ pub(crate) enum Message {
     /// With the assigned epoch of each partition in it.
     Commit(CommitOffsetsRequest, Vec<i32>),
     Init(Call, InitRequest),
-    Enlist(Call, EnlistRequest),
+    AddPartitions(Call, EnlistRequest),
     End(Call, EndRequest),
     Hold(Call, HoldOffsetsRequest),
     Mark(Call, WriteMarkersRequest),

@@ -30,7 +30,7 @@ const FIRST_PRODUCER_ID: i64 = 1000;
 #[derive(Clone, Debug)]
 enum Step {
     Init(i64),
-    Enlist(Option<PartitionId>),
+    AddPartitions(Option<PartitionId>),
     Write(PartitionId, Option<Bytes>),
     Hold,
     StallUntil(u64),
@@ -93,7 +93,7 @@ impl Transactor {
     pub(crate) fn has_outlived(&self, message: &Message) -> bool {
         let is_old = matches!(
             message,
-            Message::Enlist(call, _) | Message::End(call, _) | Message::Append(call, _) | Message::Hold(call, _)
+            Message::AddPartitions(call, _) | Message::End(call, _) | Message::Append(call, _) | Message::Hold(call, _)
                 if *call < self.serial
         );
         self.keeps_epoch && is_old
@@ -136,12 +136,12 @@ impl Transactor {
         checks.transactions.begin(self.serial, self.index as i32);
         for &partition in &self.partitions {
             if net.happens(600) {
-                self.steps.push_back(Step::Enlist(Some(partition)));
+                self.steps.push_back(Step::AddPartitions(Some(partition)));
                 self.steps.extend(vec![Step::Write(partition, None); net.random.usize(..3)]);
             }
         }
         if self.steps.is_empty() || net.happens(500) {
-            self.steps.extend([Step::Enlist(None), Step::Hold]);
+            self.steps.extend([Step::AddPartitions(None), Step::Hold]);
         }
         let place = net.random.usize(1..=self.steps.len());
         match net.random.u8(..20) {
@@ -173,14 +173,14 @@ impl Transactor {
                 };
                 (coordinator, Message::Init(call, request))
             }
-            Step::Enlist(partition) => {
+            Step::AddPartitions(partition) => {
                 let stored = partition
                     .map(|one| StoredPartition { topic_id: one.topic.to_bytes(), partition: one.index });
                 let partitions = Vec::from_iter(stored);
                 let groups = Vec::from_iter(partition.is_none().then(|| GROUP.to_owned()));
                 let request =
                     EnlistRequest { transactional_id, producer, partitions, groups, only_checks: false };
-                (coordinator, Message::Enlist(call, request))
+                (coordinator, Message::AddPartitions(call, request))
             }
             Step::Write(partition, batch) => {
                 let batch = batch.unwrap_or_else(|| self.batch(net, partition));

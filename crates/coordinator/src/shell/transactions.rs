@@ -188,7 +188,7 @@ impl TransactionCoordinatorService for Coordinator {
         let id = request.get_ref().transactional_id.clone();
         let request = request.into_inner();
         let shard = self.transaction_shard(&id).await?;
-        Ok(Response::new(shard.when_ended(&id, move |shard, now| shard.enlist(&request, now)).await?))
+        Ok(Response::new(shard.when_ended(&id, move |shard, now| shard.add_partitions(&request, now)).await?))
     }
 
     async fn end(&self, request: Request<EndRequest>) -> Answer<EndResponse> {

@@ -71,7 +71,7 @@ impl Transactions {
         Ok(InitResponse { producer })
     }
 
-    pub fn enlist(&mut self, request: &EnlistRequest, now: Time) -> Result<EnlistResponse> {
+    pub fn add_partitions(&mut self, request: &EnlistRequest, now: Time) -> Result<EnlistResponse> {
         let id = &request.transactional_id;
         let stored = self.get(&request.transactional_id)?;
         check_holder(id, stored, request.producer)?;

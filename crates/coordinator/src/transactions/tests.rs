@@ -58,7 +58,12 @@ impl Rig {
         self.with(|shard, now| shard.init(&request, now)).map(|given| given.producer.unwrap())
     }
 
-    fn enlist(&mut self, producer: ProducerIdentity, partition: i32, only_checks: bool) -> Outcome<i32> {
+    fn add_partitions(
+        &mut self,
+        producer: ProducerIdentity,
+        partition: i32,
+        only_checks: bool,
+    ) -> Outcome<i32> {
         let partitions = vec![PartitionId { topic: self.topic, index: partition }.into()];
         let request = EnlistRequest {
             transactional_id: ID.into(),
@@ -67,7 +72,7 @@ impl Rig {
             groups: vec![],
             only_checks,
         };
-        self.with(|shard, now| shard.enlist(&request, now)).map(|enlisted| enlisted.number)
+        self.with(|shard, now| shard.add_partitions(&request, now)).map(|added| added.number)
     }
 
     fn end(&mut self, producer: ProducerIdentity, commit: bool, ending: Ending) -> Outcome<ProducerIdentity> {
@@ -114,18 +119,18 @@ impl Rig {
 fn a_repeated_end_gets_the_same_answer_and_a_late_one_cannot_end_the_next_transaction() {
     let mut rig = Rig::new();
     let first = rig.init(None).unwrap();
-    assert_eq!(rig.enlist(first, 0, false), Ok(1));
+    assert_eq!(rig.add_partitions(first, 0, false), Ok(1));
     let second = rig.end(first, true, Ending::NewEpoch).unwrap();
     assert_eq!(second, ProducerIdentity { epoch: 1, ..first });
     assert_eq!(rig.end(first, true, Ending::NewEpoch), Ok(second));
     assert_eq!(rig.end(first, false, Ending::NewEpoch), Err(ErrorCode::InvalidTransactionState));
-    assert_eq!(rig.enlist(second, 0, false), Err(ErrorCode::TransactionEnding));
+    assert_eq!(rig.add_partitions(second, 0, false), Err(ErrorCode::TransactionEnding));
     let marker = rig.deliver();
     assert_eq!((marker.producer_epoch, marker.number, marker.commit), (1, Some(1), true));
 
-    assert_eq!(rig.enlist(second, 0, false), Ok(2));
+    assert_eq!(rig.add_partitions(second, 0, false), Ok(2));
     assert_eq!(rig.end(first, true, Ending::NewEpoch), Err(ErrorCode::ProducerFenced));
-    assert_eq!(rig.enlist(first, 1, false), Err(ErrorCode::ProducerFenced));
+    assert_eq!(rig.add_partitions(first, 1, false), Err(ErrorCode::ProducerFenced));
     assert_eq!(rig.state(), Ok(State::Ongoing));
 }
 
@@ -134,21 +139,21 @@ fn the_older_flow_keeps_its_epoch_and_checks_that_a_partition_was_added() {
     let mut rig = Rig::new();
     let producer = rig.init(None).unwrap();
     assert_eq!(rig.end(producer, false, Ending::SameEpoch), Err(ErrorCode::InvalidTransactionState));
-    rig.enlist(producer, 0, false).unwrap();
+    rig.add_partitions(producer, 0, false).unwrap();
     assert_eq!(
-        [0, 1].map(|index| rig.enlist(producer, index, true)),
+        [0, 1].map(|index| rig.add_partitions(producer, index, true)),
         [Ok(1), Err(ErrorCode::NotInTransaction)]
     );
     assert_eq!(rig.end(producer, false, Ending::SameEpoch), Ok(producer));
     assert_eq!(rig.deliver().producer_epoch, 0);
-    assert_eq!(rig.enlist(producer, 0, true), Err(ErrorCode::NotInTransaction));
+    assert_eq!(rig.add_partitions(producer, 0, true), Err(ErrorCode::NotInTransaction));
 }
 
 #[test]
 fn a_successor_aborts_what_is_open_and_the_producer_before_it_cannot_come_back() {
     let mut rig = Rig::new();
     let old = rig.init(None).unwrap();
-    rig.enlist(old, 0, false).unwrap();
+    rig.add_partitions(old, 0, false).unwrap();
     assert_eq!(rig.init(None), Err(ErrorCode::TransactionEnding));
     let marker = rig.deliver();
     assert!(!marker.commit && marker.producer_epoch > old.epoch);
@@ -161,25 +166,25 @@ fn a_successor_aborts_what_is_open_and_the_producer_before_it_cannot_come_back()
 fn a_timeout_runs_on_through_a_failover_and_its_producer_may_go_on() {
     let mut rig = Rig::new();
     let producer = rig.init(None).unwrap();
-    rig.enlist(producer, 0, false).unwrap();
+    rig.add_partitions(producer, 0, false).unwrap();
     rig.pass(600);
     rig.fail_over();
     rig.pass(399);
     assert_eq!(rig.state(), Ok(State::Ongoing));
     rig.pass(1);
     assert!(!rig.deliver().commit);
-    assert_eq!(rig.enlist(producer, 0, false), Err(ErrorCode::TransactionAborted));
+    assert_eq!(rig.add_partitions(producer, 0, false), Err(ErrorCode::TransactionAborted));
     assert_eq!(rig.end(producer, true, Ending::NewEpoch), Err(ErrorCode::TransactionAborted));
     let next = rig.end(producer, false, Ending::NewEpoch).unwrap();
     assert_eq!(rig.init(Some(producer)), Ok(next));
-    assert_eq!(rig.enlist(next, 0, false), Ok(2));
+    assert_eq!(rig.add_partitions(next, 0, false), Ok(2));
 }
 
 #[test]
 fn a_coordinator_that_takes_over_sends_the_markers_of_what_was_decided() {
     let mut rig = Rig::new();
     let producer = rig.init(None).unwrap();
-    rig.enlist(producer, 1, false).unwrap();
+    rig.add_partitions(producer, 1, false).unwrap();
     rig.end(producer, true, Ending::NewEpoch).unwrap();
     let lost = rig.deliveries.clone();
     rig.pass(10 * i64::from(TIMEOUT_MS));
@@ -203,14 +208,14 @@ fn when_its_epochs_run_out_an_id_gets_a_new_producer_id_and_the_old_one_is_fence
         let last = ProducerIdentity { epoch: i16::MAX as i32 - 1, ..rig.init(None).unwrap() };
         let stored = StoredTransaction { producer: Some(last), ..rig.shard.ids[ID].clone() };
         rig.shard.write(ID, stored, rig.now);
-        rig.enlist(last, 0, false).unwrap();
+        rig.add_partitions(last, 0, false).unwrap();
         rig.pass(if times_out { TIMEOUT_MS.into() } else { 0 });
         let next = rig.end(last, false, Ending::NewEpoch).unwrap();
         assert!(next.id != last.id && next.epoch == 0);
         assert_eq!(rig.end(last, false, Ending::NewEpoch), Ok(next));
         let marker = rig.deliver();
         assert_eq!((marker.producer_id, marker.producer_epoch), (last.id, i16::MAX.into()));
-        assert_eq!(rig.enlist(next, 0, false), Ok(2));
+        assert_eq!(rig.add_partitions(next, 0, false), Ok(2));
     }
 }
 
@@ -233,7 +238,7 @@ fn an_idle_id_expires_after_a_week() {
     (0..7 * 24 - 1).for_each(|_| rig.pass(3_600_000));
     assert_eq!(rig.state(), Ok(State::Empty));
     rig.pass(3_600_000);
-    assert_eq!(rig.enlist(producer, 0, false), Err(ErrorCode::UnknownTransactionalId));
+    assert_eq!(rig.add_partitions(producer, 0, false), Err(ErrorCode::UnknownTransactionalId));
 }
 
 #[test]

@@ -77,11 +77,11 @@ pub(super) async fn add_partitions(
         (_, Ok(partitions)) => {
             let producer =
                 producer_of(id, request.v3_and_below_producer_id, request.v3_and_below_producer_epoch);
-            let enlisted = call
+            let added = call
                 .gateway
                 .add_to_transaction(&call.caller, &producer, &partitions, None, TransactionFlow::AddPartition)
                 .await;
-            enlisted.map_or_else(|error| code(&error, call.version >= 2), |_| 0)
+            added.map_or_else(|error| code(&error, call.version >= 2), |_| 0)
         }
     };
     let mut codes = found
@@ -101,7 +101,7 @@ pub(super) async fn add_partitions(
 
 pub(super) async fn add_offsets(call: &Call, request: AddOffsetsToTxnRequest) -> AddOffsetsToTxnResponse {
     let producer = producer_of(&request.transactional_id, request.producer_id, request.producer_epoch);
-    let enlisted = call
+    let added = call
         .gateway
         .add_to_transaction(
             &call.caller,
@@ -112,7 +112,7 @@ pub(super) async fn add_offsets(call: &Call, request: AddOffsetsToTxnRequest) ->
         )
         .await;
     AddOffsetsToTxnResponse::default()
-        .with_error_code(enlisted.map_or_else(|error| code(&error, call.version >= 2), |_| 0))
+        .with_error_code(added.map_or_else(|error| code(&error, call.version >= 2), |_| 0))
 }
 
 pub(super) async fn commit_offsets(call: &Call, request: TxnOffsetCommitRequest) -> TxnOffsetCommitResponse {

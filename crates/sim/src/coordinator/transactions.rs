@@ -74,8 +74,8 @@ impl Served for Transactions {
             Message::Init(call, request) => {
                 Some((*call, self.shard.init(request, now).map(|it| identity(it.producer))))
             }
-            Message::Enlist(call, request) => {
-                Some((*call, self.shard.enlist(request, now).map(|it| Outcome::Number(it.number))))
+            Message::AddPartitions(call, request) => {
+                Some((*call, self.shard.add_partitions(request, now).map(|it| Outcome::Number(it.number))))
             }
             Message::End(call, request) => {
                 Some((*call, self.shard.end(request, now).map(|it| identity(it.producer))))

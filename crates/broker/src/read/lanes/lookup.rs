@@ -35,7 +35,7 @@ impl Lane {
         let mut walked_bytes = 0;
         let (offset, stop) = self.scan(offsets, stride, effort, |_, record| {
             last = record.timestamp;
-            walked_bytes = walked_bytes + record.max_encoded_len();
+            walked_bytes += record.max_encoded_len();
             last < timestamp
         })?;
         effort.spend(walked_bytes);

@@ -11,7 +11,7 @@ use super::scan::Stride;
 use super::{Lane, ScanStop};
 use crate::read::Effort;
 
-/// How much of the log one read covers. Lanes that take turns then stay close enough to lane_bytes the cache.
+/// How much of the log one read covers. Lanes that take turns then stay close enough to share the cache.
 const SPAN_BYTES: usize = 4 * RUN_BYTES;
 /// A record above this size keeps its codec, since it may fit a client's limits only that way.
 const LARGE_RECORD_BYTES: usize = 1 << 20;

@@ -93,7 +93,7 @@ impl Lane {
                 empty_from = record.offset + 1;
             }
             at = run.offsets.end.min(until);
-            spanned = spanned + run.bytes;
+            spanned += run.bytes;
             run_bytes = (2 * run_bytes).min(RUN_BYTES);
         };
         self.note_gap(empty_from..at);

@@ -58,7 +58,7 @@ async fn run(mut rig: Rig, kinds: &[Fault], goes_on: impl Fn(u64) -> bool) {
         let fault = deck.pop().unwrap();
         let pause = Nemesis::new(&mut rig, random.fork()).inflict(fault).await;
         let (count, longest) = tally.entry(fault).or_default();
-        *count = *count + 1;
+        *count += 1;
         *longest = pause.max(*longest);
     }
     let history = rig.finish().await;

@@ -139,8 +139,8 @@ async fn flood_as_grpc(address: String, topic_id: Bytes, batch: Bytes) {
     while answered < BATCHES_EACH {
         let response = responses.message().await.unwrap().unwrap();
         assert!(response.results.iter().all(|result| result.error.is_none()), "{response:?}");
-        credit = credit + response.credit_bytes;
-        answered = answered + response.results.len();
+        credit += response.credit_bytes;
+        answered += response.results.len();
         while credit > 0 && sent < BATCHES_EACH {
             let one =
                 v1::ProducedBatch { topic_id: topic_id.clone(), batch: batch.clone(), ..Default::default() };
@@ -148,8 +148,8 @@ async fn flood_as_grpc(address: String, topic_id: Bytes, batch: Bytes) {
                 .send(v1::ProduceBatchesRequest { batches: vec![one], ..Default::default() })
                 .await
                 .unwrap();
-            credit = credit - batch.len() as i64;
-            sent = sent + 1;
+            credit -= batch.len() as i64;
+            sent += 1;
         }
     }
 }
