@@ -1,10 +1,10 @@
 //! What a request to create a topic comes to, once the cluster's defaults fill in what it leaves out.
 
-use anabranch_api::TopicId;
 use anabranch_api::internal::CreatedTopic;
 use anabranch_api::v1::CreateTopicRequest;
+use anabranch_api::{NodeId, TopicId};
 
-use super::{Image, Partitions, Topic};
+use super::{Image, Partition, Partitions, Topic};
 use crate::config;
 
 impl Image {
@@ -34,15 +34,18 @@ impl Image {
     pub fn describe_created_topic(&self, request: &CreateTopicRequest) -> CreatedTopic {
         let created = self.topic(&request.name).filter(|_| !request.validate_only);
         let id = created.map_or(TopicId([0; 16]), |topic| topic.id);
+        let replication_factor = self.requested_replication_factor(request);
         let configs = match self.requested_source(request) {
             Some(source) => config::describe_lanes(source, &self.settings),
             None => {
+                // The default of `min.insync.replicas` depends on the number of replicas.
+                let replicas = (0..replication_factor).map(NodeId).collect();
                 let topic = Topic {
                     id,
                     name: request.name.clone(),
                     internal: false,
                     configs: request.configs.clone(),
-                    partitions: Partitions::default(),
+                    partitions: Partitions::from_iter([Partition { replicas, ..Partition::default() }]),
                     view: None,
                 };
                 config::describe(Some(&topic), &self.settings)
@@ -51,7 +54,7 @@ impl Image {
         CreatedTopic {
             id: id.to_bytes(),
             partition_count: self.requested_partition_count(request),
-            replication_factor: self.requested_replication_factor(request),
+            replication_factor,
             configs,
         }
     }

@@ -189,6 +189,23 @@ async fn configs_are_described_with_their_defaults_and_never_with_source_0() {
 }
 
 #[tokio::test]
+async fn a_new_topic_is_reported_with_the_configs_that_it_is_described_with() {
+    let target = Target::anabranch(3).await;
+    let mut wire = target.wire().await;
+    for (factor, min_insync_replicas) in [(1, "1"), (3, "2")] {
+        let name = target.name("created");
+        let topic = creatable(&name, 1, &[]).with_replication_factor(factor);
+        let created =
+            wire.call(7, &CreateTopicsRequest::default().with_topics(vec![topic])).await.topics.remove(0);
+        let reported: BTreeMap<_, _> = (created.configs.unwrap().into_iter())
+            .map(|one| (one.name.to_string(), (one.value.unwrap_or_default().to_string(), one.config_source)))
+            .collect();
+        assert_eq!(reported["min.insync.replicas"].0, min_insync_replicas);
+        assert_eq!(reported, configs(&mut wire, TOPIC, &name).await);
+    }
+}
+
+#[tokio::test]
 async fn every_topic_config_of_kafkas_is_known_and_takes_kafkas_default() {
     let defaults: Vec<_> = KAFKAS_CONFIGS.lines().map(|line| line.split_once('=').unwrap()).collect();
     // The Kafka that tests start has a smaller index than its default.
