@@ -8,18 +8,14 @@ use std::time::Instant;
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
-use anabranch_cluster::config::TopicConfig;
-use anabranch_record::{
-    BatchHeader, Compression, Limits, MAX_EXPANDED_BATCH_BYTES, Offset, ValidBatch, validate,
-};
+use anabranch_record::{BatchHeader, Compression, Offset, RecordError, ValidBatch};
 use bytes::Bytes;
-use tokio::runtime::{Handle, RuntimeFlavor};
-use tokio::task::block_in_place;
 
+use crate::batch_check::{Refusal, admit, off_async_thread, writable};
 use crate::inbox::{Inbox, Wakers};
-use crate::partition::{Leading, Partition};
+use crate::partition::Partition;
 use crate::refused_batches::SequencedBatch;
-use crate::{Replicas, VerificationGuard, errors};
+use crate::{Replicas, VerificationGuard};
 
 /// One connection may name this many partitions, whether they exist or not.
 const MAX_PARTITIONS: usize = 250_000;
@@ -30,7 +26,7 @@ pub type Lease = Arc<dyn std::any::Any + Send + Sync>;
 /// When an append is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {
-    /// Once it is written.
+    /// Once it is written. On a sole replica it waits as `All` does, so that the record is below the end offset.
     Leader,
     /// Once the high watermark has passed it.
     All,
@@ -67,6 +63,8 @@ pub struct AppendOutcome {
     pub bytes: usize,
     /// After `TimedOut` the batch may or may not be in the log. After any other error it is not.
     pub result: Result<Stored>,
+    /// The records for which the batch was refused, if it was for some of them (KIP-467).
+    pub record_errors: Vec<RecordError>,
 }
 
 /// The way back to whoever sent a batch.
@@ -82,11 +80,15 @@ pub(crate) struct Reply {
 
 impl Reply {
     pub(crate) fn send(self, result: Result<Stored>, wakers: &mut Wakers) {
+        self.answer(result, Vec::new(), wakers);
+    }
+
+    fn answer(self, result: Result<Stored>, record_errors: Vec<RecordError>, wakers: &mut Wakers) {
         if let (Some(batch), Err(error)) = (&self.sequenced, &result) {
             batch.refused(error);
         }
         crate::metrics::append_answered(self.since, result.as_ref().err());
-        self.inbox.put(AppendOutcome { id: self.id, bytes: self.bytes, result }, wakers);
+        self.inbox.put(AppendOutcome { id: self.id, bytes: self.bytes, result, record_errors }, wakers);
     }
 }
 
@@ -171,12 +173,8 @@ impl Appender {
             |append: &Append| BatchHeader::parse(&append.batch).and_then(|header| header.compression());
         let expands =
             appends.iter().any(|append| codec(append).is_ok_and(|codec| codec != Compression::None));
-        // A few bytes can take long to expand, and the other tasks of this thread must not wait for that.
-        if expands
-            && Handle::try_current()
-                .is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)
-        {
-            block_in_place(|| self.check_and_queue(appends))
+        if expands {
+            off_async_thread(|| self.check_and_queue(appends))
         } else {
             self.check_and_queue(appends)
         }
@@ -196,7 +194,7 @@ impl Appender {
                 reply.send(Err(earlier_batch_failed()), &mut wakers);
                 continue;
             };
-            let checked = order.check().and(guard).and_then(|guard| {
+            let checked = order.check().and(guard).map_err(Refusal::from).and_then(|guard| {
                 let partition = self.replicas.partition(partition)?;
                 let batch = admit(&partition, batch, acks, writer_epoch, now_ms)?;
                 Ok((partition, batch, guard))
@@ -217,9 +215,9 @@ impl Appender {
                         reply,
                     })
                 }
-                Err(error) => {
+                Err(Refusal { error, record_errors }) => {
                     order.refuse();
-                    reply.send(Err(error), &mut wakers);
+                    reply.answer(Err(error), record_errors, &mut wakers);
                 }
             }
         }
@@ -283,41 +281,4 @@ impl Appender {
         self.unanswered_bytes -= outcomes.iter().map(|outcome| outcome.bytes).sum::<usize>();
         Poll::Ready(outcomes)
     }
-}
-
-/// The partition's config, if it takes this kind of write now.
-fn writable(partition: &Partition, acks: Acks, writer_epoch: Option<i32>) -> Result<Arc<TopicConfig>> {
-    let Leading { in_sync, min_in_sync, config, .. } = partition.serving()?;
-    let refusal = |code, message: String| Err(Error::new(code, message).context(partition));
-    if partition.internal && writer_epoch.is_none() {
-        return refusal(ErrorCode::NotAllowed, "clients may not write to an internal topic".to_owned());
-    }
-    if acks == Acks::All && in_sync < min_in_sync {
-        let message = format!(
-            "min.insync.replicas is {min_in_sync}, and only {in_sync} in sync; see `anabranch cluster`"
-        );
-        return refusal(ErrorCode::NotEnoughReplicas, message);
-    }
-    Ok(config)
-}
-
-/// Decides whether a batch may go to the writers.
-fn admit(
-    partition: &Partition,
-    batch: Bytes,
-    acks: Acks,
-    writer_epoch: Option<i32>,
-    now_ms: i64,
-) -> Result<ValidBatch> {
-    let config = writable(partition, acks, writer_epoch)?;
-    let mut limits = Limits {
-        max_batch_bytes: config.max_batch_bytes,
-        max_expanded_bytes: MAX_EXPANDED_BATCH_BYTES,
-        max_expanded_record_bytes: config.max_expanded_record_bytes,
-        require_keys: config.compact,
-        allow_writer_claims: partition.internal,
-        ..Limits::default()
-    };
-    (limits.min_timestamp, limits.max_timestamp) = config.timestamp_range(now_ms).into_inner();
-    validate(batch, &limits).map_err(|error| errors::from_batch(error).context(partition))
 }

@@ -275,4 +275,9 @@ impl Broker {
         let replicas = self.inner.replicas.clone();
         blocking(move || LogDirUsage::measure(&replicas)).await
     }
+
+    /// The absolute path of the one directory that holds its logs.
+    pub fn log_dir(&self) -> PathBuf {
+        self.inner.replicas.log_dir()
+    }
 }

@@ -2,13 +2,19 @@
 
 use anabranch_api::{Error, ErrorCode};
 use anabranch_log::{AppendError, ReadError, StoreError};
-use anabranch_record::BatchError;
+use anabranch_record::{BatchError, MAX_BATCH_BYTES};
 
 pub(crate) fn from_batch(error: BatchError) -> Error {
     let (code, remedy) = match error {
         BatchError::Corrupt(_) | BatchError::UnsupportedMagic(_) => (ErrorCode::CorruptBatch, ""),
         BatchError::Invalid(_) | BatchError::MissingKey { .. } => (ErrorCode::InvalidRecord, ""),
-        BatchError::TooLarge { .. } => (ErrorCode::RecordTooLarge, "; raise the topic's max.message.bytes"),
+        BatchError::TooLarge { limit: MAX_BATCH_BYTES, .. }
+        | BatchError::TooLargeRecompressed { limit: MAX_BATCH_BYTES, .. } => {
+            (ErrorCode::RecordTooLarge, "; no batch may be larger, whatever max.message.bytes says")
+        }
+        BatchError::TooLarge { .. } | BatchError::TooLargeRecompressed { .. } => {
+            (ErrorCode::RecordTooLarge, "; raise the topic's max.message.bytes")
+        }
         BatchError::ExpandsTooFar { .. } => (ErrorCode::RecordTooLarge, "; send smaller batches"),
         BatchError::BadTimestamp { .. } => (
             ErrorCode::InvalidTimestamp,

@@ -10,6 +10,7 @@
 //! [`Replicas`], [`ReadSource`], [`Feed`] and [`Follow`] are all of that without threads, sockets or clocks; [`Broker`] drives them.
 
 mod appender;
+mod batch_check;
 mod broker;
 mod cut_off;
 mod errors;

@@ -15,13 +15,19 @@ pub struct LogDirUsage {
     pub partitions: Vec<(PartitionId, u64)>,
 }
 
+impl Replicas {
+    pub(crate) fn log_dir(&self) -> PathBuf {
+        std::path::absolute(self.store.dir()).unwrap_or_else(|_| self.store.dir().into())
+    }
+}
+
 impl LogDirUsage {
     /// It may wait for the disk.
     pub(crate) fn measure(replicas: &Replicas) -> Self {
         let store = &replicas.store;
         let partitions =
             replicas.all().iter().map(|partition| (partition.id, partition.log.size_bytes())).collect();
-        let dir = std::path::absolute(store.dir()).unwrap_or_else(|_| store.dir().into());
+        let dir = replicas.log_dir();
         let total_bytes =
             rustix::fs::statvfs(&dir).ok().map(|disk| disk.f_blocks.saturating_mul(disk.f_frsize));
         Self { dir, total_bytes, available_bytes: store.available_bytes().ok(), partitions }

@@ -266,13 +266,16 @@ impl Partition {
         let Role::Leader(leader) = &mut state.role else {
             unreachable!("the role cannot change during an append")
         };
+        // A sole replica's client expects an acknowledged record to be below the end offset, as it is in Kafka.
+        let acks_1_waits =
+            state.config.syncs_every_ack || leader.leader_and_isr().partition.replicas.len() == 1;
         for (reply, acks, appended) in appends {
             let stored = Stored {
                 base_offset: appended.base_offset,
                 log_append_time_ms: appended.log_append_time,
                 log_start_offset: self.log.log_start_offset(),
             };
-            if acks == Acks::Leader && !state.config.syncs_every_ack {
+            if acks == Acks::Leader && !acks_1_waits {
                 reply.send(Ok(stored), wakers);
             } else {
                 leader.wait(appended.last_offset + 1, (reply, stored));

@@ -73,6 +73,10 @@ pub enum ConfigScope {
     Topic(String),
     /// The cluster's settings, which include the defaults for topics.
     Cluster,
+    /// One group's configs. The group need not exist.
+    Group(String),
+    /// One broker's own values for cluster settings.
+    Broker(i32),
 }
 
 impl From<ConfigScope> for v1::ConfigResource {
@@ -80,6 +84,8 @@ impl From<ConfigScope> for v1::ConfigResource {
         let resource = match scope {
             ConfigScope::Topic(name) => config_resource::Resource::Topic(name),
             ConfigScope::Cluster => config_resource::Resource::Cluster(Default::default()),
+            ConfigScope::Group(name) => config_resource::Resource::Group(name),
+            ConfigScope::Broker(id) => config_resource::Resource::Broker(id),
         };
         message!(v1::ConfigResource { resource: Some(resource) })
     }

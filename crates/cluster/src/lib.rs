@@ -7,6 +7,7 @@ pub mod history;
 pub mod image;
 pub mod names;
 mod partition_id;
+pub mod pattern;
 pub mod security;
 
 pub use caller::{Caller, Proof};

@@ -11,7 +11,8 @@ pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 pub const LANE_PREFIX: &str = "lanes.";
 
 const MAX_TOPIC_BYTES: usize = 249;
-const MAX_LABEL_BYTES: usize = 255;
+/// The longest string in Kafka's protocol.
+const MAX_LABEL_BYTES: usize = i16::MAX as usize;
 
 pub fn is_internal_topic(name: &str) -> bool {
     name == OFFSETS_TOPIC || name == TRANSACTIONS_TOPIC
@@ -34,6 +35,7 @@ pub fn check_topic(name: &str) -> Result<()> {
     Err(Error::new(ErrorCode::InvalidTopic, fault))
 }
 
+/// As in Kafka, the group with the empty id can hold offsets. It has no members, and our own API does not write to it.
 pub fn check_group(name: &str) -> Result<()> {
     check_label("a group's name", name).map_err(|fault| Error::new(ErrorCode::InvalidGroup, fault))
 }

@@ -10,7 +10,13 @@ pub(crate) const MAX_MEMBERS_PER_GROUP: usize = 100_000;
 pub(crate) const MAX_PROTOCOLS_PER_MEMBER: usize = 100;
 /// For the metadata of a classic group's members, and again for their assignments. Both fit in one message.
 pub(crate) const MAX_CLASSIC_BYTES_PER_GROUP: usize = 16 << 20;
-pub(crate) const MAX_ID_BYTES: usize = 255;
+/// For the ids of members, and the names of protocols.
+pub(crate) const MAX_ID_BYTES: usize = 1024;
+/// A group id or transactional id above this is long. Only a few may be, so that a list of all fits in one message.
+const LONG_ID_BYTES: usize = 255;
+const MAX_LONG_ID_BYTES_PER_SHARD: usize = 1 << 20;
+/// Each record of a rebalance repeats the group's id, and all of them must fit in one batch.
+pub(crate) const MAX_GROUP_ID_BYTES_TIMES_MEMBERS: usize = 4 << 20;
 pub(crate) const MAX_REQUEST_ID_BYTES: usize = 64;
 pub(crate) const MAX_SUBSCRIBED_TOPICS: usize = 10_000;
 pub(crate) const MAX_PATTERN_BYTES: usize = 4096;
@@ -23,7 +29,9 @@ pub(crate) const MAX_NAME_AND_METADATA_BYTES_PER_REQUEST: usize = 16 << 20;
 pub(crate) struct ConfiguredLimits {
     pub(crate) groups_per_shard: usize,
     pub(crate) members_per_group: usize,
-    pub(crate) metadata_bytes: usize,
+    pub(crate) metadata_length: usize,
+    pub(crate) min_classic_session_timeout_ms: i32,
+    pub(crate) max_classic_session_timeout_ms: i32,
 }
 
 impl ConfiguredLimits {
@@ -33,7 +41,9 @@ impl ConfiguredLimits {
         Self {
             groups_per_shard: settings.max_groups.div_ceil(shards.max(1)),
             members_per_group: settings.max_group_members,
-            metadata_bytes: settings.max_offset_metadata_bytes,
+            metadata_length: settings.max_offset_metadata_bytes,
+            min_classic_session_timeout_ms: *settings.classic_session_timeouts_ms.start(),
+            max_classic_session_timeout_ms: *settings.classic_session_timeouts_ms.end(),
         }
     }
 }
@@ -51,6 +61,17 @@ pub(crate) fn check_id(what: &str, id: &str, max_bytes: usize) -> Result<()> {
     } else {
         Ok(())
     }
+}
+
+/// Checks that a shard which holds the ids `present` has room for a new one of this length.
+pub(crate) fn check_room_for_id<'a>(id: &str, present: impl Iterator<Item = &'a str>) -> Result<()> {
+    let long_bytes = || present.map(str::len).filter(|bytes| *bytes > LONG_ID_BYTES).sum::<usize>();
+    if id.len() > LONG_ID_BYTES && id.len() + long_bytes() > MAX_LONG_ID_BYTES_PER_SHARD {
+        return Err(invalid(format!(
+            "the shard for this id holds 1 MiB of ids over {LONG_ID_BYTES} bytes, which is the most; use a shorter id"
+        )));
+    }
+    Ok(())
 }
 
 pub(crate) fn check_partition_count(count: usize) -> Result<()> {

@@ -14,6 +14,10 @@ use crate::limits::MAX_ID_BYTES;
 /// The protocol type of every consumer group, and of the classic groups whose members read topics.
 pub(crate) const CONSUMER_PROTOCOL_TYPE: &str = "consumer";
 
+/// Kafka's clients may commit a negative offset, and get it back. KafkaJS commits this one to start from the first
+/// record. To our own clients any other is no offset.
+pub(crate) const EARLIEST_OFFSET: i64 = -2;
+
 pub(crate) type GroupName = Arc<str>;
 pub(crate) type MemberId = Arc<str>;
 

@@ -45,9 +45,9 @@ impl Record {
         Self { key, value: Some(GroupValue { format: FORMAT, kind: None }.encode_to_vec()) }
     }
 
-    /// Changes nothing, since no group has an empty name. That it commits shows that the shard is still ours.
+    /// Changes nothing, since no request with an empty id is remembered. That it commits shows that the shard is still ours.
     pub(crate) fn probe() -> Self {
-        Self::encode("", &Change::Info(None))
+        Self::encode("", &Change::CompletedRequest(String::new(), None))
     }
 
     pub(crate) fn encode(group: &str, change: &Change) -> Self {

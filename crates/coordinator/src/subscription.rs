@@ -4,13 +4,11 @@ use std::collections::BTreeSet;
 
 use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
 use anabranch_cluster::image::Topic;
+use anabranch_cluster::pattern::Pattern;
 use anabranch_cluster::{Image, names};
-use regex_lite::{Regex, RegexBuilder};
 
 use crate::assignor::Assignor;
 use crate::limits::{MAX_PATTERN_BYTES, MAX_SUBSCRIBED_TOPICS, check_id, invalid};
-
-const MAX_COMPILED_PATTERN_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Subscription {
@@ -43,25 +41,14 @@ impl Subscription {
 }
 
 /// `None` for the empty pattern, which matches nothing.
-fn compile(pattern: &str) -> Result<Option<Regex>> {
-    if pattern.is_empty() {
-        return Ok(None);
-    }
-    let build = |text: &str| {
-        let built = RegexBuilder::new(text).size_limit(MAX_COMPILED_PATTERN_BYTES).build();
-        built.map_err(|error| {
-            Error::new(ErrorCode::InvalidPattern, format!("cannot use the pattern {pattern:?}: {error}"))
-        })
-    };
-    // On its own first, or a pattern such as `a)|(b` would escape the anchors.
-    build(pattern)?;
-    build(&format!("^(?:{pattern})$")).map(Some)
+fn compile(pattern: &str) -> Result<Option<Pattern>> {
+    (!pattern.is_empty()).then(|| Pattern::for_topics(pattern)).transpose()
 }
 
 /// The existing topics that a subscription stands for.
 #[derive(Debug)]
 pub(crate) struct Matches {
-    regex: Option<Regex>,
+    regex: Option<Pattern>,
     pub(crate) topics: BTreeSet<TopicId>,
 }
 
@@ -82,7 +69,7 @@ impl Matches {
         // A pattern that matched a lane topic as well as its source would read everything twice.
         let is_eligible = topic.view.is_none() && (!topic.internal || subscription.matches_internal);
         let wanted = subscription.topics.binary_search(&topic.name).is_ok()
-            || is_eligible && self.regex.as_ref().is_some_and(|regex| regex.is_match(&topic.name));
+            || is_eligible && self.regex.as_ref().is_some_and(|regex| regex.matches(&topic.name));
         if wanted {
             self.topics.insert(topic.id);
         }

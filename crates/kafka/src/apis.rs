@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use futures_util::future::BoxFuture;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
@@ -14,8 +14,8 @@ use crate::errors::Fault;
 use crate::shape::Shape::{self, Since, Text};
 use crate::shape::Walk;
 use crate::{
-    acls, cluster, configs, fetch, groups, offsets, produce, quotas, replicas, sasl, topics, transactions,
-    users,
+    acls, cluster, configs, features, fetch, groups, log_dirs, offsets, produce, quorum, quotas, replicas,
+    sasl, topics, transactions, users,
 };
 
 /// Decodes a request that passed its check, serves it, and encodes the response's body.
@@ -81,6 +81,9 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Api> {
         transactions::APIS,
         configs::APIS,
         replicas::APIS,
+        log_dirs::APIS,
+        quorum::APIS,
+        features::APIS,
         sasl::APIS,
         users::APIS,
         acls::APIS,
@@ -98,7 +101,7 @@ impl Api {
 async fn api_versions(_: &Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
     let mut versions: Vec<_> = all().map(advertised).collect();
     versions.sort_by_key(|api| api.api_key);
-    transactions::with_feature(ApiVersionsResponse::default().with_api_keys(versions))
+    features::with_features(ApiVersionsResponse::default().with_api_keys(versions))
 }
 
 fn advertised(api: &Api) -> ApiVersion {
@@ -157,7 +160,7 @@ pub(crate) enum Parsed {
 }
 
 impl Request {
-    pub(crate) fn parse(mut frame: Bytes) -> Result<Parsed, Fault> {
+    pub(crate) fn parse(frame: Bytes) -> Result<Parsed, Fault> {
         let bad_header =
             |cause: &str| Fault::Malformed { what: "request header".to_owned(), cause: cause.to_owned() };
         let mut walk = Walk::new(&frame, 0, false);
@@ -177,11 +180,11 @@ impl Request {
         let mut walk = Walk::new(walk.rest, version, api.is_flexible(version));
         walk.structure(&[]).map_err(bad_header)?;
         let client_id = frame.slice_ref(client_id);
-        let body_bytes = walk.rest.len();
+        let body = frame.slice_ref(walk.rest);
         walk.structure(api.shape).map_err(|cause| malformed(api, version, cause.to_owned()))?;
-        frame.advance(frame.len() - body_bytes);
+        let body = walk.with_valid_text(body).map_err(|cause| malformed(api, version, cause.to_owned()))?;
         let header = Header { correlation_id, flexible: api.key.response_header_version(version) >= 1 };
-        Ok(Parsed::Request(Self { api, version, header, client_id, body: frame }))
+        Ok(Parsed::Request(Self { api, version, header, client_id, body }))
     }
 
     /// Bytes after the last field are ignored.

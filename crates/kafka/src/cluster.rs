@@ -1,6 +1,6 @@
-//! Descriptions of the cluster: its brokers, its topics' partitions, and this broker's disk.
+//! Descriptions of the cluster: its brokers, and its topics' partitions.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
 use anabranch_api::NodeId;
 use anabranch_cluster::image::{Partition, Topic};
@@ -8,9 +8,6 @@ use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Image, names};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
-use kafka_protocol::messages::describe_log_dirs_response::{
-    DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
-};
 use kafka_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
 };
@@ -19,15 +16,14 @@ use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{
-    BrokerId, DescribeClusterRequest, DescribeClusterResponse, DescribeLogDirsRequest,
-    DescribeLogDirsResponse, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse,
-    MetadataRequest, MetadataResponse, TopicName,
+    BrokerId, DescribeClusterRequest, DescribeClusterResponse, DescribeTopicPartitionsRequest,
+    DescribeTopicPartitionsResponse, MetadataRequest, MetadataResponse, TopicName,
 };
 
 use crate::apis::{Api, api};
 use crate::call::{Call, text, uuid};
 use crate::errors::code;
-use crate::shape::Shape::{self, List, Maybe, Rows, Since, Text, Until};
+use crate::shape::Shape::{self, Maybe, Rows, Since, Text, Until};
 use crate::shape::{BOOL, I8, I32, UUID};
 
 const METADATA: &[Shape] =
@@ -39,7 +35,6 @@ pub(crate) const APIS: &[Api] = &[
     api!(Metadata, MetadataRequest, 0..=13, METADATA, metadata),
     api!(DescribeCluster, DescribeClusterRequest, 0..=2, CLUSTER, describe_cluster),
     api!(DescribeTopicPartitions, DescribeTopicPartitionsRequest, 0..=0, PARTITIONS, describe_partitions),
-    api!(DescribeLogDirs, DescribeLogDirsRequest, 1..=4, &[Rows(&[Text, List(&I32)])], describe_log_dirs),
 ];
 
 const BROKER_ENDPOINTS: i8 = 1;
@@ -266,36 +261,4 @@ async fn describe_partitions(
         }
     }
     response
-}
-
-async fn describe_log_dirs(call: &Call, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
-    let usage = match call.gateway.disk_usage(&call.caller).await {
-        Ok(usage) => usage,
-        Err(error) => return DescribeLogDirsResponse::default().with_error_code(code(&error)),
-    };
-    let asked: Option<HashSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
-        topics
-            .iter()
-            .flat_map(|topic| topic.partitions.iter().map(|index| (topic.topic.as_str(), *index)))
-            .collect()
-    });
-    let image = call.image();
-    let mut topics: BTreeMap<&str, Vec<_>> = BTreeMap::new();
-    for (id, size) in usage.partitions {
-        let Some(topic) = image.topics.get(&id.topic) else { continue };
-        if asked.as_ref().is_none_or(|asked| asked.contains(&(topic.name.as_str(), id.index))) {
-            let partition = DescribeLogDirsPartition::default().with_partition_index(id.index);
-            topics.entry(&topic.name).or_default().push(partition.with_partition_size(size as i64));
-        }
-    }
-    let topics = topics.into_iter().map(|(name, partitions)| {
-        DescribeLogDirsTopic::default().with_name(TopicName(text(name))).with_partitions(partitions)
-    });
-    let bytes = |bytes: Option<u64>| bytes.map_or(-1, |bytes| bytes.try_into().unwrap_or(i64::MAX));
-    let result = DescribeLogDirsResult::default()
-        .with_log_dir(text(&usage.dir.to_string_lossy()))
-        .with_topics(topics.collect())
-        .with_total_bytes(bytes(usage.total_bytes))
-        .with_usable_bytes(bytes(usage.available_bytes));
-    DescribeLogDirsResponse::default().with_results(vec![result])
 }

@@ -88,7 +88,7 @@ impl From<ResponseError> for Refusal {
 pub(crate) fn code(error: &Error) -> i16 {
     use ResponseError as Kafka;
     let kafka = match error.code() {
-        ErrorCode::InvalidRequest | ErrorCode::Unsupported => Kafka::InvalidRequest,
+        ErrorCode::InvalidRequest | ErrorCode::Unsupported | ErrorCode::InvalidGroup => Kafka::InvalidRequest,
         ErrorCode::NotAllowed | ErrorCode::ChangeRefused => Kafka::PolicyViolation,
         ErrorCode::TopicNotAuthorized => Kafka::TopicAuthorizationFailed,
         ErrorCode::GroupNotAuthorized => Kafka::GroupAuthorizationFailed,

@@ -1,6 +1,6 @@
 //! Produce, whose requests overlap on a connection.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +12,10 @@ use anabranch_gateway::produce::{
     Acks, AppendOutcome, ProduceParams, ProduceSession, ProducedBatch, Stored, TransactionFlow,
 };
 use anabranch_gateway::{Gateway, LeaderCheck, Throttle, TopicRef};
-use anabranch_record::{BatchError, BatchHeader, Compression};
+use anabranch_record::{BatchError, BatchHeader, Compression, RecordError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{
-    LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
+    BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
 use tokio::time::{Instant, timeout_at};
@@ -34,6 +34,8 @@ pub(crate) const APIS: &[Api] = &[api!(Produce, ProduceRequest, 3..=13, PRODUCE,
 /// A connection is not read from while this much of its writing is unanswered.
 const WINDOW_BYTES: usize = 8 << 20;
 const WINDOW_REQUESTS: usize = 1024;
+/// The most records that one response blames. Each takes some 60 bytes, and may have taken 1 in the request.
+const MAX_RECORD_ERRORS: usize = 100_000;
 /// Kafka answers a write to one replica at once, whatever its timeout, and ours needs a sync.
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
@@ -62,6 +64,10 @@ struct Pending {
     topics: Vec<TopicProduceResponse>,
     /// One for each partition of `topics`, whose appends have consecutive ids from `first_id`.
     outcomes: Vec<Option<Result<Stored, Refusal>>>,
+    /// The records that are to blame, by the place of their batch in `outcomes`.
+    record_errors: BTreeMap<usize, Vec<RecordError>>,
+    /// How many more of those the response may name.
+    room_for_record_errors: usize,
     first_id: u64,
     waiting: usize,
 }
@@ -106,13 +112,9 @@ impl Writes {
             for partition in data.partition_data {
                 let index = partition.index;
                 response.partition_responses.push(PartitionProduceResponse::default().with_index(index));
-                if !matches!(request.acks, -1..=1) {
-                    let refusal = Refusal::new(ResponseError::InvalidRequiredAcks, "acks must be 0, 1 or -1");
-                    outcomes.push(Some(Err(refusal)));
-                    continue;
-                }
                 let records = partition.records.unwrap_or_default();
-                let refusal = check_format(&records, call.version).err();
+                let refusal =
+                    check_format(&records, call.version).and_then(|()| check_acks(request.acks)).err();
                 let id = first_id + outcomes.len() as u64;
                 batches.push(ProducedBatch {
                     id,
@@ -152,6 +154,8 @@ impl Writes {
             topics,
             waiting: outcomes.iter().filter(|outcome| outcome.is_none()).count(),
             outcomes,
+            record_errors: BTreeMap::new(),
+            room_for_record_errors: MAX_RECORD_ERRORS,
             first_id,
         });
         self.session.queued().await?;
@@ -169,16 +173,13 @@ impl Writes {
                 Err(_) => return oldest.waiting = 0,
             },
         };
-        for AppendOutcome { id, result, .. } in outcomes {
+        for AppendOutcome { id, result, record_errors, .. } in outcomes {
             // A request that timed out is gone, or waits for nothing.
             let place = self.pending.partition_point(|pending| pending.first_id <= id).checked_sub(1);
             if let Some(pending) =
                 place.map(|place| &mut self.pending[place]).filter(|pending| pending.waiting > 0)
             {
-                let refusal =
-                    |error| Refusal { code: produce_code(&error, pending.version), message: message(&error) };
-                pending.outcomes[(id - pending.first_id) as usize] = Some(result.map_err(refusal));
-                pending.waiting -= 1;
+                pending.complete(id, result, record_errors);
             }
         }
     }
@@ -208,14 +209,25 @@ impl Writes {
 }
 
 impl Pending {
+    fn complete(&mut self, id: u64, result: anabranch_api::Result<Stored>, record_errors: Vec<RecordError>) {
+        let place = (id - self.first_id) as usize;
+        let refusal = |error| Refusal { code: produce_code(&error, self.version), message: message(&error) };
+        self.outcomes[place] = Some(result.map_err(refusal));
+        self.waiting -= 1;
+        if (1..=self.room_for_record_errors).contains(&record_errors.len()) {
+            self.room_for_record_errors -= record_errors.len();
+            self.record_errors.insert(place, record_errors);
+        }
+    }
+
     fn into_response(mut self, call: &Call) -> ProduceResponse {
         let timed_out = || Err(Refusal::new(ResponseError::RequestTimedOut, "the write may yet succeed"));
-        let mut outcomes = self.outcomes.into_iter();
+        let mut outcomes = self.outcomes.into_iter().enumerate();
         let mut leaders = BTreeSet::new();
         for topic in &mut self.topics {
             let mut partitions = std::mem::take(&mut topic.partition_responses);
             let mut name = None;
-            for (partition, outcome) in partitions.iter_mut().zip(&mut outcomes) {
+            for (partition, (place, outcome)) in partitions.iter_mut().zip(&mut outcomes) {
                 let outcome = outcome.unwrap_or_else(timed_out);
                 (partition.error_code, partition.error_message) = Refusal::of(&outcome);
                 if let Ok(stored) = outcome {
@@ -225,6 +237,8 @@ impl Pending {
                     continue;
                 }
                 partition.base_offset = -1;
+                partition.record_errors =
+                    self.record_errors.remove(&place).iter().flatten().map(blame).collect();
                 if self.version >= FIRST_VERSION_WITH_LEADER_HINTS
                     && let name = name.get_or_insert_with(|| topic_of(topic, self.version))
                     && let Some((leader, epoch)) =
@@ -248,6 +262,11 @@ impl Pending {
     }
 }
 
+fn blame(error: &RecordError) -> BatchIndexAndErrorMessage {
+    let blamed = BatchIndexAndErrorMessage::default().with_batch_index(error.index);
+    blamed.with_batch_index_error_message(Some(error.fault.to_string().into()))
+}
+
 fn topic_of(topic: &TopicProduceResponse, version: i16) -> TopicRef {
     topic_ref(version >= FIRST_VERSION_WITH_TOPIC_IDS, &topic.name, topic.topic_id)
 }
@@ -263,6 +282,13 @@ fn check_format(batch: &[u8], version: i16) -> Result<(), Refusal> {
             Err(Refusal::new(ResponseError::UnsupportedCompressionType, "zstd needs Produce v7"))
         }
         _ => Ok(()),
+    }
+}
+
+fn check_acks(acks: i16) -> Result<(), Refusal> {
+    match acks {
+        -1..=1 => Ok(()),
+        _ => Err(Refusal::new(ResponseError::InvalidRequiredAcks, "acks must be 0, 1 or -1")),
     }
 }
 

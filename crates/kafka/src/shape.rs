@@ -1,10 +1,14 @@
 //! Checks a request against its layout before it is decoded.
 //!
 //! The decoder allocates for whatever count a request gives, so a few bytes could otherwise claim gigabytes. The
-//! check walks the same bytes and allocates nothing. Its tests show that the two agree for every API and version.
+//! check walks the same bytes, and allocates only to note strings that are not UTF-8. Its tests show that the two agree
+//! for every API and version.
 
 #[cfg(test)]
 mod tests;
+mod text;
+
+use self::text::InvalidText;
 
 /// The most list items and tagged fields in one request. Each decodes to about a hundred bytes.
 pub(crate) const MAX_ITEMS: usize = 250_000;
@@ -58,11 +62,20 @@ pub(crate) struct Walk<'a> {
     /// The length of the last string, which for a list is the name that its items come under.
     name_bytes: usize,
     repeated_name_bytes: usize,
+    invalid_texts: Vec<InvalidText>,
 }
 
 impl<'a> Walk<'a> {
     pub(crate) fn new(bytes: &'a [u8], version: i16, flexible: bool) -> Self {
-        Self { rest: bytes, version, flexible, items_left: MAX_ITEMS, name_bytes: 0, repeated_name_bytes: 0 }
+        Self {
+            rest: bytes,
+            version,
+            flexible,
+            items_left: MAX_ITEMS,
+            name_bytes: 0,
+            repeated_name_bytes: 0,
+            invalid_texts: Vec::new(),
+        }
     }
 
     pub(crate) fn take(&mut self, len: usize) -> Checked<&'a [u8]> {
@@ -128,7 +141,7 @@ impl<'a> Walk<'a> {
                 if let Shape::Tagged(known, shape) = field
                     && *known as usize == tag
                 {
-                    let mut inner = Walk { rest: value, ..*self };
+                    let mut inner = Walk { rest: value, invalid_texts: Vec::new(), ..*self };
                     inner.field(shape)?;
                     if !inner.rest.is_empty() {
                         return Err("a tagged field is shorter than its stated size");
@@ -140,13 +153,24 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
+    fn text(&mut self) -> Checked {
+        let field_from_end = self.rest.len();
+        let len = self.length(true)?;
+        if len > i16::MAX as usize {
+            return Err("a string is longer than 32,767 bytes");
+        }
+        self.name_bytes = len;
+        if str::from_utf8(self.take(len)?).is_err() {
+            self.name_bytes = len * char::REPLACEMENT_CHARACTER.len_utf8();
+            self.invalid_texts.push(InvalidText { field_from_end, len, after_bytes: self.rest.len() });
+        }
+        Ok(())
+    }
+
     fn field(&mut self, shape: &Shape) -> Checked {
         match *shape {
             Shape::Fixed(len) => self.take(len).map(drop),
-            Shape::Text => match self.length(true)? {
-                len if len > i16::MAX as usize => Err("a string is longer than 32,767 bytes"),
-                len => self.take(len).map(|name| self.name_bytes = name.len()),
-            },
+            Shape::Text => self.text(),
             Shape::Blob => self.length(false).and_then(|len| self.take(len)).map(drop),
             Shape::List(item) => (0..self.count()?).try_for_each(|_| self.field(item)),
             Shape::Rows(fields) => (0..self.count()?).try_for_each(|_| self.structure(fields)),

@@ -161,6 +161,15 @@ async fn delete_topic(call: &Call, named: &mut DeletableTopicResult) -> Result<(
         }
         _ => return Err(invalid("give either a topic's name or its id")),
     };
+    if !image.cluster_settings().delete_topics {
+        // Clients before version 3 do not know the code for it.
+        let code = if call.version < 3 {
+            ResponseError::InvalidRequest
+        } else {
+            ResponseError::TopicDeletionDisabled
+        };
+        return Err(Refusal::new(code, "no topic may be deleted while delete.topic.enable is false"));
+    }
     named.name = Some(TopicName(text(&topic.name)));
     named.topic_id = uuid(topic.id);
     let request =

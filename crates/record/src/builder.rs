@@ -169,15 +169,17 @@ impl BatchBuilder {
         }
         let compression = if header.record_count == 0 { Compression::None } else { compression };
         if compression != Compression::None {
-            let mut compressed = Vec::with_capacity(HEADER_LEN + buffer.len() / 2);
-            compressed.resize(HEADER_LEN, 0);
-            compression.compress(&buffer[HEADER_LEN..], &mut compressed).expect("memory takes every write");
-            buffer = compressed;
+            buffer = unsealed(&buffer[HEADER_LEN..], compression, None);
         }
         header.attributes = header.attributes & !BatchHeader::CODEC | compression as u16;
         header.last_offset_delta = header.last_offset_delta.max(0);
         header.seal(&mut buffer);
         buffer.into()
+    }
+
+    /// The encoded records so far.
+    pub(crate) fn records(&self) -> &[u8] {
+        &self.buffer[HEADER_LEN..]
     }
 
     /// Whether the next record's timestamp becomes the base.
@@ -219,6 +221,14 @@ impl BatchBuilder {
         put_nullable(out, key);
         put_nullable(out, value);
     }
+}
+
+/// Room for a header, and then `records`, compressed.
+pub(crate) fn unsealed(records: &[u8], compression: Compression, level: Option<i32>) -> Vec<u8> {
+    let mut batch = Vec::with_capacity(HEADER_LEN + records.len() / 2);
+    batch.resize(HEADER_LEN, 0);
+    compression.compress(records, level, &mut batch).expect("memory takes every write");
+    batch
 }
 
 /// A copy of a finished batch under another producer stamp, or under none.

@@ -117,8 +117,7 @@ pub struct ProducerStamp {
 }
 
 impl ProducerStamp {
-    pub(crate) const NONE: Self =
-        Self { id: ProducerId::NONE, epoch: ProducerEpoch::NONE, base_sequence: -1 };
+    pub const NONE: Self = Self { id: ProducerId::NONE, epoch: ProducerEpoch::NONE, base_sequence: -1 };
 
     /// The stamp that makes a batch a claim by the writer with this epoch.
     pub const fn writer_claim(writer_epoch: i32) -> Self {

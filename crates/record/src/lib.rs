@@ -35,7 +35,7 @@ pub use batch::{Batch, BatchHeader, Batches, HEADER_LEN, batches};
 pub use budget::limit_decompression;
 pub use builder::{BatchBuilder, Header, restamp};
 pub use compression::{Compression, UnknownCompression};
-pub use error::BatchError;
+pub use error::{BatchError, RecordError, RecordFault};
 pub use hash::{crc32c, murmur2, partition_for_key};
 pub use ids::{
     LeaderEpoch, Offset, ProducerEpoch, ProducerId, ProducerStamp, TransactionNumber, sequence_after,
@@ -43,9 +43,9 @@ pub use ids::{
 pub use lanes::Lanes;
 pub use marker::{Marker, gap_marker};
 pub use records::{HeaderRef, Headers, RecordIter, RecordRef, Records};
-pub use validate::{Limits, ValidBatch, validate};
+pub use validate::{Limits, TargetCompression, ValidBatch, record_errors, validate};
 
-/// The highest value of `max.message.bytes`, which leaves room in a gRPC message for what surrounds a batch.
+/// The largest batch, whatever `max.message.bytes` says. It leaves room in a gRPC message for what surrounds a batch.
 pub const MAX_BATCH_BYTES: usize = 32 << 20;
 /// The most that a compressed batch may expand to.
 pub const MAX_EXPANDED_BATCH_BYTES: usize = 64 << 20;

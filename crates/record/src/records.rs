@@ -28,7 +28,9 @@ impl Records {
                 bytes::Buf::advance(&mut body, HEADER_LEN);
                 body
             }
-            codec => codec.decompress(view.body(), max_expanded_bytes, &mut Reservation::new())?.into(),
+            codec => {
+                codec.decompress(view.body(), max_expanded_bytes, &mut Reservation::new())?.records.into()
+            }
         };
         Ok(Self { header, bytes })
     }
@@ -128,6 +130,11 @@ impl<'a> RecordRef<'a> {
             + self.encoded_headers.len()
     }
 
+    /// The same record with another key and value.
+    pub fn with_content(&self, key: &'a [u8], value: Option<&'a [u8]>) -> Self {
+        Self { key: Some(key), value, ..*self }
+    }
+
     /// The headers in order. Keys may repeat.
     #[inline]
     pub fn headers(&self) -> Headers<'a> {
@@ -201,7 +208,7 @@ impl<'a> RawRecord<'a> {
     }
 
     #[inline(always)]
-    fn resolve(self, batch: &BatchHeader) -> RecordRef<'a> {
+    pub(crate) fn resolve(self, batch: &BatchHeader) -> RecordRef<'a> {
         let timestamp = if batch.is_log_append_time() {
             batch.max_timestamp
         } else {

@@ -1,15 +1,32 @@
-//! Decides whether a batch from a client may enter a log.
+//! Decides whether a batch from a client may enter a log, and in what form.
+
+use std::borrow::Cow;
 
 use bytes::Bytes;
 
 use crate::budget::Reservation;
+use crate::builder::unsealed;
 use crate::records::{BAD_FRAMING, RawRecord};
-use crate::{Batch, BatchError, BatchHeader, Compression, HEADER_LEN, ProducerId};
+use crate::{
+    Batch, BatchBuilder, BatchError, BatchHeader, Compression, HEADER_LEN, Offset, ProducerId, RecordError,
+    RecordFault, RecordRef,
+};
+
+/// The most records of one batch that [`record_errors`] names.
+const MAX_RECORD_ERRORS: usize = 10_000;
+
+/// The codec in which a topic stores its batches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TargetCompression {
+    pub codec: Compression,
+    /// One of Kafka's levels for that codec (KIP-390).
+    pub level: Option<i32>,
+}
 
 /// What a topic asks of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// The largest batch as sent, header included.
+    /// The largest batch, header included, both as sent and as stored.
     pub max_batch_bytes: usize,
     /// The most that a compressed batch's records may expand to.
     pub max_expanded_bytes: usize,
@@ -23,6 +40,8 @@ pub struct Limits {
     pub max_timestamp: i64,
     /// Whether the batch may be a writer's claim. Only for Anabranch's own services.
     pub allow_writer_claims: bool,
+    /// Without one, a batch keeps its producer's codec.
+    pub compression: Option<TargetCompression>,
 }
 
 impl Default for Limits {
@@ -36,6 +55,7 @@ impl Default for Limits {
             min_timestamp: i64::MIN,
             max_timestamp: i64::MAX,
             allow_writer_claims: false,
+            compression: None,
         }
     }
 }
@@ -71,44 +91,111 @@ impl ValidBatch {
     }
 }
 
-/// Checks that `bytes` are exactly one whole batch that every client will be able to read.
+/// Checks that `bytes` are exactly one whole batch, and returns it in a form that every client will be able to read.
 ///
-/// The batch is copied only if its header has the wrong maximum timestamp, to correct that.
+/// It is stored as it came unless it has another codec than the topic's, offsets that are not consecutive, or more than
+/// one compressed frame. A wrong maximum timestamp, and flags that only a broker may set, are corrected in its header.
 pub fn validate(bytes: Bytes, limits: &Limits) -> Result<ValidBatch, BatchError> {
     if bytes.len() > limits.max_batch_bytes {
         return Err(BatchError::TooLarge { size: bytes.len(), limit: limits.max_batch_bytes });
     }
     let batch = Batch::parse(&bytes)?;
-    let mut header = *batch.header();
     batch.verify_crc()?;
-    if header.size() != bytes.len() {
+    if batch.header().size() != bytes.len() {
         return Err(BatchError::Invalid("bytes follow it, and exactly one batch is expected"));
     }
-    check_header(&header, limits).map_err(BatchError::Invalid)?;
+    check_header(batch.header(), limits).map_err(BatchError::Invalid)?;
 
-    let max_timestamp = match header.compression()? {
-        Compression::None => check_records(&header, batch.body(), limits)?,
-        codec => {
-            let mut memory = Reservation::new();
-            let records = codec.decompress(batch.body(), limits.max_expanded_bytes, &mut memory)?;
-            check_records(&header, &records, limits)?
+    // The checksum is right, so the producer made whatever else is wrong.
+    let corrected = correct(batch, limits).map_err(|error| match error {
+        BatchError::Corrupt(fault) => BatchError::Invalid(fault),
+        other => other,
+    })?;
+    match corrected {
+        None => Ok(ValidBatch { header: *batch.header(), bytes }),
+        Some(valid) if valid.bytes.len() <= limits.max_batch_bytes => Ok(valid),
+        Some(valid) => {
+            Err(BatchError::TooLargeRecompressed { size: valid.bytes.len(), limit: limits.max_batch_bytes })
         }
-    };
-    if max_timestamp == header.max_timestamp {
-        return Ok(ValidBatch { header, bytes });
     }
-    let mut copy = bytes.to_vec();
-    header.max_timestamp = max_timestamp;
+}
+
+/// The first 10,000 records that break a rule of the topic, in a batch that [`validate`] refused for one of them.
+pub fn record_errors(bytes: &[u8], limits: &Limits) -> Result<Vec<RecordError>, BatchError> {
+    let batch = Batch::parse(bytes)?;
+    let mut memory = Reservation::new();
+    let (records, _) = expand(batch, limits, &mut memory)?;
+    let mut rest = &records[..];
+    let mut errors = Vec::new();
+    for index in 0..batch.header().record_count {
+        let record = RawRecord::take(&mut rest).ok_or(BAD_FRAMING)?;
+        errors.extend(fault_of(batch.header(), &record, limits).map(|fault| RecordError { index, fault }));
+        if errors.len() == MAX_RECORD_ERRORS {
+            break;
+        }
+    }
+    Ok(errors)
+}
+
+/// The batch's records, and whether they came as one frame.
+fn expand<'a>(
+    batch: Batch<'a>,
+    limits: &Limits,
+    memory: &mut Reservation<'_>,
+) -> Result<(Cow<'a, [u8]>, bool), BatchError> {
+    let codec = batch.header().compression()?;
+    if codec == Compression::None {
+        return Ok((batch.body().into(), true));
+    }
+    codec.check_frame(batch.body())?;
+    let expanded = codec.decompress(batch.body(), limits.max_expanded_bytes, memory)?;
+    Ok((expanded.records.into(), expanded.is_one_frame))
+}
+
+/// Checks the records, and returns a copy of the batch if it cannot be stored as it came.
+fn correct(batch: Batch<'_>, limits: &Limits) -> Result<Option<ValidBatch>, BatchError> {
+    let mut header = *batch.header();
+    let codec = header.compression()?;
+    let target = limits.compression.unwrap_or(TargetCompression { codec, level: None });
+    let mut memory = Reservation::new();
+    let (records, is_one_frame) = expand(batch, limits, &mut memory)?;
+    let summary = check_records(&header, &records, limits)?;
+    header.max_timestamp = summary.max_timestamp;
+    header.attributes &= !(BatchHeader::LOG_APPEND_TIME | BatchHeader::DELETE_HORIZON);
+
+    let mut copy = if target.codec != codec || !is_one_frame || !summary.is_consecutive {
+        memory.raise_to(2 * records.len() + target.codec.compression_bytes(records.len(), target.level));
+        header.attributes = header.attributes & !BatchHeader::CODEC | target.codec as u16;
+        if summary.is_consecutive {
+            unsealed(&records, target.codec, target.level)
+        } else {
+            let renumbered = renumber(&header, &records)?;
+            header.base_timestamp = renumbered.header.base_timestamp;
+            unsealed(renumbered.records(), target.codec, target.level)
+        }
+    } else if header != *batch.header() {
+        batch.as_bytes().to_vec()
+    } else {
+        return Ok(None);
+    };
     header.seal(&mut copy);
-    Ok(ValidBatch { header, bytes: copy.into() })
+    Ok(Some(ValidBatch { header, bytes: copy.into() }))
+}
+
+/// The same records with consecutive offsets. Some clients give every record the same one.
+fn renumber(header: &BatchHeader, mut records: &[u8]) -> Result<BatchBuilder, BatchError> {
+    let header = BatchHeader { base_offset: Offset::ZERO, ..*header };
+    let mut builder = BatchBuilder::rewriting(&header, HEADER_LEN + records.len());
+    for index in 0..header.record_count {
+        let record = RawRecord::take(&mut records).ok_or(BAD_FRAMING)?.resolve(&header);
+        builder.push_record(&RecordRef { offset: Offset(index.into()), ..record });
+    }
+    Ok(builder)
 }
 
 fn check_header(header: &BatchHeader, limits: &Limits) -> Result<(), &'static str> {
     if header.is_control() {
         return Err("clients may not write control batches");
-    }
-    if header.is_log_append_time() || header.delete_horizon().is_some() {
-        return Err("only a broker may set a log append time or a delete horizon");
     }
     if header.record_count == 0 {
         return Err("it has no records");
@@ -128,16 +215,22 @@ fn check_header(header: &BatchHeader, limits: &Limits) -> Result<(), &'static st
     }
 }
 
-/// Walks every record, and returns the highest timestamp.
-fn check_records(header: &BatchHeader, mut records: &[u8], limits: &Limits) -> Result<i64, BatchError> {
-    let min = limits.min_timestamp;
-    let max = limits.max_timestamp;
+struct Summary {
+    max_timestamp: i64,
+    /// The records' offsets count up from the batch's.
+    is_consecutive: bool,
+}
+
+/// Walks every record. As in Kafka, a bad timestamp is reported before a missing key.
+fn check_records(header: &BatchHeader, mut records: &[u8], limits: &Limits) -> Result<Summary, BatchError> {
     let is_compressed = header.compression()? != Compression::None;
     let max_bytes = if is_compressed { limits.max_expanded_record_bytes } else { usize::MAX };
-    let mut highest = i64::MIN;
+    let mut summary = Summary { max_timestamp: i64::MIN, is_consecutive: true };
+    let mut bad_timestamp = None;
+    let mut missing_key = None;
     for index in 0..header.record_count {
         if records.is_empty() {
-            return Err(BatchError::Corrupt("it has fewer records than its header says"));
+            return Err(BatchError::Invalid("it has fewer records than its header says"));
         }
         let before = records.len();
         let record = RawRecord::take(&mut records).ok_or(BAD_FRAMING)?;
@@ -146,20 +239,35 @@ fn check_records(header: &BatchHeader, mut records: &[u8], limits: &Limits) -> R
                 "a record expands past the topic's max.decompressed.message.bytes",
             ));
         }
-        if record.offset_delta != index {
-            return Err(BatchError::Invalid("its records' offsets are not consecutive"));
-        }
-        if limits.require_keys && record.key.is_none() {
-            return Err(BatchError::MissingKey { index });
-        }
         let timestamp = header.base_timestamp.wrapping_add(record.timestamp_delta);
-        if (timestamp < min || timestamp > max) && timestamp != -1 {
-            return Err(BatchError::BadTimestamp { index, timestamp, min, max });
+        match fault_of(header, &record, limits) {
+            None => {}
+            Some(RecordFault::MissingKey) => {
+                missing_key = missing_key.or(Some(BatchError::MissingKey { index }))
+            }
+            Some(RecordFault::BadTimestamp) => {
+                let Limits { min_timestamp: min, max_timestamp: max, .. } = *limits;
+                bad_timestamp =
+                    bad_timestamp.or(Some(BatchError::BadTimestamp { index, timestamp, min, max }));
+            }
         }
-        highest = highest.max(timestamp);
+        summary.max_timestamp = summary.max_timestamp.max(timestamp);
+        summary.is_consecutive &= record.offset_delta == index;
     }
     if !records.is_empty() {
-        return Err(BatchError::Corrupt("it has more records than its header says"));
+        return Err(BatchError::Invalid("it has more records than its header says"));
     }
-    Ok(highest)
+    bad_timestamp.or(missing_key).map_or(Ok(summary), Err)
+}
+
+#[inline(always)]
+fn fault_of(header: &BatchHeader, record: &RawRecord<'_>, limits: &Limits) -> Option<RecordFault> {
+    let timestamp = header.base_timestamp.wrapping_add(record.timestamp_delta);
+    if limits.require_keys && record.key.is_none() {
+        Some(RecordFault::MissingKey)
+    } else if (timestamp < limits.min_timestamp || timestamp > limits.max_timestamp) && timestamp != -1 {
+        Some(RecordFault::BadTimestamp)
+    } else {
+        None
+    }
 }

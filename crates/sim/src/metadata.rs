@@ -54,7 +54,7 @@ impl Metadata {
 
     pub(crate) fn alter(&mut self, net: &mut Net, request: Request) -> Option<Result<()>> {
         let altered = self.change(net, |controller, draft| {
-            controller.alter(draft, AlterRequest { request: Some(request) })
+            controller.alter(draft, AlterRequest { request: Some(request), is_automatic: false })
         });
         Some(altered?.map(drop))
     }

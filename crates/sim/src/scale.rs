@@ -178,7 +178,9 @@ pub(crate) fn run(brokers: u16, partitions: u32) -> Vec<(&'static str, Cost)> {
                 partitions: Some(PARTITIONS_PER_TOPIC.min(partitions - first) as i32),
                 ..Default::default()
             }));
-            cluster.change(|controller, draft| controller.alter(draft, AlterRequest { request }));
+            cluster.change(|controller, draft| {
+                controller.alter(draft, AlterRequest { request, is_automatic: false })
+            });
         }
     });
     step("a tick, with nothing to do", &|cluster| cluster.tick(None));

@@ -24,8 +24,8 @@ pub struct Target<B> {
 }
 
 impl<B: Backend> Target<B> {
-    /// Brokers have the ids 1 to `brokers`. A new group does not wait for more members, and a KIP-848 session
-    /// lasts 10 seconds.
+    /// Brokers have the ids 1 to `brokers`. A new group does not wait for more members, and a KIP-848 member
+    /// has 10 seconds for its session and 500 ms between heartbeats.
     pub async fn start(brokers: u32) -> Self {
         if Self::kafka_is_chosen() { Self::kafka(brokers).await } else { Self::anabranch(brokers).await }
     }
@@ -40,8 +40,9 @@ impl<B: Backend> Target<B> {
         let cluster = B::start(brokers).await;
         let addresses = (1..=brokers).map(|id| cluster.broker_address(id)).collect();
         let target = Self { addresses, cluster: Some(cluster) };
-        let session =
-            ConfigChange::new(ConfigScope::Cluster).set("group.consumer.session.timeout.ms", "10000");
+        let session = ConfigChange::new(ConfigScope::Cluster)
+            .set("group.consumer.session.timeout.ms", "10000")
+            .set("group.consumer.heartbeat.interval.ms", "500");
         target.client().await.alter_configs(session).await.expect("the cluster takes the setting");
         target
     }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
@@ -51,6 +51,8 @@ pub struct Fetched {
 
 #[derive(Clone, Debug)]
 struct OpenCursor {
+    /// As the client named it, so a lane topic and not its source.
+    topic: TopicId,
     source: ReadSource,
     offset: Offset,
 }
@@ -104,7 +106,7 @@ impl CursorReader {
         let result =
             ReadSource::open(&self.replicas, cursor.partition, cursor.isolation).and_then(|source| {
                 source.check_can_begin(cursor.leader_epoch)?;
-                let open = OpenCursor { source, offset: cursor.offset };
+                let open = OpenCursor { topic: cursor.partition.topic, source, offset: cursor.offset };
                 let fetched = open.read(0, &mut Effort::quick())?;
                 self.cursors.insert(cursor.id, open);
                 self.schedule(cursor.id);
@@ -126,8 +128,13 @@ impl CursorReader {
         }
     }
 
+    /// Each open cursor's id and topic.
+    pub fn open_cursors(&self) -> impl Iterator<Item = (u64, TopicId)> {
+        self.cursors.iter().map(|(id, open)| (*id, open.topic))
+    }
+
     fn schedule(&mut self, id: u64) {
-        let OpenCursor { source, offset } = &self.cursors[&id];
+        let OpenCursor { source, offset, .. } = &self.cursors[&id];
         if !source.watch((self.id, id), *offset, &self.woken) {
             self.ready.push_back(id);
         }

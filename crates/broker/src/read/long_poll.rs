@@ -26,6 +26,8 @@ pub struct PartitionFetch {
     pub offset: Offset,
     pub max_bytes: usize,
     pub isolation: Isolation,
+    /// The reader can take a [`Payload::File`].
+    pub zero_copy: bool,
 }
 
 /// What was read of one partition.
@@ -55,6 +57,7 @@ struct Slot {
     next_offset: Offset,
     has_caught_up: bool,
     bytes_left: usize,
+    zero_copy: bool,
     data: PartitionData,
 }
 
@@ -187,7 +190,7 @@ impl LongPoll {
                 max_bytes: slot.bytes_left.min(self.bytes_left),
                 min_one_batch: self.read_bytes == 0,
                 aborted_batches: AbortedBatches::Listed,
-                zero_copy: true,
+                zero_copy: slot.zero_copy,
             };
             let result = slot.source.read(params, effort)?;
             let size = result.batches.size();
@@ -246,7 +249,7 @@ impl Drop for LongPoll {
 
 impl Slot {
     fn open(replicas: &Replicas, fetch: PartitionFetch) -> Result<Self> {
-        let PartitionFetch { partition, offset, max_bytes, isolation } = fetch;
+        let PartitionFetch { partition, offset, max_bytes, isolation, zero_copy } = fetch;
         // Every slot has a turn before the long poll completes, and that replaces these.
         let offsets =
             LogOffsets { log_start_offset: offset, last_stable_offset: offset, high_watermark: offset };
@@ -256,6 +259,7 @@ impl Slot {
             next_offset: offset,
             has_caught_up: false,
             bytes_left: max_bytes,
+            zero_copy,
             data: PartitionData::empty(offsets),
         })
     }

@@ -18,7 +18,7 @@ const MAX_OFFLINE_LOGS_NAMED: usize = 10;
 
 impl Replicas {
     pub(crate) fn move_bytes_per_tick(&self) -> i64 {
-        let bytes = self.image().cluster_settings().move_bytes_per_second as f64 * TICK.as_secs_f64();
+        let bytes = self.image().move_bytes_per_second(self.id) as f64 * TICK.as_secs_f64();
         (bytes as i64).max(1)
     }
 

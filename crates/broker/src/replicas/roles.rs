@@ -32,8 +32,9 @@ impl Replicas {
     fn apply_in(&self, session: &mut Session, image: Arc<Image>) {
         let before = self.image();
         let live = session.epoch.is_some_and(|epoch| image.is_current(self.id, epoch));
-        let touches_all =
-            std::mem::replace(&mut session.live, live) != live || image.settings != before.settings;
+        let has_new_settings = image.settings != before.settings
+            || image.broker_configs.get(&self.id) != before.broker_configs.get(&self.id);
+        let touches_all = std::mem::replace(&mut session.live, live) != live || has_new_settings;
         for change in before.topics.diff(&image.topics) {
             let has_left = |one: &image::Partition| one.former_replicas.contains(&self.id);
             session.has_strays |= match &change {
@@ -73,7 +74,7 @@ impl Replicas {
 
     /// Brings a topic's partitions up to date, except those that are as they were in `old`.
     fn update(&self, topic: &Topic, old: Option<&Topic>, image: &Image, live: bool) {
-        let config = Arc::new(image.topic_config(topic));
+        let config = Arc::new(image.topic_config_on(self.id, topic));
         let mut wakers = Wakers::default();
         let mut unsynced = Vec::new();
         let none = Partitions::default();

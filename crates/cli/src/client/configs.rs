@@ -15,10 +15,13 @@ use super::quotas::Entity;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum EntityType {
     Topics,
+    Groups,
     Brokers,
     Users,
     Clients,
 }
+
+const SHORT_FORMS: [&str; 4] = ["topic", "group", "broker", "broker_defaults"];
 
 #[derive(Debug, clap::Args)]
 #[command(group(ArgGroup::new("action").required(true)), group(ArgGroup::new("entity").required(true)))]
@@ -37,15 +40,21 @@ pub(crate) struct Configs {
     /// What the configs belong to. For a quota on one user's clients, give users and then clients
     #[arg(long, value_enum, group = "entity", value_name = "TYPE")]
     entity_type: Vec<EntityType>,
-    /// The topic, user or client id, for each --entity-type in turn; --describe shows all without it
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["topic", "broker_defaults"])]
+    /// The topic, group, broker id, user or client id, for each --entity-type in turn; --describe shows all without it
+    #[arg(long, value_name = "NAME", conflicts_with_all = SHORT_FORMS)]
     entity_name: Vec<String>,
     /// In place of a name: the cluster's settings, or the quota of users or clients that have none of their own
-    #[arg(long, conflicts_with_all = ["topic", "broker_defaults"], action = clap::ArgAction::Count)]
+    #[arg(long, conflicts_with_all = SHORT_FORMS, action = clap::ArgAction::Count)]
     entity_default: u8,
     /// Short for --entity-type topics --entity-name TOPIC
     #[arg(long, group = "entity")]
     topic: Option<String>,
+    /// Short for --entity-type groups --entity-name GROUP
+    #[arg(long, group = "entity")]
+    group: Option<String>,
+    /// Short for --entity-type brokers --entity-name ID
+    #[arg(long, group = "entity", value_name = "ID")]
+    broker: Option<i32>,
     /// Short for --entity-type brokers --entity-default
     #[arg(long, group = "entity")]
     broker_defaults: bool,
@@ -75,7 +84,7 @@ impl Configs {
         }
         match (self.scope()?, self.alter) {
             (Some(scope), true) => self.alter(scope).await,
-            (None, true) => fail("--alter needs --entity-name, to say which topic"),
+            (None, true) => fail("--alter needs --entity-name, to say which topic or group"),
             (scope, false) => self.describe(&self.common.connect_admin().await?, scope).await,
         }
     }
@@ -108,24 +117,32 @@ impl Configs {
         Ok((!self.entity_type.is_empty()).then_some(entity))
     }
 
-    /// `None` stands for every topic.
+    /// `None` stands for every topic, or every group.
     fn scope(&self) -> Result<Option<ConfigScope>> {
-        let name = self.topic.as_ref().or(self.entity_name.first());
-        if self.broker_defaults || self.entity_type == [EntityType::Brokers] {
-            if name.is_some() {
+        let name = self.entity_name.first().cloned();
+        let scope = match (self.entity_type.first(), name) {
+            (None, _) if self.broker_defaults => Some(ConfigScope::Cluster),
+            (None, _) => (self.topic.clone().map(ConfigScope::Topic))
+                .or(self.group.clone().map(ConfigScope::Group))
+                .or(self.broker.map(ConfigScope::Broker)),
+            (Some(EntityType::Brokers), Some(id)) => {
+                Some(ConfigScope::Broker(id.parse().context(format_args!("'{id}' is not a broker id"))?))
+            }
+            (Some(EntityType::Brokers), None) if self.alter && self.entity_default == 0 => {
                 return fail(
-                    "a single broker has no configs of its own; use --broker-defaults for the cluster's",
+                    "--alter needs --entity-default to change the cluster's settings, or --entity-name",
                 );
             }
-            if self.alter && !self.broker_defaults && self.entity_default == 0 {
-                return fail("--alter needs --entity-default, to change the cluster's settings");
+            (Some(EntityType::Brokers), None) => Some(ConfigScope::Cluster),
+            _ if self.entity_default > 0 => {
+                return fail(
+                    "the defaults for topics and groups are among the cluster's settings; use --broker-defaults",
+                );
             }
-            return Ok(Some(ConfigScope::Cluster));
-        }
-        if self.entity_default > 0 {
-            return fail("the defaults for topics are among the cluster's settings; use --broker-defaults");
-        }
-        Ok(name.cloned().map(ConfigScope::Topic))
+            (Some(EntityType::Groups), name) => name.map(ConfigScope::Group),
+            (Some(_), name) => name.map(ConfigScope::Topic),
+        };
+        Ok(scope)
     }
 
     /// What to set, and what to unset.
@@ -151,53 +168,88 @@ impl Configs {
         let change = unset.iter().fold(change, |change, name| change.unset(*name));
         self.common.connect_admin().await?.alter_configs(change).await?;
 
-        let text = match topic_of(&scope) {
-            Some(topic) => format!("Completed updating config for topic {topic}.\n"),
+        let text = match name_of(&scope) {
+            Some(name) => format!("Completed updating config for {name}.\n"),
             None => "Completed updating default config for brokers in the cluster.\n".to_owned(),
         };
-        let set: Value = set.into_iter().collect();
-        self.common.output.print(text, json!({ "topic": topic_of(&scope), "set": set, "deleted": unset }))
+        let mut json = scope_json(&scope);
+        json["set"] = set.into_iter().collect();
+        json["deleted"] = json!(unset);
+        self.common.output.print(text, json)
+    }
+
+    async fn every_scope(&self, client: &Client) -> Result<Vec<ConfigScope>> {
+        if self.entity_type == [EntityType::Groups] {
+            return Ok(client
+                .list_groups()
+                .await?
+                .into_iter()
+                .filter(|one| !one.group.is_empty())
+                .map(|one| ConfigScope::Group(one.group))
+                .collect());
+        }
+        Ok(client.list_all_topics().await?.into_iter().map(|topic| ConfigScope::Topic(topic.name)).collect())
     }
 
     async fn describe(&self, client: &Client, scope: Option<ConfigScope>) -> Result<()> {
         let scopes = match scope {
             Some(scope) => vec![scope],
-            None => client
-                .list_all_topics()
-                .await?
-                .into_iter()
-                .map(|topic| ConfigScope::Topic(topic.name))
-                .collect(),
+            None => self.every_scope(client).await?,
         };
         let mut text = String::new();
         let mut json = Vec::new();
         for scope in &scopes {
-            let topic = topic_of(scope);
-            let own_source = if topic.is_some() { ConfigSource::Topic } else { ConfigSource::Cluster };
             let mut entries = client.describe_configs(scope.clone()).await?;
-            entries.retain(|entry| self.all || entry.source() == own_source);
-            text += &match topic.map(printable) {
-                Some(topic) if self.all => format!("All configs for topic {topic} are:\n"),
-                Some(topic) => format!("Dynamic configs for topic {topic} are:\n"),
+            entries.retain(|entry| self.all || entry.source() == own_source(scope));
+            text += &match name_of(scope) {
+                Some(name) if self.all => format!("All configs for {name} are:\n"),
+                Some(name) => format!("Dynamic configs for {name} are:\n"),
                 None => "Default configs for brokers in the cluster are:\n".to_owned(),
             };
             text.extend(entries.iter().map(entry_line));
-            json.push(
-                json!({ "topic": topic, "configs": entries.iter().map(entry_json).collect::<Value>() }),
-            );
+            let mut described = scope_json(scope);
+            described["configs"] = entries.iter().map(entry_json).collect();
+            json.push(described);
         }
         self.common.output.print(text, json)
     }
 }
 
-fn topic_of(scope: &ConfigScope) -> Option<&str> {
-    if let ConfigScope::Topic(name) = scope { Some(name) } else { None }
+/// As in `topic orders`. The cluster has none.
+fn name_of(scope: &ConfigScope) -> Option<String> {
+    match scope {
+        ConfigScope::Topic(name) => Some(format!("topic {}", printable(name))),
+        ConfigScope::Group(name) => Some(format!("group {}", printable(name))),
+        ConfigScope::Broker(id) => Some(format!("broker {id}")),
+        _ => None,
+    }
+}
+
+fn scope_json(scope: &ConfigScope) -> Value {
+    match scope {
+        ConfigScope::Topic(name) => json!({ "topic": name }),
+        ConfigScope::Group(name) => json!({ "group": name }),
+        ConfigScope::Broker(id) => json!({ "broker": id }),
+        _ => json!({ "topic": null }),
+    }
+}
+
+fn own_source(scope: &ConfigScope) -> ConfigSource {
+    match scope {
+        ConfigScope::Topic(_) => ConfigSource::Topic,
+        ConfigScope::Group(_) => ConfigSource::Group,
+        ConfigScope::Broker(_) => ConfigSource::Broker,
+        _ => ConfigSource::Cluster,
+    }
 }
 
 fn source_name(source: ConfigSource) -> &'static str {
     match source {
         ConfigSource::Topic => "DYNAMIC_TOPIC_CONFIG",
         ConfigSource::Cluster => "DYNAMIC_DEFAULT_BROKER_CONFIG",
+        ConfigSource::Group => "DYNAMIC_GROUP_CONFIG",
+        ConfigSource::Broker => "DYNAMIC_BROKER_CONFIG",
+        ConfigSource::Static => "STATIC_BROKER_CONFIG",
         ConfigSource::Default => "DEFAULT_CONFIG",
         _ => "UNKNOWN",
     }

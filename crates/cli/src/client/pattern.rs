@@ -1,6 +1,6 @@
 //! Choosing topics by a regular expression.
 
-use regex_lite::Regex;
+use anabranch_cluster::pattern;
 
 use super::failure::{Context, Result};
 
@@ -8,7 +8,7 @@ use super::failure::{Context, Result};
 #[derive(Debug)]
 pub(super) struct Pattern {
     expression: String,
-    whole: Regex,
+    whole: pattern::Pattern,
 }
 
 impl Pattern {
@@ -19,8 +19,7 @@ impl Pattern {
             in_braces = c == '{' || (in_braces && c != '}');
             expression.push(if c == ',' && !in_braces { '|' } else { c });
         }
-        // Checked alone first, since the group around it could close a stray bracket.
-        let whole = Regex::new(&expression).and_then(|_| Regex::new(&format!("^(?:{expression})$")));
+        let whole = pattern::Pattern::for_topics(&expression);
         Ok(Self {
             whole: whole.context(format_args!("'{text}' is not a valid regular expression"))?,
             expression,
@@ -32,7 +31,7 @@ impl Pattern {
     }
 
     pub(super) fn matches(&self, name: &str) -> bool {
-        self.whole.is_match(name)
+        self.whole.matches(name)
     }
 }
 

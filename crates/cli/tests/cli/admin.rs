@@ -79,3 +79,29 @@ async fn configs_are_set_shown_and_deleted() {
     cli.ok("topics --create --topic wide").await;
     assert!(cli.ok("topics --describe --topic wide").await.contains("PartitionCount: 4"));
 }
+
+#[tokio::test]
+async fn groups_and_brokers_have_configs_of_their_own() {
+    let cli = Cli::start().await;
+    let set = "configs --alter --group billing --add-config consumer.session.timeout.ms=50000";
+    assert_eq!(cli.ok(set).await, "Completed updating config for group billing.\n");
+    assert_eq!(
+        cli.ok("configs --describe --entity-type groups --entity-name billing").await,
+        "Dynamic configs for group billing are:\n  consumer.session.timeout.ms=50000 sensitive=false \
+         synonyms={DYNAMIC_GROUP_CONFIG:consumer.session.timeout.ms=50000, \
+         DEFAULT_CONFIG:group.consumer.session.timeout.ms=45000}\n"
+    );
+    let all = cli.ok("configs --describe --group billing --all").await;
+    assert!(all.contains("\n  consumer.heartbeat.interval.ms=5000 "), "{all}");
+    cli.run("configs --alter --group billing --add-config retention.ms=1")
+        .await
+        .fails_with(&["group config"]);
+
+    cli.ok("configs --alter --entity-type brokers --entity-name 1 --add-config log.retention.hours=2").await;
+    let own = cli.ok("configs --describe --broker 1").await;
+    assert!(
+        own.contains("\n  log.retention.ms=7200000 ") && own.contains("\n  log.retention.hours=2 "),
+        "{own}"
+    );
+    cli.run("configs --describe --broker 9").await.fails_with(&["no broker 9"]);
+}

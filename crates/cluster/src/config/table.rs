@@ -1,192 +1,145 @@
-//! The table of every topic config and cluster setting, under Kafka's names and with its defaults.
-
-use std::fmt;
+//! The table of every config, under Kafka's names and with its defaults.
 
 use anabranch_record::MAX_BATCH_BYTES;
+
+use super::definition::{Definition, cluster, group, topic, tuning};
+use super::kind::Kind::{self, Boolean, CountOrAutomatic, Int, List, ListOf, Long, Off, OneOf, Ratio};
 
 /// It keeps a topic's description within the 4 MiB that gRPC stubs accept.
 pub const MAX_PARTITIONS_PER_TOPIC: i32 = 100_000;
 
-pub(super) struct Definition {
-    /// Absent for a setting that only the cluster has.
-    pub(super) topic_name: Option<&'static str>,
-    pub(super) cluster_name: &'static str,
-    pub(super) default: &'static str,
-    pub(super) kind: Kind,
-    /// Why values that Kafka takes are refused, if some are.
-    pub(super) note: Option<&'static str>,
-}
-
-pub(super) enum Kind {
-    Integer(i64, i64),
-    /// A count from 1 up, or -1 to leave the choice to the cluster.
-    CountOrAutomatic,
-    Ratio,
-    Boolean,
-    OneOf(&'static [&'static str]),
-    ListOf(&'static [&'static str]),
-    /// A list of anything.
-    List,
-    /// A boolean for a feature that does not exist here.
-    Off,
-}
-
-/// What sort of value a config takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ValueType {
-    Boolean,
-    String,
-    Int,
-    Long,
-    Double,
-    /// Items with commas between them.
-    List,
-}
-
 const FOREVER: &str = "9223372036854775807";
 const WEEK_MS: &str = "604800000";
-const INT_MAX: i64 = i32::MAX as i64;
+const MINUTE: i64 = 60_000;
+const HOUR: i64 = 60 * MINUTE;
+const CODECS: &[&str] = &["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"];
 
-const fn at_least(min: i64) -> Kind {
-    Kind::Integer(min, i64::MAX)
-}
-
-const fn topic(
-    name: &'static str,
-    cluster_name: &'static str,
-    default: &'static str,
-    kind: Kind,
-) -> Definition {
-    Definition { topic_name: Some(name), cluster_name, default, kind, note: None }
-}
-
-const fn cluster(cluster_name: &'static str, default: &'static str, kind: Kind) -> Definition {
-    Definition { topic_name: None, cluster_name, default, kind, note: None }
-}
-
-/// A config that only tunes Kafka's internals. It is checked and stored, and has no effect.
-const fn inert(
-    name: &'static str,
-    cluster_name: &'static str,
-    default: &'static str,
-    kind: Kind,
-) -> Definition {
-    topic(name, cluster_name, default, kind)
-}
-
-impl Definition {
-    const fn because(mut self, note: &'static str) -> Self {
-        self.note = Some(note);
-        self
-    }
+const fn int_from(min: i32) -> Kind {
+    Int(min, i32::MAX)
 }
 
 #[rustfmt::skip]
 pub(super) static DEFINITIONS: &[Definition] = &[
-    topic("cleanup.policy", "log.cleanup.policy", "delete", Kind::ListOf(&["delete", "compact"])),
-    topic("compression.type", "compression.type", "producer", Kind::OneOf(&["producer"]))
-        .because("the broker stores batches as they were sent, so set compression.type on the producers"),
-    topic("delete.retention.ms", "log.cleaner.delete.retention.ms", "86400000", at_least(0)),
-    topic("errors.deadletterqueue.group.enable", "errors.deadletterqueue.group.enable", "false", Kind::Off)
-        .because("there are no share groups"),
-    topic("flush.messages", "log.flush.interval.messages", FOREVER, at_least(1)),
-    topic("flush.ms", "log.flush.interval.ms", FOREVER, at_least(0)),
-    topic("max.compaction.lag.ms", "log.cleaner.max.compaction.lag.ms", FOREVER, at_least(1)),
-    topic("max.decompressed.message.bytes", "max.decompressed.message.bytes", "2147483639", Kind::Integer(1, INT_MAX)),
-    topic("max.message.bytes", "message.max.bytes", "1048588", Kind::Integer(0, MAX_BATCH_BYTES as i64)),
-    topic("message.timestamp.after.max.ms", "log.message.timestamp.after.max.ms", "3600000", at_least(0)),
-    topic("message.timestamp.before.max.ms", "log.message.timestamp.before.max.ms", FOREVER, at_least(0)),
-    topic("message.timestamp.type", "log.message.timestamp.type", "CreateTime", Kind::OneOf(&["CreateTime", "LogAppendTime"])),
-    topic("min.cleanable.dirty.ratio", "log.cleaner.min.cleanable.ratio", "0.5", Kind::Ratio),
-    topic("min.compaction.lag.ms", "log.cleaner.min.compaction.lag.ms", "0", at_least(0)),
-    topic("min.insync.replicas", "min.insync.replicas", "1", Kind::Integer(1, INT_MAX)),
-    topic("remote.storage.enable", "log.remote.storage.enable", "false", Kind::Off).because("there is no tiered storage"),
-    topic("retention.bytes", "log.retention.bytes", "-1", at_least(-1)),
-    topic("retention.ms", "log.retention.ms", WEEK_MS, at_least(-1)),
-    topic("segment.bytes", "log.segment.bytes", "1073741824", Kind::Integer(1024, INT_MAX)),
-    topic("segment.ms", "log.roll.ms", WEEK_MS, at_least(1)),
-    topic("unclean.leader.election.enable", "unclean.leader.election.enable", "false", Kind::Off)
-        .because("a replica that may lack records never takes over by itself"),
-    topic("write.caching", "log.write.caching", "false", Kind::Boolean),
-    inert("compression.gzip.level", "compression.gzip.level", "-1", Kind::Integer(-1, 9)),
-    inert("compression.lz4.level", "compression.lz4.level", "9", Kind::Integer(1, 17)),
-    inert("compression.zstd.level", "compression.zstd.level", "3", Kind::Integer(-131_072, 22)),
-    inert("file.delete.delay.ms", "log.segment.delete.delay.ms", "60000", at_least(0)),
-    inert("follower.replication.throttled.replicas", "follower.replication.throttled.replicas", "", Kind::List),
-    inert("index.interval.bytes", "log.index.interval.bytes", "4096", Kind::Integer(0, INT_MAX)),
-    inert("leader.replication.throttled.replicas", "leader.replication.throttled.replicas", "", Kind::List),
-    inert("local.retention.bytes", "log.local.retention.bytes", "-2", at_least(-2)),
-    inert("local.retention.ms", "log.local.retention.ms", "-2", at_least(-2)),
-    inert("preallocate", "log.preallocate", "false", Kind::Boolean),
-    inert("remote.copy.lag.bytes", "log.remote.copy.lag.bytes", "-1", at_least(-1)),
-    inert("remote.copy.lag.ms", "log.remote.copy.lag.ms", "0", at_least(-1)),
-    inert("remote.log.copy.disable", "remote.log.copy.disable", "false", Kind::Boolean),
-    inert("remote.log.delete.on.disable", "remote.log.delete.on.disable", "false", Kind::Boolean),
-    inert("segment.index.bytes", "log.index.size.max.bytes", "10485760", Kind::Integer(4, INT_MAX)),
-    inert("segment.jitter.ms", "log.roll.jitter.ms", "0", at_least(0)),
-    cluster("auto.create.topics.enable", "true", Kind::Boolean),
-    cluster("auto.leader.rebalance.enable", "true", Kind::Boolean),
-    cluster("default.replication.factor", "-1", Kind::CountOrAutomatic),
-    cluster("group.consumer.session.timeout.ms", "45000", Kind::Integer(1000, 1_800_000)),
-    cluster("group.max.size", "10000", Kind::Integer(1, 100_000)),
-    cluster("lanes.fetch.interval.ms", "20", Kind::Integer(0, 60_000)),
-    cluster("leader.replication.throttled.rate", "104857600", at_least(1)),
-    cluster("max.groups", "1600000", Kind::Integer(1, INT_MAX)),
+    topic("cleanup.policy", "log.cleanup.policy", "delete", ListOf(&["delete", "compact"])).cluster_wide()
+        .doc("With delete, retention removes old records. With compact, the last record of each key stays. Both may be given, or neither."),
+    topic("compression.type", "compression.type", "producer", OneOf(CODECS)).new_if(|value| value != "producer")
+        .doc("The codec in which batches are stored. With producer, each batch keeps the one that it came in."),
+    topic("compression.gzip.level", "compression.gzip.level", "-1", Int(-1, 9))
+        .doc("The level at which the broker compresses with gzip. -1 is gzip's default."),
+    topic("compression.lz4.level", "compression.lz4.level", "9", Int(1, 17))
+        .doc("The level at which the broker compresses with LZ4. 9 is the fast compressor, and any other is LZ4 HC."),
+    topic("compression.zstd.level", "compression.zstd.level", "3", Int(-131_072, 22))
+        .doc("The level at which the broker compresses with zstd."),
+    topic("delete.retention.ms", "log.cleaner.delete.retention.ms", "86400000", Long(0)).cluster_wide()
+        .doc("How long compaction keeps a tombstone."),
+    topic("flush.messages", "log.flush.interval.messages", FOREVER, Long(1)).cluster_wide()
+        .doc("Any limit turns write.caching off, and makes acks=1 wait as acks=all does."),
+    topic("flush.ms", "log.flush.interval.ms", FOREVER, Long(0)).cluster_wide()
+        .doc("Any limit turns write.caching off."),
+    topic("internal.segment.bytes", "log.internal.segment.bytes", "-1", int_from(-1)).hidden().new_if(|_| true)
+        .doc("It takes the place of segment.bytes, as in Kafka's own tests."),
+    topic("max.compaction.lag.ms", "log.cleaner.max.compaction.lag.ms", FOREVER, Long(1)).cluster_wide()
+        .doc("The longest that a record waits for compaction."),
+    topic("max.decompressed.message.bytes", "max.decompressed.message.bytes", "2147483639", int_from(1))
+        .doc("The largest record in a compressed batch."),
+    topic("max.message.bytes", "message.max.bytes", "1048588", int_from(0))
+        .new_if(|value| value.parse().is_ok_and(|bytes: usize| bytes > MAX_BATCH_BYTES))
+        .doc("The largest batch, both as sent and as stored. A batch over 32 MiB is refused whatever this says."),
+    topic("message.timestamp.after.max.ms", "log.message.timestamp.after.max.ms", "3600000", Long(0))
+        .doc("How far a record's timestamp may be ahead of the broker's clock."),
+    topic("message.timestamp.before.max.ms", "log.message.timestamp.before.max.ms", FOREVER, Long(0))
+        .doc("How far a record's timestamp may be behind the broker's clock."),
+    topic("message.timestamp.type", "log.message.timestamp.type", "CreateTime", OneOf(&["CreateTime", "LogAppendTime"]))
+        .doc("Whether a record keeps its producer's timestamp, or gets the time of its append."),
+    topic("min.cleanable.dirty.ratio", "log.cleaner.min.cleanable.ratio", "0.5", Ratio).cluster_wide()
+        .doc("The part of a log that must be uncompacted before compaction runs."),
+    topic("min.compaction.lag.ms", "log.cleaner.min.compaction.lag.ms", "0", Long(0)).cluster_wide()
+        .doc("How long a record is safe from compaction."),
+    topic("min.insync.replicas", "min.insync.replicas", "1", int_from(1)).cluster_wide()
+        .doc("How many replicas must be in sync for a write to commit. Unless it is set, it is 2 with three replicas or more."),
+    topic("remote.storage.enable", "log.remote.storage.enable", "false", Off("there is no tiered storage"))
+        .doc("There is no tiered storage, so it must be false."),
+    topic("retention.bytes", "log.retention.bytes", "-1", Long(i64::MIN))
+        .doc("The size above which a partition's oldest segments are deleted. A negative number is no limit."),
+    topic("retention.ms", "log.retention.ms", WEEK_MS, Long(-1)).also(&[("log.retention.minutes", MINUTE), ("log.retention.hours", HOUR)])
+        .doc("How long records are kept, by their timestamps. -1 is no limit."),
+    topic("segment.bytes", "log.segment.bytes", "1073741824", int_from(1024))
+        .doc("The size at which a new segment begins."),
+    topic("segment.ms", "log.roll.ms", WEEK_MS, Long(1)).also(&[("log.roll.hours", HOUR)])
+        .doc("The age at which a new segment begins."),
+    topic("unclean.leader.election.enable", "unclean.leader.election.enable", "false", Boolean).cluster_wide()
+        .new_if(|value| value == "true")
+        .doc("Whether a replica that is out of sync leads when no other can. The records that it lacks are then lost."),
+    topic("write.caching", "log.write.caching", "false", Boolean).cluster_wide()
+        .doc("Whether records are acknowledged before they are synced, so that a power cut can lose them."),
+
+    topic("errors.deadletterqueue.group.enable", "errors.deadletterqueue.group.enable", "false", Boolean).inert(),
+    topic("file.delete.delay.ms", "log.segment.delete.delay.ms", "60000", Long(0)).inert(),
+    topic("follower.replication.throttled.replicas", "follower.replication.throttled.replicas", "", List).inert(),
+    topic("index.interval.bytes", "log.index.interval.bytes", "4096", int_from(0)).inert(),
+    topic("leader.replication.throttled.replicas", "leader.replication.throttled.replicas", "", List).inert(),
+    topic("local.retention.bytes", "log.local.retention.bytes", "-2", Long(-2)).inert(),
+    topic("local.retention.ms", "log.local.retention.ms", "-2", Long(-2)).inert(),
+    topic("preallocate", "log.preallocate", "false", Boolean).inert(),
+    topic("remote.copy.lag.bytes", "log.remote.copy.lag.bytes", "-1", Long(-1)).inert(),
+    topic("remote.copy.lag.ms", "log.remote.copy.lag.ms", "0", Long(-1)).inert(),
+    topic("remote.log.copy.disable", "remote.log.copy.disable", "false", Boolean).inert(),
+    topic("remote.log.delete.on.disable", "remote.log.delete.on.disable", "false", Boolean).inert(),
+    topic("segment.index.bytes", "log.index.size.max.bytes", "10485760", int_from(4)).inert(),
+    topic("segment.jitter.ms", "log.roll.jitter.ms", "0", Long(0)).also(&[("log.roll.jitter.hours", HOUR)]).inert(),
+
+    group("consumer.assignment.interval.ms", "group.consumer.assignment.interval.ms", "0", int_from(0)).inert(),
+    group("consumer.heartbeat.interval.ms", "group.consumer.heartbeat.interval.ms", "5000", Int(10, 1_800_000)).new_if(|_| true)
+        .doc("How often a KIP-848 member sends a heartbeat. Unless it is set, it is at most a sixth of the session timeout."),
+    group("consumer.session.timeout.ms", "group.consumer.session.timeout.ms", "45000", Int(1000, 1_800_000))
+        .doc("How long a KIP-848 member may go without a heartbeat."),
+
+    cluster("auto.create.topics.enable", "true", Boolean)
+        .doc("Whether a topic is created when a client first asks for it."),
+    cluster("auto.leader.rebalance.enable", "true", Boolean)
+        .doc("Whether leadership returns to each partition's preferred replica."),
+    cluster("default.replication.factor", "-1", CountOrAutomatic)
+        .doc("How many replicas a new topic gets. Unless it is set to other than -1, it is 3, or the number of brokers if that is less."),
+    cluster("delete.topic.enable", "true", Boolean).new_if(|value| value == "false")
+        .doc("Whether topics may be deleted."),
+    cluster("group.max.session.timeout.ms", "1800000", int_from(1)).new_if(|_| true)
+        .doc("The longest session timeout that a member of a classic group may ask for."),
+    cluster("group.max.size", "10000", Int(1, 100_000)).also(&[("group.consumer.max.size", 1)])
+        .doc("The most members in a group of either type."),
+    cluster("group.min.session.timeout.ms", "6000", int_from(0)).new_if(|_| true)
+        .doc("The shortest session timeout that a member of a classic group may ask for."),
+    cluster("lanes.fetch.interval.ms", "20", Int(0, 60_000))
+        .doc("How long a consumer that has caught up with its lanes waits for more."),
+    cluster("leader.replication.throttled.rate", "104857600", Long(1)).per_broker()
+        .doc("The bytes a second of existing records that a broker sends for reassignments."),
+    cluster("max.groups", "1600000", int_from(1))
+        .doc("The most groups in the cluster."),
     // The top keeps the delta for the failure of a broker that holds them all within one message.
-    cluster("max.partitions", "500000", Kind::Integer(1, 500_000)),
-    cluster("num.partitions", "1", Kind::Integer(1, MAX_PARTITIONS_PER_TOPIC as i64)),
-    cluster("offset.metadata.max.bytes", "4096", Kind::Integer(0, i16::MAX as i64)),
-    cluster("offsets.retention.minutes", "10080", Kind::Integer(1, INT_MAX)),
-    cluster("replica.lag.time.max.ms", "10000", at_least(500)),
-    cluster("transaction.max.timeout.ms", "900000", Kind::Integer(1, INT_MAX)),
-    cluster("transactional.id.expiration.ms", "604800000", at_least(1000)),
+    cluster("max.partitions", "500000", Int(1, 500_000))
+        .doc("The most partitions in the cluster, with lanes and internal topics."),
+    cluster("num.partitions", "1", Int(1, MAX_PARTITIONS_PER_TOPIC))
+        .doc("How many partitions a new topic gets."),
+    cluster("offset.metadata.max.bytes", "4096", Int(0, i16::MAX as i32))
+        .doc("The longest metadata of a committed offset. As in Kafka, it counts UTF-16 units."),
+    cluster("offsets.retention.minutes", "10080", int_from(1))
+        .doc("How long a group keeps offsets that no member uses."),
+    cluster("replica.lag.time.max.ms", "10000", Long(500))
+        .doc("How long writes wait for a lagging follower before it leaves the ISR."),
+    cluster("transaction.max.timeout.ms", "900000", int_from(1))
+        .doc("The longest transaction timeout that a producer may ask for."),
+    cluster("transactional.id.expiration.ms", "604800000", Long(1000))
+        .doc("How long an idle transactional id is kept."),
+
+    tuning("background.threads", "10", int_from(1)),
+    tuning("follower.replication.throttled.rate", FOREVER, Long(0)),
+    tuning("log.cleaner.backoff.ms", "15000", Long(0)),
+    tuning("log.cleaner.dedupe.buffer.size", "134217728", Long(0)),
+    tuning("log.cleaner.io.buffer.load.factor", "0.9", Ratio),
+    tuning("log.cleaner.io.buffer.size", "524288", int_from(0)),
+    tuning("log.cleaner.threads", "1", int_from(0)),
+    tuning("num.io.threads", "8", int_from(1)),
+    tuning("num.network.threads", "3", int_from(1)),
+    tuning("num.recovery.threads.per.data.dir", "2", int_from(1)),
+    tuning("num.replica.fetchers", "1", int_from(1)),
+    tuning("replica.alter.log.dirs.io.max.bytes.per.second", FOREVER, Long(0)),
 ];
-
-impl Kind {
-    pub(super) fn accepts(&self, value: &str) -> bool {
-        let max_bytes = if matches!(self, Self::List) { 32_000 } else { 256 };
-        if value.len() > max_bytes || value.chars().any(char::is_control) {
-            return false;
-        }
-        let value = value.trim();
-        match self {
-            Self::Integer(min, max) => value.parse().is_ok_and(|number| (*min..=*max).contains(&number)),
-            Self::CountOrAutomatic => value.parse::<i16>().is_ok_and(|count| count == -1 || count >= 1),
-            Self::Ratio => value.parse::<f64>().is_ok_and(|ratio| (0.0..=1.0).contains(&ratio)),
-            Self::Boolean => value.eq_ignore_ascii_case("true") || value.eq_ignore_ascii_case("false"),
-            Self::OneOf(choices) => choices.contains(&value),
-            Self::ListOf(choices) => {
-                value.is_empty() || value.split(',').all(|item| choices.contains(&item.trim()))
-            }
-            Self::List => true,
-            Self::Off => value.eq_ignore_ascii_case("false"),
-        }
-    }
-
-    pub(super) fn value_type(&self) -> ValueType {
-        match self {
-            Self::Integer(_, i64::MAX) => ValueType::Long,
-            Self::Integer(..) | Self::CountOrAutomatic => ValueType::Int,
-            Self::Ratio => ValueType::Double,
-            Self::Boolean | Self::Off => ValueType::Boolean,
-            Self::OneOf(_) => ValueType::String,
-            Self::ListOf(_) | Self::List => ValueType::List,
-        }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Integer(min, i64::MAX) => write!(f, "a whole number of at least {min}"),
-            Self::Integer(min, max) => write!(f, "a whole number from {min} to {max}"),
-            Self::CountOrAutomatic => write!(f, "a whole number from 1 to {}, or -1", i16::MAX),
-            Self::Ratio => f.write_str("a number from 0 to 1"),
-            Self::Boolean => f.write_str("true or false"),
-            Self::OneOf(choices) => f.write_str(&choices.join(" or ")),
-            Self::ListOf(choices) => write!(f, "a list of {}", choices.join(" and/or ")),
-            Self::List => f.write_str("a list of at most 32,000 bytes"),
-            Self::Off => f.write_str("false"),
-        }
-    }
-}

@@ -6,7 +6,6 @@ mod partition;
 mod partitions;
 mod topic;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anabranch_api::internal::change::Change as Kind;
@@ -18,7 +17,7 @@ pub use self::lanes::{LaneView, Located};
 pub use self::partition::Partition;
 pub use self::partitions::Partitions;
 pub use self::topic::Topic;
-use crate::config::{ClusterSettings, TopicConfig};
+use crate::config::Values;
 use crate::security::Security;
 use crate::{PartitionId, names};
 
@@ -37,7 +36,10 @@ pub struct Image {
     /// Each source with each of its lane topics.
     pub lane_topics: OrdSet<(TopicId, TopicId)>,
     pub deleted_topics: OrdMap<TopicId, DeletedTopic>,
-    pub settings: Arc<BTreeMap<String, String>>,
+    pub settings: Arc<Values>,
+    /// Only those that have a config set.
+    pub broker_configs: OrdMap<NodeId, Arc<Values>>,
+    pub group_configs: OrdMap<String, Arc<Values>>,
     pub shards: OrdMap<PartitionId, Shard>,
     pub next_producer_id: i64,
     pub next_coordinator_id: i32,
@@ -95,6 +97,10 @@ impl Image {
             }
             Kind::DeletionFinished(id) => drop(self.deleted_topics.remove(&TopicId::try_from(id)?)),
             Kind::Settings(settings) => self.settings = Arc::new(settings.values.clone()),
+            Kind::BrokerConfigs(own) => {
+                put_configs(&mut self.broker_configs, NodeId(own.broker), &own.values)
+            }
+            Kind::GroupConfigs(own) => put_configs(&mut self.group_configs, own.group.clone(), &own.values),
             Kind::Shard(shard) => {
                 let owner = Shard { coordinator: shard.coordinator.map(NodeId), epoch: shard.epoch };
                 self.shards
@@ -178,12 +184,24 @@ impl Image {
                 Kind::NextCoordinatorId(self.next_coordinator_id),
             ])
             .chain(nodes.map(|node| Kind::Node((**node).clone())))
+            .chain(self.own_configs())
             .chain(topics)
             .chain(self.deleted_topics.values().cloned().map(Kind::TopicDeleted))
             .chain(shards.map(Kind::Shard))
             .chain(self.security.snapshot())
             .chain(self.completed_requests.iter().cloned().map(Kind::RequestCompleted))
             .map(|kind| Change { change: Some(kind) })
+    }
+
+    /// The changes that give brokers and groups their own configs.
+    pub fn own_configs(&self) -> impl Iterator<Item = Kind> + '_ {
+        let of_brokers = self.broker_configs.iter().map(|(id, values)| {
+            Kind::BrokerConfigs(internal::BrokerConfigs { broker: id.0, values: Values::clone(values) })
+        });
+        let of_groups = self.group_configs.iter().map(|(group, values)| {
+            Kind::GroupConfigs(internal::GroupConfigs { group: group.clone(), values: Values::clone(values) })
+        });
+        of_brokers.chain(of_groups)
     }
 
     /// Empty until the cluster is founded.
@@ -226,14 +244,6 @@ impl Image {
         self.topic(name).ok_or_else(unknown)
     }
 
-    pub fn topic_config(&self, topic: &Topic) -> TopicConfig {
-        TopicConfig::resolve(self.source_of(topic), &self.settings)
-    }
-
-    pub fn cluster_settings(&self) -> ClusterSettings {
-        ClusterSettings::resolve(&self.settings)
-    }
-
     /// How many replicas a topic gets unless it asks for another number.
     pub fn default_replication_factor(&self) -> i32 {
         let brokers = self.brokers.values().filter(|broker| !broker.draining).count();
@@ -265,7 +275,11 @@ impl Image {
 
     /// The shard that holds a group: its partition of `__consumer_offsets`.
     pub fn shard_of_group(&self, group: &str) -> Result<PartitionId> {
-        names::check_group(group)?;
+        // The first release writes records of its own under the empty id.
+        let takes_empty_id = self.cluster_version() >= 2;
+        if !(group.is_empty() && takes_empty_id) {
+            names::check_group(group)?;
+        }
         let topic = self.offsets_topic()?;
         Ok(PartitionId::new(topic.id, names::shard_of(group, topic.partitions.len())))
     }
@@ -300,6 +314,14 @@ impl Image {
             let message = "no coordinator is running; start one with `anabranch coordinator`";
             Error::new(ErrorCode::CoordinatorNotAvailable, message)
         })
+    }
+}
+
+fn put_configs<K: Ord + Clone>(configs: &mut OrdMap<K, Arc<Values>>, owner: K, values: &Values) {
+    if values.is_empty() {
+        configs.remove(&owner);
+    } else {
+        configs.insert(owner, Arc::new(values.clone()));
     }
 }
 

@@ -36,7 +36,7 @@ impl Image {
         let id = created.map_or(TopicId([0; 16]), |topic| topic.id);
         let replication_factor = self.requested_replication_factor(request);
         let configs = match self.requested_source(request) {
-            Some(source) => config::describe_lanes(source, &self.settings),
+            Some(source) => self.describe_lane_configs(None, source),
             None => {
                 // The default of `min.insync.replicas` depends on the number of replicas.
                 let replicas = (0..replication_factor).map(NodeId).collect();
@@ -48,7 +48,7 @@ impl Image {
                     partitions: Partitions::from_iter([Partition { replicas, ..Partition::default() }]),
                     view: None,
                 };
-                config::describe(Some(&topic), &self.settings)
+                self.describe_topic_configs(None, &topic)
             }
         };
         CreatedTopic {

@@ -12,11 +12,28 @@ use anabranch_cluster::{Image, PartitionId};
 
 use super::group::Group;
 use super::{Edit, Shard};
+use crate::model::EARLIEST_OFFSET;
 use crate::store::Change;
 
 impl Group {
     pub(super) fn is_added_later(&self, partition: PartitionId) -> bool {
         self.baselines.get(&partition.topic).is_some_and(|baseline| partition.index >= *baseline)
+    }
+
+    /// Where the group goes on in a partition, if it has committed a place there.
+    pub(super) fn position(&self, partition: &PartitionId) -> Option<i64> {
+        match self.offsets.get(partition)?.offset {
+            EARLIEST_OFFSET => Some(0),
+            offset => (offset >= 0).then_some(offset),
+        }
+    }
+
+    /// Whether a member with no offset to go on from starts at the first record, whatever its reset policy.
+    pub(super) fn starts_at_first_record(&self, partition: PartitionId) -> bool {
+        match self.offsets.get(&partition) {
+            Some(stored) if stored.offset < 0 => stored.offset == EARLIEST_OFFSET,
+            _ => self.is_added_later(partition),
+        }
     }
 
     /// The added partitions that have no committed offset, and so will be read from their start.

@@ -146,7 +146,7 @@ impl Edit<'_> {
         for (partition, target) in self.reset_targets(request)? {
             let changed = || Error::new(ErrorCode::Unavailable, "the partitions changed during the reset");
             let log_offsets = log_offsets_by_partition.get(&partition).ok_or_else(changed)?;
-            let old_offset = self.group.offsets.get(&partition).map(|stored| stored.offset);
+            let old_offset = self.group.position(&partition);
             let wanted = match target {
                 Target::Offset(offset) => offset,
                 Target::ShiftBy(shift) => {
@@ -155,7 +155,7 @@ impl Edit<'_> {
                 Target::FromTopic(_) => {
                     return Err(invalid("a place in another topic must be looked up first"));
                 }
-                Target::Current(_) if self.group.is_added_later(partition) => {
+                Target::Current(_) if self.group.starts_at_first_record(partition) => {
                     old_offset.unwrap_or(log_offsets.start)
                 }
                 Target::Current(_) => old_offset.unwrap_or(log_offsets.end),

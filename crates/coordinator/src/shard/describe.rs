@@ -27,8 +27,12 @@ impl Group {
             let Some(topic) = image.topics.get(&run[0].0.topic) else { continue };
             let partitions = run.iter().map(|(partition, ownership)| AssignedPartition {
                 partition: partition.index,
-                committed_offset: self.offsets.get(partition).map(|stored| stored.offset),
-                added_later: self.is_added_later(**partition),
+                committed_offset: self
+                    .offsets
+                    .get(partition)
+                    .map(|stored| stored.offset)
+                    .filter(|offset| *offset >= 0),
+                added_later: self.starts_at_first_record(**partition),
                 assigned_epoch: ownership.assigned.0,
             });
             topics.push(AssignedTopic {
@@ -118,9 +122,7 @@ impl Shard {
                 topic: topic.name.clone(),
                 lane: topic.view.is_some(),
                 partition: partition.index,
-                committed_offset: stored
-                    .map(|stored| stored.offset)
-                    .or(waiting.contains(partition).then_some(0)),
+                committed_offset: group.position(partition).or(waiting.contains(partition).then_some(0)),
                 committed_leader_epoch: stored.and_then(|stored| stored.leader_epoch),
                 member_id: owners.get(partition).copied().unwrap_or_default().to_owned(),
                 since_last_commit_ms: stored.map(|stored| now.since(stored.time_ms)),

@@ -16,6 +16,8 @@ use crate::store::Change;
 /// How long a member that is not static has to come back after its stream breaks.
 const GRACE_MS: i64 = 3000;
 const COMPLETED_REQUEST_RETENTION_MS: i64 = 15 * 60_000;
+/// Kafka's `offsets.retention.check.interval.ms`, for which it too still shows a group whose last offset was deleted.
+const UNUSED_GROUP_RETENTION_MS: i64 = 10 * 60_000;
 /// Expiry looks at all of a group's offsets, so it runs no more often than this.
 const EXPIRY_INTERVAL_MS: i64 = 1000;
 /// The steady clock stops while a machine sleeps, so a distant expiry is worked out afresh this often.
@@ -162,7 +164,7 @@ impl Edit<'_> {
         let first_ms = offsets
             .chain(completed_requests)
             .chain(ended)
-            .chain(self.group_expiry())
+            .chain(self.group_expiry(self.now.wall_ms.saturating_add(UNUSED_GROUP_RETENTION_MS)))
             .min()
             .unwrap_or(i64::MAX);
         self.expire_by(first_ms);
@@ -191,12 +193,15 @@ impl Edit<'_> {
         topic.is_some_and(|topic| self.context.image.topic_ids.get(topic) == Some(&partition.topic))
     }
 
-    fn group_expiry(&self) -> Option<i64> {
-        let is_bare =
-            self.group.info.is_some() && self.group.member_count() == 0 && self.group.offsets.is_empty();
-        is_bare.then(|| {
-            self.empty_since().map_or(0, |since_ms| since_ms.saturating_add(self.context.retention_ms))
-        })
+    /// When a group that holds nothing goes. One that never had a member goes at `unused_at_ms`.
+    fn group_expiry(&self, unused_at_ms: i64) -> Option<i64> {
+        let group = &*self.group;
+        let is_bare = group.info.is_some()
+            && group.member_count() == 0
+            && group.offsets.is_empty()
+            && group.pending.is_empty();
+        let after_members = |since_ms: i64| since_ms.saturating_add(self.context.retention_ms);
+        is_bare.then(|| self.empty_since().map_or(unused_at_ms, after_members))
     }
 
     fn expire(&mut self) {
@@ -224,7 +229,7 @@ impl Edit<'_> {
             .collect();
         removals.into_iter().for_each(|change| self.write(change));
         self.raise_baselines_past(&expired);
-        if is_due(self.group_expiry()) {
+        if is_due(self.group_expiry(now_ms)) {
             self.write(Change::Info(None));
         }
         self.schedule_expiry();

@@ -9,10 +9,11 @@ use anabranch_api::internal::{
     HeartbeatConsumerRequest, HeartbeatConsumerResponse, PartitionSet, StoredMember,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
+use anabranch_cluster::config::GroupConfig;
 use anabranch_cluster::{PartitionId, names};
 
 use super::describe::partition_set;
-use super::group::{Link, Member};
+use super::group::Link;
 use super::members::instance_fenced;
 use super::rebalance::Trigger;
 use super::{Edit, Shard, unknown_group};
@@ -26,14 +27,10 @@ const LEAVE: i32 = -1;
 /// The epoch of a static member that has left and means to come back.
 pub(super) const AWAY: i32 = -2;
 
-/// A member hears of a revoke only at its next heartbeat, so the interval is as short as the group's size allows.
-const INTERVAL_MS_PER_MEMBER: usize = 5;
-const SHORTEST_INTERVAL_MS: usize = 500;
-const LONGEST_INTERVAL_MS: usize = 5000;
-/// The fewest heartbeats that fit in a session, however short that is set to be.
-const HEARTBEATS_PER_SESSION: usize = 6;
-/// A member that waits for a partition asks this many times as often.
-const WAITING_SPEEDUP: usize = 10;
+/// A member that waits for a partition asks at least this often, or in a large group once a millisecond for every two
+/// members. The others keep to the group's interval: librdkafka can crash if it resubscribes between frequent heartbeats.
+const WAITING_INTERVAL_MS: i32 = 50;
+const WAITING_HEARTBEATS_PER_MS: i32 = 2;
 
 /// A heartbeat whose fields have been checked. Those that are `None` are unchanged.
 #[derive(Debug)]
@@ -167,6 +164,11 @@ impl Shard {
 }
 
 impl Edit<'_> {
+    /// A member takes on a change at its next heartbeat.
+    fn config(&self) -> GroupConfig {
+        self.context.image.group_config(self.name)
+    }
+
     fn heartbeat(&mut self, heartbeat: &Heartbeat) -> Result<HeartbeatConsumerResponse> {
         let id = &heartbeat.id;
         let epoch = MemberEpoch(heartbeat.epoch);
@@ -215,7 +217,7 @@ impl Edit<'_> {
         let holder = self.group.instances.get(&instance_id).cloned();
         let blank = StoredMember { instance_id, ..StoredMember::default() };
         let (profile, subscription) =
-            heartbeat.applied_to(&blank, &Subscription::default(), self.context.consumer_session_timeout_ms);
+            heartbeat.applied_to(&blank, &Subscription::default(), self.config().session_timeout_ms);
         match holder {
             Some(holder) if self.group.members[&holder].may_be_reading() => {
                 let message = format!(
@@ -262,11 +264,8 @@ impl Edit<'_> {
 
     fn refresh(&mut self, heartbeat: &Heartbeat) {
         let member = &self.group.members[&heartbeat.id];
-        let (profile, subscription) = heartbeat.applied_to(
-            &member.profile,
-            &member.subscription,
-            self.context.consumer_session_timeout_ms,
-        );
+        let (profile, subscription) =
+            heartbeat.applied_to(&member.profile, &member.subscription, self.config().session_timeout_ms);
         self.update(&heartbeat.id, profile, subscription);
     }
 
@@ -286,19 +285,17 @@ impl Edit<'_> {
     }
 
     fn heartbeat_response(&self, heartbeat: &Heartbeat) -> HeartbeatConsumerResponse {
-        let Member { assignment, profile, .. } = &self.group.members[&heartbeat.id];
-        let interval_ms = (self.group.members.len() * INTERVAL_MS_PER_MEMBER)
-            .clamp(SHORTEST_INTERVAL_MS, LONGEST_INTERVAL_MS)
-            .min(profile.session_timeout_ms as usize / HEARTBEATS_PER_SESSION);
+        let assignment = &self.group.members[&heartbeat.id].assignment;
+        let mut interval_ms = self.config().heartbeat_interval_ms;
+        if assignment.is_waiting() {
+            let for_size_ms = self.group.members.len() as i32 / WAITING_HEARTBEATS_PER_MS;
+            interval_ms = interval_ms.min(for_size_ms.max(WAITING_INTERVAL_MS));
+        }
         let is_news = heartbeat.is_full() || heartbeat.epoch != assignment.epoch.0;
         HeartbeatConsumerResponse {
             member_id: heartbeat.id.to_string(),
             member_epoch: assignment.epoch.0,
-            heartbeat_interval_ms: if assignment.is_waiting() {
-                interval_ms / WAITING_SPEEDUP
-            } else {
-                interval_ms
-            } as i32,
+            heartbeat_interval_ms: interval_ms,
             assignment: is_news.then(|| partition_set(assignment.readable(), &self.context.image)),
         }
     }

@@ -92,7 +92,6 @@ impl Edit<'_> {
         let epoch = MemberEpoch(request.generation);
         let committer = self.admit_kafka_commit(&who, request.generation, request.knows_epochs)?;
         let mut response = CommitKafkaOffsetsResponse::default();
-        let mut removed = Vec::new();
         let count = request.offsets.len();
         let time_ms = self.now.wall_ms;
         let mut stored = Vec::new();
@@ -104,8 +103,6 @@ impl Edit<'_> {
                 {
                     response.insert_refused(place, ErrorCode::StaleMemberEpoch);
                 }
-                // Kafka would store it, and its clients would then take it for no offset.
-                Ok(partition) if asked.offset < 0 => removed.push(partition),
                 Ok(partition) => {
                     let CommittedOffset { offset, leader_epoch, metadata, .. } = asked;
                     self.store_offset(partition, StoredOffset { offset, leader_epoch, metadata, time_ms });
@@ -114,9 +111,6 @@ impl Edit<'_> {
             }
         }
         self.discard_pending_offsets(&stored);
-        if !removed.is_empty() {
-            self.forget_offsets(&removed);
-        }
         if let Some(id) = committer.filter(|_| response.refused.len() < count) {
             self.write(Change::LastCommit(id, Some(StoredLastCommit { sequence: 0, time_ms })));
         }

@@ -9,7 +9,7 @@ use super::group::{Link, Member};
 use super::group_type::GroupType;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
-use crate::limits::{MAX_ID_BYTES, check_id, invalid};
+use crate::limits::{MAX_GROUP_ID_BYTES_TIMES_MEMBERS, MAX_ID_BYTES, check_id, invalid};
 use crate::model::{MemberAssignment, MemberEpoch, MemberId, Ownership, StreamId, Time};
 use crate::store::Change;
 use crate::subscription::Subscription;
@@ -152,6 +152,11 @@ impl Edit<'_> {
         if size >= limit {
             let message =
                 format!("group {:?} has {limit} members, which is the most (group.max.size)", self.name);
+            return Err(Error::new(ErrorCode::GroupFull, message));
+        }
+        if (size + 1) * self.name.len() > MAX_GROUP_ID_BYTES_TIMES_MEMBERS {
+            let message =
+                format!("a group whose id has {} bytes may have at most {size} members", self.name.len());
             return Err(Error::new(ErrorCode::GroupFull, message));
         }
         Ok(())

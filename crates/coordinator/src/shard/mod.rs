@@ -42,7 +42,7 @@ use self::group_type::GroupType;
 pub(crate) use self::heartbeats::Heartbeat;
 pub use self::members::Joiner;
 use crate::batches::Replayed;
-use crate::limits::{ConfiguredLimits, invalid};
+use crate::limits::{ConfiguredLimits, check_room_for_id, invalid};
 use crate::model::{CallId, GroupName, MemberId, Settings, StreamId, Time};
 use crate::store::{self, Change, Record};
 
@@ -79,16 +79,8 @@ impl Replay {
     pub fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
         let cluster = image.cluster_settings();
         let retention_ms = cluster.offsets_retention_ms;
-        let consumer_session_timeout_ms = cluster.consumer_session_timeout_ms;
         let limits = ConfiguredLimits::of(&image);
-        let context = ShardContext {
-            limits,
-            image,
-            settings,
-            retention_ms,
-            consumer_session_timeout_ms,
-            ..ShardContext::default()
-        };
+        let context = ShardContext { limits, image, settings, retention_ms, ..ShardContext::default() };
         let mut shard = Shard { groups: self.0, context };
         shard.edit_all(now, |edit| edit.resume());
         shard
@@ -108,8 +100,6 @@ struct ShardContext {
     settings: Settings,
     limits: ConfiguredLimits,
     retention_ms: i64,
-    /// The session timeout that a KIP-848 member takes on at its next heartbeat.
-    consumer_session_timeout_ms: i32,
     streams: BTreeMap<StreamId, (GroupName, MemberId)>,
     /// By the steady clock.
     timers: BTreeSet<(i64, GroupName, Timer)>,
@@ -214,13 +204,16 @@ impl Shard {
     /// Refuses a group that would be one too many.
     fn check_room(&self, name: &str) -> Result<()> {
         let limit = self.context.limits.groups_per_shard;
-        if self.groups.len() >= limit && !self.groups.contains_key(name) {
+        if self.groups.contains_key(name) {
+            return Ok(());
+        }
+        if self.groups.len() >= limit {
             return Err(invalid(format!(
                 "the shard for group {name:?} holds {limit} groups, which is its share of max.groups; \
                  delete groups that are no longer used"
             )));
         }
-        Ok(())
+        check_room_for_id(name, self.groups.keys().map(|name| &**name))
     }
 }
 

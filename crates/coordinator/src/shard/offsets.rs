@@ -136,11 +136,14 @@ impl Edit<'_> {
             return Err(Error::new(ErrorCode::UnknownTopic, message));
         }
         topic.check_partition(asked.partition)?;
-        let limit = self.context.limits.metadata_bytes;
-        if asked.metadata.len() > limit {
-            let bytes = asked.metadata.len();
+        // Kafka counts a Java string's length. Its protocol can give back no more than 32,767 bytes.
+        let limit = self.context.limits.metadata_length;
+        let length = asked.metadata.encode_utf16().count();
+        if length > limit || asked.metadata.len() > i16::MAX as usize {
             let message = format!(
-                "an offset's metadata may have at most {limit} bytes (offset.metadata.max.bytes), and this has {bytes}"
+                "an offset's metadata may have at most {limit} characters (offset.metadata.max.bytes) in 32,767 bytes, \
+                 and this has {length} in {}",
+                asked.metadata.len()
             );
             return Err(Error::new(ErrorCode::OffsetMetadataTooLarge, message));
         }
@@ -168,11 +171,15 @@ impl Edit<'_> {
         Err(Error::new(ErrorCode::PartitionNotOwned, fault))
     }
 
-    /// Creates the group if need be.
-    pub(super) fn store_offset(&mut self, partition: PartitionId, offset: StoredOffset) {
+    /// Does nothing if the group exists.
+    pub(super) fn create_group(&mut self) {
         if self.group.info.is_none() {
             self.write(Change::Info(Some(StoredGroup::default())));
         }
+    }
+
+    pub(super) fn store_offset(&mut self, partition: PartitionId, offset: StoredOffset) {
+        self.create_group();
         self.record_baseline(partition.topic);
         self.expire_by(offset.time_ms.saturating_add(self.context.retention_ms));
         self.write(Change::Offset(partition, Some(offset)));

@@ -169,6 +169,9 @@ impl Edit<'_> {
         }
         let metadata_bytes = transaction.offsets.values().map(|(stored, _)| stored.metadata.len()).sum();
         check_write(self.name, transaction.offsets.len(), metadata_bytes)?;
+        if !transaction.offsets.is_empty() {
+            self.create_group();
+        }
         self.write(Change::Transaction(producer, Some(transaction)));
         Ok(())
     }
@@ -184,9 +187,7 @@ impl Edit<'_> {
         self.expire_by(time_ms.saturating_add(ENDED_TRANSACTION_RETENTION_MS));
         if commits && last.number == number {
             for (&partition, (stored, _)) in &last.offsets {
-                if stored.offset < 0 {
-                    self.write(Change::Offset(partition, None));
-                } else if self.context.image.topics.contains_key(&partition.topic) {
+                if self.context.image.topics.contains_key(&partition.topic) {
                     self.store_offset(partition, StoredOffset { time_ms, ..stored.clone() });
                 }
             }

@@ -31,7 +31,6 @@ impl Shard {
         let old = std::mem::replace(&mut self.context.image, image.clone());
         let cluster = image.cluster_settings();
         self.context.limits = crate::limits::ConfiguredLimits::of(&image);
-        self.context.consumer_session_timeout_ms = cluster.consumer_session_timeout_ms;
         let retention_ms = cluster.offsets_retention_ms;
         if std::mem::replace(&mut self.context.retention_ms, retention_ms) != retention_ms {
             self.edit_all(now, |edit| edit.schedule_expiry());

@@ -64,6 +64,7 @@ impl Coordinator {
         for (committed, log_offsets) in added.into_iter().zip(log_offsets_by_partition) {
             offsets.push(CommittedOffset {
                 offset: log_offsets.map_or(0, |log_offsets| log_offsets.start),
+                leader_epoch: None,
                 ..committed
             });
         }

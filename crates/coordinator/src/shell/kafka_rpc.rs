@@ -72,7 +72,7 @@ impl KafkaGroupService for Coordinator {
     ) -> Reply<DescribeClassicResponse> {
         let caller = Caller::of(&request);
         let group = request.into_inner().group;
-        let shard = self.shard_of(&group).await?;
+        let shard = self.shard_of_any(&group).await?;
         Ok(Response::new(shard.call(move |shard, _| shard.describe_classic(&group, &caller)).await?))
     }
 
@@ -81,8 +81,8 @@ impl KafkaGroupService for Coordinator {
         request: Request<HeartbeatConsumerRequest>,
     ) -> Reply<HeartbeatConsumerResponse> {
         let origin = origin(&request);
+        let shard = self.shard_of(&request.get_ref().group).await?;
         let beat = Heartbeat::checked(request.into_inner(), origin)?;
-        let shard = self.shard_of(&beat.group).await?;
         Ok(Response::new(shard.call(move |shard, now| shard.heartbeat_consumer(&beat, now)).await?))
     }
 
@@ -100,7 +100,7 @@ impl KafkaGroupService for Coordinator {
         request: Request<CommitKafkaOffsetsRequest>,
     ) -> Reply<CommitKafkaOffsetsResponse> {
         let request = request.into_inner();
-        let shard = self.shard_of(&request.group).await?;
+        let shard = self.shard_of_any(&request.group).await?;
         Ok(Response::new(shard.call(|shard, now| shard.commit_kafka_offsets(request, now)).await?))
     }
 
@@ -109,7 +109,7 @@ impl KafkaGroupService for Coordinator {
         request: Request<FetchKafkaOffsetsRequest>,
     ) -> Reply<FetchKafkaOffsetsResponse> {
         let request = request.into_inner();
-        let shard = self.shard_of(&request.group).await?;
+        let shard = self.shard_of_any(&request.group).await?;
         let fetched = shard.read_latest(|shard, now| {
             let added =
                 shard.added_partition_offsets(&request.group, &request.topics, &request.partition_counts);

@@ -133,6 +133,11 @@ impl Coordinator {
 
     async fn shard_of(&self, group: &str) -> Result<ShardHandle> {
         names::check_group(group)?;
+        self.shard_of_any(group).await
+    }
+
+    /// For the calls that Kafka also takes with the empty group id.
+    async fn shard_of_any(&self, group: &str) -> Result<ShardHandle> {
         self.shard(|image| Ok(image.shard_of_group(group)?.index)).await
     }
 }

@@ -26,6 +26,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::Coordinator;
 use super::groups::ShardHandle;
 use super::stream::Responses;
+use crate::model::EARLIEST_OFFSET;
 use crate::shard::ResetPlan;
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -53,7 +54,9 @@ impl GroupService for Coordinator {
             let added = shard.added_partition_offsets(&request.group, to_read, &BTreeMap::new());
             Ok((shard.fetch_offsets(&request)?, added))
         });
-        let (mut response, added) = fetched.await?;
+        let (mut response, mut added) = fetched.await?;
+        let negative = response.offsets.extract_if(.., |committed| committed.offset < 0);
+        added.extend(negative.filter(|committed| committed.offset == EARLIEST_OFFSET));
         self.include_added(&mut response.offsets, added).await;
         self.move_past_gaps(&mut response.offsets).await;
         Ok(Response::new(response))
@@ -66,7 +69,7 @@ impl GroupService for Coordinator {
 
     async fn describe_group(&self, request: Request<DescribeGroupRequest>) -> Answer<DescribeGroupResponse> {
         let group = request.into_inner().group;
-        let shard = self.shard_of(&group).await?;
+        let shard = self.shard_of_any(&group).await?;
         Ok(Response::new(self.describe_with_lag(&shard, group).await?))
     }
 
@@ -87,7 +90,7 @@ impl GroupService for Coordinator {
 
     async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> Answer<DeleteGroupResponse> {
         let request = request.into_inner();
-        let shard = self.shard_of(&request.group).await?;
+        let shard = self.shard_of_any(&request.group).await?;
         shard.call(move |shard, now| shard.delete_group(&request, now)).await?;
         Ok(Response::new(DeleteGroupResponse {}))
     }

@@ -11,7 +11,8 @@ use anabranch_record::TransactionNumber;
 
 use super::{Transactions, is_ending};
 use crate::limits::{
-    MAX_GROUPS_PER_TRANSACTION, MAX_PARTITIONS_PER_REQUEST, MAX_TRANSACTIONAL_IDS_PER_SHARD, invalid,
+    MAX_GROUPS_PER_TRANSACTION, MAX_PARTITIONS_PER_REQUEST, MAX_TRANSACTIONAL_IDS_PER_SHARD,
+    check_room_for_id, invalid,
 };
 use crate::model::Time;
 
@@ -63,6 +64,7 @@ impl Transactions {
                  reuse ids, or lower transactional.id.expiration.ms"
             )));
         }
+        check_room_for_id(&request.transactional_id, self.ids.keys().map(|id| &**id))?;
         let producer = Some(ProducerIdentity { id: request.spare_producer_id, epoch: 0 });
         let timeout_ms = request.timeout_ms;
         let stored =

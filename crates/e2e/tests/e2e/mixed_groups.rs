@@ -176,3 +176,22 @@ async fn a_groups_first_join_is_delayed_by_a_coordinator_but_not_by_dev() {
     member.join().await;
     assert!(started.elapsed() > delay - Duration::from_millis(10));
 }
+
+#[tokio::test]
+async fn our_clients_start_at_the_first_record_after_a_commit_of_minus_two_and_take_any_other_negative_for_none()
+ {
+    let (mut scene, client) = start().await;
+    let group = scene.group.to_string();
+    send(&client, 0..12, 4).await;
+    for (partition, offset) in [(0, 3), (0, -2), (1, -1), (2, 2)] {
+        assert_eq!(scene.commit_from_outside(partition, offset).await, 0);
+    }
+    assert_eq!(committed(&client, &group).await, [0, 2]);
+    let lags = client.describe_group(&group).await.unwrap().partitions.into_iter().map(|row| row.lag);
+    assert_eq!(lags.collect::<Vec<_>>(), [Some(3), None, Some(1)]);
+
+    let member = Member::join(crate::support::in_group(&client, &group)).await;
+    crate::support::ready(&[&member], 4).await;
+    received(&[&member], 4).await;
+    assert_eq!(crate::support::sorted_numbers(&member.leave().await), [0, 4, 8, 10]);
+}

@@ -21,7 +21,7 @@ async fn tool(cluster: &Cluster, class: &str, flags: &str) -> String {
 }
 
 async fn throttle(client: &Client) -> String {
-    let settings = client.describe_configs(ConfigScope::Cluster).await.unwrap();
+    let settings = client.describe_configs(ConfigScope::Broker(1)).await.unwrap();
     settings.into_iter().find(|one| one.name == "leader.replication.throttled.rate").unwrap().value
 }
 

@@ -191,3 +191,25 @@ async fn while_the_metadata_service_is_down_new_producers_write_and_groups_read(
     member.leave().await;
     assert_eq!(committed(&client, "g").await, [20, 20, 20]);
 }
+
+#[tokio::test]
+async fn with_unclean_elections_enabled_a_stale_replica_leads_and_the_others_follow_it() {
+    let (mut cluster, client) =
+        three_brokers(topic(1).config("unclean.leader.election.enable", "true")).await;
+    send(&client, 0..10, 1).await;
+    let [leader, second, stale] = in_sync(&client, 3).await.replicas[..] else { unreachable!() };
+    cluster.kill(broker(stale));
+    in_sync(&client, 2).await;
+    send(&client, 100..110, 1).await;
+    cluster.kill(broker(second));
+    in_sync(&client, 1).await;
+    cluster.kill(broker(leader));
+    cluster.restart(broker(stale)).await;
+    until(&client, TOPIC, |partition| partition.leader == Some(stale)).await;
+
+    cluster.restart(broker(second)).await;
+    cluster.restart(broker(leader)).await;
+    send(&client, 10..20, 1).await;
+    expect_same_bytes(&cluster).await;
+    assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), Vec::from_iter(0..20));
+}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_broker::{Broker, FetchLinger, PartitionFetch};
 use anabranch_cluster::{Caller, PartitionId};
 use anabranch_record::{LeaderEpoch, Offset, gap_marker};
@@ -11,7 +11,7 @@ use anabranch_server::now_ms;
 
 use super::{FetchOptions, FetchSession, Isolation, LogOffsets, PartitionData, Payload, Reads};
 use crate::partition_check::PartitionCheck;
-use crate::{Gateway, OffsetSpec, PartitionError, PartitionRef, Throttle};
+use crate::{Gateway, OffsetSpec, PartitionError, PartitionRef, Rejection, Throttle};
 
 /// The most that a response holds beyond its first batch, and so what a client that stops reading keeps in memory.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
@@ -33,6 +33,8 @@ pub struct FetchPartition {
     pub max_bytes: usize,
     /// The leader epoch of the record before `offset`, if the client says (KIP-595).
     pub last_fetched_epoch: Option<LeaderEpoch>,
+    /// The protocol sends the batches as they are stored, so they may come as part of a file.
+    pub zero_copy: bool,
 }
 
 #[derive(Debug)]
@@ -103,6 +105,7 @@ impl LongPolls {
             params,
             partitions,
             plans,
+            read_topics: Vec::new(),
             client_gone: Some(client_gone),
             results: Vec::new(),
         };
@@ -154,6 +157,8 @@ struct LongPollReads<'a, F> {
     partitions: &'a [FetchPartition],
     /// One for each of `partitions`, until the read turns them into `results`.
     plans: Vec<Plan>,
+    /// The topic that each of `partitions` was read from. By the end of the wait its name may be that of another.
+    read_topics: Vec<Option<TopicId>>,
     client_gone: Option<F>,
     results: Vec<PartitionResult>,
 }
@@ -162,6 +167,9 @@ impl<F: Future> Reads for LongPollReads<'_, F> {
     async fn read(&mut self, max_bytes: usize) -> Result<()> {
         let FetchParams { isolation, min_bytes, max_wait, takes_gap_markers, .. } = self.params;
         let plans = std::mem::take(&mut self.plans);
+        let topic_of =
+            |plan: &Plan| if let Plan::Read(partition) = plan { Some(partition.topic) } else { None };
+        self.read_topics = plans.iter().map(topic_of).collect();
         let mut fetches = Vec::with_capacity(plans.len());
         for (plan, asked) in plans.iter().zip(self.partitions) {
             if let Plan::Read(partition) = *plan {
@@ -170,6 +178,7 @@ impl<F: Future> Reads for LongPollReads<'_, F> {
                     offset: asked.offset,
                     max_bytes: asked.max_bytes,
                     isolation,
+                    zero_copy: asked.zero_copy,
                 });
             }
         }
@@ -198,12 +207,18 @@ impl<F: Future> Reads for LongPollReads<'_, F> {
     }
 
     fn revoke(&mut self, check: &PartitionCheck<'_>) {
-        for (result, asked) in self.results.iter_mut().zip(self.partitions) {
-            if matches!(result, PartitionResult::Read(_))
-                && let Err(rejection) = check.topic(&asked.partition.topic)
-            {
-                *result = PartitionResult::Failed(PartitionError::Rejected(rejection));
+        for ((result, asked), read_topic) in
+            self.results.iter_mut().zip(self.partitions).zip(&self.read_topics)
+        {
+            if !matches!(result, PartitionResult::Read(_)) {
+                continue;
             }
+            let rejection = match check.topic(&asked.partition.topic) {
+                Ok(topic) if Some(topic) == *read_topic => continue,
+                Ok(_) => Rejection::UnknownTopicOrPartition,
+                Err(rejection) => rejection,
+            };
+            *result = PartitionResult::Failed(PartitionError::Rejected(rejection));
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_broker::CursorReader;
 use anabranch_cluster::Caller;
 
@@ -26,8 +26,6 @@ pub struct FetchStream {
 #[derive(Debug)]
 struct Cursors {
     reader: CursorReader,
-    /// The topic of each open cursor, if ACLs bind the caller.
-    topics: HashMap<u64, TopicId>,
     /// The cursors that the gateway has ended, of which the client has yet to be told.
     refused: Vec<Chunk>,
     /// The response that is being filled.
@@ -40,7 +38,7 @@ impl FetchStream {
         Self {
             session: FetchSession::new(gateway, options),
             caller,
-            cursors: Cursors { reader, topics: HashMap::new(), refused: Vec::new(), chunks: Vec::new() },
+            cursors: Cursors { reader, refused: Vec::new(), chunks: Vec::new() },
             leadership_check: LeadershipCheck::default(),
         }
     }
@@ -70,16 +68,12 @@ impl FetchStream {
             self.cursors.refused.push(Chunk { cursor: cursor.id, result: Err(error) });
             return Ok(());
         }
-        if !self.caller.is_unchecked() {
-            self.cursors.topics.insert(cursor.id, cursor.partition.topic);
-        }
         self.cursors.reader.open(cursor)
     }
 
     pub fn close(&mut self, cursors: &[u64]) {
         self.cursors.reader.close(cursors);
         for id in cursors {
-            self.cursors.topics.remove(id);
             self.leadership_check.close(*id);
         }
     }
@@ -127,15 +121,15 @@ fn unconfirmed(cursor: &Cursor) -> Error {
 impl Reads for Cursors {
     async fn read(&mut self, max_bytes: usize) -> Result<()> {
         self.chunks = self.reader.read(max_bytes).await?;
-        for ended in self.chunks.iter().filter(|chunk| chunk.result.is_err()) {
-            self.topics.remove(&ended.cursor);
-        }
         Ok(())
     }
 
     fn revoke(&mut self, check: &PartitionCheck<'_>) {
-        let revoked: HashMap<_, _> =
-            self.topics.extract_if(|_, topic| check.topic(&TopicRef::Id(*topic)).is_err()).collect();
+        let revoked: HashMap<_, _> = self
+            .reader
+            .open_cursors()
+            .filter(|(_, topic)| check.topic(&TopicRef::Id(*topic)).is_err())
+            .collect();
         self.reader.close(&Vec::from_iter(revoked.keys().copied()));
         self.chunks.retain(|chunk| !revoked.contains_key(&chunk.cursor));
         for (cursor, topic) in revoked {

@@ -2,14 +2,13 @@
 //! the image that it began under.
 
 use anabranch_api::internal::alter_request::Request as Alteration;
-use anabranch_api::v1::config_resource::Resource as Configs;
 use anabranch_api::{Error, Result, TopicId};
 use anabranch_cluster::config::LANES_OF;
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image};
 
-use super::Gateway;
 use super::hidden_names::may_describe;
+use super::{Gateway, guarded_by};
 use crate::partition_check::PartitionCheck;
 use crate::{LeaderCheck, Rejection, TopicRef};
 
@@ -93,12 +92,7 @@ impl Gateway {
             }
             Alteration::DeleteTopic(request) => (Operation::Delete, Resource::Topic(&request.name)),
             Alteration::AddPartitions(request) => (Operation::Alter, Resource::Topic(&request.topic)),
-            Alteration::AlterConfigs(request) => {
-                match request.resource.as_ref().and_then(|resource| resource.resource.as_ref()) {
-                    Some(Configs::Topic(name)) => (Operation::AlterConfigs, Resource::Topic(name)),
-                    _ => (Operation::AlterConfigs, Resource::Cluster),
-                }
-            }
+            Alteration::AlterConfigs(request) => (Operation::AlterConfigs, guarded_by(&request.resource)),
             Alteration::EditUser(_) | Alteration::EditAcls(_) | Alteration::SetAuthentication(_) => {
                 (Operation::Alter, Resource::Cluster)
             }

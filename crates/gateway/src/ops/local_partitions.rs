@@ -95,6 +95,12 @@ impl Gateway {
         self.broker.log_dir_usage().await
     }
 
+    /// The one directory that holds this broker's logs, for a caller that wants to move a log to a directory.
+    pub fn log_dir(&self, caller: &Caller) -> Result<std::path::PathBuf> {
+        self.authorize(caller, Operation::Alter, Resource::Cluster)?;
+        Ok(self.broker.log_dir())
+    }
+
     /// The connection on which to relay a stream that is meant for `broker`, or `None` if that is us.
     pub(crate) fn relay_to(&self, broker: NodeId) -> Result<Option<Channel>> {
         if broker == self.broker.id() {

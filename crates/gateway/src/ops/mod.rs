@@ -3,6 +3,7 @@
 mod access;
 mod catch_up;
 mod cluster;
+mod configs;
 mod consume;
 mod group_members;
 mod group_offsets;
@@ -33,11 +34,13 @@ use anabranch_server::tls::Tls;
 use anabranch_server::{GrpcCaller, MetadataClient, Peers, Running, metrics};
 
 use self::catch_up::LastCheck;
+pub use self::configs::guarded_by;
 pub(crate) use self::hidden_names::{may_describe, refusal_without_name};
 pub use self::local_partitions::OffsetSpec;
 use self::plain_produce::Producers;
 use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;
+pub use self::status::Quorum;
 use crate::admission::{Admission, AdmissionCollector, Authenticator, Limits};
 use crate::quota::Buckets;
 

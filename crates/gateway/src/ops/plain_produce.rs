@@ -55,7 +55,7 @@ impl Gateway {
         image.refuse_lanes(topic, "write to")?;
         partition.map(|partition| topic.partition(partition)).transpose()?;
         // A bad record must not be found halfway, nor spoil a batch that it shares with another call.
-        let config = image.topic_config(topic);
+        let config = image.topic_config_on(self.broker.id(), topic);
         let now_ms = self.broker.now_ms();
         for (index, record) in records.iter().enumerate() {
             check(record, &config, now_ms).map_err(|error| error.context(format_args!("record {index}")))?;

@@ -23,6 +23,22 @@ const MAX_FOLLOWER_LAG_DELTAS: u64 = 16;
 /// What the metadata nodes said, each with the address at which it was asked.
 type Answers = BTreeMap<i32, (String, DescribeNodeResponse)>;
 
+/// The metadata service, as its nodes describe themselves.
+#[derive(Debug)]
+pub struct Quorum {
+    pub answers: Answers,
+    /// The addresses of the nodes that those know of, whether they answered or not.
+    peers: BTreeMap<i32, String>,
+}
+
+impl Quorum {
+    /// Every node's address, by id.
+    pub fn addresses(&self) -> BTreeMap<i32, &str> {
+        let answered = self.answers.iter().map(|(id, (address, _))| (id, address));
+        self.peers.iter().chain(answered).map(|(id, address)| (*id, address.as_str())).collect()
+    }
+}
+
 impl Gateway {
     pub(crate) async fn describe_status(
         &self,
@@ -30,13 +46,7 @@ impl Gateway {
         network: &Network,
     ) -> Result<v1::DescribeStatusResponse> {
         self.authorize(caller, Operation::Describe, Resource::Cluster)?;
-        let mut answers = self.ask_metadata_nodes(self.metadata_addresses.iter()).await;
-        let peers: BTreeMap<_, _> = answers.values().flat_map(|(_, answer)| answer.peers.clone()).collect();
-        let unasked = peers
-            .iter()
-            .filter(|(id, address)| !answers.contains_key(id) && !self.metadata_addresses.contains(address));
-        let unasked: Vec<_> = unasked.map(|(_, address)| address.clone()).collect();
-        answers.extend(self.ask_metadata_nodes(unasked.iter()).await);
+        let Quorum { answers, peers } = self.ask_quorum().await;
 
         // A view from before a restart would call the cluster healthy, and let the next node be stopped.
         let latest =
@@ -62,6 +72,22 @@ impl Gateway {
         status.problems.extend(answers.into_values().flat_map(|(_, answer)| answer.node_problems));
         status.healthy = status.problems.is_empty();
         Ok(status)
+    }
+
+    pub async fn describe_quorum(&self, caller: &Caller) -> Result<Quorum> {
+        self.authorize(caller, Operation::Describe, Resource::Cluster)?;
+        Ok(self.ask_quorum().await)
+    }
+
+    async fn ask_quorum(&self) -> Quorum {
+        let mut answers = self.ask_metadata_nodes(self.metadata_addresses.iter()).await;
+        let peers: BTreeMap<_, _> = answers.values().flat_map(|(_, answer)| answer.peers.clone()).collect();
+        let unasked = peers
+            .iter()
+            .filter(|(id, address)| !answers.contains_key(id) && !self.metadata_addresses.contains(address));
+        let unasked: Vec<_> = unasked.map(|(_, address)| address.clone()).collect();
+        answers.extend(self.ask_metadata_nodes(unasked.iter()).await);
+        Quorum { answers, peers }
     }
 
     async fn ask_metadata_nodes(&self, addresses: std::slice::Iter<'_, String>) -> Answers {

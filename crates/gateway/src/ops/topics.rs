@@ -1,4 +1,4 @@
-//! The cluster, its topics and their configs: read from this broker's image, changed by the metadata service.
+//! The cluster and its topics: read from this broker's image, changed by the metadata service.
 
 use std::ops::Bound;
 use std::sync::Arc;
@@ -6,15 +6,15 @@ use std::sync::Arc;
 use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::internal::{AlterRequest, AlterResponse, CreatedTopic, Role};
 use anabranch_api::v1::config_resource::Resource as Configs;
-use anabranch_api::{Error, ErrorCode, Result, v1};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, v1};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image, config, names};
 use anabranch_server::unique_id;
 
 use super::cluster::numbers;
-use super::hidden_names::{may_describe, visible_lanes};
-use super::{Gateway, METADATA_TIMEOUT, Network, invalid};
+use super::hidden_names::visible_lanes;
+use super::{Gateway, METADATA_TIMEOUT, Network};
 
 const TOPICS_PER_PAGE: usize = 10_000;
 
@@ -77,7 +77,7 @@ impl Gateway {
             return Err(Error::new(ErrorCode::LeaderNotAvailable, message));
         }
         Ok(v1::DescribeTopicResponse {
-            topic: Some(describe(&image, topic, caller)),
+            topic: Some(describe(&image, self.broker.id(), topic, caller)),
             brokers,
             broker_id: self.broker.id().0,
         })
@@ -97,7 +97,11 @@ impl Gateway {
             return Ok(image);
         }
         let request = v1::CreateTopicRequest { name: name.to_owned(), ..Default::default() };
-        match self.alter(caller, Alteration::CreateTopic(request)).await {
+        let created = async {
+            let response = self.send_alteration(caller, Alteration::CreateTopic(request), true).await?;
+            self.image_showing(response.version).await
+        };
+        match created.await {
             Err(error) if error.code() == ErrorCode::TopicExists => {
                 // Somebody else was first, and our image may not show it yet.
                 let image = self.broker.image();
@@ -124,24 +128,29 @@ impl Gateway {
         let source =
             request.lanes.as_ref().map(|view| &view.source).or(request.configs.get(config::LANES_OF));
         let warnings = Vec::from_iter(source.map(|source| pattern_warning(&request.name, source.trim())));
-        let response = self.send_alteration(caller, Alteration::CreateTopic(request.clone())).await?;
+        let response = self.send_alteration(caller, Alteration::CreateTopic(request.clone()), false).await?;
         let image = self.image_showing(response.version).await?;
         // A metadata leader of the first release does not describe the topic.
         let created = response.created_topic.unwrap_or_else(|| image.describe_created_topic(&request));
         let topic = image
             .topic(&request.name)
             .filter(|_| !request.validate_only)
-            .map(|topic| describe(&image, topic, caller));
+            .map(|topic| describe(&image, self.broker.id(), topic, caller));
         Ok((v1::CreateTopicResponse { topic, warnings }, created))
     }
 
     /// Has the metadata service make a change, and returns an image that shows it.
     pub async fn alter(&self, caller: &Caller, alteration: Alteration) -> Result<Arc<Image>> {
-        let response = self.send_alteration(caller, alteration).await?;
+        let response = self.send_alteration(caller, alteration, false).await?;
         self.image_showing(response.version).await
     }
 
-    async fn send_alteration(&self, caller: &Caller, mut alteration: Alteration) -> Result<AlterResponse> {
+    async fn send_alteration(
+        &self,
+        caller: &Caller,
+        mut alteration: Alteration,
+        is_automatic: bool,
+    ) -> Result<AlterResponse> {
         self.authorize_alteration(caller, &alteration)?;
         let request_id = match &mut alteration {
             Alteration::CreateTopic(request) => &mut request.request_id,
@@ -158,7 +167,7 @@ impl Gateway {
             *request_id = unique_id();
         }
         let topic = topic_of(&alteration).unwrap_or_default().to_owned();
-        let request = &AlterRequest { request: Some(alteration) };
+        let request = &AlterRequest { request: Some(alteration), is_automatic };
         self.metadata
             .call(METADATA_TIMEOUT, |mut stub| async move { stub.alter(request.clone()).await })
             .await
@@ -170,34 +179,6 @@ impl Gateway {
         let behind =
             |_| Error::new(ErrorCode::TimedOut, "the change is made, but this broker has yet to hear of it");
         tokio::time::timeout(METADATA_TIMEOUT, self.broker.image_at(version)).await.map_err(behind)?
-    }
-
-    pub fn describe_configs(
-        &self,
-        caller: &Caller,
-        request: v1::DescribeConfigsRequest,
-    ) -> Result<v1::DescribeConfigsResponse> {
-        let image = self.broker.image();
-        let configs = request.resource.and_then(|resource| resource.resource);
-        let resource =
-            if let Some(Configs::Topic(name)) = &configs { Resource::Topic(name) } else { Resource::Cluster };
-        image.authorize(caller, Operation::DescribeConfigs, resource)?;
-        let entries = match configs {
-            Some(Configs::Topic(name)) => match image.require_topic(&name)? {
-                topic if topic.view.is_some() => {
-                    let source = image.source_of(topic);
-                    let mut entries = config::describe_lanes(source, &image.settings);
-                    if !may_describe(&image, caller, &source.name) {
-                        entries.retain(|entry| entry.name != config::LANES_OF);
-                    }
-                    entries
-                }
-                topic => config::describe(Some(topic), &image.settings),
-            },
-            Some(Configs::Cluster(_)) => config::describe(None, &image.settings),
-            None => return Err(invalid("name a topic, or the cluster, as the resource")),
-        };
-        Ok(v1::DescribeConfigsResponse { entries })
     }
 }
 
@@ -212,7 +193,7 @@ fn topic_of(alteration: &Alteration) -> Option<&str> {
         Alteration::AddPartitions(request) => Some(&request.topic),
         Alteration::AlterConfigs(request) => match request.resource.as_ref()?.resource.as_ref()? {
             Configs::Topic(name) => Some(name),
-            Configs::Cluster(_) => None,
+            Configs::Cluster(_) | Configs::Group(_) | Configs::Broker(_) => None,
         },
         _ => None,
     }
@@ -236,7 +217,7 @@ pub(super) fn check_restored(image: &Image, topic: &Topic) -> Result<()> {
 }
 
 fn brokers(image: &Image, network: &Network) -> Vec<v1::Broker> {
-    let broker = |id: &anabranch_api::NodeId| {
+    let broker = |id: &NodeId| {
         let details = image.live_node(Role::Broker, *id)?;
         Some(v1::Broker {
             id: id.0,
@@ -247,7 +228,7 @@ fn brokers(image: &Image, network: &Network) -> Vec<v1::Broker> {
     image.brokers.keys().filter_map(broker).collect()
 }
 
-fn describe(image: &Image, topic: &Topic, caller: &Caller) -> v1::Topic {
+fn describe(image: &Image, broker: NodeId, topic: &Topic, caller: &Caller) -> v1::Topic {
     let shows_configs = image.allows(caller, Operation::DescribeConfigs, Resource::Topic(&topic.name));
     let partitions = image.shown(topic).map(|(index, partition)| v1::Partition {
         index,
@@ -267,6 +248,6 @@ fn describe(image: &Image, topic: &Topic, caller: &Caller) -> v1::Topic {
         partitions: partitions.collect(),
         configs: if shows_configs { topic.configs.clone() } else { Default::default() },
         lanes: visible_lanes(image, caller, topic),
-        max_batch_bytes: image.topic_config(topic).max_batch_bytes as i32,
+        max_batch_bytes: image.topic_config_on(broker, topic).max_batch_bytes as i32,
     }
 }

@@ -1,14 +1,17 @@
 //! Fetch.
 
 mod incremental;
+mod offsets_topic;
 mod response;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anabranch_api::ErrorCode;
+use anabranch_api::{Error, ErrorCode};
+use anabranch_cluster::image::Topic;
 use anabranch_cluster::security::Operation;
+use anabranch_cluster::{Image, names};
 use anabranch_gateway::fetch::{
     FetchOptions, FetchParams, FetchPartition, Isolation, LongPolls, MemoryPolicy, PartitionResult, Payload,
     Throttling,
@@ -96,12 +99,19 @@ impl Fetches {
             max_wait: Duration::from_millis(request.max_wait_ms.max(0) as u64),
             takes_gap_markers: call.version >= FIRST_VERSION_WITH_GAP_MARKERS,
         };
+        let image = call.image();
+        let offsets_topic = image.topic(names::OFFSETS_TOPIC).map(|topic| &**topic);
         let partitions: Vec<_> = session
             .entries
             .iter()
-            .map(|((topic, index), entry)| to_partition(topic, *index, entry))
+            .map(|((topic, index), entry)| to_partition(topic, *index, entry, offsets_topic))
             .collect();
-        let fetched = self.long_polls.fetch(&call.caller, params, &partitions, client_gone).await?;
+        let mut fetched = self.long_polls.fetch(&call.caller, params, &partitions, client_gone).await?;
+        for (result, asked) in
+            fetched.partitions.iter_mut().zip(&partitions).filter(|(_, asked)| !asked.zero_copy)
+        {
+            show_as_kafkas(result, call.image(), asked.max_bytes).await?;
+        }
 
         let mut response = Response {
             throttle_time_ms: fetched.throttle.time().as_millis() as i32,
@@ -129,7 +139,38 @@ impl Fetches {
     }
 }
 
-fn to_partition(topic: &TopicRef, index: i32, entry: &Entry) -> FetchPartition {
+/// Translates what was read of `__consumer_offsets`.
+async fn show_as_kafkas(
+    result: &mut PartitionResult,
+    image: Arc<Image>,
+    max_bytes: usize,
+) -> Result<(), Fault> {
+    let PartitionResult::Read(data) = result else { return Ok(()) };
+    let stored = std::mem::take(&mut data.batches);
+    if stored.is_empty() {
+        return Ok(());
+    }
+    let translated = tokio::task::spawn_blocking(move || offsets_topic::translate(stored, &image, max_bytes));
+    match translated.await.map_err(|error| Fault::Internal(error.to_string()))? {
+        Ok(batches) => data.batches = batches,
+        Err(error) => {
+            let error = Error::new(ErrorCode::CorruptBatch, error.to_string());
+            *result = PartitionResult::Failed(PartitionError::Failed(error));
+        }
+    }
+    Ok(())
+}
+
+fn to_partition(
+    topic: &TopicRef,
+    index: i32,
+    entry: &Entry,
+    offsets_topic: Option<&Topic>,
+) -> FetchPartition {
+    let is_translated = match topic {
+        TopicRef::Name(name) => **name == *names::OFFSETS_TOPIC,
+        TopicRef::Id(id) => offsets_topic.is_some_and(|topic| topic.id == *id),
+    };
     FetchPartition {
         partition: PartitionRef {
             topic: topic.clone(),
@@ -138,6 +179,7 @@ fn to_partition(topic: &TopicRef, index: i32, entry: &Entry) -> FetchPartition {
         },
         offset: Offset(entry.offset),
         max_bytes: entry.max_bytes,
+        zero_copy: !is_translated,
         last_fetched_epoch: (entry.last_fetched_epoch >= 0).then_some(LeaderEpoch(entry.last_fetched_epoch)),
     }
 }

@@ -52,6 +52,24 @@ pub(crate) fn committed(
     }
 }
 
+/// For a commit that failed as a whole. Kafka checks the rights on the group and the transaction, then each partition,
+/// and only then asks the coordinator.
+pub(crate) fn earlier_refusal<T>(call: &Call, outcome: &Result<T>, topic: &str, index: i32) -> Option<i16> {
+    let checked_first =
+        [ErrorCode::TransactionalIdNotAuthorized, ErrorCode::GroupNotAuthorized, ErrorCode::Unauthenticated];
+    outcome.as_ref().err().filter(|error| !checked_first.contains(&error.code()))?;
+    partition_refusal(call, topic, index)
+}
+
+/// Why no offset may be committed for a partition, whoever commits it.
+pub(crate) fn partition_refusal(call: &Call, topic: &str, index: i32) -> Option<i16> {
+    let refusal = match call.topic_named(&call.image(), topic, Operation::Read) {
+        Ok(topic) => topic.check_partition(index).err().map(|_| ResponseError::UnknownTopicOrPartition),
+        Err(error) => Some(error),
+    };
+    refusal.map(|error| error.code())
+}
+
 pub(super) async fn commit_offsets(call: &Call, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let offsets = request.topics.iter().flat_map(|topic| {
         topic.partitions.iter().map(|one| {
@@ -73,11 +91,13 @@ pub(super) async fn commit_offsets(call: &Call, request: OffsetCommitRequest) ->
     });
     let topics = request.topics.into_iter().map(|topic| {
         let partitions = topic.partitions.iter().zip(&mut codes).map(|(partition, code)| {
+            let code =
+                earlier_refusal(call, &outcome, &topic.name, partition.partition_index).unwrap_or(code);
             OffsetCommitResponsePartition::default()
                 .with_partition_index(partition.partition_index)
                 .with_error_code(code)
         });
-        OffsetCommitResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
+        OffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(topic.name)
     });
     OffsetCommitResponse::default().with_topics(topics.collect())
 }

@@ -17,6 +17,8 @@ struct Maker {
     random: Rng,
     version: i16,
     flexible: bool,
+    /// Only brokers send a tagged string, and it is not mended.
+    is_tagged: bool,
 }
 
 impl Maker {
@@ -34,6 +36,12 @@ impl Maker {
         (0..len).for_each(|_| self.out.push(self.random.u8(..128)));
     }
 
+    /// Not UTF-8, as a rule.
+    fn text(&mut self) {
+        let len = self.length(true);
+        (0..len).for_each(|_| self.out.push(self.random.u8(..if self.is_tagged { 0x80 } else { 0xff })));
+    }
+
     fn structure(&mut self, fields: &[Shape]) {
         fields.iter().for_each(|field| self.field(field));
         if !self.flexible {
@@ -43,7 +51,9 @@ impl Maker {
         for field in fields {
             if let Shape::Tagged(tag, shape) = field {
                 let start = self.out.len();
+                self.is_tagged = true;
                 self.field(shape);
+                self.is_tagged = false;
                 tagged.push((*tag as u8, self.out.split_off(start)));
             }
         }
@@ -58,8 +68,9 @@ impl Maker {
     fn field(&mut self, shape: &Shape) {
         match *shape {
             Shape::Fixed(len) => self.bytes(len),
-            Shape::Text | Shape::Blob => {
-                let len = self.length(matches!(shape, Shape::Text));
+            Shape::Text => self.text(),
+            Shape::Blob => {
+                let len = self.length(false);
                 self.bytes(len);
             }
             Shape::List(item) => (0..self.length(false)).for_each(|_| self.field(item)),
@@ -88,6 +99,7 @@ fn for_each_request(mut test: impl FnMut(&Api, i16, Vec<u8>, &mut Rng)) {
                     random: Rng::with_seed(seed),
                     version,
                     flexible: api.is_flexible(version),
+                    is_tagged: false,
                 };
                 maker.structure(api.shape);
                 test(api, version, maker.out, &mut maker.random);
@@ -100,7 +112,7 @@ fn for_each_request(mut test: impl FnMut(&Api, i16, Vec<u8>, &mut Rng)) {
 fn guard_and_decoder(api: &Api, version: i16, request: &[u8]) -> Checked<(usize, Result<usize, String>)> {
     let mut walk = Walk::new(request, version, api.is_flexible(version));
     walk.structure(api.shape)?;
-    let mut bytes = Bytes::copy_from_slice(request);
+    let mut bytes = walk.with_valid_text(Bytes::copy_from_slice(request))?;
     Ok((walk.rest.len(), (api.decode)(&mut bytes, version).map(|()| bytes.len())))
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use anabranch_api::ErrorCode;
 use anabranch_api::v1::{self, Transaction, TransactionState as State};
+use anabranch_cluster::pattern::Pattern;
 use anabranch_cluster::security::Operation;
 use anabranch_server::now_ms;
 use kafka_protocol::ResponseError;
@@ -22,13 +23,11 @@ use kafka_protocol::messages::{
     TransactionalId, WriteTxnMarkersRequest, WriteTxnMarkersResponse,
 };
 use kafka_protocol::protocol::StrBytes;
-use regex_lite::RegexBuilder;
 
 use super::code;
 use crate::call::Call;
 use crate::errors::{Refusal, leader_code};
 
-const MAX_PATTERN_BYTES: usize = 1 << 20;
 /// Kafka's last two never last long enough to be seen.
 const STATE_NAMES: [&str; 8] = [
     "Empty",
@@ -52,10 +51,7 @@ pub(super) async fn list_transactions(
 ) -> ListTransactionsResponse {
     let response = ListTransactionsResponse::default();
     let pattern = request.transactional_id_pattern.filter(|pattern| !pattern.is_empty());
-    let whole = |pattern: StrBytes| {
-        RegexBuilder::new(&format!("^(?:{pattern})$")).size_limit(MAX_PATTERN_BYTES).build()
-    };
-    let Ok(pattern) = pattern.map(whole).transpose() else {
+    let Ok(pattern) = pattern.as_deref().map(Pattern::for_ids).transpose() else {
         return response.with_error_code(ResponseError::InvalidRegularExpression.code());
     };
     let transactions = match call.gateway.list_transactions(&call.caller, Some(&call.network)).await {
@@ -74,7 +70,7 @@ pub(super) async fn list_transactions(
         let passes = (states.is_empty() || states.contains(state))
             && (producers.is_empty() || producers.contains(&producer.producer_id))
             && (request.duration_filter < 0 || age_ms > request.duration_filter)
-            && pattern.as_ref().is_none_or(|pattern| pattern.is_match(&producer.transactional_id));
+            && pattern.as_ref().is_none_or(|pattern| pattern.matches(&producer.transactional_id));
         let listed =
             Listed::default().with_transactional_id(TransactionalId(producer.transactional_id.into()));
         passes.then(|| {

@@ -6,11 +6,10 @@ mod producer;
 use anabranch_api::v1::TransactionalProducer;
 use anabranch_api::{Error, ErrorCode};
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::api_versions_response::{FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{
-    AddOffsetsToTxnRequest, AddPartitionsToTxnRequest, ApiVersionsResponse, DescribeProducersRequest,
-    DescribeTransactionsRequest, EndTxnRequest, InitProducerIdRequest, ListTransactionsRequest, ProducerId,
-    TransactionalId, TxnOffsetCommitRequest, WriteTxnMarkersRequest,
+    AddOffsetsToTxnRequest, AddPartitionsToTxnRequest, DescribeProducersRequest, DescribeTransactionsRequest,
+    EndTxnRequest, InitProducerIdRequest, ListTransactionsRequest, ProducerId, TransactionalId,
+    TxnOffsetCommitRequest, WriteTxnMarkersRequest,
 };
 
 use self::admin::{describe_producers, describe_transactions, list_transactions, write_markers};
@@ -44,20 +43,6 @@ pub(crate) const APIS: &[Api] = &[
     api!(DescribeTransactions, DescribeTransactionsRequest, 0..=0, &[List(&Text)], describe_transactions),
     api!(ListTransactions, ListTransactionsRequest, 0..=2, LIST, list_transactions),
 ];
-
-/// Tells clients that they may use KIP-890's flow. Versions before 3 leave it out.
-pub(crate) fn with_feature(response: ApiVersionsResponse) -> ApiVersionsResponse {
-    const NAME: &str = "transaction.version";
-    const LEVEL: i16 = 2;
-    // Clients before ApiVersions v4 refuse a supported range that begins at 0.
-    let supported =
-        SupportedFeatureKey::default().with_name(NAME.into()).with_min_version(1).with_max_version(LEVEL);
-    let finalized = FinalizedFeatureKey::default().with_name(NAME.into());
-    response
-        .with_supported_features(vec![supported])
-        .with_finalized_features(vec![finalized.with_min_version_level(LEVEL).with_max_version_level(LEVEL)])
-        .with_finalized_features_epoch(0)
-}
 
 fn producer_of(id: &TransactionalId, producer_id: ProducerId, epoch: i16) -> TransactionalProducer {
     TransactionalProducer {

@@ -135,25 +135,39 @@ pub(super) async fn commit_offsets(call: &Call, request: TxnOffsetCommitRequest)
     } else {
         TransactionFlow::VerifyOnly
     };
-    let outcome = call.gateway.commit_transactional_offsets(&call.caller, &producer, commit, flow).await;
+    // With nothing to commit, the group must not join the transaction, which would then count as begun.
+    let has_no_offset = request.topics.iter().all(|topic| {
+        topic
+            .partitions
+            .iter()
+            .all(|one| groups::partition_refusal(call, &topic.name, one.partition_index).is_some())
+    });
+    let outcome = if has_no_offset {
+        (call.gateway.authorize(
+            &call.caller,
+            Operation::Write,
+            Resource::TransactionalId(&request.transactional_id),
+        ))
+        .and_then(|()| {
+            call.gateway.authorize(&call.caller, Operation::Read, Resource::Group(&request.group_id))
+        })
+        .and(Err(Error::new(ErrorCode::UnknownPartition, "no partition of the request can take an offset")))
+    } else {
+        call.gateway.commit_transactional_offsets(&call.caller, &producer, commit, flow).await
+    };
     let mut codes = (0..).map(|place| match &outcome {
         Ok(held) => held.get_refused(place).map_or(0, groups::code),
         Err(error) => commit_code(error, call.version),
     });
-    // A topic that may not be read is refused as such, unless a right that is checked before it is missing too.
-    let earlier = [ErrorCode::TransactionalIdNotAuthorized, ErrorCode::GroupNotAuthorized];
-    let image = call.image();
-    let is_refused = outcome.as_ref().is_err_and(|error| earlier.contains(&error.code()));
     let topics = request.topics.into_iter().map(|topic| {
-        let denied = call.check_topic(&image, &topic.name, Operation::Read).err();
         let partitions = topic.partitions.iter().zip(&mut codes).map(|(one, code)| {
+            let code =
+                groups::earlier_refusal(call, &outcome, &topic.name, one.partition_index).unwrap_or(code);
             TxnOffsetCommitResponsePartition::default()
                 .with_partition_index(one.partition_index)
-                .with_error_code(
-                    denied.filter(|_| code != 0 && !is_refused).map_or(code, |error| error.code()),
-                )
+                .with_error_code(code)
         });
-        TxnOffsetCommitResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
+        TxnOffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(topic.name)
     });
     TxnOffsetCommitResponse::default().with_topics(topics.collect())
 }

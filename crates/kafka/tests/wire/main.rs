@@ -5,6 +5,7 @@
 
 mod admin;
 mod cluster;
+mod configs;
 mod fetch;
 mod framing;
 mod groups;
@@ -12,5 +13,7 @@ mod lanes;
 mod metadata;
 mod offsets;
 mod produce;
+mod quorum;
 mod replicas;
+mod rewriting;
 mod transactions;

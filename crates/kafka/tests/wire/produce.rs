@@ -239,3 +239,15 @@ async fn min_insync_replicas_asks_for_no_more_replicas_than_there_are() {
     let (_target, mut wire, topic) = start(1, &[("min.insync.replicas", "2")]).await;
     assert_eq!(topic.write(&mut wire, 0, batch(&["a"])).await.error_code, 0);
 }
+
+#[tokio::test]
+async fn on_one_replica_a_record_is_below_the_end_offset_once_acks_1_is_answered() {
+    let (_target, mut wire, topic) = start(1, &[]).await;
+    let value = "x".repeat(200_000);
+    for count in 1..=50 {
+        let write = wire.send(12, &topic.produce(0, batch(&[&value])).with_acks(1)).await;
+        let end = wire.send(9, &topic.list_offsets(0, -1)).await;
+        assert_eq!(written(wire.receive(write).await).error_code, 0);
+        assert_eq!(wire.receive(end).await.topics[0].partitions[0].offset, count);
+    }
+}

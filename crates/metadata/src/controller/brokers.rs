@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{Node, NodeKey};
+use anabranch_api::internal::{BrokerConfigs, Node, NodeKey};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::{Image, PartitionId};
 
@@ -100,6 +100,9 @@ impl Controller {
                 "broker {id} still has a replica of {}-{index}; run `anabranch cluster drain {id}` first",
                 draft.image().topics[&topic].name
             )));
+        }
+        if draft.image().broker_configs.contains_key(&id) {
+            draft.push(Kind::BrokerConfigs(BrokerConfigs { broker: id.0, ..Default::default() }));
         }
         draft.push(Kind::NodeRemoved(NodeKey { role: broker.role, id: broker.id }));
         Ok(())

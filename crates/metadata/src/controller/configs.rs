@@ -1,90 +1,126 @@
-//! Alters topic configs and cluster settings.
-
-use std::collections::BTreeMap;
+//! Alters the configs of topics, groups, brokers and the cluster.
 
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{Settings, TopicInfo};
+use anabranch_api::internal::{BrokerConfigs, GroupConfigs, Settings, TopicInfo};
 use anabranch_api::v1::AlterConfigsRequest;
 use anabranch_api::v1::config_resource::Resource;
-use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_cluster::PartitionId;
-use anabranch_cluster::config::{LANES_OF, check_cluster_setting, check_topic_config};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use anabranch_cluster::config::{LANES_OF, Scope, Values};
+use anabranch_cluster::{Image, PartitionId, names};
 
 use super::leaders::change_partition;
+use super::operations::refused;
 use super::{Draft, invalid, topics};
 
-type Values = BTreeMap<String, String>;
-type Check = fn(&str, Option<&str>) -> Result<()>;
+/// Every node holds them all in memory, and a group's outlive the group.
+const MAX_GROUPS_WITH_CONFIGS: usize = 10_000;
 
-pub(super) fn alter(draft: &mut Draft, request: AlterConfigsRequest) -> Result<()> {
-    let AlterConfigsRequest { resource, set, unset, unset_others, .. } = request;
-    let sets_factor = set.contains_key("default.replication.factor");
-    let kept = |present: &Values| if unset_others { Values::new() } else { present.clone() };
-    match resource.and_then(|resource| resource.resource) {
-        Some(Resource::Topic(name)) => {
-            let topic = draft.image().require_topic(&name)?;
-            // Tools that keep configs as declared send back what they were shown.
-            let source = &draft.image().source_of(topic).name;
-            let restates = |(name, value): (&String, &String)| name == LANES_OF && value == source;
-            if topic.view.is_some() && unset.is_empty() && !set.is_empty() && set.iter().all(restates) {
-                return Ok(());
-            }
-            draft.image().refuse_lanes(topic, "change the configs of")?;
-            let info = topic.to_info();
-            if info.internal {
-                let message =
-                    format!("the configs of {name} are fixed, since the cluster keeps its own state there");
-                return Err(Error::new(ErrorCode::NotAllowed, message));
-            }
-            let configs = edit(kept(&info.configs), set, &unset, check_topic_config)?;
-            let id = TopicId::try_from(&info.id)?;
-            draft.push(Kind::Topic(TopicInfo { configs, ..info }));
-            recheck_partitions(draft, id);
-            Ok(())
-        }
-        Some(Resource::Cluster(_)) => {
-            let values = edit(kept(&draft.image().settings), set, &unset, check_cluster_setting)?;
-            draft.push(Kind::Settings(Settings { values }));
-            draft
-                .image()
-                .topics
-                .keys()
-                .copied()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|id| recheck_partitions(draft, id));
-            // A default that cannot be met would stop every topic from being created on first use.
-            let factor = draft.image().cluster_settings().default_replication_factor.filter(|_| sets_factor);
-            factor.map_or(Ok(()), |factor| topics::check_replication_factor(draft.image(), factor).map(drop))
-        }
-        None => Err(invalid("the request must name a topic or the cluster")),
+pub(super) fn alter(draft: &mut Draft, request: &AlterConfigsRequest) -> Result<()> {
+    match request.resource.as_ref().and_then(|resource| resource.resource.as_ref()) {
+        Some(Resource::Topic(name)) => alter_topic(draft, name, request),
+        Some(Resource::Group(name)) => alter_group(draft, name, request),
+        Some(Resource::Broker(id)) => alter_broker(draft, NodeId(*id), request),
+        Some(Resource::Cluster(_)) => alter_cluster(draft, request),
+        None => Err(invalid("the request must name a topic, a group, a broker or the cluster")),
     }
 }
 
-/// A lower `min.insync.replicas` lets high watermarks move again, past replicas that were eligible to lead.
+fn edited(image: &Image, scope: Scope, present: &Values, request: &AlterConfigsRequest) -> Result<Values> {
+    let kept = if request.unset_others { Values::new() } else { present.clone() };
+    scope.edit(image, kept, request.set.clone(), &request.unset)
+}
+
+fn alter_topic(draft: &mut Draft, name: &str, request: &AlterConfigsRequest) -> Result<()> {
+    let image = draft.image();
+    // As in Kafka, a bad value is reported before an unknown topic.
+    let topic = image
+        .require_topic(name)
+        .or_else(|unknown| Scope::Topic.check(image, &request.set).and(Err(unknown)))?;
+    // Tools that keep configs as declared send back what they were shown.
+    let source = &image.source_of(topic).name;
+    let restates = |(name, value): (&String, &String)| name == LANES_OF && value == source;
+    let AlterConfigsRequest { set, unset, .. } = request;
+    if topic.view.is_some() && unset.is_empty() && !set.is_empty() && set.iter().all(restates) {
+        return Ok(());
+    }
+    image.refuse_lanes(topic, "change the configs of")?;
+    if topic.internal {
+        let message = format!("the configs of {name} are fixed, since the cluster keeps its own state there");
+        return Err(Error::new(ErrorCode::NotAllowed, message));
+    }
+    let id = topic.id;
+    let info =
+        TopicInfo { configs: edited(image, Scope::Topic, &topic.configs, request)?, ..topic.to_info() };
+    draft.push(Kind::Topic(info));
+    recheck_partitions(draft, id);
+    Ok(())
+}
+
+fn alter_group(draft: &mut Draft, group: &str, request: &AlterConfigsRequest) -> Result<()> {
+    names::check_group(group)?;
+    let image = draft.image();
+    let present = image.group_configs.get(group).cloned().unwrap_or_default();
+    let values = edited(image, Scope::Group, &present, request)?;
+    if values == *present {
+        return Ok(());
+    }
+    if present.is_empty() && image.group_configs.len() >= MAX_GROUPS_WITH_CONFIGS {
+        return Err(refused(format!(
+            "{MAX_GROUPS_WITH_CONFIGS} groups have configs, which is the most; delete the configs of unused groups"
+        )));
+    }
+    let asked_ms = values.get("consumer.heartbeat.interval.ms").and_then(|ms| ms.trim().parse::<i32>().ok());
+    draft.push(Kind::GroupConfigs(GroupConfigs { group: group.to_owned(), values }));
+    let session_timeout_ms = draft.image().group_config(group).session_timeout_ms;
+    if asked_ms.is_some_and(|interval_ms| interval_ms >= session_timeout_ms) {
+        let message = format!(
+            "consumer.heartbeat.interval.ms must be less than consumer.session.timeout.ms, {session_timeout_ms}"
+        );
+        return Err(Error::new(ErrorCode::InvalidConfig, message));
+    }
+    Ok(())
+}
+
+fn alter_broker(draft: &mut Draft, id: NodeId, request: &AlterConfigsRequest) -> Result<()> {
+    let image = draft.image();
+    if !image.brokers.contains_key(&id) {
+        return Err(Error::new(ErrorCode::UnknownNode, format!("there is no broker {id}")));
+    }
+    let present = image.broker_configs.get(&id).cloned().unwrap_or_default();
+    let values = edited(image, Scope::Broker, &present, request)?;
+    if values != *present {
+        draft.push(Kind::BrokerConfigs(BrokerConfigs { broker: id.0, values }));
+    }
+    Ok(())
+}
+
+fn alter_cluster(draft: &mut Draft, request: &AlterConfigsRequest) -> Result<()> {
+    let values = edited(draft.image(), Scope::Cluster, &draft.image().settings, request)?;
+    draft.push(Kind::Settings(Settings { values }));
+    for id in draft.image().topics.keys().copied().collect::<Vec<_>>() {
+        recheck_partitions(draft, id);
+    }
+    let settings = draft.image().cluster_settings();
+    if settings.classic_session_timeouts_ms.is_empty() {
+        let message = "group.min.session.timeout.ms may not be above group.max.session.timeout.ms";
+        return Err(Error::new(ErrorCode::InvalidConfig, message));
+    }
+    // A default that cannot be met would stop every topic from being created on first use.
+    match settings.default_replication_factor {
+        Some(factor) if request.set.contains_key("default.replication.factor") => {
+            topics::check_replication_factor(draft.image(), factor).map(drop)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A lower `min.insync.replicas` lets high watermarks move again, past replicas that were eligible to lead. And
+/// `unclean.leader.election.enable` may give a partition a leader.
 fn recheck_partitions(draft: &mut Draft, topic: TopicId) {
     let present = draft.image().topics[&topic].clone();
-    for (index, _) in present
-        .indexed()
-        .filter(|(_, one)| one.leader_candidates().count() > one.in_sync_replicas.len() || one.is_moving())
-    {
-        change_partition(draft, PartitionId::new(topic, index), |_| false);
-    }
-}
-
-fn edit(mut values: Values, set: Values, unset: &[String], check: Check) -> Result<Values> {
-    check_values(&set, check)?;
-    for name in unset {
-        check(name, None)?;
-        if set.contains_key(name) {
-            return Err(Error::new(ErrorCode::InvalidConfig, format!("{name} cannot be both set and unset")));
+    for (index, partition) in present.indexed() {
+        if partition.has_candidates_outside_isr() || partition.is_moving() || partition.leader.is_none() {
+            change_partition(draft, PartitionId::new(topic, index), |_| false);
         }
-        values.remove(name);
     }
-    values.extend(set);
-    Ok(values)
-}
-
-pub(super) fn check_values(values: &Values, check: Check) -> Result<()> {
-    values.iter().try_for_each(|(name, value)| check(name, Some(value)))
 }

@@ -9,7 +9,7 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Partition;
 
-use super::{Controller, Draft, rollbacks};
+use super::{Controller, Draft, rollbacks, unclean};
 
 /// What a broker that registers may have lost since its last session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub(super) fn change_partition(
         return;
     };
     let configured = draft.config_of(topic).min_insync_replicas;
+    // The configs of a restore may be older than the operator's last word.
+    let allows_unclean = draft.config_of(topic).unclean_leader_election && !draft.image().is_restoring();
     let is_live = |id| draft.image().live_node(Role::Broker, id).is_some();
     let detects_rollbacks = draft.image().detects_rollbacks();
     let mut next = before.clone();
@@ -45,6 +47,9 @@ pub(super) fn change_partition(
     // During a restore, a broker that has yet to register may hold a longer log than any that is known.
     if !(draft.image().is_restoring() && super::restore::is_restored(&next)) {
         update_leader_and_isr(&mut next, configured, is_live);
+        if next.leader.is_none() && allows_unclean {
+            unclean::elect_automatically(&mut next, is_live);
+        }
         // The last replica in sync may come back wrong, so it goes on alone only once it has asked to.
         let enough_in_sync = next.min_in_sync(configured).max(if detects_rollbacks { 2 } else { 1 });
         if next.in_sync_replicas.len() >= enough_in_sync {

@@ -17,6 +17,7 @@ mod newer_copy;
 mod nodes;
 mod operations;
 mod placement;
+mod refused_topics;
 mod replica_index;
 mod reports;
 mod restore;
@@ -27,6 +28,7 @@ mod shards;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod unclean;
 mod versions;
 
 use std::time::Duration;
@@ -40,6 +42,7 @@ use anabranch_cluster::{Image, MAX_CLUSTER_VERSION};
 
 use self::authentication::AuthFlags;
 pub use self::draft::Draft;
+use self::refused_topics::RefusedTopics;
 use self::replica_index::ReplicaIndex;
 use self::reports::Reports;
 pub use self::sessions::Member;
@@ -74,6 +77,7 @@ pub struct Controller {
     replica_index: ReplicaIndex,
     reports: Reports,
     auth_flags: AuthFlags,
+    refused_topics: RefusedTopics,
 }
 
 /// The outcome of a client's change.
@@ -94,6 +98,7 @@ impl Controller {
             replica_index: ReplicaIndex::default(),
             reports: Reports::default(),
             auth_flags: AuthFlags::default(),
+            refused_topics: RefusedTopics::default(),
         }
     }
 
@@ -111,6 +116,7 @@ impl Controller {
         let silent = self.sessions.tick(draft.image(), now);
         self.fence(draft, &silent);
         self.reports.review(draft.image());
+        self.refused_topics.tick(now);
         self.finish_deletions(draft);
         self.reconcile_cluster(draft);
         Ok(())
@@ -128,15 +134,19 @@ impl Controller {
         draft: &mut Draft,
         request: AlterRequest,
     ) -> Result<(Altered, Option<CreatedTopic>)> {
-        let request =
-            request.request.ok_or_else(|| invalid("the request names no change that is known here"))?;
-        let creation = match &request {
-            Request::CreateTopic(creation) => Some(creation.clone()),
-            _ => None,
+        let AlterRequest { request, is_automatic } = request;
+        let request = request.ok_or_else(|| invalid("the request names no change that is known here"))?;
+        let Request::CreateTopic(creation) = &request else {
+            return Ok((self.alter_once(draft, request)?, None));
         };
-        let altered = self.alter_once(draft, request)?;
-        let created_topic = creation.map(|creation| draft.image().describe_created_topic(&creation));
-        Ok((altered, created_topic))
+        if is_automatic {
+            self.refused_topics.check_automatic_creation(&creation.name)?;
+        }
+        let altered = self.alter_once(draft, request.clone());
+        if !creation.validate_only {
+            self.refused_topics.note(&creation.name, altered.as_ref().err());
+        }
+        Ok((altered?, Some(draft.image().describe_created_topic(creation))))
     }
 
     fn alter_once(&mut self, draft: &mut Draft, request: Request) -> Result<Altered> {
@@ -177,7 +187,7 @@ impl Controller {
             Request::CreateTopic(request) => self.create_topic(target, request)?,
             Request::DeleteTopic(request) => topics::delete(target, &request)?,
             Request::AddPartitions(request) => self.add_partitions(target, &request)?,
-            Request::AlterConfigs(request) => configs::alter(target, request)?,
+            Request::AlterConfigs(request) => configs::alter(target, &request)?,
             Request::EditUser(edit) => security::edit_user(target, edit)?,
             Request::EditAcls(edit) => security::edit_acls(target, edit)?,
             Request::EditQuota(edit) => security::edit_quota(target, edit)?,

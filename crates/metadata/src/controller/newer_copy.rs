@@ -2,7 +2,9 @@
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{ClusterInfo, DeletedTopic, NodeKey, RestoreSource, UserInfo};
+use anabranch_api::internal::{
+    BrokerConfigs, ClusterInfo, DeletedTopic, GroupConfigs, NodeKey, RestoreSource, UserInfo,
+};
 use anabranch_api::v1::Quota;
 use anabranch_cluster::Image;
 
@@ -28,6 +30,7 @@ impl Controller {
             ..copied_cluster.clone()
         }));
         remove_security(draft, &present);
+        remove_own_configs(draft, &present);
         remove_topics(draft, &present, copy);
         load(draft, copy, EpochJump::new(now_ms, now_ms));
         for removed in present.brokers.values().filter(|one| !copy.brokers.contains_key(&NodeId(one.id))) {
@@ -46,6 +49,15 @@ fn remove_security(draft: &mut Draft, present: &Image) {
     }
     for quota in present.security.quotas.iter() {
         draft.push(Kind::Quota(Quota { entity: quota.entity, ..Quota::default() }));
+    }
+}
+
+fn remove_own_configs(draft: &mut Draft, present: &Image) {
+    for id in present.broker_configs.keys() {
+        draft.push(Kind::BrokerConfigs(BrokerConfigs { broker: id.0, ..BrokerConfigs::default() }));
+    }
+    for group in present.group_configs.keys() {
+        draft.push(Kind::GroupConfigs(GroupConfigs { group: group.clone(), ..GroupConfigs::default() }));
     }
 }
 

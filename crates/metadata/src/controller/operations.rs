@@ -11,8 +11,8 @@ use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::image::{Partition, Topic};
 use anabranch_cluster::{Image, PartitionId};
 
-use super::leaders::{add_to_isr, change_partition, clear_elr};
-use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore, rollbacks};
+use super::leaders::change_partition;
+use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore, unclean};
 
 /// The most partitions that a request names, and that a reply lists.
 const MAX_LISTED: usize = 5_000;
@@ -248,33 +248,17 @@ fn elect_preferred(draft: &mut Draft, key: PartitionId) -> Result<()> {
     Ok(())
 }
 
-/// Of the live replicas it takes the one with the most complete log, as far as that is known.
 pub(super) fn elect_unclean(draft: &mut Draft, key: PartitionId) -> Result<()> {
     let image = draft.image();
     let partition = partition_at(draft.image(), key);
     if partition.leader.is_some() {
         return Err(Error::new(ErrorCode::ElectionNotNeeded, "it has a leader"));
     }
-    let rank = |id: &NodeId| {
-        let end = partition.doubtful_replicas.get(id).copied().flatten();
-        // A log that is known to be empty is worse than one of which nothing is known.
-        let is_empty = end.is_some_and(|(_, offset)| offset == 0) || partition.emptied_replicas.contains(id);
-        (!is_empty, end, !partition.adding_replicas.contains(id))
-    };
-    let live = partition
-        .replicas
-        .iter()
-        .rev()
-        .copied()
-        .filter(|id| image.brokers.get(id).is_some_and(|one| one.live));
+    let is_live = |id| image.brokers.get(&id).is_some_and(|one| one.live);
     let none = || Error::new(ErrorCode::NoCandidate, "none of its replicas is on a running broker");
-    let chosen = live.max_by_key(rank).ok_or_else(none)?;
+    let chosen = unclean::best_replica(partition, is_live).ok_or_else(none)?;
     change_partition(draft, key, |partition| {
-        // The others may have records that the new leader lacks, and must never lead with them.
-        clear_elr(partition);
-        rollbacks::accept_loss(partition);
-        partition.leader = Some(chosen);
-        add_to_isr(partition, chosen);
+        unclean::elect(partition, chosen);
         false
     });
     Ok(())

@@ -82,7 +82,7 @@ impl Controller {
 pub(super) fn load(draft: &mut Draft, saved: &Image, jump: EpochJump) {
     let present = draft.image().clone();
     draft.push(Kind::Settings(Settings { values: (*saved.settings).clone() }));
-    saved.security.snapshot().for_each(|change| draft.push(change));
+    saved.own_configs().chain(saved.security.snapshot()).for_each(|change| draft.push(change));
     let next_producer_id = saved.next_producer_id.saturating_add(PRODUCER_ID_BLOCK * i64::from(MARGIN));
     draft.push(Kind::NextProducerId(next_producer_id.max(present.next_producer_id)));
     let next_coordinator_id = saved.next_coordinator_id.max(FIRST_GIVEN_ID).saturating_add(MARGIN);

@@ -6,13 +6,13 @@ use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{DeletedTopic, Role, TopicInfo};
 use anabranch_api::v1::{AddPartitionsRequest, CreateTopicRequest, DeleteTopicRequest};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_cluster::config::{MAX_PARTITIONS_PER_TOPIC, check_topic_config};
+use anabranch_cluster::config::{MAX_PARTITIONS_PER_TOPIC, Scope};
 use anabranch_cluster::image::Partition;
 use anabranch_cluster::{Image, names};
 
 use super::placement::{self, ReplicaPlacer};
 use super::replica_index::ReplicaIndex;
-use super::{Controller, Draft, configs, invalid, lanes};
+use super::{Controller, Draft, invalid, lanes};
 
 pub(super) const INTERNAL_TOPICS: [&str; 2] = [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC];
 const INTERNAL_PARTITIONS: i32 = 16;
@@ -35,6 +35,7 @@ impl Controller {
         if lanes::is_asked_for(&request) {
             return self.create_lanes(draft, request);
         }
+        Scope::Topic.check(image, &request.configs)?;
         let chosen = placement::check(image, &request.placements, None)?;
         if !chosen.is_empty() && (request.partitions.is_some() || request.replication_factor.is_some()) {
             return Err(invalid(
@@ -43,7 +44,6 @@ impl Controller {
         }
         let count = image.requested_partition_count(&request);
         self.check_partitions(image, 0, count)?;
-        configs::check_values(&request.configs, check_topic_config)?;
         self.check_brokers(image)?;
         let factor = image.requested_replication_factor(&request);
         let factor =
@@ -205,6 +205,12 @@ pub(super) fn delete(draft: &mut Draft, request: &DeleteTopicRequest) -> Result<
         ));
     }
     refuse_internal(name, "deleted")?;
+    if !draft.image().cluster_settings().delete_topics {
+        return Err(Error::new(
+            ErrorCode::NotAllowed,
+            "no topic may be deleted while delete.topic.enable is false",
+        ));
+    }
     lanes::check_has_none(draft.image(), topic)?;
     let brokers: BTreeSet<_> =
         topic.partitions.iter().flat_map(|one| one.replicas.iter().chain(&one.former_replicas)).collect();

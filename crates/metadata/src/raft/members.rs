@@ -1,5 +1,6 @@
 //! What an operator sees of the quorum, and putting a new data directory in the place of a lost one.
 
+use openraft::async_runtime::WatchReceiver;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -31,7 +32,11 @@ impl Node {
     pub(crate) async fn describe(&self, leads: bool) -> Result<pb::DescribeNodeResponse> {
         let id = self.member.node_id;
         let membership = self.membership().await?;
+        let metrics = self.raft.metrics().borrow_watched().clone();
         Ok(pb::DescribeNodeResponse {
+            term: metrics.vote.leader_id.term,
+            logged_entries: metrics.last_log_index.map_or(0, |index| index + 1),
+            applied_entries: metrics.last_applied.map_or(0, |id| id.index + 1),
             id: id as i32,
             leads,
             empty: !self.raft.is_initialized().await.map_err(|_| self.not_leader())?,

@@ -93,10 +93,8 @@ fn a_topics_limits_are_enforced() {
 
 #[test]
 fn headers_that_a_client_may_not_send_are_refused() {
-    let changes: [fn(&mut BatchHeader); 7] = [
+    let changes: [fn(&mut BatchHeader); 5] = [
         |header| header.attributes |= BatchHeader::CONTROL,
-        |header| header.attributes |= BatchHeader::LOG_APPEND_TIME,
-        |header| header.attributes |= BatchHeader::DELETE_HORIZON,
         |header| header.attributes |= BatchHeader::TRANSACTIONAL,
         |header| header.last_offset_delta = 5,
         |header| header.producer_id = ProducerId(-3),
@@ -111,13 +109,13 @@ fn headers_that_a_client_may_not_send_are_refused() {
 }
 
 #[test]
-fn a_wrong_record_count_is_corruption() {
+fn a_wrong_record_count_is_refused_for_good() {
     for count in [1, 3, i32::MAX] {
         let batch = forge(&plain(), None, |h| {
             h.record_count = count;
             h.last_offset_delta = count - 1;
         });
-        assert!(matches!(refusal(batch, Limits::default()), BatchError::Corrupt(_)));
+        assert!(matches!(refusal(batch, Limits::default()), BatchError::Invalid(_)));
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod examples;
 mod properties;
+mod rewriting;
 
 use anabranch_record::{BatchHeader, HEADER_LEN};
 use bytes::Bytes;

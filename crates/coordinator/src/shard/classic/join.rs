@@ -18,7 +18,6 @@ use crate::shard::members::instance_fenced;
 use crate::shard::{Edit, Shard};
 use crate::store::Change;
 
-const SESSION_TIMEOUTS_MS: std::ops::RangeInclusive<i32> = 6000..=30 * 60_000;
 const MAX_REASON_CHARS: usize = 255;
 
 /// A classic join whose fields have been checked.
@@ -40,10 +39,6 @@ impl ClassicJoiner {
     pub(crate) fn checked(request: JoinClassicRequest, origin: Origin) -> Result<Self> {
         let who = request.member.unwrap_or_default();
         let session_timeout_ms = request.session_timeout_ms;
-        if !SESSION_TIMEOUTS_MS.contains(&session_timeout_ms) {
-            let message = format!("a session timeout is from 6 s to 30 minutes, not {session_timeout_ms} ms");
-            return Err(Error::new(ErrorCode::InvalidSessionTimeout, message));
-        }
         check_id("an instance id", &who.instance_id, MAX_ID_BYTES)?;
         check_id("a protocol type", &request.protocol_type, MAX_ID_BYTES)?;
         if request.protocols.len() > MAX_PROTOCOLS_PER_MEMBER {
@@ -84,6 +79,16 @@ impl ClassicJoiner {
 impl Shard {
     /// Unless this fails, an answer for `call_id` follows, now or when the other members have joined.
     pub(crate) fn join_classic(&mut self, call_id: CallId, joiner: ClassicJoiner, now: Time) -> Result<()> {
+        let min = self.context.limits.min_classic_session_timeout_ms;
+        let max = self.context.limits.max_classic_session_timeout_ms;
+        let asked = joiner.member.session_timeout_ms;
+        if !(min..=max).contains(&asked) {
+            let message = format!(
+                "a session timeout is from {min} to {max} ms, not {asked}; see group.min.session.timeout.ms and \
+                 group.max.session.timeout.ms"
+            );
+            return Err(Error::new(ErrorCode::InvalidSessionTimeout, message));
+        }
         self.check_room(&joiner.group)?;
         self.edit(&joiner.group.clone(), now, |edit| edit.join_classic(call_id, joiner))
     }

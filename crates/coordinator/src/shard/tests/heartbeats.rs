@@ -95,7 +95,7 @@ impl KafkaMember {
 fn a_partition_passes_between_a_stream_and_a_poller_only_once_it_is_let_go() {
     let mut rig = Rig::new(&[("t", 2)]);
     let mut k = KafkaMember::new("k");
-    assert_eq!((k.poll(&mut rig), k.interval_ms), (2, 500));
+    assert_eq!((k.poll(&mut rig), k.interval_ms), (2, 5000));
     rig.join(join("n", &["t"])).unwrap();
     k.send(&mut rig, false).unwrap();
     k.send(&mut rig, false).unwrap();

@@ -160,7 +160,7 @@ fn a_bad_join_is_refused_with_its_fault_and_leaves_nothing() {
     for (bad, fault) in [
         (join("", &[]), "needs an id"),
         (join("a\n", &[]), "control character"),
-        (join(&"a".repeat(256), &[]), "255 bytes"),
+        (join(&"a".repeat(1025), &[]), "1024 bytes"),
         (join("a", &["a/b"]), "'/'"),
         (join("a", &["t"; 10_001]), "at most 10000 topics"),
         (matching("a", "a)|(b"), "cannot use the pattern"),

@@ -99,7 +99,6 @@ async fn a_topic_and_a_half_read_group_move_from_kafka_and_back() {
     let kafka = &Stage::on(kafka);
     let Stage { topic, group, .. } = kafka;
     let ours = &Stage { target: ours, topic: topic.clone(), group: group.clone() };
-    // The second config is one that we refuse.
     let configs = "--config retention.ms=86400000 --config compression.type=lz4";
     tool(kafka, &format!("topics --create --topic {topic} --partitions {PARTITIONS} {configs}")).await;
     kafka.has_partitions(PARTITIONS as usize).await;
@@ -117,7 +116,10 @@ async fn a_topic_and_a_half_read_group_move_from_kafka_and_back() {
 
     mirror(kafka, ours, &all[..200], 100).await;
     let described = tool(ours, &format!("topics --describe --topic {topic}")).await;
-    assert!(described.contains("retention.ms=86400000"), "{described}");
+    assert!(
+        described.contains("retention.ms=86400000") && described.contains("compression.type=lz4"),
+        "{described}"
+    );
     group_reads(ours, 100..200).await;
     lagging_group_misses_none(ours, 50..200).await;
     put_lagging_group_at(ours, 60).await;

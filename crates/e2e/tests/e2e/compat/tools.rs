@@ -21,6 +21,8 @@ pub(super) fn kafka_tool(stage: &Stage, line: &str) -> Command {
         "groups" => "consumer.group.ConsumerGroupCommand",
         "configs" => "ConfigCommand",
         "transactions" => "TransactionsCommand",
+        "features" => "FeatureCommand",
+        "metadata-quorum" => "MetadataQuorumCommand",
         "get-offsets" => "GetOffsetShell",
         "producer-perf-test" => "ProducerPerformance",
         "consumer-perf-test" => "ConsumerPerformance",
@@ -222,4 +224,43 @@ async fn the_perf_tests_move_every_record_and_get_offsets_finds_them() {
         let found = tool(stage, &format!("get-offsets --topic {topic} --time {time}")).await;
         assert_eq!(found, format!("{topic}:0:{offset}\n"));
     }
+}
+
+#[tokio::test]
+async fn the_tools_for_group_and_broker_configs_features_and_the_quorum_run() {
+    let stage = &Stage::with_topic(1).await;
+    let group = format!("--entity-type groups --entity-name {}", stage.group);
+    for (entity, config, listing) in [
+        (&*group, "consumer.session.timeout.ms=50000", "--entity-type groups"),
+        ("--entity-type brokers --entity-name 1", "log.cleaner.threads=2", "--entity-type brokers"),
+    ] {
+        tool(stage, &format!("configs --alter {entity} --add-config {config}")).await;
+        let describe = async || tool(stage, &format!("configs --describe {listing}")).await;
+        eventually("the config", describe, |described| described.contains(&format!("  {config} "))).await;
+    }
+    let features = tool(stage, "features describe").await;
+    assert!(
+        features.contains("Feature: metadata.version") && features.contains("FinalizedVersionLevel: 4."),
+        "{features}"
+    );
+    let status = tool(stage, "metadata-quorum describe --status").await;
+    assert!(status.lines().any(|line| line.split_whitespace().eq(["LeaderId:", "1"])), "{status}");
+    assert!(tool(stage, "metadata-quorum describe --replication").await.contains("Leader"));
+}
+
+#[tokio::test]
+async fn kafkas_formatter_reads_commits_from_the_offsets_topic() {
+    let stage = &Stage::on(Target::anabranch(1).await).create_topic(1).await;
+    let Stage { topic, group, .. } = stage;
+    run(kafka_tool(stage, &format!("produce --topic {topic}")), "a\nb\nc\n").await;
+    tool(stage, &format!("consume --topic {topic} --group {group} --from-beginning --max-messages 3")).await;
+    let formatter = "--formatter org.apache.kafka.tools.consumer.OffsetsMessageFormatter";
+    let printed = tool(
+        stage,
+        &format!("consume --topic __consumer_offsets --from-beginning --max-messages 1 {formatter}"),
+    )
+    .await;
+    let commit: serde_json::Value = serde_json::from_str(&printed).unwrap();
+    assert_eq!(commit["key"]["data"], serde_json::json!({ "group": group, "topic": topic, "partition": 0 }));
+    assert!(commit["value"]["data"]["offset"].as_i64().is_some_and(|offset| offset <= 3), "{printed}");
 }

@@ -200,12 +200,31 @@ fn transactions() -> Vec<Row> {
 fn cluster() -> Vec<Row> {
     let look = [(Describe, On::Cluster)];
     let change = [(Alter, On::Cluster)];
+    let moved = with!(alter_replica_log_dirs_request::AlterReplicaLogDirTopic {
+        name: orders(),
+        partitions: vec![0]
+    });
+    let dir = with!(alter_replica_log_dirs_request::AlterReplicaLogDir { topics: vec![moved] });
+    let described = with!(describe_configs_request::DescribeConfigsResource {
+        resource_type: 32,
+        resource_name: text(GROUP)
+    });
+    let edited = with!(incremental_alter_configs_request::AlterConfigsResource {
+        resource_type: 32,
+        resource_name: text(GROUP)
+    });
     vec![
         api(3, [], ApiVersionsRequest::default()).open_to_strangers(),
         api(1, [], SaslHandshakeRequest::default()).open_to_strangers(),
         api(2, [], SaslAuthenticateRequest::default()).open_to_strangers(),
         api(1, [], DescribeClusterRequest::default()),
         api(4, look, DescribeLogDirsRequest::default()),
+        api(2, change, with!(AlterReplicaLogDirsRequest { dirs: vec![dir] })),
+        api(2, look, DescribeQuorumRequest::default()),
+        api(2, change, UpdateFeaturesRequest::default()),
+        api(1, [(DescribeConfigs, On::Cluster)], ListConfigResourcesRequest::default()),
+        api(4, [(DescribeConfigs, READERS)], with!(DescribeConfigsRequest { resources: vec![described] })),
+        api(1, [(AlterConfigs, READERS)], with!(IncrementalAlterConfigsRequest { resources: vec![edited] })),
         api(0, look, ListPartitionReassignmentsRequest::default()),
         api(0, change, AlterPartitionReassignmentsRequest::default()),
         api(2, change, ElectLeadersRequest::default()),

@@ -7,8 +7,10 @@ use anabranch_client::AclOperation::{All, Read, Write};
 use anabranch_client::{AclSelection, ErrorCode, NewTopic};
 use anabranch_consumer::{Consumer, StartFrom};
 use anabranch_producer::Record;
-use anabranch_testkit::wire::requests::{batch, fetched, values};
+use anabranch_testkit::wire::requests::{batch, fetched, text, values};
 use anabranch_testkit::{Node, within_deadline};
+
+use futures_util::{StreamExt, stream};
 
 use super::*;
 use crate::support::*;
@@ -46,6 +48,51 @@ async fn a_right_that_is_taken_away_ends_the_streams_that_used_it() {
     revoke(ann_may(Read).topic(TOPIC)).await;
     send(admin, 1..3, 2).await;
     fails(next(&mut reader).await, ErrorCode::TopicNotAuthorized, "lacks Read");
+}
+
+#[tokio::test]
+async fn a_cursor_that_took_the_id_of_a_failed_one_ends_when_its_right_goes() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    secured.let_ann_work().await;
+    let ann = secured.ann().await;
+    let topic_id = secured.admin.describe_topic(TOPIC).await.unwrap().id;
+    let cursor =
+        |partition| v1::FetchCursor { id: 1, topic_id: topic_id.clone(), partition, ..Default::default() };
+    let request =
+        v1::FetchBatchesRequest { open: vec![cursor(99), cursor(0)], credit_bytes: 1 << 20, close: vec![] };
+    let channel = anabranch_transport::channel(&secured.cluster.broker_address(1)).unwrap();
+    let mut stub = v1::batch_service_client::BatchServiceClient::new(channel);
+    let requests = stream::iter([request]).chain(stream::pending());
+    let mut responses = stub.fetch_batches(ann.request(requests)).await.unwrap().into_inner();
+    let mut next_errors = async || {
+        let chunks = within_deadline("a chunk", responses.message()).await.unwrap().unwrap().chunks;
+        Vec::from_iter(chunks.into_iter().map(|chunk| chunk.error.map(|error| error.code())))
+    };
+    assert!(matches!(next_errors().await[..], [Some(_), None]));
+
+    secured.admin.delete_acls([AclSelection::all()]).await.unwrap();
+    send(&secured.admin, 0..1, 1).await;
+    assert_eq!(next_errors().await, [Some(ErrorCode::TopicNotAuthorized)]);
+}
+
+#[tokio::test]
+async fn a_fetch_that_waits_is_not_cleared_by_another_topic_that_took_its_name() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    let admin = &secured.admin;
+    secured.let_ann_work().await;
+    admin.create_topic(NewTopic::new("open")).await.unwrap();
+    admin.create_acls([ann_may(Read).topic("open"), ann_may(Read).topic("lanes.x")]).await.unwrap();
+    admin.create_topic(NewTopic::new("lanes.x").lanes_of(TOPIC, 1)).await.unwrap();
+    let mut wire = secured.wire_as("ann", PASSWORD).await;
+    let lanes = anabranch_testkit::wire::requests::Topic { name: text("lanes.x").into(), ..wire_topic() };
+    assert_eq!(lanes.read(&mut wire, 0, 0).await.error_code, 0);
+    let waiting = wire.send(11, &lanes.fetch(&[(0, 0)]).with_min_bytes(1 << 20).with_max_wait_ms(3000)).await;
+
+    admin.delete_acls([AclSelection::exactly(ann_may(Read).topic(TOPIC))]).await.unwrap();
+    send(admin, 0..1, 1).await;
+    admin.delete_topic("lanes.x").await.unwrap();
+    admin.create_topic(NewTopic::new("lanes.x").lanes_of("open", 1)).await.unwrap();
+    assert_eq!(values(&fetched(wire.receive(waiting).await)[0]), [""; 0]);
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Committing, fetching and deleting offsets.
 
+use anabranch_testkit::wire::requests::{decoded, fetched, now_ms};
 use kafka_protocol::messages::offset_delete_request::{
     OffsetDeleteRequestPartition, OffsetDeleteRequestTopic,
 };
@@ -147,4 +148,89 @@ async fn offsets_are_deleted_unless_a_member_of_either_type_subscribes_to_their_
     poller.leave(-1).await;
     assert_eq!(delete_offsets(&mut scene, &read, &[0, 2]).await, [0, 0, 0]);
     assert_eq!(scene.offsets().await, [-1, 5, -1, -1]);
+}
+
+#[tokio::test]
+async fn a_negative_offset_reads_back_as_it_was_committed() {
+    let mut scene = Scene::start().await;
+    for (partition, offset) in [(0, 6), (0, -2), (1, -7), (2, 3)] {
+        assert_eq!(scene.commit_from_outside(partition, offset).await, 0);
+    }
+    assert_eq!(scene.offsets().await, [-2, -7, 3, -1]);
+}
+
+#[tokio::test]
+async fn metadata_that_is_not_utf_8_is_stored_as_java_reads_it_and_its_length_counts_as_in_java() {
+    let mut scene = Scene::start().await;
+    for version in [2, 8] {
+        let mut commit = scene.commit_request(&StrBytes::new(), -1, 0, 7);
+        commit.topics[0].partitions[0].committed_metadata = Some("a~b".into());
+        let (mut frame, pending) = scene.wire.encode(version, &commit);
+        *frame.iter_mut().rfind(|byte| **byte == b'~').unwrap() = 0xff;
+        scene.wire.send_raw(&frame).await;
+        assert_eq!(scene.wire.receive(pending).await.topics[0].partitions[0].error_code, 0);
+        assert_eq!(rows(&mut scene, 7, true).await, [(0, 7, -1, "a\u{fffd}b".to_owned())]);
+    }
+    for (metadata, code) in [("é".repeat(4096), 0), ("😀".repeat(2048), 0), ("😀".repeat(2049), 12)] {
+        let mut commit = scene.commit_request(&StrBytes::new(), -1, 0, 7);
+        commit.topics[0].partitions[0].committed_metadata = Some(metadata.into());
+        assert_eq!(scene.wire.call(8, &commit).await.topics[0].partitions[0].error_code, code);
+    }
+}
+
+#[tokio::test]
+async fn the_empty_group_id_and_a_long_one_hold_offsets_through_a_restart() {
+    let mut scene = Scene::on(Target::anabranch(1).await).await;
+    let groups = [String::new(), "g".repeat(32_767)].map(|name| GroupId(name.into()));
+    for group in &groups {
+        scene.group = group.clone();
+        assert_eq!(scene.commit_from_outside(1, 5).await, 0);
+        assert_eq!(scene.offsets().await, [-1, 5, -1, -1]);
+    }
+    scene.target.cluster_mut().unwrap().restart().await;
+    scene.wire = scene.target.wire().await;
+    for group in &groups {
+        scene.group = group.clone();
+        let request = scene.fetch_request();
+        eventually("the offsets", async || scene.wire.call(7, &request).await.error_code, |code| *code == 0)
+            .await;
+        assert_eq!(scene.offsets().await, [-1, 5, -1, -1]);
+        assert_eq!(scene.describe_classic(5).await.group_state.as_str(), "Empty");
+    }
+    scene.group = GroupId::default();
+    let mut member = scene.classic().await;
+    assert_eq!(member.wire.call(9, &member.request).await.error_code, 24);
+}
+
+#[tokio::test]
+async fn the_offsets_topic_shows_commits_and_deletions_in_kafkas_format() {
+    let mut scene = Scene::on(Target::anabranch(1).await).await;
+    scene.alone().await.leave().await;
+    assert_eq!(scene.commit_from_outside(2, 41).await, 0);
+    let delete = DeleteGroupsRequest::default().with_groups_names(vec![scene.group.clone()]);
+    assert_eq!(scene.wire.call(2, &delete).await.results[0].error_code, 0);
+
+    let internal = Topic { name: text("__consumer_offsets").into(), id: uuid::Uuid::nil() };
+    let mut records = Vec::new();
+    for partition in 0..16 {
+        // One batch at a time, so that those with nothing to show must move the reader too.
+        let mut offset = 0;
+        while offset < internal.offset(&mut scene.wire, partition, -1).await.offset {
+            let mut request = internal.fetch(&[(partition, offset)]);
+            request.topics[0].partitions[0].partition_max_bytes = 1;
+            let batches = decoded(&fetched(scene.wire.call(12, &request).await)[0]);
+            offset = batches[0].header().next_offset().0;
+            let read = batches[0].iter().map(Result::unwrap);
+            records
+                .extend(read.map(|record| (record.key.unwrap().to_vec(), record.value.map(<[u8]>::to_vec))));
+        }
+    }
+    let string = |text: &str| [&(text.len() as i16).to_be_bytes()[..], text.as_bytes()].concat();
+    let offset_key = [&[0, 1][..], &string(&scene.group), &string(&scene.topic.name), &[0, 0, 0, 2]].concat();
+    let group_key = [&[0, 2][..], &string(&scene.group)].concat();
+    let [(key, Some(value)), deletions @ ..] = &records[..] else { panic!("{records:?}") };
+    assert_eq!((key, deletions), (&offset_key, &[(offset_key.clone(), None), (group_key, None)][..]));
+    let (fields, time) = value.split_last_chunk().unwrap();
+    assert_eq!(fields, [&[0, 3][..], &41_i64.to_be_bytes(), &[0xff; 4], &[0, 0]].concat());
+    assert!(i64::from_be_bytes(*time).abs_diff(now_ms()) < 3_600_000);
 }

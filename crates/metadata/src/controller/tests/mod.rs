@@ -8,6 +8,7 @@ mod reports;
 mod restore;
 mod rollbacks;
 mod topics;
+mod unclean;
 
 use std::collections::BTreeMap;
 
@@ -177,7 +178,9 @@ impl Cluster {
     }
 
     fn alter_and_describe(&mut self, request: Request) -> Result<(Altered, Option<CreatedTopic>)> {
-        self.change(|controller, draft| controller.alter(draft, AlterRequest { request: Some(request) }))
+        self.change(|controller, draft| {
+            controller.alter(draft, AlterRequest { request: Some(request), is_automatic: false })
+        })
     }
 
     fn create(&mut self, request: CreateTopicRequest) -> Result<Altered> {

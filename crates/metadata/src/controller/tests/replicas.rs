@@ -56,7 +56,7 @@ impl Cluster {
     }
 
     /// Registers a broker after a crash, with a log that ends at this epoch and offset.
-    fn crash_back(&mut self, id: i32, (last_epoch, offset): (i32, i64), cut: bool) {
+    pub(super) fn crash_back(&mut self, id: i32, (last_epoch, offset): (i32, i64), cut: bool) {
         let log_report = LogReport {
             partition: self.key(),
             end: Some(LogEnd { last_epoch, offset }),

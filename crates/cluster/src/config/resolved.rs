@@ -1,0 +1,200 @@
+//! The configs in force, as typed values.
+
+use std::ops::RangeInclusive;
+
+use anabranch_api::NodeId;
+use anabranch_record::{Compression, MAX_BATCH_BYTES, TargetCompression};
+
+use super::layers::Layers;
+use crate::Image;
+use crate::image::Topic;
+
+const MIN_SEGMENT_BYTES: u64 = 1024;
+/// Unless the heartbeat interval is set, so many heartbeats fit in a session, however short that is.
+const HEARTBEATS_PER_SESSION: i32 = 6;
+
+impl Image {
+    /// Without what single brokers have set, none of which changes how a partition is replicated or compacted.
+    pub fn topic_config(&self, topic: &Topic) -> TopicConfig {
+        TopicConfig::resolve(self, None, self.source_of(topic))
+    }
+
+    pub fn topic_config_on(&self, broker: NodeId, topic: &Topic) -> TopicConfig {
+        TopicConfig::resolve(self, Some(broker), self.source_of(topic))
+    }
+
+    pub fn group_config(&self, group: &str) -> GroupConfig {
+        GroupConfig::resolve(Layers::of_group(self, group))
+    }
+
+    pub fn cluster_settings(&self) -> ClusterSettings {
+        ClusterSettings::resolve(Layers::of_cluster(self))
+    }
+
+    /// How fast this broker sends history to the replicas that reassignments are bringing.
+    pub fn move_bytes_per_second(&self, broker: NodeId) -> u64 {
+        Layers::of_broker(self, Some(broker)).get("leader.replication.throttled.rate")
+    }
+}
+
+/// The configs in force on one topic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopicConfig {
+    pub delete: bool,
+    pub compact: bool,
+    pub retention_ms: Option<i64>,
+    pub retention_bytes: Option<u64>,
+    pub segment_bytes: u64,
+    pub segment_ms: i64,
+    pub delete_retention_ms: i64,
+    pub min_compaction_lag_ms: i64,
+    pub max_compaction_lag_ms: i64,
+    pub min_cleanable_dirty_ratio: f64,
+    /// `max.message.bytes`, or the largest batch that can be replicated and fetched if that is less.
+    pub max_batch_bytes: usize,
+    /// Absent if each batch keeps its producer's codec.
+    pub compression: Option<TargetCompression>,
+    pub max_expanded_record_bytes: usize,
+    pub log_append_time: bool,
+    pub timestamp_before_max_ms: i64,
+    pub timestamp_after_max_ms: i64,
+    /// Absent unless it was set: see [`Partition::min_in_sync`](crate::image::Partition::min_in_sync).
+    pub min_insync_replicas: Option<usize>,
+    pub unclean_leader_election: bool,
+    pub write_caching: bool,
+    /// Even a write with `acks=1` is answered only once it is synced.
+    pub syncs_every_ack: bool,
+}
+
+impl TopicConfig {
+    /// The timestamps that a record may carry at `now_ms`.
+    pub fn timestamp_range(&self, now_ms: i64) -> RangeInclusive<i64> {
+        if self.log_append_time {
+            return i64::MIN..=i64::MAX;
+        }
+        now_ms.saturating_sub(self.timestamp_before_max_ms)
+            ..=now_ms.saturating_add(self.timestamp_after_max_ms)
+    }
+
+    fn resolve(image: &Image, broker: Option<NodeId>, topic: &Topic) -> Self {
+        let layers = Layers::of_topic(image, broker, topic);
+        let policy: String = layers.get("cleanup.policy");
+        // Syncing every write meets any limit on what may be unsynced.
+        let [flushes_by_count, flushes_by_time] =
+            ["flush.messages", "flush.ms"].map(|name| layers.get::<i64>(name) < i64::MAX);
+        let config = Self {
+            delete: policy.contains("delete"),
+            compact: policy.contains("compact"),
+            retention_ms: layers.get_optional("retention.ms"),
+            retention_bytes: layers.get_optional("retention.bytes"),
+            segment_bytes: (layers.get_optional::<u64>("internal.segment.bytes"))
+                .map_or_else(|| layers.get("segment.bytes"), |bytes| bytes.max(MIN_SEGMENT_BYTES)),
+            segment_ms: layers.get("segment.ms"),
+            delete_retention_ms: layers.get("delete.retention.ms"),
+            min_compaction_lag_ms: layers.get("min.compaction.lag.ms"),
+            max_compaction_lag_ms: layers.get("max.compaction.lag.ms"),
+            min_cleanable_dirty_ratio: layers.get("min.cleanable.dirty.ratio"),
+            max_batch_bytes: layers.get::<usize>("max.message.bytes").min(MAX_BATCH_BYTES),
+            compression: target_compression(layers),
+            max_expanded_record_bytes: layers.get("max.decompressed.message.bytes"),
+            log_append_time: layers.get::<String>("message.timestamp.type") == "logappendtime",
+            timestamp_before_max_ms: layers.get("message.timestamp.before.max.ms"),
+            timestamp_after_max_ms: layers.get("message.timestamp.after.max.ms"),
+            min_insync_replicas: layers.get_if_set("min.insync.replicas"),
+            unclean_leader_election: layers.get("unclean.leader.election.enable"),
+            write_caching: layers.get::<bool>("write.caching") && !flushes_by_count && !flushes_by_time,
+            syncs_every_ack: flushes_by_count,
+        };
+        if !topic.internal {
+            return config;
+        }
+        // Nothing that an operator sets may weaken or block the cluster's own state.
+        Self {
+            delete: false,
+            compact: true,
+            max_batch_bytes: MAX_BATCH_BYTES,
+            timestamp_before_max_ms: i64::MAX,
+            timestamp_after_max_ms: i64::MAX,
+            write_caching: false,
+            ..config
+        }
+    }
+}
+
+/// The cluster settings that are not defaults for a topic config.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterSettings {
+    pub num_partitions: i32,
+    /// Absent unless an operator set it.
+    pub default_replication_factor: Option<i32>,
+    pub auto_create_topics: bool,
+    pub offsets_retention_ms: i64,
+    pub delete_topics: bool,
+    /// The session timeouts that a member of a classic group may ask for.
+    pub classic_session_timeouts_ms: RangeInclusive<i32>,
+    pub returns_to_preferred_leaders: bool,
+    pub max_replica_lag_ms: u64,
+    /// How long a reader that has caught up with its lanes waits before it is given more.
+    pub lane_fetch_interval_ms: u64,
+    pub max_partitions: usize,
+    pub max_groups: usize,
+    pub max_group_members: usize,
+    pub max_offset_metadata_bytes: usize,
+    pub max_transaction_timeout_ms: i32,
+    /// How long a transactional id with no open transaction is kept.
+    pub transactional_id_expiry_ms: i64,
+}
+
+impl ClusterSettings {
+    fn resolve(layers: Layers<'_>) -> Self {
+        Self {
+            num_partitions: layers.get("num.partitions"),
+            default_replication_factor: layers.get_optional("default.replication.factor"),
+            auto_create_topics: layers.get("auto.create.topics.enable"),
+            offsets_retention_ms: layers.get::<i64>("offsets.retention.minutes") * 60_000,
+            delete_topics: layers.get("delete.topic.enable"),
+            classic_session_timeouts_ms: layers.get("group.min.session.timeout.ms")
+                ..=layers.get("group.max.session.timeout.ms"),
+            returns_to_preferred_leaders: layers.get("auto.leader.rebalance.enable"),
+            max_replica_lag_ms: layers.get("replica.lag.time.max.ms"),
+            lane_fetch_interval_ms: layers.get("lanes.fetch.interval.ms"),
+            max_partitions: layers.get("max.partitions"),
+            max_groups: layers.get("max.groups"),
+            max_group_members: layers.get("group.max.size"),
+            max_offset_metadata_bytes: layers.get("offset.metadata.max.bytes"),
+            max_transaction_timeout_ms: layers.get("transaction.max.timeout.ms"),
+            transactional_id_expiry_ms: layers.get("transactional.id.expiration.ms"),
+        }
+    }
+}
+
+/// The configs in force on one group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupConfig {
+    /// How long a KIP-848 member may be silent.
+    pub session_timeout_ms: i32,
+    /// How often such a member is to send a heartbeat. It is less than the session timeout.
+    pub heartbeat_interval_ms: i32,
+}
+
+impl GroupConfig {
+    pub(super) fn resolve(layers: Layers<'_>) -> Self {
+        const INTERVAL: &str = "consumer.heartbeat.interval.ms";
+        let session_timeout_ms: i32 = layers.get("consumer.session.timeout.ms");
+        let chosen = layers.get_if_set(INTERVAL).filter(|interval_ms| *interval_ms < session_timeout_ms);
+        let automatic = || layers.get::<i32>(INTERVAL).min(session_timeout_ms / HEARTBEATS_PER_SESSION);
+        Self { session_timeout_ms, heartbeat_interval_ms: chosen.unwrap_or_else(automatic) }
+    }
+}
+
+fn target_compression(layers: Layers<'_>) -> Option<TargetCompression> {
+    let (codec, level) = match layers.get::<String>("compression.type").as_str() {
+        "uncompressed" => (Compression::None, None),
+        "gzip" => (Compression::Gzip, Some("compression.gzip.level")),
+        "snappy" => (Compression::Snappy, None),
+        "lz4" => (Compression::Lz4, Some("compression.lz4.level")),
+        "zstd" => (Compression::Zstd, Some("compression.zstd.level")),
+        _ => return None,
+    };
+    Some(TargetCompression { codec, level: level.map(|name| layers.get(name)) })
+}
