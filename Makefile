@@ -38,7 +38,8 @@ COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/too
 COMPAT_THREADS ?= 6
 
 # For `make test-faults`: how many faults to inject into real processes (by default as many as fit in four minutes),
-# the seed that chooses them (by default a new one), and how many seeds the simulator runs.
+# the seed that chooses them (by default a new one), and how many seeds the simulator runs. `make test-differential`
+# runs as many seeds, from that one.
 FAULTS ?= $(if $(SHORT),8)
 SEED ?= $(if $(SHORT),1)
 SEEDS ?= $(if $(SHORT),20,1000)
@@ -66,7 +67,8 @@ UNOPTIMISED ?= $(SHORT)
 MEASURING := $(if $(UNOPTIMISED),$(SLOW) --test e2e,--locked --release)
 MEASURING_DIR := target/$(if $(UNOPTIMISED),debug,release)
 
-.PHONY: build run tools test-build test test-wire test-all test-compat test-console test-faults test-upgrade bench
+.PHONY: build run tools test-build test test-wire test-all test-compat test-differential test-console test-faults
+.PHONY: test-upgrade bench
 .PHONY: test-deploy test-package test-install
 .PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js lint-console lint-shell
 
@@ -95,10 +97,14 @@ test-all:
 	for suite in test test-console test-compat test-upgrade test-faults test-deploy test-package test-install; do \
 		$(MAKE) $$suite || exit; done
 
-# The last line runs the tests that race against real time, and so need the cores to themselves.
+# The second line runs the tests that race against real time, and so need the cores to themselves.
 test-compat: $(COMPAT_TOOLS)
 	$(CARGO) test $(SLOW) --test e2e -- --test-threads $(COMPAT_THREADS) $(COMPAT_TESTS)
 	$(CARGO) test $(SLOW) --test e2e -- --test-threads 1 --ignored $(COMPAT_TESTS)
+	$(MAKE) test-differential
+
+test-differential: target/kafka/libs
+	SEED=$(SEED) SEEDS=$(SEEDS) $(CARGO) test $(WORKSPACE) --test wire -- --ignored --nocapture differential::
 
 # It takes Chromium from PATH, or from CHROMIUM.
 test-console: target/console/.done

@@ -6,6 +6,7 @@
 mod admin;
 mod cluster;
 mod configs;
+mod differential;
 mod fetch;
 mod framing;
 mod groups;
