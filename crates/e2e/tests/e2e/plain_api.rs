@@ -183,6 +183,37 @@ async fn a_revoked_partition_goes_on_from_the_last_ack() {
 }
 
 #[tokio::test]
+async fn a_reader_starts_with_few_records_and_its_successor_repeats_none() {
+    let (cluster, client) = with_topic(4).await;
+    send(&client, 0..600, 4).await;
+    let mut first = Reader::start(&cluster, Start::default()).await;
+    let mut in_hand = Vec::new();
+    while in_hand.is_empty() {
+        in_hand = first.next().await.unwrap().unwrap().records;
+    }
+    assert!(in_hand.len() <= 8, "{} records came before any ack", in_hand.len());
+
+    let second = Reader::start(&cluster, Start::default()).await;
+    let handled = parking_lot::Mutex::new(vec![Vec::new(); 4]);
+    let work = async |mut reader: Reader, mut records: Vec<Record>| {
+        loop {
+            for record in records {
+                handled.lock()[record.partition as usize].push(record.offset);
+                reader.ack(record.partition, record.offset).await;
+            }
+            records = reader.next().await.unwrap().unwrap().records;
+        }
+    };
+    let all_committed = eventually("the commits", async || committed(&client, "g").await, |all| all == &[150; 4]);
+    tokio::select! {
+        _ = all_committed => {}
+        _ = work(first, in_hand) => {}
+        _ = work(second, Vec::new()) => {}
+    }
+    assert_eq!(*handled.lock(), vec![Vec::from_iter(0..150); 4]);
+}
+
+#[tokio::test]
 async fn a_reader_that_acknowledges_without_pause_still_hands_a_partition_over() {
     let (cluster, client) = with_topic(2).await;
     let mut busy = Reader::start(&cluster, Start::default()).await;

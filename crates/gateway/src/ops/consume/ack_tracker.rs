@@ -4,13 +4,22 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anabranch_api::Result;
 use anabranch_consumer::TopicPartition;
+use tokio::time::Instant;
 
 use crate::ops::invalid;
 
+/// The records that one ack covered.
+#[derive(Debug, PartialEq)]
+pub(super) struct Acknowledged {
+    pub(super) records: usize,
+    pub(super) first_sent_at: Instant,
+    pub(super) last_sent_at: Instant,
+}
+
 #[derive(Debug, Default)]
 struct PartitionAcks {
-    /// The offsets that await an ack, in the order sent.
-    unacknowledged: VecDeque<i64>,
+    /// The offsets that await an ack, in the order sent, and when each was sent.
+    unacknowledged: VecDeque<(i64, Instant)>,
     last_sent: Option<i64>,
     /// The partition was assigned before, and acks for what was sent then may still be on their way.
     returned: bool,
@@ -61,26 +70,32 @@ impl AckTracker {
     }
 
     /// Notes a record as sent, unless its partition is not ours.
-    pub(super) fn send(&mut self, partition: &TopicPartition, offset: i64) -> bool {
+    pub(super) fn send(&mut self, partition: &TopicPartition, offset: i64, now: Instant) -> bool {
         let Some(acks) = self.partitions.get_mut(partition) else { return false };
-        acks.unacknowledged.push_back(offset);
+        acks.unacknowledged.push_back((offset, now));
         acks.last_sent = Some(offset);
         self.unacknowledged += 1;
         true
     }
 
-    pub(super) fn acknowledge(&mut self, partition: TopicPartition, offset: i64) -> Result<()> {
-        let Some(acks) = self.partitions.get_mut(&partition) else { return Ok(()) };
+    /// `None` if the ack covers nothing new.
+    pub(super) fn acknowledge(&mut self, partition: TopicPartition, offset: i64) -> Result<Option<Acknowledged>> {
+        let Some(acks) = self.partitions.get_mut(&partition) else { return Ok(None) };
         if acks.last_sent < Some(offset) {
             let unsent =
                 || invalid(format!("the ack for {partition} names offset {offset}, which was not sent"));
-            return if acks.returned { Ok(()) } else { Err(unsent()) };
+            return if acks.returned { Ok(None) } else { Err(unsent()) };
         }
-        while let Some(sent) = acks.unacknowledged.pop_front_if(|sent| *sent <= offset) {
-            self.unacknowledged -= 1;
-            self.uncommitted.insert(partition.clone(), sent + 1);
+        let records = acks.unacknowledged.partition_point(|(sent, _)| *sent <= offset);
+        if records == 0 {
+            return Ok(None);
         }
-        Ok(())
+        let (_, first_sent_at) = acks.unacknowledged[0];
+        let (last, last_sent_at) = acks.unacknowledged[records - 1];
+        acks.unacknowledged.drain(..records);
+        self.unacknowledged -= records;
+        self.uncommitted.insert(partition, last + 1);
+        Ok(Some(Acknowledged { records, first_sent_at, last_sent_at }))
     }
 
     /// The offsets for a commit. Call it only when the last one has ended.
@@ -104,9 +119,9 @@ mod tests {
         let mut ack_tracker = AckTracker::default();
         let partition = TopicPartition::new("t", 0);
         ack_tracker.open(partition.clone());
-        assert!([3, 4, 9].into_iter().all(|offset| ack_tracker.send(&partition, offset)));
-        ack_tracker.acknowledge(partition.clone(), 4).unwrap();
-        ack_tracker.acknowledge(partition.clone(), 3).unwrap();
+        assert!([3, 4, 9].into_iter().all(|offset| ack_tracker.send(&partition, offset, Instant::now())));
+        assert_eq!(ack_tracker.acknowledge(partition.clone(), 4).unwrap().unwrap().records, 2);
+        assert_eq!(ack_tracker.acknowledge(partition.clone(), 3).unwrap(), None);
         assert_eq!(
             (ack_tracker.unacknowledged(), ack_tracker.begin_commit()),
             (1, vec![(partition.clone(), 5)])
@@ -119,7 +134,7 @@ mod tests {
         let mut ack_tracker = AckTracker::default();
         let partition = TopicPartition::new("t", 0);
         ack_tracker.open(partition.clone());
-        ack_tracker.send(&partition, 0);
+        ack_tracker.send(&partition, 0, Instant::now());
         ack_tracker.close(&partition);
         ack_tracker.acknowledge(partition.clone(), 0).unwrap();
         ack_tracker.open(partition.clone());

@@ -2,6 +2,8 @@
 
 mod ack_tracker;
 mod hooks;
+mod pace;
+mod revocation;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -20,9 +22,12 @@ use tokio::time::{Instant, sleep_until};
 
 use self::ack_tracker::AckTracker;
 use self::hooks::{Event, Hooks, Kind};
+use self::pace::Pace;
+use self::revocation::{AckWait, RevokeTimeout};
 use super::{Gateway, invalid};
 
 const MAX_UNACKNOWLEDGED: i32 = 1_000_000;
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(300);
 const RESPONSE_BYTES: usize = 1 << 20;
 const RECORDS_PER_READ: usize = 1000;
 const PREFETCH_BYTES: usize = 1 << 20;
@@ -33,8 +38,10 @@ pub(crate) struct Session {
     consumer: Consumer,
     events: mpsc::Receiver<Event>,
     ack_tracker: AckTracker,
-    max_unacknowledged: usize,
-    revoke_timeout: Duration,
+    /// Absent if it follows the client's pace.
+    max_unacknowledged: Option<usize>,
+    pace: Pace,
+    revoke_timeout: RevokeTimeout,
     progress_timeout: Duration,
     /// When the client last acknowledged something, or had nothing to acknowledge.
     progress_at: Instant,
@@ -42,8 +49,8 @@ pub(crate) struct Session {
     unsent: VecDeque<Record>,
     /// Responses other than records, which go first. Committed offsets merge, so only rebalances add to it.
     notices: VecDeque<ConsumeResponse>,
-    /// The revocation in progress. It waits for acks until the time given, and with none for their commit.
-    revoking: Option<(Event, Option<Instant>)>,
+    /// The revocation in progress. It waits for acks, and once that wait is gone for their commit.
+    revoking: Option<(Event, Option<AckWait>)>,
     committing: Option<BoxFuture<'static, Result<Refusals>>>,
 }
 
@@ -57,21 +64,19 @@ impl Gateway {
             Operation::Read,
             start.subscription.iter().flat_map(|one| &one.topics),
         )?;
-        let setting = |name, value: i32, default: i32, max: i32| match value {
-            0 => Ok(default as u64),
-            1.. if value <= max => Ok(value as u64),
+        let setting = |name, value: i32, max: i32| match value {
+            0 => Ok(None),
+            1.. if value <= max => Ok(Some(value as u64)),
             _ => Err(invalid(format!("{name} must be from 0 to {max}, not {value}"))),
         };
-        let max_unacknowledged =
-            setting("max_unacknowledged", start.max_unacknowledged, 1000, MAX_UNACKNOWLEDGED)? as usize;
-        let revoke_timeout =
-            Duration::from_millis(setting("revoke_timeout_ms", start.revoke_timeout_ms, 10_000, 3_600_000)?);
-        let progress_timeout = Duration::from_millis(setting(
-            "progress_timeout_ms",
-            start.progress_timeout_ms,
-            300_000,
-            86_400_000,
-        )?);
+        let max_unacknowledged = setting("max_unacknowledged", start.max_unacknowledged, MAX_UNACKNOWLEDGED)?
+            .map(|records| records as usize);
+        let progress_timeout = setting("progress_timeout_ms", start.progress_timeout_ms, 86_400_000)?
+            .map_or(PROGRESS_TIMEOUT, Duration::from_millis);
+        let revoke_timeout = match setting("revoke_timeout_ms", start.revoke_timeout_ms, 3_600_000)? {
+            Some(millis) => RevokeTimeout::Total(Duration::from_millis(millis)),
+            None => RevokeTimeout::WithoutProgress(progress_timeout),
+        };
         let start_from = match v1::StartFrom::try_from(start.start_from) {
             Ok(v1::StartFrom::Earliest) => StartFrom::Earliest,
             Ok(v1::StartFrom::Latest | v1::StartFrom::Unspecified) => StartFrom::Latest,
@@ -95,8 +100,8 @@ impl Gateway {
             .auto_commit(false)
             .commit_starting_positions(true)
             .prefetch_bytes(PREFETCH_BYTES)
-            // Our own timers speak first.
-            .progress_timeout(2 * (progress_timeout + revoke_timeout))
+            // Our own timers decide. The coordinator's would end a revocation through which the client is progressing.
+            .progress_timeout(Duration::MAX)
             .hooks(Hooks(hooks))
             .join(start.subscription.unwrap_or_default())
             .await?;
@@ -105,6 +110,7 @@ impl Gateway {
             events,
             ack_tracker: AckTracker::default(),
             max_unacknowledged,
+            pace: Pace::default(),
             revoke_timeout,
             progress_timeout,
             progress_at: Instant::now(),
@@ -148,9 +154,9 @@ impl Session {
             if self.ack_tracker.unacknowledged() == 0 {
                 self.progress_at = Instant::now();
             }
-            let room = (self.max_unacknowledged - self.ack_tracker.unacknowledged()).min(RECORDS_PER_READ);
+            let (room, more_room_at) = self.room();
             let has_response = !self.notices.is_empty() || !self.unsent.is_empty();
-            let revoke_at = self.revoking.as_ref().and_then(|(_, at)| *at);
+            let revoke_at = self.revoking.as_ref().and_then(|(_, wait)| wait.as_ref()).map(AckWait::deadline);
             tokio::select! {
                 biased;
                 Some(event) = self.events.recv(), if self.notices.len() < RECORDS_PER_READ => self.on_event(event),
@@ -164,13 +170,7 @@ impl Session {
                     Err(_) => return Ok(()),
                 },
                 ack = acks.next() => match ack.transpose()? {
-                    Some(Ack { topic, partition, offset }) => {
-                        let before = self.ack_tracker.unacknowledged();
-                        self.ack_tracker.acknowledge(TopicPartition::new(topic, partition), offset)?;
-                        if self.ack_tracker.unacknowledged() < before {
-                            self.progress_at = Instant::now();
-                        }
-                    }
+                    Some(ack) => self.on_ack(ack)?,
                     None => return Ok(()),
                 },
                 records = self.consumer.recv_batch(room), if room > 0 && self.unsent.is_empty() => {
@@ -186,6 +186,7 @@ impl Session {
                     self.consumer.mark_finished();
                 }
                 () = responses.closed() => return Ok(()),
+                () = sleep_until(more_room_at.unwrap_or(self.progress_at)), if more_room_at.is_some() => {}
                 () = sleep_until(revoke_at.unwrap_or(self.progress_at)), if revoke_at.is_some() => {}
                 () = sleep_until(self.progress_at + self.progress_timeout), if self.ack_tracker.unacknowledged() > 0 => {
                     let message = format!("no ack came within {:?}, so the member has left its group", self.progress_timeout);
@@ -193,6 +194,29 @@ impl Session {
                 }
             }
         }
+    }
+
+    /// How many more records may be sent and, if none, when that changes without an ack.
+    fn room(&self) -> (usize, Option<Instant>) {
+        let silence = self.progress_at.elapsed();
+        let limit = self.max_unacknowledged.unwrap_or_else(|| self.pace.limit(silence));
+        let room = limit.saturating_sub(self.ack_tracker.unacknowledged()).min(RECORDS_PER_READ);
+        if room > 0 || self.max_unacknowledged.is_some() {
+            return (room, None);
+        }
+        (0, self.pace.next_growth(silence).map(|silence| self.progress_at + silence))
+    }
+
+    fn on_ack(&mut self, Ack { topic, partition, offset }: Ack) -> Result<()> {
+        let partition = TopicPartition::new(topic, partition);
+        let Some(acknowledged) = self.ack_tracker.acknowledge(partition, offset)? else { return Ok(()) };
+        let now = Instant::now();
+        self.progress_at = now;
+        self.pace.note(&acknowledged, now);
+        if let Some((_, Some(wait))) = &mut self.revoking {
+            wait.note(&acknowledged, now);
+        }
+        Ok(())
     }
 
     fn on_event(&mut self, event: Event) {
@@ -208,7 +232,7 @@ impl Session {
                     ..Default::default()
                 });
             }
-            Kind::Revoked => self.revoking = Some((event, Some(Instant::now() + self.revoke_timeout))),
+            Kind::Revoked => self.revoking = Some((event, Some(AckWait::begin(self.revoke_timeout, Instant::now())))),
             Kind::Lost => {
                 event.partitions.iter().for_each(|partition| self.ack_tracker.lose(partition));
                 self.tell_revoked(&event);
@@ -219,13 +243,13 @@ impl Session {
     /// Stops taking a revocation's acks once all are in or its time is up, and lets it go ahead once those that came
     /// are committed. The other partitions' commits do not hold it up.
     fn finish_revoking(&mut self) {
-        let Some((Event { partitions, .. }, acks_until)) = &mut self.revoking else { return };
+        let Some((Event { partitions, .. }, ack_wait)) = &mut self.revoking else { return };
         let all_acknowledged =
             partitions.iter().all(|partition| self.ack_tracker.is_fully_acknowledged(partition));
-        if acks_until.take_if(|at| all_acknowledged || Instant::now() >= *at).is_some() {
+        if ack_wait.take_if(|wait| all_acknowledged || Instant::now() >= wait.deadline()).is_some() {
             partitions.iter().for_each(|partition| self.ack_tracker.close(partition));
         }
-        let done = acks_until.is_none()
+        let done = ack_wait.is_none()
             && !partitions.iter().any(|partition| self.ack_tracker.has_uncommitted(partition));
         if let Some((event, _)) = self.revoking.take_if(|_| done) {
             self.tell_revoked(&event);
@@ -290,13 +314,14 @@ impl Session {
         }
         let mut response = ConsumeResponse::default();
         let mut bytes = 0;
+        let now = Instant::now();
         while let Some(next) = self.unsent.front() {
             let record = to_message(next);
             bytes += record.encoded_len();
             if bytes > RESPONSE_BYTES && !response.records.is_empty() {
                 break;
             }
-            if self.ack_tracker.send(next.topic_partition(), next.offset()) {
+            if self.ack_tracker.send(next.topic_partition(), next.offset(), now) {
                 response.records.push(record);
             }
             self.unsent.pop_front();
