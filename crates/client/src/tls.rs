@@ -1,7 +1,7 @@
 //! A client's TLS settings.
 
 use anabranch_api::{ErrorCode, Result};
-use anabranch_transport::tls::{self, Connector, Verifier};
+use anabranch_transport::tls::{self, Connector, Verifier, Versions};
 
 /// How to reach brokers over TLS. Give it to [`ClientBuilder::tls`](crate::ClientBuilder::tls).
 ///
@@ -23,6 +23,7 @@ pub struct Tls {
     /// The certificate chain and its key.
     identity: Option<(Vec<u8>, Vec<u8>)>,
     takes_any_name: bool,
+    versions: Versions,
 }
 
 impl std::fmt::Debug for Tls {
@@ -60,6 +61,13 @@ impl Tls {
         self
     }
 
+    /// Which versions of TLS may be used. Both may by default.
+    #[doc(hidden)]
+    pub fn versions(mut self, tls_1_2: bool, tls_1_3: bool) -> Self {
+        self.versions = Versions { tls_1_2, tls_1_3 };
+        self
+    }
+
     pub(crate) fn connector(&self) -> Result<Connector> {
         let mut authorities = Vec::new();
         for pem in &self.authorities {
@@ -72,7 +80,7 @@ impl Tls {
             .map(|(chain, key)| Ok((tls::certificates(chain)?, tls::private_key(key)?)));
         let identity =
             identity.transpose().map_err(|error: crate::Error| error.context("the client's identity"))?;
-        let config = tls::client_config(Verifier::new(authorities, !self.takes_any_name)?, identity)?;
+        let config = tls::client_config(Verifier::new(authorities, !self.takes_any_name)?, identity, self.versions)?;
         Ok(Connector::new(move || config.clone(), ErrorCode::TlsFailed))
     }
 }

@@ -57,7 +57,7 @@ impl Common {
         Ok(self.builder(self.properties()?, "anabranch-cli")?.connect_timeout(time_limit).connect().await?)
     }
 
-    /// Refuses any of `properties` that is not about the connection.
+    /// Passes over any of `properties` that is not about the connection.
     pub(super) async fn connect(&self, properties: Properties, client_id: &str) -> Result<Client> {
         Ok(self.builder(properties, client_id)?.connect().await?)
     }
@@ -69,7 +69,8 @@ impl Common {
     }
 
     fn builder(&self, mut properties: Properties, client_id: &str) -> Result<ClientBuilder> {
-        let servers = properties.word("bootstrap.servers")?;
+        // The second is librdkafka's name.
+        let servers = properties.word("bootstrap.servers")?.or(properties.word("metadata.broker.list")?);
         let client_id = properties.word("client.id")?.unwrap_or_else(|| client_id.to_owned());
         let timeout = properties.millis("request.timeout.ms")?;
 
@@ -79,7 +80,7 @@ impl Common {
         };
         let builder = Client::builder(servers).client_id(client_id).relay_when_unreachable(true);
         let builder = self.credentials.apply(&mut properties, builder)?;
-        properties.finish()?;
+        properties.pass_over_rest();
         Ok(match self.request_timeout_ms.map(Duration::from_millis).or(timeout) {
             Some(timeout) => builder.request_timeout(timeout).connect_timeout(timeout),
             None => builder.request_timeout(REQUEST_TIMEOUT),

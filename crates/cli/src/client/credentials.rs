@@ -84,13 +84,13 @@ impl Credentials {
                 _ => Err("expected PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"),
             })?;
         let (uses_tls, uses_sasl) = protocol.unwrap_or_default();
-        let tls = self.tls_settings(properties)?;
         let scram = scram_mechanism(properties)?;
         let login = login(properties)?;
         let uses_tls = uses_tls || self.tls || self.tls_ca.is_some() || self.tls_client_cert.is_some();
         if uses_tls {
-            builder = builder.tls(tls);
+            builder = builder.tls(self.tls_settings(properties)?);
         }
+        properties.refuse(|name, value| objection(name, value, uses_tls, uses_sasl))?;
         if self.has_no_user && scram.is_some() && !uses_tls {
             return fail(
                 "the console would send its visitors' passwords in clear; connect over TLS, or set sasl.mechanism=PLAIN",
@@ -157,12 +157,61 @@ impl Credentials {
         let key = pem(&self.tls_client_key, "ssl.keystore.key", ["ssl.key.location"; 2])?;
         let checks_name = properties.word("ssl.endpoint.identification.algorithm")?;
         let tls = Tls::new().verify_host_name(!matches!(checks_name.as_deref(), Some("" | "none")));
+        let tls = limit_versions(properties, tls)?;
         let tls = trusted.into_iter().fold(tls, Tls::trust_pem);
         Ok(match chain {
             Some(chain) => tls.identity_pem(chain.clone(), key.unwrap_or(chain)),
             None => tls,
         })
     }
+}
+
+fn limit_versions(properties: &mut Properties, tls: Tls) -> Result<Tls> {
+    let allows_1_3 = properties.take("ssl.protocol", |newest| match newest.trim() {
+        "" | "TLS" | "TLSv1.3" => Ok(true),
+        "TLSv1.2" => Ok(false),
+        _ => Err("expected TLSv1.2 or TLSv1.3"),
+    })?;
+    let enabled = properties.word("ssl.enabled.protocols")?.filter(|list| !list.is_empty());
+    let is_enabled = |version| enabled.as_ref().is_none_or(|list| list.split(',').any(|one| one.trim() == version));
+    match (is_enabled("TLSv1.2"), is_enabled("TLSv1.3") && allows_1_3 != Some(false)) {
+        (false, false) => fail("ssl.enabled.protocols and ssl.protocol must allow TLSv1.2 or TLSv1.3"),
+        (tls_1_2, tls_1_3) => Ok(tls.versions(tls_1_2, tls_1_3)),
+    }
+}
+
+/// What speaks against passing over a property that nothing has taken. Only security settings have anything.
+fn objection(name: &str, value: &str, uses_tls: bool, uses_sasl: bool) -> Option<&'static str> {
+    /// For brokers, or for mechanisms that `sasl.mechanism` refuses.
+    const NO_EFFECT: [&str; 10] = [
+        "ssl.client.auth",
+        "ssl.principal.",
+        "security.inter.broker.",
+        "sasl.enabled.mechanisms",
+        "sasl.mechanism.",
+        "sasl.kerberos.",
+        "sasl.oauthbearer.",
+        "sasl.login.refresh.",
+        "sasl.login.retry.",
+        "sasl.server.",
+    ];
+    /// They ask for what happens anyway.
+    const DEFAULTS: [(&str, &str); 4] = [
+        ("ssl.keymanager.algorithm", "SunX509"),
+        ("ssl.keymanager.algorithm", "PKIX"),
+        ("ssl.trustmanager.algorithm", "PKIX"),
+        ("enable.ssl.certificate.verification", "true"),
+    ];
+    let name = name.to_lowercase();
+    let applies = match name.trim_start_matches("enable.").split('.').next() {
+        Some("ssl") => uses_tls,
+        Some("sasl") => uses_sasl && !name.ends_with(".timeout.ms"),
+        Some("security") => true,
+        _ => false,
+    };
+    let is_harmless =
+        NO_EFFECT.iter().any(|start| name.starts_with(start)) || DEFAULTS.contains(&(name.as_str(), value));
+    (applies && !is_harmless).then_some("it is a security setting that this command cannot honour")
 }
 
 fn read_pem(path: &Path) -> Result<String> {

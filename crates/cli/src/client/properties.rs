@@ -1,4 +1,4 @@
-//! `NAME=VALUE` settings from flags and from Java properties files. One that nobody asks for is refused.
+//! `NAME=VALUE` settings from flags and from Java properties files.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::failure::{Context, Result, fail};
+use super::output::note;
 use super::text_file;
 
 pub(super) type Pair = (String, String);
@@ -83,6 +84,9 @@ impl Properties {
     ) -> Result<Option<T>> {
         self.asked_for.push(name);
         let Some(Entry { value, origin }) = self.entries.remove(name) else { return Ok(None) };
+        if value.contains("${") && self.entries.contains_key("config.providers") {
+            return fail(format!("{origin}config.providers is not supported; write out the value of {name}"));
+        }
         read(&value).map(Some).context(format_args!("{origin}invalid value '{value}' for {name}"))
     }
 
@@ -105,6 +109,34 @@ impl Properties {
 
     pub(super) fn millis(&mut self, name: &'static str) -> Result<Option<Duration>> {
         Ok(self.number(name)?.map(Duration::from_millis))
+    }
+
+    /// Refuses a property that is left and has a value, if `objection` has something against its name and value.
+    pub(super) fn refuse(&self, objection: impl Fn(&str, &str) -> Option<&'static str>) -> Result<()> {
+        for (name, Entry { value, origin }) in &self.entries {
+            if let Some(why) = objection(name, value.trim()).filter(|_| !value.trim().is_empty()) {
+                return fail(format!("{origin}the property '{name}' is not supported: {why}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes over the properties that are left, since one file serves many tools.
+    pub(super) fn pass_over_rest(self) {
+        self.notices().into_iter().for_each(note);
+    }
+
+    /// Names the properties left that seem to be meant for this command: those from flags, and likely misspellings.
+    fn notices(&self) -> Vec<String> {
+        let notice = |(name, Entry { origin, .. }): (&String, &Entry)| {
+            let is_close = |known: &&&str| strsim::osa_distance(known, &name.to_lowercase()) <= 1;
+            match self.asked_for.iter().find(is_close) {
+                Some(known) => Some(format!("{origin}'{name}' has no effect; did you mean {known}?")),
+                None if origin.is_empty() => Some(format!("'{name}' has no effect on this command")),
+                None => None,
+            }
+        };
+        self.entries.iter().filter_map(notice).collect()
     }
 
     /// Refuses any property that is left.
@@ -187,5 +219,20 @@ mod tests {
     fn a_flag_keeps_its_value_exactly() {
         assert_eq!(pair("key.separator= = ").unwrap().1, " = ");
         assert!(pair("print.key").is_err() && pair("=1").is_err());
+    }
+
+    #[test]
+    fn of_what_is_passed_over_only_flags_and_misspellings_are_named() {
+        let mut properties = Properties::parse("acks=all\nclient.di=a", "f").unwrap();
+        properties.word("client.id").unwrap();
+        assert_eq!(properties.notices(), ["f, line 2: 'client.di' has no effect; did you mean client.id?"]);
+        assert_eq!(from_flags(&["acks=all"]).notices(), ["'acks' has no effect on this command"]);
+    }
+
+    #[test]
+    fn a_value_for_a_config_provider_is_not_taken_literally() {
+        let mut properties = from_flags(&["config.providers=env", "sasl.password=${env:SECRET}"]);
+        assert!(message_of(properties.text("sasl.password")).contains("write out the value of sasl.password"));
+        assert_eq!(from_flags(&["a=${b}"]).text("a").unwrap().unwrap(), "${b}");
     }
 }

@@ -62,7 +62,13 @@ async fn what_is_not_supported_is_refused_by_name() {
         ("produce --topic t --property parse.keys=true", "'parse.keys'"),
         ("produce --topic t --producer-property transactional.id=a", "'transactional.id'"),
         ("consume --topic t --property print.key=yes", "'yes' for print.key"),
-        ("consume --topic t --consumer-property fetch.min.bytes=1", "'fetch.min.bytes'"),
+        ("topics --list --tls --command-property ssl.cipher.suites=TLS_AES_256_GCM_SHA384", "'ssl.cipher.suites'"),
+        ("topics --list --tls --command-property ssl.enabled.protocols=TLSv1.1", "must allow TLSv1.2 or TLSv1.3"),
+        ("topics --list --command-property SECURITY.PROTOCOL=SSL", "a security setting"),
+        (
+            "topics --list --command-property security.protocol=SASL_PLAINTEXT --command-property sasl.login.class=a.B",
+            "'sasl.login.class'",
+        ),
         ("consume --topic t --output json --property print.key=true", "'print.key'"),
         ("consume --topic t --consumer.config /nonexistent/file", "cannot read /nonexistent/file"),
         ("consume --topic t --offset 3", "--partition"),
@@ -74,6 +80,24 @@ async fn what_is_not_supported_is_refused_by_name() {
     ] {
         run(command(&port.to_string(), line), b"").await.fails_with(&[part]);
     }
+}
+
+#[tokio::test]
+async fn one_properties_file_serves_every_command() {
+    let cli = Cli::start().await;
+    let settings = "client.dns.lookup=use_all_dns_ips\nacks=all\nretries=5\nauto.offset.reset=earliest\n\
+        fetch.min.bytes=1\nschema.registry.url=http://localhost\nsasl.kerberos.service.name=kafka\n\
+        ssl.truststore.location=/only/for/tls\n";
+    cli.save("client.properties", settings);
+    for (line, output) in
+        [("produce --topic t", ""), ("consume --topic t --max-messages 1", "x\n"), ("groups --list", "")]
+    {
+        let ran = cli.pipe("x\n", &format!("{line} --command-config client.properties")).await;
+        assert_eq!(ran.stdout(), output);
+        assert!(!ran.stderr().contains("no effect"), "{ran:?}");
+    }
+    let ran = cli.run("topics --list --command-property acks=all").await;
+    assert!(ran.stdout().ends_with("t\n") && ran.stderr().contains("'acks' has no effect"), "{ran:?}");
 }
 
 #[tokio::test]

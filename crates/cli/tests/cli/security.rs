@@ -86,6 +86,9 @@ async fn an_administrator_sets_up_a_user_who_then_produces_and_consumes() {
         run(command(servers, &format!("users --whoami --command-config {}", file.display())), b"").await
     };
     assert_eq!(whoami(&properties).await.stdout(), "User:CN=billing\n");
+    for versions in ["ssl.protocol=TLSv1.2", "ssl.enabled.protocols=TLSv1.3", "ssl.enabled.protocols=TLSv1.2, TLSv1.1"] {
+        assert_eq!(whoami(&format!("{properties}{versions}")).await.stdout(), "User:CN=billing\n");
+    }
     let mut in_admins_shell =
         command(servers, &format!("users --whoami --command-config {}", file.display()));
     in_admins_shell.env("ANABRANCH_USER", "admin").env("ANABRANCH_PASSWORD", "admin-secret");

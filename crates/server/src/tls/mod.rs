@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anabranch_api::{ErrorCode, Result};
-use anabranch_transport::tls::{self, Connector, H2, Verifier, failed};
+use anabranch_transport::tls::{self, Connector, H2, Verifier, Versions, failed};
 use parking_lot::{Mutex, RwLock};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
@@ -205,7 +205,7 @@ fn configs(
         as_server.and_then(|()| of_peers.verify_client_cert(&chain[0], &chain[1..], now)).map_err(
             |error| failed(format!("other services would refuse this one, as {}", tls::explain(&error))),
         )?;
-        client = Some(tls::client_config(of_servers, Some((chain.clone(), key.clone_key())))?);
+        client = Some(tls::client_config(of_servers, Some((chain.clone(), key.clone_key())), Versions::default())?);
     }
     let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions();
     let builder = builder.map_err(tls::unusable)?.with_client_cert_verifier(of_peers);

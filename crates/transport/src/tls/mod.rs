@@ -11,6 +11,7 @@ use anabranch_api::{Error, ErrorCode, Result};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::version::{TLS12, TLS13};
 use rustls::{AlertDescription, CertificateError, CipherSuite, ClientConfig, RootCertStore};
 
 pub use self::connector::Connector;
@@ -67,8 +68,23 @@ pub fn roots(authorities: &[CertificateDer<'static>]) -> Result<Arc<RootCertStor
     Ok(Arc::new(roots))
 }
 
-pub fn client_config(verifier: Verifier, identity: Option<Identity>) -> Result<Arc<ClientConfig>> {
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+/// Which versions of TLS a client offers.
+#[derive(Clone, Copy, Debug)]
+pub struct Versions {
+    pub tls_1_2: bool,
+    pub tls_1_3: bool,
+}
+
+impl Default for Versions {
+    fn default() -> Self {
+        Self { tls_1_2: true, tls_1_3: true }
+    }
+}
+
+pub fn client_config(verifier: Verifier, identity: Option<Identity>, versions: Versions) -> Result<Arc<ClientConfig>> {
+    let offered = [versions.tls_1_3.then_some(&TLS13), versions.tls_1_2.then_some(&TLS12)];
+    let offered: Vec<_> = offered.into_iter().flatten().collect();
+    let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&offered);
     let builder = builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = match identity {
         Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(unusable)?,

@@ -97,6 +97,14 @@ impl Produce {
         let linger = self.timeout.map(Duration::from_millis).or(properties.millis("linger.ms")?);
         let delivery_timeout = properties.millis("delivery.timeout.ms")?;
         let idempotent = properties.switch("enable.idempotence")?;
+        properties.refuse(|name, _| {
+            (name == "transactional.id").then_some("this command writes outside any transaction")
+        })?;
+        for name in ["partitioner.class", "partitioner.ignore.keys", "partitioner", "interceptor.classes"] {
+            if properties.word(name)?.is_some_and(|value| !["", "false"].contains(&value.as_str())) {
+                note(format_args!("'{name}' has no effect: records are written as they are, and partitioned by key"));
+            }
+        }
         let client = self.common.connect(properties, "console-producer").await?;
 
         let mut builder = Producer::builder(&client)
