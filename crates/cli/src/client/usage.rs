@@ -49,7 +49,12 @@ fn correct(root: &clap::Command, arguments: &[String]) -> Option<(Vec<&'static s
         let servers = match flag {
             "--zookeeper" => {
                 reasons.push("--zookeeper is not supported, as there is no ZooKeeper");
-                brokers_beside(value)
+                if is_local(value) || has("--bootstrap-server") {
+                    "localhost:9092".to_owned()
+                } else {
+                    reasons.push("BROKER stands for a broker's host");
+                    "BROKER:9092".to_owned()
+                }
             }
             "--broker-list" => {
                 reasons.push("--broker-list is now --bootstrap-server");
@@ -67,14 +72,10 @@ fn correct(root: &clap::Command, arguments: &[String]) -> Option<(Vec<&'static s
     (!reasons.is_empty()).then_some((reasons, corrected))
 }
 
-/// The usual broker port on each host of a ZooKeeper connection string.
-fn brokers_beside(zookeeper: &str) -> String {
-    let servers = zookeeper.split('/').next().unwrap_or_default().split(',');
-    let hosts = servers.map(|server| match server.rsplit_once(':') {
-        Some((host, port)) if port.parse::<u16>().is_ok() => host,
-        _ => server,
-    });
-    joined(hosts.map(|host| format!("{host}:9092")), ",")
+/// Whether a ZooKeeper connection string names this machine, as a tutorial's does. Any other says nothing of where the
+/// brokers are.
+fn is_local(zookeeper: &str) -> bool {
+    matches!(zookeeper.split([':', '/', ',']).next(), Some("localhost" | "127.0.0.1"))
 }
 
 fn quoted(word: &str) -> String {
@@ -109,7 +110,8 @@ mod tests {
     #[test]
     fn an_old_command_is_corrected() {
         for (old, new) in [
-            ("topics --zookeeper zk:2181/kafka --list", "topics --bootstrap-server zk:9092 --list"),
+            ("topics --zookeeper zk:2181/kafka --list", "topics --bootstrap-server BROKER:9092 --list"),
+            ("topics --zookeeper 127.0.0.1:2181/kafka --list", "topics --bootstrap-server localhost:9092 --list"),
             (
                 "topics --list --zookeeper=a:2181 --bootstrap-server b:1",
                 "topics --list --bootstrap-server b:1",

@@ -54,7 +54,7 @@ async fn an_unreachable_advertised_address_is_named_and_worked_around() {
 async fn what_is_not_supported_is_refused_by_name() {
     let port = Port::free();
     for (line, part) in [
-        ("topics --zookeeper db:2181 --list", "run: anabranch topics --bootstrap-server db:9092 --list"),
+        ("topics --zookeeper db:2181 --list", "run: anabranch topics --bootstrap-server BROKER:9092 --list"),
         ("consume news --from-beginning", "run: anabranch consume --topic news --from-beginning"),
         ("topics --describe --topic-id x", "'--topic-id'"),
         ("topics --list --partitions 2", "'--partitions <N>'"),

@@ -219,6 +219,10 @@ async fn a_broker_that_lost_the_only_replica_is_let_in_once_the_loss_is_accepted
 #[tokio::test]
 async fn each_metadata_node_in_turn_loses_its_disk_and_is_replaced() {
     let (mut cluster, client) = start_with(cluster().metadata_nodes(3), topic(1)).await;
+    for id in 1..=3 {
+        let log = cluster.process(Node::Metadata(id)).output();
+        assert!(!log.contains("lost its data directory"), "{log}");
+    }
     refused(&cluster, "cluster replace-metadata 4", "there is no metadata node 4").await;
     for id in 1..=3 {
         let node = Node::Metadata(id);

@@ -47,6 +47,9 @@ impl Node {
         for (id, connections) in self.peers.iter() {
             let answer = self.probe_peer(id, connections).await?;
             let peer = format!("metadata node {id} at {}", connections.address);
+            if !answer.empty && may_count_in(&answer, self.member) {
+                return Err(format!("{peer} has joined it, and its leader has yet to call this node"));
+            }
             if !answer.empty {
                 return Err(format!(
                     "{peer} already belongs to one. If this node has lost its data directory, it stays out until \
@@ -113,5 +116,30 @@ impl Node {
         } else {
             Ok(answer)
         }
+    }
+}
+
+/// Whether a peer's cluster has this very store as a member, or is so new that the peer does not yet know its members.
+/// A node that has lost its directory has a new store, which no cluster knows.
+fn may_count_in(answer: &pb::ProbeResponse, own: pb::RaftMember) -> bool {
+    let membership = answer.membership.as_ref();
+    membership.is_some_and(|membership| membership.members.is_empty() || membership.members.contains(&own))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_is_a_stranger_only_to_a_cluster_that_does_not_know_its_store() {
+        let own = pb::RaftMember { node_id: 2, store_id: 7 };
+        let answer = |members: &[pb::RaftMember]| pb::ProbeResponse {
+            membership: Some(pb::RaftMembership { members: members.to_vec(), ..Default::default() }),
+            ..Default::default()
+        };
+        assert!(may_count_in(&answer(&[own]), own));
+        assert!(may_count_in(&answer(&[]), own));
+        assert!(!may_count_in(&answer(&[pb::RaftMember { store_id: 8, ..own }]), own));
+        assert!(!may_count_in(&pb::ProbeResponse::default(), own));
     }
 }

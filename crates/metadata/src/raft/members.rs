@@ -22,7 +22,7 @@ fn refused(message: String) -> Error {
 }
 
 impl Node {
-    async fn membership(&self) -> Result<Membership> {
+    pub(super) async fn membership(&self) -> Result<Membership> {
         let membership =
             self.raft.with_raft_state(|state| state.membership_state.effective().membership().clone());
         membership.await.map_err(|_| self.not_leader())

@@ -72,6 +72,7 @@ impl RaftService for Node {
             backup_fingerprint: self.backup_fingerprint,
             versions: Some(super::members::VERSIONS),
             progress: self.vetting.progress.all(),
+            membership: Some(wire::encode_membership(&self.membership().await?)),
         }))
     }
 

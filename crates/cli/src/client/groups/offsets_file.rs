@@ -29,6 +29,8 @@ impl Row {
 #[derive(Clone, Copy, Debug)]
 struct Layout {
     delimiter: char,
+    /// How many columns at the left are empty.
+    margin: usize,
     width: usize,
     group: Option<usize>,
     topic: usize,
@@ -47,19 +49,32 @@ impl Layout {
         let topic = find(&["topic"])?;
         let partition = find(&["partition"])?;
         let offset = find(&["new-offset"]).or(find(&["offset"]))?;
-        Some(Self { delimiter, width: cells.len(), group, topic, partition, offset })
+        Some(Self { delimiter, margin: 0, width: cells.len(), group, topic, partition, offset })
     }
 
     fn from_row(delimiter: char, cells: &[String]) -> Option<Self> {
-        let width = Some(cells.len()).filter(|width| matches!(width, 3 | 4))?;
-        let group = (width == 4).then_some(0);
-        Some(Self { delimiter, width, group, topic: width - 3, partition: width - 2, offset: width - 1 })
+        let width = cells.len();
+        let margin = cells.iter().take_while(|cell| cell.is_empty()).count();
+        let group = match width - margin {
+            3 => None,
+            4 => Some(margin),
+            _ => return None,
+        };
+        Some(Self { delimiter, margin, width, group, topic: width - 3, partition: width - 2, offset: width - 1 })
+    }
+
+    /// The layout that `guess` finds in a line, with any delimiter.
+    fn detect(line: &str, guess: fn(char, &[String]) -> Option<Self>) -> Option<Self> {
+        DELIMITERS.into_iter().find_map(|delimiter| guess(delimiter, &cells(line, delimiter)?))
     }
 
     fn read(&self, line: &str) -> Result<Row, String> {
         let cells = cells(line, self.delimiter).ok_or("a quote is not closed")?;
         if cells.len() > self.width {
             return Err(format!("it has {} cells, but the first row has {}", cells.len(), self.width));
+        }
+        if let Some(stray) = cells.iter().take(self.margin).find(|cell| !cell.is_empty()) {
+            return Err(format!("'{stray}' is in a column that the first row leaves empty"));
         }
         let cell = |index: usize, what| {
             cells.get(index).filter(|cell| !cell.is_empty()).ok_or_else(|| format!("the {what} is missing"))
@@ -87,22 +102,12 @@ impl Layout {
 pub(super) fn parse(text: &str) -> Result<Vec<Row>, String> {
     let is_blank =
         |line: &str| line.chars().all(|c| c.is_whitespace() || c == '"' || DELIMITERS.contains(&c));
-    let mut lines = text.lines().zip(1..).filter(|(line, _)| !is_blank(line)).peekable();
-    // Excel's way to name the delimiter.
-    lines.next_if(|(line, _)| line.len() == 5 && line.starts_with("sep="));
-    let &(first, number) = lines.peek().ok_or("it holds no offsets")?;
-    let detect = |layout: fn(char, &[String]) -> Option<Layout>| {
-        DELIMITERS.into_iter().find_map(|delimiter| layout(delimiter, &cells(first, delimiter)?))
-    };
-    let header = detect(Layout::from_header);
-    lines.next_if(|_| header.is_some());
-    let layout = header.or_else(|| detect(Layout::from_row)).ok_or_else(|| {
-        format!("line {number}: expected topic,partition,offset or group,topic,partition,offset")
-    })?;
+    let lines: Vec<_> = text.lines().zip(1..).filter(|(line, _)| !is_blank(line)).collect();
+    let (layout, lines) = find_table(&lines)?;
 
     let mut rows = Vec::new();
     let mut seen = HashMap::new();
-    for (line, number) in lines {
+    for &(line, number) in lines {
         let row = layout.read(line).map_err(|cause| format!("line {number}: {cause}"))?;
         match seen.insert((row.group.clone(), row.topic.clone(), row.partition), (row.offset, number)) {
             None => rows.push(row),
@@ -116,6 +121,35 @@ pub(super) fn parse(text: &str) -> Result<Vec<Row>, String> {
         }
     }
     if rows.is_empty() { Err("it holds no offsets".to_owned()) } else { Ok(rows) }
+}
+
+/// A line and its number.
+type Line<'a> = (&'a str, usize);
+
+/// The layout, and the lines that it applies to. Titles are skipped only above a header row: without one, a title could
+/// as well be a damaged row.
+fn find_table<'a, 'b>(lines: &'a [Line<'b>]) -> Result<(Layout, &'a [Line<'b>]), String> {
+    // Excel's way to name the delimiter.
+    let names_delimiter = lines.first().is_some_and(|(line, _)| line.len() == 5 && line.starts_with("sep="));
+    let lines = &lines[usize::from(names_delimiter)..];
+    let &(first, number) = lines.first().ok_or("it holds no offsets")?;
+    let is_row = |line| Layout::detect(line, Layout::from_row).is_some_and(|layout| layout.read(line).is_ok());
+    for (index, (line, _)) in lines.iter().enumerate().take_while(|(_, (line, _))| !is_row(line)) {
+        if let Some(header) = Layout::detect(line, Layout::from_header) {
+            return Ok((header, &lines[index + 1..]));
+        }
+    }
+    let cause = match Layout::detect(first, Layout::from_row).map(|layout| (layout, layout.read(first))) {
+        Some((layout, Ok(_))) => return Ok((layout, lines)),
+        Some((_, Err(cause))) => cause,
+        None => "expected topic,partition,offset or group,topic,partition,offset".to_owned(),
+    };
+    let start: String = first.trim().chars().take(40).collect();
+    Err(format!(
+        "line {number}: {cause}; if '{}' is a title, remove it, or put a header row such as topic,partition,offset \
+         above the offsets",
+        start.escape_debug()
+    ))
 }
 
 /// A line's cells, without the empty ones at its end. `None` if a quote is not closed.
@@ -147,6 +181,10 @@ mod tests {
         for text in [
             "t,0,5\nt,1,7",
             "\n t , 0 , 5 \n,,\n\"t\",\"1\",\"7\",,\nt,1,7\n",
+            "Offsets of billing,,\nas of Monday, 9:00, by ann\n\ntopic,partition,offset\nt,0,5\nt,1,7",
+            ",t,0,5\n,t,1,7",
+            ";;Title\n;;topic;partition;offset\n;;t;0;5\n;;t;1;7",
+            "\tt\t0\t5\n\tt\t1\t7",
             "sep=;\nt;0.0;5.0\nt;1;7\n",
             "Offset\tTopic\tPartition\tNote\n5\tt\t0\tlate, again\n7\tt\t1\n",
         ] {
@@ -169,11 +207,19 @@ mod tests {
             ("t,0,5\n,1,5", "line 2: the topic is missing"),
             ("t,0,5\nt,0,6", "line 2: line 1 gives t-0 another offset"),
             ("t,0,5\n\"t,1,6", "line 2: a quote is not closed"),
+            (",t,0,5\ng,t,1,5", "line 2: 'g' is in a column that the first row leaves empty"),
+            ("t,0,5\ntopic,partition,offset\nt,1,5", "line 2: the partition 'partition' is not"),
             ("t,5", "line 1: expected topic,partition,offset"),
             ("topic,partition,offset\n", "it holds no offsets"),
         ] {
             let message = parse(text).unwrap_err();
             assert!(message.starts_with(start), "{message}");
         }
+    }
+
+    #[test]
+    fn a_title_with_no_header_under_it_is_named() {
+        let message = parse("\nBilling offsets\nt,0,5").unwrap_err();
+        assert!(message.starts_with("line 2: ") && message.contains("if 'Billing offsets' is a title"), "{message}");
     }
 }
