@@ -31,7 +31,7 @@ pub async fn serve_internal_port(
     routes: Routes,
     shutdown: CancellationToken,
 ) -> Result<()> {
-    serve_connections(listener, routes, INTERNAL_FILE_DESCRIPTOR_SET, shutdown, serve).await
+    serve_connections(listener, routes, INTERNAL_FILE_DESCRIPTOR_SET, &[], shutdown, serve).await
 }
 
 async fn serve(socket: TcpStream, connection: Connection, routes: Routes) {

@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 use tonic::service::Routes;
+use tonic_health::ServingStatus;
 use tower::{Layer, Service};
 
 use crate::metrics::MetricsLayer;
@@ -61,16 +62,21 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-/// Adds health to `routes`, and reflection on the encoded `FileDescriptorSet` in `api`. Then it runs `serve` for each
-/// connection until `shutdown`, and returns once every connection is closed.
+/// Adds health to `routes`, and reflection on the encoded `FileDescriptorSet` in `api`. The health check knows the
+/// server as a whole, and `services` by name. Then it runs `serve` for each connection until `shutdown`, and returns once every
+/// connection is closed.
 pub async fn serve_connections<F: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
     routes: Routes,
     api: &'static [u8],
+    services: &[&str],
     shutdown: CancellationToken,
     serve: impl Fn(TcpStream, Connection, Routes) -> F,
 ) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
+    for service in services {
+        health.set_service_status(service, ServingStatus::Serving).await;
+    }
     let routes = with_reflection(routes.add_service(health_service), api)?.prepare();
     let mut connections = JoinSet::new();
     loop {
@@ -83,7 +89,9 @@ pub async fn serve_connections<F: Future<Output = ()> + Send + 'static>(
         }
     }
     drop(listener);
-    health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
+    for service in services.iter().chain(&[""]) {
+        health.set_service_status(service, ServingStatus::NotServing).await;
+    }
     while connections.join_next().await.is_some() {}
     Ok(())
 }

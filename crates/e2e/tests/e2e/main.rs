@@ -17,6 +17,7 @@ mod faults;
 #[cfg(feature = "faults")]
 mod full_disk;
 mod groups;
+mod grpc;
 mod handler;
 mod lanes;
 mod mixed_groups;

@@ -11,11 +11,12 @@ use hyper::body::Incoming;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
-use tower::{Service, ServiceExt};
+use tower::Service;
 
 use super::cluster_check::ClusterCheck;
 use crate::admission::grpc::GrpcClient;
 use crate::admission::inflow::CountedBody;
+use crate::grpc::serve_limited;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Calls {
@@ -55,6 +56,6 @@ impl Calls {
         };
         request.extensions_mut().insert(client.link.clone());
         request.extensions_mut().insert(client.inflow.clone());
-        Ok(routes.oneshot(request).await?.map(|body| client.meter(body)))
+        Ok(serve_limited(routes, request, &client.admission).await.map(|body| client.meter(body)))
     }
 }

@@ -94,7 +94,7 @@ impl ClientPort {
         let port = Arc::new(self);
         let routes = port.routes.clone();
         let admit = move |socket, connection, routes| port.clone().admit(socket, connection, routes);
-        serve_connections(listener, routes, FILE_DESCRIPTOR_SET, shutdown, admit).await
+        serve_connections(listener, routes, FILE_DESCRIPTOR_SET, &grpc::SERVICES, shutdown, admit).await
     }
 
     /// Serves a connection for as long as the limits let it stay.

@@ -3,6 +3,7 @@
 mod admin;
 mod batch;
 mod cluster;
+mod compression;
 mod group;
 mod message_limits;
 mod record;
@@ -18,7 +19,7 @@ use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
 use anabranch_api::v1::security_service_server::SecurityServiceServer;
 use anabranch_api::v1::transaction_service_server::TransactionServiceServer;
-use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, Result, v1};
 use anabranch_cluster::Caller;
 use anabranch_server::GrpcCaller;
 use futures_util::Stream;
@@ -26,12 +27,24 @@ use futures_util::stream::BoxStream;
 use tonic::service::Routes;
 use tonic::{Request, Status, Streaming};
 
+pub(crate) use self::message_limits::serve_limited;
 use crate::ops::{Gateway, Network};
 
 /// How long a stream may take to send the request that says what it is for.
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// Decoded, a request takes several times its size, so this is well below the limit on batches.
 const MAX_PLAIN_REQUEST_BYTES: usize = 8 << 20;
+
+/// The names of the services in [`routes`].
+pub(crate) const SERVICES: [&str; 7] = [
+    v1::admin_service_server::SERVICE_NAME,
+    v1::batch_service_server::SERVICE_NAME,
+    v1::cluster_service_server::SERVICE_NAME,
+    v1::group_service_server::SERVICE_NAME,
+    v1::record_service_server::SERVICE_NAME,
+    v1::security_service_server::SERVICE_NAME,
+    v1::transaction_service_server::SERVICE_NAME,
+];
 
 type Responses<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -45,14 +58,13 @@ struct Api {
 /// The public gRPC services, for the clients on one network.
 pub fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     let api = Api { gateway: gateway.clone(), network };
-    let routes = Routes::new(AdminServiceServer::new(api.clone()))
+    Routes::new(AdminServiceServer::new(api.clone()))
         .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
         .add_service(SecurityServiceServer::new(api.clone()))
         .add_service(TransactionServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))
-        .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES));
-    message_limits::with_message_limits(routes, gateway.admission.clone())
+        .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES))
 }
 
 fn split<T>(request: Request<T>) -> (Caller, T) {

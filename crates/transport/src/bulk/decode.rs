@@ -135,10 +135,7 @@ impl<M: Message + Default> Messages<M> {
             let compressed = self.rope.get_u8();
             let len = self.rope.get_u32() as usize;
             if compressed != 0 {
-                return Err(Error::new(
-                    ErrorCode::Unsupported,
-                    "gRPC compression is not supported; compress the batches",
-                ));
+                return Err(invalid("a message is compressed, and the call has no grpc-encoding".to_owned()));
             }
             if len > self.max_bytes {
                 return Err(invalid(format!(
