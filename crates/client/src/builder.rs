@@ -63,7 +63,7 @@ impl ClientBuilder {
         self
     }
 
-    /// How long [`connect`](Self::connect) keeps trying. The default is 3 seconds.
+    /// How long [`connect`](Self::connect) keeps trying, beyond the time to look a host up. The default is 3 seconds.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.connect_timeout = timeout.min(LONGEST_TIMEOUT);
         self

@@ -154,10 +154,9 @@ impl Client {
 
     /// Asks every bootstrap server at once, so that a dead one costs nothing.
     pub(crate) async fn find_a_broker(&self, time_limit: Duration) -> Result<()> {
-        let deadline = Instant::now() + time_limit;
         let mut probes = FuturesUnordered::new();
         for seed in &self.shared.settings.seeds {
-            probes.push(async move { (seed, self.probe(seed, deadline).await) });
+            probes.push(async move { (seed, self.probe(seed, time_limit).await) });
         }
         let mut failures = Vec::new();
         let mut refusal = None;
@@ -184,10 +183,14 @@ impl Client {
         Err(refusal.unwrap_or_else(|| Error::new(ErrorCode::Unavailable, message)))
     }
 
-    async fn probe(&self, seed: &str, deadline: Instant) -> Result<DescribeClusterResponse> {
+    async fn probe(&self, seed: &str, time_limit: Duration) -> Result<DescribeClusterResponse> {
+        // The time that a slow resolver takes to answer is not the broker's. A name that is missing may yet appear.
+        let started_at = Instant::now();
+        let looked_up = anabranch_transport::look_up(seed).await;
+        let deadline = if looked_up.is_ok() { Instant::now() } else { started_at } + time_limit;
         let mut stub = AdminServiceClient::new(self.channel(seed, false)?);
         let mut backoff = Backoff::default();
-        let mut failure = Error::new(ErrorCode::TimedOut, "timed out");
+        let mut failure = looked_up.err().unwrap_or_else(|| Error::new(ErrorCode::TimedOut, "timed out"));
         let attempts = async {
             loop {
                 match stub

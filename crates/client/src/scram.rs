@@ -9,11 +9,10 @@ use std::ops::RangeInclusive;
 
 use anabranch_api::{Error, ErrorCode, Result};
 use base64::prelude::*;
-use hyper_util::rt::TokioIo;
 use ring::{digest, hmac, pbkdf2};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tonic::transport::{Channel, Uri};
+use tonic::transport::Channel;
 
 use crate::ScramMechanism;
 use crate::routing::unique_id;
@@ -53,8 +52,8 @@ impl Scram {
     /// A channel that logs in each time that it connects.
     pub(crate) fn channel(&self, address: &str) -> Result<Channel> {
         let scram = self.clone();
-        let connect = tower::service_fn(move |uri| scram.clone().connect(uri));
-        Ok(anabranch_transport::endpoint(address)?.connect_with_connector_lazy(connect))
+        let endpoint = anabranch_transport::endpoint(address)?;
+        Ok(anabranch_transport::channel_with(&endpoint, move |socket, _| scram.clone().log_in(socket)))
     }
 
     fn algorithms(&self) -> (&'static str, hmac::Algorithm, pbkdf2::Algorithm) {
@@ -64,12 +63,7 @@ impl Scram {
         }
     }
 
-    async fn connect(self, uri: Uri) -> Result<TokioIo<TcpStream>> {
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-        let mut socket =
-            TcpStream::connect((host, uri.port_u16().unwrap_or_default())).await.map_err(broken)?;
-        socket.set_nodelay(true).map_err(broken)?;
-
+    async fn log_in(self, mut socket: TcpStream) -> Result<TcpStream> {
         let (name, ..) = self.algorithms();
         let mechanism = [&(name.len() as i16).to_be_bytes(), name.as_bytes()].concat();
         if !call(&mut socket, SASL_HANDSHAKE, &mechanism).await?.starts_with(&[0, 0]) {
@@ -83,7 +77,7 @@ impl Scram {
         if authenticate(&mut socket, &proof.message).await? != proof.expected_answer {
             return Err(refused("it does not know the user's password, so it may be an impostor"));
         }
-        Ok(TokioIo::new(socket))
+        Ok(socket)
     }
 
     /// Answers `r=NONCE,s=SALT,i=ITERATIONS`, unless that is not valid. It blocks for milliseconds.

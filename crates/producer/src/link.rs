@@ -6,6 +6,7 @@ use anabranch_client::routing::BrokerAddress;
 use anabranch_transport::bulk::PRODUCE_BATCHES;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 use crate::builder::Settings;
 use crate::{Acks, Client, Error, ErrorCode};
@@ -46,6 +47,8 @@ pub(crate) struct Link {
     /// Absent while the stream is opening.
     pub(crate) requests: Option<mpsc::Sender<ProduceBatchesRequest>>,
     pub(crate) credit_bytes: i64,
+    /// When the broker last answered a batch.
+    pub(crate) answered_at: Option<Instant>,
     gathered: Vec<ProducedBatch>,
     gathered_bytes: usize,
 }

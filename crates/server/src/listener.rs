@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_transport::KeptAlive;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -183,13 +184,15 @@ impl Connection {
         S: Clone + Send + 'static,
         S::Future: Send,
     {
-        let socket = TokioIo::new(tokio::io::join(incoming, outgoing));
+        let socket = TokioIo::new(KeptAlive::new(tokio::io::join(incoming, outgoing)));
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .initial_stream_window_size(anabranch_transport::STREAM_WINDOW_BYTES)
             .initial_connection_window_size(anabranch_transport::CONNECTION_WINDOW_BYTES)
             .max_frame_size(anabranch_transport::MAX_FRAME_BYTES)
             .max_concurrent_streams(anabranch_transport::MAX_STREAMS_PER_CONNECTION)
+            // Calls that time out together are reset together. The default of 20 would close their connection.
+            .max_pending_accept_reset_streams(anabranch_transport::MAX_STREAMS_PER_CONNECTION as usize)
             .max_send_buf_size(SEND_BUFFER_BYTES)
             .keep_alive_interval(anabranch_transport::PING_INTERVAL)
             .keep_alive_timeout(anabranch_transport::PING_TIMEOUT)

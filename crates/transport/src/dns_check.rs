@@ -10,9 +10,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::Uri;
-use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpStream, lookup_host};
+
+use crate::resolver::resolve;
 
 /// The pauses between lookups. Answers do not stay stale for longer, so an old connection costs none.
 const PAUSES_SECONDS: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
@@ -28,15 +28,6 @@ pub(crate) fn movable_host(uri: &Uri) -> Option<&str> {
     uri.host().filter(|host| *host != "localhost" && host.trim_matches(['[', ']']).parse::<IpAddr>().is_err())
 }
 
-/// Connects without TLS, to a [`movable_host`].
-pub(crate) async fn connect(uri: Uri) -> io::Result<TokioIo<Rechecked<TcpStream>>> {
-    let stream =
-        TcpStream::connect((uri.host().unwrap_or_default(), uri.port_u16().unwrap_or_default())).await?;
-    stream.set_nodelay(true)?;
-    let peer = stream.peer_addr()?;
-    Ok(TokioIo::new(Rechecked::new(stream, movable_host(&uri), peer)))
-}
-
 impl<S> Rechecked<S> {
     /// With no `host` it only passes the stream on.
     pub(crate) fn new(stream: S, host: Option<&str>, peer: SocketAddr) -> Self {
@@ -48,8 +39,8 @@ async fn has_moved(host: String, peer: SocketAddr) -> bool {
     for pause in PAUSES_SECONDS {
         tokio::time::sleep(Duration::from_secs(pause)).await;
         // A resolver that fails says nothing against a connection that works.
-        if let Ok(mut found) = lookup_host((host.as_str(), peer.port())).await
-            && !found.any(|address| address.ip() == peer.ip())
+        if let Ok(found) = resolve(&host).await
+            && !found.contains(&peer.ip())
         {
             return true;
         }

@@ -5,7 +5,10 @@
 //! change any part of it.
 
 pub mod bulk;
+mod dial;
 mod dns_check;
+mod keepalive;
+mod resolver;
 pub mod tls;
 
 use std::sync::OnceLock;
@@ -14,6 +17,9 @@ use std::time::Duration;
 use anabranch_api::{Error, ErrorCode, Result};
 use tonic::transport::{Channel, Endpoint};
 
+pub use crate::dial::{channel_with, look_up};
+use crate::dns_check::Rechecked;
+pub use crate::keepalive::KeptAlive;
 use crate::tls::Connector;
 
 /// The largest gRPC message that either side accepts.
@@ -35,9 +41,8 @@ pub const MAX_FRAME_BYTES: u32 = 2 << 20;
 pub const MAX_STREAMS_PER_CONNECTION: u32 = 10_000;
 /// How long a connection may be silent before it is pinged.
 pub const PING_INTERVAL: Duration = Duration::from_secs(5);
-/// How long a ping may go unanswered before its connection is closed.
-pub const PING_TIMEOUT: Duration = Duration::from_secs(10);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a ping may go unanswered while other bytes arrive. [`KeptAlive`] closes a silent connection far sooner.
+pub const PING_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// An endpoint with our settings, for a `HOST:PORT` address.
 pub fn endpoint(address: &str) -> Result<Endpoint> {
@@ -51,8 +56,6 @@ pub fn endpoint(address: &str) -> Result<Endpoint> {
         return Err(invalid());
     }
     Ok(endpoint
-        .tcp_nodelay(true)
-        .connect_timeout(CONNECT_TIMEOUT)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_frame_size(MAX_FRAME_BYTES)
@@ -70,8 +73,7 @@ pub fn channel(address: &str) -> Result<Channel> {
     let may_move = dns_check::movable_host(endpoint.uri()).is_some();
     Ok(match SERVICE_TLS.get() {
         Some(tls) => tls.channel(endpoint, may_move),
-        None if may_move => endpoint.connect_with_connector_lazy(tower::service_fn(dns_check::connect)),
-        None => endpoint.connect_lazy(),
+        None => plaintext(&endpoint, may_move),
     })
 }
 
@@ -80,7 +82,14 @@ pub fn channel_over(address: &str, tls: Option<&Connector>) -> Result<Channel> {
     let endpoint = endpoint(address)?;
     Ok(match tls {
         Some(tls) => tls.channel(endpoint, false),
-        None => endpoint.connect_lazy(),
+        None => plaintext(&endpoint, false),
+    })
+}
+
+fn plaintext(endpoint: &Endpoint, rechecks: bool) -> Channel {
+    channel_with(endpoint, move |socket, host| async move {
+        let peer = socket.peer_addr().map_err(|error| dial::unreachable(&error))?;
+        Ok(Rechecked::new(socket, rechecks.then_some(&host), peer))
     })
 }
 

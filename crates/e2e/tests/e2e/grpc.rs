@@ -1,15 +1,17 @@
-//! What any gRPC client may expect of a server: compressed requests, and the health check.
+//! What any gRPC client may expect of a server: compressed requests, the health check, and cancelling calls.
 
 use std::io::Write;
 
 use anabranch_api::v1::{self, NewRecord, ProduceRequest};
-use anabranch_testkit::Cluster;
 use anabranch_testkit::wire::requests::batch;
+use anabranch_testkit::{Cluster, within_deadline};
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
 use http_body_util::{BodyExt, Full};
 use prost::Message;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 use tonic_health::pb::HealthCheckRequest;
@@ -107,4 +109,38 @@ async fn the_health_check_knows_each_public_service_by_name() {
         assert_eq!(check(format!("anabranch.v1.{}", service.name())).await, Ok(ServingStatus::Serving));
     }
     assert_eq!(check("anabranch.v1.Other".to_owned()).await, Err(Code::NotFound));
+}
+
+#[tokio::test]
+async fn calls_that_are_cancelled_together_leave_their_connection_open() {
+    const HEADERS: u8 = 1;
+    const RST_STREAM: u8 = 3;
+    const SETTINGS: u8 = 4;
+    const PING: u8 = 6;
+    const GOAWAY: u8 = 7;
+    const END_HEADERS: u8 = 4;
+    const CANCEL: [u8; 4] = [0, 0, 0, 8];
+    /// `POST`, `http` and `/`, from HPACK's static table.
+    const REQUEST: [u8; 3] = [0x83, 0x86, 0x84];
+    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
+        [&[0, 0, payload.len() as u8, kind, flags][..], &stream.to_be_bytes(), payload].concat()
+    };
+    let mut bytes = [&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &frame(SETTINGS, 0, 0, &[])].concat();
+    for stream in (1..120).step_by(2) {
+        bytes.extend(frame(HEADERS, END_HEADERS, stream, &REQUEST));
+        bytes.extend(frame(RST_STREAM, 0, stream, &CANCEL));
+    }
+    bytes.extend(frame(PING, 0, 0, b"all open"));
+
+    let cluster = cluster().start().await;
+    let mut socket = TcpStream::connect(cluster.broker_address(1)).await.unwrap();
+    socket.write_all(&bytes).await.unwrap();
+    let mut payload = Vec::new();
+    while payload != b"all open" {
+        let mut header = [0; 9];
+        within_deadline("a frame", socket.read_exact(&mut header)).await.unwrap();
+        payload.resize(u32::from_be_bytes([0, header[0], header[1], header[2]]) as usize, 0);
+        socket.read_exact(&mut payload).await.unwrap();
+        assert_ne!(header[3], GOAWAY, "{}", payload.escape_ascii());
+    }
 }

@@ -32,6 +32,7 @@ mod replication;
 mod rollbacks;
 mod security;
 mod servers;
+mod slow_link;
 mod support;
 mod topics;
 mod transactions;

@@ -24,6 +24,9 @@ impl Driver {
             Event::Opened(requests) => link.requests = Some(requests),
             Event::Answered(response) => {
                 link.credit_bytes = link.credit_bytes.saturating_add(response.credit_bytes);
+                if !response.results.is_empty() {
+                    link.answered_at = Some(now);
+                }
                 response.results.into_iter().for_each(|result| self.on_result(result, now));
                 self.publish_failure();
             }
@@ -101,9 +104,12 @@ impl Driver {
             if stuck && now > self.topics[key.topic].routed_at + SLOW_ANSWER {
                 self.look_up(key.topic);
             }
-            if let Some(broker) =
-                broker_of(&self.topics[key.topic].route, key).filter(|_| waited > time_limit).cloned()
-            {
+            // On a slow link a batch waits behind others, whose answers show that its turn will come.
+            let is_silent = |broker: &&BrokerAddress| {
+                let answered_at = self.links.get(*broker).and_then(|link| link.answered_at);
+                waited > time_limit && answered_at.is_none_or(|at| now.saturating_duration_since(at) > time_limit)
+            };
+            if let Some(broker) = broker_of(&self.topics[key.topic].route, key).filter(is_silent).cloned() {
                 let message = format!(
                     "broker {} at {} gave no answer within {time_limit:?}",
                     broker.id, broker.address

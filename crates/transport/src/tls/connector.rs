@@ -7,7 +7,6 @@ use std::task::{Context, Poll, ready};
 
 use anabranch_api::{Error, ErrorCode, Result};
 use http::Uri;
-use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -17,6 +16,7 @@ use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
 
 use super::{SEND_BUFFER_BYTES, Socket, cause_of};
+use crate::dial::{channel_with, unreachable};
 use crate::dns_check::Rechecked;
 
 /// In TLS 1.3 a server refuses a client's certificate only after the client's handshake is over, and the gRPC library
@@ -48,28 +48,24 @@ impl Connector {
         let origin = Uri::from_parts(origin).unwrap_or_else(|_| endpoint.uri().clone());
         let connector = self.clone();
         let refusal = Refusal::default();
-        let connect = move |uri| connector.clone().connect(uri, refusal.clone(), rechecks);
-        endpoint.origin(origin).connect_with_connector_lazy(tower::service_fn(connect))
+        let connect = move |socket, host| connector.clone().connect(socket, host, refusal.clone(), rechecks);
+        channel_with(&endpoint.origin(origin), connect)
     }
 
     async fn connect(
         self,
-        uri: Uri,
+        socket: TcpStream,
+        host: String,
         refusal: Refusal,
         rechecks: bool,
-    ) -> Result<TokioIo<Rechecked<Session>>> {
+    ) -> Result<Rechecked<Session>> {
         let failed = |cause: &str| Error::new(self.failure, format!("TLS failed: {cause}"));
-        let unreachable = |error: io::Error| Error::new(ErrorCode::Unavailable, error.to_string());
         if let Some(cause) = refusal.lock().unwrap_or_else(PoisonError::into_inner).take() {
             return Err(failed(&cause));
         }
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
         let name =
-            ServerName::try_from(host.to_owned()).map_err(|_| failed("no certificate can bear its name"))?;
-        let socket =
-            TcpStream::connect((host, uri.port_u16().unwrap_or_default())).await.map_err(unreachable)?;
-        socket.set_nodelay(true).map_err(unreachable)?;
-        let peer = socket.peer_addr().map_err(unreachable)?;
+            ServerName::try_from(host.clone()).map_err(|_| failed("no certificate can bear its name"))?;
+        let peer = socket.peer_addr().map_err(|error| unreachable(&error))?;
         let handshake =
             TlsConnector::from((self.config)()).connect_with(name, Socket::new(socket), |session| {
                 session.set_buffer_limit(Some(SEND_BUFFER_BYTES))
@@ -82,7 +78,7 @@ impl Connector {
             ),
         })?;
         let session = Session { stream, refusal: Some(refusal) };
-        Ok(TokioIo::new(Rechecked::new(session, rechecks.then_some(host), peer)))
+        Ok(Rechecked::new(session, rechecks.then_some(&host), peer))
     }
 }
 

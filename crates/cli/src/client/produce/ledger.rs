@@ -40,6 +40,11 @@ impl Ledger {
         self.lines + 1
     }
 
+    /// The first line whose outcome is not known.
+    pub(super) fn first_pending_line(&self) -> u64 {
+        self.pending.front().map_or(self.next_line(), |(line, _)| *line)
+    }
+
     pub(super) fn written(&self) -> u64 {
         self.written
     }

@@ -4,10 +4,11 @@ mod input;
 mod ledger;
 mod line;
 mod progress;
+mod read_ahead;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anabranch_producer::{Acks, Compression, Delivery, Producer, Record};
 use serde_json::json;
@@ -15,6 +16,7 @@ use serde_json::json;
 use self::ledger::Ledger;
 use self::line::{Fields, LineFormat};
 use self::progress::Progress;
+use self::read_ahead::ReadAhead;
 use super::connection::Common;
 use super::failure::{Result, fail};
 use super::output::note;
@@ -22,6 +24,8 @@ use super::properties::{Pair, Properties, pair};
 use super::signals;
 
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
+/// With a longer linger, input is read as fast as the buffer takes it, since batches wait to be filled.
+const MAX_PACED_LINGER: Duration = Duration::from_millis(100);
 const BATCH_BYTES: usize = 256 << 10;
 
 #[derive(Debug, clap::Args)]
@@ -68,9 +72,10 @@ impl Produce {
     pub(super) async fn run(self) -> Result<()> {
         let format =
             LineFormat::new(Properties::load(self.reader_config.as_deref(), &self.reader_property)?)?;
-        let producer = self.producer().await?;
+        let (producer, linger) = self.producer().await?;
+        let is_paced = linger <= MAX_PACED_LINGER;
         let mut ledger = Ledger::default();
-        let stopped_by = self.send_input(&producer, &format, &mut ledger).await?;
+        let stopped_by = self.send_input(&producer, &format, is_paced, &mut ledger).await?;
         let closed = producer.close().await;
         while ledger.is_waiting() {
             ledger.await_deliveries().await;
@@ -87,8 +92,8 @@ impl Produce {
         self.common.output.print("", json!({ "topic": self.topic, "records_written": ledger.written() }))
     }
 
-    /// Flags win over properties.
-    async fn producer(&self) -> Result<Producer> {
+    /// The producer, and the linger that was asked for. Flags win over properties.
+    async fn producer(&self) -> Result<(Producer, Duration)> {
         let mut properties = self.common.properties()?;
         let acks = self.request_required_acks.or(properties.take("acks", acks)?);
         let codec = self.compression_codec.or(properties.take("compression.type", codec)?);
@@ -124,7 +129,7 @@ impl Produce {
         if let Some(linger) = linger.or(self.sync.then_some(Duration::ZERO)) {
             builder = builder.linger(linger);
         }
-        Ok(builder.build()?)
+        Ok((builder.build()?, linger.unwrap_or_default()))
     }
 
     /// Sends lines until the input ends or a delivery fails. It returns what kept the next line from being sent,
@@ -133,6 +138,7 @@ impl Produce {
         &self,
         producer: &Producer,
         format: &LineFormat,
+        is_paced: bool,
         ledger: &mut Ledger,
     ) -> Result<Option<String>> {
         let stop = signals::stop_requests()?;
@@ -144,14 +150,17 @@ impl Produce {
         };
         let mut blocks = input::read_stdin();
         let mut progress = Progress::new();
+        let mut read_ahead = ReadAhead::default();
         prompt();
         while ledger.first_failure().is_none() {
+            read_ahead.note_delivered_before(ledger.first_pending_line(), Instant::now());
+            let has_room = !(ledger.is_full() || is_paced && read_ahead.is_full());
             let block = tokio::select! {
                 biased;
                 // On a terminal, Ctrl-C is the usual way to end. Elsewhere it cuts the input short.
                 () = stop.cancelled() => if interactive { None } else { Some(Err("interrupted".to_owned())) },
                 () = ledger.await_deliveries(), if ledger.is_waiting() => continue,
-                block = blocks.recv(), if !ledger.is_full() => block,
+                block = blocks.recv(), if has_room => block,
             };
             let block = match block {
                 Some(Ok(block)) if block.is_empty() => continue,
@@ -172,6 +181,7 @@ impl Produce {
                     }
                 }
             }
+            read_ahead.note_read(ledger.next_line() - 1, block.len(), Instant::now());
             progress.advance(block.len(), ledger.written());
             prompt();
         }
