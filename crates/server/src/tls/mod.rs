@@ -1,5 +1,6 @@
 //! A server's TLS: its certificates, which are read again when their files change, and the handshake.
 
+mod clients;
 mod handshake;
 mod subject;
 
@@ -9,12 +10,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anabranch_api::{ErrorCode, Result};
-use anabranch_transport::tls::{self, Connector, H2, Verifier, Versions, failed};
+use anabranch_transport::tls::{self, Connector, H2, Role, Verifier, Versions, failed};
 use parking_lot::{Mutex, RwLock};
 use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, ServerConfig};
 
+use self::clients::ClientVerifier;
 pub(crate) use self::handshake::open;
 pub use self::handshake::{Incoming, Opened, Outgoing};
 
@@ -188,28 +189,27 @@ fn configs(
     authorities: Vec<CertificateDer<'static>>,
     peers: Peers,
 ) -> Result<Configs> {
-    let of_peers = if authorities.is_empty() && peers != Peers::Services {
-        WebPkiClientVerifier::no_client_auth()
-    } else {
-        let builder = WebPkiClientVerifier::builder_with_provider(tls::roots(&authorities)?, tls::provider());
-        let is_optional = peers == Peers::Clients { must_show_certificate: false };
-        let builder = if is_optional { builder.allow_unauthenticated() } else { builder };
-        builder.build().map_err(|error| failed(error.to_string()))?
-    };
+    // No authority means that none is trusted, and never that the system's are.
+    let verifier = (!authorities.is_empty()).then(|| Verifier::new(authorities.clone(), false)).transpose()?;
     let mut client = None;
     if peers == Peers::Services {
+        let verifier = verifier.clone().ok_or_else(|| failed("services need an authority"))?;
         // What the others would find at the first connection is better said at once.
-        let of_servers = Verifier::new(authorities.clone(), false)?;
-        let now = UnixTime::now();
-        let as_server = of_servers.check_chain(&chain[0], &chain[1..], now);
-        as_server.and_then(|()| of_peers.verify_client_cert(&chain[0], &chain[1..], now)).map_err(
-            |error| failed(format!("other services would refuse this one, as {}", tls::explain(&error))),
-        )?;
-        client = Some(tls::client_config(of_servers, Some((chain.clone(), key.clone_key())), Versions::default())?);
+        for role in [Role::Server, Role::Client] {
+            verifier.check_chain(&chain[0], &chain[1..], role, UnixTime::now()).map_err(|error| {
+                failed(format!("other services would refuse this one, as {}", tls::explain(&error)))
+            })?;
+        }
+        client = Some(tls::client_config(verifier, Some((chain.clone(), key.clone_key())), Versions::default())?);
     }
     let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions();
-    let builder = builder.map_err(tls::unusable)?.with_client_cert_verifier(of_peers);
-    let mut server = builder.with_single_cert(chain, key).map_err(tls::unusable)?;
+    let builder = builder.map_err(tls::unusable)?;
+    let is_mandatory = peers != Peers::Clients { must_show_certificate: false };
+    let builder = match verifier {
+        Some(verifier) => builder.with_client_cert_verifier(Arc::new(ClientVerifier::new(verifier, is_mandatory))),
+        None => builder.with_no_client_auth(),
+    };
+    let mut server = builder.with_cert_resolver(tls::shown((chain, key))?);
     // Kafka's clients name no protocol, which is allowed.
     server.alpn_protocols = vec![H2.to_vec()];
     Ok(Configs { server: Arc::new(server), client, authorities })

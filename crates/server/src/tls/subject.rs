@@ -4,7 +4,8 @@
 //! `x509-parser`, and not as a library's typed name. `x509-cert` sorts the attributes of an RDN and refuses some string
 //! types. `x509-parser` drops a malformed attribute, which could turn one subject into another.
 
-use asn1_rs::{Any, FromDer};
+use anabranch_transport::tls::Certificate;
+use anabranch_transport::tls::der::{Element, elements};
 use rustls::pki_types::CertificateDer;
 
 /// The attributes that have a short name, by their encoded object identifiers.
@@ -24,8 +25,7 @@ const TEXT_TAGS: [u8; 3] = [0x0c, 0x13, 0x16];
 
 /// `None` if it is empty or malformed, and so names nobody.
 pub(super) fn of(certificate: &CertificateDer<'_>) -> Option<String> {
-    let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
-    format_name(certificate.subject())
+    format_name(Certificate::parse(certificate).ok()?.subject())
 }
 
 /// Formats the content of an X.501 `Name`: its relative distinguished names (RDNs), last first.
@@ -38,23 +38,6 @@ fn format_name(name: &[u8]) -> Option<String> {
     }
     rdns.reverse();
     Some(rdns.join(",")).filter(|subject| !subject.is_empty())
-}
-
-struct Element<'a> {
-    /// The tag, the length and the content, as the certificate has them.
-    encoded: &'a [u8],
-    content: &'a [u8],
-}
-
-/// The elements of a DER sequence or set, in the certificate's order.
-fn elements(mut bytes: &[u8]) -> Option<Vec<Element<'_>>> {
-    let mut elements = Vec::new();
-    while !bytes.is_empty() {
-        let (rest, any) = Any::from_der(bytes).ok()?;
-        elements.push(Element { encoded: &bytes[..bytes.len() - rest.len()], content: any.data });
-        bytes = rest;
-    }
-    Some(elements)
 }
 
 fn format_attribute(attribute: &Element<'_>) -> Option<String> {

@@ -15,7 +15,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
 
-use super::{SEND_BUFFER_BYTES, Socket, cause_of};
+use super::{DISTRUSTED, SEND_BUFFER_BYTES, Socket, cause_of};
 use crate::dial::{channel_with, unreachable};
 use crate::dns_check::Rechecked;
 
@@ -28,6 +28,8 @@ pub struct Connector {
     config: Arc<dyn Fn() -> Arc<ClientConfig> + Send + Sync>,
     /// What a failure of TLS itself is reported as.
     failure: ErrorCode,
+    /// A likely reason for a server to refuse our certificate. Its alert gives none.
+    weakness: Option<Arc<str>>,
 }
 
 impl std::fmt::Debug for Connector {
@@ -39,7 +41,12 @@ impl std::fmt::Debug for Connector {
 impl Connector {
     /// `config` is asked at each connection.
     pub fn new(config: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static, failure: ErrorCode) -> Self {
-        Self { config: Arc::new(config), failure }
+        Self { config: Arc::new(config), failure, weakness: None }
+    }
+
+    #[must_use]
+    pub fn with_weakness(self, weakness: Option<String>) -> Self {
+        Self { weakness: weakness.map(Arc::from), ..self }
     }
 
     pub(crate) fn channel(&self, endpoint: Endpoint, rechecks: bool) -> Channel {
@@ -59,7 +66,10 @@ impl Connector {
         refusal: Refusal,
         rechecks: bool,
     ) -> Result<Rechecked<Session>> {
-        let failed = |cause: &str| Error::new(self.failure, format!("TLS failed: {cause}"));
+        let failed = |cause: &str| match self.weakness.as_ref().filter(|_| cause == DISTRUSTED) {
+            Some(weakness) => Error::new(self.failure, format!("TLS failed: {cause}: {weakness}")),
+            None => Error::new(self.failure, format!("TLS failed: {cause}")),
+        };
         if let Some(cause) = refusal.lock().unwrap_or_else(PoisonError::into_inner).take() {
             return Err(failed(&cause));
         }

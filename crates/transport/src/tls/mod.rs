@@ -1,7 +1,12 @@
-//! TLS as clients and servers share it: reading PEM, judging a server, and connecting.
+//! TLS as clients and servers share it: reading PEM, judging a peer, and connecting.
 
+mod certificate;
 mod connector;
+pub mod der;
 mod socket;
+mod strength;
+#[cfg(test)]
+mod tests;
 mod verifier;
 
 use std::io;
@@ -11,15 +16,19 @@ use anabranch_api::{Error, ErrorCode, Result};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{AlertDescription, CertificateError, CipherSuite, ClientConfig, RootCertStore};
 
+pub use self::certificate::Certificate;
 pub use self::connector::Connector;
 pub use self::socket::{SEND_BUFFER_BYTES, Socket};
-pub use self::verifier::Verifier;
+pub use self::verifier::{Role, Verifier};
 
 /// HTTP/2's name in ALPN.
 pub const H2: &[u8] = b"h2";
+
+const DISTRUSTED: &str = "it does not trust our certificate";
 
 /// A certificate chain and its private key.
 pub type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
@@ -87,11 +96,29 @@ pub fn client_config(verifier: Verifier, identity: Option<Identity>, versions: V
     let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&offered);
     let builder = builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = match identity {
-        Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(unusable)?,
+        Some(identity) => builder.with_client_cert_resolver(shown(identity)?),
         None => builder.with_no_client_auth(),
     };
     config.alpn_protocols = vec![H2.to_vec()];
     Ok(Arc::new(config))
+}
+
+/// An identity as either side of a connection shows it.
+pub fn shown((chain, key): Identity) -> Result<Arc<SingleCertAndKey>> {
+    let own = chain.first().and_then(|own| Certificate::parse(own).ok());
+    let own = own.ok_or_else(|| failed("the certificate is malformed"))?;
+    if let Some(fault) = strength::key_fault(&own) {
+        return Err(failed(format!("the certificate {fault}")));
+    }
+    let mut certified = CertifiedKey::from_der(vec![own.web_form().certificate], key, &provider()).map_err(unusable)?;
+    certified.cert = chain;
+    Ok(Arc::new(certified.into()))
+}
+
+/// Why a peer may refuse this chain although it trusts the authority.
+pub fn weakness(chain: &[CertificateDer<'_>]) -> Option<String> {
+    let fault = chain.iter().find_map(|certificate| strength::fault(&Certificate::parse(certificate).ok()?))?;
+    Some(format!("a certificate in our chain {fault}"))
 }
 
 /// The error for a certificate and key that rustls will not take.
@@ -117,6 +144,7 @@ pub fn explain(error: &rustls::Error) -> String {
         rustls::Error::InvalidCertificate(Certificate::Expired | Certificate::ExpiredContext { .. }) => {
             "its certificate has expired"
         }
+        rustls::Error::InvalidCertificate(Certificate::Other(explained)) => return explained.0.to_string(),
         rustls::Error::InvalidCertificate(fault) => {
             return format!("its certificate is not acceptable: {fault}");
         }
@@ -125,7 +153,7 @@ pub fn explain(error: &rustls::Error) -> String {
         rustls::Error::AlertReceived(Alert::CertificateExpired) => "it says that our certificate has expired",
         rustls::Error::AlertReceived(
             Alert::UnknownCA | Alert::BadCertificate | Alert::CertificateUnknown | Alert::DecryptError,
-        ) => "it does not trust our certificate",
+        ) => DISTRUSTED,
         rustls::Error::InvalidMessage(_) => "what it sent is not TLS",
         error => return error.to_string(),
     };
