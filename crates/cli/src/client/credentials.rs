@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anabranch_client::{ClientBuilder, ScramMechanism, Tls};
+use anabranch_server::tls::stores::{keystore_to_pem, truststore_to_pem};
 
 use super::failure::{Context, Result, fail};
 use super::output::flag;
 use super::properties::Properties;
-use super::{secret, text_file};
+use super::secret;
+use super::tls_files::{self, ToPem};
 
 /// It is no flag, since a command line shows in `ps`, and a flag's variable in `--help`.
 const PASSWORD_VARIABLE: &str = "ANABRANCH_PASSWORD";
@@ -19,10 +21,10 @@ pub(super) struct Credentials {
     /// Connect over TLS, trusting the system's authorities
     #[arg(long, global = true, env = "ANABRANCH_TLS", value_parser = clap::builder::BoolishValueParser::new())]
     tls: bool,
-    /// Connect over TLS, trusting the certificates in this PEM file
+    /// Connect over TLS, trusting the certificates in this PEM file or truststore
     #[arg(long, global = true, env = "ANABRANCH_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
-    /// Connect over TLS, and show the certificate in this PEM file
+    /// Connect over TLS, and show the certificate in this PEM file or keystore
     #[arg(long, global = true, env = "ANABRANCH_TLS_CLIENT_CERT", value_name = "FILE")]
     tls_client_cert: Option<PathBuf>,
     /// Its private key [default: in the certificate's file]
@@ -136,25 +138,38 @@ impl Credentials {
     /// It takes Java's names and librdkafka's.
     fn tls_settings(&self, properties: &mut Properties) -> Result<Tls> {
         for name in ["ssl.truststore.type", "ssl.keystore.type"] {
-            properties.take(name, |kind| {
-                let remedy = "only PEM is supported; export the store with `keytool -exportcert -rfc` or `openssl pkcs12`";
-                kind.trim().eq_ignore_ascii_case("PEM").then_some(()).ok_or(remedy)
+            // A file's first bytes tell which of these it is.
+            properties.take(name, |kind| match kind.trim().to_uppercase().as_str() {
+                "" | "PEM" | "JKS" | "PKCS12" => Ok(()),
+                _ => Err("expected PEM, PKCS12 or JKS"),
             })?;
         }
-        let mut pem = |flag: &Option<PathBuf>, inline, files: [&'static str; 2]| -> Result<Option<String>> {
-            let inline = properties.text(inline)?;
+        let passwords = tls_files::store_passwords(properties)?;
+        let mut pem = |flag: &Option<PathBuf>, inline, files: [&'static str; 2], to_pem: ToPem| {
+            let text = properties.text(inline)?.filter(|text| !text.is_empty());
             let files = [properties.word(files[0])?, properties.word(files[1])?];
-            let path = flag.as_deref().or(files.iter().flatten().map(Path::new).next());
-            Ok(path.map(read_pem).transpose()?.or(inline.as_deref().map(with_line_breaks)))
+            let named = files.iter().flatten().find(|file| !file.is_empty());
+            match (flag.as_deref().or(named.map(Path::new)), text) {
+                (Some(path), _) => tls_files::from_file(path, to_pem, &passwords).map(Some),
+                (None, Some(text)) => {
+                    to_pem(tls_files::with_line_breaks(&text).as_bytes(), &passwords).map(Some).context(inline)
+                }
+                (None, None) => Ok(None),
+            }
         };
-        let trusted =
-            pem(&self.tls_ca, "ssl.truststore.certificates", ["ssl.truststore.location", "ssl.ca.location"])?;
+        let trusted = pem(
+            &self.tls_ca,
+            "ssl.truststore.certificates",
+            ["ssl.truststore.location", "ssl.ca.location"],
+            truststore_to_pem,
+        )?;
         let chain = pem(
             &self.tls_client_cert,
             "ssl.keystore.certificate.chain",
             ["ssl.keystore.location", "ssl.certificate.location"],
+            keystore_to_pem,
         )?;
-        let key = pem(&self.tls_client_key, "ssl.keystore.key", ["ssl.key.location"; 2])?;
+        let key = pem(&self.tls_client_key, "ssl.keystore.key", ["ssl.key.location"; 2], keystore_to_pem)?;
         let checks_name = properties.word("ssl.endpoint.identification.algorithm")?;
         let tls = Tls::new().verify_host_name(!matches!(checks_name.as_deref(), Some("" | "none")));
         let tls = limit_versions(properties, tls)?;
@@ -212,27 +227,6 @@ fn objection(name: &str, value: &str, uses_tls: bool, uses_sasl: bool) -> Option
     let is_harmless =
         NO_EFFECT.iter().any(|start| name.starts_with(start)) || DEFAULTS.contains(&(name.as_str(), value));
     (applies && !is_harmless).then_some("it is a security setting that this command cannot honour")
-}
-
-fn read_pem(path: &Path) -> Result<String> {
-    let text = text_file::read(path)?;
-    if !text.contains("-----BEGIN ") {
-        return fail(format!(
-            "{} is not a PEM file; JKS and PKCS12 stores are not supported",
-            path.display()
-        ));
-    }
-    Ok(text)
-}
-
-/// A properties file joins a value's lines into one.
-fn with_line_breaks(pem: &str) -> String {
-    let parts = pem.split("-----").enumerate();
-    let lines = parts.map(|(place, part)| match place % 2 {
-        0 => part.split_whitespace().collect::<Vec<_>>().join("\n"),
-        _ => format!("-----{part}-----"),
-    });
-    lines.collect::<Vec<_>>().join("\n")
 }
 
 /// `None` for PLAIN, which is also the default. It takes Java's name and librdkafka's.
@@ -295,11 +289,5 @@ mod tests {
         assert_eq!(jaas_option(jaas, "password").unwrap(), r#"p "username=x";"#);
         assert_eq!(jaas_option(jaas, "username").unwrap(), "ann");
         assert_eq!(jaas_option("a required password='open", "password"), None);
-    }
-
-    #[test]
-    fn a_certificate_on_one_line_gets_its_breaks_back() {
-        let pem = with_line_breaks("-----BEGIN CERTIFICATE----- AA BB -----END CERTIFICATE-----");
-        assert_eq!(pem, "\n-----BEGIN CERTIFICATE-----\nAA\nBB\n-----END CERTIFICATE-----\n");
     }
 }

@@ -17,6 +17,7 @@ mod redrive;
 mod secret;
 mod signals;
 mod text_file;
+mod tls_files;
 mod topics;
 mod transactions;
 pub(crate) mod usage;
@@ -26,6 +27,7 @@ pub(crate) use connection::Common;
 use failure::Context;
 pub(crate) use failure::{Failure, Result};
 pub(crate) use output::{note, print};
+pub(crate) use tls_files::store_passwords_in;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {

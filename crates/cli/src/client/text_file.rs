@@ -11,6 +11,10 @@ pub(super) const UTF8_MARK: &[u8] = b"\xEF\xBB\xBF";
 
 /// The file's text, with every line ending as `\n`.
 pub(super) fn read(path: &Path) -> Result<String> {
+    Ok(decode(&read_bytes(path)?))
+}
+
+pub(super) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -18,11 +22,11 @@ pub(super) fn read(path: &Path) -> Result<String> {
     if bytes.len() > MAX_FILE_BYTES {
         return fail(format!("{} is over the limit of {} MiB", path.display(), MAX_FILE_BYTES >> 20));
     }
-    Ok(decode(&bytes))
+    Ok(bytes)
 }
 
 /// Bytes of another encoding become U+FFFD: harmless in a comment, and refused in a name or a number.
-fn decode(bytes: &[u8]) -> String {
+pub(super) fn decode(bytes: &[u8]) -> String {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };

@@ -8,11 +8,13 @@ use anabranch_api::Result;
 use anabranch_gateway::AdminPassword;
 use anabranch_gateway::admission::Limits;
 use anabranch_node::Access;
+use anabranch_server::tls::stores::Passwords;
 use anabranch_server::tls::{Files, Peers, Tls};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use rustix::process::{Resource, getrlimit};
 
 use super::invalid;
+use crate::client::{Failure, store_passwords_in};
 
 /// It is no flag, since a command line shows in `ps`, and a flag's variable in `--help`.
 const PASSWORD_VARIABLE: &str = "ANABRANCH_ADMIN_PASSWORD";
@@ -21,26 +23,31 @@ const MAX_PASSWORD_FILE_BYTES: u64 = 64 << 10;
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Security between services")]
 pub(super) struct InternalTls {
-    /// This service's certificate, in PEM. With it, services speak only mutual TLS to each other
+    /// This service's certificate, in PEM or in a PKCS12 or JKS keystore. With it, services speak only mutual TLS to each other
     #[arg(long, env = "ANABRANCH_INTERNAL_TLS_CERT", value_name = "FILE")]
-    #[arg(requires_all = ["internal_tls_key", "internal_tls_ca"])]
+    #[arg(requires = "internal_tls_ca")]
     internal_tls_cert: Option<PathBuf>,
 
-    /// Its private key, in PEM
+    /// Its private key [default: in the certificate's file]
     #[arg(long, env = "ANABRANCH_INTERNAL_TLS_KEY", value_name = "FILE", requires = "internal_tls_cert")]
     internal_tls_key: Option<PathBuf>,
 
     /// The authority of the services' certificates. Whatever it has signed is trusted fully, so use it for nothing else
     #[arg(long, env = "ANABRANCH_INTERNAL_TLS_CA", value_name = "FILE", requires = "internal_tls_cert")]
     internal_tls_ca: Option<PathBuf>,
+
+    /// A properties file with ssl.keystore.password, ssl.key.password or ssl.truststore.password for those files
+    #[arg(long, env = "ANABRANCH_INTERNAL_TLS_PASSWORDS", value_name = "FILE", requires = "internal_tls_cert")]
+    internal_tls_passwords: Option<PathBuf>,
 }
 
 impl InternalTls {
     /// Call it before any service starts. `socket` is the internal listener.
     pub(super) fn start(self, socket: &tokio::net::TcpListener) -> Result<()> {
-        if let Some((certificate, key)) = self.internal_tls_cert.zip(self.internal_tls_key) {
-            Tls::load(Files { certificate, key, authorities: self.internal_tls_ca }, Peers::Services)?
-                .use_between_services();
+        if let Some(certificate) = self.internal_tls_cert {
+            let passwords = read_store_passwords(self.internal_tls_passwords.as_deref())?;
+            let files = Files { certificate, key: self.internal_tls_key, authorities: self.internal_tls_ca, passwords };
+            Tls::load(files, Peers::Services)?.use_between_services();
         } else if let Some(address) =
             socket.local_addr().ok().filter(|at| !at.ip().to_canonical().is_loopback())
         {
@@ -62,17 +69,22 @@ enum ClientAuth {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Security and limits for clients")]
 pub(super) struct ClientAccess {
-    /// The broker's certificate chain, in PEM. With it, client listeners speak only TLS. It is read again if it changes
-    #[arg(long, env = "ANABRANCH_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    /// The broker's certificate chain, in PEM or in a PKCS12 or JKS keystore. With it, client listeners speak only TLS.
+    /// It is read again if it changes
+    #[arg(long, env = "ANABRANCH_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
 
-    /// Its private key, in PEM
+    /// Its private key [default: in the certificate's file]
     #[arg(long, env = "ANABRANCH_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
 
     /// Ask clients for a certificate from this authority. With --auth, its subject is the client's user
     #[arg(long, env = "ANABRANCH_TLS_CLIENT_CA", value_name = "FILE", requires = "tls_cert")]
     tls_client_ca: Option<PathBuf>,
+
+    /// A properties file with ssl.keystore.password, ssl.key.password or ssl.truststore.password for those files
+    #[arg(long, env = "ANABRANCH_TLS_PASSWORDS", value_name = "FILE", requires = "tls_cert")]
+    tls_passwords: Option<PathBuf>,
 
     /// Whether a client must show one [default: required]
     #[arg(long, env = "ANABRANCH_TLS_CLIENT_AUTH", value_name = "MODE", requires = "tls_client_ca")]
@@ -139,8 +151,10 @@ impl ClientAccess {
     pub(super) fn load(&self) -> Result<Access> {
         let peers =
             Peers::Clients { must_show_certificate: self.tls_client_auth != Some(ClientAuth::Requested) };
-        let tls = self.tls_cert.clone().zip(self.tls_key.clone()).map(|(certificate, key)| {
-            Tls::load(Files { certificate, key, authorities: self.tls_client_ca.clone() }, peers)
+        let passwords = read_store_passwords(self.tls_passwords.as_deref())?;
+        let tls = self.tls_cert.clone().map(|certificate| {
+            let authorities = self.tls_client_ca.clone();
+            Tls::load(Files { certificate, key: self.tls_key.clone(), authorities, passwords }, peers)
         });
         let password = match &self.admin_password_file {
             Some(path) => Some(read_password(path)?),
@@ -182,6 +196,13 @@ impl ClientAccess {
         let tls = if self.tls_cert.is_some() { " --tls-ca CA_FILE" } else { "" };
         format!("{tls}{}", if self.auth { " --user admin" } else { "" })
     }
+}
+
+fn read_store_passwords(path: Option<&Path>) -> Result<Passwords> {
+    store_passwords_in(path).map_err(|failure| match failure {
+        Failure::Error(message) => invalid(message),
+        Failure::OutputClosed => unreachable!("reading a file prints nothing"),
+    })
 }
 
 fn read_password(path: &Path) -> Result<String> {

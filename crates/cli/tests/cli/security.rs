@@ -93,6 +93,38 @@ async fn an_administrator_sets_up_a_user_who_then_produces_and_consumes() {
         command(servers, &format!("users --whoami --command-config {}", file.display()));
     in_admins_shell.env("ANABRANCH_USER", "admin").env("ANABRANCH_PASSWORD", "admin-secret");
     assert_eq!(run(in_admins_shell, b"").await.stdout(), "User:CN=billing\n");
-    whoami("security.protocol=SSL\nssl.truststore.type=JKS").await.fails_with(&["only PEM is supported"]);
+    whoami("security.protocol=SSL\nssl.truststore.type=PKCS11").await.fails_with(&["expected PEM, PKCS12 or JKS"]);
     whoami("").await.fails_with(&["this port needs TLS"]);
+}
+
+#[tokio::test]
+async fn a_server_and_the_cli_read_stores_that_hold_version_1_certificates() {
+    let dir = tempfile::tempdir().unwrap();
+    let authority = Authority::new("ours");
+    let save = |name: &str, content: &[u8]| fs::write(dir.path().join(name), content).unwrap();
+    save("broker.p12", &authority.issue_version_1("localhost").to_pkcs12("of-broker"));
+    save("client.p12", &authority.issue_version_1("billing").to_pkcs12("of-client"));
+    save("trust.jks", &authority.to_jks("of-trust"));
+    save("server.properties", b"broker.id=1\nssl.keystore.password=of-broker\nssl.truststore.password=of-trust\n");
+    let line = "dev --listen 127.0.0.1:0 --http-listen 127.0.0.1:0 --auth --tls-cert broker.p12 --tls-client-ca trust.jks \
+        --tls-passwords server.properties";
+    let mut dev = std::process::Command::new(BINARY);
+    dev.args(line.split(' ')).current_dir(&dir).env("ANABRANCH_ADMIN_PASSWORD", "admin-secret");
+    let mut dev = Process::spawn(&mut dev, &dir.path().join("log"));
+    let ready = dev.wait_for_line("is ready").await;
+    let address = ready.split(' ').find_map(|field| field.strip_prefix("clients=")).unwrap();
+    let servers = format!("localhost:{}", address.rsplit_once(':').unwrap().1);
+
+    let whoami = async |more: &str| {
+        let common = "security.protocol=SSL\nssl.truststore.location=trust.jks\nssl.keystore.location=client.p12";
+        save("client.properties", format!("{common}\n{more}").as_bytes());
+        let mut command = command(&servers, "users --whoami --command-config client.properties");
+        command.current_dir(&dir);
+        run(command, b"").await
+    };
+    for version in ["TLSv1.2", "TLSv1.3"] {
+        let ran = whoami(&format!("ssl.keystore.password=of-client\nssl.protocol={version}")).await;
+        assert_eq!(ran.stdout(), "User:CN=billing\n");
+    }
+    whoami("ssl.keystore.password=other").await.fails_with(&["client.p12: ssl.keystore.password is wrong"]);
 }

@@ -2,6 +2,7 @@
 
 mod clients;
 mod handshake;
+pub mod stores;
 mod subject;
 
 use std::io::Read;
@@ -18,6 +19,7 @@ use rustls::{ClientConfig, ServerConfig};
 use self::clients::ClientVerifier;
 pub(crate) use self::handshake::open;
 pub use self::handshake::{Incoming, Opened, Outgoing};
+use self::stores::Passwords;
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -28,14 +30,16 @@ pub(crate) static INTERNAL: OnceLock<Arc<Tls>> = OnceLock::new();
 /// This process's client ports. The lock also keeps two reloads from passing each other's check.
 static CLIENT_PORTS: Mutex<Vec<Weak<Tls>>> = Mutex::new(Vec::new());
 
-/// PEM files.
+/// Each is PEM, or a PKCS12 or JKS store.
 #[derive(Clone, Debug)]
 pub struct Files {
     /// The certificate, then any intermediate ones.
     pub certificate: PathBuf,
-    pub key: PathBuf,
+    /// Without it, the key is in the certificate's file.
+    pub key: Option<PathBuf>,
     /// Those who may sign a peer's certificate. Without them no peer is asked for one.
     pub authorities: Option<PathBuf>,
+    pub passwords: Passwords,
 }
 
 /// Who connects.
@@ -49,9 +53,9 @@ pub enum Peers {
 }
 
 #[derive(Clone, PartialEq)]
-struct Pem {
+struct Contents {
     certificate: Vec<u8>,
-    key: Vec<u8>,
+    key: Option<Vec<u8>>,
     authorities: Option<Vec<u8>>,
 }
 
@@ -72,12 +76,12 @@ impl std::fmt::Debug for Tls {
 impl Tls {
     /// Reads the files, and goes on watching them. Connections that are open keep the certificates that they have.
     pub fn load(files: Files, peers: Peers) -> Result<Arc<Self>> {
-        let pem = files.read()?;
-        let tls = Arc::new(Self(RwLock::new(pem.configs(&files, peers)?)));
+        let contents = files.read()?;
+        let tls = Arc::new(Self(RwLock::new(contents.configs(&files, peers)?)));
         let watched = Arc::downgrade(&tls);
         CLIENT_PORTS.lock().extend((peers != Peers::Services).then(|| watched.clone()));
         let watcher = std::thread::Builder::new().name("certificates".into());
-        let started = watcher.spawn(move || watch(&watched, &files, peers, pem));
+        let started = watcher.spawn(move || watch(&watched, &files, peers, contents));
         started.map(|_| tls).map_err(|error| failed(format!("cannot watch the certificates: {error}")))
     }
 
@@ -87,9 +91,9 @@ impl Tls {
         let made = made.map_err(|error| failed(format!("cannot make a certificate: {error}")))?;
         let certificate = made.cert.pem().into_bytes();
         let key = made.signing_key.serialize_pem().into_bytes();
-        let files = Files { certificate: "memory".into(), key: "memory".into(), authorities: None };
-        let pem = Pem { authorities: Some(certificate.clone()), certificate, key };
-        Ok(Arc::new(Self(RwLock::new(pem.configs(&files, Peers::Services)?))))
+        let files = Files { certificate: "memory".into(), key: None, authorities: None, passwords: Passwords::default() };
+        let contents = Contents { authorities: Some(certificate.clone()), certificate, key: Some(key) };
+        Ok(Arc::new(Self(RwLock::new(contents.configs(&files, Peers::Services)?))))
     }
 
     /// Has every internal port of this process, and every connection to one, use this. Call it once, before either.
@@ -131,17 +135,17 @@ impl Tls {
     }
 }
 
-fn watch(tls: &Weak<Tls>, files: &Files, peers: Peers, mut loaded: Pem) {
+fn watch(tls: &Weak<Tls>, files: &Files, peers: Peers, mut loaded: Contents) {
     let mut last_failure = None;
     let mut times = 0;
     loop {
         std::thread::sleep(RELOAD_INTERVAL);
         let Some(tls) = tls.upgrade() else { return };
-        let reloaded = files.read().and_then(|pem| {
-            if pem != loaded {
-                tls.replace(pem.configs(files, peers)?, peers)?;
+        let reloaded = files.read().and_then(|contents| {
+            if contents != loaded {
+                tls.replace(contents.configs(files, peers)?, peers)?;
                 tracing::info!("new connections use the new {}", files.certificate.display());
-                loaded = pem;
+                loaded = contents;
             }
             Ok(())
         });
@@ -156,7 +160,7 @@ fn watch(tls: &Weak<Tls>, files: &Files, peers: Peers, mut loaded: Pem) {
 }
 
 impl Files {
-    fn read(&self) -> Result<Pem> {
+    fn read(&self) -> Result<Contents> {
         let read = |path: &Path| {
             let mut bytes = Vec::new();
             let read =
@@ -164,19 +168,23 @@ impl Files {
             read.map(|_| bytes).map_err(|error| failed(format!("cannot read {}: {error}", path.display())))
         };
         let authorities = self.authorities.as_deref().map(read).transpose()?;
-        Ok(Pem { certificate: read(&self.certificate)?, key: read(&self.key)?, authorities })
+        Ok(Contents { certificate: read(&self.certificate)?, key: self.key.as_deref().map(read).transpose()?, authorities })
     }
 }
 
-impl Pem {
+impl Contents {
     fn configs(&self, files: &Files, peers: Peers) -> Result<Configs> {
         let in_file = |path: &Path| {
             let path = path.display().to_string();
             move |error: anabranch_api::Error| error.context(path)
         };
-        let chain = tls::certificates(&self.certificate).map_err(in_file(&files.certificate))?;
-        let key = tls::private_key(&self.key).map_err(in_file(&files.key))?;
-        let authorities = self.authorities.as_deref().map(tls::certificates).transpose();
+        let open = |file| stores::keystore_to_pem(file, &files.passwords);
+        let own = open(&self.certificate).map_err(in_file(&files.certificate))?;
+        let chain = tls::certificates(&own).map_err(in_file(&files.certificate))?;
+        let key = self.key.as_deref().map_or(Ok(own), open).and_then(|pem| tls::private_key(&pem));
+        let key = key.map_err(in_file(files.key.as_ref().unwrap_or(&files.certificate)))?;
+        let trust = |file| tls::certificates(&stores::truststore_to_pem(file, &files.passwords)?);
+        let authorities = self.authorities.as_deref().map(trust).transpose();
         let authorities =
             authorities.map_err(in_file(files.authorities.as_ref().unwrap_or(&files.certificate)))?;
         self::configs((chain, key), authorities.unwrap_or_default(), peers)

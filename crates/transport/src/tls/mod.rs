@@ -60,7 +60,7 @@ pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
 pub fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(pem).map_err(|_| {
         failed(if String::from_utf8_lossy(pem).contains("ENCRYPTED") {
-            "its private key is encrypted; decrypt it with `openssl pkey`"
+            "its private key is encrypted in a form that is not read here; convert it with `openssl pkey`"
         } else {
             "it holds no private key in PEM form"
         })
