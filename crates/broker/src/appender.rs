@@ -12,6 +12,7 @@ use anabranch_record::{BatchHeader, Compression, Offset, RecordError, ValidBatch
 use bytes::Bytes;
 
 use crate::batch_check::{Refusal, admit, off_async_thread, writable};
+use crate::growth::Grown;
 use crate::inbox::{Inbox, Wakers};
 use crate::partition::Partition;
 use crate::refused_batches::SequencedBatch;
@@ -116,6 +117,11 @@ impl BatchOrder {
     }
 }
 
+fn is_compressed(batch: &[u8]) -> bool {
+    let codec = BatchHeader::parse(batch).and_then(|header| header.compression());
+    codec.is_ok_and(|codec| codec != Compression::None)
+}
+
 fn earlier_batch_failed() -> Error {
     Error::new(ErrorCode::EarlierBatchFailed, "an earlier batch for this partition was refused")
 }
@@ -131,6 +137,7 @@ pub(crate) struct Job {
     pub(crate) guard: Option<VerificationGuard>,
     pub(crate) order: BatchOrder,
     pub(crate) reply: Reply,
+    _grown: Option<Grown>,
 }
 
 /// Appends batches in the order submitted. Those that were submitted go ahead even if this is dropped.
@@ -169,11 +176,7 @@ impl Appender {
 
     /// Each append gets exactly one outcome, unless this fails, which ends the connection.
     pub fn submit(&mut self, appends: Vec<Append>) -> Result<()> {
-        let codec =
-            |append: &Append| BatchHeader::parse(&append.batch).and_then(|header| header.compression());
-        let expands =
-            appends.iter().any(|append| codec(append).is_ok_and(|codec| codec != Compression::None));
-        if expands {
+        if appends.iter().any(|append| is_compressed(&append.batch)) {
             off_async_thread(|| self.check_and_queue(appends))
         } else {
             self.check_and_queue(appends)
@@ -187,9 +190,14 @@ impl Appender {
         let since = Instant::now();
         let lease = self.lease.take();
         for Append { id, partition, round, acks, batch, writer_epoch, guard } in appends {
+            if is_compressed(&batch) && self.replicas.growth.is_full() {
+                self.replicas.queue_jobs(std::mem::take(&mut jobs));
+                self.replicas.growth.wait_for_room();
+            }
+            let sent_bytes = batch.len();
             let sequenced = SequencedBatch::new(&self.replicas.refused_batches, partition, &batch);
             let reply =
-                Reply { sequenced, _lease: lease.clone(), ..self.expect_outcome(id, batch.len(), since) };
+                Reply { sequenced, _lease: lease.clone(), ..self.expect_outcome(id, sent_bytes, since) };
             let Some(order) = self.next_in_order(partition, round)? else {
                 reply.send(Err(earlier_batch_failed()), &mut wakers);
                 continue;
@@ -205,6 +213,7 @@ impl Appender {
                     let acks = if batch.header().is_transactional() { Acks::All } else { acks };
                     let expected_offset = self.expected_offset;
                     jobs.push(Job {
+                        _grown: self.replicas.growth.charge(sent_bytes, batch.bytes().len()),
                         partition,
                         batch,
                         acks,
@@ -243,6 +252,7 @@ impl Appender {
                         guard: Default::default(),
                         order: Default::default(),
                         reply,
+                        _grown: None,
                     })
                 }
                 Err(error) => reply.send(Err(error), &mut wakers),

@@ -14,6 +14,7 @@ mod batch_check;
 mod broker;
 mod cut_off;
 mod errors;
+mod growth;
 mod inbox;
 mod leader;
 mod leader_lease;

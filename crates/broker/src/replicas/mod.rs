@@ -24,6 +24,7 @@ use parking_lot::{Mutex, RwLock};
 use self::session::StoredVersions;
 use self::set_aside::SetAsideState;
 use crate::appender::Job;
+use crate::growth::Growth;
 use crate::inbox::{Inbox, Wakers};
 use crate::leader_lease::LeaderLease;
 use crate::partition::Partition;
@@ -68,6 +69,7 @@ pub struct Replicas {
     set_aside: Mutex<SetAsideState>,
     pub(crate) lane_views: LaneViews,
     pub(crate) refused_batches: Arc<RefusedBatches>,
+    pub(crate) growth: Arc<Growth>,
     /// One for each writer.
     pub(crate) jobs: Vec<Queue<Job>>,
     pub(crate) syncs: Queue<Arc<Partition>>,
@@ -113,6 +115,7 @@ impl Replicas {
             set_aside: Mutex::default(),
             lane_views: LaneViews::default(),
             refused_batches: Arc::default(),
+            growth: Arc::default(),
             jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
             syncs: Queue::default(),
             reviews: Inbox::default(),

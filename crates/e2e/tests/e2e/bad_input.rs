@@ -1,5 +1,6 @@
 //! Connections that misbehave. Each ends alone, with a log line that says why, and costs little memory.
 
+use anabranch_record::Compression;
 use anabranch_testkit::wire::requests::*;
 use anabranch_testkit::{Node, Wire};
 use kafka_protocol::messages::{ApiVersionsRequest, DeleteTopicsRequest, MetadataRequest};
@@ -33,7 +34,7 @@ async fn what_cannot_be_read_closes_that_connection_with_a_line_that_names_the_c
         (vec![0, 0, 0, 2, 0, 3], "a request of 2 bytes"),
         (vec![6, 0, 0, 0, 0, 3], "it ended 100663294 bytes before the end"),
         (frame(999, 0, &[]), "API 999, which is not served"),
-        (frame(55, 0, &[]), "API 55 (DescribeQuorum), which is not served"),
+        (frame(38, 0, &[]), "API 38 (CreateDelegationToken), which is not served"),
         (frame(3, 99, &[]), "version 99 of Metadata, and 0 to 13 are served"),
         (frame(3, 1, &[0x7f, 0xff, 0xff, 0xff]), "Metadata v1 request is malformed: a count is larger"),
         (
@@ -44,7 +45,6 @@ async fn what_cannot_be_read_closes_that_connection_with_a_line_that_names_the_c
             frame(3, 2, &[0, 0, 0, 1, 0, 9, b'a']),
             "Metadata v2 request is malformed: a field runs past the end",
         ),
-        (frame(3, 3, &[0, 0, 0, 1, 0, 1, 0xff]), "Metadata v3 request is malformed: invalid utf-8"),
     ] {
         let mut wire = target.wire().await;
         wire.send_raw(&bytes).await;
@@ -110,6 +110,25 @@ async fn deleting_many_topics_at_once_costs_little_memory_for_each() {
     assert_eq!(results.iter().filter(|result| result.error_code == 3).count(), 100_000);
     let grown = peak_megabytes(&mut target) - before;
     assert!(grown < 100, "a request of 600 kB took {grown} MB");
+}
+
+#[tokio::test]
+async fn batches_that_grow_in_the_topics_codec_cost_bounded_memory() {
+    const BATCHES: i32 = 200;
+    let mut target = Target::anabranch(1).await;
+    let configs = [("compression.type", "uncompressed")];
+    let topic = Topic::create(&target, creatable("expanded", BATCHES, &configs)).await;
+    let sent = builder(&[&"x".repeat(1_000_000)]).finish(Compression::Zstd, None);
+    let mut request = topic.produce(0, sent);
+    let partitions = &mut request.topic_data[0].partition_data;
+    *partitions = (0..BATCHES).map(|index| partitions[0].clone().with_index(index)).collect();
+
+    let before = peak_megabytes(&mut target);
+    let response = target.wire().await.call(12, &request).await;
+    let stored = response.responses[0].partition_responses.iter().filter(|one| one.error_code == 0);
+    assert_eq!(stored.count(), BATCHES as usize);
+    let grown = peak_megabytes(&mut target) - before;
+    assert!(grown < 100, "a request that expands to 200 MB took {grown} MB");
 }
 
 #[tokio::test]

@@ -135,9 +135,8 @@ impl Accumulator {
             self.topics.len() - 1
         });
         let topic = &mut self.topics[index];
-        // A codec can make incompressible records a little larger.
-        let margin =
-            if self.settings.compression == Compression::None { 0 } else { route.max_batch_bytes / 8 };
+        // A codec, ours or the topic's, can make incompressible records a little larger.
+        let margin = route.max_batch_bytes / 8;
         topic.batch_limit = self.settings.batch_bytes.min(route.max_batch_bytes - margin);
         topic.partitions.resize_with(topic.partitions.len().max(route.leaders.len()), Partition::default);
         topic.route = route.clone();

@@ -24,6 +24,20 @@ fn keyless_records_fill_a_batch_and_then_move_to_the_next_partition() {
 }
 
 #[test]
+fn a_full_batch_still_fits_the_topic_in_any_codec() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for codec in Compression::ALL {
+        let mut accumulator = accumulator(10_000, 1 << 20);
+        while accumulator.closed.is_empty() {
+            let value: Vec<u8> = (0..1095).map(|_| random.u8(..)).collect();
+            accumulator.append(&Record::new("t").value(&value), 0).unwrap();
+        }
+        let batch = accumulator.closed.remove(0).builder;
+        assert!(batch.len() <= 8750 && batch.finish(codec, None).len() <= 10_000, "{codec:?}");
+    }
+}
+
+#[test]
 fn keyless_records_avoid_partitions_with_no_leader() {
     for led in 0..3 {
         let mut accumulator = accumulator(1, 1 << 20);

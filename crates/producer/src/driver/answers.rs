@@ -107,7 +107,8 @@ impl Driver {
             // On a slow link a batch waits behind others, whose answers show that its turn will come.
             let is_silent = |broker: &&BrokerAddress| {
                 let answered_at = self.links.get(*broker).and_then(|link| link.answered_at);
-                waited > time_limit && answered_at.is_none_or(|at| now.saturating_duration_since(at) > time_limit)
+                waited > time_limit
+                    && answered_at.is_none_or(|at| now.saturating_duration_since(at) > time_limit)
             };
             if let Some(broker) = broker_of(&self.topics[key.topic].route, key).filter(is_silent).cloned() {
                 let message = format!(
