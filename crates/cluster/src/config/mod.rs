@@ -110,16 +110,15 @@ impl Scope {
         Ok(())
     }
 
-    /// `values` with some configs set and others unset. Either change replaces a config in all of its spellings.
+    /// `values` with some configs set and others unset. As in Kafka, a change leaves a config's other spellings alone.
     pub fn edit(self, image: &Image, mut values: Values, set: Values, unset: &[String]) -> Result<Values> {
         self.check(image, &set)?;
         if let Some(name) = unset.iter().find(|name| set.contains_key(*name)) {
             return Err(invalid(format!("{name} cannot be both set and unset")));
         }
-        for name in set.keys().chain(unset) {
-            for spelling in self.names_of(self.require(name)?) {
-                values.remove(spelling);
-            }
+        for name in unset {
+            self.require(name)?;
+            values.remove(name);
         }
         values.extend(set);
         Ok(values)

@@ -62,21 +62,21 @@ fn a_topics_config_beats_a_brokers_which_beats_the_clusters_which_beats_the_defa
 }
 
 #[test]
-fn the_spelling_that_was_set_last_is_in_force() {
-    let mut image = cluster(&[("log.retention.ms", "5")]);
-    for (set, retention_ms, hours) in [
-        (("log.retention.hours", "48"), Some(172_800_000), "48"),
-        (("log.retention.minutes", "90"), Some(5_400_000), "2"),
-        (("log.retention.hours", "-1"), None, "-1"),
+fn the_spelling_with_the_finest_unit_is_in_force_and_a_change_to_another_leaves_it() {
+    let mut image = cluster(&[("log.retention.ms", "-1")]);
+    for (set, unset, retention_ms, hours) in [
+        (None, Some("log.retention.hours"), None, "-1"),
+        (Some(("log.retention.hours", "48")), None, None, "-1"),
+        (None, Some("log.retention.ms"), Some(172_800_000), "48"),
+        (Some(("log.retention.minutes", "90")), Some("log.retention.hours"), Some(5_400_000), "2"),
     ] {
-        let edited = Scope::Cluster.edit(&image, (*image.settings).clone(), values(&[set]), &[]).unwrap();
-        assert_eq!(edited, values(&[set]));
-        image.settings = edited.into();
+        let set = values(set.as_slice());
+        let unset = unset.map(String::from);
+        let edited = Scope::Cluster.edit(&image, (*image.settings).clone(), set, unset.as_slice());
+        image.settings = edited.unwrap().into();
         assert_eq!(image.topic_config(&topic(false, &[])).retention_ms, retention_ms);
-        assert_eq!(
-            named(&image.describe_broker_configs(NodeId(1), None), "log.retention.hours").value,
-            hours
-        );
+        let described = image.describe_broker_configs(NodeId(1), None);
+        assert_eq!(named(&described, "log.retention.hours").value, hours);
     }
 }
 
