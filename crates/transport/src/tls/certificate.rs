@@ -65,7 +65,11 @@ impl<'a> Certificate<'a> {
                 EXTENSIONS => {
                     for extension in der::elements(der::only(field.content)?.content)? {
                         let [oid, .., value] = der::elements(extension.content)?[..] else { return None };
-                        extensions.push(Extension { encoded: extension.encoded, oid: oid.content, value: value.content });
+                        extensions.push(Extension {
+                            encoded: extension.encoded,
+                            oid: oid.content,
+                            value: value.content,
+                        });
                     }
                 }
                 _ => return None,

@@ -3,6 +3,7 @@
 mod certificate;
 mod connector;
 pub mod der;
+mod ec_key;
 mod socket;
 mod strength;
 #[cfg(test)]
@@ -54,17 +55,20 @@ pub fn failed(message: impl Into<String>) -> Error {
 /// The parser's own errors quote the text, which may hold a key, so they are never passed on.
 pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     let found = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
-    found.filter(|found| !found.is_empty()).ok_or_else(|| failed("it holds no certificate in PEM form"))
+    found.filter(|found| !found.is_empty()).ok_or_else(|| not_found(pem, "certificate"))
 }
 
 pub fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>> {
-    PrivateKeyDer::from_pem_slice(pem).map_err(|_| {
-        failed(if String::from_utf8_lossy(pem).contains("ENCRYPTED") {
-            "its private key is encrypted in a form that is not read here; convert it with `openssl pkey`"
-        } else {
-            "it holds no private key in PEM form"
-        })
-    })
+    PrivateKeyDer::from_pem_slice(pem).map_err(|_| not_found(pem, "private key"))
+}
+
+/// The headers of an old encrypted key stop the parser, whatever it looks for.
+fn not_found(pem: &[u8], what: &str) -> Error {
+    if String::from_utf8_lossy(pem).contains("ENCRYPTED") {
+        let remedy = "if its private key is encrypted, convert that with `openssl pkey`";
+        return failed(format!("it holds no {what} that can be read; {remedy}"));
+    }
+    failed(format!("it holds no {what} in PEM form"))
 }
 
 pub fn roots(authorities: &[CertificateDer<'static>]) -> Result<Arc<RootCertStore>> {
@@ -90,7 +94,11 @@ impl Default for Versions {
     }
 }
 
-pub fn client_config(verifier: Verifier, identity: Option<Identity>, versions: Versions) -> Result<Arc<ClientConfig>> {
+pub fn client_config(
+    verifier: Verifier,
+    identity: Option<Identity>,
+    versions: Versions,
+) -> Result<Arc<ClientConfig>> {
     let offered = [versions.tls_1_3.then_some(&TLS13), versions.tls_1_2.then_some(&TLS12)];
     let offered: Vec<_> = offered.into_iter().flatten().collect();
     let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&offered);
@@ -110,14 +118,17 @@ pub fn shown((chain, key): Identity) -> Result<Arc<SingleCertAndKey>> {
     if let Some(fault) = strength::key_fault(&own) {
         return Err(failed(format!("the certificate {fault}")));
     }
-    let mut certified = CertifiedKey::from_der(vec![own.web_form().certificate], key, &provider()).map_err(unusable)?;
+    let key = ec_key::completed(&key, &own).unwrap_or(key);
+    let mut certified =
+        CertifiedKey::from_der(vec![own.web_form().certificate], key, &provider()).map_err(unusable)?;
     certified.cert = chain;
     Ok(Arc::new(certified.into()))
 }
 
 /// Why a peer may refuse this chain although it trusts the authority.
 pub fn weakness(chain: &[CertificateDer<'_>]) -> Option<String> {
-    let fault = chain.iter().find_map(|certificate| strength::fault(&Certificate::parse(certificate).ok()?))?;
+    let fault =
+        chain.iter().find_map(|certificate| strength::fault(&Certificate::parse(certificate).ok()?))?;
     Some(format!("a certificate in our chain {fault}"))
 }
 
@@ -125,6 +136,7 @@ pub fn weakness(chain: &[CertificateDer<'_>]) -> Option<String> {
 pub fn unusable(error: rustls::Error) -> Error {
     match error {
         rustls::Error::InconsistentKeys(_) => failed("the private key is not the certificate's"),
+        rustls::Error::General(_) => failed("the private key is damaged, or is not the certificate's"),
         error => failed(format!("cannot use the certificate and key: {}", explain(&error))),
     }
 }

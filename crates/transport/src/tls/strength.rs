@@ -26,7 +26,8 @@ pub(super) fn key_fault(certificate: &Certificate<'_>) -> Option<String> {
             // A bit string begins with its count of unused bits.
             let [modulus, _] = der::only(key.content.get(1..)?)?.parts()?;
             let bits = 8 * modulus.content.iter().skip_while(|byte| **byte == 0).count();
-            (bits < MIN_RSA_BITS).then(|| format!("has an RSA key of {bits} bits, which is too weak; {NEW_KEY}"))
+            (bits < MIN_RSA_BITS)
+                .then(|| format!("has an RSA key of {bits} bits, which is too weak; {NEW_KEY}"))
         }
         (ELLIPTIC_CURVE, Some(P_256 | P_384)) | (ED25519, _) => None,
         (ELLIPTIC_CURVE, _) => Some(format!("has a key on a curve that is not supported; {NEW_KEY}")),

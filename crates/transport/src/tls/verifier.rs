@@ -6,11 +6,13 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::client::verify_server_name;
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{
-    AlgorithmIdentifier, CertificateDer, InvalidSignature, ServerName, SignatureVerificationAlgorithm, UnixTime,
+    AlgorithmIdentifier, CertificateDer, InvalidSignature, ServerName, SignatureVerificationAlgorithm,
+    UnixTime,
 };
 use rustls::server::ParsedCertificate;
 use rustls::{
-    CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, RootCertStore, SignatureScheme,
+    CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, RootCertStore,
+    SignatureScheme,
 };
 use webpki::{EndEntityCert, KeyUsage};
 
@@ -72,7 +74,8 @@ impl Verifier {
         let over_original =
             |algorithm| OverOriginal { algorithm, stand_in: &form.signed, original: original.signed.encoded };
         let algorithms: Vec<_> = self.algorithms.all.iter().copied().map(over_original).collect();
-        let algorithms: Vec<_> = algorithms.iter().map(|one| one as &dyn SignatureVerificationAlgorithm).collect();
+        let algorithms: Vec<_> =
+            algorithms.iter().map(|one| one as &dyn SignatureVerificationAlgorithm).collect();
         let usage = match role {
             Role::Client => KeyUsage::client_auth(),
             Role::Server => KeyUsage::server_auth(),
@@ -94,18 +97,23 @@ impl Verifier {
         use webpki::Error as Pki;
         match error {
             Pki::CertExpired { .. } => CertificateError::Expired.into(),
-            Pki::CertNotValidYet { time, not_before } => CertificateError::NotValidYetContext { time, not_before }.into(),
-            Pki::UnknownIssuer => CertificateError::UnknownIssuer.into(),
-            Pki::RequiredEkuNotFoundContext(_) => {
-                unfit("its certificate's extended key usage does not allow this side of a connection".to_owned())
+            Pki::CertNotValidYet { time, not_before } => {
+                CertificateError::NotValidYetContext { time, not_before }.into()
             }
+            Pki::UnknownIssuer => CertificateError::UnknownIssuer.into(),
+            Pki::RequiredEkuNotFoundContext(_) => unfit(
+                "its certificate's extended key usage does not allow this side of a connection".to_owned(),
+            ),
             Pki::InvalidSignatureForPublicKey => {
                 self.weak_link(own, others).map_or(CertificateError::BadSignature.into(), unfit)
             }
-            Pki::UnsupportedSignatureAlgorithmContext(_) | Pki::UnsupportedSignatureAlgorithmForPublicKeyContext(_) => {
+            Pki::UnsupportedSignatureAlgorithmContext(_)
+            | Pki::UnsupportedSignatureAlgorithmForPublicKeyContext(_) => {
                 let remedy = strength::NEW_SIGNATURE;
                 unfit(self.weak_link(own, others).unwrap_or_else(|| {
-                    format!("a certificate in its chain has a kind of signature that is not supported; {remedy}")
+                    format!(
+                        "a certificate in its chain has a kind of signature that is not supported; {remedy}"
+                    )
                 }))
             }
             error => unfit(format!("its certificate is not acceptable: {error}")),
@@ -118,10 +126,15 @@ impl Verifier {
             return Some(format!("its certificate {fault}"));
         }
         let others: Vec<_> = others.iter().filter_map(|other| Certificate::parse(other).ok()).collect();
-        let is_in_chain =
-            |root: &Certificate<'_>| others.iter().chain([own]).any(|issued| issued.issuer() == root.subject());
-        let mut roots = self.authorities.iter().filter_map(|root| Certificate::parse(root).ok()).filter(is_in_chain);
-        let fault = others.iter().find_map(strength::fault).or_else(|| roots.find_map(|root| strength::key_fault(&root)));
+        let is_in_chain = |root: &Certificate<'_>| {
+            others.iter().chain([own]).any(|issued| issued.issuer() == root.subject())
+        };
+        let mut roots =
+            self.authorities.iter().filter_map(|root| Certificate::parse(root).ok()).filter(is_in_chain);
+        let fault = others
+            .iter()
+            .find_map(strength::fault)
+            .or_else(|| roots.find_map(|root| strength::key_fault(&root)));
         fault.map(|fault| format!("its authority's certificate {fault}"))
     }
 }
@@ -140,7 +153,12 @@ struct OverOriginal<'a> {
 }
 
 impl SignatureVerificationAlgorithm for OverOriginal<'_> {
-    fn verify_signature(&self, public_key: &[u8], message: &[u8], signature: &[u8]) -> Result<(), InvalidSignature> {
+    fn verify_signature(
+        &self,
+        public_key: &[u8],
+        message: &[u8],
+        signature: &[u8],
+    ) -> Result<(), InvalidSignature> {
         let message = if message == self.stand_in { self.original } else { message };
         self.algorithm.verify_signature(public_key, message, signature)
     }
@@ -174,7 +192,8 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let needs_host_name = self.checks_name && matches!(name, ServerName::DnsName(_));
-        let to_web_form = if needs_host_name { Certificate::web_form_for_host_name } else { Certificate::web_form };
+        let to_web_form =
+            if needs_host_name { Certificate::web_form_for_host_name } else { Certificate::web_form };
         let form = self.check(own, to_web_form, others, Role::Server, now)?;
         if self.checks_name {
             verify_server_name(&ParsedCertificate::try_from(&form.certificate)?, name)?;

@@ -11,7 +11,7 @@ use super::driver::{Driver, EARLIEST, received};
 use super::libraries::{Client, Library, java};
 use super::record::Record;
 use crate::security::{ADMIN_PASSWORD, PASSWORD, Secured, trusting};
-use crate::support::{TOPIC, cluster, read_all};
+use crate::support::{TOPIC, binary, cluster, read_all};
 
 cases! {
     works_over_sasl_ssl: java4 java4_kip848 confluent kafka_python kafka_python_old kafkajs;
@@ -198,5 +198,41 @@ async fn franz_gos_own_test_of_scram_passes() {
         command.env("KGO_TEST_SCRAM", format!("admin:{ADMIN_PASSWORD}:{bits}"));
         command.env("KGO_TEST_SCRAM_SEEDS", secured.cluster.bootstrap());
         assert!(output_of(command).await.contains("--- PASS: TestSCRAMAuth"));
+    }
+}
+
+#[tokio::test]
+async fn a_server_and_the_cli_read_the_stores_that_keytool_makes() {
+    let dir = tempfile::tempdir().unwrap();
+    let in_dir = |program: &std::path::Path, line: &str| {
+        let mut command = Command::new(program);
+        command.args(line.split(' ')).current_dir(&dir);
+        command
+    };
+    for (format, algorithm) in [("PKCS12", "EC -groupname secp256r1"), ("JKS", "EC"), ("JKS", "RSA")] {
+        let store = format!("{}.{format}", algorithm.replace(' ', ""));
+        let make = format!(
+            "-genkeypair -keyalg {algorithm} -dname CN=localhost -storetype {format} -keystore {store} \
+             -storepass secret -keypass secret"
+        );
+        assert!(in_dir("keytool".as_ref(), &make).output().unwrap().status.success());
+        let properties = format!(
+            "security.protocol=SSL\nssl.keystore.location={store}\nssl.keystore.password=secret\n\
+             ssl.truststore.location={store}\nssl.truststore.password=secret\n"
+        );
+        fs::write(dir.path().join("properties"), properties).unwrap();
+
+        let serve = format!(
+            "dev --listen 127.0.0.1:0 --http-listen 127.0.0.1:0 --data-dir {store}.data --topic orders:1 \
+             --tls-cert {store} --tls-client-ca {store} --tls-passwords properties"
+        );
+        let mut dev =
+            Process::spawn(&mut in_dir(&binary(), &serve), &dir.path().join(format!("{store}.log")));
+        let ready = dev.wait_for_line("is ready").await;
+        let address = ready.split(' ').find_map(|field| field.strip_prefix("clients=")).unwrap();
+        let port = address.rsplit_once(':').unwrap().1;
+        let list = format!("topics --list --bootstrap-server localhost:{port} --command-config properties");
+        let listed = in_dir(&binary(), &list).output().unwrap();
+        assert!(String::from_utf8_lossy(&listed.stdout).contains("orders"), "{store}: {listed:?}");
     }
 }
