@@ -47,7 +47,8 @@ pub(crate) async fn serve_limited(
         }
     };
     let held = Arc::default();
-    let Ok(response) = routes.oneshot(limit_messages(request, encoding, admission, Arc::downgrade(&held))).await;
+    let Ok(response) =
+        routes.oneshot(limit_messages(request, encoding, admission, Arc::downgrade(&held))).await;
     response
 }
 
@@ -145,8 +146,9 @@ impl LimitedBody {
 
     /// Decompresses a message twice: first to learn its size, and then into memory that has been granted.
     async fn expand(&mut self, compressed: Bytes) -> Result<Bytes> {
-        let encoding =
-            self.encoding.ok_or_else(|| invalid("a message is compressed, and the call has no grpc-encoding"))?;
+        let encoding = self
+            .encoding
+            .ok_or_else(|| invalid("a message is compressed, and the call has no grpc-encoding"))?;
         let limit = self.max_bytes;
         if compressed.len() <= SMALL_BYTES
             && let Some(len) = encoding.measure(&compressed, SMALL_BYTES.min(limit))?
@@ -157,11 +159,13 @@ impl LimitedBody {
         let _waiting = inflow.hold(compressed.len());
         let measured = compressed.clone();
         let len = off_thread(move || encoding.measure(&measured, limit)).await?;
-        let len = len.ok_or_else(|| invalid(&format!("decompressed, a message is over the limit of {limit} bytes")))?;
+        let len = len
+            .ok_or_else(|| invalid(&format!("decompressed, a message is over the limit of {limit} bytes")))?;
         // Its items cannot be counted yet, so the most that it could hold are paid for until they have been.
         let most_items = if self.depth.is_some() { (len / 2).min(MAX_ITEMS) } else { 0 };
         let granted = self.admission.requests.acquire(cost(len, most_items)).await;
-        let (message, _granted) = off_thread(move || Ok((encoding.expand(&compressed, len)?, granted))).await?;
+        let (message, _granted) =
+            off_thread(move || Ok((encoding.expand(&compressed, len)?, granted))).await?;
         self.keep(self.admission.requests.charge(self.cost_of(&message)?));
         Ok(message)
     }

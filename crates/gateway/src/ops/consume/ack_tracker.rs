@@ -79,7 +79,11 @@ impl AckTracker {
     }
 
     /// `None` if the ack covers nothing new.
-    pub(super) fn acknowledge(&mut self, partition: TopicPartition, offset: i64) -> Result<Option<Acknowledged>> {
+    pub(super) fn acknowledge(
+        &mut self,
+        partition: TopicPartition,
+        offset: i64,
+    ) -> Result<Option<Acknowledged>> {
         let Some(acks) = self.partitions.get_mut(&partition) else { return Ok(None) };
         if acks.last_sent < Some(offset) {
             let unsent =

@@ -110,7 +110,7 @@ impl Gateway {
             events,
             ack_tracker: AckTracker::default(),
             max_unacknowledged,
-            pace: Pace::default(),
+            pace: Pace::new(progress_timeout),
             revoke_timeout,
             progress_timeout,
             progress_at: Instant::now(),
@@ -209,10 +209,11 @@ impl Session {
 
     fn on_ack(&mut self, Ack { topic, partition, offset }: Ack) -> Result<()> {
         let partition = TopicPartition::new(topic, partition);
+        let held = self.ack_tracker.unacknowledged();
         let Some(acknowledged) = self.ack_tracker.acknowledge(partition, offset)? else { return Ok(()) };
         let now = Instant::now();
         self.progress_at = now;
-        self.pace.note(&acknowledged, now);
+        self.pace.note(&acknowledged, held, now);
         if let Some((_, Some(wait))) = &mut self.revoking {
             wait.note(&acknowledged, now);
         }
@@ -232,7 +233,9 @@ impl Session {
                     ..Default::default()
                 });
             }
-            Kind::Revoked => self.revoking = Some((event, Some(AckWait::begin(self.revoke_timeout, Instant::now())))),
+            Kind::Revoked => {
+                self.revoking = Some((event, Some(AckWait::begin(self.revoke_timeout, Instant::now()))))
+            }
             Kind::Lost => {
                 event.partitions.iter().for_each(|partition| self.ack_tracker.lose(partition));
                 self.tell_revoked(&event);

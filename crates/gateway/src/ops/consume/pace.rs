@@ -16,16 +16,33 @@ const MAX_RECORDS: usize = 1000;
 const MEASURED_TIME: Duration = Duration::from_secs(3);
 const MIN_SILENCE: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Pace {
+    /// After this long without an ack the limit is at its highest, so that a batch fills before its client is fenced.
+    max_silence: Duration,
     /// When each of the latest records was acknowledged, oldest first.
     acknowledged_at: VecDeque<Instant>,
     /// The least time from sending a record to its ack, which is the handler's own time with no queue.
     min_latency: Option<Duration>,
+    /// The most records that the client has waited for before it acknowledged several at once.
+    batch_records: usize,
 }
 
 impl Pace {
-    pub(super) fn note(&mut self, acknowledged: &Acknowledged, now: Instant) {
+    pub(super) fn new(progress_timeout: Duration) -> Self {
+        Self {
+            max_silence: progress_timeout / 2,
+            acknowledged_at: VecDeque::new(),
+            min_latency: None,
+            batch_records: 0,
+        }
+    }
+
+    /// `held` counts the records that were unacknowledged just before this ack.
+    pub(super) fn note(&mut self, acknowledged: &Acknowledged, held: usize, now: Instant) {
+        if acknowledged.records > 1 && held > self.limit(Duration::ZERO) {
+            self.batch_records = held;
+        }
         let latency = now - acknowledged.last_sent_at;
         let min_latency = self.min_latency.map_or(latency, |least| least.min(latency));
         self.min_latency = Some(min_latency);
@@ -37,42 +54,49 @@ impl Pace {
         self.acknowledged_at.drain(..excess);
     }
 
-    /// The limit after this long without an ack. It doubles as the silence goes on, since the client may be waiting for
-    /// enough records to fill a batch.
+    /// The limit after this long without an ack. The client may be waiting for enough records to fill a batch, so the
+    /// limit doubles whenever the silence does. It grows no faster, since the client may just be slow.
     pub(super) fn limit(&self, silence: Duration) -> usize {
-        let measured = (2 * self.acknowledged_at.len()).max(MIN_RECORDS);
-        let doublings = self.silent_steps(silence).min(MAX_RECORDS.ilog2());
+        if silence >= self.max_silence {
+            return MAX_RECORDS;
+        }
+        let measured = (2 * self.acknowledged_at.len()).max(self.batch_records).max(MIN_RECORDS);
+        let doublings = self.growth_times().take_while(|time| *time <= silence).count();
         (measured << doublings).min(MAX_RECORDS)
     }
 
     /// The length of silence at which the limit next grows, unless it is at its highest.
     pub(super) fn next_growth(&self, silence: Duration) -> Option<Duration> {
-        (self.limit(silence) < MAX_RECORDS).then(|| self.silent_step() * (self.silent_steps(silence) + 1))
+        let next = self.growth_times().find(|time| *time > silence)?;
+        (self.limit(silence) < MAX_RECORDS).then(|| next.min(self.max_silence))
     }
 
-    fn silent_step(&self) -> Duration {
-        MIN_SILENCE.max(2 * self.min_latency.unwrap_or_default())
-    }
-
-    fn silent_steps(&self, silence: Duration) -> u32 {
-        silence.div_duration_f64(self.silent_step()) as u32
+    fn growth_times(&self) -> impl Iterator<Item = Duration> {
+        let first = MIN_SILENCE.max(2 * self.min_latency.unwrap_or_default());
+        (0..MAX_RECORDS.ilog2()).map(move |doublings| first * (1 << doublings))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::PROGRESS_TIMEOUT;
     use super::*;
 
     /// The limit after 2,000 acks from a client that has `workers` records in hand, each for `handling`.
     fn settled_limit(workers: usize, handling: Duration) -> usize {
-        let mut pace = Pace::default();
+        let mut pace = Pace::new(PROGRESS_TIMEOUT);
         let mut now = Instant::now();
         let mut sent = VecDeque::new();
         for _ in 0..2000 {
             sent.resize(sent.len().max(pace.limit(Duration::ZERO)), now);
             now += handling;
-            for sent_at in sent.drain(..workers.min(sent.len())) {
-                pace.note(&Acknowledged { records: 1, first_sent_at: sent_at, last_sent_at: sent_at }, now);
+            let held = sent.len();
+            for sent_at in sent.drain(..workers.min(held)) {
+                pace.note(
+                    &Acknowledged { records: 1, first_sent_at: sent_at, last_sent_at: sent_at },
+                    held,
+                    now,
+                );
             }
         }
         pace.limit(handling)
@@ -86,23 +110,31 @@ mod tests {
     }
 
     #[test]
+    fn a_slow_first_record_does_not_bring_the_most_unless_the_client_would_be_fenced() {
+        let silence = Duration::from_secs(7);
+        assert_eq!(Pace::new(PROGRESS_TIMEOUT).limit(silence), 64);
+        assert_eq!(Pace::new(2 * silence).limit(silence), MAX_RECORDS);
+    }
+
+    #[test]
     fn a_client_that_handles_slow_records_side_by_side_is_kept_busy() {
         assert_eq!(settled_limit(500, Duration::from_secs(20)), MAX_RECORDS);
     }
 
     #[test]
     fn a_client_that_waits_for_a_full_batch_gets_it_and_the_next_at_once() {
-        let mut pace = Pace::default();
+        let mut pace = Pace::new(PROGRESS_TIMEOUT);
         let mut silence = Duration::ZERO;
         while let Some(next) = pace.next_growth(silence) {
             assert!(pace.limit(next) > pace.limit(silence));
             silence = next;
         }
-        assert_eq!((silence.as_secs(), pace.limit(silence)), (7, MAX_RECORDS));
+        assert_eq!((silence.as_secs(), pace.limit(silence)), (64, MAX_RECORDS));
 
         let start = Instant::now();
         let now = start + silence;
-        pace.note(&Acknowledged { records: MAX_RECORDS, first_sent_at: start, last_sent_at: now }, now);
+        // Its batch is one partition's share of what it holds.
+        pace.note(&Acknowledged { records: 100, first_sent_at: start, last_sent_at: now }, MAX_RECORDS, now);
         assert_eq!(pace.limit(Duration::ZERO), MAX_RECORDS);
     }
 }
