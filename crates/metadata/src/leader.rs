@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Delta, HeartbeatRequest, HeartbeatResponse};
-use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_cluster::Image;
 use anabranch_server::clock::Clock;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -131,6 +132,7 @@ impl Leadership {
             self.controller.lock().committed(&before, &delta);
             self.progress.send_replace(());
             log_sessions(&delta);
+            log_unclean_elections(&before, &delta);
         }
         Ok(reply)
     }
@@ -211,5 +213,20 @@ fn log_sessions(delta: &Delta) {
             _ => continue,
         };
         tracing::info!("{name} {event}");
+    }
+}
+
+fn log_unclean_elections(before: &Image, delta: &Delta) {
+    for change in &delta.changes {
+        if let Some(Kind::Partition(after)) = &change.change
+            && let Some(leader) = after.leader.filter(|_| after.unclean_leader_epoch == after.leader_epoch)
+            && let Some(topic) = TopicId::try_from(&after.topic_id).ok().and_then(|id| before.topics.get(&id))
+            && topic.partition(after.index).is_ok_and(|earlier| earlier.leader_epoch < after.leader_epoch)
+        {
+            let (name, index) = (&topic.name, after.index);
+            tracing::warn!(
+                "broker {leader} leads {name}-{index} by an unclean election, and may lack records"
+            );
+        }
     }
 }

@@ -30,11 +30,13 @@ pub(super) fn elect(partition: &mut Partition, chosen: NodeId) {
 }
 
 /// What `unclean.leader.election.enable` does for a partition that no clean election gave a leader. It waits until the
-/// live replicas have said where their logs end. It never takes one that lost its whole log, since all the others would
-/// then drop theirs.
+/// live replicas have said where their logs end. It takes neither one that lost its whole log nor one that a
+/// reassignment is adding, since all the others would then drop their logs.
 pub(super) fn elect_automatically(partition: &mut Partition, is_live: impl Fn(NodeId) -> bool) {
     let awaits_report = partition.doubtful_replicas.iter().any(|(id, end)| end.is_none() && is_live(*id));
-    let may_lead = |id| is_live(id) && !partition.emptied_replicas.contains(&id);
+    let may_lead = |id| {
+        is_live(id) && !partition.emptied_replicas.contains(&id) && !partition.adding_replicas.contains(&id)
+    };
     if let Some(chosen) = best_replica(partition, may_lead).filter(|_| !awaits_report) {
         elect(partition, chosen);
     }

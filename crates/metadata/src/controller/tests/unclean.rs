@@ -2,6 +2,7 @@
 
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::v1::{AlterConfigsRequest, ConfigResource};
+use anabranch_cluster::image::Partition;
 
 use super::replicas::replicated;
 use super::*;
@@ -51,4 +52,12 @@ fn a_replica_that_lost_its_whole_log_is_never_chosen() {
     let request = registration(Role::Broker, Some(3), "again");
     cluster.register(RegisterRequest { log_reports: vec![damaged], ..request }).unwrap();
     assert_eq!(cluster.roles(), (None, vec![]));
+}
+
+#[test]
+fn a_replica_that_a_reassignment_is_adding_is_never_chosen() {
+    let replicas = vec![NodeId(1), NodeId(2)];
+    let mut partition = Partition { replicas, adding_replicas: vec![NodeId(2)], ..Partition::default() };
+    crate::controller::unclean::elect_automatically(&mut partition, |id| id == NodeId(2));
+    assert_eq!(partition.leader, None);
 }
