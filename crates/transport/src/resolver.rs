@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -20,8 +20,19 @@ type Lookup = dyn Fn(&str) -> io::Result<Vec<IpAddr>> + Send + Sync;
 #[derive(Default)]
 struct Host {
     is_being_looked_up: bool,
-    /// The latest lookup's.
+    /// The latest lookup's, unless that failed after a long wait and an earlier one found addresses.
     outcome: Option<Result<Vec<IpAddr>, String>>,
+}
+
+impl Host {
+    fn finish_lookup(&mut self, outcome: Result<Vec<IpAddr>, String>, took: Duration) {
+        self.is_being_looked_up = false;
+        // A quick failure says that the name is gone. A slow one says only that the resolver is in trouble.
+        let has_timed_out = outcome.is_err() && took > FRESH_ANSWER_TIMEOUT;
+        if !(has_timed_out && matches!(self.outcome, Some(Ok(_)))) {
+            self.outcome = Some(outcome);
+        }
+    }
 }
 
 struct Resolver {
@@ -68,8 +79,9 @@ impl Resolver {
             let name = name.to_owned();
             let answered = host.clone();
             let started = std::thread::Builder::new().name("dns".into()).spawn(move || {
-                let outcome = Some(lookup(&name).map_err(|error| error.to_string()));
-                answered.send_replace(Host { is_being_looked_up: false, outcome });
+                let started_at = Instant::now();
+                let outcome = lookup(&name).map_err(|error| error.to_string());
+                answered.send_modify(|host| host.finish_lookup(outcome, started_at.elapsed()));
             });
             started.inspect_err(|_| host.send_modify(|host| host.is_being_looked_up = false))?;
         }
@@ -100,9 +112,34 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_host_loses_its_addresses_to_a_quick_failure_and_not_to_a_slow_one() {
+        let found = Ok(vec![IpAddr::from([127, 0, 0, 1])]);
+        let failed = Err("failed".to_owned());
+        let mut host = Host::default();
+        host.finish_lookup(found.clone(), Duration::ZERO);
+        host.finish_lookup(failed.clone(), Duration::from_secs(5));
+        assert_eq!(host.outcome, Some(found));
+        host.finish_lookup(failed.clone(), Duration::ZERO);
+        assert_eq!(host.outcome, Some(failed));
+    }
+
+    #[tokio::test]
+    async fn a_first_lookup_may_take_longer_than_connecting_may() {
+        let addresses = [IpAddr::from([127, 0, 0, 1])];
+        let resolver = Resolver::new(move |_| {
+            std::thread::sleep(Duration::from_secs(5));
+            Ok(addresses.into())
+        });
+        assert_eq!(resolver.resolve("broker").await.unwrap(), addresses);
+    }
+
     #[tokio::test]
     async fn a_failed_lookup_names_the_host() {
         let resolver = Resolver::new(|_| Err(io::Error::other("no such name")));
-        assert_eq!(resolver.resolve("broker").await.unwrap_err().to_string(), "cannot look up broker: no such name");
+        assert_eq!(
+            resolver.resolve("broker").await.unwrap_err().to_string(),
+            "cannot look up broker: no such name"
+        );
     }
 }
