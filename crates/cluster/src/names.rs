@@ -10,6 +10,9 @@ pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 /// Topics with this prefix are never created on first use, or a consumer that starts early would take the name.
 pub const LANE_PREFIX: &str = "lanes.";
 
+/// A group id or transactional id of more bytes is long, and tighter limits apply to it.
+pub const LONG_ID_BYTES: usize = 255;
+
 const MAX_TOPIC_BYTES: usize = 249;
 /// The longest string in Kafka's protocol.
 const MAX_LABEL_BYTES: usize = i16::MAX as usize;

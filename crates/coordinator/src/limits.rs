@@ -2,6 +2,7 @@
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::Image;
+use anabranch_cluster::names::LONG_ID_BYTES;
 
 pub(crate) const MAX_TRANSACTIONAL_IDS_PER_SHARD: usize = 100_000;
 pub(crate) const MAX_GROUPS_PER_TRANSACTION: usize = 1000;
@@ -12,11 +13,13 @@ pub(crate) const MAX_PROTOCOLS_PER_MEMBER: usize = 100;
 pub(crate) const MAX_CLASSIC_BYTES_PER_GROUP: usize = 16 << 20;
 /// For the ids of members, and the names of protocols.
 pub(crate) const MAX_ID_BYTES: usize = 1024;
-/// A group id or transactional id above this is long. Only a few may be, so that a list of all fits in one message.
-const LONG_ID_BYTES: usize = 255;
+/// Few enough that a list of all groups or transactions fits in one message.
 const MAX_LONG_ID_BYTES_PER_SHARD: usize = 1 << 20;
 /// Each record of a rebalance repeats the group's id, and all of them must fit in one batch.
 pub(crate) const MAX_GROUP_ID_BYTES_TIMES_MEMBERS: usize = 4 << 20;
+const MAX_LONG_GROUP_ID_BYTES_TIMES_OFFSETS: usize = 16 << 20;
+/// They are all in one record, which is written again whenever the transaction changes.
+pub(crate) const MAX_GROUP_ID_BYTES_PER_TRANSACTION: usize = 256 << 10;
 pub(crate) const MAX_REQUEST_ID_BYTES: usize = 64;
 pub(crate) const MAX_SUBSCRIBED_TOPICS: usize = 10_000;
 pub(crate) const MAX_PATTERN_BYTES: usize = 4096;
@@ -63,12 +66,35 @@ pub(crate) fn check_id(what: &str, id: &str, max_bytes: usize) -> Result<()> {
     }
 }
 
-/// Checks that a shard which holds the ids `present` has room for a new one of this length.
-pub(crate) fn check_room_for_id<'a>(id: &str, present: impl Iterator<Item = &'a str>) -> Result<()> {
-    let long_bytes = || present.map(str::len).filter(|bytes| *bytes > LONG_ID_BYTES).sum::<usize>();
-    if id.len() > LONG_ID_BYTES && id.len() + long_bytes() > MAX_LONG_ID_BYTES_PER_SHARD {
+/// Checks that a shard which holds the ids `present` may take a new one of this length.
+pub(crate) fn check_room_for_id<'a>(
+    image: &Image,
+    id: &str,
+    present: impl Iterator<Item = &'a str>,
+) -> Result<()> {
+    if id.len() <= LONG_ID_BYTES {
+        return Ok(());
+    }
+    if image.cluster_version() < 2 {
+        return Err(invalid(format!(
+            "an id of over {LONG_ID_BYTES} bytes needs cluster version 2; run `anabranch cluster raise-version 2`"
+        )));
+    }
+    let long_bytes: usize = present.map(str::len).filter(|bytes| *bytes > LONG_ID_BYTES).sum();
+    if id.len() + long_bytes > MAX_LONG_ID_BYTES_PER_SHARD {
         return Err(invalid(format!(
             "the shard for this id holds 1 MiB of ids over {LONG_ID_BYTES} bytes, which is the most; use a shorter id"
+        )));
+    }
+    Ok(())
+}
+
+/// Checks that a group which has `count` offsets may have one more. Deleting it writes its id once for each.
+pub(crate) fn check_room_for_offset(group: &str, count: usize) -> Result<()> {
+    if group.len() > LONG_ID_BYTES && group.len() * count >= MAX_LONG_GROUP_ID_BYTES_TIMES_OFFSETS {
+        let bytes = group.len();
+        return Err(invalid(format!(
+            "a group whose id has {bytes} bytes may have {count} offsets; use a shorter id"
         )));
     }
     Ok(())

@@ -213,7 +213,7 @@ impl Shard {
                  delete groups that are no longer used"
             )));
         }
-        check_room_for_id(name, self.groups.keys().map(|name| &**name))
+        check_room_for_id(&self.context.image, name, self.groups.keys().map(|name| &**name))
     }
 }
 

@@ -11,7 +11,9 @@ use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
 
 use super::{Edit, Shard};
-use crate::limits::{MAX_ID_BYTES, check_id, check_partition_count, check_write, invalid};
+use crate::limits::{
+    MAX_ID_BYTES, check_id, check_partition_count, check_room_for_offset, check_write, invalid,
+};
 use crate::model::{MemberEpoch, MemberId, Time};
 use crate::store::Change;
 
@@ -147,7 +149,11 @@ impl Edit<'_> {
             );
             return Err(Error::new(ErrorCode::OffsetMetadataTooLarge, message));
         }
-        Ok(PartitionId { topic: topic.id, index: asked.partition })
+        let partition = PartitionId { topic: topic.id, index: asked.partition };
+        if !self.group.offsets.contains_key(&partition) {
+            check_room_for_offset(self.name, self.group.offsets.len())?;
+        }
+        Ok(partition)
     }
 
     pub(super) fn check_offset(

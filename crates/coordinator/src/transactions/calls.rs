@@ -11,8 +11,8 @@ use anabranch_record::TransactionNumber;
 
 use super::{Transactions, is_ending};
 use crate::limits::{
-    MAX_GROUPS_PER_TRANSACTION, MAX_PARTITIONS_PER_REQUEST, MAX_TRANSACTIONAL_IDS_PER_SHARD,
-    check_room_for_id, invalid,
+    MAX_GROUP_ID_BYTES_PER_TRANSACTION, MAX_GROUPS_PER_TRANSACTION, MAX_PARTITIONS_PER_REQUEST,
+    MAX_TRANSACTIONAL_IDS_PER_SHARD, check_room_for_id, invalid,
 };
 use crate::model::Time;
 
@@ -64,7 +64,7 @@ impl Transactions {
                  reuse ids, or lower transactional.id.expiration.ms"
             )));
         }
-        check_room_for_id(&request.transactional_id, self.ids.keys().map(|id| &**id))?;
+        check_room_for_id(&self.image, &request.transactional_id, self.ids.keys().map(|id| &**id))?;
         let producer = Some(ProducerIdentity { id: request.spare_producer_id, epoch: 0 });
         let timeout_ms = request.timeout_ms;
         let stored =
@@ -112,9 +112,11 @@ impl Transactions {
         stored.groups.dedup();
         if stored.partitions.len() > MAX_PARTITIONS_PER_REQUEST
             || stored.groups.len() > MAX_GROUPS_PER_TRANSACTION
+            || stored.groups.iter().map(String::len).sum::<usize>() > MAX_GROUP_ID_BYTES_PER_TRANSACTION
         {
             return Err(invalid(format!(
-                "a transaction may cover {MAX_PARTITIONS_PER_REQUEST} partitions and {MAX_GROUPS_PER_TRANSACTION} groups"
+                "a transaction may cover {MAX_PARTITIONS_PER_REQUEST} partitions and {MAX_GROUPS_PER_TRANSACTION} groups, \
+                 whose ids have 256 KiB in all"
             )));
         }
         let number = stored.number;

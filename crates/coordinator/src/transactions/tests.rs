@@ -232,6 +232,23 @@ fn no_id_expires_by_a_clock_that_is_doubted() {
 }
 
 #[test]
+fn a_long_id_waits_for_cluster_version_2_and_long_group_ids_fill_a_transaction() {
+    let mut rig = Rig::new();
+    let long =
+        InitRequest { transactional_id: "t".repeat(256), timeout_ms: TIMEOUT_MS, ..Default::default() };
+    let refusal = rig.shard.init(&long, rig.now).unwrap_err();
+    assert!(refusal.message().contains("cluster version 2"), "{refusal}");
+
+    let producer = rig.init(None).ok();
+    for number in 0..9 {
+        let groups = vec![number.to_string().repeat(32_767)];
+        let request = EnlistRequest { transactional_id: ID.into(), producer, groups, ..Default::default() };
+        let added = rig.with(|shard, now| shard.add_partitions(&request, now));
+        assert_eq!(added.is_ok(), number < 8);
+    }
+}
+
+#[test]
 fn an_idle_id_expires_after_a_week() {
     let mut rig = Rig::new();
     let producer = rig.init(None).unwrap();

@@ -12,7 +12,7 @@ use super::leaders::change_partition;
 use super::operations::refused;
 use super::{Draft, invalid, topics};
 
-/// Every node holds them all in memory, and a group's outlive the group.
+/// Every node holds them all in memory, and a group's outlive the group. A group with a long id counts as several.
 const MAX_GROUPS_WITH_CONFIGS: usize = 10_000;
 
 pub(super) fn alter(draft: &mut Draft, request: &AlterConfigsRequest) -> Result<()> {
@@ -64,7 +64,9 @@ fn alter_group(draft: &mut Draft, group: &str, request: &AlterConfigsRequest) ->
     if values == *present {
         return Ok(());
     }
-    if present.is_empty() && image.group_configs.len() >= MAX_GROUPS_WITH_CONFIGS {
+    let weight = |id: &str| id.len().div_ceil(names::LONG_ID_BYTES);
+    let taken = || image.group_configs.keys().map(|id| weight(id)).sum::<usize>();
+    if present.is_empty() && taken() + weight(group) > MAX_GROUPS_WITH_CONFIGS {
         return Err(refused(format!(
             "{MAX_GROUPS_WITH_CONFIGS} groups have configs, which is the most; delete the configs of unused groups"
         )));
