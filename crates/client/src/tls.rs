@@ -81,7 +81,8 @@ impl Tls {
         let identity =
             identity.transpose().map_err(|error: crate::Error| error.context("the client's identity"))?;
         let weakness = identity.as_ref().and_then(|(chain, _)| tls::weakness(chain));
-        let config = tls::client_config(Verifier::new(authorities, !self.takes_any_name)?, identity, self.versions)?;
+        let config =
+            tls::client_config(Verifier::new(authorities, !self.takes_any_name)?, identity, self.versions)?;
         Ok(Connector::new(move || config.clone(), ErrorCode::TlsFailed).with_weakness(weakness))
     }
 }

@@ -6,7 +6,8 @@ use std::path::Path;
 use anabranch_transport::tls::der::{self, SEQUENCE};
 use p12_keystore::{KeyStore, KeyStoreEntry, PrivateKey, PrivateKeyChain};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose, SigningKey,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    SigningKey,
 };
 use tempfile::TempDir;
 
@@ -50,8 +51,16 @@ impl Issued {
         let certificate = p12_keystore::Certificate::from_der(&load(&self.certificate)).expect("it is X.509");
         let key = PrivateKey::from_der(&load(&self.key)).expect("it is PKCS #8");
         let mut store = KeyStore::new();
-        store.add_entry("own", KeyStoreEntry::PrivateKeyChain(PrivateKeyChain::new("own", key, [certificate])));
-        store.writer(password).encryption_iterations(1).mac_iterations(1).write().expect("a store can be made")
+        store.add_entry(
+            "own",
+            KeyStoreEntry::PrivateKeyChain(PrivateKeyChain::new("own", key, [certificate])),
+        );
+        store
+            .writer(password)
+            .encryption_iterations(1)
+            .mac_iterations(1)
+            .write()
+            .expect("a store can be made")
     }
 }
 
@@ -86,13 +95,18 @@ impl Authority {
         const BIT_STRING: u8 = 0x03;
         let issued = self.issue(name);
         let ordinary = load(&issued.certificate);
-        let [signed, algorithm, _] = der::only(&ordinary).and_then(|whole| whole.parts()).expect("it is X.509");
+        let [signed, algorithm, _] =
+            der::only(&ordinary).and_then(|whole| whole.parts()).expect("it is X.509");
         let fields = signed.parts::<8>().expect("it has a version and extensions").map(|field| field.encoded);
         let signed = der::encode(SEQUENCE, &fields[1..7]);
         let signature = self.issuer.key().sign(&signed).expect("the authority can sign");
         let signature = der::encode(BIT_STRING, &[&[0], &signature]);
         let certificate = der::encode(SEQUENCE, &[&signed, algorithm.encoded, &signature]);
-        save(self.dir.path(), &format!("{name}.pem"), &pem::encode(&pem::Pem::new("CERTIFICATE", certificate)));
+        save(
+            self.dir.path(),
+            &format!("{name}.pem"),
+            &pem::encode(&pem::Pem::new("CERTIFICATE", certificate)),
+        );
         issued
     }
 

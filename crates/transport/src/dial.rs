@@ -36,7 +36,8 @@ where
             let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
             let socket = connect(uri).await?;
             let slow = |_| Error::new(ErrorCode::Unavailable, "its handshake timed out");
-            let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(socket, host)).await.map_err(slow)??;
+            let stream =
+                tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(socket, host)).await.map_err(slow)??;
             Ok::<_, Error>(TokioIo::new(KeptAlive::new(stream)))
         }
     }))

@@ -78,7 +78,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> KeptAlive<S> {
         let mut space = [0; PROBE_BYTES];
         while self.ahead.len() < MAX_READ_AHEAD_BYTES {
             let mut probe = ReadBuf::new(&mut space);
-            if Pin::new(&mut self.stream).poll_read(cx, &mut probe)?.is_pending() || probe.filled().is_empty() {
+            if Pin::new(&mut self.stream).poll_read(cx, &mut probe)?.is_pending() || probe.filled().is_empty()
+            {
                 break;
             }
             self.ahead.extend_from_slice(probe.filled());

@@ -151,9 +151,9 @@ impl Credentials {
             let named = files.iter().flatten().find(|file| !file.is_empty());
             match (flag.as_deref().or(named.map(Path::new)), text) {
                 (Some(path), _) => tls_files::from_file(path, to_pem, &passwords).map(Some),
-                (None, Some(text)) => {
-                    to_pem(tls_files::with_line_breaks(&text).as_bytes(), &passwords).map(Some).context(inline)
-                }
+                (None, Some(text)) => to_pem(tls_files::with_line_breaks(&text).as_bytes(), &passwords)
+                    .map(Some)
+                    .context(inline),
                 (None, None) => Ok(None),
             }
         };
@@ -188,7 +188,8 @@ fn limit_versions(properties: &mut Properties, tls: Tls) -> Result<Tls> {
         _ => Err("expected TLSv1.2 or TLSv1.3"),
     })?;
     let enabled = properties.word("ssl.enabled.protocols")?.filter(|list| !list.is_empty());
-    let is_enabled = |version| enabled.as_ref().is_none_or(|list| list.split(',').any(|one| one.trim() == version));
+    let is_enabled =
+        |version| enabled.as_ref().is_none_or(|list| list.split(',').any(|one| one.trim() == version));
     match (is_enabled("TLSv1.2"), is_enabled("TLSv1.3") && allows_1_3 != Some(false)) {
         (false, false) => fail("ssl.enabled.protocols and ssl.protocol must allow TLSv1.2 or TLSv1.3"),
         (tls_1_2, tls_1_3) => Ok(tls.versions(tls_1_2, tls_1_3)),

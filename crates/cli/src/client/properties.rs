@@ -232,7 +232,9 @@ mod tests {
     #[test]
     fn a_value_for_a_config_provider_is_not_taken_literally() {
         let mut properties = from_flags(&["config.providers=env", "sasl.password=${env:SECRET}"]);
-        assert!(message_of(properties.text("sasl.password")).contains("write out the value of sasl.password"));
+        assert!(
+            message_of(properties.text("sasl.password")).contains("write out the value of sasl.password")
+        );
         assert_eq!(from_flags(&["a=${b}"]).text("a").unwrap().unwrap(), "${b}");
     }
 }

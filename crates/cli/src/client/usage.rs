@@ -111,7 +111,10 @@ mod tests {
     fn an_old_command_is_corrected() {
         for (old, new) in [
             ("topics --zookeeper zk:2181/kafka --list", "topics --bootstrap-server BROKER:9092 --list"),
-            ("topics --zookeeper 127.0.0.1:2181/kafka --list", "topics --bootstrap-server localhost:9092 --list"),
+            (
+                "topics --zookeeper 127.0.0.1:2181/kafka --list",
+                "topics --bootstrap-server localhost:9092 --list",
+            ),
             (
                 "topics --list --zookeeper=a:2181 --bootstrap-server b:1",
                 "topics --list --bootstrap-server b:1",

@@ -37,7 +37,12 @@ pub(super) struct InternalTls {
     internal_tls_ca: Option<PathBuf>,
 
     /// A properties file with ssl.keystore.password, ssl.key.password or ssl.truststore.password for those files
-    #[arg(long, env = "ANABRANCH_INTERNAL_TLS_PASSWORDS", value_name = "FILE", requires = "internal_tls_cert")]
+    #[arg(
+        long,
+        env = "ANABRANCH_INTERNAL_TLS_PASSWORDS",
+        value_name = "FILE",
+        requires = "internal_tls_cert"
+    )]
     internal_tls_passwords: Option<PathBuf>,
 }
 
@@ -46,7 +51,12 @@ impl InternalTls {
     pub(super) fn start(self, socket: &tokio::net::TcpListener) -> Result<()> {
         if let Some(certificate) = self.internal_tls_cert {
             let passwords = read_store_passwords(self.internal_tls_passwords.as_deref())?;
-            let files = Files { certificate, key: self.internal_tls_key, authorities: self.internal_tls_ca, passwords };
+            let files = Files {
+                certificate,
+                key: self.internal_tls_key,
+                authorities: self.internal_tls_ca,
+                passwords,
+            };
             Tls::load(files, Peers::Services)?.use_between_services();
         } else if let Some(address) =
             socket.local_addr().ok().filter(|at| !at.ip().to_canonical().is_loopback())

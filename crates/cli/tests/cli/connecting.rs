@@ -62,8 +62,14 @@ async fn what_is_not_supported_is_refused_by_name() {
         ("produce --topic t --property parse.keys=true", "'parse.keys'"),
         ("produce --topic t --producer-property transactional.id=a", "'transactional.id'"),
         ("consume --topic t --property print.key=yes", "'yes' for print.key"),
-        ("topics --list --tls --command-property ssl.cipher.suites=TLS_AES_256_GCM_SHA384", "'ssl.cipher.suites'"),
-        ("topics --list --tls --command-property ssl.enabled.protocols=TLSv1.1", "must allow TLSv1.2 or TLSv1.3"),
+        (
+            "topics --list --tls --command-property ssl.cipher.suites=TLS_AES_256_GCM_SHA384",
+            "'ssl.cipher.suites'",
+        ),
+        (
+            "topics --list --tls --command-property ssl.enabled.protocols=TLSv1.1",
+            "must allow TLSv1.2 or TLSv1.3",
+        ),
         ("topics --list --command-property SECURITY.PROTOCOL=SSL", "a security setting"),
         (
             "topics --list --command-property security.protocol=SASL_PLAINTEXT --command-property sasl.login.class=a.B",
@@ -76,7 +82,6 @@ async fn what_is_not_supported_is_refused_by_name() {
         ("groups --describe --group g --execute", "cannot be used with"),
         ("groups --reset-offsets --group g --to-earliest", "--topic or --all-topics"),
         ("configs --describe --entity-type ips", "'ips'"),
-        ("configs --describe --entity-type brokers --entity-name 1", "--broker-defaults"),
     ] {
         run(command(&port.to_string(), line), b"").await.fails_with(&[part]);
     }

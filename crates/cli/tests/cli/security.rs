@@ -86,14 +86,18 @@ async fn an_administrator_sets_up_a_user_who_then_produces_and_consumes() {
         run(command(servers, &format!("users --whoami --command-config {}", file.display())), b"").await
     };
     assert_eq!(whoami(&properties).await.stdout(), "User:CN=billing\n");
-    for versions in ["ssl.protocol=TLSv1.2", "ssl.enabled.protocols=TLSv1.3", "ssl.enabled.protocols=TLSv1.2, TLSv1.1"] {
+    for versions in
+        ["ssl.protocol=TLSv1.2", "ssl.enabled.protocols=TLSv1.3", "ssl.enabled.protocols=TLSv1.2, TLSv1.1"]
+    {
         assert_eq!(whoami(&format!("{properties}{versions}")).await.stdout(), "User:CN=billing\n");
     }
     let mut in_admins_shell =
         command(servers, &format!("users --whoami --command-config {}", file.display()));
     in_admins_shell.env("ANABRANCH_USER", "admin").env("ANABRANCH_PASSWORD", "admin-secret");
     assert_eq!(run(in_admins_shell, b"").await.stdout(), "User:CN=billing\n");
-    whoami("security.protocol=SSL\nssl.truststore.type=PKCS11").await.fails_with(&["expected PEM, PKCS12 or JKS"]);
+    whoami("security.protocol=SSL\nssl.truststore.type=PKCS11")
+        .await
+        .fails_with(&["expected PEM, PKCS12 or JKS"]);
     whoami("").await.fails_with(&["this port needs TLS"]);
 }
 
@@ -105,7 +109,10 @@ async fn a_server_and_the_cli_read_stores_that_hold_version_1_certificates() {
     save("broker.p12", &authority.issue_version_1("localhost").to_pkcs12("of-broker"));
     save("client.p12", &authority.issue_version_1("billing").to_pkcs12("of-client"));
     save("trust.jks", &authority.to_jks("of-trust"));
-    save("server.properties", b"broker.id=1\nssl.keystore.password=of-broker\nssl.truststore.password=of-trust\n");
+    save(
+        "server.properties",
+        b"broker.id=1\nssl.keystore.password=of-broker\nssl.truststore.password=of-trust\n",
+    );
     let line = "dev --listen 127.0.0.1:0 --http-listen 127.0.0.1:0 --auth --tls-cert broker.p12 --tls-client-ca trust.jks \
         --tls-passwords server.properties";
     let mut dev = std::process::Command::new(BINARY);
@@ -116,7 +123,8 @@ async fn a_server_and_the_cli_read_stores_that_hold_version_1_certificates() {
     let servers = format!("localhost:{}", address.rsplit_once(':').unwrap().1);
 
     let whoami = async |more: &str| {
-        let common = "security.protocol=SSL\nssl.truststore.location=trust.jks\nssl.keystore.location=client.p12";
+        let common =
+            "security.protocol=SSL\nssl.truststore.location=trust.jks\nssl.keystore.location=client.p12";
         save("client.properties", format!("{common}\n{more}").as_bytes());
         let mut command = command(&servers, "users --whoami --command-config client.properties");
         command.current_dir(&dir);

@@ -42,7 +42,9 @@ fn deflate(message: &impl Message) -> Vec<u8> {
 /// Sends one message that is marked as compressed, and returns the call's status.
 async fn call(cluster: &Cluster, path: &str, encoding: &str, compressed: &[u8]) -> Status {
     let body = [&[1][..], &(compressed.len() as u32).to_be_bytes(), compressed].concat();
-    let request = http::Request::post(path).header("content-type", "application/grpc").header("grpc-encoding", encoding);
+    let request = http::Request::post(path)
+        .header("content-type", "application/grpc")
+        .header("grpc-encoding", encoding);
     let request = request.body(tonic::body::Body::new(Full::new(Bytes::from(body)))).unwrap();
     let (head, body) = channel(cluster).oneshot(request).await.unwrap().into_parts();
     let body = body.collect().await.unwrap();
@@ -56,9 +58,11 @@ fn zeros(bytes: usize) -> ProduceRequest {
 
 #[tokio::test]
 async fn every_service_takes_compressed_requests_even_with_little_memory() {
-    let (cluster, client) = start_with(cluster().broker_flags(&["--max-in-flight-bytes", "1048576"]), topic(1)).await;
+    let (cluster, client) =
+        start_with(cluster().broker_flags(&["--max-in-flight-bytes", "1048576"]), topic(1)).await;
     let topic_id = client.describe_topic(TOPIC).await.unwrap().id;
-    let produced = v1::ProducedBatch { topic_id, batch: batch(&[&"0".repeat(300_000)]), ..Default::default() };
+    let produced =
+        v1::ProducedBatch { topic_id, batch: batch(&[&"0".repeat(300_000)]), ..Default::default() };
     let batches = v1::ProduceBatchesRequest { batches: vec![produced], ..Default::default() };
     let calls = [
         (PRODUCE, "gzip", gzip(&zeros(1))),
@@ -79,11 +83,17 @@ async fn every_service_takes_compressed_requests_even_with_little_memory() {
 
 #[tokio::test]
 async fn a_compressed_request_meets_the_limits_of_what_it_expands_to() {
-    let (cluster, client) = start_with(cluster().broker_flags(&["--max-request-bytes", "3000000"]), topic(1)).await;
+    let (cluster, client) =
+        start_with(cluster().broker_flags(&["--max-request-bytes", "3000000"]), topic(1)).await;
     let crowded = ProduceRequest { records: vec![NewRecord::default(); 1_000_001], ..zeros(0) };
     let whole = gzip(&zeros(100));
     for (encoding, message, code, cause) in [
-        ("gzip", &gzip(&zeros(3_000_000))[..], Code::InvalidArgument, "decompressed, a message is over the limit of 3000000"),
+        (
+            "gzip",
+            &gzip(&zeros(3_000_000))[..],
+            Code::InvalidArgument,
+            "decompressed, a message is over the limit of 3000000",
+        ),
         ("gzip", &gzip(&crowded), Code::InvalidArgument, "at most 1000000 items"),
         ("gzip", &whole[..whole.len() - 1], Code::InvalidArgument, "cannot be decompressed"),
         ("identity", &whole, Code::InvalidArgument, "no grpc-encoding"),

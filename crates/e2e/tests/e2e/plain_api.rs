@@ -204,7 +204,8 @@ async fn a_reader_starts_with_few_records_and_its_successor_repeats_none() {
             records = reader.next().await.unwrap().unwrap().records;
         }
     };
-    let all_committed = eventually("the commits", async || committed(&client, "g").await, |all| all == &[150; 4]);
+    let all_committed =
+        eventually("the commits", async || committed(&client, "g").await, |all| all == &[150; 4]);
     tokio::select! {
         _ = all_committed => {}
         _ = work(first, in_hand) => {}

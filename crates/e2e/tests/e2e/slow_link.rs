@@ -34,7 +34,9 @@ async fn behind_a_slow_link(request_timeout: Duration) -> (Cluster, Client) {
             let Ok(broker) = TcpStream::connect(&broker).await else { continue };
             let (from_client, to_client) = client.into_split();
             let (from_broker, to_broker) = broker.into_split();
-            tokio::spawn(async { tokio::try_join!(trickle(from_client, to_broker), trickle(from_broker, to_client)) });
+            tokio::spawn(async {
+                tokio::try_join!(trickle(from_client, to_broker), trickle(from_broker, to_client))
+            });
         }
     });
     cluster.start_all().await;

@@ -1,5 +1,7 @@
 //! The record codec, from outside.
 
+#![allow(clippy::unwrap_used)]
+
 mod examples;
 mod properties;
 mod rewriting;

@@ -91,7 +91,12 @@ impl Tls {
         let made = made.map_err(|error| failed(format!("cannot make a certificate: {error}")))?;
         let certificate = made.cert.pem().into_bytes();
         let key = made.signing_key.serialize_pem().into_bytes();
-        let files = Files { certificate: "memory".into(), key: None, authorities: None, passwords: Passwords::default() };
+        let files = Files {
+            certificate: "memory".into(),
+            key: None,
+            authorities: None,
+            passwords: Passwords::default(),
+        };
         let contents = Contents { authorities: Some(certificate.clone()), certificate, key: Some(key) };
         Ok(Arc::new(Self(RwLock::new(contents.configs(&files, Peers::Services)?))))
     }
@@ -168,7 +173,11 @@ impl Files {
             read.map(|_| bytes).map_err(|error| failed(format!("cannot read {}: {error}", path.display())))
         };
         let authorities = self.authorities.as_deref().map(read).transpose()?;
-        Ok(Contents { certificate: read(&self.certificate)?, key: self.key.as_deref().map(read).transpose()?, authorities })
+        Ok(Contents {
+            certificate: read(&self.certificate)?,
+            key: self.key.as_deref().map(read).transpose()?,
+            authorities,
+        })
     }
 }
 
@@ -198,7 +207,8 @@ fn configs(
     peers: Peers,
 ) -> Result<Configs> {
     // No authority means that none is trusted, and never that the system's are.
-    let verifier = (!authorities.is_empty()).then(|| Verifier::new(authorities.clone(), false)).transpose()?;
+    let verifier =
+        (!authorities.is_empty()).then(|| Verifier::new(authorities.clone(), false)).transpose()?;
     let mut client = None;
     if peers == Peers::Services {
         let verifier = verifier.clone().ok_or_else(|| failed("services need an authority"))?;
@@ -208,13 +218,16 @@ fn configs(
                 failed(format!("other services would refuse this one, as {}", tls::explain(&error)))
             })?;
         }
-        client = Some(tls::client_config(verifier, Some((chain.clone(), key.clone_key())), Versions::default())?);
+        client =
+            Some(tls::client_config(verifier, Some((chain.clone(), key.clone_key())), Versions::default())?);
     }
     let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions();
     let builder = builder.map_err(tls::unusable)?;
     let is_mandatory = peers != Peers::Clients { must_show_certificate: false };
     let builder = match verifier {
-        Some(verifier) => builder.with_client_cert_verifier(Arc::new(ClientVerifier::new(verifier, is_mandatory))),
+        Some(verifier) => {
+            builder.with_client_cert_verifier(Arc::new(ClientVerifier::new(verifier, is_mandatory)))
+        }
         None => builder.with_no_client_auth(),
     };
     let mut server = builder.with_cert_resolver(tls::shown((chain, key))?);

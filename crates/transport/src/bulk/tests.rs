@@ -80,7 +80,7 @@ async fn a_bad_frame_ends_the_stream_with_its_cause() {
     for (wire, cause) in [
         (&swarm[..], "at most 500000 items"),
         (&[0, 255, 255, 255, 255][..], "over the limit"),
-        (&[1, 0, 0, 0, 0], "compression"),
+        (&[1, 0, 0, 0, 0], "is compressed"),
         (&[0, 0, 0, 0, 9, 1], "cut short"),
         (&[0, 0, 0, 0, 2, 0x12, 0x7f, 0, 0, 0, 0, 0], "decode"),
     ] {

@@ -60,7 +60,15 @@ impl Layout {
             4 => Some(margin),
             _ => return None,
         };
-        Some(Self { delimiter, margin, width, group, topic: width - 3, partition: width - 2, offset: width - 1 })
+        Some(Self {
+            delimiter,
+            margin,
+            width,
+            group,
+            topic: width - 3,
+            partition: width - 2,
+            offset: width - 1,
+        })
     }
 
     /// The layout that `guess` finds in a line, with any delimiter.
@@ -133,7 +141,8 @@ fn find_table<'a, 'b>(lines: &'a [Line<'b>]) -> Result<(Layout, &'a [Line<'b>]),
     let names_delimiter = lines.first().is_some_and(|(line, _)| line.len() == 5 && line.starts_with("sep="));
     let lines = &lines[usize::from(names_delimiter)..];
     let &(first, number) = lines.first().ok_or("it holds no offsets")?;
-    let is_row = |line| Layout::detect(line, Layout::from_row).is_some_and(|layout| layout.read(line).is_ok());
+    let is_row =
+        |line| Layout::detect(line, Layout::from_row).is_some_and(|layout| layout.read(line).is_ok());
     for (index, (line, _)) in lines.iter().enumerate().take_while(|(_, (line, _))| !is_row(line)) {
         if let Some(header) = Layout::detect(line, Layout::from_header) {
             return Ok((header, &lines[index + 1..]));
@@ -220,6 +229,9 @@ mod tests {
     #[test]
     fn a_title_with_no_header_under_it_is_named() {
         let message = parse("\nBilling offsets\nt,0,5").unwrap_err();
-        assert!(message.starts_with("line 2: ") && message.contains("if 'Billing offsets' is a title"), "{message}");
+        assert!(
+            message.starts_with("line 2: ") && message.contains("if 'Billing offsets' is a title"),
+            "{message}"
+        );
     }
 }

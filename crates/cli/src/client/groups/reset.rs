@@ -65,7 +65,9 @@ impl Reset {
             return fail("--reset-offsets needs --topic or --all-topics");
         }
         let client = groups.common.connect_admin().await?;
-        let names = groups.names(&client).await?;
+        let mut names = groups.names(&client).await?;
+        // Only Kafka's protocol writes to the group with the empty id.
+        names.retain(|name| !(groups.all_groups && name.is_empty()));
         let resets = self.plan(groups, &names)?;
         if !self.execute && !self.dry_run {
             note("warning: nothing is changed without --execute");

@@ -107,7 +107,9 @@ impl Produce {
         })?;
         for name in ["partitioner.class", "partitioner.ignore.keys", "partitioner", "interceptor.classes"] {
             if properties.word(name)?.is_some_and(|value| !["", "false"].contains(&value.as_str())) {
-                note(format_args!("'{name}' has no effect: records are written as they are, and partitioned by key"));
+                note(format_args!(
+                    "'{name}' has no effect: records are written as they are, and partitioned by key"
+                ));
             }
         }
         let client = self.common.connect(properties, "console-producer").await?;

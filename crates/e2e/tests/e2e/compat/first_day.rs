@@ -3,7 +3,7 @@
 use anabranch_testkit::eventually;
 
 use super::driver::{EARLIEST, received};
-use super::libraries::Client;
+use super::libraries::{Client, Library};
 use super::record::Record;
 use super::stage::Stage;
 use crate::support::Target;
@@ -26,6 +26,7 @@ cases! {
     a_new_partition_rebalances_the_group:
         kafka_python_old kafka_python kafkajs confluent confluent_kip848 java4 java4_kip848 franz_go_cooperative
         franz_go_kip848 sarama;
+    a_producer_outlives_the_deletion_of_its_topic: confluent java4 kafkajs;
     a_program_with_no_waits_gets_its_ten_records:
         kafka_python_old kafka_python kafkajs confluent java4 java4_kip848 franz_go sarama;
 }
@@ -232,4 +233,18 @@ async fn a_program_with_no_waits_gets_its_ten_records(client: Client) {
     let consumer = driver.subscribe(&stage.topic, &stage.group, &[EARLIEST]).await;
     driver.producer(&[]).await.send(&stage.topic, &Record::numbered(0..10, 3)).await;
     assert_eq!(received(&[&consumer], 10).await, Vec::from_iter(0..10));
+}
+
+async fn a_producer_outlives_the_deletion_of_its_topic(client: Client) {
+    let stage = Stage::with_topic(1).await;
+    let driver = stage.driver(client);
+    let is_kafkajs = matches!(client.library, Library::KafkaJs);
+    let producer =
+        driver.producer(&[if is_kafkajs { "idempotent=true" } else { "enable.idempotence=true" }]).await;
+    producer.send(&stage.topic, &Record::numbered(0..5, 1)).await;
+    stage.delete_topic().await;
+    stage.create(&stage.topic, 1, 1).await;
+    producer.send(&stage.topic, &Record::numbered(5..10, 1)).await;
+    let consumer = driver.subscribe(&stage.topic, &stage.group, &[EARLIEST]).await;
+    assert_eq!(received(&[&consumer], 5).await, Vec::from_iter(5..10));
 }

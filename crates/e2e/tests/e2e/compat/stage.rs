@@ -9,8 +9,8 @@ use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{
-    ConsumerGroupDescribeRequest, ConsumerProtocolAssignment, CreateTopicsRequest, DescribeGroupsRequest,
-    FetchRequest, FindCoordinatorRequest, MetadataRequest, OffsetFetchRequest,
+    ConsumerGroupDescribeRequest, ConsumerProtocolAssignment, CreateTopicsRequest, DeleteTopicsRequest,
+    DescribeGroupsRequest, FetchRequest, FindCoordinatorRequest, MetadataRequest, OffsetFetchRequest,
 };
 use kafka_protocol::protocol::{Decodable, StrBytes};
 
@@ -53,6 +53,13 @@ impl Stage {
         let request = CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(60_000);
         assert_eq!(self.target.wire().await.call(5, &request).await.topics[0].error_code, 0);
         self.shows(named, partitions as usize).await;
+    }
+
+    pub(super) async fn delete_topic(&self) {
+        let request = DeleteTopicsRequest::default().with_topic_names(vec![name(&self.topic)]);
+        let deleted = self.target.wire().await.call(4, &request.with_timeout_ms(60_000)).await;
+        assert_eq!(deleted.responses[0].error_code, 0);
+        self.has_partitions(0).await;
     }
 
     pub(super) fn driver(&self, client: Client) -> Arc<Driver> {

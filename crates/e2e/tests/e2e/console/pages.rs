@@ -123,7 +123,7 @@ async fn bad_input_is_refused_by_name_and_the_form_keeps_it() {
         ("/topics?page=-1", 400, "page must be a whole number"),
         ("/topics?page=18446744073709551615", 200, TOPIC),
         ("/group?name=missing", 404, "missing"),
-        ("/group", 400, "name"),
+        ("/group", 404, "does not exist"),
         ("/group/reset?name=g&to=time&value=noon", 400, "Expected a time"),
         ("/group/reset?name=g&to=offset", 400, "Give the value"),
         ("/group/reset?name=g&to=latest&partition=0", 400, "needs its topic"),

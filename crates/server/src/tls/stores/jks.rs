@@ -33,7 +33,8 @@ pub(super) fn read(file: &[u8], store: Password<'_>, key: Option<Password<'_>>) 
             PRIVATE_KEY_TAG => {
                 let entry = decoder.read_private_key_entry(version).map_err(damaged)?;
                 let key = key.map(|password| decrypt(&entry.private_key, password)).transpose()?;
-                let chain = entry.certificate_chain.into_iter().map(|certificate| certificate.content).collect();
+                let chain =
+                    entry.certificate_chain.into_iter().map(|certificate| certificate.content).collect();
                 contents.identities.push(Identity { alias, chain, key });
             }
             _ => return Err(damaged(KeyStoreError::UnknownEntryTag(tag))),
@@ -48,7 +49,8 @@ fn is_intact(file: &[u8], password: &str) -> bool {
 }
 
 fn decrypt(encrypted: &[u8], password: Password<'_>) -> Result<Vec<u8>> {
-    let decrypted = keyprotector::decrypt(encrypted, &utf16(password.text.unwrap_or_default()), <[u8]>::to_vec);
+    let decrypted =
+        keyprotector::decrypt(encrypted, &utf16(password.text.unwrap_or_default()), <[u8]>::to_vec);
     decrypted.map_err(|_| failed("its key has another password than the one given; check ssl.key.password"))
 }
 

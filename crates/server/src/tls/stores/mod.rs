@@ -107,7 +107,8 @@ pub fn keystore_to_pem(file: &[u8], passwords: &Passwords) -> Result<Vec<u8>> {
             "the store holds the keys {aliases:?}; copy one to a store of its own with `keytool -importkeystore -srcalias`"
         )));
     }
-    let identity = identities.pop().ok_or_else(|| failed("the store holds no private key with a certificate"))?;
+    let identity =
+        identities.pop().ok_or_else(|| failed("the store holds no private key with a certificate"))?;
     Ok(encode(identity.chain, identity.key))
 }
 

@@ -24,11 +24,13 @@ pub(super) fn read(file: &[u8], password: Password<'_>) -> Result<Contents> {
     for (alias, entry) in store.entries() {
         match entry {
             KeyStoreEntry::Certificate(certificate) => contents.trusted.push(certificate.as_der().to_vec()),
-            KeyStoreEntry::PrivateKeyChain(entry) if !entry.certs().is_empty() => contents.identities.push(Identity {
-                alias: alias.clone(),
-                chain: entry.certs().iter().map(|certificate| certificate.as_der().to_vec()).collect(),
-                key: Some(entry.key().as_der().to_vec()),
-            }),
+            KeyStoreEntry::PrivateKeyChain(entry) if !entry.certs().is_empty() => {
+                contents.identities.push(Identity {
+                    alias: alias.clone(),
+                    chain: entry.certs().iter().map(|certificate| certificate.as_der().to_vec()).collect(),
+                    key: Some(entry.key().as_der().to_vec()),
+                })
+            }
             _ => {}
         }
     }
@@ -46,10 +48,12 @@ pub(super) fn decrypt_key(encrypted: &[u8], password: Password<'_>) -> Result<Ve
     let list_of = |item: &[u8]| typed(DATA, &encode(OCTET_STRING, &[&encode(SEQUENCE, &[item])]));
     let store = encode(SEQUENCE, &[VERSION_3, &list_of(&list_of(&typed(SHROUDED_KEY_BAG, encrypted)))]);
     match Pkcs12Archive::from_pkcs12(&store, password.text.unwrap_or_default()) {
-        Ok(archive) => archive.keys.first().map(|bag| bag.key.as_der().to_vec()).ok_or_else(|| password.refusal()),
-        Err(Error::UnsupportedEncryptionScheme) => {
-            Err(failed("its key's cipher is not supported; encrypt it again with `openssl pkcs8 -topk8 -v2 aes256`"))
+        Ok(archive) => {
+            archive.keys.first().map(|bag| bag.key.as_der().to_vec()).ok_or_else(|| password.refusal())
         }
+        Err(Error::UnsupportedEncryptionScheme) => Err(failed(
+            "its key's cipher is not supported; encrypt it again with `openssl pkcs8 -topk8 -v2 aes256`",
+        )),
         Err(_) => Err(password.refusal()),
     }
 }

@@ -16,7 +16,11 @@ impl Material {
     fn new() -> Self {
         let make = || rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
         let own = make();
-        Self { own: own.cert.der().to_vec(), key: own.signing_key.serialize_der(), trusted: make().cert.der().to_vec() }
+        Self {
+            own: own.cert.der().to_vec(),
+            key: own.signing_key.serialize_der(),
+            trusted: make().cert.der().to_vec(),
+        }
     }
 
     fn pkcs12(&self, key_aliases: &[&str]) -> Vec<u8> {
@@ -24,21 +28,28 @@ impl Material {
         let mut store = KeyStore::new();
         store.add_entry("ca", KeyStoreEntry::Certificate(certificate(&self.trusted)));
         for alias in key_aliases {
-            let chain = PrivateKeyChain::new(*alias, PrivateKey::from_der(&self.key).unwrap(), [certificate(&self.own)]);
+            let chain = PrivateKeyChain::new(
+                *alias,
+                PrivateKey::from_der(&self.key).unwrap(),
+                [certificate(&self.own)],
+            );
             store.add_entry(alias, KeyStoreEntry::PrivateKeyChain(chain));
         }
         store.writer("of-store").encryption_iterations(1).mac_iterations(1).write().unwrap()
     }
 
     fn jks(&self, key_aliases: &[&str]) -> Vec<u8> {
-        let certificate = |der: &[u8]| ::jks::Certificate { cert_type: "X.509".into(), content: der.to_vec() };
+        let certificate =
+            |der: &[u8]| ::jks::Certificate { cert_type: "X.509".into(), content: der.to_vec() };
         let creation_time = SystemTime::UNIX_EPOCH;
         let mut store = ::jks::KeyStore::new();
-        let trusted = ::jks::TrustedCertificateEntry { creation_time, certificate: certificate(&self.trusted) };
+        let trusted =
+            ::jks::TrustedCertificateEntry { creation_time, certificate: certificate(&self.trusted) };
         store.set_trusted_certificate_entry("ca", trusted).unwrap();
         for alias in key_aliases {
             let certificate_chain = vec![certificate(&self.own)];
-            let entry = ::jks::PrivateKeyEntry { creation_time, private_key: self.key.clone(), certificate_chain };
+            let entry =
+                ::jks::PrivateKeyEntry { creation_time, private_key: self.key.clone(), certificate_chain };
             store.set_private_key_entry(alias, entry, b"of-key").unwrap();
         }
         let mut file = Vec::new();
@@ -71,7 +82,10 @@ fn either_kind_of_store_gives_its_identity_and_what_it_trusts() {
         let identity = keystore_to_pem(&file, &right).unwrap();
         assert_eq!(certificates(&identity), [&material.own[..]]);
         assert_eq!(tls::private_key(&identity).unwrap().secret_der(), material.key);
-        assert_eq!(certificates(&truststore_to_pem(&file, &right).unwrap()), [&material.trusted[..], &material.own]);
+        assert_eq!(
+            certificates(&truststore_to_pem(&file, &right).unwrap()),
+            [&material.trusted[..], &material.own]
+        );
 
         refused(keystore_to_pem(&file, &passwords("other", "")), "ssl.keystore.password is wrong");
         refused(keystore_to_pem(&file, &passwords("", "")), "set ssl.keystore.password");
@@ -95,10 +109,12 @@ fn an_encrypted_key_in_pem_is_decrypted_and_its_certificates_are_kept() {
     use pkcs5::der::Encode;
 
     let material = Material::new();
-    let scheme = pkcs5::pbes2::Parameters::generate_pbkdf2_sha256_aes256cbc(1, b"some salt", [7; 16]).unwrap();
+    let scheme =
+        pkcs5::pbes2::Parameters::generate_pbkdf2_sha256_aes256cbc(1, b"some salt", [7; 16]).unwrap();
     let data = der::encode(der::OCTET_STRING, &[&scheme.encrypt("of-key", &material.key).unwrap()]);
     let info = der::encode(der::SEQUENCE, &[&pkcs5::EncryptionScheme::from(scheme).to_der().unwrap(), &data]);
-    let file = pem::encode_many(&[Pem::new("ENCRYPTED PRIVATE KEY", info), Pem::new("CERTIFICATE", &*material.own)]);
+    let file =
+        pem::encode_many(&[Pem::new("ENCRYPTED PRIVATE KEY", info), Pem::new("CERTIFICATE", &*material.own)]);
 
     let identity = keystore_to_pem(file.as_bytes(), &passwords("", "of-key")).unwrap();
     assert_eq!(certificates(&identity), [&material.own[..]]);
