@@ -178,9 +178,8 @@ async fn delete_before(call: &Call, topic: &str, partition: i32, offset: i64) ->
     if names::is_internal_topic(topic) {
         return Err(ResponseError::InvalidTopicException.code());
     }
-    if offset < LATEST {
-        return Err(ResponseError::OffsetOutOfRange.code());
-    }
+    // It is out of range like one past the end, which is reported only if the topic's policy allows deleting.
+    let offset = if offset < LATEST { i64::MAX } else { offset };
     let request =
         v1::DeleteRecordsRequest { topic: topic.to_owned(), partition, before_offset: Some(offset) };
     let deleted = call.gateway.delete_records(&call.caller, request).await;

@@ -119,7 +119,8 @@ impl Gateway {
         image
             .refuse_lanes(topic, "delete the records of")
             .map_err(|error| self.hide_relatives(caller, &topic.name, error))?;
-        if topic.internal || !image.topic_config(topic).delete {
+        let config = image.topic_config(topic);
+        if topic.internal || (config.compact && !config.delete) {
             let message = format!(
                 "records of {:?} cannot be deleted, because its cleanup.policy lacks delete",
                 topic.name

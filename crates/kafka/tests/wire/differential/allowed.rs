@@ -336,6 +336,52 @@ pub(super) const ALLOWED: &[Allowed] = &[
         },
     },
     Allowed {
+        name: "a transaction is described without the partitions of a deleted topic",
+        reason: "It knows topics by id, so that it never marks a new topic of the same name.",
+        explains: |one| {
+            matches!(one.step, Step::DescribeTransaction { .. })
+                && one.field == "partitions"
+                && one.follows(|step| matches!(step, Step::DeleteTopic { .. }))
+        },
+        diverges: false,
+        example: || {
+            with_transaction(&[
+                Step::DeleteTopic { topic: 0, version: 5 },
+                Step::DescribeTransaction { producer: 0 },
+            ])
+        },
+    },
+    Allowed {
+        name: "the empty group id is refused before the configs that are given for it",
+        reason: "Kafka refuses it too, but reports a list that cannot be edited first.",
+        explains: |one| {
+            matches!(one.step, Step::EditConfigs { resource: Resource::Group(Group::Empty), .. })
+                && one.errors_are("40", "42")
+        },
+        diverges: false,
+        example: || {
+            let edits = vec![Edit::Append(("cleanup.policy", "delete"))];
+            vec![Step::EditConfigs { resource: Resource::Group(Group::Empty), edits }]
+        },
+    },
+    Allowed {
+        name: "a lookup by time reads a stored record that is over max.decompressed.message.bytes",
+        reason: "The limit is on what producers send. Once it is lowered, Kafka fails lookups among older records.",
+        explains: |one| matches!(one.step, Step::ListOffsets { .. }) && one.errors_are("87", "0"),
+        diverges: false,
+        example: || {
+            let large =
+                Batch { codec: Compression::Gzip, ..batch(&[Record { value: Value::Noise, ..RECORD }]) };
+            let edits = vec![Edit::Set(("max.decompressed.message.bytes", "2000"))];
+            vec![
+                create(&[]),
+                produce(large, Writer::Plain),
+                Step::EditConfigs { resource: Resource::Topic(0), edits },
+                Step::ListOffsets { at: AT, time: -3, read_committed: false, version: 9 },
+            ]
+        },
+    },
+    Allowed {
         name: "a group id may hold no control character",
         reason: "Ids are shown in terminals and logs.",
         explains: |one| {
