@@ -118,17 +118,27 @@ mod tests {
     /// After a change to the simulator, a long run prints the first seed that reaches each case.
     #[test]
     fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
-        let pinned: [(u64, &[Case]); 10] = [
-            (0, &[Case::ReplicaMovedBack, Case::ProducersWithoutRecords, Case::EligibleReplicaReleased]),
-            (2, &[Case::SyncFailed]),
-            (3, &[Case::ElectionHandedOver]),
-            (4, &[Case::RunningSnapshotCountedOn, Case::LeaderClockAhead]),
-            (5, &[Case::EmptyFollowerInSync]),
-            (7, &[Case::LastEpochDamaged, Case::LeaderConfirmedByPeers]),
-            (13, &[Case::FullLeaderHandedOver]),
-            (16, &[Case::OlderCopyCountedOn]),
-            (53, &[Case::ReplacedLeaderStopped]),
-            (4645, &[Case::CutAfterCleanStop]),
+        let pinned: [(u64, &[Case]); 9] = [
+            (
+                0,
+                &[
+                    Case::ReplicaMovedBack,
+                    Case::ProducersWithoutRecords,
+                    Case::EligibleReplicaReleased,
+                    Case::LeaderClockAhead,
+                    Case::ElectionHandedOver,
+                    Case::LaneReadAcrossLeaders,
+                    Case::LanePassedAbortedRecords,
+                ],
+            ),
+            (6, &[Case::SyncFailed, Case::FullLeaderHandedOver]),
+            (9, &[Case::LastEpochDamaged]),
+            (12, &[Case::EmptyFollowerInSync]),
+            (106, &[Case::OlderCopyCountedOn]),
+            (112, &[Case::LeaderConfirmedByPeers]),
+            (224, &[Case::RunningSnapshotCountedOn]),
+            (454, &[Case::ReplacedLeaderStopped]),
+            (824, &[Case::CutAfterCleanStop]),
         ];
         for (seed, cases) in pinned {
             let reached = run(seed, false, true).reached;
