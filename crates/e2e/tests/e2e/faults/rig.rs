@@ -137,7 +137,8 @@ impl Rig {
                 ended.expect("a client failed");
             }
             for node in self.cluster.nodes().into_iter().filter(|node| !self.down.contains(node)) {
-                assert!(!self.cluster.process(node).has_ended(), "{node:?} crashed");
+                let process = self.cluster.process(node);
+                assert!(!process.has_ended(), "{node:?} crashed, with {}", process.wait().await);
             }
             let now = lacking(self).await;
             if now.is_empty() {
