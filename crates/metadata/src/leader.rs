@@ -223,7 +223,8 @@ fn log_unclean_elections(before: &Image, delta: &Delta) {
             && let Some(topic) = TopicId::try_from(&after.topic_id).ok().and_then(|id| before.topics.get(&id))
             && topic.partition(after.index).is_ok_and(|earlier| earlier.leader_epoch < after.leader_epoch)
         {
-            let (name, index) = (&topic.name, after.index);
+            let name = &topic.name;
+            let index = after.index;
             tracing::warn!(
                 "broker {leader} leads {name}-{index} by an unclean election, and may lack records"
             );
