@@ -1,7 +1,7 @@
 # A cluster, a producer that sends a counter, and a group of slow consumers. docs/start/compose.md walks through it.
 #
-#   docker compose up --scale consumer=3
-#   KEYS=100 RATE=5 LANES=true docker compose up --scale consumer=12
+#   docker compose up --scale consumer=12
+#   LANES=false docker compose up --scale consumer=4
 #
 # The console is at http://localhost:9080.
 
@@ -55,7 +55,7 @@ services:
     environment:
       <<: *demo-environment
       MESSAGE_PROCESSING_TIME: ${MESSAGE_PROCESSING_TIME:-2000}
-      LANES: ${LANES:-false}
+      LANES: ${LANES:-true}
 
 networks:
   default:

@@ -16,6 +16,7 @@ use crate::appender::{Acks, Reply, Stored};
 use crate::inbox::{Inbox, Wakers};
 use crate::leader::{self, LeaderAndIsr, Progress};
 use crate::leader_lease::LeaderLease;
+use crate::read::Deletions;
 use crate::watchers::{WatchKey, Watchers};
 
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
@@ -27,6 +28,7 @@ pub(crate) struct Partition {
     leader_lease: Arc<LeaderLease>,
     pub(crate) internal: bool,
     pub(crate) log: Arc<Log>,
+    pub(crate) deletions: Deletions,
     pub(crate) traffic: Arc<crate::metrics::Traffic>,
     /// It is in the sync thread's queue.
     pub(crate) sync_queued: AtomicBool,
@@ -98,6 +100,7 @@ impl Partition {
             broker,
             leader_lease,
             internal: topic.internal,
+            deletions: Deletions::load(&log),
             log,
             traffic: crate::metrics::Traffic::of(&topic.name),
             sync_queued: AtomicBool::new(false),

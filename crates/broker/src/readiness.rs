@@ -61,7 +61,7 @@ mod tests {
         image.brokers.insert(ME, Arc::new(Node { epoch: session, live: true, ..Node::default() }));
         let name = "orders".to_owned();
         let partitions = [partition].into_iter().collect();
-        let topic = Topic { id, name, internal: false, configs: Default::default(), partitions, view: None };
+        let topic = Topic { partitions, ..Topic::new(id, &name) };
         image.topics.insert(id, Arc::new(topic));
         image
     }

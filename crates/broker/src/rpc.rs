@@ -16,9 +16,12 @@ use tonic::{Request, Response, Status};
 use crate::errors::{self, blocking};
 use crate::inbox::Wakers;
 use crate::partition::Leader;
+use crate::read::{Effort, Urgency};
 use crate::{Acks, Append, Appender, Broker, Replicas, VerificationGuard};
 
 const TRIM_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// How much a trim decodes to find the lanes' last records, well within its caller's deadline.
+const TRIM_NOTING_BYTES: usize = 256 << 20;
 
 impl Broker {
     /// The service for the internal port.
@@ -56,7 +59,11 @@ impl Replicas {
         let high_watermark = partition.serving()?.high_watermark;
         // This is how people get out of a full disk, and it has a file to write first.
         self.make_room();
-        let start = partition.log.delete_records_before(request.before_offset.map_or(high_watermark, Offset));
+        let offset = request.before_offset.map_or(high_watermark, Offset);
+        if offset <= high_watermark {
+            self.note_deletion(&partition, offset, Urgency::Now, &mut Effort::blocking(TRIM_NOTING_BYTES));
+        }
+        let start = partition.log.delete_records_before(offset);
         partition.notify_feeds(&mut Wakers::default());
         Ok(TrimResponse {
             log_start_offset: start.map_err(|error| partition.explain(errors::from_store(error)))?.0,

@@ -8,6 +8,7 @@ use anabranch_transport::sized;
 use crate::routing::unique_id;
 use crate::{
     Client, CommittedOffset, GroupDescription, GroupSummary, OffsetSpec, ResetOutcome, TopicPartitions,
+    TopicWidth,
 };
 
 /// Makes one group call on any broker, with retries.
@@ -53,6 +54,8 @@ pub enum ResetTarget {
     ShiftBy(i64),
     /// The committed offset, or the end if there is none.
     Current,
+    /// Past the record at this offset, unless the group has got further.
+    Skip(i64),
 }
 
 /// A move of a group's offsets, for [`Client::reset_offsets`].
@@ -75,6 +78,7 @@ impl OffsetReset {
             ResetTarget::Offset(offset) => offset_reset::Target::Offset(offset),
             ResetTarget::ShiftBy(shift) => offset_reset::Target::ShiftBy(shift),
             ResetTarget::Current => offset_reset::Target::Current(Default::default()),
+            ResetTarget::Skip(offset) => offset_reset::Target::Skip(offset),
         };
         self.0.resets.push(message!(v1::OffsetReset { partitions: Some(partitions), target: Some(target) }));
         self
@@ -87,6 +91,7 @@ impl OffsetReset {
 
     /// Moves every partition of `topic` to the group's place in `other`. The two are a topic and its lanes, either way
     /// round, or two lane topics of one source. No record is skipped, and the outcome says how many come again.
+    /// The offsets of `other` are deleted.
     pub fn carry_over(mut self, other: impl Into<String>, topic: impl Into<String>) -> Self {
         let partitions = Some(Selection::topic(topic).0);
         let target = offset_reset::Target::FromTopic(other.into());
@@ -135,10 +140,27 @@ impl Client {
         Ok(group!(self, fetch_offsets, request)?.offsets)
     }
 
-    /// Moves the offsets of a group that has no members: all of those named, or none.
+    /// Moves a group's offsets: all of those named, or none. Members that own them start again from there.
     pub async fn reset_offsets(&self, OffsetReset(mut request): OffsetReset) -> Result<ResetOutcome> {
         request.request_id = unique_id();
         group!(self, reset_offsets, request)
+    }
+
+    /// Has a group's members give up their partitions, until it is resumed. It returns before they have done so.
+    pub async fn pause_group(&self, group: &str) -> Result<()> {
+        group!(self, pause_group, message!(v1::PauseGroupRequest { group: group.to_owned() })).map(drop)
+    }
+
+    /// Gives a paused group's members their partitions again.
+    pub async fn resume_group(&self, group: &str) -> Result<()> {
+        group!(self, resume_group, message!(v1::ResumeGroupRequest { group: group.to_owned() })).map(drop)
+    }
+
+    /// Has a group that waits to give up lanes do so now, unless this is a dry run. Returns the topics concerned, each
+    /// with the records that would repeat from the offsets committed so far.
+    pub async fn narrow_group(&self, group: &str, dry_run: bool) -> Result<Vec<TopicWidth>> {
+        Ok(group!(self, narrow_group, message!(v1::NarrowGroupRequest { group: group.to_owned(), dry_run }))?
+            .widths)
     }
 
     /// Forgets a group's offsets for topics that no member subscribes to, and returns the partitions covered.

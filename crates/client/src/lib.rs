@@ -40,8 +40,8 @@ pub use anabranch_api::v1::{
     MetadataNodeStatus, MoveProgress, MovedOffset, Partition, PartitionChanges, PartitionLag, PatternType,
     Permission, ProducerState, Quota, QuotaEntity, Rebalance, RefusedPartition,
     ResetOffsetsResponse as ResetOutcome, ResourceType, ScramMechanism, Topic, TopicPartitions, TopicSummary,
-    Transaction as TransactionDescription, TransactionState, TransactionalProducer as ProducerIdentity, User,
-    VersionRange,
+    TopicWidth, Transaction as TransactionDescription, TransactionState,
+    TransactionalProducer as ProducerIdentity, User, VersionRange,
 };
 pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
 pub use builder::ClientBuilder;

@@ -5,6 +5,8 @@ mod caller;
 pub mod config;
 pub mod history;
 pub mod image;
+mod lane_id;
+mod lane_rule;
 pub mod names;
 mod partition_id;
 pub mod pattern;
@@ -12,6 +14,8 @@ pub mod security;
 
 pub use caller::{Caller, Proof};
 pub use image::Image;
+pub use lane_id::{LaneId, Layout};
+pub use lane_rule::LaneRule;
 pub use partition_id::PartitionId;
 
 /// The oldest cluster version that this build can run at.

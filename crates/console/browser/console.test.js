@@ -126,10 +126,14 @@ scene("the picture follows a rebalance, and offers lanes to an idle member", asy
   await shows(page, "#idle", "1 of 3 members is idle");
   assert.equal(await page.locator(":focus").textContent(), "Reset offsets");
 
-  await press(page, "Create lanes.orders");
-  await shows(page, "#idle", "The 32 lanes of lanes.orders have work for them all");
   first.kill("SIGINT");
   await owns(page, [1, 1]);
+  await page.locator("#idle").waitFor({ state: "detached" });
+
+  stage.consumer("orders", "billing");
+  await owns(page, [1, 1, 0]);
+  await press(page, "Turn on lanes");
+  await shows(page, "main", "Lanes are on.");
   await page.locator("#idle").waitFor({ state: "detached" });
 });
 

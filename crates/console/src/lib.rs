@@ -77,7 +77,7 @@ pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: C
         .route("/groups", get(groups::list))
         .route("/group", get(groups::detail::show))
         .route("/group/reset", get(groups::reset::preview).post(groups::reset::apply))
-        .route("/group/lanes", post(groups::detail::create_lanes))
+        .route("/group/lanes", post(groups::detail::turn_on_lanes))
         .route("/topics", get(topics::list))
         .route("/create-topic", get(topics::create::form).post(topics::create::submit))
         .route("/topics/{topic}", get(topics::partitions::show))

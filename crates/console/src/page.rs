@@ -88,7 +88,7 @@ impl Page {
             "saved" => "The configs were saved.",
             "produced" => "The record was written.",
             "reset" => "The offsets were reset.",
-            "lanes" => "The lanes were created.",
+            "lanes" => "Lanes are on. The group now widens as its members need.",
             _ => return self,
         };
         Self { notice: Some((Tone::Good, text.to_owned())), ..self }

@@ -81,6 +81,13 @@ impl<'a> DeadLetter<'a> {
         })
     }
 
+    /// Writes the dead letter of a record that no handler was called for.
+    #[doc(hidden)]
+    pub async fn send(client: &Client, topic: &str, record: &Record, group: &str, why: &str) -> Result<()> {
+        let origin = origin_of(client, record).await?;
+        write(client, topic, compose(record, &origin, Some(group), 0, why)).await
+    }
+
     /// The partition that holds the record, which is never a lane.
     pub fn origin(&self) -> &TopicPartition {
         &self.origin
@@ -143,9 +150,13 @@ pub(crate) fn shortened(error: &str) -> &str {
 /// The partition that holds a record. A lane's number would mean another partition, or none, once its topic is
 /// deleted or made again.
 pub(crate) async fn origin_of(client: &Client, record: &Record) -> Result<TopicPartition> {
-    Ok(match client.describe_topic(record.topic()).await?.lanes {
+    let topic = client.describe_topic(record.topic()).await?;
+    Ok(match topic.lanes {
         Some(view) => TopicPartition::new(view.source, record.partition() / view.lanes_per_partition.max(1)),
-        None => record.topic_partition().clone(),
+        // A topic does not grow while a member owns one of its lanes.
+        None => {
+            TopicPartition::new(record.topic(), record.partition() % topic.partitions.len().max(1) as i32)
+        }
     })
 }
 

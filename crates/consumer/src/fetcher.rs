@@ -186,9 +186,9 @@ impl Fetcher {
                 }
             };
             for id in ids {
-                let slot = self.shared.with(|buffer| {
-                    buffer.slots.get(&id).map(|slot| (slot.topic_id, slot.partition.partition()))
-                });
+                let slot = self
+                    .shared
+                    .with(|buffer| buffer.slots.get(&id).map(|slot| (slot.topic_id, slot.stored_partition)));
                 let fault = match slot {
                     Some((topic_id, _)) if topic_id != route.id => Some(Error::new(
                         ErrorCode::UnknownTopic,
@@ -210,7 +210,7 @@ impl Fetcher {
         let in_use: BTreeSet<u64> = shared.with(|buffer: &mut Buffer| {
             for (id, slot) in &mut buffer.slots {
                 let topic = slot.partition.topic();
-                let partition = slot.partition.partition();
+                let partition = slot.stored_partition;
                 let Some(offset) = slot.wants_cursor_at() else { continue };
                 let route = self.routes.get(topic).filter(|route| route.id == slot.topic_id);
                 let Some(leader) = route.and_then(|route| route.leader(topic, partition).ok()) else {

@@ -130,6 +130,7 @@ impl Rebalancer {
                 let position =
                     if is_new { Position::Seeking(OffsetSpec::Earliest) } else { Position::Nowhere };
                 let mut slot = Slot::new(partition.clone(), topic_id, position);
+                slot.stored_partition = given.stored_partition.unwrap_or(given.partition);
                 slot.assigned_epoch = given.assigned_epoch;
                 slot.committed = given.committed_offset;
                 slot.suspended = true;

@@ -1,5 +1,6 @@
 //! Decides which member of a consumer group should own each partition.
 
+mod lanes;
 mod range;
 #[cfg(test)]
 mod tests;
@@ -9,6 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
+
+pub(crate) use self::lanes::assign_lanes;
 
 /// Between assignors that equally many members ask for, the later one here wins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -17,15 +17,15 @@ mod transactions;
 
 use anabranch_api::internal::Role;
 use anabranch_api::{NodeId, Result};
-use anabranch_server::{Membership, Registration, Running, serve_internal_port};
+use anabranch_server::{Membership, MetadataClient, Registration, Running, serve_internal_port};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 /// The shards without their shell, for the simulator.
 pub mod machine {
     pub use crate::batches::{Backlog, Replayed, claim, replay_batches};
-    pub use crate::model::{Settings, StreamId, Time};
-    pub use crate::shard::{Joiner, Notice, Replay, Shard};
+    pub use crate::model::{PartitionOffsets, Settings, StreamId, Time};
+    pub use crate::shard::{Errand, Joiner, Notice, Replay, RuleCheck, Shard, Show, Survey};
     pub use crate::store::Record;
     pub use crate::transactions::{Delivery, TransactionReplay, Transactions};
 }
@@ -51,7 +51,8 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     let clock = registration.clock.clone();
     let membership = Membership::join(&metadata, registration, &mut running).await?;
     let settings = model::Settings { initial_rebalance_delay_ms: initial_rebalance_delay_ms.into() };
-    let supervisor = shell::Supervisor::new(membership.id(), settings, clock);
+    let supervisor =
+        shell::Supervisor::new(membership.id(), settings, clock, MetadataClient::new(&metadata)?);
     running.spawn(serve_internal_port(listener, supervisor.routes(), shutdown));
     running.spawn_until_shutdown(supervisor.follow(membership));
     Ok(running)

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anabranch_api::internal::StoredOffset;
+use anabranch_api::internal::{Inspected, RecordCount, StoredOffset};
+use anabranch_api::{Error, Result};
 use anabranch_cluster::PartitionId;
 use anabranch_record::TransactionNumber;
 use uuid::Uuid;
@@ -13,6 +14,8 @@ use crate::limits::MAX_ID_BYTES;
 
 /// The protocol type of every consumer group, and of the classic groups whose members read topics.
 pub(crate) const CONSUMER_PROTOCOL_TYPE: &str = "consumer";
+/// The assignor that Kafka Streams offers.
+pub(crate) const STREAMS_PROTOCOL: &str = "stream";
 
 /// Kafka's clients may commit a negative offset, and get it back. KafkaJS commits this one to start from the first
 /// record. To our own clients any other is no offset.
@@ -48,6 +51,8 @@ pub struct Settings {
 pub(crate) struct Origin {
     pub(crate) client_id: String,
     pub(crate) host: String,
+    /// Empty below cluster version 2, whose records have no field for it.
+    pub(crate) principal: String,
     /// Unique to the call, since the state machine has no randomness of its own.
     pub(crate) nonce: Uuid,
 }
@@ -130,4 +135,57 @@ pub(crate) struct GroupTransaction {
     pub(crate) sequence: u64,
     /// The pending offsets, each with its order among other transactions' pending offsets for the partition.
     pub(crate) offsets: BTreeMap<PartitionId, (StoredOffset, u64)>,
+}
+
+/// What an operator has done to a running group.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Controls {
+    pub(crate) is_paused: bool,
+    pub(crate) restarts: BTreeMap<PartitionId, Restart>,
+}
+
+/// `StoredRestart` in `group_store.proto` describes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Restart {
+    pub(crate) is_released: bool,
+    pub(crate) keeps_progress: bool,
+}
+
+/// A partition's log start offset, high watermark and last stable offset, from its leader.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PartitionOffsets {
+    pub(crate) start: i64,
+    pub(crate) end: i64,
+    pub(crate) stable: i64,
+    /// The offset and timestamp of the record that was asked for, if there is one.
+    pub(crate) found: Option<(i64, i64)>,
+    pub(crate) count: Option<RecordCount>,
+    /// The answer to a translation.
+    pub(crate) new_offsets: Vec<i64>,
+}
+
+impl PartitionOffsets {
+    /// Where an offset moves to, given the answer about the first unread record. `slice` picks from a translation.
+    pub(crate) fn past_gap(&self, offset: i64, slice: usize) -> i64 {
+        let found = self.found.map_or(self.end, |(next, _)| next);
+        self.new_offsets.get(slice).copied().unwrap_or(found).max(offset)
+    }
+}
+
+impl TryFrom<Inspected> for PartitionOffsets {
+    type Error = Error;
+
+    fn try_from(inspected: Inspected) -> Result<Self> {
+        if let Some(error) = inspected.error {
+            return Err(error.into());
+        }
+        Ok(Self {
+            start: inspected.log_start_offset,
+            end: inspected.high_watermark,
+            stable: inspected.stable_offset,
+            found: inspected.found.map(|record| (record.offset, record.timestamp_ms)),
+            count: inspected.count,
+            new_offsets: inspected.new_offsets,
+        })
+    }
 }

@@ -5,19 +5,21 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::group_key::Kind as Key;
 use anabranch_api::internal::group_value::Kind as Value;
 use anabranch_api::internal::{
-    GroupKey, GroupValue, StoredAssignment, StoredClassicMember, StoredCompletedRequest, StoredGroup,
-    StoredGroupTransaction, StoredLastCommit, StoredMember, StoredOffset, StoredOwnership,
-    StoredPendingOffset, StoredTopicAssignment,
+    GroupKey, GroupValue, StoredAssignment, StoredClassicMember, StoredCompletedRequest, StoredControls,
+    StoredGroup, StoredGroupTransaction, StoredLane, StoredLastCommit, StoredLayout, StoredMember,
+    StoredOffset, StoredOwnership, StoredPendingOffset, StoredRestart, StoredTopicAssignment,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_cluster::PartitionId;
-use anabranch_record::{ProducerId, TransactionNumber};
+use anabranch_cluster::{LaneId, PartitionId};
+use anabranch_record::{Lanes, ProducerId, TransactionNumber};
 use prost::Message;
 
-use crate::model::{GroupTransaction, MemberAssignment, MemberEpoch, MemberId, Ownership};
+use crate::model::{Controls, GroupTransaction, MemberAssignment, MemberEpoch, MemberId, Ownership, Restart};
 
-/// The format that this build writes, and the newest that it reads.
-const FORMAT: u32 = 1;
+/// The newest format that this build reads. It adds the records of lanes and controls, which wait for cluster version 2.
+const FORMAT: u32 = 2;
+/// The format of every other record.
+const FIRST_FORMAT: u32 = 1;
 
 /// Replaces one thing in a group, whole. `None` removes it.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +33,9 @@ pub(crate) enum Change {
     CompletedRequest(String, Option<StoredCompletedRequest>),
     ClassicMember(MemberId, Option<StoredClassicMember>),
     Transaction(ProducerId, Option<GroupTransaction>),
+    Layout(TopicId, Option<StoredLayout>),
+    LaneOffset(TopicId, LaneId, Option<StoredOffset>),
+    Controls(Option<Controls>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +47,7 @@ pub struct Record {
 impl Record {
     pub(crate) fn claim() -> Self {
         let key = GroupKey { group: String::new(), kind: Some(Key::Claim(true)) }.encode_to_vec();
-        Self { key, value: Some(GroupValue { format: FORMAT, kind: None }.encode_to_vec()) }
+        Self { key, value: Some(GroupValue { format: FIRST_FORMAT, kind: None }.encode_to_vec()) }
     }
 
     /// Changes nothing, since no request with an empty id is remembered. That it commits shows that the shard is still ours.
@@ -73,10 +78,22 @@ impl Record {
             Change::ClassicMember(id, member) => {
                 (Key::ClassicMember(id.to_string()), member.clone().map(Value::ClassicMember))
             }
+            Change::Layout(topic, layout) => (Key::Layout(topic.to_bytes()), layout.map(Value::Layout)),
+            Change::LaneOffset(topic, lane, offset) => {
+                (Key::LaneOffset(encode_lane(*topic, *lane)), offset.clone().map(Value::LaneOffset))
+            }
+            Change::Controls(controls) => {
+                (Key::Controls(true), controls.as_ref().map(encode_controls).map(Value::Controls))
+            }
+        };
+        let format = if matches!(key, Key::Layout(_) | Key::LaneOffset(_) | Key::Controls(_)) {
+            FORMAT
+        } else {
+            FIRST_FORMAT
         };
         Self {
             key: GroupKey { group: group.to_owned(), kind: Some(key) }.encode_to_vec(),
-            value: value.map(|value| GroupValue { format: FORMAT, kind: Some(value) }.encode_to_vec()),
+            value: value.map(|value| GroupValue { format, kind: Some(value) }.encode_to_vec()),
         }
     }
 
@@ -122,12 +139,48 @@ pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String,
         Key::Baseline(topic) => Change::Baseline(TopicId::try_from(&topic)?, value!(Baseline)),
         Key::CompletedRequest(id) => Change::CompletedRequest(id, value!(CompletedRequest)),
         Key::ClassicMember(id) => Change::ClassicMember(id.into(), value!(ClassicMember)),
+        Key::Layout(topic) => Change::Layout(TopicId::try_from(&topic)?, value!(Layout)),
+        Key::LaneOffset(lane) => {
+            Change::LaneOffset(TopicId::try_from(&lane.topic_id)?, decode_lane(&lane)?, value!(LaneOffset))
+        }
+        Key::Controls(_) => Change::Controls(value!(Controls).map(decode_controls).transpose()?),
     };
     Ok(Some((group, change)))
 }
 
 pub(crate) fn unreadable(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Internal, format!("cannot read a stored record: {why}"))
+}
+
+fn encode_lane(topic: TopicId, LaneId { partition, width, slice }: LaneId) -> StoredLane {
+    StoredLane { topic_id: topic.to_bytes(), partition, width: width.count() as i32, lane: slice.into() }
+}
+
+fn decode_lane(stored: &StoredLane) -> Result<LaneId> {
+    let (width, slice) = Lanes::new(stored.width)
+        .zip(u8::try_from(stored.lane).ok())
+        .ok_or_else(|| unreadable("it names no lane"))?;
+    Ok(LaneId { partition: stored.partition, width, slice })
+}
+
+fn encode_controls(controls: &Controls) -> StoredControls {
+    let restarts = controls.restarts.iter().map(|(partition, restart)| StoredRestart {
+        partition: Some((*partition).into()),
+        released: restart.is_released,
+        keeps_progress: restart.keeps_progress,
+    });
+    StoredControls { paused: controls.is_paused, restarts: restarts.collect() }
+}
+
+fn decode_controls(stored: StoredControls) -> Result<Controls> {
+    let restarts =
+        stored.restarts.into_iter().map(|StoredRestart { partition, released, keeps_progress }| {
+            Ok((
+                (&partition.unwrap_or_default()).try_into()?,
+                Restart { is_released: released, keeps_progress },
+            ))
+        });
+    Ok(Controls { is_paused: stored.paused, restarts: restarts.collect::<Result<_>>()? })
 }
 
 fn encode_transaction(transaction: &GroupTransaction) -> StoredGroupTransaction {

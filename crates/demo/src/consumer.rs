@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anabranch_client::{Client, ErrorCode, GroupState, OffsetReset, Result, Selection};
+use anabranch_client::{Client, ConfigChange, ConfigScope, GroupState, Result};
 use anabranch_consumer::{Consumer, Handle, RebalanceHooks, Record, StartFrom, TopicPartition};
 use tokio::time::sleep;
 
-use crate::{RETRY_PAUSE, host_name, lanes_of, log};
+use crate::{host_name, log};
 
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -22,8 +22,8 @@ pub(crate) struct Settings {
     #[arg(value_parser = clap::value_parser!(u64).range(..=240_000))]
     message_processing_time: u64,
 
-    /// Read the topic's lanes, so that more consumers than partitions have work
-    #[arg(long, env = "LANES", value_name = "LANES", default_value_t = false, action = clap::ArgAction::Set)]
+    /// Set the group's config lanes=auto, so that more consumers than partitions have work
+    #[arg(long, env = "LANES", value_name = "LANES", default_value_t = true, action = clap::ArgAction::Set)]
     lanes: bool,
 
     /// The group to join
@@ -31,14 +31,14 @@ pub(crate) struct Settings {
     group: String,
 }
 
-pub(crate) async fn run(client: &Client, source: &str, settings: Settings, stop: impl Future) -> Result<()> {
+pub(crate) async fn run(client: &Client, topic: &str, settings: Settings, stop: impl Future) -> Result<()> {
     let Settings { message_processing_time, lanes, group } = settings;
-    let (topic, other) =
-        if lanes { (lanes_of(source), source.to_owned()) } else { (source.to_owned(), lanes_of(source)) };
     let join = async {
-        carry_offsets_over(client, &group, &other, &topic).await?;
+        // An operator would do this once, with `anabranch configs`.
+        let change = ConfigChange::new(ConfigScope::Group(group.clone()));
+        client.alter_configs(change.set("lanes", if lanes { "auto" } else { "off" })).await?;
         let builder = Consumer::builder(client).group(&group).start_from(StartFrom::Earliest);
-        builder.hooks(Announce).subscribe([&topic]).await
+        builder.hooks(Announce).subscribe([topic]).await
     };
     let mut stop = std::pin::pin!(stop);
     let mut consumer = tokio::select! {
@@ -46,7 +46,10 @@ pub(crate) async fn run(client: &Client, source: &str, settings: Settings, stop:
         _ = &mut stop => return Ok(()),
     };
     log(format_args!("joined the group {group}, to read {topic}"));
-    tokio::spawn(explain_idleness(client.clone(), consumer.handle(), group, lanes));
+    if !lanes {
+        tokio::spawn(explain_idleness(client.clone(), consumer.handle(), group.clone()));
+        tokio::spawn(give_up_lanes(client.clone(), group));
+    }
 
     loop {
         // Asking for the next record finishes the last one, and only finished records are committed.
@@ -99,7 +102,7 @@ fn numbers(partitions: &[TopicPartition]) -> Vec<i32> {
 }
 
 /// Says why, each time that this member is left with nothing to read.
-async fn explain_idleness(client: Client, consumer: Handle, group: String, on_lanes: bool) {
+async fn explain_idleness(client: Client, consumer: Handle, group: String) {
     let mut explained = false;
     loop {
         sleep(IDLE_CHECK_INTERVAL).await;
@@ -114,33 +117,20 @@ async fn explain_idleness(client: Client, consumer: Handle, group: String, on_la
         {
             let members = group.members.len();
             let partitions = group.partitions.len();
-            let remedy = if on_lanes { "" } else { "; with LANES=true there is work for all" };
             log(format_args!(
-                "is idle: {members} members share {partitions} partitions, and a partition has one reader{remedy}"
+                "is idle: {members} members share {partitions} partitions, and a partition has one reader; with LANES=true there is work for all"
             ));
             explained = true;
         }
     }
 }
 
-/// Keeps the group's place when `LANES` has changed since it last ran. All members try, and the first one does it.
-async fn carry_offsets_over(client: &Client, group: &str, from: &str, to: &str) -> Result<()> {
-    let pending =
-        async || Result::<_>::Ok(client.committed_offsets(group).await?.iter().any(|one| one.topic == from));
-    while pending().await? {
-        let carry = async {
-            client.reset_offsets(OffsetReset::new(group).carry_over(from, to)).await?;
-            client.delete_offsets(group, [Selection::topic(from)]).await
-        };
-        match carry.await {
-            Ok(_) => log(format_args!("carried the group's offsets from {from} to {to}")),
-            Err(_) if !pending().await? => {}
-            Err(error) if error.code() == ErrorCode::GroupNotEmpty => {
-                log(format_args!("waits for the consumers of {from} to stop"));
-                sleep(RETRY_PAUSE).await;
-            }
-            Err(error) => return Err(error),
+/// A group that is behind keeps the lanes of an earlier run, since leaving them repeats records. The demo accepts that.
+async fn give_up_lanes(client: Client, group: String) {
+    while !client.describe_group(&group).await.is_ok_and(|group| group.lanes.is_empty()) {
+        if let Err(error) = client.narrow_group(&group, false).await {
+            log(format_args!("cannot give up the group's lanes yet: {error}"));
         }
+        sleep(IDLE_CHECK_INTERVAL).await;
     }
-    Ok(())
 }

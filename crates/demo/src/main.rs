@@ -12,7 +12,6 @@ use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 
 const PARTITIONS: i32 = 3;
-const LANES_PER_PARTITION: i32 = 16;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// Anabranch's demonstration.
@@ -23,7 +22,7 @@ struct Demo {
     #[arg(long, global = true, env = "BROKER", value_name = "BROKER", default_value = "localhost:9092")]
     broker: String,
 
-    /// The topic, which is created with its lanes unless it exists
+    /// The topic, which is created unless it exists
     #[arg(long, global = true, env = "TOPIC", value_name = "TOPIC", default_value = "numbers")]
     topic: String,
 
@@ -62,18 +61,14 @@ async fn run(Demo { broker, topic, role }: Demo) -> Result<()> {
     }
 }
 
-/// Waits for the cluster, which may start after us, and creates the topic and its lanes.
+/// Waits for the cluster, which may start after us, and creates the topic.
 async fn prepare(broker: &str, topic: &str) -> Result<Client> {
     let attempt = async || {
         let client = Client::builder(broker).client_id(host_name()).connect().await?;
-        let source = NewTopic::new(topic).partitions(PARTITIONS);
-        for new in [source, NewTopic::new(lanes_of(topic)).lanes_of(topic, LANES_PER_PARTITION)] {
-            match client.create_topic(new).await {
-                Err(error) if error.code() != ErrorCode::TopicExists => return Err(error),
-                _ => {}
-            }
+        match client.create_topic(NewTopic::new(topic).partitions(PARTITIONS)).await {
+            Err(error) if error.code() != ErrorCode::TopicExists => Err(error),
+            _ => Ok(client),
         }
-        Ok(client)
     };
     loop {
         match attempt().await {
@@ -82,10 +77,6 @@ async fn prepare(broker: &str, topic: &str) -> Result<Client> {
         }
         tokio::time::sleep(RETRY_PAUSE).await;
     }
-}
-
-fn lanes_of(topic: &str) -> String {
-    format!("lanes.{topic}")
 }
 
 /// Resolves at Ctrl-C, or at the SIGTERM with which Docker and Kubernetes stop a container.

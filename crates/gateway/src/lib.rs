@@ -13,6 +13,7 @@ mod ops;
 mod partition_check;
 pub mod produce;
 mod quota;
+mod recent_clients;
 
 pub use self::client_port::{ClientPort, LoggedIn, OtherConnection, OtherProtocol};
 pub use self::grpc::routes;

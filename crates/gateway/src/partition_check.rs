@@ -109,7 +109,14 @@ impl<'a> PartitionCheck<'a> {
         if self.leader_check == LeaderCheck::Partition {
             return Ok(());
         }
-        let located = self.image.locate(self.with_id(id.topic)?, id.index);
+        let topic = self.with_id(id.topic)?;
+        let changes_records = matches!(self.operation, Operation::Write | Operation::Delete);
+        if changes_records && topic.shown_lane(id.index).is_some() {
+            // One that is shown the lane is told why it takes no writes.
+            let is_shown = self.operation == Operation::Write && self.refuse_write_to_lane(id).is_err();
+            return if is_shown { Ok(()) } else { Err(Rejection::UnknownTopicOrPartition) };
+        }
+        let located = self.image.locate(topic, id.index);
         let partition = located.map_err(|_| Rejection::UnknownTopicOrPartition)?.state;
         if !partition.replicas.contains(&self.broker) {
             return Err(Rejection::NotLeaderOrFollower);
@@ -120,6 +127,11 @@ impl<'a> PartitionCheck<'a> {
             _ if partition.leader != Some(self.broker) => Err(Rejection::NotLeaderOrFollower),
             _ => Ok(()),
         }
+    }
+
+    pub(crate) fn refuse_write_to_lane(&self, id: PartitionId) -> Result<(), Error> {
+        let topic = self.image.topics.get(&id.topic);
+        topic.map_or(Ok(()), |topic| self.image.refuse_write_to_lane(self.caller, topic, id.index))
     }
 
     /// Puts into words why [`topic`](Self::topic) rejected this id.

@@ -85,11 +85,11 @@ async fn metadata(call: &Call, request: MetadataRequest) -> MetadataResponse {
     let image = call.image();
     let reachable = Reachable::new(call, &image);
     let mut topics: Vec<_> = match asked {
-        None => visible(call, &image).map(|topic| describe(&image, topic, &reachable)).collect(),
+        None => visible(call, &image).map(|topic| describe(call, &image, topic, &reachable)).collect(),
         Some(asked) => {
             let describe_one =
                 |(asked, refusal): (MetadataRequestTopic, Option<i16>)| match find(call, &image, &asked) {
-                    Ok(topic) => describe(&image, topic, &reachable),
+                    Ok(topic) => describe(call, &image, topic, &reachable),
                     Err(error) => MetadataResponseTopic::default()
                         .with_error_code(refusal.unwrap_or(error.code()))
                         .with_name(asked.name.or_else(|| (call.version < 12).then(TopicName::default)))
@@ -154,8 +154,8 @@ fn checked_topic<'a>(call: &Call, image: &'a Image, name: &str) -> Result<&'a To
     call.topic_named(image, name, Operation::Describe)
 }
 
-fn describe(image: &Image, topic: &Topic, reachable: &Reachable) -> MetadataResponseTopic {
-    let partitions = image.shown(topic).map(|(index, partition)| {
+fn describe(call: &Call, image: &Image, topic: &Topic, reachable: &Reachable) -> MetadataResponseTopic {
+    let partitions = image.shown_to(&call.caller, topic).map(|(index, partition)| {
         let leader = reachable.leader(partition);
         MetadataResponsePartition::default()
             .with_error_code(if leader == -1 { ResponseError::LeaderNotAvailable.code() } else { 0 })

@@ -12,6 +12,8 @@ pub(crate) const DELETED_SUFFIX: &str = ".deleted";
 pub(crate) const CUT_MARKER: &str = "cut";
 /// The file that says how far each log has been synced.
 pub(crate) const SYNC_MARKS: &str = "synced";
+/// The file in a log's directory that holds its [start note](crate::Log::start_note).
+pub(crate) const START_NOTE: &str = "start-note";
 const SET_ASIDE_INFIX: &str = ".set-aside-";
 /// Leaves room for the ids in a 255-byte file name.
 const MAX_TOPIC_NAME_LEN: usize = 160;

@@ -83,7 +83,7 @@ pub use log::Log;
 pub use log::append::{AppendContext, Appended};
 pub use log::read::Read;
 pub use log::zero_copy::{FileRecords, RecentRead};
-pub use maintenance::AllowedCleanup;
+pub use maintenance::{AllowedCleanup, CleanupOwner};
 pub use producer::aborted::{AbortedTransaction, AbortedTransactions};
 pub use producer::batches::NUM_BATCHES_TO_RETAIN;
 pub use producer::state::ProducerStatus;

@@ -9,7 +9,8 @@ use anabranch_api::internal::{
     BackUpResponse, Backup, DescribeNodeRequest, DescribeNodeResponse, HeartbeatRequest, HeartbeatResponse,
     ImagePosition, LatestVersionRequest, LatestVersionResponse, OperateRequest, OperateResponse,
     ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse, ReplaceNodeRequest,
-    ReplaceNodeResponse, SetVersionRequest, SetVersionResponse, WatchRequest, WatchResponse,
+    ReplaceNodeResponse, SetVersionRequest, SetVersionResponse, ShowLanesRequest, ShowLanesResponse,
+    WatchRequest, WatchResponse,
 };
 use anabranch_api::{Error, NodeId, Result};
 use bytes::Bytes;
@@ -157,6 +158,14 @@ impl MetadataService for Service {
         let (altered, created_topic) =
             leadership.submit(|controller, draft| controller.alter(draft, request)).await?;
         Ok(Response::new(AlterResponse { version: shown(&leadership, altered).await?, created_topic }))
+    }
+
+    async fn show_lanes(&self, request: Request<ShowLanesRequest>) -> Reply<ShowLanesResponse> {
+        let request = request.into_inner();
+        let leadership = self.leadership()?;
+        let altered = leadership.submit(|controller, draft| controller.show_lanes(draft, request)).await?;
+        shown(&leadership, altered).await?;
+        Ok(Response::new(ShowLanesResponse {}))
     }
 
     async fn operate(&self, request: Request<OperateRequest>) -> Reply<OperateResponse> {

@@ -8,8 +8,14 @@ use crate::Offset;
 ///
 /// Committed offsets mean something only while every record stays in its lane, so the rule is fixed for good. The
 /// hash is one that no client partitions by, or a partition's keys would fill only some of its lanes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Lanes(u16);
+
+impl Default for Lanes {
+    fn default() -> Self {
+        Self::ONE
+    }
+}
 
 impl Lanes {
     pub const MAX: usize = 256;
@@ -30,6 +36,11 @@ impl Lanes {
     #[inline]
     pub fn slice_of(self, key: Option<&[u8]>, offset: Offset) -> u8 {
         (key.map_or(offset.0 as u64, |key| XxHash64::oneshot(0, key)) % u64::from(self.0)) as u8
+    }
+
+    /// Whether each of these lanes lies within one of `other`'s.
+    pub fn refines(self, other: Self) -> bool {
+        self.0.is_multiple_of(other.0)
     }
 
     /// The lanes of `other` that can have a record in common with this one.

@@ -37,6 +37,9 @@ pub(crate) enum Case {
     LaneReadAcrossLeaders,
     /// A lane's reader of committed records is moved past aborted ones.
     LanePassedAbortedRecords,
+    /// The group gets more lanes, or fewer.
+    GroupWidened,
+    GroupNarrowed,
 }
 
 /// For each case, how many seeds have reached it, and the lowest of those.

@@ -7,13 +7,16 @@ use std::io::IoSlice;
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::TrimRequest;
-use anabranch_api::v1::ReplicaMove;
+use anabranch_api::internal::alter_request::Request;
+use anabranch_api::v1::config_resource::Resource;
+use anabranch_api::v1::{AlterConfigsRequest, ConfigResource, ReplicaMove};
 use anabranch_broker::log_id;
 use anabranch_log::Disk;
 use anabranch_record::{Offset, batches};
 
 use crate::cases::Case;
 use crate::checks::read_all;
+use crate::member::GROUP;
 use crate::net::Address;
 use crate::world::World;
 
@@ -62,6 +65,15 @@ impl World {
         let may = self.victim.is_none_or(has_recovered) && !is_alone;
         self.victim = if may { Some(id) } else { self.victim };
         may
+    }
+
+    pub(crate) fn switch_width(&mut self) {
+        let lanes = self.net.random.choice(["off", "auto", "2", "4", "8"]).expect("there is a choice");
+        self.net.note(format_args!("asking for lanes={lanes}"));
+        let resource = Some(ConfigResource { resource: Some(Resource::Group(GROUP.to_owned())) });
+        let set = [("lanes".to_owned(), lanes.to_owned())].into();
+        let request = Request::AlterConfigs(AlterConfigsRequest { resource, set, ..Default::default() });
+        self.metadata.alter(&mut self.net, request).transpose().expect("the config is valid");
     }
 
     /// Does one thing, and says whether it was a fault.

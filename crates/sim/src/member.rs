@@ -8,6 +8,7 @@ use anabranch_api::v1::{Assignment, CommitOffsetsRequest, CommittedOffset, Subsc
 use anabranch_cluster::Image;
 use anabranch_coordinator::machine::Notice;
 
+use crate::checks::Checks;
 use crate::net::{Address, Message, Net, Stream, coordinator_of};
 use crate::world::LOG_TOPIC;
 
@@ -60,9 +61,9 @@ impl Member {
         }
     }
 
-    pub(crate) fn handle(&mut self, net: &mut Net, image: &Image, message: Message) {
+    pub(crate) fn handle(&mut self, net: &mut Net, image: &Image, checks: &mut Checks, message: Message) {
         match message {
-            Message::Tick => self.tick(net, image),
+            Message::Tick => self.tick(net, image, checks),
             Message::Notice(stream, _) if self.stream.is_none_or(|(open, _)| open != stream) => {}
             Message::Notice(_, Notice::Assign(assignment)) => self.take(net, &assignment),
             Message::Notice(_, Notice::End(Err(error))) if error.code() == ErrorCode::MemberFenced => {
@@ -73,7 +74,7 @@ impl Member {
         }
     }
 
-    fn tick(&mut self, net: &mut Net, image: &Image) {
+    fn tick(&mut self, net: &mut Net, image: &Image, checks: &mut Checks) {
         net.remind(self.address, TICK_MS, Message::Tick);
         let coordinator = coordinator_of(image, image.shard_of_group(GROUP));
         // It is slow to hear of a new coordinator, and goes on with the old one meanwhile.
@@ -84,7 +85,7 @@ impl Member {
         match (self.stream, coordinator) {
             (Some((_, to)), _) => {
                 self.say(net, Request::Heartbeat(Heartbeat::default()));
-                self.commit(net, to);
+                self.commit(net, checks, to);
             }
             (None, Some(to)) => {
                 self.stream = Some((net.open(self.address, to), to));
@@ -105,13 +106,21 @@ impl Member {
         }
     }
 
-    fn commit(&mut self, net: &mut Net, to: Address) {
+    fn commit(&mut self, net: &mut Net, checks: &mut Checks, to: Address) {
         if self.owned.is_empty() || !self.commits {
             return;
         }
         self.sequence += 1;
         let offsets = self.owned.iter_mut().map(|(&partition, (_, position))| {
-            *position += 1;
+            match &mut checks.switches {
+                // A switch looks at the log, so these offsets must be real. Now and then a lane falls behind.
+                Some(switches) => {
+                    let end = checks.logs.end(switches.locate(partition).0).0;
+                    *position = if net.happens(900) { end } else { end.min(*position + 1) }.max(*position);
+                    switches.handle(partition, *position);
+                }
+                None => *position += 1,
+            }
             CommittedOffset {
                 topic: LOG_TOPIC.to_owned(),
                 partition,

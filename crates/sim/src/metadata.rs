@@ -179,6 +179,13 @@ impl Metadata {
                     Err(_) => {}
                 }
             }
+            Message::Show(call, request) => {
+                if let Some(shown) =
+                    self.change(net, |controller, draft| controller.show_lanes(draft, request))
+                {
+                    net.send(Address::Metadata, from, Message::Shown(call, shown.map(drop)));
+                }
+            }
             Message::Propose(request) => {
                 drop(self.change(net, |controller, draft| controller.propose(draft, request)))
             }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anabranch_api::Result;
 use anabranch_api::internal::{
     AppendRequest, ConfirmLeadershipRequest, ConfirmLeadershipResponse, EndRequest, EnlistRequest,
-    HeartbeatRequest, HeartbeatResponse, HoldOffsetsRequest, InitRequest, ProducerIdentity, ProposeRequest,
-    ReadRequest, ReadResponse, RegisterRequest, RegisterResponse, ReplicateRequest, ReplicateResponse,
-    SettleOffsetsRequest, WriteMarkersRequest,
+    HeartbeatRequest, HeartbeatResponse, HoldOffsetsRequest, InitRequest, Inspected, Inspection,
+    ProducerIdentity, ProposeRequest, ReadRequest, ReadResponse, RegisterRequest, RegisterResponse,
+    ReplicateRequest, ReplicateResponse, SettleOffsetsRequest, ShowLanesRequest, WriteMarkersRequest,
 };
 use anabranch_api::v1::CommitOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
@@ -63,6 +63,11 @@ pub(crate) enum Message {
     Appended(Call, Result<Offset>),
     Read(Call, ReadRequest),
     Batches(Call, Result<ReadResponse>),
+    Inspect(Call, Inspection),
+    /// With the partition that was inspected.
+    Inspected(Call, i32, Result<Inspected>),
+    Show(Call, ShowLanesRequest),
+    Shown(Call, Result<()>),
     Fetch(Call, Fetch),
     Fetched(Call, Result<Fetched>),
     Say(Stream, Request),

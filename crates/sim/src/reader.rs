@@ -134,8 +134,8 @@ impl Reader {
         let Fetched { batches, next_offset } = match fetched {
             Ok(fetched) => fetched,
             Err(error) => {
-                // As `auto.offset.reset=earliest`. A lane goes on from the log start offset by itself.
-                if error.code() == ErrorCode::OffsetOutOfRange && !is_lane {
+                // As `auto.offset.reset=earliest`.
+                if error.code() == ErrorCode::OffsetOutOfRange {
                     self.offset = self.offset.max(checks.logs.deleted_before(self.selection.source));
                 }
                 return;

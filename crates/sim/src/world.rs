@@ -10,7 +10,7 @@ use anabranch_cluster::{Image, PartitionId};
 
 use crate::broker::Broker;
 use crate::cases::{Case, Reached};
-use crate::checks::{Checks, Logs};
+use crate::checks::{Checks, Logs, Switches};
 use crate::coordinator::Coordinator;
 use crate::member::Member;
 use crate::metadata::Metadata;
@@ -84,8 +84,12 @@ impl World {
             let pause_ms = self.net.random.u64(..pace_ms);
             self.pass(pause_ms);
             faults += u64::from(self.disturb());
+            if self.checks.switches.is_some() && self.net.happens(200) {
+                self.switch_width();
+            }
         }
         self.recover();
+        self.checks.check_switches();
         let commits = self.checks.commits.acknowledged.values().sum();
         Summary {
             steps: self.steps,
@@ -148,6 +152,9 @@ impl World {
             assert_eq!(self.metadata.alter(&mut self.net, request), Some(Ok(())));
         }
         self.checks.logs = Logs::new(&self.metadata.image, self.has_transactions);
+        // In one run of four, the group switches widths.
+        let read = self.metadata.image.topic(LOG_TOPIC).expect("it was created");
+        self.checks.switches = (self.seed % 4 == 3).then(|| Switches::new(read));
         let mut partitions = self.checks.logs.partitions();
         partitions.retain(|id| !self.metadata.image.topics[&id.topic].internal);
         for index in (0..IDS.len()).filter(|_| self.has_transactions) {
@@ -331,7 +338,9 @@ impl World {
             Address::Reader(index) => {
                 self.readers[index].handle(net, &self.metadata.image, &self.checks, from, message)
             }
-            Address::Member(index) => self.members[index].handle(net, &self.metadata.image, message),
+            Address::Member(index) => {
+                self.members[index].handle(net, &self.metadata.image, &mut self.checks, message)
+            }
         }
     }
 }

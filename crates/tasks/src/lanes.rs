@@ -1,56 +1,50 @@
-//! A group's members that have nothing to read, and the lanes that would give them work.
+//! A group's members that have nothing to read, and how lanes would give them work.
 
-use anabranch_client::{GroupDescription, GroupState, TopicSummary};
+use std::collections::BTreeSet;
 
-const USUAL_LANES: usize = 16;
-const MAX_LANES: usize = 256;
-/// Keys do not spread evenly, so each member should have a few lanes.
-const LANES_PER_MEMBER: usize = 4;
+use anabranch_client::{Client, ConfigChange, ConfigScope, GroupDescription, GroupState, Result, TopicWidth};
 
-/// None is idle during a rebalance, or in a group that is not for reading topics.
+/// None is idle during a rebalance, a switch or a pause, or in a group that is not for reading topics.
 pub fn idle_members(group: &GroupDescription) -> usize {
-    if group.state() != GroupState::Stable || group.protocol_type != "consumer" {
+    let is_switching = |topic: &TopicWidth| topic.width < topic.wanted_width && topic.obstacle.is_empty();
+    if group.state() != GroupState::Stable
+        || group.protocol_type != "consumer"
+        || group.paused
+        || group.widths.iter().any(is_switching)
+    {
         return 0;
     }
     let members = group.members.iter();
     members.filter(|member| member.assignment.iter().all(|topic| topic.partitions.is_empty())).count()
 }
 
-/// Of the topics that members read, the one with the partition that is furthest behind.
-pub fn furthest_behind(group: &GroupDescription) -> Option<&str> {
-    let owned = group.partitions.iter().filter(|lag| !lag.member_id.is_empty());
-    owned.max_by_key(|lag| lag.lag).map(|lag| lag.topic.as_str())
+/// Whether `lanes=auto` would give idle members work: the group reads some topic, and has been offered no lanes of it.
+pub fn would_gain_from_auto(group: &GroupDescription) -> bool {
+    let has_reader = group.partitions.iter().any(|lag| !lag.member_id.is_empty() && !lag.lane);
+    has_reader && group.widths.iter().all(|topic| topic.obstacle.is_empty())
 }
 
-/// The lane topic that a group should move to.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Remedy {
-    pub topic: String,
-    pub source: String,
-    pub partitions: usize,
-    /// The lanes per partition to create it with. Absent if it exists.
-    pub lanes: Option<usize>,
+/// Sets the group's config `lanes`.
+pub async fn set_lanes(client: &Client, group: &str, lanes: &str) -> Result<()> {
+    client.alter_configs(ConfigChange::new(ConfigScope::Group(group.to_owned())).set("lanes", lanes)).await
 }
 
-/// `None` if no lanes would have work for all the `members` that now read `old`.
-pub fn remedy(topics: &[TopicSummary], old: &str, members: usize) -> Option<Remedy> {
-    let named = |name: &str| topics.iter().find(|topic| topic.name == name);
-    let old = named(old)?;
-    let source = named(old.lanes.as_ref().map_or(&old.name, |view| &view.source))?;
-    let serves = |partitions: usize| partitions >= members && partitions > old.partitions as usize;
-    let existing = topics.iter().filter(|topic| {
-        topic.lanes.as_ref().is_some_and(|view| view.source == source.name)
-            && serves(topic.partitions as usize)
-    });
-    let (topic, partitions, lanes) = match existing.min_by_key(|topic| topic.partitions) {
-        Some(topic) => (topic.name.clone(), topic.partitions as usize, None),
-        None => {
-            let wanted = (LANES_PER_MEMBER * members).div_ceil(source.partitions.max(1) as usize);
-            let lanes = wanted.next_power_of_two().clamp(USUAL_LANES, MAX_LANES);
-            let names = [format!("lanes.{}", source.name), format!("lanes.{}.{lanes}", source.name)];
-            let name = names.into_iter().find(|name| named(name).is_none())?;
-            (name, lanes * source.partitions as usize, Some(lanes))
-        }
+/// The client ids of the members that `lanes.client.ids` does not match.
+pub fn unmatched_client_ids(group: &GroupDescription) -> BTreeSet<&str> {
+    let ids: BTreeSet<_> = group.widths.iter().flat_map(|topic| &topic.unmatched_members).collect();
+    let members = group.members.iter().filter(|member| ids.contains(&member.member_id));
+    members.map(|member| member.client_id.as_str()).collect()
+}
+
+/// A value of `lanes.client.ids` that matches every member, given the `present` one.
+pub fn rule_for_all(group: &GroupDescription, present: &str) -> String {
+    let java_prefix = format!("consumer-{}-", group.group);
+    let has_java = group.members.iter().any(|member| member.client_id.starts_with(&java_prefix));
+    let mut patterns: Vec<_> = match present {
+        // A value replaces the default, which those members rely on.
+        "" if has_java => vec![format!("{java_prefix}*")],
+        _ => present.split_terminator(',').map(str::to_owned).collect(),
     };
-    serves(partitions).then(|| Remedy { topic, source: source.name.clone(), partitions, lanes })
+    patterns.extend(unmatched_client_ids(group).into_iter().map(str::to_owned));
+    patterns.join(",")
 }

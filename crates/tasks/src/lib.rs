@@ -1,5 +1,7 @@
 //! Operators' tasks that the console and the command line both offer, without their presentation.
 
+pub mod keys;
 pub mod lanes;
 pub mod redrive;
+pub mod skip;
 pub mod time;

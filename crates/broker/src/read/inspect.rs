@@ -4,14 +4,13 @@
 use std::sync::Arc;
 
 use anabranch_api::internal::inspection::Query;
-use anabranch_api::internal::{EpochEnd, FoundRecord, Inspected, Inspection, RecordCount};
+use anabranch_api::internal::{EpochEnd, FoundRecord, Inspected, Inspection, RecordCount, Slice};
 use anabranch_api::v1::ProducerState;
-use anabranch_api::{Error, Result, message};
-use anabranch_cluster::PartitionId;
+use anabranch_api::{Error, ErrorCode, Result, message};
 use anabranch_log::{Log, ProducerStatus};
-use anabranch_record::{LeaderEpoch, Offset};
+use anabranch_record::{Lanes, LeaderEpoch, Offset};
 
-use super::lanes::{Lane, count_repeats};
+use super::lanes::{Lane, translate};
 use super::{Effort, Isolation, ReadSource, lag, stored};
 use crate::Replicas;
 use crate::errors::{self, blocking};
@@ -58,9 +57,15 @@ impl<'a> Inspector<'a> {
         Self { replicas, finding, counting: Effort::blocking(COUNTING_EFFORT_BYTES) }
     }
 
-    fn inspect(&mut self, Inspection { partition, query }: Inspection) -> Result<Inspected> {
-        let id = partition.try_into()?;
-        let source = ReadSource::open(self.replicas, id, Isolation::Uncommitted)?;
+    fn inspect(&mut self, Inspection { partition, lane, query }: Inspection) -> Result<Inspected> {
+        let mut source = ReadSource::open(self.replicas, partition.try_into()?, Isolation::Uncommitted)?;
+        if let Some(Slice { width, lane }) = lane {
+            let lanes = Lanes::new(width).filter(|_| (0..width).contains(&lane));
+            let lanes =
+                lanes.ok_or_else(|| Error::new(ErrorCode::InvalidRequest, "there is no such lane"))?;
+            source.lane =
+                Some(Lane::of_partition(self.replicas, source.partition.clone(), lanes, lane as u8)?);
+        }
         let partition = &source.partition;
         let log = &partition.log;
         let leading = source.serving()?;
@@ -93,8 +98,7 @@ impl<'a> Inspector<'a> {
             Some(Query::Lag(offset)) => {
                 found = self.find_by_offset(&source, Offset(offset), high_watermark)?;
                 if let Some(lane) = &source.lane {
-                    inspected.count =
-                        Some(self.count_lane_lag(id, lane, &mut found, stable, high_watermark)?);
+                    inspected.count = Some(self.count_lane_lag(lane, &mut found, stable, high_watermark)?);
                 } else if log.has_transactions() {
                     let offsets = Offset(offset).max(start)..high_watermark;
                     let (first, count) = lag::count(partition, offsets, stable, &mut self.counting)?;
@@ -112,8 +116,11 @@ impl<'a> Inspector<'a> {
                 inspected.producers =
                     log.active_producers().iter().map(|status| producer_state(status, now_ms)).collect();
             }
-            Some(Query::Repeats(switch)) => {
-                inspected.count = Some(count_repeats(partition, &switch, high_watermark, &mut self.finding)?);
+            Some(Query::Translate(translation)) => {
+                let (offsets, repeats) =
+                    translate(self.replicas, partition, &translation, high_watermark, &mut self.finding)?;
+                inspected.new_offsets = offsets;
+                inspected.count = Some(repeats);
             }
         }
 
@@ -154,6 +161,7 @@ impl<'a> Inspector<'a> {
     /// The first record at or after `offset`.
     fn find_by_offset(&mut self, source: &ReadSource, offset: Offset, until: Offset) -> Result<Found> {
         if let Some(lane) = &source.lane {
+            let offset = if offset < Offset::ZERO { source.partition.log.log_start_offset() } else { offset };
             return lane.find(offset..until, i64::MIN, &mut self.finding);
         }
         let offset = offset.max(source.partition.log.log_start_offset());
@@ -166,7 +174,6 @@ impl<'a> Inspector<'a> {
     /// Counts a lane's records from `oldest` on, without the aborted ones, and moves `oldest` past those.
     fn count_lane_lag(
         &mut self,
-        id: PartitionId,
         lane: &Lane,
         oldest: &mut Found,
         last_stable_offset: Offset,
@@ -179,7 +186,7 @@ impl<'a> Inspector<'a> {
         let decided = first..first.max(last_stable_offset);
         let undecided = decided.end..high_watermark;
         let mut count = lane.count(undecided.clone(), &mut self.counting)?;
-        let committed = Lane::open(self.replicas, id, Isolation::Committed)?;
+        let committed = lane.committed(self.replicas)?;
         *oldest = match committed.find(decided.clone(), i64::MIN, &mut self.finding)? {
             None => lane.find(undecided, i64::MIN, &mut self.finding)?,
             found => found,

@@ -20,7 +20,7 @@ mod stored;
 
 pub use self::cursors::{Chunk, Cursor, CursorReader, Fetched};
 pub use self::effort::Effort;
-pub(crate) use self::lanes::LaneViews;
+pub(crate) use self::lanes::{Deletions, LaneViews, Urgency, note_deletion, widths_to_note};
 pub use self::linger::FetchLinger;
 pub use self::long_poll::{LongPoll, PartitionData, PartitionFetch};
 pub use self::source::{

@@ -123,7 +123,7 @@ pub struct ReadSource {
 }
 
 impl ReadSource {
-    /// For a consumer. `id` may name a partition of a lane topic.
+    /// For a consumer. `id` may name a lane.
     pub fn open(replicas: &Replicas, id: PartitionId, isolation: Isolation) -> Result<Self> {
         if let Some(partition) = replicas.get(id) {
             return Ok(Self { partition, lane: None, isolation, reader: Reader::Consumer });
@@ -269,7 +269,7 @@ fn read_lane(
     result.batches = Payload::Memory(read.batches);
     result.next_offset = read.next_offset;
     result.stop = match read.stop {
-        ScanStop::End | ScanStop::Declined => ReadStop::MaxBytes,
+        ScanStop::End | ScanStop::Declined | ScanStop::Deleted => ReadStop::MaxBytes,
         ScanStop::Paused => ReadStop::ScanLimit,
         ScanStop::NeedsDisk => ReadStop::WouldBlock,
     };

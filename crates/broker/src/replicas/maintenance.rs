@@ -1,28 +1,69 @@
 //! Decides what maintenance may remove from each log.
 
-use anabranch_log::{AllowedCleanup, Log, StoreError};
+use std::cell::RefCell;
+
+use anabranch_log::{AllowedCleanup, CleanupOwner, Log, StoreError};
+use anabranch_record::Offset;
 
 use super::Replicas;
 use crate::log_ids::partition_of;
+use crate::partition::Partition;
+use crate::read::{Effort, Urgency, note_deletion, widths_to_note};
+
+/// How much one round decodes to find the lanes' last records among those that have expired.
+const NOTING_BYTES_PER_ROUND: usize = 128 << 20;
+
+/// One round of maintenance.
+struct Round<'a> {
+    replicas: &'a Replicas,
+    is_restoring: bool,
+    effort: RefCell<Effort>,
+}
 
 impl Replicas {
     /// Measures the disk, and does the store's background work. Call it about twice a second.
-    ///
-    /// Only a leader applies retention, and its followers take its start offset. A replica with no leader removes
-    /// nothing, since the configs that it knows may not be the topic's present ones.
     pub fn maintain(&self) -> Vec<StoreError> {
         self.space.review();
         // A failure is logged, and the next round tries again.
         let _ = self.review_set_aside();
-        let is_restoring = self.image().is_restoring();
-        let cleaning = |log: &Log| match self.get(partition_of(log.id())) {
-            _ if is_restoring => AllowedCleanup::Nothing,
+        let effort = RefCell::new(Effort::blocking(NOTING_BYTES_PER_ROUND));
+        let round = Round { replicas: self, is_restoring: self.image().is_restoring(), effort };
+        let trusted_now_ms = self.clock.trusted_now_ms();
+        let now_ms = trusted_now_ms.unwrap_or_else(|| self.clock.now_ms());
+        self.store.maintain_within(now_ms, trusted_now_ms.is_some(), &round)
+    }
+
+    /// Notes which lanes have records before `offset`, and returns how far those may be deleted for now.
+    pub(crate) fn note_deletion(
+        &self,
+        partition: &Partition,
+        offset: Offset,
+        urgency: Urgency,
+        effort: &mut Effort,
+    ) -> Offset {
+        let image = self.image();
+        let widths = image.topics.get(&partition.id.topic).map(|topic| widths_to_note(&image, topic));
+        note_deletion(partition, &widths.unwrap_or_default(), offset, urgency, effort)
+    }
+}
+
+impl CleanupOwner for Round<'_> {
+    /// Only a leader applies retention, and its followers take its start offset. A replica with no leader removes
+    /// nothing, since the configs that it knows may not be the topic's present ones.
+    fn allowed_cleanup(&self, log: &Log) -> AllowedCleanup {
+        match self.replicas.get(partition_of(log.id())) {
+            _ if self.is_restoring => AllowedCleanup::Nothing,
             Some(partition) if partition.leading().is_ok() => AllowedCleanup::CompactionAndRetention,
             Some(partition) if partition.following().is_some() => AllowedCleanup::Compaction,
             _ => AllowedCleanup::Nothing,
+        }
+    }
+
+    fn prepare_deletion(&self, log: &Log, offset: Offset) -> Offset {
+        let Some(partition) = self.replicas.get(partition_of(log.id())) else {
+            return log.log_start_offset();
         };
-        let trusted_now_ms = self.clock.trusted_now_ms();
-        let now_ms = trusted_now_ms.unwrap_or_else(|| self.clock.now_ms());
-        self.store.maintain_within(now_ms, trusted_now_ms.is_some(), &cleaning)
+        let urgency = if self.replicas.store.is_short_of_space() { Urgency::Now } else { Urgency::MayWait };
+        self.replicas.note_deletion(&partition, offset, urgency, &mut self.effort.borrow_mut())
     }
 }

@@ -253,7 +253,9 @@ impl Feed {
             for _ in 0..self.ready[list].len().min(MAX_SHIPMENTS) {
                 let Some(id) = self.ready[list].pop_front_if(|_| bytes < RESPONSE_BYTES / 2) else { break };
                 if let Some(shipment) = self.ship_one(id, RESPONSE_BYTES - bytes) {
-                    bytes += shipment.batches.len() + shipment.producer_snapshot.len();
+                    bytes += shipment.batches.len()
+                        + shipment.producer_snapshot.len()
+                        + shipment.deleted_lanes.len();
                     shipments.push(shipment);
                 }
             }
@@ -306,6 +308,7 @@ impl Feed {
             .filter(|(at, _)| *at == next)
             .map(|(_, producer_snapshot)| producer_snapshot);
         let offsets = [high_watermark, start, replicated];
+        let has_new_start = cursor.last_sent.is_none_or(|[_, sent_start, _]| sent_start != start);
         let has_changed =
             cursor.last_sent.replace(offsets) != Some(offsets) || next > from || producer_snapshot.is_some();
         cursor.listed = !partition.watch_end((self.id, id), searched, &self.woken);
@@ -324,6 +327,7 @@ impl Feed {
                 .collect(),
             batches,
             producer_snapshot: producer_snapshot.unwrap_or_default(),
+            deleted_lanes: if has_new_start { partition.deletions.encode() } else { Bytes::new() },
             order: None,
         })
     }

@@ -314,6 +314,7 @@ fn copy(replicas: &Replicas, partition: &Partition, shipment: &Shipment, now_ms:
         replicas.admit(partition, shipment.batches.len())?;
     }
     write().map_err(errors::from_append)?;
+    partition.deletions.adopt(log, &shipment.deleted_lanes);
     log.set_high_watermark(Offset(shipment.high_watermark));
     log.set_replicated_offset(Offset(shipment.replicated_offset));
     Ok(())

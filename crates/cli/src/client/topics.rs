@@ -2,18 +2,23 @@
 
 use std::collections::BTreeMap;
 
+use std::time::Duration;
+
 use anabranch_client::{
     Client, ConfigEntry, ConfigScope, ConfigSource, ErrorCode, LaneView, NewTopic, Partition, Topic, TopicId,
     TopicSummary,
 };
+use anabranch_tasks::keys::has_keyed_records;
 use clap::ArgGroup;
 use serde_json::{Value, json};
 
 use super::connection::Common;
 use super::failure::{Failures, Result, fail};
-use super::output::{joined, printable};
+use super::output::{joined, note, printable};
 use super::pattern::Pattern;
 use super::properties::{Pair, pair};
+
+const KEY_SAMPLE_TIME_LIMIT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
 #[command(group(ArgGroup::new("action").required(true)))]
@@ -211,9 +216,27 @@ impl Topics {
                 Err(error) => failures.add(error),
             }
         }
+        for name in changed.iter().filter(|_| self.alter) {
+            self.note_moved_keys(client, name).await;
+        }
         let printed =
             self.common.output.print("", json!({ if self.alter { "altered" } else { "deleted" }: changed }));
         failures.finish().and(printed)
+    }
+
+    async fn note_moved_keys(&self, client: &Client, topic: &str) {
+        // Whoever may alter a topic need not be allowed to read it, and the change is made already.
+        let is_keyed = tokio::time::timeout(KEY_SAMPLE_TIME_LIMIT, has_keyed_records(client, topic)).await;
+        if matches!(is_keyed, Ok(Ok(true))) {
+            note(format_args!(
+                "note: keys of {topic} now go to other partitions, so a key's new records may be read before its old ones."
+            ));
+            note("Lanes give a group more readers without that:");
+            note(format_args!(
+                "  {} --alter --group GROUP --add-config lanes=auto",
+                self.common.command_line("configs")
+            ));
+        }
     }
 
     async fn describe(&self, client: &Client, topics: &[TopicSummary]) -> Result<()> {

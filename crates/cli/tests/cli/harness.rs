@@ -70,17 +70,21 @@ impl Ran {
     }
 }
 
+fn rows(table: &str) -> impl Iterator<Item = &str> {
+    table.lines().filter(|line| !line.is_empty() && !line.starts_with("Total: "))
+}
+
 /// The cells under a title, in a table whose cells hold no spaces.
 #[track_caller]
 pub(crate) fn column(table: &str, title: &str) -> Vec<String> {
-    let mut rows = table.lines().filter(|line| !line.is_empty()).map(str::split_whitespace);
+    let mut rows = rows(table).map(str::split_whitespace);
     let index = rows.next().and_then(|mut titles| titles.position(|found| found == title));
     let index = index.unwrap_or_else(|| panic!("no {title} in:\n{table}"));
     rows.map(|mut cells| cells.nth(index).unwrap().to_owned()).collect()
 }
 
 pub(crate) fn titles(table: &str) -> String {
-    table.trim_start().lines().next().unwrap().split_whitespace().collect::<Vec<_>>().join(" ")
+    rows(table).next().unwrap().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 pub(crate) struct Cli {

@@ -1,8 +1,9 @@
-//! Lane topics from the command line.
+//! Lanes from the command line.
 
-use anabranch_testkit::within_deadline;
+use anabranch_testkit::wire::requests::key_in;
+use anabranch_testkit::{eventually, within_deadline};
 
-use crate::harness::{BINARY, Cli, Ran, column, titles};
+use crate::harness::{BINARY, Cli, column, titles};
 
 #[tokio::test]
 async fn the_commands_that_describe_prints_put_an_idle_member_to_work() {
@@ -17,30 +18,75 @@ async fn the_commands_that_describe_prints_put_an_idle_member_to_work() {
 
     let advice = cli.run(&format!("groups --describe --group {group}")).await.stderr();
     assert!(advice.contains("1 of the 2 members"), "{advice}");
+    let line = advice.lines().find_map(|line| line.strip_prefix("  anabranch ")).unwrap();
+    let mut shell = tokio::process::Command::new("sh");
+    shell
+        .args(["-c", &format!("\"$0\" {line}"), BINARY])
+        .env("ANABRANCH_BOOTSTRAP_SERVER", cli.cluster.bootstrap());
+    assert!(within_deadline(line, shell.output()).await.unwrap().status.success());
+
+    let describe = async |flag: &str| cli.ok(&format!("groups --describe --group {group} {flag}")).await;
+    let have_one_each = |table: &String| table.contains("#LANES") && column(table, "#LANES") == ["1", "1"];
+    eventually("a lane for each member", async || describe("--members").await, have_one_each).await;
+    let table = describe("--offsets").await;
+    assert!(
+        table.starts_with("Total: lag 0 records, 0.0 s behind; 2 members, 1 partition in 2 lanes\n"),
+        "{table}"
+    );
+    assert_eq!(column(&table, "PARTITION"), ["0"]);
+    let table = describe("--lanes").await;
+    assert!(titles(&table).ends_with("CLIENT-ID LAG-RECORDS LAG-SECONDS STORED-PARTITION"), "{table}");
+    assert_eq!(column(&table, "PARTITION"), ["1", "2"]);
     for member in &mut members {
         member.terminate().await;
+        assert!(member.output().ends_with("Processed a total of 0 messages\n"), "{}", member.output());
     }
-    let mut said = String::new();
-    for line in advice.lines().filter_map(|line| line.strip_prefix("  anabranch ")) {
-        let mut shell = tokio::process::Command::new("sh");
-        shell
-            .args(["-c", &format!("\"$0\" {line}"), BINARY])
-            .env("ANABRANCH_BOOTSTRAP_SERVER", cli.cluster.bootstrap());
-        let ran = Ran(within_deadline(line, shell.output()).await.unwrap());
-        said += &(ran.stdout() + &ran.stderr());
-    }
-    for part in
-        ["Created topic lanes.t.", "every record twice", "will read 0 records again", "--delete-offsets"]
-    {
-        assert!(said.contains(part), "{said}");
-    }
+}
 
-    cli.produce("a:3\n", "--topic t --property parse.key=true --property key.separator=:").await;
-    cli.ok(&format!("groups --delete-offsets --group {group} --topic t")).await;
-    let table = cli.ok(&format!("groups --describe --group {group}")).await;
-    assert!(titles(&table).ends_with("CLIENT-ID LAG-RECORDS LAG-SECONDS"), "{table}");
-    assert_eq!(column(&table, "LAG-RECORDS").iter().map(|lag| lag.parse::<i32>().unwrap()).sum::<i32>(), 1);
-    assert_eq!(cli.read_all(&format!("--topic lanes.t --group {group}")).await.stdout(), "3\n");
+#[tokio::test]
+async fn a_paused_group_skips_one_record_of_a_lane_and_goes_on() {
+    let cli = Cli::start().await;
+    cli.ok("topics --create --topic t --partitions 1").await;
+    cli.ok("topics --create --topic dead --partitions 1").await;
+    cli.ok("configs --alter --group g --add-config lanes=2").await;
+    let mut member = cli.spawn("consume --topic t --group g", "member");
+    let table = async || cli.run("groups --describe --group g --lanes").await.stdout();
+    eventually("two lanes", table, |table| table.contains("2 lanes") && column(table, "LAG") == ["0", "0"])
+        .await;
+    assert_eq!(cli.ok("groups --pause --group g").await, "Group 'g' is paused.\n");
+    cli.run("groups --skip --group g --topic t:0").await.fails_with(&["no record waiting in t-0"]);
+    cli.run("groups --skip --group g --topic t").await.fails_with(&["TOPIC:PARTITION"]);
+
+    let [one, other] = [key_in(0, 2), key_in(1, 2)];
+    let records = format!("{one}:first\n{other}:poison\n{one}:second\n{other}:third\n");
+    cli.produce(&records, "--topic t --property parse.key=true --property key.separator=:").await;
+    assert!(table().await.lines().next().unwrap().ends_with("; paused"));
+    let shown = format!("Group 'g' would skip offset 1 of t-2.\n  key:   {other}\n  value: poison\n");
+    assert_eq!(cli.ok("groups --skip --group g --topic t:2 --dry-run").await, shown);
+    cli.run("groups --skip --group g --topic t:2 --dead-letter-topic a/b").await.fails_with(&["a/b"]);
+    assert!(
+        cli.ok("groups --skip --group g --topic t:2 --dead-letter-topic dead")
+            .await
+            .contains("skipped offset 1")
+    );
+    assert_eq!(cli.read_all("--topic dead").await.stdout(), "poison\n");
+
+    cli.ok("groups --resume --group g").await;
+    eventually("no lag", table, |table| column(table, "LAG-RECORDS") == ["0", "0"]).await;
+    member.terminate().await;
+    let output = member.output();
+    assert!(!output.contains("poison") && output.ends_with("total of 3 messages\n"), "{output}");
+}
+
+#[tokio::test]
+async fn more_partitions_come_with_a_notice_only_where_keys_move() {
+    let cli = Cli::start().await;
+    for (topic, flags, has_notice) in [("plain", "", false), ("keyed", "--property parse.key=true", true)] {
+        cli.ok(&format!("topics --create --topic {topic} --partitions 1")).await;
+        cli.produce("a\t1\n", &format!("--topic {topic} {flags}")).await;
+        let said = cli.run(&format!("topics --alter --topic {topic} --partitions 2")).await.stderr();
+        assert_eq!(said.contains("keys of") && said.contains("lanes=auto"), has_notice, "{said}");
+    }
 }
 
 #[tokio::test]

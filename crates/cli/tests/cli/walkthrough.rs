@@ -58,7 +58,7 @@ async fn keys_lag_and_rewinding() {
     let mut member = cli.spawn("consume --topic bankbranch --group atm-app", "member.log");
     cli.wait_for_members("atm-app", 1).await;
     let reset = "groups --topic bankbranch --group atm-app --reset-offsets";
-    cli.run(&format!("{reset} --to-earliest --execute")).await.fails_with(&["atm-app", "member"]);
+    assert_eq!(column(&cli.ok(&format!("{reset} --to-earliest --dry-run")).await, "NEW-OFFSET"), ["0", "0"]);
     member.signal(Signal::INT);
     assert!(member.wait().await.success());
     assert_eq!(member.output(), "Processed a total of 0 messages\n");

@@ -6,7 +6,7 @@ use anabranch_api::v1::{ConfigEntry, ConfigSource, ConfigSynonym};
 use super::definition::{Definition, Owner, Spelling};
 use super::layers::{Layers, Setting};
 use super::table::DEFINITIONS;
-use super::{LANES_OF, ValueType};
+use super::{LANE_COMPRESSION, LANES_OF, ValueType, Values};
 use crate::image::{Partition, Topic};
 use crate::{Image, names};
 
@@ -25,11 +25,10 @@ pub(super) const FACTS: &[(&str, ValueType, &str)] = &[
 ];
 
 impl Image {
-    /// Every config of a topic as one broker applies it, in order of name. A lane topic has its source's, as defaults
-    /// that it cannot override.
+    /// Every config of a topic as one broker applies it, in order of name. A lane topic has its source's, as defaults.
     pub fn describe_topic_configs(&self, broker: Option<NodeId>, topic: &Topic) -> Vec<ConfigEntry> {
         if topic.view.is_some() {
-            return self.describe_lane_configs(broker, self.source_of(topic));
+            return self.describe_lane_configs(broker, self.source_of(topic), &topic.configs);
         }
         let layers = Layers::of_topic(self, broker, topic);
         let of_topics = DEFINITIONS.iter().filter(|definition| matches!(definition.owner, Owner::Topic(_)));
@@ -41,12 +40,21 @@ impl Image {
         entries
     }
 
-    pub(crate) fn describe_lane_configs(&self, broker: Option<NodeId>, source: &Topic) -> Vec<ConfigEntry> {
+    pub(crate) fn describe_lane_configs(
+        &self,
+        broker: Option<NodeId>,
+        source: &Topic,
+        own: &Values,
+    ) -> Vec<ConfigEntry> {
         let mut entries = self.describe_topic_configs(broker, source);
         for entry in entries.iter_mut().filter(|entry| entry.source() == ConfigSource::Topic) {
             entry.set_source(ConfigSource::Default);
             entry.synonyms.truncate(1);
             entry.synonyms[0].set_source(ConfigSource::Default);
+        }
+        if let Some(codec) = own.get(LANE_COMPRESSION) {
+            entries.retain(|entry| entry.name != LANE_COMPRESSION);
+            entries.push(single(LANE_COMPRESSION, codec.trim().to_owned(), ConfigSource::Topic));
         }
         entries.push(single(LANES_OF, source.name.clone(), ConfigSource::Topic));
         sorted(entries)

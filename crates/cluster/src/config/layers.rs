@@ -96,6 +96,11 @@ impl<'a> Layers<'a> {
         parsed.expect("the default has the config's type")
     }
 
+    /// The value as it was written.
+    pub(super) fn get_text(self, name: &str) -> &'a str {
+        self.settings_named(name).next().expect("every config has a default").value
+    }
+
     /// Absent if only the default gives it a value.
     pub(super) fn get_if_set<T: FromStr>(self, name: &str) -> Option<T> {
         self.settings_named(name).any(|one| one.source != ConfigSource::Default).then(|| self.get(name))

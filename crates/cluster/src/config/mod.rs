@@ -17,13 +17,18 @@ use anabranch_api::{Error, ErrorCode, Result};
 use self::definition::{Definition, Owner};
 use self::kind::Kind;
 pub use self::kind::ValueType;
-pub use self::resolved::{ClusterSettings, GroupConfig, TopicConfig};
+pub use self::resolved::{ClusterSettings, GroupConfig, LaneMode, TopicConfig};
 use self::table::DEFINITIONS;
 pub use self::table::MAX_PARTITIONS_PER_TOPIC;
 use crate::Image;
 
 /// The config that names a lane topic's source.
 pub const LANES_OF: &str = "lanes.of";
+/// The one config that a lane topic may have of its own.
+pub const LANE_COMPRESSION: &str = "compression.type";
+/// The group configs that say how many lanes a group reads, and which clients are its own.
+pub const LANES: &str = "lanes";
+pub const LANES_CLIENT_IDS: &str = "lanes.client.ids";
 
 /// The configs that are set on one resource, by name.
 pub type Values = BTreeMap<String, String>;

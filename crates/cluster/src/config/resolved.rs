@@ -3,9 +3,10 @@
 use std::ops::RangeInclusive;
 
 use anabranch_api::NodeId;
-use anabranch_record::{Compression, MAX_BATCH_BYTES, TargetCompression};
+use anabranch_record::{Compression, Lanes, MAX_BATCH_BYTES, TargetCompression};
 
 use super::layers::Layers;
+use super::{LANES, LANES_CLIENT_IDS};
 use crate::Image;
 use crate::image::Topic;
 
@@ -25,6 +26,15 @@ impl Image {
 
     pub fn group_config(&self, group: &str) -> GroupConfig {
         GroupConfig::resolve(Layers::of_group(self, group))
+    }
+
+    pub fn lane_mode(&self, group: &str) -> LaneMode {
+        LaneMode::named(Layers::of_group(self, group).get_text(LANES))
+    }
+
+    /// The patterns of a group's [`LaneRule`](crate::LaneRule).
+    pub fn lane_client_ids(&self, group: &str) -> &str {
+        Layers::of_group(self, group).get_text(LANES_CLIENT_IDS)
     }
 
     pub fn cluster_settings(&self) -> ClusterSettings {
@@ -164,6 +174,25 @@ impl ClusterSettings {
             max_offset_metadata_bytes: layers.get("offset.metadata.max.bytes"),
             max_transaction_timeout_ms: layers.get("transaction.max.timeout.ms"),
             transactional_id_expiry_ms: layers.get("transactional.id.expiration.ms"),
+        }
+    }
+}
+
+/// The group config `lanes`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaneMode {
+    Auto,
+    Fixed(Lanes),
+}
+
+impl LaneMode {
+    pub const OFF: Self = Self::Fixed(Lanes::ONE);
+
+    /// What is not a mode counts as off.
+    pub fn named(value: &str) -> Self {
+        match value.trim() {
+            "auto" => Self::Auto,
+            width => width.parse::<usize>().ok().and_then(Lanes::new).map_or(Self::OFF, Self::Fixed),
         }
     }
 }

@@ -13,6 +13,7 @@ const WEEK_MS: &str = "604800000";
 const MINUTE: i64 = 60_000;
 const HOUR: i64 = 60 * MINUTE;
 const CODECS: &[&str] = &["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"];
+const LANE_MODES: &[&str] = &["off", "auto", "1", "2", "4", "8", "16", "32", "64", "128", "256"];
 
 const fn int_from(min: i32) -> Kind {
     Int(min, i32::MAX)
@@ -93,6 +94,10 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("How often a KIP-848 member sends a heartbeat. Unless it is set, it is at most a sixth of the session timeout."),
     group("consumer.session.timeout.ms", "group.consumer.session.timeout.ms", "45000", Int(1000, 1_800_000))
         .doc("How long a KIP-848 member may go without a heartbeat."),
+    group("lanes", "group.lanes", "off", OneOf(LANE_MODES)).also(&[("lanes", 1)]).new_if(|_| true)
+        .doc("Into how many lanes the group divides each partition, by key. With auto, enough to give every member work."),
+    group("lanes.client.ids", "group.lanes.client.ids", "", List).new_if(|_| true)
+        .doc("The group's Kafka clients, as CLIENT-ID, User:NAME or User:NAME/CLIENT-ID, with * for any text. If it is empty, they are those with Java's default client id."),
 
     cluster("auto.create.topics.enable", "true", Boolean)
         .doc("Whether a topic is created when a client first asks for it."),

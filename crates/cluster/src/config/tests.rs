@@ -11,14 +11,7 @@ fn values(pairs: &[(&str, &str)]) -> Values {
 }
 
 fn topic(internal: bool, configs: &[(&str, &str)]) -> Topic {
-    Topic {
-        id: TopicId([0; 16]),
-        name: "t".into(),
-        internal,
-        configs: values(configs),
-        partitions: Default::default(),
-        view: None,
-    }
+    Topic { internal, configs: values(configs), ..Topic::new(TopicId([0; 16]), "t") }
 }
 
 fn cluster(settings: &[(&str, &str)]) -> Image {

@@ -6,7 +6,9 @@ use anabranch_api::internal::LaneInfo;
 use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
 use anabranch_record::Lanes;
 
+use crate::config::LANE_COMPRESSION;
 use crate::image::{Image, Partition, Topic, broken};
+use crate::{Caller, LaneId};
 
 /// What makes a topic a lane topic. The source exists for as long as it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +25,8 @@ pub struct Located<'a> {
     pub source: &'a Topic,
     pub index: i32,
     pub state: &'a Partition,
-    /// Which of its lanes was named; 0 if the partition itself was.
+    /// Which of how many lanes was named; the only one if the partition itself was.
+    pub lanes: Lanes,
     pub slice: u8,
 }
 
@@ -66,21 +69,50 @@ impl Image {
         }
     }
 
-    /// The partitions that clients see, with their indexes.
+    /// As [`shown`](Self::shown), and then the lanes that this Kafka client's group reads.
+    pub fn shown_to<'a>(
+        &'a self,
+        caller: &Caller,
+        topic: &'a Topic,
+    ) -> impl Iterator<Item = (i32, &'a Partition)> {
+        let width = self.lanes_shown_to(caller, topic).map_or(1, |shown| shown.width as usize);
+        let once_for_each_lane =
+            std::iter::repeat_n(topic, 2 * width - 1).flat_map(|topic| self.shown(topic));
+        (0..).zip(once_for_each_lane.map(|(_, partition)| partition))
+    }
+
+    /// The partitions that all clients see, with their indexes.
     pub fn shown<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = (i32, &'a Partition)> {
         let stored = self.source_of(topic).partitions.iter();
         let lanes = topic.lanes().count();
         (0..).zip(stored.flat_map(move |partition| std::iter::repeat_n(partition, lanes)))
     }
 
-    /// Finds a partition that clients see, or gives the error for one that does not exist.
+    /// Finds a partition or lane that some client sees, or gives the error for one that does not exist.
     pub fn locate<'a>(&'a self, topic: &'a Topic, index: i32) -> Result<Located<'a>> {
+        if let Some(LaneId { partition: index, width: lanes, slice }) = topic.shown_lane(index) {
+            return Ok(Located { source: topic, index, state: topic.partition(index)?, lanes, slice });
+        }
         topic.check_partition(index)?;
         let source = self.source_of(topic);
         let lanes = topic.lanes().count() as i32;
         let slice = (index % lanes) as u8;
         let index = index / lanes;
-        Ok(Located { source, index, state: source.partition(index)?, slice })
+        Ok(Located { source, index, state: source.partition(index)?, lanes: topic.lanes(), slice })
+    }
+
+    /// The topics that show the same records as `topic`, and that topic itself. Their source is first.
+    pub fn views_of<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = &'a Topic> {
+        let source = self.source_of(topic);
+        std::iter::once(source).chain(self.lanes_of(source.id).map(Arc::as_ref))
+    }
+
+    /// Whether lanes that are read through `topic` are compressed as their source's batches are.
+    pub fn compresses_lanes_of(&self, topic: &Topic) -> bool {
+        let is_turned_off =
+            topic.configs.get(LANE_COMPRESSION).is_some_and(|codec| codec.trim() == "uncompressed");
+        // Until then a lane topic could not turn it off.
+        self.cluster_version() >= 2 && !(topic.view.is_some() && is_turned_off)
     }
 
     /// Refuses a lane topic. `remedy` is what to do to its source instead, as in "write to".

@@ -1,5 +1,6 @@
 //! The cluster's metadata at one version. The metadata service and its followers build it from the same changes.
 
+mod group_lanes;
 mod lanes;
 mod new_topic;
 mod partition;
@@ -13,6 +14,7 @@ use anabranch_api::internal::{self, Change, ClusterInfo, DeletedTopic, Delta, No
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use imbl::{OrdMap, OrdSet, Vector};
 
+pub use self::group_lanes::GroupLanes;
 pub use self::lanes::{LaneView, Located};
 pub use self::partition::Partition;
 pub use self::partitions::Partitions;
@@ -101,6 +103,7 @@ impl Image {
                 put_configs(&mut self.broker_configs, NodeId(own.broker), &own.values)
             }
             Kind::GroupConfigs(own) => put_configs(&mut self.group_configs, own.group.clone(), &own.values),
+            Kind::ShownLanes(shown) => self.put_shown_lanes(shown)?,
             Kind::Shard(shard) => {
                 let owner = Shard { coordinator: shard.coordinator.map(NodeId), epoch: shard.epoch };
                 self.shards
@@ -132,18 +135,17 @@ impl Image {
 
     fn put_topic(&mut self, info: &internal::TopicInfo) -> Result<()> {
         let id = TopicId::try_from(&info.id)?;
-        let configs = info.configs.clone();
-        if let Some(topic) = self.topics.get_mut(&id) {
-            Arc::make_mut(topic).configs = configs;
-        } else {
+        if !self.topics.contains_key(&id) {
             let view = info.lanes.as_ref().map(|lanes| LaneView::new(lanes, self)).transpose()?;
             self.lane_topics.extend(view.map(|view| (view.source, id)));
-            let name = info.name.clone();
-            let internal = info.internal;
-            let topic = Topic { id, name, internal, configs, partitions: Partitions::default(), view };
+            let topic = Topic { internal: info.internal, view, ..Topic::new(id, &info.name) };
             self.topic_ids.insert(info.name.clone(), id);
             self.topics.insert(id, Arc::new(topic));
         }
+        let topic = Arc::make_mut(&mut self.topics[&id]);
+        topic.configs = info.configs.clone();
+        topic.group_lanes.has_shown = info.has_shown_lanes;
+        topic.group_lanes.growth = info.growth.clone().map(Arc::new);
         Ok(())
     }
 
@@ -169,7 +171,8 @@ impl Image {
         let nodes = self.brokers.values().chain(self.coordinators.values());
         let topics = self.sources_first().flat_map(|topic| {
             let partitions = topic.indexed().map(|(index, partition)| partition.to_info(topic.id, index));
-            std::iter::once(Kind::Topic(topic.to_info())).chain(partitions.map(Kind::Partition))
+            let shown = topic.group_lanes.shown.values().map(|shown| Kind::ShownLanes((**shown).clone()));
+            std::iter::once(Kind::Topic(topic.to_info())).chain(partitions.map(Kind::Partition)).chain(shown)
         });
         let shards = self.shards.iter().map(|(id, shard)| internal::Shard {
             topic_id: id.topic.to_bytes(),

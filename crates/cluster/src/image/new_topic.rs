@@ -36,17 +36,14 @@ impl Image {
         let id = created.map_or(TopicId([0; 16]), |topic| topic.id);
         let replication_factor = self.requested_replication_factor(request);
         let configs = match self.requested_source(request) {
-            Some(source) => self.describe_lane_configs(None, source),
+            Some(source) => self.describe_lane_configs(None, source, &request.configs),
             None => {
                 // The default of `min.insync.replicas` depends on the number of replicas.
                 let replicas = (0..replication_factor).map(NodeId).collect();
                 let topic = Topic {
-                    id,
-                    name: request.name.clone(),
-                    internal: false,
                     configs: request.configs.clone(),
                     partitions: Partitions::from_iter([Partition { replicas, ..Partition::default() }]),
-                    view: None,
+                    ..Topic::new(id, &request.name)
                 };
                 self.describe_topic_configs(None, &topic)
             }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anabranch_api::{Error, ErrorCode, Result, TopicId, internal};
 use anabranch_record::Lanes;
 
-use super::{LaneView, Partition, Partitions};
+use super::{GroupLanes, LaneView, Partition, Partitions};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Topic {
     pub id: TopicId,
     pub name: String,
@@ -16,9 +16,23 @@ pub struct Topic {
     /// Those that brokers store, so none in a lane topic. [`Image::shown`](super::Image::shown) gives those that clients see.
     pub partitions: Partitions,
     pub view: Option<LaneView>,
+    pub group_lanes: GroupLanes,
 }
 
 impl Topic {
+    /// An ordinary topic, with no partitions or configs yet.
+    pub fn new(id: TopicId, name: &str) -> Self {
+        Self {
+            id,
+            name: name.to_owned(),
+            internal: false,
+            configs: BTreeMap::new(),
+            partitions: Partitions::default(),
+            view: None,
+            group_lanes: GroupLanes::default(),
+        }
+    }
+
     /// How many partitions it shows for each that is stored.
     pub fn lanes(&self) -> Lanes {
         self.view.map_or(Lanes::ONE, |view| view.lanes)
@@ -59,6 +73,8 @@ impl Topic {
             internal: self.internal,
             configs: self.configs.clone(),
             lanes: self.view.map(LaneView::to_info),
+            has_shown_lanes: self.group_lanes.has_shown,
+            growth: self.group_lanes.growth.as_deref().cloned(),
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use anabranch_client::{GroupDescription, NewTopic, PartitionLag};
-use anabranch_tasks::lanes::{self, Remedy};
+use anabranch_client::{GroupDescription, PartitionLag};
+use anabranch_tasks::lanes;
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
@@ -28,8 +28,7 @@ struct Group<'a> {
     lag_status: LagStatus,
     findings: Vec<Finding>,
     idle: usize,
-    /// The topic to move from, and the lanes to move to.
-    remedy: Option<(&'a str, Remedy)>,
+    offers_lanes: bool,
     cards: Vec<Card<'a>>,
     card_pager: Pager,
     /// With the most lag first.
@@ -46,11 +45,6 @@ pub(crate) async fn show(
     let group = &visitor.client.describe_group(params.text("name")).await?;
     let lag_status = LagStatus::observe(&console.trends, &visitor, group);
     let idle = lanes::idle_members(group);
-    let remedy = match lanes::furthest_behind(group).filter(|_| idle > 0) {
-        Some(old) => lanes::remedy(&visitor.client.list_topics().await?, old, group.members.len())
-            .map(|remedy| (old, remedy)),
-        None => None,
-    };
     let link = |other| Link::group(&group.group).keeping(&params, &[other]);
     let mut cards = owners::cards(group, MEMBERS.1);
     let card_pager = Pager::cut(&mut cards, MEMBERS, (&params, "members"), &link("partitions"))?;
@@ -64,7 +58,7 @@ pub(crate) async fn show(
         lag_status,
         findings: findings(group),
         idle,
-        remedy,
+        offers_lanes: lanes::would_gain_from_auto(group),
         cards,
         card_pager,
         partitions,
@@ -101,9 +95,7 @@ impl Group<'_> {
     }
 }
 
-pub(crate) async fn create_lanes(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
-    let topic =
-        NewTopic::new(params.text("topic")).lanes_of(params.text("source"), params.required("lanes")?);
-    visitor.client.create_topic(topic).await?;
+pub(crate) async fn turn_on_lanes(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
+    lanes::set_lanes(&visitor.client, params.text("name"), "auto").await?;
     Ok(Link::group(params.text("name")).with("done", "lanes").redirect())
 }

@@ -36,10 +36,26 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
     }
     let has_lost =
         |lag: &PartitionLag| lag.committed_offset.is_some_and(|at| Some(at) < lag.log_start_offset);
-    // An idle lane's offset falls behind the start without its having missed anything.
-    if let Some(lost) = those(&|lag| !lag.lane && has_lost(lag)) {
+    if let Some(lost) = those(&has_lost) {
         let text = "The group's offset is below the oldest record that is still stored.";
         add(Tone::Bad, format!("Records of {} were deleted unread", names(&lost)), text);
+    }
+    for topic in
+        group.widths.iter().filter(|topic| topic.width < topic.wanted_width && !topic.obstacle.is_empty())
+    {
+        add(
+            Tone::Warn,
+            format!("The group cannot have more lanes of {}", topic.topic),
+            &format::sentence(&topic.obstacle),
+        );
+    }
+    if group.paused {
+        add(
+            Tone::Warn,
+            "The group is paused".to_owned(),
+            "Its members read nothing until anabranch groups --resume.",
+        );
+        return findings;
     }
     if group.members.is_empty() {
         if Lag::of(&group.partitions).records > Some(0) {

@@ -70,6 +70,8 @@ pub(crate) struct Slot {
     pub(crate) id: SlotId,
     pub(crate) partition: TopicPartition,
     pub(crate) topic_id: TopicId,
+    /// The partition that stores its records, which is another if the group gave us a lane.
+    pub(crate) stored_partition: i32,
     /// The member epoch at which the group gave it to us.
     pub(crate) assigned_epoch: i32,
     pub(crate) position: Position,
@@ -112,6 +114,7 @@ impl Slot {
         static SLOTS: AtomicU64 = AtomicU64::new(0);
         let mut slot = Self {
             id: SlotId(SLOTS.fetch_add(1, Ordering::Relaxed)),
+            stored_partition: partition.partition(),
             partition,
             topic_id,
             assigned_epoch: 0,

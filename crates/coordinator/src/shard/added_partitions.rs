@@ -11,26 +11,26 @@ use anabranch_api::v1::{CommittedOffset, TopicPartitions};
 use anabranch_cluster::{Image, PartitionId};
 
 use super::group::Group;
+use super::lanes::position_of;
 use super::{Edit, Shard};
 use crate::model::EARLIEST_OFFSET;
 use crate::store::Change;
 
 impl Group {
     pub(super) fn is_added_later(&self, partition: PartitionId) -> bool {
-        self.baselines.get(&partition.topic).is_some_and(|baseline| partition.index >= *baseline)
+        self.baselines
+            .get(&partition.topic)
+            .is_some_and(|baseline| self.stored_partition(partition).index >= *baseline)
     }
 
     /// Where the group goes on in a partition, if it has committed a place there.
     pub(super) fn position(&self, partition: &PartitionId) -> Option<i64> {
-        match self.offsets.get(partition)?.offset {
-            EARLIEST_OFFSET => Some(0),
-            offset => (offset >= 0).then_some(offset),
-        }
+        position_of(self.offset(partition)?)
     }
 
     /// Whether a member with no offset to go on from starts at the first record, whatever its reset policy.
     pub(super) fn starts_at_first_record(&self, partition: PartitionId) -> bool {
-        match self.offsets.get(&partition) {
+        match self.offset(&partition) {
             Some(stored) if stored.offset < 0 => stored.offset == EARLIEST_OFFSET,
             _ => self.is_added_later(partition),
         }
@@ -64,10 +64,11 @@ impl Shard {
             let Some(topic) = self.context.image.topic(&asked.topic) else { continue };
             let count_at_broker = counts_at_broker.get(&asked.topic).copied().unwrap_or(0);
             let count = count_at_broker.max(topic.partition_count() as i32);
-            for &index in asked.partitions.iter().filter(|index| **index < count) {
+            for &index in &asked.partitions {
                 let partition = PartitionId { topic: topic.id, index };
-                if group.is_added_later(partition)
-                    && !group.offsets.contains_key(&partition)
+                if (index < count || group.lane(partition).is_some())
+                    && group.is_added_later(partition)
+                    && group.offset(&partition).is_none()
                     && seen.insert(partition)
                 {
                     offsets.push(CommittedOffset {

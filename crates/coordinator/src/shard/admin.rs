@@ -1,73 +1,23 @@
-//! What operators do to a group: reset its offsets, delete some of them, or delete it.
+//! Deleting some of a group's offsets, or the group.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use anabranch_api::internal::{RecordCount, StoredCompletedRequest, StoredMove, StoredOffset};
-use anabranch_api::v1::offset_reset::Target;
-use anabranch_api::v1::offset_spec::Spec;
-use anabranch_api::v1::{
-    DeleteGroupRequest, DeleteOffsetsRequest, DeleteOffsetsResponse, MovedOffset, OffsetSpec,
-    ResetOffsetsRequest, ResetOffsetsResponse, TopicPartitions,
-};
-use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_api::internal::{StoredCompletedRequest, StoredMove};
+use anabranch_api::v1::{DeleteGroupRequest, DeleteOffsetsRequest, DeleteOffsetsResponse, TopicPartitions};
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
 
 use super::describe::by_topic;
 use super::group::TopicsInUse;
 use super::group_type::GroupType;
 use super::{Edit, Shard, unknown_group};
-use crate::limits::{MAX_REQUEST_ID_BYTES, check_id, check_partition_count, check_write, invalid};
+use crate::limits::{MAX_REQUEST_ID_BYTES, check_id, check_partition_count, check_write};
 use crate::model::Time;
 use crate::store::Change;
 
 const MAX_COMPLETED_REQUESTS_PER_GROUP: usize = 16;
 
-/// A partition's log start offset, high watermark and last stable offset, from its leader.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct PartitionOffsets {
-    pub(crate) start: i64,
-    pub(crate) end: i64,
-    pub(crate) stable: i64,
-    /// The offset and timestamp of the record that was asked for, if there is one.
-    pub(crate) found: Option<(i64, i64)>,
-    pub(crate) count: Option<RecordCount>,
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum ResetPlan {
-    /// This request was carried out before.
-    Done(ResetOffsetsResponse),
-    /// The partitions whose offsets are needed, each with the time to look up in it.
-    Inspect(Vec<(PartitionId, Option<i64>)>),
-}
-
 impl Shard {
-    /// The first half of a reset, which changes nothing.
-    pub(crate) fn plan_reset(&mut self, request: &ResetOffsetsRequest, now: Time) -> Result<ResetPlan> {
-        self.edit(&request.group, now, |edit| {
-            if let Some(response) = edit.earlier_reset(request)? {
-                return Ok(ResetPlan::Done(response));
-            }
-            let time = |target| match target {
-                Target::Spec(OffsetSpec { spec: Some(Spec::TimestampMs(time_ms)) }) => Some(time_ms),
-                _ => None,
-            };
-            let targets = edit.reset_targets(request)?.into_iter();
-            Ok(ResetPlan::Inspect(targets.map(|(partition, target)| (partition, time(target))).collect()))
-        })
-    }
-
-    /// The second half. It checks everything again, since the group may have changed in between.
-    pub(crate) fn reset(
-        &mut self,
-        request: &ResetOffsetsRequest,
-        log_offsets_by_partition: &BTreeMap<PartitionId, PartitionOffsets>,
-        now: Time,
-    ) -> Result<ResetOffsetsResponse> {
-        self.check_room(&request.group)?;
-        self.edit(&request.group, now, |edit| edit.reset(request, log_offsets_by_partition))
-    }
-
     pub(crate) fn delete_offsets(
         &mut self,
         request: &DeleteOffsetsRequest,
@@ -85,11 +35,11 @@ impl Shard {
             edit.group.info.as_ref().ok_or_else(|| unknown_group(edit.name))?;
             edit.require_empty("delete it")?;
             for partition in edit.group.offsets.keys().copied().collect::<Vec<_>>() {
-                edit.write(Change::Offset(partition, None));
+                edit.remove_offset(partition);
             }
             edit.discard_pending_offsets(&edit.group.pending_partitions());
             edit.drop_idle_baselines();
-            edit.write(Change::Info(None));
+            edit.remove_group();
             edit.remember_request(&request.request_id, Vec::new());
             Ok(())
         })
@@ -97,115 +47,7 @@ impl Shard {
 }
 
 impl Edit<'_> {
-    fn earlier_reset(&self, request: &ResetOffsetsRequest) -> Result<Option<ResetOffsetsResponse>> {
-        check_id("a request id", &request.request_id, MAX_REQUEST_ID_BYTES)?;
-        Ok(self
-            .group
-            .completed_requests
-            .get(&request.request_id)
-            .map(|completed| self.reset_response(&completed.moves)))
-    }
-
-    /// Where a request names a partition twice, the later target counts.
-    fn reset_targets(&self, request: &ResetOffsetsRequest) -> Result<BTreeMap<PartitionId, Target>> {
-        self.require_empty("reset its offsets")?;
-        let mut targets = BTreeMap::new();
-        let mut count = 0;
-        for reset in &request.resets {
-            let target = reset
-                .target
-                .clone()
-                .filter(|target| !matches!(target, Target::Spec(OffsetSpec { spec: None })));
-            let target =
-                target.ok_or_else(|| invalid("a reset needs a target, such as the earliest offset"))?;
-            let partitions = match reset.partitions.as_ref().filter(|asked| !asked.topic.is_empty()) {
-                Some(asked) => self.partitions_of(asked)?,
-                None if self.group.info.is_none() => return Err(unknown_group(self.name)),
-                None => {
-                    let unread = self.group.unread_added_partitions(&self.context.image);
-                    self.group.offsets.keys().copied().chain(unread).collect()
-                }
-            };
-            count += partitions.len().max(1);
-            check_write(self.name, count, 0)?;
-            targets.extend(partitions.into_iter().map(|partition| (partition, target.clone())));
-        }
-        Ok(targets)
-    }
-
-    fn reset(
-        &mut self,
-        request: &ResetOffsetsRequest,
-        log_offsets_by_partition: &BTreeMap<PartitionId, PartitionOffsets>,
-    ) -> Result<ResetOffsetsResponse> {
-        if let Some(response) = self.earlier_reset(request)? {
-            return Ok(response);
-        }
-        let mut partitions = Vec::new();
-        let mut moves = Vec::new();
-        for (partition, target) in self.reset_targets(request)? {
-            let changed = || Error::new(ErrorCode::Unavailable, "the partitions changed during the reset");
-            let log_offsets = log_offsets_by_partition.get(&partition).ok_or_else(changed)?;
-            let old_offset = self.group.position(&partition);
-            let wanted = match target {
-                Target::Offset(offset) => offset,
-                Target::ShiftBy(shift) => {
-                    old_offset.ok_or_else(|| self.nothing_to_shift(partition))?.saturating_add(shift)
-                }
-                Target::FromTopic(_) => {
-                    return Err(invalid("a place in another topic must be looked up first"));
-                }
-                Target::Current(_) if self.group.starts_at_first_record(partition) => {
-                    old_offset.unwrap_or(log_offsets.start)
-                }
-                Target::Current(_) => old_offset.unwrap_or(log_offsets.end),
-                Target::Spec(OffsetSpec { spec }) => match spec {
-                    Some(Spec::Earliest(_)) => log_offsets.start,
-                    Some(Spec::TimestampMs(_)) => {
-                        log_offsets.found.map_or(log_offsets.end, |(offset, _)| offset)
-                    }
-                    Some(Spec::Stable(_)) => log_offsets.stable,
-                    Some(Spec::Latest(_)) | None => log_offsets.end,
-                },
-            };
-            let topic_id = partition.topic.to_bytes();
-            let new_offset = wanted.min(log_offsets.end).max(log_offsets.start);
-            moves.push(StoredMove { topic_id, partition: partition.index, old_offset, new_offset });
-            partitions.push(partition);
-        }
-        let response = self.reset_response(&moves);
-        if !request.dry_run {
-            self.discard_pending_offsets(&partitions);
-            for (partition, moved) in partitions.into_iter().zip(&moves) {
-                let offset = moved.new_offset;
-                let time_ms = self.now.wall_ms;
-                self.store_offset(partition, StoredOffset { offset, time_ms, ..StoredOffset::default() });
-            }
-            self.remember_request(&request.request_id, moves);
-        }
-        Ok(response)
-    }
-
-    fn nothing_to_shift(&self, partition: PartitionId) -> Error {
-        let topic = self.context.image.topics.get(&partition.topic).map_or("", |topic| &topic.name);
-        let message =
-            format!("group {:?} has no offset for {topic}-{} to shift from", self.name, partition.index);
-        Error::new(ErrorCode::NoCommittedOffset, message)
-    }
-
-    fn reset_response(&self, moves: &[StoredMove]) -> ResetOffsetsResponse {
-        let named = |moved: &StoredMove| {
-            let topic =
-                self.context.image.topics.get(&TopicId::try_from(&moved.topic_id).ok()?)?.name.clone();
-            let StoredMove { partition, old_offset, new_offset, .. } = *moved;
-            Some(MovedOffset { topic, partition, old_offset, new_offset })
-        };
-        let mut offsets: Vec<_> = moves.iter().filter_map(named).collect();
-        offsets.sort_by(|a, b| a.topic.cmp(&b.topic));
-        ResetOffsetsResponse { offsets, ..Default::default() }
-    }
-
-    fn remember_request(&mut self, request_id: &str, moves: Vec<StoredMove>) {
+    pub(super) fn remember_request(&mut self, request_id: &str, moves: Vec<StoredMove>) {
         if !request_id.is_empty() {
             if self.group.completed_requests.len() >= MAX_COMPLETED_REQUESTS_PER_GROUP
                 && let Some((oldest, _)) =
@@ -266,9 +108,7 @@ impl Edit<'_> {
     pub(super) fn forget_offsets<'a>(&mut self, partitions: impl IntoIterator<Item = &'a PartitionId>) {
         let partitions: Vec<_> = partitions.into_iter().copied().collect();
         for partition in &partitions {
-            if self.group.offsets.contains_key(partition) {
-                self.write(Change::Offset(*partition, None));
-            }
+            self.remove_offset(*partition);
         }
         self.raise_baselines_past(&partitions);
         self.discard_pending_offsets(&partitions);

@@ -33,6 +33,8 @@ pub(super) enum Timer {
     /// The end of a classic group's wait for joins or for syncs.
     Phase,
     Expiry,
+    /// The next review of the group's lanes.
+    Steering,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -116,6 +118,7 @@ impl Edit<'_> {
                     Timer::Session(id) => self.end_session(id),
                     Timer::Phase => self.end_phase(),
                     Timer::Expiry => self.expire(),
+                    Timer::Steering => self.steer_soon(),
                 }
             }
         }
@@ -223,14 +226,15 @@ impl Edit<'_> {
                 is_due(completed.time_ms.checked_add(COMPLETED_REQUEST_RETENTION_MS))
             });
         let ended = self.group.transactions.iter().filter(|(_, transaction)| is_due(transaction.expiry()));
-        let removals: Vec<_> = (expired.iter().map(|partition| Change::Offset(*partition, None)))
-            .chain(completed_requests.map(|(id, _)| Change::CompletedRequest(id.clone(), None)))
+        let removals: Vec<_> = completed_requests
+            .map(|(id, _)| Change::CompletedRequest(id.clone(), None))
             .chain(ended.map(|(producer, _)| Change::Transaction(*producer, None)))
             .collect();
+        expired.iter().for_each(|partition| self.remove_offset(*partition));
         removals.into_iter().for_each(|change| self.write(change));
         self.raise_baselines_past(&expired);
         if is_due(self.group_expiry(now_ms)) {
-            self.write(Change::Info(None));
+            self.remove_group();
         }
         self.schedule_expiry();
     }

@@ -4,18 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anabranch_api::internal::{
-    StoredCompletedRequest, StoredGroup, StoredLastCommit, StoredMember, StoredOffset,
+    StoredCompletedRequest, StoredGroup, StoredLastCommit, StoredLayout, StoredMember, StoredOffset,
 };
 use anabranch_api::{Error, ErrorCode, TopicId};
-use anabranch_cluster::{Image, PartitionId};
+use anabranch_cluster::{Image, LaneId, PartitionId};
 use anabranch_record::ProducerId;
 
 use super::classic::Classic;
 use super::expiry::Timer;
 use super::group_type::GroupType;
 use super::heartbeats::AWAY;
+use super::lanes::{Plan, SeenCommits, Steering};
 use crate::assignor::Assignor;
-use crate::model::{GroupTransaction, MemberAssignment, MemberEpoch, MemberId, StreamId};
+use crate::model::{Controls, GroupTransaction, MemberAssignment, MemberEpoch, MemberId, StreamId};
 use crate::store::Change;
 use crate::subscription::{Matches, Subscription};
 
@@ -26,7 +27,11 @@ pub(super) struct Group {
     /// The members of a consumer group. While there are any, `classic` has none.
     pub(super) members: BTreeMap<MemberId, Member>,
     pub(super) classic: Classic,
+    /// Of stored partitions, and of the partitions of lane topics.
     pub(super) offsets: BTreeMap<PartitionId, StoredOffset>,
+    pub(super) layouts: BTreeMap<TopicId, StoredLayout>,
+    pub(super) lane_offsets: BTreeMap<(TopicId, LaneId), StoredOffset>,
+    pub(super) controls: Controls,
     /// A topic's partitions from this index on were added after the group first used the topic.
     pub(super) baselines: BTreeMap<TopicId, i32>,
     pub(super) completed_requests: BTreeMap<String, StoredCompletedRequest>,
@@ -44,6 +49,12 @@ pub(super) struct Group {
     pub(super) subscribed: BTreeMap<TopicId, usize>,
     /// Members have come or gone since the targets were worked out.
     pub(super) awaits_targets: bool,
+    /// By stored topic.
+    pub(super) plans: BTreeMap<TopicId, Plan>,
+    pub(super) seen_commits: SeenCommits,
+    pub(super) steering: Steering,
+    /// For each offset that was committed again as it was, the wall time of its first commit.
+    pub(super) unmoved_since_ms: BTreeMap<PartitionId, i64>,
     /// When each of its timers is due, by the steady clock.
     pub(super) timers: BTreeMap<Timer, i64>,
 }
@@ -84,6 +95,8 @@ pub(super) struct Liveness {
     pub(super) revoking_since_ms: Option<i64>,
     /// The epoch in the latest heartbeat of a KIP-848 member.
     pub(super) confirmed: MemberEpoch,
+    /// Such a member was last told to send heartbeats often.
+    pub(super) is_hurried: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -146,6 +159,9 @@ impl Group {
             Change::CompletedRequest(id, completed) => put(&mut self.completed_requests, id, completed),
             Change::ClassicMember(id, member) => self.classic.put_member(id, member),
             Change::Transaction(producer, transaction) => self.put_transaction(producer, transaction),
+            Change::Layout(topic, layout) => put(&mut self.layouts, topic, layout),
+            Change::LaneOffset(topic, lane, offset) => put(&mut self.lane_offsets, (topic, lane), offset),
+            Change::Controls(controls) => self.controls = controls.unwrap_or_default(),
         }
     }
 
@@ -207,6 +223,10 @@ impl Group {
             && self.member_count() == 0
             && self.classic.pending_members.is_empty()
             && self.offsets.is_empty()
+            && self.layouts.is_empty()
+            && self.lane_offsets.is_empty()
+            && self.controls == Controls::default()
+            && self.plans.is_empty()
             && self.baselines.is_empty()
             && self.completed_requests.is_empty()
             && self.transactions.is_empty()

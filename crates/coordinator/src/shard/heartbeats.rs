@@ -13,7 +13,8 @@ use anabranch_cluster::config::GroupConfig;
 use anabranch_cluster::{PartitionId, names};
 
 use super::describe::partition_set;
-use super::group::Link;
+use super::group::{Group, Link, Member};
+use super::lanes::Plan;
 use super::members::instance_fenced;
 use super::rebalance::Trigger;
 use super::{Edit, Shard, unknown_group};
@@ -27,7 +28,7 @@ const LEAVE: i32 = -1;
 /// The epoch of a static member that has left and means to come back.
 pub(super) const AWAY: i32 = -2;
 
-/// A member that waits for a partition asks at least this often, or in a large group once a millisecond for every two
+/// A member that waits for a partition or a switch asks at least this often, or in a large group once a millisecond for every two
 /// members. The others keep to the group's interval: librdkafka can crash if it resubscribes between frequent heartbeats.
 const WAITING_INTERVAL_MS: i32 = 50;
 const WAITING_HEARTBEATS_PER_MS: i32 = 2;
@@ -105,6 +106,7 @@ impl Heartbeat {
         let profile = StoredMember {
             client_id: self.origin.client_id.clone(),
             host: self.origin.host.clone(),
+            principal: self.origin.principal.clone(),
             session_timeout_ms,
             progress_timeout_ms: self
                 .rebalance_timeout_ms
@@ -160,6 +162,14 @@ impl Shard {
             self.check_room(&heartbeat.group)?;
         }
         self.edit(&heartbeat.group, now, |edit| edit.heartbeat(heartbeat))
+    }
+}
+
+impl Group {
+    /// Whether every member would hear of a revocation at once.
+    pub(super) fn are_all_hurried(&self) -> bool {
+        let polls = |member: &&Member| member.profile.uses_kafka_protocol && !member.profile.away;
+        self.members.values().filter(polls).all(|member| member.liveness.is_hurried)
     }
 }
 
@@ -284,10 +294,16 @@ impl Edit<'_> {
         self.touch(id);
     }
 
-    fn heartbeat_response(&self, heartbeat: &Heartbeat) -> HeartbeatConsumerResponse {
+    fn heartbeat_response(&mut self, heartbeat: &Heartbeat) -> HeartbeatConsumerResponse {
+        let is_switching = self.group.plans.values().any(Plan::is_switching);
+        let member = self.group.members.get_mut(&heartbeat.id).expect("the heartbeat is a member's");
+        let is_hurried = is_switching || member.assignment.is_waiting();
+        if !std::mem::replace(&mut member.liveness.is_hurried, is_hurried) && is_switching {
+            self.steer_soon();
+        }
         let assignment = &self.group.members[&heartbeat.id].assignment;
         let mut interval_ms = self.config().heartbeat_interval_ms;
-        if assignment.is_waiting() {
+        if is_hurried {
             let for_size_ms = self.group.members.len() as i32 / WAITING_HEARTBEATS_PER_MS;
             interval_ms = interval_ms.min(for_size_ms.max(WAITING_INTERVAL_MS));
         }

@@ -2,6 +2,8 @@
 //!
 //! Replay is not checked: compaction can leave records in an order that no handler wrote them in.
 
+use anabranch_cluster::PartitionId;
+
 use super::group::Group;
 use super::group_type::GroupType;
 use crate::model::{MemberAssignment, MemberId};
@@ -26,6 +28,10 @@ impl Group {
                 assert!(self.info.is_some(), "an offset belongs to a group that exists");
                 assert!(self.baselines.contains_key(&partition.topic), "a topic with offsets has a baseline");
             }
+            Change::Layout(topic, Some(_)) => assert!(
+                self.owners.range(PartitionId::all_of(*topic)).next().is_none(),
+                "a topic's width changes only while nobody owns any of it"
+            ),
             Change::Transaction(_, Some(transaction)) => assert!(
                 transaction.end_time_ms.is_none() || transaction.offsets.is_empty(),
                 "a transaction that has ended holds no offsets"

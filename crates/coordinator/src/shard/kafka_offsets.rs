@@ -1,5 +1,7 @@
 //! Offsets by Kafka's rules, for groups of either type: who may commit, fetch and delete them.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use anabranch_api::internal::{
     CommitKafkaOffsetsRequest, CommitKafkaOffsetsResponse, DeleteKafkaOffsetsRequest,
     DeleteKafkaOffsetsResponse, FetchKafkaOffsetsRequest, FetchKafkaOffsetsResponse, MemberIdentity,
@@ -10,7 +12,6 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
 
 use super::describe::by_topic;
-use super::group::Group;
 use super::group_type::GroupType;
 use super::{Edit, Shard, unknown_group};
 use crate::limits::check_write;
@@ -34,7 +35,9 @@ impl Shard {
         request: FetchKafkaOffsetsRequest,
         now: Time,
     ) -> Result<FetchKafkaOffsetsResponse> {
-        let FetchKafkaOffsetsRequest { group, topics, member_id: id, member_epoch, .. } = request;
+        let FetchKafkaOffsetsRequest { group, topics, member_id: id, member_epoch, partition_counts } =
+            request;
+        self.check_partition_counts(&group, &partition_counts)?;
         if !id.is_empty() || member_epoch >= 0 {
             self.edit(&group, now, |edit| {
                 let (_, member) = match edit.group.group_type() {
@@ -48,10 +51,28 @@ impl Shard {
                 }
             })?;
         }
-        let pending = self.groups.get(group.as_str()).map(Group::pending_partitions).unwrap_or_default();
+        let pending = self.groups.get(group.as_str()).into_iter().flat_map(|group| {
+            group.pending_partitions().into_iter().flat_map(|one| [one, group.stored_partition(one)])
+        });
+        let pending: BTreeSet<_> = pending.collect();
         let offsets =
             self.fetch_offsets(&FetchOffsetsRequest { group, topics, require_stable: false })?.offsets;
         Ok(FetchKafkaOffsetsResponse { offsets, pending: by_topic(&pending, &self.context.image) })
+    }
+
+    /// Where the broker and this shard disagree on a topic's partition count, they disagree on its lanes' indexes.
+    fn check_partition_counts(&self, group: &str, counts_at_broker: &BTreeMap<String, i32>) -> Result<()> {
+        let Some(group) = self.groups.get(group) else { return Ok(()) };
+        for (name, count) in counts_at_broker {
+            let layout = self.context.image.topic_ids.get(name).and_then(|topic| group.wide_layout(*topic));
+            if layout.is_some_and(|layout| layout.partitions != *count) {
+                return Err(Error::new(
+                    ErrorCode::CoordinatorLoading,
+                    "a topic's lanes are getting new indexes",
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn delete_kafka_offsets(
@@ -83,26 +104,41 @@ impl Shard {
     }
 }
 
+/// Who makes a commit in Kafka's protocol.
+#[derive(Debug)]
+pub(super) enum Committer {
+    /// A consumer or tool outside an empty group.
+    Outsider,
+    /// A producer from before KIP-447, which names no member.
+    Anonymous,
+    /// With what it holds, if the group has lanes.
+    Classic(MemberId, BTreeSet<PartitionId>),
+    Consumer(MemberId, MemberEpoch),
+}
+
 impl Edit<'_> {
     fn commit_kafka_offsets(
         &mut self,
         request: CommitKafkaOffsetsRequest,
     ) -> Result<CommitKafkaOffsetsResponse> {
         let who = request.member.unwrap_or_default();
-        let epoch = MemberEpoch(request.generation);
         let committer = self.admit_kafka_commit(&who, request.generation, request.knows_epochs)?;
         let mut response = CommitKafkaOffsetsResponse::default();
         let count = request.offsets.len();
         let time_ms = self.now.wall_ms;
         let mut stored = Vec::new();
         for (place, asked) in (0..).zip(request.offsets) {
-            match self.partition_for(&asked) {
-                Err(error) => _ = response.insert_refused(place, error.code()),
-                Ok(partition)
-                    if committer.as_ref().is_some_and(|id| !self.may_commit(id, epoch, &partition)) =>
-                {
-                    response.insert_refused(place, ErrorCode::StaleMemberEpoch);
-                }
+            let checked = self.partition_for(&asked).map_err(|error| error.code());
+            let checked =
+                checked.and_then(|partition| self.check_committer(&committer, partition).map(|()| partition));
+            if let Committer::Classic(id, _) | Committer::Consumer(id, _) = &committer
+                && self.is_stale_repeat(id, &asked, checked.is_ok())
+            {
+                continue;
+            }
+            match checked {
+                Err(code) => _ = response.insert_refused(place, code),
+                Ok(partition) if self.is_overtaken_by_reset(partition, asked.offset) => {}
                 Ok(partition) => {
                     let CommittedOffset { offset, leader_epoch, metadata, .. } = asked;
                     self.store_offset(partition, StoredOffset { offset, leader_epoch, metadata, time_ms });
@@ -111,22 +147,23 @@ impl Edit<'_> {
             }
         }
         self.discard_pending_offsets(&stored);
-        if let Some(id) = committer.filter(|_| response.refused.len() < count) {
+        if let Committer::Consumer(id, _) = committer
+            && response.refused.len() < count
+        {
             self.write(Change::LastCommit(id, Some(StoredLastCommit { sequence: 0, time_ms })));
         }
         Ok(response)
     }
 
-    /// Refuses a commit as a whole. For a member of a consumer group, whose partitions are then checked one by
-    /// one, it gives the member's id.
+    /// Refuses a commit as a whole, or says who makes it.
     fn admit_kafka_commit(
         &mut self,
         who: &MemberIdentity,
         generation: i32,
         knows_epochs: bool,
-    ) -> Result<Option<MemberId>> {
+    ) -> Result<Committer> {
         if generation < 0 && self.group.member_count() == 0 {
-            return Ok(None);
+            return Ok(Committer::Outsider);
         }
         if self.group.info.is_none() {
             let error = unknown_group(self.name);
@@ -137,7 +174,9 @@ impl Edit<'_> {
             });
         }
         let (id, member) = match self.group.group_type() {
-            GroupType::Classic => return self.admit_classic_commit(who, generation).map(|()| None),
+            GroupType::Classic => {
+                return self.admit_classic_commit(who, generation).map(|id| self.classic_committer(id));
+            }
             GroupType::Consumer => self.kafka_member(&who.member_id)?,
         };
         if !knows_epochs {
@@ -147,15 +186,44 @@ impl Edit<'_> {
         if generation > member.epoch() {
             return Err(member.stale_epoch(id, generation));
         }
-        Ok(Some(id.clone()))
+        Ok(Committer::Consumer(id.clone(), MemberEpoch(generation)))
     }
 
-    /// Kafka lets a member commit for partitions that it was never assigned. So do we, unless another owns them.
-    pub(super) fn may_commit(&self, id: &MemberId, epoch: MemberEpoch, partition: &PartitionId) -> bool {
-        let assignment = &self.group.members[id].assignment;
-        match assignment.owned.get(partition) {
-            Some(ownership) => ownership.assigned <= epoch,
-            None => epoch == assignment.epoch && !self.group.owners.contains_key(partition),
-        }
+    pub(super) fn classic_committer(&self, id: MemberId) -> Committer {
+        let has_lanes = !self.group.layouts.is_empty();
+        let holdings =
+            if has_lanes { self.group.classic_holdings(&id, &self.context.image) } else { BTreeSet::new() };
+        Committer::Classic(id, holdings)
+    }
+
+    /// Kafka lets a member commit for partitions that it was never assigned. So do we, unless another owns them, or
+    /// they are lanes: an index that the member does not hold may be from before a switch.
+    pub(super) fn check_committer(
+        &self,
+        committer: &Committer,
+        partition: PartitionId,
+    ) -> Result<(), ErrorCode> {
+        let has_lanes = self.group.wide_layout(partition.topic).is_some();
+        let is_lane = self.group.lane(partition).is_some();
+        let (may_commit, refusal) = match committer {
+            Committer::Outsider => return Ok(()),
+            Committer::Anonymous => (!has_lanes || is_lane, ErrorCode::StaleGeneration),
+            Committer::Classic(_, holdings) => {
+                (!has_lanes || is_lane && holdings.contains(&partition), ErrorCode::RebalanceInProgress)
+            }
+            Committer::Consumer(id, epoch) => {
+                let assignment = &self.group.members[id].assignment;
+                let may_commit = match assignment.owned.get(&partition) {
+                    Some(ownership) => ownership.assigned <= *epoch,
+                    None => {
+                        !has_lanes
+                            && *epoch == assignment.epoch
+                            && !self.group.owners.contains_key(&partition)
+                    }
+                };
+                (may_commit, ErrorCode::StaleMemberEpoch)
+            }
+        };
+        if may_commit { Ok(()) } else { Err(refusal) }
     }
 }

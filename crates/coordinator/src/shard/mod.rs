@@ -6,11 +6,12 @@
 //!
 //! A group's live members are of one [`GroupType`]. In a consumer group the coordinator assigns (`rebalance`), to
 //! native members (`members`) and to KIP-848 members (`heartbeats`). `classic` is the other type. Offsets serve both,
-//! and those of open transactions wait in `pending`.
+//! and those of open transactions wait in `pending`. So do `lanes`, and the `controls` of an operator.
 
 mod added_partitions;
 mod admin;
 mod classic;
+mod controls;
 mod describe;
 mod expiry;
 mod group;
@@ -18,10 +19,12 @@ mod group_type;
 mod heartbeats;
 mod invariants;
 mod kafka_offsets;
+mod lanes;
 mod members;
 mod offsets;
 mod pending;
 mod rebalance;
+mod reset;
 #[cfg(test)]
 pub(crate) mod tests;
 mod topics;
@@ -31,19 +34,20 @@ use std::sync::Arc;
 
 use anabranch_api::v1::Assignment;
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 
-pub(crate) use self::admin::{PartitionOffsets, ResetPlan};
 pub(crate) use self::classic::{Answer, ClassicJoiner};
-pub(crate) use self::describe::by_topic;
+pub(crate) use self::describe::{Description, by_topic};
 use self::expiry::Timer;
 use self::group::Group;
 use self::group_type::GroupType;
 pub(crate) use self::heartbeats::Heartbeat;
+pub use self::lanes::{Errand, RuleCheck, Show, Survey};
 pub use self::members::Joiner;
+pub(crate) use self::reset::ResetPlan;
 use crate::batches::Replayed;
 use crate::limits::{ConfiguredLimits, check_room_for_id, invalid};
-use crate::model::{CallId, GroupName, MemberId, Settings, StreamId, Time};
+use crate::model::{CallId, Controls, GroupName, MemberId, Settings, StreamId, Time};
 use crate::store::{self, Change, Record};
 
 /// Something to tell a member on its stream.
@@ -76,12 +80,13 @@ impl Replayed for Replay {
 
 impl Replay {
     /// Gives every member its session timeout to come back, and catches up with what happened to topics.
-    pub fn finish(self, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
+    pub fn finish(self, id: PartitionId, image: Arc<Image>, settings: Settings, now: Time) -> Shard {
         let cluster = image.cluster_settings();
         let retention_ms = cluster.offsets_retention_ms;
         let limits = ConfiguredLimits::of(&image);
         let context = ShardContext { limits, image, settings, retention_ms, ..ShardContext::default() };
-        let mut shard = Shard { groups: self.0, context };
+        let mut shard = Shard { id, groups: self.0, context };
+        shard.adopt_shown_lanes(now);
         shard.edit_all(now, |edit| edit.resume());
         shard
     }
@@ -89,6 +94,7 @@ impl Replay {
 
 #[derive(Debug)]
 pub struct Shard {
+    id: PartitionId,
     groups: BTreeMap<GroupName, Group>,
     context: ShardContext,
 }
@@ -110,6 +116,9 @@ struct ShardContext {
     outdated: BTreeSet<StreamId>,
     /// The groups that may await targets.
     awaiting_targets: BTreeSet<GroupName>,
+    /// The groups whose steering may be out of date.
+    unsteered: BTreeSet<GroupName>,
+    errands: Vec<Errand>,
     ended: Vec<(StreamId, Result<()>)>,
     answers: Vec<(CallId, Result<Answer>)>,
 }
@@ -126,7 +135,23 @@ impl Edit<'_> {
     fn write(&mut self, change: Change) {
         self.group.assert_may_apply(&change);
         self.context.records.push(Record::encode(self.name, &change));
+        let is_commit =
+            matches!(change, Change::Offset(_, Some(_)) | Change::LaneOffset(..) | Change::LastCommit(..));
+        let is_plain_transaction =
+            matches!(change, Change::Transaction(..)) && !self.group.steering.withholds_a_topic();
+        if !is_commit && !is_plain_transaction {
+            self.steer_soon();
+        }
         self.group.apply(change);
+    }
+
+    /// Removes a group that has neither members nor offsets.
+    fn remove_group(&mut self) {
+        for topic in self.group.layouts.keys().copied().collect::<Vec<_>>() {
+            self.write(Change::Layout(topic, None));
+        }
+        self.change_controls(|controls| *controls = Controls::default());
+        self.write(Change::Info(None));
     }
 
     /// Refuses unless the group has no members.
@@ -190,6 +215,7 @@ impl Shard {
         let outcome = handler(&mut edit);
         if edit.group.is_vacant() {
             edit.set_timer(Timer::Expiry, None);
+            edit.set_timer(Timer::Steering, None);
             self.groups.remove(&name);
         }
         outcome

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anabranch_api::internal::{StoredGroup, StoredLastCommit, StoredOffset};
+use anabranch_api::internal::{Inspection, StoredGroup, StoredLastCommit, StoredOffset};
 use anabranch_api::v1::{
     CommitOffsetsRequest, CommitOffsetsResponse, CommittedOffset, FetchOffsetsRequest, FetchOffsetsResponse,
     PartitionError,
@@ -40,8 +40,9 @@ impl Shard {
         let is_asked = |one: &PartitionId| {
             request.topics.is_empty() || whole.contains(&one.topic) || wanted.contains(one)
         };
-        let mut pending =
-            group.pending.iter().map(|(one, _)| one).filter(|one| request.require_stable && is_asked(one));
+        let mut pending = group.pending.iter().map(|(one, _)| one).filter(|one| {
+            request.require_stable && (is_asked(one) || is_asked(&group.stored_partition(**one)))
+        });
         if let Some((topic, index)) =
             pending.find_map(|one| Some((&image.topics.get(&one.topic)?.name, one.index)))
         {
@@ -59,19 +60,34 @@ impl Shard {
             wanted.extend(group.offsets.range(PartitionId::all_of(topic)).map(|(partition, _)| partition));
         }
         let committed = |partition: PartitionId| {
-            let stored = group.offsets.get(&partition)?;
+            let topic = image.topics.get(&partition.topic)?;
+            let stored = group.folded_offset(topic, partition.index)?;
             Some(CommittedOffset {
-                topic: image.topics.get(&partition.topic)?.name.clone(),
+                topic: topic.name.clone(),
                 partition: partition.index,
                 offset: stored.offset,
                 leader_epoch: stored.leader_epoch,
-                metadata: stored.metadata.clone(),
+                metadata: stored.metadata,
                 topic_id: partition.topic.to_bytes(),
             })
         };
         let mut offsets: Vec<_> = wanted.into_iter().filter_map(committed).collect();
         offsets.sort_by(|a, b| a.topic.cmp(&b.topic));
         Ok(FetchOffsetsResponse { offsets })
+    }
+
+    /// For each of these offsets that may be followed by a gap, the question that finds the gap's end.
+    pub(crate) fn gap_inspections(
+        &self,
+        group: &str,
+        offsets: &[CommittedOffset],
+    ) -> Vec<Option<(Inspection, usize)>> {
+        let image = &self.context.image;
+        let inspection = |committed: &CommittedOffset| {
+            let id = PartitionId::new(*image.topic_ids.get(&committed.topic)?, committed.partition);
+            self.groups.get(group)?.gap_inspection(image, id)
+        };
+        offsets.iter().map(inspection).collect()
     }
 }
 
@@ -84,6 +100,7 @@ impl Edit<'_> {
         let time_ms = self.now.wall_ms;
         for asked in request.offsets {
             match self.check_offset(&asked, committer.as_ref(), epoch) {
+                Ok(partition) if self.is_overtaken_by_reset(partition, asked.offset) => {}
                 Ok(partition) => {
                     let CommittedOffset { offset, leader_epoch, metadata, .. } = asked;
                     self.store_offset(partition, StoredOffset { offset, leader_epoch, metadata, time_ms });
@@ -137,7 +154,7 @@ impl Edit<'_> {
             let message = format!("topic {:?} was deleted, and the one with its name is new", topic.name);
             return Err(Error::new(ErrorCode::UnknownTopic, message));
         }
-        topic.check_partition(asked.partition)?;
+        let partition = self.group.check_index(topic, asked.partition)?;
         // Kafka counts a Java string's length. Its protocol can give back no more than 32,767 bytes.
         let limit = self.context.limits.metadata_length;
         let length = asked.metadata.encode_utf16().count();
@@ -149,8 +166,7 @@ impl Edit<'_> {
             );
             return Err(Error::new(ErrorCode::OffsetMetadataTooLarge, message));
         }
-        let partition = PartitionId { topic: topic.id, index: asked.partition };
-        if !self.group.offsets.contains_key(&partition) {
+        if !self.group.offsets.contains_key(&self.group.stored_partition(partition)) {
             check_room_for_offset(self.name, self.group.offsets.len())?;
         }
         Ok(partition)
@@ -188,6 +204,10 @@ impl Edit<'_> {
         self.create_group();
         self.record_baseline(partition.topic);
         self.expire_by(offset.time_ms.saturating_add(self.context.retention_ms));
-        self.write(Change::Offset(partition, Some(offset)));
+        match self.group.offset(&partition).filter(|old| old.offset == offset.offset).map(|old| old.time_ms) {
+            Some(first_ms) => _ = self.group.unmoved_since_ms.entry(partition).or_insert(first_ms),
+            None => _ = self.group.unmoved_since_ms.remove(&partition),
+        }
+        self.write_offset(partition, offset);
     }
 }

@@ -8,15 +8,16 @@ use anabranch_api::internal::{
     CommitKafkaOffsetsRequest, HoldOffsetsRequest, HoldOffsetsResponse, SettleOffsetsRequest, StoredOffset,
 };
 use anabranch_api::v1::{CommitOffsetsRequest, CommittedOffset};
-use anabranch_api::{Error, ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_record::{ProducerId, TransactionNumber};
 
 use super::group::Group;
 use super::group_type::GroupType;
+use super::kafka_offsets::Committer;
 use super::{Edit, Shard};
 use crate::limits::{MAX_ID_BYTES, check_id, check_write, invalid};
-use crate::model::{GroupTransaction, MemberEpoch, MemberId, Time};
+use crate::model::{GroupTransaction, MemberEpoch, Time};
 use crate::store::Change;
 
 /// How long a group remembers that a transaction has ended. It is as long as a partition does.
@@ -75,6 +76,11 @@ impl Group {
         self.pending_producers(partition).next().is_some()
     }
 
+    pub(super) fn has_pending_offsets_for(&self, topic: TopicId) -> bool {
+        let first = self.pending.range((PartitionId::new(topic, 0), ProducerId(i64::MIN))..).next();
+        first.is_some_and(|(partition, _)| partition.topic == topic)
+    }
+
     pub(super) fn pending_partitions(&self) -> Vec<PartitionId> {
         let mut partitions: Vec<_> = self.pending.iter().map(|(partition, _)| *partition).collect();
         partitions.dedup();
@@ -99,15 +105,12 @@ impl Edit<'_> {
 
     fn check_kafka(&mut self, commit: CommitKafkaOffsetsRequest) -> Result<Checked> {
         let committer = self.admit_kafka_transaction(&commit)?;
-        let epoch = MemberEpoch(commit.generation);
         let mut offsets = Vec::new();
         let mut response = HoldOffsetsResponse::default();
         for (place, asked) in (0..).zip(commit.offsets) {
             match self.partition_for(&asked) {
                 Err(error) => _ = response.insert_refused(place, error.code()),
-                Ok(partition)
-                    if committer.as_ref().is_some_and(|id| !self.may_commit(id, epoch, &partition)) =>
-                {
+                Ok(partition) if self.check_committer(&committer, partition).is_err() => {
                     let message = format!("the member does not own {}-{}", asked.topic, asked.partition);
                     return Err(Error::new(ErrorCode::StaleGeneration, message));
                 }
@@ -117,27 +120,31 @@ impl Edit<'_> {
         Ok((offsets, response))
     }
 
-    /// For a member of a consumer group, whose partitions are then checked one by one, it gives the member's id.
-    fn admit_kafka_transaction(&mut self, commit: &CommitKafkaOffsetsRequest) -> Result<Option<MemberId>> {
+    fn admit_kafka_transaction(&mut self, commit: &CommitKafkaOffsetsRequest) -> Result<Committer> {
         let who = commit.member.clone().unwrap_or_default();
         let generation = commit.generation;
         // Producers from before KIP-447 name no member, and are fenced by their transactional id alone.
         let is_anonymous = who.member_id.is_empty() && who.instance_id.is_empty();
-        if generation < 0 && (is_anonymous || self.group.member_count() == 0) {
-            return Ok(None);
+        if generation < 0 && self.group.member_count() == 0 {
+            return Ok(Committer::Outsider);
+        }
+        if generation < 0 && is_anonymous {
+            return Ok(Committer::Anonymous);
         }
         let stale = |error: Error| Error::new(ErrorCode::StaleGeneration, error.message());
         if self.group.info.is_none() {
             return Err(stale(super::unknown_group(self.name)));
         }
         let (id, member) = match self.group.group_type() {
-            GroupType::Classic => return self.identify_in(&who, generation).map(|_| None),
+            GroupType::Classic => {
+                return self.identify_in(&who, generation).map(|id| self.classic_committer(id));
+            }
             GroupType::Consumer => self.kafka_member(&who.member_id)?,
         };
         if generation > member.epoch() {
             return Err(stale(member.stale_epoch(id, generation)));
         }
-        Ok(Some(id.clone()))
+        Ok(Committer::Consumer(id.clone(), MemberEpoch(generation)))
     }
 
     fn store_pending_offsets(
@@ -159,7 +166,13 @@ impl Edit<'_> {
             return Err(Error::new(ErrorCode::TimedOut, message));
         }
         transaction.sequence = transaction.sequence.max(sequence);
-        for (partition, CommittedOffset { offset, leader_epoch, metadata, .. }) in offsets {
+        let live = offsets
+            .into_iter()
+            .filter(|(partition, asked)| !self.is_overtaken_by_reset(*partition, asked.offset));
+        let by_lane = live.flat_map(|(named, asked)| {
+            self.group.assignable_within(named).into_iter().map(move |partition| (partition, asked.clone()))
+        });
+        for (partition, CommittedOffset { offset, leader_epoch, metadata, .. }) in by_lane {
             let orders = self
                 .group
                 .pending_producers(partition)
@@ -194,6 +207,9 @@ impl Edit<'_> {
             self.supersede(last.offsets.iter().map(|(partition, (_, order))| (*partition, *order)));
         }
         self.assign_released(last.offsets.keys());
+        if !self.group.plans.is_empty() && self.group.member_count() == 0 {
+            self.steer_soon();
+        }
     }
 
     /// Drops the offsets that transactions hold for each partition below its order, since a later one is now stored.
@@ -215,8 +231,10 @@ impl Edit<'_> {
     /// An offset that is stored or deleted outside a transaction stands, whatever those that are open do later.
     pub(super) fn discard_pending_offsets(&mut self, partitions: &[PartitionId]) {
         if !self.group.pending.is_empty() {
+            let lanes = partitions.iter().flat_map(|partition| self.group.assignable_within(*partition));
+            let partitions: Vec<_> = lanes.collect();
             self.supersede(partitions.iter().map(|partition| (*partition, u64::MAX)));
-            self.assign_released(partitions);
+            self.assign_released(&partitions);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Computes each member's target assignment and reconciles the member with it: revoke, acknowledge, assign (KIP-848).
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::internal::StoredGroup;
 use anabranch_cluster::PartitionId;
@@ -27,6 +27,12 @@ impl Shard {
                 self.edit(&name, now, |edit| edit.update_target_assignment());
             }
         }
+        // Steering one group may change it so that it needs steering again, but no other.
+        while let Some(name) = self.context.unsteered.pop_first() {
+            if self.groups.contains_key(&name) {
+                self.edit(&name, now, |edit| edit.steer());
+            }
+        }
         if std::mem::take(&mut self.context.needs_probe) {
             self.context.records.push(Record::probe());
         }
@@ -47,7 +53,7 @@ impl Edit<'_> {
         self.context.awaiting_targets.insert(self.name.clone());
     }
 
-    fn bump_group_epoch(&mut self, trigger: Trigger, cause: String) {
+    pub(super) fn bump_group_epoch(&mut self, trigger: Trigger, cause: String) {
         let epoch = self.group.epoch().saturating_add(1);
         tracing::info!(group = %self.name, epoch, "rebalancing: {cause}");
         let info =
@@ -57,6 +63,16 @@ impl Edit<'_> {
     }
 
     fn update_target_assignment(&mut self) {
+        if self.review() { self.assign_as_steered() } else { self.assign_targets() }
+    }
+
+    /// The steering has changed, so even a member whose target stays may have to give something up.
+    pub(super) fn assign_as_steered(&mut self) {
+        self.assign_targets();
+        self.reconcile_or_defer_all(self.group.members.keys().cloned().collect());
+    }
+
+    fn assign_targets(&mut self) {
         self.group.awaits_targets = false;
         for (id, target) in self.compute_target_assignment() {
             let assignment = MemberAssignment { target, ..self.group.members[&id].assignment.clone() };
@@ -88,7 +104,17 @@ impl Edit<'_> {
             }
             subscriptions.push(&matches.topics);
         }
-        let targets = self.group.assignor().assign(&self.group.subscribed, &subscriptions, &candidates);
+        let steering = &self.group.steering;
+        let mut counts = self.group.subscribed.clone();
+        counts.retain(|topic, _| !steering.closes(*topic) && !steering.shared.contains_key(topic));
+        let mut targets = self.group.assignor().assign(&counts, &subscriptions, &candidates);
+        if !steering.shared.is_empty() {
+            let mut lanes = self.share_lanes();
+            for ((id, _), target) in assignments.iter().zip(&mut targets) {
+                target.extend(lanes.remove(id).unwrap_or_default());
+                target.sort_unstable();
+            }
+        }
         let outdated = |assignment: &MemberAssignment, target: &Vec<PartitionId>| {
             assignment.target != *target
                 || assignment.epoch == MemberEpoch::default()
@@ -102,6 +128,26 @@ impl Edit<'_> {
             .zip(targets)
             .filter(|((_, assignment), target)| outdated(assignment, target));
         changed.map(|((id, _), target)| (id.clone(), target)).collect()
+    }
+
+    /// Each member's target in the topics that are read in lanes.
+    fn share_lanes(&self) -> BTreeMap<&MemberId, Vec<PartitionId>> {
+        let steering = &self.group.steering;
+        let is_open = |topic| steering.shared.contains_key(&topic) && !steering.closes(topic);
+        let mut targets = BTreeMap::<_, Vec<_>>::new();
+        for (topic, readers) in self.group.readers_of(&self.context.image, is_open) {
+            let previous = |id: &MemberId| {
+                let target = self.group.members[id].assignment.target.iter();
+                target.filter(|one| one.topic == topic).map(|one| one.index).collect()
+            };
+            for (id, indexes) in steering.shared[&topic].share(readers, previous) {
+                targets
+                    .entry(id)
+                    .or_default()
+                    .extend(indexes.into_iter().map(|index| PartitionId::new(topic, index)));
+            }
+        }
+        targets
     }
 
     fn exists(&self, partition: &PartitionId) -> bool {
@@ -126,9 +172,12 @@ impl Edit<'_> {
         let member = &self.group.members[id];
         let epoch = assignment.epoch.next().max(MemberEpoch(self.group.epoch()));
         let mut changed = assignment.epoch == MemberEpoch::default();
+        let steering = &self.group.steering;
         let is_away = member.liveness.link == Link::Away;
         assignment.owned.retain(|partition, ownership| {
-            if ownership.revoked.is_none() && assignment.target.binary_search(partition).is_err() {
+            let must_go =
+                assignment.target.binary_search(partition).is_err() || steering.withholds(partition);
+            if ownership.revoked.is_none() && must_go {
                 ownership.revoked = Some(epoch);
                 changed = true;
             }
@@ -140,7 +189,11 @@ impl Edit<'_> {
             // A native assignment carries the committed offset, so it waits for pending offsets. A KIP-848 member
             // fetches the offset itself, and waits there (KIP-447).
             let may_start = member.profile.uses_kafka_protocol || !self.group.is_pending(*partition);
-            if is_free && may_start && !assignment.owned.contains_key(partition) {
+            if is_free
+                && may_start
+                && !steering.withholds(partition)
+                && !assignment.owned.contains_key(partition)
+            {
                 assignment.owned.insert(*partition, Ownership { assigned: epoch, revoked: None });
                 changed = true;
             }

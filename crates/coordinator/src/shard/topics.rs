@@ -6,9 +6,11 @@ use std::sync::Arc;
 use anabranch_api::TopicId;
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::{Image, PartitionId};
+use anabranch_record::Lanes;
 use imbl::ordmap::DiffItem;
 
 use super::group::Link;
+use super::lanes::Plan;
 use super::rebalance::Trigger;
 use super::{Edit, Shard};
 use crate::model::Time;
@@ -46,6 +48,53 @@ impl Shard {
         if !events.is_empty() {
             self.edit_all(now, |edit| edit.follow(&events));
         }
+        self.follow_lanes(&old, now);
+    }
+
+    /// Has the groups reviewed whose configs have changed, or what brokers show them.
+    fn follow_lanes(&mut self, old: &Image, now: Time) {
+        let image = self.context.image.clone();
+        if old.settings != image.settings || old.cluster_version() != image.cluster_version() {
+            self.edit_all(now, |edit| edit.reconsider_lanes());
+        }
+        for item in old.group_configs.diff(&image.group_configs) {
+            let (DiffItem::Add(name, _)
+            | DiffItem::Remove(name, _)
+            | DiffItem::Update { new: (name, _), .. }) = item;
+            if self.groups.contains_key(name.as_str()) {
+                self.edit(name, now, |edit| edit.reconsider_lanes());
+            }
+        }
+        for item in old.topics.diff(&image.topics) {
+            let DiffItem::Update { old: (_, before), new: (_, topic) } = item else { continue };
+            if before.group_lanes.growth != topic.group_lanes.growth {
+                self.edit_all(now, |edit| edit.reconsider_lanes());
+            }
+            for item in before.group_lanes.shown.diff(&topic.group_lanes.shown) {
+                let (DiffItem::Add(name, _)
+                | DiffItem::Remove(name, _)
+                | DiffItem::Update { new: (name, _), .. }) = item;
+                self.review_shown_lanes(name, topic, Lanes::ONE, now);
+            }
+        }
+    }
+
+    /// Takes over what brokers show this shard's groups, even those that it has no record of.
+    pub(super) fn adopt_shown_lanes(&mut self, now: Time) {
+        for topic in self.context.image.clone().topics.values() {
+            for name in topic.group_lanes.shown.keys() {
+                self.review_shown_lanes(name, topic, topic.group_lanes.width_shown_to(name), now);
+            }
+        }
+    }
+
+    fn review_shown_lanes(&mut self, group: &str, topic: &Topic, known_width: Lanes, now: Time) {
+        if self.context.image.shard_of_group(group) == Ok(self.id) {
+            self.edit(group, now, |edit| {
+                edit.group.plans.entry(topic.id).or_insert_with(|| Plan::new(known_width, now.steady_ms));
+                edit.steer_soon();
+            });
+        }
     }
 }
 
@@ -77,6 +126,14 @@ impl Edit<'_> {
             };
             self.rebalance(Trigger::Topics, format!("topic {} {happened}", topic.name));
         }
+        if events.iter().any(|(_, topic)| self.group.baselines.contains_key(&topic.id)) {
+            self.steer();
+        }
+    }
+
+    fn reconsider_lanes(&mut self) {
+        self.group.plans.values_mut().for_each(Plan::reconsider);
+        self.steer_soon();
     }
 
     /// A classic group rebalances when its leader notices a change, so only the baselines are ours to keep.
@@ -102,26 +159,35 @@ impl Edit<'_> {
             self.touch(&id);
         }
         self.resume_classic();
-        let known =
-            self.group.offsets.keys().map(|partition| &partition.topic).chain(self.group.baselines.keys());
+        let known = self
+            .group
+            .offsets
+            .keys()
+            .map(|partition| &partition.topic)
+            .chain(self.group.baselines.keys())
+            .chain(self.group.layouts.keys());
         let gone: BTreeSet<_> =
             known.filter(|id| !self.context.image.topics.contains_key(*id)).copied().collect();
         gone.into_iter().for_each(|topic| self.forget_topic(topic));
+        self.remove_stray_lane_offsets();
         self.update_subscribed_topics(Trigger::Topics);
+        let is_steered = self.review();
+        self.steer_soon();
         if self.compute_target_assignment().is_empty() {
+            if is_steered {
+                self.assign_as_steered();
+            }
             self.assign_all_unowned();
             self.schedule_expiry();
         } else {
             self.rebalance(Trigger::Topics, "topics changed while the group had no coordinator".to_owned());
+            self.assign_as_steered();
         }
     }
 
     fn forget_topic(&mut self, topic: TopicId) {
-        let partitions =
-            self.group.offsets.range(PartitionId::all_of(topic)).map(|(partition, _)| *partition);
-        for partition in partitions.collect::<Vec<_>>() {
-            self.write(Change::Offset(partition, None));
-        }
+        self.remove_offsets_of(topic);
+        self.group.plans.remove(&topic);
         if self.group.baselines.contains_key(&topic) {
             self.write(Change::Baseline(topic, None));
         }

@@ -9,10 +9,11 @@ use anabranch_cluster::{Image, names};
 use tokio::sync::oneshot;
 
 use super::driver::{Command, Handle, Host, Queue, Reply};
+use super::errands::Errands;
 use super::log::ShardLog;
 use super::stream::Outlet;
 use crate::model::{CallId, Settings, StreamId, Time};
-use crate::shard::{Answer, Joiner, Notice, Replay, Shard};
+use crate::shard::{Answer, Errand, Joiner, Notice, Replay, Shard};
 use crate::store::Record;
 
 pub(super) type ShardHandle = Handle<Groups>;
@@ -60,6 +61,7 @@ pub(super) struct Groups {
     /// The calls that the shard has yet to answer: at most a join and a sync for each classic member.
     waiting: HashMap<CallId, oneshot::Sender<Result<Answer>>>,
     next_call_id: u64,
+    errands: Errands,
 }
 
 impl Groups {
@@ -74,17 +76,18 @@ impl Host for Groups {
     type Machine = Shard;
     type Replay = Replay;
     type Request = GroupRequest;
-    type Held = Vec<(StreamId, Notice)>;
+    type Held = (Vec<(StreamId, Notice)>, Vec<Errand>);
     const TOPIC: &str = names::OFFSETS_TOPIC;
     const CONTENTS: &str = "groups";
 
-    fn new(replay: Replay, log: &ShardLog, settings: Settings, _: &Queue<Self>, now: Time) -> Self {
+    fn new(replay: Replay, log: &ShardLog, settings: Settings, queue: &Queue<Self>, now: Time) -> Self {
         let image = log.images.borrow().clone();
         Self {
-            shard: replay.finish(image, settings, now),
+            shard: replay.finish(log.id(), image, settings, now),
             outlets: HashMap::new(),
             waiting: HashMap::new(),
             next_call_id: 0,
+            errands: Errands::new(log, queue),
         }
     }
 
@@ -150,10 +153,11 @@ impl Host for Groups {
             .take_answers()
             .into_iter()
             .for_each(|(call_id, answer)| self.answer(call_id, answer, replies));
-        self.shard.take_notices()
+        (self.shard.take_notices(), self.shard.take_errands())
     }
 
-    fn release(&mut self, notices: Self::Held) {
+    fn release(&mut self, (notices, errands): Self::Held) {
+        self.errands.start(errands);
         for (stream, notice) in notices {
             let is_last = matches!(notice, Notice::End(_));
             if let Some(outlet) = self.outlets.get(&stream) {

@@ -19,19 +19,23 @@ use crate::shard::{Answer, ClassicJoiner, Heartbeat};
 
 type Reply<T> = Result<Response<T>, Status>;
 
-fn origin<T>(request: &Request<T>) -> Origin {
-    let caller = Caller::of(request);
-    Origin {
-        client_id: caller.client_id.to_string(),
-        host: caller.address.to_string(),
-        nonce: Uuid::new_v4(),
+impl Coordinator {
+    fn origin<T>(&self, request: &Request<T>) -> Origin {
+        let caller = Caller::of(request);
+        let stores_principals = self.image().cluster_version() >= 2;
+        Origin {
+            client_id: caller.client_id.to_string(),
+            host: caller.address.to_string(),
+            principal: if stores_principals { caller.principal.to_string() } else { String::new() },
+            nonce: Uuid::new_v4(),
+        }
     }
 }
 
 #[tonic::async_trait]
 impl KafkaGroupService for Coordinator {
     async fn join_classic(&self, request: Request<JoinClassicRequest>) -> Reply<JoinClassicResponse> {
-        let origin = origin(&request);
+        let origin = self.origin(&request);
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
         let joiner = ClassicJoiner::checked(request, origin)?;
@@ -80,7 +84,7 @@ impl KafkaGroupService for Coordinator {
         &self,
         request: Request<HeartbeatConsumerRequest>,
     ) -> Reply<HeartbeatConsumerResponse> {
-        let origin = origin(&request);
+        let origin = self.origin(&request);
         let shard = self.shard_of(&request.get_ref().group).await?;
         let beat = Heartbeat::checked(request.into_inner(), origin)?;
         Ok(Response::new(shard.call(move |shard, now| shard.heartbeat_consumer(&beat, now)).await?))
@@ -113,11 +117,14 @@ impl KafkaGroupService for Coordinator {
         let fetched = shard.read_latest(|shard, now| {
             let added =
                 shard.added_partition_offsets(&request.group, &request.topics, &request.partition_counts);
-            Ok((shard.fetch_kafka_offsets(request, now)?, added))
+            let group = request.group.clone();
+            let response = shard.fetch_kafka_offsets(request, now)?;
+            Ok((shard.gap_inspections(&group, &response.offsets), response, added))
         });
-        let (mut response, added) = fetched.await?;
-        self.include_added(&mut response.offsets, added).await;
-        self.move_past_gaps(&mut response.offsets).await;
+        let (gaps, mut response, added) = fetched.await?;
+        let brokers = self.brokers();
+        brokers.move_past_gaps(&mut response.offsets, gaps).await;
+        brokers.include_added(&mut response.offsets, added).await;
         Ok(Response::new(response))
     }
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
 use anabranch_api::internal::{AppendRequest, PartitionKey, ReadRequest};
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_cluster::Image;
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::{Compression, Offset};
-use anabranch_server::Peers;
 use anabranch_server::clock::Clock;
+use anabranch_server::{MetadataClient, Peers};
 use anabranch_transport::sized;
 use bytes::Bytes;
 use tokio::sync::watch;
@@ -32,6 +32,7 @@ pub(super) struct ShardLog {
     pub(super) epoch: i32,
     pub(super) images: watch::Receiver<Arc<Image>>,
     pub(super) peers: Peers,
+    pub(super) metadata: MetadataClient,
     pub(super) clock: Arc<Clock>,
 }
 
@@ -56,6 +57,7 @@ impl ShardLog {
         epoch: i32,
         images: watch::Receiver<Arc<Image>>,
         peers: Peers,
+        metadata: MetadataClient,
         clock: Arc<Clock>,
     ) -> Self {
         Self {
@@ -65,8 +67,13 @@ impl ShardLog {
             epoch,
             images,
             peers,
+            metadata,
             clock,
         }
+    }
+
+    pub(super) fn id(&self) -> PartitionId {
+        PartitionId::new(self.topic, self.key.partition)
     }
 
     /// Claims the partition and reads all that came before the claim. Also returns the offset after it.

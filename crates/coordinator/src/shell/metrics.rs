@@ -35,8 +35,8 @@ impl Coordinator {
         let collect_one = async |name: String| {
             // Unlike a client's read this confirms nothing: a write that failed would unload the shard.
             let described = shard.call(move |shard, now| shard.describe(&name, now)).await;
-            let Ok((description, partitions)) = described else { return };
-            let group = self.with_lag(description, partitions).await;
+            let Ok(description) = described else { return };
+            let group = self.with_lag(description).await;
             collect_group(scrape, &group);
             self.collect_retention(scrape, &group).await;
         };
@@ -95,8 +95,25 @@ impl Coordinator {
 fn collect_group(scrape: &Scrape, group: &DescribeGroupResponse) {
     let labels: Labels<'_> = &[("group", &group.group)];
     scrape.gauge("group_members", "The group's members").set(labels, group.members.len() as f64);
-    let idle = group.members.iter().filter(|member| member.assignment.is_empty());
+    let idle = group.members.iter().filter(|member| member.assignment.is_empty() && !group.paused);
     scrape.gauge("group_idle_members", "Those with no partition").set(labels, idle.count() as f64);
+    scrape
+        .gauge("group_paused", "1 while an operator has paused the group")
+        .set(labels, f64::from(u8::from(group.paused)));
+    let stuck = group.partitions.iter().filter(|row| row.stuck).count();
+    scrape
+        .gauge("group_stuck_partitions", "Partitions whose offset stands still although records wait")
+        .set(labels, stuck as f64);
+    let widths = scrape.gauge("group_lane_width", "Into how many lanes the group divides each partition");
+    let wanted = scrape.gauge("group_lane_width_wanted", "The width that its config and members call for");
+    let repeats =
+        scrape.gauge("group_lane_repeated_records", "Records read again because the last switch was forced");
+    for one in &group.widths {
+        let labels: Labels<'_> = &[("group", &group.group), ("topic", &one.topic)];
+        widths.set(labels, one.width.into());
+        wanted.set(labels, one.wanted_width.into());
+        repeats.set(labels, one.repeated_records.unwrap_or(0) as f64);
+    }
     // The epoch is stored, so the count goes on when the group moves to another coordinator.
     scrape.counter("group_rebalances", "The group's rebalances").set(labels, group.epoch.into());
 

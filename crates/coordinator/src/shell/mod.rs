@@ -1,10 +1,11 @@
 //! The async side: which shards are ours, a task for each, and the gRPC services in front of them.
 
 mod driver;
+mod errands;
 mod groups;
 mod inspect;
 mod kafka_rpc;
-mod lanes;
+mod lag;
 mod log;
 mod markers;
 mod metrics;
@@ -25,7 +26,7 @@ use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::{Image, PartitionId, names};
 use anabranch_server::clock::Clock;
-use anabranch_server::{Membership, Peers};
+use anabranch_server::{Membership, MetadataClient, Peers};
 use anabranch_transport::sized;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
@@ -34,6 +35,7 @@ use tonic::service::Routes;
 
 use self::driver::{Handle, Host};
 use self::groups::{Groups, ShardHandle};
+use self::inspect::Brokers;
 use self::log::ShardLog;
 use self::transactions::TransactionHost;
 use crate::model::Settings;
@@ -78,6 +80,7 @@ impl<H: Host> Started<H> {
                     epoch,
                     launcher.images.subscribe(),
                     launcher.peers.clone(),
+                    launcher.metadata.clone(),
                     launcher.clock.clone(),
                 );
                 let (handle, task) = driver::start(log, launcher.settings);
@@ -93,6 +96,7 @@ impl<H: Host> Started<H> {
 struct Launcher {
     settings: Settings,
     peers: Peers,
+    metadata: MetadataClient,
     clock: Arc<Clock>,
     /// Shards get their images from here, so that none acts on an image in which it is no longer ours.
     images: watch::Sender<Arc<Image>>,
@@ -110,6 +114,10 @@ struct Coordinator {
 impl Coordinator {
     fn image(&self) -> Arc<Image> {
         self.views.borrow().image.clone()
+    }
+
+    fn brokers(&self) -> Brokers {
+        Brokers { image: self.image(), peers: self.peers.clone() }
     }
 
     async fn shard(&self, index: impl Fn(&Image) -> Result<i32>) -> Result<ShardHandle> {
@@ -153,12 +161,12 @@ pub(crate) struct Supervisor {
 }
 
 impl Supervisor {
-    pub(crate) fn new(id: NodeId, settings: Settings, clock: Arc<Clock>) -> Self {
+    pub(crate) fn new(id: NodeId, settings: Settings, clock: Arc<Clock>, metadata: MetadataClient) -> Self {
         let (views, receiver) = watch::channel(View::default());
         let coordinator = Coordinator { id, views: receiver, peers: Peers::default() };
         let peers = coordinator.peers.clone();
         let images = watch::Sender::default();
-        let launcher = Launcher { settings, peers, clock, images, tasks: JoinSet::new() };
+        let launcher = Launcher { settings, peers, metadata, clock, images, tasks: JoinSet::new() };
         Self {
             coordinator,
             views,

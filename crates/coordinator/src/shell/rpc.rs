@@ -6,17 +6,17 @@ use std::sync::Arc;
 use anabranch_api::Result;
 use anabranch_api::internal::coordinator_service_server::CoordinatorService;
 use anabranch_api::internal::hold_offsets_request::Commit;
-use anabranch_api::internal::inspection::Query;
 use anabranch_api::internal::{
-    HoldOffsetsRequest, HoldOffsetsResponse, ListShardGroupsRequest, ListShardGroupsResponse,
-    SettleOffsetsRequest, SettleOffsetsResponse,
+    CheckLaneConfigsRequest, CheckLaneConfigsResponse, HoldOffsetsRequest, HoldOffsetsResponse,
+    ListShardGroupsRequest, ListShardGroupsResponse, SettleOffsetsRequest, SettleOffsetsResponse,
 };
 use anabranch_api::v1::group_service_server::GroupService;
 use anabranch_api::v1::{
     CommitOffsetsRequest, CommitOffsetsResponse, DeleteGroupRequest, DeleteGroupResponse,
     DeleteOffsetsRequest, DeleteOffsetsResponse, DescribeGroupRequest, DescribeGroupResponse,
     FetchOffsetsRequest, FetchOffsetsResponse, GroupSummary, JoinGroupRequest, ListGroupsRequest,
-    ListGroupsResponse, ResetOffsetsRequest, ResetOffsetsResponse,
+    ListGroupsResponse, NarrowGroupRequest, NarrowGroupResponse, PauseGroupRequest, PauseGroupResponse,
+    ResetOffsetsRequest, ResetOffsetsResponse, ResumeGroupRequest, ResumeGroupResponse,
 };
 use anabranch_cluster::Caller;
 use anabranch_server::GrpcCaller;
@@ -52,13 +52,15 @@ impl GroupService for Coordinator {
             // Stable offsets are those that a consumer goes on from.
             let to_read = if request.require_stable { &request.topics[..] } else { &[] };
             let added = shard.added_partition_offsets(&request.group, to_read, &BTreeMap::new());
-            Ok((shard.fetch_offsets(&request)?, added))
+            let response = shard.fetch_offsets(&request)?;
+            Ok((shard.gap_inspections(&request.group, &response.offsets), response, added))
         });
-        let (mut response, mut added) = fetched.await?;
+        let (gaps, mut response, mut added) = fetched.await?;
+        let brokers = self.brokers();
+        brokers.move_past_gaps(&mut response.offsets, gaps).await;
         let negative = response.offsets.extract_if(.., |committed| committed.offset < 0);
         added.extend(negative.filter(|committed| committed.offset == EARLIEST_OFFSET));
-        self.include_added(&mut response.offsets, added).await;
-        self.move_past_gaps(&mut response.offsets).await;
+        brokers.include_added(&mut response.offsets, added).await;
         Ok(Response::new(response))
     }
 
@@ -70,16 +72,55 @@ impl GroupService for Coordinator {
     async fn describe_group(&self, request: Request<DescribeGroupRequest>) -> Answer<DescribeGroupResponse> {
         let group = request.into_inner().group;
         let shard = self.shard_of_any(&group).await?;
-        Ok(Response::new(self.describe_with_lag(&shard, group).await?))
+        let description = shard.read_latest(move |shard, now| shard.describe(&group, now)).await?;
+        Ok(Response::new(self.with_lag(description).await))
     }
 
     async fn reset_offsets(&self, request: Request<ResetOffsetsRequest>) -> Answer<ResetOffsetsResponse> {
-        let mut request = request.into_inner();
+        let request = Arc::new(request.into_inner());
         let shard = self.shard_of(&request.group).await?;
-        let switches = self.look_up_switches(&shard, &mut request).await?;
-        let mut response = self.reset(&shard, Arc::new(request)).await?;
-        self.count_repeats(switches, &mut response).await;
-        Ok(Response::new(response))
+        let planned = request.clone();
+        let asked = match shard.read_latest(move |shard, now| shard.plan_reset(&planned, now)).await? {
+            ResetPlan::Done(response) => return Ok(Response::new(response)),
+            ResetPlan::Inspect(asked) => asked,
+        };
+        let answers = self.brokers().inspect_all(asked.clone()).await?;
+        let answered = asked.into_iter().zip(answers).collect();
+        Ok(Response::new(shard.call(move |shard, now| shard.reset(&request, answered, now)).await?))
+    }
+
+    async fn pause_group(&self, request: Request<PauseGroupRequest>) -> Answer<PauseGroupResponse> {
+        let group = request.into_inner().group;
+        self.shard_of(&group)
+            .await?
+            .read_latest(move |shard, now| shard.set_paused(&group, true, now))
+            .await?;
+        Ok(Response::new(PauseGroupResponse {}))
+    }
+
+    async fn resume_group(&self, request: Request<ResumeGroupRequest>) -> Answer<ResumeGroupResponse> {
+        let group = request.into_inner().group;
+        self.shard_of(&group)
+            .await?
+            .read_latest(move |shard, now| shard.set_paused(&group, false, now))
+            .await?;
+        Ok(Response::new(ResumeGroupResponse {}))
+    }
+
+    async fn narrow_group(&self, request: Request<NarrowGroupRequest>) -> Answer<NarrowGroupResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        let mut widths = Vec::new();
+        for (mut width, survey) in shard.read_latest(move |shard, now| shard.narrow(&request, now)).await? {
+            if let Ok(answers) = self.brokers().inspect_all(survey.inspections()).await {
+                let (_, repeats) = survey.outcome(answers);
+                width.repeated_records = Some(repeats.records);
+                width.repeated_records_estimated = repeats.estimated;
+            }
+            widths.push(width);
+        }
+        widths.sort_by(|a, b| a.topic.cmp(&b.topic));
+        Ok(Response::new(NarrowGroupResponse { widths }))
     }
 
     async fn delete_offsets(&self, request: Request<DeleteOffsetsRequest>) -> Answer<DeleteOffsetsResponse> {
@@ -126,26 +167,17 @@ impl CoordinatorService for Coordinator {
         shard.call(move |shard, now| shard.complete_transaction(&request, now)).await?;
         Ok(Response::new(SettleOffsetsResponse {}))
     }
-}
 
-impl Coordinator {
-    async fn reset(
+    async fn check_lane_configs(
         &self,
-        shard: &ShardHandle,
-        request: Arc<ResetOffsetsRequest>,
-    ) -> Result<ResetOffsetsResponse> {
-        let planned = request.clone();
-        let needed = match shard.read_latest(move |shard, now| shard.plan_reset(&planned, now)).await? {
-            ResetPlan::Done(response) => return Ok(response),
-            ResetPlan::Inspect(needed) => needed,
-        };
-        let asked =
-            needed.iter().map(|&(partition, time_ms)| (partition, time_ms.map(Query::TimestampMs))).collect();
-        let log_offsets_by_partition = needed.iter().zip(self.inspect(asked).await);
-        let log_offsets_by_partition =
-            log_offsets_by_partition.map(|((partition, _), log_offsets)| Ok((*partition, log_offsets?)));
-        let log_offsets_by_partition = log_offsets_by_partition.collect::<Result<BTreeMap<_, _>>>()?;
-        shard.call(move |shard, now| shard.reset(&request, &log_offsets_by_partition, now)).await
+        request: Request<CheckLaneConfigsRequest>,
+    ) -> Answer<CheckLaneConfigsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        if let Some(check) = shard.call(|shard, now| shard.check_lane_configs(request, now)).await? {
+            self.brokers().check_rule(&check).await?;
+        }
+        Ok(Response::new(CheckLaneConfigsResponse {}))
     }
 }
 

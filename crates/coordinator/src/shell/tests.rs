@@ -121,7 +121,8 @@ async fn start() -> (Broker, Supervisor, GroupServiceClient<Channel>) {
     put_topic(&mut image, "t", 1);
     let topic = put_topic(&mut image, names::OFFSETS_TOPIC, 1);
     image.shards.insert(PartitionId::new(topic, 0), image::Shard { coordinator: Some(id), epoch: 3 });
-    let mut supervisor = Supervisor::new(id, Settings::default(), Arc::default());
+    let metadata = MetadataClient::new(&["127.0.0.1:1".to_owned()]).unwrap();
+    let mut supervisor = Supervisor::new(id, Settings::default(), Arc::default(), metadata);
     supervisor.act_on(Arc::new(image), true);
     let client =
         GroupServiceClient::new(anabranch_transport::channel(&serve(supervisor.routes()).await).unwrap());

@@ -1,4 +1,4 @@
-//! The stored format: format 1's bytes never change, and a newer format is refused.
+//! The stored format: a format's bytes never change, and a newer format is refused.
 
 use anabranch_api::internal::{ClassicPhase, ClassicProtocol, StoredClassic, StoredMove};
 
@@ -6,6 +6,7 @@ use super::*;
 
 /// A key and a value on each line, in hexadecimal.
 const FORMAT_1: &str = include_str!("format-1.hex");
+const FORMAT_2: &str = include_str!("format-2.hex");
 
 fn sample() -> Vec<Change> {
     let partition = PartitionId { topic: TopicId([7; 16]), index: 2 };
@@ -40,6 +41,7 @@ fn sample() -> Vec<Change> {
         protocol_type: "y".into(),
         protocol: "p".into(),
         leader: "m".into(),
+        steering: Default::default(),
     };
     let classic = StoredClassicMember {
         instance_id: "i".into(),
@@ -49,6 +51,7 @@ fn sample() -> Vec<Change> {
         rebalance_timeout_ms: 101,
         protocols: vec![ClassicProtocol { name: "p".into(), metadata: "d".into() }],
         assignment: "a".into(),
+        principal: String::new(),
     };
     vec![
         Change::Info(Some(StoredGroup {
@@ -73,24 +76,49 @@ fn sample() -> Vec<Change> {
     ]
 }
 
-#[test]
-fn format_1_is_written_and_read_as_it_always_was() {
-    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let line = |record: &Record| {
-        format!("{} {}\n", hex(&record.key), record.value.as_deref().map_or("-".into(), hex))
+fn sample_of_format_2() -> Vec<Change> {
+    let topic = TopicId([7; 16]);
+    let layout = StoredLayout {
+        width: 4,
+        partitions: 3,
+        repeated_records: Some(20),
+        repeated_records_estimated: true,
     };
-    let mut text = line(&Record::claim());
-    for change in sample() {
+    let lane = LaneId { partition: 2, width: Lanes::new(4).unwrap(), slice: 3 };
+    let offset = StoredOffset { offset: 5, leader_epoch: Some(1), metadata: "x".into(), time_ms: 9 };
+    let restart = (PartitionId::new(topic, 20), Restart { is_released: true, keeps_progress: true });
+    vec![
+        Change::Layout(topic, Some(layout)),
+        Change::LaneOffset(topic, lane, Some(offset)),
+        Change::LaneOffset(topic, lane, None),
+        Change::Controls(Some(Controls { is_paused: true, restarts: [restart].into() })),
+    ]
+}
+
+fn hex_line(record: &Record) -> String {
+    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    format!("{} {}\n", hex(&record.key), record.value.as_deref().map_or("-".into(), hex))
+}
+
+/// Checks that each is read back as it was written.
+fn hex_lines(changes: Vec<Change>) -> String {
+    let line = |change| {
         let record = Record::encode("g", &change);
-        text += &line(&record);
         assert_eq!(decode(&record.key, record.value.as_deref()), Ok(Some(("g".to_owned(), change))));
-    }
-    assert_eq!(text, FORMAT_1);
+        hex_line(&record)
+    };
+    changes.into_iter().map(line).collect()
+}
+
+#[test]
+fn each_format_is_written_and_read_as_it_always_was() {
+    assert_eq!(hex_line(&Record::claim()) + &hex_lines(sample()), FORMAT_1);
+    assert_eq!(hex_lines(sample_of_format_2()), FORMAT_2);
 }
 
 #[test]
 fn a_newer_format_is_refused_by_name() {
-    let value = GroupValue { format: 2, kind: None }.encode_to_vec();
+    let value = GroupValue { format: 3, kind: None }.encode_to_vec();
     let error = decode(&Record::claim().key, Some(&value)).unwrap_err();
-    assert!(error.message().contains("has format 2"), "{error}");
+    assert!(error.message().contains("has format 3"), "{error}");
 }

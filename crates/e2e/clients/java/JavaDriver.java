@@ -116,6 +116,7 @@ public final class JavaDriver {
 
     /** Polls a consumer on a thread of its own. Consumers are not thread-safe, so commands run there too. */
     private static final class Poller implements ConsumerRebalanceListener {
+        private final boolean commitsOnRevoke;
         private final String id;
         private final KafkaConsumer<byte[], byte[]> consumer;
         private final BlockingQueue<Runnable> calls = new ArrayBlockingQueue<>(1);
@@ -123,6 +124,7 @@ public final class JavaDriver {
 
         Poller(String id, Map<String, Object> properties) {
             this.id = id;
+            commitsOnRevoke = properties.remove("commit.on.revoke") != null;
             consumer = new KafkaConsumer<>(properties, new ByteArrayDeserializer(), new ByteArrayDeserializer());
         }
 
@@ -184,6 +186,9 @@ public final class JavaDriver {
 
         @Override
         public void onPartitionsRevoked(Collection<TopicPartition> partitions) {
+            if (commitsOnRevoke && open) {
+                consumer.commitSync();
+            }
             Lines.emitPartitions("revoked", id, partitions);
         }
     }

@@ -158,7 +158,7 @@ async fn the_demo_scales_out_and_loses_nothing() {
     let image = format!("{}:local", unique_name());
     let mut project = Project::new("", &image);
     project.set(&[("ANABRANCH_BUILD", "prebuilt"), ("ANABRANCH_RUN_IMAGE", *BASE_IMAGE), ("RATE", "10")]);
-    project.set(&[("MESSAGE_PROCESSING_TIME", "0")]);
+    project.set(&[("MESSAGE_PROCESSING_TIME", "0"), ("LANES", "false")]);
     project.scale("consumer", 1);
     let _image = Tag(image);
     project.is_healthy().await;
@@ -240,10 +240,21 @@ async fn scales_to_the_partitions(project: &mut Project, client: &Client) {
     stable(client, "demo", &[2, 1]).await;
 }
 
+async fn all_have_lanes(client: &Client, members: usize) {
+    let have_lanes = async || {
+        let group =
+            client.describe_group("demo").await.ok().filter(|group| group.state() == GroupState::Stable)?;
+        Some(Vec::from_iter(group.members.iter().map(|member| !member.lanes.is_empty())))
+    };
+    until(&format!("lanes for {members} members"), have_lanes, |have| *have == Some(vec![true; members]))
+        .await;
+}
+
 async fn scales_past_them_on_lanes(project: &mut Project, client: &Client) {
-    project.set(&[("LANES", "true"), ("KEYS", "100"), ("RATE", "20")]);
+    // Compose takes an empty variable for one that is not set.
+    project.set(&[("LANES", ""), ("KEYS", "100"), ("RATE", "20")]);
     project.scale("consumer", 12);
-    stable(client, "demo", &[4; 12]).await;
+    all_have_lanes(client, 12).await;
     let since = project.log().sent();
     let workers = async || {
         let log = project.log();
@@ -257,7 +268,7 @@ async fn scales_past_them_on_lanes(project: &mut Project, client: &Client) {
 
 async fn survives_kills(project: &mut Project, client: &Client) {
     command("docker kill").arg(&project.containers("consumer")[0]).run();
-    stable(client, "demo", &[5, 5, 5, 5, 4, 4, 4, 4, 4, 4, 4]).await;
+    all_have_lanes(client, 11).await;
     project.loses_nothing(20).await;
 
     project.compose("kill broker-1").run();

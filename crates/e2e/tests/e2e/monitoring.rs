@@ -7,6 +7,7 @@ use anabranch_client::{ConfigChange, ConfigScope, NewTopic, OffsetReset, ResetTa
 use anabranch_testkit::{Cluster, Cut, Held, Node, Party, Wire, eventually, http_get, in_repository};
 use kafka_protocol::messages::ApiVersionsRequest;
 
+use crate::lanes::crowd::{configure, settled};
 use crate::servers::dev;
 use crate::support::binary;
 use crate::support::*;
@@ -136,6 +137,9 @@ async fn every_metric_that_is_shipped_or_documented_exists_and_every_one_is_docu
     let (cluster, client) = start_with(cluster().serving_http(), NewTopic::new(TOPIC)).await;
     send(&client, 0..3, 1).await;
     drain(from_start(&client, "g").stop_at_end(true).subscribe([TOPIC]).await.unwrap()).await;
+    configure(&client, "lanes", "2").await;
+    let _member = Member::join(in_group(&client, "g")).await;
+    settled(&client, 1, 2 * client.describe_topic(TOPIC).await.unwrap().partitions.len()).await;
     Wire::connect(&cluster.bootstrap()).await.call(3, &ApiVersionsRequest::default()).await;
     let tiny =
         ConfigChange::new(ConfigScope::Topic(TOPIC.into())).set("message.timestamp.before.max.ms", "1000");

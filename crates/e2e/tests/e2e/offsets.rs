@@ -106,11 +106,12 @@ async fn keys_lag_and_rewinding_work_as_in_kafka() {
 
     let planned = client.reset_offsets(reset(ResetTarget::Earliest).dry_run(true)).await.unwrap().offsets;
     assert_eq!((planned[0].new_offset, lags(&client, "atm-app").await), (0, vec![Some(0); 2]));
-    let _member = Member::join(in_group(&client, "atm-app")).await;
-    assert_eq!(
-        client.reset_offsets(reset(ResetTarget::Earliest)).await.unwrap_err().code(),
-        ErrorCode::GroupNotEmpty
-    );
+
+    // Unlike Kafka, we move a group that has members.
+    let member = Member::join(in_group(&client, "atm-app")).await;
+    ready(&[&member], 2).await;
+    client.reset_offsets(reset(ResetTarget::Earliest)).await.unwrap();
+    assert_eq!(received(&[&member], 12).await.len(), 12);
 }
 
 #[tokio::test]

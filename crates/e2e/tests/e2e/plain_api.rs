@@ -17,7 +17,7 @@ fn channel(cluster: &Cluster) -> Channel {
     channel_to(&cluster.broker_address(1))
 }
 
-fn channel_to(address: &str) -> Channel {
+pub(crate) fn channel_to(address: &str) -> Channel {
     Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy()
 }
 

@@ -11,6 +11,7 @@ use anabranch_server::now_ms;
 
 use super::{FetchOptions, FetchSession, Isolation, LogOffsets, PartitionData, Payload, Reads};
 use crate::partition_check::PartitionCheck;
+use crate::recent_clients::Activity;
 use crate::{Gateway, OffsetSpec, PartitionError, PartitionRef, Rejection, Throttle};
 
 /// The most that a response holds beyond its first batch, and so what a client that stops reading keeps in memory.
@@ -89,7 +90,10 @@ impl LongPolls {
         for asked in partitions {
             plans.push(match (check.partition(&asked.partition), asked.last_fetched_epoch) {
                 (Ok(id), Some(epoch)) => {
-                    let is_lane = check.image.topics.get(&id.topic).is_some_and(|topic| topic.view.is_some());
+                    let is_lane =
+                        check.image.topics.get(&id.topic).is_some_and(|topic| {
+                            topic.view.is_some() || topic.shown_lane(id.index).is_some()
+                        });
                     check_divergence(&gateway.broker, id, asked.offset, epoch, is_lane).await?
                 }
                 (Ok(id), None) => Plan::Read(id),
@@ -97,6 +101,15 @@ impl LongPolls {
                     Plan::Answer(PartitionResult::Failed(PartitionError::Rejected(rejection)))
                 }
             });
+        }
+
+        let mut noted = None;
+        for plan in &plans {
+            if let Plan::Read(PartitionId { topic, .. }) = *plan
+                && noted.replace(topic) != Some(topic)
+            {
+                gateway.recent_clients.note(caller, Activity::Fetched(topic));
+            }
         }
 
         let mut reads = LongPollReads {
@@ -129,7 +142,7 @@ async fn check_divergence(
         return failed(error.into());
     }
     let is_below_start = offset.0 < log.log_start_offset;
-    // A lane's reader goes on from the log start offset.
+    // The lane knows whether its reader has missed anything.
     if is_lane && is_below_start {
         return Ok(Plan::Read(id));
     }

@@ -52,6 +52,18 @@ impl GroupService for Api {
         forward!(self, reset_offsets, request)
     }
 
+    async fn pause_group(&self, request: Request<PauseGroupRequest>) -> Answer<PauseGroupResponse> {
+        forward!(self, pause_group, request)
+    }
+
+    async fn resume_group(&self, request: Request<ResumeGroupRequest>) -> Answer<ResumeGroupResponse> {
+        forward!(self, resume_group, request)
+    }
+
+    async fn narrow_group(&self, request: Request<NarrowGroupRequest>) -> Answer<NarrowGroupResponse> {
+        forward!(self, narrow_group, request)
+    }
+
     async fn delete_offsets(&self, request: Request<DeleteOffsetsRequest>) -> Answer<DeleteOffsetsResponse> {
         forward!(self, delete_offsets, request)
     }

@@ -104,7 +104,11 @@ impl Gateway {
                 let (places, inspections) = by_leader.entry(leader).or_default();
                 let key = PartitionKey { topic_id: topic.id.to_bytes(), partition: index };
                 places.push(moves.len());
-                inspections.push(Inspection { partition: Some(key), query: Some(Query::Earliest(true)) });
+                inspections.push(Inspection {
+                    partition: Some(key),
+                    lane: None,
+                    query: Some(Query::Earliest(true)),
+                });
             });
             moves.push(v1::MoveProgress {
                 topic: topic.name.clone(),

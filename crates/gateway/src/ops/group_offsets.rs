@@ -19,6 +19,7 @@ macro_rules! forward {
             .await
     }};
 }
+pub(super) use forward;
 
 impl Gateway {
     pub(crate) async fn commit_offsets(
@@ -89,7 +90,7 @@ impl Gateway {
     }
 
     /// For a call that names no topic, and so changes the offsets of all.
-    async fn authorize_committed_topics(&self, caller: &Caller, group: &str) -> Result<()> {
+    pub(super) async fn authorize_committed_topics(&self, caller: &Caller, group: &str) -> Result<()> {
         if caller.is_unchecked() {
             return Ok(());
         }

@@ -41,10 +41,13 @@ impl Gateway {
         });
         let mut description = described.await?;
         self.keep_visible(caller, &mut description.partitions, |lag| &lag.topic);
-        for lag in &mut description.partitions {
+        self.keep_visible(caller, &mut description.lanes, |lag| &lag.topic);
+        self.keep_visible(caller, &mut description.widths, |width| &width.topic);
+        for lag in description.partitions.iter_mut().chain(&mut description.lanes) {
             self.hide_relatives_in(caller, &lag.topic, &mut lag.error);
         }
         for member in &mut description.members {
+            self.keep_visible(caller, &mut member.lanes, |held| &held.topic);
             let hid_assigned = self.keep_visible(caller, &mut member.assignment, |held| &held.topic);
             let hid_target = self.keep_visible(caller, &mut member.target_assignment, |held| &held.topic);
             self.hide_in_subscription(caller, &mut member.subscription, hid_assigned || hid_target);

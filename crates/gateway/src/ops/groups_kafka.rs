@@ -20,6 +20,7 @@ use tonic::{Request, Response, Status};
 
 use super::Gateway;
 use super::groups::{answer_of, answer_whenever};
+use crate::recent_clients::{Activity, group_checksum};
 
 type Stub = KafkaGroupServiceClient<Channel>;
 
@@ -43,15 +44,47 @@ macro_rules! forwarded {
 }
 
 impl Gateway {
+    pub async fn join_classic(
+        &self,
+        caller: &Caller,
+        request: JoinClassicRequest,
+    ) -> Result<JoinClassicResponse> {
+        self.note_member(caller, &request.group);
+        forward!(self, await_rebalance, join_classic, Read, caller, request)
+    }
+
     forwarded! { await_rebalance:
-        Read join_classic(JoinClassicRequest) -> JoinClassicResponse;
         Read sync_classic(SyncClassicRequest) -> SyncClassicResponse;
     }
 
     forwarded! { ask_coordinator:
-        Read heartbeat_classic(HeartbeatClassicRequest) -> HeartbeatClassicResponse;
         Read leave_classic(LeaveClassicRequest) -> LeaveClassicResponse;
         Describe describe_classic(DescribeClassicRequest) -> DescribeClassicResponse;
+    }
+
+    pub async fn heartbeat_classic(
+        &self,
+        caller: &Caller,
+        request: HeartbeatClassicRequest,
+    ) -> Result<HeartbeatClassicResponse> {
+        self.note_member(caller, &request.group);
+        forward!(self, ask_coordinator, heartbeat_classic, Read, caller, request)
+    }
+
+    fn note_member(&self, caller: &Caller, group: &str) {
+        if self.allows(caller, Operation::Read, Resource::Group(group)) {
+            self.recent_clients.note(caller, Activity::Member { group: group_checksum(group) });
+        }
+    }
+
+    fn note_commit(&self, caller: &Caller, request: &CommitKafkaOffsetsRequest) {
+        let image = self.broker.image();
+        let group = group_checksum(&request.group);
+        for run in request.offsets.chunk_by(|a, b| a.topic == b.topic) {
+            if let Some(&topic) = image.topic_ids.get(&run[0].topic) {
+                self.recent_clients.note(caller, Activity::Committed { topic, group });
+            }
+        }
     }
 
     pub async fn heartbeat_consumer(
@@ -65,6 +98,7 @@ impl Gateway {
             Operation::Describe,
             request.topics.iter().flat_map(|asked| &asked.names),
         )?;
+        self.note_member(caller, &request.group);
         let mut response = forward!(self, ask_coordinator, heartbeat_consumer, Read, caller, request)?;
         // The coordinator matches a pattern against every topic.
         if let Some(assignment) = &mut response.assignment {
@@ -96,6 +130,7 @@ impl Gateway {
         mut request: CommitKafkaOffsetsRequest,
     ) -> Result<CommitKafkaOffsetsResponse> {
         let denied = self.take_refused(caller, Operation::Read, &mut request.offsets, |offset| &offset.topic);
+        self.note_commit(caller, &request);
         let response = forward!(self, ask_coordinator, commit_kafka_offsets, Read, caller, request)?;
         let denied = denied.into_iter().map(|(place, _, error)| (place as u32, error.code()));
         Ok(CommitKafkaOffsetsResponse { refused: merge_refusals(response.refused, denied.collect()) })

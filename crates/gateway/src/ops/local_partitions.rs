@@ -35,7 +35,7 @@ impl OffsetSpec {
             Self::MaxTimestamp => Some(Query::MaxTimestamp(true)),
             Self::EndOfEpoch(epoch) => Some(Query::EndOfEpoch(epoch.0)),
         };
-        Inspection { partition: Some(partition.into()), query }
+        Inspection { partition: Some(partition.into()), lane: None, query }
     }
 }
 

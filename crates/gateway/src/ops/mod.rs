@@ -5,6 +5,7 @@ mod catch_up;
 mod cluster;
 mod configs;
 mod consume;
+mod group_lanes;
 mod group_members;
 mod group_offsets;
 mod groups;
@@ -43,6 +44,7 @@ pub use self::security::AdminPassword;
 pub use self::status::Quorum;
 use crate::admission::{Admission, AdmissionCollector, Authenticator, Limits};
 use crate::quota::Buckets;
+use crate::recent_clients::RecentClients;
 
 /// How long a call waits for the metadata service. It is below the SDKs' own timeout, so that they hear why.
 const METADATA_TIMEOUT: Duration = Duration::from_secs(8);
@@ -83,6 +85,7 @@ pub struct Gateway {
     pub(crate) admission: Arc<Admission>,
     pub(crate) follows_own_flag: bool,
     pub(crate) buckets: Buckets,
+    pub(crate) recent_clients: RecentClients,
     /// How many produce streams are open.
     pub(crate) producing: AtomicUsize,
     metadata: MetadataClient,
@@ -113,6 +116,7 @@ impl Gateway {
             broker,
             admission,
             buckets: Buckets::default(),
+            recent_clients: RecentClients::default(),
             producing: AtomicUsize::new(0),
             metadata: MetadataClient::new(&metadata)?,
             metadata_addresses: metadata,

@@ -84,7 +84,7 @@ impl Gateway {
                 |place: &usize| PartitionKey { topic_id: topic.id.to_bytes(), partition: partitions[*place] };
             let inspections = places
                 .iter()
-                .map(|place| Inspection { partition: Some(key(place)), query: query.clone() })
+                .map(|place| Inspection { partition: Some(key(place)), lane: None, query: query.clone() })
                 .collect();
             let request = caller.request(InspectRequest { inspections });
             calls.push(self.call_leader(*leader, INSPECT_TIMEOUT, |mut stub| async move {
@@ -134,6 +134,7 @@ impl Gateway {
         };
         let partition = Some(PartitionKey { topic_id: topic.id.to_bytes(), partition: request.partition });
         let trim = caller.request(TrimRequest { partition, before_offset });
+        topic.check_partition(request.partition)?;
         let leader = image.leader_of(topic, request.partition)?;
         let trimmed =
             self.call_leader(leader, WRITE_TIMEOUT, |mut stub| async move { stub.trim(trim).await }).await?;

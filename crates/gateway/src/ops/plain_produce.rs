@@ -65,6 +65,7 @@ impl Gateway {
             (Some(sequence), Some(partition)) => {
                 let batch = sequenced_batch(&records, &sequence, now_ms)?;
                 // Other records are counted at their leaders, which they reach by a stream.
+                topic.check_partition(partition)?;
                 self.charge_quota(caller, Direction::Produce, batch.len()).await;
                 let id = PartitionId { topic: topic.id, index: partition };
                 let transaction = self.transaction_for(caller, sequence, id).await?;

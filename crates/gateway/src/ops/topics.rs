@@ -125,9 +125,6 @@ impl Gateway {
         caller: &Caller,
         request: v1::CreateTopicRequest,
     ) -> Result<(v1::CreateTopicResponse, CreatedTopic)> {
-        let source =
-            request.lanes.as_ref().map(|view| &view.source).or(request.configs.get(config::LANES_OF));
-        let warnings = Vec::from_iter(source.map(|source| pattern_warning(&request.name, source.trim())));
         let response = self.send_alteration(caller, Alteration::CreateTopic(request.clone()), false).await?;
         let image = self.image_showing(response.version).await?;
         // A metadata leader of the first release does not describe the topic.
@@ -136,12 +133,27 @@ impl Gateway {
             .topic(&request.name)
             .filter(|_| !request.validate_only)
             .map(|topic| describe(&image, self.broker.id(), topic, caller));
-        Ok((v1::CreateTopicResponse { topic, warnings }, created))
+        Ok((v1::CreateTopicResponse { topic, warnings: Vec::new() }, created))
     }
 
     /// Has the metadata service make a change, and returns an image that shows it.
-    pub async fn alter(&self, caller: &Caller, alteration: Alteration) -> Result<Arc<Image>> {
+    pub async fn alter(&self, caller: &Caller, mut alteration: Alteration) -> Result<Arc<Image>> {
+        let growth = match &mut alteration {
+            Alteration::AddPartitions(request) if !request.validate_only => {
+                if request.request_id.is_empty() {
+                    request.request_id = unique_id();
+                }
+                Some(request.clone())
+            }
+            _ => None,
+        };
         let response = self.send_alteration(caller, alteration, false).await?;
+        let image = self.image_showing(response.version).await?;
+        let has_shown_lanes = |name: &str| image.topic(name).is_some_and(|topic| topic.group_lanes.has_shown);
+        let Some(growth) = growth.filter(|growth| has_shown_lanes(&growth.topic)) else { return Ok(image) };
+        self.await_growth(&growth).await?;
+        // A repeat changes nothing, and is answered once every broker shows the new partitions.
+        let response = self.send_alteration(caller, Alteration::AddPartitions(growth), false).await?;
         self.image_showing(response.version).await
     }
 
@@ -152,6 +164,9 @@ impl Gateway {
         is_automatic: bool,
     ) -> Result<AlterResponse> {
         self.authorize_alteration(caller, &alteration)?;
+        if let Alteration::AlterConfigs(request) = &alteration {
+            self.check_lane_configs(caller, request).await?;
+        }
         let request_id = match &mut alteration {
             Alteration::CreateTopic(request) => &mut request.request_id,
             Alteration::DeleteTopic(request) => &mut request.request_id,
@@ -197,12 +212,6 @@ fn topic_of(alteration: &Alteration) -> Option<&str> {
         },
         _ => None,
     }
-}
-
-fn pattern_warning(name: &str, source: &str) -> String {
-    format!(
-        "a Kafka client that subscribes to a pattern matching both {source:?} and {name:?} will get every record twice"
-    )
 }
 
 /// Until a restore is finished a topic may lack partitions that it has, and a client would give up on those.

@@ -109,8 +109,10 @@ impl Gateway {
     async fn producers_of(&self, caller: &Caller, topic: &str, partition: i32) -> Result<Vec<ProducerState>> {
         let image = self.broker.image();
         let topic = image.require_topic(topic)?;
+        topic.check_partition(partition)?;
         let key = Some(PartitionKey { topic_id: topic.id.to_bytes(), partition });
-        let inspections = vec![Inspection { partition: key, query: Some(Query::Producers(true)) }];
+        let inspections =
+            vec![Inspection { partition: key, lane: None, query: Some(Query::Producers(true)) }];
         let leader = image.leader_of(topic, partition)?;
         let request = caller.request(InspectRequest { inspections });
         let answer =

@@ -23,6 +23,7 @@ pub use self::verifier::TransactionFlow;
 use self::verifier::TransactionVerifier;
 use crate::admission::Lease;
 use crate::partition_check::PartitionCheck;
+use crate::recent_clients::Activity;
 use crate::{Gateway, LeaderCheck, Rejection, Throttle, TopicRef};
 
 /// What the batches of one request share.
@@ -85,6 +86,12 @@ impl ProduceSession {
         let mut rejected = Vec::new();
         for (topic, batches) in topics {
             let topic_id = check.topic(&topic);
+            // Only Kafka's clients are shown lanes.
+            if let (Ok(topic), LeaderCheck::Metadata) = (topic_id, self.leader_check)
+                && check.image.topics.contains_key(&topic)
+            {
+                self.gateway.recent_clients.note(caller, Activity::Wrote(topic));
+            }
             for batch in batches {
                 let checked = topic_id.and_then(|topic| {
                     let partition = PartitionId::new(topic, batch.index);
@@ -95,7 +102,7 @@ impl ProduceSession {
                         self.gateway.broker.note_refused(partition, &batch.records, false);
                         continue;
                     }
-                    (Ok(partition), _) => (partition, Ok(None)),
+                    (Ok(partition), _) => (partition, check.refuse_write_to_lane(partition).map(|()| None)),
                     (Err(_), TopicRef::Id(id)) if batch.round.is_some() && topic_id.is_err() => {
                         (PartitionId::new(*id, batch.index), Err(check.explain(*id)))
                     }

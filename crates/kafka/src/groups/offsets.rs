@@ -64,6 +64,7 @@ pub(crate) fn earlier_refusal<T>(call: &Call, outcome: &Result<T>, topic: &str, 
 /// Why no offset may be committed for a partition, whoever commits it.
 pub(crate) fn partition_refusal(call: &Call, topic: &str, index: i32) -> Option<i16> {
     let refusal = match call.topic_named(&call.image(), topic, Operation::Read) {
+        Ok(topic) if topic.shown_lane(index).is_some() => None,
         Ok(topic) => topic.check_partition(index).err().map(|_| ResponseError::UnknownTopicOrPartition),
         Err(error) => Some(error),
     };

@@ -63,6 +63,9 @@ pub(super) async fn add_partitions(
     let find = |name: &str, index| {
         let topic = call.topic_named(&image, name, Operation::Write)?;
         match topic.check_partition(index) {
+            Err(_) if image.refuse_write_to_lane(&call.caller, topic, index).is_err() => {
+                Err(ResponseError::InvalidTopicException)
+            }
             Err(_) => Err(ResponseError::UnknownTopicOrPartition),
             Ok(()) if topic.internal || topic.view.is_some() => Err(ResponseError::InvalidTopicException),
             Ok(()) => Ok(PartitionId { topic: topic.id, index }),

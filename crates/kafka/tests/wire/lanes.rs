@@ -162,13 +162,13 @@ async fn a_lane_that_is_empty_for_a_million_records_is_crossed_and_not_scanned_a
 }
 
 #[tokio::test]
-async fn a_fetch_below_the_start_is_served_from_the_start() {
+async fn a_fetch_below_the_start_is_out_of_range_only_for_a_lane_that_missed_a_record() {
     let mut scene = Scene::start().await;
     scene.write([0, 1, 0, 1, 0]).await;
     let client = scene.target.client().await;
     client.delete_records("orders", 0, 3).await.unwrap();
 
-    assert_eq!(shapes(&scene.fetch(12, 0, 1, 0).await), [(4, 4, 0, 1, false)]);
+    assert_eq!(scene.fetch(12, 0, 2, 0).await.error_code, ResponseError::OffsetOutOfRange.code());
     assert_eq!(shapes(&scene.fetch(12, 2, 0, 0).await), [(4, 4, 0, 1, true)]);
     let mut with_epoch = scene.lanes.fetch(&[(1, 2)]);
     with_epoch.topics[0].partitions[0].last_fetched_epoch = 0;

@@ -10,6 +10,7 @@ mod follower;
 pub(crate) mod parts;
 pub(crate) mod read;
 pub(crate) mod snapshot;
+mod start_note;
 pub(crate) mod transaction_index;
 pub(crate) mod zero_copy;
 

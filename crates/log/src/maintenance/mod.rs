@@ -11,6 +11,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anabranch_record::Offset;
+
 use crate::log::transaction_index;
 use crate::maintenance::retention::RetentionClock;
 use crate::maintenance::scrub::Scrub;
@@ -28,6 +30,23 @@ pub enum AllowedCleanup {
     Nothing,
     Compaction,
     CompactionAndRetention,
+}
+
+/// Whoever has a say in what maintenance removes.
+pub trait CleanupOwner {
+    fn allowed_cleanup(&self, log: &Log) -> AllowedCleanup;
+
+    /// Retention is about to delete the records before `offset`. Returns how far it may go for now.
+    fn prepare_deletion(&self, _: &Log, offset: Offset) -> Offset {
+        offset
+    }
+}
+
+/// The same for every log.
+impl CleanupOwner for AllowedCleanup {
+    fn allowed_cleanup(&self, _: &Log) -> AllowedCleanup {
+        *self
+    }
 }
 
 #[derive(Debug, Default)]
@@ -57,7 +76,7 @@ impl Maintainer {
         store: &Store,
         now_ms: i64,
         trusts_clock: bool,
-        allowed_cleanup: &dyn Fn(&Log) -> AllowedCleanup,
+        owner: &dyn CleanupOwner,
     ) -> Vec<StoreError> {
         let mut errors = Vec::new();
         if store.registry.read().is_closed() {
@@ -81,8 +100,8 @@ impl Maintainer {
         for log in &visited {
             log.recent.expire(&log.offsets, now_ms);
             let Some(config) = log.assigned_config() else { continue };
-            if config.delete && allowed_cleanup(log) == AllowedCleanup::CompactionAndRetention {
-                errors.extend(retention::apply_retention(log, &config, clock).err());
+            if config.delete && owner.allowed_cleanup(log) == AllowedCleanup::CompactionAndRetention {
+                errors.extend(retention::apply_retention(log, &config, clock, owner).err());
             }
             retention::roll_if_due(log, &config, now_ms);
             errors.extend(transaction_index::trim_and_spill(log).err());
@@ -94,7 +113,7 @@ impl Maintainer {
         }
         // The cleaner sets delete horizons as well as acting on them, so it runs only with a trusted clock.
         let may_compact = |log: &Arc<Log>| {
-            trusts_clock && log.config().compact && allowed_cleanup(log) != AllowedCleanup::Nothing
+            trusts_clock && log.config().compact && owner.allowed_cleanup(log) != AllowedCleanup::Nothing
         };
         let compactable: Vec<_> = visited.into_iter().filter(may_compact).collect();
         to_checkpoint.extend(self.clean_due_logs(store, &compactable, now_ms, &mut errors));

@@ -6,7 +6,7 @@ use anabranch_record::Offset;
 
 use crate::error::Result;
 use crate::segment::{Segment, SegmentState};
-use crate::{Log, LogConfig, StoreError};
+use crate::{CleanupOwner, Log, LogConfig, StoreError};
 
 /// However old its timestamps are, a record stays this long after it arrives, unless `retention.ms` is shorter.
 const MIN_RETENTION_MS: i64 = 5 * 60_000;
@@ -33,10 +33,15 @@ impl RetentionClock {
 }
 
 /// Advances the log start offset past the segments that have expired: by size, and by age if that is known.
-pub(crate) fn apply_retention(log: &Log, config: &LogConfig, clock: Option<RetentionClock>) -> Result<()> {
+pub(crate) fn apply_retention(
+    log: &Log,
+    config: &LogConfig,
+    clock: Option<RetentionClock>,
+    owner: &dyn CleanupOwner,
+) -> Result<()> {
     let expired = expired_before(log, config, clock);
     if expired > log.log_start_offset() {
-        log.delete_records_before(expired)?;
+        log.delete_records_before(owner.prepare_deletion(log, expired).min(expired))?;
     }
     Ok(())
 }

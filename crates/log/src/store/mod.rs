@@ -26,8 +26,8 @@ use crate::maintenance::Maintainer;
 use crate::store::env::StoreEnv;
 use crate::store::registry::Registry;
 use crate::{
-    AllowedCleanup, Disk, Log, LogConfig, LogId, SetAside, StoreError, StoreOptions, SyncFailure,
-    TruncatedTail, recovery,
+    AllowedCleanup, CleanupOwner, Disk, Log, LogConfig, LogId, SetAside, StoreError, StoreOptions,
+    SyncFailure, TruncatedTail, recovery,
 };
 
 pub(crate) const CLOSED: &str = "the broker is shutting down";
@@ -135,18 +135,18 @@ impl Store {
     ///
     /// Returns what went wrong, to be logged. Failed work is tried again, unless it took its log offline.
     pub fn maintain(&self, now_ms: i64) -> Vec<StoreError> {
-        self.maintain_within(now_ms, true, &|_| AllowedCleanup::CompactionAndRetention)
+        self.maintain_within(now_ms, true, &AllowedCleanup::CompactionAndRetention)
     }
 
-    /// As [`maintain`](Self::maintain), and removes from each log only what `allowed_cleanup` allows. Unless the
+    /// As [`maintain`](Self::maintain), and removes from each log only what `owner` allows. Unless the
     /// clock is trusted, nothing is removed because of its age: no segment, no tombstone and no producer.
     pub fn maintain_within(
         &self,
         now_ms: i64,
         trusts_clock: bool,
-        allowed_cleanup: &dyn Fn(&Log) -> AllowedCleanup,
+        owner: &dyn CleanupOwner,
     ) -> Vec<StoreError> {
-        self.maintainer.lock().run(self, now_ms, trusts_clock, allowed_cleanup)
+        self.maintainer.lock().run(self, now_ms, trusts_clock, owner)
     }
 
     /// Stores appends without a time, until maintenance is called with a trusted clock.

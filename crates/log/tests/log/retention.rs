@@ -65,7 +65,7 @@ fn only_what_the_owner_allows_is_removed_and_nothing_by_a_clock_that_is_not_trus
         let log = store.log(id(0), "topic", config);
         maintain(&store, 0);
         fill(&log, 3, 1);
-        assert!(store.maintain_within(8 * DAY_MS, trusts_clock, &|_| cleaning).is_empty());
+        assert!(store.maintain_within(8 * DAY_MS, trusts_clock, &cleaning).is_empty());
         offsets(&log).len()
     };
     let by_age = LogConfig { retention_ms: Some(DAY_MS), ..segments_of(1) };
@@ -88,7 +88,7 @@ fn a_producer_is_not_forgotten_by_a_clock_that_is_not_trusted() {
     let log = log(&store, 0);
     let batch = || keyed("k", None, stamp(1, 0, 0));
     append(&log, batch());
-    store.maintain_within(8 * DAY_MS, false, &|_| AllowedCleanup::CompactionAndRetention);
+    store.maintain_within(8 * DAY_MS, false, &AllowedCleanup::CompactionAndRetention);
     assert!(append(&log, batch()).duplicate);
 }
 

@@ -5,12 +5,13 @@ use anabranch_api::internal::{BrokerConfigs, GroupConfigs, Settings, TopicInfo};
 use anabranch_api::v1::AlterConfigsRequest;
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_cluster::config::{LANES_OF, Scope, Values};
+use anabranch_cluster::config::{LANE_COMPRESSION, LANES_OF, Scope, Values};
+use anabranch_cluster::image::Topic;
 use anabranch_cluster::{Image, PartitionId, names};
 
 use super::leaders::change_partition;
 use super::operations::refused;
-use super::{Draft, invalid, topics};
+use super::{Draft, invalid, lanes, topics};
 
 /// Every node holds them all in memory, and a group's outlive the group. A group with a long id counts as several.
 const MAX_GROUPS_WITH_CONFIGS: usize = 10_000;
@@ -36,14 +37,13 @@ fn alter_topic(draft: &mut Draft, name: &str, request: &AlterConfigsRequest) -> 
     let topic = image
         .require_topic(name)
         .or_else(|unknown| Scope::Topic.check(image, &request.set).and(Err(unknown)))?;
-    // Tools that keep configs as declared send back what they were shown.
-    let source = &image.source_of(topic).name;
-    let restates = |(name, value): (&String, &String)| name == LANES_OF && value == source;
-    let AlterConfigsRequest { set, unset, .. } = request;
-    if topic.view.is_some() && unset.is_empty() && !set.is_empty() && set.iter().all(restates) {
+    if topic.view.is_some() {
+        let configs = edited_lane_configs(image, topic, request)?;
+        if configs != topic.configs {
+            draft.push(Kind::Topic(TopicInfo { configs, ..topic.to_info() }));
+        }
         return Ok(());
     }
-    image.refuse_lanes(topic, "change the configs of")?;
     if topic.internal {
         let message = format!("the configs of {name} are fixed, since the cluster keeps its own state there");
         return Err(Error::new(ErrorCode::NotAllowed, message));
@@ -54,6 +54,18 @@ fn alter_topic(draft: &mut Draft, name: &str, request: &AlterConfigsRequest) -> 
     draft.push(Kind::Topic(info));
     recheck_partitions(draft, id);
     Ok(())
+}
+
+fn edited_lane_configs(image: &Image, topic: &Topic, request: &AlterConfigsRequest) -> Result<Values> {
+    let source = image.source_of(topic);
+    let mut set = request.set.clone();
+    // Tools that keep configs as declared send back what they were shown.
+    set.retain(|name, value| name != LANES_OF || *value != source.name);
+    if set.keys().chain(&request.unset).any(|name| name != LANE_COMPRESSION) {
+        image.refuse_lanes(topic, "change the configs of")?;
+    }
+    lanes::check_configs(image, source, &set)?;
+    edited(image, Scope::Topic, &topic.configs, &AlterConfigsRequest { set, ..request.clone() })
 }
 
 fn alter_group(draft: &mut Draft, group: &str, request: &AlterConfigsRequest) -> Result<()> {

@@ -5,7 +5,7 @@ use anabranch_api::internal::{LaneInfo, TopicInfo};
 use anabranch_api::v1::CreateTopicRequest;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::Image;
-use anabranch_cluster::config::{LANES_OF, MAX_PARTITIONS_PER_TOPIC};
+use anabranch_cluster::config::{LANE_COMPRESSION, LANES_OF, MAX_PARTITIONS_PER_TOPIC, Values};
 use anabranch_cluster::image::Topic;
 use anabranch_record::Lanes;
 
@@ -31,6 +31,7 @@ impl Controller {
         // Until then the source may lack partitions that it has.
         super::restore::check_finished(image)?;
         let lanes = lanes_asked(&request, source)?;
+        check_configs(image, source, &request.configs)?;
         check_nothing_stored(&request, source)?;
         self.check_partitions(image, 0, (source.partitions.len() * lanes.count()) as i32)?;
 
@@ -40,6 +41,7 @@ impl Controller {
             id,
             name: request.name,
             lanes: Some(lanes),
+            configs: request.configs,
             ..Default::default()
         }));
         Ok(())
@@ -66,13 +68,30 @@ fn lanes_asked(request: &CreateTopicRequest, source: &Topic) -> Result<Lanes> {
     lanes.ok_or_else(|| Error::new(ErrorCode::InvalidPartitions, fault))
 }
 
+/// A lane topic chooses only whether its readers get the source's codec.
+pub(super) fn check_configs(image: &Image, source: &Topic, configs: &Values) -> Result<()> {
+    let fault = match configs.iter().find(|(name, _)| *name != LANE_COMPRESSION).or(configs.first_key_value())
+    {
+        None => return Ok(()),
+        Some((config, _)) if config != LANE_COMPRESSION => {
+            format!("a lane topic stores nothing of its own; set {config:?} on its source, {:?}", source.name)
+        }
+        Some((_, codec)) if !["producer", "uncompressed"].contains(&codec.trim()) => {
+            format!("a lane topic's {LANE_COMPRESSION} must be producer or uncompressed, not {codec:?}")
+        }
+        Some(_) if image.cluster_version() < 2 => format!(
+            "a lane topic's {LANE_COMPRESSION} needs cluster version 2; run `anabranch cluster raise-version 2`"
+        ),
+        Some(_) => return Ok(()),
+    };
+    Err(Error::new(ErrorCode::InvalidConfig, fault))
+}
+
 /// Some of Kafka's clients must give a replication factor, so the source's own is taken.
 fn check_nothing_stored(request: &CreateTopicRequest, source: &Topic) -> Result<()> {
     let name = &source.name;
     let factor = source.partitions[0].target_replicas().count() as i32;
-    let (code, remedy) = if let Some(config) = request.configs.keys().next() {
-        (ErrorCode::InvalidConfig, format!("set {config:?} on its source, {name:?}"))
-    } else if !request.placements.is_empty() {
+    let (code, remedy) = if !request.placements.is_empty() {
         (ErrorCode::InvalidPlacement, format!("it is where its source, {name:?}, is"))
     } else if request.replication_factor.is_some_and(|asked| asked != factor) {
         (

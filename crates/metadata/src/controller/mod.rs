@@ -9,6 +9,7 @@ mod balance;
 mod brokers;
 mod configs;
 mod draft;
+mod group_lanes;
 mod invariants;
 mod lanes;
 mod leaders;
@@ -42,6 +43,7 @@ use anabranch_cluster::{Image, MAX_CLUSTER_VERSION};
 
 use self::authentication::AuthFlags;
 pub use self::draft::Draft;
+use self::group_lanes::Growths;
 use self::refused_topics::RefusedTopics;
 use self::replica_index::ReplicaIndex;
 use self::reports::Reports;
@@ -78,6 +80,7 @@ pub struct Controller {
     reports: Reports,
     auth_flags: AuthFlags,
     refused_topics: RefusedTopics,
+    growths: Growths,
 }
 
 /// The outcome of a client's change.
@@ -99,10 +102,12 @@ impl Controller {
             reports: Reports::default(),
             auth_flags: AuthFlags::default(),
             refused_topics: RefusedTopics::default(),
+            growths: Growths::default(),
         }
     }
 
-    /// The periodic work: founds the cluster, fences nodes whose sessions have timed out, and finishes deletions.
+    /// The periodic work: founds the cluster, fences nodes whose sessions have timed out, and finishes deletions
+    /// and growths.
     pub fn tick(&mut self, draft: &mut Draft, now: Duration) -> Result<()> {
         self.replica_index.catch_up(draft.image());
         if draft.image().cluster.is_none() {
@@ -118,6 +123,7 @@ impl Controller {
         self.reports.review(draft.image());
         self.refused_topics.tick(now);
         self.finish_deletions(draft);
+        self.finish_growths(draft, now);
         self.reconcile_cluster(draft);
         Ok(())
     }

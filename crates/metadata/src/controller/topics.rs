@@ -53,9 +53,8 @@ impl Controller {
         draft.push(Kind::Topic(TopicInfo {
             id: id.to_bytes(),
             name,
-            internal: false,
             configs: request.configs,
-            lanes: None,
+            ..TopicInfo::default()
         }));
         Self::grow(draft, &self.replica_index, id, count, factor, chosen);
         Ok(())
@@ -79,7 +78,7 @@ impl Controller {
                 name: name.into(),
                 internal: true,
                 configs,
-                lanes: None,
+                ..TopicInfo::default()
             }));
             // The index that is kept does not yet show the topic before this one, which the same delta creates.
             let mut replica_index = ReplicaIndex::default();
@@ -88,7 +87,18 @@ impl Controller {
         }
     }
 
-    pub(super) fn add_partitions(&self, draft: &mut Draft, request: &AddPartitionsRequest) -> Result<()> {
+    pub(super) fn add_partitions(&mut self, draft: &mut Draft, request: &AddPartitionsRequest) -> Result<()> {
+        let topic = draft.image().require_topic(&request.topic)?;
+        if !topic.group_lanes.has_shown {
+            return self.grow_as_asked(draft, request);
+        }
+        let id = topic.id;
+        self.grow_as_asked(&mut draft.clone(), request)?;
+        self.begin_growth(draft, id, request)
+    }
+
+    /// It changes nothing unless it succeeds.
+    pub(super) fn grow_as_asked(&self, draft: &mut Draft, request: &AddPartitionsRequest) -> Result<()> {
         let topic = draft.image().require_topic(&request.topic)?;
         refuse_internal(&topic.name, "given more partitions")?;
         draft.image().refuse_lanes(topic, "create one with more lanes, or add partitions to")?;

@@ -81,7 +81,11 @@ impl Process {
     pub(super) fn handle(&mut self, net: &mut Net, from: Address, message: Message) {
         let may_write = !matches!(
             message,
-            Message::Sync | Message::Replicate(..) | Message::Read(..) | Message::Fetch(..)
+            Message::Sync
+                | Message::Replicate(..)
+                | Message::Read(..)
+                | Message::Fetch(..)
+                | Message::Inspect(..)
         );
         match message {
             Message::Tick => self.tick(net),
@@ -135,6 +139,14 @@ impl Process {
             }
             Message::Read(call, request) => {
                 net.send(self.address, from, Message::Batches(call, self.replicas.read(request)))
+            }
+            Message::Inspect(call, inspection) => {
+                let index = inspection.partition.as_ref().map_or(0, |key| key.partition);
+                net.send(
+                    self.address,
+                    from,
+                    Message::Inspected(call, index, self.replicas.inspect(inspection)),
+                )
             }
             Message::Fetch(call, fetch) => {
                 let fetched = self.fetch(fetch);

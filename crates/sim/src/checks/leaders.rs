@@ -46,7 +46,8 @@ impl Leaders {
         let is_long_ago = |at_ms: u64| now_ms > at_ms + MAX_OVERLAP_MS;
         for &id in partitions {
             let Some(state) = process.led(id) else { continue };
-            let inspection = Inspection { partition: Some(id.into()), query: Some(Query::Earliest(true)) };
+            let inspection =
+                Inspection { lane: None, partition: Some(id.into()), query: Some(Query::Earliest(true)) };
             let serves = process.replicas.inspect(inspection).is_ok();
             let mut later = self.began.range((id, state.leader_epoch + 1)..=(id, i32::MAX));
             let is_replaced = later

@@ -215,7 +215,9 @@ impl History {
             self.name,
             log.log_start_offset()
         );
-        let inspect = |query| process.replicas.inspect(Inspection { partition: Some(id.into()), query }).ok();
+        let inspect = |query| {
+            process.replicas.inspect(Inspection { lane: None, partition: Some(id.into()), query }).ok()
+        };
         // A leader that is unsure of its role serves no client, and may still commit what its followers report.
         let leading =
             process.led(id).filter(|_| log.offline_reason().is_none()).map(|state| state.leader_epoch);

@@ -4,6 +4,7 @@ mod commits;
 mod leaders;
 mod logs;
 mod reads;
+mod switches;
 mod transactions;
 
 use anabranch_cluster::image::Topic;
@@ -13,6 +14,7 @@ pub(crate) use self::commits::{Commits, Step};
 pub(crate) use self::leaders::Leaders;
 pub(crate) use self::logs::{Logs, read_all};
 pub(crate) use self::reads::Selection;
+pub(crate) use self::switches::Switches;
 pub(crate) use self::transactions::{Completion, Serial, Transactions};
 
 #[derive(Debug, Default)]
@@ -20,6 +22,8 @@ pub(crate) struct Checks {
     pub(crate) logs: Logs,
     pub(crate) leaders: Leaders,
     pub(crate) commits: Commits,
+    /// Present in a run whose group switches widths. It then checks the commits.
+    pub(crate) switches: Option<Switches>,
     pub(crate) transactions: Transactions,
 }
 

@@ -27,14 +27,14 @@ pub(crate) struct Covered {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-struct Record {
-    offset: Offset,
-    key: Option<Vec<u8>>,
+pub(super) struct Record {
+    pub(super) offset: Offset,
+    pub(super) key: Option<Vec<u8>>,
     value: Option<Vec<u8>>,
 }
 
 /// The records at or after `from`. Transaction markers are left out.
-fn records_of(bytes: &Bytes, from: Offset) -> Vec<Record> {
+pub(super) fn records_of(bytes: &Bytes, from: Offset) -> Vec<Record> {
     let mut found = Vec::new();
     for batch in batches(bytes).map(|batch| batch.expect("a read has whole batches")) {
         batch.verify_crc().expect("a batch that is read is intact");
@@ -79,7 +79,7 @@ impl Selection {
                 aborted += records.len();
             }
         }
-        // A lane passes over the records that have been deleted.
+        // A lane passes over deleted records where its leader has no note of which were its own.
         if self.lanes != Lanes::ONE {
             let deleted_before = checks.logs.deleted_before(self.source);
             expected.retain(|record| record.offset >= deleted_before || given.contains(record));

@@ -7,9 +7,10 @@ use anabranch_api::v1::join_group_request::Request;
 use anabranch_api::v1::{CommitOffsetsRequest, FetchOffsetsRequest};
 use anabranch_api::{ErrorCode, Result};
 use anabranch_cluster::{Image, PartitionId};
-use anabranch_coordinator::machine::{Joiner, Notice, Record, Replay, Settings, Shard, StreamId};
+use anabranch_coordinator::machine::{Errand, Joiner, Notice, Record, Replay, Settings, Shard, StreamId};
 use anabranch_record::Offset;
 
+use super::errands::Errands;
 use super::load::{Place, Served};
 use crate::checks::{Completion, Step};
 use crate::member::GROUP;
@@ -20,7 +21,8 @@ pub(super) struct Groups {
     shard: Shard,
     streams: BTreeSet<Stream>,
     accepted: Accepted,
-    held: (Accepted, Vec<(StreamId, Notice)>),
+    held: (Accepted, Vec<(StreamId, Notice)>, Vec<Errand>),
+    errands: Errands,
 }
 
 /// What the checks are to hear of once it is durable.
@@ -39,10 +41,16 @@ impl Served for Groups {
 
     fn start(replay: Replay, at: &Place<'_>) -> Self {
         Self {
-            shard: replay.finish(at.session.image.clone(), Settings::default(), at.time()),
+            shard: replay.finish(
+                Self::shard(&at.session.image).expect("it was loaded from there"),
+                at.session.image.clone(),
+                Settings::default(),
+                at.time(),
+            ),
             streams: Default::default(),
             accepted: Default::default(),
             held: Default::default(),
+            errands: Default::default(),
         }
     }
 
@@ -51,6 +59,7 @@ impl Served for Groups {
         {
             self.shard.disconnect(StreamId(stream as u64), at.time());
         }
+        self.errands.tick(at, &mut self.shard);
         self.shard.tick(at.time());
     }
 
@@ -69,7 +78,7 @@ impl Served for Groups {
             Message::CompleteOffsets(call, request) => {
                 return Some((*call, self.complete_transaction(at, request)));
             }
-            _ => {}
+            _ => self.errands.hear(at, &mut self.shard, message),
         }
         None
     }
@@ -84,18 +93,20 @@ impl Served for Groups {
     }
 
     fn hold(&mut self) {
-        self.held = (std::mem::take(&mut self.accepted), self.shard.take_notices());
+        self.held =
+            (std::mem::take(&mut self.accepted), self.shard.take_notices(), self.shard.take_errands());
     }
 
     fn release(&mut self, at: &mut Place<'_>, end: Offset) {
-        let (Accepted { commits, completions }, notices) = std::mem::take(&mut self.held);
-        commits.into_iter().for_each(|(partition, step)| at.checks.commits.note(partition, end, step));
+        let (Accepted { commits, completions }, notices, errands) = std::mem::take(&mut self.held);
+        errands.into_iter().for_each(|errand| self.errands.start(at, errand));
+        commits.into_iter().for_each(|(partition, step)| at.checks.note_step(at.net, partition, end, step));
         completions.into_iter().for_each(|completion| at.checks.transactions.completed(&completion));
         for (StreamId(stream), notice) in notices {
             if let Notice::Assign(assignment) = &notice {
                 for assigned in assignment.topics.iter().flat_map(|topic| &topic.partitions) {
                     let shown = Step::Shown { offset: assigned.committed_offset.unwrap_or(0) };
-                    at.checks.commits.note(assigned.partition, end, shown);
+                    at.checks.note_step(at.net, assigned.partition, end, shown);
                 }
             }
             at.net.write(stream as Stream, at.address, Message::Notice(stream as Stream, notice));

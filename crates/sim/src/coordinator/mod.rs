@@ -1,5 +1,6 @@
 //! A coordinator: the real state machines for the two shards in use, claimed, replayed and written as its shell does.
 
+mod errands;
 mod groups;
 mod load;
 mod transactions;

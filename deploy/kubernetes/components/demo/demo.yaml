@@ -48,9 +48,6 @@ kind: Deployment
 metadata:
   name: consumer
 spec:
-  # After a change of LANES, offsets can be carried over only while the group is empty.
-  strategy:
-    type: Recreate
   selector:
     matchLabels:
       app.kubernetes.io/name: anabranch-demo
@@ -78,7 +75,7 @@ spec:
             - { name: ANABRANCH_BOOTSTRAP_SERVER, value: "anabranch:9092" }
             - { name: TOPIC, value: "numbers" }
             - { name: MESSAGE_PROCESSING_TIME, value: "2000" }
-            - { name: LANES, value: "false" }
+            - { name: LANES, value: "true" }
           resources:
             requests: { cpu: 10m, memory: 32Mi }
             limits: { memory: 256Mi }

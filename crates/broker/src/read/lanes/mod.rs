@@ -1,9 +1,11 @@
-//! Lanes: slices of a partition that are filtered as they are read. Nothing here is stored.
+//! Lanes: slices of a partition that are filtered as they are read.
 //!
 //! A stretch of the log is decoded and sorted by lane once, as a `Run`, which the `Cache` keeps for the other lanes.
 //! Each reader then copies its own records out of it. `Gaps` remembers where a lane was found to have none.
+//! Only `deleted` stores anything.
 
 mod cache;
+mod deleted;
 mod gaps;
 mod lookup;
 mod read;
@@ -11,6 +13,7 @@ mod run;
 mod scan;
 #[cfg(test)]
 mod tests;
+mod translate;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,9 +26,10 @@ use anabranch_record::{Lanes, LeaderEpoch};
 use parking_lot::Mutex;
 
 use self::cache::Cache;
+pub(crate) use self::deleted::{Deletions, Urgency, note_deletion, widths_to_note};
 use self::gaps::Gaps;
-pub(super) use self::lookup::count_repeats;
 pub(super) use self::scan::ScanStop;
+pub(super) use self::translate::translate;
 use super::Isolation;
 use crate::Replicas;
 use crate::partition::Partition;
@@ -35,10 +39,12 @@ use crate::partition::Partition;
 pub(crate) struct Lane {
     view: Arc<View>,
     slice: u8,
+    /// Its batches are compressed as their source's were.
+    keeps_codec: bool,
 }
 
-/// What the lanes of one partition share, in one lane topic and isolation. It lasts for one leader epoch, since under another the
-/// same offsets may hold other records.
+/// What the lanes of one partition share, in one topic, width and isolation. It lasts for one leader epoch, since under
+/// another the same offsets may hold other records.
 #[derive(Debug)]
 struct View {
     /// No other view ever has it.
@@ -56,11 +62,13 @@ struct View {
     fetch_interval_ms: Arc<AtomicU64>,
 }
 
+/// The topic as its readers name it with the index of the stored partition, the width, and the isolation.
+type ViewKey = (PartitionId, Lanes, Isolation);
+
 /// All that a broker keeps for its lanes.
 #[derive(Debug, Default)]
 pub(crate) struct LaneViews {
-    /// By the lane topic's id, and the index of the source's partition.
-    open: Mutex<BTreeMap<(PartitionId, Isolation), Arc<View>>>,
+    open: Mutex<BTreeMap<ViewKey, Arc<View>>>,
     last_id: AtomicU64,
     /// The length of a [`FetchLinger`](super::FetchLinger).
     fetch_interval_ms: Arc<AtomicU64>,
@@ -91,27 +99,41 @@ impl View {
 }
 
 impl Lane {
-    /// `id` names a partition of a lane topic.
+    /// `id` names a partition of a lane topic, or a lane that a group is shown.
     pub(super) fn open(replicas: &Replicas, id: PartitionId, isolation: Isolation) -> Result<Self> {
         let image = replicas.image();
-        let topic = image.topics.get(&id.topic).filter(|topic| topic.view.is_some());
+        let topic = image.topics.get(&id.topic);
+        let topic = topic.filter(|topic| topic.view.is_some() || topic.shown_lane(id.index).is_some());
         let Some((topic, Ok(located))) = topic.map(|topic| (topic, image.locate(topic, id.index))) else {
             return Err(replicas.not_held(id));
         };
         let partition = replicas.partition(PartitionId::new(located.source.id, located.index))?;
-        let epoch = partition.leading()?.epoch;
-        let key = (PartitionId::new(id.topic, located.index), isolation);
-        let views = &replicas.lane_views;
-        let mut open = views.open.lock();
-        let view = match open.get(&key) {
-            Some(view) if view.epoch == epoch && Arc::ptr_eq(&view.partition, &partition) => view.clone(),
-            _ => {
-                let view = Arc::new(View::new(views, partition, epoch, topic.lanes(), isolation));
-                open.insert(key, view.clone());
-                view
-            }
-        };
-        Ok(Self { view, slice: located.slice })
+        let key = (PartitionId::new(id.topic, located.index), located.lanes, isolation);
+        let view = replicas.lane_views.view(key, partition)?;
+        // The topic has grown since the image was taken, so the index may stand for another lane by now.
+        if view.epoch.0 != located.state.leader_epoch {
+            return Err(replicas.not_held(id));
+        }
+        Ok(Self { view, slice: located.slice, keeps_codec: image.compresses_lanes_of(topic) })
+    }
+
+    /// For lookups, whether or not any reader is shown this lane.
+    pub(super) fn of_partition(
+        replicas: &Replicas,
+        partition: Arc<Partition>,
+        lanes: Lanes,
+        slice: u8,
+    ) -> Result<Self> {
+        let view = replicas.lane_views.view((partition.id, lanes, Isolation::Uncommitted), partition)?;
+        Ok(Self { view, slice, keeps_codec: false })
+    }
+
+    /// The same lane without the records of aborted transactions.
+    pub(super) fn committed(&self, replicas: &Replicas) -> Result<Self> {
+        let View { partition, lanes, .. } = &*self.view;
+        let view =
+            replicas.lane_views.view((partition.id, *lanes, Isolation::Committed), partition.clone())?;
+        Ok(Self { view, ..self.clone() })
     }
 
     pub(super) fn partition(&self) -> &Arc<Partition> {
@@ -129,6 +151,20 @@ impl Lane {
 }
 
 impl LaneViews {
+    fn view(&self, key: ViewKey, partition: Arc<Partition>) -> Result<Arc<View>> {
+        let epoch = partition.leading()?.epoch;
+        let mut open = self.open.lock();
+        if let Some(view) =
+            open.get(&key).filter(|view| view.epoch == epoch && Arc::ptr_eq(&view.partition, &partition))
+        {
+            return Ok(view.clone());
+        }
+        let (_, lanes, isolation) = key;
+        let view = Arc::new(View::new(self, partition, epoch, lanes, isolation));
+        open.insert(key, view.clone());
+        Ok(view)
+    }
+
     pub(crate) fn set_fetch_interval_ms(&self, interval_ms: u64) {
         self.fetch_interval_ms.store(interval_ms, Ordering::Relaxed);
     }
@@ -138,7 +174,7 @@ impl LaneViews {
         // An image from before the lock was taken could lack the topic of a view that is new.
         let mut open = self.open.lock();
         let image = image();
-        open.retain(|(key, _), view| {
+        open.retain(|(key, ..), view| {
             let is_served = image.topics.contains_key(&key.topic)
                 && view.partition.leading().is_ok_and(|leading| leading.epoch == view.epoch);
             view.retired.store(!is_served, Ordering::Relaxed);

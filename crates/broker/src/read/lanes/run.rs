@@ -96,6 +96,12 @@ impl Run {
         self.entries = sorted;
     }
 
+    pub(super) fn last_offset(&self, slice: u8, offsets: Range<Offset>) -> Option<Offset> {
+        let end = self.entries.partition_point(|entry| (entry.slice, entry.offset) < (slice, offsets.end.0));
+        let last = self.entries[..end].last().filter(|entry| entry.slice == slice)?;
+        Some(Offset(last.offset)).filter(|offset| offsets.contains(offset))
+    }
+
     /// One lane's records among `offsets`, each with the header of its batch.
     pub(super) fn lane(
         &self,

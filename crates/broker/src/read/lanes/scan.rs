@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anabranch_api::Result;
+use anabranch_api::{Error, Result};
 use anabranch_log::{Read, ReadError};
 use anabranch_record::{BatchError, BatchHeader, MAX_EXPANDED_BATCH_BYTES, Offset, RecordRef};
 use anabranch_server::metrics::LANE_READS_BELOW_START;
 
+use super::deleted::Missed;
 use super::run::{RUN_BYTES, Run};
 use super::{Lane, View};
 use crate::errors;
@@ -37,11 +38,13 @@ pub(crate) enum ScanStop {
     Paused,
     /// It can go on with an effort that may block.
     NeedsDisk,
+    /// A record of the lane has been deleted from there on.
+    Deleted,
 }
 
 impl Lane {
     /// Offers the records among `offsets` to `take` until it declines one, and returns where the next scan goes on.
-    /// Offsets below the log's start are passed over.
+    /// Offsets below the log's start are passed over, unless the lane is known to have had a record there.
     pub(super) fn scan(
         &self,
         offsets: Range<Offset>,
@@ -56,9 +59,7 @@ impl Lane {
         let mut empty_from = at;
         let mut spanned = 0;
         if at > log.log_end_offset() {
-            let start = log.log_start_offset();
-            let end = log.log_end_offset();
-            return Err(stored::explain(&view.partition, ReadError::OutOfRange { offset: at, start, end }));
+            return Err(self.out_of_range(at));
         }
         let stop = 'scan: loop {
             if at < until {
@@ -66,6 +67,9 @@ impl Lane {
             }
             let start = log.log_start_offset().min(until);
             if at < start {
+                if self.missed(at) == Missed::Records {
+                    break ScanStop::Deleted;
+                }
                 at = start;
                 empty_from = start;
                 continue;
@@ -102,10 +106,29 @@ impl Lane {
 
     /// Counts a reader that goes on from here, if it may have lost records to retention.
     pub(crate) fn count_if_expired(&self, offset: Offset) {
-        let start = self.view.partition.log.log_start_offset();
-        if offset < start && self.view.gaps.lock()[usize::from(self.slice)].skip(offset) < start {
+        if self.missed(offset) != Missed::Nothing {
             LANE_READS_BELOW_START.inc();
         }
+    }
+
+    fn missed(&self, offset: Offset) -> Missed {
+        let view = &*self.view;
+        let start = view.partition.log.log_start_offset();
+        if offset >= start {
+            return Missed::Nothing;
+        }
+        let past_gap = view.gaps.lock()[usize::from(self.slice)].skip(offset);
+        if past_gap >= start {
+            return Missed::Nothing;
+        }
+        view.partition.deletions.missed(view.lanes, self.slice, past_gap..start)
+    }
+
+    pub(super) fn out_of_range(&self, offset: Offset) -> Error {
+        let partition = &self.view.partition;
+        let start = partition.log.log_start_offset();
+        let end = partition.log.log_end_offset();
+        stored::explain(partition, ReadError::OutOfRange { offset, start, end })
     }
 
     fn note_gap(&self, gap: Range<Offset>) {

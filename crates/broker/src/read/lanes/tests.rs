@@ -1,6 +1,4 @@
-use std::collections::BTreeMap;
-
-use anabranch_api::internal::Switch;
+use anabranch_api::internal::RecordCount;
 use anabranch_api::{NodeId, TopicId};
 use anabranch_cluster::Image;
 use anabranch_cluster::image::Topic;
@@ -63,16 +61,7 @@ impl Fixture {
     fn new() -> Self {
         let store = Store::open(Arc::new(MemoryDisk::new()), "/logs", StoreOptions::default()).unwrap();
         let id = PartitionId { topic: TopicId([1; 16]), index: 0 };
-        let name = "t".to_owned();
-        let configs = BTreeMap::new();
-        let topic = Topic {
-            id: id.topic,
-            name,
-            internal: false,
-            configs,
-            partitions: Default::default(),
-            view: None,
-        };
+        let topic = Topic::new(id.topic, "t");
         let log = store.log(log_id(id), "t", LogConfig::default());
         let config = Arc::new(Image::default().topic_config(&topic));
         let leader_lease = Arc::new(crate::leader_lease::LeaderLease::new(Arc::default()));
@@ -106,7 +95,7 @@ impl Fixture {
             lanes,
             crate::read::Isolation::Uncommitted,
         ));
-        (0..count).map(|slice| Lane { view: view.clone(), slice: slice as u8 }).collect()
+        (0..count).map(|slice| Lane { view: view.clone(), slice: slice as u8, keeps_codec: true }).collect()
     }
 
     fn end(&self) -> Offset {
@@ -254,7 +243,13 @@ fn a_record_that_only_fits_compressed_stays_compressed() {
     let read = lane.read(Offset::ZERO..fixture.end(), 16 << 20, true, &mut unbounded()).unwrap();
     assert!(read.batches.len() < 100_000 && open(&read.batches) == fixture.source());
     let read = lane.read(Offset::ZERO..fixture.end(), 16 << 20, true, &mut Effort::quick()).unwrap();
-    assert_eq!((read.next_offset, read.stop), (Offset(1), ScanStop::NeedsDisk));
+    assert_eq!((read.next_offset, read.stop), (Offset(0), ScanStop::NeedsDisk));
+}
+
+fn repeats_between(fixture: &Fixture, old: &[i64], new: &[i64], effort: &mut Effort) -> RecordCount {
+    let places = |offsets| translate::Places { offsets, lanes: Lanes::new(offsets.len()).unwrap() };
+    translate::count_repeats(&fixture.partition, &places(old), &places(new), fixture.end(), i64::MAX, effort)
+        .unwrap()
 }
 
 #[test]
@@ -267,12 +262,12 @@ fn the_records_that_a_move_repeats_are_counted_or_estimated() {
         let new = random.usize(1..7);
         let end = fixture.end();
         let mut places = |count| Vec::from_iter((0..count).map(|_| random.i64(0..=end.0)));
-        let switch = Switch { old_offsets: places(old), new_offsets: places(new) };
+        let old_offsets = places(old);
+        let new_offsets = places(new);
         let repeats = |one: &&Seen| {
-            (switch.new_offsets[slice_of(one, new)]..switch.old_offsets[slice_of(one, old)])
-                .contains(&one.offset)
+            (new_offsets[slice_of(one, new)]..old_offsets[slice_of(one, old)]).contains(&one.offset)
         };
-        let counted = count_repeats(&fixture.partition, &switch, end, &mut unbounded()).unwrap();
+        let counted = repeats_between(&fixture, &old_offsets, &new_offsets, &mut unbounded());
         assert_eq!(
             (counted.records as usize, counted.estimated),
             (fixture.source().iter().filter(repeats).count(), false)
@@ -280,7 +275,6 @@ fn the_records_that_a_move_repeats_are_counted_or_estimated() {
     }
     let fixture = Fixture::new();
     fixture.fill("k", 1);
-    let switch = Switch { old_offsets: vec![200, 1000], new_offsets: vec![200] };
-    let guess = count_repeats(&fixture.partition, &switch, fixture.end(), &mut Effort::blocking(0)).unwrap();
+    let guess = repeats_between(&fixture, &[200, 1000], &[200], &mut Effort::blocking(0));
     assert_eq!((guess.records, guess.estimated), (400, true));
 }

@@ -1,19 +1,23 @@
 //! `groups --describe`: a group's offsets, members or state.
 
+use std::collections::BTreeSet;
+
 use anabranch_client::{
     Client, ErrorCode, GroupDescription, GroupMember, GroupState, GroupType, PartitionLag, TopicPartitions,
 };
 use anabranch_tasks::lanes::idle_members;
 use serde_json::{Value, json};
 
-use super::{idle, state_name, type_name};
+use super::{advice, state_name, type_name};
 use crate::client::connection::Common;
 use crate::client::failure::{Failures, Result};
-use crate::client::output::{Table, joined, note, or_dash};
+use crate::client::output::{Table, counted, joined, note, or_dash};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum View {
     Offsets,
+    /// As `Offsets`, with a partition's lanes in its place.
+    Lanes,
     Members,
     State,
 }
@@ -28,7 +32,7 @@ pub(super) async fn run(
     let mut text = String::new();
     let mut json = Vec::new();
     let mut failures = Failures::default();
-    let mut advice = Vec::new();
+    let mut notes = Vec::new();
     for name in names {
         let group = match client.describe_group(name).await {
             Ok(group) => group,
@@ -46,7 +50,8 @@ pub(super) async fn run(
             GroupState::Stable => {}
             _ => note(format_args!("Warning: Consumer group '{name}' is rebalancing.")),
         }
-        if view == View::Offsets {
+        let has_offsets = matches!(view, View::Offsets | View::Lanes);
+        if has_offsets {
             for lag in &group.partitions {
                 if let Some(error) = &lag.error {
                     failures.add(format_args!(
@@ -57,20 +62,59 @@ pub(super) async fn run(
             }
         }
         let table = match view {
-            View::Offsets => (!group.partitions.is_empty()).then(|| offsets(&group, verbose)),
+            View::Offsets | View::Lanes => {
+                (!group.partitions.is_empty()).then(|| offsets(&group, view, verbose))
+            }
             View::Members => (!group.members.is_empty()).then(|| members(&group, verbose)),
             View::State => Some(state(&group, verbose)),
         };
-        text.extend(table.map(|table| format!("\n{}", table.render())));
+        if let Some(table) = table {
+            // Kafka's tool leaves this line blank, so scripts that skip it still find the table.
+            let first_line = if has_offsets { totals(&group) } else { String::new() };
+            text += &format!("{first_line}\n{}", table.render());
+        }
         json.push(group_json(&group));
-        advice.extend(idle::advice(client, &group, common).await);
+        notes.extend(advice::lines(client, &group, common).await);
     }
     let printed = common.output.print(text, json);
-    advice.iter().for_each(note);
+    notes.iter().for_each(note);
     failures.finish().and(printed)
 }
 
-fn offsets(group: &GroupDescription, verbose: bool) -> Table {
+/// Such as `Total: lag 120 records, 3.5 s behind; 12 members, 3 partitions in 12 lanes; 1 stuck`.
+fn totals(group: &GroupDescription) -> String {
+    let rows = &group.partitions;
+    let about = if rows.iter().any(|lag| lag.lag_records_estimated) { "about " } else { "" };
+    let records = rows.iter().filter_map(|lag| lag.lag_records).reduce(i64::saturating_add);
+    let behind = seconds(rows.iter().filter_map(|lag| lag.lag_ms).max().unwrap_or(0));
+    let mut line = match records {
+        Some(records) => format!("Total: lag {about}{}, {behind:.1} s behind", counted(records, "record")),
+        None => "Total: lag unknown".to_owned(),
+    };
+    line += &format!("; {}, {}", counted(group.members.len(), "member"), counted(rows.len(), "partition"));
+    if !group.lanes.is_empty() {
+        line += &format!(" in {}", counted(group.lanes.len(), "lane"));
+    }
+    let stuck = unfolded(group).iter().filter(|lag| lag.stuck).count();
+    if stuck > 0 {
+        line += &format!("; {stuck} stuck");
+    }
+    if group.paused {
+        line += "; paused";
+    }
+    line
+}
+
+/// The partitions, with each that is read in lanes replaced by those.
+fn unfolded(group: &GroupDescription) -> Vec<&PartitionLag> {
+    let wide: BTreeSet<_> = group.lanes.iter().map(|lane| &lane.topic).collect();
+    let mut rows: Vec<_> =
+        group.partitions.iter().filter(|lag| !wide.contains(&lag.topic)).chain(&group.lanes).collect();
+    rows.sort_by_key(|lag| (&lag.topic, lag.stored_partition, lag.partition));
+    rows
+}
+
+fn offsets(group: &GroupDescription, view: View, verbose: bool) -> Table {
     let titles = [
         "GROUP",
         "TOPIC",
@@ -85,14 +129,18 @@ fn offsets(group: &GroupDescription, verbose: bool) -> Table {
         "LAG-RECORDS",
         "LAG-SECONDS",
         "LAST-COMMIT",
+        "STORED-PARTITION",
+        "STUCK",
     ];
+    let rows = if view == View::Lanes { unfolded(group) } else { group.partitions.iter().collect() };
     // A lane's LAG counts its neighbours' records too, and would mislead on its own.
-    let has_lanes = group.partitions.iter().any(|lag| lag.lane);
+    let has_lanes = !group.lanes.is_empty() || rows.iter().any(|lag| lag.lane);
     let mut table = Table::new(&titles)
         .only_if(verbose, &["LEADER-EPOCH", "LAST-COMMIT"])
         .only_if(has_lanes, &["LAG-RECORDS"])
-        .only_if(verbose || has_lanes, &["LAG-SECONDS"]);
-    for lag in &group.partitions {
+        .only_if(view == View::Lanes, &["STORED-PARTITION"])
+        .only_if(rows.iter().any(|lag| lag.stuck), &["STUCK"]);
+    for lag in rows {
         let owner = owner(group, lag);
         table.row(&[
             &group.group,
@@ -111,6 +159,8 @@ fn offsets(group: &GroupDescription, verbose: bool) -> Table {
             ),
             &or_dash(lag.lag_ms.map(|ms| format!("{:.1}", seconds(ms)))),
             &or_dash(lag.since_last_commit_ms.map(ago)),
+            &or_dash(lag.stored_partition),
+            &or_dash(lag.stuck.then_some("STUCK")),
         ]);
     }
     table
@@ -118,10 +168,11 @@ fn offsets(group: &GroupDescription, verbose: bool) -> Table {
 
 fn members(group: &GroupDescription, verbose: bool) -> Table {
     let extra = ["CURRENT-EPOCH", "CURRENT-ASSIGNMENT", "TARGET-EPOCH", "TARGET-ASSIGNMENT", "LAST-COMMIT"];
-    let usual = ["GROUP", "CONSUMER-ID", "GROUP-INSTANCE-ID", "HOST", "CLIENT-ID", "#PARTITIONS"];
+    let usual = ["GROUP", "CONSUMER-ID", "GROUP-INSTANCE-ID", "HOST", "CLIENT-ID", "#PARTITIONS", "#LANES"];
     let has_static_member = group.members.iter().any(|member| !member.instance_id.is_empty());
     let mut table = Table::new(&[&usual[..], &extra].concat())
         .only_if(verbose, &extra)
+        .only_if(!group.lanes.is_empty(), &["#LANES"])
         .only_if(has_static_member, &["GROUP-INSTANCE-ID"]);
     let assignment = |topics: &[TopicPartitions]| {
         let topics = topics.iter().map(|owned| format!("{}:{}", owned.topic, joined(&owned.partitions, ",")));
@@ -135,6 +186,7 @@ fn members(group: &GroupDescription, verbose: bool) -> Table {
             &host(member),
             &or_dash(Some(&member.client_id)),
             &member.assignment.iter().map(|owned| owned.partitions.len()).sum::<usize>(),
+            &member.lanes.iter().map(|owned| owned.partitions.len()).sum::<usize>(),
             &or_dash(epoch(group, member.member_epoch)),
             &assignment(&member.assignment),
             &or_dash(epoch(group, group.epoch)),
@@ -188,10 +240,11 @@ fn group_json(group: &GroupDescription) -> Value {
             "epoch": epoch(group, member.member_epoch),
             "assignment": assignment(&member.assignment),
             "target_assignment": assignment(&member.target_assignment),
+            "lanes": assignment(&member.lanes),
             "seconds_since_last_commit": member.since_last_commit_ms.map(seconds),
         })
     });
-    let partitions = group.partitions.iter().map(|lag| {
+    let row = |lag: &PartitionLag| {
         json!({
             "topic": lag.topic,
             "partition": lag.partition,
@@ -206,6 +259,18 @@ fn group_json(group: &GroupDescription) -> Value {
             "seconds_since_last_commit": lag.since_last_commit_ms.map(seconds),
             "member_id": Some(&lag.member_id).filter(|id| !id.is_empty()),
             "error": lag.error.as_ref().map(|error| &error.message),
+            "stuck": lag.stuck,
+            "stored_partition": lag.stored_partition,
+        })
+    };
+    let widths = group.widths.iter().map(|topic| {
+        json!({
+            "topic": topic.topic,
+            "width": topic.width,
+            "wanted_width": topic.wanted_width,
+            "obstacle": Some(&topic.obstacle).filter(|obstacle| !obstacle.is_empty()),
+            "unmatched_members": topic.unmatched_members,
+            "repeated_records": topic.repeated_records,
         })
     });
     json!({
@@ -220,7 +285,10 @@ fn group_json(group: &GroupDescription) -> Value {
         "last_rebalance": group.last_rebalance.as_ref().map(|last| json!({ "cause": last.cause, "time_ms": last.time_ms })),
         "idle_members": idle_members(group),
         "members": members.collect::<Value>(),
-        "partitions": partitions.collect::<Value>(),
+        "partitions": group.partitions.iter().map(row).collect::<Value>(),
+        "lanes": group.lanes.iter().map(row).collect::<Value>(),
+        "widths": widths.collect::<Value>(),
+        "paused": group.paused,
     })
 }
 

@@ -1,7 +1,8 @@
 //! `anabranch groups`, after `kafka-consumer-groups.sh`.
 
+mod advice;
+mod controls;
 mod describe;
-mod idle;
 mod offsets_file;
 mod reset;
 
@@ -16,7 +17,8 @@ use super::output::{Table, joined, printable};
 
 #[derive(Debug, clap::Args)]
 #[command(group(ArgGroup::new("action").required(true)), group(ArgGroup::new("which").conflicts_with("list")))]
-#[command(group(ArgGroup::new("scope").conflicts_with_all(["list", "describe", "delete"])))]
+#[command(group(ArgGroup::new("scope").conflicts_with_all(["list", "describe", "delete", "pause", "resume", "narrow"])))]
+#[command(group(ArgGroup::new("control").conflicts_with_all(["offsets", "members", "state", "types", "verbose", "target", "export"])))]
 #[command(mut_arg("request_timeout_ms", |flag| flag.visible_alias("timeout")))]
 pub(crate) struct Groups {
     /// List groups by name
@@ -31,9 +33,21 @@ pub(crate) struct Groups {
     /// Forget one group's offsets for topics that no member reads
     #[arg(long, group = "action", requires_all = ["group", "topic"], conflicts_with_all = ["all_groups", "all_topics"])]
     delete_offsets: bool,
-    /// Move the offsets of groups that have no members
+    /// Move a group's offsets; its members, if it has any, go on from there
     #[arg(long, group = "action", requires_all = ["which", "target"])]
     reset_offsets: bool,
+    /// Step over the record that a partition or a lane is stuck on, and show it
+    #[arg(long, groups = ["action", "control"], requires_all = ["group", "topic"], conflicts_with_all = ["all_groups", "all_topics"])]
+    skip: bool,
+    /// Take away a group's partitions, with its members still connected
+    #[arg(long, groups = ["action", "control"], requires = "which", conflicts_with_all = ["dry_run", "execute"])]
+    pause: bool,
+    /// Give a paused group its partitions again
+    #[arg(long, groups = ["action", "control"], requires = "which", conflicts_with_all = ["dry_run", "execute"])]
+    resume: bool,
+    /// Give up lanes now, although some records are read again; needs --execute
+    #[arg(long, groups = ["action", "control"], requires = "which")]
+    narrow: bool,
 
     /// The group; may repeat
     #[arg(long, group = "which")]
@@ -41,16 +55,22 @@ pub(crate) struct Groups {
     /// Every group
     #[arg(long, group = "which")]
     all_groups: bool,
-    /// The topic whose offsets to reset or delete, or some of its partitions; may repeat
+    /// The topic whose offsets to reset, skip or delete, or some of its partitions; may repeat
     #[arg(long, group = "scope", value_name = "TOPIC[:0,1]", value_parser = topic_partitions)]
     topic: Vec<TopicPartitions>,
     /// Reset every partition for which the group has an offset
     #[arg(long, group = "scope")]
     all_topics: bool,
+    /// With --skip, copy the record to this topic first
+    #[arg(long, value_name = "TOPIC", conflicts_with_all = ["list", "describe", "delete", "delete_offsets", "reset_offsets", "pause", "resume", "narrow"])]
+    dead_letter_topic: Option<String>,
 
     /// Describe offsets and lag, which is the default
     #[arg(long, conflicts_with_all = ["list", "delete", "delete_offsets", "reset_offsets", "members", "state"])]
     offsets: bool,
+    /// Describe offsets and lag, with a row for each lane
+    #[arg(long, conflicts_with_all = ["list", "delete", "delete_offsets", "reset_offsets", "control", "members", "state"])]
+    lanes: bool,
     /// Describe the members
     #[arg(long, conflicts_with_all = ["list", "delete", "delete_offsets", "reset_offsets", "state"])]
     members: bool,
@@ -83,6 +103,7 @@ impl Groups {
             }
             Some(_) => View::State,
             None if self.members => View::Members,
+            None if self.lanes => View::Lanes,
             None => View::Offsets,
         };
         let client = self.common.connect_admin().await?;
@@ -90,6 +111,12 @@ impl Groups {
             self.list(&client).await
         } else if self.describe {
             describe::run(&client, &self.names(&client).await?, view, self.verbose, &self.common).await
+        } else if self.pause || self.resume {
+            self.set_paused(&client).await
+        } else if self.narrow {
+            self.narrow(&client).await
+        } else if self.skip {
+            self.skip(&client).await
         } else if self.delete {
             self.delete(&client).await
         } else {

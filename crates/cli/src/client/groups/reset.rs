@@ -11,7 +11,7 @@ use serde_json::json;
 use super::Groups;
 use super::offsets_file::{self, Row};
 use crate::client::failure::{Context, Failures, Result, fail};
-use crate::client::output::{Format, Table, flag, note};
+use crate::client::output::{Format, Table, note};
 use crate::client::text_file;
 
 #[derive(Debug, clap::Args)]
@@ -47,10 +47,10 @@ pub(super) struct Reset {
     from_topic: Option<String>,
     /// Only show the new offsets, which is the default
     #[arg(long, conflicts_with = "execute")]
-    dry_run: bool,
+    pub(super) dry_run: bool,
     /// Store the new offsets
     #[arg(long)]
-    execute: bool,
+    pub(super) execute: bool,
     /// Print the new offsets as CSV
     #[arg(long)]
     export: bool,
@@ -69,9 +69,7 @@ impl Reset {
         // Only Kafka's protocol writes to the group with the empty id.
         names.retain(|name| !(groups.all_groups && name.is_empty()));
         let resets = self.plan(groups, &names)?;
-        if !self.execute && !self.dry_run {
-            note("warning: nothing is changed without --execute");
-        }
+        self.warn_unless_executed();
 
         let mut table = Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]);
         let mut csv = String::new();
@@ -80,8 +78,8 @@ impl Reset {
         for (group, reset) in resets {
             let outcome = client.reset_offsets(reset.dry_run(!self.execute)).await;
             let Ok(outcome) = outcome.map_err(|error| failures.add(error)) else { continue };
-            if let Some(other) = &self.from_topic {
-                self.explain_move(groups, group, other, &outcome);
+            if self.from_topic.is_some() {
+                explain_move(group, &outcome);
             }
             for moved in outcome.offsets {
                 table.row(&[group, &moved.topic, &moved.partition, &moved.new_offset]);
@@ -105,23 +103,9 @@ impl Reset {
         failures.finish().and(printed)
     }
 
-    fn explain_move(&self, groups: &Groups, group: &str, other: &str, outcome: &ResetOutcome) {
-        let about = if outcome.repeated_records_estimated { "about " } else { "" };
-        note(match outcome.repeated_records {
-            Some(1) => format!("Group '{group}' skips no record, and will read {about}1 record again."),
-            Some(count) => {
-                format!("Group '{group}' skips no record, and will read {about}{count} records again.")
-            }
-            None => format!(
-                "Group '{group}' skips no record. A leader could not say how many it will read again."
-            ),
-        });
-        if self.execute {
-            let start = groups.common.command_line("groups");
-            let group = flag("group", group);
-            let other = flag("topic", other);
-            note("Its old offsets stay, and show as lag. Once it runs on the new topic, forget them:");
-            note(format_args!("  {start} --delete-offsets {group} {other}"));
+    pub(super) fn warn_unless_executed(&self) {
+        if !self.execute && !self.dry_run {
+            note("warning: nothing is changed without --execute");
         }
     }
 
@@ -189,6 +173,19 @@ impl Reset {
             .or(time_ms.map(|ms| ResetTarget::Timestamp(ms.max(0))))
             .unwrap_or(ResetTarget::Current)
     }
+}
+
+fn explain_move(group: &str, outcome: &ResetOutcome) {
+    let about = if outcome.repeated_records_estimated { "about " } else { "" };
+    note(match outcome.repeated_records {
+        Some(1) => format!("Group '{group}' skips no record, and will read {about}1 record again."),
+        Some(count) => {
+            format!("Group '{group}' skips no record, and will read {about}{count} records again.")
+        }
+        None => {
+            format!("Group '{group}' skips no record. A leader could not say how many it will read again.")
+        }
+    });
 }
 
 fn duration_ms(text: &str) -> Result<i64, &'static str> {

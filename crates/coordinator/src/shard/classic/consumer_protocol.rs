@@ -1,5 +1,5 @@
-//! Reads the bytes that members of protocol type `consumer` exchange. They are a client's word, so nothing that
-//! decides a rebalance depends on them, and what cannot be read is `None`.
+//! Reads the bytes that members of protocol type `consumer` exchange. They are a client's word, and what
+//! cannot be read is `None`.
 //!
 //! Both kinds begin with a version and a list of topics. Later versions only add fields at the end.
 
@@ -15,8 +15,29 @@ pub(super) fn subscription(bytes: &[u8]) -> Option<Vec<&str>> {
 
 /// The partitions in an assignment, in order and once each.
 pub(super) fn assignment(bytes: &[u8]) -> Option<Vec<TopicPartitions>> {
-    let topics =
-        Reader::after_version(bytes)?.list(|reader| Some((reader.name()?, reader.list(Reader::int)?)))?;
+    Reader::after_version(bytes)?.partitions()
+}
+
+/// The partitions that a member says it still owns, which its metadata has from version 1 on.
+pub(super) fn owned(bytes: &[u8]) -> Option<Vec<TopicPartitions>> {
+    let mut reader = Reader::after_version(bytes).filter(|_| !bytes.starts_with(&[0, 0]))?;
+    reader.list(Reader::name)?;
+    let user_data_bytes = usize::try_from(reader.int()?).unwrap_or(0);
+    reader.0.split_off(..user_data_bytes)?;
+    reader.partitions()
+}
+
+/// An assignment with other partitions. It keeps its version and user data, if it can be read.
+pub(super) fn with_partitions(bytes: &[u8], topics: &[TopicPartitions]) -> Bytes {
+    let rest = Reader::after_version(bytes).and_then(|mut reader| reader.partitions().map(|_| reader.0));
+    let fresh = encode(topics, put_partitions);
+    let Some(rest) = rest else { return fresh };
+    [&bytes[..size_of::<i16>()], &fresh[size_of::<i16>()..fresh.len() - size_of::<i32>()], rest]
+        .concat()
+        .into()
+}
+
+fn merged(topics: Vec<(&str, Vec<i32>)>) -> Vec<TopicPartitions> {
     let mut merged = BTreeMap::<&str, Vec<i32>>::new();
     for (topic, partitions) in topics.into_iter().filter(|(_, partitions)| !partitions.is_empty()) {
         merged.entry(topic).or_default().extend(partitions);
@@ -26,7 +47,7 @@ pub(super) fn assignment(bytes: &[u8]) -> Option<Vec<TopicPartitions>> {
         partitions.dedup();
         TopicPartitions { topic: topic.to_owned(), partitions }
     };
-    Some(merged.into_iter().map(sorted).collect())
+    merged.into_iter().map(sorted).collect()
 }
 
 /// A member's metadata without the topics that are not visible.
@@ -43,11 +64,13 @@ pub(super) fn visible_assignment(bytes: Bytes, is_visible: impl Fn(&str) -> bool
     if hidden.is_empty() {
         return bytes;
     }
-    encode(&visible, |out, assigned| {
-        put_name(out, &assigned.topic);
-        out.put_i32(assigned.partitions.len() as i32);
-        assigned.partitions.iter().for_each(|index| out.put_i32(*index));
-    })
+    encode(&visible, put_partitions)
+}
+
+fn put_partitions(out: &mut Vec<u8>, assigned: &TopicPartitions) {
+    put_name(out, &assigned.topic);
+    out.put_i32(assigned.partitions.len() as i32);
+    assigned.partitions.iter().for_each(|index| out.put_i32(*index));
 }
 
 /// Version 0 with no user data, since user data and the later versions' fields may name topics too.
@@ -90,6 +113,10 @@ impl<'a> Reader<'a> {
         str::from_utf8(self.0.split_off(..length)?).ok()
     }
 
+    fn partitions(&mut self) -> Option<Vec<TopicPartitions>> {
+        self.list(|reader| Some((reader.name()?, reader.list(Reader::int)?))).map(merged)
+    }
+
     /// It grows only as items are read, whatever the count claims.
     fn list<T>(&mut self, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
         let mut items = Vec::new();
@@ -127,6 +154,23 @@ mod tests {
             assignment(&shown),
             Some(vec![TopicPartitions { topic: "t".into(), partitions: vec![7] }])
         );
+    }
+
+    #[test]
+    fn a_rewritten_assignment_keeps_its_version_and_user_data() {
+        let topics = [TopicPartitions { topic: "t".into(), partitions: vec![9] }];
+        let listed = b"\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x09";
+        let rewritten = with_partitions(&[ASSIGNMENT, b"user data"].concat(), &topics);
+        assert_eq!(rewritten, [&b"\0\x03"[..], listed, b"user data"].concat());
+        assert_eq!(with_partitions(b"", &topics), [&b"\0\0"[..], listed, b"\xff\xff\xff\xff"].concat());
+    }
+
+    #[test]
+    fn a_member_says_what_it_owns_from_version_1_on() {
+        let body = b"\0\0\0\x01\0\x01t\0\0\0\x02ud\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x09";
+        let expected = TopicPartitions { topic: "t".into(), partitions: vec![9] };
+        assert_eq!(owned(&[&b"\0\x01"[..], body].concat()), Some(vec![expected]));
+        assert_eq!(owned(&[&b"\0\0"[..], body].concat()), None);
     }
 
     #[test]

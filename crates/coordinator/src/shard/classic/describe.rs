@@ -6,7 +6,8 @@ use anabranch_api::internal::{ClassicMember, ClassicPhase, DescribeClassicRespon
 use anabranch_api::v1::{GroupMember, Subscription};
 use anabranch_api::{Result, TopicId};
 use anabranch_cluster::security::{Operation, Resource};
-use anabranch_cluster::{Caller, Image};
+use anabranch_cluster::{Caller, Image, PartitionId};
+use bytes::Bytes;
 
 use super::{consumer_protocol, metadata_for};
 use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};
@@ -33,7 +34,10 @@ impl Shard {
                     consumer_protocol::visible_subscription(metadata_for(member, protocol), is_visible)
                 })
                 .unwrap_or_default(),
-            assignment: consumer_protocol::visible_assignment(member.assignment.clone(), is_visible),
+            assignment: consumer_protocol::visible_assignment(
+                group.folded_assignment(member, &self.context.image),
+                is_visible,
+            ),
         };
         Ok(DescribeClassicResponse {
             state: group.state().into(),
@@ -54,10 +58,33 @@ impl Group {
         self.classic_state().protocol_type == CONSUMER_PROTOCOL_TYPE
     }
 
-    fn topics_of<'a>(&self, member: &'a StoredClassicMember) -> Option<Vec<&'a str>> {
+    /// What a consumer sent with the group's protocol, or with its own first choice if it does not offer that.
+    pub(super) fn metadata_of<'a>(&self, member: &'a StoredClassicMember) -> Option<&'a Bytes> {
         let mut offered = member.protocols.iter().filter(|_| self.has_classic_consumers());
         let chosen = offered.clone().find(|protocol| protocol.name == self.classic_state().protocol);
-        consumer_protocol::subscription(&chosen.or_else(|| offered.next())?.metadata)
+        Some(&chosen.or_else(|| offered.next())?.metadata)
+    }
+
+    pub(in crate::shard) fn topics_of<'a>(&self, member: &'a StoredClassicMember) -> Option<Vec<&'a str>> {
+        consumer_protocol::subscription(self.metadata_of(member)?)
+    }
+
+    /// A member's assignment as Kafka's tools are shown it.
+    fn folded_assignment(&self, member: &StoredClassicMember, image: &Image) -> Bytes {
+        let has_lanes = self.has_classic_consumers() && !self.steering.shared.is_empty();
+        let Some(mut topics) = consumer_protocol::assignment(&member.assignment).filter(|_| has_lanes) else {
+            return member.assignment.clone();
+        };
+        for one in &mut topics {
+            let Some(&topic) = image.topic_ids.get(&one.topic) else { continue };
+            let folded = one
+                .partitions
+                .iter()
+                .filter_map(|&index| self.partition_led_by(PartitionId::new(topic, index)));
+            one.partitions = folded.map(|partition| partition.index).collect();
+        }
+        topics.retain(|one| !one.partitions.is_empty());
+        consumer_protocol::with_partitions(&member.assignment, &topics)
     }
 
     /// The existing topics that classic members subscribe to, or `None` if their bytes do not tell.

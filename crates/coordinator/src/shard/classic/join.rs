@@ -9,9 +9,9 @@ use anabranch_api::internal::{
 use anabranch_api::{Error, ErrorCode, Result};
 use bytes::Bytes;
 
-use super::{Answer, joined_bytes, metadata_for};
+use super::{Answer, consumer_protocol, joined_bytes, metadata_for};
 use crate::limits::{MAX_CLASSIC_BYTES_PER_GROUP, MAX_ID_BYTES, MAX_PROTOCOLS_PER_MEMBER, check_id, invalid};
-use crate::model::{CallId, MemberId, Origin, Time};
+use crate::model::{CONSUMER_PROTOCOL_TYPE, CallId, MemberId, Origin, STREAMS_PROTOCOL, Time};
 use crate::shard::expiry::Timer;
 use crate::shard::group_type::GroupType;
 use crate::shard::members::instance_fenced;
@@ -62,6 +62,7 @@ impl ClassicJoiner {
                 instance_id: who.instance_id.clone(),
                 client_id: origin.client_id,
                 host: origin.host,
+                principal: origin.principal,
                 session_timeout_ms,
                 rebalance_timeout_ms: request.rebalance_timeout_ms.max(0),
                 protocols,
@@ -73,6 +74,13 @@ impl ClassicJoiner {
             takes_id_first: request.takes_id_first,
             can_skip_assignment: request.can_skip_assignment,
         })
+    }
+
+    fn can_be_steered(&self) -> bool {
+        let is_plain = |protocol: &ClassicProtocol| {
+            protocol.name != STREAMS_PROTOCOL && consumer_protocol::subscription(&protocol.metadata).is_some()
+        };
+        self.protocol_type == CONSUMER_PROTOCOL_TYPE && self.member.protocols.iter().all(is_plain)
     }
 }
 
@@ -137,6 +145,11 @@ impl Edit<'_> {
             )
         } else if joiner.protocol_type.is_empty() || joiner.member.protocols.is_empty() {
             format!("a member of group {name:?} needs a protocol type and at least one protocol")
+        } else if self.is_steered() && !joiner.can_be_steered() {
+            format!(
+                "group {name:?} is paused or reads in lanes, which only plain consumers can; use another group id, or \
+                 resume it, set lanes=off and run `anabranch groups --narrow`"
+            )
         } else if classic.members.is_empty() {
             return Ok(());
         } else if joiner.protocol_type != classic_state.protocol_type {
@@ -152,6 +165,10 @@ impl Edit<'_> {
         // Kafka's answer to a join has no room for the reason.
         tracing::warn!(client = %joiner.member.client_id, host = %joiner.member.host, "refused a join: {fault}");
         Err(Error::new(ErrorCode::InconsistentGroupProtocol, fault))
+    }
+
+    fn is_steered(&self) -> bool {
+        self.group.controls.is_paused || self.group.layouts.values().any(|layout| layout.width > 1)
     }
 
     /// The leader's answer holds every member's metadata, and must fit in one message.

@@ -1,5 +1,5 @@
 //! Kafka's classic group protocol. The coordinator gathers the members, one of them assigns, and the coordinator
-//! hands out what it decided without needing to understand it.
+//! hands out what it decided without needing to understand it, unless it is `steered`.
 //!
 //! A rebalance goes from `Preparing`, while members join, through `Completing`, while the leader assigns, to
 //! `Stable`. The phase and the members are stored as they change, so a new coordinator resumes any phase. The calls
@@ -10,6 +10,7 @@ mod describe;
 mod join;
 mod phases;
 mod session;
+mod steered;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,6 +23,7 @@ use bytes::Bytes;
 use prost::Message;
 
 pub(crate) use self::join::ClassicJoiner;
+use self::steered::Proposal;
 use super::Edit;
 use super::group::{Group, unindex};
 use super::members::instance_fenced;
@@ -55,6 +57,11 @@ pub(super) struct Classic {
     pending_sync: BTreeSet<MemberId>,
     initial_delay: Option<InitialDelay>,
     last_commits_ms: BTreeMap<MemberId, i64>,
+    proposal: Option<Proposal>,
+    /// Why the coordinator will start the next rebalance.
+    pub(super) steering_cause: Option<String>,
+    /// The phase in which the brokers began to show more lanes, until the next assignment.
+    pub(in crate::shard) lanes_shown_in: Option<ClassicPhase>,
 }
 
 /// `group.initial.rebalance.delay.ms`, which lets members that start together join in one rebalance (KIP-134).
@@ -130,6 +137,7 @@ impl Group {
             protocol_type: String::new(),
             protocol: String::new(),
             leader: String::new(),
+            steering: 0,
         };
         self.info.as_ref().and_then(|info| info.classic.as_ref()).unwrap_or(&NONE)
     }
@@ -161,7 +169,7 @@ impl Edit<'_> {
         Ok(id)
     }
 
-    fn rebalancing(&self) -> Error {
+    pub(super) fn rebalancing(&self) -> Error {
         Error::new(ErrorCode::RebalanceInProgress, format!("group {:?} is rebalancing", self.name))
     }
 

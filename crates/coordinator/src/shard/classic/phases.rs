@@ -69,6 +69,7 @@ impl Edit<'_> {
     pub(super) fn prepare_rebalance(&mut self, cause: String) {
         if matches!(self.group.phase(), ClassicPhase::Completing | ClassicPhase::Stable) {
             self.group.classic.pending_sync.clear();
+            self.group.classic.proposal = None;
             for (id, call_id) in std::mem::take(&mut self.group.classic.syncing) {
                 self.answer(call_id, Err(self.rebalancing()));
                 self.renew_session(&id);
@@ -148,28 +149,35 @@ impl Edit<'_> {
             let message = format!("group {name:?} uses protocol {protocol:?} of type {kind:?}");
             return Err(Error::new(ErrorCode::InconsistentGroupProtocol, message));
         }
-        match classic_state.phase() {
+        let assigns = match classic_state.phase() {
             ClassicPhase::Preparing | ClassicPhase::Unspecified => return Err(self.rebalancing()),
-            ClassicPhase::Completing if classic_state.leader == *id => self.assign(&request.assignments)?,
-            ClassicPhase::Completing | ClassicPhase::Stable => {}
+            ClassicPhase::Completing => classic_state.leader == *id,
+            ClassicPhase::Stable => false,
+        };
+        if assigns
+            && request.assignments.values().map(Bytes::len).sum::<usize>() > MAX_CLASSIC_BYTES_PER_GROUP
+        {
+            let limit = MAX_CLASSIC_BYTES_PER_GROUP >> 20;
+            return Err(invalid(format!("a group's assignments may have at most {limit} MiB")));
         }
         self.group.classic.pending_sync.remove(&id);
         if let Some(superseded) = self.group.classic.syncing.insert(id.clone(), call_id) {
             self.answer(superseded, Err(self.rebalancing()));
         }
         self.renew_session(&id);
-        if self.group.phase() == ClassicPhase::Stable {
+        if assigns {
+            self.propose(request.assignments);
+        } else if self.group.phase() == ClassicPhase::Stable {
             self.answer_syncs();
+        }
+        if self.group.classic.pending_sync.is_empty() {
+            self.steer_soon();
         }
         Ok(())
     }
 
-    /// Stores what the leader decided. A member that it left out gets no bytes.
-    fn assign(&mut self, assignments: &BTreeMap<String, Bytes>) -> Result<()> {
-        if assignments.values().map(Bytes::len).sum::<usize>() > MAX_CLASSIC_BYTES_PER_GROUP {
-            let limit = MAX_CLASSIC_BYTES_PER_GROUP >> 20;
-            return Err(invalid(format!("a group's assignments may have at most {limit} MiB")));
-        }
+    /// A member that the assignments leave out gets no bytes.
+    pub(super) fn store_assignments(&mut self, assignments: &BTreeMap<String, Bytes>, steering: u64) {
         let changed = |(id, member): (&MemberId, &StoredClassicMember)| {
             let given = assignments.get(&**id).map_or(&[][..], |bytes| bytes);
             (member.assignment != given).then(|| {
@@ -183,12 +191,12 @@ impl Edit<'_> {
         // Last, so that the assignments count only if all of them were stored.
         self.write_classic_state(StoredClassic {
             phase: ClassicPhase::Stable.into(),
+            steering,
             ..self.group.classic_state().clone()
         });
-        Ok(())
     }
 
-    fn answer_syncs(&mut self) {
+    pub(super) fn answer_syncs(&mut self) {
         for (id, call_id) in std::mem::take(&mut self.group.classic.syncing) {
             let StoredClassic { protocol_type, protocol, .. } = self.group.classic_state().clone();
             let assignment = self.group.classic.members[&id].assignment.clone();

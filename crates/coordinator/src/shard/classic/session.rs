@@ -71,14 +71,14 @@ impl Edit<'_> {
         &mut self,
         who: &MemberIdentity,
         generation: i32,
-    ) -> Result<()> {
+    ) -> Result<MemberId> {
         let id = self.identify_in(who, generation)?;
         if self.group.phase() == ClassicPhase::Completing {
             return Err(self.rebalancing());
         }
         self.renew_session(&id);
-        self.group.classic.last_commits_ms.insert(id, self.now.wall_ms);
-        Ok(())
+        self.group.classic.last_commits_ms.insert(id.clone(), self.now.wall_ms);
+        Ok(id)
     }
 
     /// A member whose call is waiting cannot send heartbeats, so its session does not run.

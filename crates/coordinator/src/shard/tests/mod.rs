@@ -17,9 +17,10 @@ use anabranch_api::v1::{
 use anabranch_cluster::image::{self, Topic};
 
 use super::*;
-use crate::model::Origin;
+use crate::model::{Origin, PartitionOffsets};
 
 const GROUP: &str = "g";
+const SHARD: PartitionId = PartitionId::new(TopicId([0xFF; 16]), 0);
 
 /// Creates a topic, or grows the one with this name.
 pub(crate) fn put_topic(image: &mut Image, name: &str, partitions: usize) -> TopicId {
@@ -30,17 +31,7 @@ pub(crate) fn put_topic(image: &mut Image, name: &str, partitions: usize) -> Top
     let internal = name.starts_with("__");
     let partitions = std::iter::repeat_n(partition, partitions).collect();
     image.topic_ids.insert(name.to_owned(), id);
-    image.topics.insert(
-        id,
-        Arc::new(Topic {
-            id,
-            name: name.to_owned(),
-            internal,
-            configs: BTreeMap::new(),
-            partitions,
-            view: None,
-        }),
-    );
+    image.topics.insert(id, Arc::new(Topic { internal, partitions, ..Topic::new(id, name) }));
     id
 }
 
@@ -128,7 +119,7 @@ impl Rig {
         let mut image = Image::default();
         let now = Time { wall_ms: 1 << 40, ..Time::default() };
         topics.iter().for_each(|(name, partitions)| _ = put_topic(&mut image, name, *partitions));
-        let shard = Replay::default().finish(Arc::new(image.clone()), Settings::default(), now);
+        let shard = Replay::default().finish(SHARD, Arc::new(image.clone()), Settings::default(), now);
         Self {
             settings: Default::default(),
             calls: Default::default(),
@@ -237,13 +228,14 @@ impl Rig {
     }
 
     fn fail_over(&mut self) {
-        self.shard = replay(&self.log).finish(Arc::new(self.image.clone()), self.settings, self.now);
+        self.shard = replay(&self.log).finish(SHARD, Arc::new(self.image.clone()), self.settings, self.now);
         self.with(|_, _| ());
     }
 
     fn origin(&mut self) -> Origin {
         self.calls += 1;
         Origin {
+            principal: String::new(),
             client_id: "app".into(),
             host: "127.0.0.9".into(),
             nonce: uuid::Uuid::from_u128(self.calls.into()),
@@ -264,7 +256,7 @@ impl Rig {
                 .filter(|(place, r)| *place >= cleaned || last[&r.key] == *place && r.value.is_some());
             assert_eq!(durable(&replay(kept.map(|(_, record)| record)).0), live);
         }
-        let mut loaded = replay(log).finish(Arc::new(self.image.clone()), self.settings, self.now);
+        let mut loaded = replay(log).finish(SHARD, Arc::new(self.image.clone()), self.settings, self.now);
         assert_eq!(loaded.take_records(), [], "a load finds nothing to redo");
     }
 
@@ -300,7 +292,9 @@ impl Rig {
     }
 
     fn describe(&self) -> DescribeGroupResponse {
-        self.shard.describe(GROUP, self.now).unwrap().0
+        let described = self.shard.describe(GROUP, self.now).unwrap();
+        let partitions = described.rows.into_iter().map(|row| row.lag).collect();
+        DescribeGroupResponse { partitions, ..described.response }
     }
 
     fn cause(&self) -> String {

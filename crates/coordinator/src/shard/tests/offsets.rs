@@ -6,6 +6,9 @@ use anabranch_api::v1::{
     DeleteGroupRequest, DeleteOffsetsRequest, OffsetReset, OffsetSpec, ResetOffsetsRequest, TopicPartitions,
 };
 
+use anabranch_api::internal::Inspection;
+use anabranch_api::internal::inspection::Query;
+
 use super::*;
 
 fn whole(topic: &str) -> TopicPartitions {
@@ -19,14 +22,14 @@ fn reset(rig: &mut Rig, target: Target, dry_run: bool, id: &str) -> Result<i64, 
     let response = rig.with(|shard, now| match shard.plan_reset(&request, now)? {
         ResetPlan::Done(response) => Ok(response),
         ResetPlan::Inspect(needed) => {
-            let log_offsets = |time: Option<i64>| PartitionOffsets {
-                count: None,
-                start: 10,
-                stable: 15,
-                end: 50,
-                found: time.filter(|t| *t < 99).map(|t| (30, t)),
+            let answer = |inspection: Inspection| {
+                let found = match inspection.query {
+                    Some(Query::TimestampMs(time)) if time < 99 => Some((30, time)),
+                    _ => None,
+                };
+                (inspection, PartitionOffsets { start: 10, stable: 15, end: 50, found, ..Default::default() })
             };
-            shard.reset(&request, &needed.into_iter().map(|(p, time)| (p, log_offsets(time))).collect(), now)
+            shard.reset(&request, needed.into_iter().map(answer).collect(), now)
         }
     });
     response.map(|response| response.offsets[0].new_offset).map_err(|error: Error| error.code())
@@ -135,7 +138,8 @@ fn every_reset_mode_lands_within_the_partition() {
         assert_eq!((reset(&mut rig, target, false, ""), rig.offsets()), (Ok(expected), vec![expected]));
     }
     rig.join(join("a", &["t"])).unwrap();
-    assert_eq!(reset(&mut rig, Target::Offset(20), true, ""), Err(ErrorCode::GroupNotEmpty));
+    assert_eq!(reset(&mut rig, Target::Offset(20), true, ""), Ok(20));
+    assert_eq!(rig.offsets(), [10], "a dry run stores nothing");
 }
 
 #[test]

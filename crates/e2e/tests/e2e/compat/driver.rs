@@ -29,6 +29,8 @@ pub(crate) struct Seen {
     pub(crate) revoked: Vec<i32>,
     /// With their offsets.
     pub(crate) records: Vec<(i64, Record)>,
+    /// For each record, how many the driver's consumers had been handed before it.
+    pub(crate) arrivals: Vec<usize>,
     /// How many records it had each time that it gained or gave up partitions.
     pub(crate) rebalances: Vec<usize>,
     pub(crate) largest_poll: usize,
@@ -140,6 +142,7 @@ impl Drop for Driver {
 }
 
 fn read(output: ChildStdout, answers: &mpsc::Sender<String>, reports: &Reports) {
+    let mut turns = 0..;
     for line in BufReader::new(output).lines().map_while(Result::ok) {
         let fields: Vec<_> = line.split('\t').collect();
         if matches!(fields[0], "ok" | "error") {
@@ -157,7 +160,10 @@ fn read(output: ChildStdout, answers: &mpsc::Sender<String>, reports: &Reports) 
             "revoked" => {
                 seen.revoked.extend(partitions().filter(|partition| seen.partitions.remove(partition)))
             }
-            "record" => seen.records.push((fields[2].parse().unwrap(), Record::decode(fields[3]))),
+            "record" => {
+                seen.records.push((fields[2].parse().unwrap(), Record::decode(fields[3])));
+                seen.arrivals.extend(turns.next());
+            }
             "polled" => seen.largest_poll = seen.largest_poll.max(fields[2].parse().unwrap()),
             "failed" => seen.failure = seen.failure.take().or(Some(fields[2].to_owned())),
             _ => panic!("a driver printed {line:?}"),

@@ -10,7 +10,7 @@ use super::driver::{EARLIEST, Handle, Seen, received};
 use super::libraries::Client;
 use super::stage::Stage;
 use super::tools::{kafka_tool, run};
-use crate::lanes::{LANES, Traffic, caught_up, create_lanes, ends, key_in, send_keyed};
+use crate::lanes::{LANES, Traffic, caught_up, create_lanes, key_in, send_keyed};
 use crate::support::{TOPIC, Target, topic};
 
 cases! {
@@ -134,13 +134,18 @@ async fn gaps_and_retention_trouble_no_client(client: Client) {
     first.close().await;
     assert_eq!(received(&[&first], 450).await, Vec::from_iter(0..450));
 
-    // Every position is now below the start, and the reset policy is to go to the end.
-    send_keyed(&admin, 450..650, sparse).await;
+    // Every position is now below the start. Only the first lane has missed records, so only it goes to the end.
+    send_keyed(&admin, 450..550, |_| keys[0].clone()).await;
     admin.delete_records(TOPIC, 0, 550).await.unwrap();
-    send_keyed(&admin, 650..654, |number| keys[number as usize - 650].clone()).await;
+    send_keyed(&admin, 550..554, |number| keys[number as usize - 550].clone()).await;
     let second = driver.subscribe(LANES, &stage.group, &["auto.offset.reset=latest"]).await;
-    stage.has_committed(&ends(&admin, LANES).await).await;
-    assert_eq!(received(&[&second], 104).await, Vec::from_iter(550..654));
+    assert_eq!(received(&[&second], 3).await, [551, 552, 553]);
+    let is_at_end = async || {
+        send_keyed(&admin, 554..555, |_| keys[0].clone()).await;
+        second.numbers().contains(&554)
+    };
+    eventually("the first lane to be read from its end", is_at_end, |is_at_end| *is_at_end).await;
+    assert!(!second.numbers().contains(&550));
 }
 
 #[tokio::test]

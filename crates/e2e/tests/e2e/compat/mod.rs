@@ -18,6 +18,7 @@ mod crossing;
 pub(crate) mod driver;
 mod first_day;
 mod franz_go;
+mod group_lanes;
 mod groups;
 mod lanes;
 pub(crate) mod libraries;

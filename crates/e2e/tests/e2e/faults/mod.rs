@@ -61,6 +61,7 @@ async fn run(mut rig: Rig, kinds: &[Fault], goes_on: impl Fn(u64) -> bool) {
         *count += 1;
         *longest = pause.max(*longest);
     }
+    assert!(rig.book.switches() > 0, "no group changed its width");
     let history = rig.finish().await;
     for (fault, (count, longest)) in tally {
         println!("{count:4} {fault:?}: clients carried on within {longest:.1?}");

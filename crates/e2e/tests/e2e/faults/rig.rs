@@ -39,7 +39,7 @@ pub(super) struct Setup {
 pub(super) struct Rig {
     tasks: JoinSet<()>,
     pub(super) ledger: Arc<Ledger>,
-    book: Arc<Book>,
+    pub(super) book: Arc<Book>,
     pub(super) small_disks: BTreeMap<Node, SmallDisk>,
     pub(super) thin_disks: BTreeMap<Node, ThinDisk>,
     pub(super) cluster: Cluster,
@@ -237,7 +237,10 @@ impl Rig {
         self.until("transactions to end", DEADLINE, async |rig| transactions::unstable(&rig.admins[0]).await)
             .await;
         let (committed, aborted) = self.book.check(&self.admins[0]).await;
-        println!("checked {committed} committed and {aborted} aborted transactions, and their copies");
+        println!(
+            "checked {committed} committed and {aborted} aborted transactions, and their copies through {} switches of width",
+            self.book.switches()
+        );
 
         let mut outcomes = BTreeMap::<Partition, Outcome>::new();
         for topic in &self.topics {

@@ -1,12 +1,13 @@
 //! The transactional load and its checks. One producer writes numbered transactions to every partition, and commits or
-//! aborts them. Two members of a group copy what committed to a second topic, exactly once. A reader tails both.
+//! aborts them. Two members of a group copy what committed to a second topic, exactly once, while the group
+//! keeps changing its width in lanes. A reader tails both.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anabranch_client::{Client, NewTopic, OffsetSpec};
+use anabranch_client::{Client, ConfigChange, ConfigScope, NewTopic, OffsetSpec};
 use anabranch_consumer::{Consumer, StartFrom, TopicPartition};
 use anabranch_producer::{Outcome, Producer, Record, Remedy, TransactionError, TransactionalProducer};
 use parking_lot::Mutex;
@@ -23,6 +24,11 @@ pub(super) const TOPICS: [&str; 2] = [WRITTEN, COPIED];
 /// Short enough for a fault to outlast.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
+const GROUP: &str = "copiers";
+/// A record's key is the remainder of its transaction's number by this.
+const KEYS: i32 = 5;
+const SWITCH_INTERVAL: Duration = Duration::from_millis(1500);
+
 /// A record: its topic's place in [`TOPICS`], its partition, and its transaction's number.
 type Seen = (usize, i32, i32);
 
@@ -32,6 +38,8 @@ pub(super) struct Book {
     outcomes: Mutex<Vec<Outcome>>,
     /// What the tailing reader got, in order.
     seen: Mutex<Vec<Seen>>,
+    /// Each width that the copiers were seen to take, in order.
+    widths: Mutex<Vec<i32>>,
     ends: AtomicBool,
     has_ended: AtomicBool,
 }
@@ -47,6 +55,7 @@ pub(super) async fn start(
         writer.create_topic(topic).await.unwrap();
     }
     tasks.spawn(write(book.clone(), transactional(&writer, "writer").await));
+    tasks.spawn(switch_widths(book.clone(), reader.clone()));
     tasks.spawn(tail(book.clone(), reader));
     for (client, name) in [(one, "copier 1"), (two, "copier 2")] {
         tasks.spawn(copy(transactional(&client, name).await, client));
@@ -77,8 +86,9 @@ async fn write(book: Arc<Book>, mut producer: TransactionalProducer) {
         let ended = async {
             let transaction = producer.begin().await?;
             let value = i32::to_string(&number);
+            let key = (number % KEYS).to_string();
             for partition in 0..PARTITIONS {
-                transaction.send(Record::new(WRITTEN).partition(partition).value(&value)).await?;
+                transaction.send(Record::new(WRITTEN).partition(partition).key(&key).value(&value)).await?;
                 // So that faults find it open, and partly written.
                 sleep(POLL_INTERVAL / 5).await;
             }
@@ -95,7 +105,7 @@ async fn write(book: Arc<Book>, mut producer: TransactionalProducer) {
 }
 
 async fn copy(mut producer: TransactionalProducer, client: Client) {
-    let builder = from_start(&client, "copiers").auto_commit(false).session_timeout(TIMEOUT / 2);
+    let builder = from_start(&client, GROUP).auto_commit(false).session_timeout(TIMEOUT / 2);
     let mut consumer = builder.subscribe([WRITTEN]).await.unwrap();
     for round in 1.. {
         let records = consumer.recv_batch(1000).await.unwrap();
@@ -103,7 +113,11 @@ async fn copy(mut producer: TransactionalProducer, client: Client) {
             let mut transaction = producer.begin().await?;
             for record in &records {
                 transaction
-                    .send(Record::new(COPIED).partition(record.partition()).value(record.value().unwrap()))
+                    .send(
+                        Record::new(COPIED)
+                            .partition(record.partition() % PARTITIONS)
+                            .value(record.value().unwrap()),
+                    )
                     .await?;
             }
             sleep(POLL_INTERVAL / 2).await;
@@ -119,6 +133,20 @@ async fn copy(mut producer: TransactionalProducer, client: Client) {
             while let Err(error) = consumer.rewind().await {
                 assert!(error.is_retriable(), "{error}");
             }
+        }
+    }
+}
+
+async fn switch_widths(book: Arc<Book>, client: Client) {
+    for lanes in ["2", "8", "4", "off"].into_iter().cycle() {
+        let change = ConfigChange::new(ConfigScope::Group(GROUP.into())).set("lanes", lanes);
+        // A fault may be in the way, and the first release has no such config.
+        let _ = client.alter_configs(change).await;
+        sleep(SWITCH_INTERVAL).await;
+        if let Ok(group) = client.describe_group(GROUP).await {
+            let mut widths = book.widths.lock();
+            widths.push(group.widths.first().map_or(1, |topic| topic.width));
+            widths.dedup();
         }
     }
 }
@@ -166,7 +194,13 @@ impl Book {
         if !self.has_ended.load(Relaxed) {
             return vec!["the last transaction".to_owned()];
         }
-        self.behind(self.committed().last().copied().unwrap_or(0))
+        let copies = self.seen.lock().iter().filter(|one| one.0 == 1).count();
+        let lacking = (self.committed().len() * PARTITIONS as usize).saturating_sub(copies);
+        Vec::from_iter((lacking > 0).then(|| format!("{lacking} copies")))
+    }
+
+    pub(super) fn switches(&self) -> usize {
+        self.widths.lock().len().saturating_sub(1)
     }
 
     fn committed(&self) -> Vec<i32> {
@@ -190,7 +224,18 @@ impl Book {
             seen.into_iter().for_each(|(topic, index, number)| {
                 by_partition.entry((topic, index)).or_default().push(number)
             });
-            for ((topic, index), numbers) in by_partition {
+            let sequences = by_partition.iter().flat_map(|(&(topic, index), numbers)| {
+                // Lanes keep only each key's records in order.
+                let keys = if TOPICS[topic] == COPIED { KEYS } else { 1 };
+                let committed = &committed;
+                (0..keys).map(move |key| {
+                    let of_key = |all: &[i32]| {
+                        Vec::from_iter(all.iter().copied().filter(|number| number % keys == key))
+                    };
+                    (topic, index, of_key(numbers), of_key(committed))
+                })
+            });
+            for (topic, index, numbers, committed) in sequences {
                 let differs = (0..numbers.len()).find(|place| committed.get(*place) != numbers.get(*place));
                 let differs =
                     differs.or((is_whole && numbers.len() < committed.len()).then_some(numbers.len()));

@@ -1,49 +1,14 @@
 //! Groups that are larger than their source, and groups that move between its views.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use anabranch_client::{ErrorCode, OffsetReset, ResetTarget, Selection};
 use anabranch_testkit::Node;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::crowd::{Deliveries, member, repeats};
 use super::*;
-
-/// Which member got which number, in the order in which they were handed out.
-type Deliveries = Arc<Mutex<Vec<(usize, i32)>>>;
-
-/// A member that leaves when it is sent to, and vanishes when the sender is dropped.
-async fn member(
-    client: &Client,
-    id: usize,
-    deliveries: &Deliveries,
-) -> (oneshot::Sender<()>, JoinHandle<()>) {
-    let mut consumer = from_start(client, "g").subscribe([LANES]).await.unwrap();
-    let (stop, mut stopped) = oneshot::channel();
-    let deliveries = deliveries.clone();
-    let task = tokio::spawn(async move {
-        loop {
-            tokio::select! {
-                record = consumer.recv() => deliveries.lock().push((id, number(&record.unwrap().unwrap()))),
-                stop = &mut stopped => return if stop.is_ok() { consumer.close().await.unwrap() },
-            }
-        }
-    });
-    (stop, task)
-}
-
-/// Checks that no key skips a record, and counts those that came again.
-fn repeats(deliveries: &Deliveries) -> usize {
-    let mut next: HashMap<i32, i32> = HashMap::new();
-    let is_repeat = |&&(member, number): &&(usize, i32)| {
-        let next = next.entry(number % Traffic::KEYS).or_insert(number % Traffic::KEYS);
-        assert!(number <= *next, "member {member} got {number} before anyone got {next}");
-        let is_new = number == *next;
-        *next += Traffic::KEYS * i32::from(is_new);
-        !is_new
-    };
-    deliveries.lock().iter().filter(is_repeat).count()
-}
 
 #[tokio::test]
 async fn twelve_members_share_three_partitions_with_every_key_in_order() {
@@ -59,7 +24,7 @@ async fn twelve_members_share_three_partitions_with_every_key_in_order() {
         eventually("every member to get work", working, |working| *working >= count).await;
     };
     for id in 0..12 {
-        members.push(member(&client, id, &deliveries).await);
+        members.push(member(&client, LANES, id, &deliveries).await);
     }
     stable(&client, "g", &[4; 12]).await;
     all_work(12).await;
@@ -69,11 +34,11 @@ async fn twelve_members_share_three_partitions_with_every_key_in_order() {
     }
     all_work(8).await;
     for id in 12..16 {
-        members.push(member(&client, id, &deliveries).await);
+        members.push(member(&client, LANES, id, &deliveries).await);
     }
     stable(&client, "g", &[4; 12]).await;
     all_work(12).await;
-    assert_eq!(repeats(&deliveries), 0);
+    assert_eq!(repeats(&deliveries.lock()), 0);
 
     members.truncate(8);
     let leader = client.describe_topic(LANES).await.unwrap().partitions[0].leader.unwrap();
@@ -82,7 +47,7 @@ async fn twelve_members_share_three_partitions_with_every_key_in_order() {
     all_work(8).await;
     let sent = traffic.stop().await as usize;
     caught_up(&client, "g", 48).await;
-    let repeated = repeats(&deliveries);
+    let repeated = repeats(&deliveries.lock());
     assert_eq!(deliveries.lock().len() - repeated, sent);
 }
 
@@ -126,11 +91,11 @@ async fn a_group_moves_between_views_without_skipping_and_knows_what_comes_again
     }
 
     client.create_topic(NewTopic::new("other")).await.unwrap();
-    let _member = Member::join(in_group(&client, "from-orders")).await;
+    let _member = Member::join(in_group(&client, "live")).await;
     for (group, old, new, code) in [
         ("from-orders", TOPIC, "other", ErrorCode::InvalidRequest),
         ("from-orders", TOPIC, TOPIC, ErrorCode::InvalidRequest),
-        ("from-orders", TOPIC, "lanes.6", ErrorCode::GroupNotEmpty),
+        ("live", TOPIC, "lanes.6", ErrorCode::GroupNotEmpty),
         ("from-lanes.6", "lanes.4", TOPIC, ErrorCode::NoCommittedOffset),
     ] {
         let outcome = client.reset_offsets(OffsetReset::new(group).carry_over(old, new)).await;

@@ -1,9 +1,11 @@
-//! Lane topics through our SDKs. The `kafka` crate's wire tests have their form in Kafka's protocol,
+//! Lanes through our SDKs. The `kafka` crate's wire tests have their form in Kafka's protocol,
 //! and `compat::lanes` its clients.
 
 mod admin;
+pub(crate) mod crowd;
 mod groups;
 mod reading;
+mod switching;
 
 pub(crate) use anabranch_testkit::wire::requests::key_in;
 use std::sync::Arc;
@@ -80,7 +82,6 @@ impl Traffic {
     }
 
     /// How many have been sent. No more are while the guard lives.
-    #[cfg(feature = "compat")]
     pub(crate) async fn pause(&self) -> tokio::sync::MutexGuard<'_, i32> {
         self.sent.lock().await
     }

@@ -1,7 +1,7 @@
 //! What a lane holds, and the lag of a group that reads it.
 
-use anabranch_client::{OffsetReset, ResetTarget, Selection};
-use anabranch_consumer::TopicPartition;
+use anabranch_client::{ErrorCode, OffsetReset, ResetTarget, Selection};
+use anabranch_consumer::{StartFrom, TopicPartition};
 use anabranch_producer::{Compression, Producer};
 use anabranch_testkit::Node;
 
@@ -108,16 +108,46 @@ async fn lag_counts_a_lanes_own_records_and_is_zero_once_they_are_read() {
 }
 
 #[tokio::test]
-async fn a_lane_that_fell_behind_retention_goes_on_from_the_start() {
-    let (cluster, client) = start_with(cluster().serving_http(), topic(1)).await;
+async fn a_lane_is_out_of_range_only_if_a_record_of_its_own_was_deleted_unread() {
+    let (mut cluster, client) = start_with(cluster().brokers(3), topic(1)).await;
     create_lanes(&client, LANES, 2).await;
     send_keyed(&client, 0..100, |number| key_in(u8::from(number % 40 == 0), 2)).await;
-    let reset = OffsetReset::new("g").select(Selection::partition(LANES, 1), ResetTarget::Offset(1));
-    client.reset_offsets(reset).await.unwrap();
+    for (group, offset) in [("missed", 40), ("idle", 41)] {
+        let reset =
+            OffsetReset::new(group).select(Selection::partition(LANES, 1), ResetTarget::Offset(offset));
+        client.reset_offsets(reset).await.unwrap();
+    }
     client.delete_records(TOPIC, 0, 50).await.unwrap();
 
+    let first_read = async |group| {
+        let builder = in_group(&client, group).start_from(StartFrom::Fail).auto_commit(false);
+        let mut consumer = builder.assign([TopicPartition::new(LANES, 1)]).await.unwrap();
+        let read = within_deadline("a record", consumer.recv()).await;
+        read.map(|record| number(&record.unwrap())).map_err(|error| error.code())
+    };
+    // The next leader knows it too.
+    for has_failed_over in [false, true] {
+        if has_failed_over {
+            let leader = client.describe_topic(TOPIC).await.unwrap().partitions[0].leader.unwrap();
+            cluster.kill(Node::Broker(leader as u32));
+        }
+        assert_eq!(first_read("idle").await, Ok(80));
+        assert_eq!(first_read("missed").await, Err(ErrorCode::OffsetOutOfRange));
+    }
+}
+
+#[tokio::test]
+async fn a_lane_goes_on_from_the_start_and_reports_it_if_records_were_deleted_before_it_was_made() {
+    let (cluster, client) = start_with(cluster().serving_http(), topic(1)).await;
+    send_keyed(&client, 0..100, |number| key_in(u8::from(number % 40 == 0), 2)).await;
+    client.delete_records(TOPIC, 0, 50).await.unwrap();
+    create_lanes(&client, LANES, 2).await;
+
+    let lane = TopicPartition::new(LANES, 1);
+    let earlier = in_group(&client, "g").auto_commit(false).assign([lane.clone()]).await.unwrap();
+    earlier.commit_offsets([(lane.clone(), 1)]).await.unwrap();
     // Its reset policy is to go to the end.
-    let mut consumer = in_group(&client, "g").assign([TopicPartition::new(LANES, 1)]).await.unwrap();
+    let mut consumer = in_group(&client, "g").assign([lane]).await.unwrap();
     assert_eq!(number(&take(&mut consumer, 1).await[0]), 80);
     let metrics = cluster.metrics(Node::Broker(1)).await;
     assert!(metrics.contains("anabranch_lane_reads_below_start_total 1\n"), "{metrics}");

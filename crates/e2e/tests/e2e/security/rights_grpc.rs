@@ -159,6 +159,9 @@ fn groups() -> Vec<Row> {
         rpc!(Group.join_group, [(Read, On::Group("joined")), (Read, ORDERS)], opening(join()), |_|, first::<1, _>),
         rpc!(Group.commit_offsets, reading, CommitOffsetsRequest { group: GROUP.into(), offsets: offsets() }),
         rpc!(Group.reset_offsets, reading, ResetOffsetsRequest { group: GROUP.into(), resets: resets() }),
+        rpc!(Group.pause_group, [(Read, READERS)], PauseGroupRequest { group: GROUP.into() }),
+        rpc!(Group.resume_group, [(Read, READERS)], ResumeGroupRequest { group: GROUP.into() }),
+        rpc!(Group.narrow_group, [(Read, READERS)], NarrowGroupRequest { group: GROUP.into() }),
         rpc!(
             Group.fetch_offsets,
             [(Describe, READERS), (Describe, ORDERS)],

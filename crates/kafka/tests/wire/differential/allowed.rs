@@ -133,6 +133,13 @@ pub(super) const ALLOWED: &[Allowed] = &[
         example: || vec![Step::DescribeConfigs { resource: Resource::Group(GROUP) }],
     },
     Allowed {
+        name: "groups have configs for lanes",
+        reason: "Kafka has no lanes.",
+        explains: |one| one.kafka == "absent" && ["lanes", "lanes.client.ids"].contains(&&*one.field),
+        diverges: false,
+        example: || vec![Step::DescribeConfigs { resource: Resource::Group(GROUP) }],
+    },
+    Allowed {
         name: "a group's assignment interval is 0",
         reason: "The coordinator assigns as soon as a group changes.",
         explains: |one| one.field == "consumer.assignment.interval.ms" && one.ours.starts_with("Some(\"0\")"),

@@ -1,6 +1,7 @@
 //! The controller in virtual time.
 
 mod authentication;
+mod group_lanes;
 mod nodes;
 mod operations;
 mod replicas;
@@ -88,6 +89,11 @@ impl Cluster {
         assert_eq!(self.controller.replica_index, rebuilt);
 
         for topic in self.image.topics.values() {
+            let has_grown_under_lanes = topic.group_lanes.has_shown
+                && before
+                    .topics
+                    .get(&topic.id)
+                    .is_some_and(|old| old.partitions.len() < topic.partitions.len());
             for (index, partition) in topic.indexed() {
                 let session = |image: &Image, id: Option<NodeId>| Some(image.brokers.get(&id?)?.epoch);
                 assert!(partition.in_sync_replicas.iter().all(|id| self.is_live(id.0)));
@@ -108,7 +114,7 @@ impl Cluster {
                     let same_session = session(before, old.leader) == session(&self.image, partition.leader);
                     assert!(if old.former_replicas.iter().any(|id| partition.replicas.contains(id)) {
                         partition.leader_epoch > old.leader_epoch
-                    } else if old.leader.is_none() && partition.leader.is_none() {
+                    } else if old.leader.is_none() && partition.leader.is_none() || has_grown_under_lanes {
                         partition.leader_epoch >= old.leader_epoch
                     } else if same_session {
                         partition.leader_epoch == old.leader_epoch

@@ -1,0 +1,101 @@
+//! Completes a group's description with its lag, from the leaders' answers.
+
+use std::collections::BTreeMap;
+
+use anabranch_api::Result;
+use anabranch_api::v1::{DescribeGroupResponse, PartitionLag};
+use anabranch_server::now_ms;
+
+use super::Coordinator;
+use crate::model::PartitionOffsets;
+use crate::shard::Description;
+
+/// Kafka's default session timeout, and longer than the usual intervals between commits.
+const STUCK_AFTER_MS: i64 = 45_000;
+
+impl Coordinator {
+    pub(super) async fn with_lag(
+        &self,
+        Description { mut response, rows }: Description,
+    ) -> DescribeGroupResponse {
+        let answers = self.brokers().inspect(rows.iter().map(|row| row.inspection.clone()).collect()).await;
+        let now_ms = now_ms();
+        for (row, answer) in rows.into_iter().zip(answers) {
+            let mut lag = row.lag;
+            fill_lag(&mut lag, answer, now_ms);
+            lag.stuck = row
+                .unmoved_ms
+                .zip(lag.lag_ms)
+                .is_some_and(|(unmoved, waited)| unmoved.min(waited) >= STUCK_AFTER_MS);
+            if lag.stored_partition.is_some() { &mut response.lanes } else { &mut response.partitions }
+                .push(lag);
+        }
+        let mut by_partition = BTreeMap::<_, Vec<_>>::new();
+        for lane in &response.lanes {
+            by_partition.entry((&lane.topic, lane.stored_partition)).or_default().push(lane);
+        }
+        response.partitions.extend(by_partition.values().map(|lanes| fold(lanes)));
+        response.partitions.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+        response.coordinator_id = self.id.0;
+        response
+    }
+}
+
+/// Fills in a row, given the leader's answer about the backlog from its committed offset.
+fn fill_lag(row: &mut PartitionLag, answer: Result<PartitionOffsets>, now_ms: i64) {
+    let log_offsets = match answer {
+        Ok(log_offsets) => log_offsets,
+        Err(error) => {
+            row.committed_offset.take_if(|offset| *offset < 0);
+            return row.error = Some(error.into());
+        }
+    };
+    let PartitionOffsets { start, end, found, count, .. } = log_offsets;
+    row.log_start_offset = Some(start);
+    row.log_end_offset = Some(end);
+    let Some(committed) = &mut row.committed_offset else { return };
+    if row.lane && log_offsets.past_gap(*committed, 0) != *committed {
+        *committed = log_offsets.past_gap(*committed, 0);
+        row.committed_leader_epoch = None;
+    }
+    row.lag = Some(end.saturating_sub(*committed).max(0));
+    row.lag_records = Some(count.map_or((end - start.max(*committed)).max(0), |count| count.records));
+    row.lag_records_estimated = count.is_some_and(|count| count.estimated);
+    row.lag_ms = match found.filter(|_| row.lag_records != Some(0)) {
+        // A record with no timestamp has no age.
+        Some((_, timestamp_ms)) => (timestamp_ms >= 0).then(|| now_ms.saturating_sub(timestamp_ms).max(0)),
+        None => Some(0),
+    };
+}
+
+/// One row for the lanes of a stored partition, of which there is at least one.
+fn fold(lanes: &[&PartitionLag]) -> PartitionLag {
+    let each = || lanes.iter().copied();
+    let behind = each()
+        .filter(|lane| lane.committed_offset.is_some())
+        .min_by_key(|lane| (lane.lag_records == Some(0), lane.committed_offset));
+    let behind = behind.unwrap_or(lanes[0]);
+    let error = each().find_map(|lane| lane.error.clone());
+    let if_known = |value: Option<i64>| value.filter(|_| error.is_none());
+    let log_end_offset = if_known(each().filter_map(|lane| lane.log_end_offset).max());
+    // The lanes were asked about one after another, so one that has caught up may show an earlier end.
+    let caught_up = each().all(|lane| lane.lag == Some(0));
+    let lowest = each().filter(|lane| lane.lag != Some(0)).filter_map(|lane| lane.committed_offset).min();
+    let committed_offset = if caught_up { log_end_offset } else { lowest };
+    PartitionLag {
+        topic: behind.topic.clone(),
+        partition: behind.stored_partition.unwrap_or_default(),
+        committed_offset,
+        log_start_offset: if_known(behind.log_start_offset),
+        log_end_offset,
+        lag: log_end_offset.zip(committed_offset).map(|(end, committed)| (end - committed).max(0)),
+        lag_ms: if_known(each().filter_map(|lane| lane.lag_ms).max()),
+        lag_records: if_known(each().map(|lane| lane.lag_records).sum()),
+        lag_records_estimated: each().any(|lane| lane.lag_records_estimated),
+        member_id: behind.member_id.clone(),
+        since_last_commit_ms: each().filter_map(|lane| lane.since_last_commit_ms).min(),
+        stuck: each().any(|lane| lane.stuck),
+        error,
+        ..PartitionLag::default()
+    }
+}

@@ -1,0 +1,85 @@
+//! A group of Kafka's clients that outgrows its topic's partitions. Kafka has no lanes, so these never run against it.
+
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+
+use super::driver::{Driver, EARLIEST, Handle};
+use super::libraries::{Client, Library, Rebalance};
+use super::stage::Stage;
+use crate::lanes::crowd::{Crowd, configure, grow_shrink_and_rewind};
+use crate::support::{TOPIC, Target, topic};
+
+cases! {
+    grows_shrinks_and_is_rewound:
+        kafka_python kafka_python_cooperative kafkajs confluent confluent_cooperative confluent_kip848
+        java3 java4 java4_cooperative java4_kip848 spring spring_kip848
+        franz_go franz_go_cooperative franz_go_kip848 sarama sarama_cooperative;
+}
+
+fn is_java(client: Client) -> bool {
+    matches!(client.library, Library::Java3 | Library::Java4 | Library::Spring)
+}
+
+struct Members {
+    driver: Arc<Driver>,
+    client: Client,
+    /// Those that have left come last.
+    members: Vec<Handle>,
+    running: usize,
+}
+
+impl Crowd for Members {
+    async fn resize(&mut self, members: usize) {
+        for id in self.running..members {
+            let client_id =
+                format!("client.id={}{id}", if is_java(self.client) { "consumer-g-" } else { "billing-" });
+            // Some clients queue their commits, so dozens that commit often can outrun a busy machine.
+            let mut properties = vec![EARLIEST, &client_id, "auto.commit.interval.ms=1000"];
+            // Java's cooperative assignor reads on after its last automatic commit, and so repeats records in any rebalance.
+            if is_java(self.client) && self.client.rebalance == Rebalance::Cooperative {
+                properties.push("commit.on.revoke=true");
+            }
+            self.members.push(self.driver.subscribe(TOPIC, "g", &properties).await);
+        }
+        for leaver in self.members.iter().take(self.running).skip(members) {
+            leaver.close().await;
+        }
+        self.running = members;
+    }
+
+    fn leaves_only_in_a_lull(&self) -> bool {
+        self.client.rebalance == Rebalance::Cooperative
+    }
+
+    fn deliveries(&self) -> Vec<(usize, i32)> {
+        let mut all = Vec::new();
+        for (id, member) in self.members.iter().enumerate() {
+            let seen = member.seen();
+            all.extend(
+                seen.arrivals
+                    .iter()
+                    .zip(&seen.records)
+                    .map(|(turn, (_, record))| (*turn, id, record.number())),
+            );
+        }
+        all.sort_unstable();
+        // Members are looked at one after another, so the last few records may have gaps between them.
+        let unbroken = all.iter().zip(0..).take_while(|((turn, ..), place)| turn == place);
+        unbroken.map(|((_, id, number), _)| (*id, *number)).collect()
+    }
+}
+
+async fn grows_shrinks_and_is_rewound(client: Client) {
+    // Each has 48 clients, and more of them at once would starve one another.
+    static TURNS: Semaphore = Semaphore::const_new(2);
+    let _turn = TURNS.acquire().await;
+    let stage = Stage::on(Target::anabranch(1).await);
+    let admin = stage.target.cluster().unwrap().client().await;
+    admin.create_topic(topic(3)).await.unwrap();
+    if !is_java(client) {
+        configure(&admin, "lanes.client.ids", "billing-*").await;
+    }
+    let mut members = Members { driver: stage.driver(client), client, members: Vec::new(), running: 0 };
+    grow_shrink_and_rewind(&admin, &mut members).await;
+}
