@@ -5,16 +5,21 @@ import java.util.Collection;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.concurrent.Future;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.BooleanSupplier;
+import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.CooperativeStickyAssignor;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.config.ConfigResource;
 
 /** The Java client's side of src/load/group.rs. */
 final class Group {
@@ -27,7 +32,7 @@ final class Group {
     private final Map<String, Object> writing;
     private final Map<String, Object> reading;
     private final String topic;
-    private final int partitions;
+    private int partitions;
     private final List<Member> members = new ArrayList<>();
     private final AtomicLong read = new AtomicLong();
     private Thread feeder;
@@ -95,6 +100,26 @@ final class Group {
         members.remove(guest);
         until(this::isBalanced);
         return elapsed + " 0 0";
+    }
+
+    String widen(int width) throws Exception {
+        try (Admin admin = Admin.create(writing)) {
+            Thread.sleep(ThreadLocalRandom.current().nextInt(HEARTBEAT_MS));
+            Future<Void> changed = setLanes(admin, topic, Integer.toString(width));
+            until(() -> !isBalanced());
+            long start = System.nanoTime();
+            partitions *= width;
+            until(this::isBalanced);
+            long elapsed = System.nanoTime() - start;
+            changed.get();
+            return elapsed + " 0 0";
+        }
+    }
+
+    static Future<Void> setLanes(Admin admin, String group, String lanes) {
+        AlterConfigOp change = new AlterConfigOp(new ConfigEntry("lanes", lanes), AlterConfigOp.OpType.SET);
+        ConfigResource resource = new ConfigResource(ConfigResource.Type.GROUP, group);
+        return admin.incrementalAlterConfigs(Map.of(resource, List.of(change))).all();
     }
 
     String disperse() throws InterruptedException {

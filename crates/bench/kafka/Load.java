@@ -75,6 +75,13 @@ public final class Load {
                     yield group.gather(Integer.parseInt(words[4]), Long.parseLong(words[5]));
                 }
                 case "admit" -> group.admit();
+                case "widen" -> group.widen(Integer.parseInt(words[3]));
+                case "auto" -> {
+                    try (Admin admin = Admin.create(config)) {
+                        Group.setLanes(admin, words[3], "auto").get();
+                    }
+                    yield "0 0 0";
+                }
                 case "disperse" -> group.disperse();
                 case "leader" -> leader(config, topic);
                 case "pulse" -> pulse(config, topic, Duration.ofMillis(Long.parseLong(words[3])));

@@ -3,6 +3,7 @@
 //! | Verb | Further words |
 //! |---|---|
 //! | `feed` | records, their size, records a second |
+//! | `auto` | the group that is to have `lanes=auto`; only Java's process has this verb |
 //! | `join` | the group, and how many members it has; it is stable when this is answered |
 //! | `work` | records in all, milliseconds of sleep for each, and a limit in milliseconds on waiting for them |
 //! | `leave` | |

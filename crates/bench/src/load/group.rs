@@ -5,12 +5,14 @@
 //! |---|---|
 //! | `gather` | partitions, members, records of 1 KiB a second to keep them busy, and Kafka's protocol: `classic` or `consumer` |
 //! | `admit` | (one more member joins, which is timed, and then leaves) |
+//! | `widen` | lanes for each partition (timed from the first revocation) |
 //! | `disperse` | (the count is of the records that were read) |
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use anabranch_client::{ConfigChange, ConfigScope};
 use anabranch_consumer::{Consumer, Handle, RebalanceHooks, StartFrom, TopicPartition};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -89,6 +91,24 @@ impl Group {
         Ok(Answer { elapsed, ..Answer::default() })
     }
 
+    pub(super) async fn widen(&mut self, width: usize) -> Result<Answer> {
+        let client = connect(&self.address).await?;
+        let change =
+            ConfigChange::new(ConfigScope::Group(self.topic.clone())).set("lanes", width.to_string());
+        self.tasks.spawn(async move { Ok(client.alter_configs(change).await?) });
+        // The time is of the last look before the revocation, so that a late look cannot shorten the pause.
+        let mut whole_at = Instant::now();
+        self.until(|group| {
+            let is_whole = group.is_balanced();
+            whole_at = if is_whole { Instant::now() } else { whole_at };
+            !is_whole
+        })
+        .await?;
+        self.partitions *= width;
+        self.until(Self::is_balanced).await?;
+        Ok(Answer { elapsed: whole_at.elapsed(), ..Answer::default() })
+    }
+
     pub(super) async fn disperse(mut self) -> Result<Answer> {
         self.until(|_| true).await?;
         self.tasks.shutdown().await;
@@ -122,7 +142,7 @@ impl Group {
     }
 
     /// Fails if a member or the producer has.
-    async fn until(&mut self, is_so: impl Fn(&Self) -> bool) -> Result<()> {
+    async fn until(&mut self, mut is_so: impl FnMut(&Self) -> bool) -> Result<()> {
         let start = Instant::now();
         while start.elapsed() < TIMEOUT {
             while let Some(ended) = self.tasks.try_join_next() {

@@ -113,6 +113,7 @@ async fn obey(line: String, Running { crowd, group }: &mut Running) -> Result<An
                 .await
         }
         ("admit", []) => group.as_mut().ok_or("no group has gathered")?.admit().await,
+        ("widen", [width]) => group.as_mut().ok_or("no group has gathered")?.widen(width.parse()?).await,
         ("disperse", []) => group.take().ok_or("no group has gathered")?.disperse().await,
         ("transact", [producers, time_ms]) => {
             let time = milliseconds(time_ms)?;

@@ -7,6 +7,7 @@ mod latency;
 mod partitions;
 mod producers;
 mod rebalance;
+mod scaling;
 mod soak;
 mod starting;
 mod throughput;
@@ -47,6 +48,8 @@ pub(crate) static ALL: &[Row] = &[
     row("producers", producers::run, "200 producers that send single records"),
     row("rebalance", rebalance::run, "a member joins a busy group of 50"),
     row("transactions", transactions::run, "commits a second"),
+    row("lanes-auto", scaling::gain, "48 members against 3, on 3 partitions"),
+    row("lanes-switch", scaling::switch, "a busy group's pause as it widens"),
     row("lanes-handler", lanes::slow_handler, "a 10 ms handler on 3 partitions"),
     row("lanes-tail", lanes::tailing, "the broker's CPU for groups that tail lanes"),
     row("lanes-history", lanes::cold_history, "groups that read evicted history on lanes"),
