@@ -31,7 +31,8 @@ TEST_THREADS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 SHORT_COMPAT_TESTS := examples:: compat::crossing::records_cross compat::first_day::a_program_with_no_waits \
 	compat::transactions::only_what_commits compat::tools::keys_lag \
 	$(addsuffix ::java4,compat::admin::manages_topics_and_reads_groups compat::groups::members_share_and_take_over \
-		compat::lanes::gaps_and_retention_trouble_no_client compat::security::works_over_sasl_ssl)
+		compat::lanes::gaps_and_retention_trouble_no_client compat::group_lanes::a_lane_that_began_at_the_end_skips_nothing_later \
+		compat::security::works_over_sasl_ssl)
 COMPAT_TESTS ?= $(if $(SHORT),$(SHORT_COMPAT_TESTS),examples:: compat:: replica_tools::)
 COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/tools/bin/grpcurl \
 	target/kafka/libs $(JAVA_CLIENTS) $(JAVA_PROGRAMS) $(OTHER_CLIENTS)

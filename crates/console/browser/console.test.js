@@ -134,6 +134,7 @@ scene("the picture follows a rebalance, and offers lanes to an idle member", asy
   await owns(page, [1, 1, 0]);
   await press(page, "Turn on lanes");
   await shows(page, "main", "Lanes are on.");
+  await owns(page, [3, 3, 2]);
   await page.locator("#idle").waitFor({ state: "detached" });
 });
 

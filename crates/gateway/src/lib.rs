@@ -9,6 +9,7 @@ pub mod admission;
 mod client_port;
 pub mod fetch;
 mod grpc;
+mod lane_starts;
 mod ops;
 mod partition_check;
 pub mod produce;
@@ -17,6 +18,7 @@ mod recent_clients;
 
 pub use self::client_port::{ClientPort, LoggedIn, OtherConnection, OtherProtocol};
 pub use self::grpc::routes;
+pub use self::lane_starts::FetchedLanes;
 pub use self::ops::*;
 pub use self::partition_check::{LeaderCheck, PartitionError, PartitionRef, Rejection, TopicRef};
 pub use self::quota::Throttle;

@@ -91,7 +91,9 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
     }
     let mut answers = ask(call, questions).await;
 
+    let image = call.image();
     let topics = request.topics.iter().map(|topic| {
+        let known = image.topic(topic.name.as_str());
         let partitions = topic.partitions.iter().zip(&mut answers).map(|(one, answer)| {
             let response = ListOffsetsPartitionResponse::default().with_partition_index(one.partition_index);
             let (offset, timestamp, epoch) = match (one.timestamp, answer) {
@@ -115,6 +117,9 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
                 }
                 _ => return response,
             };
+            if let Some(known) = known.filter(|_| one.timestamp == LATEST) {
+                call.gateway.note_told_end(&call.caller, known, one.partition_index, offset);
+            }
             let epoch = epoch.filter(|_| call.version >= 4).unwrap_or(-1);
             response.with_offset(offset).with_timestamp(timestamp).with_leader_epoch(epoch)
         });

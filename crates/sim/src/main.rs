@@ -131,13 +131,13 @@ mod tests {
                     Case::LanePassedAbortedRecords,
                 ],
             ),
-            (6, &[Case::SyncFailed, Case::FullLeaderHandedOver]),
+            (3, &[Case::SyncFailed, Case::ReplacedLeaderStopped, Case::GroupWidened, Case::GroupNarrowed]),
+            (6, &[Case::OlderCopyCountedOn]),
             (9, &[Case::LastEpochDamaged]),
             (12, &[Case::EmptyFollowerInSync]),
-            (106, &[Case::OlderCopyCountedOn]),
+            (31, &[Case::FullLeaderHandedOver]),
             (112, &[Case::LeaderConfirmedByPeers]),
             (224, &[Case::RunningSnapshotCountedOn]),
-            (454, &[Case::ReplacedLeaderStopped]),
             (824, &[Case::CutAfterCleanStop]),
         ];
         for (seed, cases) in pinned {

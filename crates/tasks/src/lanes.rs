@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use anabranch_client::{Client, ConfigChange, ConfigScope, GroupDescription, GroupState, Result, TopicWidth};
+use anabranch_client::{
+    Client, ConfigChange, ConfigScope, GroupDescription, GroupState, PartitionLag, Result, TopicWidth,
+};
 
 /// None is idle during a rebalance, a switch or a pause, or in a group that is not for reading topics.
 pub fn idle_members(group: &GroupDescription) -> usize {
@@ -16,6 +18,15 @@ pub fn idle_members(group: &GroupDescription) -> usize {
     }
     let members = group.members.iter();
     members.filter(|member| member.assignment.iter().all(|topic| topic.partitions.is_empty())).count()
+}
+
+/// The partitions, with each that is read in lanes replaced by those.
+pub fn unfolded(group: &GroupDescription) -> Vec<&PartitionLag> {
+    let wide: BTreeSet<_> = group.lanes.iter().map(|lane| &lane.topic).collect();
+    let mut rows: Vec<_> =
+        group.partitions.iter().filter(|lag| !wide.contains(&lag.topic)).chain(&group.lanes).collect();
+    rows.sort_by_key(|lag| (&lag.topic, lag.stored_partition, lag.partition));
+    rows
 }
 
 /// Whether `lanes=auto` would give idle members work: the group reads some topic, and has been offered no lanes of it.
@@ -45,6 +56,7 @@ pub fn rule_for_all(group: &GroupDescription, present: &str) -> String {
         "" if has_java => vec![format!("{java_prefix}*")],
         _ => present.split_terminator(',').map(str::to_owned).collect(),
     };
-    patterns.extend(unmatched_client_ids(group).into_iter().map(str::to_owned));
+    // These would end a pattern or the list.
+    patterns.extend(unmatched_client_ids(group).into_iter().map(|id| id.replace([',', '[', ']'], "*")));
     patterns.join(",")
 }

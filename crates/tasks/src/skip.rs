@@ -5,6 +5,8 @@ use anabranch_client::{
 };
 use anabranch_consumer::{Consumer, DeadLetter, Isolation, Record, Seek, TopicPartition};
 
+use crate::lanes::unfolded;
+
 /// The next record that a group has to finish in a partition or a lane.
 #[derive(Debug)]
 pub struct Obstacle {
@@ -15,12 +17,12 @@ pub struct Obstacle {
 }
 
 impl Obstacle {
-    /// A partition that is read in lanes stands for the one that is furthest behind.
+    /// A partition that is read in lanes stands for the one that is stuck.
     pub async fn find(client: &Client, group: &str, chosen: &TopicPartition) -> Result<Self> {
         let description = client.describe_group(group).await?;
         let refuse =
             |why: &str| Error::new(ErrorCode::InvalidRequest, format!("group '{group}' {why} {chosen}"));
-        let row = row_of(&description, chosen).ok_or_else(|| refuse("does not read"))?;
+        let row = row_of(&description, chosen).map_err(refuse)?;
         if let Some(error) = &row.error {
             return Err(Error::new(error.code(), error.message.clone()));
         }
@@ -56,11 +58,19 @@ impl Obstacle {
     }
 }
 
-fn row_of<'a>(group: &'a GroupDescription, chosen: &TopicPartition) -> Option<&'a PartitionLag> {
-    let in_topic = |rows: &'a [PartitionLag]| rows.iter().filter(|row| row.topic == chosen.topic());
-    let index = chosen.partition();
-    let lanes =
-        in_topic(&group.lanes).filter(|lane| lane.partition == index || lane.stored_partition == Some(index));
-    let furthest_behind = lanes.min_by_key(|lane| lane.committed_offset.unwrap_or(i64::MAX));
-    furthest_behind.or_else(|| in_topic(&group.partitions).find(|row| row.partition == index))
+fn row_of<'a>(
+    group: &'a GroupDescription,
+    chosen: &TopicPartition,
+) -> Result<&'a PartitionLag, &'static str> {
+    let mut rows = unfolded(group);
+    rows.retain(|row| row.topic == chosen.topic());
+    if let Some(named) = rows.iter().find(|row| row.partition == chosen.partition()) {
+        return Ok(named);
+    }
+    rows.retain(|lane| lane.stored_partition == Some(chosen.partition()));
+    if rows.is_empty() {
+        return Err("does not read");
+    }
+    let stuck = rows.into_iter().filter(|lane| lane.stuck).min_by_key(|lane| lane.committed_offset);
+    stuck.ok_or("needs the index of a lane, which --describe --lanes shows, since none is stuck in")
 }

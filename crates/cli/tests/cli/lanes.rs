@@ -54,7 +54,9 @@ async fn a_paused_group_skips_one_record_of_a_lane_and_goes_on() {
     eventually("two lanes", table, |table| table.contains("2 lanes") && column(table, "LAG") == ["0", "0"])
         .await;
     assert_eq!(cli.ok("groups --pause --group g").await, "Group 'g' is paused.\n");
-    cli.run("groups --skip --group g --topic t:0").await.fails_with(&["no record waiting in t-0"]);
+    cli.run("groups --skip --group g --topic t:1").await.fails_with(&["no record waiting in t-1"]);
+    cli.run("groups --skip --group g --topic t:0").await.fails_with(&["none is stuck in t-0"]);
+    cli.run("groups --skip --group g --topic t:1 --dead-letter-topic t").await.fails_with(&["another topic"]);
     cli.run("groups --skip --group g --topic t").await.fails_with(&["TOPIC:PARTITION"]);
 
     let [one, other] = [key_in(0, 2), key_in(1, 2)];
@@ -81,11 +83,11 @@ async fn a_paused_group_skips_one_record_of_a_lane_and_goes_on() {
 #[tokio::test]
 async fn more_partitions_come_with_a_notice_only_where_keys_move() {
     let cli = Cli::start().await;
-    for (topic, flags, has_notice) in [("plain", "", false), ("keyed", "--property parse.key=true", true)] {
+    for (topic, has_keys) in [("plain", false), ("keyed", true)] {
         cli.ok(&format!("topics --create --topic {topic} --partitions 1")).await;
-        cli.produce("a\t1\n", &format!("--topic {topic} {flags}")).await;
+        cli.produce("a\t1\n", &format!("--topic {topic} --property parse.key={has_keys}")).await;
         let said = cli.run(&format!("topics --alter --topic {topic} --partitions 2")).await.stderr();
-        assert_eq!(said.contains("keys of") && said.contains("lanes=auto"), has_notice, "{said}");
+        assert_eq!(said.contains("keys of") && said.contains("lanes=auto"), has_keys, "{said}");
     }
 }
 

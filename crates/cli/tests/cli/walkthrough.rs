@@ -67,7 +67,7 @@ async fn keys_lag_and_rewinding() {
     let table = described.stdout();
     assert_eq!(
         titles(&table),
-        "GROUP TOPIC PARTITION CURRENT-OFFSET LOG-END-OFFSET LAG CONSUMER-ID HOST CLIENT-ID"
+        "GROUP TOPIC PARTITION CURRENT-OFFSET LOG-END-OFFSET LAG CONSUMER-ID HOST CLIENT-ID LAG-SECONDS"
     );
     let current = column(&table, "CURRENT-OFFSET");
     assert_eq!(current, column(&table, "LOG-END-OFFSET"));

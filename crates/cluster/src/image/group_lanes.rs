@@ -58,12 +58,20 @@ impl Image {
 
     /// The widest lanes of `topic` that a Kafka client is shown, if it is one of a group's that has some.
     pub fn lanes_shown_to<'a>(&self, caller: &Caller, topic: &'a Topic) -> Option<&'a ShownLanes> {
-        let is_client_of = |shown: &&ShownLanes| {
+        self.lane_groups_of(caller, topic).max_by_key(|shown| shown.width)
+    }
+
+    /// The groups with lanes of `topic` whose rules match a Kafka client.
+    pub fn lane_groups_of<'a>(
+        &self,
+        caller: &Caller,
+        topic: &'a Topic,
+    ) -> impl Iterator<Item = &'a ShownLanes> {
+        topic.group_lanes.shown.values().map(Arc::as_ref).filter(move |shown| {
             let client_ids = self.lane_client_ids(&shown.group);
             LaneRule { group: &shown.group, client_ids, instance_ids: &shown.instance_ids }
                 .admits(self, caller)
-        };
-        topic.group_lanes.shown.values().map(Arc::as_ref).filter(is_client_of).max_by_key(|shown| shown.width)
+        })
     }
 
     /// Refuses a write to the index of a lane that the caller is shown.

@@ -85,7 +85,9 @@ impl Group<'_> {
 
     /// The records from where the group stands.
     fn records_link(&self, lag: &PartitionLag) -> Link {
-        let link = Link::topic(&lag.topic).then("records").with("partition", lag.partition);
+        let link = Link::topic(&lag.topic)
+            .then("records")
+            .with("partition", lag.stored_partition.unwrap_or(lag.partition));
         lag.committed_offset.into_iter().fold(link, |link, at| link.with("from", "offset").with("at", at))
     }
 

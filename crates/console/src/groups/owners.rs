@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use anabranch_client::{GroupDescription, GroupMember, PartitionLag};
+use anabranch_tasks::lanes::unfolded;
 
 use super::lag::Lag;
 use crate::format;
@@ -22,7 +23,7 @@ pub(super) struct Card<'a> {
 /// page: then those that are furthest behind are on the first.
 pub(super) fn cards(group: &GroupDescription, page_size: usize) -> Vec<Card<'_>> {
     let mut owned: HashMap<&str, Vec<_>> = HashMap::new();
-    for lag in &group.partitions {
+    for lag in unfolded(group) {
         owned.entry(&lag.member_id).or_default().push(lag);
     }
     let card = |member, partitions: Vec<_>| Card { member, lag: Lag::of(partitions.clone()), partitions };
@@ -54,10 +55,11 @@ impl<'a> Card<'a> {
 
     /// Whether a rebalance is taking the partition from this member.
     pub(super) fn is_giving_up(&self, group: &GroupDescription, lag: &PartitionLag) -> bool {
+        let stored = lag.stored_partition.unwrap_or(lag.partition);
         group.state() == anabranch_client::GroupState::Reconciling
             && self.member.is_some_and(|member| {
                 let mut target = member.target_assignment.iter();
-                !target.any(|topic| topic.topic == lag.topic && topic.partitions.contains(&lag.partition))
+                !target.any(|topic| topic.topic == lag.topic && topic.partitions.contains(&stored))
             })
     }
 }

@@ -108,7 +108,8 @@ impl Edit<'_> {
         let mut counts = self.group.subscribed.clone();
         counts.retain(|topic, _| !steering.closes(*topic) && !steering.shared.contains_key(topic));
         let mut targets = self.group.assignor().assign(&counts, &subscriptions, &candidates);
-        if !steering.shared.is_empty() {
+        // A classic group's lanes are shared as its leader's assignment comes in.
+        if !steering.shared.is_empty() && !assignments.is_empty() {
             let mut lanes = self.share_lanes();
             for ((id, _), target) in assignments.iter().zip(&mut targets) {
                 target.extend(lanes.remove(id).unwrap_or_default());

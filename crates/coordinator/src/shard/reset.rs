@@ -274,7 +274,7 @@ impl Edit<'_> {
         let new_offset = wanted.min(log_offsets.end).max(log_offsets.start);
         let is_forward = matches!(target, Target::Skip(_) | Target::Current(_) | Target::ShiftBy(0..));
         // An offset past the log's end must come back to it. A member may have committed past the end that was seen.
-        let is_in_range = old_offset.is_some_and(|old| old <= new_offset || self.group.member_count() > 0);
+        let is_in_range = old_offset.is_none_or(|old| old <= new_offset || self.group.member_count() > 0);
         Ok(Move { id, old_offset, new_offset, keeps_progress: is_forward && is_in_range })
     }
 

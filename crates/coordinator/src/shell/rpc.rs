@@ -9,6 +9,7 @@ use anabranch_api::internal::hold_offsets_request::Commit;
 use anabranch_api::internal::{
     CheckLaneConfigsRequest, CheckLaneConfigsResponse, HoldOffsetsRequest, HoldOffsetsResponse,
     ListShardGroupsRequest, ListShardGroupsResponse, SettleOffsetsRequest, SettleOffsetsResponse,
+    StoreLaneStartsRequest, StoreLaneStartsResponse,
 };
 use anabranch_api::v1::group_service_server::GroupService;
 use anabranch_api::v1::{
@@ -178,6 +179,18 @@ impl CoordinatorService for Coordinator {
             self.brokers().check_rule(&check).await?;
         }
         Ok(Response::new(CheckLaneConfigsResponse {}))
+    }
+
+    async fn store_lane_starts(
+        &self,
+        request: Request<StoreLaneStartsRequest>,
+    ) -> Answer<StoreLaneStartsResponse> {
+        let request = request.into_inner();
+        self.shard_of(&request.group)
+            .await?
+            .call(move |shard, now| shard.store_lane_starts(&request, now))
+            .await?;
+        Ok(Response::new(StoreLaneStartsResponse {}))
     }
 }
 

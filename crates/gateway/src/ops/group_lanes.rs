@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use anabranch_api::internal::CheckLaneConfigsRequest;
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
+use anabranch_api::internal::{CheckLaneConfigsRequest, StoreLaneStartsRequest};
 use anabranch_api::v1::config_resource::Resource as Configs;
 use anabranch_api::{Error, ErrorCode, Result, v1};
 use anabranch_cluster::config::{LANES, LANES_CLIENT_IDS, LaneMode, Scope};
@@ -76,6 +76,16 @@ impl Gateway {
         answer_of(id, sized!(CoordinatorServiceClient::new(channel)).check_lane_configs(check))
             .await
             .map(drop)
+    }
+
+    pub(crate) async fn store_lane_starts(
+        &self,
+        caller: &Caller,
+        request: StoreLaneStartsRequest,
+    ) -> Result<()> {
+        let (id, channel) = self.coordinator_channel(&request.group, &self.peers)?;
+        let mut stub = sized!(CoordinatorServiceClient::new(channel));
+        answer_of(id, stub.store_lane_starts(caller.request(request))).await.map(drop)
     }
 
     /// Waits for a topic to get the partitions that were asked for, which takes until no group has its lanes.

@@ -43,6 +43,7 @@ use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;
 pub use self::status::Quorum;
 use crate::admission::{Admission, AdmissionCollector, Authenticator, Limits};
+use crate::lane_starts::ToldEnds;
 use crate::quota::Buckets;
 use crate::recent_clients::RecentClients;
 
@@ -86,6 +87,7 @@ pub struct Gateway {
     pub(crate) follows_own_flag: bool,
     pub(crate) buckets: Buckets,
     pub(crate) recent_clients: RecentClients,
+    pub(crate) told_ends: parking_lot::Mutex<ToldEnds>,
     /// How many produce streams are open.
     pub(crate) producing: AtomicUsize,
     metadata: MetadataClient,
@@ -117,6 +119,7 @@ impl Gateway {
             admission,
             buckets: Buckets::default(),
             recent_clients: RecentClients::default(),
+            told_ends: Default::default(),
             producing: AtomicUsize::new(0),
             metadata: MetadataClient::new(&metadata)?,
             metadata_addresses: metadata,

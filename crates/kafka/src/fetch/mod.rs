@@ -16,7 +16,9 @@ use anabranch_gateway::fetch::{
     FetchOptions, FetchParams, FetchPartition, Isolation, LongPolls, MemoryPolicy, PartitionResult, Payload,
     Throttling,
 };
-use anabranch_gateway::{Gateway, LeaderCheck, PartitionError, PartitionRef, Throttle, TopicRef};
+use anabranch_gateway::{
+    FetchedLanes, Gateway, LeaderCheck, PartitionError, PartitionRef, Throttle, TopicRef,
+};
 use anabranch_record::{LeaderEpoch, Offset};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
@@ -70,11 +72,16 @@ const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
 pub(crate) struct Fetches {
     long_polls: LongPolls,
     incremental: Option<IncrementalSession>,
+    lanes: FetchedLanes,
 }
 
 impl Fetches {
     pub(crate) fn new(gateway: Arc<Gateway>) -> Self {
-        Self { long_polls: LongPolls::new(gateway, OPTIONS), incremental: None }
+        Self {
+            long_polls: LongPolls::new(gateway, OPTIONS),
+            incremental: None,
+            lanes: FetchedLanes::default(),
+        }
     }
 
     /// Returns the response's body, and the client's pause for its quota.
@@ -106,6 +113,7 @@ impl Fetches {
             .iter()
             .map(|((topic, index), entry)| to_partition(topic, *index, entry, offsets_topic))
             .collect();
+        self.lanes.note(&call.gateway, &call.caller, &partitions);
         let mut fetched = self.long_polls.fetch(&call.caller, params, &partitions, client_gone).await?;
         for (result, asked) in
             fetched.partitions.iter_mut().zip(&partitions).filter(|(_, asked)| !asked.zero_copy)

@@ -15,7 +15,9 @@ pub(super) async fn lines(client: &Client, group: &GroupDescription, common: &Co
     let mut lines = Vec::new();
     for topic in &group.widths {
         let name = &topic.topic;
-        if !topic.obstacle.is_empty() {
+        if !topic.obstacle.is_empty() && topic.width == topic.wanted_width {
+            lines.push(format!("Some members have no lane of {name}: {}.", topic.obstacle));
+        } else if !topic.obstacle.is_empty() {
             lines.push(format!(
                 "{name} stays at width {}, not {}: {}.",
                 topic.width, topic.wanted_width, topic.obstacle

@@ -87,6 +87,11 @@ impl Groups {
             [one] if one.partitions.len() == 1 => TopicPartition::new(&one.topic, one.partitions[0]),
             _ => return fail("--skip takes one partition or lane, as --topic TOPIC:PARTITION"),
         };
+        if self.dead_letter_topic.as_deref() == Some(chosen.topic()) {
+            return fail(
+                "--dead-letter-topic must be another topic, or the group would get the record again",
+            );
+        }
         let obstacle = Obstacle::find(client, group, &chosen).await?;
         let is_real = !self.reset.dry_run;
         if is_real {

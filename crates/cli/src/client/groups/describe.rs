@@ -1,11 +1,9 @@
 //! `groups --describe`: a group's offsets, members or state.
 
-use std::collections::BTreeSet;
-
 use anabranch_client::{
     Client, ErrorCode, GroupDescription, GroupMember, GroupState, GroupType, PartitionLag, TopicPartitions,
 };
-use anabranch_tasks::lanes::idle_members;
+use anabranch_tasks::lanes::{idle_members, unfolded};
 use serde_json::{Value, json};
 
 use super::{advice, state_name, type_name};
@@ -103,15 +101,6 @@ fn totals(group: &GroupDescription) -> String {
         line += "; paused";
     }
     line
-}
-
-/// The partitions, with each that is read in lanes replaced by those.
-fn unfolded(group: &GroupDescription) -> Vec<&PartitionLag> {
-    let wide: BTreeSet<_> = group.lanes.iter().map(|lane| &lane.topic).collect();
-    let mut rows: Vec<_> =
-        group.partitions.iter().filter(|lag| !wide.contains(&lag.topic)).chain(&group.lanes).collect();
-    rows.sort_by_key(|lag| (&lag.topic, lag.stored_partition, lag.partition));
-    rows
 }
 
 fn offsets(group: &GroupDescription, view: View, verbose: bool) -> Table {

@@ -14,7 +14,7 @@ pub(super) fn subscription(bytes: &[u8]) -> Option<Vec<&str>> {
 }
 
 /// The partitions in an assignment, in order and once each.
-pub(super) fn assignment(bytes: &[u8]) -> Option<Vec<TopicPartitions>> {
+pub(in crate::shard) fn assignment(bytes: &[u8]) -> Option<Vec<TopicPartitions>> {
     Reader::after_version(bytes)?.partitions()
 }
 

@@ -5,7 +5,7 @@
 //! `Stable`. The phase and the members are stored as they change, so a new coordinator resumes any phase. The calls
 //! that wait are not: they fail with the old coordinator, and their clients make them again.
 
-mod consumer_protocol;
+pub(super) mod consumer_protocol;
 mod describe;
 mod join;
 mod phases;

@@ -5,6 +5,7 @@ mod classic;
 mod classic_histories;
 mod heartbeats;
 mod histories;
+mod lanes;
 mod members;
 mod offsets;
 mod pending;

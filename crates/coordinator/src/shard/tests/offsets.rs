@@ -1,13 +1,12 @@
 //! Commits, expiry, resets and deletions.
 
+use anabranch_api::internal::Inspection;
+use anabranch_api::internal::inspection::Query;
 use anabranch_api::v1::offset_reset::{Current, Target};
 use anabranch_api::v1::offset_spec::{Earliest, Latest, Spec};
 use anabranch_api::v1::{
     DeleteGroupRequest, DeleteOffsetsRequest, OffsetReset, OffsetSpec, ResetOffsetsRequest, TopicPartitions,
 };
-
-use anabranch_api::internal::Inspection;
-use anabranch_api::internal::inspection::Query;
 
 use super::*;
 
@@ -16,7 +15,7 @@ fn whole(topic: &str) -> TopicPartitions {
 }
 
 /// Resets topic `t`, whose partitions run from 10 to 50, and returns the first new offset.
-fn reset(rig: &mut Rig, target: Target, dry_run: bool, id: &str) -> Result<i64, ErrorCode> {
+pub(super) fn reset(rig: &mut Rig, target: Target, dry_run: bool, id: &str) -> Result<i64, ErrorCode> {
     let resets = vec![OffsetReset { partitions: Some(whole("t")), target: Some(target) }];
     let request = ResetOffsetsRequest { group: GROUP.into(), resets, dry_run, request_id: id.into() };
     let response = rig.with(|shard, now| match shard.plan_reset(&request, now)? {

@@ -6,7 +6,7 @@ use anabranch_api::internal::{HoldOffsetsRequest, SettleOffsetsRequest, Transact
 use super::*;
 
 impl Rig {
-    fn commit_in_transaction(
+    pub(super) fn commit_in_transaction(
         &mut self,
         (producer_id, transaction): (i64, i32),
         commit: CommitOffsetsRequest,
@@ -17,7 +17,7 @@ impl Rig {
             .map_err(|error| error.code())
     }
 
-    fn complete_transaction(&mut self, (producer_id, number): (i64, i32), commit: bool) {
+    pub(super) fn complete_transaction(&mut self, (producer_id, number): (i64, i32), commit: bool) {
         let marker =
             Some(TransactionMarker { producer_id, number: Some(number), commit, ..Default::default() });
         self.with(|shard, now| {

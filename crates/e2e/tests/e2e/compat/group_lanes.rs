@@ -2,19 +2,23 @@
 
 use std::sync::Arc;
 
+use anabranch_testkit::{Node, eventually};
 use tokio::sync::Semaphore;
 
-use super::driver::{Driver, EARLIEST, Handle};
+use super::driver::{Driver, EARLIEST, Handle, received};
 use super::libraries::{Client, Library, Rebalance};
 use super::stage::Stage;
-use crate::lanes::crowd::{Crowd, configure, grow_shrink_and_rewind};
-use crate::support::{TOPIC, Target, topic};
+use crate::lanes::crowd::{Crowd, configure, grow_shrink_and_rewind, settled};
+use crate::lanes::{caught_up, send_keyed};
+use crate::support::{TOPIC, Target, stable, topic};
 
 cases! {
     grows_shrinks_and_is_rewound:
         kafka_python kafka_python_cooperative kafkajs confluent confluent_cooperative confluent_kip848
         java3 java4 java4_cooperative java4_kip848 spring spring_kip848
         franz_go franz_go_cooperative franz_go_kip848 sarama sarama_cooperative;
+    a_lane_that_began_at_the_end_skips_nothing_later:
+        kafka_python kafkajs confluent confluent_kip848 java4 franz_go sarama;
 }
 
 fn is_java(client: Client) -> bool {
@@ -82,4 +86,32 @@ async fn grows_shrinks_and_is_rewound(client: Client) {
     }
     let mut members = Members { driver: stage.driver(client), client, members: Vec::new(), running: 0 };
     grow_shrink_and_rewind(&admin, &mut members).await;
+}
+
+async fn a_lane_that_began_at_the_end_skips_nothing_later(client: Client) {
+    let mut stage = Stage::on(Target::anabranch(1).await);
+    let admin = stage.target.cluster().unwrap().client().await;
+    admin.create_topic(topic(1)).await.unwrap();
+    send_keyed(&admin, 0..50, |number| number.to_string()).await;
+    configure(&admin, "lanes.client.ids", "billing").await;
+    configure(&admin, "lanes", "4").await;
+    let member =
+        stage.driver(client).subscribe(TOPIC, "g", &["client.id=billing", "auto.offset.reset=latest"]).await;
+    settled(&admin, 1, 4).await;
+    let offsets = async || {
+        Vec::from_iter(
+            admin.describe_group("g").await.unwrap().lanes.iter().map(|lane| lane.committed_offset),
+        )
+    };
+    eventually("a start for each lane", offsets, |offsets| *offsets == [Some(50); 4]).await;
+
+    let cluster = stage.target.cluster_mut().unwrap();
+    cluster.kill(Node::Coordinator(1));
+    cluster.restart(Node::Coordinator(1)).await;
+    admin.pause_group("g").await.unwrap();
+    stable(&admin, "g", &[0]).await;
+    send_keyed(&admin, 50..100, |number| number.to_string()).await;
+    admin.resume_group("g").await.unwrap();
+    caught_up(&admin, "g", 1).await;
+    assert_eq!(received(&[&member], 50).await, Vec::from_iter(50..100));
 }

@@ -30,10 +30,13 @@ async fn compare<T: PartialEq>(stage: &Stage, lines: &[String], view: impl Fn(&s
     assert!(differences.is_empty(), "{differences}");
 }
 
-/// The cells of each line, whatever the padding and the order of lines.
+/// The cells of each line, whatever the padding and the order of lines, without our totals and our last column.
 fn rows(text: &str) -> Vec<Vec<String>> {
     let rows = text.lines().map(|line| line.split_whitespace().map(str::to_owned).collect::<Vec<_>>());
-    let mut rows: Vec<_> = rows.filter(|row| !row.is_empty()).collect();
+    let mut rows: Vec<_> = rows.filter(|row| row.first().is_some_and(|first| first != "Total:")).collect();
+    if text.contains("LAG-SECONDS") {
+        rows.iter_mut().for_each(|row| drop(row.pop()));
+    }
     rows.sort();
     rows
 }

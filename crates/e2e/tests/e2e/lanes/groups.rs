@@ -142,3 +142,42 @@ async fn a_handler_commits_past_the_gaps_of_its_lanes() {
     handled.lock().retain(|number| *number != 50);
     assert_eq!(*handled.lock(), Vec::from_iter((0..200).filter(|number| *number != 50)));
 }
+
+#[tokio::test]
+async fn a_stray_offset_in_a_lane_topic_does_not_erase_the_groups_place_in_its_source() {
+    let (_cluster, client) = with_topic(2).await;
+    create_lanes(&client, LANES, 2).await;
+    send(&client, 0..20, 2).await;
+    for (selection, offset) in [(Selection::topic(TOPIC), 4), (Selection::partition(LANES, 0), 9)] {
+        client
+            .reset_offsets(OffsetReset::new("g").select(selection, ResetTarget::Offset(offset)))
+            .await
+            .unwrap();
+    }
+    let member = Member::join(in_group(&client, "g")).await;
+    assert_eq!(sorted_numbers(&received(&[&member], 12).await), Vec::from_iter(8..20));
+}
+
+#[tokio::test]
+async fn a_rolling_deploy_from_a_source_to_its_lane_topic_handles_each_record_once() {
+    let (_cluster, client) = with_topic(2).await;
+    create_lanes(&client, LANES, 4).await;
+    let deliveries = Deliveries::default();
+    let traffic = Traffic::start(&client);
+    let has_worked = async |id| {
+        let count = async || deliveries.lock().iter().filter(|(member, _)| *member == id).count();
+        let before = count().await;
+        eventually("a member's work", count, |count| *count > before + 100).await;
+    };
+    let (stop, old) = member(&client, TOPIC, 0, &deliveries).await;
+    has_worked(0).await;
+    let _new = member(&client, LANES, 1, &deliveries).await;
+    has_worked(0).await;
+    stop.send(()).unwrap();
+    old.await.unwrap();
+    has_worked(1).await;
+    let sent = traffic.stop().await;
+    caught_up(&client, "g", 8).await;
+    let deliveries = deliveries.lock();
+    assert_eq!((deliveries.len(), repeats(&deliveries)), (sent as usize, 0));
+}
