@@ -217,7 +217,7 @@ impl Edit<'_> {
             .map(|carry| self.plan_carried_moves(carry, &mut answers, &mut moves))
             .collect();
 
-        let stored_moves: Vec<_> = moves.iter().map(Move::to_stored).collect();
+        let stored_moves: Vec<_> = moves.iter().copied().map(Move::to_stored).collect();
         let mut response = reset_response(&self.context.image, &stored_moves);
         if !repeats.is_empty() {
             response.repeated_records = Some(repeats.iter().map(|count| count.records).sum());
@@ -339,8 +339,8 @@ impl Edit<'_> {
 }
 
 impl Move {
-    fn to_stored(&self) -> StoredMove {
-        let Self { id, old_offset, new_offset, .. } = *self;
+    fn to_stored(self) -> StoredMove {
+        let Self { id, old_offset, new_offset, .. } = self;
         StoredMove { topic_id: id.topic.to_bytes(), partition: id.index, old_offset, new_offset }
     }
 }

@@ -91,6 +91,8 @@ fn a_switch_waits_for_the_brokers_the_owner_and_a_transaction_wherever_the_coord
         step(&mut rig, 1);
         rig.acknowledge("a");
         step(&mut rig, 2);
+        // A new coordinator begins the switch again.
+        rig.acknowledge("a");
         assert_eq!(rig.reads("a"), "");
         rig.complete_transaction((7, 1), true);
         step(&mut rig, 3);

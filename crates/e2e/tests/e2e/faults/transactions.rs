@@ -138,6 +138,7 @@ async fn copy(mut producer: TransactionalProducer, client: Client) {
 }
 
 async fn switch_widths(book: Arc<Book>, client: Client) {
+    book.widths.lock().push(1);
     for lanes in ["2", "8", "4", "off"].into_iter().cycle() {
         let change = ConfigChange::new(ConfigScope::Group(GROUP.into())).set("lanes", lanes);
         // A fault may be in the way, and the first release has no such config.

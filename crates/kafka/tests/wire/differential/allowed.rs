@@ -135,7 +135,7 @@ pub(super) const ALLOWED: &[Allowed] = &[
     Allowed {
         name: "groups have configs for lanes",
         reason: "Kafka has no lanes.",
-        explains: |one| one.kafka == "absent" && ["lanes", "lanes.client.ids"].contains(&&*one.field),
+        explains: |one| one.kafka == "absent" && ["lanes", "lanes.client.ids"].contains(&one.field),
         diverges: false,
         example: || vec![Step::DescribeConfigs { resource: Resource::Group(GROUP) }],
     },
