@@ -128,7 +128,7 @@ impl ConsumerBuilder {
     }
 
     /// With manual commits, still commits where a partition with no committed offset starts, so that its next
-    /// owner does not choose a later start.
+    /// owner does not choose a later start. For a group's lanes that is always done.
     pub fn commit_starting_positions(mut self, commit: bool) -> Self {
         self.settings.commit_starting_positions = commit;
         self

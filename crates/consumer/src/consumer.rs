@@ -211,7 +211,7 @@ fn start_helpers(shared: &Arc<Shared>) -> JoinSet<()> {
     if shared.settings.auto_commit && shared.settings.group.is_some() {
         helpers.spawn(shared.clone().commit_at_intervals());
     }
-    if shared.settings.anchors_starts() {
+    if shared.settings.group.is_some() {
         helpers.spawn(shared.clone().anchor_starts());
     }
     helpers

@@ -122,9 +122,13 @@ impl Buffer {
 
     /// Puts a slot with no usable offset where the reset policy says. If the policy is to fail, `why` is reported.
     pub(crate) fn reset(&mut self, id: SlotId, settings: &Settings, why: Error) {
+        // An idle lane may have no commit for long after its partition has one.
+        let is_new_lane =
+            |slot: &Slot| slot.stored_partition != slot.partition.partition() && slot.committed.is_none();
+        let anchors = settings.anchors_starts() || self.slots.get(&id).is_some_and(is_new_lane);
         let (position, unanchored) = match settings.start_from {
             StartFrom::Earliest => (Position::Seeking(OffsetSpec::Earliest), false),
-            StartFrom::Latest => (Position::Seeking(OffsetSpec::Latest), settings.anchors_starts()),
+            StartFrom::Latest => (Position::Seeking(OffsetSpec::Latest), anchors),
             StartFrom::Fail => {
                 self.report(why);
                 (Position::Nowhere, false)

@@ -22,7 +22,7 @@ pub(crate) async fn becomes_ready(cluster: &Cluster, node: Node) {
 }
 
 /// The sum of the samples whose name and labels begin with `series`, over all of `nodes`.
-async fn total(cluster: &Cluster, nodes: &[Node], series: &str) -> f64 {
+pub(crate) async fn total(cluster: &Cluster, nodes: &[Node], series: &str) -> f64 {
     let mut sum = 0.0;
     for node in nodes {
         let metrics = cluster.metrics(*node).await;

@@ -1,8 +1,9 @@
 //! Switches of width, and resets of a group that has members.
 
-use anabranch_api::internal::{ClusterInfo, JoinClassicResponse};
+use anabranch_api::internal::{CheckLaneConfigsRequest, ClusterInfo, JoinClassicResponse};
 use anabranch_api::v1::TopicPartitions;
 use anabranch_api::v1::offset_reset::Target;
+use anabranch_cluster::names::OFFSETS_TOPIC;
 use bytes::Bytes;
 
 use super::classic::request;
@@ -16,7 +17,9 @@ impl Rig {
     fn at_version_2(partitions: usize) -> Self {
         let mut rig = Self::new(&[("t", partitions)]);
         rig.image.cluster = Some(ClusterInfo { cluster_version: 2, ..ClusterInfo::default() });
-        rig.publish();
+        // A shard takes over the shown lanes only of the groups that are its own.
+        rig.image.topic_ids.insert(OFFSETS_TOPIC.into(), SHARD.topic);
+        rig.put_topic(OFFSETS_TOPIC, 1);
         rig
     }
 
@@ -91,7 +94,7 @@ fn a_switch_waits_for_the_brokers_the_owner_and_a_transaction_wherever_the_coord
         step(&mut rig, 1);
         rig.acknowledge("a");
         step(&mut rig, 2);
-        // A new coordinator begins the switch again.
+        // A new coordinator may begin the switch again.
         rig.acknowledge("a");
         assert_eq!(rig.reads("a"), "");
         rig.complete_transaction((7, 1), true);
@@ -176,4 +179,18 @@ fn a_step_forward_waits_for_an_open_transaction() {
     assert_eq!(reset(&mut rig, Target::ShiftBy(1), false, ""), Err(ErrorCode::OffsetsPending));
     rig.complete_transaction((7, 1), true);
     assert_eq!(reset(&mut rig, Target::ShiftBy(1), false, ""), Ok(31));
+}
+
+#[test]
+fn a_streams_group_is_refused_lanes_and_gets_none_by_default() {
+    let mut rig = Rig::at_version_2(1);
+    rig.set_lanes("2");
+    let call = rig.join_classic(request("", "", &["stream"]));
+    let joined = rig.joined(call);
+    rig.sync(&joined, |_| Bytes::from_static(OWNS_T0));
+    assert!(rig.shard.take_errands().is_empty());
+    assert_eq!(rig.beat_classic(&joined), Ok(()));
+    let change = CheckLaneConfigsRequest { group: GROUP.into(), asks_for_lanes: true, client_ids: None };
+    let refusal = rig.with(|shard, now| shard.check_lane_configs(change, now)).unwrap_err();
+    assert!(refusal.message().contains("Kafka Streams"), "{refusal}");
 }

@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
+use anabranch_client::{ConfigChange, ConfigScope};
 use anabranch_testkit::{Node, eventually};
 use tokio::sync::Semaphore;
 
 use super::driver::{Driver, EARLIEST, Handle, received};
 use super::libraries::{Client, Library, Rebalance};
+use super::record::Record;
 use super::stage::Stage;
 use crate::lanes::crowd::{Crowd, configure, grow_shrink_and_rewind, settled};
 use crate::lanes::{caught_up, send_keyed};
 use crate::support::{TOPIC, Target, stable, topic};
 
 cases! {
+    only_the_groups_own_clients_get_its_lanes: confluent java4;
     grows_shrinks_and_is_rewound:
         kafka_python kafka_python_cooperative kafkajs confluent confluent_cooperative confluent_kip848
         java3 java4 java4_cooperative java4_kip848 spring spring_kip848
@@ -114,4 +117,41 @@ async fn a_lane_that_began_at_the_end_skips_nothing_later(client: Client) {
     admin.resume_group("g").await.unwrap();
     caught_up(&admin, "g", 1).await;
     assert_eq!(received(&[&member], 50).await, Vec::from_iter(50..100));
+}
+
+async fn only_the_groups_own_clients_get_its_lanes(client: Client) {
+    let stage = Stage::on(Target::anabranch(1).await);
+    let admin = stage.target.cluster().unwrap().client().await;
+    admin.create_topic(topic(1)).await.unwrap();
+    let driver = stage.driver(client);
+    let producer = driver.producer(&["client.id=shop"]).await;
+    producer.send(TOPIC, &Record::numbered(0..10, 1)).await;
+    let member = driver.subscribe(TOPIC, "g", &[EARLIEST, "client.id=billing-1"]).await;
+    received(&[&member], 10).await;
+    configure(&admin, "lanes", "4").await;
+    let widths = async || {
+        let widths = admin.describe_group("g").await.unwrap().widths;
+        Vec::from_iter(widths.iter().map(|topic| (topic.width, topic.unmatched_members.len())))
+    };
+    eventually("a member that does not match", widths, |widths| *widths == [(1, 1)]).await;
+    let too_wide = ConfigChange::new(ConfigScope::Group("g".into())).set("lanes.client.ids", "*");
+    let refusal = admin.alter_configs(too_wide).await.unwrap_err();
+    assert!(refusal.message().contains("client id \"shop\""), "{refusal}");
+    configure(&admin, "lanes.client.ids", "billing-*").await;
+    settled(&admin, 1, 4).await;
+
+    let stranger = driver.subscribe(TOPIC, "other", &[EARLIEST, "client.id=billing-2"]).await;
+    assert_eq!(received(&[&stranger], 10).await, Vec::from_iter(0..10));
+    assert_eq!(stranger.seen().partitions, [0].into());
+    let writer = driver.producer(&["client.id=billing-3"]).await;
+    let to_lane = Record::numbered([3], 4)[0].encode();
+    writer.try_call("send", &[TOPIC, &to_lane]).await.unwrap_err();
+
+    let late = driver.subscribe(TOPIC, "g", &[EARLIEST, "client.id=late"]).await;
+    settled(&admin, 2, 4).await;
+    assert_eq!((widths().await, late.seen().partitions), (vec![(4, 1)], [].into()));
+    member.close().await;
+    settled(&admin, 1, 0).await;
+    producer.send(TOPIC, &Record::numbered(10..20, 1)).await;
+    assert_eq!(received(&[&late], 10).await, Vec::from_iter(10..20));
 }

@@ -166,3 +166,22 @@ async fn a_time_finds_the_lanes_own_record() {
     let found = found.iter().map(|found| found.offset.zip(found.timestamp_ms));
     assert_eq!(Vec::from_iter(found), [Some((3, 40)), Some((1, 30)), None]);
 }
+
+#[tokio::test]
+async fn lanes_keep_the_codec_of_their_source_unless_told_not_to() {
+    let (cluster, client) = start_with(cluster().serving_http(), topic(1)).await;
+    create_lanes(&client, LANES, 4).await;
+    let plain = NewTopic::new("lanes.plain").lanes_of(TOPIC, 4).config("compression.type", "uncompressed");
+    client.create_topic(plain).await.unwrap();
+    let producer = Producer::builder(&client).compression(Compression::Zstd).build().unwrap();
+    for number in 0..1000 {
+        producer.send(Record::new(TOPIC).key(&number.to_string()).value(&[b'x'; 1000])).await.unwrap();
+    }
+    producer.close().await.unwrap();
+
+    let sent = async || crate::monitoring::total(&cluster, &[Node::Broker(1)], "consumed_bytes_total").await;
+    assert_eq!(read_all(&client, LANES).await.len(), 1000);
+    let compressed = sent().await;
+    assert_eq!(read_all(&client, "lanes.plain").await.len(), 1000);
+    assert!(compressed < 100_000.0 && sent().await - compressed > 1_000_000.0, "{compressed}");
+}

@@ -177,6 +177,26 @@ async fn narrowing_waits_for_a_lane_that_is_behind_until_it_is_forced() {
     eventually("the rest", again, |again| *again == Vec::from_iter(60..100)).await;
 }
 
+#[tokio::test]
+async fn a_member_with_manual_commits_skips_nothing_in_a_lane_that_began_at_the_end() {
+    let (_cluster, client) = with_topic(1).await;
+    send(&client, 0..10, 1).await;
+    configure(&client, "lanes", "4").await;
+    let member = Member::join(in_group(&client, "g").auto_commit(false)).await;
+    settled(&client, 1, 4).await;
+    ready(&[&member], 4).await;
+    let offsets = async || {
+        Vec::from_iter(
+            client.describe_group("g").await.unwrap().lanes.iter().map(|lane| lane.committed_offset),
+        )
+    };
+    eventually("a start for each lane", offsets, |offsets| *offsets == [Some(10); 4]).await;
+    member.leave().await;
+    send(&client, 10..20, 1).await;
+    let next = Member::join(in_group(&client, "g").auto_commit(false)).await;
+    assert_eq!(sorted_numbers(&received(&[&next], 10).await), Vec::from_iter(10..20));
+}
+
 /// Copies each record to `copies`, a batch to a transaction.
 async fn copier(client: Client, id: usize) {
     let mut producer = Producer::builder(&client).transactional(&format!("copier-{id}")).await.unwrap();
