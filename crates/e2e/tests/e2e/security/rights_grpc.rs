@@ -161,7 +161,7 @@ fn groups() -> Vec<Row> {
         rpc!(Group.reset_offsets, reading, ResetOffsetsRequest { group: GROUP.into(), resets: resets() }),
         rpc!(Group.pause_group, [(Read, READERS)], PauseGroupRequest { group: GROUP.into() }),
         rpc!(Group.resume_group, [(Read, READERS)], ResumeGroupRequest { group: GROUP.into() }),
-        rpc!(Group.narrow_group, [(Read, READERS)], NarrowGroupRequest { group: GROUP.into() }),
+        rpc!(Group.narrow_group, reading, NarrowGroupRequest { group: GROUP.into() }),
         rpc!(
             Group.fetch_offsets,
             [(Describe, READERS), (Describe, ORDERS)],
