@@ -50,6 +50,7 @@ async fn a_paused_group_skips_one_record_of_a_lane_and_goes_on() {
     cli.ok("topics --create --topic dead --partitions 1").await;
     cli.ok("configs --alter --group g --add-config lanes=2").await;
     let mut member = cli.spawn("consume --topic t --group g", "member");
+    cli.wait_for_members("g", 1).await;
     let table = async || cli.run("groups --describe --group g --lanes").await.stdout();
     eventually("two lanes", table, |table| table.contains("2 lanes") && column(table, "LAG") == ["0", "0"])
         .await;
