@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anabranch_api::internal::StoreLaneStartsRequest;
+use anabranch_api::internal::{ShownLanes, StoreLaneStartsRequest, StoreLaneStartsResponse};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, PartitionId};
@@ -77,26 +77,51 @@ impl FetchedLanes {
             if offsets.is_empty() || !image.allows(caller, Operation::Read, Resource::Topic(&topic.name)) {
                 continue;
             }
-            // With two, the other group might start at the earliest offset.
-            if let [only] = Vec::from_iter(image.lane_groups_of(caller, topic))[..] {
-                let request = StoreLaneStartsRequest {
-                    group: only.group.clone(),
-                    topic_id: topic.id.to_bytes(),
-                    partitions: topic.partitions.len() as i32,
-                    offsets,
-                };
-                tokio::spawn(store(gateway.clone(), caller.clone(), request));
-            }
+            let request_of = |shown: &ShownLanes| StoreLaneStartsRequest {
+                group: shown.group.clone(),
+                topic_id: topic.id.to_bytes(),
+                partitions: topic.partitions.len() as i32,
+                offsets: offsets.clone(),
+                dry_run: false,
+            };
+            let requests = image.lane_groups_of(caller, topic).map(request_of).collect();
+            tokio::spawn(store(gateway.clone(), caller.clone(), requests));
         }
     }
 }
 
-async fn store(gateway: Arc<Gateway>, caller: Caller, request: StoreLaneStartsRequest) {
+/// There is a request for each group whose rule the caller matches.
+async fn store(gateway: Arc<Gateway>, caller: Caller, mut requests: Vec<StoreLaneStartsRequest>) {
+    if requests.len() > 1 {
+        // Another group might start at the earliest offset, so a lane's start is only for the group that is starting it.
+        let mut starters = BTreeMap::<i32, Vec<usize>>::new();
+        for (place, request) in requests.iter().enumerate() {
+            let question = StoreLaneStartsRequest { dry_run: true, ..request.clone() };
+            let Some(answer) = ask(&gateway, &caller, question).await else { return };
+            for index in answer.started_by_caller {
+                starters.entry(index).or_default().push(place);
+            }
+        }
+        for (place, request) in requests.iter_mut().enumerate() {
+            request.offsets.retain(|index, _| starters.get(index).is_some_and(|groups| *groups == [place]));
+        }
+    }
+    for request in requests.into_iter().filter(|request| !request.offsets.is_empty()) {
+        ask(&gateway, &caller, request).await;
+    }
+}
+
+async fn ask(
+    gateway: &Gateway,
+    caller: &Caller,
+    request: StoreLaneStartsRequest,
+) -> Option<StoreLaneStartsResponse> {
     for _ in 0..ATTEMPTS {
-        if gateway.store_lane_starts(&caller, request.clone()).await.is_ok() {
-            return;
+        if let Ok(response) = gateway.store_lane_starts(caller, request.clone()).await {
+            return Some(response);
         }
         tokio::time::sleep(RETRY_PAUSE).await;
     }
     tracing::warn!(group = request.group, "the offsets at which its lanes began could not be stored");
+    None
 }

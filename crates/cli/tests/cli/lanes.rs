@@ -1,5 +1,6 @@
 //! Lanes from the command line.
 
+use anabranch_consumer::Consumer;
 use anabranch_testkit::wire::requests::key_in;
 use anabranch_testkit::{eventually, within_deadline};
 
@@ -113,4 +114,28 @@ async fn a_pattern_changes_a_source_together_with_its_lanes() {
     );
     cli.ok("topics --delete --topic .*a").await;
     assert_eq!(cli.ok("topics --list --exclude-internal").await, "");
+}
+
+#[tokio::test]
+async fn a_lane_that_stands_still_is_marked_and_is_the_one_that_its_partition_skips_in() {
+    let cli = Cli::start().await;
+    cli.ok("topics --create --topic t --partitions 1").await;
+    cli.ok("configs --alter --group g --add-config lanes=2").await;
+    let mut member = cli.spawn("consume --topic t --group g", "member");
+    let table = async || cli.run("groups --describe --group g --lanes").await.stdout();
+    eventually("two lanes", table, |table| table.contains("2 lanes") && column(table, "LAG") == ["0", "0"])
+        .await;
+    member.terminate().await;
+    let record = format!("{}:poison\n", key_in(1, 2));
+    cli.produce(&record, "--topic t --property parse.key=true --property key.separator=:").await;
+    let client = cli.cluster.client().await;
+    let _hung = Consumer::builder(&client).group("g").subscribe(["t"]).await.unwrap();
+
+    let has_waited = |table: &String| column(table, "LAG-SECONDS")[1].parse::<f64>().is_ok_and(|s| s >= 20.0);
+    // The mark takes 45 seconds, which is too near the deadline of one wait.
+    eventually("a wait of 20 seconds", table, has_waited).await;
+    let marked = eventually("a mark", table, |table| table.contains("; 1 stuck")).await;
+    assert_eq!(column(&marked, "STUCK"), ["-", "STUCK"]);
+    assert!(cli.ok("groups --skip --group g --topic t:0").await.contains("skipped offset 0 of t-2"));
+    assert!(!table().await.contains("stuck"));
 }

@@ -116,26 +116,43 @@ pub(super) enum Committer {
     Consumer(MemberId, MemberEpoch),
 }
 
+impl Committer {
+    pub(super) fn member_id(&self) -> Option<&MemberId> {
+        match self {
+            Self::Classic(id, _) | Self::Consumer(id, _) => Some(id),
+            Self::Outsider | Self::Anonymous => None,
+        }
+    }
+}
+
 impl Edit<'_> {
     fn commit_kafka_offsets(
         &mut self,
         request: CommitKafkaOffsetsRequest,
     ) -> Result<CommitKafkaOffsetsResponse> {
         let who = request.member.unwrap_or_default();
-        let committer = self.admit_kafka_commit(&who, request.generation, request.knows_epochs)?;
+        let committer = match self.rejoining_owner(&who, request.generation, &request.offsets) {
+            Some(id) => self.classic_committer(id),
+            None => self.admit_kafka_commit(&who, request.generation, request.knows_epochs)?,
+        };
         let mut response = CommitKafkaOffsetsResponse::default();
         let count = request.offsets.len();
         let time_ms = self.now.wall_ms;
         let mut stored = Vec::new();
-        for (place, asked) in (0..).zip(request.offsets) {
-            let checked = self.partition_for(&asked).map_err(|error| error.code());
-            let checked =
-                checked.and_then(|partition| self.check_committer(&committer, partition).map(|()| partition));
-            if let Committer::Classic(id, _) | Committer::Consumer(id, _) = &committer
-                && self.is_stale_repeat(id, &asked, checked.is_ok())
-            {
+        let check = |asked| {
+            let partition = self.partition_for(asked).map_err(|error| error.code())?;
+            self.check_committer(&committer, partition).map(|()| partition)
+        };
+        let offsets: Vec<_> = request.offsets.iter().map(|asked| (asked.clone(), check(asked))).collect();
+        let stale = committer.member_id().map(|id| self.stale_repeats(id, &offsets)).unwrap_or_default();
+        for (place, (asked, checked)) in (0..).zip(offsets) {
+            if stale.contains(&(place as usize)) {
                 continue;
             }
+            // The request's earlier offsets may have used up the group's room.
+            let checked = checked.and_then(|partition| {
+                self.check_room_for(partition).map(|()| partition).map_err(|error| error.code())
+            });
             match checked {
                 Err(code) => _ = response.insert_refused(place, code),
                 Ok(partition) if self.is_overtaken_by_reset(partition, asked.offset) => {}

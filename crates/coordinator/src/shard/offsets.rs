@@ -166,10 +166,14 @@ impl Edit<'_> {
             );
             return Err(Error::new(ErrorCode::OffsetMetadataTooLarge, message));
         }
-        if !self.group.offsets.contains_key(&self.group.stored_partition(partition)) {
-            check_room_for_offset(self.name, self.group.offsets.len())?;
+        self.check_room_for(partition).map(|()| partition)
+    }
+
+    pub(super) fn check_room_for(&self, partition: PartitionId) -> Result<()> {
+        if self.group.offsets.contains_key(&self.group.stored_partition(partition)) {
+            return Ok(());
         }
-        Ok(partition)
+        check_room_for_offset(self.name, self.group.offsets.len())
     }
 
     pub(super) fn check_offset(

@@ -185,12 +185,11 @@ impl CoordinatorService for Coordinator {
         &self,
         request: Request<StoreLaneStartsRequest>,
     ) -> Answer<StoreLaneStartsResponse> {
+        let caller = Caller::of(&request);
         let request = request.into_inner();
-        self.shard_of(&request.group)
-            .await?
-            .call(move |shard, now| shard.store_lane_starts(&request, now))
-            .await?;
-        Ok(Response::new(StoreLaneStartsResponse {}))
+        let shard = self.shard_of(&request.group).await?;
+        let response = shard.call(move |shard, now| shard.store_lane_starts(&request, &caller, now)).await?;
+        Ok(Response::new(response))
     }
 }
 

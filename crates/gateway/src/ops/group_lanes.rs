@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
-use anabranch_api::internal::{CheckLaneConfigsRequest, StoreLaneStartsRequest};
+use anabranch_api::internal::{CheckLaneConfigsRequest, StoreLaneStartsRequest, StoreLaneStartsResponse};
 use anabranch_api::v1::config_resource::Resource as Configs;
 use anabranch_api::{Error, ErrorCode, Result, v1};
 use anabranch_cluster::config::{LANES, LANES_CLIENT_IDS, LaneMode, Scope};
@@ -82,10 +82,10 @@ impl Gateway {
         &self,
         caller: &Caller,
         request: StoreLaneStartsRequest,
-    ) -> Result<()> {
+    ) -> Result<StoreLaneStartsResponse> {
         let (id, channel) = self.coordinator_channel(&request.group, &self.peers)?;
         let mut stub = sized!(CoordinatorServiceClient::new(channel));
-        answer_of(id, stub.store_lane_starts(caller.request(request))).await.map(drop)
+        answer_of(id, stub.store_lane_starts(caller.request(request))).await
     }
 
     /// Waits for a topic to get the partitions that were asked for, which takes until no group has its lanes.

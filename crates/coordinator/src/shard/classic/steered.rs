@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anabranch_api::TopicId;
-use anabranch_api::internal::{ClassicPhase, StoredClassicMember};
-use anabranch_api::v1::TopicPartitions;
+use anabranch_api::internal::{ClassicPhase, MemberIdentity, StoredClassicMember};
+use anabranch_api::v1::{CommittedOffset, TopicPartitions};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::Lanes;
@@ -92,6 +92,31 @@ impl Group {
 }
 
 impl Edit<'_> {
+    /// The member, if it commits while a rebalance ends, and only for lanes that it said it owns when it joined. Those go
+    /// to nobody else before the next rebalance. Kafka refuses such a commit, so a cooperative member that closes then
+    /// has its last records read again.
+    pub(in crate::shard) fn rejoining_owner(
+        &self,
+        who: &MemberIdentity,
+        generation: i32,
+        offsets: &[CommittedOffset],
+    ) -> Option<MemberId> {
+        let group = &*self.group;
+        let is_late = generation == group.epoch() - 1
+            || generation == group.epoch() && group.phase() == ClassicPhase::Completing;
+        if !is_late || group.layouts.is_empty() {
+            return None;
+        }
+        let id = self.identify(who).ok()?;
+        let claimed = identified(group.claimed_by(&group.classic.members[&id]), &self.context.image);
+        let is_own_lane = |asked: &CommittedOffset| {
+            let topic = self.context.image.topic_ids.get(&asked.topic);
+            let lane = topic.map(|topic| PartitionId::new(*topic, asked.partition));
+            lane.is_some_and(|lane| group.lane(lane).is_some() && claimed.contains(&lane))
+        };
+        offsets.iter().all(is_own_lane).then_some(id)
+    }
+
     /// Takes the leader's assignments. They are stored now, or when a switch has ended.
     pub(super) fn propose(&mut self, assignments: BTreeMap<String, Bytes>) {
         let until_ms = self

@@ -13,6 +13,7 @@ mod plan;
 mod readers;
 mod review;
 mod stale_commits;
+mod starts;
 mod steering;
 mod switch;
 

@@ -6,16 +6,16 @@
 use std::ops::RangeInclusive;
 
 use anabranch_api::internal::inspection::Query;
-use anabranch_api::internal::{Inspection, Slice, StoreLaneStartsRequest, StoredOffset, Translation};
+use anabranch_api::internal::{Inspection, Slice, StoredOffset, Translation};
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::{Image, LaneId, PartitionId};
 use anabranch_record::Lanes;
 
 use super::View;
-use crate::model::{EARLIEST_OFFSET, Time};
+use crate::model::EARLIEST_OFFSET;
+use crate::shard::Edit;
 use crate::shard::group::Group;
-use crate::shard::{Edit, Shard};
 use crate::store::Change;
 
 /// In a [`Translation`], a lane that has read nothing.
@@ -139,27 +139,6 @@ impl View {
     pub(in crate::shard) fn id_of(self, source: &Topic, lane: LaneId) -> PartitionId {
         let shown = || PartitionId::new(source.id, source.layout(self.lanes).index_of(lane));
         self.own_partition(source.id, lane).unwrap_or_else(shown)
-    }
-}
-
-impl Shard {
-    pub(crate) fn store_lane_starts(&mut self, request: &StoreLaneStartsRequest, now: Time) -> Result<()> {
-        let topic = TopicId::try_from(&request.topic_id)?;
-        self.edit(&request.group, now, |edit| {
-            if edit.group.wide_layout(topic).is_none_or(|layout| layout.partitions != request.partitions) {
-                return;
-            }
-            for (&index, &offset) in &request.offsets {
-                let id = PartitionId::new(topic, index);
-                if edit.group.lane(id).is_some() && edit.group.offset(&id).is_none() {
-                    edit.store_offset(
-                        id,
-                        StoredOffset { offset, time_ms: now.wall_ms, ..StoredOffset::default() },
-                    );
-                }
-            }
-        });
-        Ok(())
     }
 }
 

@@ -1,17 +1,33 @@
 //! Switches of width, and resets of a group that has members.
 
-use anabranch_api::internal::{CheckLaneConfigsRequest, ClusterInfo, JoinClassicResponse};
+use anabranch_api::internal::hold_offsets_request::Commit;
+use anabranch_api::internal::{
+    CheckLaneConfigsRequest, ClusterInfo, CommitKafkaOffsetsRequest, HoldOffsetsRequest, JoinClassicResponse,
+};
 use anabranch_api::v1::TopicPartitions;
 use anabranch_api::v1::offset_reset::Target;
 use anabranch_cluster::names::OFFSETS_TOPIC;
 use bytes::Bytes;
 
-use super::classic::request;
+use super::classic::{request, who};
 use super::offsets::reset;
 use super::*;
 use crate::shard::classic::consumer_protocol;
 
 const OWNS_T0: &[u8] = b"\0\0\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\0";
+
+fn commit_of(joined: &JoinClassicResponse, offsets: &[(i32, i64)]) -> CommitKafkaOffsetsRequest {
+    CommitKafkaOffsetsRequest {
+        group: GROUP.into(),
+        member: who(&joined.member_id, ""),
+        generation: joined.generation,
+        offsets: offsets
+            .iter()
+            .flat_map(|&(index, offset)| commit("", 0, "t", index, offset).offsets)
+            .collect(),
+        knows_epochs: true,
+    }
+}
 
 impl Rig {
     fn at_version_2(partitions: usize) -> Self {
@@ -59,7 +75,17 @@ impl Rig {
         (joined, topics.into_iter().flat_map(|topic| topic.partitions).collect())
     }
 
-    /// The same, for as long as it is told to.
+    fn lane_offsets(&self) -> Vec<i64> {
+        self.shard.groups[GROUP].lane_offsets.values().map(|stored| stored.offset).collect()
+    }
+
+    /// Returns the places of the offsets that were refused.
+    fn commit_all(&mut self, request: CommitKafkaOffsetsRequest) -> Result<Vec<u32>, ErrorCode> {
+        let response = self.with(|shard, now| shard.commit_kafka_offsets(request, now));
+        Ok(response.map_err(|error| error.code())?.refused.into_keys().collect())
+    }
+
+    /// It joins again for as long as it is told to.
     fn settle(&mut self, member: &str) -> (JoinClassicResponse, Vec<i32>) {
         let mut last = self.rejoin(member);
         for _ in 0..3 {
@@ -129,20 +155,69 @@ fn a_classic_group_keeps_its_lanes_with_a_new_coordinator() {
     assert_eq!(rig.settle(&joined.member_id).1, [1, 2]);
 }
 
+/// A group at width 4, whose topic has grown from 1 partition to 2. The indexes were 3 to 6, and are 6 to 13.
+fn grown(commit_before: impl FnOnce(&mut Rig, &JoinClassicResponse)) -> (Rig, JoinClassicResponse) {
+    let mut rig = Rig::at_version_2(1);
+    rig.set_lanes("4");
+    let (before, _) = rig.settle("");
+    commit_before(&mut rig, &before);
+    rig.put_topic("t", 2);
+    rig.show_lanes();
+    let (after, lanes) = rig.settle(&before.member_id);
+    assert_eq!(lanes, Vec::from_iter(6..14));
+    (rig, after)
+}
+
 #[test]
-fn an_offset_that_is_sent_again_after_the_topic_has_grown_is_not_stored_for_another_partition() {
+fn an_offset_that_is_sent_again_after_the_topic_has_grown_is_not_stored_for_another_lane() {
+    for fails_over in [false, true] {
+        let remembered = [(3, 10), (4, 20), (5, 30), (6, 40)];
+        let (mut rig, member) =
+            grown(|rig, member| _ = rig.commit_all(commit_of(member, &remembered)).unwrap());
+        if fails_over {
+            rig.fail_over();
+        }
+        for _ in 0..2 {
+            assert_eq!(rig.commit_all(commit_of(&member, &remembered)), Ok(vec![]));
+            assert_eq!(rig.lane_offsets(), [10, 20, 30, 40]);
+        }
+        assert_eq!(rig.commit_all(commit_of(&member, &[(3, 10), (6, 11), (8, 21)])), Ok(vec![]));
+        assert_eq!(rig.lane_offsets(), [11, 21, 30, 40]);
+    }
+}
+
+#[test]
+fn a_transaction_with_offsets_from_before_the_topic_grew_is_refused() {
+    let transact = |rig: &mut Rig, transaction, member: &JoinClassicResponse, offset| {
+        let commit = Some(Commit::Kafka(commit_of(member, &[(6, offset)])));
+        let request = HoldOffsetsRequest { producer_id: 7, transaction, commit };
+        let held = rig.with(|shard, now| shard.commit_transactional_offsets(request, now));
+        rig.complete_transaction((7, transaction), held.is_ok());
+        held.map(drop).map_err(|error| error.code())
+    };
+    let (mut rig, member) = grown(|rig, member| transact(rig, 1, member, 40).unwrap());
+    assert_eq!(transact(&mut rig, 2, &member, 40), Err(ErrorCode::StaleGeneration));
+    assert_eq!(transact(&mut rig, 3, &member, 11), Ok(()));
+    assert_eq!(rig.lane_offsets(), [11, 40]);
+}
+
+#[test]
+fn a_cooperative_member_commits_the_lanes_that_it_owns_while_a_rebalance_ends() {
+    const OWNS_LANE_1: &[u8] = b"\0\x01\0\0\0\x01\0\x01t\0\0\0\0\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x01";
     let mut rig = Rig::at_version_2(1);
     rig.set_lanes("2");
     let (before, _) = rig.settle("");
-    let member = &before.member_id;
-    rig.commit_kafka(member, before.generation, "t", 2).unwrap();
-    rig.commit_kafka(member, before.generation, "t", 1).unwrap();
-    rig.put_topic("t", 3);
-    rig.show_lanes();
-    let (after, lanes) = rig.settle(member);
-    assert_eq!(lanes, [3, 4, 5, 6, 7, 8]);
-    assert_eq!(rig.commit_kafka(member, after.generation, "t", 2), Ok(()));
-    assert_eq!(rig.offsets(), [5]);
+    let mut join = request(&before.member_id, "", &["range"]);
+    join.protocols[0].metadata = Bytes::from_static(OWNS_LANE_1);
+    let call = rig.join_classic(join);
+    let after = rig.joined(call);
+    assert_eq!(rig.commit_all(commit_of(&before, &[(1, 10)])), Ok(vec![]));
+    assert_eq!(rig.commit_all(commit_of(&after, &[(1, 11)])), Ok(vec![]));
+    assert_eq!(rig.commit_all(commit_of(&before, &[(2, 20)])), Err(ErrorCode::StaleGeneration));
+    assert_eq!(rig.commit_all(commit_of(&after, &[(2, 20)])), Err(ErrorCode::RebalanceInProgress));
+    let older = JoinClassicResponse { generation: before.generation - 1, ..before };
+    assert_eq!(rig.commit_all(commit_of(&older, &[(1, 9)])), Err(ErrorCode::StaleGeneration));
+    assert_eq!(rig.lane_offsets(), [11]);
 }
 
 #[test]

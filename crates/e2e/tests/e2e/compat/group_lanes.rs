@@ -1,18 +1,19 @@
 //! A group of Kafka's clients that outgrows its topic's partitions. Kafka has no lanes, so these never run against it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anabranch_client::{ConfigChange, ConfigScope};
 use anabranch_testkit::{Node, eventually};
 use tokio::sync::Semaphore;
 
-use super::driver::{Driver, EARLIEST, Handle, received};
+use super::driver::{COMMITTED, Driver, EARLIEST, Handle, received};
 use super::libraries::{Client, Library, Rebalance};
 use super::record::Record;
 use super::stage::Stage;
 use crate::lanes::crowd::{Crowd, configure, grow_shrink_and_rewind, settled};
 use crate::lanes::{caught_up, send_keyed};
-use crate::support::{TOPIC, Target, stable, topic};
+use crate::support::{TOPIC, Target, from_start, stable, topic};
 
 cases! {
     only_the_groups_own_clients_get_its_lanes: confluent java4;
@@ -22,6 +23,7 @@ cases! {
         franz_go franz_go_cooperative franz_go_kip848 sarama sarama_cooperative;
     a_lane_that_began_at_the_end_skips_nothing_later:
         kafka_python kafkajs confluent confluent_kip848 java4 franz_go sarama;
+    a_transaction_that_spans_a_switch_is_exactly_once: java4 java4_cooperative java4_kip848 confluent_cooperative;
 }
 
 fn is_java(client: Client) -> bool {
@@ -56,7 +58,7 @@ impl Crowd for Members {
     }
 
     fn leaves_only_in_a_lull(&self) -> bool {
-        self.client.rebalance == Rebalance::Cooperative
+        is_java(self.client) && self.client.rebalance == Rebalance::Cooperative
     }
 
     fn deliveries(&self) -> Vec<(usize, i32)> {
@@ -98,6 +100,12 @@ async fn a_lane_that_began_at_the_end_skips_nothing_later(client: Client) {
     send_keyed(&admin, 0..50, |number| number.to_string()).await;
     configure(&admin, "lanes.client.ids", "billing").await;
     configure(&admin, "lanes", "4").await;
+    // The member matches this group's rule too, which must not make that skip anything.
+    let other = ConfigChange::new(ConfigScope::Group("other".into()));
+    admin.alter_configs(other.set("lanes.client.ids", "billing").set("lanes", "4")).await.unwrap();
+    let _idle = from_start(&admin, "other").subscribe([TOPIC]).await.unwrap();
+    let lanes_of_other = async || admin.describe_group("other").await.map_or(Vec::new(), |group| group.lanes);
+    eventually("the other group's lanes", lanes_of_other, |lanes| lanes.len() == 4).await;
     let member =
         stage.driver(client).subscribe(TOPIC, "g", &["client.id=billing", "auto.offset.reset=latest"]).await;
     settled(&admin, 1, 4).await;
@@ -117,6 +125,39 @@ async fn a_lane_that_began_at_the_end_skips_nothing_later(client: Client) {
     admin.resume_group("g").await.unwrap();
     caught_up(&admin, "g", 1).await;
     assert_eq!(received(&[&member], 50).await, Vec::from_iter(50..100));
+    assert!(lanes_of_other().await.iter().all(|lane| lane.committed_offset.is_none_or(|offset| offset < 50)));
+}
+
+async fn a_transaction_that_spans_a_switch_is_exactly_once(client: Client) {
+    let stage = Stage::on(Target::anabranch(1).await);
+    let admin = stage.target.cluster().unwrap().client().await;
+    admin.create_topic(topic(1)).await.unwrap();
+    stage.create("output", 1, 1).await;
+    configure(&admin, "lanes.client.ids", "billing").await;
+    let driver = stage.driver(client);
+    let member =
+        driver.subscribe(TOPIC, "g", &[EARLIEST, "client.id=billing", "enable.auto.commit=false"]).await;
+    let producer = driver.producer(&["transactional.id=copier"]).await;
+    let mut sent = 0;
+    for (from, numbers, width, end) in
+        [(0, 0..40, 2, "commit"), (40, 40..80, 4, "abort"), (80, 40..80, 8, "commit")]
+    {
+        send_keyed(&admin, sent..numbers.end, |number| number.to_string()).await;
+        sent = numbers.end;
+        member.records(from + 40).await;
+        assert_eq!(BTreeSet::from_iter(member.numbers().split_off(from)), numbers.clone().collect());
+        producer.begin_with("output", &Record::numbered(numbers, 1)).await;
+        producer.call("add-offsets", &[&member.id]).await;
+        configure(&admin, "lanes", &width.to_string()).await;
+        eventually("a revocation", async || member.seen().partitions, BTreeSet::is_empty).await;
+        producer.call(end, &[]).await;
+        eventually("the new lanes", async || member.seen().partitions.len(), |lanes| *lanes == width).await;
+    }
+    send_keyed(&admin, 80..120, |number| number.to_string()).await;
+    member.records(160).await;
+    assert_eq!(BTreeSet::from_iter(member.numbers().split_off(120)), (80..120).collect());
+    let reader = driver.subscribe("output", "reader", &COMMITTED).await;
+    assert_eq!(received(&[&reader], 80).await, Vec::from_iter(0..80));
 }
 
 async fn only_the_groups_own_clients_get_its_lanes(client: Client) {

@@ -77,7 +77,7 @@ pub(crate) trait Crowd {
     /// Which member got which number, in the order in which they were handed out.
     fn deliveries(&self) -> Vec<(usize, i32)>;
 
-    /// Whether a member that leaves during a rebalance loses its last commit, as some do on Kafka too.
+    /// Whether a member that leaves during a rebalance does not send its last commit.
     fn leaves_only_in_a_lull(&self) -> bool {
         false
     }
