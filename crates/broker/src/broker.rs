@@ -1,6 +1,7 @@
 //! Starting and stopping a broker, and the handle through which its process uses it.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -96,6 +97,7 @@ impl Storage {
                 min_free_bytes,
                 reserve: Some(reserve),
                 stored_version: StoredVersion::new(&path).read()?,
+                journal_salt: RandomState::new().hash_one(id),
             };
             let replicas = Replicas::new(id, store, setup);
             Ok(Self { dir, replicas: Arc::new(replicas), intact_since_epoch: read_clean_stop(&path).unwrap_or(0) })

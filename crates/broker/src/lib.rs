@@ -1,6 +1,6 @@
 //! The broker service: the partitions on one node, behind a Rust handle and the internal RPCs.
 //!
-//! An append is checked on the caller's task, written by a writer thread, made durable by the one sync thread
+//! An append is checked on the caller's task, written by a writer thread, made durable by a sync thread
 //! together with whatever else was written meanwhile, and acknowledged when the high watermark passes it.
 //! That same step wakes the readers that wait at the end of the partition. Meanwhile each follower's stream sends the
 //! batch on, and the high watermark waits for the followers' reports too.
@@ -44,6 +44,6 @@ pub use read::{
     AbortedBatches, Chunk, Cursor, CursorReader, Effort, FetchLinger, Fetched, Isolation, LogOffsets,
     LongPoll, PartitionData, PartitionFetch, Payload, ReadParams, ReadResult, ReadSource, ReadStop,
 };
-pub use replicas::{Replicas, Setup, TICK};
+pub use replicas::{Replicas, Setup, SyncKind, TICK};
 pub use replication::{Feed, Follow, ReplicationServer};
 pub use transactions::VerificationGuard;

@@ -31,7 +31,7 @@ pub(crate) struct Partition {
     pub(crate) deletions: Deletions,
     pub(crate) traffic: Arc<crate::metrics::Traffic>,
     /// It is in the sync thread's queue.
-    pub(crate) sync_queued: AtomicBool,
+    pub(crate) sync_queued: [AtomicBool; crate::SyncKind::ALL.len()],
     pub(crate) review_queued: AtomicBool,
     /// The last leader epoch in which it was a follower whose log the leader accepted, or -1.
     pub(crate) copied_in_epoch: AtomicI64,
@@ -103,7 +103,7 @@ impl Partition {
             deletions: Deletions::load(&log),
             log,
             traffic: crate::metrics::Traffic::of(&topic.name),
-            sync_queued: AtomicBool::new(false),
+            sync_queued: Default::default(),
             review_queued: AtomicBool::new(false),
             copied_in_epoch: AtomicI64::new(-1),
             conflict_in_epoch: AtomicI64::new(-1),

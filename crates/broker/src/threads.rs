@@ -1,4 +1,4 @@
-//! The threads that do the broker's writing: the writers, the one that syncs, and the one that maintains.
+//! The threads that do the broker's writing: the writers, those that sync, maintenance, and the log cleaner.
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -8,8 +8,8 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_log::StoreError;
 use parking_lot::Mutex;
 
-use crate::Replicas;
 use crate::queue::Queue;
+use crate::{Replicas, SyncKind};
 
 const MAX_WRITERS: usize = 8;
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
@@ -23,7 +23,7 @@ pub(crate) fn writer_count() -> usize {
 pub(crate) struct Threads {
     replicas: Arc<Replicas>,
     maintenance: Arc<Queue<()>>,
-    /// The writers, then the sync thread, then the maintenance thread.
+    /// The writers, then the sync threads in the order of their kinds, then the rest.
     handles: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -38,15 +38,19 @@ impl Threads {
                 }
             })?;
         }
-        threads.spawn("sync", |replicas| {
-            while replicas.syncs.wait() {
-                if !replicas.sync_queued() {
-                    thread::sleep(SYNC_RETRY_PAUSE);
+        for (kind, name) in SyncKind::ALL.into_iter().zip(["sync", "sync-in-place", "write-behind"]) {
+            threads.spawn(name, move |replicas| {
+                while replicas.syncs[kind as usize].wait() {
+                    if !replicas.sync_queued(kind) {
+                        thread::sleep(SYNC_RETRY_PAUSE);
+                    }
                 }
-            }
-        })?;
+            })?;
+        }
         let open = threads.maintenance.clone();
-        threads.spawn("maintenance", move |replicas| maintain(&open, replicas))?;
+        threads.spawn("maintenance", move |replicas| repeat(&open, || replicas.maintain()))?;
+        let open = threads.maintenance.clone();
+        threads.spawn("log-cleaner", move |replicas| repeat(&open, || replicas.clean()))?;
         Ok(threads)
     }
 
@@ -65,7 +69,10 @@ impl Threads {
         self.maintenance.close();
         self.replicas.jobs.iter().for_each(Queue::close);
         handles.by_ref().take(self.replicas.jobs.len()).for_each(|writer| drop(writer.join()));
-        self.replicas.syncs.close();
+        for (queue, thread) in self.replicas.syncs.iter().zip(handles.by_ref()) {
+            queue.close();
+            drop(thread.join());
+        }
         handles.for_each(|thread| drop(thread.join()));
     }
 }
@@ -73,15 +80,15 @@ impl Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         self.replicas.jobs.iter().for_each(Queue::close);
-        self.replicas.syncs.close();
+        self.replicas.syncs.iter().for_each(Queue::close);
         self.maintenance.close();
     }
 }
 
-fn maintain(open: &Queue<()>, replicas: &Replicas) {
+fn repeat(open: &Queue<()>, work: impl Fn() -> Vec<StoreError>) {
     let mut last_errors = Vec::new();
     while open.stays_open_for(MAINTENANCE_INTERVAL) {
-        let errors: Vec<_> = replicas.maintain().iter().map(StoreError::to_string).collect();
+        let errors: Vec<_> = work().iter().map(StoreError::to_string).collect();
         if !open.stays_open_for(Duration::ZERO) {
             return;
         }

@@ -28,6 +28,8 @@ pub struct LogConfig {
     pub min_cleanable_dirty_ratio: f64,
     /// Whether the time of the append replaces the producer's timestamps.
     pub log_append_time: bool,
+    /// Whether appends are acknowledged without a sync.
+    pub write_caching: bool,
 }
 
 impl Default for LogConfig {
@@ -44,6 +46,7 @@ impl Default for LogConfig {
             max_compaction_lag_ms: i64::MAX,
             min_cleanable_dirty_ratio: 0.5,
             log_append_time: false,
+            write_caching: false,
         }
     }
 }
@@ -59,8 +62,13 @@ pub struct StoreOptions {
     pub checkpoint_bytes: u64,
     /// A checkpoint comes early once the journal holds this much. At twice this, syncs bypass the journal.
     pub journal_bytes: u64,
+    /// A journal file is trimmed at this size, or later if it has many logs. Small files are soon used again.
+    pub journal_file_bytes: u64,
     /// A log with more unsynced bytes than this is synced in place, not through the journal.
     pub journal_max_write_bytes: u64,
+    /// A log with this much that is not in its own files on disk is due to be flushed. Left to a checkpoint, it would
+    /// reach the disk in bursts that hold up every sync.
+    pub write_behind_bytes: u64,
     /// A sync uses the journal only if at least this many logs qualify.
     pub journal_min_logs: usize,
     /// A producer that has not written to a log for this long expires there.
@@ -71,7 +79,7 @@ pub struct StoreOptions {
     pub aborted_per_page: usize,
     /// The memory for one compaction's keys. A log with more keys takes several passes.
     pub compaction_map_bytes: usize,
-    /// Maintenance starts no further compaction in a call that has rewritten this much.
+    /// The cleaner starts no further compaction in a call that has rewritten this much.
     pub compaction_bytes_per_call: u64,
     /// A compaction gives up rather than leave the disk with less than this free.
     pub min_free_bytes: u64,
@@ -90,8 +98,10 @@ impl Default for StoreOptions {
             checkpoint_interval_ms: 30_000,
             checkpoint_bytes: 4 << 30,
             journal_bytes: 512 << 20,
-            journal_max_write_bytes: 32 << 10,
-            journal_min_logs: 2,
+            journal_file_bytes: 16 << 20,
+            journal_max_write_bytes: 128 << 10,
+            write_behind_bytes: 1 << 20,
+            journal_min_logs: 1,
             producer_expiry_ms: DAY_MS,
             max_producers_per_log: 100_000,
             aborted_per_page: 512,

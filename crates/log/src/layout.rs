@@ -10,6 +10,8 @@ pub const FORMAT_VERSION: u32 = 1;
 pub(crate) const DELETED_SUFFIX: &str = ".deleted";
 /// An empty file which says that recovery has truncated a log, and that the store's owner has yet to act on that.
 pub(crate) const CUT_MARKER: &str = "cut";
+/// A journal file that holds nothing of use, and whose blocks the next one takes over.
+pub(crate) const SPARE_JOURNAL: &str = "journal.spare";
 /// The file that says how far each log has been synced.
 pub(crate) const SYNC_MARKS: &str = "synced";
 /// The file in a log's directory that holds its [start note](crate::Log::start_note).

@@ -1,9 +1,9 @@
 //! Partition logs on disk. `docs/internals/storage.md` describes the files and what survives a crash.
 //!
 //! Every call blocks. The crate keeps no threads, has no clock or randomness, and does all I/O through [`Disk`].
-//! It is made to be driven by writer threads ([`Log::append`]), one sync thread ([`Store::sync`]), one
-//! maintenance thread ([`Store::maintain`]) and any number of readers. Readers wait for none of the others'
-//! I/O, and appends wait for no sync.
+//! It is made to be driven by writer threads ([`Log::append`]), sync threads ([`Store::sync`] and [`Store::flush`]), a
+//! maintenance thread ([`Store::maintain_within`]), a cleaner thread ([`Store::clean`]) and any number of readers. Readers
+//! wait for none of the others' I/O, and appends wait for no sync.
 //!
 //! ```
 //! use anabranch_log::{AppendContext, LogConfig, LogId, MemoryDisk, Store, StoreOptions};
@@ -44,9 +44,11 @@
 //! | Lock | Held across | Held during I/O |
 //! |---|---|---|
 //! | `Store::maintainer` | a maintenance call; closing | yes |
-//! | `Store::checkpoint` | a checkpoint; a truncation; closing | yes |
+//! | `Store::cleaning` | a call of the cleaner; closing | yes |
+//! | `CleanerState::segments` | a cleaner's pass; retention, which does not wait for it | yes |
+//! | `Store::checkpoint` | a checkpoint; trimming the journal; a truncation; closing | yes |
 //! | `Store::deleting` | a deletion; closing | yes |
-//! | `Store::syncing` | a group sync; truncating a log in memory | yes |
+//! | `Store::syncing` | a group sync, shared; truncating a log in memory | yes |
 //! | `Store::registry` | looking up, adding or removing logs | no |
 //! | `StartFile::exists` | a change of the log start offset | yes |
 //! | `Log::writer` | an append, and whatever must see none in progress | yes |
@@ -59,7 +61,7 @@
 //! | `StoreEnv::dir_sync`, `SyncMarks::table` | a sync of the store's directory; a write of sync marks | yes |
 //! | `Pool::open` | admitting a file to the pool | no |
 //! | `Log::leader_epochs` | a read or an update; a snapshot | no |
-//! | `Slot::handle`, `Log::config`, `CleanerState::progress`, `RecentBatches::period`, `PendingLogs::ids`, `SetAsideDirs` | a read or an update | no |
+//! | `Slot::handle`, `Log::config`, `CleanerState::progress`, `RecentBatches::period`, `Log::unsynced`, `PendingLogs::ids`, `Store::compaction_candidates`, `SetAsideDirs` | a read or an update | no |
 
 mod codec;
 mod config;
@@ -76,6 +78,7 @@ mod store;
 
 pub use config::{LogConfig, StoreOptions};
 pub use disk::{DirEntry, Disk, DiskFile, MemoryDisk, RealDisk};
+pub use durability::journal::JOURNAL_VERSION;
 pub use durability::sync::SyncFailure;
 pub use error::{AppendError, ReadError, StoreError};
 pub use layout::{FORMAT_VERSION, LogId};

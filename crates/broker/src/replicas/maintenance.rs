@@ -24,13 +24,22 @@ impl Replicas {
     /// Measures the disk, and does the store's background work. Call it about twice a second.
     pub fn maintain(&self) -> Vec<StoreError> {
         self.space.review();
+        self.count_down_write_behind();
         // A failure is logged, and the next round tries again.
         let _ = self.review_set_aside();
-        let effort = RefCell::new(Effort::blocking(NOTING_BYTES_PER_ROUND));
-        let round = Round { replicas: self, is_restoring: self.image().is_restoring(), effort };
         let trusted_now_ms = self.clock.trusted_now_ms();
         let now_ms = trusted_now_ms.unwrap_or_else(|| self.clock.now_ms());
-        self.store.maintain_within(now_ms, trusted_now_ms.is_some(), &round)
+        self.store.maintain_within(now_ms, trusted_now_ms.is_some(), &self.round())
+    }
+
+    /// Compacts the logs that are due, which may take minutes. Call it as often as [`maintain`](Self::maintain).
+    pub fn clean(&self) -> Vec<StoreError> {
+        self.clock.trusted_now_ms().map(|now_ms| self.store.clean(now_ms, &self.round())).unwrap_or_default()
+    }
+
+    fn round(&self) -> Round<'_> {
+        let effort = RefCell::new(Effort::blocking(NOTING_BYTES_PER_ROUND));
+        Round { replicas: self, is_restoring: self.image().is_restoring(), effort }
     }
 
     /// Notes which lanes have records before `offset`, and returns how far those may be deleted for now.

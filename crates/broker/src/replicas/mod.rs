@@ -7,11 +7,12 @@ mod proposals;
 mod roles;
 mod session;
 mod set_aside;
+mod syncing;
 mod writing;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
@@ -23,6 +24,7 @@ use parking_lot::{Mutex, RwLock};
 
 use self::session::StoredVersions;
 use self::set_aside::SetAsideState;
+pub use self::syncing::SyncKind;
 use crate::appender::Job;
 use crate::growth::Growth;
 use crate::inbox::{Inbox, Wakers};
@@ -48,6 +50,8 @@ pub struct Setup {
     pub reserve: Option<Reserve>,
     /// The highest version of the metadata that the data directory has recorded, if that is known.
     pub stored_version: Option<u64>,
+    /// A number that no client can guess.
+    pub journal_salt: u64,
 }
 
 #[derive(Debug)]
@@ -72,7 +76,10 @@ pub struct Replicas {
     pub(crate) growth: Arc<Growth>,
     /// One for each writer.
     pub(crate) jobs: Vec<Queue<Job>>,
-    pub(crate) syncs: Queue<Arc<Partition>>,
+    /// By [`SyncKind`].
+    pub(crate) syncs: [Queue<Arc<Partition>>; SyncKind::ALL.len()],
+    write_behind_rounds: AtomicU32,
+    journal_salt: u64,
     /// Partitions that may have something to propose.
     reviews: Inbox<PartitionId>,
     /// For each leader, the partitions that the stream from it must look at.
@@ -98,7 +105,7 @@ struct Session {
 
 impl Replicas {
     pub fn new(id: NodeId, store: Arc<Store>, setup: Setup) -> Self {
-        let Setup { writers, clock, min_free_bytes, reserve, stored_version } = setup;
+        let Setup { writers, clock, min_free_bytes, reserve, stored_version, journal_salt } = setup;
         store.distrust_clock();
         Self {
             id,
@@ -117,7 +124,9 @@ impl Replicas {
             refused_batches: Arc::default(),
             growth: Arc::default(),
             jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
-            syncs: Queue::default(),
+            syncs: Default::default(),
+            write_behind_rounds: AtomicU32::new(0),
+            journal_salt,
             reviews: Inbox::default(),
             followed: Mutex::default(),
             subscriptions: AtomicU64::new(0),
@@ -135,6 +144,7 @@ impl Replicas {
             min_free_bytes: 0,
             reserve: None,
             stored_version: None,
+            journal_salt: 0,
         };
         Self::new(NodeId(1), store, setup)
     }

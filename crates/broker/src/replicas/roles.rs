@@ -31,6 +31,9 @@ impl Replicas {
 
     fn apply_in(&self, session: &mut Session, image: Arc<Image>) {
         let before = self.image();
+        if image.cluster_version() >= 2 && before.cluster_version() < 2 {
+            self.store.use_journal_version_2(self.journal_salt);
+        }
         let live = session.epoch.is_some_and(|epoch| image.is_current(self.id, epoch));
         let has_new_settings = image.settings != before.settings
             || image.broker_configs.get(&self.id) != before.broker_configs.get(&self.id);
@@ -192,5 +195,6 @@ fn log_config(config: &TopicConfig) -> LogConfig {
         max_compaction_lag_ms: config.max_compaction_lag_ms,
         min_cleanable_dirty_ratio: config.min_cleanable_dirty_ratio,
         log_append_time: config.log_append_time,
+        write_caching: config.write_caching,
     }
 }

@@ -1,16 +1,15 @@
-//! A leader's appends, and the syncs that make any replica's durable.
+//! A leader's appends.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anabranch_api::{Error, ErrorCode};
-use anabranch_log::{AppendContext, StoreError};
+use anabranch_log::AppendContext;
 
 use super::Replicas;
 use crate::appender::Job;
 use crate::errors;
 use crate::inbox::Wakers;
-use crate::log_ids::log_id;
 use crate::partition::Partition;
 use crate::transactions::TransactionStarts;
 
@@ -52,6 +51,8 @@ impl Replicas {
             let run = std::iter::once(first).chain(std::iter::from_fn(|| jobs.next_if(belongs))).collect();
             if self.write_run(&partition, run, now_ms, &mut wakers) {
                 unsynced.push(partition);
+            } else {
+                self.write_behind_if_due(&partition);
             }
         }
         self.queue_syncs(unsynced);
@@ -121,44 +122,5 @@ impl Replicas {
             }
         }
         !appended.is_empty() && partition.appended(appended.into_iter(), wakers)
-    }
-
-    pub(crate) fn queue_syncs(&self, mut partitions: Vec<Arc<Partition>>) {
-        partitions.retain(|partition| !partition.sync_queued.swap(true, Ordering::AcqRel));
-        self.syncs.push(&mut partitions);
-    }
-
-    /// Syncs whatever was written since the last call, so the busier the broker, the larger the groups. Returns false
-    /// if some of it must be tried again after a pause.
-    pub fn sync_queued(&self) -> bool {
-        let partitions = self.syncs.take();
-        // Cleared first, so that a write which this round misses asks for another.
-        for partition in &partitions {
-            partition.sync_queued.swap(false, Ordering::AcqRel);
-        }
-        let logs: Vec<_> = partitions.iter().map(|partition| partition.log.clone()).collect();
-        let failures = crate::metrics::time_sync(|| self.store.sync(&logs));
-        let mut wakers = Wakers::default();
-        let mut again = Vec::new();
-        for partition in partitions {
-            match failures
-                .iter()
-                .find(|failure| failure.log == log_id(partition.id))
-                .map(|failure| &failure.error)
-            {
-                None => drop(partition.with_leader(&mut wakers, |_| ())),
-                Some(error @ StoreError::Offline(_)) => partition.failed(error, &mut wakers),
-                // The disk was never reached, so this is no failed sync that is being retried.
-                Some(error) => {
-                    tracing::warn!("{partition} waits for its sync: {error}");
-                    again.push(partition.clone());
-                }
-            }
-            self.wake_follower(&partition, &mut wakers);
-            self.ask_for_review(&partition, &mut wakers);
-        }
-        let all_done = again.is_empty();
-        self.queue_syncs(again);
-        all_done
     }
 }

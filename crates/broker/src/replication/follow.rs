@@ -190,7 +190,11 @@ impl Follow {
                     partition.copied_in_epoch.store(epoch.0.into(), Relaxed);
                     subscription.leader_start = Some(Offset(shipment.log_start_offset));
                     subscription.trim();
-                    unsynced.extend(partition.needs_sync().then(|| partition.clone()));
+                    if partition.needs_sync() {
+                        unsynced.push(partition.clone());
+                    } else {
+                        self.replicas.write_behind_if_due(&partition);
+                    }
                 }),
                 Some(Order::Diverges(shared)) => {
                     let offset = last_shared_offset(&partition.log, shared);

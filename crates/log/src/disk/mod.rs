@@ -21,6 +21,11 @@ pub trait Disk: Debug + Send + Sync {
     fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>>;
     /// Opens a file for reading and writing, and creates it if it is missing.
     fn create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>>;
+    /// As [`create`](Self::create), for a file whose every write is synced before the next and never read back. Its
+    /// writes are whole blocks of 4 KiB, from aligned memory. Such a write may report the failure of its sync.
+    fn create_direct(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        self.create(path)
+    }
     /// Creates a directory unless it exists. Its parent must exist.
     fn create_dir(&self, path: &Path) -> io::Result<()>;
     /// A directory's entries, in any order.

@@ -22,7 +22,7 @@ const MAX_SYNC_THREADS: usize = 16;
 pub struct RealDisk;
 
 #[derive(Debug)]
-struct RealFile(File);
+pub(super) struct RealFile(pub(super) File);
 
 fn open(path: &Path, create: bool) -> io::Result<Arc<dyn DiskFile>> {
     let file = File::options().read(true).write(true).create(create).truncate(false).open(path)?;
@@ -39,6 +39,11 @@ impl Disk for RealDisk {
 
     fn create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
         open(path, true)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn create_direct(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
+        Ok(Arc::new(super::direct::DirectFile::create(path)?))
     }
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {

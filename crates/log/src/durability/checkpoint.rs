@@ -9,6 +9,7 @@ use bytes::BufMut;
 
 use crate::codec::{Decoder, put_bytes};
 use crate::durability::checkpoint_files::CheckpointFiles;
+use crate::durability::journal::{self, Spare};
 use crate::durability::sync_marks::CheckpointId;
 use crate::error::{Context, Result};
 use crate::layout::Serial;
@@ -202,15 +203,7 @@ impl Checkpoint {
         let logs = store.logs();
         self.write_logs(store, &logs, errors)?;
 
-        // An offline log was not flushed, so a restart needs its entries.
-        let offline: Vec<_> = logs.iter().filter(|log| log.offline_reason().is_some()).collect();
-        for file in journal_files {
-            let needed = offline.iter().any(|log| file.serials.contains(&log.serial));
-            if !needed {
-                store.env.remove_file(&file.path)?;
-            }
-            store.journal.lock().release(&file.path, !needed);
-        }
+        journal::release(store, &journal_files, logs.iter().map(Arc::as_ref), Spare::LastUsed)?;
         for (serial, dir) in deleted {
             let removed = store
                 .env

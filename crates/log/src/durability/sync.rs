@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
+use anabranch_record::batches;
+use bytes::Bytes;
+
 use crate::durability::journal::{Frame, JournalError};
 use crate::error::Result;
 use crate::log::flush;
+use crate::log::parts::unsynced_batches::HeldBatch;
 use crate::segment::Span;
 use crate::{Log, LogId, Store, StoreError};
 
 /// A sync with more than this to journal writes several frames, which bounds its memory.
-const FRAME_BYTES: usize = 8 << 20;
+const FRAME_BYTES: usize = 2 << 20;
 
 /// A log that [`Store::sync`] could not make durable.
 #[derive(Clone, Debug)]
@@ -23,7 +27,7 @@ pub struct SyncFailure {
 /// Implements [`Store::sync`].
 pub(crate) fn sync(store: &Store, logs: &[Arc<Log>]) -> Vec<SyncFailure> {
     let options = &store.env.options;
-    let _no_truncation = store.syncing.lock();
+    let _no_truncation = store.syncing.read();
     let mut failures = Vec::new();
     let mut fail = |log: &Log, error| failures.push(SyncFailure { log: log.id(), error });
     let mut small = Vec::new();
@@ -34,13 +38,10 @@ pub(crate) fn sync(store: &Store, logs: &[Arc<Log>]) -> Vec<SyncFailure> {
             continue;
         }
         let spans = log.segments.unsynced();
-        match spans.iter().map(Span::len).sum() {
-            0 => {}
-            // Recovery would take journal entries beyond a gap for signs of damage.
-            bytes if bytes <= options.journal_max_write_bytes && !log.awaits_checkpoint() => {
-                small.push((&**log, spans))
-            }
-            _ => in_place.push(&**log),
+        if !fits_journal(log, &spans) {
+            in_place.push(&**log);
+        } else if !spans.is_empty() {
+            small.push((&**log, spans));
         }
     }
     if small.len() < options.journal_min_logs {
@@ -74,27 +75,49 @@ pub(crate) fn sync(store: &Store, logs: &[Arc<Log>]) -> Vec<SyncFailure> {
             }
         }
     }
-    for (log, flushed) in in_place.iter().zip(store.env.overlap(&in_place, |log| flush::flush(log))) {
-        if let Err(error) = flushed {
-            fail(log, error);
-        }
-    }
+    failures.extend(flush_each(store, &in_place));
     failures
 }
 
-/// Reads the spans back from the page cache, which spares appends from keeping a copy.
+/// Implements [`Store::flush`].
+pub(crate) fn flush_in_place(store: &Store, logs: &[Arc<Log>]) -> Vec<SyncFailure> {
+    let _no_truncation = store.syncing.read();
+    let logs: Vec<_> = logs.iter().map(Arc::as_ref).collect();
+    if logs.len() > 1 {
+        logs.iter().for_each(|log| flush::start_flush(log));
+    }
+    flush_each(store, &logs)
+}
+
+fn flush_each(store: &Store, logs: &[&Log]) -> Vec<SyncFailure> {
+    let outcomes = logs.iter().zip(store.env.overlap(logs, |log| flush::flush(log)));
+    outcomes.filter_map(|(log, flushed)| Some(SyncFailure { log: log.id(), error: flushed.err()? })).collect()
+}
+
+/// Whether a log's unsynced spans are for the journal.
+pub(crate) fn fits_journal(log: &Log, spans: &[Span]) -> bool {
+    let bytes: u64 = spans.iter().map(Span::len).sum();
+    // Recovery would take journal entries beyond a gap for signs of damage.
+    bytes == 0 || bytes <= log.env.options.journal_max_write_bytes && !log.awaits_checkpoint()
+}
+
 fn copy_to_frame(log: &Log, frame: &mut Frame, spans: &[Span]) -> Result<()> {
     // Recovery takes a journal entry whose log has no directory for a deleted log's.
     log.dir.sync_creation(&log.env).map_err(|error| log.fail(error))?;
     for span in spans {
-        match span.read() {
-            Ok(bytes) => frame.push(log.serial, span.segment.id.base, span.start.position, bytes),
+        match log.unsynced.take(span).map_or_else(|| read_back(span), Ok) {
+            Ok(batches) => frame.push(log.serial, span.segment.id.base, span.start.position, batches),
             // While a log is online, a segment is removed only after it was flushed, so there is nothing to journal.
             Err(_) if span.segment.is_retired() => log.check_online()?,
             Err(error) => return Err(log.fail(error)),
         }
     }
     Ok(())
+}
+
+fn read_back(span: &Span) -> Result<Vec<HeldBatch>> {
+    let bytes = Bytes::from(span.read()?);
+    Ok(batches(&bytes).flatten().map(|batch| (*batch.header(), bytes.slice_ref(batch.body()))).collect())
 }
 
 fn set_synced(log: &Log, spans: &[Span]) {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anabranch_record::{LeaderEpoch, Offset, ProducerId, ValidBatch};
 
 use crate::disk::pool::Caching;
+use crate::durability::sync;
 use crate::error::Result;
 use crate::log::read::Request;
 use crate::log::{append, follower, read, transaction_index, zero_copy};
@@ -18,6 +19,16 @@ use crate::{
 };
 
 impl Log {
+    /// Whether [`Store::sync`](crate::Store::sync) would be quick for this log, since it has little to write.
+    pub fn fits_journal(&self) -> bool {
+        sync::fits_journal(self, &self.segments.unsynced())
+    }
+
+    /// Whether enough has been appended since its last [flush](crate::Store::flush) to call for another.
+    pub fn is_due_for_flush(&self) -> bool {
+        self.segments.unflushed_bytes() >= self.env.options.write_behind_bytes
+    }
+
     pub fn id(&self) -> LogId {
         self.id
     }

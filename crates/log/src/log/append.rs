@@ -55,7 +55,7 @@ pub(crate) fn append(
     let mut next = old_end;
     let transactions = log.transactions.read();
     let mut validator = AppendValidator::new(writer.producers(), &transactions, batches.len());
-    let mut bodies = Vec::with_capacity(batches.len());
+    let mut accepted = Vec::with_capacity(batches.len());
     let validate = |batch| {
         let header = assign_header(batch, next, context, config.log_append_time);
         let appended = match Marker::parse(&header, ValidBatch::body(batch)) {
@@ -64,7 +64,7 @@ pub(crate) fn append(
         };
         if !appended.duplicate {
             next = header.next_offset();
-            bodies.push(ValidBatch::body(batch));
+            accepted.push(batch);
         }
         Ok(appended)
     };
@@ -75,13 +75,17 @@ pub(crate) fn append(
         return results;
     }
 
+    let bodies: Vec<_> = accepted.iter().map(|batch| batch.body()).collect();
     let bytes: u64 = headers.iter().map(|header| header.size() as u64).sum();
     let mut segment = log.segments.active();
     if segment.size() + bytes > config.segment_bytes {
         segment = writer.roll(log);
     }
     match writer.write(log, &segment, &headers, &bodies) {
-        Ok(()) => writer.publish(log, &segment, &headers, &bodies, Some(context.now_ms)),
+        Ok(()) => {
+            log.hold_for_sync(&headers, accepted.iter().map(|batch| batch.bytes().slice_ref(batch.body())));
+            writer.publish(log, &segment, &headers, &bodies, Some(context.now_ms));
+        }
         Err(error) => {
             let unwritten = results.iter_mut().filter(|r| r.as_ref().is_ok_and(|r| r.base_offset >= old_end));
             unwritten.for_each(|result| *result = Err(error.clone()));

@@ -30,6 +30,7 @@ pub(crate) fn flush(log: &Log) -> Result<()> {
     })?;
     if let Some((_, end)) = segments.last() {
         record_sync_mark(log, end.offset);
+        log.unsynced.take_before(end.offset);
     }
     for (segment, end) in segments {
         assert!(end.offset <= log.log_end_offset(), "{log:?} was synced past its end");

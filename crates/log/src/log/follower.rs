@@ -1,7 +1,7 @@
 //! Appends as a follower, and transfers the producer state that a leader's batches no longer show.
 
 use anabranch_record::{LeaderEpoch, Offset, batches};
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 
 use crate::codec::Decoder;
 use crate::error::Result;
@@ -56,6 +56,7 @@ pub(crate) fn append_as_follower(
     }
     writer.write(log, &segment, &headers, &bodies)?;
     log.leader_epochs.write().extend(epochs, next);
+    log.hold_for_sync(&headers, bodies.iter().copied().map(Bytes::copy_from_slice));
     writer.publish(log, &segment, &headers, &bodies, Some(now_ms));
     Ok(())
 }

@@ -17,7 +17,8 @@ pub(crate) mod zero_copy;
 use std::fmt;
 use std::sync::Arc;
 
-use anabranch_record::Offset;
+use anabranch_record::{BatchHeader, Offset};
+use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 
 use crate::error::Result;
@@ -31,6 +32,7 @@ use crate::log::parts::offsets::LogOffsets;
 use crate::log::parts::recent_batches::RecentBatches;
 use crate::log::parts::segments::LogSegments;
 use crate::log::parts::start_file::StartFile;
+use crate::log::parts::unsynced_batches::UnsyncedBatches;
 use crate::log::parts::writer::Writer;
 use crate::log::snapshot::{LogSnapshot, SegmentSnapshot};
 use crate::producer::transactions::TransactionState;
@@ -54,6 +56,7 @@ pub struct Log {
     pub(crate) transactions: RwLock<TransactionState>,
     pub(crate) leader_epochs: RwLock<LeaderEpochCache>,
     pub(crate) recent: RecentBatches,
+    pub(crate) unsynced: UnsyncedBatches,
     pub(crate) cleaner: CleanerState,
     pub(crate) checkpoint: CheckpointState,
     health: Health,
@@ -82,6 +85,7 @@ impl Log {
             offsets: LogOffsets::new(snapshot.start, last.end.offset, snapshot.high_watermark),
             segments: LogSegments::new(segments),
             recent: RecentBatches::new(last.end.offset),
+            unsynced: UnsyncedBatches::default(),
             checkpoint: CheckpointState::new(last.id.base, snapshot.journal_from),
             cleaner: CleanerState::new(snapshot.compaction, snapshot.tombstones_removed_before),
             writer: Mutex::new(Writer::new(snapshot.producers)),
@@ -94,6 +98,13 @@ impl Log {
     /// The settings that the owner has set, if any.
     pub(crate) fn assigned_config(&self) -> Option<LogConfig> {
         *self.config.read()
+    }
+
+    /// Keeps batches that have been written, and are about to be published, for the sync that follows.
+    pub(crate) fn hold_for_sync(&self, headers: &[BatchHeader], bodies: impl Iterator<Item = Bytes>) {
+        if !self.config().write_caching {
+            self.unsynced.extend(headers, bodies, self.env.options.journal_max_write_bytes);
+        }
     }
 
     /// Has the next checkpoint take a new snapshot of the log.

@@ -95,7 +95,7 @@ pub(crate) fn clean(
     }
 
     log.segments.count_replacement(&segments, &pass.written);
-    // Only maintenance removes segments, so these are still the first.
+    // Retention leaves the log alone during a pass, so these are still the first.
     let mut transactions = log.transactions.write();
     log.segments.replace_oldest(segments.len(), pass.written);
     transactions
@@ -209,17 +209,18 @@ impl CleanerPass<'_> {
                 let kept = kept.map_err(|error| source.file.damaged(error.to_string()))?;
                 if !kept.is_empty() {
                     self.check_room(chunk.len())?;
-                    write(target.get_or_insert_with(|| self.start_segment(source)), source, &kept)?;
+                    let target = target.get_or_insert_with(|| self.start_segment(source));
+                    write(target, source, &kept)?;
+                    // In steps, since one sync of a whole segment would hold up those of other logs.
+                    let flushed = target.state.read().flushed;
+                    if target.size() - flushed >= self.log.env.options.write_behind_bytes {
+                        sync(target)?;
+                    }
                 }
                 from = next_offset;
             }
         }
-        for segment in &self.written {
-            segment.file.sync()?;
-            let mut state = segment.state.write();
-            let end = state.end;
-            state.set_flushed(end);
-        }
+        self.written.iter().try_for_each(|segment| sync(segment))?;
         flush::sync_dir(self.log)
     }
 
@@ -318,5 +319,12 @@ fn write(target: &Segment, source: &Segment, batches: &[(BatchHeader, Bytes)]) -
     batches.iter().for_each(|(header, _)| state.push(header));
     state.first_append_ms = state.first_append_ms.or(source.first_append_ms);
     state.last_append_ms = source.last_append_ms;
+    Ok(())
+}
+
+fn sync(target: &Segment) -> Result<()> {
+    target.file.sync()?;
+    let end = target.end();
+    target.state.write().set_flushed(end);
     Ok(())
 }

@@ -3,6 +3,7 @@
 //! Each call does a bounded amount of it.
 
 mod cleaner;
+pub(crate) mod cleaning;
 pub(crate) mod retention;
 mod scrub;
 
@@ -18,7 +19,6 @@ use crate::maintenance::retention::RetentionClock;
 use crate::maintenance::scrub::Scrub;
 use crate::{Log, LogId, Store, StoreError};
 
-const COMPACTION_RETRY_MS: i64 = 30_000;
 /// Of the logs that have not changed since their last checkpoint, a call looks at about this many, in turn.
 const IDLE_LOGS_PER_CALL: usize = 512;
 /// Every log is visited at least once in this many calls.
@@ -57,10 +57,6 @@ pub(crate) struct Maintainer {
     last_turn: Option<LogId>,
     last_call_ms: Option<i64>,
     last_checkpoint_ms: Option<i64>,
-    /// Compaction goes round the logs, so that a busy one cannot starve the rest.
-    last_compacted: Option<LogId>,
-    /// The logs that were due for compaction in the last call, after its limit in bytes was reached.
-    deferred: Vec<LogId>,
     scrub: Scrub,
 }
 
@@ -70,13 +66,14 @@ fn is_due(last_ms: Option<i64>, now_ms: i64, interval_ms: i64) -> bool {
 }
 
 impl Maintainer {
-    /// Implements [`Store::maintain_within`].
+    /// Implements [`Store::maintain_within`]. `before_checkpoint` returns more logs to checkpoint.
     pub(crate) fn run(
         &mut self,
         store: &Store,
         now_ms: i64,
         trusts_clock: bool,
         owner: &dyn CleanupOwner,
+        before_checkpoint: impl FnOnce(&mut Vec<StoreError>) -> Vec<Arc<Log>>,
     ) -> Vec<StoreError> {
         let mut errors = Vec::new();
         if store.registry.read().is_closed() {
@@ -100,6 +97,11 @@ impl Maintainer {
         for log in &visited {
             log.recent.expire(&log.offsets, now_ms);
             let Some(config) = log.assigned_config() else { continue };
+            // As in Kafka, a log's own retention waits for the cleaner's pass over it.
+            let Some(_no_pass) = log.cleaner.try_lock_segments() else {
+                to_checkpoint.extend(log.awaits_checkpoint().then(|| log.clone()));
+                continue;
+            };
             if config.delete && owner.allowed_cleanup(log) == AllowedCleanup::CompactionAndRetention {
                 errors.extend(retention::apply_retention(log, &config, clock, owner).err());
             }
@@ -111,12 +113,9 @@ impl Maintainer {
                 to_checkpoint.push(log.clone());
             }
         }
-        // The cleaner sets delete horizons as well as acting on them, so it runs only with a trusted clock.
-        let may_compact = |log: &Arc<Log>| {
-            trusts_clock && log.config().compact && owner.allowed_cleanup(log) != AllowedCleanup::Nothing
-        };
-        let compactable: Vec<_> = visited.into_iter().filter(may_compact).collect();
-        to_checkpoint.extend(self.clean_due_logs(store, &compactable, now_ms, &mut errors));
+        let compactable = visited.iter().filter(|log| log.config().compact);
+        store.compaction_candidates.lock().extend(compactable.map(|log| log.id()));
+        to_checkpoint.extend(before_checkpoint(&mut errors));
 
         let checkpointed = if is_due(self.last_checkpoint_ms, now_ms, options.checkpoint_interval_ms)
             || store.env.appended_bytes.load(Relaxed) >= options.checkpoint_bytes
@@ -133,13 +132,17 @@ impl Maintainer {
             Ok(())
         };
         errors.extend(checkpointed.err());
-        to_checkpoint.iter().for_each(|log| retention::remove_before_start(log, &mut errors));
+        for log in &to_checkpoint {
+            if let Some(_no_pass) = log.cleaner.try_lock_segments() {
+                retention::remove_before_start(log, &mut errors);
+            }
+        }
 
         self.scrub.run(store, last_call_ms, now_ms, &mut errors);
         errors
     }
 
-    /// The logs that are dirty or whose compaction was deferred, and some idle logs in turn, in the order of their ids.
+    /// The logs that are dirty, and some idle logs in turn, in the order of their ids.
     fn logs_to_visit(&mut self, store: &Store) -> Vec<Arc<Log>> {
         let changed = store.env.dirty_logs.take();
         let registry = store.registry.read();
@@ -151,7 +154,6 @@ impl Maintainer {
             self.last_turn = Some(*id);
             chosen.insert(id, log);
         }
-        chosen.extend(self.deferred.drain(..).filter_map(|id| logs.get_key_value(&id)));
         for (id, log) in changed.iter().filter_map(|id| logs.get_key_value(id)) {
             if log.checkpoint.needs_snapshot() {
                 log.checkpoint.request_maintenance(&store.env, *id);
@@ -159,42 +161,6 @@ impl Maintainer {
             }
         }
         chosen.into_values().filter(|log| log.needs_maintenance()).cloned().collect()
-    }
-
-    /// Compacts the logs that are due, up to this call's limit in bytes, and returns them.
-    fn clean_due_logs(
-        &mut self,
-        store: &Store,
-        logs: &[Arc<Log>],
-        now_ms: i64,
-        errors: &mut Vec<StoreError>,
-    ) -> Vec<Arc<Log>> {
-        let (served, waiting) =
-            logs.split_at(logs.partition_point(|log| Some(log.id()) <= self.last_compacted));
-        let mut compacted = Vec::new();
-        let mut bytes = 0;
-        for log in waiting.iter().chain(served) {
-            let config = log.config();
-            let Some(segments) = cleaner::cleanable_segments(log, &config, now_ms) else { continue };
-            if bytes >= store.env.options.compaction_bytes_per_call {
-                self.deferred.push(log.id());
-                continue;
-            }
-            self.last_compacted = Some(log.id());
-            bytes += segments.iter().map(|segment| segment.size()).sum::<u64>();
-            match cleaner::clean(log, segments, &config, now_ms) {
-                Ok(replaced) => {
-                    store.checkpoint.lock().remove_after_write(log.serial, replaced);
-                    log.mark_dirty();
-                    compacted.push(log.clone());
-                }
-                Err(error) => {
-                    log.cleaner.back_off_until(now_ms.saturating_add(COMPACTION_RETRY_MS));
-                    errors.push(error);
-                }
-            }
-        }
-        compacted
     }
 }
 

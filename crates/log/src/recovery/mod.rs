@@ -14,7 +14,8 @@ use crate::durability::journal;
 use crate::durability::journal::Journal;
 use crate::error::{Context, Result};
 use crate::layout::{
-    CUT_MARKER, DELETED_SUFFIX, Serial, parse_journal_name, parse_log_dir_name, parse_set_aside_name,
+    CUT_MARKER, DELETED_SUFFIX, SPARE_JOURNAL, Serial, parse_journal_name, parse_log_dir_name,
+    parse_set_aside_name,
 };
 use crate::log::flush;
 use crate::recovery::log_loader::LogLoader;
@@ -56,9 +57,11 @@ pub(crate) fn recover(env: &Arc<StoreEnv>) -> Result<(Registry, Journal, Checkpo
     let mut dirs = BTreeMap::new();
     let mut journals = BTreeMap::new();
     let mut set_aside_serials = Vec::new();
+    let mut has_spare_journal = false;
     for entry in env.list(&env.dir)? {
         let path = env.dir.join(&entry.name);
         found.any_may_be_truncated |= entry.name == CUT_MARKER;
+        has_spare_journal |= entry.name == SPARE_JOURNAL;
         if let Some(number) = parse_journal_name(&entry.name) {
             journals.insert(number, path);
         } else if let Some((_, serial)) = entry.name.strip_suffix(DELETED_SUFFIX).and_then(parse_log_dir_name)
@@ -116,6 +119,10 @@ pub(crate) fn recover(env: &Arc<StoreEnv>) -> Result<(Registry, Journal, Checkpo
         });
     }
 
+    if has_spare_journal {
+        // The numbers of journal files may start again, and its frames could then pass for new ones. So it is never used.
+        let _ = env.remove_file(&env.dir.join(SPARE_JOURNAL));
+    }
     for dir in found.deleted.values() {
         // This frees the space early. The next checkpoint tries again, and reports a failure.
         let _ = env.empty_dir(dir);
@@ -142,7 +149,7 @@ fn replay_journal(
     let mut files = Vec::new();
     for (number, path) in paths {
         let shared_path = Arc::from(&*path);
-        files.push(journal::read(env, path, |entry| {
+        files.push(journal::read(env, number, path, |entry| {
             if let Some(log) = logs.get_mut(&entry.serial).filter(|log| number >= journal_from(log)) {
                 log.replay(&entry, &shared_path);
             }

@@ -18,11 +18,12 @@ use anabranch_record::Offset;
 use parking_lot::{Mutex, RwLock};
 
 use crate::durability::checkpoint::Checkpoint;
-use crate::durability::journal::Journal;
+use crate::durability::journal::{self, Journal};
 use crate::durability::sync;
 use crate::error::{Context, Result};
 use crate::layout::CUT_MARKER;
 use crate::maintenance::Maintainer;
+use crate::maintenance::cleaning::Cleaning;
 use crate::store::env::StoreEnv;
 use crate::store::registry::Registry;
 use crate::{
@@ -41,9 +42,12 @@ pub struct Store {
     pub(crate) registry: RwLock<Registry>,
     pub(crate) journal: Mutex<Journal>,
     maintainer: Mutex<Maintainer>,
+    cleaning: Mutex<Cleaning>,
+    /// The compacted logs that maintenance has visited since the cleaner last looked.
+    pub(crate) compaction_candidates: Mutex<BTreeSet<LogId>>,
     pub(crate) checkpoint: Mutex<Checkpoint>,
     /// Keeps a truncation from running during a sync.
-    pub(crate) syncing: Mutex<()>,
+    pub(crate) syncing: RwLock<()>,
     /// Lets one deletion run at a time, and none while the store closes.
     deleting: Mutex<()>,
 }
@@ -60,8 +64,10 @@ impl Store {
             registry: RwLock::new(registry),
             journal: Mutex::new(journal),
             maintainer: Mutex::default(),
+            cleaning: Mutex::default(),
+            compaction_candidates: Mutex::default(),
             checkpoint: Mutex::new(checkpoint),
-            syncing: Mutex::new(()),
+            syncing: RwLock::new(()),
             deleting: Mutex::new(()),
         }))
     }
@@ -123,6 +129,27 @@ impl Store {
         sync::sync(self, logs)
     }
 
+    /// As [`sync`](Self::sync), in the logs' own files. It does not hold up a sync of other logs on another thread.
+    pub fn flush(&self, logs: &[Arc<Log>]) -> Vec<SyncFailure> {
+        sync::flush_in_place(self, logs)
+    }
+
+    /// Whether [`trim_journal`](Self::trim_journal) has work to do.
+    pub fn is_journal_due_for_trim(&self) -> bool {
+        self.journal.lock().is_due_for_trim()
+    }
+
+    /// If the journal has grown enough, flushes the logs that are in it and empties it. Returns what went wrong.
+    pub fn trim_journal(&self) -> Vec<StoreError> {
+        journal::trim(self)
+    }
+
+    /// Writes the journal in version 2 from now on, which a build that knows only version 1 refuses to open. `salt`
+    /// must be one that no producer can guess.
+    pub fn use_journal_version_2(&self, salt: u64) {
+        self.journal.lock().use_version_2(salt);
+    }
+
     /// Removes each log's batches that end after its offset, durably, and sets them aside if there is room. The
     /// caller must not append meanwhile. A log that cannot be truncated there, such as below its high watermark,
     /// goes offline.
@@ -135,18 +162,33 @@ impl Store {
     ///
     /// Returns what went wrong, to be logged. Failed work is tried again, unless it took its log offline.
     pub fn maintain(&self, now_ms: i64) -> Vec<StoreError> {
-        self.maintain_within(now_ms, true, &AllowedCleanup::CompactionAndRetention)
+        let owner = &AllowedCleanup::CompactionAndRetention;
+        let clean = |errors: &mut _| self.cleaning.lock().run(self, now_ms, owner, errors);
+        self.maintainer.lock().run(self, now_ms, true, owner, clean)
     }
 
-    /// As [`maintain`](Self::maintain), and removes from each log only what `owner` allows. Unless the
-    /// clock is trusted, nothing is removed because of its age: no segment, no tombstone and no producer.
+    /// As [`maintain`](Self::maintain), but leaves compaction to [`clean`](Self::clean), and removes from each log only
+    /// what `owner` allows. Unless the clock is trusted, no segment or producer is removed because of its age.
     pub fn maintain_within(
         &self,
         now_ms: i64,
         trusts_clock: bool,
         owner: &dyn CleanupOwner,
     ) -> Vec<StoreError> {
-        self.maintainer.lock().run(self, now_ms, trusts_clock, owner)
+        self.maintainer.lock().run(self, now_ms, trusts_clock, owner, |_| Vec::new())
+    }
+
+    /// Compacts those of the logs that maintenance has visited that are due, and that `owner` allows. A pass can take
+    /// minutes, and maintenance goes on meanwhile. The time must be trusted, since it sets and ends delete horizons.
+    pub fn clean(&self, now_ms: i64, owner: &dyn CleanupOwner) -> Vec<StoreError> {
+        let mut errors = Vec::new();
+        let mut cleaning = self.cleaning.lock();
+        let compacted = cleaning.run(self, now_ms, owner, &mut errors);
+        if !compacted.is_empty() {
+            let checkpointed = self.checkpoint.lock().write_logs(self, &compacted, &mut errors);
+            errors.extend(checkpointed.err());
+        }
+        errors
     }
 
     /// Stores appends without a time, until maintenance is called with a trusted clock.
@@ -198,6 +240,7 @@ impl Store {
     /// them offline. Stop the appends first. Dropping a store without this is the same as `kill -9`.
     pub fn close(&self) -> Result<()> {
         let _no_maintenance = self.maintainer.lock();
+        let _no_cleaning = self.cleaning.lock();
         let mut checkpoint = self.checkpoint.lock();
         let _no_deletion = self.deleting.lock();
         if !self.registry.write().close() {

@@ -77,7 +77,7 @@ fn truncate_in_memory(store: &Store, log: &Arc<Log>, offset: Offset) -> Result<T
     let end = last.end().offset;
     assert!(end <= offset, "{log:?} would keep records beyond {offset}");
 
-    let _no_sync = store.syncing.lock();
+    let _no_sync = store.syncing.write();
     let mut writer = log.writer.lock();
     let _no_flush = log.dir.lock_flush();
     // The journal may hold what is being cut, at positions that are about to be used again.

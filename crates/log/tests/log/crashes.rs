@@ -104,12 +104,14 @@ struct Model {
 
 type Models = BTreeMap<u32, Model>;
 
-fn options() -> StoreOptions {
+fn crash_options() -> StoreOptions {
     StoreOptions {
         journal_max_write_bytes: 1500,
+        journal_file_bytes: 8000,
+        write_behind_bytes: 2000,
         checkpoint_interval_ms: 3000,
         max_open_files: 3,
-        ..Default::default()
+        ..options()
     }
 }
 
@@ -124,7 +126,11 @@ fn log_of(store: &Store, partition: u32) -> Arc<Log> {
 
 /// Does random work until the disk halts.
 fn work(store: &Store, models: &mut Models, rng: &mut Rng) -> Option<()> {
+    let upgrade_step = rng.i64(-70..70).max(0);
     for step in 0..70 {
+        if step == upgrade_step {
+            store.use_journal_version_2(7);
+        }
         let partition = rng.u32(..LOGS);
         let log = log_of(store, partition);
         let model = models.entry(partition).or_default();
@@ -142,6 +148,7 @@ fn work(store: &Store, models: &mut Models, rng: &mut Rng) -> Option<()> {
             24..32 => {
                 store.sync(&store.logs()).is_empty().then_some(())?;
                 models.values_mut().for_each(|model| model.synced = model.records.len() as i64);
+                store.trim_journal().is_empty().then_some(())?;
             }
             32..36 => store.maintain(step * 200).is_empty().then_some(())?,
             36..39 => {
@@ -205,16 +212,16 @@ fn live_and_crash(seed: u64, steps: u64) -> bool {
     let work_rng = &mut Rng::with_seed(seed);
     let crash_rng = &mut Rng::with_seed(seed << 32 | steps);
     disk.halt_after(steps);
-    let store = Store::open(Arc::new(disk.clone()), DIR, options()).ok();
+    let store = Store::open(Arc::new(disk.clone()), DIR, crash_options()).ok();
     let halted = store.and_then(|store| work(&store, &mut models, work_rng)).is_none();
     for _ in 0..2 {
         // A crash in the middle of recovery.
         disk = crash(&disk, crash_rng);
         disk.halt_after(crash_rng.u64(..30));
-        drop(Store::open(Arc::new(disk.clone()), DIR, options()));
+        drop(Store::open(Arc::new(disk.clone()), DIR, crash_options()));
 
         disk = crash(&disk, crash_rng);
-        let store = open_with(&disk, options());
+        let store = open_with(&disk, crash_options());
         check(&store, &mut models);
         disk.halt_after(crash_rng.u64(..200));
         if crash_rng.bool() {
@@ -222,7 +229,7 @@ fn live_and_crash(seed: u64, steps: u64) -> bool {
         }
         work(&store, &mut models, crash_rng);
     }
-    check(&open_with(&crash(&disk, crash_rng), options()), &mut models);
+    check(&open_with(&crash(&disk, crash_rng), crash_options()), &mut models);
     halted
 }
 

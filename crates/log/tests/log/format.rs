@@ -83,10 +83,10 @@ fn this_build_reads_format_1() {
 
 #[test]
 fn a_newer_format_is_refused() {
-    for name in ["checkpoint.b", "0000000000.journal"] {
+    for (name, version) in [("checkpoint.b", FORMAT_VERSION), ("0000000000.journal", JOURNAL_VERSION)] {
         let mut tree = committed();
         let header = &mut tree.get_mut(Path::new(name)).unwrap()[..32];
-        header[4..8].copy_from_slice(&(FORMAT_VERSION + 1).to_be_bytes());
+        header[4..8].copy_from_slice(&(version + 1).to_be_bytes());
         let crc = crc32c(&header[..28]);
         header[28..].copy_from_slice(&crc.to_be_bytes());
         let disk = MemoryDisk::new();

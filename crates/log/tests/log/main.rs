@@ -6,6 +6,7 @@ mod damage;
 mod faults;
 mod following;
 mod format;
+mod journal;
 mod producers;
 mod reading;
 mod retention;

@@ -66,6 +66,7 @@ fn only_what_the_owner_allows_is_removed_and_nothing_by_a_clock_that_is_not_trus
         maintain(&store, 0);
         fill(&log, 3, 1);
         assert!(store.maintain_within(8 * DAY_MS, trusts_clock, &cleaning).is_empty());
+        assert!(!trusts_clock || store.clean(8 * DAY_MS, &cleaning).is_empty());
         offsets(&log).len()
     };
     let by_age = LogConfig { retention_ms: Some(DAY_MS), ..segments_of(1) };

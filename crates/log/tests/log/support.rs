@@ -14,7 +14,12 @@ pub(crate) const DIR: &str = "/store";
 pub(crate) type Stored = (i64, Option<Vec<u8>>, Option<Vec<u8>>);
 
 pub(crate) fn open(disk: &MemoryDisk) -> Arc<Store> {
-    open_with(disk, StoreOptions::default())
+    open_with(disk, options())
+}
+
+/// One log is synced in place, and two or more through the journal.
+pub(crate) fn options() -> StoreOptions {
+    StoreOptions { journal_min_logs: 2, ..StoreOptions::default() }
 }
 
 pub(crate) fn open_with(disk: &MemoryDisk, options: StoreOptions) -> Arc<Store> {

@@ -1,8 +1,8 @@
 //! Writers, a syncer, maintenance and readers at once, on real files.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier};
 use std::thread;
 
 use anabranch_log::*;
@@ -33,18 +33,37 @@ fn follow(log: &Log, has_gaps: bool) {
 fn readers_see_only_right_records_while_everything_else_runs() {
     const RECORDS: i64 = 4000;
     let dir = tempfile::tempdir().unwrap();
-    let options = StoreOptions { max_open_files: 6, checkpoint_interval_ms: 3, ..StoreOptions::default() };
+    let options = StoreOptions {
+        max_open_files: 6,
+        checkpoint_interval_ms: 3,
+        journal_file_bytes: 20_000,
+        write_behind_bytes: 5000,
+        ..StoreOptions::default()
+    };
     let store = Store::open(Arc::new(RealDisk), dir.path(), options).unwrap();
+    store.use_journal_version_2(7);
+    let owner = &AllowedCleanup::CompactionAndRetention;
     let kept = segments_of(40_000);
-    let configs =
-        [kept, LogConfig { retention_bytes: Some(50_000), ..kept }, LogConfig { compact: true, ..kept }];
+    let configs = [
+        kept,
+        LogConfig { retention_bytes: Some(50_000), ..kept },
+        LogConfig { compact: true, ..kept },
+        LogConfig { compact: true, retention_bytes: Some(50_000), ..kept },
+    ];
     let logs: Vec<_> = (0..).zip(configs).map(|(n, config)| store.log(id(n), "topic", config)).collect();
     let done = AtomicBool::new(false);
     let running = || (0..).take_while(|_| !done.load(SeqCst));
 
     thread::scope(|scope| {
         scope.spawn(|| running().for_each(|_| sync_all(&store)));
-        scope.spawn(|| running().for_each(|now_ms| maintain(&store, now_ms)));
+        scope.spawn(|| {
+            running()
+                .for_each(|_| assert!(store.flush(&logs[..1]).is_empty() && store.trim_journal().is_empty()))
+        });
+        scope.spawn(|| {
+            running().for_each(|now_ms| assert!(store.maintain_within(now_ms, true, owner).is_empty()))
+        });
+        scope.spawn(|| running().for_each(|now_ms| assert!(store.clean(now_ms, owner).is_empty())));
         scope.spawn(|| running().for_each(|_| logs.iter().for_each(|log| follow(log, log.config().compact))));
         let writer = scope.spawn(|| {
             for offset in 0..RECORDS {
@@ -115,4 +134,37 @@ fn history_that_has_left_memory_is_read_whole_and_its_damage_is_found() {
     }
     file.write_at(b"?", 1_000_000).unwrap();
     assert_names(read_cold(18).unwrap_err(), &path);
+}
+
+#[test]
+fn retention_and_checkpoints_go_on_while_the_cleaner_is_at_work() {
+    /// Holds the cleaner up, from when it has begun a call until maintenance is done.
+    struct Slow(Barrier);
+    impl CleanupOwner for Slow {
+        fn allowed_cleanup(&self, _: &Log) -> AllowedCleanup {
+            self.0.wait();
+            self.0.wait();
+            AllowedCleanup::Compaction
+        }
+    }
+
+    let disk = MemoryDisk::new();
+    let store = open(&disk);
+    let compacted = store.log(id(0), "topic", LogConfig { compact: true, ..segments_of(1) });
+    let retained = store.log(id(1), "topic", LogConfig { retention_bytes: Some(1), ..segments_of(1) });
+    let maintain = |now_ms| store.maintain_within(now_ms, true, &AllowedCleanup::CompactionAndRetention);
+    fill(&compacted, 3, 10);
+    assert!(maintain(0).is_empty());
+    let slow = Slow(Barrier::new(2));
+    thread::scope(|scope| {
+        scope.spawn(|| assert!(store.clean(0, &slow).is_empty()));
+        slow.0.wait();
+        fill(&retained, 3, 10);
+        let errors = maintain(60_000);
+        let crashed = disk.after_power_loss();
+        slow.0.wait();
+        assert!(errors.is_empty());
+        assert_eq!(offsets(&open(&crashed).logs()[1]), [2]);
+    });
+    assert_eq!(offsets(&open(&disk.after_power_loss()).logs()[0]), [1, 2]);
 }

@@ -72,6 +72,8 @@ impl Broker {
         let options = StoreOptions {
             checkpoint_interval_ms: net.random.i64(1000..20_000),
             journal_min_logs: net.random.usize(1..3),
+            write_behind_bytes: 2000,
+            journal_file_bytes: 40_000,
             scrub_bytes_per_second: 0,
             aborted_per_page: 1,
             ..StoreOptions::default()
@@ -86,6 +88,7 @@ impl Broker {
             min_free_bytes: MIN_FREE_BYTES,
             reserve: None,
             stored_version: Some(stored_version),
+            journal_salt: self.id as u64,
         };
         let replicas = Arc::new(Replicas::new(NodeId(self.id as i32), store.clone(), setup));
         // As the scrub would in time.
@@ -173,7 +176,7 @@ impl Broker {
             || process.store.logs().iter().filter(|log| log.offline_reason().is_some()).count();
         let offline_before = count_offline();
         self.directory.disk.fail_next_sync("");
-        process.replicas.sync_queued();
+        process.sync();
         self.directory.disk.fail_next_sync("no such file");
         if count_offline() > offline_before {
             net.reach(Case::SyncFailed);

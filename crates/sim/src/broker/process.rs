@@ -91,7 +91,7 @@ impl Process {
             Message::Tick => self.tick(net),
             Message::Sync => {
                 self.sync_is_due = false;
-                self.replicas.sync_queued();
+                self.sync();
                 self.store_version(net);
             }
             Message::Confirm(sent_ms, request) => {
@@ -221,11 +221,18 @@ impl Process {
         self.appends.push((from, call, answer, appender));
     }
 
+    pub(super) fn sync(&self) {
+        for kind in anabranch_broker::SyncKind::ALL {
+            self.replicas.sync_queued(kind);
+        }
+    }
+
     fn tick(&mut self, net: &mut Net) {
         self.ticks += 1;
         if self.ticks.is_multiple_of(2) {
             self.session.tick(net);
             self.replicas.maintain();
+            self.replicas.clean();
             if let Some((request, peers)) = self.replicas.confirmations_to_ask() {
                 let sent_ms = self.session.clock.steady_ms();
                 for peer in peers {

@@ -2,13 +2,15 @@
 
 use anabranch_record::Offset;
 use bytes::BufMut;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::codec::{Decoder, put_optional};
 use crate::log::parts::offsets::AtomicOffset;
 
 #[derive(Debug)]
 pub(crate) struct CleanerState {
+    /// Held by whoever removes or replaces the log's oldest segments.
+    segments: Mutex<()>,
     progress: Mutex<CleanerProgress>,
     /// Every replica has the records before this offset.
     replicated_offset: AtomicOffset,
@@ -19,10 +21,20 @@ pub(crate) struct CleanerState {
 impl CleanerState {
     pub(crate) fn new(progress: CleanerProgress, tombstones_removed_before: Offset) -> Self {
         Self {
+            segments: Mutex::new(()),
             progress: Mutex::new(progress),
             replicated_offset: AtomicOffset::new(Offset::MAX),
             tombstones_removed_before: AtomicOffset::new(tombstones_removed_before),
         }
+    }
+
+    pub(crate) fn lock_segments(&self) -> MutexGuard<'_, ()> {
+        self.segments.lock()
+    }
+
+    /// `None` during a pass of the cleaner.
+    pub(crate) fn try_lock_segments(&self) -> Option<MutexGuard<'_, ()>> {
+        self.segments.try_lock()
     }
 
     pub(crate) fn progress(&self) -> CleanerProgress {

@@ -10,4 +10,5 @@ pub(crate) mod offsets;
 pub(crate) mod recent_batches;
 pub(crate) mod segments;
 pub(crate) mod start_file;
+pub(crate) mod unsynced_batches;
 pub(crate) mod writer;

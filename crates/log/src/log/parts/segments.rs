@@ -133,6 +133,19 @@ impl LogSegments {
         segments
     }
 
+    /// The size of what is not durable in the segments' own files.
+    pub(crate) fn unflushed_bytes(&self) -> u64 {
+        let mut bytes = 0;
+        for segment in self.list.read().iter().rev() {
+            let state = segment.state.read();
+            bytes += state.end.position - state.flushed;
+            if state.flushed > 0 {
+                break;
+            }
+        }
+        bytes
+    }
+
     /// Gives the time `now_ms` to appends that have none: those that recovery found, and those made while the clock
     /// was not trusted.
     pub(crate) fn set_missing_append_times(&self, now_ms: i64) {
