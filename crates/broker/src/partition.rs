@@ -30,7 +30,7 @@ pub(crate) struct Partition {
     pub(crate) log: Arc<Log>,
     pub(crate) deletions: Deletions,
     pub(crate) traffic: Arc<crate::metrics::Traffic>,
-    /// It is in the sync thread's queue.
+    /// It is in each sync thread's queue.
     pub(crate) sync_queued: [AtomicBool; crate::SyncKind::ALL.len()],
     pub(crate) review_queued: AtomicBool,
     /// The last leader epoch in which it was a follower whose log the leader accepted, or -1.

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anabranch_log::{StoreError, SyncFailure};
+use anabranch_log::{Log, StoreError, SyncFailure};
 
 use super::Replicas;
 use crate::inbox::Wakers;
@@ -57,45 +57,46 @@ impl Replicas {
     /// Syncs whatever was queued since the last call, so the busier the broker, the larger the groups. Returns false
     /// if some of it must be tried again after a pause.
     pub fn sync_queued(&self, kind: SyncKind) -> bool {
-        let mut partitions = self.syncs[kind as usize].take();
+        let partitions = self.syncs[kind as usize].take();
         // Cleared first, so that a write which this round misses asks for another.
         for partition in &partitions {
             partition.sync_queued[kind as usize].swap(false, Ordering::AcqRel);
         }
-        let logs_of =
-            |partitions: &[Arc<Partition>]| Vec::from_iter(partitions.iter().map(|one| one.log.clone()));
         match kind {
-            SyncKind::Journal => {
-                if partitions.iter().any(|partition| !partition.internal) {
-                    self.write_behind_rounds.store(WRITE_BEHIND_ROUNDS, Ordering::Relaxed);
-                }
-                let large = partitions.extract_if(.., |partition| !partition.log.fits_journal()).collect();
-                self.queue_for(SyncKind::InPlace, large);
-                if partitions.is_empty() {
-                    return true;
-                }
-                let failures = time_sync(|| self.store.sync(&logs_of(&partitions)));
-                let is_done = self.acknowledge_synced(kind, &partitions, &failures);
-                partitions.iter().for_each(|partition| self.write_behind_if_due(partition));
-                if self.store.is_journal_due_for_trim() {
-                    // Any partition wakes that thread.
-                    self.queue_for(SyncKind::WriteBehind, partitions.split_off(partitions.len() - 1));
-                }
-                is_done
-            }
+            SyncKind::Journal => self.sync_through_journal(partitions),
             SyncKind::InPlace => {
                 let failures = time_sync(|| self.store.flush(&logs_of(&partitions)));
                 self.acknowledge_synced(kind, &partitions, &failures)
             }
-            SyncKind::WriteBehind => {
-                let mut is_done = true;
-                for one in partitions.chunks(1).filter(|one| one[0].log.is_due_for_flush()) {
-                    is_done &= self.acknowledge_synced(kind, one, &self.store.flush(&logs_of(one)));
-                }
-                self.store.trim_journal().iter().for_each(|error| tracing::error!("{error}"));
-                is_done
-            }
+            SyncKind::WriteBehind => self.write_behind(&partitions),
         }
+    }
+
+    fn sync_through_journal(&self, mut partitions: Vec<Arc<Partition>>) -> bool {
+        if partitions.iter().any(|partition| !partition.internal) {
+            self.write_behind_rounds.store(WRITE_BEHIND_ROUNDS, Ordering::Relaxed);
+        }
+        let large = partitions.extract_if(.., |partition| !partition.log.fits_journal()).collect();
+        self.queue_for(SyncKind::InPlace, large);
+        let Some(first) = partitions.first() else { return true };
+        let failures = time_sync(|| self.store.sync(&logs_of(&partitions)));
+        let is_done = self.acknowledge_synced(SyncKind::Journal, &partitions, &failures);
+        partitions.iter().for_each(|partition| self.write_behind_if_due(partition));
+        if self.store.is_journal_due_for_trim() {
+            // Any partition wakes that thread.
+            self.queue_for(SyncKind::WriteBehind, vec![first.clone()]);
+        }
+        is_done
+    }
+
+    /// One log at a time, so that a sync waits behind one flush at most.
+    fn write_behind(&self, partitions: &[Arc<Partition>]) -> bool {
+        let mut is_done = true;
+        for one in partitions.chunks(1).filter(|one| one[0].log.is_due_for_flush()) {
+            is_done &= self.acknowledge_synced(SyncKind::WriteBehind, one, &self.store.flush(&logs_of(one)));
+        }
+        self.store.trim_journal().iter().for_each(|error| tracing::error!("{error}"));
+        is_done
     }
 
     /// Returns false if some of the partitions were queued again.
@@ -125,4 +126,8 @@ impl Replicas {
         self.queue_for(kind, again);
         is_done
     }
+}
+
+fn logs_of(partitions: &[Arc<Partition>]) -> Vec<Arc<Log>> {
+    partitions.iter().map(|partition| partition.log.clone()).collect()
 }

@@ -9,7 +9,7 @@ use bytes::BufMut;
 
 use crate::codec::{Decoder, put_bytes};
 use crate::durability::checkpoint_files::CheckpointFiles;
-use crate::durability::journal::{self, Spare};
+use crate::durability::journal::{self, Occasion};
 use crate::durability::sync_marks::CheckpointId;
 use crate::error::{Context, Result};
 use crate::layout::Serial;
@@ -191,7 +191,7 @@ impl Checkpoint {
     /// Checkpoints every log, after which the journal so far and deleted logs' directories can go.
     pub(crate) fn write_all(&mut self, store: &Store, errors: &mut Vec<StoreError>) -> Result<()> {
         let deleted = store.registry.read().deleted_dirs().clone();
-        let journal_files = store.journal.lock().seal();
+        let journal_files = journal::seal(store);
         store.env.appended_bytes.store(0, Relaxed);
         for serial in deleted.keys() {
             self.entries.remove(serial);
@@ -203,7 +203,7 @@ impl Checkpoint {
         let logs = store.logs();
         self.write_logs(store, &logs, errors)?;
 
-        journal::release(store, &journal_files, logs.iter().map(Arc::as_ref), Spare::LastUsed)?;
+        journal::release(store, &journal_files, logs.iter().map(Arc::as_ref), Occasion::Checkpoint)?;
         for (serial, dir) in deleted {
             let removed = store
                 .env

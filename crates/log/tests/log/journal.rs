@@ -8,14 +8,15 @@ use anabranch_log::*;
 
 use crate::support::*;
 
+const SALT: u64 = 0x5A17;
 const BLOCK: u64 = 4096;
 const SAMPLE: &[u8] = include_bytes!("../journal-2");
 
-fn open_version_2(disk: &MemoryDisk) -> Arc<Store> {
+fn open_with_salt(disk: &MemoryDisk, salt: u64) -> Arc<Store> {
     let options =
         StoreOptions { journal_file_bytes: 4 * BLOCK, write_behind_bytes: 1, ..StoreOptions::default() };
     let store = open_with(disk, options);
-    store.use_journal_version_2(0x5A17);
+    store.use_journal_version_2(salt);
     store
 }
 
@@ -45,23 +46,24 @@ fn recovered(disk: &MemoryDisk) -> (usize, bool) {
     (offsets(&log(&store, 0)).len(), store.may_be_truncated(id(0)))
 }
 
-/// The second file has the blocks of the first, which had 6 frames, and has 2 of its own.
-fn with_reused_file() -> (MemoryDisk, Arc<Store>) {
+/// After two trims of 6 frames each, the third file has the blocks of the first, and `frames` of its own.
+fn with_reused_file(salt: u64, frames: usize) -> (MemoryDisk, Arc<Store>) {
     let disk = MemoryDisk::new();
-    let store = open_version_2(&disk);
-    sync_records(&store, 6);
-    let first_size = size_of(&disk, &journal(&disk));
-    assert!(store.trim_journal().is_empty());
-    assert!(files(&disk, DIR, ".journal").is_empty());
-    sync_records(&store, 2);
-    assert_eq!(size_of(&disk, &journal(&disk)), first_size);
+    let store = open_with_salt(&disk, salt);
+    for _ in 0..2 {
+        sync_records(&store, 6);
+        assert!(store.trim_journal().is_empty());
+    }
+    assert_eq!(files(&disk, DIR, ".journal").len(), 1);
+    assert!(size_of(&disk, &journal(&disk)) >= 6 * BLOCK);
+    sync_records(&store, frames);
     (disk, store)
 }
 
 #[test]
 fn it_is_written_and_read_as_it_always_was() {
     let disk = MemoryDisk::new();
-    sync_records(&open_version_2(&disk), 1);
+    sync_records(&open_with_salt(&disk, SALT), 1);
     if let Some(path) = std::env::var_os("WRITE_JOURNAL_SAMPLE") {
         std::fs::write(path, read(&disk, &journal(&disk))).unwrap();
     }
@@ -71,25 +73,19 @@ fn it_is_written_and_read_as_it_always_was() {
 
 #[test]
 fn the_frames_of_a_files_last_use_are_neither_replayed_nor_taken_for_a_torn_one() {
-    let (disk, _store) = with_reused_file();
-    assert_eq!(recovered(&disk.after_power_loss()), (8, false));
+    let (disk, _store) = with_reused_file(SALT, 2);
+    assert_eq!(recovered(&disk.after_power_loss()), (14, false));
 }
 
 #[test]
 fn a_reused_file_that_got_no_frame_is_empty() {
-    let disk = MemoryDisk::new();
-    let store = open_version_2(&disk);
-    sync_records(&store, 6);
-    assert!(store.trim_journal().is_empty());
-    fill(&log(&store, 0), 1, 10);
-    disk.fail_next_sync(".journal");
-    assert_eq!(store.sync(&store.logs()).len(), 1);
-    assert_eq!(recovered(&disk.after_power_loss()), (6, false));
+    let (disk, _store) = with_reused_file(SALT, 0);
+    assert_eq!(recovered(&disk.after_power_loss()), (12, false));
 }
 
 #[test]
 fn a_last_frame_with_only_some_of_its_sectors_is_torn() {
-    let (disk, store) = with_reused_file();
+    let (disk, store) = with_reused_file(SALT, 2);
     let path = journal(&disk);
     let old = read(&disk, &path);
     fill(&log(&store, 0), 1, 3000);
@@ -101,14 +97,14 @@ fn a_last_frame_with_only_some_of_its_sectors_is_torn() {
             overwrite(&disk, &path, position, &old[position as usize..][..512]);
         }
         // The last sector holds only the copy of the header, and with that and the first gone there is no trace.
-        let expected = if lost_sectors == 0x80 { (9, false) } else { (8, lost_sectors & 0x81 != 0x81) };
+        let expected = if lost_sectors == 0x80 { (15, false) } else { (14, lost_sectors & 0x81 != 0x81) };
         assert_eq!(recovered(&disk), expected, "{lost_sectors:08b}");
     }
 }
 
 #[test]
 fn a_lost_frame_before_the_last_is_damage() {
-    let (disk, _store) = with_reused_file();
+    let (disk, _store) = with_reused_file(SALT, 2);
     let path = journal(&disk);
     let disk = disk.after_power_loss();
     overwrite(&disk, &path, 0, &[0; BLOCK as usize]);
@@ -117,7 +113,7 @@ fn a_lost_frame_before_the_last_is_damage() {
 
 #[test]
 fn no_flipped_bit_loses_a_record_unnoticed() {
-    let (disk, _store) = with_reused_file();
+    let (disk, _store) = with_reused_file(SALT, 2);
     let path = journal(&disk);
     for position in (0..250).chain(BLOCK - 60..BLOCK + 250) {
         let disk = disk.after_power_loss();
@@ -127,7 +123,7 @@ fn no_flipped_bit_loses_a_record_unnoticed() {
             Ok(store) => {
                 let log = log(&store, 0);
                 let is_noticed = log.offline_reason().is_some() || store.may_be_truncated(id(0));
-                assert!(is_noticed || offsets(&log).len() == 8, "at byte {position}");
+                assert!(is_noticed || offsets(&log).len() == 14, "at byte {position}");
             }
         }
     }
@@ -135,40 +131,49 @@ fn no_flipped_bit_loses_a_record_unnoticed() {
 
 #[test]
 fn a_frame_with_another_salt_is_not_replayed() {
-    let (forged, _store) = with_reused_file();
-    let disk = MemoryDisk::new();
-    let store = open_with(
-        &disk,
-        StoreOptions { journal_file_bytes: BLOCK, write_behind_bytes: 1, ..StoreOptions::default() },
-    );
-    store.use_journal_version_2(1);
-    sync_records(&store, 6);
-    assert!(store.trim_journal().is_empty());
-    sync_records(&store, 1);
-    let disk = disk.after_power_loss();
+    let (forged, _store) = with_reused_file(1, 2);
+    let disk = with_reused_file(SALT, 1).0.after_power_loss();
     let path = journal(&disk);
     overwrite(&disk, &path, BLOCK, &read(&forged, &path)[BLOCK as usize..]);
-    assert_eq!(recovered(&disk), (7, false));
+    assert_eq!(recovered(&disk), (13, false));
 }
 
 #[test]
 fn an_idle_store_keeps_no_record_in_a_spare_file() {
-    let (disk, store) = with_reused_file();
+    let (disk, store) = with_reused_file(SALT, 2);
     maintain(&store, 0);
     assert_eq!(size_of(&disk, &files(&disk, DIR, ".spare")[0]), 2 * BLOCK);
-    assert!(files(&disk, DIR, ".journal").is_empty());
     let killed = disk.after_kill();
     drop(open(&killed));
     maintain(&store, 60_000);
+    assert!(files(&disk, DIR, ".journal").is_empty());
     assert!(files(&disk, DIR, ".spare").is_empty() && files(&killed, DIR, ".spare").is_empty());
 }
 
 #[test]
 fn a_trim_keeps_the_entries_of_a_log_whose_flush_failed() {
     let disk = MemoryDisk::new();
-    let store = open_version_2(&disk);
+    let store = open_with_salt(&disk, SALT);
     sync_records(&store, 6);
     disk.fail_next_sync(".log");
     assert_eq!(store.trim_journal().len(), 1);
     assert_eq!(recovered(&disk.after_power_loss()), (6, false));
+}
+
+#[test]
+fn the_files_that_recovery_found_stay_until_a_checkpoint_has_their_leader_epochs() {
+    let disk = MemoryDisk::new();
+    let store = open_with_salt(&disk, SALT);
+    sync_records(&store, 1);
+    let disk = disk.after_power_loss();
+    let store = open_with_salt(&disk, SALT);
+    for _ in 0..6 {
+        fill(&log(&store, 1), 1, 10);
+        sync_all(&store);
+    }
+    assert!(store.trim_journal().is_empty());
+    assert_eq!(recovered(&disk.after_power_loss()), (1, false));
+    maintain(&store, 0);
+    sync_records(&store, 6);
+    assert!(store.is_journal_due_for_trim());
 }

@@ -19,7 +19,7 @@ pub use self::frame::JOURNAL_VERSION;
 use self::frame::{BLOCK_BYTES, Stamp};
 pub(crate) use self::frame::{Entry, Frame};
 pub(crate) use self::reader::read;
-pub(crate) use self::release::{Spare, release, trim};
+pub(crate) use self::release::{Occasion, release, seal, trim};
 use crate::error::{Context, Result};
 use crate::layout::{SPARE_JOURNAL, Serial, journal_name};
 use crate::store::env::StoreEnv;
@@ -58,6 +58,44 @@ struct OpenFile {
     len: u64,
 }
 
+impl OpenFile {
+    /// How many zeros to write after a frame that ends at `end`, for the next frames to overwrite.
+    fn growth_after(&self, end: u64, frame_len: u64) -> u64 {
+        if end > self.len && frame_len <= MAX_FRAME_BYTES_FOR_GROWTH { end.min(MAX_GROWTH_BYTES) } else { 0 }
+    }
+}
+
+/// A file whose number has been taken.
+struct NextFile {
+    number: u64,
+    salt: Option<u64>,
+    reuses_spare: bool,
+}
+
+impl NextFile {
+    /// Returns the file if it may exist, and a handle if it can take frames.
+    fn create(self, env: &StoreEnv) -> (Option<JournalFile>, Option<OpenFile>) {
+        let Self { number, salt, reuses_spare } = self;
+        let path = env.dir.join(journal_name(number));
+        let open = || -> std::io::Result<_> {
+            if reuses_spare {
+                env.disk.rename(&env.dir.join(SPARE_JOURNAL), &path)?;
+            }
+            let handle =
+                if salt.is_some() { env.disk.create_direct(&path)? } else { env.disk.create(&path)? };
+            Ok(OpenFile { len: handle.size()?, handle })
+        };
+        let opened = open().ok();
+        if opened.is_none() && env.remove_file(&path).is_ok() {
+            return (None, None);
+        }
+        // The name must be durable first, or a crash would leave the frames in a file that recovery removes.
+        let opened = opened.filter(|_| env.sync().is_ok());
+        let stamp = salt.map(|salt| Stamp { number, salt });
+        (Some(JournalFile { path, size: 0, torn: false, serials: BTreeSet::new(), stamp }), opened)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Journal {
     env: Arc<StoreEnv>,
@@ -70,6 +108,8 @@ pub(crate) struct Journal {
     open: Option<OpenFile>,
     /// Whether there is a file to use again.
     has_spare: bool,
+    /// Recovery found files. They may be the only record of a leader epoch, until a checkpoint has that.
+    awaits_checkpoint: bool,
     /// The size of the files that have not been released.
     size: u64,
     buffer: Vec<u8>,
@@ -78,7 +118,18 @@ pub(crate) struct Journal {
 impl Journal {
     pub(crate) fn new(env: Arc<StoreEnv>, next_number: u64, files: Vec<JournalFile>) -> Self {
         let size = files.iter().map(|file| file.size).sum();
-        Self { env, salt: None, next_number, files, open: None, has_spare: false, size, buffer: Vec::new() }
+        let awaits_checkpoint = !files.is_empty();
+        Self {
+            env,
+            salt: None,
+            next_number,
+            files,
+            open: None,
+            has_spare: false,
+            awaits_checkpoint,
+            size,
+            buffer: Vec::new(),
+        }
     }
 
     pub(crate) fn use_version_2(&mut self, salt: u64) {
@@ -104,7 +155,7 @@ impl Journal {
         if self.size / 2 >= self.env.options.journal_bytes {
             return Err(JournalError::NotWritten);
         }
-        let mut open = self.open.take().or_else(|| self.start_file().ok()).ok_or(JournalError::NotWritten)?;
+        let mut open = self.open.take().or_else(|| self.start_file()).ok_or(JournalError::NotWritten)?;
         let file = self.files.last_mut().expect("the open file is listed");
         assert!(!file.torn, "no frame follows a torn one");
         file.serials.extend(frame.serials());
@@ -112,8 +163,8 @@ impl Journal {
         let header = frame.header(file.size, file.stamp);
         let len = header.frame_len();
         let end = file.size + len;
-        let grows = file.stamp.is_some() && end > open.len && len <= MAX_FRAME_BYTES_FOR_GROWTH;
-        let write_len = (len + if grows { end.min(MAX_GROWTH_BYTES) } else { 0 }) as usize;
+        let zeros = if file.stamp.is_some() { open.growth_after(end, len) } else { 0 };
+        let write_len = (len + zeros) as usize;
         let start = align(&mut self.buffer, write_len);
         frame.encode(&header, &mut self.buffer);
         self.buffer.resize(start + write_len, 0);
@@ -135,32 +186,20 @@ impl Journal {
         Ok(())
     }
 
-    fn start_file(&mut self) -> Result<OpenFile> {
+    fn start_file(&mut self) -> Option<OpenFile> {
+        let (file, open) = self.reserve_file().create(&self.env);
+        self.files.extend(file);
+        open
+    }
+
+    fn reserve_file(&mut self) -> NextFile {
         let number = self.next_number;
         self.next_number += 1;
-        let path = self.env.dir.join(journal_name(number));
-        let disk = &self.env.disk;
-        if std::mem::take(&mut self.has_spare) {
-            disk.rename(&self.env.dir.join(SPARE_JOURNAL), &path).context("create", &path)?;
-        }
-        let stamp = self.salt.map(|salt| Stamp { number, salt });
-        let file =
-            JournalFile { path: path.clone(), size: 0, torn: false, serials: BTreeSet::new(), stamp: None };
-        self.files.push(file);
-        let opened = if stamp.is_some() { disk.create_direct(&path) } else { disk.create(&path) };
-        let handle = opened.context("create", &path).inspect_err(|_| {
-            if self.env.remove_file(&path).is_ok() {
-                self.files.pop();
-            }
-        })?;
-        // The new name must be durable first, or a crash would leave these frames in a file that recovery removes.
-        self.env.sync()?;
-        self.files.last_mut().expect("the file was listed").stamp = stamp;
-        Ok(OpenFile { len: handle.size().context("read", &path)?, handle })
+        NextFile { number, salt: self.salt, reuses_spare: self.take_spare() }
     }
 
     /// Sends later frames to a new file, and returns the files so far.
-    pub(crate) fn seal(&mut self) -> Vec<JournalFile> {
+    fn seal(&mut self) -> Vec<JournalFile> {
         self.open = None;
         self.files.clone()
     }
@@ -190,7 +229,7 @@ impl Journal {
     /// Whether the open file is large enough that its logs have a good deal to flush each.
     pub(crate) fn is_due_for_trim(&self) -> bool {
         let options = &self.env.options;
-        self.files.last().filter(|_| self.open.is_some()).is_some_and(|file| {
+        self.files.last().filter(|_| self.open.is_some() && !self.awaits_checkpoint).is_some_and(|file| {
             let for_its_logs = file.serials.len() as u64 * options.write_behind_bytes;
             file.size >= for_its_logs.min(options.journal_bytes / 2).max(options.journal_file_bytes)
         })

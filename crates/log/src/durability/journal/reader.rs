@@ -18,8 +18,6 @@ const SEARCH_CHUNK_BYTES: usize = 1 << 20;
 enum Frames {
     Unstamped,
     Stamped(Stamp),
-    /// The file was renamed for a new use, and still begins with a frame of the last one.
-    NoneYet,
     Unknown,
 }
 
@@ -73,7 +71,7 @@ pub(crate) fn read(
     }
     let torn = match reader.frames {
         Frames::Unstamped | Frames::Unknown => position < reader.size,
-        Frames::Stamped(_) | Frames::NoneYet => last_trace.is_some(),
+        Frames::Stamped(_) => last_trace.is_some(),
     };
     let size = position;
     Ok(JournalFile { path, size, torn, serials, stamp: None })
@@ -88,8 +86,8 @@ impl<'a> Reader<'a> {
                 let path = path.to_owned();
                 return Err(StoreError::NewerFormat { path, found: version, supported: JOURNAL_VERSION });
             }
-            Some(Header { stamp: Some(stamp), .. }) if stamp.number == number => Frames::Stamped(stamp),
-            Some(Header { stamp: Some(_), .. }) => Frames::NoneYet,
+            // A file that got no frame begins with one of its last use, which was by the same process.
+            Some(Header { stamp: Some(stamp), .. }) => Frames::Stamped(Stamp { number, ..stamp }),
             Some(_) => Frames::Unstamped,
             None => Frames::Unknown,
         };
@@ -104,9 +102,9 @@ impl<'a> Reader<'a> {
     fn own_header(&self, bytes: &[u8]) -> Option<Header> {
         Header::parse(bytes).filter(|header| match (self.frames, header.stamp) {
             (Frames::Stamped(own), stamp) => stamp == Some(own),
-            (Frames::NoneYet | Frames::Unknown, Some(stamp)) => stamp.number == self.number,
+            (Frames::Unknown, Some(stamp)) => stamp.number == self.number,
             (Frames::Unstamped | Frames::Unknown, None) => true,
-            (Frames::Unstamped, Some(_)) | (Frames::NoneYet, None) => false,
+            (Frames::Unstamped, Some(_)) => false,
         })
     }
 
@@ -117,20 +115,24 @@ impl<'a> Reader<'a> {
 
     /// The position of the last frame from `from` on whose header, or the copy of that, can be read.
     fn last_frame_from(&self, from: u64) -> Result<Option<u64>> {
+        let step = if matches!(self.frames, Frames::Stamped(_)) { BLOCK_BYTES } else { 1 };
         let mut last = None;
         for start in (from..self.size).step_by(SEARCH_CHUNK_BYTES) {
             let chunk = self.read(start, SEARCH_CHUNK_BYTES + HEADER_LEN)?;
-            let header_at = |place: usize| self.own_header(chunk.get(place..)?);
-            let is_aligned = matches!(self.frames, Frames::Stamped(_) | Frames::NoneYet);
-            for place in (0..chunk.len()).step_by(if is_aligned { BLOCK_BYTES } else { 1 }) {
-                let at = start + place as u64;
-                let header = header_at(place).filter(|header| header.position == at);
-                let copy =
-                    at.is_multiple_of(BLOCK_BYTES as u64).then_some(place + BLOCK_BYTES - STAMPED_HEADER_LEN);
-                let copy = copy.and_then(header_at).filter(|copy| copy.stamp.is_some());
-                last = last.max(header.or(copy).map(|header| header.position));
+            for place in (0..chunk.len()).step_by(step) {
+                last = last.max(self.frame_shown_by(&chunk[place..], start + place as u64));
             }
         }
         Ok(last)
+    }
+
+    /// The position of a frame that begins with `bytes`, or ends with their first block. They are at `position`.
+    fn frame_shown_by(&self, bytes: &[u8], position: u64) -> Option<u64> {
+        if self.own_header(bytes).is_some_and(|header| header.position == position) {
+            return Some(position);
+        }
+        let block = bytes.get(..BLOCK_BYTES).filter(|_| position.is_multiple_of(BLOCK_BYTES as u64))?;
+        let copy = self.own_header(&block[BLOCK_BYTES - STAMPED_HEADER_LEN..])?;
+        copy.stamp.map(|_| copy.position)
     }
 }
