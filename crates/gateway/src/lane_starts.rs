@@ -93,17 +93,17 @@ impl FetchedLanes {
 /// There is a request for each group whose rule the caller matches.
 async fn store(gateway: Arc<Gateway>, caller: Caller, mut requests: Vec<StoreLaneStartsRequest>) {
     if requests.len() > 1 {
-        // Another group might start at the earliest offset, so a lane's start is only for the group that is starting it.
-        let mut starters = BTreeMap::<i32, Vec<usize>>::new();
+        // Another group might start at the earliest offset, so a lane's start is only for the one group in which the caller has it.
+        let mut holders = BTreeMap::<i32, Vec<usize>>::new();
         for (place, request) in requests.iter().enumerate() {
             let question = StoreLaneStartsRequest { dry_run: true, ..request.clone() };
             let Some(answer) = ask(&gateway, &caller, question).await else { return };
-            for index in answer.started_by_caller {
-                starters.entry(index).or_default().push(place);
+            for index in answer.held_by_caller {
+                holders.entry(index).or_default().push(place);
             }
         }
         for (place, request) in requests.iter_mut().enumerate() {
-            request.offsets.retain(|index, _| starters.get(index).is_some_and(|groups| *groups == [place]));
+            request.offsets.retain(|index, _| holders.get(index).is_some_and(|groups| *groups == [place]));
         }
     }
     for request in requests.into_iter().filter(|request| !request.offsets.is_empty()) {

@@ -117,10 +117,8 @@ impl Edit<'_> {
                 Ok(partition) => offsets.push((partition, asked)),
             }
         }
-        if committer.member_id().is_some_and(|id| self.repeats_old_numbering(id, &offsets)) {
-            let message =
-                "the offsets are from before their topic grew, when their indexes meant other lanes";
-            return Err(Error::new(ErrorCode::StaleGeneration, message));
+        if let Some(id) = committer.member_id() {
+            self.note_transactional_offsets(id, &offsets)?;
         }
         Ok((offsets, response))
     }

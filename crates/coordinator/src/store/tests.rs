@@ -83,6 +83,7 @@ fn sample_of_format_2() -> Vec<Change> {
         partitions: 3,
         repeated_records: Some(20),
         repeated_records_estimated: true,
+        was_renumbered: false,
     };
     let lane = LaneId { partition: 2, width: Lanes::new(4).unwrap(), slice: 3 };
     let offset = StoredOffset { offset: 5, leader_epoch: Some(1), metadata: "x".into(), time_ms: 9 };

@@ -140,8 +140,11 @@ impl Edit<'_> {
     fn renumber_lanes(&mut self, source: &Topic) {
         if self.group.has_outdated_indexes(source) && !self.is_in_use(source) {
             self.forget_indexes_of(source.id);
-            let layout =
-                StoredLayout { partitions: source.partitions.len() as i32, ..self.group.layouts[&source.id] };
+            let layout = StoredLayout {
+                partitions: source.partitions.len() as i32,
+                was_renumbered: true,
+                ..self.group.layouts[&source.id]
+            };
             self.write(Change::Layout(source.id, Some(layout)));
         }
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anabranch_api::v1::CommittedOffset;
-use anabranch_api::{ErrorCode, TopicId};
+use anabranch_api::{Error, ErrorCode, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Topic;
 use anabranch_record::Lanes;
@@ -17,6 +17,10 @@ use super::position_of;
 use crate::model::MemberId;
 use crate::shard::Edit;
 use crate::shard::group::Group;
+
+/// The refusals of an index that a member does not hold.
+const NOT_HELD: [ErrorCode; 3] =
+    [ErrorCode::RebalanceInProgress, ErrorCode::StaleMemberEpoch, ErrorCode::UnknownPartition];
 
 /// An offset of a Kafka commit, with its partition or the reason to refuse it.
 pub(in crate::shard) type CheckedOffset = (CommittedOffset, Result<PartitionId, ErrorCode>);
@@ -48,6 +52,17 @@ impl Group {
     /// The count by which members read the topic's indexes.
     fn numbered_partitions(&self, topic: &Topic) -> i32 {
         self.wide_layout(topic.id).unwrap_or(topic.layout(Lanes::ONE)).partitions
+    }
+
+    /// Whether the group has lanes of the topic, or may have had, and the topic has grown since the group first used it.
+    fn may_be_renumbered(&self, topic: &Topic) -> bool {
+        // A baseline of 0 says only that the group was there first.
+        let has_grown = self
+            .baselines
+            .get(&topic.id)
+            .is_some_and(|first| (1..self.numbered_partitions(topic)).contains(first));
+        has_grown && self.plans.contains_key(&topic.id)
+            || self.layouts.get(&topic.id).is_some_and(|layout| layout.was_renumbered)
     }
 
     fn would_advance(&self, topic: &Topic, asked: &CommittedOffset) -> bool {
@@ -90,8 +105,10 @@ impl Edit<'_> {
                 stale.insert(place);
                 continue;
             }
-            let is_doubted = doubted.contains(&topic.id) && id.index >= group.baselines[&topic.id];
-            stale.extend(is_doubted.then_some(place));
+            let is_doubted = doubted.contains(&topic.id);
+            if is_doubted {
+                stale.insert(place);
+            }
             let partitions = (!is_doubted).then_some(partitions);
             group.note_commit(
                 member,
@@ -106,25 +123,24 @@ impl Edit<'_> {
     /// If the first commit names what the member does not hold, the program remembers offsets, which in a topic that
     /// has grown may be of any age. They count once they move.
     fn topics_of_unknown_numbering(&self, member: &MemberId, offsets: &[CheckedOffset]) -> BTreeSet<TopicId> {
-        if self.group.seen_commits.0.contains_key(member) {
-            return BTreeSet::new();
-        }
-        let has_grown = |topic: &&Arc<Topic>| {
-            let baseline = self.group.baselines.get(&topic.id);
-            baseline.is_some_and(|baseline| *baseline < self.group.numbered_partitions(topic))
+        let group = &*self.group;
+        let is_first = |topic: &&Arc<Topic>| {
+            let seen = group.seen_commits.0.get(member);
+            seen.is_none_or(|seen| seen.range(PartitionId::all_of(topic.id)).next().is_none())
         };
-        let refused = offsets.iter().filter(|(_, checked)| checked.is_err());
-        let topics = refused.filter_map(|(asked, _)| self.context.image.topic(&asked.topic));
-        topics.filter(has_grown).map(|topic| topic.id).collect()
+        let unheld =
+            offsets.iter().filter(|(_, checked)| checked.is_err_and(|code| NOT_HELD.contains(&code)));
+        let topics = unheld.filter_map(|(asked, _)| self.context.image.topic(&asked.topic));
+        topics.filter(is_first).filter(|topic| group.may_be_renumbered(topic)).map(|topic| topic.id).collect()
     }
 
-    /// Notes the offsets of a member's transaction, unless they are its old ones and would skip records. No offset of a
-    /// transaction can be ignored, so that must be refused. It takes all the old indexes to tell, not one by chance.
-    pub(in crate::shard) fn repeats_old_numbering(
+    /// Notes the offsets of a member's transaction, or refuses them if they name all its old indexes and one has its old
+    /// offset, which would skip records. A program that gets there by chance is refused until that lane has another record.
+    pub(in crate::shard) fn note_transactional_offsets(
         &mut self,
         member: &MemberId,
         offsets: &[(PartitionId, CommittedOffset)],
-    ) -> bool {
+    ) -> Result<(), Error> {
         let group = &mut *self.group;
         let topics = &self.context.image.topics;
         let with_lanes = offsets.iter().filter(|(id, _)| group.has_had_lanes(&topics[&id.topic]));
@@ -138,12 +154,14 @@ impl Edit<'_> {
             asked[id].offset == seen.offset && group.would_advance(&topics[&id.topic], asked[id])
         };
         if old().all(|(id, _)| asked.contains_key(id)) && old().any(would_skip) {
-            return true;
+            let message =
+                "the offsets are from before their topic grew, when their indexes meant other lanes";
+            return Err(Error::new(ErrorCode::StaleGeneration, message));
         }
         for (id, asked) in asked {
             let partitions = Some(group.numbered_partitions(&topics[&id.topic]));
             group.note_commit(member, id, SeenCommit { offset: asked.offset, was_stored: false, partitions });
         }
-        false
+        Ok(())
     }
 }

@@ -26,11 +26,10 @@ impl Shard {
             let held = edit.group.held_by(caller, topic, &edit.context.image);
             for (&index, &offset) in &request.offsets {
                 let id = PartitionId::new(topic, index);
-                if edit.group.lane(id).is_none() || edit.group.offset(&id).is_some() {
-                    continue;
+                if held.contains(&id) {
+                    response.held_by_caller.push(index);
                 }
-                response.started_by_caller.extend(held.contains(&id).then_some(index));
-                if !request.dry_run {
+                if !request.dry_run && edit.group.lane(id).is_some() && edit.group.offset(&id).is_none() {
                     edit.store_offset(
                         id,
                         StoredOffset { offset, time_ms: now.wall_ms, ..StoredOffset::default() },

@@ -142,6 +142,7 @@ impl Edit<'_> {
                 partitions: source.partitions.len() as i32,
                 repeated_records: repeats.map(|count| count.records),
                 repeated_records_estimated: repeats.is_some_and(|count| count.estimated),
+                was_renumbered: self.group.layouts.get(&source.id).is_some_and(|old| old.was_renumbered),
             };
             self.write(Change::Layout(
                 source.id,
