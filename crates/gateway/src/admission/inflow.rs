@@ -46,6 +46,8 @@ struct State {
     unread_bodies: usize,
     /// Frames have been read that may belong to calls which hyper has yet to start.
     is_dispatching: bool,
+    /// hyper has not asked for more since its last read. It may have stopped amid those frames, to wait for a write.
+    is_parsing: bool,
     paused_reader: Option<Waker>,
 }
 
@@ -69,6 +71,7 @@ impl Inflow {
             waiting_bytes: 0,
             unread_bodies: 0,
             is_dispatching: false,
+            is_parsing: false,
             paused_reader: None,
         };
         Arc::new(Self { pool: pool.clone(), state: Mutex::new(state) })
@@ -80,9 +83,9 @@ impl Inflow {
         Held { inflow: self, bytes }
     }
 
-    /// Call it after each poll of the connection, by when hyper has started every call that it has read.
+    /// Call it after each poll of the connection, by when hyper has started every call that it has parsed.
     pub(crate) fn note_dispatched(&self) {
-        self.change(|state| state.is_dispatching = false);
+        self.change(|state| state.is_dispatching = state.is_parsing);
     }
 
     /// What a connection may have unfinished with no wait. A producer within its credit then never waits here, where
@@ -112,6 +115,7 @@ impl Inflow {
 
     fn poll_room(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.state.lock();
+        state.is_parsing = false;
         if state.bytes() <= self.allowance() {
             return Poll::Ready(Ok(()));
         }
@@ -150,6 +154,7 @@ impl<R: AsyncRead + Unpin> AsyncRead for CountedReader<R> {
         ready!(Pin::new(inner).poll_read(cx, into))?;
         inflow.change(|state| {
             state.is_dispatching = true;
+            state.is_parsing = true;
             state.parked_bytes += state.frames.count_data(&into.filled()[before..]);
         });
         Poll::Ready(Ok(()))
