@@ -118,7 +118,7 @@ mod tests {
     /// After a change to the simulator, a long run prints the first seed that reaches each case.
     #[test]
     fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
-        let pinned: [(u64, &[Case]); 9] = [
+        let pinned: [(u64, &[Case]); 10] = [
             (
                 0,
                 &[
@@ -126,18 +126,19 @@ mod tests {
                     Case::ProducersWithoutRecords,
                     Case::EligibleReplicaReleased,
                     Case::LeaderClockAhead,
-                    Case::ElectionHandedOver,
+                    Case::SyncFailed,
                     Case::LaneReadAcrossLeaders,
                     Case::LanePassedAbortedRecords,
                 ],
             ),
-            (3, &[Case::SyncFailed, Case::ReplacedLeaderStopped, Case::GroupWidened, Case::GroupNarrowed]),
+            (1, &[Case::ElectionHandedOver]),
+            (3, &[Case::ReplacedLeaderStopped, Case::GroupWidened, Case::GroupNarrowed]),
             (6, &[Case::OlderCopyCountedOn]),
             (9, &[Case::LastEpochDamaged]),
-            (12, &[Case::EmptyFollowerInSync]),
+            (11, &[Case::EmptyFollowerInSync]),
+            (27, &[Case::RunningSnapshotCountedOn]),
             (31, &[Case::FullLeaderHandedOver]),
-            (112, &[Case::LeaderConfirmedByPeers]),
-            (224, &[Case::RunningSnapshotCountedOn]),
+            (111, &[Case::LeaderConfirmedByPeers]),
             (824, &[Case::CutAfterCleanStop]),
         ];
         for (seed, cases) in pinned {
