@@ -174,7 +174,7 @@ lint-console: target/console/.done
 lint-shell: target/tools/shellcheck/.done
 	$(<D)/usr/bin/shellcheck deploy/*.sh
 
-bench: target/kafka/classes/Load.class
+bench: target/kafka/classes/Load.class target/clients/kcat/.done
 	$(CARGO) build $(MEASURING) --bin anabranch --bin anabranch-sim --bin anabranch-bench
 	$(MEASURING_DIR)/anabranch-bench $(ARGS)
 

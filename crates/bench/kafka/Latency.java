@@ -17,12 +17,20 @@ final class Latency {
 
     private Latency() {}
 
-    static String measure(Map<String, Object> config, String topic, long perSecond, int size, long warmUpMs, long timeMs)
-            throws Exception {
-        int records = Math.toIntExact((warmUpMs + timeMs) * perSecond / 1000);
+    static String tuned(Map<String, Object> config, String topic, String[] words) throws Exception {
         Map<String, Object> reading = new HashMap<>(config);
-        reading.putAll(Map.of("auto.offset.reset", "earliest", "max.poll.records", Load.RECORDS_PER_POLL));
+        reading.put("max.poll.records", Load.RECORDS_PER_POLL);
         config.putAll(Map.of("batch.size", 256 << 10, "linger.ms", 1, "max.request.size", 8 << 20));
+        return measure(config, reading, topic, words);
+    }
+
+    static String measure(Map<String, Object> config, Map<String, Object> reading, String topic, String[] words)
+            throws Exception {
+        long perSecond = Long.parseLong(words[3]);
+        int size = Integer.parseInt(words[4]);
+        long warmUpMs = Long.parseLong(words[5]);
+        int records = Math.toIntExact((warmUpMs + Long.parseLong(words[6])) * perSecond / 1000);
+        reading.put("auto.offset.reset", "earliest");
         byte[][] payloads = Load.payloads(size);
         long[] delays = new long[records];
         try (KafkaConsumer<byte[], byte[]> consumer = Load.consumer(reading);

@@ -3,6 +3,8 @@ import java.io.InputStreamReader;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.time.Duration;
 import java.util.Collection;
 import java.util.HashMap;
@@ -10,6 +12,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.concurrent.atomic.AtomicLong;
+import java.util.stream.Stream;
 import java.util.zip.CRC32C;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
@@ -52,6 +55,7 @@ public final class Load {
                 config.put("ssl.truststore.location", target[1]);
                 config.put("ssl.cipher.suites", "TLS_AES_128_GCM_SHA256");
             }
+            Map<String, Object> defaults = new HashMap<>(config);
             // The kernel sizes the socket buffers, as it does for Anabranch.
             config.put("send.buffer.bytes", -1);
             config.put("receive.buffer.bytes", -1);
@@ -63,8 +67,10 @@ public final class Load {
                 case "first-ack" -> firstAck(config, topic);
                 case "produce" -> produce(config, topic, words);
                 case "consume" -> consume(config, topic, Long.parseLong(words[3]), words[4]);
-                case "latency" -> Latency.measure(config, topic, Long.parseLong(words[3]), Integer.parseInt(words[4]),
-                        Long.parseLong(words[5]), Long.parseLong(words[6]));
+                case "count" -> count(config, topic);
+                case "send-lines" -> sendLines(defaults, topic, words[3], Path.of(line.split(" ", 5)[4]));
+                case "latency" -> Latency.tuned(config, topic, words);
+                case "latency-at-defaults" -> Latency.measure(defaults, new HashMap<>(defaults), topic, words);
                 case "swarm" -> Swarm.run(
                         config, topic, Integer.parseInt(words[3]), Integer.parseInt(words[4]), Long.parseLong(words[5]));
                 case "spread" -> Sweep.spread(
@@ -208,6 +214,32 @@ public final class Load {
             }
             producer.flush();
             return (System.nanoTime() - start) + " " + count + " 0";
+        }
+    }
+
+    /** Sends a file whose lines are a key, a tab and a value. Reading it is not timed. */
+    private static String sendLines(Map<String, Object> config, String topic, String codec, Path file) throws Exception {
+        config.put("compression.type", codec);
+        List<ProducerRecord<byte[], byte[]>> records;
+        try (Stream<String> lines = Files.lines(file)) {
+            records = lines.map(line -> line.split("\t", 2))
+                    .map(fields -> new ProducerRecord<>(
+                            topic, fields[0].getBytes(StandardCharsets.UTF_8), fields[1].getBytes(StandardCharsets.UTF_8)))
+                    .toList();
+        }
+        System.gc();
+        try (KafkaProducer<byte[], byte[]> producer = producer(config)) {
+            producer.partitionsFor(topic);
+            long start = System.nanoTime();
+            records.forEach(record -> producer.send(record, Load::delivered));
+            producer.flush();
+            return (System.nanoTime() - start) + " " + records.size() + " 0";
+        }
+    }
+
+    private static String count(Map<String, Object> config, String topic) {
+        try (KafkaConsumer<byte[], byte[]> consumer = consumer(config)) {
+            return "0 " + consumer.endOffsets(partitions(consumer, topic)).values().stream().mapToLong(end -> end).sum() + " 0";
         }
     }
 

@@ -1,9 +1,9 @@
-//! The least that any log must do: read a socket, checksum what came, and append it to a file.
+//! The limit for any log on this machine: read sockets, checksum what came, and append it durably to files.
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::sync::mpsc;
+use std::path::Path;
 use std::thread;
 use std::time::Instant;
 
@@ -12,37 +12,62 @@ use anabranch_record::crc32c;
 use crate::Result;
 use crate::payloads::payloads;
 
-/// Returns the MB/s at which `bytes` reached `file`, in batches that the sender has ready. If they are to be `synced`,
-/// a thread syncs whatever has been appended while the loop goes on, and the time ends with its last sync.
-pub(crate) fn run(file: &File, bytes: u64, batch_bytes: usize, synced: bool) -> Result<f64> {
+/// Enough that every core has one to read while the disk has the others' writes.
+const STREAMS_PER_CORE: usize = 2;
+const WRITE_BYTES: usize = 4 << 20;
+const ALIGNMENT: usize = 4096;
+
+/// Returns the MB/s at which `bytes` were synced in `dir`, in batches that the senders have ready. The writes are large,
+/// direct where that is possible, and into space that was allocated beforehand.
+pub(crate) fn run(dir: &Path, bytes: u64, batch_bytes: usize) -> Result<f64> {
     let batch = &payloads(1024).concat()[..batch_bytes];
-    let batches = bytes.div_ceil(batch_bytes as u64);
-    let checksum = crc32c(batch);
+    let streams = STREAMS_PER_CORE * thread::available_parallelism()?.get();
+    let writes = (bytes as usize).div_ceil(streams * WRITE_BYTES);
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let mut sender = TcpStream::connect(listener.local_addr()?)?;
-    let socket = listener.accept()?.0;
+    let prepare = |_| -> Result<_> {
+        let file = tempfile::tempfile_in(dir)?;
+        #[cfg(target_os = "linux")]
+        {
+            use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_setfl};
+            let _ = fcntl_setfl(&file, OFlags::DIRECT);
+            let _ = fallocate(&file, FallocateFlags::empty(), 0, (writes * WRITE_BYTES) as u64);
+        }
+        Ok((TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0, file))
+    };
+    let (ends, files): (Vec<_>, Vec<_>) = (0..streams)
+        .map(|stream| prepare(stream).map(|(sender, socket, file)| ((sender, socket), file)))
+        .collect::<Result<_>>()?;
     let start = Instant::now();
-    thread::scope(|scope| -> Result<()> {
-        // Owned here, so that a failure closes it and ends the sender.
-        let mut socket = socket;
-        let mut file = file;
-        let mut buffer = vec![0; batch_bytes];
-        let (appended, unsynced) = mpsc::sync_channel(1);
-        scope.spawn(move || (0..batches).try_for_each(|_| sender.write_all(batch)));
-        let syncer = scope.spawn(move || unsynced.iter().try_for_each(|()| file.sync_data()));
-        for _ in 0..batches {
-            socket.read_exact(&mut buffer)?;
-            if crc32c(&buffer) != checksum {
-                return Err("the bare loop read a damaged batch".into());
-            }
-            file.write_all(&buffer)?;
-            if synced {
-                // If it is full, the sync that is waiting covers this batch too.
-                let _ = appended.try_send(());
+    thread::scope(|scope| {
+        let mut receivers = Vec::new();
+        for ((mut sender, socket), file) in ends.into_iter().zip(&files) {
+            scope.spawn(move || {
+                (0..writes * WRITE_BYTES / batch_bytes).try_for_each(|_| sender.write_all(batch))
+            });
+            receivers.push(scope.spawn(move || receive(socket, file, batch, writes)));
+        }
+        receivers
+            .into_iter()
+            .try_for_each(|receiver| receiver.join().map_err(|_| "the limit's thread failed")?)
+    })?;
+    Ok((streams * writes * WRITE_BYTES) as f64 / 1e6 / start.elapsed().as_secs_f64())
+}
+
+/// It owns the socket, so that a failure closes that and ends the sender.
+fn receive(mut socket: TcpStream, mut file: &File, batch: &[u8], writes: usize) -> Result<()> {
+    let checksum = crc32c(batch);
+    let mut memory = vec![0; WRITE_BYTES + ALIGNMENT];
+    let padding = memory.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+    let buffer = &mut memory[padding..][..WRITE_BYTES];
+    for _ in 0..writes {
+        for received in buffer.chunks_mut(batch.len()) {
+            socket.read_exact(received)?;
+            if crc32c(received) != checksum {
+                return Err("a batch was damaged on its way to the limit's loop".into());
             }
         }
-        drop(appended);
-        Ok(syncer.join().map_err(|_| "the bare loop's sync failed")??)
-    })?;
-    Ok((batches * batch_bytes as u64) as f64 / 1e6 / start.elapsed().as_secs_f64())
+        file.write_all(buffer)?;
+        file.sync_data()?;
+    }
+    Ok(())
 }

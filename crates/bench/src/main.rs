@@ -1,4 +1,4 @@
-//! Runs Anabranch and Apache Kafka in turn on loopback, and compares them. `docs/reference/performance.md` has the method.
+//! Runs Anabranch and Apache Kafka in turn on loopback, and compares them. `docs/reference/benchmark.md` has the method.
 //!
 //! `rows` has what is measured, and `report` the results. A `subject` is a system's `servers` with a `driver`, the
 //! process that makes its load: `load` for our SDKs, and `kafka/Load.java` for Kafka's client.
@@ -62,6 +62,9 @@ struct Options {
     /// Holds Kafka's jars in libs/, and our Java driver in classes/
     #[arg(long, default_value = "target/kafka")]
     kafka_dir: PathBuf,
+    /// Holds usr/bin/kcat, and its libraries in lib/
+    #[arg(long, default_value = "target/clients/kcat")]
+    kcat_dir: PathBuf,
     /// Be the process that loads Anabranch
     #[arg(long, hide = true)]
     load: bool,

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anabranch_testkit::Process;
@@ -138,6 +139,27 @@ impl Subject {
 
     pub(crate) fn create(&mut self, topic: &str, partitions: u64, synced: bool) -> Result<()> {
         self.order("create", &format!("{topic} {partitions} {}", self.pairing.durability(synced))).map(drop)
+    }
+
+    /// With the server's own durability: ours syncs, and Kafka does not.
+    pub(crate) fn create_with_defaults(&mut self, topic: &str, partitions: u64) -> Result<()> {
+        self.create(topic, partitions, self.pairing.server == System::Anabranch)
+    }
+
+    /// Runs a client program to its end, and gives its output too. The answer has only the time that it took.
+    pub(crate) fn run_program(&mut self, command: &mut Command) -> Result<(Measured, String)> {
+        let before = self.total(usage::cpu_seconds)?;
+        let started = Instant::now();
+        let output = command.output().map_err(|error| format!("cannot run {command:?}: {error}"))?;
+        let answer = Answer { elapsed: started.elapsed(), ..Answer::default() };
+        if !output.status.success() {
+            return Err(format!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr)).into());
+        }
+        let server_cpu_seconds = self.total(usage::cpu_seconds)? - before;
+        Ok((
+            Measured { answer, server_cpu_seconds, client_cpu_seconds: 0.0 },
+            String::from_utf8(output.stdout)?,
+        ))
     }
 
     /// Has the client carry out one command; see `load`.

@@ -1,5 +1,6 @@
 //! What a process uses, by `/proc`, and what is in a directory.
 
+use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -53,12 +54,20 @@ pub(crate) fn disk_megabytes(dir: &Path) -> f64 {
     files(dir).iter().filter_map(|file| Some(file.metadata().ok()?.blocks() as f64 * 512.0 / 1e6)).sum()
 }
 
-/// Drops a topic's files from the page cache, if they have been synced. Both systems name a directory for the topic.
-pub(crate) fn evict(dir: &Path, topic: &str) -> Result<()> {
-    let is_of_topic = |file: &PathBuf| {
+/// Both systems name a directory for the topic.
+fn files_of(dir: &Path, topic: &str) -> impl Iterator<Item = PathBuf> {
+    files(dir).into_iter().filter(move |file| {
         file.parent().and_then(Path::file_name).is_some_and(|name| name.to_string_lossy().contains(topic))
-    };
-    let opened: Vec<_> = files(dir).into_iter().filter(is_of_topic).flat_map(fs::File::open).collect();
+    })
+}
+
+pub(crate) fn file_names(dir: &Path, topic: &str) -> Vec<OsString> {
+    files_of(dir, topic).filter_map(|file| Some(file.file_name()?.to_owned())).collect()
+}
+
+/// Drops a topic's files from the page cache, if they have been synced.
+pub(crate) fn evict(dir: &Path, topic: &str) -> Result<()> {
+    let opened: Vec<_> = files_of(dir, topic).flat_map(fs::File::open).collect();
     if opened.is_empty() {
         return Err(format!("{} has no files of {topic} to evict", dir.display()).into());
     }

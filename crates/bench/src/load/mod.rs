@@ -5,7 +5,7 @@
 //! | Verb | Further words |
 //! |---|---|
 //! | `create` | partitions, and configs as `NAME=VALUE` |
-//! | `configure` | one config as `NAME=VALUE` (only Kafka needs it) |
+//! | `configure` | one config as `NAME=VALUE` |
 //! | `delete` | |
 //! | `first-ack` | (it waits for the server to come up, and writes one record) |
 //! | `produce` | records, their size, batch size, linger in milliseconds, and milliseconds after which to send no more |
@@ -14,7 +14,7 @@
 //! | `leader` | (the count is the broker that leads partition 0) |
 //! | `pulse` | milliseconds for which to write one record at a time; the time is the longest that one took |
 //!
-//! Each module here has more.
+//! Each module here has more. Java's driver also has `count`, `send-lines` and `latency-at-defaults`.
 
 mod crowd;
 mod group;
@@ -25,7 +25,7 @@ pub(crate) mod transactions;
 
 use std::time::{Duration, Instant};
 
-use anabranch_client::{Client, NewTopic, OffsetSpec, Tls};
+use anabranch_client::{Client, ConfigChange, ConfigScope, NewTopic, OffsetSpec, Tls};
 use anabranch_consumer::{Consumer, StartFrom};
 use anabranch_producer::{Producer, Record};
 use anabranch_record::crc32c;
@@ -78,6 +78,13 @@ async fn obey(line: String, Running { crowd, group }: &mut Running) -> Result<An
         }
         ("create", [partitions, configs @ ..]) => {
             client.create_topic(new_topic(topic, partitions.parse()?, configs)?).await?;
+            Ok(Answer::default())
+        }
+        ("configure", [config]) => {
+            let (name, value) = config.split_once('=').ok_or("a config is NAME=VALUE")?;
+            client
+                .alter_configs(ConfigChange::new(ConfigScope::Topic((*topic).to_owned())).set(name, value))
+                .await?;
             Ok(Answer::default())
         }
         ("delete", []) => Ok(client.delete_topic(topic).await.map(|()| Answer::default())?),

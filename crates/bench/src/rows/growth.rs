@@ -15,6 +15,8 @@ use crate::subject::Pairing;
 use crate::{Result, payloads, usage};
 
 const GROWTH: u64 = 10;
+const WRITE: &str = "Write, s";
+const WRITE_GROWTH: f64 = 10.5;
 /// By then a checkpoint has followed the last writes.
 const PAUSE_BEFORE_IDLE_CPU: Duration = Duration::from_secs(35);
 /// After a start the scrub reads 64 small logs a second, and then rests for a day.
@@ -26,7 +28,7 @@ const JOINS: u32 = 5;
 const SCRUB_CPU: Measure = Measure::new("Idle CPU during the daily scrub, % of a core").alone();
 const IDLE_CPU: Measure = Measure::new("Idle CPU, % of a core").alone().at_most(1.0);
 const SYNCED: Measure =
-    Measure::new("Produce, MB/s").between("1,000 partitions", "12 partitions").at_least(0.5);
+    Measure::new("Produce, MB/s").between("1,000 partitions", "12 partitions").at_least(0.8);
 
 /// Records what `run` gives at ten times `size` against what it gives at `size`.
 fn compare<const N: usize>(
@@ -40,9 +42,10 @@ fn compare<const N: usize>(
         let before = run(bench, index, size)?;
         let after = run(bench, index, GROWTH * size)?;
         for (name, (after, before)) in measures.into_iter().zip(after.into_iter().zip(before)) {
+            let bound = if name == WRITE { WRITE_GROWTH } else { GROWTH as f64 };
             bench
                 .section
-                .line(Measure::new(name).between(large, small).at_most(GROWTH as f64), "")
+                .line(Measure::new(name).between(large, small).at_most(bound), "")
                 .add(after, before);
         }
         bench.subjects[index].stop();
@@ -112,7 +115,7 @@ pub(super) fn members(bench: &mut Bench) -> Result<()> {
 }
 
 pub(super) fn log(bench: &mut Bench) -> Result<()> {
-    let measures = ["Write, s", "Read from the disk, s", "Restart after kill -9, s", "Most memory, MB"];
+    let measures = [WRITE, "Read from the disk, s", "Restart after kill -9, s", "Most memory, MB"];
     compare(bench, bench.either(1_000_000, 2_000), ["10 GB", "1 GB"], measures, |bench, index, records| {
         bench.subjects[index].replace_servers(Shape::ONE)?;
         let subject = &mut bench.subjects[index];

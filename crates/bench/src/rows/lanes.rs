@@ -122,7 +122,10 @@ pub(super) fn tailing(bench: &mut Bench) -> Result<()> {
             let [intake, source, few, crowd] = costs;
             bench.record(INTAKE_CPU, &format!("{client}, no group"), pairing, intake);
             for (readers, cost) in [(FEW_ON_LANES, few), (CROWD_ON_LANES, crowd)] {
-                bench.section.line(CPU, &format!("{client}, {} members", readers.members)).add(cost, source);
+                bench
+                    .section
+                    .line(CPU.at_most(1.5), &format!("{client}, {} members", readers.members))
+                    .add(cost, source);
             }
         }
     }
@@ -158,7 +161,7 @@ pub(super) fn cold_history(bench: &mut Bench) -> Result<()> {
             let (rate, cpu) = read(bench, readers)?;
             let case = format!("{} members", readers.members);
             bench.section.line(RATE, &case).add(rate, source.0);
-            bench.section.line(CPU, &case).add(cpu, source.1);
+            bench.section.line(CPU.at_most(2.0), &case).add(cpu, source.1);
         }
     }
     Ok(())

@@ -1,7 +1,9 @@
 //! The rows of the benchmark. Each can run alone, and gives a table.
 
 mod cluster;
+mod defaults;
 mod growth;
+mod isolation;
 mod lanes;
 mod latency;
 mod partitions;
@@ -42,9 +44,13 @@ const fn with_cases(row: Row) -> Row {
 #[rustfmt::skip]
 pub(crate) static ALL: &[Row] = &[
     row("start", starting::empty, "time to the first acknowledgement, and idle memory"),
-    with_cases(row("throughput", throughput::one_broker, "one broker: throughput, CPU, memory under load, and the bare loop")),
+    row("defaults-tools", defaults::tools_on_one_broker, "Kafka's perf tools, with defaults on both"),
+    row("defaults-json", defaults::json, "keyed, compressed JSON from Java and librdkafka, with defaults on both"),
+    row("defaults-latency", defaults::latency, "Java's end-to-end p99, with defaults on both"),
+    with_cases(row("throughput", throughput::one_broker, "one broker: throughput, CPU, memory under load, and the share of the limit")),
     row("latency", latency::at_half_peak, "end-to-end p99 at half of Kafka's peak rate"),
     row("history", latency::beside_history, "p99 at the tail while another group reads evicted history"),
+    row("isolation", isolation::run, "a synced topic's p99 beside other writes, and beside compaction"),
     row("producers", producers::run, "200 producers that send single records"),
     row("rebalance", rebalance::run, "a member joins a busy group of 50"),
     row("transactions", transactions::run, "commits a second"),
@@ -55,8 +61,9 @@ pub(crate) static ALL: &[Row] = &[
     row("lanes-history", lanes::cold_history, "groups that read evicted history on lanes"),
     row("partitions", partitions::beside_kafka, "creating 10,000 partitions, and restarting with them after kill -9"),
     row("tls", throughput::tls, "one broker's throughput and CPU over TLS"),
+    row("defaults-replicas", defaults::tools_on_three_brokers, "three brokers: Kafka's perf tools, with defaults on both"),
     with_cases(row("replicas", throughput::three_brokers, "three brokers: throughput, CPU, and memory under load")),
-    row("failover", starting::failover, "three brokers: idle memory, and the pause after kill -9 of a leader"),
+    row("failover", starting::failover, "three brokers: idle memory, and the pause after a leader is killed or hangs"),
     row("growth-partitions", growth::partitions, "10,000 partitions against 1,000, and an idle broker's CPU"),
     row("growth-members", growth::members, "a group of 1,000 members against one of 100"),
     row("growth-log", growth::log, "10 GB of log against 1 GB"),
@@ -103,8 +110,8 @@ mod tests {
 
     #[test]
     fn the_manual_has_a_place_for_every_row() {
-        let page = std::fs::read_to_string(anabranch_testkit::in_repository("docs/reference/performance.md"))
-            .unwrap();
+        let page =
+            std::fs::read_to_string(anabranch_testkit::in_repository("docs/reference/benchmark.md")).unwrap();
         for row in ALL {
             assert!(page.contains(&format!("<!-- {} -->\n", row.name)), "{}", row.name);
         }

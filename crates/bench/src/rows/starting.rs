@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustix::process::Signal;
+
 use crate::bench::Bench;
 use crate::report::Measure;
 use crate::servers::Shape;
@@ -9,7 +11,7 @@ use crate::subject::Pairing;
 use crate::{Result, usage};
 
 const PAUSE_BEFORE_IDLE_MEMORY: Duration = Duration::from_secs(5);
-/// A pulse lasts twice this long, and its leader is killed halfway.
+/// A pulse lasts twice this long, and its leader fails halfway.
 const HALF_PULSE: Duration = Duration::from_millis(1500);
 
 const START: Measure = Measure::new("Start to first ack, s");
@@ -38,25 +40,30 @@ pub(super) fn empty(bench: &mut Bench) -> Result<()> {
 }
 
 pub(super) fn failover(bench: &mut Bench) -> Result<()> {
-    for index in bench.turns(&bench.those(Pairing::is_native)) {
-        let pairing = bench.subjects[index].pairing;
-        bench.serve(Shape::THREE, |other| other == pairing)?;
-        note_idle_memory(bench, index, "three brokers")?;
-        let subject = &mut bench.subjects[index];
-        subject.create("pulse", 1, false)?;
-        let leader = subject.order("leader", "pulse")?.answer.count as usize;
-        subject.send("pulse", &format!("pulse {}", 2 * HALF_PULSE.as_millis()))?;
-        std::thread::sleep(HALF_PULSE);
-        subject
-            .servers()?
-            .processes
-            .get_mut(leader.wrapping_sub(1))
-            .ok_or("the partition has no leader")?
-            .kill();
-        let pause = subject.answer()?.elapsed;
-        subject.stop();
-        bench.tell(format_args!("{pairing} paused for {pause:.2?}"));
-        bench.record(PAUSE, "kill -9 of a leader", pairing, pause.as_secs_f64());
+    for (case, hangs) in [("kill -9 of a leader", false), ("a leader hangs", true)] {
+        for index in bench.turns(&bench.those(Pairing::is_native)) {
+            let pairing = bench.subjects[index].pairing;
+            bench.serve(Shape::THREE, |other| other == pairing)?;
+            if !hangs {
+                note_idle_memory(bench, index, "three brokers")?;
+            }
+            let subject = &mut bench.subjects[index];
+            subject.create("pulse", 1, false)?;
+            let leader = subject.order("leader", "pulse")?.answer.count as usize;
+            subject.send("pulse", &format!("pulse {}", 2 * HALF_PULSE.as_millis()))?;
+            std::thread::sleep(HALF_PULSE);
+            let leader = subject.servers()?.processes.get_mut(leader.wrapping_sub(1));
+            let leader = leader.ok_or("the partition has no leader")?;
+            if hangs {
+                leader.signal(Signal::STOP);
+            } else {
+                leader.kill();
+            }
+            let pause = subject.answer()?.elapsed;
+            subject.stop();
+            bench.tell(format_args!("{case}: {pairing} paused for {pause:.2?}"));
+            bench.record(PAUSE, case, pairing, pause.as_secs_f64());
+        }
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ const LARGE_BATCH: usize = 256 << 10;
 /// A producer that has not sent all its records by then sends no more.
 const LIMIT_MS: u64 = 5_000;
 /// A Kafka follower that asks for a new partition too soon is refused, and waits a second.
-const PAUSE_FOR_FOLLOWERS: Duration = Duration::from_millis(1_500);
+pub(super) const PAUSE_FOR_FOLLOWERS: Duration = Duration::from_millis(1_500);
 
 const PRODUCE: Measure = Measure::new("Produce, MB/s").at_least(2.0);
 const CONSUME: Measure = Measure::new("Consume, MB/s").at_least(2.0);
@@ -26,7 +26,7 @@ const MEMORY: Measure = Measure::new("Memory under load, MB").at_most(0.25);
 const JAVA_PRODUCE: Measure = Measure::new("Java client: produce, MB/s");
 const JAVA_CONSUME: Measure = Measure::new("Java client: consume, MB/s");
 const JAVA_CPU: Measure = Measure::new("Java client: server CPU, s/GB").at_most(0.5);
-const SHARE: Measure = Measure::new("Produce, MB/s").between("Anabranch", "The bare loop").at_least(0.7);
+const SHARE: Measure = Measure::new("Produce, MB/s").between("Anabranch", "The limit").at_least(0.7);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Case {
@@ -40,6 +40,11 @@ impl Case {
     /// The one in which both systems move the most bytes.
     pub(super) fn fastest(synced: bool) -> Self {
         Self { shape: Shape::ONE, record_bytes: 1024, batch_bytes: LARGE_BATCH, synced }
+    }
+
+    /// Many small requests, so that a JVM soon compiles the code that handles them.
+    pub(super) fn for_warming_up(shape: Shape) -> Self {
+        Self { shape, record_bytes: 100, batch_bytes: SMALL_BATCH, synced: false }
     }
 
     fn is_fastest(self) -> bool {
@@ -77,11 +82,22 @@ impl Case {
         records: u64,
         limit_ms: u64,
     ) -> Result<Measured> {
-        let Self { record_bytes, batch_bytes, synced, .. } = self;
-        subject.create(topic, PARTITIONS, synced)?;
+        subject.create(topic, PARTITIONS, self.synced)?;
         if self.shape.brokers > 1 {
             std::thread::sleep(PAUSE_FOR_FOLLOWERS);
         }
+        self.fill(subject, topic, records, limit_ms)
+    }
+
+    /// The same, to a topic that exists.
+    pub(super) fn fill(
+        self,
+        subject: &mut Subject,
+        topic: &str,
+        records: u64,
+        limit_ms: u64,
+    ) -> Result<Measured> {
+        let Self { record_bytes, batch_bytes, .. } = self;
         clear_the_way(records * (record_bytes * self.shape.brokers) as u64);
         subject.order(
             "produce",
@@ -192,12 +208,7 @@ fn measure_sizes(bench: &mut Bench, shape: Shape, sizes: &[(usize, usize)]) -> R
 fn measure(bench: &mut Bench, cases: &[Case]) -> Result<()> {
     let &first = cases.first().ok_or("--case matches none of its cases")?;
     let subjects = bench.serve(first.shape, |pairing| pairing.is_native() || first.shape.brokers == 1)?;
-    // Many small requests, so that the JVM soon compiles the code that handles them.
-    warm_up(
-        bench,
-        &subjects,
-        Case { shape: first.shape, record_bytes: 100, batch_bytes: SMALL_BATCH, synced: false },
-    )?;
+    warm_up(bench, &subjects, Case::for_warming_up(first.shape))?;
     cases.iter().try_for_each(|case| measure_case(bench, *case))
 }
 
@@ -234,12 +245,11 @@ fn measure_case(bench: &mut Bench, case: Case) -> Result<()> {
             continue;
         }
         run.report(bench, pairing, case);
-        if pairing.is_ours() && case.is_fastest() && case.shape == Shape::ONE {
-            let file = tempfile::tempfile_in(&bench.options.dir)?;
+        if pairing.is_ours() && case.is_fastest() && case.synced && case.shape == Shape::ONE {
             let bytes = records * case.record_bytes as u64;
             clear_the_way(bytes);
-            let limit = bare::run(&file, bytes, case.batch_bytes, case.synced)?;
-            bench.tell(format_args!("{name}: the bare loop wrote {limit:.0} MB/s"));
+            let limit = bare::run(&bench.options.dir, bytes, case.batch_bytes)?;
+            bench.tell(format_args!("{name}: the limit is {limit:.0} MB/s"));
             bench.section.line(SHARE, &name).add(wrote, limit);
         }
     }

@@ -9,6 +9,7 @@ use crate::servers::Shape;
 use crate::subject::{Subject, System};
 
 const COMMITS: [Measure; 2] = [Measure::new("Commits/s"), Measure::new("Java client: commits/s")];
+const DEFAULTS: Measure = Measure::new("Java client, ours synced and Kafka not: commits/s").at_least(1.0);
 
 pub(super) fn run(bench: &mut Bench) -> Result<()> {
     let subjects = bench.serve(Shape::ONE, |_| true)?;
@@ -36,6 +37,13 @@ pub(super) fn run(bench: &mut Bench) -> Result<()> {
             bench.tell(format_args!("{case}: {pairing} committed {rate:.0} a second{}", turn.remark()));
             if turn.counts {
                 bench.record_by_client(COMMITS, &case, pairing, rate);
+            }
+            if turn.counts
+                && producers == 1
+                && pairing.has_jvm()
+                && synced == (pairing.server == System::Anabranch)
+            {
+                bench.record(DEFAULTS, "1 producer", pairing, rate);
             }
         }
     }

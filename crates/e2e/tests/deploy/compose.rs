@@ -190,6 +190,16 @@ async fn the_demo_scales_out_and_loses_nothing() {
     assert!((0..sent).all(|number| stored.contains(&number)));
 }
 
+#[tokio::test]
+async fn twelve_consumers_all_work_with_the_demos_own_settings() {
+    let mut project = Project::new("", *IMAGE);
+    project.scale("consumer", 12);
+    all_have_lanes(&connect("localhost:9092").await, 12).await;
+    let workers = async || BTreeSet::from_iter(project.log().handled().iter().map(|one| one.host)).len();
+    until("all twelve to work", workers, |count| *count == 12).await;
+    project.loses_nothing(1).await;
+}
+
 /// Removes an image's name when it is dropped.
 struct Tag(String);
 
