@@ -1,4 +1,5 @@
 //! Version 2 of the journal, whose files are used again.
+#![allow(clippy::unwrap_used)]
 
 use std::io::IoSlice;
 use std::path::{Path, PathBuf};
