@@ -114,7 +114,8 @@ fn producer_rate(report: &str) -> Option<f64> {
 /// The count, and records a second without the time of joining the group.
 fn consumer_rate(report: &str) -> Option<(u64, f64)> {
     let mut lines = report.lines().skip_while(|line| !line.starts_with("start.time"));
-    let (titles, values) = (lines.next()?, lines.last()?);
+    let titles = lines.next()?;
+    let values = lines.last()?;
     let cell =
         |title| titles.split(", ").zip(values.split(", ")).find(|cell| cell.0 == title).map(|cell| cell.1);
     Some((cell("data.consumed.in.nMsg")?.parse().ok()?, cell("fetch.nMsg.sec")?.parse().ok()?))
