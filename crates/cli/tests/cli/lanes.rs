@@ -122,6 +122,7 @@ async fn a_lane_that_stands_still_is_marked_and_is_the_one_that_its_partition_sk
     cli.ok("topics --create --topic t --partitions 1").await;
     cli.ok("configs --alter --group g --add-config lanes=2").await;
     let mut member = cli.spawn("consume --topic t --group g", "member");
+    cli.wait_for_members("g", 1).await;
     let table = async || cli.run("groups --describe --group g --lanes").await.stdout();
     eventually("two lanes", table, |table| table.contains("2 lanes") && column(table, "LAG") == ["0", "0"])
         .await;
