@@ -101,7 +101,7 @@ impl Compression {
     /// release stored some.
     pub(crate) fn check_frame(self, input: &[u8]) -> Result<(), BatchError> {
         let checked = match self {
-            Self::Lz4 => lz4::check_header(input),
+            Self::Lz4 => lz4::check_frame(input),
             Self::Snappy => snappy::check_header(input),
             Self::None | Self::Gzip | Self::Zstd => Ok(()),
         };
