@@ -247,7 +247,6 @@ fn measure_case(bench: &mut Bench, case: Case) -> Result<()> {
         run.report(bench, pairing, case);
         if pairing.is_ours() && case.is_fastest() && case.synced && case.shape == Shape::ONE {
             let bytes = records * case.record_bytes as u64;
-            clear_the_way(bytes);
             let limit = bare::run(&bench.options.dir, bytes, case.batch_bytes)?;
             bench.tell(format_args!("{name}: the limit is {limit:.0} MB/s"));
             bench.section.line(SHARE, &name).add(wrote, limit);
