@@ -16,6 +16,7 @@ mod cut_off;
 mod errors;
 mod growth;
 mod inbox;
+mod job_queue;
 mod leader;
 mod leader_lease;
 mod log_dir;

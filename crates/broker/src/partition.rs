@@ -289,6 +289,13 @@ impl Partition {
         !state.config.write_caching
     }
 
+    /// Whether it leads with no follower, and acknowledges only what is synced.
+    pub(crate) fn is_synced_alone(&self) -> bool {
+        let state = self.state.lock();
+        let Role::Leader(leader) = &state.role else { return false };
+        !state.config.write_caching && leader.leader_and_isr().partition.replicas.len() == 1
+    }
+
     pub(crate) fn needs_sync(&self) -> bool {
         !self.state.lock().config.write_caching && self.log.synced_offset() < self.log.log_end_offset()
     }

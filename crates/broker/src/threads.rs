@@ -8,6 +8,7 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_log::StoreError;
 use parking_lot::Mutex;
 
+use crate::job_queue::JobQueue;
 use crate::queue::Queue;
 use crate::{Replicas, SyncKind};
 
@@ -41,7 +42,7 @@ impl Threads {
         for (kind, name) in SyncKind::ALL.into_iter().zip(["sync", "sync-in-place", "write-behind"]) {
             threads.spawn(name, move |replicas| {
                 while replicas.syncs[kind as usize].wait() {
-                    if !replicas.sync_queued(kind) {
+                    if !replicas.sync_queued(kind, thread::sleep) {
                         thread::sleep(SYNC_RETRY_PAUSE);
                     }
                 }
@@ -67,7 +68,7 @@ impl Threads {
     pub(crate) fn stop(&self) {
         let mut handles = std::mem::take(&mut *self.handles.lock()).into_iter();
         self.maintenance.close();
-        self.replicas.jobs.iter().for_each(Queue::close);
+        self.replicas.jobs.iter().for_each(JobQueue::close);
         handles.by_ref().take(self.replicas.jobs.len()).for_each(|writer| drop(writer.join()));
         for (queue, thread) in self.replicas.syncs.iter().zip(handles.by_ref()) {
             queue.close();
@@ -79,7 +80,7 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.replicas.jobs.iter().for_each(Queue::close);
+        self.replicas.jobs.iter().for_each(JobQueue::close);
         self.replicas.syncs.iter().for_each(Queue::close);
         self.maintenance.close();
     }

@@ -28,6 +28,7 @@ pub use self::syncing::SyncKind;
 use crate::appender::Job;
 use crate::growth::Growth;
 use crate::inbox::{Inbox, Wakers};
+use crate::job_queue::JobQueue;
 use crate::leader_lease::LeaderLease;
 use crate::partition::Partition;
 use crate::queue::Queue;
@@ -37,6 +38,9 @@ use crate::space::DiskSpace;
 
 /// How often [`Replicas::tick`], and the same method of each stream, is to be called.
 pub const TICK: Duration = Duration::from_millis(250);
+
+/// The most that the sync thread appends itself before a round.
+const SYNC_THREAD_APPEND_BYTES: usize = 1 << 20;
 
 /// What a broker's process gives its replicas.
 #[derive(Debug)]
@@ -75,7 +79,7 @@ pub struct Replicas {
     pub(crate) refused_batches: Arc<RefusedBatches>,
     pub(crate) growth: Arc<Growth>,
     /// One for each writer.
-    pub(crate) jobs: Vec<Queue<Job>>,
+    pub(crate) jobs: Vec<JobQueue<Job>>,
     /// By [`SyncKind`].
     pub(crate) syncs: [Queue<Arc<Partition>>; SyncKind::ALL.len()],
     write_behind_rounds: AtomicU32,
@@ -123,7 +127,9 @@ impl Replicas {
             lane_views: LaneViews::default(),
             refused_batches: Arc::default(),
             growth: Arc::default(),
-            jobs: (0..writers.max(1)).map(|_| Queue::default()).collect(),
+            jobs: (0..writers.max(1))
+                .map(|_| JobQueue::new(SYNC_THREAD_APPEND_BYTES / writers.max(1)))
+                .collect(),
             syncs: Default::default(),
             write_behind_rounds: AtomicU32::new(0),
             journal_salt,

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use anabranch_log::{Log, StoreError, SyncFailure};
 
@@ -14,13 +15,16 @@ use crate::partition::Partition;
 
 /// For how many rounds of maintenance after a sync the logs are written behind: about a minute.
 const WRITE_BEHIND_ROUNDS: u32 = 120;
+/// The most that one round of writing behind pauses, in all and after one log.
+const WRITEBACK_ROUND: Duration = Duration::from_millis(50);
+const MAX_WRITEBACK_PAUSE: Duration = Duration::from_millis(4);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SyncKind {
     /// Every sync that somebody waits for begins here. Those with much to write go on to `InPlace`.
     Journal,
     InPlace,
-    /// Flushes a log's own files, a little at a time: for what is only in the journal, or has `write.caching`.
+    /// Writes out a log's own files, a little at a time: for what is only in the journal, or has `write.caching`.
     WriteBehind,
 }
 
@@ -36,7 +40,7 @@ impl Replicas {
 
     /// It is for the sake of synced topics. While there are none in use, cached ones are left to the checkpoints.
     pub(crate) fn write_behind_if_due(&self, partition: &Arc<Partition>) {
-        if self.write_behind_rounds.load(Ordering::Relaxed) > 0 && partition.log.is_due_for_flush() {
+        if self.write_behind_rounds.load(Ordering::Relaxed) > 0 && partition.log.is_due_for_writeback() {
             self.queue_for(SyncKind::WriteBehind, vec![partition.clone()]);
         }
     }
@@ -56,7 +60,10 @@ impl Replicas {
 
     /// Syncs whatever was queued since the last call, so the busier the broker, the larger the groups. Returns false
     /// if some of it must be tried again after a pause.
-    pub fn sync_queued(&self, kind: SyncKind) -> bool {
+    pub fn sync_queued(&self, kind: SyncKind, sleep: impl Fn(Duration)) -> bool {
+        if kind == SyncKind::Journal {
+            self.write_left();
+        }
         let partitions = self.syncs[kind as usize].take();
         // Cleared first, so that a write which this round misses asks for another.
         for partition in &partitions {
@@ -68,7 +75,7 @@ impl Replicas {
                 let failures = time_sync(|| self.store.flush(&logs_of(&partitions)));
                 self.acknowledge_synced(kind, &partitions, &failures)
             }
-            SyncKind::WriteBehind => self.write_behind(&partitions),
+            SyncKind::WriteBehind => self.write_behind(&partitions, sleep),
         }
     }
 
@@ -78,22 +85,32 @@ impl Replicas {
         }
         let large = partitions.extract_if(.., |partition| !partition.log.fits_journal()).collect();
         self.queue_for(SyncKind::InPlace, large);
-        let Some(first) = partitions.first() else { return true };
+        if partitions.is_empty() {
+            return true;
+        }
         let failures = time_sync(|| self.store.sync(&logs_of(&partitions)));
         let is_done = self.acknowledge_synced(SyncKind::Journal, &partitions, &failures);
         partitions.iter().for_each(|partition| self.write_behind_if_due(partition));
         if self.store.is_journal_due_for_trim() {
-            // Any partition wakes that thread.
-            self.queue_for(SyncKind::WriteBehind, vec![first.clone()]);
+            self.syncs[SyncKind::WriteBehind as usize].wake();
         }
         is_done
     }
 
-    /// One log at a time, so that a sync waits behind one flush at most.
-    fn write_behind(&self, partitions: &[Arc<Partition>]) -> bool {
+    /// One log at a time, so that a sync waits behind one write at most. The pauses let the writes grow with the load:
+    /// they are short while the disk has time to spare, and few when it has none.
+    fn write_behind(&self, partitions: &[Arc<Partition>], sleep: impl Fn(Duration)) -> bool {
+        let pause = (WRITEBACK_ROUND / partitions.len().max(1) as u32).min(MAX_WRITEBACK_PAUSE);
         let mut is_done = true;
-        for one in partitions.chunks(1).filter(|one| one[0].log.is_due_for_flush()) {
-            is_done &= self.acknowledge_synced(SyncKind::WriteBehind, one, &self.store.flush(&logs_of(one)));
+        for one in partitions.chunks(1) {
+            let log = &one[0].log;
+            if log.is_due_for_flush() {
+                let failures = self.store.flush(&logs_of(one));
+                is_done &= self.acknowledge_synced(SyncKind::WriteBehind, one, &failures);
+            } else if log.is_due_for_writeback() {
+                log.start_writeback();
+                sleep(pause);
+            }
         }
         self.store.trim_journal().iter().for_each(|error| tracing::error!("{error}"));
         is_done

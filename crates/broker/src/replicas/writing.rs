@@ -6,31 +6,50 @@ use std::sync::atomic::Ordering;
 use anabranch_api::{Error, ErrorCode};
 use anabranch_log::AppendContext;
 
-use super::Replicas;
+use super::{Replicas, SyncKind};
 use crate::appender::Job;
 use crate::errors;
 use crate::inbox::Wakers;
+use crate::job_queue::Taker;
 use crate::partition::Partition;
 use crate::transactions::TransactionStarts;
 
 impl Replicas {
-    /// One partition's jobs always go to the same writer, which keeps their order.
+    /// One partition's jobs always go to the same queue, which keeps their order.
     pub(crate) fn queue_jobs(&self, mut jobs: Vec<Job>) {
         let writer_of = |job: &Job| {
             (usize::from(job.partition.id.topic.0[15]) + job.partition.id.index as usize) % self.jobs.len()
         };
+        // A log's first append makes its files, which other logs' syncs should not wait for.
+        let suits_sync_thread =
+            |job: &Job| job.partition.is_synced_alone() && job.partition.log.size_bytes() > 0;
+        let preferred = if jobs.iter().all(suits_sync_thread) { Taker::SyncThread } else { Taker::Writer };
+        let mut wakes_sync_thread = false;
         let mut wakers = Wakers::default();
         while let Some(writer) = jobs.first().map(writer_of) {
             let mut writers_jobs: Vec<_> = jobs.extract_if(.., |job| writer_of(job) == writer).collect();
-            self.jobs[writer].push(&mut writers_jobs);
+            let bytes = writers_jobs.iter().map(|job| job.batch.bytes().len()).sum();
+            let taker = self.jobs[writer].push(&mut writers_jobs, bytes, preferred);
+            wakes_sync_thread |= taker == Taker::SyncThread;
             writers_jobs.into_iter().for_each(|job| job.reply.send(Err(errors::stopping()), &mut wakers));
+        }
+        if wakes_sync_thread {
+            self.syncs[SyncKind::Journal as usize].wake();
         }
     }
 
     /// Appends what waits for one writer.
     pub fn write_queued(&self, writer: usize) {
+        self.jobs[writer].take(|jobs| self.write(jobs));
+    }
+
+    /// Appends what was left for the sync thread.
+    pub(super) fn write_left(&self) {
+        self.jobs.iter().for_each(|queue| queue.take_left(|jobs| self.write(jobs)));
+    }
+
+    fn write(&self, mut jobs: Vec<Job>) {
         let now_ms = self.clock.now_ms();
-        let mut jobs = self.jobs[writer].take();
         // The sort is stable, and brings a partition's batches together for one write.
         jobs.sort_by_key(|job| job.partition.id);
         let mut jobs = jobs.into_iter().peekable();

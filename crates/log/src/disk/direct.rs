@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
+use bytes::Bytes;
 use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::DiskFile;
@@ -18,7 +19,7 @@ const ALIGNMENT: usize = 4096;
 
 /// Reads exactly `len` bytes. It fails wherever the file system or the process cannot do so, and the caller then
 /// falls back to an ordinary read.
-pub(super) fn read(file: &File, position: u64, len: usize) -> io::Result<Vec<u8>> {
+pub(super) fn read(file: &File, position: u64, len: usize) -> io::Result<Bytes> {
     // The flag belongs to the open file, which appends and other reads share.
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let direct = File::options().read(true).custom_flags(libc::O_DIRECT).open(path)?;
@@ -29,9 +30,7 @@ pub(super) fn read(file: &File, position: u64, len: usize) -> io::Result<Vec<u8>
     if direct.read_at(&mut buffer[start..][..aligned_len], position - lead as u64)? < lead + len {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    buffer.truncate(start + lead + len);
-    buffer.drain(..start + lead);
-    Ok(buffer)
+    Ok(Bytes::from(buffer).slice(start + lead..start + lead + len))
 }
 
 /// A file whose writes are durable when they return. Where direct I/O is refused, they go through the page cache.

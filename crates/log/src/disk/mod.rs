@@ -12,6 +12,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 pub use memory::MemoryDisk;
 pub use real::RealDisk;
 
@@ -53,8 +54,8 @@ pub trait DiskFile: Debug + Send + Sync {
     /// Reads `len` bytes, or fewer only where the file ends.
     fn read_at(&self, position: u64, len: usize) -> io::Result<Vec<u8>>;
     /// As [`read_at`](Self::read_at), for bytes that are not worth bringing into memory.
-    fn read_uncached(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
-        self.read_at(position, len)
+    fn read_uncached(&self, position: u64, len: usize) -> io::Result<Bytes> {
+        self.read_at(position, len).map(Bytes::from)
     }
     /// Whether the byte at `position` is in memory, as far as can be told.
     fn is_cached(&self, _position: u64) -> bool {

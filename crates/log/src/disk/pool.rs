@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::error::{Context, Result};
@@ -106,13 +107,13 @@ impl PooledFile {
 
     /// Reads `len` bytes. A file that ends before that is damaged.
     pub(crate) fn read(&self, position: u64, len: usize) -> Result<Vec<u8>> {
-        self.read_as(Caching::Keep, position, len)
+        self.read_as(Caching::Keep, position, len).map(Vec::from)
     }
 
-    pub(crate) fn read_as(&self, caching: Caching, position: u64, len: usize) -> Result<Vec<u8>> {
+    pub(crate) fn read_as(&self, caching: Caching, position: u64, len: usize) -> Result<Bytes> {
         let file = self.handle(false)?;
         let bytes = match caching {
-            Caching::Keep => file.read_at(position, len),
+            Caching::Keep => file.read_at(position, len).map(Bytes::from),
             Caching::Bypass => file.read_uncached(position, len),
         };
         let bytes = bytes.context("read", &self.path)?;

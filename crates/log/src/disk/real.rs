@@ -118,12 +118,13 @@ impl DiskFile for RealFile {
     }
 
     #[cfg(target_os = "linux")]
-    fn read_uncached(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+    fn read_uncached(&self, position: u64, len: usize) -> io::Result<bytes::Bytes> {
+        let through_cache = || self.read_at(position, len).map(bytes::Bytes::from);
         // Either end may be in memory only because a header was looked at.
         if len < super::direct::MIN_BYTES || self.is_cached(position + len as u64 / 2) {
-            return self.read_at(position, len);
+            return through_cache();
         }
-        super::direct::read(&self.0, position, len).or_else(|_| self.read_at(position, len))
+        super::direct::read(&self.0, position, len).or_else(|_| through_cache())
     }
 
     #[cfg(target_os = "linux")]

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anabranch_record::batches;
-use bytes::Bytes;
 
 use crate::durability::journal::{Frame, JournalError};
 use crate::error::Result;
@@ -116,7 +115,7 @@ fn copy_to_frame(log: &Log, frame: &mut Frame, spans: &[Span]) -> Result<()> {
 }
 
 fn read_back(span: &Span) -> Result<Vec<HeldBatch>> {
-    let bytes = Bytes::from(span.read()?);
+    let bytes = span.read()?;
     Ok(batches(&bytes).flatten().map(|batch| (*batch.header(), bytes.slice_ref(batch.body()))).collect())
 }
 

@@ -24,9 +24,20 @@ impl Log {
         sync::fits_journal(self, &self.segments.unsynced())
     }
 
-    /// Whether enough has been appended since its last [flush](crate::Store::flush) to call for another.
+    /// Whether so much is only in memory that it calls for a [flush](crate::Store::flush).
     pub fn is_due_for_flush(&self) -> bool {
-        self.segments.unflushed_bytes() >= self.env.options.write_behind_bytes
+        self.segments.dirty_bytes() >= self.env.options.write_behind_bytes
+    }
+
+    /// Whether an eighth of that is, which is worth a call of [`start_writeback`](Self::start_writeback).
+    pub fn is_due_for_writeback(&self) -> bool {
+        self.segments.dirty_bytes() > self.env.options.write_behind_bytes / 8
+    }
+
+    /// Has the disk begin to write what has been appended. It makes nothing durable, and the next flush reports any
+    /// failure.
+    pub fn start_writeback(&self) {
+        super::flush::start_flush(self);
     }
 
     pub fn id(&self) -> LogId {

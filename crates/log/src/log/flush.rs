@@ -7,6 +7,7 @@ use crate::error::Result;
 
 /// Starts the writes that [`flush`] waits for.
 pub(crate) fn start_flush(log: &Log) {
+    log.segments.take_dirty_bytes();
     log.segments.unflushed().iter().for_each(|(segment, _)| segment.file.start_sync());
 }
 
@@ -14,6 +15,7 @@ pub(crate) fn start_flush(log: &Log) {
 pub(crate) fn flush(log: &Log) -> Result<()> {
     let _flush_guard = log.dir.lock_flush();
     log.check_online()?;
+    let dirty_bytes = log.segments.take_dirty_bytes();
     let segments = log.segments.unflushed();
     let has_unsynced_epochs = log.dir.take_unsynced_epoch_files();
     let sync = || {
@@ -25,6 +27,7 @@ pub(crate) fn flush(log: &Log) -> Result<()> {
         Ok(())
     };
     sync().map_err(|error| {
+        log.segments.add_dirty_bytes(dirty_bytes);
         log.dir.restore_unsynced_epoch_files(has_unsynced_epochs);
         log.fail(error)
     })?;

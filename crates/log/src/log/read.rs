@@ -92,7 +92,7 @@ pub(crate) fn read_as(log: &Log, caching: Caching, request: Request) -> Result<R
         };
         let request = Request { until, ..request };
         let read = locate(&segment, request).and_then(|span| match span {
-            Some(span) => Ok(select(span.read_as(caching)?.into(), request)),
+            Some(span) => Ok(select(span.read_as(caching)?, request)),
             None => Ok(Read::nothing(from)),
         });
         if let Some(read) = unless_retired(log, &segment, read)? {
@@ -166,7 +166,7 @@ pub(crate) fn find_record(
 /// Searches the first block that can hold a match. Without one, gives the offset to go on from.
 fn search_block(log: &Log, segment: &Arc<Segment>, from: Offset, timestamp: i64) -> Result<BlockSearch> {
     let (start, end) = segment.search(|mark| mark.offset <= from || mark.max_timestamp < timestamp)?;
-    let bytes = Bytes::from(Span { segment: segment.clone(), start, end }.read()?);
+    let bytes = Span { segment: segment.clone(), start, end }.read()?;
     for batch in batches(&bytes).flatten() {
         if batch.header().last_offset() < from || batch.header().max_timestamp < timestamp {
             continue;

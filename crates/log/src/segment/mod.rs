@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use anabranch_record::{Batch, BatchHeader, HEADER_LEN, Offset, batches};
+use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 
 use crate::disk::pool::{Caching, Pool, PooledFile};
@@ -289,11 +290,11 @@ impl Span {
     }
 
     /// Reads the span in one call, and checks every batch and that together they lead from mark to mark.
-    pub(crate) fn read(&self) -> Result<Vec<u8>> {
+    pub(crate) fn read(&self) -> Result<Bytes> {
         self.read_as(Caching::Keep)
     }
 
-    pub(crate) fn read_as(&self, caching: Caching) -> Result<Vec<u8>> {
+    pub(crate) fn read_as(&self, caching: Caching) -> Result<Bytes> {
         let file = &self.segment.file;
         let bytes = file.read_as(caching, self.start.position, self.len() as usize)?;
         let mut mark = self.start;

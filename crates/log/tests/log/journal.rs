@@ -178,3 +178,22 @@ fn the_files_that_recovery_found_stay_until_a_checkpoint_has_their_leader_epochs
     sync_records(&store, 6);
     assert!(store.is_journal_due_for_trim());
 }
+
+#[test]
+fn starting_writeback_makes_nothing_durable_and_spares_no_flush() {
+    let disk = MemoryDisk::new();
+    let store = open_with(&disk, StoreOptions { write_behind_bytes: 8000, ..StoreOptions::default() });
+    let log = log(&store, 0);
+    let due = || [log.is_due_for_writeback(), log.is_due_for_flush()];
+    fill(&log, 1, 500);
+    assert_eq!(due(), [false, false]);
+    fill(&log, 1, 500);
+    assert_eq!(due(), [true, false]);
+    fill(&log, 1, 7000);
+    assert_eq!(due(), [true, true]);
+    log.start_writeback();
+    assert_eq!(due(), [false, false]);
+    assert_eq!(log.synced_offset().0, 0);
+    sync_all(&store);
+    assert_eq!(recovered(&disk.after_power_loss()), (3, false));
+}

@@ -223,7 +223,7 @@ impl Process {
 
     pub(super) fn sync(&self) {
         for kind in anabranch_broker::SyncKind::ALL {
-            self.replicas.sync_queued(kind);
+            self.replicas.sync_queued(kind, drop);
         }
     }
 

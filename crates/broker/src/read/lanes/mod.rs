@@ -2,12 +2,13 @@
 //!
 //! A stretch of the log is decoded and sorted by lane once, as a `Run`, which the `Cache` keeps for the other lanes.
 //! Each reader then copies its own records out of it. `Gaps` remembers where a lane was found to have none.
-//! Only `deleted` stores anything.
+//! `Pack` keeps the readers of old records close enough together to share runs. Only `deleted` stores anything.
 
 mod cache;
 mod deleted;
 mod gaps;
 mod lookup;
+mod pack;
 mod read;
 mod run;
 mod scan;
@@ -24,10 +25,12 @@ use anabranch_api::Result;
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::{Lanes, LeaderEpoch};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use self::cache::Cache;
 pub(crate) use self::deleted::{Deletions, Urgency, note_deletion, widths_to_note};
 use self::gaps::Gaps;
+use self::pack::Pack;
 pub(super) use self::scan::ScanStop;
 pub(super) use self::translate::translate;
 use super::Isolation;
@@ -58,6 +61,11 @@ struct View {
     gaps: Mutex<Vec<Gaps>>,
     /// Held while recent batches are decoded, which takes no longer than an async thread may wait.
     decoding_recent: Mutex<()>,
+    pack: Pack,
+    /// The last run from the disk was full before all that was read for it had been decoded, as compressed ones are.
+    leaves_a_rest: AtomicBool,
+    /// When the latest [`FetchLinger`](super::FetchLinger) of its readers ends.
+    pause_end: Mutex<Option<Instant>>,
     retired: AtomicBool,
     fetch_interval_ms: Arc<AtomicU64>,
 }
@@ -92,6 +100,9 @@ impl View {
             cache: views.cache.clone(),
             gaps: Mutex::new(vec![Gaps::default(); lanes.count()]),
             decoding_recent: Mutex::new(()),
+            pack: Pack::new(lanes),
+            leaves_a_rest: AtomicBool::new(false),
+            pause_end: Mutex::new(None),
             retired: AtomicBool::new(false),
             fetch_interval_ms: views.fetch_interval_ms.clone(),
         }
@@ -145,8 +156,13 @@ impl Lane {
         self.view.epoch == epoch && !self.view.retired.load(Ordering::Relaxed)
     }
 
-    pub(super) fn fetch_interval(&self) -> Duration {
-        Duration::from_millis(self.view.fetch_interval_ms.load(Ordering::Relaxed))
+    /// When a pause that begins now ends, unless pauses are off. It joins that of the partition's other readers.
+    pub(super) fn join_pause(&self) -> Option<Instant> {
+        let interval = Duration::from_millis(self.view.fetch_interval_ms.load(Ordering::Relaxed));
+        let now = Instant::now();
+        let mut end = self.view.pause_end.lock();
+        *end = Some(end.filter(|end| now < *end && *end <= now + interval).unwrap_or(now + interval));
+        end.filter(|_| !interval.is_zero())
     }
 }
 

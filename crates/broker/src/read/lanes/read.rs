@@ -76,6 +76,8 @@ impl Lane {
             output.push(source, record, codec, expected_bytes);
             true
         })?;
+        let has_more = stop != ScanStop::End;
+        self.view.pack.note(self.slice, has_more.then_some(next_offset), self.view.cache.ticks());
         if stop == ScanStop::Deleted && output.len() == 0 {
             return Err(self.out_of_range(next_offset));
         }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anabranch_api::{Error, Result};
 use anabranch_log::{Read, ReadError};
@@ -9,6 +10,7 @@ use anabranch_record::{BatchError, BatchHeader, MAX_EXPANDED_BATCH_BYTES, Offset
 use anabranch_server::metrics::LANE_READS_BELOW_START;
 
 use super::deleted::Missed;
+use super::pack::WAIT_FOR_STRAGGLER;
 use super::run::{RUN_BYTES, Run};
 use super::{Lane, View};
 use crate::errors;
@@ -40,6 +42,15 @@ pub(crate) enum ScanStop {
     NeedsDisk,
     /// A record of the lane has been deleted from there on.
     Deleted,
+}
+
+/// Where a run is expected to come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Place {
+    Memory,
+    Disk,
+    /// And nobody is expected to read it from there again.
+    DiskOnce,
 }
 
 impl Lane {
@@ -80,7 +91,7 @@ impl Lane {
             if spanned >= span_bytes {
                 break ScanStop::Paused;
             }
-            let run = match view.run_at(at..until, run_bytes, effort) {
+            let run = match view.run_at(self.slice, at..until, run_bytes, effort) {
                 Ok(Ok(run)) => run,
                 Ok(Err(stop)) => break stop,
                 Err(_) if at < log.log_start_offset() => continue,
@@ -142,6 +153,7 @@ impl View {
     /// The run that holds the first of `offsets`, or why it cannot be had now.
     fn run_at(
         &self,
+        slice: u8,
         offsets: Range<Offset>,
         bytes: usize,
         effort: &mut Effort,
@@ -159,7 +171,7 @@ impl View {
             if let Some(run) = self.cache.get(self.id, from) {
                 return Ok(Ok(run));
             }
-            let (read, dropped_bytes) = self.read(from..until, bytes, false)?;
+            let (read, dropped_bytes) = self.read(from..until, bytes, Place::Memory)?;
             if read.next_offset > from {
                 match Run::decode(from, read, self.lanes, RUN_BYTES) {
                     Err(BatchError::ExpandsTooFar { .. }) => {}
@@ -170,23 +182,37 @@ impl View {
         if !effort.may_block() {
             return Ok(Err(ScanStop::NeedsDisk));
         }
+        let followers = self.pack.followers(slice, self.cache.reach(self.id, from), self.cache.ticks());
+        if followers.has_straggler {
+            std::thread::sleep(WAIT_FOR_STRAGGLER);
+        }
         let _turn = self.cache.await_turn(self.id);
         if let Some(run) = self.cache.get(self.id, from) {
             return Ok(Ok(run));
         }
-        let (read, dropped_bytes) = self.read(from..until, bytes, true)?;
+        let is_read_again = followers.has_outsider || self.leaves_a_rest.load(Ordering::Relaxed);
+        let place = if is_read_again { Place::Disk } else { Place::DiskOnce };
+        let (read, dropped_bytes) = self.read(from..until, bytes, place)?;
         // The high watermark is inside a batch, which no reader sees until it has passed.
         if read.next_offset <= from {
             return Ok(Err(ScanStop::End));
         }
-        self.keep(Run::decode(from, read, self.lanes, MAX_EXPANDED_BATCH_BYTES), dropped_bytes, effort)
-            .map(Ok)
+        let read_until = read.next_offset;
+        let run =
+            self.keep(Run::decode(from, read, self.lanes, MAX_EXPANDED_BATCH_BYTES), dropped_bytes, effort)?;
+        self.leaves_a_rest.store(run.offsets.end < read_until, Ordering::Relaxed);
+        Ok(Ok(run))
     }
 
     /// The batches that this view shows, and the size of those that it left out for being aborted.
-    fn read(&self, offsets: Range<Offset>, bytes: usize, min_one_batch: bool) -> Result<(Read, usize)> {
-        let isolation = self.isolation;
-        let request = StoredRead { offsets, max_bytes: bytes, min_one_batch, isolation, is_read_once: false };
+    fn read(&self, offsets: Range<Offset>, bytes: usize, place: Place) -> Result<(Read, usize)> {
+        let request = StoredRead {
+            offsets,
+            max_bytes: bytes,
+            min_one_batch: place != Place::Memory,
+            isolation: self.isolation,
+            is_read_once: place == Place::DiskOnce,
+        };
         let (mut read, aborted) = stored::read(&self.partition, request)?;
         let dropped_bytes = aborted.drop_from(&mut read.bytes);
         Ok((read, dropped_bytes))

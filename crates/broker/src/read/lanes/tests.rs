@@ -278,3 +278,17 @@ fn the_records_that_a_move_repeats_are_counted_or_estimated() {
     let guess = repeats_between(&fixture, &[200, 1000], &[200], &mut Effort::blocking(0));
     assert_eq!((guess.records, guess.estimated), (400, true));
 }
+
+#[test]
+fn the_readers_of_a_partition_end_their_pauses_together() {
+    let fixture = Fixture::new();
+    let lanes = fixture.lanes(2);
+    let set_interval = |ms| fixture.views.fetch_interval_ms.store(ms, Ordering::Relaxed);
+    set_interval(3_600_000);
+    let end = lanes[0].join_pause().unwrap();
+    assert_eq!(lanes[1].join_pause(), Some(end));
+    set_interval(1000);
+    assert!(lanes[1].join_pause().unwrap() < end);
+    set_interval(0);
+    assert_eq!(lanes[0].join_pause(), None);
+}

@@ -27,8 +27,8 @@ use crate::{DiskFile, StoreError};
 
 /// Only recovery reads the journal, so it gives its pages back each time that it has grown by this much.
 const EVICTION_BYTES: u64 = 1 << 20;
-/// A file doubles, but grows by no more than this at once.
-const MAX_GROWTH_BYTES: u64 = 1 << 20;
+/// A file doubles, but grows by no more than this at once, since a sync waits for that.
+const MAX_GROWTH_BYTES: u64 = 128 << 10;
 /// For a larger frame, writing its blocks twice costs more than extending the file.
 const MAX_FRAME_BYTES_FOR_GROWTH: u64 = 32 << 10;
 

@@ -15,11 +15,16 @@ pub(crate) struct LogSegments {
     /// In offset order, and never empty: the last one is the active segment.
     list: RwLock<Vec<Arc<Segment>>>,
     size_bytes: AtomicU64,
+    dirty_bytes: AtomicU64,
 }
 
 impl LogSegments {
     pub(crate) fn new(list: Vec<Arc<Segment>>) -> Self {
-        Self { size_bytes: AtomicU64::new(total_size(&list)), list: RwLock::new(list) }
+        Self {
+            size_bytes: AtomicU64::new(total_size(&list)),
+            dirty_bytes: AtomicU64::new(0),
+            list: RwLock::new(list),
+        }
     }
 
     /// Locks the list for reading.
@@ -34,6 +39,7 @@ impl LogSegments {
     /// Counts bytes that were appended to the active segment.
     pub(crate) fn count_append(&self, bytes: u64) {
         self.size_bytes.fetch_add(bytes, SeqCst);
+        self.add_dirty_bytes(bytes);
     }
 
     /// Makes an empty segment the active one.
@@ -133,17 +139,17 @@ impl LogSegments {
         segments
     }
 
-    /// The size of what is not durable in the segments' own files.
-    pub(crate) fn unflushed_bytes(&self) -> u64 {
-        let mut bytes = 0;
-        for segment in self.list.read().iter().rev() {
-            let state = segment.state.read();
-            bytes += state.end.position - state.flushed;
-            if state.flushed > 0 {
-                break;
-            }
-        }
-        bytes
+    /// How much has been appended since the disk was last asked to write the segments.
+    pub(crate) fn dirty_bytes(&self) -> u64 {
+        self.dirty_bytes.load(SeqCst)
+    }
+
+    pub(crate) fn take_dirty_bytes(&self) -> u64 {
+        self.dirty_bytes.swap(0, SeqCst)
+    }
+
+    pub(crate) fn add_dirty_bytes(&self, bytes: u64) {
+        self.dirty_bytes.fetch_add(bytes, SeqCst);
     }
 
     /// Gives the time `now_ms` to appends that have none: those that recovery found, and those made while the clock
