@@ -147,7 +147,7 @@ impl CleanerPass<'_> {
         let bytes = span.read().map_err(|error| self.log.fail(error))?;
         let aborted = transaction_index::collect_aborted(self.log, from..span.end.offset)
             .map_err(|error| self.log.fail(error))?;
-        Ok(Chunk { bytes: bytes.into(), aborted, next_offset: span.end.offset })
+        Ok(Chunk { bytes, aborted, next_offset: span.end.offset })
     }
 
     fn decode(&self, batch: Bytes) -> Result<Records, BatchError> {
