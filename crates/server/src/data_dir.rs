@@ -22,7 +22,14 @@ pub struct DataDir {
     node: NodeId,
     directory_id: String,
     cluster_id: Option<String>,
-    _lock: File,
+    lock: File,
+}
+
+impl Drop for DataDir {
+    /// Closing is not enough: a child process that is being started has a copy of the descriptor, and so of the lock.
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+    }
 }
 
 impl DataDir {
@@ -34,7 +41,7 @@ impl DataDir {
             check_unused(path)?;
         }
         let mut dir = Self {
-            _lock: lock(path)?,
+            lock: lock(path)?,
             path: path.to_owned(),
             role,
             node,
@@ -178,6 +185,16 @@ mod tests {
 
     fn refusal(path: &Path, id: i32) -> String {
         DataDir::open(path, "broker", NodeId(id)).unwrap_err().message().to_owned()
+    }
+
+    #[test]
+    fn a_copy_of_the_locks_descriptor_does_not_keep_a_directory_in_use() {
+        let root = tempfile::tempdir().unwrap();
+        let first = DataDir::open(root.path(), "broker", NodeId(1)).unwrap();
+        let _copy = first.lock.try_clone().unwrap();
+        let directory_id = first.directory_id().to_owned();
+        drop(first);
+        assert_eq!(DataDir::open(root.path(), "broker", NodeId(1)).unwrap().directory_id(), directory_id);
     }
 
     #[test]

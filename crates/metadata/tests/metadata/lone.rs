@@ -121,7 +121,8 @@ async fn a_node_that_lost_its_log_does_not_found_a_second_cluster() {
     fs::remove_dir_all(dir.path().join("log")).unwrap();
     assert!(Lone::refusal(dir.path(), |_| {}).await.contains("log/db is damaged"));
     fs::remove_file(dir.path().join("log.synced")).unwrap();
-    assert!(Lone::refusal(dir.path(), |_| {}).await.contains("log is damaged: it is empty"));
+    let refusal = Lone::refusal(dir.path(), |_| {}).await;
+    assert!(refusal.contains("log is damaged: it is empty"), "{refusal}");
 }
 
 #[tokio::test]
