@@ -136,8 +136,8 @@ mod tests {
             (6, &[Case::OlderCopyCountedOn]),
             (9, &[Case::LastEpochDamaged]),
             (11, &[Case::EmptyFollowerInSync]),
-            (27, &[Case::RunningSnapshotCountedOn]),
             (31, &[Case::FullLeaderHandedOver]),
+            (40, &[Case::RunningSnapshotCountedOn]),
             (111, &[Case::LeaderConfirmedByPeers]),
             (824, &[Case::CutAfterCleanStop]),
         ];
