@@ -39,6 +39,10 @@ pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "
 #[doc(hidden)]
 pub const REDRIVE_GROUP_PREFIX: &str = "redrive.";
 
+/// Begins the metadata of a redrive's commit, which says which letters past the committed offset have been sent.
+#[doc(hidden)]
+pub const REDRIVE_METADATA_PREFIX: &str = "redrive/";
+
 /// The public and the internal API as an encoded `FileDescriptorSet`.
 #[cfg(feature = "internal")]
 #[doc(hidden)]

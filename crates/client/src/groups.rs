@@ -7,8 +7,8 @@ use anabranch_transport::sized;
 
 use crate::routing::unique_id;
 use crate::{
-    Client, CommittedOffset, GroupDescription, GroupSummary, OffsetSpec, ResetOutcome, TopicPartitions,
-    TopicWidth,
+    Client, CommittedOffset, GroupDescription, GroupOffsets, GroupSummary, OffsetSpec, ResetOutcome,
+    TopicPartitions, TopicWidth,
 };
 
 /// Makes one group call on any broker, with retries.
@@ -84,7 +84,8 @@ impl OffsetReset {
         self
     }
 
-    /// Moves every partition for which the group has an offset.
+    /// Moves every topic in which the group has an offset. A target that is relative to the committed offset moves only
+    /// the partitions that have one.
     pub fn all_topics(self, target: ResetTarget) -> Self {
         self.select(Selection::topic(""), target)
     }
@@ -138,6 +139,13 @@ impl Client {
         let request =
             message!(v1::FetchOffsetsRequest { group: group.to_owned(), topics, require_stable: true });
         Ok(group!(self, fetch_offsets, request)?.offsets)
+    }
+
+    /// Commits as the member that `offsets` names, and fails if any offset is refused.
+    #[doc(hidden)]
+    pub async fn commit_offsets(&self, offsets: &GroupOffsets) -> Result<()> {
+        let refusal = group!(self, commit_offsets, offsets.0)?.refused.pop();
+        refusal.map_or(Ok(()), |refusal| Err(refusal.error.unwrap_or_default().into()))
     }
 
     /// Moves a group's offsets: all of those named, or none. Members that own them start again from there.

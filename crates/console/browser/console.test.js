@@ -1,7 +1,6 @@
 // What only a browser shows. The tests over plain HTTP are in crates/e2e/tests/e2e/console.
 
 import assert from "node:assert/strict";
-import { once } from "node:events";
 import { after, test } from "node:test";
 import { launch, onStage } from "./stage.js";
 
@@ -77,6 +76,42 @@ scene("a topic is created by keyboard, written to, and tailed", async (stage, pa
   await page.locator("#pulse").press("Enter");
   await shows(page, ".record:first-child", "figs");
   await shows(page, "#pulse", /^Live/);
+});
+
+scene("a form that is sent twice, or sent again by a reload, acts once", async (stage, page) => {
+  await stage.dev("--topic=orders:1");
+  // The console gets each form twice, and the browser sees only the second answer, as after a double click.
+  await page.route("**/*", async (route) => {
+    if (route.request().method() === "POST") await route.fetch({ maxRedirects: 0 });
+    await route.continue();
+  });
+  await page.setViewportSize({ width: 375, height: 667 });
+  await page.goto(`${stage.url}/create-topic?name=dead`);
+  await press(page, "Create");
+  await shows(page, "#notice", "The topic was created");
+
+  await press(page, "Produce");
+  const origin = ["topic=orders", "partition=0", "offset=0"].map((one) => `anabranch.dead-letter.${one}`);
+  await page.locator("[name=value]").fill("apples");
+  await page.locator("[name=headers]").fill(origin.join("\n"));
+  await page.getByRole("button", { name: "Produce" }).click();
+  await shows(page, "#notice a", "Partition 0, offset 0");
+  assert.equal(await page.locator(".record").count(), 1);
+
+  await press(page, "Redrive");
+  await press(page, "Redrive");
+  await shows(page, "h2", "Sent 1 dead letter back");
+  await page.reload();
+  await shows(page, "h2", "Sent 1 dead letter back");
+  assert.equal(
+    await stage.run(["consume", "--topic=orders", "--from-beginning", "--exit-at-end"]),
+    "apples\n",
+  );
+
+  await press(page, "Delete");
+  await page.locator("[name=confirm]").fill("dead");
+  await press(page, "Delete the topic");
+  await shows(page, "#notice", "The topic was deleted");
 });
 
 scene("a search that has used up its time stops, and keeps its place", async (stage, page) => {
@@ -171,22 +206,32 @@ scene("lag grows, drains, and comes back with a reset", async (stage, page) => {
   await page.goto(`${stage.url}/group?name=shipping`);
   await stage.run(["consume", "--topic=orders", "--group=shipping", "--max-messages=500"]);
   await shows(page, "#lag", "1,500");
+  await shows(page, "#outlook", "No members");
+  const consumer = stage.consumer("orders", "shipping");
+  // At this pace the rest would take over two minutes.
+  const slowly = setInterval(() => consumer.stdout.read(1000), 100).unref();
   await shows(page, "#outlook", /Drains in \d/);
   await page.locator(".standing .plot").waitFor();
-  const consumer = stage.consumer("orders", "shipping");
+  clearInterval(slowly);
   consumer.stdout.resume();
   await shows(page, "#outlook", "Caught up");
 
+  await press(page, "Pause the group");
+  await shows(page, "#outlook", "Paused");
   await press(page, "Reset offsets");
   await shows(page, ".callout", "The group has 1 member");
-  consumer.kill("SIGINT");
-  await once(consumer, "exit");
   await page.getByLabel("Move to").selectOption("offset");
   await page.getByLabel("Value").fill("1200");
   await press(page, "Preview");
   await shows(page, "#preview tbody", /orders-0\s+2,000\s+1,200\s+Repeats 800/);
+  await page.getByLabel("Value").fill("1,300");
   await press(page, "Reset 1 offset");
-  await shows(page, "#lag", /^800$/);
+  await shows(page, "#notice", "Nothing was changed");
+  await shows(page, "#preview tbody", /orders-0\s+2,000\s+1,300\s+Repeats 700/);
+  await press(page, "Reset 1 offset");
+  await shows(page, "#lag", /^700$/);
+  await page.getByRole("button", { name: "Resume", exact: true }).click();
+  await shows(page, "#outlook", "Caught up");
 });
 
 scene("a record and a group whose text is HTML show as that text", async (stage, page) => {

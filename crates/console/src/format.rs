@@ -16,6 +16,12 @@ pub(crate) fn count(number: impl Display) -> String {
     text
 }
 
+/// Undoes [`count`]. Commas elsewhere stay, so that `1,2` is no number.
+pub(crate) fn without_commas(text: &str) -> String {
+    let plain = text.replace(',', "");
+    if plain.is_ascii() && count(&plain) == text { plain } else { text.to_owned() }
+}
+
 pub(crate) fn counted(number: impl Display, noun: &str) -> String {
     let number = count(number);
     format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
@@ -106,6 +112,7 @@ mod tests {
     #[test]
     fn figures_read_well_at_their_edges() {
         assert_eq!([0, 999, -100, -1000, 1_234_567].map(count), ["0", "999", "-100", "-1,000", "1,234,567"]);
+        assert_eq!(["-1,200", "1200", "1,2", "é,ééé"].map(without_commas), ["-1200", "1200", "1,2", "é,ééé"]);
         assert_eq!([-1, 1, 61_000, 90_060_000].map(duration), ["0 s", "under 1 s", "1 min 1 s", "1 d 1 h"]);
         assert_eq!([1023, 1536, 1 << 30].map(bytes), ["1023 B", "1.5 KiB", "1.0 GiB"]);
         assert_eq!([1, i64::MAX].map(time), ["1970-01-01 00:00:00.001", "9223372036854775807"]);

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod format;
+mod forms;
 mod groups;
 mod guard;
 mod login;
@@ -26,7 +27,9 @@ use axum::middleware::from_fn_with_state;
 use axum::response::Redirect;
 use axum::routing::{MethodRouter, get, post};
 use tokio::sync::Semaphore;
+use uuid::Uuid;
 
+use self::forms::Forms;
 pub use self::guard::is_expected_host;
 use self::page::Failure;
 use self::sessions::Sessions;
@@ -38,6 +41,8 @@ const MAX_FORM_BYTES: usize = 4 << 20;
 const MAX_LOGIN_BYTES: usize = 64 << 10;
 /// How many requests may read records at once, which bounds the memory that they take.
 const READERS: usize = 8;
+/// How many forms are read at once from people who are not logged in.
+const STRANGERS_FORMS: usize = 4;
 
 #[derive(Debug)]
 pub struct Config {
@@ -58,6 +63,10 @@ struct Console {
     needs_login: AtomicBool,
     public_addresses: HashMap<String, String>,
     sessions: Sessions,
+    /// The login of every visitor while the cluster does not authenticate. It ends with this process.
+    anonymous_login: Uuid,
+    forms: Forms,
+    strangers_forms: Semaphore,
     trends: Trends,
     readers: Semaphore,
 }
@@ -70,6 +79,9 @@ pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: C
         needs_login: needs_login.into(),
         public_addresses,
         sessions: Sessions::default(),
+        anonymous_login: Uuid::new_v4(),
+        forms: Forms::default(),
+        strangers_forms: Semaphore::new(STRANGERS_FORMS),
         trends: Trends::default(),
         readers: Semaphore::new(READERS),
     });
@@ -77,7 +89,9 @@ pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: C
         .route("/groups", get(groups::list))
         .route("/group", get(groups::detail::show))
         .route("/group/reset", get(groups::reset::preview).post(groups::reset::apply))
-        .route("/group/lanes", post(groups::detail::turn_on_lanes))
+        .route("/group/lanes", get(groups::detail::show).post(groups::detail::turn_on_lanes))
+        .route("/group/pause", get(groups::detail::show).post(groups::detail::pause))
+        .route("/group/skip", get(records::skip::preview).post(records::skip::apply))
         .route("/topics", get(topics::list))
         .route("/create-topic", get(topics::create::form).post(topics::create::submit))
         .route("/topics/{topic}", get(topics::partitions::show))
@@ -85,7 +99,8 @@ pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: C
         .route("/topics/{topic}/grow", get(topics::change::grow_form).post(topics::change::grow))
         .route("/topics/{topic}/delete", get(topics::change::delete_form).post(topics::change::delete))
         .route("/topics/{topic}/records", get(records::browse))
-        .route("/topics/{topic}/records/{partition}/{offset}", get(records::one))
+        .route("/topics/{topic}/records/{partition}/{offset}", get(records::one::show))
+        .route("/topics/{topic}/records/{partition}/{offset}/value", get(records::one::download))
         .route("/topics/{topic}/produce", get(records::produce::form).post(records::produce::submit))
         .route("/topics/{topic}/redrive", get(records::redrive::preview).post(records::redrive::run))
         .route("/cluster", get(cluster::show))

@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anabranch_client::ErrorCode;
 use askama::Template;
-use axum::extract::{Request, State};
+use axum::body::Body;
+use axum::extract::{FromRequest, Request, State};
 use axum::http::uri::{Authority, PathAndQuery};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 
 use crate::Console;
+use crate::forms::HELD;
 use crate::guard::text;
 use crate::page::{Answer, Failure, Page, Section, invalid};
 use crate::params::{Link, Params};
@@ -20,6 +22,8 @@ use crate::sessions::Visitor;
 
 /// They travel in a header, and one that is too large breaks the connections that all visitors share.
 const MAX_CREDENTIAL_BYTES: usize = 4096;
+/// How long somebody who is not logged in may take to send a form.
+const STRANGERS_FORM_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Browsers send a host's cookies to all its ports, and two consoles there must not log each other out.
 fn cookie_name(headers: &HeaderMap) -> String {
@@ -55,6 +59,15 @@ impl Console {
         token(headers).into_iter().for_each(|token| self.sessions.close(token));
     }
 
+    /// Ends the session if `response` shows that its password was changed, or its user deleted.
+    fn ends_session(&self, response: &Response, headers: &HeaderMap) -> bool {
+        let has_ended = response.status() == StatusCode::UNAUTHORIZED;
+        if has_ended {
+            self.end_session(headers);
+        }
+        has_ended
+    }
+
     /// `None` if the cluster authenticates. It is asked every time until it does, since a visitor must never come to
     /// act as the subject of the console's certificate.
     async fn anonymous(&self) -> anabranch_client::Result<Option<Visitor>> {
@@ -66,7 +79,11 @@ impl Console {
             outcome => outcome?,
         };
         self.needs_login.store(needs_login, Ordering::Relaxed);
-        Ok((!needs_login).then(|| Visitor { user: None, client: self.client.clone() }))
+        Ok((!needs_login).then(|| Visitor {
+            user: None,
+            client: self.client.clone(),
+            login: self.anonymous_login,
+        }))
     }
 }
 
@@ -78,23 +95,49 @@ async fn is_authenticated(client: &anabranch_client::Client) -> anabranch_client
 /// Lets a request through with its [`Visitor`], or sends it to log in.
 pub(crate) async fn admit(State(console): State<Arc<Console>>, mut request: Request, next: Next) -> Answer {
     let headers = request.headers().clone();
-    let wanted = request.uri().path_and_query().filter(|_| request.method() == Method::GET);
-    let login = Link::to("/login").with("next", wanted.map_or("", PathAndQuery::as_str));
     let visitor = match console.session(&headers) {
-        Some(visitor) => visitor,
-        None => match console.anonymous().await? {
-            Some(visitor) => visitor,
-            None => return Ok(login.redirect()),
-        },
+        Some(visitor) => Some(visitor),
+        None => console.anonymous().await?,
     };
-    request.extensions_mut().insert(visitor);
-    let response = next.run(request).await;
-    // The password was changed, or the user deleted.
-    if response.status() == StatusCode::UNAUTHORIZED {
-        console.end_session(&headers);
-        return Ok(login.redirect());
+    let login = visitor.as_ref().map(|visitor| visitor.login);
+    visitor.into_iter().for_each(|visitor| drop(request.extensions_mut().insert(visitor)));
+    if request.method() == Method::POST {
+        return admit_form(&console, login, request, next).await;
     }
-    Ok(response)
+    let wanted = log_in_for(request.uri().path_and_query().map_or("", PathAndQuery::as_str));
+    if login.is_none() {
+        return Ok(wanted);
+    }
+    let response = console.forms.show(request, next).await;
+    Ok(if console.ends_session(&response, &headers) { wanted } else { response })
+}
+
+async fn admit_form(console: &Console, login: Option<uuid::Uuid>, request: Request, next: Next) -> Answer {
+    let (parts, body) = request.into_parts();
+    let path = parts.uri.path().to_owned();
+    let headers = parts.headers.clone();
+    let reading = Params::from_request(Request::from_parts(parts.clone(), body), &());
+    let Some(login) = login else {
+        let reading = async {
+            let _turn = console.strangers_forms.acquire().await;
+            reading.await
+        };
+        let params = tokio::time::timeout(STRANGERS_FORM_TIMEOUT, reading).await;
+        let params = params.unwrap_or_else(|_| Ok(Params::default()))?;
+        return Ok(log_in_for(console.forms.hold(&path, params)));
+    };
+    let params = reading.await?;
+    match console.forms.submit(Request::from_parts(parts, Body::empty()), &params, login, next).await {
+        None => Ok(console.forms.hold(&path, params).redirect()),
+        Some(response) if console.ends_session(&response, &headers) => {
+            Ok(log_in_for(console.forms.hold(&path, params)))
+        }
+        Some(response) => Ok(response),
+    }
+}
+
+fn log_in_for(wanted: impl std::fmt::Display) -> Response {
+    Link::to("/login").with("next", wanted).redirect()
 }
 
 #[derive(Template)]
@@ -109,7 +152,11 @@ fn page(params: &Params) -> Page {
 }
 
 pub(crate) async fn form(params: Params) -> Answer {
-    page(&params).answer()
+    let mut page = page(&params);
+    if params.text("next").contains(&format!("?{HELD}=")) {
+        page.warn("Nothing was done this time, since your login had ended. Log in, and the form comes back as you filled it in.");
+    }
+    page.answer()
 }
 
 pub(crate) async fn log_in(
@@ -130,7 +177,8 @@ pub(crate) async fn log_in(
     match is_authenticated(&client).await {
         Ok(true) => {
             console.end_session(&headers);
-            let token = console.sessions.open(Visitor { user: Some(user.into()), client }, Instant::now());
+            let visitor = Visitor { user: Some(user.into()), client, login: uuid::Uuid::new_v4() };
+            let token = console.sessions.open(visitor, Instant::now());
             tracing::info!("{user:?} logged in to the console");
             Ok(with_cookie(&headers, &token, next))
         }

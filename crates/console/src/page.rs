@@ -67,12 +67,22 @@ pub(crate) struct Page {
     is_live: bool,
     status: StatusCode,
     notice: Option<(Tone, String)>,
+    /// It follows the notice, with its text.
+    notice_link: Option<(Link, String)>,
 }
 
 impl Page {
     pub(crate) fn new(title: impl Into<String>, section: Section, body: &impl Template) -> Self {
         let body = body.render().expect("nothing in a template can fail");
-        Self { title: title.into(), section, body, is_live: false, status: StatusCode::OK, notice: None }
+        Self {
+            title: title.into(),
+            section,
+            body,
+            is_live: false,
+            status: StatusCode::OK,
+            notice: None,
+            notice_link: None,
+        }
     }
 
     pub(crate) fn live(self) -> Self {
@@ -87,11 +97,28 @@ impl Page {
             "grown" => "The partitions were added.",
             "saved" => "The configs were saved.",
             "produced" => "The record was written.",
+            "paused" => {
+                "The group was paused. Its members give up their partitions as they finish their records."
+            }
+            "resumed" => "The group was resumed.",
+            "skipped" => "The record was skipped.",
             "reset" => "The offsets were reset.",
             "lanes" => "Lanes are on. The group now widens as its members need.",
             _ => return self,
         };
         Self { notice: Some((Tone::Good, text.to_owned())), ..self }
+    }
+
+    pub(crate) fn with_notice_link(self, link: Link, text: String) -> Self {
+        Self { notice_link: Some((link, text)), ..self }
+    }
+
+    /// Puts a warning before whatever else it has to say.
+    pub(crate) fn warn(&mut self, warning: &str) {
+        self.notice = Some(match self.notice.take() {
+            Some((tone, text)) => (tone, format!("{warning} {text}")),
+            None => (Tone::Warn, warning.to_owned()),
+        });
     }
 
     pub(crate) fn answer(self) -> Answer {
@@ -131,6 +158,13 @@ impl Failure {
         Self { status, message: message.into() }
     }
 
+    /// Shows it with the page's account of what was done, even if the login has ended meanwhile.
+    pub(crate) fn after_a_change(self) -> Self {
+        let status =
+            if self.status == StatusCode::UNAUTHORIZED { StatusCode::FORBIDDEN } else { self.status };
+        Self { status, ..self }
+    }
+
     fn may_pass(&self) -> bool {
         self.status == StatusCode::SERVICE_UNAVAILABLE || self.status == StatusCode::BAD_GATEWAY
     }
@@ -157,7 +191,7 @@ impl From<Error> for Failure {
                 StatusCode::FORBIDDEN
             }
             UnknownTopic | UnknownGroup | UnknownPartition => StatusCode::NOT_FOUND,
-            TopicExists | GroupNotEmpty => StatusCode::CONFLICT,
+            TopicExists | GroupNotEmpty | ChangeRefused => StatusCode::CONFLICT,
             Internal | StorageFailed => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::BAD_REQUEST,
         };
@@ -181,12 +215,15 @@ struct Frame {
 
 /// Puts a page in its frame.
 pub(crate) async fn frame(State(console): State<Arc<Console>>, request: Request, next: Next) -> Response {
-    let user = console.session(request.headers()).and_then(|visitor| visitor.user);
+    let session = console.session(request.headers());
+    let login = session.as_ref().map_or(console.anonymous_login, |visitor| visitor.login);
+    let user = session.and_then(|visitor| visitor.user);
     let is_repeatable = request.method().is_safe();
     let mut response = next.run(request).await;
     let Some(mut page) = response.extensions_mut().remove::<Page>() else { return response };
     let may_pass = matches!(page.status, StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE);
     page.is_live = is_repeatable && (page.is_live || may_pass && page.notice.is_none());
+    page.body = console.forms.with_ticket(&page.body, login);
     let tabs = [
         ("/groups", "Groups", page.section == Section::Groups),
         ("/topics", "Topics", page.section == Section::Topics),

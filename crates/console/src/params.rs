@@ -1,11 +1,12 @@
 //! A request's fields, and the links that carry them.
 
 use std::fmt::{self, Display};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::str::FromStr;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
-use axum::http::Method;
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
 
 use crate::page::{Failure, invalid};
@@ -13,13 +14,17 @@ use crate::page::{Failure, invalid};
 const MAX_FIELDS: usize = 1000;
 
 /// The query of a `GET`, or the form of a `POST`. It may hold a password, so it has no `Debug`.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Hash)]
 pub(crate) struct Params(Vec<(String, String)>);
 
 impl<S: Send + Sync> FromRequest<S> for Params {
     type Rejection = Failure;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+    async fn from_request(mut request: Request, state: &S) -> Result<Self, Failure> {
+        // A form is read before its handler runs, and one that was held stands in for a query.
+        if let Some(params) = request.extensions_mut().remove() {
+            return Ok(params);
+        }
         let encoded = if request.method() == Method::POST {
             let body = Bytes::from_request(request, state).await;
             body.map_err(|refusal| {
@@ -41,6 +46,16 @@ impl Params {
         self.0.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
+    pub(crate) fn without(mut self, name: &str) -> Self {
+        self.0.retain(|(key, _)| key != name);
+        self
+    }
+
+    /// About how much memory it takes.
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.iter().map(|field| size_of_val(field) + field.0.len() + field.1.len()).sum()
+    }
+
     /// Empty if it is missing.
     pub(crate) fn text(&self, name: &str) -> &str {
         self.get(name).unwrap_or_default()
@@ -59,7 +74,7 @@ impl Params {
         let text = self.text(name).trim();
         let refuse =
             |_| invalid(format!("The {name} must be a whole number within range, and {text:?} is not."));
-        (!text.is_empty()).then(|| text.parse().map_err(refuse)).transpose()
+        (!text.is_empty()).then(|| crate::format::without_commas(text).parse().map_err(refuse)).transpose()
     }
 
     pub(crate) fn required<T: FromStr>(&self, name: &str) -> Result<T, Failure> {
@@ -83,6 +98,21 @@ impl Params {
         }
         Err(invalid(format!("Nothing was changed, since the confirmation was not {wanted:?}.")))
     }
+
+    /// A change is made only while what its page showed still holds. `present` is the [`digest`] of that.
+    pub(crate) fn check_shown(&self, present: &str, what: &str) -> Result<(), Failure> {
+        if self.is("shown", present) {
+            return Ok(());
+        }
+        let message =
+            format!("Nothing was changed, since {what} changed after the page was made. Look again.");
+        Err(Failure::new(StatusCode::CONFLICT, message))
+    }
+}
+
+/// Stands for a value in a form.
+pub(crate) fn digest(value: impl Hash) -> String {
+    format!("{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(value))
 }
 
 /// An address within the console.
@@ -91,6 +121,11 @@ pub(crate) struct Link(String);
 
 impl Link {
     pub(crate) fn to(path: &'static str) -> Self {
+        Self(path.to_owned())
+    }
+
+    /// The path of a request that one of the console's routes matched.
+    pub(crate) fn at(path: &str) -> Self {
         Self(path.to_owned())
     }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anabranch_client::Client;
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
 const IDLE_TIME: Duration = Duration::from_secs(3600);
@@ -19,6 +20,8 @@ pub(crate) struct Visitor {
     /// Absent if the cluster does not authenticate.
     pub(crate) user: Option<Arc<str>>,
     pub(crate) client: Client,
+    /// Pages show it, so it is no secret.
+    pub(crate) login: Uuid,
 }
 
 struct Session {
@@ -56,7 +59,7 @@ impl Sessions {
             sessions.remove(&oldest.unwrap_or_default());
         }
         // Each has 122 bits from the system's generator.
-        let token = format!("{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple());
+        let token = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
         sessions.insert(token.clone(), Session { visitor, began: now, used: now });
         token
     }
@@ -80,7 +83,11 @@ mod tests {
 
     fn visitor(user: &str) -> Visitor {
         let client = Client::builder("localhost:1").build_unconnected().unwrap();
-        Visitor { user: Some(user.into()), client: client.with_credentials(user, "secret") }
+        Visitor {
+            user: Some(user.into()),
+            client: client.with_credentials(user, "secret"),
+            login: Uuid::new_v4(),
+        }
     }
 
     #[test]

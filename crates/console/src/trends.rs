@@ -67,6 +67,10 @@ pub(crate) struct Plot {
 }
 
 impl Trend {
+    pub(crate) fn span(&self) -> Duration {
+        self.0.front().zip(self.0.back()).map_or(Duration::ZERO, |(first, last)| last.0 - first.0)
+    }
+
     /// The recent change in a second, by least squares. `None` until there are samples enough.
     pub(crate) fn slope(&self) -> Option<f64> {
         let &(now, last) = self.0.back()?;

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use anabranch_client::{
-    Client, ConfigChange, ConfigScope, GroupDescription, GroupState, PartitionLag, Result, TopicWidth,
+    Client, ConfigChange, ConfigScope, GroupDescription, GroupMember, GroupState, PartitionLag, Result,
+    TopicWidth,
 };
 
 /// None is idle during a rebalance, a switch or a pause, or in a group that is not for reading topics.
@@ -16,8 +17,11 @@ pub fn idle_members(group: &GroupDescription) -> usize {
     {
         return 0;
     }
-    let members = group.members.iter();
-    members.filter(|member| member.assignment.iter().all(|topic| topic.partitions.is_empty())).count()
+    group.members.iter().filter(|member| is_idle(member)).count()
+}
+
+fn is_idle(member: &GroupMember) -> bool {
+    member.assignment.iter().all(|topic| topic.partitions.is_empty())
 }
 
 /// The partitions, with each that is read in lanes replaced by those.
@@ -29,10 +33,27 @@ pub fn unfolded(group: &GroupDescription) -> Vec<&PartitionLag> {
     rows
 }
 
-/// Whether `lanes=auto` would give idle members work: the group reads some topic, and has been offered no lanes of it.
+/// Whether some idle member subscribes to a topic that another member reads. One that does not is idle for another reason
+/// than a lack of partitions.
+pub fn idle_member_shares_a_topic(group: &GroupDescription) -> bool {
+    let owned = group.partitions.iter().filter(|lag| !lag.member_id.is_empty());
+    let read: BTreeSet<_> = owned.map(|lag| &lag.topic).collect();
+    let busy = group.members.iter().filter(|member| !is_idle(member));
+    let patterns: BTreeSet<_> =
+        busy.filter_map(|member| Some(&member.subscription.as_ref()?.pattern)).collect();
+    let idle = group.members.iter().filter(|member| is_idle(member));
+    idle.filter_map(|member| member.subscription.as_ref()).any(|subscription| {
+        subscription.topics.iter().any(|topic| read.contains(topic))
+            || !subscription.pattern.is_empty() && patterns.contains(&subscription.pattern)
+    })
+}
+
+/// Whether `lanes=auto` would give idle members work: they share a topic, and have been offered no lanes of it.
 pub fn would_gain_from_auto(group: &GroupDescription) -> bool {
     let has_reader = group.partitions.iter().any(|lag| !lag.member_id.is_empty() && !lag.lane);
-    has_reader && group.widths.iter().all(|topic| topic.obstacle.is_empty())
+    has_reader
+        && idle_member_shares_a_topic(group)
+        && group.widths.iter().all(|topic| topic.obstacle.is_empty())
 }
 
 /// Sets the group's config `lanes`.

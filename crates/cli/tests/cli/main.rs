@@ -10,6 +10,7 @@ mod harness;
 mod lanes;
 mod produce;
 mod redrive;
+mod redrive_once;
 mod security;
 mod sharing;
 mod transactions;

@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use crate::harness::{Cli, column};
 
 /// `orders` with two partitions, and `dead` with one.
-async fn start() -> Cli {
+pub(crate) async fn start() -> Cli {
     let cli = Cli::start().await;
     cli.ok("topics --create --topic orders --partitions 2 --config retention.ms=-1").await;
     cli.ok("topics --create --topic dead --config retention.ms=-1").await;
     cli
 }
 
-async fn write(cli: &Cli, records: impl IntoIterator<Item = Record<'_>>) {
+pub(crate) async fn write(cli: &Cli, records: impl IntoIterator<Item = Record<'_>>) {
     let producer = Producer::builder(&cli.cluster.client().await).build().unwrap();
     for record in records {
         producer.send(record).await.unwrap();
@@ -24,7 +24,7 @@ async fn write(cli: &Cli, records: impl IntoIterator<Item = Record<'_>>) {
     producer.close().await.unwrap();
 }
 
-fn letter<'a>(topic: &str, partition: i32, value: &'a str) -> Record<'a> {
+pub(crate) fn letter<'a>(topic: &str, partition: i32, value: &'a str) -> Record<'a> {
     (Record::new("dead").value(value).header(DeadLetter::TOPIC_HEADER, topic))
         .header(DeadLetter::PARTITION_HEADER, partition.to_string())
         .header(DeadLetter::OFFSET_HEADER, "0")

@@ -28,7 +28,12 @@ impl Image {
         GroupConfig::resolve(Layers::of_group(self, group))
     }
 
+    /// A redrive keeps its progress by partition, so its group has no lanes, whatever the cluster's default is.
     pub fn lane_mode(&self, group: &str) -> LaneMode {
+        let redriven = group.strip_prefix(anabranch_api::REDRIVE_GROUP_PREFIX);
+        if redriven.is_some_and(|topic| self.topic_ids.contains_key(topic)) {
+            return LaneMode::OFF;
+        }
         LaneMode::named(Layers::of_group(self, group).get_text(LANES))
     }
 

@@ -12,7 +12,7 @@ use axum::extract::State;
 use super::findings::{Finding, findings};
 use super::lag::{Lag, LagStatus};
 use super::owners::{self, Card};
-use crate::page::{Answer, Badge, Page, Pager, Section};
+use crate::page::{Answer, Badge, Page, Pager, Section, invalid};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
 use crate::{Console, format};
@@ -100,4 +100,14 @@ impl Group<'_> {
 pub(crate) async fn turn_on_lanes(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
     lanes::set_lanes(&visitor.client, params.text("name"), "auto").await?;
     Ok(Link::group(params.text("name")).with("done", "lanes").redirect())
+}
+
+pub(crate) async fn pause(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
+    let group = params.text("name");
+    match params.text("state") {
+        "paused" => visitor.client.pause_group(group).await?,
+        "resumed" => visitor.client.resume_group(group).await?,
+        _ => return Err(invalid("A group is paused or resumed.")),
+    }
+    Ok(Link::group(group).with("done", params.text("state")).redirect())
 }

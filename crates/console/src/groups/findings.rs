@@ -4,12 +4,11 @@ use std::cmp::Reverse;
 
 use anabranch_client::{GroupDescription, PartitionLag};
 
-use super::lag::Lag;
+use super::lag::{Lag, is_uncounted};
 use crate::format;
 use crate::page::Tone;
+use crate::params::Link;
 
-/// A partition with lag and no commit for this long is not just slow.
-const STUCK_MS: i64 = 60_000;
 /// A partition is hot with this many times the mean lag of the others.
 const HOT_FACTOR: i64 = 3;
 
@@ -17,11 +16,14 @@ pub(super) struct Finding {
     pub(super) tone: Tone,
     pub(super) title: String,
     pub(super) text: String,
+    /// Leads to the record at fault.
+    pub(super) record: Option<Link>,
 }
 
 pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    let mut add = |tone, title, text: &str| findings.push(Finding { tone, title, text: text.to_owned() });
+    let mut findings = Vec::from_iter(stuck(group));
+    let mut add =
+        |tone, title, text: &str| findings.push(Finding { tone, title, text: text.to_owned(), record: None });
     let those = |test: &dyn Fn(&PartitionLag) -> bool| {
         let mut found = Vec::from_iter(group.partitions.iter().filter(|lag| test(lag)));
         found.sort_by_key(|lag| Reverse(lag.lag_records));
@@ -50,11 +52,7 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
         );
     }
     if group.paused {
-        add(
-            Tone::Warn,
-            "The group is paused".to_owned(),
-            "Its members read nothing until anabranch groups --resume.",
-        );
+        add(Tone::Warn, "The group is paused".to_owned(), "Its members read nothing until it is resumed.");
         return findings;
     }
     if group.members.is_empty() {
@@ -72,23 +70,12 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
         add(Tone::Warn, format!("No member reads {}", names(&orphans)), text);
     }
     let is_owned = |lag: &PartitionLag| !lag.member_id.is_empty();
-    let is_uncounted =
-        |lag: &PartitionLag| lag.committed_offset.is_none() && lag.log_end_offset > lag.log_start_offset;
     // Otherwise a member that is stuck on its first record would leave the group looking caught up.
-    if let Some(uncounted) = those(&|lag| is_owned(lag) && is_uncounted(lag))
+    if let Some(uncounted) = those(&is_uncounted)
         && Lag::of(&group.partitions).records.is_some()
     {
         let text = "The totals leave such partitions out, though records may be waiting there.";
         add(Tone::Warn, format!("Nothing is committed for {}", names(&uncounted)), text);
-    }
-    let is_stuck = |lag: &PartitionLag| lag.since_last_commit_ms.min(lag.lag_ms) >= Some(STUCK_MS);
-    if let Some(stuck) = those(&|lag| is_owned(lag) && is_behind(lag) && is_stuck(lag)) {
-        let text = format!(
-            "Records are waiting, and {} has no commit for over a minute. Its owner, {}, may be stuck on a record.",
-            names(&stuck[..1]),
-            format::brief(&stuck[0].member_id)
-        );
-        add(Tone::Bad, format!("No progress on {}", names(&stuck)), &text);
     }
     if let Some([hottest, others @ ..]) = those(&|lag| is_owned(lag) && lag.lag_records.is_some()).as_deref()
         && let (Some(own), Some(rest)) = (hottest.lag_records, Lag::of(others.iter().copied()).records)
@@ -101,6 +88,19 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
         add(Tone::Warn, format!("{} is hot, with {share:.0}% of the lag", names(&[hottest])), text);
     }
     findings
+}
+
+fn stuck(group: &GroupDescription) -> Option<Finding> {
+    let stuck = Vec::from_iter(group.partitions.iter().filter(|lag| lag.stuck && !lag.member_id.is_empty()));
+    let first = stuck.first()?;
+    let text = format!(
+        "Records are waiting, and the offset of {} has not moved for 45 seconds. Its owner, {}, may be stuck on a record.",
+        names(&[first]),
+        format::brief(&first.member_id)
+    );
+    let record = Link::to("/group/skip").with("name", &group.group).with("topic", &first.topic);
+    let record = Some(record.with("partition", first.partition));
+    Some(Finding { tone: Tone::Bad, title: format!("No progress on {}", names(&stuck)), text, record })
 }
 
 fn names(partitions: &[&PartitionLag]) -> String {
@@ -132,7 +132,6 @@ mod tests {
             lag.member_id = "m".into();
             lag.lag_records = Some(*records);
             lag.lag_ms = Some(90_000);
-            lag.since_last_commit_ms = Some(10);
             group.partitions.push(lag);
         }
         change(&mut group.partitions[0]);
@@ -144,7 +143,7 @@ mod tests {
         assert_eq!(titles(&[100, 90, 110], |_| {}), [""; 0]);
         assert_eq!(titles(&[100], |_| {}), [""; 0]);
         assert_eq!(titles(&[5, 90, 5], |_| {}), ["t-1 is hot, with 90% of the lag"]);
-        assert_eq!(titles(&[9, 9], |lag| lag.since_last_commit_ms = Some(STUCK_MS)), ["No progress on t-0"]);
+        assert_eq!(titles(&[9, 9], |lag| lag.stuck = true), ["No progress on t-0"]);
         assert_eq!(titles(&[9, 9], |lag| lag.member_id.clear()), ["No member reads t-0"]);
         let begin = |lag: &mut PartitionLag| {
             lag.lag_records = None;

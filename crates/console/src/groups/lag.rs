@@ -1,16 +1,18 @@
 //! How far behind a group is, and which way it is going.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anabranch_client::{GroupDescription, PartitionLag};
 
 use crate::format;
 use crate::page::{Badge, Tone};
 use crate::sessions::Visitor;
-use crate::trends::{Figure, Plot, Trends};
+use crate::trends::{Figure, Plot, Trend, Trends};
 
 /// Kafka's consumers commit every 5 seconds, so records this young may well have been handled.
 pub(super) const FRESH_MS: i64 = 6000;
+/// Members' commits make lag a sawtooth, whose slope says nothing until it spans a few of them.
+const MEASURING_TIME: Duration = Duration::from_secs(15);
 /// Records a second.
 const LEAST_SLOPE: f64 = 0.05;
 
@@ -21,6 +23,8 @@ pub(super) struct Lag {
     pub(super) records: Option<i64>,
     pub(super) age_ms: Option<i64>,
     is_estimate: bool,
+    /// Some record waits whose timestamp does not say for how long.
+    has_unknown_age: bool,
 }
 
 impl Lag {
@@ -29,6 +33,7 @@ impl Lag {
             records: sum.records.into_iter().chain(lag.lag_records).reduce(i64::saturating_add),
             age_ms: sum.age_ms.max(lag.lag_ms),
             is_estimate: sum.is_estimate || lag.lag_records_estimated,
+            has_unknown_age: sum.has_unknown_age || lag.lag_records > Some(0) && lag.lag_ms.is_none(),
         })
     }
 
@@ -38,12 +43,17 @@ impl Lag {
     }
 
     pub(super) fn shown_age(&self) -> String {
-        format::known(self.age_ms, format::duration)
+        format::known(self.age_ms.filter(|_| !self.has_unknown_age), format::duration)
     }
 
     pub(super) fn is_behind(&self) -> bool {
-        self.records > Some(0) && self.age_ms.is_none_or(|age| age >= FRESH_MS)
+        self.records > Some(0) && (self.has_unknown_age || self.age_ms >= Some(FRESH_MS))
     }
+}
+
+/// A member has the partition and there are records in it, but no commit says how many of them wait.
+pub(super) fn is_uncounted(lag: &PartitionLag) -> bool {
+    !lag.member_id.is_empty() && lag.committed_offset.is_none() && lag.log_end_offset > lag.log_start_offset
 }
 
 #[derive(Debug)]
@@ -65,8 +75,10 @@ impl LagStatus {
         let shape = group.partitions.iter().filter(|lag| lag.lag_records.is_some()).count();
         let figure = Figure::Lag { user: visitor.user.clone(), group: group.group.clone(), shape };
         let trend = lag.records.map(|records| trends.observe(figure, records, Instant::now()));
-        let (slope, plot) = trend.map_or((None, None), |trend| (trend.slope(), trend.plot()));
-        Self { lag, outlook: outlook(lag, !group.members.is_empty(), slope), slope, plot }
+        let plot = trend.as_ref().and_then(Trend::plot);
+        let trend = trend.filter(|trend| group.members.is_empty() || trend.span() >= MEASURING_TIME);
+        let slope = trend.as_ref().and_then(Trend::slope);
+        Self { lag, outlook: outlook(group, slope), slope, plot }
     }
 
     /// Groups that are not behind are equal, so that they keep their places from one refresh to the next.
@@ -88,40 +100,76 @@ impl LagStatus {
     }
 }
 
-fn outlook(lag: Lag, has_members: bool, slope: Option<f64>) -> Badge {
+fn outlook(group: &GroupDescription, slope: Option<f64>) -> Badge {
+    let lag = Lag::of(&group.partitions);
+    let has_members = !group.members.is_empty();
+    let any = |test: fn(&PartitionLag) -> bool| group.partitions.iter().chain(&group.lanes).any(test);
     match (lag.records, slope) {
+        _ if group.paused => Badge::new(Tone::Warn, "Paused"),
+        _ if any(|lag| lag.stuck) => Badge::new(Tone::Bad, "Stuck"),
         (None, _) => Badge::new(Tone::Plain, "No commits yet"),
+        _ if any(is_uncounted) => Badge::new(Tone::Warn, "Partly uncommitted"),
         (Some(..=0), _) => Badge::new(Tone::Good, "Caught up"),
         _ if has_members && !lag.is_behind() => Badge::new(Tone::Good, "Keeping up"),
         (_, Some(LEAST_SLOPE..)) => Badge::new(Tone::Bad, "Falling behind"),
-        // A consumer that assigns itself partitions is no member, and drains all the same.
+        _ if !has_members => Badge::new(Tone::Warn, "No members"),
         (Some(records), Some(slope)) if slope <= -LEAST_SLOPE => {
             let ms = 1000.0 * records as f64 / -slope;
             Badge::new(Tone::Good, format!("Drains in {}", format::duration(ms as i64)))
         }
-        _ if !has_members => Badge::new(Tone::Warn, "Stopped"),
         (_, Some(_)) => Badge::new(Tone::Warn, "Not draining"),
         (_, None) => Badge::new(Tone::Plain, "Measuring"),
     }
 }
 
 #[cfg(test)]
+#[allow(clippy::field_reassign_with_default, reason = "outside the servers these are non-exhaustive")]
 mod tests {
+    use anabranch_client::GroupMember;
+
     use super::*;
+
+    fn group(records: i64, age_ms: i64, members: usize) -> GroupDescription {
+        let mut lag = PartitionLag::default();
+        lag.lag_records = Some(records);
+        lag.lag_ms = Some(age_ms);
+        let mut group = GroupDescription::default();
+        group.partitions.push(lag);
+        group.members.resize(members, GroupMember::default());
+        group
+    }
 
     #[test]
     fn the_outlook_follows_the_lag_its_age_and_its_slope() {
-        for (records, age_ms, has_members, slope, expected) in [
-            (0, 0, false, None, "Caught up"),
-            (900, 4000, true, Some(50.0), "Keeping up"),
-            (900, 4000, false, None, "Stopped"),
-            (900, 9000, true, None, "Measuring"),
-            (900, 9000, true, Some(2.0), "Falling behind"),
-            (900, 9000, true, Some(0.0), "Not draining"),
-            (900, 9000, true, Some(-10.0), "Drains in 1 min 30 s"),
+        for (records, age_ms, members, slope, expected) in [
+            (0, 0, 0, None, "Caught up"),
+            (900, 4000, 1, Some(50.0), "Keeping up"),
+            (900, 4000, 0, None, "No members"),
+            (900, 9000, 0, Some(-10.0), "No members"),
+            (900, 9000, 1, None, "Measuring"),
+            (900, 9000, 1, Some(2.0), "Falling behind"),
+            (900, 9000, 1, Some(0.0), "Not draining"),
+            (900, 9000, 1, Some(-10.0), "Drains in 1 min 30 s"),
         ] {
-            let lag = Lag { records: Some(records), age_ms: Some(age_ms), is_estimate: false };
-            assert_eq!(outlook(lag, has_members, slope).text, expected);
+            assert_eq!(outlook(&group(records, age_ms, members), slope).text, expected);
         }
+    }
+
+    #[test]
+    fn one_partition_in_trouble_keeps_the_outlook_from_being_good() {
+        let with = |change: fn(&mut PartitionLag)| {
+            let mut group = group(0, 0, 1);
+            group.partitions.push(PartitionLag::default());
+            change(&mut group.partitions[1]);
+            outlook(&group, Some(0.0)).text
+        };
+        assert_eq!(with(|lag| lag.stuck = true), "Stuck");
+        assert_eq!(with(|lag| lag.lag_records = Some(4976)), "Not draining");
+        let hang_at_the_start = |lag: &mut PartitionLag| {
+            lag.member_id = "m".into();
+            lag.log_start_offset = Some(0);
+            lag.log_end_offset = Some(9);
+        };
+        assert_eq!(with(hang_at_the_start), "Partly uncommitted");
     }
 }

@@ -1,4 +1,4 @@
-//! The list of groups, with those that are furthest behind first.
+//! The list of groups, with those that have members first, and of those the furthest behind.
 
 pub(crate) mod detail;
 mod findings;
@@ -33,6 +33,8 @@ struct Groups<'a> {
     search: &'a str,
     rows: Vec<Row>,
     is_ranked: bool,
+    /// ACLs may hide some.
+    has_login: bool,
     pager: Pager,
 }
 
@@ -59,14 +61,17 @@ pub(crate) async fn list(
     let is_ranked = names.len() <= MAX_RANKED;
     let (rows, pager) = if is_ranked {
         let mut rows = rows(&console, &visitor, names).await?;
-        rows.sort_by_key(|row| Reverse(row.lag_status.rank()));
+        rows.sort_by_key(|row| Reverse((row.members > 0, row.lag_status.rank())));
         let pager = Pager::cut(&mut rows, PAGE, (&params, "page"), &link)?;
         (rows, pager)
     } else {
         let pager = Pager::cut(&mut names, PAGE, (&params, "page"), &link)?;
         (rows(&console, &visitor, names).await?, pager)
     };
-    Page::new("Groups", Section::Groups, &Groups { search, rows, is_ranked, pager }).live().answer()
+    let has_login = visitor.user.is_some();
+    Page::new("Groups", Section::Groups, &Groups { search, rows, is_ranked, has_login, pager })
+        .live()
+        .answer()
 }
 
 async fn rows(

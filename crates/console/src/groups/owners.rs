@@ -49,6 +49,13 @@ impl<'a> Card<'a> {
         shown.chunk_by(|a, b| a.topic == b.topic).map(|run| (run[0].topic.as_str(), run.to_vec())).collect()
     }
 
+    pub(super) fn subscription(&self) -> Option<String> {
+        let subscription = self.member?.subscription.as_ref()?;
+        let pattern = Some(&subscription.pattern).filter(|pattern| !pattern.is_empty());
+        let names = subscription.topics.iter().chain(pattern);
+        Some(format::list(names.take(MAX_CELLS))).filter(|names| !names.is_empty())
+    }
+
     pub(super) fn hidden(&self) -> usize {
         self.partitions.len().saturating_sub(MAX_CELLS)
     }

@@ -1,6 +1,5 @@
 //! Moving a group's offsets, after a preview of the old and the new.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use anabranch_client::{Client, MovedOffset, OffsetReset, ResetOutcome, ResetTarget, Selection};
@@ -11,7 +10,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 
 use crate::page::{Answer, Failure, Page, Pager, Section, invalid};
-use crate::params::{Link, Params};
+use crate::params::{Link, Params, digest};
 use crate::sessions::Visitor;
 use crate::{Console, format};
 
@@ -59,6 +58,9 @@ fn plan(params: &Params) -> Result<OffsetReset, Failure> {
     let value = params.text("value").trim();
     let partition = params.number("partition")?;
     let target = match params.text("to") {
+        "earliest" | "latest" if !value.is_empty() => {
+            return Err(invalid("The value would be ignored. Clear it, or choose what it is under Move to."));
+        }
         "earliest" => ResetTarget::Earliest,
         "latest" => ResetTarget::Latest,
         "time" => {
@@ -82,31 +84,39 @@ fn plan(params: &Params) -> Result<OffsetReset, Failure> {
     }
 }
 
-/// Of the partitions and their old offsets, so that a form that is sent twice does not shift twice.
-fn fingerprint(offsets: &[MovedOffset]) -> String {
-    let mut hasher = DefaultHasher::new();
-    offsets.iter().for_each(|moved| (&moved.topic, moved.partition, moved.old_offset).hash(&mut hasher));
-    format!("{:x}", hasher.finish())
+/// Of the fields, and of the partitions. A running group's offsets move on all the time, so they count only for one
+/// that has no members.
+fn fingerprint(params: &Params, offsets: &[MovedOffset], is_running: bool) -> String {
+    let old =
+        offsets.iter().map(|moved| (&moved.topic, moved.partition, moved.old_offset.filter(|_| !is_running)));
+    digest((FIELDS.map(|field| params.text(field)), Vec::from_iter(old), is_running))
 }
 
 /// The fingerprint and then each new offset. Working those out again could give others, since partitions grow.
-fn confirmation(offsets: &[MovedOffset]) -> String {
-    offsets.iter().fold(fingerprint(offsets), |text, moved| text + "_" + &moved.new_offset.to_string())
+fn confirmation(params: &Params, offsets: &[MovedOffset], is_running: bool) -> String {
+    let fingerprint = fingerprint(params, offsets, is_running);
+    offsets.iter().fold(fingerprint, |text, moved| text + "_" + &moved.new_offset.to_string())
 }
 
-/// The reset that was previewed. `None` unless the group still stands where it did then.
-fn confirmed(params: &Params, offsets: &[MovedOffset]) -> Option<OffsetReset> {
+/// The reset that was previewed. `None` unless the form says the same, and the group still stands where it did then.
+fn confirmed(params: &Params, offsets: &[MovedOffset], is_running: bool) -> Option<OffsetReset> {
+    // Only the coordinator's own carry also deletes the other topic's offsets. New records do not change its outcome.
+    if params.is("to", "topic") {
+        return plan(params)
+            .ok()
+            .filter(|_| params.is("confirm", &confirmation(params, offsets, is_running)));
+    }
     let mut parts = params.text("confirm").split('_');
-    parts.next().filter(|part| *part == fingerprint(offsets))?;
+    parts.next().filter(|part| *part == fingerprint(params, offsets, is_running))?;
     offsets.iter().try_fold(OffsetReset::new(params.text("name")), |reset, moved| {
         let target = ResetTarget::Offset(parts.next()?.parse().ok()?);
         Some(reset.select(Selection::partition(&moved.topic, moved.partition), target))
     })
 }
 
-async fn rehearse(client: &Client, params: &Params) -> Result<Preview, Failure> {
+async fn rehearse(client: &Client, params: &Params, is_running: bool) -> Result<Preview, Failure> {
     let mut outcome = client.reset_offsets(plan(params)?.dry_run(true)).await?;
-    let confirmation = confirmation(&outcome.offsets);
+    let confirmation = confirmation(params, &outcome.offsets, is_running);
     let partitions = outcome.offsets.len();
     let link = Link::to("/group/reset").keeping(params, &FIELDS);
     let pager = Pager::cut(&mut outcome.offsets, ("partitions", 100), (params, "page"), &link)?;
@@ -116,8 +126,11 @@ async fn rehearse(client: &Client, params: &Params) -> Result<Preview, Failure> 
 async fn page(client: &Client, params: &Params, mut failure: Option<Failure>) -> Answer {
     let group = client.describe_group(params.text("name")).await?;
     let mut preview = None;
-    if params.has("to") && group.members.is_empty() {
-        preview = rehearse(client, params).await.map_err(|cause| failure = Some(cause)).ok();
+    if params.has("to") {
+        preview = rehearse(client, params, !group.members.is_empty())
+            .await
+            .map_err(|cause| failure = Some(cause))
+            .ok();
     }
     let name = group.group.as_str();
     let members = group.members.len();
@@ -138,9 +151,13 @@ pub(crate) async fn apply(
     Extension(Visitor { client, .. }): Extension<Visitor>,
     params: Params,
 ) -> Answer {
+    if params.has("preview") {
+        return Ok(Link::to("/group/reset").keeping(&params, &FIELDS).redirect());
+    }
     let reset = async {
         let outcome = client.reset_offsets(plan(&params)?.dry_run(true)).await?;
-        let Some(reset) = confirmed(&params, &outcome.offsets) else {
+        let is_running = !client.describe_group(params.text("name")).await?.members.is_empty();
+        let Some(reset) = confirmed(&params, &outcome.offsets, is_running) else {
             let message =
                 "Nothing was changed, since these are not the offsets that were previewed. Look again.";
             return Err(Failure::new(StatusCode::CONFLICT, message));

@@ -69,9 +69,21 @@ fn as_text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok().filter(|text| text.chars().all(is_printable))
 }
 
-fn is_json(bytes: &[u8]) -> bool {
+pub(super) fn is_json(bytes: &[u8]) -> bool {
     matches!(bytes.trim_ascii_start().first(), Some(b'{' | b'['))
         && serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_ok()
+}
+
+/// Drops the white space outside strings, from JSON or from a part of it.
+pub(super) fn compact_json(json: &[u8]) -> Vec<u8> {
+    let mut in_string = false;
+    let mut is_escaped = false;
+    let is_kept = |byte: &u8| {
+        in_string ^= *byte == b'"' && !is_escaped;
+        is_escaped = in_string && !is_escaped && *byte == b'\\';
+        in_string || !byte.is_ascii_whitespace()
+    };
+    json.iter().copied().filter(is_kept).collect()
 }
 
 /// Changes only the white space of valid JSON. Parsing and printing it would round long numbers, and reorder keys or

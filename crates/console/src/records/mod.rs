@@ -1,9 +1,11 @@
 //! Browsing, searching and tailing a topic's records. Only committed records show, and no group is joined.
 
 mod content;
+pub(crate) mod one;
 pub(crate) mod produce;
 pub(crate) mod redrive;
 mod scan;
+pub(crate) mod skip;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,14 +13,14 @@ use std::sync::Arc;
 use anabranch_client::{ErrorCode, OffsetSpec, Topic};
 use anabranch_tasks::time::datetime_ms;
 use askama::Template;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::http::StatusCode;
 use tokio::sync::SemaphorePermit;
 
-use self::content::{ALONE, IN_A_LIST, Shown};
+use self::content::{IN_A_LIST, Shown};
 use self::scan::{Filter, Scan, Unread, offsets};
-use crate::page::{Answer, Failure, invalid};
-use crate::params::{Link, Params};
+use crate::page::{Answer, Failure, Page, invalid};
+use crate::params::{Link, Params, digest};
 use crate::topics::{LogRange, Subject};
 use crate::{Console, format};
 
@@ -30,15 +32,14 @@ const STARTS: [(&str, &str); 5] = [
     ("offset", "An offset"),
     ("time", "A time, in UTC"),
 ];
-/// A link carries an offset for each partition, and proxies refuse long ones.
-const MAX_PARTITIONS: usize = 256;
+/// This many are read together. A link carries an offset for each, and proxies refuse long ones.
+const MAX_PARTITIONS: i32 = 256;
 
 #[derive(Template)]
 #[template(path = "topic/records.html")]
 struct Records<'a> {
     topic: &'a Topic,
     params: &'a Params,
-    partition: String,
     found: Option<Found>,
 }
 
@@ -46,6 +47,8 @@ struct Found {
     records: Vec<Shown>,
     is_search: bool,
     is_tail: bool,
+    /// Which partitions it is of, such as " in partition 2". Empty for all.
+    scope: String,
     /// Offsets, from where the first step began.
     total: i64,
     left: i64,
@@ -69,29 +72,44 @@ impl Console {
 }
 
 pub(crate) async fn browse(State(console): State<Arc<Console>>, subject: Subject, params: Params) -> Answer {
-    let has_too_many = subject.topic.partitions.len() > MAX_PARTITIONS;
-    let default = if has_too_many { "0" } else { "" };
-    let partition =
-        Some(params.text("partition")).filter(|text| !text.is_empty()).unwrap_or(default).to_owned();
-    let found = async {
-        find(&console, &subject, &params, params.number("partition")?.or(has_too_many.then_some(0))).await
-    };
-    let found = found.await;
-    let page = |found| {
-        subject.page("Records", &Records { topic: &subject.topic, params: &params, partition, found })
-    };
+    let found = find(&console, &subject, &params).await;
+    let page = |found| subject.page("Records", &Records { topic: &subject.topic, params: &params, found });
     match found {
-        Ok(found) => page(Some(found)).after(&params).answer(),
+        Ok(found) => with_produced(page(Some(found)).after(&params), &subject, &params).answer(),
         Err(failure) => page(None).refuse(failure),
     }
 }
 
-async fn ranges(subject: &Subject, partition: Option<i32>) -> Result<BTreeMap<i32, LogRange>, Failure> {
-    let find = |spec| subject.client.list_offsets(&subject.topic.name, partition.as_slice(), spec);
+/// Links to the record that was just written, if that is what led here.
+fn with_produced(page: Page, subject: &Subject, params: &Params) -> Page {
+    let (Ok(Some(partition)), Ok(Some(offset))) =
+        (params.number::<i32>("partition"), params.number::<i64>("offset"))
+    else {
+        return page;
+    };
+    let link = subject.link().then("records").then(partition).then(offset);
+    page.with_notice_link(link, format!("Partition {partition}, offset {offset}"))
+}
+
+/// The one that was chosen, or else as many as are read together, from the one that the link names.
+fn partitions(subject: &Subject, params: &Params) -> Result<Vec<i32>, Failure> {
+    if let Some(chosen) = params.number("partition")? {
+        return Ok(vec![chosen]);
+    }
+    let count = subject.topic.partitions.len() as i32;
+    if count > MAX_PARTITIONS && params.is("from", "tail") {
+        return Err(invalid(format!("A tail follows up to {MAX_PARTITIONS} partitions, so choose one.")));
+    }
+    let first = params.number("first")?.unwrap_or(0).clamp(0, count - 1);
+    Ok((first..count.min(first + MAX_PARTITIONS)).collect())
+}
+
+async fn ranges(subject: &Subject, partitions: &[i32]) -> Result<BTreeMap<i32, LogRange>, Failure> {
+    let find = |spec| subject.client.list_offsets(&subject.topic.name, partitions, spec);
     let (starts, ends) =
         tokio::try_join!(find(OffsetSpec::Earliest), find(OffsetSpec::Stable)).map_err(|error| {
             let may_pass = error.is_retriable() || error.code() == ErrorCode::TimedOut;
-            if may_pass && partition.is_none() && subject.topic.partitions.len() > 1 {
+            if may_pass && partitions.len() > 1 {
                 error.context("not every partition can be read, so choose one")
             } else {
                 error
@@ -101,15 +119,16 @@ async fn ranges(subject: &Subject, partition: Option<i32>) -> Result<BTreeMap<i3
     Ok(ranges.filter_map(|(start, end)| Some((start.partition, LogRange::new(start, end)?))).collect())
 }
 
-async fn find(
-    console: &Console,
-    subject: &Subject,
-    params: &Params,
-    partition: Option<i32>,
-) -> Result<Found, Failure> {
+async fn find(console: &Console, subject: &Subject, params: &Params) -> Result<Found, Failure> {
+    let identity = digest(&subject.topic.id);
+    if params.has("of") && !params.is("of", &identity) {
+        let message = "The topic was deleted and made again. Press Show to start again.";
+        return Err(Failure::new(StatusCode::CONFLICT, message));
+    }
+    let partitions = &partitions(subject, params)?;
     let client = &subject.client;
     let topic = subject.topic.name.as_str();
-    let ranges = ranges(subject, partition).await?;
+    let ranges = ranges(subject, partitions).await?;
     let mut unread =
         Unread::from_iter(ranges.iter().map(|(partition, one)| (*partition, one.start..one.end)));
     let record_bytes = ranges.values().map(|one| one.bytes).sum::<i64>() / offsets(&unread).max(1);
@@ -127,9 +146,11 @@ async fn find(
         }
         "time" => {
             let ms = datetime_ms(params.text("at").trim()).map_err(|why| invalid(format::sentence(why)))?;
-            let found =
-                client.list_offsets(topic, partition.as_slice(), OffsetSpec::Timestamp(ms.max(0))).await?;
+            let found = client.list_offsets(topic, partitions, OffsetSpec::Timestamp(ms.max(0))).await?;
             starts.extend(found.iter().map(|found| (found.partition, found.offset.unwrap_or(i64::MAX))));
+        }
+        "" | "newest" | "tail" | "oldest" if !params.text("at").trim().is_empty() => {
+            return Err(invalid("At would be ignored. Clear it, or choose an offset or a time under From."));
         }
         "" | "newest" | "tail" | "oldest" => {}
         _ => return Err(invalid("Choose where to start from.")),
@@ -150,14 +171,21 @@ async fn find(
         (_, true) => format!("{partition}.{}", range.end),
         (_, false) => format!("{partition}.{}", range.start),
     });
-    let next = subject
-        .link()
-        .then("records")
-        .keeping(params, &FIELDS)
-        .with("cursor", Vec::from_iter(edges).join("_"));
+    let link = subject.link().then("records").keeping(params, &FIELDS).with("of", identity);
     let left = offsets(&unread);
-    let next = (is_tail || left > 0).then_some(next);
-    Ok(Found { records, is_search: filter.is_given(), is_tail, total, left, next })
+    let count = subject.topic.partitions.len();
+    let following = partitions[partitions.len() - 1].saturating_add(1);
+    let next = if is_tail || left > 0 {
+        Some(link.keeping(params, &["first"]).with("cursor", Vec::from_iter(edges).join("_")))
+    } else {
+        (partitions.len() > 1 && (following as usize) < count).then(|| link.with("first", following))
+    };
+    let scope = match partitions[..] {
+        _ if partitions.len() == count => String::new(),
+        [first, .., last] => format!(" in partitions {first} to {last}"),
+        _ => format!(" in partition {}", partitions[0]),
+    };
+    Ok(Found { records, is_search: filter.is_given(), is_tail, scope, total, left, next })
 }
 
 /// Moves the start, or the end, of each range to its edge, as far as that is within it.
@@ -177,42 +205,4 @@ fn parse_cursor(text: &str) -> Result<BTreeMap<i32, i64>, Failure> {
     };
     let edges: Option<_> = text.split_terminator('_').map(edge).collect();
     edges.ok_or_else(|| invalid("The link's cursor is damaged. Press Show to start again."))
-}
-
-#[derive(Template)]
-#[template(path = "topic/one.html")]
-struct One<'a> {
-    topic: &'a Topic,
-    record: Shown,
-}
-
-pub(crate) async fn one(
-    State(console): State<Arc<Console>>,
-    subject: Subject,
-    Path((_, partition, offset)): Path<(String, String, String)>,
-) -> Answer {
-    let missing = || {
-        let message = "There is no such record. It may have been deleted, compacted away or never committed.";
-        Failure::new(StatusCode::NOT_FOUND, message)
-    };
-    let (partition, offset): (i32, i64) =
-        partition.parse().ok().zip(offset.parse().ok()).ok_or_else(missing)?;
-    let ranges = ranges(&subject, Some(partition)).await?;
-    ranges.get(&partition).filter(|one| (one.start..one.end).contains(&offset)).ok_or_else(missing)?;
-    let _turn = console.turn_to_read().await?;
-    let client = &subject.client;
-    let topic = &subject.topic;
-    let filter = &Filter::default();
-    let scan = Scan {
-        client,
-        topic: &topic.name,
-        filter,
-        newest_first: false,
-        record_bytes: 1,
-        stride: 1,
-        room: ALONE,
-    };
-    let read = scan.read([(partition, offset..offset + 1)].into()).await?;
-    let record = read.into_values().flat_map(|(_, found)| found).next().ok_or_else(missing)?;
-    subject.page("Records", &One { topic, record }).answer()
 }

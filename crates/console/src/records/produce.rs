@@ -51,7 +51,8 @@ async fn write(subject: &Subject, params: &Params) -> Result<Link, Failure> {
     let producer = builder.delivery_timeout(subject.client.request_timeout()).build()?;
     let delivered = producer.send(record).await?.await?;
     let records = subject.link().then("records");
-    Ok(records.with("partition", delivered.partition).with("done", "produced"))
+    let records = records.with("partition", delivered.partition).with("done", "produced");
+    Ok(delivered.offset.into_iter().fold(records, |link, offset| link.with("offset", offset)))
 }
 
 fn from_hex(text: &str) -> Option<Vec<u8>> {

@@ -9,7 +9,7 @@ use anabranch_client::{Client, Error, ErrorCode, Result};
 use anabranch_consumer::{Consumer, Record, Seek, StartFrom, TopicPartition};
 use memchr::memmem::Finder;
 
-use super::content::{Room, Shown};
+use super::content::{Room, Shown, compact_json, is_json};
 use crate::params::Params;
 
 pub(super) const PAGE_RECORDS: usize = 50;
@@ -35,6 +35,8 @@ pub(super) struct Filter<'a> {
     key: Option<&'a str>,
     /// Anywhere in the key or the value.
     text: Option<Finder<'a>>,
+    /// The same without the spaces that pages put into JSON, if it may have been copied from one.
+    json: Option<Finder<'static>>,
     /// A header's whole name, and anywhere in its value.
     header: Option<(&'a str, Finder<'a>)>,
 }
@@ -46,6 +48,9 @@ impl<'a> Filter<'a> {
         Self {
             key: given("key"),
             text: given("text").map(Finder::new),
+            json: given("text")
+                .filter(|text| text.contains(['"', ',', '{', '[']) && text.contains(' '))
+                .map(|text| Finder::new(&compact_json(text.as_bytes())).into_owned()),
             header: header.map(|(name, value)| (name, Finder::new(value))),
         }
     }
@@ -54,10 +59,17 @@ impl<'a> Filter<'a> {
         self.key.is_some() || self.text.is_some() || self.header.is_some()
     }
 
+    fn holds_json(&self, record: &Record) -> bool {
+        let value = record.value().unwrap_or_default();
+        self.json.as_ref().is_some_and(|json| is_json(value) && json.find(&compact_json(value)).is_some())
+    }
+
     fn passes(&self, record: &Record) -> bool {
         let holds = |bytes: Option<&[u8]>, text: &Finder| text.find(bytes.unwrap_or_default()).is_some();
         self.key.is_none_or(|key| record.key() == Some(key.as_bytes()))
-            && self.text.as_ref().is_none_or(|text| holds(record.value(), text) || holds(record.key(), text))
+            && self.text.as_ref().is_none_or(|text| {
+                holds(record.value(), text) || holds(record.key(), text) || self.holds_json(record)
+            })
             && self.header.as_ref().is_none_or(|(name, value)| {
                 record.headers().any(|header| header.name == name.as_bytes() && holds(header.value, value))
             })
@@ -77,17 +89,26 @@ pub(super) struct Scan<'a> {
     pub(super) room: Room,
 }
 
-/// By partition, in the order of the scan. Each has at most one more than a page, which marks where to go on.
-type Matches = BTreeMap<i32, VecDeque<Shown>>;
+/// What a step has found in one partition.
+#[derive(Debug, Default)]
+struct Finds {
+    /// In the order of the scan. Past a page's worth, the first that is left over marks where to go on.
+    matches: VecDeque<Shown>,
+    /// The timestamp of the record that is furthest on, of all those read.
+    reached_ms: Option<i64>,
+}
 
 impl Scan<'_> {
     /// Returns up to a page of matches, and takes them and what did not match out of `unread`.
     pub(super) async fn step(&self, unread: &mut Unread) -> Result<Vec<Shown>> {
         let started = Instant::now();
-        let mut matches = Matches::new();
+        let mut finds = BTreeMap::from_iter(unread.keys().map(|partition| (*partition, Finds::default())));
         let mut width = PAGE_RECORDS as i64 * self.stride;
         loop {
-            let open = Vec::from_iter(unread.iter().filter(|(_, range)| !range.is_empty()));
+            let mut open = Vec::from_iter(unread.iter());
+            open.retain(|(partition, range)| {
+                !range.is_empty() && finds[*partition].matches.len() < PAGE_RECORDS
+            });
             if open.is_empty() {
                 break;
             }
@@ -101,17 +122,19 @@ impl Scan<'_> {
             let windows = open.into_iter().map(|(partition, range)| (*partition, window(range))).collect();
             for (partition, (read, found)) in self.read(windows).await? {
                 self.leave(unread, partition, if self.newest_first { read.start } else { read.end });
-                matches.entry(partition).or_default().extend(found);
+                let all = finds.entry(partition).or_default();
+                all.matches.extend(found.matches);
+                all.reached_ms = found.reached_ms.or(all.reached_ms);
             }
-            if matches.values().map(VecDeque::len).sum::<usize>() >= PAGE_RECORDS
-                || started.elapsed() > STEP_TIME
-            {
+            if self.next_page(&finds, unread).len() == PAGE_RECORDS || started.elapsed() > STEP_TIME {
                 break;
             }
             width *= 8;
         }
-        let page = Vec::from_iter(std::iter::from_fn(|| self.take_next(&mut matches)).take(PAGE_RECORDS));
-        for next in matches.values().filter_map(VecDeque::front) {
+        let order = self.next_page(&finds, unread);
+        let page =
+            order.iter().filter_map(|partition| finds.get_mut(partition)?.matches.pop_front()).collect();
+        for next in finds.values().filter_map(|finds| finds.matches.front()) {
             self.leave(unread, next.partition, next.offset + i64::from(self.newest_first));
         }
         Ok(page)
@@ -123,21 +146,35 @@ impl Scan<'_> {
         *(if self.newest_first { &mut range.end } else { &mut range.start }) = edge;
     }
 
-    /// Merges by time, and keeps each partition in order.
-    fn take_next(&self, matches: &mut Matches) -> Option<Shown> {
-        let queues = matches.values_mut().filter(|queue| !queue.is_empty());
-        let place = |queue: &&mut VecDeque<Shown>| (queue[0].timestamp_ms, queue[0].offset);
-        if self.newest_first { queues.max_by_key(place) } else { queues.min_by_key(place) }?.pop_front()
+    /// The partition of each match of the next page. It merges by time, and keeps each partition in order. It ends where
+    /// a partition that has not been read that far might have the next match.
+    fn next_page(&self, finds: &BTreeMap<i32, Finds>, unread: &Unread) -> Vec<i32> {
+        let rank = |number: i64| if self.newest_first { !number } else { number };
+        let mut taken = BTreeMap::<i32, usize>::new();
+        let mut order = Vec::new();
+        while order.len() < PAGE_RECORDS {
+            let heads = finds.iter().filter_map(|(&partition, finds)| {
+                match finds.matches.get(taken.get(&partition).copied().unwrap_or(0)) {
+                    Some(next) => Some((rank(next.timestamp_ms), rank(next.offset), Some(partition))),
+                    None if unread[&partition].is_empty() => None,
+                    None => Some((finds.reached_ms.map_or(i64::MIN, rank), i64::MAX, None)),
+                }
+            });
+            let Some((_, _, Some(partition))) = heads.min() else { break };
+            *taken.entry(partition).or_default() += 1;
+            order.push(partition);
+        }
+        order
     }
 
-    /// Reads each window whole. Returns it with its matches.
-    pub(super) async fn read(&self, windows: Unread) -> Result<BTreeMap<i32, (Range<i64>, VecDeque<Shown>)>> {
+    /// Reads each window whole. Returns it with what it holds.
+    async fn read(&self, windows: Unread) -> Result<BTreeMap<i32, (Range<i64>, Finds)>> {
         let start = |(partition, window): (&i32, &Range<i64>)| {
             (TopicPartition::new(self.topic, *partition), Seek::Offset(window.start))
         };
         let starts = Vec::from_iter(windows.iter().map(start));
         let mut read = BTreeMap::from_iter(
-            windows.into_iter().map(|(partition, window)| (partition, (window, VecDeque::new()))),
+            windows.into_iter().map(|(partition, window)| (partition, (window, Finds::default()))),
         );
         let reading = async {
             let builder =
@@ -172,15 +209,21 @@ impl Scan<'_> {
         Ok(read)
     }
 
-    fn consider(&self, record: &Record, window: &Range<i64>, found: &mut VecDeque<Shown>) {
-        if !window.contains(&record.offset()) || !self.filter.passes(record) {
+    fn consider(&self, record: &Record, window: &Range<i64>, found: &mut Finds) {
+        if !window.contains(&record.offset()) {
+            return;
+        }
+        if !self.newest_first || found.reached_ms.is_none() {
+            found.reached_ms = Some(record.timestamp_ms());
+        }
+        if !self.filter.passes(record) {
             return;
         }
         if self.newest_first {
-            found.truncate(PAGE_RECORDS);
-            found.push_front(Shown::new(record, self.room));
-        } else if found.len() <= PAGE_RECORDS {
-            found.push_back(Shown::new(record, self.room));
+            found.matches.truncate(PAGE_RECORDS);
+            found.matches.push_front(Shown::new(record, self.room));
+        } else if found.matches.len() <= PAGE_RECORDS {
+            found.matches.push_back(Shown::new(record, self.room));
         }
     }
 }

@@ -5,7 +5,7 @@ use askama::Template;
 
 use super::Subject;
 use crate::page::{Answer, Failure};
-use crate::params::{Link, Params};
+use crate::params::{Link, Params, digest};
 
 /// An empty field follows the default, so a topic's own empty list needs another spelling.
 const EMPTY_LIST: &str = "[]";
@@ -17,6 +17,8 @@ struct Configs<'a> {
     rows: &'a [Row<'a>],
     /// It asks whether to make the changes.
     is_review: bool,
+    /// The digest of the changes, with their old values.
+    shown: &'a str,
 }
 
 struct Row<'a> {
@@ -25,6 +27,8 @@ struct Row<'a> {
     inherited: &'a str,
     /// The topic's own value when the form was shown, so that saving does not undo what others have changed since.
     was: &'a str,
+    /// The topic's own value now.
+    own: &'a str,
     /// Empty for none.
     typed: &'a str,
 }
@@ -42,6 +46,7 @@ impl<'a> Row<'a> {
             name: &entry.name,
             inherited: inherited.map_or(&entry.value, |synonym| &synonym.value),
             was: typed.and(params.get(&format!("was.{}", entry.name))).unwrap_or(own),
+            own,
             typed: typed.unwrap_or(own),
         }
     }
@@ -61,9 +66,8 @@ fn scope(subject: &Subject) -> ConfigScope {
 
 pub(crate) async fn show(subject: Subject, params: Params) -> Answer {
     let entries = subject.client.describe_configs(scope(&subject)).await?;
-    let nothing = Params::default();
-    let rows = Vec::from_iter(entries.iter().map(|entry| Row::new(entry, &nothing)));
-    let body = Configs { link: subject.link().then("configs"), rows: &rows, is_review: false };
+    let rows = Vec::from_iter(entries.iter().map(|entry| Row::new(entry, &params)));
+    let body = Configs { link: subject.link().then("configs"), rows: &rows, is_review: false, shown: "" };
     subject.page("Configs", &body).after(&params).answer()
 }
 
@@ -71,12 +75,20 @@ pub(crate) async fn save(subject: Subject, params: Params) -> Answer {
     let entries = subject.client.describe_configs(scope(&subject)).await?;
     let rows = Vec::from_iter(entries.iter().map(|entry| Row::new(entry, &params)));
     let link = subject.link().then("configs");
-    let page = |is_review| subject.page("Configs", &Configs { link: link.clone(), rows: &rows, is_review });
+    let changes = rows.iter().filter(|row| row.is_changed());
+    let changes =
+        Vec::from_iter(changes.map(|row| (row.name, row.or_inherited(row.own), row.or_inherited(row.typed))));
+    let shown = &digest((&subject.topic.id, changes));
+    let page =
+        |is_review| subject.page("Configs", &Configs { link: link.clone(), rows: &rows, is_review, shown });
     if !rows.iter().any(Row::is_changed) {
         return Ok(link.redirect());
     }
     if !params.is("confirm", "yes") {
         return page(!params.is("confirm", "no")).answer();
+    }
+    if let Err(failure) = params.check_shown(shown, "these configs") {
+        return page(true).refuse(failure);
     }
     let change =
         rows.iter().filter(|row| row.is_changed()).fold(ConfigChange::new(scope(&subject)), |change, row| {

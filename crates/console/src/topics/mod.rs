@@ -132,12 +132,14 @@ impl Totals {
 struct Topics<'a> {
     params: &'a Params,
     rows: Vec<(TopicSummary, Totals)>,
+    /// ACLs may hide some.
+    has_login: bool,
     pager: Pager,
 }
 
 pub(crate) async fn list(
     State(console): State<Arc<Console>>,
-    Extension(Visitor { client, .. }): Extension<Visitor>,
+    Extension(Visitor { client, user, .. }): Extension<Visitor>,
     params: Params,
 ) -> Answer {
     let mut topics = client.list_all_topics().await?;
@@ -166,7 +168,7 @@ pub(crate) async fn list(
         Ok((topic, totals))
     };
     let rows = stream::iter(topics).map(row).buffered(CALLS_AT_ONCE).try_collect().await?;
-    Page::new("Topics", Section::Topics, &Topics { params: &params, rows, pager })
+    Page::new("Topics", Section::Topics, &Topics { params: &params, rows, has_login: user.is_some(), pager })
         .live()
         .after(&params)
         .answer()

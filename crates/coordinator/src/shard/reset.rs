@@ -1,6 +1,6 @@
 //! Resetting a group's offsets. The shell asks the leaders between the two halves.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::internal::inspection::Query;
 use anabranch_api::internal::{Inspection, RecordCount, StoredMove, StoredOffset};
@@ -9,7 +9,7 @@ use anabranch_api::v1::offset_spec::Spec;
 use anabranch_api::v1::{
     MovedOffset, OffsetSpec, ResetOffsetsRequest, ResetOffsetsResponse, TopicPartitions,
 };
-use anabranch_api::{Error, ErrorCode, Result, TopicId};
+use anabranch_api::{Error, ErrorCode, REDRIVE_METADATA_PREFIX, Result, TopicId};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::{Image, PartitionId};
 
@@ -107,14 +107,7 @@ impl Edit<'_> {
             let partitions = match named {
                 Some(asked) => self.indexes_of(asked, is_live)?,
                 None if self.group.info.is_none() => return Err(unknown_group(self.name)),
-                None => {
-                    let unread = self.group.unread_added_partitions(&self.context.image);
-                    let all: Vec<_> = self.group.offsets.keys().copied().chain(unread).collect();
-                    all.iter().try_for_each(|id| {
-                        self.group.check_index(&self.context.image.topics[&id.topic], id.index).map(drop)
-                    })?;
-                    all
-                }
+                None => self.all_indexes(&target)?,
             };
             count +=
                 partitions.iter().map(|id| self.group.assignable_within(*id).len()).sum::<usize>().max(1);
@@ -122,6 +115,26 @@ impl Edit<'_> {
             targets.partitions.extend(partitions.into_iter().map(|partition| (partition, target.clone())));
         }
         Ok(targets)
+    }
+
+    /// For a reset that names no topic. A partition that the group has not committed in yet is moved with the rest
+    /// of its topic, or its reader would start at the end. A relative target has nothing to go by there.
+    fn all_indexes(&self, target: &Target) -> Result<Vec<PartitionId>> {
+        let image = &self.context.image;
+        let unread = self.group.unread_added_partitions(image);
+        let known: Vec<_> = self.group.offsets.keys().copied().chain(unread).collect();
+        for id in &known {
+            self.group.check_index(&image.topics[&id.topic], id.index)?;
+        }
+        if !matches!(target, Target::Spec(_) | Target::Offset(_)) {
+            return Ok(known);
+        }
+        let topics = BTreeSet::from_iter(known.iter().map(|id| id.topic));
+        let whole = |topic: TopicId| {
+            (0..image.topics[&topic].partition_count() as i32)
+                .map(move |index| PartitionId::new(topic, index))
+        };
+        Ok(topics.into_iter().flat_map(whole).collect())
     }
 
     fn indexes_of(&self, asked: &TopicPartitions, is_live: bool) -> Result<Vec<PartitionId>> {
@@ -211,11 +224,11 @@ impl Edit<'_> {
             moves.push(self.plan_move(id, target, &log_offsets, follows_gap)?);
         }
         let mut answers = answers.map(|(_, log_offsets)| log_offsets);
-        let repeats: Vec<_> = targets
+        let repeats = targets
             .carries
             .iter()
             .map(|carry| self.plan_carried_moves(carry, &mut answers, &mut moves))
-            .collect();
+            .collect::<Result<Vec<_>>>()?;
 
         let stored_moves: Vec<_> = moves.iter().copied().map(Move::to_stored).collect();
         let mut response = reset_response(&self.context.image, &stored_moves);
@@ -296,7 +309,7 @@ impl Edit<'_> {
         carry: &Carry,
         answers: &mut impl Iterator<Item = PartitionOffsets>,
         moves: &mut Vec<Move>,
-    ) -> RecordCount {
+    ) -> Result<RecordCount> {
         let image = &self.context.image;
         let new = &image.topics[&carry.to];
         let source = image.source_of(new);
@@ -309,9 +322,17 @@ impl Edit<'_> {
             let range = &ranges[lane.partition as usize];
             let new_offset =
                 new_offsets[lane.partition as usize][usize::from(lane.slice)].min(range.end).max(range.start);
-            moves.push(Move { id, old_offset: self.group.position(&id), new_offset, keeps_progress: false });
+            let old_offset = self.group.position(&id);
+            // Going back would repeat records that the count leaves out.
+            if old_offset.is_some_and(|old| new_offset < old && old <= range.end) {
+                return Err(invalid(format!(
+                    "group {:?} has already got further in {:?} than in {:?}; to go back, first delete its offsets in {1:?}",
+                    self.name, new.name, image.topics[&carry.from].name
+                )));
+            }
+            moves.push(Move { id, old_offset, new_offset, keeps_progress: false });
         }
-        repeats
+        Ok(repeats)
     }
 
     fn make_moves(&mut self, moves: &[Move]) {
@@ -326,7 +347,10 @@ impl Edit<'_> {
             if moved.keeps_progress {
                 lanes
                     .retain(|id| self.group.position(id).is_none_or(|position| position <= moved.new_offset));
-                lanes.iter().for_each(|id| self.store_offset(*id, stored.clone()));
+                for id in &lanes {
+                    let metadata = self.redrive_marks(id);
+                    self.store_offset(*id, StoredOffset { metadata, ..stored.clone() });
+                }
             } else {
                 self.store_offset(moved.id, stored);
             }
@@ -335,6 +359,12 @@ impl Edit<'_> {
         let moved: Vec<_> = restarts.iter().map(|(id, _)| *id).collect();
         self.restart(restarts);
         self.discard_pending_offsets(&moved);
+    }
+
+    /// A step forward keeps these, or the redrive would repeat the letters that it has sent past its offset.
+    fn redrive_marks(&self, id: &PartitionId) -> String {
+        let metadata = self.group.offsets.get(id).map(|stored| &stored.metadata);
+        metadata.filter(|text| text.starts_with(REDRIVE_METADATA_PREFIX)).cloned().unwrap_or_default()
     }
 }
 

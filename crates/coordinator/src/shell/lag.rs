@@ -12,6 +12,8 @@ use crate::shard::Description;
 
 /// Kafka's default session timeout, and longer than the usual intervals between commits.
 const STUCK_AFTER_MS: i64 = 45_000;
+/// A timestamp that is further ahead than this does not say when its record was written.
+const MAX_CLOCK_SKEW_MS: i64 = 5_000;
 
 impl Coordinator {
     pub(super) async fn with_lag(
@@ -62,8 +64,10 @@ fn fill_lag(row: &mut PartitionLag, answer: Result<PartitionOffsets>, now_ms: i6
     row.lag_records = Some(count.map_or((end - start.max(*committed)).max(0), |count| count.records));
     row.lag_records_estimated = count.is_some_and(|count| count.estimated);
     row.lag_ms = match found.filter(|_| row.lag_records != Some(0)) {
-        // A record with no timestamp has no age.
-        Some((_, timestamp_ms)) => (timestamp_ms >= 0).then(|| now_ms.saturating_sub(timestamp_ms).max(0)),
+        // A record with no timestamp, or one in the future, has no age.
+        Some((_, timestamp_ms)) => (0..=now_ms.saturating_add(MAX_CLOCK_SKEW_MS))
+            .contains(&timestamp_ms)
+            .then(|| now_ms.saturating_sub(timestamp_ms).max(0)),
         None => Some(0),
     };
 }
@@ -89,7 +93,8 @@ fn fold(lanes: &[&PartitionLag]) -> PartitionLag {
         log_start_offset: if_known(behind.log_start_offset),
         log_end_offset,
         lag: log_end_offset.zip(committed_offset).map(|(end, committed)| (end - committed).max(0)),
-        lag_ms: if_known(each().filter_map(|lane| lane.lag_ms).max()),
+        lag_ms: if_known(each().filter_map(|lane| lane.lag_ms).max())
+            .filter(|_| each().all(|lane| lane.lag_ms.is_some() || lane.lag_records.is_none())),
         lag_records: if_known(each().map(|lane| lane.lag_records).sum()),
         lag_records_estimated: each().any(|lane| lane.lag_records_estimated),
         member_id: behind.member_id.clone(),

@@ -134,6 +134,18 @@ async fn an_empty_groups_lag_is_given_in_records_and_in_time() {
 }
 
 #[tokio::test]
+async fn a_reset_of_all_topics_to_a_time_also_moves_partitions_that_have_no_commit() {
+    let (_cluster, client) = with_topic(3).await;
+    send(&client, 0..9, 3).await;
+    let reset = || OffsetReset::new("g");
+    client.reset_offsets(reset().select(Selection::partition(TOPIC, 1), ResetTarget::Latest)).await.unwrap();
+    client.reset_offsets(reset().all_topics(ResetTarget::ShiftBy(-1))).await.unwrap();
+    assert_eq!(committed(&client, "g").await, [2]);
+    client.reset_offsets(reset().all_topics(ResetTarget::Timestamp(0))).await.unwrap();
+    assert_eq!(committed(&client, "g").await, [0, 0, 0]);
+}
+
+#[tokio::test]
 async fn offsets_and_groups_can_be_deleted_once_nobody_uses_them() {
     let (_cluster, client) = with_topic(2).await;
     let member = Member::join(in_group(&client, "g")).await;

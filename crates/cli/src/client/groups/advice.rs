@@ -49,6 +49,8 @@ pub(super) async fn lines(client: &Client, group: &GroupDescription, common: &Co
         lines.push(alter(&format!("lanes.client.ids={rule}")));
     } else if idle > 0 && group.partitions.iter().all(|lag| lag.member_id.is_empty()) {
         lines.push(format!("{finding}: no topic that it subscribes to exists."));
+    } else if idle > 0 && !lanes::idle_member_shares_a_topic(group) {
+        lines.push(format!("{finding}: no idle member subscribes to a topic that has partitions."));
     } else if idle > 0 {
         lines.push(format!("{finding}, since a partition has only one reader."));
         if lanes::would_gain_from_auto(group) {

@@ -1,5 +1,7 @@
 //! The web console, over plain HTTP. `crates/console/browser` has what needs a browser.
 
+mod forms;
+mod groups;
 mod pages;
 mod records;
 mod safety;
@@ -72,9 +74,29 @@ impl Visitor {
         self.send("GET", path, "").await
     }
 
+    /// With a new ticket, if this visitor is shown forms.
     async fn post(&self, path: &str, fields: &[(&str, &str)]) -> Reply {
-        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
+        self.submit(&self.get("/create-topic").await, path, fields).await
+    }
+
+    /// Sends `fields`, and then the hidden ones of `page`.
+    async fn submit(&self, page: &Reply, path: &str, fields: &[(&str, &str)]) -> Reply {
+        let hidden = page.all("<input type=\"hidden\" name=\"", "\">");
+        let hidden = hidden.iter().map(|field| field.split_once("\" value=\"").unwrap());
+        let form = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(fields)
+            .extend_pairs(hidden)
+            .finish();
         self.send("POST", path, &form).await
+    }
+
+    /// Opens the form at `path`, and sends it.
+    async fn fill_in(&self, path: &str, fields: &[(&str, &str)]) -> Reply {
+        self.submit(&self.get(path).await, path, fields).await
+    }
+
+    async fn follow(&self, redirect: &Reply) -> Reply {
+        self.get(redirect.header("location")).await
     }
 
     async fn log_in(&self, user: &str, password: &str) -> Self {
@@ -105,6 +127,11 @@ impl Reply {
     /// Each text that stands between the two.
     fn all(&self, before: &str, after: &str) -> Vec<String> {
         self.body.split(before).skip(1).map(|rest| unescaped(rest.split(after).next().unwrap())).collect()
+    }
+
+    /// What its button that makes the change sends.
+    fn confirmation(&self) -> String {
+        self.all("name=\"confirm\" value=\"", "\"").pop().unwrap()
     }
 
     fn next(&self) -> Option<String> {

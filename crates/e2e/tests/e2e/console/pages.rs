@@ -25,9 +25,9 @@ async fn a_topic_shows_its_size_and_rate_and_is_changed_only_with_a_confirmation
     eventually("a rate", async || visitor.get("/topics").await.text(), rated).await;
     let described = async || client.describe_topic(TOPIC).await.unwrap();
 
-    visitor.post("/topics/orders/grow", &[("total", "3")]).await.says(400, "Nothing was changed");
+    visitor.fill_in("/topics/orders/grow", &[("total", "3")]).await.says(400, "Nothing was changed");
     assert_eq!(described().await.partitions.len(), 1);
-    visitor.post("/topics/orders/grow", &[("total", "3"), ("confirm", "yes")]).await;
+    visitor.fill_in("/topics/orders/grow", &[("total", "3"), ("confirm", "yes")]).await;
     assert_eq!(described().await.partitions.len(), 3);
 
     // Somebody sets a config while the form is open, and saving the form leaves that alone.
@@ -35,7 +35,7 @@ async fn a_topic_shows_its_size_and_rate_and_is_changed_only_with_a_confirmation
         .alter_configs(ConfigChange::new(ConfigScope::Topic(TOPIC.into())).set("segment.ms", "60000"))
         .await
         .unwrap();
-    let mut form = vec![
+    let form = [
         ("was.retention.ms", "-1"),
         ("set.retention.ms", ""),
         ("was.retention.bytes", ""),
@@ -43,20 +43,26 @@ async fn a_topic_shows_its_size_and_rate_and_is_changed_only_with_a_confirmation
         ("was.segment.ms", ""),
         ("set.segment.ms", ""),
     ];
-    visitor.post("/topics/orders/configs", &form).await.says(200, "retention.ms -1 604800000 (default)");
+    let configs = "/topics/orders/configs";
+    let review = visitor.post(configs, &form).await;
+    review.says(200, "retention.ms -1 604800000 (default)");
     assert_eq!(described().await.configs["retention.ms"], "-1");
-    form.push(("confirm", "yes"));
-    visitor.post("/topics/orders/configs", &form).await;
+    visitor.submit(&review, configs, &[("confirm", "yes")]).await;
     let expected = [("retention.bytes", "5000000"), ("segment.ms", "60000")];
     assert_eq!(described().await.configs, expected.map(|(name, value)| (name.into(), value.into())).into());
 
-    visitor.post("/topics/orders/configs", &[("set.cleanup.policy", "[]"), ("confirm", "yes")]).await;
+    let review = visitor.post(configs, &[("set.retention.ms", "soon")]).await;
+    let refused = visitor.submit(&review, configs, &[("confirm", "yes")]).await;
+    assert_eq!(refused.says(400, "soon").all("set.retention.ms\" value=\"", "\""), ["soon"]);
+
+    let review = visitor.post(configs, &[("set.cleanup.policy", "[]")]).await;
+    visitor.submit(&review, configs, &[("confirm", "yes")]).await;
     assert_eq!(described().await.configs["cleanup.policy"], "");
     let shown = visitor.get("/topics/orders/configs").await.all("set.cleanup.policy\" value=\"", "\"");
     assert_eq!(shown, ["[]"]);
 
-    visitor.post("/topics/orders/delete", &[("confirm", "order")]).await.says(400, "Nothing was changed");
-    visitor.post("/topics/orders/delete", &[("confirm", TOPIC)]).await;
+    visitor.fill_in("/topics/orders/delete", &[("confirm", "order")]).await.says(400, "Nothing was changed");
+    visitor.fill_in("/topics/orders/delete", &[("confirm", TOPIC)]).await;
     visitor.get("/topics").await.says(200, "No topics yet");
 }
 
@@ -78,7 +84,7 @@ async fn a_reset_that_is_confirmed_twice_shifts_once() {
     assert_eq!(visitor.post("/group/reset", &form).await.status, 303);
     visitor.post("/group/reset", &form).await.says(409, "orders-0 7 4");
     assert_eq!(committed(&client, "..").await, [7]);
-    visitor.get("/groups").await.says(200, ".. orders Stopped 3");
+    visitor.get("/groups").await.says(200, ".. orders No members 3");
 
     visitor.post("/create-topic", &[("name", "lanes.orders"), ("source", TOPIC), ("lanes", "2")]).await;
     let preview = visitor.get("/group/reset?name=..&topic=lanes.orders&to=topic&value=orders").await;
@@ -86,7 +92,12 @@ async fn a_reset_that_is_confirmed_twice_shifts_once() {
     let confirmation = preview.all("name=\"confirm\" value=\"", "\"");
     let carry = [("topic", "lanes.orders"), ("to", "topic"), ("value", TOPIC), ("confirm", &confirmation[0])];
     assert_eq!(visitor.post("/group/reset", &[&form[..1], &carry].concat()).await.status, 303);
-    assert_eq!(client.committed_offsets("..").await.unwrap().len(), 3);
+    let offsets = client.committed_offsets("..").await.unwrap();
+    assert_eq!(Vec::from_iter(offsets.into_iter().map(|offset| offset.topic)), ["lanes.orders"; 2]);
+    visitor
+        .get("/group/reset?name=..&topic=lanes.orders&to=topic&value=orders")
+        .await
+        .says(400, "has no offsets");
 }
 
 #[tokio::test]
@@ -128,6 +139,12 @@ async fn bad_input_is_refused_by_name_and_the_form_keeps_it() {
         ("/group/reset?name=g&to=offset", 400, "Give the value"),
         ("/group/reset?name=g&to=latest&partition=0", 400, "needs its topic"),
         ("/group/reset?name=g&to=shift&value=-9223372036854775808", 200, "Stays"),
+        ("/group/reset?name=g&to=earliest&value=2025-01-31", 400, "value would be ignored"),
+        ("/group/reset?name=g&to=offset&value=1,200", 200, "Stays"),
+        ("/group/reset?name=g&to=offset&value=1,2", 400, "must be a whole number"),
+        ("/topics/orders/records?at=2025-01-31", 400, "At would be ignored"),
+        ("/topics/orders/records?from=time&at=2025-01-31+09:00:00.000+UTC", 200, "No records here"),
+        ("/topics/orders/redrive?pass=first", 400, "PARTITION:OFFSET"),
         ("/topics/orders/records?partition=9", 404, "partition"),
         ("/topics/orders/records?from=offset&at=-1", 400, "Give the offset"),
         ("/topics/orders/records?from=offset&at=9223372036854775807", 200, "No records here"),
@@ -150,7 +167,6 @@ async fn bad_input_is_refused_by_name_and_the_form_keeps_it() {
             "partitions must be a whole number",
         ),
         ("/create-topic", [("name", "a"), ("configs", "retention.ms")], 400, "NAME=VALUE"),
-        ("/topics/orders/configs", [("set.retention.ms", "soon"), ("confirm", "yes")], 400, "soon"),
         (produce, [("value", "abc"), ("encoding", "hex")], 400, "Hex is pairs"),
         (produce, [("value", "kept"), ("partition", "5")], 404, "no partition 5"),
         (produce, [("value", &"x".repeat(2 << 20)), ("key", "")], 400, "bytes"),

@@ -1,11 +1,11 @@
 //! Browsing, searching, producing and redriving records.
 
-use anabranch_client::NewTopic;
+use anabranch_client::{Client, NewTopic};
 use anabranch_consumer::DeadLetter;
 use anabranch_producer::{Producer, Record};
 use anabranch_testkit::{Node, eventually};
 
-use super::{Visitor, console};
+use super::{Reply, Visitor, console};
 use crate::support::*;
 
 /// The values on a page, and on all those that follow it.
@@ -80,31 +80,78 @@ async fn what_is_produced_is_stored_as_typed_and_shown_as_json_or_hex() {
 
     let shown = visitor.get("/topics/orders/records/0/0").await.all("<pre class=\"JSON\">\n", "</pre>");
     assert_eq!(shown, ["{\n  \"a\": [\n    1\n  ]\n}"]);
+    let download = visitor.get("/topics/orders/records/0/0/value").await;
+    assert_eq!(download.header("content-disposition"), "attachment; filename=\"orders-0-0.bin\"");
+    assert_eq!(download.body, "{\"a\":\n[1]}");
+    visitor.get("/topics/orders/records?text=%22a%22:+[++++1").await.says(200, "Partition 0, offset 0");
+    visitor.get("/topics/orders/records?text=%22a+%22:+[").await.says(200, "No record matches");
     visitor.get("/topics/orders/records/0/1").await.says(200, "000000 00 ff 41 ..A");
     visitor.get("/topics/orders/records/0/2").await.says(200, "Key null Value null");
 }
 
-#[tokio::test]
-async fn dead_letters_are_counted_first_and_sent_back_once() {
-    let (cluster, client) = with_topic(2).await;
-    let producer = producer(&client);
-    for (origin, value) in [("gone", "1"), (TOPIC, "2"), (TOPIC, "3")] {
-        let letter = Record::new("dead").value(value).header(DeadLetter::TOPIC_HEADER, origin);
-        let letter = letter.header(DeadLetter::PARTITION_HEADER, "1").header(DeadLetter::OFFSET_HEADER, "0");
+/// Each has its origin and a number, and no key.
+pub(super) async fn write_letters(client: &Client, letters: &[(&str, i32)]) {
+    let producer = producer(client);
+    for (origin, number) in letters {
+        let value = number.to_string();
+        let letter = Record::new("dead").value(&value).header(DeadLetter::TOPIC_HEADER, origin);
+        let letter = letter.header(DeadLetter::PARTITION_HEADER, "0").header(DeadLetter::OFFSET_HEADER, "0");
         producer.send(letter).await.unwrap();
     }
     producer.close().await.unwrap();
+}
+
+const REDRIVE: &str = "/topics/dead/redrive";
+
+async fn redrive(visitor: &Visitor, preview: &Reply) -> Reply {
+    visitor.submit(preview, REDRIVE, &[("confirm", &preview.confirmation()), ("skip", "yes")]).await
+}
+
+#[tokio::test]
+async fn a_redrive_sends_what_its_preview_counted_or_nothing() {
+    let (cluster, client) = with_topic(1).await;
+    write_letters(&client, &[("gone", 1), (TOPIC, 2), (TOPIC, 3)]).await;
     let (_console, visitor) = console(&cluster, &[]).await;
-    let path = "/topics/dead/redrive";
     visitor.get("/topics/dead/records").await.says(200, "This topic has dead letters");
-    visitor.get(path).await.says(200, "orders-1 2 Pass over 1 record");
-    visitor.post(path, &[("skip", "yes")]).await.says(400, "Nothing was changed");
-    visitor.post(path, &[("confirm", "yes")]).await.says(400, "gone-1, which does not exist");
+    let preview = visitor.get(REDRIVE).await;
+    let other_tab = visitor.get(REDRIVE).await;
+    preview.says(200, "orders-0 2 Pass over 1 record");
+    visitor.post(REDRIVE, &[("skip", "yes")]).await.says(400, "Nothing was changed");
+    let unticked = visitor.post(REDRIVE, &[("confirm", &preview.confirmation())]).await;
+    unticked.says(400, "gone-0, which does not exist");
     assert!(read_all(&client, TOPIC).await.is_empty());
-    for sent in ["Sent 2 dead letters", "Sent 0 dead letters"] {
-        visitor.post(path, &[("confirm", "yes"), ("skip", "yes")]).await.says(200, sent);
-    }
+
+    write_letters(&client, &[("later", 4), (TOPIC, 5)]).await;
+    redrive(&visitor, &preview).await.says(200, "Sent 2 dead letters").says(200, "passed over 1 record");
+    let fresh = redrive(&visitor, &other_tab).await;
+    fresh.says(409, "Nothing was sent").says(409, "orders-0 1 Pass over 1 record");
+    client.create_topic(NewTopic::new("later")).await.unwrap();
+    redrive(&visitor, &fresh).await.says(409, "Nothing was sent").says(409, "2 dead letters to send back");
     assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), [2, 3]);
+}
+
+#[tokio::test]
+async fn a_letter_that_is_refused_is_shown_and_can_be_passed_over() {
+    let (cluster, client) = with_topic(1).await;
+    client.create_topic(NewTopic::new("keyed").config("cleanup.policy", "compact")).await.unwrap();
+    write_letters(&client, &[(TOPIC, 0), ("keyed", 1), (TOPIC, 2)]).await;
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let stopped = redrive(&visitor, &visitor.get(REDRIVE).await).await;
+    stopped.says(400, "Sent 2 dead letters").says(400, "The letter at dead-0 offset 1 cannot be sent");
+    assert!(stopped.body.contains("href=\"/topics/dead/records/0/1\""));
+
+    let preview = visitor
+        .get(
+            &stopped
+                .all("<a class=\"button\" href=\"", "\"")
+                .into_iter()
+                .find(|link| link.contains("pass="))
+                .unwrap(),
+        )
+        .await;
+    redrive(&visitor, &preview).await.says(200, "Sent 0 dead letters").says(200, "passed over 1 record");
+    assert_eq!(committed(&client, "redrive.dead").await, [3]);
+    assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), [0, 2]);
 }
 
 #[tokio::test]
@@ -154,4 +201,46 @@ async fn a_tail_that_is_outrun_shows_the_newest_and_counts_the_rest() {
     send(&client, 10..130, 1).await;
     assert_eq!(values(&visitor, &next).await, Vec::from_iter((80..130).rev()));
     assert_eq!(visitor.get(&next).await.all("data-left=\"", "\""), ["70"]);
+}
+
+#[tokio::test]
+async fn a_search_from_the_newest_begins_with_the_newest_match_however_deep_it_lies() {
+    let (cluster, client) = with_topic(2).await;
+    let producer = producer(&client);
+    for number in 0..1000 {
+        let value = number.to_string();
+        let key = if number <= 100 { "wanted" } else { "other" };
+        let record = Record::new(TOPIC).key(key).value(&value).timestamp_ms(number);
+        producer.send(record.partition((number >= 100).into())).await.unwrap();
+    }
+    producer.close().await.unwrap();
+    let (_console, visitor) = console(&cluster, &[]).await;
+    assert_eq!(values(&visitor, "/topics/orders/records?key=wanted").await, Vec::from_iter((0..=100).rev()));
+}
+
+#[tokio::test]
+async fn a_search_goes_through_every_partition_of_a_large_topic() {
+    let (cluster, client) = with_topic(3).await;
+    client.create_topic(NewTopic::new("wide").lanes_of(TOPIC, 200)).await.unwrap();
+    let producer = producer(&client);
+    for number in 0..40 {
+        let text = number.to_string();
+        producer.send(Record::new(TOPIC).key(&text).value(&text)).await.unwrap();
+    }
+    producer.close().await.unwrap();
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let mut found = values(&visitor, "/topics/wide/records?text=1").await;
+    found.sort_unstable();
+    assert_eq!(found, Vec::from_iter((0..40).filter(|number: &i32| number.to_string().contains('1'))));
+    visitor.get("/topics/wide/records?from=tail").await.says(400, "choose one");
+}
+
+#[tokio::test]
+async fn a_tail_says_so_when_its_topic_is_made_again() {
+    let (cluster, client) = with_topic(1).await;
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let next = visitor.get("/topics/orders/records?from=tail").await.all("data-tail=\"", "\"").remove(0);
+    client.delete_topic(TOPIC).await.unwrap();
+    client.create_topic(NewTopic::new(TOPIC)).await.unwrap();
+    visitor.get(&next).await.says(409, "deleted and made again");
 }

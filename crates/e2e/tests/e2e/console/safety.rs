@@ -69,7 +69,7 @@ async fn people_log_in_as_themselves_and_never_as_the_consoles_certificate() {
     let (process, stranger) = console(&secured.cluster, flags.as_flattened()).await;
 
     assert_eq!(stranger.get("/topics?page=1").await.header("location"), "/login?next=%2Ftopics%3Fpage%3D1");
-    assert_eq!(stranger.post("/create-topic", &[("name", "a")]).await.header("location"), "/login");
+    assert_eq!(stranger.post("/create-topic", &[("name", "a")]).await.header("location")[..7], *"/login?");
     let refused = stranger.post("/login", &[("user", "ann"), ("password", ADMIN_PASSWORD)]).await;
     assert!(!refused.says(401, "Wrong user name or password").body.contains(ADMIN_PASSWORD));
 
@@ -93,7 +93,7 @@ async fn people_log_in_as_themselves_and_never_as_the_consoles_certificate() {
     ann.get("/topics/payroll/records").await.says(403, "Not allowed");
     ann.get("/cluster").await.says(403, "Not allowed");
     ann.post("/topics/orders/produce", &[("value", "x")]).await.says(403, "ann");
-    ann.post("/topics/orders/delete", &[("confirm", TOPIC)]).await.says(403, "ann");
+    ann.fill_in("/topics/orders/delete", &[("confirm", TOPIC)]).await.says(403, "ann");
 
     secured.admin.set_password("ann", "another").await.unwrap();
     assert!(ann.get("/topics").await.header("location").starts_with("/login"));

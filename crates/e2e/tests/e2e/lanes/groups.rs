@@ -104,6 +104,18 @@ async fn a_group_moves_between_views_without_skipping_and_knows_what_comes_again
 }
 
 #[tokio::test]
+async fn offsets_are_not_carried_over_later_ones() {
+    let (_cluster, client) = with_topic(1).await;
+    create_lanes(&client, LANES, 2).await;
+    send(&client, 0..10, 1).await;
+    let reset = OffsetReset::new("g").select(Selection::topic(TOPIC), ResetTarget::Offset(3));
+    client.reset_offsets(reset.select(Selection::topic(LANES), ResetTarget::Latest)).await.unwrap();
+    let refusal = client.reset_offsets(OffsetReset::new("g").carry_over(TOPIC, LANES)).await.unwrap_err();
+    assert!(refusal.message().contains("has already got further"), "{refusal}");
+    assert_eq!(committed(&client, "g").await, [10, 10, 3]);
+}
+
+#[tokio::test]
 async fn a_pattern_passes_lanes_by_and_a_group_on_lanes_follows_added_partitions() {
     let (_cluster, client) = with_topic(1).await;
     create_lanes(&client, LANES, 4).await;

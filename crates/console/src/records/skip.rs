@@ -1,0 +1,67 @@
+//! Stepping a group over the record that it is stuck on, after showing that record.
+
+use anabranch_client::{Client, Topic};
+use anabranch_consumer::TopicPartition;
+use anabranch_tasks::skip::Obstacle;
+use askama::Template;
+use axum::Extension;
+
+use super::content::{IN_A_LIST, Shown};
+use crate::format;
+use crate::page::{Answer, Failure, Page, Section, invalid};
+use crate::params::{Link, Params, digest};
+use crate::sessions::Visitor;
+
+const FIELDS: [&str; 3] = ["name", "topic", "partition"];
+
+#[derive(Template)]
+#[template(path = "skip.html")]
+struct Skip<'a> {
+    params: &'a Params,
+    topic: &'a Topic,
+    record: Shown,
+    shown: String,
+}
+
+async fn find(client: &Client, params: &Params) -> Result<Obstacle, Failure> {
+    let chosen = TopicPartition::new(params.text("topic"), params.required("partition")?);
+    Ok(Obstacle::find(client, params.text("name"), &chosen).await?)
+}
+
+fn shown(obstacle: &Obstacle) -> String {
+    digest((&obstacle.assigned, obstacle.record.offset()))
+}
+
+async fn page(client: &Client, params: &Params, obstacle: &Obstacle) -> Result<Page, Failure> {
+    let topic = &client.describe_topic(params.text("topic")).await?;
+    let body =
+        Skip { params, topic, record: Shown::new(&obstacle.record, IN_A_LIST), shown: shown(obstacle) };
+    Ok(Page::new("Skip a record", Section::Groups, &body))
+}
+
+pub(crate) async fn preview(Extension(Visitor { client, .. }): Extension<Visitor>, params: Params) -> Answer {
+    let obstacle = find(&client, &params).await?;
+    page(&client, &params, &obstacle).await?.answer()
+}
+
+pub(crate) async fn apply(Extension(Visitor { client, .. }): Extension<Visitor>, params: Params) -> Answer {
+    let obstacle = find(&client, &params).await?;
+    let page = page(&client, &params, &obstacle).await?;
+    page.unless(skip(&client, &params, &obstacle).await)
+}
+
+async fn skip(client: &Client, params: &Params, obstacle: &Obstacle) -> Result<Link, Failure> {
+    params.check_shown(&shown(obstacle), "the group's offset")?;
+    let copy_to = params.text("copy").trim();
+    if copy_to == obstacle.assigned.topic() {
+        return Err(invalid("Copy it to another topic, or the group would get the record again."));
+    }
+    if copy_to.is_empty() {
+        obstacle.skip(client).await?;
+    } else {
+        obstacle.copy_to(client, copy_to).await?;
+        let copied = format!("the record was copied to {copy_to}, but not skipped");
+        obstacle.skip(client).await.map_err(|error| Failure::from(error.context(copied)).after_a_change())?;
+    }
+    Ok(Link::group(params.text("name")).with("done", "skipped"))
+}

@@ -1,0 +1,82 @@
+//! What a group's page says of a running group, and what it does to one.
+
+use anabranch_client::{OffsetReset, ResetTarget, Selection};
+use anabranch_producer::Record;
+use anabranch_testkit::eventually;
+
+use super::console;
+use crate::support::*;
+
+fn to_the_start(group: &str) -> OffsetReset {
+    OffsetReset::new(group).select(Selection::topic(TOPIC), ResetTarget::Earliest)
+}
+
+#[tokio::test]
+async fn a_running_group_is_paused_rewound_and_resumed() {
+    let (cluster, client) = with_topic(1).await;
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let member = Member::join(in_group(&client, "g")).await;
+    ready(&[&member], 1).await;
+    send(&client, 0..10, 1).await;
+    received(&[&member], 10).await;
+    let preview = visitor.get("/group/reset?name=g&to=offset&value=4").await;
+    // The group commits after the preview.
+    send(&client, 10..12, 1).await;
+    eventually("a commit", async || committed(&client, "g").await, |offsets| *offsets == [12]).await;
+    let fields = [("to", "offset"), ("value", "4"), ("confirm", &preview.confirmation())];
+    assert_eq!(visitor.submit(&preview, "/group/reset", &fields).await.status, 303);
+    assert_eq!(received(&[&member], 20).await[12].offset(), 4);
+
+    for (state, is_paused) in [("paused", true), ("resumed", false)] {
+        let reply = visitor.post("/group/pause", &[("name", "g"), ("state", state)]).await;
+        visitor.follow(&reply).await.says(200, &format!("The group was {state}"));
+        assert_eq!(client.describe_group("g").await.unwrap().paused, is_paused);
+    }
+}
+
+#[tokio::test]
+async fn only_the_record_that_was_shown_is_skipped() {
+    let (cluster, client) = with_topic(1).await;
+    send(&client, 70..73, 1).await;
+    client.reset_offsets(to_the_start("g")).await.unwrap();
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let path = "/group/skip?name=g&topic=orders&partition=0";
+    let page = visitor.get(path).await;
+    let other_tab = visitor.get(path).await;
+    page.says(200, "Partition 0, offset 0");
+    for _ in 0..2 {
+        let reply = visitor.submit(&page, "/group/skip", &[("copy", "dead")]).await;
+        visitor.follow(&reply).await.says(200, "The record was skipped");
+    }
+    let refused = visitor.submit(&other_tab, "/group/skip", &[]).await;
+    refused.says(409, "Nothing was changed").says(409, "Partition 0, offset 1");
+    assert_eq!(committed(&client, "g").await, [1]);
+    assert_eq!(sorted_numbers(&read_all(&client, "dead").await), [70]);
+}
+
+#[tokio::test]
+async fn a_member_that_subscribes_to_a_missing_topic_is_not_offered_lanes() {
+    let (cluster, client) = with_topic(1).await;
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let _busy = Member::join(in_group(&client, "g")).await;
+    let _idle = Member::run(in_group(&client, "g").subscribe(["ordrs"]).await.unwrap());
+    let shown = async || visitor.get("/group?name=g").await.text();
+    let page = eventually("an idle member", shown, |page| page.contains("1 of 2 members is idle")).await;
+    assert!(page.contains("Subscribes to ordrs") && !page.contains("Turn on lanes"), "{page}");
+}
+
+#[tokio::test]
+async fn lag_with_timestamps_in_the_future_is_not_taken_for_fresh() {
+    let (cluster, client) = with_topic(1).await;
+    let record = Record::new(TOPIC)
+        .timestamp_ms(std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64 + 600_000);
+    producer(&client).send(record).await.unwrap().await.unwrap();
+    client.reset_offsets(to_the_start("g")).await.unwrap();
+    client.reset_offsets(to_the_start("abandoned")).await.unwrap();
+    let _hung = in_group(&client, "g").subscribe([TOPIC]).await.unwrap();
+    assert_eq!(client.describe_group("g").await.unwrap().partitions[0].lag_ms, None);
+    let (_console, visitor) = console(&cluster, &[]).await;
+    let list = visitor.get("/groups").await;
+    list.says(200, "g orders Measuring 1 –");
+    assert_eq!(list.all("href=\"/group?name=", "\""), ["g", "abandoned"]);
+}
