@@ -62,7 +62,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     let mut running = Running::new(shutdown.clone());
     metrics::include(node.clone(), current.clone(), &config, &mut running);
     running.spawn(async move {
-        let dir = Arc::new(Mutex::new(dir));
+        let dir = Arc::new(Mutex::new(Some(dir)));
         let take_part = async {
             node.found_or_join().await;
             leader::lead(&node, settings, backup, publisher).await
@@ -80,6 +80,8 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
         }
         close_port.cancel();
         node.stop().await;
+        // A stamp that is being written outlives its future. The directory is unlocked after it, and before this ends.
+        tokio::task::spawn_blocking(move || drop(dir.lock().take())).await.map_err(storage_failed)?;
         outcome
     });
 
@@ -106,13 +108,13 @@ async fn open_directory(config: &Config) -> Result<(DataDir, Reserve, Option<Bac
 }
 
 /// Records the cluster's id in the directory's stamp once it is known, and returns only to fail.
-async fn stamp_cluster_id(node: &Node, dir: Arc<Mutex<DataDir>>) -> Result<Infallible> {
+async fn stamp_cluster_id(node: &Node, dir: Arc<Mutex<Option<DataDir>>>) -> Result<Infallible> {
     let mut images = node.applied().images();
     let founded = images.wait_for(|image| image.cluster.is_some()).await.map(|image| image.cluster.clone());
     if let Ok(Some(cluster)) = founded {
-        let stamp = move || {
-            let mut dir = dir.lock();
-            dir.set_cluster_id(&cluster.cluster_id).map(|()| Backup::discard_from(dir.path()))
+        let stamp = move || match &mut *dir.lock() {
+            Some(dir) => dir.set_cluster_id(&cluster.cluster_id).map(|()| Backup::discard_from(dir.path())),
+            None => Ok(()),
         };
         tokio::task::spawn_blocking(stamp).await.map_err(storage_failed)??;
     }

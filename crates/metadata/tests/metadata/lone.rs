@@ -6,6 +6,7 @@ use std::time::Duration;
 use anabranch_api::internal::Role;
 use anabranch_api::{ErrorCode, NodeId};
 use anabranch_metadata::Config;
+use anabranch_server::DataDir;
 use tempfile::TempDir;
 
 use crate::harness::*;
@@ -108,6 +109,15 @@ async fn a_directory_that_is_in_use_or_of_another_node_or_cluster_shape_is_refus
     };
     assert!(Lone::refusal(dir.path(), peers(2)).await.contains("1, 3 or 5"));
     assert!(Lone::refusal(dir.path(), peers(3)).await.contains("nodes [1], but --peers has [1, 2, 3]"));
+}
+
+#[tokio::test]
+async fn a_node_that_stops_while_it_stamps_its_directory_leaves_it_unlocked() {
+    for _ in 0..20 {
+        let dir = TempDir::new().unwrap();
+        stop(Lone::start(dir.path(), |_| {}).await.unwrap().running).await;
+        DataDir::open(dir.path(), "metadata", NodeId(1)).unwrap();
+    }
 }
 
 #[tokio::test]
