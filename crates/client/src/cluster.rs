@@ -61,6 +61,15 @@ impl Client {
         cluster!(self, describe_status, message!(v1::DescribeStatusRequest {}))
     }
 
+    /// As [`cluster_status`](Self::cluster_status), with the 100 ailing partitions that follow the first `skipped`.
+    pub async fn cluster_status_from(&self, skipped: u32) -> Result<ClusterStatus> {
+        cluster!(
+            self,
+            describe_status,
+            message!(v1::DescribeStatusRequest { skipped_partitions: Some(skipped) })
+        )
+    }
+
     /// How many partitions are moving, and the progress of the first 1,000.
     pub async fn list_moves(&self, scope: PartitionScope) -> Result<Moves> {
         cluster!(self, list_moves, message!(v1::ListMovesRequest { selectors: scope.selectors() }))

@@ -118,6 +118,12 @@ impl Client {
         group!(self, describe_group, message!(v1::DescribeGroupRequest { group: group.to_owned() }))
     }
 
+    /// As [`describe_group`](Self::describe_group), with the lag of the last 10 minutes.
+    pub async fn describe_group_with_history(&self, group: &str) -> Result<GroupDescription> {
+        let request = message!(v1::DescribeGroupRequest { group: group.to_owned(), with_lag_history: true });
+        group!(self, describe_group, request)
+    }
+
     /// A group's committed offsets, in order of topic and partition. An unknown group has none.
     pub async fn committed_offsets(&self, group: &str) -> Result<Vec<CommittedOffset>> {
         Ok(group!(self, fetch_offsets, message!(v1::FetchOffsetsRequest { group: group.to_owned() }))?

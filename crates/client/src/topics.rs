@@ -158,7 +158,10 @@ pub struct FoundOffset {
 impl Client {
     /// The cluster's id and its live brokers.
     pub async fn describe_cluster(&self) -> Result<ClusterDescription> {
-        admin!(self, describe_cluster, message!(v1::DescribeClusterRequest {}))
+        let cluster: ClusterDescription =
+            admin!(self, describe_cluster, message!(v1::DescribeClusterRequest {}))?;
+        self.learn(&cluster.brokers);
+        Ok(cluster)
     }
 
     /// Creates a topic, which can be used as soon as this returns.

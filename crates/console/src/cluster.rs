@@ -7,43 +7,57 @@ use askama::Template;
 use axum::Extension;
 use axum::extract::State;
 
+use crate::lists::Pager;
 use crate::page::{Answer, Badge, Page, Section, Tone};
-use crate::params::Link;
+use crate::params::{Link, Params};
 use crate::sessions::Visitor;
 use crate::{Console, format};
+
+/// As many as the cluster lists at a time.
+const PAGE: (&str, usize) = ("partitions", 100);
 
 #[derive(Template)]
 #[template(path = "cluster.html")]
 struct Cluster<'a> {
     status: &'a ClusterStatus,
     console: &'a Console,
-    /// The first of each kind, worst first.
+    /// Those of the users' topics first, and of those the worst.
     ailing: Vec<(Badge, &'a AilingPartition)>,
     /// How many are offline, below their minimum and under-replicated.
     counts: [i32; 3],
+    pager: Pager,
 }
 
 pub(crate) async fn show(
     State(console): State<Arc<Console>>,
     Extension(visitor): Extension<Visitor>,
+    params: Params,
 ) -> Answer {
-    let status = &visitor.client.cluster_status().await?;
+    let pager_for = |total| Pager::new(total, PAGE, (&params, "page"), &Link::to("/cluster"));
+    let skipped = pager_for(i32::MAX as usize)?.places.start;
+    let mut status = visitor.client.cluster_status_from(skipped as u32).await?;
+    let mut pager = pager_for(counts(&status).iter().sum::<i32>() as usize)?;
+    // The page that was asked for is gone once enough partitions have recovered.
+    if pager.places.start != skipped {
+        status = visitor.client.cluster_status_from(pager.places.start as u32).await?;
+        pager = pager_for(counts(&status).iter().sum::<i32>() as usize)?;
+    }
     let kinds = [
         (&status.offline, Tone::Bad, "Offline"),
         (&status.below_minimum, Tone::Bad, "Below minimum"),
         (&status.under_replicated, Tone::Warn, "Under-replicated"),
     ];
-    let ailing = kinds.into_iter().flat_map(|(kind, tone, text)| {
+    let mut ailing = Vec::from_iter(kinds.into_iter().flat_map(|(kind, tone, text)| {
         kind.iter().flat_map(|kind| &kind.first).map(move |partition| (Badge::new(tone, text), partition))
-    });
-    let counts = kinds.map(|(kind, ..)| kind.as_ref().map_or(0, |kind| kind.count));
-    Page::new(
-        "Cluster",
-        Section::Cluster,
-        &Cluster { status, console: &console, ailing: ailing.collect(), counts },
-    )
-    .live()
-    .answer()
+    }));
+    ailing.sort_by_key(|(_, partition)| partition.internal);
+    let body = Cluster { status: &status, console: &console, ailing, counts: counts(&status), pager };
+    Page::new("Cluster", Section::Cluster, &body).live().answer()
+}
+
+fn counts(status: &ClusterStatus) -> [i32; 3] {
+    [&status.offline, &status.below_minimum, &status.under_replicated]
+        .map(|kind| kind.as_ref().map_or(0, |kind| kind.count))
 }
 
 impl Cluster<'_> {
@@ -53,10 +67,6 @@ impl Cluster<'_> {
 
     fn address(&self, broker: &BrokerStatus) -> String {
         self.console.public_addresses.get(&broker.address).unwrap_or(&broker.address).clone()
-    }
-
-    fn unlisted(&self) -> usize {
-        (self.counts.iter().sum::<i32>() as usize).saturating_sub(self.ailing.len())
     }
 
     fn broker_state(&self, broker: &BrokerStatus) -> Badge {

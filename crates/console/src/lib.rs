@@ -2,11 +2,14 @@
 //!
 //! Every page is rendered here and works without script. `assets/console.js` only fetches pages again.
 
+mod access;
 mod cluster;
 mod format;
 mod forms;
 mod groups;
 mod guard;
+mod guesses;
+mod lists;
 mod login;
 mod page;
 mod params;
@@ -18,12 +21,13 @@ mod trends;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anabranch_client::Client;
 pub use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::{StatusCode, header};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::Redirect;
 use axum::routing::{MethodRouter, get, post};
 use tokio::sync::Semaphore;
@@ -31,6 +35,7 @@ use uuid::Uuid;
 
 use self::forms::Forms;
 pub use self::guard::is_expected_host;
+use self::guesses::Guesses;
 use self::page::Failure;
 use self::sessions::Sessions;
 use self::trends::Trends;
@@ -52,6 +57,8 @@ pub struct Config {
     pub allowed_hosts: Vec<String>,
     /// The cluster is known to authenticate. Otherwise the console finds out.
     pub needs_login: bool,
+    /// How long a login lasts at most.
+    pub login_lifetime: Duration,
     /// What to show in place of a broker's address that only the console uses.
     pub public_addresses: HashMap<String, String>,
 }
@@ -62,7 +69,9 @@ struct Console {
     allowed_hosts: Vec<String>,
     needs_login: AtomicBool,
     public_addresses: HashMap<String, String>,
+    login_lifetime: Duration,
     sessions: Sessions,
+    guesses: Guesses,
     /// The login of every visitor while the cluster does not authenticate. It ends with this process.
     anonymous_login: Uuid,
     forms: Forms,
@@ -72,13 +81,16 @@ struct Console {
 }
 
 /// Every page of the console.
-pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: Config) -> Router {
+pub fn routes(config: Config) -> Router {
+    let Config { client, allowed_hosts, needs_login, login_lifetime, public_addresses } = config;
     let console = Arc::new(Console {
         client,
         allowed_hosts,
         needs_login: needs_login.into(),
         public_addresses,
+        login_lifetime,
         sessions: Sessions::default(),
+        guesses: Guesses::default(),
         anonymous_login: Uuid::new_v4(),
         forms: Forms::default(),
         strangers_forms: Semaphore::new(STRANGERS_FORMS),
@@ -92,7 +104,7 @@ pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: C
         .route("/group/lanes", get(groups::detail::show).post(groups::detail::turn_on_lanes))
         .route("/group/pause", get(groups::detail::show).post(groups::detail::pause))
         .route("/group/skip", get(records::skip::preview).post(records::skip::apply))
-        .route("/topics", get(topics::list))
+        .route("/topics", get(topics::list::show))
         .route("/create-topic", get(topics::create::form).post(topics::create::submit))
         .route("/topics/{topic}", get(topics::partitions::show))
         .route("/topics/{topic}/configs", get(topics::configs::show).post(topics::configs::save))
@@ -104,6 +116,16 @@ pub fn routes(Config { client, allowed_hosts, needs_login, public_addresses }: C
         .route("/topics/{topic}/produce", get(records::produce::form).post(records::produce::submit))
         .route("/topics/{topic}/redrive", get(records::redrive::preview).post(records::redrive::run))
         .route("/cluster", get(cluster::show))
+        .route("/users", get(access::users::list))
+        .route("/users/create", get(access::users::create_form).post(access::users::create))
+        .route("/users/password", get(access::users::password_form).post(access::users::set_password))
+        .route("/users/delete", get(access::users::delete_form).post(access::users::delete))
+        .route("/acls", get(access::acls::list))
+        .route("/acls/create", get(access::acls::create_form).post(access::acls::create))
+        .route("/acls/delete", get(access::acls::delete_form).post(access::acls::delete))
+        .route("/quotas", get(access::quotas::list))
+        .route("/quotas/set", get(access::quotas::form).post(access::quotas::set))
+        .route_layer(from_fn(login::check_credential))
         .route_layer(from_fn_with_state(console.clone(), login::admit))
         .route("/", get(async || Redirect::to("/groups")))
         .route("/login", get(login::form).post(login::log_in).layer(DefaultBodyLimit::max(MAX_LOGIN_BYTES)))

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use anabranch_client::ErrorCode;
+use anabranch_client::{CallerDescription, Client, ErrorCode};
 use askama::Template;
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::{FromRequest, Request, State};
 use axum::http::uri::{Authority, PathAndQuery};
@@ -13,12 +14,12 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 
-use crate::Console;
 use crate::forms::HELD;
 use crate::guard::text;
 use crate::page::{Answer, Failure, Page, Section, invalid};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
+use crate::{Console, format};
 
 /// They travel in a header, and one that is too large breaks the connections that all visitors share.
 const MAX_CREDENTIAL_BYTES: usize = 4096;
@@ -74,22 +75,37 @@ impl Console {
         if self.needs_login.load(Ordering::Relaxed) {
             return Ok(None);
         }
-        let needs_login = match is_authenticated(&self.client).await {
+        let needs_login = match describe_caller(&self.client).await {
             Err(error) if error.code() == ErrorCode::Unauthenticated => true,
-            outcome => outcome?,
+            outcome => outcome?.authenticated,
         };
         self.needs_login.store(needs_login, Ordering::Relaxed);
         Ok((!needs_login).then(|| Visitor {
             user: None,
             client: self.client.clone(),
             login: self.anonymous_login,
+            credential_id: Vec::new(),
         }))
     }
 }
 
-async fn is_authenticated(client: &anabranch_client::Client) -> anabranch_client::Result<bool> {
+async fn describe_caller(client: &Client) -> anabranch_client::Result<CallerDescription> {
     client.make_contact().await?;
-    Ok(client.describe_caller().await?.authenticated)
+    client.describe_caller().await
+}
+
+/// Refuses a login whose user's password has been set since. The cluster would take it again if the old one came back.
+pub(crate) async fn check_credential(
+    Extension(visitor): Extension<Visitor>,
+    request: Request,
+    next: Next,
+) -> Answer {
+    if visitor.user.is_some()
+        && visitor.client.describe_caller().await?.credential_id != visitor.credential_id
+    {
+        return Err(Failure::new(StatusCode::UNAUTHORIZED, "The password has changed."));
+    }
+    Ok(next.run(request).await)
 }
 
 /// Lets a request through with its [`Visitor`], or sends it to log in.
@@ -172,24 +188,37 @@ pub(crate) async fn log_in(
     if user.len() + params.text("password").len() > MAX_CREDENTIAL_BYTES {
         return page(&params).refuse(invalid("The user's name or the password is too long."));
     }
+    if let Err(wait) = console.guesses.admit(user, Instant::now()) {
+        let wait = format::counted(wait.as_secs_f64().ceil(), "second");
+        let message = format!(
+            "There were too many wrong passwords for this user, so this one was not tried. Wait {wait}."
+        );
+        return page(&params).refuse(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+    }
     let client = console.client.with_credentials(user, params.text("password"));
     let next = local_path(params.text("next"));
-    match is_authenticated(&client).await {
-        Ok(true) => {
+    match describe_caller(&client).await {
+        Ok(caller) if caller.authenticated => {
+            console.guesses.forget(user);
             console.end_session(&headers);
-            let visitor = Visitor { user: Some(user.into()), client, login: uuid::Uuid::new_v4() };
-            let token = console.sessions.open(visitor, Instant::now());
+            let credential_id = caller.credential_id.into();
+            let visitor =
+                Visitor { user: Some(user.into()), client, login: uuid::Uuid::new_v4(), credential_id };
+            let token = console.sessions.open(visitor, Instant::now(), console.login_lifetime);
             tracing::info!("{user:?} logged in to the console");
             Ok(with_cookie(&headers, &token, next))
         }
-        Ok(false) => {
+        Ok(_) => {
             console.needs_login.store(false, Ordering::Relaxed);
             Ok(Redirect::to(next).into_response())
         }
         Err(error) if error.code() == ErrorCode::Unauthenticated => {
             page(&params).refuse(Failure::new(StatusCode::UNAUTHORIZED, "Wrong user name or password."))
         }
-        Err(error) => page(&params).refuse(error.into()),
+        Err(error) => {
+            console.guesses.take_back(user);
+            page(&params).refuse(error.into())
+        }
     }
 }
 

@@ -20,6 +20,7 @@ pub(crate) enum Section {
     Groups,
     Topics,
     Cluster,
+    Access,
 }
 
 /// How something stands, which is the name of a CSS class.
@@ -104,6 +105,12 @@ impl Page {
             "skipped" => "The record was skipped.",
             "reset" => "The offsets were reset.",
             "lanes" => "Lanes are on. The group now widens as its members need.",
+            "user-created" => "The user was created. It may do nothing until an ACL allows it.",
+            "password-set" => "The password was set.",
+            "user-deleted" => "The user was deleted. Its ACLs and quotas stay.",
+            "acls-created" => "The ACLs were created.",
+            "acl-deleted" => "The ACL was deleted.",
+            "quota-set" => "The quota was saved.",
             _ => return self,
         };
         Self { notice: Some((Tone::Good, text.to_owned())), ..self }
@@ -190,8 +197,8 @@ impl From<Error> for Failure {
             TopicNotAuthorized | GroupNotAuthorized | ClusterNotAuthorized | NotAllowed => {
                 StatusCode::FORBIDDEN
             }
-            UnknownTopic | UnknownGroup | UnknownPartition => StatusCode::NOT_FOUND,
-            TopicExists | GroupNotEmpty | ChangeRefused => StatusCode::CONFLICT,
+            UnknownTopic | UnknownGroup | UnknownPartition | UnknownUser => StatusCode::NOT_FOUND,
+            TopicExists | UserExists | GroupNotEmpty | ChangeRefused => StatusCode::CONFLICT,
             Internal | StorageFailed => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::BAD_REQUEST,
         };
@@ -210,7 +217,7 @@ impl IntoResponse for Failure {
 struct Frame {
     page: Page,
     user: Option<Arc<str>>,
-    tabs: [(&'static str, &'static str, bool); 3],
+    tabs: [(&'static str, &'static str, bool); 4],
 }
 
 /// Puts a page in its frame.
@@ -228,40 +235,7 @@ pub(crate) async fn frame(State(console): State<Arc<Console>>, request: Request,
         ("/groups", "Groups", page.section == Section::Groups),
         ("/topics", "Topics", page.section == Section::Topics),
         ("/cluster", "Cluster", page.section == Section::Cluster),
+        ("/users", "Access", page.section == Section::Access),
     ];
     (page.status, Html(Frame { page, user, tabs }.to_string())).into_response()
-}
-
-/// One page of a long list.
-#[derive(Debug, Template)]
-#[template(path = "pager.html")]
-pub(crate) struct Pager {
-    noun: &'static str,
-    first: usize,
-    last: usize,
-    total: usize,
-    previous: Option<Link>,
-    next: Option<Link>,
-}
-
-impl askama::filters::HtmlSafe for Pager {}
-
-impl Pager {
-    /// Cuts `items` to the page that the field `name` asks for, or to the last one. `link` is the list's address.
-    pub(crate) fn cut<T>(
-        items: &mut Vec<T>,
-        (noun, size): (&'static str, usize),
-        (params, name): (&Params, &str),
-        link: &Link,
-    ) -> Result<Self, Failure> {
-        let total = items.len();
-        let pages = items.len().div_ceil(size).max(1);
-        let page = params.number(name)?.unwrap_or(1).clamp(1, pages);
-        items.truncate(page * size);
-        items.drain(..(page - 1) * size);
-        let to = |page: usize| (1..=pages).contains(&page).then(|| link.clone().with(name, page));
-        let first = (page - 1) * size + 1;
-        let last = total.min(page * size);
-        Ok(Self { noun, first, last, total, previous: to(page - 1), next: to(page + 1) })
-    }
 }

@@ -8,7 +8,6 @@ use anabranch_client::Client;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-const LIFETIME: Duration = Duration::from_secs(12 * 3600);
 const IDLE_TIME: Duration = Duration::from_secs(3600);
 const MAX_SESSIONS: usize = 4096;
 /// So that one user cannot push everybody else out.
@@ -22,17 +21,19 @@ pub(crate) struct Visitor {
     pub(crate) client: Client,
     /// Pages show it, so it is no secret.
     pub(crate) login: Uuid,
+    /// Stands for the password that the user had at the login.
+    pub(crate) credential_id: Vec<u8>,
 }
 
 struct Session {
     visitor: Visitor,
-    began: Instant,
+    ends: Instant,
     used: Instant,
 }
 
 impl Session {
     fn is_live(&self, now: Instant) -> bool {
-        now - self.began < LIFETIME && now - self.used < IDLE_TIME
+        now < self.ends && now - self.used < IDLE_TIME
     }
 }
 
@@ -48,7 +49,7 @@ impl std::fmt::Debug for Sessions {
 
 impl Sessions {
     /// Returns the new session's token.
-    pub(crate) fn open(&self, visitor: Visitor, now: Instant) -> String {
+    pub(crate) fn open(&self, visitor: Visitor, now: Instant, lifetime: Duration) -> String {
         let mut sessions = self.0.lock();
         sessions.retain(|_, session| session.is_live(now));
         let is_own = |session: &Session| session.visitor.user == visitor.user;
@@ -60,7 +61,7 @@ impl Sessions {
         }
         // Each has 122 bits from the system's generator.
         let token = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
-        sessions.insert(token.clone(), Session { visitor, began: now, used: now });
+        sessions.insert(token.clone(), Session { visitor, ends: now + lifetime, used: now });
         token
     }
 
@@ -81,12 +82,15 @@ impl Sessions {
 mod tests {
     use super::*;
 
+    const LIFETIME: Duration = Duration::from_secs(12 * 3600);
+
     fn visitor(user: &str) -> Visitor {
         let client = Client::builder("localhost:1").build_unconnected().unwrap();
         Visitor {
             user: Some(user.into()),
             client: client.with_credentials(user, "secret"),
             login: Uuid::new_v4(),
+            credential_id: Vec::new(),
         }
     }
 
@@ -94,7 +98,7 @@ mod tests {
     fn a_session_ends_when_it_is_idle_and_when_it_is_old() {
         let sessions = Sessions::default();
         let start = Instant::now();
-        let [busy, idle] = ["ann", "bob"].map(|user| sessions.open(visitor(user), start));
+        let [busy, idle] = ["ann", "bob"].map(|user| sessions.open(visitor(user), start, LIFETIME));
         for half_hours in 1..24 {
             assert!(sessions.find(&busy, start + IDLE_TIME / 2 * half_hours).is_some());
             assert_eq!(sessions.0.lock().contains_key(&idle), half_hours < 2);
@@ -107,9 +111,10 @@ mod tests {
         let sessions = Sessions::default();
         let start = Instant::now();
         let at = |step: usize| start + Duration::from_secs(step as u64);
-        let bob = sessions.open(visitor("bob"), start);
-        let ann =
-            Vec::from_iter((1..=MAX_SESSIONS_PER_USER + 1).map(|n| sessions.open(visitor("ann"), at(n))));
+        let bob = sessions.open(visitor("bob"), start, LIFETIME);
+        let ann = Vec::from_iter(
+            (1..=MAX_SESSIONS_PER_USER + 1).map(|n| sessions.open(visitor("ann"), at(n), LIFETIME)),
+        );
         let found = [&bob, &ann[0], &ann[1]].map(|token| sessions.find(token, at(100)).is_some());
         assert_eq!(found, [true, false, true]);
     }
@@ -117,7 +122,7 @@ mod tests {
     #[test]
     fn debug_shows_no_token_and_no_password() {
         let sessions = Sessions::default();
-        let token = sessions.open(visitor("ann"), Instant::now());
+        let token = sessions.open(visitor("ann"), Instant::now(), LIFETIME);
         let shown = format!("{sessions:?} {:?}", visitor("ann"));
         assert!(!shown.contains(&token) && !shown.contains("Basic"), "{shown}");
     }

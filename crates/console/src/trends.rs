@@ -1,4 +1,4 @@
-//! How figures have moved. The cluster keeps no history, so a figure is sampled whenever a page shows it.
+//! How figures have moved. A figure is sampled whenever a page shows it, and a chart adds what the cluster knows of its past.
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Write;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-const KEPT: Duration = Duration::from_secs(600);
+pub(crate) const KEPT: Duration = Duration::from_secs(600);
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
 /// A hidden tab asks about once a minute. After longer than this, nobody was looking.
 const MAX_GAP: Duration = Duration::from_secs(90);
@@ -22,6 +22,8 @@ pub(crate) enum Figure {
     Lag { user: Option<Arc<str>>, group: String, shape: usize },
     /// The sum of a topic's end offsets, by its id.
     Written(Vec<u8>),
+    /// The same before the samples began, going by the records' timestamps.
+    Stamped(Vec<u8>),
 }
 
 #[derive(Debug, Default)]
@@ -31,11 +33,7 @@ impl Trends {
     /// Adds a sample, and returns the trend up to it.
     pub(crate) fn observe(&self, figure: Figure, value: i64, now: Instant) -> Trend {
         let mut trends = self.0.lock();
-        if trends.len() >= MAX_SERIES && !trends.contains_key(&figure) {
-            let oldest = trends.iter().min_by_key(|(_, trend)| trend.0.back().map(|(at, _)| *at));
-            let oldest = oldest.map(|(figure, _)| figure.clone());
-            trends.retain(|figure, _| Some(figure) != oldest.as_ref());
-        }
+        make_room_for(&figure, &mut trends);
         let Trend(samples) = trends.entry(figure).or_default();
         match samples.back().map(|(at, _)| now - *at) {
             Some(gap) if gap < MIN_INTERVAL => {
@@ -48,9 +46,26 @@ impl Trends {
         Trend(samples.clone())
     }
 
+    pub(crate) fn get(&self, figure: &Figure) -> Option<Trend> {
+        self.0.lock().get(figure).cloned()
+    }
+
+    pub(crate) fn put(&self, figure: Figure, trend: Trend) {
+        let mut trends = self.0.lock();
+        make_room_for(&figure, &mut trends);
+        trends.insert(figure, trend);
+    }
+
     /// A jump that no consumer made would pass for a trend.
     pub(crate) fn forget_group(&self, name: &str) {
         self.0.lock().retain(|figure, _| !matches!(figure, Figure::Lag { group, .. } if group == name));
+    }
+}
+
+fn make_room_for(figure: &Figure, trends: &mut HashMap<Figure, Trend>) {
+    if trends.len() >= MAX_SERIES && !trends.contains_key(figure) {
+        let oldest = trends.iter().min_by_key(|(_, trend)| trend.end()).map(|(figure, _)| figure.clone());
+        trends.retain(|figure, _| Some(figure) != oldest.as_ref());
     }
 }
 
@@ -67,6 +82,42 @@ pub(crate) struct Plot {
 }
 
 impl Trend {
+    /// From values with their ages, oldest first.
+    pub(crate) fn from_ages(samples: impl IntoIterator<Item = (Duration, i64)>, now: Instant) -> Self {
+        Self(samples.into_iter().filter_map(|(age, value)| Some((now.checked_sub(age)?, value))).collect())
+    }
+
+    pub(crate) fn start(&self) -> Option<Instant> {
+        self.0.front().map(|(at, _)| *at)
+    }
+
+    pub(crate) fn end(&self) -> Option<Instant> {
+        self.0.back().map(|(at, _)| *at)
+    }
+
+    /// These samples, and before them the earlier ones of `past` that are not too old.
+    pub(crate) fn after(&self, past: &Self) -> Self {
+        let Some((start, end)) = self.start().zip(self.end()) else { return Self::default() };
+        let earlier = past.0.iter().filter(|(at, _)| *at < start && end - *at <= KEPT);
+        Self(earlier.chain(&self.0).copied().collect())
+    }
+
+    /// Of a figure that counts up: its rise in a minute, over steps of at least `step` back from the newest sample.
+    pub(crate) fn per_minute(&self, step: Duration) -> Self {
+        let mut rates = VecDeque::new();
+        let mut samples = self.0.iter().rev();
+        let mut later = samples.next();
+        while let Some(&(end, high)) = later {
+            later = samples.find(|(at, _)| end - *at >= step);
+            if let Some(&(start, low)) = later {
+                let rate = 60.0 * high.saturating_sub(low).max(0) as f64 / (end - start).as_secs_f64();
+                rates.push_front((end, rate.round() as i64));
+                rates.push_front((start, rate.round() as i64));
+            }
+        }
+        Self(rates)
+    }
+
     pub(crate) fn span(&self) -> Duration {
         self.0.front().zip(self.0.back()).map_or(Duration::ZERO, |(first, last)| last.0 - first.0)
     }
@@ -126,6 +177,23 @@ mod tests {
     fn there_is_no_slope_from_one_moment_or_across_a_time_when_nobody_looked() {
         assert_eq!(observed([(0, 0), (0, 50)]).slope(), None);
         assert_eq!(observed([(0, 0), (5, 50), (500, 60)]).slope(), None);
+    }
+
+    #[test]
+    fn a_chart_has_the_past_only_up_to_the_first_sample_and_rates_in_steps() {
+        let now = Instant::now() + KEPT * 2;
+        let aged = |samples: &[(u64, i64)]| {
+            Trend::from_ages(
+                samples.iter().map(|&(seconds, value)| (Duration::from_secs(seconds), value)),
+                now,
+            )
+        };
+        let whole = aged(&[(30, 60), (10, 70), (0, 90)]).after(&aged(&[(900, 0), (60, 0), (20, 5)]));
+        assert_eq!(whole.0, aged(&[(60, 0), (30, 60), (10, 70), (0, 90)]).0);
+        assert_eq!(
+            whole.per_minute(Duration::from_secs(30)).0,
+            aged(&[(60, 120), (30, 120), (30, 60), (0, 60)]).0
+        );
     }
 
     #[test]

@@ -7,6 +7,7 @@
 
 mod assignor;
 mod batches;
+mod lag_history;
 mod limits;
 mod model;
 mod shard;

@@ -21,7 +21,7 @@ pub fn idle_members(group: &GroupDescription) -> usize {
 }
 
 fn is_idle(member: &GroupMember) -> bool {
-    member.assignment.iter().all(|topic| topic.partitions.is_empty())
+    !member.has_hidden_partitions && member.assignment.iter().all(|topic| topic.partitions.is_empty())
 }
 
 /// The partitions, with each that is read in lanes replaced by those.

@@ -1,6 +1,8 @@
 //! Operators' tasks that the console and the command line both offer, without their presentation.
 
+pub mod acls;
 pub mod keys;
+pub mod lag;
 pub mod lanes;
 pub mod redrive;
 pub mod skip;

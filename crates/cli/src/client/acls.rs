@@ -6,6 +6,7 @@ use std::io::{IsTerminal, Write};
 use anabranch_client::{
     Acl, AclOperation, AclSelection, Client, NewAcl, PatternType, Permission, ResourceType,
 };
+use anabranch_tasks::acls::{CLUSTER_NAME, check_operation};
 use clap::ArgGroup;
 use serde_json::{Value, json};
 
@@ -13,8 +14,6 @@ use super::connection::Common;
 use super::failure::{Context, Result, fail};
 use super::output::printable;
 use super::secret;
-
-const CLUSTER_NAME: &str = "kafka-cluster";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum Pattern {
@@ -151,25 +150,13 @@ impl Acls {
 
     fn operations(&self, kind: ResourceType) -> Result<Vec<AclOperation>> {
         use AclOperation::*;
-        let (possible, producing, consuming): (&[_], &[_], &[_]) = match kind {
-            ResourceType::Topic => (
-                &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs],
-                &[Write, Describe, Create],
-                &[Read, Describe],
-            ),
-            ResourceType::Group => (&[Read, Delete, Describe, DescribeConfigs, AlterConfigs], &[], &[Read]),
-            ResourceType::TransactionalId => (&[Write, Describe], &[Write, Describe], &[]),
-            _ => (
-                &[Create, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs, IdempotentWrite],
-                &[IdempotentWrite],
-                &[],
-            ),
+        let (producing, consuming): (&[_], &[_]) = match kind {
+            ResourceType::Topic => (&[Write, Describe, Create], &[Read, Describe]),
+            ResourceType::Group => (&[], &[Read]),
+            ResourceType::TransactionalId => (&[Write, Describe], &[]),
+            _ => (&[IdempotentWrite], &[]),
         };
-        if let Some(operation) = self.operation.iter().find(|one| **one != All && !possible.contains(one)) {
-            return fail(format!(
-                "{operation:?} is no operation on a resource of type {kind:?}; these are: {possible:?}"
-            ));
-        }
+        self.operation.iter().try_for_each(|operation| check_operation(kind, *operation)).or_else(fail)?;
         let mut operations = self.operation.clone();
         operations.extend(
             producing.iter().filter(|_| self.producer).chain(consuming.iter().filter(|_| self.consumer)),

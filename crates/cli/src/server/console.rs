@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anabranch_api::Result;
+use anabranch_api::{ErrorCode, Result};
 use anabranch_client::Client;
 use anabranch_console::{Config, Router};
 use anabranch_node::Listener;
@@ -22,6 +22,8 @@ const CLIENT_ID: &str = "anabranch-console";
 /// No `--listen` can have this name, because of its dot.
 const LISTENER: &str = "dev.console";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const LOGIN_LIFETIME_MS: u64 = 12 * 3600 * 1000;
+const BROKER_REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("user", |flag| flag.hide(true)), mut_arg("password_file", |flag| flag.hide(true)))]
@@ -31,6 +33,11 @@ pub(crate) struct Console {
     #[arg(long, env = "ANABRANCH_HTTP_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:9080")]
     #[arg(value_parser = parse_address)]
     http_listen: String,
+
+    /// How long a login lasts at most
+    #[arg(long, env = "ANABRANCH_LOGIN_LIFETIME_MS", value_name = "MS", default_value_t = LOGIN_LIFETIME_MS)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1000..=365 * 24 * 3600 * 1000))]
+    login_lifetime_ms: u64,
 
     #[command(flatten)]
     hosts: Hosts,
@@ -55,15 +62,43 @@ impl Console {
             let public_addresses = HashMap::new();
             warn_if_exposed(process);
             process.pages.set(anabranch_console::routes(Config {
-                client,
+                client: client.clone(),
                 allowed_hosts,
                 needs_login: false,
+                login_lifetime: Duration::from_millis(self.login_lifetime_ms),
                 public_addresses,
             }));
-            process.services.start(async |shutdown| Ok(Running::new(shutdown))).await?;
+            let start = async |shutdown| {
+                let mut running = Running::new(shutdown);
+                running.spawn_until_shutdown(follow_brokers(client));
+                Ok(running)
+            };
+            process.services.start(start).await?;
             let http = process.http_address.as_deref().unwrap_or_default();
             Ok(format!("anabranch console is ready: http={http}"))
         })
+    }
+}
+
+/// Keeps the client's list of brokers fresh, so that the first visitor does not depend on a bootstrap server. A cluster
+/// that authenticates names its brokers only to a client with a user or a certificate.
+async fn follow_brokers(client: Client) -> Result<()> {
+    let mut known = 0;
+    loop {
+        let described = async {
+            client.make_contact().await?;
+            client.describe_cluster().await
+        };
+        match described.await {
+            Ok(cluster) if cluster.brokers.len() != known => {
+                known = cluster.brokers.len();
+                tracing::info!(brokers = known, "the console has found the cluster");
+            }
+            Err(error) if error.code() == ErrorCode::Unauthenticated => return Ok(()),
+            // The pages say what is wrong.
+            _ => {}
+        }
+        tokio::time::sleep(BROKER_REFRESH_INTERVAL).await;
     }
 }
 
@@ -110,6 +145,7 @@ pub(super) async fn in_process(
         client,
         allowed_hosts,
         needs_login: access.auth,
+        login_lifetime: Duration::from_millis(LOGIN_LIFETIME_MS),
         public_addresses,
     }))
 }

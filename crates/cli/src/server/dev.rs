@@ -104,13 +104,13 @@ impl Dev {
             listeners.iter_mut().flatten().try_for_each(|listener| self.listeners.publish(listener))?;
         }
         let clients = listeners.iter().map(|listeners| advertised(listeners)).collect::<Vec<_>>();
-        let pages = console::in_process(&self.hosts, &self.access, &mut listeners).await?;
+        // A visitor who comes before the cluster is up waits for it, as any client does.
+        process.pages.set(console::in_process(&self.hosts, &self.access, &mut listeners).await?);
 
         let cluster = LocalCluster { dir, listeners, access, min_free_bytes: self.disk.min_free_bytes };
         let client = cluster.start(&mut process.services).await?;
         self.create_topics(&client).await?;
         console::warn_if_exposed(process);
-        process.pages.set(pages);
 
         let http = process.http_address.as_deref().unwrap_or_default();
         let ready = format!(

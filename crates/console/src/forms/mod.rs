@@ -26,6 +26,8 @@ use crate::params::{Link, Params};
 const BLANK_TICKET: &str = r#"<input type="hidden" name="ticket">"#;
 /// The field of a link that names a form which is held.
 pub(crate) const HELD: &str = "held";
+/// Whoever logs in next is shown a held form, and must give these afresh.
+const NEVER_HELD: [&str; 3] = ["confirm", "password", "password-again"];
 const NOT_DONE: &str = "Nothing was done this time, since that form was too old or belonged to an earlier login. \
                         If you had sent it before, check whether it acted then.";
 
@@ -101,7 +103,7 @@ impl Forms {
     pub(crate) fn hold(&self, path: &str, params: Params) -> Link {
         let id = Uuid::new_v4().simple().to_string();
         let bytes = params.bytes();
-        self.held.lock().insert(id.clone(), params.without("confirm"), bytes);
+        self.held.lock().insert(id.clone(), NEVER_HELD.into_iter().fold(params, Params::without), bytes);
         Link::at(path).with(HELD, id)
     }
 

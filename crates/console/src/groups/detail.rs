@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use anabranch_client::{GroupDescription, PartitionLag};
+use anabranch_tasks::lag::deleted_unread;
 use anabranch_tasks::lanes;
 use askama::Template;
 use axum::Extension;
@@ -12,7 +13,8 @@ use axum::extract::State;
 use super::findings::{Finding, findings};
 use super::lag::{Lag, LagStatus};
 use super::owners::{self, Card};
-use crate::page::{Answer, Badge, Page, Pager, Section, invalid};
+use crate::lists::{Column, Key, Pager, Sorting};
+use crate::page::{Answer, Badge, Page, Section, invalid};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
 use crate::{Console, format};
@@ -31,8 +33,9 @@ struct Group<'a> {
     offers_lanes: bool,
     cards: Vec<Card<'a>>,
     card_pager: Pager,
-    /// With the most lag first.
+    /// With the most lag first, unless another order was chosen.
     partitions: Vec<&'a PartitionLag>,
+    sorting: Sorting,
     partition_pager: Pager,
     most_records: i64,
 }
@@ -42,16 +45,23 @@ pub(crate) async fn show(
     Extension(visitor): Extension<Visitor>,
     params: Params,
 ) -> Answer {
-    let group = &visitor.client.describe_group(params.text("name")).await?;
+    let group = &visitor.client.describe_group_with_history(params.text("name")).await?;
     let lag_status = LagStatus::observe(&console.trends, &visitor, group);
     let idle = lanes::idle_members(group);
-    let link = |other| Link::group(&group.group).keeping(&params, &[other]);
+    let link = |kept| Link::group(&group.group).keeping(&params, kept);
     let mut cards = owners::cards(group, MEMBERS.1);
-    let card_pager = Pager::cut(&mut cards, MEMBERS, (&params, "members"), &link("partitions"))?;
+    let card_pager = Pager::cut(&mut cards, MEMBERS, (&params, "members"), &link(&["partitions", "sort"]))?;
     let mut partitions = Vec::from_iter(&group.partitions);
     partitions.sort_by_key(|lag| Reverse((lag.error.is_some(), lag.lag_records)));
     let most_records = partitions.iter().filter_map(|lag| lag.lag_records).fold(1, i64::max);
-    let partition_pager = Pager::cut(&mut partitions, PARTITIONS, (&params, "partitions"), &link("members"))?;
+    let columns: [Column<&PartitionLag>; 4] = [
+        ("partition", |lag| Key::Name(lag.topic.clone(), lag.partition)),
+        ("lag", |lag| Key::figure(lag.lag_records)),
+        ("age", |lag| Key::figure(lag.lag_ms)),
+        ("owner", |lag| Key::name(&lag.member_id)),
+    ];
+    let sorting = Sorting::apply(&mut partitions, &columns, &params, &link(&["members"]))?;
+    let partition_pager = Pager::cut(&mut partitions, PARTITIONS, (&params, "partitions"), &sorting.link())?;
     let body = Group {
         group,
         state: super::state(group),
@@ -62,6 +72,7 @@ pub(crate) async fn show(
         cards,
         card_pager,
         partitions,
+        sorting,
         partition_pager,
         most_records,
     };
@@ -73,6 +84,10 @@ impl Group<'_> {
         let last = self.group.last_rebalance.as_ref()?;
         let age_ms = jiff::Timestamp::now().as_millisecond().saturating_sub(last.time_ms);
         Some(format!("Rebalanced {}: {}", format::ago(age_ms), format::brief(&last.cause)))
+    }
+
+    fn deleted_unread(&self) -> i64 {
+        deleted_unread(&self.group.partitions)
     }
 
     fn reset_link(&self) -> Link {

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use anabranch_client::{GroupDescription, PartitionLag};
+use anabranch_tasks::lag::deleted_unread;
 
 use super::lag::{Lag, is_uncounted};
 use crate::format;
@@ -36,11 +37,18 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
         let text = format!("{cause} The totals leave such partitions out.");
         add(Tone::Bad, format!("The lag of {} is unknown", names(&unknown)), &text);
     }
-    let has_lost =
-        |lag: &PartitionLag| lag.committed_offset.is_some_and(|at| Some(at) < lag.log_start_offset);
-    if let Some(lost) = those(&has_lost) {
-        let text = "The group's offset is below the oldest record that is still stored.";
-        add(Tone::Bad, format!("Records of {} were deleted unread", names(&lost)), text);
+    if group.has_hidden_partitions {
+        let text =
+            "The group has partitions of topics that you may not describe. The figures here leave them out.";
+        add(Tone::Warn, "You see only part of this group".to_owned(), text);
+    }
+    if let Some(lost) = those(&|lag| deleted_unread([lag]) > 0) {
+        let text = format!(
+            "The group is {} short of the oldest that is still stored. The lag here counts only what can be read. The \
+             LAG of Kafka's tools and of anabranch groups counts both.",
+            format::counted(deleted_unread(lost.iter().copied()), "offset")
+        );
+        add(Tone::Bad, format!("Records of {} were deleted unread", names(&lost)), &text);
     }
     for topic in
         group.widths.iter().filter(|topic| topic.width < topic.wanted_width && !topic.obstacle.is_empty())

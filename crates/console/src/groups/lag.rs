@@ -1,5 +1,7 @@
 //! How far behind a group is, and which way it is going.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anabranch_client::{GroupDescription, PartitionLag};
@@ -74,8 +76,9 @@ impl LagStatus {
         }
         let shape = group.partitions.iter().filter(|lag| lag.lag_records.is_some()).count();
         let figure = Figure::Lag { user: visitor.user.clone(), group: group.group.clone(), shape };
-        let trend = lag.records.map(|records| trends.observe(figure, records, Instant::now()));
-        let plot = trend.as_ref().and_then(Trend::plot);
+        let now = Instant::now();
+        let trend = lag.records.map(|records| trends.observe(figure, records, now));
+        let plot = trend.as_ref().and_then(|trend| trend.after(&history(group, now)).plot());
         let trend = trend.filter(|trend| group.members.is_empty() || trend.span() >= MEASURING_TIME);
         let slope = trend.as_ref().and_then(Trend::slope);
         Self { lag, outlook: outlook(group, slope), slope, plot }
@@ -100,6 +103,16 @@ impl LagStatus {
     }
 }
 
+/// What the coordinator has sampled, for all of the group's topics together.
+fn history(group: &GroupDescription, now: Instant) -> Trend {
+    let mut by_age = BTreeMap::<_, i64>::new();
+    for sample in group.lag_history.iter().flat_map(|topic| &topic.samples) {
+        let sum = by_age.entry(Reverse(Duration::from_millis(sample.age_ms.max(0) as u64))).or_default();
+        *sum = sum.saturating_add(sample.lag_records);
+    }
+    Trend::from_ages(by_age.into_iter().map(|(Reverse(age), sum)| (age, sum)), now)
+}
+
 fn outlook(group: &GroupDescription, slope: Option<f64>) -> Badge {
     let lag = Lag::of(&group.partitions);
     let has_members = !group.members.is_empty();
@@ -107,6 +120,7 @@ fn outlook(group: &GroupDescription, slope: Option<f64>) -> Badge {
     match (lag.records, slope) {
         _ if group.paused => Badge::new(Tone::Warn, "Paused"),
         _ if any(|lag| lag.stuck) => Badge::new(Tone::Bad, "Stuck"),
+        _ if group.has_hidden_partitions => Badge::new(Tone::Warn, "Partly hidden"),
         (None, _) => Badge::new(Tone::Plain, "No commits yet"),
         _ if any(is_uncounted) => Badge::new(Tone::Warn, "Partly uncommitted"),
         (Some(..=0), _) => Badge::new(Tone::Good, "Caught up"),

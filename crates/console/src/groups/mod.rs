@@ -9,7 +9,7 @@ pub(crate) mod reset;
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use anabranch_client::{ErrorCode, GroupDescription, GroupState};
+use anabranch_client::{ErrorCode, GroupDescription, GroupState, GroupSummary};
 use anabranch_tasks::lanes::idle_members;
 use askama::Template;
 use axum::Extension;
@@ -17,24 +17,36 @@ use axum::extract::State;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use self::lag::LagStatus;
-use crate::page::{Answer, Badge, Page, Pager, Section, Tone};
+use crate::lists::{Column, Key, Pager, Search, Sorting};
+use crate::page::{Answer, Badge, Page, Section, Tone, invalid};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
 use crate::{Console, format};
 
 const PAGE: (&str, usize) = ("groups", 50);
-/// Ranking describes every group at each refresh. A longer list stays in order of name.
+/// Ranking describes every group at each refresh. A longer list is ordered by its summaries alone.
 const MAX_RANKED: usize = 200;
 const CALLS_AT_ONCE: usize = 8;
+const FILTERS: [(&str, &str); 3] =
+    [("", "All groups"), ("live", "With members"), ("empty", "Without members")];
+const SUMMARY_COLUMNS: [Column<GroupSummary>; 2] =
+    [("name", |group| Key::name(&group.group)), ("members", |group| Key::figure(i64::from(group.members)))];
+const COLUMNS: [Column<Row>; 4] = [
+    ("name", |row| Key::name(&row.name)),
+    ("members", |row| Key::figure(row.members as i64)),
+    ("lag", |row| Key::figure(row.lag_status.lag.records)),
+    ("age", |row| Key::figure(row.lag_status.lag.age_ms)),
+];
 
 #[derive(Template)]
 #[template(path = "groups.html")]
 struct Groups<'a> {
-    search: &'a str,
+    params: &'a Params,
     rows: Vec<Row>,
     is_ranked: bool,
     /// ACLs may hide some.
     has_login: bool,
+    sorting: Sorting,
     pager: Pager,
 }
 
@@ -52,35 +64,42 @@ pub(crate) async fn list(
     Extension(visitor): Extension<Visitor>,
     params: Params,
 ) -> Answer {
-    let search = params.text("search").trim();
-    let link = Link::to("/groups").keeping(&params, &["search"]);
-    let groups = visitor.client.list_groups().await?;
-    let wanted = search.to_lowercase();
-    let names = groups.into_iter().map(|summary| summary.group);
-    let mut names = Vec::from_iter(names.filter(|name| name.to_lowercase().contains(&wanted)));
-    let is_ranked = names.len() <= MAX_RANKED;
-    let (rows, pager) = if is_ranked {
-        let mut rows = rows(&console, &visitor, names).await?;
-        rows.sort_by_key(|row| Reverse((row.members > 0, row.lag_status.rank())));
-        let pager = Pager::cut(&mut rows, PAGE, (&params, "page"), &link)?;
-        (rows, pager)
-    } else {
-        let pager = Pager::cut(&mut names, PAGE, (&params, "page"), &link)?;
-        (rows(&console, &visitor, names).await?, pager)
+    let link = Link::to("/groups").keeping(&params, &["search", "show"]);
+    let wants_members = match params.text("show") {
+        "" => None,
+        "live" => Some(true),
+        "empty" => Some(false),
+        _ => return Err(invalid("The list shows all groups, or the live or the empty ones.")),
     };
-    let has_login = visitor.user.is_some();
-    Page::new("Groups", Section::Groups, &Groups { search, rows, is_ranked, has_login, pager })
-        .live()
-        .answer()
+    let search = Search::of(&params);
+    let mut groups = visitor.client.list_groups().await?;
+    groups.retain(|one| {
+        search.matches(&one.group) && wants_members.is_none_or(|wanted| wanted == (one.members > 0))
+    });
+    let is_ranked = groups.len() <= MAX_RANKED;
+    let (rows, sorting, pager) = if is_ranked {
+        let mut rows = rows(&console, &visitor, groups).await?;
+        rows.sort_by_key(|row| Reverse((row.members > 0, row.lag_status.rank())));
+        let sorting = Sorting::apply(&mut rows, &COLUMNS, &params, &link)?;
+        let pager = Pager::cut(&mut rows, PAGE, (&params, "page"), &sorting.link())?;
+        (rows, sorting, pager)
+    } else {
+        groups.sort_by_key(|one| one.members == 0);
+        let sorting = Sorting::apply(&mut groups, &SUMMARY_COLUMNS, &params, &link)?;
+        let pager = Pager::cut(&mut groups, PAGE, (&params, "page"), &sorting.link())?;
+        (rows(&console, &visitor, groups).await?, sorting, pager)
+    };
+    let body = Groups { params: &params, rows, is_ranked, has_login: visitor.user.is_some(), sorting, pager };
+    Page::new("Groups", Section::Groups, &body).live().answer()
 }
 
 async fn rows(
     console: &Console,
     visitor: &Visitor,
-    names: Vec<String>,
+    groups: Vec<GroupSummary>,
 ) -> anabranch_client::Result<Vec<Row>> {
-    let row = |name: String| async move {
-        let group = match visitor.client.describe_group(&name).await {
+    let row = |GroupSummary { group: name, .. }| async move {
+        let group = match visitor.client.describe_group_with_history(&name).await {
             // It went, or the right to it did, since it was listed.
             Err(error) if matches!(error.code(), ErrorCode::UnknownGroup | ErrorCode::GroupNotAuthorized) => {
                 return Ok(None);
@@ -101,7 +120,7 @@ async fn rows(
         }))
     };
     let rows: anabranch_client::Result<Vec<_>> =
-        stream::iter(names).map(row).buffered(CALLS_AT_ONCE).try_collect().await;
+        stream::iter(groups).map(row).buffered(CALLS_AT_ONCE).try_collect().await;
     Ok(rows?.into_iter().flatten().collect())
 }
 

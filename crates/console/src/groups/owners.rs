@@ -34,7 +34,7 @@ pub(super) fn cards(group: &GroupDescription, page_size: usize) -> Vec<Card<'_>>
     let is_paged = cards.len() > page_size;
     cards.sort_by_key(|card| {
         let behind = card.lag.records.filter(|_| is_paged && card.lag.is_behind());
-        (card.member.is_some(), card.partitions.is_empty(), Reverse(behind))
+        (card.member.is_some(), card.is_idle(), Reverse(behind))
     });
     cards
 }
@@ -47,6 +47,14 @@ impl<'a> Card<'a> {
         shown.truncate(MAX_CELLS);
         shown.sort_by_key(|lag| (&lag.topic, lag.partition));
         shown.chunk_by(|a, b| a.topic == b.topic).map(|run| (run[0].topic.as_str(), run.to_vec())).collect()
+    }
+
+    pub(super) fn has_hidden_partitions(&self) -> bool {
+        self.member.is_some_and(|member| member.has_hidden_partitions)
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.partitions.is_empty() && !self.has_hidden_partitions()
     }
 
     pub(super) fn subscription(&self) -> Option<String> {

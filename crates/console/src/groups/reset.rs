@@ -9,7 +9,8 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
 
-use crate::page::{Answer, Failure, Page, Pager, Section, invalid};
+use crate::lists::Pager;
+use crate::page::{Answer, Failure, Page, Section, invalid};
 use crate::params::{Link, Params, digest};
 use crate::sessions::Visitor;
 use crate::{Console, format};

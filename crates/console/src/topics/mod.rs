@@ -1,28 +1,26 @@
-//! The list of topics, and what the pages of one topic share.
+//! What the pages of topics share.
 
 pub(crate) mod change;
 pub(crate) mod configs;
 pub(crate) mod create;
+pub(crate) mod list;
 pub(crate) mod partitions;
+mod rates;
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anabranch_client::{Client, FoundOffset, OffsetSpec, Topic, TopicSummary};
+use anabranch_client::{Client, FoundOffset, OffsetSpec, Topic};
 use askama::Template;
-use axum::extract::{FromRequestParts, RawPathParams, State};
+use axum::RequestPartsExt;
+use axum::extract::{FromRequestParts, RawPathParams};
 use axum::http::request::Parts;
-use axum::{Extension, RequestPartsExt};
-use futures_util::{StreamExt, TryStreamExt, stream};
 
-use crate::page::{Answer, Failure, Page, Pager, Section, invalid};
-use crate::params::{Link, Params};
+use crate::format;
+use crate::page::{Failure, Page, Section, invalid};
+use crate::params::Link;
 use crate::sessions::Visitor;
-use crate::trends::{Figure, Trends};
-use crate::{Console, format};
+use crate::trends::{Figure, Trend, Trends};
 
-const PAGE: (&str, usize) = ("topics", 50);
-const CALLS_AT_ONCE: usize = 16;
 /// It is longer than a broker waits for a silent leader, so that the other partitions' answers still come.
 const TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -104,7 +102,8 @@ async fn ranges(client: &Client, topic: &str) -> anabranch_client::Result<Vec<Op
 struct Totals {
     offsets: Option<i64>,
     bytes: Option<i64>,
-    rate: Option<f64>,
+    /// The sum of the end offsets, as it has been sampled.
+    written: Option<Trend>,
 }
 
 impl Totals {
@@ -114,62 +113,19 @@ impl Totals {
         Self {
             offsets: sum(|range| range.end - range.start),
             bytes: sum(|range| range.bytes),
-            rate: sum(|range| range.end).and_then(|written| observe(written).slope()),
+            written: sum(|range| range.end).map(observe),
         }
+    }
+
+    fn rate(&self) -> Option<f64> {
+        self.written.as_ref()?.slope()
     }
 
     fn shown(&self) -> [String; 3] {
         [
-            format::known(self.rate, format::rate),
+            format::known(self.rate(), format::rate),
             format::known(self.offsets, format::count),
             format::known(self.bytes, format::bytes),
         ]
     }
-}
-
-#[derive(Template)]
-#[template(path = "topics.html")]
-struct Topics<'a> {
-    params: &'a Params,
-    rows: Vec<(TopicSummary, Totals)>,
-    /// ACLs may hide some.
-    has_login: bool,
-    pager: Pager,
-}
-
-pub(crate) async fn list(
-    State(console): State<Arc<Console>>,
-    Extension(Visitor { client, user, .. }): Extension<Visitor>,
-    params: Params,
-) -> Answer {
-    let mut topics = client.list_all_topics().await?;
-    let wanted = params.text("search").trim().to_lowercase();
-    topics
-        .retain(|one| (!one.internal || params.has("internal")) && one.name.to_lowercase().contains(&wanted));
-    let link = Link::to("/topics").keeping(&params, &["search", "internal"]);
-    let pager = Pager::cut(&mut topics, PAGE, (&params, "page"), &link)?;
-    let client = &client;
-    let trends = &console.trends;
-    let row = |topic: TopicSummary| async move {
-        if topic.lanes.is_some() {
-            return Ok((topic, Totals::default()));
-        }
-        let totals = match ranges(client, &topic.name).await {
-            Ok(ranges) => Totals::observe(trends, &topic.id, &ranges),
-            Err(error)
-                if error.is_retriable()
-                    && error.code() != anabranch_client::ErrorCode::LeaderNotAvailable =>
-            {
-                return Err(error);
-            }
-            // Such as a topic that was deleted since it was listed.
-            Err(_) => Totals::default(),
-        };
-        Ok((topic, totals))
-    };
-    let rows = stream::iter(topics).map(row).buffered(CALLS_AT_ONCE).try_collect().await?;
-    Page::new("Topics", Section::Topics, &Topics { params: &params, rows, has_login: user.is_some(), pager })
-        .live()
-        .after(&params)
-        .answer()
 }

@@ -6,10 +6,14 @@ use anabranch_client::{Partition, Topic};
 use askama::Template;
 use axum::extract::State;
 
-use super::{LogRange, Subject, Totals, ranges};
-use crate::page::{Answer, Badge, Pager, Tone};
+use super::{LogRange, Subject, Totals, ranges, rates};
+use crate::lists::{Column, Key, Pager, Sorting};
+use crate::page::{Answer, Badge, Tone};
 use crate::params::{Link, Params};
+use crate::trends::Plot;
 use crate::{Console, format};
+
+type Row<'a> = (&'a Partition, Option<LogRange>);
 
 #[derive(Template)]
 #[template(path = "topic/partitions.html")]
@@ -17,17 +21,31 @@ struct Partitions<'a> {
     topic: &'a Topic,
     /// Absent for a lane topic, which stores nothing.
     totals: Option<[String; 3]>,
-    rows: Vec<(&'a Partition, Option<LogRange>)>,
+    plot: Option<Plot>,
+    rows: Vec<Row<'a>>,
+    sorting: Sorting,
     pager: Pager,
 }
 
 pub(crate) async fn show(State(console): State<Arc<Console>>, subject: Subject, params: Params) -> Answer {
     let topic = &subject.topic;
     let ranges = ranges(&subject.client, &topic.name).await?;
-    let totals = topic.lanes.is_none().then(|| Totals::observe(&console.trends, &topic.id, &ranges).shown());
+    let totals = topic.lanes.is_none().then(|| Totals::observe(&console.trends, &topic.id, &ranges));
+    let plot = match totals.as_ref().and_then(|totals| totals.written.as_ref()) {
+        Some(written) => rates::plot(&console.trends, &subject, &ranges, written).await,
+        None => None,
+    };
     let mut rows = Vec::from_iter(topic.partitions.iter().zip(ranges));
-    let pager = Pager::cut(&mut rows, ("partitions", 50), (&params, "page"), &subject.link())?;
-    subject.page("Partitions", &Partitions { topic, totals, rows, pager }).live().after(&params).answer()
+    let columns: [Column<Row<'_>>; 4] = [
+        ("partition", |(partition, _)| Key::Name(String::new(), partition.index)),
+        ("leader", |(partition, _)| Key::Name(String::new(), partition.leader.unwrap_or(-1))),
+        ("end", |(_, range)| Key::figure(range.map(|range| range.end))),
+        ("size", |(_, range)| Key::figure(range.map(|range| range.bytes))),
+    ];
+    let sorting = Sorting::apply(&mut rows, &columns, &params, &subject.link())?;
+    let pager = Pager::cut(&mut rows, ("partitions", 50), (&params, "page"), &sorting.link())?;
+    let body = Partitions { topic, totals: totals.as_ref().map(Totals::shown), plot, rows, sorting, pager };
+    subject.page("Partitions", &body).live().after(&params).answer()
 }
 
 impl Partitions<'_> {

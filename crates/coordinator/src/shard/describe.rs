@@ -93,7 +93,7 @@ impl Group {
             assignment: by_topic(member.assignment.owned.keys(), image),
             target_assignment: by_topic(&member.assignment.target, image),
             since_last_commit_ms: member.last_commit.map(|last| now.since(last.time_ms)),
-            lanes: Vec::new(),
+            ..GroupMember::default()
         };
         self.members.iter().map(member).collect()
     }

@@ -7,6 +7,7 @@ use anabranch_api::v1::{DescribeGroupResponse, PartitionLag};
 use anabranch_server::now_ms;
 
 use super::Coordinator;
+use super::groups::ShardHandle;
 use crate::model::PartitionOffsets;
 use crate::shard::Description;
 
@@ -16,6 +17,16 @@ const STUCK_AFTER_MS: i64 = 45_000;
 const MAX_CLOCK_SKEW_MS: i64 = 5_000;
 
 impl Coordinator {
+    /// For monitoring. Unlike a client's read it confirms nothing, since a write that failed would unload the shard.
+    pub(super) async fn observe_group(
+        &self,
+        shard: &ShardHandle,
+        name: String,
+    ) -> Option<DescribeGroupResponse> {
+        let description = shard.call(move |shard, now| shard.describe(&name, now)).await.ok()?;
+        Some(self.with_lag(description).await)
+    }
+
     pub(super) async fn with_lag(
         &self,
         Description { mut response, rows }: Description,

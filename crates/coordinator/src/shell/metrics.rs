@@ -22,7 +22,7 @@ const GROUPS_AT_ONCE: usize = 4;
 impl Collector for Coordinator {
     fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a> {
         Box::pin(async move {
-            let shards: Vec<_> = self.views.borrow().shards.values().cloned().collect();
+            let shards = self.group_shards();
             let all = join_all(shards.into_iter().map(|shard| self.collect_shard(shard, scrape)));
             let _ = tokio::time::timeout(TIMEOUT, all).await;
         })
@@ -33,10 +33,7 @@ impl Coordinator {
     async fn collect_shard(&self, shard: ShardHandle, scrape: &Scrape) {
         let groups = shard.call(|shard, _| Ok(shard.list())).await.unwrap_or_default();
         let collect_one = async |name: String| {
-            // Unlike a client's read this confirms nothing: a write that failed would unload the shard.
-            let described = shard.call(move |shard, now| shard.describe(&name, now)).await;
-            let Ok(description) = described else { return };
-            let group = self.with_lag(description).await;
+            let Some(group) = self.observe_group(&shard, name).await else { return };
             collect_group(scrape, &group);
             self.collect_retention(scrape, &group).await;
         };

@@ -6,6 +6,7 @@ mod groups;
 mod inspect;
 mod kafka_rpc;
 mod lag;
+mod lag_sampler;
 mod log;
 mod markers;
 mod metrics;
@@ -36,6 +37,7 @@ use tonic::service::Routes;
 use self::driver::{Handle, Host};
 use self::groups::{Groups, ShardHandle};
 use self::inspect::Brokers;
+use self::lag_sampler::LagSampler;
 use self::log::ShardLog;
 use self::transactions::TransactionHost;
 use crate::model::Settings;
@@ -109,6 +111,7 @@ struct Coordinator {
     id: NodeId,
     views: watch::Receiver<View>,
     peers: Peers,
+    lag_sampler: Arc<LagSampler>,
 }
 
 impl Coordinator {
@@ -118,6 +121,10 @@ impl Coordinator {
 
     fn brokers(&self) -> Brokers {
         Brokers { image: self.image(), peers: self.peers.clone() }
+    }
+
+    fn group_shards(&self) -> Vec<ShardHandle> {
+        self.views.borrow().shards.values().cloned().collect()
     }
 
     async fn shard(&self, index: impl Fn(&Image) -> Result<i32>) -> Result<ShardHandle> {
@@ -163,7 +170,8 @@ pub(crate) struct Supervisor {
 impl Supervisor {
     pub(crate) fn new(id: NodeId, settings: Settings, clock: Arc<Clock>, metadata: MetadataClient) -> Self {
         let (views, receiver) = watch::channel(View::default());
-        let coordinator = Coordinator { id, views: receiver, peers: Peers::default() };
+        let lag_sampler = Arc::new(LagSampler::new());
+        let coordinator = Coordinator { id, views: receiver, peers: Peers::default(), lag_sampler };
         let peers = coordinator.peers.clone();
         let images = watch::Sender::default();
         let launcher = Launcher { settings, peers, metadata, clock, images, tasks: JoinSet::new() };
@@ -189,8 +197,10 @@ impl Supervisor {
         anabranch_server::metrics::include(&lag);
         let mut images = membership.images();
         images.mark_changed();
+        let mut sampling = std::pin::pin!(lag.lag_sampler.run(&lag));
         loop {
             tokio::select! {
+                never = &mut sampling => match never {},
                 changed = images.changed() => {
                     if changed.is_err() {
                         return Ok(());

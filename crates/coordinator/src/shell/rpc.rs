@@ -66,15 +66,18 @@ impl GroupService for Coordinator {
     }
 
     async fn list_groups(&self, _: Request<ListGroupsRequest>) -> Answer<ListGroupsResponse> {
-        let shards = self.views.borrow().shards.values().cloned().collect();
-        Ok(Response::new(ListGroupsResponse { groups: list(shards).await? }))
+        Ok(Response::new(ListGroupsResponse { groups: list(self.group_shards()).await? }))
     }
 
     async fn describe_group(&self, request: Request<DescribeGroupRequest>) -> Answer<DescribeGroupResponse> {
-        let group = request.into_inner().group;
+        let DescribeGroupRequest { group, with_lag_history } = request.into_inner();
         let shard = self.shard_of_any(&group).await?;
         let description = shard.read_latest(move |shard, now| shard.describe(&group, now)).await?;
-        Ok(Response::new(self.with_lag(description).await))
+        let mut response = self.with_lag(description).await;
+        if with_lag_history {
+            response.lag_history = self.lag_sampler.history_of(&response.group);
+        }
+        Ok(Response::new(response))
     }
 
     async fn reset_offsets(&self, request: Request<ResetOffsetsRequest>) -> Answer<ResetOffsetsResponse> {
@@ -133,7 +136,9 @@ impl GroupService for Coordinator {
     async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> Answer<DeleteGroupResponse> {
         let request = request.into_inner();
         let shard = self.shard_of_any(&request.group).await?;
+        let group = request.group.clone();
         shard.call(move |shard, now| shard.delete_group(&request, now)).await?;
+        self.lag_sampler.forget(&group);
         Ok(Response::new(DeleteGroupResponse {}))
     }
 }

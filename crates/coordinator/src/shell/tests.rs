@@ -143,7 +143,10 @@ async fn after_a_write_of_unknown_outcome_the_shard_claims_and_replays_again() {
         ErrorCode::CoordinatorNotAvailable
     );
 
-    let description = client.describe_group(DescribeGroupRequest { group: "g".into() }).await.unwrap();
+    let description = client
+        .describe_group(DescribeGroupRequest { group: "g".into(), ..Default::default() })
+        .await
+        .unwrap();
     let row = &description.get_ref().partitions[0];
     assert_eq!((row.committed_offset, row.lag), (Some(4), Some(6)));
     assert!(row.lag_ms >= Some(60_000));
@@ -213,7 +216,10 @@ async fn a_shard_that_has_been_replaced_unawares_gives_offsets_to_no_call() {
     assert_eq!(code(client.fetch_offsets(fetch).await), unavailable);
 
     let (_supervisor, mut client) = replaced_unawares().await;
-    assert_eq!(code(client.describe_group(DescribeGroupRequest { group: "g".into() }).await), unavailable);
+    assert_eq!(
+        code(client.describe_group(DescribeGroupRequest { group: "g".into(), ..Default::default() }).await),
+        unavailable
+    );
 
     let (_supervisor, mut client) = replaced_unawares().await;
     let dry_run = ResetOffsetsRequest { group: "g".into(), dry_run: true, ..Default::default() };

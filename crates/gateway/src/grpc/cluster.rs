@@ -29,7 +29,8 @@ impl ClusterService for Api {
         &self,
         request: Request<DescribeStatusRequest>,
     ) -> Answer<DescribeStatusResponse> {
-        Ok(Response::new(self.gateway.describe_status(&split(request).0, &self.network).await?))
+        let (caller, DescribeStatusRequest { skipped_partitions }) = split(request);
+        Ok(Response::new(self.gateway.describe_status(&caller, &self.network, skipped_partitions).await?))
     }
 
     async fn list_moves(&self, request: Request<ListMovesRequest>) -> Answer<ListMovesResponse> {

@@ -22,10 +22,7 @@ impl SecurityService for Api {
         &self,
         request: Request<DescribeCallerRequest>,
     ) -> Answer<DescribeCallerResponse> {
-        let caller = split(request).0;
-        let principal = caller.principal.to_string();
-        let authenticated = !caller.is_unchecked();
-        Ok(Response::new(DescribeCallerResponse { principal, authenticated }))
+        Ok(Response::new(self.gateway.describe_caller(&split(request).0)))
     }
 
     async fn list_users(&self, request: Request<ListUsersRequest>) -> Answer<ListUsersResponse> {

@@ -40,7 +40,9 @@ impl Gateway {
             stub.describe_group(request).await
         });
         let mut description = described.await?;
-        self.keep_visible(caller, &mut description.partitions, |lag| &lag.topic);
+        description.has_hidden_partitions =
+            self.keep_visible(caller, &mut description.partitions, |lag| &lag.topic);
+        self.keep_visible(caller, &mut description.lag_history, |history| &history.topic);
         self.keep_visible(caller, &mut description.lanes, |lag| &lag.topic);
         self.keep_visible(caller, &mut description.widths, |width| &width.topic);
         for lag in description.partitions.iter_mut().chain(&mut description.lanes) {
@@ -51,6 +53,7 @@ impl Gateway {
             let hid_assigned = self.keep_visible(caller, &mut member.assignment, |held| &held.topic);
             let hid_target = self.keep_visible(caller, &mut member.target_assignment, |held| &held.topic);
             self.hide_in_subscription(caller, &mut member.subscription, hid_assigned || hid_target);
+            member.has_hidden_partitions = hid_assigned;
         }
         if let Some(rebalance) = &mut description.last_rebalance {
             rebalance.cause = self.visible_cause(caller, &rebalance.cause);

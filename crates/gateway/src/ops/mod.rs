@@ -1,6 +1,7 @@
 //! The operations that clients may ask for. Each takes its caller, and none knows which protocol asked.
 
 mod access;
+mod ailing;
 mod catch_up;
 mod cluster;
 mod configs;

@@ -6,8 +6,8 @@ use anabranch_api::internal::alter_request::Request as Alteration;
 use anabranch_api::internal::{AclEdit, QuotaEdit, UserEdit};
 use anabranch_api::v1::{self, Acl, AclFilter};
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_cluster::Caller;
 use anabranch_cluster::security::{self, ADMIN, Operation, Resource, scram};
+use anabranch_cluster::{Caller, Proof};
 
 use super::{Gateway, invalid};
 
@@ -60,6 +60,21 @@ impl Gateway {
                 }
                 outcome => return outcome.map_err(|error| error.context(format_args!("the user {ADMIN:?}"))),
             }
+        }
+    }
+
+    pub(crate) fn describe_caller(&self, caller: &Caller) -> v1::DescribeCallerResponse {
+        let image = self.broker.image();
+        let gave_password = matches!(caller.proof, Proof::Password { .. });
+        let user = image.security.users.get(caller.user()).filter(|_| gave_password);
+        // Each password that is set gets a new salt, which SCRAM tells anybody who asks.
+        let credential_id = user.and_then(|user| {
+            Some([&user.created_version.to_be_bytes()[..], &user.verifiers.first()?.salt].concat())
+        });
+        v1::DescribeCallerResponse {
+            principal: caller.principal.to_string(),
+            authenticated: !caller.is_unchecked(),
+            credential_id: credential_id.unwrap_or_default().into(),
         }
     }
 

@@ -12,11 +12,10 @@ use anabranch_cluster::{Caller, Image};
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
-use super::cluster::numbers;
+use super::ailing::{self, Ailing};
 use super::{Gateway, Network};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_PARTITIONS_LISTED: usize = 100;
 /// A follower hears of a commit a moment after its leader, so a few deltas are no lag.
 const MAX_FOLLOWER_LAG_DELTAS: u64 = 16;
 
@@ -44,6 +43,7 @@ impl Gateway {
         &self,
         caller: &Caller,
         network: &Network,
+        skipped_partitions: Option<u32>,
     ) -> Result<v1::DescribeStatusResponse> {
         self.authorize(caller, Operation::Describe, Resource::Cluster)?;
         let Quorum { answers, peers } = self.ask_quorum().await;
@@ -52,7 +52,7 @@ impl Gateway {
         let latest =
             answers.values().filter(|(_, answer)| answer.leads).map(|(_, answer)| answer.image_version).max();
         let is_current = timeout(TIMEOUT, self.broker.image_at(latest.unwrap_or(0))).await.is_ok();
-        let mut status = status_from_image(&self.broker.image(), network);
+        let mut status = status_from_image(&self.broker.image(), network, skipped_partitions);
         status.broker_id = self.broker.id().0;
         status.metadata_nodes = metadata_nodes(&answers, peers, latest.unwrap_or(0));
         if answers.is_empty() {
@@ -140,7 +140,11 @@ fn versions(node: &Node) -> Option<v1::VersionRange> {
 }
 
 /// All that the image shows.
-fn status_from_image(image: &Image, network: &Network) -> v1::DescribeStatusResponse {
+fn status_from_image(
+    image: &Image,
+    network: &Network,
+    skipped_partitions: Option<u32>,
+) -> v1::DescribeStatusResponse {
     let broker = |node: &Node| v1::BrokerStatus {
         id: node.id,
         address: node
@@ -169,7 +173,7 @@ fn status_from_image(image: &Image, network: &Network) -> v1::DescribeStatusResp
     let mut brokers: BTreeMap<_, _> = image.brokers.iter().map(|(id, node)| (*id, broker(node))).collect();
     let mut partitions = 0;
     let mut moving_partitions = 0;
-    let [mut offline, mut below_minimum, mut under_replicated] = <[v1::AilingPartitions; 3]>::default();
+    let mut ailing = Vec::new();
     for topic in image.topic_ids.values().map(|id| &image.topics[id]) {
         let configured = image.topic_config(topic).min_insync_replicas;
         for (index, partition) in topic.indexed() {
@@ -182,33 +186,10 @@ fn status_from_image(image: &Image, network: &Network) -> v1::DescribeStatusResp
                 broker.preferred_leaderships += i32::from(place == 0);
                 broker.leaving_replicas += i32::from(partition.removing_replicas.contains(id));
             }
-            let lags =
-                |id| !partition.in_sync_replicas.contains(id) && !partition.adding_replicas.contains(id);
-            let ailing = if partition.leader.is_none() {
-                &mut offline
-            } else if partition.in_sync_replicas.len() < partition.min_in_sync(configured) {
-                &mut below_minimum
-            } else if partition.replicas.iter().any(lags) {
-                &mut under_replicated
-            } else {
-                continue;
-            };
-            ailing.count += 1;
-            if ailing.first.len() < MAX_PARTITIONS_LISTED {
-                ailing.first.push(v1::AilingPartition {
-                    topic: topic.name.clone(),
-                    partition: index,
-                    replicas: numbers(&partition.replicas),
-                    in_sync_replicas: numbers(&partition.in_sync_replicas),
-                    waits_for: if partition.leader.is_none() {
-                        image.awaited_by(partition)
-                    } else {
-                        String::new()
-                    },
-                });
-            }
+            ailing.extend(Ailing::check(topic, index, partition, configured));
         }
     }
+    let [offline, below_minimum, under_replicated] = ailing::list(image, ailing, skipped_partitions);
     v1::DescribeStatusResponse {
         cluster_id: image.cluster_id().to_owned(),
         cluster_version: image.cluster_version(),

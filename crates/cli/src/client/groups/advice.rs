@@ -1,6 +1,7 @@
-//! What `groups --describe` says of a group's lanes, and of members that have nothing to read.
+//! What `groups --describe` says of records that were deleted unread, of lanes, and of members that have nothing to read.
 
 use anabranch_client::{Client, ConfigScope, GroupDescription};
+use anabranch_tasks::lag::deleted_unread;
 use anabranch_tasks::lanes;
 
 use crate::client::connection::Common;
@@ -13,6 +14,12 @@ pub(super) async fn lines(client: &Client, group: &GroupDescription, common: &Co
         format!("  {configs} --alter {} {}", flag("group", &group.group), flag("add-config", setting))
     };
     let mut lines = Vec::new();
+    if deleted_unread(&group.partitions) > 0 {
+        lines.push(
+            "Records were deleted unread. LAG counts them, as on Kafka; the total gives them apart."
+                .to_owned(),
+        );
+    }
     for topic in &group.widths {
         let name = &topic.topic;
         if !topic.obstacle.is_empty() && topic.width == topic.wanted_width {
@@ -47,6 +54,8 @@ pub(super) async fn lines(client: &Client, group: &GroupDescription, common: &Co
                 .to_owned(),
         );
         lines.push(alter(&format!("lanes.client.ids={rule}")));
+    } else if idle > 0 && group.has_hidden_partitions && !lanes::idle_member_shares_a_topic(group) {
+        lines.push(format!("{finding}."));
     } else if idle > 0 && group.partitions.iter().all(|lag| lag.member_id.is_empty()) {
         lines.push(format!("{finding}: no topic that it subscribes to exists."));
     } else if idle > 0 && !lanes::idle_member_shares_a_topic(group) {

@@ -3,6 +3,7 @@
 use anabranch_client::{
     Client, ErrorCode, GroupDescription, GroupMember, GroupState, GroupType, PartitionLag, TopicPartitions,
 };
+use anabranch_tasks::lag::deleted_unread;
 use anabranch_tasks::lanes::{idle_members, unfolded};
 use serde_json::{Value, json};
 
@@ -89,6 +90,10 @@ fn totals(group: &GroupDescription) -> String {
         Some(records) => format!("Total: lag {about}{}, {behind:.1} s behind", counted(records, "record")),
         None => "Total: lag unknown".to_owned(),
     };
+    let deleted = deleted_unread(rows);
+    if deleted > 0 {
+        line += &format!(", and {deleted} deleted unread");
+    }
     line += &format!("; {}, {}", counted(group.members.len(), "member"), counted(rows.len(), "partition"));
     if !group.lanes.is_empty() {
         line += &format!(" in {}", counted(group.lanes.len(), "lane"));
@@ -99,6 +104,9 @@ fn totals(group: &GroupDescription) -> String {
     }
     if group.paused {
         line += "; paused";
+    }
+    if group.has_hidden_partitions {
+        line += "; without the topics that you may not describe";
     }
     line
 }
@@ -278,6 +286,7 @@ fn group_json(group: &GroupDescription) -> Value {
         "lanes": group.lanes.iter().map(row).collect::<Value>(),
         "widths": widths.collect::<Value>(),
         "paused": group.paused,
+        "has_hidden_partitions": group.has_hidden_partitions,
     })
 }
 

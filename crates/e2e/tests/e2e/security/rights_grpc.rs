@@ -176,7 +176,7 @@ fn groups() -> Vec<Row> {
         rpc!(
             Group.describe_group,
             [(Describe, READERS), (Describe, ORDERS)],
-            DescribeGroupRequest { group: GROUP.into() }
+            DescribeGroupRequest { group: GROUP.into(), with_lag_history: true }
         )
         .showing(TOPIC),
         rpc!(Group.delete_group, [(Delete, READERS)], DeleteGroupRequest { group: GROUP.into() }),
