@@ -108,9 +108,10 @@ test-differential: target/kafka/libs
 	SEED=$(SEED) SEEDS=$(SEEDS) $(CARGO) test $(WORKSPACE) --test wire -- --ignored --nocapture differential::
 
 # It takes Chromium from PATH, or from CHROMIUM.
-test-console: target/console/.done
-	$(CARGO) build $(SLOW) --test e2e --bin anabranch
-	BINARY="$(CURDIR)/target/debug/anabranch" node $(<D)/console.test.js
+test-console: target/console/.done target/kafka/libs
+	$(CARGO) build $(SLOW) --test e2e --bin anabranch --example handler
+	BUILD="$(CURDIR)/target/debug" KAFKA_LIBS="$(CURDIR)/target/kafka/libs" node --test --test-concurrency=2 \
+		--test-reporter=spec $(addprefix $(<D)/,$(notdir $(wildcard crates/console/browser/*.test.js)))
 
 # The tests mount file systems, which a namespace of their own keeps from outliving them. They run one at a time,
 # since one of them takes every core.
@@ -255,6 +256,7 @@ target/console/node_modules: $(wildcard crates/console/browser/package*.json)
 	touch $@
 
 target/console/.done: $(wildcard crates/console/browser/*.js* crates/console/assets/console.*) target/console/node_modules
+	rm -f $(@D)/*.js
 	cp $(filter crates/%,$^) $(@D)
 	touch $@
 

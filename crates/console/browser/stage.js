@@ -12,7 +12,9 @@ import { chromium } from "playwright-core";
 
 /** How long any wait may take. It is far above what a passing test needs. */
 const DEADLINE_MS = 60000;
-const BINARY = process.env.BINARY ?? "anabranch";
+const BUILD = process.env.BUILD ?? "target/debug";
+const KAFKA_LIBS = process.env.KAFKA_LIBS ?? "target/kafka/libs";
+export const ADMIN_PASSWORD = "the admin's password";
 
 /** Playwright's own flags turn off Chromium's background networking. Root cannot use its sandbox. */
 export function launch() {
@@ -31,13 +33,44 @@ export class Stage {
   #children = [];
   clients = "";
   url = "";
+  /** @type {Record<string, string>} */
+  #variables = {};
+
+  /**
+   * @param {string} program
+   * @param {string[]} words
+   */
+  #start(program, words) {
+    const child = spawn(program, words, { cwd: this.#dir, env: { ...process.env, ...this.#variables } });
+    this.#children.push(child);
+    return child;
+  }
 
   /** @param {string[]} words */
   spawn(...words) {
-    const env = this.clients ? { ...process.env, ANABRANCH_BOOTSTRAP_SERVER: this.clients } : process.env;
-    const child = spawn(BINARY, words, { cwd: this.#dir, env });
-    this.#children.push(child);
-    return child;
+    return this.#start(join(BUILD, "anabranch"), words);
+  }
+
+  /** The SDK's example that handles the topic `numbers`, and sends what is no number to `numbers.dead`. */
+  handler() {
+    return this.#start(join(BUILD, "examples/handler"), [this.clients]);
+  }
+
+  /**
+   * Kafka's console consumer, with its defaults.
+   * @param {string} topic
+   * @param {string} group
+   */
+  javaConsumer(topic, group) {
+    const java = ["-XX:TieredStopAtLevel=1", "-cp", join(KAFKA_LIBS, "*")];
+    const tool = ["org.apache.kafka.tools.consumer.ConsoleConsumer", `--bootstrap-server=${this.clients}`];
+    return this.#start("java", [
+      ...java,
+      ...tool,
+      `--topic=${topic}`,
+      `--group=${group}`,
+      "--from-beginning",
+    ]);
   }
 
   /**
@@ -49,6 +82,7 @@ export class Stage {
     server.stderr.pipe(process.stderr);
     for await (const line of createInterface(server.stdout)) {
       this.clients = line.match(/clients=(\S+)/)?.[1] ?? this.clients;
+      this.#variables.ANABRANCH_BOOTSTRAP_SERVER = this.clients;
       this.url = `http://${line.match(/http=(\S+)/)?.[1]}`;
       return server;
     }
@@ -58,6 +92,40 @@ export class Stage {
   /** @param {string[]} flags */
   dev(...flags) {
     return this.serve("dev", "--listen", "127.0.0.1:0", ...flags);
+  }
+
+  /**
+   * As `dev`, with authentication. Commands then act as the admin.
+   * @param {string[]} flags
+   */
+  async securedDev(...flags) {
+    this.#variables.ANABRANCH_ADMIN_PASSWORD = ADMIN_PASSWORD;
+    await this.dev("--auth", ...flags);
+    Object.assign(this.#variables, { ANABRANCH_USER: "admin", ANABRANCH_PASSWORD: ADMIN_PASSWORD });
+  }
+
+  /**
+   * What a topic holds, with a line for each value.
+   * @param {string} topic
+   */
+  read(topic) {
+    return this.run(["consume", `--topic=${topic}`, "--from-beginning", "--exit-at-end"]);
+  }
+
+  /**
+   * Gives a group offsets at the start of a topic.
+   * @param {string} topic
+   * @param {string} group
+   */
+  rewind(topic, group) {
+    return this.run([
+      "groups",
+      "--reset-offsets",
+      `--group=${group}`,
+      `--topic=${topic}`,
+      "--to-earliest",
+      "--execute",
+    ]);
   }
 
   /**
@@ -95,12 +163,14 @@ export class Stage {
 
 /**
  * Runs a test with a stage and a page of its own. It fails if the page throws, breaks its content security policy,
- * opens a dialog, or asks for anything outside the console.
+ * opens a dialog, is wider than its window, or asks for anything outside the console.
  * @param {import("playwright-core").Browser} browser
+ * @param {{ width: number, height: number }} viewport
  * @param {(stage: Stage, page: import("playwright-core").Page) => Promise<void>} body
  */
-export async function onStage(browser, body) {
-  const [stage, page] = [new Stage(), await browser.newPage()];
+export async function onStage(browser, viewport, body) {
+  const stage = new Stage();
+  const page = await (await browser.newContext({ viewport })).newPage();
   /** @type {string[]} */
   const faults = [];
   page.setDefaultTimeout(DEADLINE_MS);
@@ -108,7 +178,12 @@ export async function onStage(browser, body) {
   page.on("dialog", (dialog) => (faults.push("a dialog"), dialog.dismiss()));
   page.on(
     "console",
-    (message) => /Content Security Policy/.test(message.text()) && faults.push(message.text()),
+    (message) => /Content Security Policy|is too wide/.test(message.text()) && faults.push(message.text()),
+  );
+  await page.addInitScript(() =>
+    addEventListener("load", () => {
+      if (document.documentElement.scrollWidth > innerWidth) console.error(`${location.href} is too wide`);
+    }),
   );
   page.on("request", (request) => request.url().startsWith(stage.url) || faults.push(request.url()));
   try {
@@ -118,7 +193,7 @@ export async function onStage(browser, body) {
     console.error(`${page.url()} shows:\n${await page.locator("body").innerText()}`);
     throw error;
   } finally {
-    await page.close();
+    await page.context().close();
     await stage.close();
   }
 }

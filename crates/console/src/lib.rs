@@ -102,6 +102,7 @@ pub fn routes(config: Config) -> Router {
         .route("/group", get(groups::detail::show))
         .route("/group/reset", get(groups::reset::preview).post(groups::reset::apply))
         .route("/group/lanes", get(groups::detail::show).post(groups::detail::turn_on_lanes))
+        .route("/group/clients", get(groups::detail::show).post(groups::detail::admit_clients))
         .route("/group/pause", get(groups::detail::show).post(groups::detail::pause))
         .route("/group/skip", get(records::skip::preview).post(records::skip::apply))
         .route("/topics", get(topics::list::show))

@@ -105,6 +105,7 @@ impl Page {
             "skipped" => "The record was skipped.",
             "reset" => "The offsets were reset.",
             "lanes" => "Lanes are on. The group now widens as its members need.",
+            "admitted" => "Those clients may now have lanes.",
             "user-created" => "The user was created. It may do nothing until an ACL allows it.",
             "password-set" => "The password was set.",
             "user-deleted" => "The user was deleted. Its ACLs and quotas stay.",

@@ -7,6 +7,9 @@ use anabranch_client::{
     TopicWidth,
 };
 
+/// The config that says which Kafka clients belong to a group, and so are shown its lanes.
+pub const RULE: &str = "lanes.client.ids";
+
 /// None is idle during a rebalance, a switch or a pause, or in a group that is not for reading topics.
 pub fn idle_members(group: &GroupDescription) -> usize {
     let is_switching = |topic: &TopicWidth| topic.width < topic.wanted_width && topic.obstacle.is_empty();
@@ -68,8 +71,10 @@ pub fn unmatched_client_ids(group: &GroupDescription) -> BTreeSet<&str> {
     members.map(|member| member.client_id.as_str()).collect()
 }
 
-/// A value of `lanes.client.ids` that matches every member, given the `present` one.
-pub fn rule_for_all(group: &GroupDescription, present: &str) -> String {
+/// A value of [`RULE`] that matches every member, and all that it matches now.
+pub async fn rule_for_all(client: &Client, group: &GroupDescription) -> Result<String> {
+    let configs = client.describe_configs(ConfigScope::Group(group.group.clone())).await?;
+    let present = configs.iter().find(|entry| entry.name == RULE).map_or("", |entry| &entry.value);
     let java_prefix = format!("consumer-{}-", group.group);
     let has_java = group.members.iter().any(|member| member.client_id.starts_with(&java_prefix));
     let mut patterns: Vec<_> = match present {
@@ -79,5 +84,5 @@ pub fn rule_for_all(group: &GroupDescription, present: &str) -> String {
     };
     // These would end a pattern or the list.
     patterns.extend(unmatched_client_ids(group).into_iter().map(|id| id.replace([',', '[', ']'], "*")));
-    patterns.join(",")
+    Ok(patterns.join(","))
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use anabranch_client::{GroupDescription, PartitionLag};
+use anabranch_client::{ConfigChange, ConfigScope, GroupDescription, PartitionLag};
 use anabranch_tasks::lag::deleted_unread;
 use anabranch_tasks::lanes;
 use askama::Template;
@@ -15,7 +15,7 @@ use super::lag::{Lag, LagStatus};
 use super::owners::{self, Card};
 use crate::lists::{Column, Key, Pager, Sorting};
 use crate::page::{Answer, Badge, Page, Section, invalid};
-use crate::params::{Link, Params};
+use crate::params::{Link, Params, digest};
 use crate::sessions::Visitor;
 use crate::{Console, format};
 
@@ -31,6 +31,8 @@ struct Group<'a> {
     findings: Vec<Finding>,
     idle: usize,
     offers_lanes: bool,
+    /// The value of `lanes.client.ids` that would let the members which it now leaves out have lanes.
+    offered_rule: Option<String>,
     cards: Vec<Card<'a>>,
     card_pager: Pager,
     /// With the most lag first, unless another order was chosen.
@@ -48,6 +50,12 @@ pub(crate) async fn show(
     let group = &visitor.client.describe_group_with_history(params.text("name")).await?;
     let lag_status = LagStatus::observe(&console.trends, &visitor, group);
     let idle = lanes::idle_members(group);
+    let offered_rule = if lanes::unmatched_client_ids(group).is_empty() {
+        None
+    } else {
+        // Not every visitor may read the group's configs.
+        lanes::rule_for_all(&visitor.client, group).await.ok()
+    };
     let link = |kept| Link::group(&group.group).keeping(&params, kept);
     let mut cards = owners::cards(group, MEMBERS.1);
     let card_pager = Pager::cut(&mut cards, MEMBERS, (&params, "members"), &link(&["partitions", "sort"]))?;
@@ -69,6 +77,7 @@ pub(crate) async fn show(
         findings: findings(group),
         idle,
         offers_lanes: lanes::would_gain_from_auto(group),
+        offered_rule,
         cards,
         card_pager,
         partitions,
@@ -115,6 +124,15 @@ impl Group<'_> {
 pub(crate) async fn turn_on_lanes(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
     lanes::set_lanes(&visitor.client, params.text("name"), "auto").await?;
     Ok(Link::group(params.text("name")).with("done", "lanes").redirect())
+}
+
+pub(crate) async fn admit_clients(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
+    let group = visitor.client.describe_group(params.text("name")).await?;
+    let rule = lanes::rule_for_all(&visitor.client, &group).await?;
+    params.check_shown(&digest(&rule), "the group's clients")?;
+    let change = ConfigChange::new(ConfigScope::Group(group.group.clone())).set(lanes::RULE, rule);
+    visitor.client.alter_configs(change).await?;
+    Ok(Link::group(&group.group).with("done", "admitted").redirect())
 }
 
 pub(crate) async fn pause(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {

@@ -27,7 +27,7 @@ pub(super) async fn plot(
     let is_needed = written.span() + STEP < KEPT;
     let past = match trends.get(&figure).filter(|past| past.end() >= written.start()) {
         None if is_needed => {
-            let past = look_back(subject, ranges).await;
+            let past = look_back(subject, ranges, written.end()?).await;
             trends.put(figure, past.clone());
             past
         }
@@ -36,10 +36,9 @@ pub(super) async fn plot(
     written.after(&past).per_minute(STEP).plot()
 }
 
-/// Where the partitions ended at each step up to now. It has only the present if the timestamps cannot tell.
-async fn look_back(subject: &Subject, ranges: &[Option<LogRange>]) -> Trend {
-    let now = Instant::now();
-    let now_ms = jiff::Timestamp::now().as_millisecond();
+/// Where the partitions ended at each step up to `now`. It has only the present if the timestamps cannot tell.
+async fn look_back(subject: &Subject, ranges: &[Option<LogRange>], now: Instant) -> Trend {
+    let now_ms = jiff::Timestamp::now().as_millisecond() - now.elapsed().as_millis() as i64;
     let ends = Vec::from_iter(ranges.iter().flatten().map(|range| range.end));
     let present = (Duration::ZERO, ends.iter().sum());
     let mut samples = Vec::new();

@@ -1,6 +1,6 @@
 //! What `groups --describe` says of records that were deleted unread, of lanes, and of members that have nothing to read.
 
-use anabranch_client::{Client, ConfigScope, GroupDescription};
+use anabranch_client::{Client, GroupDescription};
 use anabranch_tasks::lag::deleted_unread;
 use anabranch_tasks::lanes;
 
@@ -44,16 +44,14 @@ pub(super) async fn lines(client: &Client, group: &GroupDescription, common: &Co
         format!("{idle} of the {} members of group '{}' {verb} idle", group.members.len(), group.group);
     if !lanes::unmatched_client_ids(group).is_empty() {
         // The description is already printed, and is worth having without the rest.
-        let configs =
-            client.describe_configs(ConfigScope::Group(group.group.clone())).await.unwrap_or_default();
-        let present = configs.iter().find(|entry| entry.name == "lanes.client.ids");
-        let rule = lanes::rule_for_all(group, present.map_or("", |entry| &entry.value));
-        let rule = if rule.contains(',') { format!("[{rule}]") } else { rule };
-        lines.push(
-            "If no client outside the group has these client ids, this lets all members have lanes:"
-                .to_owned(),
-        );
-        lines.push(alter(&format!("lanes.client.ids={rule}")));
+        if let Ok(rule) = lanes::rule_for_all(client, group).await {
+            let rule = if rule.contains(',') { format!("[{rule}]") } else { rule };
+            lines.push(
+                "If no client outside the group has these client ids, this lets all members have lanes:"
+                    .to_owned(),
+            );
+            lines.push(alter(&format!("{}={rule}", lanes::RULE)));
+        }
     } else if idle > 0 && group.has_hidden_partitions && !lanes::idle_member_shares_a_topic(group) {
         lines.push(format!("{finding}."));
     } else if idle > 0 && group.partitions.iter().all(|lag| lag.member_id.is_empty()) {

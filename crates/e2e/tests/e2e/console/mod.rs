@@ -1,5 +1,6 @@
 //! The web console, over plain HTTP. `crates/console/browser` has what needs a browser.
 
+mod access;
 mod forms;
 mod groups;
 mod pages;

@@ -152,3 +152,29 @@ async fn a_broker_that_is_down_is_named_and_a_cluster_that_is_down_shows_no_figu
     cluster.restart(Node::Broker(1)).await;
     shows("/topics", TOPIC).await;
 }
+
+#[tokio::test]
+async fn the_cluster_page_lists_every_ailing_partition_though_its_bootstrap_broker_died_before_the_first_visit()
+ {
+    let (mut cluster, _) = start_with(cluster().brokers(3), topic(130).replication_factor(3)).await;
+    let (mut process, visitor) = console(&cluster, &["--bootstrap-server", &cluster.broker_address(1)]).await;
+    process.wait_for_line("the console has found the cluster").await;
+    cluster.kill(Node::Broker(1));
+    let first_page = async || visitor.get("/cluster").await.text();
+    eventually("the broker is fenced", first_page, |page| page.contains("Live brokers 2 of 3")).await;
+
+    let mut partitions = Vec::new();
+    let mut next = Some("/cluster".to_owned());
+    while let Some(path) = next {
+        let page = visitor.get(&path).await;
+        partitions.extend(
+            page.all("<a href=\"/topics/", "</a>")
+                .into_iter()
+                .map(|link| link.split_once('>').unwrap().1.to_owned()),
+        );
+        next = page.next();
+    }
+    assert_eq!(partitions[..130], Vec::from_iter((0..130).map(|index| format!("orders-{index}"))));
+    assert!(partitions.len() > 130 && partitions[130..].iter().all(|name| name.starts_with("__")));
+    visitor.get("/cluster?page=99").await.says(200, partitions.last().unwrap());
+}
