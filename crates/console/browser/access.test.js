@@ -105,7 +105,7 @@ scene("users, ACLs and quotas are managed, and a user with few rights is told so
   await press(page, "Set a quota");
   await fill(page, { user: "ann", producer_byte_rate: "1,048,576" });
   await press(page, "Save the quota");
-  await shows(page, "tbody", /ann\s*–\s*1.0 MiB\/s\s*Not set/);
+  await shows(page, "tbody", /ann\s*–\s*1,048,576\s*Not set/);
   assert.match(
     await stage.run(["configs", "--describe", "--entity-type=users"]),
     /'ann' are producer_byte_rate=1048576/,

@@ -47,7 +47,40 @@ scene("a topic's forms act once when they are sent twice, or sent again by a rel
   await shows(page, "#notice", "The topic was deleted");
 });
 
-scene("a group's forms act once when they are sent twice", async (stage, page) => {
+scene("a reset of a group with no members that is sent twice reports its success", async (stage, page) => {
+  await stage.dev("--topic=orders:1");
+  await stage.run(["produce", "--topic=orders"], lines(10, String));
+  await stage.rewind("orders", "billing");
+  await sendFormsTwice(page);
+  await page.goto(`${stage.url}/group/reset?name=billing&to=shift&value=3`);
+  await press(page, "Reset 1 offset");
+  await shows(page, "#notice", "The offsets were reset");
+  await shows(page, "#lag", /^7$/);
+});
+
+scene(
+  "a letter that is refused is shown and passed over, and no other is sent twice",
+  async (stage, page) => {
+    await stage.dev("--topic=orders:1", "--topic=dead:1");
+    await stage.run(["topics", "--create", "--topic=keyed", "--config=cleanup.policy=compact"]);
+    const letter = (/** @type {string} */ topic, /** @type {number} */ number) =>
+      `${ORIGIN.join().replace("orders", topic).replaceAll("=", ":")}\t${number}\n`;
+    await stage.run(
+      ["produce", "--topic=dead", "--property=parse.headers=true"],
+      ["orders", "keyed", "orders"].map(letter).join(""),
+    );
+    await page.goto(`${stage.url}/topics/dead/redrive`);
+    await press(page, "Redrive");
+    await shows(page, "#obstacle", "The letter at dead-0 offset 1 cannot be sent");
+    await press(page, "Pass over it");
+    await page.getByLabel("Pass over 1 record").check();
+    await press(page, "Redrive");
+    await shows(page, "main", "It passed over 1 record");
+    assert.equal(await stage.read("orders"), "0\n2\n");
+  },
+);
+
+scene("a running group's forms act once when they are sent twice", async (stage, page) => {
   await stage.dev("--topic=orders:1");
   await stage.run(["produce", "--topic=orders"], lines(10, String));
   [1, 2].forEach(() => stage.consumer("orders", "billing"));

@@ -8,6 +8,7 @@ import { tmpdir } from "node:os";
 import { delimiter, join } from "node:path";
 import { createInterface } from "node:readline";
 import { text } from "node:stream/consumers";
+import { setTimeout } from "node:timers/promises";
 import { chromium } from "playwright-core";
 
 /** How long any wait may take. It is far above what a passing test needs. */
@@ -31,6 +32,7 @@ export class Stage {
   #dir = mkdtempSync(join(tmpdir(), "anabranch-console-"));
   /** @type {import("node:child_process").ChildProcess[]} */
   #children = [];
+  #log = "";
   clients = "";
   url = "";
   /** @type {Record<string, string>} */
@@ -60,8 +62,9 @@ export class Stage {
    * Kafka's console consumer, with its defaults.
    * @param {string} topic
    * @param {string} group
+   * @param {string[]} flags
    */
-  javaConsumer(topic, group) {
+  javaConsumer(topic, group, ...flags) {
     const java = ["-XX:TieredStopAtLevel=1", "-cp", join(KAFKA_LIBS, "*")];
     const tool = ["org.apache.kafka.tools.consumer.ConsoleConsumer", `--bootstrap-server=${this.clients}`];
     return this.#start("java", [
@@ -70,23 +73,52 @@ export class Stage {
       `--topic=${topic}`,
       `--group=${group}`,
       "--from-beginning",
+      ...flags,
     ]);
   }
 
   /**
-   * Starts a server, and returns once it is ready.
+   * Starts a server, and returns once it is ready, with the addresses that it then prints.
+   * @param {string[]} words
+   */
+  async service(...words) {
+    const server = this.spawn(...words);
+    server.stderr.pipe(process.stderr);
+    server.stderr.on("data", (chunk) => (this.#log += chunk));
+    for await (const line of createInterface(server.stdout)) {
+      /** @type {Record<string, string>} */
+      const addresses = Object.fromEntries(line.split(" ").map((field) => field.split("=")));
+      return { server, addresses };
+    }
+    assert.fail("the server ended before it was ready");
+  }
+
+  /**
+   * Waits until some server has logged this.
+   * @param {string} message
+   */
+  async logged(message) {
+    const signal = AbortSignal.timeout(DEADLINE_MS);
+    while (!this.#log.includes(message)) await setTimeout(20, null, { signal });
+  }
+
+  /**
+   * Has later commands use this broker.
+   * @param {string} address
+   */
+  bootstrapFrom(address) {
+    this.clients = this.#variables.ANABRANCH_BOOTSTRAP_SERVER = address;
+  }
+
+  /**
+   * Starts the server whose console the test looks at.
    * @param {string[]} words
    */
   async serve(...words) {
-    const server = this.spawn(...words, "--http-listen", "127.0.0.1:0");
-    server.stderr.pipe(process.stderr);
-    for await (const line of createInterface(server.stdout)) {
-      this.clients = line.match(/clients=(\S+)/)?.[1] ?? this.clients;
-      this.#variables.ANABRANCH_BOOTSTRAP_SERVER = this.clients;
-      this.url = `http://${line.match(/http=(\S+)/)?.[1]}`;
-      return server;
-    }
-    assert.fail("the server ended before it was ready");
+    const { server, addresses } = await this.service(...words, "--http-listen", "127.0.0.1:0");
+    if (addresses.clients) this.bootstrapFrom(addresses.clients);
+    this.url = `http://${addresses.http}`;
+    return server;
   }
 
   /** @param {string[]} flags */

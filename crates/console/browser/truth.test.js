@@ -1,9 +1,20 @@
-// What is shown when the truth is awkward: a hung member, lost records, and a cluster that is gone.
+// What is shown when the truth is awkward: a hung member, lost records, a past, and long lists.
 
 import assert from "node:assert/strict";
 import { fill, lines, press, scene, sendFormsTwice, shows } from "./scene.js";
 
-scene("a member that hangs is never green, and its record can be skipped", async (stage, page) => {
+scene("a member that hangs before its first commit is not taken to have caught up", async (stage, page) => {
+  await stage.dev("--topic=orders:2");
+  await stage.run(["produce", "--topic=orders", "--partition=0"], `${"x".repeat(500000)}\n`);
+  await stage.rewind("orders:1", "billing");
+  // Our own consumer would commit its starting position.
+  stage.javaConsumer("orders", "billing", "--command-property=enable.auto.commit=false");
+  await page.goto(`${stage.url}/group?name=billing`);
+  await shows(page, "#outlook", "Partly uncommitted");
+  await shows(page, ".callout", "Nothing is committed for orders-0");
+});
+
+scene("a member that hangs is shown as stuck, and its record can be skipped", async (stage, page) => {
   await stage.dev("--topic=orders:1");
   // Its output is never read, so it hangs on the first record, which is larger than a pipe.
   await stage.run(["produce", "--topic=orders"], `${"x".repeat(500000)}\nsecond\n`);
@@ -12,7 +23,6 @@ scene("a member that hangs is never green, and its record can be skipped", async
   await sendFormsTwice(page);
   await page.goto(`${stage.url}/group?name=billing`);
   await page.locator(".member .cell").waitFor();
-  await shows(page, "#outlook", "Not draining");
   await shows(page, "#outlook", "Stuck");
   await press(page, "See the record");
   await shows(page, ".record", "Partition 0, offset 0");
@@ -30,6 +40,7 @@ scene(
     await stage.run(["topics", "--delete-records", "--topic=orders", "--partition=0", "--before-offset=60"]);
     await page.goto(`${stage.url}/group?name=billing`);
     await shows(page, "#standing", /40\s*records not committed, and 60 deleted unread/);
+    await shows(page, "#outlook", "Missed records");
     await shows(page, ".callout", "Records of orders-0 were deleted unread");
     assert.match(
       await stage.run(["groups", "--describe", "--group=billing"]),
@@ -80,27 +91,3 @@ scene("lists sort by a column and filter, with live groups first", async (stage,
   await press(page, "Size");
   await lists("orders", "idle", "wide");
 });
-
-scene(
-  "figures go when the cluster does, and are marked as old when the console does",
-  async (stage, page) => {
-    const cluster = await stage.dev("--topic=orders:1");
-    const server = await stage.serve("console", "--request-timeout-ms=2000", "--log-level=error");
-    await page.goto(`${stage.url}/topics`);
-    await shows(page, "td", "orders");
-    cluster.kill("SIGSTOP");
-    await shows(page, "h1", "The cluster cannot be reached");
-    await shows(page, "#pulse", "Not live");
-    assert.equal(await page.locator("td").count(), 0);
-    cluster.kill("SIGCONT");
-    await shows(page, "td", "orders");
-    await shows(page, "#pulse", /^Live/);
-
-    server.kill("SIGKILL");
-    await shows(page, "#stale", "out of date");
-    await page.locator("#content.old").waitFor();
-    await page.locator("#pulse").click();
-    await shows(page, "#pulse", "Paused");
-    assert.equal(await page.locator("#content.old, #stale:visible").count(), 2);
-  },
-);

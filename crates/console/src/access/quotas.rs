@@ -3,6 +3,7 @@
 use anabranch_client::{Quota, QuotaChange};
 use askama::Template;
 use axum::Extension;
+use axum::http::StatusCode;
 
 use super::{PAGE_ROWS, page};
 use crate::format;
@@ -51,7 +52,7 @@ impl Row {
 }
 
 fn shown_rate(rate: &Option<f64>) -> String {
-    rate.map_or_else(|| "Not set".to_owned(), |rate| format!("{}/s", format::bytes(rate as i64)))
+    rate.map_or_else(|| "Not set".to_owned(), |rate| format::count(rate as i64))
 }
 
 async fn rows(visitor: &Visitor) -> Result<Vec<Row>, Failure> {
@@ -123,7 +124,16 @@ pub(crate) async fn set(Extension(visitor): Extension<Visitor>, params: Params) 
     let form = form_for(&visitor, &params).await?;
     let set = async {
         let change = change(&params)?;
-        params.check_shown(&form.shown(), "the quota that this would replace")?;
+        let has_stray_space = entity(&params)?.iter().flatten().any(|name| name.trim() != name);
+        if has_stray_space && form.present == Rates::default() {
+            return Err(invalid(
+                "A name has a space at its start or its end, so the quota would limit nobody.",
+            ));
+        }
+        if !params.is("shown", &form.shown()) {
+            let message = "Nothing was changed, since this would replace a quota that the form did not show. It is below now.";
+            return Err(Failure::new(StatusCode::CONFLICT, message));
+        }
         visitor.client.alter_quota(change).await?;
         Ok(Link::to("/quotas").with("done", "quota-set"))
     };

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anabranch_client::{GroupDescription, PartitionLag};
+use anabranch_tasks::lag::deleted_unread;
 
 use crate::format;
 use crate::page::{Badge, Tone};
@@ -120,6 +121,7 @@ fn outlook(group: &GroupDescription, slope: Option<f64>) -> Badge {
     match (lag.records, slope) {
         _ if group.paused => Badge::new(Tone::Warn, "Paused"),
         _ if any(|lag| lag.stuck) => Badge::new(Tone::Bad, "Stuck"),
+        _ if any(|lag| deleted_unread([lag]) > 0) => Badge::new(Tone::Bad, "Missed records"),
         _ if group.has_hidden_partitions => Badge::new(Tone::Warn, "Partly hidden"),
         (None, _) => Badge::new(Tone::Plain, "No commits yet"),
         _ if any(is_uncounted) => Badge::new(Tone::Warn, "Partly uncommitted"),
@@ -185,5 +187,11 @@ mod tests {
             lag.log_end_offset = Some(9);
         };
         assert_eq!(with(hang_at_the_start), "Partly uncommitted");
+        let lose_all = |lag: &mut PartitionLag| {
+            lag.committed_offset = Some(3);
+            lag.log_start_offset = Some(9);
+            lag.log_end_offset = Some(9);
+        };
+        assert_eq!(with(lose_all), "Missed records");
     }
 }

@@ -31,6 +31,7 @@ struct Reset<'a> {
     params: &'a Params,
     name: &'a str,
     members: usize,
+    has_lanes: bool,
     topics: Vec<&'a str>,
     preview: Option<Preview>,
 }
@@ -109,8 +110,14 @@ fn confirmed(params: &Params, offsets: &[MovedOffset], is_running: bool) -> Opti
     }
     let mut parts = params.text("confirm").split('_');
     parts.next().filter(|part| *part == fingerprint(params, offsets, is_running))?;
+    let is_step_forward = params.is("to", "shift") && params.required::<i64>("value").ok()? >= 0;
     offsets.iter().try_fold(OffsetReset::new(params.text("name")), |reset, moved| {
-        let target = ResetTarget::Offset(parts.next()?.parse().ok()?);
+        // A step forward leaves alone the lanes that have got further.
+        let target = match parts.next()?.parse().ok()? {
+            ..=0 if is_step_forward => ResetTarget::Current,
+            offset if is_step_forward => ResetTarget::Skip(offset - 1),
+            offset => ResetTarget::Offset(offset),
+        };
         Some(reset.select(Selection::partition(&moved.topic, moved.partition), target))
     })
 }
@@ -136,7 +143,8 @@ async fn page(client: &Client, params: &Params, mut failure: Option<Failure>) ->
     let name = group.group.as_str();
     let members = group.members.len();
     let topics = super::topics_of(&group);
-    let page = Page::new("Reset offsets", Section::Groups, &Reset { params, name, members, topics, preview });
+    let body = Reset { params, name, members, has_lanes: !group.lanes.is_empty(), topics, preview };
+    let page = Page::new("Reset offsets", Section::Groups, &body);
     match failure {
         Some(failure) => page.refuse(failure),
         None => page.answer(),

@@ -46,22 +46,31 @@ pub(crate) async fn preview(Extension(Visitor { client, .. }): Extension<Visitor
 
 pub(crate) async fn apply(Extension(Visitor { client, .. }): Extension<Visitor>, params: Params) -> Answer {
     let obstacle = find(&client, &params).await?;
-    let page = page(&client, &params, &obstacle).await?;
-    page.unless(skip(&client, &params, &obstacle).await)
+    let form = page(&client, &params, &obstacle).await?;
+    // Shown if the skip fails, when the record must not be copied again.
+    let form_after_copy = page(&client, &params.clone().without("copy"), &obstacle).await?;
+    let has_copied = match copy(&client, &params, &obstacle).await {
+        Ok(has_copied) => has_copied,
+        Err(failure) => return form.refuse(failure),
+    };
+    match obstacle.skip(&client).await {
+        Ok(()) => Ok(Link::group(params.text("name")).with("done", "skipped").redirect()),
+        Err(error) if has_copied => {
+            let copied = format!("the record was copied to {}, but not skipped", params.text("copy").trim());
+            form_after_copy.refuse(Failure::from(error.context(copied)).after_a_change())
+        }
+        Err(error) => form.refuse(error.into()),
+    }
 }
 
-async fn skip(client: &Client, params: &Params, obstacle: &Obstacle) -> Result<Link, Failure> {
+/// Returns whether the form asks for a copy.
+async fn copy(client: &Client, params: &Params, obstacle: &Obstacle) -> Result<bool, Failure> {
     params.check_shown(&shown(obstacle), "the group's offset")?;
-    let copy_to = params.text("copy").trim();
-    if copy_to == obstacle.assigned.topic() {
-        return Err(invalid("Copy it to another topic, or the group would get the record again."));
+    match params.text("copy").trim() {
+        "" => Ok(false),
+        own if own == obstacle.assigned.topic() => {
+            Err(invalid("Copy it to another topic, or the group would get the record again."))
+        }
+        other => Ok(obstacle.copy_to(client, other).await.map(|()| true)?),
     }
-    if copy_to.is_empty() {
-        obstacle.skip(client).await?;
-    } else {
-        obstacle.copy_to(client, copy_to).await?;
-        let copied = format!("the record was copied to {copy_to}, but not skipped");
-        obstacle.skip(client).await.map_err(|error| Failure::from(error.context(copied)).after_a_change())?;
-    }
-    Ok(Link::group(params.text("name")).with("done", "skipped"))
 }

@@ -60,8 +60,9 @@ async fn a_change_of_access_that_is_unclear_or_out_of_date_is_refused() {
         .unwrap();
     let fields = [("user", "ann"), ("producer_byte_rate", "1000"), ("consumer_byte_rate", "")];
     let refused = admin.submit(&form, "/quotas/set", &fields).await;
-    refused.says(409, "Nothing was changed").says(409, "Now: 2.0 KiB/s");
+    refused.says(409, "Nothing was changed").says(409, "Now: 2,048");
     let saved = admin.submit(&refused, "/quotas/set", &fields).await;
-    admin.follow(&saved).await.says(200, "ann – 1000 B/s Not set");
+    admin.follow(&saved).await.says(200, "ann – 1,000 Not set");
+    admin.fill_in("/quotas/set", &[("user", "ann "), ("producer_byte_rate", "1")]).await.says(400, "a space");
     admin.post("/quotas/set", &[("user", "ann"), ("default-user", "yes")]).await.says(400, "but not both");
 }

@@ -1,10 +1,13 @@
 //! What a group's page says of a running group, and what it does to one.
 
-use anabranch_client::{OffsetReset, ResetTarget, Selection};
+use anabranch_client::{
+    AclOperation, ConfigChange, ConfigScope, NewTopic, OffsetReset, ResetTarget, Selection,
+};
 use anabranch_producer::Record;
 use anabranch_testkit::eventually;
 
 use super::console;
+use crate::security::{PASSWORD, Secured, ann_may};
 use crate::support::*;
 
 fn to_the_start(group: &str) -> OffsetReset {
@@ -79,4 +82,58 @@ async fn lag_with_timestamps_in_the_future_is_not_taken_for_fresh() {
     let list = visitor.get("/groups").await;
     list.says(200, "g orders Measuring 1 –");
     assert_eq!(list.all("href=\"/group?name=", "\""), ["g", "abandoned"]);
+}
+
+#[tokio::test]
+async fn a_shift_forward_leaves_the_lanes_that_have_got_further() {
+    let (cluster, client) = with_topic(1).await;
+    client.alter_configs(ConfigChange::new(ConfigScope::Group("g".into())).set("lanes", "4")).await.unwrap();
+    let member = Member::join(from_start(&client, "g")).await;
+    let lanes = async || client.describe_group("g").await.unwrap().lanes;
+    eventually("lanes", lanes, |lanes| lanes.len() == 4).await;
+    let producer = producer(&client);
+    for number in 0..100 {
+        producer.send(Record::new(TOPIC).key(&number.to_string()).value("0")).await.unwrap();
+    }
+    producer.close().await.unwrap();
+    received(&[&member], 100).await;
+    let caught_up =
+        eventually("commits", lanes, |lanes| lanes.iter().all(|lane| lane.committed_offset == Some(100)))
+            .await;
+    client.pause_group("g").await.unwrap();
+    eventually("the pause", lanes, |lanes| lanes.iter().all(|lane| lane.member_id.is_empty())).await;
+    let one_lane = Selection::partition(TOPIC, caught_up[3].partition);
+    client.reset_offsets(OffsetReset::new("g").select(one_lane, ResetTarget::Earliest)).await.unwrap();
+    let waiting = async || Vec::from_iter(lanes().await.iter().map(|lane| lane.lag_records.unwrap()));
+    let before = waiting().await[3];
+
+    let (_console, visitor) = console(&cluster, &[]).await;
+    for (shift, left) in [("0", before), ("1", before - 1)] {
+        let preview = visitor.get(&format!("/group/reset?name=g&to=shift&value={shift}")).await;
+        preview.says(200, "The group reads in lanes");
+        let fields = [("to", "shift"), ("value", shift), ("confirm", &preview.confirmation())];
+        assert_eq!(visitor.submit(&preview, "/group/reset", &fields).await.status, 303);
+        assert_eq!(waiting().await, [0, 0, 0, left]);
+    }
+}
+
+#[tokio::test]
+async fn a_record_that_was_copied_but_not_skipped_is_not_offered_to_be_copied_again() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    let admin = &secured.admin;
+    admin.create_topic(NewTopic::new("dead")).await.unwrap();
+    send(admin, 0..1, 1).await;
+    admin.reset_offsets(to_the_start("g")).await.unwrap();
+    let rights = [
+        ann_may(AclOperation::Read).topic(TOPIC),
+        ann_may(AclOperation::Write).topic("dead"),
+        ann_may(AclOperation::Describe).group("g"),
+    ];
+    admin.create_acls(rights).await.unwrap();
+    let (_console, stranger) = console(&secured.cluster, &[]).await;
+    let ann = stranger.log_in("ann", PASSWORD).await;
+    let form = ann.get("/group/skip?name=g&topic=orders&partition=0").await;
+    let refused = ann.submit(&form, "/group/skip", &[("copy", "dead")]).await;
+    refused.says(403, "was copied to dead, but not skipped");
+    assert_eq!(refused.all("name=\"copy\" value=\"", "\""), [""]);
 }
