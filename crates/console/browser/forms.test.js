@@ -134,3 +134,22 @@ scene("a review of configs is refused once they have changed", async (stage, pag
   await shows(page, "#notice", "Nothing was changed");
   await shows(page, "tbody", /retention.ms\s+9000000\s+5000000/);
 });
+
+scene("the second click of a double click confirms nothing on the next page", async (stage, page) => {
+  await stage.dev("--topic=orders:1");
+  await page.goto(`${stage.url}/topics/orders/configs`);
+  await fill(page, { "set.retention.ms": "1000" });
+  await press(page, "Review changes");
+  const save = page.getByRole("button", { name: "Save" });
+  // Restarting the animation brings back the page's first moment, so that the test does not race against it.
+  const isHit = await save.evaluate((button) => {
+    button.scrollIntoView();
+    const { x, y, width, height } = button.getBoundingClientRect();
+    const hit = () => document.elementFromPoint(x + width / 2, y + height / 2) === button;
+    button.style.animationName = "none";
+    const later = hit();
+    button.style.animationName = "";
+    return { atOnce: hit(), later };
+  });
+  assert.deepEqual(isHit, { atOnce: false, later: true });
+});

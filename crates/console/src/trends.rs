@@ -13,6 +13,7 @@ const MIN_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_GAP: Duration = Duration::from_secs(90);
 /// Several times the 5 seconds between the commits of Kafka's consumers, which make lag a sawtooth.
 const SLOPE_WINDOW: Duration = Duration::from_secs(30);
+const LONG_SLOPE_WINDOW: Duration = Duration::from_secs(300);
 const MIN_SLOPE_WINDOW: Duration = Duration::from_millis(1500);
 const MAX_SERIES: usize = 2048;
 
@@ -73,6 +74,15 @@ fn make_room_for(figure: &Figure, trends: &mut HashMap<Figure, Trend>) {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Trend(VecDeque<(Instant, i64)>);
 
+/// A line through recent samples, by least squares.
+struct Fit {
+    slope: f64,
+    seconds: f64,
+    /// From the sample that is furthest below the line to the one that is furthest above.
+    swing: f64,
+    has_risen: bool,
+}
+
 /// A trend in a box 100 wide and 100 high, with 0 at the bottom.
 #[derive(Debug)]
 pub(crate) struct Plot {
@@ -122,20 +132,47 @@ impl Trend {
         self.0.front().zip(self.0.back()).map_or(Duration::ZERO, |(first, last)| last.0 - first.0)
     }
 
-    /// The recent change in a second, by least squares. `None` until there are samples enough.
+    /// The recent change in a second. `None` until there are samples enough.
     pub(crate) fn slope(&self) -> Option<f64> {
+        self.fit(SLOPE_WINDOW).map(|fit| fit.slope)
+    }
+
+    /// As [`slope`](Self::slope), for a figure that rises steadily and drops at each commit. One drop looks like a
+    /// fall, so a fall counts only if it is larger than such a swing can make it.
+    pub(crate) fn slope_of_sawtooth(&self) -> Option<f64> {
+        let recent = self.fit(SLOPE_WINDOW)?;
+        if recent.slope >= 0.0 {
+            return Some(recent.slope);
+        }
+        let is_clear =
+            |fit: &Fit| fit.slope < 0.0 && (!fit.has_risen || -fit.slope * fit.seconds > 2.0 * fit.swing);
+        Some(
+            [recent]
+                .into_iter()
+                .chain(self.fit(LONG_SLOPE_WINDOW))
+                .find(is_clear)
+                .map_or(0.0, |fit| fit.slope),
+        )
+    }
+
+    fn fit(&self, window: Duration) -> Option<Fit> {
         let &(now, last) = self.0.back()?;
-        let recent = self.0.iter().filter(|(at, _)| now - *at <= SLOPE_WINDOW).count().max(2);
+        let recent = self.0.iter().filter(|(at, _)| now - *at <= window).count().max(2);
         let recent = self.0.iter().rev().take(recent);
         let points = Vec::from_iter(
             recent.map(|(at, value)| (-(now - *at).as_secs_f64(), value.saturating_sub(last) as f64)),
         );
-        if -points.last()?.0 < MIN_SLOPE_WINDOW.as_secs_f64() {
+        let seconds = -points.last()?.0;
+        if seconds < MIN_SLOPE_WINDOW.as_secs_f64() {
             return None;
         }
         let middle = points.iter().map(|(time, _)| time).sum::<f64>() / points.len() as f64;
         let spread: f64 = points.iter().map(|(time, _)| (time - middle).powi(2)).sum();
-        Some(points.iter().map(|(time, value)| (time - middle) * value).sum::<f64>() / spread)
+        let slope = points.iter().map(|(time, value)| (time - middle) * value).sum::<f64>() / spread;
+        let residuals = || points.iter().map(|(time, value)| value - slope * time);
+        let swing = residuals().reduce(f64::max)? - residuals().reduce(f64::min)?;
+        let has_risen = points.windows(2).any(|newest_first| newest_first[0].1 > newest_first[1].1);
+        Some(Fit { slope, seconds, swing, has_risen })
     }
 
     pub(crate) fn plot(&self) -> Option<Plot> {
@@ -171,6 +208,23 @@ mod tests {
         let rise_then_fall = (0..100).map(|second| (second, 500 - 10 * (second as i64 - 50).abs()));
         assert_eq!(observed(rise_then_fall).slope().map(f64::round), Some(-10.0));
         assert_eq!(observed([(0, 0), (60, 120)]).slope(), Some(2.0));
+    }
+
+    #[test]
+    fn a_sawtooth_falls_only_if_more_is_committed_than_is_written() {
+        let slopes = |period: u64, read_per_second: u64, seconds: std::ops::Range<u64>| {
+            let lag = move |second: u64| {
+                9000 + 20 * second as i64 - (second / period * period * read_per_second) as i64
+            };
+            let slope_at = move |end| {
+                observed((0..end).step_by(2).map(|second| (second, lag(second)))).slope_of_sawtooth()
+            };
+            seconds.map(move |end| slope_at(end).unwrap())
+        };
+        for period in [5, 13, 30, 60] {
+            assert!(slopes(period, 19, 16..200).all(|slope| slope >= 0.0), "{period}");
+        }
+        assert!(slopes(5, 40, 30..200).all(|slope| slope < -15.0));
     }
 
     #[test]

@@ -56,6 +56,13 @@ impl LagHistories {
         self.series -= self.groups.remove(group).map_or(0, |topics| topics.len());
     }
 
+    /// For how long every sample of the topic has had lag.
+    pub(crate) fn lagging_for_ms(&self, group: &str, topic: &str, now_ms: i64) -> Option<i64> {
+        let samples = self.groups.get(group)?.get(topic)?;
+        let (since_ms, _) = samples.iter().rev().take_while(|(_, lag)| *lag > 0).last()?;
+        Some(now_ms - since_ms)
+    }
+
     pub(crate) fn of(&self, group: &str, now_ms: i64) -> Vec<LagHistory> {
         let sample = |&(at_ms, lag_records): &(i64, i64)| LagSample { age_ms: now_ms - at_ms, lag_records };
         let history = |(topic, samples): (&String, &Series)| LagHistory {
@@ -98,6 +105,15 @@ mod tests {
         described.partitions[0].error = Some(Default::default());
         histories.record(&described, 10);
         assert_eq!(samples(&histories, "g", 25), [(25, 7), (25, 0)]);
+    }
+
+    #[test]
+    fn a_topic_has_lagged_since_the_first_sample_after_it_last_caught_up() {
+        let mut histories = LagHistories::default();
+        for (at_ms, lag, expected) in [(0, 5, Some(0)), (10, 0, None), (20, 1, Some(0)), (30, 9, Some(10))] {
+            histories.record(&group("g", &[("a", Some(lag))]), at_ms);
+            assert_eq!(histories.lagging_for_ms("g", "a", at_ms), expected);
+        }
     }
 
     #[test]

@@ -86,9 +86,11 @@ impl Acls<'_> {
 pub(crate) async fn list(Extension(visitor): Extension<Visitor>, params: Params) -> Answer {
     let search = Search::of(&params);
     let mut acls = visitor.client.list_acls(AclSelection::all()).await?;
+    let own = format!("User:{}", params.text("user"));
+    acls.retain(|acl| !params.has("user") || acl.principal == own || acl.principal == "User:*");
     acls.retain(|acl| fields(acl).iter().any(|(_, value)| search.matches(value)));
     acls.sort_by_cached_key(|acl| (acl.principal.clone(), resource(acl)));
-    let link = Link::to("/acls").keeping(&params, &["search"]);
+    let link = Link::to("/acls").keeping(&params, &["search", "user"]);
     let sorting = Sorting::apply(&mut acls, &COLUMNS, &params, &link)?;
     let pager = Pager::cut(&mut acls, ("ACLs", PAGE_ROWS), (&params, "page"), &sorting.link())?;
     page(&visitor, "ACLs", &Acls { params: &params, acls, sorting, pager }).after(&params).answer()
@@ -129,6 +131,9 @@ fn new_acl(params: &Params, operation: &str) -> Result<NewAcl, Failure> {
     let kind = choose(&RESOURCES, params.text("resource"), "resource type")?;
     check_operation(kind, operation).map_err(|why| invalid(why + "."))?;
     let principal = params.text("principal").trim();
+    if principal.starts_with("User: ") {
+        return Err(invalid("The principal has a space after its colon, so the ACL would apply to nobody."));
+    }
     let acl = match choose(&PERMISSIONS, params.text("permission"), "permission")? {
         Permission::Allow => NewAcl::allow(principal, operation),
         _ => NewAcl::deny(principal, operation),

@@ -89,7 +89,10 @@ impl Form<'_> {
     /// What was typed, or else what the quota has.
     fn value(&self, place: usize) -> String {
         let present = || self.present[place].map(|rate| rate.to_string()).unwrap_or_default();
-        self.params.get(RATES[place].0).map_or_else(present, str::to_owned)
+        // An empty field lifts a limit only if the form had shown that limit.
+        let has_shown_present = self.params.is("shown", &self.shown());
+        let typed = self.params.get(RATES[place].0).filter(|typed| has_shown_present || !typed.is_empty());
+        typed.map_or_else(present, str::to_owned)
     }
 
     fn shown(&self) -> String {

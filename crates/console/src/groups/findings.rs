@@ -79,9 +79,7 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
     }
     let is_owned = |lag: &PartitionLag| !lag.member_id.is_empty();
     // Otherwise a member that is stuck on its first record would leave the group looking caught up.
-    if let Some(uncounted) = those(&is_uncounted)
-        && Lag::of(&group.partitions).records.is_some()
-    {
+    if let Some(uncounted) = those(&is_uncounted) {
         let text = "The totals leave such partitions out, though records may be waiting there.";
         add(Tone::Warn, format!("Nothing is committed for {}", names(&uncounted)), text);
     }
@@ -159,6 +157,7 @@ mod tests {
             lag.log_end_offset = Some(9);
         };
         assert_eq!(titles(&[0, 0], begin), ["Nothing is committed for t-0"]);
+        assert_eq!(titles(&[0], begin), ["Nothing is committed for t-0"]);
         let lose = |lag: &mut PartitionLag| {
             lag.committed_offset = Some(1);
             lag.log_start_offset = Some(2);

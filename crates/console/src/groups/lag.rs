@@ -81,7 +81,7 @@ impl LagStatus {
         let trend = lag.records.map(|records| trends.observe(figure, records, now));
         let plot = trend.as_ref().and_then(|trend| trend.after(&history(group, now)).plot());
         let trend = trend.filter(|trend| group.members.is_empty() || trend.span() >= MEASURING_TIME);
-        let slope = trend.as_ref().and_then(Trend::slope);
+        let slope = trend.as_ref().and_then(Trend::slope_of_sawtooth);
         Self { lag, outlook: outlook(group, slope), slope, plot }
     }
 
@@ -123,6 +123,7 @@ fn outlook(group: &GroupDescription, slope: Option<f64>) -> Badge {
         _ if any(|lag| lag.stuck) => Badge::new(Tone::Bad, "Stuck"),
         _ if any(|lag| deleted_unread([lag]) > 0) => Badge::new(Tone::Bad, "Missed records"),
         _ if group.has_hidden_partitions => Badge::new(Tone::Warn, "Partly hidden"),
+        (None, _) if any(is_uncounted) => Badge::new(Tone::Warn, "No commits yet"),
         (None, _) => Badge::new(Tone::Plain, "No commits yet"),
         _ if any(is_uncounted) => Badge::new(Tone::Warn, "Partly uncommitted"),
         (Some(..=0), _) => Badge::new(Tone::Good, "Caught up"),

@@ -117,8 +117,8 @@ impl Edit<'_> {
         Ok(targets)
     }
 
-    /// For a reset that names no topic. A partition that the group has not committed in yet is moved with the rest
-    /// of its topic, or its reader would start at the end. A relative target has nothing to go by there.
+    /// For a reset that names no topic. A partition with no commit is moved too if the group has offsets in its topic
+    /// or subscribes to it, or its reader would start at the end. A relative target has nothing to go by there.
     fn all_indexes(&self, target: &Target) -> Result<Vec<PartitionId>> {
         let image = &self.context.image;
         let unread = self.group.unread_added_partitions(image);
@@ -129,7 +129,16 @@ impl Edit<'_> {
         if !matches!(target, Target::Spec(_) | Target::Offset(_)) {
             return Ok(known);
         }
-        let topics = BTreeSet::from_iter(known.iter().map(|id| id.topic));
+        let mut topics = BTreeSet::from_iter(known.iter().map(|id| id.topic));
+        let mut subscribed = BTreeSet::new();
+        self.group.for_each_reader(image, |_, topic| subscribed.extend([topic]));
+        // A group reads a topic's records through one view, which is the one that has its offsets.
+        for topic in subscribed.into_iter().map(|id| &image.topics[&id]) {
+            if !image.views_of(topic).any(|view| topics.contains(&view.id)) {
+                self.group.check_index(topic, 0)?;
+                topics.insert(topic.id);
+            }
+        }
         let whole = |topic: TopicId| {
             (0..image.topics[&topic].partition_count() as i32)
                 .map(move |index| PartitionId::new(topic, index))

@@ -36,10 +36,13 @@ impl Coordinator {
         for (row, answer) in rows.into_iter().zip(answers) {
             let mut lag = row.lag;
             fill_lag(&mut lag, answer, now_ms);
-            lag.stuck = row
-                .unmoved_ms
-                .zip(lag.lag_ms)
-                .is_some_and(|(unmoved, waited)| unmoved.min(waited) >= STUCK_AFTER_MS);
+            // If the record's timestamp does not say how long it has waited, the samples of its topic stand in.
+            let sampled_ms = || {
+                lag.lag_records.filter(|records| *records > 0)?;
+                self.lag_sampler.lagging_for_ms(&response.group, &lag.topic)
+            };
+            let waited_ms = lag.lag_ms.or_else(sampled_ms);
+            lag.stuck = row.unmoved_ms.min(waited_ms) >= Some(STUCK_AFTER_MS);
             if lag.stored_partition.is_some() { &mut response.lanes } else { &mut response.partitions }
                 .push(lag);
         }

@@ -36,6 +36,10 @@ impl LagSampler {
         self.histories.lock().of(group, self.now_ms())
     }
 
+    pub(super) fn lagging_for_ms(&self, group: &str, topic: &str) -> Option<i64> {
+        self.histories.lock().lagging_for_ms(group, topic, self.now_ms())
+    }
+
     pub(super) fn forget(&self, group: &str) {
         self.histories.lock().forget(group);
     }

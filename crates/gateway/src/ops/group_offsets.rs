@@ -1,5 +1,7 @@
 //! A group's committed offsets. Each call needs a right to the group and to the topics that it names.
 
+use std::collections::BTreeSet;
+
 use anabranch_api::v1::offset_reset::Target;
 use anabranch_api::{Result, v1};
 use anabranch_cluster::Caller;
@@ -61,14 +63,27 @@ impl Gateway {
         request: v1::ResetOffsetsRequest,
     ) -> Result<v1::ResetOffsetsResponse> {
         self.authorize(caller, Operation::Read, Resource::Group(&request.group))?;
+        let mut covers_all_topics = false;
         for reset in &request.resets {
             match reset.partitions.as_ref().filter(|named| !named.topic.is_empty()) {
                 Some(named) => self.authorize(caller, Operation::Read, Resource::Topic(&named.topic))?,
-                None => self.authorize_committed_topics(caller, &request.group).await?,
+                None => covers_all_topics = true,
             }
             if let Some(Target::FromTopic(other)) = &reset.target {
                 self.authorize(caller, Operation::Describe, Resource::Topic(other))?;
             }
+        }
+        if covers_all_topics && !caller.is_unchecked() {
+            self.authorize_committed_topics(caller, &request.group).await?;
+            // It may also move topics that the members only subscribe to.
+            let rehearsal = v1::ResetOffsetsRequest { dry_run: true, ..request.clone() };
+            let rehearsed = forward!(self, caller, reset_offsets, rehearsal);
+            let moved = rehearsed.map_err(|error| self.hide_topics(caller, error))?.offsets;
+            self.authorize_topics_of(
+                caller,
+                &request.group,
+                moved.iter().map(|moved| &moved.topic).collect(),
+            )?;
         }
         // A repeated request id gets the first answer, which may have been another user's.
         let mut response = forward!(self, caller, reset_offsets, request)?;
@@ -96,16 +111,18 @@ impl Gateway {
         }
         let request = v1::FetchOffsetsRequest { group: group.to_owned(), ..Default::default() };
         let committed = forward!(self, caller, fetch_offsets, request)?.offsets;
-        let is_hidden = |offset: &v1::CommittedOffset| {
-            !self.allows(caller, Operation::Describe, Resource::Topic(&offset.topic))
-        };
-        if committed.iter().any(is_hidden) {
+        self.authorize_topics_of(caller, group, committed.iter().map(|offset| &offset.topic).collect())
+    }
+
+    /// For topics that the caller did not name, and so may not know by name.
+    fn authorize_topics_of(&self, caller: &Caller, group: &str, topics: BTreeSet<&String>) -> Result<()> {
+        if topics.iter().any(|topic| !self.allows(caller, Operation::Describe, Resource::Topic(topic))) {
             return Err(refusal_without_name(
                 caller,
                 Operation::Read,
                 format_args!("a topic of group {group:?}"),
             ));
         }
-        self.authorize_topics(caller, Operation::Read, committed.iter().map(|offset| &offset.topic))
+        self.authorize_topics(caller, Operation::Read, topics.into_iter())
     }
 }

@@ -46,6 +46,17 @@ impl Gateway {
             })
     }
 
+    /// Takes out of an error every topic that is hidden.
+    pub(super) fn hide_topics(&self, caller: &Caller, error: Error) -> Error {
+        let image = self.broker.image();
+        let named = image.topic_ids.keys().filter(|topic| error.message().contains(topic.as_str()));
+        let hidden = named.filter(|topic| !may_describe(&image, caller, topic));
+        Error::new(
+            error.code(),
+            hidden.fold(error.message().to_owned(), |text, topic| without_name(&text, topic)),
+        )
+    }
+
     /// As [`hide_relatives`](Self::hide_relatives), for the error of one partition in a response.
     pub(super) fn hide_relatives_in(&self, caller: &Caller, topic: &str, error: &mut Option<v1::Error>) {
         *error = error.take().map(|error| self.hide_relatives(caller, topic, error.into()).into());

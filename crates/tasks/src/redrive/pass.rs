@@ -16,6 +16,7 @@ use super::progress::{MAX_MARKED_OFFSETS, Progress};
 use super::reader::{Reader, Window};
 use super::report::{Cause, LetterId, Report, StoppedAt};
 
+const MAX_SKIPPED_LISTED: usize = 20;
 const WRITES_AT_ONCE: usize = 32;
 
 /// A letter that the pass cannot get beyond.
@@ -255,6 +256,9 @@ impl Pass<'_> {
         (self.settings.note)(&format!("warning: {why}"));
         self.progress.finish(offset);
         self.report.skipped += 1;
+        if self.report.first_skipped.len() < MAX_SKIPPED_LISTED {
+            self.report.first_skipped.push((self.id(offset), why.to_owned()));
+        }
     }
 
     fn refusal(&self, batch: &Batch, error: Error) -> Obstacle {

@@ -13,6 +13,8 @@ pub struct Report {
     /// How many records went to each partition.
     pub sent: BTreeMap<TopicPartition, u64>,
     pub skipped: u64,
+    /// The first few of those, each with the reason.
+    pub first_skipped: Vec<(LetterId, String)>,
     /// Those of the skipped that the run was told by name to pass over.
     pub passed_over: Vec<LetterId>,
     pub failure: Option<Error>,

@@ -86,7 +86,11 @@ fn totals(group: &GroupDescription) -> String {
     let about = if rows.iter().any(|lag| lag.lag_records_estimated) { "about " } else { "" };
     let records = rows.iter().filter_map(|lag| lag.lag_records).reduce(i64::saturating_add);
     let behind = seconds(rows.iter().filter_map(|lag| lag.lag_ms).max().unwrap_or(0));
+    let has_unknown_age = rows.iter().any(|lag| lag.lag_records > Some(0) && lag.lag_ms.is_none());
     let mut line = match records {
+        Some(records) if has_unknown_age => {
+            format!("Total: lag {about}{}, of unknown age", counted(records, "record"))
+        }
         Some(records) => format!("Total: lag {about}{}, {behind:.1} s behind", counted(records, "record")),
         None => "Total: lag unknown".to_owned(),
     };

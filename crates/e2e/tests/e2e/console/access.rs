@@ -46,6 +46,7 @@ async fn a_change_of_access_that_is_unclear_or_out_of_date_is_refused() {
         (&[("name", "a"), ("operation", "Alter"), ("resource", "Cluster")], "needs no name"),
         (&[("name", "a*"), ("operation", "Read"), ("pattern", "Prefixed")], "needs no *"),
         (&[("name", "a"), ("operation", "Read"), ("principal", "ann")], "User:NAME"),
+        (&[("name", "a"), ("operation", "Read"), ("principal", "User: ann")], "a space"),
     ] {
         admin.post("/acls/create", &[fields, &acl].concat()).await.says(400, refusal);
     }
@@ -61,6 +62,7 @@ async fn a_change_of_access_that_is_unclear_or_out_of_date_is_refused() {
     let fields = [("user", "ann"), ("producer_byte_rate", "1000"), ("consumer_byte_rate", "")];
     let refused = admin.submit(&form, "/quotas/set", &fields).await;
     refused.says(409, "Nothing was changed").says(409, "Now: 2,048");
+    assert_eq!(refused.all("name=\"consumer_byte_rate\" value=\"", "\""), ["2048"]);
     let saved = admin.submit(&refused, "/quotas/set", &fields).await;
     admin.follow(&saved).await.says(200, "ann – 1,000 Not set");
     admin.fill_in("/quotas/set", &[("user", "ann "), ("producer_byte_rate", "1")]).await.says(400, "a space");

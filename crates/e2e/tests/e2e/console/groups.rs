@@ -3,11 +3,12 @@
 use anabranch_client::{
     AclOperation, ConfigChange, ConfigScope, NewTopic, OffsetReset, ResetTarget, Selection,
 };
+use anabranch_consumer::Consumer;
 use anabranch_producer::Record;
 use anabranch_testkit::eventually;
 
 use super::console;
-use crate::security::{PASSWORD, Secured, ann_may};
+use crate::security::{ADMIN_PASSWORD, PASSWORD, Secured, ann_may};
 use crate::support::*;
 
 fn to_the_start(group: &str) -> OffsetReset {
@@ -136,4 +137,27 @@ async fn a_record_that_was_copied_but_not_skipped_is_not_offered_to_be_copied_ag
     let refused = ann.submit(&form, "/group/skip", &[("copy", "dead")]).await;
     refused.says(403, "was copied to dead, but not skipped");
     assert_eq!(refused.all("name=\"copy\" value=\"", "\""), [""]);
+}
+
+#[tokio::test]
+async fn a_reset_of_all_topics_covers_one_that_is_only_subscribed_to_and_needs_the_right_to_it() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    let admin = &secured.admin;
+    secured.let_ann_work().await;
+    admin.create_topic(NewTopic::new("payroll")).await.unwrap();
+    admin.reset_offsets(to_the_start("g")).await.unwrap();
+    admin.pause_group("g").await.unwrap();
+    let _member = Consumer::builder(admin).group("g").subscribe([TOPIC, "payroll"]).await.unwrap();
+    eventually(
+        "a member",
+        async || admin.describe_group("g").await.unwrap().members.len(),
+        |count| *count == 1,
+    )
+    .await;
+
+    let (_console, stranger) = console(&secured.cluster, &[]).await;
+    let preview = "/group/reset?name=g&to=time&value=2026-01-01";
+    stranger.log_in("admin", ADMIN_PASSWORD).await.get(preview).await.says(200, "payroll-0 – 0 New");
+    let refused = stranger.log_in("ann", PASSWORD).await.get(preview).await;
+    assert!(!refused.says(403, "a topic of group").body.contains("payroll"));
 }

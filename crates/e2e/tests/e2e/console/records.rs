@@ -115,7 +115,8 @@ async fn a_redrive_sends_what_its_preview_counted_or_nothing() {
     visitor.get("/topics/dead/records").await.says(200, "This topic has dead letters");
     let preview = visitor.get(REDRIVE).await;
     let other_tab = visitor.get(REDRIVE).await;
-    preview.says(200, "orders-0 2 Pass over 1 record");
+    preview.says(200, "orders-0 2").says(200, "gone-0, which does not exist").says(200, "Pass over 1 record");
+    assert!(preview.body.contains("href=\"/topics/dead/records/0/0\""));
     visitor.post(REDRIVE, &[("skip", "yes")]).await.says(400, "Nothing was changed");
     let unticked = visitor.post(REDRIVE, &[("confirm", &preview.confirmation())]).await;
     unticked.says(400, "gone-0, which does not exist");
@@ -124,7 +125,7 @@ async fn a_redrive_sends_what_its_preview_counted_or_nothing() {
     write_letters(&client, &[("later", 4), (TOPIC, 5)]).await;
     redrive(&visitor, &preview).await.says(200, "Sent 2 dead letters").says(200, "passed over 1 record");
     let fresh = redrive(&visitor, &other_tab).await;
-    fresh.says(409, "Nothing was sent").says(409, "orders-0 1 Pass over 1 record");
+    fresh.says(409, "Nothing was sent").says(409, "orders-0 1").says(409, "Pass over 1 record");
     client.create_topic(NewTopic::new("later")).await.unwrap();
     redrive(&visitor, &fresh).await.says(409, "Nothing was sent").says(409, "2 dead letters to send back");
     assert_eq!(sorted_numbers(&read_all(&client, TOPIC).await), [2, 3]);
