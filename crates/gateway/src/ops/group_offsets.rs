@@ -123,6 +123,6 @@ impl Gateway {
                 format_args!("a topic of group {group:?}"),
             ));
         }
-        self.authorize_topics(caller, Operation::Read, topics.into_iter())
+        self.authorize_topics(caller, Operation::Read, topics)
     }
 }
