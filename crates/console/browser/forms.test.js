@@ -153,3 +153,28 @@ scene("the second click of a double click confirms nothing on the next page", as
   });
   assert.deepEqual(isHit, { atOnce: false, later: true });
 });
+
+scene(
+  "a reset to a time covers partitions with no commit, and offsets are carried over only once",
+  async (stage, page) => {
+    await stage.dev("--topic=orders:2");
+    for (const partition of [0, 1])
+      await stage.run(["produce", "--topic=orders", `--partition=${partition}`], lines(10, String));
+    await stage.rewind("orders:0", "billing");
+    await page.goto(`${stage.url}/group/reset?name=billing&to=time&value=1000000000000`);
+    await press(page, "Reset 2 offsets");
+    await shows(page, "#lag", /^20$/);
+
+    await page.goto(`${stage.url}/topics/orders`);
+    await press(page, "Create lanes");
+    await page.getByRole("button", { name: "Create" }).click();
+    await shows(page, "#notice", "The topic was created");
+    const carry = `${stage.url}/group/reset?name=billing&topic=lanes.orders&to=topic&value=orders`;
+    await page.goto(carry);
+    await press(page, "Reset 32 offsets");
+    await shows(page, "#notice", "The offsets were reset");
+    await page.goto(carry);
+    await shows(page, "#notice", "has no offsets");
+    assert.equal(await page.locator("#preview").count(), 0);
+  },
+);
