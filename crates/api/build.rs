@@ -9,9 +9,11 @@ use prost::Message;
 /// Outside Anabranch's own servers, generated types may gain fields and variants without a break.
 const MAY_GROW: &str = r#"#[cfg_attr(not(feature = "internal"), non_exhaustive)]"#;
 
-/// Messages that hold passwords or verifiers. `secrets.rs` gives them a `Debug` that leaves those out.
-const SECRET: [&str; 3] = [
+/// Messages that hold passwords, keys or verifiers. `secrets.rs` gives them a `Debug` that leaves those out.
+const SECRET: [&str; 5] = [
     ".anabranch.v1.CreateUserRequest",
+    ".anabranch.v1.MirrorLogin",
+    ".anabranch.v1.MirrorTls",
     ".anabranch.v1.SetPasswordRequest",
     ".anabranch.internal.v1.Verifier",
 ];

@@ -61,3 +61,22 @@ tests:
           - { labels: '{alertname="AnabranchNoMetadataLeader",job="split"}', value: 1 }
           - { labels: '{alertname="AnabranchMetadataNodeDown",job="split"}', value: 1 }
           - { labels: '{alertname="AnabranchNoMetadataLeader",job="gone"}', value: 1 }
+
+  - name: a mirror is reported if it falls behind unpaused, fails, or has its source written after promotion
+    interval: 1m
+    input_series:
+      - { series: 'anabranch_mirror_lag_seconds{mirror="slow",topic="a"}', values: 0+60x20 }
+      - { series: 'anabranch_mirror_lag_seconds{mirror="fine",topic="b"}', values: 1x20 }
+      - { series: 'anabranch_mirror_problems{mirror="fine"}', values: 0 1 1 0x17 }
+      - { series: 'anabranch_mirror_late_records{mirror="fine",topic="c"}', values: 0x20 }
+      - { series: 'anabranch_mirror_lag_seconds{mirror="paused",topic="d"}', values: 0+60x20 }
+      - { series: 'anabranch_mirror_paused{mirror="paused"}', values: 1x20 }
+      - { series: 'anabranch_mirror_problems{mirror="refused"}', values: 1x20 }
+      - { series: 'anabranch_mirror_late_records{mirror="moved",topic="e"}', values: 0x14 3x5 }
+    promql_expr_test:
+      - expr: count by (alertname, mirror) (ALERTS{alertstate="firing"})
+        eval_time: 16m
+        exp_samples:
+          - { labels: '{alertname="AnabranchMirrorBehind",mirror="slow"}', value: 1 }
+          - { labels: '{alertname="AnabranchMirrorFailing",mirror="refused"}', value: 1 }
+          - { labels: '{alertname="AnabranchMirrorSourceWritten",mirror="moved"}', value: 1 }

@@ -154,3 +154,28 @@ groups:
         annotations:
           summary: "Group {{ $labels.group }} keeps rebalancing."
           runbook: docs/operate/monitoring.md#anabranchrebalancingoften
+
+      - alert: AnabranchMirrorBehind
+        expr: |-
+          max by (job, namespace, mirror) (anabranch_mirror_lag_seconds) > 60
+          unless on (job, namespace, mirror) anabranch_mirror_paused == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The mirror {{ $labels.mirror }} is {{ $value | humanizeDuration }} behind its source."
+          runbook: docs/operate/monitoring.md#anabranchmirrorbehind
+
+      - alert: AnabranchMirrorFailing
+        expr: max by (job, namespace, mirror) (anabranch_mirror_problems) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The mirror {{ $labels.mirror }} cannot copy all that it should."
+          runbook: docs/operate/monitoring.md#anabranchmirrorfailing
+
+      - alert: AnabranchMirrorSourceWritten
+        expr: max by (job, namespace, mirror, topic) (anabranch_mirror_late_records) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.topic }} is promoted, and the source of {{ $labels.mirror }} has {{ $value }} offsets of it that are not here."
+          runbook: docs/operate/monitoring.md#anabranchmirrorsourcewritten

@@ -130,8 +130,9 @@ impl ErrorCode {
             | Self::ClusterNotAuthorized
             | Self::TransactionalIdNotAuthorized => Code::PermissionDenied,
             Self::Unauthenticated | Self::TlsFailed => Code::Unauthenticated,
-            Self::UnknownUser => Code::NotFound,
-            Self::UserExists => Code::AlreadyExists,
+            Self::UnknownUser | Self::UnknownMirror => Code::NotFound,
+            Self::UserExists | Self::MirrorExists => Code::AlreadyExists,
+            Self::MirrorSourceFailed => Code::FailedPrecondition,
             Self::Closed => Code::Cancelled,
             Self::HandlerFailed => Code::Aborted,
             Self::UnknownTopic | Self::UnknownPartition | Self::UnknownGroup | Self::UnknownNode => {

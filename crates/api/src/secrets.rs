@@ -2,7 +2,19 @@
 
 use std::fmt::{Debug, Formatter, Result};
 
-use crate::v1::{CreateUserRequest, SetPasswordRequest};
+use crate::v1::{CreateUserRequest, MirrorLogin, MirrorTls, SetPasswordRequest};
+
+impl Debug for MirrorLogin {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        f.debug_struct("MirrorLogin").field("scram", &self.scram()).finish_non_exhaustive()
+    }
+}
+
+impl Debug for MirrorTls {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        f.debug_struct("MirrorTls").finish_non_exhaustive()
+    }
+}
 
 impl Debug for CreateUserRequest {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {

@@ -240,6 +240,19 @@ impl Appender {
         for (partition, id) in partitions.into_iter().zip(0..) {
             let reply = self.expect_outcome(id, marker.bytes().len(), Instant::now());
             let checked = self.replicas.partition(partition);
+            // A transaction may name a mirrored partition, and cannot have written to it. It must still be able to end.
+            let is_mirrored = |partition: &Arc<Partition>| {
+                partition.leading().is_ok_and(|one| one.config.mirrored().is_some())
+            };
+            if marker.header().base_sequence >= 0 && checked.as_ref().is_ok_and(is_mirrored) {
+                let nowhere = Stored {
+                    base_offset: Offset(-1),
+                    log_append_time_ms: None,
+                    log_start_offset: Offset(-1),
+                };
+                reply.send(Ok(nowhere), &mut wakers);
+                continue;
+            }
             match checked.and_then(|partition| writable(&partition, Acks::All, None).map(|_| partition)) {
                 Ok(partition) => {
                     let batch = marker.clone();

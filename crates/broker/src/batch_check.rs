@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::config::TopicConfig;
+use anabranch_cluster::image::mirror_refusal;
 use anabranch_record::{
     BatchError, Compression, Limits, MAX_EXPANDED_BATCH_BYTES, RecordError, ValidBatch, record_errors,
     validate,
@@ -45,6 +46,9 @@ pub(crate) fn writable(
     let refusal = |code, message: String| Err(Error::new(code, message).context(partition));
     if partition.internal && writer_epoch.is_none() {
         return refusal(ErrorCode::NotAllowed, "clients may not write to an internal topic".to_owned());
+    }
+    if let Some(link) = config.mirrored() {
+        return Err(mirror_refusal(&partition.topic, link, "takes no writes"));
     }
     if acks == Acks::All && in_sync < min_in_sync {
         let message = format!(

@@ -7,7 +7,7 @@
 //!
 //! Every read but a follower's goes through [`ReadSource`].
 //!
-//! [`Replicas`], [`ReadSource`], [`Feed`] and [`Follow`] are all of that without threads, sockets or clocks; [`Broker`] drives them.
+//! [`Replicas`], [`ReadSource`], [`Feed`], [`Follow`] and [`Copier`] are all of that without threads, sockets or clocks; [`Broker`] drives them.
 
 mod appender;
 mod batch_check;
@@ -23,6 +23,7 @@ mod log_dir;
 mod log_ids;
 mod metadata_tasks;
 mod metrics;
+mod mirror;
 mod partition;
 mod queue;
 mod read;
@@ -41,6 +42,7 @@ pub use appender::{Acks, Append, AppendOutcome, Appender, Lease, Stored};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, MAX_OPEN_FILES, Storage};
 pub use log_dir::LogDirUsage;
 pub use log_ids::{log_id, partition_of};
+pub use mirror::{Copier, CopyError, SourceRecords, Want};
 pub use read::{
     AbortedBatches, Chunk, Cursor, CursorReader, Effort, FetchLinger, Fetched, Isolation, LogOffsets,
     LongPoll, PartitionData, PartitionFetch, Payload, ReadParams, ReadResult, ReadSource, ReadStop,

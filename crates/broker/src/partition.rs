@@ -16,6 +16,7 @@ use crate::appender::{Acks, Reply, Stored};
 use crate::inbox::{Inbox, Wakers};
 use crate::leader::{self, LeaderAndIsr, Progress};
 use crate::leader_lease::LeaderLease;
+use crate::mirror::SourceView;
 use crate::read::Deletions;
 use crate::watchers::{WatchKey, Watchers};
 
@@ -23,12 +24,14 @@ pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
 
 pub(crate) struct Partition {
     pub(crate) id: PartitionId,
-    topic: String,
+    pub(crate) topic: String,
     broker: NodeId,
     leader_lease: Arc<LeaderLease>,
     pub(crate) internal: bool,
     pub(crate) log: Arc<Log>,
     pub(crate) deletions: Deletions,
+    /// Of a mirrored partition. It is never held while `state` is taken.
+    pub(crate) source: Mutex<SourceView>,
     pub(crate) traffic: Arc<crate::metrics::Traffic>,
     /// It is in each sync thread's queue.
     pub(crate) sync_queued: [AtomicBool; crate::SyncKind::ALL.len()],
@@ -102,6 +105,7 @@ impl Partition {
             internal: topic.internal,
             deletions: Deletions::load(&log),
             log,
+            source: Mutex::default(),
             traffic: crate::metrics::Traffic::of(&topic.name),
             sync_queued: Default::default(),
             review_queued: AtomicBool::new(false),
@@ -193,8 +197,16 @@ impl Partition {
     ) {
         let mut wakers = Wakers::default();
         let _changing = self.changing.lock();
+        let link = config.as_ref().and_then(|config| config.mirror.as_ref());
+        if let Some(&offset) = link.and_then(|link| link.promoted_at.get(self.id.index as usize)) {
+            self.log.forget_producers_before(Offset(offset));
+        }
         let mut state = self.state.lock();
         if let Some(config) = config {
+            // Those that wait beyond the end, for the mirror, now wait in vain.
+            if state.config.mirrored().is_some() && config.mirrored().is_none() {
+                state.readers.notify(&mut wakers);
+            }
             state.config = config;
         }
         let led = assigned.filter(|(assigned, _)| assigned.leader == Some(self.broker));
@@ -400,6 +412,11 @@ impl Partition {
         let mut state = self.state.lock();
         state.readers.remove(key);
         state.feeds.remove(key);
+    }
+
+    /// Has the waiting readers look again.
+    pub(crate) fn notify_readers(&self, wakers: &mut Wakers) {
+        self.state.lock().readers.notify(wakers);
     }
 
     /// Has the streams to followers look for news other than records.

@@ -15,7 +15,7 @@ use tonic::{Request, Response, Status};
 
 use crate::errors::{self, blocking};
 use crate::inbox::Wakers;
-use crate::partition::Leader;
+use crate::partition::{Leader, Partition};
 use crate::read::{Effort, Urgency};
 use crate::{Acks, Append, Appender, Broker, Replicas, VerificationGuard};
 
@@ -57,17 +57,20 @@ impl Replicas {
     pub fn trim(&self, request: TrimRequest) -> Result<TrimResponse> {
         let partition = self.partition(request.partition.try_into()?)?;
         let high_watermark = partition.serving()?.high_watermark;
+        let offset = request.before_offset.map_or(high_watermark, Offset);
+        Ok(TrimResponse { log_start_offset: self.trim_partition(&partition, offset)?.0 })
+    }
+
+    /// Returns the log start offset.
+    pub(crate) fn trim_partition(&self, partition: &Partition, offset: Offset) -> Result<Offset> {
         // This is how people get out of a full disk, and it has a file to write first.
         self.make_room();
-        let offset = request.before_offset.map_or(high_watermark, Offset);
-        if offset <= high_watermark {
-            self.note_deletion(&partition, offset, Urgency::Now, &mut Effort::blocking(TRIM_NOTING_BYTES));
+        if offset <= partition.log.high_watermark() {
+            self.note_deletion(partition, offset, Urgency::Now, &mut Effort::blocking(TRIM_NOTING_BYTES));
         }
         let start = partition.log.delete_records_before(offset);
         partition.notify_feeds(&mut Wakers::default());
-        Ok(TrimResponse {
-            log_start_offset: start.map_err(|error| partition.explain(errors::from_store(error)))?.0,
-        })
+        start.map_err(|error| partition.explain(errors::from_store(error)))
     }
 }
 

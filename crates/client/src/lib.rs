@@ -21,9 +21,11 @@ mod builder;
 mod cluster;
 mod connections;
 mod groups;
+mod mirrors;
 #[doc(hidden)]
 pub mod routing;
-mod scram;
+#[doc(hidden)]
+pub mod scram;
 mod security;
 mod tls;
 mod topics;
@@ -35,10 +37,12 @@ pub use anabranch_api::v1::{
     Acl, AclOperation, AilingPartition, AilingPartitions, Broker, BrokerStatus, ChangedPartition,
     CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym, CoordinatorStatus, Credential,
     DescribeCallerResponse as CallerDescription, DescribeClusterResponse as ClusterDescription,
-    DescribeGroupResponse as GroupDescription, DescribeStatusResponse as ClusterStatus, GroupMember,
-    GroupState, GroupSummary, GroupType, LagHistory, LagSample, LaneView, ListMovesResponse as Moves,
-    MetadataNodeState, MetadataNodeStatus, MoveProgress, MovedOffset, Partition, PartitionChanges,
-    PartitionLag, PatternType, Permission, ProducerState, Quota, QuotaEntity, Rebalance, RefusedPartition,
+    DescribeGroupResponse as GroupDescription, DescribeMirrorResponse as MirrorStatus,
+    DescribeStatusResponse as ClusterStatus, GroupMember, GroupState, GroupSummary, GroupType, LagHistory,
+    LagSample, LaneView, ListMovesResponse as Moves, MetadataNodeState, MetadataNodeStatus, Mirror,
+    MirrorState, MirroredGroup, MirroredPartition, MirroredTopic, MoveProgress, MovedOffset, Partition,
+    PartitionChanges, PartitionLag, PatternType, Permission, ProducerState,
+    PromoteMirrorResponse as PromotionStep, Quota, QuotaEntity, Rebalance, RefusedPartition,
     ResetOffsetsResponse as ResetOutcome, ResourceType, ScramMechanism, Topic, TopicPartitions, TopicSummary,
     TopicWidth, Transaction as TransactionDescription, TransactionState,
     TransactionalProducer as ProducerIdentity, User, VersionRange,
@@ -48,6 +52,7 @@ pub use builder::ClientBuilder;
 pub use cluster::PartitionScope;
 pub use connections::Client;
 pub use groups::{OffsetReset, ResetTarget, Selection};
+pub use mirrors::{MirrorSettings, MirrorSource, Promotion};
 pub use security::{AclSelection, NewAcl, QuotaChange};
 pub use tls::Tls;
 pub use topics::{ConfigChange, ConfigScope, FoundOffset, NewTopic, OffsetSpec};

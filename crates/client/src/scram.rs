@@ -26,10 +26,10 @@ const ITERATIONS: RangeInclusive<u32> = 4096..=16_384;
 
 /// A user, and how it proves its password.
 #[derive(Clone)]
-pub(crate) struct Scram {
-    pub(crate) mechanism: ScramMechanism,
-    pub(crate) user: String,
-    pub(crate) password: String,
+pub struct Scram {
+    pub mechanism: ScramMechanism,
+    pub user: String,
+    pub password: String,
 }
 
 impl std::fmt::Debug for Scram {
@@ -48,6 +48,19 @@ struct Proof {
     expected_answer: String,
 }
 
+/// Carries SASL's tokens to a server and back.
+pub trait Exchange: Send {
+    fn exchange(&mut self, token: String) -> impl Future<Output = Result<String>> + Send;
+}
+
+impl Exchange for TcpStream {
+    async fn exchange(&mut self, token: String) -> Result<String> {
+        let request = [&(token.len() as i32).to_be_bytes(), token.as_bytes()].concat();
+        let response = call(self, SASL_AUTHENTICATE, &request).await?;
+        read_token(&response).unwrap_or_else(|| Err(refused("its answer to SASL is malformed")))
+    }
+}
+
 impl Scram {
     /// A channel that logs in each time that it connects.
     pub(crate) fn channel(&self, address: &str) -> Result<Channel> {
@@ -64,20 +77,29 @@ impl Scram {
     }
 
     async fn log_in(self, mut socket: TcpStream) -> Result<TcpStream> {
-        let (name, ..) = self.algorithms();
+        let name = self.mechanism_name();
         let mechanism = [&(name.len() as i16).to_be_bytes(), name.as_bytes()].concat();
         if !call(&mut socket, SASL_HANDSHAKE, &mechanism).await?.starts_with(&[0, 0]) {
             return Err(refused(format!("it does not offer {name}; does it run with --auth?")));
         }
+        self.authenticate(&mut socket).await.map(|()| socket)
+    }
+
+    pub fn mechanism_name(&self) -> &'static str {
+        self.algorithms().0
+    }
+
+    /// Proves the password to a server that has agreed to the mechanism, and checks that the server knows it too.
+    pub async fn authenticate(self, server: &mut impl Exchange) -> Result<()> {
         let nonce = unique_id();
         let first = format!("n={},r={nonce}", self.user.replace('=', "=3D").replace(',', "=2C"));
-        let challenge = authenticate(&mut socket, &format!("n,,{first}")).await?;
+        let challenge = server.exchange(format!("n,,{first}")).await?;
         let proof = tokio::task::spawn_blocking(move || self.prove(&first, &nonce, &challenge)).await;
         let proof = proof.ok().flatten().ok_or_else(|| refused("its SCRAM challenge is not valid"))?;
-        if authenticate(&mut socket, &proof.message).await? != proof.expected_answer {
+        if server.exchange(proof.message).await? != proof.expected_answer {
             return Err(refused("it does not know the user's password, so it may be an impostor"));
         }
-        Ok(socket)
+        Ok(())
     }
 
     /// Answers `r=NONCE,s=SALT,i=ITERATIONS`, unless that is not valid. It blocks for milliseconds.
@@ -112,13 +134,6 @@ impl Scram {
             expected_answer: format!("v={}", BASE64_STANDARD.encode(server_signature)),
         })
     }
-}
-
-/// Sends one SCRAM message, and returns the server's.
-async fn authenticate(socket: &mut TcpStream, token: &str) -> Result<String> {
-    let request = [&(token.len() as i32).to_be_bytes(), token.as_bytes()].concat();
-    let response = call(socket, SASL_AUTHENTICATE, &request).await?;
-    read_token(&response).unwrap_or_else(|| Err(refused("its answer to SASL is malformed")))
 }
 
 /// Reads an error code, a nullable message, and the token.

@@ -1,6 +1,7 @@
 //! A client's TLS settings.
 
-use anabranch_api::{ErrorCode, Result};
+use anabranch_api::v1::MirrorTls;
+use anabranch_api::{ErrorCode, Result, message};
 use anabranch_transport::tls::{self, Connector, Verifier, Versions};
 
 /// How to reach brokers over TLS. Give it to [`ClientBuilder::tls`](crate::ClientBuilder::tls).
@@ -68,7 +69,36 @@ impl Tls {
         self
     }
 
-    pub(crate) fn connector(&self) -> Result<Connector> {
+    /// The same settings, for a mirror's source.
+    pub(crate) fn into_message(self) -> MirrorTls {
+        let (chain, key) = self.identity.unwrap_or_default();
+        message!(MirrorTls {
+            trusted_pem: self.authorities.join(&b'\n').into(),
+            certificate_chain_pem: chain.into(),
+            private_key_pem: key.into(),
+            skip_host_name_check: self.takes_any_name,
+            without_tls_1_2: !self.versions.tls_1_2,
+            without_tls_1_3: !self.versions.tls_1_3,
+        })
+    }
+
+    /// For the broker that runs a mirror.
+    #[doc(hidden)]
+    pub fn from_message(message: &MirrorTls) -> Self {
+        let has_identity = !message.certificate_chain_pem.is_empty() || !message.private_key_pem.is_empty();
+        Self {
+            authorities: Vec::from_iter(
+                (!message.trusted_pem.is_empty()).then(|| message.trusted_pem.to_vec()),
+            ),
+            identity: has_identity
+                .then(|| (message.certificate_chain_pem.to_vec(), message.private_key_pem.to_vec())),
+            takes_any_name: message.skip_host_name_check,
+            versions: Versions { tls_1_2: !message.without_tls_1_2, tls_1_3: !message.without_tls_1_3 },
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn connector(&self) -> Result<Connector> {
         let mut authorities = Vec::new();
         for pem in &self.authorities {
             authorities

@@ -32,6 +32,7 @@ impl LaneRule<'_> {
     /// Only a caller that may join the group can be one of its clients.
     pub fn admits(self, image: &Image, caller: &Caller) -> bool {
         self.matches(&caller.principal, &caller.client_id)
+            && &*caller.client_id != crate::names::MIRROR_CLIENT_ID
             && image.allows(caller, Operation::Read, Resource::Group(self.group))
     }
 

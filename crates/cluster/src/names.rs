@@ -10,6 +10,9 @@ pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 /// Topics with this prefix are never created on first use, or a consumer that starts early would take the name.
 pub const LANE_PREFIX: &str = "lanes.";
 
+/// The client id under which a mirror reads its source. It is never shown lanes.
+pub const MIRROR_CLIENT_ID: &str = "anabranch-mirror";
+
 /// A group id or transactional id of more bytes is long, and tighter limits apply to it.
 pub const LONG_ID_BYTES: usize = 255;
 

@@ -11,6 +11,7 @@ mod guard;
 mod guesses;
 mod lists;
 mod login;
+mod mirrors;
 mod page;
 mod params;
 mod records;
@@ -117,6 +118,8 @@ pub fn routes(config: Config) -> Router {
         .route("/topics/{topic}/produce", get(records::produce::form).post(records::produce::submit))
         .route("/topics/{topic}/redrive", get(records::redrive::preview).post(records::redrive::run))
         .route("/cluster", get(cluster::show))
+        .route("/mirrors", get(mirrors::list))
+        .route("/mirror", get(mirrors::show))
         .route("/users", get(access::users::list))
         .route("/users/create", get(access::users::create_form).post(access::users::create))
         .route("/users/password", get(access::users::password_form).post(access::users::set_password))

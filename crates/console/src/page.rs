@@ -19,6 +19,7 @@ pub(crate) enum Section {
     None,
     Groups,
     Topics,
+    Mirrors,
     Cluster,
     Access,
 }
@@ -198,7 +199,9 @@ impl From<Error> for Failure {
             TopicNotAuthorized | GroupNotAuthorized | ClusterNotAuthorized | NotAllowed => {
                 StatusCode::FORBIDDEN
             }
-            UnknownTopic | UnknownGroup | UnknownPartition | UnknownUser => StatusCode::NOT_FOUND,
+            UnknownTopic | UnknownGroup | UnknownPartition | UnknownUser | UnknownMirror => {
+                StatusCode::NOT_FOUND
+            }
             TopicExists | UserExists | GroupNotEmpty | ChangeRefused => StatusCode::CONFLICT,
             Internal | StorageFailed => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::BAD_REQUEST,
@@ -218,7 +221,7 @@ impl IntoResponse for Failure {
 struct Frame {
     page: Page,
     user: Option<Arc<str>>,
-    tabs: [(&'static str, &'static str, bool); 4],
+    tabs: [(&'static str, &'static str, bool); 5],
 }
 
 /// Puts a page in its frame.
@@ -235,6 +238,7 @@ pub(crate) async fn frame(State(console): State<Arc<Console>>, request: Request,
     let tabs = [
         ("/groups", "Groups", page.section == Section::Groups),
         ("/topics", "Topics", page.section == Section::Topics),
+        ("/mirrors", "Mirrors", page.section == Section::Mirrors),
         ("/cluster", "Cluster", page.section == Section::Cluster),
         ("/users", "Access", page.section == Section::Access),
     ];

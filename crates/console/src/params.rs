@@ -139,6 +139,10 @@ impl Link {
         Self::to("/group").with("name", name)
     }
 
+    pub(crate) fn mirror(name: &str) -> Self {
+        Self::to("/mirror").with("name", name)
+    }
+
     pub(crate) fn topic(name: &str) -> Self {
         Self::to("/topics").then(name)
     }

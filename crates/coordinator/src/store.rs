@@ -16,7 +16,7 @@ use prost::Message;
 
 use crate::model::{Controls, GroupTransaction, MemberAssignment, MemberEpoch, MemberId, Ownership, Restart};
 
-/// The newest format that this build reads. It adds the records of lanes and controls, which wait for cluster version 2.
+/// The newest format that this build reads. It adds the records of lanes, controls and mirrors, which wait for cluster version 2.
 const FORMAT: u32 = 2;
 /// The format of every other record.
 const FIRST_FORMAT: u32 = 1;
@@ -36,6 +36,7 @@ pub(crate) enum Change {
     Layout(TopicId, Option<StoredLayout>),
     LaneOffset(TopicId, LaneId, Option<StoredOffset>),
     Controls(Option<Controls>),
+    OwnTopic(TopicId, bool),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,12 +86,16 @@ impl Record {
             Change::Controls(controls) => {
                 (Key::Controls(true), controls.as_ref().map(encode_controls).map(Value::Controls))
             }
+            Change::OwnTopic(topic, is_own) => {
+                (Key::OwnTopic(topic.to_bytes()), is_own.then_some(Value::OwnTopic(true)))
+            }
         };
-        let format = if matches!(key, Key::Layout(_) | Key::LaneOffset(_) | Key::Controls(_)) {
-            FORMAT
-        } else {
-            FIRST_FORMAT
-        };
+        let format =
+            if matches!(key, Key::Layout(_) | Key::LaneOffset(_) | Key::Controls(_) | Key::OwnTopic(_)) {
+                FORMAT
+            } else {
+                FIRST_FORMAT
+            };
         Self {
             key: GroupKey { group: group.to_owned(), kind: Some(key) }.encode_to_vec(),
             value: value.map(|value| GroupValue { format, kind: Some(value) }.encode_to_vec()),
@@ -144,6 +149,7 @@ pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String,
             Change::LaneOffset(TopicId::try_from(&lane.topic_id)?, decode_lane(&lane)?, value!(LaneOffset))
         }
         Key::Controls(_) => Change::Controls(value!(Controls).map(decode_controls).transpose()?),
+        Key::OwnTopic(topic) => Change::OwnTopic(TopicId::try_from(&topic)?, value!(OwnTopic).is_some()),
     };
     Ok(Some((group, change)))
 }

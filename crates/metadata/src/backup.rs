@@ -67,7 +67,7 @@ impl Backup {
             return Err(Error::new(ErrorCode::InvalidRequest, message));
         }
         let write = || {
-            let mut draft = File::create(data_dir.join(RESTORE_DRAFT))?;
+            let mut draft = crate::create_private(&data_dir.join(RESTORE_DRAFT))?;
             draft.write_all(&content)?;
             draft.sync_all()?;
             fs::rename(data_dir.join(RESTORE_DRAFT), data_dir.join(RESTORE_FILE))?;

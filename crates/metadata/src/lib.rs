@@ -136,3 +136,9 @@ async fn outdated(node: &Node) -> Error {
 fn storage_failed(cause: impl ToString) -> Error {
     Error::new(ErrorCode::StorageFailed, cause.to_string())
 }
+
+/// Creates a file that only its owner may read, since the metadata holds the mirrors' secrets.
+fn create_private(path: &std::path::Path) -> std::io::Result<std::fs::File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+}

@@ -111,6 +111,7 @@ pub async fn start_broker(
     // Other brokers reach the public services here when they act for their own clients.
     let routes = anabranch_gateway::routes(&gateway, Network::Internal)
         .add_service(gateway.internal_service())
+        .add_service(gateway.mirror_peer_service())
         .add_service(broker.partition_service())
         .add_service(ReplicationServer(broker.clone()));
     running.spawn(serve_internal_port(internal_socket, routes, stop.clone()));

@@ -66,6 +66,8 @@ impl ProducerId {
     pub const NONE: Self = Self(-1);
     /// The batch is a claim by a partition's only writer, and its base sequence is that writer's epoch.
     pub const WRITER_CLAIM: Self = Self(-2);
+    /// The batch has no records, and stands for offsets that a mirror's source has none for.
+    pub const GAP_FILLER: Self = Self(-3);
 }
 
 /// Counts the restarts of one producer id; a higher epoch fences a lower.

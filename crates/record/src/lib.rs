@@ -22,6 +22,7 @@ mod budget;
 mod builder;
 mod compression;
 mod error;
+mod gap;
 mod hash;
 mod ids;
 mod lanes;
@@ -36,6 +37,7 @@ pub use budget::limit_decompression;
 pub use builder::{BatchBuilder, Header, restamp};
 pub use compression::{Compression, UnknownCompression};
 pub use error::{BatchError, RecordError, RecordFault};
+pub use gap::{drop_gap_fillers, gap_fillers};
 pub use hash::{crc32c, murmur2, partition_for_key};
 pub use ids::{
     LeaderEpoch, Offset, ProducerEpoch, ProducerId, ProducerStamp, TransactionNumber, sequence_after,

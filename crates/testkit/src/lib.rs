@@ -17,6 +17,7 @@ use std::time::Duration;
 
 pub use certificates::{Authority, Issued};
 pub use cluster::{Cluster, ClusterBuilder, Node};
+pub use kafka::ReplicatedKafka;
 pub use network::{Cut, Held, Network, Party};
 pub use ports::Port;
 pub use process::Process;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use anabranch_client::{Client, ConfigChange, ConfigScope};
 
-use crate::{DEADLINE, Wire, kafka};
+use crate::{DEADLINE, ReplicatedKafka, Wire, kafka};
 
 /// A way to run an Anabranch cluster: as processes, or inside the test's own.
 pub trait Backend: Sized {
@@ -33,6 +33,11 @@ impl<B: Backend> Target<B> {
     /// Kafka whatever the switch says, for what needs both.
     pub async fn kafka(brokers: u32) -> Self {
         Self { addresses: kafka::shared(brokers).await, cluster: None }
+    }
+
+    /// A Kafka cluster that is the test's own.
+    pub fn of_kafka(kafka: &ReplicatedKafka) -> Self {
+        Self { addresses: kafka.addresses(), cluster: None }
     }
 
     /// Anabranch whatever the switch says, for what Kafka cannot do.

@@ -33,7 +33,7 @@ where
     endpoint.connect_with_connector_lazy(tower::service_fn(move |uri: Uri| {
         let handshake = handshake.clone();
         async move {
-            let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+            let host = host_of(&uri);
             let socket = connect(uri).await?;
             let slow = |_| Error::new(ErrorCode::Unavailable, "its handshake timed out");
             let stream =
@@ -47,6 +47,17 @@ where
 pub async fn look_up(address: &str) -> Result<()> {
     let endpoint = crate::endpoint(address)?;
     resolve(endpoint.uri().host().unwrap_or_default()).await.map(drop).map_err(|error| unreachable(&error))
+}
+
+/// Connects to a `HOST:PORT` address for another protocol than gRPC. Returns the socket and the host.
+pub async fn dial(address: &str) -> Result<(TcpStream, String)> {
+    let uri = crate::endpoint(address)?.uri().clone();
+    let host = host_of(&uri);
+    Ok((connect(uri).await?, host))
+}
+
+fn host_of(uri: &Uri) -> String {
+    uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned()
 }
 
 async fn connect(uri: Uri) -> Result<TcpStream> {

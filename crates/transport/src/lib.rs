@@ -17,7 +17,7 @@ use std::time::Duration;
 use anabranch_api::{Error, ErrorCode, Result};
 use tonic::transport::{Channel, Endpoint};
 
-pub use crate::dial::{channel_with, look_up};
+pub use crate::dial::{channel_with, dial, look_up};
 use crate::dns_check::Rechecked;
 pub use crate::keepalive::KeptAlive;
 use crate::tls::Connector;

@@ -172,7 +172,7 @@ impl ReadSource {
 
     pub fn read(&self, params: ReadParams, effort: &mut Effort) -> Result<ReadResult> {
         let log = &self.partition.log;
-        let high_watermark = self.serving()?.high_watermark;
+        let Leading { high_watermark, config, .. } = self.serving()?;
         let last_stable_offset = log.last_stable_offset(high_watermark);
         let offsets =
             LogOffsets { log_start_offset: log.log_start_offset(), last_stable_offset, high_watermark };
@@ -190,7 +190,10 @@ impl ReadSource {
             offsets,
             stop: ReadStop::WouldBlock,
         };
+        let awaits_mirror =
+            config.mirrored().is_some() && self.partition.awaits_mirror(params.offset, high_watermark)?;
         match &self.lane {
+            _ if awaits_mirror => {}
             Some(lane) => read_lane(lane, range, params, effort, &mut result)?,
             None => self.read_partition(range, params, effort, &mut result)?,
         }

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use anabranch_api::{Error, Result};
 use anabranch_log::{AbortedTransactions, Read, ReadError, RecentRead};
-use anabranch_record::Offset;
+use anabranch_record::{Offset, drop_gap_fillers};
+use bytes::Bytes;
 
 use super::Isolation;
 use crate::errors;
@@ -38,7 +39,18 @@ pub(super) fn read(partition: &Partition, request: StoredRead) -> Result<(Read, 
     } else {
         log.read(from, until, max_bytes, min_one_batch).map(none_aborted)
     };
-    read.map_err(|error| explain(partition, error))
+    let (mut read, aborted) = read.map_err(|error| explain(partition, error))?;
+    drop_gap_fillers(&mut read.bytes);
+    Ok((read, aborted))
+}
+
+/// The batch that holds the log's last offset, committed or not. It is empty if there is none.
+pub(crate) fn last_batch(partition: &Partition) -> Result<Bytes> {
+    let end = partition.log.log_end_offset();
+    let offsets = (end - 1).max(partition.log.log_start_offset())..end;
+    let isolation = Isolation::Uncommitted;
+    let request = StoredRead { offsets, max_bytes: 0, min_one_batch: true, isolation, is_read_once: false };
+    Ok(read(partition, request)?.0.bytes)
 }
 
 /// Whether this reader needs the aborted transaction index for these offsets.

@@ -58,7 +58,8 @@ impl Replicas {
                     if !touches_all {
                         self.update(
                             topic,
-                            Some(&**old).filter(|old| old.configs == topic.configs),
+                            Some(&**old)
+                                .filter(|old| old.configs == topic.configs && old.mirror == topic.mirror),
                             &image,
                             live,
                         );
@@ -188,7 +189,8 @@ fn log_config(config: &TopicConfig) -> LogConfig {
         segment_ms: config.segment_ms,
         retention_ms: config.retention_ms,
         retention_bytes: config.retention_bytes,
-        delete: config.delete,
+        // A mirrored log starts where its source does.
+        delete: config.delete && config.mirrored().is_none(),
         compact: config.compact,
         delete_retention_ms: config.delete_retention_ms,
         min_compaction_lag_ms: config.min_compaction_lag_ms,

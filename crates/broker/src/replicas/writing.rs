@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anabranch_api::{Error, ErrorCode};
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_log::AppendContext;
 
 use super::{Replicas, SyncKind};
@@ -11,7 +11,7 @@ use crate::appender::Job;
 use crate::errors;
 use crate::inbox::Wakers;
 use crate::job_queue::Taker;
-use crate::partition::Partition;
+use crate::partition::{Leading, Partition};
 use crate::transactions::TransactionStarts;
 
 impl Replicas {
@@ -77,6 +77,14 @@ impl Replicas {
         self.queue_syncs(unsynced);
     }
 
+    /// Fails while a leader holds appends back, so that its successor can get all that it has.
+    pub(crate) fn check_takes_appends(&self, partition: &Partition, leading: &Leading) -> Result<()> {
+        if leading.takes_appends && !self.stopping.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        Err(Error::new(ErrorCode::NotLeader, format!("broker {} is handing {partition} over", self.id)))
+    }
+
     /// Appends one partition's jobs, and says whether its log now needs a sync.
     fn write_run(&self, partition: &Partition, mut jobs: Vec<Job>, now_ms: i64, wakers: &mut Wakers) -> bool {
         let _same_role = partition.changing.lock();
@@ -110,12 +118,7 @@ impl Replicas {
         refused.into_iter().zip(refusals).for_each(|(job, error)| refuse(job, error));
         let Some(writer_epoch) = jobs.first().map(|job| job.writer_epoch) else { return false };
         let leading = partition.leading().and_then(|leading| {
-            if !leading.takes_appends || self.stopping.load(Ordering::Relaxed) {
-                return Err(Error::new(
-                    ErrorCode::NotLeader,
-                    format!("broker {} is handing {partition} over", self.id),
-                ));
-            }
+            self.check_takes_appends(partition, &leading)?;
             // Without its marker a transaction would hold up its readers, and the retention that frees space.
             if jobs[0].batch.header().is_control() {
                 self.make_room();

@@ -57,6 +57,13 @@ impl Common {
         Ok(self.builder(self.properties()?, "anabranch-cli")?.connect_timeout(time_limit).connect().await?)
     }
 
+    /// As [`connect_admin`](Self::connect_admin), with another default for `--request-timeout-ms`.
+    pub(super) async fn connect_for_slow_calls(&self, timeout: Duration) -> Result<Client> {
+        let builder = self.builder(self.properties()?, "anabranch-cli")?;
+        let timeout = self.request_timeout_ms.map_or(timeout, Duration::from_millis);
+        Ok(builder.request_timeout(timeout).connect().await?)
+    }
+
     /// Passes over any of `properties` that is not about the connection.
     pub(super) async fn connect(&self, properties: Properties, client_id: &str) -> Result<Client> {
         Ok(self.builder(properties, client_id)?.connect().await?)
@@ -69,8 +76,7 @@ impl Common {
     }
 
     fn builder(&self, mut properties: Properties, client_id: &str) -> Result<ClientBuilder> {
-        // The second is librdkafka's name.
-        let servers = properties.word("bootstrap.servers")?.or(properties.word("metadata.broker.list")?);
+        let servers = properties.bootstrap_servers()?;
         let client_id = properties.word("client.id")?.unwrap_or_else(|| client_id.to_owned());
         let timeout = properties.millis("request.timeout.ms")?;
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anabranch_client::{ClientBuilder, ScramMechanism, Tls};
+use anabranch_client::{ClientBuilder, MirrorSource, ScramMechanism, Tls};
 use anabranch_server::tls::stores::{keystore_to_pem, truststore_to_pem};
 
 use super::failure::{Context, Result, fail};
@@ -15,8 +15,10 @@ use super::tls_files::{self, ToPem};
 const PASSWORD_VARIABLE: &str = "ANABRANCH_PASSWORD";
 /// It ranks below a properties file, so that trying another user's file in an administrator's shell does try it.
 const USER_VARIABLE: &str = "ANABRANCH_USER";
+const USER_WITHOUT_SASL: &str =
+    "the properties give a user; set security.protocol to SASL_SSL or SASL_PLAINTEXT";
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 pub(super) struct Credentials {
     /// Connect over TLS, trusting the system's authorities
     #[arg(long, global = true, env = "ANABRANCH_TLS", value_parser = clap::builder::BoolishValueParser::new())]
@@ -77,14 +79,7 @@ impl Credentials {
         properties: &mut Properties,
         mut builder: ClientBuilder,
     ) -> Result<ClientBuilder> {
-        let protocol =
-            properties.take("security.protocol", |protocol| match &*protocol.trim().to_uppercase() {
-                "PLAINTEXT" => Ok((false, false)),
-                "SSL" => Ok((true, false)),
-                "SASL_PLAINTEXT" => Ok((false, true)),
-                "SASL_SSL" => Ok((true, true)),
-                _ => Err("expected PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"),
-            })?;
+        let protocol = security_protocol(properties)?;
         let (uses_tls, uses_sasl) = protocol.unwrap_or_default();
         let scram = scram_mechanism(properties)?;
         let login = login(properties)?;
@@ -113,16 +108,37 @@ impl Credentials {
             (None, None) if uses_sasl => {
                 return fail("security.protocol asks for SASL; give sasl.jaas.config or --user");
             }
-            (None, Some(_)) => {
-                return fail(
-                    "the properties give a user; set security.protocol to SASL_SSL or SASL_PLAINTEXT",
-                );
-            }
+            (None, Some(_)) => return fail(USER_WITHOUT_SASL),
             (None, None) if self.password_file.is_some() && inherited.is_none() => {
                 return fail("--password-file needs --user");
             }
             (None, None) => builder,
         })
+    }
+
+    /// For a mirror's source, to which no flag or variable applies.
+    pub(super) fn apply_to_source(
+        properties: &mut Properties,
+        mut source: MirrorSource,
+    ) -> Result<MirrorSource> {
+        let (uses_tls, uses_sasl) = security_protocol(properties)?.unwrap_or_default();
+        let scram = scram_mechanism(properties)?;
+        let login = login(properties)?;
+        if uses_tls {
+            source = source.tls(Self::default().tls_settings(properties)?);
+        }
+        properties.refuse(|name, value| objection(name, value, uses_tls, uses_sasl))?;
+        match (login, scram) {
+            (None, _) if uses_sasl => {
+                fail("the source's security.protocol asks for SASL; give sasl.jaas.config")
+            }
+            (None, _) => Ok(source),
+            (Some(_), _) if !uses_sasl => fail(USER_WITHOUT_SASL),
+            (Some((user, password)), Some(mechanism)) => {
+                Ok(source.scram_credentials(mechanism, user, password))
+            }
+            (Some((user, password)), None) => Ok(source.credentials(user, password)),
+        }
     }
 
     fn password(&self, user: &str) -> Result<String> {
@@ -179,6 +195,17 @@ impl Credentials {
             None => tls,
         })
     }
+}
+
+/// Whether it asks for TLS, and whether for SASL.
+fn security_protocol(properties: &mut Properties) -> Result<Option<(bool, bool)>> {
+    properties.take("security.protocol", |protocol| match &*protocol.trim().to_uppercase() {
+        "PLAINTEXT" => Ok((false, false)),
+        "SSL" => Ok((true, false)),
+        "SASL_PLAINTEXT" => Ok((false, true)),
+        "SASL_SSL" => Ok((true, true)),
+        _ => Err("expected PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"),
+    })
 }
 
 fn limit_versions(properties: &mut Properties, tls: Tls) -> Result<Tls> {

@@ -8,6 +8,7 @@ mod consume;
 mod credentials;
 mod failure;
 mod groups;
+mod mirror;
 mod output;
 mod pattern;
 mod produce;
@@ -22,6 +23,7 @@ mod topics;
 mod transactions;
 pub(crate) mod usage;
 mod users;
+mod waiting;
 
 pub(crate) use connection::Common;
 use failure::Context;
@@ -49,6 +51,8 @@ pub(crate) enum Command {
     Users(users::Users),
     /// Add, list and remove the ACLs that say who may do what
     Acls(acls::Acls),
+    /// Copy topics and groups from Kafka or another Anabranch, with the same offsets, and then take over
+    Mirror(mirror::Mirror),
     /// Show the cluster's nodes and health; move replicas, replace nodes, back up and restore
     Cluster(cluster::Cluster),
 }
@@ -78,6 +82,7 @@ impl Command {
                 Self::Configs(command) => command.run().await,
                 Self::Users(command) => command.run().await,
                 Self::Acls(command) => command.run().await,
+                Self::Mirror(command) => command.run().await,
                 Self::Cluster(command) => command.run().await,
             }
         });

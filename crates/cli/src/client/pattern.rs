@@ -13,17 +13,23 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub(super) fn new(text: &str) -> Result<Self> {
-        let mut expression = String::new();
-        let mut in_braces = false;
-        for c in text.trim_matches([' ', '"', '\'']).chars().filter(|c| *c != ' ') {
-            in_braces = c == '{' || (in_braces && c != '}');
-            expression.push(if c == ',' && !in_braces { '|' } else { c });
-        }
+        let expression = Self::alternatives(&text.trim_matches([' ', '"', '\'']).replace(' ', ""));
         let whole = pattern::Pattern::for_topics(&expression);
         Ok(Self {
             whole: whole.context(format_args!("'{text}' is not a valid regular expression"))?,
             expression,
         })
+    }
+
+    /// The same expression, with a bar for each comma that parts alternatives.
+    pub(super) fn alternatives(text: &str) -> String {
+        let mut expression = String::new();
+        let mut in_braces = false;
+        for c in text.replace(", ", ",").chars() {
+            in_braces = c == '{' || (in_braces && c != '}');
+            expression.push(if c == ',' && !in_braces { '|' } else { c });
+        }
+        expression
     }
 
     pub(super) fn expression(&self) -> &str {

@@ -111,6 +111,11 @@ impl Properties {
         Ok(self.number(name)?.map(Duration::from_millis))
     }
 
+    /// It takes Java's name and librdkafka's.
+    pub(super) fn bootstrap_servers(&mut self) -> Result<Option<String>> {
+        Ok(self.word("bootstrap.servers")?.or(self.word("metadata.broker.list")?))
+    }
+
     /// Refuses a property that is left and has a value, if `objection` has something against its name and value.
     pub(super) fn refuse(&self, objection: impl Fn(&str, &str) -> Option<&'static str>) -> Result<()> {
         for (name, Entry { value, origin }) in &self.entries {

@@ -33,6 +33,13 @@ pub const LANES_CLIENT_IDS: &str = "lanes.client.ids";
 /// The configs that are set on one resource, by name.
 pub type Values = BTreeMap<String, String>;
 
+/// Whether a mirrored topic has this config from its source. The others say how a cluster keeps its own copies.
+pub fn follows_source(name: &str) -> bool {
+    const OWN: [&str; 3] = ["min.insync.replicas", "unclean.leader.election.enable", "write.caching"];
+    const OWN_PREFIXES: [&str; 5] = ["flush.", "follower.", "leader.", "local.", "remote."];
+    !OWN.contains(&name) && !OWN_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
 /// The sort of resource that a config is set on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
@@ -92,7 +99,8 @@ impl Scope {
         values.iter().try_for_each(|(name, value)| self.check_value(image, name, value))
     }
 
-    fn check_value(self, image: &Image, name: &str, value: &str) -> Result<()> {
+    /// As [`check`](Self::check), for one config.
+    pub fn check_value(self, image: &Image, name: &str, value: &str) -> Result<()> {
         let definition = self.require(name)?;
         let kind = &definition.kind;
         if !kind.accepts(value) {

@@ -1,8 +1,10 @@
 //! The configs in force, as typed values.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use anabranch_api::NodeId;
+use anabranch_api::internal::{MirrorPhase, TopicMirror};
 use anabranch_record::{Compression, Lanes, MAX_BATCH_BYTES, TargetCompression};
 
 use super::layers::Layers;
@@ -79,9 +81,17 @@ pub struct TopicConfig {
     pub write_caching: bool,
     /// Even a write with `acks=1` is answered only once it is synced.
     pub syncs_every_ack: bool,
+    /// Present if a mirror created the topic.
+    pub mirror: Option<Arc<TopicMirror>>,
 }
 
 impl TopicConfig {
+    /// As [`Topic::mirrored`].
+    #[inline]
+    pub fn mirrored(&self) -> Option<&TopicMirror> {
+        self.mirror.as_deref().filter(|link| link.phase() != MirrorPhase::Promoted)
+    }
+
     /// The timestamps that a record may carry at `now_ms`.
     pub fn timestamp_range(&self, now_ms: i64) -> RangeInclusive<i64> {
         if self.log_append_time {
@@ -119,6 +129,7 @@ impl TopicConfig {
             unclean_leader_election: layers.get("unclean.leader.election.enable"),
             write_caching: layers.get::<bool>("write.caching") && !flushes_by_count && !flushes_by_time,
             syncs_every_ack: flushes_by_count,
+            mirror: topic.mirror.clone(),
         };
         if !topic.internal {
             return config;

@@ -2,6 +2,7 @@
 
 mod group_lanes;
 mod lanes;
+mod mirrors;
 mod new_topic;
 mod partition;
 mod partitions;
@@ -16,6 +17,7 @@ use imbl::{OrdMap, OrdSet, Vector};
 
 pub use self::group_lanes::GroupLanes;
 pub use self::lanes::{LaneView, Located};
+pub use self::mirrors::{Mirror, mirror_refusal};
 pub use self::partition::Partition;
 pub use self::partitions::Partitions;
 pub use self::topic::Topic;
@@ -38,6 +40,9 @@ pub struct Image {
     /// Each source with each of its lane topics.
     pub lane_topics: OrdSet<(TopicId, TopicId)>,
     pub deleted_topics: OrdMap<TopicId, DeletedTopic>,
+    pub mirrors: OrdMap<String, Arc<Mirror>>,
+    /// Each mirror's name with each topic that it has created.
+    pub mirrored_topics: OrdSet<(String, TopicId)>,
     pub settings: Arc<Values>,
     /// Only those that have a config set.
     pub broker_configs: OrdMap<NodeId, Arc<Values>>,
@@ -91,6 +96,7 @@ impl Image {
                 if self.lanes_of(id).next().is_some() {
                     return Err(broken(format!("topic {id} still has lanes")));
                 }
+                self.index_mirrored(id, false);
                 if let Some(topic) = self.topics.remove(&id) {
                     self.topic_ids.remove(&topic.name);
                     topic.view.map(|view| self.lane_topics.remove(&(view.source, id)));
@@ -104,6 +110,11 @@ impl Image {
             }
             Kind::GroupConfigs(own) => put_configs(&mut self.group_configs, own.group.clone(), &own.values),
             Kind::ShownLanes(shown) => self.put_shown_lanes(shown)?,
+            Kind::Mirror(info) => {
+                let mirror = Mirror::new(info.clone()).map_err(broken)?;
+                self.mirrors.insert(info.name.clone(), Arc::new(mirror));
+            }
+            Kind::MirrorRemoved(name) => drop(self.mirrors.remove(name)),
             Kind::Shard(shard) => {
                 let owner = Shard { coordinator: shard.coordinator.map(NodeId), epoch: shard.epoch };
                 self.shards
@@ -142,10 +153,13 @@ impl Image {
             self.topic_ids.insert(info.name.clone(), id);
             self.topics.insert(id, Arc::new(topic));
         }
+        self.index_mirrored(id, false);
         let topic = Arc::make_mut(&mut self.topics[&id]);
         topic.configs = info.configs.clone();
         topic.group_lanes.has_shown = info.has_shown_lanes;
         topic.group_lanes.growth = info.growth.clone().map(Arc::new);
+        topic.mirror = info.mirror.clone().map(Arc::new);
+        self.index_mirrored(id, true);
         Ok(())
     }
 
@@ -188,6 +202,7 @@ impl Image {
             ])
             .chain(nodes.map(|node| Kind::Node((**node).clone())))
             .chain(self.own_configs())
+            .chain(self.mirrors.values().map(|mirror| Kind::Mirror(mirror.info.clone())))
             .chain(topics)
             .chain(self.deleted_topics.values().cloned().map(Kind::TopicDeleted))
             .chain(shards.map(Kind::Shard))

@@ -1,6 +1,7 @@
 //! What the metadata says of one topic.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anabranch_api::{Error, ErrorCode, Result, TopicId, internal};
 use anabranch_record::Lanes;
@@ -17,6 +18,8 @@ pub struct Topic {
     pub partitions: Partitions,
     pub view: Option<LaneView>,
     pub group_lanes: GroupLanes,
+    /// Present if a mirror created it.
+    pub mirror: Option<Arc<internal::TopicMirror>>,
 }
 
 impl Topic {
@@ -30,6 +33,7 @@ impl Topic {
             partitions: Partitions::default(),
             view: None,
             group_lanes: GroupLanes::default(),
+            mirror: None,
         }
     }
 
@@ -75,6 +79,7 @@ impl Topic {
             lanes: self.view.map(LaneView::to_info),
             has_shown_lanes: self.group_lanes.has_shown,
             growth: self.group_lanes.growth.as_deref().cloned(),
+            mirror: self.mirror.as_deref().cloned(),
         }
     }
 }

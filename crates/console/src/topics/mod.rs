@@ -63,7 +63,7 @@ impl Subject {
         let tabs = [
             (self.link(), "Partitions", true),
             (self.link().then("records"), "Records", true),
-            (self.link().then("produce"), "Produce", is_stored && is_ours),
+            (self.link().then("produce"), "Produce", is_stored && is_ours && self.topic.mirror.is_empty()),
             (self.link().then("configs"), "Configs", is_stored),
         ];
         let tabs = tabs.into_iter().filter(|tab| tab.2).map(|(link, name, _)| (link, name, name == tab));

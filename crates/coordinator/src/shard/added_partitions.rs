@@ -85,8 +85,13 @@ impl Shard {
 }
 
 impl Edit<'_> {
-    /// From now on, partitions that are added to `topic` count as added later.
+    /// The group's members use `topic`. From now on, partitions that are added to it count as added later.
     pub(super) fn record_baseline(&mut self, topic: TopicId) {
+        self.own_if_mirrored(topic);
+        self.put_baseline(topic);
+    }
+
+    pub(super) fn put_baseline(&mut self, topic: TopicId) {
         if !self.group.baselines.contains_key(&topic) {
             let count = self.context.image.topics.get(&topic).map_or(0, |topic| topic.partition_count());
             self.write(Change::Baseline(topic, Some(count as i32)));
@@ -95,6 +100,7 @@ impl Edit<'_> {
 
     /// The group subscribed before `topic` existed, so all its partitions count as added later.
     pub(super) fn record_zero_baseline(&mut self, topic: TopicId) {
+        self.own_if_mirrored(topic);
         if !self.group.baselines.contains_key(&topic) {
             self.write(Change::Baseline(topic, Some(0)));
         }
@@ -135,7 +141,7 @@ impl Edit<'_> {
             for index in self.group.baselines[&last.topic]..last.index {
                 let partition = PartitionId { topic: last.topic, index };
                 if !removed.contains(&partition) && !self.group.offsets.contains_key(&partition) {
-                    self.store_offset(
+                    self.put_offset(
                         partition,
                         StoredOffset { time_ms: self.now.wall_ms, ..StoredOffset::default() },
                     );

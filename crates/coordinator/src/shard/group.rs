@@ -34,6 +34,8 @@ pub(super) struct Group {
     pub(super) controls: Controls,
     /// A topic's partitions from this index on were added after the group first used the topic.
     pub(super) baselines: BTreeMap<TopicId, i32>,
+    /// The mirrored topics that it has read here.
+    pub(super) own_topics: BTreeSet<TopicId>,
     pub(super) completed_requests: BTreeMap<String, StoredCompletedRequest>,
     pub(super) transactions: BTreeMap<ProducerId, GroupTransaction>,
     /// Each partition that has a pending transactional offset, with the producer of that offset.
@@ -55,6 +57,8 @@ pub(super) struct Group {
     pub(super) steering: Steering,
     /// For each offset that was committed again as it was, the wall time of its first commit.
     pub(super) unmoved_since_ms: BTreeMap<PartitionId, i64>,
+    /// For each mirrored topic, when consumers were last about to go on from its offsets, by the steady clock.
+    pub(super) fresh_imports_ms: BTreeMap<TopicId, i64>,
     /// When each of its timers is due, by the steady clock.
     pub(super) timers: BTreeMap<Timer, i64>,
 }
@@ -162,6 +166,8 @@ impl Group {
             Change::Layout(topic, layout) => put(&mut self.layouts, topic, layout),
             Change::LaneOffset(topic, lane, offset) => put(&mut self.lane_offsets, (topic, lane), offset),
             Change::Controls(controls) => self.controls = controls.unwrap_or_default(),
+            Change::OwnTopic(topic, true) => _ = self.own_topics.insert(topic),
+            Change::OwnTopic(topic, false) => _ = self.own_topics.remove(&topic),
         }
     }
 
@@ -228,6 +234,7 @@ impl Group {
             && self.controls == Controls::default()
             && self.plans.is_empty()
             && self.baselines.is_empty()
+            && self.own_topics.is_empty()
             && self.completed_requests.is_empty()
             && self.transactions.is_empty()
     }

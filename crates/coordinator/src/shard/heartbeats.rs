@@ -89,6 +89,13 @@ impl Heartbeat {
         })
     }
 
+    /// What it asks for anew, which is nothing in most heartbeats.
+    pub(crate) fn subscription(&self) -> Subscription {
+        let topics = self.topics.clone().filter(|_| self.epoch >= JOIN).unwrap_or_default();
+        let pattern = self.pattern.clone().filter(|_| self.epoch >= JOIN).unwrap_or_default();
+        Subscription { topics, pattern, ..Subscription::default() }
+    }
+
     /// Clients send everything when they join, and after any heartbeat that failed.
     fn is_full(&self) -> bool {
         self.rebalance_timeout_ms.is_some()

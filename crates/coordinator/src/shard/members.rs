@@ -26,7 +26,7 @@ pub struct Joiner {
     epoch: MemberEpoch,
     dropped_partitions: bool,
     profile: StoredMember,
-    subscription: Subscription,
+    pub(crate) subscription: Subscription,
 }
 
 impl Joiner {

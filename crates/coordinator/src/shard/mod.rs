@@ -21,6 +21,7 @@ mod invariants;
 mod kafka_offsets;
 mod lanes;
 mod members;
+mod mirrors;
 mod offsets;
 mod pending;
 mod rebalance;
@@ -149,6 +150,9 @@ impl Edit<'_> {
     fn remove_group(&mut self) {
         for topic in self.group.layouts.keys().copied().collect::<Vec<_>>() {
             self.write(Change::Layout(topic, None));
+        }
+        for topic in self.group.own_topics.clone() {
+            self.disown(topic);
         }
         self.change_controls(|controls| *controls = Controls::default());
         self.write(Change::Info(None));

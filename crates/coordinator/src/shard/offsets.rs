@@ -205,8 +205,14 @@ impl Edit<'_> {
     }
 
     pub(super) fn store_offset(&mut self, partition: PartitionId, offset: StoredOffset) {
+        self.own_if_mirrored(partition.topic);
+        self.put_offset(partition, offset);
+    }
+
+    /// As [`store_offset`](Self::store_offset), for an offset that no consumer or operator gave here.
+    pub(super) fn put_offset(&mut self, partition: PartitionId, offset: StoredOffset) {
         self.create_group();
-        self.record_baseline(partition.topic);
+        self.put_baseline(partition.topic);
         self.expire_by(offset.time_ms.saturating_add(self.context.retention_ms));
         match self.group.offset(&partition).filter(|old| old.offset == offset.offset).map(|old| old.time_ms) {
             Some(first_ms) => _ = self.group.unmoved_since_ms.entry(partition).or_insert(first_ms),

@@ -165,6 +165,7 @@ impl Edit<'_> {
             .keys()
             .map(|partition| &partition.topic)
             .chain(self.group.baselines.keys())
+            .chain(&self.group.own_topics)
             .chain(self.group.layouts.keys());
         let gone: BTreeSet<_> =
             known.filter(|id| !self.context.image.topics.contains_key(*id)).copied().collect();
@@ -187,6 +188,7 @@ impl Edit<'_> {
 
     fn forget_topic(&mut self, topic: TopicId) {
         self.remove_offsets_of(topic);
+        self.disown(topic);
         self.group.plans.remove(&topic);
         if self.group.baselines.contains_key(&topic) {
             self.write(Change::Baseline(topic, None));

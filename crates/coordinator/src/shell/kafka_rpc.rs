@@ -39,6 +39,7 @@ impl KafkaGroupService for Coordinator {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
         let joiner = ClassicJoiner::checked(request, origin)?;
+        self.refresh_mirrored_offsets(&shard, &joiner.group, || joiner.subscription()).await?;
         match shard.wait(|shard, call_id, now| shard.join_classic(call_id, joiner, now)).await? {
             Answer::Joined(response) => Ok(Response::new(response)),
             Answer::Synced(_) => unreachable!("a join gets a join's answer"),
@@ -87,6 +88,7 @@ impl KafkaGroupService for Coordinator {
         let origin = self.origin(&request);
         let shard = self.shard_of(&request.get_ref().group).await?;
         let beat = Heartbeat::checked(request.into_inner(), origin)?;
+        self.refresh_mirrored_offsets(&shard, &beat.group, || beat.subscription()).await?;
         Ok(Response::new(shard.call(move |shard, now| shard.heartbeat_consumer(&beat, now)).await?))
     }
 

@@ -10,6 +10,7 @@ mod lag_sampler;
 mod log;
 mod markers;
 mod metrics;
+mod mirrors;
 mod rpc;
 mod stream;
 #[cfg(test)]

@@ -7,7 +7,8 @@ use anabranch_api::Result;
 use anabranch_api::internal::coordinator_service_server::CoordinatorService;
 use anabranch_api::internal::hold_offsets_request::Commit;
 use anabranch_api::internal::{
-    CheckLaneConfigsRequest, CheckLaneConfigsResponse, HoldOffsetsRequest, HoldOffsetsResponse,
+    CheckLaneConfigsRequest, CheckLaneConfigsResponse, ExportOffsetsRequest, ExportOffsetsResponse,
+    HoldOffsetsRequest, HoldOffsetsResponse, ImportOffsetsRequest, ImportOffsetsResponse,
     ListShardGroupsRequest, ListShardGroupsResponse, SettleOffsetsRequest, SettleOffsetsResponse,
     StoreLaneStartsRequest, StoreLaneStartsResponse,
 };
@@ -195,6 +196,24 @@ impl CoordinatorService for Coordinator {
         let shard = self.shard_of(&request.group).await?;
         let response = shard.call(move |shard, now| shard.store_lane_starts(&request, &caller, now)).await?;
         Ok(Response::new(response))
+    }
+
+    async fn import_offsets(&self, request: Request<ImportOffsetsRequest>) -> Answer<ImportOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        Ok(Response::new(shard.call(|shard, now| shard.import_offsets(request, now)).await?))
+    }
+
+    async fn export_offsets(&self, request: Request<ExportOffsetsRequest>) -> Answer<ExportOffsetsResponse> {
+        let request = request.into_inner();
+        let shard = self.shard_of(&request.group).await?;
+        let exported = shard.read_latest(move |shard, now| {
+            let offsets = shard.export_offsets(&request, now)?;
+            Ok((shard.gap_inspections(&request.group, &offsets), offsets))
+        });
+        let (gaps, mut offsets) = exported.await?;
+        self.brokers().move_past_gaps(&mut offsets, gaps).await;
+        Ok(Response::new(ExportOffsetsResponse { offsets }))
     }
 }
 

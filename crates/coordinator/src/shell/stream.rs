@@ -109,6 +109,7 @@ impl Coordinator {
         };
         let joiner = Joiner::checked(join, &caller.client_id, caller.address.to_string())?;
         let shard = self.shard_of(&joiner.group).await?;
+        self.refresh_mirrored_offsets(&shard, &joiner.group, || joiner.subscription.clone()).await?;
         let queue = shard.queue().await?;
 
         let stream = StreamId(NEXT_STREAM.fetch_add(1, Ordering::Relaxed));

@@ -93,6 +93,7 @@ fn sample_of_format_2() -> Vec<Change> {
         Change::LaneOffset(topic, lane, Some(offset)),
         Change::LaneOffset(topic, lane, None),
         Change::Controls(Some(Controls { is_paused: true, restarts: [restart].into() })),
+        Change::OwnTopic(topic, true),
     ]
 }
 

@@ -20,6 +20,7 @@ mod groups;
 mod grpc;
 mod handler;
 mod lanes;
+mod mirrors;
 mod mixed_groups;
 mod monitoring;
 mod offsets;

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::process::{Command, Output};
 
-use anabranch_client::{ConfigChange, ConfigScope, NewTopic, OffsetReset, ResetTarget, Selection};
+use anabranch_client::{ConfigChange, ConfigScope, NewTopic, OffsetReset, Promotion, ResetTarget, Selection};
 use anabranch_testkit::{Cluster, Cut, Held, Node, Party, Wire, eventually, http_get, in_repository};
 use kafka_protocol::messages::ApiVersionsRequest;
 
 use crate::lanes::crowd::{configure, settled};
+use crate::mirrors::MIRROR;
 use crate::servers::dev;
 use crate::support::binary;
 use crate::support::*;
@@ -147,6 +148,16 @@ async fn every_metric_that_is_shipped_or_documented_exists_and_every_one_is_docu
     let producer = producer(&client);
     let old = anabranch_producer::Record::new(TOPIC).timestamp_ms(1);
     producer.send(old).await.unwrap().await.unwrap_err();
+
+    let source = crate::support::cluster().start().await;
+    for name in ["copied", "promoted"] {
+        source.client().await.create_topic(NewTopic::new(name)).await.unwrap();
+    }
+    crate::mirrors::mirror(&client, source.bootstrap(), "copied|promoted").await;
+    crate::mirrors::promote(&client, Promotion::of(MIRROR).topics("promoted").force(true)).await;
+    let metrics = async || cluster.metrics(Node::Broker(1)).await;
+    eventually("a look at the source", metrics, |text| text.contains("\nanabranch_mirror_late_records"))
+        .await;
 
     let mut scraped = String::new();
     for node in cluster.nodes() {

@@ -6,6 +6,7 @@ mod cluster;
 mod compression;
 mod group;
 mod message_limits;
+mod mirror;
 mod record;
 mod security;
 mod transaction;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use anabranch_api::v1::admin_service_server::AdminServiceServer;
 use anabranch_api::v1::cluster_service_server::ClusterServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
+use anabranch_api::v1::mirror_service_server::MirrorServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
 use anabranch_api::v1::security_service_server::SecurityServiceServer;
 use anabranch_api::v1::transaction_service_server::TransactionServiceServer;
@@ -36,11 +38,12 @@ const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_PLAIN_REQUEST_BYTES: usize = 8 << 20;
 
 /// The names of the services in [`routes`].
-pub(crate) const SERVICES: [&str; 7] = [
+pub(crate) const SERVICES: [&str; 8] = [
     v1::admin_service_server::SERVICE_NAME,
     v1::batch_service_server::SERVICE_NAME,
     v1::cluster_service_server::SERVICE_NAME,
     v1::group_service_server::SERVICE_NAME,
+    v1::mirror_service_server::SERVICE_NAME,
     v1::record_service_server::SERVICE_NAME,
     v1::security_service_server::SERVICE_NAME,
     v1::transaction_service_server::SERVICE_NAME,
@@ -61,6 +64,7 @@ pub fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     Routes::new(AdminServiceServer::new(api.clone()))
         .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
+        .add_service(MirrorServiceServer::new(api.clone()))
         .add_service(SecurityServiceServer::new(api.clone()))
         .add_service(TransactionServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))

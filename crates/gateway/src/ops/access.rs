@@ -93,9 +93,10 @@ impl Gateway {
             Alteration::DeleteTopic(request) => (Operation::Delete, Resource::Topic(&request.name)),
             Alteration::AddPartitions(request) => (Operation::Alter, Resource::Topic(&request.topic)),
             Alteration::AlterConfigs(request) => (Operation::AlterConfigs, guarded_by(&request.resource)),
-            Alteration::EditUser(_) | Alteration::EditAcls(_) | Alteration::SetAuthentication(_) => {
-                (Operation::Alter, Resource::Cluster)
-            }
+            Alteration::EditUser(_)
+            | Alteration::EditAcls(_)
+            | Alteration::SetAuthentication(_)
+            | Alteration::EditMirror(_) => (Operation::Alter, Resource::Cluster),
             Alteration::EditQuota(_) => (Operation::AlterConfigs, Resource::Cluster),
         };
         self.authorize(caller, operation, resource)

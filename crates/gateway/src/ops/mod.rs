@@ -28,10 +28,13 @@ use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use anabranch_api::internal::NodeDetails;
+use anabranch_api::internal::mirror_peer_service_server::MirrorPeerServiceServer;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::Broker;
 use anabranch_client::Client;
+use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image};
+use anabranch_mirror::Mirrors;
 use anabranch_server::tls::Tls;
 use anabranch_server::{GrpcCaller, MetadataClient, Peers, Running, metrics};
 
@@ -91,6 +94,7 @@ pub struct Gateway {
     pub(crate) told_ends: parking_lot::Mutex<ToldEnds>,
     /// How many produce streams are open.
     pub(crate) producing: AtomicUsize,
+    mirrors: Arc<Mirrors>,
     metadata: MetadataClient,
     metadata_addresses: Vec<String>,
     last_check: LastCheck,
@@ -114,7 +118,9 @@ impl Gateway {
         admission.limit_decompression();
         running.spawn_until_shutdown(admission.clone().evict_stalled());
         metrics::include_while(AdmissionCollector(broker.id(), admission.clone()), running);
+        let metadata_client = MetadataClient::new(&metadata)?;
         Ok(Arc::new(Self {
+            mirrors: Mirrors::start(broker.clone(), metadata_client.clone(), running),
             follows_own_flag,
             broker,
             admission,
@@ -122,7 +128,7 @@ impl Gateway {
             recent_clients: RecentClients::default(),
             told_ends: Default::default(),
             producing: AtomicUsize::new(0),
-            metadata: MetadataClient::new(&metadata)?,
+            metadata: metadata_client,
             metadata_addresses: metadata,
             last_check: LastCheck::default(),
             peers: Peers::default(),
@@ -144,6 +150,16 @@ impl Gateway {
     /// The cluster's metadata, as far as this broker has acted on it.
     pub fn image(&self) -> Arc<Image> {
         self.broker.image()
+    }
+
+    /// The mirrors, for a caller that has this right on the cluster.
+    pub(crate) fn mirrors(&self, caller: &Caller, operation: Operation) -> Result<&Mirrors> {
+        self.authorize(caller, operation, Resource::Cluster).map(|()| &*self.mirrors)
+    }
+
+    /// The mirrors' service for the internal port.
+    pub fn mirror_peer_service(&self) -> MirrorPeerServiceServer<Mirrors> {
+        self.mirrors.peer_service()
     }
 
     /// An SDK client whose calls are made in the caller's name.

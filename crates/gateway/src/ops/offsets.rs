@@ -119,6 +119,7 @@ impl Gateway {
         image
             .refuse_lanes(topic, "delete the records of")
             .map_err(|error| self.hide_relatives(caller, &topic.name, error))?;
+        topic.refuse_mirrored("starts where its source does")?;
         let config = image.topic_config(topic);
         if topic.internal || (config.compact && !config.delete) {
             let message = format!(

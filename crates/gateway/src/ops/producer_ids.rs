@@ -32,7 +32,12 @@ impl Gateway {
         let take = async {
             while taken.is_none() {
                 let _ = ids.subscribe().wait_for(|ids| !ids.is_empty()).await.is_ok();
-                ids.send_modify(|ids| taken = ids.pop_front());
+                let image = self.broker.image();
+                let min_id = image.cluster.as_ref().map_or(0, |cluster| cluster.min_producer_id);
+                ids.send_modify(|ids| {
+                    while ids.pop_front_if(|id| *id < min_id).is_some() {}
+                    taken = ids.pop_front();
+                });
             }
         };
         let _ = tokio::time::timeout(METADATA_TIMEOUT, take).await;

@@ -176,6 +176,7 @@ impl Gateway {
             Alteration::EditAcls(edit) => &mut edit.request_id,
             Alteration::EditQuota(edit) => &mut edit.request_id,
             Alteration::SetAuthentication(request) => &mut request.request_id,
+            Alteration::EditMirror(edit) => &mut edit.request_id,
         };
         // Our own retries need one, even if the client makes none.
         if request_id.is_empty() {
@@ -257,6 +258,7 @@ fn describe(image: &Image, broker: NodeId, topic: &Topic, caller: &Caller) -> v1
         partitions: partitions.collect(),
         configs: if shows_configs { topic.configs.clone() } else { Default::default() },
         lanes: visible_lanes(image, caller, topic),
+        mirror: topic.mirrored().map(|link| link.mirror.clone()).unwrap_or_default(),
         max_batch_bytes: image.topic_config_on(broker, topic).max_batch_bytes as i32,
     }
 }

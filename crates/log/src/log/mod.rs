@@ -7,6 +7,7 @@ mod api;
 pub(crate) mod append;
 pub(crate) mod flush;
 mod follower;
+mod mirrored;
 pub(crate) mod parts;
 pub(crate) mod read;
 pub(crate) mod snapshot;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anabranch_record::{BatchHeader, HEADER_LEN, Offset, Records, batches};
+use anabranch_record::{BatchError, BatchHeader, HEADER_LEN, Offset, Records, batches};
 use bytes::Bytes;
 
 use crate::disk::pool::Caching;
@@ -174,7 +174,17 @@ fn search_block(log: &Log, segment: &Arc<Segment>, from: Offset, timestamp: i64)
         let damaged =
             |error| segment.file.damaged(format!("at offset {}, {error}", batch.header().base_offset));
         let limit = log.env.options.max_expanded_bytes;
-        for record in Records::decode(bytes.slice_ref(batch.as_bytes()), limit).map_err(damaged)?.iter() {
+        let records = match Records::decode(bytes.slice_ref(batch.as_bytes()), limit) {
+            // Only a mirror stores such a batch. Its first offset skips no record.
+            Err(BatchError::ExpandsTooFar { .. }) => {
+                return Ok(BlockSearch::Found(
+                    batch.header().base_offset.max(from),
+                    batch.header().max_timestamp,
+                ));
+            }
+            records => records.map_err(damaged)?,
+        };
+        for record in records.iter() {
             let record = record.map_err(damaged)?;
             if record.offset >= from && record.timestamp >= timestamp {
                 return Ok(BlockSearch::Found(record.offset, record.timestamp));

@@ -60,13 +60,21 @@ impl ProducerStateManager {
     /// Drops the batches from `offset` on. A producer has no more in flight than are retained, so none that it may
     /// retry is missing afterwards. A claim stays, since its epoch was given out whatever the log holds.
     pub(crate) fn truncate_from_end(&mut self, offset: Offset) {
+        self.retain_batches(|batch| batch < offset);
+    }
+
+    /// Keeps the batches whose base offset passes the test, and the producers that have one. Returns whether any went.
+    pub(crate) fn retain_batches(&mut self, is_kept: impl Fn(Offset) -> bool) -> bool {
+        let mut has_dropped = false;
         self.by_id.retain(|_, producer| {
+            has_dropped |= producer.batches.iter().any(|batch| !is_kept(batch.base_offset));
             let kept =
-                RetainedBatches::of(producer.batches.iter().filter(|batch| batch.base_offset < offset));
+                RetainedBatches::of(producer.batches.iter().filter(|batch| is_kept(batch.base_offset)));
             let Some(kept) = kept else { return false };
             producer.batches = kept;
             true
         });
+        has_dropped
     }
 
     /// Merges another replica's state at the same offset. Returns whether anything changed.

@@ -164,6 +164,13 @@ impl TransactionState {
         }
     }
 
+    /// Returns whether there were any. One that was truncated has no offset left, and stays.
+    pub(crate) fn forget_markers_before(&mut self, offset: Offset) -> bool {
+        let before = self.markers.0.len();
+        self.markers.0.retain(|_, last| !(Offset::ZERO..offset).contains(&last.offset));
+        self.markers.0.len() < before
+    }
+
     /// Expires the markers of producers that have been idle for `expiry_ms`, and returns whether there were any.
     pub(crate) fn expire(&mut self, now_ms: i64, expiry_ms: i64) -> bool {
         let before = self.markers.0.len();

@@ -5,7 +5,7 @@ use anabranch_api::internal::{BrokerConfigs, GroupConfigs, Settings, TopicInfo};
 use anabranch_api::v1::AlterConfigsRequest;
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_cluster::config::{LANE_COMPRESSION, LANES_OF, Scope, Values};
+use anabranch_cluster::config::{LANE_COMPRESSION, LANES_OF, Scope, Values, follows_source};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::{Image, PartitionId, names};
 
@@ -51,6 +51,11 @@ fn alter_topic(draft: &mut Draft, name: &str, request: &AlterConfigsRequest) -> 
     let id = topic.id;
     let info =
         TopicInfo { configs: edited(image, Scope::Topic, &topic.configs, request)?, ..topic.to_info() };
+    let names = info.configs.keys().chain(topic.configs.keys());
+    let mut changed = names.filter(|name| info.configs.get(*name) != topic.configs.get(*name));
+    if let Some(name) = changed.find(|name| follows_source(name)) {
+        topic.refuse_mirrored(&format!("has its source's {name}"))?;
+    }
     draft.push(Kind::Topic(info));
     recheck_partitions(draft, id);
     Ok(())
@@ -130,7 +135,7 @@ fn alter_cluster(draft: &mut Draft, request: &AlterConfigsRequest) -> Result<()>
 
 /// A lower `min.insync.replicas` lets high watermarks move again, past replicas that were eligible to lead. And
 /// `unclean.leader.election.enable` may give a partition a leader.
-fn recheck_partitions(draft: &mut Draft, topic: TopicId) {
+pub(super) fn recheck_partitions(draft: &mut Draft, topic: TopicId) {
     let present = draft.image().topics[&topic].clone();
     for (index, partition) in present.indexed() {
         if partition.has_candidates_outside_isr() || partition.is_moving() || partition.leader.is_none() {

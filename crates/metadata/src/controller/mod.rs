@@ -13,6 +13,7 @@ mod group_lanes;
 mod invariants;
 mod lanes;
 mod leaders;
+mod mirrors;
 mod moves;
 mod newer_copy;
 mod nodes;
@@ -147,6 +148,7 @@ impl Controller {
         };
         if is_automatic {
             self.refused_topics.check_automatic_creation(&creation.name)?;
+            mirrors::check_automatic_creation(draft.image(), &creation.name)?;
         }
         let altered = self.alter_once(draft, request.clone());
         if !creation.validate_only {
@@ -165,6 +167,7 @@ impl Controller {
             Request::EditUser(edit) => (edit.request_id.clone(), false),
             Request::EditAcls(edit) => (edit.request_id.clone(), false),
             Request::SetAuthentication(request) => (request.request_id.clone(), false),
+            Request::EditMirror(edit) => (edit.request_id.clone(), false),
             Request::EditQuota(edit) => {
                 (edit.request_id.clone(), edit.change.as_ref().is_some_and(|change| change.validate_only))
             }
@@ -192,7 +195,12 @@ impl Controller {
         match request {
             Request::CreateTopic(request) => self.create_topic(target, request)?,
             Request::DeleteTopic(request) => topics::delete(target, &request)?,
-            Request::AddPartitions(request) => self.add_partitions(target, &request)?,
+            Request::AddPartitions(request) => {
+                let topic = target.image().require_topic(&request.topic)?;
+                topic.refuse_mirrored("has its source's partitions")?;
+                self.add_partitions(target, &request)?
+            }
+            Request::EditMirror(edit) => self.edit_mirror(target, edit)?,
             Request::AlterConfigs(request) => configs::alter(target, &request)?,
             Request::EditUser(edit) => security::edit_user(target, edit)?,
             Request::EditAcls(edit) => security::edit_acls(target, edit)?,
@@ -205,7 +213,7 @@ impl Controller {
         if !request_id.is_empty() {
             draft.push(Kind::RequestCompleted(request_id));
         }
-        Ok(Altered::Done { version: draft.version() })
+        Ok(Altered::Done { version: draft.version_so_far() })
     }
 
     /// Gives out producer ids that nobody has had. A retry merely wastes a block.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{
-    BeforeRestore, ClusterInfo, DeletedTopic, LogReport, Node, RestoreSource, Settings, Shard,
+    BeforeRestore, ClusterInfo, DeletedTopic, LogReport, MirrorInfo, Node, RestoreSource, Settings, Shard,
 };
 use anabranch_api::{NodeId, Result, TopicId};
 use anabranch_cluster::config::MAX_PARTITIONS_PER_TOPIC;
@@ -83,6 +83,13 @@ pub(super) fn load(draft: &mut Draft, saved: &Image, jump: EpochJump) {
     let present = draft.image().clone();
     draft.push(Kind::Settings(Settings { values: (*saved.settings).clone() }));
     saved.own_configs().chain(saved.security.snapshot()).for_each(|change| draft.push(change));
+    for name in present.mirrors.keys() {
+        draft.push(Kind::MirrorRemoved(name.clone()));
+    }
+    // A topic may have been promoted since, and must not follow the source's start offset again.
+    for mirror in saved.mirrors.values() {
+        draft.push(Kind::Mirror(MirrorInfo { paused: !mirror.info.promoted, ..mirror.info.clone() }));
+    }
     let next_producer_id = saved.next_producer_id.saturating_add(PRODUCER_ID_BLOCK * i64::from(MARGIN));
     draft.push(Kind::NextProducerId(next_producer_id.max(present.next_producer_id)));
     let next_coordinator_id = saved.next_coordinator_id.max(FIRST_GIVEN_ID).saturating_add(MARGIN);

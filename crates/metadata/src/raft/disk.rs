@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::ops::Range;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -75,6 +76,8 @@ impl Disk {
         let marker_path = data_dir.join("log.synced");
         rewrite::make_durable(&dir, &db_path)?;
         let db = open_sled(&dir, &db_path)?;
+        // The log holds mirrors' passwords and keys, and sled chooses its files' modes.
+        fs::set_permissions(&dir, fs::Permissions::from_mode(0o700)).map_err(naming(&dir))?;
         let mut state = match db.get(STATE_KEY).map_err(sled_error(&db_path))? {
             Some(value) => frame::open(STATE_KEY, &value).map_err(|e| e.at(&db_path, "the vote"))?,
             None => pb::RaftStoreState::default(),

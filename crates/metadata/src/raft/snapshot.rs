@@ -1,6 +1,6 @@
 //! The snapshot file: its content, and replacing it atomically. The file calls block.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -69,7 +69,7 @@ impl SnapshotFile {
 
     pub(super) fn replace(&self, content: &[u8]) -> io::Result<()> {
         let draft = self.dir.join("snapshot.tmp");
-        let written = File::create(&draft).and_then(|mut file| {
+        let written = crate::create_private(&draft).and_then(|mut file| {
             file.write_all(content)?;
             file.sync_all()?;
             fs::rename(&draft, self.path())

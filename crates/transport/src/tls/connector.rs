@@ -59,6 +59,19 @@ impl Connector {
         channel_with(&endpoint.origin(origin), connect)
     }
 
+    /// Starts TLS for another protocol than HTTP/2.
+    pub async fn secure(
+        &self,
+        socket: TcpStream,
+        host: String,
+    ) -> Result<impl AsyncRead + AsyncWrite + use<>> {
+        let mut config = ClientConfig::clone(&(self.config)());
+        config.alpn_protocols.clear();
+        let config = Arc::new(config);
+        let connector = Self { config: Arc::new(move || config.clone()), ..self.clone() };
+        connector.connect(socket, host, Refusal::default(), false).await
+    }
+
     async fn connect(
         self,
         socket: TcpStream,

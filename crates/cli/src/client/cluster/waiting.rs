@@ -1,45 +1,15 @@
 //! Waits for the cluster, and says on stderr how far it has got.
 
-use std::io::{self, IsTerminal};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anabranch_client::{Client, Moves, PartitionScope};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::status::copied;
 use crate::client::connection::Common;
 use crate::client::failure::{Failure, Result, fail};
-use crate::client::output::{joined, note, printable};
-
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// The least time between two lines in a log.
-const LINE_INTERVAL: Duration = Duration::from_secs(5);
-
-/// One line that changes on a terminal, and elsewhere a new line now and then.
-#[derive(Default)]
-struct Progress {
-    spinner: Option<ProgressBar>,
-    last: Option<(Instant, String)>,
-}
-
-impl Progress {
-    async fn show_and_pause(&mut self, line: String) {
-        if io::stderr().is_terminal() {
-            let style = || {
-                ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}").expect("the template is valid")
-            };
-            let new = || ProgressBar::new_spinner().with_style(style()).with_finish(ProgressFinish::AndClear);
-            let spinner = self.spinner.get_or_insert_with(new);
-            spinner.set_message(printable(&line));
-            spinner.tick();
-        } else if self.last.as_ref().is_none_or(|(at, last)| *last != line && at.elapsed() >= LINE_INTERVAL) {
-            note(&line);
-            self.last = Some((Instant::now(), line));
-        }
-        sleep(POLL_INTERVAL).await;
-    }
-}
+use crate::client::output::joined;
+use crate::client::waiting::Progress;
 
 /// A cluster that cannot be reached is waited for too, since the broker that was named may be the one that restarts.
 pub(super) async fn until_healthy(common: &Common, time_limit: Duration) -> Result<()> {

@@ -17,6 +17,7 @@ use crate::shard::group_type::GroupType;
 use crate::shard::members::instance_fenced;
 use crate::shard::{Edit, Shard};
 use crate::store::Change;
+use crate::subscription::Subscription;
 
 const MAX_REASON_CHARS: usize = 255;
 
@@ -74,6 +75,15 @@ impl ClassicJoiner {
             takes_id_first: request.takes_id_first,
             can_skip_assignment: request.can_skip_assignment,
         })
+    }
+
+    /// The topics that a consumer asks for.
+    pub(crate) fn subscription(&self) -> Subscription {
+        let protocols = self.member.protocols.iter().filter(|_| self.protocol_type == CONSUMER_PROTOCOL_TYPE);
+        let named =
+            protocols.filter_map(|protocol| consumer_protocol::subscription(&protocol.metadata)).flatten();
+        let topics = BTreeSet::from_iter(named).into_iter().map(str::to_owned).collect();
+        Subscription { topics, ..Subscription::default() }
     }
 
     fn can_be_steered(&self) -> bool {

@@ -1,4 +1,4 @@
-//! The cutover and the rollback of docs/start/migrating.md, with the settings that it prints.
+//! MirrorMaker 2 in both directions, with the settings that docs/start/migrating.md gives for the way back.
 
 use std::ops::Range;
 
@@ -13,20 +13,19 @@ use super::stage::Stage;
 use super::tools::tool;
 use crate::support::Target;
 
-const PAGE: &str = include_str!("../../../../../docs/start/migrating.md");
+const FILE: &str = include_str!("../../../../../docs/examples/mirror-maker.properties");
 const PARTITIONS: i32 = 2;
 
-/// The page's file, with the addresses and names that a user would put in.
+/// The file, with the addresses and names that a user would put in.
 fn properties(from: &Stage, to: &Stage) -> String {
-    let file = PAGE.split_once("```properties\n").unwrap().1.split_once("```").unwrap().0;
     let ours = [
-        ("kafka:9092", from.target.bootstrap()),
-        ("anabranch:9092", to.target.bootstrap()),
+        ("anabranch:9092", from.target.bootstrap()),
+        ("kafka:9092", to.target.bootstrap()),
         ("orders", from.topic.clone()),
         ("billing", format!("{}, {}", from.group, lagging(from))),
     ];
-    ours.iter().fold(file.to_owned(), |file, (theirs, ours)| {
-        assert_eq!(file.matches(theirs).count(), 1, "{theirs} in the page's file");
+    ours.iter().fold(FILE.to_owned(), |file, (theirs, ours)| {
+        assert_eq!(file.matches(theirs).count(), 1, "{theirs} in the file");
         file.replace(theirs, ours)
     })
 }

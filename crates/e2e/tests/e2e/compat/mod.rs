@@ -23,6 +23,7 @@ mod groups;
 mod lanes;
 pub(crate) mod libraries;
 mod mirror_maker;
+mod mirrors;
 mod program;
 pub(crate) mod record;
 mod same_output;

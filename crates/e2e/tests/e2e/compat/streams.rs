@@ -1,8 +1,9 @@
 //! Kafka Streams with `exactly_once_v2`, while it and the servers are killed.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
-use anabranch_testkit::{Node, eventually};
+use anabranch_testkit::{Node, Process, eventually};
 use tempfile::TempDir;
 
 use super::driver::{COMMITTED, Handle, Seen, UNCOMMITTED};
@@ -15,7 +16,7 @@ use crate::support::Target;
 const WORDS: usize = 13;
 
 /// Writes lines, and watches the counts that come of them.
-struct Flow {
+pub(super) struct Flow {
     topic: String,
     producer: Handle,
     committed: Handle,
@@ -25,7 +26,31 @@ struct Flow {
 }
 
 impl Flow {
-    async fn feed(&mut self) {
+    /// Creates the topics, of which the stage's has the lines.
+    pub(super) async fn create(stage: &Stage, counts: &str) -> Self {
+        stage.create(&stage.topic, 3, 3).await;
+        stage.create(counts, 1, 3).await;
+        Self::on(stage, counts, BTreeMap::new(), 0).await
+    }
+
+    /// Goes on in another cluster, and reads all the counts again there.
+    pub(super) async fn move_to(self, stage: &Stage, counts: &str) -> Self {
+        Self::on(stage, counts, self.sent, self.lines).await
+    }
+
+    async fn on(stage: &Stage, counts: &str, sent: BTreeMap<String, i32>, lines: usize) -> Self {
+        let driver = stage.driver(Client::franz_go());
+        Self {
+            topic: stage.topic.clone(),
+            producer: driver.producer(&["always.retry.eof=true"]).await,
+            committed: driver.assign(counts, 0, &COMMITTED).await,
+            uncommitted: driver.assign(counts, 0, &UNCOMMITTED).await,
+            sent,
+            lines,
+        }
+    }
+
+    pub(super) async fn feed(&mut self) {
         let line = |number: usize| {
             let words = [number, number * number].map(|each| format!("word{}", each % WORDS));
             words.iter().for_each(|word| *self.sent.entry(word.clone()).or_default() += 1);
@@ -41,7 +66,7 @@ impl Flow {
 
     /// Keeps writing until as much is counted as had been written, and a later transaction has counts that it has not
     /// committed. What is killed next is thus in the middle of one.
-    async fn run_into_a_transaction(&mut self) {
+    pub(super) async fn run_into_a_transaction(&mut self) {
         let written = self.lines * 2;
         let last = |seen: &Seen| seen.records.last().map(|(offset, _)| *offset);
         let progress = async || {
@@ -51,18 +76,23 @@ impl Flow {
         };
         eventually("counts", progress, |(counted, stable, end)| *counted > written && stable < end).await;
     }
+
+    /// Waits until every word is counted, and checks that each count is one more than the last.
+    pub(super) async fn has_exact_counts(&self) {
+        let counted = async || self.committed.peek(|seen| seen.records.len());
+        eventually("every count", counted, |counted| *counted >= self.lines * 2).await;
+        let mut found = BTreeMap::<String, i32>::new();
+        for (offset, record) in self.committed.peek(|seen| seen.records.clone()) {
+            let count = found.entry(String::from_utf8(record.key.clone().unwrap()).unwrap()).or_default();
+            *count += 1;
+            assert_eq!(record.number(), *count, "the count at offset {offset}");
+        }
+        assert_eq!(found, self.sent);
+    }
 }
 
-/// Against Kafka, whose brokers are shared, only the application is killed.
-#[tokio::test]
-#[ignore = "`make test-compat` runs it afterwards, alone"]
-async fn counts_are_exact_through_kills() {
-    let mut stage = Stage::on(Target::start(3).await);
-    let dir = TempDir::new().unwrap();
-    let lines = stage.topic.clone();
-    let counts = stage.target.name("counts");
-    stage.create(&lines, 3, 3).await;
-    stage.create(&counts, 1, 3).await;
+/// What starts the application, which has the name of the stage's group.
+pub(super) fn word_count(stage: &Stage, counts: &str, dir: &Path) -> impl Fn() -> Process + use<> {
     // With no cache, every word gives a count.
     let properties = format!(
         "bootstrap.servers={}
@@ -76,19 +106,21 @@ async fn counts_are_exact_through_kills() {
         heartbeat.interval.ms=500",
         stage.target.bootstrap(),
         stage.group,
-        dir.path().display(),
+        dir.display(),
     );
-    let start =
-        || program::start("streams", "WordCount", dir.path(), "streams", &properties, &[&lines, &counts]);
-    let driver = stage.driver(Client::franz_go());
-    let mut flow = Flow {
-        topic: lines.clone(),
-        producer: driver.producer(&["always.retry.eof=true"]).await,
-        committed: driver.assign(&counts, 0, &COMMITTED).await,
-        uncommitted: driver.assign(&counts, 0, &UNCOMMITTED).await,
-        sent: BTreeMap::new(),
-        lines: 0,
-    };
+    let (lines, counts, dir) = (stage.topic.clone(), counts.to_owned(), dir.to_owned());
+    move || program::start("streams", "WordCount", &dir, "streams", &properties, &[&lines, &counts])
+}
+
+/// Against Kafka, whose brokers are shared, only the application is killed.
+#[tokio::test]
+#[ignore = "`make test-compat` runs it afterwards, alone"]
+async fn counts_are_exact_through_kills() {
+    let mut stage = Stage::on(Target::start(3).await);
+    let dir = TempDir::new().unwrap();
+    let counts = stage.target.name("counts");
+    let mut flow = Flow::create(&stage, &counts).await;
+    let start = word_count(&stage, &counts, dir.path());
 
     let mut application = start();
     flow.run_into_a_transaction().await;
@@ -115,13 +147,5 @@ async fn counts_are_exact_through_kills() {
     let _application = start();
     flow.run_into_a_transaction().await;
 
-    let counted = async || flow.committed.peek(|seen| seen.records.len());
-    eventually("every count", counted, |counted| *counted >= flow.lines * 2).await;
-    let mut found = BTreeMap::<String, i32>::new();
-    for (offset, record) in flow.committed.peek(|seen| seen.records.clone()) {
-        let count = found.entry(String::from_utf8(record.key.clone().unwrap()).unwrap()).or_default();
-        *count += 1;
-        assert_eq!(record.number(), *count, "the count at offset {offset}");
-    }
-    assert_eq!(found, flow.sent);
+    flow.has_exact_counts().await;
 }

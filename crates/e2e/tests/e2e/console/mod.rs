@@ -3,6 +3,7 @@
 mod access;
 mod forms;
 mod groups;
+mod mirrors;
 mod pages;
 mod records;
 mod safety;

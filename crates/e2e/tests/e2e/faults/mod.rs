@@ -6,6 +6,7 @@ pub(crate) mod disks;
 mod kafka_load;
 mod ledger;
 mod load;
+mod mirrors;
 mod nemesis;
 mod rig;
 #[cfg(feature = "faults")]
@@ -48,6 +49,7 @@ async fn run(mut rig: Rig, kinds: &[Fault], goes_on: impl Fn(u64) -> bool) {
     let mut random = Rng::with_seed(seed.0);
     let mut deck = Vec::new();
     let mut tally = BTreeMap::<Fault, (u32, Duration)>::new();
+    rig.other_site = Some(mirrors::OtherSite::start(&mut rig).await);
     rig.expect_recovery().await;
     for _ in (0..).take_while(|done| goes_on(*done)) {
         // Every kind comes once before any comes again.

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::disks::{self, SmallDisk, ThinDisk};
 use super::ledger::{Duty, Frontier, Ledger, PARTITIONS, decode};
+use super::mirrors::{INCOMING, OtherSite};
 use super::transactions::Book;
 use super::{load, transactions};
 use crate::support::{cluster, read_all};
@@ -37,7 +38,7 @@ pub(super) struct Setup {
 }
 
 pub(super) struct Rig {
-    tasks: JoinSet<()>,
+    pub(super) tasks: JoinSet<()>,
     pub(super) ledger: Arc<Ledger>,
     pub(super) book: Arc<Book>,
     pub(super) small_disks: BTreeMap<Node, SmallDisk>,
@@ -48,6 +49,7 @@ pub(super) struct Rig {
     /// One for each broker, past the proxies.
     pub(super) admins: Vec<Client>,
     pub(super) topics: Vec<&'static str>,
+    pub(super) other_site: Option<OtherSite>,
 }
 
 impl Rig {
@@ -82,6 +84,7 @@ impl Rig {
             down: Default::default(),
             admins,
             topics: Default::default(),
+            other_site: None,
         };
         load::start(&mut rig).await;
         let clients =
@@ -180,6 +183,12 @@ impl Rig {
         let pause = self.expect_frontier(frontier.clone(), DEADLINE, Some(Self::KAFKA_SITE)).await;
         self.expect_frontier(frontier, DEADLINE, None).await;
         self.until("transactions", DEADLINE, async |rig| rig.book.behind(number)).await;
+        if let Some(other) = &self.other_site {
+            let ends = other.ends(&self.admins[0]).await;
+            let behind =
+                async |rig: &mut Self| rig.other_site.as_ref().unwrap().behind(&rig.admins[0], &ends).await;
+            self.until("the mirrors", DEADLINE, behind).await;
+        }
         self.until("replicas in sync", DEADLINE, async |rig| rig.out_of_sync().await).await;
         pause
     }
@@ -193,10 +202,14 @@ impl Rig {
         self.admins[0].cluster_status().await.unwrap().problems
     }
 
+    fn replicated_topics(&self) -> impl Iterator<Item = &'static str> {
+        self.topics.iter().copied().chain(OTHER_TOPICS).chain(self.other_site.as_ref().map(|_| INCOMING))
+    }
+
     async fn out_of_sync(&self) -> Vec<String> {
         let mut found = Vec::new();
         for admin in &self.admins {
-            for topic in self.topics.iter().chain(&OTHER_TOPICS) {
+            for topic in self.replicated_topics() {
                 let partitions = admin.describe_topic(topic).await.unwrap().partitions;
                 let short = partitions.iter().filter(|p| p.in_sync_replicas.len() < 3 || p.leader.is_none());
                 found.extend(short.map(|p| format!("{topic}-{} {:?}", p.index, p.in_sync_replicas)));
@@ -242,6 +255,10 @@ impl Rig {
             self.book.switches()
         );
 
+        if let Some(other) = &self.other_site {
+            println!("checked {} offsets of two mirrors", other.check(&self.admins[0]).await);
+        }
+
         let mut outcomes = BTreeMap::<Partition, Outcome>::new();
         for topic in &self.topics {
             for record in read_all(&self.admins[0], topic).await {
@@ -276,7 +293,7 @@ impl Rig {
 
     async fn replicas(&self) -> BTreeMap<Partition, BTreeMap<u32, Vec<u8>>> {
         let mut all = BTreeMap::new();
-        for topic in self.topics.iter().copied().chain(OTHER_TOPICS) {
+        for topic in self.replicated_topics() {
             for described in self.describe(topic).await {
                 let partition = Partition { topic, index: described.index };
                 let stored = |broker: &i32| {

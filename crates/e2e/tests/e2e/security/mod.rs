@@ -120,7 +120,7 @@ fn wire_topic() -> Topic {
 }
 
 #[track_caller]
-fn fails<T>(outcome: Result<T, Error>, code: ErrorCode, cause: &str) {
+pub(crate) fn fails<T>(outcome: Result<T, Error>, code: ErrorCode, cause: &str) {
     let error = outcome.err().expect("it was to fail");
     assert!(error.code() == code && error.message().contains(cause), "{error:?}");
 }

@@ -7,6 +7,7 @@ use anabranch_api::v1::admin_service_client::AdminServiceClient as Admin;
 use anabranch_api::v1::batch_service_client::BatchServiceClient as Batch;
 use anabranch_api::v1::cluster_service_client::ClusterServiceClient as Cluster;
 use anabranch_api::v1::group_service_client::GroupServiceClient as Group;
+use anabranch_api::v1::mirror_service_client::MirrorServiceClient as Mirror;
 use anabranch_api::v1::record_service_client::RecordServiceClient as Record;
 use anabranch_api::v1::security_service_client::SecurityServiceClient as Security;
 use anabranch_api::v1::transaction_service_client::TransactionServiceClient as Transaction;
@@ -75,7 +76,10 @@ fn partitions() -> TopicPartitions {
 }
 
 pub(super) fn rows() -> Vec<Row> {
-    [topics(), records(), groups(), transactions(), cluster(), security()].into_iter().flatten().collect()
+    [topics(), records(), groups(), transactions(), cluster(), mirrors(), security()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn topics() -> Vec<Row> {
@@ -256,6 +260,20 @@ fn cluster() -> Vec<Row> {
         rpc!(Cluster.back_up_metadata, CHANGE, Default::default(), |_|, first::<1, _>),
         rpc!(Cluster.finish_restore, CHANGE),
         rpc!(Cluster.raise_version, CHANGE),
+    ]
+}
+
+fn mirrors() -> Vec<Row> {
+    vec![
+        rpc!(Mirror.list_mirrors, LOOK),
+        rpc!(Mirror.describe_mirror, LOOK),
+        rpc!(Mirror.create_mirror, CHANGE),
+        rpc!(Mirror.alter_mirror, CHANGE),
+        rpc!(Mirror.pause_mirror, CHANGE),
+        rpc!(Mirror.resume_mirror, CHANGE),
+        rpc!(Mirror.promote_mirror, CHANGE),
+        rpc!(Mirror.return_group, CHANGE),
+        rpc!(Mirror.delete_mirror, CHANGE),
     ]
 }
 

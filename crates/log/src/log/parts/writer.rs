@@ -131,6 +131,10 @@ impl Writer {
                 transactions.apply(header, body, now_ms);
                 transactions.prune(log.high_watermark(), max_producers);
             }
+            // Recent batches may go out with `sendfile`, which could not leave this one out.
+            if header.is_gap_filler() {
+                log.recent.expire_before(header.next_offset());
+            }
             if log.latest_epoch() < Some(header.leader_epoch) {
                 log.leader_epochs.write().apply(header);
             }

@@ -20,7 +20,7 @@ pub(super) struct InvalidText {
 
 impl Walk<'_> {
     /// `body` is what has been walked, up to the end of the request.
-    pub(crate) fn with_valid_text(&self, body: Bytes) -> Checked<Bytes> {
+    pub fn with_valid_text(&self, body: Bytes) -> Checked<Bytes> {
         if self.invalid_texts.is_empty() {
             return Ok(body);
         }

@@ -1,0 +1,133 @@
+//! A group's offsets for mirrored topics. They follow the mirror's source until the group reads the topic here, and are
+//! its *own* from then on.
+
+use std::collections::BTreeSet;
+
+use anabranch_api::internal::{
+    ExportOffsetsRequest, ImportOffsetsRequest, ImportOffsetsResponse, StoredOffset,
+};
+use anabranch_api::v1::CommittedOffset;
+use anabranch_api::{Result, TopicId};
+use anabranch_cluster::PartitionId;
+
+use super::lanes::position_of;
+use super::{Edit, Shard, unknown_group};
+use crate::limits::check_write;
+use crate::model::Time;
+use crate::store::Change;
+
+/// How long a fresh import holds off the periodic ones. It is well past their deadline.
+const FRESH_MS: i64 = 30_000;
+/// An offset that has not moved is stored again this often, or sooner if it would otherwise expire.
+const RENEWAL_MS: i64 = 3_600_000;
+
+impl Shard {
+    /// Those of `topics` that the group has yet to read here.
+    pub fn unread_topics(&self, group: &str, mut topics: BTreeSet<TopicId>) -> BTreeSet<TopicId> {
+        topics.retain(|topic| self.groups.get(group).is_none_or(|group| !group.own_topics.contains(topic)));
+        topics
+    }
+
+    pub fn import_offsets(
+        &mut self,
+        request: ImportOffsetsRequest,
+        now: Time,
+    ) -> Result<ImportOffsetsResponse> {
+        let metadata_bytes = request.offsets.iter().map(|offset| offset.metadata.len()).sum();
+        check_write(&request.group, request.offsets.len(), metadata_bytes)?;
+        self.check_room(&request.group)?;
+        self.edit(&request.group.clone(), now, |edit| {
+            edit.import_offsets(request)?;
+            let image = &edit.context.image;
+            let own = edit.group.own_topics.iter().filter_map(|id| image.topics.get(id));
+            Ok(ImportOffsetsResponse { own_topics: own.map(|topic| topic.name.clone()).collect() })
+        })
+    }
+
+    pub(crate) fn export_offsets(
+        &mut self,
+        request: &ExportOffsetsRequest,
+        now: Time,
+    ) -> Result<Vec<CommittedOffset>> {
+        self.edit(&request.group, now, |edit| {
+            edit.group.info.as_ref().ok_or_else(|| unknown_group(edit.name))?;
+            edit.require_empty("return it to the source")?;
+            let image = edit.context.image.clone();
+            let mut offsets = Vec::new();
+            for topic in image.topics_of_mirror(&request.mirror) {
+                if topic.followed().is_none() || !edit.group.own_topics.contains(&topic.id) {
+                    continue;
+                }
+                for (partition, stored) in edit.group.offsets.range(PartitionId::all_of(topic.id)) {
+                    offsets.extend(position_of(stored).map(|offset| CommittedOffset {
+                        topic: topic.name.clone(),
+                        partition: partition.index,
+                        offset,
+                        metadata: stored.metadata.clone(),
+                        ..CommittedOffset::default()
+                    }));
+                }
+                if request.release {
+                    edit.disown(topic.id);
+                }
+            }
+            Ok(offsets)
+        })
+    }
+}
+
+impl Edit<'_> {
+    fn import_offsets(&mut self, request: ImportOffsetsRequest) -> Result<()> {
+        let image = self.context.image.clone();
+        let in_use = self.group.topics_in_use(&image);
+        let time_ms = self.now.wall_ms;
+        let renewal_ms = RENEWAL_MS.min(self.context.retention_ms / 4);
+        for mut asked in request.offsets {
+            let Some(topic) = image.topic(&asked.topic) else { continue };
+            if image.mirror_of_offsets(self.name, topic).is_none()
+                || self.group.own_topics.contains(&topic.id)
+            {
+                continue;
+            }
+            let fresh_ms = self.group.fresh_imports_ms.get(&topic.id);
+            if request.is_fresh {
+                self.group.fresh_imports_ms.insert(topic.id, self.now.steady_ms);
+            } else if in_use.has(topic.id)
+                || fresh_ms.is_some_and(|at_ms| self.now.steady_ms - at_ms < FRESH_MS)
+            {
+                continue;
+            }
+            // The source may allow longer metadata, and the offset matters more.
+            if self.partition_for(&asked).is_err() {
+                asked.metadata.clear();
+            }
+            topic.check_partition(asked.partition)?;
+            let partition = self.partition_for(&asked)?;
+            let CommittedOffset { offset, metadata, .. } = asked;
+            let is_stored = self.group.offsets.get(&partition).is_some_and(|old| {
+                old.offset == offset && old.metadata == metadata && time_ms - old.time_ms < renewal_ms
+            });
+            // With a leader epoch of the source's, a consumer would wait for our metadata to reach it.
+            if !is_stored {
+                self.put_offset(partition, StoredOffset { offset, leader_epoch: None, metadata, time_ms });
+            }
+        }
+        Ok(())
+    }
+
+    /// The group reads `topic` here, so no import replaces its offsets any more.
+    pub(super) fn own_if_mirrored(&mut self, topic: TopicId) {
+        let is_mirrored =
+            self.context.image.topics.get(&topic).is_some_and(|topic| topic.followed().is_some());
+        if is_mirrored && !self.group.own_topics.contains(&topic) {
+            self.write(Change::OwnTopic(topic, true));
+        }
+    }
+
+    pub(super) fn disown(&mut self, topic: TopicId) {
+        self.group.fresh_imports_ms.remove(&topic);
+        if self.group.own_topics.contains(&topic) {
+            self.write(Change::OwnTopic(topic, false));
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The source's brokers and topics, and where its partitions end.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use anabranch_api::Result;
+use anabranch_record::Offset;
+use bytes::Bytes;
+use futures_util::future::join_all;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::{ListOffsetsRequest, MetadataRequest};
+use uuid::Uuid;
+
+use super::{Source, address_of, check, failed, topic_name};
+
+/// A consumer's, as opposed to a follower's.
+const NO_REPLICA: i32 = -1;
+pub(crate) const READ_COMMITTED: i8 = 1;
+
+#[derive(Debug, Default)]
+pub(crate) struct Catalog {
+    pub(crate) cluster_id: String,
+    pub(crate) brokers: BTreeMap<i32, String>,
+    pub(crate) topics: BTreeMap<String, SourceTopic>,
+    /// The error code of each topic that was asked for by name, and is not described.
+    pub(crate) refused: BTreeMap<String, i16>,
+}
+
+#[derive(Debug)]
+pub(crate) struct SourceTopic {
+    name: Arc<str>,
+    /// Nil before Kafka 2.8.
+    id: Uuid,
+    pub(crate) is_internal: bool,
+    /// By partition: the leader's id and epoch.
+    pub(crate) leaders: Vec<Option<(i32, i32)>>,
+}
+
+/// One partition at the source, and its leader.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct SourcePartition {
+    pub(crate) topic: Arc<str>,
+    pub(crate) topic_id: Uuid,
+    pub(crate) index: i32,
+    pub(crate) leader: String,
+    pub(crate) leader_epoch: i32,
+}
+
+/// Which offset of a partition is wanted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Place {
+    Start,
+    LastStable,
+    HighWatermark,
+}
+
+impl SourceTopic {
+    /// As the metadata stores it: empty if there is none.
+    pub(crate) fn id(&self) -> Bytes {
+        if self.id.is_nil() { Bytes::new() } else { self.id.as_bytes().to_vec().into() }
+    }
+
+    /// Whether it is the topic that had this id, as far as ids can tell.
+    pub(crate) fn may_be(&self, id: &[u8]) -> bool {
+        id.is_empty() || self.id.is_nil() || self.id.as_bytes() == id
+    }
+}
+
+impl Catalog {
+    /// `known_id` is the id that the topic had when it was first copied, if any.
+    pub(crate) fn topic(&self, name: &str, known_id: &[u8]) -> Result<&SourceTopic> {
+        match self.topics.get(name) {
+            Some(topic) if topic.may_be(known_id) => Ok(topic),
+            Some(_) => Err(failed(format!("topic {name:?} was deleted at the source and created again"))),
+            None => Err(failed(format!(
+                "the source no longer has topic {name:?}, or the mirror's user lacks Describe on it"
+            ))),
+        }
+    }
+
+    pub(crate) fn partition(&self, topic: &SourceTopic, index: i32) -> Result<SourcePartition> {
+        let leader = topic.leaders.get(index as usize).copied().flatten();
+        let (leader, leader_epoch) = leader
+            .and_then(|(id, epoch)| Some((self.brokers.get(&id)?.clone(), epoch)))
+            .ok_or_else(|| failed(format!("{}-{index} has no leader at the source", topic.name)))?;
+        Ok(SourcePartition { topic: topic.name.clone(), topic_id: topic.id, index, leader, leader_epoch })
+    }
+}
+
+impl Source {
+    /// Of the topics named, or of all that the mirror's user may describe.
+    pub(crate) async fn catalog(&self, names: Option<Vec<&str>>) -> Result<Catalog> {
+        let named = |name| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
+        let request = MetadataRequest::default()
+            .with_topics(names.map(|names| names.into_iter().map(named).collect()))
+            .with_allow_auto_topic_creation(false);
+        let response = self.call_any(&request).await?;
+        let brokers =
+            response.brokers.iter().map(|broker| (broker.node_id.0, address_of(&broker.host, broker.port)));
+        let mut catalog = Catalog {
+            cluster_id: response.cluster_id.unwrap_or_default().to_string(),
+            brokers: brokers.collect(),
+            ..Catalog::default()
+        };
+        self.learn(&catalog.brokers);
+        for topic in response.topics {
+            let name = topic.name.unwrap_or_default().to_string();
+            if topic.partitions.is_empty() {
+                catalog.refused.insert(name, topic.error_code);
+                continue;
+            }
+            let mut leaders = vec![None; topic.partitions.len()];
+            for partition in topic.partitions.iter().filter(|partition| partition.leader_id.0 >= 0) {
+                if let Some(leader) = leaders.get_mut(partition.partition_index as usize) {
+                    *leader = Some((partition.leader_id.0, partition.leader_epoch));
+                }
+            }
+            let described = SourceTopic {
+                name: name.as_str().into(),
+                id: topic.topic_id,
+                is_internal: topic.is_internal,
+                leaders,
+            };
+            catalog.topics.insert(name, described);
+        }
+        Ok(catalog)
+    }
+
+    /// One result for each partition, in order.
+    pub(crate) async fn list_offsets(
+        &self,
+        partitions: &[SourcePartition],
+        place: Place,
+    ) -> Vec<Result<Offset>> {
+        let by_leader = by_leader(partitions);
+        let calls = by_leader
+            .iter()
+            .map(|(leader, led)| async move { (*leader, self.list_offsets_at(leader, led, place).await) });
+        let answers: HashMap<_, _> = join_all(calls).await.into_iter().collect();
+        let offset_of = |partition: &SourcePartition| {
+            let SourcePartition { topic, index, leader, .. } = partition;
+            let found =
+                answers[leader.as_str()].as_ref().map_err(Clone::clone)?.get(&(topic.to_string(), *index));
+            let (code, offset) =
+                found.ok_or_else(|| failed(format!("the source gave no offset for {topic}-{index}")))?;
+            check(*code, "Describe", format_args!("topic {topic:?}")).map(|()| Offset(*offset))
+        };
+        partitions.iter().map(offset_of).collect()
+    }
+
+    /// Each partition's error code and offset.
+    async fn list_offsets_at(
+        &self,
+        leader: &str,
+        partitions: &[&SourcePartition],
+        place: Place,
+    ) -> Result<HashMap<(String, i32), (i16, i64)>> {
+        let (timestamp, isolation_level) = match place {
+            Place::Start => (-2, 0),
+            Place::LastStable => (-1, READ_COMMITTED),
+            Place::HighWatermark => (-1, 0),
+        };
+        let asked = |partition: &&SourcePartition| {
+            ListOffsetsPartition::default()
+                .with_partition_index(partition.index)
+                .with_current_leader_epoch(partition.leader_epoch)
+                .with_timestamp(timestamp)
+        };
+        let topics = partitions.chunk_by(|a, b| a.topic == b.topic).map(|run| {
+            ListOffsetsTopic::default()
+                .with_name(topic_name(&run[0].topic))
+                .with_partitions(run.iter().map(asked).collect())
+        });
+        let request = ListOffsetsRequest::default()
+            .with_replica_id(NO_REPLICA.into())
+            .with_isolation_level(isolation_level)
+            .with_topics(topics.collect());
+        let mut offsets = HashMap::new();
+        for topic in self.call(leader, &request).await?.topics {
+            for one in topic.partitions {
+                offsets.insert((topic.name.to_string(), one.partition_index), (one.error_code, one.offset));
+            }
+        }
+        Ok(offsets)
+    }
+}
+
+/// Each leader's partitions keep their order.
+pub(crate) fn by_leader(partitions: &[SourcePartition]) -> BTreeMap<&str, Vec<&SourcePartition>> {
+    let mut led = BTreeMap::<_, Vec<_>>::new();
+    partitions.iter().for_each(|partition| led.entry(partition.leader.as_str()).or_default().push(partition));
+    led
+}
