@@ -176,7 +176,7 @@ lint-console: target/console/.done
 lint-shell: target/tools/shellcheck/.done
 	$(<D)/usr/bin/shellcheck deploy/*.sh
 
-bench: target/kafka/classes/Load.class target/clients/kcat/.done
+bench: target/kafka/classes/Load.class target/clients/kcat/.done target/clients/connect/libs
 	$(CARGO) build $(MEASURING) --bin anabranch --bin anabranch-sim --bin anabranch-bench
 	$(MEASURING_DIR)/anabranch-bench $(ARGS)
 

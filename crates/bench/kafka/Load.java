@@ -71,6 +71,8 @@ public final class Load {
                 case "send-lines" -> sendLines(defaults, topic, words[3], Path.of(line.split(" ", 5)[4]));
                 case "latency" -> Latency.tuned(config, topic, words);
                 case "latency-at-defaults" -> Latency.measure(defaults, new HashMap<>(defaults), topic, words);
+                case "latency-of-copy" -> Latency.measure(
+                        defaults, new HashMap<>(Map.of("bootstrap.servers", words[7])), topic, words);
                 case "swarm" -> Swarm.run(
                         config, topic, Integer.parseInt(words[3]), Integer.parseInt(words[4]), Long.parseLong(words[5]));
                 case "spread" -> Sweep.spread(

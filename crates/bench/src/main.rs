@@ -65,6 +65,9 @@ struct Options {
     /// Holds usr/bin/kcat, and its libraries in lib/
     #[arg(long, default_value = "target/clients/kcat")]
     kcat_dir: PathBuf,
+    /// Holds MirrorMaker's jars
+    #[arg(long, default_value = "target/clients/connect/libs")]
+    mirror_maker_dir: PathBuf,
     /// Be the process that loads Anabranch
     #[arg(long, hide = true)]
     load: bool,

@@ -47,7 +47,10 @@ impl Seek {
             Self::Offset(offset) => offset,
         };
         let start = find(OffsetSpec::Earliest).await?.ok_or_else(missing)?;
-        if !(start..=end).contains(&offset) {
+        // A mirror may have yet to copy it, and then the fetch waits.
+        let may_come =
+            offset > end && !shared.client.describe_topic(partition.topic()).await?.mirror.is_empty();
+        if !(start..=end).contains(&offset) && !may_come {
             let message = format!(
                 "{partition}: offset {offset} is out of range: the log starts at {start} and ends at {end}"
             );

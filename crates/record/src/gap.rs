@@ -64,6 +64,17 @@ mod tests {
     }
 
     #[test]
+    fn a_filler_as_version_2_stored_it_is_known() {
+        let mut stored = [0xff; HEADER_LEN];
+        stored[..27].copy_from_slice(b"\0\0\0\0\0\0\0\x01\0\0\0\x31\0\0\0\x02\x02CRC!\0\0\0\0\0\x03");
+        stored[50] = 0xfd;
+        stored[57..].fill(0);
+        let filler = gap_fillers(Offset(1)..Offset(5), LeaderEpoch(2)).next().unwrap();
+        assert_eq!(filler.encode(), stored);
+        assert!(Batch::parse(&stored).unwrap().header().is_gap_filler());
+    }
+
+    #[test]
     fn an_empty_batch_of_kafkas_is_no_filler() {
         let empty = BatchBuilder::with_capacity(0).finish(Compression::None, None);
         let filler = gap_fillers(Offset(1)..Offset(5), LeaderEpoch(0)).next().unwrap().encode();

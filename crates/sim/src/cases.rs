@@ -40,6 +40,10 @@ pub(crate) enum Case {
     /// The group gets more lanes, or fewer.
     GroupWidened,
     GroupNarrowed,
+    /// A mirror's source deletes records that have not been copied.
+    MirrorOvertaken,
+    /// A forced promotion aborts a transaction that is open in the copy.
+    PromotionAborted,
 }
 
 /// For each case, how many seeds have reached it, and the lowest of those.

@@ -1,9 +1,9 @@
 //! Runs the real replicas, logs, controller and coordinator in virtual time, under faults chosen by a seed.
 //!
 //! `net` carries messages and timers. `metadata`, `broker` and `coordinator` stand in for the services' async shells,
-//! and `producer`, `transactor`, `reader` and `member` for clients. `faults` breaks things, `checks` watches every
-//! step, and `world` runs one seed. Raft is left out: the metadata service here is one controller whose commits are
-//! never lost.
+//! and `producer`, `transactor`, `reader` and `member` for clients. `mirror` copies another cluster's log. `faults`
+//! breaks things, `checks` watches every step, and `world` runs one seed. Raft is left out: the metadata service here
+//! is one controller whose commits are never lost.
 
 mod broker;
 mod cases;
@@ -13,6 +13,7 @@ mod coordinator;
 mod faults;
 mod member;
 mod metadata;
+mod mirror;
 mod net;
 mod producer;
 mod reader;
@@ -101,7 +102,7 @@ mod tests {
     fn passes(seeds: std::ops::Range<u64>) {
         let total: Summary = seeds.map(|seed| run(seed, false, true)).sum();
         assert!(!total.transactions.contains(&0), "{total}");
-        assert!(total.records_read > 0, "{total}");
+        assert!(total.records_read > 0 && total.mirrored_records > 0, "{total}");
         assert!(total.faults > 0 && total.elections > 0 && total.batches > 0 && total.commits > 0, "{total}");
     }
 

@@ -186,6 +186,8 @@ impl Metadata {
                     net.send(Address::Metadata, from, Message::Shown(call, shown.map(drop)));
                 }
             }
+            // It may be late, and is then refused.
+            Message::EditMirror(edit) => drop(self.alter(net, crate::mirror::request(edit))),
             Message::Propose(request) => {
                 drop(self.change(net, |controller, draft| controller.propose(draft, request)))
             }

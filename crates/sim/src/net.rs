@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anabranch_api::Result;
+use anabranch_api::internal::mirror_edit::Edit;
 use anabranch_api::internal::{
     AppendRequest, ConfirmLeadershipRequest, ConfirmLeadershipResponse, EndRequest, EnlistRequest,
     HeartbeatRequest, HeartbeatResponse, HoldOffsetsRequest, InitRequest, Inspected, Inspection,
@@ -12,6 +13,7 @@ use anabranch_api::internal::{
 };
 use anabranch_api::v1::CommitOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
+use anabranch_broker::Want;
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_coordinator::machine::Notice;
 use anabranch_record::Offset;
@@ -20,6 +22,7 @@ use fastrand::Rng;
 
 use crate::cases::Case;
 use crate::clock::{EPOCH_MS, MachineClock};
+use crate::mirror::Told;
 use crate::reader::{Fetch, Fetched};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +34,8 @@ pub(crate) enum Address {
     Reader(usize),
     Member(usize),
     Transactor(usize),
+    /// A mirror's source, and the clients of the copy.
+    Mirror,
 }
 
 /// Its messages arrive in order, until one is lost. Then no more do.
@@ -70,6 +75,9 @@ pub(crate) enum Message {
     Shown(Call, Result<()>),
     Fetch(Call, Fetch),
     Fetched(Call, Result<Fetched>),
+    Ask(Call, Want),
+    Told(Call, Told),
+    EditMirror(Edit),
     Say(Stream, Request),
     Notice(Stream, Notice),
     /// With the assigned epoch of each partition in it.

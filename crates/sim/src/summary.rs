@@ -11,6 +11,8 @@ pub(crate) struct Summary {
     pub(crate) elections: u64,
     pub(crate) batches: u64,
     pub(crate) records_read: u64,
+    /// Those that were read from a mirror.
+    pub(crate) mirrored_records: u64,
     pub(crate) commits: u64,
     /// Those that committed, and those that aborted.
     pub(crate) transactions: [u64; 2],
@@ -25,6 +27,7 @@ impl std::iter::Sum for Summary {
             elections: a.elections + b.elections,
             batches: a.batches + b.batches,
             records_read: a.records_read + b.records_read,
+            mirrored_records: a.mirrored_records + b.mirrored_records,
             commits: a.commits + b.commits,
             transactions: [0, 1].map(|fate| a.transactions[fate] + b.transactions[fate]),
             reached: {
@@ -43,6 +46,7 @@ impl fmt::Display for Summary {
             elections,
             batches,
             records_read,
+            mirrored_records,
             commits,
             transactions: [committed, aborted],
             reached,
@@ -50,7 +54,8 @@ impl fmt::Display for Summary {
         write!(
             f,
             "{steps} steps, {faults} faults, {elections} elections, {batches} batches, {records_read} records read, \
-             {commits} offset commits, and {committed} committed and {aborted} aborted transactions{reached}"
+             {mirrored_records} mirrored, {commits} offset commits, and {committed} committed and {aborted} aborted \
+             transactions{reached}"
         )
     }
 }

@@ -14,6 +14,7 @@ use crate::checks::{Checks, Logs, Switches};
 use crate::coordinator::Coordinator;
 use crate::member::Member;
 use crate::metadata::Metadata;
+use crate::mirror::Mirror;
 use crate::net::{Address, Event, Message, Net, Weather};
 use crate::producer::Producer;
 use crate::reader::Reader;
@@ -39,6 +40,8 @@ pub(crate) struct World {
     /// Empty in a run without transactions.
     transactors: Vec<Transactor>,
     has_transactions: bool,
+    /// Present in one run of four.
+    pub(crate) mirror: Option<Mirror>,
     pub(crate) checks: Checks,
     pub(crate) write_caching: bool,
     pub(crate) replication_factor: usize,
@@ -61,6 +64,7 @@ impl World {
             readers: Vec::new(),
             transactors: Vec::new(),
             has_transactions,
+            mirror: None,
             checks: Checks::default(),
             write_caching: net.happens(300),
             replication_factor: if net.happens(250) { 2 } else { 3 },
@@ -73,6 +77,9 @@ impl World {
 
     pub(crate) fn run(mut self) -> Summary {
         self.set_up();
+        if [2, 5].contains(&(self.seed % 8)) {
+            self.mirror = Some(Mirror::create(&mut self.net, &mut self.metadata, self.replication_factor));
+        }
         let random = &mut self.net.random;
         let mut share = || [0, 0, 3, 20][random.usize(..4)];
         self.net.weather = Weather { lost: share(), repeated: share(), delayed: share() / 2 };
@@ -97,13 +104,14 @@ impl World {
             elections: self.metadata.elections,
             batches: self.checks.logs.batches(),
             records_read: self.readers.iter().map(|reader| reader.records).sum(),
+            mirrored_records: self.mirror.map_or(0, |mirror| mirror.records_read),
             commits,
             transactions: self.checks.transactions.counted(),
             reached: Reached::by_seed(self.seed, self.net.reached),
         }
     }
 
-    fn set_up(&mut self) {
+    pub(crate) fn set_up(&mut self) {
         self.repair(1000);
         self.until("the brokers to register", |world| {
             world.metadata.image.brokers.len() == world.brokers.len()
@@ -196,6 +204,7 @@ impl World {
         self.transactors.iter_mut().for_each(|transactor| transactor.begins = false);
         self.producers.iter_mut().for_each(|producer| producer.writes = false);
         self.members.iter_mut().for_each(|member| member.commits = false);
+        self.mirror.iter_mut().for_each(|mirror| mirror.wind_down(&mut self.net));
         self.until("every write to be acknowledged", |world| world.producers.iter().all(Producer::is_done));
         self.until("every transaction to end", |world| {
             world.transactors.iter().all(Transactor::is_done) && world.checks.transactions.have_ended()
@@ -215,6 +224,9 @@ impl World {
         });
         self.until("every record to be read", |world| {
             world.readers.iter().all(|reader| reader.has_read_all(&world.checks))
+        });
+        self.until("the mirror to be promoted, written and read", |world| {
+            world.mirror.iter().all(|mirror| mirror.is_done(&world.brokers, &world.metadata.image))
         });
         let mut last = (u64::MAX, 0);
         self.until("replication to fall silent", |world| {
@@ -269,7 +281,7 @@ impl World {
         text
     }
 
-    fn pass(&mut self, time_ms: u64) {
+    pub(crate) fn pass(&mut self, time_ms: u64) {
         let until_ms = self.net.now_ms + time_ms;
         while let Some(event) = self.net.next(until_ms) {
             self.steps += 1;
@@ -317,6 +329,7 @@ impl World {
             Address::Broker(id) => {
                 let is_tick = matches!(message, Message::Tick);
                 self.brokers[id].handle(net, from, message);
+                self.mirror.iter_mut().for_each(|mirror| mirror.observe(net, &self.brokers[id]));
                 if is_tick {
                     let partitions = self.checks.logs.partitions();
                     self.checks.leaders.observe(net, &self.brokers[id], &self.metadata, &partitions);
@@ -337,6 +350,10 @@ impl World {
             }
             Address::Reader(index) => {
                 self.readers[index].handle(net, &self.metadata.image, &self.checks, from, message)
+            }
+            Address::Mirror => {
+                let mirror = self.mirror.as_mut().expect("the run has a mirror");
+                mirror.handle(net, &mut self.metadata, from, message)
             }
             Address::Member(index) => {
                 self.members[index].handle(net, &self.metadata.image, &mut self.checks, message)

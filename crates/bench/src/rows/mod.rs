@@ -6,6 +6,7 @@ mod growth;
 mod isolation;
 mod lanes;
 mod latency;
+mod mirror;
 mod partitions;
 mod producers;
 mod rebalance;
@@ -59,6 +60,7 @@ pub(crate) static ALL: &[Row] = &[
     row("lanes-handler", lanes::slow_handler, "a 10 ms handler on 3 partitions"),
     row("lanes-tail", lanes::tailing, "the broker's CPU for groups that tail lanes"),
     row("lanes-history", lanes::cold_history, "groups that read evicted history on lanes"),
+    row("mirror", mirror::run, "a first copy from Kafka against MirrorMaker 2's, and a mirror's steady lag"),
     row("partitions", partitions::beside_kafka, "creating 10,000 partitions, and restarting with them after kill -9"),
     row("tls", throughput::tls, "one broker's throughput and CPU over TLS"),
     row("defaults-replicas", defaults::tools_on_three_brokers, "three brokers: Kafka's perf tools, with defaults on both"),

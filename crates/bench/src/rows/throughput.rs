@@ -42,6 +42,10 @@ impl Case {
         Self { shape: Shape::ONE, record_bytes: 1024, batch_bytes: LARGE_BATCH, synced }
     }
 
+    pub(super) fn in_large_batches(record_bytes: usize) -> Self {
+        Self { record_bytes, ..Self::fastest(false) }
+    }
+
     /// Many small requests, so that a JVM soon compiles the code that handles them.
     pub(super) fn for_warming_up(shape: Shape) -> Self {
         Self { shape, record_bytes: 100, batch_bytes: SMALL_BATCH, synced: false }

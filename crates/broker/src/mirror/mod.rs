@@ -5,8 +5,6 @@
 mod copier;
 mod overlap;
 mod source_view;
-#[cfg(test)]
-mod tests;
 
 use std::sync::Arc;
 

@@ -1,5 +1,6 @@
 //! A broker's machine: its disk in memory, its clock, and what can go wrong with them.
 
+mod copying;
 mod process;
 
 use std::sync::Arc;

@@ -11,6 +11,7 @@ use anabranch_cluster::{PartitionId, image};
 use anabranch_log::{LogConfig, LogId, MemoryDisk, Store, StoreOptions};
 use anabranch_record::Offset;
 
+use super::copying::Copying;
 use crate::cases::Case;
 use crate::net::{Address, Call, Message, Net, Outcome, Stream};
 use crate::reader::{Fetch, Fetched};
@@ -28,6 +29,7 @@ pub(crate) struct Process {
     appends: Vec<(Address, Call, Answer, Appender)>,
     /// Each is kept until it fails, as a stream keeps its cursors.
     sources: BTreeMap<(PartitionId, Isolation), ReadSource>,
+    copying: Copying,
     sync_is_due: bool,
     /// The version of the metadata that it has recorded in its directory.
     pub(super) stored_version: u64,
@@ -64,6 +66,7 @@ impl Process {
             follows: Default::default(),
             appends: Default::default(),
             sources: BTreeMap::new(),
+            copying: Copying::default(),
             sync_is_due: false,
             stored_version: 0,
             ticks: 0,
@@ -148,6 +151,7 @@ impl Process {
                     Message::Inspected(call, index, self.replicas.inspect(inspection)),
                 )
             }
+            Message::Told(call, told) => self.copying.take(net, self.address, call, told),
             Message::Fetch(call, fetch) => {
                 let fetched = self.fetch(fetch);
                 net.send(self.address, from, Message::Fetched(call, fetched));
@@ -244,6 +248,7 @@ impl Process {
         if let Some(request) = self.replicas.tick() {
             net.send(self.address, Address::Metadata, Message::Propose(request));
         }
+        self.copying.tick(net, self.address, &self.replicas);
         self.feeds.retain(|stream, _| !net.notices_break(*stream));
         self.feeds.values_mut().for_each(Feed::retry);
         let count = self.follows.len();

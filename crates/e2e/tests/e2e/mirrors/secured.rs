@@ -12,7 +12,7 @@ use crate::security::{PASSWORD, Secured, ann_may, trusting};
 
 #[tokio::test]
 async fn a_wrong_address_password_or_right_is_named_and_no_secret_is_shown() {
-    let (source, mut ours) = tokio::join!(
+    let (mut source, mut ours) = tokio::join!(
         Secured::over_tls(cluster(), &[]),
         site().service_flags(&["--log-level", "debug"]).start()
     );
@@ -46,6 +46,7 @@ async fn a_wrong_address_password_or_right_is_named_and_no_secret_is_shown() {
     is_copied(&source.admin, &here, TOPIC).await;
 
     source.admin.set_password("ann", "a new secret").await.unwrap();
+    source.cluster.restart(Node::Broker(1)).await;
     has_problem(&here, "refuses the user or the password").await;
     let properties = format!(
         "bootstrap.servers={}

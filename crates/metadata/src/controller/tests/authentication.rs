@@ -30,7 +30,7 @@ impl Cluster {
         self.image.cluster.as_ref().unwrap().authentication()
     }
 
-    fn set_cluster_version(&mut self, version: u32) {
+    pub(super) fn set_cluster_version(&mut self, version: u32) {
         self.image.cluster.as_mut().unwrap().cluster_version = version;
     }
 }

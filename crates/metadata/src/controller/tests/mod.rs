@@ -2,6 +2,7 @@
 
 mod authentication;
 mod group_lanes;
+mod mirrors;
 mod nodes;
 mod operations;
 mod replicas;

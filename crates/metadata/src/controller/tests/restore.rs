@@ -11,7 +11,7 @@ use super::*;
 
 const TAKEN_MS: i64 = 1_800_000_000_000;
 
-fn restored(backup: &Image, age_ms: i64) -> Cluster {
+pub(super) fn restored(backup: &Image, age_ms: i64) -> Cluster {
     let controller = Controller::new(Settings { min_brokers: 1, session_timeout: SESSION });
     let random = fastrand::Rng::with_seed(2);
     let mut cluster = Cluster { controller, image: Image::default(), now: Duration::ZERO, random };
