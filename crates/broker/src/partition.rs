@@ -32,6 +32,8 @@ pub(crate) struct Partition {
     pub(crate) deletions: Deletions,
     /// Of a mirrored partition. It is never held while `state` is taken.
     pub(crate) source: Mutex<SourceView>,
+    /// See [`note_loss`](Self::note_loss).
+    pub(crate) lost_before: AtomicI64,
     pub(crate) traffic: Arc<crate::metrics::Traffic>,
     /// It is in each sync thread's queue.
     pub(crate) sync_queued: [AtomicBool; crate::SyncKind::ALL.len()],
@@ -106,6 +108,7 @@ impl Partition {
             deletions: Deletions::load(&log),
             log,
             source: Mutex::default(),
+            lost_before: AtomicI64::new(0),
             traffic: crate::metrics::Traffic::of(&topic.name),
             sync_queued: Default::default(),
             review_queued: AtomicBool::new(false),
@@ -200,6 +203,9 @@ impl Partition {
         let link = config.as_ref().and_then(|config| config.mirror.as_ref());
         if let Some(&offset) = link.and_then(|link| link.promoted_at.get(self.id.index as usize)) {
             self.log.forget_producers_before(Offset(offset));
+        }
+        if let Some(loss) = link.and_then(|link| link.last_seen.get(&self.id.index)?.loss) {
+            self.note_loss(Offset(loss.end_offset));
         }
         let mut state = self.state.lock();
         if let Some(config) = config {

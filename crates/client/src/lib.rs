@@ -43,9 +43,9 @@ pub use anabranch_api::v1::{
     MirrorState, MirroredGroup, MirroredPartition, MirroredTopic, MoveProgress, MovedOffset, Partition,
     PartitionChanges, PartitionLag, PatternType, Permission, ProducerState,
     PromoteMirrorResponse as PromotionStep, Quota, QuotaEntity, Rebalance, RefusedPartition,
-    ResetOffsetsResponse as ResetOutcome, ResourceType, ScramMechanism, Topic, TopicPartitions, TopicSummary,
-    TopicWidth, Transaction as TransactionDescription, TransactionState,
-    TransactionalProducer as ProducerIdentity, User, VersionRange,
+    ResetOffsetsResponse as ResetOutcome, ResourceType, ReturnGroupResponse as ReturnedGroup, ScramMechanism,
+    Topic, TopicPartitions, TopicSummary, TopicWidth, Transaction as TransactionDescription,
+    TransactionState, TransactionalProducer as ProducerIdentity, User, VersionRange,
 };
 pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
 pub use builder::ClientBuilder;

@@ -5,7 +5,7 @@ use anabranch_api::{Result, message, v1};
 use anabranch_transport::sized;
 
 use crate::routing::unique_id;
-use crate::{Client, CommittedOffset, Mirror, MirrorStatus, PromotionStep, ScramMechanism, Tls};
+use crate::{Client, Mirror, MirrorStatus, PromotionStep, ReturnedGroup, ScramMechanism, Tls};
 
 /// Makes one call on any broker, with retries.
 macro_rules! mirror_call {
@@ -216,13 +216,12 @@ impl Client {
     }
 
     /// Writes to the source what a group has committed here, so that it can go on there. It must have no members.
-    pub async fn return_group(&self, mirror: &str, group: &str) -> Result<Vec<CommittedOffset>> {
-        Ok(mirror_call!(
+    pub async fn return_group(&self, mirror: &str, group: &str) -> Result<ReturnedGroup> {
+        mirror_call!(
             self,
             return_group,
             ReturnGroupRequest { name: mirror.to_owned(), group: group.to_owned() }
-        )?
-        .offsets)
+        )
     }
 
     /// Promoted topics stay. The others go too with `delete_topics`, and otherwise prevent it.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anabranch_api::Result;
 use anabranch_api::internal::FollowAcls;
 use anabranch_api::internal::mirror_edit::Edit;
-use anabranch_api::v1::{Acl, PatternType, ResourceType};
+use anabranch_api::v1::{Acl, PatternType, Permission, ResourceType};
 use anabranch_cluster::Image;
 use anabranch_cluster::image::Mirror;
 use anabranch_cluster::security::check_acl;
@@ -51,6 +51,7 @@ pub(crate) async fn list(source: &Source) -> Result<Vec<Acl>> {
 fn is_copied(acl: &Acl, image: &Image, mirror: &Mirror) -> bool {
     let name = acl.resource_name.as_str();
     let is_prefix = acl.pattern_type() == PatternType::Prefixed;
+    let groups = mirror.settings().groups();
     let is_ours = |topic: &str| {
         image
             .topic(topic)
@@ -63,7 +64,12 @@ fn is_copied(acl: &Acl, image: &Image, mirror: &Mirror) -> bool {
             from_prefix.take_while(|(topic, _)| topic.starts_with(name)).any(|(topic, _)| is_ours(topic))
         }
         ResourceType::Topic => name == "*" || is_ours(name),
-        ResourceType::Group if is_prefix || name == "*" => !mirror.settings().groups().is_empty(),
+        ResourceType::Group if name == "*" => !groups.is_empty(),
+        // A denial that is left out would grant something.
+        ResourceType::Group if is_prefix && acl.permission() == Permission::Deny => !groups.is_empty(),
+        ResourceType::Group if is_prefix => {
+            mirror.takes_group(name) || groups.split('|').any(|pattern| pattern.starts_with(name))
+        }
         ResourceType::Group => mirror.takes_group(name),
         ResourceType::TransactionalId => true,
         ResourceType::Cluster | ResourceType::Unspecified => false,

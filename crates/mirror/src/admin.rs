@@ -91,7 +91,7 @@ impl Mirrors {
         self.link(&request.name)?.promote(request).await
     }
 
-    pub async fn return_group(&self, request: &v1::ReturnGroupRequest) -> Result<Vec<v1::CommittedOffset>> {
+    pub async fn return_group(&self, request: &v1::ReturnGroupRequest) -> Result<v1::ReturnGroupResponse> {
         self.link(&request.name)?.return_group(&request.group).await
     }
 

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
-use anabranch_api::internal::{ExportOffsetsRequest, ImportOffsetsRequest};
-use anabranch_api::v1::{CommittedOffset, MirroredGroup};
+use anabranch_api::internal::{
+    ExportOffsetsRequest, ExportOffsetsResponse, ImportOffsetsRequest, ImportOffsetsResponse,
+};
+use anabranch_api::v1::{CommittedOffset, MirroredGroup, ReturnGroupResponse};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::image::Mirror;
 use anabranch_cluster::names::OFFSETS_TOPIC;
@@ -134,9 +136,8 @@ impl Link {
             let request = ImportOffsetsRequest { group: name.clone(), offsets, is_fresh: is_last };
             let stored =
                 self.call_coordinator(name, async |mut stub| stub.import_offsets(request).await).await;
-            let mut own_topics = stored
-                .map_err(|error| error.context(format_args!("cannot store the offsets of group {name:?}")))?
-                .own_topics;
+            let ImportOffsetsResponse { mut own_topics, topics_ahead_at_source } = stored
+                .map_err(|error| error.context(format_args!("cannot store the offsets of group {name:?}")))?;
             own_topics.retain(|topic| self.follows(image, topic));
             commits.offsets.retain(|committed| !own_topics.contains(&committed.topic));
             commits.pending_topics.retain(|topic| !own_topics.contains(topic));
@@ -149,6 +150,7 @@ impl Link {
                 own_topics,
                 live_at_source: group.has_members,
                 join_waits_for: String::new(),
+                topics_ahead_at_source,
             };
             Ok(Some(Imported { group, offsets: commits.offsets, pending_topics: commits.pending_topics }))
         };
@@ -250,13 +252,13 @@ impl Link {
     }
 
     /// Writes what a group has committed here to the source.
-    pub(crate) async fn return_group(&self, group: &str) -> Result<Vec<CommittedOffset>> {
+    pub(crate) async fn return_group(&self, group: &str) -> Result<ReturnGroupResponse> {
         let export = async |release| {
             let request =
                 ExportOffsetsRequest { group: group.to_owned(), mirror: self.name.clone(), release };
             self.call_coordinator(group, async |mut stub| stub.export_offsets(request).await).await
         };
-        let mut offsets = export(false).await?.offsets;
+        let ExportOffsetsResponse { mut offsets, repeated_records } = export(false).await?;
         if offsets.is_empty() {
             let message = format!(
                 "group {group:?} has committed nothing here for a topic that the mirror {:?} still copies, so there is \
@@ -266,9 +268,32 @@ impl Link {
             return Err(Error::new(ErrorCode::ChangeRefused, message));
         }
         offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+        // It may have gone back already, and have read on there.
+        let theirs =
+            self.source.commits(&self.source.find_coordinator(group).await?, group, false).await?.offsets;
+        for ours in &mut offsets {
+            let place = theirs
+                .binary_search_by_key(&(&ours.topic, ours.partition), |one| (&one.topic, one.partition));
+            if let Some(further) =
+                place.ok().map(|place| &theirs[place]).filter(|one| one.offset > ours.offset)
+            {
+                ours.clone_from(further);
+            }
+        }
         self.source.commit(group, &offsets).await?;
-        export(true).await.map(|_| offsets)
+        export(true).await?;
+        Ok(ReturnGroupResponse { offsets, repeated_records })
     }
+}
+
+/// Says so if a group would read records again here, because its offsets no longer follow the source's.
+pub(crate) fn ahead_at_source(group: &MirroredGroup) -> Option<String> {
+    Some(format!(
+        "group {:?}, which has read topic {:?} here, is further on at the source; stop it on both sides and run \
+         `anabranch mirror return`, or it will read those records again here",
+        group.group,
+        group.topics_ahead_at_source.first()?
+    ))
 }
 
 /// Our high watermark in the partition that an offset is for.

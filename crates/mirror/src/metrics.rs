@@ -8,7 +8,7 @@ use anabranch_cluster::PartitionId;
 use anabranch_server::metrics::{Collecting, Collector, Labels, Scrape};
 
 use crate::Mirrors;
-use crate::status::{lag_records, state_of};
+use crate::status::{lag_records, losses, state_of};
 
 impl Collector for Mirrors {
     fn collect<'a>(&'a self, scrape: &'a Scrape) -> Collecting<'a> {
@@ -49,7 +49,8 @@ impl Mirrors {
             }
             if image.mirror_supervisor() == Some(broker) {
                 let report = link.findings.lock().report();
-                wrong.extend(report.problems);
+                let [recent_losses, _] = losses(&image, name, self.cluster.broker.now_ms());
+                wrong.extend(report.problems.into_iter().chain(recent_losses));
                 let stopped = image
                     .topics_of_mirror(name)
                     .filter(|topic| state_of(mirror, topic) == MirrorState::Stopped);

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use crate::Link;
 use crate::copy::locate;
-use crate::groups::Import;
+use crate::groups::{Import, ahead_at_source};
 use crate::progress::Progress;
 use crate::source::catalog::{Catalog, Place};
 
@@ -233,6 +233,7 @@ impl Link {
             let group = &one.group.group;
             let offsets = one.offsets.iter().map(|committed| committed.offset).collect();
             let activity = self.observations.lock().observe(Subject::Group(group.clone()), offsets);
+            obstacles.named.extend(ahead_at_source(&one.group));
             if let Some(topic) = one.pending_topics.first() {
                 obstacles.named.push(format!(
                     "an open transaction at the source, with offsets of group {group:?} for topic {topic:?}"
@@ -335,6 +336,7 @@ pub(crate) fn as_promoted(topic: &Topic) -> Vec<MirroredPartition> {
             end_offset: Some(copied_end),
             source_end_offset: seen.map(|seen| seen.high_watermark),
             heard_ms: seen.map(|seen| seen.heard_ms),
+            aborted_from_offset: link.aborted_from.get(&index).copied(),
             lag_records: seen.map(|seen| (seen.high_watermark - copied_end).max(0)),
             ..MirroredPartition::default()
         }

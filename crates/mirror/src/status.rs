@@ -9,6 +9,7 @@ use anabranch_cluster::image::{Mirror, Topic};
 use anabranch_cluster::{Image, PartitionId};
 
 use crate::Link;
+use crate::groups::ahead_at_source;
 use crate::progress::Progress;
 use crate::promotion::as_promoted;
 
@@ -16,6 +17,25 @@ use crate::promotion::as_promoted;
 const MAX_LISTED: usize = 100;
 /// A topic that was level with its source this recently has caught up, although more keeps coming.
 const CAUGHT_UP_MS: i64 = 1000;
+
+/// A loss is a problem for this long, so that it raises an alert. Afterwards it is a note.
+const LOSS_IS_PROBLEM_MS: i64 = 3_600_000;
+
+/// What the source deleted of a mirror's topics before it was copied: the recent losses, and the others.
+pub(crate) fn losses(image: &Image, mirror: &str, now_ms: i64) -> [Vec<String>; 2] {
+    let [mut recent, mut others] = [Vec::new(), Vec::new()];
+    for topic in image.topics_of_mirror(mirror) {
+        for (index, seen) in topic.mirror.iter().flat_map(|link| &link.last_seen) {
+            let Some(loss) = seen.loss else { continue };
+            let list = if now_ms - loss.noticed_ms < LOSS_IS_PROBLEM_MS { &mut recent } else { &mut others };
+            let (first, last, name) = (loss.first_offset, loss.end_offset - 1, &topic.name);
+            list.push(format!(
+                "the source deleted offsets {first} to {last} of {name}-{index} before they were copied"
+            ));
+        }
+    }
+    [recent, others]
+}
 
 pub(crate) fn summary(image: &Image, mirror: &Mirror) -> v1::Mirror {
     let source = mirror.info.source.as_ref();
@@ -80,9 +100,12 @@ impl Link {
         let running = topics.iter().filter(|topic| topic.state() != MirrorState::Stopped);
         let of_partitions =
             running.flat_map(|topic| &topic.partitions).map(|partition| partition.problem.clone());
-        let problems = each_once(of_topics.chain(of_partitions).chain(progress.report.problems));
+        let [recent_losses, other_losses] = losses(&image, &self.name, self.cluster.broker.now_ms());
+        let problems =
+            each_once(of_topics.chain(of_partitions).chain(recent_losses).chain(progress.report.problems));
         let of_logs = progress.partitions.into_values().map(|partition| partition.note);
-        let notes = each_once(of_logs.chain(progress.report.notes));
+        let of_groups = progress.report.groups.iter().filter_map(ahead_at_source);
+        let notes = each_once(of_logs.chain(other_losses).chain(of_groups).chain(progress.report.notes));
         if !with_partitions {
             topics.iter_mut().for_each(|topic| topic.partitions.clear());
         }
@@ -118,9 +141,11 @@ fn describe_topic(mirror: &Mirror, topic: &Topic, progress: &Progress) -> v1::Mi
         return described;
     };
 
+    let mut is_verified = true;
     for (index, _) in topic.indexed() {
         let copied = progress.partitions.get(&PartitionId::new(topic.id, index));
         let source = copied.and_then(|copied| copied.source);
+        is_verified &= copied.is_some_and(|copied| copied.verified);
         let silent = || format!("{name}-{index} has no leader here that answers");
         described.source_records +=
             source.map_or(0, |source| source.high_watermark - source.log_start_offset);
@@ -133,6 +158,7 @@ fn describe_topic(mirror: &Mirror, topic: &Topic, progress: &Progress) -> v1::Mi
             lag_records: copied.and_then(lag_records),
             lag_ms: copied.map(|copied| copied.lag_ms),
             problem: copied.map_or_else(silent, |copied| copied.problem.clone()),
+            aborted_from_offset: None,
         });
     }
     let partitions = &described.partitions;
@@ -141,12 +167,17 @@ fn describe_topic(mirror: &Mirror, topic: &Topic, progress: &Progress) -> v1::Mi
     let stopped = topic.followed().map(|_| &link.stopped);
     let mut problems = stopped.into_iter().chain(partitions.iter().map(|partition| &partition.problem));
     described.problem = problems.find(|problem| !problem.is_empty()).cloned().unwrap_or_default();
+    let is_paused = described.state() == MirrorState::Paused;
+    // A source that has not been heard from lately may have grown.
+    if described.lag_records == Some(0) && (is_paused || described.lag_ms != Some(0)) {
+        described.lag_records = None;
+    }
     // In the first second of a first copy the time says nothing yet.
-    let is_close = |lag: i64| {
-        lag == 0
-            || described.lag_ms.is_some_and(|ms| ms <= CAUGHT_UP_MS) && lag <= described.source_records / 100
-    };
-    described.caught_up = described.problem.is_empty() && described.lag_records.is_some_and(is_close);
+    described.caught_up = is_verified
+        && !is_paused
+        && described.problem.is_empty()
+        && described.lag_ms.is_some_and(|ms| ms <= CAUGHT_UP_MS)
+        && described.lag_records.is_some_and(|lag| lag <= described.source_records / 100);
     described
 }
 

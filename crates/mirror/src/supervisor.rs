@@ -101,12 +101,14 @@ impl Link {
         let mut problems = Vec::new();
         let mut notes = Vec::new();
         let review = async {
-            if mirror.info.paused {
+            if mirror.info.paused
+                && image.topics_of_mirror(&self.name).all(|topic| topic.mirrored().is_some())
+            {
                 return Ok(());
             }
             let catalog = self.source.catalog(None).await?;
             self.count_late_records(&image, &catalog).await;
-            if !mirror.info.promoted {
+            if !mirror.info.promoted && !mirror.info.paused {
                 let survey = self.follow_topics(&catalog).await?;
                 problems.extend(survey.problems.values().map(Error::to_string));
                 notes.extend(survey.notes);

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anabranch_api::internal::MirrorPhase;
+use anabranch_api::internal::{MirrorPhase, SourceLoss};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::config::TopicConfig;
@@ -366,16 +366,16 @@ impl Copier {
         let mut view = partition.source.lock();
         let has_records = gap.start > Offset::ZERO;
         if has_records && gap.start < self.source_start {
-            view.note_loss(self.source_start);
-            view.note = format!(
-                "the source deleted offsets {} to {} of {partition} before they were copied",
-                gap.start,
-                self.source_start - 1
+            let (first_offset, end_offset) = (gap.start.0, self.source_start.0);
+            view.loss = Some(SourceLoss { first_offset, end_offset, noticed_ms: now_ms });
+            partition.note_loss(self.source_start);
+            tracing::error!(
+                "the source deleted offsets {first_offset} to {} of {partition} before they were copied",
+                end_offset - 1
             );
-            tracing::warn!("{}", view.note);
             // Their markers may be among those, and none of their records will stay.
             self.vanished = OpenTransaction::all_in(&partition.log);
-        } else if has_records {
+        } else if has_records && leading.config.compact {
             let config = &leading.config;
             let resumed_ms = config.mirror.as_ref().map_or(0, |link| link.resumed_ms);
             let behind_ms = now_ms - view.caught_up_ms().max(resumed_ms);
@@ -428,6 +428,13 @@ impl Copier {
         let mut view = self.partition.source.lock();
         view.is_verified = matches!(self.stage, Stage::Copying);
         view.problem.clear();
+    }
+}
+
+/// The source may change in any way before the next copier looks at it.
+impl Drop for Copier {
+    fn drop(&mut self) {
+        self.restart();
     }
 }
 

@@ -4,11 +4,13 @@
 
 mod copier;
 mod overlap;
+mod sealing;
 mod source_view;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use anabranch_api::internal::{MirrorPhase, MirrorProgress, SealedLog};
+use anabranch_api::internal::{MirrorProgress, SealedLog};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
 use anabranch_log::Log;
@@ -70,28 +72,6 @@ impl Replicas {
         Ok(())
     }
 
-    /// Aborts the open transactions of a partition that is being promoted. It waits for the disk.
-    pub fn seal_mirrored(&self, id: PartitionId) -> Result<()> {
-        let partition = self.partition(id)?;
-        let _same_role = partition.changing.lock();
-        let leading = partition.serving()?;
-        if leading.config.mirrored().is_none_or(|link| link.phase() != MirrorPhase::Sealing) {
-            return Ok(());
-        }
-        self.check_takes_appends(&partition, &leading)?;
-        let end = partition.log.log_end_offset();
-        let now_ms = self.clock.now_ms();
-        let open = OpenTransaction::all_in(&partition.log).into_iter().zip(0..);
-        let markers: Vec<_> =
-            open.map(|(open, place)| open.abort_marker(end + place, leading.epoch, now_ms)).collect();
-        let mut view = partition.source.lock();
-        view.begin(&partition, &leading, now_ms);
-        view.sealed_at.get_or_insert(end);
-        drop(view);
-        self.make_room();
-        self.append_mirrored(&partition, &markers)
-    }
-
     /// How far a mirrored partition that this broker leads has got.
     pub fn mirror_progress(&self, id: PartitionId) -> Result<MirrorProgress> {
         let partition = self.partition(id)?;
@@ -103,18 +83,19 @@ impl Replicas {
         let mut progress = view.progress(&leading, now_ms);
         progress.partition = Some(id.into());
         progress.log_start_offset = log.log_start_offset().0;
-        let sealed_at = view.sealed_at;
+        let sealed = view.sealed;
         drop(view);
 
         let end_offset = log.log_end_offset();
-        if let Some(copied_end) = sealed_at
+        if let Some(sealed) = sealed
             && leading.high_watermark == end_offset
             && !log.has_open_transaction()
         {
             progress.sealed = Some(SealedLog {
                 leader_epoch: leading.epoch.0,
                 end_offset: end_offset.0,
-                copied_end_offset: copied_end.0,
+                copied_end_offset: sealed.copied_end.0,
+                aborted_from: sealed.aborted_from.map(|offset| offset.0),
                 max_producer_id: log.active_producers().last().map_or(-1, |last| last.id.0),
             });
         }
@@ -130,15 +111,23 @@ impl Broker {
 }
 
 impl Partition {
+    /// The mirror's source deleted the records before `end`, and some had not been copied.
+    pub(crate) fn note_loss(&self, end: Offset) {
+        self.lost_before.fetch_max(end.0, Ordering::Relaxed);
+    }
+
+    /// Whether a reader at `offset` would pass over lost records. The log cannot tell them from a gap.
+    pub(crate) fn has_lost_after(&self, offset: Offset) -> bool {
+        let end = Offset(self.lost_before.load(Ordering::Relaxed));
+        (Offset::ZERO..end).contains(&offset) && end <= self.log.high_watermark()
+    }
+
     /// Decides about a read that the log alone would answer wrongly. Returns whether it is to wait for the mirror.
-    pub(crate) fn awaits_mirror(&self, offset: Offset, high_watermark: Offset) -> Result<bool> {
-        let end = self.log.log_end_offset();
-        let mut view = self.source.lock();
-        if let Some(start) = view.start_after_loss(offset, high_watermark) {
-            let message =
-                format!("the mirror's source deleted offset {offset} of {self}, which now starts at {start}");
+    pub(crate) fn awaits_mirror(&self, offset: Offset) -> Result<bool> {
+        if self.has_lost_after(offset) {
+            let message = format!("the mirror's source has deleted offset {offset} of {self}");
             return Err(Error::new(ErrorCode::OffsetOutOfRange, message));
         }
-        Ok(offset > end && view.may_have(offset))
+        Ok(offset > self.log.log_end_offset() && self.source.lock().may_have(offset))
     }
 }

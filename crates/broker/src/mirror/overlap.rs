@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::{NO_COORDINATOR, OpenTransaction};
 use crate::partition::Partition;
-use crate::read::last_batch;
+use crate::read::batch_at;
 
 #[derive(Debug)]
 pub(super) struct Overlap {
@@ -35,7 +35,7 @@ impl Overlap {
                     .is_none_or(|one| one.coordinator_epoch != NO_COORDINATOR)
             })
         };
-        let last = Some(last_batch(partition)?).filter(is_copied);
+        let last = Some(batch_at(partition, end - 1)?).filter(is_copied);
         let unseen = OpenTransaction::all_in(&partition.log);
         let firsts = unseen.iter().map(|open| open.first_offset);
         let next = firsts.chain(last.as_ref().map(|_| end - 1)).min().unwrap_or(end);

@@ -1,8 +1,9 @@
 //! What a leader knows of its partition at the mirror's source.
 
-use anabranch_api::internal::{MirrorProgress, SourcePosition};
+use anabranch_api::internal::{MirrorProgress, SourceLoss, SourcePosition};
 use anabranch_record::{LeaderEpoch, Offset};
 
+use super::sealing::Sealed;
 use crate::partition::{Leading, Partition};
 
 /// A source that has been silent for longer may have grown.
@@ -13,7 +14,7 @@ pub(crate) struct SourceView {
     /// The leader epoch that all this is of.
     epoch: Option<LeaderEpoch>,
     position: Option<SourcePosition>,
-    /// All that the source had at this time is committed here. Before the first answer it is an estimate.
+    /// All that the source had at this time is committed here. It is an estimate if no leader has stored one.
     caught_up_ms: i64,
     /// Lag does not count from before this, so that an estimate is never shown.
     lag_from_ms: i64,
@@ -23,10 +24,8 @@ pub(crate) struct SourceView {
     doubted: Option<Offset>,
     /// The source has since said that it ends before this offset.
     refuted: Option<Offset>,
-    /// The source deleted the records before this offset, and some had not been copied.
-    lost_before: Option<Offset>,
-    /// Where the log ended when sealing began.
-    pub(super) sealed_at: Option<Offset>,
+    pub(super) loss: Option<SourceLoss>,
+    pub(super) sealed: Option<Sealed>,
     pub(super) is_verified: bool,
     pub(super) problem: String,
     pub(super) note: String,
@@ -39,18 +38,19 @@ impl SourceView {
             return;
         }
         let log = &partition.log;
-        let last_append_ms = log.last_append_ms();
         let remembered =
-            leading.config.mirror.as_ref().and_then(|link| link.last_seen.get(&partition.id.index));
-        let known = remembered.into_iter().chain(&self.position).max_by_key(|position| position.heard_ms);
-        // One that the log has outgrown was left by an earlier outage.
-        let position = known.filter(|position| position.high_watermark >= log.log_end_offset().0).copied();
+            leading.config.mirror.as_ref().and_then(|link| link.last_seen.get(&partition.id.index)).copied();
+        let known = || remembered.into_iter().chain(self.position());
+        let latest = known().max_by_key(|position| position.heard_ms);
+        // One that the log has outgrown says nothing of where the source ends.
+        let position = latest.filter(|position| position.high_watermark >= log.log_end_offset().0);
+        let caught_up_ms = known().map(|position| position.caught_up_ms).max();
         *self = Self {
             epoch: Some(leading.epoch),
             position,
-            caught_up_ms: position.map(|position| position.caught_up_ms).or(last_append_ms).unwrap_or(now_ms),
+            caught_up_ms: caught_up_ms.or(log.last_append_ms()).unwrap_or(now_ms),
             lag_from_ms: if position.is_some() { 0 } else { now_ms },
-            lost_before: self.lost_before,
+            loss: known().filter_map(|position| position.loss).max_by_key(|loss| loss.end_offset),
             note: std::mem::take(&mut self.note),
             ..Self::default()
         };
@@ -63,7 +63,7 @@ impl SourceView {
             log_start_offset: start.0,
             high_watermark: end.0,
             heard_ms: now_ms,
-            caught_up_ms: 0,
+            ..SourcePosition::default()
         });
         self.catching_up_to.get_or_insert((end, now_ms));
         self.catch_up(high_watermark);
@@ -103,13 +103,12 @@ impl SourceView {
         self.refuted = Some(offset);
     }
 
-    pub(super) fn note_loss(&mut self, before: Offset) {
-        self.lost_before = Some(before);
-    }
-
-    /// The start that a reader at `offset` must be told of, or it would pass over lost records in silence.
-    pub(super) fn start_after_loss(&self, offset: Offset, high_watermark: Offset) -> Option<Offset> {
-        self.lost_before.filter(|start| (Offset::ZERO..*start).contains(&offset) && *start <= high_watermark)
+    fn position(&self) -> Option<SourcePosition> {
+        self.position.map(|position| SourcePosition {
+            caught_up_ms: self.caught_up_ms,
+            loss: self.loss,
+            ..position
+        })
     }
 
     pub(super) fn progress(&mut self, leading: &Leading, now_ms: i64) -> MirrorProgress {
@@ -120,9 +119,7 @@ impl SourceView {
         MirrorProgress {
             leader_epoch: leading.epoch.0,
             high_watermark: leading.high_watermark.0,
-            source: self
-                .position
-                .map(|position| SourcePosition { caught_up_ms: self.caught_up_ms, ..position }),
+            source: self.position(),
             lag_ms: if is_level { 0 } else { (now_ms - self.caught_up_ms.max(self.lag_from_ms)).max(0) },
             problem: self.problem.clone(),
             note: self.note.clone(),

@@ -26,4 +26,4 @@ pub use self::long_poll::{LongPoll, PartitionData, PartitionFetch};
 pub use self::source::{
     AbortedBatches, Isolation, LogOffsets, Payload, ReadParams, ReadResult, ReadSource, ReadStop,
 };
-pub(crate) use self::stored::last_batch;
+pub(crate) use self::stored::{aborted_from, batch_at};

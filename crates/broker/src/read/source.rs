@@ -190,8 +190,7 @@ impl ReadSource {
             offsets,
             stop: ReadStop::WouldBlock,
         };
-        let awaits_mirror =
-            config.mirrored().is_some() && self.partition.awaits_mirror(params.offset, high_watermark)?;
+        let awaits_mirror = config.mirrored().is_some() && self.partition.awaits_mirror(params.offset)?;
         match &self.lane {
             _ if awaits_mirror => {}
             Some(lane) => read_lane(lane, range, params, effort, &mut result)?,

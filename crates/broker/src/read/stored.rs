@@ -44,13 +44,23 @@ pub(super) fn read(partition: &Partition, request: StoredRead) -> Result<(Read, 
     Ok((read, aborted))
 }
 
-/// The batch that holds the log's last offset, committed or not. It is empty if there is none.
-pub(crate) fn last_batch(partition: &Partition) -> Result<Bytes> {
-    let end = partition.log.log_end_offset();
-    let offsets = (end - 1).max(partition.log.log_start_offset())..end;
+/// The batch that holds `offset`, committed or not. It is empty if there is none.
+pub(crate) fn batch_at(partition: &Partition, offset: Offset) -> Result<Bytes> {
+    if offset < partition.log.log_start_offset() {
+        return Ok(Bytes::new());
+    }
+    let offsets = offset..offset + 1;
     let isolation = Isolation::Uncommitted;
     let request = StoredRead { offsets, max_bytes: 0, min_one_batch: true, isolation, is_read_once: false };
     Ok(read(partition, request)?.0.bytes)
+}
+
+/// Where the first aborted transaction that reaches into `offsets` begins. It reads all of them.
+pub(crate) fn aborted_from(partition: &Partition, offsets: Range<Offset>) -> Result<Option<Offset>> {
+    let isolation = Isolation::Committed;
+    let request =
+        StoredRead { offsets, max_bytes: 64 << 20, min_one_batch: true, isolation, is_read_once: false };
+    Ok(read(partition, request)?.1.iter().map(|aborted| aborted.first_offset).min())
 }
 
 /// Whether this reader needs the aborted transaction index for these offsets.

@@ -9,8 +9,9 @@ use anabranch_api::internal::{
 use anabranch_api::v1::CommittedOffset;
 use anabranch_api::{Result, TopicId};
 use anabranch_cluster::PartitionId;
+use anabranch_record::Lanes;
 
-use super::lanes::position_of;
+use super::lanes::{Survey, position_of};
 use super::{Edit, Shard, unknown_group};
 use crate::limits::check_write;
 use crate::model::Time;
@@ -37,23 +38,29 @@ impl Shard {
         check_write(&request.group, request.offsets.len(), metadata_bytes)?;
         self.check_room(&request.group)?;
         self.edit(&request.group.clone(), now, |edit| {
+            let topics_ahead_at_source = edit.own_topics_behind(&request.offsets);
             edit.import_offsets(request)?;
             let image = &edit.context.image;
             let own = edit.group.own_topics.iter().filter_map(|id| image.topics.get(id));
-            Ok(ImportOffsetsResponse { own_topics: own.map(|topic| topic.name.clone()).collect() })
+            Ok(ImportOffsetsResponse {
+                own_topics: own.map(|topic| topic.name.clone()).collect(),
+                topics_ahead_at_source,
+            })
         })
     }
 
+    /// Also returns a survey for each topic with lanes, which counts what the source would repeat.
     pub(crate) fn export_offsets(
         &mut self,
         request: &ExportOffsetsRequest,
         now: Time,
-    ) -> Result<Vec<CommittedOffset>> {
+    ) -> Result<(Vec<CommittedOffset>, Vec<Survey>)> {
         self.edit(&request.group, now, |edit| {
             edit.group.info.as_ref().ok_or_else(|| unknown_group(edit.name))?;
             edit.require_empty("return it to the source")?;
             let image = edit.context.image.clone();
             let mut offsets = Vec::new();
+            let mut surveys = Vec::new();
             for topic in image.topics_of_mirror(&request.mirror) {
                 if topic.followed().is_none() || !edit.group.own_topics.contains(&topic.id) {
                     continue;
@@ -67,16 +74,34 @@ impl Shard {
                         ..CommittedOffset::default()
                     }));
                 }
+                let view = edit.group.view_through(topic);
                 if request.release {
                     edit.disown(topic.id);
+                } else if view.lanes > Lanes::ONE {
+                    surveys.push(edit.group.survey(edit.name, topic, view, Lanes::ONE, i64::MAX));
                 }
             }
-            Ok(offsets)
+            Ok((offsets, surveys))
         })
     }
 }
 
 impl Edit<'_> {
+    /// The group's own topics in which it is behind some of these offsets, which are in order of topic.
+    fn own_topics_behind(&self, offsets: &[CommittedOffset]) -> Vec<String> {
+        let is_further = |theirs: &&CommittedOffset| {
+            let topic =
+                self.context.image.topic(&theirs.topic).filter(|it| self.group.own_topics.contains(&it.id));
+            topic.is_some_and(|topic| {
+                let ours = self.group.offsets.get(&PartitionId::new(topic.id, theirs.partition));
+                ours.and_then(position_of).unwrap_or(0) < theirs.offset
+            })
+        };
+        let mut topics = Vec::from_iter(offsets.iter().filter(is_further).map(|theirs| theirs.topic.clone()));
+        topics.dedup();
+        topics
+    }
+
     fn import_offsets(&mut self, request: ImportOffsetsRequest) -> Result<()> {
         let image = self.context.image.clone();
         let in_use = self.group.topics_in_use(&image);

@@ -208,12 +208,17 @@ impl CoordinatorService for Coordinator {
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
         let exported = shard.read_latest(move |shard, now| {
-            let offsets = shard.export_offsets(&request, now)?;
-            Ok((shard.gap_inspections(&request.group, &offsets), offsets))
+            let (offsets, surveys) = shard.export_offsets(&request, now)?;
+            Ok((shard.gap_inspections(&request.group, &offsets), offsets, surveys))
         });
-        let (gaps, mut offsets) = exported.await?;
+        let (gaps, mut offsets, surveys) = exported.await?;
         self.brokers().move_past_gaps(&mut offsets, gaps).await;
-        Ok(Response::new(ExportOffsetsResponse { offsets }))
+        let mut repeated_records = 0;
+        for survey in surveys {
+            let answers = self.brokers().inspect_all(survey.inspections()).await?;
+            repeated_records += survey.outcome(answers).1.records;
+        }
+        Ok(Response::new(ExportOffsetsResponse { offsets, repeated_records }))
     }
 }
 

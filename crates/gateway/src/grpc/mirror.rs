@@ -55,8 +55,7 @@ impl MirrorService for Api {
 
     async fn return_group(&self, request: Request<ReturnGroupRequest>) -> Answer<ReturnGroupResponse> {
         let (caller, request) = split(request);
-        let offsets = self.gateway.mirrors(&caller, Operation::Alter)?.return_group(&request).await?;
-        Ok(Response::new(ReturnGroupResponse { offsets }))
+        Ok(Response::new(self.gateway.mirrors(&caller, Operation::Alter)?.return_group(&request).await?))
     }
 
     async fn delete_mirror(&self, request: Request<DeleteMirrorRequest>) -> Answer<DeleteMirrorResponse> {

@@ -262,6 +262,8 @@ fn promote(draft: &mut Draft, mirror: &Mirror, promoted: &PromoteTopic) -> Resul
         link.last_seen.clone_from(last_seen);
         link.promoted_at = logs.iter().map(|log| log.end_offset).collect();
         link.copied_ends = logs.iter().map(|log| log.copied_end_offset).collect();
+        link.aborted_from =
+            (0..).zip(logs).filter_map(|(index, log)| Some((index, log.aborted_from?))).collect();
     });
 
     let imported = logs.iter().map(|log| log.max_producer_id);

@@ -30,6 +30,10 @@ const REROUTE_PAUSE: Duration = Duration::from_millis(500);
 /// After this long without word from the source, a leader leaves what it last heard in the metadata.
 const REMEMBER_AFTER: Duration = Duration::from_secs(2);
 
+/// Of a compacted topic it does so this many times in `delete.retention.ms`, or in an hour if that is longer.
+const REMEMBERS_PER_RETENTION: i64 = 8;
+const HOUR_MS: i64 = 3_600_000;
+
 /// One of our partitions, and where it is at the source.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Route {
@@ -169,7 +173,8 @@ fn copied_partitions(image: &Image, mirror: &Mirror) -> Vec<(PartitionId, Option
         .collect()
 }
 
-/// So that the next leader, and a forced promotion, can say how far behind a partition was. It writes once an outage.
+/// Stores what the next leader and a forced promotion must know: once in an outage, after a loss, and now and then for
+/// a compacted topic, since a leader that has crashed cannot tell how long it has been behind.
 async fn remember_source(link: &Link) {
     let broker = &link.cluster.broker;
     loop {
@@ -178,12 +183,19 @@ async fn remember_source(link: &Link) {
         for topic in image.topics_of_mirror(&link.name) {
             let Some(known) = topic.followed().map(|followed| &followed.last_seen) else { continue };
             let quiet_since_ms = broker.now_ms() - REMEMBER_AFTER.as_millis() as i64;
+            let config = image.topic_config(topic);
+            let interval_ms = config.delete_retention_ms.max(HOUR_MS) / REMEMBERS_PER_RETENTION;
             let led = topic.indexed().filter(|(_, partition)| partition.leader == Some(broker.id()));
             let news = led.filter_map(|(index, _)| {
                 let heard =
                     broker.replicas().mirror_progress(PartitionId::new(topic.id, index)).ok()?.source?;
-                let is_news = known.get(&index).is_none_or(|known| known.heard_ms < heard.heard_ms);
-                (is_news && heard.heard_ms < quiet_since_ms).then_some((index, heard))
+                let known = known.get(&index);
+                let is_outage = heard.heard_ms < quiet_since_ms
+                    && known.is_none_or(|known| known.heard_ms < heard.heard_ms);
+                let is_due = config.compact
+                    && known.is_none_or(|known| heard.caught_up_ms - known.caught_up_ms > interval_ms);
+                (is_outage || is_due || heard.loss != known.and_then(|known| known.loss))
+                    .then_some((index, heard))
             });
             let partitions: BTreeMap<_, _> = news.collect();
             if !partitions.is_empty() {

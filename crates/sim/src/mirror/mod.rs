@@ -61,8 +61,14 @@ impl Mirror {
             replication_factor: Some(replication_factor as i32),
             ..MirrorSettings::default()
         };
-        // Longer than a clock jumps.
-        let configs = [("delete.retention.ms".to_owned(), (100 * 86_400_000_i64).to_string())].into();
+        // Longer than a clock jumps. So nothing is compacted here, and no tombstone can be missed.
+        let long_ms = (100 * 86_400_000_i64).to_string();
+        let configs = [
+            ("cleanup.policy", "compact,delete"),
+            ("min.compaction.lag.ms", &long_ms),
+            ("delete.retention.ms", &long_ms),
+        ];
+        let configs = configs.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
         for edit in [
             Edit::Create(MirrorDefinition { source: Some(Default::default()), settings: Some(settings) }),
             Edit::Follow(FollowTopic {

@@ -21,7 +21,7 @@ pub(crate) enum Told {
     OutOfRange,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Source {
     /// By last offset. Those before the start stay, for the checks.
     pub(super) batches: BTreeMap<Offset, (BatchHeader, Bytes)>,

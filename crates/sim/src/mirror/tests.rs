@@ -1,5 +1,6 @@
 //! What a copier makes of a source that no seed has: one that is old, damaged, or long out of reach.
 
+use anabranch_api::internal::{RememberSource, SourcePosition};
 use anabranch_broker::{Copier, CopyError, Want};
 use anabranch_record::ProducerId;
 
@@ -22,16 +23,39 @@ impl Bench {
         let mut mirror = Mirror::create(&mut world.net, &mut world.metadata, 3);
         mirror.is_busy = false;
         mirror.forced_at_ms = Some(u64::MAX);
-        let partition = mirror.partition;
         world.mirror = Some(mirror);
-        world.pass(3000);
+        let (copier, leader, log) = Self::open(&mut world);
+        Self { world, source: Source::new(), copier, leader, log }
+    }
+
+    /// Waits for a leader, whose own copier gets no answers.
+    fn open(world: &mut World) -> (Copier, usize, Arc<Log>) {
+        world.net.cuts.extend((0..world.brokers.len()).map(|id| (Address::Broker(id), Address::Mirror)));
+        world.pass(5000);
+        let partition = world.mirror.as_ref().unwrap().partition;
         let Some(Address::Broker(leader)) = leader_of(&world.metadata.image, partition) else {
             panic!("no leader")
         };
         let process = world.brokers[leader].process.as_ref().unwrap();
-        let copier = Copier::open(&process.replicas, partition).unwrap();
         let log = process.store.get(log_id(partition)).unwrap();
-        Self { world, source: Source::new(), copier, leader, log }
+        (Copier::open(&process.replicas, partition).unwrap(), leader, log)
+    }
+
+    /// The leader hands over, and leaves word that it last had all of the source so long ago.
+    fn hand_over(&mut self, behind_ms: i64) {
+        let World { net, metadata, mirror: Some(mirror), .. } = &mut self.world else { unreachable!() };
+        let heard_ms = net.wall_ms() - behind_ms;
+        // The log has long outgrown it.
+        let position = SourcePosition { heard_ms, caught_up_ms: heard_ms, ..SourcePosition::default() };
+        let topic_id = mirror.partition.topic.to_bytes();
+        metadata.alter(
+            net,
+            request(Edit::Remember(RememberSource { topic_id, partitions: [(0, position)].into() })),
+        );
+        mirror.source = self.source.clone();
+        self.world.pass(1000);
+        self.world.brokers[self.leader].stop(&mut self.world.net);
+        (self.copier, self.leader, self.log) = Self::open(&mut self.world);
     }
 
     fn write(&mut self, producer: ProducerId) {
@@ -104,7 +128,7 @@ fn a_gap_costs_no_checkpoint_and_stops_a_copy_that_may_have_missed_tombstones() 
     bench.copy(|_| ()).unwrap();
     assert_eq!((bench.log.log_end_offset(), bench.log.awaits_checkpoint()), (bench.source.end, false));
 
-    bench.world.brokers[bench.leader].clock.set_error_ms(101 * 86_400_000);
+    bench.hand_over(101 * 86_400_000);
     bench.source.end += 10;
     bench.write(PLAIN_PRODUCER);
     bench.stops(|_| (), "behind for longer than delete.retention.ms");

@@ -73,6 +73,9 @@ impl Lane {
             return Err(self.out_of_range(at));
         }
         let stop = 'scan: loop {
+            if view.partition.has_lost_after(at) {
+                break ScanStop::Deleted;
+            }
             if at < until {
                 at = view.gaps.lock()[usize::from(self.slice)].skip(at).min(until);
             }
@@ -124,6 +127,9 @@ impl Lane {
 
     fn missed(&self, offset: Offset) -> Missed {
         let view = &*self.view;
+        if view.partition.has_lost_after(offset) {
+            return Missed::Records;
+        }
         let start = view.partition.log.log_start_offset();
         if offset >= start {
             return Missed::Nothing;

@@ -5,7 +5,7 @@ mod status;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anabranch_client::{Client, MirrorSettings, MirrorSource, Promotion};
+use anabranch_client::{Client, MirrorSettings, MirrorSource, MirrorState, Promotion};
 use serde_json::{Value, json};
 
 use super::connection::Common;
@@ -169,13 +169,20 @@ impl Mirror {
             }
             Action::Promote(promote) => promote.run(&connect().await?, &common).await,
             Action::Return { name, group } => {
-                let offsets = connect().await?.return_group(&name, &group).await?;
+                let returned = connect().await?.return_group(&name, &group).await?;
+                let (offsets, repeated) = (returned.offsets, returned.repeated_records);
                 let mut table = Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]).narrow();
                 offsets.iter().for_each(|one| table.row(&[&group, &one.topic, &one.partition, &one.offset]));
                 let json = offsets.iter().map(
                     |one| json!({ "topic": one.topic, "partition": one.partition, "offset": one.offset }),
                 );
-                output.print(table.render(), json!({ "group": group, "offsets": Value::from_iter(json) }))?;
+                output.print(table.render(), json!({ "group": group, "offsets": Value::from_iter(json), "repeated_records": repeated }))?;
+                if repeated > 0 {
+                    note(format_args!(
+                        "the source has no lanes, so the group goes on from its slowest, and reads about {} again",
+                        counted(repeated, "record")
+                    ));
+                }
                 note("the source has these offsets; give the group's consumers its address");
                 Ok(())
             }
@@ -239,7 +246,16 @@ impl Promote {
                 awaited += &format!("; and {} more", step.waits_for.len() - MAX_NAMED);
             }
             if let Some(seconds) = self.timeout.filter(|seconds| started.elapsed().as_secs() >= *seconds) {
-                return fail(format!("after {seconds} seconds the promotion still waits for {awaited}"));
+                let topics = client.mirror_status(&self.name).await?.topics;
+                let has_begun = topics.iter().any(|topic| topic.state() == MirrorState::Promoting);
+                let outlook = if has_begun {
+                    "; copying has ended, and the promotion will finish by itself"
+                } else {
+                    ""
+                };
+                return fail(format!(
+                    "after {seconds} seconds the promotion still waits for {awaited}{outlook}"
+                ));
             }
             progress.show_and_pause(format!("waiting for {awaited}")).await;
         };
@@ -249,6 +265,9 @@ impl Promote {
             format!("Promoted {}: {}.\n", counted(step.topics.len(), "topic"), joined(&step.topics, ", "));
         if self.force {
             text += "\nWhat the source had beyond END-OFFSET is not here, and nor is what it took after LAST-HEARD.\n";
+            if step.partitions.iter().any(|partition| partition.aborted_from_offset.is_some()) {
+                text += "Transactions from ABORTED-FROM on were aborted here, and the source may have committed them.\n";
+            }
             text += &status::partition_table(&step.partitions, false).render();
         }
         let partitions = Value::from_iter(step.partitions.iter().map(status::partition_json));

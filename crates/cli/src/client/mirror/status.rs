@@ -161,9 +161,21 @@ fn render(mirror: &Mirror, status: &MirrorStatus, with_partitions: bool) -> Stri
 }
 
 pub(super) fn partition_table(partitions: &[MirroredPartition], with_seconds: bool) -> Table {
-    let titles =
-        ["TOPIC", "PARTITION", "END-OFFSET", "SOURCE-END-OFFSET", "LAG", "LAG-SECONDS", "LAST-HEARD"];
-    let mut table = Table::new(&titles).narrow().only_if(with_seconds, &["LAG-SECONDS"]);
+    let titles = [
+        "TOPIC",
+        "PARTITION",
+        "END-OFFSET",
+        "SOURCE-END-OFFSET",
+        "LAG",
+        "LAG-SECONDS",
+        "LAST-HEARD",
+        "ABORTED-FROM",
+    ];
+    let has_aborted = partitions.iter().any(|one| one.aborted_from_offset.is_some());
+    let mut table = Table::new(&titles)
+        .narrow()
+        .only_if(with_seconds, &["LAG-SECONDS"])
+        .only_if(has_aborted, &["ABORTED-FROM"]);
     for one in partitions {
         let heard = one
             .heard_ms
@@ -177,6 +189,7 @@ pub(super) fn partition_table(partitions: &[MirroredPartition], with_seconds: bo
             &one.lag_records.map_or_else(|| "unknown".to_owned(), |lag| lag.to_string()),
             &seconds(one.lag_ms),
             &or_dash(heard),
+            &or_dash(one.aborted_from_offset),
         ]);
     }
     table
@@ -188,6 +201,7 @@ pub(super) fn partition_json(partition: &MirroredPartition) -> Value {
         "partition": partition.partition,
         "end_offset": partition.end_offset,
         "source_end_offset": partition.source_end_offset,
+        "aborted_from_offset": partition.aborted_from_offset,
         "heard_ms": partition.heard_ms,
         "lag_records": partition.lag_records,
         "lag_ms": partition.lag_ms,
@@ -215,6 +229,7 @@ fn group_json(group: &MirroredGroup) -> Value {
         "group": group.group,
         "following_topics": group.following_topics,
         "own_topics": group.own_topics,
+        "topics_ahead_at_source": group.topics_ahead_at_source,
         "live_at_source": group.live_at_source,
         "join_waits_for": group.join_waits_for,
     })

@@ -5,8 +5,10 @@ use anabranch_consumer::{Seek, TopicPartition};
 use anabranch_producer::Compression;
 use anabranch_testkit::Wire;
 use anabranch_testkit::wire::requests::{Topic, now_ms, text};
+use kafka_protocol::ResponseError::OffsetOutOfRange;
 
 use super::*;
+use crate::lanes::{LANES, create_lanes};
 
 fn by_name(name: &str) -> Topic {
     Topic { name: text(name).into(), id: uuid::Uuid::nil() }
@@ -111,9 +113,8 @@ async fn a_reader_between_our_end_and_the_sources_waits_and_one_beyond_both_is_r
     assert_eq!(offsets(here, TOPIC, OffsetSpec::Latest).await, Some(vec![5]));
     here.resume_mirror(MIRROR).await.unwrap();
     assert_eq!(sorted_numbers(&take(&mut reader, 5).await), [15, 16, 17, 18, 19]);
-    let out_of_range = kafka_protocol::ResponseError::OffsetOutOfRange.code();
     let beyond = async || topic.read(&mut wire, 0, 21).await.error_code;
-    eventually("a refusal", beyond, |code| *code == out_of_range).await;
+    eventually("a refusal", beyond, |code| *code == OffsetOutOfRange.code()).await;
 }
 
 #[tokio::test]
@@ -195,18 +196,29 @@ async fn a_source_that_has_lost_records_and_written_others_stops_the_copy() {
 }
 
 #[tokio::test]
-async fn records_that_the_source_deletes_before_they_are_copied_are_reported() {
-    let sites = Sites::start(topic(1)).await;
+async fn records_that_the_source_deletes_before_they_are_copied_are_reported_to_lanes_too_after_a_restart() {
+    let mut sites = Sites::start(topic(1)).await;
     let Sites { there, here, .. } = &sites;
     send(there, 0..5, 1).await;
     sites.mirror().await;
+    create_lanes(here, LANES, 2).await;
     sites.is_copied(TOPIC).await;
     here.pause_mirror(MIRROR).await.unwrap();
+    let paused = here.mirror_status(MIRROR).await.unwrap().topics.remove(0);
+    assert_eq!((paused.caught_up, paused.lag_records), (false, None));
     send(there, 5..10, 1).await;
     send(there, 10..15, 1).await;
     there.delete_records(TOPIC, 0, 10).await.unwrap();
     here.resume_mirror(MIRROR).await.unwrap();
     sites.is_copied(TOPIC).await;
-    let notes = here.mirror_status(MIRROR).await.unwrap().notes;
-    assert_eq!(notes, ["the source deleted offsets 5 to 9 of orders-0 before they were copied"]);
+    let loss = "the source deleted offsets 5 to 9 of orders-0 before they were copied";
+    has_problem(here, loss).await;
+
+    sites.cluster.restart(Node::Broker(1)).await;
+    has_problem(&sites.here, loss).await;
+    let mut wire = Wire::connect(&sites.cluster.bootstrap()).await;
+    for topic in [TOPIC, LANES].map(by_name) {
+        let read = async || topic.read(&mut wire, 0, 5).await.error_code;
+        eventually("a refusal", read, |code| *code == OffsetOutOfRange.code()).await;
+    }
 }

@@ -3,6 +3,8 @@
 use anabranch_client::{OffsetReset, ResetTarget, Selection};
 
 use super::*;
+use crate::lanes::crowd::configure;
+use crate::lanes::{key_in, send_keyed};
 
 async fn put_at(client: &Client, group: &str, offset: i64) {
     let reset = OffsetReset::new(group).select(Selection::topic(TOPIC), ResetTarget::Offset(offset));
@@ -49,7 +51,7 @@ async fn offsets_follow_until_the_group_reads_here_and_again_once_it_has_gone_ba
     let member = Member::join(in_group(here, "g")).await;
     fails(here.return_group(MIRROR, "g").await, ErrorCode::GroupNotEmpty, "return it to the source");
     member.leave().await;
-    assert_eq!(here.return_group(MIRROR, "g").await.unwrap()[0].offset, 20);
+    assert_eq!(here.return_group(MIRROR, "g").await.unwrap().offsets[0].offset, 20);
     send(there, 20..30, 1).await;
     group_reads(there, 20..30).await;
     is_at(here, "g", 30).await;
@@ -76,4 +78,48 @@ async fn a_first_join_waits_for_the_records_below_the_groups_commits() {
         open.commit().await.unwrap();
     };
     assert_eq!(sorted_numbers(&tokio::join!(join, release).0), [8, 9]);
+}
+
+#[tokio::test]
+async fn a_group_that_went_back_unannounced_holds_up_a_promotion_and_is_not_rewound() {
+    let sites = Sites::start(topic(1)).await;
+    let Sites { there, here, .. } = &sites;
+    send(there, 0..10, 1).await;
+    sites.mirror().await;
+    sites.is_copied(TOPIC).await;
+    group_reads(here, 0..10).await;
+    send(there, 10..20, 1).await;
+    group_reads(there, 0..20).await;
+    let is_ahead = |text: &String| text.contains("is further on at the source");
+    status_until(here, |status| status.notes.iter().any(is_ahead)).await;
+    assert!(here.promote_mirror(Promotion::of(MIRROR)).await.unwrap().waits_for.iter().any(is_ahead));
+
+    assert_eq!(here.return_group(MIRROR, "g").await.unwrap().offsets[0].offset, 20);
+    promote(here, Promotion::of(MIRROR)).await;
+    assert_eq!([committed(there, "g").await, committed(here, "g").await], [[20]; 2]);
+}
+
+/// A member that has both lanes of the one partition, and commits only when it is told to.
+async fn on_two_lanes(client: &Client) -> Consumer {
+    configure(client, "lanes", "2").await;
+    let member = from_start(client, "g").auto_commit(false).subscribe([TOPIC]).await.unwrap();
+    let lanes = async || client.describe_group("g").await.unwrap().lanes.len();
+    eventually("two lanes", lanes, |lanes| *lanes == 2).await;
+    member
+}
+
+#[tokio::test]
+async fn a_return_from_uneven_lanes_says_how_many_records_will_come_again() {
+    let sites = Sites::start(topic(1)).await;
+    let Sites { there, here, .. } = &sites;
+    send_keyed(there, 0..20, |number| key_in(number as u8 % 2, 2)).await;
+    sites.mirror().await;
+    sites.is_copied(TOPIC).await;
+    on_two_lanes(here).await.close().await.unwrap();
+    let to = |lane, offset| (Selection::partition(TOPIC, lane), ResetTarget::Offset(offset));
+    let reset =
+        [to(0, 4), to(1, 20)].into_iter().fold(OffsetReset::new("g"), |all, one| all.select(one.0, one.1));
+    here.reset_offsets(reset).await.unwrap();
+    let returned = here.return_group(MIRROR, "g").await.unwrap();
+    assert_eq!((returned.offsets[0].offset, returned.repeated_records), (4, 8));
 }

@@ -100,6 +100,7 @@ async fn a_second_site_takes_over_from_a_source_that_is_gone() {
         (report.end_offset, report.source_end_offset, report.lag_records),
         (Some(13), Some(16), Some(3))
     );
+    assert_eq!(report.aborted_from_offset, Some(10));
     send(here, 10..15, 1).await;
     assert_eq!(committed_numbers(here).await, Vec::from_iter(0..15));
     let member = from_start(here, "g").stop_at_end(true).subscribe([TOPIC]).await.unwrap();

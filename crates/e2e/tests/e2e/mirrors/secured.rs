@@ -83,7 +83,12 @@ async fn a_client_certificate_logs_in_and_the_acls_of_what_is_copied_follow() {
     let may = |operation| NewAcl::allow("User:CN=mirror", operation);
     let rights =
         [may(Read).topic("*"), may(DescribeConfigs).topic("*"), may(Describe).group("*"), may(Describe)];
-    let others = [ann_may(Read).topic(TOPIC), ann_may(Read).topic("other"), ann_may(Read).group("g")];
+    let others = [
+        ann_may(Read).topic(TOPIC),
+        ann_may(Read).topic("other"),
+        ann_may(Read).group("g"),
+        ann_may(Read).group("h").prefixed(),
+    ];
     source.admin.create_acls(rights.into_iter().chain(others)).await.unwrap();
     here.create_acls([ann_may(Read).group("g")]).await.unwrap();
 
@@ -91,7 +96,9 @@ async fn a_client_certificate_logs_in_and_the_acls_of_what_is_copied_follow() {
     let tls = trusting(&source.authority)
         .identity_pem(fs::read(&issued.certificate).unwrap(), fs::read(&issued.key).unwrap());
     let from = MirrorSource::new(source.cluster.bootstrap()).tls(tls);
-    here.create_mirror(MIRROR, from, MirrorSettings::new().topics(TOPIC).acls(true)).await.unwrap();
+    here.create_mirror(MIRROR, from, MirrorSettings::new().topics(TOPIC).groups("g").acls(true))
+        .await
+        .unwrap();
     let ann_has = async |wanted: &[&str]| {
         let resources = async || {
             let acls = here.list_acls(AclSelection::all().principal("User:ann")).await.unwrap();

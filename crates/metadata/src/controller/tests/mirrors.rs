@@ -37,7 +37,13 @@ impl Cluster {
     fn promotion(&self) -> Edit {
         let topic = self.image.topic("t").unwrap();
         let leader_epoch = topic.partitions[0].leader_epoch;
-        let log = SealedLog { leader_epoch, end_offset: 9, copied_end_offset: 8, max_producer_id: 5000 };
+        let log = SealedLog {
+            leader_epoch,
+            end_offset: 9,
+            copied_end_offset: 8,
+            max_producer_id: 5000,
+            aborted_from: None,
+        };
         Edit::Promote(PromoteTopic { topic_id: topic.id.to_bytes(), logs: vec![log], ..Default::default() })
     }
 }
