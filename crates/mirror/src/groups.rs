@@ -1,11 +1,11 @@
 //! Carries groups' offsets from the source to the coordinators, and back.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
 use anabranch_api::internal::{
-    ExportOffsetsRequest, ExportOffsetsResponse, ImportOffsetsRequest, ImportOffsetsResponse,
+    ExportOffsetsRequest, ExportOffsetsResponse, ImportOffsetsRequest, ImportOffsetsResponse, MirrorProgress,
 };
 use anabranch_api::v1::{CommittedOffset, MirroredGroup, ReturnGroupResponse};
 use anabranch_api::{Error, ErrorCode, Result};
@@ -23,11 +23,12 @@ use crate::Link;
 use crate::copy::locate;
 use crate::progress::Progress;
 use crate::source::catalog::Place;
-use crate::source::groups::SourceGroup;
+use crate::source::groups::{Commits, SourceGroup};
 use crate::source::{CALLS_AT_ONCE, failed};
 
 /// From asking the source to the coordinator's answer. The coordinator counts on no import being much older.
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(15);
+const GROUPS_PER_IMPORT: usize = 32;
 /// How long one attempt to join waits. The client then tries again.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(3);
 const JOIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -67,13 +68,15 @@ impl Link {
             Ok(listed) => listed,
             Err(error) => return (Vec::new(), vec![error]),
         };
-        let imports: Vec<_> =
-            groups.iter().map(|group| self.import_group(&image, progress, group, import)).collect();
         let mut imported = Vec::new();
-        for outcome in stream::iter(imports).buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await {
-            match outcome {
-                Ok(one) => imported.extend(one),
-                Err(error) => errors.push(error),
+        for groups in groups.chunks(GROUPS_PER_IMPORT) {
+            let outcomes = timeout(IMPORT_TIMEOUT, self.import_some(&image, progress, groups, import)).await;
+            let slow = |_| Err(Error::new(ErrorCode::TimedOut, "the groups' offsets took too long to copy"));
+            for outcome in outcomes.unwrap_or_else(slow).unwrap_or_else(|error| vec![Err(error)]) {
+                match outcome {
+                    Ok(one) => imported.push(one),
+                    Err(error) => errors.push(error),
+                }
             }
         }
         imported.sort_by(|a, b| a.group.group.cmp(&b.group.group));
@@ -105,62 +108,115 @@ impl Link {
         Ok((groups, errors))
     }
 
-    async fn import_group(
+    async fn import_some(
         &self,
         image: &Image,
         progress: &Progress,
-        group: &SourceGroup,
+        groups: &[SourceGroup],
         import: Import<'_>,
-    ) -> Result<Option<Imported>> {
-        let name = &group.name;
+    ) -> Result<Vec<Result<Imported>>> {
         let is_last = matches!(import, Import::Last(_));
         let is_wanted = |topic: &String| match import {
             Import::Periodic => self.follows(image, topic),
             Import::Last(topics) => topics.contains(topic),
         };
-        let work = async {
-            let mut commits = self.source.commits(&group.coordinator, name, is_last).await?;
+        let fetches = Vec::from_iter(
+            groups.iter().map(|one| self.source.commits(&one.coordinator, &one.name, is_last)),
+        );
+        let mut fetched: Vec<_> = stream::iter(fetches).buffered(CALLS_AT_ONCE).collect().await;
+        for commits in fetched.iter_mut().flatten() {
             commits.offsets.retain(|committed| is_wanted(&committed.topic));
             commits.pending_topics.retain(is_wanted);
-            if commits.offsets.is_empty() && commits.pending_topics.is_empty() {
-                return Ok(None);
-            }
-            let mut offsets = Vec::new();
-            for committed in &commits.offsets {
-                match copied_end(image, progress, committed) {
-                    Ok(end) => offsets.push(no_further_than(committed, end)),
-                    Err(error) if is_last => return Err(error),
-                    Err(_) => {}
+        }
+        let all = Vec::from_iter(fetched.iter().flatten().flat_map(|commits| &commits.offsets));
+        let replaced = self.replaced_topics(image, &all).await?;
+
+        let mut outcomes = Vec::new();
+        let mut stores = Vec::new();
+        for (group, commits) in groups.iter().zip(fetched) {
+            match commits {
+                Ok(mut commits) => {
+                    commits.offsets.retain(|committed| !replaced.contains_key(&committed.topic));
+                    if !commits.offsets.is_empty() || !commits.pending_topics.is_empty() {
+                        stores.push(self.store(image, progress, group, commits, is_last));
+                    }
                 }
+                Err(error) => outcomes.push(Err(error)),
             }
-            let request = ImportOffsetsRequest { group: name.clone(), offsets, is_fresh: is_last };
-            let stored =
-                self.call_coordinator(name, async |mut stub| stub.import_offsets(request).await).await;
-            let ImportOffsetsResponse { mut own_topics, topics_ahead_at_source } = stored
-                .map_err(|error| error.context(format_args!("cannot store the offsets of group {name:?}")))?;
-            own_topics.retain(|topic| self.follows(image, topic));
-            commits.offsets.retain(|committed| !own_topics.contains(&committed.topic));
-            commits.pending_topics.retain(|topic| !own_topics.contains(topic));
-            let mut following_topics: Vec<_> =
-                commits.offsets.iter().map(|committed| committed.topic.clone()).collect();
-            following_topics.dedup();
-            let group = MirroredGroup {
-                group: name.clone(),
-                following_topics,
-                own_topics,
-                live_at_source: group.has_members,
-                join_waits_for: String::new(),
-                topics_ahead_at_source,
+        }
+        outcomes.extend(stream::iter(stores).buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await);
+        Ok(outcomes)
+    }
+
+    /// Those of these offsets' topics whose logs at the source are not the ones that were copied, each with the reason.
+    /// Ask after fetching the offsets, since a topic can be created again at any time.
+    async fn replaced_topics(
+        &self,
+        image: &Image,
+        offsets: &[&CommittedOffset],
+    ) -> Result<BTreeMap<String, Error>> {
+        let names = BTreeSet::from_iter(offsets.iter().map(|committed| committed.topic.as_str()));
+        if names.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let catalog = self.source.catalog(Some(names.iter().copied().collect())).await?;
+        let replaced = names.into_iter().filter_map(|name| {
+            let link = image.topic(name)?.mirror.as_ref()?;
+            let stopped = || {
+                Error::new(ErrorCode::ChangeRefused, format!("topic {name:?} has stopped: {}", link.stopped))
             };
-            Ok(Some(Imported { group, offsets: commits.offsets, pending_topics: commits.pending_topics }))
+            let error = (!link.stopped.is_empty())
+                .then(stopped)
+                .or(catalog.topic(name, &link.source_topic_id).err())?;
+            Some((name.to_owned(), error))
+        });
+        Ok(replaced.collect())
+    }
+
+    async fn check_same_topics(&self, offsets: &[CommittedOffset]) -> Result<()> {
+        let replaced = self.replaced_topics(&self.cluster.image(), &Vec::from_iter(offsets)).await?;
+        replaced.into_values().next().map_or(Ok(()), Err)
+    }
+
+    async fn store(
+        &self,
+        image: &Image,
+        progress: &Progress,
+        group: &SourceGroup,
+        mut commits: Commits,
+        is_last: bool,
+    ) -> Result<Imported> {
+        let name = &group.name;
+        let mut offsets = Vec::new();
+        for committed in &commits.offsets {
+            match progress_of(image, progress, committed) {
+                // Otherwise the source's log may have diverged, and these may be offsets of other records.
+                Ok(copied) if is_last || copied.verified => {
+                    offsets.push(no_further_than(committed, copied.high_watermark))
+                }
+                Err(error) if is_last => return Err(error),
+                _ => {}
+            }
+        }
+        let request = ImportOffsetsRequest { group: name.clone(), offsets, is_fresh: is_last };
+        let stored = self.call_coordinator(name, async |mut stub| stub.import_offsets(request).await).await;
+        let ImportOffsetsResponse { mut own_topics, topics_ahead_at_source } = stored
+            .map_err(|error| error.context(format_args!("cannot store the offsets of group {name:?}")))?;
+        own_topics.retain(|topic| self.follows(image, topic));
+        commits.offsets.retain(|committed| !own_topics.contains(&committed.topic));
+        commits.pending_topics.retain(|topic| !own_topics.contains(topic));
+        let mut following_topics: Vec<_> =
+            commits.offsets.iter().map(|committed| committed.topic.clone()).collect();
+        following_topics.dedup();
+        let group = MirroredGroup {
+            group: name.clone(),
+            following_topics,
+            own_topics,
+            live_at_source: group.has_members,
+            join_waits_for: String::new(),
+            topics_ahead_at_source,
         };
-        let slow = |_| {
-            Err(Error::new(
-                ErrorCode::TimedOut,
-                format!("the offsets of group {name:?} took too long to copy"),
-            ))
-        };
-        timeout(IMPORT_TIMEOUT, work).await.unwrap_or_else(slow)
+        Ok(Imported { group, offsets: commits.offsets, pending_topics: commits.pending_topics })
     }
 
     /// Whether offsets are still copied for this topic.
@@ -210,11 +266,14 @@ impl Link {
         }
         let mut offsets = commits.offsets;
         offsets.retain(|committed| topics.contains(&committed.topic));
+        self.check_same_topics(&offsets).await?;
         let mut has_checked_ends = false;
         loop {
             let image = self.cluster.image();
             let progress = self.progress(&image, false).await;
-            let lacks = |committed: &CommittedOffset| match copied_end(&image, &progress, committed) {
+            let lacks = |committed: &CommittedOffset| match progress_of(&image, &progress, committed)
+                .map(|copied| copied.high_watermark)
+            {
                 Ok(end) if end >= committed.offset => None,
                 Ok(end) => Some(format!(
                     "{}-{} is copied up to offset {end}, and the group is at {}",
@@ -261,13 +320,14 @@ impl Link {
         let ExportOffsetsResponse { mut offsets, repeated_records } = export(false).await?;
         if offsets.is_empty() {
             let message = format!(
-                "group {group:?} has committed nothing here for a topic that the mirror {:?} still copies, so there is \
-                 nothing to return",
+                "group {group:?} has no offsets of its own here for a topic of the mirror {:?} that is not promoted, so \
+                 there is nothing to return",
                 self.name
             );
             return Err(Error::new(ErrorCode::ChangeRefused, message));
         }
         offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+        self.check_same_topics(&offsets).await?;
         // It may have gone back already, and have read on there.
         let theirs =
             self.source.commits(&self.source.find_coordinator(group).await?, group, false).await?.offsets;
@@ -296,8 +356,12 @@ pub(crate) fn ahead_at_source(group: &MirroredGroup) -> Option<String> {
     ))
 }
 
-/// Our high watermark in the partition that an offset is for.
-fn copied_end(image: &Image, progress: &Progress, committed: &CommittedOffset) -> Result<i64> {
+/// Of the partition that an offset is for.
+fn progress_of<'a>(
+    image: &Image,
+    progress: &'a Progress,
+    committed: &CommittedOffset,
+) -> Result<&'a MirrorProgress> {
     let CommittedOffset { topic, partition, .. } = committed;
     let known = progress.partitions.get(&PartitionId::new(image.require_topic(topic)?.id, *partition));
     let silent = || {
@@ -306,7 +370,7 @@ fn copied_end(image: &Image, progress: &Progress, committed: &CommittedOffset) -
             format!("{topic}-{partition} has no leader here that answers"),
         )
     };
-    known.map(|progress| progress.high_watermark).ok_or_else(silent)
+    known.ok_or_else(silent)
 }
 
 /// An offset's metadata is about that offset, and so goes if the offset moves.

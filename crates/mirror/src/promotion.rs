@@ -168,7 +168,9 @@ impl Link {
         self.check_groups(request, &progress, &names_of(&topics), &mut obstacles).await;
         for topic in &topics {
             if let Err(error) = self.check_topic(&image, &catalog, &progress, topic, &mut obstacles).await {
-                obstacles.named.push(error.to_string());
+                let is_gone = !catalog.topics.contains_key(&topic.name);
+                let remedy = if is_gone { "; delete it here, or promote it with --force" } else { "" };
+                obstacles.named.push(format!("topic {:?}: {error}{remedy}", topic.name));
             }
         }
         Ok((topics, obstacles.into_list()))

@@ -81,14 +81,16 @@ pub(crate) async fn survey(
 }
 
 fn check_is_ours(image: &Image, mirror: &Mirror, name: &str) -> Result<()> {
-    let is_another = |topic: &Topic| topic.mirror.as_ref().is_none_or(|link| link.mirror != mirror.name());
-    if image.topic(name).is_some_and(|topic| is_another(topic)) {
-        let message = format!(
-            "topic {name:?} exists here too, and is not this mirror's; delete it, or leave it out with --exclude-topics"
-        );
-        return Err(Error::new(ErrorCode::TopicExists, message));
-    }
-    Ok(())
+    let Some(topic) = image.topic(name) else { return Ok(()) };
+    let clash = match topic.mirror.as_ref().map(|link| link.mirror.as_str()) {
+        Some(owner) if owner == mirror.name() => return Ok(()),
+        None | Some("") => "exists here too, and is not this mirror's; delete it, or".to_owned(),
+        Some(owner) => format!("belongs to the mirror {owner:?};"),
+    };
+    Err(Error::new(
+        ErrorCode::TopicExists,
+        format!("topic {name:?} {clash} leave it out with --exclude-topics"),
+    ))
 }
 
 /// Those that are set on the source's topic, and those in which its brokers' defaults are not ours. Without the

@@ -66,7 +66,8 @@ mod tests {
     #[test]
     fn a_filler_as_version_2_stored_it_is_known() {
         let mut stored = [0xff; HEADER_LEN];
-        stored[..27].copy_from_slice(b"\0\0\0\0\0\0\0\x01\0\0\0\x31\0\0\0\x02\x02\x71\x74\x8b\xec\0\0\0\0\0\x03");
+        stored[..27]
+            .copy_from_slice(b"\0\0\0\0\0\0\0\x01\0\0\0\x31\0\0\0\x02\x02\x71\x74\x8b\xec\0\0\0\0\0\x03");
         stored[50] = 0xfd;
         stored[57..].fill(0);
         let filler = gap_fillers(Offset(1)..Offset(5), LeaderEpoch(2)).next().unwrap();

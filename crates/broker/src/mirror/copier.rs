@@ -211,7 +211,11 @@ impl Copier {
 
         let mut batches = Vec::new();
         let split = self.split(&records, &leading, &mut batches);
-        self.finish_step(batches, &leading).and(split)
+        self.finish_step(batches, &leading).and(split)?;
+        let stable = records.last_stable_offset;
+        partition.source.lock().held_at =
+            (self.end >= stable && stable < records.high_watermark).then_some(stable);
+        Ok(())
     }
 
     /// The source has answered a fetch, and has nothing new for this partition. It does no I/O.

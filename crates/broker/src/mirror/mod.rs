@@ -80,7 +80,7 @@ impl Replicas {
         let mut view = partition.source.lock();
         let now_ms = self.clock.now_ms();
         view.begin(&partition, &leading, now_ms);
-        let mut progress = view.progress(&leading, now_ms);
+        let mut progress = view.progress(&partition, &leading, now_ms);
         progress.partition = Some(id.into());
         progress.log_start_offset = log.log_start_offset().0;
         let sealed = view.sealed;

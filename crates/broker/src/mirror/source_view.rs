@@ -24,6 +24,8 @@ pub(crate) struct SourceView {
     doubted: Option<Offset>,
     /// The source has since said that it ends before this offset.
     refuted: Option<Offset>,
+    /// The copy has reached a transaction that is open at the source, and begins here.
+    pub(super) held_at: Option<Offset>,
     pub(super) loss: Option<SourceLoss>,
     pub(super) sealed: Option<Sealed>,
     pub(super) is_verified: bool,
@@ -111,18 +113,27 @@ impl SourceView {
         })
     }
 
-    pub(super) fn progress(&mut self, leading: &Leading, now_ms: i64) -> MirrorProgress {
+    pub(super) fn progress(
+        &mut self,
+        partition: &Partition,
+        leading: &Leading,
+        now_ms: i64,
+    ) -> MirrorProgress {
         self.catch_up(leading.high_watermark);
         let is_level = self.position.is_some_and(|position| {
             position.high_watermark <= leading.high_watermark.0 && now_ms - position.heard_ms < FRESH_MS
+        });
+        let lag_ms = if is_level { 0 } else { (now_ms - self.caught_up_ms.max(self.lag_from_ms)).max(0) };
+        let held = self.held_at.filter(|_| lag_ms > FRESH_MS).map(|offset| {
+            format!("the copy waits for a transaction that is open at the source, from offset {offset} of {partition}")
         });
         MirrorProgress {
             leader_epoch: leading.epoch.0,
             high_watermark: leading.high_watermark.0,
             source: self.position(),
-            lag_ms: if is_level { 0 } else { (now_ms - self.caught_up_ms.max(self.lag_from_ms)).max(0) },
+            lag_ms,
             problem: self.problem.clone(),
-            note: self.note.clone(),
+            note: held.unwrap_or_else(|| self.note.clone()),
             verified: self.is_verified,
             ..MirrorProgress::default()
         }

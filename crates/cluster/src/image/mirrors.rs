@@ -135,7 +135,8 @@ impl Image {
 
     /// The mirror from whose source a group gets its offsets for a topic, unless it has read that here.
     pub fn mirror_of_offsets(&self, group: &str, topic: &Topic) -> Option<&Arc<Mirror>> {
-        self.mirrors.get(&topic.followed()?.mirror).filter(|mirror| mirror.takes_group(group))
+        let link = topic.followed().filter(|link| link.stopped.is_empty())?;
+        self.mirrors.get(&link.mirror).filter(|mirror| mirror.takes_group(group))
     }
 
     /// Keeps the index of mirrored topics. Call it with each topic before and after a change.

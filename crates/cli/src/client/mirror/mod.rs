@@ -42,7 +42,7 @@ enum Action {
         /// Show each partition
         #[arg(long)]
         partitions: bool,
-        /// First wait until the copy has caught up, with a progress bar
+        /// First wait until the copy has all that the source has now, with a progress bar
         #[arg(long)]
         wait: bool,
     },
@@ -83,7 +83,7 @@ struct Definition {
     /// The topics to copy, those that are created later too
     #[arg(long, value_name = "REGEX")]
     topics: Option<String>,
-    /// Those of them to leave out
+    /// Those of them to leave out; a topic that is already copied stays
     #[arg(long, value_name = "REGEX")]
     exclude_topics: Option<String>,
     /// The groups whose offsets follow the source; '' for none [default: .*]

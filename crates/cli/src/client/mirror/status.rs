@@ -1,5 +1,7 @@
 //! Shows mirrors, and how far they have got.
 
+use std::collections::HashMap;
+
 use anabranch_client::{
     Client, Mirror, MirrorState, MirrorStatus, MirroredGroup, MirroredPartition, MirroredTopic,
 };
@@ -73,15 +75,33 @@ fn progress_bar(status: &MirrorStatus) -> Option<String> {
     Some(format!("[{bar}] {}%, {} of {total} offsets", (share * 100.0) as u32, total - lag))
 }
 
+/// What one partition is to reach.
+#[derive(Clone, Copy)]
+enum Goal {
+    /// Newer word from the source than this, which may be stale.
+    News(Option<i64>),
+    Offset(i64),
+}
+
+impl Goal {
+    fn is_reached(&mut self, partition: &MirroredPartition) -> bool {
+        if let (Self::News(heard_ms), Some(end)) = (*self, partition.source_end_offset)
+            && partition.heard_ms > heard_ms
+        {
+            *self = Self::Offset(end);
+        }
+        matches!(*self, Self::Offset(end) if partition.end_offset >= Some(end))
+    }
+}
+
+/// Waits until the copy has all that the source has now.
 pub(super) async fn wait_until_caught_up(client: &Client, name: &str) -> Result<()> {
     let mut progress = Progress::default();
+    let mut goals = HashMap::new();
     loop {
-        let status = client.mirror_status(name).await?;
-        let mut behind = status.topics.iter().filter(|topic| !topic.caught_up).peekable();
-        if behind.peek().is_none() {
-            return Ok(());
-        }
-        for topic in behind {
+        let status = client.mirror_status_by_partition(name).await?;
+        let mut is_behind = false;
+        for topic in &status.topics {
             match topic.state() {
                 MirrorState::Stopped => {
                     return fail(format!("topic {:?} has stopped: {}", topic.name, topic.problem));
@@ -89,10 +109,21 @@ pub(super) async fn wait_until_caught_up(client: &Client, name: &str) -> Result<
                 MirrorState::Paused => {
                     return fail(format!("the mirror {name:?} is paused, and will not catch up"));
                 }
-                _ => {}
+                MirrorState::Copying => {}
+                _ => continue,
+            }
+            for one in &topic.partitions {
+                let goal =
+                    goals.entry((one.topic.clone(), one.partition)).or_insert(Goal::News(one.heard_ms));
+                is_behind |= !goal.is_reached(one);
             }
         }
-        let parts = progress_bar(&status).into_iter().chain(status.problems.first().cloned());
+        if !is_behind {
+            return Ok(());
+        }
+        let parts = progress_bar(&status)
+            .into_iter()
+            .chain(status.problems.iter().chain(&status.notes).next().cloned());
         let line = Some(joined(parts, "; ")).filter(|line| !line.is_empty());
         progress.show_and_pause(line.unwrap_or_else(|| "asking the source where it ends".to_owned())).await;
     }

@@ -41,6 +41,12 @@ async fn a_throttled_copy_shows_its_progress_and_is_paused_resumed_promoted_and_
     let status = json(ours, "mirror status old --wait --partitions").await;
     let partition = &status["topics"][0]["partitions"][0];
     assert_eq!([&partition["end_offset"], &partition["lag_records"]], [&json!(20), &json!(0)]);
+    // It goes by fresh word from the source, and not by the last.
+    send_megabytes(&sites.there, 1).await;
+    assert_eq!(
+        json(ours, "mirror status old --wait --partitions").await["topics"][0]["partitions"][0]["end_offset"],
+        30
+    );
     refused(ours, "mirror promote old --topics other", "no topic that matches").await;
     assert_eq!(cli(ours, "mirror promote old").await.unwrap(), "Promoted 1 topic: orders.\n");
     cli(ours, "mirror delete old").await.unwrap();

@@ -74,7 +74,7 @@ async fn only_the_mirror_changes_a_mirrored_topic() {
     send(there, 0..3, 1).await;
     sites.mirror().await;
     fails(create(MIRROR, source, TOPIC).await, ErrorCode::MirrorExists, MIRROR);
-    fails(create("second", source, TOPIC).await, ErrorCode::TopicExists, "is not this mirror's");
+    fails(create("second", source, TOPIC).await, ErrorCode::TopicExists, "belongs to the mirror \"old\"");
 
     let names_it = "is copied by the mirror \"old\"";
     let writer = Producer::builder(here).create_topics(true).build().unwrap();

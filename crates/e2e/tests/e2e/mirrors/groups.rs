@@ -75,6 +75,8 @@ async fn a_first_join_waits_for_the_records_below_the_groups_commits() {
     let release = async {
         let cause = "orders-0 is copied up to offset 5, and the group is at 8";
         status_until(here, |status| status.groups[0].join_waits_for == cause).await;
+        let note = "the copy waits for a transaction that is open at the source, from offset 5 of orders-0";
+        status_until(here, |status| status.notes == [note]).await;
         open.commit().await.unwrap();
     };
     assert_eq!(sorted_numbers(&tokio::join!(join, release).0), [8, 9]);
@@ -99,27 +101,46 @@ async fn a_group_that_went_back_unannounced_holds_up_a_promotion_and_is_not_rewo
     assert_eq!([committed(there, "g").await, committed(here, "g").await], [[20]; 2]);
 }
 
-/// A member that has both lanes of the one partition, and commits only when it is told to.
-async fn on_two_lanes(client: &Client) -> Consumer {
-    configure(client, "lanes", "2").await;
-    let member = from_start(client, "g").auto_commit(false).subscribe([TOPIC]).await.unwrap();
-    let lanes = async || client.describe_group("g").await.unwrap().lanes.len();
-    eventually("two lanes", lanes, |lanes| *lanes == 2).await;
-    member
-}
-
 #[tokio::test]
 async fn a_return_from_uneven_lanes_says_how_many_records_will_come_again() {
     let sites = Sites::start(topic(1)).await;
     let Sites { there, here, .. } = &sites;
-    send_keyed(there, 0..20, |number| key_in(number as u8 % 2, 2)).await;
     sites.mirror().await;
-    sites.is_copied(TOPIC).await;
-    on_two_lanes(here).await.close().await.unwrap();
-    let to = |lane, offset| (Selection::partition(TOPIC, lane), ResetTarget::Offset(offset));
-    let reset =
-        [to(0, 4), to(1, 20)].into_iter().fold(OffsetReset::new("g"), |all, one| all.select(one.0, one.1));
-    here.reset_offsets(reset).await.unwrap();
+    configure(here, "lanes", "2").await;
+    let mut member = from_start(here, "g").auto_commit(false).subscribe([TOPIC]).await.unwrap();
+    let handle = member.handle();
+    let write = async {
+        eventually("two lanes", async || handle.assignment().len(), |lanes| *lanes == 2).await;
+        send_keyed(there, 0..20, |number| key_in(number as u8 % 2, 2)).await;
+    };
+    for record in tokio::join!(take(&mut member, 20), write).0 {
+        if [2, 19].contains(&number(&record)) {
+            handle.commit_record(&record).await.unwrap();
+        }
+    }
+    member.close().await.unwrap();
     let returned = here.return_group(MIRROR, "g").await.unwrap();
     assert_eq!((returned.offsets[0].offset, returned.repeated_records), (4, 8));
+}
+
+#[tokio::test]
+async fn no_offset_crosses_between_a_topic_and_the_one_that_replaced_it() {
+    let sites = Sites::start(topic(1)).await;
+    let Sites { there, here, .. } = &sites;
+    send(there, 0..10, 1).await;
+    put_at(there, "following", 2).await;
+    sites.mirror().await;
+    is_at(here, "following", 2).await;
+    sites.is_copied(TOPIC).await;
+    group_reads(here, 0..10).await;
+
+    // While it is paused, the mirror does not notice.
+    here.pause_mirror(MIRROR).await.unwrap();
+    there.delete_topic(TOPIC).await.unwrap();
+    there.create_topic(topic(1)).await.unwrap();
+    send(there, 100..120, 1).await;
+    put_at(there, "following", 15).await;
+    fails(here.return_group(MIRROR, "g").await, ErrorCode::MirrorSourceFailed, "created again");
+    promote(here, Promotion::of(MIRROR).force(true)).await;
+    assert_eq!([committed(there, "g").await, committed(here, "following").await], [vec![], vec![2]]);
 }
