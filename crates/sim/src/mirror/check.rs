@@ -64,7 +64,8 @@ impl Copy {
         let is_own_marker =
             marker_of(&ours).is_some_and(|marker| !marker.commits && marker.coordinator_epoch == -1);
         let is_own_record = batch.windows(OWN_VALUE.len()).any(|bytes| bytes == OWN_VALUE);
-        if is_own_record || is_own_marker && offset >= source.start {
+        // A marker that is put in a gap has no timestamp.
+        if is_own_record || is_own_marker && header.max_timestamp >= 0 {
             assert!(self.is_sealed, "offset {offset} was written before the promotion");
             self.ours_from.get_or_insert(offset);
             if is_own_marker {

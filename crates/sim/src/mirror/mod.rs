@@ -205,7 +205,7 @@ impl Mirror {
     /// It has the id of one of the source's producers, as a producer of ours may.
     fn write(&mut self, net: &mut Net, leader: Address) {
         let mut builder = BatchBuilder::with_capacity(0);
-        builder.push(crate::clock::EPOCH_MS, None, Some(OWN_VALUE), &[]);
+        builder.push(crate::clock::EPOCH_MS, Some(b"key"), Some(OWN_VALUE), &[]);
         let stamp = ProducerStamp {
             id: PLAIN_PRODUCER,
             epoch: ProducerEpoch(0),
