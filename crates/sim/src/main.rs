@@ -119,7 +119,7 @@ mod tests {
     /// After a change to the simulator, a long run prints the first seed that reaches each case.
     #[test]
     fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
-        let pinned: [(u64, &[Case]); 10] = [
+        let pinned: [(u64, &[Case]); 12] = [
             (
                 0,
                 &[
@@ -133,9 +133,11 @@ mod tests {
                 ],
             ),
             (1, &[Case::ElectionHandedOver]),
+            (2, &[Case::PromotionAborted]),
             (3, &[Case::ReplacedLeaderStopped, Case::GroupWidened, Case::GroupNarrowed]),
             (6, &[Case::OlderCopyCountedOn]),
             (9, &[Case::LastEpochDamaged]),
+            (10, &[Case::MirrorOvertaken]),
             (11, &[Case::EmptyFollowerInSync]),
             (31, &[Case::FullLeaderHandedOver]),
             (40, &[Case::RunningSnapshotCountedOn]),

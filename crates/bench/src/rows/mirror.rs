@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anabranch_client::{Client, MirrorSettings, MirrorSource, OffsetSpec};
 use anabranch_testkit::Process;
+use rustix::process::Signal;
 use tokio::runtime::Runtime;
 
 use super::PARTITIONS;
@@ -17,10 +18,10 @@ use crate::{Result, usage};
 
 const MIRROR: &str = "old";
 /// Each record's size, and how many there are.
-const CASES: [(usize, u64); 2] = [(1024, 2_000_000), (100, 10_000_000)];
+const CASES: [(usize, u64); 2] = [(1024, 1_500_000), (100, 10_000_000)];
 const STEADY_RECORDS_PER_SECOND: u64 = 20_000;
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
-const TIMEOUT: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What `connect-mirror-maker.sh` gives the JVM.
 const JVM_FLAGS: &str = "-Xms256M -Xmx2G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
@@ -75,24 +76,30 @@ fn compare_first_copies(
 ) -> Result<()> {
     let case = Case::in_large_batches(record_bytes);
     let name = format!("{record_bytes} B");
-    let topic = create_source_topic(bench, kafka)?;
-    case.fill(&mut bench.subjects[kafka], &topic, records, u32::MAX.into())?;
     for subject in bench.turns(&[ours, kafka]) {
         let sides = Sides::new(bench, [ours, kafka])?;
-        clear_the_way(records * record_bytes as u64);
-        let (system, copied) = if subject == ours {
-            (System::Anabranch, sides.copy_with_mirror(bench, &topic, records)?)
-        } else {
-            (System::Kafka, sides.copy_with_mirror_maker(bench, &topic, records)?)
+        let topic = create_source_topic(bench, kafka)?;
+        let fill = |bench: &mut Bench| {
+            case.fill(&mut bench.subjects[kafka], &topic, records, u32::MAX.into())?;
+            clear_the_way(records * record_bytes as u64);
+            Ok(())
         };
-        case.read(&mut bench.subjects[ours], &topic, records)?;
+        fill(bench)?;
+        let (system, copied) = if subject == ours {
+            let copied = sides.copy_with_mirror(bench, &topic, records)?;
+            case.read(&mut bench.subjects[ours], &topic, records)?;
+            (System::Anabranch, copied)
+        } else {
+            (System::Kafka, sides.copy_with_mirror_maker(bench, &topic, records, fill)?)
+        };
+        bench.subjects[kafka].order("delete", &topic)?;
         let gigabytes = (copied.records * record_bytes as u64) as f64 / 1e9;
         let (rate, cpu) = (1e3 * gigabytes / copied.seconds, copied.cpu_seconds / gigabytes);
         bench.tell(format_args!("{name}: {system}'s copier moved {rate:.0} MB/s, for {cpu:.2} s/GB"));
         bench.section.line(RATE, &name).of(system).add(rate);
         bench.section.line(CPU, &name).of(system).add(cpu);
     }
-    bench.subjects[kafka].order("delete", &topic).map(drop)
+    Ok(())
 }
 
 fn time_lag(bench: &mut Bench, [ours, kafka]: [usize; 2]) -> Result<()> {
@@ -151,8 +158,15 @@ impl Sides {
         Ok(Copied { records, seconds, cpu_seconds: target.total(usage::cpu_seconds)? - cpu_before })
     }
 
-    /// It counts only from the first record's arrival, and the copy is not synced.
-    fn copy_with_mirror_maker(&self, bench: &mut Bench, topic: &str, records: u64) -> Result<Copied> {
+    /// A first pass warms its JVM up, as a long copy would. It is then frozen while `refill` writes as much again, and
+    /// counted from the first of those records' arrival. The copy is not synced.
+    fn copy_with_mirror_maker(
+        &self,
+        bench: &mut Bench,
+        topic: &str,
+        records: u64,
+        refill: impl Fn(&mut Bench) -> Result<()>,
+    ) -> Result<Copied> {
         let jars = bench.options.mirror_maker_dir.join("*");
         let target = &mut bench.subjects[self.ours];
         target.create(topic, PARTITIONS, false)?;
@@ -167,15 +181,20 @@ impl Sides {
             "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
             "org.apache.kafka.connect.mirror.MirrorMaker",
         ]);
-        let copier = Process::spawn(command.arg(&file), &file.with_extension("log"));
+        let mut copier = Process::spawn(command.arg(&file), &file.with_extension("log"));
 
+        self.await_records(topic, records).map_err(|error| format!("{error}\n{}", copier.output()))?;
+        copier.signal(Signal::STOP);
+        refill(bench)?;
+        copier.signal(Signal::CONT);
+
+        let target = &mut bench.subjects[self.ours];
         let mut cpu_seconds =
             || Result::<_>::Ok(usage::cpu_seconds(copier.id())? + target.total(usage::cpu_seconds)?);
-        let uncounted =
-            self.await_records(topic, 1).map_err(|error| format!("{error}\n{}", copier.output()))?;
+        let uncounted = self.await_records(topic, records + 1)?;
         let (started, cpu_before) = (Instant::now(), cpu_seconds()?);
-        self.await_records(topic, records)?;
+        let copied = self.await_records(topic, 2 * records)?;
         let seconds = started.elapsed().as_secs_f64();
-        Ok(Copied { records: records - uncounted, seconds, cpu_seconds: cpu_seconds()? - cpu_before })
+        Ok(Copied { records: copied - uncounted, seconds, cpu_seconds: cpu_seconds()? - cpu_before })
     }
 }

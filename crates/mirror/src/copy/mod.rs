@@ -1,5 +1,5 @@
-//! Copies the partitions of one mirror that this broker leads. It finds their leaders at the source, and keeps a
-//! fetcher for each of those.
+//! Copies the partitions of one mirror that this broker leads. It finds their leaders at the source, and keeps
+//! fetchers for each of those.
 
 mod fetcher;
 pub(crate) mod session;
@@ -24,6 +24,8 @@ use self::throttle::Throttle;
 use crate::Link;
 use crate::source::catalog::{Catalog, SourcePartition};
 
+/// A fetcher either receives or appends, so one would leave the source or the disk idle half of the time.
+const FETCHERS_PER_BROKER: usize = 2;
 const TICK: Duration = Duration::from_millis(100);
 /// The pause after the source could not say where some partition is.
 const REROUTE_PAUSE: Duration = Duration::from_millis(500);
@@ -55,8 +57,8 @@ struct Router {
     shared: Arc<Shared>,
     /// The partitions to copy, as of this version of the image.
     led: (u64, Vec<PartitionId>),
-    /// By the address of the source's broker.
-    fetchers: BTreeMap<String, (watch::Sender<Vec<Route>>, AbortOnDropHandle<()>)>,
+    /// By the address of the source's broker, and a number below [`FETCHERS_PER_BROKER`].
+    fetchers: BTreeMap<(String, usize), (watch::Sender<Vec<Route>>, AbortOnDropHandle<()>)>,
 }
 
 /// Runs until it is dropped.
@@ -126,11 +128,17 @@ impl Router {
             }
         };
 
-        let mut by_leader = BTreeMap::<String, Vec<Route>>::new();
+        let mut by_leader = BTreeMap::<_, Vec<Route>>::new();
+        let mut turns = BTreeMap::<String, usize>::new();
         let mut is_whole = true;
         for &id in led {
             match locate(&catalog, image, id) {
-                Ok(from) => by_leader.entry(from.leader.clone()).or_default().push(Route { id, from }),
+                Ok(from) => {
+                    let turn = turns.entry(from.leader.clone()).or_default();
+                    *turn += 1;
+                    let number = *turn % FETCHERS_PER_BROKER;
+                    by_leader.entry((from.leader.clone(), number)).or_default().push(Route { id, from });
+                }
                 Err(error) => {
                     fail(id, &error);
                     is_whole = false;
@@ -143,7 +151,7 @@ impl Router {
                 let (sender, routes) = watch::channel(Vec::new());
                 (
                     sender,
-                    AbortOnDropHandle::new(tokio::spawn(fetcher::run(self.shared.clone(), leader, routes))),
+                    AbortOnDropHandle::new(tokio::spawn(fetcher::run(self.shared.clone(), leader.0, routes))),
                 )
             });
             sender.send_if_modified(|present| std::mem::replace(present, routes) != *present);
