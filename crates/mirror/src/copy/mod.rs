@@ -52,13 +52,16 @@ struct Shared {
     needs_routes: AtomicBool,
 }
 
+/// What tells a fetcher its partitions, and its task.
+type RunningFetcher = (watch::Sender<Vec<Route>>, AbortOnDropHandle<()>);
+
 #[derive(Debug)]
 struct Router {
     shared: Arc<Shared>,
     /// The partitions to copy, as of this version of the image.
     led: (u64, Vec<PartitionId>),
     /// By the address of the source's broker, and a number below [`FETCHERS_PER_BROKER`].
-    fetchers: BTreeMap<(String, usize), (watch::Sender<Vec<Route>>, AbortOnDropHandle<()>)>,
+    fetchers: BTreeMap<(String, usize), RunningFetcher>,
 }
 
 /// Runs until it is dropped.
