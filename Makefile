@@ -45,7 +45,7 @@ COMPAT_THREADS ?= 6
 FAULTS ?= $(if $(SHORT),8)
 SEED ?= $(if $(SHORT),1)
 SEEDS ?= $(if $(SHORT),20,1000)
-FAULT_TESTS := $(if $(SHORT),faults::a_long_run,faults::) full_disk::
+FAULT_TESTS := $(if $(SHORT),faults::a_long_run faults::bucket::,faults::) full_disk::
 
 # For `make test-upgrade`, which needs the repository's history.
 FIRST_RELEASE := 4b626d51d8a04e86f3139c43422d5f70a86e4184
@@ -82,7 +82,7 @@ run: build
 
 # Installs all that the linters and the slow suites need. Each of them also installs its own part.
 tools: $(COMPAT_TOOLS) $(DEPLOY_TOOLS) $(BUF) target/console/.done target/tools/shellcheck/.done \
-	target/kafka/classes/Load.class
+	target/tools/minio/.done target/kafka/classes/Load.class
 
 test-build:
 	$(CARGO) build $(WORKSPACE) --all-targets
@@ -116,7 +116,7 @@ test-console: target/console/.done target/kafka/libs
 
 # The tests mount file systems, which a namespace of their own keeps from outliving them. They run one at a time,
 # since one of them takes every core.
-test-faults: target/clients/go/.done
+test-faults: target/clients/go/.done target/tools/minio/.done
 	FAULTS=$(FAULTS) SEED=$(SEED) unshare --mount $(CARGO) test $(SLOW) --test e2e -- \
 		--test-threads 1 --nocapture --skip faults::upgrade:: $(FAULT_TESTS)
 	$(CARGO) build $(MEASURING) --bin anabranch-sim
@@ -176,7 +176,7 @@ lint-console: target/console/.done
 lint-shell: target/tools/shellcheck/.done
 	$(<D)/usr/bin/shellcheck deploy/*.sh
 
-bench: target/kafka/classes/Load.class target/clients/kcat/.done target/clients/connect/libs
+bench: target/kafka/classes/Load.class target/clients/kcat/.done target/clients/connect/libs target/tools/minio/.done
 	$(CARGO) build $(MEASURING) --bin anabranch --bin anabranch-sim --bin anabranch-bench
 	$(MEASURING_DIR)/anabranch-bench $(ARGS)
 
@@ -295,6 +295,11 @@ target/tools/kubernetes/.done:
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge \
 		kubernetes-server=$(KUBERNETES_VERSION) kubernetes-client=$(KUBERNETES_VERSION) etcd
+	touch $@
+
+target/tools/minio/.done:
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge minio-server
 	touch $@
 
 # shellcheck and promtool come as kcat does.

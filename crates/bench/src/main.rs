@@ -5,6 +5,7 @@
 
 mod bare;
 mod bench;
+mod download;
 mod driver;
 mod load;
 mod payloads;
@@ -71,6 +72,9 @@ struct Options {
     /// Be the process that loads Anabranch
     #[arg(long, hide = true)]
     load: bool,
+    /// Be the process that downloads this bucket's objects
+    #[arg(long, hide = true)]
+    download: Option<String>,
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {
@@ -96,6 +100,9 @@ fn measure(options: Options, results: &mut Results, file: &Path) -> Result<()> {
 fn run(options: Options) -> Result<()> {
     if options.load {
         return load::run();
+    }
+    if let Some(url) = &options.download {
+        return download::run(url);
     }
     if options.list {
         rows::ALL.iter().for_each(|row| println!("{:18} {}", row.name, row.about));

@@ -86,6 +86,12 @@ impl Servers {
             .collect();
     }
 
+    pub(crate) fn set_variables(&mut self, variables: &[(String, String)]) {
+        for command in &mut self.commands {
+            command.envs(variables.iter().cloned());
+        }
+    }
+
     pub(crate) fn dir(&self) -> &Path {
         self.dir.path()
     }

@@ -84,6 +84,8 @@ pub(crate) struct Subject {
     kafka_dir: PathBuf,
     data_dir: PathBuf,
     servers: Option<Servers>,
+    /// For the servers that it starts next.
+    pub(crate) variables: Vec<(String, String)>,
     /// It lives through the whole benchmark, so that a JVM stays warm.
     driver: Driver,
 }
@@ -97,6 +99,7 @@ impl Subject {
             kafka_dir: kafka_dir.to_owned(),
             data_dir: data_dir.to_owned(),
             servers: None,
+            variables: Vec::new(),
             driver,
         })
     }
@@ -111,7 +114,8 @@ impl Subject {
     /// Formatting Kafka's directories is not counted.
     pub(crate) fn replace_servers(&mut self, shape: Shape) -> Result<Duration> {
         self.stop();
-        let servers = Servers::prepare(self.pairing.server, shape, &self.kafka_dir, &self.data_dir)?;
+        let mut servers = Servers::prepare(self.pairing.server, shape, &self.kafka_dir, &self.data_dir)?;
+        servers.set_variables(&self.variables);
         // Nobody pays for the deletion of the last servers' files.
         rustix::fs::sync();
         let started = Instant::now();

@@ -123,6 +123,7 @@ pub(crate) struct Inner {
     pub(crate) images: watch::Receiver<Arc<Image>>,
     is_cut_off: watch::Receiver<bool>,
     membership: Membership,
+    pub(crate) metadata: MetadataClient,
     threads: Threads,
 }
 
@@ -153,12 +154,18 @@ impl Broker {
         let image = membership.images().borrow().clone();
         let roles = Arc::new(Roles { replicas: replicas.clone(), membership: membership.clone(), applied });
         let (set_cut_off, is_cut_off) = watch::channel(false);
-        let inner =
-            Inner { replicas: replicas.clone(), images: images.clone(), is_cut_off, membership, threads };
+        let metadata = MetadataClient::new(&config.metadata)?;
+        let inner = Inner {
+            replicas: replicas.clone(),
+            images: images.clone(),
+            is_cut_off,
+            membership,
+            metadata: metadata.clone(),
+            threads,
+        };
         let broker = Self { inner: Arc::new(inner) };
         roles.clone().catch_up(image).await?;
 
-        let metadata = MetadataClient::new(&config.metadata)?;
         let stored = StoredVersion::new(dir.path());
         running.spawn_until_shutdown(metadata_tasks::store_versions(
             replicas.clone(),
@@ -169,6 +176,7 @@ impl Broker {
         running.spawn_until_shutdown(metadata_tasks::propose(replicas.clone(), metadata));
         running.spawn_until_shutdown(cut_off::watch_peers(replicas, set_cut_off));
         running.spawn_until_shutdown(replication::follow_leaders(broker.clone()));
+        crate::remote::start(&broker, running);
         crate::metrics::include(&broker, running);
         let shutdown = running.shutdown().clone();
         let stopping = broker.clone();

@@ -29,6 +29,7 @@ mod queue;
 mod read;
 mod readiness;
 mod refused_batches;
+pub mod remote;
 mod replicas;
 mod replication;
 mod rpc;

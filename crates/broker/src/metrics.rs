@@ -91,6 +91,7 @@ impl Collector for Watched {
         Box::pin(async move {
             survey_traffic(scrape);
             self.survey_partitions(scrape);
+            self.survey_bucket(scrape);
             let node = format!("broker-{}", self.broker.id());
             metrics::collect_disk(scrape, &[("node", &node)], self.broker.inner.replicas.store.dir()).await;
         })
@@ -125,6 +126,30 @@ fn survey_traffic(scrape: &Scrape) {
 }
 
 impl Watched {
+    /// Only the supervisor reports these, so that sums count each once.
+    fn survey_bucket(&self, scrape: &Scrape) {
+        let image = self.broker.image();
+        let Some(bucket) = image.bucket.as_ref().filter(|_| image.supervisor() == Some(self.broker.id()))
+        else {
+            return;
+        };
+        let age_ms = bucket.latest.as_ref().map(|latest| (self.broker.now_ms() - latest.taken_ms).max(0));
+        let age = scrape.gauge(
+            "backup_age_seconds",
+            "How much a restore from the bucket would lose; +Inf until it has a restore point",
+        );
+        age.set(&[], age_ms.map_or(f64::INFINITY, |ms| ms as f64 / 1e3));
+        let interval_ms = image.bucket_settings(self.broker.id()).upload_interval_ms;
+        scrape
+            .gauge("backup_interval_seconds", "remote.upload.interval.ms")
+            .set(&[], interval_ms as f64 / 1e3);
+        let by_topic = scrape.gauge("topic_remote_bytes", "What a topic's own objects take in the bucket");
+        for topic in image.topics.values().filter(|topic| topic.view.is_none()) {
+            let bytes: u64 = image.remote_logs_of(topic.id).map(|(_, log)| log.bytes()).sum();
+            by_topic.set(&[("topic", &topic.name)], bytes as f64);
+        }
+    }
+
     fn survey_partitions(&self, scrape: &Scrape) {
         let id = self.broker.id();
         let image = self.broker.image();

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::config::TopicConfig;
@@ -18,6 +18,7 @@ use crate::leader::{self, LeaderAndIsr, Progress};
 use crate::leader_lease::LeaderLease;
 use crate::mirror::SourceView;
 use crate::read::Deletions;
+use crate::remote::{Cache, RemoteState};
 use crate::watchers::{WatchKey, Watchers};
 
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
@@ -30,6 +31,9 @@ pub(crate) struct Partition {
     pub(crate) internal: bool,
     pub(crate) log: Arc<Log>,
     pub(crate) deletions: Deletions,
+    pub(crate) remote: RemoteState,
+    /// How many downloads its readers have been told of. It changes under `state`.
+    downloads: AtomicU64,
     /// Of a mirrored partition. It is never held while `state` is taken.
     pub(crate) source: Mutex<SourceView>,
     /// See [`note_loss`](Self::note_loss).
@@ -65,6 +69,8 @@ struct State {
     readers: Watchers,
     /// The same for the streams to followers, which are told when the log grows.
     feeds: Watchers,
+    /// The same for the readers of history, which are told when a download ends.
+    downloading: Watchers,
     /// The offsets that a shipment carries, at the last tick. Followers are told when they change.
     last_shipped_offsets: [Offset; 3],
 }
@@ -89,6 +95,7 @@ impl Partition {
         log: Arc<Log>,
         config: Arc<TopicConfig>,
         leader_lease: Arc<LeaderLease>,
+        cache: Arc<Cache>,
     ) -> Self {
         // Until the other replicas have been heard of.
         log.set_replicated_offset(Offset::ZERO);
@@ -97,6 +104,7 @@ impl Partition {
             config,
             readers: Watchers::default(),
             feeds: Watchers::default(),
+            downloading: Watchers::default(),
             last_shipped_offsets: [Offset::ZERO; 3],
         };
         Self {
@@ -107,6 +115,8 @@ impl Partition {
             internal: topic.internal,
             deletions: Deletions::load(&log),
             log,
+            remote: RemoteState::new(cache),
+            downloads: AtomicU64::new(0),
             source: Mutex::default(),
             lost_before: AtomicI64::new(0),
             traffic: crate::metrics::Traffic::of(&topic.name),
@@ -160,9 +170,10 @@ impl Partition {
         Error::new(ErrorCode::NotLeader, format!("broker {} does not lead {self}", self.broker))
     }
 
-    /// As [`leading`](Self::leading), and its log is in working order.
+    /// As [`leading`](Self::leading), and its log is loaded and in working order.
     pub(crate) fn serving(&self) -> Result<Leading> {
         let leading = self.leading()?;
+        self.check_loaded()?;
         match self.log.offline_reason() {
             Some(reason) => {
                 Err(self
@@ -170,6 +181,10 @@ impl Partition {
             }
             None => Ok(leading),
         }
+    }
+
+    pub(crate) fn config(&self) -> Arc<TopicConfig> {
+        self.state.lock().config.clone()
     }
 
     /// The leader that it follows, and in which epoch.
@@ -213,6 +228,9 @@ impl Partition {
             if state.config.mirrored().is_some() && config.mirrored().is_none() {
                 state.readers.notify(&mut wakers);
             }
+            if state.config != config {
+                self.remote.set_wanted_start(Offset::ZERO);
+            }
             state.config = config;
         }
         let led = assigned.filter(|(assigned, _)| assigned.leader == Some(self.broker));
@@ -237,6 +255,7 @@ impl Partition {
                     );
                     abandon(leader, &Error::new(ErrorCode::TimedOut, message), &mut wakers);
                 }
+                self.prepare_role(leader_and_isr.is_some());
                 let followed = assigned
                     .and_then(|(assigned, _)| Some((assigned.leader?, LeaderEpoch(assigned.leader_epoch))));
                 *role = match (leader_and_isr, followed) {
@@ -250,6 +269,7 @@ impl Partition {
                     (None, None) => Role::Idle,
                 };
                 state.readers.notify(&mut wakers);
+                state.downloading.notify(&mut wakers);
             }
         }
         state.feeds.notify(&mut wakers);
@@ -294,7 +314,7 @@ impl Partition {
             let stored = Stored {
                 base_offset: appended.base_offset,
                 log_append_time_ms: appended.log_append_time,
-                log_start_offset: self.log.log_start_offset(),
+                log_start_offset: self.log_start_offset(),
             };
             if acks == Acks::Leader && !acks_1_waits {
                 reply.send(Ok(stored), wakers);
@@ -418,6 +438,28 @@ impl Partition {
         let mut state = self.state.lock();
         state.readers.remove(key);
         state.feeds.remove(key);
+        state.downloading.remove(key);
+    }
+
+    #[inline]
+    pub(crate) fn downloads_seen(&self) -> u64 {
+        self.downloads.load(Ordering::SeqCst)
+    }
+
+    /// As [`watch`](Self::watch), for the next download after the first `seen`.
+    pub(crate) fn watch_downloads(&self, key: WatchKey, seen: u64, inbox: &Arc<Inbox<u64>>) -> bool {
+        let mut state = self.state.lock();
+        let waits = matches!(state.role, Role::Leader(_)) && self.downloads_seen() == seen;
+        if waits {
+            state.downloading.add(key, inbox);
+        }
+        waits
+    }
+
+    pub(crate) fn notify_download(&self, wakers: &mut Wakers) {
+        let mut state = self.state.lock();
+        self.downloads.fetch_add(1, Ordering::SeqCst);
+        state.downloading.notify(wakers);
     }
 
     /// Has the waiting readers look again.

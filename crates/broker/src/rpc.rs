@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use anabranch_api::Result;
 use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
 use anabranch_api::internal::{
     AppendRequest, AppendResponse, ConfirmLeadershipRequest, ConfirmLeadershipResponse, InspectRequest,
     InspectResponse, ReadRequest, ReadResponse, TrimRequest, TrimResponse, WriteMarkersRequest,
     WriteMarkersResponse,
 };
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::{Offset, TransactionNumber};
 use anabranch_transport::sized;
 use tonic::{Request, Response, Status};
@@ -20,6 +20,7 @@ use crate::read::{Effort, Urgency};
 use crate::{Acks, Append, Appender, Broker, Replicas, VerificationGuard};
 
 const TRIM_POLL_INTERVAL: Duration = Duration::from_millis(2);
+const HOLD_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How much a trim decodes to find the lanes' last records, well within its caller's deadline.
 const TRIM_NOTING_BYTES: usize = 256 << 20;
 
@@ -63,23 +64,36 @@ impl Replicas {
 
     /// Returns the log start offset.
     pub(crate) fn trim_partition(&self, partition: &Partition, offset: Offset) -> Result<Offset> {
-        // This is how people get out of a full disk, and it has a file to write first.
-        self.make_room();
         if offset <= partition.log.high_watermark() {
-            self.note_deletion(partition, offset, Urgency::Now, &mut Effort::blocking(TRIM_NOTING_BYTES));
+            if partition.must_commit_start(offset) {
+                let message = format!("the metadata has yet to record the new start of {partition}");
+                return Err(Error::new(ErrorCode::Unavailable, message));
+            }
+            self.note_trim(partition, offset);
         }
-        let start = partition.log.delete_records_before(offset);
+        let start = partition.log.delete_records_before(offset).map(|_| partition.log_start_offset());
         partition.notify_feeds(&mut Wakers::default());
         start.map_err(|error| partition.explain(errors::from_store(error)))
+    }
+
+    pub(crate) fn note_trim(&self, partition: &Partition, offset: Offset) {
+        // This is how people get out of a full disk, and it has a file to write first.
+        self.make_room();
+        self.note_deletion(partition, offset, Urgency::Now, &mut Effort::blocking(TRIM_NOTING_BYTES));
     }
 }
 
 #[tonic::async_trait]
 impl PartitionService for Broker {
     async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
+        let request = request.into_inner();
+        let partition = request.partition.clone().try_into()?;
         let mut appender = self.appender();
-        appender.submit_request(request.into_inner())?;
+        appender.submit_request(request)?;
         let outcome = std::future::poll_fn(|cx| appender.poll_outcomes(cx)).await.remove(0);
+        while self.inner.replicas.holds_answers(partition) {
+            tokio::time::sleep(HOLD_POLL_INTERVAL).await;
+        }
         Ok(Response::new(AppendResponse { base_offset: outcome.result?.base_offset.0 }))
     }
 
@@ -110,16 +124,20 @@ impl PartitionService for Broker {
 
     async fn trim(&self, request: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {
         let replicas = self.inner.replicas.clone();
-        let request = request.into_inner();
+        let mut request = request.into_inner();
         let partition = replicas.partition(request.partition.clone().try_into()?)?;
+        request.before_offset.get_or_insert(partition.serving()?.high_watermark.0);
+        let prepare = {
+            let replicas = replicas.clone();
+            let request = request.clone();
+            move || replicas.edit_before_trim(&request)
+        };
+        if let Some(edit) = blocking(prepare).await?? {
+            self.edit_bucket(edit).await?;
+        }
         let trimmed = blocking(move || replicas.trim(request)).await??;
         // Otherwise the records would be back if one of the followers took over. The caller's deadline ends the wait.
-        let is_everywhere = |leader: &Leader| {
-            let mut in_sync = leader.followers().filter(|(_, _, in_sync)| *in_sync);
-            in_sync.all(|(_, progress, _)| {
-                progress.is_some_and(|progress| progress.start.0 >= trimmed.log_start_offset)
-            })
-        };
+        let is_everywhere = |leader: &Leader| leader.has_started_everywhere(Offset(trimmed.log_start_offset));
         while partition.as_leader(is_everywhere) != Some(true) {
             partition.leading()?;
             tokio::time::sleep(TRIM_POLL_INTERVAL).await;

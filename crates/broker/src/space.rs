@@ -101,6 +101,13 @@ impl DiskSpace {
         }
     }
 
+    /// Whether the space to spare is below a tenth of what the logs take, or below the least that is kept free.
+    pub(crate) fn is_filling(&self) -> bool {
+        let Ok(free) = self.store.available_bytes() else { return false };
+        let used: u64 = self.store.logs().iter().map(|log| log.size_bytes()).sum();
+        free.saturating_sub(self.min_free_bytes) < (used / 10).max(self.min_free_bytes)
+    }
+
     /// What the cluster's health is to say, if the disk is full.
     pub(crate) fn problem(&self) -> Option<String> {
         self.is_full.load(Relaxed).then(|| {

@@ -2,6 +2,7 @@
 //! build it for them.
 
 mod client;
+mod restore;
 mod server;
 
 use std::process::ExitCode;

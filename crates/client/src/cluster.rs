@@ -1,9 +1,11 @@
 //! The calls that operate a cluster: its health, where its replicas are, and its metadata nodes.
 
+use std::time::{Duration, Instant};
+
 use anabranch_api::v1::cluster_service_client::ClusterServiceClient;
 use anabranch_api::v1::{self, ElectionType};
 use anabranch_api::{Error, ErrorCode, Result, message};
-use anabranch_transport::sized;
+use anabranch_transport::{Backoff, sized};
 use tonic::{Response, Status};
 
 use crate::routing::unique_id;
@@ -11,6 +13,7 @@ use crate::{Client, ClusterStatus, Moves, PartitionChanges};
 
 /// Many times the backup of a cluster at its limits.
 const MAX_BACKUP_BYTES: usize = 1 << 30;
+const LONGEST_FLUSH_CALL: Duration = Duration::from_secs(86_400);
 
 /// Makes one call on any broker, with retries.
 macro_rules! cluster {
@@ -166,6 +169,23 @@ impl Client {
             Ok(Response::new(content))
         };
         self.call(call).await
+    }
+
+    /// Returns once the cluster's bucket has all that was acknowledged before the call, with the time of that restore
+    /// point in milliseconds since 1970. After `time_limit` the error says what it still waits for.
+    pub async fn flush(&self, time_limit: Duration) -> Result<i64> {
+        let began = Instant::now();
+        let mut backoff = Backoff::default();
+        loop {
+            let left = time_limit.saturating_sub(began.elapsed()).min(LONGEST_FLUSH_CALL);
+            let request =
+                self.request(message!(v1::FlushRequest { timeout_ms: (left.as_millis() as u32).max(1) }));
+            let call = async |channel| ClusterServiceClient::new(channel).flush(request).await;
+            match self.call_once(left + self.request_timeout(), call).await {
+                Err(error) if error.is_retriable() && began.elapsed() < time_limit => backoff.wait().await,
+                outcome => return outcome.map(|flushed| flushed.backup_time_ms),
+            }
+        }
     }
 
     /// Ends a restore once every broker has started, and returns the partitions for which none has a record.

@@ -34,9 +34,9 @@ mod transactions;
 #[doc(hidden)]
 pub use anabranch_api::REDRIVE_GROUP_PREFIX;
 pub use anabranch_api::v1::{
-    Acl, AclOperation, AilingPartition, AilingPartitions, Broker, BrokerStatus, ChangedPartition,
-    CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym, CoordinatorStatus, Credential,
-    DescribeCallerResponse as CallerDescription, DescribeClusterResponse as ClusterDescription,
+    Acl, AclOperation, AilingPartition, AilingPartitions, Broker, BrokerStatus, BucketStatus,
+    ChangedPartition, CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym, CoordinatorStatus,
+    Credential, DescribeCallerResponse as CallerDescription, DescribeClusterResponse as ClusterDescription,
     DescribeGroupResponse as GroupDescription, DescribeMirrorResponse as MirrorStatus,
     DescribeStatusResponse as ClusterStatus, GroupMember, GroupState, GroupSummary, GroupType, LagHistory,
     LagSample, LaneView, ListMovesResponse as Moves, MetadataNodeState, MetadataNodeStatus, Mirror,

@@ -153,6 +153,8 @@ pub struct FoundOffset {
     pub timestamp_ms: Option<i64>,
     /// What the partition takes on its leader's disk. A lane gives its source partition's.
     pub size_bytes: Option<i64>,
+    /// What its own objects take in the cluster's bucket, if there is one.
+    pub remote_bytes: Option<i64>,
 }
 
 impl Client {
@@ -269,6 +271,7 @@ impl Client {
                 offset: found.offset,
                 timestamp_ms: found.timestamp_ms,
                 size_bytes: found.size_bytes,
+                remote_bytes: found.remote_bytes,
             }),
         };
         Ok(self.call_once(time_limit, call).await?.offsets.into_iter().map(found).collect())

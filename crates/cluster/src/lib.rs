@@ -1,6 +1,7 @@
 //! The cluster's model: its metadata image, configs, users, ACLs and quotas, and the caller that they apply to.
 //! It has no socket, file or clock.
 
+mod bucket_url;
 mod caller;
 pub mod config;
 pub mod history;
@@ -12,6 +13,7 @@ mod partition_id;
 pub mod pattern;
 pub mod security;
 
+pub use bucket_url::BucketUrl;
 pub use caller::{Caller, Proof};
 pub use image::Image;
 pub use lane_id::{LaneId, Layout};

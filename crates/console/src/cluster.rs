@@ -65,6 +65,10 @@ impl Cluster<'_> {
         self.status.brokers.iter().filter(|broker| broker.live).count()
     }
 
+    fn backup_age(&self) -> String {
+        format::known(self.status.bucket.as_ref().and_then(|bucket| bucket.backup_age_ms), format::duration)
+    }
+
     fn address(&self, broker: &BrokerStatus) -> String {
         self.console.public_addresses.get(&broker.address).unwrap_or(&broker.address).clone()
     }

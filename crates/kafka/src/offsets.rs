@@ -109,6 +109,10 @@ async fn list_offsets(call: &Call, request: ListOffsetsRequest) -> ListOffsetsRe
                     return response;
                 }
                 (LATEST, Ok(log)) => (log.high_watermark, -1, Some(log.leader_epoch)),
+                (EARLIEST_LOCAL, Ok(Inspected { local_start_offset: Some(offset), .. })) => {
+                    (offset, -1, None)
+                }
+                (LATEST_TIERED, Ok(Inspected { tiered_end_offset: Some(end), .. })) => (end - 1, -1, None),
                 (EARLIEST | EARLIEST_LOCAL, Ok(log)) => {
                     (log.log_start_offset, -1, log.start_leader_epoch.or(Some(log.leader_epoch)))
                 }

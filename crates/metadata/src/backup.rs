@@ -5,9 +5,10 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result, internal as pb};
-use anabranch_cluster::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
+use anabranch_cluster::{BucketUrl, Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
 use anabranch_server::{DataDir, image_copy};
 
+use crate::controller::bucket_restore;
 use crate::raft::frame::{self, Unreadable};
 use crate::storage_failed;
 
@@ -58,8 +59,26 @@ impl Backup {
 
     /// Puts the backup at `path` in the data directory of metadata node `id`, which must never have run.
     pub fn place(path: &Path, data_dir: &Path, id: NodeId) -> Result<Self> {
-        let content = read(path)?;
-        let backup = Self::decode(&content, path)?;
+        Self::place_content(&read(path)?, path, data_dir, id)
+    }
+
+    /// As [`place`](Self::place), for a restore point that was read from the bucket `from`. The cluster is to write under
+    /// `to`, or else beside `from`.
+    pub fn place_point(
+        point: &pb::RestorePoint,
+        from: &BucketUrl,
+        to: Option<&BucketUrl>,
+        data_dir: &Path,
+        id: NodeId,
+    ) -> Result<Self> {
+        let image = bucket_restore::prepare(point, from, to)?;
+        let taken_ms = image.bucket_restore().map_or(0, |restore| restore.taken_ms);
+        Self::place_content(&encode(&image, taken_ms), Path::new(&from.to_string()), data_dir, id)
+    }
+
+    /// `path` is for errors.
+    fn place_content(content: &[u8], path: &Path, data_dir: &Path, id: NodeId) -> Result<Self> {
+        let backup = Self::decode(content, path)?;
         let dir = DataDir::open(data_dir, "metadata", id)?;
         if dir.cluster_id().is_some() || data_dir.join("log").exists() {
             let message =
@@ -68,7 +87,7 @@ impl Backup {
         }
         let write = || {
             let mut draft = crate::create_private(&data_dir.join(RESTORE_DRAFT))?;
-            draft.write_all(&content)?;
+            draft.write_all(content)?;
             draft.sync_all()?;
             fs::rename(data_dir.join(RESTORE_DRAFT), data_dir.join(RESTORE_FILE))?;
             File::open(data_dir)?.sync_all()

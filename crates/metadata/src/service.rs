@@ -6,11 +6,11 @@ use std::sync::Arc;
 use anabranch_api::internal::metadata_service_server::MetadataService;
 use anabranch_api::internal::{
     AllocateProducerIdsRequest, AllocateProducerIdsResponse, AlterRequest, AlterResponse, BackUpRequest,
-    BackUpResponse, Backup, DescribeNodeRequest, DescribeNodeResponse, HeartbeatRequest, HeartbeatResponse,
-    ImagePosition, LatestVersionRequest, LatestVersionResponse, OperateRequest, OperateResponse,
-    ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse, ReplaceNodeRequest,
-    ReplaceNodeResponse, SetVersionRequest, SetVersionResponse, ShowLanesRequest, ShowLanesResponse,
-    WatchRequest, WatchResponse,
+    BackUpResponse, Backup, DescribeNodeRequest, DescribeNodeResponse, EditBucketRequest, EditBucketResponse,
+    HeartbeatRequest, HeartbeatResponse, ImagePosition, LatestVersionRequest, LatestVersionResponse,
+    OperateRequest, OperateResponse, ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse,
+    ReplaceNodeRequest, ReplaceNodeResponse, SetVersionRequest, SetVersionResponse, ShowLanesRequest,
+    ShowLanesResponse, WatchRequest, WatchResponse,
 };
 use anabranch_api::{Error, NodeId, Result};
 use bytes::Bytes;
@@ -166,6 +166,14 @@ impl MetadataService for Service {
         let altered = leadership.submit(|controller, draft| controller.show_lanes(draft, request)).await?;
         shown(&leadership, altered).await?;
         Ok(Response::new(ShowLanesResponse {}))
+    }
+
+    async fn edit_bucket(&self, request: Request<EditBucketRequest>) -> Reply<EditBucketResponse> {
+        let request = request.into_inner();
+        let leadership = self.leadership()?;
+        Ok(Response::new(
+            leadership.submit(|controller, draft| controller.edit_bucket(draft, request)).await?,
+        ))
     }
 
     async fn operate(&self, request: Request<OperateRequest>) -> Reply<OperateResponse> {

@@ -47,7 +47,7 @@ impl Mirrors {
                 records.set(labels, lag_records as f64);
                 seconds.set(labels, lag_ms as f64 / 1000.0);
             }
-            if image.mirror_supervisor() == Some(broker) {
+            if image.supervisor() == Some(broker) {
                 let report = link.findings.lock().report();
                 let [recent_losses, _] = losses(&image, name, self.cluster.broker.now_ms());
                 wrong.extend(report.problems.into_iter().chain(recent_losses));

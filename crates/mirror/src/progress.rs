@@ -34,7 +34,7 @@ impl Link {
         let topics = image.topics_of_mirror(&self.name).filter(|topic| topic.mirrored().is_some());
         let leaders =
             topics.flat_map(|topic| topic.partitions.iter()).filter_map(|partition| partition.leader);
-        let brokers: BTreeSet<_> = leaders.chain(image.mirror_supervisor()).collect();
+        let brokers: BTreeSet<_> = leaders.chain(image.supervisor()).collect();
         let request = &ListProgressRequest { mirror: self.name.clone(), image_version: image.version, seal };
         let ask = async |id: NodeId| {
             let channel =
@@ -93,7 +93,7 @@ impl MirrorPeerService for Mirrors {
         let ListProgressRequest { mirror, image_version, seal } = request.into_inner();
         let image = self.cluster.broker.image_at(image_version).await?;
         let link = self.link(&mirror)?;
-        let is_supervisor = image.mirror_supervisor() == Some(self.cluster.broker.id());
+        let is_supervisor = image.supervisor() == Some(self.cluster.broker.id());
         let report = is_supervisor.then(|| link.findings.lock().report());
         let partitions = blocking(move || link.local_progress(&image, seal)).await;
         Ok(Response::new(ListProgressResponse { partitions, report }))

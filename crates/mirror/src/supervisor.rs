@@ -84,7 +84,7 @@ async fn repeat<F: Future<Output = bool>>(
         let mut pause = interval;
         match link.current() {
             Ok((image, mirror))
-                if image.mirror_supervisor() == Some(link.cluster.broker.id()) && !image.is_restoring() =>
+                if image.supervisor() == Some(link.cluster.broker.id()) && !image.is_restoring() =>
             {
                 if round(image, mirror).await {
                     pause = (started.elapsed() * PAUSE_PER_WORK).clamp(interval, LONGEST_PAUSE);

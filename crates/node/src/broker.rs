@@ -113,6 +113,7 @@ pub async fn start_broker(
         .add_service(gateway.internal_service())
         .add_service(gateway.mirror_peer_service())
         .add_service(broker.partition_service())
+        .add_service(broker.bucket_peer_service())
         .add_service(ReplicationServer(broker.clone()));
     running.spawn(serve_internal_port(internal_socket, routes, stop.clone()));
     if let Some(password) = access.authentication

@@ -31,12 +31,18 @@ impl LocalCluster<'_> {
         dir.join(format!("broker-{id}"))
     }
 
+    /// The metadata node's id and data directory.
+    pub fn metadata_node(dir: &Path) -> (NodeId, PathBuf) {
+        (ONLY_NODE, dir.join("metadata"))
+    }
+
     /// Returns once every service is ready, with a client of the internal ports.
     pub async fn start(self, services: &mut Services) -> Result<Client> {
         let (socket, address) = internal_socket().await?;
         let metadata = vec![address.clone()];
         let peers = [(ONLY_NODE, address)].into();
-        let mut config = anabranch_metadata::Config::new(ONLY_NODE, self.dir.join("metadata"), peers);
+        let (id, data_dir) = Self::metadata_node(self.dir);
+        let mut config = anabranch_metadata::Config::new(id, data_dir, peers);
         config.min_brokers = self.listeners.len();
         let open = |id| Storage::open(NodeId(id), Self::broker_dir(self.dir, id), self.min_free_bytes);
         let (started, storages) = tokio::join!(

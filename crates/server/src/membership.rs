@@ -158,7 +158,8 @@ impl Membership {
         };
         let leaving = running.shutdown().child_token();
         // Thousands of busy clients could otherwise keep a heartbeat waiting until the node is fenced.
-        running.spawn_apart("heartbeat", session.keep_alive(leaving.clone()));
+        let heartbeats = session.keep_alive(leaving.clone());
+        running.spawn_apart("heartbeat", || heartbeats);
 
         if images.wait_for(|image: &Arc<Image>| image.version >= epoch).await.is_err() {
             running.wait().await?;

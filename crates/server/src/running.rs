@@ -27,8 +27,9 @@ impl Running {
         self.tasks.spawn(async move { task.await.inspect_err(|_| shutdown.cancel()) });
     }
 
-    /// As [`spawn`](Self::spawn), on a thread and runtime of its own, where no other task can keep it waiting.
-    pub fn spawn_apart(&mut self, name: &str, task: impl Future<Output = Result<()>> + Send + 'static) {
+    /// As [`spawn`](Self::spawn), on a thread and runtime of its own, where no other task can keep it waiting. The task
+    /// is made on that thread, so it need not be `Send`.
+    pub fn spawn_apart(&mut self, name: &str, task: impl AsyncFnOnce() -> Result<()> + Send + 'static) {
         let (mut sender, outcome) = tokio::sync::oneshot::channel();
         let failed = |error: std::io::Error| {
             Error::new(ErrorCode::Internal, format!("cannot start a thread: {error}"))
@@ -38,7 +39,7 @@ impl Running {
             let outcome = runtime.and_then(|runtime| {
                 let outcome = runtime.block_on(async {
                     tokio::select! {
-                        outcome = task => outcome,
+                        outcome = task() => outcome,
                         () = sender.closed() => Ok(()),
                     }
                 });

@@ -44,6 +44,12 @@ pub(crate) enum Case {
     MirrorOvertaken,
     /// A forced promotion aborts a transaction that is open in the copy.
     PromotionAborted,
+    /// A reader is given records that only the bucket has.
+    ReadFromBucket,
+    /// The sweep removes an object that was uploaded, and never committed.
+    UncommittedObjectSwept,
+    /// A restore point holds back an answer to a transaction coordinator.
+    CoordinatorHeld,
 }
 
 /// For each case, how many seeds have reached it, and the lowest of those.

@@ -17,7 +17,7 @@ use anabranch_record::{Offset, batches};
 use crate::cases::Case;
 use crate::checks::read_all;
 use crate::member::GROUP;
-use crate::net::Address;
+use crate::net::{Address, Message};
 use crate::world::World;
 
 /// Past the default retention, and the time for which a log remembers a producer.
@@ -238,6 +238,13 @@ impl World {
             let before = (end - self.net.random.i64(0..10)).max(0);
             self.checks.logs.allow_deleting(id, Offset(before));
             let request = TrimRequest { partition: Some(id.into()), before_offset: Some(before) };
+            if let Ok(Some(edit)) = leader.replicas.edit_before_trim(&request) {
+                self.net.send(
+                    Address::Broker(leader.replicas.id().0 as usize),
+                    Address::Metadata,
+                    Message::EditBucket(0, edit),
+                );
+            }
             let trimmed = leader.replicas.trim(request);
             self.net.note(format_args!("deleting records of {}-{}: {trimmed:?}", topic.name, id.index));
         } else {

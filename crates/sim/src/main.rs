@@ -1,11 +1,12 @@
 //! Runs the real replicas, logs, controller and coordinator in virtual time, under faults chosen by a seed.
 //!
 //! `net` carries messages and timers. `metadata`, `broker` and `coordinator` stand in for the services' async shells,
-//! and `producer`, `transactor`, `reader` and `member` for clients. `mirror` copies another cluster's log. `faults`
-//! breaks things, `checks` watches every step, and `world` runs one seed. Raft is left out: the metadata service here
+//! and `producer`, `transactor`, `reader` and `member` for clients. `mirror` copies another cluster's log, and
+//! `bucket` stands in for S3. `faults` breaks things, `checks` watches every step, and `world` runs one seed. Raft is left out: the metadata service here
 //! is one controller whose commits are never lost.
 
 mod broker;
+mod bucket;
 mod cases;
 mod checks;
 mod clock;

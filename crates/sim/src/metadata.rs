@@ -12,6 +12,7 @@ use anabranch_api::{ErrorCode, Result, TopicId};
 use anabranch_cluster::Image;
 use anabranch_metadata::controller::{Controller, Draft, Settings};
 
+use crate::bucket::Reply;
 use crate::cases::Case;
 use crate::net::{Address, Message, Net, Stream};
 
@@ -184,6 +185,14 @@ impl Metadata {
                     self.change(net, |controller, draft| controller.show_lanes(draft, request))
                 {
                     net.send(Address::Metadata, from, Message::Shown(call, shown.map(drop)));
+                }
+            }
+            Message::EditBucket(call, request) => {
+                if let Some(edited) =
+                    self.change(net, |controller, draft| controller.edit_bucket(draft, request))
+                {
+                    let reply = edited.map(|edited| Reply::Edited(edited.version));
+                    net.send(Address::Metadata, from, Message::Replied(call, reply));
                 }
             }
             // It may be late, and is then refused.

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use anabranch_api::Result;
 use anabranch_api::internal::mirror_edit::Edit;
 use anabranch_api::internal::{
-    AppendRequest, ConfirmLeadershipRequest, ConfirmLeadershipResponse, EndRequest, EnlistRequest,
-    HeartbeatRequest, HeartbeatResponse, HoldOffsetsRequest, InitRequest, Inspected, Inspection,
-    ProducerIdentity, ProposeRequest, ReadRequest, ReadResponse, RegisterRequest, RegisterResponse,
-    ReplicateRequest, ReplicateResponse, SettleOffsetsRequest, ShowLanesRequest, WriteMarkersRequest,
+    AppendRequest, ConfirmLeadershipRequest, ConfirmLeadershipResponse, CutRequest, EditBucketRequest,
+    EndRequest, EnlistRequest, HeartbeatRequest, HeartbeatResponse, HoldOffsetsRequest, InitRequest,
+    Inspected, Inspection, ProducerIdentity, ProposeRequest, ReadRequest, ReadResponse, RegisterRequest,
+    RegisterResponse, ReplicateRequest, ReplicateResponse, SettleOffsetsRequest, ShowLanesRequest,
+    WriteMarkersRequest,
 };
 use anabranch_api::v1::CommitOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
@@ -20,6 +21,7 @@ use anabranch_record::Offset;
 use anabranch_server::clock::Moment;
 use fastrand::Rng;
 
+use crate::bucket;
 use crate::cases::Case;
 use crate::clock::{EPOCH_MS, MachineClock};
 use crate::mirror::Told;
@@ -36,6 +38,7 @@ pub(crate) enum Address {
     Transactor(usize),
     /// A mirror's source, and the clients of the copy.
     Mirror,
+    Bucket,
 }
 
 /// Its messages arrive in order, until one is lost. Then no more do.
@@ -78,6 +81,11 @@ pub(crate) enum Message {
     Ask(Call, Want),
     Told(Call, Told),
     EditMirror(Edit),
+    ToBucket(Call, bucket::Request),
+    EditBucket(Call, EditBucketRequest),
+    Cut(Call, CutRequest),
+    /// The answer to any of the last three.
+    Replied(Call, Result<bucket::Reply>),
     Say(Stream, Request),
     Notice(Stream, Notice),
     /// With the assigned epoch of each partition in it.

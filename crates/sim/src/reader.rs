@@ -70,6 +70,12 @@ impl Reader {
         }
     }
 
+    /// Has it read everything again.
+    pub(crate) fn rewind(&mut self) {
+        self.offset = Offset::ZERO;
+        self.awaited = None;
+    }
+
     pub(crate) fn has_read_all(&self, checks: &Checks) -> bool {
         self.offset >= checks.logs.end(self.selection.source)
     }

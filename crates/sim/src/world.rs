@@ -9,6 +9,7 @@ use anabranch_broker::log_id;
 use anabranch_cluster::{Image, PartitionId};
 
 use crate::broker::Broker;
+use crate::bucket::{self, Bucket};
 use crate::cases::{Case, Reached};
 use crate::checks::{Checks, Logs, Switches};
 use crate::coordinator::Coordinator;
@@ -42,6 +43,8 @@ pub(crate) struct World {
     has_transactions: bool,
     /// Present in one run of four.
     pub(crate) mirror: Option<Mirror>,
+    /// Present in one run of four, too.
+    bucket: Option<Bucket>,
     pub(crate) checks: Checks,
     pub(crate) write_caching: bool,
     pub(crate) replication_factor: usize,
@@ -65,6 +68,7 @@ impl World {
             transactors: Vec::new(),
             has_transactions,
             mirror: None,
+            bucket: None,
             checks: Checks::default(),
             write_caching: net.happens(300),
             replication_factor: if net.happens(250) { 2 } else { 3 },
@@ -80,6 +84,9 @@ impl World {
         if [2, 5].contains(&(self.seed % 8)) {
             self.mirror = Some(Mirror::create(&mut self.net, &mut self.metadata, self.replication_factor));
         }
+        if [4, 5, 7, 12].contains(&(self.seed % 16)) {
+            self.add_bucket();
+        }
         let random = &mut self.net.random;
         let mut share = || [0, 0, 3, 20][random.usize(..4)];
         self.net.weather = Weather { lost: share(), repeated: share(), delayed: share() / 2 };
@@ -91,6 +98,9 @@ impl World {
             let pause_ms = self.net.random.u64(..pace_ms);
             self.pass(pause_ms);
             faults += u64::from(self.disturb());
+            if let Some(bucket) = &mut self.bucket {
+                faults += u64::from(bucket.disturb(&mut self.net));
+            }
             if self.checks.switches.is_some() && self.net.happens(200) {
                 self.switch_width();
             }
@@ -182,10 +192,28 @@ impl World {
         }
     }
 
+    /// Everything is backed up, and a replica of [`LOG_TOPIC`] keeps only its last few records.
+    fn add_bucket(&mut self) {
+        let cluster = [("remote.storage.url", bucket::URL), ("remote.upload.interval.ms", "500")];
+        let topic = [("remote.storage.enable", "true"), ("local.retention.bytes", "1")];
+        for (resource, set) in
+            [(Resource::Cluster(Cluster {}), cluster), (Resource::Topic(LOG_TOPIC.into()), topic)]
+        {
+            let request = AlterConfigsRequest {
+                resource: Some(ConfigResource { resource: Some(resource) }),
+                set: set.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
+                ..Default::default()
+            };
+            assert_eq!(self.metadata.alter(&mut self.net, Request::AlterConfigs(request)), Some(Ok(())));
+        }
+        self.bucket = Some(Bucket::default());
+    }
+
     /// Once the faults stop, everything must work again, the replicas must agree, and an idle cluster must be quiet.
     fn recover(&mut self) {
         self.net.note(format_args!("the faults stop"));
         self.net.weather = Weather::default();
+        self.bucket.iter_mut().for_each(Bucket::repair);
         self.repair(1000);
         let acknowledged: Vec<_> = self.producers.iter().map(|producer| producer.acknowledged).collect();
         let committed = self.checks.commits.acknowledged.clone();
@@ -222,11 +250,17 @@ impl World {
                 &world.checks.transactions,
             )
         });
+        if self.bucket.is_some() {
+            self.readers.iter_mut().for_each(Reader::rewind);
+        }
         self.until("every record to be read", |world| {
             world.readers.iter().all(|reader| reader.has_read_all(&world.checks))
         });
         self.until("the mirror to be promoted, written and read", |world| {
             world.mirror.iter().all(|mirror| mirror.is_done(&world.brokers, &world.metadata.image))
+        });
+        self.until("the bucket to have every record, and nothing that is not needed", |world| {
+            world.bucket.iter().all(|bucket| bucket.is_settled(&world.metadata.image, &world.checks))
         });
         let mut last = (u64::MAX, 0);
         self.until("replication to fall silent", |world| {
@@ -257,7 +291,8 @@ impl World {
     }
 
     fn describe_logs(&self) -> String {
-        let mut text = String::new();
+        let bucket = self.metadata.image.bucket.iter();
+        let mut text: String = bucket.map(|bucket| format!("\n{bucket:?}")).collect();
         for topic in self.metadata.image.topics.values() {
             for (index, broker) in (0..topic.partitions.len() as i32)
                 .flat_map(|index| self.brokers.iter().map(move |one| (index, one)))
@@ -324,6 +359,9 @@ impl World {
                         &self.metadata.image,
                         &mut self.checks.transactions,
                     );
+                    self.bucket
+                        .iter_mut()
+                        .for_each(|bucket| bucket.observe(&self.metadata.image, &self.checks));
                 }
             }
             Address::Broker(id) => {
@@ -354,6 +392,10 @@ impl World {
             Address::Mirror => {
                 let mirror = self.mirror.as_mut().expect("the run has a mirror");
                 mirror.handle(net, &mut self.metadata, from, message)
+            }
+            Address::Bucket => {
+                let bucket = self.bucket.as_mut().expect("the run has a bucket");
+                bucket.handle(net, &self.metadata.image, &self.checks, from, message)
             }
             Address::Member(index) => {
                 self.members[index].handle(net, &self.metadata.image, &mut self.checks, message)

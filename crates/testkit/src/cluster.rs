@@ -44,6 +44,7 @@ pub struct ClusterBuilder {
     broker_flags: Vec<String>,
     coordinator_flags: Vec<String>,
     service_flags: Vec<String>,
+    variables: Vec<(String, String)>,
     sites: u32,
     keeps_evidence: bool,
     serves_http: bool,
@@ -75,6 +76,11 @@ impl ClusterBuilder {
     /// Further flags for every process.
     pub fn service_flags(self, flags: &[&str]) -> Self {
         Self { service_flags: flags.iter().map(|flag| (*flag).to_owned()).collect(), ..self }
+    }
+
+    /// Environment variables for every process.
+    pub fn variables(self, variables: Vec<(String, String)>) -> Self {
+        Self { variables, ..self }
     }
 
     /// Sends all traffic through a [`Network`] that can be cut, with clients at this many sites.
@@ -171,6 +177,7 @@ impl Cluster {
             broker_flags: Vec::new(),
             coordinator_flags: Vec::new(),
             service_flags: Vec::new(),
+            variables: Vec::new(),
             sites: 0,
             keeps_evidence: false,
             serves_http: false,
@@ -252,7 +259,7 @@ impl Cluster {
             (1..=self.settings.metadata_nodes).map(|id| (id, self.advertised_address(Node::Metadata(id))));
         let mut command = Command::new(self.binaries.get(&node).unwrap_or(&self.settings.binary));
         command.args([role, "--id", &id.to_string(), "--internal-listen", &self.internal_address(node)]);
-        command.args(&self.settings.service_flags);
+        command.args(&self.settings.service_flags).envs(self.settings.variables.clone());
         if let Some(port) = self.http_ports.get(&node) {
             command.args(["--http-listen", &port.to_string()]);
         }

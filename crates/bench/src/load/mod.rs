@@ -105,6 +105,10 @@ async fn obey(line: String, Running { crowd, group }: &mut Running) -> Result<An
             let times = [milliseconds(warm_up_ms)?, milliseconds(time_ms)?];
             latency::measure(address, topic, rate.parse()?, size.parse()?, times).await
         }
+        ("produce-latency", [rate, size, warm_up_ms, time_ms]) => {
+            let times = [milliseconds(warm_up_ms)?, milliseconds(time_ms)?];
+            latency::measure_acknowledgements(address, topic, rate.parse()?, size.parse()?, times).await
+        }
         ("swarm", [partitions, producers, time_ms]) => {
             swarm::run(address, topic, partitions.parse()?, producers.parse()?, milliseconds(time_ms)?).await
         }

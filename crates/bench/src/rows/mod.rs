@@ -1,5 +1,6 @@
 //! The rows of the benchmark. Each can run alone, and gives a table.
 
+mod bucket;
 mod cluster;
 mod defaults;
 mod growth;
@@ -61,6 +62,7 @@ pub(crate) static ALL: &[Row] = &[
     row("lanes-tail", lanes::tailing, "the broker's CPU for groups that tail lanes"),
     row("lanes-history", lanes::cold_history, "groups that read evicted history on lanes"),
     row("mirror", mirror::run, "a first copy from Kafka against MirrorMaker 2's, and a mirror's steady lag"),
+    row("bucket", bucket::run, "with MinIO: reading history, p99 while uploading, a new replica, and memory"),
     row("partitions", partitions::beside_kafka, "creating 10,000 partitions, and restarting with them after kill -9"),
     row("tls", throughput::tls, "one broker's throughput and CPU over TLS"),
     row("defaults-replicas", defaults::tools_on_three_brokers, "three brokers: Kafka's perf tools, with defaults on both"),

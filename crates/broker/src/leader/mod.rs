@@ -147,6 +147,12 @@ impl<T> Leader<T> {
         &self.leader_and_isr
     }
 
+    /// Whether every follower that is in sync has moved the start of its log to `offset`.
+    pub(crate) fn has_started_everywhere(&self, offset: Offset) -> bool {
+        let mut in_sync = self.followers().filter(|(_, _, in_sync)| *in_sync);
+        in_sync.all(|(_, progress, _)| progress.is_some_and(|progress| progress.start >= offset))
+    }
+
     pub(crate) fn epoch(&self) -> LeaderEpoch {
         LeaderEpoch(self.leader_and_isr.partition.leader_epoch)
     }

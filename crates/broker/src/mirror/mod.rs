@@ -27,18 +27,18 @@ use crate::{Broker, Replicas, errors};
 const NO_COORDINATOR: i32 = -1;
 
 /// A batch's header, and the bytes after it.
-type SplitBatch = (BatchHeader, Bytes);
+pub(crate) type SplitBatch = (BatchHeader, Bytes);
 
 /// A transaction that has no marker in the log.
 #[derive(Clone, Copy, Debug)]
-struct OpenTransaction {
+pub(crate) struct OpenTransaction {
     producer: ProducerId,
     epoch: ProducerEpoch,
     first_offset: Offset,
 }
 
 impl OpenTransaction {
-    fn all_in(log: &Log) -> Vec<Self> {
+    pub(crate) fn all_in(log: &Log) -> Vec<Self> {
         let producers = if log.has_open_transaction() { log.active_producers() } else { Vec::new() };
         let open = producers.into_iter().filter_map(|status| {
             let open = status.open?;
@@ -47,7 +47,12 @@ impl OpenTransaction {
         open.collect()
     }
 
-    fn abort_marker(&self, base_offset: Offset, leader_epoch: LeaderEpoch, timestamp: i64) -> SplitBatch {
+    pub(crate) fn abort_marker(
+        &self,
+        base_offset: Offset,
+        leader_epoch: LeaderEpoch,
+        timestamp: i64,
+    ) -> SplitBatch {
         let Self { producer, epoch, .. } = *self;
         let marker =
             Marker { producer, epoch, number: None, commits: false, coordinator_epoch: NO_COORDINATOR };
@@ -58,7 +63,7 @@ impl OpenTransaction {
 
 impl Replicas {
     /// Appends batches that follow the log's end, with `changing` held.
-    fn append_mirrored(&self, partition: &Arc<Partition>, batches: &[SplitBatch]) -> Result<()> {
+    pub(crate) fn append_mirrored(&self, partition: &Arc<Partition>, batches: &[SplitBatch]) -> Result<()> {
         if batches.is_empty() {
             return Ok(());
         }

@@ -45,8 +45,7 @@ pub struct Fetched {
     pub batches: Bytes,
     pub next_offset: Offset,
     pub offsets: LogOffsets,
-    /// The cursor has read all that it may for now.
-    is_caught_up: bool,
+    stop: ReadStop,
 }
 
 #[derive(Clone, Debug)]
@@ -175,9 +174,13 @@ impl CursorReader {
                 return true;
             };
             let moved = std::mem::replace(&mut open.offset, fetched.next_offset) != fetched.next_offset;
-            let caught_up = open.source.lane.as_ref().filter(|_| fetched.is_caught_up);
+            let caught_up = open.source.lane.as_ref().filter(|_| fetched.stop == ReadStop::CaughtUp);
             if caught_up.is_some_and(|lane| self.linger.start(lane)) {
                 self.lingering.push(*cursor);
+            } else if let ReadStop::Downloading(seen) = fetched.stop {
+                if !open.source.watch_downloads((self.id, *cursor), seen, &self.woken) {
+                    self.ready.push_back(*cursor);
+                }
             } else {
                 self.schedule(*cursor);
             }
@@ -231,7 +234,7 @@ impl OpenCursor {
             batches: result.batches.expect_memory(),
             next_offset: result.next_offset,
             offsets: result.offsets,
-            is_caught_up: result.stop == ReadStop::CaughtUp,
+            stop: result.stop,
         })
     }
 }

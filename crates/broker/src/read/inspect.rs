@@ -2,6 +2,7 @@
 //! lag.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anabranch_api::internal::inspection::Query;
 use anabranch_api::internal::{EpochEnd, FoundRecord, Inspected, Inspection, RecordCount, Slice};
@@ -14,12 +15,18 @@ use super::lanes::{Lane, translate};
 use super::{Effort, Isolation, ReadSource, lag, stored};
 use crate::Replicas;
 use crate::errors::{self, blocking};
+use crate::remote::is_downloading;
 
 /// How much of the log one request may decode to find records in lanes. What it learns is kept, so the next one gets
 /// further.
 const FINDING_EFFORT_BYTES: usize = 128 << 20;
 /// How much it may decode to count lag, which each scrape of the metrics does again.
 const COUNTING_EFFORT_BYTES: usize = 16 << 20;
+
+/// How long a request waits for the bucket, within its caller's deadline. Lag is asked for again soon anyway.
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(3);
+const LAG_DOWNLOAD_TIMEOUT: Duration = Duration::from_millis(500);
+const DOWNLOAD_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A record's offset and timestamp.
 type Found = Option<(Offset, i64)>;
@@ -30,8 +37,28 @@ impl Replicas {
         Inspector::new(self).inspect(inspection)
     }
 
-    /// One result for each inspection, in order.
+    /// One result for each inspection, in order. Those that need the bucket are asked again as their downloads arrive.
     pub(crate) async fn inspect_all(self: Arc<Self>, inspections: Vec<Inspection>) -> Result<Vec<Inspected>> {
+        let mut results = self.clone().inspect_once(inspections.clone()).await?;
+        let began = Instant::now();
+        loop {
+            let waits = |place: &usize| {
+                let is_lag = matches!(inspections[*place].query, Some(Query::Lag(_)));
+                results[*place].error.clone().is_some_and(|error| is_downloading(&error.into()))
+                    && began.elapsed() < if is_lag { LAG_DOWNLOAD_TIMEOUT } else { DOWNLOAD_TIMEOUT }
+            };
+            let waiting: Vec<_> = (0..results.len()).filter(waits).collect();
+            if waiting.is_empty() {
+                return Ok(results);
+            }
+            tokio::time::sleep(DOWNLOAD_POLL_INTERVAL).await;
+            let again = waiting.iter().map(|place| inspections[*place].clone()).collect();
+            let again = self.clone().inspect_once(again).await?;
+            waiting.into_iter().zip(again).for_each(|(place, result)| results[place] = result);
+        }
+    }
+
+    async fn inspect_once(self: Arc<Self>, inspections: Vec<Inspection>) -> Result<Vec<Inspected>> {
         let needs_disk = inspections
             .iter()
             .any(|one| !matches!(one.query, None | Some(Query::EndOfEpoch(_) | Query::Earliest(_))));
@@ -75,7 +102,7 @@ impl<'a> Inspector<'a> {
             return Err(errors::offset_not_available(partition));
         }
         let high_watermark = leading.high_watermark;
-        let start = log.log_start_offset();
+        let start = partition.log_start_offset();
         let stable = log.last_stable_offset(high_watermark);
 
         let mut inspected = Inspected::default();
@@ -99,7 +126,9 @@ impl<'a> Inspector<'a> {
                 found = self.find_by_offset(&source, Offset(offset), high_watermark)?;
                 if let Some(lane) = &source.lane {
                     inspected.count = Some(self.count_lane_lag(lane, &mut found, stable, high_watermark)?);
-                } else if log.has_transactions() {
+                } else if log.has_transactions()
+                    || stored::is_in_history(partition, Offset(offset).max(start))
+                {
                     let offsets = Offset(offset).max(start)..high_watermark;
                     let (first, count) = lag::count(partition, offsets, stable, &mut self.counting)?;
                     found = first
@@ -128,7 +157,13 @@ impl<'a> Inspector<'a> {
         let follower_offsets = partition.as_leader(|leader| {
             leader.followers().filter_map(|(id, progress, _)| Some((id.0, progress?.written.0))).collect()
         });
+        let remote = partition.remote.log().filter(|remote| remote.manifest().is_some());
+        let tiered = remote.as_ref().filter(|remote| leading.config.is_tiered || remote.has_history());
+        let has_bucket = remote.is_some() || self.replicas.image().bucket.is_some();
         Ok(Inspected {
+            local_start_offset: Some(log.log_start_offset().0).filter(|local| *local > start.0),
+            tiered_end_offset: tiered.map(|remote| remote.end().0),
+            remote_bytes: has_bucket.then(|| remote.as_ref().map_or(0, |remote| remote.bytes() as i64)),
             size_bytes: log.size_bytes() as i64,
             follower_offsets: follower_offsets.unwrap_or_default(),
             log_start_offset: start.0,
@@ -161,10 +196,10 @@ impl<'a> Inspector<'a> {
     /// The first record at or after `offset`.
     fn find_by_offset(&mut self, source: &ReadSource, offset: Offset, until: Offset) -> Result<Found> {
         if let Some(lane) = &source.lane {
-            let offset = if offset < Offset::ZERO { source.partition.log.log_start_offset() } else { offset };
+            let offset = if offset < Offset::ZERO { source.partition.log_start_offset() } else { offset };
             return lane.find(offset..until, i64::MIN, &mut self.finding);
         }
-        let offset = offset.max(source.partition.log.log_start_offset());
+        let offset = offset.max(source.partition.log_start_offset());
         if offset >= until {
             return Ok(None);
         }
@@ -180,7 +215,7 @@ impl<'a> Inspector<'a> {
         high_watermark: Offset,
     ) -> Result<RecordCount> {
         let first = oldest.map_or(high_watermark, |(offset, _)| offset);
-        if !lane.partition().log.has_aborted(first..last_stable_offset) {
+        if !stored::has_aborted(lane.partition(), first..last_stable_offset, Isolation::Committed) {
             return lane.count(first..high_watermark, &mut self.counting);
         }
         let decided = first..first.max(last_stable_offset);

@@ -9,6 +9,7 @@ use anabranch_record::{Offset, batches};
 use super::stored::{self, StoredRead};
 use super::{Effort, Isolation};
 use crate::partition::Partition;
+use crate::remote::is_downloading;
 
 /// Counting stops after this much, once a record has been found.
 const SAMPLE_BYTES: usize = 256 << 10;
@@ -34,8 +35,12 @@ pub(super) fn count(
             min_one_batch: true,
             isolation,
             is_read_once: false,
+            reads_ahead: false,
         };
-        let (read, aborted) = stored::read(partition, request)?;
+        let (read, aborted) = match stored::read(partition, request) {
+            Err(error) if is_downloading(&error) => break,
+            read => read?,
+        };
         for batch in batches(&read.bytes).flatten().map(|batch| *batch.header()) {
             if !batch.is_control() && !aborted.covers(&batch) {
                 let from = batch.base_offset.max(at);

@@ -71,6 +71,8 @@ pub struct LongPoll {
     woken: Arc<Inbox<u64>>,
     /// The slots that have caught up, and are not watched yet.
     caught_up: Vec<usize>,
+    /// The same for those that wait for the bucket, each with the count from [`ReadStop::Downloading`].
+    downloading: Vec<(usize, u64)>,
     is_watching: bool,
     bytes_left: usize,
     read_bytes: usize,
@@ -84,6 +86,7 @@ enum Next {
     Watch,
     Nothing,
     Disk,
+    Download(u64),
     /// A lane has found nothing yet, and has more to scan.
     AnotherTurn,
 }
@@ -102,6 +105,7 @@ impl LongPoll {
             slots,
             woken: Arc::default(),
             caught_up: Vec::new(),
+            downloading: Vec::new(),
             is_watching: false,
             bytes_left: max_bytes,
             read_bytes: 0,
@@ -166,6 +170,7 @@ impl LongPoll {
             let index = self.ready[turn];
             match self.read_slot(index, &mut effort) {
                 Ok(Next::Watch) => self.caught_up.push(index),
+                Ok(Next::Download(seen)) => self.downloading.push((index, seen)),
                 Ok(Next::Nothing) => {}
                 Ok(Next::AnotherTurn) => self.ready.push(index),
                 Ok(Next::Disk) => {
@@ -211,7 +216,13 @@ impl LongPoll {
                 ReadStop::SegmentEnd => {}
                 ReadStop::WouldBlock if !lane_has_records => return Ok(Next::Disk),
                 ReadStop::ScanLimit if !lane_has_records => return Ok(Next::AnotherTurn),
-                ReadStop::MaxBytes | ReadStop::WouldBlock | ReadStop::ScanLimit => {
+                ReadStop::Downloading(seen) if slot.data.batches.is_empty() => {
+                    return Ok(Next::Download(seen));
+                }
+                ReadStop::MaxBytes
+                | ReadStop::WouldBlock
+                | ReadStop::ScanLimit
+                | ReadStop::Downloading(_) => {
                     self.available_bytes = self.available_bytes.saturating_add(slot.bytes_left);
                     return Ok(Next::Nothing);
                 }
@@ -224,6 +235,13 @@ impl LongPoll {
         for index in self.caught_up.drain(..) {
             if let Ok(slot) = &self.slots[index]
                 && !slot.source.watch((self.watcher_id, index as u64), slot.next_offset, &self.woken)
+            {
+                self.ready.push(index);
+            }
+        }
+        for (index, seen) in self.downloading.drain(..) {
+            if let Ok(slot) = &self.slots[index]
+                && !slot.source.watch_downloads((self.watcher_id, index as u64), seen, &self.woken)
             {
                 self.ready.push(index);
             }

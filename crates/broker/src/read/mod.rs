@@ -9,6 +9,7 @@
 
 mod cursors;
 mod effort;
+mod history;
 mod inspect;
 mod lag;
 mod lanes;
@@ -26,4 +27,4 @@ pub use self::long_poll::{LongPoll, PartitionData, PartitionFetch};
 pub use self::source::{
     AbortedBatches, Isolation, LogOffsets, Payload, ReadParams, ReadResult, ReadSource, ReadStop,
 };
-pub(crate) use self::stored::{aborted_from, batch_at};
+pub(crate) use self::stored::{aborted_from, batch_at, read_to_upload};

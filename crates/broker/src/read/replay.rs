@@ -1,7 +1,7 @@
 //! A coordinator's read of an internal topic, from which it rebuilds its state.
 
 use anabranch_api::internal::{ReadRequest, ReadResponse};
-use anabranch_api::{ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::Offset;
 
 use super::{AbortedBatches, Effort, ReadParams, ReadSource};
@@ -28,6 +28,9 @@ impl Replicas {
                 result => break result?,
             }
         };
+        if self.holds_answers(source.partition.id) {
+            return Err(Error::new(ErrorCode::Unavailable, "a restore point is being taken"));
+        }
         Ok(ReadResponse {
             batches: result.batches.expect_memory(),
             next_offset: result.next_offset.0,

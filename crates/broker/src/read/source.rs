@@ -14,6 +14,7 @@ use super::lanes::{Lane, ScanStop};
 use super::stored::{self, StoredRead};
 use crate::inbox::Inbox;
 use crate::partition::{Leading, Partition};
+use crate::remote::is_downloading;
 use crate::watchers::WatchKey;
 use crate::{Replicas, errors};
 
@@ -91,6 +92,8 @@ pub enum ReadStop {
     ScanLimit,
     /// It can go on with an [`Effort`] that may block.
     WouldBlock,
+    /// It can go on once a download has arrived. The partition had been told of this many before the read.
+    Downloading(u64),
 }
 
 #[derive(Debug)]
@@ -174,8 +177,11 @@ impl ReadSource {
         let log = &self.partition.log;
         let Leading { high_watermark, config, .. } = self.serving()?;
         let last_stable_offset = log.last_stable_offset(high_watermark);
-        let offsets =
-            LogOffsets { log_start_offset: log.log_start_offset(), last_stable_offset, high_watermark };
+        let offsets = LogOffsets {
+            log_start_offset: self.partition.log_start_offset(),
+            last_stable_offset,
+            high_watermark,
+        };
         let visible_end = match self.isolation {
             Isolation::Committed => last_stable_offset,
             Isolation::Uncommitted => high_watermark,
@@ -191,10 +197,14 @@ impl ReadSource {
             stop: ReadStop::WouldBlock,
         };
         let awaits_mirror = config.mirrored().is_some() && self.partition.awaits_mirror(params.offset)?;
+        let downloading = ReadStop::Downloading(self.partition.downloads_seen());
         match &self.lane {
             _ if awaits_mirror => {}
-            Some(lane) => read_lane(lane, range, params, effort, &mut result)?,
-            None => self.read_partition(range, params, effort, &mut result)?,
+            Some(lane) => read_lane(lane, range, params, effort, downloading, &mut result)?,
+            None => match self.read_partition(range, params, effort, &mut result) {
+                Err(error) if is_downloading(&error) => result.stop = downloading,
+                read => read?,
+            },
         }
         if result.next_offset >= visible_end {
             result.stop = ReadStop::CaughtUp;
@@ -233,6 +243,7 @@ impl ReadSource {
                     min_one_batch: params.min_one_batch,
                     isolation: self.isolation,
                     is_read_once: self.reader == Reader::Consumer,
+                    reads_ahead: true,
                 };
                 let (mut read, aborted) = stored::read(partition, request)?;
                 match params.aborted_batches {
@@ -255,6 +266,11 @@ impl ReadSource {
         self.partition.watch(key, offset, self.isolation, inbox)
     }
 
+    /// As [`watch`](Self::watch), for a read that stopped with [`ReadStop::Downloading`].
+    pub(super) fn watch_downloads(&self, key: WatchKey, seen: u64, inbox: &Arc<Inbox<u64>>) -> bool {
+        self.partition.watch_downloads(key, seen, inbox)
+    }
+
     pub(super) fn unwatch(&self, key: WatchKey) {
         self.partition.unwatch(key);
     }
@@ -265,6 +281,7 @@ fn read_lane(
     range: Range<Offset>,
     params: ReadParams,
     effort: &mut Effort,
+    downloading: ReadStop,
     result: &mut ReadResult,
 ) -> Result<()> {
     let read = lane.read(range, params.max_bytes, params.min_one_batch, effort)?;
@@ -274,6 +291,7 @@ fn read_lane(
         ScanStop::End | ScanStop::Declined | ScanStop::Deleted => ReadStop::MaxBytes,
         ScanStop::Paused => ReadStop::ScanLimit,
         ScanStop::NeedsDisk => ReadStop::WouldBlock,
+        ScanStop::Downloading => downloading,
     };
     Ok(())
 }

@@ -17,6 +17,8 @@ const NOTING_BYTES_PER_ROUND: usize = 128 << 20;
 struct Round<'a> {
     replicas: &'a Replicas,
     is_restoring: bool,
+    /// A restore from a bucket has yet to be finished.
+    holds_retention: bool,
     effort: RefCell<Effort>,
 }
 
@@ -39,7 +41,13 @@ impl Replicas {
 
     fn round(&self) -> Round<'_> {
         let effort = RefCell::new(Effort::blocking(NOTING_BYTES_PER_ROUND));
-        Round { replicas: self, is_restoring: self.image().is_restoring(), effort }
+        let image = self.image();
+        Round {
+            replicas: self,
+            is_restoring: image.is_restoring(),
+            holds_retention: image.bucket_restore().is_some(),
+            effort,
+        }
     }
 
     /// Notes which lanes have records before `offset`, and returns how far those may be deleted for now.
@@ -62,6 +70,8 @@ impl CleanupOwner for Round<'_> {
     fn allowed_cleanup(&self, log: &Log) -> AllowedCleanup {
         match self.replicas.get(partition_of(log.id())) {
             _ if self.is_restoring => AllowedCleanup::Nothing,
+            Some(partition) if partition.remote.is_loading() => AllowedCleanup::Nothing,
+            Some(partition) if log.config().compact && partition.remote.is_cut() => AllowedCleanup::Nothing,
             Some(partition) if partition.leading().is_ok() => AllowedCleanup::CompactionAndRetention,
             Some(partition) if partition.following().is_some() => AllowedCleanup::Compaction,
             _ => AllowedCleanup::Nothing,
@@ -72,6 +82,14 @@ impl CleanupOwner for Round<'_> {
         let Some(partition) = self.replicas.get(partition_of(log.id())) else {
             return log.log_start_offset();
         };
+        // Such records go only once the metadata says that they are in the bucket, or deleted.
+        if partition.config().offloads() || partition.remote.has_history() {
+            partition.remote.set_wanted_start(offset);
+            return log.log_start_offset();
+        }
+        if self.holds_retention {
+            return log.log_start_offset();
+        }
         let urgency = if self.replicas.store.is_short_of_space() { Urgency::Now } else { Urgency::MayWait };
         self.replicas.note_deletion(&partition, offset, urgency, &mut self.effort.borrow_mut())
     }

@@ -34,6 +34,7 @@ use crate::partition::Partition;
 use crate::queue::Queue;
 use crate::read::LaneViews;
 use crate::refused_batches::RefusedBatches;
+use crate::remote::Remote;
 use crate::space::DiskSpace;
 
 /// How often [`Replicas::tick`], and the same method of each stream, is to be called.
@@ -76,6 +77,7 @@ pub struct Replicas {
     image: RwLock<Arc<Image>>,
     set_aside: Mutex<SetAsideState>,
     pub(crate) lane_views: LaneViews,
+    pub(crate) remote: Remote,
     pub(crate) refused_batches: Arc<RefusedBatches>,
     pub(crate) growth: Arc<Growth>,
     /// One for each writer.
@@ -116,6 +118,7 @@ impl Replicas {
             space: DiskSpace::new(store.clone(), reserve, id, min_free_bytes),
             store,
             leader_lease: Arc::new(LeaderLease::new(clock.clone())),
+            remote: Remote::new(clock.clone()),
             clock,
             full_disks: Mutex::default(),
             offline_logs: Mutex::default(),
@@ -216,6 +219,11 @@ impl Replicas {
             return Ok(());
         }
         self.space.admit(bytes as u64)
+    }
+
+    /// Whether the disk is so nearly full that what the bucket has should leave it. It waits for the disk.
+    pub(crate) fn is_disk_filling(&self) -> bool {
+        self.space.is_filling()
     }
 
     /// For the cluster's own writes, which may use the space that was held back.

@@ -15,6 +15,10 @@ use crate::inbox::Wakers;
 use crate::log_ids::{log_id, partition_of};
 use crate::partition::Partition;
 
+/// However short the local retention is, a tiered topic's segments are no smaller, unless its own configs say so.
+const MIN_TIERED_SEGMENT_MS: i64 = 10_000;
+const MIN_TIERED_SEGMENT_BYTES: u64 = 32 << 20;
+
 impl Replicas {
     /// Begins a session with this epoch, or ends the present one.
     pub(super) fn set_session(&self, epoch: Option<u64>) {
@@ -38,6 +42,13 @@ impl Replicas {
         let has_new_settings = image.settings != before.settings
             || image.broker_configs.get(&self.id) != before.broker_configs.get(&self.id);
         let touches_all = std::mem::replace(&mut session.live, live) != live || has_new_settings;
+        for change in before.remote_logs.diff(&image.remote_logs) {
+            let (DiffItem::Add(id, _) | DiffItem::Update { new: (id, _), .. } | DiffItem::Remove(id, _)) =
+                change;
+            self.get(*id)
+                .iter()
+                .for_each(|partition| partition.set_remote_log(image.remote_logs.get(id).cloned()));
+        }
         for change in before.topics.diff(&image.topics) {
             let has_left = |one: &image::Partition| one.former_replicas.contains(&self.id);
             session.has_strays |= match &change {
@@ -90,7 +101,11 @@ impl Replicas {
             let id = PartitionId { topic: topic.id, index };
             let log = self.store.log(log_id(id), &topic.name, log_config(&config));
             let new = || {
-                Arc::new(Partition::new(id, topic, self.id, log, config.clone(), self.leader_lease.clone()))
+                let cache = self.remote.cache.clone();
+                let partition =
+                    Partition::new(id, topic, self.id, log, config.clone(), self.leader_lease.clone(), cache);
+                partition.set_remote_log(image.remote_logs.get(&id).cloned());
+                Arc::new(partition)
             };
             let partition = self.partitions.write().entry(id).or_insert_with(new).clone();
             let followed = partition.following();
@@ -184,11 +199,23 @@ impl Replicas {
 }
 
 fn log_config(config: &TopicConfig) -> LogConfig {
+    let mut segment_bytes = config.segment_bytes;
+    let mut segment_ms = config.segment_ms;
+    let mut retention_ms = config.retention_ms;
+    let mut retention_bytes = config.retention_bytes;
+    if config.offloads() {
+        retention_ms = config.local_retention_ms;
+        retention_bytes = config.local_retention_bytes;
+        // Only whole segments leave the disk.
+        segment_ms = retention_ms.map_or(segment_ms, |ms| segment_ms.min(ms.max(MIN_TIERED_SEGMENT_MS)));
+        segment_bytes = retention_bytes
+            .map_or(segment_bytes, |bytes| segment_bytes.min(bytes.max(MIN_TIERED_SEGMENT_BYTES)));
+    }
     LogConfig {
-        segment_bytes: config.segment_bytes,
-        segment_ms: config.segment_ms,
-        retention_ms: config.retention_ms,
-        retention_bytes: config.retention_bytes,
+        segment_bytes,
+        segment_ms,
+        retention_ms,
+        retention_bytes,
         // A mirrored log starts where its source does.
         delete: config.delete && config.mirrored().is_none(),
         compact: config.compact,

@@ -56,6 +56,7 @@ impl SessionListener for Replicas {
         request.disk_is_full = problem.is_some();
         request.problems.extend(problem);
         request.problems.extend_from_slice(&self.offline_logs.lock());
+        request.problems.extend(self.remote.problems());
     }
 
     fn hear(&self, sent_ms: i64, response: &HeartbeatResponse) {

@@ -79,6 +79,7 @@ impl Replicas {
 
     /// Fails while a leader holds appends back, so that its successor can get all that it has.
     pub(crate) fn check_takes_appends(&self, partition: &Partition, leading: &Leading) -> Result<()> {
+        partition.check_loaded()?;
         if leading.takes_appends && !self.stopping.load(Ordering::Relaxed) {
             return Ok(());
         }

@@ -44,8 +44,8 @@ struct Cursor {
     history_end: Offset,
     /// The log's producer snapshot, and the offset at which it is to be sent.
     producer_snapshot: Option<(Offset, Bytes)>,
-    /// The high watermark, start and replicated offset that were sent last.
-    last_sent: Option<[Offset; 3]>,
+    /// The high watermark, the replicated offset, and the starts of the log and of its history, when last sent.
+    last_sent: Option<[Offset; 4]>,
     /// It is in one of the feed's lists, and so not watching its partition.
     listed: bool,
 }
@@ -307,8 +307,8 @@ impl Feed {
             .take_if(|(at, _)| *at <= next)
             .filter(|(at, _)| *at == next)
             .map(|(_, producer_snapshot)| producer_snapshot);
-        let offsets = [high_watermark, start, replicated];
-        let has_new_start = cursor.last_sent.is_none_or(|[_, sent_start, _]| sent_start != start);
+        let offsets = [high_watermark, replicated, start, partition.log_start_offset()];
+        let has_new_start = cursor.last_sent.is_none_or(|sent| sent[2..] != offsets[2..]);
         let has_changed =
             cursor.last_sent.replace(offsets) != Some(offsets) || next > from || producer_snapshot.is_some();
         cursor.listed = !partition.watch_end((self.id, id), searched, &self.woken);

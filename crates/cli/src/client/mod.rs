@@ -19,6 +19,7 @@ mod secret;
 mod signals;
 mod text_file;
 mod tls_files;
+mod topic_storage;
 mod topics;
 mod transactions;
 pub(crate) mod usage;

@@ -8,6 +8,7 @@ use anabranch_client::{
     Client, ConfigEntry, ConfigScope, ConfigSource, ErrorCode, LaneView, NewTopic, Partition, Topic, TopicId,
     TopicSummary,
 };
+use anabranch_cluster::config::{REMOTE_STORAGE_ENABLE, REMOTE_STORAGE_URL};
 use anabranch_tasks::keys::has_keyed_records;
 use clap::ArgGroup;
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ use super::failure::{Failures, Result, fail};
 use super::output::{joined, note, printable};
 use super::pattern::Pattern;
 use super::properties::{Pair, pair};
+use super::topic_storage::Storage;
 
 const KEY_SAMPLE_TIME_LIMIT: Duration = Duration::from_secs(3);
 
@@ -242,10 +244,24 @@ impl Topics {
     async fn describe(&self, client: &Client, topics: &[TopicSummary]) -> Result<()> {
         let mut text = String::new();
         let mut json = Vec::new();
+        // Whoever may describe topics need not be allowed to describe the cluster.
+        let settings = client.describe_configs(ConfigScope::Cluster).await.unwrap_or_default();
+        let has_bucket =
+            settings.iter().any(|config| config.name == REMOTE_STORAGE_URL && !config.value.is_empty());
+        let status = if has_bucket { client.cluster_status().await.ok() } else { None };
+        let backup_age_ms = status.and_then(|status| status.bucket?.backup_age_ms);
         for TopicSummary { name, .. } in topics {
             let scope = ConfigScope::Topic(name.clone());
             match tokio::try_join!(client.describe_topic(name), client.describe_configs(scope)) {
-                Ok((topic, configs)) => json.extend(self.describe_one(&topic, &configs, &mut text)?),
+                Ok((topic, configs)) => {
+                    let is_tiered =
+                        configs.iter().any(|one| one.name == REMOTE_STORAGE_ENABLE && one.value == "true");
+                    let is_shown =
+                        (has_bucket || is_tiered) && topic.lanes.is_none() && !self.filters_partitions();
+                    let storage =
+                        if is_shown { Storage::of(client, name, backup_age_ms).await } else { None };
+                    json.extend(self.describe_one(&topic, &configs, storage, &mut text)?);
+                }
                 // It was deleted after it was listed.
                 Err(error) if error.code() == ErrorCode::UnknownTopic => {}
                 Err(error) => return Err(error.into()),
@@ -259,6 +275,7 @@ impl Topics {
         &self,
         topic: &Topic,
         configs: &[ConfigEntry],
+        storage: Option<Storage>,
         text: &mut String,
     ) -> Result<Option<Value>> {
         let overrides = configs.iter().filter(|config| config.source() != ConfigSource::Default);
@@ -278,8 +295,9 @@ impl Topics {
         if !self.filters_partitions() {
             let configs =
                 printable(&joined(overrides.iter().map(|(name, value)| format!("{name}={value}")), ","));
+            let storage = storage.map(|storage| storage.to_string()).unwrap_or_default();
             *text += &format!(
-                "Topic: {name}\tTopicId: {id}\tPartitionCount: {count}\tReplicationFactor: {replicas}\tConfigs: {configs}\n"
+                "Topic: {name}\tTopicId: {id}\tPartitionCount: {count}\tReplicationFactor: {replicas}\tConfigs: {configs}{storage}\n"
             );
         }
         for partition in &partitions {
@@ -314,7 +332,7 @@ impl Topics {
                 "removing_replicas": partition.removing_replicas,
             })
         });
-        Ok(Some(json!({
+        let mut json = json!({
             "topic": topic.name,
             "topic_id": id.to_string(),
             "internal": topic.internal,
@@ -323,7 +341,11 @@ impl Topics {
             "lanes": topic.lanes.as_ref().map(lanes_json),
             "configs": overrides,
             "partitions": partitions.collect::<Value>(),
-        })))
+        });
+        if let Some(storage) = storage {
+            json["storage"] = storage.to_json();
+        }
+        Ok(Some(json))
     }
 
     fn filters_partitions(&self) -> bool {

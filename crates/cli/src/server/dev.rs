@@ -17,6 +17,8 @@ use super::process::{Logging, Process, serve};
 use super::security::ClientAccess;
 use super::services::{DiskLimit, advertised};
 use super::{console, invalid};
+use crate::client::note;
+use crate::restore;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Dev {
@@ -53,6 +55,14 @@ pub(crate) struct Dev {
     #[arg(long = "topic", env = "ANABRANCH_TOPIC", value_name = "NAME:PARTITIONS", value_delimiter = ',')]
     #[arg(value_parser = parse_topic)]
     topics: Vec<(String, i32)>,
+
+    /// Start from the last restore point in this bucket. The data directory must be new
+    #[arg(long, value_name = "URL")]
+    restore_from: Option<String>,
+
+    /// The empty prefix under which the restored cluster writes. By default, one beside the old
+    #[arg(long, value_name = "URL", requires = "restore_from")]
+    restore_to: Option<String>,
 
     #[command(flatten)]
     disk: DiskLimit,
@@ -104,6 +114,14 @@ impl Dev {
             listeners.iter_mut().flatten().try_for_each(|listener| self.listeners.publish(listener))?;
         }
         let clients = listeners.iter().map(|listeners| advertised(listeners)).collect::<Vec<_>>();
+        if let Some(from) = &self.restore_from {
+            let to = self.restore_to.as_deref().map(str::parse).transpose()?;
+            let (id, data_dir) = LocalCluster::metadata_node(dir);
+            let placed = restore::place(&from.parse()?, to.as_ref(), None, &data_dir, id).await?;
+            note(format_args!(
+                "Starting from {placed}. Retention and mirrors wait for `anabranch cluster finish-restore`."
+            ));
+        }
         // A visitor who comes before the cluster is up waits for it, as any client does.
         process.pages.set(console::in_process(&self.hosts, &self.access, &mut listeners).await?);
 

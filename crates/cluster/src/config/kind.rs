@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::BucketUrl;
+
 pub(super) enum Kind {
     Int(i32, i32),
     /// A 64-bit number from this one up.
@@ -14,8 +16,8 @@ pub(super) enum Kind {
     ListOf(&'static [&'static str]),
     /// A list of anything.
     List,
-    /// A boolean for a feature that does not exist here, with the reason.
-    Off(&'static str),
+    /// A bucket's URL, or nothing.
+    Url,
 }
 
 /// What sort of value a config takes, as Kafka's protocol tells them apart.
@@ -48,7 +50,7 @@ impl Kind {
                 value.is_empty() || value.split(',').all(|item| choices.contains(&item.trim()))
             }
             Self::List => true,
-            Self::Off(_) => value.eq_ignore_ascii_case("false"),
+            Self::Url => value.is_empty() || value.parse::<BucketUrl>().is_ok(),
         }
     }
 
@@ -71,8 +73,8 @@ impl Kind {
             Self::Long(_) => ValueType::Long,
             Self::Int(..) | Self::CountOrAutomatic => ValueType::Int,
             Self::Ratio => ValueType::Double,
-            Self::Boolean | Self::Off(_) => ValueType::Boolean,
-            Self::OneOf(_) => ValueType::String,
+            Self::Boolean => ValueType::Boolean,
+            Self::OneOf(_) | Self::Url => ValueType::String,
             Self::ListOf(_) | Self::List => ValueType::List,
         }
     }
@@ -90,7 +92,7 @@ impl fmt::Display for Kind {
             Self::OneOf(choices) => f.write_str(&choices.join(" or ")),
             Self::ListOf(choices) => write!(f, "a list of {}", choices.join(" and/or ")),
             Self::List => f.write_str("a list of at most 32,000 bytes"),
-            Self::Off(_) => f.write_str("false"),
+            Self::Url => f.write_str("a bucket's URL of at most 256 bytes"),
         }
     }
 }

@@ -17,10 +17,10 @@ use anabranch_api::{Error, ErrorCode, Result};
 use self::definition::{Definition, Owner};
 use self::kind::Kind;
 pub use self::kind::ValueType;
-pub use self::resolved::{ClusterSettings, GroupConfig, LaneMode, TopicConfig};
+pub use self::resolved::{BucketSettings, ClusterSettings, GroupConfig, LaneMode, TopicConfig};
 use self::table::DEFINITIONS;
 pub use self::table::MAX_PARTITIONS_PER_TOPIC;
-use crate::Image;
+use crate::{BucketUrl, Image};
 
 /// The config that names a lane topic's source.
 pub const LANES_OF: &str = "lanes.of";
@@ -29,6 +29,9 @@ pub const LANE_COMPRESSION: &str = "compression.type";
 /// The group configs that say how many lanes a group reads, and which clients are its own.
 pub const LANES: &str = "lanes";
 pub const LANES_CLIENT_IDS: &str = "lanes.client.ids";
+/// The cluster setting that names the bucket, and the topic config that lets records leave the brokers for it.
+pub const REMOTE_STORAGE_URL: &str = "remote.storage.url";
+pub const REMOTE_STORAGE_ENABLE: &str = "remote.storage.enable";
 
 /// The configs that are set on one resource, by name.
 pub type Values = BTreeMap<String, String>;
@@ -103,9 +106,11 @@ impl Scope {
     pub fn check_value(self, image: &Image, name: &str, value: &str) -> Result<()> {
         let definition = self.require(name)?;
         let kind = &definition.kind;
+        if matches!(kind, Kind::Url) && !value.trim().is_empty() {
+            value.parse::<BucketUrl>().map_err(|error| error.context(name))?;
+        }
         if !kind.accepts(value) {
-            let reason = if let Kind::Off(reason) = kind { format!(": {reason}") } else { String::new() };
-            return Err(invalid(format!("{name} must be {kind}, not {value:?}{reason}")));
+            return Err(invalid(format!("{name} must be {kind}, not {value:?}")));
         }
         if self == Self::Broker && !definition.is_per_broker {
             let message =

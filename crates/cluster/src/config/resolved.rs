@@ -8,7 +8,7 @@ use anabranch_api::internal::{MirrorPhase, TopicMirror};
 use anabranch_record::{Compression, Lanes, MAX_BATCH_BYTES, TargetCompression};
 
 use super::layers::Layers;
-use super::{LANES, LANES_CLIENT_IDS};
+use super::{LANES, LANES_CLIENT_IDS, REMOTE_STORAGE_ENABLE};
 use crate::Image;
 use crate::image::Topic;
 
@@ -48,6 +48,15 @@ impl Image {
         ClusterSettings::resolve(Layers::of_cluster(self))
     }
 
+    pub fn bucket_settings(&self, broker: NodeId) -> BucketSettings {
+        let layers = Layers::of_broker(self, Some(broker));
+        BucketSettings {
+            upload_interval_ms: layers.get("remote.upload.interval.ms"),
+            deleted_topic_retention_ms: layers.get("remote.deleted.topic.retention.ms"),
+            cache_bytes: layers.get("remote.cache.bytes"),
+        }
+    }
+
     /// How fast this broker sends history to the replicas that reassignments are bringing.
     pub fn move_bytes_per_second(&self, broker: NodeId) -> u64 {
         Layers::of_broker(self, Some(broker)).get("leader.replication.throttled.rate")
@@ -83,6 +92,27 @@ pub struct TopicConfig {
     pub syncs_every_ack: bool,
     /// Present if a mirror created the topic.
     pub mirror: Option<Arc<TopicMirror>>,
+    /// There is a bucket, and the topic has not opted out of it.
+    pub is_backed_up: bool,
+    /// `remote.storage.enable` is set, there is a bucket, and the topic is neither compacted nor mirrored.
+    pub is_tiered: bool,
+    /// These two are at most the total retention.
+    pub local_retention_ms: Option<i64>,
+    pub local_retention_bytes: Option<u64>,
+    pub deletes_history_on_disable: bool,
+}
+
+/// The settings of the bucket, as one broker has them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BucketSettings {
+    pub upload_interval_ms: i64,
+    pub deleted_topic_retention_ms: i64,
+    pub cache_bytes: u64,
+}
+
+/// The lower of two limits, either of which may be none.
+fn lower<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
+    one.into_iter().chain(other).min()
 }
 
 impl TopicConfig {
@@ -90,6 +120,11 @@ impl TopicConfig {
     #[inline]
     pub fn mirrored(&self) -> Option<&TopicMirror> {
         self.mirror.as_deref().filter(|link| link.phase() != MirrorPhase::Promoted)
+    }
+
+    /// Whether records leave the brokers' disks by the local retention.
+    pub fn offloads(&self) -> bool {
+        self.is_tiered && self.is_backed_up
     }
 
     /// The timestamps that a record may carry at `now_ms`.
@@ -130,6 +165,20 @@ impl TopicConfig {
             write_caching: layers.get::<bool>("write.caching") && !flushes_by_count && !flushes_by_time,
             syncs_every_ack: flushes_by_count,
             mirror: topic.mirror.clone(),
+            is_backed_up: image.bucket.is_some() && !layers.get::<bool>("remote.log.copy.disable"),
+            is_tiered: image.bucket.is_some()
+                && layers.get(REMOTE_STORAGE_ENABLE)
+                && !policy.contains("compact")
+                && topic.mirrored().is_none(),
+            local_retention_ms: lower(
+                layers.get_optional("local.retention.ms"),
+                layers.get_optional("retention.ms"),
+            ),
+            local_retention_bytes: lower(
+                layers.get_optional("local.retention.bytes"),
+                layers.get_optional("retention.bytes"),
+            ),
+            deletes_history_on_disable: layers.get("remote.log.delete.on.disable"),
         };
         if !topic.internal {
             return config;

@@ -3,7 +3,7 @@
 use anabranch_record::MAX_BATCH_BYTES;
 
 use super::definition::{Definition, cluster, group, topic, tuning};
-use super::kind::Kind::{self, Boolean, CountOrAutomatic, Int, List, ListOf, Long, Off, OneOf, Ratio};
+use super::kind::Kind::{self, Boolean, CountOrAutomatic, Int, List, ListOf, Long, OneOf, Ratio, Url};
 
 /// It keeps a topic's description within the 4 MiB that gRPC stubs accept.
 pub const MAX_PARTITIONS_PER_TOPIC: i32 = 100_000;
@@ -39,6 +39,10 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("Any limit turns write.caching off."),
     topic("internal.segment.bytes", "log.internal.segment.bytes", "-1", int_from(-1)).hidden().new_if(|_| true)
         .doc("It takes the place of segment.bytes, as in Kafka's own tests."),
+    topic("local.retention.bytes", "log.local.retention.bytes", "-2", Long(-2))
+        .doc("With remote.storage.enable, the size above which a partition's oldest segments leave the disk. -2 is retention.bytes."),
+    topic("local.retention.ms", "log.local.retention.ms", "-2", Long(-2))
+        .doc("With remote.storage.enable, how long records stay on the disk. -2 is retention.ms."),
     topic("max.compaction.lag.ms", "log.cleaner.max.compaction.lag.ms", FOREVER, Long(1)).cluster_wide()
         .doc("The longest that a record waits for compaction."),
     topic("max.decompressed.message.bytes", "max.decompressed.message.bytes", "2147483639", int_from(1))
@@ -58,8 +62,12 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("How long a record is safe from compaction."),
     topic("min.insync.replicas", "min.insync.replicas", "1", int_from(1)).cluster_wide()
         .doc("How many replicas must be in sync for a write to commit. Unless it is set, it is 2 with three replicas or more."),
-    topic("remote.storage.enable", "log.remote.storage.enable", "false", Off("there is no tiered storage"))
-        .doc("There is no tiered storage, so it must be false."),
+    topic("remote.log.copy.disable", "remote.log.copy.disable", "false", Boolean).cluster_wide()
+        .doc("Whether the topic's new records stay out of the bucket, and so out of the backup."),
+    topic("remote.log.delete.on.disable", "remote.log.delete.on.disable", "false", Boolean).cluster_wide()
+        .doc("Whether remote.storage.enable may be turned off while some records are only in the bucket. Those are deleted."),
+    topic("remote.storage.enable", "log.remote.storage.enable", "false", Boolean).cluster_wide().new_if(|value| value == "true")
+        .doc("Whether records may leave the brokers' disks once they are in the bucket."),
     topic("retention.bytes", "log.retention.bytes", "-1", Long(i64::MIN))
         .doc("The size above which a partition's oldest segments are deleted. A negative number is no limit."),
     topic("retention.ms", "log.retention.ms", WEEK_MS, Long(-1)).also(&[("log.retention.minutes", MINUTE), ("log.retention.hours", HOUR)])
@@ -79,13 +87,9 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     topic("follower.replication.throttled.replicas", "follower.replication.throttled.replicas", "", List).inert(),
     topic("index.interval.bytes", "log.index.interval.bytes", "4096", int_from(0)).inert(),
     topic("leader.replication.throttled.replicas", "leader.replication.throttled.replicas", "", List).inert(),
-    topic("local.retention.bytes", "log.local.retention.bytes", "-2", Long(-2)).inert(),
-    topic("local.retention.ms", "log.local.retention.ms", "-2", Long(-2)).inert(),
     topic("preallocate", "log.preallocate", "false", Boolean).inert(),
     topic("remote.copy.lag.bytes", "log.remote.copy.lag.bytes", "-1", Long(-1)).inert(),
     topic("remote.copy.lag.ms", "log.remote.copy.lag.ms", "0", Long(-1)).inert(),
-    topic("remote.log.copy.disable", "remote.log.copy.disable", "false", Boolean).inert(),
-    topic("remote.log.delete.on.disable", "remote.log.delete.on.disable", "false", Boolean).inert(),
     topic("segment.index.bytes", "log.index.size.max.bytes", "10485760", int_from(4)).inert(),
     topic("segment.jitter.ms", "log.roll.jitter.ms", "0", Long(0)).also(&[("log.roll.jitter.hours", HOUR)]).inert(),
 
@@ -128,6 +132,14 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("The longest metadata of a committed offset. As in Kafka, it counts UTF-16 units."),
     cluster("offsets.retention.minutes", "10080", int_from(1))
         .doc("How long a group keeps offsets that no member uses."),
+    cluster("remote.cache.bytes", "268435456", Long(16 << 20)).per_broker().new_if(|_| true)
+        .doc("The most memory that a broker takes for what it has downloaded from the bucket."),
+    cluster("remote.deleted.topic.retention.ms", "86400000", Long(0)).new_if(|_| true)
+        .doc("How long a deleted topic's objects stay in the bucket."),
+    cluster("remote.storage.url", "", Url).new_if(|_| true)
+        .doc("The bucket and prefix that hold the cluster's backup and its topics' history, as in s3://bucket/prefix."),
+    cluster("remote.upload.interval.ms", "300000", Int(100, 3_600_000)).new_if(|_| true)
+        .doc("How often the cluster commits a restore point to the bucket."),
     cluster("replica.lag.time.max.ms", "10000", Long(500))
         .doc("How long writes wait for a lagging follower before it leaves the ISR."),
     cluster("transaction.max.timeout.ms", "900000", int_from(1))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anabranch_api::internal::{MirrorInfo, MirrorPhase, TopicMirror};
-use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId, v1};
+use anabranch_api::{Error, ErrorCode, Result, TopicId, v1};
 
 use super::{Image, Topic};
 use crate::names;
@@ -126,11 +126,6 @@ impl Image {
     pub fn topics_of_mirror(&self, mirror: &str) -> impl Iterator<Item = &Arc<Topic>> {
         let all = (mirror.to_owned(), TopicId([0; 16]))..=(mirror.to_owned(), TopicId([u8::MAX; 16]));
         self.mirrored_topics.range(all).map(|(_, id)| &self.topics[id])
-    }
-
-    /// The broker that follows the sources' topics, groups and ACLs.
-    pub fn mirror_supervisor(&self) -> Option<NodeId> {
-        self.brokers.iter().find(|(_, broker)| broker.live).map(|(id, _)| *id)
     }
 
     /// The mirror from whose source a group gets its offsets for a topic, unless it has read that here.

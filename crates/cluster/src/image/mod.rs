@@ -1,5 +1,6 @@
 //! The cluster's metadata at one version. The metadata service and its followers build it from the same changes.
 
+mod bucket;
 mod group_lanes;
 mod lanes;
 mod mirrors;
@@ -11,10 +12,11 @@ mod topic;
 use std::sync::Arc;
 
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{self, Change, ClusterInfo, DeletedTopic, Delta, Node, Role};
+use anabranch_api::internal::{self, BucketInfo, Change, ClusterInfo, DeletedTopic, Delta, Node, Role};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use imbl::{OrdMap, OrdSet, Vector};
 
+pub use self::bucket::RemoteLog;
 pub use self::group_lanes::GroupLanes;
 pub use self::lanes::{LaneView, Located};
 pub use self::mirrors::{Mirror, mirror_refusal};
@@ -43,6 +45,9 @@ pub struct Image {
     pub mirrors: OrdMap<String, Arc<Mirror>>,
     /// Each mirror's name with each topic that it has created.
     pub mirrored_topics: OrdSet<(String, TopicId)>,
+    pub bucket: Option<Arc<BucketInfo>>,
+    /// Only the partitions that the bucket has, or has had, a copy of.
+    pub remote_logs: OrdMap<PartitionId, Arc<RemoteLog>>,
     pub settings: Arc<Values>,
     /// Only those that have a config set.
     pub broker_configs: OrdMap<NodeId, Arc<Values>>,
@@ -97,6 +102,7 @@ impl Image {
                     return Err(broken(format!("topic {id} still has lanes")));
                 }
                 self.index_mirrored(id, false);
+                self.remove_remote_logs(id);
                 if let Some(topic) = self.topics.remove(&id) {
                     self.topic_ids.remove(&topic.name);
                     topic.view.map(|view| self.lane_topics.remove(&(view.source, id)));
@@ -115,6 +121,8 @@ impl Image {
                 self.mirrors.insert(info.name.clone(), Arc::new(mirror));
             }
             Kind::MirrorRemoved(name) => drop(self.mirrors.remove(name)),
+            Kind::Bucket(info) => self.put_bucket(info),
+            Kind::RemoteLog(info) => self.put_remote_log(info)?,
             Kind::Shard(shard) => {
                 let owner = Shard { coordinator: shard.coordinator.map(NodeId), epoch: shard.epoch };
                 self.shards
@@ -204,6 +212,8 @@ impl Image {
             .chain(self.own_configs())
             .chain(self.mirrors.values().map(|mirror| Kind::Mirror(mirror.info.clone())))
             .chain(topics)
+            .chain(self.bucket.iter().map(|bucket| Kind::Bucket(BucketInfo::clone(bucket))))
+            .chain(self.remote_logs.iter().map(|(id, log)| Kind::RemoteLog(log.to_info(*id))))
             .chain(self.deleted_topics.values().cloned().map(Kind::TopicDeleted))
             .chain(shards.map(Kind::Shard))
             .chain(self.security.snapshot())
@@ -272,6 +282,11 @@ impl Image {
     pub fn live_node(&self, role: Role, id: NodeId) -> Option<&internal::NodeDetails> {
         let nodes = if role == Role::Broker { &self.brokers } else { &self.coordinators };
         nodes.get(&id).filter(|node| node.live)?.details.as_ref()
+    }
+
+    /// The broker that does what one must do for all: following mirrors' sources, and taking restore points.
+    pub fn supervisor(&self) -> Option<NodeId> {
+        self.brokers.iter().find(|(_, broker)| broker.live).map(|(id, _)| *id)
     }
 
     /// Whether this is the session that a broker is live in.

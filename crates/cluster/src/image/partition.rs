@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use anabranch_api::internal::{BeforeRestore, Doubtful, LogEnd, PartitionInfo};
+use anabranch_api::internal::{BeforeRestore, Doubtful, LogEnd, PartitionInfo, Role};
 use anabranch_api::{NodeId, TopicId};
+
+use super::Image;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Partition {
@@ -28,6 +30,14 @@ pub struct Partition {
 }
 
 impl Partition {
+    /// A partition with no records, which the first of its live replicas leads.
+    pub fn placed_on(replicas: Vec<NodeId>, image: &Image) -> Self {
+        let is_live = |id: &NodeId| image.live_node(Role::Broker, *id).is_some();
+        let in_sync_replicas: Vec<_> = replicas.iter().copied().filter(is_live).collect();
+        let leader = in_sync_replicas.first().copied();
+        Self { replicas, in_sync_replicas, leader, ..Self::default() }
+    }
+
     /// How many replicas must be in sync for anything to be committed, given the topic's `min.insync.replicas`.
     /// Replicas that a move is still bringing do not count.
     pub fn min_in_sync(&self, configured: Option<usize>) -> usize {

@@ -78,6 +78,8 @@ pub(crate) struct LogRange {
     pub(crate) start: i64,
     pub(crate) end: i64,
     pub(crate) bytes: i64,
+    /// Absent if the cluster has no bucket.
+    pub(crate) remote_bytes: Option<i64>,
 }
 
 impl LogRange {
@@ -86,6 +88,7 @@ impl LogRange {
             start: start.offset?,
             end: end.offset?.max(start.offset?),
             bytes: end.size_bytes.unwrap_or(0),
+            remote_bytes: end.remote_bytes,
         })
     }
 }

@@ -21,6 +21,8 @@ struct Partitions<'a> {
     topic: &'a Topic,
     /// Absent for a lane topic, which stores nothing.
     totals: Option<[String; 3]>,
+    /// Absent unless the cluster has a bucket.
+    remote_bytes: Option<String>,
     plot: Option<Plot>,
     rows: Vec<Row<'a>>,
     sorting: Sorting,
@@ -35,6 +37,8 @@ pub(crate) async fn show(State(console): State<Arc<Console>>, subject: Subject, 
         Some(written) => rates::plot(&console.trends, &subject, &ranges, written).await,
         None => None,
     };
+    let remote_bytes =
+        ranges.iter().map(|range| range.as_ref()?.remote_bytes).sum::<Option<i64>>().map(format::bytes);
     let mut rows = Vec::from_iter(topic.partitions.iter().zip(ranges));
     let columns: [Column<Row<'_>>; 4] = [
         ("partition", |(partition, _)| Key::Name(String::new(), partition.index)),
@@ -44,7 +48,15 @@ pub(crate) async fn show(State(console): State<Arc<Console>>, subject: Subject, 
     ];
     let sorting = Sorting::apply(&mut rows, &columns, &params, &subject.link())?;
     let pager = Pager::cut(&mut rows, ("partitions", 50), (&params, "page"), &sorting.link())?;
-    let body = Partitions { topic, totals: totals.as_ref().map(Totals::shown), plot, rows, sorting, pager };
+    let body = Partitions {
+        topic,
+        totals: totals.as_ref().map(Totals::shown),
+        remote_bytes,
+        plot,
+        rows,
+        sorting,
+        pager,
+    };
     subject.page("Partitions", &body).live().after(&params).answer()
 }
 

@@ -62,7 +62,7 @@ impl Coordinator {
         image: &Image,
         request: FetchCommitsRequest,
     ) -> Result<Vec<CommittedOffset>> {
-        let supervisor = image.mirror_supervisor().and_then(|id| image.live_node(Role::Broker, id));
+        let supervisor = image.supervisor().and_then(|id| image.live_node(Role::Broker, id));
         let supervisor = supervisor.ok_or_else(|| Error::new(ErrorCode::Unavailable, "no broker is live"))?;
         let mut stub =
             sized!(MirrorPeerServiceClient::new(self.peers.channel(&supervisor.internal_address)?));

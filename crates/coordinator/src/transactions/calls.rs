@@ -223,6 +223,12 @@ impl Transactions {
     }
 }
 
+/// Uses up the producer's epochs, so that only a new producer can take its transactional id.
+pub(super) fn fence_for_good(stored: &mut StoredTransaction) {
+    stored.producer.iter_mut().for_each(|producer| producer.epoch = LAST_EPOCH);
+    stored.previous = None;
+}
+
 /// With the next epoch, which its markers get too.
 fn advanced(stored: StoredTransaction) -> StoredTransaction {
     let next = stored.producer.map(|now| ProducerIdentity { epoch: (now.epoch + 1).min(LAST_EPOCH), ..now });

@@ -62,6 +62,12 @@ fn is_ending(transaction: &StoredTransaction) -> bool {
     matches!(transaction.state(), State::PrepareCommit | State::PrepareAbort)
 }
 
+/// Whether its producer is from before a restore from a bucket. What that wrote last is lost, so it must commit nothing.
+fn predates_restore(image: &Image, stored: &StoredTransaction) -> bool {
+    let first_new_id = image.cluster.as_ref().map_or(0, |cluster| cluster.restored_producer_id);
+    stored.producer.is_some_and(|producer| producer.id < first_new_id)
+}
+
 /// Panics if a handler's change to an id would break an invariant. No request can cause that, only a bug.
 fn assert_may_follow(old: &StoredTransaction, new: &StoredTransaction) {
     if is_ending(old) {
@@ -89,6 +95,11 @@ impl TransactionReplay {
     /// Takes up what the last coordinator left: markers are sent again, and timeouts run on from where they were.
     pub fn finish(self, image: Arc<Image>, now: Time) -> Transactions {
         let mut shard = Transactions { ids: self.0, ..Transactions::default() };
+        shard
+            .ids
+            .values_mut()
+            .filter(|stored| predates_restore(&image, stored))
+            .for_each(calls::fence_for_good);
         shard.take_image(image, now);
         shard.deliveries = shard.ids.iter().filter(|(_, stored)| is_ending(stored)).map(delivery).collect();
         shard
@@ -163,7 +174,11 @@ impl Transactions {
         while let Some((_, id)) = self.timers.first().filter(|(at_ms, _)| *at_ms <= now.steady_ms).cloned() {
             let stored = self.ids[&id].clone();
             if stored.state() == State::Ongoing {
-                let cause = format!("it ran past its timeout of {} ms", stored.timeout_ms);
+                let cause = if predates_restore(&self.image, &stored) {
+                    "the cluster was restored from its bucket".to_owned()
+                } else {
+                    format!("it ran past its timeout of {} ms", stored.timeout_ms)
+                };
                 self.abort(&id, stored, cause, now);
                 continue;
             }
@@ -183,6 +198,7 @@ impl Transactions {
         }
         let Some(stored) = self.ids.get(id).filter(|stored| !is_ending(stored)) else { return };
         let wait_ms = match stored.start_time_ms.filter(|_| stored.state() == State::Ongoing) {
+            Some(_) if predates_restore(&self.image, stored) => 0,
             Some(start_ms) => i64::from(stored.timeout_ms) - now.since(start_ms),
             None if self.unwritten.contains(id) => COMPLETION_DELAY_MS,
             None if now.wall_is_doubted => DOUBTED_CLOCK_WAIT_MS,

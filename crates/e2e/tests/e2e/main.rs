@@ -5,6 +5,7 @@
 mod backup;
 mod bad_input;
 mod batch_api;
+mod bucket;
 #[cfg(feature = "compat")]
 mod compat;
 mod console;

@@ -84,6 +84,11 @@ impl ClusterService for Api {
         Ok(Response::new(AcceptDiskLossResponse { changes }))
     }
 
+    async fn flush(&self, request: Request<FlushRequest>) -> Answer<FlushResponse> {
+        let (caller, request) = split(request);
+        Ok(Response::new(self.gateway.flush(&caller, request).await?))
+    }
+
     async fn finish_restore(&self, request: Request<FinishRestoreRequest>) -> Answer<FinishRestoreResponse> {
         let changes = self.operate(request, Operation::FinishRestore).await?;
         Ok(Response::new(FinishRestoreResponse { changes }))

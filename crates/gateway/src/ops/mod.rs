@@ -2,6 +2,7 @@
 
 mod access;
 mod ailing;
+mod bucket;
 mod catch_up;
 mod cluster;
 mod configs;

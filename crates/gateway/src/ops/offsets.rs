@@ -155,5 +155,6 @@ fn answer(offset: &mut v1::PartitionOffset, spec: Spec, inspected: Inspected) {
         (Spec::TimestampMs(_), None) => (None, None, None),
     };
     offset.size_bytes = inspected.error.is_none().then_some(inspected.size_bytes);
+    offset.remote_bytes = inspected.remote_bytes;
     offset.error = inspected.error;
 }

@@ -52,7 +52,8 @@ impl Gateway {
         let latest =
             answers.values().filter(|(_, answer)| answer.leads).map(|(_, answer)| answer.image_version).max();
         let is_current = timeout(TIMEOUT, self.broker.image_at(latest.unwrap_or(0))).await.is_ok();
-        let mut status = status_from_image(&self.broker.image(), network, skipped_partitions);
+        let image = self.broker.image();
+        let mut status = status_from_image(&image, network, skipped_partitions);
         status.broker_id = self.broker.id().0;
         status.metadata_nodes = metadata_nodes(&answers, peers, latest.unwrap_or(0));
         if answers.is_empty() {
@@ -69,6 +70,7 @@ impl Gateway {
             status.problems.push(format!("broker {} is behind the metadata service", status.broker_id));
         }
         status.problems.extend(problems(&status));
+        self.describe_bucket(&image, &mut status).await;
         status.problems.extend(answers.into_values().flat_map(|(_, answer)| answer.node_problems));
         status.healthy = status.problems.is_empty();
         Ok(status)

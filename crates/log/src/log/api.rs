@@ -102,6 +102,16 @@ impl Log {
         self.segments.size_bytes()
     }
 
+    /// About how much the batches from `offset` on take. It may wait for the disk.
+    pub fn size_from(&self, offset: Offset) -> u64 {
+        read::size_from(self, offset)
+    }
+
+    /// Starts a new segment, so that the present one can be deleted.
+    pub fn roll(&self) {
+        self.writer.lock().roll(self);
+    }
+
     /// Appends batches in order with one write, and gives one result for each. A refused batch does not
     /// stop those behind it. What was appended can be read at once, and is durable after a sync.
     ///

@@ -1,5 +1,6 @@
 //! Reads batches by offset, and finds records by timestamp.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anabranch_record::{BatchError, BatchHeader, HEADER_LEN, Offset, Records, batches};
@@ -22,6 +23,11 @@ pub struct Read {
 impl Read {
     fn nothing(next_offset: Offset) -> Self {
         Self { bytes: Bytes::new(), next_offset }
+    }
+
+    /// What [`Log::read`] would give of these batches, which were kept outside a log.
+    pub fn select(batches: Bytes, offsets: Range<Offset>, max_bytes: usize, at_least_one: bool) -> Self {
+        select(batches, Request { from: offsets.start, until: offsets.end, max_bytes, at_least_one })
     }
 }
 
@@ -99,6 +105,14 @@ pub(crate) fn read_as(log: &Log, caching: Caching, request: Request) -> Result<R
             return Ok(read);
         }
     }
+}
+
+/// Implements [`Log::size_from`]. A segment whose index cannot be read counts whole.
+pub(crate) fn size_from(log: &Log, offset: Offset) -> u64 {
+    let later: Vec<_> = log.segments.read().iter().filter(|one| one.end().offset > offset).cloned().collect();
+    let first_block = later.first().and_then(|first| first.search(|mark| mark.offset <= offset).ok());
+    let size: u64 = later.iter().map(|segment| segment.size()).sum();
+    size.saturating_sub(first_block.map_or(0, |(start, _)| start.position))
 }
 
 /// Implements [`Log::offset_of_max_timestamp`].

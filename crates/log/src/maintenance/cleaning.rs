@@ -31,12 +31,16 @@ impl Cleaning {
         let mut compacted = Vec::new();
         let mut bytes = 0;
         for log in waiting.into_iter().chain(served).filter_map(|id| store.get(id)) {
-            if !log.needs_maintenance() || owner.allowed_cleanup(&log) == AllowedCleanup::Nothing {
+            if !log.needs_maintenance() {
                 continue;
             }
             let _no_removal = log.cleaner.lock_segments();
             let config = log.config();
             let Some(segments) = cleaner::cleanable_segments(&log, &config, now_ms) else { continue };
+            // Asked last, so that an owner which forbids it knows that no pass takes in what is appended from then on.
+            if owner.allowed_cleanup(&log) == AllowedCleanup::Nothing {
+                continue;
+            }
             if bytes >= store.env.options.compaction_bytes_per_call {
                 deferred.insert(log.id());
                 continue;

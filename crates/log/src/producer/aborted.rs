@@ -26,6 +26,11 @@ pub struct AbortedTransaction {
 }
 
 impl AbortedTransaction {
+    /// One that was kept outside a log, to go in [`AbortedTransactions`].
+    pub fn new(producer: ProducerId, first_offset: Offset, marker: Offset) -> Self {
+        Self { producer, first_offset, marker, last_stable_offset: Offset::ZERO }
+    }
+
     fn overlaps(&self, offsets: &Range<Offset>) -> bool {
         self.marker >= offsets.start && self.first_offset < offsets.end
     }
@@ -52,7 +57,7 @@ impl AbortedTransaction {
 pub struct AbortedTransactions(Vec<AbortedTransaction>);
 
 impl AbortedTransactions {
-    fn new(mut aborted: Vec<AbortedTransaction>) -> Self {
+    pub fn new(mut aborted: Vec<AbortedTransaction>) -> Self {
         aborted.sort_unstable_by_key(|one| (one.producer, one.marker));
         Self(aborted)
     }

@@ -5,13 +5,15 @@ use anabranch_api::internal::{BrokerConfigs, GroupConfigs, Settings, TopicInfo};
 use anabranch_api::v1::AlterConfigsRequest;
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
-use anabranch_cluster::config::{LANE_COMPRESSION, LANES_OF, Scope, Values, follows_source};
+use anabranch_cluster::config::{
+    LANE_COMPRESSION, LANES_OF, REMOTE_STORAGE_ENABLE, Scope, Values, follows_source,
+};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::{Image, PartitionId, names};
 
 use super::leaders::change_partition;
 use super::operations::refused;
-use super::{Draft, invalid, lanes, topics};
+use super::{Draft, bucket, invalid, lanes, topics};
 
 /// Every node holds them all in memory, and a group's outlive the group. A group with a long id counts as several.
 const MAX_GROUPS_WITH_CONFIGS: usize = 10_000;
@@ -56,7 +58,13 @@ fn alter_topic(draft: &mut Draft, name: &str, request: &AlterConfigsRequest) -> 
     if let Some(name) = changed.find(|name| follows_source(name)) {
         topic.refuse_mirrored(&format!("has its source's {name}"))?;
     }
+    let before = image.clone();
     draft.push(Kind::Topic(info));
+    // A topic that was tiered before its cluster lost the bucket can still be given other configs.
+    if before.bucket.is_some() || request.set.contains_key(REMOTE_STORAGE_ENABLE) {
+        bucket::check_tiering(draft.image(), id)?;
+    }
+    bucket::review_history(draft, &before, id)?;
     recheck_partitions(draft, id);
     Ok(())
 }
@@ -115,8 +123,11 @@ fn alter_broker(draft: &mut Draft, id: NodeId, request: &AlterConfigsRequest) ->
 
 fn alter_cluster(draft: &mut Draft, request: &AlterConfigsRequest) -> Result<()> {
     let values = edited(draft.image(), Scope::Cluster, &draft.image().settings, request)?;
+    let before = draft.image().clone();
     draft.push(Kind::Settings(Settings { values }));
-    for id in draft.image().topics.keys().copied().collect::<Vec<_>>() {
+    bucket::follow_url(draft)?;
+    for &id in before.topics.keys() {
+        bucket::review_history(draft, &before, id)?;
         recheck_partitions(draft, id);
     }
     let settings = draft.image().cluster_settings();

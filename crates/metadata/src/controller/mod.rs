@@ -7,6 +7,8 @@
 mod authentication;
 mod balance;
 mod brokers;
+mod bucket;
+pub(crate) mod bucket_restore;
 mod configs;
 mod draft;
 mod group_lanes;
@@ -228,6 +230,7 @@ impl Controller {
     /// Updates what depends on the live nodes: the internal topics, their coordinators, and authentication.
     fn reconcile_cluster(&self, draft: &mut Draft) {
         if !draft.image().is_restoring() {
+            self.continue_bucket_restore(draft);
             self.create_internal_topics(draft);
             self.replicate_internal_topics(draft);
         }

@@ -12,7 +12,9 @@ use anabranch_cluster::image::{Partition, Topic};
 use anabranch_cluster::{Image, PartitionId};
 
 use super::leaders::change_partition;
-use super::{Altered, Controller, Draft, brokers, check_request_id, invalid, moves, restore, unclean};
+use super::{
+    Altered, Controller, Draft, brokers, bucket_restore, check_request_id, invalid, moves, restore, unclean,
+};
 
 /// The most partitions that a request names, and that a reply lists.
 const MAX_LISTED: usize = 5_000;
@@ -125,6 +127,11 @@ impl Controller {
                 let broker = brokers::stopped(draft.image(), request.broker_id)?;
                 self.accept_disk_loss(draft, &broker, report);
                 Ok(())
+            }
+            Operation::FinishRestore(_)
+                if draft.image().bucket_restore().is_some() && !draft.image().is_restoring() =>
+            {
+                bucket_restore::finish(draft, report)
             }
             Operation::FinishRestore(_) => restore::finish(draft, report),
         }

@@ -19,7 +19,7 @@ use super::brokers::is_disk_loss_accepted;
 use super::leaders::{change_partition, remove_candidate};
 use super::nodes::FIRST_GIVEN_ID;
 use super::operations::{Report, partition_at, refused};
-use super::{Controller, Draft, PRODUCER_ID_BLOCK};
+use super::{Controller, Draft, PRODUCER_ID_BLOCK, bucket_restore};
 
 /// No cluster makes this many deltas, or gives out this many producer ids, in a millisecond.
 const COUNTS_PER_MS: i64 = 1000;
@@ -49,7 +49,7 @@ impl EpochJump {
     }
 
     /// `present` is the epoch that this restore has given already, if any.
-    fn past(self, epoch: i32, present: Option<i32>) -> i32 {
+    pub(super) fn past(self, epoch: i32, present: Option<i32>) -> i32 {
         let estimate = (i64::from(epoch) + self.by_age).max(self.floor).min(EPOCH_CEILING) as i32;
         let jumped = estimate.max(epoch).saturating_add(MARGIN);
         present.map_or(jumped, |present| jumped.max(present.saturating_add(1)))
@@ -65,8 +65,12 @@ impl Controller {
         let version = backup.version.saturating_add(MARGIN as u64).max(by_clock as u64);
         // A backup that was taken during a restore is only as new as what that went by.
         let source_version = backup.restore_source().map_or(backup.version, |source| source.version);
+        let jump = EpochJump::new(taken_ms, now_ms);
 
         draft.found_at(version);
+        if backup.bucket_restore().is_some_and(|restore| !restore.unplaced.is_empty()) {
+            return bucket_restore::found(draft, backup, cluster, by_clock, jump);
+        }
         draft.push(Kind::Cluster(ClusterInfo {
             restoring_since: version,
             restore_source: Some(RestoreSource { version: source_version, broker: None }),
@@ -74,12 +78,12 @@ impl Controller {
             ..cluster
         }));
         draft.push(Kind::NextProducerId(by_clock));
-        load(draft, backup, EpochJump::new(taken_ms, now_ms));
+        load(draft, backup, jump);
     }
 }
 
-/// Puts what `saved` holds in the image, with no broker live and no log trusted.
-pub(super) fn load(draft: &mut Draft, saved: &Image, jump: EpochJump) {
+/// Puts what `saved` holds in the image, except its nodes, topics and bucket.
+pub(super) fn load_settings(draft: &mut Draft, saved: &Image) {
     let present = draft.image().clone();
     draft.push(Kind::Settings(Settings { values: (*saved.settings).clone() }));
     saved.own_configs().chain(saved.security.snapshot()).for_each(|change| draft.push(change));
@@ -94,6 +98,12 @@ pub(super) fn load(draft: &mut Draft, saved: &Image, jump: EpochJump) {
     draft.push(Kind::NextProducerId(next_producer_id.max(present.next_producer_id)));
     let next_coordinator_id = saved.next_coordinator_id.max(FIRST_GIVEN_ID).saturating_add(MARGIN);
     draft.push(Kind::NextCoordinatorId(next_coordinator_id.max(present.next_coordinator_id)));
+}
+
+/// Puts what `saved` holds in the image, with no broker live and no log trusted.
+pub(super) fn load(draft: &mut Draft, saved: &Image, jump: EpochJump) {
+    let present = draft.image().clone();
+    load_settings(draft, saved);
     for broker in saved.brokers.values() {
         draft.push(Kind::Node(Node { live: false, ..Node::clone(broker) }));
     }
@@ -103,6 +113,12 @@ pub(super) fn load(draft: &mut Draft, saved: &Image, jump: EpochJump) {
         if !is_deleted(&topic.id) && !is_deleted(&saved.source_of(topic).id) {
             load_topic(draft, topic, jump);
         }
+    }
+    if saved.bucket.is_some() || present.bucket.is_some() {
+        draft.push(Kind::Bucket(saved.bucket.as_deref().cloned().unwrap_or_default()));
+    }
+    for (id, log) in saved.remote_logs.iter().filter(|(id, _)| !is_deleted(&id.topic)) {
+        draft.push(Kind::RemoteLog(log.to_info(*id)));
     }
     for deleted in saved.deleted_topics.values() {
         draft.push(Kind::TopicDeleted(DeletedTopic { version: draft.version(), ..deleted.clone() }));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{DeletedTopic, Role, TopicInfo};
+use anabranch_api::internal::{DeletedTopic, TopicInfo};
 use anabranch_api::v1::{AddPartitionsRequest, CreateTopicRequest, DeleteTopicRequest};
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_cluster::config::{MAX_PARTITIONS_PER_TOPIC, Scope};
@@ -12,7 +12,7 @@ use anabranch_cluster::{Image, names};
 
 use super::placement::{self, ReplicaPlacer};
 use super::replica_index::ReplicaIndex;
-use super::{Controller, Draft, invalid, lanes};
+use super::{Controller, Draft, bucket, invalid, lanes};
 
 pub(super) const INTERNAL_TOPICS: [&str; 2] = [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC];
 const INTERNAL_PARTITIONS: i32 = 16;
@@ -56,6 +56,7 @@ impl Controller {
             configs: request.configs,
             ..TopicInfo::default()
         }));
+        bucket::check_tiering(draft.image(), id)?;
         Self::grow(draft, &self.replica_index, id, count, factor, chosen);
         Ok(())
     }
@@ -156,7 +157,7 @@ impl Controller {
     }
 
     /// Checks that enough brokers have registered, and that one can take new partitions.
-    fn check_brokers(&self, image: &Image) -> Result<()> {
+    pub(super) fn check_brokers(&self, image: &Image) -> Result<()> {
         let registered = image.brokers.len();
         let wanted = self.settings.min_brokers;
         let fault = if registered < wanted && image.topic(names::OFFSETS_TOPIC).is_none() {
@@ -184,10 +185,7 @@ impl Controller {
         let placements =
             chosen.into_iter().chain(std::iter::repeat_with(|| placer.complete(Vec::new(), factor)));
         for (index, replicas) in (first..total).zip(placements) {
-            let is_live = |id: &NodeId| draft.image().live_node(Role::Broker, *id).is_some();
-            let in_sync_replicas: Vec<_> = replicas.iter().copied().filter(is_live).collect();
-            let leader = in_sync_replicas.first().copied();
-            let partition = Partition { replicas, in_sync_replicas, leader, ..Partition::default() };
+            let partition = Partition::placed_on(replicas, draft.image());
             draft.push(Kind::Partition(partition.to_info(id, index)));
         }
     }

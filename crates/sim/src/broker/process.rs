@@ -12,6 +12,7 @@ use anabranch_log::{LogConfig, LogId, MemoryDisk, Store, StoreOptions};
 use anabranch_record::Offset;
 
 use super::copying::Copying;
+use crate::bucket::{Reply, Tasks};
 use crate::cases::Case;
 use crate::net::{Address, Call, Message, Net, Outcome, Stream};
 use crate::reader::{Fetch, Fetched};
@@ -26,10 +27,13 @@ pub(crate) struct Process {
     feeds: BTreeMap<Stream, Feed>,
     /// By leader, with the epochs of the two sessions.
     follows: BTreeMap<NodeId, (Stream, (u64, u64), Follow)>,
-    appends: Vec<(Address, Call, Answer, Appender)>,
+    /// Each with its partition, if that is a coordinator's log.
+    appends: Vec<(Address, Call, Answer, Appender, Option<PartitionId>)>,
     /// Each is kept until it fails, as a stream keeps its cursors.
     sources: BTreeMap<(PartitionId, Isolation), ReadSource>,
     copying: Copying,
+    /// Present once the cluster has a bucket.
+    tasks: Option<Tasks>,
     sync_is_due: bool,
     /// The version of the metadata that it has recorded in its directory.
     pub(super) stored_version: u64,
@@ -67,6 +71,7 @@ impl Process {
             appends: Default::default(),
             sources: BTreeMap::new(),
             copying: Copying::default(),
+            tasks: None,
             sync_is_due: false,
             stored_version: 0,
             ticks: 0,
@@ -89,7 +94,11 @@ impl Process {
                 | Message::Read(..)
                 | Message::Fetch(..)
                 | Message::Inspect(..)
+                | Message::Cut(..)
+                | Message::Replied(..)
         );
+        let concerns_tasks =
+            matches!(message, Message::Tick | Message::Image(..) | Message::Cut(..) | Message::Replied(..));
         match message {
             Message::Tick => self.tick(net),
             Message::Sync => {
@@ -134,11 +143,16 @@ impl Process {
                 }
             }
             Message::Append(call, request) => {
-                self.append((from, call, Message::Appended), |appender| appender.submit_request(request))
+                let partition = request.partition.clone().try_into().ok();
+                self.append((from, call, Message::Appended), partition, |appender| {
+                    appender.submit_request(request)
+                })
             }
             Message::Mark(call, request) => {
                 let answer = |call, marked: Result<_>| Message::Done(call, marked.map(|_| Outcome::Nothing));
-                self.append((from, call, answer), |appender| appender.submit_markers(request, net.wall_ms()))
+                self.append((from, call, answer), None, |appender| {
+                    appender.submit_markers(request, net.wall_ms())
+                })
             }
             Message::Read(call, request) => {
                 net.send(self.address, from, Message::Batches(call, self.replicas.read(request)))
@@ -153,8 +167,24 @@ impl Process {
             }
             Message::Told(call, told) => self.copying.take(net, self.address, call, told),
             Message::Fetch(call, fetch) => {
+                let log = self.store.get(log_id(fetch.partition));
                 let fetched = self.fetch(fetch);
+                if log.is_some_and(|log| fetch.params.offset < log.log_start_offset())
+                    && fetched.as_ref().is_ok_and(|fetched| !fetched.batches.is_empty())
+                {
+                    net.reach(Case::ReadFromBucket);
+                }
                 net.send(self.address, from, Message::Fetched(call, fetched));
+            }
+            Message::Cut(call, request) => net.send(
+                self.address,
+                from,
+                Message::Replied(call, self.replicas.cut(request).map(Reply::Cut)),
+            ),
+            Message::Replied(call, reply) => {
+                if let Some(tasks) = &mut self.tasks {
+                    tasks.take_reply(call, reply);
+                }
             }
             message => {
                 self.session.handle(net, message);
@@ -163,6 +193,9 @@ impl Process {
                 self.feeds.values_mut().for_each(Feed::retry);
                 self.connect(net);
             }
+        }
+        if concerns_tasks && self.replicas.image().bucket.is_some() {
+            self.tasks.get_or_insert_with(|| Tasks::start(net, &self.replicas)).poll(net, self.address);
         }
         if may_write && !std::mem::replace(&mut self.sync_is_due, true) {
             let after_ms =
@@ -217,12 +250,13 @@ impl Process {
     fn append(
         &mut self,
         (from, call, answer): (Address, Call, Answer),
+        partition: Option<PartitionId>,
         submit: impl FnOnce(&mut Appender) -> Result<()>,
     ) {
         let mut appender = Appender::new(self.replicas.clone());
         submit(&mut appender).expect("the request is well formed");
         self.replicas.write_queued(0);
-        self.appends.push((from, call, answer, appender));
+        self.appends.push((from, call, answer, appender, partition));
     }
 
     pub(super) fn sync(&self) {
@@ -299,7 +333,11 @@ impl Process {
                 net.write(*stream, address, Message::Replicate(*stream, request));
             }
         }
-        self.appends.retain_mut(|(from, call, answer, appender)| {
+        self.appends.retain_mut(|(from, call, answer, appender, partition)| {
+            if partition.is_some_and(|partition| self.replicas.holds_answers(partition)) {
+                net.reach(Case::CoordinatorHeld);
+                return true;
+            }
             let Poll::Ready(mut outcomes) = appender.poll_outcomes(&cx) else { return true };
             net.send(
                 address,

@@ -115,7 +115,7 @@ impl Logs {
     }
 
     /// The committed batches that hold any of `offsets`.
-    pub(super) fn committed(
+    pub(crate) fn committed(
         &self,
         partition: PartitionId,
         offsets: Range<Offset>,
@@ -123,6 +123,43 @@ impl Logs {
         let written = &self.0[&partition].written;
         let later = &written[written.partition_point(|(header, _)| header.last_offset() < offsets.start)..];
         &later[..later.partition_point(|(header, _)| header.base_offset < offsets.end)]
+    }
+
+    /// Checks what the bucket has of `offsets`. Of a compacted partition that is a part of the batches, and with
+    /// `transactions` it must give each key the value that it had at the end of those offsets.
+    pub(crate) fn expect_copy(
+        &self,
+        partition: PartitionId,
+        offsets: Range<Offset>,
+        copy: &[(BatchHeader, Bytes)],
+        transactions: Option<&Transactions>,
+    ) {
+        let history = &self.0[&partition];
+        let name = &history.name;
+        assert!(
+            offsets.end <= history.end,
+            "the bucket has {offsets:?} of {name}, and only {} is committed",
+            history.end
+        );
+        let written = self.committed(partition, offsets.clone());
+        if !history.compacted {
+            return assert!(
+                copy == written,
+                "the bucket's copy of {name} differs from what was committed in {offsets:?}"
+            );
+        }
+        let Some(transactions) = transactions else { return };
+        let [found, expected] = [copy, written].map(|batches| {
+            let mut table = Table::new();
+            let counted = batches.iter().filter(|(header, _)| transactions.counts(partition, header));
+            counted.for_each(|(_, batch)| apply(&mut table, batch.clone()));
+            table
+        });
+        assert!(
+            found == expected,
+            "a restore of {name} up to offset {} would have other values than it had",
+            offsets.end
+        );
     }
 
     /// Call it just before damaging a log.
@@ -163,7 +200,9 @@ impl Logs {
             if let Some((broker, process)) =
                 stepped.and_then(|broker| Some((broker, brokers[broker].process.as_ref()?)))
             {
-                history.observe(broker, process, transactions);
+                let remote = image.remote_logs.get(&id).filter(|remote| remote.has_history());
+                let in_bucket_before = remote.map_or(Offset::ZERO, |remote| remote.offloaded_before);
+                history.observe(broker, process, in_bucket_before, transactions);
             }
             let partition = &image.topics[&id.topic].partitions[id.index as usize];
             for &NodeId(holder) in partition.in_sync_replicas.iter().chain(&partition.eligible_replicas) {
@@ -206,11 +245,17 @@ impl Logs {
 }
 
 impl History {
-    fn observe(&mut self, broker: usize, process: &Process, transactions: &mut Transactions) {
+    fn observe(
+        &mut self,
+        broker: usize,
+        process: &Process,
+        in_bucket_before: Offset,
+        transactions: &mut Transactions,
+    ) {
         let id = self.id;
         let Some(log) = process.store.get(log_id(id)) else { return };
         assert!(
-            log.log_start_offset() <= self.deleted_before,
+            log.log_start_offset() <= self.deleted_before.max(in_bucket_before),
             "broker {broker} has deleted the records of {} before {}, and nobody asked for that",
             self.name,
             log.log_start_offset()
@@ -251,6 +296,10 @@ impl History {
                     found.high_watermark >= shown,
                     "the end of {name} went back from {shown} to {}",
                     found.high_watermark
+                );
+                assert!(
+                    found.log_start_offset <= self.deleted_before.0,
+                    "{name} hides records that nobody deleted"
                 );
                 self.shown = (epoch, found.high_watermark);
             }

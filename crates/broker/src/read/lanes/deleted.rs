@@ -22,6 +22,7 @@ use crate::errors;
 use crate::partition::Partition;
 use crate::read::stored::{self, StoredRead};
 use crate::read::{Effort, Isolation};
+use crate::remote::is_downloading;
 
 const FORMAT: u32 = 1;
 const NONE: i64 = -1;
@@ -128,7 +129,7 @@ pub(crate) fn note_deletion(
     effort: &mut Effort,
 ) -> Offset {
     let deletions = &partition.deletions;
-    let start = partition.log.log_start_offset();
+    let start = partition.log_start_offset();
     if widths.is_empty() || offset <= start {
         return offset;
     }
@@ -164,16 +165,17 @@ pub(crate) fn note_deletion(
     noted
 }
 
-/// Goes back until every lane has a record, or the log starts. Returns false if the effort ran out first.
+/// Goes back until every lane has a record, or the log starts. Returns false if the effort ran out first, or
+/// a download must be awaited.
 fn search(partition: &Partition, table: &mut DeletedLanesAtWidth, effort: &mut Effort) -> Result<bool> {
     let log = &partition.log;
     let lanes = Lanes::new(table.last_offsets.len()).expect("the table was made for a width");
-    while table.known_from > log.log_start_offset().0 && table.last_offsets.contains(&NONE) {
+    while table.known_from > partition.log_start_offset().0 && table.last_offsets.contains(&NONE) {
         if effort.is_spent() {
             return Ok(false);
         }
         let until = Offset(table.known_from);
-        let from = (until - STEP).max(log.log_start_offset());
+        let from = (until - STEP).max(partition.log_start_offset());
         // An aborted record is no loss.
         let is_decided = until <= log.last_stable_offset(log.high_watermark());
         let isolation = if is_decided { Isolation::Committed } else { Isolation::Uncommitted };
@@ -189,8 +191,12 @@ fn search(partition: &Partition, table: &mut DeletedLanesAtWidth, effort: &mut E
                 min_one_batch: true,
                 isolation,
                 is_read_once: true,
+                reads_ahead: false,
             };
-            let (mut read, aborted) = stored::read(partition, request)?;
+            let (mut read, aborted) = match stored::read(partition, request) {
+                Err(error) if is_downloading(&error) => return Ok(false),
+                read => read?,
+            };
             effort.spend(aborted.drop_from(&mut read.bytes));
             let run = Run::decode(at, read, lanes, MAX_EXPANDED_BATCH_BYTES).map_err(errors::from_batch)?;
             for (last, slice) in found.iter_mut().zip(0..=u8::MAX) {

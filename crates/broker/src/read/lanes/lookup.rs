@@ -42,9 +42,10 @@ impl Lane {
             ScanStop::Declined => Some((offset, last)),
             ScanStop::Deleted => {
                 let first_left =
-                    self.find(self.view.partition.log.log_start_offset()..until, timestamp, effort)?;
+                    self.find(self.view.partition.log_start_offset()..until, timestamp, effort)?;
                 Some((offset, first_left.map_or(-1, |(_, timestamp)| timestamp)))
             }
+            ScanStop::Downloading => return Err(self.view.partition.remote.cache.downloading()),
             ScanStop::Paused | ScanStop::NeedsDisk => {
                 Some((offset, stored::timestamp_at(&self.view.partition, offset)?.unwrap_or(-1)))
             }
@@ -53,8 +54,7 @@ impl Lane {
 
     /// How many records the lane has among `offsets`. A long stretch is taken to be as dense as its start.
     pub(crate) fn count(&self, offsets: Range<Offset>, effort: &mut Effort) -> Result<RecordCount> {
-        let offsets =
-            offsets.start.max(self.view.partition.log.log_start_offset()).min(offsets.end)..offsets.end;
+        let offsets = offsets.start.max(self.view.partition.log_start_offset()).min(offsets.end)..offsets.end;
         let mut records = 0;
         let (reached, stop) = self.scan(offsets.clone(), SAMPLE, effort, |_, _| {
             records += 1;

@@ -16,6 +16,7 @@ use super::{Lane, View};
 use crate::errors;
 use crate::read::Effort;
 use crate::read::stored::{self, StoredRead};
+use crate::remote::is_downloading;
 
 /// A gap between two records is worth remembering from this many offsets.
 const LONG_GAP: i64 = 4096;
@@ -40,6 +41,8 @@ pub(crate) enum ScanStop {
     Paused,
     /// It can go on with an effort that may block.
     NeedsDisk,
+    /// It can go on once a download has arrived.
+    Downloading,
     /// A record of the lane has been deleted from there on.
     Deleted,
 }
@@ -79,7 +82,7 @@ impl Lane {
             if at < until {
                 at = view.gaps.lock()[usize::from(self.slice)].skip(at).min(until);
             }
-            let start = log.log_start_offset().min(until);
+            let start = view.partition.log_start_offset().min(until);
             if at < start {
                 if self.missed(at) == Missed::Records {
                     break ScanStop::Deleted;
@@ -97,7 +100,8 @@ impl Lane {
             let run = match view.run_at(self.slice, at..until, run_bytes, effort) {
                 Ok(Ok(run)) => run,
                 Ok(Err(stop)) => break stop,
-                Err(_) if at < log.log_start_offset() => continue,
+                Err(_) if at < view.partition.log_start_offset() => continue,
+                Err(error) if is_downloading(&error) => break ScanStop::Downloading,
                 Err(error) => return Err(error),
             };
             for (header, record) in run.lane(self.slice, at..until) {
@@ -130,7 +134,7 @@ impl Lane {
         if view.partition.has_lost_after(offset) {
             return Missed::Records;
         }
-        let start = view.partition.log.log_start_offset();
+        let start = view.partition.log_start_offset();
         if offset >= start {
             return Missed::Nothing;
         }
@@ -143,7 +147,7 @@ impl Lane {
 
     pub(super) fn out_of_range(&self, offset: Offset) -> Error {
         let partition = &self.view.partition;
-        let start = partition.log.log_start_offset();
+        let start = partition.log_start_offset();
         let end = partition.log.log_end_offset();
         stored::explain(partition, ReadError::OutOfRange { offset, start, end })
     }
@@ -218,6 +222,7 @@ impl View {
             min_one_batch: place != Place::Memory,
             isolation: self.isolation,
             is_read_once: place == Place::DiskOnce,
+            reads_ahead: bytes >= RUN_BYTES,
         };
         let (mut read, aborted) = stored::read(&self.partition, request)?;
         let dropped_bytes = aborted.drop_from(&mut read.bytes);

@@ -65,7 +65,15 @@ impl Fixture {
         let log = store.log(log_id(id), "t", LogConfig::default());
         let config = Arc::new(Image::default().topic_config(&topic));
         let leader_lease = Arc::new(crate::leader_lease::LeaderLease::new(Arc::default()));
-        let partition = Arc::new(Partition::new(id, &topic, NodeId(1), log, config, leader_lease));
+        let partition = Arc::new(Partition::new(
+            id,
+            &topic,
+            NodeId(1),
+            log,
+            config,
+            leader_lease,
+            Arc::new(crate::remote::Cache::new(Arc::default())),
+        ));
         Self { partition, views: LaneViews::default(), _store: store }
     }
 
@@ -109,6 +117,7 @@ impl Fixture {
             min_one_batch: true,
             isolation: Isolation::Uncommitted,
             is_read_once: false,
+            reads_ahead: false,
         };
         open(&stored::read(&self.partition, request).unwrap().0.bytes)
     }

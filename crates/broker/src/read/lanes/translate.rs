@@ -11,6 +11,7 @@ use super::run::{RUN_BYTES, Run};
 use crate::partition::Partition;
 use crate::read::stored::{self, StoredRead};
 use crate::read::{Effort, Isolation};
+use crate::remote::is_downloading;
 use crate::{Replicas, errors};
 
 /// A group's place in each lane of one width.
@@ -35,7 +36,7 @@ pub(in crate::read) fn translate(
     };
     let lanes = Lanes::new(translation.new_width).ok_or_else(invalid)?;
     let is_exact = lanes.refines(old.lanes);
-    let start = partition.log.log_start_offset().0;
+    let start = partition.log_start_offset().0;
     let mut unread: Vec<_> =
         old.offsets.iter().map(|offset| if *offset < 0 { start } else { *offset }).collect();
     for (offset, slice) in unread.iter_mut().zip(0..=u8::MAX).filter(|_| !is_exact) {
@@ -68,7 +69,7 @@ pub(super) fn count_repeats(
     let mut at = Offset(new.offsets.iter().copied().fold(i64::MAX, i64::min));
     let mut records = 0;
     loop {
-        at = at.max(partition.log.log_start_offset());
+        at = at.max(partition.log_start_offset());
         if at >= until || records >= enough || effort.is_spent() {
             break;
         }
@@ -78,8 +79,12 @@ pub(super) fn count_repeats(
             min_one_batch: true,
             isolation: Isolation::Uncommitted,
             is_read_once: false,
+            reads_ahead: false,
         };
-        let (read, _) = stored::read(partition, request)?;
+        let (read, _) = match stored::read(partition, request) {
+            Err(error) if is_downloading(&error) => break,
+            read => read?,
+        };
         let run = Run::decode(at, read, new.lanes, MAX_EXPANDED_BATCH_BYTES).map_err(errors::from_batch)?;
         for (from, slice) in new.offsets.iter().zip(0..=u8::MAX) {
             let ahead = run.lane(slice, at.max(Offset(*from))..until).map(|(_, record)| record);

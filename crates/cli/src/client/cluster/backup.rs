@@ -1,22 +1,33 @@
-//! Saves the metadata to a file, and prepares a metadata node to found a cluster from one.
+//! Saves the metadata to a file or the cluster to its bucket, and prepares a metadata node to found a cluster from either.
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anabranch_api::NodeId;
 use anabranch_client::Client;
+use anabranch_cluster::BucketUrl;
 use anabranch_metadata::Backup;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
 use crate::client::failure::{Context, Result, fail};
 use crate::client::output::{Format, note, printable};
+use crate::client::waiting::Progress;
+use crate::restore::{self, Placed};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Restore {
-    /// What `anabranch cluster backup` wrote, or the file metadata-copy from a broker's data directory
-    file: PathBuf,
+    /// A bucket's URL, what `anabranch cluster backup` wrote, or the file metadata-copy from a broker's data directory
+    #[arg(value_name = "URL|FILE")]
+    source: PathBuf,
+    /// With a bucket: the empty prefix under which the restored cluster writes. By default, one beside the old
+    #[arg(long, value_name = "URL")]
+    to: Option<String>,
+    /// With a bucket: this restore point, and not the last
+    #[arg(long, value_name = "N")]
+    point: Option<u64>,
     /// The metadata node's id
     #[arg(long, env = "ANABRANCH_ID", value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
     id: i32,
@@ -26,13 +37,57 @@ pub(super) struct Restore {
 }
 
 impl Restore {
-    pub(super) fn run(self, output: Format) -> Result<()> {
-        let backup = Backup::place(&self.file, &self.data_dir, NodeId(self.id))?;
+    pub(super) async fn run(self, output: Format) -> Result<()> {
+        if let Some(url) = self.source.to_str().filter(|source| source.contains("://")) {
+            return self.run_from_bucket(&url.parse()?, output).await;
+        }
+        if self.to.is_some() || self.point.is_some() || self.source.is_dir() {
+            return fail(
+                "to restore from a bucket, give its URL, such as s3://bucket/prefix or file:///mnt/backup",
+            );
+        }
+        let backup = Backup::place(&self.source, &self.data_dir, NodeId(self.id))?;
         note(
             "do this for every metadata node, start them and every broker, then run `anabranch cluster finish-restore`",
         );
         print(&backup, &format!("Metadata node {} will restore", self.id), output)
     }
+
+    async fn run_from_bucket(&self, from: &BucketUrl, output: Format) -> Result<()> {
+        let to = self.to.as_deref().map(str::parse).transpose()?;
+        let placed = restore::place(from, to.as_ref(), self.point, &self.data_dir, NodeId(self.id)).await?;
+        let Placed { number, cluster_id, taken_ms, topics } = &placed;
+        note(format_args!(
+            "do this for every metadata node, with --point {number}, and start them and empty brokers; when all is as it \
+             should be, run `anabranch cluster finish-restore`"
+        ));
+        output.print(
+            format!("Metadata node {} will start from {placed}.\n", self.id),
+            json!({ "cluster_id": cluster_id, "point": number, "taken_ms": taken_ms, "topics": topics }),
+        )
+    }
+}
+
+pub(super) async fn flush(client: &Client, time_limit: Duration, output: Format) -> Result<()> {
+    let show_progress = async {
+        let mut progress = Progress::default();
+        loop {
+            let bucket = client.cluster_status().await.ok().and_then(|status| status.bucket);
+            match bucket.map(|bucket| bucket.waits_for).filter(|awaited| !awaited.is_empty()) {
+                Some(awaited) => progress.show_and_pause(format!("waiting for {awaited}")).await,
+                None => tokio::time::sleep(Duration::from_millis(500)).await,
+            }
+        }
+    };
+    let backup_time_ms = tokio::select! {
+        flushed = client.flush(time_limit) => flushed?,
+        never = show_progress => never,
+    };
+    let taken = jiff::Timestamp::from_millisecond(backup_time_ms).unwrap_or_default();
+    output.print(
+        format!("The bucket has all that was acknowledged before {taken:.3}.\n"),
+        json!({ "backup_time_ms": backup_time_ms }),
+    )
 }
 
 /// Only the file's owner may read it.

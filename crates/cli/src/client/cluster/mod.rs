@@ -99,7 +99,13 @@ enum Action {
         /// It is replaced only by a whole backup
         file: PathBuf,
     },
-    /// Put a backup in the empty data directory of a metadata node that is not running
+    /// Wait until all that has been acknowledged is in the cluster's bucket
+    Flush {
+        /// Fail if it is not there by then
+        #[arg(long, value_name = "MS", default_value_t = 3_600_000)]
+        timeout_ms: u64,
+    },
+    /// Put a backup, from a bucket or a file, in the empty data directory of a metadata node that is not running
     Restore(backup::Restore),
     /// End a restore, once every broker has started
     FinishRestore {
@@ -223,7 +229,10 @@ impl Cluster {
                 )
             }
             Action::Backup { file } => backup::save(&connect().await?, &file, output).await,
-            Action::Restore(restore) => restore.run(output),
+            Action::Flush { timeout_ms } => {
+                backup::flush(&connect().await?, Duration::from_millis(timeout_ms), output).await
+            }
+            Action::Restore(restore) => restore.run(output).await,
             Action::FinishRestore { dry_run: true } => {
                 Changes(connect().await?.preview_finish_restore().await?)
                     .print(output, "Partitions that would be empty")

@@ -14,7 +14,7 @@ use crate::client::output::{Format, Table, joined, or_dash, printable};
 pub(super) async fn show(client: &Client, output: Format) -> Result<()> {
     let (status, moves) = tokio::try_join!(client.cluster_status(), client.list_moves(PartitionScope::All))?;
     output.print(
-        [summary(&status), nodes(&status), ailments(&status), moving(&moves)].concat(),
+        [summary(&status), bucket(&status), nodes(&status), ailments(&status), moving(&moves)].concat(),
         to_json(&status, &moves),
     )
 }
@@ -53,6 +53,22 @@ fn summary(status: &ClusterStatus) -> String {
         "Cluster {}, at version {cluster_version} with {partitions} partitions, is {health}.\n{problems}",
         printable(cluster_id)
     )
+}
+
+fn bucket(status: &ClusterStatus) -> String {
+    let Some(bucket) = &status.bucket else { return String::new() };
+    let mut table = Table::new(&["BUCKET", "LOCAL", "REMOTE", "BACKUP-AGE"]).narrow();
+    table.row(&[
+        &bucket.url,
+        &HumanBytes(bucket.local_bytes.unsigned_abs()),
+        &HumanBytes(bucket.remote_bytes.unsigned_abs()),
+        &or_dash(bucket.backup_age_ms.map(|age_ms| format!("{} s", age_ms / 1000))),
+    ]);
+    let mut text = format!("\n{}", table.render());
+    if !bucket.waits_for.is_empty() && status.healthy {
+        text += &format!("The next restore point waits for {}.\n", printable(&bucket.waits_for));
+    }
+    text
 }
 
 fn nodes(status: &ClusterStatus) -> String {
@@ -165,12 +181,23 @@ fn to_json(status: &ClusterStatus, moves: &Moves) -> Value {
             "shards": node.shards,
         })
     });
+    let bucket = status.bucket.as_ref().map(|bucket| {
+        json!({
+            "url": bucket.url,
+            "local_bytes": bucket.local_bytes,
+            "remote_bytes": bucket.remote_bytes,
+            "backup_time_ms": bucket.backup_time_ms,
+            "backup_age_ms": bucket.backup_age_ms,
+            "waits_for": Some(&bucket.waits_for).filter(|text| !text.is_empty()),
+        })
+    });
     json!({
         "cluster_id": status.cluster_id,
         "cluster_version": status.cluster_version,
         "healthy": status.healthy,
         "problems": status.problems,
         "restoring": status.restoring,
+        "bucket": bucket,
         "metadata_nodes": metadata_nodes.collect::<Value>(),
         "brokers": brokers.collect::<Value>(),
         "coordinators": coordinators.collect::<Value>(),

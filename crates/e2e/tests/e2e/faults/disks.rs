@@ -14,7 +14,7 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 /// Every file below `dir` that has content, in order.
-pub(super) fn files(dir: &Path) -> Vec<PathBuf> {
+pub(crate) fn files(dir: &Path) -> Vec<PathBuf> {
     let within = |path: PathBuf| if path.is_dir() { files(&path) } else { vec![path] };
     let mut found: Vec<_> = entries(dir).flat_map(within).collect();
     found.retain(|file| file.metadata().is_ok_and(|about| about.len() > 0));
@@ -42,7 +42,7 @@ pub(super) fn wipe(data_dir: &Path) {
     }
 }
 
-pub(super) fn copy(from: &Path, to: &Path) {
+pub(crate) fn copy(from: &Path, to: &Path) {
     run(Command::new("cp").arg("-R").arg(from.join(".")).arg(to));
 }
 

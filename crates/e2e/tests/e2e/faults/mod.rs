@@ -1,5 +1,7 @@
 //! A cluster of real processes under load, through faults that a seed chooses. `docs/internals/testing.md` describes it.
 
+#[cfg(feature = "faults")]
+mod bucket;
 mod damage;
 pub(crate) mod disks;
 #[cfg(feature = "faults")]
@@ -89,7 +91,8 @@ async fn a_long_run_of_faults_with_a_kafka_client_too_loses_nothing_and_clients_
     let until = Instant::now() + Duration::from_secs(230);
     let faults = setting("FAULTS");
     let small_disks = vec![Node::Broker(1), Node::Broker(2), Node::Metadata(1)];
-    let mut rig = Rig::start(Setup { small_disks, thin_disks: vec![Node::Broker(3)], binary: None }).await;
+    let mut rig =
+        Rig::start(Setup { small_disks, thin_disks: vec![Node::Broker(3)], ..Setup::default() }).await;
     kafka_load::start(&mut rig).await;
     let only = std::env::var("KIND").unwrap_or_default();
     let kinds: Vec<_> =

@@ -35,6 +35,7 @@ pub(super) struct Setup {
     pub(super) thin_disks: Vec<Node>,
     /// The release that founds the cluster, if not this one.
     pub(super) binary: Option<PathBuf>,
+    pub(super) variables: Vec<(String, String)>,
 }
 
 pub(super) struct Rig {
@@ -49,6 +50,8 @@ pub(super) struct Rig {
     /// One for each broker, past the proxies.
     pub(super) admins: Vec<Client>,
     pub(super) topics: Vec<&'static str>,
+    /// Their replicas are not compared, since each keeps what its own segments hold.
+    pub(super) tiered_topics: Vec<&'static str>,
     pub(super) other_site: Option<OtherSite>,
 }
 
@@ -58,7 +61,7 @@ impl Rig {
 
     /// Returns with our SDKs' load running.
     pub(super) async fn start(setup: Setup) -> Self {
-        let builder = cluster().metadata_nodes(3).brokers(BROKERS).coordinators(2);
+        let builder = cluster().metadata_nodes(3).brokers(BROKERS).coordinators(2).variables(setup.variables);
         let builder = builder.coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
         let mut cluster = builder.proxied(Self::KAFKA_SITE).keep_evidence().prepare();
         let small_disks = setup.small_disks.into_iter();
@@ -84,6 +87,7 @@ impl Rig {
             down: Default::default(),
             admins,
             topics: Default::default(),
+            tiered_topics: Vec::new(),
             other_site: None,
         };
         load::start(&mut rig).await;
@@ -293,7 +297,7 @@ impl Rig {
 
     async fn replicas(&self) -> BTreeMap<Partition, BTreeMap<u32, Vec<u8>>> {
         let mut all = BTreeMap::new();
-        for topic in self.replicated_topics() {
+        for topic in self.replicated_topics().filter(|topic| !self.tiered_topics.contains(topic)) {
             for described in self.describe(topic).await {
                 let partition = Partition { topic, index: described.index };
                 let stored = |broker: &i32| {

@@ -258,6 +258,7 @@ fn cluster() -> Vec<Row> {
         rpc!(Cluster.accept_disk_loss, CHANGE),
         rpc!(Cluster.replace_metadata_node, CHANGE),
         rpc!(Cluster.back_up_metadata, CHANGE, Default::default(), |_|, first::<1, _>),
+        rpc!(Cluster.flush, CHANGE),
         rpc!(Cluster.finish_restore, CHANGE),
         rpc!(Cluster.raise_version, CHANGE),
     ]
