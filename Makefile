@@ -53,7 +53,8 @@ FIRST_RELEASE := 4b626d51d8a04e86f3139c43422d5f70a86e4184
 # For `make test-deploy`: a command that runs its arguments beside a Docker engine, and which tests to run.
 DOCKER_WRAPPER ?=
 DEPLOY_TESTS ?= $(if $(SHORT),rules:: compose::the_images_default compose::the_cluster_alone kubernetes::each_overlay)
-DEPLOY_TOOLS := target/tools/kubernetes/.done target/tools/prometheus/.done target/clients/kcat/.done
+DEPLOY_TOOLS := target/tools/kubernetes/.done target/tools/prometheus/.done target/tools/minio/.done \
+	target/clients/kcat/.done
 KUBERNETES_VERSION := 1.34
 PUBLISHED := $(addprefix --package anabranch-,record api transport client producer consumer)
 
@@ -82,7 +83,7 @@ run: build
 
 # Installs all that the linters and the slow suites need. Each of them also installs its own part.
 tools: $(COMPAT_TOOLS) $(DEPLOY_TOOLS) $(BUF) target/console/.done target/tools/shellcheck/.done \
-	target/tools/minio/.done target/kafka/classes/Load.class
+	target/kafka/classes/Load.class
 
 test-build:
 	$(CARGO) build $(WORKSPACE) --all-targets

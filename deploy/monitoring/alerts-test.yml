@@ -80,3 +80,22 @@ tests:
           - { labels: '{alertname="AnabranchMirrorBehind",mirror="slow"}', value: 1 }
           - { labels: '{alertname="AnabranchMirrorFailing",mirror="refused"}', value: 1 }
           - { labels: '{alertname="AnabranchMirrorSourceWritten",mirror="moved"}', value: 1 }
+
+  - name: a backup is reported if it misses two intervals or never begins, and a bucket if it keeps failing
+    interval: 1m
+    input_series:
+      - { series: 'anabranch_backup_age_seconds{job="fine"}', values: 0+60x6 0+60x4 0+60x8 }
+      - { series: 'anabranch_backup_interval_seconds{job="fine"}', values: 300x20 }
+      - { series: 'anabranch_bucket_problems{job="fine"}', values: 0x16 1 1 1 0 }
+      - { series: 'anabranch_backup_age_seconds{job="down"}', values: 0+60x20 }
+      - { series: 'anabranch_backup_interval_seconds{job="down"}', values: 300x20 }
+      - { series: 'anabranch_bucket_problems{job="down"}', values: 1x20 }
+      - { series: 'anabranch_backup_age_seconds{job="new"}', values: Inf+0x20 }
+      - { series: 'anabranch_backup_interval_seconds{job="new"}', values: 300x20 }
+    promql_expr_test:
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 19m
+        exp_samples:
+          - { labels: '{alertname="AnabranchBackupLate",job="down"}', value: 1 }
+          - { labels: '{alertname="AnabranchBucketFailing",job="down"}', value: 1 }
+          - { labels: '{alertname="AnabranchBackupLate",job="new"}', value: 1 }

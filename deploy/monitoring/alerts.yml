@@ -179,3 +179,21 @@ groups:
         annotations:
           summary: "{{ $labels.topic }} is promoted, and the source of {{ $labels.mirror }} has {{ $value }} offsets of it that are not here."
           runbook: docs/operate/monitoring.md#anabranchmirrorsourcewritten
+
+      - alert: AnabranchBackupLate
+        expr: |-
+          max by (job, namespace) (anabranch_backup_age_seconds)
+          > 2 * max by (job, namespace) (anabranch_backup_interval_seconds) + 60
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The backup in the bucket is {{ $value | humanizeDuration }} old."
+          runbook: docs/operate/monitoring.md#anabranchbackuplate
+
+      - alert: AnabranchBucketFailing
+        expr: max by (job, namespace, broker) (anabranch_bucket_problems) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Broker {{ $labels.broker }} cannot use the bucket, or finds an object missing."
+          runbook: docs/operate/monitoring.md#anabranchbucketfailing

@@ -126,13 +126,17 @@ fn survey_traffic(scrape: &Scrape) {
 }
 
 impl Watched {
-    /// Only the supervisor reports these, so that sums count each once.
     fn survey_bucket(&self, scrape: &Scrape) {
         let image = self.broker.image();
-        let Some(bucket) = image.bucket.as_ref().filter(|_| image.supervisor() == Some(self.broker.id()))
-        else {
+        let Some(bucket) = &image.bucket else { return };
+        let problems = self.broker.inner.replicas.remote.problems().len();
+        scrape
+            .gauge("bucket_problems", "How many of the broker's tasks for the bucket fail")
+            .set(&[("broker", &self.broker.id().to_string())], problems as f64);
+        // Only the supervisor reports the rest, so that sums count each once.
+        if image.supervisor() != Some(self.broker.id()) {
             return;
-        };
+        }
         let age_ms = bucket.latest.as_ref().map(|latest| (self.broker.now_ms() - latest.taken_ms).max(0));
         let age = scrape.gauge(
             "backup_age_seconds",

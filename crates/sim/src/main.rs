@@ -120,7 +120,7 @@ mod tests {
     /// After a change to the simulator, a long run prints the first seed that reaches each case.
     #[test]
     fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
-        let pinned: [(u64, &[Case]); 12] = [
+        let pinned: [(u64, &[Case]); 13] = [
             (
                 0,
                 &[
@@ -136,6 +136,7 @@ mod tests {
             (1, &[Case::ElectionHandedOver]),
             (2, &[Case::PromotionAborted]),
             (3, &[Case::ReplacedLeaderStopped, Case::GroupWidened, Case::GroupNarrowed]),
+            (4, &[Case::ReadFromBucket, Case::UncommittedObjectSwept, Case::CoordinatorHeld]),
             (6, &[Case::OlderCopyCountedOn]),
             (9, &[Case::LastEpochDamaged]),
             (10, &[Case::MirrorOvertaken]),

@@ -354,6 +354,38 @@ async fn the_secured_cluster_serves_its_administrator_and_no_stranger() {
 }
 
 #[tokio::test]
+async fn a_cluster_whose_volumes_are_deleted_is_restored_from_its_bucket() {
+    let files = "-f deploy/compose/cluster.yml -f deploy/compose/bucket.yml -f crates/e2e/tests/deploy/minio.yml";
+    let mut cluster = Project::new(files, *IMAGE);
+    let [data, credentials] = ["minio", "bucket.env"].map(|name| cluster.dir.path().join(name).display().to_string());
+    std::fs::create_dir_all(format!("{data}/bucket")).unwrap();
+    let variables = "AWS_ENDPOINT_URL=http://minio:9000\nAWS_ALLOW_HTTP=true\nAWS_REGION=us-east-1\n\
+        AWS_ACCESS_KEY_ID=anabranch-test\nAWS_SECRET_ACCESS_KEY=not-a-secret\n";
+    std::fs::write(&credentials, variables).unwrap();
+    cluster.set(&[("MINIO_DATA", &data), ("ANABRANCH_BUCKET_ENV", &credentials)]);
+    cluster.compose("up --detach").run();
+    cluster.is_healthy().await;
+    let set = "configs --alter --broker-defaults --add-config remote.storage.url=s3://bucket/prefix";
+    let set = async || cluster.compose(&format!("exec -T broker-1 anabranch {set}")).attempt("");
+    until("MinIO to serve", set, Result::is_ok).await.unwrap();
+    cluster.compose("exec -T broker-1 anabranch produce --topic orders").feed("apples\n");
+    cluster.compose("exec -T broker-1 anabranch cluster flush").run();
+    cluster.compose("down --volumes --timeout 0").run();
+
+    cluster.compose("up --detach minio").run();
+    for id in 1..=3 {
+        let restore = format!("run --rm -T metadata-{id} cluster restore s3://bucket/prefix --id {id}");
+        until("MinIO to serve", async || cluster.compose(&restore).attempt(""), Result::is_ok).await.unwrap();
+    }
+    cluster.compose("up --detach").run();
+    let finish = async || cluster.compose("exec -T broker-1 anabranch cluster finish-restore").attempt("");
+    until("the restore", finish, Result::is_ok).await.unwrap();
+    cluster.is_healthy().await;
+    let consume = "exec -T broker-2 anabranch consume --topic orders --from-beginning --max-messages 1";
+    assert_eq!(cluster.compose(consume).run(), "apples\n");
+}
+
+#[tokio::test]
 async fn the_images_default_command_serves_the_host_and_other_containers() {
     let node = SingleNode(unique_name());
     let name = &node.0;

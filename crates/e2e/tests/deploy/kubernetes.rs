@@ -73,6 +73,7 @@ async fn each_overlay_is_admitted_and_its_pods_make_a_cluster() {
 
     // KEDA's own kinds are unknown to this API server, so this shows only that the component fits its overlay.
     assert!(plane.render("demo", &["keda"]).contains("kind: ScaledObject"));
+    assert!(plane.render("production", &["bucket"]).contains("name: anabranch-bucket"));
 }
 
 #[tokio::test]

@@ -4,10 +4,11 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use anabranch_client::{Client, ErrorCode, NewTopic};
+use anabranch_client::{Client, ConfigScope, ErrorCode, NewTopic};
 use anabranch_producer::{Producer, Record};
 use anabranch_testkit::{Node, Port, eventually, within_deadline};
 
+use crate::bucket::set;
 use crate::faults::disks::SmallDisk;
 use crate::operating::{cli, expect_numbers};
 use crate::servers::{dev, ready_field};
@@ -68,6 +69,27 @@ async fn on_a_full_disk_the_server_refuses_writes_still_starts_reads_and_deletes
     client.delete_topic("bulk").await.unwrap();
     assert_eq!(within_deadline("room", waiting).await.unwrap().offset, Some(10));
     assert_eq!(committed(&client, "g").await, [10]);
+}
+
+#[tokio::test]
+async fn a_disk_that_is_filling_drops_what_the_bucket_has_and_so_takes_more_than_it_holds() {
+    let mut cluster = cluster().prepare();
+    let _disk = SmallDisk::mount(&cluster.data_dir(Node::Broker(1)));
+    cluster.start_all().await;
+    let client = cluster.client().await;
+    let bucket = tempfile::tempdir().unwrap();
+    let url = format!("file://{}", bucket.path().display());
+    set(&client, ConfigScope::Cluster, "remote.storage.url", &url).await.unwrap();
+    client.create_topic(topic(1).config("remote.storage.enable", "true")).await.unwrap();
+
+    // It waits whenever it is ahead of the uploads.
+    let producer = producer(&client);
+    for number in 0..300 {
+        let value = number.to_string();
+        let record = Record::new(TOPIC).value(&value).header("padding", vec![1; 1_000_000]);
+        producer.send(record).await.unwrap().await.unwrap();
+    }
+    expect_numbers(&client, 0..300).await;
 }
 
 #[tokio::test]

@@ -159,6 +159,10 @@ async fn every_metric_that_is_shipped_or_documented_exists_and_every_one_is_docu
     eventually("a look at the source", metrics, |text| text.contains("\nanabranch_mirror_late_records"))
         .await;
 
+    let bucket = tempfile::tempdir().unwrap();
+    let url = format!("file://{}", bucket.path().display());
+    crate::bucket::set(&client, ConfigScope::Cluster, "remote.storage.url", &url).await.unwrap();
+
     let mut scraped = String::new();
     for node in cluster.nodes() {
         scraped += &cluster.metrics(node).await;

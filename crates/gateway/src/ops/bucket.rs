@@ -38,7 +38,7 @@ impl Gateway {
     }
 
     /// Refuses a new `remote.storage.url` unless the prefix is free, and every live broker finds the same objects there.
-    pub(super) async fn check_bucket(&self, request: &v1::AlterConfigsRequest) -> Result<()> {
+    pub(super) async fn check_bucket(&self, caller: &Caller, request: &v1::AlterConfigsRequest) -> Result<()> {
         let is_cluster =
             matches!(request.resource, Some(v1::ConfigResource { resource: Some(Configs::Cluster(_)) }));
         let Some(url) =
@@ -52,6 +52,8 @@ impl Gateway {
         if image.bucket.as_ref().is_some_and(|bucket| bucket.url == url.to_string()) {
             return Ok(());
         }
+        // Whoever chooses the bucket can read every record and secret there.
+        self.authorize(caller, Operation::Alter, Resource::Cluster)?;
         let probe = async { self.probe(&image, &Stores::default().open(&url)?).await };
         let silent = |_| {
             Err(Error::new(ErrorCode::TimedOut, format!("{url} gave no answer within {PROBE_TIMEOUT:?}")))

@@ -166,7 +166,7 @@ impl Gateway {
         self.authorize_alteration(caller, &alteration)?;
         if let Alteration::AlterConfigs(request) = &alteration {
             self.check_lane_configs(caller, request).await?;
-            self.check_bucket(request).await?;
+            self.check_bucket(caller, request).await?;
         }
         let request_id = match &mut alteration {
             Alteration::CreateTopic(request) => &mut request.request_id,

@@ -216,6 +216,7 @@ async fn without_its_bucket_a_cluster_keeps_its_records_serves_what_is_local_and
     let metrics = http_get(&site.cluster.http_address(Node::Broker(1)), "/metrics").await;
     let age = metrics.lines().find_map(|line| line.strip_prefix("anabranch_backup_age_seconds")).unwrap();
     assert!(age.rsplit(' ').next().unwrap().parse::<f64>().unwrap() > 5.0, "{age}");
+    assert!(crate::monitoring::total(&site.cluster, &[Node::Broker(1)], "bucket_problems").await > 0.0);
 
     fs::remove_file(site.prefix()).unwrap();
     fs::rename(away, site.prefix()).unwrap();

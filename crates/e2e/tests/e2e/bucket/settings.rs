@@ -1,6 +1,22 @@
 //! Choosing a bucket, and what may not change afterwards.
 
+use anabranch_client::AclOperation;
+
 use super::*;
+use crate::security::{Secured, ann_may, fails};
+
+#[tokio::test]
+async fn choosing_the_bucket_takes_alter_on_the_cluster_since_every_record_goes_there() {
+    let secured = Secured::plaintext(cluster(), &[]).await;
+    let ann = secured.ann().await;
+    let dir = TempDir::new().unwrap();
+    let url = format!("file://{}", dir.path().display());
+    secured.admin.create_acls([ann_may(AclOperation::AlterConfigs)]).await.unwrap();
+    set(&ann, ConfigScope::Cluster, "remote.upload.interval.ms", "60000").await.unwrap();
+    fails(set(&ann, ConfigScope::Cluster, "remote.storage.url", &url).await, ErrorCode::NotAuthorized, "Alter");
+    secured.admin.create_acls([ann_may(AclOperation::Alter)]).await.unwrap();
+    set(&ann, ConfigScope::Cluster, "remote.storage.url", &url).await.unwrap();
+}
 
 #[tokio::test]
 async fn a_url_is_refused_with_the_cause_unless_every_broker_finds_the_same_free_prefix() {
