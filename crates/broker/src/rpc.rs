@@ -1,6 +1,6 @@
 //! The internal RPCs on partitions, which coordinators and other brokers' gateways call.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anabranch_api::internal::partition_service_server::{PartitionService, PartitionServiceServer};
 use anabranch_api::internal::{
@@ -20,6 +20,8 @@ use crate::read::{Effort, Urgency};
 use crate::{Acks, Append, Appender, Broker, Replicas, VerificationGuard};
 
 const TRIM_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// How long a trim lets a restore point go first. Otherwise frequent trims could prevent every one.
+const TRIM_WAIT_FOR_BACKUP: Duration = Duration::from_secs(3);
 const HOLD_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How much a trim decodes to find the lanes' last records, well within its caller's deadline.
 const TRIM_NOTING_BYTES: usize = 256 << 20;
@@ -127,6 +129,10 @@ impl PartitionService for Broker {
         let mut request = request.into_inner();
         let partition = replicas.partition(request.partition.clone().try_into()?)?;
         request.before_offset.get_or_insert(partition.serving()?.high_watermark.0);
+        let patience = Instant::now() + TRIM_WAIT_FOR_BACKUP;
+        while replicas.is_being_backed_up(partition.id) && Instant::now() < patience {
+            tokio::time::sleep(TRIM_POLL_INTERVAL).await;
+        }
         let prepare = {
             let replicas = replicas.clone();
             let request = request.clone();

@@ -71,6 +71,10 @@ impl Bucket {
     /// Part of an object, checked. If that is missing or damaged, the error is not retriable.
     pub async fn read(&self, location: &Location) -> Result<Bytes> {
         let Location { object, position, length, crc32c } = location;
+        // Stores refuse an empty range. A block is empty if all its offsets are gaps.
+        if *length == 0 {
+            return Ok(Bytes::new());
+        }
         let part = self.get_range(object, Some(*position..position.saturating_add((*length).into()))).await?;
         if part.len() != *length as usize || crc_fast::crc32_iscsi(&part) != *crc32c {
             let fault = format_args!("the {length} bytes at {position} fail their checksum");

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::internal::RestorePoint;
-use anabranch_api::{Error, Result, TopicId};
+use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::RemoteLog;
 use futures_util::TryStreamExt;
@@ -24,6 +24,10 @@ pub struct Swept {
     pub unknown_topics: BTreeSet<TopicId>,
     /// The first few objects that are needed, and are missing or damaged.
     pub faults: Vec<Error>,
+    /// The copies that have such an object, each with its first sequence.
+    pub broken_copies: Vec<(PartitionId, u64)>,
+    /// Whether a pack of the later restore point is missing.
+    pub lacks_packs: bool,
 }
 
 /// Each partition's copy and leader epoch.
@@ -36,6 +40,11 @@ fn logs_of(point: &RestorePoint) -> Result<Logs> {
         logs.insert(id, (log, partition.leader_epoch));
     }
     Ok(logs)
+}
+
+fn packs_of(point: &RestorePoint) -> BTreeSet<&str> {
+    let tails = point.partitions.iter().flat_map(|partition| &partition.tail);
+    tails.filter_map(|span| Some(span.location.as_ref()?.object.as_str())).collect()
 }
 
 /// Whether the copy had been given the object, or had passed it over, and no longer has its offsets.
@@ -69,7 +78,7 @@ impl<'a> Remover<'a> {
         self.bucket.delete(&std::mem::take(&mut self.names)).await
     }
 
-    async fn remove_in(&mut self, dir: &str, is_garbage: impl Fn(&str) -> bool) -> Result<()> {
+    async fn remove_in(&mut self, dir: &str, mut is_garbage: impl FnMut(&str) -> bool) -> Result<()> {
         let mut listed = self.bucket.list(dir);
         while let Some(name) = listed.try_next().await? {
             if is_garbage(&name) {
@@ -82,21 +91,34 @@ impl<'a> Remover<'a> {
 
 /// `kept` and `latest` are the names of restore points. The first, and every later one, can be restored afterwards.
 pub async fn sweep(bucket: &Bucket, kept: &str, latest: &str) -> Result<Swept> {
-    let kept_point = bucket.read_point(kept).await?;
+    let mut swept = Swept::default();
+    let kept_point = match bucket.read_point(kept).await {
+        // The next sweep goes by `latest`.
+        Err(error) if error.code() == ErrorCode::StorageFailed => {
+            return Ok(Swept { faults: vec![error], ..swept });
+        }
+        read => read?,
+    };
     let kept_logs = logs_of(&kept_point)?;
-    let latest_logs = logs_of(&bucket.read_point(latest).await?)?;
+    let latest_point = bucket.read_point(latest).await?;
+    let latest_logs = logs_of(&latest_point)?;
     let mut remover = Remover::new(bucket);
 
     // The restore points go first, so that every one that is there is whole.
     let is_older =
         |name: &str| names::PointObject::parse(name).is_some_and(|one| one.number <= kept_point.number);
     remover.remove_in(names::POINTS, |name| is_older(name) && name != kept).await?;
-    let tails = kept_point.partitions.iter().flat_map(|partition| &partition.tail);
-    let packs: BTreeSet<_> = tails.filter_map(|span| Some(span.location.as_ref()?.object.as_str())).collect();
-    let is_older = |name: &str| names::number_of_pack(name).is_some_and(|number| number <= kept_point.number);
-    remover.remove_in(names::PACKS, |name| is_older(name) && !packs.contains(name)).await?;
+    let kept_packs = packs_of(&kept_point);
+    let mut unseen_packs = packs_of(&latest_point);
+    let is_garbage = |name: &str| {
+        unseen_packs.remove(name);
+        names::number_of_pack(name).is_some_and(|number| number <= kept_point.number)
+            && !kept_packs.contains(name)
+    };
+    remover.remove_in(names::PACKS, is_garbage).await?;
+    swept.faults.extend(unseen_packs.first().map(|pack| bucket.missing(pack)));
+    swept.lacks_packs = !unseen_packs.is_empty();
 
-    let mut swept = Swept::default();
     let mut counts = BTreeMap::<PartitionId, u64>::new();
     let mut listed = bucket.list(names::TOPICS);
     while let Some(object) = listed.try_next().await? {
@@ -121,7 +143,11 @@ pub async fn sweep(bucket: &Bucket, kept: &str, latest: &str) -> Result<Swept> {
         if expected != Some(counts.get(id).copied().unwrap_or(0)) {
             match compare(&mut remover, *id, log).await {
                 Err(error) if error.is_retriable() => return Err(error),
-                outcome => swept.faults.extend(outcome.err()),
+                Err(error) => {
+                    swept.faults.push(error);
+                    swept.broken_copies.push((*id, log.copy.first_sequence));
+                }
+                Ok(()) => {}
             }
             swept.faults.truncate(MAX_FAULTS_NAMED);
         }

@@ -131,9 +131,27 @@ async fn a_sweep_removes_what_was_dropped_or_never_committed_and_nothing_else() 
     assert_eq!(removed, [&packs[1], &old, &expired, &retried, &deposed]);
     assert!(after.contains(&expiring) && after.contains(&under_way));
 
+    let without_kept = sweep(&bucket, &old, &latest).await.unwrap();
+    assert!(without_kept.faults[0].message().ends_with(&format!("{old} is missing")));
+    assert_eq!(all_in(&bucket, "").await, after);
+
     bucket.delete(std::slice::from_ref(&live)).await.unwrap();
     let faults = sweep(&bucket, &kept, &latest).await.unwrap().faults;
     assert!(faults[0].message().ends_with(&format!("{live} is missing")), "{faults:?}");
+}
+
+#[tokio::test]
+async fn a_block_of_nothing_but_gaps_is_read_as_empty() {
+    let dir = TempDir::new().unwrap();
+    let bucket = in_directory(dir.path());
+    let mut writer = ObjectWriter::new("object".to_owned());
+    let gaps =
+        BlockContent { base_offset: 0, end_offset: 9, max_timestamp: -1, batches: vec![], aborted: vec![] };
+    let index = writer.add_range(PARTITION, vec![gaps], 0).location.unwrap();
+    let (name, content) = writer.finish();
+    bucket.put(&name, content).await.unwrap();
+    let (_, block) = decode_index(&index, bucket.read(&index).await.unwrap()).unwrap().remove(0);
+    assert_eq!(bucket.read(&block).await.unwrap(), "");
 }
 
 #[tokio::test]
@@ -176,13 +194,6 @@ async fn a_restore_point_or_a_part_that_is_changed_or_cut_short_is_an_error_that
 #[tokio::test]
 async fn a_prefix_of_format_1_is_read_by_its_restore_point_and_an_object_by_itself() {
     let bucket = in_directory(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1"));
-    // WRITE
-    let mut uploaded = Uploaded::default();
-    for _ in 0..4 {
-        uploaded.add(&bucket, 0, 0, 0).await;
-    }
-    uploaded.write_point(&bucket, 1, 0, Vec::new()).await;
-    // END
     let point = bucket.choose_point(None).await.unwrap();
     let (id, log) = RemoteLog::from_info(point.partitions[0].log.as_ref().unwrap()).unwrap();
     assert_eq!((id, point.partitions[0].end_offset), (PARTITION, 40));

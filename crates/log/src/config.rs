@@ -14,6 +14,8 @@ pub struct LogConfig {
     pub retention_ms: Option<i64>,
     /// The oldest segment is deleted if the rest hold at least this much.
     pub retention_bytes: Option<u64>,
+    /// The two limits say only what this disk keeps. The log passes that on to its `CleanupOwner`.
+    pub is_retention_local: bool,
     /// Whether the two retention limits apply.
     pub delete: bool,
     /// Whether records are removed once a later one has the same key.
@@ -47,6 +49,7 @@ impl Default for LogConfig {
             min_cleanable_dirty_ratio: 0.5,
             log_append_time: false,
             write_caching: false,
+            is_retention_local: false,
         }
     }
 }

@@ -87,7 +87,8 @@ async fn send_on_schedule(
     size: usize,
     keep: impl Fn(Duration, Delivery) + Send + 'static,
 ) -> Result<(Instant, JoinHandle<anabranch_client::Result<()>>)> {
-    let producer = Producer::builder(&connect(address).await?).batch_bytes(256 << 10).linger(LINGER).build()?;
+    let producer =
+        Producer::builder(&connect(address).await?).batch_bytes(256 << 10).linger(LINGER).build()?;
     let mut payloads = payloads(size);
     let topic = topic.to_owned();
     let runtime = Handle::current();

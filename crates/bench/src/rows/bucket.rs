@@ -23,7 +23,8 @@ const LOCAL_BYTES: u64 = 32 << 20;
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 const TIMEOUT: Duration = Duration::from_secs(600);
 
-const READ: Measure = Measure::new("Reading history, MB/s").between("A consumer", "A bare download").at_least(0.7);
+const READ: Measure =
+    Measure::new("Reading history, MB/s").between("A consumer", "A bare download").at_least(0.7);
 const P99: Measure = Measure::new("Produce p99, ms").between("Uploading", "Without a bucket").at_most(1.5);
 const JOIN: Measure =
     Measure::new("Until a new replica is in sync, s").between("With a bucket", "Without one").at_most(0.2);
@@ -125,7 +126,9 @@ fn time_uploads(site: &mut Site<'_>) -> Result<()> {
         let topic = site.bench.name("timed");
         site.subject().create(&topic, PARTITIONS, true)?;
         clear_the_way(2 * per_second * 1024 * (warm_up_ms + time_ms) / 1000);
-        let timed = site.subject().order("produce-latency", &format!("{topic} {per_second} 1024 {warm_up_ms} {time_ms}"))?;
+        let timed = site
+            .subject()
+            .order("produce-latency", &format!("{topic} {per_second} 1024 {warm_up_ms} {time_ms}"))?;
         site.subject().order("delete", &topic)?;
         Ok(timed.answer.milliseconds())
     };
@@ -134,7 +137,9 @@ fn time_uploads(site: &mut Site<'_>) -> Result<()> {
         let without = p99(site)?;
         site.use_new_prefix()?;
         let uploading = p99(site)?;
-        site.bench.tell(format_args!("p99 is {uploading:.2} ms while uploading, and {without:.2} ms without a bucket"));
+        site.bench.tell(format_args!(
+            "p99 is {uploading:.2} ms while uploading, and {without:.2} ms without a bucket"
+        ));
         site.bench.section.line(P99, "20,000 records of 1024 B a second, synced").add(uploading, without);
     }
     Ok(())
@@ -194,7 +199,9 @@ fn time_joins(site: &mut Site<'_>) -> Result<()> {
     site.bench.tell(format_args!("the leader's most memory is {megabytes:.0?} MB"));
     site.bench.section.line(MEMORY, "writing, uploading and reading").add(megabytes[1], megabytes[0]);
     for (with, without) in joins(site, "long")?.into_iter().zip(without) {
-        site.bench.tell(format_args!("a replica joins in {with:.2} s with a bucket, and in {without:.1} s without"));
+        site.bench.tell(format_args!(
+            "a replica joins in {with:.2} s with a bucket, and in {without:.1} s without"
+        ));
         site.bench.section.line(JOIN, "10 GB in 12 partitions").add(with, without);
     }
     Ok(())

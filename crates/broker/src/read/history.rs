@@ -64,6 +64,13 @@ impl<'a> History<'a> {
         Ok(None)
     }
 
+    /// The first offset that is not deleted in the block with `offset`.
+    pub(super) fn block_start(&self, offset: Offset) -> Result<Offset> {
+        let base =
+            self.find_block(offset, i64::MIN, Reading::Now, |block, _| Ok(Some(Offset(block.base_offset))))?;
+        Ok(base.unwrap_or(offset).max(self.remote.start).min(offset))
+    }
+
     /// As `stored::read`. It stops at the end of a block.
     pub(super) fn read(&self, request: &StoredRead) -> Result<(Read, AbortedTransactions)> {
         let Range { start: from, end: until } = request.offsets;

@@ -56,6 +56,14 @@ pub(super) fn is_in_history(partition: &Partition, offset: Offset) -> bool {
         && (partition.log_start_offset()..partition.log.log_start_offset()).contains(&offset)
 }
 
+/// The lowest offset from which a reader comes to `offset` with at most one block from the bucket.
+pub(super) fn download_start(partition: &Partition, offset: Offset) -> Result<Offset> {
+    match History::of(partition).filter(|_| is_in_history(partition, offset)) {
+        Some(history) => history.block_start(offset).map_err(|error| error.context(partition)),
+        None => Ok(partition.log.log_start_offset().max(partition.log_start_offset()).min(offset)),
+    }
+}
+
 /// Batches for the bucket, with the aborted transactions among them.
 pub(crate) fn read_to_upload(
     partition: &Partition,

@@ -100,6 +100,10 @@ impl Cache {
 
     /// A part of one of the partition's objects. If it is not here, it is asked for.
     pub(crate) fn get(&self, partition: PartitionId, location: &Location, reading: Reading) -> Result<Bytes> {
+        // It would have the key of the part after it.
+        if location.length == 0 {
+            return Ok(Bytes::new());
+        }
         let now_ms = self.clock.steady_ms();
         let key = key_of(location);
         let state = &mut *self.state.lock();

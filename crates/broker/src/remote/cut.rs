@@ -45,6 +45,11 @@ struct Attempt {
 }
 
 impl Attempt {
+    /// Whether it has yet to note where the partition starts.
+    fn needs(&self, partition: PartitionId) -> bool {
+        self.failure.is_none() && (!self.is_uploading || self.marks.contains_key(&partition))
+    }
+
     fn unmark_all(&mut self) {
         std::mem::take(&mut self.marks).values().for_each(Mark::release);
     }
@@ -75,8 +80,10 @@ impl Mark {
         // Uploads and the cleaner read their limits before they look at this, so those are at or below the cut.
         let mut cut_stable = partition.remote.cut_stable.lock();
         let leading = partition.serving().ok()?;
-        *cut_stable = Some(partition.log.last_stable_offset(leading.high_watermark));
-        Some(Self { partition: partition.clone(), epoch: leading.epoch, end: partition.log.log_end_offset() })
+        let stable = *cut_stable.insert(partition.log.last_stable_offset(leading.high_watermark));
+        // Only a mirror's source can end its transactions, and that may be down. The rest is copied again after a restore.
+        let end = if leading.config.mirrored().is_some() { stable } else { partition.log.log_end_offset() };
+        Some(Self { partition: partition.clone(), epoch: leading.epoch, end })
     }
 
     fn release(&self) {
@@ -138,6 +145,16 @@ impl Cuts {
         }
     }
 
+    /// Call it before records are deleted on request. A group may have finished with them only since its offsets were
+    /// cut, so a restored one would skip them.
+    pub(super) fn note_trim(&self, partition: &Partition) {
+        if let Some(attempt) = self.attempt.lock().as_mut().filter(|attempt| attempt.needs(partition.id)) {
+            let message = format!("a pause in the deletions from {partition}");
+            attempt.failure = Some(Error::new(ErrorCode::Unavailable, message));
+            attempt.unmark_all();
+        }
+    }
+
     /// Fails the attempt if it waits for this partition, or for any.
     pub(super) fn fail(&self, partition: Option<PartitionId>, error: &Error) {
         let waits = |attempt: &&mut Attempt| {
@@ -166,6 +183,11 @@ impl Replicas {
         until_ms != i64::MIN
             && self.clock.steady_ms() < until_ms
             && self.get(id).is_some_and(|partition| step_of(&partition) == CutStep::Transactions)
+    }
+
+    /// Whether deleting records from this partition now would make a restore point begin again.
+    pub(crate) fn is_being_backed_up(&self, id: PartitionId) -> bool {
+        self.remote.cuts.attempt.lock().as_ref().is_some_and(|attempt| attempt.needs(id))
     }
 
     /// Takes one step of a restore point. It does no I/O, and takes as long as there are partitions.

@@ -123,7 +123,7 @@ impl Loader {
             batches
         };
         self.append(host, skip).await?;
-        edit_logs(host, info, vec![offload_edit(&self.partition, remote, end)]).await?;
+        edit_logs(host, info, vec![offload_edit(&self.partition, epoch, remote, end)]).await?;
         match self.partition.remote.log() {
             Some(remote) if remote.offloaded_before >= end => self.drop_before(host, end).await,
             _ => Err(Error::new(

@@ -29,6 +29,7 @@ mod upload;
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anabranch_api::internal::edit_bucket_request::Edit;
 use anabranch_api::internal::{BucketInfo, CutRequest, CutResponse, EditBucketRequest, RemoteLogEdit};
@@ -105,6 +106,8 @@ pub(crate) struct Remote {
     cuts: Cuts,
     /// A restore point waits for uploads.
     uploads_wanted: Notify,
+    /// A sweep has found a pack missing, so the next restore point must upload every tail afresh.
+    lacks_packs: AtomicBool,
     /// By task, for the cluster's health.
     problems: Mutex<BTreeMap<&'static str, String>>,
 }
@@ -115,6 +118,7 @@ impl Remote {
             cache: Arc::new(Cache::new(clock)),
             cuts: Cuts::default(),
             uploads_wanted: Notify::new(),
+            lacks_packs: AtomicBool::new(false),
             problems: Mutex::default(),
         }
     }

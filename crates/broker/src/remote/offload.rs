@@ -30,7 +30,11 @@ async fn offload(host: &impl Host) -> Result<()> {
         let replicas = host.replicas().clone();
         host.blocking(move || {
             let is_filling = replicas.is_disk_filling();
-            let edits = replicas.all().into_iter().filter_map(|partition| review(&partition, is_filling));
+            let image = replicas.image();
+            let edits = replicas.all().into_iter().filter_map(|partition| {
+                let state = image.topics.get(&partition.id.topic)?.partition(partition.id.index).ok()?;
+                review(&partition, LeaderEpoch(state.leader_epoch), is_filling)
+            });
             edits.take(EDITS_AT_ONCE).collect::<Vec<_>>()
         })
     };
@@ -43,7 +47,7 @@ async fn offload(host: &impl Host) -> Result<()> {
 }
 
 /// Drops what the metadata allows, and returns what more this replica asks for.
-fn review(partition: &Partition, is_disk_filling: bool) -> Option<RemoteLogEdit> {
+fn review(partition: &Partition, epoch: LeaderEpoch, is_disk_filling: bool) -> Option<RemoteLogEdit> {
     let remote = partition.remote.log().filter(|remote| remote.manifest().is_some())?;
     if partition.remote.is_loading() || partition.log.offline_reason().is_some() {
         return None;
@@ -68,12 +72,17 @@ fn review(partition: &Partition, is_disk_filling: bool) -> Option<RemoteLogEdit>
         // Only whole segments free any space.
         partition.log.roll();
     }
-    Some(offload_edit(partition, &remote, before))
+    Some(offload_edit(partition, epoch, &remote, before))
 }
 
-pub(super) fn offload_edit(partition: &Partition, remote: &RemoteLog, before: Offset) -> RemoteLogEdit {
+pub(super) fn offload_edit(
+    partition: &Partition,
+    epoch: LeaderEpoch,
+    remote: &RemoteLog,
+    before: Offset,
+) -> RemoteLogEdit {
     let offload = Offload { before_offset: before.0, first_sequence: remote.copy.first_sequence };
-    partition.edit(LeaderEpoch::NONE, partition.log.log_start_offset(), Some(Edit::Offload(offload)))
+    partition.edit(epoch, partition.log.log_start_offset(), Some(Edit::Offload(offload)))
 }
 
 impl Partition {
@@ -106,7 +115,13 @@ impl Replicas {
         let leading = partition.serving()?;
         let offset = Offset(request.before_offset());
         let Some(info) = self.image().bucket.clone() else { return Ok(None) };
-        if offset > leading.high_watermark || !partition.must_commit_start(offset) {
+        if offset > leading.high_watermark {
+            return Ok(None);
+        }
+        if offset > partition.log_start_offset() {
+            self.remote.cuts.note_trim(&partition);
+        }
+        if !partition.must_commit_start(offset) {
             return Ok(None);
         }
         self.note_trim(&partition, offset);

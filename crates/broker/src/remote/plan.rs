@@ -27,6 +27,8 @@ pub(super) struct Uploads {
     behind_since_ms: Option<i64>,
     /// The copy's end and the log's size when the difference was last measured, and that difference.
     measured: Option<(Offset, u64, u64)>,
+    /// The last step was to expire.
+    is_expiring: bool,
     pub(super) tails: Tails,
 }
 
@@ -245,9 +247,13 @@ impl Plan {
             || backlog >= sizes.object_bytes && stable_backlog() >= sizes.object_bytes;
         let expiry = self.expiry(leading, conditions);
         let first = self.remote.copy.first.as_ref().filter(|_| self.has_copy);
-        self.step = if first.is_some_and(|first| expiry.covers(first)) {
+        let must_upload = is_behind && is_due;
+        // They take turns, since either may go on for long.
+        uploads.is_expiring =
+            first.is_some_and(|first| expiry.covers(first)) && !(must_upload && uploads.is_expiring);
+        self.step = if uploads.is_expiring {
             Some(Step::Expire(expiry))
-        } else if is_behind && is_due {
+        } else if must_upload {
             uploads.tried_after = Some(self.remote.copy.sequence);
             uploads.behind_since_ms = None;
             Some(Step::Upload(from..stable))

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anabranch_api::internal::edit_bucket_request::Edit;
 use anabranch_api::internal::{
@@ -122,7 +123,12 @@ impl Supervisor {
         let begun = replicas.image();
         let taken_ms = replicas.clock.now_ms();
         check_leaders(&begun)?;
-        let previous = info.latest.clone().unwrap_or_default();
+        let mut previous = info.latest.clone().unwrap_or_default();
+        let lacks_packs = replicas.remote.lacks_packs.load(SeqCst);
+        if lacks_packs {
+            // Leaders go on only from the tails of the attempt that this names.
+            previous.attempt = !previous.attempt;
+        }
         let ImagePosition { version: image_version, leadership_id, .. } = begun.position();
         let object =
             PointObject { number: previous.number + 1, image_version, leadership_id, attempt: host.random() };
@@ -158,7 +164,9 @@ impl Supervisor {
             taken_ms,
             image_version,
         };
-        edit_bucket(host, info, Edit::Latest(name)).await.map(|()| Some(object.number))
+        edit_bucket(host, info, Edit::Latest(name)).await?;
+        replicas.remote.lacks_packs.fetch_and(!lacks_packs, SeqCst);
+        Ok(Some(object.number))
     }
 
     /// Returns once the bucket has every partition up to the cut, with the metadata that goes with them.
@@ -254,20 +262,22 @@ pub(super) async fn reason_to_halt(host: &impl Host, bucket: &Bucket) -> Result<
     let latest = image.bucket.as_ref().and_then(|bucket| bucket.latest.clone()).unwrap_or_default();
     let is_foreign = |point: &&PointObject| {
         let cluster_id = image.cluster_id().to_owned();
-        let position = ImagePosition { cluster_id, version: point.image_version, leadership_id: point.leadership_id };
+        let position =
+            ImagePosition { cluster_id, version: point.image_version, leadership_id: point.leadership_id };
         point.number > latest.number + 1 || point.number >= latest.number && image.has_forgotten(&position)
     };
     Ok(points.iter().rfind(is_foreign).map(|point| {
         format!(
-            "{}/{point} is of another copy of this cluster, so this one writes nothing there; give it another \
-             remote.storage.url, or restore it from the bucket",
+            "{}/{point} is of another copy of this cluster, so this one writes nothing there; restore a \
+             cluster from the bucket, or if no topic has history, give this one another remote.storage.url",
             bucket.url()
         )
     }))
 }
 
 async fn check_sole_writer(host: &impl Host, bucket: &Bucket, info: &BucketInfo) -> Result<()> {
-    let halt = reason_to_halt(host, bucket).await.map_err(|error| error.context("the bucket"))?.unwrap_or_default();
+    let halt =
+        reason_to_halt(host, bucket).await.map_err(|error| error.context("the bucket"))?.unwrap_or_default();
     if halt != info.halt {
         edit_bucket(host, info, Edit::Halt(halt.clone())).await?;
     }

@@ -1,18 +1,19 @@
 //! The supervisor's slow work: sweeping the bucket, and after a restore, copying the history to the new prefix.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anabranch_api::Result;
-use anabranch_api::internal::BucketInfo;
 use anabranch_api::internal::edit_bucket_request::Edit;
+use anabranch_api::internal::{BucketInfo, RemoteCopy, RemoteLogEdit, remote_log_edit};
 use anabranch_bucket::{Bucket, Walk, names, sweep_deleted_topics};
-use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::RemoteLog;
+use anabranch_cluster::{Image, PartitionId};
 use futures_util::TryStreamExt;
 use futures_util::stream::FuturesUnordered;
 
 use super::supervisor::supervised;
-use super::{Host, IDLE_MS, edit_bucket, open};
+use super::{Host, IDLE_MS, edit_bucket, edit_logs, open};
 
 const SWEEPING: &str = "sweeping the bucket";
 const CHECKING: &str = "checking the backup";
@@ -54,11 +55,31 @@ async fn sweep_if_due(host: &impl Host, info: &BucketInfo) -> Result<()> {
     bucket.check_claim(&info.id).await?;
     let mut swept = anabranch_bucket::sweep(&bucket, &kept.object, &latest.object).await?;
     replicas.remote.report(CHECKING, &swept.faults.into_iter().next().map_or(Ok(()), Err));
+    if swept.lacks_packs {
+        replicas.remote.lacks_packs.store(true, SeqCst);
+    }
+    edit_logs(host, info, discard(&replicas.image(), &swept.broken_copies)).await?;
     edit_bucket(host, info, Edit::Kept(latest.clone())).await?;
     // This image is newer than the listing, so a topic that it lacks is not one that has just been created.
     let image = replicas.image();
     swept.unknown_topics.retain(|topic| !image.topics.contains_key(topic));
     sweep_deleted_topics(&bucket, &swept.unknown_topics, now_ms, settings.deleted_topic_retention_ms).await
+}
+
+/// Empties the copies whose logs have all their records, so that the leaders upload those again.
+fn discard(image: &Image, copies: &[(PartitionId, u64)]) -> Vec<RemoteLogEdit> {
+    let edit = |&(id, first_sequence): &(PartitionId, u64)| {
+        let log = image.remote_logs.get(&id)?;
+        let sequence = log.copy.sequence + 1;
+        let empty = RemoteCopy { sequence, first_sequence: sequence, ..RemoteCopy::default() };
+        (log.copy.first_sequence == first_sequence && !log.has_history()).then(|| RemoteLogEdit {
+            partition: Some(id.into()),
+            start_offset: log.start.0,
+            edit: Some(remote_log_edit::Edit::Copy(empty)),
+            ..RemoteLogEdit::default()
+        })
+    };
+    copies.iter().filter_map(edit).collect()
 }
 
 async fn copy_history(host: &impl Host, info: &BucketInfo) -> Result<()> {

@@ -30,6 +30,9 @@ const RETRY_MS: u64 = 1000;
 const CUT_POLL_MS: u64 = 50;
 /// How much of what expires is decoded at a time, to find the lanes' last records.
 const NOTING_BYTES: usize = 32 << 20;
+/// That search stops at each download. One round waits for so many, with this pause.
+const NOTING_TRIES: usize = 100;
+const NOTING_PAUSE_MS: u64 = 10;
 
 pub(super) async fn run(host: &impl Host) {
     let replicas = host.replicas();
@@ -222,12 +225,19 @@ async fn expire(
     let mut walk = Walk::new(plan.remote.manifest().expect("only a copy expires"));
     let first = walk.next(bucket, |span| !expiry.covers(span)).await?.map(|(span, _)| span);
     let start = first.as_ref().map_or(plan.remote.end(), |first| Offset(first.base_offset)).max(plan.start);
-    let replicas = host.replicas().clone();
-    let partition = plan.partition.clone();
-    let note = move || {
-        replicas.note_deletion(&partition, start, Urgency::MayWait, &mut Effort::blocking(NOTING_BYTES))
-    };
-    let noted = host.blocking(note).await?;
+    let mut noted = plan.start;
+    for _ in 0..NOTING_TRIES {
+        let replicas = host.replicas().clone();
+        let partition = plan.partition.clone();
+        let note = move || {
+            replicas.note_deletion(&partition, start, Urgency::MayWait, &mut Effort::blocking(NOTING_BYTES))
+        };
+        noted = host.blocking(note).await?;
+        if noted >= start || noted > plan.start {
+            break;
+        }
+        host.sleep(NOTING_PAUSE_MS).await;
+    }
     Ok(if noted >= start {
         Some((RemoteCopy { first, ..plan.continued() }, start))
     } else {

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use anabranch_log::{AllowedCleanup, CleanupOwner, Log, StoreError};
+use anabranch_log::{AllowedCleanup, CleanupOwner, Log, LogConfig, StoreError};
 use anabranch_record::Offset;
 
 use super::Replicas;
@@ -78,12 +78,12 @@ impl CleanupOwner for Round<'_> {
         }
     }
 
-    fn prepare_deletion(&self, log: &Log, offset: Offset) -> Offset {
+    fn prepare_deletion(&self, log: &Log, config: &LogConfig, offset: Offset) -> Offset {
         let Some(partition) = self.replicas.get(partition_of(log.id())) else {
             return log.log_start_offset();
         };
         // Such records go only once the metadata says that they are in the bucket, or deleted.
-        if partition.config().offloads() || partition.remote.has_history() {
+        if config.is_retention_local || partition.config().offloads() || partition.remote.has_history() {
             partition.remote.set_wanted_start(offset);
             return log.log_start_offset();
         }

@@ -216,6 +216,7 @@ fn log_config(config: &TopicConfig) -> LogConfig {
         segment_ms,
         retention_ms,
         retention_bytes,
+        is_retention_local: config.offloads(),
         // A mirrored log starts where its source does.
         delete: config.delete && config.mirrored().is_none(),
         compact: config.compact,

@@ -355,9 +355,11 @@ async fn the_secured_cluster_serves_its_administrator_and_no_stranger() {
 
 #[tokio::test]
 async fn a_cluster_whose_volumes_are_deleted_is_restored_from_its_bucket() {
-    let files = "-f deploy/compose/cluster.yml -f deploy/compose/bucket.yml -f crates/e2e/tests/deploy/minio.yml";
+    let files =
+        "-f deploy/compose/cluster.yml -f deploy/compose/bucket.yml -f crates/e2e/tests/deploy/minio.yml";
     let mut cluster = Project::new(files, *IMAGE);
-    let [data, credentials] = ["minio", "bucket.env"].map(|name| cluster.dir.path().join(name).display().to_string());
+    let [data, credentials] =
+        ["minio", "bucket.env"].map(|name| cluster.dir.path().join(name).display().to_string());
     std::fs::create_dir_all(format!("{data}/bucket")).unwrap();
     let variables = "AWS_ENDPOINT_URL=http://minio:9000\nAWS_ALLOW_HTTP=true\nAWS_REGION=us-east-1\n\
         AWS_ACCESS_KEY_ID=anabranch-test\nAWS_SECRET_ACCESS_KEY=not-a-secret\n";

@@ -38,7 +38,11 @@ impl Gateway {
     }
 
     /// Refuses a new `remote.storage.url` unless the prefix is free, and every live broker finds the same objects there.
-    pub(super) async fn check_bucket(&self, caller: &Caller, request: &v1::AlterConfigsRequest) -> Result<()> {
+    pub(super) async fn check_bucket(
+        &self,
+        caller: &Caller,
+        request: &v1::AlterConfigsRequest,
+    ) -> Result<()> {
         let is_cluster =
             matches!(request.resource, Some(v1::ConfigResource { resource: Some(Configs::Cluster(_)) }));
         let Some(url) =

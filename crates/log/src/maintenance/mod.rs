@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anabranch_record::Offset;
 
+use crate::config::LogConfig;
 use crate::log::transaction_index;
 use crate::maintenance::retention::RetentionClock;
 use crate::maintenance::scrub::Scrub;
@@ -36,8 +37,9 @@ pub enum AllowedCleanup {
 pub trait CleanupOwner {
     fn allowed_cleanup(&self, log: &Log) -> AllowedCleanup;
 
-    /// Retention is about to delete the records before `offset`. Returns how far it may go for now.
-    fn prepare_deletion(&self, _: &Log, offset: Offset) -> Offset {
+    /// Retention is about to delete the records before `offset`, by this config, which may have been replaced since.
+    /// Returns how far it may go for now.
+    fn prepare_deletion(&self, _: &Log, _: &LogConfig, offset: Offset) -> Offset {
         offset
     }
 }

@@ -41,7 +41,7 @@ pub(crate) fn apply_retention(
 ) -> Result<()> {
     let expired = expired_before(log, config, clock);
     if expired > log.log_start_offset() {
-        log.delete_records_before(owner.prepare_deletion(log, expired).min(expired))?;
+        log.delete_records_before(owner.prepare_deletion(log, config, expired).min(expired))?;
     }
     Ok(())
 }

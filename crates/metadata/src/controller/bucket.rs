@@ -71,7 +71,10 @@ fn edited_bucket(mut bucket: BucketInfo, edit: Edit, version: u64) -> Result<Buc
 fn edited_log(draft: &mut Draft, broker: NodeId, id: PartitionId, edit: RemoteLogEdit) -> Option<RemoteLog> {
     let image = draft.image();
     let partition = image.topics.get(&id.topic)?.partition(id.index).ok()?;
-    let leads = partition.leader == Some(broker) && partition.leader_epoch == edit.leader_epoch;
+    let is_current = partition.leader_epoch == edit.leader_epoch;
+    let leads = is_current && partition.leader == Some(broker);
+    let is_in_sync = is_current && partition.in_sync_replicas.contains(&broker);
+    let supervises = image.supervisor() == Some(broker);
     let is_replica = partition.replicas.contains(&broker);
     let is_writable = image.writable_bucket().is_some();
     let old = image.remote_logs.get(&id).cloned().unwrap_or_default();
@@ -80,7 +83,8 @@ fn edited_log(draft: &mut Draft, broker: NodeId, id: PartitionId, edit: RemoteLo
         Some(LogEdit::Offload(offload)) => {
             let before = Offset(offload.before_offset);
             let is_in_copy = offload.first_sequence == old.copy.first_sequence && before <= old.end();
-            let is_allowed = old.has_history() || draft.config_of(id.topic).offloads();
+            // A leader that was elected uncleanly before there was a history may be serving another log.
+            let is_allowed = old.has_history() || is_in_sync && draft.config_of(id.topic).offloads();
             if !(is_replica && is_writable && is_allowed && is_in_copy && old.manifest().is_some()) {
                 return None;
             }
@@ -90,9 +94,11 @@ fn edited_log(draft: &mut Draft, broker: NodeId, id: PartitionId, edit: RemoteLo
             }
             log.offloaded_before = old.offloaded_before.max(before);
         }
-        _ if !leads => return None,
         Some(LogEdit::Copy(copy)) => {
             let begins_afresh = copy.first_sequence == copy.sequence;
+            if !(leads || supervises && begins_afresh && copy.manifest.is_none()) {
+                return None;
+            }
             if copy.sequence != old.copy.sequence + 1 || !is_writable || begins_afresh && old.has_history() {
                 return None;
             }
@@ -102,6 +108,7 @@ fn edited_log(draft: &mut Draft, broker: NodeId, id: PartitionId, edit: RemoteLo
             }
             log.copy = copy;
         }
+        _ if !leads => return None,
         Some(LogEdit::Loaded(_)) => log.load = None,
         None => {}
     }

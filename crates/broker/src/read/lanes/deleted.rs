@@ -175,7 +175,11 @@ fn search(partition: &Partition, table: &mut DeletedLanesAtWidth, effort: &mut E
             return Ok(false);
         }
         let until = Offset(table.known_from);
-        let from = (until - STEP).max(partition.log_start_offset());
+        // A step begins again after a download, so it must not need more than the cache is sure to keep.
+        let from = match stored::download_start(partition, until - 1) {
+            Err(error) if is_downloading(&error) => return Ok(false),
+            start => start?.max(until - STEP),
+        };
         // An aborted record is no loss.
         let is_decided = until <= log.last_stable_offset(log.high_watermark());
         let isolation = if is_decided { Isolation::Committed } else { Isolation::Uncommitted };

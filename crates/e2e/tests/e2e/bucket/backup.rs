@@ -5,6 +5,8 @@ use std::process::Command;
 
 use anabranch_testkit::{Port, Process};
 
+use anabranch_client::{OffsetReset, ResetTarget, Selection};
+
 use super::*;
 
 /// Each key's last value.
@@ -107,6 +109,87 @@ async fn an_open_transaction_delays_a_restore_point_and_is_named() {
     transaction.commit().await.unwrap();
     client.flush(DEADLINE).await.unwrap();
     expect_numbers(&restore(cluster(), &site.url()).await.1, 0..1).await;
+}
+
+#[tokio::test]
+async fn a_mirror_whose_copy_ends_inside_a_transaction_delays_no_restore_point() {
+    let site = Site::start(cluster()).await;
+    let (source, there) = start_with(cluster(), topic(1)).await;
+    let mut early = Producer::builder(&there).transactional("early").await.unwrap();
+    let mut late = Producer::builder(&there).transactional("late").await.unwrap();
+    let [early, late] = [early.begin().await.unwrap(), late.begin().await.unwrap()];
+    early.send(Record::new(TOPIC).value("0")).await.unwrap().await.unwrap();
+    late.send(Record::new(TOPIC).value("1")).await.unwrap().await.unwrap();
+    early.commit().await.unwrap();
+    crate::mirrors::mirror(&site.client, source.bootstrap(), TOPIC).await;
+    let end = async || offsets(&site.client, TOPIC, OffsetSpec::Latest).await;
+    eventually("the first record", end, |end| *end == Some(vec![1])).await;
+    site.client.flush(DEADLINE).await.unwrap();
+
+    late.commit().await.unwrap();
+    let (_restored, client) = restore(cluster(), &site.url()).await;
+    finish_restore(&client).await;
+    crate::mirrors::is_copied(&there, &client, TOPIC).await;
+    expect_numbers(&client, 0..2).await;
+}
+
+#[tokio::test]
+async fn a_group_is_not_restored_behind_records_that_it_deleted_while_the_restore_point_waited() {
+    let site = Site::start(cluster()).await;
+    let client = &site.client;
+    client.create_topic(topic(1)).await.unwrap();
+    send(client, 0..10, 1).await;
+    let move_group = async |offset| {
+        let reset = OffsetReset::new("g").select(Selection::topic(TOPIC), ResetTarget::Offset(offset));
+        client.reset_offsets(reset).await.unwrap();
+    };
+    move_group(0).await;
+    client.flush(DEADLINE).await.unwrap();
+    let mut producer = Producer::builder(client).transactional("t").await.unwrap();
+    let transaction = producer.begin().await.unwrap();
+    transaction.send(Record::new(TOPIC).value("10")).await.unwrap().await.unwrap();
+    let meanwhile = async {
+        let waits_for = async || client.cluster_status().await.unwrap().bucket.unwrap().waits_for;
+        eventually("the cut", waits_for, |awaited| awaited.contains("transaction")).await;
+        move_group(10).await;
+        client.delete_records(TOPIC, 0, 10).await.unwrap();
+        transaction.commit().await.unwrap();
+    };
+    tokio::join!(client.flush(DEADLINE), meanwhile).0.unwrap();
+
+    let (_restored, client) = restore(cluster(), &site.url()).await;
+    expect_numbers(&client, 10..11).await;
+    assert_eq!(committed(&client, "g").await, [10]);
+}
+
+#[tokio::test]
+async fn objects_that_go_missing_are_uploaded_again_while_the_logs_have_their_records() {
+    let site = Site::start(cluster()).await;
+    let client = &site.client;
+    client.create_topic(topic(1)).await.unwrap();
+    let producer = producer(client);
+    // Two objects of the partition's own, and then a tail in a pack.
+    for (number, padding) in [600_000, 600_000, 600_000, 600_000, 0].into_iter().enumerate() {
+        let value = number.to_string();
+        let record = Record::new(TOPIC).value(&value).header("padding", vec![0; padding]);
+        producer.send(record).await.unwrap().await.unwrap();
+        client.flush(DEADLINE).await.unwrap();
+    }
+    client.create_topic(NewTopic::new("quiet")).await.unwrap();
+    producer.send(Record::new("quiet").value("7")).await.unwrap().await.unwrap();
+    client.flush(DEADLINE).await.unwrap();
+    let objects = site.objects("topics");
+    assert_eq!(objects.len(), 2);
+    site.objects("packs").iter().chain(&objects[..1]).for_each(|object| fs::remove_file(object).unwrap());
+
+    site.hurry().await;
+    until_problem(client, "is missing").await;
+    cli(&site.cluster, "cluster wait").await.unwrap();
+    set(client, ConfigScope::Cluster, "remote.upload.interval.ms", "3600000").await.unwrap();
+    client.flush(DEADLINE).await.unwrap();
+    let (_restored, client) = restore(cluster(), &site.url()).await;
+    expect_numbers(&client, 0..5).await;
+    assert_eq!(read_all(&client, "quiet").await.len(), 1);
 }
 
 #[tokio::test]

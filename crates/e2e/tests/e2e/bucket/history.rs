@@ -101,6 +101,22 @@ async fn a_lane_topic_and_a_group_with_lanes_read_history() {
 }
 
 #[tokio::test]
+async fn history_with_idle_lanes_expires_although_it_is_larger_than_the_cache() {
+    let site = Site::tiered(cluster(), 1).await;
+    let client = &site.client;
+    set(client, ConfigScope::Cluster, "remote.cache.bytes", "16777216").await.unwrap();
+    create_lanes(client, "lanes.orders", 4).await;
+    let producer = producer(client);
+    for _ in 0..40 {
+        producer.send(Record::new(TOPIC).key("one").value(&vec![0; 1_000_000])).await.unwrap().await.unwrap();
+    }
+    until_offloaded(client, TOPIC).await;
+    set_on_topic(client, "retention.ms", "1").await.unwrap();
+    let start = async || offsets(client, TOPIC, OffsetSpec::Earliest).await;
+    eventually("all of it to expire", start, |start| *start == Some(vec![40])).await;
+}
+
+#[tokio::test]
 async fn a_new_replica_copies_only_what_is_local_and_serves_the_history_once_it_leads() {
     let site = Site::start(cluster().brokers(2)).await;
     let client = &site.client;

@@ -13,7 +13,11 @@ async fn choosing_the_bucket_takes_alter_on_the_cluster_since_every_record_goes_
     let url = format!("file://{}", dir.path().display());
     secured.admin.create_acls([ann_may(AclOperation::AlterConfigs)]).await.unwrap();
     set(&ann, ConfigScope::Cluster, "remote.upload.interval.ms", "60000").await.unwrap();
-    fails(set(&ann, ConfigScope::Cluster, "remote.storage.url", &url).await, ErrorCode::NotAuthorized, "Alter");
+    fails(
+        set(&ann, ConfigScope::Cluster, "remote.storage.url", &url).await,
+        ErrorCode::ClusterNotAuthorized,
+        "Alter",
+    );
     secured.admin.create_acls([ann_may(AclOperation::Alter)]).await.unwrap();
     set(&ann, ConfigScope::Cluster, "remote.storage.url", &url).await.unwrap();
 }

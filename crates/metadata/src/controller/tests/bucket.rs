@@ -1,10 +1,13 @@
 //! The pointers into the bucket.
 
+use anabranch_api::TopicId;
 use anabranch_api::internal::remote_log_edit::Edit;
-use anabranch_api::internal::{Change, EditBucketRequest, Location, Offload, RemoteCopy, RemoteLogEdit};
+use anabranch_api::internal::{
+    Change, EditBucketRequest, Location, Offload, RemoteCopy, RemoteLogEdit, change,
+};
 use anabranch_api::v1::config_resource::Resource;
 use anabranch_api::v1::{AlterConfigsRequest, ConfigResource};
-use anabranch_api::TopicId;
+use anabranch_cluster::image::Partition;
 use anabranch_record::Offset;
 use prost::Message;
 
@@ -21,7 +24,10 @@ fn tiered() -> Cluster {
     };
     cluster.alter(Request::AlterConfigs(request)).unwrap();
     let claim = anabranch_api::internal::edit_bucket_request::Edit::Claimed(true);
-    cluster.edit_bucket(cluster.image.supervisor().unwrap().0, EditBucketRequest { edit: Some(claim), ..Default::default() });
+    cluster.edit_bucket(
+        cluster.image.supervisor().unwrap().0,
+        EditBucketRequest { edit: Some(claim), ..Default::default() },
+    );
     cluster
 }
 
@@ -57,6 +63,7 @@ fn only_the_leader_in_its_epoch_moves_the_pointer_and_a_replica_offloads_only_be
     assert_eq!(cluster.edit_log(1, 0, copy(1, 15)), (0, 10));
     assert_eq!(cluster.edit_log(2, 0, offload(11)), (0, 10));
     assert_eq!(cluster.edit_log(4, 0, offload(10)), (0, 10));
+    assert_eq!(cluster.edit_log(2, -1, offload(10)), (0, 10));
     assert_eq!(cluster.edit_log(2, 0, offload(10)), (10, 10));
 
     cluster.fence(1);
@@ -77,8 +84,10 @@ fn records_as_version_2_stored_them_are_read() {
     let topic = b"\x22\x15\x0a\x100123456789abcdef\x12\x01t";
     let bucket = b"\x92\x01\x18\x0a\x08s3://b/p\x12\x01i\x18\x01\x22\x07\x08\x05\x12\x01o\x20\x09";
     let log = b"\x9a\x01\x25\x0a\x100123456789abcdef\x1a\x0d\x08\x02\x10\x01\x1a\x05\x0a\x01m\x18\x07\x20\x14\x20\x03\x28\x0a";
+    let partition = Partition::default().to_info(TopicId(*b"0123456789abcdef"), 0);
+    let partition = Change { change: Some(change::Change::Partition(partition)) }.encode_to_vec();
     let mut image = Cluster::new(1).image;
-    let changes = [&topic[..], bucket, log].map(|stored| Change::decode(stored).unwrap());
+    let changes = [&topic[..], &partition, bucket, log].map(|stored| Change::decode(stored).unwrap());
     image.load(image.version, &changes).unwrap();
 
     let bucket = image.writable_bucket().unwrap();
