@@ -55,13 +55,20 @@ impl Bucket {
             // A restore serves even while its new prefix does not work.
             (own, Some(origin)) => match origin.get_own(name, range).await? {
                 Some(content) => Ok(content),
-                None => own.and_then(|_| Err(origin.missing(name))),
+                None => own.and_then(|_| Err(origin.swept(name))),
             },
         }
     }
 
     pub(crate) fn missing(&self, name: &str) -> Error {
         Error::new(ErrorCode::StorageFailed, format!("the object {}/{name} is missing", self.url))
+    }
+
+    /// As [`missing`](Self::missing), for the prefix that a cluster is restored from.
+    fn swept(&self, name: &str) -> Error {
+        let advice =
+            "if the old cluster still runs, it may have removed this restore point, so restore again";
+        Error::new(ErrorCode::StorageFailed, format!("{}; {advice}", self.missing(name).message()))
     }
 
     pub async fn get(&self, name: &str) -> Result<Bytes> {
@@ -105,7 +112,7 @@ impl Bucket {
             return self.put(name, vec![origin.get(name).await?]).await;
         }
         let copied = self.objects.copy(origin.url.path_of(name), self.url.path_of(name)).await;
-        if copied.map_err(self.cannot("copy to"))? { Ok(()) } else { Err(origin.missing(name)) }
+        if copied.map_err(self.cannot("copy to"))? { Ok(()) } else { Err(origin.swept(name)) }
     }
 
     /// Fails if any cluster has claimed the prefix, other than with `own_id`.

@@ -27,7 +27,7 @@ pub use self::bucket::Bucket;
 pub use self::manifest::{Walk, append_span, decode_manifest};
 pub use self::object::{BlockContent, ObjectWriter, decode_aborted, decode_index};
 pub use self::stores::{Objects, Stores};
-pub use self::sweep::{Swept, sweep, sweep_deleted_topics};
+pub use self::sweep::{BrokenCopy, Swept, sweep, sweep_deleted_topics};
 
 use anabranch_api::{Error, ErrorCode, Result};
 

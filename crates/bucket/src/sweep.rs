@@ -16,18 +16,24 @@ use crate::names::{self, RangeName};
 use crate::{Bucket, Walk};
 
 const DELETE_AT_ONCE: usize = 1000;
-const MAX_FAULTS_NAMED: usize = 10;
 
 #[derive(Debug, Default)]
 pub struct Swept {
     /// The topics that have objects, and that the later restore point lacks. They may be deleted, or new.
     pub unknown_topics: BTreeSet<TopicId>,
-    /// The first few objects that are needed, and are missing or damaged.
-    pub faults: Vec<Error>,
-    /// The copies that have such an object, each with its first sequence.
-    pub broken_copies: Vec<(PartitionId, u64)>,
+    /// What is wrong with the earlier restore point, or with the packs of the later.
+    pub fault: Option<Error>,
+    pub broken_copies: Vec<BrokenCopy>,
     /// Whether a pack of the later restore point is missing.
     pub lacks_packs: bool,
+}
+
+/// A copy that has a missing object, or a damaged manifest.
+#[derive(Debug)]
+pub struct BrokenCopy {
+    pub partition: PartitionId,
+    pub first_sequence: u64,
+    pub fault: Error,
 }
 
 /// Each partition's copy and leader epoch.
@@ -95,7 +101,7 @@ pub async fn sweep(bucket: &Bucket, kept: &str, latest: &str) -> Result<Swept> {
     let kept_point = match bucket.read_point(kept).await {
         // The next sweep goes by `latest`.
         Err(error) if error.code() == ErrorCode::StorageFailed => {
-            return Ok(Swept { faults: vec![error], ..swept });
+            return Ok(Swept { fault: Some(error), ..swept });
         }
         read => read?,
     };
@@ -116,7 +122,7 @@ pub async fn sweep(bucket: &Bucket, kept: &str, latest: &str) -> Result<Swept> {
             && !kept_packs.contains(name)
     };
     remover.remove_in(names::PACKS, is_garbage).await?;
-    swept.faults.extend(unseen_packs.first().map(|pack| bucket.missing(pack)));
+    swept.fault = unseen_packs.first().map(|pack| bucket.missing(pack));
     swept.lacks_packs = !unseen_packs.is_empty();
 
     let mut counts = BTreeMap::<PartitionId, u64>::new();
@@ -143,13 +149,13 @@ pub async fn sweep(bucket: &Bucket, kept: &str, latest: &str) -> Result<Swept> {
         if expected != Some(counts.get(id).copied().unwrap_or(0)) {
             match compare(&mut remover, *id, log).await {
                 Err(error) if error.is_retriable() => return Err(error),
-                Err(error) => {
-                    swept.faults.push(error);
-                    swept.broken_copies.push((*id, log.copy.first_sequence));
-                }
+                Err(fault) => swept.broken_copies.push(BrokenCopy {
+                    partition: *id,
+                    first_sequence: log.copy.first_sequence,
+                    fault,
+                }),
                 Ok(()) => {}
             }
-            swept.faults.truncate(MAX_FAULTS_NAMED);
         }
     }
     remover.flush().await.map(|()| swept)

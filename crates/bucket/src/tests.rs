@@ -125,19 +125,20 @@ async fn a_sweep_removes_what_was_dropped_or_never_committed_and_nothing_else() 
     let latest = uploaded.write_point(&bucket, 3, 2, Vec::new()).await;
 
     let before = all_in(&bucket, "").await;
-    assert_eq!(sweep(&bucket, &kept, &latest).await.unwrap().faults, []);
+    let swept = sweep(&bucket, &kept, &latest).await.unwrap();
+    assert!(swept.fault.is_none() && swept.broken_copies.is_empty(), "{swept:?}");
     let after = all_in(&bucket, "").await;
     let removed = Vec::from_iter(before.iter().filter(|name| !after.contains(name)));
     assert_eq!(removed, [&packs[1], &old, &expired, &retried, &deposed]);
     assert!(after.contains(&expiring) && after.contains(&under_way));
 
     let without_kept = sweep(&bucket, &old, &latest).await.unwrap();
-    assert!(without_kept.faults[0].message().ends_with(&format!("{old} is missing")));
+    assert!(without_kept.fault.unwrap().message().ends_with(&format!("{old} is missing")));
     assert_eq!(all_in(&bucket, "").await, after);
 
     bucket.delete(std::slice::from_ref(&live)).await.unwrap();
-    let faults = sweep(&bucket, &kept, &latest).await.unwrap().faults;
-    assert!(faults[0].message().ends_with(&format!("{live} is missing")), "{faults:?}");
+    let broken = sweep(&bucket, &kept, &latest).await.unwrap().broken_copies;
+    assert!(broken[0].fault.message().ends_with(&format!("{live} is missing")), "{broken:?}");
 }
 
 #[tokio::test]

@@ -25,11 +25,12 @@ pub(crate) async fn place(
     data_dir: &Path,
     id: NodeId,
 ) -> Result<Placed> {
+    Backup::check_unused(data_dir, id)?;
     let stores = Stores::default();
     let point = stores.open(from)?.choose_point(number).await?;
     if let Some(to) = to {
-        if to == from {
-            let message = "a restored cluster writes under a new prefix, and never under the one that it is restored from";
+        if to.contains(from) || from.contains(to) {
+            let message = format!("a restored cluster writes under a new prefix, and {to} overlaps {from}");
             return Err(Error::new(ErrorCode::InvalidRequest, message));
         }
         stores.open(to)?.check_unowned(None).await?;

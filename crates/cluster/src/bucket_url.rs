@@ -26,6 +26,11 @@ impl BucketUrl {
         if self.prefix.is_empty() { name.to_owned() } else { format!("{}/{name}", self.prefix) }
     }
 
+    /// Whether removing all that is under this prefix would remove what is under the other.
+    pub fn contains(&self, other: &Self) -> bool {
+        self.root == other.root && other.path_of("").starts_with(&self.path_of(""))
+    }
+
     /// A prefix beside this one, or inside it if this is a whole bucket.
     pub fn beside(&self, suffix: &str) -> Self {
         let dash = if self.prefix.is_empty() { "" } else { "-" };

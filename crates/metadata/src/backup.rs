@@ -35,6 +35,18 @@ pub(crate) fn encode(image: &Image, taken_ms: i64) -> Vec<u8> {
     [MAGIC, &frame::seal(MAGIC, &backup)].concat()
 }
 
+fn open_unused(data_dir: &Path, id: NodeId) -> Result<DataDir> {
+    let dir = DataDir::open(data_dir, "metadata", id)?;
+    if dir.cluster_id().is_some() || data_dir.join("log").exists() {
+        let message = format!(
+            "the data directory {} has been used; give an empty one, or start from it without restoring",
+            data_dir.display()
+        );
+        return Err(Error::new(ErrorCode::InvalidRequest, message));
+    }
+    Ok(dir)
+}
+
 impl Backup {
     /// Reads a backup file or a broker's copy of the metadata, and checks that this build can restore it.
     pub fn read(path: &Path) -> Result<Self> {
@@ -76,15 +88,15 @@ impl Backup {
         Self::place_content(&encode(&image, taken_ms), Path::new(&from.to_string()), data_dir, id)
     }
 
+    /// Fails as [`place`](Self::place) would if the node has run. It creates no directory.
+    pub fn check_unused(data_dir: &Path, id: NodeId) -> Result<()> {
+        if data_dir.exists() { open_unused(data_dir, id).map(drop) } else { Ok(()) }
+    }
+
     /// `path` is for errors.
     fn place_content(content: &[u8], path: &Path, data_dir: &Path, id: NodeId) -> Result<Self> {
         let backup = Self::decode(content, path)?;
-        let dir = DataDir::open(data_dir, "metadata", id)?;
-        if dir.cluster_id().is_some() || data_dir.join("log").exists() {
-            let message =
-                format!("the data directory {} has been used; give an empty one", data_dir.display());
-            return Err(Error::new(ErrorCode::InvalidRequest, message));
-        }
+        let _locked = open_unused(data_dir, id)?;
         let write = || {
             let mut draft = crate::create_private(&data_dir.join(RESTORE_DRAFT))?;
             draft.write_all(content)?;

@@ -15,6 +15,7 @@ use anabranch_cluster::{PartitionId, names};
 use anabranch_record::{LeaderEpoch, Offset};
 use parking_lot::Mutex;
 
+use super::upload;
 use crate::Replicas;
 use crate::partition::Partition;
 
@@ -254,13 +255,21 @@ impl Replicas {
                 attempt.is_uploading = true;
                 self.remote.uploads_wanted.notify_one();
             }
-            CutStep::Collect => collect(attempt, request.collected as usize, &mut response)?,
+            CutStep::Collect => {
+                let problem = self.remote.problems.lock().get(upload::TASK).cloned();
+                collect(attempt, request.collected as usize, problem, &mut response)?;
+            }
         }
         Ok(response)
     }
 }
 
-fn collect(attempt: &Attempt, collected: usize, response: &mut CutResponse) -> Result<()> {
+fn collect(
+    attempt: &Attempt,
+    collected: usize,
+    problem: Option<String>,
+    response: &mut CutResponse,
+) -> Result<()> {
     if let Some(error) = &attempt.failure {
         return Err(error.clone());
     }
@@ -271,7 +280,10 @@ fn collect(attempt: &Attempt, collected: usize, response: &mut CutResponse) -> R
         }
     }
     if let Some(mark) = attempt.marks.values().next() {
-        response.waits_for = format!("the upload of {}", mark.partition);
+        response.waits_for = match problem {
+            Some(problem) => format!("a broker on which {problem}"),
+            None => format!("the upload of {}", mark.partition),
+        };
         return Ok(());
     }
     response.partitions =

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use anabranch_api::Result;
 use anabranch_api::internal::edit_bucket_request::Edit;
 use anabranch_api::internal::{BucketInfo, RemoteCopy, RemoteLogEdit, remote_log_edit};
-use anabranch_bucket::{Bucket, Walk, names, sweep_deleted_topics};
+use anabranch_bucket::{BrokenCopy, Bucket, Swept, Walk, names, sweep_deleted_topics};
 use anabranch_cluster::image::RemoteLog;
 use anabranch_cluster::{Image, PartitionId};
 use futures_util::TryStreamExt;
@@ -54,7 +54,7 @@ async fn sweep_if_due(host: &impl Host, info: &BucketInfo) -> Result<()> {
     let bucket = open(host, info)?;
     bucket.check_claim(&info.id).await?;
     let mut swept = anabranch_bucket::sweep(&bucket, &kept.object, &latest.object).await?;
-    replicas.remote.report(CHECKING, &swept.faults.into_iter().next().map_or(Ok(()), Err));
+    replicas.remote.report(CHECKING, &verdict(&replicas.image(), &swept));
     if swept.lacks_packs {
         replicas.remote.lacks_packs.store(true, SeqCst);
     }
@@ -66,9 +66,21 @@ async fn sweep_if_due(host: &impl Host, info: &BucketInfo) -> Result<()> {
     sweep_deleted_topics(&bucket, &swept.unknown_topics, now_ms, settings.deleted_topic_retention_ms).await
 }
 
+/// The first fault that a sweep has found, with its partition's name and how many others are broken.
+fn verdict(image: &Image, swept: &Swept) -> Result<()> {
+    let named = |copy: &BrokenCopy| {
+        let name = format!("{}-{}", image.topics.get(&copy.partition.topic)?.name, copy.partition.index);
+        Some(copy.fault.clone().context(match swept.broken_copies.len() {
+            1 => name,
+            count => format!("{name}, one of {count} such partitions"),
+        }))
+    };
+    swept.broken_copies.iter().find_map(named).or(swept.fault.clone()).map_or(Ok(()), Err)
+}
+
 /// Empties the copies whose logs have all their records, so that the leaders upload those again.
-fn discard(image: &Image, copies: &[(PartitionId, u64)]) -> Vec<RemoteLogEdit> {
-    let edit = |&(id, first_sequence): &(PartitionId, u64)| {
+fn discard(image: &Image, copies: &[BrokenCopy]) -> Vec<RemoteLogEdit> {
+    let edit = |&BrokenCopy { partition: id, first_sequence, .. }: &BrokenCopy| {
         let log = image.remote_logs.get(&id)?;
         let sequence = log.copy.sequence + 1;
         let empty = RemoteCopy { sequence, first_sequence: sequence, ..RemoteCopy::default() };

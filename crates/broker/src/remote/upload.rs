@@ -21,7 +21,7 @@ use super::{Host, IDLE_MS, Sizes, edit_logs, open, ranges, sleep_unless, tails};
 use crate::Replicas;
 use crate::read::{Effort, Urgency};
 
-const TASK: &str = "uploading to the bucket";
+pub(super) const TASK: &str = "uploading to the bucket";
 /// Each holds an object in memory.
 const UPLOADS_AT_ONCE: usize = 3;
 const EDITS_AT_ONCE: usize = 1000;
@@ -48,7 +48,8 @@ pub(super) async fn run(host: &impl Host) {
         };
         let mut round = Round { info, has_changed: false, fault: None };
         let outcome = async {
-            // This process may run on a copy of a broker's directory, and no restore point need be due yet.
+            // This process may run on a copy of a broker's directory, and no restore point need be due yet. After a
+            // failure the prefix may be gone, as with a lost mount.
             if !is_sole_writer {
                 check_sole_writer(host, &round.info).await?;
                 is_sole_writer = true;
@@ -65,6 +66,7 @@ pub(super) async fn run(host: &impl Host) {
             }
             Ok(()) => sleep_unless(host, IDLE_MS, &remote.uploads_wanted).await,
             Err(error) => {
+                is_sole_writer = false;
                 remote.cuts.fail(None, &error);
                 sleep_unless(host, RETRY_MS, &remote.uploads_wanted).await;
             }
@@ -73,7 +75,9 @@ pub(super) async fn run(host: &impl Host) {
 }
 
 async fn check_sole_writer(host: &impl Host, info: &BucketInfo) -> Result<()> {
-    let reason = reason_to_halt(host, &open(host, info)?).await?;
+    let bucket = open(host, info)?;
+    bucket.check_claim(&info.id).await?;
+    let reason = reason_to_halt(host, &bucket).await?;
     reason.map_or(Ok(()), |reason| Err(Error::new(ErrorCode::Unavailable, reason)))
 }
 

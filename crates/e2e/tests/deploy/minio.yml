@@ -6,6 +6,7 @@ services:
     user: "0"
     entrypoint: [/minio, server, /objects, --quiet, --certs-dir, /objects/.certs]
     environment:
+      HOME: /objects/.home
       MINIO_ROOT_USER: anabranch-test
       MINIO_ROOT_PASSWORD: not-a-secret
       MINIO_UPDATE: "off"

@@ -99,6 +99,8 @@ pub(crate) static BASE_IMAGE: LazyLock<&str> = LazyLock::new(|| {
     let archive = dir.path().join("base.tar");
     command("tar --create --dereference --file")
         .arg(&archive)
+        // The default base image has these too, and a bucket's client wants them.
+        .arg("/etc/ssl/certs/ca-certificates.crt")
         .args(linked.split_whitespace().filter(|word| word.starts_with('/')))
         .run();
     command("docker import").arg(&archive).arg("anabranch-test:base").run();

@@ -200,9 +200,12 @@ pub(super) fn finish(draft: &mut Draft, report: &mut Report) -> Result<()> {
             restore.from_url
         )));
     }
+    // The default for a whole bucket is a prefix inside it.
+    let is_inside = restore.from_url.parse::<BucketUrl>()?.contains(&bucket.url.parse()?);
+    let rest = if is_inside { "the rest of " } else { "" };
     report.note(format!(
-        "The cluster no longer needs {}. Its backup and history are in {}.",
-        restore.from_url, bucket.url
+        "The cluster's backup and history are in {}. It no longer needs {rest}{}.",
+        bucket.url, restore.from_url
     ));
     if let Some((name, factor)) = restore.replication_factors.first_key_value() {
         report.note(format!(

@@ -47,7 +47,9 @@ async fn a_rehearsal_has_topics_configs_users_records_and_groups_and_leaves_the_
     let objects = site.objects("");
 
     let placing = format!("cluster restore {} --id 1 --data-dir elsewhere", site.url());
-    refused(&site.cluster, &format!("{placing} --to {}", site.url()), "under a new prefix").await;
+    for to in [site.url(), format!("{}/inside", site.url()), site.url().replace("/live", "")] {
+        refused(&site.cluster, &format!("{placing} --to {to}"), "overlaps").await;
+    }
     refused(&site.cluster, &format!("{placing} --point 99"), "has the restore points 1 to").await;
     refused(&site.cluster, &placing.replace("live", "typo"), "has no restore point").await;
     let to = format!("{}-rehearsal", site.url());

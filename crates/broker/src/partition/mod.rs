@@ -1,8 +1,10 @@
-//! One partition on this broker: its log, its role, and who waits for it to grow.
+//! One partition on this broker: its log and its role.
+
+mod watching;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::config::TopicConfig;
@@ -11,15 +13,14 @@ use anabranch_log::{Appended, Log};
 use anabranch_record::{LeaderEpoch, Offset};
 use parking_lot::Mutex;
 
-use crate::Isolation;
 use crate::appender::{Acks, Reply, Stored};
-use crate::inbox::{Inbox, Wakers};
+use crate::inbox::Wakers;
 use crate::leader::{self, LeaderAndIsr, Progress};
 use crate::leader_lease::LeaderLease;
 use crate::mirror::SourceView;
 use crate::read::Deletions;
 use crate::remote::{Cache, RemoteState};
-use crate::watchers::{WatchKey, Watchers};
+use crate::watchers::Watchers;
 
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
 
@@ -401,75 +402,6 @@ impl Partition {
                 format!("{self} fell below its min.insync.replicas before the write was acknowledged");
             abandon(leader, &Error::new(ErrorCode::TimedOut, message), wakers);
         }
-    }
-
-    /// Asks to be told when there is something at or after `offset`. Returns false, and asks nothing, if there
-    /// is no need to wait.
-    pub(crate) fn watch(
-        &self,
-        key: WatchKey,
-        offset: Offset,
-        isolation: Isolation,
-        inbox: &Arc<Inbox<u64>>,
-    ) -> bool {
-        let mut state = self.state.lock();
-        let end = |leader: &Leader| match isolation {
-            Isolation::Committed => self.log.last_stable_offset(leader.high_watermark()),
-            Isolation::Uncommitted => leader.high_watermark(),
-        };
-        let waits = matches!(&state.role, Role::Leader(leader) if end(leader) <= offset);
-        if waits {
-            state.readers.add(key, inbox);
-        }
-        waits
-    }
-
-    /// As [`watch`](Self::watch), for records that need not be committed.
-    pub(crate) fn watch_end(&self, key: WatchKey, offset: Offset, inbox: &Arc<Inbox<u64>>) -> bool {
-        let mut state = self.state.lock();
-        let waits = matches!(state.role, Role::Leader(_)) && self.log.log_end_offset() <= offset;
-        if waits {
-            state.feeds.add(key, inbox);
-        }
-        waits
-    }
-
-    pub(crate) fn unwatch(&self, key: WatchKey) {
-        let mut state = self.state.lock();
-        state.readers.remove(key);
-        state.feeds.remove(key);
-        state.downloading.remove(key);
-    }
-
-    #[inline]
-    pub(crate) fn downloads_seen(&self) -> u64 {
-        self.downloads.load(Ordering::SeqCst)
-    }
-
-    /// As [`watch`](Self::watch), for the next download after the first `seen`.
-    pub(crate) fn watch_downloads(&self, key: WatchKey, seen: u64, inbox: &Arc<Inbox<u64>>) -> bool {
-        let mut state = self.state.lock();
-        let waits = matches!(state.role, Role::Leader(_)) && self.downloads_seen() == seen;
-        if waits {
-            state.downloading.add(key, inbox);
-        }
-        waits
-    }
-
-    pub(crate) fn notify_download(&self, wakers: &mut Wakers) {
-        let mut state = self.state.lock();
-        self.downloads.fetch_add(1, Ordering::SeqCst);
-        state.downloading.notify(wakers);
-    }
-
-    /// Has the waiting readers look again.
-    pub(crate) fn notify_readers(&self, wakers: &mut Wakers) {
-        self.state.lock().readers.notify(wakers);
-    }
-
-    /// Has the streams to followers look for news other than records.
-    pub(crate) fn notify_feeds(&self, wakers: &mut Wakers) {
-        self.state.lock().feeds.notify(wakers);
     }
 }
 
