@@ -3,6 +3,7 @@
 //! An object is written with its manifest, and only then is the pointer to it committed, under the leader's epoch.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 
 use anabranch_api::internal::remote_log_edit::Edit;
@@ -24,6 +25,8 @@ use crate::read::{Effort, Urgency};
 pub(super) const TASK: &str = "uploading to the bucket";
 /// Each holds an object in memory.
 const UPLOADS_AT_ONCE: usize = 3;
+/// Uploads that begin together take the cores from clients. With this between them, they overlap only while they wait.
+const UPLOAD_SPACING_MS: u64 = 15;
 const EDITS_AT_ONCE: usize = 1000;
 const RETRY_MS: u64 = 1000;
 /// How soon to look again while a restore point waits for a transaction or a follower.
@@ -129,8 +132,14 @@ impl Round {
         busy: Vec<(Arc<Plan>, Step)>,
     ) -> Result<()> {
         let take = async |(plan, step): (Arc<Plan>, Step)| (take_step(host, bucket, &plan, step).await, plan);
-        let mut taken =
-            stream::iter(busy).map(take).buffer_unordered(UPLOADS_AT_ONCE).ready_chunks(EDITS_AT_ONCE);
+        let pace = async |(place, job): (usize, (Arc<Plan>, Step))| {
+            if place > 0 && matches!(job.1, Step::Upload(_)) {
+                host.sleep(UPLOAD_SPACING_MS).await;
+            }
+            job
+        };
+        let paced = stream::iter(busy).enumerate().then(pace);
+        let mut taken = pin!(paced.map(take).buffer_unordered(UPLOADS_AT_ONCE).ready_chunks(EDITS_AT_ONCE));
         while let Some(outcomes) = taken.next().await {
             let mut edits = Vec::new();
             let mut plans = Vec::new();
