@@ -94,7 +94,8 @@ fn compare_first_copies(
         };
         bench.subjects[kafka].order("delete", &topic)?;
         let gigabytes = (copied.records * record_bytes as u64) as f64 / 1e9;
-        let (rate, cpu) = (1e3 * gigabytes / copied.seconds, copied.cpu_seconds / gigabytes);
+        let rate = 1e3 * gigabytes / copied.seconds;
+        let cpu = copied.cpu_seconds / gigabytes;
         bench.tell(format_args!("{name}: {system}'s copier moved {rate:.0} MB/s, for {cpu:.2} s/GB"));
         bench.section.line(RATE, &name).of(system).add(rate);
         bench.section.line(CPU, &name).of(system).add(cpu);
@@ -151,7 +152,8 @@ impl Sides {
     /// It counts from before the mirror is created, and the copy is synced.
     fn copy_with_mirror(&self, bench: &mut Bench, topic: &str, records: u64) -> Result<Copied> {
         let target = &mut bench.subjects[self.ours];
-        let (started, cpu_before) = (Instant::now(), target.total(usage::cpu_seconds)?);
+        let started = Instant::now();
+        let cpu_before = target.total(usage::cpu_seconds)?;
         self.create_mirror(topic)?;
         self.await_records(topic, records)?;
         let seconds = started.elapsed().as_secs_f64();
@@ -192,7 +194,8 @@ impl Sides {
         let mut cpu_seconds =
             || Result::<_>::Ok(usage::cpu_seconds(copier.id())? + target.total(usage::cpu_seconds)?);
         let uncounted = self.await_records(topic, records + 1)?;
-        let (started, cpu_before) = (Instant::now(), cpu_seconds()?);
+        let started = Instant::now();
+        let cpu_before = cpu_seconds()?;
         let copied = self.await_records(topic, 2 * records)?;
         let seconds = started.elapsed().as_secs_f64();
         Ok(Copied { records: copied - uncounted, seconds, cpu_seconds: cpu_seconds()? - cpu_before })

@@ -370,7 +370,8 @@ impl Copier {
         let mut view = partition.source.lock();
         let has_records = gap.start > Offset::ZERO;
         if has_records && gap.start < self.source_start {
-            let (first_offset, end_offset) = (gap.start.0, self.source_start.0);
+            let first_offset = gap.start.0;
+            let end_offset = self.source_start.0;
             view.loss = Some(SourceLoss { first_offset, end_offset, noticed_ms: now_ms });
             partition.note_loss(self.source_start);
             tracing::error!(

@@ -125,6 +125,11 @@ impl Scope {
                 "{name}={value} as a {self} needs cluster version 2; run `anabranch cluster raise-version 2`"
             )));
         }
+        if name == REMOTE_STORAGE_ENABLE && kind.canonical(value) == "true" && image.bucket.is_none() {
+            return Err(invalid(format!(
+                "{name} needs a bucket; set {REMOTE_STORAGE_URL} on the cluster first"
+            )));
+        }
         Ok(())
     }
 

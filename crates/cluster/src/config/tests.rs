@@ -127,6 +127,7 @@ fn a_bad_config_is_refused_with_what_is_allowed() {
     );
     assert!(message(Scope::Topic, "min.cleanable.dirty.ratio", "NaN").contains("from 0 to 1"));
     assert!(message(Scope::Topic, "cleanup.policy", "archive").contains("compact"));
+    assert!(message(Scope::Topic, "remote.storage.enable", "true").contains("needs a bucket"));
     assert!(message(Scope::Cluster, "remote.storage.url", "/mnt/backup").contains("file:///"));
     assert!(message(Scope::Topic, "retention", "1").contains("retention.ms"));
     assert!(message(Scope::Group, "retention.ms", "1").contains("consumer.session.timeout.ms"));

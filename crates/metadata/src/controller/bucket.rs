@@ -156,11 +156,6 @@ pub(super) fn check_tiering(image: &Image, topic: TopicId) -> Result<()> {
     if !own(REMOTE_STORAGE_ENABLE).is_some_and(|value| value.eq_ignore_ascii_case("true")) {
         return Ok(());
     }
-    if image.bucket.is_none() {
-        return Err(invalid(format!(
-            "{REMOTE_STORAGE_ENABLE} needs a bucket; set {REMOTE_STORAGE_URL} on the cluster first"
-        )));
-    }
     let config = image.topic_config(topic);
     if config.compact {
         return Err(invalid(format!(

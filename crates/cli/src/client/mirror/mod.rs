@@ -143,7 +143,8 @@ impl Mirror {
                 Ok(())
             }
             Action::Alter(definition) => {
-                let (source, settings) = (definition.source()?, definition.settings()?);
+                let source = definition.source()?;
+                let settings = definition.settings()?;
                 let mirror = connect().await?.alter_mirror(&definition.name, source, settings).await?;
                 output.print(format!("Altered the mirror {}.\n", mirror.name), status::mirror_json(&mirror))
             }
