@@ -1,6 +1,6 @@
 //! Fetches from one of the source's brokers, and hands what comes to each partition's copier.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -154,9 +154,16 @@ impl Fetcher {
         // In this order, so that no start is past its end.
         let starts = source.list_offsets(&partitions, Place::Start).await;
         let ends = source.list_offsets(&partitions, Place::HighWatermark).await;
+        // ListOffsets goes by name, so it may have answered for a topic that has been created again.
+        let names: BTreeSet<_> = partitions.iter().map(|partition| &*partition.topic).collect();
+        let catalog = source.catalog(Some(names.into_iter().collect())).await;
         self.with_slots(move |slots, shared| {
-            for ((place, start), end) in places.into_iter().zip(starts).zip(ends) {
-                slots[place].step(shared, |copier| copier.take_ends(start?, end?));
+            for (((place, from), start), end) in places.into_iter().zip(partitions).zip(starts).zip(ends) {
+                slots[place].step(shared, |copier| {
+                    let [start, end] = [start?, end?];
+                    catalog.as_ref().map_err(Clone::clone)?.check_same(&from)?;
+                    copier.take_ends(start, end)
+                });
             }
         })
         .await;

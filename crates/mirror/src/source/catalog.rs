@@ -79,6 +79,12 @@ impl Catalog {
         }
     }
 
+    /// Fails unless the partition's topic is still the one of that name.
+    pub(crate) fn check_same(&self, partition: &SourcePartition) -> Result<()> {
+        let known_id: &[u8] = if partition.topic_id.is_nil() { &[] } else { partition.topic_id.as_bytes() };
+        self.topic(&partition.topic, known_id).map(drop)
+    }
+
     pub(crate) fn partition(&self, topic: &SourceTopic, index: i32) -> Result<SourcePartition> {
         let leader = topic.leaders.get(index as usize).copied().flatten();
         let (leader, leader_epoch) = leader
