@@ -83,6 +83,8 @@ pub struct Copier {
     source_start: Offset,
     source_end: Offset,
     wants_ends: bool,
+    /// Where our log ended before the source was asked for its ends. Only that can be held against the answer.
+    end_when_asked: Option<Offset>,
     /// A reader's offset that the next [`take_ends`](Self::take_ends) decides.
     doubted: Option<Offset>,
     /// Open transactions of which the source has no record left, so that it may have dropped their markers too.
@@ -106,6 +108,7 @@ impl Copier {
             source_start: Offset::ZERO,
             source_end: Offset::ZERO,
             wants_ends: true,
+            end_when_asked: None,
             doubted: None,
             vanished: Vec::new(),
             uncommitted: VecDeque::new(),
@@ -138,6 +141,7 @@ impl Copier {
             self.doubted = self.partition.source.lock().take_doubted();
         }
         if self.wants_ends || self.doubted.is_some() {
+            self.end_when_asked.get_or_insert(self.partition.log.log_end_offset());
             return Want::Ends;
         }
         let high_watermark = self.partition.log.high_watermark();
@@ -171,6 +175,10 @@ impl Copier {
             )));
         }
         let own_end = partition.log.log_end_offset();
+        if self.end_when_asked.take() != Some(own_end) {
+            self.restart();
+            return Ok(());
+        }
         if end < own_end {
             return Err(diverged(format_args!(
                 "{partition} ends at offset {end} there, and at {own_end} here"

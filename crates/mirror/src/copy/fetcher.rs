@@ -255,6 +255,11 @@ impl Fetcher {
         for slot in &mut self.slots {
             let Some(reason) = slot.stop.take() else { continue };
             let link = &self.shared.link;
+            // A leader that has been replaced unawares has an old end, which looks like a shorter log.
+            if let Err(error) = link.source.check_leader(&slot.route.from).await {
+                slot.step(&self.shared, |_| Err(error.into()));
+                continue;
+            }
             tracing::error!(
                 "the mirror {:?} stops copying topic {:?}: {reason}",
                 link.name,

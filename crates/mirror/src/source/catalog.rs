@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anabranch_api::Result;
 use anabranch_record::Offset;
@@ -9,7 +10,8 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::{ListOffsetsRequest, MetadataRequest};
+use kafka_protocol::messages::{ListOffsetsRequest, MetadataRequest, MetadataResponse};
+use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::{Source, address_of, check, failed, topic_name};
@@ -17,6 +19,8 @@ use super::{Source, address_of, check, failed, topic_name};
 /// A consumer's, as opposed to a follower's.
 const NO_REPLICA: i32 = -1;
 pub(crate) const READ_COMMITTED: i8 = 1;
+/// How long each broker has to answer when all are asked. Some may be gone for good.
+const POLL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
@@ -94,22 +98,15 @@ impl Catalog {
     }
 }
 
-impl Source {
-    /// Of the topics named, or of all that the mirror's user may describe.
-    pub(crate) async fn catalog(&self, names: Option<Vec<&str>>) -> Result<Catalog> {
-        let named = |name| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
-        let request = MetadataRequest::default()
-            .with_topics(names.map(|names| names.into_iter().map(named).collect()))
-            .with_allow_auto_topic_creation(false);
-        let response = self.call_any(&request).await?;
+impl From<MetadataResponse> for Catalog {
+    fn from(response: MetadataResponse) -> Self {
         let brokers =
             response.brokers.iter().map(|broker| (broker.node_id.0, address_of(&broker.host, broker.port)));
-        let mut catalog = Catalog {
+        let mut catalog = Self {
             cluster_id: response.cluster_id.unwrap_or_default().to_string(),
             brokers: brokers.collect(),
-            ..Catalog::default()
+            ..Self::default()
         };
-        self.learn(&catalog.brokers);
         for topic in response.topics {
             let name = topic.name.unwrap_or_default().to_string();
             if topic.partitions.is_empty() {
@@ -130,7 +127,44 @@ impl Source {
             };
             catalog.topics.insert(name, described);
         }
+        catalog
+    }
+}
+
+fn metadata_request(names: Option<Vec<&str>>) -> MetadataRequest {
+    let named = |name| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
+    MetadataRequest::default()
+        .with_topics(names.map(|names| names.into_iter().map(named).collect()))
+        .with_allow_auto_topic_creation(false)
+}
+
+impl Source {
+    /// Of the topics named, or of all that the mirror's user may describe.
+    pub(crate) async fn catalog(&self, names: Option<Vec<&str>>) -> Result<Catalog> {
+        let catalog = Catalog::from(self.call_any(&metadata_request(names)).await?);
+        self.learn(&catalog.brokers);
         Ok(catalog)
+    }
+
+    /// Asks every broker, and fails if one knows of a later leader. That broker is asked first from then on.
+    pub(crate) async fn check_leader(&self, partition: &SourcePartition) -> Result<()> {
+        let SourcePartition { topic, index, leader, leader_epoch, .. } = partition;
+        let request = &metadata_request(Some(vec![topic]));
+        let epoch_at = async |address: String| {
+            let catalog =
+                Catalog::from(timeout(POLL_TIMEOUT, self.call(&address, request)).await.ok()?.ok()?);
+            catalog.check_same(partition).ok()?;
+            let (_, epoch) = (*catalog.topics[&**topic].leaders.get(*index as usize)?)?;
+            Some((epoch, address))
+        };
+        let addresses = self.addresses.lock().clone();
+        match join_all(addresses.into_iter().map(epoch_at)).await.into_iter().flatten().max() {
+            Some((epoch, address)) if epoch > *leader_epoch => {
+                self.prefer(&address);
+                Err(failed(format!("the source at {leader} no longer leads {topic}-{index}")))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// One result for each partition, in order.
@@ -197,4 +231,76 @@ pub(crate) fn by_leader(partitions: &[SourcePartition]) -> BTreeMap<&str, Vec<&S
     let mut led = BTreeMap::<_, Vec<_>>::new();
     partitions.iter().for_each(|partition| led.entry(partition.leader.as_str()).or_default().push(partition));
     led
+}
+
+#[cfg(test)]
+mod tests {
+    use anabranch_api::v1::MirrorSource;
+    use bytes::BytesMut;
+    use kafka_protocol::messages::api_versions_response::ApiVersion;
+    use kafka_protocol::messages::metadata_response::{MetadataResponsePartition, MetadataResponseTopic};
+    use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
+    use kafka_protocol::protocol::Encodable;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    const VERSION: i16 = 7;
+
+    /// A broker that believes `orders-0` to be in this leader epoch. Ours cannot be kept from hearing that they
+    /// were replaced, as Kafka's can.
+    async fn broker(leader_epoch: i32) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        tokio::spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                tokio::spawn(serve(socket, leader_epoch));
+            }
+        });
+        address
+    }
+
+    async fn serve(mut socket: TcpStream, leader_epoch: i32) -> std::io::Result<()> {
+        loop {
+            let mut request = vec![0; socket.read_u32().await? as usize];
+            socket.read_exact(&mut request).await?;
+            let correlation_id = &request[4..8];
+            let mut response = BytesMut::from(correlation_id);
+            if request[1] == ApiKey::ApiVersions as u8 {
+                let api =
+                    ApiVersion::default().with_api_key(ApiKey::Metadata as i16).with_max_version(VERSION);
+                ApiVersionsResponse::default().with_api_keys(vec![api]).encode(&mut response, 0).unwrap();
+            } else {
+                let partition = MetadataResponsePartition::default().with_leader_epoch(leader_epoch);
+                let topic = MetadataResponseTopic::default()
+                    .with_name(Some(topic_name("orders")))
+                    .with_partitions(vec![partition]);
+                MetadataResponse::default().with_topics(vec![topic]).encode(&mut response, VERSION).unwrap();
+            }
+            socket.write_u32(response.len() as u32).await?;
+            socket.write_all(&response).await?;
+        }
+    }
+
+    #[tokio::test]
+    async fn a_leader_that_was_replaced_unawares_is_found_out_and_no_longer_asked_first() {
+        let replaced = broker(4).await;
+        let bootstrap_servers = format!("{replaced},{}", broker(5).await);
+        let source =
+            Source::new(MirrorSource { bootstrap_servers, ..MirrorSource::default() }, String::new());
+        let epoch = async || source.catalog(None).await.unwrap().topics["orders"].leaders[0].unwrap().1;
+        let led_in = |leader_epoch| SourcePartition {
+            topic: "orders".into(),
+            topic_id: Uuid::nil(),
+            index: 0,
+            leader: replaced.clone(),
+            leader_epoch,
+        };
+        assert_eq!(epoch().await, 4);
+        let error = source.check_leader(&led_in(4)).await.unwrap_err();
+        assert!(error.message().contains("no longer leads orders-0"), "{error}");
+        assert_eq!(epoch().await, 5);
+        assert_eq!(source.check_leader(&led_in(5)).await, Ok(()));
+    }
 }

@@ -36,9 +36,12 @@ pub(crate) struct Source {
 
 impl Source {
     pub(crate) fn of(mirror: &Mirror) -> Self {
-        let settings = mirror.info.source.clone().unwrap_or_default();
+        Self::new(mirror.info.source.clone().unwrap_or_default(), mirror.info.source_cluster_id.clone())
+    }
+
+    fn new(settings: MirrorSource, cluster_id: String) -> Self {
         Self {
-            cluster_id: mirror.info.source_cluster_id.clone(),
+            cluster_id,
             tls: settings.tls.as_ref().map(|tls| Tls::from_message(tls).connector()).transpose(),
             addresses: Mutex::new(bootstrap_servers(&settings).collect()),
             idle: Mutex::default(),
@@ -124,13 +127,17 @@ impl Source {
         for address in addresses {
             match self.call(&address, request).await {
                 Ok(response) => {
-                    self.addresses.lock().sort_by_key(|known| *known != address);
+                    self.prefer(&address);
                     return Ok(response);
                 }
                 Err(error) => _ = first_failure.get_or_insert(error),
             }
         }
         Err(first_failure.unwrap_or_else(|| failed("the source has no address")))
+    }
+
+    fn prefer(&self, address: &str) {
+        self.addresses.lock().sort_by_key(|known| known != address);
     }
 
     /// Adds the source's present brokers to the bootstrap servers, in place of those that it had before.

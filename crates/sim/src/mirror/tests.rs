@@ -117,6 +117,24 @@ fn a_source_that_is_shorter_or_has_another_last_batch_has_diverged() {
     bench.stops(|_| (), "is not the one that was copied");
 }
 
+/// A partition's old fetcher and its new one overlap when the source's leaders move.
+#[test]
+fn an_end_that_another_copier_has_passed_since_it_was_asked_for_is_no_divergence() {
+    let mut bench = Bench::new();
+    bench.write(PLAIN_PRODUCER);
+    let replicas = &bench.world.brokers[bench.leader].process.as_ref().unwrap().replicas;
+    let mut late = Copier::open(replicas, bench.world.mirror.as_ref().unwrap().partition).unwrap();
+    assert_eq!(late.want(), Want::Ends);
+    let old_end = bench.source.end;
+
+    bench.write(PLAIN_PRODUCER);
+    bench.copy(|_| ()).unwrap();
+    assert_eq!(late.want(), Want::Ends);
+    assert_eq!(late.take_ends(Offset::ZERO, old_end), Ok(()));
+    assert_eq!(late.want(), Want::Ends);
+    assert!(matches!(late.take_ends(Offset::ZERO, old_end), Err(CopyError::Stop(_))));
+}
+
 #[test]
 fn a_gap_costs_no_checkpoint_and_stops_a_copy_that_may_have_missed_tombstones() {
     let mut bench = Bench::new();
