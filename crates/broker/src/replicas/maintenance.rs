@@ -97,58 +97,19 @@ impl CleanupOwner for Round<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
-    use anabranch_api::TopicId;
-    use anabranch_api::internal::change::Change as Kind;
-    use anabranch_api::internal::{Change, Delta, Node, PartitionInfo, Role, TopicInfo};
-    use anabranch_cluster::{Image, PartitionId};
-    use anabranch_log::{AppendContext, MemoryDisk, Store, StoreOptions};
-    use anabranch_record::{BatchBuilder, Compression, LeaderEpoch, Limits, validate};
+    use anabranch_log::MemoryDisk;
 
     use super::*;
-
-    const ID: PartitionId = PartitionId::new(TopicId([1; 16]), 0);
-
-    /// Broker 1, which leads a partition that is not tiered, with one record in a closed segment.
-    fn leader() -> Replicas {
-        let store = Store::open(Arc::new(MemoryDisk::new()), "/logs", StoreOptions::default()).unwrap();
-        let replicas = Replicas::for_test(store);
-        replicas.set_session(Some(1));
-        let kinds = [
-            Kind::Node(Node { role: Role::Broker.into(), id: 1, epoch: 1, live: true, ..Node::default() }),
-            Kind::Topic(TopicInfo { id: ID.topic.to_bytes(), name: "orders".into(), ..TopicInfo::default() }),
-            Kind::Partition(PartitionInfo {
-                topic_id: ID.topic.to_bytes(),
-                replicas: vec![1],
-                in_sync_replicas: vec![1],
-                leader: Some(1),
-                ..PartitionInfo::default()
-            }),
-        ];
-        let mut image = Image::default();
-        image
-            .apply(&Delta { version: 1, changes: kinds.map(|kind| Change { change: Some(kind) }).into() })
-            .unwrap();
-        replicas.apply(Arc::new(image));
-
-        let mut builder = BatchBuilder::with_capacity(0);
-        builder.push(0, None, Some(b"in no bucket yet"), &[]);
-        let batch = validate(builder.finish(Compression::None, None), &Limits::default()).unwrap();
-        let log = &replicas.get(ID).unwrap().log;
-        let context = AppendContext { leader_epoch: LeaderEpoch(0), now_ms: 0, writer_epoch: None };
-        log.append(&[batch], context).remove(0).unwrap();
-        log.set_high_watermark(Offset(1));
-        log.roll();
-        replicas
-    }
+    use crate::replicas::testing::{ID, broker_with_a_record, sole_replica};
 
     /// As tiering is turned on or off, maintenance can have the tiered config while the partition has the other.
     #[test]
     fn a_local_retention_deletes_nothing_even_if_the_partition_is_not_tiered() {
         for (is_retention_local, start) in [(true, 0), (false, 1)] {
-            let replicas = leader();
+            let replicas = broker_with_a_record(&MemoryDisk::new(), sole_replica());
             let log = &replicas.get(ID).unwrap().log;
+            log.set_high_watermark(Offset(1));
+            log.roll();
             log.set_config(LogConfig { retention_bytes: Some(0), is_retention_local, ..log.config() });
             assert!(replicas.maintain().is_empty());
             assert_eq!(log.log_start_offset(), Offset(start));

@@ -8,6 +8,8 @@ mod roles;
 mod session;
 mod set_aside;
 mod syncing;
+#[cfg(test)]
+mod testing;
 mod writing;
 
 use std::collections::BTreeMap;
@@ -142,20 +144,6 @@ impl Replicas {
             move_credit_bytes: AtomicI64::new(0),
             stopping: AtomicBool::new(false),
         }
-    }
-
-    /// Broker 1.
-    #[cfg(test)]
-    pub(crate) fn for_test(store: Arc<Store>) -> Self {
-        let setup = Setup {
-            writers: 1,
-            clock: Arc::default(),
-            min_free_bytes: 0,
-            reserve: None,
-            stored_version: None,
-            journal_salt: 0,
-        };
-        Self::new(NodeId(1), store, setup)
     }
 
     pub fn id(&self) -> NodeId {

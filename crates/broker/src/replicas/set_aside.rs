@@ -139,53 +139,28 @@ fn state_of(image: &Image, id: PartitionId) -> Option<&PartitionState> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
-    use anabranch_api::TopicId;
     use anabranch_api::internal::change::Change as Kind;
-    use anabranch_api::internal::{Change, DeletedTopic, Delta, Node, PartitionInfo, Role, TopicInfo};
-    use anabranch_log::{AppendContext, MemoryDisk, Store, StoreOptions};
-    use anabranch_record::{BatchBuilder, Compression, LeaderEpoch, Limits, validate};
+    use anabranch_api::internal::{DeletedTopic, PartitionInfo};
+    use anabranch_log::MemoryDisk;
 
     use super::*;
+    use crate::replicas::testing::{ID, apply, broker_with_a_record, sole_replica};
 
-    const ID: PartitionId = PartitionId { topic: TopicId([1; 16]), index: 0 };
-
-    fn apply(replicas: &Replicas, kinds: Vec<Kind>) {
-        let mut image = Image::clone(&replicas.image());
-        let changes = kinds.into_iter().map(|kind| Change { change: Some(kind) }).collect();
-        image.apply(&Delta { version: image.version + 1, changes }).unwrap();
-        replicas.apply(Arc::new(image));
-        replicas.delete_data().unwrap();
-    }
-
-    fn in_sync(partition_epoch: i32, in_sync_replicas: &[i32]) -> Kind {
-        Kind::Partition(PartitionInfo {
+    fn in_sync(partition_epoch: i32, in_sync_replicas: &[i32]) -> PartitionInfo {
+        PartitionInfo {
             topic_id: ID.topic.to_bytes(),
             replicas: vec![1, 2, 3],
             in_sync_replicas: in_sync_replicas.to_vec(),
             leader: Some(2),
             partition_epoch,
             ..PartitionInfo::default()
-        })
+        }
     }
 
     /// Broker 1, which has begun to rebuild a log while its image still shows it in sync.
     fn rebuilding(disk: &MemoryDisk) -> Replicas {
-        let store = Store::open(Arc::new(disk.clone()), "/logs", StoreOptions::default()).unwrap();
-        let replicas = Replicas::for_test(store);
-        replicas.set_session(Some(1));
-        let node = Node { role: Role::Broker.into(), id: 1, epoch: 1, live: true, ..Node::default() };
-        let topic = TopicInfo { id: ID.topic.to_bytes(), name: "orders".into(), ..TopicInfo::default() };
-        apply(&replicas, vec![Kind::Node(node), Kind::Topic(topic), in_sync(0, &[1, 2, 3])]);
-
-        let mut builder = BatchBuilder::with_capacity(0);
-        builder.push(0, None, Some(b"perhaps the last copy"), &[]);
-        let batch = validate(builder.finish(Compression::None, None), &Limits::default()).unwrap();
-        let context = AppendContext { leader_epoch: LeaderEpoch(0), now_ms: 0, writer_epoch: None };
-        let partition = replicas.get(ID).unwrap();
-        partition.log.append(&[batch], context).remove(0).unwrap();
-        replicas.rebuild_from_empty(&partition).unwrap();
+        let replicas = broker_with_a_record(disk, in_sync(0, &[1, 2, 3]));
+        replicas.rebuild_from_empty(&replicas.get(ID).unwrap()).unwrap();
         replicas
     }
 
@@ -199,21 +174,17 @@ mod tests {
         let replicas = rebuilding(&MemoryDisk::new());
         assert!(is_kept(&replicas));
         for (epoch, others) in [(1, [2, 3]), (2, [1, 2])] {
-            apply(&replicas, vec![in_sync(epoch, &others)]);
+            apply(&replicas, vec![Kind::Partition(in_sync(epoch, &others))]);
             assert!(is_kept(&replicas));
         }
-        apply(&replicas, vec![in_sync(3, &[1, 2, 3])]);
+        apply(&replicas, vec![Kind::Partition(in_sync(3, &[1, 2, 3]))]);
         assert!(!is_kept(&replicas));
     }
 
     #[test]
     fn that_of_a_sole_replica_is_kept_for_a_day() {
         let replicas = rebuilding(&MemoryDisk::new());
-        let Kind::Partition(partition) = in_sync(1, &[1]) else { unreachable!() };
-        apply(
-            &replicas,
-            vec![Kind::Partition(PartitionInfo { replicas: vec![1], leader: Some(1), ..partition })],
-        );
+        apply(&replicas, vec![Kind::Partition(PartitionInfo { partition_epoch: 1, ..sole_replica() })]);
         assert!(is_kept(&replicas));
         replicas.set_aside.lock().announced.values_mut().for_each(|dir| dir.at_ms -= SOLE_REPLICA_KEEP_MS);
         assert!(!is_kept(&replicas));
@@ -231,10 +202,10 @@ mod tests {
     fn on_a_full_disk_it_goes_only_if_enough_other_replicas_are_in_sync() {
         let disk = MemoryDisk::new();
         let replicas = rebuilding(&disk);
-        apply(&replicas, vec![in_sync(1, &[2])]);
+        apply(&replicas, vec![Kind::Partition(in_sync(1, &[2]))]);
         disk.fill_up();
         assert!(is_kept(&replicas));
-        apply(&replicas, vec![in_sync(2, &[2, 3])]);
+        apply(&replicas, vec![Kind::Partition(in_sync(2, &[2, 3]))]);
         assert!(!is_kept(&replicas));
     }
 }
