@@ -30,7 +30,7 @@ TEST_THREADS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 # under compat:: run against Apache Kafka. The short part has every client write and read, and each feature once.
 SHORT_COMPAT_TESTS := examples:: compat::crossing::records_cross compat::first_day::a_program_with_no_waits \
 	compat::transactions::only_what_commits compat::tools::keys_lag compat::group_lanes::grows_shrinks_and_is_rewound::java3 \
-	compat::mirrors::trying \
+	compat::mirrors::trying compat::single_sign_on:: \
 	$(addsuffix ::java4,compat::admin::manages_topics_and_reads_groups compat::groups::members_share_and_take_over \
 		compat::lanes::gaps_and_retention_trouble_no_client compat::group_lanes::a_lane_that_began_at_the_end_skips_nothing_later \
 		compat::security::works_over_sasl_ssl)
@@ -110,9 +110,10 @@ test-differential: target/kafka/libs
 	SEED=$(SEED) SEEDS=$(SEEDS) $(CARGO) test $(WORKSPACE) --test wire -- --ignored --nocapture differential::
 
 # It takes Chromium from PATH, or from CHROMIUM.
-test-console: target/console/.done target/kafka/libs
+test-console: target/console/.done target/kafka/libs target/clients/js/.done
 	$(CARGO) build $(SLOW) --test e2e --bin anabranch --example handler
-	BUILD="$(CURDIR)/target/debug" KAFKA_LIBS="$(CURDIR)/target/kafka/libs" node --test --test-concurrency=2 \
+	BUILD="$(CURDIR)/target/debug" KAFKA_LIBS="$(CURDIR)/target/kafka/libs" \
+		PROVIDER="$(CURDIR)/target/clients/js/provider.js" node --test --test-concurrency=2 \
 		--test-reporter=spec $(addprefix $(<D)/,$(notdir $(wildcard crates/console/browser/*.test.js)))
 
 # The tests mount file systems, which a namespace of their own keeps from outliving them. They run one at a time,

@@ -86,6 +86,7 @@ impl ErrorCode {
                 | Self::NotMetadataLeader
                 | Self::TransactionEnding
                 | Self::OffsetsPending
+                | Self::TokenExpired
         )
     }
 
@@ -129,7 +130,7 @@ impl ErrorCode {
             | Self::GroupNotAuthorized
             | Self::ClusterNotAuthorized
             | Self::TransactionalIdNotAuthorized => Code::PermissionDenied,
-            Self::Unauthenticated | Self::TlsFailed => Code::Unauthenticated,
+            Self::Unauthenticated | Self::TokenExpired | Self::TlsFailed => Code::Unauthenticated,
             Self::UnknownUser | Self::UnknownMirror => Code::NotFound,
             Self::UserExists | Self::MirrorExists => Code::AlreadyExists,
             Self::MirrorSourceFailed => Code::FailedPrecondition,

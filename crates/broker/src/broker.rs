@@ -47,6 +47,8 @@ pub struct Config {
     pub rack: String,
     /// Whether its clients must authenticate, if the cluster has a say in that.
     pub authenticates: Option<bool>,
+    /// Its `--oidc-*` flags.
+    pub oidc: Option<anabranch_api::internal::OidcSettings>,
 }
 
 /// A broker's data directory, locked and recovered.
@@ -141,6 +143,7 @@ impl Broker {
             listeners: config.listeners,
             rack: config.rack,
             authenticates: config.authenticates,
+            oidc: config.oidc,
             intact_since_epoch,
             session_listener: Some(replicas.clone()),
             clock: replicas.clock.clone(),

@@ -19,26 +19,22 @@ impl Readiness {
         if *self.caught_up_in_session.lock() == Some(session) {
             return None;
         }
-        let partitions = image
-            .topics
-            .values()
-            .flat_map(|topic| topic.indexed().map(move |(index, one)| (topic, index, one)));
+        let partitions = image.topics.values().flat_map(|topic| topic.partitions.iter());
         // With no leader there is nothing to catch up with, and no partition yet counts on a replica that a move brings.
-        let mut behind = partitions.filter(|(_, _, partition)| {
+        let behind = partitions.filter(|partition| {
             partition.leader.is_some()
                 && partition.replicas.contains(&broker)
                 && !partition.adding_replicas.contains(&broker)
                 && !partition.in_sync_replicas.contains(&broker)
         });
-        let Some((topic, index, _)) = behind.next() else {
-            *self.caught_up_in_session.lock() = Some(session);
-            return None;
-        };
-        let others = match behind.count() {
-            0 => String::new(),
-            count => format!(" and {count} more"),
-        };
-        Some(format!("broker {broker} is catching up on {}-{index}{others}", topic.name))
+        // Anybody may ask, so no topic is named.
+        match behind.count() {
+            0 => {
+                *self.caught_up_in_session.lock() = Some(session);
+                None
+            }
+            count => Some(format!("broker {broker} is catching up on {count} of its partitions")),
+        }
     }
 }
 
@@ -78,7 +74,7 @@ mod tests {
         let in_sync = Partition { in_sync_replicas: vec![OTHER, ME], ..behind() };
         assert_eq!(
             readiness.obstacle(ME, &image(1, behind())).unwrap(),
-            "broker 1 is catching up on orders-0"
+            "broker 1 is catching up on 1 of its partitions"
         );
         assert_eq!(readiness.obstacle(ME, &image(1, in_sync)), None);
         assert_eq!(readiness.obstacle(ME, &image(1, behind())), None);

@@ -1,5 +1,6 @@
 //! A client's settings, and its first contact with the cluster.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result};
@@ -9,7 +10,8 @@ use base64::prelude::*;
 use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 
 use crate::scram::Scram;
-use crate::{Client, ScramMechanism, Tls};
+use crate::tokens::Tokens;
+use crate::{Client, ClientCredentials, ScramMechanism, Tls};
 
 pub(crate) const AUTHORIZATION_HEADER: &str = "authorization";
 
@@ -27,6 +29,7 @@ pub struct ClientBuilder {
     /// It is marked as sensitive, so `Debug` does not show it.
     authorization: Option<AsciiMetadataValue>,
     scram: Option<Scram>,
+    client_credentials: Option<ClientCredentials>,
 }
 
 #[derive(Debug)]
@@ -54,6 +57,7 @@ impl ClientBuilder {
             is_between_services: false,
             authorization: None,
             scram: None,
+            client_credentials: None,
         }
     }
 
@@ -92,7 +96,14 @@ impl ClientBuilder {
     pub fn credentials(mut self, user: impl AsRef<str>, password: impl AsRef<str>) -> Self {
         self.authorization = Some(authorization(user.as_ref(), password.as_ref()));
         self.scram = None;
+        self.client_credentials = None;
         self
+    }
+
+    /// Makes every call with a token from an OIDC provider, and renews it in time. Open streams go on across that.
+    /// The token goes with each call, so use it with [`tls`](Self::tls).
+    pub fn client_credentials(self, credentials: ClientCredentials) -> Self {
+        Self { client_credentials: Some(credentials), authorization: None, scram: None, ..self }
     }
 
     /// Makes every call as this user, and never sends the password in clear. Without [`tls`](Self::tls), each
@@ -146,7 +157,10 @@ impl ClientBuilder {
             headers.insert(AUTHORIZATION_HEADER, authorization);
         }
         let Self { client_id, request_timeout, relay, .. } = self;
-        Ok(Client::new(Settings { seeds, request_timeout, relay, tls, scram }, &client_id, headers))
+        let mut client =
+            Client::new(Settings { seeds, request_timeout, relay, tls, scram }, &client_id, headers);
+        client.tokens = self.client_credentials.map(|credentials| Arc::new(Tokens::new(credentials)));
+        Ok(client)
     }
 }
 

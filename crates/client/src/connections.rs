@@ -20,6 +20,7 @@ use tonic::{Extensions, Request, Response, Status};
 
 use crate::ClientBuilder;
 use crate::builder::{AUTHORIZATION_HEADER, Settings, authorization};
+use crate::tokens::Tokens;
 
 /// How long one broker gets to answer before another is tried.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -30,6 +31,7 @@ pub struct Client {
     pub(crate) shared: Arc<Shared>,
     client_id: Arc<str>,
     headers: Arc<MetadataMap>,
+    pub(crate) tokens: Option<Arc<Tokens>>,
 }
 
 #[derive(Debug)]
@@ -52,6 +54,12 @@ pub(crate) struct Addresses {
     advertised_seeds: HashSet<String>,
     /// Advertised addresses that were reached by relay instead.
     pub(crate) relayed: HashSet<String>,
+}
+
+impl Addresses {
+    pub(crate) fn channels(&self) -> Vec<Channel> {
+        self.channels.values().cloned().collect()
+    }
 }
 
 impl Client {
@@ -81,6 +89,7 @@ impl Client {
             shared: Arc::new(Shared { settings, addresses, cluster_id: OnceLock::new() }),
             client_id: client_id.into(),
             headers: Arc::new(headers),
+            tokens: None,
         }
     }
 
@@ -88,8 +97,12 @@ impl Client {
     /// [`describe_caller`](Self::describe_caller) tells whether the password is right.
     #[must_use]
     pub fn with_credentials(&self, user: impl AsRef<str>, password: impl AsRef<str>) -> Self {
+        self.with_authorization(authorization(user.as_ref(), password.as_ref()))
+    }
+
+    pub(crate) fn with_authorization(&self, header: AsciiMetadataValue) -> Self {
         let mut headers = (*self.headers).clone();
-        headers.insert(AUTHORIZATION_HEADER, authorization(user.as_ref(), password.as_ref()));
+        headers.insert(AUTHORIZATION_HEADER, header);
         self.on_behalf_of(&self.client_id, headers)
     }
 
@@ -97,7 +110,12 @@ impl Client {
     #[doc(hidden)]
     #[must_use]
     pub fn on_behalf_of(&self, client_id: &str, headers: MetadataMap) -> Self {
-        Self { shared: self.shared.clone(), client_id: client_id.into(), headers: Arc::new(headers) }
+        Self {
+            shared: self.shared.clone(),
+            client_id: client_id.into(),
+            headers: Arc::new(headers),
+            tokens: None,
+        }
     }
 
     /// A request with this client's headers.
@@ -106,6 +124,9 @@ impl Client {
         let mut headers = (*self.headers).clone();
         if let Some(cluster_id) = self.shared.cluster_id.get() {
             headers.insert(CLUSTER_ID_HEADER, cluster_id.clone());
+        }
+        if let Some(token) = self.tokens.as_deref().and_then(Tokens::header) {
+            headers.insert(AUTHORIZATION_HEADER, token);
         }
         Request::from_parts(headers, Extensions::default(), message)
     }
@@ -154,6 +175,9 @@ impl Client {
 
     /// Asks every bootstrap server at once, so that a dead one costs nothing.
     pub(crate) async fn find_a_broker(&self, time_limit: Duration) -> Result<()> {
+        if let Some(tokens) = &self.tokens {
+            tokens.start(&self.shared).await?;
+        }
         let mut probes = FuturesUnordered::new();
         for seed in &self.shared.settings.seeds {
             probes.push(async move { (seed, self.probe(seed, time_limit).await) });
@@ -173,7 +197,7 @@ impl Client {
                 Err(error) if error.code() == ErrorCode::Unauthenticated => {
                     return Err(error.context(format_args!("the broker at {seed}")));
                 }
-                Err(error) if error.code() == ErrorCode::TlsFailed => {
+                Err(error) if matches!(error.code(), ErrorCode::TlsFailed | ErrorCode::TokenExpired) => {
                     refusal = Some(error.context(format_args!("the broker at {seed}")));
                 }
                 Err(error) => failures.push(format!("{seed} ({error})")),
@@ -193,10 +217,11 @@ impl Client {
         let mut failure = looked_up.err().unwrap_or_else(|| Error::new(ErrorCode::TimedOut, "timed out"));
         let attempts = async {
             loop {
+                let began = Instant::now();
                 match stub
                     .describe_cluster(self.request(message!(DescribeClusterRequest {})))
                     .await
-                    .map_err(Error::from)
+                    .map_err(|status| self.judge(status.into(), began))
                 {
                     Err(error) if error.is_retriable() => failure = error,
                     outcome => return outcome.map(Response::into_inner),
@@ -214,12 +239,13 @@ impl Client {
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let address = self.current_address();
+        let began = Instant::now();
         let answer = timeout(time_limit, call(self.channel(&address, false)?));
         let error = tokio::select! {
             biased;
             answer = answer => match answer {
                 Ok(Ok(response)) => return Ok(response.into_inner()),
-                Ok(Err(status)) => Error::from(status),
+                Ok(Err(status)) => self.judge(status.into(), began),
                 Err(_) => Error::new(ErrorCode::TimedOut, format!("no answer within {time_limit:.1?}")),
             },
             error = self.until_fenced(&address) => error,

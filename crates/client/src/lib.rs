@@ -28,6 +28,7 @@ pub mod routing;
 pub mod scram;
 mod security;
 mod tls;
+mod tokens;
 mod topics;
 mod transactions;
 
@@ -55,5 +56,6 @@ pub use groups::{OffsetReset, ResetTarget, Selection};
 pub use mirrors::{MirrorSettings, MirrorSource, Promotion};
 pub use security::{AclSelection, NewAcl, QuotaChange};
 pub use tls::Tls;
+pub use tokens::ClientCredentials;
 pub use topics::{ConfigChange, ConfigScope, FoundOffset, NewTopic, OffsetSpec};
 pub use transactions::GroupOffsets;

@@ -126,12 +126,14 @@ impl Client {
     ) -> Result<(mpsc::Sender<Req>, Messages<Res>)> {
         let open = |address: String| {
             let (sender, requests) = outbox(capacity);
+            let began = tokio::time::Instant::now();
             let mut request = self.request(requests);
             request.metadata_mut().insert(BROKER_ID_HEADER, broker.id.0.into());
             let opening = self.channel(&address, true).map(|channel| bulk::call(channel, path, request));
             async move {
                 let opened = timeout(QUICK_CALL_TIMEOUT, opening?).await;
-                Ok::<_, Error>((sender, opened.map_err(|_| Error::new(ErrorCode::TimedOut, "no answer"))??))
+                let opened = opened.map_err(|_| Error::new(ErrorCode::TimedOut, "no answer"))?;
+                Ok::<_, Error>((sender, opened.map_err(|error| self.judge(error, began))?))
             }
         };
         if self.shared.addresses.lock().relayed.contains(&broker.address) {

@@ -32,7 +32,7 @@ macro_rules! security {
 pub struct NewAcl(Acl);
 
 impl NewAcl {
-    /// Lets a principal, such as `User:billing` or `User:*`, do something.
+    /// Lets a principal, such as `User:billing`, `Group:finance` or `User:*`, do something.
     pub fn allow(principal: impl Into<String>, operation: AclOperation) -> Self {
         Self(message!(Acl {
             resource_type: ResourceType::Cluster.into(),

@@ -11,6 +11,8 @@ const MAX_CLIENT_ID_CHARS: usize = 255;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Caller {
     pub principal: Arc<str>,
+    /// The `Group:` principals of its token, in order.
+    pub groups: Arc<[String]>,
     /// The label that the client gave itself. It proves nothing, and holds no control characters.
     pub client_id: Arc<str>,
     pub address: IpAddr,
@@ -25,6 +27,8 @@ pub enum Proof {
     /// It has yet to authenticate, and may do nothing.
     Missing,
     Certificate,
+    /// A token of the cluster's OIDC provider. The client port sees to it that the caller ends with the token.
+    Token,
     /// The password of the user that this version of the image created. It counts while that user exists.
     Password {
         created_version: u64,
@@ -36,7 +40,13 @@ impl Caller {
     pub fn anonymous(peer: IpAddr, label: &[u8]) -> Self {
         let client_id = tidy(label);
         let address = peer.to_canonical();
-        Self { principal: ANONYMOUS.into(), client_id, address, proof: Proof::NotNeeded }
+        Self {
+            principal: ANONYMOUS.into(),
+            groups: Arc::default(),
+            client_id,
+            address,
+            proof: Proof::NotNeeded,
+        }
     }
 
     pub fn relabel(&mut self, label: &[u8]) {
@@ -46,7 +56,13 @@ impl Caller {
     /// The same client, as the user that it has proved to be.
     #[must_use]
     pub fn proved(self, user: &str, proof: Proof) -> Self {
-        Self { principal: format!("{USER_PREFIX}{user}").into(), proof, ..self }
+        Self { principal: format!("{USER_PREFIX}{user}").into(), groups: Arc::default(), proof, ..self }
+    }
+
+    /// The same client, as the holder of a token for this user and these `Group:` principals.
+    #[must_use]
+    pub fn with_token(self, user: &str, groups: Arc<[String]>) -> Self {
+        Self { groups, ..self.proved(user, Proof::Token) }
     }
 
     /// The principal without its type.

@@ -122,3 +122,36 @@ scene("users, ACLs and quotas are managed, and a user with few rights is told so
   await press(page, "Access");
   await shows(page, "h1", "Not allowed");
 });
+
+scene(
+  "a login through the provider has its groups' rights, and outlasts its token and key",
+  async (stage, page) => {
+    const rotateKeys = await stage.provider(5);
+    const provider = [
+      `--oidc-issuer=${stage.issuer}`,
+      "--oidc-audience=kafka",
+      "--oidc-clock-skew-seconds=1",
+    ];
+    await stage.securedDev("--topic=orders:1", "--topic=wages:1", ...provider, "--oidc-client-id=console");
+    await stage.run(["acls", "--add", "--allow-principal=Group:staff", "--operation=Read", "--topic=orders"]);
+
+    await page.goto(`${stage.url}/login/callback?code=planted&state=planted`);
+    await shows(page, "#notice", "did not begin in this browser");
+    await page.goto(`${stage.url}/topics`);
+    await page.getByRole("link", { name: "Log in with single sign-on" }).click();
+    await fill(page, { username: "ann", password: "her password" });
+    await page.getByRole("button", { name: "Sign In" }).click();
+    await shows(page, "#content", "orders");
+    assert.equal(page.url(), `${stage.url}/topics`);
+    assert.doesNotMatch(await page.locator("#content").innerText(), /wages/);
+
+    await rotateKeys();
+    // The lifetime of a token is the condition.
+    await page.waitForTimeout(7000);
+    await page.goto(`${stage.url}/topics/orders`);
+    await shows(page, "h1", "orders");
+    await press(page, "Log out");
+    await page.goto(`${stage.url}/topics`);
+    await page.locator(".login").waitFor();
+  },
+);

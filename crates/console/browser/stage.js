@@ -15,6 +15,7 @@ import { chromium } from "playwright-core";
 const DEADLINE_MS = 60000;
 const BUILD = process.env.BUILD ?? "target/debug";
 const KAFKA_LIBS = process.env.KAFKA_LIBS ?? "target/kafka/libs";
+const PROVIDER = process.env.PROVIDER ?? "target/clients/js/provider.js";
 export const ADMIN_PASSWORD = "the admin's password";
 
 /** Playwright's own flags turn off Chromium's background networking. Root cannot use its sandbox. */
@@ -35,6 +36,8 @@ export class Stage {
   #log = "";
   clients = "";
   url = "";
+  /** That of the OIDC provider, if there is one. */
+  issuer = "";
   /** @type {Record<string, string>} */
   #variables = {};
 
@@ -75,6 +78,22 @@ export class Stage {
       "--from-beginning",
       ...flags,
     ]);
+  }
+
+  /**
+   * Starts the OIDC provider, and returns a function that rotates its keys.
+   * @param {number} tokenSeconds
+   */
+  async provider(tokenSeconds) {
+    const [program, ...words] = process.env.OIDC_PROVIDER ? [process.env.OIDC_PROVIDER] : ["node", PROVIDER];
+    const child = this.#start(program, [...words, String(tokenSeconds)]);
+    const lines = createInterface(child.stdout)[Symbol.asyncIterator]();
+    this.issuer = (await lines.next()).value;
+    this.#variables.ANABRANCH_OIDC_CLIENT_SECRET = "client-secret";
+    return async () => {
+      child.stdin.write("rotate\n");
+      await lines.next();
+    };
   }
 
   /**
@@ -195,7 +214,7 @@ export class Stage {
 
 /**
  * Runs a test with a stage and a page of its own. It fails if the page throws, breaks its content security policy,
- * opens a dialog, is wider than its window, or asks for anything outside the console.
+ * opens a dialog, is wider than its window, or asks for anything outside the console and its provider.
  * @param {import("playwright-core").Browser} browser
  * @param {{ width: number, height: number }} viewport
  * @param {(stage: Stage, page: import("playwright-core").Page) => Promise<void>} body
@@ -217,7 +236,10 @@ export async function onStage(browser, viewport, body) {
       if (document.documentElement.scrollWidth > innerWidth) console.error(`${location.href} is too wide`);
     }),
   );
-  page.on("request", (request) => request.url().startsWith(stage.url) || faults.push(request.url()));
+  page.on("request", (request) => {
+    const origins = [stage.url, stage.issuer].filter(Boolean).map((url) => new URL(url).origin);
+    if (!origins.includes(new URL(request.url()).origin)) faults.push(request.url());
+  });
   try {
     await body(stage, page);
     assert.deepEqual(faults, []);

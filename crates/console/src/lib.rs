@@ -4,6 +4,7 @@
 
 mod access;
 mod cluster;
+mod cookies;
 mod format;
 mod forms;
 mod groups;
@@ -16,6 +17,7 @@ mod page;
 mod params;
 mod records;
 mod sessions;
+mod single_sign_on;
 mod topics;
 mod trends;
 
@@ -39,6 +41,7 @@ pub use self::guard::is_expected_host;
 use self::guesses::Guesses;
 use self::page::Failure;
 use self::sessions::Sessions;
+pub use self::single_sign_on::SingleSignOn;
 use self::trends::Trends;
 
 /// A record of 1 MiB takes three times that in a form.
@@ -58,6 +61,8 @@ pub struct Config {
     pub allowed_hosts: Vec<String>,
     /// The cluster is known to authenticate. Otherwise the console finds out.
     pub needs_login: bool,
+    /// Absent if people log in only with passwords.
+    pub single_sign_on: Option<SingleSignOn>,
     /// How long a login lasts at most.
     pub login_lifetime: Duration,
     /// What to show in place of a broker's address that only the console uses.
@@ -69,6 +74,7 @@ struct Console {
     client: Client,
     allowed_hosts: Vec<String>,
     needs_login: AtomicBool,
+    single_sign_on: Option<single_sign_on::Flow>,
     public_addresses: HashMap<String, String>,
     login_lifetime: Duration,
     sessions: Sessions,
@@ -83,11 +89,13 @@ struct Console {
 
 /// Every page of the console.
 pub fn routes(config: Config) -> Router {
-    let Config { client, allowed_hosts, needs_login, login_lifetime, public_addresses } = config;
+    let Config { client, allowed_hosts, needs_login, single_sign_on, login_lifetime, public_addresses } =
+        config;
     let console = Arc::new(Console {
         client,
         allowed_hosts,
         needs_login: needs_login.into(),
+        single_sign_on: single_sign_on.map(single_sign_on::Flow::new),
         public_addresses,
         login_lifetime,
         sessions: Sessions::default(),
@@ -133,6 +141,8 @@ pub fn routes(config: Config) -> Router {
         .route_layer(from_fn_with_state(console.clone(), login::admit))
         .route("/", get(async || Redirect::to("/groups")))
         .route("/login", get(login::form).post(login::log_in).layer(DefaultBodyLimit::max(MAX_LOGIN_BYTES)))
+        .route("/login/provider", get(single_sign_on::begin))
+        .route(single_sign_on::CALLBACK, get(single_sign_on::finish))
         .route("/logout", post(login::log_out))
         .route("/assets/console.css", asset("text/css; charset=utf-8", include_str!("../assets/console.css")))
         .route("/assets/console.js", asset("text/javascript", include_str!("../assets/console.js")))

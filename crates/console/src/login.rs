@@ -9,8 +9,8 @@ use askama::Template;
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{FromRequest, Request, State};
-use axum::http::uri::{Authority, PathAndQuery};
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::uri::PathAndQuery;
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 
@@ -19,36 +19,27 @@ use crate::guard::text;
 use crate::page::{Answer, Failure, Page, Section, invalid};
 use crate::params::{Link, Params};
 use crate::sessions::Visitor;
-use crate::{Console, format};
+use crate::{Console, cookies, format};
 
 /// They travel in a header, and one that is too large breaks the connections that all visitors share.
 const MAX_CREDENTIAL_BYTES: usize = 4096;
 /// How long somebody who is not logged in may take to send a form.
 const STRANGERS_FORM_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Browsers send a host's cookies to all its ports, and two consoles there must not log each other out.
-fn cookie_name(headers: &HeaderMap) -> String {
-    let port = text(headers, "host").and_then(|host| host.parse::<Authority>().ok()?.port_u16());
-    port.map_or_else(|| "anabranch-session".to_owned(), |port| format!("anabranch-session-{port}"))
-}
+const SESSION_COOKIE: &str = "anabranch-session";
 
 fn token(headers: &HeaderMap) -> Option<&str> {
-    let name = cookie_name(headers);
-    let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|line| line.to_str().ok());
-    let mut cookies = lines.flat_map(|line| line.split(';'));
-    cookies.find_map(|cookie| cookie.trim().strip_prefix(&name)?.strip_prefix('='))
+    cookies::find(headers, SESSION_COOKIE)
 }
 
-/// An empty token removes the cookie. `Lax` lets a link that somebody shared open without another login.
-fn with_cookie(headers: &HeaderMap, token: &str, to: &str) -> Response {
-    let is_https = text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"));
-    let cookie = format!(
-        "{}={token}; Path=/; HttpOnly; SameSite=Lax{}{}",
-        cookie_name(headers),
-        if is_https { "; Secure" } else { "" },
-        if token.is_empty() { "; Max-Age=0" } else { "" },
-    );
-    ([(header::SET_COOKIE, cookie)], Redirect::to(to)).into_response()
+/// An empty token removes the cookie.
+fn with_cookie(headers: &HeaderMap, token: &str, is_https: bool, to: &str) -> Response {
+    ([cookies::set(headers, SESSION_COOKIE, token, is_https)], Redirect::to(to)).into_response()
+}
+
+/// It holds for a form, also behind a proxy.
+fn is_from_https(headers: &HeaderMap) -> bool {
+    text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"))
 }
 
 impl Console {
@@ -60,7 +51,25 @@ impl Console {
         token(headers).into_iter().for_each(|token| self.sessions.close(token));
     }
 
-    /// Ends the session if `response` shows that its password was changed, or its user deleted.
+    /// Begins a session in which `client` acts as `caller`, and leads on to `next`.
+    pub(crate) fn open_session(
+        &self,
+        headers: &HeaderMap,
+        client: Client,
+        caller: CallerDescription,
+        is_https: bool,
+        next: &str,
+    ) -> Response {
+        self.end_session(headers);
+        let user = caller.principal.strip_prefix("User:").unwrap_or(&caller.principal);
+        let credential_id = caller.credential_id.into();
+        let visitor = Visitor { user: Some(user.into()), client, login: uuid::Uuid::new_v4(), credential_id };
+        let token = self.sessions.open(visitor, Instant::now(), self.login_lifetime);
+        tracing::info!("{user:?} logged in to the console");
+        with_cookie(headers, &token, is_https, local_path(next))
+    }
+
+    /// Ends the session if `response` shows that its password was changed, its user deleted, or its token not renewed.
     fn ends_session(&self, response: &Response, headers: &HeaderMap) -> bool {
         let has_ended = response.status() == StatusCode::UNAUTHORIZED;
         if has_ended {
@@ -89,7 +98,7 @@ impl Console {
     }
 }
 
-async fn describe_caller(client: &Client) -> anabranch_client::Result<CallerDescription> {
+pub(crate) async fn describe_caller(client: &Client) -> anabranch_client::Result<CallerDescription> {
     client.make_contact().await?;
     client.describe_caller().await
 }
@@ -161,14 +170,17 @@ fn log_in_for(wanted: impl std::fmt::Display) -> Response {
 struct Login<'a> {
     user: &'a str,
     next: &'a str,
+    /// Where single sign-on begins.
+    provider: Option<Link>,
 }
 
-fn page(params: &Params) -> Page {
-    Page::new("Log in", Section::None, &Login { user: params.text("user"), next: params.text("next") })
+pub(crate) fn page(console: &Console, user: &str, next: &str) -> Page {
+    let provider = console.single_sign_on.as_ref().map(|_| Link::to("/login/provider").with("next", next));
+    Page::new("Log in", Section::None, &Login { user, next, provider })
 }
 
-pub(crate) async fn form(params: Params) -> Answer {
-    let mut page = page(&params);
+pub(crate) async fn form(State(console): State<Arc<Console>>, params: Params) -> Answer {
+    let mut page = page(&console, params.text("user"), params.text("next"));
     if params.text("next").contains(&format!("?{HELD}=")) {
         page.warn("Nothing was done this time, since your login had ended. Log in, and the form comes back as you filled it in.");
     }
@@ -181,50 +193,45 @@ pub(crate) async fn log_in(
     params: Params,
 ) -> Answer {
     let user = params.text("user");
+    let page = || page(&console, user, params.text("next"));
     // The rest of such a name would pass for the start of the password.
     if user.contains(':') {
-        return page(&params).refuse(invalid("A user's name has no colon."));
+        return page().refuse(invalid("A user's name has no colon."));
     }
     if user.len() + params.text("password").len() > MAX_CREDENTIAL_BYTES {
-        return page(&params).refuse(invalid("The user's name or the password is too long."));
+        return page().refuse(invalid("The user's name or the password is too long."));
     }
     if let Err(wait) = console.guesses.admit(user, Instant::now()) {
         let wait = format::counted(wait.as_secs_f64().ceil(), "second");
         let message = format!(
             "There were too many wrong passwords for this user, so this one was not tried. Wait {wait}."
         );
-        return page(&params).refuse(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+        return page().refuse(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
     }
     let client = console.client.with_credentials(user, params.text("password"));
     let next = local_path(params.text("next"));
     match describe_caller(&client).await {
         Ok(caller) if caller.authenticated => {
             console.guesses.forget(user);
-            console.end_session(&headers);
-            let credential_id = caller.credential_id.into();
-            let visitor =
-                Visitor { user: Some(user.into()), client, login: uuid::Uuid::new_v4(), credential_id };
-            let token = console.sessions.open(visitor, Instant::now(), console.login_lifetime);
-            tracing::info!("{user:?} logged in to the console");
-            Ok(with_cookie(&headers, &token, next))
+            Ok(console.open_session(&headers, client, caller, is_from_https(&headers), next))
         }
         Ok(_) => {
             console.needs_login.store(false, Ordering::Relaxed);
             Ok(Redirect::to(next).into_response())
         }
         Err(error) if error.code() == ErrorCode::Unauthenticated => {
-            page(&params).refuse(Failure::new(StatusCode::UNAUTHORIZED, "Wrong user name or password."))
+            page().refuse(Failure::new(StatusCode::UNAUTHORIZED, "Wrong user name or password."))
         }
         Err(error) => {
             console.guesses.take_back(user);
-            page(&params).refuse(error.into())
+            page().refuse(error.into())
         }
     }
 }
 
 pub(crate) async fn log_out(State(console): State<Arc<Console>>, headers: HeaderMap) -> Response {
     console.end_session(&headers);
-    with_cookie(&headers, "", "/login")
+    with_cookie(&headers, "", is_from_https(&headers), "/login")
 }
 
 /// Browsers take `//host` and `/\host` for other sites, and drop tabs first.

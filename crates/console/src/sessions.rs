@@ -1,4 +1,4 @@
-//! Who is logged in. Sessions are in memory only, since each holds a password.
+//! Who is logged in. Sessions are in memory only, since each holds a password or a token.
 
 use std::collections::HashMap;
 use std::sync::Arc;

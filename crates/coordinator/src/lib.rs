@@ -54,6 +54,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     let settings = model::Settings { initial_rebalance_delay_ms: initial_rebalance_delay_ms.into() };
     let supervisor =
         shell::Supervisor::new(membership.id(), settings, clock, MetadataClient::new(&metadata)?);
+    shell::guard_metrics(&membership, &mut running);
     running.spawn(serve_internal_port(listener, supervisor.routes(), shutdown));
     running.spawn_until_shutdown(supervisor.follow(membership));
     Ok(running)

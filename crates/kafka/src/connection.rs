@@ -8,7 +8,7 @@ use anabranch_cluster::{Caller, Proof};
 use anabranch_gateway::admission::{Admission, Lease};
 use anabranch_gateway::{Gateway, LoggedIn, Network, OtherConnection, Throttle};
 use bytes::Bytes;
-use kafka_protocol::messages::ApiKey;
+use kafka_protocol::messages::{ApiKey, FetchRequest};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::apis::{self, Parsed, Request, Serve};
@@ -83,7 +83,7 @@ pub(crate) async fn serve(
             let outgoing = connection.output.into_socket();
             return Some(LoggedIn { incoming, outgoing, opening, user: connection.call.caller });
         }
-        Ok(()) | Err(Fault::WrongPassword) => {}
+        Ok(()) | Err(Fault::LoginRefused) => {}
         Err(Fault::Io(error)) => tracing::debug!(%peer, ?client_id, "a connection failed: {error}"),
         Err(fault) => tracing::warn!(%peer, ?client_id, "closed a connection: {fault}"),
     }
@@ -140,7 +140,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Refuses what a stranger may not ask, and anything from a user that has been deleted.
+    /// Refuses what a stranger may not ask, and anything from a user that has been deleted or whose token has expired.
     fn admit(&self, parsed: Parsed) -> Result<Parsed, Fault> {
         let Parsed::Request(Request { api, .. }) = &parsed else { return Ok(parsed) };
         match self.call.caller.proof {
@@ -152,7 +152,12 @@ impl Connection {
                     .check_caller(&self.call.caller)
                     .map_err(|error| Fault::Refused(error.to_string()))?;
             }
-            Proof::NotNeeded | Proof::Certificate => {}
+            Proof::Token if self.sasl.time_left().is_zero() => {
+                return Err(Fault::Refused(
+                    "its token has expired, and it did not authenticate again".to_owned(),
+                ));
+            }
+            Proof::NotNeeded | Proof::Certificate | Proof::Token => {}
         }
         Ok(parsed)
     }
@@ -186,8 +191,11 @@ impl Connection {
             Serve::Fetch => {
                 self.finish_writes().await?;
                 let _lease = self.frames.keep_if_large(lease);
-                let (body, throttle) =
-                    self.fetches.serve(&self.call, request.decode()?, self.frames.closed()).await?;
+                let mut request: FetchRequest = request.decode()?;
+                // Or it could wait for records that are written long after its token has expired.
+                let time_left_ms = self.sasl.time_left().as_millis().try_into().unwrap_or(i32::MAX);
+                request.max_wait_ms = request.max_wait_ms.min(time_left_ms);
+                let (body, throttle) = self.fetches.serve(&self.call, request, self.frames.closed()).await?;
                 self.output.push(header, &body)?;
                 self.throttle = throttle;
             }

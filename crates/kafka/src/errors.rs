@@ -38,8 +38,8 @@ pub(crate) enum Fault {
     #[error("{0}")]
     Refused(String),
     /// The authenticator has logged it.
-    #[error("its password is wrong")]
-    WrongPassword,
+    #[error("its login was refused")]
+    LoginRefused,
     #[error("it has not read its responses for ten minutes")]
     Stalled,
     #[error("cannot answer it: {0}")]

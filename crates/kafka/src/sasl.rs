@@ -1,17 +1,21 @@
-//! SASL: PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512.
+//! SASL: PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 and OAUTHBEARER. A client may authenticate again at any time (KIP-368).
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anabranch_api::internal::Verifier;
 use anabranch_api::v1::ScramMechanism;
+use anabranch_api::{Error, ErrorCode};
 use anabranch_cluster::security::scram;
 use anabranch_cluster::{Caller, Proof};
-use anabranch_gateway::admission::{Admission, Authenticator, Link};
+use anabranch_gateway::admission::{Admission, Link};
+use anabranch_server::authentication::{Authenticator, Expiry, Login};
 use base64::prelude::*;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
     ApiKey, SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
 };
+use tokio::time::Instant;
 
 use crate::apis::{Api, Request, Serve, api, encode};
 use crate::call::{Call, text};
@@ -24,10 +28,11 @@ pub(crate) const APIS: &[Api] = &[
     api!(SaslAuthenticate, SaslAuthenticateRequest, 0..=2, &[Blob], serve: Serve::Sasl),
 ];
 
-const MECHANISMS: [(&str, Option<ScramMechanism>); 3] = [
-    ("PLAIN", None),
-    ("SCRAM-SHA-256", Some(ScramMechanism::Sha256)),
-    ("SCRAM-SHA-512", Some(ScramMechanism::Sha512)),
+const MECHANISMS: [(&str, Awaited); 4] = [
+    ("PLAIN", Awaited::Password),
+    ("SCRAM-SHA-256", Awaited::ScramFirst(ScramMechanism::Sha256)),
+    ("SCRAM-SHA-512", Awaited::ScramFirst(ScramMechanism::Sha512)),
+    ("OAUTHBEARER", Awaited::BearerToken),
 ];
 
 /// What the client is to send next.
@@ -35,6 +40,7 @@ enum Awaited {
     Password,
     ScramFirst(ScramMechanism),
     ScramFinal(Box<Challenge>),
+    BearerToken,
 }
 
 struct Challenge {
@@ -50,7 +56,8 @@ struct Challenge {
 
 /// Why an exchange failed.
 enum Failure {
-    WrongPassword(anabranch_api::Error),
+    /// The authenticator has logged it.
+    Refused(Error),
     Other(&'static str),
 }
 
@@ -63,11 +70,18 @@ pub(crate) struct Sasl {
     awaited: Option<Awaited>,
     /// After version 0 of the handshake, tokens come with no request around them.
     is_bare: bool,
+    /// That of the token with which it authenticated last.
+    expiry: Option<Expiry>,
 }
 
 impl Sasl {
     pub(crate) fn new(admission: Arc<Admission>, link: Arc<Link>) -> Self {
-        Self { admission, link, awaited: None, is_bare: false }
+        Self { admission, link, awaited: None, is_bare: false, expiry: None }
+    }
+
+    /// How long it may go on without authenticating again.
+    pub(crate) fn time_left(&self) -> Duration {
+        self.expiry.map_or(Duration::MAX, |expiry| expiry.deadline - Instant::now())
     }
 
     pub(crate) fn awaits_bare_token(&self) -> bool {
@@ -96,7 +110,7 @@ impl Sasl {
             let (response, outcome) = self.handshake(&request.decode()?, call.version);
             (encode(&response, call.version)?, outcome)
         } else {
-            let (response, outcome) = self.authenticate(&mut call.caller, &request.decode()?).await;
+            let (response, outcome) = self.authenticate(&mut call.caller, &request.decode()?).await?;
             (encode(&response, call.version)?, outcome)
         };
         output.push_bytes(header, body)?;
@@ -109,17 +123,21 @@ impl Sasl {
         version: i16,
     ) -> (SaslHandshakeResponse, Result<(), Fault>) {
         let response = SaslHandshakeResponse::default();
-        if self.admission.authenticator.is_none() {
+        let Some(authenticator) = &self.admission.authenticator else {
             let fault = Fault::Refused("it began SASL, and this broker runs without --auth".to_owned());
             return (response.with_error_code(ResponseError::IllegalSaslState.code()), Err(fault));
-        }
-        let response = response.with_mechanisms(MECHANISMS.map(|(name, _)| name.into()).into());
-        let Some((_, scram)) = MECHANISMS.iter().find(|(name, _)| request.mechanism == **name) else {
-            let fault =
-                Fault::Refused("its SASL mechanism is not PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512".to_owned());
-            return (response.with_error_code(ResponseError::UnsupportedSaslMechanism.code()), Err(fault));
         };
-        self.awaited = Some(scram.map_or(Awaited::Password, Awaited::ScramFirst));
+        let is_enabled = |(_, first): &(_, Awaited)| {
+            !matches!(first, Awaited::BearerToken) || authenticator.takes_tokens()
+        };
+        let enabled = || MECHANISMS.into_iter().filter(is_enabled);
+        let names: Vec<_> = enabled().map(|(name, _)| name).collect();
+        let response = response.with_mechanisms(names.iter().map(|name| (*name).into()).collect());
+        self.awaited = enabled().find(|(name, _)| request.mechanism == **name).map(|(_, first)| first);
+        if self.awaited.is_none() {
+            let fault = Fault::Refused(format!("its SASL mechanism is none of {}", names.join(", ")));
+            return (response.with_error_code(ResponseError::UnsupportedSaslMechanism.code()), Err(fault));
+        }
         self.is_bare = version == 0;
         (response, Ok(()))
     }
@@ -128,25 +146,29 @@ impl Sasl {
         &mut self,
         caller: &mut Caller,
         request: &SaslAuthenticateRequest,
-    ) -> (SaslAuthenticateResponse, Result<(), Fault>) {
+    ) -> Result<(SaslAuthenticateResponse, Result<(), Fault>), Fault> {
         let response = SaslAuthenticateResponse::default().with_error_message(None);
         let code = match self.awaited {
             Some(_) => ResponseError::SaslAuthenticationFailed,
             None => ResponseError::IllegalSaslState,
         };
-        match self.step(caller, &request.auth_bytes).await {
-            Ok(token) => (response.with_auth_bytes(token.into()), Ok(())),
-            Err(failure) => {
-                let message = match &failure {
-                    Failure::WrongPassword(error) => error.message(),
-                    Failure::Other(message) => message,
-                };
-                (
-                    response.with_error_code(code.code()).with_error_message(Some(text(message))),
-                    Err(failure.into()),
-                )
+        let failure = match self.step(caller, &request.auth_bytes).await {
+            Ok(token) => {
+                let lifetime_ms = self.expiry.map_or(0, |expiry| expiry.lifetime.as_millis() as i64);
+                return Ok((
+                    response.with_auth_bytes(token.into()).with_session_lifetime_ms(lifetime_ms),
+                    Ok(()),
+                ));
             }
-        }
+            Err(failure) => failure,
+        };
+        let message = match &failure {
+            // Clients give up on a refusal, and try again after a close. The provider may be back by then.
+            Failure::Refused(error) if error.code() == ErrorCode::Unavailable => return Err(failure.into()),
+            Failure::Refused(error) => text(error.message()),
+            Failure::Other(message) => text(message),
+        };
+        Ok((response.with_error_code(code.code()).with_error_message(Some(message)), Err(failure.into())))
     }
 
     /// Takes the client's token and returns ours. At the last, `caller` becomes the user.
@@ -155,19 +177,27 @@ impl Sasl {
         let (authenticator, awaited) =
             state.ok_or(Failure::Other("SaslAuthenticate must follow a SaslHandshake"))?;
         let token = str::from_utf8(token).or(Err(MALFORMED))?;
-        let (user, answer) = match awaited {
-            Awaited::Password => (plain(authenticator, &self.link, caller, token).await?, String::new()),
+        let (login, answer) = match awaited {
+            Awaited::Password => {
+                (plain(authenticator, &self.link, caller, token).await?.into(), String::new())
+            }
             Awaited::ScramFirst(mechanism) => {
                 let (challenge, answer) = scram_first(authenticator, mechanism, token)?;
                 self.awaited = Some(Awaited::ScramFinal(Box::new(challenge)));
                 return Ok(answer.into());
             }
-            Awaited::ScramFinal(challenge) => scram_final(authenticator, caller, &challenge, token).await?,
+            Awaited::ScramFinal(challenge) => {
+                let (user, answer) = scram_final(authenticator, caller, &challenge, token).await?;
+                (user.into(), answer)
+            }
+            Awaited::BearerToken => (oauth_bearer(authenticator, caller, token).await?, String::new()),
         };
-        if matches!(caller.proof, Proof::Password { .. }) && caller.principal != user.principal {
+        let has_logged_in = matches!(caller.proof, Proof::Password { .. } | Proof::Token);
+        if has_logged_in && caller.principal != login.caller.principal {
             return Err(Failure::Other("authentication failed: a connection cannot change its user"));
         }
-        *caller = user;
+        *caller = login.caller;
+        self.expiry = login.expiry;
         self.link.set_authenticated();
         Ok(answer.into())
     }
@@ -176,7 +206,7 @@ impl Sasl {
 impl From<Failure> for Fault {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::WrongPassword(_) => Self::WrongPassword,
+            Failure::Refused(_) => Self::LoginRefused,
             Failure::Other(message) => Self::Refused(message.to_owned()),
         }
     }
@@ -195,9 +225,38 @@ async fn plain(
         return Err(IMPERSONATION);
     }
     authenticator
-        .log_in(link, caller.clone(), user, password.as_bytes())
+        .log_in(&link.guessing, caller.clone(), user, password.as_bytes())
         .await
-        .map_err(Failure::WrongPassword)
+        .map_err(Failure::Refused)
+}
+
+/// Reads `n,[a=USER],^Aauth=Bearer TOKEN^A^A` (RFC 7628). Extensions prove nothing, and are passed over.
+async fn oauth_bearer(
+    authenticator: &Authenticator,
+    caller: &Caller,
+    message: &str,
+) -> Result<Login, Failure> {
+    let mut fields = message.split('\x01');
+    let ["n" | "y", acting_as, ""] = fields.next().unwrap_or_default().split(',').collect::<Vec<_>>()[..]
+    else {
+        return Err(MALFORMED);
+    };
+    let credential = fields.find_map(|field| field.strip_prefix("auth=")?.split_once(' '));
+    let (_, token) =
+        credential.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("Bearer")).ok_or(MALFORMED)?;
+    let login =
+        authenticator.log_in_with_token(caller.clone(), token.trim()).await.map_err(Failure::Refused)?;
+    if !acting_as.is_empty()
+        && acting_as.strip_prefix("a=").map(unescape).as_deref() != Some(login.caller.user())
+    {
+        return Err(IMPERSONATION);
+    }
+    Ok(login)
+}
+
+/// A `saslname` of RFC 5802.
+fn unescape(name: &str) -> String {
+    name.replace("=2C", ",").replace("=3D", "=")
 }
 
 /// Reads `n,[a=USER],n=USER,r=NONCE`, and any extensions after it.
@@ -216,7 +275,7 @@ fn scram_first(
     if !acting_as.is_empty() && acting_as.strip_prefix("a=") != Some(name) {
         return Err(IMPERSONATION);
     }
-    let user = name.replace("=2C", ",").replace("=3D", "=");
+    let user = unescape(name);
     let (verifier, proof) = authenticator.verifier(&user, Some(mechanism));
     let nonce = format!("{client_nonce}{:032x}", u128::from_be_bytes(scram::random()));
     let answer = format!("r={nonce},s={},i={}", BASE64_STANDARD.encode(&verifier.salt), verifier.iterations);
@@ -245,6 +304,6 @@ async fn scram_final(
             caller.clone().proved(&challenge.user, challenge.proof),
             format!("v={}", BASE64_STANDARD.encode(signature)),
         )),
-        None => Err(Failure::WrongPassword(authenticator.refuse(caller, &challenge.user).await)),
+        None => Err(Failure::Refused(authenticator.refuse(caller, &challenge.user).await)),
     }
 }

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use anabranch_api::internal::OidcSettings;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_broker::{Broker, ReplicationServer, Storage};
+use anabranch_cluster::Image;
 use anabranch_gateway::admission::Limits;
 use anabranch_gateway::{AdminPassword, ClientPort, Gateway, GatewayConfig, Network};
+use anabranch_server::metrics::{self, Guard};
 use anabranch_server::tls::Tls;
 use anabranch_server::{Running, serve_internal_port};
 use tokio::net::TcpListener;
@@ -28,6 +31,8 @@ pub struct Access {
     pub tls: Option<Arc<Tls>>,
     /// Absent if anybody may do anything.
     pub authentication: Option<AdminPassword>,
+    /// The provider that this broker asks the cluster to use.
+    pub oidc: Option<OidcSettings>,
     /// As in `dev`: the cluster neither refuses it for lack of authentication, nor comes to require that.
     pub follows_own_flag: bool,
     pub limits: Limits,
@@ -93,11 +98,18 @@ pub async fn start_broker(
         listeners: advertised.collect(),
         rack,
         authenticates: (!access.follows_own_flag).then_some(access.authentication.is_some()),
+        oidc: access.oidc.clone(),
     };
     // The broker hands its partitions over first, and only then do its parts stop.
     let stop = CancellationToken::new();
     let mut running = Running::new(stop.clone());
+    if access.authentication.is_some() {
+        metrics::include_while(Guard::Starting, &mut running);
+    }
     let broker = Broker::start(storage, config, &mut running).await?;
+    if !access.follows_own_flag {
+        explain_pending_provider(&broker.image(), access.oidc.as_ref());
+    }
     let config = GatewayConfig {
         metadata,
         internal_address,
@@ -141,4 +153,18 @@ pub async fn start_broker(
         running.wait().await
     });
     Ok(whole)
+}
+
+fn explain_pending_provider(image: &Image, own: Option<&OidcSettings>) {
+    if image.security.oidc.as_deref() == own {
+        return;
+    }
+    if image.cluster_version() < 2 {
+        tracing::warn!("single sign-on needs cluster version 2; run `anabranch cluster raise-version 2`");
+    } else {
+        let present = image.security.oidc.as_ref().map_or("no provider", |settings| &settings.issuer);
+        tracing::warn!(
+            "this broker's --oidc-* flags count once every broker has the same; until then the cluster has {present}"
+        );
+    }
 }

@@ -1,24 +1,28 @@
 //! The HTTP listener: `/healthz`, `/readyz`, `/metrics`, and any pages that the process adds.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use axum::Router;
+use anabranch_api::ErrorCode;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
 use http::{HeaderMap, StatusCode, header};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
 use tower::ServiceExt;
 
+use crate::authentication::Guessing;
 use crate::listener::accept;
 use crate::metrics;
+use crate::tls::{self, Opened, Tls};
 
 /// Past this many the oldest is closed, so that a probe always gets in and the logs keep their descriptors.
 const MAX_CONNECTIONS: usize = 256;
@@ -80,7 +84,14 @@ impl Probes {
     }
 }
 
-/// A probe may use any name. Only the reason is held back, since it can name a partition.
+/// One connection.
+#[derive(Clone)]
+struct Peer {
+    address: SocketAddr,
+    guessing: Arc<Guessing>,
+}
+
+/// A probe may use any name, and needs no login. So the reason names no topic.
 async fn ready(State(probes): State<Probes>, headers: HeaderMap) -> (StatusCode, String) {
     match probes.readiness.not_ready_reason() {
         None => (StatusCode::OK, "ready\n".to_owned()),
@@ -91,41 +102,82 @@ async fn ready(State(probes): State<Probes>, headers: HeaderMap) -> (StatusCode,
     }
 }
 
-async fn scrape(State(probes): State<Probes>, headers: HeaderMap) -> Response {
+async fn scrape(
+    State(probes): State<Probes>,
+    Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
+) -> Response {
     if !probes.trusts(&headers) {
         let why = "The metrics are not served under this host name. Use localhost or an IP address, or start the \
                    server with --allowed-host NAME.\n";
         return (StatusCode::MISDIRECTED_REQUEST, why).into_response();
     }
-    let is_ready = probes.readiness.not_ready_reason().is_none();
-    ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(is_ready).await).into_response()
+    match metrics::may_see_names(peer.address.ip(), &peer.guessing, &headers).await {
+        Ok(has_right) => {
+            let is_ready = probes.readiness.not_ready_reason().is_none();
+            ([(header::CONTENT_TYPE, OPENMETRICS)], metrics::render(is_ready, has_right).await)
+                .into_response()
+        }
+        Err(error) => {
+            let status = match error.code() {
+                ErrorCode::ClusterNotAuthorized => StatusCode::FORBIDDEN,
+                ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+                _ => StatusCode::UNAUTHORIZED,
+            };
+            (status, format!("{error}\n")).into_response()
+        }
+    }
 }
 
-/// Serves until it is dropped.
+/// Serves until it is dropped. With `tls`, only the two probes are still answered in plain HTTP.
 pub async fn serve_http(
     listener: TcpListener,
+    tls: Option<Arc<Tls>>,
     readiness: Readiness,
     pages: Pages,
     is_expected_host: HostCheck,
 ) {
-    let routes = Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(scrape))
-        .fallback(move |request| pages.answer(request))
-        .with_state(Probes { readiness, is_expected_host });
+    let state = Probes { readiness, is_expected_host };
+    let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
+    let needs_tls = async || (StatusCode::BAD_REQUEST, "This port needs TLS. Use https://.\n");
+    let without_tls = probes.clone().fallback(needs_tls).with_state(state.clone());
+    let all = probes.route("/metrics", get(scrape)).fallback(move |request| pages.answer(request));
+    let port = Arc::new(Port { tls, all: all.with_state(state), without_tls });
     let mut connections = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
-        let (socket, _) = accept(&listener).await;
+        let (socket, address) = accept(&listener).await;
         connections.retain(|connection| !connection.is_finished());
         if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front();
         }
-        let connection = http1::Builder::new()
+        connections.push_back(AbortOnDropHandle::new(tokio::spawn(port.clone().serve(socket, address))));
+    }
+}
+
+struct Port {
+    tls: Option<Arc<Tls>>,
+    all: Router,
+    without_tls: Router,
+}
+
+impl Port {
+    async fn serve(self: Arc<Self>, socket: TcpStream, address: SocketAddr) {
+        let opened = tokio::time::timeout(HEAD_TIMEOUT, tls::open(socket, self.tls.as_deref())).await;
+        let Ok(Ok(Opened { incoming, outgoing, lacks_tls, .. })) = opened else { return };
+        let routes = if lacks_tls { &self.without_tls } else { &self.all };
+        let peer = Peer { address, guessing: Arc::default() };
+        let service = routes.clone().map_request(move |mut request: http::Request<hyper::body::Incoming>| {
+            request.extensions_mut().insert(peer.clone());
+            request
+        });
+        let _ = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(HEAD_TIMEOUT)
-            .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes.clone()));
-        connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection)));
+            .serve_connection(
+                TokioIo::new(tokio::io::join(incoming, outgoing)),
+                TowerToHyperService::new(service),
+            )
+            .await;
     }
 }
 
@@ -140,7 +192,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let is_ours: HostCheck = Arc::new(|host| host == "ours");
-        tokio::spawn(serve_http(listener, Readiness::default(), Pages::default(), is_ours));
+        tokio::spawn(serve_http(listener, None, Readiness::default(), Pages::default(), is_ours));
         let get = async |path: &str, host: &str| {
             let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
             socket

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::{
-    HeartbeatRequest, HeartbeatResponse, ImagePosition, LogReport, NodeDetails, NodeKey, RegisterRequest,
-    RegisterResponse, Role, WatchRequest,
+    HeartbeatRequest, HeartbeatResponse, ImagePosition, LogReport, NodeDetails, NodeKey, OidcSettings,
+    RegisterRequest, RegisterResponse, Role, WatchRequest,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::{Image, MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
@@ -59,6 +59,8 @@ pub struct Registration {
     pub intact_since_epoch: u64,
     /// Whether a broker runs with `--auth`, if the cluster has a say in that.
     pub authenticates: Option<bool>,
+    /// A broker's `--oidc-*` flags.
+    pub oidc: Option<OidcSettings>,
     pub session_listener: Option<Arc<dyn SessionListener>>,
     /// The heartbeats compare it with the other nodes' clocks.
     pub clock: Arc<Clock>,
@@ -97,6 +99,7 @@ impl Membership {
             rack,
             intact_since_epoch,
             authenticates,
+            oidc,
             session_listener,
             clock,
         } = registration;
@@ -109,6 +112,7 @@ impl Membership {
             rack,
             min_version: MIN_CLUSTER_VERSION,
             max_version: MAX_CLUSTER_VERSION,
+            oidc,
         };
         let mut request = RegisterRequest {
             role: role.into(),

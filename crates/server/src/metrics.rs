@@ -1,6 +1,7 @@
 //! The process's metrics, and its services' say in whether it is ready. What is on a hot path is counted in atomics
 //! by its owner, and all is gathered only when somebody asks. `docs/operate/monitoring.md` lists every metric.
 
+mod access;
 mod grpc;
 mod latency;
 mod scrape;
@@ -13,6 +14,8 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::Semaphore;
 
+pub use self::access::Guard;
+pub(crate) use self::access::{is_guarded, may_see_names};
 pub(crate) use self::grpc::MetricsLayer;
 pub use self::latency::Latency;
 pub use self::scrape::{Labels, Scrape, Series};
@@ -29,6 +32,11 @@ pub trait Collector: Send + Sync {
 
     /// Why it is not ready, if it is not.
     fn not_ready_reason(&self) -> Option<String> {
+        None
+    }
+
+    /// Present while its cluster authenticates.
+    fn guard(&self) -> Option<Guard> {
         None
     }
 }
@@ -65,8 +73,9 @@ pub async fn collect_disk(scrape: &Scrape, labels: Labels<'_>, dir: &Path) {
     scrape.gauge("disk_available_bytes", "What is free of it").set(labels, bytes(disk.f_bavail));
 }
 
-/// Every metric, in OpenMetrics' text form.
-pub(crate) async fn render(ready: bool) -> String {
+/// The metrics, in OpenMetrics' text form. Where the cluster authenticates, only a scraper that `has_right` gets
+/// those that name a topic or a group.
+pub(crate) async fn render(ready: bool, has_right: bool) -> String {
     // However many scrapes come at once, the services are asked for one at a time.
     static TURN: Semaphore = Semaphore::const_new(1);
     let _turn = TURN.acquire().await;
@@ -79,5 +88,11 @@ pub(crate) async fn render(ready: bool) -> String {
     for collector in collectors() {
         collector.collect(&scrape).await;
     }
+    let withholds = !has_right && is_guarded();
+    if withholds {
+        scrape.drop_rows_with(&access::GUARDED_LABELS);
+    }
+    let help = "1 if this scrape lacks the series that name topics and groups, since it did not log in";
+    scrape.gauge("metrics_withheld", help).set(&[], f64::from(u8::from(withholds)));
     scrape.encode()
 }

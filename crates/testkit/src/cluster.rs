@@ -74,8 +74,9 @@ impl ClusterBuilder {
     }
 
     /// Further flags for every process.
-    pub fn service_flags(self, flags: &[&str]) -> Self {
-        Self { service_flags: flags.iter().map(|flag| (*flag).to_owned()).collect(), ..self }
+    pub fn service_flags(mut self, flags: &[&str]) -> Self {
+        self.service_flags.extend(flags.iter().map(|flag| (*flag).to_owned()));
+        self
     }
 
     /// Environment variables for every process.

@@ -4,6 +4,7 @@
 mod certificates;
 mod cluster;
 pub mod history;
+mod issuer;
 mod kafka;
 mod minio;
 mod network;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 pub use certificates::{Authority, Issued};
 pub use cluster::{Cluster, ClusterBuilder, Node};
+pub use issuer::Issuer;
 pub use kafka::ReplicatedKafka;
 pub use minio::Minio;
 pub use network::{Cut, Held, Network, Party};

@@ -8,6 +8,7 @@ pub mod bulk;
 mod dial;
 mod dns_check;
 mod keepalive;
+pub mod oidc;
 mod resolver;
 pub mod tls;
 

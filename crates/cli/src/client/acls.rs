@@ -54,7 +54,7 @@ pub(crate) struct Acls {
     #[arg(long, value_enum, value_name = "TYPE", default_value = "literal", ignore_case = true)]
     resource_pattern_type: Pattern,
 
-    /// Whom to allow, as User:NAME or User:*; may repeat
+    /// Whom to allow, as User:NAME, User:* or Group:NAME; may repeat
     #[arg(long, group = "rule", value_name = "PRINCIPAL")]
     allow_principal: Vec<String>,
     /// Whom to deny, whatever else allows; may repeat

@@ -7,6 +7,7 @@ use anabranch_client::{Client, ClientBuilder};
 
 use super::credentials::Credentials;
 use super::failure::Result;
+use super::oidc::{OidcClient, OidcProvider};
 use super::output::{Format, flag};
 use super::properties::{Pair, Properties, pair};
 
@@ -67,6 +68,11 @@ impl Common {
     /// Passes over any of `properties` that is not about the connection.
     pub(super) async fn connect(&self, properties: Properties, client_id: &str) -> Result<Client> {
         Ok(self.builder(properties, client_id)?.connect().await?)
+    }
+
+    /// The provider, and this program as its client.
+    pub(crate) fn oidc(&self) -> (&OidcProvider, &OidcClient) {
+        (&self.credentials.provider, &self.credentials.oidc_client)
     }
 
     /// A client that has made no contact yet, for a server whose visitors give their own passwords.

@@ -6,6 +6,7 @@ use anabranch_client::{ClientBuilder, MirrorSource, ScramMechanism, Tls};
 use anabranch_server::tls::stores::{keystore_to_pem, truststore_to_pem};
 
 use super::failure::{Context, Result, fail};
+use super::oidc::{self, OidcClient, OidcProvider};
 use super::output::flag;
 use super::properties::Properties;
 use super::secret;
@@ -45,6 +46,10 @@ pub(super) struct Credentials {
     /// A file that holds the user's password
     #[arg(long, global = true, env = "ANABRANCH_PASSWORD_FILE", value_name = "FILE")]
     password_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) provider: OidcProvider,
+    #[command(flatten)]
+    pub(super) oidc_client: OidcClient,
     #[arg(skip)]
     has_no_user: bool,
 }
@@ -61,6 +66,7 @@ impl Credentials {
         let files =
             files.into_iter().filter_map(|(name, path)| Some(flag(name, &path.as_ref()?.to_string_lossy())));
         let flags = self.tls.then(|| "--tls".to_owned()).into_iter().chain(files);
+        let flags = flags.chain(self.oidc_client.flags(&self.provider));
         flags.chain(self.user.iter().map(|user| flag("user", user))).map(|flag| format!(" {flag}")).collect()
     }
 
@@ -81,8 +87,14 @@ impl Credentials {
     ) -> Result<ClientBuilder> {
         let protocol = security_protocol(properties)?;
         let (uses_tls, uses_sasl) = protocol.unwrap_or_default();
-        let scram = scram_mechanism(properties)?;
-        let login = login(properties)?;
+        let mechanism = mechanism(properties)?;
+        let scram = mechanism.scram();
+        let mut login = None;
+        let mut token_login = None;
+        match mechanism {
+            Mechanism::OAuthBearer => token_login = Some(oidc::from_properties(properties, &self.provider)),
+            _ => login = password_login(properties)?,
+        }
         let uses_tls = uses_tls || self.tls || self.tls_ca.is_some() || self.tls_client_cert.is_some();
         if uses_tls {
             builder = builder.tls(self.tls_settings(properties)?);
@@ -95,6 +107,16 @@ impl Credentials {
         }
         if self.has_no_user {
             return Ok(builder);
+        }
+        if self.user.is_none() {
+            if let Some(credentials) = self.oidc_client.credentials(&self.provider)? {
+                return Ok(builder.client_credentials(credentials));
+            }
+            match token_login {
+                Some(_) if !uses_sasl => return fail(USER_WITHOUT_SASL),
+                Some(credentials) => return Ok(builder.client_credentials(credentials?)),
+                None => {}
+            }
         }
         let as_user = |builder: ClientBuilder, user: &str, password: String| match scram {
             Some(mechanism) => builder.scram_credentials(mechanism, user, password),
@@ -122,8 +144,15 @@ impl Credentials {
         mut source: MirrorSource,
     ) -> Result<MirrorSource> {
         let (uses_tls, uses_sasl) = security_protocol(properties)?.unwrap_or_default();
-        let scram = scram_mechanism(properties)?;
-        let login = login(properties)?;
+        let scram = match mechanism(properties)? {
+            Mechanism::OAuthBearer => {
+                return fail(
+                    "a mirror cannot log in to its source with OAUTHBEARER; use PLAIN, SCRAM or a certificate",
+                );
+            }
+            mechanism => mechanism.scram(),
+        };
+        let login = password_login(properties)?;
         if uses_tls {
             source = source.tls(Self::default().tls_settings(properties)?);
         }
@@ -225,7 +254,7 @@ fn limit_versions(properties: &mut Properties, tls: Tls) -> Result<Tls> {
 
 /// What speaks against passing over a property that nothing has taken. Only security settings have anything.
 fn objection(name: &str, value: &str, uses_tls: bool, uses_sasl: bool) -> Option<&'static str> {
-    /// For brokers, or for mechanisms that `sasl.mechanism` refuses.
+    /// For brokers, for other mechanisms, or for the timing of what is done here in another way.
     const NO_EFFECT: [&str; 10] = [
         "ssl.client.auth",
         "ssl.principal.",
@@ -257,23 +286,40 @@ fn objection(name: &str, value: &str, uses_tls: bool, uses_sasl: bool) -> Option
     (applies && !is_harmless).then_some("it is a security setting that this command cannot honour")
 }
 
-/// `None` for PLAIN, which is also the default. It takes Java's name and librdkafka's.
-fn scram_mechanism(properties: &mut Properties) -> Result<Option<ScramMechanism>> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mechanism {
+    Plain,
+    Scram(ScramMechanism),
+    OAuthBearer,
+}
+
+impl Mechanism {
+    fn scram(self) -> Option<ScramMechanism> {
+        match self {
+            Self::Scram(mechanism) => Some(mechanism),
+            Self::Plain | Self::OAuthBearer => None,
+        }
+    }
+}
+
+/// PLAIN is the default. It takes Java's name and librdkafka's.
+fn mechanism(properties: &mut Properties) -> Result<Mechanism> {
     let mut chosen = None;
     for name in ["sasl.mechanism", "sasl.mechanisms"] {
         let named = properties.take(name, |mechanism| match mechanism.trim() {
-            "PLAIN" => Ok(None),
-            "SCRAM-SHA-256" => Ok(Some(ScramMechanism::Sha256)),
-            "SCRAM-SHA-512" => Ok(Some(ScramMechanism::Sha512)),
-            _ => Err("expected PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512"),
+            "PLAIN" => Ok(Mechanism::Plain),
+            "SCRAM-SHA-256" => Ok(Mechanism::Scram(ScramMechanism::Sha256)),
+            "SCRAM-SHA-512" => Ok(Mechanism::Scram(ScramMechanism::Sha512)),
+            "OAUTHBEARER" => Ok(Mechanism::OAuthBearer),
+            _ => Err("expected PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER"),
         })?;
-        chosen = chosen.or(named.flatten());
+        chosen = chosen.or(named.filter(|named| *named != Mechanism::Plain));
     }
-    Ok(chosen)
+    Ok(chosen.unwrap_or(Mechanism::Plain))
 }
 
 /// The user and password. No error quotes them.
-fn login(properties: &mut Properties) -> Result<Option<(String, String)>> {
+fn password_login(properties: &mut Properties) -> Result<Option<(String, String)>> {
     let plain = properties.word("sasl.username")?.zip(properties.text("sasl.password")?);
     let Some(jaas) = properties.text("sasl.jaas.config")? else { return Ok(plain) };
     match jaas_option(&jaas, "username").zip(jaas_option(&jaas, "password")) {
@@ -285,7 +331,7 @@ fn login(properties: &mut Properties) -> Result<Option<(String, String)>> {
 }
 
 /// Reads `module flag name=value name="value" ... ;`.
-fn jaas_option(mut text: &str, wanted: &str) -> Option<String> {
+pub(super) fn jaas_option(mut text: &str, wanted: &str) -> Option<String> {
     loop {
         let (before, rest) = text.split_once('=')?;
         let mut chars = rest.trim_start().chars();

@@ -17,6 +17,17 @@ impl From<anabranch_client::Error> for Failure {
     }
 }
 
+impl From<Failure> for anabranch_client::Error {
+    /// For a server, which reads files as the client commands do.
+    fn from(failure: Failure) -> Self {
+        let message = match failure {
+            Failure::Error(message) => message,
+            Failure::OutputClosed => "the terminal was closed".to_owned(),
+        };
+        Self::new(anabranch_client::ErrorCode::InvalidRequest, message)
+    }
+}
+
 pub(super) fn fail<T>(message: impl Into<String>) -> Result<T> {
     Err(Failure::Error(message.into()))
 }

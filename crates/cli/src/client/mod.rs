@@ -9,6 +9,7 @@ mod credentials;
 mod failure;
 mod groups;
 mod mirror;
+mod oidc;
 mod output;
 mod pattern;
 mod produce;
@@ -29,6 +30,7 @@ mod waiting;
 pub(crate) use connection::Common;
 use failure::Context;
 pub(crate) use failure::{Failure, Result};
+pub(crate) use oidc::{OidcClient, OidcProvider, parse_provider_url};
 pub(crate) use output::{note, print};
 pub(crate) use tls_files::store_passwords_in;
 

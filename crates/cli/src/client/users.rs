@@ -56,8 +56,9 @@ impl Users {
             done("Deleted", name)
         } else if self.whoami {
             let caller = client.describe_caller().await?;
-            let json = json!({ "principal": caller.principal, "authenticated": caller.authenticated });
-            output.print(printable(&caller.principal) + "\n", json)
+            let json = json!({ "principal": caller.principal, "authenticated": caller.authenticated, "groups": caller.groups });
+            let principals = [&caller.principal].into_iter().chain(&caller.groups);
+            output.print(principals.map(|principal| printable(principal) + "\n").collect::<String>(), json)
         } else {
             let mut table = Table::new(&["USER", "MECHANISMS"]).narrow();
             let mut json = Vec::new();

@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use anabranch_api::{ErrorCode, Result};
 use anabranch_client::Client;
-use anabranch_console::{Config, Router};
+use anabranch_console::{Config, Router, SingleSignOn};
 use anabranch_node::Listener;
 use anabranch_server::{Running, bind};
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{local_address, parse_address};
-use super::hosts::Hosts;
-use super::invalid;
+use super::http_port::HttpPort;
+use super::oidc::ConsoleAddress;
 use super::process::{Logging, Process, serve};
 use super::security::ClientAccess;
-use crate::client::{Common, Failure};
+use crate::client::Common;
 
 const CLIENT_ID: &str = "anabranch-console";
 /// No `--listen` can have this name, because of its dot.
@@ -40,7 +40,10 @@ pub(crate) struct Console {
     login_lifetime_ms: u64,
 
     #[command(flatten)]
-    hosts: Hosts,
+    http: HttpPort,
+
+    #[command(flatten)]
+    address: ConsoleAddress,
 
     #[command(flatten)]
     logging: Logging,
@@ -51,32 +54,38 @@ pub(crate) struct Console {
 
 impl Console {
     /// It is ready whether or not the cluster is, since its pages are what says that the cluster is down.
-    pub(super) fn run(self) -> Result<()> {
+    pub(super) fn run(mut self) -> Result<()> {
         self.logging.start(LevelFilter::INFO);
-        let client = self.connection.for_visitors(CLIENT_ID).map_err(|failure| match failure {
-            Failure::Error(message) => invalid(message),
-            Failure::OutputClosed => invalid("the terminal was closed"),
-        })?;
-        serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |process| {
-            let allowed_hosts = self.hosts.allowed_host;
-            let public_addresses = HashMap::new();
-            warn_if_exposed(process);
-            process.pages.set(anabranch_console::routes(Config {
-                client: client.clone(),
-                allowed_hosts,
-                needs_login: false,
-                login_lifetime: Duration::from_millis(self.login_lifetime_ms),
-                public_addresses,
-            }));
-            let start = async |shutdown| {
-                let mut running = Running::new(shutdown);
-                running.spawn_until_shutdown(follow_brokers(client));
-                Ok(running)
-            };
-            process.services.start(start).await?;
-            let http = process.http_address.as_deref().unwrap_or_default();
-            Ok(format!("anabranch console is ready: http={http}"))
-        })
+        self.http.allowed_host.extend(self.address.host());
+        let (provider, oidc_client) = self.connection.oidc();
+        let single_sign_on = self.address.single_sign_on(provider, oidc_client, self.http.has_tls())?;
+        let client = self.connection.for_visitors(CLIENT_ID)?;
+        serve(
+            Some(&self.http_listen),
+            self.http.tls()?,
+            self.http.check([&self.http_listen]),
+            async |process| {
+                warn_if_exposed(process, &self.http);
+                let allowed_hosts = self.http.allowed_host;
+                let public_addresses = HashMap::new();
+                process.pages.set(anabranch_console::routes(Config {
+                    client: client.clone(),
+                    allowed_hosts,
+                    needs_login: false,
+                    single_sign_on,
+                    login_lifetime: Duration::from_millis(self.login_lifetime_ms),
+                    public_addresses,
+                }));
+                let start = async |shutdown| {
+                    let mut running = Running::new(shutdown);
+                    running.spawn_until_shutdown(follow_brokers(client));
+                    Ok(running)
+                };
+                process.services.start(start).await?;
+                let http = process.http_address.as_deref().unwrap_or_default();
+                Ok(format!("anabranch console is ready: http={http}"))
+            },
+        )
     }
 }
 
@@ -102,12 +111,13 @@ async fn follow_brokers(client: Client) -> Result<()> {
     }
 }
 
-pub(super) fn warn_if_exposed(process: &Process) {
+pub(super) fn warn_if_exposed(process: &Process, http: &HttpPort) {
     let address = process.http_address.as_ref().and_then(|address| address.parse::<SocketAddr>().ok());
-    if let Some(address) = address.filter(|address| !address.ip().to_canonical().is_loopback()) {
+    let Some(address) = address.filter(|address| !address.ip().to_canonical().is_loopback()) else { return };
+    if !http.has_tls() {
         tracing::warn!(
             "the console listens beyond loopback on {address} in plain HTTP, so passwords cross the network as \
-             they are, and without --auth on the brokers whoever reaches it may do anything"
+             they are, and without --auth on the brokers whoever reaches it may do anything; see --http-tls-cert"
         );
     }
 }
@@ -115,8 +125,9 @@ pub(super) fn warn_if_exposed(process: &Process) {
 /// The console of the brokers that will have these `listeners`. It adds one on loopback to each, since the addresses
 /// that the others advertise may be out of this process's reach, and their certificate's authority unknown to it.
 pub(super) async fn in_process(
-    hosts: &Hosts,
+    http: &HttpPort,
     access: &ClientAccess,
+    single_sign_on: Option<SingleSignOn>,
     listeners: &mut [Vec<Listener>],
 ) -> Result<Router> {
     if access.requires_certificates() {
@@ -140,11 +151,12 @@ pub(super) async fn in_process(
     let addresses = Vec::from_iter(public_addresses.keys().cloned());
     let client = Client::builder(addresses.join(",")).client_id(CLIENT_ID).request_timeout(REQUEST_TIMEOUT);
     let client = client.build_unconnected()?;
-    let allowed_hosts = hosts.allowed_host.clone();
+    let allowed_hosts = http.allowed_host.clone();
     Ok(anabranch_console::routes(Config {
         client,
         allowed_hosts,
         needs_login: access.auth,
+        single_sign_on,
         login_lifetime: Duration::from_millis(LOGIN_LIFETIME_MS),
         public_addresses,
     }))

@@ -12,12 +12,13 @@ use futures_util::future::try_join_all;
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{ClientListeners, parse_address};
-use super::hosts::Hosts;
+use super::http_port::HttpPort;
+use super::oidc::ConsoleAddress;
 use super::process::{Logging, Process, serve};
 use super::security::ClientAccess;
 use super::services::{DiskLimit, advertised};
 use super::{console, invalid};
-use crate::client::note;
+use crate::client::{OidcClient, note};
 use crate::restore;
 
 #[derive(Debug, clap::Args)]
@@ -44,7 +45,7 @@ pub(crate) struct Dev {
     http_listen: String,
 
     #[command(flatten)]
-    hosts: Hosts,
+    http: HttpPort,
 
     /// How many brokers to run. Each further one listens on the next port
     #[arg(long, env = "ANABRANCH_BROKERS", value_name = "N", default_value_t = 1)]
@@ -72,6 +73,12 @@ pub(crate) struct Dev {
 
     #[command(flatten)]
     access: ClientAccess,
+
+    #[command(flatten, next_help_heading = "Single sign-on for the console")]
+    console_client: OidcClient,
+
+    #[command(flatten)]
+    console_address: ConsoleAddress,
 }
 
 fn parse_topic(text: &str) -> Result<(String, i32)> {
@@ -83,16 +90,20 @@ fn parse_topic(text: &str) -> Result<(String, i32)> {
 }
 
 impl Dev {
-    pub(super) fn run(self) -> Result<()> {
+    pub(super) fn run(mut self) -> Result<()> {
+        self.http.allowed_host.extend(self.console_address.host());
         self.logging.start(LevelFilter::WARN);
         let temporary =
             self.ephemeral.then(|| tempfile::Builder::new().prefix("anabranch-").tempdir()).transpose();
         let temporary =
             temporary.map_err(|error| invalid(format!("cannot create a temporary directory: {error}")))?;
         let dir = temporary.as_ref().map_or(self.data_dir.as_path(), tempfile::TempDir::path);
-        serve(Some(&self.http_listen), self.hosts.check([&self.http_listen]), async |process| {
-            self.start(process, dir).await
-        })
+        serve(
+            Some(&self.http_listen),
+            self.http.tls()?,
+            self.http.check([&self.http_listen]),
+            async |process| self.start(process, dir).await,
+        )
     }
 
     async fn start(&self, process: &mut Process, dir: &Path) -> Result<String> {
@@ -123,12 +134,17 @@ impl Dev {
             ));
         }
         // A visitor who comes before the cluster is up waits for it, as any client does.
-        process.pages.set(console::in_process(&self.hosts, &self.access, &mut listeners).await?);
+        let provider = &self.access.tokens.provider;
+        let single_sign_on =
+            self.console_address.single_sign_on(provider, &self.console_client, self.http.has_tls())?;
+        process
+            .pages
+            .set(console::in_process(&self.http, &self.access, single_sign_on, &mut listeners).await?);
 
         let cluster = LocalCluster { dir, listeners, access, min_free_bytes: self.disk.min_free_bytes };
         let client = cluster.start(&mut process.services).await?;
         self.create_topics(&client).await?;
-        console::warn_if_exposed(process);
+        console::warn_if_exposed(process, &self.http);
 
         let http = process.http_address.as_deref().unwrap_or_default();
         let ready = format!(
@@ -137,7 +153,8 @@ impl Dev {
             dir.display()
         );
         Ok(if std::io::stdout().is_terminal() {
-            format!("{ready}\n\nThe console is at http://{http}\n{}", self.suggestion(&clients[0]))
+            let scheme = if self.http.has_tls() { "https" } else { "http" };
+            format!("{ready}\n\nThe console is at {scheme}://{http}\n{}", self.suggestion(&clients[0]))
         } else {
             ready
         })

@@ -1,7 +1,10 @@
 //! What every server process does around its services: health, the ready line, signals and stopping.
 
+use std::sync::Arc;
+
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_node::Services;
+use anabranch_server::tls::Tls;
 use anabranch_server::{HostCheck, Pages, Readiness, bind, serve_http};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -21,6 +24,7 @@ pub(super) struct Process {
 /// Runs a server. `start` starts its services, and returns the line to print once they are ready.
 pub(super) fn serve(
     http_listen: Option<&str>,
+    http_tls: Option<Arc<Tls>>,
     is_expected_host: HostCheck,
     start: impl AsyncFnOnce(&mut Process) -> Result<String>,
 ) -> Result<()> {
@@ -39,7 +43,7 @@ pub(super) fn serve(
         if let Some(address) = http_listen {
             let socket = bind(address, "--http-listen").await?;
             process.http_address = Some(local_address(&socket)?.to_string());
-            tokio::spawn(serve_http(socket, readiness.clone(), process.pages.clone(), is_expected_host));
+            tokio::spawn(serve_http(socket, http_tls, readiness.clone(), process.pages.clone(), is_expected_host));
         }
         let run = async {
             let ready_line = start(&mut process).await?;

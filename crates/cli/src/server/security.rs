@@ -8,13 +8,13 @@ use anabranch_api::Result;
 use anabranch_gateway::AdminPassword;
 use anabranch_gateway::admission::Limits;
 use anabranch_node::Access;
-use anabranch_server::tls::stores::Passwords;
 use anabranch_server::tls::{Files, Peers, Tls};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use rustix::process::{Resource, getrlimit};
 
 use super::invalid;
-use crate::client::{Failure, store_passwords_in};
+use super::oidc::TokenChecks;
+use crate::client::store_passwords_in;
 
 /// It is no flag, since a command line shows in `ps`, and a flag's variable in `--help`.
 const PASSWORD_VARIABLE: &str = "ANABRANCH_ADMIN_PASSWORD";
@@ -50,7 +50,7 @@ impl InternalTls {
     /// Call it before any service starts. `socket` is the internal listener.
     pub(super) fn start(self, socket: &tokio::net::TcpListener) -> Result<()> {
         if let Some(certificate) = self.internal_tls_cert {
-            let passwords = read_store_passwords(self.internal_tls_passwords.as_deref())?;
+            let passwords = store_passwords_in(self.internal_tls_passwords.as_deref())?;
             let files = Files {
                 certificate,
                 key: self.internal_tls_key,
@@ -150,6 +150,9 @@ pub(super) struct ClientAccess {
     #[arg(default_value_t = Limits::DEFAULT.unauthenticated_bytes)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(4096..=16 << 20))]
     max_unauthenticated_bytes: usize,
+
+    #[command(flatten)]
+    pub(super) tokens: TokenChecks,
 }
 
 fn at_least(min: u64) -> RangedU64ValueParser<usize> {
@@ -161,7 +164,7 @@ impl ClientAccess {
     pub(super) fn load(&self) -> Result<Access> {
         let peers =
             Peers::Clients { must_show_certificate: self.tls_client_auth != Some(ClientAuth::Requested) };
-        let passwords = read_store_passwords(self.tls_passwords.as_deref())?;
+        let passwords = store_passwords_in(self.tls_passwords.as_deref())?;
         let tls = self.tls_cert.clone().map(|certificate| {
             let authorities = self.tls_client_ca.clone();
             Tls::load(Files { certificate, key: self.tls_key.clone(), authorities, passwords }, peers)
@@ -184,6 +187,7 @@ impl ClientAccess {
             authentication: self
                 .auth
                 .then_some(AdminPassword { password, replaces: self.reset_admin_password }),
+            oidc: self.tokens.load(self.auth)?,
             follows_own_flag: false,
             limits: Limits {
                 connections,
@@ -206,13 +210,6 @@ impl ClientAccess {
         let tls = if self.tls_cert.is_some() { " --tls-ca CA_FILE" } else { "" };
         format!("{tls}{}", if self.auth { " --user admin" } else { "" })
     }
-}
-
-fn read_store_passwords(path: Option<&Path>) -> Result<Passwords> {
-    store_passwords_in(path).map_err(|failure| match failure {
-        Failure::Error(message) => invalid(message),
-        Failure::OutputClosed => unreachable!("reading a file prints nothing"),
-    })
 }
 
 fn read_password(path: &Path) -> Result<String> {

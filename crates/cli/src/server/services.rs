@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::{ClientListeners, default_advertised, parse_address, parse_advertised};
-use super::hosts::Hosts;
+use super::http_port::HttpPort;
 use super::invalid;
 use super::process::{Logging, Process, serve};
 use super::security::{ClientAccess, InternalTls};
@@ -30,7 +30,7 @@ struct Common {
     http_listen: Option<String>,
 
     #[command(flatten)]
-    hosts: Hosts,
+    http: HttpPort,
 
     #[command(flatten)]
     logging: Logging,
@@ -50,8 +50,8 @@ impl Common {
         self.logging.start(LevelFilter::INFO);
         let own_addresses =
             [self.http_listen.as_ref(), Some(&self.internal_listen), self.internal_advertise.as_ref()];
-        let is_expected_host = self.hosts.check(own_addresses.into_iter().flatten());
-        serve(self.http_listen.as_deref(), is_expected_host, async |process| {
+        let is_expected_host = self.http.check(own_addresses.into_iter().flatten());
+        serve(self.http_listen.as_deref(), self.http.tls()?, is_expected_host, async |process| {
             let socket = bind(&self.internal_listen, "--internal-listen").await?;
             self.tls.start(&socket)?;
             let address = self

@@ -134,6 +134,7 @@ impl Image {
             Kind::AclAdded(acl) => self.security.acls.add(acl),
             Kind::AclRemoved(acl) => self.security.acls.remove(acl),
             Kind::Quota(quota) => self.security.quotas.put(quota),
+            Kind::Oidc(settings) => self.security.put_oidc(settings),
             Kind::RequestCompleted(id) => {
                 self.completed_requests.push_back(id.clone());
                 if self.completed_requests.len() > REMEMBERED_REQUESTS {

@@ -7,7 +7,8 @@ use anabranch_api::Result;
 use anabranch_api::v1::{Acl, AclFilter, AclOperation, PatternType, Permission, ResourceType};
 use imbl::OrdMap;
 
-use super::{CLUSTER_NAME, USER_PREFIX, invalid};
+use super::{CLUSTER_NAME, GROUP_PREFIX, USER_PREFIX, invalid};
+use crate::Caller;
 
 const WILDCARD: &str = "*";
 const EVERYBODY: &str = "User:*";
@@ -78,32 +79,34 @@ impl Acls {
         }
     }
 
-    fn indexes(
-        &self,
-        principal: &str,
+    /// Those of the caller itself, of its groups and of everybody.
+    fn indexes<'a>(
+        &'a self,
+        caller: &'a Caller,
         kind: ResourceType,
         pattern: PatternType,
-    ) -> impl Iterator<Item = &ByName> {
-        [self.by_principal.get(principal), self.by_principal.get(EVERYBODY)]
-            .into_iter()
-            .filter_map(move |by_type| by_type?.get(&(kind.into(), pattern.into())))
+    ) -> impl Iterator<Item = &'a ByName> {
+        let principals =
+            [&*caller.principal, EVERYBODY].into_iter().chain(caller.groups.iter().map(String::as_str));
+        principals.filter_map(move |principal| {
+            self.by_principal.get(principal)?.get(&(kind.into(), pattern.into()))
+        })
     }
 
     /// What the ACLs say, if any applies.
     pub(super) fn verdict(
         &self,
-        (principal, host): (&str, IpAddr),
+        caller: &Caller,
         operation: AclOperation,
         (kind, name): (ResourceType, &str),
     ) -> Option<Permission> {
-        let literal = self.indexes(principal, kind, PatternType::Literal);
+        let literal = self.indexes(caller, kind, PatternType::Literal);
         let literal = literal.flat_map(|by_name| by_name.get(name).into_iter().chain(by_name.get(WILDCARD)));
-        let prefixed = self
-            .indexes(principal, kind, PatternType::Prefixed)
-            .flat_map(|by_name| prefixes_of(by_name, name));
+        let prefixed =
+            self.indexes(caller, kind, PatternType::Prefixed).flat_map(|by_name| prefixes_of(by_name, name));
         let mut verdict = None;
         for rule in literal.chain(prefixed).flat_map(|rules| rules.iter()) {
-            if rule.host.is_none_or(|only| only == host) && covers(&rule.acl, operation) {
+            if rule.host.is_none_or(|only| only == caller.address) && covers(&rule.acl, operation) {
                 if rule.acl.permission() != Permission::Allow {
                     return Some(Permission::Deny);
                 }
@@ -113,10 +116,14 @@ impl Acls {
         verdict
     }
 
-    /// The names and prefixes that some ACL of this principal gives.
-    pub(super) fn names(&self, principal: &str, kind: ResourceType) -> impl Iterator<Item = &str> {
-        let literal = self.indexes(principal, kind, PatternType::Literal);
-        let both = literal.chain(self.indexes(principal, kind, PatternType::Prefixed));
+    /// The names and prefixes that some ACL for this caller gives.
+    pub(super) fn names<'a>(
+        &'a self,
+        caller: &'a Caller,
+        kind: ResourceType,
+    ) -> impl Iterator<Item = &'a str> {
+        let literal = self.indexes(caller, kind, PatternType::Literal);
+        let both = literal.chain(self.indexes(caller, kind, PatternType::Prefixed));
         both.flat_map(OrdMap::keys).map(String::as_str)
     }
 }
@@ -167,8 +174,14 @@ pub fn check_acl(acl: &Acl) -> Result<()> {
         format!("a resource's name has from 1 to {MAX_NAME_BYTES} bytes, and no control character")
     } else if acl.resource_type() == ResourceType::Cluster && name != CLUSTER_NAME {
         format!("the cluster's name in an ACL is {CLUSTER_NAME:?}, not {name:?}")
-    } else if !principal.strip_prefix(USER_PREFIX).is_some_and(is_plain) {
-        format!("a principal has the form User:NAME, and {principal:?} does not")
+    } else if !principal
+        .strip_prefix(USER_PREFIX)
+        .or(principal.strip_prefix(GROUP_PREFIX))
+        .is_some_and(is_plain)
+    {
+        format!("a principal has the form User:NAME or Group:NAME, and {principal:?} does not")
+    } else if principal.strip_prefix(GROUP_PREFIX) == Some(WILDCARD) {
+        format!("a group has no wildcard; {EVERYBODY} stands for everybody")
     } else if host != WILDCARD && host.parse::<IpAddr>().is_err() {
         format!("an ACL's host is an IP address or \"*\", not {host:?}")
     } else {

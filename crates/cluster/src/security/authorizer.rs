@@ -75,7 +75,7 @@ impl Image {
 
     fn knows(&self, caller: &Caller) -> bool {
         match caller.proof {
-            Proof::NotNeeded | Proof::Certificate => true,
+            Proof::NotNeeded | Proof::Certificate | Proof::Token => true,
             Proof::Missing => false,
             Proof::Password { created_version } => self
                 .security
@@ -112,8 +112,7 @@ impl Image {
         if is_admin(caller) {
             return true;
         }
-        let who = (&*caller.principal, caller.address);
-        let verdict = |resource: Resource<'_>| self.security.acls.verdict(who, operation, resource.key());
+        let verdict = |resource: Resource<'_>| self.security.acls.verdict(caller, operation, resource.key());
         let own = verdict(resource);
         let decisive = match (operation, self.source_behind(resource)) {
             _ if own == Some(Permission::Deny) => own,
@@ -135,7 +134,7 @@ impl Image {
 
     /// Whether the caller may write to some topic, which is all that Kafka asks of an idempotent producer.
     pub fn allows_some_write(&self, caller: &Caller) -> bool {
-        let mut names = self.security.acls.names(&caller.principal, ResourceType::Topic);
+        let mut names = self.security.acls.names(caller, ResourceType::Topic);
         self.allows(caller, Operation::IdempotentWrite, Resource::Cluster)
             || names.any(|name| self.allows(caller, Operation::Write, Resource::Topic(name)))
     }

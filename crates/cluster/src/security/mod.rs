@@ -9,8 +9,8 @@ mod tests;
 
 use std::sync::Arc;
 
-use anabranch_api::internal::UserInfo;
 use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{OidcSettings, UserInfo};
 pub use anabranch_api::v1::AclOperation as Operation;
 use anabranch_api::{Error, ErrorCode, Result};
 use imbl::OrdMap;
@@ -22,6 +22,7 @@ pub use self::quotas::{Direction, QuotaKey, Quotas, edit_quota};
 /// The user whom no ACL binds.
 pub const ADMIN: &str = "admin";
 pub const USER_PREFIX: &str = "User:";
+pub const GROUP_PREFIX: &str = "Group:";
 /// What Kafka's ACLs call the cluster.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
 const MAX_USER_BYTES: usize = 255;
@@ -31,6 +32,8 @@ pub struct Security {
     pub users: OrdMap<String, Arc<UserInfo>>,
     pub acls: Acls,
     pub quotas: Quotas,
+    /// Absent if tokens are refused.
+    pub oidc: Option<Arc<OidcSettings>>,
 }
 
 impl Security {
@@ -42,11 +45,16 @@ impl Security {
         }
     }
 
+    pub(crate) fn put_oidc(&mut self, settings: &OidcSettings) {
+        self.oidc = (!settings.issuer.is_empty()).then(|| Arc::new(settings.clone()));
+    }
+
     /// The changes that build it from nothing.
     pub fn snapshot(&self) -> impl Iterator<Item = Kind> + '_ {
         (self.users.values().map(|user| Kind::User(UserInfo::clone(user))))
             .chain(self.acls.iter().cloned().map(Kind::AclAdded))
             .chain(self.quotas.iter().map(Kind::Quota))
+            .chain(self.oidc.iter().map(|settings| Kind::Oidc(OidcSettings::clone(settings))))
     }
 }
 

@@ -44,6 +44,30 @@ fn ann() -> Caller {
 }
 
 #[test]
+fn the_acls_of_a_tokens_groups_apply_and_a_denial_to_any_of_them_wins() {
+    let for_group = |permission, group: &str, topic| {
+        Kind::AclAdded(Acl { principal: format!("Group:{group}"), ..acl(permission, "", Write, topic) })
+    };
+    let image = image([
+        for_group(Permission::Allow, "billing", "a"),
+        for_group(Permission::Allow, "ann", "b"),
+        for_group(Permission::Deny, "interns", "a"),
+    ]);
+    let holder = |user, groups: &[&str]| {
+        ann().with_token(user, groups.iter().map(|group| format!("Group:{group}")).collect())
+    };
+    assert!(image.allows(&holder("ann", &["billing"]), Write, Topic("a")));
+    assert!(image.allows_some_write(&holder("ann", &["billing"])));
+    assert!(!image.allows(&holder("ann", &["billing", "interns"]), Write, Topic("a")));
+    assert!(!image.allows(&holder("billing", &[]), Write, Topic("a")));
+    assert!(!image.allows(&holder("ann", &[]), Write, Topic("b")));
+    assert!(
+        !image.allows(&holder("admin", &[]), Write, Topic("a")),
+        "only the password makes the super user"
+    );
+}
+
+#[test]
 fn every_prefix_of_a_name_counts_and_no_other() {
     let names = ["a", "aa", "ab", "aba", "abb", "abë", "abé", "b", "ba", "ë", "éa"];
     for (allowed, denied) in names.iter().flat_map(|a| names.iter().map(move |b| (a, b))) {

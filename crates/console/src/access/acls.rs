@@ -131,7 +131,7 @@ fn new_acl(params: &Params, operation: &str) -> Result<NewAcl, Failure> {
     let kind = choose(&RESOURCES, params.text("resource"), "resource type")?;
     check_operation(kind, operation).map_err(|why| invalid(why + "."))?;
     let principal = params.text("principal").trim();
-    if principal.starts_with("User: ") {
+    if principal.starts_with("User: ") || principal.starts_with("Group: ") {
         return Err(invalid("The principal has a space after its colon, so the ACL would apply to nobody."));
     }
     let acl = match choose(&PERMISSIONS, params.text("permission"), "permission")? {

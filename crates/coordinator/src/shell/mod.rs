@@ -10,6 +10,7 @@ mod lag_sampler;
 mod log;
 mod markers;
 mod metrics;
+mod metrics_guard;
 mod mirrors;
 mod rpc;
 mod stream;
@@ -40,6 +41,7 @@ use self::groups::{Groups, ShardHandle};
 use self::inspect::Brokers;
 use self::lag_sampler::LagSampler;
 use self::log::ShardLog;
+pub(crate) use self::metrics_guard::guard_metrics;
 use self::transactions::TransactionHost;
 use crate::model::Settings;
 

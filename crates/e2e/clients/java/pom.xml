@@ -39,6 +39,12 @@
           <artifactId>kafka-clients</artifactId>
           <version>4.4.0</version>
         </dependency>
+        <!-- Its OAUTHBEARER login needs this, and does not declare it. -->
+        <dependency>
+          <groupId>org.bitbucket.b_c</groupId>
+          <artifactId>jose4j</artifactId>
+          <version>0.9.6</version>
+        </dependency>
       </dependencies>
     </profile>
     <profile>

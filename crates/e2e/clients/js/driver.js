@@ -45,8 +45,21 @@ function parseOptions(pairs) {
   return Object.fromEntries(entries);
 }
 
+/**
+ * KafkaJS leaves it to the application to fetch tokens.
+ * @param {{ url: string, login: string }} endpoint
+ */
+async function fetchToken({ url, login }) {
+  const headers = { authorization: `Basic ${btoa(login)}` };
+  const body = new URLSearchParams({ grant_type: "client_credentials" });
+  const response = await fetch(url, { method: "POST", headers, body });
+  return { value: /** @type {{ access_token: string }} */ (await response.json()).access_token };
+}
+
 /** @param {Options} options */
 function kafka(options) {
+  if (options.sasl?.mechanism === "oauthbearer")
+    options.sasl.oauthBearerProvider = () => fetchToken(options.sasl);
   const logCreator = () => (/** @type {kafkajs.LogEntry} */ entry) =>
     process.stderr.write(JSON.stringify(entry.log) + "\n");
   return new kafkajs.Kafka({ ...options, brokers: options["bootstrap.servers"].split(","), logCreator });

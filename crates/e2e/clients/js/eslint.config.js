@@ -1,3 +1,4 @@
 import js from "@eslint/js";
 
-export default [js.configs.recommended];
+// tsc finds undefined names, and knows the globals of browsers and of Node.
+export default [js.configs.recommended, { rules: { "no-undef": "off" } }];

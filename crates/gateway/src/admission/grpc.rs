@@ -10,7 +10,6 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::{Caller, Proof};
 use anabranch_server::GrpcCaller;
 use anabranch_server::listener::SEND_BUFFER_BYTES;
-use base64::prelude::*;
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::Frame;
@@ -18,7 +17,8 @@ use tokio::io::{AsyncRead, ReadBuf};
 use tonic::Status;
 use tonic::body::Body;
 
-use super::{Admission, Inflow, Lease, Link, Pool, SMALL_BYTES};
+use super::token_sessions::TokenSessions;
+use super::{Admission, Inflow, Lease, Link, Pool, SMALL_BYTES, TokenSession};
 
 /// Load balancers ask this, and have no user.
 const HEALTH_SERVICE: &str = "/grpc.health.v1.Health/";
@@ -33,30 +33,40 @@ pub(crate) struct GrpcClient {
     /// The user that it logged in as with SASL, before it began HTTP/2.
     pub(crate) user: Option<Caller>,
     pub(crate) inflow: Arc<Inflow>,
+    pub(crate) token_sessions: TokenSessions,
 }
 
 impl GrpcClient {
-    /// A password counts before a certificate, so that one connection can carry the calls of several users.
-    pub(crate) async fn identify(&self, peer: IpAddr, path: &str, headers: &HeaderMap) -> Result<Caller> {
+    /// The caller, and its session if it gave a token. A header counts before a certificate, so that one connection
+    /// can carry the calls of several users.
+    pub(crate) async fn identify(
+        &self,
+        peer: IpAddr,
+        path: &str,
+        headers: &HeaderMap,
+    ) -> Result<(Caller, Option<TokenSession>)> {
         let caller = Caller::connected(peer, headers);
-        let Some(authenticator) = &self.admission.authenticator else { return Ok(caller) };
-        let refused = |message| Error::new(ErrorCode::Unauthenticated, message);
+        let Some(authenticator) = &self.admission.authenticator else { return Ok((caller, None)) };
+        let mut session = None;
         let caller = if let Some(header) = headers.get(http::header::AUTHORIZATION) {
-            let (user, password) = basic(header.as_bytes())
-                .ok_or_else(|| refused("the authorization header must be `Basic BASE64(NAME:PASSWORD)`"))?;
-            authenticator.log_in(&self.link, caller, &user, password.as_bytes()).await?
+            let login =
+                authenticator.log_in_with_header(&self.link.guessing, caller, header.as_bytes()).await?;
+            session = login.expiry.map(|expiry| self.token_sessions.renew(&login.caller, expiry.deadline));
+            login.caller
         } else if let Some(user) = &self.user {
             authenticator.check_still_exists(user)?;
             caller.proved(user.user(), user.proof)
         } else if let Some(subject) = &self.subject {
             caller.proved(subject, Proof::Certificate)
         } else if path.starts_with(HEALTH_SERVICE) {
-            return Ok(Caller { proof: Proof::Missing, ..caller });
+            return Ok((Caller { proof: Proof::Missing, ..caller }, None));
         } else {
-            return Err(refused("this broker requires a user name and password"));
+            let or_token = if authenticator.takes_tokens() { ", or a token" } else { "" };
+            let message = format!("this broker requires a user name and password{or_token}");
+            return Err(Error::new(ErrorCode::Unauthenticated, message));
         };
         self.link.set_authenticated();
-        Ok(caller)
+        Ok((caller, session))
     }
 
     pub(crate) fn meter(&self, body: Body) -> Body {
@@ -68,16 +78,6 @@ impl GrpcClient {
             sent_bytes: 0,
         })
     }
-}
-
-fn basic(header: &[u8]) -> Option<(String, String)> {
-    let (scheme, encoded) = header.split_at_checked("Basic ".len())?;
-    let decoded = BASE64_STANDARD
-        .decode(encoded.trim_ascii())
-        .ok()
-        .filter(|_| scheme.eq_ignore_ascii_case(b"Basic "))?;
-    let (user, password) = str::from_utf8(&decoded).ok()?.split_once(':')?;
-    Some((user.to_owned(), password.to_owned()))
 }
 
 /// Stops reading from a client that has not authenticated at its limit, until one of its calls has passed.

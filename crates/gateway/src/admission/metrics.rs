@@ -1,10 +1,9 @@
 //! Admission's metrics.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anabranch_api::NodeId;
-use anabranch_server::metrics::{Collecting, Collector, Scrape};
+use anabranch_server::metrics::{Collecting, Collector, Guard, Scrape};
 
 use super::Admission;
 
@@ -29,10 +28,13 @@ impl Collector for AdmissionCollector {
             let series = scrape.gauge("in_flight_bytes", "What counts against --max-in-flight-bytes");
             series.set(&[("broker", broker), ("kind", &kind)], pool.used() as f64);
         }
-        let failures =
-            admission.authenticator.as_ref().map_or(0, |authenticator| authenticator.failures.load(Relaxed));
-        let series = scrape.counter("authentication_failures", "Wrong user names and passwords");
+        let failures = admission.authenticator.as_ref().map_or(0, |authenticator| authenticator.failures());
+        let series = scrape.counter("authentication_failures", "Logins that were refused");
         series.set(&[("broker", broker)], failures as f64);
         Box::pin(std::future::ready(()))
+    }
+
+    fn guard(&self) -> Option<Guard> {
+        self.1.authenticator.clone().map(Guard::With)
     }
 }

@@ -2,12 +2,12 @@
 //! and how much memory their requests and responses may take.
 
 mod arrival;
-mod authenticator;
 mod framing;
 pub(crate) mod grpc;
 pub(crate) mod inflow;
 mod metrics;
 mod pool;
+mod token_sessions;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anabranch_api::Result;
+use anabranch_server::authentication::{Authenticator, Guessing};
 use anabranch_server::tls::Tls;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
@@ -23,10 +24,10 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 pub use self::arrival::Arrival;
-pub use self::authenticator::Authenticator;
 pub use self::inflow::Inflow;
 pub use self::metrics::AdmissionCollector;
 pub use self::pool::{Lease, Pool};
+pub(crate) use self::token_sessions::TokenSession;
 
 /// A request this small never waits for memory, so that heartbeats and commits get through a flood of records.
 pub const SMALL_BYTES: usize = 16 << 10;
@@ -67,7 +68,7 @@ pub struct Admission {
     pub limits: Limits,
     pub(crate) tls: Option<Arc<Tls>>,
     /// Absent if clients need prove nothing.
-    pub authenticator: Option<Authenticator>,
+    pub authenticator: Option<Arc<Authenticator>>,
     pub requests: Arc<Pool>,
     pub responses: Arc<Pool>,
     connections: Mutex<Connections>,
@@ -100,8 +101,7 @@ pub struct Link {
     progress: AtomicU64,
     received: AtomicUsize,
     evicted: CancellationToken,
-    /// Its passwords are hashed one at a time, so that its guesses keep nobody else waiting.
-    guessing: tokio::sync::Mutex<()>,
+    pub guessing: Guessing,
 }
 
 impl Link {
@@ -139,7 +139,11 @@ pub(crate) struct ConnectionSlot {
 }
 
 impl Admission {
-    pub fn new(limits: Limits, tls: Option<Arc<Tls>>, authenticator: Option<Authenticator>) -> Arc<Self> {
+    pub fn new(
+        limits: Limits,
+        tls: Option<Arc<Tls>>,
+        authenticator: Option<Arc<Authenticator>>,
+    ) -> Arc<Self> {
         let [requests, responses] = [(); 2].map(|()| Pool::new(limits.in_flight_bytes / 2));
         Arc::new(Self { limits, tls, authenticator, requests, responses, connections: Mutex::default() })
     }

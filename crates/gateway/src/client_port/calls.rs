@@ -45,17 +45,25 @@ impl Service<http::Request<Incoming>> for Calls {
 impl Calls {
     async fn serve(self, mut request: http::Request<Body>) -> Result<http::Response<Body>, Infallible> {
         let Self { peer, lacks_tls, client, routes } = self;
-        let caller = if lacks_tls {
+        let identified = if lacks_tls {
             Err(needs_tls())
         } else {
             client.identify(peer, request.uri().path(), request.headers()).await
         };
-        match caller {
-            Ok(caller) => request.extensions_mut().insert(caller),
+        let (caller, token_session) = match identified {
+            Ok(identified) => identified,
             Err(error) => return Ok(Status::from(error).into_http()),
         };
+        request.extensions_mut().insert(caller);
         request.extensions_mut().insert(client.link.clone());
         request.extensions_mut().insert(client.inflow.clone());
-        Ok(serve_limited(routes, request, &client.admission).await.map(|body| client.meter(body)))
+        if let Some(session) = &token_session {
+            request = request.map(|body| session.limit_requests(body));
+        }
+        let mut response = serve_limited(routes, request, &client.admission).await;
+        if let Some(session) = &token_session {
+            response = response.map(|body| session.limit_responses(body));
+        }
+        Ok(response.map(|body| client.meter(body)))
     }
 }

@@ -162,7 +162,9 @@ impl Admitted<'_> {
         let Opened { incoming, outgoing, subject, lacks_tls } = opened;
         let admission = port.admission.clone();
         let inflow = Inflow::new(&admission.requests, &link);
-        let client = Arc::new(GrpcClient { admission, link, subject, user, inflow: inflow.clone() });
+        let token_sessions = Default::default();
+        let client =
+            Arc::new(GrpcClient { admission, link, subject, user, inflow: inflow.clone(), token_sessions });
 
         let incoming = UnauthenticatedLimit::new(io::Cursor::new(opening).chain(incoming), &client);
         let incoming = CountedReader { inner: incoming, inflow: inflow.clone() };

@@ -36,6 +36,7 @@ use anabranch_client::Client;
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image};
 use anabranch_mirror::Mirrors;
+use anabranch_server::authentication::Authenticator;
 use anabranch_server::tls::Tls;
 use anabranch_server::{GrpcCaller, MetadataClient, Peers, Running, metrics};
 
@@ -47,7 +48,7 @@ use self::plain_produce::Producers;
 use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;
 pub use self::status::Quorum;
-use crate::admission::{Admission, AdmissionCollector, Authenticator, Limits};
+use crate::admission::{Admission, AdmissionCollector, Limits};
 use crate::lane_starts::ToldEnds;
 use crate::quota::Buckets;
 use crate::recent_clients::RecentClients;
@@ -114,7 +115,10 @@ impl Gateway {
         let GatewayConfig { metadata, internal_address, limits, tls, authenticates, follows_own_flag } =
             config;
         let images = broker.clone();
-        let authenticator = authenticates.then(|| Authenticator::new(move || images.image()));
+        let authenticator = authenticates.then(|| Arc::new(Authenticator::new(move || images.image())));
+        if let Some(authenticator) = &authenticator {
+            running.spawn_until_shutdown(authenticator.clone().keep_keys_fresh());
+        }
         let admission = Admission::new(limits, tls, authenticator);
         admission.limit_decompression();
         running.spawn_until_shutdown(admission.clone().evict_stalled());

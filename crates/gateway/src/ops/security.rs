@@ -75,6 +75,7 @@ impl Gateway {
             principal: caller.principal.to_string(),
             authenticated: !caller.is_unchecked(),
             credential_id: credential_id.unwrap_or_default().into(),
+            groups: caller.groups.to_vec(),
         }
     }
 

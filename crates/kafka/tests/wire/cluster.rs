@@ -56,8 +56,13 @@ impl InProcess {
                 skips_tls: false,
             }]);
         }
-        let access =
-            Access { tls: None, authentication: None, follows_own_flag: true, limits: Limits::DEFAULT };
+        let access = Access {
+            tls: None,
+            authentication: None,
+            oidc: None,
+            follows_own_flag: true,
+            limits: Limits::DEFAULT,
+        };
         let mut services = Services::default();
         let cluster = LocalCluster { dir: self.dir.path(), listeners, access, min_free_bytes: 0 };
         cluster.start(&mut services).await.unwrap();

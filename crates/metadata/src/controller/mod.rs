@@ -19,6 +19,7 @@ mod mirrors;
 mod moves;
 mod newer_copy;
 mod nodes;
+mod oidc;
 mod operations;
 mod placement;
 mod refused_topics;
@@ -236,6 +237,7 @@ impl Controller {
         }
         shards::reassign(draft);
         self.auth_flags.review(draft);
+        oidc::review(draft);
     }
 }
 

@@ -47,6 +47,9 @@ fn remove_security(draft: &mut Draft, present: &Image) {
     for acl in present.security.acls.iter() {
         draft.push(Kind::AclRemoved(acl.clone()));
     }
+    if present.security.oidc.is_some() {
+        draft.push(Kind::Oidc(Default::default()));
+    }
     for quota in present.security.quotas.iter() {
         draft.push(Kind::Quota(Quota { entity: quota.entity, ..Quota::default() }));
     }

@@ -19,7 +19,7 @@ use super::{Controller, Draft, brokers, invalid, restore, rollbacks, shards};
 /// Ids that are given out start here, clear of those that people choose.
 pub(super) const FIRST_GIVEN_ID: i32 = 1_000_000;
 const MAX_NODES_PER_ROLE: usize = 10_000;
-const MAX_DETAILS_BYTES: usize = 16 << 10;
+const MAX_DETAILS_BYTES: usize = 64 << 10;
 
 impl Controller {
     /// Starts a node's session under a new epoch, and gives it what it is to lead or own.
@@ -195,7 +195,7 @@ fn check_request(request: &RegisterRequest) -> Result<&NodeDetails> {
     } else if details.incarnation.is_empty() || details.internal_address.is_empty() {
         "a registration needs an incarnation and an internal address"
     } else if details.encoded_len() > MAX_DETAILS_BYTES {
-        "a node's addresses and other details may take at most 16 KiB"
+        "a node's addresses and other details may take at most 64 KiB"
     } else {
         return Ok(details);
     };

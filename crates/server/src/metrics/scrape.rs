@@ -50,6 +50,12 @@ impl Scrape {
         self.0.lock().entry(name).or_insert_with(|| (help, Series { kind, rows: Arc::default() })).1.clone()
     }
 
+    pub(super) fn drop_rows_with(&self, labels: &[&str]) {
+        for (_, series) in self.0.lock().values() {
+            series.rows.lock().retain(|own, _| !own.iter().any(|(name, _)| labels.contains(name)));
+        }
+    }
+
     pub(super) fn encode(self) -> String {
         let mut registry = Registry::with_prefix("anabranch");
         for (name, (help, series)) in self.0.into_inner() {

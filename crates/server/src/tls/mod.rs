@@ -1,6 +1,7 @@
 //! A server's TLS: its certificates, which are read again when their files change, and the handshake.
 
 mod clients;
+mod expiry;
 mod handshake;
 pub mod stores;
 mod subject;
@@ -17,6 +18,7 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::{ClientConfig, ServerConfig};
 
 use self::clients::ClientVerifier;
+use self::expiry::CertificateExpiry;
 pub(crate) use self::handshake::open;
 pub use self::handshake::{Incoming, Opened, Outgoing};
 use self::stores::Passwords;
@@ -50,6 +52,8 @@ pub enum Peers {
     },
     /// Any holder of a certificate from the authorities is a service, whatever names it bears.
     Services,
+    /// Browsers, scrapers and probes, on an HTTP port.
+    Http,
 }
 
 #[derive(Clone, PartialEq)]
@@ -63,6 +67,7 @@ struct Configs {
     server: Arc<ServerConfig>,
     client: Option<Arc<ClientConfig>>,
     authorities: Vec<CertificateDer<'static>>,
+    expiries: Vec<CertificateExpiry>,
 }
 
 pub struct Tls(RwLock<Configs>);
@@ -79,7 +84,8 @@ impl Tls {
         let contents = files.read()?;
         let tls = Arc::new(Self(RwLock::new(contents.configs(&files, peers)?)));
         let watched = Arc::downgrade(&tls);
-        CLIENT_PORTS.lock().extend((peers != Peers::Services).then(|| watched.clone()));
+        CLIENT_PORTS.lock().extend(matches!(peers, Peers::Clients { .. }).then(|| watched.clone()));
+        crate::metrics::include(&tls);
         let watcher = std::thread::Builder::new().name("certificates".into());
         let started = watcher.spawn(move || watch(&watched, &files, peers, contents));
         started.map(|_| tls).map_err(|error| failed(format!("cannot watch the certificates: {error}")))
@@ -129,6 +135,7 @@ impl Tls {
         let others = match peers {
             Peers::Services => client_ports.iter().filter_map(Weak::upgrade).collect(),
             Peers::Clients { .. } => Vec::from_iter(INTERNAL.get().cloned()),
+            Peers::Http => Vec::new(),
         };
         if others.iter().any(|other| other.trusts_any(&configs.authorities)) {
             return Err(failed(
@@ -196,8 +203,12 @@ impl Contents {
         let authorities = self.authorities.as_deref().map(trust).transpose();
         let authorities =
             authorities.map_err(in_file(files.authorities.as_ref().unwrap_or(&files.certificate)))?;
-        self::configs((chain, key), authorities.unwrap_or_default(), peers)
-            .map_err(in_file(&files.certificate))
+        let authorities = authorities.unwrap_or_default();
+        let mut expiries = CertificateExpiry::of_each(&files.certificate, &chain);
+        expiries
+            .extend(files.authorities.iter().flat_map(|file| CertificateExpiry::of_each(file, &authorities)));
+        let configs = self::configs((chain, key), authorities, peers).map_err(in_file(&files.certificate))?;
+        Ok(Configs { expiries, ..configs })
     }
 }
 
@@ -232,6 +243,6 @@ fn configs(
     };
     let mut server = builder.with_cert_resolver(tls::shown((chain, key))?);
     // Kafka's clients name no protocol, which is allowed.
-    server.alpn_protocols = vec![H2.to_vec()];
-    Ok(Configs { server: Arc::new(server), client, authorities })
+    server.alpn_protocols = vec![if peers == Peers::Http { b"http/1.1".to_vec() } else { H2.to_vec() }];
+    Ok(Configs { server: Arc::new(server), client, authorities, expiries: Vec::new() })
 }

@@ -86,6 +86,11 @@ impl<'a> Certificate<'a> {
         self.fields[4].content
     }
 
+    /// The content of its `notAfter`: a time in UTC, with two digits for the year or four.
+    pub fn not_after(&self) -> Option<&'a [u8]> {
+        self.fields[3].parts().map(|[_, not_after]| not_after.content)
+    }
+
     pub(super) fn public_key(&self) -> Element<'a> {
         self.fields[5]
     }

@@ -42,6 +42,17 @@ impl Verifier {
         Ok(Self { authorities, roots, checks_name, algorithms: provider().signature_verification_algorithms })
     }
 
+    /// It trusts no certificate.
+    pub(crate) fn of_nobody() -> Self {
+        let roots = Arc::new(RootCertStore::empty());
+        Self {
+            authorities: Vec::new(),
+            roots,
+            checks_name: true,
+            algorithms: provider().signature_verification_algorithms,
+        }
+    }
+
     /// The names of the authorities.
     pub fn subjects(&self) -> Vec<DistinguishedName> {
         self.roots.subjects()

@@ -309,7 +309,7 @@ impl Model {
             assert!(ahead.replace(' ', "").len() <= (window_records / 2).max(1));
         }
         for partition in 0..2 {
-            assert_eq!(self.unfinished((partition, self.rig.committable(partition))), []);
+            assert_eq!(self.unfinished((partition, self.rig.committable(partition))), [0_u8; 0]);
         }
     }
 }

@@ -34,6 +34,8 @@ func option(name, value string) kgo.Opt {
 		return kgo.ConsumerGroup(value)
 	case "group.instance.id":
 		return kgo.InstanceID(value)
+	case "sasl.oauthbearer.token.endpoint.url":
+		return kgo.SASL(tokensFrom(value))
 	case "transactional.id":
 		return kgo.TransactionalID(value)
 	case "transaction.timeout.ms":

@@ -3,6 +3,7 @@
 mod cluster_wide;
 mod crowd;
 mod hidden_names;
+mod http_ports;
 mod limits;
 mod memory;
 mod rights;
@@ -10,6 +11,7 @@ mod rights_grpc;
 mod rights_kafka;
 mod streams;
 mod tls;
+mod tokens;
 mod users;
 
 use std::fs;
@@ -87,11 +89,17 @@ impl Secured {
 
     /// Lets `ann` write and read [`TOPIC`], in any group.
     pub(crate) async fn let_ann_work(&self) {
-        let acls = [ann_may(AclOperation::Write).topic(TOPIC), ann_may(AclOperation::Read).topic(TOPIC)];
-        self.admin
-            .create_acls(acls.into_iter().chain([ann_may(AclOperation::Read).group("*")]))
-            .await
-            .unwrap();
+        self.let_work("User:ann").await;
+    }
+
+    pub(crate) async fn let_work(&self, principal: &str) {
+        let may = |operation| NewAcl::allow(principal, operation);
+        let acls = [
+            may(AclOperation::Write).topic(TOPIC),
+            may(AclOperation::Read).topic(TOPIC),
+            may(AclOperation::Read).group("*"),
+        ];
+        self.admin.create_acls(acls).await.unwrap();
     }
 
     async fn wire_as(&self, user: &str, password: &str) -> Wire {
@@ -106,12 +114,19 @@ pub(crate) fn ann_may(operation: AclOperation) -> NewAcl {
 }
 
 async fn log_in(wire: &mut Wire, user: &str, password: &str) -> SaslAuthenticateResponse {
+    authenticate(wire, "PLAIN", format!("\0{user}\0{password}")).await
+}
+
+async fn log_in_with_token(wire: &mut Wire, token: &str) -> SaslAuthenticateResponse {
+    authenticate(wire, "OAUTHBEARER", format!("n,,\x01auth=Bearer {token}\x01\x01")).await
+}
+
+async fn authenticate(wire: &mut Wire, mechanism: &'static str, message: String) -> SaslAuthenticateResponse {
     assert_eq!(
-        wire.call(1, &SaslHandshakeRequest::default().with_mechanism("PLAIN".into())).await.error_code,
+        wire.call(1, &SaslHandshakeRequest::default().with_mechanism(mechanism.into())).await.error_code,
         0
     );
-    wire.call(2, &SaslAuthenticateRequest::default().with_auth_bytes(format!("\0{user}\0{password}").into()))
-        .await
+    wire.call(2, &SaslAuthenticateRequest::default().with_auth_bytes(message.into())).await
 }
 
 /// [`TOPIC`], for requests that go by name.

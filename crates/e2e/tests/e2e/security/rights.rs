@@ -1,16 +1,18 @@
-//! Every public RPC and Kafka API, called as nobody, as a user without the right, and as a user with it.
+//! Every public RPC and Kafka API, called as nobody, as a user without the right, and as a user with it. The user
+//! gives a password, or a token whose group has the rights.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anabranch_client::{AclOperation, AclSelection, NewAcl};
 use anabranch_record::{Compression, ProducerEpoch, ProducerId, ProducerStamp};
-use anabranch_testkit::Wire;
+use anabranch_testkit::{Issuer, Wire};
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 use prost::Message;
 
-use super::{PASSWORD, Secured, rights_grpc, rights_kafka};
+use super::{Secured, rights_grpc, rights_kafka};
 use crate::support::*;
 
 pub(super) const GROUP: &str = "readers";
@@ -44,8 +46,16 @@ pub(super) fn transactional_batch() -> Bytes {
 #[derive(Clone)]
 pub(super) struct Visit {
     pub(super) address: String,
-    pub(super) user: Option<(&'static str, &'static str)>,
+    pub(super) login: Login,
     pub(super) topic_id: Bytes,
+}
+
+/// What `ann` shows.
+#[derive(Clone)]
+pub(super) enum Login {
+    Nothing,
+    Password,
+    Token(String),
 }
 
 pub(super) struct Row {
@@ -103,8 +113,11 @@ fn on(acl: NewAcl, resource: On) -> NewAcl {
     }
 }
 
-async fn check(rows: Vec<Row>, served: impl AsyncFnOnce(&str) -> BTreeSet<String>) {
-    let secured = Secured::plaintext(cluster(), &[]).await;
+/// The ACLs are for `holder`, which is `ann` herself or the group in her token.
+async fn check(rows: Vec<Row>, holder: &str, served: impl AsyncFnOnce(&str) -> BTreeSet<String>) {
+    let hour = Duration::from_secs(3600);
+    let issuer = Issuer::start(hour).await;
+    let secured = Secured::plaintext(cluster(), &issuer.broker_flags()).await;
     let admin = &secured.admin;
     let address = secured.cluster.broker_address(1);
     let in_table: BTreeSet<_> = rows.iter().map(|row| row.name.clone()).collect();
@@ -118,8 +131,12 @@ async fn check(rows: Vec<Row>, served: impl AsyncFnOnce(&str) -> BTreeSet<String
     let _member = Member::join(from_start(admin, GROUP)).await;
     stable(admin, GROUP, &[2]).await;
 
-    let nobody = Visit { address, user: None, topic_id: admin.describe_topic(TOPIC).await.unwrap().id };
-    let ann = Visit { user: Some(("ann", PASSWORD)), ..nobody.clone() };
+    let nobody =
+        Visit { address, login: Login::Nothing, topic_id: admin.describe_topic(TOPIC).await.unwrap().id };
+    let group = holder.strip_prefix("Group:");
+    let login =
+        group.map_or(Login::Password, |group| Login::Token(issuer.token("ann", &["other", group], hour)));
+    let ann = Visit { login, ..nobody.clone() };
     let give = async |acls: Vec<NewAcl>| {
         admin.delete_acls([AclSelection::all()]).await.unwrap();
         admin.create_acls(acls).await.unwrap();
@@ -135,22 +152,27 @@ async fn check(rows: Vec<Row>, served: impl AsyncFnOnce(&str) -> BTreeSet<String
     }
     for row in &rows {
         for &(operation, resource) in &row.rights {
-            let all = row.rights.iter().map(|(_, resource)| on(super::ann_may(AclOperation::All), *resource));
-            give(all.chain([on(NewAcl::deny("User:ann", operation), resource)]).collect()).await;
+            let all = row
+                .rights
+                .iter()
+                .map(|(_, resource)| on(NewAcl::allow(holder, AclOperation::All), *resource));
+            give(all.chain([on(NewAcl::deny(holder, operation), resource)]).collect()).await;
             row.expect(&ann, Verdict::Refused, &format!("a user with all but {operation:?} on {resource:?}"))
                 .await;
         }
         give(
-            row.rights.iter().map(|&(operation, resource)| on(super::ann_may(operation), resource)).collect(),
+            row.rights
+                .iter()
+                .map(|&(operation, resource)| on(NewAcl::allow(holder, operation), resource))
+                .collect(),
         )
         .await;
         row.expect(&ann, Verdict::Served, "a user with just the rights").await;
     }
 }
 
-#[tokio::test]
-async fn every_rpc_needs_a_user_with_its_right() {
-    check(rights_grpc::rows(), async |_| {
+async fn check_rpcs(holder: &str) {
+    check(rights_grpc::rows(), holder, async |_| {
         let files = prost_types::FileDescriptorSet::decode(anabranch_api::FILE_DESCRIPTOR_SET).unwrap().file;
         let methods = files.iter().flat_map(|file| &file.service).flat_map(|service| {
             service.method.iter().map(|method| rights_grpc::key(service.name(), method.name()))
@@ -160,11 +182,30 @@ async fn every_rpc_needs_a_user_with_its_right() {
     .await;
 }
 
-#[tokio::test]
-async fn every_kafka_api_needs_a_user_with_its_right() {
-    check(rights_kafka::rows(), async |address| {
+async fn check_kafka_apis(holder: &str) {
+    check(rights_kafka::rows(), holder, async |address| {
         let served = Wire::connect(address).await.call(3, &ApiVersionsRequest::default()).await.api_keys;
         served.iter().map(|api| format!("{:?}", ApiKey::try_from(api.api_key).unwrap())).collect()
     })
     .await;
+}
+
+#[tokio::test]
+async fn every_rpc_needs_a_user_with_its_right() {
+    check_rpcs("User:ann").await;
+}
+
+#[tokio::test]
+async fn every_rpc_takes_a_token_whose_group_has_its_right() {
+    check_rpcs("Group:staff").await;
+}
+
+#[tokio::test]
+async fn every_kafka_api_needs_a_user_with_its_right() {
+    check_kafka_apis("User:ann").await;
+}
+
+#[tokio::test]
+async fn every_kafka_api_takes_a_token_whose_group_has_its_right() {
+    check_kafka_apis("Group:staff").await;
 }

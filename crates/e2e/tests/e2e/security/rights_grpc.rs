@@ -17,7 +17,9 @@ use anabranch_testkit::wire::requests::batch;
 use futures_util::{Stream, StreamExt, stream};
 use tonic::{Response, Status, Streaming};
 
-use super::rights::{GROUP, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, Visit, transactional_batch};
+use super::rights::{
+    GROUP, Login, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, Visit, transactional_batch,
+};
 use crate::support::TOPIC;
 
 /// The same for `AdminService` with `CreateTopic`, and for `Admin` with `create_topic`.
@@ -47,11 +49,11 @@ macro_rules! rpc {
 
 fn signed<T>(visit: &Visit, message: T) -> tonic::Request<T> {
     let client = Client::builder(&visit.address).build_unconnected().unwrap();
-    visit
-        .user
-        .into_iter()
-        .fold(client, |client, (user, password)| client.with_credentials(user, password))
-        .request(message)
+    match &visit.login {
+        Login::Nothing => client.request(message),
+        Login::Password => client.with_credentials("ann", super::PASSWORD).request(message),
+        Login::Token(token) => client.with_token(token).unwrap().request(message),
+    }
 }
 
 async fn unary<T: Debug>(outcome: Result<Response<T>, Status>) -> String {

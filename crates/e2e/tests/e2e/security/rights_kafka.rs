@@ -9,7 +9,9 @@ use anabranch_testkit::wire::requests::{batch, creatable, text};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request};
 
-use super::rights::{CLOSED, GROUP, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, transactional_batch};
+use super::rights::{
+    CLOSED, GROUP, Login, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, transactional_batch,
+};
 use super::{log_in, wire_topic};
 use crate::support::TOPIC;
 
@@ -28,8 +30,12 @@ where
         let request = request.clone();
         Box::pin(async move {
             let mut wire = Wire::connect(&visit.address).await;
-            if let Some((user, password)) = visit.user {
-                assert_eq!(log_in(&mut wire, user, password).await.error_code, 0);
+            match &visit.login {
+                Login::Nothing => {}
+                Login::Password => assert_eq!(log_in(&mut wire, "ann", super::PASSWORD).await.error_code, 0),
+                Login::Token(token) => {
+                    assert_eq!(super::log_in_with_token(&mut wire, token).await.error_code, 0)
+                }
             }
             wire.send(version, &request).await;
             let Some(mut frame) = wire.receive_raw().await else { return CLOSED.to_owned() };

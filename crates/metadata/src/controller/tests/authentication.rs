@@ -1,6 +1,6 @@
-//! Which brokers may run without `--auth`.
+//! Which brokers may run without `--auth`, and whose tokens count.
 
-use anabranch_api::internal::{Authentication, Change};
+use anabranch_api::internal::{Authentication, Change, OidcSettings};
 use anabranch_api::v1::SetAuthenticationRequest;
 use prost::Message;
 
@@ -15,6 +15,15 @@ impl Cluster {
         let epoch = self.register(request).map_err(|error| error.code())?.epoch;
         let node = Some(NodeKey { role: Role::Broker.into(), id });
         Ok(HeartbeatRequest { node, epoch, incarnation, authenticates, ..HeartbeatRequest::default() })
+    }
+
+    /// Starts a broker with this `--oidc-issuer`, and returns the cluster's.
+    fn start_with_issuer(&mut self, id: i32, issuer: Option<&str>) -> Option<String> {
+        let mut request = registration(Role::Broker, Some(id), &self.image.version.to_string());
+        request.details.as_mut().unwrap().oidc =
+            issuer.map(|issuer| OidcSettings { issuer: issuer.into(), ..OidcSettings::default() });
+        self.register(request).unwrap();
+        self.image.security.oidc.as_ref().map(|settings| settings.issuer.clone())
     }
 
     fn refuses_open_broker(&mut self, id: i32) -> bool {
@@ -106,4 +115,31 @@ fn a_record_as_version_2_stored_it_still_requires_it() {
     let mut cluster = Cluster::new(1);
     cluster.image.load(cluster.image.version, &[stored]).unwrap();
     assert!(cluster.refuses_open_broker(1));
+}
+
+#[test]
+fn the_provider_changes_only_once_every_broker_names_the_same() {
+    let mut cluster = Cluster::new(1);
+    assert_eq!(cluster.start_with_issuer(1, Some("a")).unwrap(), "a");
+    assert_eq!(cluster.start_with_issuer(2, None).unwrap(), "a");
+    assert_eq!(cluster.start_with_issuer(2, Some("b")).unwrap(), "a");
+    assert_eq!(cluster.start_with_issuer(1, Some("b")).unwrap(), "b");
+    assert_eq!(cluster.start_with_issuer(1, None).unwrap(), "b");
+    assert_eq!(cluster.start_with_issuer(2, None), None);
+}
+
+#[test]
+fn a_provider_as_version_2_stored_it_is_read() {
+    let stored = b"\xc2\x01\x11\x0a\x01i\x12\x01a\x22\x03sub\x2a\x02gs\x30\x1e";
+    let mut image = Image::default();
+    image.load(1, &[Change::decode(&stored[..]).unwrap()]).unwrap();
+    let expected = OidcSettings {
+        issuer: "i".into(),
+        audiences: vec!["a".into()],
+        principal_claim: "sub".into(),
+        groups_claim: "gs".into(),
+        clock_skew_seconds: 30,
+        ..OidcSettings::default()
+    };
+    assert_eq!(image.security.oidc.as_deref(), Some(&expected));
 }

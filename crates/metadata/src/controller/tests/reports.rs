@@ -75,6 +75,6 @@ fn a_full_disk_is_known_to_every_broker_and_to_health_until_its_session_ends() {
     assert_eq!(cluster.exchange(&[healthy.clone(), full])[0].brokers_with_full_disks, [2]);
     assert_eq!(cluster.controller.node_problems(), ["broker 2: it is full"]);
     cluster.fence(2);
-    assert_eq!(cluster.exchange(&[healthy])[0].brokers_with_full_disks, []);
+    assert_eq!(cluster.exchange(&[healthy])[0].brokers_with_full_disks, [0; 0]);
     assert_eq!(cluster.controller.node_problems(), [""; 0]);
 }
