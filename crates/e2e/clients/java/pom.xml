@@ -39,7 +39,12 @@
           <artifactId>kafka-clients</artifactId>
           <version>4.4.0</version>
         </dependency>
-        <!-- Its OAUTHBEARER login needs this, and does not declare it. -->
+        <!-- Its OAUTHBEARER login needs these two, and does not declare them. -->
+        <dependency>
+          <groupId>com.fasterxml.jackson.core</groupId>
+          <artifactId>jackson-databind</artifactId>
+          <version>2.21.7</version>
+        </dependency>
         <dependency>
           <groupId>org.bitbucket.b_c</groupId>
           <artifactId>jose4j</artifactId>

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::process::{Command, Output};
 
 use anabranch_client::{ConfigChange, ConfigScope, NewTopic, OffsetReset, Promotion, ResetTarget, Selection};
-use anabranch_testkit::{Cluster, Cut, Held, Node, Party, Wire, eventually, http_get, in_repository};
+use anabranch_testkit::{
+    Authority, Cluster, Cut, Held, Issued, Node, Party, Wire, eventually, http_get, in_repository,
+};
 use kafka_protocol::messages::ApiVersionsRequest;
 
 use crate::lanes::crowd::{configure, settled};
@@ -135,7 +137,18 @@ fn names_in(text: &str) -> BTreeSet<String> {
 
 #[tokio::test]
 async fn every_metric_that_is_shipped_or_documented_exists_and_every_one_is_documented() {
-    let (cluster, client) = start_with(cluster().serving_http(), NewTopic::new(TOPIC)).await;
+    let authority = Authority::new("services");
+    let Issued { certificate, key, .. } = authority.issue_for("service", &[]);
+    let tls = [
+        "--internal-tls-cert",
+        &certificate,
+        "--internal-tls-key",
+        &key,
+        "--internal-tls-ca",
+        &authority.certificate,
+    ];
+    let (cluster, client) =
+        start_with(cluster().serving_http().service_flags(&tls), NewTopic::new(TOPIC)).await;
     send(&client, 0..3, 1).await;
     drain(from_start(&client, "g").stop_at_end(true).subscribe([TOPIC]).await.unwrap()).await;
     configure(&client, "lanes", "2").await;
