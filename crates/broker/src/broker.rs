@@ -157,7 +157,7 @@ impl Broker {
         let image = membership.images().borrow().clone();
         let roles = Arc::new(Roles { replicas: replicas.clone(), membership: membership.clone(), applied });
         let (set_cut_off, is_cut_off) = watch::channel(false);
-        let metadata = MetadataClient::new(&config.metadata)?;
+        let metadata = membership.metadata().clone();
         let inner = Inner {
             replicas: replicas.clone(),
             images: images.clone(),
@@ -226,6 +226,10 @@ impl Broker {
         // Without it the next start counts as one after a crash, which is safe.
         let _ = std::fs::write(dir.path().join(CLEAN_STOP_FILE), format!("{}\n", replicas.last_epoch()));
         Ok(())
+    }
+
+    pub fn metadata(&self) -> &MetadataClient {
+        &self.inner.metadata
     }
 
     pub fn id(&self) -> NodeId {

@@ -154,6 +154,20 @@ impl Client {
             .map(drop)
     }
 
+    /// Takes metadata nodes that run with empty directories into the quorum, and returns the quorum's nodes.
+    ///
+    /// It must then have 3 or 5. Each of them must be running, with all of them in its `--peers`.
+    pub async fn add_metadata_nodes(&self, ids: &[i32]) -> Result<Vec<i32>> {
+        let request = message!(v1::AddMetadataNodesRequest { node_ids: ids.to_vec() });
+        Ok(cluster!(self, add_metadata_nodes, request)?.voter_ids)
+    }
+
+    /// Takes metadata nodes out of the quorum, and returns the 1 or 3 that stay. Those must be running.
+    pub async fn remove_metadata_nodes(&self, ids: &[i32]) -> Result<Vec<i32>> {
+        let request = message!(v1::RemoveMetadataNodesRequest { node_ids: ids.to_vec() });
+        Ok(cluster!(self, remove_metadata_nodes, request)?.voter_ids)
+    }
+
     /// The content of a backup file, for `anabranch cluster restore`. It holds no records.
     pub async fn back_up_metadata(&self) -> Result<Vec<u8>> {
         let call = |channel| async move {

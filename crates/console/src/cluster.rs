@@ -87,6 +87,7 @@ impl Cluster<'_> {
             MetadataNodeState::Follower => Badge::new(Tone::Good, "Follower"),
             MetadataNodeState::CatchingUp => Badge::new(Tone::Warn, "Catching up"),
             MetadataNodeState::Empty => Badge::new(Tone::Warn, "Empty"),
+            MetadataNodeState::NonMember => Badge::new(Tone::Warn, "Not a member"),
             MetadataNodeState::Unreachable => Badge::new(Tone::Bad, "Unreachable"),
             _ => Badge::new(Tone::Plain, "Unknown"),
         }

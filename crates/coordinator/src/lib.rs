@@ -18,7 +18,7 @@ mod transactions;
 
 use anabranch_api::internal::Role;
 use anabranch_api::{NodeId, Result};
-use anabranch_server::{Membership, MetadataClient, Registration, Running, serve_internal_port};
+use anabranch_server::{Membership, Registration, Running, serve_internal_port};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -52,8 +52,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     let clock = registration.clock.clone();
     let membership = Membership::join(&metadata, registration, &mut running).await?;
     let settings = model::Settings { initial_rebalance_delay_ms: initial_rebalance_delay_ms.into() };
-    let supervisor =
-        shell::Supervisor::new(membership.id(), settings, clock, MetadataClient::new(&metadata)?);
+    let supervisor = shell::Supervisor::new(membership.id(), settings, clock, membership.metadata().clone());
     shell::guard_metrics(&membership, &mut running);
     running.spawn(serve_internal_port(listener, supervisor.routes(), shutdown));
     running.spawn_until_shutdown(supervisor.follow(membership));

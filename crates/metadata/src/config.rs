@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 
+use crate::raft::QUORUM_SIZES;
+
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -15,7 +17,7 @@ pub struct Config {
     pub id: NodeId,
     pub data_dir: PathBuf,
     /// The `HOST:PORT` of every metadata node, this one included: 1, 3 or 5 of them. The addresses may
-    /// change from one start to the next, and the ids may not.
+    /// change from one start to the next. It must name every node of the quorum, and may name others.
     pub peers: BTreeMap<NodeId, String>,
     /// No topic is created until this many brokers have registered.
     pub min_brokers: usize,
@@ -43,7 +45,7 @@ impl Config {
 
     pub(crate) fn check(&self) -> Result<()> {
         let timeouts = [self.session_timeout, self.election_timeout];
-        let fault = if ![1, 3, 5].contains(&self.peers.len()) {
+        let fault = if !QUORUM_SIZES.contains(&self.peers.len()) {
             format!("--peers must list 1, 3 or 5 metadata nodes, not {}", self.peers.len())
         } else if !self.peers.contains_key(&self.id) {
             format!("--peers must list this node too, whose --id is {}", self.id)

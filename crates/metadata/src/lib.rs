@@ -50,7 +50,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
     .map_err(storage_failed)?;
 
     let (publisher, mut current) = tokio::sync::watch::channel(None);
-    let service = Service { node: node.clone(), current: current.clone() };
+    let service = Service { node: node.clone(), current: current.clone(), addresses: config.peers.clone() };
     let routes = Routes::new(sized!(MetadataServiceServer::new(service)))
         .add_service(sized!(RaftServiceServer::new(node.clone())));
     let settings = Settings { min_brokers: config.min_brokers, session_timeout: config.session_timeout };
@@ -65,6 +65,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
         let dir = Arc::new(Mutex::new(Some(dir)));
         let take_part = async {
             node.found_or_join().await;
+            node.allow_elections().await;
             leader::lead(&node, settings, backup, publisher).await
         };
         let outcome = tokio::select! {
@@ -73,6 +74,7 @@ pub async fn start(config: Config, listener: TcpListener, shutdown: Cancellation
             Err(error) = stamp_cluster_id(&node, dir.clone()) => Err(error),
             cause = node.gone_back(config.data_dir) => Err(storage_failed(cause)),
             error = outdated(&node) => Err(error),
+            never = node.watch_quorum() => match never {},
             never = take_part => match never {},
         };
         if outcome.is_ok() {

@@ -37,7 +37,10 @@ impl Collector for Watched {
             scrape
                 .gauge("metadata_version", "The last change that it applied")
                 .set(&[], image.version as f64);
-            scrape.gauge("metadata_nodes", "How many --peers has").set(&[], self.config.peers.len() as f64);
+            if !self.node.is_non_member() {
+                let nodes = self.node.expected_nodes().count();
+                scrape.gauge("metadata_nodes", "How many the quorum has").set(&[], nodes as f64);
+            }
             if leads {
                 collect_cluster(scrape, &image);
             }
@@ -51,6 +54,10 @@ impl Collector for Watched {
     }
 
     fn not_ready_reason(&self) -> Option<String> {
+        // No quorum misses it, so it must not hold up the restarts that come before it is added.
+        if self.node.is_non_member() {
+            return None;
+        }
         let shortfall = if self.caught_up.load(Relaxed) { None } else { self.node.shortfall() };
         self.caught_up.fetch_or(shortfall.is_none(), Relaxed);
         shortfall.map(str::to_owned)

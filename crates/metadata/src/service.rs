@@ -1,5 +1,6 @@
 //! The gRPC service that brokers and coordinators call.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -9,10 +10,10 @@ use anabranch_api::internal::{
     BackUpResponse, Backup, DescribeNodeRequest, DescribeNodeResponse, EditBucketRequest, EditBucketResponse,
     HeartbeatRequest, HeartbeatResponse, ImagePosition, LatestVersionRequest, LatestVersionResponse,
     OperateRequest, OperateResponse, ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse,
-    ReplaceNodeRequest, ReplaceNodeResponse, SetVersionRequest, SetVersionResponse, ShowLanesRequest,
-    ShowLanesResponse, WatchRequest, WatchResponse,
+    ReplaceNodeRequest, ReplaceNodeResponse, ResizeQuorumRequest, ResizeQuorumResponse, SetVersionRequest,
+    SetVersionResponse, ShowLanesRequest, ShowLanesResponse, WatchRequest, WatchResponse,
 };
-use anabranch_api::{Error, NodeId, Result};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
@@ -22,7 +23,7 @@ use tonic::{Request, Response, Status};
 
 use crate::controller::{Altered, Member};
 use crate::leader::Leadership;
-use crate::raft::Node;
+use crate::raft::{Node, Resize};
 
 const BACKUP_CHUNK_BYTES: usize = 256 << 10;
 
@@ -31,9 +32,17 @@ type Reply<T> = Result<Response<T>, Status>;
 pub(crate) struct Service {
     pub(crate) node: Node,
     pub(crate) current: watch::Receiver<Option<Arc<Leadership>>>,
+    /// From `--peers`.
+    pub(crate) addresses: BTreeMap<NodeId, String>,
 }
 
 impl Service {
+    /// Where the nodes of the quorum are, once the cluster's version lets that change.
+    fn quorum_addresses(&self) -> Vec<String> {
+        let nodes = self.node.expected_nodes().filter(|_| self.node.can_resize());
+        nodes.filter_map(|id| self.addresses.get(&id).cloned()).collect()
+    }
+
     fn leadership(&self) -> Result<Arc<Leadership>> {
         let current = self.current.borrow().clone();
         current.filter(|_| self.node.vetting.forgotten().is_none()).ok_or_else(|| self.node.not_leader())
@@ -116,7 +125,11 @@ impl MetadataService for Service {
         let leadership =
             self.leadership_for(request.node.as_ref().map(Member::from), request.seen.as_ref()).await?;
         if !request.stopping {
-            return Ok(Response::new(leadership.heartbeat(request)?));
+            let response = leadership.heartbeat(request)?;
+            return Ok(Response::new(HeartbeatResponse {
+                metadata_addresses: self.quorum_addresses(),
+                ..response
+            }));
         }
         leadership.submit(move |controller, draft| controller.end_session(draft, &request)).await?;
         Ok(Response::new(HeartbeatResponse::default()))
@@ -202,6 +215,21 @@ impl MetadataService for Service {
         self.leadership()?.confirm().await?;
         self.node.replace(NodeId(request.into_inner().id)).await?;
         Ok(Response::new(ReplaceNodeResponse {}))
+    }
+
+    async fn resize_quorum(&self, request: Request<ResizeQuorumRequest>) -> Reply<ResizeQuorumResponse> {
+        let ResizeQuorumRequest { node_ids, removes } = request.into_inner();
+        let ids = node_ids.into_iter().map(u64::try_from).collect::<Result<_, _>>();
+        let ids =
+            ids.map_err(|_| Error::new(ErrorCode::InvalidRequest, "a node's id may not be negative"))?;
+        let leadership = self.leadership()?;
+        leadership.confirm().await?;
+        let voters = self.node.resize(&if removes { Resize::Remove(ids) } else { Resize::Add(ids) }).await?;
+        let version = leadership.submit(|controller, draft| Ok(controller.mark_new_quorum(draft))).await?;
+        leadership.applied_everywhere(version).await?;
+        Ok(Response::new(ResizeQuorumResponse {
+            voter_ids: voters.into_iter().map(|id| id as i32).collect(),
+        }))
     }
 
     async fn back_up(&self, _: Request<BackUpRequest>) -> Reply<Self::BackUpStream> {

@@ -93,7 +93,7 @@ pub async fn start_broker(
     access.check(&listeners)?;
     let advertised = listeners.iter().map(|listener| (listener.name.clone(), listener.advertised.clone()));
     let config = anabranch_broker::Config {
-        metadata: metadata.clone(),
+        metadata,
         internal_address: internal_address.clone(),
         listeners: advertised.collect(),
         rack,
@@ -111,7 +111,6 @@ pub async fn start_broker(
         explain_pending_provider(&broker.image(), access.oidc.as_ref());
     }
     let config = GatewayConfig {
-        metadata,
         internal_address,
         limits: access.limits,
         tls: access.tls,

@@ -12,6 +12,7 @@ mod internal_port;
 pub mod listener;
 mod membership;
 mod metadata_client;
+mod metadata_nodes;
 pub mod metrics;
 mod peers;
 mod reserve;

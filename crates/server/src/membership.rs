@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::clock::Clock;
 use crate::seen::Seen;
-use crate::{MetadataClient, Running, follower};
+use crate::{MetadataClient, Running, follower, metadata_nodes};
 
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(5);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -78,6 +78,7 @@ pub struct Membership {
     applied: watch::Sender<u64>,
     leaving: CancellationToken,
     sessions: watch::Receiver<()>,
+    metadata: MetadataClient,
 }
 
 impl Membership {
@@ -125,6 +126,10 @@ impl Membership {
         };
         // Heartbeats get connections of their own, so that a large snapshot never delays one.
         let control = MetadataClient::new(metadata)?;
+        if let Some(dir) = data_dir.clone() {
+            metadata_nodes::remember(&control.nodes, dir, running).await;
+        }
+        let metadata = control.with_new_connections()?;
         let seen = Seen::start(data_dir, running).await?;
         let granted = register(&control, &request, &seen, session_listener.clone()).await?;
         request.id = Some(granted.id);
@@ -169,7 +174,7 @@ impl Membership {
             running.wait().await?;
             return Err(Error::new(ErrorCode::Unavailable, "stopped while starting"));
         }
-        Ok(Self { role, id, cluster_id, incarnation, images, seen, applied, leaving, sessions })
+        Ok(Self { role, id, cluster_id, incarnation, images, seen, applied, leaving, sessions, metadata })
     }
 
     pub fn id(&self) -> NodeId {
@@ -178,6 +183,11 @@ impl Membership {
 
     pub fn cluster_id(&self) -> &str {
         &self.cluster_id
+    }
+
+    /// A client of the metadata service that follows its quorum as that changes.
+    pub fn metadata(&self) -> &MetadataClient {
+        &self.metadata
     }
 
     /// The latest image, and word of each new one.
@@ -339,6 +349,7 @@ impl Session {
         let response = beat.await?;
         if !stopping {
             self.clock.hear(sent, &response);
+            self.control.nodes.send_if_modified(|nodes| nodes.learn(&response.metadata_addresses));
             if let Some(session_listener) = &self.session_listener {
                 session_listener.hear(sent.steady_ms, &response);
             }

@@ -115,6 +115,7 @@ impl ClusterBuilder {
         let mut cluster = Cluster {
             processes: BTreeMap::new(),
             binaries: BTreeMap::new(),
+            metadata_lists: BTreeMap::new(),
             http_ports: nodes.clone().filter(|_| self.serves_http).map(|node| (node, Port::free())).collect(),
             internal_ports: nodes.map(|node| (node, Port::free())).collect(),
             client_ports: (0..self.brokers).map(|_| Port::free()).collect(),
@@ -159,6 +160,8 @@ pub struct Cluster {
     processes: BTreeMap<Node, Process>,
     /// Of the nodes that do not run the builder's.
     binaries: BTreeMap<Node, PathBuf>,
+    /// Of the nodes that are not told of every metadata node.
+    metadata_lists: BTreeMap<Node, Vec<u32>>,
     internal_ports: BTreeMap<Node, Port>,
     http_ports: BTreeMap<Node, Port>,
     client_ports: Vec<Port>,
@@ -253,11 +256,18 @@ impl Cluster {
         self.binaries.insert(node, binary.to_owned());
     }
 
+    /// Gives a node these metadata nodes in its `--peers` or `--metadata`, from its next start.
+    pub fn set_metadata_nodes(&mut self, node: Node, ids: impl IntoIterator<Item = u32>) {
+        self.metadata_lists.insert(node, ids.into_iter().collect());
+    }
+
     /// The command line that starts a node.
     pub fn command(&self, node: Node) -> Command {
         let (role, id) = node.role_and_id();
-        let metadata =
-            (1..=self.settings.metadata_nodes).map(|id| (id, self.advertised_address(Node::Metadata(id))));
+        let listed = self.metadata_lists.get(&node);
+        let metadata = (1..=self.settings.metadata_nodes)
+            .filter(|id| listed.is_none_or(|listed| listed.contains(id)))
+            .map(|id| (id, self.advertised_address(Node::Metadata(id))));
         let mut command = Command::new(self.binaries.get(&node).unwrap_or(&self.settings.binary));
         command.args([role, "--id", &id.to_string(), "--internal-listen", &self.internal_address(node)]);
         command.args(&self.settings.service_flags).envs(self.settings.variables.clone());

@@ -28,6 +28,7 @@ mod offsets;
 mod operating;
 mod plain_api;
 mod producer;
+mod quorum;
 #[cfg(feature = "compat")]
 mod replica_tools;
 mod replication;

@@ -1,5 +1,6 @@
 //! `ClusterService`.
 
+use anabranch_api::internal::ResizeQuorumRequest;
 use anabranch_api::internal::operate_request::Operation;
 use anabranch_api::v1::cluster_service_server::ClusterService;
 use anabranch_api::v1::*;
@@ -101,6 +102,26 @@ impl ClusterService for Api {
         let (caller, request) = split(request);
         self.gateway.replace_metadata_node(&caller, request).await?;
         Ok(Response::new(ReplaceMetadataNodeResponse {}))
+    }
+
+    async fn add_metadata_nodes(
+        &self,
+        request: Request<AddMetadataNodesRequest>,
+    ) -> Answer<AddMetadataNodesResponse> {
+        let (caller, request) = split(request);
+        let resize = ResizeQuorumRequest { node_ids: request.node_ids, removes: false };
+        let voter_ids = self.gateway.resize_quorum(&caller, resize).await?;
+        Ok(Response::new(AddMetadataNodesResponse { voter_ids }))
+    }
+
+    async fn remove_metadata_nodes(
+        &self,
+        request: Request<RemoveMetadataNodesRequest>,
+    ) -> Answer<RemoveMetadataNodesResponse> {
+        let (caller, request) = split(request);
+        let resize = ResizeQuorumRequest { node_ids: request.node_ids, removes: true };
+        let voter_ids = self.gateway.resize_quorum(&caller, resize).await?;
+        Ok(Response::new(RemoveMetadataNodesResponse { voter_ids }))
     }
 
     async fn raise_version(&self, request: Request<RaiseVersionRequest>) -> Answer<RaiseVersionResponse> {

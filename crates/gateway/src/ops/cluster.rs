@@ -77,6 +77,23 @@ impl Gateway {
         done.await.map(drop)
     }
 
+    /// Adds metadata nodes to the quorum or removes them, and returns its voters.
+    pub(crate) async fn resize_quorum(
+        &self,
+        caller: &Caller,
+        request: internal::ResizeQuorumRequest,
+    ) -> Result<Vec<i32>> {
+        self.authorize(caller, Right::Alter, Resource::Cluster)?;
+        if request.node_ids.is_empty() {
+            return Err(invalid("the request must name a metadata node"));
+        }
+        let request = &request;
+        let done = self
+            .metadata
+            .call(METADATA_TIMEOUT, |mut stub| async move { stub.resize_quorum(request.clone()).await });
+        Ok(done.await?.voter_ids)
+    }
+
     pub(crate) async fn back_up_metadata(
         &self,
         caller: &Caller,

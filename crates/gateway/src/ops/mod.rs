@@ -74,8 +74,6 @@ impl Network {
 
 #[derive(Debug)]
 pub struct GatewayConfig {
-    /// The addresses of the metadata nodes.
-    pub metadata: Vec<String>,
     /// This broker's internal port.
     pub internal_address: String,
     pub limits: Limits,
@@ -98,7 +96,6 @@ pub struct Gateway {
     pub(crate) producing: AtomicUsize,
     mirrors: Arc<Mirrors>,
     metadata: MetadataClient,
-    metadata_addresses: Vec<String>,
     last_check: LastCheck,
     peers: Peers,
     /// Relayed records get connections of their own, so that they hold up no heartbeat.
@@ -112,8 +109,7 @@ pub struct Gateway {
 impl Gateway {
     /// Adds the gateway's background work to `running`.
     pub fn start(broker: Broker, config: GatewayConfig, running: &mut Running) -> Result<Arc<Self>> {
-        let GatewayConfig { metadata, internal_address, limits, tls, authenticates, follows_own_flag } =
-            config;
+        let GatewayConfig { internal_address, limits, tls, authenticates, follows_own_flag } = config;
         let images = broker.clone();
         let authenticator = authenticates.then(|| Arc::new(Authenticator::new(move || images.image())));
         if let Some(authenticator) = &authenticator {
@@ -123,7 +119,7 @@ impl Gateway {
         admission.limit_decompression();
         running.spawn_until_shutdown(admission.clone().evict_stalled());
         metrics::include_while(AdmissionCollector(broker.id(), admission.clone()), running);
-        let metadata_client = MetadataClient::new(&metadata)?;
+        let metadata_client = broker.metadata().with_new_connections()?;
         Ok(Arc::new(Self {
             mirrors: Mirrors::start(broker.clone(), metadata_client.clone(), running),
             follows_own_flag,
@@ -134,7 +130,6 @@ impl Gateway {
             told_ends: Default::default(),
             producing: AtomicUsize::new(0),
             metadata: metadata_client,
-            metadata_addresses: metadata,
             last_check: LastCheck::default(),
             peers: Peers::default(),
             bulk_peers: Peers::default(),

@@ -1,6 +1,6 @@
 //! The cluster's nodes and health, from this broker's image and from each metadata node that answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anabranch_api::internal::metadata_service_client::MetadataServiceClient;
@@ -28,6 +28,8 @@ pub struct Quorum {
     pub answers: Answers,
     /// The addresses of the nodes that those know of, whether they answered or not.
     peers: BTreeMap<i32, String>,
+    /// Nodes that answered, and are outside the quorum.
+    non_members: Answers,
 }
 
 impl Quorum {
@@ -46,7 +48,7 @@ impl Gateway {
         skipped_partitions: Option<u32>,
     ) -> Result<v1::DescribeStatusResponse> {
         self.authorize(caller, Operation::Describe, Resource::Cluster)?;
-        let Quorum { answers, peers } = self.ask_quorum().await;
+        let Quorum { answers, peers, non_members } = self.ask_quorum().await;
 
         // A view from before a restart would call the cluster healthy, and let the next node be stopped.
         let latest =
@@ -56,10 +58,11 @@ impl Gateway {
         let mut status = status_from_image(&image, network, skipped_partitions);
         status.broker_id = self.broker.id().0;
         status.metadata_nodes = metadata_nodes(&answers, peers, latest.unwrap_or(0));
+        status.metadata_nodes.extend(non_members.values().map(|answer| answered(answer, State::NonMember)));
+        status.metadata_nodes.sort_by_key(|node| node.id);
         if answers.is_empty() {
-            status
-                .metadata_nodes
-                .extend(self.metadata_addresses.iter().map(|address| unreachable(None, address.clone())));
+            let addresses = self.metadata.addresses();
+            status.metadata_nodes.extend(addresses.into_iter().map(|address| unreachable(None, address)));
         }
         if latest.is_none() {
             let id = status.broker_id;
@@ -82,14 +85,22 @@ impl Gateway {
     }
 
     async fn ask_quorum(&self) -> Quorum {
-        let mut answers = self.ask_metadata_nodes(self.metadata_addresses.iter()).await;
-        let peers: BTreeMap<_, _> = answers.values().flat_map(|(_, answer)| answer.peers.clone()).collect();
-        let unasked = peers
-            .iter()
-            .filter(|(id, address)| !answers.contains_key(id) && !self.metadata_addresses.contains(address));
+        let addresses = self.metadata.addresses();
+        let mut answers = self.ask_metadata_nodes(addresses.iter()).await;
+        let mut peers: BTreeMap<_, _> =
+            answers.values().flat_map(|(_, answer)| answer.peers.clone()).collect();
+        let unasked =
+            peers.iter().filter(|(id, address)| !answers.contains_key(id) && !addresses.contains(address));
         let unasked: Vec<_> = unasked.map(|(_, address)| address.clone()).collect();
         answers.extend(self.ask_metadata_nodes(unasked.iter()).await);
-        Quorum { answers, peers }
+
+        // A node that was removed, or has yet to be added, has another idea of the quorum.
+        let nodes = answers.values().map(|(_, answer)| answer);
+        let best_informed = nodes.max_by_key(|node| (node.term, node.leads, node.logged_entries));
+        let members: BTreeSet<_> = best_informed.into_iter().flat_map(members).collect();
+        peers.retain(|id, _| members.contains(id));
+        let (answers, non_members) = answers.into_iter().partition(|(id, _)| members.contains(id));
+        Quorum { answers, peers, non_members }
     }
 
     async fn ask_metadata_nodes(&self, addresses: std::slice::Iter<'_, String>) -> Answers {
@@ -104,6 +115,19 @@ impl Gateway {
     }
 }
 
+fn members(node: &DescribeNodeResponse) -> impl Iterator<Item = i32> {
+    node.peers.keys().copied().chain([node.id]).filter(|id| !node.non_members.contains(id))
+}
+
+fn answered((address, answer): &(String, DescribeNodeResponse), state: State) -> v1::MetadataNodeStatus {
+    v1::MetadataNodeStatus {
+        id: Some(answer.id),
+        internal_address: address.clone(),
+        state: state.into(),
+        versions: answer.versions,
+    }
+}
+
 fn unreachable(id: Option<i32>, internal_address: String) -> v1::MetadataNodeStatus {
     v1::MetadataNodeStatus { id, internal_address, state: State::Unreachable.into(), versions: None }
 }
@@ -115,7 +139,7 @@ fn metadata_nodes(
 ) -> Vec<v1::MetadataNodeStatus> {
     let mut nodes: BTreeMap<_, _> =
         peers.into_iter().map(|(id, address)| (id, unreachable(Some(id), address))).collect();
-    for (id, (address, answer)) in answers {
+    for (id, node @ (_, answer)) in answers {
         let state = if answer.leads {
             State::Leader
         } else if answer.empty {
@@ -125,12 +149,7 @@ fn metadata_nodes(
         } else {
             State::Follower
         };
-        let internal_address = address.clone();
-        let versions = answer.versions;
-        nodes.insert(
-            *id,
-            v1::MetadataNodeStatus { id: Some(*id), internal_address, state: state.into(), versions },
-        );
+        nodes.insert(*id, answered(node, state));
     }
     nodes.into_values().collect()
 }
@@ -221,7 +240,7 @@ fn problems(status: &v1::DescribeStatusResponse) -> Vec<String> {
             State::Empty => {
                 format!("is empty; if it lost its disk, run `anabranch cluster replace-metadata {name}`")
             }
-            State::Leader | State::Follower | State::Unspecified => continue,
+            State::Leader | State::Follower | State::NonMember | State::Unspecified => continue,
         };
         problems.push(format!("metadata node {name} {fault}"));
     }

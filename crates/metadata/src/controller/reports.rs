@@ -149,7 +149,11 @@ impl Controller {
             reports.by_node.insert(node.into(), Report { epoch, clock, disk_is_full, problems });
         }
         reports.own_clock = Some(Vote::new(own_clock, now));
-        HeartbeatResponse { brokers_with_full_disks: reports.brokers_with_full_disks.clone(), clock_verdict }
+        HeartbeatResponse {
+            brokers_with_full_disks: reports.brokers_with_full_disks.clone(),
+            clock_verdict,
+            ..Default::default()
+        }
     }
 
     /// What the live nodes say is wrong with them.

@@ -11,6 +11,15 @@ use super::operations::refused;
 use super::{Controller, Draft, Member};
 
 impl Controller {
+    /// Moves the image on by a version, and returns that. A broker that has seen it refuses a metadata node whose
+    /// directory is from before the quorum changed.
+    pub fn mark_new_quorum(&self, draft: &mut Draft) -> u64 {
+        if let Some(cluster) = draft.image().cluster.clone() {
+            draft.push(Kind::Cluster(cluster));
+        }
+        draft.version_so_far()
+    }
+
     /// Returns the version of the image that shows it. A broker that is down counts as it last registered.
     pub fn raise_version(
         &self,

@@ -8,12 +8,15 @@ use std::time::Duration;
 use anabranch_api::{Error, internal as pb};
 use anabranch_transport::Backoff;
 use futures_util::future::join_all;
+use openraft::async_runtime::WatchReceiver;
 
 use super::network::Connections;
+use super::quorum::Quorum;
 use super::types::Store;
-use super::{Node, progress};
+use super::{Node, progress, wire};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+const VETTING_INTERVAL: Duration = Duration::from_millis(20);
 
 impl Node {
     /// Returns once this node belongs to a cluster, or Raft has stopped.
@@ -41,14 +44,53 @@ impl Node {
         }
     }
 
+    /// Lets this node stand for election, once that is safe.
+    ///
+    /// A sole voter asks nobody for a vote, so the check of [`Vetting`](super::vetting::Vetting) is made here: its
+    /// directory may be a copy from before the quorum grew. A node that is catching up waits too, since the log that it
+    /// replays may name an earlier store of its id as the sole voter.
+    pub(crate) async fn allow_elections(&self) {
+        if self.is_alone() {
+            return;
+        }
+        let id = self.member.node_id;
+        let mut metrics = self.raft.server_metrics();
+        while metrics.borrow_watched().membership_config.membership().get_node(&id) != Some(&self.log.store())
+        {
+            if metrics.changed().await.is_err() {
+                return;
+            }
+        }
+        let is_sole_voter = || self.quorum().voters == [id].into();
+        while is_sole_voter() && !self.vetting.may_stand_for_election() {
+            tokio::time::sleep(VETTING_INTERVAL).await;
+        }
+        self.raft.runtime_config().elect(true);
+        if is_sole_voter() {
+            // It fails only if Raft has stopped, which `failure` reports.
+            let _ = self.raft.trigger().elect(false).await;
+        }
+    }
+
     /// Every node's store if all are empty, or else what stands in the way.
     async fn probe_empty_peers(&self) -> Result<BTreeMap<u64, Store>, String> {
         let mut members = BTreeMap::from([(self.member.node_id, Store(self.member.store_id))]);
         for (id, connections) in self.peers.iter() {
             let answer = self.probe_peer(id, connections).await?;
             let peer = format!("metadata node {id} at {}", connections.address);
+            if answer.peer_ids != self.peer_ids() {
+                let theirs = &answer.peer_ids;
+                return Err(format!(
+                    "{peer} has nodes {theirs:?} in its --peers; give every node the same list"
+                ));
+            }
             if !answer.empty && may_count_in(&answer, self.member) {
                 return Err(format!("{peer} has joined it, and its leader has yet to call this node"));
+            }
+            if !answer.empty && is_complete_without(&answer, self.member.node_id) {
+                return Err(format!(
+                    "{peer} already belongs to one, and this node has yet to be added to it"
+                ));
             }
             if !answer.empty {
                 return Err(format!(
@@ -108,11 +150,6 @@ impl Node {
         let member = answer.member.unwrap_or_default();
         if member.node_id != id {
             Err(fault(format!("says that it is node {}; check --peers", member.node_id)))
-        } else if answer.peer_ids != self.peer_ids() {
-            Err(fault(format!(
-                "has nodes {:?} in its --peers; give every node the same list",
-                answer.peer_ids
-            )))
         } else {
             Ok(answer)
         }
@@ -124,6 +161,12 @@ impl Node {
 fn may_count_in(answer: &pb::ProbeResponse, own: pb::RaftMember) -> bool {
     let membership = answer.membership.as_ref();
     membership.is_some_and(|membership| membership.members.is_empty() || membership.members.contains(&own))
+}
+
+/// Whether a peer's cluster has a whole quorum, of other nodes than `id`.
+pub(super) fn is_complete_without(answer: &pb::ProbeResponse, id: u64) -> bool {
+    let membership = answer.membership.clone().and_then(|one| wire::decode_membership(one).ok());
+    membership.is_some_and(|membership| !Quorum::new(&membership, [id]).non_members().is_empty())
 }
 
 #[cfg(test)]

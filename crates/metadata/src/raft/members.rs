@@ -10,14 +10,15 @@ use anabranch_cluster::{MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
 use openraft::ChangeMembers;
 
 use super::Node;
+use super::quorum::Quorum;
 use super::types::{Membership, Store};
 
-/// It is below a broker's timeout. A replacement that takes longer goes on when the call is repeated.
-const REPLACE_TIMEOUT: Duration = Duration::from_secs(7);
+/// It is below a broker's timeout. A change that takes longer goes on when the call is repeated.
+pub(super) const CHANGE_TIMEOUT: Duration = Duration::from_secs(7);
 
 pub(super) const VERSIONS: VersionRange = VersionRange { min: MIN_CLUSTER_VERSION, max: MAX_CLUSTER_VERSION };
 
-fn refused(message: String) -> Error {
+pub(super) fn refused(message: String) -> Error {
     Error::new(ErrorCode::ChangeRefused, message)
 }
 
@@ -26,6 +27,20 @@ impl Node {
         let membership =
             self.raft.with_raft_state(|state| state.membership_state.effective().membership().clone());
         membership.await.map_err(|_| self.not_leader())
+    }
+
+    pub(super) fn quorum_of(&self, membership: &Membership) -> Quorum {
+        Quorum::new(membership, self.peer_ids())
+    }
+
+    /// As Raft last published it, which takes no wait.
+    pub(super) fn quorum(&self) -> Quorum {
+        self.quorum_of(self.raft.server_metrics().borrow_watched().membership_config.membership())
+    }
+
+    /// The ids of the nodes that should be running.
+    pub(crate) fn expected_nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
+        self.quorum().expected().into_iter().map(|id| NodeId(id as i32))
     }
 
     /// What this node knows of itself, without asking any other.
@@ -49,6 +64,7 @@ impl Node {
                 .iter()
                 .map(|(id, connections)| (id as i32, connections.address.clone()))
                 .collect(),
+            non_members: self.quorum_of(&membership).non_members().iter().map(|id| *id as i32).collect(),
             ..Default::default()
         })
     }
@@ -56,7 +72,8 @@ impl Node {
     /// The cluster versions that each metadata node can run at. All must answer.
     pub(crate) async fn version_ranges(&self) -> Result<BTreeMap<NodeId, VersionRange>> {
         let mut ranges = BTreeMap::from([(NodeId(self.member.node_id as i32), VERSIONS)]);
-        for (id, connections) in self.peers.iter() {
+        let expected = self.quorum().expected();
+        for (id, connections) in self.peers.iter().filter(|(id, _)| expected.contains(id)) {
             let answer = self.probe_peer(id, connections).await.map_err(refused)?;
             ranges.insert(NodeId(id as i32), answer.versions.unwrap_or_default());
         }
@@ -73,28 +90,30 @@ impl Node {
         if raft_id == self.member.node_id {
             return Ok(());
         }
-        let (_, connections) = self.peers.iter().find(|(other, _)| *other == raft_id).ok_or_else(unknown)?;
+        let connections = self.peers.get(raft_id).ok_or_else(unknown)?;
         let replace = async {
-            let _turn = self.replacing.acquire().await;
+            let _turn = self.changing.acquire().await;
+            let membership = self.membership().await?;
+            self.quorum_of(&membership).check_replacement(raft_id).map_err(refused)?;
             let answer = self.probe_peer(raft_id, connections).await;
             let answer = answer
                 .map_err(|why| refused(format!("{why}; start it with an empty data directory first")))?;
-            self.admit(raft_id, Store(answer.member.unwrap_or_default().store_id), answer.empty).await
+            self.admit(&membership, &answer).await
         };
         let slow = |_| Error::new(ErrorCode::TimedOut, format!("metadata node {id} is still catching up"));
-        tokio::time::timeout(REPLACE_TIMEOUT, replace).await.map_err(slow)?
+        tokio::time::timeout(CHANGE_TIMEOUT, replace).await.map_err(slow)?
     }
 
-    async fn admit(&self, id: u64, store: Store, is_empty: bool) -> Result<()> {
-        let membership = self.membership().await?;
-        let voters = membership.get_joint_config().last().cloned().unwrap_or_default();
-        if let Some(other) = self.peer_ids().into_iter().find(|other| *other != id && !voters.contains(other))
-        {
-            return Err(refused(format!("metadata node {other} is half replaced; replace that one first")));
+    async fn admit(&self, membership: &Membership, answer: &pb::ProbeResponse) -> Result<()> {
+        let pb::RaftMember { node_id: id, store_id } = answer.member.unwrap_or_default();
+        let store = Store(store_id);
+        let voters = self.quorum_of(membership).voters;
+        if let Some(other) = voters.iter().find(|voter| !answer.peer_ids.contains(voter)) {
+            return Err(refused(format!("metadata node {id} lacks node {other} in its --peers")));
         }
         let only = || BTreeSet::from([id]);
         if membership.get_node(&id) != Some(&store) {
-            if !is_empty {
+            if !answer.empty {
                 return Err(refused(format!(
                     "metadata node {id} has a data directory that is neither empty nor this cluster's"
                 )));
@@ -104,17 +123,33 @@ impl Node {
         } else if voters.contains(&id) && membership.get_joint_config().len() == 1 {
             return Ok(());
         }
-        self.raft.add_learner(id, store, true).await.map_err(interrupted)?;
+        self.add_learner(id, store).await?;
         self.change_members(ChangeMembers::AddVoterIds(only())).await?;
         tracing::info!("metadata node {id} is replaced");
         Ok(())
     }
 
-    async fn change_members(&self, change: ChangeMembers<u64, Store>) -> Result<()> {
+    /// Returns once the store has caught up.
+    pub(super) async fn add_learner(&self, id: u64, store: Store) -> Result<()> {
+        let added = self.raft.add_learner(id, store, false).await.map_err(interrupted)?;
+        // openraft's own wait would accept a learner that is thousands of entries behind.
+        let mut metrics = self.raft.metrics();
+        loop {
+            let matched =
+                metrics.borrow_watched().replication.as_ref().map(|all| all.get(&id).copied().flatten());
+            match matched {
+                None => return Err(self.not_leader()),
+                Some(matched) if matched >= Some(added.log_id) => return Ok(()),
+                Some(_) => metrics.changed().await.map_err(|_| self.not_leader())?,
+            }
+        }
+    }
+
+    pub(super) async fn change_members(&self, change: ChangeMembers<u64, Store>) -> Result<()> {
         self.raft.change_membership(change, false).await.map(drop).map_err(interrupted)
     }
 }
 
 fn interrupted(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorCode::Unavailable, format!("the replacement was interrupted: {cause}"))
+    Error::new(ErrorCode::Unavailable, format!("the change of the quorum was interrupted: {cause}"))
 }

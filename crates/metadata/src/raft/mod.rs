@@ -8,6 +8,8 @@ mod machine;
 mod members;
 mod network;
 mod progress;
+mod quorum;
+mod resize;
 mod rewrite;
 mod service;
 mod snapshot;
@@ -21,6 +23,8 @@ mod wire;
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result, internal as pb};
@@ -35,6 +39,7 @@ use self::log_store::LogStore;
 pub(crate) use self::machine::Applied;
 use self::machine::Machine;
 use self::network::{Network, Peers};
+pub(crate) use self::quorum::{Resize, SIZES as QUORUM_SIZES};
 pub(crate) use self::space::Space;
 use self::types::{Proposal, Types};
 use self::vetting::Vetting;
@@ -61,8 +66,12 @@ pub(crate) struct Node {
     pub(crate) vetting: Arc<Vetting>,
     /// Of the backup that this node would found its cluster from, or 0.
     backup_fingerprint: u64,
-    /// One node is replaced at a time.
-    replacing: Arc<Semaphore>,
+    /// One change is made to the membership at a time.
+    changing: Arc<Semaphore>,
+    /// Whether a leader has called since the last look.
+    has_heard_leader: Arc<AtomicBool>,
+    /// Whether the leader has said that this node is outside the quorum.
+    is_non_member: Arc<AtomicBool>,
 }
 
 impl Node {
@@ -100,8 +109,19 @@ impl Node {
                 return Err(error);
             }
         };
-        let replacing = Arc::new(Semaphore::new(1));
-        let node = Self { raft, member, peers, log, space, applied, vetting, backup_fingerprint, replacing };
+        let node = Self {
+            raft,
+            member,
+            peers,
+            log,
+            space,
+            applied,
+            vetting,
+            backup_fingerprint,
+            changing: Arc::new(Semaphore::new(1)),
+            has_heard_leader: Arc::default(),
+            is_non_member: Arc::default(),
+        };
         if let Err(error) = node.resume(config, cluster_id.is_some()).await {
             node.stop().await;
             return Err(error);
@@ -124,14 +144,13 @@ impl Node {
         if voters.is_empty() {
             return Ok(());
         }
-        // One node has no vote while it is being replaced.
         let given = self.peer_ids();
-        if !voters.iter().all(|id| given.contains(id)) || given.len() > voters.len() + 1 {
+        if !voters.iter().all(|id| given.contains(id)) {
             let message =
                 format!("{dir} is of a cluster of metadata nodes {voters:?}, but --peers has {given:?}");
             return Err(io::Error::other(message));
         }
-        if membership.get_node(&self.member.node_id) != Some(&self.log.store()) {
+        if membership.get_node(&self.member.node_id).is_some_and(|store| *store != self.log.store()) {
             return Err(frame::damaged(&config.data_dir.join("log"), "it is not the log of this snapshot"));
         }
         if self.is_alone() {
@@ -142,6 +161,10 @@ impl Node {
 
     pub(crate) fn is_alone(&self) -> bool {
         self.peers.iter().next().is_none()
+    }
+
+    pub(crate) fn is_non_member(&self) -> bool {
+        self.is_non_member.load(Relaxed)
     }
 
     /// The ids in `--peers`, in order.
@@ -282,11 +305,16 @@ impl Node {
         Error::new(ErrorCode::NotMetadataLeader, message)
     }
 
-    /// If this node leads, passes the lead to the best-placed peer, which spares an election timeout.
+    /// If this node leads, passes the lead to the best-placed voter, which spares an election timeout.
     pub(crate) async fn hand_over(&self) {
+        self.hand_over_among(&self.quorum().voters).await;
+    }
+
+    async fn hand_over_among(&self, voters: &BTreeSet<u64>) {
         let metrics = self.raft.metrics().borrow_watched().clone();
         let Some((replication, heard)) = metrics.replication.zip(metrics.heartbeat) else { return };
-        let followers = replication.into_iter().filter(|&(id, _)| id != self.member.node_id);
+        let followers =
+            replication.into_iter().filter(|(id, _)| *id != self.member.node_id && voters.contains(id));
         let best = followers.max_by_key(|(id, matched)| (*matched, heard.get(id).cloned().flatten()));
         if let Some((successor, _)) = best
             && self.raft.trigger().transfer_leader(successor).await.is_ok()
@@ -318,7 +346,8 @@ fn raft_config(config: &Config) -> openraft::Config {
         enable_leader_restore: Some(false),
         // A lone node needs neither timer: it has no follower, and elects itself as it starts.
         enable_tick: config.peers.len() > 1,
-        enable_elect: config.peers.len() > 1,
+        // The others stand once `allow_elections` has vetted them.
+        enable_elect: false,
         snapshot_policy: SnapshotPolicy::LogsSinceLast(config.snapshot_interval),
         max_in_snapshot_log_to_keep: config.snapshot_interval / 4,
         ..openraft::Config::default()

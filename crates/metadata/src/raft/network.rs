@@ -50,6 +50,10 @@ impl Peers {
         others.map(connect).collect::<Result<_, _>>().map(Self)
     }
 
+    pub(super) fn get(&self, id: u64) -> Option<&Connections> {
+        self.0.get(&id)
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = (u64, &Connections)> {
         self.0.iter().map(|(&id, connections)| (id, connections))
     }
@@ -65,7 +69,7 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, node_id: u64, store: &Store) -> Link {
         let target = pb::RaftMember { node_id, store_id: store.0 };
-        Link { target, connections: self.peers.0.get(&node_id).cloned(), vetting: self.vetting.clone() }
+        Link { target, connections: self.peers.get(node_id).cloned(), vetting: self.vetting.clone() }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Receives Raft's messages from the other metadata nodes.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use anabranch_api::internal as pb;
 use anabranch_api::internal::append_entries_response::{Conflict, Partial, Shortfall};
 use anabranch_api::internal::raft_service_server::RaftService;
@@ -66,6 +68,7 @@ impl RaftService for Node {
     async fn probe(&self, _: Request<pb::ProbeRequest>) -> Reply<pb::ProbeResponse> {
         let empty = !self.raft.is_initialized().await.map_err(stopped)?;
         Ok(Response::new(pb::ProbeResponse {
+            leads: self.raft.is_leader(),
             member: Some(self.member),
             empty,
             peer_ids: self.peer_ids(),
@@ -83,6 +86,7 @@ impl RaftService for Node {
         let request = request.into_inner();
         self.check_target(request.target)?;
         self.check_vetted(&request.progress).await?;
+        self.has_heard_leader.store(true, Relaxed);
         let bytes = prost::Message::encoded_len(&request);
         let request = AppendEntriesRequest::<Types> {
             vote: wire::leader_vote(request.vote)?,

@@ -91,7 +91,7 @@ async fn a_dead_broker_is_fenced_and_stops_holding_up_a_change() {
 }
 
 #[tokio::test]
-async fn a_directory_that_is_in_use_or_of_another_node_or_cluster_shape_is_refused() {
+async fn a_directory_that_is_in_use_or_of_another_node_and_an_even_quorum_are_refused() {
     let dir = TempDir::new().unwrap();
     let node = Lone::start(dir.path(), |_| {}).await.unwrap();
     assert!(Lone::refusal(dir.path(), |_| {}).await.contains("is in use"));
@@ -108,7 +108,6 @@ async fn a_directory_that_is_in_use_or_of_another_node_or_cluster_shape_is_refus
         }
     };
     assert!(Lone::refusal(dir.path(), peers(2)).await.contains("1, 3 or 5"));
-    assert!(Lone::refusal(dir.path(), peers(3)).await.contains("nodes [1], but --peers has [1, 2, 3]"));
 }
 
 #[tokio::test]

@@ -94,6 +94,18 @@ enum Action {
         /// The metadata node's id
         node: i32,
     },
+    /// Grow the metadata quorum to 3 or 5 nodes. First give every node of it the new --peers
+    AddMetadata {
+        /// The new nodes, which run with empty data directories
+        #[arg(value_name = "ID", value_delimiter = ',', required = true)]
+        nodes: Vec<i32>,
+    },
+    /// Shrink the metadata quorum to 3 nodes or 1
+    RemoveMetadata {
+        /// The nodes that leave, whether they run or not
+        #[arg(value_name = "ID", value_delimiter = ',', required = true)]
+        nodes: Vec<i32>,
+    },
     /// Save the metadata to a file. It holds no records
     Backup {
         /// It is replaced only by a whole backup
@@ -228,6 +240,18 @@ impl Cluster {
                     json!({ "metadata_node": node }),
                 )
             }
+            Action::AddMetadata { nodes } => {
+                let voters = connect().await?.add_metadata_nodes(&nodes).await?;
+                print_quorum(
+                    &voters,
+                    "Name them all in --metadata, for the next start of each coordinator",
+                    output,
+                )
+            }
+            Action::RemoveMetadata { nodes } => {
+                let voters = connect().await?.remove_metadata_nodes(&nodes).await?;
+                print_quorum(&voters, "Stop the others, and take them out of --peers and --metadata", output)
+            }
             Action::Backup { file } => backup::save(&connect().await?, &file, output).await,
             Action::Flush { timeout_ms } => {
                 backup::flush(&connect().await?, Duration::from_millis(timeout_ms), output).await
@@ -255,6 +279,13 @@ impl Cluster {
             }
         }
     }
+}
+
+fn print_quorum(voters: &[i32], next_step: &str, output: Format) -> Result<()> {
+    output.print(
+        format!("Nodes of the metadata quorum: {}. {next_step}.\n", joined(voters, ", ")),
+        json!({ "voters": voters }),
+    )
 }
 
 async fn drain(client: &Client, broker: i32, wait: Wait, output: Format) -> Result<()> {

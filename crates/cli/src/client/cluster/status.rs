@@ -26,6 +26,7 @@ fn metadata_state(state: MetadataNodeState) -> &'static str {
         MetadataNodeState::CatchingUp => "catching-up",
         MetadataNodeState::Empty => "empty",
         MetadataNodeState::Unreachable => "unreachable",
+        MetadataNodeState::NonMember => "non-member",
         MetadataNodeState::Unspecified => "unknown",
     }
 }

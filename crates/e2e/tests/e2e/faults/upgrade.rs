@@ -31,6 +31,8 @@ async fn a_cluster_is_upgraded_rolled_back_and_upgraded_again_with_nothing_lost(
     roll(&mut rig, others, &binary()).await;
     let refusal = rig.admins[0].raise_cluster_version(2).await.unwrap_err();
     assert!(refusal.message().contains("broker 4"), "{refusal}");
+    let refusal = rig.admins[0].remove_metadata_nodes(&[2, 3]).await.unwrap_err();
+    assert!(refusal.message().contains("raise-version 2"), "{refusal}");
     roll(&mut rig, &[*last], &binary()).await;
 
     rig.admins[0].raise_cluster_version(2).await.unwrap();

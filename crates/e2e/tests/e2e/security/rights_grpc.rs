@@ -259,6 +259,8 @@ fn cluster() -> Vec<Row> {
         rpc!(Cluster.remove_broker, CHANGE),
         rpc!(Cluster.accept_disk_loss, CHANGE),
         rpc!(Cluster.replace_metadata_node, CHANGE),
+        rpc!(Cluster.add_metadata_nodes, CHANGE),
+        rpc!(Cluster.remove_metadata_nodes, CHANGE),
         rpc!(Cluster.back_up_metadata, CHANGE, Default::default(), |_|, first::<1, _>),
         rpc!(Cluster.flush, CHANGE),
         rpc!(Cluster.finish_restore, CHANGE),
