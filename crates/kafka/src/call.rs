@@ -77,7 +77,8 @@ impl Call {
     pub(crate) fn endpoint(&self, image: &Image, id: NodeId) -> Option<Endpoint> {
         let node = image.brokers.get(&id)?;
         let details = node.details.as_ref()?;
-        let (host, port) = self.network.address_of(details)?.rsplit_once(':')?;
+        let address = self.network.address_of(details)?;
+        let (host, port) = address.rsplit_once(':')?;
         Some(Endpoint {
             id: BrokerId(id.0),
             host: text(host.trim_start_matches('[').trim_end_matches(']')),

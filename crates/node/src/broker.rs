@@ -14,6 +14,8 @@ use anabranch_server::{Running, serve_internal_port};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+use crate::Published;
+
 /// One named way for clients to reach a broker.
 #[derive(Debug)]
 pub struct Listener {
@@ -23,6 +25,8 @@ pub struct Listener {
     pub sockets: Vec<TcpListener>,
     /// It is plaintext even if the others have TLS, for a client in this process. Passwords and ACLs still apply.
     pub skips_tls: bool,
+    /// With it, `GET /advertise` on these sockets replaces `advertised`.
+    pub published: Option<Published>,
 }
 
 /// What the client listeners ask of their clients.
@@ -133,10 +137,14 @@ pub async fn start_broker(
         stop.cancel();
         return running.wait().await.and(Err(error));
     }
-    for Listener { name, sockets, skips_tls, .. } in listeners {
-        let network = Network::Listener(name);
-        let kafka = anabranch_kafka::protocol(gateway.clone(), network.clone());
-        let port = ClientPort::new(&gateway, network, kafka, skips_tls);
+    for Listener { name, advertised, sockets, skips_tls, published } in listeners {
+        let mapped = published.as_ref().map(Published::addresses).unwrap_or_default();
+        let network = Network::Listener(name, mapped);
+        let mut other = anabranch_kafka::protocol(gateway.clone(), network.clone());
+        if let Some(published) = published {
+            other = published.in_front_of(other, advertised);
+        }
+        let port = ClientPort::new(&gateway, network, other, skips_tls);
         for socket in sockets {
             running.spawn(port.clone().serve(socket, stop.clone()));
         }

@@ -2,8 +2,10 @@
 
 mod broker;
 mod local_cluster;
+mod published;
 mod services;
 
 pub use broker::{Access, BrokerConfig, Listener, start_broker};
 pub use local_cluster::LocalCluster;
+pub use published::Published;
 pub use services::Services;

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anabranch_api::Result;
-use anabranch_node::Listener;
+use anabranch_node::{Listener, Published};
 use anabranch_server::bind;
 use tokio::net::TcpListener;
 
@@ -98,10 +98,11 @@ pub(super) struct ClientListeners {
 }
 
 impl ClientListeners {
-    /// Has the unnamed listener advertise localhost, unless the user chose.
-    pub(super) fn publish(&self, listener: &mut Listener) -> Result<()> {
+    /// Has the unnamed listener advertise localhost until it is told better, unless the user chose.
+    pub(super) fn publish(&self, listener: &mut Listener, published: &Published) -> Result<()> {
         if listener.name == DEFAULT_NAME && self.advertise.iter().all(|named| named.name != DEFAULT_NAME) {
             listener.advertised = format!("localhost:{}", local_address(&listener.sockets[0])?.port());
+            listener.published = Some(published.clone());
         }
         Ok(())
     }
@@ -121,6 +122,7 @@ impl ClientListeners {
                         advertised,
                         sockets,
                         skips_tls: false,
+                        published: None,
                     });
                 }
             }

@@ -146,6 +146,7 @@ pub(super) async fn in_process(
             advertised,
             sockets: vec![socket],
             skips_tls: true,
+            published: None,
         });
     }
     let addresses = Vec::from_iter(public_addresses.keys().cloned());

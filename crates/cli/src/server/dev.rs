@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use anabranch_api::{ErrorCode, Result};
 use anabranch_client::{Client, NewTopic};
 use anabranch_cluster::names;
-use anabranch_node::{Access, LocalCluster};
+use anabranch_node::{Access, LocalCluster, Published};
 use anabranch_server::tls::Tls;
 use futures_util::future::try_join_all;
 use tracing::level_filters::LevelFilter;
 
-use super::addresses::{ClientListeners, parse_address};
+use super::addresses::{ClientListeners, parse_address, parse_advertised};
 use super::http_port::HttpPort;
 use super::oidc::ConsoleAddress;
 use super::process::{Logging, Process, serve};
@@ -35,7 +35,8 @@ pub(crate) struct Dev {
     listeners: ClientListeners,
 
     /// The unnamed listener's port is published on the clients' machine, as by `docker run -p`: advertise it as
-    /// localhost, unless --advertise is given
+    /// localhost, unless --advertise is given. If it is published under another number, `GET /advertise` on it has
+    /// the request's own address advertised
     #[arg(long, env = "ANABRANCH_PUBLISHED")]
     published: bool,
 
@@ -121,8 +122,12 @@ impl Dev {
         }
         // Every port first, so that a refusal leaves no files behind.
         let mut listeners = try_join_all((0..self.brokers).map(|step| self.listeners.bind(step))).await?;
+        let published = self.published_ports();
         if self.published {
-            listeners.iter_mut().flatten().try_for_each(|listener| self.listeners.publish(listener))?;
+            listeners
+                .iter_mut()
+                .flatten()
+                .try_for_each(|listener| self.listeners.publish(listener, &published))?;
         }
         let clients = listeners.iter().map(|listeners| advertised(listeners)).collect::<Vec<_>>();
         if let Some(from) = &self.restore_from {
@@ -144,6 +149,7 @@ impl Dev {
         let cluster = LocalCluster { dir, listeners, access, min_free_bytes: self.disk.min_free_bytes };
         let client = cluster.start(&mut process.services).await?;
         self.create_topics(&client).await?;
+        published.set_ready();
         console::warn_if_exposed(process, &self.http);
 
         let http = process.http_address.as_deref().unwrap_or_default();
@@ -157,6 +163,19 @@ impl Dev {
             format!("{ready}\n\nThe console is at {scheme}://{http}\n{}", self.suggestion(&clients[0]))
         } else {
             ready
+        })
+    }
+
+    fn published_ports(&self) -> Published {
+        let is_expected_host = self.http.check([]);
+        let authenticates = self.access.auth;
+        Published::new(move |address| {
+            if authenticates {
+                return Err("with --auth only --advertise says where clients send their passwords".to_owned());
+            }
+            parse_advertised(address).map_err(|error| error.message().to_owned())?;
+            let unknown = "use localhost or an IP address, or start the server with --allowed-host NAME";
+            if is_expected_host(address) { Ok(()) } else { Err(unknown.to_owned()) }
         })
     }
 

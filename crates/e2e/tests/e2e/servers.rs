@@ -34,6 +34,39 @@ async fn refusal(mut process: Process) -> String {
     output
 }
 
+async fn advertise(address: &str, host: &str) -> String {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+    socket.write_all(format!("GET /advertise HTTP/1.1\r\nHost: {host}\r\n\r\n").as_bytes()).await.unwrap();
+    let mut answer = String::new();
+    socket.read_to_string(&mut answer).await.unwrap();
+    answer
+}
+
+#[tokio::test]
+async fn each_published_port_of_dev_advertises_the_address_by_which_it_was_asked_to() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut server =
+        dev(dir.path(), &["--published", "--brokers", "2", "--allowed-host", "docker.localhost"]);
+    let clients = ready_field(&mut server, "clients").await;
+    let (first, second) = clients.split_once(',').unwrap();
+    let mapped = second.replace("localhost", "127.0.0.1");
+    assert!(advertise(second, "docker.localhost:1").await.starts_with("HTTP/1.1 200"));
+    assert!(advertise(second, &mapped).await.starts_with("HTTP/1.1 200"));
+    for refused in ["elsewhere.invalid:9092", "0.0.0.0:9092", "localhost", ""] {
+        assert!(advertise(second, refused).await.starts_with("HTTP/1.1 400"), "{refused}");
+    }
+    let brokers = Client::connect(first).await.unwrap().describe_cluster().await.unwrap().brokers;
+    assert_eq!(Vec::from_iter(brokers.iter().map(|broker| broker.address.as_str())), [first, &mapped]);
+
+    let password = dir.path().join("password");
+    std::fs::write(&password, "not-a-secret-at-all").unwrap();
+    let flags = ["--published", "--ephemeral", "--auth", "--admin-password-file", password.to_str().unwrap()];
+    let mut secured = dev(dir.path(), &flags);
+    let refusal = advertise(&ready_field(&mut secured, "clients").await, "localhost:1").await;
+    assert!(refusal.starts_with("HTTP/1.1 400") && refusal.contains("--auth"), "{refusal}");
+}
+
 #[tokio::test]
 async fn dev_prints_one_line_serves_health_and_keeps_its_data() {
     let dir = tempfile::tempdir().unwrap();

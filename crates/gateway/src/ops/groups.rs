@@ -196,7 +196,7 @@ pub(super) fn advertised_coordinator(
     let leader = image.topics.get(&shard.topic)?.partition(shard.index).ok()?.leader;
     leader.into_iter().chain(image.brokers.keys().copied()).find_map(|id| {
         let details = image.live_node(Role::Broker, id)?;
-        let address = network.address_of(details)?.to_owned();
+        let address = network.address_of(details)?;
         Some(v1::Broker { id: id.0, address, rack: details.rack.clone() })
     })
 }

@@ -15,6 +15,7 @@ mod groups_kafka;
 mod handovers;
 mod hidden_names;
 mod local_partitions;
+mod network;
 mod offsets;
 mod plain_produce;
 mod producer_ids;
@@ -28,7 +29,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
-use anabranch_api::internal::NodeDetails;
 use anabranch_api::internal::mirror_peer_service_server::MirrorPeerServiceServer;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::Broker;
@@ -44,6 +44,7 @@ use self::catch_up::LastCheck;
 pub use self::configs::guarded_by;
 pub(crate) use self::hidden_names::{may_describe, refusal_without_name};
 pub use self::local_partitions::OffsetSpec;
+pub use self::network::{MappedAddresses, Network};
 use self::plain_produce::Producers;
 use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;
@@ -55,22 +56,6 @@ use crate::recent_clients::RecentClients;
 
 /// How long a call waits for the metadata service. It is below the SDKs' own timeout, so that they hear why.
 const METADATA_TIMEOUT: Duration = Duration::from_secs(8);
-
-/// Whose addresses a client can reach: those of the listener that it came in on.
-#[derive(Clone, Debug)]
-pub enum Network {
-    Listener(String),
-    Internal,
-}
-
-impl Network {
-    pub fn address_of<'a>(&self, broker: &'a NodeDetails) -> Option<&'a str> {
-        match self {
-            Self::Listener(name) => broker.listeners.get(name).map(String::as_str),
-            Self::Internal => Some(&broker.internal_address),
-        }
-    }
-}
 
 #[derive(Debug)]
 pub struct GatewayConfig {

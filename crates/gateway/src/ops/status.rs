@@ -168,12 +168,7 @@ fn status_from_image(
 ) -> v1::DescribeStatusResponse {
     let broker = |node: &Node| v1::BrokerStatus {
         id: node.id,
-        address: node
-            .details
-            .as_ref()
-            .and_then(|details| network.address_of(details))
-            .unwrap_or("")
-            .to_owned(),
+        address: node.details.as_ref().and_then(|details| network.address_of(details)).unwrap_or_default(),
         rack: node.details.as_ref().map(|details| details.rack.clone()).unwrap_or_default(),
         live: node.live,
         draining: node.draining,

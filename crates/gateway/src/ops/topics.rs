@@ -66,7 +66,7 @@ impl Gateway {
         let unlisted = |id| {
             image.live_node(Role::Broker, id).is_some() && !brokers.iter().any(|broker| broker.id == id.0)
         };
-        if let (Network::Listener(name), Some(id)) = (
+        if let (Network::Listener(name, _), Some(id)) = (
             network,
             image.source_of(topic).partitions.iter().filter_map(|p| p.leader).find(|id| unlisted(*id)),
         ) {
@@ -230,11 +230,7 @@ pub(super) fn check_restored(image: &Image, topic: &Topic) -> Result<()> {
 fn brokers(image: &Image, network: &Network) -> Vec<v1::Broker> {
     let broker = |id: &NodeId| {
         let details = image.live_node(Role::Broker, *id)?;
-        Some(v1::Broker {
-            id: id.0,
-            address: network.address_of(details)?.to_owned(),
-            rack: details.rack.clone(),
-        })
+        Some(v1::Broker { id: id.0, address: network.address_of(details)?, rack: details.rack.clone() })
     };
     image.brokers.keys().filter_map(broker).collect()
 }

@@ -54,6 +54,7 @@ impl InProcess {
                 advertised: address,
                 sockets,
                 skips_tls: false,
+                published: None,
             }]);
         }
         let access = Access {
