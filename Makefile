@@ -52,10 +52,10 @@ FIRST_RELEASE := 4b626d51d8a04e86f3139c43422d5f70a86e4184
 
 # For `make test-deploy`: a command that runs its arguments beside a Docker engine, and which tests to run.
 DOCKER_WRAPPER ?=
-DEPLOY_TESTS ?= $(if $(SHORT),rules:: compose::the_images_default compose::the_cluster_alone kubernetes::each_overlay)
-DEPLOY_TOOLS := target/tools/kubernetes/.done target/tools/prometheus/.done target/tools/minio/.done \
-	target/clients/kcat/.done
-KUBERNETES_VERSION := 1.34
+DEPLOY_TESTS ?= $(if $(SHORT),rules:: compose::the_images_default compose::the_cluster_alone kubernetes::each_overlay helm::the_)
+KUBERNETES_VERSION ?= 1.34
+DEPLOY_TOOLS := target/tools/kubernetes-$(KUBERNETES_VERSION)/.done target/tools/containerd/.done \
+	target/tools/prometheus/.done target/tools/minio/.done target/clients/kcat/.done
 PUBLISHED := $(addprefix --package anabranch-,record api transport client producer consumer)
 
 # Selecting the workspace, not the one package, gives dependencies the features that they have in `make test`,
@@ -70,9 +70,16 @@ UNOPTIMISED ?= $(SHORT)
 MEASURING := $(if $(UNOPTIMISED),$(SLOW) --test e2e,--locked --release)
 MEASURING_DIR := target/$(if $(UNOPTIMISED),debug,release)
 
+# For `make dist`: Rust's name for the machine that the archive is for. With UNOPTIMISED=1 it has a debug build.
+HOST = $(shell rustc --print host-tuple)
+DIST_TARGET ?= $(HOST)
+CROSS_TARGET = $(filter-out $(HOST),$(DIST_TARGET))
+AARCH64 := aarch64-unknown-linux-gnu
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
+
 .PHONY: build run tools test-build test test-wire test-all test-compat test-differential test-console test-faults
 .PHONY: test-upgrade bench
-.PHONY: test-deploy test-package test-install
+.PHONY: test-deploy test-package test-install dist test-dist check-aarch64
 .PHONY: lint lint-rust lint-proto lint-python lint-go lint-java lint-js lint-console lint-shell
 
 build:
@@ -80,6 +87,11 @@ build:
 
 run: build
 	@target/release/anabranch dev $(ARGS)
+
+dist: $(if $(filter $(AARCH64),$(CROSS_TARGET)),target/tools/aarch64/.done)
+	$(CARGO) build $(if $(UNOPTIMISED),$(WORKSPACE),--locked --release) --bin anabranch $(CROSS_TARGET:%=--target %)
+	$(if $(CROSS_TARGET),STRIP=$(subst -unknown,,$(CROSS_TARGET))-strip) \
+		deploy/dist.sh target/$(CROSS_TARGET:%=%/)$(notdir $(MEASURING_DIR))/anabranch $(DIST_TARGET)
 
 # Installs all that the linters and the slow suites need. Each of them also installs its own part.
 tools: $(COMPAT_TOOLS) $(DEPLOY_TOOLS) $(BUF) target/console/.done target/tools/shellcheck/.done \
@@ -97,7 +109,8 @@ test-wire:
 
 # One after another, even with -j, since they would compete for the cores.
 test-all:
-	for suite in test test-console test-compat test-upgrade test-faults test-deploy test-package test-install; do \
+	for suite in test test-console test-compat test-upgrade test-faults test-deploy test-package test-install \
+		test-dist check-aarch64; do \
 		$(MAKE) $$suite || exit; done
 
 # The second line runs the tests that race against real time, and so need the cores to themselves.
@@ -130,7 +143,8 @@ test-upgrade: target/first-release/anabranch target/clients/go/.done
 # The wrapper may have no network, so all is fetched and built first.
 test-deploy: $(DEPLOY_TOOLS)
 	$(CARGO) test $(SLOW) --test deploy --no-run
-	$(DOCKER_WRAPPER) $(CARGO) test --offline $(SLOW) --test deploy -- --test-threads 1 $(DEPLOY_TESTS)
+	KUBERNETES_VERSION=$(KUBERNETES_VERSION) $(DOCKER_WRAPPER) \
+		$(CARGO) test --offline $(SLOW) --test deploy -- --test-threads 1 $(DEPLOY_TESTS)
 
 # It builds the public crates as a user gets them, without api's `internal` feature.
 # Cargo keeps the crates that it unpacked for a target directory, and would verify against those of an earlier run.
@@ -141,6 +155,13 @@ test-package:
 # It installs the last commit, and compiles all of it again.
 test-install:
 	deploy/test-install.sh
+
+test-dist: dist
+	deploy/test-dist.sh "$$(ls -t target/dist/*-$(DIST_TARGET).tar.gz | head -n 1)"
+
+# It runs nothing, and links nothing.
+check-aarch64: target/tools/aarch64/.done
+	$(CARGO) check $(WORKSPACE) --target $(AARCH64)
 
 lint: lint-rust lint-proto lint-python lint-go lint-java lint-js lint-console lint-shell
 
@@ -176,7 +197,7 @@ lint-console: target/console/.done
 	cd $(<D) && node_modules/.bin/prettier --print-width 110 --check *.js *.css
 
 lint-shell: target/tools/shellcheck/.done
-	$(<D)/usr/bin/shellcheck deploy/*.sh
+	$(<D)/usr/bin/shellcheck deploy/*.sh crates/e2e/tests/deploy/*.sh
 
 bench: target/kafka/classes/Load.class target/clients/kcat/.done target/clients/connect/libs target/tools/minio/.done
 	$(CARGO) build $(MEASURING) --bin anabranch --bin anabranch-sim --bin anabranch-bench
@@ -293,10 +314,26 @@ target/clients/kcat/.done:
 	LD_LIBRARY_PATH=$(@D)/lib $(@D)/usr/bin/kcat -V
 	touch $@
 
-target/tools/kubernetes/.done:
+target/tools/kubernetes-%/.done:
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge \
-		kubernetes-server=$(KUBERNETES_VERSION) kubernetes-client=$(KUBERNETES_VERSION) etcd
+		kubernetes-server=$* kubernetes-client=$* kubernetes-helm=4 etcd coredns
+	touch $@
+
+# They are unpacked, so that no service is set up.
+target/tools/containerd/.done:
+	rm -rf $(@D)
+	mkdir -p $(@D)
+	cd $(@D) && apt-get download containerd runc containernetworking-plugins && \
+		for package in *.deb; do dpkg-deb --extract $$package .; done
+	touch $@
+
+# Some dependencies have parts in C. Installing their compiler needs root.
+target/tools/aarch64/.done:
+	rustup target add $(AARCH64)
+	command -v aarch64-linux-gnu-gcc || \
+		apt-get install --yes --no-install-recommends gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	mkdir -p $(@D)
 	touch $@
 
 target/tools/minio/.done:

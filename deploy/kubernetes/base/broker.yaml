@@ -5,8 +5,12 @@ metadata:
 spec:
   serviceName: anabranch-broker
   replicas: 3
-  # In a cold start the first pod may need the others to become ready. Updates still take one pod at a time.
+  # In a cold start the first pod may need the others to become ready.
   podManagementPolicy: Parallel
+  # rollout.yaml replaces the pods. A RollingUpdate of Parallel pods would stop one while another is down.
+  updateStrategy:
+    type: OnDelete
+    rollingUpdate: null
   # Time for a broker to get its leaderships back, and for DNS to forget its old address, before the next one goes.
   minReadySeconds: 35
   selector:
@@ -23,7 +27,7 @@ spec:
         prometheus.io/port: "9080"
     spec:
       terminationGracePeriodSeconds: 60
-      automountServiceAccountToken: false
+      serviceAccountName: anabranch-broker
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
@@ -69,6 +73,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            # Its rack is this node's zone, unless ANABRANCH_RACK is set.
+            - name: ANABRANCH_RACK_FROM_NODE
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
           envFrom:
             - configMapRef:
                 name: anabranch

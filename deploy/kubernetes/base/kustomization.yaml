@@ -1,4 +1,5 @@
 # Three metadata nodes, three brokers, two coordinators and the console. docs/start/kubernetes.md describes the overlays.
+# The Helm chart in the folder above reads these files too.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: anabranch
@@ -8,6 +9,8 @@ resources:
   - broker.yaml
   - coordinator.yaml
   - console.yaml
+  - rollout.yaml
+  - zones.yaml
   - network-policy.yaml
 configMapGenerator:
   # Every server gets all of these, and reads those that are flags of its own.

@@ -5,8 +5,12 @@ metadata:
 spec:
   serviceName: anabranch-metadata
   replicas: 3
-  # In a cold start the first pod may need the others to become ready. Updates still take one pod at a time.
+  # In a cold start the first pod may need the others to become ready.
   podManagementPolicy: Parallel
+  # rollout.yaml replaces the pods. A RollingUpdate of Parallel pods would stop one while another is down.
+  updateStrategy:
+    type: OnDelete
+    rollingUpdate: null
   # The cluster's DNS may give a pod's old address for 30 seconds.
   minReadySeconds: 35
   selector:

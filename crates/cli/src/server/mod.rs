@@ -10,6 +10,8 @@ mod logging;
 mod oidc;
 mod probe;
 mod process;
+mod rack;
+mod rollout;
 mod security;
 mod services;
 pub(crate) mod variables;
@@ -28,6 +30,8 @@ pub(crate) enum Command {
     Coordinator(services::Coordinator),
     /// Serve the web console for a cluster
     Console(console::Console),
+    /// In Kubernetes, replace outdated metadata nodes and brokers, one at a time and only while the cluster is healthy
+    Rollout(rollout::Rollout),
     /// Ask a server whether it is ready, as a container's health check does
     Probe(probe::Probe),
 }
@@ -43,6 +47,7 @@ impl Command {
             Self::Broker(broker) => broker.run(),
             Self::Coordinator(coordinator) => coordinator.run(),
             Self::Console(console) => console.run(),
+            Self::Rollout(rollout) => rollout.run(),
             Self::Probe(probe) => probe.run(),
         };
         outcome.inspect_err(logging::exit_if_json)

@@ -13,6 +13,7 @@ use super::addresses::{ClientListeners, default_advertised, parse_address, parse
 use super::http_port::HttpPort;
 use super::invalid;
 use super::process::{Logging, Process, serve};
+use super::rack::Rack;
 use super::security::{ClientAccess, InternalTls};
 
 #[derive(Debug, clap::Args)]
@@ -99,13 +100,6 @@ fn parse_id(text: &str) -> Result<NodeId> {
     })
 }
 
-fn parse_rack(text: &str) -> Result<String> {
-    let is_plain = text.len() <= 255 && !text.chars().any(char::is_control);
-    is_plain
-        .then(|| text.to_owned())
-        .ok_or_else(|| invalid("a rack has at most 255 bytes, and no control characters"))
-}
-
 fn parse_peer(text: &str) -> Result<(NodeId, String)> {
     let (id, address) = text.split_once('=').ok_or_else(|| invalid("expected ID=HOST:PORT"))?;
     Ok((parse_id(id)?, parse_address(address)?))
@@ -166,9 +160,8 @@ pub(crate) struct Broker {
     #[arg(long, env = "ANABRANCH_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
 
-    /// Its rack or zone. A partition's replicas go to different ones where they can
-    #[arg(long, env = "ANABRANCH_RACK", value_name = "NAME", value_parser = parse_rack)]
-    rack: Option<String>,
+    #[command(flatten)]
+    rack: Rack,
 
     #[command(flatten)]
     cluster: MetadataAddresses,
@@ -205,7 +198,7 @@ impl Broker {
                     internal_socket,
                     internal_address,
                     listeners,
-                    rack: self.rack.unwrap_or_default(),
+                    rack: self.rack.find().await,
                     access,
                 };
                 process

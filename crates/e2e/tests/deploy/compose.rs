@@ -339,6 +339,23 @@ async fn outlasts_stale_names(cluster: &mut Project) {
 }
 
 #[tokio::test]
+async fn the_quorum_grows_to_five_nodes_and_shrinks_again() {
+    let mut cluster = Project::new("-f deploy/compose/cluster.yml", *IMAGE);
+    cluster.compose("up --wait").run();
+    cluster.file = "-f deploy/compose/cluster.yml -f deploy/compose/five-metadata-nodes.yml";
+    for id in (1..=5).rev() {
+        cluster.compose(&format!("up --wait metadata-{id}")).run();
+    }
+    cluster.compose("exec -T broker-1 anabranch cluster add-metadata 4 5").run();
+    cluster.compose("kill metadata-1 metadata-2").run();
+    cluster.compose("exec -T broker-1 anabranch topics --create --topic orders").run();
+    cluster.compose("up --wait metadata-1 metadata-2").run();
+    cluster.compose("exec -T broker-1 anabranch cluster remove-metadata 4 5").run();
+    cluster.compose("rm --stop --force metadata-4 metadata-5").run();
+    cluster.is_healthy().await;
+}
+
+#[tokio::test]
 async fn the_secured_cluster_serves_its_administrator_and_no_stranger() {
     let mut cluster = Project::new("-f deploy/compose/cluster.yml -f deploy/compose/secured.yml", *IMAGE);
     let secrets = cluster.dir.path().join("secrets").display().to_string();
@@ -410,6 +427,16 @@ async fn the_images_default_command_serves_the_host_and_other_containers() {
         .run();
     let log = async || command(&format!("docker logs {name}-client")).run();
     until("the record", log, |log| log.contains("handled record-0")).await;
+}
+
+/// As Testcontainers starts a container: Docker chooses the host's port, and an HTTP request to that waits for readiness.
+#[tokio::test]
+async fn the_images_default_command_serves_kafka_clients_on_a_random_port() {
+    let node = SingleNode(unique_name());
+    command(&format!("docker run -d --name {} -p 127.0.0.1::9092 {}", node.0, *IMAGE)).run();
+    let address = command(&format!("docker port {} 9092", node.0)).run().trim().to_owned();
+    console_shows(&address, "/advertise", "200 OK").await;
+    kafka_client_works(&address, 1);
 }
 
 struct SingleNode(String);

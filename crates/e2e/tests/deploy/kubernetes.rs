@@ -1,126 +1,180 @@
-//! Each overlay, applied to a real control plane and then run by [`Node`].
+//! The Kustomize files, on a real Kubernetes cluster.
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::control_plane::ControlPlane;
-use crate::node::{EXTERNAL_DOMAIN, Node};
+use crate::demo::Log;
+use crate::single_node::{Namespace, SingleNode, kustomize};
 use crate::tools::*;
 
-const CONSUME: &str = "anabranch consume --topic orders --group billing --from-beginning --max-messages 1";
+const RESTART: &str = "rollout restart statefulset/anabranch-metadata statefulset/anabranch-broker";
 
-async fn ready(node: &mut Node<'_>, pods: usize) {
-    let all_ready =
-        |found: &BTreeMap<String, bool>| found.len() == pods && found.values().all(|ready| *ready);
-    until(&format!("{pods} ready pods"), async || node.sync(), all_ready).await;
+fn patch(kind: &str, name: &str, operations: Value) -> Value {
+    json!({ "target": { "kind": kind, "name": name }, "patch": operations.to_string() })
 }
 
-fn console(node: &Node<'_>) -> String {
-    let pod = node.history.iter().find(|pod| pod.name.starts_with("anabranch-console")).unwrap();
-    format!("{}:9080", pod.address)
+/// This cluster's DNS keeps an answer for 5 seconds, and not for 30.
+fn shorter_wait() -> Value {
+    patch("StatefulSet", ".*", json!([{ "op": "replace", "path": "/spec/minReadySeconds", "value": 5 }]))
 }
 
-/// Applies an overlay, starts it cold, and passes a record through it with a CLI that is given no address.
-async fn start<'a>(plane: &'a ControlPlane, overlay: &'static str, pods: usize) -> Node<'a> {
-    plane.apply(overlay);
-    // They must all be there before any is ready.
-    let admitted = async || plane.list(overlay, "pods").len();
-    until(&format!("the pods of {overlay} to be admitted"), admitted, |count| *count == pods).await;
-    let mut node = Node::new(plane, overlay);
-    ready(&mut node, pods).await;
-    node.exec("anabranch-metadata", "anabranch produce --topic orders").feed("apples\n");
-    assert_eq!(node.exec("anabranch-broker", CONSUME).run(), "apples\n");
-    node.exec("anabranch-coordinator", "anabranch cluster wait --timeout-ms 60000").run();
-    console_shows(&console(&node), "/topics/orders/records", "apples").await;
-    node.assert_none_crashed();
-    node
+/// Applies an overlay in a namespace of its name.
+fn apply<'a>(node: &'a SingleNode, overlay: &'static str, patches: Value) -> Namespace<'a> {
+    let namespace = node.namespace(overlay);
+    namespace.apply(&kustomize(overlay, &format!("overlays/{overlay}"), &[], patches));
+    namespace
+}
+
+async fn serves(cluster: &Namespace<'_>, pods: usize) {
+    cluster.ready(pods).await;
+    cluster.passes_a_record();
+    cluster.console_shows("/topics/orders/records", "apples").await;
+    let status: Value = serde_json::from_str(&cluster.exec("anabranch cluster --output json").run()).unwrap();
+    assert!(
+        status["brokers"].as_array().unwrap().iter().all(|broker| broker["rack"] == "zone-a"),
+        "{status}"
+    );
+}
+
+/// The uids of the metadata nodes' and brokers' pods that are ready.
+fn ready_servers(cluster: &Namespace<'_>) -> BTreeMap<String, String> {
+    let is_server =
+        |name: &str| name.starts_with("anabranch-metadata") || name.starts_with("anabranch-broker");
+    let pods = cluster.pods().into_iter();
+    pods.filter(|(name, pod)| is_server(name) && pod.is_ready).map(|(name, pod)| (name, pod.uid)).collect()
+}
+
+async fn rollout_waits_for(cluster: &Namespace<'_>, reason: &str) {
+    let events = async || cluster.kubectl("get events --field-selector reason=RolloutWaiting").run();
+    until(&format!("the rollout to say that {reason}"), events, |events| events.contains(reason)).await;
 }
 
 #[tokio::test]
-async fn each_overlay_is_admitted_and_its_pods_make_a_cluster() {
-    let plane = ControlPlane::start().await;
-    start(&plane, "small", 4).await;
-    let unrestricted = plane.kubectl("-n small run root --image none --dry-run=server").attempt("");
-    assert!(unrestricted.unwrap_err().contains("violates PodSecurity \"restricted"));
+async fn each_overlay_is_admitted_and_the_small_one_serves_and_rolls_only_when_healthy() {
+    let node = SingleNode::start();
+    // With no pods, which would not all fit on the node. The API server checks their templates all the same.
+    for overlay in ["production", "external", "secured", "demo"] {
+        let idle = patch(
+            "StatefulSet|Deployment",
+            ".*",
+            json!([{ "op": "add", "path": "/spec/replicas", "value": 0 }]),
+        );
+        apply(&node, overlay, json!([idle]));
+    }
 
-    start(&plane, "production", 9).await;
+    // It is first applied as the first release had it, with the default RollingUpdate.
+    let rolling = patch("StatefulSet", ".*", json!([{ "op": "remove", "path": "/spec/updateStrategy" }]));
+    apply(&node, "small", json!([shorter_wait(), rolling]));
+    let cluster = apply(&node, "small", json!([shorter_wait()]));
+    let unrestricted = cluster.kubectl("run root --image none --dry-run=server").attempt("");
+    assert!(unrestricted.unwrap_err().contains("violates PodSecurity \"restricted"));
+    serves(&cluster, 5).await;
+
+    let before = ready_servers(&cluster);
+    cluster.kubectl("scale deployment anabranch-coordinator --replicas 0").run();
+    cluster.ready(4).await;
+    cluster.kubectl("rollout restart statefulset/anabranch-broker").run();
+    rollout_waits_for(&cluster, "no coordinator is running").await;
+    assert_eq!(ready_servers(&cluster), before);
+    cluster.kubectl("scale deployment anabranch-coordinator --replicas 1").run();
+    until("the rollout", async || cluster.is_rolled_out(), |is_done| *is_done).await;
+    assert_ne!(ready_servers(&cluster), before);
+
+    // KEDA's own kinds are unknown to this API server, so this shows only that the component fits its overlay.
+    assert!(kustomize("demo", "overlays/demo", &["keda"], json!([])).contains("kind: ScaledObject"));
+}
+
+#[tokio::test]
+async fn the_production_external_and_secured_overlays_serve() {
+    let node = SingleNode::start();
+    let one_node = [
+        patch("StatefulSet", ".*", json!([{ "op": "remove", "path": "/spec/template/spec/affinity" }])),
+        patch(
+            "StatefulSet|Deployment",
+            ".*",
+            json!([{ "op": "replace", "path": "/spec/template/spec/containers/0/resources/requests",
+                "value": { "cpu": "10m", "memory": "32Mi" } }]),
+        ),
+    ];
+    let cluster = apply(&node, "production", json!(one_node));
+    serves(&cluster, 10).await;
     let allowed = async || {
-        let budgets = plane.list("production", "poddisruptionbudgets");
+        let budgets = cluster.list("poddisruptionbudgets");
         Vec::from_iter(budgets.iter().map(|budget| budget["status"]["disruptionsAllowed"].as_i64()))
     };
     until("each budget to cover its pods", allowed, |allowed| *allowed == [Some(1); 3]).await;
+    cluster.remove();
 
-    let node = start(&plane, "external", 9).await;
-    let outside = format!("--bootstrap-server anabranch-broker-0.{EXTERNAL_DOMAIN}:9094");
+    // No load balancer runs here, so each name leads to its Service's own address.
+    let cluster = apply(&node, "external", json!([]));
+    let names = (0..3).map(|id| format!("anabranch-broker-{id}"));
+    let hosts = names.clone().map(|name| format!("{} {name}.anabranch.example\n", cluster.address_of(&name)));
+    std::fs::write(node.dir().join("hosts"), String::from_iter(hosts)).unwrap();
+    serves(&cluster, 10).await;
+    let outside = "--bootstrap-server anabranch-broker-0.anabranch.example:9094";
     let read = format!("anabranch consume --topic orders --from-beginning --max-messages 1 {outside}");
-    assert_eq!(node.exec("anabranch-coordinator", &read).run(), "apples\n");
-    let status =
-        node.exec("anabranch-coordinator", &format!("anabranch cluster --output json {outside}")).run();
-    for id in 0..3 {
-        assert!(status.contains(&format!("anabranch-broker-{id}.{EXTERNAL_DOMAIN}:9094")), "{status}");
+    assert_eq!(cluster.exec(&read).run(), "apples\n");
+    let status = cluster.exec(&format!("anabranch cluster --output json {outside}")).run();
+    for name in names {
+        assert!(status.contains(&format!("{name}.anabranch.example:9094")), "{status}");
     }
+    cluster.remove();
 
-    drop(node);
+    let cluster = apply(&node, "secured", json!([]));
+    cluster.make_secrets(&[]);
+    cluster.ready(10).await;
+    cluster.passes_a_record();
+    cluster.console_shows("/topics", "location: /login").await;
+}
 
-    plane.apply("secured");
-    let mut node = Node::new(&plane, "secured");
-    command("deploy/make-secrets.sh").arg(node.secrets.path()).arg("*.anabranch-broker.secured.svc").run();
-    ready(&mut node, 9).await;
-    node.exec("anabranch-broker-0", "anabranch produce --topic orders").feed("apples\n");
-    assert_eq!(node.exec("anabranch-broker-1", CONSUME).run(), "apples\n");
-    console_shows(&console(&node), "/topics", "location: /login").await;
-
-    // KEDA's own kinds are unknown to this API server, so this shows only that the component fits its overlay.
-    assert!(plane.render("demo", &["keda"]).contains("kind: ScaledObject"));
-    assert!(plane.render("production", &["bucket"]).contains("name: anabranch-bucket"));
+fn demo_log(cluster: &Namespace<'_>) -> Log {
+    let logs = "logs --timestamps --tail -1 --selector app.kubernetes.io/name=anabranch-demo";
+    Log(cluster.kubectl(logs).run())
 }
 
 #[tokio::test]
-async fn the_demo_scales_and_loses_nothing_while_every_server_moves_to_a_new_address() {
-    let plane = ControlPlane::start().await;
-    let mut node = start(&plane, "demo", 11).await;
-    let kubectl = |arguments| plane.kubectl(&format!("-n demo {arguments}")).run();
-    kubectl("set env deployment/producer RATE=20 KEYS=10");
-    kubectl("set env deployment/consumer MESSAGE_PROCESSING_TIME=0");
-    kubectl("scale deployment consumer --replicas 3");
-    ready(&mut node, 13).await;
+async fn a_rollout_under_load_stops_no_pod_while_another_is_down_and_loses_nothing() {
+    let node = SingleNode::start();
+    let set = |index, value| json!({ "op": "replace", "path": format!("/spec/template/spec/containers/0/env/{index}/value"), "value": value });
+    let producer = patch("Deployment", "producer", json!([set(3, "20"), set(4, "10")]));
+    let consumer = patch("Deployment", "consumer", json!([set(3, "0")]));
+    let cluster = apply(&node, "demo", json!([shorter_wait(), producer, consumer]));
+    cluster.kubectl("scale deployment consumer --replicas 3").run();
+    serves(&cluster, 14).await;
+    let original = ready_servers(&cluster);
 
-    // Docker's DNS has no cache to wait out.
-    kubectl(
-        r#"patch statefulset anabranch-metadata anabranch-broker --patch {"spec":{"minReadySeconds":5}}"#,
-    );
-    // The real controllers do this, one pod of each kind at a time, by the readiness that the node reports.
-    kubectl(
-        "rollout restart statefulset/anabranch-metadata statefulset/anabranch-broker deployment/anabranch-coordinator",
-    );
-    let is_done = |one: &Value| {
-        let status = &one["status"];
-        let wanted = &one["spec"]["replicas"];
-        status["observedGeneration"] == one["metadata"]["generation"]
-            && ["replicas", "updatedReplicas", "readyReplicas"].iter().all(|count| status[count] == *wanted)
-    };
+    // The first broker has nowhere to run, as when its node is lost.
+    cluster.kubectl("cordon node").run();
+    cluster.kubectl("delete pod anabranch-broker-0").run();
+    let others = ready_servers(&cluster);
+    cluster.kubectl(RESTART).run();
+    rollout_waits_for(&cluster, "anabranch-broker-0 is not ready").await;
+    assert!(others.len() == 5 && ready_servers(&cluster) == others, "{others:?}");
+
+    cluster.kubectl("uncordon node").run();
     let roll = async || {
-        let pods = node.sync();
-        for kind in ["anabranch-metadata", "anabranch-broker"] {
-            let ready = pods.iter().filter(|(name, ready)| name.starts_with(kind) && **ready);
-            assert!(ready.count() >= 2, "{pods:?}");
-        }
-        (plane.list("demo", "statefulsets,deployments").iter().all(is_done), pods)
+        let ready = ready_servers(&cluster);
+        assert!(ready.len() >= 5, "{ready:?}");
+        cluster.is_rolled_out()
     };
-    until("the rolling update", roll, |(done, _)| *done).await;
-    ready(&mut node, 13).await;
-    for name in (0..3).flat_map(|id| [format!("anabranch-metadata-{id}"), format!("anabranch-broker-{id}")]) {
-        let addresses =
-            Vec::from_iter(node.history.iter().filter(|pod| pod.name == name).map(|pod| &pod.address));
-        assert!(addresses.len() == 2 && addresses[0] != addresses[1], "{name} had {addresses:?}");
-    }
-    node.exec("anabranch-broker", "anabranch cluster wait --timeout-ms 60000").run();
+    until("the rollout", roll, |is_done| *is_done).await;
+    assert!(ready_servers(&cluster).iter().all(|(name, uid)| original[name] != *uid));
+    let log = cluster.kubectl("logs deployment/anabranch-rollout").run();
+    let replaced =
+        log.lines().filter_map(|line| line.split_once("replacing anabranch-")?.1.split('-').next());
+    assert_eq!(
+        Vec::from_iter(replaced).join(" "),
+        "broker metadata metadata metadata broker broker",
+        "{log}"
+    );
 
-    let wanted = node.log().sent() + 20;
-    until("every record", async || node.log().missing(wanted), Vec::is_empty).await;
-    assert_eq!(node.log().assert_keys_in_order(), 10);
-    let members = node.exec("consumer", "anabranch groups --describe --group demo --members").run();
+    cluster.kubectl("rollout restart deployment/anabranch-coordinator").run();
+    cluster.kubectl("rollout status deployment/anabranch-coordinator --timeout 3m").run();
+    cluster.ready(14).await;
+    let wanted = demo_log(&cluster).sent() + 20;
+    until("every record", async || demo_log(&cluster).missing(wanted), Vec::is_empty).await;
+    assert_eq!(demo_log(&cluster).assert_keys_in_order(), 10);
+    let members = cluster.exec("anabranch groups --describe --group demo --members").run();
     assert_eq!(members.matches("consumer-").count(), 6, "{members}");
-    node.assert_none_crashed();
 }

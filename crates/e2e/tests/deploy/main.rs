@@ -1,11 +1,11 @@
-//! What is under `deploy/`, on a real Docker engine and a real Kubernetes control plane. `make test-deploy` runs it.
+//! What is under `deploy/`, on a real Docker engine and a real Kubernetes cluster. `make test-deploy` runs it.
 
 #![allow(clippy::unwrap_used)]
 
 mod compose;
-mod control_plane;
 mod demo;
+mod helm;
 mod kubernetes;
-mod node;
 mod rules;
+mod single_node;
 mod tools;

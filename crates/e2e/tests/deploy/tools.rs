@@ -94,18 +94,29 @@ pub(crate) static BASE_IMAGE: LazyLock<&str> = LazyLock::new(|| {
     command("mkdir -p target/prebuilt").run();
     command("strip -o target/prebuilt/anabranch").arg(env!("CARGO_BIN_EXE_e2e-anabranch")).run();
     command("strip -o target/prebuilt/anabranch-demo").arg(env!("CARGO_BIN_EXE_e2e-demo")).run();
-    let linked = command("ldd target/prebuilt/anabranch").run();
+    // The default base image has the certificates too, and a bucket's client wants them.
+    import("anabranch-test:base", "target/prebuilt/anabranch", "/etc/ssl/certs/ca-certificates.crt", &[])
+});
+
+/// What holds a pod's namespaces.
+pub(crate) static PAUSE_IMAGE: LazyLock<&str> = LazyLock::new(|| {
+    let entrypoint = ["--change", r#"ENTRYPOINT ["/bin/sleep", "infinity"]"#];
+    import("anabranch-test:pause", "/bin/sleep", "/bin/sleep", &entrypoint)
+});
+
+/// Makes an image of `file` and the libraries that `program` needs.
+fn import(image: &'static str, program: &str, file: &str, flags: &[&str]) -> &'static str {
+    let linked = command("ldd").arg(program).run();
     let dir = tempfile::tempdir().unwrap();
-    let archive = dir.path().join("base.tar");
+    let archive = dir.path().join("image.tar");
     command("tar --create --dereference --file")
         .arg(&archive)
-        // The default base image has these too, and a bucket's client wants them.
-        .arg("/etc/ssl/certs/ca-certificates.crt")
+        .arg(file)
         .args(linked.split_whitespace().filter(|word| word.starts_with('/')))
         .run();
-    command("docker import").arg(&archive).arg("anabranch-test:base").run();
-    "anabranch-test:base"
-});
+    command("docker import").args(flags).arg(&archive).arg(image).run();
+    image
+}
 
 pub(crate) static IMAGE: LazyLock<&str> = LazyLock::new(|| {
     let build = "docker build -f deploy/Dockerfile --target prebuilt -t anabranch-test:prebuilt .";

@@ -11,7 +11,7 @@ spec:
   triggers:
     - type: prometheus
       metadata:
-        # Your Prometheus, which must scrape the coordinators.
+        # Your Prometheus, which must scrape the coordinators. With authentication on it must log in, or it gets no lag.
         serverAddress: http://prometheus-server.monitoring.svc
         # While a group moves, two coordinators report it.
         query: sum(max by (topic, partition) (anabranch_group_lag_records{group="demo"}))

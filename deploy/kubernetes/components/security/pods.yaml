@@ -44,6 +44,20 @@ spec:
       volumes:
         - { name: internal-tls, secret: { secretName: anabranch-internal-tls } }
 ---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: anabranch-rollout
+spec:
+  template:
+    spec:
+      containers:
+        - name: rollout
+          volumeMounts:
+            - { name: internal-tls, mountPath: /secrets/internal, readOnly: true }
+      volumes:
+        - { name: internal-tls, secret: { secretName: anabranch-internal-tls } }
+---
 # The console gets the authority's certificate, and no key or password.
 apiVersion: apps/v1
 kind: Deployment

@@ -1,0 +1,72 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: anabranch-metadata
+spec:
+  template:
+    metadata:
+      annotations:
+        prometheus.io/scheme: https
+    spec:
+      containers:
+        - name: metadata
+          livenessProbe: { httpGet: { scheme: HTTPS } }
+          readinessProbe: { httpGet: { scheme: HTTPS } }
+          volumeMounts:
+            - { name: http-tls, mountPath: /secrets/http, readOnly: true }
+      volumes:
+        - { name: http-tls, secret: { secretName: anabranch-http-tls } }
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: anabranch-broker
+spec:
+  template:
+    metadata:
+      annotations:
+        prometheus.io/scheme: https
+    spec:
+      containers:
+        - name: broker
+          livenessProbe: { httpGet: { scheme: HTTPS } }
+          readinessProbe: { httpGet: { scheme: HTTPS } }
+          volumeMounts:
+            - { name: http-tls, mountPath: /secrets/http, readOnly: true }
+      volumes:
+        - { name: http-tls, secret: { secretName: anabranch-http-tls } }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: anabranch-coordinator
+spec:
+  template:
+    metadata:
+      annotations:
+        prometheus.io/scheme: https
+    spec:
+      containers:
+        - name: coordinator
+          livenessProbe: { httpGet: { scheme: HTTPS } }
+          readinessProbe: { httpGet: { scheme: HTTPS } }
+          volumeMounts:
+            - { name: http-tls, mountPath: /secrets/http, readOnly: true }
+      volumes:
+        - { name: http-tls, secret: { secretName: anabranch-http-tls } }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: anabranch-console
+spec:
+  template:
+    spec:
+      containers:
+        - name: console
+          livenessProbe: { httpGet: { scheme: HTTPS } }
+          readinessProbe: { httpGet: { scheme: HTTPS } }
+          volumeMounts:
+            - { name: http-tls, mountPath: /secrets/http, readOnly: true }
+      volumes:
+        - { name: http-tls, secret: { secretName: anabranch-http-tls } }
