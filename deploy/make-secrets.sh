@@ -1,10 +1,10 @@
 #!/bin/sh
-# Makes the certificates and the first password for a secured cluster. docs/operate/security.md says how to use them.
+# Makes the certificates and the first passwords for a secured cluster. docs/operate/security.md says how to use them.
 #
 #   deploy/make-secrets.sh DIR [HOST]...
 #
 # The brokers' certificate bears the names of the Compose file and the Kubernetes manifests, and each HOST.
-# Run again, it renews both certificates, and keeps the authorities and the password.
+# Run again, it renews the certificates, and keeps the authorities and the passwords.
 set -eu
 
 dir=${1:?usage: deploy/make-secrets.sh DIR [HOST]...}
@@ -48,6 +48,11 @@ issue() {
 
 issue anabranch-tls "$names"
 issue anabranch-internal-tls DNS:anabranch
-mkdir -p anabranch-admin
-[ -f anabranch-admin/password ] || openssl rand -hex 24 > anabranch-admin/password
+issue anabranch-http-tls "$names,DNS:console,DNS:anabranch-console,DNS:anabranch-console.anabranch.svc"
+for user in admin monitoring; do
+    mkdir -p anabranch-$user
+    # With no line's end, which Prometheus would take for part of it.
+    [ -f anabranch-$user/password ] || printf %s "$(openssl rand -hex 24)" > anabranch-$user/password
+done
+printf monitoring > anabranch-monitoring/username
 echo "Clients trust $dir/anabranch-tls/ca.crt. The password for admin is in $dir/anabranch-admin/password."

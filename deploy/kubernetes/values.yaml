@@ -62,7 +62,7 @@ security:
   # It has admin's first password, as `password`.
   adminSecret: anabranch-admin
   httpTls:
-    # TLS for the console, the probes and the metrics.
+    # TLS for the console and the metrics.
     enabled: false
     secret: anabranch-http-tls
     # A name in that certificate, for Prometheus to expect.
@@ -74,11 +74,12 @@ security:
     jwksUrl: ""
     principalClaim: ""
     groupsClaim: ""
+    clockSkewSeconds: 30
     # A Secret with the provider's CA as ca.crt, unless that is a public one.
     caSecret: ""
     # With it, the console logs people in through the provider. It needs console.publicUrl.
     consoleClientId: ""
-    # It has the console's secret, as `client-secret`.
+    # It has the console's secret, as `client-secret`. Empty it for a public client.
     consoleSecret: anabranch-oidc
 
 # A load balancer for each broker. Broker N is anabranch-broker-N.DOMAIN:9094.

@@ -99,3 +99,17 @@ tests:
           - { labels: '{alertname="AnabranchBackupLate",job="down"}', value: 1 }
           - { labels: '{alertname="AnabranchBucketFailing",job="down"}', value: 1 }
           - { labels: '{alertname="AnabranchBackupLate",job="new"}', value: 1 }
+
+  - name: a certificate is reported two weeks before it expires, and a scraper that does not log in
+    interval: 1m
+    input_series:
+      - { series: 'anabranch_certificate_expiry_timestamp_seconds{job="fine"}', values: 1296000x10 }
+      - { series: 'anabranch_metrics_withheld{job="fine"}', values: 0x10 }
+      - { series: 'anabranch_certificate_expiry_timestamp_seconds{job="soon"}', values: 1123200x10 }
+      - { series: 'anabranch_metrics_withheld{job="anonymous"}', values: 1x10 }
+    promql_expr_test:
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 9m
+        exp_samples:
+          - { labels: '{alertname="AnabranchCertificateExpiring",job="soon"}', value: 1 }
+          - { labels: '{alertname="AnabranchMetricsWithheld",job="anonymous"}', value: 1 }

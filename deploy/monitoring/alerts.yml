@@ -197,3 +197,19 @@ groups:
         annotations:
           summary: "Broker {{ $labels.broker }} cannot use the bucket, or finds an object missing."
           runbook: docs/operate/monitoring.md#anabranchbucketfailing
+
+      - alert: AnabranchCertificateExpiring
+        expr: min by (job, namespace, file, subject) (anabranch_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The certificate of {{ $labels.subject }} in {{ $labels.file }} expires in {{ $value | humanizeDuration }}."
+          runbook: docs/operate/monitoring.md#anabranchcertificateexpiring
+
+      - alert: AnabranchMetricsWithheld
+        expr: max by (job, namespace) (anabranch_metrics_withheld) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Prometheus does not log in, so it gets no lag, and no alert that names a topic or a group can fire."
+          runbook: docs/operate/monitoring.md#anabranchmetricswithheld

@@ -21,6 +21,7 @@ data:
   EXTERNAL_DOMAIN: {{ quote .Values.external.domain }}
   {{- end }}
   {{- if $oidc.issuer }}
+  ANABRANCH_OIDC_CLOCK_SKEW_SECONDS: {{ int $oidc.clockSkewSeconds | quote }}
   {{- range $flag, $value := dict "ISSUER" $oidc.issuer "AUDIENCE" $oidc.audience "JWKS_URL" $oidc.jwksUrl
     "PRINCIPAL_CLAIM" $oidc.principalClaim "GROUPS_CLAIM" $oidc.groupsClaim "CA" $providerCa }}
   {{- with $value }}

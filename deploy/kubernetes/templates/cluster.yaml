@@ -8,7 +8,7 @@
 {{- range list
   (list "security" $security.enabled)
   (list "http-tls" $security.httpTls.enabled)
-  (list "console-sso" $security.oidc.consoleClientId)
+  (list "console-sso" (and $security.oidc.consoleClientId $security.oidc.consoleSecret))
   (list "external" .Values.external.enabled)
   (list "bucket" .Values.bucket.credentialsSecret)
   (list "monitoring" $monitoring.podMonitor)

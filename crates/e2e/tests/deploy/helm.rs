@@ -1,6 +1,7 @@
 //! The Helm chart: that it agrees with Kustomize, what its schema refuses, and its releases on a real cluster.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
@@ -131,11 +132,38 @@ async fn release(cluster: &Namespace<'_>, values: &Value, pods: usize) {
     cluster.ready(pods).await;
 }
 
+/// Asks the console for its login page, and each server for its metrics as the PodMonitor says to.
+async fn serves_https(cluster: &Namespace<'_>, secrets: &Path) {
+    let password = std::fs::read_to_string(secrets.join("anabranch-monitoring/password")).unwrap();
+    cluster.exec("anabranch users --create monitoring").feed(&password);
+    cluster
+        .exec("anabranch acls --add --allow-principal User:monitoring --operation Describe --cluster")
+        .run();
+    let pods = cluster.list("pods");
+    for (name, path, text) in [
+        ("anabranch-console", "/login", "single sign-on"),
+        ("anabranch-metadata", "/metrics", "anabranch_metadata_nodes 1"),
+        ("anabranch-broker", "/metrics", r#"topic="orders""#),
+        ("anabranch-coordinator", "/metrics", r#"group="billing""#),
+    ] {
+        let pod =
+            pods.iter().find(|pod| pod["metadata"]["name"].as_str().unwrap().starts_with(name)).unwrap();
+        let address = pod["status"]["podIP"].as_str().unwrap();
+        let curl = format!(
+            "curl --noproxy * -sS -m 10 --cacert {}/anabranch-http-tls/ca.crt --user monitoring:{password} \
+             --connect-to ::{address}: --header Host:{address}:9080 https://anabranch:9080{path}",
+            secrets.display()
+        );
+        until(name, async || cluster.node.inside(&curl).run(), |page| page.contains(text)).await;
+    }
+}
+
 #[tokio::test]
 async fn a_secured_release_with_a_bucket_grows_its_quorum_and_shrinks_it() {
     let node = SingleNode::start();
     let cluster = restricted(&node);
-    cluster.make_secrets(&[]);
+    let secrets = cluster.make_secrets();
+    cluster.kubectl("create secret generic anabranch-oidc --from-literal client-secret=not-a-secret").run();
     let patch = |name, spec| json!({ "kind": "StatefulSet", "metadata": { "name": name }, "spec": spec });
     let directory = json!({ "spec": {
         "containers": [{ "name": "broker", "volumeMounts": [{ "name": "bucket", "mountPath": "/bucket" }] }],
@@ -148,7 +176,11 @@ async fn a_secured_release_with_a_bucket_grows_its_quorum_and_shrinks_it() {
     cluster.apply(&claim.to_string());
     let mut values = json!({
         "metadata": { "replicas": 1 }, "broker": { "replicas": 1 }, "coordinator": { "replicas": 1 },
-        "security": { "enabled": true },
+        // No provider runs, and passwords work all the same.
+        "security": { "enabled": true, "httpTls": { "enabled": true }, "oidc": {
+            "issuer": "https://localhost:1", "audience": "events", "caSecret": "anabranch-tls", "consoleClientId": "console",
+        } },
+        "console": { "publicUrl": "https://console.example" },
         "bucket": { "url": "file:///bucket/events" },
         "patches": [
             patch("anabranch-metadata", json!({ "minReadySeconds": 5 })),
@@ -158,6 +190,7 @@ async fn a_secured_release_with_a_bucket_grows_its_quorum_and_shrinks_it() {
     release(&cluster, &values, 5).await;
     cluster.passes_a_record();
     cluster.exec("anabranch cluster flush --timeout-ms 60000").run();
+    serves_https(&cluster, &secrets).await;
 
     values["metadata"]["replicas"] = 3.into();
     release(&cluster, &values, 7).await;

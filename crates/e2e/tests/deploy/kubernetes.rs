@@ -122,7 +122,7 @@ async fn the_production_external_and_secured_overlays_serve() {
     cluster.remove();
 
     let cluster = apply(&node, "secured", json!([]));
-    cluster.make_secrets(&[]);
+    cluster.make_secrets();
     cluster.ready(10).await;
     cluster.passes_a_record();
     cluster.console_shows("/topics", "location: /login").await;

@@ -198,10 +198,10 @@ impl Namespace<'_> {
     }
 
     /// Makes the Secrets as `docs/operate/security.md` says, and returns their folder.
-    pub(crate) fn make_secrets(&self, hosts: &[&str]) -> PathBuf {
+    pub(crate) fn make_secrets(&self) -> PathBuf {
         let dir = self.node.dir().join("secrets");
         let brokers = format!("*.anabranch-broker.{}.svc", self.name);
-        command("deploy/make-secrets.sh").arg(&dir).arg(brokers).args(hosts).run();
+        command("deploy/make-secrets.sh").arg(&dir).arg(brokers).run();
         for folder in fs::read_dir(&dir).unwrap().flatten().filter(|entry| entry.path().is_dir()) {
             self.kubectl("create secret generic")
                 .arg(folder.file_name())

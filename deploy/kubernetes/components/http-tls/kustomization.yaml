@@ -1,4 +1,4 @@
-# TLS on every HTTP port: the console, the probes and the metrics. The certificate is in the Secret `anabranch-http-tls`.
+# TLS for the console and the metrics. The certificate is in the Secret `anabranch-http-tls`.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:

@@ -10,8 +10,6 @@ spec:
     spec:
       containers:
         - name: metadata
-          livenessProbe: { httpGet: { scheme: HTTPS } }
-          readinessProbe: { httpGet: { scheme: HTTPS } }
           volumeMounts:
             - { name: http-tls, mountPath: /secrets/http, readOnly: true }
       volumes:
@@ -29,8 +27,6 @@ spec:
     spec:
       containers:
         - name: broker
-          livenessProbe: { httpGet: { scheme: HTTPS } }
-          readinessProbe: { httpGet: { scheme: HTTPS } }
           volumeMounts:
             - { name: http-tls, mountPath: /secrets/http, readOnly: true }
       volumes:
@@ -48,8 +44,6 @@ spec:
     spec:
       containers:
         - name: coordinator
-          livenessProbe: { httpGet: { scheme: HTTPS } }
-          readinessProbe: { httpGet: { scheme: HTTPS } }
           volumeMounts:
             - { name: http-tls, mountPath: /secrets/http, readOnly: true }
       volumes:
@@ -64,8 +58,6 @@ spec:
     spec:
       containers:
         - name: console
-          livenessProbe: { httpGet: { scheme: HTTPS } }
-          readinessProbe: { httpGet: { scheme: HTTPS } }
           volumeMounts:
             - { name: http-tls, mountPath: /secrets/http, readOnly: true }
       volumes:
