@@ -96,7 +96,7 @@ impl Gateway {
 
         // A node that was removed, or has yet to be added, has another idea of the quorum.
         let nodes = answers.values().map(|(_, answer)| answer);
-        let best_informed = nodes.max_by_key(|node| (node.term, node.leads, node.logged_entries));
+        let best_informed = nodes.max_by_key(|node| (node.leads, node.term, node.logged_entries));
         let members: BTreeSet<_> = best_informed.into_iter().flat_map(members).collect();
         peers.retain(|id, _| members.contains(id));
         let (answers, non_members) = answers.into_iter().partition(|(id, _)| members.contains(id));

@@ -58,8 +58,8 @@ impl Rollouts {
         let step =
             if plan::has_outdated_pods(&sets) { plan::next_step(&sets, &self.status().await) } else { None };
         let Some((set, step)) = step else {
-            let done = "no pod is outdated";
-            if self.is_news(done) {
+            let done = "every pod is up to date and available";
+            if sets.iter().all(|set| set.is_observed && set.is_available) && self.is_news(done) {
                 tracing::info!("{done}");
             }
             return Ok(());
