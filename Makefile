@@ -52,7 +52,7 @@ FIRST_RELEASE := 4b626d51d8a04e86f3139c43422d5f70a86e4184
 
 # For `make test-deploy`: a command that runs its arguments beside a Docker engine, and which tests to run.
 DOCKER_WRAPPER ?=
-DEPLOY_TESTS ?= $(if $(SHORT),rules:: compose::the_images_default compose::the_cluster_alone kubernetes::each_overlay helm::the_)
+DEPLOY_TESTS ?= $(if $(SHORT),rules:: image:: compose::the_cluster_alone kubernetes::each_overlay helm::the_)
 KUBERNETES_VERSION ?= 1.34
 DEPLOY_TOOLS := target/tools/kubernetes-$(KUBERNETES_VERSION)/.done target/tools/containerd/.done \
 	target/tools/prometheus/.done target/tools/minio/.done target/clients/kcat/.done

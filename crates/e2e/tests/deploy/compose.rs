@@ -1,4 +1,4 @@
-//! The real Compose files, and the image's default command.
+//! The real Compose files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
@@ -138,7 +138,7 @@ fn kcat(arguments: &str) -> Command {
 }
 
 /// Writes to every partition of a new topic, which has a leader on each broker, and reads it all back.
-fn kafka_client_works(address: &str, partitions: usize) {
+pub(crate) fn kafka_client_works(address: &str, partitions: usize) {
     for partition in 0..partitions {
         kcat(&format!("-b {address} -P -t kafka -p {partition}")).feed(&format!("record-{partition}\n"));
     }
@@ -147,7 +147,7 @@ fn kafka_client_works(address: &str, partitions: usize) {
     assert_eq!(BTreeSet::from_iter(read.lines().map(str::to_owned)), expected.collect());
 }
 
-fn inspect(ids: &[String]) -> Vec<Value> {
+pub(crate) fn inspect(ids: &[String]) -> Vec<Value> {
     serde_json::from_str(&command("docker inspect").args(ids).run()).unwrap()
 }
 
@@ -402,50 +402,4 @@ async fn a_cluster_whose_volumes_are_deleted_is_restored_from_its_bucket() {
     cluster.is_healthy().await;
     let consume = "exec -T broker-2 anabranch consume --topic orders --from-beginning --max-messages 1";
     assert_eq!(cluster.compose(consume).run(), "apples\n");
-}
-
-#[tokio::test]
-async fn the_images_default_command_serves_the_host_and_other_containers() {
-    let node = SingleNode(unique_name());
-    let name = &node.0;
-    command(&format!("docker network create {name}")).run();
-    let ports = "-p 127.0.0.1:9092:9092 -p 127.0.0.1:9080:9080";
-    command(&format!("docker run -d --name {name} --network {name} {ports} {}", *IMAGE)).run();
-    let health = async || inspect(std::slice::from_ref(name))[0]["State"]["Health"]["Status"].clone();
-    until("health", health, |status| status == "healthy").await;
-
-    kafka_client_works("localhost:9092", 1);
-    console_shows("127.0.0.1:9080", "/topics/kafka/records", "record-0").await;
-    assert_eq!(
-        command(&format!("docker exec {name} anabranch topics --list --exclude-internal")).run(),
-        "kafka\n"
-    );
-    // The CLI would get by with only the bootstrap address, but the SDK as the demo uses it does not.
-    let consume =
-        format!("docker run -d --name {name}-client --network {name} --entrypoint anabranch-demo {}", *IMAGE);
-    command(&format!("{consume} consumer --topic kafka --message-processing-time 0 --broker {name}:19092"))
-        .run();
-    let log = async || command(&format!("docker logs {name}-client")).run();
-    until("the record", log, |log| log.contains("handled record-0")).await;
-}
-
-/// As Testcontainers starts a container: Docker chooses the host's port, and an HTTP request to that waits for readiness.
-#[tokio::test]
-async fn the_images_default_command_serves_kafka_clients_on_a_random_port() {
-    let node = SingleNode(unique_name());
-    command(&format!("docker run -d --name {} -p 127.0.0.1::9092 {}", node.0, *IMAGE)).run();
-    let address = command(&format!("docker port {} 9092", node.0)).run().trim().to_owned();
-    console_shows(&address, "/advertise", "200 OK").await;
-    kafka_client_works(&address, 1);
-}
-
-struct SingleNode(String);
-
-impl Drop for SingleNode {
-    fn drop(&mut self) {
-        let name = &self.0;
-        explain_failure(&format!("name={name}"));
-        let _ = command(&format!("docker rm --force {name} {name}-client")).attempt("");
-        let _ = command(&format!("docker network rm {name}")).attempt("");
-    }
 }

@@ -5,6 +5,7 @@
 mod compose;
 mod demo;
 mod helm;
+mod image;
 mod kubernetes;
 mod rules;
 mod single_node;
