@@ -93,7 +93,7 @@ fn a_registration_that_is_foreign_or_malformed_is_refused() {
     let cases: [(Spoil, ErrorCode); 7] = [
         (|request| request.cluster_id = "other".into(), ErrorCode::NodeRefused),
         (|request| request.details.as_mut().unwrap().min_version = 99, ErrorCode::NodeRefused),
-        (|request| request.details.as_mut().unwrap().rack = "r".repeat(20_000), ErrorCode::InvalidRequest),
+        (|request| request.details.as_mut().unwrap().rack = "r".repeat(70_000), ErrorCode::InvalidRequest),
         (|request| request.details = None, ErrorCode::InvalidRequest),
         (|request| request.role = 99, ErrorCode::InvalidRequest),
         (|request| request.id = None, ErrorCode::InvalidRequest),
