@@ -21,7 +21,8 @@ use crate::errors::{self, blocking};
 use crate::metadata_tasks::{self, Roles};
 use crate::threads::{self, Threads};
 use crate::{
-    Appender, CursorReader, LogDirUsage, LongPoll, PartitionFetch, Replicas, Setup, cut_off, replication,
+    Appender, CursorReader, Locality, LogDirUsage, LongPoll, PartitionFetch, Replicas, Setup, cut_off,
+    replication,
 };
 
 /// The free space below which clients' writes are refused, unless the operator says otherwise.
@@ -279,8 +280,9 @@ impl Broker {
         &self,
         partitions: impl IntoIterator<Item = PartitionFetch>,
         max_bytes: usize,
+        locality: &Locality,
     ) -> LongPoll {
-        LongPoll::new(&self.inner.replicas, partitions, max_bytes)
+        LongPoll::new(&self.inner.replicas, partitions, max_bytes, locality)
     }
 
     /// One result for each inspection, in order.

@@ -5,7 +5,7 @@
 //! That same step wakes the readers that wait at the end of the partition. Meanwhile each follower's stream sends the
 //! batch on, and the high watermark waits for the followers' reports too.
 //!
-//! Every read but a follower's goes through [`ReadSource`].
+//! Every read but replication's goes through [`ReadSource`].
 //!
 //! [`Replicas`], [`ReadSource`], [`Feed`], [`Follow`] and [`Copier`] are all of that without threads, sockets or clocks; [`Broker`] drives them.
 
@@ -45,8 +45,9 @@ pub use log_dir::LogDirUsage;
 pub use log_ids::{log_id, partition_of};
 pub use mirror::{Copier, CopyError, SourceRecords, Want};
 pub use read::{
-    AbortedBatches, Chunk, Cursor, CursorReader, Effort, FetchLinger, Fetched, Isolation, LogOffsets,
-    LongPoll, PartitionData, PartitionFetch, Payload, ReadParams, ReadResult, ReadSource, ReadStop,
+    AbortedBatches, Chunk, Cursor, CursorReader, Effort, FetchLinger, Fetched, Isolation, Locality,
+    LogOffsets, LongPoll, PartitionData, PartitionFetch, Payload, ReadParams, ReadResult, ReadSource,
+    ReadStop,
 };
 pub use replicas::{Replicas, Setup, SyncKind, TICK};
 pub use replication::{Feed, Follow, ReplicationServer};

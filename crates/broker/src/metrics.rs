@@ -28,6 +28,7 @@ pub(crate) struct Traffic {
     records_in: AtomicU64,
     bytes_in: AtomicU64,
     bytes_out: AtomicU64,
+    bytes_to_other_racks: AtomicU64,
 }
 
 impl Traffic {
@@ -56,9 +57,10 @@ impl Traffic {
         self.bytes_in.fetch_add(bytes, Relaxed);
     }
 
-    pub(crate) fn read(&self, bytes: usize) {
-        if bytes > 0 {
-            self.bytes_out.fetch_add(bytes as u64, Relaxed);
+    pub(crate) fn read(&self, bytes: usize, crosses_racks: bool) {
+        self.bytes_out.fetch_add(bytes as u64, Relaxed);
+        if crosses_racks {
+            self.bytes_to_other_racks.fetch_add(bytes as u64, Relaxed);
         }
     }
 }
@@ -111,11 +113,14 @@ fn survey_traffic(scrape: &Scrape) {
     let bytes_in = scrape.counter("produced_bytes", "Their size as sent");
     let bytes_out =
         scrape.counter("consumed_bytes", "Bytes read for consumers; a lane's count for its source");
+    let crossing =
+        scrape.counter("cross_rack_consumed_bytes", "Of those, for consumers that named another rack");
     for (topic, traffic) in TRAFFIC.lock().iter() {
         let Some(traffic) = traffic.upgrade() else { continue };
         records_in.set(&[("topic", topic)], traffic.records_in.load(Relaxed) as f64);
         bytes_in.set(&[("topic", topic)], traffic.bytes_in.load(Relaxed) as f64);
         bytes_out.set(&[("topic", topic)], traffic.bytes_out.load(Relaxed) as f64);
+        crossing.set(&[("topic", topic)], traffic.bytes_to_other_racks.load(Relaxed) as f64);
     }
     let refusals = scrape.counter("produce_errors", "Batches that were answered with an error");
     REFUSALS.lock().iter().for_each(|(code, count)| refusals.set(&[("code", code)], *count as f64));

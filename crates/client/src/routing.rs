@@ -23,6 +23,8 @@ pub struct Route {
     pub max_batch_bytes: usize,
     /// By partition. There is at least one.
     pub leaders: Vec<Option<Leader>>,
+    /// The live brokers.
+    pub brokers: Vec<BrokerAddress>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,15 +64,18 @@ impl TryFrom<DescribeTopicResponse> for Route {
 
     fn try_from(response: DescribeTopicResponse) -> Result<Self> {
         let topic = response.topic.filter(|topic| !topic.partitions.is_empty()).ok_or_else(missing_topic)?;
+        let brokers = response.brokers.into_iter();
+        let brokers: Vec<_> =
+            brokers.map(|one| BrokerAddress { id: NodeId(one.id), address: one.address }).collect();
         let leader = |partition: &anabranch_api::v1::Partition| {
-            let broker = response.brokers.iter().find(|broker| Some(broker.id) == partition.leader)?;
-            let broker = BrokerAddress { id: NodeId(broker.id), address: broker.address.clone() };
-            Some(Leader { broker, epoch: partition.leader_epoch })
+            let broker = brokers.iter().find(|broker| Some(broker.id.0) == partition.leader)?;
+            Some(Leader { broker: broker.clone(), epoch: partition.leader_epoch })
         };
         Ok(Self {
             id: TopicId::try_from(&topic.id)?,
             max_batch_bytes: usize::try_from(topic.max_batch_bytes).unwrap_or(0),
             leaders: topic.partitions.iter().map(leader).collect(),
+            brokers,
         })
     }
 }

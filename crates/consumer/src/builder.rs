@@ -50,6 +50,7 @@ pub(crate) struct Settings {
     pub(crate) isolation: Isolation,
     pub(crate) group: Option<String>,
     pub(crate) instance_id: String,
+    pub(crate) rack: String,
     pub(crate) start_from: StartFrom,
     pub(crate) auto_commit: bool,
     pub(crate) commit_starting_positions: bool,
@@ -73,6 +74,7 @@ impl Default for Settings {
             isolation: Isolation::ReadCommitted,
             group: None,
             instance_id: String::new(),
+            rack: String::new(),
             start_from: StartFrom::Latest,
             auto_commit: true,
             commit_starting_positions: false,
@@ -104,6 +106,13 @@ impl ConsumerBuilder {
     /// and the next consumer with this id takes them over without a rebalance.
     pub fn instance_id(mut self, instance_id: impl Into<String>) -> Self {
         self.settings.instance_id = instance_id.into();
+        self
+    }
+
+    /// The rack or zone that this consumer runs in, as the brokers' `--rack` names it. It is Kafka's `client.rack`.
+    /// The consumer then reads from the replicas in that rack, and from a leader only where none is keeping up.
+    pub fn rack(mut self, rack: impl Into<String>) -> Self {
+        self.settings.rack = rack.into();
         self
     }
 

@@ -1,4 +1,4 @@
-//! The task that gives each partition a position and a cursor at its leader, and mends them when they fail.
+//! The task that gives each partition a position and a cursor at a replica, and mends them when they fail.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -12,10 +12,11 @@ use tokio::time::{Duration, Instant, sleep_until};
 
 use crate::buffer::{Buffer, Place, Position, SlotId};
 use crate::handle::Shared;
-use crate::link::{self, Cursors, Failure};
+use crate::link::{self, Cursors, Ended};
+use crate::read_replicas::{ReadReplicas, Target};
 use crate::{Error, ErrorCode};
 
-const WAITING_FAILURES: usize = 256;
+const WAITING_ENDINGS: usize = 256;
 /// A failure that comes this long after the last one is a new trouble. It is longer than a silent connection takes to fail,
 /// so that one which fails again and again is logged.
 const CALM: Duration = Duration::from_secs(30);
@@ -25,7 +26,8 @@ pub(crate) struct Fetcher {
     routes: HashMap<String, Route>,
     links: HashMap<BrokerAddress, watch::Sender<Cursors>>,
     running: JoinSet<(BrokerAddress, Error)>,
-    failures: mpsc::Sender<Failure>,
+    endings: mpsc::Sender<Ended>,
+    read_replicas: ReadReplicas,
     last_cursor: u64,
     /// Nothing that failed is tried again before this.
     retry_at: Option<Instant>,
@@ -37,13 +39,14 @@ pub(crate) struct Fetcher {
 impl Fetcher {
     /// Runs until it is dropped.
     pub(crate) async fn run(shared: Arc<Shared>) {
-        let (failures, mut failed) = mpsc::channel(WAITING_FAILURES);
+        let (endings, mut ended) = mpsc::channel(WAITING_ENDINGS);
         let mut this = Self {
             shared: shared.clone(),
             routes: HashMap::new(),
             links: HashMap::new(),
             running: JoinSet::new(),
-            failures,
+            endings,
+            read_replicas: ReadReplicas::default(),
             last_cursor: 0,
             retry_at: None,
             failed_at: Instant::now(),
@@ -57,19 +60,21 @@ impl Fetcher {
                 this.find_routes().await;
                 this.place_cursors();
             }
+            let pause_end = this.read_replicas.next_deadline();
             tokio::select! {
                 () = shared.wake_fetcher.notified() => {}
                 () = sleep_until(this.retry_at.unwrap_or_else(Instant::now)), if this.retry_at.is_some() => this.retry_at = None,
-                Some(failure) = failed.recv() => {
-                    this.on_failure(failure);
-                    while let Ok(failure) = failed.try_recv() {
-                        this.on_failure(failure);
+                () = sleep_until(pause_end.unwrap_or_else(Instant::now)), if pause_end.is_some() => this.try_followers_again(),
+                Some(ending) = ended.recv() => {
+                    this.on_ended(ending);
+                    while let Ok(ending) = ended.try_recv() {
+                        this.on_ended(ending);
                     }
                 }
                 Some(Ok((broker, error))) = this.running.join_next() => {
                     let cursors = this.links.remove(&broker).map(|link| link.send_replace(Cursors::new()));
                     for (cursor, (slot, _)) in cursors.into_iter().flatten() {
-                        this.on_failure(Failure { slot, cursor, error: error.clone() });
+                        this.on_ended(Ended { slot, cursor, outcome: Err(error.clone()) });
                     }
                 }
             }
@@ -99,7 +104,17 @@ impl Fetcher {
         self.shared.with(|buffer| slots.into_iter().for_each(|slot| buffer.fail(slot, error.clone())));
     }
 
-    fn on_failure(&mut self, Failure { slot: id, cursor, error }: Failure) {
+    /// What was read ahead stays, and the new cursors go on behind it.
+    fn try_followers_again(&mut self) {
+        let slots = self.read_replicas.end_pauses(Instant::now());
+        self.shared.with(|buffer| {
+            for id in slots {
+                buffer.slots.entry(id).and_modify(|slot| slot.cursor = None);
+            }
+        });
+    }
+
+    fn on_ended(&mut self, Ended { slot: id, cursor, outcome }: Ended) {
         let shared = self.shared.clone();
         let current = shared.with(|buffer| {
             let slot = buffer.slots.get_mut(&id).filter(|slot| slot.cursor == Some(cursor))?;
@@ -107,6 +122,14 @@ impl Fetcher {
             Some(slot.partition.clone())
         });
         let Some(partition) = current else { return };
+        let error = match outcome {
+            Ok((follower, offset)) => return self.read_replicas.redirect(id, follower, offset),
+            Err(error) => error,
+        };
+        if self.read_replicas.fail(id, Instant::now()) {
+            self.routes.remove(partition.topic());
+            return tracing::debug!("going back to the leader: {error}");
+        }
         if error.code() == ErrorCode::OffsetOutOfRange {
             shared.with(|buffer| buffer.reset(id, &shared.settings, error.clone()));
             return tracing::warn!("{error}; going by the reset policy, {:?}", shared.settings.start_from);
@@ -208,18 +231,31 @@ impl Fetcher {
         let shared = self.shared.clone();
         let mut opened: HashMap<BrokerAddress, Cursors> = HashMap::new();
         let in_use: BTreeSet<u64> = shared.with(|buffer: &mut Buffer| {
+            self.read_replicas.retain(|id| buffer.slots.contains_key(id));
             for (id, slot) in &mut buffer.slots {
                 let topic = slot.partition.topic();
                 let partition = slot.stored_partition;
                 let Some(offset) = slot.wants_cursor_at() else { continue };
-                let route = self.routes.get(topic).filter(|route| route.id == slot.topic_id);
-                let Some(leader) = route.and_then(|route| route.leader(topic, partition).ok()) else {
+                let Some(route) = self.routes.get(topic).filter(|route| route.id == slot.topic_id) else {
+                    continue;
+                };
+                let Ok(leader) = route.leader(topic, partition) else { continue };
+                let target = self.read_replicas.open(*id, offset);
+                let broker = match target {
+                    Target::Leader | Target::LeaderOnly => Some(&leader.broker),
+                    Target::Follower(id) => route.brokers.iter().find(|broker| broker.id == id),
+                };
+                let Some(broker) = broker else {
+                    // The route is older than the follower's session.
+                    self.read_replicas.fail(*id, Instant::now());
+                    self.routes.remove(topic);
+                    shared.wake_fetcher.notify_one();
                     continue;
                 };
                 self.last_cursor += 1;
                 let cursor =
-                    link::cursor(self.last_cursor, slot, offset, leader.epoch, shared.settings.isolation);
-                opened.entry(leader.broker.clone()).or_default().insert(self.last_cursor, (*id, cursor));
+                    link::cursor(self.last_cursor, slot, offset, leader.epoch, target, &shared.settings);
+                opened.entry(broker.clone()).or_default().insert(self.last_cursor, (*id, cursor));
                 slot.cursor = Some(self.last_cursor);
             }
             buffer.slots.values().filter_map(|slot| slot.cursor).collect()
@@ -228,7 +264,7 @@ impl Fetcher {
             opened.keys().filter(|broker| !self.links.contains_key(broker)).cloned().collect::<Vec<_>>()
         {
             let (link, wanted) = watch::channel(Cursors::new());
-            let running = link::run(shared.clone(), broker.clone(), wanted, self.failures.clone());
+            let running = link::run(shared.clone(), broker.clone(), wanted, self.endings.clone());
             self.links.insert(broker.clone(), link);
             self.running.spawn(async move { (broker, running.await) });
         }

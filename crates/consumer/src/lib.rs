@@ -49,6 +49,7 @@ mod fetcher;
 mod handle;
 mod hooks;
 mod link;
+mod read_replicas;
 mod rebalancer;
 mod record;
 mod run;

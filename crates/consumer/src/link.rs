@@ -5,26 +5,29 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use anabranch_api::message;
 use anabranch_api::v1::{FetchBatchesRequest, FetchBatchesResponse, FetchCursor, FetchedChunk};
+use anabranch_api::{NodeId, message};
 use anabranch_client::routing::BrokerAddress;
 use anabranch_transport::bulk::FETCH_BATCHES;
 use futures_util::TryStreamExt;
 use tokio::sync::{mpsc, watch};
 
 use crate::buffer::{Chunk, SlotId};
+use crate::builder::Settings;
 use crate::credit::Credit;
 use crate::handle::Shared;
+use crate::read_replicas::Target;
 use crate::{Error, ErrorCode, Isolation, Result};
 
 /// The cursors that a stream should have, by id.
 pub(crate) type Cursors = BTreeMap<u64, (SlotId, FetchCursor)>;
 
-/// A cursor that ended with an error.
-pub(crate) struct Failure {
+/// A cursor that the broker has ended.
+pub(crate) struct Ended {
     pub(crate) slot: SlotId,
     pub(crate) cursor: u64,
-    pub(crate) error: Error,
+    /// The follower at which to go on, and from which offset.
+    pub(crate) outcome: Result<(NodeId, i64)>,
 }
 
 /// Runs until the stream breaks, and returns why.
@@ -32,7 +35,7 @@ pub(crate) async fn run(
     shared: Arc<Shared>,
     broker: BrokerAddress,
     wanted: watch::Receiver<Cursors>,
-    failures: mpsc::Sender<Failure>,
+    endings: mpsc::Sender<Ended>,
 ) -> Error {
     let (requests, mut responses) =
         match shared.client.open_stream::<_, FetchBatchesResponse>(&broker, FETCH_BATCHES, 1).await {
@@ -49,8 +52,8 @@ pub(crate) async fn run(
             };
             for chunk in response.chunks {
                 let slot = wanted.borrow().get(&chunk.cursor_id).map(|(slot, _)| *slot);
-                if let Some(failure) = receive(&shared, &credit, slot, chunk) {
-                    failures.send(failure).await.map_err(|_| ended())?;
+                if let Some(ending) = receive(&shared, &credit, slot, chunk) {
+                    endings.send(ending).await.map_err(|_| ended())?;
                 }
             }
         }
@@ -102,9 +105,16 @@ fn receive(
     credit: &Arc<Credit>,
     slot: Option<SlotId>,
     chunk: FetchedChunk,
-) -> Option<Failure> {
+) -> Option<Ended> {
     let FetchedChunk {
-        cursor_id: cursor, next_offset, high_watermark, stable_offset, batches, error, ..
+        cursor_id: cursor,
+        next_offset,
+        high_watermark,
+        stable_offset,
+        batches,
+        error,
+        preferred_read_replica,
+        ..
     } = chunk;
     let loan = credit.lend(batches.len());
     let slot = slot?;
@@ -112,12 +122,12 @@ fn receive(
         .find_map(|batch| batch.and_then(|batch| batch.verify_crc()).err());
     let damage = damage.map(|damage| Error::new(ErrorCode::CorruptBatch, damage.to_string()));
     if let Some(error) = error.map(Error::from).or(damage) {
-        return Some(Failure { slot, cursor, error });
+        return Some(Ended { slot, cursor, outcome: Err(error) });
     }
     let end =
         if shared.settings.isolation == Isolation::ReadCommitted { stable_offset } else { high_watermark };
     shared.with(|buffer| buffer.receive(slot, cursor, Chunk { batches, next_offset, loan }, end));
-    None
+    preferred_read_replica.map(|id| Ended { slot, cursor, outcome: Ok((NodeId(id), next_offset)) })
 }
 
 /// A cursor for the broker.
@@ -126,7 +136,8 @@ pub(crate) fn cursor(
     slot: &crate::buffer::Slot,
     offset: i64,
     leader_epoch: i32,
-    isolation: Isolation,
+    target: Target,
+    settings: &Settings,
 ) -> FetchCursor {
     let topic_id = slot.topic_id.to_bytes();
     let partition = slot.partition.partition();
@@ -136,6 +147,8 @@ pub(crate) fn cursor(
         partition,
         offset,
         leader_epoch: Some(leader_epoch),
-        read_uncommitted: isolation == Isolation::ReadUncommitted
+        read_uncommitted: settings.isolation == Isolation::ReadUncommitted,
+        rack: settings.rack.clone(),
+        leader_only: target == Target::LeaderOnly
     })
 }

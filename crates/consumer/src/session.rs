@@ -147,6 +147,7 @@ impl Session {
             session_timeout_ms: millis(settings.session_timeout),
             progress_timeout_ms: millis(settings.progress_timeout),
             dropped_partitions,
+            rack: settings.rack.clone(),
         });
         let (requests, outbox) = outbox(QUEUED_REQUESTS);
         send(&requests, Request::Join(join))?;

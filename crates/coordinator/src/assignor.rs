@@ -1,6 +1,7 @@
 //! Decides which member of a consumer group should own each partition.
 
 mod lanes;
+mod racks;
 mod range;
 #[cfg(test)]
 mod tests;
@@ -11,7 +12,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
 
-pub(crate) use self::lanes::assign_lanes;
+pub(crate) use self::lanes::{assign_lanes, prefer_racks_for_lanes};
+pub(crate) use self::racks::Racks;
+use self::racks::Terms;
 
 /// Between assignors that equally many members ask for, the later one here wins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,6 +60,42 @@ impl Assignor {
         match self {
             Self::Uniform => uniform::assign(counts, subscriptions, candidates),
             Self::Range => range::assign(counts, subscriptions, candidates),
+        }
+    }
+
+    /// Brings the result of [`assign`](Self::assign) nearer to the members' racks, and keeps what this assignor promises.
+    pub(crate) fn prefer_racks(
+        self,
+        racks: &Racks<'_>,
+        counts: &BTreeMap<TopicId, usize>,
+        subscriptions: &[&BTreeSet<TopicId>],
+        candidates: &[Candidate<'_>],
+        targets: &mut [Vec<PartitionId>],
+    ) {
+        match self {
+            // Within a topic first, which keeps each topic spread over the members.
+            Self::Uniform => {
+                let previous: Vec<_> =
+                    candidates.iter().map(|candidate| candidate.previous.iter().copied().collect()).collect();
+                let of_topic = |_, id: PartitionId| Terms { class: id.topic, key: id, stored: id };
+                let of_subscription =
+                    |owner: usize, id| Terms { class: candidates[owner].subscription, key: id, stored: id };
+                racks.trade(targets, &previous, of_topic);
+                while racks.trade(targets, &previous, of_subscription)
+                    && racks.trade(targets, &previous, of_topic)
+                {}
+            }
+            // Topics that are split alike stay so. The result depends on nothing that members had before.
+            Self::Range => {
+                let split = |(topic, count): (&TopicId, &usize)| {
+                    let readers: Vec<_> = subscriptions.iter().map(|topics| topics.contains(topic)).collect();
+                    (*topic, (*count, readers))
+                };
+                let splits: BTreeMap<_, _> = counts.iter().map(split).collect();
+                let of_split =
+                    |_, id: PartitionId| Terms { class: &splits[&id.topic], key: id.index, stored: id };
+                racks.trade(targets, &vec![BTreeSet::new(); candidates.len()], of_split);
+            }
         }
     }
 }

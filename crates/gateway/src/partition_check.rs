@@ -129,6 +129,15 @@ impl<'a> PartitionCheck<'a> {
         }
     }
 
+    /// The partition's id and leader, if another broker leads it in the epoch that the client knows of.
+    pub(crate) fn led_elsewhere(&self, partition: &PartitionRef) -> Option<(PartitionId, NodeId)> {
+        let topic = self.with_id(self.topic(&partition.topic).ok()?).ok()?;
+        let state = self.image.locate(topic, partition.index).ok()?.state;
+        let is_known = partition.current_leader_epoch.is_none_or(|known| known.0 == state.leader_epoch);
+        let leader = state.leader.filter(|leader| is_known && *leader != self.broker)?;
+        Some((PartitionId::new(topic.id, partition.index), leader))
+    }
+
     pub(crate) fn refuse_write_to_lane(&self, id: PartitionId) -> Result<(), Error> {
         let topic = self.image.topics.get(&id.topic);
         topic.map_or(Ok(()), |topic| self.image.refuse_write_to_lane(self.caller, topic, id.index))

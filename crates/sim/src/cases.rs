@@ -50,6 +50,12 @@ pub(crate) enum Case {
     UncommittedObjectSwept,
     /// A restore point holds back an answer to a transaction coordinator.
     CoordinatorHeld,
+    /// A follower serves a lane's reader.
+    LaneReadFromFollower,
+    /// A follower serves records that only the bucket has.
+    HistoryReadFromFollower,
+    /// A follower that has served a reader sends it back to the leader.
+    ReaderSentBack,
 }
 
 /// For each case, how many seeds have reached it, and the lowest of those.

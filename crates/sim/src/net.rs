@@ -152,6 +152,8 @@ pub(crate) struct Net {
     /// Nodes that are stopped until the time given.
     pub(crate) paused: BTreeMap<Address, u64>,
     pub(crate) trace: bool,
+    /// Brokers and readers are spread over three racks.
+    pub(crate) has_racks: bool,
     /// How many messages the replication streams have carried.
     pub(crate) replication_messages: u64,
     events: BTreeMap<(u64, u64), Event>,
@@ -171,11 +173,17 @@ impl Net {
             cuts: Default::default(),
             paused: Default::default(),
             trace,
+            has_racks: false,
             replication_messages: 0,
             events: Default::default(),
             pipes: Default::default(),
             count: 0,
         }
+    }
+
+    /// Of the broker or reader with this number.
+    pub(crate) fn rack(&self, number: usize) -> &'static str {
+        if self.has_racks { ["a", "b", "c"][number % 3] } else { "" }
     }
 
     pub(crate) fn wall_ms(&self) -> i64 {

@@ -1,6 +1,6 @@
 //! A consumer of one partition, or of one lane of it, which checks every record that it is given.
 
-use anabranch_api::{ErrorCode, Result};
+use anabranch_api::{ErrorCode, NodeId, Result};
 use anabranch_broker::{AbortedBatches, Isolation, ReadParams};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::{Lanes, Offset};
@@ -18,6 +18,7 @@ pub(crate) struct Fetch {
     pub(crate) partition: PartitionId,
     pub(crate) isolation: Isolation,
     pub(crate) params: ReadParams,
+    pub(crate) rack: &'static str,
     /// How much the broker may decode if it has to go to the disk.
     pub(crate) effort_bytes: usize,
 }
@@ -26,6 +27,7 @@ pub(crate) struct Fetch {
 pub(crate) struct Fetched {
     pub(crate) batches: Bytes,
     pub(crate) next_offset: Offset,
+    pub(crate) preferred_read_replica: Option<NodeId>,
 }
 
 #[derive(Debug)]
@@ -36,7 +38,10 @@ pub(crate) struct Reader {
     selection: Selection,
     /// The longest pause between two fetches. A slow reader's records get deleted before it reads them.
     pace_ms: u64,
+    rack: &'static str,
     leader: Option<Address>,
+    /// It stays with this follower until that one fails it, whatever the metadata says.
+    follower: Option<Address>,
     offset: Offset,
     /// The fetch that has no answer yet, and when it was sent.
     awaited: Option<(Call, u64)>,
@@ -62,7 +67,9 @@ impl Reader {
             partition,
             selection,
             pace_ms: if net.happens(300) { 4000 } else { 600 },
+            rack: net.rack(index),
             leader: None,
+            follower: None,
             offset: Offset::ZERO,
             awaited: None,
             served_by: None,
@@ -107,6 +114,16 @@ impl Reader {
         if self.awaited.is_some_and(|(_, sent_ms)| net.now_ms < sent_ms + RETRY_MS) {
             return;
         }
+        if self.awaited.is_some() {
+            self.follower = None;
+        }
+        // Any broker may be asked, in any state.
+        if !self.rack.is_empty() && net.happens(50) {
+            self.follower = net
+                .random
+                .choice(Vec::from_iter(image.brokers.keys()))
+                .map(|id| Address::Broker(id.0 as usize));
+        }
         // It is slow to hear of a new leader, and goes on with the old one meanwhile.
         if self.leader.is_none() || net.happens(300) {
             self.leader = leader_of(image, self.selection.source).or(self.leader);
@@ -121,11 +138,16 @@ impl Reader {
             zero_copy: false,
         };
         let effort_bytes = net.random.usize(1..4000);
-        let fetch =
-            Fetch { partition: self.partition, isolation: self.selection.isolation, params, effort_bytes };
+        let fetch = Fetch {
+            partition: self.partition,
+            isolation: self.selection.isolation,
+            params,
+            rack: self.rack,
+            effort_bytes,
+        };
         let call = net.unique();
         self.awaited = Some((call, net.now_ms));
-        net.send(self.address, leader, Message::Fetch(call, fetch));
+        net.send(self.address, self.follower.unwrap_or(leader), Message::Fetch(call, fetch));
     }
 
     fn receive(
@@ -137,9 +159,12 @@ impl Reader {
         fetched: Result<Fetched>,
     ) {
         let is_lane = self.selection.lanes != Lanes::ONE;
-        let Fetched { batches, next_offset } = match fetched {
+        let Fetched { batches, next_offset, preferred_read_replica } = match fetched {
             Ok(fetched) => fetched,
             Err(error) => {
+                if self.follower.take().is_some_and(|follower| self.served_by == Some(follower)) {
+                    net.reach(Case::ReaderSentBack);
+                }
                 // As `auto.offset.reset=earliest`.
                 if error.code() == ErrorCode::OffsetOutOfRange {
                     self.offset = self.offset.max(checks.logs.deleted_before(self.selection.source));
@@ -147,6 +172,10 @@ impl Reader {
                 return;
             }
         };
+        if let Some(follower) = preferred_read_replica {
+            self.follower = Some(Address::Broker(follower.0 as usize));
+            return self.fetch(net, image);
+        }
         let read = self.selection.check(checks, self.offset..next_offset, &batches);
         self.records += read.records;
         if is_lane && read.aborted > 0 {

@@ -41,6 +41,7 @@ impl Session {
             incarnation: net.unique().to_string(),
             directory_id: directory.to_string(),
             internal_address: format!("{address:?}"),
+            rack: if role == Role::Broker { net.rack(id) } else { "" }.to_owned(),
             min_version: MIN_CLUSTER_VERSION,
             max_version: MAX_CLUSTER_VERSION,
             ..NodeDetails::default()

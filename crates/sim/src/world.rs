@@ -57,6 +57,7 @@ pub(crate) struct World {
 impl World {
     pub(crate) fn new(seed: u64, trace: bool, has_transactions: bool) -> Self {
         let mut net = Net::new(seed, trace);
+        net.has_racks = [7, 12, 13, 14].contains(&(seed % 16));
         let brokers = (0..net.random.usize(3..6)).map(|id| Broker::new(&mut net, id)).collect();
         Self {
             metadata: Metadata::new(&mut net),

@@ -40,6 +40,9 @@ pub struct ClusterBuilder {
     binary: PathBuf,
     metadata_nodes: u32,
     brokers: u32,
+    /// The last of the brokers.
+    spare_brokers: u32,
+    racks: Vec<String>,
     coordinators: u32,
     broker_flags: Vec<String>,
     coordinator_flags: Vec<String>,
@@ -57,6 +60,16 @@ impl ClusterBuilder {
 
     pub fn brokers(self, brokers: u32) -> Self {
         Self { brokers, ..self }
+    }
+
+    /// The cluster forms without this many of its last brokers, which the test starts itself.
+    pub fn spare_brokers(self, spare_brokers: u32) -> Self {
+        Self { spare_brokers, ..self }
+    }
+
+    /// The rack of each broker, from broker 1.
+    pub fn racks(self, racks: &[&str]) -> Self {
+        Self { racks: racks.iter().map(|rack| (*rack).to_owned()).collect(), ..self }
     }
 
     pub fn coordinators(self, coordinators: u32) -> Self {
@@ -177,6 +190,8 @@ impl Cluster {
             binary: binary.into(),
             metadata_nodes: 1,
             brokers: 1,
+            spare_brokers: 0,
+            racks: Vec::new(),
             coordinators: 1,
             broker_flags: Vec::new(),
             coordinator_flags: Vec::new(),
@@ -279,12 +294,15 @@ impl Cluster {
         }
         if let Node::Metadata(_) = node {
             let peers: Vec<_> = metadata.map(|(id, address)| format!("{id}={address}")).collect();
-            command.args(["--peers", &peers.join(","), "--min-brokers", &self.settings.brokers.to_string()]);
+            command.args(["--peers", &peers.join(","), "--min-brokers", &self.first_brokers().to_string()]);
         } else {
             command.args(["--metadata", &metadata.map(|(_, address)| address).collect::<Vec<_>>().join(",")]);
         }
         if let Node::Broker(_) = node {
             command.args(["--listen", &self.broker_address(id)]).args(&self.settings.broker_flags);
+            if let Some(rack) = self.settings.racks.get(id as usize - 1) {
+                command.args(["--rack", rack]);
+            }
             for site in 1..=self.settings.sites {
                 let (listener, proxy) = &self.proxies().client[&(id, site)];
                 command.args(["--listen", &format!("site{site}={listener}")]);
@@ -328,9 +346,15 @@ impl Cluster {
         self.process(node).wait_for_line(" is ready").await;
     }
 
-    /// Starts every node at once, in no helpful order, and waits until all are ready.
+    fn first_brokers(&self) -> u32 {
+        self.settings.brokers - self.settings.spare_brokers
+    }
+
+    /// Starts every node but the spare brokers at once, in no helpful order, and waits until all are ready.
     pub async fn start_all(&mut self) {
-        self.nodes().into_iter().rev().for_each(|node| self.spawn(node));
+        let mut nodes = self.nodes();
+        nodes.retain(|node| !matches!(node, Node::Broker(id) if *id > self.first_brokers()));
+        nodes.into_iter().rev().for_each(|node| self.spawn(node));
         for process in self.processes.values_mut() {
             process.wait_for_line(" is ready").await;
         }

@@ -270,6 +270,16 @@ impl<T> Leader<T> {
             .map(|follower| (follower.id, follower.progress, self.leader_and_isr.is_in_sync(follower.id)))
     }
 
+    /// The followers that a consumer may be sent to: those that are in sync, have reported, and are keeping up.
+    pub(crate) fn read_replicas(&self) -> impl Iterator<Item = NodeId> {
+        let is_fit = |follower: &&Follower| {
+            self.leader_and_isr.is_in_sync(follower.id)
+                && follower.progress.is_some()
+                && follower.lag_ticks() <= CLOSE_TICKS
+        };
+        self.followers.iter().filter(is_fit).map(|follower| follower.id)
+    }
+
     /// Whether every in-sync follower has all that was appended.
     pub(crate) fn is_drained(&self) -> bool {
         let mut in_sync =
@@ -305,5 +315,9 @@ impl Follower {
             is_about_to_join: false,
             ticks_in_sync: 0,
         }
+    }
+
+    fn lag_ticks(&self) -> u32 {
+        self.catching_up_to.map_or(0, |(_, ticks)| ticks)
     }
 }

@@ -192,9 +192,3 @@ impl<T> Leader<T> {
         }
     }
 }
-
-impl Follower {
-    fn lag_ticks(&self) -> u32 {
-        self.catching_up_to.map_or(0, |(_, ticks)| ticks)
-    }
-}

@@ -1,10 +1,11 @@
 //! One partition on this broker: its log and its role.
 
+mod following;
 mod watching;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::config::TopicConfig;
@@ -13,6 +14,7 @@ use anabranch_log::{Appended, Log};
 use anabranch_record::{LeaderEpoch, Offset};
 use parking_lot::Mutex;
 
+pub(crate) use self::following::{CaughtUp, Readable};
 use crate::appender::{Acks, Reply, Stored};
 use crate::inbox::Wakers;
 use crate::leader::{self, LeaderAndIsr, Progress};
@@ -49,6 +51,8 @@ pub(crate) struct Partition {
     pub(crate) conflict_in_epoch: AtomicI64,
     /// Its latest subscription. A stream that has been replaced may still be at work, and must leave the log alone.
     pub(crate) subscription: AtomicU64,
+    /// Consumers have read it from a follower: this one, or one of this leader's.
+    pub(crate) has_follower_reads: AtomicBool,
     /// That its log is offline has been logged.
     pub(crate) failure_logged: AtomicBool,
     /// Held across a change of role, and from checking the role until the log has been changed in its name. Taken
@@ -59,7 +63,7 @@ pub(crate) struct Partition {
 
 enum Role {
     Idle,
-    Follower { leader: NodeId, epoch: LeaderEpoch },
+    Follower { leader: NodeId, epoch: LeaderEpoch, is_in_sync: bool },
     Leader(Box<Leader>),
 }
 
@@ -74,6 +78,7 @@ struct State {
     downloading: Watchers,
     /// The offsets that a shipment carries, at the last tick. Followers are told when they change.
     last_shipped_offsets: [Offset; 3],
+    caught_up: Option<CaughtUp>,
 }
 
 /// A partition as its leader sees it at one moment.
@@ -107,6 +112,7 @@ impl Partition {
             feeds: Watchers::default(),
             downloading: Watchers::default(),
             last_shipped_offsets: [Offset::ZERO; 3],
+            caught_up: None,
         };
         Self {
             id,
@@ -126,6 +132,7 @@ impl Partition {
             copied_in_epoch: AtomicI64::new(-1),
             conflict_in_epoch: AtomicI64::new(-1),
             subscription: AtomicU64::new(0),
+            has_follower_reads: AtomicBool::new(false),
             failure_logged: AtomicBool::new(false),
             changing: Mutex::new(()),
             state: Mutex::new(state),
@@ -191,7 +198,7 @@ impl Partition {
     /// The leader that it follows, and in which epoch.
     pub(crate) fn following(&self) -> Option<(NodeId, LeaderEpoch)> {
         match self.state.lock().role {
-            Role::Follower { leader, epoch } => Some((leader, epoch)),
+            Role::Follower { leader, epoch, .. } => Some((leader, epoch)),
             _ => None,
         }
     }
@@ -259,6 +266,8 @@ impl Partition {
                 self.prepare_role(leader_and_isr.is_some());
                 let followed = assigned
                     .and_then(|(assigned, _)| Some((assigned.leader?, LeaderEpoch(assigned.leader_epoch))));
+                let is_in_sync =
+                    assigned.is_some_and(|(assigned, _)| assigned.in_sync_replicas.contains(&self.broker));
                 *role = match (leader_and_isr, followed) {
                     (Some(leader_and_isr), _) => Role::Leader(Box::new(Leader::new(
                         self.broker,
@@ -266,7 +275,7 @@ impl Partition {
                         self.progress(),
                         self.log.high_watermark(),
                     ))),
-                    (None, Some((leader, epoch))) => Role::Follower { leader, epoch },
+                    (None, Some((leader, epoch))) => Role::Follower { leader, epoch, is_in_sync },
                     (None, None) => Role::Idle,
                 };
                 state.readers.notify(&mut wakers);
@@ -392,6 +401,9 @@ impl Partition {
         if leader.advance(self.progress()) {
             self.log.set_high_watermark(leader.high_watermark());
             state.readers.notify(wakers);
+            if self.has_follower_reads.load(Ordering::Relaxed) {
+                state.feeds.notify(wakers);
+            }
         }
         self.log.set_replicated_offset(leader.replicated_offset());
         while let Some((reply, stored)) = leader.pop_committed() {

@@ -5,12 +5,20 @@ use std::sync::atomic::Ordering;
 
 use anabranch_record::Offset;
 
-use super::{Leader, Partition, Role};
+use super::{Partition, Role, State};
 use crate::Isolation;
 use crate::inbox::{Inbox, Wakers};
 use crate::watchers::WatchKey;
 
 impl Partition {
+    /// The high watermark for a reader that may wait here, which without `may_follow` is only on the leader.
+    fn awaited_high_watermark(&self, state: &State, may_follow: bool) -> Option<Offset> {
+        match &state.role {
+            Role::Leader(leader) => Some(leader.high_watermark()),
+            _ => (may_follow && self.follower_epoch(state).is_ok()).then(|| self.log.high_watermark()),
+        }
+    }
+
     /// Asks to be told when there is something at or after `offset`. Returns false, and asks nothing, if there
     /// is no need to wait.
     pub(crate) fn watch(
@@ -18,14 +26,15 @@ impl Partition {
         key: WatchKey,
         offset: Offset,
         isolation: Isolation,
+        may_follow: bool,
         inbox: &Arc<Inbox<u64>>,
     ) -> bool {
         let mut state = self.state.lock();
-        let end = |leader: &Leader| match isolation {
-            Isolation::Committed => self.log.last_stable_offset(leader.high_watermark()),
-            Isolation::Uncommitted => leader.high_watermark(),
+        let end = |high_watermark| match isolation {
+            Isolation::Committed => self.log.last_stable_offset(high_watermark),
+            Isolation::Uncommitted => high_watermark,
         };
-        let waits = matches!(&state.role, Role::Leader(leader) if end(leader) <= offset);
+        let waits = self.awaited_high_watermark(&state, may_follow).map(end).is_some_and(|end| end <= offset);
         if waits {
             state.readers.add(key, inbox);
         }
@@ -55,9 +64,16 @@ impl Partition {
     }
 
     /// As [`watch`](Self::watch), for the next download after the first `seen`.
-    pub(crate) fn watch_downloads(&self, key: WatchKey, seen: u64, inbox: &Arc<Inbox<u64>>) -> bool {
+    pub(crate) fn watch_downloads(
+        &self,
+        key: WatchKey,
+        seen: u64,
+        may_follow: bool,
+        inbox: &Arc<Inbox<u64>>,
+    ) -> bool {
         let mut state = self.state.lock();
-        let waits = matches!(state.role, Role::Leader(_)) && self.downloads_seen() == seen;
+        let waits =
+            self.awaited_high_watermark(&state, may_follow).is_some() && self.downloads_seen() == seen;
         if waits {
             state.downloading.add(key, inbox);
         }

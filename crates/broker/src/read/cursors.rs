@@ -5,12 +5,14 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_cluster::PartitionId;
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
-use super::{AbortedBatches, Effort, FetchLinger, Isolation, LogOffsets, ReadParams, ReadSource, ReadStop};
+use super::{
+    AbortedBatches, Effort, FetchLinger, Isolation, Locality, LogOffsets, ReadParams, ReadSource, ReadStop,
+};
 use crate::inbox::Inbox;
 use crate::watchers::next_watcher_id;
 use crate::{Replicas, errors};
@@ -22,7 +24,7 @@ const MAX_CHUNKS: usize = 1024;
 const LANE_EFFORT_BYTES: usize = 16 << 20;
 
 /// Where to start reading.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Cursor {
     pub id: u64,
     pub partition: PartitionId,
@@ -30,6 +32,9 @@ pub struct Cursor {
     /// The leader epoch that the client knows of.
     pub leader_epoch: Option<LeaderEpoch>,
     pub isolation: Isolation,
+    pub locality: Locality,
+    /// A leader does not send it to a follower.
+    pub leader_only: bool,
 }
 
 /// What one cursor read. An error ends the cursor.
@@ -45,6 +50,8 @@ pub struct Fetched {
     pub batches: Bytes,
     pub next_offset: Offset,
     pub offsets: LogOffsets,
+    /// The cursor has ended, and its client is to go on at this follower.
+    pub preferred_read_replica: Option<NodeId>,
     stop: ReadStop,
 }
 
@@ -54,6 +61,7 @@ struct OpenCursor {
     topic: TopicId,
     source: ReadSource,
     offset: Offset,
+    leader_only: bool,
 }
 
 #[derive(Debug)]
@@ -104,11 +112,15 @@ impl CursorReader {
         }
         let result =
             ReadSource::open(&self.replicas, cursor.partition, cursor.isolation).and_then(|source| {
+                let source = source.with_locality(cursor.locality.clone());
                 source.check_can_begin(cursor.leader_epoch)?;
-                let open = OpenCursor { topic: cursor.partition.topic, source, offset: cursor.offset };
-                let fetched = open.read(0, &mut Effort::quick())?;
-                self.cursors.insert(cursor.id, open);
-                self.schedule(cursor.id);
+                let Cursor { partition, offset, leader_only, .. } = cursor;
+                let open = OpenCursor { topic: partition.topic, source, offset, leader_only };
+                let fetched = open.read(&self.replicas.image(), 0, &mut Effort::quick())?;
+                if fetched.preferred_read_replica.is_none() {
+                    self.cursors.insert(cursor.id, open);
+                    self.schedule(cursor.id);
+                }
                 Ok(fetched)
             });
         self.notices.push(Chunk { cursor: cursor.id, result });
@@ -159,17 +171,19 @@ impl CursorReader {
         if !self.notices.is_empty() {
             return Ok(self.notices.drain(..self.notices.len().min(MAX_CHUNKS)).collect());
         }
+        let image = self.replicas.image();
         let turns = || self.ready.iter().take(MAX_CHUNKS).map(|id| (*id, self.cursors[id].clone()));
         // For what is in memory, the hop to another thread and back would cost more than the read.
-        let mut chunks = read_in_turn(turns(), max_bytes, Effort::quick());
+        let mut chunks = read_in_turn(&image, turns(), max_bytes, Effort::quick());
         if chunks.is_empty() {
             let turns = Vec::from_iter(turns());
             let effort = Effort::blocking(LANE_EFFORT_BYTES);
-            chunks = errors::blocking(move || read_in_turn(turns, max_bytes, effort)).await?;
+            chunks = errors::blocking(move || read_in_turn(&image, turns, max_bytes, effort)).await?;
         }
         self.ready.drain(..chunks.len());
         chunks.retain(|Chunk { cursor, result }| {
-            let (Ok(fetched), Some(open)) = (result, self.cursors.get_mut(cursor)) else {
+            let goes_on = result.as_ref().ok().filter(|fetched| fetched.preferred_read_replica.is_none());
+            let (Some(fetched), Some(open)) = (goes_on, self.cursors.get_mut(cursor)) else {
                 self.close(&[*cursor]);
                 return true;
             };
@@ -198,6 +212,7 @@ impl Drop for CursorReader {
 
 /// One chunk for each cursor that had its turn before the bytes or the effort ran out.
 fn read_in_turn(
+    image: &Image,
     turns: impl IntoIterator<Item = (u64, OpenCursor)>,
     mut bytes_left: usize,
     mut effort: Effort,
@@ -209,8 +224,11 @@ fn read_in_turn(
         if bytes_left < worthwhile || effort.is_spent() {
             break;
         }
-        let result = open.read(bytes_left, &mut effort);
-        if !effort.may_block() && result.as_ref().is_ok_and(|fetched| fetched.next_offset == open.offset) {
+        let result = open.read(image, bytes_left, &mut effort);
+        let is_stuck = |fetched: &Fetched| {
+            fetched.next_offset == open.offset && fetched.preferred_read_replica.is_none()
+        };
+        if !effort.may_block() && result.as_ref().is_ok_and(is_stuck) {
             break;
         }
         bytes_left = bytes_left.saturating_sub(result.as_ref().map_or(0, |fetched| fetched.batches.len()));
@@ -221,7 +239,18 @@ fn read_in_turn(
 
 impl OpenCursor {
     /// With `max_bytes` of 0 it only checks the offset.
-    fn read(&self, max_bytes: usize, effort: &mut Effort) -> Result<Fetched> {
+    fn read(&self, image: &Image, max_bytes: usize, effort: &mut Effort) -> Result<Fetched> {
+        if !self.leader_only
+            && let Some((replica, offsets)) = self.source.preferred_read_replica(image, self.offset)
+        {
+            return Ok(Fetched {
+                batches: Bytes::new(),
+                next_offset: self.offset,
+                offsets,
+                preferred_read_replica: Some(replica),
+                stop: ReadStop::MaxBytes,
+            });
+        }
         let params = ReadParams {
             offset: self.offset,
             max_bytes,
@@ -234,6 +263,7 @@ impl OpenCursor {
             batches: result.batches.expect_memory(),
             next_offset: result.next_offset,
             offsets: result.offsets,
+            preferred_read_replica: None,
             stop: result.stop,
         })
     }

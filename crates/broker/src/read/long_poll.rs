@@ -10,7 +10,8 @@ use anabranch_cluster::PartitionId;
 use anabranch_record::{LeaderEpoch, Offset, ProducerId};
 
 use super::{
-    AbortedBatches, Effort, FetchLinger, Isolation, LogOffsets, Payload, ReadParams, ReadSource, ReadStop,
+    AbortedBatches, Effort, FetchLinger, Isolation, Locality, LogOffsets, Payload, ReadParams, ReadSource,
+    ReadStop,
 };
 use crate::inbox::Inbox;
 use crate::watchers::next_watcher_id;
@@ -96,8 +97,10 @@ impl LongPoll {
         replicas: &Replicas,
         partitions: impl IntoIterator<Item = PartitionFetch>,
         max_bytes: usize,
+        locality: &Locality,
     ) -> Self {
-        let slots: Vec<_> = partitions.into_iter().map(|fetch| Slot::open(replicas, fetch)).collect();
+        let slots: Vec<_> =
+            partitions.into_iter().map(|fetch| Slot::open(replicas, fetch, locality)).collect();
         Self {
             watcher_id: next_watcher_id(),
             ready: (0..slots.len()).collect(),
@@ -266,13 +269,13 @@ impl Drop for LongPoll {
 }
 
 impl Slot {
-    fn open(replicas: &Replicas, fetch: PartitionFetch) -> Result<Self> {
+    fn open(replicas: &Replicas, fetch: PartitionFetch, locality: &Locality) -> Result<Self> {
         let PartitionFetch { partition, offset, max_bytes, isolation, zero_copy } = fetch;
         // Every slot has a turn before the long poll completes, and that replaces these.
         let offsets =
             LogOffsets { log_start_offset: offset, last_stable_offset: offset, high_watermark: offset };
         Ok(Self {
-            source: ReadSource::open(replicas, partition, isolation)?,
+            source: ReadSource::open(replicas, partition, isolation)?.with_locality(locality.clone()),
             fetch_offset: offset,
             next_offset: offset,
             has_caught_up: false,

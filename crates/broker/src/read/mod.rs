@@ -1,4 +1,4 @@
-//! Every read of a log, except a follower's.
+//! Every read of a log, except replication's.
 //!
 //! [`ReadSource::read`] is the one entry. It checks that this broker may serve, stops where the reader's isolation
 //! level says, and filters a lane. It is synchronous and waits for nothing but the disk, so the simulator drives it.
@@ -14,6 +14,7 @@ mod inspect;
 mod lag;
 mod lanes;
 mod linger;
+mod locality;
 mod long_poll;
 mod replay;
 mod source;
@@ -23,6 +24,7 @@ pub use self::cursors::{Chunk, Cursor, CursorReader, Fetched};
 pub use self::effort::Effort;
 pub(crate) use self::lanes::{Deletions, LaneViews, Urgency, note_deletion, widths_to_note};
 pub use self::linger::FetchLinger;
+pub use self::locality::Locality;
 pub use self::long_poll::{LongPoll, PartitionData, PartitionFetch};
 pub use self::source::{
     AbortedBatches, Isolation, LogOffsets, Payload, ReadParams, ReadResult, ReadSource, ReadStop,

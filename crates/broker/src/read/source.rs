@@ -9,11 +9,11 @@ use anabranch_log::{AbortedTransactions, FileRecords, RecentRead};
 use anabranch_record::{LeaderEpoch, Offset};
 use bytes::Bytes;
 
-use super::Effort;
 use super::lanes::{Lane, ScanStop};
 use super::stored::{self, StoredRead};
+use super::{Effort, Locality};
 use crate::inbox::Inbox;
-use crate::partition::{Leading, Partition};
+use crate::partition::{Leading, Partition, Readable};
 use crate::remote::is_downloading;
 use crate::watchers::WatchKey;
 use crate::{Replicas, errors};
@@ -79,6 +79,16 @@ pub struct LogOffsets {
     pub high_watermark: Offset,
 }
 
+impl LogOffsets {
+    /// Where reading stops.
+    pub fn visible_end(&self, isolation: Isolation) -> Offset {
+        match isolation {
+            Isolation::Committed => self.last_stable_offset,
+            Isolation::Uncommitted => self.high_watermark,
+        }
+    }
+}
+
 /// Why a read returned no more than it did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReadStop {
@@ -122,70 +132,118 @@ pub struct ReadSource {
     pub(super) partition: Arc<Partition>,
     pub(super) lane: Option<Lane>,
     isolation: Isolation,
+    pub(super) locality: Locality,
     reader: Reader,
 }
 
 impl ReadSource {
     /// For a consumer. `id` may name a lane.
     pub fn open(replicas: &Replicas, id: PartitionId, isolation: Isolation) -> Result<Self> {
-        if let Some(partition) = replicas.get(id) {
-            return Ok(Self { partition, lane: None, isolation, reader: Reader::Consumer });
-        }
-        let lane = Lane::open(replicas, id, isolation)?;
-        Ok(Self {
-            partition: lane.partition().clone(),
-            lane: Some(lane),
-            isolation,
-            reader: Reader::Consumer,
-        })
+        let (partition, lane) = match replicas.get(id) {
+            Some(partition) => (partition, None),
+            None => {
+                let lane = Lane::open(replicas, id, isolation)?;
+                (lane.partition().clone(), Some(lane))
+            }
+        };
+        Ok(Self { partition, lane, isolation, locality: Locality::Unknown, reader: Reader::Consumer })
+    }
+
+    /// For a consumer that has named its rack.
+    #[must_use]
+    pub fn with_locality(self, locality: Locality) -> Self {
+        Self { locality, ..self }
     }
 
     pub(super) fn open_for_coordinator(replicas: &Replicas, id: PartitionId) -> Result<Self> {
         let partition = replicas.partition(id)?;
-        Ok(Self { partition, lane: None, isolation: Isolation::Uncommitted, reader: Reader::Coordinator })
+        let isolation = Isolation::Uncommitted;
+        Ok(Self {
+            partition,
+            lane: None,
+            isolation,
+            locality: Locality::Unknown,
+            reader: Reader::Coordinator,
+        })
     }
 
-    /// Decides who may serve: a leader that is sure of its role, and whose log is online. A lane must be opened again
-    /// in each leader epoch.
+    fn may_follow(&self) -> bool {
+        self.locality == Locality::SameRack
+    }
+
+    /// Decides who may serve records: the leader, and for a consumer in its own rack a follower that is keeping up.
+    fn readable(&self) -> Result<Readable> {
+        let partition = &self.partition;
+        let readable = if self.may_follow() { partition.readable() } else { partition.readable_as_leader() }?;
+        self.check_lane(readable.epoch).map(|()| readable)
+    }
+
+    /// Decides who may answer anything else: a leader that is sure of its role, and whose log is online.
     pub(super) fn serving(&self) -> Result<Leading> {
         let leading = self.partition.serving()?;
-        if self.lane.as_ref().is_some_and(|lane| !lane.is_valid_in(leading.epoch)) {
+        self.check_lane(leading.epoch).map(|()| leading)
+    }
+
+    /// A lane must be opened again in each leader epoch.
+    fn check_lane(&self, epoch: LeaderEpoch) -> Result<()> {
+        if self.lane.as_ref().is_some_and(|lane| !lane.is_valid_in(epoch)) {
             let message = format!("{} has a new leader epoch, or its lanes are deleted", self.partition);
             return Err(Error::new(ErrorCode::NotLeader, message));
         }
-        Ok(leading)
+        Ok(())
     }
 
     /// The further checks on a reader that takes the first offsets that it is told for the partition's end.
     /// `known_epoch` is the leader epoch that it knows of.
     pub(super) fn check_can_begin(&self, known_epoch: Option<LeaderEpoch>) -> Result<()> {
         let partition = &self.partition;
-        let leading = partition.leading()?;
-        // A new leader's high watermark may be behind its predecessor's (KIP-207). Below `min.insync.replicas` that
-        // can last any time, and what is known to be committed is better than nothing.
-        if !leading.has_current_high_watermark && leading.in_sync >= leading.min_in_sync {
-            return Err(errors::offset_not_available(partition));
-        }
-        if known_epoch.is_some_and(|known| known > leading.epoch) {
+        let epoch = match partition.following().filter(|_| self.may_follow()) {
+            // Its reader has had the offsets from the leader.
+            Some((_, epoch)) => epoch,
+            None => {
+                let leading = partition.leading()?;
+                // A new leader's high watermark may be behind its predecessor's (KIP-207). Below `min.insync.replicas`
+                // that can last any time, and what is known to be committed is better than nothing.
+                if !leading.has_current_high_watermark && leading.in_sync >= leading.min_in_sync {
+                    return Err(errors::offset_not_available(partition));
+                }
+                leading.epoch
+            }
+        };
+        if known_epoch.is_some_and(|known| known > epoch) {
             let message = format!("{partition} has a newer leader than this broker knows");
             return Err(Error::new(ErrorCode::NotLeader, message));
         }
         Ok(())
     }
 
+    pub(super) fn offsets(&self, high_watermark: Offset) -> LogOffsets {
+        let last_stable_offset = self.partition.log.last_stable_offset(high_watermark);
+        LogOffsets { log_start_offset: self.partition.log_start_offset(), last_stable_offset, high_watermark }
+    }
+
     pub fn read(&self, params: ReadParams, effort: &mut Effort) -> Result<ReadResult> {
-        let log = &self.partition.log;
-        let Leading { high_watermark, config, .. } = self.serving()?;
-        let last_stable_offset = log.last_stable_offset(high_watermark);
-        let offsets = LogOffsets {
-            log_start_offset: self.partition.log_start_offset(),
-            last_stable_offset,
-            high_watermark,
-        };
-        let visible_end = match self.isolation {
-            Isolation::Committed => last_stable_offset,
-            Isolation::Uncommitted => high_watermark,
-        };
+        let readable = self.readable()?;
+        if !readable.is_follower {
+            return self.read_visible(&readable, params, effort);
+        }
+        if params.offset < self.partition.log_start_offset() {
+            return Err(self
+                .partition
+                .refer_to_leader(format_args!("it starts after offset {}", params.offset)));
+        }
+        self.read_visible(&readable, params, effort).map_err(|error| self.partition.refer_to_leader(error))
+    }
+
+    fn read_visible(
+        &self,
+        readable: &Readable,
+        params: ReadParams,
+        effort: &mut Effort,
+    ) -> Result<ReadResult> {
+        let Readable { high_watermark, config, .. } = readable;
+        let offsets = self.offsets(*high_watermark);
+        let visible_end = offsets.visible_end(self.isolation);
         let only_checks = params.max_bytes == 0 && !params.min_one_batch;
         let range = params.offset..if only_checks { params.offset } else { visible_end };
 
@@ -209,8 +267,9 @@ impl ReadSource {
         if result.next_offset >= visible_end {
             result.stop = ReadStop::CaughtUp;
         }
-        if self.reader == Reader::Consumer {
-            self.partition.traffic.read(result.batches.size());
+        let size = result.batches.size();
+        if self.reader == Reader::Consumer && size > 0 {
+            self.partition.traffic.read(size, matches!(self.locality, Locality::OtherRack(_)));
         }
         Ok(result)
     }
@@ -263,12 +322,12 @@ impl ReadSource {
     /// Has `inbox` told once there is something to read at `offset`. Returns false, and asks for nothing, if there is
     /// no need to wait.
     pub(super) fn watch(&self, key: WatchKey, offset: Offset, inbox: &Arc<Inbox<u64>>) -> bool {
-        self.partition.watch(key, offset, self.isolation, inbox)
+        self.partition.watch(key, offset, self.isolation, self.may_follow(), inbox)
     }
 
     /// As [`watch`](Self::watch), for a read that stopped with [`ReadStop::Downloading`].
     pub(super) fn watch_downloads(&self, key: WatchKey, seen: u64, inbox: &Arc<Inbox<u64>>) -> bool {
-        self.partition.watch_downloads(key, seen, inbox)
+        self.partition.watch_downloads(key, seen, self.may_follow(), inbox)
     }
 
     pub(super) fn unwatch(&self, key: WatchKey) {

@@ -95,6 +95,8 @@ pub struct Replicas {
     pub(crate) subscriptions: AtomicU64,
     /// How much more history may go to new replicas before the next tick.
     pub(crate) move_credit_bytes: AtomicI64,
+    /// Whether the lease held at the last tick.
+    reached_metadata: AtomicBool,
     /// Appends are turned away, so that followers can get all that there is.
     stopping: AtomicBool,
 }
@@ -142,6 +144,7 @@ impl Replicas {
             followed: Mutex::default(),
             subscriptions: AtomicU64::new(0),
             move_credit_bytes: AtomicI64::new(0),
+            reached_metadata: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
         }
     }

@@ -47,8 +47,18 @@ impl Replicas {
             partition.tick(&mut wakers);
         }
         *self.offline_logs.lock() = offline_logs;
+        self.release_readers_without_lease(&mut wakers);
         self.lane_views.tick(|| self.image());
         self.review_all(&partitions)
+    }
+
+    /// A follower stops serving when the lease ends, which nothing else would tell the readers of an idle partition.
+    fn release_readers_without_lease(&self, wakers: &mut Wakers) {
+        let reaches_metadata = self.leader_lease.reaches_metadata();
+        if self.reached_metadata.swap(reaches_metadata, Relaxed) && !reaches_metadata {
+            let followers = self.all().into_iter().filter(|partition| partition.following().is_some());
+            followers.for_each(|partition| partition.notify_readers(wakers));
+        }
     }
 
     /// Has the partition reviewed ahead of the next tick, if that may lead to something.

@@ -105,15 +105,23 @@ impl Feed {
     pub fn receive(&mut self, request: ReplicateRequest) -> Result<()> {
         let may_join = self.replicas.image().is_current(self.follower, self.follower_epoch);
         let mut wakers = Wakers::default();
-        for FollowerReport { subscription, received_offset, synced_offset, log_start_offset } in
-            request.reports
-        {
+        for report in request.reports {
+            let FollowerReport {
+                subscription,
+                received_offset,
+                synced_offset,
+                log_start_offset,
+                has_consumers,
+            } = report;
             let Some(Cursor { partition, epoch, .. }) = self.cursors.get(&subscription) else { continue };
             let progress = Progress {
                 start: Offset(log_start_offset),
                 written: Offset(received_offset),
                 synced: Offset(synced_offset),
             };
+            if has_consumers {
+                partition.note_consumers_on_followers(&mut wakers);
+            }
             partition.with_leader(&mut wakers, |leader| {
                 if leader.epoch() == *epoch {
                     leader.report(self.follower, self.link(subscription), progress, may_join);

@@ -16,10 +16,10 @@ use anabranch_cluster::PartitionId;
 use anabranch_log::Log;
 use anabranch_record::{BatchHeader, LeaderEpoch, Offset};
 
-use crate::inbox::Inbox;
+use crate::inbox::{Inbox, Wakers};
 use crate::leader::Progress;
 use crate::log_ids::log_end;
-use crate::partition::Partition;
+use crate::partition::{CaughtUp, Partition};
 use crate::{Replicas, errors};
 
 /// How long to wait after a write has failed, as on a full disk.
@@ -119,6 +119,7 @@ impl Follow {
                         received_offset: progress.written.0,
                         synced_offset: progress.synced.0,
                         log_start_offset: progress.start.0,
+                        has_consumers: partition.has_follower_reads.load(Relaxed),
                     });
                 }
             }
@@ -175,6 +176,7 @@ impl Follow {
         let now_ms = self.replicas.clock.now_ms();
         let mut unsynced = Vec::new();
         let mut divergent = Vec::new();
+        let mut wakers = Wakers::default();
         for shipment in response.shipments {
             let Some(&id) = self.partitions.get(&shipment.subscription) else { continue };
             let subscription = self.subscriptions.get_mut(&id).expect("the two maps agree");
@@ -185,11 +187,20 @@ impl Follow {
             if !is_current_subscription(&partition, self.leader, epoch, shipment.subscription) {
                 continue;
             }
+            let committed = partition.log.high_watermark();
             let outcome = match shipment.order {
                 None => copy(&self.replicas, &partition, &shipment, now_ms).map(|()| {
                     partition.copied_in_epoch.store(epoch.0.into(), Relaxed);
                     subscription.leader_start = Some(Offset(shipment.log_start_offset));
                     subscription.trim();
+                    let lacks_nothing = partition.log.log_end_offset().0 >= shipment.high_watermark;
+                    let caught_up =
+                        lacks_nothing.then_some(CaughtUp { subscription: subscription.id, epoch });
+                    partition.note_shipment(
+                        caught_up,
+                        partition.log.high_watermark() > committed,
+                        &mut wakers,
+                    );
                     if partition.needs_sync() {
                         unsynced.push(partition.clone());
                     } else {
@@ -334,6 +345,12 @@ impl Subscription {
         {
             tracing::warn!("cannot delete the old records of {}: {error}", self.partition);
         }
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.partition.note_unsubscribed(self.id, &mut Wakers::default());
     }
 }
 

@@ -285,6 +285,11 @@ impl Image {
         nodes.get(&id).filter(|node| node.live)?.details.as_ref()
     }
 
+    /// Empty if the broker has none, or is unknown.
+    pub fn rack_of(&self, broker: NodeId) -> &str {
+        self.brokers.get(&broker).and_then(|node| node.details.as_ref()).map_or("", |details| &details.rack)
+    }
+
     /// The broker that does what one must do for all: following mirrors' sources, and taking restore points.
     pub fn supervisor(&self) -> Option<NodeId> {
         self.brokers.iter().find(|(_, broker)| broker.live).map(|(id, _)| *id)

@@ -17,6 +17,13 @@ use crate::{Record, TopicPartition};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SlotId(u64);
 
+impl SlotId {
+    pub(crate) fn next() -> Self {
+        static SLOTS: AtomicU64 = AtomicU64::new(0);
+        Self(SLOTS.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 /// What one call may still hand out. Credit counts compressed bytes, so expanding needs a bound of its own.
 #[derive(Debug)]
 pub(crate) struct Allowance {
@@ -111,9 +118,8 @@ pub(crate) struct Slot {
 
 impl Slot {
     pub(crate) fn new(partition: TopicPartition, topic_id: TopicId, position: Position) -> Self {
-        static SLOTS: AtomicU64 = AtomicU64::new(0);
         let mut slot = Self {
-            id: SlotId(SLOTS.fetch_add(1, Ordering::Relaxed)),
+            id: SlotId::next(),
             stored_partition: partition.partition(),
             partition,
             topic_id,

@@ -3,8 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use anabranch_cluster::{LaneId, Layout};
+use anabranch_api::TopicId;
+use anabranch_cluster::{LaneId, Layout, PartitionId};
 use anabranch_record::Lanes;
+
+use super::racks::{Racks, Terms};
 
 /// `previous` has each reader's indexes so far, and so does the result.
 ///
@@ -61,6 +64,31 @@ pub(crate) fn assign_lanes(layout: Layout, grain: Lanes, previous: &[Vec<i32>]) 
         indexes
     };
     shares.into_iter().map(indexes).collect()
+}
+
+/// Brings the result of [`assign_lanes`] nearer to the readers' racks.
+pub(crate) fn prefer_racks_for_lanes(
+    racks: &Racks<'_>,
+    topic: TopicId,
+    (layout, grain): (Layout, Lanes),
+    previous: &[Vec<i32>],
+    shares: &mut [Vec<i32>],
+) {
+    let identified =
+        |indexes: &Vec<i32>| Vec::from_iter(indexes.iter().map(|index| PartitionId::new(topic, *index)));
+    let previous: Vec<_> = previous.iter().map(|indexes| BTreeSet::from_iter(identified(indexes))).collect();
+    let mut traded: Vec<_> = shares.iter().map(identified).collect();
+    racks.trade(&mut traded, &previous, |_, id| {
+        let lane = layout.lane_at(id.index).expect("the index is of this layout");
+        Terms {
+            class: (),
+            key: lane.overlapping(grain).next(),
+            stored: PartitionId::new(topic, lane.partition),
+        }
+    });
+    for (share, traded) in shares.iter_mut().zip(traded) {
+        *share = traded.into_iter().map(|id| id.index).collect();
+    }
 }
 
 #[cfg(test)]

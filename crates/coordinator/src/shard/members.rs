@@ -36,6 +36,7 @@ impl Joiner {
         }
         check_id("a member id", &join.member_id, MAX_ID_BYTES)?;
         check_id("an instance id", &join.instance_id, MAX_ID_BYTES)?;
+        check_id("a rack", &join.rack, MAX_ID_BYTES)?;
         let or_default = |ms, default| if ms == 0 { default } else { ms };
         let session_timeout_ms = or_default(join.session_timeout_ms, DEFAULT_SESSION_TIMEOUT_MS);
         let progress_timeout_ms = or_default(join.progress_timeout_ms, DEFAULT_PROGRESS_TIMEOUT_MS);
@@ -59,6 +60,7 @@ impl Joiner {
                 host,
                 session_timeout_ms,
                 progress_timeout_ms,
+                rack: join.rack,
                 ..StoredMember::default()
             },
         })

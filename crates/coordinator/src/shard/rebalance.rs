@@ -7,7 +7,7 @@ use anabranch_cluster::PartitionId;
 
 use super::group::{Link, Member};
 use super::{Edit, Shard};
-use crate::assignor::Candidate;
+use crate::assignor::{Candidate, Racks};
 use crate::model::{MemberAssignment, MemberEpoch, MemberId, Ownership, Time};
 use crate::store::{Change, Record};
 
@@ -87,6 +87,7 @@ impl Edit<'_> {
         let mut subscriptions = Vec::new();
         let mut assignments = Vec::new();
         let mut candidates = Vec::new();
+        let mut racks = Vec::new();
         for subscribers in self.group.subscribers_by_subscription.values() {
             let Some(matches) = &subscribers.matches else { continue };
             for id in &subscribers.members {
@@ -101,13 +102,18 @@ impl Edit<'_> {
                     rank: (&profile.instance_id, id),
                 });
                 assignments.push((id, assignment));
+                racks.push(profile.rack.as_str());
             }
             subscriptions.push(&matches.topics);
         }
         let steering = &self.group.steering;
         let mut counts = self.group.subscribed.clone();
         counts.retain(|topic, _| !steering.closes(*topic) && !steering.shared.contains_key(topic));
-        let mut targets = self.group.assignor().assign(&counts, &subscriptions, &candidates);
+        let assignor = self.group.assignor();
+        let mut targets = assignor.assign(&counts, &subscriptions, &candidates);
+        if let Some(racks) = Racks::new(&self.context.image, &racks) {
+            assignor.prefer_racks(&racks, &counts, &subscriptions, &candidates, &mut targets);
+        }
         // A classic group's lanes are shared as its leader's assignment comes in.
         if !steering.shared.is_empty() && !assignments.is_empty() {
             let mut lanes = self.share_lanes();
@@ -141,7 +147,8 @@ impl Edit<'_> {
                 let target = self.group.members[id].assignment.target.iter();
                 target.filter(|one| one.topic == topic).map(|one| one.index).collect()
             };
-            for (id, indexes) in steering.shared[&topic].share(readers, previous) {
+            for (id, indexes) in steering.shared[&topic].share(&self.context.image, topic, readers, previous)
+            {
                 targets
                     .entry(id)
                     .or_default()

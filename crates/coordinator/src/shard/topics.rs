@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anabranch_api::TopicId;
-use anabranch_cluster::image::Topic;
+use anabranch_cluster::image::{Partition, Topic};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::Lanes;
 use imbl::ordmap::DiffItem;
@@ -47,6 +47,10 @@ impl Shard {
         let events: Vec<_> = old.topics.diff(&image.topics).filter_map(event).collect();
         if !events.is_empty() {
             self.edit_all(now, |edit| edit.follow(&events));
+        }
+        let moved = topics_in_other_racks(&old, &image);
+        if !moved.is_empty() {
+            self.edit_all(now, |edit| edit.follow_racks(&moved));
         }
         self.follow_lanes(&old, now);
     }
@@ -98,7 +102,35 @@ impl Shard {
     }
 }
 
+/// The topics with a partition that is moving to other racks.
+fn topics_in_other_racks(old: &Image, new: &Image) -> BTreeSet<TopicId> {
+    let racks =
+        |partition: &Partition| BTreeSet::from_iter(partition.target_replicas().map(|id| new.rack_of(id)));
+    let mut moved = BTreeSet::new();
+    for item in old.topics.diff(&new.topics) {
+        let DiffItem::Update { old: (_, before), new: (_, topic) } = item else { continue };
+        let has_moved = |(index, partition): (i32, &Partition)| {
+            before
+                .partition(index)
+                .is_ok_and(|was| was.replicas != partition.replicas && racks(was) != racks(partition))
+        };
+        if topic.partitions.changed_since(&before.partitions).any(has_moved) {
+            moved.extend(new.views_of(topic).map(|view| view.id));
+        }
+    }
+    moved
+}
+
 impl Edit<'_> {
+    /// Rebalances only if that would bring some partition nearer to its reader.
+    fn follow_racks(&mut self, moved: &BTreeSet<TopicId>) {
+        let is_concerned = self.group.subscribed.keys().any(|topic| moved.contains(topic))
+            && self.group.members.values().any(|member| !member.profile.rack.is_empty());
+        if is_concerned && !self.compute_target_assignment().is_empty() {
+            self.rebalance(Trigger::Topics, "replicas moved to other racks".to_owned());
+        }
+    }
+
     fn follow(&mut self, events: &[(Event, &Arc<Topic>)]) {
         self.follow_as_classic(events);
         let mut last = None;

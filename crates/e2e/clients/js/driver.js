@@ -12,6 +12,7 @@ import kafkajs from "kafkajs";
 const OPTION_NAMES = {
   "auto.commit.interval.ms": "autoCommitInterval",
   "client.id": "clientId",
+  "client.rack": "rackId",
   "enable.auto.commit": "autoCommit",
   "fetch.max.wait.ms": "maxWaitTimeInMs",
   "group.id": "groupId",

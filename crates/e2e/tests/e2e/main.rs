@@ -39,3 +39,4 @@ mod slow_link;
 mod support;
 mod topics;
 mod transactions;
+mod zones;

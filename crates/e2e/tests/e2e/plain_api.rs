@@ -32,7 +32,7 @@ async fn produce(cluster: &Cluster, request: ProduceRequest) -> Result<Vec<(i32,
     Ok(response.into_inner().positions.iter().map(|position| (position.partition, position.offset)).collect())
 }
 
-struct Reader {
+pub(crate) struct Reader {
     requests: mpsc::Sender<ConsumeRequest>,
     responses: Streaming<ConsumeResponse>,
 }
@@ -42,7 +42,7 @@ impl Reader {
         Self::start_at(&cluster.broker_address(1), start).await
     }
 
-    async fn start_at(address: &str, start: Start) -> Self {
+    pub(crate) async fn start_at(address: &str, start: Start) -> Self {
         let subscription = Some(Subscription { topics: vec![TOPIC.into()], pattern: String::new() });
         let start_from = if start.start_from == 0 { StartFrom::Earliest.into() } else { start.start_from };
         let start = Start { group: "g".into(), subscription, start_from, ..start };
@@ -63,7 +63,7 @@ impl Reader {
     }
 
     /// Reads until exactly `count` records have come.
-    async fn records(&mut self, count: usize) -> Vec<Record> {
+    pub(crate) async fn records(&mut self, count: usize) -> Vec<Record> {
         let mut records = Vec::new();
         while records.len() < count {
             records.extend(self.next().await.unwrap().unwrap().records);

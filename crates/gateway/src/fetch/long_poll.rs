@@ -1,15 +1,16 @@
 //! A fetch that names its partitions and offsets, and waits until there is enough to answer with.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_broker::{Broker, FetchLinger, PartitionFetch};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
+use anabranch_broker::{Broker, FetchLinger, PartitionFetch, ReadSource};
 use anabranch_cluster::{Caller, PartitionId};
 use anabranch_record::{LeaderEpoch, Offset, gap_marker};
 use anabranch_server::now_ms;
 
-use super::{FetchOptions, FetchSession, Isolation, LogOffsets, PartitionData, Payload, Reads};
+use super::redirects::Redirects;
+use super::{FetchOptions, FetchSession, Isolation, Locality, LogOffsets, PartitionData, Payload, Reads};
 use crate::partition_check::PartitionCheck;
 use crate::recent_clients::Activity;
 use crate::{Gateway, OffsetSpec, PartitionError, PartitionRef, Rejection, Throttle};
@@ -17,7 +18,7 @@ use crate::{Gateway, OffsetSpec, PartitionError, PartitionRef, Rejection, Thrott
 /// The most that a response holds beyond its first batch, and so what a client that stops reading keeps in memory.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct FetchParams {
     pub isolation: Isolation,
     pub min_bytes: usize,
@@ -25,6 +26,7 @@ pub struct FetchParams {
     pub max_wait: Duration,
     /// The client can be moved over a stretch in which its lane has no record, by a control batch.
     pub takes_gap_markers: bool,
+    pub locality: Locality,
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +49,12 @@ pub enum PartitionResult {
         end_offset: Offset,
         offsets: LogOffsets,
     },
+    /// The client is to fetch from this replica (KIP-392). A leader names a follower, and gives its offsets. A follower
+    /// names the leader, since some clients stay with it through any error.
+    Redirected {
+        replica: NodeId,
+        offsets: Option<LogOffsets>,
+    },
     Failed(PartitionError),
 }
 
@@ -62,6 +70,7 @@ pub struct FetchResponse {
 pub struct LongPolls {
     session: FetchSession,
     linger: FetchLinger,
+    redirects: Redirects,
 }
 
 /// What becomes of one partition, as far as is known before any is read.
@@ -72,7 +81,11 @@ enum Plan {
 
 impl LongPolls {
     pub fn new(gateway: Arc<Gateway>, options: FetchOptions) -> Self {
-        Self { session: FetchSession::new(gateway, options), linger: FetchLinger::default() }
+        Self {
+            session: FetchSession::new(gateway, options),
+            linger: FetchLinger::default(),
+            redirects: Redirects::default(),
+        }
     }
 
     /// Answers once there is enough, the client's time is up, or it has gone.
@@ -88,7 +101,7 @@ impl LongPolls {
         self.session.checked_version = check.image.version;
         let mut plans = Vec::with_capacity(partitions.len());
         for asked in partitions {
-            plans.push(match (check.partition(&asked.partition), asked.last_fetched_epoch) {
+            let plan = match (check.partition(&asked.partition), asked.last_fetched_epoch) {
                 (Ok(id), Some(epoch)) => {
                     let is_lane =
                         check.image.topics.get(&id.topic).is_some_and(|topic| {
@@ -97,10 +110,16 @@ impl LongPolls {
                     check_divergence(&gateway.broker, id, asked.offset, epoch, is_lane).await?
                 }
                 (Ok(id), None) => Plan::Read(id),
-                (Err(rejection), _) => {
-                    Plan::Answer(PartitionResult::Failed(PartitionError::Rejected(rejection)))
+                (Err(Rejection::NotLeaderOrFollower), _) if params.locality == Locality::SameRack => {
+                    plan_as_follower(&gateway.broker, &check, asked, params.isolation)
                 }
-            });
+                (Err(rejection), _) => Plan::rejected(rejection),
+            };
+            let redirect = match plan {
+                Plan::Read(id) => self.redirect(&check, &params, id, asked.offset),
+                Plan::Answer(_) => None,
+            };
+            plans.push(redirect.map_or(plan, Plan::Answer));
         }
 
         let mut noted = None;
@@ -115,7 +134,7 @@ impl LongPolls {
         let mut reads = LongPollReads {
             broker: &gateway.broker,
             linger: &mut self.linger,
-            params,
+            params: &params,
             partitions,
             plans,
             read_topics: Vec::new(),
@@ -124,7 +143,73 @@ impl LongPolls {
         };
         let max_bytes = params.max_bytes.min(MAX_RESPONSE_BYTES);
         let throttle = self.session.fetch(caller, params.min_bytes, max_bytes, &mut reads).await?;
-        Ok(FetchResponse { partitions: reads.results, throttle })
+        let mut results = reads.results;
+        if params.locality == Locality::SameRack {
+            send_back_to_leaders(&self.session.check(caller), partitions, &mut results);
+        }
+        Ok(FetchResponse { partitions: results, throttle })
+    }
+
+    /// A leader's answer to a client that has a follower in its rack.
+    fn redirect(
+        &mut self,
+        check: &PartitionCheck<'_>,
+        params: &FetchParams,
+        id: PartitionId,
+        offset: Offset,
+    ) -> Option<PartitionResult> {
+        let Locality::OtherRack(_) = params.locality else { return None };
+        let source = ReadSource::open(self.session.gateway.broker.replicas(), id, params.isolation).ok()?;
+        let source = source.with_locality(params.locality.clone());
+        let (replica, offsets) = source.preferred_read_replica(&check.image, offset)?;
+        let has_records = offset < offsets.visible_end(params.isolation);
+        let is_allowed = self.redirects.allow(id, offset, has_records, Instant::now());
+        is_allowed.then_some(PartitionResult::Redirected { replica, offsets: Some(offsets) })
+    }
+}
+
+impl Plan {
+    fn rejected(rejection: Rejection) -> Self {
+        Self::Answer(PartitionResult::Failed(PartitionError::Rejected(rejection)))
+    }
+}
+
+/// For a client in this broker's rack. Only the leader may say that a client has diverged.
+fn plan_as_follower(
+    broker: &Broker,
+    check: &PartitionCheck<'_>,
+    asked: &FetchPartition,
+    isolation: Isolation,
+) -> Plan {
+    let has_read_the_same = |id, epoch| {
+        let source = ReadSource::open(broker.replicas(), id, isolation);
+        source.is_ok_and(|source| source.has_epoch_until(epoch, asked.offset))
+    };
+    match check.led_elsewhere(&asked.partition) {
+        Some((id, _)) if asked.last_fetched_epoch.is_none_or(|epoch| has_read_the_same(id, epoch)) => {
+            Plan::Read(id)
+        }
+        _ => Plan::rejected(Rejection::NotLeaderOrFollower),
+    }
+}
+
+/// Names the leader of each partition that this broker could not serve as a follower.
+fn send_back_to_leaders(
+    check: &PartitionCheck<'_>,
+    asked: &[FetchPartition],
+    results: &mut [PartitionResult],
+) {
+    for (asked, result) in asked.iter().zip(results) {
+        let is_refused = match result {
+            PartitionResult::Failed(PartitionError::Rejected(rejection)) => {
+                *rejection == Rejection::NotLeaderOrFollower
+            }
+            PartitionResult::Failed(PartitionError::Failed(error)) => error.code() == ErrorCode::NotLeader,
+            _ => false,
+        };
+        if is_refused && let Some((_, leader)) = check.led_elsewhere(&asked.partition) {
+            *result = PartitionResult::Redirected { replica: leader, offsets: None };
+        }
     }
 }
 
@@ -166,7 +251,7 @@ async fn check_divergence(
 struct LongPollReads<'a, F> {
     broker: &'a Broker,
     linger: &'a mut FetchLinger,
-    params: FetchParams,
+    params: &'a FetchParams,
     partitions: &'a [FetchPartition],
     /// One for each of `partitions`, until the read turns them into `results`.
     plans: Vec<Plan>,
@@ -178,7 +263,7 @@ struct LongPollReads<'a, F> {
 
 impl<F: Future> Reads for LongPollReads<'_, F> {
     async fn read(&mut self, max_bytes: usize) -> Result<()> {
-        let FetchParams { isolation, min_bytes, max_wait, takes_gap_markers, .. } = self.params;
+        let FetchParams { isolation, min_bytes, max_wait, takes_gap_markers, .. } = *self.params;
         let plans = std::mem::take(&mut self.plans);
         let topic_of =
             |plan: &Plan| if let Plan::Read(partition) = plan { Some(partition.topic) } else { None };
@@ -195,12 +280,12 @@ impl<F: Future> Reads for LongPollReads<'_, F> {
                 });
             }
         }
-        // As in Kafka, an error or a divergence is reported at once.
+        // As in Kafka, an error, a divergence or a redirect is reported at once.
         let may_wait = !max_wait.is_zero() && !plans.is_empty() && fetches.len() == plans.len();
         let min_bytes = if may_wait { min_bytes.min(max_bytes.max(1)) } else { 0 };
         let time_up =
             tokio::time::timeout(max_wait, self.client_gone.take().expect("a long poll reads once"));
-        let long_poll = self.broker.long_poll(fetches, max_bytes);
+        let long_poll = self.broker.long_poll(fetches, max_bytes, &self.params.locality);
         let mut read = long_poll.complete(min_bytes, time_up, self.linger).await?.into_iter();
 
         let result = |plan| match plan {
@@ -238,7 +323,9 @@ impl<F: Future> Reads for LongPollReads<'_, F> {
     fn bytes(&self) -> usize {
         let size = |result: &PartitionResult| match result {
             PartitionResult::Read(data) => data.batches.iter().map(Payload::size).sum(),
-            PartitionResult::Diverged { .. } | PartitionResult::Failed(_) => 0,
+            PartitionResult::Diverged { .. }
+            | PartitionResult::Redirected { .. }
+            | PartitionResult::Failed(_) => 0,
         };
         self.results.iter().map(size).sum()
     }

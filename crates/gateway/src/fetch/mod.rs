@@ -7,12 +7,15 @@
 mod budget;
 mod leadership_check;
 mod long_poll;
+mod redirects;
 mod stream;
 
 use std::sync::Arc;
 
 use anabranch_api::Result;
-pub use anabranch_broker::{Chunk, Cursor, FileRecords, Isolation, LogOffsets, PartitionData, Payload};
+pub use anabranch_broker::{
+    Chunk, Cursor, FileRecords, Isolation, Locality, LogOffsets, PartitionData, Payload,
+};
 use anabranch_cluster::Caller;
 use anabranch_cluster::security::{Direction, Operation};
 

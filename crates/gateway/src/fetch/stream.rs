@@ -9,7 +9,7 @@ use anabranch_broker::CursorReader;
 use anabranch_cluster::Caller;
 
 use super::leadership_check::LeadershipCheck;
-use super::{Chunk, Cursor, FetchOptions, FetchSession, Reads};
+use super::{Chunk, Cursor, FetchOptions, FetchSession, Locality, Reads};
 use crate::partition_check::PartitionCheck;
 use crate::{Gateway, TopicRef};
 
@@ -46,6 +46,11 @@ impl FetchStream {
     /// While this is false, the client's requests must wait, so that what is held for it has a bound.
     pub fn takes_requests(&self) -> bool {
         self.cursors.refused.is_empty() && !self.leadership_check.is_full()
+    }
+
+    pub fn locality(&self, rack: &str) -> Locality {
+        let gateway = &self.session.gateway;
+        Locality::of(&gateway.image(), gateway.broker_id(), rack)
     }
 
     /// The cursor's first chunk tells of its partition, or of why it cannot be read. An error ends the stream.

@@ -13,8 +13,8 @@ use anabranch_cluster::image::Topic;
 use anabranch_cluster::security::Operation;
 use anabranch_cluster::{Image, names};
 use anabranch_gateway::fetch::{
-    FetchOptions, FetchParams, FetchPartition, Isolation, LongPolls, MemoryPolicy, PartitionResult, Payload,
-    Throttling,
+    FetchOptions, FetchParams, FetchPartition, Isolation, Locality, LongPolls, MemoryPolicy, PartitionResult,
+    Payload, Throttling,
 };
 use anabranch_gateway::{
     FetchedLanes, Gateway, LeaderCheck, PartitionError, PartitionRef, Throttle, TopicRef,
@@ -99,14 +99,15 @@ impl Fetches {
             }
         };
         let read_committed = request.isolation_level == 1;
+        let image = call.image();
         let params = FetchParams {
             isolation: if read_committed { Isolation::Committed } else { Isolation::Uncommitted },
             min_bytes: request.min_bytes.max(0) as usize,
             max_bytes: request.max_bytes.max(0) as usize,
             max_wait: Duration::from_millis(request.max_wait_ms.max(0) as u64),
             takes_gap_markers: call.version >= FIRST_VERSION_WITH_GAP_MARKERS,
+            locality: Locality::of(&image, call.gateway.broker_id(), &request.rack_id),
         };
-        let image = call.image();
         let offsets_topic = image.topic(names::OFFSETS_TOPIC).map(|topic| &**topic);
         let partitions: Vec<_> = session
             .entries
@@ -135,7 +136,7 @@ impl Fetches {
             let has_moved = entry.told.replace(answer.offsets) != Some(answer.offsets);
             if !answer.batches.is_empty() {
                 served.push(place);
-            } else if !has_moved && answer.error == 0 && answer.diverging.is_none() {
+            } else if !has_moved && !answer.needs_action() {
                 continue;
             }
             leaders.extend(answer.leader.map(|(id, _)| id));
@@ -201,6 +202,7 @@ fn to_answer(call: &Call, topic: &TopicRef, index: i32, result: PartitionResult)
         aborted: BTreeSet::new(),
         diverging: None,
         leader: None,
+        preferred_read_replica: None,
         batches: Vec::new(),
     };
     match result {
@@ -210,6 +212,11 @@ fn to_answer(call: &Call, topic: &TopicRef, index: i32, result: PartitionResult)
         PartitionResult::Diverged { epoch, end_offset, offsets } => {
             Answer { offsets, diverging: Some((epoch.0, end_offset.0)), ..empty }
         }
+        PartitionResult::Redirected { replica, offsets } => Answer {
+            offsets: offsets.unwrap_or(UNKNOWN_OFFSETS),
+            preferred_read_replica: Some(replica),
+            ..empty
+        },
         PartitionResult::Failed(error) => {
             let error = fetch_code(&error, call.version);
             Answer { error, leader: call.leader_hint(Operation::Read, topic, index, error), ..empty }

@@ -27,7 +27,15 @@ pub(super) struct Answer {
     pub(super) diverging: Option<(i32, i64)>,
     /// The leader's id and epoch, if the client should go there.
     pub(super) leader: Option<(NodeId, LeaderEpoch)>,
+    pub(super) preferred_read_replica: Option<NodeId>,
     pub(super) batches: Vec<Payload>,
+}
+
+impl Answer {
+    /// Whether the client must hear it even if the partition's offsets are as they were.
+    pub(super) fn needs_action(&self) -> bool {
+        self.error != 0 || self.diverging.is_some() || self.preferred_read_replica.is_some()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -91,7 +99,7 @@ impl Encoder {
             self.tags([]);
         }
         if version >= 11 {
-            self.out.put_i32(-1); // The preferred read replica.
+            self.out.put_i32(answer.preferred_read_replica.map_or(-1, |id| id.0));
         }
         self.length(Some(answer.batches.iter().map(Payload::size).sum()));
         if !answer.batches.is_empty() {

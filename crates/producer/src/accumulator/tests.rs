@@ -6,7 +6,12 @@ use super::*;
 fn accumulator(batch_bytes: usize, buffer_bytes: usize) -> Accumulator {
     let mut accumulator = Accumulator::new(Settings { batch_bytes, buffer_bytes, ..Settings::default() });
     let leader = Leader { broker: BrokerAddress { id: NodeId(1), address: String::new() }, epoch: 0 };
-    let route = Route { id: TopicId([1; 16]), max_batch_bytes: 10_000, leaders: vec![Some(leader); 3] };
+    let route = Route {
+        id: TopicId([1; 16]),
+        max_batch_bytes: 10_000,
+        leaders: vec![Some(leader); 3],
+        brokers: Vec::new(),
+    };
     accumulator.set_route("t", route);
     accumulator
 }

@@ -5,11 +5,14 @@ use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Waker};
 
 use anabranch_api::internal::{ReplicateRequest, Shipment};
-use anabranch_api::{NodeId, Result};
-use anabranch_broker::{Appender, Effort, Feed, Follow, Isolation, ReadSource, ReadStop, Replicas, log_id};
+use anabranch_api::{ErrorCode, NodeId, Result};
+use anabranch_broker::{
+    Appender, Effort, Feed, Follow, Isolation, Locality, ReadSource, ReadStop, Replicas, log_id,
+};
 use anabranch_cluster::{PartitionId, image};
 use anabranch_log::{LogConfig, LogId, MemoryDisk, Store, StoreOptions};
 use anabranch_record::Offset;
+use bytes::Bytes;
 
 use super::copying::Copying;
 use crate::bucket::{Reply, Tasks};
@@ -167,13 +170,8 @@ impl Process {
             }
             Message::Told(call, told) => self.copying.take(net, self.address, call, told),
             Message::Fetch(call, fetch) => {
-                let log = self.store.get(log_id(fetch.partition));
                 let fetched = self.fetch(fetch);
-                if log.is_some_and(|log| fetch.params.offset < log.log_start_offset())
-                    && fetched.as_ref().is_ok_and(|fetched| !fetched.batches.is_empty())
-                {
-                    net.reach(Case::ReadFromBucket);
-                }
+                self.check_fetch(net, fetch, &fetched);
                 net.send(self.address, from, Message::Fetched(call, fetched));
             }
             Message::Cut(call, request) => net.send(
@@ -205,18 +203,61 @@ impl Process {
         self.pump(net);
     }
 
+    /// Only a leader may give an answer on which a consumer resets its offset or gives up.
+    fn check_fetch(&self, net: &mut Net, fetch: Fetch, fetched: &Result<Fetched>) {
+        let image = self.replicas.image();
+        let topic = image.topics.get(&fetch.partition.topic);
+        let Some(located) = topic.and_then(|topic| image.locate(topic, fetch.partition.index).ok()) else {
+            return;
+        };
+        let stored = PartitionId::new(located.source.id, located.index);
+        let leads = self.led(stored).is_some();
+        match fetched {
+            Err(error) => assert!(leads || error.code() == ErrorCode::NotLeader, "a follower says: {error}"),
+            Ok(fetched) if fetched.batches.is_empty() => {}
+            Ok(_) => {
+                let is_in_sync = located.state.in_sync_replicas.contains(&self.replicas.id());
+                assert!(is_in_sync, "broker {} serves {stored:?}, and is not in sync", self.replicas.id());
+                let log = self.store.get(log_id(fetch.partition));
+                if log.is_some_and(|log| fetch.params.offset < log.log_start_offset()) {
+                    net.reach(if leads { Case::ReadFromBucket } else { Case::HistoryReadFromFollower });
+                }
+                if !leads && stored != fetch.partition {
+                    net.reach(Case::LaneReadFromFollower);
+                }
+            }
+        }
+    }
+
     /// Reads as the broker's schedulers do: from memory first, and from the disk if that gives nothing.
-    fn fetch(&mut self, Fetch { partition, isolation, params, effort_bytes }: Fetch) -> Result<Fetched> {
+    fn fetch(
+        &mut self,
+        Fetch { partition, isolation, params, rack, effort_bytes }: Fetch,
+    ) -> Result<Fetched> {
         let source = match self.sources.remove(&(partition, isolation)) {
             Some(source) => source,
             None => ReadSource::open(&self.replicas, partition, isolation)?,
         };
+        let image = self.replicas.image();
+        let source = source.with_locality(Locality::of(&image, self.replicas.id(), rack));
+        if let Some((follower, _)) = source.preferred_read_replica(&image, params.offset) {
+            let next_offset = params.offset;
+            return Ok(Fetched {
+                batches: Bytes::new(),
+                next_offset,
+                preferred_read_replica: Some(follower),
+            });
+        }
         let mut result = source.read(params, &mut Effort::quick())?;
         if result.stop == ReadStop::WouldBlock && result.next_offset == params.offset {
             result = source.read(params, &mut Effort::blocking(effort_bytes))?;
         }
         self.sources.insert((partition, isolation), source);
-        Ok(Fetched { batches: result.batches.expect_memory(), next_offset: result.next_offset })
+        Ok(Fetched {
+            batches: result.batches.expect_memory(),
+            next_offset: result.next_offset,
+            preferred_read_replica: None,
+        })
     }
 
     fn store_version(&mut self, net: &mut Net) {

@@ -196,8 +196,13 @@ impl Mirror {
             aborted_batches: AbortedBatches::Removed,
             zero_copy: false,
         };
-        let fetch =
-            Fetch { partition: self.partition, isolation: Isolation::Committed, params, effort_bytes: 4000 };
+        let fetch = Fetch {
+            partition: self.partition,
+            isolation: Isolation::Committed,
+            params,
+            rack: "",
+            effort_bytes: 4000,
+        };
         self.fetch = net.unique();
         net.send(Address::Mirror, leader, Message::Fetch(self.fetch, fetch));
     }

@@ -4,7 +4,7 @@ mod callers;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
@@ -68,12 +68,16 @@ struct Conditions {
     losses: u64,
 }
 
+/// How many bytes have passed to the clients at each site, from each node.
+type Downloads = Arc<Mutex<BTreeMap<(Party, Party), u64>>>;
+
 /// The proxies. They have a thread of their own, so a test that blocks does not stall them.
 #[derive(Debug)]
 pub struct Network {
     runtime: Option<Runtime>,
     conditions: watch::Sender<Conditions>,
     callers: Arc<Mutex<Callers>>,
+    downloads: Downloads,
 }
 
 impl Network {
@@ -83,6 +87,7 @@ impl Network {
             runtime: Some(runtime.expect("a runtime can be started")),
             conditions: watch::Sender::default(),
             callers: Arc::default(),
+            downloads: Arc::default(),
         }
     }
 
@@ -97,6 +102,7 @@ impl Network {
             refused: Notify::new(),
             conditions: self.conditions.subscribe(),
             callers: self.callers.clone(),
+            downloads: self.downloads.clone(),
         };
         let runtime = self.runtime.as_ref().expect("it is only taken on drop");
         let listener = {
@@ -109,6 +115,12 @@ impl Network {
 
     pub(crate) fn note_process(&self, node: Node, process_id: u32) {
         self.callers.lock().expect("no survey has failed").note_process(node, process_id);
+    }
+
+    /// How many bytes of any kind a broker has sent to the clients at a site since the last call.
+    pub fn take_downloaded_bytes(&self, site: u32, broker: u32) -> u64 {
+        let ends = (Party::Clients(site), Party::Node(Node::Broker(broker)));
+        self.downloads.lock().expect("no proxy has failed").remove(&ends).unwrap_or(0)
     }
 
     /// Adds to the cuts in force.
@@ -140,9 +152,17 @@ struct Proxy {
     refused: Notify,
     conditions: watch::Receiver<Conditions>,
     callers: Arc<Mutex<Callers>>,
+    downloads: Downloads,
 }
 
 impl Proxy {
+    fn count(&self, towards: Towards, bytes: usize) {
+        if let (Towards::Caller, Some(caller)) = (towards, self.caller) {
+            let mut downloads = self.downloads.lock().expect("no proxy has failed");
+            *downloads.entry((caller, self.callee)).or_default() += bytes as u64;
+        }
+    }
+
     fn listen(&self) -> io::Result<TcpListener> {
         let socket = TcpSocket::new_v4()?;
         socket.set_reuseaddr(true)?;
@@ -213,7 +233,10 @@ impl Connection {
             self.passage(towards).await?;
             match read? {
                 0 => return to.shutdown().await,
-                length => to.write_all(&chunk[..length]).await?,
+                length => {
+                    self.proxy.count(towards, length);
+                    to.write_all(&chunk[..length]).await?;
+                }
             }
         }
     }

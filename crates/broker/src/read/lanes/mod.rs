@@ -168,7 +168,7 @@ impl Lane {
 
 impl LaneViews {
     fn view(&self, key: ViewKey, partition: Arc<Partition>) -> Result<Arc<View>> {
-        let epoch = partition.leading()?.epoch;
+        let epoch = partition.serving_epoch()?;
         let mut open = self.open.lock();
         if let Some(view) =
             open.get(&key).filter(|view| view.epoch == epoch && Arc::ptr_eq(&view.partition, &partition))
@@ -192,7 +192,7 @@ impl LaneViews {
         let image = image();
         open.retain(|(key, ..), view| {
             let is_served = image.topics.contains_key(&key.topic)
-                && view.partition.leading().is_ok_and(|leading| leading.epoch == view.epoch);
+                && view.partition.serving_epoch().is_ok_and(|epoch| epoch == view.epoch);
             view.retired.store(!is_served, Ordering::Relaxed);
             is_served
         });

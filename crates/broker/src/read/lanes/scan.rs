@@ -84,7 +84,8 @@ impl Lane {
             }
             let start = view.partition.log_start_offset().min(until);
             if at < start {
-                if self.missed(at) == Missed::Records {
+                // A follower may drop records before its metadata says that they are in the bucket.
+                if self.missed(at) == Missed::Records || view.partition.following().is_some() {
                     break ScanStop::Deleted;
                 }
                 at = start;

@@ -133,6 +133,7 @@ impl Consume {
         let isolation = self.isolation_level.or(properties.take("isolation.level", isolation)?);
         let auto_commit = properties.switch("enable.auto.commit")?.unwrap_or(true);
         let instance_id = properties.word("group.instance.id")?.unwrap_or_default();
+        let rack = properties.word("client.rack")?.unwrap_or_default();
         let durations: [(_, fn(_, _) -> _); 3] = [
             (properties.millis("auto.commit.interval.ms")?, ConsumerBuilder::auto_commit_interval),
             (properties.millis("session.timeout.ms")?, ConsumerBuilder::session_timeout),
@@ -147,7 +148,8 @@ impl Consume {
             .stop_at_end(self.exit_at_end)
             .auto_commit(auto_commit)
             .commit_starting_positions(auto_commit)
-            .instance_id(instance_id);
+            .instance_id(instance_id)
+            .rack(rack);
         for (duration, set) in durations {
             if let Some(duration) = duration {
                 builder = set(builder, duration);

@@ -20,11 +20,15 @@ pub(in crate::shard) fn assignment(bytes: &[u8]) -> Option<Vec<TopicPartitions>>
 
 /// The partitions that a member says it still owns, which its metadata has from version 1 on.
 pub(super) fn owned(bytes: &[u8]) -> Option<Vec<TopicPartitions>> {
-    let mut reader = Reader::after_version(bytes).filter(|_| !bytes.starts_with(&[0, 0]))?;
-    reader.list(Reader::name)?;
-    let user_data_bytes = usize::try_from(reader.int()?).unwrap_or(0);
-    reader.0.split_off(..user_data_bytes)?;
-    reader.partitions()
+    Reader::after_user_data(bytes, 1)?.partitions()
+}
+
+/// A member's `client.rack`, which its metadata has from version 3 on (KIP-881).
+pub(super) fn rack(bytes: &[u8]) -> Option<&str> {
+    let mut reader = Reader::after_user_data(bytes, 3)?;
+    let _owned = reader.partitions()?;
+    let _generation = reader.int()?;
+    reader.name()
 }
 
 /// An assignment with other partitions. It keeps its version and user data, if it can be read.
@@ -99,6 +103,18 @@ impl<'a> Reader<'a> {
         (i16::from_be_bytes(reader.take()?) >= 0).then_some(reader)
     }
 
+    /// For a member's metadata of at least this version.
+    fn after_user_data(bytes: &'a [u8], min_version: i16) -> Option<Self> {
+        let mut reader = Self(bytes);
+        if i16::from_be_bytes(reader.take()?) < min_version {
+            return None;
+        }
+        reader.list(Self::name)?;
+        let user_data_bytes = usize::try_from(reader.int()?).unwrap_or(0);
+        reader.0.split_off(..user_data_bytes)?;
+        Some(reader)
+    }
+
     fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.0.split_off(..N)?.try_into().ok()
     }
@@ -171,6 +187,14 @@ mod tests {
         let expected = TopicPartitions { topic: "t".into(), partitions: vec![9] };
         assert_eq!(owned(&[&b"\0\x01"[..], body].concat()), Some(vec![expected]));
         assert_eq!(owned(&[&b"\0\0"[..], body].concat()), None);
+    }
+
+    #[test]
+    fn a_member_names_its_rack_from_version_3_on() {
+        let body = b"\0\0\0\x01\0\x01t\xff\xff\xff\xff\0\0\0\0\0\0\0\x07";
+        assert_eq!(rack(&[&b"\0\x03"[..], body, b"\0\x04east"].concat()), Some("east"));
+        assert_eq!(rack(&[&b"\0\x03"[..], body, b"\xff\xff"].concat()), None);
+        assert_eq!(rack(&[&b"\0\x02"[..], body, b"\0\x04east"].concat()), None);
     }
 
     #[test]

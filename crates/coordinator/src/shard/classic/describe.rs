@@ -69,6 +69,11 @@ impl Group {
         consumer_protocol::subscription(self.metadata_of(member)?)
     }
 
+    /// Empty if it names none.
+    pub(in crate::shard) fn rack_of<'a>(&self, member: &'a StoredClassicMember) -> &'a str {
+        self.metadata_of(member).and_then(|bytes| consumer_protocol::rack(bytes)).unwrap_or_default()
+    }
+
     /// A member's assignment as Kafka's tools are shown it.
     fn folded_assignment(&self, member: &StoredClassicMember, image: &Image) -> Bytes {
         let has_lanes = self.has_classic_consumers() && !self.steering.shared.is_empty();

@@ -249,7 +249,9 @@ impl Edit<'_> {
         for (&topic, sharing) in shared {
             let previous =
                 |id: &MemberId| holdings[id].range(PartitionId::all_of(topic)).map(|one| one.index).collect();
-            for (id, indexes) in sharing.share(readers.remove(&topic).unwrap_or_default(), previous) {
+            for (id, indexes) in
+                sharing.share(image, topic, readers.remove(&topic).unwrap_or_default(), previous)
+            {
                 shares
                     .entry(id.clone())
                     .or_default()

@@ -18,6 +18,7 @@ pub(in crate::shard) struct Reader<'a> {
     pub(in crate::shard) instance_id: &'a str,
     pub(in crate::shard) principal: &'a str,
     pub(in crate::shard) client_id: &'a str,
+    pub(in crate::shard) rack: &'a str,
     /// It learns of lanes from its assignment, and needs no rule.
     pub(in crate::shard) is_native: bool,
 }
@@ -47,6 +48,7 @@ impl Group {
                     instance_id: &profile.instance_id,
                     principal: &profile.principal,
                     client_id: &profile.client_id,
+                    rack: &profile.rack,
                     is_native: !profile.uses_kafka_protocol,
                 };
                 subscribers
@@ -62,6 +64,7 @@ impl Group {
                 instance_id: &member.instance_id,
                 principal: &member.principal,
                 client_id: &member.client_id,
+                rack: self.rack_of(member),
                 is_native: false,
             };
             let names = BTreeSet::from_iter(self.topics_of(member).unwrap_or_default());

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::TopicId;
-use anabranch_cluster::{Layout, PartitionId};
+use anabranch_cluster::{Image, Layout, PartitionId};
 use anabranch_record::Lanes;
 
 use super::readers::Reader;
-use crate::assignor::assign_lanes;
+use crate::assignor::{Racks, assign_lanes, prefer_racks_for_lanes};
 use crate::model::MemberId;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -57,12 +57,18 @@ impl Sharing {
     /// Each subscriber's indexes, given those that it has had.
     pub(in crate::shard) fn share<'a>(
         &self,
+        image: &Image,
+        topic: TopicId,
         mut readers: Vec<Reader<'a>>,
         previous: impl Fn(&MemberId) -> Vec<i32>,
     ) -> impl Iterator<Item = (&'a MemberId, Vec<i32>)> {
         readers.retain(|reader| !self.excluded.contains(reader.id));
         readers.sort_by_key(|reader| (reader.instance_id, reader.id));
         let previous: Vec<_> = readers.iter().map(|reader| previous(reader.id)).collect();
-        readers.into_iter().map(|reader| reader.id).zip(assign_lanes(self.layout, self.grain, &previous))
+        let mut shares = assign_lanes(self.layout, self.grain, &previous);
+        if let Some(racks) = Racks::new(image, &Vec::from_iter(readers.iter().map(|reader| reader.rack))) {
+            prefer_racks_for_lanes(&racks, topic, (self.layout, self.grain), &previous, &mut shares);
+        }
+        readers.into_iter().map(|reader| reader.id).zip(shares)
     }
 }

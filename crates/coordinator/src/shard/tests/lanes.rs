@@ -30,7 +30,7 @@ fn commit_of(joined: &JoinClassicResponse, offsets: &[(i32, i64)]) -> CommitKafk
 }
 
 impl Rig {
-    fn at_version_2(partitions: usize) -> Self {
+    pub(super) fn at_version_2(partitions: usize) -> Self {
         let mut rig = Self::new(&[("t", partitions)]);
         rig.image.cluster = Some(ClusterInfo { cluster_version: 2, ..ClusterInfo::default() });
         // A shard takes over the shown lanes only of the groups that are its own.
@@ -39,7 +39,7 @@ impl Rig {
         rig
     }
 
-    fn set_lanes(&mut self, lanes: &str) {
+    pub(super) fn set_lanes(&mut self, lanes: &str) {
         let configs = [("lanes", lanes), ("lanes.client.ids", "app")]
             .map(|(name, value)| (name.to_owned(), value.to_owned()));
         self.image.group_configs.insert(GROUP.into(), Arc::new(configs.into()));
@@ -47,7 +47,7 @@ impl Rig {
     }
 
     /// Has the brokers show what the shard has asked for.
-    fn show_lanes(&mut self) {
+    pub(super) fn show_lanes(&mut self) {
         for errand in self.shard.take_errands() {
             let Errand::Show(show) = errand else { continue };
             let topic = self.image.topics.get_mut(&self.image.topic_ids["t"]).unwrap();

@@ -9,6 +9,7 @@ mod lanes;
 mod members;
 mod offsets;
 mod pending;
+mod racks;
 
 use anabranch_api::TopicId;
 use anabranch_api::v1::join_group_request::{Acknowledgement, Heartbeat, Join, Leave, Request};

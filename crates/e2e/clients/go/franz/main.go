@@ -30,6 +30,8 @@ func option(name, value string) kgo.Opt {
 		return kgo.SeedBrokers(strings.Split(value, ",")...)
 	case "client.id":
 		return kgo.ClientID(value)
+	case "client.rack":
+		return kgo.Rack(value)
 	case "group.id":
 		return kgo.ConsumerGroup(value)
 	case "group.instance.id":

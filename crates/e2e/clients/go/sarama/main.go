@@ -35,6 +35,8 @@ func set(config *sarama.Config, name, value string) (err error) {
 		config.Version, err = sarama.ParseKafkaVersion(value)
 	case "client.id":
 		config.ClientID = value
+	case "client.rack":
+		config.RackID = value
 	case "compression.type":
 		err = config.Producer.Compression.UnmarshalText([]byte(value))
 	case "group.instance.id":

@@ -34,3 +34,4 @@ mod stage;
 mod streams;
 mod tools;
 mod transactions;
+mod zones;

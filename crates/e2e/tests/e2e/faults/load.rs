@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout_at};
 
 use super::ledger::{Duty, Ledger, PARTITIONS, decode, encode};
-use super::rig::Rig;
+use super::rig::{RACKS, Rig};
 use crate::support::from_start;
 
 pub(super) const SYNCED: &str = "synced";
@@ -120,6 +120,8 @@ struct Member {
 impl Member {
     fn builder(&self, client: &Client) -> ConsumerBuilder {
         let builder = from_start(client, GROUP).auto_commit(false).hooks(self.turns.clone());
+        // The first reads from leaders, and the others from followers where they can.
+        let builder = builder.rack(if self.number == 1 { "" } else { RACKS[self.number as usize] });
         match self.session {
             Some(session) => builder.session_timeout(session),
             None => builder,
@@ -170,7 +172,8 @@ async fn read_alone(ledger: Arc<Ledger>, client: Client, duty: Duty) {
     let all =
         TOPICS.iter().flat_map(|topic| (0..PARTITIONS).map(move |index| TopicPartition::new(topic, index)));
     let all: Vec<_> = all.collect();
-    let mut consumer = Consumer::builder(&client).start_from(StartFrom::Earliest).assign(all).await.unwrap();
+    let builder = Consumer::builder(&client).rack(RACKS[1]);
+    let mut consumer = builder.start_from(StartFrom::Earliest).assign(all).await.unwrap();
     let reader = Reader { group: duty.name, member: 0, turn: 0 };
     loop {
         let record = consumer.recv().await.unwrap().unwrap();

@@ -20,6 +20,8 @@ use super::{load, transactions};
 use crate::support::{cluster, read_all};
 
 pub(super) const BROKERS: u32 = 4;
+/// One for each broker, so that they bind no placement.
+pub(super) const RACKS: [&str; BROKERS as usize] = ["a", "b", "c", "d"];
 pub(super) const OFFSETS_TOPIC: &str = "__consumer_offsets";
 /// These have replicas to compare, and no part in the ledger.
 const OTHER_TOPICS: [&str; 4] =
@@ -62,7 +64,7 @@ impl Rig {
     /// Returns with our SDKs' load running.
     pub(super) async fn start(setup: Setup) -> Self {
         let builder = cluster().metadata_nodes(3).brokers(BROKERS).coordinators(2).variables(setup.variables);
-        let builder = builder.coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
+        let builder = builder.racks(&RACKS).coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
         let mut cluster = builder.proxied(Self::KAFKA_SITE).keep_evidence().prepare();
         let small_disks = setup.small_disks.into_iter();
         let small_disks = small_disks.map(|node| (node, SmallDisk::mount(&cluster.data_dir(node)))).collect();

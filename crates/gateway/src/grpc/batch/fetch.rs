@@ -11,7 +11,7 @@ use anabranch_record::{LeaderEpoch, Offset};
 use anabranch_transport::bulk::Messages;
 use futures_util::{Stream, StreamExt, stream};
 
-use crate::fetch::{Chunk, Cursor, FetchOptions, FetchStream, Isolation, MemoryPolicy, Throttling};
+use crate::fetch::{Chunk, Cursor, FetchOptions, FetchStream, Isolation, Locality, MemoryPolicy, Throttling};
 use crate::{Gateway, LeaderCheck};
 
 const OPTIONS: FetchOptions = FetchOptions {
@@ -65,20 +65,23 @@ impl FetchCall {
             self.credit_bytes = self.credit_bytes.saturating_add(request.credit_bytes.max(0));
             self.stream.close(&request.close);
             for cursor in &request.open {
-                self.stream.open(to_cursor(cursor)?)?;
+                let locality = self.stream.locality(&cursor.rack);
+                self.stream.open(to_cursor(cursor, locality)?)?;
             }
         }
         self.stream.poll_ready(cx, self.credit_bytes > 0).map_ok(|()| true)
     }
 }
 
-fn to_cursor(cursor: &FetchCursor) -> Result<Cursor> {
+fn to_cursor(cursor: &FetchCursor, locality: Locality) -> Result<Cursor> {
     Ok(Cursor {
         id: cursor.id,
         partition: PartitionId { topic: TopicId::try_from(&cursor.topic_id)?, index: cursor.partition },
         offset: Offset(cursor.offset),
         leader_epoch: cursor.leader_epoch.map(LeaderEpoch),
         isolation: if cursor.read_uncommitted { Isolation::Uncommitted } else { Isolation::Committed },
+        locality,
+        leader_only: cursor.leader_only,
     })
 }
 
@@ -90,6 +93,7 @@ fn to_chunk(Chunk { cursor: cursor_id, result }: Chunk) -> FetchedChunk {
             high_watermark: fetched.offsets.high_watermark.0,
             log_start_offset: fetched.offsets.log_start_offset.0,
             stable_offset: fetched.offsets.last_stable_offset.0,
+            preferred_read_replica: fetched.preferred_read_replica.map(|id| id.0),
             error: None,
             batches: fetched.batches,
         },

@@ -91,6 +91,8 @@ impl Gateway {
         let consumer = Consumer::builder(&self.client_for(caller))
             .group(start.group)
             .instance_id(start.instance_id)
+            // The records come to this broker first, wherever its client is.
+            .rack(self.image().rack_of(self.broker_id()))
             .start_from(start_from)
             .isolation(if start.read_uncommitted {
                 Isolation::ReadUncommitted
