@@ -31,6 +31,7 @@ TEST_THREADS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 SHORT_COMPAT_TESTS := examples:: compat::crossing::records_cross compat::first_day::a_program_with_no_waits \
 	compat::transactions::only_what_commits compat::tools::keys_lag compat::group_lanes::grows_shrinks_and_is_rewound::java3 \
 	compat::mirrors::trying compat::single_sign_on:: \
+	compat::zones::a_group_reads_in_its_members_own_zones::franz_go_kip848 \
 	$(addsuffix ::java4,compat::admin::manages_topics_and_reads_groups compat::groups::members_share_and_take_over \
 		compat::lanes::gaps_and_retention_trouble_no_client compat::group_lanes::a_lane_that_began_at_the_end_skips_nothing_later \
 		compat::security::works_over_sasl_ssl)

@@ -46,7 +46,8 @@ impl Traffic {
         traffic
     }
 
-    pub(crate) fn appended<T, E>(&self, batches: &[ValidBatch], results: &[Result<T, E>]) {
+    /// Returns the size of the batches that were taken.
+    pub(crate) fn appended<T, E>(&self, batches: &[ValidBatch], results: &[Result<T, E>]) -> u64 {
         let mut records = 0;
         let mut bytes = 0;
         for (batch, _) in batches.iter().zip(results).filter(|(_, result)| result.is_ok()) {
@@ -55,6 +56,7 @@ impl Traffic {
         }
         self.records_in.fetch_add(records, Relaxed);
         self.bytes_in.fetch_add(bytes, Relaxed);
+        bytes
     }
 
     pub(crate) fn read(&self, bytes: usize, crosses_racks: bool) {

@@ -104,8 +104,17 @@ impl DiskSpace {
     /// Whether the space to spare is below a tenth of what the logs take, or below the least that is kept free.
     pub(crate) fn is_filling(&self) -> bool {
         let Ok(free) = self.store.available_bytes() else { return false };
-        let used: u64 = self.store.logs().iter().map(|log| log.size_bytes()).sum();
-        free.saturating_sub(self.min_free_bytes) < (used / 10).max(self.min_free_bytes)
+        free.saturating_sub(self.min_free_bytes) < (self.used_bytes() / 10).max(self.min_free_bytes)
+    }
+
+    /// How much the logs could take in all.
+    pub(crate) fn capacity_bytes(&self) -> u64 {
+        let free = self.store.available_bytes().unwrap_or(u64::MAX);
+        free.saturating_sub(self.min_free_bytes).saturating_add(self.used_bytes())
+    }
+
+    fn used_bytes(&self) -> u64 {
+        self.store.logs().iter().map(|log| log.size_bytes()).sum()
     }
 
     /// What the cluster's health is to say, if the disk is full.

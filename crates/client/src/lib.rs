@@ -35,14 +35,14 @@ mod transactions;
 #[doc(hidden)]
 pub use anabranch_api::REDRIVE_GROUP_PREFIX;
 pub use anabranch_api::v1::{
-    Acl, AclOperation, AilingPartition, AilingPartitions, Broker, BrokerStatus, BucketStatus,
+    Acl, AclOperation, AilingPartition, AilingPartitions, AutomaticMoves, Broker, BrokerStatus, BucketStatus,
     ChangedPartition, CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym, CoordinatorStatus,
     Credential, DescribeCallerResponse as CallerDescription, DescribeClusterResponse as ClusterDescription,
     DescribeGroupResponse as GroupDescription, DescribeMirrorResponse as MirrorStatus,
     DescribeStatusResponse as ClusterStatus, GroupMember, GroupState, GroupSummary, GroupType, LagHistory,
     LagSample, LaneView, ListMovesResponse as Moves, MetadataNodeState, MetadataNodeStatus, Mirror,
-    MirrorState, MirroredGroup, MirroredPartition, MirroredTopic, MoveProgress, MovedOffset, Partition,
-    PartitionChanges, PartitionLag, PatternType, Permission, ProducerState,
+    MirrorState, MirroredGroup, MirroredPartition, MirroredTopic, MoveProgress, MoveReason, MovedOffset,
+    Partition, PartitionChanges, PartitionLag, PatternType, Permission, PlannedMove, ProducerState,
     PromoteMirrorResponse as PromotionStep, Quota, QuotaEntity, Rebalance, RefusedPartition,
     ResetOffsetsResponse as ResetOutcome, ResourceType, ReturnGroupResponse as ReturnedGroup, ScramMechanism,
     Topic, TopicPartitions, TopicSummary, TopicWidth, Transaction as TransactionDescription,

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use anabranch_client::{AilingPartition, BrokerStatus, ClusterStatus, MetadataNodeState, MetadataNodeStatus};
+use anabranch_client::{
+    AilingPartition, AutomaticMoves, BrokerStatus, ClusterStatus, MetadataNodeState, MetadataNodeStatus,
+    MoveReason,
+};
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
@@ -75,9 +78,26 @@ impl Cluster<'_> {
 
     fn broker_state(&self, broker: &BrokerStatus) -> Badge {
         match (broker.live, broker.draining) {
+            (false, true) if broker.replicas == 0 => Badge::new(Tone::Plain, "Down, drained"),
             (false, _) => Badge::new(Tone::Bad, "Down"),
             (true, true) => Badge::new(Tone::Warn, "Draining"),
             (true, false) => Badge::new(Tone::Good, "Live"),
+        }
+    }
+
+    fn purpose(&self, moves: &AutomaticMoves) -> &'static str {
+        match moves.reason() {
+            MoveReason::Balance => "A share for new brokers",
+            MoveReason::Rebuild => "Rebuilding a broker that is down",
+            _ => format::UNKNOWN,
+        }
+    }
+
+    fn progress(&self, moves: &AutomaticMoves) -> String {
+        match moves.starts_in_ms {
+            _ if !moves.waits_for.is_empty() => format!("Waits for {}", moves.waits_for),
+            Some(ms) => format!("Starts in {}", format::duration(ms)),
+            None => "Under way".to_owned(),
         }
     }
 

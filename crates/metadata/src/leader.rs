@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{Delta, HeartbeatRequest, HeartbeatResponse};
+use anabranch_api::v1::AutomaticMoves;
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::Image;
 use anabranch_server::clock::Clock;
@@ -99,6 +100,7 @@ impl Leadership {
         let mut publish = Some(publish);
         let mut failing = false;
         loop {
+            self.controller.lock().set_silent_metadata_node(self.node.silent_peer());
             let tick = self.change(|controller, draft| controller.tick(draft, self.began.elapsed())).await;
             match &tick {
                 Err(error) if error.code() == ErrorCode::NotMetadataLeader => return error.clone(),
@@ -172,6 +174,10 @@ impl Leadership {
 
     pub(crate) fn node_problems(&self) -> Vec<String> {
         self.controller.lock().node_problems()
+    }
+
+    pub(crate) fn automatic_moves(&self) -> Vec<AutomaticMoves> {
+        self.controller.lock().automatic_moves().to_vec()
     }
 
     /// Waits until every live node has applied `version`.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anabranch_api::v1::{AutomaticMoves, MoveReason};
 use anabranch_cluster::Image;
 use anabranch_server::Running;
 use anabranch_server::metrics::{self, Collecting, Collector, Scrape};
@@ -44,6 +45,9 @@ impl Collector for Watched {
             if leads {
                 collect_cluster(scrape, &image);
             }
+            if let Some(leadership) = self.current.borrow().as_ref() {
+                collect_automatic_moves(scrape, &leadership.automatic_moves());
+            }
             metrics::collect_disk(
                 scrape,
                 &[("node", &format!("metadata-{}", self.config.id))],
@@ -62,6 +66,24 @@ impl Collector for Watched {
         self.caught_up.fetch_or(shortfall.is_none(), Relaxed);
         shortfall.map(str::to_owned)
     }
+}
+
+fn collect_automatic_moves(scrape: &Scrape, all: &[AutomaticMoves]) {
+    let gauge = |name, help, measure: fn(&AutomaticMoves) -> i64| {
+        let series = scrape.gauge(name, help);
+        for (label, reason) in [("balance", MoveReason::Balance), ("rebuild", MoveReason::Rebuild)] {
+            let total: i64 = all.iter().filter(|moves| moves.reason() == reason).map(measure).sum();
+            series.set(&[("reason", &label)], total as f64);
+        }
+    };
+    gauge("automatic_moves", "Partitions that the cluster is moving by itself", |moves| {
+        moves.moving_count.into()
+    });
+    gauge("automatic_moves_planned", "Those that have yet to start", |moves| moves.planned_count.into());
+    gauge("automatic_moves_planned_bytes", "What those will copy", |moves| moves.planned_bytes);
+    gauge("automatic_moves_waiting_brokers", "Brokers whose moves wait for more than the delay", |moves| {
+        if moves.waits_for.is_empty() { 0 } else { moves.brokers.len() as i64 }
+    });
 }
 
 fn collect_cluster(scrape: &Scrape, image: &Image) {

@@ -246,7 +246,10 @@ impl MetadataService for Service {
     async fn describe_node(&self, _: Request<DescribeNodeRequest>) -> Reply<DescribeNodeResponse> {
         let leadership = self.leadership().ok();
         let mut description = self.node.describe(leadership.is_some()).await?;
-        description.node_problems = leadership.map_or_else(Vec::new, |leadership| leadership.node_problems());
+        if let Some(leadership) = leadership {
+            description.node_problems = leadership.node_problems();
+            description.automatic_moves = leadership.automatic_moves();
+        }
         Ok(Response::new(description))
     }
 

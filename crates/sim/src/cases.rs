@@ -56,6 +56,9 @@ pub(crate) enum Case {
     HistoryReadFromFollower,
     /// A follower that has served a reader sends it back to the leader.
     ReaderSentBack,
+    /// A partition loses an in-sync replica during an automatic move of each kind.
+    BalanceInterrupted,
+    RebuildInterrupted,
 }
 
 /// For each case, how many seeds have reached it, and the lowest of those.

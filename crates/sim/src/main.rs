@@ -5,6 +5,7 @@
 //! `bucket` stands in for S3. `faults` breaks things, `checks` watches every step, and `world` runs one seed. Raft is left out: the metadata service here
 //! is one controller whose commits are never lost.
 
+mod auto_moves;
 mod broker;
 mod bucket;
 mod cases;

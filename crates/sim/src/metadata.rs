@@ -123,6 +123,7 @@ impl Metadata {
         // No fault here destroys the only whole replica, so this would be a false alarm.
         assert_eq!(now.rolled_back_replica, None, "{}-{} waits for an operator", topic.name, info.index);
 
+        crate::auto_moves::check_change(net, before, old, now);
         if old.former_replicas.iter().any(|id| now.replicas.contains(id)) {
             net.reach(Case::ReplicaMovedBack);
         }

@@ -11,6 +11,7 @@ use crate::checks::{Checks, Selection};
 use crate::net::{Address, Call, Message, Net, leader_of};
 
 const RETRY_MS: u64 = 400;
+const QUICK_PACE_MS: u64 = 600;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Fetch {
@@ -66,7 +67,7 @@ impl Reader {
             address,
             partition,
             selection,
-            pace_ms: if net.happens(300) { 4000 } else { 600 },
+            pace_ms: if net.happens(300) { 4000 } else { QUICK_PACE_MS },
             rack: net.rack(index),
             leader: None,
             follower: None,
@@ -77,8 +78,9 @@ impl Reader {
         }
     }
 
-    /// Has it read everything again.
+    /// Has it read everything again. It does so at the quick pace, since it pauses for each download from the bucket.
     pub(crate) fn rewind(&mut self) {
+        self.pace_ms = QUICK_PACE_MS;
         self.offset = Offset::ZERO;
         self.awaited = None;
     }

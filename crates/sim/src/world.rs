@@ -88,6 +88,9 @@ impl World {
         if [4, 5, 7, 12].contains(&(self.seed % 16)) {
             self.add_bucket();
         }
+        if self.net.has_racks {
+            self.add_broker();
+        }
         let random = &mut self.net.random;
         let mut share = || [0, 0, 3, 20][random.usize(..4)];
         self.net.weather = Weather { lost: share(), repeated: share(), delayed: share() / 2 };
@@ -230,6 +233,9 @@ impl World {
         self.until("new transactions", |world| {
             world.transactors.iter().zip(&committed).all(|(now, before)| now.committed > *before)
         });
+        if self.net.has_racks {
+            self.rebuild_a_broker();
+        }
         self.transactors.iter_mut().for_each(|transactor| transactor.begins = false);
         self.producers.iter_mut().for_each(|producer| producer.writes = false);
         self.members.iter_mut().for_each(|member| member.commits = false);
@@ -279,7 +285,7 @@ impl World {
         })
     }
 
-    fn until(&mut self, what: &str, mut is_done: impl FnMut(&Self) -> bool) {
+    pub(crate) fn until(&mut self, what: &str, mut is_done: impl FnMut(&Self) -> bool) {
         let deadline_ms = self.net.now_ms + TIMEOUT_MS;
         while !is_done(self) {
             assert!(

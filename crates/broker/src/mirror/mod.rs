@@ -69,6 +69,8 @@ impl Replicas {
         }
         let appended = partition.log.append_mirrored(batches, self.clock.now_ms());
         appended.map_err(|error| partition.explain(errors::from_append(error)))?;
+        let bytes: usize = batches.iter().map(|(_, body)| HEADER_LEN + body.len()).sum();
+        partition.unreported.written.fetch_add(bytes as u64, Ordering::Relaxed);
         if partition.appended(std::iter::empty(), &mut Wakers::default()) {
             self.queue_syncs(vec![partition.clone()]);
         } else {

@@ -22,6 +22,7 @@ use crate::leader_lease::LeaderLease;
 use crate::mirror::SourceView;
 use crate::read::Deletions;
 use crate::remote::{Cache, RemoteState};
+use crate::replicas::UnreportedBytes;
 use crate::watchers::Watchers;
 
 pub(crate) type Leader = leader::Leader<(Reply, Stored)>;
@@ -42,6 +43,7 @@ pub(crate) struct Partition {
     /// See [`note_loss`](Self::note_loss).
     pub(crate) lost_before: AtomicI64,
     pub(crate) traffic: Arc<crate::metrics::Traffic>,
+    pub(crate) unreported: UnreportedBytes,
     /// It is in each sync thread's queue.
     pub(crate) sync_queued: [AtomicBool; crate::SyncKind::ALL.len()],
     pub(crate) review_queued: AtomicBool,
@@ -127,6 +129,7 @@ impl Partition {
             source: Mutex::default(),
             lost_before: AtomicI64::new(0),
             traffic: crate::metrics::Traffic::of(&topic.name),
+            unreported: UnreportedBytes::default(),
             sync_queued: Default::default(),
             review_queued: AtomicBool::new(false),
             copied_in_epoch: AtomicI64::new(-1),

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
@@ -270,6 +271,7 @@ impl ReadSource {
         let size = result.batches.size();
         if self.reader == Reader::Consumer && size > 0 {
             self.partition.traffic.read(size, matches!(self.locality, Locality::OtherRack(_)));
+            self.partition.unreported.read.fetch_add(size as u64, Ordering::Relaxed);
         }
         Ok(result)
     }

@@ -26,6 +26,7 @@ impl Replicas {
     /// Measures the disk, and does the store's background work. Call it about twice a second.
     pub fn maintain(&self) -> Vec<StoreError> {
         self.space.review();
+        self.measure_loads();
         self.count_down_write_behind();
         // A failure is logged, and the next round tries again.
         let _ = self.review_set_aside();

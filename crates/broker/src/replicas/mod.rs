@@ -2,6 +2,7 @@
 //! does the simulator.
 
 mod confirmations;
+mod loads;
 mod maintenance;
 mod proposals;
 mod roles;
@@ -10,6 +11,8 @@ mod set_aside;
 mod syncing;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;
 mod writing;
 
 use std::collections::BTreeMap;
@@ -24,6 +27,8 @@ use anabranch_server::Reserve;
 use anabranch_server::clock::Clock;
 use parking_lot::{Mutex, RwLock};
 
+use self::loads::LoadReports;
+pub(crate) use self::loads::UnreportedBytes;
 use self::session::StoredVersions;
 use self::set_aside::SetAsideState;
 pub use self::syncing::SyncKind;
@@ -72,6 +77,8 @@ pub struct Replicas {
     full_disks: Mutex<Vec<NodeId>>,
     /// What health says of the logs that were offline at the last tick.
     offline_logs: Mutex<Vec<String>>,
+    /// Present while the metadata service asks for them.
+    load_reports: Mutex<Option<LoadReports>>,
     stored_versions: Mutex<StoredVersions>,
     partitions: RwLock<BTreeMap<PartitionId, Arc<Partition>>>,
     /// Held across a change of roles.
@@ -126,6 +133,7 @@ impl Replicas {
             clock,
             full_disks: Mutex::default(),
             offline_logs: Mutex::default(),
+            load_reports: Mutex::default(),
             stored_versions: Mutex::new(StoredVersions { durable: stored_version, ..Default::default() }),
             partitions: RwLock::default(),
             session: Mutex::new(Session { epoch: None, last_epoch: 0, live: false, has_strays: true }),

@@ -168,6 +168,8 @@ impl Replicas {
                     .ok()
                     // An image from before this session may be older than a move back.
                     .filter(|one| session.live && one.former_replicas.contains(&self.id))
+                    // With every present replica down, it may be the last copy.
+                    .filter(|one| one.leader.is_some())
             };
             let undone_from = image.deleted_topics.get(&id.topic).map(|deleted| deleted.version);
             let undone_from = undone_from.or_else(|| has_moved().map(|_| image.version + 1))?;

@@ -57,10 +57,14 @@ impl SessionListener for Replicas {
         request.problems.extend(problem);
         request.problems.extend_from_slice(&self.offline_logs.lock());
         request.problems.extend(self.remote.problems());
+        request.loads = self.load_reports.lock().as_mut().and_then(|reports| reports.unsent.take());
     }
 
     fn hear(&self, sent_ms: i64, response: &HeartbeatResponse) {
         self.leader_lease.renew(sent_ms);
+        let mut load_reports = self.load_reports.lock();
+        *load_reports = response.wants_loads.then(|| load_reports.take().unwrap_or_default());
+        drop(load_reports);
         let full_disks: Vec<_> = response.brokers_with_full_disks.iter().copied().map(NodeId).collect();
         let before = std::mem::replace(&mut *self.full_disks.lock(), full_disks.clone());
         if full_disks.contains(&self.id) && !before.contains(&self.id) {

@@ -136,7 +136,8 @@ impl Replicas {
         };
         let batches: Vec<_> = jobs.iter().map(|job| job.batch.clone()).collect();
         let results = partition.log.append(&batches, AppendContext { leader_epoch, now_ms, writer_epoch });
-        partition.traffic.appended(&batches, &results);
+        let bytes = partition.traffic.appended(&batches, &results);
+        partition.unreported.written.fetch_add(bytes, Ordering::Relaxed);
         let mut appended = Vec::with_capacity(jobs.len());
         for (job, result) in jobs.into_iter().zip(results) {
             match result {

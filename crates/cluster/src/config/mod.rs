@@ -17,7 +17,9 @@ use anabranch_api::{Error, ErrorCode, Result};
 use self::definition::{Definition, Owner};
 use self::kind::Kind;
 pub use self::kind::ValueType;
-pub use self::resolved::{BucketSettings, ClusterSettings, GroupConfig, LaneMode, TopicConfig};
+pub use self::resolved::{
+    AutoMoveSettings, BucketSettings, ClusterSettings, GroupConfig, LaneMode, TopicConfig,
+};
 use self::table::DEFINITIONS;
 pub use self::table::MAX_PARTITIONS_PER_TOPIC;
 use crate::{BucketUrl, Image};

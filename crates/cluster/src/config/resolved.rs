@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::{MirrorPhase, TopicMirror};
@@ -57,6 +58,17 @@ impl Image {
         }
     }
 
+    pub fn auto_move_settings(&self) -> AutoMoveSettings {
+        let layers = Layers::of_cluster(self);
+        let delay =
+            |switch, name| layers.get::<bool>(switch).then(|| Duration::from_millis(layers.get(name)));
+        AutoMoveSettings {
+            balance_delay: delay("auto.replica.balance.enable", "auto.replica.balance.delay.ms"),
+            rebuild_delay: delay("auto.replica.rebuild.enable", "auto.replica.rebuild.delay.ms"),
+            max_moves: layers.get("auto.replica.max.moves"),
+        }
+    }
+
     /// How fast this broker sends history to the replicas that reassignments are bringing.
     pub fn move_bytes_per_second(&self, broker: NodeId) -> u64 {
         Layers::of_broker(self, Some(broker)).get("leader.replication.throttled.rate")
@@ -108,6 +120,15 @@ pub struct BucketSettings {
     pub upload_interval_ms: i64,
     pub deleted_topic_retention_ms: i64,
     pub cache_bytes: u64,
+}
+
+/// The settings of the moves that the cluster makes by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AutoMoveSettings {
+    /// Each delay is absent if its kind of move is turned off.
+    pub balance_delay: Option<Duration>,
+    pub rebuild_delay: Option<Duration>,
+    pub max_moves: usize,
 }
 
 /// The lower of two limits, either of which may be none.

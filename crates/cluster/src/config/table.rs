@@ -107,6 +107,16 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("Whether a topic is created when a client first asks for it."),
     cluster("auto.leader.rebalance.enable", "true", Boolean)
         .doc("Whether leadership returns to each partition's preferred replica."),
+    cluster("auto.replica.balance.delay.ms", "300000", Long(0)).new_if(|_| true)
+        .doc("How long the cluster must have been healthy, with no broker starting, before a new broker is given its share."),
+    cluster("auto.replica.balance.enable", "true", Boolean).new_if(|_| true)
+        .doc("Whether a new broker is given its share of the existing replicas."),
+    cluster("auto.replica.max.moves", "20", Int(1, 1000)).new_if(|_| true)
+        .doc("How many partitions the cluster moves at a time for new brokers, and how many for a broker that is down."),
+    cluster("auto.replica.rebuild.delay.ms", "1800000", Long(1000)).new_if(|_| true)
+        .doc("How long a broker must have been the only one down before its replicas are rebuilt elsewhere."),
+    cluster("auto.replica.rebuild.enable", "true", Boolean).new_if(|_| true)
+        .doc("Whether the replicas of a broker that stays down are rebuilt on other brokers."),
     cluster("default.replication.factor", "-1", CountOrAutomatic)
         .doc("How many replicas a new topic gets. Unless it is set to other than -1, it is 3, or the number of brokers if that is less."),
     cluster("delete.topic.enable", "true", Boolean).new_if(|value| value == "false")

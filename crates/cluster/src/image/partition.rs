@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anabranch_api::internal::{BeforeRestore, Doubtful, LogEnd, PartitionInfo, Role};
+use anabranch_api::v1::MoveReason;
 use anabranch_api::{NodeId, TopicId};
 
 use super::Image;
@@ -27,6 +28,8 @@ pub struct Partition {
     pub successor: Option<NodeId>,
     pub unclean_leader_epoch: i32,
     pub rolled_back_replica: Option<NodeId>,
+    pub move_reason: MoveReason,
+    pub is_pinned: bool,
 }
 
 impl Partition {
@@ -122,6 +125,8 @@ impl Partition {
             successor: self.successor.map(|id| id.0),
             unclean_leader_epoch: self.unclean_leader_epoch,
             rolled_back_replica: self.rolled_back_replica.map(|id| id.0),
+            move_reason: self.move_reason.into(),
+            is_pinned: self.is_pinned,
         }
     }
 }
@@ -146,6 +151,8 @@ impl From<&PartitionInfo> for Partition {
             successor: info.successor.map(NodeId),
             unclean_leader_epoch: info.unclean_leader_epoch,
             rolled_back_replica: info.rolled_back_replica.map(NodeId),
+            move_reason: info.move_reason(),
+            is_pinned: info.is_pinned,
         }
     }
 }

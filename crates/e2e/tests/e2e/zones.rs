@@ -126,10 +126,11 @@ async fn under_a_twentieth_of_what_groups_read_crosses_a_zone_with_or_without_la
     }
 
     let served = async || {
-        let series = format!("anabranch_consumed_bytes_total{{topic=\"{TOPIC}\"}}");
+        let series = format!("consumed_bytes_total{{topic=\"{TOPIC}\"}}");
         total(&cluster, &BROKERS[..2], &series).await
     };
     let before = served().await;
+    assert!(before > 0.0);
     let line = "consume --topic orders --from-beginning --exit-at-end --command-property client.rack=north";
     assert_eq!(cli(&cluster, line).await.unwrap().lines().count(), written as usize);
     let start = Start { max_unacknowledged: written, ..Start::default() };
@@ -150,7 +151,7 @@ async fn a_consumer_goes_to_the_leader_while_its_follower_lags_and_once_that_rep
     received(&[&reader], next as usize + 10).await;
     cluster.network().heal(Held::AreLost);
     next = write_until_follower_serves(&cluster, &client, next + 10, has_read).await;
-    let crossed = format!("anabranch_cross_rack_consumed_bytes_total{{topic=\"{TOPIC}\"}}");
+    let crossed = format!("cross_rack_consumed_bytes_total{{topic=\"{TOPIC}\"}}");
     assert!(total(&cluster, &BROKERS, &crossed).await >= 10.0 * PADDING.len() as f64);
 
     cli(&cluster, "cluster move --topic orders --partition 0 --replicas 1,3").await.unwrap();

@@ -133,6 +133,7 @@ impl Gateway {
                 replicas: partition.target_replicas().map(|id| id.0).collect(),
                 adding_replicas: numbers(&partition.adding_replicas),
                 removing_replicas: numbers(&partition.removing_replicas),
+                reason: partition.move_reason.into(),
                 error: asked.err().map(Into::into),
                 ..Default::default()
             });

@@ -74,7 +74,10 @@ impl Gateway {
         }
         status.problems.extend(problems(&status));
         self.describe_bucket(&image, &mut status).await;
-        status.problems.extend(answers.into_values().flat_map(|(_, answer)| answer.node_problems));
+        for (_, answer) in answers.into_values() {
+            status.problems.extend(answer.node_problems);
+            status.automatic_moves.extend(answer.automatic_moves);
+        }
         status.healthy = status.problems.is_empty();
         Ok(status)
     }

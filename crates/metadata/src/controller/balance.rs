@@ -8,8 +8,10 @@ use std::collections::BTreeMap;
 use anabranch_api::{NodeId, Result, TopicId};
 use anabranch_cluster::{Image, PartitionId};
 
+use super::leaders::change_partition;
 use super::operations::Report;
-use super::{Draft, moves};
+use super::placement::keeps_rack_spread;
+use super::{Draft, auto_moves, moves};
 
 /// How often pairs of brokers are evened out, where not all can have their share.
 const MAX_PAIRWISE_ROUNDS: usize = 8;
@@ -37,6 +39,8 @@ struct Balancer<'a> {
 }
 
 pub(super) fn balance(draft: &mut Draft, report: &mut Report) -> Result<()> {
+    // The cluster's own balancing would undo some of this.
+    auto_moves::stop_balancing(draft);
     let image = draft.image().clone();
     let plan = |topic: &TopicId| {
         let partitions = image.topics[topic].partitions.iter();
@@ -54,8 +58,14 @@ pub(super) fn balance(draft: &mut Draft, report: &mut Report) -> Result<()> {
     }
     for Plan { topic, partitions } in plans {
         for ((index, present), (target, _)) in image.topics[&topic].indexed().zip(partitions) {
+            let id = PartitionId::new(topic, index);
+            if present.is_pinned && !present.is_moving() {
+                change_partition(draft, id, |partition| {
+                    partition.is_pinned = false;
+                    false
+                });
+            }
             if !present.target_replicas().eq(target.iter().copied()) {
-                let id = PartitionId::new(topic, index);
                 moves::start(draft, id, &target)?;
                 report.changed(draft.image(), id);
             }
@@ -144,13 +154,10 @@ impl Balancer<'_> {
         (least(in_topic), least(&self.in_cluster))
     }
 
-    /// A replica never goes to a rack that has more of its partition's others than the rack that it leaves.
     fn fits(&self, replicas: &[NodeId], from: NodeId, to: NodeId) -> bool {
-        let rack = |id: &NodeId| self.image.brokers.get(id)?.details.as_ref().map(|details| &details.rack);
-        let beside = |id| replicas.iter().filter(|other| **other != from && rack(other) == rack(&id)).count();
         match self.measure {
             Measure::Leaders => replicas.contains(&to),
-            Measure::Replicas => !replicas.contains(&to) && beside(to) <= beside(from),
+            Measure::Replicas => keeps_rack_spread(self.image, replicas, from, to),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{BrokerConfigs, Node, NodeKey};
+use anabranch_api::internal::{AutoMoveState, BrokerConfigs, Node, NodeKey};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::{Image, PartitionId};
 
@@ -38,7 +38,8 @@ impl Controller {
     pub(super) fn drain(&self, draft: &mut Draft, id: Option<i32>, report: &mut Report) -> Result<()> {
         let broker = known(draft.image(), id)?;
         let id = NodeId(broker.id);
-        draft.push(Kind::Node(Node { draining: true, ..Node::clone(&broker) }));
+        let auto_move_state = AutoMoveState::Unspecified.into();
+        draft.push(Kind::Node(Node { draining: true, auto_move_state, ..Node::clone(&broker) }));
         let image = draft.image().clone();
         let remaining = image.brokers.values().filter(|broker| !broker.draining).count();
         if remaining == 0 {
@@ -78,7 +79,14 @@ impl Controller {
         if !broker.draining {
             return Ok(());
         }
-        draft.push(Kind::Node(Node { draining: false, ..Node::clone(&broker) }));
+        // Otherwise a rebuild would take away what this gives back.
+        let is_left_alone = !broker.live && draft.image().cluster_version() >= 2;
+        let state = if is_left_alone { AutoMoveState::LeftAlone } else { AutoMoveState::Unspecified };
+        draft.push(Kind::Node(Node {
+            draining: false,
+            auto_move_state: state.into(),
+            ..Node::clone(&broker)
+        }));
         for key in self.replica_index.of(NodeId(broker.id)) {
             let image = draft.image();
             let leaving = &partition_at(draft.image(), key).removing_replicas;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::proposal::Change as Proposed;
 use anabranch_api::internal::{LogReport, ProposeRequest, Role};
+use anabranch_api::v1::MoveReason;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::image::Partition;
@@ -69,6 +70,9 @@ pub(super) fn change_partition(
         next.successor = None;
     }
     next.successor.take_if(|id| !next.in_sync_replicas.contains(id));
+    if !next.is_moving() {
+        next.move_reason = MoveReason::Unspecified;
+    }
     check_invariants(&before, &next);
     if ends_epoch || next != before {
         next.partition_epoch += 1;

@@ -5,6 +5,7 @@
 //! on. After an error it drops the draft.
 
 mod authentication;
+mod auto_moves;
 mod balance;
 mod brokers;
 mod bucket;
@@ -46,6 +47,7 @@ use anabranch_cluster::security::ADMIN;
 use anabranch_cluster::{Image, MAX_CLUSTER_VERSION};
 
 use self::authentication::AuthFlags;
+use self::auto_moves::AutoMoves;
 pub use self::draft::Draft;
 use self::group_lanes::Growths;
 use self::refused_topics::RefusedTopics;
@@ -85,6 +87,7 @@ pub struct Controller {
     auth_flags: AuthFlags,
     refused_topics: RefusedTopics,
     growths: Growths,
+    auto_moves: AutoMoves,
 }
 
 /// The outcome of a client's change.
@@ -107,11 +110,12 @@ impl Controller {
             auth_flags: AuthFlags::default(),
             refused_topics: RefusedTopics::default(),
             growths: Growths::default(),
+            auto_moves: AutoMoves::default(),
         }
     }
 
-    /// The periodic work: founds the cluster, fences nodes whose sessions have timed out, and finishes deletions
-    /// and growths.
+    /// The periodic work: founds the cluster, fences nodes whose sessions have timed out, finishes deletions and
+    /// growths, and starts automatic moves.
     pub fn tick(&mut self, draft: &mut Draft, now: Duration) -> Result<()> {
         self.replica_index.catch_up(draft.image());
         if draft.image().cluster.is_none() {
@@ -129,6 +133,12 @@ impl Controller {
         self.finish_deletions(draft);
         self.finish_growths(draft, now);
         self.reconcile_cluster(draft);
+        // Otherwise the replica index may be behind the draft.
+        if draft.version_so_far() == draft.image().version {
+            let Self { replica_index, reports, sessions, auto_moves, .. } = self;
+            let context = auto_moves::Context { replica_index, reports, now: sessions.awake(now) };
+            auto_moves.review(draft, &context);
+        }
         Ok(())
     }
 

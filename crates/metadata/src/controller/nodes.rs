@@ -14,7 +14,7 @@ use prost::Message;
 
 use super::leaders::Loss;
 use super::sessions::{Member, live};
-use super::{Controller, Draft, brokers, invalid, restore, rollbacks, shards};
+use super::{Controller, Draft, auto_moves, brokers, invalid, restore, rollbacks, shards};
 
 /// Ids that are given out start here, clear of those that people choose.
 pub(super) const FIRST_GIVEN_ID: i32 = 1_000_000;
@@ -61,7 +61,7 @@ impl Controller {
             None => Loss::Unknown,
         };
         let epoch = draft.version();
-        draft.push(Kind::Node(Node {
+        let node = Node {
             role: role.into(),
             id: id.0,
             epoch,
@@ -69,7 +69,9 @@ impl Controller {
             details: Some(details.clone()),
             draining: known.is_some_and(|known| known.draining),
             stored_version: known.map_or(0, |known| known.stored_version.min(request.stored_version())),
-        }));
+            ..Node::default()
+        };
+        draft.push(Kind::Node(auto_moves::on_registration(draft.image(), known.map(|known| &**known), node)));
         if role == Role::Broker {
             self.handle_broker_registered(draft, id, loss, &log_reports);
             if draft.image().is_restoring() {

@@ -12,6 +12,7 @@ use anabranch_cluster::image::{Partition, Topic};
 use anabranch_cluster::{Image, PartitionId};
 
 use super::leaders::change_partition;
+use super::moves::Origin;
 use super::{
     Altered, Controller, Draft, brokers, bucket_restore, check_request_id, invalid, moves, restore, unclean,
 };
@@ -223,14 +224,14 @@ fn move_one(draft: &mut Draft, request: &ReplicaMove, keep_factor: bool) -> Resu
             format!("broker {id} is drained; `anabranch cluster drain {id} --undo` lets it have replicas");
         return Err(Error::new(ErrorCode::InvalidPlacement, message));
     }
-    moves::start(draft, key, &target).map(|()| key)
+    moves::start_as(draft, key, &target, Origin::Operator).map(|()| key)
 }
 
 fn cancel(draft: &mut Draft, key: PartitionId) -> Result<()> {
     if !partition_at(draft.image(), key).is_moving() {
         return Err(Error::new(ErrorCode::NoMoveInProgress, "it is not moving"));
     }
-    moves::cancel(draft, key)
+    moves::cancel_as(draft, key, Origin::Operator)
 }
 
 /// Asks the leader to hand over, which it does once the preferred replica has every write.

@@ -86,6 +86,13 @@ impl ReplicaPlacer {
     }
 }
 
+/// Whether `to` may replace `from` among `replicas`: it is not one of them, and its rack has no more of the others.
+pub(super) fn keeps_rack_spread(image: &Image, replicas: &[NodeId], from: NodeId, to: NodeId) -> bool {
+    let others = || replicas.iter().filter(|other| **other != from);
+    let beside = |id| others().filter(|other| image.rack_of(**other) == image.rack_of(id)).count();
+    !replicas.contains(&to) && beside(to) <= beside(from)
+}
+
 /// Checks that a partition can have these replicas.
 pub(super) fn check_replicas(image: &Image, replicas: &[NodeId]) -> Result<()> {
     let fault = if let Some(id) = replicas.iter().find(|id| !image.brokers.contains_key(*id)) {

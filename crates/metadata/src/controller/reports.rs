@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anabranch_api::NodeId;
 use anabranch_api::internal::heartbeat_response::ClockVerdict;
 use anabranch_api::internal::{ClockReading, HeartbeatRequest, HeartbeatResponse, Node};
 use anabranch_cluster::Image;
@@ -68,6 +69,17 @@ impl Reports {
         let full = self.by_node.iter().filter(|(_, report)| report.disk_is_full);
         self.brokers_with_full_disks = full.map(|(member, _)| member.id.0).collect();
         self.consensus = self.compare_clocks(image);
+    }
+
+    pub(super) fn brokers_with_full_disks(&self) -> impl Iterator<Item = NodeId> {
+        self.brokers_with_full_disks.iter().copied().map(NodeId)
+    }
+
+    /// Each begins with its node's name.
+    pub(super) fn problems(&self) -> impl Iterator<Item = String> {
+        self.by_node.iter().flat_map(|(member, report)| {
+            report.problems.iter().map(move |problem| format!("{member}: {problem}"))
+        })
     }
 
     /// A broker that is down has a vote too, or the nodes on one machine with a wrong clock could be a majority. For
@@ -144,23 +156,23 @@ impl Controller {
             Consensus::NoMajority => Some(ClockVerdict::ClocksDisagree(true)),
             Consensus::LoneClock => Some(ClockVerdict::LoneClock(true)),
         };
+        let mut wants_loads = false;
         if let Some(node) = &request.node {
-            let HeartbeatRequest { epoch, disk_is_full, problems, .. } = request;
+            let HeartbeatRequest { epoch, disk_is_full, problems, loads, .. } = request;
+            wants_loads = self.auto_moves.hear(NodeId(node.id), loads);
             reports.by_node.insert(node.into(), Report { epoch, clock, disk_is_full, problems });
         }
         reports.own_clock = Some(Vote::new(own_clock, now));
         HeartbeatResponse {
             brokers_with_full_disks: reports.brokers_with_full_disks.clone(),
             clock_verdict,
+            wants_loads,
             ..Default::default()
         }
     }
 
     /// What the live nodes say is wrong with them.
     pub fn node_problems(&self) -> Vec<String> {
-        let problems = self.reports.by_node.iter().flat_map(|(member, report)| {
-            report.problems.iter().map(move |problem| format!("{member}: {problem}"))
-        });
-        problems.take(MAX_PROBLEMS_LISTED).collect()
+        self.reports.problems().take(MAX_PROBLEMS_LISTED).collect()
     }
 }

@@ -152,6 +152,7 @@ fn load_topic(draft: &mut Draft, saved: &Topic, jump: EpochJump) {
             rolled_back_replica: known.and_then(|known| known.rolled_back_replica),
             doubtful_replicas: old.replicas.iter().map(|id| (*id, None)).collect(),
             adding_replicas: old.removing_replicas.clone(),
+            is_pinned: known.is_some_and(|known| known.is_pinned),
             leader_epoch: jump.past(old.leader_epoch, given.map(|given| given.leader_epoch)),
             partition_epoch: jump.past(old.partition_epoch, given.map(|given| given.partition_epoch)),
             ..Partition::default()

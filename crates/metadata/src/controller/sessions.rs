@@ -74,7 +74,7 @@ impl Sessions {
         }
     }
 
-    fn awake(&self, now: Duration) -> Duration {
+    pub(super) fn awake(&self, now: Duration) -> Duration {
         self.awake_at_last_tick + now.saturating_sub(self.last_tick).min(2 * self.settings.tick_interval())
     }
 

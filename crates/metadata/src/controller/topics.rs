@@ -182,10 +182,15 @@ impl Controller {
         let partitions = &draft.image().topics[&id].partitions;
         let first = partitions.len() as i32;
         let mut placer = ReplicaPlacer::new(draft, replica_index, partitions);
+        let pinned =
+            first..first + if draft.image().cluster_version() >= 2 { chosen.len() as i32 } else { 0 };
         let placements =
             chosen.into_iter().chain(std::iter::repeat_with(|| placer.complete(Vec::new(), factor)));
         for (index, replicas) in (first..total).zip(placements) {
-            let partition = Partition::placed_on(replicas, draft.image());
+            let partition = Partition {
+                is_pinned: pinned.contains(&index),
+                ..Partition::placed_on(replicas, draft.image())
+            };
             draft.push(Kind::Partition(partition.to_info(id, index)));
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anabranch_api::v1::VersionRange;
 use anabranch_api::{Error, ErrorCode, NodeId, Result, internal as pb};
 use anabranch_cluster::{MAX_CLUSTER_VERSION, MIN_CLUSTER_VERSION};
-use openraft::ChangeMembers;
+use openraft::{ChangeMembers, Instant};
 
 use super::Node;
 use super::quorum::Quorum;
@@ -15,6 +15,9 @@ use super::types::{Membership, Store};
 
 /// It is below a broker's timeout. A change that takes longer goes on when the call is repeated.
 pub(super) const CHANGE_TIMEOUT: Duration = Duration::from_secs(7);
+
+/// Many heartbeats long.
+const SILENCE: Duration = Duration::from_secs(5);
 
 pub(super) const VERSIONS: VersionRange = VersionRange { min: MIN_CLUSTER_VERSION, max: MAX_CLUSTER_VERSION };
 
@@ -67,6 +70,15 @@ impl Node {
             non_members: self.quorum_of(&membership).non_members().iter().map(|id| *id as i32).collect(),
             ..Default::default()
         })
+    }
+
+    /// A node that has not answered this leader lately, if there is one.
+    pub(crate) fn silent_peer(&self) -> Option<NodeId> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        let mut peers = metrics.heartbeat.iter().flatten().filter(|(id, _)| **id != self.member.node_id);
+        let (id, _) = peers.find(|(_, heard_at)| heard_at.is_none_or(|at| at.elapsed() > SILENCE))?;
+        Some(NodeId(*id as i32))
     }
 
     /// The cluster versions that each metadata node can run at. All must answer.

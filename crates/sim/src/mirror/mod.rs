@@ -39,6 +39,8 @@ pub(crate) struct Mirror {
     checked: BTreeMap<usize, (Arc<Log>, Offset)>,
     /// Whether the source and the writer go on.
     is_busy: bool,
+    /// Whether an operator moves the partition now and then, to any brokers.
+    pub(crate) is_moved: bool,
     /// When the promotion is forced. Otherwise it comes once all is copied.
     forced_at_ms: Option<u64>,
     read_offset: Offset,
@@ -87,6 +89,7 @@ impl Mirror {
             copy: Copy::default(),
             checked: BTreeMap::new(),
             is_busy: true,
+            is_moved: true,
             forced_at_ms: net.random.bool().then(|| net.now_ms + net.random.u64(5000..25_000)),
             read_offset: Offset::ZERO,
             fetch: 0,
@@ -168,7 +171,7 @@ impl Mirror {
         if self.is_busy {
             self.source.change(net);
         }
-        if self.is_busy && net.happens(5) {
+        if self.is_busy && self.is_moved && net.happens(5) {
             let mut replicas = Vec::from_iter(0..metadata.image.brokers.len() as i32);
             net.random.shuffle(&mut replicas);
             replicas

@@ -1,5 +1,6 @@
 //! `anabranch cluster`, which shows a cluster and operates it.
 
+mod automatic;
 mod backup;
 mod changes;
 mod status;

@@ -7,6 +7,7 @@ use anabranch_client::{
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
+use super::automatic;
 use super::changes::{MAX_ROWS, excerpt};
 use crate::client::failure::Result;
 use crate::client::output::{Format, Table, joined, or_dash, printable};
@@ -14,7 +15,15 @@ use crate::client::output::{Format, Table, joined, or_dash, printable};
 pub(super) async fn show(client: &Client, output: Format) -> Result<()> {
     let (status, moves) = tokio::try_join!(client.cluster_status(), client.list_moves(PartitionScope::All))?;
     output.print(
-        [summary(&status), bucket(&status), nodes(&status), ailments(&status), moving(&moves)].concat(),
+        [
+            summary(&status),
+            bucket(&status),
+            nodes(&status),
+            ailments(&status),
+            automatic::text(&status.automatic_moves),
+            moving(&moves),
+        ]
+        .concat(),
         to_json(&status, &moves),
     )
 }
@@ -131,7 +140,9 @@ fn moving(moves: &Moves) -> String {
     if moves.count == 0 {
         return String::new();
     }
-    let mut table = Table::new(&["MOVING", "TO", "ADDING", "REMOVING", "COPIED"]).narrow();
+    let is_automatic = |one: &MoveProgress| automatic::reason(one.reason()).is_some();
+    let table = Table::new(&["MOVING", "TO", "ADDING", "REMOVING", "COPIED", "REASON"]).narrow();
+    let mut table = table.only_if(moves.moves.iter().any(is_automatic), &["REASON"]);
     for one in moves.moves.iter().take(MAX_ROWS) {
         let list = |ids: &[i32]| or_dash(Some(joined(ids, ",")));
         let progress = one
@@ -145,6 +156,7 @@ fn moving(moves: &Moves) -> String {
             &list(&one.adding_replicas),
             &list(&one.removing_replicas),
             &progress,
+            &or_dash(automatic::reason(one.reason())),
         ]);
     }
     format!("\n{}", excerpt(&table, moves.moves.len(), moves.count))
@@ -206,6 +218,7 @@ fn to_json(status: &ClusterStatus, moves: &Moves) -> Value {
         "offline": status.offline.as_ref().map(ailing_json),
         "below_minimum": status.below_minimum.as_ref().map(ailing_json),
         "under_replicated": status.under_replicated.as_ref().map(ailing_json),
+        "automatic_moves": status.automatic_moves.iter().map(automatic::to_json).collect::<Value>(),
         "moving": { "count": moves.count, "partitions": moves.moves.iter().map(move_json).collect::<Value>() },
     })
 }
@@ -230,6 +243,7 @@ fn move_json(one: &MoveProgress) -> Value {
         "replicas": one.replicas,
         "adding_replicas": one.adding_replicas,
         "removing_replicas": one.removing_replicas,
+        "reason": automatic::reason(one.reason()),
         "copied_bytes": one.copied_bytes,
         "total_bytes": one.total_bytes,
         "error": one.error.as_ref().map(|error| &error.message),

@@ -1,6 +1,7 @@
 //! The web console, over plain HTTP. `crates/console/browser` has what needs a browser.
 
 mod access;
+mod auto_moves;
 mod forms;
 mod groups;
 mod mirrors;

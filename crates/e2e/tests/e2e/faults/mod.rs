@@ -1,6 +1,8 @@
 //! A cluster of real processes under load, through faults that a seed chooses. `docs/internals/testing.md` describes it.
 
 #[cfg(feature = "faults")]
+mod auto_moves;
+#[cfg(feature = "faults")]
 mod bucket;
 mod damage;
 pub(crate) mod disks;

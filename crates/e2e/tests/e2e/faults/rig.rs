@@ -38,6 +38,8 @@ pub(super) struct Setup {
     /// The release that founds the cluster, if not this one.
     pub(super) binary: Option<PathBuf>,
     pub(super) variables: Vec<(String, String)>,
+    /// The last broker is left for the test to start.
+    pub(super) has_spare_broker: bool,
 }
 
 pub(super) struct Rig {
@@ -65,7 +67,9 @@ impl Rig {
     pub(super) async fn start(setup: Setup) -> Self {
         let builder = cluster().metadata_nodes(3).brokers(BROKERS).coordinators(2).variables(setup.variables);
         let builder = builder.racks(&RACKS).coordinator_flags(&["--initial-rebalance-delay-ms", "0"]);
-        let mut cluster = builder.proxied(Self::KAFKA_SITE).keep_evidence().prepare();
+        let spare_brokers = u32::from(setup.has_spare_broker);
+        let mut cluster =
+            builder.spare_brokers(spare_brokers).proxied(Self::KAFKA_SITE).keep_evidence().prepare();
         let small_disks = setup.small_disks.into_iter();
         let small_disks = small_disks.map(|node| (node, SmallDisk::mount(&cluster.data_dir(node)))).collect();
         let thin_disks = setup.thin_disks.into_iter();
@@ -75,7 +79,7 @@ impl Rig {
         }
         cluster.start_all().await;
         let mut admins = Vec::new();
-        for broker in 1..=BROKERS {
+        for broker in 1..=BROKERS - spare_brokers {
             admins.push(connect(cluster.broker_address(broker)).await);
         }
         let ledger = Arc::new(Ledger::new());
@@ -86,7 +90,7 @@ impl Rig {
             small_disks,
             thin_disks,
             cluster,
-            down: Default::default(),
+            down: BTreeSet::from_iter(setup.has_spare_broker.then_some(Node::Broker(BROKERS))),
             admins,
             topics: Default::default(),
             tiered_topics: Vec::new(),

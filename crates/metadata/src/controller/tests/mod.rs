@@ -1,6 +1,7 @@
 //! The controller in virtual time.
 
 mod authentication;
+mod auto_moves;
 mod bucket;
 mod group_lanes;
 mod mirrors;

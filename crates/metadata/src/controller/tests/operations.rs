@@ -41,13 +41,13 @@ impl Cluster {
         self.register(request).unwrap();
     }
 
-    fn create_replicated(&mut self, name: &str, partitions: i32, factor: i32) {
+    pub(super) fn create_replicated(&mut self, name: &str, partitions: i32, factor: i32) {
         self.create(CreateTopicRequest { replication_factor: Some(factor), ..topic(name, partitions) })
             .unwrap();
     }
 
     /// Each partition's replicas once its move is done, for the topics whose names start with `prefix`.
-    fn targets(&self, prefix: &str) -> Vec<Vec<i32>> {
+    pub(super) fn targets(&self, prefix: &str) -> Vec<Vec<i32>> {
         let topics = self.image.topics.values().filter(|topic| topic.name.starts_with(prefix));
         topics
             .flat_map(|topic| topic.partitions.iter())
