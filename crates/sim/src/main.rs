@@ -101,11 +101,12 @@ mod tests {
     use super::*;
     use crate::cases::Case;
 
-    fn passes(seeds: std::ops::Range<u64>) {
+    fn passes(seeds: std::ops::Range<u64>) -> Summary {
         let total: Summary = seeds.map(|seed| run(seed, false, true)).sum();
         assert!(!total.transactions.contains(&0), "{total}");
         assert!(total.records_read > 0 && total.mirrored_records > 0, "{total}");
         assert!(total.faults > 0 && total.elections > 0 && total.batches > 0 && total.commits > 0, "{total}");
+        total
     }
 
     #[test]
@@ -115,13 +116,16 @@ mod tests {
 
     #[test]
     fn the_next_seeds_keep_every_guarantee() {
-        passes(8..16);
+        let reached = passes(8..16).reached;
+        assert!(
+            reached.contains(Case::HistoryReadFromFollower) && reached.contains(Case::BalanceInterrupted)
+        );
     }
 
     /// After a change to the simulator, a long run prints the first seed that reaches each case.
     #[test]
     fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
-        let pinned: [(u64, &[Case]); 13] = [
+        let pinned: [(u64, &[Case]); 14] = [
             (
                 0,
                 &[
@@ -144,6 +148,7 @@ mod tests {
             (11, &[Case::EmptyFollowerInSync]),
             (31, &[Case::FullLeaderHandedOver]),
             (40, &[Case::RunningSnapshotCountedOn]),
+            (93, &[Case::RebuildInterrupted, Case::LaneReadFromFollower, Case::ReaderSentBack]),
             (111, &[Case::LeaderConfirmedByPeers]),
             (824, &[Case::CutAfterCleanStop]),
         ];
