@@ -39,6 +39,9 @@ pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "
 #[doc(hidden)]
 pub const REDRIVE_GROUP_PREFIX: &str = "redrive.";
 
+/// The internal topic that holds the audit trail, as one JSON object to a record.
+pub const AUDIT_TOPIC: &str = "__anabranch_audit";
+
 /// Begins the metadata of a redrive's commit, which says which letters past the committed offset have been sent.
 #[doc(hidden)]
 pub const REDRIVE_METADATA_PREFIX: &str = "redrive/";

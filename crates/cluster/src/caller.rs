@@ -1,5 +1,7 @@
 //! Who is asking. A client listener decides it, and forwarded calls carry it to the internal port.
 
+use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,7 +10,7 @@ use crate::security::USER_PREFIX;
 const ANONYMOUS: &str = "User:ANONYMOUS";
 const MAX_CLIENT_ID_CHARS: usize = 255;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
 pub struct Caller {
     pub principal: Arc<str>,
     /// The `Group:` principals of its token, in order.
@@ -17,6 +19,22 @@ pub struct Caller {
     pub client_id: Arc<str>,
     pub address: IpAddr,
     pub proof: Proof,
+    /// The Kafka API or gRPC method that it is calling, for the audit trail. It is no part of who the caller is.
+    pub api: Cow<'static, str>,
+}
+
+impl PartialEq for Caller {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Caller {}
+
+impl Hash for Caller {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
 }
 
 /// Why a caller is believed, and so whether ACLs bind it.
@@ -46,7 +64,12 @@ impl Caller {
             client_id,
             address,
             proof: Proof::NotNeeded,
+            api: "".into(),
         }
+    }
+
+    fn identity(&self) -> (&str, &[String], &str, IpAddr, Proof) {
+        (&self.principal, &self.groups, &self.client_id, self.address, self.proof)
     }
 
     pub fn relabel(&mut self, label: &[u8]) {

@@ -7,6 +7,9 @@ pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 /// The internal topic that holds transactions.
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
+/// The internal topic that holds the audit trail.
+pub use anabranch_api::AUDIT_TOPIC;
+
 /// Topics with this prefix are never created on first use, or a consumer that starts early would take the name.
 pub const LANE_PREFIX: &str = "lanes.";
 
@@ -21,7 +24,7 @@ const MAX_TOPIC_BYTES: usize = 249;
 const MAX_LABEL_BYTES: usize = i16::MAX as usize;
 
 pub fn is_internal_topic(name: &str) -> bool {
-    name == OFFSETS_TOPIC || name == TRANSACTIONS_TOPIC
+    name == OFFSETS_TOPIC || name == TRANSACTIONS_TOPIC || name == AUDIT_TOPIC
 }
 
 /// Kafka's rule for topic names.

@@ -137,6 +137,7 @@ pub fn routes(config: Config) -> Router {
         .route("/acls/delete", get(access::acls::delete_form).post(access::acls::delete))
         .route("/quotas", get(access::quotas::list))
         .route("/quotas/set", get(access::quotas::form).post(access::quotas::set))
+        .route("/audit", get(access::audit::list))
         .route_layer(from_fn(login::check_credential))
         .route_layer(from_fn_with_state(console.clone(), login::admit))
         .route("/", get(async || Redirect::to("/groups")))

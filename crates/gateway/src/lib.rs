@@ -6,6 +6,7 @@
 //! - `grpc` is the public gRPC API over those, and [`ClientPort`] serves it beside Kafka's protocol.
 
 pub mod admission;
+mod audit;
 mod client_port;
 pub mod fetch;
 mod grpc;

@@ -8,6 +8,7 @@ use anabranch_cluster::image::Topic;
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image, PartitionId};
 use anabranch_record::LeaderEpoch;
+use anabranch_server::audit::AuditTrail;
 
 use crate::Gateway;
 use crate::ops::{may_describe, refusal_without_name};
@@ -62,6 +63,7 @@ pub(crate) struct PartitionCheck<'a> {
     operation: Operation,
     leader_check: LeaderCheck,
     broker: NodeId,
+    audit_trail: Arc<AuditTrail>,
 }
 
 impl<'a> PartitionCheck<'a> {
@@ -71,7 +73,15 @@ impl<'a> PartitionCheck<'a> {
         operation: Operation,
         leader_check: LeaderCheck,
     ) -> Self {
-        Self { image: gateway.image(), caller, operation, leader_check, broker: gateway.broker_id() }
+        let audit_trail = gateway.admission.audit_trail.clone();
+        Self {
+            image: gateway.image(),
+            caller,
+            operation,
+            leader_check,
+            broker: gateway.broker_id(),
+            audit_trail,
+        }
     }
 
     /// Both checks.
@@ -96,8 +106,9 @@ impl<'a> PartitionCheck<'a> {
     }
 
     fn authorize(&self, topic: &str) -> Result<(), Rejection> {
-        let is_allowed = self.image.allows(self.caller, self.operation, Resource::Topic(topic));
-        if is_allowed { Ok(()) } else { Err(Rejection::TopicAuthorizationFailed) }
+        let authorized =
+            self.audit_trail.authorize(&self.image, self.caller, self.operation, Resource::Topic(topic));
+        authorized.or(Err(Rejection::TopicAuthorizationFailed))
     }
 
     fn with_id(&self, id: TopicId) -> Result<&Topic, Rejection> {

@@ -33,6 +33,7 @@ pub(crate) enum Serve {
 #[derive(Debug)]
 pub(crate) struct Api {
     pub(crate) key: ApiKey,
+    pub(crate) name: &'static str,
     pub(crate) versions: RangeInclusive<i16>,
     pub(crate) shape: &'static [Shape],
     pub(crate) serve: Serve,
@@ -54,6 +55,7 @@ macro_rules! api {
     ($key:ident, $request:ty, $versions:expr, $shape:expr, serve: $serve:expr) => {
         $crate::apis::Api {
             key: kafka_protocol::messages::ApiKey::$key,
+            name: stringify!($key),
             versions: $versions,
             shape: $shape,
             serve: $serve,

@@ -65,8 +65,8 @@ impl Call {
         name: &str,
         operation: Operation,
     ) -> Result<(), ResponseError> {
-        let allowed = image.allows(&self.caller, operation, Resource::Topic(name));
-        if allowed { Ok(()) } else { Err(ResponseError::TopicAuthorizationFailed) }
+        let authorized = self.gateway.authorize_in(image, &self.caller, operation, Resource::Topic(name));
+        authorized.or(Err(ResponseError::TopicAuthorizationFailed))
     }
 
     pub(crate) fn check_cluster(&self, operation: Operation) -> Result<(), Refusal> {

@@ -120,7 +120,7 @@ async fn metadata(call: &Call, request: MetadataRequest) -> MetadataResponse {
 /// The topics that the caller may know of, in order of name.
 fn visible<'a>(call: &'a Call, image: &'a Image) -> impl Iterator<Item = &'a Topic> {
     let topics = image.topic_ids.values().map(|id| &*image.topics[id]);
-    topics.filter(|topic| call.check_topic(image, &topic.name, Operation::Describe).is_ok())
+    topics.filter(|topic| image.allows(&call.caller, Operation::Describe, Resource::Topic(&topic.name)))
 }
 
 fn cluster_operations(call: &Call, image: &Image) -> i32 {

@@ -84,6 +84,9 @@ pub(crate) async fn serve(
             return Some(LoggedIn { incoming, outgoing, opening, user: connection.call.caller });
         }
         Ok(()) | Err(Fault::LoginRefused) => {}
+        Err(fault @ (Fault::Unauthenticated(_) | Fault::Refused(_))) => {
+            connection.admission.audit_trail.record_failed_login(&connection.call.caller, &fault.to_string());
+        }
         Err(Fault::Io(error)) => tracing::debug!(%peer, ?client_id, "a connection failed: {error}"),
         Err(fault) => tracing::warn!(%peer, ?client_id, "closed a connection: {fault}"),
     }
@@ -173,6 +176,7 @@ impl Connection {
         };
         self.identify(&request.client_id);
         self.call.version = request.version;
+        self.call.caller.api = request.api.name.into();
         let header = request.header;
         let _timer = crate::metrics::time(request.api.key);
         match request.api.serve {

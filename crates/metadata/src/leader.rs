@@ -134,6 +134,7 @@ impl Leadership {
             self.controller.lock().committed(&before, &delta);
             self.progress.send_replace(());
             log_sessions(&delta);
+            log_audit_records(&delta);
             log_unclean_elections(&before, &delta);
         }
         Ok(reply)
@@ -219,6 +220,14 @@ fn log_sessions(delta: &Delta) {
             _ => continue,
         };
         tracing::info!("{name} {event}");
+    }
+}
+
+fn log_audit_records(delta: &Delta) {
+    for change in &delta.changes {
+        if let Some(Kind::AuditRecord(record)) = &change.change {
+            anabranch_server::audit::log(record);
+        }
     }
 }
 

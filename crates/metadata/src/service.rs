@@ -10,8 +10,9 @@ use anabranch_api::internal::{
     BackUpResponse, Backup, DescribeNodeRequest, DescribeNodeResponse, EditBucketRequest, EditBucketResponse,
     HeartbeatRequest, HeartbeatResponse, ImagePosition, LatestVersionRequest, LatestVersionResponse,
     OperateRequest, OperateResponse, ProposeRequest, ProposeResponse, RegisterRequest, RegisterResponse,
-    ReplaceNodeRequest, ReplaceNodeResponse, ResizeQuorumRequest, ResizeQuorumResponse, SetVersionRequest,
-    SetVersionResponse, ShowLanesRequest, ShowLanesResponse, WatchRequest, WatchResponse,
+    RemoveAuditRecordsRequest, RemoveAuditRecordsResponse, ReplaceNodeRequest, ReplaceNodeResponse,
+    ResizeQuorumRequest, ResizeQuorumResponse, SetVersionRequest, SetVersionResponse, ShowLanesRequest,
+    ShowLanesResponse, WatchRequest, WatchResponse,
 };
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use bytes::Bytes;
@@ -189,6 +190,17 @@ impl MetadataService for Service {
         ))
     }
 
+    async fn remove_audit_records(
+        &self,
+        request: Request<RemoveAuditRecordsRequest>,
+    ) -> Reply<RemoveAuditRecordsResponse> {
+        let id = request.into_inner().through_id;
+        let leadership = self.leadership()?;
+        Ok(Response::new(
+            leadership.submit(|controller, draft| Ok(controller.remove_audit_records(draft, id))).await?,
+        ))
+    }
+
     async fn operate(&self, request: Request<OperateRequest>) -> Reply<OperateResponse> {
         let request = request.into_inner();
         let leadership = self.leadership()?;
@@ -201,11 +213,11 @@ impl MetadataService for Service {
     }
 
     async fn set_version(&self, request: Request<SetVersionRequest>) -> Reply<SetVersionResponse> {
-        let wanted = request.into_inner().cluster_version;
+        let SetVersionRequest { cluster_version: wanted, audit_records } = request.into_inner();
         let leadership = self.leadership()?;
         let ranges = self.node.version_ranges().await?;
         let version = leadership
-            .submit(move |controller, draft| controller.raise_version(draft, wanted, &ranges))
+            .submit(move |controller, draft| controller.raise_version(draft, wanted, &ranges, audit_records))
             .await?;
         leadership.applied_everywhere(version).await?;
         Ok(Response::new(SetVersionResponse { version }))

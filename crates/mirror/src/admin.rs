@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anabranch_api::internal::mirror_edit::Edit;
-use anabranch_api::internal::{MirrorDefinition, MirrorEdit, MirrorInfo};
+use anabranch_api::internal::{AuditRecord, MirrorDefinition, MirrorEdit, MirrorInfo};
 use anabranch_api::{Error, ErrorCode, Result, v1};
 use anabranch_cluster::image::Mirror;
 use anabranch_server::unique_id;
@@ -16,8 +16,13 @@ use crate::status::summary;
 /// How long a call that creates or alters a mirror goes on to create its topics. The supervisor does the rest.
 const FIRST_FOLLOW_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A change is committed with its `audit_records`.
 impl Mirrors {
-    pub async fn create(&self, request: v1::CreateMirrorRequest) -> Result<v1::Mirror> {
+    pub async fn create(
+        &self,
+        request: v1::CreateMirrorRequest,
+        audit_records: Vec<AuditRecord>,
+    ) -> Result<v1::Mirror> {
         let v1::CreateMirrorRequest { name, source, settings, request_id } = request;
         let image = self.cluster.image();
         if !image.completed_requests.contains(&request_id) {
@@ -33,12 +38,18 @@ impl Mirrors {
             let MirrorInfo { source, settings, .. } = mirror.info;
             let edit = Some(Edit::Create(MirrorDefinition { source, settings }));
             let request_id = id_or_new(request_id);
-            self.cluster.edit(MirrorEdit { request_id, name: name.clone(), source_cluster_id, edit }).await?;
+            self.cluster
+                .edit(MirrorEdit { request_id, name: name.clone(), source_cluster_id, edit }, audit_records)
+                .await?;
         }
         self.follow_at_once(&name).await
     }
 
-    pub async fn alter(&self, request: v1::AlterMirrorRequest) -> Result<v1::Mirror> {
+    pub async fn alter(
+        &self,
+        request: v1::AlterMirrorRequest,
+        audit_records: Vec<AuditRecord>,
+    ) -> Result<v1::Mirror> {
         let v1::AlterMirrorRequest { name, source, settings } = request;
         let image = self.cluster.image();
         let changes = settings.clone().unwrap_or_default();
@@ -48,7 +59,9 @@ impl Mirrors {
         if needs_source {
             probe(&image, &altered).await?;
         }
-        self.link(&name)?.edit(Edit::Alter(MirrorDefinition { source, settings })).await?;
+        self.link(&name)?
+            .edit_for_operator(Edit::Alter(MirrorDefinition { source, settings }), audit_records)
+            .await?;
         if needs_source { self.follow_at_once(&name).await } else { self.summary(&name) }
     }
 
@@ -79,27 +92,38 @@ impl Mirrors {
         self.link(&request.name)?.describe(request.with_partitions).await
     }
 
-    pub async fn pause(&self, name: &str) -> Result<()> {
-        self.link(name)?.edit(Edit::Pause(true)).await
+    pub async fn pause(&self, name: &str, audit_records: Vec<AuditRecord>) -> Result<()> {
+        self.link(name)?.edit_for_operator(Edit::Pause(true), audit_records).await
     }
 
-    pub async fn resume(&self, name: &str) -> Result<()> {
-        self.link(name)?.edit(Edit::Resume(self.cluster.broker.now_ms())).await
+    pub async fn resume(&self, name: &str, audit_records: Vec<AuditRecord>) -> Result<()> {
+        self.link(name)?.edit_for_operator(Edit::Resume(self.cluster.broker.now_ms()), audit_records).await
     }
 
-    pub async fn promote(&self, request: &v1::PromoteMirrorRequest) -> Result<v1::PromoteMirrorResponse> {
-        self.link(&request.name)?.promote(request).await
+    pub async fn promote(
+        &self,
+        request: &v1::PromoteMirrorRequest,
+        audit_records: Vec<AuditRecord>,
+    ) -> Result<v1::PromoteMirrorResponse> {
+        self.link(&request.name)?.promote(request, audit_records).await
     }
 
     pub async fn return_group(&self, request: &v1::ReturnGroupRequest) -> Result<v1::ReturnGroupResponse> {
         self.link(&request.name)?.return_group(&request.group).await
     }
 
-    pub async fn delete(&self, request: v1::DeleteMirrorRequest) -> Result<()> {
+    pub async fn delete(
+        &self,
+        request: v1::DeleteMirrorRequest,
+        audit_records: Vec<AuditRecord>,
+    ) -> Result<()> {
         let v1::DeleteMirrorRequest { name, delete_topics, request_id } = request;
         let edit = Some(Edit::Delete(delete_topics));
         self.cluster
-            .edit(MirrorEdit { request_id: id_or_new(request_id), name, edit, ..MirrorEdit::default() })
+            .edit(
+                MirrorEdit { request_id: id_or_new(request_id), name, edit, ..MirrorEdit::default() },
+                audit_records,
+            )
             .await
     }
 }

@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use anabranch_api::internal::alter_request::Request;
 use anabranch_api::internal::mirror_edit::Edit;
-use anabranch_api::internal::{AlterRequest, MirrorEdit};
+use anabranch_api::internal::{AlterRequest, AuditRecord, MirrorEdit};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_broker::Broker;
 use anabranch_cluster::Image;
@@ -126,8 +126,9 @@ impl Cluster {
     }
 
     /// Has the metadata service change a mirror, and waits until this broker has acted on that.
-    async fn edit(&self, edit: MirrorEdit) -> Result<()> {
-        let request = &AlterRequest { request: Some(Request::EditMirror(edit)), is_automatic: false };
+    async fn edit(&self, edit: MirrorEdit, audit_records: Vec<AuditRecord>) -> Result<()> {
+        let request =
+            &AlterRequest { request: Some(Request::EditMirror(edit)), is_automatic: false, audit_records };
         let altered =
             self.metadata.call(METADATA_TIMEOUT, |mut stub| async move { stub.alter(request.clone()).await });
         let shown = timeout(METADATA_TIMEOUT, self.broker.image_at(altered.await?.version)).await;
@@ -145,7 +146,12 @@ impl Link {
         Ok((image, mirror))
     }
 
+    /// For a change that follows from the source.
     async fn edit(&self, edit: Edit) -> Result<()> {
+        self.edit_for_operator(edit, Vec::new()).await
+    }
+
+    async fn edit_for_operator(&self, edit: Edit, audit_records: Vec<AuditRecord>) -> Result<()> {
         let source_cluster_id = self.source.cluster_id().to_owned();
         let edit = MirrorEdit {
             name: self.name.clone(),
@@ -153,7 +159,7 @@ impl Link {
             edit: Some(edit),
             request_id: String::new(),
         };
-        self.cluster.edit(edit).await
+        self.cluster.edit(edit, audit_records).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anabranch_api::internal::mirror_edit::Edit;
-use anabranch_api::internal::{MirrorProgress, PromoteTopic, SealTopics};
+use anabranch_api::internal::{AuditRecord, MirrorProgress, PromoteTopic, SealTopics};
 use anabranch_api::v1::{MirroredPartition, PromoteMirrorRequest, PromoteMirrorResponse};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::image::Topic;
@@ -90,7 +90,11 @@ impl Obstacles {
 }
 
 impl Link {
-    pub(crate) async fn promote(&self, request: &PromoteMirrorRequest) -> Result<PromoteMirrorResponse> {
+    pub(crate) async fn promote(
+        &self,
+        request: &PromoteMirrorRequest,
+        audit_records: Vec<AuditRecord>,
+    ) -> Result<PromoteMirrorResponse> {
         let is_whole = request.topics.is_empty();
         let pattern = Pattern::for_topics(if is_whole { ".*" } else { &request.topics })?;
         let chosen = |image: &Image| -> Vec<_> {
@@ -131,7 +135,11 @@ impl Link {
             };
             if waits_for.is_empty() {
                 let topic_ids = topics.iter().map(|topic| topic.id.to_bytes()).collect();
-                self.edit(Edit::Seal(SealTopics { topic_ids, promotes_mirror: is_whole })).await?;
+                self.edit_for_operator(
+                    Edit::Seal(SealTopics { topic_ids, promotes_mirror: is_whole }),
+                    audit_records,
+                )
+                .await?;
             }
         }
         if waits_for.is_empty() {

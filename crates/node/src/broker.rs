@@ -149,11 +149,12 @@ pub async fn start_broker(
             running.spawn(port.clone().serve(socket, stop.clone()));
         }
     }
-    running.spawn_until_shutdown(gateway.keep_producer_ids());
+    running.spawn_until_shutdown(gateway.clone().keep_producer_ids());
 
     let mut whole = Running::new(shutdown.clone());
     whole.spawn(async move {
         if stop.run_until_cancelled(shutdown.cancelled()).await.is_some() {
+            gateway.flush_audit_trail().await;
             broker.hand_over().await;
         }
         stop.cancel();

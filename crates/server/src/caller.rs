@@ -1,5 +1,6 @@
 //! The headers that carry a caller from a client port to another service's internal port.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ pub trait GrpcCaller: Sized {
     fn of<T>(request: &Request<T>) -> Self;
 
     /// A client on its own connection. Of its headers, only the client id counts.
-    fn connected(peer: IpAddr, headers: &HeaderMap) -> Self;
+    fn connected(peer: IpAddr, headers: &HeaderMap, path: &str) -> Self;
 
     /// The headers that carry this caller to an internal port.
     fn metadata(&self) -> MetadataMap;
@@ -38,9 +39,9 @@ impl GrpcCaller for Caller {
         request.extensions().get::<Self>().expect("the listener gives every request a caller").clone()
     }
 
-    fn connected(peer: IpAddr, headers: &HeaderMap) -> Self {
+    fn connected(peer: IpAddr, headers: &HeaderMap, path: &str) -> Self {
         let label = headers.get(CLIENT_ID_HEADER).or_else(|| headers.get(http::header::USER_AGENT));
-        Self::anonymous(peer, label.map_or(&[], |value| value.as_bytes()))
+        Self { api: method_of(path), ..Self::anonymous(peer, label.map_or(&[], |value| value.as_bytes())) }
     }
 
     fn metadata(&self) -> MetadataMap {
@@ -59,7 +60,7 @@ impl GrpcCaller for Caller {
 }
 
 /// The caller that another service wrote into a request with [`GrpcCaller::metadata`].
-pub(crate) fn forwarded(headers: &HeaderMap) -> Option<Caller> {
+pub(crate) fn forwarded(headers: &HeaderMap, path: &str) -> Option<Caller> {
     let address = headers.get(ADDRESS_HEADER)?.to_str().ok()?.parse().ok()?;
     let metadata = MetadataMap::from_headers(headers.clone());
     let text =
@@ -73,7 +74,12 @@ pub(crate) fn forwarded(headers: &HeaderMap) -> Option<Caller> {
         client_id: text(LABEL_HEADER)?,
         address,
         proof,
+        api: method_of(path),
     })
+}
+
+fn method_of(path: &str) -> Cow<'static, str> {
+    path.rsplit('/').next().unwrap_or_default().to_owned().into()
 }
 
 fn encode_proof(proof: Proof) -> String {
@@ -104,12 +110,12 @@ mod tests {
         let proof = Proof::Password { created_version: 7 };
         let caller = Caller::anonymous([127, 0, 0, 9].into(), b"app").proved("zoë", proof);
         let headers = caller.metadata().into_headers();
-        assert_eq!(forwarded(&headers), Some(caller.clone()));
+        assert_eq!(forwarded(&headers, ""), Some(caller.clone()));
         let holder = caller.with_token("zoë", ["Group:/a b".into(), "Group:Group:ë".into()].into());
-        assert_eq!(forwarded(&holder.metadata().into_headers()), Some(holder));
+        assert_eq!(forwarded(&holder.metadata().into_headers(), ""), Some(holder));
 
         let peer = IpAddr::from([127, 0, 0, 1]);
-        let direct = Caller::connected(peer, &headers);
+        let direct = Caller::connected(peer, &headers, "");
         assert_eq!((&*direct.principal, direct.address), ("User:ANONYMOUS", peer));
     }
 }

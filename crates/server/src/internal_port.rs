@@ -37,7 +37,8 @@ pub async fn serve_internal_port(
 async fn serve(socket: TcpStream, connection: Connection, routes: Routes) {
     let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
     let tls = tls::INTERNAL.get().map(AsRef::as_ref);
-    let Some((opened, opening)) = connection.open(socket, tls, deadline).await else { return };
+    let refused = |cause: &str| tracing::warn!(peer = %connection.peer, "{cause}");
+    let Some((opened, opening)) = connection.open(socket, tls, deadline, refused).await else { return };
     let Opened { incoming, outgoing, lacks_tls, .. } = opened;
     let incoming = io::Cursor::new(opening).chain(incoming);
     let calls = InternalCalls { peer: connection.peer.ip(), lacks_tls, routes };
@@ -71,7 +72,9 @@ impl Service<http::Request<Incoming>> for InternalCalls {
             return Box::pin(std::future::ready(Ok(Status::from(needs_tls()).into_http())));
         }
         let headers = request.headers();
-        let caller = caller::forwarded(headers).unwrap_or_else(|| Caller::connected(self.peer, headers));
+        let path = request.uri().path();
+        let caller =
+            caller::forwarded(headers, path).unwrap_or_else(|| Caller::connected(self.peer, headers, path));
         request.extensions_mut().insert(caller);
         Box::pin(self.routes.clone().oneshot(request.map(Body::new)))
     }

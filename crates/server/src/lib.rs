@@ -1,6 +1,7 @@
 //! What every server runs on: listeners, TLS, health and metrics, its membership of the cluster, its data directory and
 //! its clock.
 
+pub mod audit;
 pub mod authentication;
 mod caller;
 pub mod clock;

@@ -130,6 +130,7 @@ impl Connection {
         socket: TcpStream,
         tls: Option<&Tls>,
         handshake_deadline: Instant,
+        report_failed_handshake: impl FnOnce(&str),
     ) -> Option<(Opened, [u8; 4])> {
         let peer = self.peer;
         // The large futures are boxed, so that a connection pays only for the stage and protocol that it is in.
@@ -138,7 +139,7 @@ impl Connection {
             Ok(Ok(opened)) => opened,
             Ok(Err(None)) => return None,
             Ok(Err(Some(cause))) => {
-                tracing::warn!(%peer, "a TLS handshake failed: {cause}");
+                report_failed_handshake(&format!("a TLS handshake failed: {cause}"));
                 return None;
             }
             Err(_) => {

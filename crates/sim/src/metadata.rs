@@ -55,7 +55,7 @@ impl Metadata {
 
     pub(crate) fn alter(&mut self, net: &mut Net, request: Request) -> Option<Result<()>> {
         let altered = self.change(net, |controller, draft| {
-            controller.alter(draft, AlterRequest { request: Some(request), is_automatic: false })
+            controller.alter(draft, AlterRequest { request: Some(request), ..AlterRequest::default() })
         });
         Some(altered?.map(drop))
     }

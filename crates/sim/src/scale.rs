@@ -179,7 +179,7 @@ pub(crate) fn run(brokers: u16, partitions: u32) -> Vec<(&'static str, Cost)> {
                 ..Default::default()
             }));
             cluster.change(|controller, draft| {
-                controller.alter(draft, AlterRequest { request, is_automatic: false })
+                controller.alter(draft, AlterRequest { request, ..AlterRequest::default() })
             });
         }
     });
@@ -230,7 +230,7 @@ mod tests {
     fn a_failure_changes_only_the_partitions_of_the_broker_that_failed() {
         let costs = BTreeMap::from_iter(run(20, 2_000));
         let held = 2_000 * REPLICAS / 20;
-        let internal = 32;
+        let internal = 33;
         assert!((held..=held + internal + 1).contains(&costs["a broker fails"].changes), "{costs:?}");
         assert_eq!(costs["a tick, with nothing to do"].bytes_sent, 0);
         assert_eq!(costs["another metadata node takes over"].bytes_sent, 0);

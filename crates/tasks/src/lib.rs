@@ -1,6 +1,7 @@
 //! Operators' tasks that the console and the command line both offer, without their presentation.
 
 pub mod acls;
+pub mod audit;
 pub mod keys;
 pub mod lag;
 pub mod lanes;

@@ -213,7 +213,8 @@ impl Replicas {
 
     /// Whether the disk has room for this much more of a partition.
     pub(crate) fn admit(&self, partition: &Partition, bytes: usize) -> Result<()> {
-        if partition.internal {
+        // The audit trail can wait in the metadata, and must not use up what is kept for commits.
+        if partition.internal && partition.topic != anabranch_api::AUDIT_TOPIC {
             self.make_room();
             return Ok(());
         }

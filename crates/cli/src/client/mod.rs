@@ -1,6 +1,7 @@
 //! The commands that use a cluster, with the flags and columns of Kafka's tools.
 
 mod acls;
+mod audit;
 mod cluster;
 mod configs;
 mod connection;
@@ -54,6 +55,8 @@ pub(crate) enum Command {
     Users(users::Users),
     /// Add, list and remove the ACLs that say who may do what
     Acls(acls::Acls),
+    /// Search the trail of administrative changes, failed logins and denials
+    Audit(audit::Audit),
     /// Copy topics and groups from Kafka or another Anabranch, with the same offsets, and then take over
     Mirror(mirror::Mirror),
     /// Show the cluster's nodes and health; move replicas, replace nodes, back up and restore
@@ -85,6 +88,7 @@ impl Command {
                 Self::Configs(command) => command.run().await,
                 Self::Users(command) => command.run().await,
                 Self::Acls(command) => command.run().await,
+                Self::Audit(command) => command.run().await,
                 Self::Mirror(command) => command.run().await,
                 Self::Cluster(command) => command.run().await,
             }

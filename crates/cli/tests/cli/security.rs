@@ -68,7 +68,7 @@ async fn an_administrator_sets_up_a_user_who_then_produces_and_consumes() {
     let refused = admin("configs --alter --entity-type users --entity-name ann --add-config SCRAM-SHA-256=[password=new-secret]").await;
     refused.fails_with(&["anabranch users"]);
     for printed in [refused.stderr(), admin("users --help").await.stdout(), dev.output()] {
-        assert!(!printed.contains("-secret"), "{printed}");
+        assert!(!printed.replace("--oidc-client-secret-file", "").contains("-secret"), "{printed}");
     }
 
     // As Java takes a key and certificates in the file itself.

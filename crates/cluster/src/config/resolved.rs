@@ -206,8 +206,8 @@ impl TopicConfig {
         }
         // Nothing that an operator sets may weaken or block the cluster's own state.
         Self {
-            delete: false,
-            compact: true,
+            delete: topic.is_audit_topic(),
+            compact: !topic.is_audit_topic(),
             max_batch_bytes: MAX_BATCH_BYTES,
             timestamp_before_max_ms: i64::MAX,
             timestamp_after_max_ms: i64::MAX,

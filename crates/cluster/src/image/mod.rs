@@ -1,5 +1,6 @@
 //! The cluster's metadata at one version. The metadata service and its followers build it from the same changes.
 
+mod audit;
 mod bucket;
 mod group_lanes;
 mod lanes;
@@ -16,6 +17,7 @@ use anabranch_api::internal::{self, BucketInfo, Change, ClusterInfo, DeletedTopi
 use anabranch_api::{Error, ErrorCode, NodeId, Result, TopicId};
 use imbl::{OrdMap, OrdSet, Vector};
 
+pub use self::audit::PendingAudit;
 pub use self::bucket::RemoteLog;
 pub use self::group_lanes::GroupLanes;
 pub use self::lanes::{LaneView, Located};
@@ -58,6 +60,7 @@ pub struct Image {
     /// Oldest first.
     pub completed_requests: Vector<String>,
     pub security: Security,
+    pub pending_audit: PendingAudit,
 }
 
 /// Who may write to one partition of an internal topic.
@@ -135,6 +138,8 @@ impl Image {
             Kind::AclRemoved(acl) => self.security.acls.remove(acl),
             Kind::Quota(quota) => self.security.quotas.put(quota),
             Kind::Oidc(settings) => self.security.put_oidc(settings),
+            Kind::AuditRecord(record) => self.pending_audit.push(record),
+            Kind::AuditRecordsRemoved(id) => self.pending_audit.remove_through(id),
             Kind::RequestCompleted(id) => {
                 self.completed_requests.push_back(id.clone());
                 if self.completed_requests.len() > REMEMBERED_REQUESTS {
@@ -218,6 +223,7 @@ impl Image {
             .chain(self.deleted_topics.values().cloned().map(Kind::TopicDeleted))
             .chain(shards.map(Kind::Shard))
             .chain(self.security.snapshot())
+            .chain(self.pending_audit.iter().cloned().map(Kind::AuditRecord))
             .chain(self.completed_requests.iter().cloned().map(Kind::RequestCompleted))
             .map(|kind| Change { change: Some(kind) })
     }

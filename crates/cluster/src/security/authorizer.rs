@@ -98,7 +98,6 @@ impl Image {
             ""
         };
         let message = format!("{principal} lacks {operation:?} on {resource}{lanes}; see `anabranch acls`");
-        tracing::debug!(address = %caller.address, "refused a call: {message}");
         Err(Error::new(resource.refusal(), message))
     }
 

@@ -1,6 +1,7 @@
-//! Who may do what, and how fast: what the pages of users, ACLs and quotas share.
+//! Who may do what, and how fast: what the pages of users, ACLs, quotas and the audit trail share.
 
 pub(crate) mod acls;
+pub(crate) mod audit;
 pub(crate) mod quotas;
 pub(crate) mod users;
 
@@ -9,7 +10,8 @@ use askama::Template;
 use crate::page::{Page, Section};
 use crate::sessions::Visitor;
 
-const TABS: [(&str, &str); 3] = [("/users", "Users"), ("/acls", "ACLs"), ("/quotas", "Quotas")];
+const TABS: [(&str, &str); 4] =
+    [("/users", "Users"), ("/acls", "ACLs"), ("/quotas", "Quotas"), ("/audit", "Audit")];
 const PAGE_ROWS: usize = 50;
 
 #[derive(Template)]

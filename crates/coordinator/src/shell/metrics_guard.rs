@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anabranch_api::internal::Authentication;
 use anabranch_cluster::Image;
 use anabranch_cluster::security::ADMIN;
+use anabranch_server::audit::AuditTrail;
 use anabranch_server::authentication::Authenticator;
 use anabranch_server::metrics::{self, Collecting, Collector, Guard, Scrape};
 use anabranch_server::{Membership, Running};
@@ -17,7 +18,9 @@ struct MetricsGuard {
 
 pub(crate) fn guard_metrics(membership: &Membership, running: &mut Running) {
     let images = membership.images();
-    let authenticator = Arc::new(Authenticator::new(move || images.borrow().clone()));
+    let audit_trail = Arc::<AuditTrail>::default();
+    running.spawn_until_shutdown(audit_trail.clone().keep_summarizing());
+    let authenticator = Arc::new(Authenticator::new(move || images.borrow().clone(), audit_trail));
     running.spawn_until_shutdown(authenticator.clone().keep_keys_fresh());
     metrics::include_while(MetricsGuard { images: membership.images(), authenticator }, running);
 }

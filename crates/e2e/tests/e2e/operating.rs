@@ -52,7 +52,7 @@ async fn status_names_what_is_wrong_even_while_the_metadata_service_is_down() {
         start_with(cluster().brokers(3), NewTopic::new(TOPIC).partition_on(&[3])).await;
     cli(&cluster, "cluster wait").await.unwrap();
     let status = json(&cluster, "cluster").await;
-    assert_eq!(column(&status, "brokers", "replicas"), [32, 32, 33]);
+    assert_eq!(column(&status, "brokers", "replicas"), [33, 33, 34]);
     assert_eq!(column(&status, "metadata_nodes", "versions"), [json!({ "min": 1, "max": 2 })]);
     assert_eq!(column(&status, "coordinators", "shards"), [32]);
     cli(&cluster, "cluster raise-version 2").await.unwrap();

@@ -45,7 +45,7 @@ impl GrpcClient {
         path: &str,
         headers: &HeaderMap,
     ) -> Result<(Caller, Option<TokenSession>)> {
-        let caller = Caller::connected(peer, headers);
+        let caller = Caller::connected(peer, headers, path);
         let Some(authenticator) = &self.admission.authenticator else { return Ok((caller, None)) };
         let mut session = None;
         let caller = if let Some(header) = headers.get(http::header::AUTHORIZATION) {
@@ -54,7 +54,9 @@ impl GrpcClient {
             session = login.expiry.map(|expiry| self.token_sessions.renew(&login.caller, expiry.deadline));
             login.caller
         } else if let Some(user) = &self.user {
-            authenticator.check_still_exists(user)?;
+            let record =
+                |error: &Error| self.admission.audit_trail.record_failed_login(user, error.message());
+            authenticator.check_still_exists(user).inspect_err(record)?;
             caller.proved(user.user(), user.proof)
         } else if let Some(subject) = &self.subject {
             caller.proved(subject, Proof::Certificate)
@@ -63,6 +65,7 @@ impl GrpcClient {
         } else {
             let or_token = if authenticator.takes_tokens() { ", or a token" } else { "" };
             let message = format!("this broker requires a user name and password{or_token}");
+            self.admission.audit_trail.record_failed_login(&caller, "it gave no credentials");
             return Err(Error::new(ErrorCode::Unauthenticated, message));
         };
         self.link.set_authenticated();

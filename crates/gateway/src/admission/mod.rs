@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anabranch_api::Result;
+use anabranch_server::audit::AuditTrail;
 use anabranch_server::authentication::{Authenticator, Guessing};
 use anabranch_server::tls::Tls;
 use futures_util::task::AtomicWaker;
@@ -69,6 +70,7 @@ pub struct Admission {
     pub(crate) tls: Option<Arc<Tls>>,
     /// Absent if clients need prove nothing.
     pub authenticator: Option<Arc<Authenticator>>,
+    pub audit_trail: Arc<AuditTrail>,
     pub requests: Arc<Pool>,
     pub responses: Arc<Pool>,
     connections: Mutex<Connections>,
@@ -143,9 +145,18 @@ impl Admission {
         limits: Limits,
         tls: Option<Arc<Tls>>,
         authenticator: Option<Arc<Authenticator>>,
+        audit_trail: Arc<AuditTrail>,
     ) -> Arc<Self> {
         let [requests, responses] = [(); 2].map(|()| Pool::new(limits.in_flight_bytes / 2));
-        Arc::new(Self { limits, tls, authenticator, requests, responses, connections: Mutex::default() })
+        Arc::new(Self {
+            limits,
+            tls,
+            authenticator,
+            audit_trail,
+            requests,
+            responses,
+            connections: Mutex::default(),
+        })
     }
 
     /// Has all decompression in this process count against the budget for requests, and keep to half of that.

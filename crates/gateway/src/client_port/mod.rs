@@ -129,7 +129,10 @@ struct Admitted<'a> {
 impl Admitted<'_> {
     async fn serve(self, socket: TcpStream, handshake_deadline: Instant) {
         let tls = self.port.admission.tls.as_deref().filter(|_| !self.port.skips_tls);
-        let Some((opened, opening)) = self.connection.open(socket, tls, handshake_deadline).await else {
+        let stranger = || Caller::anonymous(self.connection.peer.ip(), &[]);
+        let refused = |cause: &str| self.port.admission.audit_trail.record_failed_login(&stranger(), cause);
+        let Some((opened, opening)) = self.connection.open(socket, tls, handshake_deadline, refused).await
+        else {
             return;
         };
         if opened.lacks_tls {

@@ -6,6 +6,7 @@ use anabranch_cluster::security::Operation;
 use tonic::{Request, Response, Status};
 
 use super::{Api, split};
+use crate::audit::Action;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -13,7 +14,12 @@ type Answer<T> = Result<Response<T>, Status>;
 impl MirrorService for Api {
     async fn create_mirror(&self, request: Request<CreateMirrorRequest>) -> Answer<CreateMirrorResponse> {
         let (caller, request) = split(request);
-        let mirror = self.gateway.mirrors(&caller, Operation::Alter)?.create(request).await?;
+        let mirrors = self.gateway.mirrors(&caller, Operation::Alter)?;
+        let action = Action::on_mirror("CreateMirror", &request.name)
+            .with_mirror(request.source.as_ref(), request.settings.as_ref());
+        let attempt = self.gateway.attempt(&caller, action);
+        let records = attempt.records();
+        let mirror = attempt.finish_committed(mirrors.create(request, records).await)?;
         Ok(Response::new(CreateMirrorResponse { mirror: Some(mirror) }))
     }
 
@@ -32,35 +38,62 @@ impl MirrorService for Api {
 
     async fn alter_mirror(&self, request: Request<AlterMirrorRequest>) -> Answer<AlterMirrorResponse> {
         let (caller, request) = split(request);
-        let mirror = self.gateway.mirrors(&caller, Operation::Alter)?.alter(request).await?;
+        let mirrors = self.gateway.mirrors(&caller, Operation::Alter)?;
+        let action = Action::on_mirror("AlterMirror", &request.name)
+            .with_mirror(request.source.as_ref(), request.settings.as_ref());
+        let attempt = self.gateway.attempt(&caller, action);
+        let records = attempt.records();
+        let mirror = attempt.finish_committed(mirrors.alter(request, records).await)?;
         Ok(Response::new(AlterMirrorResponse { mirror: Some(mirror) }))
     }
 
     async fn pause_mirror(&self, request: Request<PauseMirrorRequest>) -> Answer<PauseMirrorResponse> {
         let (caller, request) = split(request);
-        self.gateway.mirrors(&caller, Operation::Alter)?.pause(&request.name).await?;
+        let mirrors = self.gateway.mirrors(&caller, Operation::Alter)?;
+        let action = Action::on_mirror("PauseMirror", &request.name);
+        let attempt = self.gateway.attempt(&caller, action);
+        let records = attempt.records();
+        attempt.finish_committed(mirrors.pause(&request.name, records).await)?;
         Ok(Response::new(PauseMirrorResponse {}))
     }
 
     async fn resume_mirror(&self, request: Request<ResumeMirrorRequest>) -> Answer<ResumeMirrorResponse> {
         let (caller, request) = split(request);
-        self.gateway.mirrors(&caller, Operation::Alter)?.resume(&request.name).await?;
+        let mirrors = self.gateway.mirrors(&caller, Operation::Alter)?;
+        let action = Action::on_mirror("ResumeMirror", &request.name);
+        let attempt = self.gateway.attempt(&caller, action);
+        let records = attempt.records();
+        attempt.finish_committed(mirrors.resume(&request.name, records).await)?;
         Ok(Response::new(ResumeMirrorResponse {}))
     }
 
     async fn promote_mirror(&self, request: Request<PromoteMirrorRequest>) -> Answer<PromoteMirrorResponse> {
         let (caller, request) = split(request);
-        Ok(Response::new(self.gateway.mirrors(&caller, Operation::Alter)?.promote(&request).await?))
+        let mirrors = self.gateway.mirrors(&caller, Operation::Alter)?;
+        let action = Action::on_mirror("PromoteMirror", &request.name)
+            .with("topics", &request.topics)
+            .with("force", request.force);
+        let attempt = self.gateway.attempt(&caller, action);
+        let records = attempt.records();
+        Ok(Response::new(attempt.finish_committed(mirrors.promote(&request, records).await)?))
     }
 
     async fn return_group(&self, request: Request<ReturnGroupRequest>) -> Answer<ReturnGroupResponse> {
         let (caller, request) = split(request);
-        Ok(Response::new(self.gateway.mirrors(&caller, Operation::Alter)?.return_group(&request).await?))
+        let mirrors = self.gateway.mirrors(&caller, Operation::Alter)?;
+        let action = Action::on_mirror("ReturnGroup", &request.name).with("group", &request.group);
+        let attempt = self.gateway.attempt(&caller, action);
+        Ok(Response::new(attempt.finish(mirrors.return_group(&request).await)?))
     }
 
     async fn delete_mirror(&self, request: Request<DeleteMirrorRequest>) -> Answer<DeleteMirrorResponse> {
         let (caller, request) = split(request);
-        self.gateway.mirrors(&caller, Operation::Alter)?.delete(request).await?;
+        let mirrors = self.gateway.mirrors(&caller, Operation::Alter)?;
+        let action =
+            Action::on_mirror("DeleteMirror", &request.name).with("delete-topics", request.delete_topics);
+        let attempt = self.gateway.attempt(&caller, action);
+        let records = attempt.records();
+        attempt.finish_committed(mirrors.delete(request, records).await)?;
         Ok(Response::new(DeleteMirrorResponse {}))
     }
 }

@@ -9,17 +9,27 @@ use anabranch_cluster::{Caller, Image};
 
 use super::hidden_names::may_describe;
 use super::{Gateway, guarded_by};
-use crate::partition_check::PartitionCheck;
-use crate::{LeaderCheck, Rejection, TopicRef};
 
 impl Gateway {
-    /// Fails unless the caller may do this. For many checks at once, ask one [`Image`] instead.
+    /// Fails unless the caller may do this, and records a denial. To leave something out of a list, ask
+    /// [`allows`](Self::allows).
     pub fn authorize(&self, caller: &Caller, operation: Operation, resource: Resource<'_>) -> Result<()> {
         if caller.is_unchecked() {
             Ok(())
         } else {
-            self.broker.image().authorize(caller, operation, resource)
+            self.authorize_in(&self.broker.image(), caller, operation, resource)
         }
+    }
+
+    /// As [`authorize`](Self::authorize), for many checks against one image.
+    pub fn authorize_in(
+        &self,
+        image: &Image,
+        caller: &Caller,
+        operation: Operation,
+        resource: Resource<'_>,
+    ) -> Result<()> {
+        self.admission.audit_trail.authorize(image, caller, operation, resource)
     }
 
     pub fn allows(&self, caller: &Caller, operation: Operation, resource: Resource<'_>) -> bool {
@@ -37,8 +47,11 @@ impl Gateway {
 
     /// False for an id that the image lacks, since that has no name to check.
     pub(super) fn denies_topic_id(&self, caller: &Caller, operation: Operation, topic: TopicId) -> bool {
-        let check = PartitionCheck::new(self, caller, operation, LeaderCheck::Partition);
-        check.topic(&TopicRef::Id(topic)) == Err(Rejection::TopicAuthorizationFailed)
+        let image = self.broker.image();
+        image
+            .topics
+            .get(&topic)
+            .is_some_and(|topic| !image.allows(caller, operation, Resource::Topic(&topic.name)))
     }
 
     /// Takes out the items whose topics the caller may not touch, and returns each with its place and the error.
@@ -55,7 +68,7 @@ impl Gateway {
         }
         let image = self.broker.image();
         for (place, item) in std::mem::take(items).into_iter().enumerate() {
-            match image.authorize(caller, operation, Resource::Topic(topic_of(&item))) {
+            match self.authorize_in(&image, caller, operation, Resource::Topic(topic_of(&item))) {
                 Ok(()) => items.push(item),
                 Err(error) => refused.push((place, item, error)),
             }

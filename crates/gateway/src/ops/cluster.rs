@@ -16,6 +16,7 @@ use futures_util::{Stream, StreamExt};
 use tonic::Status;
 
 use super::{Gateway, METADATA_TIMEOUT, invalid};
+use crate::audit::Action;
 
 const MAX_MOVES_LISTED: usize = 1000;
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -42,11 +43,13 @@ impl Gateway {
         // Our own retries need one, even if the client makes none.
         let request_id = if request_id.is_empty() { unique_id() } else { request_id };
         let hands_over = matches!(&operation, Operation::ElectLeaders(election) if election.r#type() == v1::ElectionType::Preferred);
-        let request = &OperateRequest { request_id, operation: Some(operation) };
+        let attempt = self.attempt(caller, Action::of_operation(&operation));
+        let request =
+            &OperateRequest { request_id, operation: Some(operation), audit_records: attempt.records() };
         let done = self
             .metadata
             .call(METADATA_TIMEOUT, |mut stub| async move { stub.operate(request.clone()).await });
-        let done = done.await?;
+        let done = attempt.finish_committed(done.await)?;
         self.image_showing(done.version).await?;
         let changes = done.changes.unwrap_or_default();
         Ok(if hands_over { self.await_handovers(changes).await } else { changes })
@@ -58,10 +61,16 @@ impl Gateway {
         request: v1::RaiseVersionRequest,
     ) -> Result<()> {
         self.authorize(caller, Right::Alter, Resource::Cluster)?;
-        let request = internal::SetVersionRequest { cluster_version: request.version };
-        let done =
-            self.metadata.call(METADATA_TIMEOUT, |mut stub| async move { stub.set_version(request).await });
-        self.image_showing(done.await?.version).await.map(drop)
+        let attempt = self
+            .attempt(caller, Action::on("RaiseVersion", Resource::Cluster).with("version", request.version));
+        let request = &internal::SetVersionRequest {
+            cluster_version: request.version,
+            audit_records: attempt.records(),
+        };
+        let done = self
+            .metadata
+            .call(METADATA_TIMEOUT, |mut stub| async move { stub.set_version(request.clone()).await });
+        self.image_showing(attempt.finish_committed(done.await)?.version).await.map(drop)
     }
 
     pub(crate) async fn replace_metadata_node(
@@ -71,10 +80,11 @@ impl Gateway {
     ) -> Result<()> {
         self.authorize(caller, Right::Alter, Resource::Cluster)?;
         let id = request.node_id.ok_or_else(|| invalid("the request must name a metadata node"))?;
+        let attempt = self.attempt(caller, Action::on_other("ReplaceMetadataNode", "MetadataNode", id));
         let request = internal::ReplaceNodeRequest { id };
         let done =
             self.metadata.call(METADATA_TIMEOUT, |mut stub| async move { stub.replace_node(request).await });
-        done.await.map(drop)
+        attempt.finish(done.await).map(drop)
     }
 
     /// Adds metadata nodes to the quorum or removes them, and returns its voters.
@@ -87,11 +97,16 @@ impl Gateway {
         if request.node_ids.is_empty() {
             return Err(invalid("the request must name a metadata node"));
         }
+        let name = if request.removes { "RemoveMetadataNodes" } else { "AddMetadataNodes" };
+        let attempt = self.attempt(
+            caller,
+            Action::on(name, Resource::Cluster).with("ids", format_args!("{:?}", request.node_ids)),
+        );
         let request = &request;
         let done = self
             .metadata
             .call(METADATA_TIMEOUT, |mut stub| async move { stub.resize_quorum(request.clone()).await });
-        Ok(done.await?.voter_ids)
+        Ok(attempt.finish(done.await)?.voter_ids)
     }
 
     pub(crate) async fn back_up_metadata(
@@ -100,10 +115,11 @@ impl Gateway {
     ) -> Result<impl Stream<Item = Result<v1::BackUpMetadataResponse, Status>> + use<>> {
         // A backup holds the users' verifiers, so the right to look is not enough.
         self.authorize(caller, Right::Alter, Resource::Cluster)?;
+        let attempt = self.attempt(caller, Action::on("BackUpMetadata", Resource::Cluster));
         let request = internal::BackUpRequest {};
         let chunks =
             self.metadata.call(METADATA_TIMEOUT, |mut stub| async move { stub.back_up(request).await });
-        Ok(chunks.await?.map(|part| Ok(v1::BackUpMetadataResponse { chunk: part?.chunk })))
+        Ok(attempt.finish(chunks.await)?.map(|part| Ok(v1::BackUpMetadataResponse { chunk: part?.chunk })))
     }
 
     pub(crate) async fn list_moves(

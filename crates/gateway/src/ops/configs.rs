@@ -16,7 +16,7 @@ impl Gateway {
     ) -> Result<v1::DescribeConfigsResponse> {
         let image = self.broker.image();
         let me = self.broker.id();
-        image.authorize(caller, Operation::DescribeConfigs, guarded_by(&request.resource))?;
+        self.authorize_in(&image, caller, Operation::DescribeConfigs, guarded_by(&request.resource))?;
         let entries = match request.resource.and_then(|resource| resource.resource) {
             Some(Configs::Topic(name)) => {
                 let topic = image.require_topic(&name)?;

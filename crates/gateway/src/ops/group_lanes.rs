@@ -15,6 +15,7 @@ use anabranch_transport::sized;
 use super::Gateway;
 use super::group_offsets::forward;
 use super::groups::answer_of;
+use crate::audit::Action;
 
 /// Below the 30 seconds that Kafka's admin clients wait for an answer.
 const GROWTH_TIMEOUT: Duration = Duration::from_secs(25);
@@ -26,7 +27,8 @@ impl Gateway {
         request: v1::PauseGroupRequest,
     ) -> Result<v1::PauseGroupResponse> {
         self.authorize(caller, Operation::Read, Resource::Group(&request.group))?;
-        forward!(self, caller, pause_group, request)
+        let attempt = self.attempt(caller, Action::on("PauseGroup", Resource::Group(&request.group)));
+        attempt.finish(forward!(self, caller, pause_group, request))
     }
 
     pub(crate) async fn resume_group(
@@ -35,7 +37,8 @@ impl Gateway {
         request: v1::ResumeGroupRequest,
     ) -> Result<v1::ResumeGroupResponse> {
         self.authorize(caller, Operation::Read, Resource::Group(&request.group))?;
-        forward!(self, caller, resume_group, request)
+        let attempt = self.attempt(caller, Action::on("ResumeGroup", Resource::Group(&request.group)));
+        attempt.finish(forward!(self, caller, resume_group, request))
     }
 
     /// It rewinds offsets, and so needs the rights of a reset.
@@ -46,7 +49,9 @@ impl Gateway {
     ) -> Result<v1::NarrowGroupResponse> {
         self.authorize(caller, Operation::Read, Resource::Group(&request.group))?;
         self.authorize_committed_topics(caller, &request.group).await?;
-        let mut response = forward!(self, caller, narrow_group, request)?;
+        let action = (!request.dry_run).then(|| Action::on("NarrowGroup", Resource::Group(&request.group)));
+        let mut response =
+            self.attempt(caller, action).finish(forward!(self, caller, narrow_group, request))?;
         self.keep_visible(caller, &mut response.widths, |one| &one.topic);
         Ok(response)
     }

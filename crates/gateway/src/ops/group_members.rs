@@ -76,9 +76,10 @@ impl Gateway {
 
     fn hide(&self, caller: &Caller, mut response: JoinGroupResponse, hidden: &Hidden) -> JoinGroupResponse {
         if let Some(Told::Assignment(assignment)) = &mut response.response {
-            let refused =
-                self.take_refused(caller, Operation::Describe, &mut assignment.topics, |one| &one.topic);
-            hidden.lock().extend(refused.into_iter().map(|(_, assigned, _)| assigned.topic));
+            let may_know = |topic: &str| self.allows(caller, Operation::Describe, Resource::Topic(topic));
+            hidden
+                .lock()
+                .extend(assignment.topics.extract_if(.., |one| !may_know(&one.topic)).map(|one| one.topic));
         }
         response
     }
@@ -91,8 +92,9 @@ impl Gateway {
         hidden: Hidden,
     ) -> impl Stream<Item = Error> + use<> {
         let watched = (!caller.is_unchecked()).then(|| {
+            let audit_trail = self.admission.audit_trail.clone();
             self.until_refused(move |image| {
-                image.authorize(&caller, Operation::Read, Resource::Group(&group))?;
+                audit_trail.authorize(image, &caller, Operation::Read, Resource::Group(&group))?;
                 if hidden
                     .lock()
                     .iter()

@@ -9,6 +9,7 @@ use anabranch_cluster::security::{Operation, Resource};
 
 use super::Gateway;
 use super::hidden_names::refusal_without_name;
+use crate::audit::Action;
 
 /// Passes a call on to the coordinator of the group that it names.
 macro_rules! forward {
@@ -86,7 +87,8 @@ impl Gateway {
             )?;
         }
         // A repeated request id gets the first answer, which may have been another user's.
-        let mut response = forward!(self, caller, reset_offsets, request)?;
+        let attempt = self.attempt(caller, Action::of_reset(&request));
+        let mut response = attempt.finish(forward!(self, caller, reset_offsets, request))?;
         self.keep_visible(caller, &mut response.offsets, |moved| &moved.topic);
         Ok(response)
     }
@@ -101,7 +103,9 @@ impl Gateway {
         if request.topics.is_empty() {
             self.authorize_committed_topics(caller, &request.group).await?;
         }
-        forward!(self, caller, delete_offsets, request)
+        let action =
+            Action::on("DeleteOffsets", Resource::Group(&request.group)).with_topics(&request.topics);
+        self.attempt(caller, action).finish(forward!(self, caller, delete_offsets, request))
     }
 
     /// For a call that names no topic, and so changes the offsets of all.
@@ -116,13 +120,9 @@ impl Gateway {
 
     /// For topics that the caller did not name, and so may not know by name.
     fn authorize_topics_of(&self, caller: &Caller, group: &str, topics: BTreeSet<&String>) -> Result<()> {
-        if topics.iter().any(|topic| !self.allows(caller, Operation::Describe, Resource::Topic(topic))) {
-            return Err(refusal_without_name(
-                caller,
-                Operation::Read,
-                format_args!("a topic of group {group:?}"),
-            ));
-        }
+        let unnamed =
+            |_| refusal_without_name(caller, Operation::Read, format_args!("a topic of group {group:?}"));
+        self.authorize_topics(caller, Operation::Describe, topics.iter().copied()).map_err(unnamed)?;
         self.authorize_topics(caller, Operation::Read, topics)
     }
 }

@@ -16,6 +16,7 @@ use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
 use super::{Gateway, Network, unreachable_as};
+use crate::audit::Action;
 
 const COORDINATOR_TIMEOUT: Duration = Duration::from_secs(12);
 
@@ -71,10 +72,11 @@ impl Gateway {
     ) -> Result<v1::DeleteGroupResponse> {
         let group = request.group.clone();
         self.authorize(caller, Operation::Delete, Resource::Group(&group))?;
-        self.call_coordinator(caller, &group, request, |mut stub, request| async move {
+        let attempt = self.attempt(caller, Action::on("DeleteGroup", Resource::Group(&group)));
+        let deleted = self.call_coordinator(caller, &group, request, |mut stub, request| async move {
             stub.delete_group(request).await
-        })
-        .await
+        });
+        attempt.finish(deleted.await)
     }
 
     pub(super) fn coordinator_channel(&self, group: &str, peers: &Peers) -> Result<(NodeId, Channel)> {

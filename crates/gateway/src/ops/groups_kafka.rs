@@ -20,6 +20,7 @@ use tonic::{Request, Response, Status};
 
 use super::Gateway;
 use super::groups::{answer_of, answer_whenever};
+use crate::audit::Action;
 use crate::recent_clients::{Activity, group_checksum};
 
 type Stub = KafkaGroupServiceClient<Channel>;
@@ -164,7 +165,12 @@ impl Gateway {
             let allowed = self.authorize(caller, Operation::Read, Resource::Topic(&named.topic));
             allowed.map_err(|error| denied.extend(places.map(|place| (place, error.code())))).is_ok()
         });
-        let response = forward!(self, ask_coordinator, delete_kafka_offsets, Delete, caller, request)?;
+        let action =
+            Action::on("DeleteOffsets", Resource::Group(&request.group)).with_topics(&request.topics);
+        let attempt = self.attempt(caller, action);
+        let deleted =
+            async { forward!(self, ask_coordinator, delete_kafka_offsets, Delete, caller, request) };
+        let response = attempt.finish(deleted.await)?;
         Ok(DeleteKafkaOffsetsResponse { refused: merge_refusals(response.refused, denied) })
     }
 

@@ -88,7 +88,11 @@ impl Gateway {
         }
         // What follows a colon is a classic member's own reason, which may name any topic.
         let may_describe_all = || {
-            caller.is_unchecked() || image.topic_ids.keys().all(|topic| may_describe(&image, caller, topic))
+            caller.is_unchecked()
+                || image
+                    .topics
+                    .values()
+                    .all(|topic| topic.is_audit_topic() || may_describe(&image, caller, &topic.name))
         };
         match cause.split_once(": ") {
             Some((event, _)) if !may_describe_all() => event.to_owned(),

@@ -36,6 +36,7 @@ use anabranch_client::Client;
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image};
 use anabranch_mirror::Mirrors;
+use anabranch_server::audit::AuditTrail;
 use anabranch_server::authentication::Authenticator;
 use anabranch_server::tls::Tls;
 use anabranch_server::{GrpcCaller, MetadataClient, Peers, Running, metrics};
@@ -45,6 +46,7 @@ pub use self::configs::guarded_by;
 pub(crate) use self::hidden_names::{may_describe, refusal_without_name};
 pub use self::local_partitions::OffsetSpec;
 pub use self::network::{MappedAddresses, Network};
+pub(crate) use self::offsets::WRITE_TIMEOUT;
 use self::plain_produce::Producers;
 use self::producer_ids::ProducerIds;
 pub use self::security::AdminPassword;
@@ -55,7 +57,7 @@ use crate::quota::Buckets;
 use crate::recent_clients::RecentClients;
 
 /// How long a call waits for the metadata service. It is below the SDKs' own timeout, so that they hear why.
-const METADATA_TIMEOUT: Duration = Duration::from_secs(8);
+pub(crate) const METADATA_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Debug)]
 pub struct GatewayConfig {
@@ -80,7 +82,7 @@ pub struct Gateway {
     /// How many produce streams are open.
     pub(crate) producing: AtomicUsize,
     mirrors: Arc<Mirrors>,
-    metadata: MetadataClient,
+    pub(crate) metadata: MetadataClient,
     last_check: LastCheck,
     peers: Peers,
     /// Relayed records get connections of their own, so that they hold up no heartbeat.
@@ -96,16 +98,18 @@ impl Gateway {
     pub fn start(broker: Broker, config: GatewayConfig, running: &mut Running) -> Result<Arc<Self>> {
         let GatewayConfig { internal_address, limits, tls, authenticates, follows_own_flag } = config;
         let images = broker.clone();
-        let authenticator = authenticates.then(|| Arc::new(Authenticator::new(move || images.image())));
+        let audit_trail = Arc::new(AuditTrail::of_broker(broker.id()));
+        let authenticator =
+            authenticates.then(|| Arc::new(Authenticator::new(move || images.image(), audit_trail.clone())));
         if let Some(authenticator) = &authenticator {
             running.spawn_until_shutdown(authenticator.clone().keep_keys_fresh());
         }
-        let admission = Admission::new(limits, tls, authenticator);
+        let admission = Admission::new(limits, tls, authenticator, audit_trail);
         admission.limit_decompression();
         running.spawn_until_shutdown(admission.clone().evict_stalled());
         metrics::include_while(AdmissionCollector(broker.id(), admission.clone()), running);
         let metadata_client = broker.metadata().with_new_connections()?;
-        Ok(Arc::new(Self {
+        let gateway = Arc::new(Self {
             mirrors: Mirrors::start(broker.clone(), metadata_client.clone(), running),
             follows_own_flag,
             broker,
@@ -124,7 +128,9 @@ impl Gateway {
                 .build_unconnected()?,
             producer_ids: ProducerIds::default(),
             producers: Producers::default(),
-        }))
+        });
+        gateway.start_auditing(running);
+        Ok(gateway)
     }
 
     /// The broker that this gateway runs in.

@@ -18,14 +18,15 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use super::{Gateway, invalid, unreachable_as};
+use crate::audit::Action;
 
 /// It is below the SDKs' own timeout, so that one silent leader does not cost them the other answers.
 pub(super) const INSPECT_TIMEOUT: Duration = Duration::from_secs(4);
-pub(super) const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Gateway {
     /// Calls a broker's internal port.
-    pub(super) async fn call_leader<T, F>(
+    pub(crate) async fn call_leader<T, F>(
         &self,
         (id, address): (NodeId, &str),
         time_limit: Duration,
@@ -114,6 +115,17 @@ impl Gateway {
         request: v1::DeleteRecordsRequest,
     ) -> Result<v1::DeleteRecordsResponse> {
         self.authorize(caller, Operation::Delete, Resource::Topic(&request.topic))?;
+        let action = Action::on("DeleteRecords", Resource::Topic(&request.topic))
+            .with("partition", request.partition)
+            .with_optional("before-offset", request.before_offset);
+        self.attempt(caller, action).finish(self.trim(caller, request).await)
+    }
+
+    async fn trim(
+        &self,
+        caller: &Caller,
+        request: v1::DeleteRecordsRequest,
+    ) -> Result<v1::DeleteRecordsResponse> {
         let image = self.broker.image();
         let topic = image.require_topic(&request.topic)?;
         image
@@ -121,6 +133,12 @@ impl Gateway {
             .map_err(|error| self.hide_relatives(caller, &topic.name, error))?;
         topic.refuse_mirrored("starts where its source does")?;
         let config = image.topic_config(topic);
+        if topic.is_audit_topic() {
+            return Err(Error::new(
+                ErrorCode::NotAllowed,
+                "audit records go only by their topic's retention",
+            ));
+        }
         if topic.internal || (config.compact && !config.delete) {
             let message = format!(
                 "records of {:?} cannot be deleted, because its cleanup.policy lacks delete",

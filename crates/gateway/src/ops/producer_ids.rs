@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anabranch_api::internal::AllocateProducerIdsRequest;
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::Caller;
+use anabranch_cluster::security::Resource;
 use anabranch_record::ProducerId;
 use anabranch_transport::Backoff;
 use tokio::sync::watch;
@@ -21,7 +22,8 @@ impl Gateway {
     pub async fn init_producer(&self, caller: &Caller) -> Result<ProducerId> {
         if !self.broker.image().allows_some_write(caller) {
             let message = format!("{} lacks Write on every topic; see `anabranch acls`", caller.principal);
-            return Err(Error::new(ErrorCode::ClusterNotAuthorized, message));
+            let denial = Error::new(ErrorCode::ClusterNotAuthorized, message);
+            return Err(self.admission.audit_trail.note_denial(caller, Resource::Cluster, denial));
         }
         self.take_producer_id().await
     }

@@ -39,7 +39,8 @@ impl Gateway {
                 "--auth needs a password for the user {ADMIN:?}; set ANABRANCH_ADMIN_PASSWORD, or give --admin-password-file"
             ))
         })?;
-        let broker = Caller::anonymous(std::net::Ipv4Addr::LOCALHOST.into(), b"");
+        let principal = format!("Broker:{}", self.broker_id()).into();
+        let broker = Caller { principal, ..Caller::anonymous(std::net::Ipv4Addr::LOCALHOST.into(), b"") };
         let edit = UserEdit {
             name: ADMIN.to_owned(),
             exists: (!given.replaces).then_some(false),

@@ -15,6 +15,7 @@ use anabranch_server::unique_id;
 use super::cluster::numbers;
 use super::hidden_names::visible_lanes;
 use super::{Gateway, METADATA_TIMEOUT, Network};
+use crate::audit::Action;
 
 const TOPICS_PER_PAGE: usize = 10_000;
 
@@ -87,7 +88,7 @@ impl Gateway {
     pub async fn image_with(&self, caller: &Caller, name: &str, create: bool) -> Result<Arc<Image>> {
         let image = self.broker.image();
         names::check_topic(name)?;
-        image.authorize(caller, Operation::Describe, Resource::Topic(name))?;
+        self.authorize_in(&image, caller, Operation::Describe, Resource::Topic(name))?;
         if !create
             || image.topic(name).is_some()
             || names::is_internal_topic(name)
@@ -184,15 +185,20 @@ impl Gateway {
             *request_id = unique_id();
         }
         let topic = topic_of(&alteration).unwrap_or_default().to_owned();
-        let request = &AlterRequest { request: Some(alteration), is_automatic };
-        self.metadata
-            .call(METADATA_TIMEOUT, |mut stub| async move { stub.alter(request.clone()).await })
-            .await
-            .map_err(|error| self.hide_relatives(caller, &topic, error))
+        let action = Action::of_alteration(&alteration);
+        let attempt = self.attempt(
+            caller,
+            action.map(|action| action.with_optional("automatic", is_automatic.then_some(true))),
+        );
+        let request =
+            &AlterRequest { request: Some(alteration), is_automatic, audit_records: attempt.records() };
+        let altered =
+            self.metadata.call(METADATA_TIMEOUT, |mut stub| async move { stub.alter(request.clone()).await });
+        attempt.finish_committed(altered.await).map_err(|error| self.hide_relatives(caller, &topic, error))
     }
 
     /// Waits for the version of the image that shows a change.
-    pub(super) async fn image_showing(&self, version: u64) -> Result<Arc<Image>> {
+    pub(crate) async fn image_showing(&self, version: u64) -> Result<Arc<Image>> {
         let behind =
             |_| Error::new(ErrorCode::TimedOut, "the change is made, but this broker has yet to hear of it");
         tokio::time::timeout(METADATA_TIMEOUT, self.broker.image_at(version)).await.map_err(behind)?

@@ -19,6 +19,7 @@ use super::groups::advertised_coordinator;
 use super::offsets::{INSPECT_TIMEOUT, WRITE_TIMEOUT};
 use super::transactions::{Stub, identity_of};
 use super::{Gateway, Network};
+use crate::audit::Action;
 
 fn id_of(transaction: &Transaction) -> &str {
     transaction.producer.as_ref().map_or("", |producer| &producer.transactional_id)
@@ -86,6 +87,8 @@ impl Gateway {
         caller: &Caller,
         producer: TransactionalProducer,
     ) -> Result<()> {
+        let action = Action::on("AbortTransaction", Resource::TransactionalId(&producer.transactional_id));
+        let attempt = self.attempt(caller, action);
         let request = EndRequest {
             producer: identity_of(&producer),
             transactional_id: producer.transactional_id,
@@ -93,7 +96,7 @@ impl Gateway {
             awaits_markers: true,
             ..EndRequest::default()
         };
-        self.end_transaction(caller, request).await.map(drop)
+        attempt.finish(self.end_transaction(caller, request).await).map(drop)
     }
 
     pub async fn list_producers(
@@ -165,8 +168,12 @@ impl Gateway {
         let partitions = vec![PartitionKey { topic_id: topic.id.to_bytes(), partition }];
         let request = caller.request(WriteMarkersRequest { marker: Some(marker), partitions });
         let leader = image.leader_of(topic, partition)?;
+        let action =
+            Action::on("AbortHangingTransaction", Resource::Topic(name)).with("partition", partition);
+        let attempt = self.attempt(caller, action.with("producer-id", open.producer_id));
         let written = self
             .call_leader(leader, WRITE_TIMEOUT, |mut stub| async move { stub.write_markers(request).await });
-        written.await?.failed.into_values().next().map_or(Ok(()), |error| Err(error.into()))
+        let failure = written.await.map(|written| written.failed.into_values().next());
+        attempt.finish(failure.and_then(|failure| failure.map_or(Ok(()), |error| Err(error.into()))))
     }
 }

@@ -81,6 +81,9 @@ impl AuthFlags {
             _ => return,
         };
         store(draft, next);
+        if next == Authentication::Required {
+            super::audit::commit_own(draft, "SetAuthentication", vec!["required=true".to_owned()]);
+        }
     }
 
     /// An administrator's command.

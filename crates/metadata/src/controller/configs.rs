@@ -46,7 +46,15 @@ fn alter_topic(draft: &mut Draft, name: &str, request: &AlterConfigsRequest) -> 
         }
         return Ok(());
     }
-    if topic.internal {
+    if topic.is_audit_topic() {
+        let mut names = request.set.keys().chain(&request.unset);
+        if request.unset_others
+            || !names.all(|name| matches!(name.as_str(), "retention.ms" | "retention.bytes"))
+        {
+            let message = format!("only retention.ms and retention.bytes of {name} can be changed");
+            return Err(Error::new(ErrorCode::NotAllowed, message));
+        }
+    } else if topic.internal {
         let message = format!("the configs of {name} are fixed, since the cluster keeps its own state there");
         return Err(Error::new(ErrorCode::NotAllowed, message));
     }

@@ -4,6 +4,7 @@
 //! caller commits the draft's delta, calls [`Controller::committed`], and only then passes the reply
 //! on. After an error it drops the draft.
 
+mod audit;
 mod authentication;
 mod auto_moves;
 mod balance;
@@ -41,7 +42,9 @@ use std::time::Duration;
 
 use anabranch_api::internal::alter_request::Request;
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{AllocateProducerIdsResponse, AlterRequest, ClusterInfo, CreatedTopic, Delta};
+use anabranch_api::internal::{
+    AllocateProducerIdsResponse, AlterRequest, AuditRecord, ClusterInfo, CreatedTopic, Delta,
+};
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::security::ADMIN;
 use anabranch_cluster::{Image, MAX_CLUSTER_VERSION};
@@ -154,23 +157,28 @@ impl Controller {
         draft: &mut Draft,
         request: AlterRequest,
     ) -> Result<(Altered, Option<CreatedTopic>)> {
-        let AlterRequest { request, is_automatic } = request;
+        let AlterRequest { request, is_automatic, audit_records } = request;
         let request = request.ok_or_else(|| invalid("the request names no change that is known here"))?;
         let Request::CreateTopic(creation) = &request else {
-            return Ok((self.alter_once(draft, request)?, None));
+            return Ok((self.alter_once(draft, request, audit_records)?, None));
         };
         if is_automatic {
             self.refused_topics.check_automatic_creation(&creation.name)?;
             mirrors::check_automatic_creation(draft.image(), &creation.name)?;
         }
-        let altered = self.alter_once(draft, request.clone());
+        let altered = self.alter_once(draft, request.clone(), audit_records);
         if !creation.validate_only {
             self.refused_topics.note(&creation.name, altered.as_ref().err());
         }
         Ok((altered?, Some(draft.image().describe_created_topic(creation))))
     }
 
-    fn alter_once(&mut self, draft: &mut Draft, request: Request) -> Result<Altered> {
+    fn alter_once(
+        &mut self,
+        draft: &mut Draft,
+        request: Request,
+        audit_records: Vec<AuditRecord>,
+    ) -> Result<Altered> {
         self.replica_index.catch_up(draft.image());
         let (request_id, validate_only) = match &request {
             Request::CreateTopic(request) => (request.request_id.clone(), request.validate_only),
@@ -223,6 +231,7 @@ impl Controller {
         if validate_only {
             return Ok(Altered::Valid { version });
         }
+        audit::commit(draft, audit_records);
         if !request_id.is_empty() {
             draft.push(Kind::RequestCompleted(request_id));
         }

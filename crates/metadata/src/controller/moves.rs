@@ -79,7 +79,9 @@ impl Controller {
         let wanted =
             draft.image().brokers.values().filter(|broker| !broker.draining).count().min(INTERNAL_REPLICAS);
         for name in INTERNAL_TOPICS {
-            let Some(topic) = draft.image().topic(name).cloned() else { continue };
+            let Some(topic) = draft.image().topic(name).filter(|topic| topic.internal).cloned() else {
+                continue;
+            };
             let mut placer = None;
             for (index, partition) in
                 topic.indexed().filter(|(_, one)| one.target_replicas().count() < wanted)

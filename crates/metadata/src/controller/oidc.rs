@@ -1,8 +1,9 @@
 //! Makes single sign-on the cluster's own, so that no one broker's flags decide whose tokens count.
 
+use anabranch_api::internal::OidcSettings;
 use anabranch_api::internal::change::Change as Kind;
 
-use super::Draft;
+use super::{Draft, audit};
 
 /// The first cluster version that stores the settings.
 const STORED_SINCE_VERSION: u32 = 2;
@@ -18,6 +19,18 @@ pub(super) fn review(draft: &mut Draft) {
         && wanted != image.security.oidc.as_deref()
         && flags.all(|others| others == wanted);
     if is_due {
+        let details = wanted.map_or_else(|| vec!["none".to_owned()], describe);
         draft.push(Kind::Oidc(wanted.cloned().unwrap_or_default()));
+        audit::commit_own(draft, "SetOidcProvider", details);
     }
+}
+
+fn describe(settings: &OidcSettings) -> Vec<String> {
+    vec![
+        format!("issuer={}", settings.issuer),
+        format!("audience={}", settings.audiences.join(",")),
+        format!("jwks-url={}", settings.jwks_url),
+        format!("principal-claim={}", settings.principal_claim),
+        format!("groups-claim={}", settings.groups_claim),
+    ]
 }

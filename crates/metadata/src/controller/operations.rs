@@ -1,8 +1,8 @@
 //! What an operator asks for: the way in, and the changes that are made to chosen partitions.
 
-use anabranch_api::internal::OperateRequest;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::operate_request::Operation;
+use anabranch_api::internal::{AuditOutcome, AuditRecord, OperateRequest};
 use anabranch_api::v1::{
     ChangedPartition, ElectionType, MoveReplicasRequest, PartitionChanges, PartitionSelector,
     RefusedPartition, ReplicaMove,
@@ -42,6 +42,22 @@ impl Report {
 
     pub(super) fn note(&mut self, note: String) {
         self.0.notes.push(note);
+    }
+
+    /// An operation can be refused for some of its partitions, or for all.
+    fn add_to(&self, mut records: Vec<AuditRecord>) -> Vec<AuditRecord> {
+        let PartitionChanges { changed_count, refused_count, refused, .. } = &self.0;
+        for record in &mut records {
+            record.details.push(format!("partitions changed: {changed_count}, refused: {refused_count}"));
+            record.error = refused
+                .iter()
+                .find_map(|first| Some(first.error.as_ref()?.message.clone()))
+                .unwrap_or_default();
+            if *changed_count == 0 && *refused_count > 0 {
+                record.set_outcome(AuditOutcome::Failed);
+            }
+        }
+        records
     }
 
     fn refused(&mut self, topic: &str, partition: Option<i32>, error: Error) {
@@ -97,6 +113,7 @@ impl Controller {
         if validate_only {
             return Ok((Altered::Valid { version }, report.0));
         }
+        super::audit::commit(draft, report.add_to(request.audit_records));
         if !request.request_id.is_empty() {
             draft.push(Kind::RequestCompleted(request.request_id));
         }

@@ -4,7 +4,7 @@
 //! partition has a leader until an operator says that all have, since the backup need not know every broker.
 //! Meanwhile `adding_replicas` marks the replicas that a partition keeps only if they turn out to have records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{
@@ -87,6 +87,11 @@ pub(super) fn load_settings(draft: &mut Draft, saved: &Image) {
     let present = draft.image().clone();
     draft.push(Kind::Settings(Settings { values: (*saved.settings).clone() }));
     saved.own_configs().chain(saved.security.snapshot()).for_each(|change| draft.push(change));
+    let known: BTreeSet<_> = present.pending_audit.iter().map(|record| &record.id).collect();
+    super::audit::commit(
+        draft,
+        saved.pending_audit.iter().filter(|one| !known.contains(&one.id)).cloned().collect(),
+    );
     for name in present.mirrors.keys() {
         draft.push(Kind::MirrorRemoved(name.clone()));
     }

@@ -1,18 +1,17 @@
-//! Gives each partition of the internal topics to one live coordinator, under rising epochs.
+//! Gives each partition of the topics of groups and transactions to one live coordinator, under rising epochs.
 
 use anabranch_api::NodeId;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{self, Role};
-use anabranch_cluster::{Image, PartitionId};
+use anabranch_cluster::{Image, PartitionId, names};
 
 use super::sessions::live_ids;
-use super::topics::INTERNAL_TOPICS;
 use super::{Draft, placement};
 
-/// Spreads each internal topic over the live coordinators, moving as little as it can.
+/// Spreads each of the two over the live coordinators, moving as little as it can.
 pub(super) fn reassign(draft: &mut Draft) {
     let live = live_ids(draft.image(), Role::Coordinator);
-    for name in INTERNAL_TOPICS {
+    for name in [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC] {
         let Some(topic) = draft.image().topic(name).cloned() else { continue };
         let owners: Vec<_> = topic
             .indexed()

@@ -14,7 +14,9 @@ use super::placement::{self, ReplicaPlacer};
 use super::replica_index::ReplicaIndex;
 use super::{Controller, Draft, bucket, invalid, lanes};
 
-pub(super) const INTERNAL_TOPICS: [&str; 2] = [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC];
+pub(super) const INTERNAL_TOPICS: [&str; 3] =
+    [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC, names::AUDIT_TOPIC];
+const AUDIT_RETENTION_MS: u64 = 90 * 24 * 3600 * 1000;
 const INTERNAL_PARTITIONS: i32 = 16;
 /// As many as there are brokers for.
 pub(super) const INTERNAL_REPLICAS: usize = 3;
@@ -63,16 +65,20 @@ impl Controller {
 
     pub(super) fn create_internal_topics(&self, draft: &mut Draft) {
         for name in INTERNAL_TOPICS {
-            if draft.image().topic(name).is_some() {
+            let is_audit_topic = name == names::AUDIT_TOPIC;
+            if draft.image().topic(name).is_some() || is_audit_topic && !draft.image().keeps_audit_trail() {
                 continue;
             }
             if self.check_brokers(draft.image()).is_err() {
                 return;
             }
-            let configs = BTreeMap::from([
-                ("cleanup.policy".to_owned(), "compact".to_owned()),
-                ("segment.bytes".to_owned(), INTERNAL_SEGMENT_BYTES.to_string()),
-            ]);
+            let (partitions, policy) = if is_audit_topic {
+                (1, ("retention.ms".to_owned(), AUDIT_RETENTION_MS.to_string()))
+            } else {
+                (INTERNAL_PARTITIONS, ("cleanup.policy".to_owned(), "compact".to_owned()))
+            };
+            let configs =
+                BTreeMap::from([policy, ("segment.bytes".to_owned(), INTERNAL_SEGMENT_BYTES.to_string())]);
             let id = draft.fresh_id();
             draft.push(Kind::Topic(TopicInfo {
                 id: id.to_bytes(),
@@ -84,7 +90,7 @@ impl Controller {
             // The index that is kept does not yet show the topic before this one, which the same delta creates.
             let mut replica_index = ReplicaIndex::default();
             replica_index.catch_up(draft.image());
-            Self::grow(draft, &replica_index, id, INTERNAL_PARTITIONS, INTERNAL_REPLICAS, Vec::new());
+            Self::grow(draft, &replica_index, id, partitions, INTERNAL_REPLICAS, Vec::new());
         }
     }
 
@@ -217,7 +223,9 @@ pub(super) fn delete(draft: &mut Draft, request: &DeleteTopicRequest) -> Result<
             format!("topic {name:?} now has the id {}", topic.id),
         ));
     }
-    refuse_internal(name, "deleted")?;
+    if draft.image().topic(name).is_none_or(|topic| topic.internal) {
+        refuse_internal(name, "deleted")?;
+    }
     if !draft.image().cluster_settings().delete_topics {
         return Err(Error::new(
             ErrorCode::NotAllowed,

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anabranch_api::internal::ClusterInfo;
 use anabranch_api::internal::change::Change as Kind;
+use anabranch_api::internal::{AuditRecord, ClusterInfo};
 use anabranch_api::v1::VersionRange;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 
@@ -26,6 +26,7 @@ impl Controller {
         draft: &mut Draft,
         version: u32,
         metadata_nodes: &BTreeMap<NodeId, VersionRange>,
+        audit_records: Vec<AuditRecord>,
     ) -> Result<u64> {
         let image = draft.image();
         let unfounded = || Error::new(ErrorCode::Unavailable, "the cluster has not been founded yet");
@@ -56,6 +57,7 @@ impl Controller {
             if !detected_rollbacks {
                 super::rollbacks::accept_unrecorded_losses(draft);
             }
+            super::audit::commit(draft, audit_records);
         }
         Ok(draft.version_so_far())
     }

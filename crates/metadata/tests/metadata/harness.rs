@@ -160,7 +160,7 @@ pub(crate) async fn image(address: &str) -> Image {
 }
 
 pub(crate) async fn alter(addresses: &[String], request: Request) -> Result<u64> {
-    let request = &AlterRequest { request: Some(request), is_automatic: false };
+    let request = &AlterRequest { request: Some(request), ..AlterRequest::default() };
     let client = MetadataClient::new(addresses)?;
     Ok(client.call(TIMEOUT, async |mut stub| stub.alter(request.clone()).await).await?.version)
 }

@@ -22,6 +22,7 @@ use tokio::sync::Semaphore;
 
 use self::key_set::KeySet;
 pub use self::token::{Expiry, expired};
+use crate::audit::AuditTrail;
 
 /// Kafka's `connection.failed.authentication.delay.ms`.
 const FAILURE_DELAY: Duration = Duration::from_millis(100);
@@ -53,6 +54,7 @@ pub struct Authenticator {
     /// That of the provider that the image named last.
     key_set: Mutex<Option<Arc<KeySet>>>,
     failures: AtomicU64,
+    pub(crate) audit_trail: Arc<AuditTrail>,
 }
 
 impl std::fmt::Debug for Authenticator {
@@ -62,7 +64,7 @@ impl std::fmt::Debug for Authenticator {
 }
 
 impl Authenticator {
-    pub fn new(image: impl Fn() -> Arc<Image> + Send + Sync + 'static) -> Self {
+    pub fn new(image: impl Fn() -> Arc<Image> + Send + Sync + 'static, audit_trail: Arc<AuditTrail>) -> Self {
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4));
         Self {
             image: Box::new(image),
@@ -70,6 +72,7 @@ impl Authenticator {
             hashing: Arc::new(Semaphore::new(threads)),
             key_set: Mutex::default(),
             failures: AtomicU64::new(0),
+            audit_trail,
         }
     }
 
@@ -191,11 +194,12 @@ impl Authenticator {
         (self.image)().check_caller(user)
     }
 
-    /// Logs a failure and makes the client wait. Only the log tells an unknown user from a wrong password.
+    /// Records a failure and makes the client wait. Only the record tells an unknown user from a wrong password.
     pub async fn refuse(&self, caller: &Caller, user: &str) -> Error {
         // A name that is nobody's may be a password in the wrong field.
         if (self.image)().security.users.contains_key(user) {
-            self.note_failure(caller, &format!("wrong password or mechanism for the user {user:?}")).await;
+            let claimed = caller.clone().proved(user, Proof::Missing);
+            self.note_failure(&claimed, "wrong password or mechanism").await;
         } else {
             self.note_failure(caller, "no such user").await;
         }
@@ -210,7 +214,7 @@ impl Authenticator {
 
     async fn note_failure(&self, caller: &Caller, cause: &str) {
         self.failures.fetch_add(1, Ordering::Relaxed);
-        tracing::warn!(address = %caller.address, "authentication failed: {cause}");
+        self.audit_trail.record_failed_login(caller, cause);
         tokio::time::sleep(FAILURE_DELAY).await;
     }
 }

@@ -81,7 +81,7 @@ impl Rig {
         }));
         tokio::spawn(axum::serve(listener, routes).into_future());
         let image = Arc::new(image);
-        Self { authenticator: Authenticator::new(move || image.clone()), keys, fetches }
+        Self { authenticator: Authenticator::new(move || image.clone(), Arc::default()), keys, fetches }
     }
 
     async fn log_in(&self, token: &str) -> Result<Login> {

@@ -51,8 +51,11 @@ pub(crate) async fn may_see_names(peer: IpAddr, guessing: &Guessing, headers: &H
         Error::new(ErrorCode::Unavailable, "this server cannot check a login until it has joined its cluster")
     };
     let authenticator = authenticator.ok_or_else(starting)?;
-    let login = authenticator
-        .log_in_with_header(guessing, Caller::connected(peer, headers), header.as_bytes())
-        .await?;
-    authenticator.image().authorize(&login.caller, Operation::Describe, Resource::Cluster).map(|()| true)
+    let caller = Caller::connected(peer, headers, "/metrics");
+    let login = authenticator.log_in_with_header(guessing, caller, header.as_bytes()).await?;
+    let image = authenticator.image();
+    authenticator
+        .audit_trail
+        .authorize(&image, &login.caller, Operation::Describe, Resource::Cluster)
+        .map(|()| true)
 }

@@ -11,6 +11,7 @@ use clap::ArgGroup;
 use serde_json::{Value, json};
 
 use self::describe::View;
+pub(super) use self::reset::duration_ms;
 use super::connection::Common;
 use super::failure::{Failures, Result, fail};
 use super::output::{Table, joined, printable};

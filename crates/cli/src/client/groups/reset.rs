@@ -188,7 +188,7 @@ fn explain_move(group: &str, outcome: &ResetOutcome) {
     });
 }
 
-fn duration_ms(text: &str) -> Result<i64, &'static str> {
+pub(crate) fn duration_ms(text: &str) -> Result<i64, &'static str> {
     let duration =
         text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     let ms = duration.ok().and_then(|duration| i64::try_from(duration.as_millis()).ok());

@@ -1,5 +1,6 @@
 //! TLS, authentication, ACLs, limits and quotas.
 
+mod audit;
 mod cluster_wide;
 mod crowd;
 mod hidden_names;

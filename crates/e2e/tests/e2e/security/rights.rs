@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anabranch_client::{AclOperation, AclSelection, NewAcl};
+use anabranch_client::{AclOperation, AclSelection, Client, NewAcl};
 use anabranch_record::{Compression, ProducerEpoch, ProducerId, ProducerStamp};
 use anabranch_testkit::{Issuer, Wire};
 use bytes::Bytes;
@@ -113,6 +113,17 @@ fn on(acl: NewAcl, resource: On) -> NewAcl {
     }
 }
 
+/// Each call is made by a user of its own, or the trail would summarise them.
+async fn check_denials_are_audited(rows: &[Row], visit: &Visit, issuer: &Issuer, admin: &Client) {
+    let mut wanted = Vec::new();
+    for row in rows.iter().filter(|row| !row.rights.is_empty() && row.shows.is_none()) {
+        let login = Login::Token(issuer.token(&row.name, &[], Duration::from_secs(3600)));
+        row.expect(&Visit { login, ..visit.clone() }, Verdict::Refused, "a user with no group").await;
+        wanted.push(format!("denied User:{} ", row.name));
+    }
+    super::audit::until_recorded(admin, &wanted).await;
+}
+
 /// The ACLs are for `holder`, which is `ann` herself or the group in her token.
 async fn check(rows: Vec<Row>, holder: &str, served: impl AsyncFnOnce(&str) -> BTreeSet<String>) {
     let hour = Duration::from_secs(3600);
@@ -149,6 +160,9 @@ async fn check(rows: Vec<Row>, holder: &str, served: impl AsyncFnOnce(&str) -> B
             "a new user",
         )
         .await;
+    }
+    if group.is_some() {
+        check_denials_are_audited(&rows, &nobody, &issuer, admin).await;
     }
     for row in &rows {
         for &(operation, resource) in &row.rights {

@@ -47,11 +47,7 @@ async fn a_password_works_on_both_protocols_until_it_is_changed_and_is_never_kep
     fails(admin.create_user("bob", "").await, ErrorCode::InvalidRequest, "from 1 to 1024 bytes");
     fails(admin.set_password("bob", "x").await, ErrorCode::UnknownUser, "does not exist");
     fails(admin.delete_user("admin").await, ErrorCode::NotAllowed, "cannot be deleted");
-    secured
-        .cluster
-        .process(Node::Broker(1))
-        .wait_for_line("wrong password or mechanism for the user \"ann\"")
-        .await;
+    secured.cluster.process(Node::Broker(1)).wait_for_line("wrong password or mechanism").await;
     assert!(holds(&secured.cluster.data_dir(Node::Metadata(1)), "ann"));
     for secret in [ADMIN_PASSWORD, PASSWORD, "a third secret"] {
         assert!(!holds(secured.cluster.dir(), secret), "{secret} is in the data or the logs");

@@ -1,5 +1,6 @@
 //! The controller in virtual time.
 
+mod audit;
 mod authentication;
 mod auto_moves;
 mod bucket;
@@ -188,7 +189,7 @@ impl Cluster {
 
     fn alter_and_describe(&mut self, request: Request) -> Result<(Altered, Option<CreatedTopic>)> {
         self.change(|controller, draft| {
-            controller.alter(draft, AlterRequest { request: Some(request), is_automatic: false })
+            controller.alter(draft, AlterRequest { request: Some(request), ..AlterRequest::default() })
         })
     }
 

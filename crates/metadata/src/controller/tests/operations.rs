@@ -199,7 +199,8 @@ fn the_version_rises_only_when_every_node_can_run_at_it_and_then_keeps_older_nod
     };
     let raise = |cluster: &mut Cluster, version, max| {
         let nodes = BTreeMap::from([(NodeId(7), VersionRange { min: 1, max })]);
-        let raised = cluster.change(|controller, draft| controller.raise_version(draft, version, &nodes));
+        let raised =
+            cluster.change(|controller, draft| controller.raise_version(draft, version, &nodes, Vec::new()));
         raised.err().map(|error| error.to_string()).unwrap_or_default()
     };
     cluster.broker(1);

@@ -158,7 +158,9 @@ fn version_1_stores_nothing_new_and_its_unclean_elections_stand_once_the_version
         (0, 0)
     );
 
-    cluster.change(|controller, draft| controller.raise_version(draft, 2, &BTreeMap::new())).unwrap();
+    cluster
+        .change(|controller, draft| controller.raise_version(draft, 2, &BTreeMap::new(), Vec::new()))
+        .unwrap();
     assert!(cluster.partition().has_given_up(0));
 }
 
