@@ -100,6 +100,8 @@ impl Balancer<'_> {
             for threshold in thresholds(&self.count(std::slice::from_ref(plan))) {
                 self.sweep(plan, |(from, _), (to, _)| from > threshold && to < threshold);
             }
+            // Racks may keep two brokers from the topic's mean, and they can still be even with each other.
+            self.sweep(plan, |(from, _), (to, _)| from > to + 1);
         }
         for threshold in thresholds(&self.in_cluster) {
             for plan in plans.iter_mut() {
