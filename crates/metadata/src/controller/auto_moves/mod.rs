@@ -268,7 +268,8 @@ fn carry_out(draft: &mut Draft, plan: &Plan, mut status: AutomaticMoves) -> Auto
         let Move { from, to, .. } = *one;
         let cause =
             if status.reason() == MoveReason::Rebuild { "the first is down" } else { "the second is new" };
-        tracing::info!("moving {topic}-{partition} from broker {from} to broker {to}, since {cause}");
+        let detail = format!("moving {topic}-{partition} from broker {from} to broker {to}, since {cause}");
+        super::audit::commit_own(draft, "MoveReplicas", vec![detail]);
         let present = partition_at(draft.image(), one.partition).target_replicas();
         let target: Vec<_> = present.map(|id| if id == from { to } else { id }).collect();
         moves::start_as(draft, one.partition, &target, Origin::Automatic(status.reason()))
