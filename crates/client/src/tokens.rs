@@ -22,7 +22,7 @@ use crate::routing::{QUICK_CALL_TIMEOUT, RetryLog};
 /// How much of a token's lifetime passes before it is renewed. The rest is for riding out an outage of the provider.
 const RENEW_AFTER: f32 = 0.6;
 const MIN_FETCH_INTERVAL: Duration = Duration::from_millis(500);
-const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// If a token was fetched because the last was refused, and is refused within this time too, the refusal is final.
 const SECOND_CHANCE: Duration = Duration::from_secs(10);
 

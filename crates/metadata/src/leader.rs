@@ -129,6 +129,7 @@ impl Leadership {
         let mut draft = Draft::new(&before, uuid::Uuid::new_v4().as_u128());
         let reply = handler(&mut self.controller.lock(), &mut draft)?;
         draft.sign(self.id);
+        draft.date_audit_records(anabranch_server::now_ms());
         if let Some(delta) = draft.finish() {
             self.node.commit(&delta).await?;
             self.controller.lock().committed(&before, &delta);

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::Storage;
 use anabranch_client::Client;
-use anabranch_cluster::MAX_CLUSTER_VERSION;
-use anabranch_server::bind;
+use anabranch_cluster::{Caller, MAX_CLUSTER_VERSION};
+use anabranch_server::{GrpcCaller, bind};
 use futures_util::future::try_join_all;
 use tokio::net::TcpListener;
 
@@ -76,6 +76,12 @@ impl LocalCluster<'_> {
             services.start(|shutdown| start_broker(storage, config, shutdown)).await?;
         }
         let client = Client::builder(&internal_addresses[0]).between_services().build_unconnected()?;
+        // The audit trail must not take its changes for a stranger's.
+        let own = Caller {
+            principal: "Broker:1".into(),
+            ..Caller::anonymous([127, 0, 0, 1].into(), b"anabranch-dev")
+        };
+        let client = client.on_behalf_of(&own.client_id, own.metadata());
         // Every node is in this process, so none can be of an older release.
         client.raise_cluster_version(MAX_CLUSTER_VERSION).await?;
         Ok(client)

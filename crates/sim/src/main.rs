@@ -158,7 +158,7 @@ mod tests {
             (103, &[Case::RebuildInterrupted]),
             (156, &[Case::RunningSnapshotCountedOn]),
             (454, &[Case::ReplacedLeaderStopped]),
-            (824, &[Case::CutAfterCleanStop]),
+            (2681, &[Case::CutAfterCleanStop]),
         ];
         for (seed, cases) in pinned {
             let reached = run(seed, false, true).reached;

@@ -67,10 +67,21 @@ impl AuditFilter {
             text.is_empty() || field.to_lowercase().contains(&text.to_lowercase())
         };
         let AuditEvent {
-            id, principal, address, client_id, action, resource, details, outcome, error, ..
+            id,
+            principal,
+            address,
+            client_id,
+            action,
+            resource,
+            details,
+            outcome,
+            error,
+            login,
+            ..
         } = event;
-        let mut fields =
-            [id, principal, address, client_id, action, resource, error].into_iter().chain(details);
+        let mut fields = [id, principal, address, client_id, action, resource, error, outcome, login]
+            .into_iter()
+            .chain(details);
         (self.outcome.is_empty() || *outcome == self.outcome)
             && has(principal, &self.principal)
             && has(action, &self.action)

@@ -73,7 +73,7 @@ async fn status_names_what_is_wrong_even_while_the_metadata_service_is_down() {
     assert_eq!(column(&status["offline"], "partitions", "waits_for"), ["broker 3"]);
     let text = cli(&cluster, "cluster").await.unwrap();
     assert!(
-        text.contains("the metadata service has no leader") && text.contains("... and 12 more"),
+        text.contains("the metadata service has no leader") && text.contains("... and 13 more"),
         "{text}"
     );
 
@@ -84,8 +84,9 @@ async fn status_names_what_is_wrong_even_while_the_metadata_service_is_down() {
 
 #[tokio::test]
 async fn a_broker_is_drained_and_removed_and_balancing_fills_a_new_one() {
-    let (mut cluster, client) = start_with(cluster().brokers(4), topic(8)).await;
-    send(&client, 0..400, 8).await;
+    let (mut cluster, client) = start_with(cluster().brokers(4), topic(7)).await;
+    // With the internal topics there are 40 partitions.
+    send(&client, 0..400, 7).await;
     assert_eq!(json(&cluster, "cluster drain 4").await["count"], 30);
     eventually("the copies to be deleted", async || stores(&cluster, 4, TOPIC), |stores| !stores).await;
     refused(&cluster, "cluster drain 3", "has a replication factor of 3").await;

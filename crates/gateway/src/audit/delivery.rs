@@ -91,7 +91,7 @@ impl Gateway {
         let now_ms = self.broker.now_ms();
         let mut batch = BatchBuilder::with_capacity(0);
         for record in records {
-            batch.push(now_ms, Some(record.id.as_bytes()), Some(to_json(record, now_ms).as_bytes()), &[]);
+            batch.push(now_ms, Some(record.id.as_bytes()), Some(to_json(record).as_bytes()), &[]);
         }
         let request = AppendRequest {
             partition: Some(PartitionId::new(topic.id, 0).into()),
@@ -128,11 +128,10 @@ async fn pause_after(outcome: Result<()>, retry_log: &mut RetryLog) {
     }
 }
 
-fn to_json(record: &AuditRecord, now_ms: i64) -> String {
-    let time_ms = if record.time_ms == 0 { now_ms } else { record.time_ms };
+fn to_json(record: &AuditRecord) -> String {
     let object = json!({
         "id": record.id,
-        "time": format!("{:.3}", Timestamp::from_millisecond(time_ms).unwrap_or_default()),
+        "time": format!("{:.3}", Timestamp::from_millisecond(record.time_ms).unwrap_or_default()),
         "principal": record.principal,
         "login": record.login,
         "address": record.address,

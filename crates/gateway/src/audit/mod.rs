@@ -7,7 +7,7 @@ mod delivery;
 use std::sync::Arc;
 
 use anabranch_api::internal::{AuditOutcome, AuditRecord};
-use anabranch_api::{ErrorCode, Result};
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::Caller;
 use anabranch_server::audit::{self, AuditTrail};
 
@@ -79,38 +79,89 @@ impl Attempt {
 
     /// For a change that was sent with its [`records`](Self::records).
     pub(crate) fn finish_committed<T>(mut self, outcome: Result<T>) -> Result<T> {
-        use ErrorCode::*;
-        match outcome.as_ref().map_err(|error| (error.code(), error.message())) {
+        match &outcome {
             Ok(_) if !self.cluster_keeps_trail => self.records.iter().for_each(audit::log),
-            // The authorizer has recorded a denial.
-            Ok(_)
-            | Err((
-                ClusterNotAuthorized | GroupNotAuthorized | TopicNotAuthorized | TransactionalIdNotAuthorized,
-                _,
-            )) => {}
-            Err((Unavailable | TimedOut | CoordinatorNotAvailable | LeaderNotAvailable, cause)) => {
-                self.record_without_success(AuditOutcome::Unspecified, cause);
-            }
-            Err((_, cause)) => self.record_without_success(AuditOutcome::Failed, cause),
+            Ok(_) => {}
+            Err(error) => self.record_error(error),
         }
         self.records.clear();
         outcome
     }
 
-    fn record_without_success(&mut self, outcome: AuditOutcome, cause: &str) {
-        let Some(mut record) = self.records.drain(..).next() else { return };
-        // A value that was not taken may be a secret in the wrong place.
-        for detail in record.details.iter_mut().filter(|_| self.has_unchecked_values) {
-            detail.truncate(detail.find('=').unwrap_or(detail.len()));
+    /// Passes on the outcome of a check that comes before the change. If that has failed, so has the attempt.
+    pub(crate) fn check(&mut self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|error| self.record_error(error))
+    }
+
+    fn record_error(&mut self, error: &Error) {
+        use ErrorCode::*;
+        // A message may quote the value that it refuses.
+        let cause = if self.has_unchecked_values { error.code().name() } else { error.message() };
+        match error.code() {
+            // The authorizer has recorded the denial.
+            ClusterNotAuthorized | GroupNotAuthorized | TopicNotAuthorized | TransactionalIdNotAuthorized => {
+                self.records.clear();
+            }
+            Unavailable | TimedOut | CoordinatorNotAvailable | LeaderNotAvailable => {
+                self.record_unknown(cause)
+            }
+            _ => {
+                if let Some(first) = self.take_records().into_iter().next() {
+                    self.trail.record_refusal(first, AuditOutcome::Failed, cause);
+                }
+            }
         }
-        // The record that may have been committed has the id.
-        record.id = anabranch_server::unique_id();
-        self.trail.record_refusal(record, outcome, cause);
+    }
+
+    /// The change may have been made, so it is told in full, and never summarised.
+    fn record_unknown(&mut self, cause: &str) {
+        for record in self.take_records() {
+            let outcome = AuditOutcome::Unspecified.into();
+            self.trail.record(AuditRecord { outcome, error: cause.to_owned(), ..record });
+        }
+    }
+
+    /// For an outcome other than success.
+    fn take_records(&mut self) -> Vec<AuditRecord> {
+        let mut records = std::mem::take(&mut self.records);
+        for record in &mut records {
+            // The record that may have been committed has the id.
+            record.id = anabranch_server::unique_id();
+            // A value that was not taken may be a secret in the wrong place.
+            for detail in record.details.iter_mut().filter(|_| self.has_unchecked_values) {
+                detail.truncate(detail.find('=').unwrap_or(detail.len()));
+            }
+        }
+        records
     }
 }
 
 impl Drop for Attempt {
     fn drop(&mut self) {
-        self.record_without_success(AuditOutcome::Unspecified, "the caller did not wait for the answer");
+        self.record_unknown("the caller did not wait for the answer");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anabranch_api::NodeId;
+
+    use super::*;
+
+    #[test]
+    fn changes_whose_callers_hang_up_are_each_recorded_in_full() {
+        let trail = Arc::new(AuditTrail::of_broker(NodeId(1)));
+        let details = |offset| vec![format!("before-offset={offset}")];
+        for offset in 0..30 {
+            let records = vec![AuditRecord { details: details(offset), ..AuditRecord::default() }];
+            drop(Attempt {
+                trail: trail.clone(),
+                records,
+                has_unchecked_values: false,
+                cluster_keeps_trail: true,
+            });
+        }
+        let recorded = trail.oldest().into_iter().map(|record| (record.outcome(), record.details));
+        assert!(recorded.eq((0..30).map(|offset| (AuditOutcome::Unspecified, details(offset)))));
     }
 }

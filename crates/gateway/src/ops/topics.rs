@@ -165,9 +165,12 @@ impl Gateway {
         is_automatic: bool,
     ) -> Result<AlterResponse> {
         self.authorize_alteration(caller, &alteration)?;
+        let action = Action::of_alteration(&alteration);
+        let action = action.map(|action| action.with_optional("automatic", is_automatic.then_some(true)));
+        let mut attempt = self.attempt(caller, action);
         if let Alteration::AlterConfigs(request) = &alteration {
-            self.check_lane_configs(caller, request).await?;
-            self.check_bucket(caller, request).await?;
+            attempt.check(self.check_lane_configs(caller, request).await)?;
+            attempt.check(self.check_bucket(caller, request).await)?;
         }
         let request_id = match &mut alteration {
             Alteration::CreateTopic(request) => &mut request.request_id,
@@ -185,11 +188,6 @@ impl Gateway {
             *request_id = unique_id();
         }
         let topic = topic_of(&alteration).unwrap_or_default().to_owned();
-        let action = Action::of_alteration(&alteration);
-        let attempt = self.attempt(
-            caller,
-            action.map(|action| action.with_optional("automatic", is_automatic.then_some(true))),
-        );
         let request =
             &AlterRequest { request: Some(alteration), is_automatic, audit_records: attempt.records() };
         let altered =

@@ -1,7 +1,10 @@
 //! Commits audit records with the changes that they tell of, and keeps them until they are in the audit topic.
 
+use anabranch_api::Error;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{AuditOutcome, AuditRecord, RemoveAuditRecordsResponse};
+use anabranch_cluster::security::Resource;
+use anabranch_server::audit::resource_name;
 use prost::Message;
 
 use super::{Controller, Draft};
@@ -27,6 +30,17 @@ pub(super) fn commit(draft: &mut Draft, records: Vec<AuditRecord>) {
 /// For a change that the cluster makes by itself.
 pub(super) fn commit_own(draft: &mut Draft, action: &str, details: Vec<String>) {
     let record = own_record(draft, action, details);
+    commit(draft, vec![record]);
+}
+
+/// For a change that was accepted and recorded, and that the cluster has later had to give up.
+pub(super) fn commit_abandoned(draft: &mut Draft, action: &str, topic: &str, error: &Error) {
+    let record = AuditRecord {
+        resource: resource_name(Resource::Topic(topic)),
+        outcome: AuditOutcome::Failed.into(),
+        error: error.to_string(),
+        ..own_record(draft, action, Vec::new())
+    };
     commit(draft, vec![record]);
 }
 

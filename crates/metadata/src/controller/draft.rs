@@ -2,7 +2,7 @@
 
 use anabranch_api::TopicId;
 use anabranch_api::internal::change::Change as Kind;
-use anabranch_api::internal::{Change, Delta, Leadership};
+use anabranch_api::internal::{AuditRecord, Change, Delta, Leadership};
 use anabranch_cluster::Image;
 use anabranch_cluster::config::TopicConfig;
 
@@ -40,6 +40,15 @@ impl Draft {
             leaderships.push(Leadership { id: leadership_id, first_version: self.version() });
             leaderships.drain(..leaderships.len().saturating_sub(REMEMBERED_LEADERSHIPS));
             self.push(Kind::Cluster(cluster));
+        }
+    }
+
+    /// Gives the controller's own audit records their time, since it has no clock. Call it last.
+    pub fn date_audit_records(&mut self, now_ms: i64) {
+        for change in &mut self.changes {
+            if let Some(Kind::AuditRecord(record @ AuditRecord { time_ms: 0, .. })) = &mut change.change {
+                record.time_ms = now_ms;
+            }
         }
     }
 

@@ -136,6 +136,7 @@ impl Controller {
             Err(refused("a group has kept its lanes"))
         };
         if let Err(error) = grown {
+            super::audit::commit_abandoned(draft, "AddPartitions", &topic.name, &error);
             return tracing::warn!("topic {:?} does not get more partitions: {error}", topic.name);
         }
         // Each index may now stand for another partition. Java ignores the news of one unless its leader epoch rises,

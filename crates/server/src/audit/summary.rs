@@ -60,8 +60,7 @@ impl Summarizer {
                 &mut refusals.others
             }
         };
-        record.count += summary.as_ref().map_or(0, |summary| summary.count);
-        *summary = Some(record);
+        *summary = Some(summary.take().into_iter().fold(record, merge));
         None
     }
 
@@ -73,6 +72,19 @@ impl Summarizer {
             .flatten()
             .collect()
     }
+}
+
+fn merge(mut latest: AuditRecord, earlier: AuditRecord) -> AuditRecord {
+    latest.count += earlier.count;
+    for (field, before) in [(&mut latest.client_id, earlier.client_id), (&mut latest.login, earlier.login)] {
+        if *field != before {
+            blur([field]);
+        }
+    }
+    if latest.details != earlier.details {
+        latest.details = vec![VARIOUS.to_owned()];
+    }
+    latest
 }
 
 fn blur<const N: usize>(fields: [&mut String; N]) {
@@ -100,6 +112,19 @@ mod tests {
         assert_eq!(summarizer.end_interval(), [AuditRecord { count: 999, ..denial("ann", "orders") }]);
         assert!(summarizer.admit(denial("ann", "orders")).is_some());
         assert_eq!(summarizer.end_interval(), []);
+    }
+
+    #[test]
+    fn a_summary_names_only_what_its_events_share() {
+        let mut summarizer = Summarizer::default();
+        for name in ["a", "b", "c"] {
+            let details = vec![name.to_owned()];
+            summarizer.admit(AuditRecord { client_id: name.into(), details, ..denial("ann", "orders") });
+        }
+        let details = vec![VARIOUS.to_owned()];
+        let expected =
+            AuditRecord { client_id: VARIOUS.into(), details, count: 2, ..denial("ann", "orders") };
+        assert_eq!(summarizer.end_interval(), [expected]);
     }
 
     #[test]

@@ -40,8 +40,10 @@ struct Keys {
     passed: Mutex<HashMap<Vec<u8>, Arc<Token>>>,
 }
 
+/// The last one that was finished.
 struct Fetch {
     began: Instant,
+    /// Or when a later one began that was cancelled.
     ended: Instant,
     outcome: Result<()>,
 }
@@ -98,7 +100,7 @@ impl KeySet {
 
     pub(super) async fn refresh_if_due(&self) {
         let is_due = self.last_fetch.lock().await.as_ref().is_none_or(|last| {
-            last.ended.elapsed() >= if last.outcome.is_ok() { REFRESH_INTERVAL } else { RETRY_INTERVAL }
+            last.began.elapsed() >= if last.outcome.is_ok() { REFRESH_INTERVAL } else { RETRY_INTERVAL }
         });
         if is_due {
             let _ = self.fetch_since(Instant::now()).await;

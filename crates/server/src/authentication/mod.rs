@@ -111,12 +111,17 @@ impl Authenticator {
                 "this cluster has no OIDC provider; every broker needs the same --oidc-issuer",
             )),
         };
-        match verified.and_then(|token| Ok((token.expiry(crate::now_ms())?, token))) {
-            Ok((expiry, token)) => Ok(Login {
+        let token = match verified {
+            Ok(token) => token,
+            Err(error) => return Err(self.refuse_because(&caller, error).await),
+        };
+        match token.expiry(crate::now_ms()) {
+            Ok(expiry) => Ok(Login {
                 caller: caller.with_token(&token.user, token.groups.clone()),
                 expiry: Some(expiry),
             }),
-            Err(error) => Err(self.refuse_because(&caller, error).await),
+            // Its signature shows whose it is.
+            Err(error) => Err(self.refuse_because(&caller.proved(&token.user, Proof::Missing), error).await),
         }
     }
 

@@ -179,3 +179,19 @@ async fn known_keys_serve_while_the_provider_is_down_and_end_when_it_withdraws_t
     refresh().await;
     assert_eq!(rig.log_in(&token).await.unwrap_err().code(), ErrorCode::Unauthenticated);
 }
+
+#[tokio::test]
+async fn a_client_that_hangs_up_during_a_fetch_does_not_put_off_the_refresh() {
+    let [old, new] = ["old", "new"].map(Key::new);
+    let rig = Rig::new(vec![old.public("sig")]).await;
+    let token = old.sign(json!({}));
+    rig.log_in(&token).await.unwrap();
+    *rig.keys.lock() = Some(Vec::new());
+    tokio::time::pause();
+    tokio::time::advance(REFRESH_INTERVAL).await;
+    tokio::time::resume();
+
+    assert!(futures_util::FutureExt::now_or_never(rig.log_in(&new.sign(json!({})))).is_none());
+    rig.authenticator.key_set().unwrap().refresh_if_due().await;
+    assert!(rig.log_in(&token).await.is_err());
+}

@@ -59,6 +59,10 @@ async fn changes_failed_logins_and_denials_are_in_the_topic_and_the_log_and_no_s
     admin.with_credentials("secret-as-name", "x").describe_caller().await.unwrap_err();
     admin.alter_configs(config("retention.ms", "5000000")).await.unwrap();
     admin.alter_configs(config("sasl.jaas.config", "secret-in-config")).await.unwrap_err();
+    let bucket =
+        ConfigChange::new(ConfigScope::Cluster).set("remote.storage.url", "s3://key:secret-in-url@bucket");
+    admin.alter_configs(bucket).await.unwrap_err();
+    admin.create_topic(NewTopic::new("typo").config("retention.ms", "secret-as-value")).await.unwrap_err();
     send(&admin, 0..2, 2).await;
     drain(from_start(&admin, "g").stop_at_end(true).subscribe([TOPIC]).await.unwrap()).await;
     admin.delete_group("g").await.unwrap();
@@ -79,6 +83,8 @@ async fn changes_failed_logins_and_denials_are_in_the_topic_and_the_log_and_no_s
         "unauthenticated User:ANONYMOUS Login  no such user",
         "succeeded User:admin AlterConfigs Topic:orders retention.ms=5000000",
         "failed User:admin AlterConfigs Topic:orders sasl.jaas.config; ",
+        "failed User:admin AlterConfigs Cluster remote.storage.url; INVALID_CONFIG",
+        "failed User:admin CreateTopic Topic:typo retention.ms; INVALID_CONFIG",
         "succeeded User:admin DeleteGroup Group:g",
         "succeeded User:admin DeleteRecords Topic:orders partition=0; before-offset=1",
         "succeeded User:admin DeleteAcls Cluster Allow User:ann",
@@ -86,6 +92,7 @@ async fn changes_failed_logins_and_denials_are_in_the_topic_and_the_log_and_no_s
     ];
     let events = until_recorded(&admin, &wanted).await;
     assert_eq!(events.len(), wanted.len(), "{:#?}", Vec::from_iter(events.iter().map(line)));
+    assert!(events.iter().all(|event| event.time_ms() > 0));
     let deletion = events.iter().find(|event| event.action == "DeleteTopic").unwrap();
     let AuditEvent { login, address, client_id, broker, .. } = deletion;
     assert_eq!(

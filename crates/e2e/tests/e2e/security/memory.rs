@@ -5,7 +5,6 @@ use anabranch_api::v1::batch_service_client::BatchServiceClient;
 use anabranch_client::QuotaChange;
 use anabranch_testkit::wire::requests::batch;
 use anabranch_testkit::{Node, eventually};
-use futures_util::{StreamExt, stream};
 
 use super::*;
 use crate::support::*;
@@ -44,7 +43,13 @@ async fn what_a_grpc_client_parks_in_its_window_counts_until_its_call_ends() {
         v1::ProducedBatch { topic_id, batch: batch(&[&"0".repeat(500_000)]), ..Default::default() };
     let request = v1::ProduceBatchesRequest { batches: vec![produced], ..Default::default() };
     let mut stub = BatchServiceClient::new(anabranch_transport::channel(&cluster.broker_address(1)).unwrap());
-    let call = stub.produce_batches(stream::repeat(request).take(11)).await.unwrap();
+    let (requests, outbox) = anabranch_client::routing::outbox(11);
+    requests.try_send(request.clone()).unwrap();
+    let mut call = stub.produce_batches(outbox).await.unwrap().into_inner();
+    // The rest wait for its answer, or a frame that ends the first could bring the start of the second out of the window.
+    while call.message().await.unwrap().unwrap().results.is_empty() {}
+    (0..10).for_each(|_| requests.try_send(request.clone()).unwrap());
+    drop(requests);
     let parked =
         eventually("the parked bytes", async || request_bytes(&cluster).await, |bytes| *bytes >= 5_000_000);
     assert!(parked.await < 6_000_000);

@@ -64,6 +64,8 @@ async fn a_kafka_connection_ends_with_its_token_unless_it_authenticates_again() 
     assert!(refusal.error_message.unwrap().contains("cannot change its user"));
 
     until_expired(&secured, &token).await;
+    super::audit::until_recorded(&secured.admin, &["unauthenticated User:ann Login  the token has expired"])
+        .await;
     idle.send(9, &everything).await;
     assert!(idle.receive_raw().await.is_none());
     assert_eq!(renewed.call(9, &everything).await.topics.len(), 1);

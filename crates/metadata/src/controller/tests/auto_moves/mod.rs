@@ -81,7 +81,7 @@ fn a_new_broker_takes_only_from_its_own_rack_and_only_what_its_disk_has_room_for
     let mut fleet = Fleet::new(&["a", "b", "c"]);
     fleet.start(4, "a");
     fleet.wait(BALANCE_DELAY + TO_FINISH);
-    assert_eq!([1, 2, 3, 4].map(|id| fleet.load(id)[0]), [22, 44, 44, 22]);
+    assert_eq!([1, 2, 3, 4].map(|id| fleet.load(id)[0]), [23, 45, 45, 22]);
     assert!(fleet.is_quiet() && fleet.spans_three_racks());
 
     fleet.weigh = |topic, _| (if topic == "t" { GIB } else { 0 }, 0);
@@ -101,7 +101,7 @@ fn a_broker_with_no_rack_is_given_nothing_of_those_that_have_one() {
     fleet.expect_wait_for("in as many racks");
     fleet.start(4, "a");
     fleet.wait(TO_FINISH);
-    assert_eq!(fleet.load(4)[0], 44);
+    assert_eq!(fleet.load(4)[0], 45);
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn a_broker_that_stays_down_is_rebuilt_in_its_rack_and_gets_a_share_again_if_it_
 
     fleet.start(1, "a");
     fleet.wait(BALANCE_DELAY + TO_FINISH);
-    assert_eq!([1, 4].map(|id| fleet.load(id)[0]), [22, 22]);
+    assert_eq!([1, 4].map(|id| fleet.load(id)[0]), [22, 23]);
 }
 
 #[test]
