@@ -162,7 +162,8 @@ scene("the audit trail is searched, and shows names as text", async (stage, page
   await stage.run(["topics", "--delete", "--topic=orders"]);
   await page.goto(`${stage.url}/audit`);
   await logIn(page, "admin", ADMIN_PASSWORD);
-  while (!(await page.locator("#content").innerText()).includes("DeleteTopic Topic:orders")) await page.reload();
+  while (!(await page.locator("#content").innerText()).includes("DeleteTopic Topic:orders"))
+    await page.reload();
   await fill(page, { action: "createuser", principal: "User:admin" });
   await Promise.all([page.waitForEvent("load"), press(page, "Search")]);
   await shows(page, "tbody", "CreateUser User:<b>ann");
