@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use anabranch_cluster::PartitionId;
 use anabranch_record::Offset;
 
-/// After this many in a row that led nowhere, the leader serves the client itself for [`LEADER_SERVES`].
+/// After this many in a row that led nowhere, the leader serves the client itself for [`LEADER_SERVES`]. Then the client
+/// gets one more try, and each that fails doubles that time.
 const MAX_FRUITLESS: u32 = 4;
 const LEADER_SERVES: Duration = Duration::from_secs(10);
+const MAX_DOUBLINGS: u32 = 5;
 /// A client with nothing to read that is back this soon was turned away. One that takes longer has waited there.
 const TURNED_AWAY_WITHIN: Duration = Duration::from_millis(100);
 const REMEMBERED: Duration = Duration::from_secs(600);
@@ -26,25 +28,36 @@ struct Redirect {
     at: Instant,
     /// How many before it led nowhere.
     fruitless: u32,
+    /// How often the leader has served the client itself, since a redirect last led somewhere.
+    holds: u32,
+}
+
+impl Redirect {
+    fn holds_until(&self) -> Option<Instant> {
+        (self.fruitless == MAX_FRUITLESS)
+            .then(|| self.at + LEADER_SERVES * (1 << self.holds.min(MAX_DOUBLINGS)))
+    }
 }
 
 impl Redirects {
     /// Whether to send the client to a follower now. `has_records` says that there is something to read at `offset`.
     pub(super) fn allow(&mut self, id: PartitionId, offset: Offset, has_records: bool, now: Instant) -> bool {
-        let fruitless = match self.0.get(&id) {
-            Some(last) if last.fruitless == MAX_FRUITLESS && now < last.at + LEADER_SERVES => return false,
-            Some(last) if last.fruitless == MAX_FRUITLESS || last.offset != offset => 0,
-            Some(last) if has_records || now < last.at + TURNED_AWAY_WITHIN => last.fruitless + 1,
-            Some(_) => 0,
+        let (fruitless, holds) = match self.0.get(&id) {
+            Some(last) if last.holds_until().is_some_and(|until| now < until) => return false,
+            Some(last) if last.fruitless == MAX_FRUITLESS => (MAX_FRUITLESS - 1, last.holds + 1),
+            Some(last) if last.offset == offset && (has_records || now < last.at + TURNED_AWAY_WITHIN) => {
+                (last.fruitless + 1, last.holds)
+            }
+            Some(_) => (0, 0),
             None => {
                 // Seldom enough that many partitions stay linear.
                 if self.0.len().is_power_of_two() {
                     self.0.retain(|_, redirect| now < redirect.at + REMEMBERED);
                 }
-                0
+                (0, 0)
             }
         };
-        self.0.insert(id, Redirect { offset, at: now, fruitless });
+        self.0.insert(id, Redirect { offset, at: now, fruitless, holds });
         fruitless < MAX_FRUITLESS
     }
 }
@@ -69,6 +82,22 @@ mod tests {
             assert!(!redirects.allow(ID, Offset(90), true, held_until - SECOND));
             assert!(redirects.allow(ID, Offset(99), true, held_until));
         }
+    }
+
+    #[test]
+    fn a_client_that_never_reaches_its_follower_loses_ever_less_time_to_trying() {
+        let mut redirects = Redirects::default();
+        let start = Instant::now();
+        let mut offset = 0;
+        let mut tries = Vec::new();
+        for second in 0..300 {
+            if redirects.allow(ID, Offset(offset), true, start + second * SECOND) {
+                tries.push(second);
+            } else {
+                offset += 1;
+            }
+        }
+        assert_eq!(tries, [0, 1, 2, 3, 14, 35, 76, 157]);
     }
 
     #[test]

@@ -40,6 +40,11 @@ pub(super) fn next_step<'a>(
     if let Some((_, pod)) = pods().find(|(_, pod)| pod.is_terminating) {
         return wait(format!("{} is stopping", pod.name));
     }
+    // The new spec may be what is wrong, and a pod that is down for a moment would then stay down.
+    let is_failing = |pod: &Pod| !pod.is_outdated && !pod.is_ready && (pod.is_stopped || pod.has_restarted);
+    if let Some((_, pod)) = pods().find(|(_, pod)| is_failing(pod)) {
+        return wait(format!("{} is not ready", pod.name));
+    }
     if let Some((set, pod)) = outdated.iter().find(|(set, pod)| is_down(set.role, pod, status)) {
         return Some((set, Step::Delete(pod)));
     }
@@ -71,7 +76,8 @@ fn is_down(role: Role, pod: &Pod, status: &Result<ClusterStatus, String>) -> boo
             status.iter().flat_map(|status| &status.brokers).any(|broker| broker.id == pod.id && broker.live)
         }
     };
-    !pod.is_ready && !takes_part
+    // A cluster that gives no answer says nothing about a pod that runs.
+    !pod.is_ready && !takes_part && (status.is_ok() || pod.is_stopped)
 }
 
 #[cfg(test)]
@@ -174,5 +180,30 @@ mod tests {
         assert_eq!(world.next(), "delete broker-0");
         world.pod("broker-0").is_outdated = false;
         assert_eq!(world.next(), "wait: broker-0 is not ready");
+    }
+
+    #[test]
+    fn no_second_pod_gets_a_spec_on_which_the_first_fails() {
+        let mut world = World::new();
+        for (id, name) in [(1, "broker-1"), (2, "broker-2")] {
+            world.pod(name).is_ready = false;
+            world.status.as_mut().unwrap().brokers[id].live = false;
+        }
+        world.pod("broker-2").is_outdated = false;
+        world.pod("broker-2").has_restarted = true;
+        assert_eq!(world.next(), "wait: broker-2 is not ready");
+        // The spec has been mended.
+        world.pod("broker-2").is_outdated = true;
+        assert_eq!(world.next(), "delete broker-2");
+    }
+
+    #[test]
+    fn without_word_from_the_cluster_only_a_pod_that_does_not_run_counts_as_down() {
+        let mut world = World::new();
+        world.status = Err("no answer".to_owned());
+        world.pod("broker-0").is_ready = false;
+        assert_eq!(world.next(), "wait: broker-0 is not ready");
+        world.pod("broker-0").is_stopped = true;
+        assert_eq!(world.next(), "delete broker-0");
     }
 }

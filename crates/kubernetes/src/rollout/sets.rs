@@ -30,6 +30,9 @@ pub(super) struct Pod {
     pub(super) is_outdated: bool,
     pub(super) is_ready: bool,
     pub(super) is_terminating: bool,
+    /// Its container has not started, or waits to start again.
+    pub(super) is_stopped: bool,
+    pub(super) has_restarted: bool,
 }
 
 fn text(value: &Value) -> String {
@@ -77,7 +80,10 @@ fn parse_set(set: &Value, pods: &Value) -> Option<Set> {
 fn parse_pod(pod: &Value, revision: Option<&Value>) -> Option<Pod> {
     let metadata = &pod["metadata"];
     let name = text(&metadata["name"]);
+    let containers = || items(&pod["status"]["containerStatuses"]);
     Some(Pod {
+        is_stopped: containers().all(|one| one["state"]["running"].is_null()),
+        has_restarted: containers().any(|one| one["restartCount"].as_u64() > Some(0)),
         id: name.rsplit_once('-')?.1.parse().ok()?,
         name,
         uid: text(&metadata["uid"]),

@@ -26,11 +26,23 @@ impl Survey {
         } else {
             reports.problems().next().map(|problem| format!("the end of a problem of {problem}"))
         };
+        // A replica on such a broker may be in any zone, so a move could put a second one there.
+        let has_racks = image.brokers.keys().any(|id| !image.rack_of(*id).is_empty());
+        let lacks_rack = |id: &&NodeId| {
+            has_racks
+                && image.rack_of(**id).is_empty()
+                && image.brokers.get(*id).is_some_and(|broker| broker.live)
+        };
         let mut moving = Vec::new();
         for topic in image.topics.values() {
             for (index, partition) in topic.indexed() {
                 if partition.is_moving() {
                     moving.push((PartitionId::new(topic.id, index), partition.move_reason));
+                }
+                if trouble.is_none()
+                    && let Some(id) = partition.replicas.iter().find(lacks_rack)
+                {
+                    trouble = Some(format!("broker {id} to be given a rack, as others have"));
                 }
                 let lags = |id: &&NodeId| {
                     !partition.in_sync_replicas.contains(id)

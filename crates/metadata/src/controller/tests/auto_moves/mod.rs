@@ -93,6 +93,18 @@ fn a_new_broker_takes_only_from_its_own_rack_and_only_what_its_disk_has_room_for
 }
 
 #[test]
+fn nothing_moves_while_a_broker_with_replicas_has_lost_its_rack() {
+    let mut fleet = Fleet::new(&["a", "b", "c"]);
+    fleet.start(2, "");
+    fleet.start(4, "b");
+    fleet.expect_wait_for("broker 2 to be given a rack");
+    assert_eq!(fleet.load(4)[0], 0);
+    fleet.start(2, "b");
+    fleet.wait(BALANCE_DELAY + TO_FINISH);
+    assert!(fleet.load(4)[0] > 0 && fleet.is_quiet() && fleet.spans_three_racks());
+}
+
+#[test]
 fn a_broker_with_no_rack_is_given_nothing_of_those_that_have_one() {
     let mut fleet = Fleet::new(&["a", "b", "c"]);
     fleet.start(4, "");
