@@ -5,5 +5,6 @@ mod json;
 pub mod limits;
 mod protobuf;
 mod schema;
+mod tree;
 
 pub use self::schema::{Format, Incompatibility, InvalidSchema, InvalidValue, Payload, Referenced, Schema};
