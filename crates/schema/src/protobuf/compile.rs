@@ -11,7 +11,7 @@ use crate::Referenced;
 /// The name that Confluent gives a schema's own file.
 const FILE_NAME: &str = "default";
 /// The library searches all positions for each error and each option, so it gets those of a short text only.
-const MAX_LOCATED_BYTES: usize = 64 << 10;
+const MAX_LOCATED_BYTES: usize = 32 << 10;
 /// The library follows every chain of public imports, and their number can double with each file.
 const MAX_PUBLIC_IMPORT_CHAINS: usize = 1_000;
 

@@ -75,6 +75,7 @@ fn read_text(name: &str, text: &str) -> Result<Source, String> {
     }
     match protox::file::File::from_source(name, &text) {
         Ok(file) => Ok(Source { file: file.into(), encoded: None }),
+        Err(error) if error.to_string().contains("recursion limit") => Err(validate::too_deep()),
         Err(error) => {
             // Only the debug form has the position, as `name:line:column: cause`.
             let located = format!("{error:?}");
@@ -123,6 +124,13 @@ fn scan(text: &str) -> Result<String, String> {
                         None | Some('\n') => return Err(format!("line {line}: the string has no end")),
                         Some('\0') => return Err(format!("line {line}: a string has a NUL character")),
                         Some(next) if next == character && !is_escaped => break,
+                        // In a debug build, the lexer takes a stack frame for each such character.
+                        Some(next) if !next.is_ascii() => {
+                            if is_escaped {
+                                return Err(format!("line {line}: \\{next} is not an escape"));
+                            }
+                            kept.extend(next.to_string().bytes().map(|byte| format!("\\{byte:03o}")));
+                        }
                         Some(next) => {
                             is_escaped = next == '\\' && !is_escaped;
                             kept.push(next);

@@ -11,6 +11,8 @@ use prost_types::{
 use super::builtin;
 use crate::limits::MAX_SCHEMA_DEPTH;
 
+/// Neither `protoc` nor `protox` reads text that nests deeper.
+const MAX_MESSAGE_DEPTH: usize = MAX_SCHEMA_DEPTH - 1;
 /// Of a name with its package and the messages around it. Each definition holds a copy of those.
 const MAX_NAME_BYTES: usize = 512;
 /// Of one message or enum. Each field is compared with each range.
@@ -20,7 +22,7 @@ const MAX_ENUM_VALUES: usize = 10_000;
 const MAX_OPTION_NAME_PARTS: usize = 16;
 
 pub(super) fn too_deep() -> String {
-    format!("it nests deeper than the limit of {MAX_SCHEMA_DEPTH} levels")
+    format!("it nests deeper than the limit of {MAX_MESSAGE_DEPTH} levels")
 }
 
 /// Validates a file. In text, it also mends what only Confluent's lenient parser accepts.
@@ -83,7 +85,7 @@ impl Walk {
         self.options(message.options.as_mut().map(|options| &mut options.uninterpreted_option))?;
         if interpret_map_entry(message) {
             check_map_entry(message, &name)?;
-        } else if depth > MAX_SCHEMA_DEPTH {
+        } else if depth > MAX_MESSAGE_DEPTH {
             return Err(too_deep());
         }
         check_ranges(&name, message.reserved_range.len() + message.extension_range.len())?;
