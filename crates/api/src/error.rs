@@ -87,6 +87,7 @@ impl ErrorCode {
                 | Self::TransactionEnding
                 | Self::OffsetsPending
                 | Self::TokenExpired
+                | Self::UnexpectedOffset
         )
     }
 
@@ -131,11 +132,11 @@ impl ErrorCode {
             | Self::ClusterNotAuthorized
             | Self::TransactionalIdNotAuthorized => Code::PermissionDenied,
             Self::Unauthenticated | Self::TokenExpired | Self::TlsFailed => Code::Unauthenticated,
-            Self::UnknownUser | Self::UnknownMirror => Code::NotFound,
+            Self::UnknownUser | Self::UnknownMirror | Self::UnknownSchema => Code::NotFound,
             Self::UserExists | Self::MirrorExists => Code::AlreadyExists,
             Self::MirrorSourceFailed => Code::FailedPrecondition,
             Self::Closed => Code::Cancelled,
-            Self::HandlerFailed => Code::Aborted,
+            Self::HandlerFailed | Self::UnexpectedOffset => Code::Aborted,
             Self::UnknownTopic | Self::UnknownPartition | Self::UnknownGroup | Self::UnknownNode => {
                 Code::NotFound
             }

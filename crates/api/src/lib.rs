@@ -42,6 +42,9 @@ pub const REDRIVE_GROUP_PREFIX: &str = "redrive.";
 /// The internal topic that holds the audit trail, as one JSON object to a record.
 pub const AUDIT_TOPIC: &str = "__anabranch_audit";
 
+/// The internal topic that holds the schema registry's state.
+pub const SCHEMAS_TOPIC: &str = "__anabranch_schemas";
+
 /// Begins the metadata of a redrive's commit, which says which letters past the committed offset have been sent.
 #[doc(hidden)]
 pub const REDRIVE_METADATA_PREFIX: &str = "redrive/";

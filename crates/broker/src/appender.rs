@@ -11,7 +11,7 @@ use anabranch_cluster::PartitionId;
 use anabranch_record::{BatchHeader, Compression, Offset, RecordError, ValidBatch};
 use bytes::Bytes;
 
-use crate::batch_check::{Refusal, admit, off_async_thread, writable};
+use crate::batch_check::{Refusal, SchemaRules, admit, off_async_thread, writable};
 use crate::growth::Grown;
 use crate::inbox::{Inbox, Wakers};
 use crate::partition::Partition;
@@ -153,6 +153,8 @@ pub struct Appender {
     pub expected_offset: Option<Offset>,
     /// What the next batches submitted count against. It ends when they are answered, even if this is gone by then.
     pub lease: Option<Lease>,
+    /// Without them no value is checked, so whoever submits must have done that.
+    pub schemas: Option<Arc<dyn SchemaRules>>,
 }
 
 impl Appender {
@@ -166,6 +168,7 @@ impl Appender {
             unanswered_bytes: 0,
             expected_offset: None,
             lease: None,
+            schemas: None,
         }
     }
 
@@ -176,37 +179,55 @@ impl Appender {
 
     /// Each append gets exactly one outcome, unless this fails, which ends the connection.
     pub fn submit(&mut self, appends: Vec<Append>) -> Result<()> {
+        self.submit_some(appends, false).map(drop)
+    }
+
+    /// As [`submit`](Self::submit), but it stops at a batch that [`schemas`](Self::schemas) cannot judge yet, and
+    /// returns that one and all after it.
+    pub fn submit_until_unknown_schema(&mut self, appends: Vec<Append>) -> Result<Vec<Append>> {
+        self.submit_some(appends, true)
+    }
+
+    fn submit_some(&mut self, appends: Vec<Append>, may_stop: bool) -> Result<Vec<Append>> {
         if appends.iter().any(|append| is_compressed(&append.batch)) {
-            off_async_thread(|| self.check_and_queue(appends))
+            off_async_thread(|| self.check_and_queue(appends, may_stop))
         } else {
-            self.check_and_queue(appends)
+            self.check_and_queue(appends, may_stop)
         }
     }
 
-    fn check_and_queue(&mut self, appends: Vec<Append>) -> Result<()> {
+    fn check_and_queue(&mut self, appends: Vec<Append>, may_stop: bool) -> Result<Vec<Append>> {
         let mut jobs = Vec::new();
         let mut wakers = Wakers::default();
         let now_ms = self.replicas.clock.now_ms();
         let since = Instant::now();
         let lease = self.lease.take();
-        for Append { id, partition, round, acks, batch, writer_epoch, guard } in appends {
-            if is_compressed(&batch) && self.replicas.growth.is_full() {
+        let mut appends = appends.into_iter();
+        let mut unsubmitted = Vec::new();
+        while let Some(append) = appends.next() {
+            let Append { id, partition, round, acks, ref batch, writer_epoch, ref guard } = append;
+            if is_compressed(batch) && self.replicas.growth.is_full() {
                 self.replicas.queue_jobs(std::mem::take(&mut jobs));
                 self.replicas.growth.wait_for_room();
             }
-            let sent_bytes = batch.len();
-            let sequenced = SequencedBatch::new(&self.replicas.refused_batches, partition, &batch);
-            let reply =
-                Reply { sequenced, _lease: lease.clone(), ..self.expect_outcome(id, sent_bytes, since) };
-            let Some(order) = self.next_in_order(partition, round)? else {
-                reply.send(Err(earlier_batch_failed()), &mut wakers);
-                continue;
-            };
-            let checked = order.check().and(guard).map_err(Refusal::from).and_then(|guard| {
+            let order = self.next_in_order(partition, round)?;
+            let is_in_turn = order.as_ref().map_or_else(|| Err(earlier_batch_failed()), BatchOrder::check);
+            let checked = is_in_turn.and(guard.clone()).map_err(Refusal::from).and_then(|guard| {
                 let partition = self.replicas.partition(partition)?;
-                let batch = admit(&partition, batch, acks, writer_epoch, now_ms)?;
+                let batch =
+                    admit(&partition, batch.clone(), acks, writer_epoch, self.schemas.as_deref(), now_ms)?;
                 Ok((partition, batch, guard))
             });
+            if may_stop && checked.as_ref().is_err_and(|refusal| refusal.needs_schemas) {
+                unsubmitted.extend(std::iter::once(append).chain(appends));
+                self.lease = lease;
+                break;
+            }
+            let order = order.unwrap_or_default();
+            let sent_bytes = batch.len();
+            let sequenced = SequencedBatch::new(&self.replicas.refused_batches, partition, batch);
+            let reply =
+                Reply { sequenced, _lease: lease.clone(), ..self.expect_outcome(id, sent_bytes, since) };
             match checked {
                 Ok((partition, batch, guard)) => {
                     // A transaction must not commit on the word of one replica.
@@ -224,14 +245,14 @@ impl Appender {
                         reply,
                     })
                 }
-                Err(Refusal { error, record_errors }) => {
+                Err(Refusal { error, record_errors, .. }) => {
                     order.refuse();
                     reply.answer(Err(error), record_errors, &mut wakers);
                 }
             }
         }
         self.replicas.queue_jobs(jobs);
-        Ok(())
+        Ok(unsubmitted)
     }
 
     pub(crate) fn queue_markers(&mut self, partitions: Vec<PartitionId>, marker: &ValidBatch) {

@@ -40,6 +40,7 @@ mod watchers;
 
 pub use anabranch_log::{FileRecords, ProducerTransactionStatus};
 pub use appender::{Acks, Append, AppendOutcome, Appender, Lease, Stored};
+pub use batch_check::{SchemaRule, SchemaRules, off_async_thread};
 pub use broker::{Broker, Config, DEFAULT_MIN_FREE_BYTES, MAX_OPEN_FILES, Storage};
 pub use log_dir::LogDirUsage;
 pub use log_ids::{log_id, partition_of};

@@ -24,6 +24,7 @@ mod groups;
 mod mirrors;
 #[doc(hidden)]
 pub mod routing;
+mod schemas;
 #[doc(hidden)]
 pub mod scram;
 mod security;
@@ -39,14 +40,15 @@ pub use anabranch_api::v1::{
     ChangedPartition, CommittedOffset, ConfigEntry, ConfigSource, ConfigSynonym, CoordinatorStatus,
     Credential, DescribeCallerResponse as CallerDescription, DescribeClusterResponse as ClusterDescription,
     DescribeGroupResponse as GroupDescription, DescribeMirrorResponse as MirrorStatus,
-    DescribeStatusResponse as ClusterStatus, GroupMember, GroupState, GroupSummary, GroupType, LagHistory,
-    LagSample, LaneView, ListMovesResponse as Moves, MetadataNodeState, MetadataNodeStatus, Mirror,
-    MirrorState, MirroredGroup, MirroredPartition, MirroredTopic, MoveProgress, MoveReason, MovedOffset,
-    Partition, PartitionChanges, PartitionLag, PatternType, Permission, PlannedMove, ProducerState,
-    PromoteMirrorResponse as PromotionStep, Quota, QuotaEntity, Rebalance, RefusedPartition,
-    ResetOffsetsResponse as ResetOutcome, ResourceType, ReturnGroupResponse as ReturnedGroup, ScramMechanism,
-    Topic, TopicPartitions, TopicSummary, TopicWidth, Transaction as TransactionDescription,
-    TransactionState, TransactionalProducer as ProducerIdentity, User, VersionRange,
+    DescribeStatusResponse as ClusterStatus, GetSchemaResponse as SchemaDescription, GroupMember, GroupState,
+    GroupSummary, GroupType, LagHistory, LagSample, LaneView, ListMovesResponse as Moves, MetadataNodeState,
+    MetadataNodeStatus, Mirror, MirrorState, MirroredGroup, MirroredPartition, MirroredTopic, MoveProgress,
+    MoveReason, MovedOffset, Partition, PartitionChanges, PartitionLag, PatternType, Permission, PlannedMove,
+    ProducerState, PromoteMirrorResponse as PromotionStep, Quota, QuotaEntity, Rebalance, ReferencedSchema,
+    RefusedPartition, ResetOffsetsResponse as ResetOutcome, ResourceType,
+    ReturnGroupResponse as ReturnedGroup, ScramMechanism, Subject, SubjectVersion, Topic, TopicPartitions,
+    TopicSummary, TopicWidth, Transaction as TransactionDescription, TransactionState,
+    TransactionalProducer as ProducerIdentity, User, VersionRange,
 };
 pub use anabranch_api::{Error, ErrorCode, Result, TopicId};
 pub use builder::ClientBuilder;

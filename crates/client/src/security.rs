@@ -192,6 +192,18 @@ impl Client {
         security!(self, describe_caller, DescribeCallerRequest {})
     }
 
+    /// Whether the caller may do this to each of up to 10,000 topics or, with none, to the cluster. With `needs_one`,
+    /// it fails if all are refused, and the denial goes to the audit trail.
+    pub async fn check_rights(
+        &self,
+        operation: AclOperation,
+        topics: Vec<String>,
+        needs_one: bool,
+    ) -> Result<Vec<bool>> {
+        security!(self, check_rights, CheckRightsRequest { operation: operation.into(), topics, needs_one })
+            .map(|response| response.allowed)
+    }
+
     /// Every user, in order of name.
     pub async fn list_users(&self) -> Result<Vec<User>> {
         Ok(security!(self, list_users, ListUsersRequest {})?.users)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anabranch_api::v1::DescribeCallerRequest;
 use anabranch_api::v1::security_service_client::SecurityServiceClient;
 use anabranch_api::{Error, ErrorCode, Result, message};
-use anabranch_transport::oidc::{self, Application, Endpoint, Grant, MAX_TOKEN_BYTES, Provider, Url};
+use anabranch_transport::oidc::{Application, Endpoint, Grant, MAX_TOKEN_BYTES, Provider, Url};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell};
@@ -97,7 +97,8 @@ impl ClientCredentials {
     async fn into_source(self) -> Result<Source> {
         let Self { url, is_issuer, application, parameters, authorities } = self;
         let provider = Provider::new(&authorities);
-        let given = oidc::parse_url(&url).map_err(|error| error.context("the provider's address"))?;
+        let given = anabranch_transport::web::parse_url(&url)
+            .map_err(|error| error.context("the provider's address"))?;
         let url = if is_issuer { provider.discover(&url, Endpoint::Token).await? } else { given };
         Ok(Source { provider, url, application, parameters })
     }

@@ -9,6 +9,8 @@ pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
 /// The internal topic that holds the audit trail.
 pub use anabranch_api::AUDIT_TOPIC;
+/// The internal topic that holds the schema registry's state. It is created with the first schema.
+pub use anabranch_api::SCHEMAS_TOPIC;
 
 /// Topics with this prefix are never created on first use, or a consumer that starts early would take the name.
 pub const LANE_PREFIX: &str = "lanes.";
@@ -24,7 +26,7 @@ const MAX_TOPIC_BYTES: usize = 249;
 const MAX_LABEL_BYTES: usize = i16::MAX as usize;
 
 pub fn is_internal_topic(name: &str) -> bool {
-    name == OFFSETS_TOPIC || name == TRANSACTIONS_TOPIC || name == AUDIT_TOPIC
+    [OFFSETS_TOPIC, TRANSACTIONS_TOPIC, AUDIT_TOPIC, SCHEMAS_TOPIC].contains(&name)
 }
 
 /// Kafka's rule for topic names.

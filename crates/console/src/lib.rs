@@ -37,7 +37,6 @@ use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use self::forms::Forms;
-pub use self::guard::is_expected_host;
 use self::guesses::Guesses;
 use self::page::Failure;
 use self::sessions::Sessions;

@@ -67,9 +67,8 @@ impl Matches {
     /// Takes in `topic` if the subscription stands for it, and says whether it does.
     pub(crate) fn offer(&mut self, subscription: &Subscription, topic: &Topic) -> bool {
         // A pattern that matched a lane topic as well as its source would read everything twice.
-        let is_eligible = topic.view.is_none()
-            && !topic.is_audit_topic()
-            && (!topic.internal || subscription.matches_internal);
+        let is_eligible =
+            topic.view.is_none() && !topic.is_guarded() && (!topic.internal || subscription.matches_internal);
         let wanted = subscription.topics.binary_search(&topic.name).is_ok()
             || is_eligible && self.regex.as_ref().is_some_and(|regex| regex.matches(&topic.name));
         if wanted {

@@ -23,10 +23,13 @@ pub enum BatchError {
     MissingKey { index: i32 },
     #[error("record {index} of the batch has timestamp {timestamp}, outside the allowed {min} to {max}")]
     BadTimestamp { index: i32, timestamp: i64, min: i64, max: i64 },
+    /// A [`ValueRule`](crate::ValueRule) refused it.
+    #[error("record {index} of the batch is refused")]
+    BadValue { index: i32 },
 }
 
 /// One record for which its batch is refused (KIP-467).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecordError {
     /// Its place in the batch.
     pub index: i32,
@@ -34,10 +37,12 @@ pub struct RecordError {
 }
 
 /// The rule of a topic that a record breaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RecordFault {
     #[error("the record has no key, which a compacted topic requires")]
     MissingKey,
     #[error("the record's timestamp is outside the range that the topic allows")]
     BadTimestamp,
+    #[error("{0}")]
+    BadValue(String),
 }

@@ -45,7 +45,9 @@ pub use ids::{
 pub use lanes::Lanes;
 pub use marker::{Marker, gap_marker};
 pub use records::{HeaderRef, Headers, RecordIter, RecordRef, Records};
-pub use validate::{Limits, TargetCompression, ValidBatch, record_errors, validate};
+pub use validate::{
+    Limits, TargetCompression, ValidBatch, ValueRule, record_errors, validate, validate_with,
+};
 
 /// The largest batch, whatever `max.message.bytes` says. It leaves room in a gRPC message for what surrounds a batch.
 pub const MAX_BATCH_BYTES: usize = 32 << 20;

@@ -138,9 +138,7 @@ impl<'a> RecordRef<'a> {
     /// The headers in order. Keys may repeat.
     #[inline]
     pub fn headers(&self) -> Headers<'a> {
-        let mut rest = self.encoded_headers;
-        let remaining = varint::take(&mut rest).unwrap_or(0) as usize;
-        Headers { rest, remaining }
+        Headers::new(self.encoded_headers)
     }
 }
 
@@ -164,6 +162,14 @@ impl HeaderRef<'_> {
 pub struct Headers<'a> {
     rest: &'a [u8],
     remaining: usize,
+}
+
+impl<'a> Headers<'a> {
+    #[inline]
+    fn new(mut encoded: &'a [u8]) -> Self {
+        let remaining = varint::take(&mut encoded).unwrap_or(0) as usize;
+        Self { rest: encoded, remaining }
+    }
 }
 
 impl<'a> Iterator for Headers<'a> {
@@ -205,6 +211,11 @@ impl<'a> RawRecord<'a> {
             check_headers(fields)?;
         }
         Some(Self { timestamp_delta, offset_delta, key, value, encoded_headers: fields })
+    }
+
+    #[inline]
+    pub(crate) fn headers(&self) -> Headers<'a> {
+        Headers::new(self.encoded_headers)
     }
 
     #[inline(always)]

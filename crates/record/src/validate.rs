@@ -8,8 +8,8 @@ use crate::budget::Reservation;
 use crate::builder::unsealed;
 use crate::records::{BAD_FRAMING, RawRecord};
 use crate::{
-    Batch, BatchBuilder, BatchError, BatchHeader, Compression, HEADER_LEN, Offset, ProducerId, RecordError,
-    RecordFault, RecordRef,
+    Batch, BatchBuilder, BatchError, BatchHeader, Compression, HEADER_LEN, Headers, Offset, ProducerId,
+    RecordError, RecordFault, RecordRef,
 };
 
 /// The most records of one batch that [`record_errors`] names.
@@ -60,6 +60,12 @@ impl Default for Limits {
     }
 }
 
+/// What a topic asks of each value. Tombstones are not shown to it.
+pub trait ValueRule {
+    /// The error says what is wrong with the record.
+    fn check(&self, value: &[u8], headers: Headers<'_>) -> Result<(), String>;
+}
+
 /// A batch that passed [`validate`], or a [marker](crate::Marker).
 #[derive(Clone, Debug)]
 pub struct ValidBatch {
@@ -96,6 +102,15 @@ impl ValidBatch {
 /// It is stored as it came unless it has another codec than the topic's, offsets that are not consecutive, or more than
 /// one compressed frame. A wrong maximum timestamp, and flags that only a broker may set, are corrected in its header.
 pub fn validate(bytes: Bytes, limits: &Limits) -> Result<ValidBatch, BatchError> {
+    validate_with(bytes, limits, None)
+}
+
+/// As [`validate`]. The rule sees the values in the same pass, so that a batch is decompressed once.
+pub fn validate_with(
+    bytes: Bytes,
+    limits: &Limits,
+    rule: Option<&dyn ValueRule>,
+) -> Result<ValidBatch, BatchError> {
     if bytes.len() > limits.max_batch_bytes {
         return Err(BatchError::TooLarge { size: bytes.len(), limit: limits.max_batch_bytes });
     }
@@ -107,7 +122,7 @@ pub fn validate(bytes: Bytes, limits: &Limits) -> Result<ValidBatch, BatchError>
     check_header(batch.header(), limits).map_err(BatchError::Invalid)?;
 
     // The checksum is right, so the producer made whatever else is wrong.
-    let corrected = correct(batch, limits).map_err(|error| match error {
+    let corrected = correct(batch, limits, rule).map_err(|error| match error {
         BatchError::Corrupt(fault) => BatchError::Invalid(fault),
         other => other,
     })?;
@@ -121,7 +136,11 @@ pub fn validate(bytes: Bytes, limits: &Limits) -> Result<ValidBatch, BatchError>
 }
 
 /// The first 10,000 records that break a rule of the topic, in a batch that [`validate`] refused for one of them.
-pub fn record_errors(bytes: &[u8], limits: &Limits) -> Result<Vec<RecordError>, BatchError> {
+pub fn record_errors(
+    bytes: &[u8],
+    limits: &Limits,
+    rule: Option<&dyn ValueRule>,
+) -> Result<Vec<RecordError>, BatchError> {
     let batch = Batch::parse(bytes)?;
     let mut memory = Reservation::new();
     let (records, _) = expand(batch, limits, &mut memory)?;
@@ -129,7 +148,9 @@ pub fn record_errors(bytes: &[u8], limits: &Limits) -> Result<Vec<RecordError>, 
     let mut errors = Vec::new();
     for index in 0..batch.header().record_count {
         let record = RawRecord::take(&mut rest).ok_or(BAD_FRAMING)?;
-        errors.extend(fault_of(batch.header(), &record, limits).map(|fault| RecordError { index, fault }));
+        let bad_value = || Some(RecordFault::BadValue(rule?.check(record.value?, record.headers()).err()?));
+        let fault = fault_of(batch.header(), &record, limits).or_else(bad_value);
+        errors.extend(fault.map(|fault| RecordError { index, fault }));
         if errors.len() == MAX_RECORD_ERRORS {
             break;
         }
@@ -153,13 +174,17 @@ fn expand<'a>(
 }
 
 /// Checks the records, and returns a copy of the batch if it cannot be stored as it came.
-fn correct(batch: Batch<'_>, limits: &Limits) -> Result<Option<ValidBatch>, BatchError> {
+fn correct(
+    batch: Batch<'_>,
+    limits: &Limits,
+    rule: Option<&dyn ValueRule>,
+) -> Result<Option<ValidBatch>, BatchError> {
     let mut header = *batch.header();
     let codec = header.compression()?;
     let target = limits.compression.unwrap_or(TargetCompression { codec, level: None });
     let mut memory = Reservation::new();
     let (records, is_one_frame) = expand(batch, limits, &mut memory)?;
-    let summary = check_records(&header, &records, limits)?;
+    let summary = check_records(&header, &records, limits, rule)?;
     header.max_timestamp = summary.max_timestamp;
     header.attributes &= !(BatchHeader::LOG_APPEND_TIME | BatchHeader::DELETE_HORIZON);
 
@@ -222,12 +247,18 @@ struct Summary {
 }
 
 /// Walks every record. As in Kafka, a bad timestamp is reported before a missing key.
-fn check_records(header: &BatchHeader, mut records: &[u8], limits: &Limits) -> Result<Summary, BatchError> {
+fn check_records(
+    header: &BatchHeader,
+    mut records: &[u8],
+    limits: &Limits,
+    rule: Option<&dyn ValueRule>,
+) -> Result<Summary, BatchError> {
     let is_compressed = header.compression()? != Compression::None;
     let max_bytes = if is_compressed { limits.max_expanded_record_bytes } else { usize::MAX };
     let mut summary = Summary { max_timestamp: i64::MIN, is_consecutive: true };
     let mut bad_timestamp = None;
     let mut missing_key = None;
+    let mut bad_value = None;
     for index in 0..header.record_count {
         if records.is_empty() {
             return Err(BatchError::Invalid("it has fewer records than its header says"));
@@ -241,7 +272,7 @@ fn check_records(header: &BatchHeader, mut records: &[u8], limits: &Limits) -> R
         }
         let timestamp = header.base_timestamp.wrapping_add(record.timestamp_delta);
         match fault_of(header, &record, limits) {
-            None => {}
+            None | Some(RecordFault::BadValue(_)) => {}
             Some(RecordFault::MissingKey) => {
                 missing_key = missing_key.or(Some(BatchError::MissingKey { index }))
             }
@@ -251,13 +282,18 @@ fn check_records(header: &BatchHeader, mut records: &[u8], limits: &Limits) -> R
                     bad_timestamp.or(Some(BatchError::BadTimestamp { index, timestamp, min, max }));
             }
         }
+        if let (Some(rule), Some(value), None) = (rule, record.value, bad_value)
+            && rule.check(value, record.headers()).is_err()
+        {
+            bad_value = Some(BatchError::BadValue { index });
+        }
         summary.max_timestamp = summary.max_timestamp.max(timestamp);
         summary.is_consecutive &= record.offset_delta == index;
     }
     if !records.is_empty() {
         return Err(BatchError::Invalid("it has more records than its header says"));
     }
-    bad_timestamp.or(missing_key).map_or(Ok(summary), Err)
+    bad_timestamp.or(missing_key).or(bad_value).map_or(Ok(summary), Err)
 }
 
 #[inline(always)]

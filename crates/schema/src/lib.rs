@@ -6,5 +6,6 @@ pub mod limits;
 mod protobuf;
 mod schema;
 mod tree;
+pub mod wire;
 
 pub use self::schema::{Format, Incompatibility, InvalidSchema, InvalidValue, Payload, Referenced, Schema};

@@ -16,6 +16,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::SetOnce;
 use tokio_util::task::AbortOnDropHandle;
 use tower::ServiceExt;
 
@@ -50,15 +51,34 @@ impl Readiness {
 
 /// What answers every other path. It is given later, since health is served before the process has started.
 #[derive(Clone, Debug, Default)]
-pub struct Pages(Arc<OnceLock<Router>>);
+pub struct Pages(Arc<PagesInner>);
+
+#[derive(Debug, Default)]
+struct PagesInner {
+    routes: SetOnce<Router>,
+    max_connections: OnceLock<usize>,
+}
 
 impl Pages {
     pub fn set(&self, routes: Router) {
-        assert!(self.0.set(routes).is_ok(), "a process has one set of pages");
+        assert!(self.0.routes.set(routes).is_ok(), "a process has one set of pages");
+    }
+
+    /// For a process whose pages are its whole job.
+    pub fn allow_connections(&self, count: usize) {
+        self.0.max_connections.get_or_init(|| count);
+    }
+
+    /// Routes whose requests wait until these pages are set.
+    pub fn once_set(&self) -> Router {
+        let pages = self.clone();
+        Router::new().fallback(async move |request: Request| {
+            pages.0.routes.wait().await.clone().oneshot(request).await
+        })
     }
 
     async fn answer(self, request: Request) -> Response {
-        match self.0.get() {
+        match self.0.routes.get() {
             Some(routes) => routes.clone().oneshot(request).await.into_response(),
             None => StatusCode::NOT_FOUND.into_response(),
         }
@@ -141,13 +161,14 @@ pub async fn serve_http(
     let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
     let needs_tls = async || (StatusCode::BAD_REQUEST, "This port needs TLS. Use https://.\n");
     let without_tls = probes.clone().fallback(needs_tls).with_state(state.clone());
+    let limits = pages.clone();
     let all = probes.route("/metrics", get(scrape)).fallback(move |request| pages.answer(request));
     let port = Arc::new(Port { tls, all: all.with_state(state), without_tls });
     let mut connections = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
         let (socket, address) = accept(&listener).await;
         connections.retain(|connection| !connection.is_finished());
-        if connections.len() >= MAX_CONNECTIONS {
+        if connections.len() >= *limits.0.max_connections.get().unwrap_or(&MAX_CONNECTIONS) {
             connections.pop_front();
         }
         connections.push_back(AbortOnDropHandle::new(tokio::spawn(port.clone().serve(socket, address))));

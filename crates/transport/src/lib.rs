@@ -4,6 +4,7 @@
 //! **This crate promises nothing.** It is published because Anabranch's SDKs need it, and any release may
 //! change any part of it.
 
+pub mod browsers;
 pub mod bulk;
 mod dial;
 mod dns_check;
@@ -11,6 +12,7 @@ mod keepalive;
 pub mod oidc;
 mod resolver;
 pub mod tls;
+pub mod web;
 
 use std::sync::OnceLock;
 use std::time::Duration;

@@ -1,6 +1,5 @@
 //! Calls to an OpenID Connect provider: its discovery document, its keys and its token endpoint.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result};
@@ -10,35 +9,12 @@ use reqwest::{RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::tls::{self, Verifier, Versions};
+use crate::web::{self, cause, parse_url};
 
 /// A token travels in a header, and HTTP/2 peers allow 16 KiB for all of those.
 pub const MAX_TOKEN_BYTES: usize = 12 << 10;
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
-
-/// An `http` or `https` URL with no user in it, since URLs are logged.
-pub fn parse_url(text: &str) -> Result<Url> {
-    let is_plain = |url: &Url| {
-        matches!(url.scheme(), "http" | "https") && url.username().is_empty() && url.password().is_none()
-    };
-    Url::parse(text).ok().filter(is_plain).ok_or_else(|| {
-        Error::new(
-            ErrorCode::InvalidRequest,
-            "expected a URL that begins with https:// or http://, and names no user",
-        )
-    })
-}
-
-/// Whether others on the network could read or change what goes there.
-pub fn is_exposed(url: &Url) -> bool {
-    url.scheme() == "http" && !is_loopback(url)
-}
-
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
-}
 
 /// The parts of a discovery document that are used (OpenID Connect Discovery 1.0, section 3).
 #[derive(Debug, Deserialize)]
@@ -172,17 +148,7 @@ impl Provider {
 
     /// Calls are minutes apart, so each gets a connection of its own.
     fn client(&self, url: &Url) -> Result<reqwest::Client> {
-        let authorities =
-            if self.authorities.is_empty() { Vec::new() } else { tls::certificates(&self.authorities)? };
-        let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(TIMEOUT);
-        let builder = if is_loopback(url) { builder.no_proxy() } else { builder };
-        // Plain HTTP must work on a machine that has no certificates.
-        let verifier =
-            if url.scheme() == "https" { Verifier::new(authorities, true)? } else { Verifier::of_nobody() };
-        let mut config =
-            rustls::ClientConfig::clone(&*tls::client_config(verifier, None, Versions::default())?);
-        config.alpn_protocols.clear();
-        builder.tls_backend_preconfigured(config).build().map_err(|error| unavailable(url, cause(&error)))
+        web::client(url, &self.authorities, TIMEOUT)
     }
 }
 
@@ -206,20 +172,6 @@ fn parse<T: DeserializeOwned>(url: &Url, status: StatusCode, body: &[u8]) -> Res
     }
     serde_json::from_slice(body)
         .map_err(|_| unavailable(url, "its answer is not the JSON that is expected there"))
-}
-
-fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
-    loop {
-        if let Some(refusal) = error.downcast_ref() {
-            return tls::explain(refusal);
-        }
-        // The source of an I/O error is that of the error inside it, which would be skipped.
-        let inside = error.downcast_ref().and_then(std::io::Error::get_ref);
-        match inside.map(|inside| inside as _).or(error.source()) {
-            Some(deeper) => error = deeper,
-            None => return error.to_string(),
-        }
-    }
 }
 
 fn unavailable(url: &Url, why: impl std::fmt::Display) -> Error {

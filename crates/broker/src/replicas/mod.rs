@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_api::{AUDIT_TOPIC, Error, ErrorCode, NodeId, Result, SCHEMAS_TOPIC};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_log::Store;
 use anabranch_server::Reserve;
@@ -213,8 +213,8 @@ impl Replicas {
 
     /// Whether the disk has room for this much more of a partition.
     pub(crate) fn admit(&self, partition: &Partition, bytes: usize) -> Result<()> {
-        // The audit trail can wait in the metadata, and must not use up what is kept for commits.
-        if partition.internal && partition.topic != anabranch_api::AUDIT_TOPIC {
+        // Audit records and new schemas can wait, and must not use up what is kept for commits.
+        if partition.internal && ![AUDIT_TOPIC, SCHEMAS_TOPIC].contains(&&*partition.topic) {
             self.make_room();
             return Ok(());
         }

@@ -98,7 +98,13 @@ impl Replicas {
         {
             let message =
                 format!("{partition} ends at offset {}, not {expected}", partition.log.log_end_offset());
-            refuse(jobs.remove(0), Error::new(ErrorCode::Unavailable, message));
+            // A coordinator of the first release knows only the older code.
+            let code = if &*partition.topic == anabranch_api::SCHEMAS_TOPIC {
+                ErrorCode::UnexpectedOffset
+            } else {
+                ErrorCode::Unavailable
+            };
+            refuse(jobs.remove(0), Error::new(code, message));
         }
         let mut starts = TransactionStarts::default();
         let mut refusals = Vec::new();

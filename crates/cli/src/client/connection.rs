@@ -81,6 +81,13 @@ impl Common {
         Ok(self.builder(self.properties()?, client_id)?.build_unconnected()?)
     }
 
+    /// Two clients that have made no contact yet: one with a server's own login, and one for its callers' logins.
+    pub(crate) fn for_service(mut self, client_id: &str) -> Result<(Client, Client)> {
+        let own = self.builder(self.properties()?, client_id)?.build_unconnected()?;
+        self.credentials.forget_user();
+        Ok((own, self.for_visitors(client_id)?))
+    }
+
     fn builder(&self, mut properties: Properties, client_id: &str) -> Result<ClientBuilder> {
         let servers = properties.bootstrap_servers()?;
         let client_id = properties.word("client.id")?.unwrap_or_else(|| client_id.to_owned());

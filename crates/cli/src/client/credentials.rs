@@ -79,6 +79,10 @@ impl Credentials {
         }
     }
 
+    pub(super) fn forget_user(&mut self) {
+        self.user = None;
+    }
+
     /// The flags win over the properties.
     pub(super) fn apply(
         &self,
@@ -102,7 +106,7 @@ impl Credentials {
         properties.refuse(|name, value| objection(name, value, uses_tls, uses_sasl))?;
         if self.has_no_user && scram.is_some() && !uses_tls {
             return fail(
-                "the console would send its visitors' passwords in clear; connect over TLS, or set sasl.mechanism=PLAIN",
+                "this server would send its callers' passwords in clear; connect over TLS, or set sasl.mechanism=PLAIN",
             );
         }
         if self.has_no_user {

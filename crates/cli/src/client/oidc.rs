@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anabranch_client::ClientCredentials;
 use anabranch_server::tls::stores::{Passwords, truststore_to_pem};
-use anabranch_transport::oidc::{Application, parse_url};
+use anabranch_transport::oidc::Application;
+use anabranch_transport::web::parse_url;
 
 use super::credentials::jaas_option;
 use super::failure::{Result, fail};

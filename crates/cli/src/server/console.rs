@@ -122,20 +122,16 @@ pub(super) fn warn_if_exposed(process: &Process, http: &HttpPort) {
     }
 }
 
-/// The console of the brokers that will have these `listeners`. It adds one on loopback to each, since the addresses
-/// that the others advertise may be out of this process's reach, and their certificate's authority unknown to it.
-pub(super) async fn in_process(
-    http: &HttpPort,
-    access: &ClientAccess,
-    single_sign_on: Option<SingleSignOn>,
-    listeners: &mut [Vec<Listener>],
-) -> Result<Router> {
-    if access.requires_certificates() {
-        return Ok(anabranch_console::refusal(
-            "This cluster admits only clients with certificates, so `dev` serves no console. Run `anabranch \
-             console` with --tls-client-cert.\n",
-        ));
-    }
+/// A way to the brokers of `dev` for those who come by its HTTP port.
+pub(super) struct Loopback {
+    pub(super) client: Client,
+    /// What each loopback address stands for.
+    public_addresses: HashMap<String, String>,
+}
+
+/// Adds a listener on loopback to each broker's, since the addresses that the others advertise may be out of this
+/// process's reach, and their certificate's authority unknown to it.
+pub(super) async fn add_loopback(listeners: &mut [Vec<Listener>]) -> Result<Loopback> {
     let mut public_addresses = HashMap::new();
     for listeners in listeners {
         let socket = bind("127.0.0.1:0", "loopback address").await?;
@@ -151,14 +147,22 @@ pub(super) async fn in_process(
     }
     let addresses = Vec::from_iter(public_addresses.keys().cloned());
     let client = Client::builder(addresses.join(",")).client_id(CLIENT_ID).request_timeout(REQUEST_TIMEOUT);
-    let client = client.build_unconnected()?;
-    let allowed_hosts = http.allowed_host.clone();
-    Ok(anabranch_console::routes(Config {
-        client,
-        allowed_hosts,
+    Ok(Loopback { client: client.build_unconnected()?, public_addresses })
+}
+
+/// The console of `dev`.
+pub(super) fn in_process(
+    http: &HttpPort,
+    access: &ClientAccess,
+    single_sign_on: Option<SingleSignOn>,
+    loopback: &Loopback,
+) -> Router {
+    anabranch_console::routes(Config {
+        client: loopback.client.clone(),
+        allowed_hosts: http.allowed_host.clone(),
         needs_login: access.auth,
         single_sign_on,
         login_lifetime: Duration::from_millis(LOGIN_LIFETIME_MS),
-        public_addresses,
-    }))
+        public_addresses: loopback.public_addresses.clone(),
+    })
 }

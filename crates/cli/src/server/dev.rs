@@ -7,6 +7,7 @@ use anabranch_api::{ErrorCode, Result};
 use anabranch_client::{Client, NewTopic};
 use anabranch_cluster::names;
 use anabranch_node::{Access, LocalCluster, Published};
+use anabranch_server::Pages;
 use anabranch_server::tls::Tls;
 use futures_util::future::try_join_all;
 use tracing::level_filters::LevelFilter;
@@ -17,7 +18,7 @@ use super::oidc::ConsoleAddress;
 use super::process::{Logging, Process, serve};
 use super::security::ClientAccess;
 use super::services::{DiskLimit, advertised};
-use super::{console, invalid};
+use super::{console, invalid, registry};
 use crate::client::{OidcClient, note};
 use crate::restore;
 
@@ -40,7 +41,7 @@ pub(crate) struct Dev {
     #[arg(long, env = "ANABRANCH_PUBLISHED")]
     published: bool,
 
-    /// Where to serve the console, /healthz, /readyz and /metrics
+    /// Where to serve the console, the schema registry at /registry, /healthz, /readyz and /metrics
     #[arg(long, env = "ANABRANCH_HTTP_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:9080")]
     #[arg(value_parser = parse_address)]
     http_listen: String,
@@ -142,12 +143,26 @@ impl Dev {
         let provider = &self.access.tokens.provider;
         let single_sign_on =
             self.console_address.single_sign_on(provider, &self.console_client, self.http.has_tls())?;
-        process
-            .pages
-            .set(console::in_process(&self.http, &self.access, single_sign_on, &mut listeners).await?);
+        let loopback = if self.access.requires_certificates() {
+            None
+        } else {
+            Some(console::add_loopback(&mut listeners).await?)
+        };
+        let registry = Pages::default();
+        process.pages.set(match &loopback {
+            Some(loopback) => console::in_process(&self.http, &self.access, single_sign_on, loopback)
+                .nest_service(registry::DEV_PATH, registry.once_set()),
+            None => anabranch_console::refusal(
+                "This cluster admits only clients with certificates, so `dev` serves no console and no registry. Run \
+                 `anabranch console` or `anabranch registry` with --tls-client-cert.\n",
+            ),
+        });
 
         let cluster = LocalCluster { dir, listeners, access, min_free_bytes: self.disk.min_free_bytes };
         let client = cluster.start(&mut process.services).await?;
+        if let Some(loopback) = loopback {
+            registry.set(registry::in_process(&client, loopback.client, &self.http));
+        }
         self.create_topics(&client).await?;
         published.set_ready();
         console::warn_if_exposed(process, &self.http);
@@ -160,7 +175,10 @@ impl Dev {
         );
         Ok(if std::io::stdout().is_terminal() {
             let scheme = if self.http.has_tls() { "https" } else { "http" };
-            format!("{ready}\n\nThe console is at {scheme}://{http}\n{}", self.suggestion(&clients[0]))
+            format!(
+                "{ready}\n\nThe console is at {scheme}://{http}, and the schema registry at {scheme}://{http}/registry\n{}",
+                self.suggestion(&clients[0])
+            )
         } else {
             ready
         })

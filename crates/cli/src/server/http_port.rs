@@ -49,7 +49,7 @@ impl HttpPort {
         let own_hosts =
             own_addresses.into_iter().filter_map(|address| Some(address.rsplit_once(':')?.0.to_owned()));
         let allowed: Vec<_> = self.allowed_host.iter().cloned().chain(own_hosts).collect();
-        Arc::new(move |host| anabranch_console::is_expected_host(host, &allowed))
+        Arc::new(move |host| anabranch_transport::browsers::is_expected_host(host, &allowed))
     }
 }
 

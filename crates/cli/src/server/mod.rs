@@ -1,4 +1,4 @@
-//! The commands that run servers: the three services, the console, and `dev`, which runs them all.
+//! The commands that run servers: the three services, the console, the schema registry, and `dev`, which runs them all.
 
 mod addresses;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -11,6 +11,7 @@ mod oidc;
 mod probe;
 mod process;
 mod rack;
+mod registry;
 mod rollout;
 mod security;
 mod services;
@@ -30,6 +31,8 @@ pub(crate) enum Command {
     Coordinator(services::Coordinator),
     /// Serve the web console for a cluster
     Console(console::Console),
+    /// Serve a schema registry for a cluster, with Confluent's REST API
+    Registry(registry::Registry),
     /// In Kubernetes, replace outdated metadata nodes and brokers, one at a time and only while the cluster is healthy
     Rollout(rollout::Rollout),
     /// Ask a server whether it is ready, as a container's health check does
@@ -47,6 +50,7 @@ impl Command {
             Self::Broker(broker) => broker.run(),
             Self::Coordinator(coordinator) => coordinator.run(),
             Self::Console(console) => console.run(),
+            Self::Registry(registry) => registry.run(),
             Self::Rollout(rollout) => rollout.run(),
             Self::Probe(probe) => probe.run(),
         };

@@ -3,7 +3,8 @@
 use anabranch_api::Result;
 use anabranch_api::internal::OidcSettings;
 use anabranch_console::SingleSignOn;
-use anabranch_transport::oidc::{Provider, Url, is_exposed, parse_url};
+use anabranch_transport::oidc::{Provider, Url};
+use anabranch_transport::web::{is_exposed, parse_url};
 use clap::builder::NonEmptyStringValueParser;
 
 use super::invalid;

@@ -18,7 +18,7 @@ use self::definition::{Definition, Owner};
 use self::kind::Kind;
 pub use self::kind::ValueType;
 pub use self::resolved::{
-    AutoMoveSettings, BucketSettings, ClusterSettings, GroupConfig, LaneMode, TopicConfig,
+    AutoMoveSettings, BucketSettings, ClusterSettings, GroupConfig, LaneMode, SchemaValidation, TopicConfig,
 };
 use self::table::DEFINITIONS;
 pub use self::table::MAX_PARTITIONS_PER_TOPIC;

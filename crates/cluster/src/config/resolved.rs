@@ -93,6 +93,8 @@ pub struct TopicConfig {
     /// Absent if each batch keeps its producer's codec.
     pub compression: Option<TargetCompression>,
     pub max_expanded_record_bytes: usize,
+    /// Absent if values are not looked at.
+    pub schema_validation: Option<SchemaValidation>,
     pub log_append_time: bool,
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
@@ -112,6 +114,15 @@ pub struct TopicConfig {
     pub local_retention_ms: Option<i64>,
     pub local_retention_bytes: Option<u64>,
     pub deletes_history_on_disable: bool,
+}
+
+/// What a topic asks of each value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SchemaValidation {
+    /// It names a schema of the topic's subject.
+    Id,
+    /// It also decodes under that schema.
+    Full,
 }
 
 /// The settings of the bucket, as one broker has them.
@@ -178,6 +189,11 @@ impl TopicConfig {
             max_batch_bytes: layers.get::<usize>("max.message.bytes").min(MAX_BATCH_BYTES),
             compression: target_compression(layers),
             max_expanded_record_bytes: layers.get("max.decompressed.message.bytes"),
+            schema_validation: match layers.get::<String>("schema.validation").as_str() {
+                "id" => Some(SchemaValidation::Id),
+                "full" => Some(SchemaValidation::Full),
+                _ => None,
+            },
             log_append_time: layers.get::<String>("message.timestamp.type") == "logappendtime",
             timestamp_before_max_ms: layers.get("message.timestamp.before.max.ms"),
             timestamp_after_max_ms: layers.get("message.timestamp.after.max.ms"),

@@ -72,6 +72,9 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("The size above which a partition's oldest segments are deleted. A negative number is no limit."),
     topic("retention.ms", "log.retention.ms", WEEK_MS, Long(-1)).also(&[("log.retention.minutes", MINUTE), ("log.retention.hours", HOUR)])
         .doc("How long records are kept, by their timestamps. -1 is no limit."),
+    topic("schema.validation", "log.schema.validation", "none", OneOf(&["none", "id", "full"])).cluster_wide().hidden()
+        .new_if(|_| true)
+        .doc("With id, a value must name a schema of the subject TOPIC-value. With full, it must also decode under that schema."),
     topic("segment.bytes", "log.segment.bytes", "1073741824", int_from(1024))
         .doc("The size at which a new segment begins."),
     topic("segment.ms", "log.roll.ms", WEEK_MS, Long(1)).also(&[("log.roll.hours", HOUR)])

@@ -7,7 +7,7 @@ use imbl::Vector;
 use prost::Message;
 
 use super::{Image, Topic};
-use crate::names::AUDIT_TOPIC;
+use crate::names::{AUDIT_TOPIC, SCHEMAS_TOPIC};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PendingAudit {
@@ -42,6 +42,11 @@ impl Topic {
     /// A cluster of the first release may have a topic of its own under that name.
     pub fn is_audit_topic(&self) -> bool {
         self.internal && self.name == AUDIT_TOPIC
+    }
+
+    /// Only an ACL that names it opens it, so no pattern is taken to mean it.
+    pub fn is_guarded(&self) -> bool {
+        self.is_audit_topic() || self.internal && self.name == SCHEMAS_TOPIC
     }
 }
 

@@ -9,7 +9,7 @@ use imbl::OrdMap;
 
 use super::{CLUSTER_NAME, GROUP_PREFIX, USER_PREFIX, invalid};
 use crate::Caller;
-use crate::names::AUDIT_TOPIC;
+use crate::names::{AUDIT_TOPIC, SCHEMAS_TOPIC};
 
 const WILDCARD: &str = "*";
 const EVERYBODY: &str = "User:*";
@@ -105,8 +105,8 @@ impl Acls {
         let literal = literal.flat_map(|by_name| by_name.get(name).into_iter().chain(by_name.get(WILDCARD)));
         let prefixed =
             self.indexes(caller, kind, PatternType::Prefixed).flat_map(|by_name| prefixes_of(by_name, name));
-        // An ACL for all topics must not open the audit trail, nor let anybody shorten it.
-        let must_be_named = kind == ResourceType::Topic && name == AUDIT_TOPIC;
+        // An ACL for all topics must not open the audit trail or every subject, nor let anybody change them.
+        let must_be_named = kind == ResourceType::Topic && (name == AUDIT_TOPIC || name == SCHEMAS_TOPIC);
         let mut verdict = None;
         for rule in literal.chain(prefixed).flat_map(|rules| rules.iter()) {
             if rule.host.is_none_or(|only| only == caller.address) && covers(&rule.acl, operation) {

@@ -88,6 +88,11 @@ impl Attempt {
         outcome
     }
 
+    /// For a try that changed nothing, and that the client makes again by itself.
+    pub(crate) fn discard(mut self) {
+        self.records.clear();
+    }
+
     /// Passes on the outcome of a check that comes before the change. If that has failed, so has the attempt.
     pub(crate) fn check(&mut self, outcome: Result<()>) -> Result<()> {
         outcome.inspect_err(|error| self.record_error(error))

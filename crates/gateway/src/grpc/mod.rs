@@ -8,6 +8,7 @@ mod group;
 mod message_limits;
 mod mirror;
 mod record;
+mod schema;
 mod security;
 mod transaction;
 
@@ -19,6 +20,7 @@ use anabranch_api::v1::cluster_service_server::ClusterServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::mirror_service_server::MirrorServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
+use anabranch_api::v1::schema_service_server::SchemaServiceServer;
 use anabranch_api::v1::security_service_server::SecurityServiceServer;
 use anabranch_api::v1::transaction_service_server::TransactionServiceServer;
 use anabranch_api::{Error, ErrorCode, Result, v1};
@@ -38,13 +40,14 @@ const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_PLAIN_REQUEST_BYTES: usize = 8 << 20;
 
 /// The names of the services in [`routes`].
-pub(crate) const SERVICES: [&str; 8] = [
+pub(crate) const SERVICES: [&str; 9] = [
     v1::admin_service_server::SERVICE_NAME,
     v1::batch_service_server::SERVICE_NAME,
     v1::cluster_service_server::SERVICE_NAME,
     v1::group_service_server::SERVICE_NAME,
     v1::mirror_service_server::SERVICE_NAME,
     v1::record_service_server::SERVICE_NAME,
+    v1::schema_service_server::SERVICE_NAME,
     v1::security_service_server::SERVICE_NAME,
     v1::transaction_service_server::SERVICE_NAME,
 ];
@@ -65,6 +68,7 @@ pub fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
         .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
         .add_service(MirrorServiceServer::new(api.clone()))
+        .add_service(SchemaServiceServer::new(api.clone()).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES))
         .add_service(SecurityServiceServer::new(api.clone()))
         .add_service(TransactionServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))

@@ -25,6 +25,11 @@ impl SecurityService for Api {
         Ok(Response::new(self.gateway.describe_caller(&split(request).0)))
     }
 
+    async fn check_rights(&self, request: Request<CheckRightsRequest>) -> Answer<CheckRightsResponse> {
+        let (caller, request) = split(request);
+        Ok(Response::new(CheckRightsResponse { allowed: self.gateway.check_rights(&caller, &request)? }))
+    }
+
     async fn list_users(&self, request: Request<ListUsersRequest>) -> Answer<ListUsersResponse> {
         Ok(Response::new(ListUsersResponse { users: self.gateway.list_users(&split(request).0)? }))
     }

@@ -92,7 +92,7 @@ impl Gateway {
                 || image
                     .topics
                     .values()
-                    .all(|topic| topic.is_audit_topic() || may_describe(&image, caller, &topic.name))
+                    .all(|topic| topic.is_guarded() || may_describe(&image, caller, &topic.name))
         };
         match cause.split_once(": ") {
             Some((event, _)) if !may_describe_all() => event.to_owned(),

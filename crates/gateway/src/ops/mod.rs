@@ -19,6 +19,8 @@ mod network;
 mod offsets;
 mod plain_produce;
 mod producer_ids;
+mod schema_log;
+mod schemas;
 mod security;
 mod status;
 mod topics;
@@ -53,6 +55,7 @@ pub use self::security::AdminPassword;
 pub use self::status::Quorum;
 use crate::admission::{Admission, AdmissionCollector, Limits};
 use crate::lane_starts::ToldEnds;
+use crate::produce::schema_check::SchemaCache;
 use crate::quota::Buckets;
 use crate::recent_clients::RecentClients;
 
@@ -91,6 +94,9 @@ pub struct Gateway {
     client: Client,
     producer_ids: ProducerIds,
     producers: Producers,
+    /// It is read only once a value is validated, or a client asks about a schema.
+    pub(crate) schemas: anabranch_catalog::Replica,
+    pub(crate) schema_cache: SchemaCache,
 }
 
 impl Gateway {
@@ -128,7 +134,10 @@ impl Gateway {
                 .build_unconnected()?,
             producer_ids: ProducerIds::default(),
             producers: Producers::default(),
+            schemas: Default::default(),
+            schema_cache: SchemaCache::default(),
         });
+        running.spawn_until_shutdown(gateway.clone().follow_deleted_schemas());
         gateway.start_auditing(running);
         Ok(gateway)
     }

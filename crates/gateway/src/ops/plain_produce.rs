@@ -1,6 +1,7 @@
 //! The plain produce call: records go through the producer SDK, or as one batch if they carry a sequence.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anabranch_api::internal::AppendRequest;
@@ -8,7 +9,8 @@ use anabranch_api::v1::{
     NewRecord, ProduceRequest, ProduceResponse, ProducerSequence, RecordPosition, TransactionalProducer,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
-use anabranch_cluster::config::TopicConfig;
+use anabranch_broker::{SchemaRule, off_async_thread};
+use anabranch_cluster::config::{SchemaValidation, TopicConfig};
 use anabranch_cluster::image::Topic;
 use anabranch_cluster::security::{Direction, Operation, Resource};
 use anabranch_cluster::{Caller, PartitionId};
@@ -16,12 +18,14 @@ use anabranch_producer::{Producer, Record};
 use anabranch_record::{
     BatchBuilder, Compression, HEADER_LEN, Header, MAX_BATCH_BYTES, ProducerEpoch, ProducerId, ProducerStamp,
 };
+use anabranch_schema::wire::VALUE_HEADER;
 use anabranch_server::GrpcCaller;
 use parking_lot::Mutex;
 
 use super::offsets::WRITE_TIMEOUT;
 use super::{Gateway, invalid};
 use crate::produce::TransactionFlow;
+use crate::produce::schema_check::Schemas;
 
 const MAX_RECORDS: usize = 100_000;
 const MAX_PRODUCERS: usize = 256;
@@ -35,7 +39,11 @@ type ProducerKey = (Caller, TopicId, usize, usize);
 pub(super) struct Producers(Mutex<HashMap<ProducerKey, (Producer, Instant)>>);
 
 impl Gateway {
-    pub(crate) async fn produce(&self, caller: &Caller, request: ProduceRequest) -> Result<ProduceResponse> {
+    pub(crate) async fn produce(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: ProduceRequest,
+    ) -> Result<ProduceResponse> {
         let ProduceRequest { topic, records, partition, sequence } = request;
         self.authorize(caller, Operation::Write, Resource::Topic(&topic))?;
         if !(1..=MAX_RECORDS).contains(&records.len()) {
@@ -59,6 +67,15 @@ impl Gateway {
         let now_ms = self.broker.now_ms();
         for (index, record) in records.iter().enumerate() {
             check(record, &config, now_ms).map_err(|error| error.context(format_args!("record {index}")))?;
+        }
+        if let Some(level) = config.schema_validation {
+            let checked = match check_values(&Schemas::as_last_read(self), &topic.name, level, &records) {
+                Err((_, true)) => {
+                    check_values(&Schemas::read_now(self.clone()).await?, &topic.name, level, &records)
+                }
+                checked => checked,
+            };
+            checked.map_err(|(error, _)| error)?;
         }
         let positions = match (sequence, partition) {
             (None, _) => self.send_each(caller, topic, &config, &records, partition, now_ms).await?,
@@ -193,6 +210,25 @@ fn check(record: &NewRecord, config: &TopicConfig, now_ms: i64) -> Result<()> {
         return Ok(());
     };
     Err(Error::new(code, message))
+}
+
+/// With the error comes whether newer schemas might admit the record.
+fn check_values(
+    schemas: &Schemas,
+    topic: &str,
+    level: SchemaValidation,
+    records: &[NewRecord],
+) -> Result<(), (Error, bool)> {
+    off_async_thread(|| {
+        let rule = schemas.subject_rule(topic, level);
+        records.iter().enumerate().try_for_each(|(index, record)| {
+            let Some(value) = &record.value else { return Ok(()) };
+            let header = record.headers.iter().rfind(|header| header.name == VALUE_HEADER);
+            rule.check_value(value, header.and_then(|header| header.value.as_deref())).map_err(|fault| {
+                (Error::new(ErrorCode::InvalidRecord, format!("record {index}: {fault}")), rule.is_in_doubt())
+            })
+        })
+    })
 }
 
 fn sequenced_batch(records: &[NewRecord], sequence: &ProducerSequence, now_ms: i64) -> Result<bytes::Bytes> {

@@ -11,6 +11,8 @@ use anabranch_cluster::{Caller, Proof};
 
 use super::{Gateway, invalid};
 
+const MAX_CHECKED_TOPICS: usize = 10_000;
+
 /// Each filter is tried on every ACL.
 const MAX_FILTERS: usize = 1000;
 
@@ -78,6 +80,29 @@ impl Gateway {
             credential_id: credential_id.unwrap_or_default().into(),
             groups: caller.groups.to_vec(),
         }
+    }
+
+    pub(crate) fn check_rights(
+        &self,
+        caller: &Caller,
+        request: &v1::CheckRightsRequest,
+    ) -> Result<Vec<bool>> {
+        let operation = request.operation();
+        if matches!(operation, Operation::Unspecified | Operation::All) {
+            return Err(super::invalid("say which one operation to check"));
+        }
+        if request.topics.len() > MAX_CHECKED_TOPICS {
+            return Err(super::invalid(format!("at most {MAX_CHECKED_TOPICS} topics are checked at a time")));
+        }
+        let mut resources = Vec::from_iter(request.topics.iter().map(|topic| Resource::Topic(topic)));
+        resources.extend(request.topics.is_empty().then_some(Resource::Cluster));
+        let image = self.image();
+        let allowed =
+            Vec::from_iter(resources.iter().map(|resource| image.allows(caller, operation, *resource)));
+        if request.needs_one && !allowed.contains(&true) {
+            self.authorize_in(&image, caller, operation, resources[0])?;
+        }
+        Ok(allowed)
     }
 
     pub fn list_users(&self, caller: &Caller) -> Result<Vec<v1::User>> {

@@ -98,6 +98,16 @@ impl Gateway {
             return Ok(image);
         }
         let request = v1::CreateTopicRequest { name: name.to_owned(), ..Default::default() };
+        self.create_unless_raced(caller, request).await
+    }
+
+    /// Creates a topic on its first use, and returns an image that shows it, whoever was first.
+    pub(super) async fn create_unless_raced(
+        &self,
+        caller: &Caller,
+        request: v1::CreateTopicRequest,
+    ) -> Result<Arc<Image>> {
+        let name = &request.name.clone();
         let created = async {
             let response = self.send_alteration(caller, Alteration::CreateTopic(request), true).await?;
             self.image_showing(response.version).await

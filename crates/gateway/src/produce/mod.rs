@@ -4,6 +4,7 @@
 //! quota, memory, and the transaction. The partition then validates the batch. The protocols differ only in
 //! [`LeaderCheck`], [`TransactionFlow`], and whether a batch has a [round](ProducedBatch::round).
 
+pub(crate) mod schema_check;
 mod verifier;
 
 use std::fmt;
@@ -19,6 +20,7 @@ use anabranch_cluster::{Caller, PartitionId};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
+use self::schema_check::Schemas;
 pub use self::verifier::TransactionFlow;
 use self::verifier::TransactionVerifier;
 use crate::admission::Lease;
@@ -65,12 +67,22 @@ pub struct ProduceSession {
     verifier: TransactionVerifier,
     /// A request that waits for its transaction's coordinator, and has the verifier meanwhile.
     verifying: Option<BoxFuture<'static, (TransactionVerifier, Vec<Append>)>>,
+    /// The rest of a request that names a schema which this broker has not heard of, and the read that it waits for.
+    awaiting_schemas: Option<(Vec<Append>, BoxFuture<'static, Result<Schemas>>)>,
 }
 
 impl ProduceSession {
     pub fn new(gateway: Arc<Gateway>, leader_check: LeaderCheck) -> Self {
-        let appender = gateway.broker.appender();
-        Self { gateway, leader_check, appender, verifier: TransactionVerifier::default(), verifying: None }
+        let mut appender = gateway.broker.appender();
+        appender.schemas = Some(Arc::new(Schemas::as_last_read(&gateway)));
+        Self {
+            gateway,
+            leader_check,
+            appender,
+            verifier: TransactionVerifier::default(),
+            verifying: None,
+            awaiting_schemas: None,
+        }
     }
 
     /// Takes one request. The last one must have been [queued](Self::poll_queued). An error ends the session.
@@ -80,7 +92,10 @@ impl ProduceSession {
         params: ProduceParams<'_>,
         topics: impl IntoIterator<Item = (TopicRef, B)>,
     ) -> Result<Submitted> {
-        assert!(self.verifying.is_none(), "a request would overtake the one before it");
+        assert!(
+            self.verifying.is_none() && self.awaiting_schemas.is_none(),
+            "a request would overtake the one before it"
+        );
         let check = PartitionCheck::new(&self.gateway, caller, Operation::Write, self.leader_check);
         let mut appends = Vec::new();
         let mut rejected = Vec::new();
@@ -132,7 +147,7 @@ impl ProduceSession {
         if TransactionVerifier::is_needed_for(&appends) {
             self.start_verifying(caller.clone(), params.transactional_id.to_owned(), params.flow, appends);
         } else {
-            self.appender.submit(appends)?;
+            self.queue(appends)?;
         }
         Ok(Submitted { rejected, throttle })
     }
@@ -177,13 +192,35 @@ impl ProduceSession {
         }));
     }
 
-    /// Ready once the last request is with the partitions, which may wait for its transaction's coordinator.
+    fn queue(&mut self, appends: Vec<Append>) -> Result<()> {
+        let rest = self.appender.submit_until_unknown_schema(appends)?;
+        if !rest.is_empty() {
+            self.awaiting_schemas = Some((rest, Box::pin(Schemas::read_now(self.gateway.clone()))));
+        }
+        Ok(())
+    }
+
+    /// Ready once the last request is with the partitions. That may wait for its transaction's coordinator, and for
+    /// the schema registry's topic.
     pub fn poll_queued(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Some(verifying) = &mut self.verifying else { return Poll::Ready(Ok(())) };
-        let (verifier, appends) = ready!(verifying.as_mut().poll(cx));
-        self.verifier = verifier;
-        self.verifying = None;
-        Poll::Ready(self.appender.submit(appends))
+        if let Some(verifying) = &mut self.verifying {
+            let (verifier, appends) = ready!(verifying.as_mut().poll(cx));
+            self.verifier = verifier;
+            self.verifying = None;
+            self.queue(appends)?;
+        }
+        let Some((appends, reading)) = &mut self.awaiting_schemas else { return Poll::Ready(Ok(())) };
+        let latest = ready!(reading.as_mut().poll(cx));
+        let appends = std::mem::take(appends);
+        self.awaiting_schemas = None;
+        let usual = self.appender.schemas.clone();
+        // Otherwise a batch that stays in doubt gets an error that its producer retries.
+        if let Ok(latest) = latest {
+            self.appender.schemas = Some(Arc::new(latest));
+        }
+        let submitted = self.appender.submit(appends);
+        self.appender.schemas = usual;
+        Poll::Ready(submitted)
     }
 
     pub async fn queued(&mut self) -> Result<()> {

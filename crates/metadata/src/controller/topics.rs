@@ -14,8 +14,8 @@ use super::placement::{self, ReplicaPlacer};
 use super::replica_index::ReplicaIndex;
 use super::{Controller, Draft, bucket, invalid, lanes};
 
-pub(super) const INTERNAL_TOPICS: [&str; 3] =
-    [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC, names::AUDIT_TOPIC];
+pub(super) const INTERNAL_TOPICS: [&str; 4] =
+    [names::OFFSETS_TOPIC, names::TRANSACTIONS_TOPIC, names::AUDIT_TOPIC, names::SCHEMAS_TOPIC];
 const AUDIT_RETENTION_MS: u64 = 90 * 24 * 3600 * 1000;
 const INTERNAL_PARTITIONS: i32 = 16;
 /// As many as there are brokers for.
@@ -30,6 +30,9 @@ impl Controller {
         names::check_topic(&name)?;
         if image.topic(&name).is_some() {
             return Err(Error::new(ErrorCode::TopicExists, format!("topic {name:?} already exists")));
+        }
+        if name == names::SCHEMAS_TOPIC {
+            return self.create_schemas_topic(draft, &request);
         }
         refuse_internal(&name, "created")?;
         // A broker that has yet to register may know a topic of this name.
@@ -63,35 +66,66 @@ impl Controller {
         Ok(())
     }
 
+    /// It has one shape, whoever asks for it.
+    fn create_schemas_topic(&self, draft: &mut Draft, request: &CreateTopicRequest) -> Result<()> {
+        let CreateTopicRequest { partitions, replication_factor, configs, placements, lanes, .. } = request;
+        if partitions.or(*replication_factor).is_some()
+            || !configs.is_empty()
+            || !placements.is_empty()
+            || lanes.is_some()
+        {
+            refuse_internal(&request.name, "created")?;
+        }
+        if draft.image().cluster_version() < 2 {
+            let message =
+                "the schema registry needs cluster version 2; run `anabranch cluster raise-version 2`";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
+        super::restore::check_finished(draft.image())?;
+        self.check_brokers(draft.image())?;
+        Self::create_internal_topic(draft, names::SCHEMAS_TOPIC);
+        Ok(())
+    }
+
+    /// Creates those that every cluster has.
     pub(super) fn create_internal_topics(&self, draft: &mut Draft) {
         for name in INTERNAL_TOPICS {
-            let is_audit_topic = name == names::AUDIT_TOPIC;
-            if draft.image().topic(name).is_some() || is_audit_topic && !draft.image().keeps_audit_trail() {
+            let is_wanted = match name {
+                names::AUDIT_TOPIC => draft.image().keeps_audit_trail(),
+                names::SCHEMAS_TOPIC => false,
+                _ => true,
+            };
+            if !is_wanted || draft.image().topic(name).is_some() {
                 continue;
             }
             if self.check_brokers(draft.image()).is_err() {
                 return;
             }
-            let (partitions, policy) = if is_audit_topic {
-                (1, ("retention.ms".to_owned(), AUDIT_RETENTION_MS.to_string()))
-            } else {
-                (INTERNAL_PARTITIONS, ("cleanup.policy".to_owned(), "compact".to_owned()))
-            };
-            let configs =
-                BTreeMap::from([policy, ("segment.bytes".to_owned(), INTERNAL_SEGMENT_BYTES.to_string())]);
-            let id = draft.fresh_id();
-            draft.push(Kind::Topic(TopicInfo {
-                id: id.to_bytes(),
-                name: name.into(),
-                internal: true,
-                configs,
-                ..TopicInfo::default()
-            }));
-            // The index that is kept does not yet show the topic before this one, which the same delta creates.
-            let mut replica_index = ReplicaIndex::default();
-            replica_index.catch_up(draft.image());
-            Self::grow(draft, &replica_index, id, partitions, INTERNAL_REPLICAS, Vec::new());
+            Self::create_internal_topic(draft, name);
         }
+    }
+
+    fn create_internal_topic(draft: &mut Draft, name: &str) {
+        let compact = ("cleanup.policy".to_owned(), "compact".to_owned());
+        let (partitions, policy) = match name {
+            names::AUDIT_TOPIC => (1, ("retention.ms".to_owned(), AUDIT_RETENTION_MS.to_string())),
+            names::SCHEMAS_TOPIC => (1, compact),
+            _ => (INTERNAL_PARTITIONS, compact),
+        };
+        let configs =
+            BTreeMap::from([policy, ("segment.bytes".to_owned(), INTERNAL_SEGMENT_BYTES.to_string())]);
+        let id = draft.fresh_id();
+        draft.push(Kind::Topic(TopicInfo {
+            id: id.to_bytes(),
+            name: name.into(),
+            internal: true,
+            configs,
+            ..TopicInfo::default()
+        }));
+        // The index that is kept does not yet show the topic before this one, which the same delta creates.
+        let mut replica_index = ReplicaIndex::default();
+        replica_index.catch_up(draft.image());
+        Self::grow(draft, &replica_index, id, partitions, INTERNAL_REPLICAS, Vec::new());
     }
 
     pub(super) fn add_partitions(&mut self, draft: &mut Draft, request: &AddPartitionsRequest) -> Result<()> {

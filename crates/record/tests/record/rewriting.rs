@@ -177,5 +177,5 @@ fn each_bad_record_is_named_and_a_bad_timestamp_decides_the_error() {
     let without_keys =
         (0..3000).step_by(3).map(|index| RecordError { index, fault: RecordFault::MissingKey });
     let late = RecordError { index: 2999, fault: RecordFault::BadTimestamp };
-    assert_eq!(record_errors(&sent, &limits).unwrap(), Vec::from_iter(without_keys.chain([late])));
+    assert_eq!(record_errors(&sent, &limits, None).unwrap(), Vec::from_iter(without_keys.chain([late])));
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anabranch_api::internal::OidcSettings;
 use anabranch_api::{Error, ErrorCode, Result};
-use anabranch_transport::oidc::{Endpoint, MAX_TOKEN_BYTES, Provider, parse_url};
+use anabranch_transport::oidc::{Endpoint, MAX_TOKEN_BYTES, Provider};
+use anabranch_transport::web::parse_url;
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Header};
 use parking_lot::Mutex;
