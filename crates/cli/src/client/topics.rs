@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anabranch_client::{
-    Client, ConfigEntry, ConfigScope, ConfigSource, ErrorCode, LaneView, NewTopic, Partition, Topic, TopicId,
-    TopicSummary,
+    AclOperation, Client, ConfigEntry, ConfigScope, ConfigSource, ErrorCode, LaneView, NewTopic, Partition,
+    Topic, TopicId, TopicSummary,
 };
 use anabranch_cluster::config::{REMOTE_STORAGE_ENABLE, REMOTE_STORAGE_URL};
 use anabranch_tasks::keys::has_keyed_records;
@@ -245,10 +245,21 @@ impl Topics {
         let mut text = String::new();
         let mut json = Vec::new();
         // Whoever may describe topics need not be allowed to describe the cluster.
-        let settings = client.describe_configs(ConfigScope::Cluster).await.unwrap_or_default();
+        // Trying all the same would leave a denial in the audit trail. A broker of the first release cannot be asked.
+        let may =
+            async |operation| client.check_rights(operation, Vec::new(), false).await != Ok(vec![false]);
+        let settings = if may(AclOperation::DescribeConfigs).await {
+            client.describe_configs(ConfigScope::Cluster).await.unwrap_or_default()
+        } else {
+            Vec::new()
+        };
         let has_bucket =
             settings.iter().any(|config| config.name == REMOTE_STORAGE_URL && !config.value.is_empty());
-        let status = if has_bucket { client.cluster_status().await.ok() } else { None };
+        let status = if has_bucket && may(AclOperation::Describe).await {
+            client.cluster_status().await.ok()
+        } else {
+            None
+        };
         let backup_age_ms = status.and_then(|status| status.bucket?.backup_age_ms);
         for TopicSummary { name, .. } in topics {
             let scope = ConfigScope::Topic(name.clone());

@@ -72,7 +72,18 @@ impl Quorum {
         let voters = match resize {
             Resize::Add(_) if !self.is_whole() => return Err(self.half_replaced()),
             Resize::Add(ids) => &self.voters | ids,
-            Resize::Remove(ids) => &self.voters - ids,
+            // A node that is listed may have been removed by an earlier try.
+            Resize::Remove(ids) => {
+                match ids.iter().find(|id| !self.members.contains(id) && !self.listed.contains(id)) {
+                    Some(id) => {
+                        return Err(format!(
+                            "there is no node {id}; the quorum has nodes {}",
+                            listing(&self.voters)
+                        ));
+                    }
+                    None => &self.voters - ids,
+                }
+            }
         };
         if !SIZES.contains(&voters.len()) {
             return Err(format!(
@@ -103,7 +114,8 @@ mod tests {
     fn a_quorum_only_ever_gets_one_three_or_five_voters() {
         let three = quorum(&[1, 2, 3], &[]);
         assert_eq!(three.after(&Resize::Add([3, 4, 5].into())), Ok((1..=5).collect()));
-        assert_eq!(three.after(&Resize::Remove([1, 2, 9].into())), Ok([3].into()));
+        assert_eq!(three.after(&Resize::Remove([1, 2, 5].into())), Ok([3].into()));
+        assert!(three.after(&Resize::Remove([8, 9].into())).unwrap_err().contains("there is no node 8"));
         for resize in [
             Resize::Add([4].into()),
             Resize::Add([4, 5, 6, 7].into()),
