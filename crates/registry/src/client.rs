@@ -154,6 +154,15 @@ impl RestClient {
         }
     }
 
+    /// The level in force.
+    pub async fn compatibility(&self, subject: Option<&str>) -> Result<String, Failure> {
+        let level = |config: Option<Value>| Some(config?.get("compatibilityLevel")?.as_str()?.to_owned());
+        match level(self.own_config(subject).await?) {
+            None => Ok(level(self.own_config(None).await?).unwrap_or_default()),
+            Some(own) => Ok(own),
+        }
+    }
+
     pub async fn set_config(&self, subject: Option<&str>, config: &Value) -> Result<(), Failure> {
         let path = Vec::from_iter(["config"].into_iter().chain(subject));
         self.send::<Value>(Method::PUT, &path, &[], Some(config)).await.map(drop)

@@ -9,7 +9,6 @@ use anabranch_schema::limits::MAX_REFERENCES;
 use anabranch_schema::wire::SchemaId;
 use anabranch_schema::{Format, InvalidSchema, Referenced, Schema};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde_json::Value;
 
 use crate::messages::{SchemaMessage, parse_format};
 use crate::{Failure, RestClient};
@@ -84,7 +83,11 @@ impl Source {
                 let summaries = stream::iter(names).map(|name| async move {
                     let versions =
                         vec![summarize_version(&rest.version(&name, VersionSpec::Latest, false).await?)?];
-                    Ok(SubjectSummary { compatibility: compatibility(rest, &name).await?, name, versions })
+                    Ok(SubjectSummary {
+                        compatibility: rest.compatibility(Some(&name)).await?,
+                        name,
+                        versions,
+                    })
                 });
                 summaries.buffered(CALLS_AT_ONCE).try_collect().await
             }
@@ -105,7 +108,7 @@ impl Source {
                 let versions = versions.buffered(CALLS_AT_ONCE).try_collect().await?;
                 Ok(SubjectSummary {
                     name: name.to_owned(),
-                    compatibility: compatibility(rest, name).await?,
+                    compatibility: rest.compatibility(Some(name)).await?,
                     versions,
                 })
             }
@@ -152,19 +155,6 @@ pub(crate) async fn numbered_versions(rest: &RestClient, subject: &str) -> Resul
         live => BTreeSet::from_iter(live?),
     };
     Ok(all.into_iter().map(|number| (number, !live.contains(&number))).collect())
-}
-
-async fn compatibility(rest: &RestClient, subject: &str) -> Result<String, Failure> {
-    let config = match rest.own_config(Some(subject)).await? {
-        None => rest.own_config(None).await?,
-        own => own,
-    };
-    Ok(config
-        .as_ref()
-        .and_then(|config| config.get("compatibilityLevel"))
-        .and_then(Value::as_str)
-        .unwrap_or_default()
-        .to_owned())
 }
 
 /// As [`Catalog::resolve`](anabranch_catalog::Catalog::resolve) has them.

@@ -17,6 +17,8 @@ mod produce;
 mod properties;
 mod quotas;
 mod redrive;
+mod registry_flags;
+mod schemas;
 mod secret;
 mod signals;
 mod text_file;
@@ -47,6 +49,8 @@ pub(crate) enum Command {
     Redrive(redrive::Redrive),
     /// List, describe, rewind and delete consumer groups
     Groups(groups::Groups),
+    /// List, show, register, check and delete schemas, or import another registry's
+    Schemas(schemas::Schemas),
     /// List, describe and abort transactions
     Transactions(transactions::Transactions),
     /// Show and change the configs of topics and of the cluster, and the quotas of users and clients
@@ -84,6 +88,7 @@ impl Command {
                 Self::Consume(command) => command.run().await,
                 Self::Redrive(command) => command.run().await,
                 Self::Groups(command) => command.run().await,
+                Self::Schemas(command) => command.run().await,
                 Self::Transactions(command) => command.run().await,
                 Self::Configs(command) => command.run().await,
                 Self::Users(command) => command.run().await,

@@ -46,7 +46,7 @@ impl OidcProvider {
     }
 }
 
-fn read_authorities(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn read_authorities(path: &Path) -> Result<Vec<u8>> {
     let pem = tls_files::from_file(path, truststore_to_pem, &Passwords::default())?;
     // Whatever else the file holds, such as a key, must not reach the metadata.
     let certificates =
