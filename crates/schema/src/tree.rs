@@ -4,6 +4,7 @@
 use std::fmt::{self, Write};
 
 use indexmap::IndexMap;
+use indexmap::map::Entry;
 
 pub(crate) type Object = IndexMap<String, Tree>;
 
@@ -37,6 +38,33 @@ impl Tree {
         }
     }
 
+    pub(crate) fn as_array(&self) -> Option<&[Self]> {
+        match self {
+            Self::Array(items) => Some(items),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn as_object(&self) -> Option<&Object> {
+        match self {
+            Self::Object(object) => Some(object),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Self> {
+        self.as_object()?.get(key)
+    }
+
+    /// Its text with no spaces, which escapes can make longer than what was parsed.
+    pub(crate) fn to_text(&self, max_bytes: usize) -> Result<String, String> {
+        let text = self.to_string();
+        if text.len() > max_bytes {
+            return Err(format!("written out it has {} bytes, and the limit is {max_bytes}", text.len()));
+        }
+        Ok(text)
+    }
+
     pub(crate) fn as_usize(&self) -> Option<usize> {
         match self {
             Self::Number(digits) => digits.parse().ok(),
@@ -61,7 +89,9 @@ impl Tree {
         match self {
             Self::Array(_) => "an array".to_owned(),
             Self::Object(_) => "an object".to_owned(),
-            scalar => shorten(&scalar.to_string()),
+            Self::String(text) => Self::String(shorten(text)).to_string(),
+            Self::Number(digits) => shorten(digits),
+            word => word.to_string(),
         }
     }
 }
@@ -171,14 +201,17 @@ impl Parser<'_> {
             if !object.is_empty() && !self.take(b',') {
                 return Err(self.expected("`,` or `}`"));
             }
-            let key = self.string()?;
-            if object.contains_key(&key) {
-                return Err(format!("the key `{}` is repeated {}", shorten(&key), self.position()));
-            }
+            let entry = match object.entry(self.string()?) {
+                Entry::Vacant(entry) => entry,
+                Entry::Occupied(entry) => {
+                    let key = shorten(entry.key());
+                    return Err(format!("the key `{}` is repeated {}", key.escape_debug(), self.position()));
+                }
+            };
             if !self.take(b':') {
                 return Err(self.expected("`:`"));
             }
-            object.insert(key, self.value(depth)?);
+            entry.insert(self.value(depth)?);
         }
         Ok(object.into())
     }

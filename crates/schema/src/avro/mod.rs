@@ -40,13 +40,7 @@ impl AvroSchema {
                 .map_err(|error| InvalidSchema(format!("in the reference `{}`: {error}", referenced.name)))?;
         }
         let (root, canonical) = parser.document(text).map_err(InvalidSchema)?;
-        let text = canonical.to_string();
-        if text.len() > MAX_SCHEMA_BYTES {
-            let size = text.len();
-            return Err(InvalidSchema(format!(
-                "as stored it has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}"
-            )));
-        }
+        let text = canonical.to_text(MAX_SCHEMA_BYTES).map_err(InvalidSchema)?;
         Ok(Self { text, types: parser.into_types(), root })
     }
 
