@@ -39,7 +39,7 @@ impl Arranger<'_> {
         let subschemas = self.with_parts(nodes).into_iter().map(|node| &self.graph.subschemas[node]);
         let keywords: Vec<&Keyword> = subschemas.flat_map(|subschema| &subschema.keywords).collect();
         match value {
-            Tree::Object(object) if self.budget.spend(keywords.len() * object.len()) => {
+            Tree::Object(object) if self.budget.spend(keywords.len() * lookup_cost(object.keys())) => {
                 match self.job {
                     Job::Order => object.sort_by_cached_key(|name, _| position(&keywords, name)),
                     Job::Fill => self.fill(&keywords, object),
@@ -61,7 +61,7 @@ impl Arranger<'_> {
         for keyword in keywords {
             let Keyword::Required(names) = keyword else { continue };
             for name in names.iter() {
-                if !self.budget.spend(keywords.len() + name.len() / 4) {
+                if !self.budget.spend(keywords.len() * lookup_cost([name])) {
                     return;
                 }
                 if object.contains_key(name) {
@@ -98,6 +98,11 @@ impl Arranger<'_> {
         }
         all
     }
+}
+
+/// The steps that it takes to look each name up once.
+fn lookup_cost<'a>(names: impl IntoIterator<Item = &'a String>) -> usize {
+    names.into_iter().map(|name| 1 + name.len() / 16).sum()
 }
 
 fn position(keywords: &[&Keyword], name: &str) -> (usize, usize) {

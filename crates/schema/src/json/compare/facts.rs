@@ -59,7 +59,9 @@ impl<'a> Facts<'a> {
 
     /// These facts, for a value of one of `types`.
     pub(super) fn only(&self, types: Types) -> Self {
-        self.budget.spend(1 + self.nodes.len() + self.keywords.len());
+        if !self.budget.spend(1 + self.nodes.len() + self.keywords.len()) {
+            return Self { types: Types::NONE, ..Self::new(self.budget) };
+        }
         Self { types: self.types & types, ..self.clone() }
     }
 
