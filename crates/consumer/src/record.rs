@@ -171,6 +171,14 @@ impl Record {
         self.value().map(|value| self.source.records.bytes().slice_ref(value))
     }
 
+    /// False only if it has no headers. It looks at their count, which follows the value, and parses nothing.
+    #[doc(hidden)]
+    #[inline]
+    pub fn may_have_headers(&self) -> bool {
+        let is_null = self.value.start > self.value.end;
+        is_null || self.source.records.bytes().get(self.value.end as usize) != Some(&0)
+    }
+
     /// The headers in order. Names may repeat.
     pub fn headers(&self) -> impl Iterator<Item = Header<'_>> {
         let record = self.source.records.read_at(self.position as usize).into_iter();

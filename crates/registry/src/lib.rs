@@ -3,8 +3,10 @@
 //! - [`routes`] serves Confluent's REST API.
 //! - [`RestClient`] calls that API, here or elsewhere, and [`import`] copies one registry into another.
 //! - A [`Source`] reads schemas from the cluster or from a URL.
+//! - [`codec`] turns the keys and values of records into JSON, and back.
 
 mod client;
+pub mod codec;
 pub mod import;
 pub mod messages;
 mod rest;

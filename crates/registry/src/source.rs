@@ -46,7 +46,7 @@ pub struct FoundSchema {
     /// Its own.
     pub references: Vec<Reference>,
     /// The name and text of all that it refers to, directly or not, each after those that it needs.
-    referenced: Vec<(String, String)>,
+    pub(crate) referenced: Vec<(String, String)>,
 }
 
 impl FoundSchema {
