@@ -3,6 +3,8 @@
 use std::io::{self, Write};
 
 use anabranch_consumer::Record;
+use anabranch_registry::codec::{Decoded, DecodedRecord, Part};
+use anabranch_schema::wire::SchemaId;
 use base64::display::Base64Display;
 use base64::engine::general_purpose::STANDARD;
 
@@ -60,8 +62,29 @@ impl TextFormat {
         properties.finish().map(|()| format)
     }
 
-    pub(super) fn write(&self, record: &Record, out: &mut impl Write) -> io::Result<()> {
+    /// Which of the key and the value are printed.
+    pub(super) fn parts(&self) -> Vec<Part> {
+        let parts = self.fields.iter().filter_map(|field| match field {
+            Field::Key => Some(Part::Key),
+            Field::Value => Some(Part::Value),
+            _ => None,
+        });
+        parts.collect()
+    }
+
+    pub(super) fn write(
+        &self,
+        record: &Record,
+        decoded: &DecodedRecord,
+        out: &mut impl Write,
+    ) -> io::Result<()> {
         let null = self.null_literal.as_bytes();
+        let json = |part| decoded.json(part).map(str::as_bytes);
+        // Such a header is part of the encoding that was undone, and its bytes could break the line.
+        let is_decoded = |name: &[u8]| {
+            Part::BOTH.into_iter().any(|part| json(part).is_some() && part.header().as_bytes() == name)
+        };
+        let headers = || record.headers().filter(|header| !is_decoded(header.name));
         for (index, field) in self.fields.iter().enumerate() {
             match field {
                 Field::Timestamp if record.timestamp_ms() < 0 => out.write_all(b"NO_TIMESTAMP")?,
@@ -69,17 +92,17 @@ impl TextFormat {
                 Field::Partition => write!(out, "Partition:{}", record.partition())?,
                 Field::Offset => write!(out, "Offset:{}", record.offset())?,
                 Field::Epoch => write!(out, "Epoch:{}", record.leader_epoch())?,
-                Field::Headers if record.headers().next().is_none() => out.write_all(b"NO_HEADERS")?,
+                Field::Headers if headers().next().is_none() => out.write_all(b"NO_HEADERS")?,
                 Field::Headers => {
-                    for (index, header) in record.headers().enumerate() {
+                    for (index, header) in headers().enumerate() {
                         let separator = if index == 0 { "" } else { &self.headers_separator };
                         for part in [separator.as_bytes(), header.name, b":", header.value.unwrap_or(null)] {
                             out.write_all(part)?;
                         }
                     }
                 }
-                Field::Key => out.write_all(record.key().unwrap_or(null))?,
-                Field::Value => out.write_all(record.value().unwrap_or(null))?,
+                Field::Key => out.write_all(json(Part::Key).or(record.key()).unwrap_or(null))?,
+                Field::Value => out.write_all(json(Part::Value).or(record.value()).unwrap_or(null))?,
             }
             let is_last = index + 1 == self.fields.len();
             out.write_all(if is_last { &self.line_separator } else { &self.key_separator }.as_bytes())?;
@@ -92,7 +115,7 @@ fn timestamp_type(record: &Record) -> &'static str {
     if record.has_log_append_time() { "LogAppendTime" } else { "CreateTime" }
 }
 
-pub(super) fn write_json(record: &Record, out: &mut impl Write) -> io::Result<()> {
+pub(super) fn write_json(record: &Record, decoded: &DecodedRecord, out: &mut impl Write) -> io::Result<()> {
     out.write_all(br#"{"topic":"#)?;
     write_json_bytes(Some(record.topic().as_bytes()), out)?;
     write!(
@@ -112,10 +135,34 @@ pub(super) fn write_json(record: &Record, out: &mut impl Write) -> io::Result<()
         out.write_all(b"}")?;
     }
     out.write_all(br#"],"key":"#)?;
-    write_json_bytes(record.key(), out)?;
+    write_json_part(Part::Key, record.key(), decoded, out)?;
     out.write_all(br#","value":"#)?;
-    write_json_bytes(record.value(), out)?;
+    write_json_part(Part::Value, record.value(), decoded, out)?;
     out.write_all(b"}\n")
+}
+
+/// What decodes is `{"json": ...}` with its schema. What should and does not is followed by a field with the reason.
+fn write_json_part(
+    part: Part,
+    bytes: Option<&[u8]>,
+    decoded: &DecodedRecord,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    match decoded.part(part) {
+        Some(Decoded { id, format: Some(format), json: Ok(json) }) => {
+            match id {
+                SchemaId::Id(id) => write!(out, r#"{{"schema_id":{id}"#)?,
+                SchemaId::Guid(guid) => write!(out, r#"{{"schema_guid":"{guid}""#)?,
+            }
+            write!(out, r#","schema_type":"{format}","json":{json}}}"#)
+        }
+        Some(Decoded { json: Err(reason), .. }) => {
+            write_json_bytes(bytes, out)?;
+            write!(out, r#","{}_error":"#, part.name())?;
+            write_json_bytes(Some(reason.as_bytes()), out)
+        }
+        _ => write_json_bytes(bytes, out),
+    }
 }
 
 /// Null, a string if the bytes are UTF-8, and otherwise `{"base64": "..."}`.

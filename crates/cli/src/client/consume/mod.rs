@@ -1,5 +1,6 @@
 //! `anabranch consume`, after `kafka-console-consumer.sh`.
 
+mod decoding;
 mod format;
 mod growth;
 
@@ -10,9 +11,11 @@ use std::time::Duration;
 use anabranch_consumer::{
     Client, Consumer, ConsumerBuilder, ErrorCode, Isolation, Record, Seek, StartFrom, TopicPartition,
 };
+use anabranch_registry::codec::{DecodedRecord, Part};
 use clap::ArgGroup;
 use tokio_util::sync::CancellationToken;
 
+use self::decoding::Decoding;
 use self::format::TextFormat;
 use self::growth::Source;
 use super::connection::Common;
@@ -20,6 +23,7 @@ use super::failure::{Context, Failure, Result, fail};
 use super::output::{Format, note, written};
 use super::pattern::Pattern;
 use super::properties::{Pair, Properties, pair};
+use super::registry_flags::RegistryFlags;
 use super::signals;
 
 const RECORDS_PER_FLUSH: u64 = 4096;
@@ -68,7 +72,12 @@ pub(crate) struct Consume {
     /// A properties file of the same
     #[arg(long, value_name = "FILE")]
     formatter_config: Option<PathBuf>,
+    /// Print keys and values as they are, even those that name a schema
+    #[arg(long)]
+    raw: bool,
 
+    #[command(flatten)]
+    registry: RegistryFlags,
     #[command(flatten)]
     common: Common,
 }
@@ -85,9 +94,18 @@ impl Consume {
         let format = self.text_format()?;
         let stop = signals::stop_requests()?;
         // A stop that comes while it starts takes effect once it has, so that its position is committed.
-        let mut consumer = self.start().await?;
+        let (mut consumer, schemas) = self.start().await?;
+        let parts = match &format {
+            _ if self.raw => Vec::new(),
+            Some(format) => format.parts(),
+            None => Part::BOTH.to_vec(),
+        };
+        let mut decoding = Decoding::new(schemas, parts);
         let mut count = 0;
-        match self.print_records(&mut consumer, format.as_ref(), &stop, &mut count).await {
+        let ending =
+            self.print_records(&mut consumer, format.as_ref(), &mut decoding, &stop, &mut count).await;
+        decoding.report();
+        match ending {
             Ending::Printed(outcome) => {
                 let closed = consumer.close().await.context("the last commit failed");
                 outcome.and(closed)?;
@@ -114,7 +132,8 @@ impl Consume {
         }
     }
 
-    async fn start(&self) -> Result<Consumer> {
+    /// The consumer, and where its schemas come from.
+    async fn start(&self) -> Result<(Consumer, anabranch_registry::Source)> {
         let mut properties = self.common.properties()?;
         let group = match (self.group.clone(), properties.word("group.id")?) {
             (Some(flag), Some(property)) if flag != property => {
@@ -141,6 +160,7 @@ impl Consume {
         ];
         let pattern = self.include.as_deref().map(Pattern::new).transpose()?;
         let client = self.common.connect(properties, "console-consumer").await?;
+        let schemas = self.registry.source(&client)?;
 
         let mut builder = Consumer::builder(&client)
             .start_from(start_from)
@@ -156,7 +176,7 @@ impl Consume {
             }
         }
         let topic = self.topic.as_deref().unwrap_or_default();
-        Ok(match (group, pattern, self.partition) {
+        let consumer = match (group, pattern, self.partition) {
             (Some(group), Some(pattern), _) => {
                 builder.group(group).subscribe_pattern(pattern.expression()).await?
             }
@@ -173,7 +193,8 @@ impl Consume {
                     None => builder.assign([partition]).await?,
                 }
             }
-        })
+        };
+        Ok((consumer, schemas))
     }
 
     /// Reads every partition of `source` with no group.
@@ -207,6 +228,7 @@ impl Consume {
         &self,
         consumer: &mut Consumer,
         format: Option<&TextFormat>,
+        decoding: &mut Decoding,
         stop: &CancellationToken,
         count: &mut u64,
     ) -> Ending {
@@ -224,17 +246,34 @@ impl Consume {
                 },
                 () = tokio::time::sleep(time_limit) => break,
             };
-            let write = |record: &Record| match format {
-                Some(format) => format.write(record, &mut out),
-                None => format::write_json(record, &mut out),
-            };
-            if let Err(failure) = written(records.iter().try_for_each(write).and_then(|()| out.flush())) {
+            if let Err(failure) = written(print(&records, format, decoding, &mut out).await) {
                 return Ending::WriteFailed(failure);
             }
             *count += records.len() as u64;
         }
         Ending::Printed(Ok(()))
     }
+}
+
+async fn print(
+    records: &[Record],
+    format: Option<&TextFormat>,
+    decoding: &mut Decoding,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let mut write = |record, decoded: &DecodedRecord| match format {
+        Some(format) => format.write(record, decoded, out),
+        None => format::write_json(record, decoded, out),
+    };
+    let plain = DecodedRecord::default();
+    for record in records {
+        if decoding.applies_to(record) {
+            write(record, &decoding.decode(record).await)?;
+        } else {
+            write(record, &plain)?;
+        }
+    }
+    out.flush()
 }
 
 fn offset(text: &str) -> Result<Seek, &'static str> {

@@ -78,6 +78,14 @@ impl LineFormat {
         Ok(format)
     }
 
+    pub(super) fn has_keys(&self) -> bool {
+        self.parse_key
+    }
+
+    pub(super) fn has_null_marker(&self) -> bool {
+        self.null_marker.is_some()
+    }
+
     /// Whether a line that does not parse is only a gap in a file, and so may be skipped.
     pub(super) fn is_gap(&self, line: &[u8]) -> bool {
         line.trim_ascii().is_empty() && self.parse(line).is_err()

@@ -1,5 +1,6 @@
 //! `anabranch produce`, after `kafka-console-producer.sh`.
 
+mod encoding;
 mod input;
 mod ledger;
 mod line;
@@ -10,9 +11,12 @@ use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use anabranch_client::Client;
 use anabranch_producer::{Acks, Compression, Delivery, Producer, Record};
+use anabranch_registry::codec::Part;
 use serde_json::json;
 
+use self::encoding::{Encoding, SchemaFlags};
 use self::ledger::Ledger;
 use self::line::{Fields, LineFormat};
 use self::progress::Progress;
@@ -21,6 +25,7 @@ use super::connection::Common;
 use super::failure::{Result, fail};
 use super::output::note;
 use super::properties::{Pair, Properties, pair};
+use super::registry_flags::RegistryFlags;
 use super::signals;
 
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -65,6 +70,10 @@ pub(crate) struct Produce {
     max_memory_bytes: Option<usize>,
 
     #[command(flatten)]
+    schemas: SchemaFlags,
+    #[command(flatten)]
+    registry: RegistryFlags,
+    #[command(flatten)]
     common: Common,
 }
 
@@ -72,10 +81,11 @@ impl Produce {
     pub(super) async fn run(self) -> Result<()> {
         let format =
             LineFormat::new(Properties::load(self.reader_config.as_deref(), &self.reader_property)?)?;
-        let (producer, linger) = self.producer().await?;
+        let (client, producer, linger) = self.producer().await?;
+        let encoding = self.schemas.encoding(self.registry.source(&client)?, &self.topic, &format).await?;
         let is_paced = linger <= MAX_PACED_LINGER;
         let mut ledger = Ledger::default();
-        let stopped_by = self.send_input(&producer, &format, is_paced, &mut ledger).await?;
+        let stopped_by = self.send_input(&producer, &format, &encoding, is_paced, &mut ledger).await?;
         let closed = producer.close().await;
         while ledger.is_waiting() {
             ledger.await_deliveries().await;
@@ -92,8 +102,8 @@ impl Produce {
         self.common.output.print("", json!({ "topic": self.topic, "records_written": ledger.written() }))
     }
 
-    /// The producer, and the linger that was asked for. Flags win over properties.
-    async fn producer(&self) -> Result<(Producer, Duration)> {
+    /// The producer with its client, and the linger that was asked for. Flags win over properties.
+    async fn producer(&self) -> Result<(Client, Producer, Duration)> {
         let mut properties = self.common.properties()?;
         let acks = self.request_required_acks.or(properties.take("acks", acks)?);
         let codec = self.compression_codec.or(properties.take("compression.type", codec)?);
@@ -131,7 +141,8 @@ impl Produce {
         if let Some(linger) = linger.or(self.sync.then_some(Duration::ZERO)) {
             builder = builder.linger(linger);
         }
-        Ok((builder.build()?, linger.unwrap_or_default()))
+        let producer = builder.build()?;
+        Ok((client, producer, linger.unwrap_or_default()))
     }
 
     /// Sends lines until the input ends or a delivery fails. It returns what kept the next line from being sent,
@@ -140,6 +151,7 @@ impl Produce {
         &self,
         producer: &Producer,
         format: &LineFormat,
+        encoding: &Encoding,
         is_paced: bool,
         ledger: &mut Ledger,
     ) -> Result<Option<String>> {
@@ -171,9 +183,10 @@ impl Produce {
                 None => break,
             };
             for line in input::lines(&block) {
-                match self.send(producer, format, line).await {
+                match self.send(producer, format, encoding, line).await {
                     Ok(delivery) => ledger.enter(delivery),
                     Err(_) if format.is_gap(line) => ledger.skip(),
+                    Err(_) if encoding.encodes_values() && line.trim_ascii().is_empty() => ledger.skip(),
                     Err(cause) => return Ok(Some(cause)),
                 }
                 if self.sync {
@@ -193,19 +206,27 @@ impl Produce {
         Ok(None)
     }
 
-    async fn send(&self, producer: &Producer, format: &LineFormat, line: &[u8]) -> Result<Delivery, String> {
+    async fn send(
+        &self,
+        producer: &Producer,
+        format: &LineFormat,
+        encoding: &Encoding,
+        line: &[u8],
+    ) -> Result<Delivery, String> {
         let Fields { headers, key, value } = format.parse(line)?;
+        let key = encoding.encode(Part::Key, key)?;
+        let value = encoding.encode(Part::Value, value)?;
         let mut record = Record::new(&self.topic);
         if let Some(partition) = self.partition {
             record = record.partition(partition);
         }
-        if let Some(key) = key {
+        if let Some(key) = &key {
             record = record.key(key);
         }
-        if let Some(value) = value {
+        if let Some(value) = &value {
             record = record.value(value);
         }
-        for (name, value) in headers {
+        for (name, value) in headers.into_iter().filter(|(name, _)| !encoding.replaces(name)) {
             record = match value {
                 Some(value) => record.header(name, value),
                 None => record.null_header(name),
