@@ -119,7 +119,8 @@ async function loadRecords(address) {
 
 /** @param {Document} page */
 function takeRest(page) {
-  if (part("letters", page).children.length > 0) morph(part("letters"), part("letters", page));
+  for (const id of ["letters", "undecoded"])
+    if (part(id, page).children.length > 0) morph(part(id), part(id, page));
   morph(part("rest"), part("rest", page));
 }
 

@@ -16,6 +16,7 @@ mod mirrors;
 mod page;
 mod params;
 mod records;
+mod schemas;
 mod sessions;
 mod single_sign_on;
 mod topics;
@@ -27,6 +28,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anabranch_client::Client;
+use anabranch_registry::RestClient;
 pub use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::{StatusCode, header};
@@ -66,6 +68,8 @@ pub struct Config {
     pub login_lifetime: Duration,
     /// What to show in place of a broker's address that only the console uses.
     pub public_addresses: HashMap<String, String>,
+    /// A registry to read in place of the cluster's own schemas. The cluster's ACLs still say who sees a subject.
+    pub registry: Option<RestClient>,
 }
 
 #[derive(Debug)]
@@ -75,6 +79,7 @@ struct Console {
     needs_login: AtomicBool,
     single_sign_on: Option<single_sign_on::Flow>,
     public_addresses: HashMap<String, String>,
+    registry: Option<RestClient>,
     login_lifetime: Duration,
     sessions: Sessions,
     guesses: Guesses,
@@ -88,14 +93,22 @@ struct Console {
 
 /// Every page of the console.
 pub fn routes(config: Config) -> Router {
-    let Config { client, allowed_hosts, needs_login, single_sign_on, login_lifetime, public_addresses } =
-        config;
+    let Config {
+        client,
+        allowed_hosts,
+        needs_login,
+        single_sign_on,
+        login_lifetime,
+        public_addresses,
+        registry,
+    } = config;
     let console = Arc::new(Console {
         client,
         allowed_hosts,
         needs_login: needs_login.into(),
         single_sign_on: single_sign_on.map(single_sign_on::Flow::new),
         public_addresses,
+        registry,
         login_lifetime,
         sessions: Sessions::default(),
         guesses: Guesses::default(),
@@ -124,6 +137,10 @@ pub fn routes(config: Config) -> Router {
         .route("/topics/{topic}/records/{partition}/{offset}/value", get(records::one::download))
         .route("/topics/{topic}/produce", get(records::produce::form).post(records::produce::submit))
         .route("/topics/{topic}/redrive", get(records::redrive::preview).post(records::redrive::run))
+        .route("/topics/{topic}/schemas", get(schemas::list::of_topic))
+        .route("/schemas", get(schemas::list::all))
+        .route("/subject", get(schemas::subject::show))
+        .route("/schema", get(schemas::subject::by_id))
         .route("/cluster", get(cluster::show))
         .route("/mirrors", get(mirrors::list))
         .route("/mirror", get(mirrors::show))
@@ -157,6 +174,13 @@ pub fn routes(config: Config) -> Router {
 /// In place of [`routes`], says why there is no console.
 pub fn refusal(why: &'static str) -> Router {
     Router::new().fallback(async move || (StatusCode::NOT_FOUND, why))
+}
+
+/// Runs what may take long, such as decoding records, on a thread that may block.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Failure> {
+    let broke_off =
+        |_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "The console failed to make this page.");
+    tokio::task::spawn_blocking(work).await.map_err(broke_off)
 }
 
 fn asset(kind: &'static str, content: &'static str) -> MethodRouter<Arc<Console>> {

@@ -19,6 +19,7 @@ pub(crate) enum Section {
     None,
     Groups,
     Topics,
+    Schemas,
     Mirrors,
     Cluster,
     Access,
@@ -174,6 +175,10 @@ impl Failure {
         Self { status, ..self }
     }
 
+    pub(crate) fn message(&self) -> &str {
+        &self.message
+    }
+
     fn may_pass(&self) -> bool {
         self.status == StatusCode::SERVICE_UNAVAILABLE || self.status == StatusCode::BAD_GATEWAY
     }
@@ -221,7 +226,7 @@ impl IntoResponse for Failure {
 struct Frame {
     page: Page,
     user: Option<Arc<str>>,
-    tabs: [(&'static str, &'static str, bool); 5],
+    tabs: [(&'static str, &'static str, bool); 6],
 }
 
 /// Puts a page in its frame.
@@ -238,6 +243,7 @@ pub(crate) async fn frame(State(console): State<Arc<Console>>, request: Request,
     let tabs = [
         ("/groups", "Groups", page.section == Section::Groups),
         ("/topics", "Topics", page.section == Section::Topics),
+        ("/schemas", "Schemas", page.section == Section::Schemas),
         ("/mirrors", "Mirrors", page.section == Section::Mirrors),
         ("/cluster", "Cluster", page.section == Section::Cluster),
         ("/users", "Access", page.section == Section::Access),

@@ -143,6 +143,10 @@ impl Link {
         Self::to("/mirror").with("name", name)
     }
 
+    pub(crate) fn subject(name: &str) -> Self {
+        Self::to("/subject").with("name", name)
+    }
+
     pub(crate) fn topic(name: &str) -> Self {
         Self::to("/topics").then(name)
     }

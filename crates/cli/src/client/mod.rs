@@ -35,6 +35,7 @@ use failure::Context;
 pub(crate) use failure::{Failure, Result};
 pub(crate) use oidc::{OidcClient, OidcProvider, parse_provider_url};
 pub(crate) use output::{note, print};
+pub(crate) use registry_flags::RegistryFlags;
 pub(crate) use tls_files::store_passwords_in;
 
 #[derive(Debug, clap::Subcommand)]

@@ -16,7 +16,7 @@ use super::http_port::HttpPort;
 use super::oidc::ConsoleAddress;
 use super::process::{Logging, Process, serve};
 use super::security::ClientAccess;
-use crate::client::Common;
+use crate::client::{Common, RegistryFlags};
 
 const CLIENT_ID: &str = "anabranch-console";
 /// No `--listen` can have this name, because of its dot.
@@ -49,6 +49,9 @@ pub(crate) struct Console {
     logging: Logging,
 
     #[command(flatten)]
+    registry: RegistryFlags,
+
+    #[command(flatten)]
     connection: Common,
 }
 
@@ -59,6 +62,7 @@ impl Console {
         self.http.allowed_host.extend(self.address.host());
         let (provider, oidc_client) = self.connection.oidc();
         let single_sign_on = self.address.single_sign_on(provider, oidc_client, self.http.has_tls())?;
+        let registry = self.registry.rest_client()?;
         let client = self.connection.for_visitors(CLIENT_ID)?;
         serve(
             Some(&self.http_listen),
@@ -75,6 +79,7 @@ impl Console {
                     single_sign_on,
                     login_lifetime: Duration::from_millis(self.login_lifetime_ms),
                     public_addresses,
+                    registry,
                 }));
                 let start = async |shutdown| {
                     let mut running = Running::new(shutdown);
@@ -164,5 +169,6 @@ pub(super) fn in_process(
         single_sign_on,
         login_lifetime: Duration::from_millis(LOGIN_LIFETIME_MS),
         public_addresses: loopback.public_addresses.clone(),
+        registry: None,
     })
 }

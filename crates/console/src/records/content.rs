@@ -1,10 +1,18 @@
-//! A record's bytes as text: JSON indented, and binary as hex.
+//! A record's bytes as text: JSON indented, what names a schema as JSON, and other binary as hex.
 
 use std::fmt::Write;
 
+use anabranch_client::Topic;
 use anabranch_consumer::{DeadLetter, Record};
+use anabranch_registry::codec::{DecodedRecord, Decoder, Part};
+use anabranch_schema::Format;
+use anabranch_schema::wire::SchemaId;
 
 use crate::format;
+use crate::page::Failure;
+use crate::params::Link;
+use crate::schemas::format_name;
+use crate::topics::stored_name;
 
 /// Deeper levels are not indented further, or a few brackets could make a huge page.
 const MAX_INDENT: usize = 16;
@@ -51,12 +59,22 @@ impl Content {
                 let shown = &whole[..whole.len().min(limit / 4)];
                 Self { kind: "hex", text: hex_dump(shown), is_cut: shown.len() < whole.len() }
             }
-            "text" if is_json(whole) => {
-                let (text, is_cut) = indent(as_text(whole).unwrap_or_default(), 2 * limit);
-                Self { kind: "JSON", text, is_cut }
-            }
+            "text" if is_json(whole) => Self::json(as_text(whole).unwrap_or_default(), limit),
             _ => plain,
         }
+    }
+
+    fn decoded_label(json: &str, limit: usize) -> Self {
+        Self {
+            kind: "JSON",
+            text: json[..json.floor_char_boundary(limit)].to_owned(),
+            is_cut: json.len() > limit,
+        }
+    }
+
+    fn json(json: &str, limit: usize) -> Self {
+        let (text, is_cut) = indent(json, 2 * limit);
+        Self { kind: "JSON", text, is_cut }
     }
 
     pub(super) fn is_absent(&self) -> bool {
@@ -88,7 +106,7 @@ pub(super) fn compact_json(json: &[u8]) -> Vec<u8> {
 
 /// Changes only the white space of valid JSON. Parsing and printing it would round long numbers, and reorder keys or
 /// drop repeated ones. It stops at `limit`, and says whether it did.
-fn indent(json: &str, limit: usize) -> (String, bool) {
+pub(crate) fn indent(json: &str, limit: usize) -> (String, bool) {
     let mut text = String::new();
     let mut depth = 0_usize;
     let mut in_string = false;
@@ -135,6 +153,34 @@ fn hex_dump(bytes: &[u8]) -> String {
     text
 }
 
+/// The schema that a key or a value names.
+#[derive(Debug)]
+pub(super) struct Named {
+    part: Part,
+    id: SchemaId,
+    /// Absent if the schema cannot be read.
+    format: Option<Format>,
+    /// Why the bytes are shown, and not JSON.
+    pub(super) problem: Option<String>,
+}
+
+impl Named {
+    fn new(decoded: &DecodedRecord, part: Part) -> Option<Self> {
+        let named = decoded.part(part)?;
+        let problem =
+            named.json.as_ref().err().map(|reason| format::sentence(&format!("not decoded: {reason}")));
+        Some(Self { part, id: named.id, format: named.format, problem })
+    }
+
+    /// With its text.
+    pub(super) fn link(&self, topic: &Topic) -> Option<(Link, String)> {
+        let link =
+            Link::to("/schema").with("id", self.id).with("subject", self.part.subject(stored_name(topic)));
+        let format = format_name(&self.format?).trim_end_matches(" Schema");
+        Some((link, format!("{format} schema {}", self.id)))
+    }
+}
+
 /// A copy of what is shown of a record, which itself would keep its whole batch in memory.
 #[derive(Debug)]
 pub(super) struct Shown {
@@ -143,6 +189,8 @@ pub(super) struct Shown {
     pub(super) timestamp_ms: i64,
     pub(super) key: Content,
     pub(super) value: Content,
+    pub(super) key_schema: Option<Named>,
+    pub(super) value_schema: Option<Named>,
     pub(super) size: String,
     pub(super) headers: Vec<(Content, Content)>,
     pub(super) hidden_headers: usize,
@@ -150,15 +198,29 @@ pub(super) struct Shown {
 }
 
 impl Shown {
-    pub(super) fn new(record: &Record, room: Room) -> Self {
+    /// One record, with its schemas looked up.
+    pub(super) async fn decode(mut decoder: Decoder, record: Record, room: Room) -> Result<Self, Failure> {
+        let schemas = decoder.schemas_of(&record, &Part::BOTH).await;
+        crate::blocking(move || Self::new(&record, &schemas.decode(&record), room)).await
+    }
+
+    pub(super) fn new(record: &Record, decoded: &DecodedRecord, room: Room) -> Self {
         let label = |bytes| Content::label(bytes, room.label_bytes);
         let headers = record.headers().take(room.headers);
         Self {
             partition: record.partition(),
             offset: record.offset(),
             timestamp_ms: record.timestamp_ms(),
-            key: label(record.key()),
-            value: Content::value(record.value(), room.value_bytes),
+            key: match decoded.json(Part::Key) {
+                Some(json) => Content::decoded_label(json, room.label_bytes),
+                None => label(record.key()),
+            },
+            value: match decoded.json(Part::Value) {
+                Some(json) => Content::json(json, room.value_bytes),
+                None => Content::value(record.value(), room.value_bytes),
+            },
+            key_schema: Named::new(decoded, Part::Key),
+            value_schema: Named::new(decoded, Part::Value),
             size: format::bytes(record.value().map_or(0, <[u8]>::len) as i64),
             headers: headers.map(|header| (label(Some(header.name)), label(header.value))).collect(),
             hidden_headers: record.headers().skip(room.headers).count(),

@@ -1,6 +1,7 @@
 //! Browsing, searching and tailing a topic's records. Only committed records show, and no group is joined.
 
-mod content;
+pub(crate) mod content;
+mod filter;
 pub(crate) mod one;
 pub(crate) mod produce;
 pub(crate) mod redrive;
@@ -18,13 +19,14 @@ use axum::http::StatusCode;
 use tokio::sync::SemaphorePermit;
 
 use self::content::{IN_A_LIST, Shown};
-use self::scan::{Filter, Scan, Unread, offsets};
+use self::filter::Filter;
+use self::scan::{Scan, Unread, offsets};
 use crate::page::{Answer, Failure, Page, invalid};
 use crate::params::{Link, Params, digest};
 use crate::topics::{LogRange, Subject};
 use crate::{Console, format};
 
-const FIELDS: [&str; 6] = ["partition", "from", "at", "key", "text", "header"];
+const FIELDS: [&str; 7] = ["partition", "from", "at", "key", "text", "field", "header"];
 const STARTS: [(&str, &str); 5] = [
     ("newest", "The newest"),
     ("tail", "Live tail"),
@@ -45,6 +47,8 @@ struct Records<'a> {
 
 struct Found {
     records: Vec<Shown>,
+    /// Why some of the records that were read could not be decoded for want of their schema.
+    undecoded: Option<String>,
     is_search: bool,
     is_tail: bool,
     /// Which partitions it is of, such as " in partition 2". Empty for all.
@@ -63,7 +67,7 @@ impl Found {
 }
 
 impl Console {
-    async fn turn_to_read(&self) -> Result<SemaphorePermit<'_>, Failure> {
+    pub(crate) async fn turn_to_read(&self) -> Result<SemaphorePermit<'_>, Failure> {
         let turn = tokio::time::timeout(self.client.request_timeout(), self.readers.acquire()).await;
         turn.ok().and_then(Result::ok).ok_or_else(|| {
             Failure::new(StatusCode::SERVICE_UNAVAILABLE, "The console is busy reading records for others.")
@@ -160,9 +164,20 @@ async fn find(console: &Console, subject: &Subject, params: &Params) -> Result<F
     let cursor = parse_cursor(params.text("cursor"))?;
     narrow(&mut unread, &cursor, newest_first && !is_tail);
 
-    let filter = &Filter::new(params);
+    let filter = &Arc::new(Filter::new(params));
     let stride = subject.topic.lanes.as_ref().map_or(1, |lanes| lanes.lanes_per_partition.into());
-    let scan = Scan { client, topic, filter, newest_first, record_bytes, stride, room: IN_A_LIST };
+    let decoder = console.decoder(client);
+    let mut scan = Scan {
+        client,
+        topic,
+        filter,
+        decoder,
+        undecoded: None,
+        newest_first,
+        record_bytes,
+        stride,
+        room: IN_A_LIST,
+    };
     // Only now, so that a wait for a leader that is down keeps nobody from reading other topics.
     let _turn = console.turn_to_read().await?;
     let records = scan.step(&mut unread).await?;
@@ -185,7 +200,16 @@ async fn find(console: &Console, subject: &Subject, params: &Params) -> Result<F
         [first, .., last] => format!(" in partitions {first} to {last}"),
         _ => format!(" in partition {}", partitions[0]),
     };
-    Ok(Found { records, is_search: filter.is_given(), is_tail, scope, total, left, next })
+    Ok(Found {
+        records,
+        undecoded: scan.undecoded,
+        is_search: filter.is_given(),
+        is_tail,
+        scope,
+        total,
+        left,
+        next,
+    })
 }
 
 /// Moves the start, or the end, of each range to its edge, as far as that is within it.

@@ -8,6 +8,7 @@ use askama::Template;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use tokio::sync::SemaphorePermit;
 
 use super::content::{ALONE, Shown};
 use super::ranges;
@@ -27,7 +28,8 @@ struct One<'a> {
 }
 
 pub(crate) async fn show(State(console): State<Arc<Console>>, subject: Subject, address: Address) -> Answer {
-    let record = Shown::new(&read(&console, &subject, address).await?, ALONE);
+    let (record, _turn) = read(&console, &subject, address).await?;
+    let record = Shown::decode(console.decoder(&subject.client), record, ALONE).await?;
     subject.page("Records", &One { topic: &subject.topic, record }).answer()
 }
 
@@ -36,7 +38,7 @@ pub(crate) async fn download(
     subject: Subject,
     address: Address,
 ) -> Answer {
-    let record = read(&console, &subject, address).await?;
+    let (record, _) = read(&console, &subject, address).await?;
     let value = record.value_bytes();
     let value = value.ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, "The record's value is null."))?;
     // A topic's name has no character that needs quoting.
@@ -45,7 +47,12 @@ pub(crate) async fn download(
     Ok((headers, value).into_response())
 }
 
-async fn read(console: &Console, subject: &Subject, address: Address) -> Result<Record, Failure> {
+/// With the turn that it was read in, which also bounds the memory for decoding it.
+async fn read<'a>(
+    console: &'a Console,
+    subject: &Subject,
+    address: Address,
+) -> Result<(Record, SemaphorePermit<'a>), Failure> {
     let missing = || {
         let message = "There is no such record. It may have been deleted, compacted away or never committed.";
         Failure::new(StatusCode::NOT_FOUND, message)
@@ -55,7 +62,7 @@ async fn read(console: &Console, subject: &Subject, address: Address) -> Result<
     let offset: i64 = offset.parse().map_err(|_| missing())?;
     let ranges = ranges(subject, &[partition]).await?;
     ranges.get(&partition).filter(|one| (one.start..one.end).contains(&offset)).ok_or_else(missing)?;
-    let _turn = console.turn_to_read().await?;
+    let turn = console.turn_to_read().await?;
     let reading = async {
         let builder = Consumer::builder(&subject.client).stop_at_end(true).prefetch_bytes(1 << 20);
         builder.assign_at([(TopicPartition::new(topic, partition), Seek::Offset(offset))]).await?.recv().await
@@ -63,5 +70,5 @@ async fn read(console: &Console, subject: &Subject, address: Address) -> Result<
     let slow = |_| Failure::new(StatusCode::BAD_GATEWAY, "The record did not come in time.");
     let record =
         tokio::time::timeout(2 * subject.client.request_timeout(), reading).await.map_err(slow)??;
-    record.filter(|record| record.offset() == offset).ok_or_else(missing)
+    Ok((record.filter(|record| record.offset() == offset).ok_or_else(missing)?, turn))
 }

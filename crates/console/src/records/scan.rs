@@ -3,14 +3,17 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anabranch_client::{Client, Error, ErrorCode, Result};
+use anabranch_client::{Client, Error, ErrorCode};
 use anabranch_consumer::{Consumer, Record, Seek, StartFrom, TopicPartition};
-use memchr::memmem::Finder;
+use anabranch_registry::codec::{Decoder, Part, Schemas};
+use tokio_util::sync::CancellationToken;
 
-use super::content::{Room, Shown, compact_json, is_json};
-use crate::params::Params;
+use super::content::{Room, Shown};
+use super::filter::Filter;
+use crate::page::Failure;
 
 pub(super) const PAGE_RECORDS: usize = 50;
 /// A step reads in rounds of growing windows, and begins no round after this long.
@@ -28,59 +31,14 @@ pub(super) fn offsets(unread: &Unread) -> i64 {
     unread.values().map(|range| (range.end - range.start).max(0)).sum()
 }
 
-/// A record must pass each part that is given.
-#[derive(Debug, Default)]
-pub(super) struct Filter<'a> {
-    /// The whole key.
-    key: Option<&'a str>,
-    /// Anywhere in the key or the value.
-    text: Option<Finder<'a>>,
-    /// The same without the spaces that pages put into JSON, if it may have been copied from one.
-    json: Option<Finder<'static>>,
-    /// A header's whole name, and anywhere in its value.
-    header: Option<(&'a str, Finder<'a>)>,
-}
-
-impl<'a> Filter<'a> {
-    pub(super) fn new(params: &'a Params) -> Self {
-        let given = |name| params.get(name).filter(|text| !text.is_empty());
-        let header = given("header").map(|header| header.split_once('=').unwrap_or((header, "")));
-        Self {
-            key: given("key"),
-            text: given("text").map(Finder::new),
-            json: given("text")
-                .filter(|text| text.contains(['"', ',', '{', '[']) && text.contains(' '))
-                .map(|text| Finder::new(&compact_json(text.as_bytes())).into_owned()),
-            header: header.map(|(name, value)| (name, Finder::new(value))),
-        }
-    }
-
-    pub(super) fn is_given(&self) -> bool {
-        self.key.is_some() || self.text.is_some() || self.header.is_some()
-    }
-
-    fn holds_json(&self, record: &Record) -> bool {
-        let value = record.value().unwrap_or_default();
-        self.json.as_ref().is_some_and(|json| is_json(value) && json.find(&compact_json(value)).is_some())
-    }
-
-    fn passes(&self, record: &Record) -> bool {
-        let holds = |bytes: Option<&[u8]>, text: &Finder| text.find(bytes.unwrap_or_default()).is_some();
-        self.key.is_none_or(|key| record.key() == Some(key.as_bytes()))
-            && self.text.as_ref().is_none_or(|text| {
-                holds(record.value(), text) || holds(record.key(), text) || self.holds_json(record)
-            })
-            && self.header.as_ref().is_none_or(|(name, value)| {
-                record.headers().any(|header| header.name == name.as_bytes() && holds(header.value, value))
-            })
-    }
-}
-
 #[derive(Debug)]
 pub(super) struct Scan<'a> {
     pub(super) client: &'a Client,
     pub(super) topic: &'a str,
-    pub(super) filter: &'a Filter<'a>,
+    pub(super) filter: &'a Arc<Filter>,
+    pub(super) decoder: Decoder,
+    /// The first reason why a schema could not be had. A search may have missed such a record.
+    pub(super) undecoded: Option<String>,
     pub(super) newest_first: bool,
     /// The mean for one offset.
     pub(super) record_bytes: i64,
@@ -98,9 +56,12 @@ struct Finds {
     reached_ms: Option<i64>,
 }
 
+/// By partition, the offsets that one round reads, and what they hold.
+type Windows = BTreeMap<i32, (Range<i64>, Finds)>;
+
 impl Scan<'_> {
     /// Returns up to a page of matches, and takes them and what did not match out of `unread`.
-    pub(super) async fn step(&self, unread: &mut Unread) -> Result<Vec<Shown>> {
+    pub(super) async fn step(&mut self, unread: &mut Unread) -> Result<Vec<Shown>, Failure> {
         let started = Instant::now();
         let mut finds = BTreeMap::from_iter(unread.keys().map(|partition| (*partition, Finds::default())));
         let mut width = PAGE_RECORDS as i64 * self.stride;
@@ -168,7 +129,7 @@ impl Scan<'_> {
     }
 
     /// Reads each window whole. Returns it with what it holds.
-    async fn read(&self, windows: Unread) -> Result<BTreeMap<i32, (Range<i64>, Finds)>> {
+    async fn read(&mut self, windows: Unread) -> Result<Windows, Failure> {
         let start = |(partition, window): (&i32, &Range<i64>)| {
             (TopicPartition::new(self.topic, *partition), Seek::Offset(window.start))
         };
@@ -176,6 +137,7 @@ impl Scan<'_> {
         let mut read = BTreeMap::from_iter(
             windows.into_iter().map(|(partition, window)| (partition, (window, Finds::default()))),
         );
+        let time_limit = 2 * self.client.request_timeout();
         let reading = async {
             let builder =
                 Consumer::builder(self.client).start_from(StartFrom::Earliest).prefetch_bytes(1 << 20);
@@ -183,11 +145,7 @@ impl Scan<'_> {
             let mut is_done = false;
             while !is_done {
                 let batch = tokio::time::timeout(GAP_CHECK_INTERVAL, consumer.recv_batch(1000)).await;
-                for record in batch.unwrap_or(Ok(Vec::new()))? {
-                    if let Some((window, found)) = read.get_mut(&record.partition()) {
-                        self.consider(&record, window, found);
-                    }
-                }
+                self.consider(batch.unwrap_or(Ok(Vec::new()))?, &mut read).await?;
                 is_done = true;
                 for status in consumer.assignment().into_iter().filter(|status| !status.paused) {
                     if status.position >= Some(read[&status.partition.partition()].0.end) {
@@ -197,9 +155,8 @@ impl Scan<'_> {
                     }
                 }
             }
-            consumer.abandon().await
+            Ok::<_, Failure>(consumer.abandon().await?)
         };
-        let time_limit = 2 * self.client.request_timeout();
         let slow = |_| {
             let message =
                 format!("the records did not come within {time_limit:?}; try one partition at a time");
@@ -209,21 +166,52 @@ impl Scan<'_> {
         Ok(read)
     }
 
-    fn consider(&self, record: &Record, window: &Range<i64>, found: &mut Finds) {
-        if !window.contains(&record.offset()) {
-            return;
+    /// Adds those of `records` that are in their partition's window to what has been found there.
+    async fn consider(&mut self, records: Vec<Record>, read: &mut Windows) -> Result<(), Failure> {
+        let mut candidates = Vec::new();
+        for record in records {
+            let Some((window, found)) = read.get_mut(&record.partition()) else { continue };
+            if !window.contains(&record.offset()) {
+                continue;
+            }
+            if !self.newest_first || found.reached_ms.is_none() {
+                found.reached_ms = Some(record.timestamp_ms());
+            }
+            if self.filter.passes_headers(&record) {
+                let schemas = self.decoder.schemas_of(&record, &Part::BOTH).await;
+                self.undecoded = self.undecoded.take().or_else(|| schemas.problem().map(str::to_owned));
+                candidates.push((record, schemas));
+            }
         }
-        if !self.newest_first || found.reached_ms.is_none() {
-            found.reached_ms = Some(record.timestamp_ms());
+        for shown in self.sift(candidates).await? {
+            let Some((_, found)) = read.get_mut(&shown.partition) else { continue };
+            if self.newest_first {
+                found.matches.truncate(PAGE_RECORDS);
+                found.matches.push_front(shown);
+            } else if found.matches.len() <= PAGE_RECORDS {
+                found.matches.push_back(shown);
+            }
         }
-        if !self.filter.passes(record) {
-            return;
+        Ok(())
+    }
+
+    /// Decodes records, and keeps those that pass. A few bytes can stand for much JSON, so it stops with its request.
+    async fn sift(&self, candidates: Vec<(Record, Schemas)>) -> Result<Vec<Shown>, Failure> {
+        if candidates.is_empty() {
+            return Ok(Vec::new());
         }
-        if self.newest_first {
-            found.matches.truncate(PAGE_RECORDS);
-            found.matches.push_front(Shown::new(record, self.room));
-        } else if found.matches.len() <= PAGE_RECORDS {
-            found.matches.push_back(Shown::new(record, self.room));
-        }
+        let filter = self.filter.clone();
+        let room = self.room;
+        let abandoned = CancellationToken::new();
+        let _guard = abandoned.clone().drop_guard();
+        crate::blocking(move || {
+            let candidates = candidates.iter().take_while(|_| !abandoned.is_cancelled());
+            let passed = candidates.filter_map(|(record, schemas)| {
+                let decoded = schemas.decode(record);
+                filter.passes_content(record, &decoded).then(|| Shown::new(record, &decoded, room))
+            });
+            passed.collect()
+        })
+        .await
     }
 }

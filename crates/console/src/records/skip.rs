@@ -1,16 +1,19 @@
 //! Stepping a group over the record that it is stuck on, after showing that record.
 
+use std::sync::Arc;
+
 use anabranch_client::{Client, Topic};
 use anabranch_consumer::TopicPartition;
 use anabranch_tasks::skip::Obstacle;
 use askama::Template;
 use axum::Extension;
+use axum::extract::State;
 
 use super::content::{IN_A_LIST, Shown};
-use crate::format;
 use crate::page::{Answer, Failure, Page, Section, invalid};
 use crate::params::{Link, Params, digest};
 use crate::sessions::Visitor;
+use crate::{Console, format};
 
 const FIELDS: [&str; 3] = ["name", "topic", "partition"];
 
@@ -32,23 +35,36 @@ fn shown(obstacle: &Obstacle) -> String {
     digest((&obstacle.assigned, obstacle.record.offset()))
 }
 
-async fn page(client: &Client, params: &Params, obstacle: &Obstacle) -> Result<Page, Failure> {
+async fn page(
+    console: &Console,
+    client: &Client,
+    params: &Params,
+    obstacle: &Obstacle,
+) -> Result<Page, Failure> {
     let topic = &client.describe_topic(params.text("topic")).await?;
-    let body =
-        Skip { params, topic, record: Shown::new(&obstacle.record, IN_A_LIST), shown: shown(obstacle) };
+    let record = Shown::decode(console.decoder(client), obstacle.record.clone(), IN_A_LIST).await?;
+    let body = Skip { params, topic, record, shown: shown(obstacle) };
     Ok(Page::new("Skip a record", Section::Groups, &body))
 }
 
-pub(crate) async fn preview(Extension(Visitor { client, .. }): Extension<Visitor>, params: Params) -> Answer {
+pub(crate) async fn preview(
+    State(console): State<Arc<Console>>,
+    Extension(Visitor { client, .. }): Extension<Visitor>,
+    params: Params,
+) -> Answer {
     let obstacle = find(&client, &params).await?;
-    page(&client, &params, &obstacle).await?.answer()
+    page(&console, &client, &params, &obstacle).await?.answer()
 }
 
-pub(crate) async fn apply(Extension(Visitor { client, .. }): Extension<Visitor>, params: Params) -> Answer {
+pub(crate) async fn apply(
+    State(console): State<Arc<Console>>,
+    Extension(Visitor { client, .. }): Extension<Visitor>,
+    params: Params,
+) -> Answer {
     let obstacle = find(&client, &params).await?;
-    let form = page(&client, &params, &obstacle).await?;
+    let form = page(&console, &client, &params, &obstacle).await?;
     // Shown if the skip fails, when the record must not be copied again.
-    let form_after_copy = page(&client, &params.clone().without("copy"), &obstacle).await?;
+    let form_after_copy = page(&console, &client, &params.clone().without("copy"), &obstacle).await?;
     let has_copied = match copy(&client, &params, &obstacle).await {
         Ok(has_copied) => has_copied,
         Err(failure) => return form.refuse(failure),

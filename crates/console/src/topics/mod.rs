@@ -56,6 +56,10 @@ impl Subject {
         Link::topic(&self.topic.name)
     }
 
+    pub(crate) fn stored_name(&self) -> &str {
+        stored_name(&self.topic)
+    }
+
     /// Puts the topic's name and tabs above `body`.
     pub(crate) fn page(&self, tab: &str, body: &impl Template) -> Page {
         let is_stored = self.topic.lanes.is_none();
@@ -64,12 +68,18 @@ impl Subject {
             (self.link(), "Partitions", true),
             (self.link().then("records"), "Records", true),
             (self.link().then("produce"), "Produce", is_stored && is_ours && self.topic.mirror.is_empty()),
+            (self.link().then("schemas"), "Schemas", is_ours),
             (self.link().then("configs"), "Configs", is_stored),
         ];
         let tabs = tabs.into_iter().filter(|tab| tab.2).map(|(link, name, _)| (link, name, name == tab));
         let heading = Heading { topic: &self.topic, tabs: tabs.collect(), body };
         Page::new(format!("{tab} · {}", self.topic.name), Section::Topics, &heading)
     }
+}
+
+/// The topic that its records were written to, which is another if it is a view of lanes.
+pub(crate) fn stored_name(topic: &Topic) -> &str {
+    topic.lanes.as_ref().map_or(&topic.name, |view| &view.source)
 }
 
 /// What one partition holds.
