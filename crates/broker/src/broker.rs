@@ -44,8 +44,8 @@ pub struct Config {
     pub internal_address: String,
     /// Each client listener's name and advertised address.
     pub listeners: BTreeMap<String, String>,
-    /// Empty if it has none.
-    pub rack: String,
+    /// Empty if it has none. Absent if that could not be found out, and it then keeps the one that it had.
+    pub rack: Option<String>,
     /// Whether its clients must authenticate, if the cluster has a say in that.
     pub authenticates: Option<bool>,
     /// Its `--oidc-*` flags.

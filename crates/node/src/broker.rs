@@ -83,7 +83,7 @@ pub struct BrokerConfig {
     pub internal_address: String,
     pub listeners: Vec<Listener>,
     /// Empty if the broker has none.
-    pub rack: String,
+    pub rack: Option<String>,
     pub access: Access,
 }
 

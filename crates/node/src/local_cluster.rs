@@ -70,7 +70,7 @@ impl LocalCluster<'_> {
                 internal_socket,
                 internal_address,
                 listeners,
-                rack: String::new(),
+                rack: Some(String::new()),
                 access: self.access.clone(),
             };
             services.start(|shutdown| start_broker(storage, config, shutdown)).await?;

@@ -54,7 +54,8 @@ pub struct Registration {
     pub data_dir: Option<PathBuf>,
     pub internal_address: String,
     pub listeners: BTreeMap<String, String>,
-    pub rack: String,
+    /// Absent if a broker could not find it out.
+    pub rack: Option<String>,
     /// The epoch of the session that a broker ended with all its logs synced, or 0.
     pub intact_since_epoch: u64,
     /// Whether a broker runs with `--auth`, if the cluster has a say in that.
@@ -110,7 +111,7 @@ impl Membership {
             directory_id,
             internal_address,
             listeners,
-            rack,
+            rack: rack.clone().unwrap_or_default(),
             min_version: MIN_CLUSTER_VERSION,
             max_version: MAX_CLUSTER_VERSION,
             oidc,
@@ -122,6 +123,7 @@ impl Membership {
             details: Some(details),
             intact_since_epoch,
             authenticates,
+            keeps_rack: role == Role::Broker && rack.is_none(),
             ..RegisterRequest::default()
         };
         // Heartbeats get connections of their own, so that a large snapshot never delays one.

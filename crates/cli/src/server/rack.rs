@@ -16,19 +16,23 @@ pub(super) struct Rack {
 }
 
 impl Rack {
-    /// Empty if there is none. A broker with no rack is better than none at all, so a failure is only logged.
-    pub(super) async fn find(self) -> String {
+    /// Empty if there is none, and absent if that cannot be found out. A broker must start even while the Kubernetes
+    /// API is down.
+    pub(super) async fn find(self) -> Option<String> {
         let (None, Some(node)) = (&self.rack, &self.rack_from_node) else {
-            return self.rack.unwrap_or_default();
+            return Some(self.rack.unwrap_or_default());
         };
         match anabranch_kubernetes::zone_of(node).await {
-            Ok(Some(zone)) => return zone,
-            Ok(None) => tracing::info!("this broker has no rack, since node {node} has no zone"),
-            Err(error) => tracing::warn!(
-                "this broker has no rack until it restarts, since it cannot read the zone of node {node}: {error}"
-            ),
+            Ok(Some(zone)) => Some(zone),
+            Ok(None) => {
+                tracing::info!("this broker has no rack, since node {node} has no zone");
+                Some(String::new())
+            }
+            Err(error) => {
+                tracing::warn!("this broker keeps its last rack, if it had one, since it cannot read the zone of node {node}: {error}");
+                None
+            }
         }
-        String::new()
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anabranch_api::Result;
 use anabranch_kubernetes::Rollouts;
-use anabranch_server::{Running, bind};
+use anabranch_server::Running;
 use tracing::level_filters::LevelFilter;
 
 use super::addresses::parse_address;
@@ -29,8 +29,7 @@ impl Rollout {
     pub(super) fn run(self) -> Result<()> {
         self.logging.start(LevelFilter::INFO);
         serve(None, None, Arc::new(|_| false), async |process| {
-            // It has no internal port of its own to be warned of.
-            self.tls.start(&bind("127.0.0.1:0", "loopback address").await?)?;
+            self.tls.start(None)?;
             let rollouts = Rollouts::in_pod(self.internal_brokers.join(",")).await?;
             let start = async |shutdown| {
                 let mut running = Running::new(shutdown);

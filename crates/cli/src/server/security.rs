@@ -47,8 +47,8 @@ pub(super) struct InternalTls {
 }
 
 impl InternalTls {
-    /// Call it before any service starts. `socket` is the internal listener.
-    pub(super) fn start(self, socket: &tokio::net::TcpListener) -> Result<()> {
+    /// Call it before any service starts. `socket` is the internal listener, if the process has one.
+    pub(super) fn start(self, socket: Option<&tokio::net::TcpListener>) -> Result<()> {
         if let Some(certificate) = self.internal_tls_cert {
             let passwords = store_passwords_in(self.internal_tls_passwords.as_deref())?;
             let files = Files {
@@ -59,7 +59,7 @@ impl InternalTls {
             };
             Tls::load(files, Peers::Services)?.use_between_services();
         } else if let Some(address) =
-            socket.local_addr().ok().filter(|at| !at.ip().to_canonical().is_loopback())
+            socket.and_then(|socket| socket.local_addr().ok()).filter(|at| !at.ip().to_canonical().is_loopback())
         {
             tracing::warn!(
                 "the internal port listens beyond loopback on {address} without authentication, so whoever reaches it \

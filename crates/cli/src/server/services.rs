@@ -54,7 +54,7 @@ impl Common {
         let is_expected_host = self.http.check(own_addresses.into_iter().flatten());
         serve(self.http_listen.as_deref(), self.http.tls()?, is_expected_host, async |process| {
             let socket = bind(&self.internal_listen, "--internal-listen").await?;
-            self.tls.start(&socket)?;
+            self.tls.start(Some(&socket))?;
             let address = self
                 .internal_advertise
                 .map_or_else(|| default_advertised(&self.internal_listen, &socket), Ok)?;

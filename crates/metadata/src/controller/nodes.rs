@@ -60,13 +60,14 @@ impl Controller {
             Some(known) => assess_loss(known, &request, details)?,
             None => Loss::Unknown,
         };
+        let rack = if request.keeps_rack { draft.image().rack_of(id) } else { &details.rack }.to_owned();
         let epoch = draft.version();
         let node = Node {
             role: role.into(),
             id: id.0,
             epoch,
             live: true,
-            details: Some(details.clone()),
+            details: Some(NodeDetails { rack, ..details.clone() }),
             draining: known.is_some_and(|known| known.draining),
             stored_version: known.map_or(0, |known| known.stored_version.min(request.stored_version())),
             ..Node::default()

@@ -226,6 +226,20 @@ impl Cluster {
 }
 
 #[test]
+fn a_broker_that_cannot_find_its_rack_out_keeps_its_last() {
+    let mut cluster = Cluster::new(1);
+    let mut racks = Vec::new();
+    for (incarnation, rack, keeps_rack) in [("1", "", true), ("2", "a", false), ("3", "", true), ("4", "", false)] {
+        let mut request = RegisterRequest { keeps_rack, ..registration(Role::Broker, Some(1), incarnation) };
+        request.details.as_mut().unwrap().rack = rack.into();
+        cluster.register(request).unwrap();
+        racks.push(cluster.image.rack_of(NodeId(1)).to_owned());
+        cluster.pass(Duration::from_secs(60), &[]);
+    }
+    assert_eq!(racks, ["", "a", "a", ""]);
+}
+
+#[test]
 fn producer_id_blocks_never_overlap_across_leaders() {
     let mut cluster = Cluster::new(1);
     let first = cluster.change(|controller, draft| controller.allocate_producer_ids(draft)).unwrap();
