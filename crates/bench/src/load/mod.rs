@@ -20,6 +20,7 @@
 mod crowd;
 mod group;
 mod latency;
+mod schemas;
 mod swarm;
 mod sweep;
 pub(crate) mod transactions;
@@ -93,7 +94,11 @@ async fn obey(line: String, Running { crowd, group }: &mut Running) -> Result<An
             let linger = milliseconds(linger_ms)?;
             let producer =
                 Producer::builder(&client).batch_bytes(batch_bytes.parse()?).linger(linger).build()?;
-            produce(producer, topic, records.parse()?, size.parse()?, milliseconds(limit_ms)?).await
+            produce(producer, topic, records.parse()?, &payloads(size.parse()?), milliseconds(limit_ms)?)
+                .await
+        }
+        ("produce-orders", [format, codec, limit_ms]) => {
+            schemas::produce_orders(&client, topic, format, codec, milliseconds(limit_ms)?).await
         }
         ("leader", []) => {
             let leader = client.describe_topic(topic).await?.partitions[0].leader.unwrap_or(0);
@@ -201,10 +206,9 @@ async fn produce(
     producer: Producer,
     topic: &str,
     records: usize,
-    size: usize,
+    payloads: &[Vec<u8>],
     limit: Duration,
 ) -> Result<Answer> {
-    let payloads = payloads(size);
     let start = Instant::now();
     let mut count = 0;
     for (index, payload) in payloads.iter().cycle().take(records).enumerate() {

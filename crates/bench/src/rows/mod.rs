@@ -12,6 +12,7 @@ mod partitions;
 mod producers;
 mod rebalance;
 mod scaling;
+mod schemas;
 mod soak;
 mod starting;
 mod throughput;
@@ -56,6 +57,7 @@ pub(crate) static ALL: &[Row] = &[
     row("producers", producers::run, "200 producers that send single records"),
     row("rebalance", rebalance::run, "a member joins a busy group of 50"),
     row("transactions", transactions::run, "commits a second"),
+    row("schemas", schemas::run, "what schema.validation costs"),
     row("lanes-auto", scaling::gain, "48 members against 3, on 3 partitions"),
     row("lanes-switch", scaling::switch, "a busy group's pause as it widens"),
     row("lanes-handler", lanes::slow_handler, "a 10 ms handler on 3 partitions"),

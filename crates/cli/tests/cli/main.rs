@@ -12,6 +12,7 @@ mod produce;
 mod records_as_json;
 mod redrive;
 mod redrive_once;
+mod schemas;
 mod security;
 mod sharing;
 mod transactions;

@@ -33,6 +33,7 @@ mod quorum;
 mod replica_tools;
 mod replication;
 mod rollbacks;
+mod schemas;
 mod security;
 mod servers;
 mod slow_link;

@@ -30,7 +30,7 @@ fn line(event: &AuditEvent) -> String {
 }
 
 /// Waits until each of `wanted` begins the line of an event, and returns all events.
-pub(super) async fn until_recorded(client: &Client, wanted: &[impl AsRef<str>]) -> Vec<AuditEvent> {
+pub(crate) async fn until_recorded(client: &Client, wanted: &[impl AsRef<str>]) -> Vec<AuditEvent> {
     let mut events = Vec::new();
     let look = async || {
         events = trail(client).await.unwrap();

@@ -1,6 +1,6 @@
 //! TLS, authentication, ACLs, limits and quotas.
 
-mod audit;
+pub(crate) mod audit;
 mod cluster_wide;
 mod crowd;
 mod hidden_names;

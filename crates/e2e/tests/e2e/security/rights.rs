@@ -138,6 +138,7 @@ async fn check(rows: Vec<Row>, holder: &str, served: impl AsyncFnOnce(&str) -> B
         "the table differs"
     );
     send(admin, 0..2, 2).await;
+    crate::schemas::register_directly(admin, "").await;
     let _teller = anabranch_producer::Producer::builder(admin).transactional(TRANSACTIONAL_ID).await.unwrap();
     let _member = Member::join(from_start(admin, GROUP)).await;
     stable(admin, GROUP, &[2]).await;

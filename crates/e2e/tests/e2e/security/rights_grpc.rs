@@ -9,6 +9,7 @@ use anabranch_api::v1::cluster_service_client::ClusterServiceClient as Cluster;
 use anabranch_api::v1::group_service_client::GroupServiceClient as Group;
 use anabranch_api::v1::mirror_service_client::MirrorServiceClient as Mirror;
 use anabranch_api::v1::record_service_client::RecordServiceClient as Record;
+use anabranch_api::v1::schema_service_client::SchemaServiceClient as Schema;
 use anabranch_api::v1::security_service_client::SecurityServiceClient as Security;
 use anabranch_api::v1::transaction_service_client::TransactionServiceClient as Transaction;
 use anabranch_api::v1::*;
@@ -20,6 +21,7 @@ use tonic::{Response, Status, Streaming};
 use super::rights::{
     GROUP, Login, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, Visit, transactional_batch,
 };
+use crate::schemas::SUBJECT;
 use crate::support::TOPIC;
 
 /// The same for `AdminService` with `CreateTopic`, and for `Admin` with `create_topic`.
@@ -78,7 +80,7 @@ fn partitions() -> TopicPartitions {
 }
 
 pub(super) fn rows() -> Vec<Row> {
-    [topics(), records(), groups(), transactions(), cluster(), mirrors(), security()]
+    [topics(), records(), groups(), transactions(), cluster(), mirrors(), schemas(), security()]
         .into_iter()
         .flatten()
         .collect()
@@ -282,8 +284,24 @@ fn mirrors() -> Vec<Row> {
     ]
 }
 
+fn schemas() -> Vec<Row> {
+    let entries = On::Topic(anabranch_api::SCHEMAS_TOPIC);
+    vec![
+        rpc!(Schema.list_subjects, [(Describe, ORDERS)]).showing(SUBJECT),
+        rpc!(Schema.describe_subject, [(Describe, ORDERS)], DescribeSubjectRequest { name: SUBJECT.into() }),
+        rpc!(
+            Schema.get_schema,
+            [(Describe, ORDERS)],
+            GetSchemaRequest { schema: Some(get_schema_request::Schema::Id(1)) }
+        ),
+        rpc!(Schema.read_schema_entries, [(Read, entries)]),
+        rpc!(Schema.append_schema_entries, [(Write, entries)]),
+    ]
+}
+
 fn security() -> Vec<Row> {
     vec![
+        rpc!(Security.check_rights, []),
         rpc!(Security.describe_caller, []),
         rpc!(Security.list_users, LOOK),
         rpc!(Security.create_user, CHANGE),
