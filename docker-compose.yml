@@ -3,7 +3,7 @@
 #   docker compose up --scale consumer=12
 #   LANES=false docker compose up --scale consumer=4
 #
-# The console is at http://localhost:9080.
+# The console is at http://localhost:9080, and the schema registry at http://localhost:8081.
 
 x-demo: &demo
   image: ${ANABRANCH_IMAGE:-anabranch:local}
@@ -40,6 +40,8 @@ services:
     extends: { file: deploy/compose/cluster.yml, service: coordinator }
   console:
     extends: { file: deploy/compose/cluster.yml, service: console }
+  registry:
+    extends: { file: deploy/compose/cluster.yml, service: registry }
 
   producer:
     <<: *demo

@@ -3,8 +3,8 @@
 #   docker compose -f deploy/compose/cluster.yml up --wait
 #
 # Clients on the host start at localhost:9092, and containers on the network `anabranch` at broker-1:9092.
-# The console is at http://localhost:9080. Without secured.yml, it and the brokers give anybody full control, so
-# their ports are published on 127.0.0.1 only.
+# The console is at http://localhost:9080, and the schema registry at http://localhost:8081 or http://registry:8081.
+# Without secured.yml, they and the brokers give anybody full control, so their ports are published on 127.0.0.1 only.
 
 x-server: &server
   image: ${ANABRANCH_IMAGE:-anabranch:local}
@@ -19,7 +19,7 @@ x-server: &server
     interval: 3s
     timeout: 5s
     start_period: 5m
-  environment:
+  environment: &environment
     ANABRANCH_DATA_DIR: /data
     ANABRANCH_INTERNAL_LISTEN: 0.0.0.0:9100
     ANABRANCH_PEERS: 1=metadata-1:9100,2=metadata-2:9100,3=metadata-3:9100
@@ -90,6 +90,15 @@ services:
     <<: *server
     command: console
     ports: ["127.0.0.1:${ANABRANCH_CONSOLE_PORT:-9080}:9080"]
+
+  registry:
+    <<: *server
+    command: registry
+    environment:
+      <<: *environment
+      ANABRANCH_HTTP_LISTEN: 0.0.0.0:8081
+      ANABRANCH_ALLOWED_HOST: registry
+    ports: ["127.0.0.1:${ANABRANCH_REGISTRY_PORT:-8081}:8081"]
 
 networks:
   default:

@@ -42,3 +42,14 @@ services:
       ANABRANCH_TLS_CA: /secrets/ca.crt
     volumes:
       - ${ANABRANCH_SECRETS:-../secrets}/anabranch-tls/ca.crt:/secrets/ca.crt:ro
+  # Its callers send their passwords, so it has TLS. Its user must be created: see docs/use/schemas.md.
+  registry:
+    environment:
+      ANABRANCH_HTTP_TLS_CERT: /secrets/tls/tls.crt
+      ANABRANCH_HTTP_TLS_KEY: /secrets/tls/tls.key
+      ANABRANCH_TLS_CA: /secrets/tls/ca.crt
+      ANABRANCH_USER: registry
+      ANABRANCH_PASSWORD_FILE: /secrets/registry/password
+    volumes:
+      - ${ANABRANCH_SECRETS:-../secrets}/anabranch-registry-tls:/secrets/tls:ro
+      - ${ANABRANCH_SECRETS:-../secrets}/anabranch-registry-login:/secrets/registry:ro

@@ -48,6 +48,17 @@ console:
   nodeSelector: {}
   tolerations: []
 
+# The schema registry.
+registry:
+  enabled: true
+  replicas: 2
+  # The names that it is reached by besides its Service's.
+  hosts: []
+  env: {}
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+
 rollout:
   resources: {}
   nodeSelector: {}
@@ -59,8 +70,11 @@ security:
   # These have tls.crt, tls.key and ca.crt, as deploy/make-secrets.sh and cert-manager write them.
   tlsSecret: anabranch-tls
   internalTlsSecret: anabranch-internal-tls
+  registryTlsSecret: anabranch-registry-tls
   # It has admin's first password, as `password`.
   adminSecret: anabranch-admin
+  # It has the `password` of the user `registry`.
+  registryLoginSecret: anabranch-registry-login
   httpTls:
     # TLS for the console and the metrics.
     enabled: false

@@ -1,5 +1,5 @@
-# Three metadata nodes, three brokers, two coordinators and the console. docs/start/kubernetes.md describes the overlays.
-# The Helm chart in the folder above reads these files too.
+# Three metadata nodes, three brokers, two coordinators, two schema registries and the console.
+# docs/start/kubernetes.md describes the overlays. The Helm chart in the folder above reads these files too.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: anabranch
@@ -9,6 +9,7 @@ resources:
   - broker.yaml
   - coordinator.yaml
   - console.yaml
+  - registry.yaml
   - rollout.yaml
   - zones.yaml
   - network-policy.yaml
@@ -24,3 +25,8 @@ configMapGenerator:
   - name: anabranch-console
     literals:
       - ANABRANCH_BOOTSTRAP_SERVER=anabranch:9092
+  - name: anabranch-registry
+    literals:
+      - ANABRANCH_BOOTSTRAP_SERVER=anabranch:9092
+      # The names that it is reached by besides its Service's, with commas between.
+      - OTHER_HOSTS=localhost

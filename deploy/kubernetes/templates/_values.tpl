@@ -44,6 +44,12 @@ metadata: { name: anabranch-console }
   {{- with $providerCa }}{{ $_ := set $console "ANABRANCH_OIDC_CA" . }}{{ end }}
 {{- end }}
 data: {{ mergeOverwrite $console .Values.console.env | toJson }}
+---
+kind: ConfigMap
+metadata: { name: anabranch-registry }
+{{- $registry := dict }}
+{{- with .Values.registry.hosts }}{{ $_ := set $registry "OTHER_HOSTS" (join "," .) }}{{ end }}
+data: {{ mergeOverwrite $registry .Values.registry.env | toJson }}
 {{- with .Values.bucket.serviceAccountAnnotations }}
 ---
 kind: ServiceAccount
@@ -64,7 +70,7 @@ spec:
     metadata:
       annotations:
         {{- /* It does the job of the hash that Kustomize adds to a ConfigMap's name. */}}
-        {{- $variables := get .objects (ternary "ConfigMap/anabranch-console" "ConfigMap/anabranch" (eq .name "console")) }}
+        {{- $variables := get .objects (print "ConfigMap/anabranch-" .name) | default (get .objects "ConfigMap/anabranch") }}
         checksum/variables: {{ toJson $variables.data | sha256sum | quote }}
     spec:
       containers:
@@ -135,6 +141,8 @@ spec:
     "anabranch-tls" $security.tlsSecret
     "anabranch-internal-tls" $security.internalTlsSecret
     "anabranch-admin" $security.adminSecret
+    "anabranch-registry-tls" $security.registryTlsSecret
+    "anabranch-registry-login" $security.registryLoginSecret
     "anabranch-http-tls" $security.httpTls.secret
     "anabranch-oidc" $security.oidc.consoleSecret
     "anabranch-bucket" .Values.bucket.credentialsSecret

@@ -23,7 +23,7 @@
 
 {{- include "anabranch.patch" (dict "objects" $objects "text" (include "anabranch.settings" $context)) }}
 {{- range $name, $kind := dict "metadata" "StatefulSet" "broker" "StatefulSet" "coordinator" "Deployment"
-  "console" "Deployment" "rollout" "Deployment" }}
+  "console" "Deployment" "registry" "Deployment" "rollout" "Deployment" }}
   {{- $service := dict "Values" $.Values "objects" $objects "name" $name "kind" $kind }}
   {{- include "anabranch.patch" (dict "objects" $objects "text" (include "anabranch.workload" $service)) }}
   {{- if eq $kind "StatefulSet" }}{{ include "anabranch.storage" $service }}{{ end }}
@@ -40,8 +40,10 @@
   {{- end }}
   {{- $_ := set (first $pod.containers) "env" $env }}
 {{- end }}
-{{- if not .Values.console.enabled }}
-  {{- range keys $objects }}{{ if hasSuffix "/anabranch-console" . }}{{ $_ := unset $objects . }}{{ end }}{{ end }}
+{{- range $name := list "console" "registry" }}
+  {{- if not (get $.Values $name).enabled }}
+    {{- range keys $objects }}{{ if hasSuffix (print "/anabranch-" $name) . }}{{ $_ := unset $objects . }}{{ end }}{{ end }}
+  {{- end }}
 {{- end }}
 
 {{- if $monitoring.alerts }}

@@ -29,7 +29,9 @@ impl Rack {
                 Some(String::new())
             }
             Err(error) => {
-                tracing::warn!("this broker keeps its last rack, if it had one, since it cannot read the zone of node {node}: {error}");
+                tracing::warn!(
+                    "this broker keeps its last rack, if it had one, since it cannot read the zone of node {node}: {error}"
+                );
                 None
             }
         }

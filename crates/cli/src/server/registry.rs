@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anabranch_api::{ErrorCode, Result};
+use anabranch_api::{ErrorCode, Result, SCHEMAS_TOPIC};
 use anabranch_client::Client;
 use anabranch_client::routing::RetryLog;
 use anabranch_console::Router;
@@ -22,6 +22,7 @@ pub(super) const DEV_PATH: &str = "/registry";
 /// Every producer and consumer may keep one open.
 const MAX_CONNECTIONS: usize = 4096;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const REFUSED_RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const BROKER_REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
@@ -43,7 +44,7 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    /// It is ready once it has been able to read its topic, and stays so.
+    /// It is ready whether or not the cluster is, since its answers say what is wrong.
     pub(super) fn run(self) -> Result<()> {
         self.logging.start(LevelFilter::INFO);
         let (client, callers) = self.connection.for_service(CLIENT_ID)?;
@@ -69,10 +70,9 @@ impl Registry {
                     callers: Some(callers),
                     allowed_hosts,
                 }));
-                wait_for_topic(&client).await?;
                 let start = async |shutdown| {
                     let mut running = Running::new(shutdown);
-                    running.spawn_until_shutdown(follow_brokers(client));
+                    running.spawn_until_shutdown(follow_cluster(client));
                     Ok(running)
                 };
                 process.services.start(start).await?;
@@ -82,32 +82,30 @@ impl Registry {
     }
 }
 
-/// It also waits for a user or a right, which whoever sets a cluster up may create later.
-async fn wait_for_topic(client: &Client) -> Result<()> {
+/// It logs what is missing: the cluster, or a user or a right that whoever sets it up may create later.
+async fn wait_for_topic(client: &Client) {
     let mut retry_log = RetryLog::default();
     loop {
         let read = async {
             client.make_contact().await?;
             client.read_schema_entries(i64::MAX).await
         };
-        let error = match read.await {
-            Ok(_) => return Ok(()),
-            Err(error)
-                if matches!(error.code(), ErrorCode::Unauthenticated | ErrorCode::TopicNotAuthorized) =>
-            {
-                error.context(
-                    "the registry needs a --user with Read and Write on the topic __anabranch_schemas",
-                )
-            }
-            Err(error) => error,
-        };
-        retry_log.report(&error);
-        tokio::time::sleep(RETRY_INTERVAL).await;
+        let Err(error) = read.await else { return tracing::info!("the registry can read its topic") };
+        if matches!(error.code(), ErrorCode::Unauthenticated | ErrorCode::TopicNotAuthorized) {
+            tracing::warn!(
+                "the registry needs a --user with Read and Write on the topic {SCHEMAS_TOPIC}: {error}"
+            );
+        } else {
+            retry_log.report(&error);
+        }
+        // Each failed login goes to the audit trail.
+        tokio::time::sleep(if error.is_retriable() { RETRY_INTERVAL } else { REFUSED_RETRY_INTERVAL }).await;
     }
 }
 
 /// Keeps the list of brokers fresh, so that no request depends on a bootstrap server.
-async fn follow_brokers(client: Client) -> Result<()> {
+async fn follow_cluster(client: Client) -> Result<()> {
+    wait_for_topic(&client).await;
     loop {
         // The next request says what is wrong.
         let _ = client.describe_cluster().await;

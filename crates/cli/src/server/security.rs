@@ -58,8 +58,9 @@ impl InternalTls {
                 passwords,
             };
             Tls::load(files, Peers::Services)?.use_between_services();
-        } else if let Some(address) =
-            socket.and_then(|socket| socket.local_addr().ok()).filter(|at| !at.ip().to_canonical().is_loopback())
+        } else if let Some(address) = socket
+            .and_then(|socket| socket.local_addr().ok())
+            .filter(|at| !at.ip().to_canonical().is_loopback())
         {
             tracing::warn!(
                 "the internal port listens beyond loopback on {address} without authentication, so whoever reaches it \

@@ -81,7 +81,7 @@ impl Project {
     async fn is_healthy(&mut self) {
         self.compose("exec -T broker-1 anabranch cluster wait --timeout-ms 120000").run();
         let healthy = async || command(&format!("docker ps -q -f health=healthy -f {}", self.filter())).run();
-        until("nine healthy servers", healthy, |ids| ids.lines().count() == 9).await;
+        until("ten healthy servers", healthy, |ids| ids.lines().count() == 10).await;
     }
 }
 
@@ -297,11 +297,18 @@ async fn the_cluster_alone_serves_another_project_as_soon_as_it_is_up() {
         .variables
         .extend(["ANABRANCH_PORT_1", "ANABRANCH_PORT_2", "ANABRANCH_PORT_3"].into_iter().zip(numbers));
     let console = Port::free();
+    let registry = Port::free();
     cluster.set(&[("ANABRANCH_CONSOLE_PORT", &console.number().to_string())]);
+    cluster.set(&[("ANABRANCH_REGISTRY_PORT", &registry.number().to_string())]);
     cluster.compose("up --wait").run();
     cluster.compose("exec -T metadata-1 anabranch topics --create --topic numbers --partitions 3 --replication-factor 3").run();
     cluster.compose("exec -T coordinator anabranch produce --topic numbers").feed("0\n1\n2\n");
     console_shows(&console.to_string(), "/topics/numbers/records", "Read 3 of 3").await;
+    assert!(command(&register_with_curl(&format!("http://{registry}"), "")).run().contains(r#""id":1"#));
+    let shown = cluster
+        .compose("exec -T broker-1 anabranch schemas show --id 1 --registry http://registry:8081")
+        .run();
+    assert_eq!(shown, "\"int\"\n");
 
     let client = Client::connect(ports[0].to_string()).await.unwrap();
     let brokers = client.describe_cluster().await.unwrap().brokers;
@@ -368,6 +375,17 @@ async fn the_secured_cluster_serves_its_administrator_and_no_stranger() {
     let refusal = cluster.compose(&format!("exec -T coordinator {consume}")).attempt("").unwrap_err();
     assert!(refusal.contains("TLS"), "{refusal}");
     console_shows("127.0.0.1:9080", "/topics", "location: /login").await;
+
+    for (line, input) in registry_user(secrets.as_ref()) {
+        cluster.compose(&format!("exec -T broker-1 {line}")).feed(&input);
+    }
+    let register = |flags: &str| {
+        let flags = format!("--cacert {secrets}/anabranch-tls/ca.crt {flags}");
+        command(&register_with_curl("https://localhost:8081", &flags)).run()
+    };
+    assert!(register("").contains(r#""error_code":401"#));
+    let admin = std::fs::read_to_string(format!("{secrets}/anabranch-admin/password")).unwrap();
+    assert!(register(&format!("--user admin:{admin}")).contains(r#""id":1"#));
 }
 
 #[tokio::test]

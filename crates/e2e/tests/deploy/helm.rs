@@ -24,7 +24,8 @@ fn objects(manifests: &str) -> BTreeMap<String, Value> {
     let generated: Vec<Value> = parse(&text);
     for map in generated.iter().filter(|object| object["kind"] == "ConfigMap") {
         let name = map["metadata"]["name"].as_str().unwrap();
-        let usual = if name.starts_with("anabranch-console") { "anabranch-console" } else { "anabranch" };
+        let own = ["anabranch-console", "anabranch-registry"].into_iter().find(|own| name.starts_with(own));
+        let usual = own.unwrap_or("anabranch");
         text = text.replace(&format!("\"{name}\""), &format!("\"{usual}\""));
     }
     let objects = parse(&text).into_iter().filter(|object| object["kind"] != "Namespace");
@@ -58,6 +59,7 @@ fn the_chart_makes_the_same_objects_as_kustomize() {
     let production = json!({
         "env": { "ANABRANCH_LOG_FORMAT": "json", "ANABRANCH_MIN_FREE_BYTES": "2147483648" },
         "console": { "env": json_logs },
+        "registry": { "env": json_logs },
         "metadata": { "onePerNode": true, "storage": { "size": "10Gi" }, "resources": resources("500m", "2Gi") },
         "broker": { "onePerNode": true, "storage": { "size": "200Gi" }, "resources": resources("2", "8Gi") },
         "coordinator": { "resources": resources("500m", "2Gi") },
@@ -176,6 +178,7 @@ async fn a_secured_release_with_a_bucket_grows_its_quorum_and_shrinks_it() {
     cluster.apply(&claim.to_string());
     let mut values = json!({
         "metadata": { "replicas": 1 }, "broker": { "replicas": 1 }, "coordinator": { "replicas": 1 },
+        "registry": { "replicas": 1 },
         // No provider runs, and passwords work all the same.
         "security": { "enabled": true, "httpTls": { "enabled": true }, "oidc": {
             "issuer": "https://localhost:1", "audience": "events", "caSecret": "anabranch-tls", "consoleClientId": "console",
@@ -187,19 +190,25 @@ async fn a_secured_release_with_a_bucket_grows_its_quorum_and_shrinks_it() {
             patch("anabranch-broker", json!({ "minReadySeconds": 5, "template": directory })),
         ],
     });
-    release(&cluster, &values, 5).await;
+    release(&cluster, &values, 6).await;
     cluster.passes_a_record();
     cluster.exec("anabranch cluster flush --timeout-ms 60000").run();
     serves_https(&cluster, &secrets).await;
+    for (line, input) in registry_user(&secrets) {
+        cluster.exec(line).feed(&input);
+    }
+    let admin = std::fs::read_to_string(secrets.join("anabranch-admin/password")).unwrap();
+    let login = format!("--cacert {}/anabranch-tls/ca.crt --user admin:{admin}", secrets.display());
+    cluster.registers_a_schema("https://anabranch-registry", &login).await;
 
     values["metadata"]["replicas"] = 3.into();
-    release(&cluster, &values, 7).await;
+    release(&cluster, &values, 8).await;
     assert!(cluster.exec("anabranch cluster add-metadata 1 2").run().contains("0, 1, 2"));
     cluster.exec("anabranch cluster wait --timeout-ms 60000").run();
 
     cluster.exec("anabranch cluster remove-metadata 1 2").run();
     values["metadata"]["replicas"] = 1.into();
-    release(&cluster, &values, 5).await;
+    release(&cluster, &values, 6).await;
     let read = cluster.exec("anabranch consume --topic orders --from-beginning --max-messages 1").run();
     assert_eq!(read, "apples\n");
 }

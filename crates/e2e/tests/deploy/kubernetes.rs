@@ -30,6 +30,7 @@ async fn serves(cluster: &Namespace<'_>, pods: usize) {
     cluster.ready(pods).await;
     cluster.passes_a_record();
     cluster.console_shows("/topics/orders/records", "apples").await;
+    cluster.registers_a_schema(&format!("http://anabranch-registry.{}.svc", cluster.name), "").await;
     let status: Value = serde_json::from_str(&cluster.exec("anabranch cluster --output json").run()).unwrap();
     assert!(
         status["brokers"].as_array().unwrap().iter().all(|broker| broker["rack"] == "zone-a"),
@@ -69,11 +70,11 @@ async fn each_overlay_is_admitted_and_the_small_one_serves_and_rolls_only_when_h
     let cluster = apply(&node, "small", json!([shorter_wait()]));
     let unrestricted = cluster.kubectl("run root --image none --dry-run=server").attempt("");
     assert!(unrestricted.unwrap_err().contains("violates PodSecurity \"restricted"));
-    serves(&cluster, 5).await;
+    serves(&cluster, 6).await;
 
     let before = ready_servers(&cluster);
     cluster.kubectl("scale deployment anabranch-coordinator --replicas 0").run();
-    cluster.ready(4).await;
+    cluster.ready(5).await;
     cluster.kubectl("rollout restart statefulset/anabranch-broker").run();
     rollout_waits_for(&cluster, "no coordinator is running").await;
     assert_eq!(ready_servers(&cluster), before);
@@ -98,12 +99,12 @@ async fn the_production_external_and_secured_overlays_serve() {
         ),
     ];
     let cluster = apply(&node, "production", json!(one_node));
-    serves(&cluster, 10).await;
+    serves(&cluster, 12).await;
     let allowed = async || {
         let budgets = cluster.list("poddisruptionbudgets");
         Vec::from_iter(budgets.iter().map(|budget| budget["status"]["disruptionsAllowed"].as_i64()))
     };
-    until("each budget to cover its pods", allowed, |allowed| *allowed == [Some(1); 3]).await;
+    until("each budget to cover its pods", allowed, |allowed| *allowed == [Some(1); 4]).await;
     cluster.remove();
 
     // No load balancer runs here, so each name leads to its Service's own address.
@@ -111,7 +112,7 @@ async fn the_production_external_and_secured_overlays_serve() {
     let names = (0..3).map(|id| format!("anabranch-broker-{id}"));
     let hosts = names.clone().map(|name| format!("{} {name}.anabranch.example\n", cluster.address_of(&name)));
     std::fs::write(node.dir().join("hosts"), String::from_iter(hosts)).unwrap();
-    serves(&cluster, 10).await;
+    serves(&cluster, 12).await;
     let outside = "--bootstrap-server anabranch-broker-0.anabranch.example:9094";
     let read = format!("anabranch consume --topic orders --from-beginning --max-messages 1 {outside}");
     assert_eq!(cluster.exec(&read).run(), "apples\n");
@@ -123,7 +124,7 @@ async fn the_production_external_and_secured_overlays_serve() {
 
     let cluster = apply(&node, "secured", json!([]));
     cluster.make_secrets();
-    cluster.ready(10).await;
+    cluster.ready(12).await;
     cluster.passes_a_record();
     cluster.console_shows("/topics", "location: /login").await;
 }
@@ -141,7 +142,7 @@ async fn a_rollout_under_load_stops_no_pod_while_another_is_down_and_loses_nothi
     let consumer = patch("Deployment", "consumer", json!([set(3, "0")]));
     let cluster = apply(&node, "demo", json!([shorter_wait(), producer, consumer]));
     cluster.kubectl("scale deployment consumer --replicas 3").run();
-    serves(&cluster, 14).await;
+    serves(&cluster, 16).await;
     let original = ready_servers(&cluster);
 
     // The first broker has nowhere to run, as when its node is lost.
@@ -171,7 +172,7 @@ async fn a_rollout_under_load_stops_no_pod_while_another_is_down_and_loses_nothi
 
     cluster.kubectl("rollout restart deployment/anabranch-coordinator").run();
     cluster.kubectl("rollout status deployment/anabranch-coordinator --timeout 3m").run();
-    cluster.ready(14).await;
+    cluster.ready(16).await;
     let wanted = demo_log(&cluster).sent() + 20;
     until("every record", async || demo_log(&cluster).missing(wanted), Vec::is_empty).await;
     assert_eq!(demo_log(&cluster).assert_keys_in_order(), 10);

@@ -197,6 +197,14 @@ impl Namespace<'_> {
         until("the console", page, |page| page.contains(text)).await;
     }
 
+    /// `origin` is the scheme and the name by which the registry is called.
+    pub(crate) async fn registers_a_schema(&self, origin: &str, flags: &str) {
+        let flags = format!("--connect-to ::{}: {flags}", self.address_of("anabranch-registry"));
+        let curl = register_with_curl(&format!("{origin}:8081"), &flags);
+        let answer = async || self.node.inside(&curl).attempt("").unwrap_or_else(|error| error);
+        until("the registry", answer, |answer| answer.contains(r#""id":1"#)).await;
+    }
+
     /// Makes the Secrets as `docs/operate/security.md` says, and returns their folder.
     pub(crate) fn make_secrets(&self) -> PathBuf {
         let dir = self.node.dir().join("secrets");

@@ -139,3 +139,16 @@ pub(crate) fn explain_failure(filter: &str) {
         }
     }
 }
+
+/// The commands of `docs/use/schemas.md` that create the registry's user, each with its input.
+pub(crate) fn registry_user(secrets: &std::path::Path) -> [(&'static str, String); 2] {
+    let password = std::fs::read_to_string(secrets.join("anabranch-registry-login/password")).unwrap();
+    let allow = "anabranch acls --add --allow-principal User:registry --operation Read --operation Write \
+                 --topic __anabranch_schemas";
+    [("anabranch users --create registry", password), (allow, String::new())]
+}
+
+/// A line of curl that registers a schema. The first has the id 1.
+pub(crate) fn register_with_curl(url: &str, flags: &str) -> String {
+    format!(r#"curl --noproxy * -sS -m 30 --data {{"schema":"\"int\""}} {url}/subjects/numbers-value/versions {flags}"#).trim_end().to_owned()
+}

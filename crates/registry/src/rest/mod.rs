@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anabranch_api::v1::AppendSchemaEntriesRequest;
-use anabranch_api::{Result, message};
+use anabranch_api::{ErrorCode, Result, message};
 use anabranch_catalog::{Change, Chunk, Log, Store, WritableLog};
 use anabranch_client::Client;
 use anabranch_schema::Format;
@@ -59,8 +59,15 @@ struct ClusterLog(Client);
 
 impl Log for ClusterLog {
     async fn read(&self, offset: i64) -> Result<Chunk> {
-        self.0.make_contact().await?;
-        self.0.read_schema_entries(offset).await
+        let read = async {
+            self.0.make_contact().await?;
+            self.0.read_schema_entries(offset).await
+        };
+        read.await.map_err(|error| match error.code() {
+            // The caller's own login is not what failed.
+            ErrorCode::Unauthenticated => error.context("the registry's own --user cannot log in"),
+            _ => error,
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-# TLS for clients, mutual TLS between the services, and authentication. The keys in the two TLS secrets are those that
+# TLS for clients, mutual TLS between the services, and authentication. The keys in the TLS secrets are those that
 # cert-manager writes, and a renewed certificate is taken up without a restart.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
@@ -21,5 +21,14 @@ configMapGenerator:
     behavior: merge
     literals:
       - ANABRANCH_TLS_CA=/secrets/tls/ca.crt
+  # Its callers send their passwords, so it has TLS. Its user must be created: see docs/use/schemas.md.
+  - name: anabranch-registry
+    behavior: merge
+    literals:
+      - ANABRANCH_HTTP_TLS_CERT=/secrets/registry-tls/tls.crt
+      - ANABRANCH_HTTP_TLS_KEY=/secrets/registry-tls/tls.key
+      - ANABRANCH_TLS_CA=/secrets/tls/ca.crt
+      - ANABRANCH_USER=registry
+      - ANABRANCH_PASSWORD_FILE=/secrets/registry/password
 patches:
   - path: pods.yaml

@@ -72,3 +72,21 @@ spec:
             - { name: tls, mountPath: /secrets/tls, readOnly: true }
       volumes:
         - { name: tls, secret: { secretName: anabranch-tls, items: [{ key: ca.crt, path: ca.crt }] } }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: anabranch-registry
+spec:
+  template:
+    spec:
+      containers:
+        - name: registry
+          volumeMounts:
+            - { name: tls, mountPath: /secrets/tls, readOnly: true }
+            - { name: registry-tls, mountPath: /secrets/registry-tls, readOnly: true }
+            - { name: registry, mountPath: /secrets/registry, readOnly: true }
+      volumes:
+        - { name: tls, secret: { secretName: anabranch-tls, items: [{ key: ca.crt, path: ca.crt }] } }
+        - { name: registry-tls, secret: { secretName: anabranch-registry-tls } }
+        - { name: registry, secret: { secretName: anabranch-registry-login } }

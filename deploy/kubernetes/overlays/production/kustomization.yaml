@@ -14,6 +14,10 @@ configMapGenerator:
     behavior: merge
     literals:
       - ANABRANCH_LOG_FORMAT=json
+  - name: anabranch-registry
+    behavior: merge
+    literals:
+      - ANABRANCH_LOG_FORMAT=json
 patches:
   - path: pods.yaml
   - target: { kind: StatefulSet, name: anabranch-metadata }

@@ -8,6 +8,7 @@ replicas:
   - { name: anabranch-metadata, count: 1 }
   - { name: anabranch-broker, count: 1 }
   - { name: anabranch-coordinator, count: 1 }
+  - { name: anabranch-registry, count: 1 }
 configMapGenerator:
   - name: anabranch
     behavior: merge

@@ -229,7 +229,9 @@ impl Cluster {
 fn a_broker_that_cannot_find_its_rack_out_keeps_its_last() {
     let mut cluster = Cluster::new(1);
     let mut racks = Vec::new();
-    for (incarnation, rack, keeps_rack) in [("1", "", true), ("2", "a", false), ("3", "", true), ("4", "", false)] {
+    for (incarnation, rack, keeps_rack) in
+        [("1", "", true), ("2", "a", false), ("3", "", true), ("4", "", false)]
+    {
         let mut request = RegisterRequest { keeps_rack, ..registration(Role::Broker, Some(1), incarnation) };
         request.details.as_mut().unwrap().rack = rack.into();
         cluster.register(request).unwrap();
