@@ -60,12 +60,23 @@ impl Traffic {
     pub(crate) const KEYS: i32 = 300;
 
     pub(crate) fn start(client: &Client) -> Self {
+        Self::paced(client, |_| true)
+    }
+
+    /// The pause between bursts begins only once `is_handled` holds for the number sent. A group narrows only in a
+    /// lull, which consumers that are slower than the traffic would never see.
+    pub(crate) fn paced(client: &Client, is_handled: impl Fn(i32) -> bool + Send + 'static) -> Self {
         let sent = Arc::new(Mutex::new(0));
         let producer = producer(client);
         let shared = sent.clone();
         let task = tokio::spawn(async move {
             let mut pace = tokio::time::interval(Duration::from_millis(400));
             while Arc::strong_count(&shared) > 1 {
+                let so_far = *shared.lock().await;
+                while !is_handled(so_far) {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                    pace.reset();
+                }
                 pace.tick().await;
                 let mut sent = shared.lock().await;
                 for number in *sent..*sent + 100 {

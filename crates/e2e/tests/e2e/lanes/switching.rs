@@ -222,7 +222,9 @@ async fn a_transaction_that_reads_and_writes_stays_exactly_once_through_switches
     let builder = Consumer::builder(&client).start_from(anabranch_consumer::StartFrom::Earliest);
     let copies =
         Member::run(builder.isolation(Isolation::ReadCommitted).assign_topic("copies").await.unwrap());
-    let traffic = Traffic::start(&client);
+    let copies = std::sync::Arc::new(copies);
+    let copied = copies.clone();
+    let traffic = Traffic::paced(&client, move |sent| copied.records().len() >= sent as usize);
     for (width, lanes) in [("4", 12), ("16", 48), ("2", 6), ("off", 0)] {
         configure(&client, "lanes", width).await;
         settled(&client, 3, lanes).await;
