@@ -122,10 +122,26 @@ async fn the_production_external_and_secured_overlays_serve() {
     }
     cluster.remove();
 
-    let cluster = apply(&node, "secured", json!([]));
+    // Security is turned on in a running cluster, as `docs/operate/security.md` says.
+    let cluster = node.namespace("secured");
+    cluster.apply(&kustomize("secured", "base", &[], json!([])));
+    cluster.ready(12).await;
+    cluster.exec("anabranch cluster wait --timeout-ms 60000").run();
+    cluster.exec("anabranch produce --topic earlier").feed("pears\n");
+    apply(&node, "secured", json!([]));
     cluster.make_secrets();
+    cluster.kubectl("delete pod -l").arg("app.kubernetes.io/component in (metadata,broker)").run();
     cluster.ready(12).await;
     cluster.passes_a_record();
+    let earlier = "anabranch consume --topic earlier --from-beginning --max-messages 1";
+    assert_eq!(cluster.exec(earlier).run(), "pears\n");
+    assert!(
+        cluster
+            .exec(&format!("{earlier} --user stranger"))
+            .attempt("")
+            .unwrap_err()
+            .contains("wrong user name")
+    );
     cluster.console_shows("/topics", "location: /login").await;
 }
 
