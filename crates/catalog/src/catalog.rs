@@ -14,6 +14,8 @@ use crate::{Code, Config, Definition, Entry, Mode, Reference, Refusal, State};
 
 /// What an entry is taken to cost in memory, besides its text.
 const ENTRY_BYTES: usize = 256;
+/// Of a version that was deleted permanently, with its schema.
+const ERASED_BYTES: usize = 48;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct StoredSchema {
@@ -178,15 +180,15 @@ impl Catalog {
     fn set_version(&mut self, name: &str, number: i32, id: i32, state: State) {
         let subject = self.subject_mut(name);
         let before = subject.versions.remove(&number);
-        let was_known = subject.erased.remove(&number).is_some() || before.is_some();
+        let was_erased = subject.erased.remove(&number).is_some();
         if state == State::Erased {
             subject.erased.insert(number, id);
         } else {
             subject.versions.insert(number, Version { number, id, is_deleted: state == State::Deleted });
         }
-        if !was_known {
-            self.bytes += 2 * ENTRY_BYTES + name.len();
-        }
+        let kept_bytes = 2 * ENTRY_BYTES + name.len();
+        self.bytes += if state == State::Erased { ERASED_BYTES } else { kept_bytes };
+        self.bytes -= before.map_or(0, |_| kept_bytes) + if was_erased { ERASED_BYTES } else { 0 };
         if let Some(before) = before {
             self.uses.remove(&(before.id, name.into(), number));
         }

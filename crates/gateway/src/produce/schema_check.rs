@@ -5,7 +5,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -35,7 +34,6 @@ type Parsed = Arc<OnceLock<Result<Schema, Refusal>>>;
 /// What a broker keeps for validation.
 #[derive(Debug, Default)]
 pub(crate) struct SchemaCache {
-    is_in_use: AtomicBool,
     /// By id and fingerprint, since after a restore an id can stand for another schema. With the bytes of their text.
     parsed: Mutex<(HashMap<(i32, Uuid), Parsed>, usize)>,
 }
@@ -60,11 +58,11 @@ impl SchemaCache {
 }
 
 impl Gateway {
-    /// Runs for good. It reads nothing until some value has been validated here.
+    /// Runs for good. It reads nothing until this broker has needed a schema.
     pub(crate) async fn follow_deleted_schemas(self: Arc<Self>) -> Result<()> {
         loop {
             tokio::time::sleep(REFRESH_INTERVAL).await;
-            if self.schema_cache.is_in_use.load(Ordering::Relaxed) && self.has_schemas_topic() {
+            if self.schemas.current().is_some() && self.has_schemas_topic() {
                 // A batch that needs the topic reports the failure.
                 let _ = self.latest_schemas().await;
             }
@@ -93,10 +91,6 @@ impl Schemas {
     }
 
     pub(crate) fn subject_rule(&self, topic: &str, level: SchemaValidation) -> SubjectRule {
-        let is_in_use = &self.gateway.schema_cache.is_in_use;
-        if !is_in_use.load(Ordering::Relaxed) {
-            is_in_use.store(true, Ordering::Relaxed);
-        }
         SubjectRule {
             gateway: self.gateway.clone(),
             snapshot: self.latest.clone().or_else(|| self.gateway.schemas.current()).unwrap_or_default(),
