@@ -59,13 +59,11 @@ impl ProtobufSchema {
     }
 
     pub(crate) fn check(&self, payload: Payload<'_>) -> Result<(), InvalidValue> {
-        let message = self.message_at(payload.message)?;
-        check::check(&self.model, message, payload.bytes, 1).map_err(|fault| fault.within_message(message))
+        self.checked_message(payload).map(drop)
     }
 
     pub(crate) fn decode(&self, payload: Payload<'_>) -> Result<String, InvalidValue> {
-        self.check(payload)?;
-        let message = self.message_at(payload.message)?;
+        let message = self.checked_message(payload)?;
         decode::decode(&self.model, message, payload.bytes).map_err(|fault| fault.within_message(message))
     }
 
@@ -86,6 +84,18 @@ impl ProtobufSchema {
         };
         // A descriptor's path has the number of a list and a position in it, for each level.
         Ok(message.descriptor.path().iter().skip(1).step_by(2).copied().collect())
+    }
+
+    /// The payload's type. After a map, the two ways to count nested messages can each lead to one, and then the
+    /// second is taken if the payload fits only that.
+    fn checked_message(&self, payload: Payload<'_>) -> Result<&Message, InvalidValue> {
+        let check = |message: &Message| check::check(&self.model, message, payload.bytes, 1);
+        let message = self.message_at(payload.message)?;
+        let Err(fault) = check(message) else { return Ok(message) };
+        let other = self.model.message_at_without_map_entries(payload.message);
+        other
+            .filter(|other| !std::ptr::eq(*other, message) && check(other).is_ok())
+            .ok_or_else(|| fault.within_message(message))
     }
 
     fn message_at(&self, indexes: &[i32]) -> Result<&Message, InvalidValue> {

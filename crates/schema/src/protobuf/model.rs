@@ -105,7 +105,11 @@ impl Model {
     pub(super) fn message_at(&self, indexes: &[i32]) -> Option<&Message> {
         let indexes = if indexes.is_empty() { &[0] } else { indexes };
         self.follow(indexes, |siblings| &siblings.all)
-            .or_else(|| self.follow(indexes, |siblings| &siblings.without_map_entries))
+            .or_else(|| self.message_at_without_map_entries(indexes))
+    }
+
+    pub(super) fn message_at_without_map_entries(&self, indexes: &[i32]) -> Option<&Message> {
+        self.follow(indexes, |siblings| &siblings.without_map_entries)
     }
 
     fn follow(&self, indexes: &[i32], counted: fn(&Siblings) -> &[usize]) -> Option<&Message> {

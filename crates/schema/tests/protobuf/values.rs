@@ -1,5 +1,5 @@
-use anabranch_schema::Schema;
 use anabranch_schema::limits::MAX_VALUE_DEPTH;
+use anabranch_schema::{Payload, Schema};
 
 use crate::{delimited, first, parse, proto2, proto3};
 
@@ -37,6 +37,18 @@ fn later_fields_win_and_unknown_ones_pass() {
         sample().decode(first(&bytes)).unwrap(),
         r#"{"small_one":2,"text":"","list":[],"flags":{"false":"A"},"raw":"/w=="}"#
     );
+}
+
+#[test]
+fn indexes_that_name_two_messages_take_the_one_that_the_payload_fits() {
+    let schema = parse(&proto3(
+        "message M { map<string, int32> m = 1; message A { string a = 1; } message B { int32 b = 1; } }",
+    ));
+    let decode =
+        |bytes| schema.decode(Payload { message: &[0, 1], bytes }).map_err(|error| error.to_string());
+    assert_eq!(decode(&[10, 1, b'x']).unwrap(), r#"{"a":"x"}"#);
+    assert_eq!(decode(&[8, 7]).unwrap(), r#"{"b":7}"#);
+    assert!(decode(&[13, 0, 0, 0, 0]).unwrap_err().contains("A.a: the wire type 5"));
 }
 
 #[test]
