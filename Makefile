@@ -18,8 +18,8 @@ GO_SOURCES := $(wildcard $(addprefix docs/examples/go/,go.mod go.sum buf.gen.yam
 # The drivers of Kafka's clients. Each is installed in a folder of target/clients.
 CLIENTS := crates/e2e/clients
 JAVA_CLIENTS := $(foreach client,java-3 java-4 spring,target/clients/$(client)/.done)
-JAVA_PROGRAMS := target/clients/streams/.done target/clients/connect/libs
-OTHER_CLIENTS := $(foreach client,python python-old js go kcat,target/clients/$(client)/.done)
+JAVA_PROGRAMS := target/clients/streams/.done target/clients/connect/libs target/clients/apicurio/.done
+OTHER_CLIENTS := $(foreach client,python python-old js js/serializers go kcat schemas,target/clients/$(client)/.done)
 
 # With SHORT=1 each slow suite runs a small fixed part of itself, as in CI. `make test-all` runs all of every suite.
 SHORT ?=
@@ -30,7 +30,7 @@ TEST_THREADS ?= $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 # under compat:: run against Apache Kafka. The short part has every client write and read, and each feature once.
 SHORT_COMPAT_TESTS := examples:: compat::crossing::records_cross compat::first_day::a_program_with_no_waits \
 	compat::transactions::only_what_commits compat::tools::keys_lag compat::group_lanes::grows_shrinks_and_is_rewound::java3 \
-	compat::mirrors::trying compat::single_sign_on:: \
+	compat::mirrors::trying compat::single_sign_on:: compat::serializers::each_reads_what_the_next_writes \
 	compat::zones::a_group_reads_in_its_members_own_zones::franz_go_kip848 \
 	$(addsuffix ::java4,compat::admin::manages_topics_and_reads_groups compat::groups::members_share_and_take_over \
 		compat::lanes::gaps_and_retention_trouble_no_client compat::group_lanes::a_lane_that_began_at_the_end_skips_nothing_later \
@@ -187,11 +187,11 @@ lint-go: target/examples/go/.done
 	go -C $(CLIENTS)/go vet ./...
 	go -C target/examples/go vet ./...
 
-lint-java: target/kafka/classes/Load.class $(JAVA_CLIENTS) target/clients/streams/.done
+lint-java: target/kafka/classes/Load.class $(JAVA_CLIENTS) $(filter %.done,$(JAVA_PROGRAMS))
 
-lint-js: target/clients/js/.done
+lint-js: target/clients/js/.done target/clients/js/serializers/.done
 	cd $(<D) && node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc
-	cd $(<D) && node_modules/.bin/prettier --print-width 110 --check *.js
+	cd $(<D) && node_modules/.bin/prettier --print-width 110 --check *.js serializers/*.js
 
 lint-console: target/console/.done
 	cd $(<D) && node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc
@@ -263,7 +263,9 @@ target/clients/python/.done target/clients/python-old/.done:
 	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $^
 	touch $@
 
-target/clients/js/node_modules: $(CLIENTS)/js/package.json $(CLIENTS)/js/package-lock.json
+# The serializers are a package of their own, since they are large and the console's tests do without them.
+target/clients/js/node_modules target/clients/js/serializers/node_modules: target/clients/%/node_modules: \
+		$(CLIENTS)/%/package.json $(CLIENTS)/%/package-lock.json
 	mkdir -p $(@D)
 	cp $^ $(@D)
 	npm ci --no-audit --no-fund --ignore-scripts --prefix $(@D)
@@ -271,6 +273,8 @@ target/clients/js/node_modules: $(CLIENTS)/js/package.json $(CLIENTS)/js/package
 
 # Node looks for packages beside the script, so the script is copied to them.
 target/clients/js/.done: $(wildcard $(CLIENTS)/js/*.js*) target/clients/js/node_modules
+target/clients/js/serializers/.done: $(wildcard $(CLIENTS)/js/serializers/*.js) target/clients/js/serializers/node_modules
+target/clients/js/.done target/clients/js/serializers/.done:
 	cp $(filter $(CLIENTS)/%,$^) $(@D)
 	touch $@
 
@@ -286,7 +290,7 @@ target/console/.done: $(wildcard crates/console/browser/*.js* crates/console/ass
 	touch $@
 
 target/clients/go/.done: $(wildcard $(addprefix $(CLIENTS)/go/,go.mod go.sum */*.go))
-	go -C $(CLIENTS)/go build -buildvcs=false -o $(CURDIR)/$(@D)/ ./franz ./sarama
+	go -C $(CLIENTS)/go build -buildvcs=false -o $(CURDIR)/$(@D)/ ./franz ./sarama ./sr
 	go -C $(CLIENTS)/go test -c -vet=off -o $(CURDIR)/$(@D)/ github.com/twmb/franz-go/pkg/kgo
 	touch $@
 
@@ -300,8 +304,16 @@ $(JAVA_CLIENTS): %/.done: %/libs $(CLIENTS)/java/Lines.java $(CLIENTS)/java/Java
 	$(JAVAC) -cp '$</*' -d $(@D)/classes $(filter %.java,$^)
 	touch $@
 
-target/clients/streams/.done: target/clients/streams/libs $(CLIENTS)/java/WordCount.java
+target/clients/streams/.done: $(CLIENTS)/java/WordCount.java
+target/clients/apicurio/.done: $(CLIENTS)/java/ApicurioDriver.java $(CLIENTS)/java/ConfluentApi.java
+$(filter %.done,$(JAVA_PROGRAMS)): %/.done: %/libs
 	$(JAVAC) -cp '$</*' -d $(@D)/classes $(filter %.java,$^)
+	touch $@
+
+target/clients/schemas/.done: $(CLIENTS)/python/compile_protos.py $(wildcard $(CLIENTS)/schemas/*.proto) \
+		target/clients/python/.done $(VENV)/.done
+	mkdir -p $(@D)
+	target/clients/python/bin/python $< $(@D) $(VENV)/bin/python -m grpc_tools.protoc
 	touch $@
 
 # kcat is the system's if it has one. Otherwise the distribution's packages are unpacked here, which needs no root.

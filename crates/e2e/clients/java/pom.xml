@@ -92,5 +92,31 @@
         </dependency>
       </dependencies>
     </profile>
+    <profile>
+      <id>apicurio</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.apicurio</groupId>
+          <artifactId>apicurio-registry-avro-serde-kafka</artifactId>
+          <version>3.1.7</version>
+        </dependency>
+        <dependency>
+          <groupId>io.apicurio</groupId>
+          <artifactId>apicurio-registry-jsonschema-serde-kafka</artifactId>
+          <version>3.1.7</version>
+        </dependency>
+        <dependency>
+          <groupId>io.apicurio</groupId>
+          <artifactId>apicurio-registry-protobuf-serde-kafka</artifactId>
+          <version>3.1.7</version>
+        </dependency>
+        <!-- Its Protobuf parser needs a newer one than Maven picks. -->
+        <dependency>
+          <groupId>org.jetbrains.kotlin</groupId>
+          <artifactId>kotlin-stdlib</artifactId>
+          <version>2.2.21</version>
+        </dependency>
+      </dependencies>
+    </profile>
   </profiles>
 </project>

@@ -28,6 +28,7 @@ mod program;
 pub(crate) mod record;
 mod same_output;
 mod security;
+mod serializers;
 mod single_sign_on;
 mod slow_consumer;
 mod stage;
