@@ -79,8 +79,11 @@ pub(crate) async fn strike(url: &str, variables: Vec<(String, String)>) {
     load.spawn(transact(Producer::builder(&client).transactional("pairs").await.unwrap(), committed.clone()));
     load.spawn(copy(client.clone()));
     let counts = async || [acknowledged.load(SeqCst), committed.load(SeqCst)];
-    let [records, transactions] =
-        eventually("some load", counts, |[records, transactions]| *records > 300 && *transactions > 20).await;
+    // Each write waits for the one before it, so the deadline is for a step and not for all of them.
+    for step in 1..=20 {
+        eventually("some load", counts, |[records, transactions]| *records > 15 * step && *transactions > step).await;
+    }
+    let [records, transactions] = counts().await;
     eventually("some copies", async || committed_offsets(&client).await, |copied| *copied > 0).await;
     client.flush(DEADLINE).await.unwrap();
     eventually("more load", counts, |[more, _]| *more > records + 50).await;

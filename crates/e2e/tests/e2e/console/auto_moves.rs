@@ -21,7 +21,9 @@ async fn a_new_brokers_share_is_shown_before_and_while_it_moves_and_stops_when_c
         total(&cluster, &[Node::Metadata(1)], &format!("{name}{{reason=\"balance\"}}")).await
     };
 
-    eventually("a plan", async || metric("automatic_moves_planned").await, |count| *count == 27.0).await;
+    // A quarter of the 111 replicas is 27.75. The traffic that was measured decides which way that is rounded.
+    let is_a_quarter = |count: &f64| [27.0, 28.0].contains(count);
+    eventually("a plan", async || metric("automatic_moves_planned").await, is_a_quarter).await;
     let status = json(&cluster, "cluster").await;
     let shown = &status["automatic_moves"][0];
     assert_eq!(
@@ -31,7 +33,8 @@ async fn a_new_brokers_share_is_shown_before_and_while_it_moves_and_stops_when_c
     // Three of the four partitions, of 100 records each.
     assert!((1_200_000..1_300_000).contains(&shown["planned"]["bytes"].as_i64().unwrap()), "{shown}");
     let text = cli(&cluster, "cluster").await.unwrap();
-    assert!(text.contains("starts in 5 minutes") && text.contains("... and 7 more"), "{text}");
+    let lists_twenty = text.contains("... and 7 more") || text.contains("... and 8 more");
+    assert!(text.contains("starts in 5 minutes") && lists_twenty, "{text}");
     let page = visitor.get("/cluster").await.body;
     assert!(page.contains("A share for new brokers") && page.contains("Starts in 4 min"), "{page}");
 
