@@ -96,7 +96,7 @@ pub struct Gateway {
     producers: Producers,
     /// It is read only once a value is validated, or a client asks about a schema.
     pub(crate) schemas: anabranch_catalog::Replica,
-    pub(crate) schema_cache: SchemaCache,
+    pub(crate) schema_cache: parking_lot::Mutex<SchemaCache>,
 }
 
 impl Gateway {
@@ -135,7 +135,7 @@ impl Gateway {
             producer_ids: ProducerIds::default(),
             producers: Producers::default(),
             schemas: Default::default(),
-            schema_cache: SchemaCache::default(),
+            schema_cache: Default::default(),
         });
         running.spawn_until_shutdown(gateway.clone().follow_deleted_schemas());
         gateway.start_auditing(running);

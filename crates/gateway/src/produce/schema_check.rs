@@ -10,12 +10,11 @@ use std::time::Duration;
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_broker::{SchemaRule, SchemaRules, off_async_thread};
-use anabranch_catalog::{Refusal, Snapshot, subjects};
+use anabranch_catalog::{Catalog, Refusal, Snapshot, subjects};
 use anabranch_cluster::config::SchemaValidation;
 use anabranch_record::{Headers, ValueRule};
 use anabranch_schema::Schema;
 use anabranch_schema::wire::{Framed, SchemaId, VALUE_HEADER};
-use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::Gateway;
@@ -31,29 +30,29 @@ const MAX_FAULT_BYTES: usize = 400;
 
 type Parsed = Arc<OnceLock<Result<Schema, Refusal>>>;
 
-/// What a broker keeps for validation.
+/// The schemas that a broker has parsed.
 #[derive(Debug, Default)]
 pub(crate) struct SchemaCache {
-    /// By id and fingerprint, since after a restore an id can stand for another schema. With the bytes of their text.
-    parsed: Mutex<(HashMap<(i32, Uuid), Parsed>, usize)>,
+    /// By id and fingerprint, since after a restore an id can stand for another schema.
+    parsed: HashMap<(i32, Uuid), Parsed>,
+    text_bytes: usize,
 }
 
 impl SchemaCache {
-    fn slot(&self, snapshot: &Snapshot, id: i32) -> Parsed {
-        let Some(stored) = snapshot.catalog.schema(id) else { return Parsed::default() };
+    /// Whoever finds it empty parses the schema, without holding the cache's lock.
+    fn slot(&mut self, catalog: &Catalog, id: i32) -> Parsed {
+        let Some(stored) = catalog.schema(id) else { return Parsed::default() };
         let key = (id, stored.fingerprint);
-        let (parsed, bytes) = &mut *self.parsed.lock();
-        if let Some(found) = parsed.get(&key) {
+        if let Some(found) = self.parsed.get(&key) {
             return found.clone();
         }
-        if *bytes > MAX_PARSED_TEXT_BYTES {
-            parsed.clear();
-            *bytes = 0;
+        if self.text_bytes > MAX_PARSED_TEXT_BYTES {
+            *self = Self::default();
         }
-        let referenced = snapshot.catalog.resolve(&stored.definition.references).unwrap_or_default();
-        *bytes += stored.definition.text.len()
-            + referenced.iter().map(|one| one.schema.definition.text.len()).sum::<usize>();
-        parsed.entry(key).or_default().clone()
+        let referenced = catalog.resolve(&stored.definition.references).unwrap_or_default();
+        let schemas = referenced.iter().map(|one| &one.schema).chain([stored]);
+        self.text_bytes += schemas.map(|schema| schema.definition.text.len()).sum::<usize>();
+        self.parsed.entry(key).or_default().clone()
     }
 }
 
@@ -167,7 +166,7 @@ impl SubjectRule {
             ));
         };
         if self.level == SchemaValidation::Full {
-            let parsed = self.gateway.schema_cache.slot(&self.snapshot, id);
+            let parsed = self.gateway.schema_cache.lock().slot(catalog, id);
             if parsed.get().is_none() {
                 off_async_thread(|| parsed.get_or_init(|| catalog.parse_stored(id)));
             }

@@ -81,7 +81,10 @@ pub(crate) async fn strike(url: &str, variables: Vec<(String, String)>) {
     let counts = async || [acknowledged.load(SeqCst), committed.load(SeqCst)];
     // Each write waits for the one before it, so the deadline is for a step and not for all of them.
     for step in 1..=20 {
-        eventually("some load", counts, |[records, transactions]| *records > 15 * step && *transactions > step).await;
+        eventually("some load", counts, |[records, transactions]| {
+            *records > 15 * step && *transactions > step
+        })
+        .await;
     }
     let [records, transactions] = counts().await;
     eventually("some copies", async || committed_offsets(&client).await, |copied| *copied > 0).await;

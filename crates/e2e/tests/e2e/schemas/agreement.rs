@@ -17,7 +17,7 @@ use crate::support::*;
 async fn two_registries_that_register_at_once_while_brokers_are_killed_agree_on_every_id() {
     let mut cluster = cluster().brokers(3).start().await;
     let client = cluster.client().await;
-    let mut registries = vec![Registry::start(&cluster).await, Registry::start(&cluster).await];
+    let mut registries = [Registry::start(&cluster).await, Registry::start(&cluster).await];
     // The id and the version that each subject's field was given.
     let given = RefCell::new(BTreeMap::new());
     let is_over = Cell::new(false);
