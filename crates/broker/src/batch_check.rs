@@ -17,9 +17,6 @@ use crate::appender::Acks;
 use crate::errors;
 use crate::partition::{Leading, Partition};
 
-/// Its values decode in about the time that it takes to leave the async thread.
-const SMALL_BATCH_BYTES: usize = 32 << 10;
-
 /// Gives the rule for a topic that has `schema.validation`. It is asked for each batch.
 pub trait SchemaRules: std::fmt::Debug + Send + Sync {
     fn rule_for(&self, topic: &str, level: SchemaValidation) -> Box<dyn SchemaRule>;
@@ -109,8 +106,7 @@ pub(crate) fn admit(
     })
     };
     let may_compress = limits.compression.is_some_and(|target| target.codec != Compression::None);
-    let decodes_values =
-        config.schema_validation == Some(SchemaValidation::Full) && batch.len() > SMALL_BATCH_BYTES;
+    let decodes_values = config.schema_validation == Some(SchemaValidation::Full);
     if may_compress || decodes_values { off_async_thread(check) } else { check() }
 }
 

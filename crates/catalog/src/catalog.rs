@@ -10,7 +10,7 @@ use anabranch_schema::{Format, Referenced, Schema};
 use imbl::{OrdMap, OrdSet};
 use uuid::Uuid;
 
-use crate::{Code, Config, Definition, Entry, Mode, Reference, Refusal, State};
+use crate::{Code, Config, Definition, Entry, Mode, Reference, Refusal, State, subjects};
 
 /// What an entry is taken to cost in memory, besides its text.
 const ENTRY_BYTES: usize = 256;
@@ -121,6 +121,7 @@ pub struct Catalog {
     schemas: OrdMap<i32, Arc<StoredSchema>>,
     /// The fingerprint of each schema that was erased.
     erased: OrdMap<i32, Uuid>,
+    last_reserved_id: i32,
     subjects: OrdMap<Arc<str>, Subject>,
     /// The whole registry's.
     config: Config,
@@ -147,6 +148,7 @@ impl Catalog {
                 self.remove_schema(id);
                 self.erased.insert(id, fingerprint);
             }
+            Entry::ReservedIds { through } => self.last_reserved_id = through,
             Entry::Version { subject, version, id, state } => self.set_version(&subject, version, id, state),
             Entry::Config { subject: None, config } => self.config = config,
             Entry::Config { subject: Some(name), config } => self.subject_mut(&name).config = config,
@@ -230,10 +232,10 @@ impl Catalog {
         self.schema(id).map(|schema| schema.fingerprint).or_else(|| self.erased.get(&id).copied())
     }
 
-    /// The highest that was ever given, or 0.
-    pub(crate) fn last_id(&self) -> i32 {
+    /// The highest that was ever given or reserved, or 0.
+    pub fn last_id(&self) -> i32 {
         let kept = self.schemas.get_max().map_or(0, |(id, _)| *id);
-        kept.max(self.erased.get_max().map_or(0, |(id, _)| *id))
+        kept.max(self.erased.get_max().map_or(0, |(id, _)| *id)).max(self.last_reserved_id)
     }
 
     /// The subjects and versions that have a schema, soft-deleted ones included, in order.
@@ -338,6 +340,26 @@ impl Catalog {
             Code::InvalidSchema
                 .because(format!("The reference to version {version} of subject '{subject}' leads nowhere."))
         })
+    }
+
+    /// The subjects that these references lead to, directly or not. One that leads nowhere counts too.
+    pub fn subjects_behind<'a>(
+        &'a self,
+        references: impl IntoIterator<Item = &'a Reference>,
+    ) -> BTreeSet<&'a str> {
+        let mut visited = BTreeSet::new();
+        let mut unvisited = Vec::from_iter(references);
+        while let Some(Reference { subject, version, .. }) = unvisited.pop() {
+            let name = subjects::parse(subject).unwrap_or(subject);
+            if visited.insert((name, *version)) {
+                let spec = if *version == -1 { VersionSpec::Latest } else { VersionSpec::Number(*version) };
+                let found =
+                    self.subject(name).and_then(|subject| subject.version(spec, spec != VersionSpec::Latest));
+                let schema = found.and_then(|found| self.schema(found.id));
+                unvisited.extend(schema.into_iter().flat_map(|schema| &schema.definition.references));
+            }
+        }
+        visited.into_iter().map(|(name, _)| name).collect()
     }
 
     /// It takes time, and so belongs on a thread that may block.

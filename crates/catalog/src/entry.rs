@@ -27,6 +27,10 @@ pub enum Entry {
         id: i32,
         fingerprint: Uuid,
     },
+    /// Another registry has given the ids up to this one, so only an import may use them.
+    ReservedIds {
+        through: i32,
+    },
     Version {
         subject: String,
         version: i32,
@@ -49,6 +53,7 @@ impl Entry {
     pub fn key(&self) -> String {
         match self {
             Self::Schema { id, .. } | Self::ErasedSchema { id, .. } => format!("schema/{id}"),
+            Self::ReservedIds { .. } => "reserved-ids".to_owned(),
             Self::Version { subject, version, .. } => format!("version/{version}/{subject}"),
             Self::Config { subject, .. } => format!("config/{}", subject.as_deref().unwrap_or_default()),
             Self::Mode { subject, .. } => format!("mode/{}", subject.as_deref().unwrap_or_default()),
@@ -68,6 +73,7 @@ impl fmt::Display for Entry {
         match self {
             Self::Schema { id, definition, .. } => write!(f, "add {} schema {id}", definition.format),
             Self::ErasedSchema { id, .. } => write!(f, "erase schema {id}"),
+            Self::ReservedIds { through } => write!(f, "reserve the ids through {through}"),
             Self::Version { subject, version, id, state } => match state {
                 State::Live => write!(f, "register {subject} version {version} as schema {id}"),
                 State::Deleted => write!(f, "delete {subject} version {version}"),

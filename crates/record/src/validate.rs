@@ -64,6 +64,9 @@ impl Default for Limits {
 pub trait ValueRule {
     /// The error says what is wrong with the record.
     fn check(&self, value: &[u8], headers: Headers<'_>) -> Result<(), String>;
+
+    /// The start of a value that has passed, if any value that starts so and has no headers will pass too.
+    fn passing_prefix(&self) -> Option<[u8; 5]>;
 }
 
 /// A batch that passed [`validate`], or a [marker](crate::Marker).
@@ -259,6 +262,7 @@ fn check_records(
     let mut bad_timestamp = None;
     let mut missing_key = None;
     let mut bad_value = None;
+    let mut passing_prefix: Option<[u8; 5]> = None;
     for index in 0..header.record_count {
         if records.is_empty() {
             return Err(BatchError::Invalid("it has fewer records than its header says"));
@@ -282,10 +286,14 @@ fn check_records(
                     bad_timestamp.or(Some(BatchError::BadTimestamp { index, timestamp, min, max }));
             }
         }
-        if let (Some(rule), Some(value), None) = (rule, record.value, bad_value)
-            && rule.check(value, record.headers()).is_err()
-        {
-            bad_value = Some(BatchError::BadValue { index });
+        if let (Some(rule), Some(value)) = (rule, record.value) {
+            // A call for each record would cost a twentieth of the throughput.
+            let is_known = passing_prefix.is_some_and(|prefix| value.starts_with(&prefix))
+                && record.headers().len() == 0;
+            if !is_known && bad_value.is_none() {
+                bad_value = rule.check(value, record.headers()).err().map(|_| BatchError::BadValue { index });
+                passing_prefix = rule.passing_prefix();
+            }
         }
         summary.max_timestamp = summary.max_timestamp.max(timestamp);
         summary.is_consecutive &= record.offset_delta == index;

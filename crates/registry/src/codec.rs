@@ -67,13 +67,18 @@ impl Part {
         self.framed(record).is_some()
     }
 
+    #[inline]
+    fn bytes(self, record: &Record) -> Option<&[u8]> {
+        match self {
+            Self::Key => record.key(),
+            Self::Value => record.value(),
+        }
+    }
+
     /// With whether the id is in a header.
     #[inline]
     fn framed(self, record: &Record) -> Option<(Framed<'_>, bool)> {
-        let bytes = match self {
-            Self::Key => record.key()?,
-            Self::Value => record.value()?,
-        };
+        let bytes = self.bytes(record)?;
         if !record.may_have_headers() {
             return Some((Framed::parse(bytes, None)?, false));
         }
@@ -195,6 +200,9 @@ impl Decoder {
         let mut schemas = Schemas::default();
         for &part in parts {
             let Some((framed, is_in_header)) = part.framed(record) else { continue };
+            if !is_in_header && self.may_be_a_long(record, part, framed.id).await {
+                continue;
+            }
             let is_likely = is_in_header || matches!(framed.id, SchemaId::Id(0..USUAL_IDS));
             let lookup = self.look_up(framed.id, is_likely, record.topic(), part).await;
             match part {
@@ -203,6 +211,26 @@ impl Decoder {
             }
         }
         schemas
+    }
+
+    /// Kafka's `LongSerializer` writes 8 bytes, and many numbers begin as a small id does. So only the topic's own
+    /// subject is believed of such a part.
+    async fn may_be_a_long(&mut self, record: &Record, part: Part, id: SchemaId) -> bool {
+        if part.bytes(record).is_none_or(|bytes| bytes.len() != size_of::<i64>()) {
+            return false;
+        }
+        let now = Instant::now();
+        if self.likely.outage.as_ref().is_some_and(|(at, _)| now - *at < OUTAGE_PAUSE) {
+            // A lookup reports the outage, unless it has the schema.
+            return self.schemas.get(&id).is_some();
+        }
+        match self.ids_of(part.subject(record.topic()), now).await {
+            Ok(own_ids) => !matches!(id, SchemaId::Id(id) if own_ids.binary_search(&id).is_ok()),
+            Err(failure) => {
+                self.note_outage(true, &failure);
+                self.schemas.get(&id).is_some()
+            }
+        }
     }
 
     fn throttle(&mut self, is_likely: bool) -> &mut Throttle {

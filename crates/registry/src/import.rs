@@ -7,7 +7,7 @@ use axum::http::Method;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 
-use crate::messages::SchemaMessage;
+use crate::messages::{ReservedIds, SchemaMessage};
 use crate::source::{CALLS_AT_ONCE, numbered_versions};
 use crate::{Failure, RestClient};
 
@@ -18,7 +18,7 @@ type Place = (String, i32);
 pub struct Report {
     pub subjects: usize,
     pub copied: usize,
-    /// Versions that were here already, with the same id and schema.
+    /// Versions that were here already, with the same id and schema, or that were deleted here.
     pub present: usize,
     /// Versions that were soft-deleted here, since they are at the source.
     pub deleted: usize,
@@ -27,17 +27,17 @@ pub struct Report {
 }
 
 impl Report {
-    /// Returns whether the call succeeded. It fails if a registry could not be reached, which would fail the next too.
+    /// It gives nothing if the call was refused. It fails if a registry could not be reached, which would fail the next too.
     fn note<T>(
         &mut self,
         what: impl FnOnce() -> String,
         outcome: Result<T, Failure>,
-    ) -> Result<bool, Failure> {
+    ) -> Result<Option<T>, Failure> {
         match outcome {
-            Ok(_) => Ok(true),
+            Ok(answer) => Ok(Some(answer)),
             Err(failure) if failure.is_refusal() && failure.code != Some(401) => {
                 self.refused.push(format!("{}: {failure}", what()));
-                Ok(false)
+                Ok(None)
             }
             Err(failure) => Err(failure),
         }
@@ -54,43 +54,42 @@ pub async fn import(source: &RestClient, target: &RestClient) -> Result<Report, 
     let subjects = source.subjects(true).await?;
     let mut report = Report { subjects: subjects.len(), ..Report::default() };
     let mut versions = BTreeMap::new();
-    let mut here = BTreeMap::new();
+    let mut here = BTreeSet::new();
     for subject in &subjects {
         versions.extend(read_subject(source, subject).await?);
-        let present = match numbered_versions(target, subject).await {
+        let present = match target.versions(subject, false).await {
             // A name that is refused here is reported with its versions.
             Err(failure) if failure.is_refusal() => Vec::new(),
             present => present?,
         };
-        here.extend(present.into_iter().map(|(number, is_deleted)| ((subject.clone(), number), is_deleted)));
+        here.extend(present.into_iter().map(|number| (subject.clone(), number)));
     }
 
-    let order = referenced_first(&versions);
+    reserve_ids(source, target, &versions).await?;
+
     let mut to_delete = Vec::new();
-    for place @ (subject, number) in order {
+    for place @ (subject, number) in referenced_first(&versions) {
         let SourceVersion { message, is_deleted } = &versions[place];
-        let what = || format!("{subject} version {number}");
-        let was_deleted_here = here.get(place).copied();
-        if was_deleted_here == Some(true) && *is_deleted {
-            // Importing it would bring it back.
-            let same_id = target.version(subject, VersionSpec::Number(*number), true).await?.id == message.id;
-            report.present += usize::from(same_id);
-            report.refused.extend((!same_id).then(|| format!("{}: it has another id here", what())));
-            continue;
-        }
         let path = ["subjects", subject, "versions"];
-        let imported = target.send::<Value>(Method::POST, &path, &[("force", true)], Some(message)).await;
-        if report.note(what, imported)? {
-            *if was_deleted_here == Some(false) { &mut report.present } else { &mut report.copied } += 1;
-            to_delete.extend(is_deleted.then_some(place));
+        let imported =
+            target.send::<SchemaMessage>(Method::POST, &path, &[("force", true)], Some(message)).await;
+        let Some(imported) = report.note(|| format!("{subject} version {number}"), imported)? else {
+            continue;
+        };
+        let is_deleted_here = imported.deleted == Some(true);
+        if is_deleted_here || here.contains(place) {
+            report.present += 1;
+        } else {
+            report.copied += 1;
         }
+        to_delete.extend((*is_deleted && !is_deleted_here).then_some(place));
     }
     // What refers to a version goes before that version.
     for (subject, number) in to_delete.into_iter().rev() {
         let path = ["subjects", subject, "versions", &number.to_string()];
         let deleted = target.send::<Value>(Method::DELETE, &path, &[("force", true)], None::<&()>).await;
         report.deleted +=
-            usize::from(report.note(|| format!("deleting {subject} version {number}"), deleted)?);
+            usize::from(report.note(|| format!("deleting {subject} version {number}"), deleted)?.is_some());
     }
     for subject in std::iter::once(None).chain(subjects.iter().map(|subject| Some(subject.as_str()))) {
         let Some(config) = source.own_config(subject).await? else { continue };
@@ -99,6 +98,27 @@ pub async fn import(source: &RestClient, target: &RestClient) -> Result<Report, 
         report.note(|| format!("the config of {}", subject.unwrap_or("the registry")), set)?;
     }
     Ok(report)
+}
+
+/// It comes first, so that no id of the source's is given here even if the import is cut short.
+async fn reserve_ids(
+    source: &RestClient,
+    target: &RestClient,
+    versions: &BTreeMap<Place, SourceVersion>,
+) -> Result<(), Failure> {
+    let Some(highest) = versions.values().filter_map(|version| version.message.id).max() else {
+        return Ok(());
+    };
+    // Schemas that the source has deleted permanently had ids too. Not every registry tells.
+    let told = match source
+        .get::<SchemaMessage>(&["schemas", "ids", &highest.to_string()], &[("fetchMaxId", true)])
+        .await
+    {
+        Err(failure) if failure.is_refusal() => None,
+        answer => answer?.max_id,
+    };
+    let reserved = ReservedIds { through: highest.max(told.unwrap_or(0)) };
+    target.send::<Value>(Method::PUT, &["reserved-ids"], &[], Some(&reserved)).await.map(drop)
 }
 
 async fn read_subject(source: &RestClient, subject: &str) -> Result<Vec<(Place, SourceVersion)>, Failure> {

@@ -27,6 +27,9 @@ pub struct SchemaMessage {
     pub schema: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deleted: Option<bool>,
+    /// The highest id that the registry has given, for `fetchMaxId`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_id: Option<i32>,
     /// These two are Confluent's data contracts, which are refused.
     #[serde(skip_serializing_if = "Value::is_null")]
     pub metadata: Value,
@@ -92,6 +95,12 @@ pub struct Verdict {
     /// Only with `verbose`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub messages: Option<Vec<String>>,
+}
+
+/// Our own, for an import.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ReservedIds {
+    pub(crate) through: i32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -96,6 +96,15 @@ impl Schema {
         }))
     }
 
+    /// What is wrong with it, though values can be read. Other registries hold Avro schemas with invalid defaults,
+    /// which some clients cannot parse.
+    pub fn flaw(&self) -> Option<&str> {
+        match &self.0 {
+            Parsed::Avro(schema) => schema.invalid_default.as_deref(),
+            Parsed::Protobuf(_) | Parsed::Json(_) => None,
+        }
+    }
+
     pub fn format(&self) -> Format {
         match &self.0 {
             Parsed::Avro(_) => Format::Avro,

@@ -169,7 +169,7 @@ struct Parser<'a> {
     max_depth: usize,
 }
 
-impl Parser<'_> {
+impl<'a> Parser<'a> {
     fn value(&mut self, depth: usize) -> Result<Tree, String> {
         match self.peek() {
             Some(b'[' | b'{') if depth == self.max_depth => {
@@ -218,12 +218,23 @@ impl Parser<'_> {
 
     fn string(&mut self) -> Result<String, String> {
         self.peek();
+        if let Some(plain) = self.plain_string() {
+            self.at += plain.len() + 2;
+            return Ok(plain.to_owned());
+        }
         let mut strings = serde_json::Deserializer::from_str(&self.text[self.at..]).into_iter::<String>();
         let Some(Ok(text)) = strings.next() else {
             return Err(self.expected("a valid string"));
         };
         self.at += strings.byte_offset();
         Ok(text)
+    }
+
+    /// The next string, if it has no escape. Most have none, and starting `serde_json` for each is slow.
+    fn plain_string(&self) -> Option<&'a str> {
+        let rest = self.text[self.at..].strip_prefix('"')?;
+        let end = rest.bytes().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
+        (rest.as_bytes()[end] == b'"').then(|| &rest[..end])
     }
 
     fn word(&mut self) -> Result<Tree, String> {

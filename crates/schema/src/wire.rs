@@ -86,10 +86,16 @@ fn take_indexes(bytes: &mut &[u8]) -> Option<Cow<'static, [i32]>> {
     }
 }
 
+/// What a key or a value with this id begins with.
+pub fn prefix(id: i32) -> [u8; 5] {
+    let mut prefix = [0; 5];
+    prefix[1..].copy_from_slice(&id.to_be_bytes());
+    prefix
+}
+
 /// A key or a value with its schema's id before it.
 pub fn frame(id: i32, format: Format, payload: Payload<'_>) -> Vec<u8> {
-    let mut framed = vec![0];
-    framed.extend(id.to_be_bytes());
+    let mut framed = prefix(id).to_vec();
     match (format, payload.message) {
         (Format::Avro | Format::Json, _) => {}
         (Format::Protobuf, [] | [0]) => framed.push(0),

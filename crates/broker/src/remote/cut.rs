@@ -173,6 +173,8 @@ fn step_of(partition: &Partition) -> CutStep {
     match partition.topic.as_str() {
         names::TRANSACTIONS_TOPIC => CutStep::Transactions,
         names::OFFSETS_TOPIC => CutStep::Offsets,
+        // After the records, or one could be restored without its schema, whose id would then be given again.
+        names::SCHEMAS_TOPIC => CutStep::Release,
         _ => CutStep::Records,
     }
 }
@@ -189,6 +191,14 @@ impl Replicas {
     /// Whether deleting records from this partition now would make a restore point begin again.
     pub(crate) fn is_being_backed_up(&self, id: PartitionId) -> bool {
         self.remote.cuts.attempt.lock().as_ref().is_some_and(|attempt| attempt.needs(id))
+    }
+
+    fn mark_for(&self, step: CutStep, attempt: &mut Attempt) {
+        for partition in self.all().iter().filter(|partition| step_of(partition) == step) {
+            if !attempt.marks.contains_key(&partition.id) {
+                attempt.marks.extend(Mark::take(partition).map(|mark| (partition.id, mark)));
+            }
+        }
     }
 
     /// Takes one step of a restore point. It does no I/O, and takes as long as there are partitions.
@@ -234,13 +244,10 @@ impl Replicas {
                 if step == CutStep::Transactions {
                     let _ = cuts.held_until_ms.compare_exchange(i64::MIN, now_ms + HOLD_MS, SeqCst, SeqCst);
                 }
-                for partition in self.all().iter().filter(|partition| step_of(partition) == step) {
-                    if !attempt.marks.contains_key(&partition.id) {
-                        attempt.marks.extend(Mark::take(partition).map(|mark| (partition.id, mark)));
-                    }
-                }
+                self.mark_for(step, attempt);
             }
             CutStep::Release => {
+                self.mark_for(CutStep::Release, attempt);
                 // Another leader of such a log would have held nothing.
                 let mut held =
                     attempt.marks.values().filter(|mark| step_of(&mark.partition) == CutStep::Transactions);

@@ -22,6 +22,9 @@ pub fn check_compatibility(
         Some(spec) => vec![catalog.require_version(&proposal.subject, spec, false)?],
     };
     let candidate = proposal.prepare(catalog)?;
+    if candidate.find(catalog, &proposal.subject, false).is_none() {
+        candidate.check_flawless()?;
+    }
     Ok(incompatibilities(catalog, &proposal.subject, &candidate.schema, &versions))
 }
 

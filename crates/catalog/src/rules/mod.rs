@@ -7,7 +7,7 @@ mod settings;
 
 pub use self::compatibility::check_compatibility;
 pub use self::delete::{delete_subject, delete_version};
-pub use self::register::{Import, Proposal, Registered, import, look_up, register};
+pub use self::register::{Import, Proposal, Registered, import, look_up, register, reserve_ids};
 pub use self::settings::{set_config, set_mode, unset_config, unset_mode};
 use crate::{Catalog, Code, Entry, Mode, Refusal};
 

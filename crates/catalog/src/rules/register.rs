@@ -29,7 +29,7 @@ pub struct Import {
     pub id: i32,
     pub guid: Option<Uuid>,
     pub version: Option<i32>,
-    /// The subject need not be in IMPORT mode.
+    /// It is part of copying a whole registry: the subject may be in any mode, and what was deleted here stays so.
     pub force: bool,
 }
 
@@ -106,12 +106,31 @@ fn pinned(catalog: &Catalog, references: &[Reference]) -> Result<Vec<Reference>,
 }
 
 impl Candidate {
+    /// Only an import takes a schema that has a flaw.
+    pub(super) fn check_flawless(&self) -> Result<(), Refusal> {
+        let invalid =
+            |flaw| Code::InvalidSchema.because(format!("Invalid {} schema: {flaw}", self.definition.format));
+        self.schema.flaw().map_or(Ok(()), |flaw| Err(invalid(flaw)))
+    }
+
     /// The subject's newest version that has this schema. A live one comes before a deleted one.
-    fn find(&self, catalog: &Catalog, subject: &str, with_deleted: bool) -> Option<Version> {
+    pub(super) fn find(&self, catalog: &Catalog, subject: &str, with_deleted: bool) -> Option<Version> {
         let ids = self.fingerprints.iter().flat_map(|fingerprint| catalog.ids_with_fingerprint(*fingerprint));
         let versions =
             ids.flat_map(|id| catalog.uses_in(id, subject)).filter(|one| with_deleted || !one.is_deleted);
         versions.max_by_key(|version| (!version.is_deleted, version.number))
+    }
+
+    /// The schema that has the id already, or else this one.
+    fn stored_as(self, catalog: &Catalog, id: i32, guid: Option<Uuid>) -> Arc<StoredSchema> {
+        let fingerprint = self.fingerprints[0];
+        let new = || StoredSchema {
+            id,
+            guid: guid.unwrap_or(fingerprint),
+            fingerprint,
+            definition: self.definition,
+        };
+        catalog.schema(id).cloned().unwrap_or_else(|| Arc::new(new()))
     }
 
     /// The entries that make it a version, under an id that it has already or that is free.
@@ -129,13 +148,11 @@ impl Candidate {
                 "Subject '{subject}' has {MAX_VERSIONS} versions, which is the limit. Delete old ones permanently."
             )));
         }
+        let schema = self.stored_as(catalog, id, guid);
         let mut entries = Vec::new();
-        let schema = catalog.schema(id).cloned().unwrap_or_else(|| {
-            let fingerprint = self.fingerprints[0];
-            let guid = guid.unwrap_or(fingerprint);
-            entries.push(Entry::Schema { id, guid, definition: self.definition.clone() });
-            Arc::new(StoredSchema { id, guid, fingerprint, definition: self.definition })
-        });
+        if catalog.schema(id).is_none() {
+            entries.push(Entry::Schema { id, guid: schema.guid, definition: schema.definition.clone() });
+        }
         entries.push(Entry::Version { subject: subject.to_owned(), version, id, state: State::Live });
         Ok(Decision {
             entries,
@@ -172,6 +189,7 @@ pub fn register(
         return Err(Code::NotPermitted
             .because(format!("Subject '{subject}' is in import mode, so a schema needs an id.")));
     }
+    candidate.check_flawless()?;
     for Reference { subject, version, .. } in &candidate.definition.references {
         let deleted = |_| {
             format!("The reference to version {version} of subject '{subject}' leads to a deleted version.")
@@ -231,12 +249,20 @@ pub fn import(catalog: &Catalog, proposal: &Proposal, import: Import) -> Outcome
         return refuse(format!("The GUID {guid} has been given to another schema here."));
     }
     let version = version.map_or_else(|| next_version(catalog, subject), Ok)?;
-    if let Some(other) =
-        catalog.subject(subject).and_then(|one| one.id_ever_at(version)).filter(|other| *other != id)
-    {
-        return refuse(format!(
-            "Version {version} of subject '{subject}' has been given to schema {other} here."
-        ));
+    match catalog.subject(subject).and_then(|one| one.id_ever_at(version)) {
+        Some(other) if other != id => {
+            refuse(format!("Version {version} of subject '{subject}' has been given to schema {other} here."))
+        }
+        Some(_) if force => {
+            let version = Version { number: version, id, is_deleted: true };
+            Ok(Decision::unchanged(Registered { version, schema: candidate.stored_as(catalog, id, guid) }))
+        }
+        _ => candidate.add(catalog, subject, version, id, guid),
     }
-    candidate.add(catalog, subject, version, id, guid)
+}
+
+/// Records may name an id whose schema could not be imported, or has yet to be. No new schema must get it.
+pub fn reserve_ids(catalog: &Catalog, through: i32) -> Outcome<()> {
+    let entries = Vec::from_iter((through > catalog.last_id()).then_some(Entry::ReservedIds { through }));
+    Ok(Decision { entries, answer: () })
 }

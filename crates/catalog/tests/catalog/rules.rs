@@ -154,3 +154,13 @@ fn a_chain_of_references_is_refused_past_its_limit() {
     }));
     assert_eq!(outcomes[100..], [Ok((1, 101)), Err(Code::InvalidSchema)]);
 }
+
+#[test]
+fn a_schema_with_an_invalid_default_is_imported_and_then_found_but_never_registered_anew() {
+    let mut registry = Registry::default();
+    let flawed = proposal("s", r#"{"name": "a", "type": "string", "default": null}"#);
+    assert_eq!(registry.register(&flawed), Err(Code::InvalidSchema));
+    let import = Import { id: 7, guid: None, version: None, force: true };
+    registry.run(|catalog| rules::import(catalog, &flawed, import)).unwrap();
+    assert_eq!(registry.register(&flawed), Ok((1, 7)));
+}

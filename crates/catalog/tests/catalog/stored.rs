@@ -20,7 +20,7 @@ fn format_1_opens_whole_and_is_written_as_it_was() {
     assert_eq!(
         keys.join(" "),
         "schema/1 version/1/customer schema/2 version/1/orders-value version/2/orders-value schema/3 config/ \
-         config/customer mode/customer"
+         config/customer mode/customer reserved-ids"
     );
     assert_eq!(
         Vec::from_iter(catalog.uses(2)),
@@ -33,7 +33,7 @@ fn format_1_opens_whole_and_is_written_as_it_was() {
     );
     assert_eq!((catalog.mode(Some("customer")), catalog.mode(None)), (Mode::ReadOnly, Mode::ReadWrite));
     let next = register(&catalog, &proposal("orders-value", ""), None).unwrap().answer;
-    assert_eq!((next.version.number, next.schema.id), (3, 4));
+    assert_eq!((next.version.number, next.schema.id), (3, 10));
     assert_eq!(next.schema.guid.to_string(), "838330fa-ca2a-3823-d28a-95009f3f4560");
 }
 

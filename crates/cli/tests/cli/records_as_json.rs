@@ -151,6 +151,16 @@ async fn what_does_not_decode_is_printed_as_it_is_with_the_reason() {
 }
 
 #[tokio::test]
+async fn a_long_is_not_taken_for_a_record_of_another_topics_schema() {
+    let cli = Cli::start().await;
+    register(&cli, "t-value", "long.avsc", r#""long""#).await;
+    let long = 25_198_593_i64.to_be_bytes();
+    write(&cli, ["t", "counts"].map(|topic| Record::new(topic).value(&long))).await;
+    assert_eq!(cli.read_all("--topic t").await.stdout(), "8192\n");
+    assert_eq!(cli.read_all("--topic counts").await.bytes(), [&long[..], b"\n"].concat());
+}
+
+#[tokio::test]
 async fn arbitrary_bytes_cost_few_calls_and_hide_no_schema_of_the_topic() {
     let cli = Cli::start().await;
     let mut values = Vec::from_iter((2..5000).map(|id| framed(id, b"x")));

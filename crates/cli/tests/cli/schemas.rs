@@ -110,6 +110,12 @@ async fn an_import_keeps_the_ids_and_can_be_repeated_during_a_move() {
         assert_eq!(target.ok(command).await, source.ok(command).await);
     }
 
+    for flag in ["", " --permanent"] {
+        target.ok(&format!("schemas delete orders-value{flag}")).await;
+        assert_eq!(counts(import().await.json()), [0, 3, 0]);
+        assert_eq!(column(&target.ok("schemas list").await, "SUBJECT"), ["shop/customer"]);
+    }
+
     // Each side gives the id 4 to a schema of its own.
     for (cli, kind) in [(&source, "int"), (&target, "long")] {
         cli.save("plain.avsc", format!("\"{kind}\""));
@@ -121,4 +127,16 @@ async fn an_import_keeps_the_ids_and_can_be_repeated_during_a_move() {
         clashed.stderr().contains("int-value version 1: The id 4 has been given to another schema here.")
     );
     assert_eq!(target.ok("schemas show --id 4").await, "\"long\"\n");
+}
+
+#[tokio::test]
+async fn an_id_that_the_source_has_given_is_never_given_here_even_if_it_was_not_copied() {
+    let source = with_orders().await;
+    let (_registry, url) = serve_registry(&source).await;
+    source.ok("schemas delete orders-value").await;
+    source.ok("schemas delete orders-value --permanent").await;
+    let target = Cli::start().await;
+    target.ok(&format!("schemas import --from {url}")).await;
+    target.save("new.avsc", "\"int\"");
+    assert!(target.ok("schemas register new-value new.avsc").await.ends_with("with id 3.\n"));
 }

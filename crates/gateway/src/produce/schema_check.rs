@@ -14,7 +14,7 @@ use anabranch_catalog::{Catalog, Refusal, Snapshot, subjects};
 use anabranch_cluster::config::SchemaValidation;
 use anabranch_record::{Headers, ValueRule};
 use anabranch_schema::Schema;
-use anabranch_schema::wire::{Framed, SchemaId, VALUE_HEADER};
+use anabranch_schema::wire::{self, Framed, SchemaId, VALUE_HEADER};
 use uuid::Uuid;
 
 use crate::Gateway;
@@ -181,6 +181,13 @@ impl ValueRule for SubjectRule {
     fn check(&self, value: &[u8], headers: Headers<'_>) -> Result<(), String> {
         let header = headers.filter(|header| header.key == VALUE_HEADER.as_bytes()).last();
         self.check_value(value, header.and_then(|header| header.value))
+    }
+
+    fn passing_prefix(&self) -> Option<[u8; 5]> {
+        match (self.level, self.last_passed.get()?) {
+            (SchemaValidation::Id, SchemaId::Id(id)) => Some(wire::prefix(id)),
+            _ => None,
+        }
     }
 }
 

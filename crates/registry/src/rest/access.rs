@@ -1,5 +1,6 @@
 //! Who is calling, and what they may do. The cluster decides both, with the caller's own password or token.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -119,6 +120,16 @@ impl Caller {
         let mut allowed = allowed.into_iter();
         items.retain(|_| allowed.next() == Some(true));
         Ok(items)
+    }
+
+    /// The first of these subjects that the caller may not know of.
+    pub(super) async fn first_hidden<'a>(
+        &self,
+        subjects: BTreeSet<&'a str>,
+    ) -> Result<Option<&'a str>, Refusal> {
+        let visible =
+            BTreeSet::from_iter(self.visible(Vec::from_iter(subjects.iter().copied()), |name| name).await?);
+        Ok(subjects.difference(&visible).next().copied())
     }
 
     /// As [`visible`](Self::visible), for the uses of one schema. It fails if it would leave none.

@@ -19,7 +19,7 @@ use anabranch_schema::Format;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::from_fn_with_state;
-use axum::routing::{get, post};
+use axum::routing::{get, post, put};
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tower::ServiceExt;
@@ -117,6 +117,7 @@ pub fn routes(Config { client, callers, allowed_hosts }: Config) -> Router {
         .route("/config/{subject}", config())
         .route("/mode", mode())
         .route("/mode/{subject}", mode())
+        .route("/reserved-ids", put(settings::reserve_ids))
         .route("/contexts", get(async || reply(&["."])))
         .route_layer(from_fn_with_state(registry.clone(), guard::limit_bodies))
         .route_layer(from_fn_with_state(registry.clone(), access::admit))

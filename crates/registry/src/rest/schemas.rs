@@ -46,7 +46,8 @@ async fn find(call: &Call) -> Result<Found, Refusal> {
 
 async fn present(call: &Call) -> Result<SchemaMessage, Refusal> {
     let Found { snapshot, uses } = find(call).await?;
-    call.present(&snapshot, snapshot.catalog.require_schema(uses[0].1.id)?).await
+    let message = call.present(&snapshot, snapshot.catalog.require_schema(uses[0].1.id)?).await?;
+    Ok(SchemaMessage { max_id: call.flag("fetchMaxId").then(|| snapshot.catalog.last_id()), ..message })
 }
 
 /// The answer has no `id`, as in Confluent's registry.

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::exchange::{Answer, Call, parse_body, reply};
-use crate::messages::is_blank;
+use crate::messages::{ReservedIds, is_blank};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -113,4 +113,14 @@ pub(super) async fn unset_mode(call: Call) -> Answer {
     let subject = subject_to_change(&call).await?;
     let decide = move |catalog: &_| rules::unset_mode(catalog, subject.as_deref());
     Ok(reply(&json!({ "mode": call.registry.store.change(&call.caller.principal, decide).await? })))
+}
+
+pub(super) async fn reserve_ids(call: Call, body: Bytes) -> Answer {
+    call.caller.require(AclOperation::AlterConfigs, None).await?;
+    let ReservedIds { through } = parse_body(&body)?;
+    call.registry
+        .store
+        .change(&call.caller.principal, move |catalog| rules::reserve_ids(catalog, through))
+        .await?;
+    Ok(reply(&ReservedIds { through }))
 }

@@ -1,7 +1,7 @@
 //! `/subjects` and `/compatibility`: what is done to a subject as a whole.
 
 use anabranch_catalog::rules::{self, Import, Proposal, Registered};
-use anabranch_catalog::{Code, Definition, Refusal, subjects};
+use anabranch_catalog::{Code, Definition, Refusal};
 use anabranch_client::AclOperation;
 use anabranch_schema::limits::MAX_REFERENCES;
 use axum::body::Bytes;
@@ -55,11 +55,28 @@ async fn proposal(
             .ok_or_else(|| invalid("the request has no `schema`".to_owned()))?,
         references: message.references.take().unwrap_or_default(),
     };
-    // A refusal can quote what is referred to. The rules refuse more references than these.
-    for reference in definition.references.iter().take(MAX_REFERENCES) {
-        call.caller.require(AclOperation::Describe, Some(subjects::parse(&reference.subject)?)).await?;
+    // A refusal can quote what is referred to.
+    if !definition.references.is_empty() {
+        let snapshot = call.snapshot().await?;
+        // The rules refuse more references than these.
+        let behind = snapshot.catalog.subjects_behind(definition.references.iter().take(MAX_REFERENCES));
+        if let Some(hidden) = call.caller.first_hidden(behind).await? {
+            call.caller.require(AclOperation::Describe, Some(hidden)).await?;
+        }
     }
     Ok(Proposal { subject, definition, normalize: call.flag("normalize") })
+}
+
+/// Why a schema is incompatible can quote what the subject's versions refer to. This is said in its place, if the
+/// caller may not know all of that.
+async fn withheld_reason(call: &Call) -> Result<Option<String>, Refusal> {
+    let catalog = &call.snapshot().await?.catalog;
+    let versions = catalog.subject(call.subject()?).into_iter().flat_map(|subject| subject.versions(false));
+    let references = versions
+        .filter_map(|version| catalog.schema(version.id))
+        .flat_map(|schema| &schema.definition.references);
+    let hidden = call.caller.first_hidden(catalog.subjects_behind(references)).await?;
+    Ok(hidden.map(|hidden| format!("The schema is incompatible with an earlier one. To be told why, you need Describe for the subject '{hidden}'.")))
 }
 
 pub(super) async fn register(call: Call, body: Bytes) -> Answer {
@@ -81,7 +98,13 @@ pub(super) async fn register(call: Call, body: Bytes) -> Answer {
         Some(import) => rules::import(catalog, &proposal, import),
         None => rules::register(catalog, &proposal, version),
     };
-    let Registered { version, schema } = call.registry.store.change(&call.caller.principal, decide).await?;
+    let Registered { version, schema } =
+        match call.registry.store.change(&call.caller.principal, decide).await {
+            Err(Refusal { code: code @ Code::Incompatible, message }) => {
+                return Err(code.because(withheld_reason(&call).await?.unwrap_or(message)).into());
+            }
+            registered => registered?,
+        };
     // Without a schema in the answer, serializers keep their own, in the form that they sent it in.
     let answer = SchemaMessage { id: Some(schema.id), guid: Some(schema.guid), ..SchemaMessage::default() };
     Ok(reply(&answer.in_subject(call.subject()?, version)))
@@ -110,6 +133,9 @@ pub(super) async fn check(call: Call, body: Bytes) -> Answer {
         .compute(&snapshot, move |catalog| rules::check_compatibility(catalog, &proposal, against));
     let reasons = match checked.await {
         Err(refusal) if refusal.code == Code::InvalidSchema && is_verbose => vec![refusal.message],
+        Ok(reasons) if is_verbose && !reasons.is_empty() => {
+            withheld_reason(&call).await?.map_or(reasons, |one| vec![one])
+        }
         reasons => reasons?,
     };
     Ok(reply(&Verdict { is_compatible: reasons.is_empty(), messages: is_verbose.then_some(reasons) }))

@@ -20,14 +20,20 @@ pub(super) enum Source {
 pub(super) struct Budget {
     steps: usize,
     bytes: usize,
+    pub(super) is_spent: bool,
 }
 
 impl Budget {
     pub(super) fn for_json(length: usize) -> Self {
-        Self { steps: length.saturating_mul(32).saturating_add(1_000_000), bytes: MAX_JSON_BYTES }
+        Self {
+            steps: length.saturating_mul(32).saturating_add(1_000_000),
+            bytes: MAX_JSON_BYTES,
+            is_spent: false,
+        }
     }
 
     fn spend(&mut self, steps: usize) -> Result<(), Fault> {
+        self.is_spent |= steps > self.steps;
         self.steps =
             self.steps.checked_sub(steps).ok_or_else(|| Fault::new("it takes too long to encode"))?;
         Ok(())
@@ -125,7 +131,7 @@ impl Encoder<'_> {
         if object.is_empty() { Ok(()) } else { self.long(0) }
     }
 
-    /// Gives the branch that the value names, or else the first that it fits, and the value for that branch.
+    /// Gives the branch that the value names, or else the one that it fits best, and the value for that branch.
     /// It looks only at the top of the value: to try whole branches in turn would take exponential time.
     fn choose_branch<'v>(
         &mut self,
@@ -141,6 +147,7 @@ impl Encoder<'_> {
         }
         // Taken if no branch fits: a record, which can say which field is at fault, or a number, for "NaN".
         let mut fallback = None;
+        let mut lossy = None;
         for (index, branch) in branches.values().enumerate() {
             let candidate = &self.types[branch.type_id];
             self.budget.spend(1)?;
@@ -164,11 +171,24 @@ impl Encoder<'_> {
                 }
                 _ => self.scalar(candidate, value).is_some(),
             };
-            if fits {
-                return Ok(Some((index, value)));
+            match self.loss(candidate) {
+                _ if !fits => {}
+                0 => return Ok(Some((index, value))),
+                loss => lossy = lossy.into_iter().chain([(loss, index)]).min(),
             }
         }
-        Ok(fallback)
+        Ok(lossy.map(|(_, index)| (index, value)).or(fallback))
+    }
+
+    /// How much a type may change what a person wrote: it may round a number, or take text for bytes. A default goes
+    /// to the first branch that it fits, as the specification says.
+    fn loss(&self, candidate: &Type) -> u8 {
+        match candidate.kind {
+            _ if self.source == Source::Default || candidate.decimal().is_some() => 0,
+            Kind::Double | Kind::Bytes | Kind::Fixed(_) => 1,
+            Kind::Float => 2,
+            _ => 0,
+        }
     }
 
     fn scalar(&self, expected: &Type, value: &Tree) -> Option<Scalar> {
@@ -234,6 +254,7 @@ impl Encoder<'_> {
 
     fn write(&mut self, bytes: &[u8]) -> Result<(), Fault> {
         let left = self.budget.bytes.checked_sub(bytes.len());
+        self.budget.is_spent |= left.is_none();
         self.budget.bytes =
             left.ok_or_else(|| Fault::new(format!("it takes more than {MAX_JSON_BYTES} bytes")))?;
         self.out.extend_from_slice(bytes);

@@ -26,6 +26,7 @@ pub(crate) struct AvroSchema {
     text: String,
     types: Types,
     root: TypeId,
+    pub(crate) invalid_default: Option<String>,
 }
 
 impl AvroSchema {
@@ -41,7 +42,7 @@ impl AvroSchema {
         }
         let (root, canonical) = parser.document(text).map_err(InvalidSchema)?;
         let text = canonical.to_text(MAX_SCHEMA_BYTES).map_err(InvalidSchema)?;
-        Ok(Self { text, types: parser.into_types(), root })
+        Ok(Self { text, invalid_default: parser.invalid_default.take(), types: parser.into_types(), root })
     }
 
     pub(crate) fn text(&self) -> &str {

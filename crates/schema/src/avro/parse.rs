@@ -30,6 +30,8 @@ pub(super) struct Parser {
     path: Vec<String>,
     /// Defaults wait for the end of the document, since one may be of a record that is not complete yet.
     defaults: Vec<PendingDefault>,
+    /// Why the last document's first invalid default is that. Its field counts as having none.
+    pub(super) invalid_default: Option<String>,
     budget: Budget,
 }
 
@@ -61,7 +63,7 @@ impl Parser {
         let types: Types = names.into_iter().filter_map(primitive).collect();
         let by_name = types.iter().enumerate().map(|(id, primitive)| (primitive.name.clone(), id)).collect();
         let budget = Budget::for_json(MAX_RESOLVED_BYTES / 32);
-        Self { types, by_name, path: Vec::new(), defaults: Vec::new(), budget }
+        Self { types, by_name, path: Vec::new(), defaults: Vec::new(), invalid_default: None, budget }
     }
 
     pub(super) fn into_types(self) -> Types {
@@ -76,8 +78,12 @@ impl Parser {
         let root = self.schema(&mut tree, Scope { namespace: "", depth: 0 }).map_err(|error| {
             if self.path.is_empty() { error } else { format!("{}: {error}", self.path.join(".")) }
         })?;
+        self.invalid_default = None;
         for default in std::mem::take(&mut self.defaults) {
-            self.encode_default(&default)?;
+            match self.encode_default(&default) {
+                Err(fault) if !self.budget.is_spent => drop(self.invalid_default.get_or_insert(fault)),
+                outcome => outcome?,
+            }
         }
         Ok((root, tree))
     }

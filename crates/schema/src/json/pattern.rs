@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use regex_automata::meta::Regex;
+use regex_syntax::hir::{Hir, HirKind};
 
 use crate::tree::shorten;
 
@@ -14,23 +15,44 @@ const MAX_PATTERNS: usize = 1000;
 const MAX_COMPILED_BYTES: usize = 32 << 20;
 /// What one may keep of its lazy DFA, on each thread.
 const CACHE_BYTES: usize = 128 << 10;
+/// At worst a match tries every position of the pattern at every byte. This lets a pattern of 5,000 have a value to itself.
+const POSITIONS_PER_STEP: usize = 5;
 
 #[derive(Debug)]
 pub(super) struct Pattern {
     pub(super) source: String,
     /// Each must match, or must not. There are none if the pattern needs backtracking.
-    parts: Option<Vec<(Regex, bool)>>,
+    parts: Option<Vec<Part>>,
+}
+
+#[derive(Debug)]
+struct Part {
+    regex: Regex,
+    must_match: bool,
+    positions: usize,
+}
+
+/// How many characters a pattern has, with its counted repetitions written out.
+fn positions(pattern: &Hir) -> usize {
+    match pattern.kind() {
+        HirKind::Literal(literal) => literal.0.len(),
+        HirKind::Repetition(repeated) => {
+            positions(&repeated.sub).saturating_mul(repeated.max.unwrap_or(repeated.min).max(1) as usize)
+        }
+        kind => kind.subs().iter().map(positions).fold(0, usize::saturating_add).max(1),
+    }
 }
 
 impl Pattern {
     /// Gives nothing if the pattern needs backtracking.
     pub(super) fn matches(&self, text: &str) -> Option<bool> {
-        Some(self.parts.as_ref()?.iter().all(|(regex, wanted)| regex.is_match(text) == *wanted))
+        Some(self.parts.as_ref()?.iter().all(|part| part.regex.is_match(text) == part.must_match))
     }
 
     /// The steps that a match is charged.
     pub(super) fn cost(&self, text: &str) -> usize {
-        self.parts.as_ref().map_or(1, Vec::len) * (1 + text.len() / 4)
+        let weights = self.parts.iter().flatten().map(|part| 1 + part.positions / POSITIONS_PER_STEP);
+        weights.fold(0, usize::saturating_add).max(1).saturating_mul(1 + text.len() / 4)
     }
 
     /// Whether the two are known never to match the same string, as with `^a_` and `^b_`.
@@ -76,7 +98,7 @@ impl Patterns {
         Ok(pattern)
     }
 
-    fn parts(&mut self, source: &str) -> Result<Option<Vec<(Regex, bool)>>, String> {
+    fn parts(&mut self, source: &str) -> Result<Option<Vec<Part>>, String> {
         if source.len() > MAX_PATTERN_BYTES {
             return Err(format!("has more than {MAX_PATTERN_BYTES} bytes"));
         }
@@ -103,7 +125,8 @@ impl Patterns {
             if self.compiled_bytes > MAX_COMPILED_BYTES {
                 return Err(too_large());
             }
-            parts.push((regex, wanted));
+            let positions = positions(&regex_syntax::parse(&translated).map_err(|_| invalid())?);
+            parts.push(Part { regex, must_match: wanted, positions });
         }
         Ok(Some(parts))
     }

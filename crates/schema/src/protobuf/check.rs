@@ -1,6 +1,6 @@
 //! Checks a payload in one pass. It allocates only for a message with more than 64 required fields.
 
-use prost_reflect::Kind;
+use prost_reflect::{Kind, Syntax};
 
 use super::model::{Fault, Field, Message, Model, kind_name};
 use super::wire::{Reader, STRAY_END, TOO_DEEP, TRUNCATED, WireType};
@@ -46,8 +46,10 @@ fn check_fields(
             reader.value(number, wire_type, depth)?;
             continue;
         };
+        let value = Reader(reader.0);
         check_field(model, field, reader, wire_type, depth).map_err(|fault| fault.within(&field.name))?;
         if let Ok(position) = message.required.binary_search(&number) {
+            check_required(field, value).map_err(|fault| fault.within(&field.name))?;
             seen[position] = true;
         }
     }
@@ -56,6 +58,16 @@ fn check_fields(
         Some(field) => Err(Fault::from(MISSING).within(&field.name)),
         None => Ok(()),
     }
+}
+
+/// A reader drops a value that a proto2 enum lacks, and would then miss the field.
+fn check_required(field: &Field, mut value: Reader<'_>) -> Result<(), Fault> {
+    let Kind::Enum(kind) = &field.kind else { return Ok(()) };
+    let number = value.varint()? as i32;
+    if kind.parent_file().syntax() == Syntax::Proto2 && kind.get_value(number).is_none() {
+        return Err(format!("the field is required, and its enum has no value {number}").into());
+    }
+    Ok(())
 }
 
 #[inline]

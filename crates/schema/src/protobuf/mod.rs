@@ -69,9 +69,13 @@ impl ProtobufSchema {
 
     pub(crate) fn encode(&self, json: &str, indexes: &[i32]) -> Result<Vec<u8>, InvalidValue> {
         let message = self.message_at(indexes)?;
+        // It refuses a repeated key, where `serde_json` would keep the last.
+        crate::tree::Tree::parse(json, 2 * crate::limits::MAX_VALUE_DEPTH).map_err(InvalidValue)?;
         let value =
             serde_json::from_str(json).map_err(|error| InvalidValue(format!("it is not JSON: {error}")))?;
-        encode::encode(&self.model, message, &value).map_err(|fault| fault.within_message(message))
+        let encoded = encode::encode(&self.model, message, &value);
+        let checked = encoded.and_then(|bytes| check::check(&self.model, message, &bytes, 1).map(|()| bytes));
+        checked.map_err(|fault| fault.within_message(message))
     }
 
     pub(crate) fn find_message(&self, name: &str) -> Result<Vec<i32>, InvalidValue> {

@@ -68,8 +68,6 @@ fn an_invalid_schema_is_refused_with_the_place_and_the_reason() {
         (record(r#"{"name":"a-b","type":"int"}"#), "`a-b` is not a name"),
         (record(r#"{"name":"a","type":"int"},{"name":"a","type":"int"}"#), "`a` is defined twice"),
         (record(r#"{"name":"a","type":{"type":"fixed","name":"R","size":1}}"#), "`R` is defined twice"),
-        (record(r#"{"name":"a","type":"int","default":"1"}"#), "the default of R.a: expected int"),
-        (record(r#"{"name":"a","type":"R","default":{}}"#), "the default of R.a.a"),
         (r#"["int","int"]"#.to_owned(), "`int` twice"),
         (r#"["int",["long"]]"#.to_owned(), "branch of a union"),
         (r#"{"type":"enum","name":"E","symbols":["A"],"default":"B"}"#.to_owned(), "not one of its symbols"),
@@ -78,5 +76,20 @@ fn an_invalid_schema_is_refused_with_the_place_and_the_reason() {
     for (text, expected) in cases {
         let error = Schema::parse(Format::Avro, &text, &[]).unwrap_err().0;
         assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn an_invalid_default_is_a_flaw_and_counts_as_none() {
+    for (field, flaw) in [
+        (r#"{"name":"a","type":"int","default":"1"}"#, "the default of R.a: expected int"),
+        (r#"{"name":"a","type":"R","default":{}}"#, "the default of R.a.a"),
+    ] {
+        let schema = avro(&record(field));
+        assert!(schema.flaw().unwrap().contains(flaw), "{:?}", schema.flaw());
+        assert_eq!(
+            schema.incompatibilities(&avro(&record("")))[0].rule,
+            "READER_FIELD_MISSING_DEFAULT_VALUE"
+        );
     }
 }

@@ -60,6 +60,14 @@ fn checking_a_value_never_takes_exponential_time() {
 }
 
 #[test]
+fn a_match_is_charged_by_the_size_of_its_pattern() {
+    let text = format!("\"{}\"", "a".repeat(4000));
+    assert_eq!(schema(json!({"pattern": "^[a-z]{1,4096}$"})).check(payload(&text)), Ok(()));
+    let vast = schema(json!({"pattern": "a[ab]{30000}c"}));
+    assert!(vast.check(payload(&text)).unwrap_err().0.contains("takes too long"));
+}
+
+#[test]
 fn a_default_that_contains_itself_is_not_filled_in_forever() {
     let part = json!({"$ref": "#", "default": {}});
     let endless = schema(json!({"properties": {"a": part, "b": part}, "required": ["a", "b"]}));

@@ -159,3 +159,14 @@ fn times_out_of_range_are_refused() {
         assert!(well_known(kind).encode(&format!(r#"{{"a":"{text}"}}"#), &[0]).is_err(), "{text}");
     }
 }
+
+#[test]
+fn json_is_encoded_as_it_was_written_or_is_refused() {
+    let text =
+        "syntax = \"proto2\"; message M { required E e = 1; optional double d = 2; enum E { A = 0; } }";
+    let schema = anabranch_schema::Schema::parse(anabranch_schema::Format::Protobuf, text, &[]).unwrap();
+    let encoded = schema.encode(r#"{"e":"A","d":423.20917087271323}"#, &[0]).unwrap();
+    assert!(encoded.ends_with(&423.209_170_872_713_23_f64.to_le_bytes()));
+    assert!(schema.encode(r#"{"e":"A","d":1,"d":2}"#, &[0]).unwrap_err().0.contains("`d` is repeated"));
+    assert!(schema.encode(r#"{"e":99}"#, &[0]).unwrap_err().0.contains("no value 99"));
+}

@@ -88,6 +88,7 @@ pub(crate) async fn strike(url: &str, variables: Vec<(String, String)>) {
     }
     let [records, transactions] = counts().await;
     eventually("some copies", async || committed_offsets(&client).await, |copied| *copied > 0).await;
+    crate::schemas::register_directly(&client, "").await;
     client.flush(DEADLINE).await.unwrap();
     eventually("more load", counts, |[more, _]| *more > records + 50).await;
     assert!(load.try_join_next().is_none(), "a client has failed");
@@ -126,6 +127,9 @@ pub(crate) async fn strike(url: &str, variables: Vec<(String, String)>) {
     .await;
     until_stable(&client, COPIES).await;
     assert_eq!(sorted_numbers(&read_all(&client, COPIES).await), numbers);
+    let next =
+        crate::schemas::register_directly(&client, r#"{"name": "a", "type": "int", "default": 0}"#).await;
+    assert_eq!((next.id, next.version), (Some(2), Some(2)));
     finish_restore(&client).await;
     cli(&restored, "cluster wait").await.unwrap();
 }

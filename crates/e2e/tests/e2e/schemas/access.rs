@@ -91,7 +91,15 @@ async fn a_subject_follows_the_rights_on_its_topic() {
     assert!(hidden.0 == 40301 && !hidden.1.contains("payroll"), "{hidden:?}");
     let mut referring = json!({ "schema": "\"Order\"" });
     referring["references"] = json!([{ "name": "Order", "subject": "payroll-value", "version": 1 }]);
-    ann.refuses("POST /subjects/orders-key/versions", referring, 40301, "payroll").await;
+    ann.refuses("POST /subjects/orders-key/versions", &referring, 40301, "payroll").await;
+    let version = admin.ok("POST /subjects/orders-key/versions", &referring).await["version"].take();
+    referring["references"] = json!([{ "name": "Key", "subject": "orders-key", "version": version }]);
+    ann.refuses("POST /compatibility/subjects/orders-value/versions", &referring, 40301, "payroll").await;
+    let changed = record_of(r#"{"name": "salary", "type": "string"}"#);
+    ann.refuses("POST /subjects/orders-key/versions", &changed, 409, "To be told why").await;
+    let verdict = ann.ok("POST /compatibility/subjects/orders-key/versions?verbose=true", &changed).await;
+    assert!(verdict["is_compatible"] == false && !verdict.to_string().contains("int"), "{verdict}");
+    ann.refuses("PUT /reserved-ids", json!({ "through": 99 }), 40301, "the cluster").await;
     ann.refuses("PUT /config", &level, 40301, "the cluster").await;
     ann.refuses("PUT /config/orders-value?force=true", &level, 40301, "the cluster").await;
     ann.refuses(

@@ -28,7 +28,7 @@ async fn write(client: &Client, value: &[u8]) -> Result<(), Error> {
 
 #[tokio::test]
 async fn a_kafka_producer_is_told_each_record_that_is_refused() {
-    for (level, refused) in [("id", &[1, 2][..]), ("full", &[1, 2, 5])] {
+    for (level, refused) in [("id", &[1, 2, 6][..]), ("full", &[1, 2, 5, 6])] {
         let (cluster, client) = start_with(cluster(), topic(1).config("schema.validation", level)).await;
         let guid = register_directly(&client, &optional_field("a")).await.guid.unwrap();
         let other = serde_json::from_value(record_of("")).unwrap();
@@ -37,13 +37,14 @@ async fn a_kafka_producer_is_told_each_record_that_is_refused() {
             key: "__value_schema_id".into(),
             value: Some([&[1][..], guid.as_bytes()].concat().into()),
         };
-        let records: [(Option<&[u8]>, &[Header]); 6] = [
+        let records: [(Option<&[u8]>, &[Header]); 7] = [
             (Some(&value(1)), &[]),
             (Some(b"plain text"), &[]),
             (Some(&value(2)), &[]),
             (None, &[]),
             (Some(&[2]), &[header]),
             (Some(&value(1)[..5]), &[]),
+            (Some(&value(1)), &[Header { key: "__value_schema_id".into(), value: Some(value(2).into()) }]),
         ];
         let batch = |is_sent: &dyn Fn(i32) -> bool| {
             let mut batch = BatchBuilder::with_capacity(0);
@@ -72,6 +73,10 @@ async fn a_kafka_producer_is_told_each_record_that_is_refused() {
                 .unwrap()
                 .contains("schema 2 is no version of the subject orders-value")
         );
+        for &bad in refused {
+            let answer = topic.write(&mut wire, 0, batch(&|index| index == 0 || index == bad)).await;
+            assert_eq!(answer.error_code, INVALID_RECORD, "record {bad} after a good one");
+        }
         let answer = topic.write(&mut wire, 0, batch(&|index| !refused.contains(&index))).await;
         assert_eq!((answer.error_code, answer.base_offset), (0, 0));
         assert_eq!(read_all(&client, TOPIC).await.len(), records.len() - refused.len());
