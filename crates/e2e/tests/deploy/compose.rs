@@ -221,7 +221,10 @@ fn assert_locked_down(project: &Project) {
         };
         published.extend(bindings.flat_map(|port| port.as_array().unwrap()).map(address));
     }
-    assert_eq!(Vec::from_iter(published), [9080, 9092, 9093, 9094].map(|port| format!("127.0.0.1:{port}")));
+    assert_eq!(
+        Vec::from_iter(published),
+        [8081, 9080, 9092, 9093, 9094].map(|port| format!("127.0.0.1:{port}"))
+    );
 }
 
 async fn scales_to_the_partitions(project: &mut Project, client: &Client) {
