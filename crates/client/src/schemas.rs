@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anabranch_api::v1::get_schema_request::Schema;
 use anabranch_api::v1::schema_service_client::SchemaServiceClient;
-use anabranch_api::{Result, message, v1};
+use anabranch_api::{Error, ErrorCode, Result, message, v1};
 use anabranch_transport::sized;
 
 use crate::{Client, SchemaDescription, Subject};
@@ -18,8 +18,15 @@ macro_rules! schemas {
         let call = |channel| async move {
             sized!(SchemaServiceClient::new(channel)).$method($client.request(Clone::clone(request))).await
         };
-        $client.call(call).await
+        $client.call(call).await.map_err(explain)
     }};
+}
+
+fn explain(error: Error) -> Error {
+    match error.code() {
+        ErrorCode::Unsupported => error.context("the broker runs a release that has no schema registry"),
+        _ => error,
+    }
 }
 
 impl Client {

@@ -104,7 +104,7 @@ impl Schemas {
         }
         let client = self.common.connect_admin().await?;
         let topics = vec![anabranch_api::SCHEMAS_TOPIC.to_owned()];
-        if client.check_rights(anabranch_client::AclOperation::Read, topics, false).await? != [true] {
+        if client.check_rights(anabranch_client::AclOperation::Read, topics, false).await == Ok(vec![false]) {
             return fail(
                 "only a registry's own user can do this without one; give --registry URL and --registry-user NAME",
             );

@@ -197,3 +197,21 @@ fn each_bad_change_is_refused_with_its_own_code() {
         assert_eq!(cluster.alter(request.clone()).map_err(|error| error.code()), Err(code), "{request:?}");
     }
 }
+
+#[test]
+fn the_schemas_topic_is_created_on_request_from_version_2_and_gains_replicas_with_the_brokers() {
+    let mut cluster = Cluster::new(1);
+    cluster.broker(1);
+    let request = || CreateTopicRequest { name: anabranch_api::SCHEMAS_TOPIC.into(), ..Default::default() };
+    cluster.set_cluster_version(1);
+    assert!(cluster.create(request()).unwrap_err().message().contains("raise-version 2"));
+    cluster.set_cluster_version(2);
+    assert!(cluster.image.topic(anabranch_api::SCHEMAS_TOPIC).is_none());
+    cluster.create(request()).unwrap();
+    cluster.broker(2);
+    cluster.broker(3);
+    cluster.tick();
+    let topic = cluster.image.topic(anabranch_api::SCHEMAS_TOPIC).unwrap();
+    assert!(topic.internal && cluster.image.topic_config(topic).compact);
+    assert_eq!(Vec::from_iter(topic.partitions.iter().map(|one| one.target_replicas().count())), [3]);
+}
