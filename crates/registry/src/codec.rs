@@ -166,7 +166,7 @@ struct Miss {
 
 /// Finds the schemas that records name. What it keeps was read with its source's rights, so it serves one user.
 ///
-/// Any bytes that begin with 0 or 1 look like an id, so calls that find nothing have an [`Allowance`]. Once that is
+/// Any bytes that begin with 0 or 1 look like an id, so calls that find nothing have an allowance. Once that is
 /// spent, only the ids of the topic's own subject are asked for.
 #[derive(Debug)]
 pub struct Decoder {
