@@ -136,7 +136,7 @@ impl ErrorCode {
             Self::UserExists | Self::MirrorExists => Code::AlreadyExists,
             Self::MirrorSourceFailed => Code::FailedPrecondition,
             Self::Closed => Code::Cancelled,
-            Self::HandlerFailed | Self::UnexpectedOffset => Code::Aborted,
+            Self::HandlerFailed | Self::UnexpectedOffset | Self::InvalidRecordState => Code::Aborted,
             Self::UnknownTopic | Self::UnknownPartition | Self::UnknownGroup | Self::UnknownNode => {
                 Code::NotFound
             }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::ShareOffsetReset;
 use crate::BucketUrl;
 
 pub(super) enum Kind {
@@ -18,6 +19,10 @@ pub(super) enum Kind {
     List,
     /// A bucket's URL, or nothing.
     Url,
+    /// Any short text.
+    Text,
+    /// A [`ShareOffsetReset`].
+    OffsetReset,
 }
 
 /// What sort of value a config takes, as Kafka's protocol tells them apart.
@@ -49,7 +54,8 @@ impl Kind {
             Self::ListOf(choices) => {
                 value.is_empty() || value.split(',').all(|item| choices.contains(&item.trim()))
             }
-            Self::List => true,
+            Self::List | Self::Text => true,
+            Self::OffsetReset => value.parse::<ShareOffsetReset>().is_ok(),
             Self::Url => value.is_empty() || value.parse::<BucketUrl>().is_ok(),
         }
     }
@@ -74,7 +80,7 @@ impl Kind {
             Self::Int(..) | Self::CountOrAutomatic => ValueType::Int,
             Self::Ratio => ValueType::Double,
             Self::Boolean => ValueType::Boolean,
-            Self::OneOf(_) | Self::Url => ValueType::String,
+            Self::OneOf(_) | Self::Url | Self::Text | Self::OffsetReset => ValueType::String,
             Self::ListOf(_) | Self::List => ValueType::List,
         }
     }
@@ -92,6 +98,8 @@ impl fmt::Display for Kind {
             Self::OneOf(choices) => f.write_str(&choices.join(" or ")),
             Self::ListOf(choices) => write!(f, "a list of {}", choices.join(" and/or ")),
             Self::List => f.write_str("a list of at most 32,000 bytes"),
+            Self::Text => f.write_str("text of at most 256 bytes"),
+            Self::OffsetReset => f.write_str("latest, earliest, or by_duration:PnDTnHnMn.nS"),
             Self::Url => f.write_str("a bucket's URL of at most 256 bytes"),
         }
     }

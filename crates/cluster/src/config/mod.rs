@@ -5,6 +5,7 @@ mod describe;
 mod kind;
 mod layers;
 mod resolved;
+mod share;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ pub use self::kind::ValueType;
 pub use self::resolved::{
     AutoMoveSettings, BucketSettings, ClusterSettings, GroupConfig, LaneMode, SchemaValidation, TopicConfig,
 };
+pub use self::share::{DeadLetterConfig, ShareConfig, ShareOffsetReset};
 use self::table::DEFINITIONS;
 pub use self::table::MAX_PARTITIONS_PER_TOPIC;
 use crate::{BucketUrl, Image};

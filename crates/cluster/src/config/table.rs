@@ -3,7 +3,9 @@
 use anabranch_record::MAX_BATCH_BYTES;
 
 use super::definition::{Definition, cluster, group, topic, tuning};
-use super::kind::Kind::{self, Boolean, CountOrAutomatic, Int, List, ListOf, Long, OneOf, Ratio, Url};
+use super::kind::Kind::{
+    self, Boolean, CountOrAutomatic, Int, List, ListOf, Long, OffsetReset, OneOf, Ratio, Text, Url,
+};
 
 /// It keeps a topic's description within the 4 MiB that gRPC stubs accept.
 pub const MAX_PARTITIONS_PER_TOPIC: i32 = 100_000;
@@ -33,6 +35,8 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("The level at which the broker compresses with zstd."),
     topic("delete.retention.ms", "log.cleaner.delete.retention.ms", "86400000", Long(0)).cluster_wide()
         .doc("How long compaction keeps a tombstone."),
+    topic("errors.deadletterqueue.group.enable", "errors.deadletterqueue.group.enable", "false", Boolean).cluster_wide()
+        .doc("Whether share groups may write their dead letters to this topic."),
     topic("flush.messages", "log.flush.interval.messages", FOREVER, Long(1)).cluster_wide()
         .doc("Any limit turns write.caching off, and makes acks=1 wait as acks=all does."),
     topic("flush.ms", "log.flush.interval.ms", FOREVER, Long(0)).cluster_wide()
@@ -85,7 +89,6 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     topic("write.caching", "log.write.caching", "false", Boolean).cluster_wide()
         .doc("Whether records are acknowledged before they are synced, so that a power cut can lose them."),
 
-    topic("errors.deadletterqueue.group.enable", "errors.deadletterqueue.group.enable", "false", Boolean).inert(),
     topic("file.delete.delay.ms", "log.segment.delete.delay.ms", "60000", Long(0)).inert(),
     topic("follower.replication.throttled.replicas", "follower.replication.throttled.replicas", "", List).inert(),
     topic("index.interval.bytes", "log.index.interval.bytes", "4096", int_from(0)).inert(),
@@ -101,10 +104,39 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("How often a KIP-848 member sends a heartbeat. Unless it is set, it is at most a sixth of the session timeout."),
     group("consumer.session.timeout.ms", "group.consumer.session.timeout.ms", "45000", Int(1000, 1_800_000))
         .doc("How long a KIP-848 member may go without a heartbeat."),
+    group("errors.deadletterqueue.copy.record.enable", "group.errors.deadletterqueue.copy.record.enable", "false", Boolean).new_if(|_| true)
+        .doc("Whether a share group's dead letter has the record's key, value and headers, besides where it came from."),
+    group("errors.deadletterqueue.topic.name", "group.errors.deadletterqueue.topic.name", "", Text).new_if(|_| true)
+        .doc("The topic for the records that a share group rejects or gives up on. If it is empty, they are discarded."),
     group("lanes", "group.lanes", "off", OneOf(LANE_MODES)).also(&[("lanes", 1)]).new_if(|_| true)
         .doc("Into how many lanes the group divides each partition, by key. With auto, enough to give every member work."),
     group("lanes.client.ids", "group.lanes.client.ids", "", List).new_if(|_| true)
         .doc("The group's Kafka clients, as CLIENT-ID, User:NAME or User:NAME/CLIENT-ID, with * for any text. If it is empty, they are those with Java's default client id."),
+    group("share.assignment.interval.ms", "group.share.assignment.interval.ms", "1000", int_from(0)).new_if(|_| true).inert(),
+    group("share.auto.offset.reset", "group.share.auto.offset.reset", "latest", OffsetReset).new_if(|_| true)
+        .doc("Where a share group begins to read a topic."),
+    group("share.delay.enable", "group.share.delay.enable", "true", Boolean).new_if(|_| true)
+        .doc("Whether a record with the header anabranch.deliver-at waits for that time."),
+    group("share.delivery.count.limit", "group.share.delivery.count.limit", "5", int_from(2)).new_if(|_| true)
+        .doc("How often a record is delivered before the share group gives up on it."),
+    group("share.heartbeat.interval.ms", "group.share.heartbeat.interval.ms", "5000", int_from(1)).new_if(|_| true)
+        .doc("How often a share group's member sends a heartbeat."),
+    group("share.isolation.level", "group.share.isolation.level", "read_uncommitted", OneOf(&["read_committed", "read_uncommitted"])).new_if(|_| true)
+        .doc("Whether a share group is given the records of open and aborted transactions."),
+    group("share.order", "group.share.order", "none", OneOf(&["none", "key"])).new_if(|_| true)
+        .doc("With key, a record is delivered only once every earlier record of its key, in its partition, is finished."),
+    group("share.partition.max.record.locks", "group.share.partition.max.record.locks", "2000", int_from(100)).new_if(|_| true)
+        .doc("How many records of a partition a share group may have in flight."),
+    group("share.record.lock.duration.ms", "group.share.record.lock.duration.ms", "30000", int_from(1000)).new_if(|_| true)
+        .doc("How long a member has to acknowledge a record, or to renew its lock."),
+    group("share.renew.acknowledge.enable", "group.share.renew.acknowledge.enable", "true", Boolean).new_if(|_| true)
+        .doc("Whether a member may renew a record's lock."),
+    group("share.retry.backoff.max.ms", "group.share.retry.backoff.max.ms", "300000", int_from(0)).new_if(|_| true)
+        .doc("The longest that a released record waits."),
+    group("share.retry.backoff.ms", "group.share.retry.backoff.ms", "0", int_from(0)).new_if(|_| true)
+        .doc("How long a record waits after its first release, or the end of its first lock. The wait doubles each time."),
+    group("share.session.timeout.ms", "group.share.session.timeout.ms", "45000", int_from(1)).new_if(|_| true)
+        .doc("How long a share group's member may go without a heartbeat."),
 
     cluster("auto.create.topics.enable", "true", Boolean)
         .doc("Whether a topic is created when a client first asks for it."),
@@ -124,12 +156,20 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         .doc("How many replicas a new topic gets. Unless it is set to other than -1, it is 3, or the number of brokers if that is less."),
     cluster("delete.topic.enable", "true", Boolean).new_if(|value| value == "false")
         .doc("Whether topics may be deleted."),
+    cluster("errors.deadletterqueue.auto.create.topics.enable", "false", Boolean).new_if(|_| true)
+        .doc("Whether a share group's dead-letter topic is created when it is first needed."),
+    cluster("errors.deadletterqueue.topic.name.prefix", "dlq.", Text).new_if(|_| true)
+        .doc("How the name of a share group's dead-letter topic must begin."),
     cluster("group.max.session.timeout.ms", "1800000", int_from(1)).new_if(|_| true)
         .doc("The longest session timeout that a member of a classic group may ask for."),
     cluster("group.max.size", "10000", Int(1, 100_000)).also(&[("group.consumer.max.size", 1)])
         .doc("The most members in a group of either type."),
     cluster("group.min.session.timeout.ms", "6000", int_from(0)).new_if(|_| true)
         .doc("The shortest session timeout that a member of a classic group may ask for."),
+    cluster("group.share.max.waiting.records", "4000000", int_from(0)).per_broker().new_if(|_| true)
+        .doc("How many delayed and blocked records a broker keeps track of, over all share groups and partitions."),
+    cluster("group.share.partition.max.waiting.records", "1000000", Int(100, 1_000_000)).new_if(|_| true)
+        .doc("How many delayed and blocked records of one partition a share group reads past."),
     cluster("lanes.fetch.interval.ms", "20", Int(0, 60_000))
         .doc("How long a consumer that has caught up with its lanes waits for more."),
     cluster("leader.replication.throttled.rate", "104857600", Long(1)).per_broker()
