@@ -128,7 +128,7 @@ pub(super) async fn commit_offsets(call: &Call, request: TxnOffsetCommitRequest)
     let commit = Commit::Kafka(CommitKafkaOffsetsRequest {
         group: request.group_id.to_string(),
         member: Some(groups::identity(&request.member_id, &request.group_instance_id)),
-        generation: request.generation_id,
+        generation: request.generation_id_or_member_epoch,
         offsets: offsets.collect(),
         knows_epochs: true,
     });

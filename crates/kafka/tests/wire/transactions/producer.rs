@@ -153,7 +153,7 @@ impl Transactor {
             .with_producer_epoch(epoch)
             .with_group_id(group.clone())
             .with_member_id(member)
-            .with_generation_id(generation)
+            .with_generation_id_or_member_epoch(generation)
             .with_topics(vec![
                 TxnOffsetCommitRequestTopic::default()
                     .with_name(topic.name.clone())
