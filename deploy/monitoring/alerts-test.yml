@@ -35,6 +35,29 @@ tests:
         exp_samples:
           - { labels: '{alertname="AnabranchPositionNearRetention",group="late"}', value: 1 }
 
+  - name: a queue is reported for its faults, and not for records that wait on purpose
+    interval: 1m
+    input_series:
+      - { series: 'anabranch_group_members{group="delaying"}', values: 2x20 }
+      - { series: 'anabranch_group_committed_offset{group="delaying",partition="0"}', values: 7x20 }
+      - { series: 'anabranch_group_lag_records{group="delaying",partition="0"}', values: 5x20 }
+      - { series: 'anabranch_group_lag_seconds{group="delaying",partition="0"}', values: 1000+60x20 }
+      - { series: 'anabranch_queue_delayed_records{group="delaying",partition="0"}', values: 5x20 }
+      - { series: 'anabranch_queue_backlog_seconds{group="delaying",partition="0"}', values: 0x20 }
+      - { series: 'anabranch_queue_expired_records_total{group="delaying",partition="0"}', values: 3x20 }
+      - { series: 'anabranch_queue_backlog_seconds{group="behind",partition="0"}', values: 1000+60x20 }
+      - { series: 'anabranch_queue_full{group="full",partition="0"}', values: 1x20 }
+      - { series: 'anabranch_queue_expired_records_total{group="overtaken",partition="0"}', values: 0x10 3x9 }
+      - { series: 'anabranch_queue_dead_letters_failing{group="failing",partition="0"}', values: 1x20 }
+    promql_expr_test:
+      - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
+        eval_time: 18m
+        exp_samples:
+          - { labels: '{alertname="AnabranchGroupLagging",group="behind"}', value: 1 }
+          - { labels: '{alertname="AnabranchQueueFull",group="full"}', value: 1 }
+          - { labels: '{alertname="AnabranchQueueRecordsExpired",group="overtaken"}', value: 1 }
+          - { labels: '{alertname="AnabranchDeadLettersFailing",group="failing"}', value: 1 }
+
   - name: a cluster whose servers all vanish is reported
     interval: 1m
     input_series:

@@ -111,7 +111,7 @@ groups:
           runbook: docs/operate/monitoring.md#anabranchslowwrites
 
       - alert: AnabranchGroupLagging
-        expr: max by (job, namespace, group) (anabranch_group_lag_seconds) > 900
+        expr: max by (job, namespace, group) (anabranch_queue_backlog_seconds or anabranch_group_lag_seconds) > 900
         for: 10m
         labels: { severity: warning }
         annotations:
@@ -124,6 +124,7 @@ groups:
           and max by (job, namespace, group, topic, partition) (anabranch_group_committed_offset)
             == max by (job, namespace, group, topic, partition) (anabranch_group_committed_offset offset 5m)
           and on (job, namespace, group) max_over_time(anabranch_group_members[10m]) > 0
+          unless on (job, namespace, group, topic, partition) max_over_time(anabranch_queue_delayed_records[10m]) > 0
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -137,6 +138,29 @@ groups:
         annotations:
           summary: "Retention is about to delete, or has deleted, records of {{ $labels.topic }} that group {{ $labels.group }} has not read."
           runbook: docs/operate/monitoring.md#anabranchpositionnearretention
+
+      - alert: AnabranchQueueFull
+        expr: max by (job, namespace, group, topic) (anabranch_queue_full) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Group {{ $labels.group }} has too many waiting records in {{ $labels.topic }}, so later ones are delivered late."
+          runbook: docs/operate/monitoring.md#anabranchqueuefull
+
+      - alert: AnabranchQueueRecordsExpired
+        expr: sum by (job, namespace, group, topic) (increase(anabranch_queue_expired_records_total[15m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Records of {{ $labels.topic }} were deleted before group {{ $labels.group }} had finished them."
+          runbook: docs/operate/monitoring.md#anabranchqueuerecordsexpired
+
+      - alert: AnabranchDeadLettersFailing
+        expr: max by (job, namespace, group) (anabranch_queue_dead_letters_failing) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The dead letters of group {{ $labels.group }} cannot be written."
+          runbook: docs/operate/monitoring.md#anabranchdeadlettersfailing
 
       - alert: AnabranchLaneRecordsLost
         expr: sum by (job, namespace) (increase(anabranch_lane_reads_below_start_total[15m])) > 0

@@ -1,8 +1,9 @@
-//! Decides which member of a consumer group should own each partition.
+//! Decides which member of a consumer group should own each partition, and which members of a share group read it.
 
 mod lanes;
 mod racks;
 mod range;
+pub(crate) mod simple;
 #[cfg(test)]
 mod tests;
 mod uniform;

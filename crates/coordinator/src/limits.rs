@@ -26,6 +26,8 @@ pub(crate) const MAX_PATTERN_BYTES: usize = 4096;
 pub(crate) const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
 /// With the other fields of as many offsets as a request may hold, this still fits in one batch.
 pub(crate) const MAX_NAME_AND_METADATA_BYTES_PER_REQUEST: usize = 16 << 20;
+/// For the records of one write of a share group's state, which must fit in one batch.
+pub(crate) const MAX_SHARE_WRITE_BYTES: usize = 30 << 20;
 
 /// The bounds that are cluster settings.
 #[derive(Clone, Copy, Debug, Default)]

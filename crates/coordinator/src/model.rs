@@ -14,6 +14,7 @@ use crate::limits::MAX_ID_BYTES;
 
 /// The protocol type of every consumer group, and of the classic groups whose members read topics.
 pub(crate) const CONSUMER_PROTOCOL_TYPE: &str = "consumer";
+pub(crate) const SHARE_PROTOCOL_TYPE: &str = "share";
 /// The assignor that Kafka Streams offers.
 pub(crate) const STREAMS_PROTOCOL: &str = "stream";
 

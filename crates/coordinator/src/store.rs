@@ -5,18 +5,21 @@ use std::collections::BTreeMap;
 use anabranch_api::internal::group_key::Kind as Key;
 use anabranch_api::internal::group_value::Kind as Value;
 use anabranch_api::internal::{
-    GroupKey, GroupValue, StoredAssignment, StoredClassicMember, StoredCompletedRequest, StoredControls,
-    StoredGroup, StoredGroupTransaction, StoredLane, StoredLastCommit, StoredLayout, StoredMember,
-    StoredOffset, StoredOwnership, StoredPendingOffset, StoredRestart, StoredTopicAssignment,
+    GroupKey, GroupValue, StoredAssignment, StoredChunkKey, StoredClassicMember, StoredCompletedRequest,
+    StoredControls, StoredGroup, StoredGroupTransaction, StoredLane, StoredLastCommit, StoredLayout,
+    StoredMember, StoredOffset, StoredOwnership, StoredPendingOffset, StoredRestart, StoredShareState,
+    StoredTopicAssignment,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::{LaneId, PartitionId};
 use anabranch_record::{Lanes, ProducerId, TransactionNumber};
+use bytes::Bytes;
 use prost::Message;
 
 use crate::model::{Controls, GroupTransaction, MemberAssignment, MemberEpoch, MemberId, Ownership, Restart};
 
-/// The newest format that this build reads. It adds the records of lanes, controls and mirrors, which wait for cluster version 2.
+/// The newest format that this build reads. It adds the records of lanes, controls, mirrors and share groups, which wait
+/// for cluster version 2.
 const FORMAT: u32 = 2;
 /// The format of every other record.
 const FIRST_FORMAT: u32 = 1;
@@ -37,6 +40,27 @@ pub(crate) enum Change {
     LaneOffset(TopicId, LaneId, Option<StoredOffset>),
     Controls(Option<Controls>),
     OwnTopic(TopicId, bool),
+    Share(ShareChange),
+}
+
+/// As [`Change`], for what only a share group has.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum ShareChange {
+    Member(MemberId, Option<StoredMember>),
+    Assignment(MemberId, Option<MemberAssignment>),
+    Baseline(TopicId, Option<i32>),
+    State(PartitionId, Option<StoredShareState>),
+    Chunk(PartitionId, i64, Option<Bytes>),
+}
+
+impl Change {
+    fn format(&self) -> u32 {
+        match self {
+            Self::Layout(..) | Self::LaneOffset(..) | Self::Controls(_) | Self::OwnTopic(..) => FORMAT,
+            Self::Info(Some(StoredGroup { share: true, .. })) | Self::Share(_) => FORMAT,
+            _ => FIRST_FORMAT,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,13 +113,9 @@ impl Record {
             Change::OwnTopic(topic, is_own) => {
                 (Key::OwnTopic(topic.to_bytes()), is_own.then_some(Value::OwnTopic(true)))
             }
+            Change::Share(change) => encode_share(change),
         };
-        let format =
-            if matches!(key, Key::Layout(_) | Key::LaneOffset(_) | Key::Controls(_) | Key::OwnTopic(_)) {
-                FORMAT
-            } else {
-                FIRST_FORMAT
-            };
+        let format = change.format();
         Self {
             key: GroupKey { group: group.to_owned(), kind: Some(key) }.encode_to_vec(),
             value: value.map(|value| GroupValue { format, kind: Some(value) }.encode_to_vec()),
@@ -150,12 +170,49 @@ pub(crate) fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Option<(String,
         }
         Key::Controls(_) => Change::Controls(value!(Controls).map(decode_controls).transpose()?),
         Key::OwnTopic(topic) => Change::OwnTopic(TopicId::try_from(&topic)?, value!(OwnTopic).is_some()),
+        Key::ShareMember(id) => Change::Share(ShareChange::Member(id.into(), value!(ShareMember))),
+        Key::ShareAssignment(id) => {
+            let assignment = value!(ShareAssignment).map(decode_assignment).transpose()?;
+            Change::Share(ShareChange::Assignment(id.into(), assignment))
+        }
+        Key::ShareBaseline(topic) => {
+            Change::Share(ShareChange::Baseline(TopicId::try_from(&topic)?, value!(ShareBaseline)))
+        }
+        Key::ShareState(partition) => {
+            Change::Share(ShareChange::State((&partition).try_into()?, value!(ShareState)))
+        }
+        Key::ShareChunk(StoredChunkKey { partition, index }) => {
+            let partition = (&partition.unwrap_or_default()).try_into()?;
+            Change::Share(ShareChange::Chunk(partition, index, value!(ShareChunk)))
+        }
     };
     Ok(Some((group, change)))
 }
 
 pub(crate) fn unreadable(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Internal, format!("cannot read a stored record: {why}"))
+}
+
+fn encode_share(change: &ShareChange) -> (Key, Option<Value>) {
+    match change {
+        ShareChange::Member(id, member) => {
+            (Key::ShareMember(id.to_string()), member.clone().map(Value::ShareMember))
+        }
+        ShareChange::Assignment(id, assignment) => (
+            Key::ShareAssignment(id.to_string()),
+            assignment.as_ref().map(encode_assignment).map(Value::ShareAssignment),
+        ),
+        ShareChange::Baseline(topic, count) => {
+            (Key::ShareBaseline(topic.to_bytes()), count.map(Value::ShareBaseline))
+        }
+        ShareChange::State(partition, state) => {
+            (Key::ShareState((*partition).into()), state.clone().map(Value::ShareState))
+        }
+        ShareChange::Chunk(partition, index, chunk) => {
+            let key = StoredChunkKey { partition: Some((*partition).into()), index: *index };
+            (Key::ShareChunk(key), chunk.clone().map(Value::ShareChunk))
+        }
+    }
 }
 
 fn encode_lane(topic: TopicId, LaneId { partition, width, slice }: LaneId) -> StoredLane {

@@ -6,6 +6,7 @@ mod kind;
 mod layers;
 mod resolved;
 mod share;
+mod share_bounds;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -21,7 +22,7 @@ pub use self::kind::ValueType;
 pub use self::resolved::{
     AutoMoveSettings, BucketSettings, ClusterSettings, GroupConfig, LaneMode, SchemaValidation, TopicConfig,
 };
-pub use self::share::{DeadLetterConfig, ShareConfig, ShareOffsetReset};
+pub use self::share::{DeadLetterConfig, ShareConfig, ShareMembershipConfig, ShareOffsetReset};
 use self::table::DEFINITIONS;
 pub use self::table::MAX_PARTITIONS_PER_TOPIC;
 use crate::{BucketUrl, Image};
@@ -148,6 +149,9 @@ impl Scope {
             values.remove(name);
         }
         values.extend(set);
+        if self == Self::Group {
+            share_bounds::check(image, &values)?;
+        }
         Ok(values)
     }
 }

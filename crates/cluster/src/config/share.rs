@@ -2,10 +2,13 @@
 
 use std::str::FromStr;
 
-use anabranch_api::{Error, NodeId, Result};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
 
 use super::invalid;
 use super::layers::Layers;
+use super::share_bounds::{
+    DELIVERY_COUNT_LIMIT, HEARTBEAT_INTERVAL, LOCK_DURATION, MAX_LOCKS, SESSION_TIMEOUT,
+};
 use crate::Image;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +33,14 @@ pub struct DeadLetterConfig {
     pub topic: String,
     pub copies_record: bool,
     pub creates_topic: bool,
+}
+
+/// The configs by which a coordinator keeps a share group's members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShareMembershipConfig {
+    pub session_timeout_ms: i32,
+    pub heartbeat_interval_ms: i32,
+    pub max_members: usize,
 }
 
 /// `share.auto.offset.reset`.
@@ -77,15 +88,40 @@ impl Image {
             reads_committed: layers.get::<String>("share.isolation.level") == "read_committed",
             orders_by_key: layers.get::<String>("share.order") == "key",
             honours_delays: layers.get("share.delay.enable"),
-            lock_duration_ms: layers.get("share.record.lock.duration.ms"),
+            lock_duration_ms: LOCK_DURATION.of_group(self, group).into(),
             may_renew: layers.get("share.renew.acknowledge.enable"),
-            delivery_count_limit: layers.get::<i32>("share.delivery.count.limit").min(i16::MAX.into()) as u16,
-            max_locks: layers.get("share.partition.max.record.locks"),
+            delivery_count_limit: DELIVERY_COUNT_LIMIT.of_group(self, group).min(i16::MAX.into()) as u16,
+            max_locks: MAX_LOCKS.of_group(self, group) as usize,
             max_waiting: cluster.get("group.share.partition.max.waiting.records"),
             backoff_ms: layers.get("share.retry.backoff.ms"),
             max_backoff_ms: layers.get("share.retry.backoff.max.ms"),
             dead_letters,
         }
+    }
+
+    pub fn share_membership_config(&self, group: &str) -> ShareMembershipConfig {
+        let session_timeout_ms = SESSION_TIMEOUT.of_group(self, group);
+        let interval_ms = HEARTBEAT_INTERVAL.of_group(self, group);
+        // Cluster settings change one at a time, so the two may not fit for a while.
+        let fitting_ms = if interval_ms < session_timeout_ms { interval_ms } else { session_timeout_ms / 6 };
+        ShareMembershipConfig {
+            session_timeout_ms,
+            heartbeat_interval_ms: fitting_ms.max(1),
+            max_members: Layers::of_cluster(self).get("group.share.max.size"),
+        }
+    }
+
+    /// Fails while some coordinator might be unable to read a share group's records.
+    pub fn require_share_groups(&self) -> Result<()> {
+        if self.cluster_version() < 2 {
+            let message = "share groups need cluster version 2; run `anabranch cluster raise-version 2`";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
+        Ok(())
+    }
+
+    pub fn max_share_sessions(&self, broker: NodeId) -> usize {
+        Layers::of_broker(self, Some(broker)).get("group.share.max.share.sessions")
     }
 
     /// How many waiting records this broker keeps track of, over all share groups.

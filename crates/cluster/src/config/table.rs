@@ -163,11 +163,39 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     cluster("group.max.session.timeout.ms", "1800000", int_from(1)).new_if(|_| true)
         .doc("The longest session timeout that a member of a classic group may ask for."),
     cluster("group.max.size", "10000", Int(1, 100_000)).also(&[("group.consumer.max.size", 1)])
-        .doc("The most members in a group of either type."),
+        .doc("The most members in a classic or consumer group."),
     cluster("group.min.session.timeout.ms", "6000", int_from(0)).new_if(|_| true)
         .doc("The shortest session timeout that a member of a classic group may ask for."),
+    cluster("group.share.max.assignment.interval.ms", "15000", int_from(0)).new_if(|_| true)
+        .doc("The highest share.assignment.interval.ms that a group may have of its own."),
+    cluster("group.share.max.delivery.count.limit", "10", Int(5, 25)).new_if(|_| true)
+        .doc("The highest share.delivery.count.limit that a group may have of its own."),
+    cluster("group.share.max.heartbeat.interval.ms", "15000", int_from(1)).new_if(|_| true)
+        .doc("The highest share.heartbeat.interval.ms that a group may have of its own."),
+    cluster("group.share.max.partition.max.record.locks", "4000", Int(2000, 10_000)).new_if(|_| true)
+        .doc("The highest share.partition.max.record.locks that a group may have of its own."),
+    cluster("group.share.max.record.lock.duration.ms", "60000", Int(30_000, 3_600_000)).new_if(|_| true)
+        .doc("The highest share.record.lock.duration.ms that a group may have of its own."),
+    cluster("group.share.max.session.timeout.ms", "60000", int_from(1)).new_if(|_| true)
+        .doc("The highest share.session.timeout.ms that a group may have of its own."),
+    cluster("group.share.max.share.sessions", "2000", int_from(1)).per_broker().new_if(|_| true)
+        .doc("How many share sessions a broker keeps. Each Kafka client has one with each leader that it reads from."),
+    cluster("group.share.max.size", "200", Int(1, 1000)).new_if(|_| true)
+        .doc("The most members in a share group."),
     cluster("group.share.max.waiting.records", "4000000", int_from(0)).per_broker().new_if(|_| true)
         .doc("How many delayed and blocked records a broker keeps track of, over all share groups and partitions."),
+    cluster("group.share.min.assignment.interval.ms", "0", int_from(0)).new_if(|_| true)
+        .doc("The lowest share.assignment.interval.ms that a group may have of its own."),
+    cluster("group.share.min.delivery.count.limit", "2", Int(2, 5)).new_if(|_| true)
+        .doc("The lowest share.delivery.count.limit that a group may have of its own."),
+    cluster("group.share.min.heartbeat.interval.ms", "5000", int_from(1)).new_if(|_| true)
+        .doc("The lowest share.heartbeat.interval.ms that a group may have of its own."),
+    cluster("group.share.min.partition.max.record.locks", "100", Int(100, 2000)).new_if(|_| true)
+        .doc("The lowest share.partition.max.record.locks that a group may have of its own."),
+    cluster("group.share.min.record.lock.duration.ms", "15000", Int(1000, 30_000)).new_if(|_| true)
+        .doc("The lowest share.record.lock.duration.ms that a group may have of its own."),
+    cluster("group.share.min.session.timeout.ms", "45000", int_from(1)).new_if(|_| true)
+        .doc("The lowest share.session.timeout.ms that a group may have of its own."),
     cluster("group.share.partition.max.waiting.records", "1000000", Int(100, 1_000_000)).new_if(|_| true)
         .doc("How many delayed and blocked records of one partition a share group reads past."),
     cluster("lanes.fetch.interval.ms", "20", Int(0, 60_000))

@@ -169,3 +169,21 @@ fn stored_configs_of_a_broker_and_a_group_still_load() {
     rebuilt.load(image.version, &image.snapshot().collect::<Vec<_>>()).unwrap();
     assert_eq!(rebuilt, image);
 }
+
+#[test]
+fn a_share_groups_own_configs_stay_within_the_clusters_bounds() {
+    let edit = |image: &Image, set| Scope::Group.edit(image, Values::new(), values(set), &[]);
+    let short_lock = [("share.record.lock.duration.ms", "1000")];
+    let refusal = edit(&cluster(&[]), &short_lock).unwrap_err();
+    assert!(refusal.message().contains("group.share.min.record.lock.duration.ms"), "{refusal}");
+    assert!(edit(&cluster(&[]), &[("errors.deadletterqueue.topic.name", "__dlq")]).is_err());
+    let short_sessions = cluster(&[("group.share.min.session.timeout.ms", "1000")]);
+    assert!(edit(&short_sessions, &[("share.session.timeout.ms", "5000")]).is_err());
+    assert!(edit(&short_sessions, &[("share.session.timeout.ms", "5001")]).is_ok());
+
+    let mut image = cluster(&[("group.share.min.record.lock.duration.ms", "1000")]);
+    image.group_configs.insert("g".into(), edit(&image, &short_lock).unwrap().into());
+    assert_eq!(image.share_config("g").lock_duration_ms, 1000);
+    image.settings = Values::new().into();
+    assert_eq!(image.share_config("g").lock_duration_ms, 15_000);
+}

@@ -77,6 +77,8 @@ impl Edit<'_> {
         let subscriptions_are_known = match self.group.group_type() {
             GroupType::Classic => self.group.has_classic_consumers(),
             GroupType::Consumer => true,
+            // As in Kafka, it must be empty whatever its members read.
+            GroupType::Share => false,
         };
         if !subscriptions_are_known {
             self.require_empty("delete its offsets")?;
@@ -102,6 +104,7 @@ impl Edit<'_> {
             covered.extend(partitions);
         }
         self.forget_offsets(&covered);
+        self.forget_share_partitions(&covered);
         Ok(DeleteOffsetsResponse { deleted: by_topic(&covered, &self.context.image) })
     }
 

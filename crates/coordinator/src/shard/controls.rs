@@ -19,6 +19,10 @@ impl Shard {
                 return Ok(());
             }
             if is_paused {
+                edit.refuse_share_group(
+                    ErrorCode::InconsistentGroupProtocol,
+                    "be paused; stop its members instead",
+                )?;
                 edit.check_steerable("be paused")?;
             }
             edit.change_controls(|controls| controls.is_paused = is_paused);
@@ -142,7 +146,7 @@ impl Edit<'_> {
         let in_use = self.group.topics_in_use(&self.context.image);
         let mut restarts = self.group.controls.restarts.clone();
         restarts.retain(|id, restart| match self.group.active_type() {
-            None => false,
+            Some(GroupType::Share) | None => false,
             Some(GroupType::Classic) => !restart.is_released || in_use.has(id.topic),
             Some(GroupType::Consumer) if self.group.owners.contains_key(id) => !restart.is_released,
             Some(GroupType::Consumer) => {
@@ -158,7 +162,7 @@ impl Edit<'_> {
         match self.group.active_type() {
             Some(GroupType::Consumer) => self.bump_group_epoch(super::rebalance::Trigger::Members, cause),
             Some(GroupType::Classic) => self.group.classic.steering_cause = Some(cause),
-            None => {}
+            Some(GroupType::Share) | None => {}
         }
     }
 }

@@ -17,7 +17,8 @@ use super::group::{Group, Member};
 use super::group_type::GroupType;
 use super::lanes::UNREAD;
 use super::{Shard, unknown_group};
-use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, Time};
+use crate::assignor::simple;
+use crate::model::{CONSUMER_PROTOCOL_TYPE, MemberId, SHARE_PROTOCOL_TYPE, Time};
 
 /// A group's description, but for where it is served and what only leaders know.
 #[derive(Debug)]
@@ -34,6 +35,18 @@ pub(crate) struct Row {
     pub(crate) inspection: Inspection,
     /// How long its offset has stood still, if members should be moving it.
     pub(crate) unmoved_ms: Option<i64>,
+    pub(crate) queue: Option<QueueRow>,
+}
+
+/// What a share group's lag in a partition is worked out from.
+#[derive(Debug)]
+pub(crate) struct QueueRow {
+    /// The group has not come to the records from here on.
+    pub(crate) end_offset: i64,
+    /// How many records before those are unfinished.
+    pub(crate) unfinished: i64,
+    /// Asks for the first of those records, if earlier ones wait on purpose.
+    pub(crate) backlog: Option<Inspection>,
 }
 
 impl Group {
@@ -78,6 +91,7 @@ impl Group {
     fn protocol_type(&self) -> String {
         match self.group_type() {
             GroupType::Consumer => CONSUMER_PROTOCOL_TYPE.to_owned(),
+            GroupType::Share => SHARE_PROTOCOL_TYPE.to_owned(),
             GroupType::Classic => self.classic_state().protocol_type.clone(),
         }
     }
@@ -178,7 +192,8 @@ impl Group {
             let moved_ms =
                 stored.map(|stored| self.unmoved_since_ms.get(&id).copied().unwrap_or(stored.time_ms));
             let unmoved_ms = moved_ms.filter(|_| should_move).map(|moved_ms| now.since(moved_ms));
-            Some(Row { lag, inspection: self.inspection(id, committed_offset.map(Query::Lag)), unmoved_ms })
+            let inspection = self.inspection(id, committed_offset.map(Query::Lag));
+            Some(Row { lag, inspection, unmoved_ms, queue: None })
         };
         let committed = self.offsets.keys().flat_map(|partition| self.assignable_within(*partition));
         let ids: BTreeSet<_> =
@@ -230,8 +245,9 @@ impl Shard {
         let (mut members, assignor) = match group.group_type() {
             GroupType::Consumer => (group.consumer_members(image, now), group.assignor().name()),
             GroupType::Classic => (group.classic_members(now), group.stable_protocol().unwrap_or_default()),
+            GroupType::Share => (group.share_members(image), simple::NAME),
         };
-        let rows = group.rows(&members, image, now);
+        let rows = if group.is_share() { group.share_rows(image) } else { group.rows(&members, image, now) };
         for member in &mut members {
             member.lanes = group.fold_lanes(&mut member.assignment, image);
             group.fold_lanes(&mut member.target_assignment, image);

@@ -32,6 +32,8 @@ pub(super) enum Timer {
     Session(MemberId),
     /// The end of a classic group's wait for joins or for syncs.
     Phase,
+    /// The end of the session of a share group's member.
+    ShareMember(MemberId),
     Expiry,
     /// The next review of the group's lanes.
     Steering,
@@ -117,6 +119,7 @@ impl Edit<'_> {
                     Timer::Member(_) => {}
                     Timer::Session(id) => self.end_session(id),
                     Timer::Phase => self.end_phase(),
+                    Timer::ShareMember(id) => self.remove_share_member(id, "missed its session timeout"),
                     Timer::Expiry => self.expire(),
                     Timer::Steering => self.steer_soon(),
                 }
@@ -196,10 +199,12 @@ impl Edit<'_> {
         topic.is_some_and(|topic| self.context.image.topic_ids.get(topic) == Some(&partition.topic))
     }
 
-    /// When a group that holds nothing goes. One that never had a member goes at `unused_at_ms`.
+    /// When a group that holds nothing goes. One that never had a member goes at `unused_at_ms`. As in Kafka, a share
+    /// group stays until it is deleted.
     fn group_expiry(&self, unused_at_ms: i64) -> Option<i64> {
         let group = &*self.group;
         let is_bare = group.info.is_some()
+            && !group.is_share()
             && group.member_count() == 0
             && group.offsets.is_empty()
             && group.pending.is_empty();

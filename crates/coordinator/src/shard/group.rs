@@ -15,6 +15,7 @@ use super::expiry::Timer;
 use super::group_type::GroupType;
 use super::heartbeats::AWAY;
 use super::lanes::{Plan, SeenCommits, Steering};
+use super::share::Share;
 use crate::assignor::Assignor;
 use crate::model::{Controls, GroupTransaction, MemberAssignment, MemberEpoch, MemberId, StreamId};
 use crate::store::Change;
@@ -27,6 +28,7 @@ pub(super) struct Group {
     /// The members of a consumer group. While there are any, `classic` has none.
     pub(super) members: BTreeMap<MemberId, Member>,
     pub(super) classic: Classic,
+    pub(super) share: Share,
     /// Of stored partitions, and of the partitions of lane topics.
     pub(super) offsets: BTreeMap<PartitionId, StoredOffset>,
     pub(super) layouts: BTreeMap<TopicId, StoredLayout>,
@@ -168,6 +170,7 @@ impl Group {
             Change::Controls(controls) => self.controls = controls.unwrap_or_default(),
             Change::OwnTopic(topic, true) => _ = self.own_topics.insert(topic),
             Change::OwnTopic(topic, false) => _ = self.own_topics.remove(&topic),
+            Change::Share(change) => self.share.apply(change),
         }
     }
 
@@ -237,10 +240,11 @@ impl Group {
             && self.own_topics.is_empty()
             && self.completed_requests.is_empty()
             && self.transactions.is_empty()
+            && self.share.is_empty()
     }
 
     pub(super) fn member_count(&self) -> usize {
-        self.members.len() + self.classic.members.len()
+        self.members.len() + self.classic.members.len() + self.share.member_count()
     }
 
     /// The assignor that most members of a consumer group ask for.
@@ -257,6 +261,7 @@ impl Group {
     pub(super) fn topics_in_use(&self, image: &Image) -> TopicsInUse {
         match self.active_type() {
             Some(GroupType::Classic) => TopicsInUse(self.classic_topics(image)),
+            Some(GroupType::Share) => TopicsInUse((self.member_count() == 0).then(BTreeSet::new)),
             Some(GroupType::Consumer) | None => TopicsInUse(Some(self.subscribed.keys().copied().collect())),
         }
     }
@@ -270,7 +275,7 @@ impl Group {
     }
 }
 
-fn put<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
+pub(super) fn put<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
     match value {
         Some(value) => map.insert(key, value),
         None => map.remove(&key),

@@ -14,13 +14,18 @@ pub(super) enum GroupType {
     Classic,
     /// The coordinator assigns, to KIP-848 members and native members alike.
     Consumer,
+    /// Members share partitions, and acknowledge records one by one (KIP-932).
+    Share,
 }
 
 impl Group {
     /// The type of the group's members, or of its last ones. As in Kafka, a group that never had a member is classic.
     ///
-    /// No record stores the type. A first member is written before the group's own record, so the members decide.
+    /// Only a share group's type is stored. Otherwise a first member is written before the group's own record, so the members decide.
     pub(super) fn group_type(&self) -> GroupType {
+        if self.is_share() {
+            return GroupType::Share;
+        }
         if !self.members.is_empty() {
             return GroupType::Consumer;
         }
@@ -33,9 +38,10 @@ impl Group {
         }
     }
 
-    /// The type that a member must have to join. An empty group has none, and takes the type of its next member.
+    /// The type that a member must have to join. An empty group has none, and takes the type of its next member,
+    /// unless it is a share group.
     pub(super) fn active_type(&self) -> Option<GroupType> {
-        (self.member_count() > 0).then(|| self.group_type())
+        (self.member_count() > 0 || self.is_share()).then(|| self.group_type())
     }
 }
 
@@ -44,6 +50,7 @@ impl fmt::Display for GroupType {
         f.write_str(match self {
             Self::Classic => "classic",
             Self::Consumer => "consumer",
+            Self::Share => "share",
         })
     }
 }
@@ -53,6 +60,7 @@ impl From<GroupType> for v1::GroupType {
         match group_type {
             GroupType::Classic => Self::Classic,
             GroupType::Consumer => Self::Consumer,
+            GroupType::Share => Self::Share,
         }
     }
 }

@@ -23,8 +23,8 @@ use crate::limits::{MAX_ID_BYTES, check_id, invalid};
 use crate::model::{MemberEpoch, MemberId, Origin, Ownership, Time};
 use crate::subscription::Subscription;
 
-const JOIN: i32 = 0;
-const LEAVE: i32 = -1;
+pub(super) const JOIN: i32 = 0;
+pub(super) const LEAVE: i32 = -1;
 /// The epoch of a static member that has left and means to come back.
 pub(super) const AWAY: i32 = -2;
 
@@ -189,6 +189,7 @@ impl Edit<'_> {
     fn heartbeat(&mut self, heartbeat: &Heartbeat) -> Result<HeartbeatConsumerResponse> {
         let id = &heartbeat.id;
         let epoch = MemberEpoch(heartbeat.epoch);
+        self.refuse_share_group(ErrorCode::UnknownGroup, "have a consumer group's members")?;
         if heartbeat.epoch == JOIN {
             self.join_by_heartbeat(heartbeat)?;
         } else {

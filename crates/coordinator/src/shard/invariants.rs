@@ -13,10 +13,15 @@ impl Group {
     /// Panics if `change` would break an invariant. No request can cause that, only a bug.
     pub(super) fn assert_may_apply(&self, change: &Change) {
         match change {
-            Change::Info(Some(info)) => assert!(info.epoch >= self.epoch(), "a group's epoch never falls"),
+            Change::Info(Some(info)) => {
+                assert!(info.epoch >= self.epoch(), "a group's epoch never falls");
+                assert!(self.info.is_none() || info.share == self.is_share(), "a share group stays one");
+            }
+            Change::Share(_) => assert!(self.is_share(), "only a share group has share state"),
             Change::Info(None) => {
                 assert_eq!(self.member_count(), 0, "only an empty group is removed");
                 assert!(self.offsets.is_empty(), "a group is removed after its offsets");
+                assert!(self.share.is_empty(), "a share group is removed after its state");
             }
             Change::Member(_, Some(_)) => self.assert_may_join(GroupType::Consumer),
             Change::ClassicMember(_, Some(_)) => self.assert_may_join(GroupType::Classic),
@@ -26,6 +31,7 @@ impl Group {
             }
             Change::Offset(partition, Some(_)) => {
                 assert!(self.info.is_some(), "an offset belongs to a group that exists");
+                assert!(!self.is_share(), "a share group commits no offsets");
                 assert!(self.baselines.contains_key(&partition.topic), "a topic with offsets has a baseline");
             }
             Change::Layout(topic, Some(_)) => assert!(

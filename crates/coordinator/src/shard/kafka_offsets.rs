@@ -41,7 +41,7 @@ impl Shard {
         if !id.is_empty() || member_epoch >= 0 {
             self.edit(&group, now, |edit| {
                 let (_, member) = match edit.group.group_type() {
-                    GroupType::Classic => return Ok(()),
+                    GroupType::Classic | GroupType::Share => return Ok(()),
                     GroupType::Consumer => edit.kafka_member(&id)?,
                 };
                 if member_epoch == member.epoch() {
@@ -82,6 +82,7 @@ impl Shard {
     ) -> Result<DeleteKafkaOffsetsResponse> {
         check_write(&request.group, request.topics.iter().map(|topic| topic.partitions.len()).sum(), 0)?;
         self.edit(&request.group, now, |edit| {
+            edit.refuse_share_group(ErrorCode::UnknownGroup, "have committed offsets")?;
             let in_use = edit.check_offset_deletion()?;
             let mut response = DeleteKafkaOffsetsResponse::default();
             let mut covered = Vec::new();
@@ -179,6 +180,7 @@ impl Edit<'_> {
         generation: i32,
         knows_epochs: bool,
     ) -> Result<Committer> {
+        self.refuse_share_group(ErrorCode::UnknownGroup, "commit offsets")?;
         if generation < 0 && self.group.member_count() == 0 {
             return Ok(Committer::Outsider);
         }
@@ -194,7 +196,7 @@ impl Edit<'_> {
             GroupType::Classic => {
                 return self.admit_classic_commit(who, generation).map(|id| self.classic_committer(id));
             }
-            GroupType::Consumer => self.kafka_member(&who.member_id)?,
+            GroupType::Consumer | GroupType::Share => self.kafka_member(&who.member_id)?,
         };
         if !knows_epochs {
             let message = format!("member {id} of a consumer group must commit with its member epoch");

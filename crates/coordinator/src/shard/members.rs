@@ -138,6 +138,10 @@ impl Edit<'_> {
     pub(super) fn check_consumer_may_join(&self) -> Result<()> {
         match self.group.active_type() {
             Some(GroupType::Consumer) | None => Ok(()),
+            Some(GroupType::Share) => self.refuse_share_group(
+                ErrorCode::InconsistentGroupProtocol,
+                "have a consumer group's members; use another group",
+            ),
             Some(GroupType::Classic) => {
                 let message = format!(
                     "group {:?} has members that use Kafka's classic protocol; stop them first, or use another group",

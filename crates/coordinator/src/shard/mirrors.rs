@@ -7,7 +7,7 @@ use anabranch_api::internal::{
     ExportOffsetsRequest, ImportOffsetsRequest, ImportOffsetsResponse, StoredOffset,
 };
 use anabranch_api::v1::CommittedOffset;
-use anabranch_api::{Result, TopicId};
+use anabranch_api::{ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
 use anabranch_record::Lanes;
 
@@ -38,6 +38,10 @@ impl Shard {
         check_write(&request.group, request.offsets.len(), metadata_bytes)?;
         self.check_room(&request.group)?;
         self.edit(&request.group.clone(), now, |edit| {
+            edit.refuse_share_group(
+                ErrorCode::InconsistentGroupProtocol,
+                "take the offsets of the source's group",
+            )?;
             let topics_ahead_at_source = edit.own_topics_behind(&request.offsets);
             edit.import_offsets(request)?;
             let image = &edit.context.image;
@@ -57,6 +61,7 @@ impl Shard {
     ) -> Result<(Vec<CommittedOffset>, Vec<Survey>)> {
         self.edit(&request.group, now, |edit| {
             edit.group.info.as_ref().ok_or_else(|| unknown_group(edit.name))?;
+            edit.refuse_share_group(ErrorCode::InconsistentGroupProtocol, "return to a mirror's source")?;
             edit.require_empty("return it to the source")?;
             let image = edit.context.image.clone();
             let mut offsets = Vec::new();

@@ -5,8 +5,9 @@
 //! committed. If one is not, the whole state is dropped and replayed.
 //!
 //! A group's live members are of one [`GroupType`]. In a consumer group the coordinator assigns (`rebalance`), to
-//! native members (`members`) and to KIP-848 members (`heartbeats`). `classic` is the other type. Offsets serve both,
-//! and those of open transactions wait in `pending`. So do `lanes`, and the `controls` of an operator.
+//! native members (`members`) and to KIP-848 members (`heartbeats`). `classic` is the second type. Offsets serve both,
+//! and those of open transactions wait in `pending`. So do `lanes`, and the `controls` of an operator. The third type,
+//! `share`, has none of those.
 
 mod added_partitions;
 mod admin;
@@ -26,6 +27,7 @@ mod offsets;
 mod pending;
 mod rebalance;
 mod reset;
+mod share;
 #[cfg(test)]
 pub(crate) mod tests;
 mod topics;
@@ -38,7 +40,7 @@ use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::{Image, PartitionId};
 
 pub(crate) use self::classic::{Answer, ClassicJoiner};
-pub(crate) use self::describe::{Description, by_topic};
+pub(crate) use self::describe::{Description, QueueRow, by_topic};
 use self::expiry::Timer;
 use self::group::Group;
 use self::group_type::GroupType;
@@ -140,7 +142,7 @@ impl Edit<'_> {
             matches!(change, Change::Offset(_, Some(_)) | Change::LaneOffset(..) | Change::LastCommit(..));
         let is_plain_transaction =
             matches!(change, Change::Transaction(..)) && !self.group.steering.withholds_a_topic();
-        if !is_commit && !is_plain_transaction {
+        if !is_commit && !is_plain_transaction && !self.group.is_share() {
             self.steer_soon();
         }
         self.group.apply(change);
@@ -148,6 +150,9 @@ impl Edit<'_> {
 
     /// Removes a group that has neither members nor offsets.
     fn remove_group(&mut self) {
+        for topic in self.group.share.topics().collect::<Vec<_>>() {
+            self.forget_share_topic(topic);
+        }
         for topic in self.group.layouts.keys().copied().collect::<Vec<_>>() {
             self.write(Change::Layout(topic, None));
         }

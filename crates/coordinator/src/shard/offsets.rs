@@ -132,6 +132,7 @@ impl Edit<'_> {
         epoch: MemberEpoch,
         sequence: u64,
     ) -> Result<Option<MemberId>> {
+        self.refuse_share_group(ErrorCode::InconsistentGroupProtocol, "commit offsets")?;
         if id.is_empty() {
             return self.require_empty("commit from outside it").map(|()| None);
         }

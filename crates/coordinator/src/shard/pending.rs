@@ -126,6 +126,7 @@ impl Edit<'_> {
     fn admit_kafka_transaction(&mut self, commit: &CommitKafkaOffsetsRequest) -> Result<Committer> {
         let who = commit.member.clone().unwrap_or_default();
         let generation = commit.generation;
+        self.refuse_share_group(ErrorCode::UnknownGroup, "commit offsets")?;
         // Producers from before KIP-447 name no member, and are fenced by their transactional id alone.
         let is_anonymous = who.member_id.is_empty() && who.instance_id.is_empty();
         if generation < 0 && self.group.member_count() == 0 {
@@ -142,7 +143,7 @@ impl Edit<'_> {
             GroupType::Classic => {
                 return self.identify_in(&who, generation).map(|id| self.classic_committer(id));
             }
-            GroupType::Consumer => self.kafka_member(&who.member_id)?,
+            GroupType::Consumer | GroupType::Share => self.kafka_member(&who.member_id)?,
         };
         if generation > member.epoch() {
             return Err(stale(member.stale_epoch(id, generation)));

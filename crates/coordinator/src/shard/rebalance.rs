@@ -56,8 +56,13 @@ impl Edit<'_> {
     pub(super) fn bump_group_epoch(&mut self, trigger: Trigger, cause: String) {
         let epoch = self.group.epoch().saturating_add(1);
         tracing::info!(group = %self.name, epoch, "rebalancing: {cause}");
-        let info =
-            StoredGroup { epoch, rebalance_cause: cause, rebalance_time_ms: self.now.wall_ms, classic: None };
+        let info = StoredGroup {
+            epoch,
+            rebalance_cause: cause,
+            rebalance_time_ms: self.now.wall_ms,
+            classic: None,
+            share: false,
+        };
         self.write(Change::Info(Some(info)));
         self.update_subscribed_topics(trigger);
     }

@@ -79,9 +79,15 @@ impl Edit<'_> {
         Ok(completed.map(|completed| reset_response(&self.context.image, &completed.moves)))
     }
 
+    fn resets_share_group(&self, request: &ResetOffsetsRequest) -> bool {
+        request.share || self.group.is_share()
+    }
+
     fn reset_targets(&self, request: &ResetOffsetsRequest) -> Result<Targets> {
         let is_live = self.group.member_count() > 0 && !request.dry_run;
-        if is_live {
+        if self.resets_share_group(request) {
+            self.check_share_reset(request)?;
+        } else if is_live {
             self.check_steerable("be reset while it runs")?;
         }
         let mut targets = Targets::default();
@@ -122,14 +128,16 @@ impl Edit<'_> {
     fn all_indexes(&self, target: &Target) -> Result<Vec<PartitionId>> {
         let image = &self.context.image;
         let unread = self.group.unread_added_partitions(image);
-        let known: Vec<_> = self.group.offsets.keys().copied().chain(unread).collect();
+        let share = &self.group.share;
+        let begun = share.partitions(image).filter(|id| share.start_offset(*id).is_some());
+        let known: Vec<_> = self.group.offsets.keys().copied().chain(unread).chain(begun).collect();
         for id in &known {
             self.group.check_index(&image.topics[&id.topic], id.index)?;
         }
         if !matches!(target, Target::Spec(_) | Target::Offset(_)) {
             return Ok(known);
         }
-        let mut topics = BTreeSet::from_iter(known.iter().map(|id| id.topic));
+        let mut topics = BTreeSet::from_iter(known.iter().map(|id| id.topic).chain(share.topics()));
         let mut subscribed = BTreeSet::new();
         self.group.for_each_reader(image, |_, topic| subscribed.extend([topic]));
         // A group reads a topic's records through one view, which is the one that has its offsets.
@@ -246,10 +254,14 @@ impl Edit<'_> {
             response.repeated_records_estimated = repeats.iter().any(|count| count.estimated);
         }
         if !request.dry_run {
-            moves.iter().try_for_each(|moved| self.check_not_pending(moved))?;
-            targets.carries.iter().for_each(|carry| self.remove_offsets_of(carry.from));
-            self.make_moves(&moves);
-            self.drop_idle_baselines();
+            if self.resets_share_group(request) {
+                self.make_share_moves(&moves);
+            } else {
+                moves.iter().try_for_each(|moved| self.check_not_pending(moved))?;
+                targets.carries.iter().for_each(|carry| self.remove_offsets_of(carry.from));
+                self.make_moves(&moves);
+                self.drop_idle_baselines();
+            }
             self.remember_request(&request.request_id, stored_moves);
         }
         Ok(response)
@@ -265,6 +277,7 @@ impl Edit<'_> {
         let topic = &self.context.image.topics[&id.topic];
         let committed =
             self.group.folded_offset(topic, id.index).as_ref().and_then(super::lanes::position_of);
+        let committed = committed.or_else(|| self.group.share.start_offset(id));
         let slice = self
             .group
             .wide_layout(id.topic)
@@ -368,6 +381,15 @@ impl Edit<'_> {
         let moved: Vec<_> = restarts.iter().map(|(id, _)| *id).collect();
         self.restart(restarts);
         self.discard_pending_offsets(&moved);
+    }
+
+    fn make_share_moves(&mut self, moves: &[Move]) {
+        self.create_share_group();
+        // A group that is asked to stay where it is keeps what it has acknowledged further on.
+        let stays = |moved: &&Move| moved.keeps_progress && moved.old_offset == Some(moved.new_offset);
+        for moved in moves.iter().filter(|moved| !stays(moved)) {
+            self.restart_share_partition(moved.id, Some(moved.new_offset));
+        }
     }
 
     /// A step forward keeps these, or the redrive would repeat the letters that it has sent past its offset.

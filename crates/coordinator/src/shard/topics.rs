@@ -143,6 +143,9 @@ impl Edit<'_> {
                 });
                 last = concerned.then_some((event, topic)).or(last);
             }
+            if self.group.share.subscribes_to(&topic.name) {
+                last = Some((event, topic));
+            }
             if event == Event::Deleted {
                 // A member may still be letting go of a topic that nobody subscribes to any more.
                 let is_held = self.group.owners.range(PartitionId::all_of(topic.id)).next().is_some();
@@ -156,7 +159,12 @@ impl Edit<'_> {
                 Event::Grown => format!("grew to {} partitions", topic.partition_count()),
                 Event::Deleted => "was deleted".to_owned(),
             };
-            self.rebalance(Trigger::Topics, format!("topic {} {happened}", topic.name));
+            let cause = format!("topic {} {happened}", topic.name);
+            if self.group.is_share() {
+                self.rebalance_share(Trigger::Topics, cause);
+            } else {
+                self.rebalance(Trigger::Topics, cause);
+            }
         }
         if events.iter().any(|(_, topic)| self.group.baselines.contains_key(&topic.id)) {
             self.steer();
@@ -199,9 +207,10 @@ impl Edit<'_> {
             .chain(self.group.baselines.keys())
             .chain(&self.group.own_topics)
             .chain(self.group.layouts.keys());
-        let gone: BTreeSet<_> =
-            known.filter(|id| !self.context.image.topics.contains_key(*id)).copied().collect();
+        let known = known.copied().chain(self.group.share.topics());
+        let gone: BTreeSet<_> = known.filter(|id| !self.context.image.topics.contains_key(id)).collect();
         gone.into_iter().for_each(|topic| self.forget_topic(topic));
+        self.resume_share();
         self.remove_stray_lane_offsets();
         self.update_subscribed_topics(Trigger::Topics);
         let is_steered = self.review();
@@ -220,6 +229,7 @@ impl Edit<'_> {
 
     fn forget_topic(&mut self, topic: TopicId) {
         self.remove_offsets_of(topic);
+        self.forget_share_topic(topic);
         self.disown(topic);
         self.group.plans.remove(&topic);
         if self.group.baselines.contains_key(&topic) {

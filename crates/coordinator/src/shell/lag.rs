@@ -9,7 +9,7 @@ use anabranch_server::now_ms;
 use super::Coordinator;
 use super::groups::ShardHandle;
 use crate::model::PartitionOffsets;
-use crate::shard::Description;
+use crate::shard::{Description, QueueRow};
 
 /// Kafka's default session timeout, and longer than the usual intervals between commits.
 const STUCK_AFTER_MS: i64 = 45_000;
@@ -31,11 +31,18 @@ impl Coordinator {
         &self,
         Description { mut response, rows }: Description,
     ) -> DescribeGroupResponse {
-        let answers = self.brokers().inspect(rows.iter().map(|row| row.inspection.clone()).collect()).await;
+        let backlogs = rows.iter().filter_map(|row| row.queue.as_ref()?.backlog.clone());
+        let asked = rows.iter().map(|row| row.inspection.clone()).chain(backlogs);
+        let mut answers = self.brokers().inspect(asked.collect()).await;
+        let mut backlogs = answers.split_off(rows.len()).into_iter();
         let now_ms = now_ms();
         for (row, answer) in rows.into_iter().zip(answers) {
             let mut lag = row.lag;
             fill_lag(&mut lag, answer, now_ms);
+            if let Some(queue) = &row.queue {
+                let backlog = queue.backlog.as_ref().and_then(|_| backlogs.next());
+                fill_queue(&mut lag, queue, backlog, now_ms);
+            }
             // If the record's timestamp does not say how long it has waited, the samples of its topic stand in.
             let sampled_ms = || {
                 lag.lag_records.filter(|records| *records > 0)?;
@@ -77,13 +84,41 @@ fn fill_lag(row: &mut PartitionLag, answer: Result<PartitionOffsets>, now_ms: i6
     row.lag = Some(end.saturating_sub(*committed).max(0));
     row.lag_records = Some(count.map_or((end - start.max(*committed)).max(0), |count| count.records));
     row.lag_records_estimated = count.is_some_and(|count| count.estimated);
-    row.lag_ms = match found.filter(|_| row.lag_records != Some(0)) {
+    row.lag_ms = age_ms(found.filter(|_| row.lag_records != Some(0)), now_ms);
+}
+
+/// Corrects a share group's row, whose finished records need not be consecutive.
+fn fill_queue(
+    row: &mut PartitionLag,
+    stored: &QueueRow,
+    backlog: Option<Result<PartitionOffsets>>,
+    now_ms: i64,
+) {
+    let (Some(start), Some(end), Some(queue)) = (row.log_start_offset, row.log_end_offset, &mut row.queue)
+    else {
+        return;
+    };
+    // Retention may have deleted records since the leader last stored its count.
+    let unfinished = stored.unfinished.min(stored.end_offset.saturating_sub(start)).max(0);
+    let lag = unfinished + (end - stored.end_offset.max(start)).max(0);
+    row.lag = Some(lag);
+    row.lag_records = Some(lag);
+    queue.waiting = Some((lag - queue.in_flight).max(0));
+    queue.backlog_ms = match backlog {
+        Some(answer) => answer.ok().and_then(|answer| age_ms(answer.found, now_ms)),
+        None => row.lag_ms,
+    };
+}
+
+/// The age of a record, given its offset and timestamp. It is 0 if there is no record.
+fn age_ms(record: Option<(i64, i64)>, now_ms: i64) -> Option<i64> {
+    match record {
         // A record with no timestamp, or one in the future, has no age.
         Some((_, timestamp_ms)) => (0..=now_ms.saturating_add(MAX_CLOCK_SKEW_MS))
             .contains(&timestamp_ms)
             .then(|| now_ms.saturating_sub(timestamp_ms).max(0)),
         None => Some(0),
-    };
+    }
 }
 
 /// One row for the lanes of a stored partition, of which there is at least one.

@@ -35,6 +35,7 @@ impl Coordinator {
         let collect_one = async |name: String| {
             let Some(group) = self.observe_group(&shard, name).await else { return };
             collect_group(scrape, &group);
+            collect_queues(scrape, &group);
             self.collect_retention(scrape, &group).await;
         };
         stream::iter(groups).for_each_concurrent(GROUPS_AT_ONCE, |summary| collect_one(summary.group)).await;
@@ -128,6 +129,51 @@ fn collect_group(scrape: &Scrape, group: &DescribeGroupResponse) {
             (&seconds, row.lag_ms, 1000.0),
         ] {
             value.into_iter().for_each(|value| series.set(labels, value as f64 / per_unit));
+        }
+    }
+}
+
+fn collect_queues(scrape: &Scrape, group: &DescribeGroupResponse) {
+    let mut queues = group.partitions.iter().filter_map(|row| Some((row, row.queue.as_ref()?))).peekable();
+    if queues.peek().is_none() {
+        return;
+    }
+    let waiting = scrape.gauge("queue_waiting_records", "Unfinished records whose lock no member holds");
+    let in_flight = scrape.gauge("queue_in_flight_records", "Records whose lock a member holds");
+    let delayed = scrape.gauge("queue_delayed_records", "Records that wait for their time or their backoff");
+    let blocked =
+        scrape.gauge("queue_blocked_records", "Records that wait for an earlier record of their key");
+    let pending = scrape.gauge("queue_pending_dead_letters", "Records that wait to be dead-lettered");
+    let failing = scrape.gauge("queue_dead_letters_failing", "1 while dead letters cannot be written");
+    let full = scrape.gauge("queue_full", "1 while the leader holds as many waiting records as it may");
+    let backlog =
+        scrape.gauge("queue_backlog_seconds", "The lag in seconds, without records that wait on purpose");
+    let retried =
+        scrape.counter("queue_retried_records", "Deliveries of a record that had been delivered before");
+    let dead_lettered =
+        scrape.counter("queue_dead_lettered_records", "Records written to the dead-letter topic");
+    let discarded =
+        scrape.counter("queue_discarded_records", "Records given up on, with no dead-letter topic");
+    let expired =
+        scrape.counter("queue_expired_records", "Records deleted from the log before they were finished");
+    for (row, queue) in queues {
+        let labels: Labels<'_> =
+            &[("group", &group.group), ("topic", &row.topic), ("partition", &row.partition)];
+        queue.waiting.into_iter().for_each(|count| waiting.set(labels, count as f64));
+        queue.backlog_ms.into_iter().for_each(|age_ms| backlog.set(labels, age_ms as f64 / 1000.0));
+        for (series, value) in [
+            (&in_flight, queue.in_flight),
+            (&delayed, queue.delayed),
+            (&blocked, queue.blocked),
+            (&pending, queue.dead_letters_pending),
+            (&failing, i64::from(!queue.dead_letter_error.is_empty())),
+            (&full, i64::from(queue.is_full)),
+            (&retried, queue.retried),
+            (&dead_lettered, queue.dead_lettered),
+            (&discarded, queue.discarded),
+            (&expired, queue.expired),
+        ] {
+            series.set(labels, value as f64);
         }
     }
 }

@@ -13,6 +13,7 @@ mod metrics;
 mod metrics_guard;
 mod mirrors;
 mod rpc;
+mod share_rpc;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,8 @@ use std::time::Duration;
 
 use anabranch_api::internal::coordinator_service_server::CoordinatorServiceServer;
 use anabranch_api::internal::kafka_group_service_server::KafkaGroupServiceServer;
+use anabranch_api::internal::share_group_service_server::ShareGroupServiceServer;
+use anabranch_api::internal::share_state_service_server::ShareStateServiceServer;
 use anabranch_api::internal::transaction_coordinator_service_server::TransactionCoordinatorServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
@@ -191,6 +194,8 @@ impl Supervisor {
         Routes::new(sized!(GroupServiceServer::new(self.coordinator.clone())))
             .add_service(sized!(CoordinatorServiceServer::new(self.coordinator.clone())))
             .add_service(sized!(KafkaGroupServiceServer::new(self.coordinator.clone())))
+            .add_service(sized!(ShareGroupServiceServer::new(self.coordinator.clone())))
+            .add_service(sized!(ShareStateServiceServer::new(self.coordinator.clone())))
             .add_service(sized!(TransactionCoordinatorServiceServer::new(self.coordinator.clone())))
     }
 

@@ -1,6 +1,6 @@
 //! The stored format: a format's bytes never change, and a newer format is refused.
 
-use anabranch_api::internal::{ClassicPhase, ClassicProtocol, StoredClassic, StoredMove};
+use anabranch_api::internal::{ClassicPhase, ClassicProtocol, ShareSummary, StoredClassic, StoredMove};
 
 use super::*;
 
@@ -59,6 +59,7 @@ fn sample() -> Vec<Change> {
             rebalance_cause: "why".into(),
             rebalance_time_ms: 9,
             classic: None,
+            share: false,
         })),
         Change::Member("m".into(), Some(member)),
         Change::Assignment("m".into(), Some(assignment)),
@@ -97,6 +98,44 @@ fn sample_of_format_2() -> Vec<Change> {
     ]
 }
 
+fn sample_of_a_share_group() -> Vec<Change> {
+    let partition = PartitionId::new(TopicId([7; 16]), 2);
+    let member = StoredMember {
+        client_id: "c".into(),
+        host: "h".into(),
+        topics: vec!["t".into()],
+        rack: "k".into(),
+        ..StoredMember::default()
+    };
+    let assignment = MemberAssignment { epoch: MemberEpoch(4), target: vec![partition], owned: [].into() };
+    let summary = ShareSummary {
+        start_offset: 1,
+        end_offset: 2,
+        end_epoch: Some(3),
+        unfinished: 4,
+        in_flight: 5,
+        delayed: 6,
+        blocked: 7,
+        dead_letters_pending: 8,
+        is_full: true,
+        dead_letter_error: "e".into(),
+        retried: 11,
+        dead_lettered: 12,
+        discarded: 13,
+        expired: 14,
+    };
+    let state = StoredShareState { summary: Some(summary), writer_id: 9, leader_epoch: 3, sequence: 6 };
+    vec![
+        Change::Info(Some(StoredGroup { epoch: 4, share: true, ..StoredGroup::default() })),
+        Change::Share(ShareChange::Member("m".into(), Some(member))),
+        Change::Share(ShareChange::Assignment("m".into(), Some(assignment))),
+        Change::Share(ShareChange::Baseline(partition.topic, Some(0))),
+        Change::Share(ShareChange::State(partition, Some(state))),
+        Change::Share(ShareChange::Chunk(partition, 5, Some("x".into()))),
+        Change::Share(ShareChange::Chunk(partition, 5, None)),
+    ]
+}
+
 fn hex_line(record: &Record) -> String {
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
     format!("{} {}\n", hex(&record.key), record.value.as_deref().map_or("-".into(), hex))
@@ -115,7 +154,7 @@ fn hex_lines(changes: Vec<Change>) -> String {
 #[test]
 fn each_format_is_written_and_read_as_it_always_was() {
     assert_eq!(hex_line(&Record::claim()) + &hex_lines(sample()), FORMAT_1);
-    assert_eq!(hex_lines(sample_of_format_2()), FORMAT_2);
+    assert_eq!(hex_lines(sample_of_format_2()) + &hex_lines(sample_of_a_share_group()), FORMAT_2);
 }
 
 #[test]

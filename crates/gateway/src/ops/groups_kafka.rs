@@ -115,6 +115,11 @@ impl Gateway {
         request: DescribeConsumerRequest,
     ) -> Result<DescribeConsumerResponse> {
         let mut response = forward!(self, ask_coordinator, describe_consumer, Describe, caller, request)?;
+        self.hide_members_topics(caller, &mut response);
+        Ok(response)
+    }
+
+    pub(super) fn hide_members_topics(&self, caller: &Caller, response: &mut DescribeConsumerResponse) {
         for member in &mut response.members {
             let mut reads_hidden = false;
             for held in member.assignment.iter_mut().chain(&mut member.target_assignment) {
@@ -122,7 +127,6 @@ impl Gateway {
             }
             self.hide_in_subscription(caller, &mut member.subscription, reads_hidden);
         }
-        Ok(response)
     }
 
     pub async fn commit_kafka_offsets(

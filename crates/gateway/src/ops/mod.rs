@@ -12,6 +12,7 @@ mod group_members;
 mod group_offsets;
 mod groups;
 mod groups_kafka;
+mod groups_share;
 mod handovers;
 mod hidden_names;
 mod local_partitions;

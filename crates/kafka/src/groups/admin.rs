@@ -82,6 +82,7 @@ fn type_name(kind: GroupType) -> &'static str {
     match kind {
         GroupType::Consumer => "consumer",
         GroupType::Classic => "classic",
+        GroupType::Share => "share",
         GroupType::Unspecified => "unknown",
     }
 }

@@ -254,6 +254,7 @@ fn type_name(kind: GroupType) -> &'static str {
     match kind {
         GroupType::Consumer => "Consumer",
         GroupType::Classic => "Classic",
+        GroupType::Share => "Share",
         _ => "Unknown",
     }
 }

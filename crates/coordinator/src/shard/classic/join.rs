@@ -148,7 +148,11 @@ impl Edit<'_> {
         let classic_state = self.group.classic_state();
         let name = self.name;
         let has_other_type = self.group.active_type().is_some_and(|active| active != GroupType::Classic);
-        let fault = if has_other_type {
+        let fault = if self.group.is_share() {
+            format!(
+                "group {name:?} is a share group, which a classic member cannot join; use another group id"
+            )
+        } else if has_other_type {
             format!(
                 "group {name:?} has members that the coordinator assigns to, and a classic member cannot join \
                  them; set group.protocol=consumer, or stop them first"

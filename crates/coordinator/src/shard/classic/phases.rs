@@ -45,6 +45,7 @@ impl Edit<'_> {
         let epoch = self.group.epoch();
         tracing::info!(group = %self.name, generation = epoch, "rebalancing: {cause}");
         self.write(Change::Info(Some(StoredGroup {
+            share: false,
             epoch,
             rebalance_cause: cause,
             rebalance_time_ms: self.now.wall_ms,

@@ -3,7 +3,7 @@
 use anabranch_api::internal::{
     ClassicPhase, HeartbeatClassicRequest, LeaveClassicRequest, LeaveClassicResponse, MemberIdentity,
 };
-use anabranch_api::{Error, Result};
+use anabranch_api::{Error, ErrorCode, Result};
 
 use crate::limits::{MAX_MEMBERS_PER_GROUP, invalid};
 use crate::model::{MemberId, Time};
@@ -32,6 +32,9 @@ impl Shard {
         self.edit(&request.group, now, |edit| {
             match edit.group.active_type() {
                 Some(GroupType::Consumer) => return Ok(edit.remove_members(&request.members)),
+                Some(GroupType::Share) => {
+                    edit.refuse_share_group(ErrorCode::MemberFenced, "have members removed")?
+                }
                 Some(GroupType::Classic) | None => {}
             }
             let mut response = LeaveClassicResponse::default();

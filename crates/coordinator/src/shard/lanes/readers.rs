@@ -127,6 +127,9 @@ impl Group {
     }
 
     pub(in crate::shard) fn reason_against_lanes(&self) -> Option<&'static str> {
+        if self.is_share() {
+            return Some("it is a share group, which keeps each key in order with share.order=key");
+        }
         let classic = self.classic.members.values().map(|member| &member.client_id);
         let mut client_ids = self.members.values().map(|member| &member.profile.client_id).chain(classic);
         let is_sink = client_ids.any(|client_id| client_id.starts_with(SINK_TASK_PREFIX));

@@ -31,7 +31,7 @@ impl Edit<'_> {
         match self.group.active_type() {
             Some(GroupType::Classic) => self.steer_classic(),
             Some(GroupType::Consumer) if has_changed => self.assign_as_steered(),
-            Some(GroupType::Consumer) | None => {}
+            Some(GroupType::Consumer | GroupType::Share) | None => {}
         }
     }
 

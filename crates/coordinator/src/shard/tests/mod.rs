@@ -10,6 +10,9 @@ mod members;
 mod offsets;
 mod pending;
 mod racks;
+mod share;
+mod share_histories;
+mod share_state;
 
 use anabranch_api::TopicId;
 use anabranch_api::v1::join_group_request::{Acknowledgement, Heartbeat, Join, Leave, Request};
@@ -92,7 +95,8 @@ fn durable(groups: &BTreeMap<GroupName, Group>) -> String {
                 subscribers_by_subscription,
                 classic,
                 &g.transactions,
-                &g.pending
+                &g.pending,
+                &g.share
             )
         )
     };

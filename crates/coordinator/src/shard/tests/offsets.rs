@@ -17,7 +17,8 @@ fn whole(topic: &str) -> TopicPartitions {
 /// Resets topic `t`, whose partitions run from 10 to 50, and returns the first new offset.
 pub(super) fn reset(rig: &mut Rig, target: Target, dry_run: bool, id: &str) -> Result<i64, ErrorCode> {
     let resets = vec![OffsetReset { partitions: Some(whole("t")), target: Some(target) }];
-    let request = ResetOffsetsRequest { group: GROUP.into(), resets, dry_run, request_id: id.into() };
+    let request =
+        ResetOffsetsRequest { share: false, group: GROUP.into(), resets, dry_run, request_id: id.into() };
     let response = rig.with(|shard, now| match shard.plan_reset(&request, now)? {
         ResetPlan::Done(response) => Ok(response),
         ResetPlan::Inspect(needed) => {
