@@ -116,9 +116,10 @@ fn explain(
     find_records: impl FnOnce() -> Vec<RecordError>,
 ) -> Refusal {
     let record_errors = match error {
-        BatchError::MissingKey { .. } | BatchError::BadTimestamp { .. } | BatchError::BadValue { .. } => {
-            find_records()
-        }
+        BatchError::MissingKey { .. }
+        | BatchError::BadDelay { .. }
+        | BatchError::BadTimestamp { .. }
+        | BatchError::BadValue { .. } => find_records(),
         _ => Vec::new(),
     };
     let error = match (error, record_errors.first()) {

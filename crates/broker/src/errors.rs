@@ -7,9 +7,10 @@ use anabranch_record::{BatchError, MAX_BATCH_BYTES};
 pub(crate) fn from_batch(error: BatchError) -> Error {
     let (code, remedy) = match error {
         BatchError::Corrupt(_) | BatchError::UnsupportedMagic(_) => (ErrorCode::CorruptBatch, ""),
-        BatchError::Invalid(_) | BatchError::MissingKey { .. } | BatchError::BadValue { .. } => {
-            (ErrorCode::InvalidRecord, "")
-        }
+        BatchError::Invalid(_)
+        | BatchError::MissingKey { .. }
+        | BatchError::BadDelay { .. }
+        | BatchError::BadValue { .. } => (ErrorCode::InvalidRecord, ""),
         BatchError::TooLarge { limit: MAX_BATCH_BYTES, .. }
         | BatchError::TooLargeRecompressed { limit: MAX_BATCH_BYTES, .. } => {
             (ErrorCode::RecordTooLarge, "; no batch may be larger, whatever max.message.bytes says")

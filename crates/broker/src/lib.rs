@@ -33,6 +33,7 @@ pub mod remote;
 mod replicas;
 mod replication;
 mod rpc;
+pub mod share;
 mod space;
 mod threads;
 mod transactions;

@@ -23,6 +23,10 @@ impl Watchers {
         self.0.insert(key, inbox.clone());
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn remove(&mut self, key: WatchKey) {
         self.0.remove(&key);
     }

@@ -1,7 +1,7 @@
 //! What clients may ask, in the broker's process. Every check on a caller is here, once, below both protocols.
 //!
 //! - [`admission`] decides who may connect, who they are, and how much memory they may hold.
-//! - [`produce`] and [`fetch`] are the sessions through which every record passes.
+//! - [`produce`], [`fetch`] and [`share`] are the sessions through which every record passes.
 //! - `ops` has each other operation, served here or forwarded to the service that owns it.
 //! - `grpc` is the public gRPC API over those, and [`ClientPort`] serves it beside Kafka's protocol.
 
@@ -16,6 +16,7 @@ mod partition_check;
 pub mod produce;
 mod quota;
 mod recent_clients;
+pub mod share;
 
 pub use self::client_port::{ClientPort, LoggedIn, OtherConnection, OtherProtocol};
 pub use self::grpc::routes;

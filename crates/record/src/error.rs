@@ -23,6 +23,8 @@ pub enum BatchError {
     MissingKey { index: i32 },
     #[error("record {index} of the batch has timestamp {timestamp}, outside the allowed {min} to {max}")]
     BadTimestamp { index: i32, timestamp: i64, min: i64, max: i64 },
+    #[error("record {index} of the batch is refused: {}", RecordFault::BadDelay)]
+    BadDelay { index: i32 },
     /// A [`ValueRule`](crate::ValueRule) refused it.
     #[error("record {index} of the batch is refused")]
     BadValue { index: i32 },
@@ -43,6 +45,8 @@ pub enum RecordFault {
     MissingKey,
     #[error("the record's timestamp is outside the range that the topic allows")]
     BadTimestamp,
+    #[error("the header anabranch.deliver-at must hold milliseconds since 1970, as decimal text")]
+    BadDelay,
     #[error("{0}")]
     BadValue(String),
 }

@@ -213,6 +213,11 @@ impl<'a> RawRecord<'a> {
         Some(Self { timestamp_delta, offset_delta, key, value, encoded_headers: fields })
     }
 
+    #[inline(always)]
+    pub(crate) fn may_have_headers(&self) -> bool {
+        self.encoded_headers.len() > 1
+    }
+
     #[inline]
     pub(crate) fn headers(&self) -> Headers<'a> {
         Headers::new(self.encoded_headers)

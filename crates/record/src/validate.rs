@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use crate::budget::Reservation;
 use crate::builder::unsealed;
+use crate::delay::has_unreadable_delay;
 use crate::records::{BAD_FRAMING, RawRecord};
 use crate::{
     Batch, BatchBuilder, BatchError, BatchHeader, Compression, HEADER_LEN, Headers, Offset, ProducerId,
@@ -261,6 +262,7 @@ fn check_records(
     let mut summary = Summary { max_timestamp: i64::MIN, is_consecutive: true };
     let mut bad_timestamp = None;
     let mut missing_key = None;
+    let mut bad_delay = None;
     let mut bad_value = None;
     let mut passing_prefix: Option<[u8; 5]> = None;
     for index in 0..header.record_count {
@@ -280,6 +282,7 @@ fn check_records(
             Some(RecordFault::MissingKey) => {
                 missing_key = missing_key.or(Some(BatchError::MissingKey { index }))
             }
+            Some(RecordFault::BadDelay) => bad_delay = bad_delay.or(Some(BatchError::BadDelay { index })),
             Some(RecordFault::BadTimestamp) => {
                 let Limits { min_timestamp: min, max_timestamp: max, .. } = *limits;
                 bad_timestamp =
@@ -301,7 +304,7 @@ fn check_records(
     if !records.is_empty() {
         return Err(BatchError::Invalid("it has more records than its header says"));
     }
-    bad_timestamp.or(missing_key).or(bad_value).map_or(Ok(summary), Err)
+    bad_timestamp.or(missing_key).or(bad_delay).or(bad_value).map_or(Ok(summary), Err)
 }
 
 #[inline(always)]
@@ -311,6 +314,8 @@ fn fault_of(header: &BatchHeader, record: &RawRecord<'_>, limits: &Limits) -> Op
         Some(RecordFault::MissingKey)
     } else if (timestamp < limits.min_timestamp || timestamp > limits.max_timestamp) && timestamp != -1 {
         Some(RecordFault::BadTimestamp)
+    } else if record.may_have_headers() && has_unreadable_delay(record.headers()) {
+        Some(RecordFault::BadDelay)
     } else {
         None
     }

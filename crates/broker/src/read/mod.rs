@@ -17,6 +17,7 @@ mod linger;
 mod locality;
 mod long_poll;
 mod replay;
+mod share;
 mod source;
 mod stored;
 
@@ -26,6 +27,7 @@ pub(crate) use self::lanes::{Deletions, LaneViews, Urgency, note_deletion, width
 pub use self::linger::FetchLinger;
 pub use self::locality::Locality;
 pub use self::long_poll::{LongPoll, PartitionData, PartitionFetch};
+pub use self::share::{Picked, Progress, ShareSource};
 pub use self::source::{
     AbortedBatches, Isolation, LogOffsets, Payload, ReadParams, ReadResult, ReadSource, ReadStop,
 };

@@ -125,6 +125,8 @@ enum Reader {
     Consumer,
     /// It replays an internal topic, which is no part of the clients' traffic.
     Coordinator,
+    /// It reads each record once to learn of it and again to deliver it, and counts only what it delivers.
+    ShareGroup,
 }
 
 /// A partition, or one lane of it, as one reader sees it.
@@ -132,7 +134,7 @@ enum Reader {
 pub struct ReadSource {
     pub(super) partition: Arc<Partition>,
     pub(super) lane: Option<Lane>,
-    isolation: Isolation,
+    pub(super) isolation: Isolation,
     pub(super) locality: Locality,
     reader: Reader,
 }
@@ -157,14 +159,29 @@ impl ReadSource {
     }
 
     pub(super) fn open_for_coordinator(replicas: &Replicas, id: PartitionId) -> Result<Self> {
-        let partition = replicas.partition(id)?;
-        let isolation = Isolation::Uncommitted;
+        Self::open_stored(replicas, id, Isolation::Uncommitted, Reader::Coordinator)
+    }
+
+    pub(super) fn open_for_share_group(
+        replicas: &Replicas,
+        id: PartitionId,
+        isolation: Isolation,
+    ) -> Result<Self> {
+        Self::open_stored(replicas, id, isolation, Reader::ShareGroup)
+    }
+
+    fn open_stored(
+        replicas: &Replicas,
+        id: PartitionId,
+        isolation: Isolation,
+        reader: Reader,
+    ) -> Result<Self> {
         Ok(Self {
-            partition,
+            partition: replicas.partition(id)?,
             lane: None,
             isolation,
             locality: Locality::Unknown,
-            reader: Reader::Coordinator,
+            reader,
         })
     }
 
@@ -270,10 +287,14 @@ impl ReadSource {
         }
         let size = result.batches.size();
         if self.reader == Reader::Consumer && size > 0 {
-            self.partition.traffic.read(size, matches!(self.locality, Locality::OtherRack(_)));
-            self.partition.unreported.read.fetch_add(size as u64, Ordering::Relaxed);
+            self.count_traffic(size);
         }
         Ok(result)
+    }
+
+    pub(super) fn count_traffic(&self, bytes: usize) {
+        self.partition.traffic.read(bytes, matches!(self.locality, Locality::OtherRack(_)));
+        self.partition.unreported.read.fetch_add(bytes as u64, Ordering::Relaxed);
     }
 
     /// Leaves `result` as it is if that would need the disk, and `effort` does not allow it.

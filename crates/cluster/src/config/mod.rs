@@ -22,7 +22,9 @@ pub use self::kind::ValueType;
 pub use self::resolved::{
     AutoMoveSettings, BucketSettings, ClusterSettings, GroupConfig, LaneMode, SchemaValidation, TopicConfig,
 };
-pub use self::share::{DeadLetterConfig, ShareConfig, ShareMembershipConfig, ShareOffsetReset};
+pub use self::share::{
+    DEAD_LETTER_TOPIC_ENABLE, DeadLetterConfig, ShareConfig, ShareMembershipConfig, ShareOffsetReset,
+};
 use self::table::DEFINITIONS;
 pub use self::table::MAX_PARTITIONS_PER_TOPIC;
 use crate::{BucketUrl, Image};

@@ -11,6 +11,9 @@ use super::share_bounds::{
 };
 use crate::Image;
 
+/// The topic config without which no share group writes dead letters to a topic.
+pub const DEAD_LETTER_TOPIC_ENABLE: &str = "errors.deadletterqueue.group.enable";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ShareConfig {
     pub offset_reset: ShareOffsetReset,
@@ -33,6 +36,7 @@ pub struct DeadLetterConfig {
     pub topic: String,
     pub copies_record: bool,
     pub creates_topic: bool,
+    pub required_prefix: String,
 }
 
 /// The configs by which a coordinator keeps a share group's members.
@@ -82,13 +86,14 @@ impl Image {
             topic: dead_letter_topic.to_owned(),
             copies_record: layers.get("errors.deadletterqueue.copy.record.enable"),
             creates_topic: cluster.get("errors.deadletterqueue.auto.create.topics.enable"),
+            required_prefix: cluster.get_text("errors.deadletterqueue.topic.name.prefix").trim().to_owned(),
         });
         ShareConfig {
             offset_reset: layers.get("share.auto.offset.reset"),
             reads_committed: layers.get::<String>("share.isolation.level") == "read_committed",
             orders_by_key: layers.get::<String>("share.order") == "key",
             honours_delays: layers.get("share.delay.enable"),
-            lock_duration_ms: LOCK_DURATION.of_group(self, group).into(),
+            lock_duration_ms: self.share_lock_duration_ms(group),
             may_renew: layers.get("share.renew.acknowledge.enable"),
             delivery_count_limit: DELIVERY_COUNT_LIMIT.of_group(self, group).min(i16::MAX.into()) as u16,
             max_locks: MAX_LOCKS.of_group(self, group) as usize,
@@ -124,13 +129,17 @@ impl Image {
         Layers::of_broker(self, Some(broker)).get("group.share.max.share.sessions")
     }
 
+    pub fn share_lock_duration_ms(&self, group: &str) -> i64 {
+        LOCK_DURATION.of_group(self, group).into()
+    }
+
     /// How many waiting records this broker keeps track of, over all share groups.
     pub fn max_waiting_records(&self, broker: NodeId) -> usize {
         Layers::of_broker(self, Some(broker)).get("group.share.max.waiting.records")
     }
 
-    /// Whether a topic has `errors.deadletterqueue.group.enable`.
+    /// See [`DEAD_LETTER_TOPIC_ENABLE`].
     pub fn takes_dead_letters(&self, topic: &crate::image::Topic) -> bool {
-        Layers::of_topic(self, None, topic).get("errors.deadletterqueue.group.enable")
+        Layers::of_topic(self, None, topic).get(DEAD_LETTER_TOPIC_ENABLE)
     }
 }

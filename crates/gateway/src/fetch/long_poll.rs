@@ -16,7 +16,7 @@ use crate::recent_clients::Activity;
 use crate::{Gateway, OffsetSpec, PartitionError, PartitionRef, Rejection, Throttle};
 
 /// The most that a response holds beyond its first batch, and so what a client that stops reading keeps in memory.
-const MAX_RESPONSE_BYTES: usize = 16 << 20;
+pub(crate) const MAX_RESPONSE_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub struct FetchParams {

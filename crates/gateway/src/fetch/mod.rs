@@ -21,6 +21,7 @@ use anabranch_cluster::security::{Direction, Operation};
 
 use self::budget::FetchBudget;
 pub use self::budget::MemoryPolicy;
+pub(crate) use self::long_poll::MAX_RESPONSE_BYTES;
 pub use self::long_poll::{FetchParams, FetchPartition, FetchResponse, LongPolls, PartitionResult};
 pub use self::stream::FetchStream;
 use crate::partition_check::PartitionCheck;
@@ -45,15 +46,15 @@ pub enum Throttling {
 /// One connection's or stream's reads.
 #[derive(Debug)]
 pub struct FetchSession {
-    gateway: Arc<Gateway>,
+    pub(crate) gateway: Arc<Gateway>,
     options: FetchOptions,
     budget: FetchBudget,
     /// The version of the metadata that all the reads in progress have been checked against.
-    checked_version: u64,
+    pub(crate) checked_version: u64,
 }
 
 /// The reads for one response, as a long poll or a stream schedules them.
-trait Reads {
+pub(crate) trait Reads {
     async fn read(&mut self, max_bytes: usize) -> Result<()>;
 
     /// Ends the reads that no longer pass `check`, and drops what they have read.
@@ -70,12 +71,12 @@ impl FetchSession {
     }
 
     /// Every partition must pass this before it is read.
-    fn check<'a>(&self, caller: &'a Caller) -> PartitionCheck<'a> {
+    pub(crate) fn check<'a>(&self, caller: &'a Caller) -> PartitionCheck<'a> {
         PartitionCheck::new(&self.gateway, caller, Operation::Read, self.options.leader_check)
     }
 
     /// Fills one response, and returns what is left of the caller's pause.
-    async fn fetch(
+    pub(crate) async fn fetch(
         &mut self,
         caller: &Caller,
         min_bytes: usize,

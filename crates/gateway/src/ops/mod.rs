@@ -23,6 +23,7 @@ mod producer_ids;
 mod schema_log;
 mod schemas;
 mod security;
+mod share_host;
 mod status;
 mod topics;
 mod transactions;
@@ -35,6 +36,7 @@ use std::time::Duration;
 use anabranch_api::internal::mirror_peer_service_server::MirrorPeerServiceServer;
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::Broker;
+use anabranch_broker::share::SharePartitions;
 use anabranch_client::Client;
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, Image};
@@ -85,6 +87,7 @@ pub struct Gateway {
     pub(crate) told_ends: parking_lot::Mutex<ToldEnds>,
     /// How many produce streams are open.
     pub(crate) producing: AtomicUsize,
+    pub(crate) share_partitions: Arc<SharePartitions>,
     mirrors: Arc<Mirrors>,
     pub(crate) metadata: MetadataClient,
     last_check: LastCheck,
@@ -118,6 +121,7 @@ impl Gateway {
         let metadata_client = broker.metadata().with_new_connections()?;
         let gateway = Arc::new(Self {
             mirrors: Mirrors::start(broker.clone(), metadata_client.clone(), running),
+            share_partitions: SharePartitions::new(broker.clone(), running.shutdown().clone()),
             follows_own_flag,
             broker,
             admission,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anabranch_api::internal::AppendRequest;
 use anabranch_api::v1::{
-    NewRecord, ProduceRequest, ProduceResponse, ProducerSequence, RecordPosition, TransactionalProducer,
+    self, NewRecord, ProduceRequest, ProduceResponse, ProducerSequence, RecordPosition, TransactionalProducer,
 };
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_broker::{SchemaRule, off_async_thread};
@@ -16,7 +16,8 @@ use anabranch_cluster::security::{Direction, Operation, Resource};
 use anabranch_cluster::{Caller, PartitionId};
 use anabranch_producer::{Producer, Record};
 use anabranch_record::{
-    BatchBuilder, Compression, HEADER_LEN, Header, MAX_BATCH_BYTES, ProducerEpoch, ProducerId, ProducerStamp,
+    BatchBuilder, Compression, DELIVER_AT_HEADER, HEADER_LEN, Header, MAX_BATCH_BYTES, ProducerEpoch,
+    ProducerId, ProducerStamp, RecordFault, parse_deliver_at,
 };
 use anabranch_schema::wire::VALUE_HEADER;
 use anabranch_server::GrpcCaller;
@@ -200,6 +201,8 @@ fn check(record: &NewRecord, config: &TopicConfig, now_ms: i64) -> Result<()> {
         )
     } else if config.compact && key.is_none() {
         (ErrorCode::InvalidRecord, "it has no key, which a compacted topic requires".to_owned())
+    } else if record.headers.iter().any(is_unreadable_delay) {
+        (ErrorCode::InvalidRecord, RecordFault::BadDelay.to_string())
     } else if !allowed.contains(&timestamp) {
         let (min, max) = allowed.into_inner();
         (
@@ -210,6 +213,10 @@ fn check(record: &NewRecord, config: &TopicConfig, now_ms: i64) -> Result<()> {
         return Ok(());
     };
     Err(Error::new(code, message))
+}
+
+fn is_unreadable_delay(header: &v1::Header) -> bool {
+    header.name == DELIVER_AT_HEADER && parse_deliver_at(header.value.as_deref()).is_none()
 }
 
 /// With the error comes whether newer schemas might admit the record.
