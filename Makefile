@@ -34,7 +34,7 @@ SHORT_COMPAT_TESTS := examples:: compat::crossing::records_cross compat::first_d
 	compat::zones::a_group_reads_in_its_members_own_zones::franz_go_kip848 \
 	$(addsuffix ::java4,compat::admin::manages_topics_and_reads_groups compat::groups::members_share_and_take_over \
 		compat::lanes::gaps_and_retention_trouble_no_client compat::group_lanes::a_lane_that_began_at_the_end_skips_nothing_later \
-		compat::security::works_over_sasl_ssl)
+		compat::security::works_over_sasl_ssl compat::queues::delivery::released_records_return_until_the_limit)
 COMPAT_TESTS ?= $(if $(SHORT),$(SHORT_COMPAT_TESTS),examples:: compat:: replica_tools::)
 COMPAT_TOOLS := target/examples/python/.done target/examples/go/.done target/tools/bin/grpcurl \
 	target/kafka/libs $(JAVA_CLIENTS) $(JAVA_PROGRAMS) $(OTHER_CLIENTS)
@@ -299,7 +299,8 @@ $(JAVA_CLIENTS:.done=libs) $(JAVA_PROGRAMS:.done=libs): target/clients/%/libs: $
 	$(COPY_JARS) --activate-profiles $*
 	mv $@.part $@
 
-target/clients/spring/.done: $(CLIENTS)/java/SpringDriver.java
+target/clients/java-4/.done: $(CLIENTS)/java/ShareDriver.java
+target/clients/spring/.done: $(addprefix $(CLIENTS)/java/,ShareDriver.java SpringDriver.java SpringShareMember.java)
 $(JAVA_CLIENTS): %/.done: %/libs $(CLIENTS)/java/Lines.java $(CLIENTS)/java/JavaDriver.java
 	$(JAVAC) -cp '$</*' -d $(@D)/classes $(filter %.java,$^)
 	touch $@

@@ -63,13 +63,17 @@ final class Lines {
     }
 
     static void emitRecord(String id, ConsumerRecord<byte[], byte[]> record) {
+        emit("record", List.of(id, record.offset(), text(record)));
+    }
+
+    static String text(ConsumerRecord<byte[], byte[]> record) {
         List<String> items = new ArrayList<>(
                 List.of("" + record.partition(), "" + record.timestamp(), hex(record.key()), hex(record.value())));
         for (Header header : record.headers()) {
             items.add(hex(header.key().getBytes(StandardCharsets.UTF_8)));
             items.add(hex(header.value()));
         }
-        emit("record", List.of(id, record.offset(), String.join(",", items)));
+        return String.join(",", items);
     }
 
     static ProducerRecord<byte[], byte[]> record(String topic, String text) {

@@ -26,6 +26,7 @@ public final class SpringDriver {
         Lines.serve((verb, id, arguments) -> switch (verb) {
             case "producer" -> producer(Lines.properties(arguments, 0));
             case "subscribe" -> consumer(new Listener(id, arguments.get(0)), Lines.properties(arguments, 1));
+            case "share" -> SpringShareMember.start(arguments.get(0), Lines.properties(arguments, 1));
             // Spring's own admin client only declares topics.
             case "admin" -> JavaDriver.open(verb, id, arguments);
             default -> throw new IllegalArgumentException(verb);

@@ -12,6 +12,13 @@ from lines import Answer, Poller, Properties, Record, emit, serve
 consumers: dict[str, "Consumer"] = {}
 
 
+def record_of(message: kafka.Message) -> Record:
+    if error := message.error():
+        raise kafka.KafkaException(error)
+    headers = cast(Any, message.headers() or [])
+    return Record(message.partition(), message.timestamp()[1], message.key(), message.value(), headers)
+
+
 class Producer:
     def __init__(self, properties: Properties) -> None:
         self.producer = kafka.Producer(properties)
@@ -74,17 +81,36 @@ class Consumer(Poller):
     def poll(self) -> None:
         if (message := self.consumer.poll(0.2)) is None:
             return
-        if error := message.error():
-            raise kafka.KafkaException(error)
-        headers = cast(Any, message.headers() or [])
-        record = Record(message.partition(), message.timestamp()[1], message.key(), message.value(), headers)
-        emit("record", self.name, message.offset(), record)
+        emit("record", self.name, message.offset(), record_of(message))
 
     def commit(self) -> None:
         self.consumer.commit(asynchronous=False)
 
     def close(self) -> None:
         self.open = False
+        self.consumer.close()
+
+
+class ShareMember:
+    def __init__(self, properties: Properties, topic: str) -> None:
+        self.topic = topic
+        self.consumer = kafka.ShareConsumer(properties | {"share.acknowledgement.mode": "explicit"})
+        self.consumer.subscribe([topic])
+
+    def poll(self) -> Answer:
+        messages = self.consumer.poll(0.1)
+        return [f"{each.offset()},{each.delivery_count()},{record_of(each)}" for each in messages]
+
+    def acknowledge(self, *acknowledgements: str) -> None:
+        for acknowledgement in acknowledgements:
+            place, kind = acknowledgement.split("=")
+            partition, offset = map(int, place.split(":"))
+            self.consumer.acknowledge_offset(self.topic, partition, offset, kafka.AcknowledgeType[kind.upper()])
+        for error in self.consumer.commit_sync().values():
+            if error is not None:
+                raise error
+
+    def close(self) -> None:
         self.consumer.close()
 
 
@@ -119,4 +145,4 @@ class Admin:
         return [f"{each.partition}:{each.offset}" for each in found[group].result().topic_partitions]
 
 
-serve(Producer, Consumer, Admin)
+serve(Producer, Consumer, Admin, share=ShareMember)

@@ -84,6 +84,7 @@ def serve(
     consumer: Callable[[str, Properties, str, int | None], object],
     admin: Callable[[Properties], object],
     on_exit: Callable[[], None] = lambda: None,
+    share: Callable[[Properties, str], object] | None = None,
 ) -> None:
     """Makes clients with these functions. Any other command calls the client's method of that name."""
     clients: dict[str, object] = {}
@@ -101,6 +102,8 @@ def serve(
                 clients[name] = consumer(name, properties(pairs), topic, None)
             case "assign", [topic, partition, *pairs]:
                 clients[name] = consumer(name, properties(pairs), topic, int(partition))
+            case "share", [topic, *pairs] if share:
+                clients[name] = share(properties(pairs), topic)
             case _:
                 client = clients[name]
                 method: Callable[..., Answer] = getattr(client, verb.replace("-", "_"))

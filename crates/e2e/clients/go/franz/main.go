@@ -19,7 +19,7 @@ import (
 var ctx = context.Background()
 
 func main() {
-	lines.Serve(lines.Library{Producer: producer, Consumer: consumer, Admin: admin})
+	lines.Serve(lines.Library{Producer: producer, Consumer: consumer, Share: share, Admin: admin})
 }
 
 // option gives the option for a property. Options are functions, so each property needs a line here.
@@ -50,6 +50,8 @@ func option(name, value string) kgo.Opt {
 		return kgo.AutoCommitInterval(duration())
 	case "fetch.max.wait.ms":
 		return kgo.FetchMaxWait(duration())
+	case "max.poll.records":
+		return kgo.ShareMaxRecords(int32(lines.Number(value)))
 	case "metadata.max.age.ms":
 		return kgo.MetadataMaxAge(duration())
 	}
@@ -67,6 +69,7 @@ func option(name, value string) kgo.Opt {
 		"isolation.level=read_uncommitted":                 kgo.FetchIsolationLevel(kgo.ReadUncommitted()),
 		"partition.assignment.strategy=cooperative-sticky": kgo.Balancers(kgo.CooperativeStickyBalancer()),
 		"partition.assignment.strategy=range":              kgo.Balancers(kgo.RangeBalancer()),
+		"share.acquire.mode=record_limit":                  kgo.ShareMaxRecordsStrict(),
 	}[name+"="+value]
 }
 
@@ -179,13 +182,15 @@ func poll(id string, client *kgo.Client) {
 
 func emit(id string, fetches kgo.Fetches) {
 	fetches.EachError(func(_ string, _ int32, err error) { lines.Emit("failed", []any{id, err}) })
-	fetches.EachRecord(func(r *kgo.Record) {
-		record := lines.Record{Partition: r.Partition, TimestampMs: r.Timestamp.UnixMilli(), Key: r.Key, Value: r.Value}
-		for _, header := range r.Headers {
-			record.Headers = append(record.Headers, []byte(header.Key), header.Value)
-		}
-		lines.EmitRecord(id, r.Offset, record)
-	})
+	fetches.EachRecord(func(r *kgo.Record) { lines.EmitRecord(id, r.Offset, asLine(r)) })
+}
+
+func asLine(r *kgo.Record) lines.Record {
+	record := lines.Record{Partition: r.Partition, TimestampMs: r.Timestamp.UnixMilli(), Key: r.Key, Value: r.Value}
+	for _, header := range r.Headers {
+		record.Headers = append(record.Headers, []byte(header.Key), header.Value)
+	}
+	return record
 }
 
 func admin(properties lines.Properties) (lines.Client, error) {

@@ -20,6 +20,7 @@ type Properties map[string]string
 type Library struct {
 	Producer func(Properties) (Client, error)
 	Consumer func(id, topic string, partition int32, properties Properties) (Client, error)
+	Share    func(topic string, properties Properties) (Client, error)
 	Admin    func(Properties) (Client, error)
 }
 
@@ -50,6 +51,8 @@ func Serve(library Library) {
 			clients[id], err = library.Consumer(id, arguments[0], -1, properties(arguments[1:]))
 		case "assign":
 			clients[id], err = library.Consumer(id, arguments[0], int32(Number(arguments[1])), properties(arguments[2:]))
+		case "share":
+			clients[id], err = library.Share(arguments[0], properties(arguments[1:]))
 		default:
 			answer, err = clients[id][verb](arguments)
 		}
@@ -71,6 +74,10 @@ func Emit[T any](start string, fields []T) {
 
 // EmitRecord reports a record that a consumer has received.
 func EmitRecord(id string, offset int64, record Record) {
+	Emit("record", []any{id, offset, record})
+}
+
+func (record Record) String() string {
 	text := fmt.Sprintf("%d,%d", record.Partition, record.TimestampMs)
 	for _, item := range append([][]byte{record.Key, record.Value}, record.Headers...) {
 		if item == nil {
@@ -79,7 +86,7 @@ func EmitRecord(id string, offset int64, record Record) {
 			text += "," + hex.EncodeToString(item)
 		}
 	}
-	Emit("record", []any{id, offset, text})
+	return text
 }
 
 // ParseRecord reads one record of a send.

@@ -96,6 +96,11 @@ impl Driver {
         self.open("assign", &[topic, &partition.to_string()], properties).await
     }
 
+    pub(crate) async fn share(self: &Arc<Self>, topic: &str, group: &str, properties: &[&str]) -> Handle {
+        let group = format!("group.id={group}");
+        self.open("share", &[topic], &[&[group.as_str()], properties].concat()).await
+    }
+
     /// All that the library says when an admin client with these properties fails to list the topics.
     pub(crate) async fn refusal(self: &Arc<Self>, properties: &[&str]) -> String {
         let logged = fs::read(&self.log).unwrap().len();

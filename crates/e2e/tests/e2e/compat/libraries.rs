@@ -95,7 +95,7 @@ impl Library {
                 command
             }
             Self::Java3 => class("java-3", "JavaDriver"),
-            Self::Java4 => class("java-4", "JavaDriver"),
+            Self::Java4 => class("java-4", "ShareDriver"),
             Self::Spring => class("spring", "SpringDriver"),
             Self::FranzGo => Command::new(installed("go/franz")),
             Self::Sarama => Command::new(installed("go/sarama")),

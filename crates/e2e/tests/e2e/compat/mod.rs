@@ -25,6 +25,7 @@ pub(crate) mod libraries;
 mod mirror_maker;
 mod mirrors;
 mod program;
+mod queues;
 pub(crate) mod record;
 mod same_output;
 mod security;

@@ -27,7 +27,7 @@ pub(super) struct Stage {
     pub(super) group: String,
 }
 
-fn name<T: From<StrBytes>>(text: &str) -> T {
+pub(super) fn name<T: From<StrBytes>>(text: &str) -> T {
     StrBytes::from(text.to_owned()).into()
 }
 

@@ -19,6 +19,8 @@ pub(super) fn kafka_tool(stage: &Stage, line: &str) -> Command {
         "produce" => "ConsoleProducer",
         "consume" => "consumer.ConsoleConsumer",
         "groups" => "consumer.group.ConsumerGroupCommand",
+        "share-consume" => "consumer.ConsoleShareConsumer",
+        "share-groups" => "consumer.group.ShareGroupCommand",
         "configs" => "ConfigCommand",
         "transactions" => "TransactionsCommand",
         "features" => "FeatureCommand",
@@ -41,7 +43,7 @@ pub(super) struct Printed {
     pub(super) stderr: String,
 }
 
-fn spawn(command: Command) -> Child {
+pub(super) fn spawn(command: Command) -> Child {
     let mut command = tokio::process::Command::from(command);
     command
         .stdin(Stdio::piped())
@@ -56,7 +58,7 @@ async fn type_in(child: &mut Child, input: &str) {
     child.stdin.as_mut().unwrap().write_all(input.as_bytes()).await.unwrap();
 }
 
-async fn finish(child: Child) -> Printed {
+pub(super) async fn finish(child: Child) -> Printed {
     let output = within_deadline("a tool to end", child.wait_with_output()).await.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Printed { succeeded: output.status.success(), stdout: text(output.stdout), stderr: text(output.stderr) }
