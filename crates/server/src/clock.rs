@@ -125,6 +125,24 @@ impl Clock {
         }
     }
 
+    /// The time by which to decide that something is due. It is [`now_ms`](Self::now_ms) with the earlier of the two in
+    /// a doubt, and absent if there is nothing to check the wall clock against.
+    pub fn earliest_now_ms(&self) -> Option<i64> {
+        let now = self.moment();
+        let (offset_ms, is_majority) = match *self.reference.read() {
+            Reference::Majority { offset_ms } => (offset_ms, true),
+            Reference::Lone { offset_ms, .. } | Reference::NoMajority { last_offset_ms: Some(offset_ms) } => {
+                (offset_ms, false)
+            }
+            Reference::Unknown | Reference::NoMajority { last_offset_ms: None } => return None,
+        };
+        let reference_ms = now.steady_ms.saturating_add(offset_ms);
+        if now.agrees_with(offset_ms) {
+            return Some(now.wall_ms);
+        }
+        Some(if is_majority { reference_ms } else { reference_ms.min(now.wall_ms) })
+    }
+
     /// The wall clock's time, if things may be deleted by it.
     pub fn trusted_now_ms(&self) -> Option<i64> {
         let now = self.moment();

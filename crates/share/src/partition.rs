@@ -111,7 +111,7 @@ impl SharePartition {
         let room = (max_waiting + 1).saturating_sub(self.waiting()).max(self.records.counts().unread);
         let needs_more = from < visible_end && self.available() < self.config.max_locks;
         self.summary.is_full = needs_more && room == 0;
-        (needs_more && room > 0)
+        (needs_more && room > 0 && !self.records.fills_a_write())
             .then(|| ScanRequest { from, records: room.min(self.look_ahead() - self.available()) })
     }
 
@@ -135,7 +135,7 @@ impl SharePartition {
     /// The log no longer shows these, as after compaction.
     fn finish_unread_before(&mut self, offset: i64, now: Now) {
         while let Some(unread) = self.records.first_unread().filter(|unread| *unread < offset) {
-            self.records.finish(unread, now.wall_ms);
+            self.records.finish_deleted(unread, now.wall_ms);
         }
     }
 
@@ -148,7 +148,7 @@ impl SharePartition {
         for offset in deleted.collect::<Vec<_>>() {
             let state = self.records.get(offset).map(Entry::state);
             if matches!(state, Some(State::Unread | State::Delayed | State::Available)) {
-                self.records.finish(offset, now.wall_ms);
+                self.records.finish_deleted(offset, now.wall_ms);
                 expired += 1;
             }
         }

@@ -8,6 +8,8 @@ use crate::{LockId, ScannedRecord, chunks};
 
 /// Finished entries are swept out once they are most of the table, and at least this many.
 const MIN_SWEEP: usize = 4096;
+/// It keeps a write within what a coordinator takes.
+const CHUNKS_PER_WRITE: usize = 5000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum State {
@@ -84,6 +86,8 @@ pub(crate) struct Unfinished {
     last_of_key: HashMap<u64, i64>,
     /// The chunks that differ from what was last taken to be stored.
     changed_chunks: BTreeSet<i64>,
+    /// Those that still list records which the log has lost. That does no harm, so they can be stored a few at a time.
+    stale_chunks: BTreeSet<i64>,
 }
 
 impl Unfinished {
@@ -196,11 +200,21 @@ impl Unfinished {
 
     /// Forgets a record that is first in its key's queue, and lets the next one go.
     pub(crate) fn finish(&mut self, offset: i64, now_ms: i64) {
+        self.note_change(offset);
+        self.remove(offset, now_ms);
+    }
+
+    /// As [`finish`](Self::finish), for a record that the log no longer has.
+    pub(crate) fn finish_deleted(&mut self, offset: i64, now_ms: i64) {
+        self.stale_chunks.insert(chunks::index_of(offset));
+        self.remove(offset, now_ms);
+    }
+
+    fn remove(&mut self, offset: i64, now_ms: i64) {
         let place = self.place_of(offset);
         let Entry { state, is_queued, key_hash, next_of_key, .. } = self.entries[place];
         assert_ne!(state, State::Blocked, "a key's records finish in order");
         self.set_state(place, State::Finished);
-        self.note_change(offset);
         if next_of_key > 0 {
             self.offer(self.place_of(next_of_key), now_ms);
         } else if is_queued {
@@ -214,11 +228,17 @@ impl Unfinished {
     }
 
     pub(crate) fn take_changed_chunks(&mut self) -> BTreeSet<i64> {
+        let stale = std::iter::from_fn(|| self.stale_chunks.pop_first()).take(CHUNKS_PER_WRITE);
+        self.changed_chunks.extend(stale);
         std::mem::take(&mut self.changed_chunks)
     }
 
     pub(crate) fn has_changed_chunks(&self) -> bool {
-        !self.changed_chunks.is_empty()
+        !self.changed_chunks.is_empty() || !self.stale_chunks.is_empty()
+    }
+
+    pub(crate) fn fills_a_write(&self) -> bool {
+        self.changed_chunks.len() >= CHUNKS_PER_WRITE
     }
 
     /// Gives a record that no other holds up the state that is left for it.

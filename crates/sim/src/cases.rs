@@ -59,6 +59,13 @@ pub(crate) enum Case {
     /// A partition loses an in-sync replica during an automatic move of each kind.
     BalanceInterrupted,
     RebuildInterrupted,
+    /// A share-partition is loaded with unfinished records.
+    QueueResumed,
+    /// A share-partition's leader has acquired records, and finds out from its write that it has been replaced.
+    QueueLeaderFenced,
+    /// Records are deleted before the share group has finished them.
+    QueueOvertaken,
+    DeadLettered,
 }
 
 /// For each case, how many seeds have reached it, and the lowest of those.

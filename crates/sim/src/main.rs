@@ -1,7 +1,7 @@
 //! Runs the real replicas, logs, controller and coordinator in virtual time, under faults chosen by a seed.
 //!
 //! `net` carries messages and timers. `metadata`, `broker` and `coordinator` stand in for the services' async shells,
-//! and `producer`, `transactor`, `reader` and `member` for clients. `mirror` copies another cluster's log, and
+//! and `producer`, `transactor`, `reader` and `member` for clients. `queue` is a share group, `mirror` copies another cluster's log, and
 //! `bucket` stands in for S3. `faults` breaks things, `checks` watches every step, and `world` runs one seed. Raft is left out: the metadata service here
 //! is one controller whose commits are never lost.
 
@@ -18,6 +18,7 @@ mod metadata;
 mod mirror;
 mod net;
 mod producer;
+mod queue;
 mod reader;
 mod scale;
 mod session;
@@ -104,7 +105,7 @@ mod tests {
     fn passes(seeds: std::ops::Range<u64>) -> Summary {
         let total: Summary = seeds.map(|seed| run(seed, false, true)).sum();
         assert!(!total.transactions.contains(&0), "{total}");
-        assert!(total.records_read > 0 && total.mirrored_records > 0, "{total}");
+        assert!(total.records_read > 0 && total.mirrored_records > 0 && total.queued_records > 0, "{total}");
         assert!(total.faults > 0 && total.elections > 0 && total.batches > 0 && total.commits > 0, "{total}");
         total
     }

@@ -8,9 +8,10 @@ use anabranch_api::internal::mirror_edit::Edit;
 use anabranch_api::internal::{
     AppendRequest, ConfirmLeadershipRequest, ConfirmLeadershipResponse, CutRequest, EditBucketRequest,
     EndRequest, EnlistRequest, HeartbeatRequest, HeartbeatResponse, HoldOffsetsRequest, InitRequest,
-    Inspected, Inspection, ProducerIdentity, ProposeRequest, ReadRequest, ReadResponse, RegisterRequest,
-    RegisterResponse, ReplicateRequest, ReplicateResponse, SettleOffsetsRequest, ShowLanesRequest,
-    WriteMarkersRequest,
+    Inspected, Inspection, LoadShareStateRequest, LoadShareStateResponse, ProducerIdentity, ProposeRequest,
+    ReadRequest, ReadResponse, RegisterRequest, RegisterResponse, ReplicateRequest, ReplicateResponse,
+    SettleOffsetsRequest, ShareHeartbeatRequest, ShowLanesRequest, WriteMarkersRequest,
+    WriteShareStateRequest,
 };
 use anabranch_api::v1::CommitOffsetsRequest;
 use anabranch_api::v1::join_group_request::Request;
@@ -25,6 +26,7 @@ use crate::bucket;
 use crate::cases::Case;
 use crate::clock::{EPOCH_MS, MachineClock};
 use crate::mirror::Told;
+use crate::queue::{ShareFetch, ShareFetched};
 use crate::reader::{Fetch, Fetched};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +41,9 @@ pub(crate) enum Address {
     /// A mirror's source, and the clients of the copy.
     Mirror,
     Bucket,
+    /// A member of the share group.
+    Worker(usize),
+    DeadLetterTopic,
 }
 
 /// Its messages arrive in order, until one is lost. Then no more do.
@@ -96,15 +101,22 @@ pub(crate) enum Message {
     Hold(Call, HoldOffsetsRequest),
     Mark(Call, WriteMarkersRequest),
     CompleteOffsets(Call, SettleOffsetsRequest),
-    /// The answer to any of the last six.
+    LoadShareState(Call, LoadShareStateRequest),
+    WriteShareState(Call, WriteShareStateRequest),
+    DeadLetters(Call, PartitionId, Vec<i64>),
+    /// The answer to any of the last nine.
     Done(Call, Result<Outcome>),
+    ShareHeartbeat(ShareHeartbeatRequest),
+    ShareFetch(Call, ShareFetch),
+    ShareFetched(Call, ShareFetched),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Outcome {
     Nothing,
     Identity(ProducerIdentity),
     Number(i32),
+    ShareState(Box<LoadShareStateResponse>),
 }
 
 pub(crate) fn leader_of(image: &Image, partition: PartitionId) -> Option<Address> {
@@ -154,6 +166,8 @@ pub(crate) struct Net {
     pub(crate) trace: bool,
     /// Brokers and readers are spread over three racks.
     pub(crate) has_racks: bool,
+    /// Some records are delayed, for the share group.
+    pub(crate) has_queue: bool,
     /// How many messages the replication streams have carried.
     pub(crate) replication_messages: u64,
     events: BTreeMap<(u64, u64), Event>,
@@ -174,6 +188,7 @@ impl Net {
             paused: Default::default(),
             trace,
             has_racks: false,
+            has_queue: false,
             replication_messages: 0,
             events: Default::default(),
             pipes: Default::default(),
@@ -251,7 +266,8 @@ impl Net {
         if self.cuts.contains(&(from, to)) || self.happens(self.weather.lost) {
             return;
         }
-        if self.happens(self.weather.repeated) {
+        // Nobody sends a load again, and a copy would take the state from a later one.
+        if self.happens(self.weather.repeated) && !matches!(message, Message::LoadShareState(..)) {
             let at_ms = self.now_ms + self.random.u64(..8000);
             self.put(at_ms, Event { from, to, message: message.clone() });
         }

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use anabranch_api::internal::AppendRequest;
 use anabranch_cluster::{Image, PartitionId};
-use anabranch_record::{BatchBuilder, Compression, ProducerEpoch, ProducerId, ProducerStamp};
+use anabranch_record::{
+    BatchBuilder, Compression, DELIVER_AT_HEADER, Header, ProducerEpoch, ProducerId, ProducerStamp,
+};
 use bytes::Bytes;
 
 use crate::checks::Logs;
@@ -99,7 +101,11 @@ impl Producer {
         for _ in 0..net.random.u8(1..4) {
             let value = net.unique().to_string().repeat(net.random.usize(1..20));
             let value = Some(value.as_bytes()).filter(|_| !net.happens(300));
-            builder.push(net.wall_ms(), Some(&[net.random.u8(..40)]), value, &[]);
+            let delay = (net.has_queue && net.happens(150)).then(|| Header {
+                key: DELIVER_AT_HEADER.into(),
+                value: Some((net.wall_ms() + net.random.i64(0..6000)).to_string().into()),
+            });
+            builder.push(net.wall_ms(), Some(&[net.random.u8(..40)]), value, delay.as_slice());
             self.next_sequence += 1;
         }
         let stamp =

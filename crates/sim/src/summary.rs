@@ -13,6 +13,8 @@ pub(crate) struct Summary {
     pub(crate) records_read: u64,
     /// Those that were read from a mirror.
     pub(crate) mirrored_records: u64,
+    /// Those that the share group accepted or dead-lettered.
+    pub(crate) queued_records: u64,
     pub(crate) commits: u64,
     /// Those that committed, and those that aborted.
     pub(crate) transactions: [u64; 2],
@@ -28,6 +30,7 @@ impl std::iter::Sum for Summary {
             batches: a.batches + b.batches,
             records_read: a.records_read + b.records_read,
             mirrored_records: a.mirrored_records + b.mirrored_records,
+            queued_records: a.queued_records + b.queued_records,
             commits: a.commits + b.commits,
             transactions: [0, 1].map(|fate| a.transactions[fate] + b.transactions[fate]),
             reached: {
@@ -47,6 +50,7 @@ impl fmt::Display for Summary {
             batches,
             records_read,
             mirrored_records,
+            queued_records,
             commits,
             transactions: [committed, aborted],
             reached,
@@ -54,7 +58,7 @@ impl fmt::Display for Summary {
         write!(
             f,
             "{steps} steps, {faults} faults, {elections} elections, {batches} batches, {records_read} records read, \
-             {mirrored_records} mirrored, {commits} offset commits, and {committed} committed and {aborted} aborted \
+             {mirrored_records} mirrored, {queued_records} finished in a queue, {commits} offset commits, and {committed} committed and {aborted} aborted \
              transactions{reached}"
         )
     }

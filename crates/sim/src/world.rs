@@ -18,6 +18,7 @@ use crate::metadata::Metadata;
 use crate::mirror::Mirror;
 use crate::net::{Address, Event, Message, Net, Weather};
 use crate::producer::Producer;
+use crate::queue::Queue;
 use crate::reader::Reader;
 use crate::summary::Summary;
 use crate::transactor::{IDS, Transactor};
@@ -45,6 +46,8 @@ pub(crate) struct World {
     pub(crate) mirror: Option<Mirror>,
     /// Present in one run of four, too.
     bucket: Option<Bucket>,
+    /// And so is this.
+    queue: Option<Queue>,
     pub(crate) checks: Checks,
     pub(crate) write_caching: bool,
     pub(crate) replication_factor: usize,
@@ -58,6 +61,7 @@ impl World {
     pub(crate) fn new(seed: u64, trace: bool, has_transactions: bool) -> Self {
         let mut net = Net::new(seed, trace);
         net.has_racks = [7, 12, 13, 14].contains(&(seed % 16));
+        net.has_queue = [1, 5, 8, 14].contains(&(seed % 16));
         let brokers = (0..net.random.usize(3..6)).map(|id| Broker::new(&mut net, id)).collect();
         Self {
             metadata: Metadata::new(&mut net),
@@ -70,6 +74,7 @@ impl World {
             has_transactions,
             mirror: None,
             bucket: None,
+            queue: None,
             checks: Checks::default(),
             write_caching: net.happens(300),
             replication_factor: if net.happens(250) { 2 } else { 3 },
@@ -119,6 +124,7 @@ impl World {
             batches: self.checks.logs.batches(),
             records_read: self.readers.iter().map(|reader| reader.records).sum(),
             mirrored_records: self.mirror.map_or(0, |mirror| mirror.records_read),
+            queued_records: self.queue.map_or(0, |queue| queue.finished_records()),
             commits,
             transactions: self.checks.transactions.counted(),
             reached: Reached::by_seed(self.seed, self.net.reached),
@@ -182,6 +188,9 @@ impl World {
         for index in (0..IDS.len()).filter(|_| self.has_transactions) {
             self.transactors.push(Transactor::new(&mut self.net, index, partitions.clone()));
         }
+        if self.net.has_queue {
+            self.queue = Some(Queue::create(&mut self.net, &mut self.metadata, &partitions));
+        }
         for partition in partitions {
             for pace_ms in [300, 3000] {
                 self.producers.push(Producer::new(&mut self.net, self.producers.len(), partition, pace_ms));
@@ -244,6 +253,10 @@ impl World {
         self.until("every transaction to end", |world| {
             world.transactors.iter().all(Transactor::is_done) && world.checks.transactions.have_ended()
         });
+        self.until("every record to be acknowledged or dead-lettered", |world| {
+            world.queue.iter().all(|queue| queue.is_done(&world.checks))
+        });
+        self.queue.iter_mut().for_each(Queue::stop);
         self.until("full in-sync sets, and preferred leaders", |world| {
             let mut partitions =
                 world.metadata.image.topics.values().flat_map(|topic| topic.partitions.iter());
@@ -403,6 +416,10 @@ impl World {
             Address::Bucket => {
                 let bucket = self.bucket.as_mut().expect("the run has a bucket");
                 bucket.handle(net, &self.metadata.image, &self.checks, from, message)
+            }
+            Address::Worker(_) | Address::DeadLetterTopic => {
+                let queue = self.queue.as_mut().expect("the run has a share group");
+                queue.handle(net, &self.metadata.image, &self.checks, (from, to), message)
             }
             Address::Member(index) => {
                 self.members[index].handle(net, &self.metadata.image, &mut self.checks, message)

@@ -13,7 +13,8 @@ use anabranch_record::{
     BatchBuilder, BatchError, BatchHeader, Compression, HEADER_LEN, LeaderEpoch, MAX_EXPANDED_BATCH_BYTES,
     Offset, Records, batches,
 };
-use anabranch_share::{AcquiredRecord, Changes, Scan, ScanRequest, ScannedRecord, SharePartition};
+use anabranch_server::clock::Clock;
+use anabranch_share::{AcquiredRecord, Changes, Now, Scan, ScanRequest, ScannedRecord, SharePartition};
 use bytes::Bytes;
 
 use super::{AbortedBatches, Effort, Isolation, LogOffsets, ReadParams, ReadSource, ReadStop};
@@ -52,13 +53,20 @@ pub struct Picked {
 pub struct ShareSource {
     source: ReadSource,
     epoch: LeaderEpoch,
+    clock: Arc<Clock>,
 }
 
 impl ShareSource {
     pub fn open(replicas: &Replicas, id: PartitionId, config: &ShareConfig) -> Result<Self> {
         let isolation = if config.reads_committed { Isolation::Committed } else { Isolation::Uncommitted };
         let source = ReadSource::open_for_share_group(replicas, id, isolation)?;
-        Ok(Self { epoch: source.serving()?.epoch, source })
+        let epoch = source.serving()?.epoch;
+        Ok(Self { source, epoch, clock: replicas.clock.clone() })
+    }
+
+    /// A wall clock that is in doubt makes no delayed record due.
+    pub fn now(&self) -> Now {
+        Now { wall_ms: self.clock.earliest_now_ms().unwrap_or(0), steady_ms: self.clock.steady_ms() }
     }
 
     pub fn leader_epoch(&self) -> LeaderEpoch {

@@ -86,7 +86,7 @@ impl ShareLeader {
         machine: SharePartition,
         broker_waiting: Arc<AtomicUsize>,
     ) -> Self {
-        let now_ms = broker.replicas().clock.steady_ms();
+        let now_ms = source.now().steady_ms;
         let state = State {
             machine,
             fetches: Watchers::default(),
@@ -112,8 +112,7 @@ impl ShareLeader {
     }
 
     pub(super) fn now(&self) -> Now {
-        let clock = &self.broker.replicas().clock;
-        Now { wall_ms: clock.now_ms(), steady_ms: clock.steady_ms() }
+        self.source.now()
     }
 
     /// For what changes nothing that others wait for.

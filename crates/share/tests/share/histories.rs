@@ -41,7 +41,7 @@ impl History {
         let from = self.rig.log_end;
         let count = random.usize(1..60);
         let record =
-            |_| (random.u64(..50).checked_sub(5), if random.u8(..10) == 0 { random.i64(..5000) } else { 0 });
+            |_| (random.u64(..50).checked_sub(5), if random.u8(..10) == 0 { random.i64(0..5000) } else { 0 });
         self.rig.append((0..count).map(record));
         self.open.extend(self.rig.log.range(from..).map(|(offset, record)| (record.key_hash, *offset)));
         // As a transaction's marker does.
@@ -116,7 +116,7 @@ impl History {
             0..3 => self.produce(),
             3..9 => _ = self.fetch(member),
             9..14 => self.answer_some(),
-            14..17 => self.rig.pass(self.random.i64(..600)),
+            14..17 => self.rig.pass(self.random.i64(0..600)),
             17 => self.write_dead_letters(),
             18 => self.fail_over(),
             _ => {

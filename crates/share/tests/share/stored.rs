@@ -62,3 +62,25 @@ fn offsets_that_a_cut_log_gives_to_new_records_are_delivered() {
         [(2, 1), (3, 1)]
     );
 }
+
+#[test]
+fn records_far_apart_are_stored_and_removed_in_writes_of_a_bounded_size() {
+    let mut rig = Rig::new(defaults());
+    for _ in 0..30_000 {
+        rig.append([(None, 1000)]);
+        rig.log_end += 1024;
+    }
+    let store_all = |rig: &mut Rig| {
+        while rig.machine.has_changes() {
+            let before = rig.chunks.len();
+            rig.store();
+            assert!(rig.chunks.len().abs_diff(before) <= 10_000);
+            rig.scan();
+        }
+        rig.chunks.len()
+    };
+    rig.scan();
+    assert_eq!(store_all(&mut rig), 30_000);
+    rig.machine.expire_before(rig.log_end, rig.now);
+    assert_eq!(store_all(&mut rig), 0);
+}

@@ -18,6 +18,7 @@ use super::copying::Copying;
 use crate::bucket::{Reply, Tasks};
 use crate::cases::Case;
 use crate::net::{Address, Call, Message, Net, Outcome, Stream};
+use crate::queue::Leaders;
 use crate::reader::{Fetch, Fetched};
 use crate::session::Session;
 
@@ -35,6 +36,7 @@ pub(crate) struct Process {
     /// Each is kept until it fails, as a stream keeps its cursors.
     sources: BTreeMap<(PartitionId, Isolation), ReadSource>,
     copying: Copying,
+    share_partitions: Leaders,
     /// Present once the cluster has a bucket.
     tasks: Option<Tasks>,
     sync_is_due: bool,
@@ -74,6 +76,7 @@ impl Process {
             appends: Default::default(),
             sources: BTreeMap::new(),
             copying: Copying::default(),
+            share_partitions: Leaders::default(),
             tasks: None,
             sync_is_due: false,
             stored_version: 0,
@@ -90,6 +93,12 @@ impl Process {
     }
 
     pub(super) fn handle(&mut self, net: &mut Net, from: Address, message: Message) {
+        if matches!(message, Message::Tick | Message::ShareFetch(..) | Message::Done(..)) {
+            self.share_partitions.handle(net, &self.replicas, from, &message);
+            if !matches!(message, Message::Tick) {
+                return;
+            }
+        }
         let may_write = !matches!(
             message,
             Message::Sync

@@ -127,7 +127,7 @@ impl Transactions {
     }
 
     /// Whether a batch's records count. Those of an open transaction do not.
-    pub(super) fn counts(&self, partition: PartitionId, header: &BatchHeader) -> bool {
+    pub(crate) fn counts(&self, partition: PartitionId, header: &BatchHeader) -> bool {
         !header.is_transactional() || self.decided.get(&(partition, header.base_offset)) == Some(&true)
     }
 

@@ -78,6 +78,17 @@ impl Served for Groups {
             Message::CompleteOffsets(call, request) => {
                 return Some((*call, self.complete_transaction(at, request)));
             }
+            Message::ShareHeartbeat(request) => {
+                self.shard.share_heartbeat(request.clone(), "sim", "", at.time()).expect("a member may join");
+            }
+            Message::LoadShareState(call, request) => {
+                let loaded = self.shard.load_share_state(request, at.time());
+                return Some((*call, loaded.map(|stored| Outcome::ShareState(Box::new(stored)))));
+            }
+            Message::WriteShareState(call, request) => {
+                let written = self.shard.write_share_state(request.clone(), at.time());
+                return Some((*call, written.map(|()| Outcome::Nothing)));
+            }
             _ => self.errands.hear(at, &mut self.shard, message),
         }
         None
