@@ -15,7 +15,7 @@ use crate::shape::Shape::{self, Since, Text};
 use crate::shape::Walk;
 use crate::{
     acls, cluster, configs, features, fetch, groups, log_dirs, offsets, produce, quorum, quotas, replicas,
-    sasl, topics, transactions, users,
+    sasl, share, topics, transactions, users,
 };
 
 /// Decodes a request that passed its check, serves it, and encodes the response's body.
@@ -26,6 +26,8 @@ pub(crate) enum Serve {
     /// These use the state of their connection.
     Produce,
     Fetch,
+    ShareFetch,
+    ShareAcknowledge,
     Sasl,
     With(Handler),
 }
@@ -79,6 +81,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Api> {
         offsets::APIS,
         cluster::APIS,
         groups::APIS,
+        share::APIS,
         topics::APIS,
         transactions::APIS,
         configs::APIS,
@@ -100,10 +103,10 @@ impl Api {
     }
 }
 
-async fn api_versions(_: &Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
+async fn api_versions(call: &Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
     let mut versions: Vec<_> = all().map(advertised).collect();
     versions.sort_by_key(|api| api.api_key);
-    features::with_features(ApiVersionsResponse::default().with_api_keys(versions))
+    features::with_features(&call.image(), ApiVersionsResponse::default().with_api_keys(versions))
 }
 
 fn advertised(api: &Api) -> ApiVersion {

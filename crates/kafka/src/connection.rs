@@ -8,7 +8,7 @@ use anabranch_cluster::{Caller, Proof};
 use anabranch_gateway::admission::{Admission, Lease};
 use anabranch_gateway::{Gateway, LoggedIn, Network, OtherConnection, Throttle};
 use bytes::Bytes;
-use kafka_protocol::messages::{ApiKey, FetchRequest};
+use kafka_protocol::messages::{ApiKey, FetchRequest, ShareFetchRequest};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::apis::{self, Parsed, Request, Serve};
@@ -19,6 +19,7 @@ use crate::frames::Frames;
 use crate::output::Output;
 use crate::produce::Writes;
 use crate::sasl::Sasl;
+use crate::share::{Sessions, ShareRequests};
 
 /// Kafka's default `connections.max.idle.ms`.
 const MAX_IDLE: Duration = Duration::from_secs(600);
@@ -35,6 +36,7 @@ struct Connection {
     output: Output,
     writes: Writes,
     fetches: Fetches,
+    shares: ShareRequests,
     admission: Arc<Admission>,
     sasl: Sasl,
     /// Nothing is read until a pause for a quota is over.
@@ -45,6 +47,7 @@ struct Connection {
 pub(crate) async fn serve(
     gateway: Arc<Gateway>,
     network: Network,
+    share_sessions: Arc<Sessions>,
     connection: OtherConnection,
 ) -> Option<LoggedIn> {
     let OtherConnection { incoming, outgoing, peer, subject, opening, admission, link, shutdown } =
@@ -61,6 +64,7 @@ pub(crate) async fn serve(
     let mut connection = Connection {
         writes: Writes::new(gateway.clone()),
         fetches: Fetches::new(gateway.clone()),
+        shares: ShareRequests::new(gateway.clone(), share_sessions),
         call: Call { gateway, network, caller, version: 0 },
         client_id: Vec::new(),
         frames: Frames::new(incoming, opening, admission.clone(), link.clone()),
@@ -196,11 +200,27 @@ impl Connection {
                 self.finish_writes().await?;
                 let _lease = self.frames.keep_if_large(lease);
                 let mut request: FetchRequest = request.decode()?;
-                // Or it could wait for records that are written long after its token has expired.
-                let time_left_ms = self.sasl.time_left().as_millis().try_into().unwrap_or(i32::MAX);
-                request.max_wait_ms = request.max_wait_ms.min(time_left_ms);
+                request.max_wait_ms = request.max_wait_ms.min(self.longest_wait_ms());
                 let (body, throttle) = self.fetches.serve(&self.call, request, self.frames.closed()).await?;
                 self.output.push(header, &body)?;
+                self.throttle = throttle;
+            }
+            Serve::ShareFetch => {
+                self.finish_writes().await?;
+                let _lease = self.frames.keep_if_large(lease);
+                let mut request: ShareFetchRequest = request.decode()?;
+                request.max_wait_ms = request.max_wait_ms.min(self.longest_wait_ms());
+                let (body, throttle) =
+                    Box::pin(self.shares.fetch(&self.call, request, self.frames.closed())).await;
+                self.output.push(header, &body)?;
+                self.throttle = throttle;
+            }
+            Serve::ShareAcknowledge => {
+                self.finish_writes().await?;
+                let _lease = self.frames.keep_if_large(lease);
+                let (response, throttle) =
+                    Box::pin(self.shares.acknowledge(&self.call, request.decode()?)).await;
+                self.output.push_bytes(header, apis::encode(&response, self.call.version)?)?;
                 self.throttle = throttle;
             }
             Serve::With(handler) => {
@@ -210,6 +230,11 @@ impl Connection {
             }
         }
         self.output.flush().await
+    }
+
+    /// A fetch may not wait for records that are written long after its token has expired.
+    fn longest_wait_ms(&self) -> i32 {
+        self.sasl.time_left().as_millis().try_into().unwrap_or(i32::MAX)
     }
 
     fn identify(&mut self, client_id: &Bytes) {

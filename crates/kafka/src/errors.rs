@@ -119,6 +119,7 @@ pub(crate) fn code(error: &Error) -> i16 {
         ErrorCode::DiskFull | ErrorCode::StorageFailed => Kafka::KafkaStorageError,
         ErrorCode::NotEnoughReplicas => Kafka::NotEnoughReplicas,
         ErrorCode::OffsetNotAvailable => Kafka::OffsetNotAvailable,
+        ErrorCode::InvalidRecordState => Kafka::InvalidRecordState,
         _ if error.is_retriable() => Kafka::RequestTimedOut,
         _ => Kafka::UnknownServerError,
     };

@@ -10,6 +10,7 @@ mod call;
 mod cluster;
 mod configs;
 mod connection;
+mod encoder;
 mod errors;
 mod features;
 mod fetch;
@@ -25,6 +26,7 @@ mod quotas;
 mod replicas;
 mod sasl;
 mod shape;
+mod share;
 mod topics;
 mod transactions;
 mod users;
@@ -38,15 +40,21 @@ use futures_util::future::BoxFuture;
 struct Kafka {
     gateway: Arc<Gateway>,
     network: Network,
+    share_sessions: Arc<share::Sessions>,
 }
 
 /// What serves Kafka's clients on one listener.
 pub fn protocol(gateway: Arc<Gateway>, network: Network) -> Arc<dyn OtherProtocol> {
-    Arc::new(Kafka { gateway, network })
+    Arc::new(Kafka { gateway, network, share_sessions: Arc::default() })
 }
 
 impl OtherProtocol for Kafka {
     fn serve(&self, connection: OtherConnection) -> BoxFuture<'static, Option<LoggedIn>> {
-        Box::pin(connection::serve(self.gateway.clone(), self.network.clone(), connection))
+        Box::pin(connection::serve(
+            self.gateway.clone(),
+            self.network.clone(),
+            self.share_sessions.clone(),
+            connection,
+        ))
     }
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::process::{Command, Output};
 
 use anabranch_client::{ConfigChange, ConfigScope, NewTopic, OffsetReset, Promotion, ResetTarget, Selection};
+use anabranch_testkit::wire::requests::text;
 use anabranch_testkit::{
     Authority, Cluster, Cut, Held, Issued, Node, Party, Wire, eventually, http_get, in_repository,
 };
-use kafka_protocol::messages::ApiVersionsRequest;
+use kafka_protocol::messages::AlterShareGroupOffsetsRequest;
+use kafka_protocol::messages::alter_share_group_offsets_request::AlterShareGroupOffsetsRequestTopic;
 
 use crate::lanes::crowd::{configure, settled};
 use crate::mirrors::MIRROR;
@@ -154,7 +156,10 @@ async fn every_metric_that_is_shipped_or_documented_exists_and_every_one_is_docu
     configure(&client, "lanes", "2").await;
     let _member = Member::join(in_group(&client, "g")).await;
     settled(&client, 1, 2 * client.describe_topic(TOPIC).await.unwrap().partitions.len()).await;
-    Wire::connect(&cluster.bootstrap()).await.call(3, &ApiVersionsRequest::default()).await;
+    let from_zero = AlterShareGroupOffsetsRequestTopic::default().with_topic_name(text(TOPIC).into());
+    let queue = AlterShareGroupOffsetsRequest::default().with_group_id(text("queue").into());
+    let queue = queue.with_topics(vec![from_zero.with_partitions(vec![Default::default()])]);
+    Wire::connect(&cluster.bootstrap()).await.call(0, &queue).await;
     let tiny =
         ConfigChange::new(ConfigScope::Topic(TOPIC.into())).set("message.timestamp.before.max.ms", "1000");
     client.alter_configs(tiny).await.unwrap();

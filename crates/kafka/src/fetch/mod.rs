@@ -58,7 +58,7 @@ const FETCH: &[Shape] = &[
 
 pub(crate) const APIS: &[Api] = &[api!(Fetch, FetchRequest, 4..=18, FETCH, serve: Serve::Fetch)];
 
-const OPTIONS: FetchOptions = FetchOptions {
+pub(crate) const OPTIONS: FetchOptions = FetchOptions {
     leader_check: LeaderCheck::Metadata,
     memory: MemoryPolicy::TakeSpare,
     throttling: Throttling::AfterResponse,

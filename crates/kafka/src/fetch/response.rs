@@ -6,9 +6,10 @@ use anabranch_api::NodeId;
 use anabranch_gateway::TopicRef;
 use anabranch_gateway::fetch::{LogOffsets, Payload};
 use anabranch_record::{LeaderEpoch, Offset, ProducerId};
-use bytes::{BufMut, BytesMut};
+use bytes::BufMut;
 
 use crate::call::Endpoint;
+use crate::encoder::Encoder;
 
 /// What a response says of a partition that it could not read.
 pub(super) const UNKNOWN_OFFSETS: LogOffsets =
@@ -36,6 +37,31 @@ impl Answer {
     pub(super) fn needs_action(&self) -> bool {
         self.error != 0 || self.diverging.is_some() || self.preferred_read_replica.is_some()
     }
+
+    fn encode(&self, to: &mut Encoder, read_committed: bool, version: i16) {
+        to.out.put_i32(self.index);
+        to.out.put_i16(self.error);
+        to.out.put_i64(self.offsets.high_watermark.0);
+        to.out.put_i64(self.offsets.last_stable_offset.0);
+        if version >= 5 {
+            to.out.put_i64(self.offsets.log_start_offset.0);
+        }
+        to.length(read_committed.then_some(self.aborted.len()));
+        for (first_offset, producer) in &self.aborted {
+            to.out.put_i64(producer.0);
+            to.out.put_i64(first_offset.0);
+            to.tags([]);
+        }
+        if version >= 11 {
+            to.out.put_i32(self.preferred_read_replica.map_or(-1, |id| id.0));
+        }
+        to.records(&self.batches);
+        let diverging =
+            self.diverging.map(|(epoch, end)| [&epoch.to_be_bytes()[..], &end.to_be_bytes(), &[0]].concat());
+        let leader =
+            self.leader.map(|(id, epoch)| [&id.0.to_be_bytes()[..], &epoch.0.to_be_bytes(), &[0]].concat());
+        to.tags([diverging, leader.filter(|_| version >= 16)]);
+    }
 }
 
 #[derive(Debug, Default)]
@@ -48,15 +74,9 @@ pub(super) struct Response {
     pub(super) leaders: Vec<Endpoint>,
 }
 
-struct Encoder {
-    flexible: bool,
-    payloads: Vec<Payload>,
-    out: BytesMut,
-}
-
 impl Response {
     pub(super) fn encode(self, version: i16) -> Vec<Payload> {
-        let mut to = Encoder { flexible: version >= 12, payloads: Vec::new(), out: BytesMut::new() };
+        let mut to = Encoder::new(version >= 12);
         to.out.put_i32(self.throttle_time_ms);
         if version >= 7 {
             to.out.put_i16(self.error);
@@ -70,100 +90,16 @@ impl Response {
                 TopicRef::Id(id) => to.out.put_slice(&id.0),
             }
             to.length(Some(answers.len()));
-            answers.iter().for_each(|answer| to.partition(answer, self.read_committed, version));
+            answers.iter().for_each(|answer| answer.encode(&mut to, self.read_committed, version));
             to.tags([]);
         }
         to.tags([(version >= 16 && !self.leaders.is_empty()).then(|| endpoints(&self.leaders))]);
-        to.payloads.push(Payload::Memory(to.out.freeze()));
-        to.payloads
-    }
-}
-
-impl Encoder {
-    fn flexible() -> Self {
-        Self { flexible: true, payloads: Vec::new(), out: BytesMut::new() }
-    }
-
-    fn partition(&mut self, answer: &Answer, read_committed: bool, version: i16) {
-        self.out.put_i32(answer.index);
-        self.out.put_i16(answer.error);
-        self.out.put_i64(answer.offsets.high_watermark.0);
-        self.out.put_i64(answer.offsets.last_stable_offset.0);
-        if version >= 5 {
-            self.out.put_i64(answer.offsets.log_start_offset.0);
-        }
-        self.length(read_committed.then_some(answer.aborted.len()));
-        for (first_offset, producer) in &answer.aborted {
-            self.out.put_i64(producer.0);
-            self.out.put_i64(first_offset.0);
-            self.tags([]);
-        }
-        if version >= 11 {
-            self.out.put_i32(answer.preferred_read_replica.map_or(-1, |id| id.0));
-        }
-        self.length(Some(answer.batches.iter().map(Payload::size).sum()));
-        if !answer.batches.is_empty() {
-            self.payloads.push(Payload::Memory(self.out.split().freeze()));
-            self.payloads.extend(answer.batches.iter().cloned());
-        }
-        let diverging = answer
-            .diverging
-            .map(|(epoch, end)| [&epoch.to_be_bytes()[..], &end.to_be_bytes(), &[0]].concat());
-        let leader =
-            answer.leader.map(|(id, epoch)| [&id.0.to_be_bytes()[..], &epoch.0.to_be_bytes(), &[0]].concat());
-        self.tags([diverging, leader.filter(|_| version >= 16)]);
-    }
-
-    fn varint(&mut self, mut value: usize) {
-        while value >= 0x80 {
-            self.out.put_u8(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.out.put_u8(value as u8);
-    }
-
-    /// Of a list or of bytes.
-    fn length(&mut self, length: Option<usize>) {
-        if self.flexible {
-            self.varint(length.map_or(0, |length| length + 1));
-        } else {
-            self.out.put_i32(length.map_or(-1, |length| length as i32));
-        }
-    }
-
-    fn text(&mut self, text: Option<&str>) {
-        if self.flexible {
-            self.length(text.map(str::len));
-        } else {
-            self.out.put_i16(text.map_or(-1, |text| text.len() as i16));
-        }
-        self.out.put_slice(text.unwrap_or_default().as_bytes());
-    }
-
-    /// Ends a structure. A field's tag is its place in `fields`.
-    fn tags<const N: usize>(&mut self, fields: [Option<Vec<u8>>; N]) {
-        if !self.flexible {
-            return;
-        }
-        self.varint(fields.iter().flatten().count());
-        for (tag, value) in fields.iter().enumerate().filter_map(|(tag, value)| Some((tag, value.as_ref()?)))
-        {
-            self.varint(tag);
-            self.varint(value.len());
-            self.out.put_slice(value);
-        }
+        to.finish()
     }
 }
 
 fn endpoints(brokers: &[Endpoint]) -> Vec<u8> {
-    let mut to = Encoder::flexible();
-    to.length(Some(brokers.len()));
-    for broker in brokers {
-        to.out.put_i32(broker.id.0);
-        to.text(Some(&broker.host));
-        to.out.put_i32(broker.port);
-        to.text(broker.rack.as_deref());
-        to.tags([]);
-    }
+    let mut to = Encoder::new(true);
+    to.endpoints(brokers);
     to.out.into()
 }

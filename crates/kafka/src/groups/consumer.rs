@@ -64,7 +64,7 @@ pub(super) async fn consumer_heartbeat(
     }
 }
 
-fn heartbeat_code(error: ErrorCode) -> i16 {
+pub(super) fn heartbeat_code(error: ErrorCode) -> i16 {
     match error {
         ErrorCode::StaleMemberEpoch => ResponseError::FencedMemberEpoch.code(),
         // What Kafka says when it is set not to convert a live classic group.
@@ -74,7 +74,7 @@ fn heartbeat_code(error: ErrorCode) -> i16 {
     }
 }
 
-fn id_of(topic: &PartitionsOfTopic) -> Uuid {
+pub(super) fn id_of(topic: &PartitionsOfTopic) -> Uuid {
     TopicId::try_from(&topic.topic_id).map_or(Uuid::nil(), uuid)
 }
 

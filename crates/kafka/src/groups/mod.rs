@@ -4,6 +4,8 @@ mod admin;
 mod classic;
 mod consumer;
 mod offsets;
+mod share;
+mod share_offsets;
 
 use std::collections::HashSet;
 
@@ -13,9 +15,11 @@ use anabranch_cluster::security::Resource;
 use futures_util::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
-    ConsumerGroupDescribeRequest, ConsumerGroupHeartbeatRequest, DeleteGroupsRequest, DescribeGroupsRequest,
-    FindCoordinatorRequest, GroupId, HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest,
-    ListGroupsRequest, OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest, SyncGroupRequest,
+    AlterShareGroupOffsetsRequest, ConsumerGroupDescribeRequest, ConsumerGroupHeartbeatRequest,
+    DeleteGroupsRequest, DeleteShareGroupOffsetsRequest, DescribeGroupsRequest,
+    DescribeShareGroupOffsetsRequest, FindCoordinatorRequest, GroupId, HeartbeatRequest, JoinGroupRequest,
+    LeaveGroupRequest, ListGroupsRequest, OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest,
+    ShareGroupDescribeRequest, ShareGroupHeartbeatRequest, SyncGroupRequest,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -24,6 +28,9 @@ use self::classic::{describe_groups, heartbeat, join_group, leave_group, sync_gr
 use self::consumer::{consumer_describe, consumer_heartbeat};
 use self::offsets::{commit_offsets, delete_offsets, fetch_offsets};
 pub(crate) use self::offsets::{committed, earlier_refusal, partition_refusal};
+pub(crate) use self::share::check_share_member_id;
+use self::share::{share_describe, share_heartbeat};
+use self::share_offsets::{alter_share_offsets, delete_share_offsets, describe_share_offsets};
 use crate::apis::{Api, api};
 use crate::call::Call;
 use crate::shape::Shape::{self, Blob, FewRows, List, Rows, Since, Text, Until};
@@ -46,6 +53,10 @@ const FETCH: &[Shape] = &[
     Since(8, &FewRows(&[Text, Since(9, &Text), Since(9, &I32), PARTITIONS])),
     Since(7, &BOOL),
 ];
+const SHARE_HEARTBEAT: &[Shape] = &[Text, Text, I32, Text, List(&Text)];
+const DESCRIBE_SHARE: &[Shape] = &[FewRows(&[Text, PARTITIONS])];
+const ALTER_SHARE: &[Shape] = &[Text, Rows(&[Text, Rows(&[I32, I64])])];
+const DELETE_SHARE: &[Shape] = &[Text, Rows(&[Text])];
 
 pub(crate) const APIS: &[Api] = &[
     api!(FindCoordinator, FindCoordinatorRequest, 0..=6, FIND, find_coordinator),
@@ -73,6 +84,17 @@ pub(crate) const APIS: &[Api] = &[
         list_groups
     ),
     api!(DeleteGroups, DeleteGroupsRequest, 0..=2, &[List(&Text)], delete_groups),
+    api!(ShareGroupHeartbeat, ShareGroupHeartbeatRequest, 1..=1, SHARE_HEARTBEAT, share_heartbeat),
+    api!(ShareGroupDescribe, ShareGroupDescribeRequest, 1..=1, &[List(&Text), BOOL], share_describe),
+    api!(
+        DescribeShareGroupOffsets,
+        DescribeShareGroupOffsetsRequest,
+        0..=1,
+        DESCRIBE_SHARE,
+        describe_share_offsets
+    ),
+    api!(AlterShareGroupOffsets, AlterShareGroupOffsetsRequest, 0..=0, ALTER_SHARE, alter_share_offsets),
+    api!(DeleteShareGroupOffsets, DeleteShareGroupOffsetsRequest, 0..=0, DELETE_SHARE, delete_share_offsets),
 ];
 
 const OPERATIONS_NOT_ASKED: i32 = i32::MIN;

@@ -17,4 +17,5 @@ mod produce;
 mod quorum;
 mod replicas;
 mod rewriting;
+mod share;
 mod transactions;

@@ -8,6 +8,7 @@ use anabranch_testkit::Wire;
 use anabranch_testkit::wire::requests::{batch, creatable, text};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request};
+use uuid::Uuid;
 
 use super::rights::{
     CLOSED, GROUP, Login, ORDERS, On, READERS, Row, TELLER, TRANSACTIONAL_ID, transactional_batch,
@@ -26,8 +27,20 @@ fn api<R>(version: i16, rights: impl Into<Vec<(AclOperation, On)>>, request: R) 
 where
     R: Request<Response: Debug> + Clone + 'static,
 {
+    api_with_topic_id(version, rights, move |_| request.clone())
+}
+
+/// For a request that names the topic by its id.
+fn api_with_topic_id<R>(
+    version: i16,
+    rights: impl Into<Vec<(AclOperation, On)>>,
+    request: impl Fn(Uuid) -> R + 'static,
+) -> Row
+where
+    R: Request<Response: Debug> + 'static,
+{
     let call = move |visit: super::rights::Visit| {
-        let request = request.clone();
+        let request = request(Uuid::from_slice(&visit.topic_id).unwrap());
         Box::pin(async move {
             let mut wire = Wire::connect(&visit.address).await;
             match &visit.login {
@@ -56,7 +69,7 @@ fn readers() -> GroupId {
 }
 
 pub(super) fn rows() -> Vec<Row> {
-    [records(), topics(), groups(), transactions(), cluster()].into_iter().flatten().collect()
+    [records(), topics(), groups(), share_groups(), transactions(), cluster()].into_iter().flatten().collect()
 }
 
 fn records() -> Vec<Row> {
@@ -149,6 +162,65 @@ fn groups() -> Vec<Row> {
         ),
         api(4, [describe], ListGroupsRequest::default()).showing(GROUP),
         api(2, [(Delete, READERS)], with!(DeleteGroupsRequest { groups_names: vec![readers()] })),
+    ]
+}
+
+fn share_groups() -> Vec<Row> {
+    use {
+        alter_share_group_offsets_request as alter, delete_share_group_offsets_request as delete,
+        describe_share_group_offsets_request as offsets, share_fetch_request as fetch,
+    };
+    let on_workers = On::Group("workers");
+    let on_idle = On::Group("idle-workers");
+    let workers = || GroupId(text("workers"));
+    let idle = || GroupId(text("idle-workers"));
+    let beat = with!(ShareGroupHeartbeatRequest {
+        group_id: workers(),
+        member_id: text("member"),
+        subscribed_topic_names: Some(vec![orders()])
+    });
+    let fetch = move |topic_id| {
+        let topic = with!(fetch::FetchTopic { topic_id: topic_id, partitions: vec![Default::default()] });
+        with!(ShareFetchRequest {
+            group_id: Some(workers()),
+            member_id: Some(text("member")),
+            max_records: 1,
+            topics: vec![topic]
+        })
+    };
+    let acknowledge =
+        with!(ShareAcknowledgeRequest { group_id: Some(workers()), member_id: Some(text("member")) });
+    let asked =
+        with!(offsets::DescribeShareGroupOffsetsRequestTopic { topic_name: orders(), partitions: vec![0] });
+    let describe_offsets = |topics| {
+        let group =
+            with!(offsets::DescribeShareGroupOffsetsRequestGroup { group_id: workers(), topics: topics });
+        with!(DescribeShareGroupOffsetsRequest { groups: vec![group] })
+    };
+    let altered = with!(alter::AlterShareGroupOffsetsRequestTopic {
+        topic_name: orders(),
+        partitions: vec![Default::default()]
+    });
+    let deleted = with!(delete::DeleteShareGroupOffsetsRequestTopic { topic_name: orders() });
+    let describing = [(Describe, on_workers), (Describe, ORDERS)];
+    // The heartbeat makes the group that the rows after it need, and the alteration makes the idle one.
+    vec![
+        api(1, [(Read, on_workers), (Describe, ORDERS)], beat),
+        api(1, describing, with!(ShareGroupDescribeRequest { group_ids: vec![workers()] })).showing(TOPIC),
+        api(1, describing, describe_offsets(Some(vec![asked]))),
+        api(1, describing, describe_offsets(None)).showing(TOPIC),
+        api_with_topic_id(2, [(Read, on_workers), (Read, ORDERS)], fetch),
+        api(2, [(Read, on_workers)], acknowledge),
+        api(
+            0,
+            [(Read, on_idle), (Read, ORDERS)],
+            with!(AlterShareGroupOffsetsRequest { group_id: idle(), topics: vec![altered] }),
+        ),
+        api(
+            0,
+            [(Delete, on_idle), (Read, ORDERS)],
+            with!(DeleteShareGroupOffsetsRequest { group_id: idle(), topics: vec![deleted] }),
+        ),
     ]
 }
 

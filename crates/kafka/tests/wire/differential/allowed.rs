@@ -123,12 +123,9 @@ pub(super) const ALLOWED: &[Allowed] = &[
         example: || vec![create(&[]), Step::DescribeConfigs { resource: Resource::Topic(0) }],
     },
     Allowed {
-        name: "groups have no configs for share groups or the Streams protocol",
-        reason: "Neither is supported.",
-        explains: |one| {
-            one.ours == "absent"
-                && ["share.", "streams.", "errors."].iter().any(|stem| one.field.starts_with(stem))
-        },
+        name: "groups have no configs for the Streams protocol",
+        reason: "It is not supported.",
+        explains: |one| one.ours == "absent" && one.field.starts_with("streams."),
         diverges: false,
         example: || vec![Step::DescribeConfigs { resource: Resource::Group(GROUP) }],
     },
@@ -136,6 +133,18 @@ pub(super) const ALLOWED: &[Allowed] = &[
         name: "groups have configs for lanes",
         reason: "Kafka has no lanes.",
         explains: |one| one.kafka == "absent" && ["lanes", "lanes.client.ids"].contains(&one.field),
+        diverges: false,
+        example: || vec![Step::DescribeConfigs { resource: Resource::Group(GROUP) }],
+    },
+    Allowed {
+        name: "share groups have configs for order, backoff and delays",
+        reason: "Kafka's share groups have none of those.",
+        explains: |one| {
+            one.kafka == "absent"
+                && ["share.order", "share.retry.", "share.delay."]
+                    .iter()
+                    .any(|stem| one.field.starts_with(stem))
+        },
         diverges: false,
         example: || vec![Step::DescribeConfigs { resource: Resource::Group(GROUP) }],
     },

@@ -6,6 +6,9 @@ use fastrand::Rng;
 use super::step::*;
 
 const STEPS: usize = 60;
+/// One seed in this many is about share groups. It has fewer steps, since Kafka takes a second to assign to a member.
+const SEEDS_PER_SHARE_SEED: u64 = 16;
+const SHARE_STEPS: usize = 30;
 
 /// None of these lets time, or the exact size of a compressed batch, decide an answer.
 #[rustfmt::skip]
@@ -34,6 +37,18 @@ const GROUP_CONFIGS: &[Config] = &[
     ("consumer.heartbeat.interval.ms", "6000"), ("consumer.heartbeat.interval.ms", "-1"), ("retention.ms", "1"),
 ];
 
+#[rustfmt::skip]
+const SHARE_CONFIGS: &[Config] = &[
+    ("share.record.lock.duration.ms", "60000"), ("share.record.lock.duration.ms", "60001"), ("share.record.lock.duration.ms", "999"),
+    ("share.session.timeout.ms", "50000"), ("share.session.timeout.ms", "60001"),
+    ("share.heartbeat.interval.ms", "6000"), ("share.heartbeat.interval.ms", "15001"),
+    ("share.delivery.count.limit", "1"), ("share.delivery.count.limit", "11"), ("share.partition.max.record.locks", "99"),
+    ("share.partition.max.record.locks", "4000"), ("share.isolation.level", "read_committed"), ("share.isolation.level", "READ_COMMITTED"),
+    ("share.auto.offset.reset", "by_duration:P30D"), ("share.auto.offset.reset", "by_duration:-PT1H"), ("share.auto.offset.reset", "none"),
+    ("share.renew.acknowledge.enable", "FALSE"), ("share.assignment.interval.ms", "0"), ("share.assignment.interval.ms", "15001"),
+    ("errors.deadletterqueue.topic.name", "__dead"), ("errors.deadletterqueue.copy.record.enable", "true"),
+];
+
 const PATTERNS: &[&str] =
     &[r"\Qno.such\E-.*", r"none[\w-.]+", r"none\pL{2,}", "none{", "(none", r"(none)\1", "none[z-a]"];
 
@@ -43,6 +58,9 @@ struct Generator {
 
 pub(super) fn steps(seed: u64) -> Vec<Step> {
     let mut generator = Generator { random: Rng::with_seed(seed) };
+    if seed % SEEDS_PER_SHARE_SEED == SEEDS_PER_SHARE_SEED - 1 {
+        return generator.share_steps();
+    }
     // Each seed leans to one subject, so that it gets deep into it.
     let subjects =
         [Generator::topic_step, Generator::record_step, Generator::group_step, Generator::transaction_step];
@@ -252,6 +270,65 @@ impl Generator {
                 }
             }
             _ => Step::Leave { group },
+        }
+    }
+
+    fn share_steps(&mut self) -> Vec<Step> {
+        let mut steps = vec![Step::CreateTopic {
+            topic: 0,
+            partitions: 2,
+            factor: 1,
+            configs: vec![],
+            validate_only: false,
+        }];
+        let edits = vec![Edit::Set(("share.auto.offset.reset", "earliest"))];
+        steps.push(Step::EditConfigs { resource: Resource::Group(Group::Plain(0)), edits });
+        while steps.len() < SHARE_STEPS {
+            steps.push(self.share_step());
+        }
+        steps
+    }
+
+    fn share_step(&mut self) -> Step {
+        let group = Group::Plain(0);
+        let at = self.at();
+        match self.random.u8(..24) {
+            0..6 => Step::ShareConsume {
+                group,
+                at: At { topic: 0, partition: self.mostly(0, &[1]) },
+                types: (0..self.random.usize(1..4)).map(|_| self.random.i8(1..=3)).collect(),
+                version: self.random.i16(1..=2),
+            },
+            6 | 7 => {
+                let apis = [ShareApi::Fetch, ShareApi::Acknowledge];
+                let requests = (0..8).map(|_| (self.pick(&apis), self.pick(&[0, 0, 1, 1, 2, 3, -1, -2])));
+                Step::ShareSession { group, requests: requests.collect() }
+            }
+            8 => Step::DescribeShareGroup { group: self.mostly(group, &[Group::Empty]) },
+            9..15 => Step::DescribeShareOffsets {
+                group,
+                at: self.random.bool().then_some(at),
+                version: self.random.i16(0..=1),
+            },
+            15 | 16 => Step::AlterShareOffset { group: self.mostly(group, &[Group::Empty]), at, offset: 0 },
+            17 => Step::DeleteShareOffsets { group: self.mostly(group, &[Group::Empty]), topic: at.topic },
+            18 | 19 => Step::EditConfigs {
+                resource: Resource::Group(group),
+                edits: vec![Edit::Set(self.pick(SHARE_CONFIGS))],
+            },
+            20 => Step::DescribeConfigs { resource: Resource::Group(group) },
+            21 => Step::DeleteGroup { group },
+            // What only the other types of group may do.
+            22 => Step::FetchOffsets { group, at: Some(at), require_stable: false, version: 8 },
+            _ if self.random.bool() => Step::DeleteOffsets { group, at },
+            _ => Step::Commit {
+                group,
+                by: Committer::Outsider,
+                at,
+                offset: 1,
+                metadata: Metadata::Null,
+                version: 8,
+            },
         }
     }
 

@@ -8,6 +8,7 @@ mod batches;
 mod generate;
 mod groups;
 mod records;
+mod share;
 mod side;
 mod step;
 mod topics;

@@ -49,6 +49,7 @@ pub(super) struct Member {
 }
 
 pub(super) struct Side<'a> {
+    pub(super) target: &'a Target,
     pub(super) wire: Wire,
     pub(super) is_kafka: bool,
     pub(super) names: &'a Names,
@@ -62,8 +63,9 @@ pub(super) struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    pub(super) async fn new(target: &Target, names: &'a Names) -> Self {
+    pub(super) async fn new(target: &'a Target, names: &'a Names) -> Self {
         Self {
+            target,
             wire: target.wire().await,
             is_kafka: target.is_kafka(),
             names,
@@ -113,6 +115,16 @@ impl<'a> Side<'a> {
             Step::Heartbeat { group, generation_change } => self.heartbeat(group, generation_change).await,
             Step::JoinConsumer { group, topic, pattern } => self.join_consumer(group, topic, pattern).await,
             Step::Leave { group } => self.leave(group).await,
+            Step::ShareConsume { group, at, ref types, version } => {
+                self.share_consume(group, at, types, version).await
+            }
+            Step::ShareSession { group, ref requests } => self.share_session(group, requests).await,
+            Step::DescribeShareGroup { group } => self.describe_share_group(group).await,
+            Step::DescribeShareOffsets { group, at, version } => {
+                self.describe_share_offsets(group, at, version).await
+            }
+            Step::AlterShareOffset { group, at, offset } => self.alter_share_offset(group, at, offset).await,
+            Step::DeleteShareOffsets { group, topic } => self.delete_share_offsets(group, topic).await,
             Step::InitTransactions { producer, timeout_ms } => {
                 self.init_transactions(producer, timeout_ms).await
             }

@@ -115,6 +115,12 @@ pub(super) enum Metadata {
     NotUtf8,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ShareApi {
+    Fetch,
+    Acknowledge,
+}
+
 /// Producer 0 uses the older flow of transactions, and 1 that of KIP-890.
 pub(super) type Transactional = u8;
 
@@ -229,6 +235,38 @@ pub(super) enum Step {
         group: Group,
     },
 
+    /// A member of a share group joins, writes a record, and fetches all up to that one. It acknowledges the records
+    /// with `types` in turn, closes its session and leaves.
+    ShareConsume {
+        group: Group,
+        at: At,
+        types: Vec<i8>,
+        version: i16,
+    },
+    /// Requests that name no partition, each with its session epoch.
+    ShareSession {
+        group: Group,
+        requests: Vec<(ShareApi, i32)>,
+    },
+    DescribeShareGroup {
+        group: Group,
+    },
+    /// With no partition, it asks for all.
+    DescribeShareOffsets {
+        group: Group,
+        at: Option<At>,
+        version: i16,
+    },
+    AlterShareOffset {
+        group: Group,
+        at: At,
+        offset: i64,
+    },
+    DeleteShareOffsets {
+        group: Group,
+        topic: u8,
+    },
+
     InitTransactions {
         producer: Transactional,
         timeout_ms: i32,
@@ -267,6 +305,9 @@ impl Step {
                 | FetchOffsets { .. }
                 | DescribeGroup { .. }
                 | Heartbeat { .. }
+                | ShareSession { .. }
+                | DescribeShareGroup { .. }
+                | DescribeShareOffsets { .. }
                 | DescribeTransaction { .. }
         )
     }
