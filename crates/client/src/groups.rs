@@ -84,6 +84,12 @@ impl OffsetReset {
         self
     }
 
+    /// Makes a group that does not exist yet a share group. One that exists needs no telling.
+    pub fn share(mut self, is_share_group: bool) -> Self {
+        self.0.share = is_share_group;
+        self
+    }
+
     /// Moves every topic in which the group has an offset. A target that is relative to the committed offset moves only
     /// the partitions that have one.
     pub fn all_topics(self, target: ResetTarget) -> Self {

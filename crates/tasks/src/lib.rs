@@ -5,6 +5,7 @@ pub mod audit;
 pub mod keys;
 pub mod lag;
 pub mod lanes;
+pub mod queue;
 pub mod redrive;
 pub mod skip;
 pub mod time;

@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use anabranch_client::{ConfigChange, ConfigScope, GroupDescription, PartitionLag};
+use anabranch_client::{ConfigChange, ConfigScope, GroupDescription, GroupType, PartitionLag};
 use anabranch_tasks::lag::deleted_unread;
 use anabranch_tasks::lanes;
+use anabranch_tasks::queue::{self, Totals};
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
@@ -28,6 +29,8 @@ struct Group<'a> {
     group: &'a GroupDescription,
     state: Badge,
     lag_status: LagStatus,
+    /// Present for a share group.
+    queue: Option<Totals>,
     findings: Vec<Finding>,
     idle: usize,
     offers_lanes: bool,
@@ -74,6 +77,7 @@ pub(crate) async fn show(
         group,
         state: super::state(group),
         lag_status,
+        queue: (group.r#type() == GroupType::Share).then(|| queue::totals(group)),
         findings: findings(group),
         idle,
         offers_lanes: lanes::would_gain_from_auto(group),
@@ -97,6 +101,10 @@ impl Group<'_> {
 
     fn deleted_unread(&self) -> i64 {
         deleted_unread(&self.group.partitions)
+    }
+
+    fn oldest(&self, totals: &Totals) -> String {
+        format::known(totals.oldest_ms, format::duration)
     }
 
     fn reset_link(&self) -> Link {

@@ -2,8 +2,9 @@
 
 use std::cmp::Reverse;
 
-use anabranch_client::{GroupDescription, PartitionLag};
+use anabranch_client::{GroupDescription, GroupType, PartitionLag};
 use anabranch_tasks::lag::deleted_unread;
+use anabranch_tasks::queue::{self, Problem};
 
 use super::lag::{Lag, is_uncounted};
 use crate::format;
@@ -36,6 +37,9 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
         let cause = format::sentence(unknown[0].error.as_ref().map_or("", |error| &error.message));
         let text = format!("{cause} The totals leave such partitions out.");
         add(Tone::Bad, format!("The lag of {} is unknown", names(&unknown)), &text);
+    }
+    for Problem { title, advice } in queue::problems(group) {
+        add(Tone::Bad, title, &advice);
     }
     if group.has_hidden_partitions {
         let text =
@@ -76,6 +80,9 @@ pub(super) fn findings(group: &GroupDescription) -> Vec<Finding> {
         let text = "Their offsets count as lag. If the group has moved to other topics, forget them with \
                     anabranch groups --delete-offsets.";
         add(Tone::Warn, format!("No member reads {}", names(&orphans)), text);
+    }
+    if group.r#type() == GroupType::Share {
+        return findings;
     }
     let is_owned = |lag: &PartitionLag| !lag.member_id.is_empty();
     // Otherwise a member that is stuck on its first record would leave the group looking caught up.

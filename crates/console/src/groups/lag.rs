@@ -34,7 +34,8 @@ impl Lag {
     pub(super) fn of<'a>(partitions: impl IntoIterator<Item = &'a PartitionLag>) -> Self {
         partitions.into_iter().fold(Self::default(), |sum, lag| Self {
             records: sum.records.into_iter().chain(lag.lag_records).reduce(i64::saturating_add),
-            age_ms: sum.age_ms.max(lag.lag_ms),
+            // A record that is delayed on purpose does not put a share group behind.
+            age_ms: sum.age_ms.max(lag.queue.as_ref().and_then(|queue| queue.backlog_ms).or(lag.lag_ms)),
             is_estimate: sum.is_estimate || lag.lag_records_estimated,
             has_unknown_age: sum.has_unknown_age || lag.lag_records > Some(0) && lag.lag_ms.is_none(),
         })
@@ -121,6 +122,12 @@ fn outlook(group: &GroupDescription, slope: Option<f64>) -> Badge {
     match (lag.records, slope) {
         _ if group.paused => Badge::new(Tone::Warn, "Paused"),
         _ if any(|lag| lag.stuck) => Badge::new(Tone::Bad, "Stuck"),
+        _ if any(|lag| lag.queue.as_ref().is_some_and(|queue| !queue.dead_letter_error.is_empty())) => {
+            Badge::new(Tone::Bad, "Dead letters wait")
+        }
+        _ if any(|lag| lag.queue.as_ref().is_some_and(|queue| queue.is_full)) => {
+            Badge::new(Tone::Bad, "Delivering late")
+        }
         _ if any(|lag| deleted_unread([lag]) > 0) => Badge::new(Tone::Bad, "Missed records"),
         _ if group.has_hidden_partitions => Badge::new(Tone::Warn, "Partly hidden"),
         (None, _) if any(is_uncounted) => Badge::new(Tone::Warn, "No commits yet"),

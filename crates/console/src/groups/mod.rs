@@ -9,7 +9,7 @@ pub(crate) mod reset;
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use anabranch_client::{ErrorCode, GroupDescription, GroupState, GroupSummary};
+use anabranch_client::{ErrorCode, GroupDescription, GroupState, GroupSummary, GroupType};
 use anabranch_tasks::lanes::idle_members;
 use askama::Template;
 use axum::Extension;
@@ -54,6 +54,7 @@ struct Row {
     name: String,
     state: Badge,
     members: usize,
+    is_queue: bool,
     idle: usize,
     topics: String,
     lag_status: LagStatus,
@@ -111,6 +112,7 @@ async fn rows(
             name,
             state: state(&group),
             members: group.members.len(),
+            is_queue: group.r#type() == GroupType::Share,
             idle: idle_members(&group),
             topics: match topics.as_slice() {
                 [first, rest @ ..] if rest.len() > 1 => format!("{first} and {} more", rest.len()),

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use anabranch_client::{GroupDescription, GroupMember, PartitionLag};
+use anabranch_client::{GroupDescription, GroupMember, GroupType, PartitionLag};
 use anabranch_tasks::lanes::unfolded;
 
 use super::lag::Lag;
@@ -23,8 +23,14 @@ pub(super) struct Card<'a> {
 /// page: then those that are furthest behind are on the first.
 pub(super) fn cards(group: &GroupDescription, page_size: usize) -> Vec<Card<'_>> {
     let mut owned: HashMap<&str, Vec<_>> = HashMap::new();
-    for lag in unfolded(group) {
+    let is_queue = group.r#type() == GroupType::Share;
+    for lag in unfolded(group).into_iter().filter(|lag| !is_queue || lag.member_id.is_empty()) {
         owned.entry(&lag.member_id).or_default().push(lag);
+    }
+    if is_queue {
+        owned.extend(
+            group.members.iter().map(|member| (member.member_id.as_str(), shared_with(member, group))),
+        );
     }
     let card = |member, partitions: Vec<_>| Card { member, lag: Lag::of(partitions.clone()), partitions };
     let mut cards = Vec::from_iter(owned.remove("").map(|partitions| card(None, partitions)));
@@ -37,6 +43,17 @@ pub(super) fn cards(group: &GroupDescription, page_size: usize) -> Vec<Card<'_>>
         (card.member.is_some(), card.is_idle(), Reverse(behind))
     });
     cards
+}
+
+/// In a share group, several members may have one partition.
+fn shared_with<'a>(member: &GroupMember, group: &'a GroupDescription) -> Vec<&'a PartitionLag> {
+    let find = |topic: &str, index| {
+        let place =
+            group.partitions.binary_search_by(|lag| (lag.topic.as_str(), lag.partition).cmp(&(topic, index)));
+        place.ok().map(|place| &group.partitions[place])
+    };
+    let assigned = member.assignment.iter();
+    assigned.flat_map(|one| one.partitions.iter().filter_map(|index| find(&one.topic, *index))).collect()
 }
 
 impl<'a> Card<'a> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anabranch_client::{Client, MovedOffset, OffsetReset, ResetOutcome, ResetTarget, Selection};
+use anabranch_client::{Client, GroupType, MovedOffset, OffsetReset, ResetOutcome, ResetTarget, Selection};
 use anabranch_tasks::time::datetime_ms;
 use askama::Template;
 use axum::Extension;
@@ -31,6 +31,7 @@ struct Reset<'a> {
     params: &'a Params,
     name: &'a str,
     members: usize,
+    is_queue: bool,
     has_lanes: bool,
     topics: Vec<&'a str>,
     preview: Option<Preview>,
@@ -143,7 +144,8 @@ async fn page(client: &Client, params: &Params, mut failure: Option<Failure>) ->
     let name = group.group.as_str();
     let members = group.members.len();
     let topics = super::topics_of(&group);
-    let body = Reset { params, name, members, has_lanes: !group.lanes.is_empty(), topics, preview };
+    let is_queue = group.r#type() == GroupType::Share;
+    let body = Reset { params, name, members, is_queue, has_lanes: !group.lanes.is_empty(), topics, preview };
     let page = Page::new("Reset offsets", Section::Groups, &body);
     match failure {
         Some(failure) => page.refuse(failure),

@@ -7,7 +7,7 @@ use anabranch_tasks::lag::deleted_unread;
 use anabranch_tasks::lanes::{idle_members, unfolded};
 use serde_json::{Value, json};
 
-use super::{advice, state_name, type_name};
+use super::{advice, queue, state_name, type_name};
 use crate::client::connection::Common;
 use crate::client::failure::{Failures, Result};
 use crate::client::output::{Table, counted, joined, note, or_dash};
@@ -44,10 +44,12 @@ pub(super) async fn run(
                 break;
             }
         };
+        let is_queue = group.r#type() == GroupType::Share;
+        let kind = if is_queue { "Share" } else { "Consumer" };
         match group.state() {
-            GroupState::Empty => note(format_args!("Consumer group '{name}' has no active members.")),
+            GroupState::Empty => note(format_args!("{kind} group '{name}' has no active members.")),
             GroupState::Stable => {}
-            _ => note(format_args!("Warning: Consumer group '{name}' is rebalancing.")),
+            _ => note(format_args!("Warning: {kind} group '{name}' is rebalancing.")),
         }
         let has_offsets = matches!(view, View::Offsets | View::Lanes);
         if has_offsets {
@@ -61,18 +63,23 @@ pub(super) async fn run(
             }
         }
         let table = match view {
-            View::Offsets | View::Lanes => {
-                (!group.partitions.is_empty()).then(|| offsets(&group, view, verbose))
-            }
+            _ if has_offsets && group.partitions.is_empty() => None,
+            _ if has_offsets && is_queue => Some(queue::offsets(&group, verbose)),
+            View::Offsets | View::Lanes => Some(offsets(&group, view, verbose)),
             View::Members => (!group.members.is_empty()).then(|| members(&group, verbose)),
             View::State => Some(state(&group, verbose)),
         };
         if let Some(table) = table {
             // Kafka's tool leaves this line blank, so scripts that skip it still find the table.
-            let first_line = if has_offsets { totals(&group) } else { String::new() };
+            let first_line = match (has_offsets, is_queue) {
+                (false, _) => String::new(),
+                (true, false) => totals(&group),
+                (true, true) => queue::totals(&group),
+            };
             text += &format!("{first_line}\n{}", table.render());
         }
         json.push(group_json(&group));
+        notes.extend(queue::advice(&group));
         notes.extend(advice::lines(client, &group, common).await);
     }
     let printed = common.output.print(text, json);
@@ -262,6 +269,7 @@ fn group_json(group: &GroupDescription) -> Value {
             "error": lag.error.as_ref().map(|error| &error.message),
             "stuck": lag.stuck,
             "stored_partition": lag.stored_partition,
+            "queue": lag.queue.as_ref().map(queue::state_json),
         })
     };
     let widths = group.widths.iter().map(|topic| {
@@ -309,7 +317,7 @@ fn host(member: &GroupMember) -> String {
     format!("/{}", member.host.trim_start_matches('/'))
 }
 
-fn seconds(ms: i64) -> f64 {
+pub(super) fn seconds(ms: i64) -> f64 {
     ms as f64 / 1000.0
 }
 

@@ -4,6 +4,7 @@ mod advice;
 mod controls;
 mod describe;
 mod offsets_file;
+mod queue;
 mod reset;
 
 use anabranch_client::{Client, GroupState, GroupSummary, GroupType, Selection};
@@ -53,7 +54,7 @@ pub(crate) struct Groups {
     /// The group; may repeat
     #[arg(long, group = "which")]
     group: Vec<String>,
-    /// Every group
+    /// Every group; share groups only with --describe
     #[arg(long, group = "which")]
     all_groups: bool,
     /// The topic whose offsets to reset, skip or delete, or some of its partitions; may repeat
@@ -79,7 +80,7 @@ pub(crate) struct Groups {
     #[arg(long, num_args = 0..=1, value_delimiter = ',', value_parser = state)]
     #[arg(conflicts_with_all = ["delete", "delete_offsets", "reset_offsets"])]
     state: Option<Vec<&'static str>>,
-    /// With --list, show types, or only the groups of these: Consumer, Classic
+    /// With --list, show types, or only the groups of these: Consumer, Classic, Share
     #[arg(long = "type", value_name = "TYPE", num_args = 0..=1, value_delimiter = ',', value_parser = group_type)]
     #[arg(conflicts_with_all = ["describe", "delete", "delete_offsets", "reset_offsets"])]
     types: Option<Vec<&'static str>>,
@@ -129,7 +130,10 @@ impl Groups {
     async fn names(&self, client: &Client) -> Result<Vec<String>> {
         let mut names = self.group.clone();
         if self.all_groups {
-            names.extend(consumer_groups(client).await?.into_iter().map(|summary| summary.group));
+            // Kafka's tool leaves share groups alone, so a command that was written for it must change none.
+            let groups = reading_groups(client).await?.into_iter();
+            let chosen = groups.filter(|summary| self.describe || summary.r#type() != GroupType::Share);
+            names.extend(chosen.map(|summary| summary.group));
         }
         names.sort_unstable();
         names.dedup();
@@ -148,7 +152,7 @@ impl Groups {
     }
 
     async fn list(&self, client: &Client) -> Result<()> {
-        let mut groups = consumer_groups(client).await?;
+        let mut groups = reading_groups(client).await?;
         let passes = |filter: &Option<Vec<&str>>, name| {
             filter.as_ref().is_none_or(|names| names.is_empty() || names.contains(&name))
         };
@@ -215,9 +219,9 @@ impl Groups {
 }
 
 /// As Kafka's tool does, this leaves out groups that are not for reading topics, such as Connect's.
-async fn consumer_groups(client: &Client) -> Result<Vec<GroupSummary>> {
+async fn reading_groups(client: &Client) -> Result<Vec<GroupSummary>> {
     let mut groups = client.list_groups().await?;
-    groups.retain(|summary| matches!(summary.protocol_type.as_str(), "consumer" | ""));
+    groups.retain(|summary| matches!(summary.protocol_type.as_str(), "consumer" | "share" | ""));
     Ok(groups)
 }
 
@@ -268,7 +272,7 @@ fn state(text: &str) -> Result<&'static str, String> {
 }
 
 fn group_type(text: &str) -> Result<&'static str, String> {
-    one_of(&["Consumer", "Classic"], text)
+    one_of(&["Consumer", "Classic", "Share"], text)
 }
 
 fn one_of(names: &[&'static str], text: &str) -> Result<&'static str, String> {

@@ -51,6 +51,9 @@ pub(super) struct Reset {
     /// Store the new offsets
     #[arg(long)]
     pub(super) execute: bool,
+    /// Create the group as a share group, if it does not exist
+    #[arg(long, conflicts_with = "all_groups")]
+    share: bool,
     /// Print the new offsets as CSV
     #[arg(long)]
     export: bool,
@@ -76,7 +79,7 @@ impl Reset {
         let mut json = Vec::new();
         let mut failures = Failures::default();
         for (group, reset) in resets {
-            let outcome = client.reset_offsets(reset.dry_run(!self.execute)).await;
+            let outcome = client.reset_offsets(reset.share(self.share).dry_run(!self.execute)).await;
             let Ok(outcome) = outcome.map_err(|error| failures.add(error)) else { continue };
             if self.from_topic.is_some() {
                 explain_move(group, &outcome);
