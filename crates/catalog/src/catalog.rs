@@ -326,9 +326,12 @@ impl Catalog {
             by_name.insert(reference.name.as_str(), (reference, schema));
             unvisited.extend(&schema.definition.references);
         }
-        let mut ordered = Vec::new();
-        add_in_order(references, &by_name, &mut BTreeSet::new(), &mut ordered);
-        Ok(ordered)
+        let ordered = dependency_order(references, |name| &by_name[name].1.definition.references);
+        let resolved = |name| {
+            let (reference, schema) = by_name[name];
+            Resolved { reference: reference.clone(), schema: schema.clone() }
+        };
+        Ok(ordered.into_iter().map(resolved).collect())
     }
 
     fn referenced(
@@ -386,17 +389,25 @@ impl Catalog {
     }
 }
 
-fn add_in_order<'a>(
+/// The names that `references` lead to, each once and after those that it needs.
+pub fn dependency_order<'a>(
     references: &'a [Reference],
-    by_name: &BTreeMap<&str, (&Reference, &'a Arc<StoredSchema>)>,
-    begun: &mut BTreeSet<&'a str>,
-    ordered: &mut Vec<Resolved>,
-) {
-    for name in references.iter().map(|reference| reference.name.as_str()) {
-        if begun.insert(name) {
-            let (reference, schema) = by_name[name];
-            add_in_order(&schema.definition.references, by_name, begun, ordered);
-            ordered.push(Resolved { reference: reference.clone(), schema: schema.clone() });
+    references_of: impl Fn(&str) -> &'a [Reference],
+) -> Vec<&'a str> {
+    fn visit<'a>(
+        references: &'a [Reference],
+        references_of: &impl Fn(&str) -> &'a [Reference],
+        begun: &mut BTreeSet<&'a str>,
+        ordered: &mut Vec<&'a str>,
+    ) {
+        for name in references.iter().map(|reference| reference.name.as_str()) {
+            if begun.insert(name) {
+                visit(references_of(name), references_of, begun, ordered);
+                ordered.push(name);
+            }
         }
     }
+    let mut ordered = Vec::new();
+    visit(references, &references_of, &mut BTreeSet::new(), &mut ordered);
+    ordered
 }

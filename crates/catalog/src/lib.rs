@@ -11,7 +11,7 @@ pub mod rules;
 mod store;
 pub mod subjects;
 
-pub use self::catalog::{Catalog, Resolved, StoredSchema, Subject, Version, VersionSpec};
+pub use self::catalog::{Catalog, Resolved, StoredSchema, Subject, Version, VersionSpec, dependency_order};
 pub use self::entry::{Compatibility, Config, Definition, Entry, Mode, Reference, State, StoredEntry};
 pub use self::refusal::{Code, Refusal};
 pub use self::replica::{Chunk, Log, Replica, Snapshot};

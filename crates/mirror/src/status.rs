@@ -28,7 +28,9 @@ pub(crate) fn losses(image: &Image, mirror: &str, now_ms: i64) -> [Vec<String>; 
         for (index, seen) in topic.mirror.iter().flat_map(|link| &link.last_seen) {
             let Some(loss) = seen.loss else { continue };
             let list = if now_ms - loss.noticed_ms < LOSS_IS_PROBLEM_MS { &mut recent } else { &mut others };
-            let (first, last, name) = (loss.first_offset, loss.end_offset - 1, &topic.name);
+            let first = loss.first_offset;
+            let last = loss.end_offset - 1;
+            let name = &topic.name;
             list.push(format!(
                 "the source deleted offsets {first} to {last} of {name}-{index} before they were copied"
             ));

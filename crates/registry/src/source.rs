@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anabranch_api::{Error, ErrorCode};
-use anabranch_catalog::{Code, Reference, VersionSpec};
+use anabranch_catalog::{Code, Reference, VersionSpec, dependency_order};
 use anabranch_client::{Client, SchemaDescription, Subject};
 use anabranch_schema::limits::MAX_REFERENCES;
 use anabranch_schema::wire::SchemaId;
@@ -176,22 +176,12 @@ async fn fetch_referenced(
         unvisited.extend(message.references.iter().flatten().cloned());
         by_name.insert(name, message);
     }
-    let mut ordered = Vec::new();
-    take_in_order(references, &mut by_name, &mut ordered);
-    Ok(ordered)
-}
-
-fn take_in_order(
-    references: &[Reference],
-    by_name: &mut HashMap<String, SchemaMessage>,
-    ordered: &mut Vec<(String, String)>,
-) {
-    for reference in references {
-        if let Some((name, message)) = by_name.remove_entry(&reference.name) {
-            take_in_order(&message.references.unwrap_or_default(), by_name, ordered);
-            ordered.push((name, message.schema.unwrap_or_default()));
-        }
-    }
+    let ordered =
+        dependency_order(references, |name| by_name[name].references.as_deref().unwrap_or_default());
+    Ok(ordered
+        .into_iter()
+        .map(|name| (name.to_owned(), by_name[name].schema.clone().unwrap_or_default()))
+        .collect())
 }
 
 fn summarize(subject: Subject) -> Result<SubjectSummary, Failure> {

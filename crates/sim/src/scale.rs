@@ -105,7 +105,8 @@ impl Cluster {
     /// Lets a tick pass, before which every live broker but `silent` is heard from.
     fn tick(&mut self, silent: Option<NodeId>) {
         self.now += SETTINGS.tick_interval();
-        let (now, started) = (self.now, Instant::now());
+        let now = self.now;
+        let started = Instant::now();
         for (id, broker) in
             self.image.brokers.iter().filter(|(id, broker)| broker.live && Some(**id) != silent)
         {

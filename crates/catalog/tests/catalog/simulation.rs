@@ -137,7 +137,8 @@ async fn act(stores: &[Store<Network>], mut random: fastrand::Rng, told: &Mutex<
             Err(refusal) if matches!(refusal.code, Code::StoreFailed | Code::TimedOut) => continue,
             registered => registered.unwrap(),
         };
-        let (id, text) = (registered.schema.id, &registered.schema.definition.text);
+        let id = registered.schema.id;
+        let text = &registered.schema.definition.text;
         assert_eq!(
             told.lock().schemas.entry(id).or_insert_with(|| text.clone()),
             text,
@@ -157,7 +158,8 @@ async fn act(stores: &[Store<Network>], mut random: fastrand::Rng, told: &Mutex<
 
 #[tokio::test(start_paused = true)]
 async fn registries_that_race_over_a_faulty_log_agree_and_give_nothing_twice() {
-    let (mut lost_races, mut late_writes) = (0, 0);
+    let mut lost_races = 0;
+    let mut late_writes = 0;
     for seed in 0..60 {
         println!("seed {seed}");
         let mut random = fastrand::Rng::with_seed(seed);

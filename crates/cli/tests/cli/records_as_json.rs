@@ -69,7 +69,8 @@ async fn what_is_consumed_can_be_produced_again_with_its_keys_and_tombstones() {
     cli.produce(printed, "--topic copy --property parse.key=true").await;
 
     let flags = "--raw --property print.key=true --property null.literal=~";
-    let (key, value) = (&framed(2, b"\x06ann")[..], &framed(1, FIGS_BYTES)[..]);
+    let key = &framed(2, b"\x06ann")[..];
+    let value = &framed(1, FIGS_BYTES)[..];
     let expected = [key, b"\t", value, b"\n", key, b"\t~\n~\t", value, b"\n"].concat();
     assert_eq!(cli.read_all(&format!("--topic copy {flags}")).await.bytes(), expected);
     let first = cli.read_all("--topic t --max-messages 1 --output json").await.json();

@@ -11,7 +11,8 @@ use crate::messages::{SchemaMessage, Verdict, is_blank};
 
 pub(super) async fn list(call: Call) -> Answer {
     let snapshot = call.snapshot().await?;
-    let (with_deleted, only_deleted) = (call.flag("deleted"), call.flag("deletedOnly"));
+    let with_deleted = call.flag("deleted");
+    let only_deleted = call.flag("deletedOnly");
     let subjects = snapshot.catalog.subjects().filter(|(name, subject)| {
         let is_listed =
             if subject.has_versions(false) { !only_deleted } else { with_deleted || only_deleted };

@@ -9,7 +9,8 @@ use super::exchange::{Answer, Call, reply, reply_text};
 use crate::messages::SchemaMessage;
 
 async fn find(call: &Call, with_deleted: bool) -> Result<(Arc<Snapshot>, Version), Refusal> {
-    let (subject, spec) = (call.subject()?, call.version()?);
+    let subject = call.subject()?;
+    let spec = call.version()?;
     call.caller.require(AclOperation::Describe, Some(subject)).await?;
     let snapshot = call.snapshot().await?;
     let version = snapshot.catalog.require_version(subject, spec, with_deleted)?;
@@ -38,7 +39,8 @@ pub(super) async fn referrers(call: Call) -> Answer {
 }
 
 pub(super) async fn delete(call: Call) -> Answer {
-    let (subject, spec) = (call.subject()?.to_owned(), call.version()?);
+    let subject = call.subject()?.to_owned();
+    let spec = call.version()?;
     call.caller.require(AclOperation::Delete, Some(&subject)).await?;
     let is_permanent = call.flag("permanent");
     let force = call.is_forced().await?;

@@ -20,7 +20,8 @@ fn samples(generator: &mut Generator, schema: &Value) -> Vec<Vec<u8>> {
 
 #[test]
 fn a_compatible_reader_reads_the_writers_data() {
-    let (mut passed, mut refused) = (0, 0);
+    let mut passed = 0;
+    let mut refused = 0;
     for seed in 0..1500 {
         let mut generator = Generator(Rng::with_seed(seed));
         let mut writer = generator.schema();
@@ -68,7 +69,8 @@ fn what_is_decoded_encodes_to_the_same_bytes() {
 
 #[test]
 fn checking_and_decoding_agree_on_damaged_bytes() {
-    let (mut passed, mut refused) = (0, 0);
+    let mut passed = 0;
+    let mut refused = 0;
     for seed in 0..600 {
         let mut generator = Generator(Rng::with_seed(seed));
         let text = generator.schema();

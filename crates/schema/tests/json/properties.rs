@@ -25,7 +25,8 @@ fn oracle(text: &Value) -> jsonschema::Validator {
 #[test]
 fn a_compatible_reader_takes_the_writers_values() {
     let values = values(400);
-    let (mut passed, mut refused) = (0, 0);
+    let mut passed = 0;
+    let mut refused = 0;
     for seed in 0..2000 {
         let mut generator = generator(seed);
         let first = generator.schema();
@@ -51,7 +52,8 @@ fn a_compatible_reader_takes_the_writers_values() {
 #[test]
 fn checking_agrees_with_the_oracle_and_a_decoded_value_encodes_to_itself() {
     let values = values(400);
-    let (mut passed, mut refused) = (0, 0);
+    let mut passed = 0;
+    let mut refused = 0;
     for seed in 0..1000 {
         let mut generator = generator(seed);
         let text = generator.schema();

@@ -280,7 +280,8 @@ fn a_damaged_schema_is_refused_or_parses_to_itself() {
             bytes[position] =
                 if random.bool() { random.u8(..20) } else { bytes[position] ^ 1 << random.u8(..8) };
             let mut words: Vec<_> = text.split(' ').collect();
-            let (from, to) = (random.usize(..words.len()), random.usize(..words.len()));
+            let from = random.usize(..words.len());
+            let to = random.usize(..words.len());
             words[to] = words[from];
             for damaged in [BASE64_STANDARD.encode(bytes), words.join(" ")] {
                 if let Ok(schema) = Schema::parse(Format::Protobuf, &damaged, &[]) {

@@ -142,17 +142,20 @@ fn value(kind: Kind, depth: usize, random: &mut Rng) -> Value {
 
 #[test]
 fn a_compatible_reader_decodes_all_data_of_the_writer() {
-    let (mut passed, mut refused) = (0, 0);
+    let mut passed = 0;
+    let mut refused = 0;
     for seed in 0..500 {
         let random = &mut Rng::with_seed(seed);
         let sketch = Sketch::new(random);
-        let (writer, reader) = (sketch.schema(), sketch.changed(random).schema());
+        let writer = sketch.schema();
+        let reader = sketch.changed(random).schema();
         if !reader.incompatibilities(&writer).is_empty() {
             refused += 1;
             continue;
         }
         passed += usize::from(reader.text() != writer.text());
-        let (written, read) = (descriptor(&writer), descriptor(&reader));
+        let written = descriptor(&writer);
+        let read = descriptor(&reader);
         for _ in 0..8 {
             let bytes = message(&written, 3, random).encode_to_vec();
             reader.decode(first(&bytes)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
@@ -195,7 +198,8 @@ fn json_stands_for_the_same_value_here_and_in_the_library() {
 
 #[test]
 fn check_and_decode_agree_on_damaged_bytes() {
-    let (mut passed, mut refused) = (0, 0);
+    let mut passed = 0;
+    let mut refused = 0;
     for seed in 0..100 {
         let random = &mut Rng::with_seed(seed);
         let schema = Sketch::new(random).schema();

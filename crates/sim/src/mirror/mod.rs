@@ -124,7 +124,8 @@ impl Mirror {
             return;
         };
         let checked = self.checked.get(&broker.id).filter(|(old, _)| Arc::ptr_eq(old, &log));
-        let (from, until) = (checked.map_or(Offset::ZERO, |(_, until)| *until), log.high_watermark());
+        let from = checked.map_or(Offset::ZERO, |(_, until)| *until);
+        let until = log.high_watermark();
         if from < until {
             self.copy.observe(net, &self.source, &log, from);
             self.checked.insert(broker.id, (log, until));

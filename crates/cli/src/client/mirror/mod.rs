@@ -171,7 +171,8 @@ impl Mirror {
             Action::Promote(promote) => promote.run(&connect().await?, &common).await,
             Action::Return { name, group } => {
                 let returned = connect().await?.return_group(&name, &group).await?;
-                let (offsets, repeated) = (returned.offsets, returned.repeated_records);
+                let offsets = returned.offsets;
+                let repeated = returned.repeated_records;
                 let mut table = Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]).narrow();
                 offsets.iter().for_each(|one| table.row(&[&group, &one.topic, &one.partition, &one.offset]));
                 let json = offsets.iter().map(

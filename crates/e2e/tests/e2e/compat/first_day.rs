@@ -125,7 +125,9 @@ async fn an_idle_member_takes_over_from_one_that_is_killed(client: Client) {
 
 async fn a_rebalance_in_one_group_never_touches_another(client: Client) {
     let stage = Stage::with_topic(3).await;
-    let (driver, group, other) = (stage.driver(client), &stage.group, &stage.target.name("group"));
+    let driver = stage.driver(client);
+    let group = &stage.group;
+    let other = &stage.target.name("group");
     let join = async |group| driver.subscribe(&stage.topic, group, &[EARLIEST]).await;
     let [a, b, c] = &[join(group).await, join(group).await, join(group).await];
     let [x, y] = &[join(other).await, join(other).await];

@@ -108,7 +108,9 @@ pub(super) fn word_count(stage: &Stage, counts: &str, dir: &Path) -> impl Fn() -
         stage.group,
         dir.display(),
     );
-    let (lines, counts, dir) = (stage.topic.clone(), counts.to_owned(), dir.to_owned());
+    let lines = stage.topic.clone();
+    let counts = counts.to_owned();
+    let dir = dir.to_owned();
     move || program::start("streams", "WordCount", &dir, "streams", &properties, &[&lines, &counts])
 }
 

@@ -84,7 +84,8 @@ pub(crate) async fn is_copied(there: &Client, here: &Client, topic: &str) {
         eventually("the copy", both, |(theirs, ours)| theirs.is_some() && theirs == ours).await;
     }
     for isolation in [Isolation::ReadUncommitted, Isolation::ReadCommitted] {
-        let (theirs, ours) = (read(there, topic, isolation).await, read(here, topic, isolation).await);
+        let theirs = read(there, topic, isolation).await;
+        let ours = read(here, topic, isolation).await;
         let differs = (0..theirs.len().max(ours.len())).find(|place| theirs.get(*place) != ours.get(*place));
         assert_eq!(differs.map(|place| (theirs.get(place), ours.get(place))), None, "{topic}, {isolation:?}");
     }

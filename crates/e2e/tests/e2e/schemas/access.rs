@@ -43,7 +43,8 @@ async fn a_subject_follows_the_rights_on_its_topic() {
     cluster_admin.create_acls(own()).await.unwrap();
     let registry = Registry::when_ready(process, &fs::read(&secured.authority.certificate).unwrap()).await;
     let as_user = |user, password| registry.api.with_header("authorization", basic(user, password));
-    let (admin, ann) = (as_user("admin", ADMIN_PASSWORD), as_user("ann", PASSWORD));
+    let admin = as_user("admin", ADMIN_PASSWORD);
+    let ann = as_user("ann", PASSWORD);
     let token = issuer.token("bob", &["staff"], hour);
     let staff = registry.api.with_header("authorization", format!("Bearer {token}"));
 

@@ -24,7 +24,9 @@ async fn two_registries_that_register_at_once_while_brokers_are_killed_agree_on_
 
     // Each registry has a writer to each subject, and all four send the same schemas.
     let writers = (0..4).map(|writer| {
-        let (api, given, is_over) = (registries[writer % 2].api.clone(), &given, &is_over);
+        let api = registries[writer % 2].api.clone();
+        let given = &given;
+        let is_over = &is_over;
         async move {
             let subject = format!("subject-{}", writer / 2);
             let mut field = 0;

@@ -112,7 +112,8 @@ async fn a_fetch_that_waits_gets_nothing_that_was_written_after_its_right_went()
 async fn a_deleted_user_loses_its_connections_even_if_the_name_comes_back() {
     let secured = Secured::plaintext(cluster(), &[]).await;
     secured.let_ann_work().await;
-    let (ann, mut wire) = (secured.ann().await, secured.wire_as("ann", PASSWORD).await);
+    let ann = secured.ann().await;
+    let mut wire = secured.wire_as("ann", PASSWORD).await;
     send(&ann, 0..1, 1).await;
     let mut reader =
         Consumer::builder(&ann).start_from(StartFrom::Earliest).assign_topic(TOPIC).await.unwrap();

@@ -25,8 +25,9 @@ fn holds(path: &Path, secret: &str) -> bool {
 #[tokio::test]
 async fn a_password_works_on_both_protocols_until_it_is_changed_and_is_never_kept() {
     let mut secured = Secured::plaintext(cluster(), &[]).await;
-    let (admin, ann, mut open) =
-        (secured.admin.clone(), secured.ann().await, secured.wire_as("ann", PASSWORD).await);
+    let admin = secured.admin.clone();
+    let ann = secured.ann().await;
+    let mut open = secured.wire_as("ann", PASSWORD).await;
     admin.set_password("ann", "a third secret").await.unwrap();
     fails(ann.describe_caller().await, ErrorCode::Unauthenticated, "wrong user name or password");
     assert_eq!(open.call(12, &wire_topic().metadata()).await.topics[0].error_code, 29);

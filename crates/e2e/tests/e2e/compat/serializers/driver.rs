@@ -46,7 +46,8 @@ impl Serializer {
             Self::KafkaJs => node("kafkajs.js"),
             Self::FranzGo => Command::new(installed("go/sr")),
             Self::Apicurio => {
-                let (jars, schemas) = (installed("apicurio"), schemas_dir());
+                let jars = installed("apicurio");
+                let schemas = schemas_dir();
                 let mut command =
                     java(&format!("{0}/classes:{0}/libs/*:{1}", jars.display(), schemas.display()));
                 command.arg("ApicurioDriver");

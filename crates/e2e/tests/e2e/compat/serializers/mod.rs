@@ -81,7 +81,8 @@ async fn evolves(extension: &str) {
     for writer in ALL {
         let (validation, readers) = validation_and_readers(writer, extension);
         let topic = rig.topic(validation).await;
-        let (old, new) = (order("1", extension), order("2", extension));
+        let old = order("1", extension);
+        let new = order("2", extension);
         let first = rig.cross(writer, "register", &topic, &old, readers).await;
         let second = rig.cross(writer, "register", &topic, &new, readers).await;
         assert_eq!((first.id(), second.id()), (1, 2), "{writer:?}");
@@ -115,7 +116,8 @@ async fn a_schema_that_was_registered_as_text_is_found_without_registering() {
     for extension in EXTENSIONS {
         let topic = rig.topic("id").await;
         let subject = format!("{topic}-value");
-        let (old, new) = (order("1", extension), order("2", extension));
+        let old = order("1", extension);
+        let new = order("2", extension);
         let old_id = rig.registry.register(&subject, &old.as_text(), false).await.unwrap().id.unwrap();
         let new_id = rig.registry.register(&subject, &new.as_text(), false).await.unwrap().id.unwrap();
         for writer in ALL {
