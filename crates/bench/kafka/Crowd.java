@@ -20,7 +20,7 @@ import org.apache.kafka.common.TopicPartition;
 
 /** A group whose members are threads, and the keyed records that it reads. src/load/crowd.rs describes the commands. */
 final class Crowd {
-    private static final int KEYS = 10_000;
+    static final int KEYS = 10_000;
     private static final Duration POLL = Duration.ofMillis(100);
 
     private final List<Thread> members = new ArrayList<>();
@@ -121,7 +121,7 @@ final class Crowd {
     }
 
     static String feed(Map<String, Object> config, String topic, long records, int size, long perSecond) throws Exception {
-        config.put("batch.size", 256 << 10);
+        config.putIfAbsent("batch.size", 256 << 10);
         try (KafkaProducer<byte[], byte[]> producer = Load.producer(config)) {
             producer.partitionsFor(topic);
             long start = System.nanoTime();

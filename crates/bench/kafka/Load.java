@@ -104,6 +104,7 @@ public final class Load {
                 case "work" -> crowd.handle(
                         Long.parseLong(words[3]), Long.parseLong(words[4]), Duration.ofMillis(Long.parseLong(words[5])));
                 case "leave" -> crowd.leave();
+                case "queue" -> Queue.run(defaults, topic, words);
                 default -> throw new IllegalArgumentException(line);
             });
         }

@@ -14,7 +14,7 @@
 //! | `leader` | (the count is the broker that leads partition 0) |
 //! | `pulse` | milliseconds for which to write one record at a time; the time is the longest that one took |
 //!
-//! Each module here has more. Java's driver also has `count`, `send-lines`, `latency-at-defaults`, and
+//! Each module here has more. Java's driver also has `count`, `queue`, `send-lines`, `latency-at-defaults`, and
 //! `latency-of-copy`, whose last word is the address to read from.
 
 mod crowd;

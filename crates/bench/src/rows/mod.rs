@@ -10,6 +10,7 @@ mod latency;
 mod mirror;
 mod partitions;
 mod producers;
+mod queues;
 mod rebalance;
 mod scaling;
 mod schemas;
@@ -57,6 +58,7 @@ pub(crate) static ALL: &[Row] = &[
     row("producers", producers::run, "200 producers that send single records"),
     row("rebalance", rebalance::run, "a member joins a busy group of 50"),
     row("transactions", transactions::run, "commits a second"),
+    row("queues", queues::run, "a share group's records a second, and what order by key costs"),
     row("schemas", schemas::run, "what schema.validation costs"),
     row("lanes-auto", scaling::gain, "48 members against 3, on 3 partitions"),
     row("lanes-switch", scaling::switch, "a busy group's pause as it widens"),
