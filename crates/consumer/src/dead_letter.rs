@@ -13,11 +13,59 @@ use crate::{Client, Error, ErrorCode, Header, Record, Result, TopicPartition};
 /// A handler's error may be of any length, and must not push the record over its topic's limit.
 const MAX_ERROR_BYTES: usize = 1024;
 
+/// The names of one kind of dead letter's headers.
+struct Names {
+    topic: &'static str,
+    partition: &'static str,
+    offset: &'static str,
+    timestamp: Option<&'static str>,
+    group: &'static str,
+    attempts: &'static str,
+    error: &'static str,
+    always_copies: bool,
+}
+
+const OF_A_HANDLER: Names = Names {
+    topic: DeadLetter::TOPIC_HEADER,
+    partition: DeadLetter::PARTITION_HEADER,
+    offset: DeadLetter::OFFSET_HEADER,
+    timestamp: Some(DeadLetter::TIMESTAMP_HEADER),
+    group: DeadLetter::GROUP_HEADER,
+    attempts: DeadLetter::ATTEMPTS_HEADER,
+    error: DeadLetter::ERROR_HEADER,
+    always_copies: true,
+};
+
+/// KIP-1191.
+const OF_A_SHARE_GROUP: Names = Names {
+    topic: "__dlq.errors.topic",
+    partition: "__dlq.errors.partition",
+    offset: "__dlq.errors.offset",
+    timestamp: None,
+    group: "__dlq.errors.group",
+    attempts: "__dlq.errors.delivery.count",
+    error: "__dlq.errors.message",
+    always_copies: false,
+};
+
+impl Names {
+    /// The kind of the record's last set of headers.
+    fn of(record: &Record) -> Option<&'static Self> {
+        let kind = |header: Header<'_>| {
+            [&OF_A_HANDLER, &OF_A_SHARE_GROUP].into_iter().find(|names| names.topic.as_bytes() == header.name)
+        };
+        record.headers().filter_map(kind).last()
+    }
+}
+
 /// A record of a [dead-letter topic](crate::Run::dead_letter_topic), with the headers that were added to it read.
 ///
 /// Its key and value are those of the record that failed. Its timestamp is the time of the failure, or retention could
 /// remove the letter of an old record at once. The added headers follow that record's own, and their values are UTF-8
 /// text. A dead letter that fails in its turn gets a second set, and the last set counts.
+///
+/// A share group's dead letters, with Kafka's `__dlq.errors.*` headers, are read too. Those may have
+/// [no copy](Self::has_copy) of the record.
 ///
 /// ```
 /// use anabranch_consumer::{DeadLetter, Record, Result};
@@ -37,6 +85,7 @@ pub struct DeadLetter<'a> {
     attempts: Option<u32>,
     error: Option<&'a str>,
     original_headers: Vec<Header<'a>>,
+    has_copy: bool,
 }
 
 impl<'a> DeadLetter<'a> {
@@ -57,6 +106,7 @@ impl<'a> DeadLetter<'a> {
 
     /// Fails with [`ErrorCode::InvalidRecord`] unless the headers give a topic, a partition and an offset.
     pub fn parse(record: &'a Record) -> Result<Self> {
+        let names = Names::of(record).unwrap_or(&OF_A_HANDLER);
         let mut headers: Vec<_> = record.headers().collect();
         let mut take = |name: &str| {
             let index = headers.iter().rposition(|header| header.name == name.as_bytes())?;
@@ -64,21 +114,29 @@ impl<'a> DeadLetter<'a> {
         };
         let mut origin =
             |name: &str| take(name).ok_or_else(|| refuse(record, format!("it has no header {name}")));
-        let topic: String =
-            required(record, origin(Self::TOPIC_HEADER)?, |topic: &String| !topic.is_empty())?;
-        let partition = required(record, origin(Self::PARTITION_HEADER)?, |partition| *partition >= 0)?;
-        let origin_offset = required(record, origin(Self::OFFSET_HEADER)?, |offset| *offset >= 0)?;
+        let topic: String = required(record, origin(names.topic)?, |topic: &String| !topic.is_empty())?;
+        let partition = required(record, origin(names.partition)?, |partition| *partition >= 0)?;
+        let origin_offset = required(record, origin(names.offset)?, |offset| *offset >= 0)?;
         Ok(Self {
             origin: TopicPartition::new(topic, partition),
             origin_offset,
-            original_timestamp_ms: (take(Self::TIMESTAMP_HEADER)
+            original_timestamp_ms: (names
+                .timestamp
+                .and_then(&mut take)
                 .and_then(|header| text(header)?.parse().ok()))
             .unwrap_or(record.timestamp_ms()),
-            group: take(Self::GROUP_HEADER).and_then(text),
-            attempts: take(Self::ATTEMPTS_HEADER).and_then(|header| text(header)?.parse().ok()),
-            error: take(Self::ERROR_HEADER).and_then(text),
+            group: take(names.group).and_then(text),
+            attempts: take(names.attempts).and_then(|header| text(header)?.parse().ok()),
+            error: take(names.error).and_then(text),
+            has_copy: names.always_copies || record.key().or(record.value()).is_some() || !headers.is_empty(),
             original_headers: headers,
         })
+    }
+
+    /// Whether the record has the header that names a dead letter's topic.
+    #[doc(hidden)]
+    pub fn is_claimed_by(record: &Record) -> bool {
+        Names::of(record).is_some()
     }
 
     /// Writes the dead letter of a record that no handler was called for.
@@ -98,6 +156,12 @@ impl<'a> DeadLetter<'a> {
         self.origin_offset
     }
 
+    /// False for a share group's letter that only says where the record is. Such a group lacks
+    /// `errors.deadletterqueue.copy.record.enable`, or the record had no key, value or header.
+    pub fn has_copy(&self) -> bool {
+        self.has_copy
+    }
+
     /// The timestamp that the record had, or the letter's own if no header gives it.
     pub fn original_timestamp_ms(&self) -> i64 {
         self.original_timestamp_ms
@@ -108,7 +172,7 @@ impl<'a> DeadLetter<'a> {
         self.group
     }
 
-    /// How often the member that gave up had called its handler for the record.
+    /// How often the member that gave up had called its handler for the record, or a share group had delivered it.
     pub fn attempts(&self) -> Option<u32> {
         self.attempts
     }
@@ -245,6 +309,19 @@ mod tests {
             (Some("billing"), Some(5), Some("first"))
         );
         assert!(letter.original_headers().eq(record.headers()));
+    }
+
+    #[test]
+    fn a_share_group_s_headers_count_if_they_are_the_last_set() {
+        let first = stored(&compose(&read([]), &TopicPartition::new("t", 3), None, 1, "first"));
+        let added =
+            [("__dlq.errors.topic", "u"), ("__dlq.errors.partition", "1"), ("__dlq.errors.offset", "9")];
+        let added = added.map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
+        let second = read(first.headers().map(|header| (header.name, header.value)).chain(added));
+
+        let letter = DeadLetter::parse(&second).unwrap();
+        assert_eq!((letter.origin(), letter.origin_offset()), (&TopicPartition::new("u", 1), 9));
+        assert!(letter.original_headers().eq(first.headers()));
     }
 
     #[test]

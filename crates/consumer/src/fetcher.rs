@@ -19,7 +19,7 @@ use crate::{Error, ErrorCode};
 const WAITING_ENDINGS: usize = 256;
 /// A failure that comes this long after the last one is a new trouble. It is longer than a silent connection takes to fail,
 /// so that one which fails again and again is logged.
-const CALM: Duration = Duration::from_secs(30);
+pub(crate) const CALM: Duration = Duration::from_secs(30);
 
 pub(crate) struct Fetcher {
     shared: Arc<Shared>,

@@ -32,6 +32,10 @@
 //! [`Consumer::run`] calls a handler for many records at once, with each key in order, and retries those that fail.
 //! There, a record is finished once its handler has succeeded or it is stored as a [`DeadLetter`].
 //!
+//! # Queues
+//!
+//! A [`ShareConsumer`] takes single records from a share group, which retries those that fail.
+//!
 //! # Transactions
 //!
 //! By default a consumer gets only the records of committed transactions, and waits at an open one; see
@@ -54,6 +58,7 @@ mod rebalancer;
 mod record;
 mod run;
 mod session;
+mod share;
 mod transactional;
 
 pub use anabranch_client::{Client, Error, ErrorCode, GroupOffsets, Result};
@@ -64,3 +69,4 @@ pub use handle::{Handle, PartitionStatus, Seek};
 pub use hooks::RebalanceHooks;
 pub use record::{Header, Record, TopicPartition};
 pub use run::{HandlerError, Run};
+pub use share::{Confirmation, ShareConsumer, ShareRecord};

@@ -18,6 +18,9 @@ use crate::{Record, TopicPartition};
 pub(crate) struct SlotId(u64);
 
 impl SlotId {
+    /// For a share group's records, whose partition nobody owns.
+    pub(crate) const NONE: Self = Self(u64::MAX);
+
     pub(crate) fn next() -> Self {
         static SLOTS: AtomicU64 = AtomicU64::new(0);
         Self(SLOTS.fetch_add(1, Ordering::Relaxed))

@@ -105,7 +105,9 @@ class ShareMember:
         for acknowledgement in acknowledgements:
             place, kind = acknowledgement.split("=")
             partition, offset = map(int, place.split(":"))
-            self.consumer.acknowledge_offset(self.topic, partition, offset, kafka.AcknowledgeType[kind.upper()])
+            self.consumer.acknowledge_offset(
+                self.topic, partition, offset, kafka.AcknowledgeType[kind.upper()]
+            )
         for error in self.consumer.commit_sync().values():
             if error is not None:
                 raise error

@@ -8,6 +8,7 @@ use std::process::Command;
 use anabranch_testkit::{Cluster, Node, Process, eventually};
 use rustix::process::Signal;
 
+use crate::queues;
 use crate::support::*;
 
 const RECORDS: i32 = 300;
@@ -114,6 +115,28 @@ async fn the_python_producer_gives_up_when_a_retry_cannot_help() {
 #[tokio::test]
 async fn the_go_producer_gives_up_when_a_retry_cannot_help() {
     gives_up_when_a_retry_cannot_help(go).await;
+}
+
+#[tokio::test]
+async fn the_python_worker_accepts_and_rejects_and_carries_on_through_a_broker_crash() {
+    let (mut cluster, client) = with_topic(1).await;
+    queues::configure(&client, &[]).await;
+    let script = format!("exec {} --broker {}", python("worker"), cluster.broker_address(1));
+    let (mut worker, _no_input) = shell(&cluster, "worker", &script);
+    let producer = producer(&client);
+    producer.send(anabranch_producer::Record::new(TOPIC).value("no number")).await.unwrap();
+    producer.close().await.unwrap();
+    worker.wait_for_line("rejected").await;
+
+    cluster.kill(Node::Broker(1));
+    worker.wait_for_line("retrying").await;
+    cluster.restart(Node::Broker(1)).await;
+    send(&client, 1..4, 1).await;
+    eventually("three records", async || printed(&worker), |all| all.len() == 3).await;
+    worker.signal(Signal::TERM);
+    assert!(worker.wait().await.success());
+    assert_eq!(printed(&worker), [(1, 1), (2, 4), (3, 9)]);
+    queues::is_drained(&client).await;
 }
 
 #[tokio::test]

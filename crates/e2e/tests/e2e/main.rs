@@ -28,6 +28,7 @@ mod offsets;
 mod operating;
 mod plain_api;
 mod producer;
+mod queues;
 mod quorum;
 #[cfg(feature = "compat")]
 mod replica_tools;

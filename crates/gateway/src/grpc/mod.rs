@@ -7,9 +7,11 @@ mod compression;
 mod group;
 mod message_limits;
 mod mirror;
+mod queue;
 mod record;
 mod schema;
 mod security;
+mod share;
 mod transaction;
 
 use std::sync::Arc;
@@ -19,16 +21,23 @@ use anabranch_api::v1::admin_service_server::AdminServiceServer;
 use anabranch_api::v1::cluster_service_server::ClusterServiceServer;
 use anabranch_api::v1::group_service_server::GroupServiceServer;
 use anabranch_api::v1::mirror_service_server::MirrorServiceServer;
+use anabranch_api::v1::queue_service_server::QueueServiceServer;
 use anabranch_api::v1::record_service_server::RecordServiceServer;
 use anabranch_api::v1::schema_service_server::SchemaServiceServer;
 use anabranch_api::v1::security_service_server::SecurityServiceServer;
+use anabranch_api::v1::share_service_server::ShareServiceServer;
 use anabranch_api::v1::transaction_service_server::TransactionServiceServer;
-use anabranch_api::{Error, ErrorCode, Result, v1};
+use anabranch_api::{Error, ErrorCode, NodeId, Result, v1};
 use anabranch_cluster::Caller;
 use anabranch_server::GrpcCaller;
-use futures_util::Stream;
+use anabranch_transport::BROKER_ID_HEADER;
 use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::metadata::MetadataMap;
 use tonic::service::Routes;
+use tonic::transport::Channel;
 use tonic::{Request, Status, Streaming};
 
 pub(crate) use self::message_limits::serve_limited;
@@ -40,15 +49,17 @@ const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_PLAIN_REQUEST_BYTES: usize = 8 << 20;
 
 /// The names of the services in [`routes`].
-pub(crate) const SERVICES: [&str; 9] = [
+pub(crate) const SERVICES: [&str; 11] = [
     v1::admin_service_server::SERVICE_NAME,
     v1::batch_service_server::SERVICE_NAME,
     v1::cluster_service_server::SERVICE_NAME,
     v1::group_service_server::SERVICE_NAME,
     v1::mirror_service_server::SERVICE_NAME,
+    v1::queue_service_server::SERVICE_NAME,
     v1::record_service_server::SERVICE_NAME,
     v1::schema_service_server::SERVICE_NAME,
     v1::security_service_server::SERVICE_NAME,
+    v1::share_service_server::SERVICE_NAME,
     v1::transaction_service_server::SERVICE_NAME,
 ];
 
@@ -61,6 +72,18 @@ struct Api {
     network: Network,
 }
 
+impl Api {
+    /// A plain call's responses, each held back while the broker has no memory for responses.
+    fn within_memory<T: Send + 'static>(&self, responses: mpsc::Receiver<Result<T>>) -> Responses<T> {
+        let pool = self.gateway.admission.responses.clone();
+        let responses = ReceiverStream::new(responses).then(move |response| {
+            let pool = pool.clone();
+            async move { Ok((pool.acquire(0).await, response?).1) }
+        });
+        responses.boxed()
+    }
+}
+
 /// The public gRPC services, for the clients on one network.
 pub fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
     let api = Api { gateway: gateway.clone(), network };
@@ -68,8 +91,10 @@ pub fn routes(gateway: &Arc<Gateway>, network: Network) -> Routes {
         .add_service(ClusterServiceServer::new(api.clone()))
         .add_service(GroupServiceServer::new(api.clone()))
         .add_service(MirrorServiceServer::new(api.clone()))
+        .add_service(QueueServiceServer::new(api.clone()))
         .add_service(SchemaServiceServer::new(api.clone()).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES))
         .add_service(SecurityServiceServer::new(api.clone()))
+        .add_service(ShareServiceServer::new(api.clone()))
         .add_service(TransactionServiceServer::new(api.clone()))
         .add_service(batch::BatchServer(gateway.clone()))
         .add_service(RecordServiceServer::new(api).max_decoding_message_size(MAX_PLAIN_REQUEST_BYTES))
@@ -91,4 +116,11 @@ async fn first_request<T>(requests: &mut Streaming<T>) -> Result<T> {
 /// A client's requests, for passing on. A stream that breaks just ends.
 fn passed_on<T, E>(requests: impl Stream<Item = Result<T, E>>) -> impl Stream<Item = T> {
     tokio_stream::StreamExt::map_while(requests, Result::ok)
+}
+
+/// The way to the broker that a stream is meant for, unless that is this one.
+fn relay_for(gateway: &Gateway, headers: &MetadataMap) -> Result<Option<Channel>> {
+    let Some(header) = headers.get(BROKER_ID_HEADER) else { return Ok(None) };
+    let id = header.to_str().ok().and_then(|id| id.parse().ok());
+    gateway.relay_to(NodeId(id.ok_or_else(|| invalid("the anabranch-broker-id header is not a number"))?))
 }

@@ -4,7 +4,6 @@ use anabranch_api::v1::record_service_server::RecordService;
 use anabranch_api::v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, consume_request};
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Responses, first_request, invalid, split};
@@ -34,11 +33,6 @@ impl RecordService for Api {
         // A task of its own, so that the acks are committed and the group is left even if the call is cancelled.
         let (sender, responses) = mpsc::channel(1);
         tokio::spawn(session.run(acks, sender));
-        let pool = self.gateway.admission.responses.clone();
-        let responses = ReceiverStream::new(responses).then(move |response| {
-            let pool = pool.clone();
-            async move { Ok((pool.acquire(0).await, response?).1) }
-        });
-        Ok(Response::new(responses.boxed()))
+        Ok(Response::new(self.within_memory(responses)))
     }
 }

@@ -20,6 +20,7 @@ mod network;
 mod offsets;
 mod plain_produce;
 mod producer_ids;
+mod receive;
 mod schema_log;
 mod schemas;
 mod security;

@@ -27,6 +27,7 @@ pub trait Bulk: Message + Sized + 'static {
 impl Bulk for v1::InitProducerResponse {}
 impl Bulk for v1::ProduceBatchesResponse {}
 impl Bulk for v1::FetchBatchesRequest {}
+impl Bulk for v1::ShareFetchRequest {}
 
 impl Bulk for v1::ProduceBatchesRequest {
     fn write(mut self, out: &mut Pieces) {

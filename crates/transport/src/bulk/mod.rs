@@ -26,6 +26,7 @@ use self::encode::Frames;
 pub const INIT_PRODUCER: &str = "/anabranch.v1.BatchService/InitProducer";
 pub const PRODUCE_BATCHES: &str = "/anabranch.v1.BatchService/ProduceBatches";
 pub const FETCH_BATCHES: &str = "/anabranch.v1.BatchService/FetchBatches";
+pub const SHARE_FETCH: &str = "/anabranch.v1.ShareService/ShareFetch";
 
 const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 /// A flag for compression, and the length.

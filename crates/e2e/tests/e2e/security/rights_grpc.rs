@@ -8,9 +8,11 @@ use anabranch_api::v1::batch_service_client::BatchServiceClient as Batch;
 use anabranch_api::v1::cluster_service_client::ClusterServiceClient as Cluster;
 use anabranch_api::v1::group_service_client::GroupServiceClient as Group;
 use anabranch_api::v1::mirror_service_client::MirrorServiceClient as Mirror;
+use anabranch_api::v1::queue_service_client::QueueServiceClient as Queue;
 use anabranch_api::v1::record_service_client::RecordServiceClient as Record;
 use anabranch_api::v1::schema_service_client::SchemaServiceClient as Schema;
 use anabranch_api::v1::security_service_client::SecurityServiceClient as Security;
+use anabranch_api::v1::share_service_client::ShareServiceClient as Share;
 use anabranch_api::v1::transaction_service_client::TransactionServiceClient as Transaction;
 use anabranch_api::v1::*;
 use anabranch_client::Client;
@@ -80,7 +82,7 @@ fn partitions() -> TopicPartitions {
 }
 
 pub(super) fn rows() -> Vec<Row> {
-    [topics(), records(), groups(), transactions(), cluster(), mirrors(), schemas(), security()]
+    [topics(), records(), groups(), queues(), transactions(), cluster(), mirrors(), schemas(), security()]
         .into_iter()
         .flatten()
         .collect()
@@ -188,6 +190,36 @@ fn groups() -> Vec<Row> {
         )
         .showing(TOPIC),
         rpc!(Group.delete_group, [(Delete, READERS)], DeleteGroupRequest { group: GROUP.into() }),
+    ]
+}
+
+fn queues() -> Vec<Row> {
+    const SHARERS: &str = "sharers";
+    fn receive() -> impl Stream<Item = ReceiveRequest> {
+        let start =
+            receive_request::Start { group: SHARERS.into(), topics: vec![TOPIC.into()], max_in_flight: 0 };
+        stream::iter([ReceiveRequest { request: Some(receive_request::Request::Start(start)) }])
+    }
+    fn fetch(visit: &Visit) -> impl Stream<Item = ShareFetchRequest> + use<> {
+        use share_fetch_request::{Fetch, Request, Start};
+        let partitions = vec![SharePartition { topic_id: visit.topic_id.clone(), partition: 0 }];
+        let start = Request::Start(Start { group: SHARERS.into() });
+        let fetch = Request::Fetch(Fetch { partitions, max_records: 1, max_wait_ms: 0 });
+        stream::iter([start, fetch].map(|request| ShareFetchRequest { request: Some(request) }))
+    }
+    let group = (Read, On::Group(SHARERS));
+    vec![
+        rpc!(Queue.receive, [group, (Read, ORDERS)], receive(), |_|, first::<1, _>),
+        rpc!(
+            Share.share_heartbeat,
+            [group, (Describe, ORDERS)],
+            ShareHeartbeatRequest {
+                group: SHARERS.into(),
+                member_id: "member".into(),
+                topics: vec![TOPIC.into()]
+            }
+        ),
+        rpc!(Share.share_fetch, [group, (Read, ORDERS)], fetch(visit), |visit|, first::<1, _>),
     ]
 }
 

@@ -9,10 +9,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use anabranch_api::v1::{self, InitProducerRequest, InitProducerResponse};
-use anabranch_api::{Error, ErrorCode, NodeId, Result};
+use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::Caller;
 use anabranch_server::GrpcCaller;
-use anabranch_transport::BROKER_ID_HEADER;
 use anabranch_transport::bulk::{self, Bulk, FETCH_BATCHES, INIT_PRODUCER, Messages, PRODUCE_BATCHES};
 use futures_util::future::BoxFuture;
 use futures_util::{Stream, StreamExt, stream};
@@ -20,7 +19,7 @@ use tonic::body::Body;
 use tonic::codegen::{Service, http};
 use tonic::{Request, Status};
 
-use super::{invalid, passed_on, split};
+use super::{passed_on, relay_for, split};
 use crate::Gateway;
 use crate::admission::SMALL_BYTES;
 
@@ -80,10 +79,7 @@ impl BatchServer {
         request: Request<Body>,
         start: Start<Req, S>,
     ) -> Result<http::Response<Body>> {
-        let broker = request.metadata().get(BROKER_ID_HEADER).map(|id| id.to_str().ok()?.parse().ok());
-        let broker =
-            broker.map(|id| id.ok_or_else(|| invalid("the anabranch-broker-id header is not a number")));
-        let relay = broker.map_or(Ok(None), |id| self.0.relay_to(NodeId(id?)))?;
+        let relay = relay_for(&self.0, request.metadata())?;
         let (caller, body) = split(request);
         let requests = Messages::requests(body).at_most(self.0.admission.limits.request_bytes);
         Ok(match relay {

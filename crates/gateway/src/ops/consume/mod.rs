@@ -28,7 +28,7 @@ use super::{Gateway, invalid};
 
 const MAX_UNACKNOWLEDGED: i32 = 1_000_000;
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(300);
-const RESPONSE_BYTES: usize = 1 << 20;
+pub(super) const RESPONSE_BYTES: usize = 1 << 20;
 const RECORDS_PER_READ: usize = 1000;
 const PREFETCH_BYTES: usize = 1 << 20;
 
@@ -339,7 +339,7 @@ fn means_partitions_are_gone(error: &Error) -> bool {
     matches!(error.code(), ErrorCode::PartitionNotOwned | ErrorCode::MemberFenced | ErrorCode::UnknownTopic)
 }
 
-fn to_message(record: &Record) -> v1::Record {
+pub(super) fn to_message(record: &Record) -> v1::Record {
     let header = |header: anabranch_consumer::Header<'_>| v1::Header {
         name: String::from_utf8_lossy(header.name).into_owned(),
         value: header.value.map(bytes::Bytes::copy_from_slice),

@@ -44,9 +44,9 @@ async fn a_renewed_lock_outlasts_its_duration(client: Client) {
     queue.is_drained(&[&slow, &other]).await;
 }
 
-/// Its lock is as long as the test's deadline.
+/// Its lock outlasts the test's deadline.
 async fn held_by_one_member(client: Client) -> (Queue, Member) {
-    let queue = Queue::start(client, &["share.record.lock.duration.ms=60000"]).await;
+    let queue = Queue::start(client, &["share.record.lock.duration.ms=600000"]).await;
     queue.send_numbers([0]).await;
     let member = queue.join_without_prefetch().await;
     member.take().await;

@@ -19,6 +19,7 @@ use super::driver::{Driver, Handle};
 use super::libraries::{Client, Library};
 use super::record::Record;
 use super::stage::{Stage, name};
+use crate::queues::widen_timer_bounds;
 use crate::support::Target;
 
 const TOPIC_RESOURCE: i8 = 2;
@@ -43,6 +44,9 @@ impl Queue {
     }
 
     async fn on(target: Target, client: Client, configs: &[&str]) -> Self {
+        if !target.is_kafka() {
+            widen_timer_bounds(&target.client().await).await;
+        }
         let stage = Stage::on(target).create_topic(1).await;
         let driver = stage.driver(client);
         let java =

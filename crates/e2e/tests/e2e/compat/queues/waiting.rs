@@ -33,7 +33,7 @@ fn assert_one_of_each_key_at_a_time(rounds: &[Vec<Delivery>]) {
 }
 
 async fn a_failing_record_holds_up_only_its_key(client: Client) {
-    let queue = start(client, &["share.order=key", "share.record.lock.duration.ms=60000"]).await;
+    let queue = start(client, &["share.order=key", "share.record.lock.duration.ms=600000"]).await;
     queue.send(&keyed([0])).await;
     let failing = queue.join_without_prefetch().await;
     let held = failing.take().await;
