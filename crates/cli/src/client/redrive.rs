@@ -19,7 +19,7 @@ pub(crate) struct Redrive {
     /// Show what would go where, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Warn of and pass over a record that names no origin, or one that no longer exists
+    /// Warn of and pass over a record that names no origin, or whose origin no longer exists
     #[arg(long)]
     skip_invalid: bool,
     /// Warn of and pass over a record that its topic refuses, as for its size or for lack of a key

@@ -9,6 +9,7 @@ mod groups;
 mod harness;
 mod lanes;
 mod produce;
+mod queues;
 mod records_as_json;
 mod redrive;
 mod redrive_once;

@@ -224,7 +224,7 @@ impl Shown {
             size: format::bytes(record.value().map_or(0, <[u8]>::len) as i64),
             headers: headers.map(|header| (label(Some(header.name)), label(header.value))).collect(),
             hidden_headers: record.headers().skip(room.headers).count(),
-            is_dead_letter: record.headers().any(|header| header.name == DeadLetter::TOPIC_HEADER.as_bytes()),
+            is_dead_letter: DeadLetter::is_claimed_by(record),
         }
     }
 }

@@ -8,6 +8,7 @@ mod batches;
 mod destinations;
 mod letter;
 mod membership;
+mod originals;
 mod pass;
 mod progress;
 mod reader;

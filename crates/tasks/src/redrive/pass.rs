@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::Redrive;
 use super::batches::{Batch, Outcome, new_attempt};
 use super::destinations::Destinations;
-use super::letter::Letter;
+use super::letter::{Content, Letter};
 use super::membership::Membership;
 use super::progress::{MAX_MARKED_OFFSETS, Progress};
 use super::reader::{Reader, Window};
@@ -113,7 +113,7 @@ impl Pass<'_> {
                 self.report.passed_over.push(self.id(offset));
                 continue;
             }
-            match self.open(record).await {
+            match self.open(record, window).await {
                 Ok(letter) => letters.push(letter),
                 Err(met) if met.cause == Cause::Invalid && self.settings.skip_invalid => {
                     self.skip(offset, met.error.message());
@@ -131,7 +131,7 @@ impl Pass<'_> {
         Ok(self.send(letters).await?.or(obstacle))
     }
 
-    async fn open(&mut self, record: &Record) -> Result<Letter, Obstacle> {
+    async fn open(&mut self, record: &Record, window: &Window) -> Result<Letter, Obstacle> {
         let offset = record.offset();
         let obstacle = |cause, error| Obstacle { offset, cause, error };
         let parsed = DeadLetter::parse(record).map_err(|error| obstacle(Cause::Invalid, error))?;
@@ -144,7 +144,25 @@ impl Pass<'_> {
             );
             return Err(obstacle(Cause::Invalid, Error::new(ErrorCode::InvalidRecord, why)));
         };
-        Ok(Letter::new(record, &parsed, destination))
+        let origin = parsed.origin();
+        let content = match window.originals.get(&offset).cloned() {
+            None => Content::of_copy(record, &parsed),
+            Some(Ok(Some(original))) => original,
+            Some(Ok(None)) => {
+                let why = format!(
+                    "{} offset {offset} has no copy of its record, and {origin} no longer has offset {}",
+                    self.source,
+                    parsed.origin_offset()
+                );
+                return Err(obstacle(Cause::Invalid, Error::new(ErrorCode::InvalidRecord, why)));
+            }
+            Some(Err(error)) => {
+                let error =
+                    error.context(format_args!("cannot read {origin} offset {}", parsed.origin_offset()));
+                return Err(obstacle(Cause::Unreachable, error));
+            }
+        };
+        Ok(Letter::new(offset, origin.clone(), destination, content))
     }
 
     /// Finds out what became of the letters that an earlier run was sending when it ended.
@@ -154,12 +172,12 @@ impl Pass<'_> {
             if !self.progress.is_unconfirmed(record.offset()) || self.is_passed_over(record.offset()) {
                 continue;
             }
-            match self.open(record).await {
+            match self.open(record, window).await {
                 Ok(letter) => {
                     let batch = batches.entry(letter.origin.clone());
                     batch.or_insert_with(|| Batch::for_origin_of(&letter)).add(&letter, usize::MAX);
                 }
-                // Whatever was written went with its topic.
+                // Whatever was written went with its topic, or else the letter cannot be sent a second time.
                 Err(met) if met.cause == Cause::Invalid => self.progress.release(met.offset),
                 Err(met) if self.settings.resend_unconfirmed => self.progress.release(met.offset),
                 Err(met) => return Some(Obstacle { cause: Cause::Unconfirmed, ..met }),

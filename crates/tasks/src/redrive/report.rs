@@ -32,7 +32,7 @@ pub struct StoppedAt {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// It names no origin, or one that no longer exists.
+    /// It names no origin, or one that no longer exists, or it has no copy of a record that is gone.
     Invalid,
     /// Its origin does not take this record, as for its size or for lack of a key.
     Refused,

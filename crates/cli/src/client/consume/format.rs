@@ -16,6 +16,7 @@ enum Field {
     Timestamp,
     Partition,
     Offset,
+    Delivery,
     Epoch,
     Headers,
     Key,
@@ -23,10 +24,11 @@ enum Field {
 }
 
 /// In the order in which they are printed.
-const FIELDS: [(&str, Field); 7] = [
+const FIELDS: [(&str, Field); 8] = [
     ("print.timestamp", Field::Timestamp),
     ("print.partition", Field::Partition),
     ("print.offset", Field::Offset),
+    ("print.delivery", Field::Delivery),
     ("print.epoch", Field::Epoch),
     ("print.headers", Field::Headers),
     ("print.key", Field::Key),
@@ -75,6 +77,7 @@ impl TextFormat {
     pub(super) fn write(
         &self,
         record: &Record,
+        delivery_count: Option<u32>,
         decoded: &DecodedRecord,
         out: &mut impl Write,
     ) -> io::Result<()> {
@@ -91,6 +94,10 @@ impl TextFormat {
                 Field::Timestamp => write!(out, "{}:{}", timestamp_type(record), record.timestamp_ms())?,
                 Field::Partition => write!(out, "Partition:{}", record.partition())?,
                 Field::Offset => write!(out, "Offset:{}", record.offset())?,
+                Field::Delivery => match delivery_count {
+                    Some(count) => write!(out, "Delivery:{count}")?,
+                    None => out.write_all(b"Delivery:NOT_PRESENT")?,
+                },
                 Field::Epoch => write!(out, "Epoch:{}", record.leader_epoch())?,
                 Field::Headers if headers().next().is_none() => out.write_all(b"NO_HEADERS")?,
                 Field::Headers => {
@@ -115,7 +122,12 @@ fn timestamp_type(record: &Record) -> &'static str {
     if record.has_log_append_time() { "LogAppendTime" } else { "CreateTime" }
 }
 
-pub(super) fn write_json(record: &Record, decoded: &DecodedRecord, out: &mut impl Write) -> io::Result<()> {
+pub(super) fn write_json(
+    record: &Record,
+    delivery_count: Option<u32>,
+    decoded: &DecodedRecord,
+    out: &mut impl Write,
+) -> io::Result<()> {
     out.write_all(br#"{"topic":"#)?;
     write_json_bytes(Some(record.topic().as_bytes()), out)?;
     write!(
@@ -138,6 +150,9 @@ pub(super) fn write_json(record: &Record, decoded: &DecodedRecord, out: &mut imp
     write_json_part(Part::Key, record.key(), decoded, out)?;
     out.write_all(br#","value":"#)?;
     write_json_part(Part::Value, record.value(), decoded, out)?;
+    if let Some(count) = delivery_count {
+        write!(out, r#","delivery_count":{count}"#)?;
+    }
     out.write_all(b"}\n")
 }
 

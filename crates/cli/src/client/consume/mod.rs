@@ -3,6 +3,7 @@
 mod decoding;
 mod format;
 mod growth;
+mod share;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -43,6 +44,15 @@ pub(crate) struct Consume {
     /// Share the partitions with this group's other members, and commit what is printed
     #[arg(long)]
     group: Option<String>,
+    /// Take records from a queue: --group is a share group, and each record is accepted once it is printed
+    #[arg(long, conflicts_with_all = ["include", "partition", "exit_at_end", "isolation_level"])]
+    share: bool,
+    /// With --share, release each record for another delivery, and do not accept it
+    #[arg(long, requires = "share")]
+    release: bool,
+    /// With --share, reject each record, and do not accept it
+    #[arg(long, requires = "share", conflicts_with = "release")]
+    reject: bool,
     /// Where there is no committed offset, start at the oldest record and not at the end
     #[arg(long)]
     from_beginning: bool,
@@ -65,8 +75,8 @@ pub(crate) struct Consume {
     /// read_committed, to leave out open and aborted transactions, or read_uncommitted, which is the default
     #[arg(long, value_name = "LEVEL", value_parser = isolation)]
     isolation_level: Option<Isolation>,
-    /// How to print a record: print.timestamp, print.partition, print.offset, print.epoch, print.headers,
-    /// print.key, print.value, key.separator, line.separator, headers.separator or null.literal; may repeat
+    /// How to print a record: print.timestamp, print.partition, print.offset, print.delivery, print.epoch,
+    /// print.headers, print.key, print.value, key.separator, line.separator, headers.separator or null.literal; may repeat
     #[arg(long, visible_alias = "property", value_name = "NAME=VALUE", value_parser = pair)]
     formatter_property: Vec<Pair>,
     /// A properties file of the same
@@ -91,16 +101,14 @@ enum Ending {
 
 impl Consume {
     pub(super) async fn run(self) -> Result<()> {
+        if self.share {
+            return share::run(&self).await;
+        }
         let format = self.text_format()?;
         let stop = signals::stop_requests()?;
         // A stop that comes while it starts takes effect once it has, so that its position is committed.
         let (mut consumer, schemas) = self.start().await?;
-        let parts = match &format {
-            _ if self.raw => Vec::new(),
-            Some(format) => format.parts(),
-            None => Part::BOTH.to_vec(),
-        };
-        let mut decoding = Decoding::new(schemas, parts);
+        let mut decoding = Decoding::new(schemas, self.decoded_parts(format.as_ref()));
         let mut count = 0;
         let ending =
             self.print_records(&mut consumer, format.as_ref(), &mut decoding, &stop, &mut count).await;
@@ -132,15 +140,35 @@ impl Consume {
         }
     }
 
+    fn decoded_parts(&self, format: Option<&TextFormat>) -> Vec<Part> {
+        match format {
+            _ if self.raw => Vec::new(),
+            Some(format) => format.parts(),
+            None => Part::BOTH.to_vec(),
+        }
+    }
+
+    fn group(&self, properties: &mut Properties) -> Result<Option<String>> {
+        match (self.group.clone(), properties.word("group.id")?) {
+            (Some(flag), Some(property)) if flag != property => {
+                fail(format!("--group is '{flag}', but group.id is '{property}'"))
+            }
+            (flag, property) => Ok(flag.or(property)),
+        }
+    }
+
+    fn limit(&self) -> u64 {
+        self.max_messages.and_then(|limit| u64::try_from(limit).ok()).unwrap_or(u64::MAX)
+    }
+
+    fn time_limit(&self) -> Duration {
+        self.timeout_ms.map_or(Duration::MAX, Duration::from_millis)
+    }
+
     /// The consumer, and where its schemas come from.
     async fn start(&self) -> Result<(Consumer, anabranch_registry::Source)> {
         let mut properties = self.common.properties()?;
-        let group = match (self.group.clone(), properties.word("group.id")?) {
-            (Some(flag), Some(property)) if flag != property => {
-                return fail(format!("--group is '{flag}', but group.id is '{property}'"));
-            }
-            (flag, property) => flag.or(property),
-        };
+        let group = self.group(&mut properties)?;
         if group.is_some() && self.partition.is_some() {
             return fail("--partition cannot be used with group.id");
         }
@@ -232,8 +260,7 @@ impl Consume {
         stop: &CancellationToken,
         count: &mut u64,
     ) -> Ending {
-        let limit = self.max_messages.and_then(|limit| u64::try_from(limit).ok()).unwrap_or(u64::MAX);
-        let time_limit = self.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+        let limit = self.limit();
         let mut out = BufWriter::with_capacity(WRITE_BYTES, io::stdout());
         while *count < limit {
             let records = tokio::select! {
@@ -244,9 +271,10 @@ impl Consume {
                     Ok(records) => records,
                     Err(error) => return Ending::Printed(Err(error.into())),
                 },
-                () = tokio::time::sleep(time_limit) => break,
+                () = tokio::time::sleep(self.time_limit()) => break,
             };
-            if let Err(failure) = written(print(&records, format, decoding, &mut out).await) {
+            let uncounted = records.iter().map(|record| (record, None));
+            if let Err(failure) = written(print(uncounted, format, decoding, &mut out).await) {
                 return Ending::WriteFailed(failure);
             }
             *count += records.len() as u64;
@@ -255,22 +283,23 @@ impl Consume {
     }
 }
 
-async fn print(
-    records: &[Record],
+/// A share group's records come with their delivery counts.
+async fn print<'a>(
+    records: impl Iterator<Item = (&'a Record, Option<u32>)>,
     format: Option<&TextFormat>,
     decoding: &mut Decoding,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let mut write = |record, decoded: &DecodedRecord| match format {
-        Some(format) => format.write(record, decoded, out),
-        None => format::write_json(record, decoded, out),
+    let mut write = |record, delivery_count, decoded: &DecodedRecord| match format {
+        Some(format) => format.write(record, delivery_count, decoded, out),
+        None => format::write_json(record, delivery_count, decoded, out),
     };
     let plain = DecodedRecord::default();
-    for record in records {
+    for (record, delivery_count) in records {
         if decoding.applies_to(record) {
-            write(record, &decoding.decode(record).await)?;
+            write(record, delivery_count, &decoding.decode(record).await)?;
         } else {
-            write(record, &plain)?;
+            write(record, delivery_count, &plain)?;
         }
     }
     out.flush()
