@@ -12,6 +12,7 @@ mod ledger;
 mod load;
 mod mirrors;
 mod nemesis;
+mod queue;
 mod rig;
 #[cfg(feature = "faults")]
 mod saturation;
@@ -54,6 +55,7 @@ async fn run(mut rig: Rig, kinds: &[Fault], goes_on: impl Fn(u64) -> bool) {
     let mut deck = Vec::new();
     let mut tally = BTreeMap::<Fault, (u32, Duration)>::new();
     rig.other_site = Some(mirrors::OtherSite::start(&mut rig).await);
+    rig.queue = Some(queue::start(&mut rig).await);
     rig.expect_recovery().await;
     for _ in (0..).take_while(|done| goes_on(*done)) {
         // Every kind comes once before any comes again.

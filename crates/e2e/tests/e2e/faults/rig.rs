@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::disks::{self, SmallDisk, ThinDisk};
 use super::ledger::{Duty, Frontier, Ledger, PARTITIONS, decode};
 use super::mirrors::{INCOMING, OtherSite};
+use super::queue::Queue;
 use super::transactions::Book;
 use super::{load, transactions};
 use crate::support::{cluster, read_all};
@@ -57,6 +58,7 @@ pub(super) struct Rig {
     /// Their replicas are not compared, since each keeps what its own segments hold.
     pub(super) tiered_topics: Vec<&'static str>,
     pub(super) other_site: Option<OtherSite>,
+    pub(super) queue: Option<Arc<Queue>>,
 }
 
 impl Rig {
@@ -95,6 +97,7 @@ impl Rig {
             topics: Default::default(),
             tiered_topics: Vec::new(),
             other_site: None,
+            queue: None,
         };
         load::start(&mut rig).await;
         let clients =
@@ -193,6 +196,10 @@ impl Rig {
         let pause = self.expect_frontier(frontier.clone(), DEADLINE, Some(Self::KAFKA_SITE)).await;
         self.expect_frontier(frontier, DEADLINE, None).await;
         self.until("transactions", DEADLINE, async |rig| rig.book.behind(number)).await;
+        if let Some(queue) = self.queue.clone() {
+            let number = queue.next_number();
+            self.until("the queue", DEADLINE, async |_| queue.behind(number)).await;
+        }
         if let Some(other) = &self.other_site {
             let ends = other.ends(&self.admins[0]).await;
             let behind =
@@ -256,6 +263,11 @@ impl Rig {
         self.until("the last writes", DEADLINE, writing).await;
         self.expect_frontier(self.ledger.frontier(0), DEADLINE, None).await;
         self.until("the last copies", DEADLINE, async |rig| rig.book.wind_down()).await;
+        if let Some(queue) = self.queue.clone() {
+            self.until("the last jobs", DEADLINE, async |rig| queue.wind_down(&rig.admins[0]).await).await;
+            let (jobs, dead_lettered) = queue.check(&self.admins[0]).await;
+            println!("checked {jobs} jobs of a queue, of which {dead_lettered} were dead-lettered");
+        }
         self.tasks.shutdown().await;
         self.until("transactions to end", DEADLINE, async |rig| transactions::unstable(&rig.admins[0]).await)
             .await;
