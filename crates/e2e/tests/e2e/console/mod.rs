@@ -19,7 +19,7 @@ use crate::servers::ready_field;
 use crate::support::binary;
 
 /// Runs `anabranch console` for a cluster.
-async fn console(cluster: &Cluster, flags: &[&str]) -> (Process, Visitor) {
+pub(crate) async fn console(cluster: &Cluster, flags: &[&str]) -> (Process, Visitor) {
     let mut command = Command::new(binary());
     command.args(["console", "--http-listen", "127.0.0.1:0"]).args(flags);
     // Far above what a call takes on a busy machine.
@@ -34,13 +34,13 @@ async fn console(cluster: &Cluster, flags: &[&str]) -> (Process, Visitor) {
 
 /// Sends what a browser would, and follows no redirect.
 #[derive(Clone, Debug)]
-struct Visitor {
+pub(crate) struct Visitor {
     address: String,
     headers: Vec<(&'static str, String)>,
 }
 
 #[derive(Debug)]
-struct Reply {
+pub(crate) struct Reply {
     status: u16,
     head: String,
     body: String,
@@ -73,7 +73,7 @@ impl Visitor {
         Reply { status: head[9..12].parse().unwrap(), head: head.to_owned(), body: body.to_owned() }
     }
 
-    async fn get(&self, path: &str) -> Reply {
+    pub(crate) async fn get(&self, path: &str) -> Reply {
         self.send("GET", path, "").await
     }
 
@@ -122,7 +122,7 @@ impl Reply {
     }
 
     #[track_caller]
-    fn says(&self, status: u16, text: &str) -> &Self {
+    pub(crate) fn says(&self, status: u16, text: &str) -> &Self {
         assert!(self.status == status && self.text().contains(text), "{}: {}", self.status, self.text());
         self
     }

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anabranch_client::{Client, ConfigChange, ConfigScope, NewTopic};
 use anabranch_consumer::{ShareConsumer, ShareRecord};
@@ -54,7 +54,10 @@ pub(super) async fn start(rig: &mut Rig) -> Arc<Queue> {
     let admin = &rig.admins[0];
     let topic = |name| NewTopic::new(name).partitions(PARTITIONS).replication_factor(3);
     admin.create_topic(topic(JOBS).config("segment.bytes", "16384")).await.unwrap();
-    admin.create_topic(topic(DEAD_LETTERS).config("errors.deadletterqueue.group.enable", "true")).await.unwrap();
+    admin
+        .create_topic(topic(DEAD_LETTERS).config("errors.deadletterqueue.group.enable", "true"))
+        .await
+        .unwrap();
     // Short enough for a fault to outlast.
     let locks = ConfigChange::new(ConfigScope::Cluster).set("group.share.record.lock.duration.ms", "2000");
     admin.alter_configs(locks).await.unwrap();
@@ -141,7 +144,10 @@ impl Queue {
         let jobs = self.jobs.lock();
         let accepted = (number..jobs.len()).filter(|number| jobs[*number].first_accept_confirmed.is_some());
         let partitions: BTreeSet<_> = accepted.map(|number| number as i32 % PARTITIONS).collect();
-        (0..PARTITIONS).filter(|index| !partitions.contains(index)).map(|index| format!("{JOBS}-{index}")).collect()
+        (0..PARTITIONS)
+            .filter(|index| !partitions.contains(index))
+            .map(|index| format!("{JOBS}-{index}"))
+            .collect()
     }
 
     /// Ends the writes, and returns what the group has yet to finish.
@@ -164,12 +170,20 @@ impl Queue {
         for (number, job) in jobs.iter().enumerate().rev() {
             let key = number % KEYS as usize;
             let overtaken = later_delivered.get(&key).copied();
-            let was_accepted_in_time = job.first_accept_sent.is_some_and(|sent| overtaken.is_none_or(|at| sent < at));
-            assert!(was_accepted_in_time || dead.contains(&number), "job {number} was not finished before its key went on");
+            let was_accepted_in_time =
+                job.first_accept_sent.is_some_and(|sent| overtaken.is_none_or(|at| sent < at));
+            assert!(
+                was_accepted_in_time || dead.contains(&number),
+                "job {number} was not finished before its key went on"
+            );
             let is_locked_after = |at: Option<Instant>| at.is_some() && job.last_locked > at;
-            assert!(!is_locked_after(job.first_accept_confirmed), "job {number} was locked after it was accepted");
+            assert!(
+                !is_locked_after(job.first_accept_confirmed),
+                "job {number} was locked after it was accepted"
+            );
             assert!(!is_locked_after(overtaken), "job {number} was locked after a later one of its key");
-            later_delivered.extend(job.first_delivered.into_iter().chain(overtaken).min().map(|at| (key, at)));
+            later_delivered
+                .extend(job.first_delivered.into_iter().chain(overtaken).min().map(|at| (key, at)));
         }
         (jobs.len(), dead.len())
     }

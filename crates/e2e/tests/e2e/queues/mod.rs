@@ -1,6 +1,7 @@
 //! Share groups through our own API.
 
 mod batches;
+mod operating;
 mod plain;
 mod sdk;
 
