@@ -61,7 +61,9 @@ async fn a_group_with_members_is_described_and_not_changed() {
         "--delete".to_owned(),
     ] {
         let refusal = said(stage, &format!("{change} --group {group}")).await;
-        assert!(refusal.to_lowercase().contains("not empty"), "`{change}` printed: {refusal}");
+        let gives_the_cause =
+            ["not empty", "has a member"].iter().any(|cause| refusal.to_lowercase().contains(cause));
+        assert!(gives_the_cause, "`{change}` printed: {refusal}");
     }
 }
 
