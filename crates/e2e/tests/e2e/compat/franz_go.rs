@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
+use anabranch_client::{ConfigChange, ConfigScope};
 use anabranch_testkit::{Process, in_repository};
 use tempfile::NamedTempFile;
 
@@ -34,7 +35,13 @@ fn passed(output: &str, test: &str) -> bool {
 }
 
 async fn must_pass(brokers: u32, tests: &[&str]) {
-    let (succeeded, output) = run(&Target::start(brokers).await, brokers, tests).await;
+    let target = Target::start(brokers).await;
+    // As in franz-go's own CI. With 5, as the shared Kafka has, TestShareGroupETL can release a record until it is discarded.
+    if !target.is_kafka() {
+        let limit = ConfigChange::new(ConfigScope::Cluster).set("group.share.delivery.count.limit", "10");
+        target.client().await.alter_configs(limit).await.unwrap();
+    }
+    let (succeeded, output) = run(&target, brokers, tests).await;
     let failed: Vec<_> = tests.iter().filter(|test| !passed(&output, test)).collect();
     assert!(succeeded && failed.is_empty(), "{output}\nthese did not pass: {failed:?}");
 }
