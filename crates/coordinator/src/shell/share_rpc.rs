@@ -4,7 +4,7 @@ use anabranch_api::internal::share_group_service_server::ShareGroupService;
 use anabranch_api::internal::share_state_service_server::ShareStateService;
 use anabranch_api::internal::{
     AlterShareOffsetsRequest, AlterShareOffsetsResponse, DeleteShareOffsetsRequest,
-    DeleteShareOffsetsResponse, DescribeConsumerRequest, DescribeConsumerResponse, LoadShareStateRequest,
+    DeleteShareOffsetsResponse, DescribeShareRequest, DescribeShareResponse, LoadShareStateRequest,
     LoadShareStateResponse, ShareHeartbeatRequest, ShareHeartbeatResponse, WriteShareStateRequest,
     WriteShareStateResponse,
 };
@@ -31,13 +31,11 @@ impl ShareGroupService for Coordinator {
         Ok(Response::new(response.await?))
     }
 
-    async fn describe_share(
-        &self,
-        request: Request<DescribeConsumerRequest>,
-    ) -> Reply<DescribeConsumerResponse> {
+    async fn describe_share(&self, request: Request<DescribeShareRequest>) -> Reply<DescribeShareResponse> {
         let group = request.into_inner().group;
         let shard = self.shard_of(&group).await?;
-        Ok(Response::new(shard.call(move |shard, _| shard.describe_share(&group)).await?))
+        let described = shard.call(move |shard, _| shard.describe_share(&group)).await?;
+        Ok(Response::new(DescribeShareResponse { group: Some(described) }))
     }
 
     async fn alter_share_offsets(

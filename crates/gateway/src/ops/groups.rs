@@ -48,6 +48,9 @@ impl Gateway {
         self.keep_visible(caller, &mut description.widths, |width| &width.topic);
         for lag in description.partitions.iter_mut().chain(&mut description.lanes) {
             self.hide_relatives_in(caller, &lag.topic, &mut lag.error);
+            if let Some(queue) = lag.queue.as_mut().filter(|queue| !queue.dead_letter_error.is_empty()) {
+                queue.dead_letter_error = self.hide_topics_in(caller, &queue.dead_letter_error);
+            }
         }
         for member in &mut description.members {
             self.keep_visible(caller, &mut member.lanes, |held| &held.topic);

@@ -4,7 +4,7 @@ use anabranch_api::Result;
 use anabranch_api::internal::share_group_service_client::ShareGroupServiceClient;
 use anabranch_api::internal::{
     AlterShareOffsetsRequest, AlterShareOffsetsResponse, DeleteShareOffsetsRequest,
-    DeleteShareOffsetsResponse, DescribeConsumerRequest, DescribeConsumerResponse, ShareHeartbeatRequest,
+    DeleteShareOffsetsResponse, DescribeConsumerResponse, DescribeShareRequest, ShareHeartbeatRequest,
     ShareHeartbeatResponse,
 };
 use anabranch_cluster::Caller;
@@ -45,9 +45,10 @@ impl Gateway {
 
     pub async fn describe_share(&self, caller: &Caller, group: &str) -> Result<DescribeConsumerResponse> {
         self.authorize(caller, Operation::Describe, Resource::Group(group))?;
-        let request = caller.request(DescribeConsumerRequest { group: group.to_owned() });
-        let mut response =
-            self.ask_about_share_group(group, async |mut stub| stub.describe_share(request).await).await?;
+        let request = caller.request(DescribeShareRequest { group: group.to_owned() });
+        let described =
+            self.ask_about_share_group(group, async |mut stub| stub.describe_share(request).await);
+        let mut response = described.await?.group.unwrap_or_default();
         self.hide_members_topics(caller, &mut response);
         Ok(response)
     }

@@ -48,13 +48,14 @@ impl Gateway {
 
     /// Takes out of an error every topic that is hidden.
     pub(super) fn hide_topics(&self, caller: &Caller, error: Error) -> Error {
+        Error::new(error.code(), self.hide_topics_in(caller, error.message()))
+    }
+
+    pub(super) fn hide_topics_in(&self, caller: &Caller, message: &str) -> String {
         let image = self.broker.image();
-        let named = image.topic_ids.keys().filter(|topic| error.message().contains(topic.as_str()));
+        let named = image.topic_ids.keys().filter(|topic| message.contains(topic.as_str()));
         let hidden = named.filter(|topic| !may_describe(&image, caller, topic));
-        Error::new(
-            error.code(),
-            hidden.fold(error.message().to_owned(), |text, topic| without_name(&text, topic)),
-        )
+        hidden.fold(message.to_owned(), |text, topic| without_name(&text, topic))
     }
 
     /// As [`hide_relatives`](Self::hide_relatives), for the error of one partition in a response.

@@ -11,7 +11,7 @@ use kafka_protocol::messages::*;
 use crate::cluster::{InProcess, Target, start};
 
 pub(crate) const TOPIC: i8 = 2;
-const BROKER: i8 = 4;
+pub(crate) const BROKER: i8 = 4;
 pub(crate) const GROUP: i8 = 32;
 
 /// Every topic config of Kafka 4.4.

@@ -1,5 +1,7 @@
 //! Every way in which an answer may differ from Kafka's. `docs/use/kafka-clients.md` tells users of them.
 
+mod share;
+
 use anabranch_record::Compression;
 
 use super::Mismatch;
@@ -73,7 +75,11 @@ impl Mismatch<'_> {
     }
 }
 
-pub(super) const ALLOWED: &[Allowed] = &[
+pub(super) fn all() -> impl Iterator<Item = &'static Allowed> {
+    ALLOWED.iter().chain(share::ALLOWED)
+}
+
+const ALLOWED: &[Allowed] = &[
     Allowed {
         name: "records with no key survive a switch to compaction",
         reason: "Kafka's cleaner drops them, although they were acknowledged and no later record replaces them.",
@@ -133,18 +139,6 @@ pub(super) const ALLOWED: &[Allowed] = &[
         name: "groups have configs for lanes",
         reason: "Kafka has no lanes.",
         explains: |one| one.kafka == "absent" && ["lanes", "lanes.client.ids"].contains(&one.field),
-        diverges: false,
-        example: || vec![Step::DescribeConfigs { resource: Resource::Group(GROUP) }],
-    },
-    Allowed {
-        name: "share groups have configs for order, backoff and delays",
-        reason: "Kafka's share groups have none of those.",
-        explains: |one| {
-            one.kafka == "absent"
-                && ["share.order", "share.retry.", "share.delay."]
-                    .iter()
-                    .any(|stem| one.field.starts_with(stem))
-        },
         diverges: false,
         example: || vec![Step::DescribeConfigs { resource: Resource::Group(GROUP) }],
     },

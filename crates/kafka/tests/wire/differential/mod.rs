@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anabranch_testkit::wire::requests::now_ms;
 use futures_util::{StreamExt, stream};
 
-use self::allowed::{ALLOWED, Allowed};
+use self::allowed::Allowed;
 use self::side::{Names, Side};
 use self::step::Step;
 use crate::cluster::Target;
@@ -80,7 +80,7 @@ impl Servers {
                     continue;
                 }
                 let mismatch = Mismatch { step, earlier: &earlier, field, kafka, ours };
-                match ALLOWED.iter().find(|allowed| (allowed.explains)(&mismatch)) {
+                match allowed::all().find(|allowed| (allowed.explains)(&mismatch)) {
                     Some(allowed) => {
                         outcome.allowed.insert(allowed.name);
                         has_diverged |= allowed.diverges;
@@ -146,7 +146,7 @@ async fn generated_requests_get_kafkas_answers() {
 async fn every_allowed_difference_still_occurs() {
     let servers = &Servers::start().await;
     let mut failures = Vec::new();
-    for Allowed { name, reason, example, .. } in ALLOWED {
+    for Allowed { name, reason, example, .. } in allowed::all() {
         let outcome = servers.compare(&example()).await;
         if let Some((kind, story)) = outcome.unlisted {
             failures.push(format!("the example of {name:?} shows another difference, {kind}:{story}"));

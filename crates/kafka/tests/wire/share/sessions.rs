@@ -9,6 +9,7 @@ const NOT_LEADER_OR_FOLLOWER: i16 = 6;
 const UNKNOWN_TOPIC_ID: i16 = 100;
 const SHARE_SESSION_NOT_FOUND: i16 = 122;
 const INVALID_SHARE_SESSION_EPOCH: i16 = 123;
+const SHARE_SESSION_LIMIT_REACHED: i16 = 133;
 
 #[tokio::test]
 async fn fetches_and_acknowledgements_count_up_one_epoch_from_the_fetch_that_opens_the_session() {
@@ -24,12 +25,8 @@ async fn fetches_and_acknowledgements_count_up_one_epoch_from_the_fetch_that_ope
     assert_eq!((opened.error_code, opened.acquisition_lock_timeout_ms), (0, 30_000));
     assert_eq!(one.acknowledge(&[]).await, 0);
     assert_eq!(one.send_fetch(&unopened).await.error_code, INVALID_SHARE_SESSION_EPOCH);
-    one.wire = {
-        let other_connection = scene.target.wire().await;
-        let first_connection = std::mem::replace(&mut one.wire, other_connection);
-        assert_eq!(one.fetch().await.error_code, 0);
-        first_connection
-    };
+    let _first_connection = std::mem::replace(&mut one.wire, scene.target.wire().await);
+    assert_eq!(one.fetch().await.error_code, 0, "another connection may use the session");
 
     let next = one.fetch_request(&[]);
     assert_eq!(one.close_session().await, 0);
@@ -115,4 +112,18 @@ async fn a_broker_that_does_not_lead_names_the_leader() {
         format!("{}:{}", &*endpoint.host, endpoint.port),
         target.broker_address(placed.leader_id.0 as u32)
     );
+}
+
+/// Kafka needs a restart to change the limit.
+#[tokio::test]
+async fn a_session_past_the_brokers_limit_waits_for_another_to_close() {
+    let mut scene = Scene::on(Target::anabranch(1).await).await;
+    let limit = "group.share.max.share.sessions";
+    assert_eq!(configs::edit(&mut scene.wire, configs::BROKER, "1", &[(limit, 0, "1")]).await, 0);
+    let mut first = member(&scene).await;
+    let mut second = member(&scene).await;
+    assert_eq!(first.fetch().await.error_code, 0);
+    assert_eq!(second.fetch().await.error_code, SHARE_SESSION_LIMIT_REACHED);
+    assert_eq!(first.close_session().await, 0);
+    assert_eq!(second.fetch().await.error_code, 0);
 }
