@@ -193,12 +193,12 @@ impl Rig {
     pub(super) async fn expect_recovery(&mut self) -> Duration {
         let frontier = self.ledger.frontier(MARGIN);
         let number = self.book.next_number();
+        let next_job = self.queue.clone().map(|queue| (queue.next_number(), queue));
         let pause = self.expect_frontier(frontier.clone(), DEADLINE, Some(Self::KAFKA_SITE)).await;
         self.expect_frontier(frontier, DEADLINE, None).await;
         self.until("transactions", DEADLINE, async |rig| rig.book.behind(number)).await;
-        if let Some(queue) = self.queue.clone() {
-            let number = queue.next_number();
-            self.until("the queue", DEADLINE, async |_| queue.behind(number)).await;
+        if let Some((job, queue)) = next_job {
+            self.until("the queue", DEADLINE, async |_| queue.behind(job)).await;
         }
         if let Some(other) = &self.other_site {
             let ends = other.ends(&self.admins[0]).await;
