@@ -1,8 +1,10 @@
 //! A share group's fetches and acknowledgements. They pass the checks of any [fetch](crate::fetch), and need the
 //! right to read the group too.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_broker::share::{Delivery, ShareOutcome, ShareRequest};
@@ -10,6 +12,8 @@ pub use anabranch_broker::share::{ShareFetchParams, ShareMember, ShareRecords};
 use anabranch_cluster::security::{Operation, Resource};
 use anabranch_cluster::{Caller, PartitionId, names};
 pub use anabranch_share::{AcknowledgeType, Acknowledgement, AcquiredRecords, Departure};
+use futures_util::FutureExt;
+use futures_util::future::FusedFuture;
 
 use crate::fetch::{FetchOptions, FetchSession, MAX_RESPONSE_BYTES, Reads};
 use crate::partition_check::PartitionCheck;
@@ -17,6 +21,8 @@ use crate::recent_clients::Activity;
 use crate::{Gateway, PartitionError, PartitionRef, Rejection, Throttle, TopicRef};
 
 const MAX_MEMBER_ID_BYTES: usize = 255;
+/// How long one partition comes first. A request that acknowledges in one partition and fetches from another needs two writes.
+const TURN: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
 pub struct SharePartitionRequest {
@@ -47,6 +53,7 @@ pub struct ShareFetches {
     session: FetchSession,
     /// Which partition is asked for records first. Each has its turn, so that none starves.
     turn: usize,
+    turn_began: Instant,
 }
 
 impl ShareFetches {
@@ -55,6 +62,7 @@ impl ShareFetches {
         Self {
             session: FetchSession::new(gateway, options),
             turn: FIRST_TURN.fetch_add(1, Ordering::Relaxed),
+            turn_began: Instant::now(),
         }
     }
 
@@ -81,6 +89,11 @@ impl ShareFetches {
         topics.dedup();
         topics.into_iter().for_each(|topic| gateway.recent_clients.note(caller, Activity::Fetched(topic)));
 
+        if params.max_records > 0 && self.turn_began.elapsed() >= TURN {
+            self.turn += 1;
+            self.turn_began = Instant::now();
+        }
+        let mut client_gone = pin!(client_gone.map(drop).fuse());
         let mut reads = ShareReads {
             gateway: &gateway,
             caller,
@@ -89,14 +102,24 @@ impl ShareFetches {
             partitions,
             checked,
             turn: self.turn,
-            client_gone: Some(client_gone),
+            client_gone: Some(client_gone.as_mut()),
             outcomes: Vec::new(),
         };
-        self.turn += usize::from(params.max_records > 0);
         let throttle =
             self.session.fetch(caller, 1, params.max_bytes.min(MAX_RESPONSE_BYTES), &mut reads).await?;
+        let ShareReads { checked, mut outcomes, .. } = reads;
+        // Records that nobody would get must not use up an attempt.
+        if client_gone.is_terminated() || client_gone.now_or_never().is_some() {
+            outcomes
+                .iter_mut()
+                .flatten()
+                .flat_map(|outcome| &mut outcome.fetched)
+                .for_each(|delivery| *delivery = None);
+        }
+        let respond = |(checked, outcome)| respond(member, checked, outcome);
+        let partitions = checked.into_iter().zip(outcomes).map(respond).collect();
         let lock_duration_ms = gateway.image().share_lock_duration_ms(&member.group);
-        Ok(ShareFetchResponse { partitions: reads.into_responses(), lock_duration_ms, throttle })
+        Ok(ShareFetchResponse { partitions, lock_duration_ms, throttle })
     }
 }
 
@@ -174,20 +197,20 @@ impl<F: Future> Reads for ShareReads<'_, F> {
     }
 }
 
-impl<F> ShareReads<'_, F> {
-    fn into_responses(self) -> Vec<SharePartitionResponse> {
-        let respond = |(checked, outcome): (Result<_, Rejection>, Option<ShareOutcome>)| {
-            let checked = checked.map(drop).map_err(PartitionError::Rejected);
-            let Some(ShareOutcome { acknowledged, fetched }) = outcome else {
-                let fetched = checked.clone().map(|()| ShareRecords::default());
-                return SharePartitionResponse { acknowledged: checked, fetched };
-            };
-            let fetched = checked.and(fetched.map_err(PartitionError::Failed));
-            SharePartitionResponse {
-                acknowledged: acknowledged.map_err(PartitionError::Failed),
-                fetched: fetched.map(|delivery| delivery.map(|it| it.grant(self.member)).unwrap_or_default()),
-            }
-        };
-        self.checked.into_iter().zip(self.outcomes).map(respond).collect()
+/// Grants the partition's locks.
+fn respond(
+    member: &ShareMember,
+    checked: Result<PartitionId, Rejection>,
+    outcome: Option<ShareOutcome>,
+) -> SharePartitionResponse {
+    let checked = checked.map(drop).map_err(PartitionError::Rejected);
+    let Some(ShareOutcome { acknowledged, fetched }) = outcome else {
+        let fetched = checked.clone().map(|()| ShareRecords::default());
+        return SharePartitionResponse { acknowledged: checked, fetched };
+    };
+    let fetched = checked.and(fetched.map_err(PartitionError::Failed));
+    SharePartitionResponse {
+        acknowledged: acknowledged.map_err(PartitionError::Failed),
+        fetched: fetched.map(|delivery| delivery.map(|it| it.grant(member)).unwrap_or_default()),
     }
 }

@@ -25,6 +25,8 @@ pub enum AcknowledgeType {
     Reject,
     /// The lock's time begins again (KIP-1222).
     Renew,
+    /// No work on the record has begun, so the delivery is not counted. Kafka has no such type.
+    GiveBack,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,7 +60,7 @@ pub struct Acquisition {
     pub lock: LockId,
     /// In order of offset, and at least one.
     pub records: Vec<AcquiredRecord>,
-    /// It is a record's last attempt, which no other record may share: a crash would count against both.
+    /// It is a record's last attempt, so the response takes no other.
     pub is_alone: bool,
 }
 

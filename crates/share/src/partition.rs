@@ -1,6 +1,6 @@
 //! The rules of delivery: what is read ahead, who gets which record, and what an acknowledgement does.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anabranch_api::internal::{DeadLetterCause, ShareSummary};
@@ -23,6 +23,8 @@ pub struct SharePartition {
     config: ShareConfig,
     records: Unfinished,
     locks: Locks,
+    /// The records that have been sent for the last time, and are still locked.
+    last_attempts: BTreeSet<i64>,
     /// Without what follows from `records`.
     summary: ShareSummary,
     last_taken: ShareSummary,
@@ -50,7 +52,14 @@ impl SharePartition {
         }
         let summary =
             ShareSummary { end_offset, is_full: false, dead_letter_error: String::new(), ..stored.clone() };
-        Ok(Self { config, records, locks: Locks::default(), summary, last_taken: stored })
+        Ok(Self {
+            config,
+            records,
+            locks: Locks::default(),
+            last_attempts: BTreeSet::new(),
+            summary,
+            last_taken: stored,
+        })
     }
 
     pub fn config(&self) -> &ShareConfig {
@@ -181,8 +190,13 @@ impl SharePartition {
     }
 
     /// Sets the first available records aside. [`grant`](Self::grant) or [`take_back`](Self::take_back) must follow.
-    pub fn acquire(&mut self, limits: AcquireLimits, now: Now) -> Option<Acquisition> {
+    ///
+    /// A member holds a record on its last attempt only alone, since a crash would count against all that it holds.
+    pub fn acquire(&mut self, member: &str, limits: AcquireLimits, now: Now) -> Option<Acquisition> {
         self.tick(now);
+        if self.last_attempts.iter().any(|offset| self.is_held_by(*offset, member)) {
+            return None;
+        }
         let free_locks = self.config.max_locks.saturating_sub(self.records.counts().acquired);
         let mut max_records = limits.max_records.min(free_locks);
         let mut finishes_batch = !limits.is_record_limit && !self.config.orders_by_key;
@@ -202,6 +216,7 @@ impl SharePartition {
             bytes += entry.bytes as usize;
             if (records.len() >= max_records && !(finishes_batch && continues_batch))
                 || (!is_first && (bytes > limits.max_bytes || is_last_attempt))
+                || (is_last_attempt && !self.locks.held_by(member).is_empty())
             {
                 break;
             }
@@ -248,24 +263,34 @@ impl SharePartition {
         }
     }
 
+    fn is_held_by(&self, offset: i64, member: &str) -> bool {
+        self.lock_of(offset).is_some_and(|lock| self.locks.is_held_by(lock, member))
+    }
+
     /// Takes an acquired record out of its lock. The caller gives it another state.
     fn unlock(&mut self, offset: i64) {
         self.locks.leave(self.lock_of(offset).expect("the record is acquired"));
+        self.last_attempts.remove(&offset);
     }
 
     /// The records are being sent to `member`, and their lock's time begins.
     pub fn grant(&mut self, acquisition: &Acquisition, member: &Arc<str>, now: Now) {
         self.locks.grant(acquisition.lock, member, now.steady_ms + self.config.lock_duration_ms);
+        if acquisition.is_alone {
+            self.last_attempts.extend(acquisition.records.iter().map(|record| record.offset));
+        }
         let retried = acquisition.records.iter().filter(|record| record.delivery_count > 1).count();
         self.summary.retried += retried as i64;
     }
 
     /// These acquired records are not being sent after all, and it does not count as a delivery.
     pub fn take_back(&mut self, records: &[AcquiredRecord]) {
-        for record in records {
-            self.unlock(record.offset);
-            self.records.make_available(record.offset);
-        }
+        records.iter().for_each(|record| self.offer_again(record.offset));
+    }
+
+    fn offer_again(&mut self, offset: i64) {
+        self.unlock(offset);
+        self.records.make_available(offset);
     }
 
     /// Compaction has removed this acquired record.
@@ -288,11 +313,13 @@ impl SharePartition {
                 AcknowledgeType::Accept | AcknowledgeType::Gap => self.forget(offset, now),
                 AcknowledgeType::Release => self.fail(offset, true, now),
                 AcknowledgeType::Reject => self.give_up(offset, DeadLetterCause::Rejected, now),
+                AcknowledgeType::GiveBack => self.offer_again(offset),
                 AcknowledgeType::Renew => renewed.push(offset),
             }
         }
         if !renewed.is_empty() {
-            renewed.iter().for_each(|offset| self.unlock(*offset));
+            let old_locks: Vec<_> = renewed.iter().filter_map(|offset| self.lock_of(*offset)).collect();
+            old_locks.into_iter().for_each(|lock| self.locks.leave(lock));
             let lock = self.lock(renewed);
             self.locks.grant(lock, member, now.steady_ms + self.config.lock_duration_ms);
         }
@@ -321,7 +348,7 @@ impl SharePartition {
             // As in Kafka, nothing is left to do for a record below the start offset. But it has no lock to renew.
             let first = if renews { *offsets.start() } else { self.start_offset().max(*offsets.start()) };
             for offset in first..=*offsets.end() {
-                if !self.lock_of(offset).is_some_and(|lock| self.locks.is_held_by(lock, member)) {
+                if !self.is_held_by(offset, member) {
                     let message = format!(
                         "the member holds no lock on offset {offset}: the record was acknowledged already, its lock \
                          ran out, or the partition's leader changed"
@@ -399,8 +426,16 @@ impl SharePartition {
             delayed: self.records.delayed().len() as i64,
             blocked: counts.blocked as i64,
             dead_letters_pending: self.records.dead_letters().len() as i64,
+            backlog_offset: self.backlog_offset(),
             ..self.summary.clone()
         }
+    }
+
+    fn backlog_offset(&self) -> Option<i64> {
+        self.records.delayed().first()?;
+        let was_never_delayed =
+            |offset: &i64| self.records.get(*offset).is_some_and(|entry| entry.due_ms == 0);
+        self.records.available().iter().copied().take(self.look_ahead()).find(was_never_delayed)
     }
 
     pub fn has_changes(&self) -> bool {

@@ -58,7 +58,8 @@ pub fn problems(group: &GroupDescription) -> Vec<Problem> {
     }
     if let Some((lag, _)) = queues(group).find(|(_, queue)| queue.is_full) {
         let advice = "It has as many delayed and blocked records as its leader keeps track of. The records behind \
-                      them wait until some are finished. More partitions hold more.";
+                      them wait until some are finished. There is a limit for each partition, and \
+                      group.share.max.waiting.records for each broker.";
         add(format!("Records of {}-{} are delivered late", lag.topic, lag.partition), advice);
     }
     let expired = sum(group, |queue| queue.expired);

@@ -48,12 +48,13 @@ pub(super) async fn run(leader: &Arc<ShareLeader>, host: &impl ShareHost) -> Err
         let config = leader.lock().machine.config().dead_letters.clone();
         let written = match &config {
             Some(config) => write(leader, host, config, &pending).await,
-            None => Ok(()),
+            None => Ok(pending.len()),
         };
         match written {
-            Ok(()) => {
-                leader
-                    .change(|state, now| state.machine.finish_dead_letters(&pending, config.is_some(), now));
+            Ok(count) => {
+                leader.change(|state, now| {
+                    state.machine.finish_dead_letters(&pending[..count], config.is_some(), now)
+                });
                 leader.request_write();
             }
             Err(error) => {
@@ -87,7 +88,7 @@ async fn write(
     host: &impl ShareHost,
     config: &DeadLetterConfig,
     pending: &[PendingDeadLetter],
-) -> Result<()> {
+) -> Result<usize> {
     // Otherwise the next leader could deliver a record that has a dead letter.
     leader.wait_until_stored(leader.request_write()).await?;
     let mut copies = BTreeMap::new();

@@ -164,7 +164,12 @@ impl SharePartitions {
         for load in loads {
             leaders.push(wait_for_load(load, deadline).await);
         }
-        let mut poll = SharePoll { watcher_id: next_watcher_id(), woken: Arc::default(), slots: Vec::new() };
+        let mut poll = SharePoll {
+            member: member.id.clone(),
+            watcher_id: next_watcher_id(),
+            woken: Arc::default(),
+            slots: Vec::new(),
+        };
         for (request, leader) in requests.iter().filter(is_needed).zip(leaders) {
             poll.slots.push(Slot::begin(leader, member, request.acknowledgements, fetches(request)));
         }
@@ -221,6 +226,7 @@ impl Slot {
         let acknowledged = match &leader {
             _ if acknowledgements.is_empty() => Ok(false),
             Ok(leader) => leader.change(|state, now| {
+                state.last_request_ms = now.steady_ms;
                 state.machine.acknowledge(&member.id, acknowledgements, now).map(|()| true)
             }),
             Err(error) => Err(error.clone()),
@@ -272,6 +278,7 @@ impl Slot {
 }
 
 struct SharePoll {
+    member: Arc<str>,
     watcher_id: u64,
     woken: Arc<Inbox<u64>>,
     slots: Vec<Slot>,
@@ -328,17 +335,20 @@ impl SharePoll {
             return false;
         };
         let has_room = leader.broker_has_room();
-        let mut is_scanning = false;
-        let acquisition = leader.change(|state, now| {
-            is_scanning = waits_for_scans
-                && state.machine.available() == 0
-                && state.machine.next_scan(leader.source.visible_end(offsets), has_room).is_some();
-            let acquisition = state.machine.acquire(*limits, now);
-            if acquisition.is_none() && limits.is_first {
-                state.fetches.add((self.watcher_id, index as u64), &self.woken);
-            }
-            acquisition
-        });
+        // It wakes no fetch, or one that may not have the first available record would keep waking itself.
+        let mut state = leader.lock();
+        let is_scanning = waits_for_scans
+            && state.machine.available() == 0
+            && state.machine.next_scan(leader.source.visible_end(offsets), has_room).is_some();
+        let available = state.machine.available();
+        let acquisition = state.machine.acquire(&self.member, *limits, leader.now());
+        if acquisition.is_none() && limits.is_first {
+            state.fetches.add((self.watcher_id, index as u64), &self.woken);
+        }
+        if state.machine.available() != available {
+            leader.wake_scanner.notify_one();
+        }
+        drop(state);
         let Some(acquisition) = acquisition else {
             // After the watch, so that no end goes unnoticed.
             slot.fetched = leader.check().map(|()| None);

@@ -52,7 +52,7 @@ pub(super) struct State {
     pub(super) is_write_wanted: bool,
     /// By the steady clock.
     pub(super) last_write_ms: i64,
-    pub(super) last_fetch_ms: i64,
+    pub(super) last_request_ms: i64,
     /// The members that have fetched since the load.
     known_members: HashSet<Arc<str>>,
     config_version: u64,
@@ -93,7 +93,7 @@ impl ShareLeader {
             next_write: Sequence(1),
             is_write_wanted: false,
             last_write_ms: now_ms,
-            last_fetch_ms: now_ms,
+            last_request_ms: now_ms,
             known_members: HashSet::new(),
             config_version: 0,
             counted_waiting: 0,
@@ -195,7 +195,7 @@ impl ShareLeader {
     pub(super) fn note_fetch(&self, member: &Arc<str>) -> bool {
         let now_ms = self.now().steady_ms;
         let mut state = self.state.lock();
-        state.last_fetch_ms = now_ms;
+        state.last_request_ms = now_ms;
         if state.known_members.len() >= MAX_KNOWN_MEMBERS {
             state.known_members.clear();
         }

@@ -20,6 +20,7 @@ use anabranch_api::internal::{LoadShareStateRequest, LoadShareStateResponse, Wri
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_cluster::PartitionId;
 use anabranch_cluster::config::DeadLetterConfig;
+use anabranch_cluster::names::OFFSETS_TOPIC;
 use anabranch_share::Departure;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -46,14 +47,14 @@ pub trait ShareHost: Send + Sync + 'static {
 
     fn write_state(&self, request: WriteShareStateRequest) -> impl Future<Output = Result<()>> + Send;
 
-    /// Returns once all are durable. After an error some may be.
+    /// Writes the first few, at least one, and returns how many once they are durable. After an error they may be.
     fn write_dead_letters(
         &self,
         group: &str,
         origin: PartitionId,
         config: &DeadLetterConfig,
         letters: Vec<DeadLetter>,
-    ) -> impl Future<Output = Result<()>> + Send;
+    ) -> impl Future<Output = Result<usize>> + Send;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -170,6 +171,12 @@ impl SharePartitions {
         let image = self.broker.image();
         if let Some(topic) = image.topics.get(&id.topic) {
             image.refuse_lanes(topic, "subscribe the share group to")?;
+            if topic.name == OFFSETS_TOPIC {
+                let message = format!(
+                    "a share group may not read {OFFSETS_TOPIC}, to which each of its fetches writes"
+                );
+                return Err(Error::new(ErrorCode::NotAllowed, message));
+            }
         }
         let config = image.share_config(&group);
         let source = ShareSource::open(&replicas, id, &config)?;

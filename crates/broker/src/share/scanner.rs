@@ -16,8 +16,10 @@ use crate::watchers::{WatchKey, next_watcher_id};
 
 /// The longest that it goes without looking at the log's start, the config and the role.
 const MAX_PAUSE_MS: i64 = 1000;
-/// A share-partition that nobody has fetched from for this long gives its memory back.
+/// A share-partition that no member has used for this long gives its memory back.
 const IDLE_MS: i64 = 300_000;
+/// The same, while others are short of it.
+const IDLE_WHEN_FULL_MS: i64 = 10_000;
 
 /// Runs until the share-partition must be unloaded, and returns why.
 pub(super) async fn run(leader: &Arc<ShareLeader>) -> Error {
@@ -53,7 +55,7 @@ impl Scanner<'_> {
         match request {
             Some(request) => self.scan(request).await,
             None => {
-                self.check_in_use()?;
+                self.check_in_use(if has_room { IDLE_MS } else { IDLE_WHEN_FULL_MS })?;
                 let scan_offset = leader.lock().machine.scan_offset();
                 let has_caught_up = scan_offset >= visible_end;
                 if !has_caught_up || leader.source.watch(self.key, scan_offset, &self.woken) {
@@ -113,11 +115,13 @@ impl Scanner<'_> {
         }
     }
 
-    fn check_in_use(&self) -> Result<()> {
+    fn check_in_use(&self, idle_ms: i64) -> Result<()> {
         let state = self.leader.lock();
-        let is_idle = self.leader.now().steady_ms - state.last_fetch_ms > IDLE_MS
+        let is_idle = self.leader.now().steady_ms - state.last_request_ms > idle_ms
             && state.fetches.is_empty()
             && !state.machine.is_busy()
+            && !state.machine.has_changes()
+            && !state.is_write_wanted
             && self.leader.stored.borrow().sequence.0 + 1 == state.next_write.0;
         if is_idle {
             Err(Error::new(ErrorCode::WriterFenced, "nobody has fetched for a while"))

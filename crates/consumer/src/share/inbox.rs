@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Confirmation, ShareRecord};
 use crate::{Error, Result};
 
-/// A record that the application has not asked for in this time is released, for another member to take.
+/// A record that the application has not asked for in this time is given back, for another member to take.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 struct Waiting {
@@ -80,7 +80,7 @@ impl Inbox {
             && let Some(mut next) = state.records.pop_front()
         {
             if next.is_still_held(now) {
-                taken.push(next.record);
+                taken.push(next.record.handed_over());
                 state.wanted = 0;
             }
         }
@@ -116,6 +116,10 @@ impl Inbox {
         let waiting = |record| Waiting { record, arrived_at: now, locked_at: now, renewal: None };
         self.state.lock().records.extend(records.into_iter().map(waiting));
         self.has_news.notify_one();
+    }
+
+    pub(super) fn give_all_back(&self) {
+        self.state.lock().records.clear();
     }
 
     pub(super) fn fail(&self, error: Error) {

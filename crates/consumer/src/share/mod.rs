@@ -131,6 +131,7 @@ impl ShareConsumer {
     /// As [`close`](Self::close), for when work on the records may go on. With `share.order=key` they stay locked.
     #[doc(hidden)]
     pub async fn abandon(mut self) -> Result<()> {
+        self.shared.inbox.give_all_back();
         self.is_closing.send_replace(true);
         let time_limit = self.shared.client.request_timeout();
         let ended = async { while self.tasks.join_next().await.is_some() {} };

@@ -34,12 +34,13 @@ pub struct ShareRecord {
     record: Record,
     delivery_count: u32,
     acquisition: Arc<Acquisition>,
-    is_finished: bool,
+    /// What dropping it does.
+    unless_acknowledged: Option<AcknowledgeType>,
 }
 
 impl ShareRecord {
     pub(super) fn new(record: Record, delivery_count: u32, acquisition: Arc<Acquisition>) -> Self {
-        Self { record, delivery_count, acquisition, is_finished: false }
+        Self { record, delivery_count, acquisition, unless_acknowledged: Some(AcknowledgeType::GiveBack) }
     }
 
     /// 1 the first time that the group gets this record.
@@ -67,9 +68,20 @@ impl ShareRecord {
         self.finish(AcknowledgeType::Reject)
     }
 
+    /// No work on it has begun. It is available again at once, and this delivery is not counted.
+    pub fn give_back(self) -> Confirmation {
+        self.finish(AcknowledgeType::GiveBack)
+    }
+
     /// Starts the lock's time again (KIP-1222).
     pub fn renew(&self) -> Confirmation {
         self.acknowledge(AcknowledgeType::Renew)
+    }
+
+    /// It is the application's from now on, so dropping it counts as an attempt.
+    pub(super) fn handed_over(mut self) -> Self {
+        self.unless_acknowledged = Some(AcknowledgeType::Release);
+        self
     }
 
     pub(super) fn lock(&self) -> Lock {
@@ -92,7 +104,7 @@ impl ShareRecord {
     }
 
     fn finish(mut self, kind: AcknowledgeType) -> Confirmation {
-        self.is_finished = true;
+        self.unless_acknowledged = None;
         self.acknowledge(kind)
     }
 
@@ -121,8 +133,8 @@ impl Deref for ShareRecord {
 
 impl Drop for ShareRecord {
     fn drop(&mut self) {
-        if !self.is_finished {
-            self.acknowledge_quietly(AcknowledgeType::Release);
+        if let Some(kind) = self.unless_acknowledged {
+            self.acknowledge_quietly(kind);
         }
     }
 }

@@ -123,6 +123,7 @@ fn sample_of_a_share_group() -> Vec<Change> {
         dead_lettered: 12,
         discarded: 13,
         expired: 14,
+        backlog_offset: None,
     };
     let state = StoredShareState { summary: Some(summary), writer_id: 9, leader_epoch: 3, sequence: 6 };
     vec![

@@ -69,12 +69,12 @@ impl Session {
         responses: mpsc::Sender<Result<ReceiveResponse>>,
     ) {
         let served = self.serve(acknowledgements, &responses).await;
+        self.unsent.drain(..).for_each(|record| _ = record.give_back());
         let has_stopped_work =
             self.in_flight.is_empty() || served.is_ok() && is_still_reading(&responses).await;
         // These fail only for acknowledgements that did, and their confirmations say so.
         let _ = if has_stopped_work { self.consumer.close().await } else { self.consumer.abandon().await };
         self.in_flight.clear();
-        self.unsent.clear();
         self.confirmed.extend(self.confirming.collect::<Vec<_>>().await);
         let farewell = async {
             while !self.confirmed.is_empty() {
@@ -124,6 +124,7 @@ impl Session {
             AcknowledgeType::Accept => self.in_flight.remove(&id).map(ShareRecord::accept),
             AcknowledgeType::Release => self.in_flight.remove(&id).map(ShareRecord::release),
             AcknowledgeType::Reject => self.in_flight.remove(&id).map(ShareRecord::reject),
+            AcknowledgeType::GiveBack => self.in_flight.remove(&id).map(ShareRecord::give_back),
             AcknowledgeType::Renew => self.in_flight.get(&id).map(ShareRecord::renew),
             AcknowledgeType::Unspecified => {
                 return Err(invalid("an acknowledgement needs a type that this broker knows"));

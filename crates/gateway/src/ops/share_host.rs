@@ -13,7 +13,6 @@ use anabranch_cluster::config::{DEAD_LETTER_TOPIC_ENABLE, DeadLetterConfig};
 use anabranch_cluster::{Caller, Image, PartitionId};
 use anabranch_record::{BatchBuilder, Compression, DELIVER_AT_HEADER, Header};
 use anabranch_transport::sized;
-use bytes::Bytes;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
@@ -39,9 +38,10 @@ impl ShareHost for Gateway {
         origin: PartitionId,
         config: &DeadLetterConfig,
         letters: Vec<DeadLetter>,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         let image = self.image_with_dead_letter_topic(config).await?;
         let topic = image.require_topic(&config.topic)?;
+        image.refuse_lanes(topic, "send dead letters to")?;
         if !image.takes_dead_letters(topic) {
             let message = format!(
                 "topic {:?} takes no dead letters; set {DEAD_LETTER_TOPIC_ENABLE}=true on it",
@@ -59,14 +59,16 @@ impl ShareHost for Gateway {
         let origin = Origin { group, topic: &origin_topic.name, partition: origin.index };
         let index = origin.partition % topic.partitions.len() as i32;
         let max_bytes = image.topic_config(topic).max_batch_bytes;
-        for batch in origin.batches(letters, max_bytes, self.broker.now_ms()) {
-            let partition = Some(PartitionId::new(topic.id, index).into());
-            let request = AppendRequest { partition, batch, ..AppendRequest::default() };
-            let leader = image.leader_of(topic, index)?;
-            self.call_leader(leader, WRITE_TIMEOUT, |mut stub| async move { stub.append(request).await })
-                .await?;
-        }
-        Ok(())
+        let batch = origin.first_batch(&letters, max_bytes, self.broker.now_ms());
+        let count = batch.record_count();
+        let request = AppendRequest {
+            partition: Some(PartitionId::new(topic.id, index).into()),
+            batch: batch.finish(Compression::None, None),
+            ..AppendRequest::default()
+        };
+        let leader = image.leader_of(topic, index)?;
+        self.call_leader(leader, WRITE_TIMEOUT, |mut stub| async move { stub.append(request).await }).await?;
+        Ok(count)
     }
 }
 
@@ -124,11 +126,10 @@ struct Origin<'a> {
 
 impl Origin<'_> {
     /// A letter that would not fit in a batch of its own has no copy of its record.
-    fn batches(&self, letters: Vec<DeadLetter>, max_bytes: usize, now_ms: i64) -> Vec<Bytes> {
-        let mut batches = Vec::new();
+    fn first_batch(&self, letters: &[DeadLetter], max_bytes: usize, now_ms: i64) -> BatchBuilder {
         let mut batch = BatchBuilder::with_capacity(0);
         for letter in letters {
-            let context = self.headers(&letter);
+            let context = self.headers(letter);
             let headers = letter.copy.iter().flat_map(|copy| &copy.headers).chain(&context);
             // A letter is due at once, in a share group that reads the letters too.
             let headers: Vec<_> = headers.filter(|header| header.key != DELIVER_AT_HEADER).cloned().collect();
@@ -138,14 +139,11 @@ impl Origin<'_> {
                 continue;
             }
             if !batch.is_empty() {
-                batches.push(std::mem::replace(&mut batch, BatchBuilder::with_capacity(0)));
+                break;
             }
-            if !batch.try_push(max_bytes, now_ms, key, value, &headers) {
-                batch.push(now_ms, None, None, &context);
-            }
+            batch.push(now_ms, None, None, &context);
         }
-        batches.push(batch);
-        batches.into_iter().map(|batch| batch.finish(Compression::None, None)).collect()
+        batch
     }
 
     /// KIP-1191's headers, with Kafka's texts.

@@ -113,7 +113,14 @@ impl ShareRequests {
         let member = member_of(&key);
         let new_fetches = || Box::new(ShareFetches::new(self.gateway.clone(), crate::fetch::OPTIONS));
         let fetches = self.fetches.get_or_insert_with(new_fetches);
-        let served = fetches.fetch(&call.caller, &member, request.params, &to_gateway, client_gone).await;
+        let session_ended = self.sessions.ended(&key);
+        let gone = async {
+            tokio::select! {
+                _ = client_gone => {}
+                () = session_ended => {}
+            }
+        };
+        let served = fetches.fetch(&call.caller, &member, request.params, &to_gateway, gone).await;
         if request.epoch == CLOSING_EPOCH {
             self.gateway.release_share_locks(&member, Departure::Closed).await;
         }

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anabranch_cluster::PartitionId;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(super) const OPENING_EPOCH: i32 = 0;
 pub(super) const CLOSING_EPOCH: i32 = -1;
@@ -38,6 +39,8 @@ struct Session {
     /// What the next request must have.
     epoch: i32,
     partitions: BTreeSet<PartitionId>,
+    /// It ends a fetch that is waiting on another connection.
+    ending: DropGuard,
 }
 
 /// The sessions of one listener.
@@ -83,7 +86,8 @@ impl Sessions {
         if table.sessions.len() >= max_sessions {
             return Err(ResponseError::ShareSessionLimitReached);
         }
-        table.insert(key, Session { opened_by, epoch: FIRST_EPOCH, partitions })
+        let ending = CancellationToken::new().drop_guard();
+        table.insert(key, Session { opened_by, epoch: FIRST_EPOCH, partitions, ending })
     }
 
     /// Takes a request with the session's epoch. Returns the session's partitions.
@@ -105,6 +109,16 @@ impl Sessions {
             session.partitions.remove(partition);
         }
         table.insert(key, session)
+    }
+
+    /// Resolves once the session that the member has now is closed or replaced.
+    pub(super) fn ended(&self, key: &SessionKey) -> impl Future<Output = ()> + use<> {
+        let ending = self.0.lock().sessions.get(key).map(|session| session.ending.token().clone());
+        async move {
+            if let Some(ending) = ending {
+                ending.cancelled().await;
+            }
+        }
     }
 
     pub(super) fn close(&self, key: &SessionKey) -> Result<(), ResponseError> {

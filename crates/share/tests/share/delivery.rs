@@ -3,7 +3,7 @@
 use anabranch_api::ErrorCode;
 use anabranch_api::internal::DeadLetterCause;
 use anabranch_cluster::config::ShareConfig;
-use anabranch_share::AcknowledgeType::{Accept, Reject, Release, Renew};
+use anabranch_share::AcknowledgeType::{Accept, GiveBack, Reject, Release, Renew};
 use anabranch_share::{Acknowledgement, AcquireLimits, Departure};
 
 use crate::rig::{Rig, dead_letters, defaults, limit};
@@ -53,12 +53,14 @@ fn below_the_start_offset_only_a_renewal_fails() {
 fn records_that_have_not_been_sent_belong_to_nobody_and_use_no_attempt() {
     let mut rig = with_records(defaults(), 1);
     rig.scan();
-    let acquisition = rig.machine.acquire(limit(1), rig.now).unwrap();
+    let acquisition = rig.machine.acquire("a", limit(1), rig.now).unwrap();
     rig.pass(60_000);
     assert!(rig.fetch("a", 1).is_empty());
     assert!(rig.answer("a", &[0], Accept).is_err());
     rig.machine.take_back(&acquisition.records);
     assert_eq!(rig.fetch_with("a", limit(1))[0].delivery_count, 1);
+    rig.answer("a", &[0], GiveBack).unwrap();
+    assert_eq!(rig.fetch_with("b", limit(1))[0].delivery_count, 1);
 }
 
 #[test]
@@ -117,4 +119,22 @@ fn a_dead_letter_is_unfinished_until_it_is_written_and_is_never_delivered() {
     rig.machine.finish_dead_letters(&letters, true, rig.now);
     assert_eq!(rig.machine.summary().start_offset, 2);
     assert_eq!(rig.machine.summary().dead_lettered, 2);
+}
+
+#[test]
+fn a_record_that_crashes_a_member_which_fetches_ahead_takes_no_other_with_it() {
+    let mut rig = with_records(defaults(), 200);
+    for _ in 0..100 {
+        let mut held = Vec::new();
+        while let offsets @ [_, ..] = &rig.fetch("a", 500)[..] {
+            held.extend(offsets);
+        }
+        if held.contains(&77) {
+            rig.machine.release_all("a", Departure::Disconnected, rig.now);
+        } else {
+            rig.answer("a", &held, Accept).unwrap();
+        }
+    }
+    assert_eq!(rig.machine.summary().discarded, 1);
+    assert!(rig.machine.summary().start_offset > 77);
 }

@@ -83,7 +83,7 @@ impl Rig {
 
     pub(crate) fn fetch_with(&mut self, member: &str, limits: AcquireLimits) -> Vec<AcquiredRecord> {
         self.scan();
-        let Some(acquisition) = self.machine.acquire(limits, self.now) else { return Vec::new() };
+        let Some(acquisition) = self.machine.acquire(member, limits, self.now) else { return Vec::new() };
         self.machine.grant(&acquisition, &member.into(), self.now);
         acquisition.records
     }

@@ -106,3 +106,11 @@ fn records_that_retention_overtakes_are_counted_and_free_their_keys() {
     assert_eq!(rig.machine.expire_before(10, rig.now), 6);
     assert_eq!(rig.machine.summary().expired, 8);
 }
+
+#[test]
+fn a_delayed_record_does_not_hide_the_backlog_behind_it() {
+    let mut rig = Rig::new(defaults());
+    rig.append([(None, WEEK_MS), (None, 0), (None, 0)]);
+    rig.fetch("a", 1);
+    assert_eq!(rig.machine.summary().backlog_offset, Some(2));
+}

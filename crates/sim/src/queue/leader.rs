@@ -159,7 +159,7 @@ impl Serving {
                 self.source.offsets()?;
                 let now = self.source.now();
                 let acknowledged = self.machine.acknowledge(&fetch.member, &fetch.acknowledgements, now);
-                let acquisition = self.machine.acquire(fetch.limits, now);
+                let acquisition = self.machine.acquire(&fetch.member, fetch.limits, now);
                 if acquisition.is_some() || !fetch.acknowledgements.is_empty() {
                     self.waiting.push(Waiter::Fetch {
                         from,

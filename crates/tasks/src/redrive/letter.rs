@@ -6,6 +6,9 @@ use bytes::Bytes;
 
 use super::destinations::Destination;
 
+/// How far a producer's clock may be ahead of the brokers'.
+const CLOCK_SKEW_MS: i64 = 60_000;
+
 /// What is sent back.
 #[derive(Clone, Debug)]
 pub(super) struct Content {
@@ -33,6 +36,11 @@ impl Content {
             value: record.value().map(Bytes::copy_from_slice),
             headers: record.headers().map(copy_header).collect(),
         }
+    }
+
+    /// A record that is newer than a letter has only the offset that the letter names, as in a topic that was created again.
+    pub(super) fn may_precede(&self, letter: &Record) -> bool {
+        self.timestamp_ms <= letter.timestamp_ms().saturating_add(CLOCK_SKEW_MS)
     }
 
     pub(super) fn size_bytes(&self) -> usize {

@@ -61,6 +61,7 @@ impl Reader {
             bytes += size_of_fields(&record);
             if let Some(letter) = DeadLetter::parse(&record).ok().filter(|letter| !letter.has_copy()) {
                 let original = self.originals.read(letter.origin(), letter.origin_offset()).await;
+                let original = original.map(|found| found.filter(|found| found.may_precede(&record)));
                 bytes += original.iter().flatten().map(Content::size_bytes).sum::<usize>();
                 originals.insert(offset, original);
             }

@@ -82,7 +82,8 @@ impl Group {
             let queue = summary.map(|summary| QueueRow {
                 end_offset: summary.end_offset,
                 unfinished: summary.unfinished,
-                backlog: (summary.delayed > 0).then(|| record_at(id, Some(summary.end_offset))),
+                backlog: (summary.delayed > 0)
+                    .then(|| record_at(id, summary.backlog_offset.or(Some(summary.end_offset)))),
             });
             Row { lag, inspection: record_at(id, start_offset), unmoved_ms: None, queue }
         };

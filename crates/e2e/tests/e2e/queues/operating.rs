@@ -72,6 +72,72 @@ async fn a_dead_letter_waits_for_its_topic_and_holds_up_its_key() {
 }
 
 #[tokio::test]
+async fn a_lane_topic_takes_no_dead_letters() {
+    let (_cluster, client) = with_topic(1).await;
+    set(&client, ConfigScope::Cluster, "errors.deadletterqueue.group.enable", "true").await.unwrap();
+    client.create_topic(NewTopic::new(DEAD_LETTERS).lanes_of(TOPIC, 2)).await.unwrap();
+    configure(&client, &COPIES).await;
+    send(&client, 0..1, 1).await;
+    let mut consumer = join(&client).await;
+    next(&mut consumer).await.reject().await.unwrap();
+    until_state(&client, "an error", |state| state.dead_letter_error.contains("is a lane topic")).await;
+}
+
+#[tokio::test]
+async fn a_letter_that_is_refused_does_not_have_earlier_ones_written_again() {
+    let (_cluster, client) = with_topic(1).await;
+    configure(&client, &COPIES).await;
+    let large = "x".repeat(700);
+    send_all(&client, [Record::new(TOPIC).key("k").value(&large), Record::new(TOPIC).value(&large)]).await;
+    let mut consumer = join(&client).await;
+    for _ in 0..2 {
+        next(&mut consumer).await.reject().await.unwrap();
+    }
+    let topic = NewTopic::new(DEAD_LETTERS).config("errors.deadletterqueue.group.enable", "true");
+    client
+        .create_topic(topic.config("max.message.bytes", "1200").config("cleanup.policy", "compact"))
+        .await
+        .unwrap();
+    let state =
+        until_state(&client, "a refusal", |state| state.dead_letter_error.contains("has no key")).await;
+    assert_eq!([state.dead_lettered, state.dead_letters_pending], [1, 1]);
+}
+
+#[tokio::test]
+async fn a_letter_is_not_redriven_from_a_newer_record_at_its_offset() {
+    let (cluster, client) = with_topic(1).await;
+    let letters = NewTopic::new(DEAD_LETTERS).config("errors.deadletterqueue.group.enable", "true");
+    client.create_topic(letters).await.unwrap();
+    configure(&client, &COPIES[..1]).await;
+    send(&client, 0..1, 1).await;
+    let mut consumer = join(&client).await;
+    next(&mut consumer).await.reject().await.unwrap();
+    until_state(&client, "a letter", |state| state.dead_lettered == 1).await;
+    consumer.close().await.unwrap();
+    let written_ms = read_all(&client, DEAD_LETTERS).await[0].timestamp_ms();
+    client.delete_topic(TOPIC).await.unwrap();
+    client.create_topic(topic(1)).await.unwrap();
+    send_all(&client, [Record::new(TOPIC).value("1").timestamp_ms(written_ms + 120_000)]).await;
+    let refusal = cli(&cluster, "redrive --topic dlq.orders").await.unwrap_err();
+    assert!(refusal.contains("no longer has offset 0"), "{refusal}");
+}
+
+#[tokio::test]
+async fn records_that_the_application_never_got_use_no_attempt() {
+    let (_cluster, client) = with_topic(1).await;
+    configure(&client, &[LONG_LOCK]).await;
+    send(&client, 0..200, 1).await;
+    let mut quick = join(&client).await;
+    for _ in 0..100 {
+        quick.recv().await.unwrap().accept();
+    }
+    quick.close().await.unwrap();
+    let mut consumer = join(&client).await;
+    next(&mut consumer).await.give_back().await.unwrap();
+    assert_eq!(attempt(&next(&mut consumer).await), (100, 1));
+}
+
+#[tokio::test]
 async fn a_record_too_large_for_its_dead_letter_topic_gets_a_letter_without_a_copy() {
     let (_cluster, client) = with_topic(1).await;
     let topic = NewTopic::new(DEAD_LETTERS).config("errors.deadletterqueue.group.enable", "true");

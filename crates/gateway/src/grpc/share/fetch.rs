@@ -187,6 +187,7 @@ fn to_acknowledgement(range: &AcknowledgedRange) -> Result<Acknowledgement> {
         v1::AcknowledgeType::Release => AcknowledgeType::Release,
         v1::AcknowledgeType::Reject => AcknowledgeType::Reject,
         v1::AcknowledgeType::Renew => AcknowledgeType::Renew,
+        v1::AcknowledgeType::GiveBack => AcknowledgeType::GiveBack,
         v1::AcknowledgeType::Unspecified => {
             return Err(invalid("an acknowledgement needs a type that this broker knows"));
         }

@@ -127,3 +127,25 @@ async fn a_session_past_the_brokers_limit_waits_for_another_to_close() {
     assert_eq!(first.close_session().await, 0);
     assert_eq!(second.fetch().await.error_code, 0);
 }
+
+#[tokio::test]
+async fn closing_a_session_ends_its_fetch_on_another_connection() {
+    let scene = scene_with(&["a"]).await;
+    if scene.target.is_kafka() {
+        return;
+    }
+    let mut closing = member(&scene).await;
+    closing.acquire_through(0).await;
+    let waiting = closing.fetch_request(&[]).with_max_wait_ms(600_000);
+    let mut first_connection = std::mem::replace(&mut closing.wire, scene.target.wire().await);
+    // The session's next epoch is taken only once the fetch has arrived.
+    let after = closing.fetch_request(&[]).with_share_session_epoch(waiting.share_session_epoch + 1);
+    let close = async {
+        while closing.send_fetch(&after).await.error_code == INVALID_SHARE_SESSION_EPOCH {}
+        closing.close_session().await
+    };
+    let (answer, closed) = tokio::join!(first_connection.call(2, &waiting), close);
+    assert_eq!(closed, 0);
+    assert_eq!(acquired(&answer), []);
+    assert_eq!(member(&scene).await.acquire_through(0).await, [(0, 2)]);
+}
