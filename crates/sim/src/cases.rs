@@ -61,8 +61,6 @@ pub(crate) enum Case {
     RebuildInterrupted,
     /// A share-partition is loaded with unfinished records.
     QueueResumed,
-    /// A share-partition's leader has acquired records, and finds out from its write that it has been replaced.
-    QueueLeaderFenced,
     /// Records are deleted before the share group has finished them.
     QueueOvertaken,
     DeadLettered,

@@ -126,7 +126,7 @@ mod tests {
     /// After a change to the simulator, a long run prints the first seed that reaches each case.
     #[test]
     fn each_pinned_seed_still_reaches_its_case_and_keeps_every_guarantee() {
-        let pinned: [(u64, &[Case]); 14] = [
+        let pinned: [(u64, &[Case]); 15] = [
             (
                 0,
                 &[
@@ -156,6 +156,7 @@ mod tests {
             (13, &[Case::EmptyFollowerInSync]),
             (16, &[Case::LeaderConfirmedByPeers]),
             (31, &[Case::FullLeaderHandedOver]),
+            (40, &[Case::QueueResumed, Case::QueueOvertaken, Case::DeadLettered]),
             (103, &[Case::RebuildInterrupted]),
             (156, &[Case::RunningSnapshotCountedOn]),
             (454, &[Case::ReplacedLeaderStopped]),

@@ -174,16 +174,7 @@ impl Serving {
                 match outcome {
                     Ok(_) => self.release(at)?,
                     Err(error) if error.is_retriable() => {}
-                    Err(error) => {
-                        if self
-                            .held
-                            .iter()
-                            .any(|waiter| matches!(waiter, Waiter::Fetch { acquisition: Some(_), .. }))
-                        {
-                            at.net.reach(Case::QueueLeaderFenced);
-                        }
-                        return Err(error.clone());
-                    }
+                    Err(error) => return Err(error.clone()),
                 }
             }
             Message::Done(call, _) => {
