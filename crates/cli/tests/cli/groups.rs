@@ -89,7 +89,7 @@ async fn live_members_are_described() {
     assert_eq!(titles(&cli.ok("groups --list --state --type").await), "GROUP TYPE STATE");
     assert_eq!(column(&cli.ok("groups --list --type consumer").await, "TYPE"), ["Consumer"]);
     assert!(column(&cli.ok("groups --list --type classic").await, "GROUP").is_empty());
-    cli.run("groups --list --type share").await.fails_with(&["Consumer, Classic"]);
+    cli.run("groups --list --type streams").await.fails_with(&["Consumer, Classic, Share"]);
     assert_eq!(cli.run("groups --list --state empty --output json").await.json(), json!([]));
 
     let described: Value = cli.run("groups --describe --group g --output json").await.json();
