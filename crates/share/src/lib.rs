@@ -4,9 +4,11 @@
 //! It applies each change at once. Its driver answers no fetch and no acknowledgement until
 //! [`SharePartition::take_changes`] has been stored, and drops it if another writer has taken over.
 
+mod attempts;
 mod chunks;
 mod locks;
 mod model;
+mod offset_set;
 mod partition;
 mod unfinished;
 

@@ -12,7 +12,7 @@ use crate::locks::Locks;
 use crate::unfinished::{Entry, State, Unfinished};
 use crate::{
     AcknowledgeType, Acknowledgement, AcquireLimits, AcquiredRecord, Acquisition, Changes, Departure, LockId,
-    Now, PendingDeadLetter, Scan, ScanRequest, chunks,
+    Now, PendingDeadLetter, Scan, ScanRequest, attempts, chunks,
 };
 
 /// How many records of a partition may wait even when its broker has as many as it may.
@@ -111,6 +111,11 @@ impl SharePartition {
         2 * self.config.max_locks
     }
 
+    /// Whether it would read on, if the log had more.
+    pub fn is_short_of_records(&self) -> bool {
+        self.available() < self.config.max_locks
+    }
+
     /// What to read next, of a log that the group may read up to `visible_end`.
     pub fn next_scan(&mut self, visible_end: i64, broker_has_room: bool) -> Option<ScanRequest> {
         let from = self.scan_offset();
@@ -118,7 +123,7 @@ impl SharePartition {
             if broker_has_room { self.config.max_waiting } else { self.config.max_waiting.min(MIN_WAITING) };
         // The unread records take their memory already.
         let room = (max_waiting + 1).saturating_sub(self.waiting()).max(self.records.counts().unread);
-        let needs_more = from < visible_end && self.available() < self.config.max_locks;
+        let needs_more = from < visible_end && self.is_short_of_records();
         self.summary.is_full = needs_more && room == 0;
         (needs_more && room > 0 && !self.records.fills_a_write())
             .then(|| ScanRequest { from, records: room.min(self.look_ahead() - self.available()) })
@@ -190,8 +195,6 @@ impl SharePartition {
     }
 
     /// Sets the first available records aside. [`grant`](Self::grant) or [`take_back`](Self::take_back) must follow.
-    ///
-    /// A member holds a record on its last attempt only alone, since a crash would count against all that it holds.
     pub fn acquire(&mut self, member: &str, limits: AcquireLimits, now: Now) -> Option<Acquisition> {
         self.tick(now);
         if self.last_attempts.iter().any(|offset| self.is_held_by(*offset, member)) {
@@ -203,16 +206,16 @@ impl SharePartition {
         let mut records: Vec<AcquiredRecord> = Vec::new();
         let mut bytes = 0;
         let mut is_alone = false;
-        for offset in self.records.available() {
-            let entry = self.records.get(*offset).expect("an available record has an entry");
+        for offset in self.records.available().iter() {
+            let entry = self.records.get(offset).expect("an available record has an entry");
             let is_first = limits.is_first && records.is_empty();
-            if let Some(halvings) = self.halvings_for(entry.delivery_count) {
+            if let Some(halvings) = attempts::halvings(&self.config, entry.delivery_count) {
                 max_records = max_records.min(limits.max_records.unbounded_shr(halvings).max(1));
                 finishes_batch = false;
             }
-            let is_last_attempt = self.is_last_attempt(entry.delivery_count);
+            let is_last_attempt = attempts::goes_alone(&self.config, entry.delivery_count);
             let continues_batch =
-                !entry.starts_batch && records.last().is_some_and(|last| last.offset + 1 == *offset);
+                !entry.starts_batch && records.last().is_some_and(|last| last.offset + 1 == offset);
             bytes += entry.bytes as usize;
             if (records.len() >= max_records && !(finishes_batch && continues_batch))
                 || (!is_first && (bytes > limits.max_bytes || is_last_attempt))
@@ -221,7 +224,7 @@ impl SharePartition {
                 break;
             }
             let delivery_count = entry.delivery_count.saturating_add(1);
-            records.push(AcquiredRecord { offset: *offset, delivery_count, bytes: entry.bytes });
+            records.push(AcquiredRecord { offset, delivery_count, bytes: entry.bytes });
             if is_last_attempt {
                 is_alone = true;
                 break;
@@ -232,17 +235,6 @@ impl SharePartition {
         }
         let lock = self.lock(records.iter().map(|record| record.offset).collect());
         Some(Acquisition { lock, records, is_alone })
-    }
-
-    /// As in Kafka, records that have used half their attempts come in ever smaller fetches. So one that crashes its
-    /// consumer does not take the others with it.
-    fn halvings_for(&self, delivery_count: u16) -> Option<u32> {
-        let threshold = self.config.delivery_count_limit.div_ceil(2).max(2);
-        delivery_count.checked_sub(threshold).map(|past| u32::from(past) + 1)
-    }
-
-    fn is_last_attempt(&self, delivery_count: u16) -> bool {
-        self.halvings_for(delivery_count).is_some() && delivery_count >= self.config.delivery_count_limit - 1
     }
 
     fn lock(&mut self, offsets: Vec<i64>) -> LockId {
@@ -334,6 +326,8 @@ impl SharePartition {
     ) -> Result<Vec<(i64, AcknowledgeType)>> {
         let mut checked = Vec::new();
         let mut previous = -1;
+        // The last record's, which the next is likely to share.
+        let mut own_lock = None;
         for Acknowledgement { offsets, kind } in acknowledgements {
             if offsets.is_empty() || *offsets.start() <= previous {
                 let message = "acknowledgements must be in order of offset, and must not overlap";
@@ -348,7 +342,11 @@ impl SharePartition {
             // As in Kafka, nothing is left to do for a record below the start offset. But it has no lock to renew.
             let first = if renews { *offsets.start() } else { self.start_offset().max(*offsets.start()) };
             for offset in first..=*offsets.end() {
-                if !self.is_held_by(offset, member) {
+                let lock = self.lock_of(offset);
+                if lock != own_lock {
+                    own_lock = lock.filter(|lock| self.locks.is_held_by(*lock, member));
+                }
+                if own_lock.is_none() {
                     let message = format!(
                         "the member holds no lock on offset {offset}: the record was acknowledged already, its lock \
                          ran out, or the partition's leader changed"
@@ -375,11 +373,10 @@ impl SharePartition {
     /// A delivery has ended with the record unfinished.
     fn fail(&mut self, offset: i64, backs_off: bool, now: Now) {
         let earlier = self.records.get(offset).expect("the record is acquired").delivery_count;
-        if earlier >= self.config.delivery_count_limit - 1 {
+        if attempts::is_last(&self.config, earlier) {
             return self.give_up(offset, DeadLetterCause::DeliveryCountExceeded, now);
         }
-        let ShareConfig { backoff_ms, max_backoff_ms, .. } = self.config;
-        let wait_ms = (backoff_ms << earlier.min(31)).min(max_backoff_ms);
+        let wait_ms = attempts::backoff_ms(&self.config, earlier);
         let due_ms = if backs_off && wait_ms > 0 { now.wall_ms + wait_ms } else { 0 };
         self.unlock(offset);
         self.records.end_delivery(offset, due_ms, DeadLetterCause::Unspecified, now.wall_ms);
@@ -435,7 +432,7 @@ impl SharePartition {
         self.records.delayed().first()?;
         let was_never_delayed =
             |offset: &i64| self.records.get(*offset).is_some_and(|entry| entry.due_ms == 0);
-        self.records.available().iter().copied().take(self.look_ahead()).find(was_never_delayed)
+        self.records.available().iter().take(self.look_ahead()).find(was_never_delayed)
     }
 
     pub fn has_changes(&self) -> bool {

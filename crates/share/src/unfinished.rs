@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use anabranch_api::internal::DeadLetterCause;
 
+use crate::offset_set::OffsetSet;
 use crate::{LockId, ScannedRecord, chunks};
 
 /// Finished entries are swept out once they are most of the table, and at least this many.
@@ -78,7 +79,7 @@ pub(crate) struct Unfinished {
     /// In order of offset. The unread ones come last, and the first is not finished.
     entries: VecDeque<Entry>,
     counts: Counts,
-    available: BTreeSet<i64>,
+    available: OffsetSet,
     /// By when they are due.
     delayed: BTreeSet<(i64, i64)>,
     dead_letters: BTreeSet<i64>,
@@ -99,7 +100,7 @@ impl Unfinished {
         self.counts
     }
 
-    pub(crate) fn available(&self) -> &BTreeSet<i64> {
+    pub(crate) fn available(&self) -> &OffsetSet {
         &self.available
     }
 
@@ -260,7 +261,7 @@ impl Unfinished {
             State::Unread => self.counts.unread -= 1,
             State::Blocked => self.counts.blocked -= 1,
             State::Delayed => _ = self.delayed.remove(&(entry.due_ms, entry.offset)),
-            State::Available => _ = self.available.remove(&entry.offset),
+            State::Available => self.available.remove(entry.offset),
             State::Acquired(_) => self.counts.acquired -= 1,
             State::DeadLetter => _ = self.dead_letters.remove(&entry.offset),
             State::Finished => unreachable!("a finished record stays so"),
@@ -269,7 +270,7 @@ impl Unfinished {
             State::Unread => unreachable!("a record is read once"),
             State::Blocked => self.counts.blocked += 1,
             State::Delayed => _ = self.delayed.insert((entry.due_ms, entry.offset)),
-            State::Available => _ = self.available.insert(entry.offset),
+            State::Available => self.available.insert(entry.offset),
             State::Acquired(_) => self.counts.acquired += 1,
             State::DeadLetter => _ = self.dead_letters.insert(entry.offset),
             State::Finished => self.counts.finished += 1,

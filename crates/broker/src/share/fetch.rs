@@ -174,6 +174,8 @@ impl SharePartitions {
             poll.slots.push(Slot::begin(leader, member, request.acknowledgements, fetches(request)));
         }
         poll.acquire(params, time_up).await;
+        // The writes take the longest, so they set out first.
+        tokio::task::yield_now().await;
         let mut outcomes = join_all(poll.into_slots().into_iter().map(Slot::finish)).await.into_iter();
         let nothing = || ShareOutcome { acknowledged: Ok(()), fetched: Ok(None) };
         requests
@@ -341,12 +343,13 @@ impl SharePoll {
             && state.machine.available() == 0
             && state.machine.next_scan(leader.source.visible_end(offsets), has_room).is_some();
         let available = state.machine.available();
-        let acquisition = state.machine.acquire(&self.member, *limits, leader.now());
+        let now = leader.now();
+        let acquisition = state.machine.acquire(&self.member, *limits, now);
         if acquisition.is_none() && limits.is_first {
             state.fetches.add((self.watcher_id, index as u64), &self.woken);
         }
         if state.machine.available() != available {
-            leader.wake_scanner.notify_one();
+            leader.wake_scanner_if_needed(&state, now);
         }
         drop(state);
         let Some(acquisition) = acquisition else {

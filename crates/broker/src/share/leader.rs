@@ -13,6 +13,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::ShareSource;
+use super::scanner::MAX_PAUSE_MS;
 use crate::Broker;
 use crate::inbox::Wakers;
 use crate::watchers::Watchers;
@@ -122,9 +123,19 @@ impl ShareLeader {
 
     /// Makes a change, and wakes the fetches and the tasks that can go on after it.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut State, Now) -> T) -> T {
-        let outcome = self.change_as_scanner(change);
-        self.wake_scanner.notify_one();
-        outcome
+        self.change_as_scanner(|state, now| {
+            let outcome = change(state, now);
+            self.wake_scanner_if_needed(state, now);
+            outcome
+        })
+    }
+
+    /// Most changes can wait for the end of its pause.
+    pub(super) fn wake_scanner_if_needed(&self, state: &State, now: Now) {
+        let ticks_soon = state.machine.next_tick_in_ms(now).is_some_and(|ms| ms < MAX_PAUSE_MS);
+        if ticks_soon || state.machine.is_short_of_records() {
+            self.wake_scanner.notify_one();
+        }
     }
 
     pub(super) fn change_as_scanner<T>(&self, change: impl FnOnce(&mut State, Now) -> T) -> T {

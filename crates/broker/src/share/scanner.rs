@@ -15,7 +15,7 @@ use crate::inbox::Inbox;
 use crate::watchers::{WatchKey, next_watcher_id};
 
 /// The longest that it goes without looking at the log's start, the config and the role.
-const MAX_PAUSE_MS: i64 = 1000;
+pub(super) const MAX_PAUSE_MS: i64 = 1000;
 /// A share-partition that no member has used for this long gives its memory back.
 const IDLE_MS: i64 = 300_000;
 /// The same, while others are short of it.
