@@ -56,7 +56,7 @@ impl SessionListener for Replicas {
         request.disk_is_full = problem.is_some();
         request.problems.extend(problem);
         request.problems.extend_from_slice(&self.offline_logs.lock());
-        request.problems.extend(self.remote.problems());
+        request.bucket_problems = self.remote.problems();
         request.loads = self.load_reports.lock().as_mut().and_then(|reports| reports.unsent.take());
     }
 

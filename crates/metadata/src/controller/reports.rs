@@ -21,6 +21,7 @@ struct Report {
     clock: Option<Vote>,
     disk_is_full: bool,
     problems: Vec<String>,
+    bucket_problems: Vec<String>,
 }
 
 /// One process's wall clock.
@@ -75,10 +76,15 @@ impl Reports {
         self.brokers_with_full_disks.iter().copied().map(NodeId)
     }
 
-    /// Each begins with its node's name.
+    /// Without those of the bucket.
     pub(super) fn problems(&self) -> impl Iterator<Item = String> {
-        self.by_node.iter().flat_map(|(member, report)| {
-            report.problems.iter().map(move |problem| format!("{member}: {problem}"))
+        self.named(|report| &report.problems)
+    }
+
+    /// Each begins with its node's name.
+    fn named(&self, problems_of: fn(&Report) -> &[String]) -> impl Iterator<Item = String> {
+        self.by_node.iter().flat_map(move |(member, report)| {
+            problems_of(report).iter().map(move |problem| format!("{member}: {problem}"))
         })
     }
 
@@ -158,9 +164,11 @@ impl Controller {
         };
         let mut wants_loads = false;
         if let Some(node) = &request.node {
-            let HeartbeatRequest { epoch, disk_is_full, problems, loads, .. } = request;
+            let HeartbeatRequest { epoch, disk_is_full, problems, bucket_problems, loads, .. } = request;
             wants_loads = self.auto_moves.hear(NodeId(node.id), loads);
-            reports.by_node.insert(node.into(), Report { epoch, clock, disk_is_full, problems });
+            reports
+                .by_node
+                .insert(node.into(), Report { epoch, clock, disk_is_full, problems, bucket_problems });
         }
         reports.own_clock = Some(Vote::new(own_clock, now));
         HeartbeatResponse {
@@ -173,6 +181,7 @@ impl Controller {
 
     /// What the live nodes say is wrong with them.
     pub fn node_problems(&self) -> Vec<String> {
-        self.reports.problems().take(MAX_PROBLEMS_LISTED).collect()
+        let of_bucket = self.reports.named(|report| &report.bucket_problems);
+        self.reports.problems().chain(of_bucket).take(MAX_PROBLEMS_LISTED).collect()
     }
 }

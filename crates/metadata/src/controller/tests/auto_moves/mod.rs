@@ -211,6 +211,17 @@ fn nothing_starts_while_it_is_turned_off_or_the_cluster_is_unwell() {
 }
 
 #[test]
+fn a_failing_bucket_is_a_problem_that_holds_up_no_rebuild() {
+    let mut fleet = Fleet::new(&[""; 4]);
+    fleet.sessions.get_mut(&2).unwrap().bucket_problems.push("uploading fails".into());
+    assert!(fleet.load(4)[0] > 0);
+    fleet.kill(4);
+    fleet.wait(REBUILD_DELAY + TO_FINISH);
+    assert_eq!((fleet.load(4)[0], fleet.moving()), (0, 0));
+    assert_eq!(fleet.controller.node_problems(), ["broker 2: uploading fails"]);
+}
+
+#[test]
 fn a_partition_whose_only_copy_is_down_keeps_it_while_the_others_are_rebuilt() {
     let mut fleet = Fleet::new(&[""; 4]);
     fleet.create_replicated("lone", 4, 1);
