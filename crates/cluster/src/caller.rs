@@ -2,12 +2,14 @@
 
 use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use crate::security::USER_PREFIX;
 
 const ANONYMOUS: &str = "User:ANONYMOUS";
+/// The principal of a change that nobody asked for.
+pub const CLUSTER_PRINCIPAL: &str = "Cluster";
 const MAX_CLIENT_ID_CHARS: usize = 255;
 
 #[derive(Clone, Debug)]
@@ -65,6 +67,14 @@ impl Caller {
             address,
             proof: Proof::NotNeeded,
             api: "".into(),
+        }
+    }
+
+    /// The cluster itself, as when a broker creates a dead-letter topic.
+    pub fn cluster() -> Self {
+        Self {
+            principal: CLUSTER_PRINCIPAL.into(),
+            ..Self::anonymous(Ipv4Addr::LOCALHOST.into(), b"anabranch-broker")
         }
     }
 

@@ -4,6 +4,7 @@
 mod bucket_url;
 mod caller;
 pub mod config;
+mod duration;
 pub mod history;
 pub mod image;
 mod lane_id;
@@ -14,7 +15,8 @@ pub mod pattern;
 pub mod security;
 
 pub use bucket_url::BucketUrl;
-pub use caller::{Caller, Proof};
+pub use caller::{CLUSTER_PRINCIPAL, Caller, Proof};
+pub use duration::duration_ms;
 pub use image::Image;
 pub use lane_id::{LaneId, Layout};
 pub use lane_rule::LaneRule;

@@ -15,7 +15,7 @@ use crate::{Client, Error, ErrorCode, KeyHash, Partitioner, Producer, Result, Tr
 pub enum Acks {
     /// At once, with no offset. A record that may have reached the broker is not sent again.
     None,
-    /// Once the leader has written it, before any sync.
+    /// Once the leader has written it. It waits for a sync only with one replica, or with `flush.messages`.
     Leader,
     /// Once every in-sync replica has it on disk, or in memory if the topic has `write.caching=true`.
     #[default]

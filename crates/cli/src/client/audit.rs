@@ -39,10 +39,11 @@ pub(crate) struct Audit {
 }
 
 fn time_ms(text: &str) -> Result<i64, String> {
-    let ago = |_| super::groups::duration_ms(text).map(|ms| anabranch_server::now_ms().saturating_sub(ms));
+    let ago = || anabranch_cluster::duration_ms(text).map(|ms| anabranch_server::now_ms().saturating_sub(ms));
     datetime_ms(text)
+        .ok()
         .or_else(ago)
-        .map_err(|_| "expected a time such as 2025-01-31T09:00, or how long ago, such as 24h".to_owned())
+        .ok_or_else(|| "expected a time such as 2025-01-31T09:00, or how long ago, such as 24h".to_owned())
 }
 
 impl Audit {

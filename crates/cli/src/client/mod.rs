@@ -48,13 +48,13 @@ pub(crate) enum Command {
     Consume(consume::Consume),
     /// Send dead letters back to the partitions that they came from
     Redrive(redrive::Redrive),
-    /// List, describe, rewind and delete consumer groups
+    /// List, describe, rewind and delete consumer groups and share groups
     Groups(groups::Groups),
     /// List, show, register, check and delete schemas, or import another registry's
     Schemas(schemas::Schemas),
     /// List, describe and abort transactions
     Transactions(transactions::Transactions),
-    /// Show and change the configs of topics and of the cluster, and the quotas of users and clients
+    /// Show and change the configs of topics, groups, brokers and the cluster, and the quotas of users and clients
     Configs(configs::Configs),
     /// Create, list and delete users, and change their passwords
     Users(users::Users),

@@ -27,7 +27,7 @@ pub(crate) enum Command {
     Metadata(services::Metadata),
     /// Run a broker, which stores records and serves clients
     Broker(services::Broker),
-    /// Run a coordinator, which manages consumer groups
+    /// Run a coordinator, which manages groups and transactions
     Coordinator(services::Coordinator),
     /// Serve the web console for a cluster
     Console(console::Console),

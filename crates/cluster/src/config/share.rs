@@ -9,7 +9,7 @@ use super::layers::Layers;
 use super::share_bounds::{
     DELIVERY_COUNT_LIMIT, HEARTBEAT_INTERVAL, LOCK_DURATION, MAX_LOCKS, SESSION_TIMEOUT,
 };
-use crate::Image;
+use crate::{Image, duration_ms};
 
 /// The topic config without which no share group writes dead letters to a topic.
 pub const DEAD_LETTER_TOPIC_ENABLE: &str = "errors.deadletterqueue.group.enable";
@@ -63,18 +63,19 @@ impl FromStr for ShareOffsetReset {
         match text.to_lowercase().as_str() {
             "latest" => Ok(Self::Latest),
             "earliest" => Ok(Self::Earliest),
-            other => (other.strip_prefix("by_duration:").and_then(duration_ms))
+            other => other
+                .strip_prefix("by_duration:")
+                .filter(|text| is_as_java_takes_it(text))
+                .and_then(duration_ms)
                 .map(Self::ByDuration)
                 .ok_or_else(|| invalid(format!("{text:?} names no place to begin"))),
         }
     }
 }
 
-/// Reads an ISO 8601 duration in days or less, as Java's `Duration.parse` does.
-fn duration_ms(text: &str) -> Option<i64> {
-    let span: jiff::Span = text.strip_prefix('p').and(text.parse().ok())?;
-    let duration = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?;
-    i64::try_from(duration.as_millis()).ok().filter(|ms| *ms >= 0 && span.get_weeks() == 0)
+/// Java's `Duration.parse` takes only ISO 8601, and no weeks. The text is in lower case.
+fn is_as_java_takes_it(duration: &str) -> bool {
+    duration.starts_with('p') && !duration.contains('w')
 }
 
 impl Image {

@@ -3,6 +3,7 @@
 use anabranch_api::Error;
 use anabranch_api::internal::change::Change as Kind;
 use anabranch_api::internal::{AuditOutcome, AuditRecord, RemoveAuditRecordsResponse};
+use anabranch_cluster::CLUSTER_PRINCIPAL;
 use anabranch_cluster::security::Resource;
 use anabranch_server::audit::resource_name;
 use prost::Message;
@@ -12,8 +13,6 @@ use super::{Controller, Draft};
 /// Every node holds the records that wait. Past this, the oldest are dropped, since a repair must never be refused
 /// because the audit topic is offline.
 pub(super) const MAX_PENDING_BYTES: usize = 32 << 20;
-/// The principal of a change that nobody asked for.
-const CLUSTER: &str = "Cluster";
 
 pub(super) fn commit(draft: &mut Draft, records: Vec<AuditRecord>) {
     if !draft.image().keeps_audit_trail() {
@@ -47,9 +46,9 @@ pub(super) fn commit_abandoned(draft: &mut Draft, action: &str, topic: &str, err
 fn own_record(draft: &mut Draft, action: &str, details: Vec<String>) -> AuditRecord {
     AuditRecord {
         id: draft.fresh_id().to_string(),
-        principal: CLUSTER.to_owned(),
+        principal: CLUSTER_PRINCIPAL.to_owned(),
         action: action.to_owned(),
-        resource: CLUSTER.to_owned(),
+        resource: resource_name(Resource::Cluster),
         details,
         outcome: AuditOutcome::Succeeded.into(),
         count: 1,

@@ -12,7 +12,6 @@ use clap::ArgGroup;
 use serde_json::{Value, json};
 
 use self::describe::View;
-pub(super) use self::reset::duration_ms;
 use super::connection::Common;
 use super::failure::{Failures, Result, fail};
 use super::output::{Table, joined, printable};
@@ -60,7 +59,7 @@ pub(crate) struct Groups {
     /// The topic whose offsets to reset, skip or delete, or some of its partitions; may repeat
     #[arg(long, group = "scope", value_name = "TOPIC[:0,1]", value_parser = topic_partitions)]
     topic: Vec<TopicPartitions>,
-    /// Reset every partition for which the group has an offset
+    /// Reset every topic that the group has offsets in or subscribes to
     #[arg(long, group = "scope")]
     all_topics: bool,
     /// With --skip, copy the record to this topic first

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anabranch_client::{OffsetReset, ResetOutcome, ResetTarget, Selection};
 use anabranch_tasks::time::datetime_ms;
 use clap::ArgGroup;
-use jiff::{Span, SpanRelativeTo, Timestamp};
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::Groups;
@@ -191,20 +191,7 @@ fn explain_move(group: &str, outcome: &ResetOutcome) {
     });
 }
 
-pub(crate) fn duration_ms(text: &str) -> Result<i64, &'static str> {
-    let duration =
-        text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-    let ms = duration.ok().and_then(|duration| i64::try_from(duration.as_millis()).ok());
-    ms.filter(|ms| *ms >= 0).ok_or("expected days, hours, minutes and seconds, such as PT15M or P1DT12H")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_duration_has_a_fixed_length() {
-        assert_eq!(duration_ms("P1DT1H1M1.5S"), Ok(90_061_500));
-        assert!(["P1M", "-PT1S", "15", ""].iter().all(|text| duration_ms(text).is_err()));
-    }
+fn duration_ms(text: &str) -> Result<i64, &'static str> {
+    anabranch_cluster::duration_ms(text)
+        .ok_or("expected days, hours, minutes and seconds, such as PT15M or P1DT12H")
 }

@@ -12,6 +12,7 @@ use super::{GROUP, LONG_LOCK, attempt, configure, is_drained, join, next};
 use crate::bucket::{set, tiered, until_offloaded};
 use crate::console::console;
 use crate::operating::cli;
+use crate::security::audit::until_recorded;
 use crate::support::*;
 
 const DEAD_LETTERS: &str = "dlq.orders";
@@ -69,6 +70,21 @@ async fn a_dead_letter_waits_for_its_topic_and_holds_up_its_key() {
     let row: Vec<_> = described.lines().last().unwrap().split_whitespace().take(9).collect();
     assert_eq!(row, [GROUP, TOPIC, "0", "1", "1", "0", "1", "0", "1"]);
     assert_eq!(cli(&cluster, "groups --list --type share").await.unwrap().lines().count(), 2);
+}
+
+#[tokio::test]
+async fn the_cluster_creates_a_dead_letter_topic_in_its_own_name() {
+    let (_cluster, client) = with_topic(1).await;
+    set(&client, ConfigScope::Cluster, "errors.deadletterqueue.auto.create.topics.enable", "true")
+        .await
+        .unwrap();
+    configure(&client, &COPIES).await;
+    send(&client, 0..1, 1).await;
+    let mut consumer = join(&client).await;
+    next(&mut consumer).await.reject().await.unwrap();
+    until_state(&client, "the letter", |state| state.dead_lettered == 1).await;
+    assert_eq!(sorted_numbers(&read_all(&client, DEAD_LETTERS).await), [0]);
+    until_recorded(&client, &[format!("succeeded Cluster CreateTopic Topic:{DEAD_LETTERS}")]).await;
 }
 
 #[tokio::test]
