@@ -10,8 +10,10 @@ use anabranch_api::internal::{
 };
 use anabranch_api::{Error, ErrorCode, Result};
 use anabranch_record::{Offset, TransactionNumber};
+use anabranch_server::answer_each;
 use anabranch_transport::sized;
-use tonic::{Request, Response, Status};
+use futures_util::stream::BoxStream;
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::errors::{self, blocking};
 use crate::inbox::Wakers;
@@ -85,10 +87,8 @@ impl Replicas {
     }
 }
 
-#[tonic::async_trait]
-impl PartitionService for Broker {
-    async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
-        let request = request.into_inner();
+impl Broker {
+    async fn append_and_wait(self, request: AppendRequest) -> Result<AppendResponse, Status> {
         let partition = request.partition.clone().try_into()?;
         let mut appender = self.appender();
         appender.submit_request(request)?;
@@ -96,7 +96,24 @@ impl PartitionService for Broker {
         while self.inner.replicas.holds_answers(partition) {
             tokio::time::sleep(HOLD_POLL_INTERVAL).await;
         }
-        Ok(Response::new(AppendResponse { base_offset: outcome.result?.base_offset.0 }))
+        Ok(AppendResponse { base_offset: outcome.result?.base_offset.0 })
+    }
+}
+
+#[tonic::async_trait]
+impl PartitionService for Broker {
+    type AppendEachStream = BoxStream<'static, Result<AppendResponse, Status>>;
+
+    async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
+        self.clone().append_and_wait(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn append_each(
+        &self,
+        requests: Request<Streaming<AppendRequest>>,
+    ) -> Result<Response<Self::AppendEachStream>, Status> {
+        let broker = self.clone();
+        Ok(answer_each(requests.into_inner(), move |request| broker.clone().append_and_wait(request)))
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<ReadResponse>, Status> {

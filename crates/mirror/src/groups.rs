@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anabranch_api::internal::coordinator_service_client::CoordinatorServiceClient;
 use anabranch_api::internal::{
-    ExportOffsetsRequest, ExportOffsetsResponse, ImportOffsetsRequest, ImportOffsetsResponse, MirrorProgress,
+    ExportOffsetsRequest, ExportOffsetsResponse, FetchCommitsRequest, ImportOffsetsRequest,
+    ImportOffsetsResponse, MirrorProgress,
 };
 use anabranch_api::v1::{CommittedOffset, MirroredGroup, ReturnGroupResponse};
 use anabranch_api::{Error, ErrorCode, Result};
@@ -120,9 +121,15 @@ impl Link {
             Import::Periodic => self.follows(image, topic),
             Import::Last(topics) => topics.contains(topic),
         };
-        let fetches = Vec::from_iter(
-            groups.iter().map(|one| self.source.commits(&one.coordinator, &one.name, is_last)),
-        );
+        let fetches = Vec::from_iter(groups.iter().map(|one| async move {
+            if one.is_share {
+                self.source
+                    .start_offsets(&one.coordinator, &one.name, |start| verified_end(image, progress, start))
+                    .await
+            } else {
+                self.source.commits(&one.coordinator, &one.name, is_last).await
+            }
+        }));
         let mut fetched: Vec<_> = stream::iter(fetches).buffered(CALLS_AT_ONCE).collect().await;
         for commits in fetched.iter_mut().flatten() {
             commits.offsets.retain(|committed| is_wanted(&committed.topic));
@@ -198,7 +205,12 @@ impl Link {
                 _ => {}
             }
         }
-        let request = ImportOffsetsRequest { group: name.clone(), offsets, is_fresh: is_last };
+        let request = ImportOffsetsRequest {
+            group: name.clone(),
+            offsets,
+            is_fresh: is_last,
+            is_share: group.is_share,
+        };
         let stored = self.call_coordinator(name, async |mut stub| stub.import_offsets(request).await).await;
         let ImportOffsetsResponse { mut own_topics, topics_ahead_at_source } = stored
             .map_err(|error| error.context(format_args!("cannot store the offsets of group {name:?}")))?;
@@ -241,24 +253,31 @@ impl Link {
     /// What a group has committed at the source for these topics, once the records below that are here.
     pub(crate) async fn commits_for_join(
         &self,
-        group: &str,
-        topics: Vec<String>,
+        request: &FetchCommitsRequest,
     ) -> Result<Vec<CommittedOffset>> {
         let mut waits_for = "the source has not answered".to_owned();
-        let outcome = timeout(JOIN_TIMEOUT, self.await_commits(group, &topics, &mut waits_for)).await;
+        let outcome = timeout(JOIN_TIMEOUT, self.await_commits(request, &mut waits_for)).await;
         let outcome = outcome.unwrap_or_else(|_| Err(Error::new(ErrorCode::TimedOut, waits_for)));
-        self.findings.lock().note_join(group, outcome.as_ref().err());
+        self.findings.lock().note_join(&request.group, outcome.as_ref().err());
         outcome
     }
 
     async fn await_commits(
         &self,
-        group: &str,
-        topics: &[String],
+        request: &FetchCommitsRequest,
         waits_for: &mut String,
     ) -> Result<Vec<CommittedOffset>> {
+        let FetchCommitsRequest { group, topics, .. } = request;
         let coordinator = self.source.find_coordinator(group).await?;
-        let commits = self.source.commits(&coordinator, group, true).await?;
+        let commits = if request.is_share {
+            let image = self.cluster.image();
+            let progress = self.progress(&image, false).await;
+            self.source
+                .start_offsets(&coordinator, group, |start| verified_end(&image, &progress, start))
+                .await?
+        } else {
+            self.source.commits(&coordinator, group, true).await?
+        };
         if let Some(topic) = topics.iter().find(|topic| commits.pending_topics.contains(*topic)) {
             return Err(failed(format!(
                 "an open transaction at the source holds an offset for topic {topic:?}"
@@ -371,6 +390,12 @@ fn progress_of<'a>(
         )
     };
     known.ok_or_else(silent)
+}
+
+/// How far that partition is copied, if the copy is known to agree with the source.
+fn verified_end(image: &Image, progress: &Progress, committed: &CommittedOffset) -> Option<i64> {
+    let copied = progress_of(image, progress, committed).ok()?;
+    copied.verified.then_some(copied.high_watermark)
 }
 
 /// An offset's metadata is about that offset, and so goes if the offset moves.

@@ -103,8 +103,8 @@ impl MirrorPeerService for Mirrors {
         &self,
         request: Request<FetchCommitsRequest>,
     ) -> Result<Response<FetchCommitsResponse>, Status> {
-        let FetchCommitsRequest { mirror, group, topics } = request.into_inner();
-        let offsets = self.link(&mirror)?.commits_for_join(&group, topics).await?;
+        let request = request.into_inner();
+        let offsets = self.link(&request.mirror)?.commits_for_join(&request).await?;
         Ok(Response::new(FetchCommitsResponse { offsets }))
     }
 }

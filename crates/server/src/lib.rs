@@ -3,6 +3,7 @@
 
 pub mod audit;
 pub mod authentication;
+mod call_streams;
 mod caller;
 pub mod clock;
 mod data_dir;
@@ -24,6 +25,7 @@ pub mod tls;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use call_streams::{CallStreams, answer_each};
 pub use caller::GrpcCaller;
 pub use data_dir::DataDir;
 pub use http::{HostCheck, Pages, Readiness, serve_http};

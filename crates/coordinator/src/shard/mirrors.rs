@@ -1,5 +1,5 @@
 //! A group's offsets for mirrored topics. They follow the mirror's source until the group reads the topic here, and are
-//! its *own* from then on.
+//! its *own* from then on. A share group's are its start offsets.
 
 use std::collections::BTreeSet;
 
@@ -9,6 +9,7 @@ use anabranch_api::internal::{
 use anabranch_api::v1::CommittedOffset;
 use anabranch_api::{ErrorCode, Result, TopicId};
 use anabranch_cluster::PartitionId;
+use anabranch_cluster::image::Topic;
 use anabranch_record::Lanes;
 
 use super::lanes::{Survey, position_of};
@@ -23,9 +24,17 @@ const FRESH_MS: i64 = 30_000;
 const RENEWAL_MS: i64 = 3_600_000;
 
 impl Shard {
-    /// Those of `topics` that the group has yet to read here.
-    pub fn unread_topics(&self, group: &str, mut topics: BTreeSet<TopicId>) -> BTreeSet<TopicId> {
-        topics.retain(|topic| self.groups.get(group).is_none_or(|group| !group.own_topics.contains(topic)));
+    /// Those of `topics` that the group has yet to read here. A member of the wrong type gets none, since its join fails.
+    pub fn unread_topics(
+        &self,
+        group: &str,
+        is_share: bool,
+        mut topics: BTreeSet<TopicId>,
+    ) -> BTreeSet<TopicId> {
+        if let Some(group) = self.groups.get(group) {
+            let is_other_type = group.info.is_some() && group.is_share() != is_share;
+            topics.retain(|topic| !is_other_type && !group.own_topics.contains(topic));
+        }
         topics
     }
 
@@ -38,12 +47,13 @@ impl Shard {
         check_write(&request.group, request.offsets.len(), metadata_bytes)?;
         self.check_room(&request.group)?;
         self.edit(&request.group.clone(), now, |edit| {
-            edit.refuse_share_group(
-                ErrorCode::InconsistentGroupProtocol,
-                "take the offsets of the source's group",
-            )?;
-            let topics_ahead_at_source = edit.own_topics_behind(&request.offsets);
-            edit.import_offsets(request)?;
+            let mut topics_ahead_at_source = Vec::new();
+            if request.is_share {
+                edit.import_start_offsets(&request)?;
+            } else {
+                topics_ahead_at_source = edit.own_topics_behind(&request.offsets);
+                edit.import_offsets(request)?;
+            }
             let image = &edit.context.image;
             let own = edit.group.own_topics.iter().filter_map(|id| image.topics.get(id));
             Ok(ImportOffsetsResponse {
@@ -107,24 +117,48 @@ impl Edit<'_> {
         topics
     }
 
+    /// Whether an import may replace the group's offsets for `topic`. A fresh one holds off the others for a while.
+    fn admit_import(&mut self, topic: &Topic, is_fresh: bool) -> bool {
+        let follows = self.context.image.mirror_of_offsets(self.name, topic).is_some()
+            && !self.group.own_topics.contains(&topic.id);
+        if follows && is_fresh {
+            self.group.fresh_imports_ms.insert(topic.id, self.now.steady_ms);
+            return true;
+        }
+        let fresh_ms = self.group.fresh_imports_ms.get(&topic.id);
+        follows && fresh_ms.is_none_or(|at_ms| self.now.steady_ms - at_ms >= FRESH_MS)
+    }
+
+    fn import_start_offsets(&mut self, request: &ImportOffsetsRequest) -> Result<()> {
+        self.check_may_be_share_group()?;
+        let image = self.context.image.clone();
+        for asked in &request.offsets {
+            let Some(topic) = image.topic(&asked.topic) else { continue };
+            if !self.admit_import(topic, request.is_fresh) {
+                continue;
+            }
+            let partition = self.share_partition_for(asked)?;
+            if self.group.share.start_offset(partition) != Some(asked.offset) {
+                self.create_share_group();
+                self.put_start_offset(partition, Some(asked.offset));
+            }
+        }
+        Ok(())
+    }
+
     fn import_offsets(&mut self, request: ImportOffsetsRequest) -> Result<()> {
+        self.refuse_share_group(
+            ErrorCode::InconsistentGroupProtocol,
+            "take the offsets of the source's group",
+        )?;
         let image = self.context.image.clone();
         let in_use = self.group.topics_in_use(&image);
         let time_ms = self.now.wall_ms;
         let renewal_ms = RENEWAL_MS.min(self.context.retention_ms / 4);
         for mut asked in request.offsets {
             let Some(topic) = image.topic(&asked.topic) else { continue };
-            if image.mirror_of_offsets(self.name, topic).is_none()
-                || self.group.own_topics.contains(&topic.id)
-            {
-                continue;
-            }
-            let fresh_ms = self.group.fresh_imports_ms.get(&topic.id);
-            if request.is_fresh {
-                self.group.fresh_imports_ms.insert(topic.id, self.now.steady_ms);
-            } else if in_use.has(topic.id)
-                || fresh_ms.is_some_and(|at_ms| self.now.steady_ms - at_ms < FRESH_MS)
-            {
+            let is_being_read = !request.is_fresh && in_use.has(topic.id);
+            if is_being_read || !self.admit_import(topic, request.is_fresh) {
                 continue;
             }
             // The source may allow longer metadata, and the offset matters more.

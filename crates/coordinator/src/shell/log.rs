@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anabranch_api::internal::partition_service_client::PartitionServiceClient;
-use anabranch_api::internal::{AppendRequest, PartitionKey, ReadRequest};
+use anabranch_api::internal::{AppendRequest, AppendResponse, PartitionKey, ReadRequest};
 use anabranch_api::{Error, ErrorCode, Result, TopicId};
 use anabranch_cluster::{Image, PartitionId};
 use anabranch_record::{Compression, Offset};
 use anabranch_server::clock::Clock;
-use anabranch_server::{MetadataClient, Peers};
+use anabranch_server::{CallStreams, MetadataClient, Peers};
 use anabranch_transport::sized;
 use bytes::Bytes;
 use tokio::sync::watch;
@@ -29,6 +29,7 @@ pub(super) struct ShardLog {
     key: PartitionKey,
     topic: TopicId,
     topic_name: &'static str,
+    appends: CallStreams<AppendRequest, AppendResponse>,
     pub(super) epoch: i32,
     pub(super) images: watch::Receiver<Arc<Image>>,
     pub(super) peers: Peers,
@@ -64,6 +65,7 @@ impl ShardLog {
             key: PartitionKey { topic_id: topic.to_bytes(), partition: index },
             topic,
             topic_name,
+            appends: CallStreams::default(),
             epoch,
             images,
             peers,
@@ -89,7 +91,7 @@ impl ShardLog {
             let request =
                 ReadRequest { partition: Some(self.key.clone()), offset: next.0, max_bytes: READ_BYTES };
             let read = self
-                .call(|mut stub| async move { stub.read(request).await })
+                .call(|_, mut stub| async move { stub.read(request).await })
                 .await
                 .map_err(LoadError::Broker)?;
             if read.next_offset <= next.0 {
@@ -121,7 +123,16 @@ impl ShardLog {
             expected_offset: expected.map(|offset| offset.0),
             ..AppendRequest::default()
         };
-        Ok(Offset(self.call(|mut stub| async move { stub.append(request).await }).await?.base_offset))
+        // Most shards write nothing but their claim, and keep no stream for that.
+        let uses_stream = expected.is_some() && self.images.borrow().cluster_version() >= 2;
+        let appended = self.call(|address, mut stub| async move {
+            if uses_stream {
+                self.appends.call(&address, request, |requests| stub.append_each(requests)).await
+            } else {
+                stub.append(request).await
+            }
+        });
+        Ok(Offset(appended.await?.base_offset))
     }
 
     fn leader(&self, image: &Image) -> Result<String> {
@@ -130,12 +141,13 @@ impl ShardLog {
     }
 
     /// Calls the leader, and gives up as soon as another takes its place.
-    async fn call<T, F>(&self, call: impl FnOnce(PartitionServiceClient<Channel>) -> F) -> Result<T>
+    async fn call<T, F>(&self, call: impl FnOnce(String, PartitionServiceClient<Channel>) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let address = self.leader(&self.images.borrow())?;
-        let answer = call(sized!(PartitionServiceClient::new(self.peers.channel(&address)?)));
+        let answer =
+            call(address.clone(), sized!(PartitionServiceClient::new(self.peers.channel(&address)?)));
         call_while(self.images.clone(), &address, |image| self.leader(image).as_ref() == Ok(&address), answer)
             .await
     }

@@ -26,6 +26,30 @@ impl Coordinator {
         group: &str,
         subscription: impl FnOnce() -> Subscription,
     ) -> Result<()> {
+        self.refresh(shard, group, false, subscription).await
+    }
+
+    /// The same, before a member of a share group subscribes to `topics`.
+    pub(super) async fn refresh_mirrored_start_offsets(
+        &self,
+        shard: &ShardHandle,
+        group: &str,
+        topics: &[String],
+    ) -> Result<()> {
+        self.refresh(shard, group, true, || Subscription {
+            topics: topics.to_vec(),
+            ..Subscription::default()
+        })
+        .await
+    }
+
+    async fn refresh(
+        &self,
+        shard: &ShardHandle,
+        group: &str,
+        is_share: bool,
+        subscription: impl FnOnce() -> Subscription,
+    ) -> Result<()> {
         let image = self.image();
         if image.mirrors.is_empty() {
             return Ok(());
@@ -39,7 +63,7 @@ impl Coordinator {
 
         let name = group.to_owned();
         let mut by_mirror = BTreeMap::<_, Vec<_>>::new();
-        for id in shard.call(move |shard, _| Ok(shard.unread_topics(&name, topics))).await? {
+        for id in shard.call(move |shard, _| Ok(shard.unread_topics(&name, is_share, topics))).await? {
             let mirror = mirror_of(id).expect("only such topics were kept").name();
             by_mirror.entry(mirror).or_default().push(image.topics[&id].name.clone());
         }
@@ -49,9 +73,10 @@ impl Coordinator {
                     format!("group {group:?} waits for its offsets from the mirror {mirror:?}: {cause}");
                 Error::new(ErrorCode::CoordinatorLoading, message)
             };
-            let request = FetchCommitsRequest { mirror: mirror.to_owned(), group: group.to_owned(), topics };
+            let request =
+                FetchCommitsRequest { mirror: mirror.to_owned(), group: group.to_owned(), topics, is_share };
             let offsets = self.fetch_commits(&image, request).await.map_err(waits)?;
-            let import = ImportOffsetsRequest { group: group.to_owned(), offsets, is_fresh: true };
+            let import = ImportOffsetsRequest { group: group.to_owned(), offsets, is_fresh: true, is_share };
             shard.call(|shard, now| shard.import_offsets(import, now)).await.map_err(waits)?;
         }
         Ok(())

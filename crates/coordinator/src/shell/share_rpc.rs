@@ -9,8 +9,9 @@ use anabranch_api::internal::{
     WriteShareStateResponse,
 };
 use anabranch_cluster::Caller;
-use anabranch_server::GrpcCaller;
-use tonic::{Request, Response, Status};
+use anabranch_server::{GrpcCaller, answer_each};
+use futures_util::stream::BoxStream;
+use tonic::{Request, Response, Status, Streaming};
 
 use super::Coordinator;
 
@@ -26,6 +27,9 @@ impl ShareGroupService for Coordinator {
         let host = caller.address.to_string();
         let request = request.into_inner();
         let shard = self.shard_of(&request.group).await?;
+        if let Some(topics) = &request.topics {
+            self.refresh_mirrored_start_offsets(&shard, &request.group, &topics.names).await?;
+        }
         let response =
             shard.call(move |shard, now| shard.share_heartbeat(request, &caller.client_id, &host, now));
         Ok(Response::new(response.await?))
@@ -59,6 +63,8 @@ impl ShareGroupService for Coordinator {
 
 #[tonic::async_trait]
 impl ShareStateService for Coordinator {
+    type WriteShareStateStream = BoxStream<'static, Result<WriteShareStateResponse, Status>>;
+
     async fn load_share_state(
         &self,
         request: Request<LoadShareStateRequest>,
@@ -70,11 +76,18 @@ impl ShareStateService for Coordinator {
 
     async fn write_share_state(
         &self,
-        request: Request<WriteShareStateRequest>,
-    ) -> Reply<WriteShareStateResponse> {
-        let request = request.into_inner();
-        let shard = self.shard_of(&request.group).await?;
-        shard.call(|shard, now| shard.write_share_state(request, now)).await?;
-        Ok(Response::new(WriteShareStateResponse {}))
+        requests: Request<Streaming<WriteShareStateRequest>>,
+    ) -> Reply<Self::WriteShareStateStream> {
+        let coordinator = self.clone();
+        Ok(answer_each(requests.into_inner(), move |request| write(coordinator.clone(), request)))
     }
+}
+
+async fn write(
+    coordinator: Coordinator,
+    request: WriteShareStateRequest,
+) -> Result<WriteShareStateResponse, Status> {
+    let shard = coordinator.shard_of(&request.group).await?;
+    shard.call(|shard, now| shard.write_share_state(request, now)).await?;
+    Ok(WriteShareStateResponse {})
 }

@@ -12,12 +12,13 @@ use anabranch_api::v1::{
 };
 use anabranch_cluster::{PartitionId, image};
 use anabranch_record::{BatchHeader, HEADER_LEN, Offset};
-use anabranch_server::{bind, now_ms, serve_internal_port};
+use anabranch_server::{answer_each, bind, now_ms, serve_internal_port};
+use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
 use tokio_stream::{Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use super::*;
 use crate::model::Settings;
@@ -40,6 +41,19 @@ struct Broker(Arc<Mutex<Log>>);
 
 #[tonic::async_trait]
 impl PartitionService for Broker {
+    type AppendEachStream = BoxStream<'static, Result<AppendResponse, Status>>;
+
+    async fn append_each(
+        &self,
+        requests: Request<Streaming<AppendRequest>>,
+    ) -> Result<Response<Self::AppendEachStream>, Status> {
+        let broker = self.clone();
+        Ok(answer_each(requests.into_inner(), move |request| {
+            let broker = broker.clone();
+            async move { broker.append(Request::new(request)).await.map(Response::into_inner) }
+        }))
+    }
+
     async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
         let request = request.into_inner();
         let mut log = self.0.lock();
@@ -113,7 +127,8 @@ async fn serve(routes: Routes) -> String {
 /// A coordinator that holds the only shard, at epoch 3.
 async fn start() -> (Broker, Supervisor, GroupServiceClient<Channel>) {
     let broker = Broker::default();
-    let mut image = Image::default();
+    let cluster = Some(ClusterInfo { cluster_version: 2, ..ClusterInfo::default() });
+    let mut image = Image { cluster, ..Image::default() };
     let id = NodeId(1);
     let internal_address = serve(Routes::new(PartitionServiceServer::new(broker.clone()))).await;
     let details = Some(NodeDetails { internal_address, ..NodeDetails::default() });

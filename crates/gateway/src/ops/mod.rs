@@ -35,6 +35,7 @@ use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use anabranch_api::internal::mirror_peer_service_server::MirrorPeerServiceServer;
+use anabranch_api::internal::{WriteShareStateRequest, WriteShareStateResponse};
 use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_broker::Broker;
 use anabranch_broker::share::SharePartitions;
@@ -45,7 +46,7 @@ use anabranch_mirror::Mirrors;
 use anabranch_server::audit::AuditTrail;
 use anabranch_server::authentication::Authenticator;
 use anabranch_server::tls::Tls;
-use anabranch_server::{GrpcCaller, MetadataClient, Peers, Running, metrics};
+use anabranch_server::{CallStreams, GrpcCaller, MetadataClient, Peers, Running, metrics};
 
 use self::catch_up::LastCheck;
 pub use self::configs::guarded_by;
@@ -93,6 +94,7 @@ pub struct Gateway {
     pub(crate) metadata: MetadataClient,
     last_check: LastCheck,
     peers: Peers,
+    share_writes: CallStreams<WriteShareStateRequest, WriteShareStateResponse>,
     /// Relayed records get connections of their own, so that they hold up no heartbeat.
     bulk_peers: Peers,
     /// The SDKs' way to the cluster, through the internal ports.
@@ -133,6 +135,7 @@ impl Gateway {
             metadata: metadata_client,
             last_check: LastCheck::default(),
             peers: Peers::default(),
+            share_writes: CallStreams::default(),
             bulk_peers: Peers::default(),
             client: Client::builder(internal_address)
                 .between_services()

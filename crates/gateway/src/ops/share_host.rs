@@ -1,6 +1,5 @@
 //! What this broker's share-partitions need from the rest of the cluster: their coordinators, and their dead-letter topics.
 
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anabranch_api::internal::share_state_service_client::ShareStateServiceClient;
@@ -22,13 +21,14 @@ use super::{Gateway, WRITE_TIMEOUT};
 impl ShareHost for Gateway {
     async fn load_state(&self, request: LoadShareStateRequest) -> Result<LoadShareStateResponse> {
         let group = request.group.clone();
-        self.call_share_state(&group, |mut stub| async move { stub.load_share_state(request).await }).await
+        self.call_share_state(&group, |_, mut stub| async move { stub.load_share_state(request).await }).await
     }
 
     async fn write_state(&self, request: WriteShareStateRequest) -> Result<()> {
         let group = request.group.clone();
-        let written =
-            self.call_share_state(&group, |mut stub| async move { stub.write_share_state(request).await });
+        let written = self.call_share_state(&group, |address, mut stub| async move {
+            self.share_writes.call(&address, request, |requests| stub.write_share_state(requests)).await
+        });
         written.await.map(drop)
     }
 
@@ -76,16 +76,19 @@ impl Gateway {
     async fn call_share_state<T, F>(
         &self,
         group: &str,
-        call: impl FnOnce(ShareStateServiceClient<Channel>) -> F,
+        call: impl FnOnce(String, ShareStateServiceClient<Channel>) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let replaced = self.coordinator_replaced(group)?;
-        let (id, channel) = self.coordinator_channel(group, &self.peers)?;
+        let image = self.image();
+        let shard = image.shard_of_group(group)?;
+        let replaced = self.shard_moved(&image, shard);
+        let (id, address) = image.coordinator_of(shard)?;
+        let stub = sized!(ShareStateServiceClient::new(self.peers.channel(address)?));
         tokio::select! {
             biased;
-            answer = answer_of(id, call(sized!(ShareStateServiceClient::new(channel)))) => answer,
+            answer = answer_of(id, call(address.to_owned(), stub)) => answer,
             error = replaced => Err(error),
         }
     }
@@ -112,8 +115,7 @@ impl Gateway {
         let configs = [(DEAD_LETTER_TOPIC_ENABLE, "true"), ("message.timestamp.type", "CreateTime")];
         let configs = configs.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
         let request = v1::CreateTopicRequest { name: name.clone(), configs, ..Default::default() };
-        self.create_unless_raced(&Caller::anonymous(Ipv4Addr::LOCALHOST.into(), b"anabranch-broker"), request)
-            .await
+        self.create_unless_raced(&Caller::cluster(), request).await
     }
 }
 

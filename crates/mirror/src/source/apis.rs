@@ -1,15 +1,16 @@
 //! The requests that a mirror makes, each with its versions and the layout of its response.
 //!
-//! The lowest versions are those of Kafka 2.6, the first whose ListGroups gives each group's state.
+//! The lowest versions are those of Kafka 2.6, the first whose ListGroups gives each group's state. Only a source with
+//! share groups is asked about those.
 
 use std::ops::RangeInclusive;
 
 use anabranch_shape::Shape::{self, Blob, List, Rows, Since, Struct, Tagged, Text, Until};
 use anabranch_shape::{BOOL, I8, I16, I32, I64, UUID};
 use kafka_protocol::messages::{
-    ApiVersionsRequest, DescribeAclsRequest, DescribeConfigsRequest, FetchRequest, FindCoordinatorRequest,
-    ListGroupsRequest, ListOffsetsRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest,
-    SaslAuthenticateRequest, SaslHandshakeRequest,
+    ApiVersionsRequest, DescribeAclsRequest, DescribeConfigsRequest, DescribeShareGroupOffsetsRequest,
+    FetchRequest, FindCoordinatorRequest, ListGroupsRequest, ListOffsetsRequest, MetadataRequest,
+    OffsetCommitRequest, OffsetFetchRequest, SaslAuthenticateRequest, SaslHandshakeRequest,
 };
 use kafka_protocol::protocol::Request;
 
@@ -41,6 +42,7 @@ const FETCHED: &[Shape] = &[
     Tagged(0, &Struct(&[I32, I64])), Tagged(1, &Struct(&[I32, I32])), Tagged(2, &Struct(&[I64, I32])),
 ];
 const CONFIG: &[Shape] = &[Text, Text, BOOL, I8, BOOL, Rows(&[Text, Text, I8])];
+const SHARE_TOPIC: &[Shape] = &[Text, UUID, Rows(&[I32, I64, I32, Since(1, &I64), I16, Text])];
 
 apis! {
     ApiVersionsRequest, "ApiVersions", 0..=0, &[I16, Rows(&[I16, I16, I16])];
@@ -54,6 +56,7 @@ apis! {
     ListGroupsRequest, "ListGroups", 4..=4, &[I32, I16, Rows(&[Text, Text, Text])];
     OffsetFetchRequest, "OffsetFetch", 7..=7, &[I32, Rows(&[Text, Rows(&[I32, I64, I32, Text, I16])]), I16];
     OffsetCommitRequest, "OffsetCommit", 7..=7, &[I32, Rows(&[Text, Rows(&[I32, I16])])];
+    DescribeShareGroupOffsetsRequest, "DescribeShareGroupOffsets", 0..=1, &[I32, Rows(&[Text, Rows(SHARE_TOPIC), I16, Text])];
     DescribeAclsRequest, "DescribeAcls", 1..=1, &[I32, I16, Text, Rows(&[I8, Text, I8, Rows(&[Text, Text, I8, I8])])];
 }
 

@@ -5,17 +5,20 @@ use std::collections::BTreeSet;
 use anabranch_api::v1::CommittedOffset;
 use anabranch_api::{Error, ErrorCode, Result};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestGroup;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::{
-    FindCoordinatorRequest, GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetFetchRequest,
+    DescribeShareGroupOffsetsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest,
+    OffsetCommitRequest, OffsetFetchRequest,
 };
 
 use super::{Source, address_of, check, topic_name};
 
-/// The kinds of group that commit no offsets.
-const OTHER_PROTOCOL_TYPES: [&str; 2] = ["connect", "share"];
+/// Kafka Connect's workers commit no offsets.
+const CONNECT_PROTOCOL_TYPE: &str = "connect";
+const SHARE_PROTOCOL_TYPE: &str = "share";
 
 #[derive(Clone, Debug)]
 pub(crate) struct SourceGroup {
@@ -23,6 +26,7 @@ pub(crate) struct SourceGroup {
     /// The address of its coordinator.
     pub(crate) coordinator: String,
     pub(crate) has_members: bool,
+    pub(crate) is_share: bool,
 }
 
 #[derive(Debug, Default)]
@@ -33,17 +37,24 @@ pub(crate) struct Commits {
     pub(crate) pending_topics: BTreeSet<String>,
 }
 
+impl Commits {
+    fn sorted(mut self) -> Self {
+        self.offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+        self
+    }
+}
+
 impl Source {
     /// Those that one broker coordinates, and that the mirror's user may describe.
     pub(crate) async fn list_groups(&self, address: &str) -> Result<Vec<SourceGroup>> {
         let listed = self.call(address, &ListGroupsRequest::default()).await?;
         check(listed.error_code, "Describe", "the list of groups")?;
-        let groups =
-            listed.groups.into_iter().filter(|group| !OTHER_PROTOCOL_TYPES.contains(&&*group.protocol_type));
+        let groups = listed.groups.into_iter().filter(|group| &*group.protocol_type != CONNECT_PROTOCOL_TYPE);
         let groups = groups.map(|group| SourceGroup {
             name: group.group_id.to_string(),
             coordinator: address.to_owned(),
             has_members: !matches!(&*group.group_state, "Empty" | "Dead"),
+            is_share: &*group.protocol_type == SHARE_PROTOCOL_TYPE,
         });
         Ok(groups.collect())
     }
@@ -93,8 +104,55 @@ impl Source {
                 }));
             }
         }
-        commits.offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
-        Ok(commits)
+        Ok(commits.sorted())
+    }
+
+    /// A share group has finished all the records below these. A source that has no share groups gives none.
+    ///
+    /// Kafka's start offset trails the last acknowledgement. So a partition with no lag gets its `earlier_end`, which
+    /// must be an end offset from before this call.
+    pub(crate) async fn start_offsets(
+        &self,
+        coordinator: &str,
+        group: &str,
+        earlier_end: impl Fn(&CommittedOffset) -> Option<i64>,
+    ) -> Result<Commits> {
+        let mut commits = Commits::default();
+        let asked = DescribeShareGroupOffsetsRequestGroup::default()
+            .with_group_id(GroupId(group.to_owned().into()))
+            .with_topics(None);
+        let request = DescribeShareGroupOffsetsRequest::default().with_groups(vec![asked]);
+        let response = match self.call(coordinator, &request).await {
+            Err(_) if self.lacks::<DescribeShareGroupOffsetsRequest>(coordinator).await => {
+                return Ok(commits);
+            }
+            response => response?,
+        };
+        let has_none =
+            [ResponseError::GroupIdNotFound, ResponseError::UnsupportedVersion].map(|error| error.code());
+        for described in response.groups.into_iter().filter(|one| !has_none.contains(&one.error_code)) {
+            check(described.error_code, "Describe", format_args!("group {group:?}"))?;
+            for topic in described.topics {
+                let name = topic.topic_name.as_str();
+                for partition in &topic.partitions {
+                    check(partition.error_code, "Describe", format_args!("topic {name:?}"))?;
+                    if partition.start_offset < 0 {
+                        continue;
+                    }
+                    let mut start = CommittedOffset {
+                        topic: name.to_owned(),
+                        partition: partition.partition_index,
+                        offset: partition.start_offset,
+                        ..CommittedOffset::default()
+                    };
+                    if partition.lag == 0 {
+                        start.offset = start.offset.max(earlier_end(&start).unwrap_or(0));
+                    }
+                    commits.offsets.push(start);
+                }
+            }
+        }
+        Ok(commits.sorted())
     }
 
     /// Commits from outside the group, and with no leader epochs. `offsets` are in order of topic.

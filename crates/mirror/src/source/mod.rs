@@ -112,6 +112,11 @@ impl Source {
         Ok(response)
     }
 
+    /// Whether a broker answers, and says that it does not serve this request.
+    async fn lacks<A: Api>(&self, address: &str) -> bool {
+        self.connect(address).await.is_ok_and(|connection| connection.version::<A>().is_err())
+    }
+
     fn keep(&self, address: &str, connection: Connection) {
         let mut idle = self.idle.lock();
         let kept = idle.entry(address.to_owned()).or_default();

@@ -75,7 +75,7 @@ impl Share {
 }
 
 impl Edit<'_> {
-    fn share_partition_for(&self, asked: &CommittedOffset) -> Result<PartitionId> {
+    pub(in crate::shard) fn share_partition_for(&self, asked: &CommittedOffset) -> Result<PartitionId> {
         let topic = self.context.image.require_topic(&asked.topic)?;
         topic.check_partition(asked.partition)?;
         self.refuse_lane_topics([&asked.topic])?;
@@ -104,6 +104,13 @@ impl Edit<'_> {
 
     /// Has every record from `offset` on delivered anew. With none, `share.auto.offset.reset` decides again.
     pub(in crate::shard) fn restart_share_partition(&mut self, partition: PartitionId, offset: Option<i64>) {
+        if offset.is_some() {
+            self.own_if_mirrored(partition.topic);
+        }
+        self.put_start_offset(partition, offset);
+    }
+
+    pub(in crate::shard) fn put_start_offset(&mut self, partition: PartitionId, offset: Option<i64>) {
         let summary = offset.map(|offset| ShareSummary {
             start_offset: offset,
             end_offset: offset,

@@ -84,6 +84,7 @@ impl Edit<'_> {
             );
         }
         self.check_room_for_share_state(partition)?;
+        self.own_if_mirrored(partition.topic);
 
         let summary = self.group.share.summary(partition);
         let state = StoredShareState {

@@ -3,7 +3,6 @@
 use std::process::Command;
 use std::time::Duration;
 
-use anabranch_client::{ConfigChange, ConfigScope};
 use anabranch_testkit::{Process, in_repository};
 use tempfile::NamedTempFile;
 
@@ -36,11 +35,6 @@ fn passed(output: &str, test: &str) -> bool {
 
 async fn must_pass(brokers: u32, tests: &[&str]) {
     let target = Target::start(brokers).await;
-    // As in franz-go's own CI. With 5, as the shared Kafka has, TestShareGroupETL can release a record until it is discarded.
-    if !target.is_kafka() {
-        let limit = ConfigChange::new(ConfigScope::Cluster).set("group.share.delivery.count.limit", "10");
-        target.client().await.alter_configs(limit).await.unwrap();
-    }
     let (succeeded, output) = run(&target, brokers, tests).await;
     let failed: Vec<_> = tests.iter().filter(|test| !passed(&output, test)).collect();
     assert!(succeeded && failed.is_empty(), "{output}\nthese did not pass: {failed:?}");

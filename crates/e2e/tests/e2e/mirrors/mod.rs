@@ -4,6 +4,7 @@ pub(crate) mod command;
 mod copying;
 mod groups;
 mod promoting;
+mod queues;
 mod secured;
 
 use std::ops::Range;

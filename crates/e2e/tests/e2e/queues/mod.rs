@@ -34,11 +34,11 @@ pub(crate) async fn configure(client: &Client, configs: &[(&str, &str)]) {
     client.alter_configs(change).await.unwrap();
 }
 
-async fn join(client: &Client) -> ShareConsumer {
+pub(crate) async fn join(client: &Client) -> ShareConsumer {
     ShareConsumer::subscribe(client, GROUP, [TOPIC]).await.unwrap()
 }
 
-async fn next(consumer: &mut ShareConsumer) -> ShareRecord {
+pub(crate) async fn next(consumer: &mut ShareConsumer) -> ShareRecord {
     within_deadline("a record", consumer.recv_batch(1)).await.unwrap().remove(0)
 }
 

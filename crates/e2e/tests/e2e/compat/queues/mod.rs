@@ -4,6 +4,7 @@ mod dead_letters;
 mod delivery;
 mod locks;
 mod member;
+mod mirroring;
 mod tools;
 mod waiting;
 
