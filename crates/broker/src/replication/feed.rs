@@ -326,6 +326,7 @@ impl Feed {
         let epochs = if next > from { partition.log.epochs_between(from, next) } else { Vec::new() };
         has_changed.then(|| Shipment {
             subscription: id,
+            from_offset: Some(from.0),
             high_watermark: high_watermark.0,
             log_start_offset: start.0,
             replicated_offset: replicated.0,

@@ -11,7 +11,7 @@ use anabranch_api::internal::{
     BrokerSession, EpochEnd, FollowerReport, FollowerSubscription, ReplicateRequest, ReplicateResponse,
     Shipment,
 };
-use anabranch_api::{NodeId, Result};
+use anabranch_api::{Error, ErrorCode, NodeId, Result};
 use anabranch_cluster::PartitionId;
 use anabranch_log::Log;
 use anabranch_record::{BatchHeader, LeaderEpoch, Offset};
@@ -184,7 +184,9 @@ impl Follow {
             let epoch = subscription.epoch;
             self.to_report.insert(id);
             let same_role = partition.changing.lock();
+            // The same role may be back by the next shipment, which must not be appended without this one.
             if !is_current_subscription(&partition, self.leader, epoch, shipment.subscription) {
+                self.unsubscribe(id);
                 continue;
             }
             let committed = partition.log.high_watermark();
@@ -307,6 +309,12 @@ fn is_current_subscription(
 
 fn copy(replicas: &Replicas, partition: &Partition, shipment: &Shipment, now_ms: i64) -> Result<()> {
     let log: &Log = &partition.log;
+    // The log itself takes any gap, since compaction leaves them.
+    if let Some(expected) = shipment.from_offset.filter(|from| *from != log.log_end_offset().0) {
+        let message =
+            format!("its leader goes on from offset {expected}, but it ends at {}", log.log_end_offset());
+        return Err(Error::new(ErrorCode::Unavailable, message));
+    }
     let epochs: Vec<_> =
         shipment.epochs.iter().map(|one| (LeaderEpoch(one.epoch), Offset(one.start_offset))).collect();
     // The start may lie inside the first batch.
