@@ -123,9 +123,7 @@ impl Link {
         };
         let fetches = Vec::from_iter(groups.iter().map(|one| async move {
             if one.is_share {
-                self.source
-                    .start_offsets(&one.coordinator, &one.name, |start| verified_end(image, progress, start))
-                    .await
+                self.start_offsets(image, progress, &one.coordinator, &one.name, is_wanted).await
             } else {
                 self.source.commits(&one.coordinator, &one.name, is_last).await
             }
@@ -212,8 +210,8 @@ impl Link {
             is_share: group.is_share,
         };
         let stored = self.call_coordinator(name, async |mut stub| stub.import_offsets(request).await).await;
-        let ImportOffsetsResponse { mut own_topics, topics_ahead_at_source } = stored
-            .map_err(|error| error.context(format_args!("cannot store the offsets of group {name:?}")))?;
+        let ImportOffsetsResponse { mut own_topics, topics_ahead_at_source } =
+            stored.map_err(|error| not_stored(name, &error))?;
         own_topics.retain(|topic| self.follows(image, topic));
         commits.offsets.retain(|committed| !own_topics.contains(&committed.topic));
         commits.pending_topics.retain(|topic| !own_topics.contains(topic));
@@ -272,9 +270,7 @@ impl Link {
         let commits = if request.is_share {
             let image = self.cluster.image();
             let progress = self.progress(&image, false).await;
-            self.source
-                .start_offsets(&coordinator, group, |start| verified_end(&image, &progress, start))
-                .await?
+            self.start_offsets(&image, &progress, &coordinator, group, |topic| topics.contains(topic)).await?
         } else {
             self.source.commits(&coordinator, group, true).await?
         };
@@ -365,11 +361,21 @@ impl Link {
     }
 }
 
+fn not_stored(group: &str, error: &Error) -> Error {
+    let is_of_other_type =
+        matches!(error.code(), ErrorCode::UnknownGroup | ErrorCode::InconsistentGroupProtocol);
+    let remedy = if is_of_other_type { "; `anabranch mirror alter --groups` can leave it out" } else { "" };
+    Error::new(
+        error.code(),
+        format!("the offsets of group {group:?}, which cannot be stored: {error}{remedy}"),
+    )
+}
+
 /// Says so if a group would read records again here, because its offsets no longer follow the source's.
 pub(crate) fn ahead_at_source(group: &MirroredGroup) -> Option<String> {
     Some(format!(
         "group {:?}, which has read topic {:?} here, is further on at the source; stop it on both sides and run \
-         `anabranch mirror return`, or it will read those records again here",
+         `anabranch mirror return`, or it will read those records again here. For a share group, delete its offsets here",
         group.group,
         group.topics_ahead_at_source.first()?
     ))
@@ -390,12 +396,6 @@ fn progress_of<'a>(
         )
     };
     known.ok_or_else(silent)
-}
-
-/// How far that partition is copied, if the copy is known to agree with the source.
-fn verified_end(image: &Image, progress: &Progress, committed: &CommittedOffset) -> Option<i64> {
-    let copied = progress_of(image, progress, committed).ok()?;
-    copied.verified.then_some(copied.high_watermark)
 }
 
 /// An offset's metadata is about that offset, and so goes if the offset moves.

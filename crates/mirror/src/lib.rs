@@ -2,7 +2,7 @@
 //!
 //! - `source` is a client of the other cluster, in Kafka's protocol.
 //! - `copy` drives a [`Copier`](anabranch_broker::Copier) for each mirrored partition that this broker leads.
-//! - `supervisor` runs on one broker. It follows the source's `topics`, `groups` and `acls`.
+//! - `supervisor` runs on one broker. It follows the source's `topics`, `groups`, `share_groups` and `acls`.
 //! - `admin`, `status` and `promotion` serve an operator's calls, once the gateway has checked the caller.
 
 mod acls;
@@ -13,6 +13,7 @@ mod metrics;
 mod probe;
 mod progress;
 mod promotion;
+mod share_groups;
 mod source;
 mod status;
 mod supervisor;

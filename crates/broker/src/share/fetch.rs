@@ -174,7 +174,7 @@ impl SharePartitions {
             poll.slots.push(Slot::begin(leader, member, request.acknowledgements, fetches(request)));
         }
         poll.acquire(params, time_up).await;
-        // The writes take the longest, so they set out first.
+        // Lets the writer tasks send their writes, which take the longest, before the records are read.
         tokio::task::yield_now().await;
         let mut outcomes = join_all(poll.into_slots().into_iter().map(Slot::finish)).await.into_iter();
         let nothing = || ShareOutcome { acknowledged: Ok(()), fetched: Ok(None) };

@@ -130,7 +130,7 @@ impl ShareLeader {
         })
     }
 
-    /// Most changes can wait for the end of its pause.
+    /// After most changes the scanner has nothing to do before its pause ends.
     pub(super) fn wake_scanner_if_needed(&self, state: &State, now: Now) {
         let ticks_soon = state.machine.next_tick_in_ms(now).is_some_and(|ms| ms < MAX_PAUSE_MS);
         if ticks_soon || state.machine.is_short_of_records() {

@@ -47,11 +47,10 @@ impl Shard {
         check_write(&request.group, request.offsets.len(), metadata_bytes)?;
         self.check_room(&request.group)?;
         self.edit(&request.group.clone(), now, |edit| {
-            let mut topics_ahead_at_source = Vec::new();
+            let topics_ahead_at_source = edit.own_topics_behind(&request.offsets);
             if request.is_share {
                 edit.import_start_offsets(&request)?;
             } else {
-                topics_ahead_at_source = edit.own_topics_behind(&request.offsets);
                 edit.import_offsets(request)?;
             }
             let image = &edit.context.image;
@@ -108,8 +107,9 @@ impl Edit<'_> {
             let topic =
                 self.context.image.topic(&theirs.topic).filter(|it| self.group.own_topics.contains(&it.id));
             topic.is_some_and(|topic| {
-                let ours = self.group.offsets.get(&PartitionId::new(topic.id, theirs.partition));
-                ours.and_then(position_of).unwrap_or(0) < theirs.offset
+                let partition = PartitionId::new(topic.id, theirs.partition);
+                let committed = self.group.offsets.get(&partition).and_then(position_of);
+                committed.or(self.group.share.start_offset(partition)).unwrap_or(0) < theirs.offset
             })
         };
         let mut topics = Vec::from_iter(offsets.iter().filter(is_further).map(|theirs| theirs.topic.clone()));
@@ -138,9 +138,10 @@ impl Edit<'_> {
                 continue;
             }
             let partition = self.share_partition_for(asked)?;
-            if self.group.share.start_offset(partition) != Some(asked.offset) {
+            let offset = Some(asked.offset).filter(|offset| *offset >= 0);
+            if self.group.share.start_offset(partition) != offset {
                 self.create_share_group();
-                self.put_start_offset(partition, Some(asked.offset));
+                self.put_start_offset(partition, offset);
             }
         }
         Ok(())

@@ -5,13 +5,11 @@ use std::collections::BTreeSet;
 use anabranch_api::v1::CommittedOffset;
 use anabranch_api::{Error, ErrorCode, Result};
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestGroup;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::{
-    DescribeShareGroupOffsetsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest,
-    OffsetCommitRequest, OffsetFetchRequest,
+    FindCoordinatorRequest, GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetFetchRequest,
 };
 
 use super::{Source, address_of, check, topic_name};
@@ -35,13 +33,6 @@ pub(crate) struct Commits {
     pub(crate) offsets: Vec<CommittedOffset>,
     /// The topics for which an open transaction holds an offset. It is empty unless that was asked for.
     pub(crate) pending_topics: BTreeSet<String>,
-}
-
-impl Commits {
-    fn sorted(mut self) -> Self {
-        self.offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
-        self
-    }
 }
 
 impl Source {
@@ -104,55 +95,8 @@ impl Source {
                 }));
             }
         }
-        Ok(commits.sorted())
-    }
-
-    /// A share group has finished all the records below these. A source that has no share groups gives none.
-    ///
-    /// Kafka's start offset trails the last acknowledgement. So a partition with no lag gets its `earlier_end`, which
-    /// must be an end offset from before this call.
-    pub(crate) async fn start_offsets(
-        &self,
-        coordinator: &str,
-        group: &str,
-        earlier_end: impl Fn(&CommittedOffset) -> Option<i64>,
-    ) -> Result<Commits> {
-        let mut commits = Commits::default();
-        let asked = DescribeShareGroupOffsetsRequestGroup::default()
-            .with_group_id(GroupId(group.to_owned().into()))
-            .with_topics(None);
-        let request = DescribeShareGroupOffsetsRequest::default().with_groups(vec![asked]);
-        let response = match self.call(coordinator, &request).await {
-            Err(_) if self.lacks::<DescribeShareGroupOffsetsRequest>(coordinator).await => {
-                return Ok(commits);
-            }
-            response => response?,
-        };
-        let has_none =
-            [ResponseError::GroupIdNotFound, ResponseError::UnsupportedVersion].map(|error| error.code());
-        for described in response.groups.into_iter().filter(|one| !has_none.contains(&one.error_code)) {
-            check(described.error_code, "Describe", format_args!("group {group:?}"))?;
-            for topic in described.topics {
-                let name = topic.topic_name.as_str();
-                for partition in &topic.partitions {
-                    check(partition.error_code, "Describe", format_args!("topic {name:?}"))?;
-                    if partition.start_offset < 0 {
-                        continue;
-                    }
-                    let mut start = CommittedOffset {
-                        topic: name.to_owned(),
-                        partition: partition.partition_index,
-                        offset: partition.start_offset,
-                        ..CommittedOffset::default()
-                    };
-                    if partition.lag == 0 {
-                        start.offset = start.offset.max(earlier_end(&start).unwrap_or(0));
-                    }
-                    commits.offsets.push(start);
-                }
-            }
-        }
-        Ok(commits.sorted())
+        commits.offsets.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+        Ok(commits)
     }
 
     /// Commits from outside the group, and with no leader epochs. `offsets` are in order of topic.

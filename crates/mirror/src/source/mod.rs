@@ -4,6 +4,7 @@ mod apis;
 pub(crate) mod catalog;
 mod connection;
 pub(crate) mod groups;
+pub(crate) mod share_groups;
 
 use std::collections::BTreeMap;
 

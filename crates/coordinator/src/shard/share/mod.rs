@@ -151,6 +151,7 @@ impl Edit<'_> {
             self.remove_chunks(partition);
             self.write_share(ShareChange::State(partition, None));
         }
+        self.disown(topic);
         if self.group.share.baselines.contains_key(&topic) {
             self.write_share(ShareChange::Baseline(topic, None));
         }

@@ -4,6 +4,7 @@ use anabranch_client::{OffsetReset, ResetTarget, Selection};
 use anabranch_consumer::ShareConsumer;
 
 use super::*;
+use crate::operating::cli;
 use crate::queues::{GROUP, configure, is_drained, join, next};
 
 async fn accept(consumer: &mut ShareConsumer, numbers: Range<i32>) {
@@ -59,6 +60,19 @@ async fn a_queue_goes_on_from_the_sources_last_word_and_then_follows_it_no_more(
     there.reset_offsets(reset).await.unwrap();
     promote(here, Promotion::of(MIRROR)).await;
     work(here, 15..20).await;
+}
+
+#[tokio::test]
+async fn a_queue_that_goes_on_at_the_source_after_a_trial_is_named_until_its_offsets_here_are_deleted() {
+    let sites = with_backlog().await;
+    let Sites { there, here, cluster, .. } = &sites;
+    work(here, 5..7).await;
+    work(there, 5..12).await;
+    let step = async || here.promote_mirror(Promotion::of(MIRROR)).await.unwrap().waits_for.concat();
+    eventually("the queue to be named", step, |waits_for| waits_for.contains("further on at the source"))
+        .await;
+    cli(cluster, &format!("groups --delete-offsets --group {GROUP} --topic {TOPIC}")).await.unwrap();
+    work(here, 12..20).await;
 }
 
 #[tokio::test]
