@@ -1,7 +1,7 @@
 //! One fetch stream to one broker. It keeps the stream's cursors as the fetcher wants them, and puts what
 //! arrives in the buffer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ use crate::{Error, ErrorCode, Isolation, Result};
 /// The cursors that a stream should have, by id.
 pub(crate) type Cursors = BTreeMap<u64, (SlotId, FetchCursor)>;
 
-/// A cursor that the broker has ended.
+/// A cursor that the broker has ended, or that has brought a damaged chunk.
 pub(crate) struct Ended {
     pub(crate) slot: SlotId,
     pub(crate) cursor: u64,
@@ -44,15 +44,20 @@ pub(crate) async fn run(
         };
     let credit = Credit::new(shared.settings.prefetch_bytes);
     let receiving = async {
+        // The broker does not know of a damaged chunk, and sends the ones after it until the cursor is closed.
+        let mut ended_cursors = BTreeSet::new();
         loop {
             let response = tokio::select! {
                 biased;
                 response = responses.try_next() => response?.ok_or_else(ended)?,
                 error = shared.client.until_fenced(&broker.address) => return Err(error),
             };
+            ended_cursors.retain(|cursor| wanted.borrow().contains_key(cursor));
             for chunk in response.chunks {
                 let slot = wanted.borrow().get(&chunk.cursor_id).map(|(slot, _)| *slot);
+                let slot = slot.filter(|_| !ended_cursors.contains(&chunk.cursor_id));
                 if let Some(ending) = receive(&shared, &credit, slot, chunk) {
+                    ended_cursors.insert(ending.cursor);
                     endings.send(ending).await.map_err(|_| ended())?;
                 }
             }

@@ -204,3 +204,28 @@ async fn a_follower_serves_kafkas_fetch_only_what_is_committed_and_leaves_every_
     assert_eq!(values(&fetch(&mut follower, "west", 5, 600_000).await), ["5"]);
     writing.await.unwrap();
 }
+
+#[tokio::test]
+async fn records_that_arrive_damaged_from_a_follower_are_read_again_from_the_leader() {
+    let (cluster, client) = three_zones(NewTopic::new(TOPIC).partition_on(&[1, 2, 3])).await;
+    let builder = Consumer::builder(&client_at(&cluster, 2).await).start_from(StartFrom::Earliest);
+    let reader = Member::run(builder.rack(ZONES[1]).assign_topic(TOPIC).await.unwrap());
+    let next = write_until_follower_serves(&cluster, &client, 0, || reader.records().len()).await;
+
+    // Held back like this, the damaged chunk and those after it arrive together.
+    cluster.network().cut([Cut::Bytes(Party::Node(BROKERS[1]), Party::Clients(2))]);
+    let served =
+        async || total(&cluster, &BROKERS[1..2], &format!("consumed_bytes_total{{topic=\"{TOPIC}\"}}")).await;
+    for number in next..next + 3 {
+        let before = served().await;
+        send_padded(&client, number..number + 1, 1).await;
+        eventually("the follower to send it", served, |bytes| *bytes > before).await;
+    }
+    cluster.network().damage_once(&PADDING[..16]);
+    cluster.network().heal(Held::ArriveLate);
+
+    let has_last = async || reader.records().last().map(number);
+    eventually("the last record", has_last, |last| *last == Some(next + 2)).await;
+    assert!(cluster.network().has_damaged());
+    assert_eq!(Vec::from_iter(reader.records().iter().map(number)), Vec::from_iter(0..next + 3));
+}

@@ -71,6 +71,9 @@ struct Conditions {
 /// How many bytes have passed to the clients at each site, from each node.
 type Downloads = Arc<Mutex<BTreeMap<(Party, Party), u64>>>;
 
+/// The text that is yet to be damaged.
+type Damage = Arc<Mutex<Option<&'static [u8]>>>;
+
 /// The proxies. They have a thread of their own, so a test that blocks does not stall them.
 #[derive(Debug)]
 pub struct Network {
@@ -78,6 +81,7 @@ pub struct Network {
     conditions: watch::Sender<Conditions>,
     callers: Arc<Mutex<Callers>>,
     downloads: Downloads,
+    damage: Damage,
 }
 
 impl Network {
@@ -88,6 +92,7 @@ impl Network {
             conditions: watch::Sender::default(),
             callers: Arc::default(),
             downloads: Arc::default(),
+            damage: Arc::default(),
         }
     }
 
@@ -103,6 +108,7 @@ impl Network {
             conditions: self.conditions.subscribe(),
             callers: self.callers.clone(),
             downloads: self.downloads.clone(),
+            damage: self.damage.clone(),
         };
         let runtime = self.runtime.as_ref().expect("it is only taken on drop");
         let listener = {
@@ -121,6 +127,15 @@ impl Network {
     pub fn take_downloaded_bytes(&self, site: u32, broker: u32) -> u64 {
         let ends = (Party::Clients(site), Party::Node(Node::Broker(broker)));
         self.downloads.lock().expect("no proxy has failed").remove(&ends).unwrap_or(0)
+    }
+
+    /// Changes the first byte of `text`, the next time that it passes to a client.
+    pub fn damage_once(&self, text: &'static [u8]) {
+        *self.damage.lock().expect("no proxy has failed") = Some(text);
+    }
+
+    pub fn has_damaged(&self) -> bool {
+        self.damage.lock().expect("no proxy has failed").is_none()
     }
 
     /// Adds to the cuts in force.
@@ -153,6 +168,7 @@ struct Proxy {
     conditions: watch::Receiver<Conditions>,
     callers: Arc<Mutex<Callers>>,
     downloads: Downloads,
+    damage: Damage,
 }
 
 impl Proxy {
@@ -160,6 +176,15 @@ impl Proxy {
         if let (Towards::Caller, Some(caller)) = (towards, self.caller) {
             let mut downloads = self.downloads.lock().expect("no proxy has failed");
             *downloads.entry((caller, self.callee)).or_default() += bytes as u64;
+        }
+    }
+
+    fn damage(&self, towards: Towards, bytes: &mut [u8]) {
+        let (Towards::Caller, Some(Party::Clients(_))) = (towards, self.caller) else { return };
+        let mut damage = self.damage.lock().expect("no proxy has failed");
+        if let Some(at) = damage.and_then(|text| bytes.windows(text.len()).position(|part| part == text)) {
+            bytes[at] ^= 1;
+            *damage = None;
         }
     }
 
@@ -235,6 +260,7 @@ impl Connection {
                 0 => return to.shutdown().await,
                 length => {
                     self.proxy.count(towards, length);
+                    self.proxy.damage(towards, &mut chunk[..length]);
                     to.write_all(&chunk[..length]).await?;
                 }
             }
