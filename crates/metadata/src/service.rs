@@ -125,6 +125,11 @@ impl MetadataService for Service {
         let request = request.into_inner();
         let leadership =
             self.leadership_for(request.node.as_ref().map(Member::from), request.seen.as_ref()).await?;
+        // A leader that has been replaced would take a later session for one that has ended. The node would then drop its
+        // roles, and get them back in the same leader epochs without what it had proposed.
+        if request.epoch > self.node.applied().image().version {
+            leadership.confirm().await?;
+        }
         if !request.stopping {
             let response = leadership.heartbeat(request)?;
             return Ok(Response::new(HeartbeatResponse {

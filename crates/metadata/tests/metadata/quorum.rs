@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anabranch_api::internal::raft_service_client::RaftServiceClient;
 use anabranch_api::internal::{
-    LatestVersionRequest, ProbeRequest, RaftMember, RaftVote, RequestVoteRequest, Role,
+    HeartbeatRequest, LatestVersionRequest, NodeKey, ProbeRequest, RaftMember, RaftVote, RequestVoteRequest,
+    Role,
 };
 use anabranch_api::{Error, ErrorCode, NodeId};
 use anabranch_metadata::Config;
@@ -153,6 +154,21 @@ async fn a_leader_without_a_quorum_gives_no_version_ends_its_watches_and_leads_a
 
     trio.restart((leader + 1) % 3).await;
     churn(&trio.addresses, 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_leader_that_may_have_been_replaced_ends_no_session_that_is_later_than_its_image() {
+    let mut trio = Trio::start().await;
+    let leader = trio.leader().await;
+    let mut node = stub(&trio.addresses[leader]);
+    let broker = Some(NodeKey { role: Role::Broker.into(), id: 1 });
+    let heartbeat = HeartbeatRequest { node: broker, epoch: 1_000_000, ..HeartbeatRequest::default() };
+    let refused = Error::from(node.heartbeat(heartbeat.clone()).await.unwrap_err());
+    assert_eq!(refused.code(), ErrorCode::NodeFenced);
+    trio.stop((leader + 1) % 3).await;
+    trio.stop((leader + 2) % 3).await;
+    let refused = Error::from(within(node.heartbeat(heartbeat)).await.unwrap_err());
+    assert_eq!(refused.code(), ErrorCode::NotMetadataLeader);
 }
 
 #[tokio::test(flavor = "multi_thread")]
