@@ -1,5 +1,7 @@
 //! Which records are delivered, to whom, and how often.
 
+use anabranch_testkit::eventually;
+
 use super::member::{Delivery, Kind};
 use super::{Queue, attempts, first_attempts, rounds, work};
 use crate::compat::libraries::Client;
@@ -13,9 +15,17 @@ async fn members_hold_records_of_one_partition_at_once(client: Client) {
     assert_eq!(attempts(&held), [(0, 1)]);
 
     let second = queue.join_without_prefetch().await;
-    queue.send_numbers(1..5).await;
-    assert_eq!(attempts(&work(&[&second], 4, |_| Kind::Accept).await), first_attempts(1..5));
+    let mut last = 0;
+    let offer = async || {
+        last += 1;
+        queue.send_numbers([last]).await;
+        second.poll().await
+    };
+    let mut delivered = eventually("a record for the second member", offer, |found| !found.is_empty()).await;
+    second.acknowledge(&delivered, Kind::Accept).await;
     first.acknowledge(&held, Kind::Accept).await;
+    delivered.extend(work(&[&first, &second], last as usize - delivered.len(), |_| Kind::Accept).await);
+    assert_eq!(attempts(&delivered), first_attempts(1..=last));
     queue.is_drained(&[&first, &second]).await;
 }
 

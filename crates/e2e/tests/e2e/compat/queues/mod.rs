@@ -108,7 +108,8 @@ impl Queue {
         Member::new(self.driver.share(topic, group, &[wait, properties].concat()).await)
     }
 
-    /// A member that acquires nothing more while it holds records. Only franz-go would.
+    /// A member that does not keep fetching while it holds records, as franz-go would. Java may still have sent one more
+    /// fetch, if it polled just as the records arrived.
     async fn join_without_prefetch(&self) -> Member {
         match self.client.library {
             Library::FranzGo => self.join_with(&["share.acquire.mode=record_limit"]).await,

@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use anabranch_consumer::ShareConsumer;
+
 use super::member::{Delivery, Kind};
 use super::{Queue, attempts, first_attempts, rounds, work};
 use crate::compat::libraries::Client;
 use crate::compat::record::Record;
+use crate::compat::stage::Stage;
 use crate::support::Target;
 
 const KEYS: i32 = 5;
@@ -35,8 +38,10 @@ fn assert_one_of_each_key_at_a_time(rounds: &[Vec<Delivery>]) {
 async fn a_failing_record_holds_up_only_its_key(client: Client) {
     let queue = start(client, &["share.order=key", "share.record.lock.duration.ms=600000"]).await;
     queue.send(&keyed([0])).await;
-    let failing = queue.join_without_prefetch().await;
-    let held = failing.take().await;
+    // Ours fetches only when it is asked to, so it cannot take the other keys' first records too.
+    let Stage { target, topic, group } = &queue.stage;
+    let mut failing = ShareConsumer::subscribe(&target.client().await, group, [topic]).await.unwrap();
+    let held = crate::queues::next(&mut failing).await;
 
     // One batch, of which each fetch acquires scattered offsets.
     queue.send(&keyed(1..25)).await;
@@ -45,17 +50,17 @@ async fn a_failing_record_holds_up_only_its_key(client: Client) {
     assert_eq!(attempts(&passed.concat()), first_attempts((1..25).filter(|number| number % KEYS != 0)));
     assert_one_of_each_key_at_a_time(&passed);
 
-    failing.acknowledge(&held, Kind::Release).await;
-    let all = [&failing, others[0], others[1]];
+    held.release().await.unwrap();
+    failing.close().await.unwrap();
     let decide = |delivery: &Delivery| match (delivery.number(), delivery.count) {
         (0, 2) => Kind::Release,
         (0, _) => Kind::Reject,
         _ => Kind::Accept,
     };
-    let rest = rounds(&all, 6, decide).await;
+    let rest = rounds(&others, 6, decide).await;
     assert_eq!(attempts(&rest.concat()), [(0, 2), (0, 3), (5, 1), (10, 1), (15, 1), (20, 1)]);
     assert_one_of_each_key_at_a_time(&rest);
-    queue.is_drained(&all).await;
+    queue.is_drained(&others).await;
 }
 
 async fn a_released_record_waits_longer_each_time(client: Client) {
