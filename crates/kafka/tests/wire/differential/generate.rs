@@ -39,7 +39,7 @@ const GROUP_CONFIGS: &[Config] = &[
 
 #[rustfmt::skip]
 const SHARE_CONFIGS: &[Config] = &[
-    ("share.record.lock.duration.ms", "60000"), ("share.record.lock.duration.ms", "60001"), ("share.record.lock.duration.ms", "999"),
+    ("share.record.lock.duration.ms", "60000"), ("share.record.lock.duration.ms", "600001"), ("share.record.lock.duration.ms", "999"),
     ("share.session.timeout.ms", "50000"), ("share.session.timeout.ms", "60001"),
     ("share.heartbeat.interval.ms", "6000"), ("share.heartbeat.interval.ms", "15001"),
     ("share.delivery.count.limit", "1"), ("share.delivery.count.limit", "11"), ("share.partition.max.record.locks", "99"),

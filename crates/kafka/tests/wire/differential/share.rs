@@ -6,6 +6,9 @@ use super::side::{Answer, Side, answer, sorted};
 use super::step::{At, Group, ShareApi};
 use crate::share::consumer::{self, ShareConsumer};
 
+/// The default. No step sets another that is valid.
+const DELIVERY_COUNT_LIMIT: i16 = 5;
+
 impl Side<'_> {
     /// It has a connection and an id of its own, so nothing of an earlier member's is left to it.
     async fn share_consumer(&mut self, group: Group, topic: u8) -> ShareConsumer {
@@ -25,7 +28,10 @@ impl Side<'_> {
         member.beat_until(|assigned| assigned.len() == count).await;
 
         let last = member.topic.write(&mut self.wire, at.partition, batch(&["a", "b"])).await.base_offset + 1;
-        let acquired = sorted(member.acquire_through(last).await);
+        // Both send a last attempt alone. Only Kafka would send the member more before it has acknowledged that one.
+        let acquired =
+            member.acquire_until(|offset, count| offset == last || count == DELIVERY_COUNT_LIMIT).await;
+        let acquired = sorted(acquired);
         let batches =
             acquired.iter().zip(types.chunks(1).cycle()).map(|((offset, _), kind)| (*offset, *offset, kind));
         let acknowledged = member.acknowledge(&Vec::from_iter(batches)).await;

@@ -109,13 +109,20 @@ impl ShareConsumer {
 
     /// Fetches until it has been given the record at `last`. Returns each offset with its delivery count.
     pub(crate) async fn acquire_through(&mut self, last: i64) -> Vec<(i64, i16)> {
+        self.acquire_until(|offset, _| offset == last).await
+    }
+
+    /// The same, for the first record whose offset and delivery count are `wanted`.
+    pub(crate) async fn acquire_until(&mut self, wanted: impl Fn(i64, i16) -> bool) -> Vec<(i64, i16)> {
         let mut all = Vec::new();
         let fetch = async || {
             let response = self.fetch().await;
             all.extend(acquired(&response));
             (all.clone(), response)
         };
-        eventually("the records", fetch, |(all, _)| all.iter().any(|(offset, _)| *offset == last)).await.0
+        eventually("the records", fetch, |(all, _)| all.iter().any(|(offset, count)| wanted(*offset, *count)))
+            .await
+            .0
     }
 
     pub(crate) fn acknowledge_request(

@@ -107,7 +107,7 @@ async fn a_name_belongs_to_a_share_group_or_to_another_type_even_while_it_is_emp
 async fn a_groups_configs_must_be_within_the_clusters_bounds() {
     let mut scene = Scene::start().await;
     for (name, value) in [
-        ("share.record.lock.duration.ms", "60001"),
+        ("share.record.lock.duration.ms", "600001"),
         ("share.delivery.count.limit", "11"),
         ("share.partition.max.record.locks", "4001"),
         ("share.session.timeout.ms", "60001"),
